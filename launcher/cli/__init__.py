@@ -1,0 +1,45 @@
+"""The `podtrain` command. Verbs import what they need when they run, so that it starts quickly."""
+
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from launcher.cli import cluster, local, results
+from train_entry.console import log, log_to_stderr
+from train_entry.errors import PodtrainError
+from train_entry.pod_contract import VERSION
+
+app = typer.Typer(
+    name="podtrain", no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
+)
+for verbs in (local.verbs, cluster.verbs, results.verbs):
+    app.add_typer(verbs)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"podtrain {VERSION}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Train from one experiment file, here or on Kubernetes.
+
+    Exit codes: 0 done, 1 training failed, 2 bad input, 130 or 143 stopped with a checkpoint.
+    """
+
+
+def main() -> None:
+    log_to_stderr()
+    try:
+        app(prog_name="podtrain")
+    except PodtrainError as error:
+        log.error("%s", error)
+        sys.exit(error.exit_code)
+    except BrokenPipeError:  # the reader, such as `head`, has had enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

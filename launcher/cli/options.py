@@ -1,0 +1,20 @@
+"""Arguments and options that several verbs share."""
+
+from typing import Annotated, Any
+
+import typer
+
+ExperimentFile = Annotated[str, typer.Argument(metavar="EXP", help="An experiment file: a path or URL.")]
+Run = Annotated[str, typer.Argument(metavar="RUN", help="An output folder or URL, or an experiment file.")]
+Assignments = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a key, as optimizer.lr=1e-4.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Start again, removing the run's own files.")]
+FromStep = Annotated[int | None, typer.Option("--from-step", min=0, help="Go back to a kept checkpoint.")]
+
+
+def overrides(assignments: list[str] | None) -> dict[str, Any]:
+    from train_entry.config.document import parse_assignment
+
+    return dict(map(parse_assignment, assignments or []))

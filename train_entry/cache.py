@@ -1,0 +1,34 @@
+"""Local copies of remote files, fetched once for all processes of a node."""
+
+import hashlib
+import os
+from pathlib import Path
+
+from train_entry.storage import Location
+
+
+def cache_root() -> Path:
+    if chosen := os.environ.get("PODTRAIN_CACHE"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "podtrain"
+
+
+def local_file(file: Location) -> Path:
+    return file.path if file.is_local else _fetch([file]) / file.name
+
+
+def local_folder(folder: Location) -> Path:
+    return folder.path if folder.is_local else _fetch(folder.files())
+
+
+def _fetch(files: list[Location]) -> Path:
+    from filelock import FileLock
+
+    key = hashlib.sha256(repr([(file.url, file.version()) for file in files]).encode()).hexdigest()[:32]
+    target = cache_root() / "files" / key
+    target.mkdir(parents=True, exist_ok=True)
+    with FileLock(target.with_suffix(".lock")):
+        for file in files:
+            if not (target / file.name).exists():
+                Location(str(target / file.name)).copy_from(file)
+    return target

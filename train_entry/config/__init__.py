@@ -1,0 +1,1 @@
+"""The experiment file: reading it, and its typed sections. Imports no torch."""

@@ -1,0 +1,113 @@
+"""The `cluster` section."""
+
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
+
+from train_entry.config.section import Section, check_no_credentials
+
+_SECRET_NAME = re.compile(
+    r"(^|_)(SECRET|TOKEN|PASSWORD|PASSWD|(API|ACCESS|ACCOUNT|PRIVATE)_?KEY(_ID)?|CONNECTION_STRING)$", re.IGNORECASE
+)
+_QUANTITY = re.compile(r"\d+(\.\d+)?([KMGTP]i|[kMGTP])")
+_OBJECT_NAME = re.compile(r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?")
+
+
+class Cluster(Section):
+    kind: Literal["pytorchjob", "job"] = "pytorchjob"
+    image: str | None = None
+    namespace: str | None = None
+    nodes: Annotated[int, Field(ge=1, le=10_000)] = 1
+    """The number of pods."""
+    cpu: PositiveFloat | str | None = None
+    """CPUs per pod, as 4 or 500m."""
+    memory: str | None = None
+    """Memory per pod, as 16Gi."""
+    gpus: NonNegativeInt = 0
+    """GPUs per pod."""
+    procs_per_node: PositiveInt | None = None
+    """By default one per GPU, else 1."""
+    env: dict[str, str] = Field(default_factory=dict)
+    secrets: list[str] = Field(default_factory=list)
+    """Names of Secrets whose keys become environment variables."""
+    service_account: str | None = None
+    grace_seconds: Annotated[int, Field(ge=10)] = 120
+    """How long an evicted pod has to store its checkpoint."""
+    max_failures: PositiveInt = 3
+    """Attempts in a row that may crash without a new checkpoint."""
+    stall_seconds: Annotated[int, Field(ge=5)] = 1800
+    """A process that makes no progress for this long counts as crashed."""
+    pod: dict[str, Any] = Field(default_factory=dict)
+    """A pod template, merged in last. The container is named pytorch."""
+
+    @property
+    def procs(self) -> int:
+        return self.procs_per_node or self.gpus or 1
+
+    @property
+    def world_size(self) -> int:
+        return self.nodes * self.procs
+
+    @property
+    def cores(self) -> float | None:
+        if isinstance(self.cpu, str):
+            return float(self.cpu[:-1]) / 1000 if self.cpu.endswith("m") else float(self.cpu)
+        return self.cpu
+
+    @field_validator("cpu")
+    @classmethod
+    def _is_cpu(cls, cpu: float | str | None) -> float | str | None:
+        if isinstance(cpu, str) and not (re.fullmatch(r"\d+m|\d+(\.\d+)?", cpu) and float(cpu.rstrip("m"))):
+            raise ValueError("expected a number of CPUs, as 4, 0.5 or 500m.")
+        return cpu
+
+    @field_validator("memory", mode="before")
+    @classmethod
+    def _is_memory(cls, memory: Any) -> Any:
+        if memory is not None and not (isinstance(memory, str) and _QUANTITY.fullmatch(memory)):
+            raise ValueError("expected an amount with a Kubernetes unit, as 512Mi or 16Gi.")
+        return memory
+
+    @field_validator("namespace", "service_account", "secrets")
+    @classmethod
+    def _is_object_name(cls, value: str | list[str] | None) -> str | list[str] | None:
+        if not all(_OBJECT_NAME.fullmatch(name) for name in ([value] if isinstance(value, str) else value or [])):
+            raise ValueError("a Kubernetes name has only lower-case letters, digits, '-' and '.'.")
+        return value
+
+    @field_validator("env", mode="before")
+    @classmethod
+    def _is_environment(cls, env: Any) -> Any:
+        if not isinstance(env, dict):
+            return env
+        texts = {
+            name: str(value).lower() if isinstance(value, bool | int | float) else value for name, value in env.items()
+        }
+        for name, value in texts.items():
+            if not re.fullmatch(r"[A-Za-z_][\w.-]*", str(name), re.ASCII):
+                raise ValueError(f"{name!r} is not the name of an environment variable.")
+            _check_not_secret(name, value)
+        return texts
+
+    @field_validator("pod")
+    @classmethod
+    def _is_pod_template(cls, pod: dict[str, Any]) -> dict[str, Any]:
+        if stray := sorted(set(pod) - {"metadata", "spec"}):
+            raise ValueError(f"a pod template has only metadata and spec. Put {stray[0]!r} under one of them.")
+        _check_no_secret_values(pod)
+        return pod
+
+
+def _check_not_secret(name: str, value: object) -> None:
+    if _SECRET_NAME.search(name):
+        raise ValueError(f"{name} is a secret. Put it in a Kubernetes Secret, and name that in cluster.secrets.")
+    check_no_credentials(str(value))
+
+
+def _check_no_secret_values(value: Any) -> None:
+    if isinstance(value, dict) and "name" in value and "value" in value:
+        _check_not_secret(str(value["name"]), value["value"])
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            _check_no_secret_values(item)

@@ -1,0 +1,68 @@
+"""The whole experiment, as a typed value."""
+
+import re
+from typing import Annotated, Any, Self
+
+from pydantic import Field, SerializeAsAny, field_validator, model_validator
+
+from train_entry.config.cluster import Cluster
+from train_entry.config.document import dump_yaml
+from train_entry.config.optimization import Optimizer, Plateau, Schedule
+from train_entry.config.section import InputPath, KeyProblem, NamedPath, PathKey, Section, paths_in
+from train_entry.config.training import Checkpoint, DataSection, Logging, Storage, Train, Validation
+
+
+class Experiment(Section):
+    """An experiment file, checked, with its defaults filled in and its paths made absolute."""
+
+    name: str
+    task: str
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    output: PathKey
+    model: SerializeAsAny[Section]
+    data: SerializeAsAny[DataSection]
+    storage: Storage = Field(default_factory=Storage)
+    train: Train = Field(default_factory=Train)
+    optimizer: SerializeAsAny[Optimizer]
+    schedule: SerializeAsAny[Schedule]
+    validation: Validation = Field(default_factory=Validation)
+    checkpoint: Checkpoint = Field(default_factory=Checkpoint)
+    logging: Logging = Field(default_factory=Logging)
+    cluster: Cluster | None = None
+
+    @field_validator("name")
+    @classmethod
+    def _is_a_folder_name(cls, name: str) -> str:
+        if not re.fullmatch(r"\w[\w .+=-]{0,199}", name):
+            raise ValueError("use up to 200 letters, digits, spaces and . _ + = -, starting with a letter or digit.")
+        return name
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if not self.data.has_validation:
+            needing = {
+                "validation.patience": self.validation.patience,
+                "validation.on_train": self.validation.on_train,
+                "schedule.type": isinstance(self.schedule, Plateau),
+            }
+            for key in filter(needing.get, needing):
+                raise KeyProblem(key, "needs validation data. Set data.val, data.split_column or data.val_fraction.")
+        if self.schedule.type != "noam" and self.schedule.min_lr > self.optimizer.lr:
+            raise KeyProblem("schedule.min_lr", f"is above optimizer.lr ({self.optimizer.lr:g}). Lower it.")
+        return self
+
+    @property
+    def placement(self) -> Cluster:
+        """The `cluster` section, or its defaults."""
+        return self.cluster or Cluster()
+
+    def inputs(self) -> list[NamedPath]:
+        """The data and models that training reads."""
+        return [named for named in paths_in(self) if isinstance(named.path, InputPath)]
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain values that load as this experiment from any working directory."""
+        return self.model_dump(mode="json", exclude_none=True)
+
+    def to_yaml(self) -> str:
+        return dump_yaml(self.to_dict())

@@ -1,0 +1,128 @@
+"""From a file or a dict, with overrides, to an `Experiment`."""
+
+import os
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from train_entry.config.document import MAX_BYTES, Document, Key, merged, parse_document
+from train_entry.config.experiment import Experiment
+from train_entry.config.optimization import OPTIMIZERS, SCHEDULES
+from train_entry.config.problems import checked
+from train_entry.config.section import KeyProblem, PathKey, Section, with_paths
+from train_entry.errors import InputError, quoted, suggestion
+from train_entry.storage import Location
+from train_entry.tasks.registry import BUILT_IN, spec_class
+
+S = TypeVar("S", bound=Section)
+Source = str | os.PathLike[str] | Location | Mapping[str, Any]
+
+# Keys of which a section takes one. Setting one displaces the others from whatever lies beneath.
+_RIVALS = [
+    ("train", ("epochs", "max_steps")),
+    ("train", ("batch_size", "max_tokens")),
+    ("train", ("clip_norm", "clip_value")),
+    ("schedule", ("warmup_steps", "warmup_fraction")),
+    ("data", ("val", "split_column", "val_fraction")),
+]
+
+
+def load_experiment(source: Source, overrides: Mapping[str, Any] | None = None) -> Experiment:
+    """Reads and checks an experiment: a YAML file's path or URL, or its content as a dict.
+
+    `overrides` maps dotted keys to values; None removes a key. Paths in a file are relative to the file, and all
+    others to the working directory. Raises `InputError` for any mistake.
+    """
+    return build_experiment(*read_document(source, overrides))
+
+
+def read_document(source: Source, overrides: Mapping[str, Any] | None = None) -> tuple[Document, Location | None]:
+    """The values with their overrides, and the folder that their paths are relative to."""
+    base = None
+    if isinstance(source, Mapping):
+        document = Document("experiment", _plain(source))
+    else:
+        file = source if isinstance(source, Location) else Location.parse(source)
+        document, base = parse_document(_read(file, source), str(source)), file.parent
+    for name, value in (overrides or {}).items():
+        document.override(name, _plain(value))
+    for section, rivals in _RIVALS:
+        values = document.values.get(section)
+        if isinstance(values, dict) and any((section, key) in document.overridden and key in values for key in rivals):
+            for key in rivals:
+                if (section, key) not in document.overridden:
+                    values.pop(key, None)
+    document.values = {key: value for key, value in document.values.items() if value is not None}
+    return document, base
+
+
+def build_experiment(document: Document, base: Location | None) -> Experiment:
+    for key in document.values:
+        if key not in Experiment.model_fields:
+            raise document.error((key,), f"unknown key. {suggestion(str(key), Experiment.model_fields)}")
+    task = document.values.get("task")
+    if task is None:
+        raise document.error(("task",), f"this key is required. {suggestion('', BUILT_IN)}")
+    try:
+        spec = spec_class(str(task))
+    except InputError as error:
+        raise document.error(("task",), str(error)) from None
+
+    values = lay_over(spec.defaults, document.values)
+    values["model"] = checked(spec.Model, values.get("model", {}), document, ("model",))
+    values["data"] = checked(spec.Data, values.get("data", {}), document, ("data",))
+    values["optimizer"] = _typed(OPTIMIZERS, "optimizer", "adamw", values, document)
+    values["schedule"] = _typed(SCHEDULES, "schedule", "constant", values, document)
+    values.setdefault("output", f"runs/{values.get('name')}")
+    experiment = checked(Experiment, values, document)
+
+    def absolute(key: Key, path: PathKey) -> PathKey:
+        in_file = key in document.lines and not document.is_overridden(key)
+        return path.resolved(base if in_file else None, experiment.storage.endpoint_url)
+
+    experiment = with_paths(experiment, absolute)
+    try:
+        spec(experiment).check()
+    except KeyProblem as problem:
+        raise document.error(tuple(problem.key.split(".")), str(problem)) from None
+    return experiment
+
+
+def lay_over(defaults: Mapping[str, Any], values: dict[str, Any]) -> dict[str, Any]:
+    """`values` with the `defaults` that do not clash with them."""
+    under = _plain(defaults)
+    for section, rivals in _RIVALS:
+        own = values.get(section)
+        if section in under and isinstance(own, dict) and any(own.get(key) is not None for key in rivals):
+            under[section] = {key: value for key, value in under[section].items() if key not in rivals}
+    return merged(under, values)
+
+
+def _read(file: Location, written: object) -> bytes:
+    try:
+        if file.is_local:  # without fsspec, which takes longer to import than `render` takes to run
+            with file.path.open("rb") as stream:
+                return stream.read(MAX_BYTES + 1)
+        return file.read(0, min(file.size(), MAX_BYTES + 1))
+    except FileNotFoundError:
+        raise InputError(f"{written}: no such experiment file.") from None
+    except OSError as error:
+        raise InputError(f"{written}: cannot read the experiment file: {error.strerror}.") from None
+
+
+def _typed(types: Mapping[str, type[S]], key: str, default: str, values: dict[str, Any], document: Document) -> S:
+    section = values.get(key, {})
+    name = section.get("type", default) if isinstance(section, dict) else default
+    if not isinstance(name, str) or name not in types:
+        raise document.error((key, "type"), f"unknown {key} {quoted(name)}. {suggestion(str(name), types)}")
+    return checked(types[name], section, document, (key,))
+
+
+def _plain(value: Any) -> Any:
+    """A copy of a caller's value, in the types that YAML has."""
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, os.PathLike | Location):
+        return str(value)
+    return value.item() if type(value).__module__ == "numpy" and not value.shape else value

@@ -1,0 +1,132 @@
+"""The `optimizer` and `schedule` sections. Each type has its own keys."""
+
+from typing import Annotated, Self
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from train_entry.config.section import KeyProblem, Section
+from train_entry.config.training import Fraction
+
+BelowOne = Annotated[float, Field(ge=0, lt=1)]
+Decay = Annotated[float, Field(gt=0, le=1)]
+
+
+class Optimizer(Section):
+    type: str = "adamw"
+    lr: PositiveFloat = 1e-3
+    weight_decay: NonNegativeFloat = 0
+    """Never applied to biases and norm weights."""
+
+
+class Sgd(Optimizer):
+    momentum: NonNegativeFloat = 0
+    dampening: Fraction = 0
+    nesterov: bool = False
+
+    @model_validator(mode="after")
+    def _nesterov_has_momentum(self) -> Self:
+        if self.nesterov and (not self.momentum or self.dampening):
+            raise KeyProblem("nesterov", "needs a momentum above 0, and no dampening.")
+        return self
+
+
+class Radam(Optimizer):
+    betas: Annotated[list[BelowOne], Field(min_length=2, max_length=2)] = [0.9, 0.999]
+    eps: PositiveFloat = 1e-8
+
+
+class Adam(Radam):
+    amsgrad: bool = False
+
+
+class Adagrad(Optimizer):
+    lr_decay: NonNegativeFloat = 0
+    initial_accumulator_value: NonNegativeFloat = 0
+    eps: PositiveFloat = 1e-10
+
+
+class Adadelta(Optimizer):
+    lr: PositiveFloat = 1.0
+    rho: Fraction = 0.9
+    eps: PositiveFloat = 1e-6
+
+
+class Rmsprop(Optimizer):
+    alpha: Fraction = 0.99
+    eps: PositiveFloat = 1e-8
+    momentum: NonNegativeFloat = 0
+    centered: bool = False
+
+
+OPTIMIZERS: dict[str, type[Optimizer]] = {
+    "sgd": Sgd,
+    "adam": Adam,
+    "adamw": Adam,
+    "radam": Radam,
+    "adagrad": Adagrad,
+    "adadelta": Adadelta,
+    "rmsprop": Rmsprop,
+}
+
+
+class Schedule(Section):
+    type: str = "constant"
+    warmup_steps: NonNegativeInt | None = None
+    warmup_fraction: Fraction | None = None
+    min_lr: NonNegativeFloat = 0
+
+    @model_validator(mode="after")
+    def _one_warmup(self) -> Self:
+        self.at_most_one("warmup_steps", "warmup_fraction")
+        return self
+
+
+class CosineRestarts(Schedule):
+    cycles: PositiveInt = 2
+
+
+class Step(Schedule):
+    step_size: PositiveInt
+    """Steps between drops."""
+    gamma: Decay = 0.1
+
+
+class Exponential(Schedule):
+    gamma: Decay
+    """The factor for each step."""
+
+
+class Polynomial(Schedule):
+    power: PositiveFloat = 1.0
+
+
+class InverseSqrt(Schedule):
+    @model_validator(mode="after")
+    def _has_warmup(self) -> Self:
+        if not (self.warmup_steps or self.warmup_fraction):
+            raise KeyProblem("warmup_steps", f"the {self.type} schedule needs warm-up steps, above 0.")
+        return self
+
+
+class Noam(InverseSqrt):
+    factor: PositiveFloat = 1.0
+
+
+class Plateau(Schedule):
+    factor: Annotated[float, Field(gt=0, lt=1)] = 0.1
+    patience: PositiveInt = 3
+    stop_if_no_gain: bool = False
+
+
+SCHEDULES: dict[str, type[Schedule]] = {
+    "constant": Schedule,
+    "linear": Schedule,
+    "cosine": Schedule,
+    "cosine_restarts": CosineRestarts,
+    "step": Step,
+    "exponential": Exponential,
+    "polynomial": Polynomial,
+    "inverse_sqrt": InverseSqrt,
+    "noam": Noam,
+    "plateau": Plateau,
+}

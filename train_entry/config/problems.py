@@ -1,0 +1,82 @@
+"""Turns pydantic's findings into one message with a place and a fix."""
+
+import types
+import typing
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from train_entry.config.document import Document, Key
+from train_entry.config.section import KeyProblem
+from train_entry.errors import quoted, suggestion
+
+S = TypeVar("S", bound=BaseModel)
+
+_EXPECTED = {
+    "int_type": "a whole number",
+    "float_type": "a number",
+    "bool_type": "true or false",
+    "string_type": "text",
+    "list_type": "a list, as [a, b]",
+    "dict_type": "a map of `key: value`",
+    "model_type": "a map of `key: value`",
+}
+
+
+def checked(section: type[S], values: Any, document: Document, key: Key = ()) -> S:
+    """`values`, which lie at `key` of the document, as a typed section."""
+    try:
+        return section.model_validate(values)
+    except ValidationError as error:
+        # A misspelt key also leaves the right one missing, so it explains more. In a union, so does the deepest.
+        details = error.errors()
+        first = next((detail for detail in details if detail["type"] == "extra_forbidden"), None)
+        rivals = [detail for detail in details if detail["loc"][:1] == details[0]["loc"][:1]]
+        detail = first or max(rivals, key=lambda rival: (len(_written(rival, values)), rival["type"] not in _EXPECTED))
+        place = _written(detail, values)
+        cause = detail.get("ctx", {}).get("error")
+        blamed = tuple(cause.key.split(".")) if isinstance(cause, KeyProblem) else ()
+        raise document.error((*key, *place, *blamed), _problem(detail, section, place)) from None
+
+
+def _written(detail: ErrorDetails, values: Any) -> Key:
+    """The place of a finding, less the names of union members that pydantic adds to it."""
+    place: Key = ()
+    for part in detail["loc"]:
+        if (isinstance(values, dict) and part in values) or (isinstance(values, list) and isinstance(part, int)):
+            place, values = (*place, part), values[part]
+    return (*place, detail["loc"][-1]) if detail["type"] == "missing" else place
+
+
+def _problem(detail: ErrorDetails, section: type[BaseModel], place: Key) -> str:
+    kind, value = detail["type"], detail["input"]
+    if kind == "extra_forbidden":
+        return f"unknown key. {suggestion(str(place[-1]), _keys_at(section, place[:-1]))}"
+    if kind == "missing":
+        return "this key is required. Add it."
+    if kind == "value_error":
+        return str(detail["ctx"]["error"])
+    found = "nothing" if value is None else quoted(value)
+    if kind in _EXPECTED:
+        hint = " Put it in quotes." if kind == "string_type" and isinstance(value, int | float) else ""
+        return f"expected {_EXPECTED[kind]}, found {found}.{hint}"
+    return f"{detail['msg'].removeprefix('Input ')}, found {found}."
+
+
+def _keys_at(section: type[BaseModel], place: Key) -> list[str]:
+    fields = {field.alias or name: field for name, field in section.model_fields.items()}
+    if not place:
+        return list(fields)
+    field = fields.get(str(place[0]))
+    return [key for inner in _sections_in(field and field.annotation) for key in _keys_at(inner, place[1:])]
+
+
+def _sections_in(annotation: Any) -> Iterator[type[BaseModel]]:
+    if isinstance(annotation, type) and not isinstance(annotation, types.GenericAlias):
+        if issubclass(annotation, BaseModel):
+            yield annotation
+    else:
+        for argument in typing.get_args(annotation):
+            yield from _sections_in(argument)

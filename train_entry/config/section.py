@@ -1,0 +1,135 @@
+"""The base of every typed section, and the types of keys that name files."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, Self, TypeVar
+
+from pydantic import BaseModel, ConfigDict
+from pydantic_core import core_schema
+
+from train_entry.config.document import Key
+from train_entry.storage import Location
+
+S = TypeVar("S", bound=BaseModel)
+
+IMPORT_PATH = re.compile(r"[A-Za-z_][\w.]*:[A-Za-z_][\w.]*")
+
+
+class Section(BaseModel):
+    """A part of the experiment file. Unknown keys and wrong types are errors."""
+
+    model_config = ConfigDict(
+        extra="forbid",
+        strict=True,
+        frozen=True,
+        allow_inf_nan=False,
+        defer_build=True,
+        serialize_by_alias=True,
+        protected_namespaces=(),
+        use_attribute_docstrings=True,
+    )
+
+    def at_most_one(self, *keys: str) -> None:
+        given = [key for key in keys if getattr(self, key) is not None]
+        if len(given) > 1:
+            raise KeyProblem(given[1], f"cannot be used with {given[0]}. Keep one of them.")
+
+
+class KeyProblem(ValueError):
+    """Raised by a section's validator to blame one of its keys."""
+
+    def __init__(self, key: str, problem: str) -> None:
+        super().__init__(problem)
+        self.key = key
+
+
+class PathKey(Location):
+    """A key that holds a path or URL. Loading makes it absolute."""
+
+    @classmethod
+    def _checked(cls, value: Any) -> Self:
+        if isinstance(value, cls):
+            return value
+        if not isinstance(value, str) or not value.strip() or "\0" in value:
+            raise ValueError("expected a path or URL.")
+        check_no_credentials(value)
+        return cls(value)
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> core_schema.CoreSchema:
+        return core_schema.no_info_plain_validator_function(
+            cls._checked,
+            json_schema_input_schema=core_schema.str_schema(),
+            serialization=core_schema.plain_serializer_function_ser_schema(_url),
+        )
+
+    def resolved(self, base: Location | None, endpoint: str | None) -> Self:
+        return type(self)(Location.parse(self.url, base=base).url, endpoint)
+
+
+def _url(value: Any) -> Any:
+    # In a union, pydantic offers every member's values to this serializer.
+    return value.url if isinstance(value, Location) else value.model_dump(mode="json", exclude_none=True)
+
+
+class InputPath(PathKey):
+    """Something that training reads. Its content is part of the run's identity, and `submit` uploads it."""
+
+
+class DataPath(InputPath):
+    """A data file, a glob of them, or the prefix of a pair of token files."""
+
+
+class ModelPath(InputPath):
+    """A folder with a model or tokenizer, an earlier run, or a name on the Hugging Face hub."""
+
+    @property
+    def on_hub(self) -> bool:
+        return self.is_local and not self.url.startswith("/")
+
+    def resolved(self, base: Location | None, endpoint: str | None) -> Self:
+        folder = super().resolved(base, endpoint)
+        could_be_on_hub = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", self.url)
+        return type(self)(self.url, endpoint) if could_be_on_hub and not folder.exists() else folder
+
+
+def check_no_credentials(url: str) -> None:
+    """URLs are copied to manifests and run folders, where no secret may go."""
+    signed = re.search(r"://.*[?&](x-amz-[\w-]+|x-goog-[\w-]+|sig|signature|\w*token|\w*key)=", url, re.IGNORECASE)
+    if signed or re.search(r"://[^/]*:[^/]*@", url):
+        raise ValueError("the URL holds credentials. Remove them, and give them through the environment.")
+
+
+@dataclass(frozen=True)
+class NamedPath:
+    key: Key
+    path: PathKey
+
+
+def paths_in(value: Any, key: Key = ()) -> Iterator[NamedPath]:
+    """Every path in a section, with its key."""
+    if isinstance(value, PathKey):
+        yield NamedPath(key, value)
+    elif isinstance(value, BaseModel | dict | list):
+        for name, item in enumerate(value) if isinstance(value, list) else dict(value).items():
+            yield from paths_in(item, (*key, name))
+
+
+def with_paths(section: S, change: Callable[[Key, PathKey], PathKey]) -> S:
+    """A copy of a section with `change` applied to every path in it."""
+
+    def visit(value: Any, key: Key) -> Any:
+        if isinstance(value, PathKey):
+            return change(key, value)
+        if isinstance(value, BaseModel):
+            holding = {name: item for name, item in value if any(paths_in(item))}
+            return value.model_copy(update=visit(holding, key))
+        if isinstance(value, dict):
+            return {name: visit(item, (*key, name)) for name, item in value.items()}
+        if isinstance(value, list):
+            return [visit(item, (*key, index)) for index, item in enumerate(value)]
+        return value
+
+    result: S = visit(section, ())
+    return result

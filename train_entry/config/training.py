@@ -1,0 +1,129 @@
+"""The sections that steer the loop, whatever the task."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
+
+from train_entry.config.section import DataPath, KeyProblem, PathKey, Section, check_no_credentials
+
+Mode = Literal["min", "max"]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+
+_DEVICE = re.compile(r"cpu|cuda(:\d+)?")
+
+
+class DataSection(Section):
+    """The keys that every task's `data` section has."""
+
+    train: DataPath
+    val: DataPath | None = None
+    test: DataPath | None = None
+    split_column: str | None = None
+    """A column of `train` that says train, val (or dev, valid) or test."""
+    val_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """Holds out this share of `train` for validation."""
+    split_seed: NonNegativeInt = 42
+    encoding: str | None = None
+    """The text encoding, where it cannot be told from the file."""
+    workers: Annotated[int, Field(ge=0, le=64)] = 0
+    """Threads per process that prepare batches ahead of the loop."""
+    cache: PathKey | None = None
+    """A folder or URL for embeddings and teacher logits, which runs may share."""
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, name: str | None) -> str | None:
+        try:
+            b"a".decode(name or "utf-8", "replace")
+        except LookupError:
+            raise ValueError("unknown encoding. Use a name such as utf-8, utf-16, cp1252 or cp1251.") from None
+        return name
+
+    @model_validator(mode="after")
+    def _one_source_of_validation_data(self) -> Self:
+        self.at_most_one("val", "split_column", "val_fraction")
+        return self
+
+    @property
+    def has_validation(self) -> bool:
+        return any(key is not None for key in (self.val, self.split_column, self.val_fraction))
+
+
+class Storage(Section):
+    endpoint_url: str | None = None
+    """The address of an S3-compatible store."""
+
+    @field_validator("endpoint_url")
+    @classmethod
+    def _is_a_plain_url(cls, url: str | None) -> str | None:
+        if url is not None:
+            check_no_credentials(url)
+            if not re.fullmatch(r"https?://\S+", url):
+                raise ValueError("expected a URL such as https://s3.example.org.")
+        return url
+
+
+class Train(Section):
+    epochs: PositiveInt | None = None
+    max_steps: PositiveInt | None = None
+    batch_size: PositiveInt | None = None
+    """Examples per step, over all processes."""
+    max_tokens: PositiveInt | None = None
+    """The most tokens in a step, over all processes."""
+    micro_batches: Annotated[int, Field(ge=1, le=65_536)] | None = None
+    """How many slices each batch is cut into. Runs with the same value agree at any process count."""
+    shuffle: bool = True
+    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    clip_norm: PositiveFloat | None = None
+    clip_value: PositiveFloat | None = None
+    device: str = "auto"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_length_and_batch(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        values = dict(values)
+        for key, other, default in (("epochs", "max_steps", 3), ("batch_size", "max_tokens", 32)):
+            if values.get(key) is None and values.get(other) is None:
+                values[key] = default
+        return values
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        self.at_most_one("epochs", "max_steps")
+        self.at_most_one("batch_size", "max_tokens")
+        self.at_most_one("clip_norm", "clip_value")
+        if self.device != "auto" and not _DEVICE.fullmatch(self.device):
+            raise KeyProblem("device", "expected auto, cpu, cuda or cuda:N.")
+        return self
+
+
+class Validation(Section):
+    every_steps: PositiveInt | None = None
+    """By default, after each epoch. There is always one at the end."""
+    batch_size: PositiveInt | None = None
+    metric: str = "loss"
+    """Chooses the best model, and drives patience and the plateau schedule."""
+    mode: Mode | None = None
+    """Whether lower or higher is better. Known for built-in metrics."""
+    patience: PositiveInt | None = None
+    """Ends the run after this many validations in a row with no new best."""
+    on_train: bool = False
+    """Scores the training set too, as train_<metric>."""
+    examples: NonNegativeInt | None = None
+    """How many predictions to log at each validation."""
+
+
+class Checkpoint(Section):
+    every_steps: PositiveInt | None = None
+    every_seconds: PositiveFloat = 600
+    keep: PositiveInt = 3
+
+
+class Logging(Section):
+    every_steps: PositiveInt = 50
+    """Steps between lines on the console. Every step is stored."""
+    prometheus_port: Annotated[int, Field(ge=1, le=65_535)] | None = None
+    """Pods use 9464 unless told; a local run serves metrics only when this is set."""

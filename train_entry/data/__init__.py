@@ -1,0 +1,1 @@
+"""Readers of data files. Imports no torch."""

@@ -1,0 +1,68 @@
+"""Failures that are reported as one message, without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class PodtrainError(Exception):
+    """Base of every failure that podtrain explains itself."""
+
+    exit_code = 1
+
+
+class InputError(PodtrainError):
+    """The experiment, the data or the command is wrong. Retrying cannot help."""
+
+    exit_code = 2
+
+
+class Refused(InputError):
+    """The output belongs to another experiment or another writer, so nothing may be written there."""
+
+
+class TrainingError(PodtrainError):
+    """Training cannot go on, as when the loss is not finite."""
+
+
+class StorageError(PodtrainError):
+    """A store is full, or stayed unreachable for too long."""
+
+
+class Superseded(PodtrainError):
+    """A newer attempt owns the run, so this one must write no more."""
+
+
+class Stopped(PodtrainError):
+    """Training stopped on request and can be resumed."""
+
+    exit_code = 143
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    """The nearest choice as a question or, when none is near, the choices."""
+    by_folded = {choice.casefold(): choice for choice in choices}
+    nearest = difflib.get_close_matches(word.casefold(), by_folded, n=1)
+    if nearest:
+        return f"Did you mean {quoted(by_folded[nearest[0]])}?"
+    return f"Choose from: {listed(by_folded.values(), 30)}." if by_folded else "Remove it."
+
+
+def quoted(value: object) -> str:
+    """A user's value, short and escaped, for a message."""
+    text = repr(value)
+    return text if len(text) <= 80 else f"{text[:77]}..."
+
+
+def listed(items: Iterable[str], most: int = 8) -> str:
+    shown = [item if len(item) <= 200 else f"{item[:197]}..." for item in items]
+    return ", ".join(shown[:most]) + (f" and {len(shown) - most} more" if len(shown) > most else "")
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of a library's error."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:400] if lines else type(error).__name__
+
+
+def missing_extra(what: str, extra: str) -> InputError:
+    return InputError(f'{what} needs an extra package. In a podtrain checkout, run: pip install ".[{extra}]"')

@@ -1,0 +1,42 @@
+"""Whether an experiment may use its output. Nothing here writes."""
+
+from dataclasses import dataclass
+
+from train_entry.config.experiment import Experiment
+from train_entry.errors import Refused
+from train_entry.runs.attempts import Owner
+from train_entry.runs.folder import RunFolder, RunRecord
+from train_entry.runs.identity import check_same_run, identify
+
+
+@dataclass(frozen=True)
+class Admission:
+    record: RunRecord
+    finished: bool
+    """The output holds this very run, trained to its end."""
+
+
+def admit(experiment: Experiment, owner: Owner, overwrite: bool = False) -> Admission:
+    """Checks that the inputs exist, and that the output is free and holds this run or none."""
+    folder = RunFolder(experiment.output)
+    folder.check_is_ours()
+    folder.attempts.check_free_for(owner)
+    stored = folder.record()
+    # Without results there is nothing to lose, so a run that failed at once can be corrected in place.
+    if overwrite or not folder.has_results():
+        return Admission(identify(experiment, {}), finished=False)
+    if stored is None:
+        raise Refused(f"{folder.root}/run.json is missing or damaged. Restore it, or start again with --overwrite.")
+    record = identify(experiment, stored.revisions)
+    longer = check_same_run(folder.root, stored, record)
+    status = folder.status()
+    return Admission(record, finished=not longer and status is not None and status.state == "succeeded")
+
+
+def check_process_count(experiment: Experiment, processes: int) -> None:
+    slices = experiment.train.micro_batches
+    if slices is not None and processes > slices:
+        raise Refused(
+            f"train.micro_batches: {slices} slices cannot occupy {processes} processes. "
+            f"Use at most {slices}, or raise train.micro_batches."
+        )

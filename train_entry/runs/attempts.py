@@ -1,0 +1,186 @@
+"""Who wrote the run, attempt by attempt. The newest attempt is the only writer.
+
+An attempt's id is its number and a random token, and every file that it stores carries that id. So an old pod
+that wakes up can add files but not replace a newer attempt's, and readers prefer the higher number.
+"""
+
+import re
+import secrets
+import socket
+import time
+from typing import Literal, Self
+
+from train_entry.errors import Refused, Superseded
+from train_entry.runs.records import JobReference, Record, Status, Value
+from train_entry.storage import Location
+
+ATTEMPT_ID = r"\d{5,}-[0-9a-f]{6}"
+CLAIM_SECONDS = 60
+
+Ending = Literal["fatal", "evicted", "crashed", "interrupted", "succeeded"]
+"""From most to least telling. `interrupted` means that this node stopped because of another."""
+
+
+def attempt_number(name: str) -> int:
+    """Of an attempt's id, or of a file name that starts with one."""
+    return int(name.split("-")[0])
+
+
+class Owner(Value):
+    """A cluster job, or else a process on some host."""
+
+    job: JobReference | None = None
+    host: str
+    pid: int
+    started: float
+
+    @classmethod
+    def this_process(cls, job: JobReference | None = None) -> Self:
+        import psutil
+
+        process = psutil.Process()
+        return cls(job=job, host=socket.gethostname(), pid=process.pid, started=process.create_time())
+
+    def __str__(self) -> str:
+        return f"the job {self.job}" if self.job else f"process {self.pid} on {self.host}"
+
+    def same_as(self, other: Self) -> bool:
+        return self.job == other.job if self.job else self == other
+
+    def is_dead(self) -> bool:
+        """True only when this host can tell."""
+        import psutil
+
+        if self.job or self.host != socket.gethostname():
+            return False
+        try:
+            process = psutil.Process(self.pid)
+            return process.status() == psutil.STATUS_ZOMBIE or abs(process.create_time() - self.started) > 2
+        except psutil.NoSuchProcess:
+            return True
+
+
+class Attempt(Record):
+    """The claim on the run, refreshed with the status while the attempt lives."""
+
+    id: str
+    owner: Owner
+    status: Status
+    nodes: int = 1
+    experiment: str = ""
+    """A digest, by which a pod tells its own job's attempts from those of an earlier job with the same name."""
+    checkpoint_step: int = 0
+    """The newest checkpoint when the attempt began."""
+    failures: int = 0
+    """Attempts in a row before this one that crashed without a new checkpoint."""
+
+    @property
+    def number(self) -> int:
+        return attempt_number(self.id)
+
+    @property
+    def is_open(self) -> bool:
+        return self.status.state in ("pending", "running")
+
+    @property
+    def is_live(self) -> bool:
+        return self.is_open and time.time() - self.status.updated < CLAIM_SECONDS and not self.owner.is_dead()
+
+
+class Outcome(Record):
+    """How an attempt ended on one node."""
+
+    ending: Ending
+    reason: str | None = None
+    exit_code: int = 1
+
+
+class Reset(Record):
+    """What the launcher did between attempts."""
+
+    after: int = 0
+    """Attempts up to this number count as no failures, and `status` replaces theirs."""
+    floor: int = 0
+    """Attempts up to this number belong to an overwritten run."""
+    status: Status | None = None
+
+
+def most_telling(outcomes: list[Outcome]) -> Outcome:
+    order = ["fatal", "evicted", "crashed", "interrupted", "succeeded"]
+    return min(outcomes, key=lambda outcome: order.index(outcome.ending))
+
+
+class Attempts:
+    """The `attempts/` folder."""
+
+    def __init__(self, folder: Location) -> None:
+        self.folder = folder
+
+    def ids(self) -> list[str]:
+        """Oldest first."""
+        found = [
+            name.removesuffix(".json") for name in self.folder.names() if re.fullmatch(rf"{ATTEMPT_ID}\.json", name)
+        ]
+        return sorted(found, key=attempt_number)
+
+    def reset(self) -> Reset:
+        return Reset.read(self.folder / "reset.json") or Reset()
+
+    def write_reset(self, reset: Reset) -> None:
+        reset.write(self.folder / "reset.json")
+
+    def last_number(self) -> int:
+        return max([self.reset().after, *map(attempt_number, self.ids())])
+
+    def newest(self) -> Attempt | None:
+        """The newest attempt since the launcher last reset the run."""
+        ids = self.ids()
+        if not ids or attempt_number(ids[-1]) <= self.reset().after:
+            return None
+        return Attempt.read(self.folder / f"{ids[-1]}.json")
+
+    def check_free_for(self, owner: Owner) -> None:
+        held = self.newest()
+        if held and held.is_live and not held.owner.same_as(owner):
+            raise Refused(
+                f"{self.folder.parent} is being written by {held.owner}. Stop that first, or choose another output. "
+                f"If it is dead, its claim expires {CLAIM_SECONDS} s after its last sign of life."
+            )
+
+    def claim(self, attempt: Attempt) -> Attempt:
+        """Stores `attempt` under the next number, or raises `Refused` if another writer has the run."""
+        number = self.last_number() + 1
+        self.check_free_for(attempt.owner)
+        status = attempt.status.but(attempts=number - self.reset().floor, updated=time.time())
+        attempt = attempt.but(id=f"{number:05d}-{secrets.token_hex(3)}", status=status)
+        self.write(attempt)
+        # Not every store can create a file exclusively. Of two that race, at least the later sees the other.
+        if any(attempt_number(other) >= number and other != attempt.id for other in self.ids()):
+            (self.folder / f"{attempt.id}.json").remove()
+            raise Refused(f"Another run began to write {self.folder.parent} at the same moment. Start only one.")
+        return attempt
+
+    def write(self, attempt: Attempt) -> None:
+        attempt.write(self.folder / f"{attempt.id}.json")
+
+    def check_current(self, attempt_id: str) -> None:
+        """Raises `Superseded` if this attempt may write no more."""
+        number = attempt_number(attempt_id)
+        if self.reset().after >= number or any(attempt_number(other) > number for other in self.ids()):
+            raise Superseded(f"A newer attempt has taken over {self.folder.parent}, so this one stops.")
+
+    def record_start(self, attempt_id: str, node: int) -> None:
+        Record().write(self.folder / attempt_id / f"{node}.start.json")
+
+    def record_outcome(self, attempt_id: str, node: int, outcome: Outcome) -> None:
+        outcome.write(self.folder / attempt_id / f"{node}.end.json")
+
+    def nodes(self, attempt_id: str) -> tuple[set[int], set[int]]:
+        """The nodes that recorded a start, and those that recorded an outcome."""
+        marks = [re.fullmatch(r"(\d+)\.(start|end)\.json", name) for name in (self.folder / attempt_id).names()]
+        started, ended = ({int(mark[1]) for mark in marks if mark and mark[2] == kind} for kind in ("start", "end"))
+        return started, ended
+
+    def outcomes(self, attempt_id: str) -> dict[int, Outcome]:
+        read = {node: Outcome.read(self.folder / attempt_id / f"{node}.end.json") for node in self.nodes(attempt_id)[1]}
+        return {node: read[node] or Outcome(ending="crashed", reason="its record is damaged") for node in sorted(read)}

@@ -1,0 +1,136 @@
+"""Checkpoints: whole, or not there. The manifest is written last, and holds the size and hash of the rest."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from train_entry.console import log
+from train_entry.errors import InputError
+from train_entry.runs.attempts import ATTEMPT_ID, Attempts, attempt_number
+from train_entry.runs.models import Models, StoredModel
+from train_entry.runs.records import NewerFormat, Record, StoredFile, digest
+from train_entry.storage import Bytes, Location
+
+_FOLDER = re.compile(r"step-(\d{8,})")
+_OWN_FILE = re.compile(rf"({ATTEMPT_ID}\.(state\.safetensors|manifest\.json)|manifest\.json)(\.\w+\.tmp)?")
+
+
+class Manifest(Record):
+    step: int
+    attempt: str
+    tensors: StoredFile
+    state: dict[str, Any]
+    """All that is not a tensor: the loop's progress, and the optimizer's layout."""
+    model: StoredModel
+    """The best model so far."""
+    checksum: str = ""
+
+    def sealed(self) -> "Manifest":
+        return self.but(checksum=digest(self.but(checksum="").model_dump_json().encode()))
+
+
+@dataclass(frozen=True)
+class LoadedCheckpoint:
+    manifest: Manifest
+    tensors: bytes
+
+
+class Checkpoints:
+    def __init__(self, folder: Location, attempts: Attempts, models: Models) -> None:
+        self.folder = folder
+        self.attempts = attempts
+        self.models = models
+
+    def at(self, step: int) -> Location:
+        return self.folder / f"step-{step:08d}"
+
+    def steps(self) -> list[int]:
+        """Of every checkpoint folder, whole or not."""
+        return sorted(int(match[1]) for name in self.folder.names() if (match := _FOLDER.fullmatch(name)))
+
+    def committed(self) -> dict[int, Manifest | None]:
+        """By step, the manifests that were written; None for a damaged one."""
+        floor = self.attempts.reset().floor
+        found: dict[int, Manifest | None] = {}
+        for step in self.steps():
+            names = self.at(step).names()
+            if "manifest.json" in names:
+                manifest = self._manifest(step, names)
+                if manifest is None or attempt_number(manifest.attempt) > floor:
+                    found[step] = manifest
+        return found
+
+    def newest_step(self) -> int:
+        manifests = _newest_first(self.committed())
+        return manifests[0].step if manifests else 0
+
+    def load(self, step: int | None = None) -> LoadedCheckpoint | None:
+        """The newest whole checkpoint, or that of `step`. None when there never was one."""
+        committed = {at: manifest for at, manifest in self.committed().items() if step in (None, at)}
+        damaged = [at for at, manifest in committed.items() if manifest is None]
+        for manifest in _newest_first(committed):
+            tensors = (self.at(manifest.step) / manifest.tensors.name).read_if_present() or b""
+            if digest(tensors) == manifest.tensors.sha256 and self.models.is_whole(manifest.model):
+                for at in damaged:
+                    log.warning("The checkpoint %s is damaged, and is passed over.", self.at(at))
+                return LoadedCheckpoint(manifest, tensors)
+            damaged.append(manifest.step)
+        if damaged:
+            raise InputError(
+                f"No whole checkpoint to resume: {', '.join(str(self.at(at)) for at in sorted(damaged))} "
+                "failed the check of sizes and hashes. Restore the files, or start again with --overwrite."
+            )
+        return None
+
+    def store(self, attempt_id: str, step: int, tensors: Bytes, state: dict[str, Any], model: StoredModel) -> None:
+        file = StoredFile(name=f"{attempt_id}.state.safetensors", size=len(tensors), sha256=digest(tensors))
+        manifest = Manifest(step=step, attempt=attempt_id, tensors=file, state=state, model=model).sealed()
+        self.attempts.check_current(attempt_id)
+        (self.at(step) / file.name).write(tensors)
+        manifest.write(self.at(step) / f"{attempt_id}.manifest.json")
+        self.attempts.check_current(attempt_id)
+        manifest.write(self.at(step) / "manifest.json")
+
+    def prune(self, attempt_id: str, step: int, keep: int) -> list[StoredModel]:
+        """Keeps the checkpoint of `step` and those just before it. Returns the models that they name."""
+        steps, committed = self.steps(), self.committed()
+        # After the listing, so that a pod that froze and woke up cannot act on what a newer attempt wrote.
+        self.attempts.check_current(attempt_id)
+        kept = [manifest for manifest in _newest_first(committed) if manifest.step <= step][:keep]
+        wanted = {manifest.step: manifest.attempt for manifest in kept}
+        for at in steps:
+            self.remove(at, up_to=attempt_number(attempt_id), sparing=wanted.get(at))
+        return [manifest.model for manifest in kept]
+
+    def remove(self, step: int, up_to: int, sparing: str | None = None) -> None:
+        """Removes the files of attempts numbered `up_to` and below, except those of `sparing`."""
+        names = [name for name in self.at(step).names() if _OWN_FILE.fullmatch(name)]
+        if any(name[0].isdigit() and attempt_number(name) > up_to for name in names):
+            return
+        for name in reversed(names):  # the manifest first, so that what is left is no checkpoint
+            if not (sparing and (name == "manifest.json" or name.startswith(sparing))):
+                (self.at(step) / name).remove()
+        self.at(step).remove_if_empty()
+
+    def _manifest(self, step: int, names: list[str]) -> Manifest | None:
+        manifest = _verified(self.at(step) / "manifest.json")
+        if manifest is None:
+            return None
+        # An old pod may have put its own manifest over a newer attempt's, whose twin then still stands.
+        for name in reversed([name for name in names if re.fullmatch(rf"{ATTEMPT_ID}\.manifest\.json", name)]):
+            if attempt_number(name) > attempt_number(manifest.attempt) and (newer := _verified(self.at(step) / name)):
+                return newer
+        return manifest
+
+
+def _verified(file: Location) -> Manifest | None:
+    try:
+        manifest = Manifest.read(file)
+    except NewerFormat:  # run.json speaks for the folder's format, so this is a flipped byte
+        return None
+    return manifest if manifest and manifest == manifest.sealed() else None
+
+
+def _newest_first(committed: dict[int, Manifest | None]) -> list[Manifest]:
+    manifests = [manifest for manifest in committed.values() if manifest]
+    return sorted(manifests, key=lambda manifest: (attempt_number(manifest.attempt), manifest.step), reverse=True)

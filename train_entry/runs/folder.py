@@ -1,0 +1,148 @@
+"""One run's folder, on any store."""
+
+import re
+import time
+from typing import Any
+
+from train_entry.config.document import parse_document
+from train_entry.errors import InputError, Refused, listed
+from train_entry.runs.attempts import ATTEMPT_ID, Attempt, Attempts, Owner, Reset, attempt_number, most_telling
+from train_entry.runs.checkpoints import Checkpoints
+from train_entry.runs.history import PIECE, Row, cut_history, read_history
+from train_entry.runs.models import BLOB, Models
+from train_entry.runs.records import JobReference, Record, Status
+from train_entry.storage import Location
+
+LOG_PIECE = re.compile(rf"(?P<attempt>{ATTEMPT_ID})-node-(?P<node>\d+)-(?P<index>\d+)\.log")
+
+_TOP_FILES = ("best_metrics.csv", "experiment.yaml", "status.json")
+
+
+class RunRecord(Record):
+    """`run.json`: what makes this the same run when it starts again."""
+
+    identity: dict[str, Any] = {}  # noqa: RUF012
+    """Dotted keys and their values, with a digest of the content in place of each path."""
+    revisions: dict[str, str] = {}  # noqa: RUF012
+    """The commit of each hub model."""
+
+
+class RunFolder:
+    def __init__(self, root: Location) -> None:
+        self.root = root
+        self.attempts = Attempts(root / "attempts")
+        self.models = Models(root, self.attempts)
+        self.checkpoints = Checkpoints(root / "checkpoints", self.attempts, self.models)
+        self.metrics = root / "metrics"
+        self.logs = root / "logs"
+
+    def exists(self) -> bool:
+        return self.root.kind() == "directory" and (
+            (self.root / "run.json").exists() or bool(self.attempts.folder.names())
+        )
+
+    def check_is_ours(self) -> None:
+        """Refuses a folder where a run would replace somebody's files."""
+        if self.root.kind() == "file":
+            raise Refused(f"The output {self.root} is a file. Choose a folder.")
+        if self.exists():
+            return
+        clashes = [name for name in _TOP_FILES if (self.root / name).exists()]
+        clashes += [f"{name}/" for name in ("model", "checkpoints") if (self.root / name).names()]
+        if clashes:
+            raise Refused(f"{self.root} is not a podtrain run, yet holds {listed(clashes)}. Choose another output.")
+
+    def record(self) -> RunRecord | None:
+        return RunRecord.read(self.root / "run.json")
+
+    def write_record(self, record: RunRecord, experiment_yaml: str) -> None:
+        record.write(self.root / "run.json")
+        (self.root / "experiment.yaml").write(experiment_yaml)
+
+    def experiment_values(self) -> dict[str, Any]:
+        """The stored experiment as plain values. No code that it names is imported."""
+        file = self.root / "experiment.yaml"
+        content = file.read_if_present()
+        if content is None:
+            raise InputError(f"{file} does not exist. Has the run started?")
+        return parse_document(content, str(file)).values
+
+    def has_results(self) -> bool:
+        return bool(self.checkpoints.committed() or self.models.current().files)
+
+    def history(self) -> list[Row]:
+        return read_history(self.metrics, self.attempts.reset().floor)
+
+    def status(self) -> Status | None:
+        """From the newest attempt's own records, of which `status.json` is only a copy."""
+        self.record()  # refuses a newer format
+        attempt = self.attempts.newest()
+        if attempt is None:
+            return self.attempts.reset().status
+        status = attempt.status
+        outcomes = list(self.attempts.outcomes(attempt.id).values()) if status.state != "succeeded" else []
+        if outcomes and (outcome := most_telling(outcomes)).ending == "fatal":
+            return status.but(state="failed", reason=outcome.reason, exit_code=outcome.exit_code, seconds_left=None)
+        if attempt.is_open and not attempt.is_live:
+            reason = f"{attempt.owner} gave no sign of life for {time.time() - status.updated:.0f} s"
+            return status.but(state="stopped", reason=reason, seconds_left=None)
+        return status
+
+    def write_status(self, attempt: Attempt) -> None:
+        """Refreshes the claim. Raises `Superseded` if it is lost."""
+        self.attempts.check_current(attempt.id)
+        attempt = attempt.but(status=attempt.status.but(updated=time.time()))
+        self.attempts.write(attempt)
+        attempt.status.write(self.root / "status.json")
+
+    def mark(self, status: Status, floor: int | None = None) -> None:
+        """Sets the status between attempts, fences the earlier ones and forgives their failures."""
+        floor = self.attempts.reset().floor if floor is None else floor
+        status = status.but(updated=time.time(), seconds_left=None, exit_code=None)
+        self.attempts.write_reset(Reset(after=self.attempts.last_number(), floor=floor, status=status))
+        status.write(self.root / "status.json")
+
+    def mark_submitted(self, name: str, job: JobReference) -> None:
+        self.mark((self.status() or Status(state="pending")).but(state="pending", name=name, job=job, reason=None))
+
+    def overwrite(self, owner: Owner) -> None:
+        """Removes the run's own files and no others. Attempt numbers go on, so that old pods stay fenced."""
+        if not self.exists():
+            return
+        self.attempts.check_free_for(owner)
+        last = self.attempts.last_number()
+        for name in self.models.current().files:
+            (self.models.copy / name).remove()
+            (self.models.copy / name).parent.remove_if_empty()
+        self.mark(Status(state="pending"), floor=last)
+        for step in self.checkpoints.steps():
+            self.checkpoints.remove(step, up_to=last)
+        for folder, own in ((self.metrics, PIECE), (self.logs, LOG_PIECE), (self.models.blobs, BLOB)):
+            for name in filter(own.fullmatch, folder.names()):
+                (folder / name).remove()
+        for attempt_id in self.attempts.ids():
+            for file in [*(self.attempts.folder / attempt_id).files(), self.attempts.folder / f"{attempt_id}.json"]:
+                file.remove()
+            (self.attempts.folder / attempt_id).remove_if_empty()
+        for name in ("best_metrics.csv", "experiment.yaml", "run.json"):
+            (self.root / name).remove()
+        self.models.copy.remove_if_empty()
+
+    def rewind(self, owner: Owner, step: int) -> None:
+        """Goes back to the checkpoint of `step`, dropping all that came after it."""
+        self.attempts.check_free_for(owner)
+        checkpoint = self.checkpoints.load(step)
+        if checkpoint is None:
+            kept = listed(map(str, self.checkpoints.committed()), 20) or "none"
+            raise InputError(f"--from-step: {self.root} has no checkpoint of step {step}. Kept steps: {kept}.")
+        best = checkpoint.manifest.state["progress"]["best"]
+        status = (self.status() or Status(state="stopped")).model_dump()
+        self.mark(
+            Status(**status | {"state": "stopped", "step": step, "best": best, "reason": "went back to this step"})
+        )
+        chosen = attempt_number(checkpoint.manifest.attempt)
+        for at, manifest in self.checkpoints.committed().items():
+            if at > step or (manifest and attempt_number(manifest.attempt) > chosen):
+                self.checkpoints.remove(at, up_to=self.attempts.last_number())
+        cut_history(self.metrics, step)
+        self.models.restore(max([checkpoint.manifest.attempt, *self.attempts.ids()]), checkpoint.manifest.model)

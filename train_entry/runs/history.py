@@ -1,0 +1,68 @@
+"""The metrics of every step and validation, in pieces, since object stores cannot append."""
+
+import json
+import math
+import re
+from typing import Any
+
+from train_entry.console import log
+from train_entry.runs.attempts import ATTEMPT_ID, attempt_number
+from train_entry.storage import Location
+
+Row = dict[str, Any]
+
+ROWS_PER_PIECE = 2000
+PIECE = re.compile(rf"(?P<attempt>{ATTEMPT_ID})-after-(?P<after>\d+)-(?P<index>\d+)\.jsonl")
+
+
+def json_line(row: Row) -> str:
+    """JSON has no NaN or infinity, so they become null."""
+    finite = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in row.items()}
+    return json.dumps(finite) + "\n"
+
+
+class HistoryWriter:
+    """One attempt's rows. The last piece is written again until it is full."""
+
+    def __init__(self, folder: Location, attempt_id: str, after_step: int) -> None:
+        self._prefix = folder / f"{attempt_id}-after-{after_step:08d}"
+        self._index = 0
+        self._lines: list[str] = []
+
+    def store(self, rows: list[Row]) -> None:
+        self._lines += map(json_line, rows)
+        self._prefix.suffixed(f"-{self._index:06d}.jsonl").write("".join(self._lines))
+        if len(self._lines) >= ROWS_PER_PIECE:
+            self._index, self._lines = self._index + 1, []
+
+
+def read_history(folder: Location, floor: int = 0) -> list[Row]:
+    """Each step and validation once. An attempt replaces what earlier ones did after the step that it resumed."""
+    pieces = [piece for name in folder.names() if (piece := PIECE.fullmatch(name)) and attempt_number(name) > floor]
+    rows: dict[tuple[int, str], Row] = {}
+    current = None
+    for piece in sorted(pieces, key=lambda piece: (attempt_number(piece[0]), piece[0])):
+        if piece["attempt"] != current:
+            current, after = piece["attempt"], int(piece["after"])
+            rows = {key: row for key, row in rows.items() if key[0] <= after}
+        rows |= {(row["step"], row["split"]): row for row in _rows(folder / piece[0])}
+    return [rows[key] for key in sorted(rows)]
+
+
+def cut_history(folder: Location, step: int) -> None:
+    """Removes the rows after `step`."""
+    for name in filter(PIECE.fullmatch, folder.names()):
+        rows = _rows(folder / name)
+        if any(row["step"] > step for row in rows):
+            (folder / name).write("".join(json_line(row) for row in rows if row["step"] <= step))
+
+
+def _rows(piece: Location) -> list[Row]:
+    rows = []
+    for number, line in enumerate((piece.read_if_present() or b"").splitlines(), start=1):
+        try:
+            row = json.loads(line)
+            rows.append({"step": int(row["step"]), "split": str(row["split"])} | row)
+        except (ValueError, KeyError, TypeError):
+            log.warning("%s:%d is damaged, and is left out.", piece, number)
+    return rows

@@ -1,0 +1,134 @@
+"""What makes a run the same run: its keys, and the content, never the paths, of its inputs."""
+
+import hashlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from train_entry.config.document import dotted
+from train_entry.config.experiment import Experiment
+from train_entry.config.section import ModelPath
+from train_entry.console import log
+from train_entry.errors import InputError, Refused, quoted
+from train_entry.hub import hub_commit
+from train_entry.runs.folder import RunFolder, RunRecord
+from train_entry.runs.records import digest, file_digest
+from train_entry.storage import Location
+
+SAMPLED_ABOVE = 4 << 30
+
+_FREE = ("name", "output", "cluster", "storage", "logging", "checkpoint", "data.workers", "data.cache", "data.test")
+_FREE += ("model.revision", "validation.examples", "train.device")
+_WITH_NOTICE = ("train.micro_batches", "train.gradient_checkpointing")
+_LENGTH = ("train.epochs", "train.max_steps")
+_NOT_FOR_TORCH = (".h5", ".msgpack", ".onnx", ".ot", ".md")
+
+
+def input_files(path: Location, key: str) -> list[Location]:
+    """The files that an input key names. Raises `InputError` when there are none."""
+    if isinstance(path, ModelPath):
+        files = [file for file in path.files() if not file.name.endswith(_NOT_FOR_TORCH)]
+        if not files:
+            raise InputError(f"{key}: {path} is not a folder with a model in it.")
+        return files
+    files = path.glob()
+    if files == [path] and path.kind() != "file":
+        files = [file for file in (path.suffixed(".bin"), path.suffixed(".idx")) if file.exists()]
+    if not files:
+        problem = "is a folder. Name a file, or a pattern such as folder/*.csv" if path.exists() else "does not exist"
+        raise InputError(f"{key}: {path} {problem}.")
+    return files
+
+
+def content_digest(files: list[Location]) -> str:
+    return digest("".join(map(_fingerprint, files)).encode())
+
+
+def identify(experiment: Experiment, pinned: Mapping[str, str]) -> RunRecord:
+    """A hub model keeps its `pinned` commit unless the experiment asks for a revision."""
+    identity = {key: value for key, value in _flatten(experiment.to_dict()) if not _is_free(key)}
+    revisions = {}
+    for named in experiment.inputs():
+        key, path = dotted(named.key), named.path
+        if _is_free(key):
+            input_files(path, key)
+        elif isinstance(path, ModelPath) and path.on_hub:
+            asked = (
+                getattr(experiment.model, "revision", None)
+                if key in ("model.pretrained", "model.language_model")
+                else None
+            )
+            if path.url not in revisions:
+                known = None if asked else pinned.get(path.url)
+                revisions[path.url] = known or hub_commit(path.url, asked, key)
+            identity[key] = {"commit": revisions[path.url]}
+        elif isinstance(path, ModelPath) and RunFolder(path).exists():
+            identity[key] = {"content": _run_digest(RunFolder(path), key)}
+        else:
+            identity[key] = {"content": content_digest(input_files(path, key))}
+    return RunRecord(identity=identity, revisions=revisions)
+
+
+def check_same_run(output: Location, old: RunRecord, new: RunRecord) -> bool:
+    """Refuses changes that would make a different run. Returns whether it was lengthened."""
+    refused, notices, longer = [], [], False
+    for key in sorted(old.identity.keys() | new.identity.keys()):
+        before, after = old.identity.get(key), new.identity.get(key)
+        if before == after:
+            continue
+        change = _describe(key, before, after)
+        if key in _LENGTH and before and after and after > before:
+            longer = True
+            notices.append(f"{change}. Warm-up steps stay, and later steps follow the new length")
+        elif key in _WITH_NOTICE:
+            notices.append(change)
+        else:
+            refused.append(change)
+    if refused:
+        raise Refused(
+            f"{output} holds a different experiment: {'; '.join(refused)}. "
+            "Choose another output, or start again with --overwrite."
+        )
+    for notice in notices:
+        log.info("Notice: %s. The result may differ from that of a run with this setting from the start.", notice)
+    return longer
+
+
+def _describe(key: str, before: Any, after: Any) -> str:
+    if isinstance(before, dict) and isinstance(after, dict):
+        if "commit" in before and "commit" in after:
+            return f"{key} was at commit {before['commit'][:12]} and is at {after['commit'][:12]}"
+        return f"the content of {key} has changed"
+    was, now = ("unset" if v is None else "set" if isinstance(v, dict) else quoted(v) for v in (before, after))
+    return f"{key} was {was} and is {now}"
+
+
+def _is_free(key: str) -> bool:
+    return any(key == free or key.startswith(f"{free}.") for free in _FREE)
+
+
+def _flatten(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        if isinstance(value, dict):
+            yield from _flatten(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
+
+
+def _run_digest(run: RunFolder, key: str) -> str:
+    """Equal to the `content_digest` of the run's downloaded model."""
+    files = run.models.current().files
+    if not files:
+        raise InputError(f"{key}: the run {run.root} has no model yet.")
+    return digest("".join(files[name].sha256 for name in sorted(files) if "/" not in name).encode())
+
+
+def _fingerprint(file: Location) -> str:
+    """Of a very large file, only its size and 256 evenly spread MiB, so that every start need not read it all."""
+    size = file.size()
+    if size <= SAMPLED_ABOVE:
+        return file_digest(file)
+    hasher = hashlib.sha256(str(size).encode())
+    for index in range(256):
+        start = (size - (1 << 20)) * index // 255
+        hasher.update(file.read(start, start + (1 << 20)))
+    return hasher.hexdigest()

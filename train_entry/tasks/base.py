@@ -1,0 +1,175 @@
+"""What a task supplies to the loop. This module imports no torch, so that the launcher can check experiments."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from train_entry.config.section import DataPath, KeyProblem, Section
+from train_entry.config.training import DataSection, Mode
+from train_entry.errors import InputError, quoted, suggestion
+
+if TYPE_CHECKING:
+    import numpy as np
+    from torch import Tensor, nn
+
+    from train_entry.config.experiment import Experiment
+    from train_entry.training.context import Context
+
+Examples = Sequence[Any]
+Statistics = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Splits:
+    train: Examples
+    val: Examples | None = None
+    test: Examples | None = None
+
+
+@dataclass(frozen=True)
+class Draw:
+    """Which examples a batch holds. `epoch` is None outside training, where nothing may be random."""
+
+    indices: np.ndarray
+    epoch: int | None = None
+
+
+class TaskSpec:
+    """The half of a task that needs no torch: its keys, its metrics and its data files."""
+
+    Model: ClassVar[type[Section]] = Section
+    Data: ClassVar[type[DataSection]] = DataSection
+    defaults: ClassVar[Mapping[str, Any]] = {}
+    """Values that lie under the experiment's own."""
+
+    def __init__(self, experiment: Experiment) -> None:
+        self.experiment = experiment
+        self.model_keys: Any = experiment.model
+        self.data_keys: Any = experiment.data
+
+    def metrics(self) -> dict[str, Mode]:
+        """The metrics besides `loss`, and whether each is better at its min or its max."""
+        return {}
+
+    def read(self, path: DataPath, labelled: bool = True) -> Examples:
+        """The examples of one data key. Labels are not needed when `labelled` is false."""
+        raise NotImplementedError(f"{type(self).__name__} must define read() or splits().")
+
+    def splits(self) -> Splits:
+        """All the data that the experiment names."""
+        from train_entry.data.splits import split
+
+        return Splits(*split(self.data_keys, self.read))
+
+    def describe(self, splits: Splits) -> dict[str, Any]:
+        """Facts for `podtrain validate --data`, beyond the row counts."""
+        return {}
+
+    def check(self) -> None:
+        """Raises `KeyProblem` for keys that do not fit together."""
+        validation = self.experiment.validation
+        known = ["loss", *self.metrics()]
+        if validation.on_train:
+            known += [f"train_{name}" for name in known]
+        if validation.metric not in known:
+            problem = f"this task has no metric {quoted(validation.metric)}. {suggestion(validation.metric, known)}"
+            raise KeyProblem("validation.metric", problem)
+
+    @property
+    def mode(self) -> Mode:
+        validation = self.experiment.validation
+        modes = self.metrics()
+        return (
+            validation.mode
+            or modes.get(validation.metric)
+            or modes.get(validation.metric.removeprefix("train_"), "min")
+        )
+
+
+class Task(TaskSpec):
+    """A model, its data and its loss.
+
+    Every process builds its own task, so each method must give the same result in all of them. Torch's random
+    numbers are seeded for `build_model`, `forward` and `losses`.
+    """
+
+    context: Context
+    """The processes, the device and the cache. Set before any method below is called."""
+
+    def setup(self, splits: Splits) -> None:
+        """Learns what the model's shape depends on, such as labels or a vocabulary."""
+
+    def build_model(self) -> nn.Module:
+        raise NotImplementedError(f"{type(self).__name__} must define build_model().")
+
+    def encode(self, examples: Examples, training: bool) -> Examples:
+        """Work that is done once per split, such as tokenizing. The result is what `batch` draws from."""
+        return examples
+
+    def lengths(self, data: Any) -> np.ndarray | None:
+        """Each example's tokens, for `train.max_tokens`, evenly loaded slices and throughput."""
+        return None
+
+    def batch(self, data: Any, draw: Draw) -> Any:
+        """Tensors, in any nesting of tuples, lists and dicts. `draw` is never empty."""
+        from torch.utils.data import default_collate
+
+        return default_collate([data[index] for index in draw.indices.tolist()])
+
+    def loss_weights(self, done: float | None) -> dict[str, float]:
+        """The loss terms and their weights, with `done` of the run behind; None when validating."""
+        return {"loss": 1.0}
+
+    def counts(self, batch: Any) -> Mapping[str, int]:
+        """What each term's sum is divided by, from the batch alone."""
+        raise NotImplementedError(f"{type(self).__name__} must define counts().")
+
+    def forward(self, model: Any, batch: Any) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} must define forward().")
+
+    def losses(self, output: Any, batch: Any) -> Mapping[str, Tensor]:
+        """Each term's sum over the batch. Never a mean: the loop divides by the count over all processes."""
+        raise NotImplementedError(f"{type(self).__name__} must define losses().")
+
+    def statistics(self, model: Any, output: Any, batch: Any) -> Statistics:
+        """What `scores` needs of a batch, as values that merge with `+`: numbers, arrays, lists or Counters."""
+        return {}
+
+    def scores(self, statistics: Statistics, losses: Mapping[str, float]) -> Mapping[str, float]:
+        """The metrics, from the merged statistics and the mean losses."""
+        return {}
+
+    def predictions(self, model: Any, batch: Any) -> list[dict[str, Any]]:
+        """One JSON object for each example of the batch."""
+        raise InputError(f"The task {self.experiment.task} makes no predictions.")
+
+    def shown(self, example: Any) -> dict[str, Any]:
+        """The input that is printed beside an example's prediction."""
+        return {}
+
+    def hidden_size(self, model: Any) -> int | None:
+        """The width that the noam schedule scales by."""
+        return getattr(getattr(model, "config", None), "hidden_size", None)
+
+    def save(self, model: Any, folder: Path) -> None:
+        """Writes model.safetensors, and all that `load` needs, to an empty folder."""
+        from safetensors.torch import save_model
+
+        save_model(model, str(folder / "model.safetensors"))
+
+    def attachments(self) -> Mapping[str, Path]:
+        """Local files that never change and belong beside what `save` writes, by their names there."""
+        return {}
+
+    def load(self, folder: Path) -> nn.Module:
+        """The saved model. Restores what `setup` learned, since it is called instead."""
+        from safetensors.torch import load_model
+
+        if type(self).setup is not Task.setup:
+            self.setup(self.splits())
+        model = self.build_model()
+        load_model(model, str(folder / "model.safetensors"))
+        return model
