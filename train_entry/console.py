@@ -1,10 +1,14 @@
 """Messages for people. They go to stderr, and users' text in them cannot steer the terminal."""
 
 import logging
+import os
 import re
 import sys
+from collections.abc import Sequence
 
 log = logging.getLogger("podtrain")
+steps_log = logging.getLogger("podtrain.steps")
+"""The lines that a progress bar replaces."""
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
@@ -25,3 +29,16 @@ def log_to_stderr(level: int = logging.INFO) -> None:
     log.setLevel(level)
     if not any(isinstance(handler, _Handler) for handler in log.handlers):
         log.addHandler(_Handler())
+
+
+def print_columns(rows: Sequence[Sequence[object]]) -> None:
+    """An aligned table on stdout, one line for each row."""
+    cells = [[printable(str(cell)).replace("\n", "\\n").replace("\t", "\\t") for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+def discard_stdout() -> None:
+    """For when the reader, such as `head`, has had enough."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -9,6 +9,7 @@ import posixpath
 import secrets
 import time
 from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any, TypeVar
@@ -36,6 +37,17 @@ class Patience:
 
 
 patience = Patience()
+_on_failure: ContextVar[Callable[[], None]] = ContextVar("on_failure", default=lambda: None)
+
+
+@contextlib.contextmanager
+def watching_failures(callback: Callable[[], None]) -> Iterator[None]:
+    """Calls back at each request of this thread that fails, whether or not it is then retried."""
+    token = _on_failure.set(callback)
+    try:
+        yield
+    finally:
+        _on_failure.reset(token)
 
 
 @dataclass(frozen=True)
@@ -227,6 +239,7 @@ class Location:
             except (*_ABSENT, FileExistsError, InputError, StorageError):
                 raise
             except Exception as error:
+                _on_failure.get()()
                 self._raise_if_lasting(verb, error)
                 if time.monotonic() - started + delay > patience.seconds:
                     raise StorageError(

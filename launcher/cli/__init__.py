@@ -1,13 +1,12 @@
 """The `podtrain` command. Verbs import what they need when they run, so that it starts quickly."""
 
-import os
 import sys
 from typing import Annotated
 
 import typer
 
 from launcher.cli import cluster, local, results
-from train_entry.console import log, log_to_stderr
+from train_entry.console import discard_stdout, log, log_to_stderr
 from train_entry.errors import PodtrainError
 from train_entry.pod_contract import VERSION
 
@@ -41,5 +40,5 @@ def main() -> None:
     except PodtrainError as error:
         log.error("%s", error)
         sys.exit(error.exit_code)
-    except BrokenPipeError:  # the reader, such as `head`, has had enough
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:
+        discard_stdout()

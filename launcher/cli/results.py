@@ -1,5 +1,113 @@
-"""Verbs."""
+"""The verbs that read a run folder."""
+
+import json
+import os
+import sys
+from enum import StrEnum
+from typing import Annotated, Any
 
 import typer
 
+from launcher.cli.options import Assignments, Json, Run, overrides
+from train_entry.console import print_columns
+from train_entry.errors import InputError, listed
+
 verbs = typer.Typer()
+
+
+class Split(StrEnum):
+    train = "train"
+    val = "val"
+    test = "test"
+
+
+DataFile = Annotated[str | None, typer.Option("--data", metavar="FILE", help="A data file, in place of a split.")]
+
+
+@verbs.command()
+def status(run: Run, assignments: Assignments = None, as_json: Json = False) -> None:
+    """Show a run's state, step and best score."""
+    from launcher.locating import find_run
+
+    folder = find_run(run, overrides(assignments))
+    found = folder.status()
+    if found is None:
+        raise InputError(f"{folder.root} has no record of an attempt.")
+    if as_json:
+        print(json.dumps(found.model_dump(mode="json", exclude={"format"})))
+        return
+    best = found.best
+    rows = {
+        "state": found.state,
+        "step": f"{found.step} of {found.total_steps}" if found.total_steps else str(found.step),
+        "time left": found.seconds_left and f"{found.seconds_left / 60:.1f} min",
+        "attempts": str(found.attempts),
+        "best": best and f"{best.metric} {best.value:.6g} at step {best.step}",
+        "job": found.job,
+        "reason": found.reason,
+    }
+    print_columns([row for row in rows.items() if row[1]])
+
+
+@verbs.command()
+def metrics(run: Run, assignments: Assignments = None, as_json: Json = False) -> None:
+    """Print every step and validation, as JSON Lines."""
+    from launcher.locating import find_run
+    from train_entry.runs.history import json_line
+
+    sys.stdout.writelines(map(json_line, find_run(run, overrides(assignments)).history()))
+
+
+@verbs.command()
+def evaluate(
+    run: Run,
+    data: DataFile = None,
+    split: Annotated[Split, typer.Option(help="Which of the experiment's data to score.")] = Split.val,
+    assignments: Assignments = None,
+    as_json: Json = False,
+) -> None:
+    """Score the best model."""
+    _infer(run, assignments, data, verb="evaluate", split=split, as_json=as_json)
+
+
+@verbs.command()
+def predict(
+    run: Run,
+    data: DataFile = None,
+    split: Annotated[Split, typer.Option(help="Which of the experiment's data to use without --data.")] = Split.test,
+    assignments: Assignments = None,
+    as_json: Json = False,
+) -> None:
+    """Print each input beside the best model's prediction, as JSON Lines."""
+    _infer(run, assignments, data, verb="predict", split=split, as_json=True)
+
+
+@verbs.command()
+def download(
+    run: Run,
+    target: Annotated[str, typer.Argument(metavar="DIR", help="A folder that is new, empty, or an earlier download.")],
+    assignments: Assignments = None,
+) -> None:
+    """Fetch the best model, checked against its hashes."""
+    from launcher.locating import find_run
+    from train_entry.runs.model_card import CARD
+    from train_entry.storage import Location
+
+    models = find_run(run, overrides(assignments)).models
+    folder = Location.parse(target, models.root.endpoint)
+    present = folder.names()
+    if CARD not in present and (clashes := [name for name in models.current().files if name in present]):
+        raise InputError(f"{folder} already holds {listed(clashes)}. Choose another folder.")
+    models.fetch(folder)
+    print_columns([(folder,)])
+
+
+def _infer(run: str, assignments: list[str] | None, data: str | None, **options: Any) -> None:
+    from launcher.locating import find_model
+    from train_entry.storage import Location
+
+    changes = overrides(assignments)
+    root = find_model(run, changes)
+    file = data and Location.parse(data).url
+    request = {"run": root.url, "endpoint": root.endpoint, "overrides": changes, "data": file, **options}
+    os.execv(sys.executable, [sys.executable, "-P", "-m", "train_entry.inference", json.dumps(request)])

@@ -25,6 +25,8 @@ class RunRecord(Record):
     """Dotted keys and their values, with a digest of the content in place of each path."""
     revisions: dict[str, str] = {}  # noqa: RUF012
     """The commit of each hub model."""
+    processes: int | None = None
+    """Of the first start."""
 
 
 class RunFolder:
@@ -56,6 +58,9 @@ class RunFolder:
         return RunRecord.read(self.root / "run.json")
 
     def write_record(self, record: RunRecord, experiment_yaml: str) -> None:
+        stored = self.record()
+        if stored and (stored.identity == record.identity or self.has_results()):
+            record = record.but(processes=stored.processes)
         record.write(self.root / "run.json")
         (self.root / "experiment.yaml").write(experiment_yaml)
 
@@ -66,6 +71,13 @@ class RunFolder:
         if content is None:
             raise InputError(f"{file} does not exist. Has the run started?")
         return parse_document(content, str(file)).values
+
+    def first_process_count(self, current: int) -> int:
+        """That of the run's first start, even if it was killed before its first checkpoint."""
+        record = self.record() or RunRecord()
+        if record.processes is None:
+            record.but(processes=current).write(self.root / "run.json")
+        return record.processes or current
 
     def has_results(self) -> bool:
         return bool(self.checkpoints.committed() or self.models.current().files)

@@ -1,7 +1,6 @@
 """The metrics of every step and validation, in pieces, since object stores cannot append."""
 
 import json
-import math
 import re
 from typing import Any
 
@@ -17,8 +16,10 @@ PIECE = re.compile(rf"(?P<attempt>{ATTEMPT_ID})-after-(?P<after>\d+)-(?P<index>\
 
 def json_line(row: Row) -> str:
     """JSON has no NaN or infinity, so they become null."""
-    finite = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in row.items()}
-    return json.dumps(finite) + "\n"
+    try:
+        return json.dumps(row, allow_nan=False, default=str) + "\n"
+    except ValueError:
+        return json.dumps(json.loads(json.dumps(row, default=str), parse_constant=lambda _: None)) + "\n"
 
 
 class HistoryWriter:

@@ -20,6 +20,7 @@ _FREE = ("name", "output", "cluster", "storage", "logging", "checkpoint", "data.
 _FREE += ("model.revision", "validation.examples", "train.device")
 _WITH_NOTICE = ("train.micro_batches", "train.gradient_checkpointing")
 _LENGTH = ("train.epochs", "train.max_steps")
+_TAKE_THE_REVISION = ("model.pretrained", "model.language_model")
 _NOT_FOR_TORCH = (".h5", ".msgpack", ".onnx", ".ot", ".md")
 
 
@@ -51,21 +52,21 @@ def identify(experiment: Experiment, pinned: Mapping[str, str]) -> RunRecord:
         key, path = dotted(named.key), named.path
         if _is_free(key):
             input_files(path, key)
-        elif isinstance(path, ModelPath) and path.on_hub:
-            asked = (
-                getattr(experiment.model, "revision", None)
-                if key in ("model.pretrained", "model.language_model")
-                else None
-            )
-            if path.url not in revisions:
-                known = None if asked else pinned.get(path.url)
-                revisions[path.url] = known or hub_commit(path.url, asked, key)
-            identity[key] = {"commit": revisions[path.url]}
-        elif isinstance(path, ModelPath) and RunFolder(path).exists():
-            identity[key] = {"content": _run_digest(RunFolder(path), key)}
+        elif isinstance(path, ModelPath):
+            if path.on_hub and path.url not in revisions:
+                asked = getattr(experiment.model, "revision", None) if key in _TAKE_THE_REVISION else None
+                revisions[path.url] = (None if asked else pinned.get(path.url)) or hub_commit(path.url, asked, key)
+            identity[key] = model_identity(path, revisions, key)
         else:
             identity[key] = {"content": content_digest(input_files(path, key))}
     return RunRecord(identity=identity, revisions=revisions)
+
+
+def model_identity(path: ModelPath, revisions: Mapping[str, str], key: str) -> dict[str, str]:
+    if path.on_hub:
+        return {"commit": revisions[path.url]}
+    run = RunFolder(path)
+    return {"content": _run_digest(run, key) if run.exists() else content_digest(input_files(path, key))}
 
 
 def check_same_run(output: Location, old: RunRecord, new: RunRecord) -> bool:

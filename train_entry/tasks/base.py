@@ -59,13 +59,17 @@ class TaskSpec:
         raise NotImplementedError(f"{type(self).__name__} must define read() or splits().")
 
     def splits(self) -> Splits:
-        """All the data that the experiment names."""
+        """The training and validation data, and test rows that lie among them."""
         from train_entry.data.splits import split
 
         return Splits(*split(self.data_keys, self.read))
 
-    def describe(self, splits: Splits) -> dict[str, Any]:
-        """Facts for `podtrain validate --data`, beyond the row counts."""
+    def describe(self, examples: Examples) -> dict[str, Any]:
+        """Facts about a split for `podtrain validate --data`, beyond its size."""
+        return {}
+
+    def shown(self, example: Any) -> dict[str, Any]:
+        """The input that is printed beside an example's prediction."""
         return {}
 
     def check(self) -> None:
@@ -105,7 +109,7 @@ class Task(TaskSpec):
     def build_model(self) -> nn.Module:
         raise NotImplementedError(f"{type(self).__name__} must define build_model().")
 
-    def encode(self, examples: Examples, training: bool) -> Examples:
+    def encode(self, examples: Examples, training: bool) -> Any:
         """Work that is done once per split, such as tokenizing. The result is what `batch` draws from."""
         return examples
 
@@ -145,10 +149,6 @@ class Task(TaskSpec):
     def predictions(self, model: Any, batch: Any) -> list[dict[str, Any]]:
         """One JSON object for each example of the batch."""
         raise InputError(f"The task {self.experiment.task} makes no predictions.")
-
-    def shown(self, example: Any) -> dict[str, Any]:
-        """The input that is printed beside an example's prediction."""
-        return {}
 
     def hidden_size(self, model: Any) -> int | None:
         """The width that the noam schedule scales by."""

@@ -1,0 +1,90 @@
+"""Cells as text, labels and numbers. A cell that is none of these is refused with its line."""
+
+import math
+import re
+from collections.abc import Sequence
+from decimal import Decimal
+from typing import Any
+
+from train_entry.data.rows import Row
+from train_entry.errors import quoted
+
+_LARGEST_FLOAT32 = 3.4e38
+_PLAIN = r"[-+]?(\d+|\d{{1,3}}([{group} '\u2019]\d{{3}})+|(?=[{mark}]\d))([{mark}]\d*)?([eE][-+]?\d+)?"
+_NUMBER = {mark: re.compile(_PLAIN.format(mark=mark, group=group), re.ASCII) for mark, group in (".,", ",.")}
+
+
+def text_of(row: Row, column: str) -> str:
+    value = row[column]
+    if not isinstance(value, str | int | float):
+        raise row.error(f"{column} must be text, not {'null' if value is None else quoted(value)}.")
+    return str(value).strip()
+
+
+def label_of(row: Row, column: str) -> str:
+    label = as_label(row[column])
+    if not label:
+        problem = "is empty" if label == "" else f"must be a string or an integer, not {quoted(row[column])}"
+        raise row.error(f"{column} {problem}. Give the row a label, or remove it.")
+    return label
+
+
+def as_label(value: Any) -> str | None:
+    """One spelling for a label, whichever format held it. None if it cannot be one."""
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return ""
+    if isinstance(value, float):
+        return str(int(value)) if value.is_integer() else None
+    if not isinstance(value, str | int):
+        return None
+    label = str(value).strip()
+    return label.removesuffix(".0") if re.fullmatch(r"-?\d+\.0", label) else label
+
+
+def numbers_of(rows: Sequence[Row], columns: Sequence[str], decimal: str | None) -> list[list[float]]:
+    """Row by row. Each file's decimal mark is the one that its own numbers show."""
+    marks: dict[str, str] = {}
+    by_file: dict[str, list[Row]] = {}
+    for row in rows:
+        by_file.setdefault(row.file, []).append(row)
+    for file, its_rows in by_file.items():
+        marks[file] = decimal or _decimal_mark(its_rows, columns)
+    return [[_number(row, column, marks[row.file]) for column in columns] for row in rows]
+
+
+def _tidy(cell: str) -> str:
+    return cell.strip().replace("\u2212", "-").replace("\xa0", " ").replace("\u202f", " ")
+
+
+def _decimal_mark(rows: Sequence[Row], columns: Sequence[str]) -> str:
+    doubtful = None
+    for row in rows:
+        for column in columns:
+            if isinstance(row[column], str):
+                cell = _tidy(row[column])
+                fitting = [mark for mark, number in _NUMBER.items() if number.fullmatch(cell)]
+                if len(fitting) == 1 or (fitting and re.match(r"[-+]?0[.,]", cell)):
+                    return fitting[0] if len(fitting) == 1 else cell.lstrip("-+")[1]
+                if fitting and "," in cell:
+                    doubtful = doubtful or row.error(
+                        f"in {column}, the comma of {quoted(cell)} may mark decimals or thousands. "
+                        'Set data.decimal to "," or ".".'
+                    )
+    if doubtful:
+        raise doubtful
+    return "."
+
+
+def _number(row: Row, column: str, mark: str) -> float:
+    value = row[column]
+    if isinstance(value, str) and _NUMBER[mark].fullmatch(cell := _tidy(value)):
+        value = float(re.sub(rf"[^-+\deE{mark}]", "", cell).replace(",", "."))
+    if value is None or (isinstance(value, str) and not value.strip()):
+        raise row.error(f"{column} is empty. Give it a number, or remove the row.")
+    if isinstance(value, bool) or not isinstance(value, int | float | Decimal):
+        mixed = isinstance(value, str) and any(number.fullmatch(_tidy(value)) for number in _NUMBER.values())
+        hint = f" The decimal mark here is {mark!r}; see data.decimal." if mixed else ""
+        raise row.error(f"{column} must be a number, not {quoted(value)}.{hint}")
+    if not abs(value) < _LARGEST_FLOAT32:
+        raise row.error(f"{column} must be a finite number that fits 32 bits, not {quoted(row[column])}.")
+    return float(value)

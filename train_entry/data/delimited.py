@@ -1,0 +1,132 @@
+"""CSV and TSV, whatever the separator, and wherever the header is."""
+
+import csv
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from train_entry.console import log
+from train_entry.data.rows import Row, find_columns, folded
+from train_entry.data.text import MAX_ROW_CHARACTERS
+from train_entry.errors import InputError
+
+HEADER_WITHIN = 50
+
+_SEPARATORS = ",\t;|"
+_ONE_COLUMN = "\0"
+
+csv.field_size_limit(max(MAX_ROW_CHARACTERS, csv.field_size_limit()))
+
+
+@dataclass(frozen=True)
+class _Header:
+    line: int
+    separator: str
+    names: list[str]
+    padded: bool
+    """Whether a space follows each separator."""
+
+
+def read_delimited(
+    file: str, lines: list[str], wanted: Sequence[str], separator: str | None, quoting: bool | None
+) -> list[Row]:
+    header = _find_header(file, lines, wanted, separator)
+    names = find_columns(wanted, header.names, f"{file}:{header.line}")
+
+    def parse(quotes: bool) -> list[Row]:
+        return list(_rows(file, header, names, _records(file, lines, header, quotes)))
+
+    if quoting is not None or header.separator not in ("\t", _ONE_COLUMN):
+        return parse(quoting is not False)
+    # Spreadsheets quote the cells of a TSV file; most research data leaves quotation marks as they are.
+    try:
+        literal = parse(quotes=False)
+    except InputError:
+        return parse(quotes=True)
+    cells = [cell.strip() for row in literal for cell in row.cells.values() if '"' in cell]
+    try:
+        unquoted = parse(quotes=True) if cells else literal
+    except InputError:
+        return literal
+    if len(unquoted) == len(literal):
+        return unquoted if all(cell.startswith('"') for cell in cells) else literal
+    if header.separator == _ONE_COLUMN and any(cell.startswith('"') and cell.endswith('"') for cell in cells):
+        return unquoted
+    kept = {row.line for row in unquoted}
+    line = next(row.line for row in literal if row.line not in kept)
+    raise InputError(
+        f"{file}:{line}: this line is a row of its own, or part of a quoted cell that starts above. "
+        "Set data.quoting: false if quotation marks are plain text here, or true if they enclose cells."
+    )
+
+
+def _find_header(file: str, lines: list[str], wanted: Sequence[str], separator: str | None) -> _Header:
+    """The first line that has the most of the wanted columns; failing that, the first of the widest."""
+    sought = set(map(folded, wanted))
+    candidates = []
+    for number, line in [(n, line) for n, line in enumerate(lines[:1000], start=1) if line.strip()][:HEADER_WITHIN]:
+        for mark in separator or _SEPARATORS:
+            cells = next(csv.reader([line], delimiter=mark, skipinitialspace=True))
+            names = [cell.strip() for cell in cells]
+            while names and not names[-1]:
+                names.pop()
+            found = len(sought & set(map(folded, names)))
+            padded = len(names) > 1 and line.count(f"{mark} ") >= len(names) - 1
+            header = _Header(number, mark if len(cells) > 1 else separator or _ONE_COLUMN, names, padded)
+            candidates.append(((found, len(names) > 1, -number, len(names)), header))
+    if not candidates:
+        raise InputError(f"{file} is empty.")
+    return max(candidates, key=lambda candidate: candidate[0])[1]
+
+
+def _records(file: str, lines: list[str], header: _Header, quotes: bool) -> Iterator[tuple[int, list[str]]]:
+    """Each record after the header, with the line where it starts."""
+    reader = csv.reader(
+        (line + "\n" for line in lines[header.line :]),
+        delimiter=header.separator,
+        quoting=csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE,
+        skipinitialspace=header.padded,
+        strict=True,
+    )
+    start = header.line + 1
+    try:
+        for cells in reader:
+            yield start, cells
+            start = header.line + reader.line_num + 1
+    except csv.Error as error:
+        if "field limit" in str(error):
+            raise InputError(
+                f"{file}:{start}: the row is over the limit of {MAX_ROW_CHARACTERS:,} characters."
+            ) from None
+        raise InputError(
+            f"{file}:{start}: a quoted cell is not closed, or has text after its closing mark. Double the quotation "
+            "marks inside it, or set data.quoting: false if they are plain text in this file."
+        ) from None
+
+
+def _rows(file: str, header: _Header, names: dict[str, str], records: Iterator[tuple[int, list[str]]]) -> Iterator[Row]:
+    keys = _distinct(header.names)
+    width = len(keys)
+    for line, cells in records:
+        if not any(cell.strip() for cell in cells):
+            continue
+        if len(cells) < width and all(name in keys[: len(cells)] for name in names.values()):
+            cells += [""] * (width - len(cells))  # some writers leave out empty cells at the end
+        if len(cells) < width or any(cell.strip() for cell in cells[width:]):
+            mark = "a tab" if header.separator == "\t" else repr(header.separator)
+            raise InputError(
+                f"{file}:{line}: the row has {len(cells)} cells, and the header on line {header.line} has {width}. "
+                f"Put quotation marks around a cell that holds {mark}, or set data.separator."
+            )
+        if width > 1 and cells[0].strip() == header.names[0] and [c.strip() for c in cells[:width]] == header.names:
+            log.warning("%s:%d repeats the header, and is left out.", file, line)
+        elif not (line == header.line + 1 and all(re.fullmatch(r"\s*(:?-{3,}:?)?\s*", cell) for cell in cells)):
+            yield Row(file, line, dict(zip(keys, cells, strict=False)), names)
+
+
+def _distinct(names: list[str]) -> list[str]:
+    """So that no cell is lost to another with the same heading, or none."""
+    seen: dict[str, None] = {}
+    for position, name in enumerate(names, start=1):
+        seen[name if name and name not in seen else f"{name or 'column'}_{position}"] = None
+    return list(seen)

@@ -1,0 +1,110 @@
+"""`evaluate` and `predict`, in a process of their own, since the launcher imports no torch."""
+
+import json
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any, Literal
+
+from train_entry.cache import local_folder
+from train_entry.config.experiment import Experiment
+from train_entry.config.loading import load_experiment
+from train_entry.config.section import DataPath
+from train_entry.console import discard_stdout, log, log_to_stderr, print_columns
+from train_entry.errors import InputError, PodtrainError
+from train_entry.runs.folder import RunFolder
+from train_entry.runs.history import json_line
+from train_entry.runs.model_card import CARD, ModelCard
+from train_entry.runs.records import Value
+from train_entry.storage import Location
+from train_entry.tasks.base import Examples, TaskSpec
+from train_entry.tasks.registry import spec_class, task_class
+
+
+class Request(Value):
+    verb: Literal["evaluate", "predict"]
+    run: str
+    """A run folder, or a model folder that was downloaded from one."""
+    endpoint: str | None
+    overrides: dict[str, Any]
+    data: str | None
+    split: str
+    as_json: bool
+
+
+def examples_of(spec: TaskSpec, data: DataPath | None, split: str, labelled: bool) -> Examples:
+    keys = spec.experiment.data
+    if path := data or (keys.test if split == "test" else keys.val if split == "val" else None):
+        return spec.read(path, labelled)
+    examples: Examples | None = getattr(spec.splits(), split)
+    if not examples:
+        raise InputError(f"The experiment has no {split} data. Name a file with --data, or another --split.")
+    rows = (getattr(example, "row", None) for example in examples) if labelled and split == "test" else ()
+    if bare := next((row for row in rows if row and not row.is_labelled), None):
+        raise bare.error("this row has no label, so it cannot be scored. Use `podtrain predict`.")
+    return examples
+
+
+def serve(request: Request, scratch: Path) -> None:
+    root = Location(request.run, request.endpoint)
+    experiment, revisions, folder = _stored(root, request, scratch)
+    data = DataPath(request.data, request.endpoint) if request.data else None
+    examples = examples_of(spec_class(experiment.task)(experiment), data, request.split, request.verb == "evaluate")
+
+    # Only now, so that a mistake above is reported without the wait for torch.
+    from train_entry.training.context import Context
+    from train_entry.training.devices import choose_device
+    from train_entry.training.evaluation import evaluate, predict
+
+    task = task_class(experiment.task)(experiment)
+    device = choose_device(request.overrides.get("train.device", "auto"), 0, 1)
+    precision = experiment.train.precision if device.type == "cuda" else "fp32"
+    task.context = Context(device=device, precision=precision, revisions=revisions)
+    model = task.load(folder).to(device)
+    encoded = task.encode(examples, training=False)
+    if request.verb == "predict":
+        for example, prediction in zip(examples, predict(task, model, encoded), strict=True):
+            sys.stdout.write(json_line(_beside(task.shown(example), prediction)))
+    elif request.as_json:
+        sys.stdout.write(json_line(evaluate(task, model, encoded)))
+    else:
+        print_columns([(name, f"{value:.6g}") for name, value in evaluate(task, model, encoded).items()])
+
+
+def _stored(root: Location, request: Request, scratch: Path) -> tuple[Experiment, dict[str, str], Path]:
+    run = RunFolder(root)
+    if run.exists():
+        run.models.fetch(Location(str(scratch)))
+    folder = scratch if run.exists() else local_folder(root)
+    card = ModelCard.read(Location(str(folder / CARD)))
+    if card is None:
+        raise InputError(f"{root / CARD} is missing or damaged.")
+    # The run's own file has the paths of its latest start, and the card those of the start that found the best.
+    values = run.experiment_values() if run.exists() else card.experiment
+    experiment = load_experiment(values, {"storage.endpoint_url": request.endpoint} | request.overrides)
+    return experiment, card.revisions, folder
+
+
+def _beside(shown: dict[str, Any], prediction: dict[str, Any]) -> dict[str, Any]:
+    """An input column that has the name of an output is kept as input_<name>."""
+    return {f"input_{name}" if name in prediction else name: value for name, value in shown.items()} | prediction
+
+
+def main(argument: str) -> int:
+    log_to_stderr()
+    try:
+        with tempfile.TemporaryDirectory(prefix="podtrain-") as scratch:
+            serve(Request.model_validate(json.loads(argument)), Path(scratch))
+        sys.stdout.flush()
+    except PodtrainError as error:
+        log.error("%s", error)
+        return error.exit_code
+    except BrokenPipeError:
+        discard_stdout()
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1]))

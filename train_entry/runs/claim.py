@@ -1,0 +1,75 @@
+"""Holding a run: opening an attempt, and keeping its status fresh."""
+
+import threading
+from collections.abc import Callable
+
+from train_entry.config.experiment import Experiment
+from train_entry.console import log
+from train_entry.errors import PodtrainError, Superseded
+from train_entry.runs.attempts import Attempt, Outcome, Owner
+from train_entry.runs.folder import RunFolder
+from train_entry.runs.records import State, Status, digest
+
+REFRESH_SECONDS = 3
+
+_STATES: dict[str, State] = {"succeeded": "succeeded", "fatal": "failed", "evicted": "stopped"}
+
+
+def experiment_digest(experiment: Experiment) -> str:
+    return digest(experiment.to_yaml().encode())[:16]
+
+
+class Claim:
+    """Raises `Refused` if another writer has the run."""
+
+    def __init__(self, experiment: Experiment, owner: Owner, nodes: int = 1, failures: int = 0) -> None:
+        self.folder = RunFolder(experiment.output)
+        earlier = self.folder.status() or Status(state="pending")
+        status = earlier.but(state="running", name=experiment.name, job=owner.job, reason=None, exit_code=None)
+        self.attempt = self.folder.attempts.claim(
+            Attempt(
+                id="",
+                owner=owner,
+                status=status,
+                nodes=nodes,
+                experiment=experiment_digest(experiment),
+                checkpoint_step=self.folder.checkpoints.newest_step(),
+                failures=failures,
+            )
+        )
+        self.refine: Callable[[Status], Status] = lambda status: status
+        """Brings the status up to date before each write."""
+        self.lost: Superseded | None = None
+        self._ended = threading.Event()
+        self._lock = threading.Lock()
+        self._write()
+        threading.Thread(target=self._keep_fresh, name="podtrain-claim", daemon=True).start()
+
+    def update(self, state: State, reason: str | None = None) -> None:
+        self._write(state=state, reason=reason)
+
+    def release(self, outcome: Outcome) -> None:
+        self._ended.set()
+        state = _STATES.get(outcome.ending, "stopped")
+        self._write(state=state, reason=outcome.reason, exit_code=outcome.exit_code, seconds_left=None)
+
+    def abandon(self) -> None:
+        """Stops refreshing, because this owner's next attempt follows."""
+        with self._lock:
+            self._ended.set()
+
+    def _write(self, **changes: object) -> None:
+        with self._lock:
+            if changes or not self._ended.is_set():
+                self.attempt = self.attempt.but(status=self.refine(self.attempt.status).but(**changes))
+                self.folder.write_status(self.attempt)
+
+    def _keep_fresh(self) -> None:
+        while not self._ended.wait(REFRESH_SECONDS):
+            try:
+                self._write()
+            except Superseded as error:
+                self.lost = error
+                return
+            except PodtrainError as error:
+                log.warning("The status was not refreshed. %s", error)

@@ -1,0 +1,79 @@
+"""The folder through which a supervisor and its workers talk. Signals would go through torchrun, which kills."""
+
+import json
+import os
+import zlib
+from pathlib import Path
+from typing import Any
+
+from train_entry.runs.attempts import Outcome
+from train_entry.runs.records import Value
+from train_entry.supervision.vitals import Vitals
+
+
+class Orders(Value):
+    experiment: dict[str, Any]
+    attempt_id: str
+    revisions: dict[str, str]
+    supervisor_pid: int
+    show_steps: bool
+
+
+class Control:
+    """The supervisor's end."""
+
+    def __init__(self, folder: Path, orders: Orders, workers: int) -> None:
+        self.folder = folder
+        self.workers = workers
+        self._vitals: dict[int, Vitals] = {}
+        (folder / "orders.json").write_text(orders.model_dump_json(), encoding="utf-8")
+        self.log = folder / "log"
+        self.log.touch()
+
+    def request_stop(self) -> None:
+        (self.folder / "stop").touch()
+
+    def vitals(self) -> list[Vitals]:
+        """Of each worker that has started. A record that is caught half-written leaves the one before."""
+        for worker in range(self.workers):
+            try:
+                checksum, _, body = (self.folder / f"vitals-{worker}").read_bytes().partition(b"\n")[0].partition(b" ")
+            except FileNotFoundError:
+                continue
+            if checksum == b"%d" % zlib.crc32(body):
+                self._vitals[worker] = Vitals(**json.loads(body))
+        return [vitals for _, vitals in sorted(self._vitals.items())]
+
+    def outcomes(self) -> dict[int, Outcome]:
+        files = {worker: self.folder / f"outcome-{worker}" for worker in range(self.workers)}
+        return {
+            worker: Outcome.model_validate_json(file.read_bytes()) for worker, file in files.items() if file.exists()
+        }
+
+
+class WorkerChannel:
+    """A worker's end."""
+
+    def __init__(self, folder: Path, worker: int) -> None:
+        self.folder = folder
+        self.orders = Orders.model_validate_json((folder / "orders.json").read_bytes())
+        self._stop = str(folder / "stop")
+        self._outcome = folder / f"outcome-{worker}"
+        self._vitals = os.open(folder / f"vitals-{worker}", os.O_WRONLY | os.O_CREAT)
+
+    def send_output_to_supervisor(self) -> None:
+        log = os.open(self.folder / "log", os.O_WRONLY | os.O_APPEND)
+        os.dup2(log, 1)
+        os.dup2(log, 2)
+
+    def stop_requested(self) -> bool:
+        return os.access(self._stop, os.F_OK)
+
+    def write_vitals(self, vitals: Vitals) -> None:
+        body = json.dumps(vars(vitals)).encode()
+        os.pwrite(self._vitals, b"%d %s\n" % (zlib.crc32(body), body), 0)
+
+    def write_outcome(self, outcome: Outcome) -> None:
+        partial = self._outcome.with_suffix(".tmp")
+        partial.write_text(outcome.model_dump_json(), encoding="utf-8")
+        partial.replace(self._outcome)

@@ -1,0 +1,191 @@
+"""One torchrun, from its start to a verdict on how it ended."""
+
+import contextlib
+import os
+import re
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import psutil
+
+from train_entry.errors import InputError
+from train_entry.runs.attempts import Outcome, most_telling
+from train_entry.supervision.control import Control
+
+FROZEN_SECONDS = 10
+KILLED = "killed, possibly out of memory"
+
+
+@dataclass(frozen=True)
+class Topology:
+    procs: int
+    nodes: int = 1
+    node: int = 0
+    master_address: str = "127.0.0.1"
+    master_port: int | None = None
+
+    @classmethod
+    def from_environment(cls, environment: Mapping[str, str]) -> "Topology":
+        try:
+            return cls(
+                procs=int(environment.get("PET_NPROC_PER_NODE", 1)),
+                nodes=int(environment.get("PET_NNODES", 1)),
+                node=int(environment.get("PET_NODE_RANK", 0)),
+                master_address=environment.get("PET_MASTER_ADDR", "127.0.0.1"),
+                master_port=int(environment.get("PET_MASTER_PORT", 23456)),
+            )
+        except ValueError as error:
+            raise InputError(
+                f"The PET_* variables must be whole numbers, with no range and no 'auto': {error}."
+            ) from None
+
+    @property
+    def world_size(self) -> int:
+        return self.nodes * self.procs
+
+    def master_is_known(self) -> bool:
+        """A pod's DNS name appears some time after the pod."""
+        try:
+            return self.nodes == 1 or bool(socket.getaddrinfo(self.master_address, None))
+        except OSError:
+            return False
+
+
+class Torchrun:
+    def __init__(self, topology: Topology, control: Control, stall_seconds: float) -> None:
+        self.control = control
+        self._first_rank = topology.node * topology.procs
+        self._stall_seconds = stall_seconds
+        self._started = time.monotonic()
+        self._stopped_since: dict[int, float] = {}
+        self._log = control.log.open("rb")
+        self._unfinished_line = b""
+        self._own_output = control.folder / "torchrun.log"
+        alone = topology.nodes == 1
+        command = [sys.executable, "-P", "-m", "torch.distributed.run", "--max-restarts=0", "--rdzv-backend=static"]
+        command += [f"--nnodes={topology.nodes}", f"--node-rank={topology.node}", f"--nproc-per-node={topology.procs}"]
+        command += [f"--master-addr={'127.0.0.1' if alone else topology.master_address}"]
+        command += [f"--master-port={_free_port() if alone else topology.master_port}"]
+        command += [
+            f"--log-dir={control.folder / 'torchrun'}",
+            "--no-python",
+            sys.executable,
+            "-uP",
+            "-m",
+            "train_entry.worker",
+            str(control.folder),
+        ]
+        with self._own_output.open("wb") as output:
+            # In a session of its own, so that Ctrl-C reaches only the supervisor.
+            self._process = subprocess.Popen(
+                command,
+                env=_environment(topology),
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+
+    def new_output(self) -> str:
+        """The whole lines that the workers wrote since the last call."""
+        lines, end, self._unfinished_line = (self._unfinished_line + self._log.read()).rpartition(b"\n")
+        return (lines + end).decode(errors="replace")
+
+    def is_over(self) -> bool:
+        return self._process.poll() is not None or len(self.control.outcomes()) == self.control.workers
+
+    def has_work_to_save(self) -> bool:
+        return any(worker.training for worker in self.control.vitals())
+
+    def trouble(self) -> Outcome | None:
+        """A worker that failed, died, froze or hangs."""
+        now, workers = time.monotonic(), self.control.vitals()
+        states = {worker.pid: _state(worker.pid) for worker in workers}
+        outcomes = self.control.outcomes()  # read last: a worker that has exited wrote its outcome before
+        if failed := [outcome for outcome in outcomes.values() if outcome.ending in ("fatal", "crashed")]:
+            return most_telling(failed)
+        working = [worker for worker in workers if worker.rank - self._first_rank not in outcomes]
+        for worker in working:
+            if states[worker.pid] == psutil.STATUS_ZOMBIE:
+                return Outcome(ending="crashed", reason=f"rank {worker.rank} was {KILLED}")
+            if states[worker.pid] != psutil.STATUS_STOPPED:
+                self._stopped_since.pop(worker.pid, None)
+            elif now - self._stopped_since.setdefault(worker.pid, now) > FROZEN_SECONDS:
+                return Outcome(ending="crashed", reason=f"rank {worker.rank} was frozen for {FROZEN_SECONDS} s")
+        beats = [worker.beat for worker in working] if workers else [self._started]
+        if beats and now - min(beats) > self._stall_seconds:
+            return Outcome(
+                ending="crashed", reason=f"no progress for {self._stall_seconds:g} s (cluster.stall_seconds)"
+            )
+        return None
+
+    def kill_frozen(self) -> None:
+        """Frees the other ranks from their collective, so that they can still save."""
+        for pid in self._stopped_since:
+            with contextlib.suppress(psutil.Error):
+                psutil.Process(pid).kill()
+
+    def kill(self) -> None:
+        """Workers are in sessions of their own, and outlive a torchrun that is killed."""
+        processes = []
+        for pid in [worker.pid for worker in self.control.vitals()] + [self._process.pid] * (
+            self._process.poll() is None
+        ):
+            with contextlib.suppress(psutil.Error):
+                process = psutil.Process(pid)
+                if str(self.control.folder) in process.cmdline():
+                    processes += [process, *process.children(recursive=True)]
+        for process in processes:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        self._process.kill()
+        self._process.wait()
+        deadline = time.monotonic() + 10
+        while time.monotonic() < deadline and any(_state(p.pid) != psutil.STATUS_ZOMBIE for p in processes):
+            time.sleep(0.02)
+        if os.getpid() == 1:  # orphans become children of a container's first process
+            with contextlib.suppress(ChildProcessError):
+                while os.waitpid(-1, os.WNOHANG)[0]:
+                    pass
+
+    def outcome(self) -> Outcome:
+        """What the workers said or, for those that said nothing, what torchrun did."""
+        outcomes = list(self.control.outcomes().values())
+        if len(outcomes) < self.control.workers:
+            said = self._own_output.read_text(errors="replace")
+            errors = re.findall(r"^[\w.]*(?:Error|Exception): .+", said, re.MULTILINE)
+            cause = next((error for error in errors if "ChildFailedError" not in error), f"a process was {KILLED}")
+            # torchrun sends SIGTERM to the siblings of a worker that died, which is no eviction.
+            outcomes = [outcome for outcome in outcomes if outcome.ending != "evicted"]
+            outcomes.append(Outcome(ending="crashed", reason=cause[:400]))
+        return most_telling(outcomes)
+
+    def close(self) -> None:
+        self._log.close()
+
+
+def _state(pid: int) -> str:
+    try:
+        return str(psutil.Process(pid).status())
+    except psutil.Error:
+        return psutil.STATUS_ZOMBIE
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+def _environment(topology: Topology) -> dict[str, str]:
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("PET_")}
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    threads = environment.setdefault("OMP_NUM_THREADS", str(max(1, cores // topology.procs)))
+    environment.setdefault("RAYON_NUM_THREADS", threads)
+    if topology.nodes == 1 and sys.platform == "linux":
+        environment.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    return environment

@@ -1,0 +1,45 @@
+"""A training process's latest numbers, from which the status, the progress bar and Prometheus are fed."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from train_entry.runs.records import Best, Status
+
+
+@dataclass
+class Vitals:
+    rank: int = 0
+    pid: int = 0
+    beat: float = 0.0
+    """When the process last made progress, by the machine's monotonic clock."""
+    training: bool = False
+    """False while it starts, when it holds nothing that a stop would lose."""
+    step: int = 0
+    total_steps: int = 0
+    epoch: float = 0.0
+    losses: dict[str, float] = field(default_factory=dict)
+    lr: float | None = None
+    gradient_norm: float | None = None
+    examples: int = 0
+    tokens: int = 0
+    step_time: float = 0.0
+    """When the last step ended, in seconds since the Unix epoch."""
+    step_seconds: float | None = None
+    compute_seconds: float | None = None
+    """This rank's own part of the step, without its wait for the others."""
+    data_wait_seconds: float | None = None
+    seconds_left: float | None = None
+    validation: dict[str, float | None] = field(default_factory=dict)
+    best: dict[str, Any] | None = None
+    checkpoint_step: int | None = None
+    checkpoint_time: float = 0.0
+    checkpoint_seconds: float | None = None
+    checkpoint_stall_seconds: float | None = None
+    checkpoint_failures: int = 0
+    device_memory: int | None = None
+
+    def in_status(self, status: Status) -> Status:
+        if not self.training:
+            return status
+        best = self.best and Best(**self.best)
+        return status.but(step=self.step, total_steps=self.total_steps, best=best, seconds_left=self.seconds_left)

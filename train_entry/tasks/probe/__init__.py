@@ -1,0 +1,1 @@
+"""A small head on a frozen language model, or on numeric columns."""

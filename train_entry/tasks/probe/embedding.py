@@ -1,0 +1,94 @@
+"""Texts as vectors: computed once, shared out over the processes, and cached."""
+
+import functools
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from train_entry.config.section import ModelPath
+from train_entry.console import log
+from train_entry.errors import InputError
+from train_entry.models.forward import layer_states
+from train_entry.models.sources import loading, model_folder, source_of
+from train_entry.models.tokens import Tokens, tokenize
+from train_entry.runs.identity import model_identity
+from train_entry.runs.records import digest
+from train_entry.tasks.probe.spec import ProbeModel
+from train_entry.training.context import Context
+from train_entry.training.plan import evaluation_batches
+
+_KEY = "model.language_model"
+_BATCH_TOKENS = 2048
+
+
+class Embedder:
+    def __init__(self, path: ModelPath, keys: ProbeModel, max_length: int | None, context: Context) -> None:
+        self.path = path
+        self.keys = keys
+        self.max_length = max_length
+        self.context = context
+        self._done: dict[str, Tensor] = {}
+
+    def embed(self, texts: Sequence[str]) -> Tensor:
+        content = digest(json.dumps(texts).encode())
+        if content not in self._done:
+            key = ["embeddings", content, self._identity, self.max_length, self.keys.layer, self.keys.pooling]
+            self._done[content] = self.context.cached(key, lambda: self._compute(texts))
+        return self._done[content]
+
+    def files(self) -> list[Path]:
+        """Of a language model that cannot be had from the hub."""
+        return (
+            []
+            if self.path.on_hub
+            else [file for file in sorted(model_folder(self.path).glob("[!.]*")) if file.is_file()]
+        )
+
+    @functools.cached_property
+    def _identity(self) -> Any:
+        return self.context.ranks.on_main(lambda: model_identity(self.path, self.context.revisions, _KEY))
+
+    @functools.cached_property
+    def _language_model(self) -> tuple[Any, Any, int]:
+        # Imported here, so that a run whose embeddings are cached never waits for transformers.
+        import transformers
+
+        from train_entry.models.building import load_tokenizer, max_length
+
+        source = source_of(self.path, self.context.revisions)
+        tokenizer = load_tokenizer(source, _KEY)
+        # Whether the model is loaded must not shift the random numbers that follow.
+        with loading(_KEY, self.path), torch.random.fork_rng(devices=[]):
+            model = source.load(transformers.AutoModel, dtype=torch.float32)
+        limit = max_length(model, tokenizer, self.max_length)
+        encoder = model.get_encoder() if model.config.is_encoder_decoder else model
+        return encoder.eval().to(self.context.device), tokenizer, limit
+
+    def _compute(self, texts: Sequence[str]) -> Tensor:
+        encoder, tokenizer, limit = self._language_model
+        depth = encoder.config.num_hidden_layers
+        layer = depth if self.keys.layer is None else self.keys.layer
+        if layer > depth:
+            raise InputError(f"model.layer: {self.path} has layers 0 to {depth}, and no layer {layer}.")
+        log.info("Embedding %s texts with %s.", f"{len(texts):,}", self.path)
+        sequences = tokenize(tokenizer, texts, None, limit)
+        batches = evaluation_batches(len(sequences), sequences.lengths, None, _BATCH_TOKENS)
+
+        def compute(indices: np.ndarray) -> np.ndarray:
+            tokens = self.context.on_device(sequences.take(indices))
+            with torch.no_grad():
+                return _pooled(layer_states(encoder, tokens, [layer])[0], tokens, self.keys.pooling).cpu().numpy()
+
+        vectors = np.concatenate(list(self.context.shared_out(batches, compute)))
+        return torch.from_numpy(vectors[np.argsort(np.concatenate(batches))])
+
+
+def _pooled(states: Tensor, tokens: Tokens, pooling: str) -> Tensor:
+    if pooling == "mean":
+        return torch.stack([rows.mean(0) for rows in states.split(tokens.lengths.tolist())])
+    return states[tokens.starts if pooling == "cls" else tokens.starts + tokens.lengths - 1]

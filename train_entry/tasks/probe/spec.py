@@ -1,0 +1,111 @@
+"""The probe task's keys and data."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
+
+from train_entry.config.section import DataPath, KeyProblem, ModelPath, Section
+from train_entry.config.training import Mode
+from train_entry.data.cells import label_of, numbers_of, text_of
+from train_entry.data.labels import label_counts
+from train_entry.data.rows import Row
+from train_entry.data.tables import TableData, read_table
+from train_entry.models.keys import MaxLength
+from train_entry.tasks.base import Examples, TaskSpec
+
+Columns = Annotated[list[str], Field(min_length=1), BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
+
+
+class ProbeModel(Section):
+    type: Literal["single_linear", "double_linear"] = "single_linear"
+    dim_hidden: PositiveInt = 512
+    """Of double_linear."""
+    activation: Literal["relu", "gelu", "tanh", "sigmoid", "silu", "leaky_relu"] = "relu"
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0
+    """Before each linear layer."""
+    language_model: ModelPath | None = None
+    revision: str | None = None
+    layer: NonNegativeInt | None = None
+    """0 is the embeddings. By default the last."""
+    pooling: Literal["mean", "cls", "last"] = "mean"
+    criterion: Literal["mse", "l1", "cross_entropy"] = "mse"
+
+
+class ProbeData(TableData):
+    text: str | None = None
+    features: Columns | None = None
+    """Numeric columns, in place of text and a language model."""
+    targets: Columns
+    max_length: MaxLength | None = None
+
+    @model_validator(mode="after")
+    def _has_one_kind_of_input(self) -> Self:
+        self.at_most_one("text", "features")
+        if self.text is None and self.features is None:
+            raise KeyProblem("text", "name the text column, or numeric columns in data.features.")
+        if len(set(self.targets)) < len(self.targets):
+            raise KeyProblem("targets", "a column is named twice. Keep one.")
+        return self
+
+
+@dataclass(frozen=True, slots=True)
+class Example:
+    row: Row
+    input: str | list[float]
+    target: str | list[float] | None
+
+
+class ProbeSpec(TaskSpec):
+    Model = ProbeModel
+    Data = ProbeData
+    defaults = {"data": {"val_fraction": 0.2}}  # noqa: RUF012
+    model_keys: ProbeModel
+    data_keys: ProbeData
+
+    @property
+    def classifies(self) -> bool:
+        return self.model_keys.criterion == "cross_entropy"
+
+    def metrics(self) -> dict[str, Mode]:
+        if self.classifies:
+            return {"accuracy": "max", "f1": "max"}
+        rising = ["r2", "pearson", *(f"pearson_{column}" for column in self.data_keys.targets)]
+        return {"mse": "min", **dict.fromkeys(rising, "max")}
+
+    def check(self) -> None:
+        if self.data_keys.text and not self.model_keys.language_model:
+            raise KeyProblem("model.language_model", "name the model that embeds data.text.")
+        if self.data_keys.features and self.model_keys.language_model:
+            raise KeyProblem("model.language_model", "has no use beside data.features. Remove one of them.")
+        if self.classifies and len(self.data_keys.targets) > 1:
+            raise KeyProblem("data.targets", "cross_entropy takes one column of labels.")
+        if self.experiment.train.max_tokens:
+            raise KeyProblem("train.max_tokens", "a probe trains on vectors, not tokens. Use train.batch_size.")
+        super().check()
+
+    def read(self, path: DataPath, labelled: bool = True) -> list[Example]:
+        keys = self.data_keys
+        rows = read_table(path, keys, keys.features or [str(keys.text)], keys.targets, labelled)
+        inputs = (
+            numbers_of(rows, keys.features, keys.decimal)
+            if keys.features
+            else [text_of(row, str(keys.text)) for row in rows]
+        )
+        known = [row for row in rows if row.is_labelled]
+        targets = iter(
+            [label_of(row, keys.targets[0]) for row in known]
+            if self.classifies
+            else numbers_of(known, keys.targets, keys.decimal)
+        )
+        return [
+            Example(row, each, next(targets) if row.is_labelled else None)
+            for row, each in zip(rows, inputs, strict=True)
+        ]
+
+    def describe(self, examples: Examples) -> dict[str, Any]:
+        labels = (example.target for example in examples if example.target is not None)
+        return {"labels": label_counts(labels)} if self.classifies else {}
+
+    def shown(self, example: Example) -> dict[str, Any]:
+        return example.row.cells

@@ -1,0 +1,118 @@
+"""The probe task's model and loss."""
+
+import functools
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_model
+from torch import Tensor, nn
+from torch.nn import functional
+
+from train_entry.config.section import ModelPath
+from train_entry.data.labels import Labels
+from train_entry.tasks import classes
+from train_entry.tasks.base import Draw, Examples, Splits, Statistics, Task
+from train_entry.tasks.probe.embedding import Embedder
+from train_entry.tasks.probe.regression import moments, regression_scores
+from train_entry.tasks.probe.spec import ProbeModel, ProbeSpec
+
+Batch = tuple[Tensor, Tensor]
+
+_LANGUAGE_MODEL = "language_model"
+
+
+class Head(nn.Module):
+    def __init__(self, keys: ProbeModel, inputs: int, outputs: int) -> None:
+        super().__init__()
+        double = keys.type == "double_linear"
+        self.hidden = nn.Linear(inputs, keys.dim_hidden) if double else None
+        self.output = nn.Linear(keys.dim_hidden if double else inputs, outputs)
+        self.activation = getattr(functional, keys.activation)
+        self.dropout = nn.Dropout(keys.dropout)
+
+    def forward(self, vectors: Tensor) -> Tensor:
+        if self.hidden is not None:
+            vectors = self.activation(self.hidden(self.dropout(vectors)))
+        output: Tensor = self.output(self.dropout(vectors))
+        return output
+
+
+class Probe(ProbeSpec, Task):
+    labels = Labels([])
+    inputs: int
+
+    @functools.cached_property
+    def embedder(self) -> Embedder | None:
+        path = self.model_keys.language_model
+        return path and Embedder(path, self.model_keys, self.data_keys.max_length, self.context)
+
+    def setup(self, splits: Splits) -> None:
+        if self.classifies:
+            self.labels = Labels.of_training_data(example.target for example in splits.train)
+        self.inputs = self._vectors(splits.train).shape[1]
+
+    def build_model(self) -> Head:
+        return Head(self.model_keys, self.inputs, len(self.labels) or len(self.data_keys.targets))
+
+    def hidden_size(self, model: Head) -> int:
+        return model.output.in_features
+
+    def encode(self, examples: Examples, training: bool) -> torch.utils.data.TensorDataset:
+        targets = [example.target for example in examples]
+        if self.classifies:
+            self.labels.report_unseen(targets)
+            encoded = torch.tensor(self.labels.encode(targets))
+        else:
+            encoded = torch.tensor([target or [0.0] * len(self.data_keys.targets) for target in targets])
+        return torch.utils.data.TensorDataset(self._vectors(examples), encoded)
+
+    def batch(self, data: torch.utils.data.TensorDataset, draw: Draw) -> Any:
+        return data[torch.from_numpy(draw.indices)]
+
+    def counts(self, batch: Batch) -> dict[str, int]:
+        return {"loss": classes.known(batch[1]) if self.classifies else batch[1].numel()}
+
+    def forward(self, model: Head, batch: Batch) -> Any:
+        return model(batch[0])
+
+    def losses(self, output: Tensor, batch: Batch) -> dict[str, Tensor]:
+        if self.classifies:
+            return {"loss": classes.cross_entropy_sum(output, batch[1])}
+        criterion = functional.mse_loss if self.model_keys.criterion == "mse" else functional.l1_loss
+        return {"loss": criterion(output.float(), batch[1], reduction="sum")}
+
+    def statistics(self, model: Head, output: Tensor, batch: Batch) -> Statistics:
+        return classes.class_statistics(output, batch[1]) if self.classifies else {"moments": moments(output, batch[1])}
+
+    def scores(self, statistics: Statistics, losses: Any) -> dict[str, float]:
+        if self.classifies:
+            return classes.class_scores(statistics)
+        return regression_scores(statistics["moments"], self.data_keys.targets)
+
+    def predictions(self, model: Head, batch: Batch) -> list[dict[str, Any]]:
+        output = model(batch[0])
+        if self.classifies:
+            return classes.class_predictions(output, self.labels)
+        return [{"prediction": dict(zip(self.data_keys.targets, row, strict=True))} for row in output.tolist()]
+
+    def save(self, model: Head, folder: Path) -> None:
+        super().save(model, folder)
+        (folder / "probe.json").write_text(json.dumps({"inputs": self.inputs, "labels": self.labels.names}))
+
+    def attachments(self) -> dict[str, Path]:
+        return {f"{_LANGUAGE_MODEL}/{file.name}": file for file in (self.embedder.files() if self.embedder else [])}
+
+    def load(self, folder: Path) -> Head:
+        sizes = json.loads((folder / "probe.json").read_text())
+        self.inputs, self.labels = sizes["inputs"], Labels(sizes["labels"])
+        if self.embedder and (folder / _LANGUAGE_MODEL).is_dir():
+            self.embedder.path = ModelPath(str(folder / _LANGUAGE_MODEL))
+        model = self.build_model()
+        load_model(model, str(folder / "model.safetensors"))
+        return model
+
+    def _vectors(self, examples: Examples) -> Tensor:
+        inputs = [example.input for example in examples]
+        return self.embedder.embed(inputs) if self.embedder else torch.tensor(inputs)

@@ -1,0 +1,140 @@
+"""From a task to everything that the loop needs, resumed from the newest whole checkpoint."""
+
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from train_entry.console import log
+from train_entry.errors import InputError
+from train_entry.runs.checkpoints import Manifest
+from train_entry.runs.folder import RunFolder
+from train_entry.runs.models import NO_MODEL, StoredModel
+from train_entry.tasks.base import Examples, Splits, Task
+from train_entry.training.context import Context
+from train_entry.training.devices import choose_device
+from train_entry.training.loader import Loader
+from train_entry.training.plan import PLANNER_VERSION, BatchPlan, total_steps
+from train_entry.training.progress import Progress
+from train_entry.training.recorder import MainRecorder, Recorder
+from train_entry.training.reporter import Reporter
+from train_entry.training.schedules import LearningRate, warmup_steps
+from train_entry.training.session import Session
+from train_entry.training.snapshot import model_tensors, restore
+from train_entry.training.update import Updater, seed_torch
+
+_FIRST_LOSS_SCALE = 2.0**16
+
+
+@dataclass(frozen=True)
+class Run:
+    train: Examples
+    val: Examples | None
+    loader: Loader
+    updater: Updater
+    learning_rate: LearningRate
+    progress: Progress
+    total_steps: int
+    validate_every: int
+    buffers: list[Tensor]
+    """What the forward pass may change, such as running statistics."""
+    recorder: Recorder
+    reporter: Reporter
+
+    def close(self) -> None:
+        self.loader.close()
+        self.recorder.close()
+
+
+def prepare(task: Task, splits: Splits, session: Session) -> Run:
+    experiment, ranks = task.experiment, session.ranks
+    device = choose_device(experiment.train.device, ranks.local_rank, ranks.size)
+    cache = experiment.data.cache or experiment.output / "cache"
+    task.context = Context(ranks, device, experiment.train.precision, cache, session.revisions, session.should_stop)
+
+    seed_torch(device, experiment.seed, "setup")
+    task.setup(splits)
+    seed_torch(device, experiment.seed, "weights")
+    model = task.build_model().to(device)
+    tensors = model_tensors(model)
+    ranks.copy_from_main(list(tensors.values()))
+    updater = Updater(task, model)
+
+    train = task.encode(splits.train, training=True)
+    val = None if splits.val is None else task.encode(splits.val, training=False)
+    plan = BatchPlan(experiment.train, experiment.seed, len(train), task.lengths(train))
+    steps = total_steps(experiment.train, plan.steps_per_epoch)
+
+    progress, best_model = _resume(task, updater, steps)
+    hidden_size = task.hidden_size(model)
+    if experiment.schedule.type == "noam" and hidden_size is None:
+        raise InputError("schedule.type: noam scales by the model's hidden size, and this model states none.")
+    rate = LearningRate(experiment.schedule, experiment.optimizer.lr, progress.warmup_steps, steps, hidden_size)
+    _summarise(task, splits, model, plan, progress, steps)
+
+    recorder = MainRecorder(task, session, progress.step, best_model) if ranks.is_main else Recorder()
+    reporter = Reporter(task, session, recorder, progress, plan.steps_per_epoch, splits.val or ())
+    reporter.start(steps)
+    return Run(
+        train=train,
+        val=val,
+        loader=Loader(task, train, plan, progress.micro_batches),
+        updater=updater,
+        learning_rate=rate,
+        progress=progress,
+        total_steps=steps,
+        validate_every=experiment.validation.every_steps or plan.steps_per_epoch,
+        buffers=[tensor for tensor in tensors.values() if not isinstance(tensor, nn.Parameter)],
+        recorder=recorder,
+        reporter=reporter,
+    )
+
+
+def _resume(task: Task, updater: Updater, steps: int) -> tuple[Progress, StoredModel]:
+    experiment, ranks = task.experiment, task.context.ranks
+    folder = RunFolder(experiment.output)
+    # One process reads and verifies, so that the store serves each checkpoint once.
+    found = folder.checkpoints.load() if ranks.is_main else None
+    values = ranks.on_main(lambda: found and found.manifest.model_dump(mode="json"))
+    if values is None:
+        slices = ranks.on_main(lambda: folder.first_process_count(ranks.size))
+        if experiment.placement.world_size > 1:
+            slices = experiment.placement.world_size
+        progress, model = Progress(slices, warmup_steps(experiment.schedule, steps)), NO_MODEL
+        progress.loss_scale = _FIRST_LOSS_SCALE if experiment.train.precision == "fp16" else 1.0
+    else:
+        manifest = Manifest.model_validate(values)
+        progress, model = Progress(**manifest.state["progress"]), manifest.model
+        if progress.planner_version != PLANNER_VERSION:
+            raise InputError(f"{folder.root} was planned by a later podtrain. Upgrade this one.")
+        tensors = ranks.bytes_from_main(found.tensors if found else b"")
+        restore(updater.model, updater.optimizer, tensors, manifest.state["optimizer"])
+        log.info("Resuming from step %d.", progress.step)
+
+    if experiment.train.micro_batches:
+        progress.micro_batches = experiment.train.micro_batches
+    elif ranks.size > progress.micro_batches:
+        log.info(
+            "Notice: train.micro_batches rises from %d to %d, one for each process. "
+            "The batches stay the same, but dropout falls differently.",
+            progress.micro_batches,
+            ranks.size,
+        )
+        progress.micro_batches = ranks.size
+    return progress, model
+
+
+def _summarise(task: Task, splits: Splits, model: nn.Module, plan: BatchPlan, progress: Progress, steps: int) -> None:
+    sizes = [(parameter.numel(), parameter.requires_grad) for parameter in model.parameters()]
+    trainable, total = sum(size for size, trains in sizes if trains), sum(size for size, _ in sizes)
+    context = task.context
+    log.info("Data: %s training and %s validation examples.", f"{plan.count:,}", f"{len(splits.val or ()):,}")
+    log.info("Model: %s trainable of %s parameters.", f"{trainable:,}", f"{total:,}")
+    log.info(
+        "Plan: %s steps, %s per epoch; micro-batches: %d; processes: %d (%s, %s).",
+        f"{steps:,}",
+        f"{plan.steps_per_epoch:,}",
+        progress.micro_batches,
+        context.ranks.size,
+        context.device.type,
+        context.precision,
+    )

@@ -1,0 +1,192 @@
+"""The one loop: plan, forward, backward, step, report."""
+
+import contextlib
+import math
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from train_entry.config.experiment import Experiment
+from train_entry.errors import InputError, PodtrainError, Stopped, suggestion
+from train_entry.runs.admission import check_process_count
+from train_entry.tasks.registry import task_class
+from train_entry.training.evaluation import evaluate, predict
+from train_entry.training.preparation import prepare
+from train_entry.training.ranks import PeerLost, Ranks
+from train_entry.training.session import Session, StandaloneSession
+from train_entry.training.update import NotFinite
+
+
+@dataclass(frozen=True)
+class Result:
+    """Where the run stands after a validation."""
+
+    step: int
+    epoch: float
+    """Epochs done; 1.5 is half way through the second."""
+    train_loss: float | None
+    """The mean over the steps since the validation before."""
+    val_loss: float | None
+    metrics: dict[str, float]
+
+
+class Trainer:
+    """Trains an experiment, or resumes it if its output holds checkpoints."""
+
+    def __init__(self, experiment: Experiment, *, _session: Session | None = None) -> None:
+        self.experiment = experiment
+        self.task = task_class(experiment.task)(experiment)
+        splits = self.task.splits()
+        ranks = _session.ranks if _session else Ranks.from_environment(2 * experiment.placement.stall_seconds)
+        check_process_count(experiment, ranks.size)
+        self._session = _session or StandaloneSession(ranks, experiment)
+        try:
+            self._run = prepare(self.task, splits, self._session)
+        except BaseException as error:
+            self._session.close(error, None)
+            raise
+        self.model = self._run.updater.model
+        self._progress = self._run.progress
+        self._saved = self._position()
+        self._closed = False
+
+    @property
+    def finished(self) -> bool:
+        progress = self._progress
+        return bool(progress.ended_early) or (progress.step >= self._run.total_steps and not progress.validation_due)
+
+    def fit(self) -> Result:
+        """Trains to the end."""
+        result = self.step()
+        while not self.finished:
+            result = self.step()
+        return result
+
+    def step(self) -> Result:
+        """Trains to the next validation. Without validation data, to where it would be."""
+        if self._closed and not self.finished:
+            raise InputError("This trainer is closed. A new one resumes from the last checkpoint.")
+        if not self._closed:
+            with self._ending_on_error():
+                if not self.finished:
+                    while not self._progress.validation_due:
+                        self._train_step()
+                    self._validate()
+                if self.finished:
+                    self._checkpoint()
+                    self._close(None)
+        return self._result()
+
+    def close(self) -> None:
+        """Stores a checkpoint and gives up the output, so that the run can be resumed elsewhere."""
+        if not self._closed:
+            with self._ending_on_error():
+                self._checkpoint()
+                self._close(None if self.finished else Stopped("closed"))
+
+    def _train_step(self) -> None:
+        run, progress, terms = self._run, self._progress, self._run.updater.terms
+        started = time.perf_counter()
+        share = run.loader.share(progress.step)
+        waited = time.perf_counter() - started
+
+        # The processes add up their counts before the forward pass, and so also agree on the step to stop at.
+        stop, overdue, examples, tokens, *counts = self._session.ranks.add(
+            [self._session.should_stop(), run.recorder.checkpoint_is_overdue(), share.examples, share.tokens]
+            + [share.counts[term] for term in terms]
+        )
+        if stop:
+            raise Stopped("stopped on request")
+        if overdue:
+            self._checkpoint()
+
+        lr = run.learning_rate.at(progress.step, progress.reductions)
+        done = progress.step / run.total_steps
+        update = run.updater.update(share, dict(zip(terms, counts, strict=True)), progress, done, lr)
+
+        progress.after_step(update.losses["loss"], int(examples), int(tokens))
+        progress.validation_due = progress.step % run.validate_every == 0 or progress.step == run.total_steps
+        run.reporter.step(update, lr, int(examples), int(tokens), time.perf_counter() - started, waited)
+        if not progress.validation_due:
+            self._checkpoint_if_scheduled()
+
+    def _validate(self) -> None:
+        run, progress, keys = self._run, self._progress, self.experiment.validation
+        metrics: dict[str, float] = {}
+        if run.val is None:
+            is_best = progress.step >= run.total_steps
+        else:
+            self._session.ranks.copy_from_main(run.buffers)
+            metrics = evaluate(self.task, self.model, run.val)
+            if keys.on_train:
+                metrics |= {
+                    f"train_{name}": value for name, value in evaluate(self.task, self.model, run.train).items()
+                }
+            if not math.isfinite(metrics["loss"]):
+                raise NotFinite("validation loss", progress.step, metrics)
+            if keys.metric not in metrics:
+                raise InputError(
+                    f"validation.metric: the task gave no {keys.metric!r}. {suggestion(keys.metric, metrics)}"
+                )
+            examples = predict(self.task, self.model, run.val, keys.examples) if keys.examples else []
+            is_best = progress.after_validation(self.experiment, self.task.mode, metrics[keys.metric])
+            run.reporter.validation(metrics, is_best, examples)
+            # A metric can be undefined throughout, as is the correlation of constant predictions.
+            is_best = is_best or progress.best is None
+        progress.close_validation(metrics)
+        if is_best:
+            run.recorder.best_model(self.task, self.model, progress.step, metrics)
+        self._checkpoint_if_scheduled()
+
+    def _result(self) -> Result:
+        progress = self._progress
+        metrics = {name: math.nan if value is None else value for name, value in progress.last_metrics.items()}
+        epoch = progress.step / self._run.loader.plan.steps_per_epoch
+        return Result(progress.step, epoch, progress.last_train_loss, metrics.get("loss"), metrics)
+
+    def _position(self) -> tuple[int, bool]:
+        return self._progress.step, self._progress.validation_due
+
+    def _checkpoint_if_scheduled(self) -> None:
+        every = self.experiment.checkpoint.every_steps
+        if every and self._progress.step % every == 0:
+            self._checkpoint()
+
+    def _checkpoint(self) -> None:
+        if self._position() != self._saved:
+            self._run.recorder.checkpoint(self.model, self._run.updater.optimizer, self._progress)
+            self._saved = self._position()
+
+    @contextlib.contextmanager
+    def _ending_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except (Stopped, PeerLost) as error:
+            # Both arise before an update, so the weights are whole. Running statistics may have moved, though.
+            with self._ending_on_error():
+                if isinstance(error, Stopped) or not self._run.buffers:
+                    self._checkpoint()
+                self._close(error)
+            raise
+        except BaseException as error:
+            if isinstance(error, NotFinite):
+                self._session.vitals.losses = {"loss": math.nan}
+            with contextlib.suppress(PodtrainError):
+                self._close(error)
+            raise
+
+    def _close(self, error: BaseException | None) -> None:
+        if self._closed:
+            return
+        self._closed = True
+        try:
+            self._run.recorder.flush()
+        except BaseException as failure:
+            error = failure
+            raise
+        finally:
+            self._run.close()
+            self._session.publish()
+            self._session.close(error, self._progress.ended_early)
+        if error is None:
+            self._run.reporter.end()

@@ -1,0 +1,101 @@
+"""One update of the weights: forward and backward over this process's slices, one reduction, one optimizer step."""
+
+import math
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from train_entry.errors import InputError, TrainingError
+from train_entry.randomness import seed_for
+from train_entry.tasks.base import Task
+from train_entry.training.evaluation import mean_losses
+from train_entry.training.gradients import Gradients
+from train_entry.training.loader import Share
+from train_entry.training.optimizers import build_optimizer
+from train_entry.training.progress import Progress
+
+
+class NotFinite(TrainingError):
+    def __init__(self, what: str, step: int, losses: Mapping[str, float]) -> None:
+        super().__init__(
+            f"The {what} is not finite at step {step}, so training stopped and the last good checkpoint is kept. "
+            "Try a lower optimizer.lr, warm-up, or train.clip_norm."
+        )
+        self.losses = losses
+
+
+@dataclass(frozen=True)
+class Update:
+    losses: dict[str, float]
+    gradient_norm: float
+    compute_seconds: float
+
+
+def seed_torch(device: torch.device, *purpose: int | str) -> None:
+    seed = seed_for(*purpose)
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.manual_seed_all(seed)
+
+
+class Updater:
+    def __init__(self, task: Task, model: nn.Module) -> None:
+        self.task = task
+        self.model = model
+        self.terms = list(task.loss_weights(0.0))
+        trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        if not trainable:
+            raise InputError("The model has no weights to train.")
+        self.gradients = Gradients(trainable, len(self.terms))
+        self.optimizer = build_optimizer(task.experiment.optimizer, model)
+
+    def update(self, share: Share, counts: Mapping[str, float], progress: Progress, done: float, lr: float) -> Update:
+        """`counts` are over all processes, and `done` is the share of the run that lies behind."""
+        started = time.perf_counter()
+        train, weights = self.task.experiment.train, self.task.loss_weights(done)
+        self._backward(
+            share, {t: weights[t] * progress.loss_scale / counts[t] for t in self.terms if counts[t]}, progress
+        )
+        computed = time.perf_counter() - started
+
+        self.gradients.reduce(self.task.context.ranks)
+        losses = mean_losses(weights, dict(zip(self.terms, self.gradients.loss_sums.tolist(), strict=True)), counts)
+        unscale = 1 / progress.loss_scale
+        norm = self.gradients.norm() * unscale
+        if not math.isfinite(losses["loss"]):
+            raise NotFinite("loss", progress.step + 1, losses)
+        if not math.isfinite(norm) and (train.precision != "fp16" or progress.loss_scale < 2**-10):
+            raise NotFinite("gradient", progress.step + 1, losses)
+        if train.precision == "fp16":
+            progress.after_fp16_step(overflowed=not math.isfinite(norm))
+
+        if math.isfinite(norm):
+            self.gradients.scale(unscale * min(1.0, train.clip_norm / (norm + 1e-6)) if train.clip_norm else unscale)
+            if train.clip_value:
+                self.gradients.clamp(train.clip_value)
+            for group in self.optimizer.param_groups:
+                group["lr"] = lr
+            self.optimizer.step()
+        return Update(losses, norm, computed)
+
+    def _backward(self, share: Share, factors: Mapping[str, float], progress: Progress) -> None:
+        task, context = self.task, self.task.context
+        if not self.model.training:
+            self.model.train()
+        self.gradients.clear()
+        for number, batch in share.slices:
+            seed_torch(context.device, task.experiment.seed, "dropout", progress.step, number)
+            batch = context.on_device(batch)
+            with context.autocast():
+                sums = task.losses(task.forward(self.model, batch), batch)
+            for index, term in enumerate(self.terms):
+                if term in sums:
+                    self.gradients.loss_sums[index].add_(sums[term].detach())
+            scaled = [
+                sums[term] * factor for term, factor in factors.items() if term in sums and sums[term].requires_grad
+            ]
+            if scaled:
+                torch.autograd.backward(scaled)
