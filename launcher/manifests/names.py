@@ -1,0 +1,34 @@
+"""A job's name, and the labels and annotations by which it is found again."""
+
+import hashlib
+import re
+
+CONTAINER = "pytorch"
+"""The PyTorchJob operator accepts no other."""
+
+APP_LABEL = "app.kubernetes.io/name"
+APP = "podtrain"
+JOB_LABEL = "podtrain/job"
+KIND_LABEL = "podtrain/kind"
+OUTPUT_ANNOTATION = "podtrain/output"
+ENDPOINT_ANNOTATION = "podtrain/endpoint-url"
+DIGEST_ANNOTATION = "podtrain/experiment-digest"
+
+# Room for the longest derived name of any kind and size, so that a job keeps its name when it is resized.
+LONGEST_JOB_NAME = 63 - len("-worker-9998")
+
+
+def job_name(experiment_name: str) -> str:
+    """The experiment's name if a Service may have it. Otherwise a likeness, kept distinct by a digest."""
+    if re.fullmatch(r"[a-z]([-a-z0-9]*[a-z0-9])?", experiment_name) and len(experiment_name) <= LONGEST_JOB_NAME:
+        return experiment_name
+    likeness = re.sub(r"[^a-z0-9]+", "-", experiment_name.lower()).strip("-")
+    if not likeness[:1].isalpha():
+        likeness = f"run-{likeness}"
+    suffix = "-" + hashlib.sha256(experiment_name.encode()).hexdigest()[:6]
+    return likeness[: LONGEST_JOB_NAME - len(suffix)].rstrip("-") + suffix
+
+
+def job_labels(name: str, kind: str) -> dict[str, str]:
+    """On a job, its Service and its pods."""
+    return {APP_LABEL: APP, JOB_LABEL: name, KIND_LABEL: kind}

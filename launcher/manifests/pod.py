@@ -1,0 +1,163 @@
+"""The one pod template that every kind of job is made from."""
+
+import json
+from collections.abc import Sequence
+
+from launcher.manifests.names import CONTAINER, job_labels, job_name
+from launcher.manifests.overlay import overlaid
+from launcher.manifests.resources import Manifest
+from train_entry import pod_contract as contract
+from train_entry.config.cluster import Cluster
+from train_entry.config.experiment import Experiment
+from train_entry.errors import InputError, quoted
+
+DEFAULT_IMAGE = f"podtrain:{contract.VERSION}"
+RENDEZVOUS_PORT = 23456
+SCRATCH = {"tmp": "/tmp", "cache": "/cache", "shm": "/dev/shm"}
+"""The volumes that every pod has, and their paths."""
+
+_GPU = "nvidia.com/gpu"
+_USER_ID = 1000
+# Linux starts no program with a variable over 128 KiB.
+_MAX_EXPERIMENT_BYTES = 120_000
+
+
+def pod_template(experiment: Experiment, port_name: str = "rendezvous", env: Sequence[Manifest] = ()) -> Manifest:
+    """`port_name` and `env` are what a kind of job needs for its pods to find each other."""
+    cluster = experiment.placement
+    metrics_port = experiment.logging.prometheus_port or contract.METRICS_PORT
+    if metrics_port == RENDEZVOUS_PORT:
+        raise InputError(f"logging.prometheus_port: the pods meet on port {RENDEZVOUS_PORT}. Choose another.")
+    container = {
+        "name": CONTAINER,
+        "image": cluster.image or DEFAULT_IMAGE,
+        # No shell: it would be the first process, and would not pass SIGTERM on.
+        "command": ["python", "-m", "train_entry"],
+        "ports": [
+            {"name": port_name, "containerPort": RENDEZVOUS_PORT},
+            {"name": "metrics", "containerPort": metrics_port},
+        ],
+        "env": [*env, *_environment(experiment)],
+        "envFrom": [{"secretRef": {"name": name}} for name in cluster.secrets],
+        "resources": _resources(cluster),
+        "volumeMounts": [{"name": name, "mountPath": path} for name, path in SCRATCH.items()],
+        "securityContext": {
+            "allowPrivilegeEscalation": False,
+            "capabilities": {"drop": ["ALL"]},
+            "readOnlyRootFilesystem": True,
+        },
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+    }
+    spec = {
+        "restartPolicy": "Never",
+        "terminationGracePeriodSeconds": cluster.grace_seconds,
+        "serviceAccountName": cluster.service_account,
+        "automountServiceAccountToken": False,
+        "enableServiceLinks": False,
+        "securityContext": {
+            "runAsNonRoot": True,
+            "runAsUser": _USER_ID,
+            "runAsGroup": _USER_ID,
+            "fsGroup": _USER_ID,
+            "fsGroupChangePolicy": "OnRootMismatch",
+            "seccompProfile": {"type": "RuntimeDefault"},
+        },
+        "tolerations": [{"key": _GPU, "operator": "Exists", "effect": "NoSchedule"}] if cluster.gpus else None,
+        "containers": [_without_blanks(container)],
+        "volumes": [
+            {"name": "tmp", "emptyDir": {}},
+            {"name": "cache", "emptyDir": {}},
+            {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": cluster.memory or f"{cluster.procs}Gi"}},
+        ],
+    }
+    # Istio reads the label and, in older releases, the annotation.
+    no_sidecar = {"sidecar.istio.io/inject": "false"}
+    metadata = {
+        "labels": job_labels(job_name(experiment.name), cluster.kind) | no_sidecar,
+        "annotations": {"prometheus.io/scrape": "true", "prometheus.io/port": str(metrics_port)} | no_sidecar,
+    }
+    template = overlaid({"metadata": metadata, "spec": _without_blanks(spec)}, cluster.pod)
+    _check_containers(template)
+    return template
+
+
+def training_container(template: Manifest) -> Manifest:
+    container: Manifest = template["spec"]["containers"][0]
+    return container
+
+
+def variable(name: str, value: object) -> Manifest:
+    # Kubernetes would expand $(NAME), and turn $$ into $.
+    return {"name": name, "value": str(value).replace("$", "$$")}
+
+
+def field_variable(name: str, field: str) -> Manifest:
+    return {"name": name, "valueFrom": {"fieldRef": {"fieldPath": field}}}
+
+
+def _environment(experiment: Experiment) -> list[Manifest]:
+    cluster = experiment.placement
+    defaults = {
+        "HOME": SCRATCH["tmp"],
+        # torch asks for the user's name, and the image may have no entry for this uid.
+        "USER": "podtrain",
+        "HF_HOME": f"{SCRATCH['cache']}/huggingface",
+        "PODTRAIN_CACHE": f"{SCRATCH['cache']}/podtrain",
+        "PYTHONUNBUFFERED": "1",
+        # Left alone, thread pools are sized for the whole node.
+        "OMP_NUM_THREADS": max(1, int((cluster.cores or 0) // cluster.procs)),
+    }
+    fixed = {
+        contract.JOB_KIND_VARIABLE: cluster.kind,
+        contract.JOB_NAME_VARIABLE: job_name(experiment.name),
+        contract.VERSION_VARIABLE: contract.VERSION,
+        contract.EXPERIMENT_VARIABLE: _experiment_json(experiment),
+    }
+    for name in cluster.env:
+        if name.startswith("PET_") or name in (*fixed, contract.NAMESPACE_VARIABLE):
+            raise InputError(f"cluster.env.{name}: podtrain sets this variable from the experiment. Remove it.")
+    return [
+        field_variable(contract.NAMESPACE_VARIABLE, "metadata.namespace"),
+        *(variable(name, value) for name, value in (defaults | cluster.env | fixed).items()),
+    ]
+
+
+def _experiment_json(experiment: Experiment) -> str:
+    values = experiment.to_dict()
+    if endpoint := experiment.placement.env.get("AWS_ENDPOINT_URL"):
+        values["storage"]["endpoint_url"] = endpoint
+    text = json.dumps(values, separators=(",", ":"))
+    if len(text) > _MAX_EXPERIMENT_BYTES:
+        raise InputError(
+            f"The experiment takes {len(text):,} bytes, and a pod can be given {_MAX_EXPERIMENT_BYTES:,}. "
+            "Move long values into a ConfigMap, or shorten them."
+        )
+    return text
+
+
+def _resources(cluster: Cluster) -> Manifest:
+    # CPUs have no limit, because one throttled rank holds up all the others.
+    limits = _without_blanks({"memory": cluster.memory, _GPU: str(cluster.gpus) if cluster.gpus else None})
+    cpu = f"{cluster.cpu:g}" if isinstance(cluster.cpu, int | float) else cluster.cpu
+    return _without_blanks({"requests": _without_blanks({"cpu": cpu}) | limits, "limits": limits})
+
+
+def _without_blanks(values: Manifest) -> Manifest:
+    return {key: value for key, value in values.items() if value not in (None, [], {})}
+
+
+def _check_containers(template: Manifest) -> None:
+    """The API server checks neither of these in a PyTorchJob, whose pods would then never appear."""
+    spec = template.get("spec", {})
+    if "containers" not in spec:
+        raise InputError("cluster.pod: null removes a key, and a pod needs its spec and containers.")
+    for container in spec["containers"]:
+        if not container.get("image"):
+            raise InputError(
+                f"cluster.pod: the container {quoted(container['name'])} has no image. "
+                f"To change the one that trains, name it {CONTAINER}."
+            )
+    volumes = [volume["name"] for volume in spec.get("volumes", [])]
+    for mount in training_container(template).get("volumeMounts", []):
+        if mount.get("name") not in volumes:
+            raise InputError(f"cluster.pod: the mount at {mount['mountPath']} names no volume of spec.volumes.")

@@ -1,0 +1,84 @@
+"""An experiment's manifests, and warnings of what would not work in its pods."""
+
+import hashlib
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import urlsplit
+
+from launcher.manifests import names
+from launcher.manifests.kinds import KINDS
+from launcher.manifests.mounts import Mounts
+from launcher.manifests.pod import DEFAULT_IMAGE, pod_template, training_container
+from launcher.manifests.resources import Manifest
+from train_entry.config.document import dotted, dump_yaml
+from train_entry.config.experiment import Experiment
+from train_entry.config.loading import Source, load_experiment
+from train_entry.console import log
+from train_entry.errors import InputError
+
+
+def render(source: Source | Experiment, overrides: Mapping[str, Any] | None = None) -> str:
+    """The manifests as YAML, for `kubectl apply -f -`. The arguments are those of `load_experiment`."""
+    experiment = experiment_from(source, overrides)
+    mounts = Mounts(experiment)
+    if problem := mounts.output_problem():
+        log.warning("%s", problem)
+    for named in mounts.unseen_inputs():
+        log.warning(
+            "%s: pods will not see %s. Use a URL or a mounted volume, or let `podtrain submit` upload it.",
+            dotted(named.key),
+            named.path,
+        )
+    warn_of_gaps(experiment)
+    return to_yaml(build_manifests(experiment, experiment.placement.namespace))
+
+
+def experiment_from(source: Source | Experiment, overrides: Mapping[str, Any] | None) -> Experiment:
+    return load_experiment(source.to_dict() if isinstance(source, Experiment) else source, overrides)
+
+
+def build_manifests(experiment: Experiment, namespace: str | None) -> list[Manifest]:
+    """The job, followed by the objects that it needs."""
+    if _has_unseen_cache(experiment):
+        experiment = experiment.model_copy(update={"data": experiment.data.model_copy(update={"cache": None})})
+    name, kind = names.job_name(experiment.name), experiment.placement.kind
+    annotations = {
+        names.OUTPUT_ANNOTATION: experiment.output.url,
+        names.ENDPOINT_ANNOTATION: experiment.storage.endpoint_url,
+        names.DIGEST_ANNOTATION: hashlib.sha256(experiment.to_yaml().encode()).hexdigest()[:16],
+    }
+    metadata = {
+        "name": name,
+        **({"namespace": namespace} if namespace else {}),
+        "labels": names.job_labels(name, kind),
+        "annotations": {key: value for key, value in annotations.items() if value},
+    }
+    return KINDS[kind].build(experiment, metadata)
+
+
+def to_yaml(manifests: list[Manifest]) -> str:
+    return "---\n".join(map(dump_yaml, manifests))
+
+
+def warn_of_gaps(experiment: Experiment) -> None:
+    if training_container(pod_template(experiment))["image"] == DEFAULT_IMAGE and not experiment.placement.image:
+        log.warning("cluster.image is not set, so the pods use %s. No registry has it: name your own.", DEFAULT_IMAGE)
+    if _has_unseen_cache(experiment):
+        log.warning("data.cache: pods will not see %s, so they run without it. Use a URL.", experiment.data.cache)
+    endpoint = experiment.placement.env.get("AWS_ENDPOINT_URL") or experiment.storage.endpoint_url
+    if endpoint and _host(endpoint) in ("localhost", "127.0.0.1", "::1"):
+        log.warning(
+            "In a pod, %s is the pod itself. Give pods the store's address in cluster.env.AWS_ENDPOINT_URL.", endpoint
+        )
+
+
+def _has_unseen_cache(experiment: Experiment) -> bool:
+    cache = experiment.data.cache
+    return cache is not None and cache.is_local and not Mounts(experiment).hold(cache)
+
+
+def _host(endpoint: str) -> str | None:
+    try:
+        return urlsplit(endpoint).hostname
+    except ValueError as error:
+        raise InputError(f"The store's endpoint {endpoint} is not a URL: {error}.") from None
