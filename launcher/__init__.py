@@ -1,1 +1,19 @@
-"""The user's side of podtrain."""
+"""The user's side of podtrain. `render` and `submit` serve notebooks and pipelines."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from launcher.cluster.submission import submit
+    from launcher.manifests.rendering import render
+
+__all__ = ["render", "submit"]
+
+_HOMES = {"render": "launcher.manifests.rendering", "submit": "launcher.cluster.submission"}
+
+
+def __getattr__(name: str) -> Any:
+    # Imported on first use, so that the command starts quickly.
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)

@@ -1,5 +1,71 @@
-"""Verbs."""
+"""The verbs that put an experiment on a cluster."""
+
+import sys
+from typing import Annotated
 
 import typer
 
+from launcher.cli.options import Assignments, ExperimentFile, FromStep, Overwrite, overrides
+from train_entry.console import log
+from train_entry.errors import InputError
+
 verbs = typer.Typer()
+
+Context = Annotated[str | None, typer.Option("--context", help="A context of the kubeconfig.")]
+Namespace = Annotated[
+    str | None, typer.Option("--namespace", "-n", help="By default cluster.namespace, else the context's.")
+]
+
+
+@verbs.command()
+def render(experiment: ExperimentFile, assignments: Assignments = None) -> None:
+    """Print the manifests, for `kubectl apply -f -`. Needs no cluster."""
+    from launcher.manifests import rendering
+
+    sys.stdout.write(rendering.render(experiment, overrides(assignments)))
+
+
+@verbs.command()
+def submit(
+    experiment: ExperimentFile,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Check all, change nothing, print the manifests.")] = False,
+    wait: Annotated[bool, typer.Option("--wait", help="Wait for the job, and exit with the run's code.")] = False,
+    follow: Annotated[bool, typer.Option("--follow", help="As --wait, and show the log of node 0.")] = False,
+    assignments: Assignments = None,
+    overwrite: Overwrite = False,
+    from_step: FromStep = None,
+    context: Context = None,
+    namespace: Namespace = None,
+) -> None:
+    """Upload the experiment's local files, and create its job on the cluster."""
+    from launcher.cluster import submission
+    from launcher.manifests.rendering import to_yaml
+
+    if dry_run and (wait or follow):
+        raise InputError("--dry-run creates no job to wait for. Leave out --wait and --follow.")
+    submitted = submission.submit(
+        experiment,
+        overrides(assignments),
+        dry_run=dry_run,
+        overwrite=overwrite,
+        from_step=from_step,
+        context=context,
+        namespace=namespace,
+    )
+    if dry_run:
+        sys.stdout.write(to_yaml(submitted.manifests))
+    if submitted.uid is None:
+        return
+    print(submitted.job, flush=True)
+    if not (wait or follow):
+        return
+    try:
+        status = submitted.wait(follow=follow)
+    except KeyboardInterrupt:
+        log.info("No longer waiting. The job %s goes on.", submitted.job)
+        raise typer.Exit(130) from None
+    if status.exit_code:
+        log.error("%s", status.reason)
+        raise typer.Exit(status.exit_code)
+    best = f" Best {status.best.metric}: {status.best.value:.4g}, at step {status.best.step}." if status.best else ""
+    log.info("Finished.%s The run is in %s.", best, submitted.output)

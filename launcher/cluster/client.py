@@ -1,0 +1,164 @@
+"""The Kubernetes API as plain dicts, with failures as one line each."""
+
+import contextlib
+import json
+import re
+import warnings
+from collections.abc import Mapping
+from typing import Any, Self
+from urllib.parse import quote
+
+import kubernetes
+import urllib3
+
+from launcher.cluster.credentials import load_credentials
+from launcher.manifests.resources import Manifest, Resource, resource_of
+from train_entry.console import log
+from train_entry.errors import InputError, PodtrainError, first_line
+
+_CONNECT_SECONDS = 5
+_READ_SECONDS = 60
+_PAGE = 200
+
+
+class Unreachable(PodtrainError):
+    """The API server gave no answer, or is in trouble. It may recover."""
+
+
+class Rejected(InputError):
+    """The API server said no."""
+
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Kubernetes:
+    """One namespace of one cluster."""
+
+    def __init__(self, api: Any, namespace: str) -> None:
+        self.namespace = namespace
+        self._api = api
+        self._warned: set[str] = set()
+
+    @classmethod
+    def connect(cls, context: str | None = None, namespace: str | None = None) -> Self:
+        if namespace is not None and not re.fullmatch(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?", namespace):
+            raise InputError(f"{namespace!r} is not a namespace: use up to 63 lower-case letters, digits and '-'.")
+        configuration, default_namespace = load_credentials(context)
+        configuration.retries = urllib3.Retry(total=2, connect=1, redirect=False, raise_on_status=False)
+        if not configuration.verify_ssl:  # the kubeconfig asks for that, and kubectl does not warn either
+            warnings.simplefilter("ignore", urllib3.exceptions.InsecureRequestWarning)
+        return cls(kubernetes.client.ApiClient(configuration), namespace or default_namespace)
+
+    def in_namespace(self, namespace: str) -> Self:
+        return type(self)(self._api, namespace)
+
+    def path(self, resource: Resource, name: str | None = None) -> str:
+        collection = f"{resource.api_path}/namespaces/{quote(self.namespace, safe='')}/{resource.plural}"
+        return f"{collection}/{quote(name, safe='')}" if name else collection
+
+    def serves(self, resource: Resource) -> bool:
+        group = self._get_if_present(resource.api_path)
+        return group is not None and any(served["name"] == resource.plural for served in group["resources"])
+
+    def get(self, resource: Resource, name: str) -> Manifest | None:
+        return self._get_if_present(self.path(resource, name))
+
+    def find(self, resource: Resource, labels: Mapping[str, str] | None = None) -> list[Manifest]:
+        query = {"limit": str(_PAGE), "labelSelector": ",".join(map("=".join, (labels or {}).items()))}
+        items: list[Manifest] = []
+        while True:
+            page = self.request("GET", self.path(resource), query=query)
+            items += page["items"]
+            if not page["metadata"].get("continue"):
+                return items
+            query["continue"] = page["metadata"]["continue"]
+
+    def create(self, manifest: Manifest, dry_run: bool = False) -> Manifest:
+        query = {"fieldValidation": "Strict", "fieldManager": "podtrain"} | ({"dryRun": "All"} if dry_run else {})
+        return self.request("POST", self.path(resource_of(manifest)), manifest, query)
+
+    def delete(self, resource: Resource, found: Manifest) -> None:
+        """Deletes the very object that was found, never a successor of the same name, and its dependents first."""
+        options = {"propagationPolicy": "Foreground", "preconditions": {"uid": found["metadata"]["uid"]}}
+        try:
+            self.request("DELETE", self.path(resource, found["metadata"]["name"]), options)
+        except Rejected as error:
+            if error.status != 404:
+                raise
+
+    def request(
+        self, method: str, path: str, body: Manifest | None = None, query: Mapping[str, str] | None = None
+    ) -> Manifest:
+        """A PATCH is a JSON merge patch."""
+        try:
+            answer: Manifest = json.loads(self.send(method, path, body, query))
+        except ValueError:
+            raise InputError(f"{self._host} does not answer as Kubernetes does. Check the kubeconfig.") from None
+        return answer
+
+    def send(
+        self, method: str, path: str, body: Manifest | None = None, query: Mapping[str, str] | None = None
+    ) -> bytes:
+        content_type = "application/merge-patch+json" if method == "PATCH" else "application/json"
+        request = self._api.param_serialize(
+            method,
+            path,
+            query_params=list((query or {}).items()),
+            header_params={"Accept": "application/json, */*", "Content-Type": content_type},
+            body=body,
+            auth_settings=["BearerToken"],
+        )
+        try:
+            response = self._api.call_api(*request, _request_timeout=(_CONNECT_SECONDS, _READ_SECONDS))
+            content: bytes = response.read()
+        except (urllib3.exceptions.HTTPError, kubernetes.client.ApiException, OSError) as error:
+            raise Unreachable(
+                f"Cannot reach the cluster at {self._host}: {_root_cause(error)}. Check the network and --context."
+            ) from error
+        if response.status >= 300:
+            raise self._failure(response.status, _message(content) or response.reason)
+        self._pass_on_warnings(response.headers.getlist("Warning"))
+        return content
+
+    @property
+    def _host(self) -> str:
+        return re.sub(r"//[^/]*@", "//", self._api.configuration.host)
+
+    def _get_if_present(self, path: str) -> Manifest | None:
+        try:
+            return self.request("GET", path)
+        except Rejected as error:
+            if error.status != 404:
+                raise
+            return None
+
+    def _failure(self, status: int, message: str) -> PodtrainError:
+        if status >= 500 or status == 429:
+            return Unreachable(f"The cluster at {self._host} cannot serve the request ({status}): {message}.")
+        if status == 401:
+            return Rejected(f"The cluster at {self._host} does not accept your credentials. Log in again.", status)
+        advice = " Check --context and --namespace, or ask the cluster's administrator." if status in (403, 404) else ""
+        return Rejected(f"The cluster refused: {message}.{advice}", status)
+
+    def _pass_on_warnings(self, headers: list[str]) -> None:
+        """Such as that the namespace's Pod Security level will reject the pods."""
+        for header in headers:
+            if header not in self._warned:
+                self._warned.add(header)
+                log.warning("The cluster says: %s", header.removeprefix("299 - ").strip('"').replace('\\"', '"'))
+
+
+def _message(content: bytes) -> str | None:
+    with contextlib.suppress(ValueError, KeyError, TypeError):
+        message = " ".join(str(json.loads(content)["message"]).split()).rstrip(".")
+        # A validation error may quote the whole pod template before it says what is wrong.
+        return message if len(message) <= 800 else f"{message[:400]} ... {message[-400:]}"
+    return None
+
+
+def _root_cause(error: BaseException) -> str:
+    while deeper := error.__cause__ or error.__context__:
+        error = deeper
+    return (getattr(error, "strerror", None) or first_line(error)).rstrip(".")

@@ -1,0 +1,61 @@
+"""Finds the cluster as kubectl does: KUBECONFIG, else ~/.kube/config, else the pod that this runs in."""
+
+import contextlib
+import logging
+import logging.handlers
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import kubernetes
+import yaml
+
+from train_entry.errors import InputError, first_line, quoted, suggestion
+
+_OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
+
+
+def load_credentials(context: str | None) -> tuple[Any, str]:
+    """A client configuration, and the namespace to use when none is named."""
+    configuration = kubernetes.client.Configuration()
+    files = os.environ.get("KUBECONFIG") or "~/.kube/config"
+    try:
+        if any(Path(file).expanduser().is_file() for file in files.split(os.pathsep)):
+            return configuration, _load_kubeconfig(files, context, configuration)
+        if context is None and "KUBERNETES_SERVICE_HOST" in os.environ:
+            kubernetes.config.load_incluster_config(configuration)
+            return configuration, _OWN_NAMESPACE.read_text().strip()
+    except yaml.YAMLError:  # its message quotes the line, which may hold a token
+        raise InputError(f"The kubeconfig {files} is not valid YAML.") from None
+    except (kubernetes.config.ConfigException, OSError, ValueError, TypeError, KeyError, AttributeError) as error:
+        raise InputError(f"Cannot use the kubeconfig {files}: {first_line(error)}") from None
+    raise InputError(f"No cluster is configured: {files} does not exist. Set KUBECONFIG, or train with `podtrain run`.")
+
+
+def _load_kubeconfig(files: str, context: str | None, configuration: Any) -> str:
+    merged = kubernetes.config.kube_config.KubeConfigMerger(files).config
+    contexts = {entry["name"]: entry["context"] for entry in merged.safe_get("contexts") or []}
+    context = context or merged.safe_get("current-context")
+    if not context or not contexts:
+        raise InputError(f"The kubeconfig {files} has no current context. Choose one with --context.")
+    if context not in contexts:
+        raise InputError(f"The kubeconfig {files} has no context {quoted(context)}. {suggestion(context, contexts)}")
+    with _logged_errors() as errors:
+        kubernetes.config.load_kube_config(files, context, configuration)
+    if errors:
+        cause = errors[0].getMessage().strip().partition("\n")[0]
+        raise InputError(f"The credential plugin of the context {quoted(context)} failed: {cause}")
+    return str(contexts[context].safe_get("namespace") or "default")
+
+
+@contextlib.contextmanager
+def _logged_errors() -> Iterator[list[logging.LogRecord]]:
+    """The library only logs the failure of a credential plugin, and goes on without credentials."""
+    handler = logging.handlers.BufferingHandler(capacity=100)
+    handler.setLevel(logging.ERROR)
+    logging.root.addHandler(handler)
+    try:
+        yield handler.buffer
+    finally:
+        logging.root.removeHandler(handler)

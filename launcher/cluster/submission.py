@@ -1,0 +1,209 @@
+"""`submit`: every check first, then the uploads, the run folder and the job."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from launcher.cluster.client import Kubernetes, Rejected
+from launcher.cluster.jobs import ClusterJob
+from launcher.cluster.uploads import Upload, plan_upload, with_uploads
+from launcher.cluster.waiting import JobWatch
+from launcher.manifests.kinds import KINDS
+from launcher.manifests.mounts import Mounts
+from launcher.manifests.names import DIGEST_ANNOTATION, OUTPUT_ANNOTATION, job_name
+from launcher.manifests.rendering import build_manifests, experiment_from, warn_of_gaps
+from launcher.manifests.resources import Manifest
+from launcher.preflight import apply_restart_flags, check_restart_flags
+from train_entry.config.document import dotted
+from train_entry.config.experiment import Experiment
+from train_entry.config.loading import Source
+from train_entry.config.section import DataPath
+from train_entry.console import log
+from train_entry.errors import InputError, PodtrainError, Refused, listed
+from train_entry.runs.admission import admit, check_process_count
+from train_entry.runs.attempts import Owner
+from train_entry.runs.folder import RunFolder
+from train_entry.runs.identity import input_files
+from train_entry.runs.records import JobReference, Status
+from train_entry.storage import Location
+from train_entry.tasks.registry import spec_class
+
+
+@dataclass(frozen=True)
+class Submission:
+    job: JobReference
+    output: Location
+    manifests: list[Manifest] = field(repr=False)
+    cluster: Kubernetes = field(repr=False)
+    uid: str | None = None
+    """Of the job. None after a dry run, and when the run had finished already."""
+
+    def wait(self, follow: bool = False) -> Status:
+        """Waits for the job to end. The result has the run's `state`, `reason` and `exit_code`."""
+        if self.uid is None:
+            status = RunFolder(self.output).status()
+            if status is None or status.state != "succeeded":
+                raise InputError("A dry run creates no job to wait for.")
+            return status.but(exit_code=0)
+        ending = JobWatch(ClusterJob(self.cluster, self.job), self.uid, follow).until_ended()
+        folder = _shared_folder(self.output, self.job)
+        status = folder and folder.status()
+        if not status:
+            return ending
+        # The run knows the reason better than the cluster, unless the pods never got to write it.
+        if status.job == self.job and status.state in ("succeeded", "failed"):
+            return status.but(exit_code=0 if status.state == "succeeded" else status.exit_code or 1)
+        return status.but(state=ending.state, reason=ending.reason, exit_code=ending.exit_code)
+
+
+def submit(
+    source: Source | Experiment,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    dry_run: bool = False,
+    overwrite: bool = False,
+    from_step: int | None = None,
+    context: str | None = None,
+    namespace: str | None = None,
+) -> Submission:
+    """Does what `podtrain submit` does. Raises `InputError`, having changed nothing, if a check fails."""
+    check_restart_flags(overwrite, from_step)
+    experiment = experiment_from(source, overrides)
+    placement, mounts = experiment.placement, Mounts(experiment)
+    if problem := mounts.output_problem():
+        raise InputError(problem)
+    check_process_count(experiment, placement.world_size)
+    _check_inputs(experiment, mounts)
+
+    cluster = Kubernetes.connect(context, namespace or placement.namespace)
+    reference = JobReference(kind=placement.kind, namespace=cluster.namespace, name=job_name(experiment.name))
+    job, owner = ClusterJob(cluster, reference), Owner.this_process(reference)
+    job.check_kind_is_served()
+    folder = _shared_folder(experiment.output, reference)
+    restarts = overwrite or from_step is not None
+    if folder is None:
+        _check_needs_no_folder(experiment, mounts, restarts)
+    uploads = [plan_upload(named, experiment.output) for named in mounts.unseen_inputs()]
+    for_pods = with_uploads(experiment, uploads)
+    submission = Submission(reference, experiment.output, build_manifests(for_pods, cluster.namespace), cluster)
+    job.check_can_create(submission.manifests)
+
+    if active := job.get_if_active():
+        _check_is_a_repeat(job, active, submission.manifests[0], restarts)
+        log.info("The job %s is active already, with this very experiment.", reference)
+        return submission if dry_run else replace(submission, uid=active["metadata"]["uid"])
+    if folder:
+        _check_no_other_job(folder, job)
+        if _is_finished(experiment, mounts, owner, overwrite) and from_step is None:
+            log.info("The run in %s has finished already. To train it again, use --overwrite.", experiment.output)
+            return submission
+        _check_step_is_kept(folder, from_step)
+    warn_of_gaps(experiment)
+    if dry_run:
+        _report_dry_run(reference, uploads)
+        return submission
+
+    for upload in uploads:
+        upload.carry_out()
+    job.clear_away(submission.manifests, placement.grace_seconds + 60)
+    if folder:
+        apply_restart_flags(experiment, owner, overwrite, from_step)
+        _mark_submitted(folder, for_pods, reference)
+    try:
+        uid = job.create(submission.manifests)
+    except PodtrainError as error:
+        if folder and (status := folder.status()) and not (isinstance(error, Rejected) and error.status == 409):
+            folder.mark(status.but(state="stopped", reason=f"its job was not created. {error}"))
+        raise
+    log.info("Created the job. `podtrain status %s` shows its progress.", experiment.output)
+    return replace(submission, uid=uid)
+
+
+def _shared_folder(output: Location, job: JobReference) -> RunFolder | None:
+    """None for a folder on the pods' volume, unless the job's own records show that it is mounted here too."""
+    folder = RunFolder(output)
+    if not output.is_local:
+        return folder
+    try:
+        status = folder.status()
+    except InputError:
+        return None
+    return folder if status and status.job == job else None
+
+
+def _check_inputs(experiment: Experiment, mounts: Mounts) -> None:
+    """Reads local data, so that a bad row costs no time on the cluster. Mounted paths are the pods' to check."""
+    unseen = mounts.unseen_inputs()
+    for named in unseen:
+        if isinstance(named.path, DataPath) or not RunFolder(named.path).exists():
+            input_files(named.path, dotted(named.key))
+    if all(named in unseen for named in experiment.inputs() if isinstance(named.path, DataPath)):
+        spec_class(experiment.task)(experiment).splits()
+
+
+def _check_needs_no_folder(experiment: Experiment, mounts: Mounts, restarts: bool) -> None:
+    apart = f"the output {experiment.output} is on the pods' volume, which this machine does not share"
+    if restarts:
+        raise InputError(f"--overwrite and --from-step change the run's files, but {apart}. Choose another output.")
+    for named in mounts.unseen_inputs():
+        raise InputError(
+            f"{dotted(named.key)}: cannot upload {named.path}, because {apart}. "
+            "Put it on the volume or in a store, or make the output a URL."
+        )
+
+
+def _check_is_a_repeat(job: ClusterJob, active: Manifest, wanted: Manifest, restarts: bool) -> None:
+    theirs, ours = (found["metadata"].get("annotations", {}).get(DIGEST_ANNOTATION) for found in (active, wanted))
+    if restarts or theirs != ours:
+        raise Refused(
+            f"The job {job.reference} is still active{'' if theirs == ours else ', with a different experiment'}. "
+            f"Wait for it, or stop it at a checkpoint with `{job.delete_command}`."
+        )
+
+
+def _check_no_other_job(folder: RunFolder, job: ClusterJob) -> None:
+    """A job that still waits for its pods holds no claim on the run, yet will write there."""
+    status = folder.status()
+    if not status or not status.job or status.job == job.reference or status.job.kind not in KINDS:
+        return
+    other = ClusterJob(job.cluster, status.job)
+    try:
+        active = other.get_if_active()
+    except Rejected:  # in a namespace that is closed to us, only its claim can tell
+        return
+    if active and active["metadata"].get("annotations", {}).get(OUTPUT_ANNOTATION) == folder.root.url:
+        raise Refused(
+            f"{folder.root} belongs to the job {status.job}, which is still active. "
+            f"Choose another output, or stop it with `{other.delete_command}`."
+        )
+
+
+def _is_finished(experiment: Experiment, mounts: Mounts, owner: Owner, overwrite: bool) -> bool:
+    """Refuses an output that is not this experiment's to write."""
+    inputs = experiment.inputs()
+    if not any(mounts.hold(named.path) for named in inputs):
+        return admit(experiment, owner, overwrite).finished
+    # Whether this is the same run depends on the content of the mounted inputs, which only pods can read.
+    folder = RunFolder(experiment.output)
+    folder.check_is_ours()
+    folder.attempts.check_free_for(owner)
+    return False
+
+
+def _check_step_is_kept(folder: RunFolder, step: int | None) -> None:
+    if step is not None and step not in (kept := folder.checkpoints.committed()):
+        steps = listed(map(str, kept), 20) or "none"
+        raise InputError(f"--from-step: {folder.root} has no checkpoint of step {step}. Kept steps: {steps}.")
+
+
+def _report_dry_run(job: JobReference, uploads: list[Upload]) -> None:
+    for upload in uploads:
+        log.info("Would upload %s to %s", upload.source, upload.target)
+    log.info("The cluster accepts the job %s. Nothing was changed.", job)
+
+
+def _mark_submitted(folder: RunFolder, experiment: Experiment, job: JobReference) -> None:
+    folder.mark_submitted(experiment.name, job)
+    # Where the run has one, it describes the stored results until a pod has admitted the new experiment.
+    if not (file := folder.root / "experiment.yaml").exists():
+        file.write(experiment.to_yaml())

@@ -1,0 +1,81 @@
+"""Copies of local inputs under `<output>/inputs/<hash>/`, where pods can read them."""
+
+import json
+import posixpath
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from train_entry.config.document import Key, dotted
+from train_entry.config.experiment import Experiment
+from train_entry.config.section import ModelPath, NamedPath, PathKey, with_paths
+from train_entry.console import log
+from train_entry.errors import InputError
+from train_entry.runs.folder import RunFolder
+from train_entry.runs.identity import content_digest, input_files
+from train_entry.runs.records import digest
+from train_entry.storage import Location
+
+
+@dataclass(frozen=True)
+class Upload:
+    key: Key
+    source: PathKey
+    folder: Location
+    """Named after the files' names and content, so that it never changes under a running job."""
+    sizes: dict[str, int]
+    """Of each file, by its path in `folder`."""
+    root: Location | None
+    """Where the files have those paths here. None for a run, whose model is fetched and verified."""
+    target: Location
+    """What the pods' experiment names in place of `source`."""
+
+    def carry_out(self) -> None:
+        # A write is whole or absent, so a file of the right size is the right file.
+        missing = [name for name, size in self.sizes.items() if _size(self.folder / name) != size]
+        if not missing:
+            return
+        megabytes = sum(self.sizes[name] for name in missing) / 1e6
+        log.info("Uploading %s (%.1f MB) to %s", dotted(self.key), megabytes, self.target)
+        if self.root is None:
+            RunFolder(self.source).models.fetch(self.folder)
+        else:
+            for name in missing:
+                (self.folder / name).copy_from(self.root / name)
+
+
+def plan_upload(named: NamedPath, output: Location) -> Upload:
+    """Reads the input, and writes nothing."""
+    path, root = named.path, None
+    if isinstance(path, ModelPath) and RunFolder(path).exists():
+        stored = RunFolder(path).models.current().files
+        if not stored:
+            raise InputError(f"{dotted(named.key)}: the run {path} has no model yet.")
+        sizes = {name: stored[name].size for name in sorted(stored)}
+        content = "".join(stored[name].sha256 for name in sizes)
+    else:
+        files = input_files(path, dotted(named.key))
+        root = path if isinstance(path, ModelPath) else _common_folder(path, files)
+        sizes = {posixpath.relpath(file.url, root.url): file.size() for file in files}
+        content = content_digest(files)
+    folder = output / "inputs" / digest(json.dumps([content, *sizes]).encode())[:16]
+    # The files keep their relative paths, so a glob or a prefix names the same ones, in the same order.
+    target = folder if root is None or root is path else folder / posixpath.relpath(path.url, root.url)
+    return Upload(named.key, path, folder, sizes, root, target)
+
+
+def with_uploads(experiment: Experiment, uploads: Iterable[Upload]) -> Experiment:
+    targets = {upload.key: upload.target for upload in uploads}
+
+    def moved(key: Key, path: PathKey) -> PathKey:
+        return type(path)(targets[key].url, targets[key].endpoint) if key in targets else path
+
+    return with_paths(experiment, moved)
+
+
+def _common_folder(path: Location, files: list[Location]) -> Location:
+    """The deepest folder of `path` that is no pattern."""
+    return Location(posixpath.commonpath([location.parent.url for location in (path, *files)]))
+
+
+def _size(file: Location) -> int | None:
+    return file.size() if file.kind() == "file" else None

@@ -1,0 +1,150 @@
+"""How `submit` refuses when there is no usable cluster. tests/cluster/ covers the rest on a real one."""
+
+import json
+import socket
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+
+from launcher import submit
+from launcher.cluster.client import Kubernetes
+from train_entry.config.document import dump_yaml
+from train_entry.errors import InputError, PodtrainError
+
+TOKEN = "not-for-messages"
+
+
+@pytest.fixture
+def experiment(tmp_path):
+    (tmp_path / "train.csv").write_text("x,y\n1,2\n2,4\n3,6\n")
+    data = {"train": "train.csv", "features": ["x"], "targets": "y"}
+    values = {"name": "line", "task": "probe", "output": "s3://bucket/run", "data": data}
+    # Nothing here gets as far as the store. If it did, it must not find a real one.
+    values["storage"] = {"endpoint_url": f"http://127.0.0.1:{closed_port()}"}
+    (tmp_path / "line.yaml").write_text(dump_yaml(values))
+    return tmp_path / "line.yaml"
+
+
+@pytest.fixture(autouse=True)
+def kubeconfig(tmp_path, monkeypatch):
+    monkeypatch.setenv("KUBECONFIG", str(tmp_path / "kubeconfig"))
+    monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
+
+    def write(port: int, user: dict | None = None) -> None:
+        config = {
+            "current-context": "lab",
+            "clusters": [{"name": "lab", "cluster": {"server": f"http://127.0.0.1:{port}"}}],
+            "users": [{"name": "me", "user": user or {"token": TOKEN}}],
+            "contexts": [
+                {"name": "lab", "context": {"cluster": "lab", "user": "me"}},
+                {"name": "team", "context": {"cluster": "lab", "user": "me", "namespace": "nlp"}},
+            ],
+        }
+        (tmp_path / "kubeconfig").write_text(json.dumps(config))
+
+    return write
+
+
+@pytest.fixture
+def api_server(kubeconfig):
+    """A mock that gives every request the same answer."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.server.tokens.add(self.headers["Authorization"])
+            status, body = self.server.answer
+            self.send_response(status)
+            self.end_headers()
+            self.wfile.write((body if isinstance(body, str) else json.dumps(body)).encode())
+
+        def log_message(self, *arguments):
+            pass
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.tokens = set()
+        kubeconfig(server.server_port)
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def closed_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "options", "message"),
+    [
+        ({"output": "/srv/run"}, {}, "pods cannot keep /srv/run"),
+        ({"data.train": "/srv/absent.csv"}, {}, r"data\.train: /srv/absent\.csv does not exist"),
+        ({"data.targets": "z"}, {}, r"train\.csv.*'z'"),
+        ({"train.micro_batches": 2, "cluster.nodes": 3}, {}, "2 slices cannot occupy 3 processes"),
+        ({}, {"overwrite": True, "from_step": 1}, "only one of them"),
+        ({}, {"namespace": "a/b"}, "not a namespace"),
+        ({}, {}, "No cluster is configured"),
+    ],
+)
+def test_mistakes_are_found_without_a_cluster(experiment, overrides, options, message):
+    with pytest.raises(InputError, match=message):
+        submit(experiment, overrides, **options)
+
+
+def test_a_bad_row_costs_no_cluster_time(experiment):
+    (experiment.parent / "train.csv").write_text("x,y\n1,2\n2,four\n")
+    with pytest.raises(InputError, match=r"train\.csv:3"):
+        submit(experiment)
+
+
+@pytest.mark.parametrize(
+    ("answer", "message"),
+    [
+        ((404, "404 page not found"), "no PyTorchJob resource. Install .* or use --set cluster.kind=job"),
+        ((200, {"resources": [{"name": "notebooks"}]}), "no PyTorchJob resource"),
+        ((403, {"message": 'User "me" cannot\nget it'}), 'refused: User "me" cannot get it'),
+        ((401, {"message": "Unauthorized"}), "Log in again"),
+        ((503, "<html>\n</html>"), r"cannot serve the request \(503\)"),
+        ((200, "<html>\n</html>"), "does not answer as Kubernetes does"),
+    ],
+)
+def test_the_clusters_refusal_is_one_line(experiment, api_server, answer, message):
+    api_server.answer = answer
+    with pytest.raises(PodtrainError, match=message) as raised:
+        submit(experiment)
+    assert "\n" not in str(raised.value)
+    assert api_server.tokens == {f"Bearer {TOKEN}"}
+
+
+def test_an_unreachable_cluster_is_one_line(experiment, kubeconfig):
+    kubeconfig(port := closed_port())
+    done = subprocess.run([sys.executable, "-m", "launcher", "submit", experiment], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (1, "")
+    [line] = done.stderr.splitlines()
+    assert line.startswith(f"error: Cannot reach the cluster at http://127.0.0.1:{port}: Connection refused.")
+
+
+def test_context_and_namespace_work_as_in_kubectl(kubeconfig):
+    kubeconfig(closed_port())
+    assert Kubernetes.connect().namespace == "default"
+    assert Kubernetes.connect("team").namespace == "nlp"
+    assert Kubernetes.connect("team", "other").namespace == "other"
+    with pytest.raises(InputError, match="Did you mean 'team'"):
+        Kubernetes.connect("teem")
+
+
+def test_a_credential_plugin_that_fails_is_named(kubeconfig):
+    plugin = {"apiVersion": "client.authentication.k8s.io/v1", "command": "no-such-login"}
+    kubeconfig(closed_port(), user={"exec": plugin})
+    with pytest.raises(InputError, match=r"credential plugin.*no-such-login"):
+        Kubernetes.connect()
+
+
+@pytest.mark.parametrize("content", ["", "just text", "contexts: 3", f'users: [{{token: "{TOKEN}]'])
+def test_a_broken_kubeconfig_is_explained_and_not_quoted(tmp_path, content):
+    (tmp_path / "kubeconfig").write_text(content)
+    with pytest.raises(InputError, match="kubeconfig") as raised:
+        Kubernetes.connect()
+    assert TOKEN not in str(raised.value)
