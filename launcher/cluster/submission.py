@@ -47,7 +47,7 @@ class Submission:
             return status.but(exit_code=0)
         ending = JobWatch(ClusterJob(self.cluster, self.job), self.uid, follow).until_ended()
         folder = _shared_folder(self.output, self.job)
-        status = folder and folder.status()
+        status = folder.status() if folder else None
         if not status:
             return ending
         # The run knows the reason better than the cluster, unless the pods never got to write it.

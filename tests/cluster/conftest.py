@@ -1,0 +1,91 @@
+"""Fixtures of the cluster tests. Each module has a namespace of its own."""
+
+import csv
+from pathlib import Path
+
+import pytest
+
+from launcher.cluster.client import Kubernetes
+from tests.cluster.harness.bench import Bench
+from tests.cluster.harness.pretrained import pretrained_for
+from tests.cluster.harness.prometheus import Prometheus, running_prometheus
+from tests.cluster.harness.settings import Settings
+from tests.cluster.harness.stand_in import StandIn
+from tests.support.shared import shared_path
+
+INTENTS = 8
+
+
+@pytest.fixture(scope="session")
+def settings():
+    return Settings.from_environment()
+
+
+@pytest.fixture(scope="session")
+def stand_in(settings):
+    """Runs the stand-in for the PyTorchJob operator, unless the cluster has the real one."""
+    if not settings.stand_in:
+        yield None
+        return
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("KUBECONFIG", settings.kubeconfig)
+        controller = StandIn(Kubernetes.connect())
+    controller.start()
+    yield controller
+    controller.stop()
+
+
+@pytest.fixture(scope="module")
+def bench(settings, stand_in, tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("KUBECONFIG", settings.kubeconfig)
+        bench = Bench(settings, tmp_path_factory.mktemp("bench"))
+        yield bench
+        bench.close()
+
+
+@pytest.fixture(scope="session")
+def prometheus(settings, tmp_path_factory):
+    if settings.prometheus:
+        yield Prometheus(settings.prometheus)
+        return
+    with running_prometheus(settings.kubeconfig, tmp_path_factory.mktemp("prometheus")) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def banking(settings, tmp_path_factory):
+    """An experiment that fine-tunes a small BERT on eight intents of Banking77. All its inputs are local."""
+    folder = tmp_path_factory.mktemp("banking")
+    tables = {name: _rows(shared_path(f"data/banking77/{name}.csv")) for name in ("train", "test")}
+    intents = list(dict.fromkeys(intent for _, intent in tables["train"][1:]))[:INTENTS]
+    texts = []
+    for name, (header, *rows) in tables.items():
+        rows = [row for row in rows if row[1] in intents]
+        texts += [text for text, _ in rows]
+        with (folder / f"{name}.csv").open("w", newline="", encoding="utf-8") as file:
+            csv.writer(file).writerows([header, *rows])
+    return {
+        "task": "classification",
+        "seed": 17,
+        "model": {"pretrained": pretrained_for(texts, folder / "bert")},
+        "data": {"train": folder / "train.csv", "val": folder / "test.csv", "text": "text", "label": "category"},
+        "train": {"max_steps": 100, "batch_size": 16, "clip_norm": 1.0},
+        "optimizer": {"type": "adamw", "lr": 1e-3},
+        "schedule": {"type": "linear", "warmup_steps": 10},
+        "validation": {"metric": "accuracy", "every_steps": 50},
+        "checkpoint": {"every_steps": 50},
+    }
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.failed and "bench" in getattr(item, "funcargs", {}):
+        report.sections.append(("pods, events and logs", item.funcargs["bench"].describe()))
+    return report
+
+
+def _rows(file: Path) -> list[list[str]]:
+    with file.open(newline="", encoding="utf-8") as stream:
+        return list(csv.reader(stream))

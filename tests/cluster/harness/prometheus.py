@@ -1,0 +1,61 @@
+"""A real Prometheus, which finds podtrain's pods through the Kubernetes API."""
+
+import contextlib
+import json
+import socket
+import urllib.parse
+import urllib.request
+from collections.abc import Iterator
+from pathlib import Path
+
+from tests.cluster.harness.commands import Command
+from tests.cluster.harness.polling import eventually
+from train_entry.config.document import dump_yaml
+
+_POD = "__meta_kubernetes_pod"
+
+
+class Prometheus:
+    def __init__(self, url: str) -> None:
+        self.url = url
+
+    def query(self, expression: str) -> list[dict]:
+        query = urllib.parse.urlencode({"query": expression})
+        with urllib.request.urlopen(f"{self.url}/api/v1/query?{query}", timeout=10) as response:
+            return json.load(response)["data"]["result"]
+
+    def history(self, selector: str) -> list[float]:
+        """Every scraped value of the matching series, oldest first."""
+        samples = [sample for series in self.query(f"{selector}[30m]") for sample in series["values"]]
+        return [float(value) for _, value in sorted(samples)]
+
+    def is_ready(self) -> bool:
+        with contextlib.suppress(OSError):
+            return bool(self.query("vector(1)"))
+        return False
+
+
+@contextlib.contextmanager
+def running_prometheus(kubeconfig: str, folder: Path) -> Iterator[Prometheus]:
+    scrape = {
+        "job_name": "podtrain",
+        "scrape_interval": "1s",
+        "kubernetes_sd_configs": [{"role": "pod", "kubeconfig_file": kubeconfig}],
+        "relabel_configs": [
+            {"action": "keep", "source_labels": [f"{_POD}_label_app_kubernetes_io_name"], "regex": "podtrain"},
+            {"action": "keep", "source_labels": [f"{_POD}_container_port_name"], "regex": "metrics"},
+            {"source_labels": ["__meta_kubernetes_namespace"], "target_label": "namespace"},
+            {"source_labels": [f"{_POD}_name"], "target_label": "pod"},
+        ],
+    }
+    (folder / "prometheus.yml").write_text(dump_yaml({"scrape_configs": [scrape]}))
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    server = Command("prometheus", f"--web.listen-address={address}", folder=folder)
+    try:
+        prometheus = Prometheus(f"http://{address}")
+        eventually(lambda: prometheus.is_ready() or server.process.poll() is not None, "Prometheus")
+        assert server.process.poll() is None, server.stderr
+        yield prometheus
+    finally:
+        server.stop()
