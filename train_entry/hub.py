@@ -17,7 +17,7 @@ def hub_commit(name: str, revision: str | None, key: str) -> str:
             return Path(hf_hub_download(name, file, revision=revision)).parent.name
         except errors.GatedRepoError:
             raise InputError(
-                f"{key}: {name} is gated. Accept its terms on the hub, and set HF_TOKEN (in pods, through cluster.secrets)."
+                f"{key}: {name} is gated. Accept its terms on the hub, and set HF_TOKEN (in pods: cluster.secrets)."
             ) from None
         except errors.RevisionNotFoundError:
             raise InputError(f"{key}: {name} has no revision {revision!r}. Check model.revision.") from None

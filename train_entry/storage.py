@@ -118,14 +118,17 @@ class Location:
 
     def names(self) -> list[str]:
         """What lies directly in this folder, sorted. A missing folder is empty."""
+
+        def listing(fs: Any) -> list[str]:
+            if self.is_local:  # fsspec examines each entry, and fails on one that has just been removed
+                return [entry.name for entry in self.path.iterdir()]
+            own = self.url.split("://")[1].strip("/")
+            return [posixpath.basename(p.rstrip("/")) for p in fs.ls(self.url, detail=False) if p.strip("/") != own]
+
         try:
-            paths = self._call(
-                "list", lambda fs: fs.ls(self.url, detail=False) if not self.is_local else os.listdir(self.url)
-            )  # noqa: PTH208
+            return sorted(self._call("list", listing))
         except _ABSENT:
             return []
-        own = self.url.split("://")[-1].strip("/")
-        return sorted(posixpath.basename(path.rstrip("/")) for path in paths if self.is_local or path.strip("/") != own)
 
     def files(self) -> list[Location]:
         """The files directly in this folder, hidden ones aside."""

@@ -46,7 +46,7 @@ def _written(detail: ErrorDetails, values: Any) -> Key:
     place: Key = ()
     for part in detail["loc"]:
         if (isinstance(values, dict) and part in values) or (isinstance(values, list) and isinstance(part, int)):
-            place, values = (*place, part), values[part]
+            place, values = (*place, part), typing.cast(Any, values)[part]
     return (*place, detail["loc"][-1]) if detail["type"] == "missing" else place
 
 

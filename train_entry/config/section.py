@@ -91,7 +91,8 @@ class ModelPath(InputPath):
     def resolved(self, base: Location | None, endpoint: str | None) -> Self:
         folder = super().resolved(base, endpoint)
         could_be_on_hub = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", self.url)
-        return type(self)(self.url, endpoint) if could_be_on_hub and not folder.exists() else folder
+        exists = folder.path.exists if folder.is_local else folder.exists  # `render` must not import fsspec
+        return type(self)(self.url, endpoint) if could_be_on_hub and not exists() else folder
 
 
 def check_no_credentials(url: str) -> None:

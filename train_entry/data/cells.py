@@ -85,6 +85,6 @@ def _number(row: Row, column: str, mark: str) -> float:
         mixed = isinstance(value, str) and any(number.fullmatch(_tidy(value)) for number in _NUMBER.values())
         hint = f" The decimal mark here is {mark!r}; see data.decimal." if mixed else ""
         raise row.error(f"{column} must be a number, not {quoted(value)}.{hint}")
-    if not abs(value) < _LARGEST_FLOAT32:
+    if not -_LARGEST_FLOAT32 < value < _LARGEST_FLOAT32:
         raise row.error(f"{column} must be a finite number that fits 32 bits, not {quoted(row[column])}.")
     return float(value)

@@ -87,9 +87,7 @@ def _config(keys: TransformerModel, kind: Any, source: Source | None, tokenizer:
     values = config.to_dict()
     for name in keys.config:
         if not hasattr(config, name):
-            raise InputError(
-                f"model.config.{name}: a {config.model_type} config has no such key. {suggestion(name, values)}"
-            )
+            raise InputError(f"model.config.{name}: {config.model_type} has no such key. {suggestion(name, values)}")
     if keys.dropout is not None:
         rates = [
             name for name, value in values.items() if ("dropout" in name or "pdrop" in name) and type(value) is float

@@ -21,9 +21,9 @@ _TOP_FILES = ("best_metrics.csv", "experiment.yaml", "status.json")
 class RunRecord(Record):
     """`run.json`: what makes this the same run when it starts again."""
 
-    identity: dict[str, Any] = {}  # noqa: RUF012
+    identity: dict[str, Any] = {}
     """Dotted keys and their values, with a digest of the content in place of each path."""
-    revisions: dict[str, str] = {}  # noqa: RUF012
+    revisions: dict[str, str] = {}
     """The commit of each hub model."""
     processes: int | None = None
     """Of the first start."""

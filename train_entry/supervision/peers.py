@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from train_entry.config.experiment import Experiment
 from train_entry.console import log
 from train_entry.errors import PodtrainError, Superseded, listed
-from train_entry.runs.attempts import Attempt, Outcome, Owner, most_telling
+from train_entry.runs.attempts import Attempt, Ending, Outcome, Owner, most_telling
 from train_entry.runs.claim import experiment_digest
 from train_entry.runs.folder import RunFolder
 from train_entry.supervision.torchrun import KILLED, Topology
@@ -37,8 +37,8 @@ class Peers:
         if last is None or not last.owner.same_as(self.owner):
             return Reckoning()
         self._close_predecessor(last)
-        if not self._is_ours(last) or not last.is_open:
-            return Reckoning(last.failures if self._is_ours(last) and last.status.state == "stopped" else 0)
+        if not self._is_ours(last) or last.status.state in ("succeeded", "failed"):
+            return Reckoning()
         while (nodes := self.attempts.nodes(last.id))[0] - nodes[1]:
             if self.fatal_in(last.id):
                 break
@@ -108,7 +108,7 @@ class Lookout(threading.Thread):
 
     def __init__(self, peers: Peers, attempt_id: str, store_log: Callable[[], None]) -> None:
         super().__init__(name="podtrain-lookout", daemon=True)
-        self.peer_left = False
+        self.peer_ending: Ending | None = None
         self.superseded: Superseded | None = None
         self.announcement: Outcome | None = None
         """Recorded as this node's outcome without waiting for the workers, so that the peers stop theirs."""
@@ -137,9 +137,9 @@ class Lookout(threading.Thread):
         elif self.announcement and not self._announced:
             self._announced = True
             attempts.record_outcome(self._attempt_id, node, self.announcement)
-        if ended - {node} and not self.peer_left:
-            outcomes = attempts.outcomes(self._attempt_id)
-            self.peer_left = any(outcome.ending != "succeeded" for outcome in outcomes.values())
+        if ended - {node} and self.peer_ending is None:
+            ending = most_telling(list(attempts.outcomes(self._attempt_id).values())).ending
+            self.peer_ending = None if ending == "succeeded" else ending
         try:
             attempts.check_current(self._attempt_id)
         except Superseded as error:

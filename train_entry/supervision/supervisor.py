@@ -182,7 +182,7 @@ class Supervisor:
                     torchrun.kill_frozen()
                     deadline = min(deadline, time.monotonic() + self._grace())
                 if cause is None:
-                    left = Outcome(ending="interrupted", reason="another pod stopped") if lookout.peer_left else None
+                    left = Outcome(ending="interrupted", reason="another pod stopped") if lookout.peer_ending else None
                     cause = self._eviction() if self.signals else trouble or left
                     if cause:
                         torchrun.control.request_stop()
@@ -191,7 +191,9 @@ class Supervisor:
                             lookout.announcement = cause
                         if self.owner.job:
                             deadline = time.monotonic() + self._grace()
-                if cause and not torchrun.has_work_to_save():
+                # A pod that vanished leaves its peers' collectives hanging, and only node 0 has anything to store.
+                stranded = self.topology.node and lookout.peer_ending == "crashed"
+                if cause and (stranded or not torchrun.has_work_to_save()):
                     break
                 time.sleep(0.1)
         return cause

@@ -44,7 +44,7 @@ class Recorder:
 
 
 class MainRecorder(Recorder):
-    """One thread does all the writing, so a checkpoint's manifest follows the metrics and the model that it counts on."""
+    """One thread does all the writing, so a manifest follows the metrics and the model that it counts on."""
 
     def __init__(self, task: Task, session: Session, step: int, model: StoredModel) -> None:
         self._folder = RunFolder(task.experiment.output)

@@ -60,7 +60,7 @@ class Reporter:
         self._publish()
         log.info("validation at step %d: %s%s", self._progress.step, _numbers(metrics), "  (best)" if is_best else "")
         for index, prediction in enumerate(predictions):
-            fields = self._task.shown(self._val[index]) | prediction
+            fields = {**self._task.shown(self._val[index]), **prediction}
             log.info(
                 "  %s", listed((f"{k}: {json.dumps(v, ensure_ascii=False, default=str)}" for k, v in fields.items()))
             )

@@ -31,7 +31,7 @@ class Example:
 class ClassificationSpec(TaskSpec):
     Model = TransformerModel
     Data = ClassificationData
-    defaults = {"optimizer": {"lr": 5e-5}}  # noqa: RUF012
+    defaults = {"optimizer": {"lr": 5e-5}}
     data_keys: ClassificationData
 
     def metrics(self) -> dict[str, Mode]:

@@ -1,5 +1,6 @@
 """The probe task's keys and data."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
@@ -59,7 +60,7 @@ class Example:
 class ProbeSpec(TaskSpec):
     Model = ProbeModel
     Data = ProbeData
-    defaults = {"data": {"val_fraction": 0.2}}  # noqa: RUF012
+    defaults = {"data": {"val_fraction": 0.2}}
     model_keys: ProbeModel
     data_keys: ProbeData
 
@@ -87,13 +88,13 @@ class ProbeSpec(TaskSpec):
     def read(self, path: DataPath, labelled: bool = True) -> list[Example]:
         keys = self.data_keys
         rows = read_table(path, keys, keys.features or [str(keys.text)], keys.targets, labelled)
-        inputs = (
+        inputs: list[Any] = (
             numbers_of(rows, keys.features, keys.decimal)
             if keys.features
             else [text_of(row, str(keys.text)) for row in rows]
         )
         known = [row for row in rows if row.is_labelled]
-        targets = iter(
+        targets: Iterator[Any] = iter(
             [label_of(row, keys.targets[0]) for row in known]
             if self.classifies
             else numbers_of(known, keys.targets, keys.decimal)

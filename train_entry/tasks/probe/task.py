@@ -46,7 +46,7 @@ class Probe(ProbeSpec, Task):
     @functools.cached_property
     def embedder(self) -> Embedder | None:
         path = self.model_keys.language_model
-        return path and Embedder(path, self.model_keys, self.data_keys.max_length, self.context)
+        return Embedder(path, self.model_keys, self.data_keys.max_length, self.context) if path else None
 
     def setup(self, splits: Splits) -> None:
         if self.classifies:

@@ -1,0 +1,41 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/installed
+
+export AWS_EC2_METADATA_DISABLED := true
+export HF_HUB_DISABLE_TELEMETRY := 1
+
+.PHONY: install demo test test-cluster lint pins
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	touch $@
+
+demo: install
+	$(BIN)/python examples/docstrings.py runs/data/docstrings.csv
+	$(BIN)/podtrain run examples/docstrings.yaml --procs 2
+	$(BIN)/podtrain render examples/docstrings.yaml --set output=s3://my-bucket/docstrings \
+		--set data.train=s3://my-bucket/docstrings.csv > runs/docstrings-job.yaml
+	@head -n 12 runs/docstrings-job.yaml
+	@echo "... The whole PyTorchJob is in runs/docstrings-job.yaml."
+	$(BIN)/podtrain evaluate runs/docstrings
+
+test: install
+	$(BIN)/pytest -m "not cluster" --ignore tests/cluster --numprocesses 2 --dist loadfile
+
+test-cluster: install
+	tests/cluster/install
+	tests/cluster/run
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+# Pins what .venv holds now. The local part of torch's version is left out, so that any build of it will do.
+pins:
+	$(BIN)/pip freeze --all --exclude-editable --exclude pip | sed 's/+.*//' > constraints.txt

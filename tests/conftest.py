@@ -1,0 +1,47 @@
+import logging
+import os
+
+# Before torch or boto is imported. One thread makes results comparable bit for bit between processes.
+os.environ.update(OMP_NUM_THREADS="1", AWS_EC2_METADATA_DISABLED="true", HF_HUB_DISABLE_TELEMETRY="1")
+os.environ.update(HF_HUB_DISABLE_PROGRESS_BARS="1", TOKENIZERS_PARALLELISM="false")
+
+import hypothesis
+import pytest
+
+from tests.support.cases import case
+from tests.support.tiny import tiny_model
+
+hypothesis.settings.register_profile("quick", derandomize=True, max_examples=50, deadline=None, database=None)
+hypothesis.settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["PODTRAIN_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a tiny model of an architecture."""
+    root = tmp_path_factory.mktemp("models")
+    return lambda name="bert": root / name if (root / name).exists() else tiny_model(root / name, name)
+
+
+@pytest.fixture
+def make(tmp_path, tiny):
+    """The values of a task's small experiment."""
+    return lambda name="classification", architecture="bert", **sizes: case(name, tmp_path, tiny(architecture), **sizes)
+
+
+@pytest.fixture
+def messages(caplog):
+    caplog.set_level(logging.INFO, "podtrain")
+    return caplog
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("no CUDA device")

@@ -1,0 +1,72 @@
+"""Real processes: the `podtrain` command, and groups of ranks."""
+
+import multiprocessing
+import os
+import socket
+import subprocess
+import sys
+import time
+import traceback
+
+from train_entry.config.document import dump_yaml
+
+PODTRAIN = [sys.executable, "-m", "launcher"]
+
+# Forked from a server that has done the imports, a rank starts in a moment.
+_FORKS = multiprocessing.get_context("forkserver")
+_FORKS.set_forkserver_preload(["tests.support.preload"])
+
+
+def podtrain(*arguments, code=0, **options):
+    done = subprocess.run([*PODTRAIN, *map(str, arguments)], capture_output=True, text=True, check=False, **options)
+    assert done.returncode == code, done.stderr
+    return done
+
+
+def write_experiment(folder, values):
+    path = folder / "experiment.yaml"
+    path.write_text(dump_yaml(values))
+    return path
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def eventually(condition, seconds=180):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.05)
+    return value
+
+
+def on_ranks(count, function, *arguments):
+    """Calls `function` in `count` processes that see torchrun's variables. Returns each one's result."""
+    port, results = free_port(), _FORKS.Queue()
+    ranks = [_FORKS.Process(target=_rank, args=(r, count, port, results, function, arguments)) for r in range(count)]
+    for rank in ranks:
+        rank.start()
+    try:
+        found = {}
+        while len(found) < count:
+            rank, value, error = results.get(timeout=300)
+            assert error is None, error
+            found[rank] = value
+        return [found[rank] for rank in range(count)]
+    finally:
+        for rank in ranks:
+            rank.kill()
+            rank.join()
+
+
+def _rank(rank, count, port, results, function, arguments):
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count))
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo")
+    try:
+        results.put((rank, function(*arguments), None))
+    except BaseException:
+        results.put((rank, None, traceback.format_exc()))
+    time.sleep(300)  # a rank that left would break its peers' last collective

@@ -1,0 +1,131 @@
+import json
+from pathlib import Path
+
+import pytest
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+
+from train_entry import InputError, load_experiment
+from train_entry.config.document import dump_yaml, parse_assignment, parse_document
+
+TEXT = """\
+name: demo
+task: classification
+model:
+  pretrained: some/model
+  config: {layer_norm_eps: 1e-12}
+data:
+  train: data/train.csv
+train:
+  epochs: 2
+optimizer:
+  lr: 1e-4
+  betas: [9e-1, 0.98]
+"""
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(text=TEXT, **overrides):
+        (tmp_path / "e.yaml").write_bytes(text if isinstance(text, bytes) else text.encode())
+        return load_experiment(tmp_path / "e.yaml", overrides)
+
+    return load
+
+
+def test_scientific_notation_is_a_number_everywhere(load):
+    experiment = load()
+    assert (experiment.optimizer.lr, experiment.optimizer.betas) == (1e-4, [0.9, 0.98])
+    assert experiment.model.config == {"layer_norm_eps": 1e-12}
+    assert parse_assignment("a.b=1.0e5") == ("a.b", 100000.0)
+    assert parse_assignment("a=no") == ("a", "no")
+
+
+def test_paths_follow_the_file_and_overrides_the_working_directory(load, tmp_path):
+    experiment = load(**{"data.val": "val.csv"})
+    assert experiment.data.train.url == str(tmp_path / "data/train.csv")
+    assert experiment.data.val.url == str(Path.cwd() / "val.csv")
+    assert experiment.output.url == str(Path.cwd() / "runs/demo")
+    assert experiment.model.pretrained.on_hub
+    (tmp_path / "some/model").mkdir(parents=True)
+    assert load().model.pretrained.url == str(tmp_path / "some/model")
+
+
+def test_the_resolved_experiment_loads_as_itself(load):
+    experiment = load(**{"output": "s3://bucket/run", "cluster.env.NOTE": "1e-4", "model.class": "BertModel"})
+    assert load(experiment.to_yaml()).to_dict() == experiment.to_dict()
+    assert load_experiment(json.loads(json.dumps(experiment.to_dict()))).to_dict() == experiment.to_dict()
+
+
+def test_an_override_displaces_its_rival_and_null_removes_a_key(load):
+    train = load(**{"train.max_steps": 5}).train
+    assert (train.max_steps, train.epochs) == (5, None)
+    assert load(**{"optimizer.lr": None}).optimizer.lr == 5e-5
+    assert load(**{"optimizer.betas.1": 0.5}).optimizer.betas == [0.9, 0.5]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [b"\xef\xbb\xbf" + TEXT.encode(), TEXT.replace("\n", "\r\n"), TEXT.encode("utf-16"), f"---\n{TEXT}validation:\n"],
+)
+def test_files_as_editors_save_them(load, content):
+    assert load(content) == load()
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("epochs", "epohcs", r"e.yaml:9: train.epohcs: unknown key. Did you mean 'epochs'"),
+        ("optimizer", "optimiser", r"e.yaml:10: optimiser: unknown key. Did you mean 'optimizer'"),
+        ("  train:", "  trian:", r"e.yaml:7: data.trian: unknown key. Did you mean 'train'"),
+        ("epochs: 2", "epochs: two", r"e.yaml:9: train.epochs: expected a whole number, found 'two'"),
+        ("epochs: 2", "epochs: true", r"train.epochs: expected a whole number"),
+        ("epochs: 2", "epochs: 0", r"train.epochs: should be greater than 0"),
+        ("epochs: 2", "epochs: 2\n  epochs: 3", r"e.yaml:10: train.epochs: duplicate key, first on line 9"),
+        ("epochs: 2", "epochs: 2\n  max_steps: 3", r"e.yaml:10: train.max_steps: cannot be used with epochs"),
+        ("lr: 1e-4", "momentum: 0.9", r"e.yaml:11: optimizer.momentum: unknown key"),
+        ("lr: 1e-4", "type: adamww", r"optimizer.type: unknown optimizer 'adamww'. Did you mean 'adamw'"),
+        ("lr: 1e-4", "lr: 1e999", r"optimizer.lr: should be a finite number"),
+        ("0.98", "x", r"e.yaml:12: optimizer.betas.1: expected a number"),
+        ("classification", "clasification", r"e.yaml:2: task: unknown task .* Did you mean 'classification'"),
+        ("name: demo", "name: ../x", r"e.yaml:1: name: use up to 200 letters"),
+        ("name: demo\n", "", r"e.yaml: name: this key is required"),
+        ("  epochs", "\tepochs", r"e.yaml:9: not valid YAML.*Indent with spaces"),
+        ("demo", "!!python/object/apply:os.getcwd []", r"e.yaml:1: YAML tags"),
+        ("train:\n", "validation: {metric: acuracy}\ntrain:\n", r"e.yaml:8: validation.metric: .*'accuracy'"),
+        ("train:\n", "validation: {patience: 2}\ntrain:\n", r"validation.patience: needs validation data"),
+        ("train:\n", "cluster: {env: {HF_TOKEN: abc}}\ntrain:\n", r"HF_TOKEN is a secret"),
+        ("data/train.csv", "s3://me:hunter2@bucket/train.csv", r"data.train: the URL holds credentials"),
+    ],
+)
+def test_a_mistake_names_its_place(load, old, new, message):
+    with pytest.raises(InputError, match=message) as raised:
+        load(TEXT.replace(old, new))
+    assert "hunter2" not in str(raised.value)
+
+
+def test_a_mistake_in_an_override_blames_the_override(load):
+    with pytest.raises(InputError, match=r"--set: train.epoch: unknown key"):
+        load(**{"train.epoch": 1})
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a: " + "x" * 100_001,
+        "a: " + "[" * 5000,
+        "a: &a [*a]",
+        "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{', '.join([f'*a{n}'] * 9)}]\n" for n in range(12)),
+    ],
+    ids=["size", "nesting", "cycle", "aliases"],
+)
+def test_limits(load, text):
+    with pytest.raises(InputError, match="over the limit"):
+        load(text)
+
+
+@given(st.text() | st.sampled_from(["1e-4", "no", "010", "null", "1_0", "~", "0x1", "TRUE", "<<", "2020-01-01"]))
+def test_dumped_text_stays_text_for_every_reader(text):
+    dumped = dump_yaml({"key": text})
+    assert parse_document(dumped.encode(), "x").values == yaml.safe_load(dumped) == {"key": text}
