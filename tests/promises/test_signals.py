@@ -1,0 +1,142 @@
+"""Real signals, to a real supervisor, torchrun and workers."""
+
+import os
+import re
+import signal
+import subprocess
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.support.processes import PODTRAIN, eventually, on_ranks, podtrain, write_experiment
+from tests.support.training import fit, folder_of, outcome_of
+
+
+class Running:
+    def __init__(self, file, procs):
+        command = [*PODTRAIN, "run", file, "--procs", str(procs)]
+        self.process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
+        self.said = ""
+
+    def until(self, pattern):
+        for line in self.process.stderr:
+            self.said += line
+            if match := re.search(pattern, line):
+                return match
+        pytest.fail(f"no {pattern!r} in:\n{self.said}")
+
+    def until_training(self):
+        """Returns a step that has been done."""
+        self.until("^Plan: ")
+        return int(self.until(r"^step (\d+)/")[1])
+
+    def workers(self):
+        family = psutil.Process(self.process.pid).children(recursive=True)
+        return {int(member.environ()["RANK"]): member for member in family if "RANK" in member.environ()}
+
+    def end(self):
+        self.said += self.process.stderr.read()
+        return self.process.wait()
+
+
+@pytest.fixture
+def start():
+    started = []
+    yield lambda *arguments: started.append(Running(*arguments)) or started[-1]
+    for running in started:
+        running.process.kill()
+        running.process.wait()
+
+
+@pytest.fixture
+def long_run(make):
+    values = make("probe") | {"validation": {"every_steps": 200}, "checkpoint": {"every_steps": 70}}
+    values["train"] = {"max_steps": 2400, "batch_size": 8}
+    values["logging"] = {"every_steps": 25}
+    return values
+
+
+def test_every_kind_of_interruption_on_three_processes_leaves_no_trace(long_run, tmp_path, start):
+    file, folder = write_experiment(tmp_path, long_run), folder_of(long_run["output"])
+    for send, code in [
+        (lambda run: run.process.send_signal(signal.SIGTERM), 143),
+        (lambda run: run.process.send_signal(signal.SIGINT), 130),
+        (lambda run: run.workers()[2].send_signal(signal.SIGTERM), 143),
+    ]:
+        run = start(file, 3)
+        step = run.until_training()
+        send(run)
+        assert run.end() == code, run.said
+        status = folder.status()
+        assert status.state == "stopped" and status.step == folder.checkpoints.newest_step() >= step
+        assert "Traceback" not in run.said
+
+    run = start(file, 3)
+    run.until_training()
+    assert "is being written by process" in podtrain("run", file, code=2).stderr
+    workers = run.workers().values()
+    run.process.kill()
+    eventually(lambda: not any(w.is_running() and w.status() != psutil.STATUS_ZOMBIE for w in workers))
+
+    run = start(file, 3)  # takes over the dead run's claim at once
+    run.until_training()
+    run.workers()[0].kill()
+    run.until("Starting again .*killed, possibly out of memory")
+    assert run.end() == 0, run.said
+
+    on_ranks(3, fit, long_run, {"output": str(tmp_path / "whole")})
+    assert outcome_of(long_run["output"]) == outcome_of(tmp_path / "whole")
+    assert folder.status().attempts == 6
+
+
+def test_a_frozen_rank_is_noticed_and_no_step_is_lost(long_run, tmp_path, start):
+    long_run["checkpoint"] = {}
+    run = start(write_experiment(tmp_path, long_run), 2)
+    step = run.until_training()
+    run.workers()[1].suspend()
+    run.until("Starting again .*rank 1 was frozen")
+    assert int(run.until(r"Resuming from step (\d+)")[1]) >= step
+
+
+def test_a_run_that_dies_every_time_gives_up_and_says_why(long_run, tmp_path, start):
+    run = start(write_experiment(tmp_path, long_run | {"checkpoint": {}, "cluster": {"max_failures": 2}}), 1)
+    for _ in range(2):
+        run.until_training()
+        run.workers()[0].kill()
+    assert run.end() == 1
+    status = folder_of(long_run["output"]).status()
+    assert (status.state, status.attempts) == ("failed", 2)
+    assert re.match("Gave up after 2 attempts.*killed, possibly out of memory", status.reason)
+
+
+def test_a_hang_is_noticed(long_run, tmp_path, start):
+    fifo = tmp_path / "run/cache"
+    fit(long_run, {"train.max_steps": 1, "output": tmp_path / "first", "data.cache": fifo})
+    for file in list(fifo.iterdir()):  # reading these now blocks for ever
+        file.unlink()
+        os.mkfifo(file)
+    run = start(write_experiment(tmp_path, long_run | {"cluster": {"max_failures": 1, "stall_seconds": 15}}), 1)
+    assert run.end() == 1
+    assert "no progress for 15 s" in run.said
+
+
+def test_sigterm_during_start_up_stops_without_a_failure(long_run, tmp_path, start):
+    run = start(write_experiment(tmp_path, long_run), 2)
+    eventually(lambda: psutil.Process(run.process.pid).children())
+    run.process.terminate()
+    assert run.end() == 143
+    assert "Plan:" not in run.said and folder_of(long_run["output"]).status().state == "stopped"
+
+
+def test_a_loss_that_is_not_finite_stops_all_ranks_once_and_keeps_the_last_checkpoint(make, tmp_path):
+    values = make("probe") | {"optimizer": {"type": "sgd", "lr": 1e4}, "schedule": {}, "checkpoint": {"every_steps": 1}}
+    values["train"] = {"max_steps": 50, "batch_size": 8}
+    values["validation"] = {"every_steps": 50}
+    said = podtrain("run", write_experiment(tmp_path, values), "--procs", 2, code=1).stderr
+    step = int(re.search(r"not finite at step (\d+)", said)[1])
+    assert said.count("not finite") == 1 and "Traceback" not in said
+    folder = folder_of(values["output"])
+    assert (folder.status().state, folder.status().attempts) == ("failed", 1)
+    assert folder.checkpoints.load().manifest.step == step - 1
+    assert "not finite" in Path(values["output"], "status.json").read_text()
