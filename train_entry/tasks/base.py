@@ -119,9 +119,7 @@ class Task(TaskSpec):
 
     def batch(self, data: Any, draw: Draw) -> Any:
         """Tensors, in any nesting of tuples, lists and dicts. `draw` is never empty."""
-        from torch.utils.data import default_collate
-
-        return default_collate([data[index] for index in draw.indices.tolist()])
+        return self.context.collate([data[index] for index in draw.indices.tolist()])
 
     def loss_weights(self, done: float | None) -> dict[str, float]:
         """The loss terms and their weights, with `done` of the run behind; None when validating."""
