@@ -8,12 +8,15 @@ from typing import Any, Literal
 
 from train_entry.cache import local_folder
 from train_entry.config.experiment import Experiment
-from train_entry.config.loading import load_experiment
-from train_entry.config.section import DataPath
+from train_entry.config.loading import build_experiment, load_experiment, read_document
+from train_entry.config.section import DataPath, ModelPath
 from train_entry.console import discard_stdout, log, log_to_stderr, print_columns
 from train_entry.errors import InputError, PodtrainError
+from train_entry.hub import hub_commit
+from train_entry.models.keys import TransformerModel
 from train_entry.runs.folder import RunFolder
 from train_entry.runs.history import json_line
+from train_entry.runs.identity import model_identity
 from train_entry.runs.model_card import CARD, ModelCard
 from train_entry.runs.records import Value
 from train_entry.storage import Location
@@ -24,7 +27,8 @@ from train_entry.tasks.registry import spec_class, task_class
 class Request(Value):
     verb: Literal["evaluate", "predict"]
     run: str
-    """A run folder, or a model folder that was downloaded from one."""
+    """A run folder, or a model folder that was downloaded from one. With `model`, an experiment file."""
+    model: str | None
     endpoint: str | None
     overrides: dict[str, Any]
     data: str | None
@@ -46,9 +50,8 @@ def examples_of(spec: TaskSpec, data: DataPath | None, split: str, labelled: boo
 
 
 def serve(request: Request, scratch: Path) -> None:
-    root = Location(request.run, request.endpoint)
-    experiment, revisions, folder = _stored(root, request, scratch)
-    data = DataPath(request.data, request.endpoint) if request.data else None
+    experiment, revisions, folder = _foreign(request) if request.model else _stored(request, scratch)
+    data = DataPath(request.data, experiment.storage.endpoint_url) if request.data else None
     examples = examples_of(spec_class(experiment.task)(experiment), data, request.split, request.verb == "evaluate")
 
     # Only now, so that a mistake above is reported without the wait for torch.
@@ -57,10 +60,10 @@ def serve(request: Request, scratch: Path) -> None:
     from train_entry.training.evaluation import evaluate, predict
 
     task = task_class(experiment.task)(experiment)
-    device = choose_device(request.overrides.get("train.device", "auto"), 0, 1)
+    device = choose_device(request.overrides.get("train.device") or "auto", 0, 1)
     precision = experiment.train.precision if device.type == "cuda" else "fp32"
     task.context = Context(device=device, precision=precision, revisions=revisions)
-    model = task.load(folder).to(device)
+    model = (task.load_pretrained(folder) if isinstance(folder, ModelPath) else task.load(folder)).to(device)
     encoded = task.encode(examples, training=False)
     if request.verb == "predict":
         for example, prediction in zip(examples, predict(task, model, encoded), strict=True):
@@ -71,7 +74,23 @@ def serve(request: Request, scratch: Path) -> None:
         print_columns([(name, f"{value:.6g}") for name, value in evaluate(task, model, encoded).items()])
 
 
-def _stored(root: Location, request: Request, scratch: Path) -> tuple[Experiment, dict[str, str], Path]:
+def _foreign(request: Request) -> tuple[Experiment, dict[str, str], ModelPath]:
+    """The experiment only describes the data."""
+    document, base = read_document(request.run, request.overrides)
+    if not issubclass(spec_class(str(document.values.get("task"))).Model, TransformerModel):
+        raise InputError("--model is for tasks that fine-tune a transformer. Name a run as RUN instead.")
+    for key, value in {"model": {"pretrained": request.model}, "distill": None}.items():
+        document.override(key, value)
+    experiment = build_experiment(document, base)
+    path = spec_class(experiment.task)(experiment).model_keys.pretrained
+    if path.on_hub:
+        return experiment, {path.url: hub_commit(path.url, request.overrides.get("model.revision"), "--model")}, path
+    model_identity(path, {}, "--model")  # refuses a folder with no model in it
+    return experiment, {}, path
+
+
+def _stored(request: Request, scratch: Path) -> tuple[Experiment, dict[str, str], Path]:
+    root = Location(request.run, request.endpoint)
     run = RunFolder(root)
     if run.exists():
         run.models.fetch(Location(str(scratch)))

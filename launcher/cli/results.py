@@ -22,6 +22,9 @@ class Split(StrEnum):
 
 
 DataFile = Annotated[str | None, typer.Option("--data", metavar="FILE", help="A data file, in place of a split.")]
+Model = Annotated[
+    str | None, typer.Option("--model", help="A fine-tuned model's hub name or folder. RUN is then an experiment file.")
+]
 
 
 @verbs.command()
@@ -62,24 +65,26 @@ def metrics(run: Run, assignments: Assignments = None, as_json: Json = False) ->
 def evaluate(
     run: Run,
     data: DataFile = None,
+    model: Model = None,
     split: Annotated[Split, typer.Option(help="Which of the experiment's data to score.")] = Split.val,
     assignments: Assignments = None,
     as_json: Json = False,
 ) -> None:
     """Score the best model."""
-    _infer(run, assignments, data, verb="evaluate", split=split, as_json=as_json)
+    _infer(run, assignments, data, model, verb="evaluate", split=split, as_json=as_json)
 
 
 @verbs.command()
 def predict(
     run: Run,
     data: DataFile = None,
+    model: Model = None,
     split: Annotated[Split, typer.Option(help="Which of the experiment's data to use without --data.")] = Split.test,
     assignments: Assignments = None,
     as_json: Json = False,
 ) -> None:
     """Print each input beside the best model's prediction, as JSON Lines."""
-    _infer(run, assignments, data, verb="predict", split=split, as_json=True)
+    _infer(run, assignments, data, model, verb="predict", split=split, as_json=True)
 
 
 @verbs.command()
@@ -102,12 +107,19 @@ def download(
     print_columns([(folder,)])
 
 
-def _infer(run: str, assignments: list[str] | None, data: str | None, **options: Any) -> None:
+def _infer(run: str, assignments: list[str] | None, data: str | None, model: str | None, **options: Any) -> None:
     from launcher.locating import find_model
     from train_entry.storage import Location
 
     changes = overrides(assignments)
-    root = find_model(run, changes)
+    root = Location(run) if model else find_model(run, changes)
     file = data and Location.parse(data).url
-    request = {"run": root.url, "endpoint": root.endpoint, "overrides": changes, "data": file, **options}
+    request = {
+        "run": root.url,
+        "endpoint": root.endpoint,
+        "overrides": changes,
+        "data": file,
+        "model": model,
+        **options,
+    }
     os.execv(sys.executable, [sys.executable, "-P", "-m", "train_entry.inference", json.dumps(request)])

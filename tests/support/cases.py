@@ -43,7 +43,38 @@ def classification(folder, model, val):
     return {"task": "classification", "model": {"pretrained": str(model), "dropout": 0.1}, "data": tables(folder, val)}
 
 
-CASES = {"probe": probe, "classification": classification}
+def write_conll(path, count, seed):
+    tags = {"ada": "B-person", "alan": "I-person", "paris": "B-place", "london": "B-place"}
+    blocks = [
+        ["ada", "alan", "paris", "xyzzy"][: 2 + index % 3] + words for index, words in enumerate(sentences(count, seed))
+    ]
+    path.write_text("".join("".join(f"{word}\t{tags.get(word, 'O')}\n" for word in block) + "\n" for block in blocks))
+    return str(path)
+
+
+def tagging(folder, model, val):
+    data = {
+        "train": write_conll(folder / "train.conll", TRAIN_EXAMPLES, 1),
+        "val": write_conll(folder / "val.conll", val, 2),
+    }
+    keys = {"pretrained": str(model), "dropout": 0.1, "pooling": "attention"}
+    return {"task": "tagging", "model": keys, "data": data | {"max_length": 16}}
+
+
+def distillation(folder, model, val):
+    import torch
+    import transformers
+
+    torch.manual_seed(1)
+    labels = dict(enumerate(["dog", "cat", "bird"]))
+    transformers.AutoModelForSequenceClassification.from_pretrained(model, id2label=labels).save_pretrained(
+        folder / "teacher"
+    )
+    transformers.AutoTokenizer.from_pretrained(model).save_pretrained(folder / "teacher")
+    return classification(folder, model, val) | {"distill": {"teacher": str(folder / "teacher")}}
+
+
+CASES = {"probe": probe, "classification": classification, "tagging": tagging, "distillation": distillation}
 
 
 def case(name, folder, model, val=VAL_EXAMPLES):

@@ -16,7 +16,7 @@ def folder_of(output):
 
 
 def weights_of(model):
-    return {name: tensor.detach().numpy().copy() for name, tensor in model.named_parameters()}
+    return {name: tensor.detach().cpu().numpy().copy() for name, tensor in model.named_parameters()}
 
 
 def fit(values, overrides=None):

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Self
 from pydantic import Field, SerializeAsAny, field_validator, model_validator
 
 from train_entry.config.cluster import Cluster
+from train_entry.config.distill import Distill
 from train_entry.config.document import dump_yaml
 from train_entry.config.optimization import Optimizer, Plateau, Schedule
 from train_entry.config.section import InputPath, KeyProblem, NamedPath, PathKey, Section, paths_in
@@ -28,6 +29,7 @@ class Experiment(Section):
     validation: Validation = Field(default_factory=Validation)
     checkpoint: Checkpoint = Field(default_factory=Checkpoint)
     logging: Logging = Field(default_factory=Logging)
+    distill: Distill | None = None
     cluster: Cluster | None = None
 
     @field_validator("name")

@@ -2,13 +2,15 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
+from train_entry.config.distill import Distill, inherited_keys
 from train_entry.config.document import MAX_BYTES, Document, Key, merged, parse_document
 from train_entry.config.experiment import Experiment
 from train_entry.config.optimization import OPTIMIZERS, SCHEDULES
 from train_entry.config.problems import checked
-from train_entry.config.section import KeyProblem, PathKey, Section, with_paths
+from train_entry.config.section import KeyProblem, ModelPath, PathKey, Section, with_paths
+from train_entry.config.training import Storage
 from train_entry.errors import InputError, quoted, suggestion
 from train_entry.storage import Location
 from train_entry.tasks.registry import BUILT_IN, spec_class
@@ -67,19 +69,24 @@ def build_experiment(document: Document, base: Location | None) -> Experiment:
     except InputError as error:
         raise document.error(("task",), str(error)) from None
 
-    values = lay_over(spec.defaults, document.values)
+    def absolute(key: Key, path: PathKey) -> PathKey:
+        in_file = key in document.lines and not document.is_overridden(key)
+        return path.resolved(base if in_file else None, endpoint)
+
+    values = document.values
+    endpoint = checked(Storage, values.get("storage", {}), document, ("storage",)).endpoint_url
+    if "distill" in values:
+        distill = checked(Distill, values["distill"], document, ("distill",))
+        teacher = cast(ModelPath, absolute(("distill", "teacher"), distill.teacher))
+        values = lay_over(inherited_keys(teacher, values) if distill.inherit else {}, values)
+        values["distill"] = distill.model_copy(update={"inherit": False})
+    values = lay_over(spec.defaults, values)
     values["model"] = checked(spec.Model, values.get("model", {}), document, ("model",))
     values["data"] = checked(spec.Data, values.get("data", {}), document, ("data",))
     values["optimizer"] = _typed(OPTIMIZERS, "optimizer", "adamw", values, document)
     values["schedule"] = _typed(SCHEDULES, "schedule", "constant", values, document)
     values.setdefault("output", f"runs/{values.get('name')}")
-    experiment = checked(Experiment, values, document)
-
-    def absolute(key: Key, path: PathKey) -> PathKey:
-        in_file = key in document.lines and not document.is_overridden(key)
-        return path.resolved(base if in_file else None, experiment.storage.endpoint_url)
-
-    experiment = with_paths(experiment, absolute)
+    experiment = with_paths(checked(Experiment, values, document), absolute)
     try:
         spec(experiment).check()
     except KeyProblem as problem:

@@ -95,6 +95,13 @@ class ModelPath(InputPath):
         return type(self)(self.url, endpoint) if could_be_on_hub and not exists() else folder
 
 
+def check_regex(key: str, pattern: str) -> None:
+    try:
+        re.compile(pattern)
+    except re.error as error:
+        raise KeyProblem(key, f"{pattern!r} is not a regular expression: {error}.") from None
+
+
 def check_no_credentials(url: str) -> None:
     """URLs are copied to manifests and run folders, where no secret may go."""
     signed = re.search(r"://.*[?&](x-amz-[\w-]+|x-goog-[\w-]+|sig|signature|\w*token|\w*key)=", url, re.IGNORECASE)

@@ -5,7 +5,15 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
 
-from train_entry.config.section import DataPath, KeyProblem, PathKey, Section, check_no_credentials
+from train_entry.config.section import (
+    DataPath,
+    KeyProblem,
+    ModelPath,
+    PathKey,
+    Section,
+    check_no_credentials,
+    check_regex,
+)
 
 Mode = Literal["min", "max"]
 Fraction = Annotated[float, Field(ge=0, le=1)]
@@ -77,7 +85,11 @@ class Train(Section):
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
     clip_norm: PositiveFloat | None = None
     clip_value: PositiveFloat | None = None
-    device: str = "auto"
+    device: str | dict[str, str] = "auto"
+    """auto, cpu, cuda or cuda:N; or, for one process, a map from a regex of module names to a device."""
+    gradient_checkpointing: bool = False
+    init_from: ModelPath | None = None
+    """An earlier run, whose weights, vocabulary and labels this one starts from."""
 
     @model_validator(mode="before")
     @classmethod
@@ -95,8 +107,11 @@ class Train(Section):
         self.at_most_one("epochs", "max_steps")
         self.at_most_one("batch_size", "max_tokens")
         self.at_most_one("clip_norm", "clip_value")
-        if self.device != "auto" and not _DEVICE.fullmatch(self.device):
-            raise KeyProblem("device", "expected auto, cpu, cuda or cuda:N.")
+        devices = self.device if isinstance(self.device, dict) else {"": self.device}
+        if self.device != "auto" and not (devices and all(map(_DEVICE.fullmatch, devices.values()))):
+            raise KeyProblem("device", "expected auto, cpu, cuda or cuda:N, or a map from regexes to the last three.")
+        for pattern in devices:
+            check_regex("device", pattern)
         return self
 
 

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from train_entry.console import log
 from train_entry.errors import InputError, listed, quoted
@@ -35,6 +35,21 @@ class Labels:
         return [
             self.ids[label] if label in self.ids else unknown.setdefault(label, -1 - len(unknown)) for label in labels
         ]
+
+    def matching(self, labels: Collection[str]) -> dict[str, str]:
+        """The model's name for each of a file's labels: by name, by name in any letter case, or else by index."""
+        by_folded = {name.casefold(): name for name in self.names}
+        if len(by_folded) < len(self.names):
+            by_folded = {}
+        names = {label: label if label in self.ids else by_folded.get(label.casefold(), label) for label in labels}
+        if not labels or any(name in self.ids for name in names.values()):
+            return names
+        if not self._integers and all(re.fullmatch(r"\d{1,9}", label) and int(label) < len(self) for label in labels):
+            return {label: self.names[int(label)] for label in labels}
+        raise InputError(
+            f"None of the data's labels ({listed(sorted(labels))}) is one of the model's ({listed(self.names)}). "
+            f"Use the model's names, or their numbers from 0 to {len(self) - 1}."
+        )
 
     def report_unseen(self, labels: Iterable[str | None]) -> None:
         unseen = Counter(label for label in labels if label is not None and label not in self.ids)

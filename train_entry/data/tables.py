@@ -36,17 +36,17 @@ def read_table(
     if not rows:
         raise InputError(f"{path} has no rows.")
     if split_column:
-        return [_with_split(row, split_column, labels) for row in rows]
+        return [with_split(row, split_column, labels) for row in rows]
     return rows if labelled else [replace(row, is_labelled=False) for row in rows]
 
 
-def _with_split(row: Row, column: str, labels: Sequence[str]) -> Row:
+def with_split(row: Row, column: str, labels: Sequence[str]) -> Row:
     split = _SPLITS.get(str(row[column]).strip().lower())
     if split is None:
         raise row.error(f"{column} must be train, val, dev, valid or test, not {quoted(row[column])}.")
     # Shared tasks often withhold the labels of their test rows.
     return replace(
-        row, split=split, is_labelled=split != "test" or any(row[label] not in (None, "") for label in labels)
+        row, split=split, is_labelled=split != "test" or any(row[label] not in (None, "", []) for label in labels)
     )
 
 

@@ -1,5 +1,6 @@
 """A tokenizer and a transformers model, from the `model` keys."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -50,6 +51,17 @@ def build_transformer(keys: TransformerModel, auto: Any, source: Source | None, 
     return model.train()
 
 
+def load_fine_tuned(keys: TransformerModel, auto: Any, source: Source, task: str) -> Any:
+    with loading("model", source.name):
+        kind = _named_class(keys.model_class, "model.class") or auto
+        model, report = source.load(kind, dtype=torch.float32, output_loading_info=True)
+    # A classifier's last layer also fits a tagger, and the other way round.
+    heads = re.findall(r"For(Sequence|Token)Classification", f"{model.config.architectures} {type(model)}")
+    if report["missing_keys"] or len(set(heads)) > 1:
+        raise InputError(f"{source.name} has no trained head for {task}. Name a model that was fine-tuned for it.")
+    return model
+
+
 def max_length(model: Any, tokenizer: Any, asked: int | None) -> int:
     """The most tokens in a sequence."""
     positions = getattr(model.config, "max_position_embeddings", None) or 0
@@ -85,14 +97,13 @@ def _config(keys: TransformerModel, kind: Any, source: Source | None, tokenizer:
         hint = suggestion(str(model_type), transformers.CONFIG_MAPPING.keys())
         raise InputError(f"model.config.model_type: transformers has no {quoted(model_type)}. {hint}")
     values = config.to_dict()
+    if head.get("num_hidden_layers", 0) > (depth := overrides.get("num_hidden_layers", config.num_hidden_layers)):
+        raise InputError(f"model.layer: the model has layers 0 to {depth}, and no layer {head['num_hidden_layers']}.")
     for name in keys.config:
         if not hasattr(config, name):
             raise InputError(f"model.config.{name}: {config.model_type} has no such key. {suggestion(name, values)}")
     if keys.dropout is not None:
-        rates = [
-            name for name, value in values.items() if ("dropout" in name or "pdrop" in name) and type(value) is float
-        ]
-        overrides |= dict.fromkeys(rates, keys.dropout)
+        overrides |= {name: keys.dropout for name in values if _is_dropout_rate(name, values[name])}
     if getattr(config, "pad_token_id", 0) is None:
         overrides.setdefault("pad_token_id", tokenizer.pad_token_id)
     values |= {config.attribute_map.get(name, name): value for name, value in (overrides | head).items()}
@@ -111,3 +122,7 @@ def _check_encoder_was_loaded(model: Any, report: Mapping[str, Any], source: Sou
             f"model.pretrained: {source.name} has no weights of the right shape for {lost[0]} and {len(lost) - 1} more. "
             "Check model.config and model.class."
         )
+
+
+def _is_dropout_rate(name: str, value: Any) -> bool:
+    return ("dropout" in name or "pdrop" in name) and type(value) in (int, float)

@@ -15,6 +15,20 @@ def sequence_logits(model: Any, tokens: Tokens) -> Tensor:
     return logits
 
 
+def token_logits(model: Any, tokens: Tokens, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """The logits and the last states of the tokens at `rows`. The head runs on those alone."""
+    inputs = _padded(model, tokens)
+    places = inputs["attention_mask"].flatten().nonzero()[rows, 0]
+    kept: list[Tensor] = []
+
+    def keep_rows(encoder: Any, arguments: Any, output: Any) -> None:
+        kept.append(output.last_hidden_state.flatten(0, 1)[places])
+        output.last_hidden_state = kept[0][None]
+
+    with model.base_model.register_forward_hook(keep_rows):
+        return model(**inputs).logits[0], kept[0]
+
+
 def layer_states(encoder: Any, tokens: Tokens, layers: Sequence[int]) -> list[Tensor]:
     """For each of `layers`, one row for each token. Layer 0 is the embeddings."""
     inputs = _padded(encoder, tokens)

@@ -1,12 +1,45 @@
 """The `model` keys that transformer tasks share. Imports no torch."""
 
-from typing import Annotated, Any, Self
+import re
+from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, NonNegativeInt, field_validator, model_validator
 
 from train_entry.config.section import KeyProblem, ModelPath, Section
+from train_entry.errors import quoted, suggestion
+from train_entry.tasks.base import TaskSpec
 
 MaxLength = Annotated[int, Field(ge=4)]
+
+_FLAGS = ("encoder", "embeddings", "bitfit")
+
+
+class Freeze(Section):
+    """What does not train. `bitfit`, or `[embeddings, bitfit]`, is short for setting those to true."""
+
+    encoder: bool = False
+    embeddings: bool = False
+    layers: list[NonNegativeInt] = Field(default_factory=list)
+    """Counted from 0, as a list or as "1,2,3"."""
+    bitfit: bool = False
+    """Of the encoder, only the biases train."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _names_as_flags(cls, value: Any) -> Any:
+        names = [value] if isinstance(value, str) else value
+        if not (isinstance(names, list) and all(isinstance(name, str) for name in names)):
+            return value
+        if unknown := [name for name in names if name not in _FLAGS]:
+            raise ValueError(f"cannot freeze {quoted(unknown[0])}. {suggestion(unknown[0], _FLAGS)}")
+        return dict.fromkeys(names, True)
+
+    @field_validator("layers", mode="before")
+    @classmethod
+    def _layers_as_list(cls, value: Any) -> Any:
+        if isinstance(value, str) and re.fullmatch(r"\s*\d{1,4}(\s*,\s*\d{1,4})*\s*", value):
+            return [int(index) for index in value.split(",")]
+        return [value] if type(value) is int else value
 
 
 class TransformerModel(Section):
@@ -20,15 +53,24 @@ class TransformerModel(Section):
     tokenizer: ModelPath | None = None
     tokenizer_params: dict[str, Any] = Field(default_factory=dict)
     dropout: Annotated[float, Field(ge=0, lt=1)] | None = None
+    freeze: Freeze = Field(default_factory=Freeze)
 
     @model_validator(mode="after")
-    def _names_a_model(self) -> Self:
-        if self.pretrained is None and "model_type" not in self.config:
-            raise KeyProblem("pretrained", "name a model, or give model.config.model_type to train one from scratch.")
-        if self.pretrained is None and self.tokenizer is None:
-            raise KeyProblem("tokenizer", "a model from scratch needs a tokenizer. Name one.")
-        if secret := next(
-            (key for key in ("token", "use_auth_token") if key in self.tokenizer_params | self.config), None
-        ):
+    def _holds_no_secret(self) -> Self:
+        for secret in {"token", "use_auth_token"} & {*self.tokenizer_params, *self.config}:
             raise ValueError(f"{secret} is a secret. Set HF_TOKEN in the environment.")
         return self
+
+
+class TransformerSpec(TaskSpec):
+    Model: ClassVar[type[Section]] = TransformerModel
+    defaults = {"optimizer": {"lr": 5e-5}}
+
+    def check(self) -> None:
+        keys = self.model_keys
+        if keys.pretrained is None and self.experiment.train.init_from is None:
+            if "model_type" not in keys.config:
+                raise KeyProblem("model.pretrained", "name a model, or give model.config.model_type for a new one.")
+            if keys.tokenizer is None:
+                raise KeyProblem("model.tokenizer", "a model from scratch needs a tokenizer. Name one.")
+        super().check()

@@ -85,5 +85,12 @@ def tokenize(tokenizer: Any, texts: Sequence[str], pairs: Sequence[str] | None, 
     return Sequences.of([each or [filler] for each in ids], [each or [0] for each in types])
 
 
+def special_tokens_around(tokenizer: Any) -> tuple[list[int], list[int]]:
+    """What the tokenizer puts before and after a text."""
+    bare, whole = (tokenizer("a", add_special_tokens=special)["input_ids"] for special in (False, True))
+    start = next(index for index in range(len(whole) + 1) if whole[index : index + len(bare)] == bare)
+    return whole[:start], whole[start + len(bare) :]
+
+
 def _joined(rows: Iterable[Sequence[int]]) -> np.ndarray:
     return np.fromiter(itertools.chain.from_iterable(rows), dtype=np.int32)

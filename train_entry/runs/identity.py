@@ -53,6 +53,8 @@ def identify(experiment: Experiment, pinned: Mapping[str, str]) -> RunRecord:
         if _is_free(key):
             input_files(path, key)
         elif isinstance(path, ModelPath):
+            if path.on_hub and key == "train.init_from":
+                raise InputError(f"{key}: there is no run at {path}. For a hub model, use model.pretrained.")
             if path.on_hub and path.url not in revisions:
                 asked = getattr(experiment.model, "revision", None) if key in _TAKE_THE_REVISION else None
                 revisions[path.url] = (None if asked else pinned.get(path.url)) or hub_commit(path.url, asked, key)

@@ -2,7 +2,9 @@
 
 from typing import Any
 
+from train_entry.runs.folder import RunFolder
 from train_entry.runs.records import Record
+from train_entry.storage import Location
 
 CARD = "podtrain.json"
 
@@ -11,3 +13,12 @@ class ModelCard(Record):
     experiment: dict[str, Any]
     """The sections that say how the model was made."""
     revisions: dict[str, str]
+
+
+def experiment_behind(path: Location) -> dict[str, Any] | None:
+    """Of a run, or of a model folder that came from one."""
+    run = RunFolder(path)
+    if run.exists():
+        return run.experiment_values()
+    card = ModelCard.read(path / CARD)
+    return card.experiment if card else None

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
-from train_entry.config.section import DataPath, KeyProblem, Section
+from train_entry.config.section import DataPath, KeyProblem, ModelPath, Section
 from train_entry.config.training import DataSection, Mode
 from train_entry.errors import InputError, quoted, suggestion
 
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from train_entry.config.experiment import Experiment
     from train_entry.training.context import Context
 
+M = TypeVar("M", bound="nn.Module")
 Examples = Sequence[Any]
 Statistics = dict[str, Any]
 
@@ -44,6 +45,7 @@ class TaskSpec:
     Data: ClassVar[type[DataSection]] = DataSection
     defaults: ClassVar[Mapping[str, Any]] = {}
     """Values that lie under the experiment's own."""
+    can_distill: ClassVar[bool] = False
 
     def __init__(self, experiment: Experiment) -> None:
         self.experiment = experiment
@@ -74,6 +76,8 @@ class TaskSpec:
 
     def check(self) -> None:
         """Raises `KeyProblem` for keys that do not fit together."""
+        if self.experiment.distill and not self.can_distill:
+            raise KeyProblem("distill", "only classification and tagging can learn from a teacher.")
         validation = self.experiment.validation
         known = ["loss", *self.metrics()]
         if validation.on_train:
@@ -108,6 +112,11 @@ class Task(TaskSpec):
 
     def build_model(self) -> nn.Module:
         raise NotImplementedError(f"{type(self).__name__} must define build_model().")
+
+    def continue_from(self, folder: Path, splits: Splits) -> nn.Module:
+        """Called instead of `setup` and `build_model`, with the saved model of `train.init_from`."""
+        self.setup(splits)
+        return load_weights(self.build_model(), folder)
 
     def encode(self, examples: Examples, training: bool) -> Any:
         """Work that is done once per split, such as tokenizing. The result is what `batch` draws from."""
@@ -164,10 +173,24 @@ class Task(TaskSpec):
 
     def load(self, folder: Path) -> nn.Module:
         """The saved model. Restores what `setup` learned, since it is called instead."""
-        from safetensors.torch import load_model
-
         if type(self).setup is not Task.setup:
             self.setup(self.splits())
-        model = self.build_model()
+        return load_weights(self.build_model(), folder)
+
+    def load_pretrained(self, path: ModelPath) -> nn.Module:
+        """A trained model that need not come from podtrain, for `--model`."""
+        raise InputError(f"--model: the task {self.experiment.task} takes only its own runs. Name the run as RUN.")
+
+
+def load_weights(model: M, folder: Path) -> M:
+    from safetensors import SafetensorError
+    from safetensors.torch import load_model
+
+    try:
         load_model(model, str(folder / "model.safetensors"))
-        return model
+    except (RuntimeError, OSError, SafetensorError) as error:
+        cause = " ".join(str(error).split())[:300]
+        raise InputError(
+            f"The stored weights do not fit this experiment's model. Check its `model` keys. {cause}"
+        ) from None
+    return model

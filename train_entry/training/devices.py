@@ -2,15 +2,24 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable
+import itertools
+import re
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
+from torch import nn
 
-from train_entry.errors import InputError
+from train_entry.errors import InputError, listed
 
 
-def choose_device(name: str, local_rank: int, processes: int) -> torch.device:
+def choose_device(name: str | Mapping[str, str], local_rank: int, processes: int) -> torch.device:
+    """Of a map, the first: batches and unmatched modules go there."""
+    if not isinstance(name, str):
+        if processes > 1:
+            raise InputError("train.device: a map of devices is for one process. Use cuda, which gives each its own.")
+        devices = [choose_device(each, 0, 1) for each in reversed(list(name.values()))]
+        return devices[-1]
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     device = torch.device(name)
@@ -28,6 +37,33 @@ def choose_device(name: str, local_rank: int, processes: int) -> torch.device:
         )
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
+
+
+def spread(model: nn.Module, devices: Mapping[str, str], home: torch.device) -> None:
+    """Moves each outermost module whose name a regex matches. Its inputs go to it, and its outputs come home."""
+    placed: list[str] = []
+    unused = dict(devices)
+    for name, module in list(model.named_modules())[1:]:
+        pattern = next((pattern for pattern in devices if re.fullmatch(pattern, name)), None)
+        # A catch-all must not swallow a block, such as `encoder`, that holds what another regex names.
+        inner = (f"{name}.{child}" for child, _ in module.named_modules() if child)
+        contested = any(re.fullmatch(other, each) for each in inner for other in _up_to(devices, pattern))
+        if pattern is None or contested or isinstance(module, nn.ModuleList) or name.startswith(tuple(placed)):
+            continue
+        placed.append(f"{name}.")
+        unused.pop(pattern, None)
+        device = torch.device(devices[pattern])
+        module.to(device)
+        module.register_forward_pre_hook(lambda _, *inputs, there=device: to_device(inputs, there), with_kwargs=True)
+        module.register_forward_hook(lambda _, inputs, output: to_device(output, home))
+    for pattern in unused:
+        names = listed(name for name, _ in model.named_modules() if name.count(".") in (1, 2))
+        raise InputError(f"train.device: {pattern!r} places no module. It must match a whole name, such as {names}.")
+
+
+def _up_to(patterns: Iterable[str], last: str | None) -> Iterable[str]:
+    """The earlier patterns, which win."""
+    return itertools.takewhile(lambda pattern: pattern != last, patterns)
 
 
 def to_device(value: Any, device: torch.device) -> Any:

@@ -1,17 +1,19 @@
 """From a task to everything that the loop needs, resumed from the newest whole checkpoint."""
 
 from dataclasses import dataclass
+from typing import Any, cast
 
 from torch import Tensor, nn
 
 from train_entry.console import log
 from train_entry.errors import InputError
+from train_entry.models.sources import model_folder
 from train_entry.runs.checkpoints import Manifest
 from train_entry.runs.folder import RunFolder
 from train_entry.runs.models import NO_MODEL, StoredModel
 from train_entry.tasks.base import Examples, Splits, Task
 from train_entry.training.context import Context
-from train_entry.training.devices import choose_device
+from train_entry.training.devices import choose_device, spread
 from train_entry.training.loader import Loader
 from train_entry.training.plan import PLANNER_VERSION, BatchPlan, total_steps
 from train_entry.training.progress import Progress
@@ -51,10 +53,7 @@ def prepare(task: Task, splits: Splits, session: Session) -> Run:
     cache = experiment.data.cache or experiment.output / "cache"
     task.context = Context(ranks, device, experiment.train.precision, cache, session.revisions, session.should_stop)
 
-    seed_torch(device, experiment.seed, "setup")
-    task.setup(splits)
-    seed_torch(device, experiment.seed, "weights")
-    model = task.build_model().to(device)
+    model = _build_model(task, splits)
     tensors = model_tensors(model)
     ranks.copy_from_main(list(tensors.values()))
     updater = Updater(task, model)
@@ -87,6 +86,25 @@ def prepare(task: Task, splits: Splits, session: Session) -> Run:
         recorder=recorder,
         reporter=reporter,
     )
+
+
+def _build_model(task: Task, splits: Splits) -> nn.Module:
+    train, device = task.experiment.train, task.context.device
+    seed_torch(device, task.experiment.seed, "weights")
+    if train.init_from:
+        model = task.continue_from(model_folder(train.init_from), splits)
+    else:
+        task.setup(splits)
+        model = task.build_model()
+    if train.gradient_checkpointing:
+        if not getattr(model, "supports_gradient_checkpointing", False):
+            raise InputError(f"train.gradient_checkpointing: {type(model).__name__} does not support it.")
+        # The re-entrant kind gives no gradients behind frozen embeddings.
+        cast(Any, model).activation_checkpointing_enable({"use_reentrant": False})
+    model.to(device)
+    if isinstance(train.device, dict):
+        spread(model, train.device, device)
+    return model
 
 
 def _resume(task: Task, updater: Updater, steps: int) -> tuple[Progress, StoredModel]:

@@ -9,8 +9,8 @@ from train_entry.data.cells import label_of, text_of
 from train_entry.data.labels import label_counts
 from train_entry.data.rows import Row
 from train_entry.data.tables import TableData, read_table
-from train_entry.models.keys import MaxLength, TransformerModel
-from train_entry.tasks.base import Examples, TaskSpec
+from train_entry.models.keys import MaxLength, TransformerSpec
+from train_entry.tasks.base import Examples
 
 
 class ClassificationData(TableData):
@@ -28,10 +28,9 @@ class Example:
     label: str | None
 
 
-class ClassificationSpec(TaskSpec):
-    Model = TransformerModel
+class ClassificationSpec(TransformerSpec):
     Data = ClassificationData
-    defaults = {"optimizer": {"lr": 5e-5}}
+    can_distill = True
     data_keys: ClassificationData
 
     def metrics(self) -> dict[str, Mode]:

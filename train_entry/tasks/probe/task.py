@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_model
 from torch import Tensor, nn
 from torch.nn import functional
 
 from train_entry.config.section import ModelPath
 from train_entry.data.labels import Labels
+from train_entry.errors import InputError, quoted
 from train_entry.tasks import classes
-from train_entry.tasks.base import Draw, Examples, Splits, Statistics, Task
+from train_entry.tasks.base import Draw, Examples, Splits, Statistics, Task, load_weights
 from train_entry.tasks.probe.embedding import Embedder
 from train_entry.tasks.probe.regression import moments, regression_scores
 from train_entry.tasks.probe.spec import ProbeModel, ProbeSpec
@@ -109,9 +109,17 @@ class Probe(ProbeSpec, Task):
         self.inputs, self.labels = sizes["inputs"], Labels(sizes["labels"])
         if self.embedder and (folder / _LANGUAGE_MODEL).is_dir():
             self.embedder.path = ModelPath(str(folder / _LANGUAGE_MODEL))
-        model = self.build_model()
-        load_model(model, str(folder / "model.safetensors"))
-        return model
+        return load_weights(self.build_model(), folder)
+
+    def continue_from(self, folder: Path, splits: Splits) -> Head:
+        if not (folder / "probe.json").exists():
+            raise InputError("train.init_from: that run is no probe. To probe its model, use model.language_model.")
+        self.setup(splits)
+        earlier = Labels(json.loads((folder / "probe.json").read_text())["labels"])
+        if new := [name for name in self.labels.names if name not in earlier.ids]:
+            raise InputError(f"train.init_from: that run does not know the label {quoted(new[0])} of data.train.")
+        self.labels = earlier
+        return load_weights(self.build_model(), folder)
 
     def _vectors(self, examples: Examples) -> Tensor:
         inputs = [example.input for example in examples]

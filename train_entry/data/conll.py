@@ -1,0 +1,166 @@
+"""Tagged sentences in CoNLL columns, CoNLL-U or JSON Lines."""
+
+import itertools
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from train_entry.config.training import DataSection
+from train_entry.console import log
+from train_entry.data.cells import as_label
+from train_entry.data.json_lines import read_json_lines
+from train_entry.data.rows import Row
+from train_entry.data.tables import is_json_lines, with_split
+from train_entry.data.text import data_files, extension, read_lines
+from train_entry.errors import InputError, quoted
+from train_entry.storage import Location
+
+Line = tuple[int, list[str]]
+
+_CONLLU_WORD = re.compile(r"\d+([-.]\d+)?\t([^\t]*\t){8}[^\t]*\t*")
+_COMMENT = re.compile(r"#\s*(new(doc|par)\b|[\w.:-]+( id)?\s*=\s*\S)")
+_WORD_HEADINGS = {"token", "tokens", "word", "words", "form"}
+_TAG_HEADINGS = {"tag", "tags", "label", "labels", "ner", "ner_tags", "pos", "upos"}
+
+
+class TaggedData(DataSection):
+    token_column: int | None = None
+    """From 0. By default the first, or FORM in CoNLL-U."""
+    tag_column: int | None = None
+    """By default the last, or UPOS in CoNLL-U."""
+    tokens: str = "tokens"
+    """The field of the words, in JSON Lines."""
+    tags: str = "tags"
+
+
+@dataclass(frozen=True, slots=True)
+class Sentence:
+    row: Row
+    words: list[str]
+    tags: list[str] | None
+
+
+def read_sentences(path: Location, keys: TaggedData, labelled: bool) -> list[Sentence]:
+    split_column = keys.split_column if labelled and path is keys.train else None
+    sentences: list[Sentence] = []
+    for file in data_files(path):
+        lines = list(read_lines(file, keys.encoding))
+        if is_json_lines(file, next(filter(str.strip, lines), "")):
+            sentences += _from_json(str(file), lines, keys, labelled, split_column)
+        elif extension(file) == "conllu" or any(map(_CONLLU_WORD.fullmatch, lines[:200])):
+            sentences += _sentences(str(file), _conllu_blocks(str(file), lines), keys, labelled, (1, 3))
+        else:
+            sentences += _sentences(str(file), _column_blocks(str(file), lines), keys, labelled, (0, -1))
+    if not sentences:
+        raise InputError(f"{path} has no sentences.")
+    return sentences
+
+
+def _from_json(file: str, lines: list[str], keys: TaggedData, labelled: bool, split: str | None) -> Iterator[Sentence]:
+    wanted = [keys.tokens, *([keys.tags] if labelled else []), *([split] if split else [])]
+    for row in read_json_lines(file, lines, wanted):
+        row = with_split(row, split, [keys.tags]) if split else row
+        words = row[keys.tokens]
+        if not isinstance(words, list) or not words or not all(isinstance(word, str) for word in words):
+            raise row.error(f"{keys.tokens} must be a list of one or more strings, not {quoted(words)}.")
+        if not (labelled and row.is_labelled):
+            yield Sentence(row, words, None)
+            continue
+        tags = [as_label(tag) or "" for tag in row[keys.tags]] if isinstance(row[keys.tags], list) else [""]
+        if not all(tags):
+            raise row.error(f"{keys.tags} must be a list of strings or integers, not {quoted(row[keys.tags])}.")
+        if len(tags) != len(words):
+            raise row.error(
+                f"there are {len(words)} {keys.tokens} and {len(tags)} {keys.tags}. Give each word one tag."
+            )
+        yield Sentence(row, words, tags)
+
+
+def _blocks(lines: list[str]) -> Iterator[list[tuple[int, str]]]:
+    """Runs of lines that are not blank."""
+    for has_text, block in itertools.groupby(enumerate(lines, start=1), key=lambda pair: bool(pair[1].strip())):
+        if has_text:
+            yield list(block)
+
+
+def _conllu_blocks(file: str, lines: list[str]) -> Iterator[list[Line]]:
+    for block in _blocks(lines):
+        words: list[Line] = []
+        for number, line in block:
+            if line.lstrip().startswith(("#", '"#')):
+                continue
+            cells = line.strip().split("\t") if "\t" in line else line.split()
+            if len(cells) != 10 or not re.fullmatch(r"\d{1,9}([-.]\d+)?", cells[0].strip()):
+                raise InputError(
+                    f"{file}:{number}: a CoNLL-U row has a word number and 9 more columns: {quoted(line)}."
+                )
+            if not cells[0].strip().isdecimal():  # a range of words, or an empty node
+                continue
+            if int(cells[0]) == 1 and words:  # the blank line is missing
+                yield words
+                words = []
+            if int(cells[0]) != len(words) + 1:
+                raise InputError(
+                    f"{file}:{number}: expected word {len(words) + 1} of a sentence, found word {cells[0]}."
+                )
+            words.append((number, cells))
+        yield words
+
+
+def _column_blocks(file: str, lines: list[str]) -> Iterator[list[Line]]:
+    """A word may start with #, so such a line is a comment only where it does not look like the other rows."""
+    filled = [line for line in lines if line.strip()]
+    tabbed = 2 * sum("\t" in line.strip(" ") for line in filled) > len(filled)
+
+    def cells_of(line: str) -> list[str]:
+        # Only ASCII spaces separate columns: a word may hold, or be, any other kind.
+        return line.rstrip(" \t").split("\t") if tabbed and "\t" in line else re.split("[ \t]+", line.strip(" \t"))
+
+    widths = Counter(len(cells_of(line)) for line in filled if not line.startswith(("#", "-DOCSTART-")))
+    width = max(widths, key=lambda count: (widths[count], count), default=0)
+    at_start = True
+    for block in _blocks(lines):
+        words: list[Line] = []
+        for number, line in block:
+            cells = cells_of(line)
+            unlike_a_row = len(cells) != width or (tabbed and "\t" not in line) or _COMMENT.match(line)
+            if cells[0] == "-DOCSTART-" or (line.startswith("#") and not words and unlike_a_row and cells != ["#"]):
+                yield words
+                words = []
+            elif len(cells) != width:
+                raise InputError(
+                    f"{file}:{number}: this row has {len(cells)} columns, and most have {width}: {quoted(line)}. "
+                    "Write one word a line, with a blank line after each sentence."
+                )
+            elif at_start and cells[0].lower() in _WORD_HEADINGS and cells[-1].lower() in _TAG_HEADINGS:
+                log.warning("%s:%d is taken for a header, and is left out.", file, number)
+            else:
+                words.append((number, cells))
+                at_start = False
+        yield words
+
+
+def _sentences(
+    file: str, blocks: Iterable[list[Line]], keys: TaggedData, labelled: bool, defaults: tuple[int, int]
+) -> Iterator[Sentence]:
+    word_at = defaults[0] if keys.token_column is None else keys.token_column
+    tag_at = defaults[1] if keys.tag_column is None else keys.tag_column
+    for block in filter(None, blocks):
+        width = len(block[0][1])
+        place = f"{file}:{block[0][0]}"
+        # An unlabelled file may be just the words, wherever the labelled ones have them.
+        column = word_at if labelled or width > 1 else 0
+        for key, at in [("token_column", column), *([("tag_column", tag_at)] if labelled else [])]:
+            if not -width <= at < width:
+                raise InputError(f"{place}: there is no column {at} (data.{key}); the row has {width}, counted from 0.")
+        if labelled and word_at % width == tag_at % width:
+            raise InputError(
+                f"{place}: the row has no tag apart from its word. Separate the columns by tabs or spaces."
+            )
+        words = [cells[column].strip(" ") or cells[column] for _, cells in block]
+        tags = [cells[tag_at].strip() for _, cells in block] if labelled else None
+        for (number, _), tag in zip(block, tags or [], strict=False):
+            if not tag or (tag == "_" and (word_at, tag_at) == (1, 3) and width == 10):
+                raise InputError(f"{file}:{number}: the word has no tag. Give it one, or set data.tag_column.")
+        yield Sentence(Row(file, block[0][0], {"tokens": words}, {}), words, tags)

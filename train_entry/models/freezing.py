@@ -1,0 +1,32 @@
+"""`model.freeze`, on any encoder that has an embedding block and a list of layers."""
+
+from typing import Any
+
+from torch import nn
+
+from train_entry.errors import InputError
+from train_entry.models.keys import Freeze
+
+
+def freeze(model: Any, keys: Freeze) -> None:
+    """A weight is frozen if any of the keys says so."""
+    encoder = model.base_model
+    if keys.encoder:
+        encoder.requires_grad_(False)
+    if keys.embeddings:
+        (getattr(encoder, "embeddings", None) or model.get_input_embeddings()).requires_grad_(False)
+    for index in keys.layers:
+        layers = encoder_layers(encoder)
+        if index >= len(layers):
+            raise InputError(f"model.freeze.layers: the model has {len(layers)} layers, from 0, and no layer {index}.")
+        layers[index].requires_grad_(False)
+    for name, parameter in encoder.named_parameters():
+        if keys.bitfit and not name.endswith("bias"):
+            parameter.requires_grad_(False)
+
+
+def encoder_layers(encoder: Any) -> nn.ModuleList:
+    for module in encoder.modules():
+        if isinstance(module, nn.ModuleList) and len(module) == encoder.config.num_hidden_layers:
+            return module
+    raise InputError(f"model.freeze.layers: a {encoder.config.model_type} model has no list of separate layers.")

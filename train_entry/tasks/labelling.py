@@ -1,0 +1,177 @@
+"""What classification and tagging share: each unit, a text or a word, gets a label, perhaps from a teacher."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor
+
+from train_entry.config.section import ModelPath
+from train_entry.console import log
+from train_entry.data.labels import Labels
+from train_entry.errors import InputError, listed, quoted
+from train_entry.models.sources import loading, source_of
+from train_entry.models.tokens import spans
+from train_entry.models.transformer_task import TransformerTask
+from train_entry.runs.identity import model_identity
+from train_entry.runs.records import digest
+from train_entry.tasks import classes
+from train_entry.tasks.base import Draw, Examples, Splits
+from train_entry.tasks.distillation import distillation_sum
+from train_entry.training.plan import evaluation_batches
+
+_TEACHER = "distill.teacher"
+_TEACHER_BATCH_TOKENS = 2048
+
+
+@dataclass(frozen=True)
+class Encoded:
+    inputs: Any
+    """Has `lengths`, and `take(indices)`."""
+    units: np.ndarray
+    """How many each example has. The fields below have a row for each unit."""
+    first_units: np.ndarray
+    gold: np.ndarray
+    labels: Tensor
+    teacher: Tensor | None
+
+    def __len__(self) -> int:
+        return len(self.units)
+
+
+@dataclass(frozen=True)
+class Batch:
+    inputs: Any
+    units: np.ndarray
+    gold: np.ndarray
+    labels: Tensor
+    teacher: Tensor | None
+
+
+class LabellingTask(TransformerTask):
+    labels: Labels
+
+    def gold(self, example: Any) -> Sequence[str | None]:
+        """The label of each of an example's units."""
+        raise NotImplementedError
+
+    def content(self, example: Any) -> Any:
+        """What the model sees of an example, as JSON values."""
+        raise NotImplementedError
+
+    def tokenized(self, examples: Examples) -> Any:
+        raise NotImplementedError
+
+    def logits(self, model: Any, inputs: Any) -> Tensor:
+        """A row for each unit."""
+        raise NotImplementedError
+
+    def setup(self, splits: Splits) -> None:
+        found = {label for example in splits.train for label in self.gold(example) if label is not None}
+        if distill := self.experiment.distill:
+            key, source = _TEACHER, source_of(distill.teacher, self.context.revisions)
+        elif self.origin and self.origin_task == self.experiment.task:
+            key, source = "train.init_from", self.origin
+        else:
+            self.labels = Labels.of_training_data(found)
+            return
+        with loading(key, source.name):
+            self.labels = _labels_of(source.load(transformers.AutoConfig))
+        if foreign := sorted(
+            label for label, name in self.labels.matching(found).items() if name not in self.labels.ids
+        ):
+            hint = (
+                "Choose a teacher for this task." if distill else "For a new head, name that run in model.pretrained."
+            )
+            raise InputError(
+                f"{key}: its labels are {listed(self.labels.names)}; data.train has {quoted(foreign[0])}. {hint}"
+            )
+
+    def head_config(self) -> dict[str, Any]:
+        return {"id2label": dict(enumerate(self.labels.names)), "label2id": self.labels.ids}
+
+    def load_pretrained(self, path: ModelPath) -> Any:
+        model = super().load_pretrained(path)
+        self.labels = _labels_of(model.config)
+        return model
+
+    def encode(self, examples: Examples, training: bool) -> Encoded:
+        per_example = [self.gold(example) for example in examples]
+        names = self.labels.matching({label for labels in per_example for label in labels if label is not None})
+        gold = [label and names[label] for labels in per_example for label in labels]
+        self.labels.report_unseen(gold)
+        units = np.array([len(labels) for labels in per_example])
+        teacher = self._teacher_logits(examples) if training and self.experiment.distill else None
+        ids = torch.tensor(self.labels.encode(gold))
+        return Encoded(
+            self.tokenized(examples), units, units.cumsum() - units, np.array(gold, dtype=object), ids, teacher
+        )
+
+    def lengths(self, data: Encoded) -> np.ndarray:
+        return np.asarray(data.inputs.lengths)
+
+    def batch(self, data: Encoded, draw: Draw) -> Batch:
+        units = data.units[draw.indices]
+        rows = spans(data.first_units[draw.indices], units)
+        teacher = None if data.teacher is None else data.teacher[rows]
+        return Batch(data.inputs.take(draw.indices), units, data.gold[rows], data.labels[rows], teacher)
+
+    def loss_weights(self, done: float | None) -> dict[str, float]:
+        distill = self.experiment.distill
+        if distill is None or done is None:
+            return {"loss": 1.0}
+        hard = done if isinstance(distill.hard_weight, str) else distill.hard_weight
+        return {"hard": hard, "distillation": 1 - hard}
+
+    def counts(self, batch: Batch) -> dict[str, int]:
+        known = classes.known(batch.labels)
+        return {"loss": known, "hard": known, "distillation": len(batch.labels)}
+
+    def forward(self, model: Any, batch: Batch) -> Tensor:
+        return self.logits(model, batch.inputs).to(batch.labels.device)
+
+    def losses(self, output: Tensor, batch: Batch) -> dict[str, Tensor]:
+        hard = classes.cross_entropy_sum(output, batch.labels)
+        if batch.teacher is None or self.experiment.distill is None:
+            return {"loss": hard}
+        return {
+            "loss": hard,
+            "hard": hard,
+            "distillation": distillation_sum(self.experiment.distill, output, batch.teacher),
+        }
+
+    def _teacher_logits(self, examples: Examples) -> Tensor:
+        assert self.experiment.distill
+        path, context = self.experiment.distill.teacher, self.context
+        identity = context.ranks.on_main(lambda: model_identity(path, context.revisions, _TEACHER))
+        content = digest(json.dumps([self.content(example) for example in examples]).encode())
+        return context.cached(
+            ["teacher", self.experiment.task, identity, content], lambda: self._run_teacher(path, examples)
+        )
+
+    def _run_teacher(self, path: ModelPath, examples: Examples) -> Tensor:
+        log.info("Computing the logits of %s for %s examples.", path, f"{len(examples):,}")
+        teacher = type(self)(self.experiment.model_copy(update={"distill": None}))
+        teacher.data_keys = self.data_keys.model_copy(update={"max_length": None})
+        teacher.model_keys = self.Model()
+        teacher.context = self.context
+        with torch.random.fork_rng(devices=[]):
+            model = teacher.load_pretrained(path).eval().to(self.context.device)
+        data = teacher.encode(examples, training=False)
+        batches = evaluation_batches(len(data), teacher.lengths(data), None, _TEACHER_BATCH_TOKENS)
+
+        def compute(indices: np.ndarray) -> np.ndarray:
+            with torch.no_grad():
+                return teacher.logits(model, self.context.on_device(data.inputs.take(indices))).cpu().numpy()
+
+        order = np.concatenate(batches)
+        logits = np.concatenate(list(self.context.shared_out(batches, compute)))
+        return torch.from_numpy(logits[np.argsort(spans(data.first_units[order], data.units[order]))])
+
+
+def _labels_of(config: Any) -> Labels:
+    return Labels([str(config.id2label[index]) for index in range(config.num_labels)])

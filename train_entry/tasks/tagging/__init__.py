@@ -1,0 +1,1 @@
+"""One tag for each word, from a fine-tuned or frozen transformer."""

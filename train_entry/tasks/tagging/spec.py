@@ -1,0 +1,57 @@
+"""The tagging task's keys and data."""
+
+from typing import Any, Literal
+
+from pydantic import NonNegativeInt
+
+from train_entry.config.section import DataPath
+from train_entry.config.training import Mode
+from train_entry.data.conll import Sentence, TaggedData, read_sentences
+from train_entry.data.labels import label_counts
+from train_entry.errors import InputError
+from train_entry.models.keys import MaxLength, TransformerModel, TransformerSpec
+from train_entry.tasks.base import Examples, Splits
+from train_entry.tasks.tagging.entities import marks_entities
+
+_OF_ENTITIES = ("precision", "recall", "f1")
+
+
+class TaggingModel(TransformerModel):
+    pooling: Literal["first", "last", "mean", "attention"] = "first"
+    """Over a word's pieces."""
+    layer: NonNegativeInt | None = None
+    """The layer that the head reads; those above it are dropped. 0 is the embeddings."""
+
+
+class TaggingData(TaggedData):
+    max_length: MaxLength | None = None
+
+
+class TaggingSpec(TransformerSpec):
+    Model = TaggingModel
+    Data = TaggingData
+    can_distill = True
+    model_keys: TaggingModel
+    data_keys: TaggingData
+
+    def metrics(self) -> dict[str, Mode]:
+        return dict.fromkeys(("accuracy", *_OF_ENTITIES), "max")
+
+    def read(self, path: DataPath, labelled: bool = True) -> list[Sentence]:
+        return read_sentences(path, self.data_keys, labelled)
+
+    def splits(self) -> Splits:
+        splits = super().splits()
+        metric = self.experiment.validation.metric
+        tags = {tag for sentence in splits.train for tag in sentence.tags}
+        by_index = self.experiment.distill and all(map(str.isdecimal, tags))  # then the teacher names them
+        if metric.removeprefix("train_") in _OF_ENTITIES and not (marks_entities(tags) or by_index):
+            raise InputError(f"validation.metric: {metric} counts entities, and the tags are not BIO. Use accuracy.")
+        return splits
+
+    def describe(self, examples: Examples) -> dict[str, Any]:
+        labels = label_counts(tag for sentence in examples for tag in sentence.tags or ())
+        return {"words": sum(len(sentence.words) for sentence in examples), "labels": labels}
+
+    def shown(self, example: Sentence) -> dict[str, Any]:
+        return example.row.cells

@@ -1,0 +1,70 @@
+"""Sentences as token sequences in which every word has at least one piece."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from train_entry.console import log
+from train_entry.models.tokens import Sequences, Tokens, spans, special_tokens_around
+
+
+@dataclass(frozen=True)
+class Words:
+    """A batch."""
+
+    tokens: Tokens
+    first: Tensor
+    """Each word's first piece, among all the tokens."""
+    pieces: Tensor
+    """How many it has."""
+
+
+class Windows:
+    """A sentence that is too long for the model goes through in several windows, cut between words."""
+
+    def __init__(self, tokenizer: Any, sentences: Sequence[Sequence[str]], max_length: int) -> None:
+        before, after = special_tokens_around(tokenizer)
+        room = max_length - len(before) - len(after)
+        pieces_of = _pieces(tokenizer, sentences, room)
+        windows: list[list[int]] = []
+        window_counts, lengths, firsts, sizes = [], [], [], []
+        for words in sentences:
+            own, done = [list(before)], 0
+            for pieces in map(pieces_of.__getitem__, words):
+                if len(own[-1]) - len(before) + len(pieces) > room:
+                    done += len(own[-1]) + len(after)
+                    own.append(list(before))
+                firsts.append(done + len(own[-1]))
+                sizes.append(len(pieces))
+                own[-1] += pieces
+            windows += [window + after for window in own]
+            window_counts.append(len(own))
+            lengths.append(done + len(own[-1]) + len(after))
+        if long := sum(count > 1 for count in window_counts):
+            log.info("%d sentences are over %d tokens, and go through in windows.", long, max_length)
+        self.lengths = np.array(lengths)
+        self._sequences = Sequences.of(windows)
+        self._windows, self._words = np.array(window_counts), np.array([len(words) for words in sentences])
+        self._window_starts, self._word_starts = (np.cumsum(n) - n for n in (self._windows, self._words))
+        self._firsts, self._sizes = np.array(firsts), np.array(sizes)
+
+    def take(self, indices: np.ndarray) -> Words:
+        tokens = self._sequences.take(spans(self._window_starts[indices], self._windows[indices]))
+        words, lengths = spans(self._word_starts[indices], self._words[indices]), self.lengths[indices]
+        first = self._firsts[words] + np.repeat(np.cumsum(lengths) - lengths, self._words[indices])
+        return Words(tokens, torch.from_numpy(first), torch.from_numpy(self._sizes[words]))
+
+
+def _pieces(tokenizer: Any, sentences: Sequence[Sequence[str]], room: int) -> dict[str, list[int]]:
+    words = list(dict.fromkeys(word for sentence in sentences for word in sentence))
+    ids = tokenizer([[word] for word in words], is_split_into_words=True, add_special_tokens=False, verbose=False)[
+        "input_ids"
+    ]
+    if cut := sum(len(pieces) > room for pieces in ids):
+        log.warning("%d words have more than %d pieces each, and are cut.", cut, room)
+    unknown = [tokenizer.unk_token_id or 0]
+    return {word: pieces[:room] or unknown for word, pieces in zip(words, ids, strict=True)}
