@@ -1,5 +1,6 @@
 """Training and checking an experiment on this machine."""
 
+import importlib.util
 from typing import Any
 
 from launcher.preflight import apply_restart_flags, check_restart_flags
@@ -7,7 +8,7 @@ from train_entry.config.document import dotted
 from train_entry.config.experiment import Experiment
 from train_entry.config.section import ModelPath
 from train_entry.console import log
-from train_entry.errors import InputError
+from train_entry.errors import InputError, missing_extra
 from train_entry.runs.admission import Admission, admit, check_process_count
 from train_entry.runs.attempts import Outcome, Owner
 from train_entry.runs.folder import RunFolder
@@ -21,6 +22,8 @@ def run_here(experiment: Experiment, procs: int, overwrite: bool = False, from_s
     """Every check comes first, so that a mistake writes and removes nothing."""
     check_restart_flags(overwrite, from_step)
     check_process_count(experiment, procs)
+    if experiment.logging.wandb and not importlib.util.find_spec("wandb"):
+        raise missing_extra("logging.wandb", "wandb")
     owner = Owner.this_process()
     admission = admit(experiment, owner, overwrite)
     if admission.finished and from_step is None:

@@ -4,6 +4,7 @@ import os
 # Before torch or boto is imported. One thread makes results comparable bit for bit between processes.
 os.environ.update(OMP_NUM_THREADS="1", AWS_EC2_METADATA_DISABLED="true", HF_HUB_DISABLE_TELEMETRY="1")
 os.environ.update(HF_HUB_DISABLE_PROGRESS_BARS="1", TOKENIZERS_PARALLELISM="false")
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
 
 import hypothesis
 import pytest

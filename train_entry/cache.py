@@ -24,7 +24,7 @@ def local_folder(folder: Location) -> Path:
 def _fetch(files: list[Location]) -> Path:
     from filelock import FileLock
 
-    key = hashlib.sha256(repr([(file.url, file.version()) for file in files]).encode()).hexdigest()[:32]
+    key = hashlib.sha256(repr([(file.name, file.version()) for file in files]).encode()).hexdigest()[:32]
     target = cache_root() / "files" / key
     target.mkdir(parents=True, exist_ok=True)
     with FileLock(target.with_suffix(".lock")):

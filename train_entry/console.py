@@ -1,10 +1,16 @@
 """Messages for people. They go to stderr, and users' text in them cannot steer the terminal."""
 
+import io
+import json
 import logging
 import os
 import re
+import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+from train_entry.errors import PodtrainError
 
 log = logging.getLogger("podtrain")
 steps_log = logging.getLogger("podtrain.steps")
@@ -27,6 +33,8 @@ class _Handler(logging.Handler):
 
 def log_to_stderr(level: int = logging.INFO) -> None:
     log.setLevel(level)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal's encoding may lack characters of a label
+        sys.stdout.reconfigure(errors="backslashreplace")
     if not any(isinstance(handler, _Handler) for handler in log.handlers):
         log.addHandler(_Handler())
 
@@ -42,3 +50,20 @@ def print_columns(rows: Sequence[Sequence[object]]) -> None:
 def discard_stdout() -> None:
     """For when the reader, such as `head`, has had enough."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def serve_request(serve: Callable[[dict[str, Any]], None]) -> NoReturn:
+    """The main function of a verb that needs torch, which the launcher starts with a JSON request."""
+    log_to_stderr()
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))  # so that temporary files go
+    try:
+        serve(json.loads(sys.argv[1]))
+        sys.stdout.flush()
+    except PodtrainError as error:
+        log.error("%s", error)
+        sys.exit(error.exit_code)
+    except BrokenPipeError:
+        discard_stdout()
+    except KeyboardInterrupt:
+        sys.exit(130)
+    sys.exit(0)

@@ -1,6 +1,5 @@
 """`evaluate` and `predict`, in a process of their own, since the launcher imports no torch."""
 
-import json
 import sys
 import tempfile
 from pathlib import Path
@@ -10,8 +9,8 @@ from train_entry.cache import local_folder
 from train_entry.config.experiment import Experiment
 from train_entry.config.loading import build_experiment, load_experiment, read_document
 from train_entry.config.section import DataPath, ModelPath
-from train_entry.console import discard_stdout, log, log_to_stderr, print_columns
-from train_entry.errors import InputError, PodtrainError
+from train_entry.console import print_columns, serve_request
+from train_entry.errors import InputError
 from train_entry.hub import hub_commit
 from train_entry.models.keys import TransformerModel
 from train_entry.runs.folder import RunFolder
@@ -34,6 +33,7 @@ class Request(Value):
     data: str | None
     split: str
     as_json: bool
+    gif: str | None = None
 
 
 def examples_of(spec: TaskSpec, data: DataPath | None, split: str, labelled: bool) -> Examples:
@@ -66,7 +66,12 @@ def serve(request: Request, scratch: Path) -> None:
     model = (task.load_pretrained(folder) if isinstance(folder, ModelPath) else task.load(folder)).to(device)
     encoded = task.encode(examples, training=False)
     if request.verb == "predict":
-        for example, prediction in zip(examples, predict(task, model, encoded), strict=True):
+        predictions = predict(task, model, encoded)
+        for number, (example, prediction) in enumerate(zip(examples, predictions, strict=True), start=1):
+            if request.gif:
+                file = Location.parse(request.gif, request.endpoint) / f"{number:05d}.gif"
+                file.write(task.animate(example, prediction))
+                prediction["gif"] = file.url
             sys.stdout.write(json_line(_beside(task.shown(example), prediction)))
     elif request.as_json:
         sys.stdout.write(json_line(evaluate(task, model, encoded)))
@@ -109,21 +114,10 @@ def _beside(shown: dict[str, Any], prediction: dict[str, Any]) -> dict[str, Any]
     return {f"input_{name}" if name in prediction else name: value for name, value in shown.items()} | prediction
 
 
-def main(argument: str) -> int:
-    log_to_stderr()
-    try:
-        with tempfile.TemporaryDirectory(prefix="podtrain-") as scratch:
-            serve(Request.model_validate(json.loads(argument)), Path(scratch))
-        sys.stdout.flush()
-    except PodtrainError as error:
-        log.error("%s", error)
-        return error.exit_code
-    except BrokenPipeError:
-        discard_stdout()
-    except KeyboardInterrupt:
-        return 130
-    return 0
+def _serve(values: dict[str, Any]) -> None:
+    with tempfile.TemporaryDirectory(prefix="podtrain-") as scratch:
+        serve(Request.model_validate(values), Path(scratch))
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1]))
+    serve_request(_serve)

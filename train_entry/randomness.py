@@ -15,3 +15,11 @@ def permutation(count: int, *purpose: int | str) -> np.ndarray:
     order = np.arange(count, dtype=np.int32 if count < 2**31 else np.int64)
     np.random.RandomState(list(divmod(seed_for(*purpose), 2**32))).shuffle(order)
     return order
+
+
+def uniform(counters: np.ndarray, seed: int) -> np.ndarray:
+    """For each counter, a number in [0, 1) that depends on nothing else but the seed. The mixing is SplitMix64's."""
+    state = (counters.astype(np.uint64) + np.uint64(seed_for(seed))) * np.uint64(0x9E3779B97F4A7C15)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        state = (state ^ (state >> np.uint64(shift))) * np.uint64(factor)
+    return ((state ^ (state >> np.uint64(31))) >> np.uint64(11)) * 2.0**-53

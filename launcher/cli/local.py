@@ -6,9 +6,9 @@ from typing import Annotated, Any
 
 import typer
 
-from launcher.cli.options import Assignments, ExperimentFile, FromStep, Json, Overwrite, overrides
+from launcher.cli.options import Assignments, ExperimentFile, FromStep, Json, Overwrite, hand_over, overrides
 from train_entry.console import log, print_columns
-from train_entry.errors import listed
+from train_entry.errors import InputError, listed
 
 verbs = typer.Typer()
 
@@ -59,6 +59,35 @@ def validate(
     else:
         print_columns([(f"{file} is valid.",)])
         print_columns([(split, _in_words(facts)) for split, facts in splits.items()])
+
+
+@verbs.command()
+def preprocess(
+    inputs: Annotated[list[str], typer.Argument(metavar="FILE...", help="Text or JSON Lines: paths, globs or URLs.")],
+    output: Annotated[str, typer.Option("--output", "-o", metavar="PREFIX", help="Writes PREFIX.bin and PREFIX.idx.")],
+    tokenizer: Annotated[str | None, typer.Option(help="A hub name, folder or URL.")] = None,
+    vocabulary_size: Annotated[
+        int | None,
+        typer.Option("--train-tokenizer", metavar="SIZE", min=261, help="Train a byte-level BPE, as PREFIX-tokenizer."),
+    ] = None,
+    max_length: Annotated[int, typer.Option(min=4, max=1 << 24, help="Longer documents are split.")] = 512,
+    field: Annotated[str, typer.Option("--text", help="The field of the text, in JSON Lines.")] = "text",
+    encoding: Annotated[str | None, typer.Option(help="As data.encoding.")] = None,
+    workers: Annotated[int | None, typer.Option(min=1, help="Tokenizer threads. By default one per core.")] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace existing token files.")] = False,
+) -> None:
+    """Turn text into token files for masked_lm. Each line is a document."""
+    if (tokenizer is None) == (vocabulary_size is None):
+        raise InputError("Give either --tokenizer NAME or --train-tokenizer SIZE.")
+    request = {"inputs": inputs, "output": output, "tokenizer": tokenizer, "vocabulary_size": vocabulary_size}
+    options = {
+        "max_length": max_length,
+        "field": field,
+        "encoding": encoding,
+        "workers": workers,
+        "overwrite": overwrite,
+    }
+    hand_over("train_entry.preprocess", {**request, **options})
 
 
 def _in_words(facts: dict[str, Any]) -> str:

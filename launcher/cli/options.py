@@ -1,6 +1,9 @@
-"""Arguments and options that several verbs share."""
+"""What several verbs share."""
 
-from typing import Annotated, Any
+import json
+import os
+import sys
+from typing import Annotated, Any, NoReturn
 
 import typer
 
@@ -18,3 +21,8 @@ def overrides(assignments: list[str] | None) -> dict[str, Any]:
     from train_entry.config.document import parse_assignment
 
     return dict(map(parse_assignment, assignments or []))
+
+
+def hand_over(module: str, request: dict[str, Any]) -> NoReturn:
+    """Becomes the module that serves a verb which needs torch."""
+    os.execv(sys.executable, [sys.executable, "-P", "-m", module, json.dumps(request)])

@@ -1,14 +1,13 @@
 """The verbs that read a run folder."""
 
 import json
-import os
 import sys
 from enum import StrEnum
 from typing import Annotated, Any
 
 import typer
 
-from launcher.cli.options import Assignments, Json, Run, overrides
+from launcher.cli.options import Assignments, Json, Run, hand_over, overrides
 from train_entry.console import print_columns
 from train_entry.errors import InputError, listed
 
@@ -80,11 +79,14 @@ def predict(
     data: DataFile = None,
     model: Model = None,
     split: Annotated[Split, typer.Option(help="Which of the experiment's data to use without --data.")] = Split.test,
+    gif: Annotated[
+        str | None, typer.Option(metavar="DIR", help="Draw each predicted pose, beside its reference.")
+    ] = None,
     assignments: Assignments = None,
     as_json: Json = False,
 ) -> None:
     """Print each input beside the best model's prediction, as JSON Lines."""
-    _infer(run, assignments, data, model, verb="predict", split=split, as_json=True)
+    _infer(run, assignments, data, model, verb="predict", split=split, as_json=True, gif=gif)
 
 
 @verbs.command()
@@ -122,4 +124,4 @@ def _infer(run: str, assignments: list[str] | None, data: str | None, model: str
         "model": model,
         **options,
     }
-    os.execv(sys.executable, [sys.executable, "-P", "-m", "train_entry.inference", json.dumps(request)])
+    hand_over("train_entry.inference", request)

@@ -117,6 +117,15 @@ def test_labels_cannot_steer_the_terminal(make, tmp_path):
     assert "\\x1b[2Jx" in podtrain("validate", "--data", write_experiment(tmp_path, values)).stdout
 
 
+def test_a_label_that_the_terminal_cannot_show(make, tmp_path):
+    values = make()
+    Path(values["data"]["val"]).write_text("text,label\na,caf\u00e9\nb,cafe\u0301\n")
+    done = podtrain(
+        "validate", "--data", write_experiment(tmp_path, values), env=os.environ | {"PYTHONIOENCODING": "ascii"}
+    )
+    assert "1 labels: caf\\xe9 (2)" in done.stdout
+
+
 def test_a_terminal_gets_a_bar_and_prometheus_gets_every_rank(make, tmp_path):
     port = free_port()
     values = make("probe") | {"train": {"epochs": 100_000}, "logging": {"prometheus_port": port}}

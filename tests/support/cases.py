@@ -1,6 +1,8 @@
 """One small experiment for each task. Every promise test runs on all of them, so a new task is added here."""
 
 import csv
+import functools
+import json
 import random
 
 from tests.support.tiny import WORDS
@@ -74,7 +76,45 @@ def distillation(folder, model, val):
     return classification(folder, model, val) | {"distill": {"teacher": str(folder / "teacher")}}
 
 
-CASES = {"probe": probe, "classification": classification, "tagging": tagging, "distillation": distillation}
+def masked_lm(folder, model, val):
+    """Some lines are so short that a slice has no masked token."""
+    for name, count, seed in (("train", TRAIN_EXAMPLES, 1), ("val", val, 2)):
+        lines = [
+            words[:1] if name == "train" and n % 2 else words * 3 for n, words in enumerate(sentences(count, seed))
+        ]
+        (folder / f"{name}.txt").write_text("".join(" ".join(words) + "\n" for words in lines))
+    data = {"train": str(folder / "train.txt"), "val": str(folder / "val.txt")}
+    return {"task": "masked_lm", "model": {"pretrained": str(model), "dropout": 0.1}, "data": data}
+
+
+def write_signs(path, count, seed):
+    with path.open("w") as file:
+        for words in sentences(count, seed, longest=5):
+            pose = [[100 + WORDS.index(word), step, len(word) * step, 7] for word in words for step in range(2)]
+            print(json.dumps({"text": " ".join(words), "gloss": " ".join(words).upper(), "pose": pose}), file=file)
+    return str(path)
+
+
+def text_to_pose(folder, model, val, **weights):
+    keys = {"hidden_size": 16, "layers": 1, "heads": 2, "beam_size": 2, "loss_weights": weights}
+    keys["pose_penalties"] = {"continuity": 0.1, "variance": 0.1, "rotation": 0.1}
+    data = {
+        "train": write_signs(folder / "train.jsonl", TRAIN_EXAMPLES, 1),
+        "val": write_signs(folder / "val.jsonl", val, 2),
+    }
+    return {"task": "text_to_pose", "model": keys, "data": data}
+
+
+CASES = {
+    "text_to_pose": text_to_pose,
+    "text_to_gloss_only": functools.partial(text_to_pose, generation=0),
+    "text_to_pose_only": functools.partial(text_to_pose, translation=0),
+    "masked_lm": masked_lm,
+    "probe": probe,
+    "classification": classification,
+    "tagging": tagging,
+    "distillation": distillation,
+}
 
 
 def case(name, folder, model, val=VAL_EXAMPLES):

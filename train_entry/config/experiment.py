@@ -1,6 +1,7 @@
 """The whole experiment, as a typed value."""
 
 import re
+import unicodedata
 from typing import Annotated, Any, Self
 
 from pydantic import Field, SerializeAsAny, field_validator, model_validator
@@ -35,6 +36,7 @@ class Experiment(Section):
     @field_validator("name")
     @classmethod
     def _is_a_folder_name(cls, name: str) -> str:
+        name = unicodedata.normalize("NFC", name)
         if not re.fullmatch(r"\w[\w .+=-]{0,199}", name):
             raise ValueError("use up to 200 letters, digits, spaces and . _ + = -, starting with a letter or digit.")
         return name

@@ -137,8 +137,18 @@ class Checkpoint(Section):
     keep: PositiveInt = 3
 
 
+class Wandb(Section):
+    project: str = "podtrain"
+    name: str | None = None
+    """By default the experiment's."""
+    entity: str | None = None
+
+
 class Logging(Section):
     every_steps: PositiveInt = 50
     """Steps between lines on the console. Every step is stored."""
+    tensorboard: bool = False
+    """Writes event files to the run folder."""
+    wandb: Wandb | None = None
     prometheus_port: Annotated[int, Field(ge=1, le=65_535)] | None = None
     """Pods use 9464 unless told; a local run serves metrics only when this is set."""

@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Sequence
 from decimal import Decimal
 from typing import Any
@@ -37,7 +38,7 @@ def as_label(value: Any) -> str | None:
         return str(int(value)) if value.is_integer() else None
     if not isinstance(value, str | int):
         return None
-    label = str(value).strip()
+    label = unicodedata.normalize("NFC", str(value).strip())
     return label.removesuffix(".0") if re.fullmatch(r"-?\d+\.0", label) else label
 
 

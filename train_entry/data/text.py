@@ -94,7 +94,10 @@ class _Decoder:
         if self.encoding is None and not chunk.isascii():
             self.encoding = self._guess(chunk)
         if self.encoding and self.decoder is None:
-            self.decoder = codecs.getincrementaldecoder(self.encoding)()
+            try:
+                self.decoder = codecs.getincrementaldecoder(self.encoding)()
+            except LookupError:
+                raise InputError(f"There is no encoding {self.encoding!r}. {_NAME_THE_ENCODING}") from None
         try:
             text = self.decoder.decode(chunk, final=not chunk) if self.decoder else chunk.decode()
         except UnicodeError as error:

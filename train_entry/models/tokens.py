@@ -45,6 +45,9 @@ class Sequences:
     def __len__(self) -> int:
         return len(self.lengths)
 
+    def __getitem__(self, index: int) -> np.ndarray:
+        return self.ids[self.starts[index] : self.starts[index] + self.lengths[index]]
+
     def take(self, indices: np.ndarray) -> Tokens:
         lengths = self.lengths[indices].astype(np.int64)
         places = spans(self.starts[indices], lengths)

@@ -17,6 +17,7 @@ class TransformerTask(Task):
     tokenizer_defaults: ClassVar[dict[str, Any]] = {}
     tokenizer: Any
     max_length: int
+    vocabulary_size: int
     origin: Source | None = None
     """The model of `train.init_from`."""
     origin_task: str | None = None
@@ -36,7 +37,7 @@ class TransformerTask(Task):
         source = keys.pretrained and source_of(keys.pretrained, revisions)
         model = build_transformer(keys, self.auto_class, source, self.tokenizer, **self.head_config())
         self.add_parts(model, source)
-        self.max_length = max_length(model, self.tokenizer, self.data_keys.max_length)
+        self._note_limits(model)
         freeze(model, keys.freeze)
         return model
 
@@ -59,5 +60,9 @@ class TransformerTask(Task):
         self.tokenizer = load_tokenizer(source, "model", keys.tokenizer_class, **self.tokenizer_defaults)
         model = load_fine_tuned(keys, self.auto_class, source, self.experiment.task)
         self.add_parts(model, source)
-        self.max_length = max_length(model, self.tokenizer, self.data_keys.max_length)
+        self._note_limits(model)
         return model
+
+    def _note_limits(self, model: Any) -> None:
+        self.max_length = max_length(model, self.tokenizer, self.data_keys.max_length)
+        self.vocabulary_size = len(model.get_input_embeddings().weight)

@@ -1,6 +1,7 @@
 """One run's folder, on any store."""
 
 import re
+import secrets
 import time
 from typing import Any
 
@@ -15,6 +16,7 @@ from train_entry.storage import Location
 
 LOG_PIECE = re.compile(rf"(?P<attempt>{ATTEMPT_ID})-node-(?P<node>\d+)-(?P<index>\d+)\.log")
 
+_EVENTS = re.compile(rf"events\.out\.tfevents\.{ATTEMPT_ID}\.\d+")
 _TOP_FILES = ("best_metrics.csv", "experiment.yaml", "status.json")
 
 
@@ -27,6 +29,8 @@ class RunRecord(Record):
     """The commit of each hub model."""
     processes: int | None = None
     """Of the first start."""
+    id: str | None = None
+    """Random, and kept until the run is overwritten. Trackers know the run by it."""
 
 
 class RunFolder:
@@ -37,6 +41,7 @@ class RunFolder:
         self.checkpoints = Checkpoints(root / "checkpoints", self.attempts, self.models)
         self.metrics = root / "metrics"
         self.logs = root / "logs"
+        self.tensorboard = root / "tensorboard"
 
     def exists(self) -> bool:
         return self.root.kind() == "directory" and (
@@ -60,8 +65,8 @@ class RunFolder:
     def write_record(self, record: RunRecord, experiment_yaml: str) -> None:
         stored = self.record()
         if stored and (stored.identity == record.identity or self.has_results()):
-            record = record.but(processes=stored.processes)
-        record.write(self.root / "run.json")
+            record = record.but(processes=stored.processes, id=stored.id)
+        record.but(id=record.id or secrets.token_hex(8)).write(self.root / "run.json")
         (self.root / "experiment.yaml").write(experiment_yaml)
 
     def experiment_values(self) -> dict[str, Any]:
@@ -129,7 +134,8 @@ class RunFolder:
         self.mark(Status(state="pending"), floor=last)
         for step in self.checkpoints.steps():
             self.checkpoints.remove(step, up_to=last)
-        for folder, own in ((self.metrics, PIECE), (self.logs, LOG_PIECE), (self.models.blobs, BLOB)):
+        patterns = {self.metrics: PIECE, self.logs: LOG_PIECE, self.tensorboard: _EVENTS, self.models.blobs: BLOB}
+        for folder, own in patterns.items():
             for name in filter(own.fullmatch, folder.names()):
                 (folder / name).remove()
         for attempt_id in self.attempts.ids():

@@ -21,6 +21,7 @@ _FREE |= {"data.workers", "data.cache", "data.test", "model.revision"}
 _WITH_NOTICE = ("train.micro_batches", "train.gradient_checkpointing")
 _LENGTH = ("train.epochs", "train.max_steps")
 _TAKE_THE_REVISION = ("model.pretrained", "model.language_model")
+_TWINS = {".bin": "idx", ".idx": "bin"}
 _NOT_FOR_TORCH = (".h5", ".msgpack", ".onnx", ".ot", ".md")
 
 
@@ -34,6 +35,9 @@ def input_files(path: Location, key: str) -> list[Location]:
     files = path.glob()
     if files == [path] and path.kind() != "file":
         files = [file for file in (path.suffixed(".bin"), path.suffixed(".idx")) if file.exists()]
+    # Either file of a pair of token files stands for both.
+    twins = [Location(file.url[:-3] + other, file.endpoint) for file in files if (other := _TWINS.get(file.name[-4:]))]
+    files = sorted({*files, *filter(Location.exists, twins)}, key=str)
     if not files:
         problem = "is a folder. Name a file, or a pattern such as folder/*.csv" if path.exists() else "does not exist"
         raise InputError(f"{key}: {path} {problem}.")

@@ -157,6 +157,10 @@ class Task(TaskSpec):
         """One JSON object for each example of the batch."""
         raise InputError(f"The task {self.experiment.task} makes no predictions.")
 
+    def animate(self, example: Any, prediction: dict[str, Any]) -> bytes:
+        """A GIF of a prediction, for `podtrain predict --gif`."""
+        raise InputError("--gif: this model predicts nothing that can be drawn.")
+
     def hidden_size(self, model: Any) -> int | None:
         """The width that the noam schedule scales by."""
         return getattr(getattr(model, "config", None), "hidden_size", None)

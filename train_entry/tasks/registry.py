@@ -11,7 +11,13 @@ if TYPE_CHECKING:
     from train_entry.tasks.base import Task, TaskSpec
 
 # Each is a package whose `spec` module holds <Name>Spec, free of torch, and whose `task` module holds <Name>.
-BUILT_IN = {"probe": "Probe", "classification": "Classification", "tagging": "Tagging"}
+BUILT_IN = {
+    "probe": "Probe",
+    "classification": "Classification",
+    "tagging": "Tagging",
+    "masked_lm": "MaskedLM",
+    "text_to_pose": "TextToPose",
+}
 
 
 def spec_class(name: str) -> type[TaskSpec]:

@@ -41,6 +41,7 @@ def choose_device(name: str | Mapping[str, str], local_rank: int, processes: int
 
 def spread(model: nn.Module, devices: Mapping[str, str], home: torch.device) -> None:
     """Moves each outermost module whose name a regex matches. Its inputs go to it, and its outputs come home."""
+    vars(model)["is_spread"] = True
     placed: list[str] = []
     unused = dict(devices)
     for name, module in list(model.named_modules())[1:]:

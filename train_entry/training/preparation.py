@@ -45,6 +45,7 @@ class Run:
     def close(self) -> None:
         self.loader.close()
         self.recorder.close()
+        self.reporter.close()
 
 
 def prepare(task: Task, splits: Splits, session: Session) -> Run:

@@ -9,7 +9,9 @@ import torch
 
 from train_entry.console import log, steps_log
 from train_entry.errors import listed
+from train_entry.runs.history import Row
 from train_entry.tasks.base import Examples, Task
+from train_entry.tracking.choice import start_trackers
 from train_entry.training.progress import Progress
 from train_entry.training.recorder import Recorder
 from train_entry.training.session import Session
@@ -26,6 +28,9 @@ class Reporter:
         self._progress = progress
         self._steps_per_epoch = steps_per_epoch
         self._val = val
+        self._trackers = (
+            start_trackers(task.experiment, session.attempt_id, progress.step) if session.ranks.is_main else []
+        )
         self._first_step, self._started = progress.step, time.monotonic()
 
     def start(self, total_steps: int) -> None:
@@ -38,7 +43,7 @@ class Reporter:
     def step(self, update: Update, lr: float, examples: int, tokens: int, seconds: float, waited: float) -> None:
         step, vitals = self._progress.step, self._session.vitals
         numbers = {"lr": lr, "gradient_norm": update.gradient_norm, "examples": examples, "tokens": tokens}
-        self._recorder.row({"step": step, "split": "train", **update.losses, **numbers, "seconds": seconds})
+        self._row({"step": step, "split": "train", **update.losses, **numbers, "seconds": seconds})
 
         vitals.losses, vitals.lr, vitals.gradient_norm = update.losses, lr, update.gradient_norm
         vitals.step_seconds, vitals.data_wait_seconds = seconds, waited
@@ -55,7 +60,7 @@ class Reporter:
             steps_log.info("%s  %s  lr %.3g  %s", position, _numbers(update.losses), lr, rate)
 
     def validation(self, metrics: Mapping[str, float], is_best: bool, predictions: Sequence[Mapping[str, Any]]) -> None:
-        self._recorder.row({"step": self._progress.step, "split": "val", **metrics})
+        self._row({"step": self._progress.step, "split": "val", **metrics})
         self._session.vitals.validation = dict(metrics)
         self._publish()
         log.info("validation at step %d: %s%s", self._progress.step, _numbers(metrics), "  (best)" if is_best else "")
@@ -68,6 +73,19 @@ class Reporter:
     def end(self) -> None:
         progress = self._progress
         log.info("Finished at step %d%s.", progress.step, f": {progress.ended_early}" if progress.ended_early else "")
+
+    def flush(self) -> None:
+        for tracker in self._trackers:
+            tracker.send()
+
+    def close(self) -> None:
+        for tracker in self._trackers:
+            tracker.close()
+
+    def _row(self, row: Row) -> None:
+        self._recorder.row(row)
+        for tracker in self._trackers:
+            tracker.row(row)
 
     def _publish(self) -> None:
         progress, vitals = self._progress, self._session.vitals

@@ -154,6 +154,7 @@ class Trainer:
 
     def _checkpoint(self) -> None:
         if self._position() != self._saved:
+            self._run.reporter.flush()
             self._run.recorder.checkpoint(self.model, self._run.updater.optimizer, self._progress)
             self._saved = self._position()
 

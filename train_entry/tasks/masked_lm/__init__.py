@@ -1,0 +1,1 @@
+"""Masked-language-model pretraining, on text or on token files."""

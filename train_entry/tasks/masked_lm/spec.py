@@ -1,0 +1,51 @@
+"""The masked-LM task's keys and data."""
+
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from train_entry.config.section import DataPath, KeyProblem
+from train_entry.config.training import DataSection, Mode
+from train_entry.models.keys import MaxLength, TransformerSpec
+from train_entry.tasks.base import Examples
+
+
+class MaskedData(DataSection):
+    text: str = "text"
+    """The field of the text, in JSON Lines."""
+    max_length: MaxLength | None = None
+    mask_probability: Annotated[float, Field(gt=0, le=1)] = 0.15
+
+
+class MaskedLMSpec(TransformerSpec):
+    Data = MaskedData
+    defaults = {**TransformerSpec.defaults, "data": {"workers": 1}}
+    data_keys: MaskedData
+
+    def metrics(self) -> dict[str, Mode]:
+        return {"perplexity": "min", "accuracy": "max"}
+
+    def check(self) -> None:
+        if self.data_keys.split_column:
+            raise KeyProblem("data.split_column", "this task's data has no columns. Use data.val or data.val_fraction.")
+        if self.experiment.validation.examples:
+            raise KeyProblem("validation.examples", "this task makes no predictions to log.")
+        super().check()
+
+    def read(self, path: DataPath, labelled: bool = True) -> Examples:
+        """A `Corpus` of token files, or documents."""
+        from train_entry.data.documents import read_documents
+        from train_entry.data.text import data_files
+        from train_entry.data.token_files import Corpus, TokenFile, token_prefixes
+
+        if prefixes := token_prefixes(path):
+            return Corpus([TokenFile(prefix) for prefix in prefixes])
+        keys = self.data_keys
+        return [document for file in data_files(path) for document in read_documents(file, keys.text, keys.encoding)]
+
+    def describe(self, examples: Examples) -> dict[str, Any]:
+        from train_entry.data.splits import Subset
+
+        whole, chosen = (examples.whole, examples.indices) if isinstance(examples, Subset) else (examples, slice(None))
+        lengths = getattr(whole, "lengths", None)
+        return {} if lengths is None else {"tokens": int(lengths[chosen].sum()), "longest": int(lengths[chosen].max())}

@@ -1,0 +1,132 @@
+"""The masked-LM task's model and loss."""
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor
+
+from train_entry.console import log
+from train_entry.data.splits import Subset
+from train_entry.data.token_files import Corpus, TokenFile
+from train_entry.errors import InputError
+from train_entry.models.documents import tokenize_documents, vocabulary_digest
+from train_entry.models.forward import token_logits
+from train_entry.models.tokens import Sequences, Tokens
+from train_entry.models.transformer_task import TransformerTask
+from train_entry.randomness import seed_for
+from train_entry.tasks import classes
+from train_entry.tasks.base import Draw, Examples, Statistics
+from train_entry.tasks.masked_lm.masking import Masker
+from train_entry.tasks.masked_lm.spec import MaskedLMSpec
+
+
+@dataclass(frozen=True)
+class Encoded:
+    sequences: Any
+    """Gives a sequence's ids by its index."""
+    lengths: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+
+@dataclass(frozen=True)
+class Batch:
+    tokens: Tokens
+    places: Tensor
+    labels: Tensor
+
+
+class MaskedLM(MaskedLMSpec, TransformerTask):
+    auto_class = transformers.AutoModelForMaskedLM
+
+    @functools.cached_property
+    def masker(self) -> Masker:
+        tokenizer = self.tokenizer
+        if tokenizer.mask_token_id is None:
+            raise InputError("model.tokenizer: it has no mask token. Name one in model.tokenizer_params.mask_token.")
+        return Masker(
+            self.data_keys.mask_probability, tokenizer.mask_token_id, tokenizer.all_special_ids, len(tokenizer)
+        )
+
+    def encode(self, examples: Examples, training: bool) -> Encoded:
+        whole = examples.whole if isinstance(examples, Subset) else examples
+        data = self._checked(whole, examples) if isinstance(whole, Corpus) else self._tokenized(examples)
+        if not len(data):
+            raise InputError("The data has no tokens.")
+        if not training and not any(
+            self.counts(self.batch(data, Draw(np.array([i]))))["loss"] for i in range(len(data))
+        ):
+            raise InputError("The validation data is so small that no token is masked. Give it more text.")
+        return data
+
+    def lengths(self, data: Encoded) -> np.ndarray:
+        return data.lengths
+
+    def batch(self, data: Encoded, draw: Draw) -> Batch:
+        ids = np.concatenate([data.sequences[index] for index in draw.indices.tolist()], dtype=np.int64)
+        lengths = data.lengths[draw.indices].astype(np.int64)
+        # Validation masks ignore the seed too, so that runs are compared on the same ones.
+        seed = (
+            seed_for("validation masks") if draw.epoch is None else seed_for(self.experiment.seed, "masks", draw.epoch)
+        )
+        seen, places = self.masker.mask(ids, lengths, draw.indices, seed)
+        return Batch(Tokens(torch.from_numpy(seen), lengths), torch.from_numpy(places), torch.from_numpy(ids[places]))
+
+    def counts(self, batch: Batch) -> dict[str, int]:
+        return {"loss": len(batch.labels)}
+
+    def forward(self, model: Any, batch: Batch) -> Tensor:
+        return token_logits(model, batch.tokens, batch.places)[0]
+
+    def losses(self, output: Tensor, batch: Batch) -> dict[str, Tensor]:
+        return {"loss": classes.cross_entropy_sum(output, batch.labels)}
+
+    def statistics(self, model: Any, output: Tensor, batch: Batch) -> Statistics:
+        return {"masked": len(batch.labels), "right": int((output.argmax(-1) == batch.labels).sum())}
+
+    def scores(self, statistics: Statistics, losses: Any) -> dict[str, float]:
+        accuracy = statistics["right"] / max(1, statistics["masked"])
+        return {"perplexity": math.exp(min(losses["loss"], 700)), "accuracy": accuracy}
+
+    def predictions(self, model: Any, batch: Batch) -> list[dict[str, Any]]:
+        raise InputError("masked_lm makes no predictions. Load its model/ folder in a fill-mask pipeline.")
+
+    def _tokenized(self, documents: Examples) -> Encoded:
+        lots = [sequences for _, sequences in tokenize_documents(self.tokenizer, documents, self.max_length)]
+        sequences = Sequences(np.concatenate([lot.ids for lot in lots]), np.concatenate([lot.lengths for lot in lots]))
+        return Encoded(sequences, sequences.lengths)
+
+    def _checked(self, corpus: Corpus, examples: Examples) -> Encoded:
+        for file in corpus.files:
+            self._check(file)
+        chosen = examples.indices if isinstance(examples, Subset) else None
+        lengths = corpus.lengths if chosen is None else corpus.lengths[chosen]
+        if lengths.all():
+            return Encoded(examples, lengths)
+        log.warning("%d sequences have no tokens, and are left out.", len(lengths) - np.count_nonzero(lengths))
+        return Encoded(Subset(examples, np.flatnonzero(lengths)), lengths[lengths > 0])
+
+    def _check(self, file: TokenFile) -> None:
+        if file.lengths.max(initial=0) > self.max_length:
+            raise InputError(
+                f"{file.index}: sequence {file.lengths.argmax()} has {file.lengths.max()} tokens, and the "
+                f"model's positions or data.max_length allow {self.max_length}. "
+                "Raise those, or preprocess with a lower --max-length."
+            )
+        if file.notes and file.notes.vocabulary != vocabulary_digest(self.tokenizer):
+            raise InputError(f"{file.data} was made with another tokenizer than this model's. Set model.tokenizer.")
+        # One process reads the whole file, and only at the run's first start.
+        ranks = self.context.ranks
+        key = ["id range", file.data.url, ranks.on_main(file.data.version)]
+        lowest, highest = self.context.cached(key, lambda: torch.tensor(ranks.on_main(file.id_range))).tolist()
+        if lowest < 0 or highest >= self.vocabulary_size:
+            raise InputError(
+                f"{file.data} holds the token id {lowest if lowest < 0 else highest}, beyond the vocabulary of "
+                f"{self.vocabulary_size:,}. Set model.tokenizer to the one that made the file."
+            )

@@ -1,0 +1,1 @@
+"""Sign-language production: from text to glosses and pose frames."""

@@ -1,0 +1,117 @@
+"""The text-to-pose task's keys."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
+
+from train_entry.config.section import DataPath, KeyProblem, Section, check_regex
+from train_entry.config.training import DataSection, Mode
+from train_entry.tasks.base import Examples, Splits, TaskSpec
+
+
+class LossWeights(Section):
+    """A weight of 0 removes that decoder and its data."""
+
+    translation: NonNegativeFloat = 1
+    generation: NonNegativeFloat = 1
+
+
+class PosePenalties(Section):
+    continuity: NonNegativeFloat = 0
+    variance: NonNegativeFloat = 0
+    rotation: NonNegativeFloat = 0
+    rotation_dims: Annotated[list[NonNegativeInt], Field(min_length=1)] = [0]
+
+
+class PoseModel(Section):
+    hidden_size: PositiveInt = 256
+    layers: PositiveInt = 2
+    heads: PositiveInt = 4
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.1
+    pose_noise: NonNegativeFloat = 1.0
+    """Added in training to the frames that the decoder is fed, in standard deviations, so that it cannot just copy."""
+    beam_size: Annotated[int, Field(ge=1, le=100)] = 1
+    loss_weights: LossWeights = Field(default_factory=LossWeights)
+    pose_penalties: PosePenalties = Field(default_factory=PosePenalties)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.hidden_size % self.heads:
+            raise KeyProblem("heads", f"must divide hidden_size ({self.hidden_size}).")
+        if not (self.loss_weights.translation or self.loss_weights.generation):
+            raise KeyProblem("loss_weights", "both are 0, which leaves nothing to train.")
+        return self
+
+
+class ParallelFiles(Section):
+    """Line n of each file belongs to example n."""
+
+    text: DataPath
+    gloss: DataPath | None = None
+    pose: DataPath | None = None
+
+
+class PoseData(DataSection):
+    train: DataPath | ParallelFiles  # type: ignore[assignment]
+    val: DataPath | ParallelFiles | None = None  # type: ignore[assignment]
+    test: DataPath | ParallelFiles | None = None  # type: ignore[assignment]
+    pose_dim: PositiveInt | None = None
+    """Values in a frame. A .skels file needs it."""
+    joint_dim: Literal[2, 3] | None = None
+    """Coordinates of a joint, for drawing."""
+    gloss_ignore: str | None = None
+    """A regex of gloss tokens to drop."""
+
+    @model_validator(mode="after")
+    def _has_a_valid_regex(self) -> Self:
+        check_regex("gloss_ignore", self.gloss_ignore or "")
+        return self
+
+
+class TextToPoseSpec(TaskSpec):
+    Model = PoseModel
+    Data = PoseData
+    defaults = {"validation": {"examples": 3}}
+    model_keys: PoseModel
+    data_keys: PoseData
+
+    @property
+    def translates(self) -> bool:
+        return self.model_keys.loss_weights.translation > 0
+
+    @property
+    def generates(self) -> bool:
+        return self.model_keys.loss_weights.generation > 0
+
+    def metrics(self) -> dict[str, Mode]:
+        modes: dict[str, Mode] = {}
+        if self.translates:
+            modes |= {"translation_loss": "min", "wer": "min"}
+            modes |= dict.fromkeys(("bleu", "bleu1", "bleu2", "bleu3", "chrf", "rouge"), "max")
+        if self.generates:
+            modes |= {"generation_loss": "min", "dtw": "min"}
+        return modes
+
+    def read(self, path: Any, labelled: bool = True) -> Examples:
+        from train_entry.tasks.text_to_pose.reading import Reader
+
+        wanted = [field for field, on in (("gloss", self.translates), ("pose", self.generates)) if on]
+        keys = self.data_keys
+        reader = Reader(keys, wanted, labelled, keys.split_column if labelled and path is keys.train else None)
+        return reader.parallel(dict(path)) if isinstance(path, ParallelFiles) else reader.single(path)
+
+    def splits(self) -> Splits:
+        from train_entry.tasks.text_to_pose.reading import check_pose_dim
+
+        splits = super().splits()
+        if self.generates:
+            check_pose_dim(splits.val or [], splits.train[0].pose.shape[1])
+        return splits
+
+    def describe(self, examples: Examples) -> dict[str, Any]:
+        sizes = {"words": "words", "glosses": "glosses", "frames": "pose"}
+        parts = {name: [getattr(example, field) for example in examples] for name, field in sizes.items()}
+        return {name: total for name, each in parts.items() if (total := sum(len(x) for x in each if x is not None))}
+
+    def shown(self, example: Any) -> dict[str, Any]:
+        return dict(example.row.cells)

@@ -1,0 +1,195 @@
+"""The text-to-pose task's batches and loss."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from train_entry.errors import InputError
+from train_entry.tasks import classes
+from train_entry.tasks.base import Draw, Examples, Splits, Statistics, Task, load_weights
+from train_entry.tasks.text_to_pose.drawing import animation
+from train_entry.tasks.text_to_pose.losses import pose_sums
+from train_entry.tasks.text_to_pose.metrics import dtw, gloss_scores
+from train_entry.tasks.text_to_pose.model import END, SPECIAL_TOKENS, UNKNOWN, Signer
+from train_entry.tasks.text_to_pose.reading import Example, check_pose_dim
+from train_entry.tasks.text_to_pose.spec import TextToPoseSpec
+from train_entry.tasks.text_to_pose.transformer import real_places
+
+_LEXICON = "lexicon.json"
+
+
+@dataclass(frozen=True)
+class Lexicon:
+    """What is learned from the training data before training."""
+
+    words: list[str]
+    glosses: list[str]
+    pose_mean: list[float]
+    pose_spread: list[float]
+    most_frames: int
+
+
+@dataclass(frozen=True)
+class Padded:
+    values: Tensor
+    lengths: Tensor
+
+    @classmethod
+    def of(cls, sequences: Sequence[Any]) -> "Padded | None":
+        """None unless every example has one."""
+        if any(sequence is None for sequence in sequences):
+            return None
+        return cls(pad_sequence(list(sequences), batch_first=True), torch.tensor([len(each) for each in sequences]))
+
+
+@dataclass(frozen=True)
+class Encoded:
+    words: Tensor
+    glosses: Tensor | None
+    pose: Tensor | None
+    example: Example
+
+
+@dataclass(frozen=True)
+class Batch:
+    words: Padded
+    glosses: Padded | None
+    pose: Padded | None
+    examples: np.ndarray
+
+
+class TextToPose(TextToPoseSpec, Task):
+    lexicon: Lexicon
+
+    def setup(self, splits: Splits) -> None:
+        words = sorted({word for example in splits.train for word in example.words})
+        glosses = sorted({gloss for example in splits.train for gloss in example.glosses or ()})
+        poses = [example.pose for example in splits.train if example.pose is not None]
+        mean, spread = np.zeros(0), np.zeros(0)
+        if frames := sum(map(len, poses)):
+            mean = np.sum([pose.sum(0, dtype=np.float64) for pose in poses], 0) / frames
+            spread = np.sqrt(np.sum([np.square(pose - mean).sum(0) for pose in poses], 0) / frames)
+        most_frames = 3 * max(map(len, poses), default=0) // 2
+        self.lexicon = Lexicon(words, glosses, mean.tolist(), np.where(spread > 1e-6, spread, 1).tolist(), most_frames)
+
+    def build_model(self) -> Signer:
+        lexicon, penalties = self.lexicon, self.model_keys.pose_penalties
+        dim = len(lexicon.pose_mean) if self.generates else None
+        if dim and max(penalties.rotation_dims) >= dim:
+            raise InputError(f"model.pose_penalties.rotation_dims: a frame has {dim} values, counted from 0.")
+        glosses = SPECIAL_TOKENS + len(lexicon.glosses) if self.translates else None
+        return Signer(self.model_keys, SPECIAL_TOKENS + len(lexicon.words), glosses, dim)
+
+    def hidden_size(self, model: Signer) -> int:
+        return self.model_keys.hidden_size
+
+    def encode(self, examples: Examples, training: bool) -> list[Encoded]:
+        lexicon = self.lexicon
+        check_pose_dim(examples, len(lexicon.pose_mean))
+        words, glosses = (
+            {t: n for n, t in enumerate(each, SPECIAL_TOKENS)} for each in (lexicon.words, lexicon.glosses)
+        )
+        mean, spread = torch.tensor(lexicon.pose_mean), torch.tensor(lexicon.pose_spread)
+        return [
+            Encoded(
+                torch.tensor([words.get(word, UNKNOWN) for word in each.words]),
+                None if each.glosses is None else torch.tensor([*(glosses.get(g, UNKNOWN) for g in each.glosses), END]),
+                None if each.pose is None else (torch.from_numpy(each.pose) - mean) / spread,
+                each,
+            )
+            for each in examples
+        ]
+
+    def lengths(self, data: list[Encoded]) -> np.ndarray:
+        return np.array([sum(len(x) for x in (each.words, each.glosses, each.pose) if x is not None) for each in data])
+
+    def batch(self, data: list[Encoded], draw: Draw) -> Batch:
+        chosen = [data[index] for index in draw.indices.tolist()]
+        words, glosses, pose = (
+            Padded.of([getattr(each, part) for each in chosen]) for part in ("words", "glosses", "pose")
+        )
+        assert words
+        return Batch(words, glosses, pose, np.array([each.example for each in chosen], dtype=object))
+
+    def loss_weights(self, done: float | None) -> dict[str, float]:
+        weights = self.model_keys.loss_weights.model_dump()
+        if self.generates and done is not None:
+            weights |= {"stop": weights["generation"]} | self.model_keys.pose_penalties.model_dump(
+                exclude={"rotation_dims"}
+            )
+        return {term: weight for term, weight in weights.items() if weight}
+
+    def counts(self, batch: Batch) -> dict[str, int]:
+        counts = {"translation": int(batch.glosses.lengths.sum())} if batch.glosses else {}
+        if batch.pose:
+            frames = int(batch.pose.lengths.sum())
+            counts |= dict.fromkeys(("generation", "stop", "variance", "rotation"), frames)
+            counts["continuity"] = frames - len(batch.examples)
+        return counts
+
+    def forward(self, model: Signer, batch: Batch) -> tuple[Any, Any]:
+        memory = model.encode(batch.words.values, batch.words.lengths)
+        logits = model.gloss(batch.glosses.values, memory) if model.gloss and batch.glosses else None
+        return logits, model.pose(batch.pose.values, memory) if model.pose and batch.pose else None
+
+    def losses(self, output: tuple[Any, Any], batch: Batch) -> dict[str, Tensor]:
+        logits, poses = output
+        sums = {}
+        if batch.glosses:
+            labels = batch.glosses.values.where(real_places(batch.glosses.lengths, logits.shape[1]), -1)
+            sums["translation"] = classes.cross_entropy_sum(logits.flatten(0, 1), labels.flatten())
+        if batch.pose:
+            sums |= pose_sums(
+                poses[0], poses[1], batch.pose.values, batch.pose.lengths, self.model_keys.pose_penalties.rotation_dims
+            )
+        return sums
+
+    def statistics(self, model: Signer, output: Any, batch: Batch) -> Statistics:
+        glosses, poses = self._decode(model, batch.words)
+        statistics = {"said": glosses, "wanted": [each.glosses for each in batch.examples]}
+        return statistics | {"dtw": [dtw(pose, each.pose) for pose, each in zip(poses, batch.examples, strict=False)]}
+
+    def scores(self, statistics: Statistics, losses: Any) -> dict[str, float]:
+        scores = gloss_scores(statistics["said"], statistics["wanted"]) if self.translates else {}
+        return scores | ({"dtw": float(np.mean(statistics["dtw"]))} if self.generates else {})
+
+    def predictions(self, model: Signer, batch: Batch) -> list[dict[str, Any]]:
+        glosses, poses = self._decode(model, batch.words)
+        columns = {"gloss": [" ".join(each) for each in glosses], "pose": [pose.tolist() for pose in poses]}
+        return [{name: column[row] for name, column in columns.items() if column} for row in range(len(batch.examples))]
+
+    def animate(self, example: Example, prediction: dict[str, Any]) -> bytes:
+        if not self.generates:
+            return super().animate(example, prediction)
+        reference = {} if example.pose is None else {"reference": example.pose}
+        return animation({"predicted": np.array(prediction["pose"]), **reference}, self.data_keys.joint_dim)
+
+    def save(self, model: Signer, folder: Path) -> None:
+        super().save(model, folder)
+        (folder / _LEXICON).write_text(json.dumps(asdict(self.lexicon)))
+
+    def load(self, folder: Path) -> Signer:
+        self.lexicon = Lexicon(**json.loads((folder / _LEXICON).read_text()))
+        return load_weights(self.build_model(), folder)
+
+    def continue_from(self, folder: Path, splits: Splits) -> Signer:
+        if not (folder / _LEXICON).exists():
+            raise InputError("train.init_from: that is no text_to_pose run.")
+        return self.load(folder)
+
+    def _decode(self, model: Signer, words: Padded) -> tuple[list[list[str]], list[np.ndarray]]:
+        """From the text alone."""
+        memory, lexicon = model.encode(words.values, words.lengths), self.lexicon
+        ids = model.gloss.search(memory, self.model_keys.beam_size) if model.gloss else []
+        poses = model.pose.generate(memory, lexicon.most_frames) if model.pose else []
+        return (
+            [[lexicon.glosses[token - SPECIAL_TOKENS] for token in row] for row in ids],
+            [pose.cpu().numpy() * lexicon.pose_spread + lexicon.pose_mean for pose in poses],
+        )
