@@ -8,9 +8,39 @@ import typer
 
 from launcher.cli.options import Assignments, ExperimentFile, FromStep, Json, Overwrite, hand_over, overrides
 from train_entry.console import log, print_columns
-from train_entry.errors import InputError, listed
+from train_entry.errors import InputError, listed, quoted, suggestion
+from train_entry.tasks.registry import BUILT_IN
 
 verbs = typer.Typer()
+
+
+@verbs.command()
+def init(
+    task: Annotated[str, typer.Argument(metavar="TASK", help=", ".join(BUILT_IN))],
+    output: Annotated[str | None, typer.Option("--output", "-o", metavar="FILE", help="In place of stdout.")] = None,
+) -> None:
+    """Print an experiment file to start from."""
+    from importlib import resources
+
+    from train_entry.storage import Location
+
+    if task not in BUILT_IN:
+        raise InputError(f"There is no task {quoted(task)}. {suggestion(task, BUILT_IN)}")
+    text = resources.files("launcher").joinpath(f"starters/{task}.yaml").read_text(encoding="utf-8")
+    if output is None:
+        sys.stdout.write(text)
+    elif (file := Location.parse(output)).exists():
+        raise InputError(f"{file} exists. Choose another name.")
+    else:
+        file.write(text)
+
+
+@verbs.command()
+def schema(as_json: Json = False) -> None:
+    """Print the JSON Schema of the experiment file, for editors."""
+    from launcher.schema import experiment_schema
+
+    print(json.dumps(experiment_schema(), indent=1))
 
 
 @verbs.command()

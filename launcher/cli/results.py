@@ -52,12 +52,38 @@ def status(run: Run, assignments: Assignments = None, as_json: Json = False) -> 
 
 
 @verbs.command()
-def metrics(run: Run, assignments: Assignments = None, as_json: Json = False) -> None:
+def metrics(
+    run: Run,
+    plot: Annotated[str | None, typer.Option(metavar="FILE", help="Draw the curves, as .png, .svg or .pdf.")] = None,
+    assignments: Assignments = None,
+    as_json: Json = False,
+) -> None:
     """Print every step and validation, as JSON Lines."""
+    from launcher import plotting
     from launcher.locating import find_run
     from train_entry.runs.history import json_line
+    from train_entry.storage import Location
 
-    sys.stdout.writelines(map(json_line, find_run(run, overrides(assignments)).history()))
+    rows = find_run(run, overrides(assignments)).history()
+    if plot:
+        plotting.plot(rows, Location.parse(plot))
+    else:
+        sys.stdout.writelines(map(json_line, rows))
+
+
+@verbs.command()
+def compare(
+    runs: Annotated[list[str], typer.Argument(metavar="RUN...")], assignments: Assignments = None, as_json: Json = False
+) -> None:
+    """Table the best scores of runs beside the keys that differ."""
+    from launcher import comparing
+    from launcher.locating import find_run
+
+    rows = comparing.compare({run: find_run(run, overrides(assignments)) for run in runs})
+    if as_json:
+        print(json.dumps(rows))
+    else:
+        print_columns(comparing.as_table(rows))
 
 
 @verbs.command()

@@ -2,6 +2,7 @@
 
 import codecs
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -96,6 +97,15 @@ def merged(under: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
         both_maps = isinstance(value, dict) and isinstance(under.get(key), dict)
         result[key] = merged(under[key], value) if both_maps else value
     return result
+
+
+def flattened(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each value that is not a map, with its dotted key."""
+    for key, value in values.items():
+        if isinstance(value, dict):
+            yield from flattened(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
 
 
 def _decode(content: bytes, source: str) -> str:

@@ -73,6 +73,10 @@ def _url(value: Any) -> Any:
     return value.url if isinstance(value, Location) else value.model_dump(mode="json", exclude_none=True)
 
 
+class CodePath(PathKey):
+    """A folder of Python modules, or the archive that `submit` made of one."""
+
+
 class InputPath(PathKey):
     """Something that training reads. Its content is part of the run's identity, and `submit` uploads it."""
 

@@ -24,17 +24,7 @@ class Freeze(Section):
     bitfit: bool = False
     """Of the encoder, only the biases train."""
 
-    @model_validator(mode="before")
-    @classmethod
-    def _names_as_flags(cls, value: Any) -> Any:
-        names = [value] if isinstance(value, str) else value
-        if not (isinstance(names, list) and all(isinstance(name, str) for name in names)):
-            return value
-        if unknown := [name for name in names if name not in _FLAGS]:
-            raise ValueError(f"cannot freeze {quoted(unknown[0])}. {suggestion(unknown[0], _FLAGS)}")
-        return dict.fromkeys(names, True)
-
-    @field_validator("layers", mode="before")
+    @field_validator("layers", mode="before", json_schema_input_type=list[int] | int | str)
     @classmethod
     def _layers_as_list(cls, value: Any) -> Any:
         if isinstance(value, str) and re.fullmatch(r"\s*\d{1,4}(\s*,\s*\d{1,4})*\s*", value):
@@ -54,6 +44,16 @@ class TransformerModel(Section):
     tokenizer_params: dict[str, Any] = Field(default_factory=dict)
     dropout: Annotated[float, Field(ge=0, lt=1)] | None = None
     freeze: Freeze = Field(default_factory=Freeze)
+
+    @field_validator("freeze", mode="before", json_schema_input_type=Freeze | list[str] | str)
+    @classmethod
+    def _names_as_flags(cls, value: Any) -> Any:
+        names = [value] if isinstance(value, str) else value
+        if not (isinstance(names, list) and all(isinstance(name, str) for name in names)):
+            return value
+        if unknown := [name for name in names if name not in _FLAGS]:
+            raise ValueError(f"cannot freeze {quoted(unknown[0])}. {suggestion(unknown[0], _FLAGS)}")
+        return dict.fromkeys(names, True)
 
     @model_validator(mode="after")
     def _holds_no_secret(self) -> Self:

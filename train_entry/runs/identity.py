@@ -1,10 +1,10 @@
 """What makes a run the same run: its keys, and the content, never the paths, of its inputs."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from train_entry.config.document import dotted
+from train_entry.config.document import dotted, flattened
 from train_entry.config.experiment import Experiment
 from train_entry.config.section import ModelPath
 from train_entry.console import log
@@ -50,7 +50,7 @@ def content_digest(files: list[Location]) -> str:
 
 def identify(experiment: Experiment, pinned: Mapping[str, str]) -> RunRecord:
     """A hub model keeps its `pinned` commit unless the experiment asks for a revision."""
-    identity = {key: value for key, value in _flatten(experiment.to_dict()) if not _is_free(key)}
+    identity = {key: value for key, value in flattened(experiment.to_dict()) if not _is_free(key)}
     revisions = {}
     for named in experiment.inputs():
         key, path = dotted(named.key), named.path
@@ -111,14 +111,6 @@ def _describe(key: str, before: Any, after: Any) -> str:
 
 def _is_free(key: str) -> bool:
     return any(key == free or key.startswith(f"{free}.") for free in _FREE)
-
-
-def _flatten(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in values.items():
-        if isinstance(value, dict):
-            yield from _flatten(value, f"{prefix}{key}.")
-        else:
-            yield prefix + key, value
 
 
 def _run_digest(run: RunFolder, key: str) -> str:

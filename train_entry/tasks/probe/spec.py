@@ -15,7 +15,8 @@ from train_entry.data.tables import TableData, read_table
 from train_entry.models.keys import MaxLength
 from train_entry.tasks.base import Examples, TaskSpec
 
-Columns = Annotated[list[str], Field(min_length=1), BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
+_ONE_OR_MORE = BeforeValidator(lambda v: [v] if isinstance(v, str) else v, json_schema_input_type=list[str] | str)
+Columns = Annotated[list[str], Field(min_length=1), _ONE_OR_MORE]
 
 
 class ProbeModel(Section):

@@ -1,0 +1,53 @@
+"""A JSON Schema of the experiment file, for editors."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic.json_schema import models_json_schema
+
+from train_entry.config.experiment import Experiment
+from train_entry.config.optimization import OPTIMIZERS, SCHEDULES
+from train_entry.config.section import IMPORT_PATH, Section
+from train_entry.tasks.registry import BUILT_IN, spec_class
+
+
+def experiment_schema() -> dict[str, Any]:
+    specs = {name: spec_class(name) for name in BUILT_IN}
+    sections = [Experiment, *OPTIMIZERS.values(), *SCHEDULES.values()]
+    sections += [section for spec in specs.values() for section in (spec.Model, spec.Data)]
+    references, shared = models_json_schema([(section, "validation") for section in dict.fromkeys(sections)])
+
+    def reference(section: type[Section]) -> dict[str, Any]:
+        return references[section, "validation"]
+
+    def by_type(types: Mapping[str, type[Section]], default: str) -> dict[str, Any]:
+        cases = [
+            {"if": _has("type", name, name != default), "then": reference(section)} for name, section in types.items()
+        ]
+        return {"type": "object", "properties": {"type": _one_of_or_own(types)}, "allOf": cases}
+
+    root = shared["$defs"].pop("Experiment")
+    root["required"] = ["name", "task"]
+    root["properties"] |= {
+        "task": _one_of_or_own(BUILT_IN),
+        "model": {"type": "object"},
+        "data": {"type": "object"},
+        "optimizer": by_type(OPTIMIZERS, "adamw"),
+        "schedule": by_type(SCHEDULES, "constant"),
+    }
+    root["allOf"] = [
+        {
+            "if": _has("task", name, True),
+            "then": {"properties": {"model": reference(spec.Model), "data": reference(spec.Data)}},
+        }
+        for name, spec in specs.items()
+    ]
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **root, **shared}
+
+
+def _has(key: str, value: str, required: bool) -> dict[str, Any]:
+    return {"properties": {key: {"const": value}}, "required": [key] if required else []}
+
+
+def _one_of_or_own(names: Mapping[str, object]) -> dict[str, Any]:
+    return {"anyOf": [{"enum": list(names)}, {"type": "string", "pattern": f"^{IMPORT_PATH.pattern}$"}]}
