@@ -1,0 +1,15 @@
+{{- include "podtrain.refuseSecrets" .Values.site }}
+{{- $cluster := deepCopy (.Values.site.cluster | default dict) }}
+{{- if and .Values.serviceAccount.name (not $cluster.service_account) }}
+{{- $_ := set $cluster "service_account" .Values.serviceAccount.name }}
+{{- end }}
+{{- $site := dict "format" 1 }}
+{{- range $key, $value := dict "output_root" .Values.site.output_root "storage" .Values.site.storage "cluster" $cluster }}
+{{- if $value }}{{ $_ := set $site $key $value }}{{ end }}
+{{- end }}
+apiVersion: v1
+kind: ConfigMap
+{{ include "podtrain.metadata" (dict "root" . "name" "podtrain-site") }}
+data:
+  site.yaml: |
+    {{- toYaml $site | nindent 4 }}
