@@ -1,0 +1,89 @@
+# Written by `make manifests`. Change it with a kustomize overlay.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: podtrain-prometheus
+  labels:
+    app.kubernetes.io/part-of: podtrain
+data:
+  scrape.yaml: |
+    scrape_configs:
+      - job_name: podtrain
+        scrape_interval: 15s
+        kubernetes_sd_configs:
+          - role: pod
+            selectors:
+              - role: pod
+                label: app.kubernetes.io/name=podtrain
+        relabel_configs:
+          - action: keep
+            source_labels: [__meta_kubernetes_pod_container_port_name, __meta_kubernetes_pod_phase]
+            regex: metrics;(Pending|Running)
+          - source_labels: [__meta_kubernetes_namespace]
+            target_label: namespace
+          - source_labels: [__meta_kubernetes_pod_name]
+            target_label: pod
+  alerts.yaml: |
+    groups:
+      - name: podtrain
+        rules:
+          - alert: PodtrainStalled
+            expr: time() - max by (namespace, run) (podtrain_last_progress_timestamp_seconds) > 900
+            for: 2m
+            labels: {"severity":"critical"}
+            annotations:
+              summary: "{{ $labels.namespace }}/{{ $labels.run }} has stopped making steps."
+              description: A rank may hang, or wait for its data. Read `podtrain logs`.
+          - alert: PodtrainNotTraining
+            expr: |-
+              count by (namespace, run) (podtrain_restarts_total)
+                unless on (namespace, run) podtrain_step
+            for: 3600s
+            labels: {"severity":"warning"}
+            annotations:
+              summary: "{{ $labels.namespace }}/{{ $labels.run }} holds a pod but is not training."
+              description: It waits for its other pods, or still prepares its data. Ask `podtrain status`.
+          - alert: PodtrainLossNotFinite
+            # x * 0 is NaN for NaN and for both infinities. The range keeps the alert up after the pods have ended.
+            expr: count by (namespace, run) (last_over_time(podtrain_loss[15m]) * 0 != 0)
+            labels: {"severity":"critical"}
+            annotations:
+              summary: "The loss of {{ $labels.namespace }}/{{ $labels.run }} is not finite."
+              description: The run stops, and keeps its last good checkpoint. Lower the learning rate, or check the data.
+          - alert: PodtrainCheckpointStale
+            expr: max by (namespace, run) (podtrain_checkpoint_age_seconds) > 3600
+            for: 2m
+            labels: {"severity":"warning"}
+            annotations:
+              summary: "{{ $labels.namespace }}/{{ $labels.run }} has no recent checkpoint."
+              description: A crash would lose all steps since the last one. Check the store, and checkpoint.every_seconds.
+          - alert: PodtrainCheckpointFailing
+            # Failures that a retry has mended are followed by a checkpoint, which resets the age.
+            expr: |-
+              sum by (namespace, run) (increase(podtrain_checkpoint_failures_total[5m])) > 0
+                and max by (namespace, run) (podtrain_checkpoint_age_seconds) > 300
+            for: 1m
+            labels: {"severity":"critical"}
+            annotations:
+              summary: "{{ $labels.namespace }}/{{ $labels.run }} cannot write to its store."
+              description: Check the store's health, its quota and the pods' credentials.
+          - alert: PodtrainRestartLoop
+            # The count is the run's, but each new pod starts a new series, within which increase() would see no change.
+            expr: |-
+              max by (namespace, run) (podtrain_restarts_total)
+                - min by (namespace, run) (min_over_time(podtrain_restarts_total[1h])) >= 3
+            labels: {"severity":"warning"}
+            annotations:
+              summary: "{{ $labels.namespace }}/{{ $labels.run }} keeps restarting."
+              description: Its pods crash or are evicted. `podtrain status` gives the last reason.
+          - alert: PodtrainStraggler
+            # Step time would not do: every rank waits for the slowest. The lower quartile is nearer the fast one of two.
+            expr: |-
+              max by (namespace, run, rank) (avg_over_time(podtrain_compute_duration_seconds[5m]))
+                > on (namespace, run) group_left () 1.5 * quantile by (namespace, run) (
+                  0.25, avg_over_time(podtrain_compute_duration_seconds[5m]) > 0)
+            for: 10m
+            labels: {"severity":"warning"}
+            annotations:
+              summary: "Rank {{ $labels.rank }} holds up {{ $labels.namespace }}/{{ $labels.run }}."
+              description: Its node may be throttled or shared, or it has more of the micro-batches than the others.
