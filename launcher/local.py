@@ -15,7 +15,7 @@ from train_entry.runs.folder import RunFolder
 from train_entry.runs.identity import input_files
 from train_entry.supervision.supervisor import Supervisor
 from train_entry.supervision.torchrun import Topology
-from train_entry.tasks.registry import spec_class
+from train_entry.tasks.registry import spec_of
 
 
 def run_here(experiment: Experiment, procs: int, overwrite: bool = False, from_step: int | None = None) -> Outcome:
@@ -50,7 +50,7 @@ def check_local_inputs(experiment: Experiment) -> None:
 
 
 def describe_data(experiment: Experiment) -> dict[str, dict[str, Any]]:
-    spec = spec_class(experiment.task)(experiment)
+    spec = spec_of(experiment)
     splits = dict(vars(spec.splits()))
     if experiment.data.test:
         splits["test"] = spec.read(experiment.data.test, labelled=False)
@@ -61,6 +61,6 @@ def _read_quietly(experiment: Experiment) -> None:
     """The workers read the data again, and give its warnings then."""
     log.disabled = True
     try:
-        spec_class(experiment.task)(experiment).splits()
+        spec_of(experiment).splits()
     finally:
         log.disabled = False

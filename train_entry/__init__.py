@@ -1,4 +1,4 @@
-"""podtrain's training side. Names load on first use, so that importing this package does not import torch."""
+"""podtrain's Python API. Names load on first use, so that importing this package does not import torch."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -6,16 +6,39 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from train_entry.config.experiment import Experiment
     from train_entry.config.loading import load_experiment
+    from train_entry.config.section import DataPath, Section
+    from train_entry.config.training import DataSection
     from train_entry.errors import InputError, PodtrainError, TrainingError
-    from train_entry.training.trainer import Result, Trainer
+    from train_entry.tasks.base import Draw, Splits, Task
+    from train_entry.training.callbacks import Callback, Result
+    from train_entry.training.trainer import Trainer
 
-__all__ = ["Experiment", "InputError", "PodtrainError", "Result", "Trainer", "TrainingError", "load_experiment"]
+__all__ = [
+    "Callback",
+    "DataPath",
+    "DataSection",
+    "Draw",
+    "Experiment",
+    "InputError",
+    "PodtrainError",
+    "Result",
+    "Section",
+    "Splits",
+    "Task",
+    "Trainer",
+    "TrainingError",
+    "load_experiment",
+]
 
 _MODULES = {
     "config.experiment": ["Experiment"],
     "config.loading": ["load_experiment"],
+    "config.section": ["DataPath", "Section"],
+    "config.training": ["DataSection"],
     "errors": ["InputError", "PodtrainError", "TrainingError"],
-    "training.trainer": ["Result", "Trainer"],
+    "tasks.base": ["Draw", "Splits", "Task"],
+    "training.callbacks": ["Callback", "Result"],
+    "training.trainer": ["Trainer"],
 }
 
 

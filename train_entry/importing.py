@@ -1,6 +1,7 @@
 """Classes that an experiment names by their import path."""
 
 import importlib
+import traceback
 from typing import Any
 
 from train_entry.errors import InputError, first_line, quoted
@@ -13,6 +14,13 @@ def import_object(path: str) -> Any:
         found = importlib.import_module(module)
         for part in name.split("."):
             found = getattr(found, part)
-    except (ImportError, AttributeError, ValueError, SyntaxError) as error:
-        raise InputError(f"cannot import {quoted(path)}: {first_line(error)}.") from None
+    except Exception as error:  # importing runs the module, which may raise anything
+        own = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"]
+        place = f" ({own[-1].filename}:{own[-1].lineno})" if own else ""
+        hint = (
+            " Put it beside the experiment file, or in cluster.code."
+            if not own and isinstance(error, ImportError)
+            else ""
+        )
+        raise InputError(f"cannot import {quoted(path)}: {first_line(error)}{place}.{hint}") from None
     return found

@@ -19,8 +19,8 @@ from train_entry.runs.identity import model_identity
 from train_entry.runs.model_card import CARD, ModelCard
 from train_entry.runs.records import Value
 from train_entry.storage import Location
-from train_entry.tasks.base import Examples, TaskSpec
-from train_entry.tasks.registry import spec_class, task_class
+from train_entry.tasks.base import examples_of
+from train_entry.tasks.registry import spec_class, spec_of, task_of
 
 
 class Request(Value):
@@ -36,30 +36,17 @@ class Request(Value):
     gif: str | None = None
 
 
-def examples_of(spec: TaskSpec, data: DataPath | None, split: str, labelled: bool) -> Examples:
-    keys = spec.experiment.data
-    if path := data or (keys.test if split == "test" else keys.val if split == "val" else None):
-        return spec.read(path, labelled)
-    examples: Examples | None = getattr(spec.splits(), split)
-    if not examples:
-        raise InputError(f"The experiment has no {split} data. Name a file with --data, or another --split.")
-    rows = (getattr(example, "row", None) for example in examples) if labelled and split == "test" else ()
-    if bare := next((row for row in rows if row and not row.is_labelled), None):
-        raise bare.error("this row has no label, so it cannot be scored. Use `podtrain predict`.")
-    return examples
-
-
 def serve(request: Request, scratch: Path) -> None:
     experiment, revisions, folder = _foreign(request) if request.model else _stored(request, scratch)
     data = DataPath(request.data, experiment.storage.endpoint_url) if request.data else None
-    examples = examples_of(spec_class(experiment.task)(experiment), data, request.split, request.verb == "evaluate")
+    examples = examples_of(spec_of(experiment), data, request.split, request.verb == "evaluate")
 
     # Only now, so that a mistake above is reported without the wait for torch.
     from train_entry.training.context import Context
     from train_entry.training.devices import choose_device
     from train_entry.training.evaluation import evaluate, predict
 
-    task = task_class(experiment.task)(experiment)
+    task = task_of(experiment)
     device = choose_device(request.overrides.get("train.device") or "auto", 0, 1)
     precision = experiment.train.precision if device.type == "cuda" else "fp32"
     task.context = Context(device=device, precision=precision, revisions=revisions)
@@ -87,7 +74,7 @@ def _foreign(request: Request) -> tuple[Experiment, dict[str, str], ModelPath]:
     for key, value in {"model": {"pretrained": request.model}, "distill": None}.items():
         document.override(key, value)
     experiment = build_experiment(document, base)
-    path = spec_class(experiment.task)(experiment).model_keys.pretrained
+    path = spec_of(experiment).model_keys.pretrained
     if path.on_hub:
         return experiment, {path.url: hub_commit(path.url, request.overrides.get("model.revision"), "--model")}, path
     model_identity(path, {}, "--model")  # refuses a folder with no model in it

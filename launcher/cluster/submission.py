@@ -26,7 +26,7 @@ from train_entry.runs.folder import RunFolder
 from train_entry.runs.identity import input_files
 from train_entry.runs.records import JobReference, Status
 from train_entry.storage import Location
-from train_entry.tasks.registry import spec_class
+from train_entry.tasks.registry import spec_of
 
 
 @dataclass(frozen=True)
@@ -138,7 +138,7 @@ def _check_inputs(experiment: Experiment, mounts: Mounts) -> None:
         if isinstance(named.path, DataPath) or not RunFolder(named.path).exists():
             input_files(named.path, dotted(named.key))
     if all(named in unseen for named in experiment.inputs() if isinstance(named.path, DataPath)):
-        spec_class(experiment.task)(experiment).splits()
+        spec_of(experiment).splits()
 
 
 def _check_needs_no_folder(experiment: Experiment, mounts: Mounts, restarts: bool) -> None:

@@ -5,6 +5,7 @@ import functools
 import json
 import random
 
+from tests.support.shared import CHECKOUT
 from tests.support.tiny import WORDS
 
 TRAIN_EXAMPLES = 22
@@ -105,7 +106,12 @@ def text_to_pose(folder, model, val, **weights):
     return {"task": "text_to_pose", "model": keys, "data": data}
 
 
-CASES = {
+def own_task(folder, model, val):
+    data = {"limit": TRAIN_EXAMPLES + val, "val_fraction": val / (TRAIN_EXAMPLES + val)}
+    return {"task": "digits:Digits", "model": {"channels": 2}, "data": data, "cluster": {"code": str(CHECKOUT / "examples/digits")}}
+
+
+CASES = {"own_task": own_task, 
     "text_to_pose": text_to_pose,
     "text_to_gloss_only": functools.partial(text_to_pose, generation=0),
     "text_to_pose_only": functools.partial(text_to_pose, translation=0),

@@ -1,5 +1,6 @@
 """What the fork server imports once for all ranks."""
 
+import sklearn.datasets  # noqa: F401
 import torch._dynamo  # noqa: F401
 from transformers import BertModel, DistilBertModel, RobertaModel, XLMRobertaModel  # noqa: F401
 

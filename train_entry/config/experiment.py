@@ -4,14 +4,29 @@ import re
 import unicodedata
 from typing import Annotated, Any, Self
 
-from pydantic import Field, SerializeAsAny, field_validator, model_validator
+from pydantic import ConfigDict, Field, SerializeAsAny, field_validator, model_validator
 
 from train_entry.config.cluster import Cluster
 from train_entry.config.distill import Distill
 from train_entry.config.document import dump_yaml
 from train_entry.config.optimization import Optimizer, Plateau, Schedule
 from train_entry.config.section import InputPath, KeyProblem, NamedPath, PathKey, Section, paths_in
+from train_entry.config.sweep import Sweep
 from train_entry.config.training import Checkpoint, DataSection, Logging, Storage, Train, Validation
+
+
+class Unchecked(Section):
+    """The `model` section of a user's task that was not imported."""
+
+    model_config = ConfigDict(extra="allow")
+
+
+class UncheckedData(DataSection):
+    model_config = ConfigDict(extra="allow")
+
+    @property
+    def has_validation(self) -> bool:
+        return True
 
 
 class Experiment(Section):
@@ -31,6 +46,7 @@ class Experiment(Section):
     checkpoint: Checkpoint = Field(default_factory=Checkpoint)
     logging: Logging = Field(default_factory=Logging)
     distill: Distill | None = None
+    sweep: Sweep | None = None
     cluster: Cluster | None = None
 
     @field_validator("name")
@@ -45,6 +61,7 @@ class Experiment(Section):
     def _consistent(self) -> Self:
         if not self.data.has_validation:
             needing = {
+                "sweep": self.sweep,
                 "validation.patience": self.validation.patience,
                 "validation.on_train": self.validation.on_train,
                 "schedule.type": isinstance(self.schedule, Plateau),
@@ -66,7 +83,8 @@ class Experiment(Section):
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values that load as this experiment from any working directory."""
-        return self.model_dump(mode="json", exclude_none=True)
+        # An unimported task may have defaults of its own, which the general ones must not hide.
+        return self.model_dump(mode="json", exclude_none=True, exclude_unset=isinstance(self.model, Unchecked))
 
     def to_yaml(self) -> str:
         return dump_yaml(self.to_dict())

@@ -1,23 +1,29 @@
 """From a file or a dict, with overrides, to an `Experiment`."""
 
 import os
+import re
 from collections.abc import Mapping
 from typing import Any, TypeVar, cast
 
+from train_entry.code_archive import inherited_folders, make_importable
+from train_entry.config.cluster import Cluster
 from train_entry.config.distill import Distill, inherited_keys
-from train_entry.config.document import MAX_BYTES, Document, Key, merged, parse_document
-from train_entry.config.experiment import Experiment
-from train_entry.config.optimization import OPTIMIZERS, SCHEDULES
+from train_entry.config.document import MAX_BYTES, Document, Key, flattened, merged, parse_document
+from train_entry.config.experiment import Experiment, Unchecked, UncheckedData
+from train_entry.config.optimization import OPTIMIZERS, SCHEDULES, OwnOptimizer, OwnSchedule
+from train_entry.config.own_classes import check_own_classes
 from train_entry.config.problems import checked
-from train_entry.config.section import KeyProblem, ModelPath, PathKey, Section, with_paths
+from train_entry.config.section import IMPORT_PATH, KeyProblem, ModelPath, PathKey, Section, with_paths
 from train_entry.config.training import Storage
 from train_entry.errors import InputError, quoted, suggestion
 from train_entry.storage import Location
+from train_entry.tasks.base import TaskSpec
 from train_entry.tasks.registry import BUILT_IN, spec_class
 
 S = TypeVar("S", bound=Section)
 Source = str | os.PathLike[str] | Location | Mapping[str, Any]
 
+_NAME_CLASSES = ("task", "optimizer.type", "schedule.type", "model.criterion", "model.class", "model.tokenizer_class")
 # Keys of which a section takes one. Setting one displaces the others from whatever lies beneath.
 _RIVALS = [
     ("train", ("epochs", "max_steps")),
@@ -57,17 +63,17 @@ def read_document(source: Source, overrides: Mapping[str, Any] | None = None) ->
     return document, base
 
 
-def build_experiment(document: Document, base: Location | None) -> Experiment:
+def build_experiment(
+    document: Document, base: Location | None, task: TaskSpec | None = None, imports: bool = True
+) -> Experiment:
+    """`task` is a ready one, in place of what the document names. Unless `imports`, no user's code is run."""
     for key in document.values:
         if key not in Experiment.model_fields:
             raise document.error((key,), f"unknown key. {suggestion(str(key), Experiment.model_fields)}")
-    task = document.values.get("task")
-    if task is None:
+    if task:
+        document.values["task"] = f"{type(task).__module__}:{type(task).__qualname__}"
+    if "task" not in document.values:
         raise document.error(("task",), f"this key is required. {suggestion('', BUILT_IN)}")
-    try:
-        spec = spec_class(str(task))
-    except InputError as error:
-        raise document.error(("task",), str(error)) from None
 
     def absolute(key: Key, path: PathKey) -> PathKey:
         in_file = key in document.lines and not document.is_overridden(key)
@@ -75,6 +81,15 @@ def build_experiment(document: Document, base: Location | None) -> Experiment:
 
     values = document.values
     endpoint = checked(Storage, values.get("storage", {}), document, ("storage",)).endpoint_url
+    if imports and any(re.search("[:.]", str(value)) for key, value in flattened(values) if key in _NAME_CLASSES):
+        code = checked(Cluster, values.get("cluster", {}), document, ("cluster",)).code
+        _find_own_code(code and absolute(("cluster", "code"), code), base)
+    name = str(values["task"])
+    try:
+        spec = type(task) if task else spec_class(name) if imports or ":" not in name else _UncheckedSpec
+    except InputError as error:
+        raise document.error(("task",), str(error)) from None
+
     if "distill" in values:
         distill = checked(Distill, values["distill"], document, ("distill",))
         teacher = cast(ModelPath, absolute(("distill", "teacher"), distill.teacher))
@@ -88,10 +103,29 @@ def build_experiment(document: Document, base: Location | None) -> Experiment:
     values.setdefault("output", f"runs/{values.get('name')}")
     experiment = with_paths(checked(Experiment, values, document), absolute)
     try:
-        spec(experiment).check()
+        (task.bound_to(experiment) if task else spec.__new__(spec).bound_to(experiment)).check()
+        if imports:
+            check_own_classes(experiment)
     except KeyProblem as problem:
         raise document.error(tuple(problem.key.split(".")), str(problem)) from None
     return experiment
+
+
+class _UncheckedSpec(TaskSpec):
+    Model = Unchecked
+    Data = UncheckedData
+
+    def check(self) -> None:
+        pass
+
+
+def _find_own_code(code: Location | None, base: Location | None) -> None:
+    """In `cluster.code`; else beside the experiment file or in the working directory, unless it is installed."""
+    if code:
+        make_importable(code, first=True)
+    for folder in [base, *inherited_folders(), Location.parse(".")]:
+        if folder and folder.is_local and folder.path.is_dir():
+            make_importable(folder, first=False)
 
 
 def lay_over(defaults: Mapping[str, Any], values: dict[str, Any]) -> dict[str, Any]:
@@ -119,6 +153,8 @@ def _read(file: Location, written: object) -> bytes:
 def _typed(types: Mapping[str, type[S]], key: str, default: str, values: dict[str, Any], document: Document) -> S:
     section = values.get(key, {})
     name = section.get("type", default) if isinstance(section, dict) else default
+    if isinstance(name, str) and IMPORT_PATH.fullmatch(name):
+        return cast(S, checked(OwnOptimizer if key == "optimizer" else OwnSchedule, section, document, (key,)))
     if not isinstance(name, str) or name not in types:
         raise document.error((key, "type"), f"unknown {key} {quoted(name)}. {suggestion(str(name), types)}")
     return checked(types[name], section, document, (key,))

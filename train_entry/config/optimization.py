@@ -2,7 +2,7 @@
 
 from typing import Annotated, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from train_entry.config.section import KeyProblem, Section
 from train_entry.config.training import Fraction
@@ -56,6 +56,12 @@ class Rmsprop(Optimizer):
     eps: PositiveFloat = 1e-8
     momentum: NonNegativeFloat = 0
     centered: bool = False
+
+
+class OwnOptimizer(Optimizer):
+    """`type` is module:Class, and the other keys are its arguments."""
+
+    model_config = ConfigDict(extra="allow")
 
 
 OPTIMIZERS: dict[str, type[Optimizer]] = {
@@ -116,6 +122,12 @@ class Plateau(Schedule):
     factor: Annotated[float, Field(gt=0, lt=1)] = 0.1
     patience: PositiveInt = 3
     stop_if_no_gain: bool = False
+
+
+class OwnSchedule(Schedule):
+    """`type` is module:Class. An instance is called with the steps done since warm-up and those in all after it."""
+
+    model_config = ConfigDict(extra="allow")
 
 
 SCHEDULES: dict[str, type[Schedule]] = {

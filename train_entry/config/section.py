@@ -3,9 +3,9 @@
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Self, TypeVar
+from typing import Annotated, Any, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 from pydantic_core import core_schema
 
 from train_entry.config.document import Key
@@ -14,6 +14,7 @@ from train_entry.storage import Location
 S = TypeVar("S", bound=BaseModel)
 
 IMPORT_PATH = re.compile(r"[A-Za-z_][\w.]*:[A-Za-z_][\w.]*")
+ImportPath = Annotated[str, Field(pattern=f"^{IMPORT_PATH.pattern}$")]
 
 
 class Section(BaseModel):

@@ -24,7 +24,7 @@ _DEVICE = re.compile(r"cpu|cuda(:\d+)?")
 class DataSection(Section):
     """The keys that every task's `data` section has."""
 
-    train: DataPath
+    train: DataPath | None = None
     val: DataPath | None = None
     test: DataPath | None = None
     split_column: str | None = None
@@ -55,7 +55,12 @@ class DataSection(Section):
 
     @property
     def has_validation(self) -> bool:
-        return any(key is not None for key in (self.val, self.split_column, self.val_fraction))
+        """Data that comes from no file may have some whatever the keys say."""
+        return self.train is None or any(key is not None for key in (self.val, self.split_column, self.val_fraction))
+
+
+class FileData(DataSection):
+    train: DataPath
 
 
 class Storage(Section):
@@ -91,16 +96,11 @@ class Train(Section):
     init_from: ModelPath | None = None
     """An earlier run, whose weights, vocabulary and labels this one starts from."""
 
-    @model_validator(mode="before")
-    @classmethod
-    def _default_length_and_batch(cls, values: Any) -> Any:
-        if not isinstance(values, dict):
-            return values
-        values = dict(values)
+    def model_post_init(self, context: Any) -> None:
+        # Not through setattr, which would count these as keys that the user gave.
         for key, other, default in (("epochs", "max_steps", 3), ("batch_size", "max_tokens", 32)):
-            if values.get(key) is None and values.get(other) is None:
-                values[key] = default
-        return values
+            if getattr(self, key) is None and getattr(self, other) is None:
+                vars(self)[key] = default
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

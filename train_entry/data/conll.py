@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from train_entry.config.training import DataSection
+from train_entry.config.training import FileData
 from train_entry.console import log
 from train_entry.data.cells import as_label
 from train_entry.data.json_lines import read_json_lines
@@ -24,7 +24,7 @@ _WORD_HEADINGS = {"token", "tokens", "word", "words", "form"}
 _TAG_HEADINGS = {"tag", "tags", "label", "labels", "ner", "ner_tags", "pos", "upos"}
 
 
-class TaggedData(DataSection):
+class TaggedData(FileData):
     token_column: int | None = None
     """From 0. By default the first, or FORM in CoNLL-U."""
     tag_column: int | None = None

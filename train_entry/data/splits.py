@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from train_entry.config.section import DataPath
 from train_entry.config.training import DataSection
 from train_entry.errors import InputError
 from train_entry.randomness import permutation
@@ -27,7 +26,7 @@ class Subset(Sequence[Any]):
         return self.whole[int(self.indices[index])]
 
 
-def split(keys: DataSection, read: Callable[[DataPath], Examples]) -> tuple[Examples, Examples | None, Examples | None]:
+def split(keys: DataSection, read: Callable[[Any], Examples]) -> tuple[Examples, Examples | None, Examples | None]:
     """`data.test` is not read here: it may have no labels, and training does not need it."""
     train = read(keys.train)
     val, test = read(keys.val) if keys.val else None, None

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from train_entry.config.training import DataSection
+from train_entry.config.training import FileData
 from train_entry.data.delimited import read_delimited
 from train_entry.data.json_lines import read_json_lines
 from train_entry.data.rows import Row, find_columns
@@ -17,7 +17,7 @@ from train_entry.storage import Location
 _SPLITS = {"train": "train", "val": "val", "dev": "val", "valid": "val", "validation": "val", "test": "test"}
 
 
-class TableData(DataSection):
+class TableData(FileData):
     """The keys that settle what a table's own content leaves open."""
 
     separator: Annotated[str, Field(pattern=r'^[^"\r\n]$')] | None = None

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Field, NonNegativeInt, field_validator, model_validator
 
-from train_entry.config.section import KeyProblem, ModelPath, Section
+from train_entry.config.section import ImportPath, KeyProblem, ModelPath, Section
 from train_entry.errors import quoted, suggestion
 from train_entry.tasks.base import TaskSpec
 
@@ -60,6 +60,12 @@ class TransformerModel(Section):
         for secret in {"token", "use_auth_token"} & {*self.tokenizer_params, *self.config}:
             raise ValueError(f"{secret} is a secret. Set HF_TOKEN in the environment.")
         return self
+
+
+class LabellingModel(TransformerModel):
+    criterion: ImportPath | None = None
+    """Your own, in place of cross-entropy."""
+    criterion_params: dict[str, Any] = Field(default_factory=dict)
 
 
 class TransformerSpec(TaskSpec):

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
 from train_entry.config.section import DataPath, KeyProblem, ModelPath, Section
 from train_entry.config.training import DataSection, Mode
 from train_entry.errors import InputError, quoted, suggestion
+from train_entry.tasks.registry import BUILT_IN
 
 if TYPE_CHECKING:
     import numpy as np
@@ -47,17 +48,25 @@ class TaskSpec:
     """Values that lie under the experiment's own."""
     can_distill: ClassVar[bool] = False
 
-    def __init__(self, experiment: Experiment) -> None:
-        self.experiment = experiment
-        self.model_keys: Any = experiment.model
-        self.data_keys: Any = experiment.data
+    experiment: Experiment
+    model_keys: Any
+    """The experiment's `model` section, as a `Model`."""
+    data_keys: Any
+
+    def bound_to(self, experiment: Experiment) -> Self:
+        """Called before any other method, so that the constructor is free for a task's own objects."""
+        self.experiment, self.model_keys, self.data_keys = experiment, experiment.model, experiment.data
+        return self
 
     def metrics(self) -> dict[str, Mode]:
         """The metrics besides `loss`, and whether each is better at its min or its max."""
         return {}
 
-    def read(self, path: DataPath, labelled: bool = True) -> Examples:
-        """The examples of one data key. Labels are not needed when `labelled` is false."""
+    def read(self, path: Any, labelled: bool = True) -> Examples:
+        """The examples of a `DataPath`: `data.train` (None if unset), `val`, `test` or `--data`.
+
+        Labels are not needed when `labelled` is false.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define read() or splits().")
 
     def splits(self) -> Splits:
@@ -74,6 +83,10 @@ class TaskSpec:
         """The input that is printed beside an example's prediction."""
         return {}
 
+    def sweep_overrides(self, space: Mapping[str, Sequence[Any]]) -> dict[str, Any]:
+        """Keys that let the first trial of a sweep fill `data.cache` for all the others."""
+        return {}
+
     def check(self) -> None:
         """Raises `KeyProblem` for keys that do not fit together."""
         if self.experiment.distill and not self.can_distill:
@@ -82,7 +95,7 @@ class TaskSpec:
         known = ["loss", *self.metrics()]
         if validation.on_train:
             known += [f"train_{name}" for name in known]
-        if validation.metric not in known:
+        if validation.metric not in known and not (validation.mode and self.experiment.task not in BUILT_IN):
             problem = f"this task has no metric {quoted(validation.metric)}. {suggestion(validation.metric, known)}"
             raise KeyProblem("validation.metric", problem)
 
@@ -184,6 +197,19 @@ class Task(TaskSpec):
     def load_pretrained(self, path: ModelPath) -> nn.Module:
         """A trained model that need not come from podtrain, for `--model`."""
         raise InputError(f"--model: the task {self.experiment.task} takes only its own runs. Name the run as RUN.")
+
+
+def examples_of(spec: TaskSpec, data: DataPath | None, split: str, labelled: bool) -> Examples:
+    keys = spec.experiment.data
+    if path := data or (keys.test if split == "test" else keys.val if split == "val" else None):
+        return spec.read(path, labelled)
+    examples: Examples | None = getattr(spec.splits(), split)
+    if not examples:
+        raise InputError(f"The experiment has no {split} data. Name a file with --data, or another --split.")
+    rows = (getattr(example, "row", None) for example in examples) if labelled and split == "test" else ()
+    if bare := next((row for row in rows if row and not row.is_labelled), None):
+        raise bare.error("this row has no label, so it cannot be scored. Use `podtrain predict`.")
+    return examples
 
 
 def load_weights(model: M, folder: Path) -> M:

@@ -1,7 +1,8 @@
 """What classification and tagging share: each unit, a text or a word, gets a label, perhaps from a teacher."""
 
+import functools
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +22,7 @@ from train_entry.runs.identity import model_identity
 from train_entry.runs.records import digest
 from train_entry.tasks import classes
 from train_entry.tasks.base import Draw, Examples, Splits
+from train_entry.tasks.criteria import own_criterion
 from train_entry.tasks.distillation import distillation_sum
 from train_entry.training.plan import evaluation_batches
 
@@ -135,7 +137,7 @@ class LabellingTask(TransformerTask):
         return self.logits(model, batch.inputs).to(batch.labels.device)
 
     def losses(self, output: Tensor, batch: Batch) -> dict[str, Tensor]:
-        hard = classes.cross_entropy_sum(output, batch.labels)
+        hard = self._criterion(output, batch.labels)
         if batch.teacher is None or self.experiment.distill is None:
             return {"loss": hard}
         return {
@@ -143,6 +145,11 @@ class LabellingTask(TransformerTask):
             "hard": hard,
             "distillation": distillation_sum(self.experiment.distill, output, batch.teacher),
         }
+
+    @functools.cached_property
+    def _criterion(self) -> Callable[[Tensor, Tensor], Tensor]:
+        keys = self.model_keys
+        return own_criterion(keys.criterion, keys.criterion_params) if keys.criterion else classes.cross_entropy_sum
 
     def _teacher_logits(self, examples: Examples) -> Tensor:
         assert self.experiment.distill
@@ -155,7 +162,7 @@ class LabellingTask(TransformerTask):
 
     def _run_teacher(self, path: ModelPath, examples: Examples) -> Tensor:
         log.info("Computing the logits of %s for %s examples.", path, f"{len(examples):,}")
-        teacher = type(self)(self.experiment.model_copy(update={"distill": None}))
+        teacher = type(self)().bound_to(self.experiment.model_copy(update={"distill": None}))
         teacher.data_keys = self.data_keys.model_copy(update={"max_length": None})
         teacher.model_keys = self.Model()
         teacher.context = self.context

@@ -6,6 +6,8 @@ import torch
 from torch import nn
 
 from train_entry.config.optimization import Optimizer
+from train_entry.config.own_classes import section_arguments
+from train_entry.importing import import_object
 
 _CLASSES: dict[str, type[torch.optim.Optimizer]] = {
     "sgd": torch.optim.SGD,
@@ -31,7 +33,11 @@ def build_optimizer(keys: Optimizer, model: nn.Module) -> torch.optim.Optimizer:
         {"params": [p for p in trainable if id(p) not in exempt], "weight_decay": keys.weight_decay},
         {"params": [p for p in trainable if id(p) in exempt], "weight_decay": 0.0},
     ]
-    return _CLASSES[keys.type]([group for group in groups if group["params"]], **arguments)
+    groups = [group for group in groups if group["params"]]
+    if keys.type in _CLASSES:
+        return _CLASSES[keys.type](groups, **arguments)
+    own: torch.optim.Optimizer = import_object(keys.type)(groups, lr=keys.lr, **section_arguments(keys))
+    return own
 
 
 def _biases_and_norm_weights(model: nn.Module) -> set[int]:

@@ -1,10 +1,13 @@
 """The learning rate, as a pure function of the steps done."""
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any
 
 from train_entry.config.optimization import Schedule
+from train_entry.config.own_classes import section_arguments
+from train_entry.importing import import_object
 
 
 def warmup_steps(keys: Schedule, total_steps: int) -> int:
@@ -47,7 +50,13 @@ class LearningRate:
                 return float(max(floor, self.peak * math.sqrt(self.warmup / done)))
             case "plateau":
                 return float(self.peak * keys.factor**reductions)
-        return self.peak
+            case "constant":
+                return self.peak
+        return float(max(floor, self.peak * self._own(since, self.total - self.warmup)))
+
+    @functools.cached_property
+    def _own(self) -> Any:
+        return import_object(self.keys.type)(**section_arguments(self.keys))
 
     def _towards_floor(self, height: float) -> float:
         return float(self.keys.min_lr + (self.peak - self.keys.min_lr) * height)

@@ -2,40 +2,48 @@
 
 import contextlib
 import math
+import os
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
 
 from train_entry.config.experiment import Experiment
+from train_entry.config.loading import Source, build_experiment, read_document
+from train_entry.config.section import DataPath
 from train_entry.errors import InputError, PodtrainError, Stopped, suggestion
 from train_entry.runs.admission import check_process_count
-from train_entry.tasks.registry import task_class
+from train_entry.tasks.base import Examples, Task, examples_of
+from train_entry.tasks.registry import task_of
+from train_entry.training.callbacks import Callback, Result
 from train_entry.training.evaluation import evaluate, predict
 from train_entry.training.preparation import prepare
 from train_entry.training.ranks import PeerLost, Ranks
 from train_entry.training.session import Session, StandaloneSession
 from train_entry.training.update import NotFinite
 
-
-@dataclass(frozen=True)
-class Result:
-    """Where the run stands after a validation."""
-
-    step: int
-    epoch: float
-    """Epochs done; 1.5 is half way through the second."""
-    train_loss: float | None
-    """The mean over the steps since the validation before."""
-    val_loss: float | None
-    metrics: dict[str, float]
+Data = str | os.PathLike[str] | Examples
 
 
 class Trainer:
-    """Trains an experiment, or resumes it if its output holds checkpoints."""
+    """Trains an experiment, or resumes it if its output holds checkpoints.
 
-    def __init__(self, experiment: Experiment, *, _session: Session | None = None) -> None:
+    `experiment` is an `Experiment`, or what `load_experiment` takes. `task` is a ready task, which may hold your own
+    model and data; the experiment then needs no `task` key. Under torchrun, every process makes the same calls.
+    """
+
+    def __init__(
+        self,
+        experiment: Experiment | Source,
+        task: Task | None = None,
+        callbacks: Sequence[Callback] = (),
+        *,
+        _session: Session | None = None,
+    ) -> None:
+        if not isinstance(experiment, Experiment):
+            experiment = build_experiment(*read_document(experiment), task)
         self.experiment = experiment
-        self.task = task_class(experiment.task)(experiment)
+        self.task = task.bound_to(experiment) if task else task_of(experiment)
+        self._callbacks = list(callbacks)
         splits = self.task.splits()
         ranks = _session.ranks if _session else Ranks.from_environment(2 * experiment.placement.stall_seconds)
         check_process_count(experiment, ranks.size)
@@ -75,7 +83,40 @@ class Trainer:
                 if self.finished:
                     self._checkpoint()
                     self._close(None)
+                    for callback in self._callbacks:
+                        callback.on_end(self, self._result())
         return self._result()
+
+    def evaluate(self, data: Data = "val") -> dict[str, float]:
+        """Scores the current weights on "train", "val" or "test", on a file, or on the task's own examples."""
+        return evaluate(self.task, self.model, self._encoded(data, labelled=True))
+
+    def predict(self, data: Data) -> list[dict[str, Any]]:
+        """With the current weights, for what `evaluate` takes. No labels are needed."""
+        return predict(self.task, self.model, self._encoded(data, labelled=False))
+
+    def checkpoint(self) -> None:
+        """Stores a checkpoint now, and waits until it is whole."""
+        if not self._closed:
+            with self._ending_on_error():
+                self._checkpoint()
+                self._run.recorder.flush()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _encoded(self, data: Data, labelled: bool) -> Examples:
+        self._session.ranks.copy_from_main(self._run.buffers)
+        if isinstance(data, str) and data in ("train", "val", "test"):
+            return self.task.encode(examples_of(self.task, None, data, labelled), training=False)
+        if isinstance(data, str | os.PathLike):
+            data = self.task.read(
+                DataPath(os.fspath(data)).resolved(None, self.experiment.storage.endpoint_url), labelled
+            )
+        return self.task.encode(data, training=False)
 
     def close(self) -> None:
         """Stores a checkpoint and gives up the output, so that the run can be resumed elsewhere."""
@@ -107,6 +148,8 @@ class Trainer:
         progress.after_step(update.losses["loss"], int(examples), int(tokens))
         progress.validation_due = progress.step % run.validate_every == 0 or progress.step == run.total_steps
         run.reporter.step(update, lr, int(examples), int(tokens), time.perf_counter() - started, waited)
+        for callback in self._callbacks:
+            callback.on_step(self, progress.step, update.losses)
         if not progress.validation_due:
             self._checkpoint_if_scheduled()
 
@@ -136,6 +179,11 @@ class Trainer:
         progress.close_validation(metrics)
         if is_best:
             run.recorder.best_model(self.task, self.model, progress.step, metrics)
+        wishes = [bool(callback.on_validation(self, self._result())) for callback in self._callbacks]
+        if self._session.ranks.add([any(wishes)])[0] and not self.finished:
+            progress.ended_early = "a callback ended the run"
+            if run.val is None:
+                run.recorder.best_model(self.task, self.model, progress.step, metrics)
         self._checkpoint_if_scheduled()
 
     def _result(self) -> Result:

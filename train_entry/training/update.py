@@ -44,7 +44,7 @@ def seed_torch(device: torch.device, *purpose: int | str) -> None:
 class Updater:
     def __init__(self, task: Task, model: nn.Module) -> None:
         self.task = task
-        self.model = model
+        self.model = model.train()
         self.terms = list(task.loss_weights(0.0))
         trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
         if not trainable:

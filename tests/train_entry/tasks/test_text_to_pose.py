@@ -21,10 +21,10 @@ from tests.support.shared import shared_path
 from tests.support.training import fit, folder_of, history, weights_of
 from train_entry import InputError, Trainer, load_experiment
 from train_entry.tasks.base import Draw
+from train_entry.tasks.registry import spec_of
 from train_entry.tasks.text_to_pose.losses import pose_sums
 from train_entry.tasks.text_to_pose.metrics import dtw, gloss_scores
 from train_entry.tasks.text_to_pose.model import END
-from train_entry.tasks.text_to_pose.spec import TextToPoseSpec
 from train_entry.training.evaluation import predict
 
 
@@ -136,19 +136,19 @@ def test_dtw_equals_its_recursive_definition(pose, reference):
 
 
 def test_the_published_baselines():
-    splits = TextToPoseSpec(load_experiment(shared_path("experiments/boston-pose.yaml"))).splits()
+    splits = spec_of(load_experiment(shared_path("experiments/boston-pose.yaml"))).splits()
     frames = np.concatenate([each.pose for each in splits.train])
     still = np.tile(frames.mean(0), (round(len(frames) / len(splits.train)), 1))
     assert np.mean([dtw(still, each.pose) for each in splits.val]) == pytest.approx(123.5, abs=0.05)
-    splits = TextToPoseSpec(load_experiment(shared_path("experiments/phoenix-gloss.yaml"))).splits()
+    splits = spec_of(load_experiment(shared_path("experiments/phoenix-gloss.yaml"))).splits()
     assert (len(splits.train), len(splits.val)) == (7096, 519) and "__ON__" not in splits.train[0].glosses
-    copied = [[word.upper() for word in each.words] for each in splits.val]
+    copied = [[word.upper() for word in each.words if word != "."] for each in splits.val]
     assert gloss_scores(copied, [each.glosses for each in splits.val])["bleu"] == pytest.approx(2.2, abs=0.05)
 
 
 def test_corpus_bleu_is_the_same_at_any_process_count(make, tmp_path):
-    values = make("text_to_gloss_only") | {"validation": {"every_steps": 100, "batch_size": 2, "on_train": True}}
-    values["train"] |= {"epochs": 15, "micro_batches": 3}
+    values = make("text_to_gloss_only") | {"validation": {"every_steps": 200, "batch_size": 2, "on_train": True}}
+    values["train"] |= {"epochs": 40, "micro_batches": 3}
     fit(values)
     on_ranks(3, fit, values, {"output": str(tmp_path / "three")})
     assert history(tmp_path / "three")[-1]["train_bleu"] == history(values["output"])[-1]["train_bleu"] > 0
@@ -181,7 +181,7 @@ def read(folder, json_line=None, **changed):
     train = folder / "j" if json_line else {name: folder / name for name in FILES}
     values = {"name": "x", "task": "text_to_pose", "data": {"train": train, "pose_dim": 2, "gloss_ignore": "^__"}}
     experiment = load_experiment(load_experiment(values).to_dict())
-    return TextToPoseSpec(experiment).splits().train
+    return spec_of(experiment).splits().train
 
 
 def test_parallel_files(tmp_path):

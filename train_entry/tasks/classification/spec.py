@@ -9,7 +9,7 @@ from train_entry.data.cells import label_of, text_of
 from train_entry.data.labels import label_counts
 from train_entry.data.rows import Row
 from train_entry.data.tables import TableData, read_table
-from train_entry.models.keys import MaxLength, TransformerSpec
+from train_entry.models.keys import LabellingModel, MaxLength, TransformerSpec
 from train_entry.tasks.base import Examples
 
 
@@ -29,6 +29,7 @@ class Example:
 
 
 class ClassificationSpec(TransformerSpec):
+    Model = LabellingModel
     Data = ClassificationData
     can_distill = True
     data_keys: ClassificationData

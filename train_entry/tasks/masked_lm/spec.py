@@ -5,12 +5,12 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from train_entry.config.section import DataPath, KeyProblem
-from train_entry.config.training import DataSection, Mode
+from train_entry.config.training import FileData, Mode
 from train_entry.models.keys import MaxLength, TransformerSpec
 from train_entry.tasks.base import Examples
 
 
-class MaskedData(DataSection):
+class MaskedData(FileData):
     text: str = "text"
     """The field of the text, in JSON Lines."""
     max_length: MaxLength | None = None

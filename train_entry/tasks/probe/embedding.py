@@ -18,7 +18,7 @@ from train_entry.models.sources import loading, model_folder, source_of
 from train_entry.models.tokens import Tokens, tokenize
 from train_entry.runs.identity import model_identity
 from train_entry.runs.records import digest
-from train_entry.tasks.probe.spec import ProbeModel
+from train_entry.tasks.probe.spec import ProbeModel, View
 from train_entry.training.context import Context
 from train_entry.training.plan import evaluation_batches
 
@@ -37,8 +37,7 @@ class Embedder:
     def embed(self, texts: Sequence[str]) -> Tensor:
         content = digest(json.dumps(texts).encode())
         if content not in self._done:
-            key = ["embeddings", content, self._identity, self.max_length, self.keys.layer, self.keys.pooling]
-            self._done[content] = self.context.cached(key, lambda: self._compute(texts))
+            self._done[content] = self._recalled_or_computed(texts, content)
         return self._done[content]
 
     def files(self) -> list[Path]:
@@ -69,12 +68,27 @@ class Embedder:
         encoder = model.get_encoder() if model.config.is_encoder_decoder else model
         return encoder.eval().to(self.context.device), tokenizer, limit
 
-    def _compute(self, texts: Sequence[str]) -> Tensor:
+    def _recalled_or_computed(self, texts: Sequence[str], content: str) -> Tensor:
+        def key(view: View) -> list[Any]:
+            return ["embeddings", content, self._identity, self.max_length, view.layer, view.pooling]
+
+        own = View(layer=self.keys.layer, pooling=self.keys.pooling)
+        found = self.context.recall(key(own))
+        if found is not None:
+            return found
+        views = list(dict.fromkeys([own, *(self.keys.also_cache if self.context.cache else [])]))
+        vectors = self._compute(texts, views)
+        for view, its in zip(views, vectors, strict=True):
+            self.context.remember(key(view), its)
+        return vectors[0].clone()
+
+    def _compute(self, texts: Sequence[str], views: list[View]) -> Tensor:
+        """(views, texts, width), from one pass."""
         encoder, tokenizer, limit = self._language_model
         depth = encoder.config.num_hidden_layers
-        layer = depth if self.keys.layer is None else self.keys.layer
-        if layer > depth:
-            raise InputError(f"model.layer: {self.path} has layers 0 to {depth}, and no layer {layer}.")
+        layers = [depth if view.layer is None else view.layer for view in views]
+        if max(layers) > depth:
+            raise InputError(f"model.layer: {self.path} has layers 0 to {depth}, and no layer {max(layers)}.")
         log.info("Embedding %s texts with %s.", f"{len(texts):,}", self.path)
         sequences = tokenize(tokenizer, texts, None, limit)
         batches = evaluation_batches(len(sequences), sequences.lengths, None, _BATCH_TOKENS)
@@ -82,10 +96,11 @@ class Embedder:
         def compute(indices: np.ndarray) -> np.ndarray:
             tokens = self.context.on_device(sequences.take(indices))
             with torch.no_grad():
-                return _pooled(layer_states(encoder, tokens, [layer])[0], tokens, self.keys.pooling).cpu().numpy()
+                pairs = zip(layer_states(encoder, tokens, layers), views, strict=True)
+                return torch.stack([_pooled(states, tokens, view.pooling) for states, view in pairs]).cpu().numpy()
 
-        vectors = np.concatenate(list(self.context.shared_out(batches, compute)))
-        return torch.from_numpy(vectors[np.argsort(np.concatenate(batches))])
+        vectors = np.concatenate(list(self.context.shared_out(batches, compute)), axis=1)
+        return torch.from_numpy(vectors[:, np.argsort(np.concatenate(batches))])
 
 
 def _pooled(states: Tensor, tokens: Tokens, pooling: str) -> Tensor:

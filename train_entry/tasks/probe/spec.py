@@ -1,12 +1,13 @@
 """The probe task's keys and data."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
 
-from train_entry.config.section import DataPath, KeyProblem, ModelPath, Section
+from train_entry.config.section import DataPath, ImportPath, KeyProblem, ModelPath, Section
 from train_entry.config.training import Mode
 from train_entry.data.cells import label_of, numbers_of, text_of
 from train_entry.data.labels import label_counts
@@ -17,6 +18,14 @@ from train_entry.tasks.base import Examples, TaskSpec
 
 _ONE_OR_MORE = BeforeValidator(lambda v: [v] if isinstance(v, str) else v, json_schema_input_type=list[str] | str)
 Columns = Annotated[list[str], Field(min_length=1), _ONE_OR_MORE]
+
+
+Pooling = Literal["mean", "cls", "last"]
+
+
+class View(Section):
+    layer: NonNegativeInt | None = None
+    pooling: Pooling = "mean"
 
 
 class ProbeModel(Section):
@@ -30,8 +39,13 @@ class ProbeModel(Section):
     revision: str | None = None
     layer: NonNegativeInt | None = None
     """0 is the embeddings. By default the last."""
-    pooling: Literal["mean", "cls", "last"] = "mean"
-    criterion: Literal["mse", "l1", "cross_entropy"] = "mse"
+    pooling: Pooling = "mean"
+    criterion: Literal["mse", "l1", "cross_entropy"] | ImportPath = "mse"
+    criterion_params: dict[str, Any] = Field(default_factory=dict)
+    classifies: bool = False
+    """Whether your own criterion takes labels rather than numbers."""
+    also_cache: list[View] = Field(default_factory=list)
+    """Other embeddings to put in the cache during the same pass."""
 
 
 class ProbeData(TableData):
@@ -67,13 +81,23 @@ class ProbeSpec(TaskSpec):
 
     @property
     def classifies(self) -> bool:
-        return self.model_keys.criterion == "cross_entropy"
+        keys = self.model_keys
+        return keys.criterion == "cross_entropy" or (keys.classifies and ":" in keys.criterion)
 
     def metrics(self) -> dict[str, Mode]:
         if self.classifies:
             return {"accuracy": "max", "f1": "max"}
         rising = ["r2", "pearson", *(f"pearson_{column}" for column in self.data_keys.targets)]
         return {"mse": "min", **dict.fromkeys(rising, "max")}
+
+    def sweep_overrides(self, space: Mapping[str, Sequence[Any]]) -> dict[str, Any]:
+        keys = self.model_keys
+        views = itertools.product(space.get("model.layer", [keys.layer]), space.get("model.pooling", [keys.pooling]))
+        return (
+            {"model.also_cache": [{"layer": layer, "pooling": how} for layer, how in views]}
+            if keys.language_model
+            else {}
+        )
 
     def check(self) -> None:
         if self.data_keys.text and not self.model_keys.language_model:

@@ -2,6 +2,7 @@
 
 import functools
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from train_entry.data.labels import Labels
 from train_entry.errors import InputError, quoted
 from train_entry.tasks import classes
 from train_entry.tasks.base import Draw, Examples, Splits, Statistics, Task, load_weights
+from train_entry.tasks.criteria import own_criterion
 from train_entry.tasks.probe.embedding import Embedder
 from train_entry.tasks.probe.regression import moments, regression_scores
 from train_entry.tasks.probe.spec import ProbeModel, ProbeSpec
@@ -48,6 +50,11 @@ class Probe(ProbeSpec, Task):
         path = self.model_keys.language_model
         return Embedder(path, self.model_keys, self.data_keys.max_length, self.context) if path else None
 
+    @functools.cached_property
+    def _own_criterion(self) -> Callable[[Tensor, Tensor], Tensor] | None:
+        keys = self.model_keys
+        return own_criterion(keys.criterion, keys.criterion_params) if ":" in keys.criterion else None
+
     def setup(self, splits: Splits) -> None:
         if self.classifies:
             self.labels = Labels.of_training_data(example.target for example in splits.train)
@@ -78,6 +85,8 @@ class Probe(ProbeSpec, Task):
         return model(batch[0])
 
     def losses(self, output: Tensor, batch: Batch) -> dict[str, Tensor]:
+        if self._own_criterion:
+            return {"loss": self._own_criterion(output, batch[1])}
         if self.classifies:
             return {"loss": classes.cross_entropy_sum(output, batch[1])}
         criterion = functional.mse_loss if self.model_keys.criterion == "mse" else functional.l1_loss

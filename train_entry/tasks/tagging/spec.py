@@ -9,14 +9,14 @@ from train_entry.config.training import Mode
 from train_entry.data.conll import Sentence, TaggedData, read_sentences
 from train_entry.data.labels import label_counts
 from train_entry.errors import InputError
-from train_entry.models.keys import MaxLength, TransformerModel, TransformerSpec
+from train_entry.models.keys import LabellingModel, MaxLength, TransformerSpec
 from train_entry.tasks.base import Examples, Splits
 from train_entry.tasks.tagging.entities import marks_entities
 
 _OF_ENTITIES = ("precision", "recall", "f1")
 
 
-class TaggingModel(TransformerModel):
+class TaggingModel(LabellingModel):
     pooling: Literal["first", "last", "mean", "attention"] = "first"
     """Over a word's pieces."""
     layer: NonNegativeInt | None = None

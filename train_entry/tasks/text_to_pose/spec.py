@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
 from train_entry.config.section import DataPath, KeyProblem, Section, check_regex
-from train_entry.config.training import DataSection, Mode
+from train_entry.config.training import FileData, Mode
 from train_entry.tasks.base import Examples, Splits, TaskSpec
 
 
@@ -51,7 +51,7 @@ class ParallelFiles(Section):
     pose: DataPath | None = None
 
 
-class PoseData(DataSection):
+class PoseData(FileData):
     train: DataPath | ParallelFiles  # type: ignore[assignment]
     val: DataPath | ParallelFiles | None = None  # type: ignore[assignment]
     test: DataPath | ParallelFiles | None = None  # type: ignore[assignment]

@@ -1,0 +1,50 @@
+"""The `sweep` verb."""
+
+import json
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from launcher.cli.cluster import Context, Namespace
+from launcher.cli.options import Assignments, ExperimentFile, Json, overrides
+from train_entry.console import log, print_columns
+from train_entry.errors import TrainingError
+
+verbs = typer.Typer()
+
+
+@verbs.command()
+def sweep(
+    file: ExperimentFile,
+    on_cluster: Annotated[bool, typer.Option("--cluster", help="Submit each trial as a job.")] = False,
+    procs: Annotated[int, typer.Option(min=1, max=1024, help="Processes for each local trial.")] = 1,
+    assignments: Assignments = None,
+    context: Context = None,
+    namespace: Namespace = None,
+    as_json: Json = False,
+) -> None:
+    """Search the experiment's `sweep.space`, and rank the trials. Continues if the output holds this sweep."""
+    from launcher.sweeping.runners import ClusterRunner, LocalRunner
+    from launcher.sweeping.sweep import Sweeper
+    from train_entry.config.loading import load_experiment
+
+    given = overrides(assignments)
+    sweeper = Sweeper(lambda more: load_experiment(file, {**given, **more}))
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    sweeper.run(ClusterRunner(context, namespace) if on_cluster else LocalRunner(procs, sweeper.keys.parallel))
+    ranking = sweeper.ranking()
+    if as_json:
+        print(json.dumps(ranking))
+    else:
+        rows = [[row["trial"], row["state"], row["score"], *row["keys"].values()] for row in ranking]
+        cells = [["-" if v is None else f"{v:.6g}" if isinstance(v, float) else v for v in row] for row in rows]
+        print_columns([["trial", "state", sweeper.base.validation.metric, *sweeper.keys.space], *cells])
+    if ranking[0]["state"] != "succeeded":
+        raise TrainingError(f"No trial succeeded. Trial {ranking[0]['trial']}: {ranking[0]['reason']}")
+    log.info(
+        "The best model is in %s/model, and its experiment in %s.",
+        ranking[0]["output"],
+        sweeper.base.output / "best.yaml",
+    )

@@ -1,0 +1,1 @@
+"""`podtrain sweep`: trials that are ordinary runs, chosen and pruned by Optuna."""

@@ -1,0 +1,86 @@
+"""What Optuna decides. Its study is built anew from the trials each time, so a sweep has no other state."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import optuna
+from optuna.trial import FrozenTrial, TrialState
+
+from train_entry.config.sweep import Range, Sweep
+from train_entry.config.training import Mode
+from train_entry.randomness import seed_for
+from train_entry.runs.records import Value
+
+_TRIALS_BEFORE_PRUNING = 3
+_STATES = {"succeeded": TrialState.COMPLETE, "pruned": TrialState.PRUNED, "failed": TrialState.FAIL}
+
+optuna.logging.set_verbosity(optuna.logging.ERROR)
+
+
+class Trial(Value):
+    number: int
+    draws: dict[str, int | float]
+    """For each key, its value in a range or its place in a list."""
+    state: Literal["running", "succeeded", "pruned", "failed"] = "running"
+    scores: list[float] = []
+    """The metric at each validation."""
+    reason: str | None = None
+
+
+class Search:
+    def __init__(self, keys: Sweep, mode: Mode, seed: int) -> None:
+        self.keys = keys
+        self.mode = mode
+        self.seed = seed
+        self.space = {key: _distribution(choices) for key, choices in keys.space.items()}
+
+    def values(self, trial: Trial) -> dict[str, Any]:
+        space = self.keys.space
+        return {
+            key: drawn if isinstance(c := space[key], Range) else c[int(drawn)] for key, drawn in trial.draws.items()
+        }
+
+    def best_score(self, trial: Trial) -> float | None:
+        return (max if self.mode == "max" else min)(filter(math.isfinite, trial.scores), default=None)
+
+    def next_trial(self, trials: Sequence[Trial]) -> Trial:
+        number = len(trials)
+        if self.keys.sampler == "grid":
+            grid = itertools.product(*(range(len(c)) for c in self.keys.space.values() if isinstance(c, list)))
+            return Trial(
+                number=number, draws=dict(zip(self.space, next(itertools.islice(grid, number, None)), strict=True))
+            )
+        kind = optuna.samplers.TPESampler if self.keys.sampler == "tpe" else optuna.samplers.RandomSampler
+        sampler = kind(seed=seed_for(self.seed, "trial", number) % 2**32)
+        return Trial(number=number, draws=self._study(trials, sampler).ask(self.space).params)
+
+    def should_prune(self, trial: Trial, trials: Sequence[Trial]) -> bool:
+        if not (self.keys.prune and trial.scores):
+            return False
+        pruner = optuna.pruners.MedianPruner(n_startup_trials=_TRIALS_BEFORE_PRUNING)
+        return pruner.prune(self._study(trials, optuna.samplers.RandomSampler()), self._frozen(trial))
+
+    def _study(self, trials: Sequence[Trial], sampler: optuna.samplers.BaseSampler) -> optuna.Study:
+        study = optuna.create_study(direction="maximize" if self.mode == "max" else "minimize", sampler=sampler)
+        study.add_trials(self._frozen(trial) for trial in trials if trial.state in _STATES)
+        return study
+
+    def _frozen(self, trial: Trial) -> FrozenTrial:
+        state = _STATES.get(trial.state, TrialState.RUNNING)
+        return optuna.trial.create_trial(
+            state=state,
+            value=self.best_score(trial) if state == TrialState.COMPLETE else None,
+            params=dict(trial.draws),
+            distributions=self.space,
+            intermediate_values=dict(enumerate(trial.scores)),
+        )
+
+
+def _distribution(choices: Range | list[Any]) -> optuna.distributions.BaseDistribution:
+    if isinstance(choices, list):  # by place, since Optuna takes no lists or maps as choices
+        return optuna.distributions.CategoricalDistribution(range(len(choices)))
+    if isinstance(choices.min, int) and isinstance(choices.max, int):
+        return optuna.distributions.IntDistribution(choices.min, choices.max, choices.log)
+    return optuna.distributions.FloatDistribution(choices.min, choices.max, choices.log)

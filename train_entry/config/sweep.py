@@ -1,0 +1,58 @@
+"""The `sweep` section."""
+
+import math
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from train_entry.config.section import KeyProblem, Section
+
+MAX_TRIALS = 10_000
+
+
+class Range(Section):
+    """Whole numbers if both ends are."""
+
+    min: int | float
+    max: int | float
+    log: bool = False
+
+    @model_validator(mode="after")
+    def _is_a_range(self) -> Self:
+        if self.min >= self.max:
+            raise KeyProblem("max", "must be above min.")
+        if self.log and self.min <= 0:
+            raise KeyProblem("min", "must be above 0 on a log scale.")
+        return self
+
+
+class Sweep(Section):
+    space: Annotated[dict[str, Range | Annotated[list[Any], Field(min_length=1)]], Field(min_length=1)]
+    """From a dotted key to its choices, or to a range."""
+    sampler: Literal["grid", "random", "tpe"] = "tpe"
+    trials: Annotated[int, Field(ge=1, le=MAX_TRIALS)] | None = None
+    """By default the whole grid, or 20."""
+    parallel: Annotated[int, Field(ge=1, le=256)] = 1
+    prune: bool = False
+    """Ends a trial whose best score is below the median of finished trials at the same validation."""
+
+    @model_validator(mode="after")
+    def _can_be_searched(self) -> Self:
+        for key, choices in self.space.items():
+            if key.split(".")[0] in ("name", "task", "output", "sweep", "storage") or key in _HOW_TRIALS_ARE_RANKED:
+                raise KeyProblem("space", f"{key} must be the same in every trial.")
+            if self.sampler == "grid" and isinstance(choices, Range):
+                raise KeyProblem("space", f"a grid needs a list for {key}, not a range.")
+        if self.count > MAX_TRIALS:
+            raise KeyProblem("space", f"the grid is over the limit of {MAX_TRIALS:,} trials. Use another sampler.")
+        return self
+
+    @property
+    def count(self) -> int:
+        if self.sampler != "grid":
+            return self.trials or 20
+        size = math.prod(len(choices) for choices in self.space.values() if isinstance(choices, list))
+        return min(size, self.trials or size)
+
+
+_HOW_TRIALS_ARE_RANKED = ("validation", "validation.metric", "validation.mode")

@@ -1,0 +1,37 @@
+"""What a program learns of a run, and how it takes part."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from train_entry.training.trainer import Trainer
+
+
+@dataclass(frozen=True)
+class Result:
+    """Where the run stands after a validation."""
+
+    step: int
+    epoch: float
+    """Epochs done; 1.5 is half way through the second."""
+    train_loss: float | None
+    """The mean over the steps since the validation before."""
+    val_loss: float | None
+    metrics: dict[str, float]
+
+
+class Callback:
+    """Override what you need. Every process calls its own callbacks, with the same values."""
+
+    def on_step(self, trainer: Trainer, step: int, losses: Mapping[str, float]) -> None:
+        """After each update."""
+
+    def on_validation(self, trainer: Trainer, result: Result) -> bool | None:
+        """After each validation. True, on any process, ends the run as patience would."""
+        return None
+
+    def on_end(self, trainer: Trainer, result: Result) -> None:
+        """After the run has finished and all is stored."""
