@@ -48,6 +48,8 @@ def _supervise() -> tuple[int, str | None]:
         experiment = load_experiment(json.loads(os.environ[contract.EXPERIMENT_VARIABLE]))
     except (InputError, ValueError) as error:
         theirs = os.environ.get(contract.VERSION_VARIABLE, "of an unknown version")
+        if theirs == contract.VERSION:
+            raise InputError(f"This pod cannot read the experiment that the launcher rendered. {error}") from None
         raise InputError(
             f"This image's podtrain {contract.VERSION} cannot read the experiment that podtrain {theirs} rendered. "
             f"Use an image and a launcher of the same version. {error}"

@@ -1,5 +1,6 @@
 """`submit`: every check first, then the uploads, the run folder and the job."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -11,12 +12,13 @@ from launcher.cluster.waiting import JobWatch
 from launcher.manifests.kinds import KINDS
 from launcher.manifests.mounts import Mounts
 from launcher.manifests.names import DIGEST_ANNOTATION, OUTPUT_ANNOTATION, job_name
-from launcher.manifests.rendering import build_manifests, experiment_from, warn_of_gaps
+from launcher.manifests.rendering import build_manifests, document_from, warn_of_gaps
 from launcher.manifests.resources import Manifest
+from launcher.packing import with_packed_code
 from launcher.preflight import apply_restart_flags, check_restart_flags
-from train_entry.config.document import dotted
-from train_entry.config.experiment import Experiment
-from train_entry.config.loading import Source
+from train_entry.config.document import Document, dotted
+from train_entry.config.experiment import Experiment, Unchecked
+from train_entry.config.loading import Source, build_experiment
 from train_entry.config.section import DataPath
 from train_entry.console import log
 from train_entry.errors import InputError, PodtrainError, Refused, listed
@@ -68,7 +70,7 @@ def submit(
 ) -> Submission:
     """Does what `podtrain submit` does. Raises `InputError`, having changed nothing, if a check fails."""
     check_restart_flags(overwrite, from_step)
-    experiment = experiment_from(source, overrides)
+    experiment = load_for_pods(*document_from(source, overrides))
     placement, mounts = experiment.placement, Mounts(experiment)
     if problem := mounts.output_problem():
         raise InputError(problem)
@@ -84,7 +86,9 @@ def submit(
     if folder is None:
         _check_needs_no_folder(experiment, mounts, restarts)
     uploads = [plan_upload(named, experiment.output) for named in mounts.unseen_inputs()]
-    for_pods = with_uploads(experiment, uploads)
+    for_pods, archive = with_uploads(experiment, uploads), None
+    if mounts.unseen_code():
+        for_pods, archive = with_packed_code(for_pods)
     submission = Submission(reference, experiment.output, build_manifests(for_pods, cluster.namespace), cluster)
     job.check_can_create(submission.manifests)
 
@@ -105,6 +109,9 @@ def submit(
 
     for upload in uploads:
         upload.carry_out()
+    if archive and (code := for_pods.placement.code) and not code.exists():
+        log.info("Uploading cluster.code (%.1f MB) to %s", len(archive) / 1e6, code)
+        code.write(archive)
     job.clear_away(submission.manifests, placement.grace_seconds + 60)
     if folder:
         apply_restart_flags(experiment, owner, overwrite, from_step)
@@ -117,6 +124,17 @@ def submit(
         raise
     log.info("Created the job. `podtrain status %s` shows its progress.", experiment.output)
     return replace(submission, uid=uid)
+
+
+def load_for_pods(document: Document, base: Location | None) -> Experiment:
+    """Imports the user's code to check the experiment, unless that code is only on the pods' volume."""
+    cluster = document.values.get("cluster")
+    code = cluster.get("code") if isinstance(cluster, dict) else None
+    if isinstance(code, str) and code.startswith("/") and not os.path.exists(code):
+        experiment = build_experiment(document, base, imports=False)
+        if not Mounts(experiment).unseen_code():
+            return experiment
+    return build_experiment(document, base)
 
 
 def _shared_folder(output: Location, job: JobReference) -> RunFolder | None:
@@ -137,7 +155,8 @@ def _check_inputs(experiment: Experiment, mounts: Mounts) -> None:
     for named in unseen:
         if isinstance(named.path, DataPath) or not RunFolder(named.path).exists():
             input_files(named.path, dotted(named.key))
-    if all(named in unseen for named in experiment.inputs() if isinstance(named.path, DataPath)):
+    is_local = all(named in unseen for named in experiment.inputs() if isinstance(named.path, DataPath))
+    if is_local and not isinstance(experiment.model, Unchecked):
         spec_of(experiment).splits()
 
 
@@ -145,6 +164,8 @@ def _check_needs_no_folder(experiment: Experiment, mounts: Mounts, restarts: boo
     apart = f"the output {experiment.output} is on the pods' volume, which this machine does not share"
     if restarts:
         raise InputError(f"--overwrite and --from-step change the run's files, but {apart}. Choose another output.")
+    if code := mounts.unseen_code():
+        raise InputError(f"cluster.code: cannot upload {code}, because {apart}. Put it on the volume.")
     for named in mounts.unseen_inputs():
         raise InputError(
             f"{dotted(named.key)}: cannot upload {named.path}, because {apart}. "
@@ -181,9 +202,9 @@ def _check_no_other_job(folder: RunFolder, job: ClusterJob) -> None:
 def _is_finished(experiment: Experiment, mounts: Mounts, owner: Owner, overwrite: bool) -> bool:
     """Refuses an output that is not this experiment's to write."""
     inputs = experiment.inputs()
-    if not any(mounts.hold(named.path) for named in inputs):
+    if not any(mounts.hold(named.path) for named in inputs) and not isinstance(experiment.model, Unchecked):
         return admit(experiment, owner, overwrite).finished
-    # Whether this is the same run depends on the content of the mounted inputs, which only pods can read.
+    # Whether this is the same run depends on the content of the mounted inputs or code, which only pods can read.
     folder = RunFolder(experiment.output)
     folder.check_is_ours()
     folder.attempts.check_free_for(owner)

@@ -46,6 +46,11 @@ class Mounts:
             if named.path.is_local and not _is_on_hub(named.path) and not self.hold(named.path)
         ]
 
+    def unseen_code(self) -> Location | None:
+        """`cluster.code`, if it exists only on this machine."""
+        code = self._experiment.placement.code
+        return code if code and code.is_local and not self.hold(code) else None
+
     def output_problem(self) -> str | None:
         output = self._experiment.output
         mount = self._mount_of(output)

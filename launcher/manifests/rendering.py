@@ -10,16 +10,17 @@ from launcher.manifests.kinds import KINDS
 from launcher.manifests.mounts import Mounts
 from launcher.manifests.pod import DEFAULT_IMAGE, pod_template, training_container
 from launcher.manifests.resources import Manifest
-from train_entry.config.document import dotted, dump_yaml
+from train_entry.config.document import Document, dotted, dump_yaml
 from train_entry.config.experiment import Experiment
-from train_entry.config.loading import Source, load_experiment
+from train_entry.config.loading import Source, build_experiment, read_document
 from train_entry.console import log
 from train_entry.errors import InputError
+from train_entry.storage import Location
 
 
 def render(source: Source | Experiment, overrides: Mapping[str, Any] | None = None) -> str:
     """The manifests as YAML, for `kubectl apply -f -`. The arguments are those of `load_experiment`."""
-    experiment = experiment_from(source, overrides)
+    experiment = build_experiment(*document_from(source, overrides), imports=False)
     mounts = Mounts(experiment)
     if problem := mounts.output_problem():
         log.warning("%s", problem)
@@ -29,12 +30,14 @@ def render(source: Source | Experiment, overrides: Mapping[str, Any] | None = No
             dotted(named.key),
             named.path,
         )
+    if code := mounts.unseen_code():
+        log.warning("cluster.code: pods will not see %s. Use a mounted volume, or let `podtrain submit` pack it.", code)
     warn_of_gaps(experiment)
     return to_yaml(build_manifests(experiment, experiment.placement.namespace))
 
 
-def experiment_from(source: Source | Experiment, overrides: Mapping[str, Any] | None) -> Experiment:
-    return load_experiment(source.to_dict() if isinstance(source, Experiment) else source, overrides)
+def document_from(source: Source | Experiment, overrides: Mapping[str, Any] | None) -> tuple[Document, Location | None]:
+    return read_document(source.to_dict() if isinstance(source, Experiment) else source, overrides)
 
 
 def build_manifests(experiment: Experiment, namespace: str | None) -> list[Manifest]:
