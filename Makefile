@@ -1,11 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+BUILDER ?= docker
+IMAGE ?= podtrain:$(shell sed -n 's/^VERSION = "\(.*\)"/\1/p' train_entry/pod_contract.py)
 
 export AWS_EC2_METADATA_DISABLED := true
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: install demo test test-cluster lint pins
+.PHONY: install demo test test-cluster lint pins manifests image test-image
 
 install: $(INSTALLED)
 
@@ -29,6 +31,18 @@ test: install
 test-cluster: install
 	tests/cluster/install
 	tests/cluster/run
+
+# The dashboard and manifests/. Needs helm, on PATH or from tests/cluster/install.
+manifests: install
+	PATH="$$PATH:$${PODTRAIN_TOOLS:-$(CURDIR)/.tools}/bin" $(BIN)/python -m deploy
+
+image:
+	$(BUILDER) build --tag $(IMAGE) $(IMAGE_FLAGS) \
+		$(foreach name,BASE_IMAGE TORCH_INDEX_URL EXTRAS,$(if $($(name)),--build-arg '$(name)=$($(name))')) .
+
+test-image: install
+	tests/cluster/install buildah debootstrap
+	tests/image/run
 
 lint: install
 	$(BIN)/ruff check .

@@ -1,0 +1,37 @@
+# Any image with Python 3.11 or later and its venv module.
+ARG BASE_IMAGE=python:3.11-slim
+
+# The lists are made in a stage of their own, so that an edit which leaves them as they were reinstalls nothing.
+FROM ${BASE_IMAGE} AS requirements
+# Extras of pyproject.toml, as in "gcs,wandb".
+ARG EXTRAS=""
+WORKDIR /lists
+COPY pyproject.toml constraints.txt deploy/requirements.py ./
+RUN python3 requirements.py "${EXTRAS}" > requirements.txt && grep '^torch==' constraints.txt > torch.txt
+
+FROM ${BASE_IMAGE}
+ENV PATH=/opt/podtrain/bin:${PATH}
+RUN python3 -m venv /opt/podtrain
+
+# The index chooses torch's build: CPU, or a version of CUDA. The default one has the CUDA build, with its libraries.
+ARG TORCH_INDEX_URL=""
+COPY --from=requirements /lists/torch.txt /opt/podtrain/lists/
+# pip's settings come as a secret, because a mirror's password in a build argument would stay in the image's history.
+RUN --mount=type=secret,id=pip,target=/etc/pip.conf \
+    pip install --no-cache-dir ${TORCH_INDEX_URL:+--index-url "${TORCH_INDEX_URL}"} -r /opt/podtrain/lists/torch.txt
+
+COPY --from=requirements /lists/requirements.txt /lists/constraints.txt /opt/podtrain/lists/
+RUN --mount=type=secret,id=pip,target=/etc/pip.conf \
+    pip install --no-cache-dir -r /opt/podtrain/lists/requirements.txt -c /opt/podtrain/lists/constraints.txt
+
+COPY pyproject.toml README.md LICENSE /tmp/source/
+COPY launcher /tmp/source/launcher
+COPY train_entry /tmp/source/train_entry
+RUN pip install --no-cache-dir --no-index --no-deps --no-build-isolation /tmp/source && rm -r /tmp/source
+
+# A number, since Kubernetes cannot tell from a name that the user is not root.
+USER 1000:1000
+ENV HOME=/tmp USER=podtrain PYTHONUNBUFFERED=1
+WORKDIR /tmp
+EXPOSE 9464
+CMD ["python", "-m", "train_entry"]
