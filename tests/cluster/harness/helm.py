@@ -1,0 +1,26 @@
+"""The chart, as a release in a bench's namespace."""
+
+import json
+
+from deploy.chart import CHART
+from tests.cluster.harness.bench import Bench
+from tests.cluster.harness.commands import Command
+
+
+class Release:
+    def __init__(self, bench: Bench) -> None:
+        self._bench = bench
+
+    def install(self, values: dict) -> Command:
+        return self._helm("install", "podtrain", CHART, "--values=-", stdin=json.dumps(values))
+
+    def upgrade(self, values: dict) -> Command:
+        return self._helm("upgrade", "podtrain", CHART, "--values=-", "--reset-values", stdin=json.dumps(values))
+
+    def uninstall(self) -> Command:
+        return self._helm("uninstall", "podtrain")
+
+    def _helm(self, *arguments: object, stdin: str = "") -> Command:
+        bench = self._bench
+        helm = ("env", f"KUBECACHEDIR={bench.folder / 'helm'}", "helm", f"--kubeconfig={bench.settings.kubeconfig}")
+        return Command(*helm, f"--namespace={bench.namespace}", *arguments, folder=bench.folder, stdin=stdin)

@@ -1,0 +1,149 @@
+"""promtool plays made-up series to the chart's alert rules. Only helm and promtool are needed."""
+
+import json
+import subprocess
+
+import pytest
+import yaml
+
+from deploy.chart import rendered
+
+pytestmark = pytest.mark.cluster
+
+
+def series(metric: str, values: str, namespace: str = "nlp", pod: str = "a", **labels: object) -> dict:
+    """`values` has one sample a minute, in promtool's notation."""
+    labels |= {"namespace": namespace, "run": "intents", "pod": pod}
+    text = ",".join(f'{name}="{value}"' for name, value in labels.items())
+    return {"series": f"podtrain_{metric}{{{text}}}", "values": values}
+
+
+def training(*more: dict) -> list[dict]:
+    return [series("step", "0+100x90"), *more]
+
+
+def ranks(*values: str) -> list[dict]:
+    return [series("compute_duration_seconds", text, pod=f"p{rank}", rank=rank) for rank, text in enumerate(values)]
+
+
+# Each case is its series, and the minute at which to look.
+FIRES = {
+    "Stalled": {"no step for 20 minutes": ([series("last_progress_timestamp_seconds", "0+60x10 600x30")], 30)},
+    "NotTraining": {"an hour of waiting": ([series("restarts_total", "0x70")], 65)},
+    "LossNotFinite": {
+        "NaN, once, from a pod that has since ended": ([series("loss", "2 1 NaN stale")], 12),
+        "infinity": ([series("loss", "2 1 Inf")], 2),
+    },
+    "CheckpointStale": {"over an hour old": ([series("checkpoint_age_seconds", "0+60x70")], 65)},
+    "CheckpointFailing": {
+        "failures go on": (
+            [series("checkpoint_failures_total", "0x10 1+2x10"), series("checkpoint_age_seconds", "0+60x20")],
+            15,
+        )
+    },
+    "RestartLoop": {
+        "in one pod": (training(series("restarts_total", "0x5 1x5 2x5 3x5")), 20),
+        "in a new pod each time": (
+            training(*(series("restarts_total", f"{'_ ' * 5 * n}{n}x3 stale", pod=f"p{n}") for n in range(4))),
+            17,
+        ),
+    },
+    "Straggler": {
+        "one of two": (ranks("1x20", "2x20"), 15),
+        "one of four": (ranks("1x20", "1.6x20", "1x20", "1x20"), 15),
+    },
+}
+QUIET = {
+    "Stalled": {
+        "steps go on": ([series("last_progress_timestamp_seconds", "0+60x40")], 30),
+        "the run has ended": ([series("last_progress_timestamp_seconds", "0+60x10 stale")], 30),
+        "in another namespace": ([series("last_progress_timestamp_seconds", "0x40", namespace="other")], 30),
+    },
+    "NotTraining": {"a slow start": ([series("restarts_total", "0x70"), series("step", "_x40 0+1x30")], 65)},
+    "LossNotFinite": {
+        "zero, negative and huge": ([series("loss", f"{n}x5", pod=str(n)) for n in (0, -3, 1e30)], 4),
+        "resumed in a new pod": ([series("loss", "2 NaN stale"), series("loss", "_x3 1x20", pod="b")], 20),
+    },
+    "CheckpointStale": {"every ten minutes": ([series("checkpoint_age_seconds", "0+60x9 " * 7)], 65)},
+    "CheckpointFailing": {
+        "a retry succeeded": (
+            [series("checkpoint_failures_total", "0x9 2x10"), series("checkpoint_age_seconds", "0+60x9 0+60x9")],
+            13,
+        )
+    },
+    "RestartLoop": {
+        "two evictions": (training(series("restarts_total", "0x5 1x5 2x20")), 25),
+        "resumed after many attempts": (training(series("restarts_total", "9x30")), 25),
+    },
+    "Straggler": {
+        "even ranks": (ranks("1x20", "1.2x20"), 15),
+        "one slow step": (ranks("1x20", "1x8 30 1x10"), 15),
+        "a rank with empty slices": (ranks("1x20", "0x20"), 15),
+    },
+}
+
+
+def cases(table: dict) -> list:
+    return [pytest.param(alert, *case, id=f"{alert}: {name}") for alert in table for name, case in table[alert].items()]
+
+
+def rules_of(**monitoring: object) -> str:
+    return rendered({"monitoring": monitoring}, "nlp")["ConfigMap/podtrain-prometheus"]["data"]["alerts.yaml"]
+
+
+@pytest.fixture(scope="module")
+def rules(settings):
+    return rules_of()
+
+
+@pytest.fixture
+def play(tmp_path):
+    def verdict(rules: str, inputs: list[dict], **expectations: object) -> str:
+        (tmp_path / "rules.yaml").write_text(rules)
+        test = {"interval": "1m", "input_series": inputs, **expectations}
+        (tmp_path / "test.yaml").write_text(json.dumps({"rule_files": ["rules.yaml"], "tests": [test]}))
+        done = subprocess.run(["promtool", "test", "rules", "test.yaml"], cwd=tmp_path, capture_output=True, text=True)
+        return done.stdout + done.stderr if done.returncode else "passed"
+
+    return verdict
+
+
+def firing(minute: int, *alerts: str) -> list[dict]:
+    """Expects these alerts, once each, and no other."""
+    samples = [
+        {"labels": f'{{alertname="Podtrain{name}",namespace="nlp",run="intents"}}', "value": 1} for name in alerts
+    ]
+    query = 'count by (alertname, namespace, run) (ALERTS{alertstate="firing"})'
+    return [{"expr": query, "eval_time": f"{minute}m", "exp_samples": samples}]
+
+
+@pytest.mark.parametrize(("alert", "inputs", "minute"), cases(FIRES))
+def test_the_alert_fires(play, rules, alert, inputs, minute):
+    assert play(rules, inputs, promql_expr_test=firing(minute, alert)) == "passed"
+
+
+@pytest.mark.parametrize(("alert", "inputs", "minute"), cases(QUIET))
+def test_the_alert_does_not_fire(play, rules, alert, inputs, minute):
+    assert play(rules, inputs, promql_expr_test=firing(minute)) == "passed"
+
+
+def test_every_alert_has_both_kinds_of_case(rules):
+    (group,) = yaml.safe_load(rules)["groups"]
+    assert {rule["alert"].removeprefix("Podtrain") for rule in group["rules"]} == set(FIRES) == set(QUIET)
+
+
+def test_the_operator_gets_the_same_rules(rules):
+    assert rendered({"monitoring": {"operator": True}}, "nlp")["PrometheusRule/podtrain"]["spec"] == yaml.safe_load(
+        rules
+    )
+
+
+def test_thresholds_and_labels_come_from_the_values_and_the_summary_names_the_rank(settings, play):
+    rules = rules_of(alerts={"stragglerRatio": 1.1, "labels": {"team": "nlp"}})
+    description = yaml.safe_load(rules)["groups"][0]["rules"][-1]["annotations"]["description"]
+    alert = {
+        "exp_labels": {"namespace": "nlp", "run": "intents", "rank": "1", "severity": "warning", "team": "nlp"},
+        "exp_annotations": {"summary": "Rank 1 holds up nlp/intents.", "description": description},
+    }
+    expected = [{"alertname": "PodtrainStraggler", "eval_time": "15m", "exp_alerts": [alert]}]
+    assert play(rules, ranks("1x20", "1.2x20"), alert_rule_test=expected) == "passed"
