@@ -87,6 +87,13 @@ class Attempt(Record):
         return self.is_open and time.time() - self.status.updated < CLAIM_SECONDS and not self.owner.is_dead()
 
 
+class Start(Record):
+    """That a node takes part in an attempt."""
+
+    born: float = 0
+    """When its supervisor started. Of two pods with one node's number, the younger has replaced the older."""
+
+
 class Outcome(Record):
     """How an attempt ended on one node."""
 
@@ -169,8 +176,11 @@ class Attempts:
         if self.reset().after >= number or any(attempt_number(other) > number for other in self.ids()):
             raise Superseded(f"A newer attempt has taken over {self.folder.parent}, so this one stops.")
 
-    def record_start(self, attempt_id: str, node: int) -> None:
-        Record().write(self.folder / attempt_id / f"{node}.start.json")
+    def record_start(self, attempt_id: str, node: int, start: Start) -> None:
+        start.write(self.folder / attempt_id / f"{node}.start.json")
+
+    def start(self, attempt_id: str, node: int) -> Start:
+        return Start.read(self.folder / attempt_id / f"{node}.start.json") or Start()
 
     def record_outcome(self, attempt_id: str, node: int, outcome: Outcome) -> None:
         outcome.write(self.folder / attempt_id / f"{node}.end.json")
@@ -181,6 +191,10 @@ class Attempts:
         started, ended = ({int(mark[1]) for mark in marks if mark and mark[2] == kind} for kind in ("start", "end"))
         return started, ended
 
+    def outcome(self, attempt_id: str, node: int) -> Outcome:
+        """Of a node that recorded one."""
+        read = Outcome.read(self.folder / attempt_id / f"{node}.end.json")
+        return read or Outcome(ending="crashed", reason="its record is damaged")
+
     def outcomes(self, attempt_id: str) -> dict[int, Outcome]:
-        read = {node: Outcome.read(self.folder / attempt_id / f"{node}.end.json") for node in self.nodes(attempt_id)[1]}
-        return {node: read[node] or Outcome(ending="crashed", reason="its record is damaged") for node in sorted(read)}
+        return {node: self.outcome(attempt_id, node) for node in sorted(self.nodes(attempt_id)[1])}

@@ -16,7 +16,7 @@ from types import FrameType
 
 from train_entry.config.experiment import Experiment
 from train_entry.console import log
-from train_entry.errors import InputError, PodtrainError, Refused, Superseded
+from train_entry.errors import InputError, PodtrainError, Refused, StorageError, Superseded
 from train_entry.runs.admission import Admission, admit, check_process_count
 from train_entry.runs.attempts import Outcome, Owner
 from train_entry.runs.claim import Claim
@@ -29,6 +29,8 @@ from train_entry.supervision.peers import Lookout, Peers
 from train_entry.supervision.torchrun import Topology, Torchrun
 from train_entry.supervision.transcript import Transcript, without_secrets
 from train_entry.supervision.vitals import Vitals
+
+_PARTING_PATIENCE_SECONDS = 20
 
 
 class _Signalled(BaseException):
@@ -69,17 +71,19 @@ class Supervisor:
             )
         except PodtrainError as error:
             outcome = Outcome(ending="fatal", reason=str(error), exit_code=error.exit_code)
+            if self.signals and isinstance(error, StorageError):  # the signal cut the retries short
+                outcome = self._eviction()
         return self._conclude(outcome)
 
     def _attempt(self) -> Outcome | None:
         """Returns how this pod ends, or None to go on."""
+        opened = self._lead() if self.topology.node == 0 else self._follow()
+        if isinstance(opened, Outcome):
+            return opened
         with self._interruptible():
-            opened = self._lead() if self.topology.node == 0 else self._follow()
-            if isinstance(opened, Outcome):
-                return opened
             everyone_came = self.peers.await_all(opened, self._report_waiting)
-            if self._claim:
-                self._claim.update("running")
+        if self._claim:
+            self._claim.update("running")
         outcome = self._train(opened) if everyone_came else Outcome(ending="interrupted", reason="a pod left")
         # Other nodes stay until node 0 has stored everything: a pod that has succeeded never comes back.
         if outcome.ending in ("fatal", "evicted") or (outcome.ending == "succeeded" and self.topology.node == 0):
@@ -90,7 +94,8 @@ class Supervisor:
         return None
 
     def _lead(self) -> str | Outcome:
-        reckoning = self.peers.reckon()
+        with self._interruptible():
+            reckoning = self.peers.reckon(self._report_waiting)
         if self._claim and (fatal := self.peers.fatal_in(self._claim.attempt.id)):
             return fatal
         limit = self.experiment.placement.max_failures
@@ -104,20 +109,24 @@ class Supervisor:
         try:
             check_process_count(self.experiment, self.topology.world_size)
             # Only the first attempt may trust the launcher's check: a file can change between attempts.
-            admission, self._admission = self._admission or admit(self.experiment, self.owner), None
+            with self._interruptible():
+                admission, self._admission = self._admission or admit(self.experiment, self.owner), None
         except Refused:
             raise
         except InputError as error:
             problem = error
 
+        # No signal cuts the rest short: an attempt that is left half open would count as a crash.
         if self._claim:
             self._claim.abandon()
+            self.peers.attempts.check_current(self._claim.attempt.id)  # this pod may have been frozen, and replaced
         self._claim = Claim(self.experiment, self.owner, self.topology.nodes, reckoning.failures)
         self._claim.refine = self._status
         attempt_id = self._unrecorded = self._claim.attempt.id
         if problem:
             raise problem
-        patience.ride_out_outages()
+        if not self.signals:
+            patience.ride_out_outages()
         if self.exporter:
             self.exporter.restarts = self._claim.attempt.status.attempts - 1
         if admission.finished:
@@ -128,7 +137,8 @@ class Supervisor:
         return attempt_id
 
     def _follow(self) -> str | Outcome:
-        attempt = self.peers.next_attempt()
+        with self._interruptible():
+            attempt = self.peers.next_attempt(self._report_waiting)
         if isinstance(attempt, Outcome):
             return attempt
         self._unrecorded = attempt.id
@@ -175,7 +185,7 @@ class Supervisor:
             while not torchrun.is_over() and time.monotonic() < deadline:
                 transcript.relay(torchrun.new_output())
                 show(next(iter(self._vitals()), None))
-                if (lookout.superseded and not self.signals) or self.signals.count(signal.SIGINT) > 1:
+                if (lookout.superseded and not self.signals) or self._is_urged():
                     break
                 trouble = torchrun.trouble()
                 if trouble:
@@ -212,7 +222,7 @@ class Supervisor:
 
     def _conclude(self, outcome: Outcome) -> Outcome:
         if outcome.ending != "succeeded":
-            patience.seconds = min(patience.seconds, 20)
+            patience.seconds = min(patience.seconds, _PARTING_PATIENCE_SECONDS)
         outcome = _tidied(outcome)
         try:
             if self._claim and not self._unrecorded and outcome.ending == "fatal":
@@ -233,6 +243,9 @@ class Supervisor:
         reason = f"node {self.topology.node} was evicted or deleted" if self.owner.job else f"stopped by {number.name}"
         return Outcome(ending="evicted", reason=reason, exit_code=128 + number)
 
+    def _is_urged(self) -> bool:
+        return self.signals.count(signal.SIGINT) > 1
+
     def _grace(self) -> float:
         return self.experiment.placement.grace_seconds - 5
 
@@ -249,6 +262,8 @@ class Supervisor:
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         self.signals.append(number)
+        # An outage must not hold up the exit. The workers, which have the checkpoint to store, keep their patience.
+        patience.seconds = 0 if self._is_urged() else min(patience.seconds, _PARTING_PATIENCE_SECONDS)
         if self._waiting:
             self._waiting = False
             raise _Signalled

@@ -47,12 +47,15 @@ class Topology:
     def world_size(self) -> int:
         return self.nodes * self.procs
 
-    def master_is_known(self) -> bool:
-        """A pod's DNS name appears some time after the pod."""
+    def master_answers(self) -> bool:
+        """A pod's DNS name appears some time after the pod, and may first lead to the pod that it replaced."""
+        if self.nodes == 1:
+            return True
         try:
-            return self.nodes == 1 or bool(socket.getaddrinfo(self.master_address, None))
-        except OSError:
-            return False
+            socket.create_connection((self.master_address, self.master_port), timeout=2).close()
+        except OSError as error:
+            return isinstance(error, ConnectionRefusedError)  # the pod is there, and its torchrun is yet to start
+        return True
 
 
 class Torchrun:
