@@ -1,7 +1,7 @@
 """`kind: job`: an Indexed Job and a headless Service, which need no operator."""
 
-from launcher.manifests.names import CONTAINER
-from launcher.manifests.pod import RENDEZVOUS_PORT, field_variable, pod_template, variable
+from launcher.manifests.pod import RENDEZVOUS_PORT, field_variable, pod_template, training_container, variable
+from launcher.manifests.queues import VOLCANO_GANG_ANNOTATION, volcano_queue
 from launcher.manifests.resources import JOB, SERVICE, Manifest
 from train_entry.config.experiment import Experiment
 
@@ -21,34 +21,48 @@ def build(experiment: Experiment, metadata: Manifest) -> list[Manifest]:
     ]
     template = pod_template(experiment, env=topology)
     template["spec"]["subdomain"] = name
-    job = {
-        "completionMode": "Indexed",
-        "completions": cluster.nodes,
-        "parallelism": cluster.nodes,
-        "backoffLimit": _UNEXPLAINED_FAILURES_PER_NODE * cluster.nodes,
-        # A replacement must not start while the evicted pod is still storing its checkpoint.
-        "podReplacementPolicy": "Failed",
-        "podFailurePolicy": {
-            "rules": [
-                _on_exit("FailJob", [1, 2]),
-                _on_exit("Ignore", [137, 143]),
-                {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]},
-            ]
-        },
-        "template": template,
-    }
     service = {
         "clusterIP": "None",
         "publishNotReadyAddresses": True,
         "selector": {"batch.kubernetes.io/job-name": name},
         "ports": [{"name": "rendezvous", "port": RENDEZVOUS_PORT}],
     }
-    return [JOB.manifest(metadata, job), SERVICE.manifest(dict(metadata), service)]
+    job = JOB.manifest(dict(metadata), job_spec(template, cluster.nodes))
+    if volcano_queue(cluster):
+        job["metadata"]["annotations"] = metadata["annotations"] | {VOLCANO_GANG_ANNOTATION: str(cluster.nodes)}
+    return [job, SERVICE.manifest(dict(metadata), service)]
+
+
+def job_spec(template: Manifest, nodes: int) -> Manifest:
+    container = training_container(template)["name"]
+    return {
+        "completionMode": "Indexed",
+        "completions": nodes,
+        "parallelism": nodes,
+        # Kubernetes doubles its delay before a replacement with each pod that ends, even by eviction. With a
+        # plain backoffLimit it counts over the whole job, so losing seven pods at once would cost ten minutes.
+        "backoffLimitPerIndex": _UNEXPLAINED_FAILURES_PER_NODE,
+        "maxFailedIndexes": 0,
+        # A replacement must not start while the evicted pod is still storing its checkpoint.
+        "podReplacementPolicy": "Failed",
+        "podFailurePolicy": {
+            "rules": [
+                _on_exit(container, "FailJob", [1, 2]),
+                _on_exit(container, "Ignore", [137, 143]),
+                {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]},
+            ]
+        },
+        "template": template,
+    }
+
+
+def size(job: Manifest) -> int:
+    return int(job["spec"]["completions"])
 
 
 def node_of(pod: Manifest) -> int:
     return int(pod["metadata"]["annotations"][_INDEX])
 
 
-def _on_exit(action: str, codes: list[int]) -> Manifest:
-    return {"action": action, "onExitCodes": {"containerName": CONTAINER, "operator": "In", "values": codes}}
+def _on_exit(container: str, action: str, codes: list[int]) -> Manifest:
+    return {"action": action, "onExitCodes": {"containerName": container, "operator": "In", "values": codes}}
