@@ -225,13 +225,16 @@ class Location:
             limits = {"connect_timeout": 5, "read_timeout": 30, "retries": {"total_max_attempts": 1}}
             options |= {"endpoint_url": self.endpoint, "config_kwargs": limits}
         try:
-            return fsspec.core.url_to_fs(self.url, **options)[0] if protocol != "file" else fsspec.filesystem("file")
+            fs = fsspec.core.url_to_fs(self.url, **options)[0] if protocol != "file" else fsspec.filesystem("file")
         except ImportError as error:
             if protocol in _EXTRAS:
                 raise missing_extra(self.url, _EXTRAS[protocol]) from error
             raise InputError(f"Cannot open {self}: {first_line(error)}") from error
         except ValueError as error:
             raise InputError(f"Cannot open {self}: {first_line(error)}") from error
+        if (loop := getattr(fs, "loop", None)) and loop.get_exception_handler() is None:
+            loop.set_exception_handler(_unless_disconnected)
+        return fs
 
     def _call(self, verb: str, action: Callable[[Any], T]) -> T:
         fs = self._filesystem()
@@ -270,6 +273,12 @@ class Location:
             ) from error
         if self.is_local:
             raise StorageError(f"{problem}: {first_line(error)}") from error
+
+
+def _unless_disconnected(loop: Any, context: dict[str, Any]) -> None:
+    """When a connection drops, aiohttp may leave a failed task to be logged. The request itself fails too."""
+    if not isinstance(context.get("exception"), OSError):
+        loop.default_exception_handler(context)
 
 
 def _normalised(path: Path) -> str:
