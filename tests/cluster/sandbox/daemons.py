@@ -4,7 +4,7 @@ import json
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 PATIENCE_SECONDS = 120
@@ -21,11 +21,11 @@ class Daemons:
         file.write_text(content if isinstance(content, str) else json.dumps(content))
         return file
 
-    def start(self, program: str, *arguments: object) -> None:
+    def start(self, program: str, *arguments: object, wrapper: Sequence[str] = ()) -> None:
         with (self.folder / f"{program}.log").open("wb") as log:
             # In a session of its own, so that the tests can still clean up after Ctrl-C.
             self._running[program] = subprocess.Popen(
-                [program, *map(str, arguments)],
+                [*wrapper, program, *map(str, arguments)],
                 cwd=self.folder,
                 stdin=subprocess.DEVNULL,
                 stdout=log,

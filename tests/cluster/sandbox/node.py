@@ -32,6 +32,8 @@ def _start_runtime(daemons: Daemons) -> None:
         "disable_apparmor = true",
         "disable_hugetlb_controller = true",
         "restrict_oom_score_adj = true",
+        # Test pods request little CPU so that many fit. As a weight, that lets any other process starve them.
+        "disable_cgroup = true",
     ]
     daemons.start("containerd", "--config", daemons.write("containerd.toml", "\n".join(settings)))
     archive = write_image(daemons.folder / "image.tar")

@@ -12,6 +12,9 @@ from tests.cluster.sandbox.isolation import NODE_ADDRESS
 BUCKET = "podtrain"
 
 _KEY_ID, _SECRET, _ENDPOINT, _REGION = "sandbox", secrets.token_hex(16), f"http://{NODE_ADDRESS}:8333", "us-east-1"
+# The server's parts talk through sockets with fixed names in /tmp, where those of two sandboxes would get mixed up.
+# The program is opened first, since it may lie under /tmp itself.
+_WITH_OWN_TMP = 'exec 3<"$(command -v "$0")" && mount --bind store /tmp && exec /proc/self/fd/3 "$@"'
 
 ENVIRONMENT = {
     "AWS_ENDPOINT_URL": _ENDPOINT,
@@ -28,18 +31,19 @@ def start(daemons: Daemons) -> None:
         "credentials": [{"accessKey": _KEY_ID, "secretKey": _SECRET}],
         "actions": ["Admin", "List", "Read", "Write"],
     }
-    (daemons.folder / "store").mkdir()
+    daemons.write("store/users.json", {"identities": [user]})
     daemons.start(
         "weed",
         "server",
-        "-dir=store",
+        "-dir=/tmp",
         f"-ip={NODE_ADDRESS}",
         f"-ip.bind={NODE_ADDRESS}",
         "-master.telemetry=false",
         "-master.volumeSizeLimitMB=1024",
         "-volume.max=50",
         "-s3",
-        f"-s3.config={daemons.write('store-users.json', {'identities': [user]})}",
+        "-s3.config=/tmp/users.json",
+        wrapper=["unshare", "--mount", "sh", "-c", _WITH_OWN_TMP],
     )
 
 
@@ -56,7 +60,9 @@ def make_bucket(daemons: Daemons) -> None:
     def succeeds(action, **arguments) -> bool:
         try:
             action(Bucket=BUCKET, **arguments)
-        except (BotoCoreError, ClientError):
+        except (BotoCoreError, ClientError) as error:
+            with (daemons.folder / "commands.log").open("a") as log:
+                print(error, file=log)
             return False
         return True
 
