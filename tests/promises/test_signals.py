@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.support.cases import write_table
 from tests.support.processes import PODTRAIN, eventually, on_ranks, podtrain, write_experiment
 from tests.support.training import fit, folder_of, outcome_of
 
@@ -127,6 +128,30 @@ def test_sigterm_during_start_up_stops_without_a_failure(long_run, tmp_path, sta
     run.process.terminate()
     assert run.end() == 143
     assert "Plan:" not in run.said and folder_of(long_run["output"]).status().state == "stopped"
+
+
+def test_sigterm_during_embedding_does_not_wait_for_its_end(long_run, tmp_path, start):
+    write_table(Path(long_run["data"]["train"]), 60_000, 1)
+    run = start(write_experiment(tmp_path, long_run), 1)
+    run.until("^Embedding 60,000 texts")
+    run.process.terminate()
+    assert run.end() == 143
+    folder = folder_of(long_run["output"])
+    assert folder.status().state == "stopped" and (folder.root / "cache").names() == []
+
+
+def test_sigterm_during_validation_keeps_the_steps_and_does_not_wait_for_its_end(long_run, tmp_path, start):
+    del long_run["model"]["language_model"], long_run["data"]["text"]
+    long_run["data"] |= {"features": "size", "val": write_table(tmp_path / "long.csv", 40_000, 2)}
+    long_run["validation"] = {"every_steps": 25, "batch_size": 1}
+    run = start(write_experiment(tmp_path, long_run), 2)
+    assert run.until_training() == 25
+    run.process.terminate()
+    assert run.end() == 143
+    folder = folder_of(long_run["output"])
+    manifest = folder.checkpoints.load().manifest
+    assert manifest.step == 25 and manifest.state["progress"]["validation_due"]
+    assert folder.status().state == "stopped" and not any(row["split"] == "val" for row in folder.history())
 
 
 def test_a_loss_that_is_not_finite_stops_all_ranks_once_and_keeps_the_last_checkpoint(make, tmp_path):

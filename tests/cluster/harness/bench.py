@@ -52,8 +52,19 @@ class Bench:
         cache = f"--cache-dir={self.folder / 'kubectl'}"
         return self._start("kubectl", cache, f"--namespace={self.namespace}", *arguments, stdin=stdin)
 
-    def job(self, name: str, values: dict, *, script: str | None = None, **cluster: object) -> "Job":
-        """Writes an experiment whose pods can run here. `script` is Python to run in place of the supervisor."""
+    def job(
+        self,
+        name: str,
+        values: dict,
+        *,
+        script: str | None = None,
+        config_map: tuple[str, str] | None = None,
+        **cluster: object,
+    ) -> "Job":
+        """Writes an experiment whose pods can run here.
+
+        `script` is Python to run in place of the supervisor. `config_map` is a name, and where to mount it.
+        """
         env = {"AWS_EC2_METADATA_DISABLED": "true", "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
         if self.settings.pod_endpoint:
             env["AWS_ENDPOINT_URL"] = self.settings.pod_endpoint
@@ -65,6 +76,9 @@ class Bench:
             container["volumeMounts"] = [
                 {"name": volume, "mountPath": path, "readOnly": True} for volume, path in paths.items()
             ]
+        if config_map:
+            spec.setdefault("volumes", []).append({"name": "extra", "configMap": {"name": config_map[0]}})
+            container.setdefault("volumeMounts", []).append({"name": "extra", "mountPath": config_map[1]})
         site = {"image": self.settings.image, "namespace": self.namespace, "cpu": "50m", "secrets": ["store"]}
         site |= {"grace_seconds": 60, "env": env, "pod": {"spec": spec}}
         own = {"name": name, "output": (self.store / name).url, "cluster": merged(site, cluster)}
@@ -85,8 +99,9 @@ class Bench:
         return "\n".join([*states, events.stdout, logs.stdout])
 
     def _start(self, *arguments: object, stdin: str = "") -> Command:
-        self._commands.append(Command(*arguments, folder=self.folder, stdin=stdin))
-        return self._commands[-1]
+        command = Command(*arguments, folder=self.folder, stdin=stdin)
+        self._commands.append(command)
+        return command
 
 
 @dataclass(frozen=True)
@@ -129,7 +144,7 @@ class Job:
     def ending(self, seconds: float = 400) -> Manifest:
         """Waits for the condition that the job ends with."""
         job = self.on_cluster
-        return eventually(lambda: job.kind.ending(job.get() or {}), f"the end of {self.name}", seconds)
+        return eventually(lambda: job.kind.ending(job.get() or {}), f"the end of {self.name}", seconds, pause=1)
 
 
 def _host_paths() -> list[str]:
