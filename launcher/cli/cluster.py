@@ -1,35 +1,43 @@
 """The verbs that put an experiment on a cluster."""
 
+import contextlib
 import sys
-from typing import Annotated
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from launcher.cli.options import Assignments, ExperimentFile, FromStep, Overwrite, overrides
+from launcher.cli.options import Assignments, Context, ExperimentFile, FromStep, Namespace, Overwrite, overrides
 from train_entry.console import log
 from train_entry.errors import InputError
 
+if TYPE_CHECKING:
+    from train_entry.runs.records import Status
+
 verbs = typer.Typer()
 
-Context = Annotated[str | None, typer.Option("--context", help="A context of the kubeconfig.")]
-Namespace = Annotated[
-    str | None, typer.Option("--namespace", "-n", help="By default cluster.namespace, else the context's.")
-]
+Wait = Annotated[bool, typer.Option("--wait", help="Wait for the job, and exit with the run's code.")]
 
 
 @verbs.command()
-def render(experiment: ExperimentFile, assignments: Assignments = None) -> None:
+def render(
+    experiment: ExperimentFile,
+    site: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Site defaults: the ConfigMap, or its content.")
+    ] = None,
+    assignments: Assignments = None,
+) -> None:
     """Print the manifests, for `kubectl apply -f -`. Needs no cluster."""
     from launcher.manifests import rendering
 
-    sys.stdout.write(rendering.render(experiment, overrides(assignments)))
+    sys.stdout.write(rendering.render(experiment, overrides(assignments), site))
 
 
 @verbs.command()
 def submit(
     experiment: ExperimentFile,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Check all, change nothing, print the manifests.")] = False,
-    wait: Annotated[bool, typer.Option("--wait", help="Wait for the job, and exit with the run's code.")] = False,
+    wait: Wait = False,
     follow: Annotated[bool, typer.Option("--follow", help="As --wait, and show the log of node 0.")] = False,
     assignments: Assignments = None,
     overwrite: Overwrite = False,
@@ -59,13 +67,25 @@ def submit(
     print(submitted.job, flush=True)
     if not (wait or follow):
         return
-    try:
+    with waiting():
         status = submitted.wait(follow=follow)
+    exit_with(status)
+    log.info("The run is in %s.", submitted.output)
+
+
+@contextlib.contextmanager
+def waiting() -> Iterator[None]:
+    try:
+        yield
     except KeyboardInterrupt:
-        log.info("No longer waiting. The job %s goes on.", submitted.job)
+        log.info("No longer waiting. The job goes on.")
         raise typer.Exit(130) from None
+
+
+def exit_with(status: "Status") -> None:
+    """Returns if the run succeeded."""
     if status.exit_code:
-        log.error("%s", status.reason)
+        log.error("%s", status.reason or f"The run is {status.state}.")
         raise typer.Exit(status.exit_code)
     best = f" Best {status.best.metric}: {status.best.value:.4g}, at step {status.best.step}." if status.best else ""
-    log.info("Finished.%s The run is in %s.", best, submitted.output)
+    log.info("Finished.%s", best)

@@ -3,16 +3,25 @@
 import json
 import os
 import sys
-from typing import Annotated, Any, NoReturn
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
 
+if TYPE_CHECKING:
+    from launcher.locating import Locator
+
 ExperimentFile = Annotated[str, typer.Argument(metavar="EXP", help="An experiment file: a path or URL.")]
-Run = Annotated[str, typer.Argument(metavar="RUN", help="An output folder or URL, or an experiment file.")]
+Run = Annotated[
+    str, typer.Argument(metavar="RUN", help="An output folder or URL, an experiment file, or a job's name.")
+]
 Assignments = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a key, as optimizer.lr=1e-4.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Context = Annotated[str | None, typer.Option("--context", help="A context of the kubeconfig.")]
+Namespace = Annotated[
+    str | None, typer.Option("--namespace", "-n", help="By default cluster.namespace, else the context's.")
+]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Start again, removing the run's own files.")]
 FromStep = Annotated[int | None, typer.Option("--from-step", min=0, help="Go back to a kept checkpoint.")]
 
@@ -21,6 +30,14 @@ def overrides(assignments: list[str] | None) -> dict[str, Any]:
     from train_entry.config.document import parse_assignment
 
     return dict(map(parse_assignment, assignments or []))
+
+
+def locator(
+    assignments: list[str] | None, context: str | None, namespace: str | None, needs_cluster: bool = False
+) -> "Locator":
+    from launcher.locating import Locator
+
+    return Locator(overrides(assignments), context, namespace, needs_cluster)
 
 
 def hand_over(module: str, request: dict[str, Any]) -> NoReturn:

@@ -2,14 +2,18 @@
 
 import json
 import sys
+from collections import Counter
 from enum import StrEnum
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from launcher.cli.options import Assignments, Json, Run, hand_over, overrides
+from launcher.cli.options import Assignments, Context, Json, Namespace, Run, hand_over, locator
 from train_entry.console import print_columns
 from train_entry.errors import InputError, listed
+
+if TYPE_CHECKING:
+    from launcher.locating import Locator
 
 verbs = typer.Typer()
 
@@ -27,16 +31,19 @@ Model = Annotated[
 
 
 @verbs.command()
-def status(run: Run, assignments: Assignments = None, as_json: Json = False) -> None:
-    """Show a run's state, step and best score."""
-    from launcher.locating import find_run
+def status(
+    run: Run,
+    assignments: Assignments = None,
+    context: Context = None,
+    namespace: Namespace = None,
+    as_json: Json = False,
+) -> None:
+    """Show a run's state, step and best score, and why it waits or failed."""
+    from launcher.following import status_of
 
-    folder = find_run(run, overrides(assignments))
-    found = folder.status()
-    if found is None:
-        raise InputError(f"{folder.root} has no record of an attempt.")
+    found, pods = status_of(locator(assignments, context, namespace), run)
     if as_json:
-        print(json.dumps(found.model_dump(mode="json", exclude={"format"})))
+        print(json.dumps(found.model_dump(mode="json", exclude={"format"}) | {"pods": pods}))
         return
     best = found.best
     rows = {
@@ -46,6 +53,7 @@ def status(run: Run, assignments: Assignments = None, as_json: Json = False) -> 
         "attempts": str(found.attempts),
         "best": best and f"{best.metric} {best.value:.6g} at step {best.step}",
         "job": found.job,
+        "pods": ", ".join(f"{count} {phase.lower()}" for phase, count in Counter(p["phase"] for p in pods).items()),
         "reason": found.reason,
     }
     print_columns([row for row in rows.items() if row[1]])
@@ -56,15 +64,16 @@ def metrics(
     run: Run,
     plot: Annotated[str | None, typer.Option(metavar="FILE", help="Draw the curves, as .png, .svg or .pdf.")] = None,
     assignments: Assignments = None,
+    context: Context = None,
+    namespace: Namespace = None,
     as_json: Json = False,
 ) -> None:
     """Print every step and validation, as JSON Lines."""
     from launcher import plotting
-    from launcher.locating import find_run
     from train_entry.runs.history import json_line
     from train_entry.storage import Location
 
-    rows = find_run(run, overrides(assignments)).history()
+    rows = locator(assignments, context, namespace).run_folder(run).history()
     if plot:
         plotting.plot(rows, Location.parse(plot))
     else:
@@ -73,13 +82,17 @@ def metrics(
 
 @verbs.command()
 def compare(
-    runs: Annotated[list[str], typer.Argument(metavar="RUN...")], assignments: Assignments = None, as_json: Json = False
+    runs: Annotated[list[str], typer.Argument(metavar="RUN...")],
+    assignments: Assignments = None,
+    context: Context = None,
+    namespace: Namespace = None,
+    as_json: Json = False,
 ) -> None:
     """Table the best scores of runs beside the keys that differ."""
     from launcher import comparing
-    from launcher.locating import find_run
 
-    rows = comparing.compare({run: find_run(run, overrides(assignments)) for run in runs})
+    finder = locator(assignments, context, namespace)
+    rows = comparing.compare({run: finder.run_folder(run) for run in runs})
     if as_json:
         print(json.dumps(rows))
     else:
@@ -93,10 +106,12 @@ def evaluate(
     model: Model = None,
     split: Annotated[Split, typer.Option(help="Which of the experiment's data to score.")] = Split.val,
     assignments: Assignments = None,
+    context: Context = None,
+    namespace: Namespace = None,
     as_json: Json = False,
 ) -> None:
     """Score the best model."""
-    _infer(run, assignments, data, model, verb="evaluate", split=split, as_json=as_json)
+    _infer(run, locator(assignments, context, namespace), data, model, verb="evaluate", split=split, as_json=as_json)
 
 
 @verbs.command()
@@ -109,10 +124,14 @@ def predict(
         str | None, typer.Option(metavar="DIR", help="Draw each predicted pose, beside its reference.")
     ] = None,
     assignments: Assignments = None,
+    context: Context = None,
+    namespace: Namespace = None,
     as_json: Json = False,
 ) -> None:
     """Print each input beside the best model's prediction, as JSON Lines."""
-    _infer(run, assignments, data, model, verb="predict", split=split, as_json=True, gif=gif)
+    _infer(
+        run, locator(assignments, context, namespace), data, model, verb="predict", split=split, as_json=True, gif=gif
+    )
 
 
 @verbs.command()
@@ -120,13 +139,14 @@ def download(
     run: Run,
     target: Annotated[str, typer.Argument(metavar="DIR", help="A folder that is new, empty, or an earlier download.")],
     assignments: Assignments = None,
+    context: Context = None,
+    namespace: Namespace = None,
 ) -> None:
     """Fetch the best model, checked against its hashes."""
-    from launcher.locating import find_run
     from train_entry.runs.model_card import CARD
     from train_entry.storage import Location
 
-    models = find_run(run, overrides(assignments)).models
+    models = locator(assignments, context, namespace).run_folder(run).models
     folder = Location.parse(target, models.root.endpoint)
     present = folder.names()
     if CARD not in present and (clashes := [name for name in models.current().files if name in present]):
@@ -135,17 +155,15 @@ def download(
     print_columns([(folder,)])
 
 
-def _infer(run: str, assignments: list[str] | None, data: str | None, model: str | None, **options: Any) -> None:
-    from launcher.locating import find_model
+def _infer(run: str, finder: "Locator", data: str | None, model: str | None, **options: Any) -> None:
     from train_entry.storage import Location
 
-    changes = overrides(assignments)
-    root = Location(run) if model else find_model(run, changes)
+    root = Location(run) if model else finder.model(run)
     file = data and Location.parse(data).url
     request = {
         "run": root.url,
         "endpoint": root.endpoint,
-        "overrides": changes,
+        "overrides": finder.overrides,
         "data": file,
         "model": model,
         **options,

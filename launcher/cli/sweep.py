@@ -3,12 +3,12 @@
 import json
 import signal
 import sys
-from typing import Annotated
+from collections.abc import Mapping
+from typing import Annotated, Any
 
 import typer
 
-from launcher.cli.cluster import Context, Namespace
-from launcher.cli.options import Assignments, ExperimentFile, Json, overrides
+from launcher.cli.options import Assignments, Context, ExperimentFile, Json, Namespace, overrides
 from train_entry.console import log, print_columns
 from train_entry.errors import TrainingError
 
@@ -26,12 +26,26 @@ def sweep(
     as_json: Json = False,
 ) -> None:
     """Search the experiment's `sweep.space`, and rank the trials. Continues if the output holds this sweep."""
+    from launcher.cluster.client import Kubernetes
+    from launcher.cluster.site import read_site
+    from launcher.locating import namespace_of
+    from launcher.manifests.site import Site
     from launcher.sweeping.runners import ClusterRunner, LocalRunner
     from launcher.sweeping.sweep import Sweeper
-    from train_entry.config.loading import load_experiment
+    from train_entry.config.experiment import Experiment
+    from train_entry.config.loading import build_experiment, read_document
 
-    given = overrides(assignments)
-    sweeper = Sweeper(lambda more: load_experiment(file, {**given, **more}))
+    given, site = overrides(assignments), Site()
+    if on_cluster:
+        cluster = Kubernetes.connect(context, namespace or namespace_of(read_document(file, given)[0]))
+        site, namespace = read_site(cluster), cluster.namespace
+
+    def load(more: Mapping[str, Any]) -> Experiment:
+        document, base = read_document(file, {**given, **more})
+        site.lay_under(document)
+        return build_experiment(document, base)
+
+    sweeper = Sweeper(load)
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     sweeper.run(ClusterRunner(context, namespace) if on_cluster else LocalRunner(procs, sweeper.keys.parallel))
     ranking = sweeper.ranking()

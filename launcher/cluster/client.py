@@ -16,8 +16,9 @@ from launcher.manifests.resources import Manifest, Resource, resource_of
 from train_entry.console import log
 from train_entry.errors import InputError, PodtrainError, first_line
 
-_CONNECT_SECONDS = 5
-_READ_SECONDS = 60
+# Seconds to connect and to read.
+_PATIENT = (5, 60)
+_BRISK = (2, 10)
 _PAGE = 200
 
 
@@ -36,23 +37,29 @@ class Rejected(InputError):
 class Kubernetes:
     """One namespace of one cluster."""
 
-    def __init__(self, api: Any, namespace: str) -> None:
+    def __init__(self, api: Any, namespace: str, timeouts: tuple[int, int] = _PATIENT) -> None:
         self.namespace = namespace
         self._api = api
+        self._timeouts = timeouts
         self._warned: set[str] = set()
 
     @classmethod
-    def connect(cls, context: str | None = None, namespace: str | None = None) -> Self:
+    def connect(cls, context: str | None = None, namespace: str | None = None, patient: bool = True) -> Self:
+        """Unless `patient`, a cluster that cannot be reached is soon given up."""
         if namespace is not None and not re.fullmatch(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?", namespace):
             raise InputError(f"{namespace!r} is not a namespace: use up to 63 lower-case letters, digits and '-'.")
         configuration, default_namespace = load_credentials(context)
-        configuration.retries = urllib3.Retry(total=2, connect=1, redirect=False, raise_on_status=False)
+        configuration.retries = urllib3.Retry(
+            total=2 if patient else 0, connect=1, redirect=False, raise_on_status=False
+        )
         if not configuration.verify_ssl:  # the kubeconfig asks for that, and kubectl does not warn either
             warnings.simplefilter("ignore", urllib3.exceptions.InsecureRequestWarning)
-        return cls(kubernetes.client.ApiClient(configuration), namespace or default_namespace)
+        return cls(
+            kubernetes.client.ApiClient(configuration), namespace or default_namespace, _PATIENT if patient else _BRISK
+        )
 
     def in_namespace(self, namespace: str) -> Self:
-        return type(self)(self._api, namespace)
+        return type(self)(self._api, namespace, self._timeouts)
 
     def path(self, resource: Resource, name: str | None = None) -> str:
         collection = f"{resource.api_path}/namespaces/{quote(self.namespace, safe='')}/{resource.plural}"
@@ -65,15 +72,28 @@ class Kubernetes:
     def get(self, resource: Resource, name: str) -> Manifest | None:
         return self._get_if_present(self.path(resource, name))
 
-    def find(self, resource: Resource, labels: Mapping[str, str] | None = None) -> list[Manifest]:
-        query = {"limit": str(_PAGE), "labelSelector": ",".join(map("=".join, (labels or {}).items()))}
-        items: list[Manifest] = []
-        while True:
-            page = self.request("GET", self.path(resource), query=query)
-            items += page["items"]
-            if not page["metadata"].get("continue"):
-                return items
-            query["continue"] = page["metadata"]["continue"]
+    def find(
+        self, resource: Resource, labels: Mapping[str, str] | None = None, fields: Mapping[str, str] | None = None
+    ) -> list[Manifest]:
+        selectors = {"labelSelector": labels, "fieldSelector": fields}
+        query = {name: ",".join(map("=".join, terms.items())) for name, terms in selectors.items() if terms}
+        try:
+            return self._pages(resource, query | {"limit": str(_PAGE)})
+        except Rejected as error:
+            if error.status != 410:
+                raise
+        # The list's version expired between two pages. Asked for whole, it cannot do so again.
+        return self._pages(resource, query)
+
+    def allows(self, verb: str, resource: Resource, subresource: str = "") -> bool:
+        group = resource.api_version.rpartition("/")[0]
+        action = {"verb": verb, "group": group, "resource": resource.plural, "subresource": subresource}
+        review = {"spec": {"resourceAttributes": {"namespace": self.namespace, **action}}}
+        answer = self.request("POST", "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", review)
+        return bool(answer["status"]["allowed"])
+
+    def patch(self, resource: Resource, name: str, changes: Manifest) -> None:
+        self.request("PATCH", self.path(resource, name), changes, {"fieldManager": "podtrain"})
 
     def create(self, manifest: Manifest, dry_run: bool = False) -> Manifest:
         query = {"fieldValidation": "Strict", "fieldManager": "podtrain"} | ({"dryRun": "All"} if dry_run else {})
@@ -95,7 +115,7 @@ class Kubernetes:
         try:
             answer: Manifest = json.loads(self.send(method, path, body, query))
         except ValueError:
-            raise InputError(f"{self._host} does not answer as Kubernetes does. Check the kubeconfig.") from None
+            raise InputError(f"{self.host} does not answer as Kubernetes does. Check the kubeconfig.") from None
         return answer
 
     def send(
@@ -111,11 +131,11 @@ class Kubernetes:
             auth_settings=["BearerToken"],
         )
         try:
-            response = self._api.call_api(*request, _request_timeout=(_CONNECT_SECONDS, _READ_SECONDS))
+            response = self._api.call_api(*request, _request_timeout=self._timeouts)
             content: bytes = response.read()
         except (urllib3.exceptions.HTTPError, kubernetes.client.ApiException, OSError) as error:
             raise Unreachable(
-                f"Cannot reach the cluster at {self._host}: {_root_cause(error)}. Check the network and --context."
+                f"Cannot reach the cluster at {self.host}: {_root_cause(error)}. Check the network and --context."
             ) from error
         if response.status >= 300:
             raise self._failure(response.status, _message(content) or response.reason)
@@ -123,8 +143,17 @@ class Kubernetes:
         return content
 
     @property
-    def _host(self) -> str:
+    def host(self) -> str:
         return re.sub(r"//[^/]*@", "//", self._api.configuration.host)
+
+    def _pages(self, resource: Resource, query: dict[str, str]) -> list[Manifest]:
+        items: list[Manifest] = []
+        while True:
+            page = self.request("GET", self.path(resource), query=query)
+            items += page["items"]
+            if not page["metadata"].get("continue"):
+                return items
+            query = query | {"continue": page["metadata"]["continue"]}
 
     def _get_if_present(self, path: str) -> Manifest | None:
         try:
@@ -136,9 +165,9 @@ class Kubernetes:
 
     def _failure(self, status: int, message: str) -> PodtrainError:
         if status >= 500 or status == 429:
-            return Unreachable(f"The cluster at {self._host} cannot serve the request ({status}): {message}.")
+            return Unreachable(f"The cluster at {self.host} cannot serve the request ({status}): {message}.")
         if status == 401:
-            return Rejected(f"The cluster at {self._host} does not accept your credentials. Log in again.", status)
+            return Rejected(f"The cluster at {self.host} does not accept your credentials. Log in again.", status)
         advice = " Check --context and --namespace, or ask the cluster's administrator." if status in (403, 404) else ""
         return Rejected(f"The cluster refused: {message}.{advice}", status)
 

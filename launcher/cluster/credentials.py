@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import kubernetes
 import yaml
 
 from train_entry.errors import InputError, first_line, quoted, suggestion
@@ -16,16 +15,23 @@ from train_entry.errors import InputError, first_line, quoted, suggestion
 _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
 
+def is_configured() -> bool:
+    """Quick to answer: the client library, which is slow to import, is not needed."""
+    return _has_kubeconfig() or ("KUBERNETES_SERVICE_HOST" in os.environ and _OWN_NAMESPACE.exists())
+
+
 def load_credentials(context: str | None) -> tuple[Any, str]:
     """A client configuration, and the namespace to use when none is named."""
+    import kubernetes
+
     configuration = kubernetes.client.Configuration()
-    files = os.environ.get("KUBECONFIG") or "~/.kube/config"
+    files = _files()
     try:
-        if any(Path(file).expanduser().is_file() for file in files.split(os.pathsep)):
+        if _has_kubeconfig():
             return configuration, _load_kubeconfig(files, context, configuration)
         if context is None and "KUBERNETES_SERVICE_HOST" in os.environ:
             kubernetes.config.load_incluster_config(configuration)
-            return configuration, _OWN_NAMESPACE.read_text().strip()
+            return configuration, os.environ.get("POD_NAMESPACE") or _OWN_NAMESPACE.read_text().strip()
     except yaml.YAMLError:  # its message quotes the line, which may hold a token
         raise InputError(f"The kubeconfig {files} is not valid YAML.") from None
     except (kubernetes.config.ConfigException, OSError, ValueError, TypeError, KeyError, AttributeError) as error:
@@ -33,7 +39,17 @@ def load_credentials(context: str | None) -> tuple[Any, str]:
     raise InputError(f"No cluster is configured: {files} does not exist. Set KUBECONFIG, or train with `podtrain run`.")
 
 
+def _files() -> str:
+    return os.environ.get("KUBECONFIG") or "~/.kube/config"
+
+
+def _has_kubeconfig() -> bool:
+    return any(Path(file).expanduser().is_file() for file in _files().split(os.pathsep))
+
+
 def _load_kubeconfig(files: str, context: str | None, configuration: Any) -> str:
+    import kubernetes
+
     merged = kubernetes.config.kube_config.KubeConfigMerger(files).config
     contexts = {entry["name"]: entry["context"] for entry in merged.safe_get("contexts") or []}
     context = context or merged.safe_get("current-context")

@@ -1,14 +1,18 @@
 """One job on a cluster, with its pods and the objects that it needs."""
 
 import time
+from collections.abc import Callable, Mapping
 
 from launcher.cluster.client import Kubernetes, Rejected
 from launcher.manifests.kinds import KINDS
-from launcher.manifests.names import APP, APP_LABEL, job_labels
-from launcher.manifests.resources import POD, Manifest, resource_of
+from launcher.manifests.names import APP, APP_LABEL, JOB_LABEL, job_labels
+from launcher.manifests.queues import kueue_queue_of
+from launcher.manifests.resources import POD, Manifest, Resource, resource_of
 from train_entry.console import log
 from train_entry.errors import InputError, PodtrainError, Refused, listed
 from train_entry.runs.records import JobReference
+
+_SLACK_SECONDS = 60
 
 
 class ClusterJob:
@@ -20,21 +24,34 @@ class ClusterJob:
         self.cluster = cluster.in_namespace(reference.namespace)
 
     def get(self) -> Manifest | None:
-        return self.cluster.get(self.kind.resource, self.reference.name)
+        """None, too, for somebody else's object of this name."""
+        return self._ours(self.kind.resource)
 
     def get_if_active(self) -> Manifest | None:
         found = self.get()
         is_over = found is None or self.kind.ending(found) or "deletionTimestamp" in found["metadata"]
         return None if is_over else found
 
+    def get_if_going(self) -> Manifest | None:
+        """A job that trains, or will with no help."""
+        found = self.get_if_active()
+        return None if found is None or self.is_paused(found) else found
+
+    def is_paused(self, found: Manifest) -> bool:
+        """Suspended by a person. Kueue suspends the jobs that wait in its queues."""
+        return self.kind.is_suspended(found) and not kueue_queue_of(found)
+
     def pods(self) -> list[Manifest]:
         """Oldest first."""
         pods = self.cluster.find(POD, job_labels(self.reference.name, self.reference.kind))
         return sorted(pods, key=lambda pod: pod["metadata"]["creationTimestamp"])
 
-    @property
-    def delete_command(self) -> str:
-        return f"kubectl delete {self.reference.kind} {self.reference.name} -n {self.reference.namespace}"
+    def objects(self) -> list[Manifest]:
+        """The job and its companions, as far as they exist."""
+        return list(filter(None, map(self._ours, (self.kind.resource, *self.kind.companions))))
+
+    def command(self, verb: str) -> str:
+        return f"podtrain {verb} {self.reference.name} -n {self.reference.namespace}"
 
     def check_kind_is_served(self) -> None:
         if self.kind.operator and not self.cluster.serves(self.kind.resource):
@@ -46,8 +63,8 @@ class ClusterJob:
     def check_can_create(self, manifests: list[Manifest]) -> None:
         """Has the API server judge the manifests, and refuses names that somebody else's objects have."""
         for manifest in manifests:
-            found = self._namesake(manifest)
-            if found and found["metadata"].get("labels", {}).get(APP_LABEL) != APP:
+            found = self.cluster.get(resource_of(manifest), self.reference.name)
+            if found and not _is_ours(found):
                 raise Refused(
                     f"The namespace {self.reference.namespace} has a {manifest['kind']} named {self.reference.name} "
                     "that podtrain did not make. Give the experiment another name."
@@ -55,37 +72,89 @@ class ClusterJob:
             try:
                 self.cluster.create(manifest, dry_run=True)
             except Rejected as error:
-                if error.status != 409:  # a name is found to be taken only once all else has passed
+                # A name is found to be taken only once all else has passed. And a dry run leaves no runtime for
+                # Trainer's webhook to find.
+                if error.status != 409 and "must be created before the TrainJob" not in str(error):
                     raise
 
-    def clear_away(self, manifests: list[Manifest], patience_seconds: float) -> None:
-        """Removes the job that has ended. Waits for its pods too, as one may still be storing a checkpoint."""
-        for manifest in manifests:
-            if found := self._namesake(manifest):
-                if self.get_if_active():
-                    raise Refused(f"The job {self.reference} was submitted by somebody else just now.")
-                self.cluster.delete(resource_of(manifest), found)
-                if manifest is manifests[0]:
-                    log.info("Replacing the job %s, which has ended.", self.reference)
-        deadline = time.monotonic() + patience_seconds
-        while left := [*self.pods(), *filter(None, map(self._namesake, manifests))]:
-            if time.monotonic() > deadline:
-                names = listed(found["metadata"]["name"] for found in left)
-                raise PodtrainError(f"The last job {self.reference} is not gone yet: {names}. Is a node down?")
-            time.sleep(0.5)
+    def clear_away(self) -> None:
+        """Makes room for a successor."""
+        objects = self.objects()
+        if self.get_if_going():
+            raise Refused(f"The job {self.reference} was submitted by somebody else just now.")
+        if any(found["kind"] == self.kind.resource.kind for found in objects):
+            log.info("Replacing the job %s, which has stopped.", self.reference)
+        self.remove(objects)
+
+    def remove(self, objects: list[Manifest]) -> None:
+        """Waits for the pods too, as one may still be storing a checkpoint."""
+        for found in objects:
+            self.cluster.delete(resource_of(found), found)
+        self._until_none(lambda: [*self.pods(), *self.objects()])
+
+    def suspend(self, found: Manifest) -> None:
+        """Waits for the pods to store a checkpoint and end."""
+        same = {"metadata": {"uid": found["metadata"]["uid"]}}
+        self.cluster.patch(self.kind.resource, self.reference.name, same | self.kind.suspension())
+        self._until_none(lambda: list(filter(is_live, self.pods())))
 
     def create(self, manifests: list[Manifest]) -> str:
         """Returns the job's uid. The job owns the other objects, so that deleting it removes them."""
-        job = self.cluster.create(manifests[0])
-        uid: str = job["metadata"]["uid"]
-        owner = {"apiVersion": job["apiVersion"], "kind": job["kind"], "name": self.reference.name, "uid": uid}
+        made: list[Manifest] = []
         try:
-            for manifest in manifests[1:]:
-                self.cluster.create(manifest | {"metadata": manifest["metadata"] | {"ownerReferences": [owner]}})
+            for manifest in manifests:
+                made.append(self.cluster.create(manifest))
+            job = self.kind.job_in(made)
+            uid: str = job["metadata"]["uid"]
+            owner = {"apiVersion": job["apiVersion"], "kind": job["kind"], "name": self.reference.name, "uid": uid}
+            for resource in self.kind.companions:
+                self.cluster.patch(resource, self.reference.name, {"metadata": {"ownerReferences": [owner]}})
         except PodtrainError:
-            self.cluster.delete(self.kind.resource, job)  # without its Service, it would wait for ever
+            for found in made:  # a job without its companions would wait for ever
+                self.cluster.delete(resource_of(found), found)
             raise
         return uid
 
-    def _namesake(self, manifest: Manifest) -> Manifest | None:
-        return self.cluster.get(resource_of(manifest), manifest["metadata"]["name"])
+    def _ours(self, resource: Resource) -> Manifest | None:
+        found = self.cluster.get(resource, self.reference.name)
+        return found if found and _is_ours(found) else None
+
+    def _until_none(self, remaining: Callable[[], list[Manifest]]) -> None:
+        started = time.monotonic()
+        grace = 0
+        while left := remaining():
+            grace = max(grace, *(found["spec"].get("terminationGracePeriodSeconds", 0) for found in left))
+            if time.monotonic() - started > grace + _SLACK_SECONDS:
+                names = listed(found["metadata"]["name"] for found in left)
+                raise PodtrainError(f"Parts of the job {self.reference} are not gone yet: {names}. Is a node down?")
+            time.sleep(0.5)
+
+
+def is_live(pod: Manifest) -> bool:
+    return pod.get("status", {}).get("phase") not in ("Succeeded", "Failed")
+
+
+def find_jobs(cluster: Kubernetes, labels: Mapping[str, str] | None = None) -> list[tuple[ClusterJob, Manifest]]:
+    """Oldest first, of every kind that the cluster has and the user may list."""
+    jobs, refusals = [], []
+    for name, kind in KINDS.items():
+        try:
+            items = cluster.find(kind.resource, {APP_LABEL: APP, **(labels or {})})
+        except Rejected as error:
+            if error.status not in (403, 404):
+                raise
+            refusals.append(error)
+            continue
+        for found in items:
+            metadata = found["metadata"]
+            # Trainer's own Jobs may inherit the labels, under another name.
+            if metadata["labels"].get(JOB_LABEL) == metadata["name"]:
+                reference = JobReference(kind=name, namespace=cluster.namespace, name=metadata["name"])
+                jobs.append((ClusterJob(cluster, reference), found))
+    if len(refusals) == len(KINDS):
+        raise min(refusals, key=lambda error: error.status)
+    return sorted(jobs, key=lambda pair: pair[1]["metadata"]["creationTimestamp"])
+
+
+def _is_ours(found: Manifest) -> bool:
+    return bool(found["metadata"].get("labels", {}).get(APP_LABEL) == APP)

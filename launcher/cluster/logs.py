@@ -4,7 +4,6 @@ import re
 
 from launcher.cluster.client import Kubernetes, Rejected, Unreachable
 from launcher.cluster.pods import PodState
-from launcher.manifests.names import CONTAINER
 from launcher.manifests.resources import POD
 
 _STAMPED = re.compile(r"^(\d{4}-\d\d-\d\dT[\d:.]+(?:Z|[-+]\d\d:\d\d)) (.*)\n", re.MULTILINE)
@@ -14,19 +13,28 @@ class LogReader:
     def __init__(self, cluster: Kubernetes) -> None:
         self._cluster = cluster
         self._read_up_to: dict[str, str] = {}
+        self._drained: set[str] = set()
+        self.unanswered: set[str] = set()
+        """The pods whose node did not answer when last asked."""
 
     def new_lines(self, pod: PodState) -> list[str]:
         """None while the pod has not started, once it is gone, or while its node does not answer."""
+        if pod.phase == "Pending" or pod.uid in self._drained:
+            return []
         since = self._read_up_to.get(pod.uid, "")
-        query = {"container": CONTAINER, "timestamps": "true"} | ({"sinceTime": since} if since else {})
+        query = {"container": pod.container, "timestamps": "true"} | ({"sinceTime": since} if since else {})
         try:
             text = self._cluster.send("GET", f"{self._cluster.path(POD, pod.name)}/log", query=query)
         except Unreachable:
+            self.unanswered.add(pod.name)
             return []
         except Rejected as error:
             if error.status not in (400, 404):
                 raise
             return []
+        self.unanswered.discard(pod.name)
+        if pod.exit_code is not None:
+            self._drained.add(pod.uid)
         # The server rounds sinceTime down to the second. Its stamps have a fixed width, so they compare as text.
         lines = [(stamp, line) for stamp, line in _STAMPED.findall(text.decode(errors="replace")) if stamp > since]
         self._read_up_to[pod.uid] = max([since, *(stamp for stamp, _ in lines)])

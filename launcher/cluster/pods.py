@@ -1,11 +1,17 @@
-"""What a pod's status says, in plain values."""
+"""What a pod's status says, in plain words."""
 
+import re
+import time
 from dataclasses import dataclass
+from datetime import datetime
 
-from launcher.manifests.names import CONTAINER
+from launcher.manifests.names import CONTAINER, KIND_LABEL, TRAINER_CONTAINER
+from launcher.manifests.queues import VOLCANO_ANNOTATION
 from launcher.manifests.resources import Manifest
 
 _ORDINARY_WAITS = ("ContainerCreating", "PodInitializing")
+_IMAGE_WAITS = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull", "ImageInspectError")
+_OVERDUE_SECONDS = 30
 
 
 @dataclass(frozen=True)
@@ -17,18 +23,21 @@ class PodState:
     """Of the container that trains, once it has ended."""
     detail: str | None
     """Why the pod cannot start, or why it ended."""
+    container: str = CONTAINER
 
     @classmethod
     def of(cls, pod: Manifest) -> "PodState":
-        status = pod.get("status", {})
-        states = {container["name"]: container["state"] for container in status.get("containerStatuses", [])}
-        ended = states.get(CONTAINER, {}).get("terminated", {})
+        status, metadata = pod.get("status", {}), pod["metadata"]
+        container = TRAINER_CONTAINER if metadata.get("labels", {}).get(KIND_LABEL) == "trainjob" else CONTAINER
+        states = {each["name"]: each["state"] for each in status.get("containerStatuses", [])}
+        ended = states.get(container, {}).get("terminated", {})
         return cls(
-            name=pod["metadata"]["name"],
-            uid=pod["metadata"]["uid"],
+            name=metadata["name"],
+            uid=metadata["uid"],
             phase=status.get("phase", "Pending"),
             exit_code=ended.get("exitCode"),
-            detail=_last_line(ended.get("message") or ended.get("reason")) if ended else _obstacle(status),
+            detail=_cause_of_end(status, ended) if ended else _obstacle(pod),
+            container=container,
         )
 
     def __str__(self) -> str:
@@ -38,15 +47,48 @@ class PodState:
         return f"{self.name} {state}" + (f": {self.detail}" if self.detail else "")
 
 
-def _obstacle(status: Manifest) -> str | None:
-    for condition in status.get("conditions", []):
-        if condition["type"] == "PodScheduled" and condition["status"] == "False":
-            return _last_line(condition.get("message") or condition.get("reason"))
+def epoch_seconds(stamp: str) -> float:
+    return datetime.fromisoformat(stamp).timestamp()
+
+
+def _cause_of_end(status: Manifest, ended: Manifest) -> str | None:
+    if ended.get("reason") == "OOMKilled":
+        return "it ran out of memory. Raise cluster.memory or train.micro_batches."
+    if status.get("reason") == "Evicted":
+        return f"its node evicted it. {_last_line(status.get('message')) or ''}".strip()
+    return _last_line(ended.get("message") or ended.get("reason"))
+
+
+def _obstacle(pod: Manifest) -> str | None:
+    status, metadata = pod.get("status", {}), pod["metadata"]
+    if (due := metadata.get("deletionTimestamp")) and time.time() - epoch_seconds(due) > _OVERDUE_SECONDS:
+        return "it has outlived its grace period, and its replacement waits for it. Is its node down?"
+    unscheduled = [c for c in status.get("conditions", []) if (c["type"], c["status"]) == ("PodScheduled", "False")]
+    said = "".join(_last_line(each.get("message") or each.get("reason")) or "" for each in unscheduled)
+    if (queue := metadata.get("annotations", {}).get(VOLCANO_ANNOTATION)) and not pod["spec"].get("nodeName"):
+        return f"it waits in the Volcano queue {queue} until all the job's pods fit. {said}".strip()
+    if unscheduled:
+        return (
+            f"no node can take it ({said.partition(' preemption: ')[0].rstrip('.')}). "
+            "Wait for room, or check cluster.cpu, memory, gpus and the node selector."
+        )
     for container in (*status.get("initContainerStatuses", []), *status.get("containerStatuses", [])):
         waiting = container["state"].get("waiting", {})
         if waiting.get("reason") and waiting["reason"] not in _ORDINARY_WAITS:
-            return _last_line(waiting.get("message") or waiting["reason"])
+            return _cause_of_wait(container, waiting["reason"], _last_line(waiting.get("message")) or waiting["reason"])
     return _last_line(status.get("message"))
+
+
+def _cause_of_wait(container: Manifest, reason: str, message: str) -> str:
+    if reason in _IMAGE_WAITS:
+        is_ours = container["name"] in (CONTAINER, TRAINER_CONTAINER)
+        advice = "cluster.image" if is_ours else f"the image of the container {container['name']}"
+        # The kubelet's message alternates between the error and its back-off. Its end is the cause in both.
+        cause = message.rpartition(": ")[2].rstrip(".")
+        return f"the image {container['image']} cannot be pulled ({cause}). Check {advice} and the pull secrets."
+    if missing := re.search(r'secret "([^"]+)" not found', message):
+        return f"the Secret {missing[1]} does not exist. Create it in this namespace, or correct cluster.secrets."
+    return message
 
 
 def _last_line(text: str | None) -> str | None:

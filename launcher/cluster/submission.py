@@ -1,14 +1,19 @@
 """`submit`: every check first, then the uploads, the run folder and the job."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from launcher.cluster.client import Kubernetes, Rejected
 from launcher.cluster.jobs import ClusterJob
+from launcher.cluster.logs import LogReader
+from launcher.cluster.pods import PodState
+from launcher.cluster.site import read_site
 from launcher.cluster.uploads import Upload, plan_upload, with_uploads
 from launcher.cluster.waiting import JobWatch
+from launcher.following import outcome
+from launcher.locating import namespace_of
 from launcher.manifests.kinds import KINDS
 from launcher.manifests.mounts import Mounts
 from launcher.manifests.names import DIGEST_ANNOTATION, OUTPUT_ANNOTATION, job_name
@@ -47,15 +52,15 @@ class Submission:
             if status is None or status.state != "succeeded":
                 raise InputError("A dry run creates no job to wait for.")
             return status.but(exit_code=0)
-        ending = JobWatch(ClusterJob(self.cluster, self.job), self.uid, follow).until_ended()
+        job, reader = ClusterJob(self.cluster, self.job), LogReader(self.cluster)
+
+        def show_log(pod: Manifest) -> None:
+            for line in reader.new_lines(PodState.of(pod)) if job.kind.node_of(pod) == 0 else ():
+                log.info("%s", line)
+
+        ending = JobWatch(job, self.uid, show_log if follow else None).until_ended()
         folder = _shared_folder(self.output, self.job)
-        status = folder.status() if folder else None
-        if not status:
-            return ending
-        # The run knows the reason better than the cluster, unless the pods never got to write it.
-        if status.job == self.job and status.state in ("succeeded", "failed"):
-            return status.but(exit_code=0 if status.state == "succeeded" else status.exit_code or 1)
-        return status.but(state=ending.state, reason=ending.reason, exit_code=ending.exit_code)
+        return outcome(ending, folder.status() if folder else None)
 
 
 def submit(
@@ -70,14 +75,28 @@ def submit(
 ) -> Submission:
     """Does what `podtrain submit` does. Raises `InputError`, having changed nothing, if a check fails."""
     check_restart_flags(overwrite, from_step)
-    experiment = load_for_pods(*document_from(source, overrides))
+    document, base = document_from(source, overrides)
+    cluster = Kubernetes.connect(context, namespace or namespace_of(document))
+    # In a loaded `cluster` section, what was left out can no longer be told from what was chosen.
+    if not (isinstance(source, Experiment) and source.cluster):
+        read_site(cluster).lay_under(document)
+    return submit_experiment(_load(document, base), cluster, dry_run, overwrite, from_step)
+
+
+def submit_experiment(
+    experiment: Experiment,
+    cluster: Kubernetes,
+    dry_run: bool = False,
+    overwrite: bool = False,
+    from_step: int | None = None,
+) -> Submission:
+    """The site defaults are in `experiment` already."""
     placement, mounts = experiment.placement, Mounts(experiment)
     if problem := mounts.output_problem():
         raise InputError(problem)
     check_process_count(experiment, placement.world_size)
     _check_inputs(experiment, mounts)
 
-    cluster = Kubernetes.connect(context, namespace or placement.namespace)
     reference = JobReference(kind=placement.kind, namespace=cluster.namespace, name=job_name(experiment.name))
     job, owner = ClusterJob(cluster, reference), Owner.this_process(reference)
     job.check_kind_is_served()
@@ -92,8 +111,8 @@ def submit(
     submission = Submission(reference, experiment.output, build_manifests(for_pods, cluster.namespace), cluster)
     job.check_can_create(submission.manifests)
 
-    if active := job.get_if_active():
-        _check_is_a_repeat(job, active, submission.manifests[0], restarts)
+    if active := job.get_if_going():
+        _check_is_a_repeat(job, active, job.kind.job_in(submission.manifests), restarts)
         log.info("The job %s is active already, with this very experiment.", reference)
         return submission if dry_run else replace(submission, uid=active["metadata"]["uid"])
     if folder:
@@ -112,7 +131,7 @@ def submit(
     if archive and (code := for_pods.placement.code) and not code.exists():
         log.info("Uploading cluster.code (%.1f MB) to %s", len(archive) / 1e6, code)
         code.write(archive)
-    job.clear_away(submission.manifests, placement.grace_seconds + 60)
+    job.clear_away()
     if folder:
         apply_restart_flags(experiment, owner, overwrite, from_step)
         _mark_submitted(folder, for_pods, reference)
@@ -122,15 +141,15 @@ def submit(
         if folder and (status := folder.status()) and not (isinstance(error, Rejected) and error.status == 409):
             folder.mark(status.but(state="stopped", reason=f"its job was not created. {error}"))
         raise
-    log.info("Created the job. `podtrain status %s` shows its progress.", experiment.output)
+    log.info("Created the job. `%s` shows its progress.", job.command("status"))
     return replace(submission, uid=uid)
 
 
-def load_for_pods(document: Document, base: Location | None) -> Experiment:
+def _load(document: Document, base: Location | None) -> Experiment:
     """Imports the user's code to check the experiment, unless that code is only on the pods' volume."""
     cluster = document.values.get("cluster")
     code = cluster.get("code") if isinstance(cluster, dict) else None
-    if isinstance(code, str) and code.startswith("/") and not os.path.exists(code):
+    if isinstance(code, str) and code.startswith("/") and not Path(code).exists():
         experiment = build_experiment(document, base, imports=False)
         if not Mounts(experiment).unseen_code():
             return experiment
@@ -178,7 +197,7 @@ def _check_is_a_repeat(job: ClusterJob, active: Manifest, wanted: Manifest, rest
     if restarts or theirs != ours:
         raise Refused(
             f"The job {job.reference} is still active{'' if theirs == ours else ', with a different experiment'}. "
-            f"Wait for it, or stop it at a checkpoint with `{job.delete_command}`."
+            f"Wait for it, or stop it at a checkpoint with `{job.command('suspend')}`."
         )
 
 
@@ -195,7 +214,7 @@ def _check_no_other_job(folder: RunFolder, job: ClusterJob) -> None:
     if active and active["metadata"].get("annotations", {}).get(OUTPUT_ANNOTATION) == folder.root.url:
         raise Refused(
             f"{folder.root} belongs to the job {status.job}, which is still active. "
-            f"Choose another output, or stop it with `{other.delete_command}`."
+            f"Choose another output, or stop it with `{other.command('delete')}`."
         )
 
 

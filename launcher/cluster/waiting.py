@@ -1,31 +1,42 @@
-"""Waits for a job to end, telling what its pods do meanwhile. It polls, so a dropped connection costs nothing."""
+"""Waits for a job to end, telling what its pods do meanwhile.
+
+It polls, so it holds no connection that could drop and no resource version that could expire.
+"""
 
 import time
+from collections.abc import Callable
 
 from launcher.cluster.client import Unreachable
-from launcher.cluster.jobs import ClusterJob
-from launcher.cluster.logs import LogReader
+from launcher.cluster.diagnosis import ending_of, hidden_obstacle
+from launcher.cluster.jobs import ClusterJob, is_live
 from launcher.cluster.pods import PodState
 from launcher.manifests.resources import Manifest
 from train_entry.console import log
+from train_entry.errors import PodtrainError
 from train_entry.runs.records import Status
 
 POLL_SECONDS = 1.0
 OUTAGE_SECONDS = 300
-_NO_PODS_SECONDS = 30
+_EVENTS_SECONDS = 5
+
+
+class TimedOut(PodtrainError):
+    exit_code = 124
 
 
 class JobWatch:
-    def __init__(self, job: ClusterJob, uid: str, follow: bool = False) -> None:
+    def __init__(self, job: ClusterJob, uid: str, on_pod: Callable[[Manifest], None] | None = None) -> None:
+        """`on_pod` gets each pod at each look."""
         self._job = job
         self._uid = uid
-        self._logs = LogReader(job.cluster) if follow else None
-        self._pods: dict[str, PodState] = {}
-        self._no_pods_since: float | None = time.monotonic()
+        self._on_pod = on_pod
+        self._pods: dict[str, Manifest] = {}
+        self._obstacle: str | None = None
+        self._next_events = time.monotonic() + _EVENTS_SECONDS
 
-    def until_ended(self) -> Status:
-        """How the job ended, as far as the cluster knows."""
-        failing_since = None
+    def until_ended(self, timeout: float | None = None) -> Status:
+        """How the job ended, as far as the cluster knows. Suspension and deletion end it too."""
+        started, failing_since = time.monotonic(), None
         while True:
             try:
                 if ending := self._look():
@@ -37,48 +48,39 @@ class JobWatch:
                     log.warning("%s Retrying for %d s.", error, OUTAGE_SECONDS)
                 elif time.monotonic() - failing_since > OUTAGE_SECONDS:
                     raise Unreachable(f"{error} The job {self._job.reference} may still be running.") from error
+            if timeout is not None and time.monotonic() - started >= timeout:
+                raise TimedOut(f"The job {self._job.reference} has not ended after {timeout:g} s. It goes on.")
             time.sleep(POLL_SECONDS)
 
     def _look(self) -> Status | None:
-        reference = self._job.reference
-        found = self._job.get()
+        job = self._job
+        found = job.get()
         if found is None or found["metadata"]["uid"] != self._uid:
-            return Status(state="stopped", reason=f"The job {reference} was deleted.", exit_code=143, job=reference)
-        for pod in self._job.pods():  # read after the job, so that an ended job's log is whole
+            return self._stopped("deleted")
+        pods = job.pods()  # read after the job, so that an ended job's log is whole
+        for pod in pods:
             self._report(pod)
-        self._report_absence()
-        condition = self._job.kind.ending(found)
-        if condition is None:
-            return None
-        if condition["type"] != "Failed":
-            return Status(state="succeeded", exit_code=0, job=reference)
-        failed = [pod for pod in self._pods.values() if pod.exit_code]
-        culprit = next((pod for pod in failed if pod.exit_code in (1, 2)), failed[-1] if failed else None)
-        reason = f"The job {reference} failed: {culprit or condition.get('message') or condition.get('reason')}"
-        return Status(
-            state="failed", reason=reason, exit_code=2 if culprit and culprit.exit_code == 2 else 1, job=reference
-        )
+        if ending := ending_of(job, found, list(self._pods.values())):
+            return ending
+        if job.is_paused(found):
+            return None if any(map(is_live, pods)) else self._stopped("suspended")
+        if time.monotonic() >= self._next_events:
+            self._next_events = time.monotonic() + _EVENTS_SECONDS
+            before, self._obstacle = self._obstacle, hidden_obstacle(job, found, pods)
+            if self._obstacle and self._obstacle != before:
+                log.info("%s", self._obstacle)
+        return None
+
+    def _stopped(self, how: str) -> Status:
+        reference = self._job.reference
+        return Status(state="stopped", reason=f"The job {reference} was {how}.", exit_code=143, job=reference)
 
     def _report(self, pod: Manifest) -> None:
         state = PodState.of(pod)
-        before, self._pods[state.uid] = self._pods.get(state.uid), state
-        is_drained = before is not None and before.exit_code is not None
-        if self._logs and state.phase != "Pending" and not is_drained and self._job.kind.node_of(pod) == 0:
-            for line in self._logs.new_lines(state):
-                log.info("%s", line)
+        before, self._pods[state.uid] = self._pods.get(state.uid), pod
+        if self._on_pod:
+            self._on_pod(pod)
+        is_news = before is None or str(state) != str(PodState.of(before))
         # The reason for exits 1 and 2 is told once, as the job's.
-        if str(state) != str(before) and state.exit_code not in (1, 2) and (state.phase != "Pending" or state.detail):
+        if is_news and state.exit_code not in (1, 2) and (state.phase != "Pending" or state.detail):
             log.info("Pod %s", state)
-
-    def _report_absence(self) -> None:
-        if self._pods or self._no_pods_since is None or time.monotonic() - self._no_pods_since < _NO_PODS_SECONDS:
-            return
-        self._no_pods_since = None
-        reference = self._job.reference
-        log.warning(
-            "The job has no pods yet. A quota, a queue or a stopped controller may hold it: "
-            "see `kubectl describe %s %s -n %s`.",
-            reference.kind,
-            reference.name,
-            reference.namespace,
-        )

@@ -5,6 +5,8 @@ import re
 
 CONTAINER = "pytorch"
 """The PyTorchJob operator accepts no other."""
+TRAINER_CONTAINER = "node"
+"""Its name in a TrainJob, where Trainer gives the `PET_*` variables to no other."""
 
 APP_LABEL = "app.kubernetes.io/name"
 APP = "podtrain"

@@ -19,28 +19,38 @@ def overlaid(template: Manifest, pod: Manifest) -> Manifest:
     return result
 
 
-def _merged(under: Any, over: Any, key: Key) -> Any:
+def stacked(lower: Manifest, upper: Manifest) -> Manifest:
+    """Two overlays as one. Their nulls stay, to remove keys from what lies beneath both."""
+    result: Manifest = _merged(lower, upper, ("cluster", "pod"), keep_nulls=True)
+    return result
+
+
+def _merged(under: Any, over: Any, key: Key, keep_nulls: bool = False) -> Any:
     if isinstance(under, dict | list) and not isinstance(over, type(under)):
         raise InputError(f"{dotted(key)}: expected {'a map' if isinstance(under, dict) else 'a list'}.")
     if isinstance(over, dict):
         result = dict(under) if isinstance(under, dict) else {}
         for name, value in over.items():
-            if value is None:
+            if value is None and keep_nulls:
+                result[name] = None
+            elif value is None:
                 result.pop(name, None)
             else:
-                result[name] = _merged(result.get(name), value, (*key, name))
+                result[name] = _merged(result.get(name), value, (*key, name), keep_nulls)
         return result
     if isinstance(under, list) and key[-1] in _IDENTIFIED_BY:
-        return _merged_items(under, over, key)
-    return under + over if isinstance(under, list) and key[-1] in _EXTENDED else over
+        return _merged_items(under, over, key, keep_nulls)
+    if isinstance(under, list) and key[-1] in _EXTENDED:
+        return under + [item for item in over if item not in under]
+    return over
 
 
-def _merged_items(under: list[Manifest], over: list[Any], key: Key) -> list[Manifest]:
+def _merged_items(under: list[Manifest], over: list[Any], key: Key, keep_nulls: bool) -> list[Manifest]:
     field = _IDENTIFIED_BY[str(key[-1])]
     items = {item.get(field): item for item in under}
     for index, item in enumerate(over):
         if not isinstance(item, dict) or not isinstance(item.get(field), str):
             raise InputError(f"{dotted((*key, index))}: expected a map with a {field}.")
         base = {} if key[-1] in _REPLACED_WHOLE else items.get(item[field], {})
-        items[item[field]] = _merged(base, item, (*key, index))
+        items[item[field]] = _merged(base, item, (*key, index), keep_nulls)
     return list(items.values())

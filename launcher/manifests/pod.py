@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from launcher.manifests.names import CONTAINER, job_labels, job_name
 from launcher.manifests.overlay import overlaid
+from launcher.manifests.queues import VOLCANO_ANNOTATION, volcano_queue
 from launcher.manifests.resources import Manifest
 from train_entry import pod_contract as contract
 from train_entry.config.cluster import Cluster
@@ -76,6 +77,9 @@ def pod_template(experiment: Experiment, port_name: str = "rendezvous", env: Seq
         "labels": job_labels(job_name(experiment.name), cluster.kind) | no_sidecar,
         "annotations": {"prometheus.io/scrape": "true", "prometheus.io/port": str(metrics_port)} | no_sidecar,
     }
+    if queue := volcano_queue(cluster):
+        spec["schedulerName"] = "volcano"
+        metadata["annotations"][VOLCANO_ANNOTATION] = queue
     template = overlaid({"metadata": metadata, "spec": _without_blanks(spec)}, cluster.pod)
     _check_containers(template)
     return template

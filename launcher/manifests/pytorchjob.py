@@ -1,13 +1,14 @@
 """`kind: pytorchjob`, for the Kubeflow training operator, which adds the `PET_*` variables and the Services."""
 
 from launcher.manifests.pod import pod_template
+from launcher.manifests.queues import volcano_queue
 from launcher.manifests.resources import PYTORCHJOB, Manifest
 from train_entry.config.experiment import Experiment
 
 
 def build(experiment: Experiment, metadata: Manifest) -> list[Manifest]:
     cluster = experiment.placement
-    spec = {
+    spec: Manifest = {
         # The default, auto, starts a process for each CPU of the node.
         "nprocPerNode": str(cluster.procs),
         # The job ends with its Master, and by default the Workers would keep their GPUs.
@@ -18,7 +19,13 @@ def build(experiment: Experiment, metadata: Manifest) -> list[Manifest]:
             if count
         },
     }
+    if queue := volcano_queue(cluster):
+        spec["runPolicy"]["schedulingPolicy"] = {"queue": queue, "minAvailable": cluster.nodes}
     return [PYTORCHJOB.manifest(metadata, spec)]
+
+
+def size(job: Manifest) -> int:
+    return sum(role.get("replicas", 1) for role in job["spec"]["pytorchReplicaSpecs"].values())
 
 
 def node_of(pod: Manifest) -> int:

@@ -9,8 +9,10 @@ from launcher.manifests import names
 from launcher.manifests.kinds import KINDS
 from launcher.manifests.mounts import Mounts
 from launcher.manifests.pod import DEFAULT_IMAGE, pod_template, training_container
+from launcher.manifests.queues import KUEUE_LABEL, kueue_queue
 from launcher.manifests.resources import Manifest
-from train_entry.config.document import Document, dotted, dump_yaml
+from launcher.manifests.site import Site
+from train_entry.config.document import Document, dotted, dump_yaml, merged
 from train_entry.config.experiment import Experiment
 from train_entry.config.loading import Source, build_experiment, read_document
 from train_entry.console import log
@@ -18,9 +20,15 @@ from train_entry.errors import InputError
 from train_entry.storage import Location
 
 
-def render(source: Source | Experiment, overrides: Mapping[str, Any] | None = None) -> str:
-    """The manifests as YAML, for `kubectl apply -f -`. The arguments are those of `load_experiment`."""
-    experiment = build_experiment(*document_from(source, overrides), imports=False)
+def render(source: Source | Experiment, overrides: Mapping[str, Any] | None = None, site: str | None = None) -> str:
+    """The manifests as YAML, for `kubectl apply -f -`.
+
+    `site` is a file of site defaults. The other arguments are those of `load_experiment`.
+    """
+    document, base = document_from(source, overrides)
+    if site is not None:
+        Site.of_file(site).lay_under(document)
+    experiment = build_experiment(document, base, imports=False)
     mounts = Mounts(experiment)
     if problem := mounts.output_problem():
         log.warning("%s", problem)
@@ -41,7 +49,7 @@ def document_from(source: Source | Experiment, overrides: Mapping[str, Any] | No
 
 
 def build_manifests(experiment: Experiment, namespace: str | None) -> list[Manifest]:
-    """The job, followed by the objects that it needs."""
+    """The job and the objects that it needs, in order of creation."""
     if _has_unseen_cache(experiment):
         experiment = experiment.model_copy(update={"data": experiment.data.model_copy(update={"cache": None})})
     name, kind = names.job_name(experiment.name), experiment.placement.kind
@@ -56,7 +64,12 @@ def build_manifests(experiment: Experiment, namespace: str | None) -> list[Manif
         "labels": names.job_labels(name, kind),
         "annotations": {key: value for key, value in annotations.items() if value},
     }
-    return KINDS[kind].build(experiment, metadata)
+    manifests = KINDS[kind].build(experiment, metadata)
+    if queue := kueue_queue(experiment.placement):
+        job = KINDS[kind].job_in(manifests)
+        # Suspended from the start, so that it cannot jump the queue where Kueue does not manage its kind.
+        job.update(merged(job, {"metadata": {"labels": {KUEUE_LABEL: queue}}} | KINDS[kind].suspension()))
+    return manifests
 
 
 def to_yaml(manifests: list[Manifest]) -> str:

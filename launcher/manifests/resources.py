@@ -24,7 +24,16 @@ POD = Resource("v1", "Pod", "pods")
 SERVICE = Resource("v1", "Service", "services")
 JOB = Resource("batch/v1", "Job", "jobs")
 PYTORCHJOB = Resource("kubeflow.org/v1", "PyTorchJob", "pytorchjobs")
+TRAINJOB = Resource("trainer.kubeflow.org/v1alpha1", "TrainJob", "trainjobs")
+TRAINING_RUNTIME = Resource("trainer.kubeflow.org/v1alpha1", "TrainingRuntime", "trainingruntimes")
+CONFIG_MAP = Resource("v1", "ConfigMap", "configmaps")
+EVENT = Resource("v1", "Event", "events")
+QUOTA = Resource("v1", "ResourceQuota", "resourcequotas")
+SECRET = Resource("v1", "Secret", "secrets")
+SERVICE_ACCOUNT = Resource("v1", "ServiceAccount", "serviceaccounts")
+
+_CREATED = (POD, SERVICE, JOB, PYTORCHJOB, TRAINJOB, TRAINING_RUNTIME)
 
 
 def resource_of(manifest: Manifest) -> Resource:
-    return next(resource for resource in (POD, SERVICE, JOB, PYTORCHJOB) if resource.kind == manifest["kind"])
+    return next(resource for resource in _CREATED if resource.kind == manifest["kind"])

@@ -50,12 +50,12 @@ def kubeconfig(tmp_path, monkeypatch):
 
 @pytest.fixture
 def api_server(kubeconfig):
-    """A mock that gives every request the same answer."""
+    """A mock that has no site defaults, and gives every other request the same answer."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             self.server.tokens.add(self.headers["Authorization"])
-            status, body = self.server.answer
+            status, body = (404, "") if "/configmaps/" in self.path else self.server.answer
             self.send_response(status)
             self.end_headers()
             self.wfile.write((body if isinstance(body, str) else json.dumps(body)).encode())
@@ -85,15 +85,19 @@ def closed_port() -> int:
         ({"train.micro_batches": 2, "cluster.nodes": 3}, {}, "2 slices cannot occupy 3 processes"),
         ({}, {"overwrite": True, "from_step": 1}, "only one of them"),
         ({}, {"namespace": "a/b"}, "not a namespace"),
-        ({}, {}, "No cluster is configured"),
     ],
 )
-def test_mistakes_are_found_without_a_cluster(experiment, overrides, options, message):
+def test_mistakes_are_found_before_the_job_is_sent(experiment, api_server, overrides, options, message):
     with pytest.raises(InputError, match=message):
         submit(experiment, overrides, **options)
 
 
-def test_a_bad_row_costs_no_cluster_time(experiment):
+def test_a_missing_kubeconfig_is_explained(experiment):
+    with pytest.raises(InputError, match="No cluster is configured"):
+        submit(experiment)
+
+
+def test_a_bad_row_costs_no_cluster_time(experiment, api_server):
     (experiment.parent / "train.csv").write_text("x,y\n1,2\n2,four\n")
     with pytest.raises(InputError, match=r"train\.csv:3"):
         submit(experiment)

@@ -1,0 +1,138 @@
+"""The verbs that follow and steer jobs."""
+
+import json
+import time
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from launcher.cli.cluster import Wait, exit_with, waiting
+from launcher.cli.options import Assignments, Context, Json, Namespace, Run, locator, overrides
+from train_entry.console import print_columns, printable
+
+verbs = typer.Typer()
+
+
+@verbs.command("list")
+def list_(context: Context = None, namespace: Namespace = None, as_json: Json = False) -> None:
+    """List the namespace's jobs."""
+    from launcher.cluster.client import Kubernetes
+    from launcher.cluster.listing import list_jobs
+    from launcher.cluster.pods import epoch_seconds
+
+    entries = list_jobs(Kubernetes.connect(context, namespace))
+    if as_json:
+        print(json.dumps(list(map(asdict, entries))))
+        return
+    rows = [
+        (e.name, e.kind, e.state, f"{e.running}/{e.nodes}", _age(time.time() - epoch_seconds(e.created)), e.output)
+        for e in entries
+    ]
+    print_columns([("name", "kind", "state", "pods", "age", "output"), *rows])
+
+
+@verbs.command()
+def logs(
+    run: Run,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the job ends or stops.")] = False,
+    node: Annotated[int | None, typer.Option(min=0, help="Only this node's lines.")] = None,
+    assignments: Assignments = None,
+    context: Context = None,
+    namespace: Namespace = None,
+    as_json: Json = False,
+) -> None:
+    """Print the log of every node, across replaced pods."""
+    from launcher.following import show_logs
+
+    def show(rank: int, line: str) -> None:
+        text = printable(line if node is not None else f"[{rank}] {line}")
+        print(json.dumps({"node": rank, "line": line}) if as_json else text, flush=follow)
+
+    try:
+        show_logs(locator(assignments, context, namespace), run, show, node, follow)
+    except KeyboardInterrupt:
+        raise typer.Exit(130) from None
+
+
+@verbs.command()
+def wait(
+    run: Run,
+    timeout: Annotated[float | None, typer.Option(min=0, metavar="SECONDS", help="Then exit with 124.")] = None,
+    assignments: Assignments = None,
+    context: Context = None,
+    namespace: Namespace = None,
+    as_json: Json = False,
+) -> None:
+    """Wait for a run to end or stop, and exit with its code."""
+    from launcher.following import wait_for
+
+    with waiting():
+        status = wait_for(locator(assignments, context, namespace), run, timeout)
+    if as_json:
+        print(json.dumps(status.model_dump(mode="json", exclude={"format"})))
+    exit_with(status)
+
+
+@verbs.command()
+def suspend(run: Run, assignments: Assignments = None, context: Context = None, namespace: Namespace = None) -> None:
+    """Stop a job at a checkpoint, and free its nodes."""
+    from launcher.cluster import control
+
+    control.suspend(locator(assignments, context, namespace, needs_cluster=True), run)
+
+
+@verbs.command()
+def resume(
+    run: Run,
+    nodes: Annotated[int | None, typer.Option(min=1, help="Go on with this many pods.")] = None,
+    wait: Wait = False,
+    assignments: Assignments = None,
+    context: Context = None,
+    namespace: Namespace = None,
+) -> None:
+    """Continue a suspended, failed or deleted job from its newest checkpoint."""
+    from launcher.cluster import control
+    from launcher.following import wait_for
+
+    finder = locator(assignments, context, namespace, needs_cluster=True)
+    submitted = control.resume(finder, run, nodes)
+    if submitted and submitted.uid:
+        print(submitted.job, flush=True)
+    if wait:
+        with waiting():
+            status = submitted.wait() if submitted else wait_for(finder, run, None)
+        exit_with(status)
+
+
+@verbs.command()
+def delete(run: Run, assignments: Assignments = None, context: Context = None, namespace: Namespace = None) -> None:
+    """Remove a job from the cluster. Its run folder stays."""
+    from launcher.cluster import control
+
+    control.delete(locator(assignments, context, namespace, needs_cluster=True), run)
+
+
+@verbs.command()
+def doctor(
+    experiment: Annotated[str | None, typer.Argument(metavar="[EXP]", help="Check for this experiment.")] = None,
+    assignments: Assignments = None,
+    context: Context = None,
+    namespace: Namespace = None,
+    as_json: Json = False,
+) -> None:
+    """Check the context, the kind of job, permissions, secrets and storage."""
+    from launcher.cluster.doctor import examine
+
+    findings = list(examine(experiment, overrides(assignments), context, namespace))
+    if as_json:
+        print(json.dumps(list(map(asdict, findings))))
+    else:
+        print_columns([(finding.result, finding.check, finding.detail) for finding in findings])
+    if any(finding.result == "failed" for finding in findings):
+        raise typer.Exit(2)
+
+
+def _age(seconds: float) -> str:
+    size, unit = next((pair for pair in ((86400, "d"), (3600, "h"), (60, "m")) if seconds >= 2 * pair[0]), (1, "s"))
+    return f"{max(0, int(seconds // size))}{unit}"

@@ -1,0 +1,11 @@
+"""Reads the site defaults of a namespace."""
+
+from launcher.cluster.client import Kubernetes
+from launcher.manifests import site
+from launcher.manifests.resources import CONFIG_MAP
+from launcher.manifests.site import Site
+
+
+def read_site(cluster: Kubernetes) -> Site:
+    found = cluster.get(CONFIG_MAP, site.CONFIG_MAP)
+    return Site.of_config_map(found, f"The ConfigMap {cluster.namespace}/{site.CONFIG_MAP}") if found else Site()

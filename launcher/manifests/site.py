@@ -1,0 +1,86 @@
+"""Site defaults: what a namespace's administrator lays under every experiment that runs there."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+from launcher.manifests.overlay import stacked
+from train_entry.config.cluster import Cluster
+from train_entry.config.document import MAX_BYTES, Document, merged, parse_document
+from train_entry.config.problems import checked
+from train_entry.config.section import PathKey, Section
+from train_entry.config.training import Storage
+from train_entry.errors import InputError, quoted
+
+CONFIG_MAP = "podtrain-site"
+KEY = "site.yaml"
+FORMAT = 1
+
+
+class _Keys(Section):
+    format: int
+    output_root: PathKey | None = None
+    storage: Storage | None = None
+    cluster: Cluster | None = None
+
+
+class Site:
+    def __init__(self, document: Document | None = None) -> None:
+        """With no document, a site that has no defaults."""
+        self.values = document.values if document else {}
+        if document is None:
+            return
+        if (found := self.values.get("format")) != FORMAT:
+            advice = "Upgrade podtrain." if isinstance(found, int) and found > FORMAT else f"Write `format: {FORMAT}`."
+            raise document.error(("format",), f"expected {FORMAT}, found {quoted(found)}. {advice}")
+        checked(_Keys, self.values, document)
+
+    @classmethod
+    def of_config_map(cls, config_map: dict[str, Any], source: str) -> "Site":
+        data = config_map.get("data")
+        text = data.get(KEY) if isinstance(data, dict) else None
+        if not isinstance(text, str):
+            raise InputError(f"{source} has no key {KEY}.")
+        return cls(parse_document(text.encode(), f"{source}, {KEY}"))
+
+    @classmethod
+    def of_file(cls, file: str) -> "Site":
+        """The ConfigMap's manifest, or only its content."""
+        try:
+            with Path(file).open("rb") as stream:
+                document = parse_document(stream.read(MAX_BYTES + 1), file)
+        except OSError as error:
+            raise InputError(f"--site: cannot read {file}: {error.strerror}.") from None
+        return cls.of_config_map(document.values, file) if document.values.get("kind") == "ConfigMap" else cls(document)
+
+    @property
+    def output_root(self) -> str | None:
+        return str(self.values.get("output_root") or "").rstrip("/") or None
+
+    @property
+    def endpoint(self) -> str | None:
+        return (self.values.get("storage") or {}).get("endpoint_url")
+
+    def lay_under(self, document: Document) -> None:
+        own = document.values
+        if self.output_root and "name" in own:
+            own.setdefault("output", f"{self.output_root}/{own['name']}")
+        for section, defaults in self._without_removed(document).items():
+            values = own.get(section, {})
+            if not isinstance(values, dict):  # loading reports it, with its line
+                continue
+            own[section] = merged(defaults, values)
+            if isinstance(defaults.get("pod"), dict) and isinstance(values.get("pod"), dict):
+                own[section]["pod"] = stacked(defaults["pod"], values["pod"])
+
+    def _without_removed(self, document: Document) -> dict[str, Any]:
+        """`--set cluster.queue=null` removes the site's value too."""
+        sections = {name: copy.deepcopy(self.values[name]) for name in ("storage", "cluster") if self.values.get(name)}
+        for *parents, last in document.overridden:
+            ours: Any = sections
+            theirs: Any = document.values
+            for step in parents:
+                ours, theirs = (each.get(step) if isinstance(each, dict) else None for each in (ours, theirs))
+            if isinstance(ours, dict) and isinstance(theirs, dict) and last not in theirs:
+                ours.pop(last, None)
+        return sections

@@ -1,0 +1,42 @@
+"""`kind: trainjob`, for Kubeflow Trainer v2, which adds the `PET_*` variables and makes a JobSet.
+
+A TrainJob cannot patch ports, `envFrom` or a failure policy into a shared runtime, so each has a runtime of its own.
+"""
+
+from launcher.manifests.indexed_job import job_spec
+from launcher.manifests.names import TRAINER_CONTAINER
+from launcher.manifests.pod import pod_template, training_container
+from launcher.manifests.queues import VOLCANO_ANNOTATION, volcano_queue
+from launcher.manifests.resources import TRAINING_RUNTIME, TRAINJOB, Manifest
+from train_entry.config.experiment import Experiment
+from train_entry.errors import InputError
+
+_GROUP = "trainer.kubeflow.org"
+
+
+def build(experiment: Experiment, metadata: Manifest) -> list[Manifest]:
+    cluster, name = experiment.placement, metadata["name"]
+    if (excess := len(f"{name}-node-0-{cluster.nodes - 1}-abcde") - 63) > 0:
+        raise InputError(f"name: the pods of a TrainJob need a name of at most {len(name) - excess} characters.")
+    template = pod_template(experiment)
+    training_container(template)["name"] = TRAINER_CONTAINER
+    nodes = {
+        "metadata": {"labels": {f"{_GROUP}/trainjob-ancestor-step": "trainer"}},
+        "spec": job_spec(template, cluster.nodes),
+    }
+    job_set = {"network": {"publishNotReadyAddresses": True}, "replicatedJobs": [{"name": "node", "template": nodes}]}
+    runtime: Manifest = {"mlPolicy": {"numNodes": cluster.nodes, "torch": {}}, "template": {"spec": job_set}}
+    if queue := volcano_queue(cluster):
+        runtime["podGroupPolicy"] = {"volcano": {}}
+        runtime["template"]["metadata"] = {"annotations": {VOLCANO_ANNOTATION: queue}}
+    job = {
+        "runtimeRef": {"apiGroup": _GROUP, "kind": TRAINING_RUNTIME.kind, "name": name},
+        "trainer": {"numNodes": cluster.nodes, "numProcPerNode": cluster.procs},
+    }
+    labelled = metadata | {"labels": metadata["labels"] | {f"{_GROUP}/framework": "torch"}}
+    # Trainer's webhook refuses a TrainJob whose runtime does not exist yet.
+    return [TRAINING_RUNTIME.manifest(labelled, runtime), TRAINJOB.manifest(metadata, job)]
+
+
+def size(job: Manifest) -> int:
+    return int(job["spec"].get("trainer", {}).get("numNodes", 1))
