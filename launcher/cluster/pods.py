@@ -68,10 +68,9 @@ def _obstacle(pod: Manifest) -> str | None:
     if (queue := metadata.get("annotations", {}).get(VOLCANO_ANNOTATION)) and not pod["spec"].get("nodeName"):
         return f"it waits in the Volcano queue {queue} until all the job's pods fit. {said}".strip()
     if unscheduled:
-        return (
-            f"no node can take it ({said.partition(' preemption: ')[0].rstrip('.')}). "
-            "Wait for room, or check cluster.cpu, memory, gpus and the node selector."
-        )
+        # The scheduler goes on to tell of remedies that it tried in vain.
+        cause = re.split(" preemption: | no new claims", said)[0].rstrip(".")
+        return f"no node can take it ({cause}). Wait for room, or check cluster.cpu, memory, gpus and node selectors."
     for container in (*status.get("initContainerStatuses", []), *status.get("containerStatuses", [])):
         waiting = container["state"].get("waiting", {})
         if waiting.get("reason") and waiting["reason"] not in _ORDINARY_WAITS:

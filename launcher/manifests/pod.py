@@ -129,7 +129,7 @@ def _environment(experiment: Experiment) -> list[Manifest]:
 def _experiment_json(experiment: Experiment) -> str:
     values = experiment.to_dict()
     if endpoint := experiment.placement.env.get("AWS_ENDPOINT_URL"):
-        values["storage"]["endpoint_url"] = endpoint
+        values.setdefault("storage", {})["endpoint_url"] = endpoint
     text = json.dumps(values, separators=(",", ":"))
     if len(text) > _MAX_EXPERIMENT_BYTES:
         raise InputError(

@@ -110,3 +110,18 @@ def test_the_upstream_crds_accept_a_trainjob_and_its_runtime(bench):
     assert not job.on_cluster.get()["spec"]["suspend"]
     control.delete(locator(bench), job.name)
     assert job.on_cluster.objects() == []
+
+
+def test_code_on_a_volume_is_neither_imported_nor_packed(bench):
+    on_volume = {
+        "task": "mine:Task",
+        "data": {},
+        "cluster.code": "/team/code",
+        "cluster.pod.spec.volumes": [{"name": "team", "persistentVolumeClaim": {"claimName": "team"}}],
+        "cluster.pod.spec.containers.0.volumeMounts": [{"name": "team", "mountPath": "/team"}],
+    }
+    job = job_of(bench, "mounted")
+    assert '"code":"/team/code"' in str(submit(job.file, on_volume).manifests)
+    assert "code" not in job.output.names()
+    control.delete(locator(bench), job.name)
+    assert '"task":"mine:Task"' in str(control.resume(locator(bench), job.output.url, nodes=2).manifests)

@@ -129,3 +129,10 @@ def test_submit_follow_suspend_resume_on_fewer_nodes_and_get_the_model(bench, li
     assert (bench.folder / "model/model.safetensors").read_bytes() == (line.output / "model/model.safetensors").read()
     with_no_cluster = ada("status", line.output, "--json", kubeconfig=bench.folder / "absent")
     assert read(with_no_cluster)["best"] == status["best"]
+
+
+def test_a_sweep_gets_the_site_defaults(bench, ada, prometheus):
+    search = {"name": "search", "optimizer": {}, "sweep": {"sampler": "grid", "space": {"optimizer.lr": [0.1]}}}
+    (bench.folder / "search.yaml").write_text(dump_yaml(EXPERIMENT | search))
+    [trial] = read(ada("sweep", "search.yaml", "--cluster", "--json", "--set", "cluster.nodes=1"))
+    assert (trial["state"], trial["output"]) == ("succeeded", f"{bench.store}/search/trials/000")
