@@ -1,6 +1,9 @@
 """Training and checking an experiment on this machine."""
 
 import importlib.util
+import json
+import subprocess
+import sys
 from typing import Any
 
 from launcher.preflight import apply_restart_flags, check_restart_flags
@@ -8,7 +11,7 @@ from train_entry.config.document import dotted
 from train_entry.config.experiment import Experiment
 from train_entry.config.section import ModelPath
 from train_entry.console import log
-from train_entry.errors import InputError, missing_extra
+from train_entry.errors import InputError, TrainingError, missing_extra
 from train_entry.runs.admission import Admission, admit, check_process_count
 from train_entry.runs.attempts import Outcome, Owner
 from train_entry.runs.folder import RunFolder
@@ -32,6 +35,8 @@ def run_here(experiment: Experiment, procs: int, overwrite: bool = False, from_s
         log.info("%s is already finished. To train it again, add --overwrite.", experiment.output)
         return Outcome(ending="succeeded", exit_code=0)
     _read_quietly(experiment)
+    if (overwrite or from_step is not None) and RunFolder(experiment.output).has_results():
+        _rehearse(experiment)
     supervisor = Supervisor(experiment, Topology(procs), owner, experiment.logging.prometheus_port)
     apply_restart_flags(experiment, owner, overwrite, from_step)
     return supervisor.run(Admission(admission.record, finished=False))
@@ -55,6 +60,16 @@ def describe_data(experiment: Experiment) -> dict[str, dict[str, Any]]:
     if experiment.data.test:
         splits["test"] = spec.read(experiment.data.test, labelled=False)
     return {name: {"rows": len(examples)} | spec.describe(examples) for name, examples in splits.items() if examples}
+
+
+def _rehearse(experiment: Experiment) -> None:
+    command = [sys.executable, "-P", "-m", "train_entry.rehearsal", json.dumps(experiment.to_dict())]
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    if done.returncode:
+        cause = done.stderr.strip().rpartition("error: ")[2] or "building the model failed."
+        raise (InputError if done.returncode == InputError.exit_code else TrainingError)(
+            f"{cause} Nothing was removed."
+        )
 
 
 def _read_quietly(experiment: Experiment) -> None:

@@ -45,6 +45,8 @@ def pack(folder: Path) -> bytes:
             f"cluster.code: {folder} is over the limit of {MAX_BYTES // 10**6} MB and {MAX_FILES:,} files; the largest "
             f"is {max(sizes, key=lambda file: sizes[file])}. List what pods do not need in .gitignore."
         )
+    if not sizes:
+        raise InputError(f"cluster.code: {folder} has no files, or a .gitignore lists them all.")
     content = io.BytesIO()
     with (
         gzip.GzipFile(fileobj=content, mode="wb", mtime=0) as stream,

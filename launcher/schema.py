@@ -13,7 +13,7 @@ from train_entry.tasks.registry import BUILT_IN, spec_class
 
 def experiment_schema() -> dict[str, Any]:
     specs = {name: spec_class(name) for name in BUILT_IN}
-    sections = [Experiment, *OPTIMIZERS.values(), *SCHEDULES.values()]
+    sections: list[type[Section]] = [Experiment, *OPTIMIZERS.values(), *SCHEDULES.values()]
     sections += [section for spec in specs.values() for section in (spec.Model, spec.Data)]
     references, shared = models_json_schema([(section, "validation") for section in dict.fromkeys(sections)])
 

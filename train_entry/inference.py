@@ -15,7 +15,7 @@ from train_entry.hub import hub_commit
 from train_entry.models.keys import TransformerModel
 from train_entry.runs.folder import RunFolder
 from train_entry.runs.history import json_line
-from train_entry.runs.identity import model_identity
+from train_entry.runs.identity import content_digest, input_files, model_identity
 from train_entry.runs.model_card import CARD, ModelCard
 from train_entry.runs.records import Value
 from train_entry.storage import Location
@@ -93,7 +93,18 @@ def _stored(request: Request, scratch: Path) -> tuple[Experiment, dict[str, str]
     # The run's own file has the paths of its latest start, and the card those of the start that found the best.
     values = run.experiment_values() if run.exists() else card.experiment
     experiment = load_experiment(values, {"storage.endpoint_url": request.endpoint} | request.overrides)
+    if experiment.data.val_fraction and request.verb == "evaluate" and not request.data:
+        _check_split_is_the_same(run, experiment.data.train)
     return experiment, card.revisions, folder
+
+
+def _check_split_is_the_same(run: RunFolder, train: object) -> None:
+    """Drawn again from other rows, the held-out share would hold some that were trained on."""
+    record = run.record()
+    if record is None or not isinstance(train, DataPath):
+        return
+    if record.identity.get("data.train") != {"content": content_digest(input_files(train, "data.train"))}:
+        raise InputError(f"{train} has changed since training, so its held-out share is lost. Name a file with --data.")
 
 
 def _beside(shown: dict[str, Any], prediction: dict[str, Any]) -> dict[str, Any]:

@@ -47,14 +47,17 @@ class Search:
 
     def next_trial(self, trials: Sequence[Trial]) -> Trial:
         number = len(trials)
-        if self.keys.sampler == "grid":
-            grid = itertools.product(*(range(len(c)) for c in self.keys.space.values() if isinstance(c, list)))
-            return Trial(
-                number=number, draws=dict(zip(self.space, next(itertools.islice(grid, number, None)), strict=True))
-            )
-        kind = optuna.samplers.TPESampler if self.keys.sampler == "tpe" else optuna.samplers.RandomSampler
-        sampler = kind(seed=seed_for(self.seed, "trial", number) % 2**32)
-        return Trial(number=number, draws=self._study(trials, sampler).ask(self.space).params)
+        tried = [trial.draws for trial in trials]
+        if self.keys.sampler != "grid":
+            kind = optuna.samplers.TPESampler if self.keys.sampler == "tpe" else optuna.samplers.RandomSampler
+            sampler = kind(seed=seed_for(self.seed, "trial", number) % 2**32)
+            draws = self._study(trials, sampler).ask(self.space).params
+            if draws not in tried or self.keys.combinations is None:
+                return Trial(number=number, draws=draws)
+        # Runs repeat exactly, so a combination that was tried has nothing more to tell.
+        places = itertools.product(*(range(len(c)) for c in self.keys.space.values() if isinstance(c, list)))
+        seen = {tuple(draws[key] for key in self.space) for draws in tried}
+        return Trial(number=number, draws=dict(zip(self.space, next(p for p in places if p not in seen), strict=True)))
 
     def should_prune(self, trial: Trial, trials: Sequence[Trial]) -> bool:
         if not (self.keys.prune and trial.scores):

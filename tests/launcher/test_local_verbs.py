@@ -12,7 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.cases import case
 from tests.support.processes import PODTRAIN, eventually, free_port, podtrain, write_experiment
-from tests.support.training import folder_of
+from tests.support.training import fit, folder_of
 
 
 @pytest.fixture(scope="module")
@@ -69,8 +69,6 @@ def test_a_downloaded_model_predicts_unlabelled_rows_as_a_pipeline_does(trained,
 
 
 def test_a_probe_is_usable_after_its_language_model_is_gone(make, tiny, tmp_path):
-    from tests.support.training import fit
-
     values = make("probe")
     fit(values, {"model.language_model": shutil.copytree(tiny(), tmp_path / "lm")})
     shutil.rmtree(tmp_path / "lm")
@@ -96,6 +94,14 @@ def test_a_mistake_gives_one_message_and_writes_nothing(make, tmp_path, verb, as
     done = podtrain(*verb, file, "--set", assignment, code=2, cwd=tmp_path)
     assert message in done.stderr and done.stderr.count("\n") == 1 and not done.stdout
     assert sorted(tmp_path.rglob("*")) == before
+
+
+def test_a_held_out_share_of_changed_data_is_not_scored(make):
+    values = make("probe")
+    fit(values, {"data.val_fraction": 0.3})
+    with Path(values["data"]["train"]).open("a") as file:
+        file.write("more,cat,1,1\n")
+    assert "has changed since training" in podtrain("evaluate", values["output"], code=2).stderr
 
 
 @pytest.mark.parametrize("verb", ["status", "metrics", "evaluate"])

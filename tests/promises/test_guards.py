@@ -97,6 +97,10 @@ def test_overwrite_and_from_step(values, tmp_path):
     expected, file = outcome_of(values["output"]), write_experiment(tmp_path, values)
     assert "Kept steps: 6, 8, 9" in podtrain("run", file, "--from-step", 5, code=2).stderr
     podtrain("run", file, "--overwrite", "--set", "data.text=missing", code=2)
+    assert (
+        "no layer 9. Nothing was removed"
+        in podtrain("run", file, "--overwrite", "--set", "model.layer=9", code=2).stderr
+    )
     assert outcome_of(values["output"]) == expected
 
     assert "Resuming from step 6" in podtrain("run", file, "--from-step", 6).stderr
@@ -106,6 +110,16 @@ def test_overwrite_and_from_step(values, tmp_path):
     folder = folder_of(values["output"])
     assert (folder.status().step, folder.status().attempts, folder.checkpoints.steps()) == (3, 1, [2, 3])
     assert len(history(values["output"])) == 4
+
+
+def test_a_run_whose_checkpoints_were_removed_keeps_its_model(values):
+    fit(values)
+    shutil.rmtree(Path(values["output"], "checkpoints"))
+    before = files_of(values["output"])
+    for overrides in ({}, {"train.epochs": 9}):
+        with pytest.raises(InputError, match="has no checkpoint left"):
+            fit(values, overrides)
+    assert files_of(values["output"]) == before
 
 
 def test_going_back_drops_later_metrics_and_models(values):
@@ -134,6 +148,17 @@ def test_somebodys_folder_is_not_taken_as_an_output(values, tmp_path):
     write_experiment(tmp_path, values)
     with pytest.raises(InputError, match=r"is not a podtrain run, yet holds experiment\.yaml"):
         fit(values, {"output": tmp_path})
+
+
+def test_a_key_that_did_not_exist_when_the_run_began_may_have_its_default(values):
+    stop_at(values, 1)
+    file = Path(values["output"], "run.json")
+    record = json.loads(file.read_text())
+    del record["identity"]["train.shuffle"]
+    file.write_text(json.dumps(record))
+    with pytest.raises(InputError, match=r"train\.shuffle was unset and is False"):
+        fit(values, {"train.shuffle": False})
+    assert stop_at(values, 2) == 2
 
 
 def test_a_later_format_is_refused(values):

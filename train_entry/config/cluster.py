@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
-from train_entry.config.section import Section, check_no_credentials
+from train_entry.config.section import CodePath, Section, check_no_credentials
 
 _SECRET_NAME = re.compile(
     r"(^|_)(SECRET|TOKEN|PASSWORD|PASSWD|(API|ACCESS|ACCOUNT|PRIVATE)_?KEY(_ID)?|CONNECTION_STRING)$", re.IGNORECASE
@@ -15,7 +15,7 @@ _OBJECT_NAME = re.compile(r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?")
 
 
 class Cluster(Section):
-    kind: Literal["pytorchjob", "job"] = "pytorchjob"
+    kind: Literal["pytorchjob", "job", "trainjob"] = "pytorchjob"
     image: str | None = None
     namespace: str | None = None
     nodes: Annotated[int, Field(ge=1, le=10_000)] = 1
@@ -32,6 +32,10 @@ class Cluster(Section):
     secrets: list[str] = Field(default_factory=list)
     """Names of Secrets whose keys become environment variables."""
     service_account: str | None = None
+    queue: str | None = None
+    queue_system: Literal["kueue", "volcano"] = "kueue"
+    code: CodePath | None = None
+    """A folder of your own modules, which `submit` packs for the pods."""
     grace_seconds: Annotated[int, Field(ge=10)] = 120
     """How long an evicted pod has to store its checkpoint."""
     max_failures: PositiveInt = 3
@@ -69,7 +73,7 @@ class Cluster(Section):
             raise ValueError("expected an amount with a Kubernetes unit, as 512Mi or 16Gi.")
         return memory
 
-    @field_validator("namespace", "service_account", "secrets")
+    @field_validator("namespace", "service_account", "secrets", "queue")
     @classmethod
     def _is_object_name(cls, value: str | list[str] | None) -> str | list[str] | None:
         if not all(_OBJECT_NAME.fullmatch(name) for name in ([value] if isinstance(value, str) else value or [])):

@@ -29,7 +29,7 @@ def inherited_keys(teacher: ModelPath, own: dict[str, Any]) -> dict[str, Any]:
     from train_entry.runs.model_card import experiment_behind
 
     theirs = experiment_behind(teacher) or {}
-    keys = {
+    keys: dict[str, Any] = {
         section: dict(theirs[section]) for section in ("data", "train", "optimizer", "schedule") if section in theirs
     }
     for section in ("optimizer", "schedule"):

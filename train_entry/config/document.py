@@ -54,6 +54,8 @@ class Document:
             key += (step,)
             if depth < len(parts):
                 if not is_item and parent.get(step) is None:
+                    if value is None:
+                        return
                     parent[step] = {}
                 parent = parent[step]
             elif value is None and not is_item:

@@ -84,7 +84,14 @@ class Experiment(Section):
     def to_dict(self) -> dict[str, Any]:
         """Plain values that load as this experiment from any working directory."""
         # An unimported task may have defaults of its own, which the general ones must not hide.
-        return self.model_dump(mode="json", exclude_none=True, exclude_unset=isinstance(self.model, Unchecked))
+        values = self.model_dump(mode="json", exclude_none=True, exclude_unset=isinstance(self.model, Unchecked))
+        for name in ("model", "data", "optimizer", "schedule", "validation"):  # a null may stand against a default
+            section = getattr(self, name)
+            nulls = [key for key, value in section if value is None and key in section.model_fields_set]
+            if nulls and name in values:
+                aliases = {key: field.alias for key, field in type(section).model_fields.items()}
+                values[name] |= dict.fromkeys(aliases.get(key) or key for key in nulls)
+        return values
 
     def to_yaml(self) -> str:
         return dump_yaml(self.to_dict())

@@ -8,7 +8,7 @@ from typing import Any, TypeVar, cast
 from train_entry.code_archive import inherited_folders, make_importable
 from train_entry.config.cluster import Cluster
 from train_entry.config.distill import Distill, inherited_keys
-from train_entry.config.document import MAX_BYTES, Document, Key, flattened, merged, parse_document
+from train_entry.config.document import MAX_BYTES, Document, Key, dotted, flattened, merged, parse_document
 from train_entry.config.experiment import Experiment, Unchecked, UncheckedData
 from train_entry.config.optimization import OPTIMIZERS, SCHEDULES, OwnOptimizer, OwnSchedule
 from train_entry.config.own_classes import check_own_classes
@@ -77,7 +77,9 @@ def build_experiment(
 
     def absolute(key: Key, path: PathKey) -> PathKey:
         in_file = key in document.lines and not document.is_overridden(key)
-        return path.resolved(base if in_file else None, endpoint)
+        # A trial's values come as overrides, from the file's `sweep` section, which they remove.
+        swept = ("sweep",) in document.overridden and ("sweep", "space", dotted(key)) in document.lines
+        return path.resolved(base if in_file or swept else None, endpoint)
 
     values = document.values
     endpoint = checked(Storage, values.get("storage", {}), document, ("storage",)).endpoint_url

@@ -49,10 +49,14 @@ class Sweep(Section):
 
     @property
     def count(self) -> int:
-        if self.sampler != "grid":
-            return self.trials or 20
-        size = math.prod(len(choices) for choices in self.space.values() if isinstance(choices, list))
-        return min(size, self.trials or size)
+        size = self.combinations or MAX_TRIALS
+        return min(size, self.trials or (size if self.sampler == "grid" else 20))
+
+    @property
+    def combinations(self) -> int | None:
+        """None if the space has a range."""
+        sizes = [len(choices) for choices in self.space.values() if isinstance(choices, list)]
+        return math.prod(sizes) if len(sizes) == len(self.space) else None
 
 
 _HOW_TRIALS_ARE_RANKED = ("validation", "validation.metric", "validation.mode")

@@ -11,13 +11,13 @@ from train_entry.data.rows import Row
 from train_entry.errors import quoted
 
 _LARGEST_FLOAT32 = 3.4e38
-_PLAIN = r"[-+]?(\d+|\d{{1,3}}([{group} '\u2019]\d{{3}})+|(?=[{mark}]\d))([{mark}]\d*)?([eE][-+]?\d+)?"
+_PLAIN = r"[-+]?(\d+|[1-9]\d{{0,2}}([{group} '\u2019]\d{{3}})+|(?=[{mark}]\d))([{mark}]\d*)?([eE][-+]?\d+)?"
 _NUMBER = {mark: re.compile(_PLAIN.format(mark=mark, group=group), re.ASCII) for mark, group in (".,", ",.")}
 
 
 def text_of(row: Row, column: str) -> str:
     value = row[column]
-    if not isinstance(value, str | int | float):
+    if not isinstance(value, str | int | float) or (isinstance(value, float) and not math.isfinite(value)):
         raise row.error(f"{column} must be text, not {'null' if value is None else quoted(value)}.")
     return str(value).strip()
 
@@ -42,14 +42,16 @@ def as_label(value: Any) -> str | None:
     return label.removesuffix(".0") if re.fullmatch(r"-?\d+\.0", label) else label
 
 
-def numbers_of(rows: Sequence[Row], columns: Sequence[str], decimal: str | None) -> list[list[float]]:
-    """Row by row. Each file's decimal mark is the one that its own numbers show."""
+def numbers_of(
+    rows: Sequence[Row], columns: Sequence[str], decimal: str | None, beside: Sequence[str] = ()
+) -> list[list[float]]:
+    """Row by row. Each file's decimal mark is the one that its own numbers show, those in the columns `beside` too."""
     marks: dict[str, str] = {}
     by_file: dict[str, list[Row]] = {}
     for row in rows:
         by_file.setdefault(row.file, []).append(row)
     for file, its_rows in by_file.items():
-        marks[file] = decimal or _decimal_mark(its_rows, columns)
+        marks[file] = decimal or _decimal_mark(its_rows, [*columns, *beside])
     return [[_number(row, column, marks[row.file]) for column in columns] for row in rows]
 
 
@@ -64,8 +66,8 @@ def _decimal_mark(rows: Sequence[Row], columns: Sequence[str]) -> str:
             if isinstance(row[column], str):
                 cell = _tidy(row[column])
                 fitting = [mark for mark, number in _NUMBER.items() if number.fullmatch(cell)]
-                if len(fitting) == 1 or (fitting and re.match(r"[-+]?0[.,]", cell)):
-                    return fitting[0] if len(fitting) == 1 else cell.lstrip("-+")[1]
+                if len(fitting) == 1:
+                    return fitting[0]
                 if fitting and "," in cell:
                     doubtful = doubtful or row.error(
                         f"in {column}, the comma of {quoted(cell)} may mark decimals or thousands. "

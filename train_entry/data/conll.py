@@ -19,7 +19,7 @@ from train_entry.storage import Location
 Line = tuple[int, list[str]]
 
 _CONLLU_WORD = re.compile(r"\d+([-.]\d+)?\t([^\t]*\t){8}[^\t]*\t*")
-_COMMENT = re.compile(r"#\s*(new(doc|par)\b|[\w.:-]+( id)?\s*=\s*\S)")
+_COMMENT = re.compile(r"# +(new(doc|par)\b|[\w.:-]+( id)? *= *\S)")
 _WORD_HEADINGS = {"token", "tokens", "word", "words", "form"}
 _TAG_HEADINGS = {"tag", "tags", "label", "labels", "ner", "ner_tags", "pos", "upos"}
 
@@ -51,10 +51,21 @@ def read_sentences(path: Location, keys: TaggedData, labelled: bool) -> list[Sen
         elif extension(file) == "conllu" or any(map(_CONLLU_WORD.fullmatch, lines[:200])):
             sentences += _sentences(str(file), _conllu_blocks(str(file), lines), keys, labelled, (1, 3))
         else:
+            if not labelled and keys.token_column is None:
+                _check_is_not_prose(file, lines)
             sentences += _sentences(str(file), _column_blocks(str(file), lines), keys, labelled, (0, -1))
     if not sentences:
         raise InputError(f"{path} has no sentences.")
     return sentences
+
+
+def _check_is_not_prose(file: Location, lines: list[str]) -> None:
+    blocks = list(_blocks(lines))
+    if len(blocks) == 1 and all("\t" not in line and " " in line.strip() for _, line in blocks[0]):
+        raise InputError(
+            f"{file}:{blocks[0][0][0]}: these lines may be sentences or columns. Write one word a line, with a blank "
+            "line after each sentence; or, if they are columns, set data.token_column."
+        )
 
 
 def _from_json(file: str, lines: list[str], keys: TaggedData, labelled: bool, split: str | None) -> Iterator[Sentence]:
@@ -124,7 +135,7 @@ def _column_blocks(file: str, lines: list[str]) -> Iterator[list[Line]]:
         words: list[Line] = []
         for number, line in block:
             cells = cells_of(line)
-            unlike_a_row = len(cells) != width or (tabbed and "\t" not in line) or _COMMENT.match(line)
+            unlike_a_row = len(cells) != width or ("\t" not in line if tabbed else _COMMENT.match(line))
             if cells[0] == "-DOCSTART-" or (line.startswith("#") and not words and unlike_a_row and cells != ["#"]):
                 yield words
                 words = []
@@ -133,7 +144,9 @@ def _column_blocks(file: str, lines: list[str]) -> Iterator[list[Line]]:
                     f"{file}:{number}: this row has {len(cells)} columns, and most have {width}: {quoted(line)}. "
                     "Write one word a line, with a blank line after each sentence."
                 )
-            elif at_start and cells[0].lower() in _WORD_HEADINGS and cells[-1].lower() in _TAG_HEADINGS:
+            elif at_start and all(
+                names & {cell.lower() for cell in cells} for names in (_WORD_HEADINGS, _TAG_HEADINGS)
+            ):
                 log.warning("%s:%d is taken for a header, and is left out.", file, number)
             else:
                 words.append((number, cells))
@@ -161,6 +174,6 @@ def _sentences(
         words = [cells[column].strip(" ") or cells[column] for _, cells in block]
         tags = [cells[tag_at].strip() for _, cells in block] if labelled else None
         for (number, _), tag in zip(block, tags or [], strict=False):
-            if not tag or (tag == "_" and (word_at, tag_at) == (1, 3) and width == 10):
+            if not tag or (tag == "_" and defaults == (1, 3) and tag_at in (3, 4)):
                 raise InputError(f"{file}:{number}: the word has no tag. Give it one, or set data.tag_column.")
         yield Sentence(Row(file, block[0][0], {"tokens": words}, {}), words, tags)

@@ -32,12 +32,22 @@ def read_delimited(
 ) -> list[Row]:
     header = _find_header(file, lines, wanted, separator)
     names = find_columns(wanted, header.names, f"{file}:{header.line}")
+    if any(line.strip() for line in lines[: header.line - 1]):
+        log.warning("%s: line %d is taken for the header, and what is above it for a title.", file, header.line)
 
     def parse(quotes: bool) -> list[Row]:
         return list(_rows(file, header, names, _records(file, lines, header, quotes)))
 
     if quoting is not None or header.separator not in ("\t", _ONE_COLUMN):
-        return parse(quoting is not False)
+        rows = parse(quoting is not False)
+        if spanning := [row.line for row in rows if any("\n" in cell for cell in row.cells.values())]:
+            log.info(
+                "%s: %d rows have a quoted cell that spans lines; the first is line %d.",
+                file,
+                len(spanning),
+                spanning[0],
+            )
+        return rows
     # Spreadsheets quote the cells of a TSV file; most research data leaves quotation marks as they are.
     try:
         literal = parse(quotes=False)
@@ -64,7 +74,9 @@ def _find_header(file: str, lines: list[str], wanted: Sequence[str], separator: 
     """The first line that has the most of the wanted columns; failing that, the first of the widest."""
     sought = set(map(folded, wanted))
     candidates = []
-    for number, line in [(n, line) for n, line in enumerate(lines[:1000], start=1) if line.strip()][:HEADER_WITHIN]:
+    filled = [(number, line) for number, line in enumerate(lines[:1000], start=1) if line.strip()][:HEADER_WITHIN]
+    first = filled[0][0] if filled else 0
+    for number, line in filled:
         for mark in separator or _SEPARATORS:
             cells = next(csv.reader([line], delimiter=mark, skipinitialspace=True))
             names = [cell.strip() for cell in cells]
@@ -73,7 +85,9 @@ def _find_header(file: str, lines: list[str], wanted: Sequence[str], separator: 
             found = len(sought & set(map(folded, names)))
             padded = len(names) > 1 and line.count(f"{mark} ") >= len(names) - 1
             header = _Header(number, mark if len(cells) > 1 else separator or _ONE_COLUMN, names, padded)
-            candidates.append(((found, len(names) > 1, -number, len(names)), header))
+            # A lone name may be a title, unless it is all that is wanted and comes first.
+            plausible = len(names) > 1 or (found == len(sought) and number == first)
+            candidates.append(((found, plausible, -number, len(names)), header))
     if not candidates:
         raise InputError(f"{file} is empty.")
     return max(candidates, key=lambda candidate: candidate[0])[1]
@@ -107,11 +121,13 @@ def _records(file: str, lines: list[str], header: _Header, quotes: bool) -> Iter
 def _rows(file: str, header: _Header, names: dict[str, str], records: Iterator[tuple[int, list[str]]]) -> Iterator[Row]:
     keys = _distinct(header.names)
     width = len(keys)
+    short: list[int] = []
     for line, cells in records:
         if not any(cell.strip() for cell in cells):
             continue
         if len(cells) < width and all(name in keys[: len(cells)] for name in names.values()):
             cells += [""] * (width - len(cells))  # some writers leave out empty cells at the end
+            short.append(line)
         if len(cells) < width or any(cell.strip() for cell in cells[width:]):
             mark = "a tab" if header.separator == "\t" else repr(header.separator)
             raise InputError(
@@ -122,6 +138,13 @@ def _rows(file: str, header: _Header, names: dict[str, str], records: Iterator[t
             log.warning("%s:%d repeats the header, and is left out.", file, line)
         elif not (line == header.line + 1 and all(re.fullmatch(r"\s*(:?-{3,}:?)?\s*", cell) for cell in cells)):
             yield Row(file, line, dict(zip(keys, cells, strict=False)), names)
+    if short:
+        log.warning(
+            "%s:%d: %d rows lack the last cells. Check that no separator in a text hides that in others.",
+            file,
+            short[0],
+            len(short),
+        )
 
 
 def _distinct(names: list[str]) -> list[str]:

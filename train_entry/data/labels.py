@@ -36,19 +36,26 @@ class Labels:
             self.ids[label] if label in self.ids else unknown.setdefault(label, -1 - len(unknown)) for label in labels
         ]
 
-    def matching(self, labels: Collection[str]) -> dict[str, str]:
-        """The model's name for each of a file's labels: by name, by name in any letter case, or else by index."""
+    def matching(self, labels: Collection[str], by_index: bool = True) -> dict[str, str]:
+        """The model's name for each of a file's labels: by name, by name in any letter case, or else by index.
+
+        Labels that podtrain found in training data are in an order of its own, so an index means nothing there.
+        """
         by_folded = {name.casefold(): name for name in self.names}
         if len(by_folded) < len(self.names):
             by_folded = {}
         names = {label: label if label in self.ids else by_folded.get(label.casefold(), label) for label in labels}
         if not labels or any(name in self.ids for name in names.values()):
             return names
-        if not self._integers and all(re.fullmatch(r"\d{1,9}", label) and int(label) < len(self) for label in labels):
+        if (
+            by_index
+            and not self._integers
+            and all(re.fullmatch(r"\d{1,9}", label) and int(label) < len(self) for label in labels)
+        ):
             return {label: self.names[int(label)] for label in labels}
         raise InputError(
             f"None of the data's labels ({listed(sorted(labels))}) is one of the model's ({listed(self.names)}). "
-            f"Use the model's names, or their numbers from 0 to {len(self) - 1}."
+            f"Use the model's names{f', or their numbers from 0 to {len(self) - 1}' if by_index else ''}."
         )
 
     def report_unseen(self, labels: Iterable[str | None]) -> None:

@@ -36,6 +36,9 @@ def token_prefixes(path: Location) -> list[Location]:
     if files == [path] and path.kind() != "file":
         files = [file for file in (path.suffixed(".bin"), path.suffixed(".idx")) if file.exists()]
     urls = dict.fromkeys(file.url[:-4] for file in files if file.name.endswith((".bin", ".idx")))
+    others = [file for file in files if not file.name.endswith((".bin", ".idx", ".meta.json"))]
+    if urls and others:
+        raise InputError(f"{path} matches token files and also {others[0]}. Use a pattern for one kind, such as *.idx.")
     return [Location(url, path.endpoint) for url in urls]
 
 

@@ -42,6 +42,7 @@ def build_transformer(keys: TransformerModel, auto: Any, source: Source | None, 
                 kind, config=config, dtype=torch.float32, ignore_mismatched_sizes=True, output_loading_info=True
             )
             _check_encoder_was_loaded(model, report, source)
+            _renew_foreign_head(model, source.load(getattr(kind, "config_class", None) or transformers.AutoConfig))
     known = model.get_input_embeddings().weight.shape[0]
     if len(tokenizer) > known:
         raise InputError(f"model.tokenizer: it has {len(tokenizer):,} tokens, and the model knows only {known:,}.")
@@ -55,9 +56,7 @@ def load_fine_tuned(keys: TransformerModel, auto: Any, source: Source, task: str
     with loading("model", source.name):
         kind = _named_class(keys.model_class, "model.class") or auto
         model, report = source.load(kind, dtype=torch.float32, output_loading_info=True)
-    # A classifier's last layer also fits a tagger, and the other way round.
-    heads = re.findall(r"For(Sequence|Token)Classification", f"{model.config.architectures} {type(model)}")
-    if report["missing_keys"] or len(set(heads)) > 1:
+    if report["missing_keys"] or _is_for_another_task(model, model.config):
         raise InputError(f"{source.name} has no trained head for {task}. Name a model that was fine-tuned for it.")
     return model
 
@@ -101,7 +100,8 @@ def _config(keys: TransformerModel, kind: Any, source: Source | None, tokenizer:
         raise InputError(f"model.layer: the model has layers 0 to {depth}, and no layer {head['num_hidden_layers']}.")
     for name in keys.config:
         if not hasattr(config, name):
-            raise InputError(f"model.config.{name}: {config.model_type} has no such key. {suggestion(name, values)}")
+            hint = suggestion(name, values)
+            raise InputError(f"model.config.{name}: {config.model_type} has no such key. {hint}")
     if keys.dropout is not None:
         overrides |= {name: keys.dropout for name in values if _is_dropout_rate(name, values[name])}
     if getattr(config, "pad_token_id", 0) is None:
@@ -122,6 +122,21 @@ def _check_encoder_was_loaded(model: Any, report: Mapping[str, Any], source: Sou
             f"model.pretrained: {source.name} has no weights of the right shape for {lost[0]} and {len(lost) - 1} more. "
             "Check model.config and model.class."
         )
+
+
+def _is_for_another_task(model: Any, stored: Any) -> bool:
+    """A classifier's last layer also fits a tagger, and the other way round."""
+    return len(set(re.findall(r"For(Sequence|Token)Classification", f"{stored.architectures} {type(model)}"))) > 1
+
+
+def _renew_foreign_head(model: Any, stored: Any) -> None:
+    """A head that fits only by its size would start out sure of the wrong labels."""
+    named = any(not str(name).startswith("LABEL_") for name in stored.id2label.values())
+    if hasattr(model, "classifier") and (
+        _is_for_another_task(model, stored) or (named and stored.id2label != model.config.id2label)
+    ):
+        for name, parameter in model.classifier.named_parameters():
+            parameter.detach().normal_(std=0 if name.endswith("bias") else getattr(stored, "initializer_range", 0.02))
 
 
 def _is_dropout_rate(name: str, value: Any) -> bool:

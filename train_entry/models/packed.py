@@ -61,7 +61,10 @@ class _Layer:
         by_head = projected.permute(2, 0, 3, 1, 4)
         rate = self.weights_dropout.p if is_active(self.weights_dropout) else 0.0
         if not (rate and projected.is_cpu):
-            return functional.scaled_dot_product_attention(*by_head.unbind(), real[:, None, None], rate).transpose(1, 2)
+            queries, keys, values = by_head
+            return functional.scaled_dot_product_attention(queries, keys, values, real[:, None, None], rate).transpose(
+                1, 2
+            )
         # Torch's fused attention for CPUs has no dropout.
         queries, keys, values = by_head.contiguous().flatten(1, 2)
         hidden = torch.where(real, 0.0, -torch.inf).repeat_interleave(self.heads, 0)[:, None]

@@ -1,6 +1,7 @@
 """Where a model or tokenizer comes from: the hub, a folder, a URL or an earlier run."""
 
 import contextlib
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -57,8 +58,18 @@ def loading(key: str, what: object) -> Iterator[None]:
     except (PodtrainError, MemoryError):
         raise
     except Exception as error:
-        if isinstance(error.__cause__ or error, ConnectionError | TimeoutError):
-            raise  # worth another attempt
+        if _is_a_network_fault(error):
+            raise  # a crash, which is worth another attempt
         raise InputError(
             f"{key}: cannot load {what}: {' '.join(str(error).split())[:300] or first_line(error)}"
         ) from error
+
+
+def _is_a_network_fault(error: BaseException | None) -> bool:
+    """transformers wraps these in a plain OSError."""
+    while error:
+        status = getattr(getattr(error, "response", None), "status_code", 0)
+        if status == 429 or status >= 500 or re.search("Connect|Timeout", type(error).__name__):
+            return True
+        error = error.__cause__
+    return False

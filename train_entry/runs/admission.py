@@ -30,7 +30,20 @@ def admit(experiment: Experiment, owner: Owner, overwrite: bool = False) -> Admi
     record = identify(experiment, stored.revisions)
     longer = check_same_run(folder.root, stored, record)
     status = folder.status()
-    return Admission(record, finished=not longer and status is not None and status.state == "succeeded")
+    finished = not longer and status is not None and status.state == "succeeded"
+    if not finished:
+        check_can_resume(folder)
+    return Admission(record, finished)
+
+
+def check_can_resume(folder: RunFolder) -> None:
+    """A run that crashed before its first checkpoint starts again. One whose checkpoints were removed must not."""
+    last = folder.attempts.newest()
+    if last and (last.checkpoint_step or last.status.state == "succeeded") and not folder.checkpoints.committed():
+        raise Refused(
+            f"{folder.checkpoints.folder} has no checkpoint left, and starting over would replace the model. "
+            "Restore one, go on from the model through train.init_from, or start again with --overwrite."
+        )
 
 
 def check_process_count(experiment: Experiment, processes: int) -> None:

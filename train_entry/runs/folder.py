@@ -5,6 +5,8 @@ import secrets
 import time
 from typing import Any
 
+from pydantic import Field
+
 from train_entry.config.document import parse_document
 from train_entry.errors import InputError, Refused, listed
 from train_entry.runs.attempts import ATTEMPT_ID, Attempt, Attempts, Owner, Reset, attempt_number, most_telling
@@ -31,6 +33,8 @@ class RunRecord(Record):
     """Of the first start."""
     id: str | None = None
     """Random, and kept until the run is overwritten. Trackers know the run by it."""
+    defaulted: set[str] = Field(default_factory=set, exclude=True)
+    """The keys of `identity` that have their default. A run that began before such a key existed is still the same."""
 
 
 class RunFolder:

@@ -65,7 +65,8 @@ def identify(experiment: Experiment, pinned: Mapping[str, str]) -> RunRecord:
             identity[key] = model_identity(path, revisions, key)
         else:
             identity[key] = {"content": content_digest(input_files(path, key))}
-    return RunRecord(identity=identity, revisions=revisions)
+    chosen = dict(flattened(experiment.model_dump(mode="json", exclude_defaults=True)))
+    return RunRecord(identity=identity, revisions=revisions, defaulted=identity.keys() - chosen.keys())
 
 
 def model_identity(path: ModelPath, revisions: Mapping[str, str], key: str) -> dict[str, str]:
@@ -80,7 +81,7 @@ def check_same_run(output: Location, old: RunRecord, new: RunRecord) -> bool:
     refused, notices, longer = [], [], False
     for key in sorted(old.identity.keys() | new.identity.keys()):
         before, after = old.identity.get(key), new.identity.get(key)
-        if before == after:
+        if before == after or (before is None and key in new.defaulted):
             continue
         change = _describe(key, before, after)
         if key in _LENGTH and before and after and after > before:

@@ -4,6 +4,7 @@ import functools
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -56,6 +57,8 @@ class Batch:
 
 class LabellingTask(TransformerTask):
     labels: Labels
+    is_foreign = False
+    """Whether the model came through `--model`, or is a teacher."""
 
     def gold(self, example: Any) -> Sequence[str | None]:
         """The label of each of an example's units."""
@@ -84,7 +87,7 @@ class LabellingTask(TransformerTask):
         with loading(key, source.name):
             self.labels = _labels_of(source.load(transformers.AutoConfig))
         if foreign := sorted(
-            label for label, name in self.labels.matching(found).items() if name not in self.labels.ids
+            label for label, name in self.labels.matching(found, bool(distill)).items() if name not in self.labels.ids
         ):
             hint = (
                 "Choose a teacher for this task." if distill else "For a new head, name that run in model.pretrained."
@@ -98,12 +101,18 @@ class LabellingTask(TransformerTask):
 
     def load_pretrained(self, path: ModelPath) -> Any:
         model = super().load_pretrained(path)
-        self.labels = _labels_of(model.config)
+        self.labels, self.is_foreign = _labels_of(model.config), True
+        return model
+
+    def load(self, folder: Path) -> Any:
+        model = super().load(folder)
+        self.is_foreign = False
         return model
 
     def encode(self, examples: Examples, training: bool) -> Encoded:
         per_example = [self.gold(example) for example in examples]
-        names = self.labels.matching({label for labels in per_example for label in labels if label is not None})
+        found = {label for labels in per_example for label in labels if label is not None}
+        names = self.labels.matching(found, self.is_foreign or bool(self.experiment.distill))
         gold = [label and names[label] for labels in per_example for label in labels]
         self.labels.report_unseen(gold)
         units = np.array([len(labels) for labels in per_example])

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from train_entry.errors import InputError, listed
+from train_entry.randomness import seed_for
 
 
 def choose_device(name: str | Mapping[str, str], local_rank: int, processes: int) -> torch.device:
@@ -37,6 +38,13 @@ def choose_device(name: str | Mapping[str, str], local_rank: int, processes: int
         )
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
+
+
+def seed_torch(device: torch.device, *purpose: int | str) -> None:
+    seed = seed_for(*purpose)
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.manual_seed_all(seed)
 
 
 def spread(model: nn.Module, devices: Mapping[str, str], home: torch.device) -> None:

@@ -1,15 +1,16 @@
 """Scores and predictions. Every example counts once, in batches that do not depend on the process count."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
+from train_entry.errors import InputError
 from train_entry.tasks.base import Draw, Examples, Statistics, Task
-from train_entry.training.devices import map_tensors
+from train_entry.training.devices import map_tensors, seed_torch
 from train_entry.training.plan import evaluation_batches
 
 
@@ -22,11 +23,21 @@ def mean_losses(
     return {"loss": sum(weights[term] * mean for term, mean in means.items())} | terms
 
 
+def check_terms(terms: Collection[str], **given: Collection[str]) -> None:
+    """Terms that go by other names would count as zero, and the run would succeed having learned nothing."""
+    for method, names in given.items():
+        if not any(term in names for term in terms):
+            raise InputError(
+                f"The task's {method}() gives the terms {list(names)}, and its loss_weights() {list(terms)}. "
+                "Use the same names in counts(), losses() and loss_weights()."
+            )
+
+
 def evaluate(task: Task, model: nn.Module, data: Examples) -> dict[str, float]:
     weights = task.loss_weights(None)
 
     def measure(indices: np.ndarray) -> tuple[Statistics, ...]:
-        batch = task.batch(data, Draw(indices))
+        batch = _batch(task, data, indices)
         counts = {term: int(count) for term, count in task.counts(batch).items()}
         batch = task.context.on_device(batch)
         output = task.forward(model, batch)
@@ -48,13 +59,18 @@ def predict(task: Task, model: nn.Module, data: Examples, first: int | None = No
     batches = _batches(task, data) if first is None else [np.arange(min(first, len(data)))]
 
     def compute(indices: np.ndarray) -> list[dict[str, Any]]:
-        return task.predictions(model, task.context.on_device(task.batch(data, Draw(indices))))
+        return task.predictions(model, task.context.on_device(_batch(task, data, indices)))
 
     found: dict[int, dict[str, Any]] = {}
     with _inference(task, model):
         for indices, predictions in zip(batches, task.context.shared_out(batches, compute), strict=True):
             found.update(zip(indices.tolist(), predictions, strict=True))
     return [found[index] for index in range(len(found))]
+
+
+def _batch(task: Task, data: Examples, indices: np.ndarray) -> Any:
+    seed_torch(task.context.device, "evaluation", int(indices[0]))  # for a task that samples even here
+    return task.batch(data, Draw(indices))
 
 
 def _batches(task: Task, data: Examples) -> list[np.ndarray]:

@@ -13,7 +13,7 @@ from train_entry.runs.folder import RunFolder
 from train_entry.runs.models import NO_MODEL, StoredModel
 from train_entry.tasks.base import Examples, Splits, Task
 from train_entry.training.context import Context
-from train_entry.training.devices import choose_device, spread
+from train_entry.training.devices import choose_device, seed_torch, spread
 from train_entry.training.loader import Loader
 from train_entry.training.plan import PLANNER_VERSION, BatchPlan, total_steps
 from train_entry.training.progress import Progress
@@ -22,7 +22,7 @@ from train_entry.training.reporter import Reporter
 from train_entry.training.schedules import LearningRate, warmup_steps
 from train_entry.training.session import Session
 from train_entry.training.snapshot import model_tensors, restore
-from train_entry.training.update import Updater, seed_torch
+from train_entry.training.update import Updater
 
 _FIRST_LOSS_SCALE = 2.0**16
 
@@ -134,7 +134,7 @@ def _resume(task: Task, updater: Updater, steps: int) -> tuple[Progress, StoredM
     elif ranks.size > progress.micro_batches:
         log.info(
             "Notice: train.micro_batches rises from %d to %d, one for each process. "
-            "The batches stay the same, but dropout falls differently.",
+            "The batches stay the same, but whatever is per slice, such as dropout, falls differently.",
             progress.micro_batches,
             ranks.size,
         )

@@ -9,11 +9,13 @@ from pathlib import Path
 
 from train_entry.config.experiment import Experiment
 from train_entry.errors import PodtrainError, Stopped, Superseded, first_line
-from train_entry.runs.admission import admit
+from train_entry.runs.admission import admit, check_can_resume
 from train_entry.runs.attempts import Outcome, Owner
 from train_entry.runs.claim import Claim
+from train_entry.runs.folder import RunFolder
 from train_entry.supervision.control import WorkerChannel
 from train_entry.supervision.exporter import Exporter
+from train_entry.supervision.transcript import without_secrets
 from train_entry.supervision.vitals import Vitals
 from train_entry.training.ranks import Ranks
 
@@ -72,7 +74,10 @@ class StandaloneSession(Session):
 
     def _open(self, experiment: Experiment) -> tuple[str, Mapping[str, str]]:
         owner = Owner.this_process()
-        record = admit(experiment, owner).record
+        admission = admit(experiment, owner)
+        if admission.finished:  # a Trainer still loads the last weights
+            check_can_resume(RunFolder(experiment.output))
+        record = admission.record
         if port := experiment.logging.prometheus_port:
             self._exporter = Exporter(experiment.name, port, lambda: [self.vitals])
         self._claim = Claim(experiment, owner)
@@ -97,7 +102,7 @@ class StandaloneSession(Session):
             outcome = Outcome(ending="evicted", reason="stopped on request", exit_code=Stopped.exit_code)
         else:
             text = str(error) if isinstance(error, PodtrainError) else f"{type(error).__name__}: {first_line(error)}"
-            outcome = Outcome(ending="fatal", reason=text, exit_code=getattr(error, "exit_code", 1))
+            outcome = Outcome(ending="fatal", reason=without_secrets(text), exit_code=getattr(error, "exit_code", 1))
         try:
             self._claim.release(outcome)
         except PodtrainError as failure:

@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 from train_entry.errors import InputError, TrainingError
-from train_entry.randomness import seed_for
 from train_entry.tasks.base import Task
-from train_entry.training.evaluation import mean_losses
+from train_entry.training.devices import seed_torch
+from train_entry.training.evaluation import check_terms, mean_losses
 from train_entry.training.gradients import Gradients
 from train_entry.training.loader import Share
 from train_entry.training.optimizers import build_optimizer
@@ -32,13 +32,6 @@ class Update:
     losses: dict[str, float]
     gradient_norm: float
     compute_seconds: float
-
-
-def seed_torch(device: torch.device, *purpose: int | str) -> None:
-    seed = seed_for(*purpose)
-    torch.default_generator.manual_seed(seed)
-    if device.type == "cuda":
-        torch.cuda.manual_seed_all(seed)
 
 
 class Updater:
@@ -91,6 +84,7 @@ class Updater:
             batch = context.on_device(batch)
             with context.autocast():
                 sums = task.losses(task.forward(self.model, batch), batch)
+            check_terms(self.terms, losses=sums, counts=share.counts)
             for index, term in enumerate(self.terms):
                 if term in sums:
                     self.gradients.loss_sums[index].add_(sums[term].detach())

@@ -105,6 +105,13 @@ def test_a_mistake_names_its_place(load, old, new, message):
     assert "hunter2" not in str(raised.value)
 
 
+def test_null_neither_turns_a_section_on_nor_turns_back_into_a_default(load, make):
+    assert load(**{"logging.wandb.name": None}).logging.wandb is None
+    values = make("probe")
+    values["data"] |= {"val": None, "val_fraction": None}
+    assert not load_experiment(load_experiment(values).to_dict()).data.has_validation
+
+
 def test_a_mistake_in_an_override_blames_the_override(load):
     with pytest.raises(InputError, match=r"--set: train.epoch: unknown key"):
         load(**{"train.epoch": 1})

@@ -51,6 +51,13 @@ def test_a_saved_file_reads_as_the_clean_one(tmp_path, variant):
     assert read(tmp_path, VARIANTS[variant], labelled=False) == [(words, None) for words, _ in SENTENCES]
 
 
+def test_what_only_looks_like_a_comment_a_word_or_columns(tmp_path):
+    assert read(tmp_path, "#love=life\tO\na\tO\n")[0][0] == ["#love=life", "a"]
+    assert read(tmp_path, "id\tword\ttag\n1\ta\tX\n", token_column=1) == [(["a"], ["X"])]
+    with pytest.raises(InputError, match="may be sentences or columns"):
+        read(tmp_path, "John lives in Paris\n", labelled=False)
+
+
 def test_chosen_columns_and_bare_words(tmp_path):
     assert read(tmp_path, "1 a X p\n2 b Y q\n", token_column=1, tag_column=2) == [(["a", "b"], ["X", "Y"])]
     assert read(tmp_path, "#\nb\n\n#c\n", labelled=False, token_column=1) == [(["#", "b"], None), (["#c"], None)]

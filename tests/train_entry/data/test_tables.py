@@ -80,6 +80,12 @@ def test_parquet_globs_and_urls(tmp_path):
     assert read("memory://tables/*.csv") == ROWS
 
 
+def test_a_text_in_a_file_of_one_column_is_not_taken_for_the_header(tmp_path):
+    path = saved(tmp_path, "text\nfirst\nText, call or email me\nlast\n")
+    rows = read_table(Location(str(path)), TableData(train="x"), ["text"], [], labelled=False)
+    assert [row["text"] for row in rows] == ["first", "Text, call or email me", "last"]
+
+
 def test_a_tsv_whose_quotation_marks_are_plain_text(tmp_path):
     path = saved(tmp_path, 'text\tlabel\tscore\n"Oh," he said\ta\t1\n" unclosed\tb\t2\nc\td\t3\n')
     assert [row[0] for row in read(path)] == ['"Oh," he said', '" unclosed', "c"]
@@ -116,6 +122,8 @@ def test_what_is_ambiguous_names_the_key_that_settles_it(tmp_path, content, mess
         ("text,label,score\na,x,nan\n", r"t.csv:2: score must be a number"),
         ("text,label,score\na,x,1e99\n", r"t.csv:2: score must be a finite number"),
         ("text;label;score\na;x;1,5\nb;x;2.5\n", r"t.csv:3: .*The decimal mark here is ','"),
+        ("text;label;score\na;x;1,5\nb;x;0.125\n", r"t.csv:3: .*The decimal mark here is ','"),
+        (json_lines([(float("nan"), "a", 1)]), r"t.csv:1: text must be text, not nan"),
         ("text,label,score\na,,1\n", r"t.csv:2: label is empty"),
         ("text,label,score\na,b,c,1\n", r"t.csv:2: the row has 4 cells"),
         ('text,label,score\na,b,1\n"c,d,2\ne,f,3\n', r"t.csv:3: a quoted cell is not closed"),

@@ -42,6 +42,9 @@ def test_either_file_or_a_glob_names_a_pair_and_a_remote_one_is_fetched_once(mon
     for name in "ab":
         write_pair(f"memory://shards/{name}")
     assert [ids.tolist() for ids in read("memory://shards/*.idx")] == 2 * SEQUENCES
+    Location("memory://shards/c.txt").write("text")
+    with pytest.raises(InputError, match="matches token files and also"):
+        read("memory://shards/*")
     monkeypatch.delattr(Location, "copy_from")
     assert len(read("memory://shards/a.bin")) == 3
 

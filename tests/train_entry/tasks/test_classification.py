@@ -8,6 +8,7 @@ import transformers
 from tests.support.tiny import ARCHITECTURES
 from tests.support.training import fit, folder_of, history
 from train_entry import InputError
+from train_entry.models.sources import loading
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
@@ -43,6 +44,11 @@ def test_a_model_from_scratch_takes_its_vocabulary_from_the_tokenizer(make, tiny
     saved = transformers.AutoConfig.from_pretrained(f"{values['output']}/model")
     assert (saved.vocab_size, saved.pad_token_id) == (len(transformers.AutoTokenizer.from_pretrained(tiny())), 0)
     assert saved.hidden_dropout_prob == saved.attention_probs_dropout_prob == 0.25
+
+
+def test_a_network_fault_while_loading_is_no_mistake_of_the_users():
+    with pytest.raises(OSError, match="could not connect"), loading("model.pretrained", "a/model"):
+        raise OSError("could not connect") from ConnectionResetError()
 
 
 @pytest.mark.parametrize(

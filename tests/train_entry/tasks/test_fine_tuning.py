@@ -106,6 +106,21 @@ def test_a_files_labels_match_a_models_by_name_case_or_index():
         labels.matching({"1", "2"})
 
 
+def test_indices_mean_nothing_for_labels_that_training_found(make, tmp_path):
+    (tmp_path / "ids.csv").write_text("text,label\na,0\nb,1\n")
+    with pytest.raises(InputError, match="None of the data's labels"):
+        fit(make(), {"data.val": tmp_path / "ids.csv"})
+
+
+def test_a_head_for_other_labels_is_made_anew_even_if_it_fits(make):
+    values = make("distillation")
+    teacher = values.pop("distill")["teacher"]  # its three labels are in another order
+    trainer = Trainer(load_experiment(values, {"model.pretrained": teacher}))
+    trainer.close()
+    stored, weights = load_file(Path(teacher, "model.safetensors")), weights_of(trainer.model)
+    assert [name for name in weights if (weights[name] != stored[name]).any()] == ["classifier.weight"]
+
+
 def test_a_model_without_the_tasks_head_is_refused(make, tiny):
     trainer = Trainer(load_experiment(make("tagging")))
     trainer.close()

@@ -76,7 +76,9 @@ class Embedder:
         found = self.context.recall(key(own))
         if found is not None:
             return found
-        views = list(dict.fromkeys([own, *(self.keys.also_cache if self.context.cache else [])]))
+        depth = self._language_model[0].config.num_hidden_layers
+        others = [view for view in self.keys.also_cache if self.context.cache and (view.layer or 0) <= depth]
+        views = list(dict.fromkeys([own, *others]))
         vectors = self._compute(texts, views)
         for view, its in zip(views, vectors, strict=True):
             self.context.remember(key(view), its)

@@ -113,8 +113,9 @@ class ProbeSpec(TaskSpec):
     def read(self, path: DataPath, labelled: bool = True) -> list[Example]:
         keys = self.data_keys
         rows = read_table(path, keys, keys.features or [str(keys.text)], keys.targets, labelled)
+        numeric = [] if self.classifies or not labelled else keys.targets
         inputs: list[Any] = (
-            numbers_of(rows, keys.features, keys.decimal)
+            numbers_of(rows, keys.features, keys.decimal, numeric)
             if keys.features
             else [text_of(row, str(keys.text)) for row in rows]
         )
@@ -122,7 +123,7 @@ class ProbeSpec(TaskSpec):
         targets: Iterator[Any] = iter(
             [label_of(row, keys.targets[0]) for row in known]
             if self.classifies
-            else numbers_of(known, keys.targets, keys.decimal)
+            else numbers_of(known, keys.targets, keys.decimal, keys.features or ())
         )
         return [
             Example(row, each, next(targets) if row.is_labelled else None)

@@ -47,7 +47,7 @@ class Reader:
     split_column: str | None
 
     def single(self, path: Location) -> list[Example]:
-        examples = []
+        examples: list[Example] = []
         for file in data_files(path):
             lines = list(read_lines(file, self.keys.encoding))
             if is_json_lines(file, next(filter(str.strip, lines), "")):

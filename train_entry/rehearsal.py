@@ -1,0 +1,22 @@
+"""Prepares a run in a scratch folder and trains nothing, to find the mistakes that only the model can show."""
+
+import logging
+import tempfile
+from typing import Any
+
+from train_entry.config.loading import load_experiment
+from train_entry.console import log, serve_request
+from train_entry.training.trainer import Trainer
+
+
+def _serve(values: dict[str, Any]) -> None:
+    log.setLevel(logging.ERROR)
+    experiment = load_experiment(values)
+    with tempfile.TemporaryDirectory(prefix="podtrain-") as scratch:
+        # The real cache, so that the run does not embed its texts a second time.
+        aside = {"output": scratch, "logging": None, "data.cache": experiment.data.cache or experiment.output / "cache"}
+        Trainer(load_experiment(values, aside)).close()
+
+
+if __name__ == "__main__":
+    serve_request(_serve)
