@@ -33,15 +33,16 @@ def sweep(
     from launcher.sweeping.runners import ClusterRunner, LocalRunner
     from launcher.sweeping.sweep import Sweeper
     from train_entry.config.experiment import Experiment
-    from train_entry.config.loading import build_experiment, read_document
+    from train_entry.config.loading import build_experiment, read_document, with_overrides
 
-    given, site = overrides(assignments), Site()
+    # Read once, so that editing the file does not change the trials still to come.
+    (given, base), site = read_document(file, overrides(assignments)), Site()
     if on_cluster:
-        cluster = Kubernetes.connect(context, namespace or namespace_of(read_document(file, given)[0]))
+        cluster = Kubernetes.connect(context, namespace or namespace_of(given))
         site, namespace = read_site(cluster), cluster.namespace
 
     def load(more: Mapping[str, Any]) -> Experiment:
-        document, base = read_document(file, {**given, **more})
+        document = with_overrides(given, more)
         site.lay_under(document)
         return build_experiment(document, base)
 

@@ -27,10 +27,9 @@ def run(space, scheduler):
     config = tune.TuneConfig(metric="mse", mode="min", scheduler=scheduler)
     results = tune.Tuner(ExperimentTrainable, param_space=base | space, tune_config=config).fit()
     assert not results.errors, results.errors
-    return [
-        {"lr": each.config["optimizer.lr"], "head": each.config["model.type"], **each.metrics_dataframe[["mse", "pid"]].to_dict("list")}
-        for each in results
-    ]
+    curves = [each.metrics_dataframe[["mse", "pid"]].to_dict("list") for each in results]
+    keys = [{"lr": each.config["optimizer.lr"], "head": each.config["model.type"]} for each in results]
+    return [its | curve for its, curve in zip(keys, curves)]
 
 
 class PauseOnce(tune.schedulers.FIFOScheduler):
@@ -38,7 +37,8 @@ class PauseOnce(tune.schedulers.FIFOScheduler):
         return self.PAUSE if result["training_iteration"] == 2 else self.CONTINUE
 
 
-space = {"model.type": tune.grid_search(["single_linear", "double_linear"]), "optimizer.lr": tune.grid_search([1e-2, 1e-6])}
+heads, rates = tune.grid_search(["single_linear", "double_linear"]), tune.grid_search([1e-2, 1e-6])
+space = {"model.type": heads, "optimizer.lr": rates}
 found = {"asha": run(space, tune.schedulers.ASHAScheduler(max_t=4, reduction_factor=2))}
 best = min(found["asha"], key=lambda trial: trial["mse"][-1])
 found["paused"] = run({"model.type": best["head"], "optimizer.lr": best["lr"]}, PauseOnce())

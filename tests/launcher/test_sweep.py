@@ -3,6 +3,7 @@ import subprocess
 
 import pytest
 
+from launcher.cli.sweep import sweep as sweep_verb
 from launcher.sweeping.search import Search, Trial
 from launcher.sweeping.sweep import Sweeper
 from tests.support.processes import PODTRAIN, eventually, podtrain, write_experiment
@@ -67,6 +68,24 @@ def test_a_killed_sweep_repeats_no_finished_trial_and_outlives_a_failed_one(make
     best = Trainer(output / "best.yaml")
     best.fit()
     assert folder_of(best.experiment.output).status().best.value == ranking[0]["score"]
+
+
+def test_editing_the_file_changes_no_later_trial(make, tmp_path, monkeypatch):
+    values = make("probe") | {"sweep": {"space": {"optimizer.lr": [0.01, 0.02]}}}
+    file = write_experiment(tmp_path, values)
+
+    def edit_then_run(*arguments):
+        write_experiment(tmp_path, values | {"seed": 99})
+        return InProcess()
+
+    monkeypatch.setattr("launcher.sweeping.runners.LocalRunner", edit_then_run)
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    sweep_verb(str(file))
+    assert (
+        load_experiment(tmp_path / "run/best.yaml").seed
+        == folder_of(tmp_path / "run/trials/001").record().identity["seed"]
+        == 3
+    )
 
 
 def test_probe_trials_pay_for_the_language_model_once(sweep, make, tmp_path, messages):

@@ -1,5 +1,6 @@
 """From a file or a dict, with overrides, to an `Experiment`."""
 
+import copy
 import os
 import re
 from collections.abc import Mapping
@@ -51,7 +52,12 @@ def read_document(source: Source, overrides: Mapping[str, Any] | None = None) ->
     else:
         file = source if isinstance(source, Location) else Location.parse(source)
         document, base = parse_document(_read(file, source), str(source)), file.parent
-    for name, value in (overrides or {}).items():
+    return with_overrides(document, overrides or {}), base
+
+
+def with_overrides(document: Document, overrides: Mapping[str, Any]) -> Document:
+    document = copy.deepcopy(document)
+    for name, value in overrides.items():
         document.override(name, _plain(value))
     for section, rivals in _RIVALS:
         values = document.values.get(section)
@@ -60,7 +66,7 @@ def read_document(source: Source, overrides: Mapping[str, Any] | None = None) ->
                 if (section, key) not in document.overridden:
                     values.pop(key, None)
     document.values = {key: value for key, value in document.values.items() if value is not None}
-    return document, base
+    return document
 
 
 def build_experiment(

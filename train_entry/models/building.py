@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import transformers
 
-from train_entry.errors import InputError, quoted, suggestion
+from train_entry.errors import InputError, listed, quoted, suggestion
 from train_entry.importing import import_object
 from train_entry.models.keys import TransformerModel
 from train_entry.models.sources import Source, loading, source_of
@@ -119,7 +119,7 @@ def _check_encoder_was_loaded(model: Any, report: Mapping[str, Any], source: Sou
     }
     if lost := [name for name, parameter in model.named_parameters() if name in fresh and id(parameter) in encoder]:
         raise InputError(
-            f"model.pretrained: {source.name} has no weights of the right shape for {lost[0]} and {len(lost) - 1} more. "
+            f"model.pretrained: {source.name} has no weights of the right shape for {listed(lost, 2)}. "
             "Check model.config and model.class."
         )
 
