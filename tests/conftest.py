@@ -21,6 +21,16 @@ def private_cache(tmp_path_factory):
     os.environ["PODTRAIN_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
+@pytest.fixture(scope="module", autouse=True)
+def no_ambient_cluster(request, tmp_path_factory):
+    """Reading verbs ask the configured cluster for site defaults, and it must not be the developer's."""
+    with pytest.MonkeyPatch.context() as patch:
+        if request.path.parent.name not in ("cluster", "image"):
+            patch.setenv("KUBECONFIG", str(tmp_path_factory.mktemp("kube") / "absent"))
+            patch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
+        yield
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """The folder of a tiny model of an architecture."""
