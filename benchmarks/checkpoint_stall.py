@@ -68,9 +68,8 @@ def main(url: str, folder: Path) -> None:
     size = 3 * sum(parameter.nbytes for parameter in trainer.model.parameters())
     print(f"state: {size / 1e6:.0f} MB; peak extra memory: {(peak[0] - before) / 1e6:.0f} MB")
     for name, seconds in (("podtrain", stalls), ("torch.save", saves)):
-        print(
-            f"{name}: median {statistics.median(seconds):.3f} s, {min(seconds):.3f} to {max(seconds):.3f}, first {seconds[0]:.3f}"
-        )
+        spread = f"{min(seconds):.3f} to {max(seconds):.3f}, first {seconds[0]:.3f}"
+        print(f"{name}: median {statistics.median(seconds):.3f} s, {spread}")
 
 
 if __name__ == "__main__":

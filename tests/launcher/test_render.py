@@ -193,7 +193,7 @@ def test_it_warns_of_what_pods_will_not_reach(caplog, overrides, warning):
 
 def test_a_local_cache_is_dropped(caplog):
     [job] = rendered({"data.cache": "/data/cache"})
-    assert "cache" not in json.loads(env_of(job)["PODTRAIN_EXPERIMENT"])["data"]
+    assert json.loads(env_of(job)["PODTRAIN_EXPERIMENT"])["data"]["cache"] is None
     assert "data.cache" in caplog.text
 
 

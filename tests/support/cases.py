@@ -108,10 +108,16 @@ def text_to_pose(folder, model, val, **weights):
 
 def own_task(folder, model, val):
     data = {"limit": TRAIN_EXAMPLES + val, "val_fraction": val / (TRAIN_EXAMPLES + val)}
-    return {"task": "digits:Digits", "model": {"channels": 2}, "data": data, "cluster": {"code": str(CHECKOUT / "examples/digits")}}
+    return {
+        "task": "digits:Digits",
+        "model": {"channels": 2},
+        "data": data,
+        "cluster": {"code": str(CHECKOUT / "examples/digits")},
+    }
 
 
-CASES = {"own_task": own_task, 
+CASES = {
+    "own_task": own_task,
     "text_to_pose": text_to_pose,
     "text_to_gloss_only": functools.partial(text_to_pose, generation=0),
     "text_to_pose_only": functools.partial(text_to_pose, translation=0),

@@ -54,8 +54,9 @@ class Document:
             key += (step,)
             if depth < len(parts):
                 if not is_item and parent.get(step) is None:
-                    if value is None:
-                        return
+                    if value is None:  # making the section would turn it on
+                        key += tuple(parts[depth:])
+                        break
                     parent[step] = {}
                 parent = parent[step]
             elif value is None and not is_item:
