@@ -81,6 +81,6 @@ class Site:
             theirs: Any = document.values
             for step in parents:
                 ours, theirs = (each.get(step) if isinstance(each, dict) else None for each in (ours, theirs))
-            if isinstance(ours, dict) and isinstance(theirs, dict) and last not in theirs:
+            if isinstance(ours, dict) and not (isinstance(theirs, dict) and last in theirs):
                 ours.pop(last, None)
         return sections
