@@ -19,6 +19,8 @@ class TokenWriter:
         self._code = 8 if vocabulary_size <= 2**16 else 4
         self._dtype = np.dtype(DTYPES[self._code])
         self.sequences = self.tokens = 0
+        for name in ("bin", "sizes"):
+            (scratch / name).write_bytes(b"")
 
     def add(self, ids: np.ndarray, lengths: np.ndarray) -> None:
         for name, values in (("bin", ids.astype(self._dtype)), ("sizes", lengths.astype("<i4"))):
