@@ -7,7 +7,7 @@ IMAGE ?= podtrain:$(shell sed -n 's/^VERSION = "\(.*\)"/\1/p' train_entry/pod_co
 export AWS_EC2_METADATA_DISABLED := true
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: install demo test test-cluster lint pins manifests image test-image
+.PHONY: install demo test test-cluster bench lint pins manifests image test-image
 
 install: $(INSTALLED)
 
@@ -31,6 +31,10 @@ test: install
 test-cluster: install
 	tests/cluster/install
 	tests/cluster/run
+
+bench: install
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[bench]"
+	$(BIN)/python -m benchmarks.speed $(BENCH)
 
 # The dashboard and manifests/. Needs helm, on PATH or from tests/cluster/install.
 manifests: install

@@ -1,9 +1,13 @@
 """A JSON Schema of the experiment file, for editors."""
 
+import ast
+import inspect
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
-from pydantic.json_schema import models_json_schema
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue, models_json_schema
+from pydantic_core import core_schema
 
 from train_entry.config.experiment import Experiment
 from train_entry.config.optimization import OPTIMIZERS, SCHEDULES
@@ -11,11 +15,30 @@ from train_entry.config.section import IMPORT_PATH, Section
 from train_entry.tasks.registry import BUILT_IN, spec_class
 
 
+class _WithDocstrings(GenerateJsonSchema):
+    """pydantic's `use_attribute_docstrings` would read the source at every import, which slows every command."""
+
+    def model_schema(self, schema: core_schema.ModelSchema) -> JsonSchemaValue:
+        result, section = super().model_schema(schema), schema["cls"]
+        for owner in reversed([base for base in section.__mro__ if issubclass(base, Section)]):
+            definition: Any = ast.parse(inspect.getsource(owner)).body[0]
+            for pair in itertools.pairwise(definition.body):
+                match pair:
+                    case ast.AnnAssign(ast.Name(name)), ast.Expr(ast.Constant(str(text))) if (
+                        name in section.model_fields
+                    ):
+                        key = section.model_fields[name].alias or name
+                        result["properties"][key]["description"] = inspect.cleandoc(text)
+        return result
+
+
 def experiment_schema() -> dict[str, Any]:
     specs = {name: spec_class(name) for name in BUILT_IN}
     sections: list[type[Section]] = [Experiment, *OPTIMIZERS.values(), *SCHEDULES.values()]
     sections += [section for spec in specs.values() for section in (spec.Model, spec.Data)]
-    references, shared = models_json_schema([(section, "validation") for section in dict.fromkeys(sections)])
+    references, shared = models_json_schema(
+        [(section, "validation") for section in dict.fromkeys(sections)], schema_generator=_WithDocstrings
+    )
 
     def reference(section: type[Section]) -> dict[str, Any]:
         return references[section, "validation"]

@@ -13,6 +13,7 @@ import psutil
 
 from train_entry.console import log, log_to_stderr, steps_log
 from train_entry.errors import PodtrainError, Stopped, Superseded, first_line
+from train_entry.garbage import collect_garbage_rarely
 from train_entry.runs.attempts import Outcome
 from train_entry.storage import patience
 from train_entry.supervision.control import WorkerChannel
@@ -20,6 +21,7 @@ from train_entry.supervision.vitals import Vitals
 
 
 def main(folder: Path) -> None:
+    collect_garbage_rarely()
     rank = int(os.environ["RANK"])
     channel = WorkerChannel(folder, int(os.environ["LOCAL_RANK"]))
     signals: list[int] = []

@@ -1,5 +1,6 @@
 """The `podtrain` command. Verbs import what they need when they run, so that it starts quickly."""
 
+import os
 import sys
 from typing import Annotated
 
@@ -8,6 +9,7 @@ import typer
 from launcher.cli import cluster, jobs, local, results, sweep
 from train_entry.console import discard_stdout, log, log_to_stderr
 from train_entry.errors import PodtrainError
+from train_entry.garbage import collect_garbage_rarely
 from train_entry.pod_contract import VERSION
 
 app = typer.Typer(
@@ -34,6 +36,8 @@ def _options(
 
 
 def main() -> None:
+    collect_garbage_rarely()
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "true")  # the search for them reads every installed package
     log_to_stderr()
     try:
         app(prog_name="podtrain")

@@ -42,6 +42,12 @@ def test_the_schema_takes_real_experiments_and_finds_mistakes(schema, make):
         assert not schema.is_valid(values | {section: values[section] | {key: 1}})
 
 
+def test_the_schema_describes_keys_inherited_ones_too(schema):
+    sections = schema.schema["$defs"]
+    assert sections["Train"]["properties"]["batch_size"]["description"] == "Examples per step, over all processes."
+    assert "Holds out" in sections["TaggingData"]["properties"]["val_fraction"]["description"]
+
+
 def test_compare_and_plot(make, tmp_path):
     values = make("probe")
     copy = tmp_path / "copy.csv"

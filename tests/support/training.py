@@ -58,7 +58,8 @@ def first_gradients(values, variants):
     for overrides in variants:
         trainer = Trainer(load_experiment(values, overrides | {"train.max_steps": 1}))
         trainer.fit()
-        found.append({name: p.grad.numpy().copy() for name, p in trainer.model.named_parameters() if p.requires_grad})
+        trained = [(name, p) for name, p in trainer.model.named_parameters() if p.requires_grad]
+        found.append({name: p.grad.to_dense().numpy().copy() for name, p in trained})
     return found
 
 

@@ -28,7 +28,6 @@ class Section(BaseModel):
         defer_build=True,
         serialize_by_alias=True,
         protected_namespaces=(),
-        use_attribute_docstrings=True,
     )
 
     def at_most_one(self, *keys: str) -> None:

@@ -93,6 +93,8 @@ class Train(Section):
     device: str | dict[str, str] = "auto"
     """auto, cpu, cuda or cuda:N; or, for one process, a map from a regex of module names to a device."""
     gradient_checkpointing: bool = False
+    compile: bool = False
+    """Trains through torch.compile, which needs a C++ compiler."""
     init_from: ModelPath | None = None
     """An earlier run, whose weights, vocabulary and labels this one starts from."""
 

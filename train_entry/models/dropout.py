@@ -13,18 +13,27 @@ def is_active(module: nn.Dropout | None) -> bool:
 def dropout(values: Tensor, module: nn.Dropout | None) -> Tensor:
     if module is None or not is_active(module):
         return values
-    return values * _mask(values, module.p) if values.is_cpu else functional.dropout(values, module.p)
+    return values * _mask(values, module.p) if _draws_own_mask(values) else functional.dropout(values, module.p)
 
 
 def add_dropped(residual: Tensor, values: Tensor, module: nn.Dropout | None) -> Tensor:
-    if module is not None and is_active(module) and values.is_cpu:
+    if module is not None and is_active(module) and _draws_own_mask(values):
         return torch.addcmul(residual, values, _mask(values, module.p))
     return residual + dropout(values, module)
 
 
-def _mask(like: Tensor, rate: float) -> Tensor:
+def _draws_own_mask(values: Tensor) -> bool:
+    """The compiler draws masks inside its kernels."""
+    return values.is_cpu and not torch.compiler.is_compiling()
+
+
+def dropout_mask(count: int, rate: float, dtype: torch.dtype) -> Tensor:
     """Takes 16 random bits a value. The seed comes from torch, so seeding and recomputation work as for its own."""
     threshold = min(round(rate * 2**16), 2**16 - 1)
-    bits = np.random.SFC64(int(torch.randint(2**62, ()))).random_raw(-(-like.numel() // 4))
-    kept = torch.from_numpy((bits.view(np.uint16)[: like.numel()] >= threshold).view(np.uint8))
-    return kept.view(like.shape).to(like.dtype).mul_(2**16 / (2**16 - threshold))
+    bits = np.random.SFC64(int(torch.randint(2**62, ()))).random_raw(-(-count // 4))
+    kept = torch.from_numpy((bits.view(np.uint16)[:count] >= threshold).view(np.uint8))
+    return kept.to(dtype).mul_(2**16 / (2**16 - threshold))
+
+
+def _mask(like: Tensor, rate: float) -> Tensor:
+    return dropout_mask(like.numel(), rate, like.dtype).view(like.shape)

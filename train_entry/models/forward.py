@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from train_entry.models.grouping import Groups, group_by_length
-from train_entry.models.packed import can_pack, packed_head, packed_states
+from train_entry.models.packed import can_pack, last_states, packed_head, packed_states
 from train_entry.models.tokens import Tokens
 
 # Here each group is a pass through the whole model, so fewer pay.
@@ -28,8 +28,7 @@ def sequence_logits(model: Any, tokens: Tokens) -> Tensor:
 def token_logits(model: Any, tokens: Tokens, rows: Tensor) -> tuple[Tensor, Tensor]:
     """The logits and the last states of the tokens at `rows`. The head runs on those alone."""
     if can_pack(model):
-        for states in packed_states(model.base_model, tokens, rows):  # noqa: B007  (keeps only the last)
-            pass
+        states = last_states(model, tokens, rows)
         return packed_head(model, states), states
 
     groups, start = _groups(tokens), 0
@@ -61,13 +60,16 @@ def layer_states(encoder: Any, tokens: Tokens, layers: Sequence[int]) -> list[Te
     return [groups.join([output[layer] for output in outputs]) for layer in layers]
 
 
+def padding_id(model: Any) -> int:
+    return getattr(model.config, "pad_token_id", 0) or 0
+
+
 def _groups(tokens: Tokens) -> Groups:
     return group_by_length(tokens.lengths, _TOLERATED_PADDING[tokens.ids.device.type], tokens.ids.device)
 
 
 def _padded(model: Any, tokens: Tokens, groups: Groups) -> Iterator[dict[str, Tensor]]:
-    padding = getattr(model.config, "pad_token_id", 0) or 0
     types = [] if tokens.types is None else groups.split(tokens.types)
     for index, (ids, real) in enumerate(zip(groups.split(tokens.ids), groups.real, strict=True)):
-        inputs = {"input_ids": ids.where(real, padding), "attention_mask": real.long()}
+        inputs = {"input_ids": ids.where(real, padding_id(model)), "attention_mask": real.long()}
         yield inputs | ({"token_type_ids": types[index]} if types else {})

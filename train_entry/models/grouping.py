@@ -23,10 +23,9 @@ class Groups:
         parts = values.index_select(0, self.padded).split([real.numel() for real in self.real])
         return [part.unflatten(0, real.shape) for part, real in zip(parts, self.real, strict=True)]
 
-    def join(self, parts: list[Tensor], rows: Tensor | None = None) -> Tensor:
-        """The reverse of `split`, for all tokens or those at `rows`."""
-        places = self.packed if rows is None else self.packed[rows]
-        return torch.cat([part.flatten(0, 1) for part in parts]).index_select(0, places.to(parts[0].device))
+    def join(self, parts: list[Tensor]) -> Tensor:
+        """The reverse of `split`."""
+        return torch.cat([part.flatten(0, 1) for part in parts]).index_select(0, self.packed.to(parts[0].device))
 
 
 def group_by_length(lengths: np.ndarray, tolerated: int, device: torch.device) -> Groups:
@@ -38,13 +37,20 @@ def group_by_length(lengths: np.ndarray, tolerated: int, device: torch.device) -
         if waste > tolerated:
             cuts.append(index)
             waste = 0
-    starts, members = np.cumsum(lengths) - lengths, np.split(order, cuts[1:])
-    padded, real = [], []
+    return laid_out(np.split(order, cuts[1:]), lengths, device)
+
+
+def laid_out(
+    members: list[np.ndarray], lengths: np.ndarray, device: torch.device, order: np.ndarray | None = None
+) -> Groups:
+    """`order` lists the tokens sequence by sequence, if they do not lie so. Some, but not all, may be empty."""
+    starts, padded, real = np.cumsum(lengths) - lengths, [], []
     for group in members:
-        offsets, own = np.arange(lengths[group[0]]), lengths[group, None]
-        padded.append((starts[group, None] + np.minimum(offsets, own - 1)).ravel())
+        offsets, own = np.arange(max(1, lengths[group].max())), lengths[group, None]
+        padded.append((starts[group, None] + np.minimum(offsets, own - 1)).clip(0).ravel())
         real.append(offsets < own)
     tokens, places = np.concatenate(padded), np.flatnonzero(np.concatenate([each.ravel() for each in real]))
+    tokens = tokens if order is None else order[tokens]
     packed = np.empty_like(places)
     packed[tokens[places]] = places
     masks = [torch.from_numpy(each).to(device) for each in real]

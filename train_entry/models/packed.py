@@ -1,9 +1,11 @@
 """The forward pass of BERT, RoBERTa, XLM-R and DistilBERT on sequences laid end to end.
 
 It runs on the stock model's own modules, so weights, freezing and export are untouched. Only attention sees
-padding, and little of it. After the last attention, only the tokens that the head reads go on.
+padding, and little of it. In the last layer, only the tokens that the head reads go on.
 """
 
+import collections
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -14,23 +16,24 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from train_entry.models.dropout import add_dropped, dropout, is_active
-from train_entry.models.grouping import Groups, group_by_length
+from train_entry.models.attention import Attention
+from train_entry.models.dropout import add_dropped, dropout
 from train_entry.models.tokens import Tokens, spans
 
 _FAMILIES = ("Bert", "Roberta", "XLMRoberta", "DistilBert")
 _HEADS = ("Model", "ForSequenceClassification", "ForTokenClassification", "ForMaskedLM")
 _STOCK = {family + head for family in _FAMILIES for head in _HEADS}
-# Each group costs a few operations, which weigh more on a GPU than a few padded places do.
-_TOLERATED_PADDING = {"cpu": 96, "cuda": 4096}
+
+
+def is_known(model: Any) -> bool:
+    kind = type(model)
+    is_stock = kind.__name__ in _STOCK and kind.__module__.startswith("transformers.")
+    return is_stock and not getattr(model.config, "is_decoder", False)
 
 
 def can_pack(model: Any) -> bool:
-    kind = type(model)
-    if kind.__name__ not in _STOCK or not kind.__module__.startswith("transformers."):
-        return False
     # A model that is spread over devices needs the hooks on its own forward pass.
-    return not getattr(model.config, "is_decoder", False) and not getattr(model, "is_spread", False)
+    return is_known(model) and not getattr(model, "is_spread", False)
 
 
 @dataclass(frozen=True)
@@ -47,51 +50,56 @@ class _Layer:
     contract_norm: nn.Module
     heads: int
     recomputed: bool
+    compiled: bool
 
-    def __call__(self, states: Tensor, groups: Groups, rows: Tensor | None) -> Tensor:
-        weight, bias = (torch.cat([getattr(each, name) for each in self.projections]) for name in ("weight", "bias"))
-        parts = groups.split(functional.linear(states, weight, bias).unflatten(1, (3, self.heads, -1)))
-        mixed = groups.join([self._attend(part, real) for part, real in zip(parts, groups.real, strict=True)], rows)
-        states = states if rows is None else states[rows]
-        states = self.mixer_norm(add_dropped(states, self.mixer(mixed.flatten(1)), self.mixer_dropout))
-        update = self.contract(self.activation(self.expand(states)))
-        return self.contract_norm(add_dropped(states, update, self.contract_dropout))
+    def __call__(self, states: Tensor, attention: Attention, rows: Tensor | None) -> Tensor:
+        kept = states if rows is None else states.index_select(0, rows)
+        sources = (states if attention.rows is None else kept, states, states)
+        queries, keys, values = (
+            project(source).unflatten(1, (self.heads, -1))
+            for project, source in zip(self.projections, sources, strict=True)
+        )
+        mixed = attention(queries, keys, values, self.weights_dropout).flatten(1)
+        if rows is not None and attention.rows is None:
+            mixed = mixed.index_select(0, rows)
+        return (_compiled_rest() if self.compiled else _rest)(self, kept, mixed)
 
-    def _attend(self, projected: Tensor, real: Tensor) -> Tensor:
-        by_head = projected.permute(2, 0, 3, 1, 4)
-        rate = self.weights_dropout.p if is_active(self.weights_dropout) else 0.0
-        if not (rate and projected.is_cpu):
-            queries, keys, values = by_head
-            return functional.scaled_dot_product_attention(queries, keys, values, real[:, None, None], rate).transpose(
-                1, 2
-            )
-        # Torch's fused attention for CPUs has no dropout.
-        queries, keys, values = by_head.contiguous().flatten(1, 2)
-        hidden = torch.where(real, 0.0, -torch.inf).repeat_interleave(self.heads, 0)[:, None]
-        weights = torch.baddbmm(hidden, queries, keys.mT, alpha=queries.shape[-1] ** -0.5).softmax(-1)
-        return torch.bmm(dropout(weights, self.weights_dropout), values).unflatten(0, (-1, self.heads)).transpose(1, 2)
+
+def _rest(layer: _Layer, states: Tensor, mixed: Tensor) -> Tensor:
+    """What follows attention. It treats each token alone, so one compiled graph serves every batch and layer."""
+    states = layer.mixer_norm(add_dropped(states, layer.mixer(mixed), layer.mixer_dropout))
+    update = layer.contract(layer.activation(layer.expand(states)))
+    return layer.contract_norm(add_dropped(states, update, layer.contract_dropout))
+
+
+@functools.cache
+def _compiled_rest() -> Callable[[_Layer, Tensor, Tensor], Tensor]:
+    return torch.compile(_rest, dynamic=True)
 
 
 def packed_states(encoder: Any, tokens: Tokens, rows: Tensor | None = None) -> Iterator[Tensor]:
     """The embeddings, then each layer's output. The last of these has only `rows`, if they are given."""
-    device = tokens.ids.device
-    groups = group_by_length(tokens.lengths, _TOLERATED_PADDING[device.type], device)
+    attention = last = Attention(tokens.lengths, tokens.ids.device)
+    # Sorting the rows into sequences would make the host wait for a GPU.
+    if rows is not None and rows.is_cpu and len(rows):
+        last = Attention(tokens.lengths, tokens.ids.device, rows)
     states, layers = _embed(encoder.embeddings, tokens), _layers(encoder)
     yield states if layers or rows is None else states[rows]
     for layer in layers:
-        arguments = (states, groups, rows if layer is layers[-1] else None)
+        arguments = (states, last, rows) if layer is layers[-1] else (states, attention, None)
         states = checkpoint(layer, *arguments, use_reentrant=False) if layer.recomputed else layer(*arguments)
         yield states
 
 
+def last_states(model: Any, tokens: Tokens, rows: Tensor) -> Tensor:
+    return collections.deque(packed_states(model.base_model, tokens, rows), maxlen=1)[0]
+
+
 def packed_head(model: Any, states: Tensor) -> Tensor:
     """The logits from the last states: of each sequence's first token, for a sequence classifier."""
-    if hasattr(model, "cls"):
-        return model.cls(states)
-    if hasattr(model, "lm_head"):
-        return model.lm_head(states)
-    if hasattr(model, "vocab_projector"):
-        return model.vocab_projector(model.vocab_layer_norm(model.activation(model.vocab_transform(states))))
+    if not hasattr(model, "classifier"):
+        features, projection = vocabulary_head(model, states)
+        return projection(features)
     if not isinstance(model.classifier, nn.Linear):
         return model.classifier(states[:, None])
     if hasattr(model, "pre_classifier"):
@@ -99,6 +107,15 @@ def packed_head(model: Any, states: Tensor) -> Tensor:
     elif getattr(model.base_model, "pooler", None):
         states = model.base_model.pooler(states[:, None])
     return model.classifier(dropout(states, model.dropout))
+
+
+def vocabulary_head(model: Any, states: Tensor) -> tuple[Tensor, nn.Linear]:
+    """A masked LM's last layer, after what goes into it."""
+    if hasattr(model, "cls"):
+        return model.cls.predictions.transform(states), model.cls.predictions.decoder
+    if hasattr(model, "lm_head"):
+        return model.lm_head.layer_norm(functional.gelu(model.lm_head.dense(states))), model.lm_head.decoder
+    return model.vocab_layer_norm(model.activation(model.vocab_transform(states))), model.vocab_projector
 
 
 def _embed(block: Any, tokens: Tokens) -> Tensor:
@@ -112,9 +129,8 @@ def _embed(block: Any, tokens: Tokens) -> Tensor:
         positions = (total - (total - counted.long())[starts]) * counted + first
     table = block.word_embeddings
     # A sparse gradient is added to the step's dense one row by row, with no table-sized temporary.
-    states = functional.embedding(
-        ids, table.weight, table.padding_idx, sparse=ids.is_cpu and table.weight.grad is not None
-    )
+    sparse = table.sparse or (ids.is_cpu and table.weight.grad is not None)
+    states = functional.embedding(ids, table.weight, table.padding_idx, sparse=sparse)
     if types := getattr(block, "token_type_embeddings", None):
         states = states + (types.weight[0] if tokens.types is None else types(tokens.types))
     return dropout(block.LayerNorm(states + block.position_embeddings(positions)), block.dropout)
@@ -123,7 +139,7 @@ def _embed(block: Any, tokens: Tokens) -> Tensor:
 def _layers(encoder: Any) -> list[_Layer]:
     def of(layer: Any) -> _Layer:
         recomputed = layer.gradient_checkpointing and layer.training
-        shared = (encoder.config.num_attention_heads, recomputed)
+        shared = (encoder.config.num_attention_heads, recomputed, getattr(layer, "is_compiled", False))
         if hasattr(layer, "ffn"):
             own, forward = layer.attention, layer.ffn
             attention = ((own.q_lin, own.k_lin, own.v_lin), own.dropout, own.out_lin, None, layer.sa_layer_norm)

@@ -18,7 +18,7 @@ SAMPLED_ABOVE = 4 << 30
 
 _FREE = {"name", "output", "cluster", "storage", "logging", "checkpoint", "validation.examples", "train.device"}
 _FREE |= {"data.workers", "data.cache", "data.test", "model.revision", "model.also_cache", "sweep"}
-_WITH_NOTICE = ("train.micro_batches", "train.gradient_checkpointing")
+_WITH_NOTICE = ("train.micro_batches", "train.gradient_checkpointing", "train.compile")
 _LENGTH = ("train.epochs", "train.max_steps")
 _TAKE_THE_REVISION = ("model.pretrained", "model.language_model")
 _TWINS = {".bin": "idx", ".idx": "bin"}

@@ -18,6 +18,8 @@ from train_entry.supervision.control import Control
 
 FROZEN_SECONDS = 10
 KILLED = "killed, possibly out of memory"
+ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(256 << 20), "MALLOC_TRIM_THRESHOLD_": str(512 << 20)}
+"""Makes glibc keep a step's freed tensors for the next step. Fresh pages cost as much as computing on them."""
 
 
 @dataclass(frozen=True)
@@ -185,7 +187,7 @@ def _free_port() -> int:
 
 
 def _environment(topology: Topology) -> dict[str, str]:
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("PET_")}
+    environment = ALLOCATOR | {name: value for name, value in os.environ.items() if not name.startswith("PET_")}
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     threads = environment.setdefault("OMP_NUM_THREADS", str(max(1, cores // topology.procs)))
     environment.setdefault("RAYON_NUM_THREADS", threads)

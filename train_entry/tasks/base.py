@@ -143,6 +143,10 @@ class Task(TaskSpec):
         """Tensors, in any nesting of tuples, lists and dicts. `draw` is never empty."""
         return self.context.collate([data[index] for index in draw.indices.tolist()])
 
+    def used_rows(self, model: Any, data: Any) -> Mapping[nn.Embedding, np.ndarray]:
+        """For tables that are only looked up in, every id that training on `data` can look up. Just for speed."""
+        return {}
+
     def loss_weights(self, done: float | None) -> dict[str, float]:
         """The loss terms and their weights, with `done` of the run behind; None when validating."""
         return {"loss": 1.0}

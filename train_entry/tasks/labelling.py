@@ -16,6 +16,8 @@ from train_entry.config.section import ModelPath
 from train_entry.console import log
 from train_entry.data.labels import Labels
 from train_entry.errors import InputError, listed, quoted
+from train_entry.models.forward import padding_id
+from train_entry.models.packed import is_known
 from train_entry.models.sources import loading, source_of
 from train_entry.models.tokens import spans
 from train_entry.models.transformer_task import TransformerTask
@@ -34,7 +36,7 @@ _TEACHER_BATCH_TOKENS = 2048
 @dataclass(frozen=True)
 class Encoded:
     inputs: Any
-    """Has `lengths`, and `take(indices)`."""
+    """Has `ids`, `lengths`, and `take(indices)`."""
     units: np.ndarray
     """How many each example has. The fields below have a row for each unit."""
     first_units: np.ndarray
@@ -130,6 +132,11 @@ class LabellingTask(TransformerTask):
         rows = spans(data.first_units[draw.indices], units)
         teacher = None if data.teacher is None else data.teacher[rows]
         return Batch(data.inputs.take(draw.indices), units, data.gold[rows], data.labels[rows], teacher)
+
+    def used_rows(self, model: Any, data: Encoded) -> dict[torch.nn.Embedding, np.ndarray]:
+        if not is_known(model):  # another model may look up ids of its own, or tie the table to a head
+            return {}
+        return {model.get_input_embeddings(): np.append(data.inputs.ids, padding_id(model))}
 
     def loss_weights(self, done: float | None) -> dict[str, float]:
         distill = self.experiment.distill

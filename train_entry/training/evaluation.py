@@ -84,7 +84,9 @@ def _batches(task: Task, data: Examples) -> list[np.ndarray]:
 @contextlib.contextmanager
 def _inference(task: Task, model: nn.Module) -> Iterator[None]:
     model.eval()
-    with torch.no_grad(), task.context.autocast():
+    # Evaluation is brief, and would need graphs of its own.
+    uncompiled = torch.compiler.set_stance("force_eager") if task.experiment.train.compile else contextlib.nullcontext()
+    with torch.no_grad(), task.context.autocast(), uncompiled:
         yield
 
 

@@ -1,5 +1,6 @@
 """From the `optimizer` section to a torch optimizer."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import nn
 from train_entry.config.optimization import Optimizer
 from train_entry.config.own_classes import section_arguments
 from train_entry.importing import import_object
+from train_entry.training.table_part import TablePart
 
 _CLASSES: dict[str, type[torch.optim.Optimizer]] = {
     "sgd": torch.optim.SGD,
@@ -21,23 +23,30 @@ _CLASSES: dict[str, type[torch.optim.Optimizer]] = {
 _FUSED = ("sgd", "adam", "adamw")
 
 
-def build_optimizer(keys: Optimizer, model: nn.Module) -> torch.optim.Optimizer:
+def build_optimizer(keys: Optimizer, model: nn.Module, tables: Sequence[TablePart] = ()) -> torch.optim.Optimizer:
+    """Each of `tables` is trained in place of its whole table."""
     arguments: dict[str, Any] = keys.model_dump(exclude={"type", "weight_decay"})
     if "betas" in arguments:
         arguments["betas"] = tuple(arguments["betas"])
     if keys.type in _FUSED:
         arguments["fused"] = True
-    exempt = _biases_and_norm_weights(model)
-    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    exempt, replaced = _biases_and_norm_weights(model), {id(table.whole.weight) for table in tables}
+    trainable = [p for p in model.parameters() if p.requires_grad and id(p) not in replaced]
     groups = [
         {"params": [p for p in trainable if id(p) not in exempt], "weight_decay": keys.weight_decay},
         {"params": [p for p in trainable if id(p) in exempt], "weight_decay": 0.0},
+        *({"params": [table.part], "weight_decay": keys.weight_decay, "rows": table.rows} for table in tables),
     ]
     groups = [group for group in groups if group["params"]]
     if keys.type in _CLASSES:
         return _CLASSES[keys.type](groups, **arguments)
     own: torch.optim.Optimizer = import_object(keys.type)(groups, lr=keys.lr, **section_arguments(keys))
     return own
+
+
+def only_decays_unused_rows(keys: Optimizer) -> bool:
+    """Whether a weight that never has a gradient is just multiplied by 1 - lr * weight_decay at each step."""
+    return keys.type == "adamw" or (keys.type in _CLASSES and not keys.weight_decay)
 
 
 def _biases_and_norm_weights(model: nn.Module) -> set[int]:

@@ -12,6 +12,7 @@ from train_entry.runs.checkpoints import Manifest
 from train_entry.runs.folder import RunFolder
 from train_entry.runs.models import NO_MODEL, StoredModel
 from train_entry.tasks.base import Examples, Splits, Task
+from train_entry.training.compiling import compile_blocks
 from train_entry.training.context import Context
 from train_entry.training.devices import choose_device, seed_torch, spread
 from train_entry.training.loader import Loader
@@ -57,10 +58,10 @@ def prepare(task: Task, splits: Splits, session: Session) -> Run:
     model = _build_model(task, splits)
     tensors = model_tensors(model)
     ranks.copy_from_main(list(tensors.values()))
-    updater = Updater(task, model)
 
     train = task.encode(splits.train, training=True)
     val = None if splits.val is None else task.encode(splits.val, training=False)
+    updater = Updater(task, model, task.used_rows(model, train))
     plan = BatchPlan(experiment.train, experiment.seed, len(train), task.lengths(train))
     steps = total_steps(experiment.train, plan.steps_per_epoch)
 
@@ -105,6 +106,8 @@ def _build_model(task: Task, splits: Splits) -> nn.Module:
     model.to(device)
     if isinstance(train.device, dict):
         spread(model, train.device, device)
+    if train.compile:
+        compile_blocks(model, device)
     return model
 
 
@@ -127,6 +130,8 @@ def _resume(task: Task, updater: Updater, steps: int) -> tuple[Progress, StoredM
             raise InputError(f"{folder.root} was planned by a later podtrain. Upgrade this one.")
         tensors = ranks.bytes_from_main(found.tensors if found else b"")
         restore(updater.model, updater.optimizer, tensors, manifest.state["optimizer"])
+        for table in updater.tables:
+            table.realign(updater.optimizer)
         log.info("Resuming from step %d.", progress.step)
 
     if experiment.train.micro_batches:

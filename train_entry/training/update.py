@@ -5,6 +5,7 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -14,8 +15,9 @@ from train_entry.training.devices import seed_torch
 from train_entry.training.evaluation import check_terms, mean_losses
 from train_entry.training.gradients import Gradients
 from train_entry.training.loader import Share
-from train_entry.training.optimizers import build_optimizer
+from train_entry.training.optimizers import build_optimizer, only_decays_unused_rows
 from train_entry.training.progress import Progress
+from train_entry.training.table_part import TablePart, collecting_gradients
 
 
 class NotFinite(TrainingError):
@@ -35,15 +37,23 @@ class Update:
 
 
 class Updater:
-    def __init__(self, task: Task, model: nn.Module) -> None:
+    def __init__(self, task: Task, model: nn.Module, used_rows: Mapping[nn.Embedding, np.ndarray]) -> None:
         self.task = task
         self.model = model.train()
         self.terms = list(task.loss_weights(0.0))
-        trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        if not trainable:
+        keys = task.experiment.optimizer
+        if not any(parameter.requires_grad for parameter in model.parameters()):
             raise InputError("The model has no weights to train.")
-        self.gradients = Gradients(trainable, len(self.terms))
-        self.optimizer = build_optimizer(task.experiment.optimizer, model)
+        self.tables = [
+            TablePart(table, rows)
+            for table, rows in used_rows.items()
+            if table.weight.requires_grad and only_decays_unused_rows(keys)
+        ]
+        parts = {id(table.whole.weight): table.part for table in self.tables}
+        self.gradients = Gradients(
+            [parts.get(id(p), p) for p in model.parameters() if p.requires_grad], len(self.terms)
+        )
+        self.optimizer = build_optimizer(keys, model, self.tables)
 
     def update(self, share: Share, counts: Mapping[str, float], progress: Progress, done: float, lr: float) -> Update:
         """`counts` are over all processes, and `done` is the share of the run that lies behind."""
@@ -69,10 +79,17 @@ class Updater:
             self.gradients.scale(unscale * min(1.0, train.clip_norm / (norm + 1e-6)) if train.clip_norm else unscale)
             if train.clip_value:
                 self.gradients.clamp(train.clip_value)
-            for group in self.optimizer.param_groups:
-                group["lr"] = lr
-            self.optimizer.step()
+            self._step(lr)
         return Update(losses, norm, computed)
+
+    def _step(self, lr: float) -> None:
+        for group in self.optimizer.param_groups:
+            group["lr"] = lr
+        for table in self.tables:
+            table.read()
+        self.optimizer.step()
+        for table in self.tables:
+            table.write(decay=1 - lr * self.task.experiment.optimizer.weight_decay)
 
     def _backward(self, share: Share, factors: Mapping[str, float], progress: Progress) -> None:
         task, context = self.task, self.task.context
@@ -81,15 +98,17 @@ class Updater:
         self.gradients.clear()
         for number, batch in share.slices:
             seed_torch(context.device, task.experiment.seed, "dropout", progress.step, number)
-            batch = context.on_device(batch)
-            with context.autocast():
-                sums = task.losses(task.forward(self.model, batch), batch)
-            check_terms(self.terms, losses=sums, counts=share.counts)
-            for index, term in enumerate(self.terms):
-                if term in sums:
-                    self.gradients.loss_sums[index].add_(sums[term].detach())
-            scaled = [
-                sums[term] * factor for term, factor in factors.items() if term in sums and sums[term].requires_grad
-            ]
-            if scaled:
-                torch.autograd.backward(scaled)
+            with collecting_gradients(self.tables):
+                self._backward_slice(context.on_device(batch), share, factors)
+
+    def _backward_slice(self, batch: object, share: Share, factors: Mapping[str, float]) -> None:
+        task = self.task
+        with task.context.autocast():
+            sums = task.losses(task.forward(self.model, batch), batch)
+        check_terms(self.terms, losses=sums, counts=share.counts)
+        for index, term in enumerate(self.terms):
+            if term in sums:
+                self.gradients.loss_sums[index].add_(sums[term].detach())
+        scaled = [sums[term] * factor for term, factor in factors.items() if term in sums and sums[term].requires_grad]
+        if scaled:
+            torch.autograd.backward(scaled)

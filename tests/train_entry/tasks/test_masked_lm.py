@@ -11,7 +11,17 @@ from tests.support.training import fit, history, weights_of
 from tests.train_entry.data.test_token_files import write_pair
 from train_entry import InputError, Trainer, load_experiment
 from train_entry.tasks.base import Draw
+from train_entry.tasks.masked_lm import loss
 from train_entry.tasks.masked_lm.masking import Masker
+
+
+def stock_output(model, task, batch):
+    def padded(flat, filler):
+        return torch.nn.utils.rnn.pad_sequence(flat.split(batch.tokens.lengths.tolist()), True, filler)
+
+    ids = batch.tokens.ids
+    labels = padded(torch.full_like(ids, -100).index_put((batch.places,), batch.labels), -100)
+    return model(padded(ids, task.tokenizer.pad_token_id), padded(torch.ones_like(ids), 0), labels=labels), labels
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
@@ -22,17 +32,30 @@ def test_the_loss_equals_the_stock_models_with_the_head_on_masked_places_only(ma
     task, data = trainer.task, trainer._run.val
     batch = task.batch(data, Draw(np.arange(len(data))))
     assert len(task.forward(trainer.model, batch)) == len(batch.labels) < len(batch.tokens.ids) / 3
-
-    def padded(flat, filler):
-        return torch.nn.utils.rnn.pad_sequence(flat.split(batch.tokens.lengths.tolist()), True, filler)
-
-    ids = batch.tokens.ids
-    labels = padded(torch.full_like(ids, -100).index_put((batch.places,), batch.labels), -100)
     stock = transformers.AutoModelForMaskedLM.from_pretrained(f"{values['output']}/model")
-    output = stock(padded(ids, task.tokenizer.pad_token_id), padded(torch.ones_like(ids), 0), labels=labels)
+    output, labels = stock_output(stock, task, batch)
     assert metrics["loss"] == pytest.approx(output.loss.item(), abs=1e-5)
     assert metrics["perplexity"] == pytest.approx(math.e ** output.loss.item(), rel=1e-4)
     assert metrics["accuracy"] == (output.logits.argmax(-1) == labels).sum().item() / len(batch.labels)
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_the_training_loss_and_its_gradients_equal_the_stock_models(make, monkeypatch, architecture, frozen):
+    monkeypatch.setattr(loss, "_BLOCK", 24)
+    keys = {"model.dropout": 0.0, "model.freeze.embeddings": frozen, "train.device": "cpu", "data.max_length": 60}
+    with Trainer(load_experiment(make("masked_lm", architecture), keys)) as trainer:
+        task, model = trainer.task, trainer.model
+    batch = task.batch(trainer._run.val, Draw(np.arange(5)))
+    output = task.forward(model, batch)
+    assert isinstance(output, loss.Unprojected)
+    results = []
+    for total in (task.losses(output, batch)["loss"], stock_output(model, task, batch)[0].loss * len(batch.labels)):
+        model.zero_grad()
+        (total / 7).backward()
+        results.append({name: p.grad.to_dense() for name, p in model.named_parameters() if p.requires_grad})
+        results[-1]["loss"] = total
+    torch.testing.assert_close(*results, atol=2e-5, rtol=1e-4)
 
 
 def test_masks_have_their_shares_and_depend_on_the_example_and_not_its_batch():

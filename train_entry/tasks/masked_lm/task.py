@@ -16,11 +16,13 @@ from train_entry.data.token_files import Corpus, TokenFile
 from train_entry.errors import InputError
 from train_entry.models.documents import tokenize_documents, vocabulary_digest
 from train_entry.models.forward import token_logits
+from train_entry.models.packed import can_pack, last_states, vocabulary_head
 from train_entry.models.tokens import Sequences, Tokens
 from train_entry.models.transformer_task import TransformerTask
 from train_entry.randomness import seed_for
 from train_entry.tasks import classes
 from train_entry.tasks.base import Draw, Examples, Statistics
+from train_entry.tasks.masked_lm.loss import Unprojected
 from train_entry.tasks.masked_lm.masking import Masker
 from train_entry.tasks.masked_lm.spec import MaskedLMSpec
 
@@ -81,10 +83,14 @@ class MaskedLM(MaskedLMSpec, TransformerTask):
     def counts(self, batch: Batch) -> dict[str, int]:
         return {"loss": len(batch.labels)}
 
-    def forward(self, model: Any, batch: Batch) -> Tensor:
+    def forward(self, model: Any, batch: Batch) -> Tensor | Unprojected:
+        if model.training and can_pack(model) and batch.labels.is_cpu and self.context.precision == "fp32":
+            return Unprojected(*vocabulary_head(model, last_states(model, batch.tokens, batch.places)))
         return token_logits(model, batch.tokens, batch.places)[0]
 
-    def losses(self, output: Tensor, batch: Batch) -> dict[str, Tensor]:
+    def losses(self, output: Tensor | Unprojected, batch: Batch) -> dict[str, Tensor]:
+        if isinstance(output, Unprojected):
+            return {"loss": output.cross_entropy_sum(batch.labels)}
         return {"loss": classes.cross_entropy_sum(output, batch.labels)}
 
     def statistics(self, model: Any, output: Tensor, batch: Batch) -> Statistics:

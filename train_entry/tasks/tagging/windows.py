@@ -48,6 +48,7 @@ class Windows:
             log.info("%d sentences are over %d tokens, and go through in windows.", long, max_length)
         self.lengths = np.array(lengths)
         self._sequences = Sequences.of(windows)
+        self.ids = self._sequences.ids
         self._windows, self._words = np.array(window_counts), np.array([len(words) for words in sentences])
         self._window_starts, self._word_starts = (np.cumsum(n) - n for n in (self._windows, self._words))
         self._firsts, self._sizes = np.array(firsts), np.array(sizes)

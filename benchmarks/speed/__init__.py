@@ -1,0 +1,1 @@
+"""podtrain beside its peers: `make bench`."""

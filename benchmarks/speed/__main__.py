@@ -1,0 +1,45 @@
+"""Measures podtrain beside its peers, and prints the tables of docs/performance.md."""
+
+import argparse
+import os
+import sys
+import tempfile
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+
+from benchmarks.speed.workloads import Bench
+
+NAMES = ["wnut-ner", "wikitext-mlm", "banking77-classify", "emobank-probe", "distillation", "scaling", "start-up"]
+FOR_GPUS = ["bert-base"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.speed", description=__doc__)
+    parser.add_argument("workloads", nargs="*", help=f"By default all: {', '.join(NAMES)}, and on a GPU bert-base.")
+    parser.add_argument("--steps", type=int, help="Shortens the transformers' runs. Use a multiple of 150.")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.workloads) - {*NAMES, *FOR_GPUS}:
+        parser.error(f"there is no workload {min(unknown)}")
+    experiments = Path(os.environ.get("PODTRAIN_SHARED", "../shared"), "experiments").absolute()
+    if not experiments.is_dir():
+        parser.error(f"{experiments} is absent. Set PODTRAIN_SHARED to the folder that holds experiments/ and data/")
+
+    has_gpu = torch.cuda.is_available()
+    with tempfile.TemporaryDirectory() as scratch:
+        bench = Bench(experiments, Path(scratch), {"train.max_steps": arguments.steps} if arguments.steps else {})
+        try:
+            for name in arguments.workloads or NAMES + FOR_GPUS * has_gpu:
+                print(f"Measuring {name}.", file=sys.stderr, flush=True)
+                getattr(bench, name.replace("-", "_"))()
+        finally:  # what was measured is not lost to a later failure
+            print(bench.report)
+    device = torch.cuda.get_device_name() if has_gpu else f"{torch.get_num_threads()} CPU threads"
+    print(f"\n{device}; {', '.join(f'{name} {version(name)}' for name in ('torch', 'transformers'))}.")
+    if bench.matmul_rates:
+        print(f"Matrix rate, GFLOP/s: {', '.join(f'{rate / 1e9:,.0f}' for rate in bench.matmul_rates)}.")
+
+
+if __name__ == "__main__":
+    main()

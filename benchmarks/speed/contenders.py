@@ -1,0 +1,129 @@
+"""One experiment, set up so that podtrain and its peers start from the same weights and are scored in the same way."""
+
+import json
+import sys
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch.utils.flop_counter import FlopCounterMode
+
+from benchmarks.speed.turns import Runner
+from train_entry import Draw, Experiment, Trainer, load_experiment
+from train_entry.runs.folder import RunFolder
+from train_entry.storage import Location
+from train_entry.training.evaluation import evaluate
+
+STEP = "step "
+_START = "start$|Plan: |Computing the logits"
+
+
+@dataclass(frozen=True)
+class Contender:
+    runner: Runner
+    output: Path
+    is_podtrain: bool
+
+    def steps(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each step's seconds and real tokens."""
+        seconds = np.diff([self.runner.times_of(_START)[0], *self.runner.times_of(STEP)])
+        if self.is_podtrain:
+            rows = self.folder().history()
+            return seconds, np.array([row["tokens"] for row in rows if row["split"] == "train"])
+        return seconds, np.array([int(line.split()[1]) for _, line in self.runner.lines if line.startswith(STEP)])
+
+    def folder(self) -> RunFolder:
+        return RunFolder(Location(str(self.output)))
+
+
+def podtrain(experiment: Experiment, procs: int = 1, environment: Mapping[str, str] | None = None) -> Contender:
+    """The real command, with its supervisor and torchrun."""
+    file = experiment.output.path.with_suffix(".yaml")
+    file.write_text(experiment.to_yaml())
+    command = [sys.executable, "-m", "launcher", "run", file, "--procs", procs]
+    return Contender(Runner(command, environment), experiment.output.path, is_podtrain=True)
+
+
+def fresh_output(scratch: Path) -> Path:
+    return Path(tempfile.mkdtemp(dir=scratch), "run")
+
+
+class Workload:
+    def __init__(self, file: Path, scratch: Path, overrides: Mapping[str, Any] | None = None) -> None:
+        self.file, self.scratch, self.overrides = file, scratch, dict(overrides or {})
+        with Trainer(self._experiment({})) as trainer:
+            self.task, self._run, self.metric = trainer.task, trainer._run, trainer.experiment.validation.metric
+        self.start = fresh_output(scratch)
+        self.task.save(trainer.model, self.start)
+        (self.start / "experiment.yaml").write_text(trainer.experiment.to_yaml())
+        examples = [self._example(index) for index in range(len(self._run.train))]
+        given = {"task": trainer.experiment.task, "arguments": self._arguments(), "examples": examples}
+        (self.start / "peer.json").write_text(json.dumps(given))
+
+    def podtrain(
+        self, overrides: Mapping[str, Any] | None = None, procs: int = 1, environment: Mapping[str, str] | None = None
+    ) -> Contender:
+        """It prints every step, which is how it is timed, and validates only at the end, as the peers do."""
+        timed = {"logging.every_steps": 1, "validation.every_steps": self._run.total_steps}
+        return podtrain(self._experiment(timed | dict(overrides or {})), procs, environment)
+
+    def peer(self, module: str, variant: str, environment: Mapping[str, str] | None = None) -> Contender:
+        output = fresh_output(self.scratch)
+        command = [sys.executable, "-m", f"benchmarks.speed.peers.{module}", self.start, output, variant]
+        return Contender(Runner(command, environment), output, is_podtrain=False)
+
+    def yardstick(self) -> Contender:
+        precision = {"fp32": "float32", "bf16": "bfloat16"}[self.task.experiment.train.precision]
+        command = [sys.executable, "-m", "benchmarks.speed.peers.matmul", precision, self._run.total_steps]
+        return Contender(Runner(command), self.start, is_podtrain=False)
+
+    def quality(self, contender: Contender) -> str:
+        """Of the final weights."""
+        folder = contender.output / "model" if contender.is_podtrain else contender.output
+        model = self.task.auto_class.from_pretrained(folder).to(self.task.context.device)
+        return f"{self.metric} {evaluate(self.task, model, self._run.val)[self.metric]:.3f}"
+
+    def flops_per_token(self) -> float:
+        """Of the matrix products in podtrain's forward and backward pass, so padding is no credit to a peer."""
+        run, tokens = self._run, 0
+        with FlopCounterMode(display=False) as counter:
+            for step in range(min(10, run.total_steps)):
+                indices = run.loader.plan.batch(step)
+                batch = self.task.context.on_device(self.task.batch(run.train, Draw(indices, 0)))
+                self.task.losses(self.task.forward(run.updater.model.train(), batch), batch)["loss"].backward()
+                tokens += int(self.task.lengths(run.train)[indices].sum())
+        return counter.get_total_flops() / tokens
+
+    def _experiment(self, overrides: Mapping[str, Any]) -> Experiment:
+        return load_experiment(self.file, self.overrides | {"output": fresh_output(self.scratch), **overrides})
+
+    def _example(self, index: int) -> dict[str, Any]:
+        task, data = self.task, self._run.train
+        if task.experiment.task == "masked_lm":
+            return {"input_ids": data.sequences[index].tolist()}
+        batch = task.batch(data, Draw(np.array([index])))
+        if task.experiment.task == "classification":
+            return {"input_ids": batch.inputs.ids.tolist(), "labels": int(batch.labels)}
+        labels = np.full(len(batch.inputs.tokens.ids), -100)
+        labels[batch.inputs.first.numpy()] = batch.labels
+        return {"input_ids": batch.inputs.tokens.ids.tolist(), "labels": labels.tolist()}
+
+    def _arguments(self) -> dict[str, Any]:
+        keys = self.task.experiment
+        return {
+            "max_steps": self._run.total_steps,
+            "per_device_train_batch_size": keys.train.batch_size,
+            "learning_rate": keys.optimizer.lr,
+            "weight_decay": keys.optimizer.weight_decay,
+            "adam_beta1": keys.optimizer.betas[0],
+            "adam_beta2": keys.optimizer.betas[1],
+            "adam_epsilon": keys.optimizer.eps,
+            "max_grad_norm": keys.train.clip_norm or 0,
+            "lr_scheduler_type": keys.schedule.type,
+            "warmup_steps": self._run.progress.warmup_steps,
+            "bf16": keys.train.precision == "bf16",
+            "seed": keys.seed,
+        }

@@ -1,0 +1,78 @@
+"""A textbook PyTorch loop, on batches made beforehand. It stores and reports nothing.
+
+As `bare`, it runs podtrain's forward pass, so the difference is the cost of podtrain's loop. As `teacher`, it runs
+the stock student and the stock teacher on padded batches at every step.
+"""
+
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from train_entry import Draw, Experiment, load_experiment
+from train_entry.models.sources import model_folder
+from train_entry.tasks.distillation import distillation_sum
+from train_entry.tasks.registry import task_of
+from train_entry.training.context import Context
+from train_entry.training.devices import choose_device
+from train_entry.training.plan import BatchPlan, total_steps
+from train_entry.training.schedules import warmup_steps
+
+
+def main(start: Path, output: Path, kind: str) -> None:
+    experiment = load_experiment(start / "experiment.yaml")
+    task = task_of(experiment)
+    task.context = Context(device=choose_device("auto", 0, 1))
+    model = task.load(start).to(task.context.device).train()
+    data = task.encode(task.splits().train, training=False)
+    plan = BatchPlan(experiment.train, experiment.seed, len(data), task.lengths(data))
+    drawn = [plan.batch(step) for step in range(total_steps(experiment.train, plan.steps_per_epoch))]
+    batches = [task.context.on_device(task.batch(data, Draw(indices))) for indices in drawn]
+
+    def bare(batch: Any, done: float) -> Tensor:
+        return torch.nn.functional.cross_entropy(task.forward(model, batch), batch.labels)
+
+    loss = bare if kind == "bare" else _with_teacher(experiment, model)
+    _train(experiment, model, batches, [int(task.lengths(data)[indices].sum()) for indices in drawn], loss)
+    model.save_pretrained(output)
+
+
+def _with_teacher(experiment: Experiment, student: Any) -> Callable[[Any, float], Tensor]:
+    folder = model_folder(experiment.distill.teacher)
+    teacher = transformers.AutoModelForSequenceClassification.from_pretrained(folder).to(student.device)
+
+    def loss(batch: Any, done: float) -> Tensor:
+        ids = pad_sequence(batch.inputs.ids.split(batch.inputs.lengths.tolist()), batch_first=True)
+        with torch.no_grad():
+            wanted = teacher(ids, attention_mask=ids != 0).logits
+        output = student(ids, attention_mask=ids != 0, labels=batch.labels)
+        hard = done if isinstance(experiment.distill.hard_weight, str) else experiment.distill.hard_weight
+        return hard * output.loss + (1 - hard) * distillation_sum(experiment.distill, output.logits, wanted) / len(ids)
+
+    return loss
+
+
+def _train(
+    experiment: Experiment, model: Any, batches: Sequence[Any], tokens: list[int], loss: Callable[[Any, float], Tensor]
+) -> None:
+    keys, steps = experiment.optimizer, len(batches)
+    optimizer = torch.optim.AdamW(model.parameters(), keys.lr, weight_decay=keys.weight_decay, fused=True)
+    schedule = transformers.get_linear_schedule_with_warmup(optimizer, warmup_steps(experiment.schedule, steps), steps)
+    torch.manual_seed(experiment.seed)
+    print("start", flush=True)
+    for step, batch in enumerate(batches):
+        optimizer.zero_grad()
+        loss(batch, step / steps).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), experiment.train.clip_norm)
+        optimizer.step()
+        schedule.step()
+        print("step", tokens[step], flush=True)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3])

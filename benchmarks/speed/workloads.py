@@ -1,0 +1,159 @@
+"""What is compared, and the aims."""
+
+import contextlib
+import json
+import socket
+import statistics
+import sys
+import threading
+import urllib.request
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks.speed.contenders import STEP, Contender, Workload, fresh_output, podtrain
+from benchmarks.speed.report import Measured, Report
+from benchmarks.speed.turns import Runner, run_in_turn
+from train_entry import Trainer, load_experiment
+from train_entry.supervision.torchrun import ALLOCATOR
+
+ROUNDS = 3
+_OURS, _DEFAULT, _TUNED = "podtrain", "Trainer", "Trainer, tuned"
+
+
+@dataclass
+class Bench:
+    experiments: Path
+    scratch: Path
+    overrides: dict[str, Any]
+    report: Report = field(default_factory=Report)
+    matmul_rates: list[float] = field(default_factory=list)
+
+    def wnut_ner(self) -> None:
+        work, port = self._workload("wnut-ner"), _free_port()
+        ours = work.podtrain({"checkpoint.every_steps": 100, "logging.prometheus_port": port})
+        bare = work.peer("plain_loop", "bare", ALLOCATOR)
+        with _scraping(port):
+            results = self._train(work, {_OURS: ours, **_trainers(work), "bare loop": bare})
+        self.report.add("wnut-ner", results, (_OURS, _DEFAULT, 2.1), (_OURS, _TUNED, 1.25), (_OURS, "bare loop", 0.97))
+
+    def wikitext_mlm(self) -> None:
+        self._against_trainers("wikitext-mlm", self._workload("wikitext-mlm"), {_DEFAULT: 7, _TUNED: 7})
+
+    def banking77_classify(self) -> None:
+        self._against_trainers("banking77-classify", self._workload("banking77-classify"), {_TUNED: 1.5})
+
+    def bert_base(self) -> None:
+        keys = {"model.pretrained": "google-bert/bert-base-uncased", "train.precision": "bf16", "optimizer.lr": 5e-5}
+        self._against_trainers("bert-base", self._workload("wnut-ner", keys), {_TUNED: 2})
+
+    def scaling(self) -> None:
+        work = self._workload("wnut-ner", {"train.max_steps": 75, "train.device": "cpu"})
+        contenders = {
+            name: work.podtrain(procs=procs, environment={"OMP_NUM_THREADS": "1"})
+            for name, procs in (("2 processes", 2), ("1 process", 1))
+        }
+        run_in_turn([each.runner for each in contenders.values()], STEP)
+        results = {name: Measured(_rates(each), "tokens/s", each.runner) for name, each in contenders.items()}
+        self.report.add("scaling", results, ("2 processes", "1 process", 1.7))
+
+    def distillation(self) -> None:
+        teacher = {"output": fresh_output(self.scratch), **self.overrides}
+        Trainer(load_experiment(self.experiments / "banking77-classify.yaml", teacher)).fit()
+        work = self._workload("banking77-distill", {"distill.teacher": teacher["output"]})
+        rounds = [
+            {_OURS: work.podtrain(), "teacher at every step": work.peer("plain_loop", "teacher")} for _ in range(ROUNDS)
+        ]
+        for contenders in rounds:
+            run_in_turn([each.runner for each in contenders.values()], STEP)
+        results = {
+            name: Measured([each[name].steps()[0].sum() for each in rounds], "s", first.runner, work.quality(first))
+            for name, first in rounds[0].items()
+        }
+        self.report.add("distillation", results, (_OURS, "teacher at every step", 3))
+
+    def emobank_probe(self) -> None:
+        """The second head finds the first one's embeddings in the cache."""
+        caches = [fresh_output(self.scratch) for _ in range(ROUNDS)]
+        for name, head, aim in (("emobank-probe", "single_linear", 1), ("second head", "double_linear", 5)):
+            rounds = []
+            for cache in caches:
+                keys = {"model.type": head, "data.cache": cache, "output": fresh_output(self.scratch)}
+                experiment = load_experiment(self.experiments / "emobank-probe.yaml", keys)
+                script = [sys.executable, "-m", "benchmarks.speed.peers.sentence_probe"]
+                rounds.append((podtrain(experiment), Runner([*script, json.dumps(experiment.to_dict())])))
+                run_in_turn([rounds[-1][0].runner, rounds[-1][1]])
+            ours, peer = rounds[0]
+            errors = ours.folder().status().best.value, float(peer.lines[-1][1].split()[1])
+            results = {
+                _OURS: Measured([each.runner.seconds for each, _ in rounds], "s", ours.runner, f"mse {errors[0]:.4f}"),
+                "by hand": Measured([each.seconds for _, each in rounds], "s", peer, f"mse {errors[1]:.4f}"),
+            }
+            self.report.add(name, results, (_OURS, "by hand", aim))
+
+    def start_up(self) -> None:
+        command = Path(sys.executable).with_name("podtrain")
+        commands = {
+            "`--help`": [command, "--help"],
+            "`render`": [command, "render", Path(__file__).parents[2] / "deploy/example.yaml"],
+            "`import torch`": [sys.executable, "-c", "import torch"],
+        }
+        rounds = [{name: Runner(words) for name, words in commands.items()} for _ in range(5 * ROUNDS)]
+        for runners in rounds:
+            run_in_turn(list(runners.values()))
+        results = {name: Measured([each[name].seconds for each in rounds], "s") for name in commands}
+        self.report.add("start-up", results, ("`--help`", "`import torch`", 5), ("`render`", "`import torch`", 5))
+
+    def _workload(self, name: str, overrides: Mapping[str, Any] | None = None) -> Workload:
+        return Workload(self.experiments / f"{name}.yaml", self.scratch, {**(overrides or {}), **self.overrides})
+
+    def _against_trainers(self, name: str, work: Workload, aims: Mapping[str, float]) -> None:
+        results = self._train(work, {_OURS: work.podtrain(), **_trainers(work)})
+        self.report.add(name, results, *((_OURS, peer, aim) for peer, aim in aims.items()))
+
+    def _train(self, work: Workload, contenders: dict[str, Contender]) -> dict[str, Measured]:
+        """The yardstick takes its turns among the contenders, so that it meets the same machine."""
+        yardstick = work.yardstick()
+        run_in_turn([each.runner for each in (*contenders.values(), yardstick)], STEP)
+        self.matmul_rates.append(statistics.median(_rates(yardstick)))
+        cost = work.flops_per_token() / self.matmul_rates[-1]
+        return {
+            name: Measured(
+                _rates(each), "tokens/s", each.runner, work.quality(each), statistics.median(_rates(each)) * cost
+            )
+            for name, each in contenders.items()
+        }
+
+
+def _trainers(work: Workload) -> dict[str, Contender]:
+    return {_DEFAULT: work.peer("hugging_face", "random"), _TUNED: work.peer("hugging_face", "group_by_length")}
+
+
+def _rates(contender: Contender) -> list[float]:
+    """In each third of its run."""
+    seconds, tokens = (np.array_split(values, ROUNDS) for values in contender.steps())
+    return [part.sum() / took.sum() for part, took in zip(tokens, seconds, strict=True)]
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
+@contextlib.contextmanager
+def _scraping(port: int) -> Iterator[None]:
+    over = threading.Event()
+
+    def scrape() -> None:
+        while not over.wait(15):
+            with contextlib.suppress(OSError), urllib.request.urlopen(f"http://127.0.0.1:{port}/metrics") as reply:
+                reply.read()
+
+    threading.Thread(target=scrape, daemon=True).start()
+    try:
+        yield
+    finally:
+        over.set()

@@ -1,0 +1,48 @@
+"""Training only the used rows of an embedding table gives the weights that training all of it does."""
+
+import numpy as np
+import pytest
+import torch
+
+from tests.support.training import fit, last_checkpoint, stop_at
+from train_entry import Trainer, load_experiment
+from train_entry.config.optimization import OPTIMIZERS
+from train_entry.tasks.labelling import LabellingTask
+
+TABLE = "bert.embeddings.word_embeddings.weight"
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("decay", [0.0, 0.5])
+@pytest.mark.parametrize("kind", OPTIMIZERS)
+def test_every_optimizer(make, tmp_path, monkeypatch, kind, decay, device):
+    values = make() | {"optimizer": {"type": kind, "lr": 0.01, "weight_decay": decay}}
+    values["train"] = {"epochs": 2, "batch_size": 8, "micro_batches": 2, "device": device}
+    found = fit(values)
+    monkeypatch.setattr(LabellingTask, "used_rows", lambda *arguments: {})
+    np.testing.assert_allclose(found[TABLE], fit(values, {"output": tmp_path / "whole"})[TABLE], atol=2e-5)
+
+
+@pytest.mark.parametrize("task", ["classification", "tagging"])
+def test_unused_rows_have_no_optimizer_state_and_the_table_is_left_an_ordinary_one(make, task):
+    trainer = Trainer(load_experiment(make(task)))
+    trainer.fit()
+    table = trainer.model.get_input_embeddings()
+    used = len({table.padding_idx, *trainer._run.train.inputs.ids.tolist()})
+    assert used < table.num_embeddings / 2
+    shapes = [state["exp_avg"].shape for state in trainer._run.updater.optimizer.state.values()]
+    assert (used, 16) in shapes and table.weight.shape not in shapes
+    trainer.model.zero_grad()
+    trainer.model(torch.tensor([[table.num_embeddings - 1]])).logits.sum().backward()
+    assert table.weight.grad[-1].any()
+
+
+def test_a_checkpoint_resumes_when_the_used_rows_have_changed(make, tmp_path, monkeypatch):
+    values = make()
+    unbroken = fit(values, {"output": tmp_path / "unbroken"})
+    stop_at(values, 4)
+    monkeypatch.setattr(
+        LabellingTask, "used_rows", lambda task, model, data: {model.get_input_embeddings(): np.arange(100)}
+    )
+    np.testing.assert_allclose(fit(values)[TABLE], unbroken[TABLE], atol=2e-5)
+    assert len(last_checkpoint(values["output"])["optimizer/param_groups/2/rows"]) == 100 * 8
