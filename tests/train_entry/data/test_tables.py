@@ -131,7 +131,7 @@ def test_what_is_ambiguous_names_the_key_that_settles_it(tmp_path, content, mess
         (json_lines() + '{"text": "a", "score": 1}\n', r"t.csv:4: there is no column 'label'"),
         (json_lines([(None, "a", 1)]), r"t.csv:1: text must be text, not null"),
         (json_lines([("\ud83d", "a", 1)]), r"t.csv:1: .*half of a character"),
-        (gzip.compress(table().encode())[:-9], r"cut short"),
+        (gzip.compress(table().encode(), mtime=0)[:-9], r"cut short"),
         (b"PK\x03\x04 and so on", r"Excel workbook"),
     ],
 )
