@@ -4,16 +4,16 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from launcher.cluster.submission import submit
+    from launcher.cluster.submission import Submission, submit
     from launcher.manifests.rendering import render
 
-__all__ = ["render", "submit"]
+__all__ = ["Submission", "render", "submit"]
 
-_HOMES = {"render": "launcher.manifests.rendering", "submit": "launcher.cluster.submission"}
+_HOMES = {"render": "manifests.rendering", "submit": "cluster.submission", "Submission": "cluster.submission"}
 
 
 def __getattr__(name: str) -> Any:
     # Imported on first use, so that the command starts quickly.
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from launcher.locating import Located, Locator
@@ -34,7 +33,10 @@ def status_of(locator: Locator, run: str) -> tuple[Status, list[dict[str, Any]]]
 
         found = job.get()
         pods = job.pods() if found else []
-        rows = [{"node": job.kind.node_of(pod), **asdict(PodState.of(pod))} for pod in pods]
+        shown = ("name", "phase", "exit_code", "detail")
+        rows = [
+            {"node": job.kind.node_of(pod), **{name: getattr(PodState.of(pod), name) for name in shown}} for pod in pods
+        ]
         return joined(stored, job, found, pods), rows
 
     is_over = stored and stored.state == "succeeded"

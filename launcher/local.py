@@ -34,6 +34,8 @@ def run_here(experiment: Experiment, procs: int, overwrite: bool = False, from_s
         models.repair(models.current())
         log.info("%s is already finished. To train it again, add --overwrite.", experiment.output)
         return Outcome(ending="succeeded", exit_code=0)
+    if from_step is not None:
+        RunFolder(experiment.output).check_step_is_kept(from_step)
     _read_quietly(experiment)
     if (overwrite or from_step is not None) and RunFolder(experiment.output).has_results():
         _rehearse(experiment)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from train_entry.config.experiment import Experiment
     from train_entry.config.loading import load_experiment
-    from train_entry.config.section import DataPath, Section
+    from train_entry.config.section import DataPath, KeyProblem, ModelPath, Section
     from train_entry.config.training import DataSection
     from train_entry.errors import InputError, PodtrainError, TrainingError
     from train_entry.tasks.base import Draw, Splits, Task
@@ -20,6 +20,8 @@ __all__ = [
     "Draw",
     "Experiment",
     "InputError",
+    "KeyProblem",
+    "ModelPath",
     "PodtrainError",
     "Result",
     "Section",
@@ -33,7 +35,7 @@ __all__ = [
 _MODULES = {
     "config.experiment": ["Experiment"],
     "config.loading": ["load_experiment"],
-    "config.section": ["DataPath", "Section"],
+    "config.section": ["DataPath", "KeyProblem", "ModelPath", "Section"],
     "config.training": ["DataSection"],
     "errors": ["InputError", "PodtrainError", "TrainingError"],
     "tasks.base": ["Draw", "Splits", "Task"],

@@ -28,7 +28,8 @@ def hub_commit(name: str, revision: str | None, key: str) -> str:
         except (OSError, ValueError, errors.HfHubHTTPError) as error:
             failure = error
             break
+    assert failure
     raise InputError(
         f"{key}: {name} is no folder, and the hub does not give a model of that name. Check the spelling, the "
-        f"network, and HF_TOKEN if it is private. ({first_line(failure or InputError())})"
+        f"network, and HF_TOKEN if it is private. ({first_line(failure)})"
     )

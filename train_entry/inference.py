@@ -87,12 +87,12 @@ def _stored(request: Request, scratch: Path) -> tuple[Experiment, dict[str, str]
     if run.exists():
         run.models.fetch(Location(str(scratch)))
     folder = scratch if run.exists() else local_folder(root)
-    card = ModelCard.read(Location(str(folder / CARD)))
-    if card is None:
-        raise InputError(f"{root / CARD} is missing or damaged.")
+    card = ModelCard.required(Location(str(folder / CARD)))
     # The run's own file has the paths of its latest start, and the card those of the start that found the best.
     values = run.experiment_values() if run.exists() else card.experiment
-    experiment = load_experiment(values, {"storage.endpoint_url": request.endpoint} | request.overrides)
+    # A job stored its pods' address of the store, which need not be ours.
+    ours = {"storage.endpoint_url": request.endpoint} if request.endpoint or "cluster" in values else {}
+    experiment = load_experiment(values, ours | request.overrides)
     if experiment.data.val_fraction and request.verb == "evaluate" and not request.data:
         _check_split_is_the_same(run, experiment.data.train)
     return experiment, card.revisions, folder

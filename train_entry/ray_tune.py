@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from train_entry.config.document import flattened
+from train_entry.config.experiment import cache_of
 from train_entry.config.loading import load_experiment
 from train_entry.errors import missing_extra
 from train_entry.runs.folder import RunFolder
@@ -34,7 +35,7 @@ class ExperimentTrainable(tune.Trainable):
         with contextlib.chdir(os.environ.get("TUNE_ORIG_WORKING_DIR", ".")):
             experiment = load_experiment(config["experiment"], overrides)
             self._scratch = Path(tempfile.mkdtemp(prefix="podtrain-trial-"))
-            shared = {"data.cache": experiment.data.cache or experiment.output / "cache", "checkpoint.keep": 1}
+            shared = {"data.cache": cache_of(experiment), "checkpoint.keep": 1}
             self._experiment = load_experiment(
                 config["experiment"], overrides | shared | {"output": self._scratch / "run"}
             )

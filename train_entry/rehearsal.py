@@ -4,6 +4,7 @@ import logging
 import tempfile
 from typing import Any
 
+from train_entry.config.experiment import cache_of
 from train_entry.config.loading import load_experiment
 from train_entry.console import log, serve_request
 from train_entry.training.trainer import Trainer
@@ -14,7 +15,7 @@ def _serve(values: dict[str, Any]) -> None:
     experiment = load_experiment(values)
     with tempfile.TemporaryDirectory(prefix="podtrain-") as scratch:
         # The real cache, so that the run does not embed its texts a second time.
-        aside = {"output": scratch, "logging": None, "data.cache": experiment.data.cache or experiment.output / "cache"}
+        aside = {"output": scratch, "logging": None, "data.cache": cache_of(experiment)}
         Trainer(load_experiment(values, aside)).close()
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.speed.turns import Runner
@@ -19,6 +20,10 @@ from train_entry.training.evaluation import evaluate
 
 STEP = "step "
 _START = "start$|Plan: |Computing the logits"
+# Torch's counter knows only the products that make a new tensor.
+_IN_PLACE = dict.fromkeys(
+    (torch.ops.aten.addmm_, torch.ops.aten.baddbmm_), lambda _, left, right, **others: 2 * left.numel() * right[-1]
+)
 
 
 @dataclass(frozen=True)
@@ -89,7 +94,7 @@ class Workload:
     def flops_per_token(self) -> float:
         """Of the matrix products in podtrain's forward and backward pass, so padding is no credit to a peer."""
         run, tokens = self._run, 0
-        with FlopCounterMode(display=False) as counter:
+        with FlopCounterMode(display=False, custom_mapping=_IN_PLACE) as counter:
             for step in range(min(10, run.total_steps)):
                 indices = run.loader.plan.batch(step)
                 batch = self.task.context.on_device(self.task.batch(run.train, Draw(indices, 0)))

@@ -31,7 +31,7 @@ def _options(
 ) -> None:
     """Train from one experiment file, here or on Kubernetes.
 
-    Exit codes: 0 done, 1 training failed, 2 bad input, 130 or 143 stopped with a checkpoint.
+    Exit codes: 0 done, 1 training failed, 2 bad input, 124 timed out, 130 or 143 stopped with a checkpoint.
     """
 
 

@@ -30,7 +30,7 @@ def render(
     """Print the manifests, for `kubectl apply -f -`. Needs no cluster."""
     from launcher.manifests import rendering
 
-    sys.stdout.write(rendering.render(experiment, overrides(assignments), site))
+    sys.stdout.write(rendering.render(experiment, overrides(assignments), site=site))
 
 
 @verbs.command()

@@ -10,7 +10,7 @@ import typer
 
 from launcher.cli.options import Assignments, Context, ExperimentFile, Json, Namespace, overrides
 from train_entry.console import log, print_columns
-from train_entry.errors import TrainingError
+from train_entry.errors import InputError, TrainingError
 
 verbs = typer.Typer()
 
@@ -35,11 +35,15 @@ def sweep(
     from train_entry.config.experiment import Experiment
     from train_entry.config.loading import build_experiment, read_document, with_overrides
 
+    if on_cluster and procs > 1:
+        raise InputError("--procs is for trials on this machine. With --cluster, set cluster.procs_per_node.")
+    if not on_cluster and (context or namespace):
+        raise InputError("--context and --namespace are for trials on a cluster. Add --cluster.")
     # Read once, so that editing the file does not change the trials still to come.
     (given, base), site = read_document(file, overrides(assignments)), Site()
     if on_cluster:
         cluster = Kubernetes.connect(context, namespace or namespace_of(given))
-        site, namespace = read_site(cluster), cluster.namespace
+        site = read_site(cluster)
 
     def load(more: Mapping[str, Any]) -> Experiment:
         document = with_overrides(given, more)
@@ -48,7 +52,7 @@ def sweep(
 
     sweeper = Sweeper(load)
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
-    sweeper.run(ClusterRunner(context, namespace) if on_cluster else LocalRunner(procs, sweeper.keys.parallel))
+    sweeper.run(ClusterRunner(cluster) if on_cluster else LocalRunner(procs, sweeper.keys.parallel))
     ranking = sweeper.ranking()
     if as_json:
         print(json.dumps(ranking))

@@ -55,7 +55,7 @@ def resume(locator: Locator, run: str, nodes: int | None) -> Submission | None:
         log.info("The run in %s has finished already.", located.output)
         return None
     # The job's own copy is the newer one when its pods never started.
-    values = (job and _experiment_in(job.objects())) or located.existing().experiment_values()
+    values = (job and _experiment_in(job.objects())) or located.existing().latest_experiment_values()
     _use_our_endpoint(values, located.output.endpoint)
     document, _ = read_document(values, changes | {"output": located.output.url})
     cluster = job.cluster if job else locator.cluster(namespace_of(document))

@@ -11,6 +11,7 @@ from launcher.cluster.site import read_site
 from launcher.locating import namespace_of, output_of
 from launcher.manifests import resources
 from launcher.manifests.kinds import KINDS
+from launcher.manifests.names import CONTAINER
 from launcher.manifests.resources import Resource
 from launcher.manifests.site import CONFIG_MAP, Site
 from train_entry.config.cluster import Cluster
@@ -98,8 +99,11 @@ def _permissions(cluster: Kubernetes, name: str) -> Verdict:
 
 
 def _image(placement: Cluster) -> Verdict:
-    if placement.image:
-        return "ok", f"{placement.image} is named. Only a pod can show that it can be pulled."
+    spec = placement.pod.get("spec")
+    containers = spec.get("containers") if isinstance(spec, dict) else None
+    own = (each for each in containers or () if isinstance(each, dict) and each.get("name") == CONTAINER)
+    if image := next(own, {}).get("image") or placement.image:
+        return "ok", f"{image} is named. Only a pod can show that it can be pulled."
     return "failed", "cluster.image is not set, and no image is published. Name your own."
 
 

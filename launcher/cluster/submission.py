@@ -26,7 +26,7 @@ from train_entry.config.experiment import Experiment, Unchecked
 from train_entry.config.loading import Source, build_experiment
 from train_entry.config.section import DataPath
 from train_entry.console import log
-from train_entry.errors import InputError, PodtrainError, Refused, listed
+from train_entry.errors import InputError, PodtrainError, Refused
 from train_entry.runs.admission import admit, check_process_count
 from train_entry.runs.attempts import Owner
 from train_entry.runs.folder import RunFolder
@@ -41,24 +41,24 @@ class Submission:
     job: JobReference
     output: Location
     manifests: list[Manifest] = field(repr=False)
-    cluster: Kubernetes = field(repr=False)
+    _cluster: Kubernetes = field(repr=False)
     uid: str | None = None
     """Of the job. None after a dry run, and when the run had finished already."""
 
-    def wait(self, follow: bool = False) -> Status:
+    def wait(self, *, follow: bool = False, timeout: float | None = None) -> Status:
         """Waits for the job to end. The result has the run's `state`, `reason` and `exit_code`."""
         if self.uid is None:
             status = RunFolder(self.output).status()
             if status is None or status.state != "succeeded":
                 raise InputError("A dry run creates no job to wait for.")
             return status.but(exit_code=0)
-        job, reader = ClusterJob(self.cluster, self.job), LogReader(self.cluster)
+        job, reader = ClusterJob(self._cluster, self.job), LogReader(self._cluster)
 
         def show_log(pod: Manifest) -> None:
             for line in reader.new_lines(PodState.of(pod)) if job.kind.node_of(pod) == 0 else ():
                 log.info("%s", line)
 
-        ending = JobWatch(job, self.uid, show_log if follow else None).until_ended()
+        ending = JobWatch(job, self.uid, show_log if follow else None).until_ended(timeout)
         folder = _shared_folder(self.output, self.job)
         return outcome(ending, folder.status() if folder else None)
 
@@ -77,9 +77,7 @@ def submit(
     check_restart_flags(overwrite, from_step)
     document, base = document_from(source, overrides)
     cluster = Kubernetes.connect(context, namespace or namespace_of(document))
-    # In a loaded `cluster` section, what was left out can no longer be told from what was chosen.
-    if not (isinstance(source, Experiment) and source.cluster):
-        read_site(cluster).lay_under(document)
+    read_site(cluster).lay_under(document)
     return submit_experiment(_load(document, base), cluster, dry_run, overwrite, from_step)
 
 
@@ -120,7 +118,8 @@ def submit_experiment(
         if _is_finished(experiment, mounts, owner, overwrite) and from_step is None:
             log.info("The run in %s has finished already. To train it again, use --overwrite.", experiment.output)
             return submission
-        _check_step_is_kept(folder, from_step)
+        if from_step is not None:
+            folder.check_step_is_kept(from_step)
     warn_of_gaps(experiment)
     if dry_run:
         _report_dry_run(reference, uploads)
@@ -230,12 +229,6 @@ def _is_finished(experiment: Experiment, mounts: Mounts, owner: Owner, overwrite
     return False
 
 
-def _check_step_is_kept(folder: RunFolder, step: int | None) -> None:
-    if step is not None and step not in (kept := folder.checkpoints.committed()):
-        steps = listed(map(str, kept), 20) or "none"
-        raise InputError(f"--from-step: {folder.root} has no checkpoint of step {step}. Kept steps: {steps}.")
-
-
 def _report_dry_run(job: JobReference, uploads: list[Upload]) -> None:
     for upload in uploads:
         log.info("Would upload %s to %s", upload.source, upload.target)
@@ -243,7 +236,7 @@ def _report_dry_run(job: JobReference, uploads: list[Upload]) -> None:
 
 
 def _mark_submitted(folder: RunFolder, experiment: Experiment, job: JobReference) -> None:
-    folder.mark_submitted(experiment.name, job)
+    folder.mark_submitted(experiment.to_dict(), job)
     # Where the run has one, it describes the stored results until a pod has admitted the new experiment.
     if not (file := folder.root / "experiment.yaml").exists():
         file.write(experiment.to_yaml())

@@ -20,7 +20,7 @@ from train_entry.errors import InputError
 from train_entry.storage import Location
 
 
-def render(source: Source | Experiment, overrides: Mapping[str, Any] | None = None, site: str | None = None) -> str:
+def render(source: Source | Experiment, overrides: Mapping[str, Any] | None = None, *, site: str | None = None) -> str:
     """The manifests as YAML, for `kubectl apply -f -`.
 
     `site` is a file of site defaults. The other arguments are those of `load_experiment`.
@@ -45,7 +45,15 @@ def render(source: Source | Experiment, overrides: Mapping[str, Any] | None = No
 
 
 def document_from(source: Source | Experiment, overrides: Mapping[str, Any] | None) -> tuple[Document, Location | None]:
-    return read_document(source.to_dict() if isinstance(source, Experiment) else source, overrides)
+    if not isinstance(source, Experiment):
+        return read_document(source, overrides)
+    # What was only filled in must not hide the site's defaults.
+    values = source.to_dict()
+    if source.cluster:
+        values["cluster"] = source.cluster.model_dump(mode="json", exclude_unset=True)
+    if source.output.url == Location.parse(f"runs/{source.name}").url:
+        del values["output"]
+    return read_document(values, overrides)
 
 
 def build_manifests(experiment: Experiment, namespace: str | None) -> list[Manifest]:

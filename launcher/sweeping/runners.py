@@ -10,10 +10,12 @@ import tempfile
 from pathlib import Path
 from typing import Protocol
 
+from launcher.cluster.client import Kubernetes
 from launcher.cluster.jobs import ClusterJob
-from launcher.cluster.submission import submit
+from launcher.cluster.submission import submit_experiment
 from train_entry.config.experiment import Experiment
 from train_entry.runs.folder import RunFolder
+from train_entry.supervision.torchrun import threads_for_each
 
 
 class Runner(Protocol):
@@ -31,7 +33,7 @@ class Runner(Protocol):
 class LocalRunner:
     def __init__(self, procs: int, parallel: int) -> None:
         self._procs = procs
-        self._threads = max(1, (os.cpu_count() or 1) // (procs * parallel))
+        self._threads = threads_for_each(procs * parallel)
         self._scratch = tempfile.TemporaryDirectory(prefix="podtrain-sweep-")
         self._processes: dict[str, subprocess.Popen[bytes]] = {}
 
@@ -79,14 +81,12 @@ class LocalRunner:
 class ClusterRunner:
     """Its jobs go on when the sweep is interrupted."""
 
-    def __init__(self, context: str | None, namespace: str | None) -> None:
-        self._context = context
-        self._namespace = namespace
+    def __init__(self, cluster: Kubernetes) -> None:
+        self._cluster = cluster
         self._jobs: dict[str, ClusterJob] = {}
 
     def start(self, experiment: Experiment) -> None:
-        submitted = submit(experiment, context=self._context, namespace=self._namespace)
-        self._jobs[experiment.name] = ClusterJob(submitted.cluster, submitted.job)
+        self._jobs[experiment.name] = ClusterJob(self._cluster, submit_experiment(experiment, self._cluster).job)
 
     def ending(self, experiment: Experiment) -> str | None:
         job = self._jobs[experiment.name]

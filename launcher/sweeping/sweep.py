@@ -16,6 +16,7 @@ from train_entry.runs.folder import RunFolder, RunRecord
 from train_entry.runs.identity import identify
 from train_entry.runs.records import Record
 from train_entry.storage import Location
+from train_entry.tasks.base import mode_of
 from train_entry.tasks.registry import spec_of
 
 Load = Callable[[Mapping[str, Any]], Experiment]
@@ -39,7 +40,7 @@ class Sweeper:
         if self.base.sweep is None:
             raise InputError("The experiment has no `sweep` section. Add one, with a `space`.")
         self.keys, spec = self.base.sweep, spec_of(self.base)
-        self.search = Search(self.keys, spec.mode, self.base.seed)
+        self.search = Search(self.keys, mode_of(spec), self.base.seed)
         for key, choices in self.keys.space.items():
             for value in (choices.min, choices.max) if isinstance(choices, Range) else choices:
                 try:

@@ -6,6 +6,7 @@ import pytest
 import yaml
 
 from launcher import render
+from train_entry import load_experiment
 from train_entry.config.document import dump_yaml
 from train_entry.errors import InputError
 
@@ -23,7 +24,7 @@ SITE = {
 def rendered(tmp_path):
     def job(own=None, overrides=None, site=SITE):
         (tmp_path / "site.yaml").write_text(dump_yaml(site))
-        return next(yaml.safe_load_all(render(EXPERIMENT | (own or {}), overrides, str(tmp_path / "site.yaml"))))
+        return next(yaml.safe_load_all(render(EXPERIMENT | (own or {}), overrides, site=str(tmp_path / "site.yaml"))))
 
     return job
 
@@ -36,6 +37,13 @@ def test_the_site_fills_in_what_the_experiment_leaves_out(rendered):
     assert job["metadata"]["annotations"]["podtrain/endpoint-url"] == "http://store.example.test"
     assert rendered({"output": "s3://c/mine"})["metadata"]["annotations"]["podtrain/output"] == "s3://c/mine"
     assert rendered(site={"kind": "ConfigMap", "data": {"site.yaml": dump_yaml(SITE)}}) == rendered()
+
+
+@pytest.mark.parametrize("own", [{}, {"cluster": {"nodes": 1, "queue": None}}, {"output": "s3://c/mine"}])
+def test_a_loaded_experiment_gets_the_defaults_that_its_file_would(rendered, tmp_path, own):
+    expected = rendered(own)
+    found = render(load_experiment(EXPERIMENT | own), site=str(tmp_path / "site.yaml"))
+    assert next(yaml.safe_load_all(found)) == expected
 
 
 def test_pod_templates_merge_by_name_and_null_reaches_through_both(rendered):

@@ -151,3 +151,8 @@ def test_a_mistake_in_the_space_starts_nothing(sweep, tmp_path, keys, message):
     with pytest.raises(InputError, match=message):
         sweep(keys)
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("flags", [["--cluster", "--procs", 2], ["--namespace", "nlp"]])
+def test_flags_that_would_do_nothing_are_refused(flags):
+    assert "--cluster" in podtrain("sweep", "e.yaml", *flags, code=2).stderr

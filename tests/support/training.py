@@ -26,10 +26,6 @@ def fit(values, overrides=None):
     return weights_of(trainer.model)
 
 
-def fit_each(values, variants):
-    return [fit(values, overrides) for overrides in variants]
-
-
 def train_until(values, step, overrides=None):
     """Trains as `fit` does, but the last rank asks to stop once `step` steps are done. Returns the trainer."""
     trainer = Trainer(load_experiment(values, overrides))

@@ -25,7 +25,13 @@ pathlib.Path(__file__).with_name("imported").touch()
 
 
 class Mine(Digits):
-    defaults = {"train": {"max_steps": 2}}
+    defaults = {"train": {"max_steps": 2, "clip_norm": 5.0}}
+
+    def __init__(self):
+        self.mode, self.hidden_size, self.directions = "mine", 8, {"accuracy": "max"}
+
+    def metrics(self):
+        return self.directions
 
     def build_model(self):
         return torch.nn.Sequential(torch.nn.BatchNorm2d(1), super().build_model())
@@ -52,10 +58,10 @@ def own(make, tmp_path, monkeypatch):
 
 
 def test_the_exports_are_deliberate():
-    assert launcher.__all__ == ["render", "submit"]
+    assert launcher.__all__ == ["Submission", "render", "submit"]
     assert " ".join(getattr(train_entry, name).__name__ for name in train_entry.__all__) == (
-        "Callback DataPath DataSection Draw Experiment InputError PodtrainError Result Section Splits Task Trainer "
-        "TrainingError load_experiment"
+        "Callback DataPath DataSection Draw Experiment InputError KeyProblem ModelPath PodtrainError Result Section "
+        "Splits Task Trainer TrainingError load_experiment"
     )
 
 
@@ -126,6 +132,40 @@ def test_callbacks_see_everything_and_can_end_the_run(make):
 
     Trainer(make("probe"), callbacks=[Watch()]).fit()
     assert events == [1, 2, 3, "validation", 4, 5, 6, "validation", "succeeded"]
+
+
+def test_opening_a_finished_run_leaves_it_finished(make):
+    class EndEarly(Callback):
+        def on_validation(self, trainer, result):
+            trainer.checkpoint()
+            return True
+
+    values = make("probe")
+    result = Trainer(values, callbacks=[EndEarly()]).fit()
+    again = Trainer(values)
+    assert again.finished and folder_of(values["output"]).status().state == "succeeded"
+    assert again.fit() == result and again.evaluate() == result.metrics
+
+
+def test_a_loaded_experiment_is_checked_for_the_ready_task(own, make, tmp_path):
+    load_experiment(write_experiment(tmp_path, own))
+    with pytest.raises(InputError, match="unknown key"):
+        Trainer(load_experiment(make("probe")), sys.modules["mine"].Mine())
+
+
+def test_a_null_against_a_tasks_default_reaches_the_workers_and_is_part_of_the_run(own, tmp_path):
+    file = write_experiment(tmp_path, own | {"train": {"max_steps": 2, "clip_norm": None}})
+    assert load_experiment(load_experiment(file).to_dict()).train.clip_norm is None
+    fit(file)
+    with pytest.raises(InputError, match=r"train\.clip_norm was unset"):
+        fit(write_experiment(tmp_path, own | {"train": {"max_steps": 2}}))
+
+
+def test_loss_terms_cannot_come_and_go(make):
+    trainer = Trainer(make("own_task"))
+    trainer.task.loss_weights = lambda done: {"loss": 1.0} | ({"late": 1.0} if done else {})
+    with pytest.raises(InputError, match="weight 0"):
+        trainer.fit()
 
 
 def test_evaluate_and_predict_take_a_file(make, tmp_path):

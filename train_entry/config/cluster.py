@@ -7,7 +7,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_va
 
 from train_entry.config.section import CodePath, Section, check_no_credentials
 
-_SECRET_NAME = re.compile(
+SECRET_NAME = re.compile(
     r"(^|_)(SECRET|TOKEN|PASSWORD|PASSWD|(API|ACCESS|ACCOUNT|PRIVATE)_?KEY(_ID)?|CONNECTION_STRING)$", re.IGNORECASE
 )
 _QUANTITY = re.compile(r"\d+(\.\d+)?([KMGTP]i|[kMGTP])")
@@ -104,7 +104,7 @@ class Cluster(Section):
 
 
 def _check_not_secret(name: str, value: object) -> None:
-    if _SECRET_NAME.search(name):
+    if SECRET_NAME.search(name):
         raise ValueError(f"{name} is a secret. Put it in a Kubernetes Secret, and name that in cluster.secrets.")
     check_no_credentials(str(value))
 

@@ -13,6 +13,7 @@ from train_entry.config.optimization import Optimizer, Plateau, Schedule
 from train_entry.config.section import InputPath, KeyProblem, NamedPath, PathKey, Section, paths_in
 from train_entry.config.sweep import Sweep
 from train_entry.config.training import Checkpoint, DataSection, Logging, Storage, Train, Validation
+from train_entry.storage import Location
 
 
 class Unchecked(Section):
@@ -85,7 +86,8 @@ class Experiment(Section):
         """Plain values that load as this experiment from any working directory."""
         # An unimported task may have defaults of its own, which the general ones must not hide.
         values = self.model_dump(mode="json", exclude_none=True, exclude_unset=isinstance(self.model, Unchecked))
-        for name in ("model", "data", "optimizer", "schedule", "validation"):  # a null may stand against a default
+        # A null may stand against a task's default.
+        for name in ("model", "data", "train", "optimizer", "schedule", "validation", "checkpoint", "logging"):
             section = getattr(self, name)
             nulls = [key for key, value in section if value is None and key in section.model_fields_set]
             if nulls and name in values:
@@ -95,3 +97,7 @@ class Experiment(Section):
 
     def to_yaml(self) -> str:
         return dump_yaml(self.to_dict())
+
+
+def cache_of(experiment: Experiment) -> Location:
+    return experiment.data.cache or experiment.output / "cache"

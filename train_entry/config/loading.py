@@ -1,6 +1,7 @@
 """From a file or a dict, with overrides, to an `Experiment`."""
 
 import copy
+import inspect
 import os
 import re
 from collections.abc import Mapping
@@ -111,12 +112,20 @@ def build_experiment(
     values.setdefault("output", f"runs/{values.get('name')}")
     experiment = with_paths(checked(Experiment, values, document), absolute)
     try:
-        (task.bound_to(experiment) if task else spec.__new__(spec).bound_to(experiment)).check()
+        (task or _instance(spec)).bound_to(experiment).check()
         if imports:
             check_own_classes(experiment)
     except KeyProblem as problem:
         raise document.error(tuple(problem.key.split(".")), str(problem)) from None
     return experiment
+
+
+def _instance(spec: type[TaskSpec]) -> TaskSpec:
+    try:
+        inspect.signature(spec).bind()
+    except TypeError:  # a task that was given to a Trainer with its objects, of which only the keys are checked here
+        return spec.__new__(spec)
+    return spec()
 
 
 class _UncheckedSpec(TaskSpec):

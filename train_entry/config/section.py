@@ -37,7 +37,7 @@ class Section(BaseModel):
 
 
 class KeyProblem(ValueError):
-    """Raised by a section's validator to blame one of its keys."""
+    """Raised by a section's validator or a task's `check` to blame a key."""
 
     def __init__(self, key: str, problem: str) -> None:
         super().__init__(problem)

@@ -34,7 +34,7 @@ class Sweep(Section):
     """By default the whole grid, or 20."""
     parallel: Annotated[int, Field(ge=1, le=256)] = 1
     prune: bool = False
-    """Ends a trial whose best score is below the median of finished trials at the same validation."""
+    """Ends a trial whose best score is worse than the median of finished trials at the same validation."""
 
     @model_validator(mode="after")
     def _can_be_searched(self) -> Self:

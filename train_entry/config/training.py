@@ -28,7 +28,7 @@ class DataSection(Section):
     val: DataPath | None = None
     test: DataPath | None = None
     split_column: str | None = None
-    """A column of `train` that says train, val (or dev, valid) or test."""
+    """A column of `train` that says train, val (or dev, valid, validation) or test."""
     val_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None
     """Holds out this share of `train` for validation."""
     split_seed: NonNegativeInt = 42

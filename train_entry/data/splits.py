@@ -8,8 +8,7 @@ import numpy as np
 from train_entry.config.training import DataSection
 from train_entry.errors import InputError
 from train_entry.randomness import permutation
-
-Examples = Sequence[Any]
+from train_entry.tasks.base import Examples
 
 
 class Subset(Sequence[Any]):

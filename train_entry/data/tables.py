@@ -43,7 +43,7 @@ def read_table(
 def with_split(row: Row, column: str, labels: Sequence[str]) -> Row:
     split = _SPLITS.get(str(row[column]).strip().lower())
     if split is None:
-        raise row.error(f"{column} must be train, val, dev, valid or test, not {quoted(row[column])}.")
+        raise row.error(f"{column} must be train, val, dev, valid, validation or test, not {quoted(row[column])}.")
     # Shared tasks often withhold the labels of their test rows.
     return replace(
         row, split=split, is_labelled=split != "test" or any(row[label] not in (None, "", []) for label in labels)

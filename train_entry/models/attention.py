@@ -10,6 +10,7 @@ from torch.nn import functional
 from train_entry.models.cpu_attention import ByHead, attend
 from train_entry.models.dropout import is_active
 from train_entry.models.grouping import Groups, group_by_length, laid_out
+from train_entry.models.tokens import sent
 
 # Each group costs a few operations, which weigh more on a GPU than a few padded places do.
 _TOLERATED_PADDING = {"cpu": 160, "cuda": 4096}
@@ -52,7 +53,7 @@ class Attention:
 
     @functools.cached_property
     def _bounds(self) -> Tensor:
-        return torch.from_numpy(np.append(0, self.lengths.cumsum()).astype(np.int32)).to(self.device)
+        return sent(np.append(0, self.lengths.cumsum()).astype(np.int32), self.device)
 
     @functools.cached_property
     def _groups(self) -> tuple[Groups, Groups]:

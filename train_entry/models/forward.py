@@ -10,7 +10,7 @@ from torch import Tensor
 
 from train_entry.models.grouping import Groups, group_by_length
 from train_entry.models.packed import can_pack, last_states, packed_head, packed_states
-from train_entry.models.tokens import Tokens
+from train_entry.models.tokens import Tokens, sent
 
 # Here each group is a pass through the whole model, so fewer pay.
 _TOLERATED_PADDING = {"cpu": 256, "cuda": 4096}
@@ -19,7 +19,7 @@ _TOLERATED_PADDING = {"cpu": 256, "cuda": 4096}
 def sequence_logits(model: Any, tokens: Tokens) -> Tensor:
     """One row for each sequence, from a model with a classification head."""
     if can_pack(model):
-        return token_logits(model, tokens, torch.from_numpy(tokens.starts).to(tokens.ids.device))[0]
+        return token_logits(model, tokens, sent(tokens.starts, tokens.ids.device))[0]
     groups = _groups(tokens)
     logits = torch.cat([model(**inputs).logits for inputs in _padded(model, tokens, groups)])
     return logits[np.argsort(np.concatenate(groups.members))]

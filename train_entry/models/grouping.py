@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from train_entry.models.tokens import sent
+
 
 @dataclass(frozen=True)
 class Groups:
@@ -53,5 +55,5 @@ def laid_out(
     tokens = tokens if order is None else order[tokens]
     packed = np.empty_like(places)
     packed[tokens[places]] = places
-    masks = [torch.from_numpy(each).to(device) for each in real]
-    return Groups(members, masks, torch.from_numpy(tokens).to(device), torch.from_numpy(packed).to(device))
+    masks = [sent(each, device) for each in real]
+    return Groups(members, masks, sent(tokens, device), sent(packed, device))

@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 from train_entry.models.attention import Attention
 from train_entry.models.dropout import add_dropped, dropout
-from train_entry.models.tokens import Tokens, spans
+from train_entry.models.tokens import Tokens, sent, spans
 
 _FAMILIES = ("Bert", "Roberta", "XLMRoberta", "DistilBert")
 _HEADS = ("Model", "ForSequenceClassification", "ForTokenClassification", "ForMaskedLM")
@@ -121,11 +121,11 @@ def vocabulary_head(model: Any, states: Tensor) -> tuple[Tensor, nn.Linear]:
 def _embed(block: Any, tokens: Tokens) -> Tensor:
     ids, first = tokens.ids, block.position_embeddings.padding_idx
     if first is None:
-        positions = torch.from_numpy(spans(np.zeros_like(tokens.lengths), tokens.lengths)).to(ids.device)
+        positions = sent(spans(np.zeros_like(tokens.lengths), tokens.lengths), ids.device)
     else:  # RoBERTa counts from behind its padding id, and skips that id where a text holds it
         counted = ids != first
         total = counted.cumsum(0)
-        starts = torch.from_numpy(np.repeat(tokens.starts, tokens.lengths)).to(ids.device)
+        starts = sent(np.repeat(tokens.starts, tokens.lengths), ids.device)
         positions = (total - (total - counted.long())[starts]) * counted + first
     table = block.word_embeddings
     # A sparse gradient is added to the step's dense one row by row, with no table-sized temporary.

@@ -55,6 +55,11 @@ class Sequences:
         return Tokens(torch.from_numpy(self.ids[places].astype(np.int64)), lengths, types)
 
 
+def sent(array: np.ndarray, device: torch.device) -> Tensor:
+    """A blocking copy would wait for all the work that a GPU has queued."""
+    return torch.from_numpy(array).to(device, non_blocking=True)
+
+
 def spans(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """The ranges that begin at `starts`, end to end."""
     return np.arange(lengths.sum()) + np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)

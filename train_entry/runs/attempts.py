@@ -8,7 +8,7 @@ import re
 import secrets
 import socket
 import time
-from typing import Literal, Self
+from typing import Any, Literal, Self, get_args
 
 from train_entry.errors import Refused, Superseded
 from train_entry.runs.records import JobReference, Record, Status, Value
@@ -18,6 +18,7 @@ ATTEMPT_ID = r"\d{5,}-[0-9a-f]{6}"
 CLAIM_SECONDS = 60
 
 Ending = Literal["fatal", "evicted", "crashed", "interrupted", "succeeded"]
+"""The most telling comes first."""
 """From most to least telling. `interrupted` means that this node stopped because of another."""
 
 
@@ -110,11 +111,12 @@ class Reset(Record):
     floor: int = 0
     """Attempts up to this number belong to an overwritten run."""
     status: Status | None = None
+    experiment: dict[str, Any] | None = None
+    """What was submitted. `experiment.yaml` follows only once a pod has admitted it."""
 
 
 def most_telling(outcomes: list[Outcome]) -> Outcome:
-    order = ["fatal", "evicted", "crashed", "interrupted", "succeeded"]
-    return min(outcomes, key=lambda outcome: order.index(outcome.ending))
+    return min(outcomes, key=lambda outcome: get_args(Ending).index(outcome.ending))
 
 
 class Attempts:

@@ -1,8 +1,9 @@
 """Checkpoints: whole, or not there. The manifest is written last, and holds the size and hash of the rest."""
 
+import json
 import re
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from train_entry.console import log
 from train_entry.errors import InputError
@@ -25,8 +26,17 @@ class Manifest(Record):
     """The best model so far."""
     checksum: str = ""
 
-    def sealed(self) -> "Manifest":
-        return self.but(checksum=digest(self.but(checksum="").model_dump_json().encode()))
+    def sealed(self) -> Self:
+        return self.but(checksum=_checksum(json.loads(self.model_dump_json())))
+
+    @classmethod
+    def from_stored(cls, values: dict[str, Any]) -> Self | None:
+        return super().from_stored(values) if values.get("checksum") == _checksum(values) else None
+
+
+def _checksum(values: dict[str, Any]) -> str:
+    """Of the values as stored, so that it holds when a later release has more fields."""
+    return digest(json.dumps(values | {"checksum": ""}, sort_keys=True, separators=(",", ":")).encode())
 
 
 @dataclass(frozen=True)
@@ -125,10 +135,9 @@ class Checkpoints:
 
 def _verified(file: Location) -> Manifest | None:
     try:
-        manifest = Manifest.read(file)
+        return Manifest.read(file)
     except NewerFormat:  # run.json speaks for the folder's format, so this is a flipped byte
         return None
-    return manifest if manifest and manifest == manifest.sealed() else None
 
 
 def _newest_first(committed: dict[int, Manifest | None]) -> list[Manifest]:

@@ -116,15 +116,28 @@ class RunFolder:
         self.attempts.write(attempt)
         attempt.status.write(self.root / "status.json")
 
-    def mark(self, status: Status, floor: int | None = None) -> None:
+    def mark(self, status: Status, floor: int | None = None, experiment: dict[str, Any] | None = None) -> None:
         """Sets the status between attempts, fences the earlier ones and forgives their failures."""
         floor = self.attempts.reset().floor if floor is None else floor
         status = status.but(updated=time.time(), seconds_left=None, exit_code=None)
-        self.attempts.write_reset(Reset(after=self.attempts.last_number(), floor=floor, status=status))
+        self.attempts.write_reset(
+            Reset(after=self.attempts.last_number(), floor=floor, status=status, experiment=experiment)
+        )
         status.write(self.root / "status.json")
 
-    def mark_submitted(self, name: str, job: JobReference) -> None:
-        self.mark((self.status() or Status(state="pending")).but(state="pending", name=name, job=job, reason=None))
+    def mark_submitted(self, experiment: dict[str, Any], job: JobReference) -> None:
+        status = self.status() or Status(state="pending")
+        self.mark(status.but(state="pending", name=experiment["name"], job=job, reason=None), experiment=experiment)
+
+    def latest_experiment_values(self) -> dict[str, Any]:
+        """As `experiment_values`, unless one was submitted since that no pod has started."""
+        submitted = self.attempts.reset().experiment
+        return submitted if submitted and self.attempts.newest() is None else self.experiment_values()
+
+    def check_step_is_kept(self, step: int) -> None:
+        if step not in (kept := self.checkpoints.committed()):
+            steps = listed(map(str, kept), 20) or "none"
+            raise InputError(f"--from-step: {self.root} has no checkpoint of step {step}. Kept steps: {steps}.")
 
     def overwrite(self, owner: Owner) -> None:
         """Removes the run's own files and no others. Attempt numbers go on, so that old pods stay fenced."""
@@ -153,10 +166,9 @@ class RunFolder:
     def rewind(self, owner: Owner, step: int) -> None:
         """Goes back to the checkpoint of `step`, dropping all that came after it."""
         self.attempts.check_free_for(owner)
+        self.check_step_is_kept(step)
         checkpoint = self.checkpoints.load(step)
-        if checkpoint is None:
-            kept = listed(map(str, self.checkpoints.committed()), 20) or "none"
-            raise InputError(f"--from-step: {self.root} has no checkpoint of step {step}. Kept steps: {kept}.")
+        assert checkpoint
         best = checkpoint.manifest.state["progress"]["best"]
         status = (self.status() or Status(state="stopped")).model_dump()
         self.mark(

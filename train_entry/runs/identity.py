@@ -13,11 +13,13 @@ from train_entry.hub import hub_commit
 from train_entry.runs.folder import RunFolder, RunRecord
 from train_entry.runs.records import digest, file_digest
 from train_entry.storage import Location
+from train_entry.tasks.registry import BUILT_IN
 
 SAMPLED_ABOVE = 4 << 30
 
 _FREE = {"name", "output", "cluster", "storage", "logging", "checkpoint", "validation.examples", "train.device"}
-_FREE |= {"data.workers", "data.cache", "data.test", "model.revision", "model.also_cache", "sweep"}
+_FREE |= {"data.workers", "data.cache", "data.test", "sweep"}
+_FREE_IF_BUILT_IN = {"model.revision", "model.also_cache"}
 _WITH_NOTICE = ("train.micro_batches", "train.gradient_checkpointing", "train.compile")
 _LENGTH = ("train.epochs", "train.max_steps")
 _TAKE_THE_REVISION = ("model.pretrained", "model.language_model")
@@ -50,11 +52,11 @@ def content_digest(files: list[Location]) -> str:
 
 def identify(experiment: Experiment, pinned: Mapping[str, str]) -> RunRecord:
     """A hub model keeps its `pinned` commit unless the experiment asks for a revision."""
-    identity = {key: value for key, value in flattened(experiment.to_dict()) if not _is_free(key)}
+    identity = {key: value for key, value in flattened(experiment.to_dict()) if not _is_free(key, experiment)}
     revisions = {}
     for named in experiment.inputs():
         key, path = dotted(named.key), named.path
-        if _is_free(key):
+        if _is_free(key, experiment):
             input_files(path, key)
         elif isinstance(path, ModelPath):
             if path.on_hub and key == "train.init_from":
@@ -81,7 +83,7 @@ def check_same_run(output: Location, old: RunRecord, new: RunRecord) -> bool:
     refused, notices, longer = [], [], False
     for key in sorted(old.identity.keys() | new.identity.keys()):
         before, after = old.identity.get(key), new.identity.get(key)
-        if before == after or (before is None and key in new.defaulted):
+        if before == after or (key not in old.identity and key in new.defaulted):
             continue
         change = _describe(key, before, after)
         if key in _LENGTH and before and after and after > before:
@@ -110,16 +112,18 @@ def _describe(key: str, before: Any, after: Any) -> str:
     return f"{key} was {was} and is {now}"
 
 
-def _is_free(key: str) -> bool:
-    return any(key == free or key.startswith(f"{free}.") for free in _FREE)
+def _is_free(key: str, experiment: Experiment) -> bool:
+    keys = _FREE | _FREE_IF_BUILT_IN if experiment.task in BUILT_IN else _FREE
+    return any(key == free or key.startswith(f"{free}.") for free in keys)
 
 
 def _run_digest(run: RunFolder, key: str) -> str:
-    """Equal to the `content_digest` of the run's downloaded model."""
+    """Equal to the `content_digest` of the run's downloaded model, if no file of it is large enough to be sampled."""
     files = run.models.current().files
     if not files:
         raise InputError(f"{key}: the run {run.root} has no model yet.")
-    return digest("".join(files[name].sha256 for name in sorted(files) if "/" not in name).encode())
+    names = [name for name in sorted(files) if "/" not in name and not name.endswith(_NOT_FOR_TORCH)]
+    return digest("".join(files[name].sha256 for name in names).encode())
 
 
 def _fingerprint(file: Location) -> str:

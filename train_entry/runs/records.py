@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from train_entry.errors import Refused
+from train_entry.errors import InputError, Refused
 from train_entry.storage import Bytes, Location
 
 FORMAT = 1
@@ -30,13 +30,24 @@ class Record(Value):
         content = file.read_if_present()
         try:
             values = json.loads(content or b"")
-            if isinstance(values, dict) and values.get("format") == FORMAT:
-                return cls.model_validate(values)
+            if isinstance(values, dict) and values.get("format") in range(1, FORMAT + 1):
+                return cls.from_stored(values)
         except (ValueError, ValidationError):
             return None
         if isinstance(values, dict) and isinstance(values.get("format"), int) and values["format"] > FORMAT:
             raise NewerFormat(f"{file} has format {values['format']}, and this podtrain reads {FORMAT}. Upgrade it.")
         return None
+
+    @classmethod
+    def required(cls, file: Location) -> Self:
+        if (record := cls.read(file)) is None:
+            raise InputError(f"{file} is missing or damaged.")
+        return record
+
+    @classmethod
+    def from_stored(cls, values: dict[str, Any]) -> Self | None:
+        """Of this format or an earlier one, which is where to convert it."""
+        return cls.model_validate(values)
 
     def write(self, file: Location) -> None:
         file.write(self.model_dump_json(indent=1) + "\n")

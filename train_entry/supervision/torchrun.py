@@ -173,6 +173,11 @@ class Torchrun:
         self._log.close()
 
 
+def threads_for_each(processes: int) -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, cores // processes)
+
+
 def _state(pid: int) -> str:
     try:
         return str(psutil.Process(pid).status())
@@ -188,8 +193,7 @@ def _free_port() -> int:
 
 def _environment(topology: Topology) -> dict[str, str]:
     environment = ALLOCATOR | {name: value for name, value in os.environ.items() if not name.startswith("PET_")}
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    threads = environment.setdefault("OMP_NUM_THREADS", str(max(1, cores // topology.procs)))
+    threads = environment.setdefault("OMP_NUM_THREADS", str(threads_for_each(topology.procs)))
     environment.setdefault("RAYON_NUM_THREADS", threads)
     if topology.nodes == 1 and sys.platform == "linux":
         environment.setdefault("GLOO_SOCKET_IFNAME", "lo")

@@ -6,17 +6,19 @@ import re
 import sys
 import threading
 
+from train_entry.config.cluster import SECRET_NAME
 from train_entry.console import printable
 from train_entry.storage import Location
 
 _PIECE_CHARACTERS = 256_000
-_SECRET_NAME = re.compile(r"SECRET|TOKEN$|PASSWORD|API_?KEY|ACCOUNT_?KEY|CONNECTION_STRING", re.IGNORECASE)
+# Wider than what `cluster.env` refuses, since hiding too much costs little here.
+_MAY_BE_SECRET = re.compile(f"{SECRET_NAME.pattern}|SECRET|TOKEN$|PASSWORD|API_?KEY|ACCOUNT_?KEY", re.IGNORECASE)
 
 
 def without_secrets(text: str) -> str:
     """A library or a user's task may print its environment."""
     for name, value in os.environ.items():
-        if len(value) >= 8 and _SECRET_NAME.search(name):
+        if len(value) >= 8 and _MAY_BE_SECRET.search(name):
             text = text.replace(value, f"<{name}>")
     return text
 

@@ -99,15 +99,11 @@ class TaskSpec:
             problem = f"this task has no metric {quoted(validation.metric)}. {suggestion(validation.metric, known)}"
             raise KeyProblem("validation.metric", problem)
 
-    @property
-    def mode(self) -> Mode:
-        validation = self.experiment.validation
-        modes = self.metrics()
-        return (
-            validation.mode
-            or modes.get(validation.metric)
-            or modes.get(validation.metric.removeprefix("train_"), "min")
-        )
+
+def mode_of(spec: TaskSpec) -> Mode:
+    """Whether `validation.metric` is better at its min or its max."""
+    validation, modes = spec.experiment.validation, spec.metrics()
+    return validation.mode or modes.get(validation.metric) or modes.get(validation.metric.removeprefix("train_"), "min")
 
 
 class Task(TaskSpec):
@@ -141,7 +137,9 @@ class Task(TaskSpec):
 
     def batch(self, data: Any, draw: Draw) -> Any:
         """Tensors, in any nesting of tuples, lists and dicts. `draw` is never empty."""
-        return self.context.collate([data[index] for index in draw.indices.tolist()])
+        from torch.utils.data import default_collate
+
+        return default_collate([data[index] for index in draw.indices.tolist()])
 
     def used_rows(self, model: Any, data: Any) -> Mapping[nn.Embedding, np.ndarray]:
         """For tables that are only looked up in, every id that training on `data` can look up. Just for speed."""
@@ -193,7 +191,7 @@ class Task(TaskSpec):
         return {}
 
     def load(self, folder: Path) -> nn.Module:
-        """The saved model. Restores what `setup` learned, since it is called instead."""
+        """The saved model, called instead of `setup`. By default, that runs again on the training data."""
         if type(self).setup is not Task.setup:
             self.setup(self.splits())
         return load_weights(self.build_model(), folder)

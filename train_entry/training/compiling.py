@@ -1,7 +1,10 @@
 """`train.compile`."""
 
+import functools
 import os
 import shutil
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import nn
@@ -16,8 +19,13 @@ def compile_blocks(model: nn.Module, device: torch.device) -> None:
     if not shutil.which(compiler):
         raise InputError(f"train.compile: it needs the compiler {compiler}. Install that, or remove the key.")
     for block in _blocks(model) or [model]:
-        block.compile(dynamic=True)
+        vars(block)["forward"] = functools.partial(torch.compile(_call, dynamic=True), block.forward)
         vars(block)["is_compiled"] = True  # for the packed forward pass, which calls only a block's parts
+
+
+def _call(forward: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    """The compiler starts no graph in torch's own code, such as that of `nn.Sequential`."""
+    return forward(*arguments, **keywords)
 
 
 def _blocks(module: nn.Module) -> list[nn.Module]:

@@ -8,7 +8,9 @@ from torch import nn
 
 from train_entry.config.optimization import Optimizer
 from train_entry.config.own_classes import section_arguments
+from train_entry.errors import InputError
 from train_entry.importing import import_object
+from train_entry.training.optimizer_state import store_by_name
 from train_entry.training.table_part import TablePart
 
 _CLASSES: dict[str, type[torch.optim.Optimizer]] = {
@@ -30,18 +32,25 @@ def build_optimizer(keys: Optimizer, model: nn.Module, tables: Sequence[TablePar
         arguments["betas"] = tuple(arguments["betas"])
     if keys.type in _FUSED:
         arguments["fused"] = True
-    exempt, replaced = _biases_and_norm_weights(model), {id(table.whole.weight) for table in tables}
-    trainable = [p for p in model.parameters() if p.requires_grad and id(p) not in replaced]
+    exempt, trainable = _biases_and_norm_weights(model), trained_weights(model, tables)
     groups = [
         {"params": [p for p in trainable if id(p) not in exempt], "weight_decay": keys.weight_decay},
         {"params": [p for p in trainable if id(p) in exempt], "weight_decay": 0.0},
-        *({"params": [table.part], "weight_decay": keys.weight_decay, "rows": table.rows} for table in tables),
     ]
     groups = [group for group in groups if group["params"]]
     if keys.type in _CLASSES:
-        return _CLASSES[keys.type](groups, **arguments)
-    own: torch.optim.Optimizer = import_object(keys.type)(groups, lr=keys.lr, **section_arguments(keys))
-    return own
+        optimizer = _CLASSES[keys.type](groups, **arguments)
+    else:
+        optimizer = import_object(keys.type)(groups, lr=keys.lr, **section_arguments(keys))
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise InputError(f"optimizer.type: {keys.type} is not a subclass of torch.optim.Optimizer.")
+    store_by_name(optimizer, model, tables)
+    return optimizer
+
+
+def trained_weights(model: nn.Module, tables: Sequence[TablePart]) -> list[nn.Parameter]:
+    parts = {id(table.whole.weight): table.part for table in tables}
+    return [parts.get(id(weight), weight) for weight in model.parameters() if weight.requires_grad]
 
 
 def only_decays_unused_rows(keys: Optimizer) -> bool:

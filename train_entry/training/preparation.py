@@ -5,6 +5,7 @@ from typing import Any, cast
 
 from torch import Tensor, nn
 
+from train_entry.config.experiment import cache_of
 from train_entry.console import log
 from train_entry.errors import InputError
 from train_entry.models.sources import model_folder
@@ -52,7 +53,7 @@ class Run:
 def prepare(task: Task, splits: Splits, session: Session) -> Run:
     experiment, ranks = task.experiment, session.ranks
     device = choose_device(experiment.train.device, ranks.local_rank, ranks.size)
-    cache = experiment.data.cache or experiment.output / "cache"
+    cache = cache_of(experiment)
     task.context = Context(ranks, device, experiment.train.precision, cache, session.revisions, session.should_stop)
 
     model = _build_model(task, splits)
@@ -66,9 +67,9 @@ def prepare(task: Task, splits: Splits, session: Session) -> Run:
     steps = total_steps(experiment.train, plan.steps_per_epoch)
 
     progress, best_model = _resume(task, updater, steps)
-    hidden_size = task.hidden_size(model)
+    hidden_size = task.hidden_size(model) if experiment.schedule.type == "noam" else None
     if experiment.schedule.type == "noam" and hidden_size is None:
-        raise InputError("schedule.type: noam scales by the model's hidden size, and this model states none.")
+        raise InputError("schedule.type: noam scales by the model's width. Define hidden_size(model) in the task.")
     rate = LearningRate(experiment.schedule, experiment.optimizer.lr, progress.warmup_steps, steps, hidden_size)
     _summarise(task, splits, model, plan, progress, steps)
 
@@ -126,12 +127,10 @@ def _resume(task: Task, updater: Updater, steps: int) -> tuple[Progress, StoredM
     else:
         manifest = Manifest.model_validate(values)
         progress, model = Progress(**manifest.state["progress"]), manifest.model
-        if progress.planner_version != PLANNER_VERSION:
+        if progress.planner_version > PLANNER_VERSION:
             raise InputError(f"{folder.root} was planned by a later podtrain. Upgrade this one.")
         tensors = ranks.bytes_from_main(found.tensors if found else b"")
         restore(updater.model, updater.optimizer, tensors, manifest.state["optimizer"])
-        for table in updater.tables:
-            table.realign(updater.optimizer)
         log.info("Resuming from step %d.", progress.step)
 
     if experiment.train.micro_batches:

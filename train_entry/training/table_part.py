@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 
 class TablePart:
@@ -17,7 +17,9 @@ class TablePart:
         self.whole = whole
         self.rows = torch.from_numpy(np.unique(ids).astype(np.int64)).to(whole.weight.device)
         self.part = nn.Parameter(whole.weight.detach()[self.rows])
-        self._places = self._places_of(self.rows)
+        # An id that was not declared gets a place behind the last, and so fails.
+        self._places = self.rows.new_full((len(whole.weight),), len(self.rows))
+        self._places[self.rows] = torch.arange(len(self.rows), device=self.rows.device)
 
     def read(self) -> None:
         torch.index_select(self.whole.weight.detach(), 0, self.rows, out=self.part.detach())
@@ -39,21 +41,6 @@ class TablePart:
         gradient, self.whole.weight.grad = self.whole.weight.grad, None
         if gradient is not None and self.part.grad is not None:
             self.part.grad.index_add_(0, self._places[gradient._indices()[0]], gradient._values())
-
-    def realign(self, optimizer: torch.optim.Optimizer) -> None:
-        """After a restore. Another version of the tokenizer may have led to other rows than the stored ones."""
-        group = next(group for group in optimizer.param_groups if group["params"][0] is self.part)
-        stored, group["rows"] = group["rows"].to(self.rows.device), self.rows
-        if not stored.equal(self.rows):
-            places, state = self._places_of(stored)[self.rows], optimizer.state[self.part]
-            for name, values in state.items():
-                if isinstance(values, Tensor) and values.ndim == 2:
-                    state[name] = torch.cat([values, values.new_zeros(1, values.shape[1])])[places]
-
-    def _places_of(self, rows: Tensor) -> Tensor:
-        """For each id, its place in `rows`, or the place behind the last."""
-        places = rows.new_full((len(self.whole.weight),), len(rows))
-        return places.index_copy_(0, rows, torch.arange(len(rows), device=rows.device))
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ from train_entry.config.loading import Source, build_experiment, read_document
 from train_entry.config.section import DataPath
 from train_entry.errors import InputError, PodtrainError, Stopped, suggestion
 from train_entry.runs.admission import check_process_count
-from train_entry.tasks.base import Examples, Task, examples_of
+from train_entry.tasks.base import Examples, Task, examples_of, mode_of
 from train_entry.tasks.registry import task_of
 from train_entry.training.callbacks import Callback, Result
 from train_entry.training.evaluation import evaluate, predict
@@ -39,6 +39,8 @@ class Trainer:
         *,
         _session: Session | None = None,
     ) -> None:
+        if task and isinstance(experiment, Experiment):  # its keys were checked for another task
+            experiment = experiment.to_dict()
         if not isinstance(experiment, Experiment):
             experiment = build_experiment(*read_document(experiment), task)
         self.experiment = experiment
@@ -57,6 +59,8 @@ class Trainer:
         self._progress = self._run.progress
         self._saved = self._position()
         self._closed = False
+        if self.finished:  # nothing may call `step`, and the run must not stay claimed
+            self._close(None)
 
     @property
     def finished(self) -> bool:
@@ -76,10 +80,9 @@ class Trainer:
             raise InputError("This trainer is closed. A new one resumes from the last checkpoint.")
         if not self._closed:
             with self._ending_on_error():
-                if not self.finished:
-                    while not self._progress.validation_due:
-                        self._train_step()
-                    self._validate()
+                while not self._progress.validation_due:
+                    self._train_step()
+                self._validate()
                 if self.finished:
                     self._checkpoint()
                     self._close(None)
@@ -166,13 +169,13 @@ class Trainer:
                     f"train_{name}": value for name, value in evaluate(self.task, self.model, run.train).items()
                 }
             if not math.isfinite(metrics["loss"]):
-                raise NotFinite("validation loss", progress.step, metrics)
+                raise NotFinite("validation loss", progress.step)
             if keys.metric not in metrics:
                 raise InputError(
                     f"validation.metric: the task gave no {keys.metric!r}. {suggestion(keys.metric, metrics)}"
                 )
             examples = predict(self.task, self.model, run.val, keys.examples) if keys.examples else []
-            is_best = progress.after_validation(self.experiment, self.task.mode, metrics[keys.metric])
+            is_best = progress.after_validation(self.experiment, mode_of(self.task), metrics[keys.metric])
             run.reporter.validation(metrics, is_best, examples)
             # A metric can be undefined throughout, as is the correlation of constant predictions.
             is_best = is_best or progress.best is None
@@ -192,8 +195,8 @@ class Trainer:
         epoch = progress.step / self._run.loader.plan.steps_per_epoch
         return Result(progress.step, epoch, progress.last_train_loss, metrics.get("loss"), metrics)
 
-    def _position(self) -> tuple[int, bool]:
-        return self._progress.step, self._progress.validation_due
+    def _position(self) -> tuple[int, bool, str | None]:
+        return self._progress.step, self._progress.validation_due, self._progress.ended_early
 
     def _checkpoint_if_scheduled(self) -> None:
         every = self.experiment.checkpoint.every_steps

@@ -15,18 +15,17 @@ from train_entry.training.devices import seed_torch
 from train_entry.training.evaluation import check_terms, mean_losses
 from train_entry.training.gradients import Gradients
 from train_entry.training.loader import Share
-from train_entry.training.optimizers import build_optimizer, only_decays_unused_rows
+from train_entry.training.optimizers import build_optimizer, only_decays_unused_rows, trained_weights
 from train_entry.training.progress import Progress
 from train_entry.training.table_part import TablePart, collecting_gradients
 
 
 class NotFinite(TrainingError):
-    def __init__(self, what: str, step: int, losses: Mapping[str, float]) -> None:
+    def __init__(self, what: str, step: int) -> None:
         super().__init__(
             f"The {what} is not finite at step {step}, so training stopped and the last good checkpoint is kept. "
             "Try a lower optimizer.lr, warm-up, or train.clip_norm."
         )
-        self.losses = losses
 
 
 @dataclass(frozen=True)
@@ -49,16 +48,18 @@ class Updater:
             for table, rows in used_rows.items()
             if table.weight.requires_grad and only_decays_unused_rows(keys)
         ]
-        parts = {id(table.whole.weight): table.part for table in self.tables}
-        self.gradients = Gradients(
-            [parts.get(id(p), p) for p in model.parameters() if p.requires_grad], len(self.terms)
-        )
+        self.gradients = Gradients(trained_weights(model, self.tables), len(self.terms))
         self.optimizer = build_optimizer(keys, model, self.tables)
 
     def update(self, share: Share, counts: Mapping[str, float], progress: Progress, done: float, lr: float) -> Update:
         """`counts` are over all processes, and `done` is the share of the run that lies behind."""
         started = time.perf_counter()
         train, weights = self.task.experiment.train, self.task.loss_weights(done)
+        if weights.keys() != set(self.terms):
+            raise InputError(
+                f"The task's loss_weights() gave the terms {self.terms}, and later {list(weights)}. "
+                "Give the same throughout, with weight 0 for one that rests."
+            )
         self._backward(
             share, {t: weights[t] * progress.loss_scale / counts[t] for t in self.terms if counts[t]}, progress
         )
@@ -69,9 +70,9 @@ class Updater:
         unscale = 1 / progress.loss_scale
         norm = self.gradients.norm() * unscale
         if not math.isfinite(losses["loss"]):
-            raise NotFinite("loss", progress.step + 1, losses)
+            raise NotFinite("loss", progress.step + 1)
         if not math.isfinite(norm) and (train.precision != "fp16" or progress.loss_scale < 2**-10):
-            raise NotFinite("gradient", progress.step + 1, losses)
+            raise NotFinite("gradient", progress.step + 1)
         if train.precision == "fp16":
             progress.after_fp16_step(overflowed=not math.isfinite(norm))
 

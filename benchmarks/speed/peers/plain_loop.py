@@ -1,11 +1,12 @@
 """A textbook PyTorch loop, on batches made beforehand. It stores and reports nothing.
 
-As `bare`, it runs podtrain's forward pass, so the difference is the cost of podtrain's loop. As `teacher`, it runs
-the stock student and the stock teacher on padded batches at every step.
+As `bare`, it runs podtrain's forward pass with only the embedding rows that the data uses, so the difference is the
+cost of podtrain's loop. As `teacher`, it runs the stock student and teacher on padded batches at every step.
 """
 
+import contextlib
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -37,9 +38,24 @@ def main(start: Path, output: Path, kind: str) -> None:
     def bare(batch: Any, done: float) -> Tensor:
         return torch.nn.functional.cross_entropy(task.forward(model, batch), batch.labels)
 
-    loss = bare if kind == "bare" else _with_teacher(experiment, model)
-    _train(experiment, model, batches, [int(task.lengths(data)[indices].sum()) for indices in drawn], loss)
+    tokens = [int(task.lengths(data)[indices].sum()) for indices in drawn]
+    if kind == "bare":
+        with _only_used_rows(model, [batch.inputs.tokens.ids for batch in batches]):
+            _train(experiment, model, batches, tokens, bare)
+    else:
+        _train(experiment, model, batches, tokens, _with_teacher(experiment, model))
     model.save_pretrained(output)
+
+
+@contextlib.contextmanager
+def _only_used_rows(model: Any, batches: list[Tensor]) -> Iterator[None]:
+    whole, rows = model.get_input_embeddings(), torch.cat(batches).unique()
+    for ids in batches:
+        ids.copy_(torch.searchsorted(rows, ids))
+    model.set_input_embeddings(torch.nn.Embedding.from_pretrained(whole.weight.detach()[rows], freeze=False))
+    yield
+    whole.weight.detach()[rows] = model.get_input_embeddings().weight.detach()
+    model.set_input_embeddings(whole)
 
 
 def _with_teacher(experiment: Experiment, student: Any) -> Callable[[Any, float], Tensor]:

@@ -78,3 +78,11 @@ def test_l1_is_the_mean_absolute_error(make):
 def test_a_layer_that_the_model_lacks(make):
     with pytest.raises(InputError, match="has layers 0 to 2"):
         fit(make("probe"), {"model.layer": 3})
+
+
+def test_a_probe_for_numbers_cannot_start_from_one_for_labels(make, tmp_path):
+    values = make("probe")
+    labelled = {"data.targets": "label", "model.criterion": "cross_entropy"}
+    fit(values, labelled | {"output": tmp_path / "labels"})
+    with pytest.raises(InputError, match="predicts labels, and the other numbers"):
+        fit(values, {"train.init_from": tmp_path / "labels"})

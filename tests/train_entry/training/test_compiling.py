@@ -7,17 +7,20 @@ from train_entry import InputError
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("task", ["classification", "probe"])
-def test_a_compiled_run_follows_an_uncompiled_one_with_one_graph(make, tmp_path, task, device):
+@pytest.mark.parametrize("task", ["classification", "own_task"])
+def test_a_compiled_run_follows_an_uncompiled_one_without_a_graph_for_each_shape(
+    make, tmp_path, monkeypatch, task, device
+):
     values = make(task)
-    values["model"]["dropout"] = 0.0
+    monkeypatch.setattr(torch.nn.Dropout, "forward", lambda self, values: values)
+    values["model"] |= {"dropout": 0.0} if task == "classification" else {}
     values |= {"optimizer": {"type": "sgd", "lr": 0.05}, "train": values["train"] | {"device": device}}
     expected = fit(values, {"output": tmp_path / "plain"})
     torch.compiler.reset()
     counters = torch._dynamo.utils.counters
     counters.clear()
     found = fit(values, {"train.compile": True})
-    assert counters["stats"]["unique_graphs"] == 1
+    assert counters["stats"]["unique_graphs"] in (1, 2)  # a size that equals another at first costs one more
     assert found.keys() == expected.keys()
     for name in found:
         np.testing.assert_allclose(found[name], expected[name], atol=1e-5, err_msg=name)

@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from tests.support.training import fit, history, stop_at
-from train_entry import Trainer, load_experiment
+from train_entry import InputError, Trainer, load_experiment
 from train_entry.config.optimization import OPTIMIZERS, SCHEDULES
 from train_entry.training.optimizers import build_optimizer
 from train_entry.training.progress import Progress
@@ -115,3 +115,20 @@ def test_an_fp16_overflow_skips_the_update_and_the_scale_survives_a_stop(make, t
     assert norms[0] is None and math.isfinite(norms[-1])
     stop_at(values, 10)
     np.testing.assert_equal(fit(values), whole)
+
+
+def test_stored_state_follows_its_weights_by_name():
+    def stepped(names):
+        model = torch.nn.ParameterDict([(name, torch.zeros(2)) for name in names])
+        optimizer = build_optimizer(OPTIMIZERS["sgd"](type="sgd", momentum=0.9), model)
+        for position, weight in enumerate(model.values()):
+            weight.grad = torch.full((2,), float(position))
+        optimizer.step()
+        return model, optimizer
+
+    stored = stepped("abc")[1].state_dict()
+    model, optimizer = stepped("cab")
+    optimizer.load_state_dict(stored)
+    assert [optimizer.state[model[name]]["momentum_buffer"][0] for name in "abc"] == [0, 1, 2]
+    with pytest.raises(InputError, match="trains other weights"):
+        stepped("abd")[1].load_state_dict(stored)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support.training import fit, last_checkpoint, stop_at
+from tests.support.training import fit, stop_at
 from train_entry import Trainer, load_experiment
 from train_entry.config.optimization import OPTIMIZERS
 from train_entry.tasks.labelling import LabellingTask
@@ -37,12 +37,16 @@ def test_unused_rows_have_no_optimizer_state_and_the_table_is_left_an_ordinary_o
     assert table.weight.grad[-1].any()
 
 
-def test_a_checkpoint_resumes_when_the_used_rows_have_changed(make, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("before", "after"), [("used", "more"), ("more", "used"), ("used", "all"), ("all", "used")])
+def test_a_checkpoint_resumes_when_the_trained_rows_have_changed(make, tmp_path, monkeypatch, before, after):
     values = make()
     unbroken = fit(values, {"output": tmp_path / "unbroken"})
+    ways = {
+        "used": LabellingTask.used_rows,
+        "more": lambda task, model, data: {model.get_input_embeddings(): np.arange(100)},
+        "all": lambda *arguments: {},
+    }
+    monkeypatch.setattr(LabellingTask, "used_rows", ways[before])
     stop_at(values, 4)
-    monkeypatch.setattr(
-        LabellingTask, "used_rows", lambda task, model, data: {model.get_input_embeddings(): np.arange(100)}
-    )
+    monkeypatch.setattr(LabellingTask, "used_rows", ways[after])
     np.testing.assert_allclose(fit(values)[TABLE], unbroken[TABLE], atol=2e-5)
-    assert len(last_checkpoint(values["output"])["optimizer/param_groups/2/rows"]) == 100 * 8

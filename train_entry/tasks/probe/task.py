@@ -1,7 +1,6 @@
 """The probe task's model and loss."""
 
 import functools
-import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,8 @@ from torch.nn import functional
 from train_entry.config.section import ModelPath
 from train_entry.data.labels import Labels
 from train_entry.errors import InputError, quoted
+from train_entry.runs.records import Record
+from train_entry.storage import Location
 from train_entry.tasks import classes
 from train_entry.tasks.base import Draw, Examples, Splits, Statistics, Task, load_weights
 from train_entry.tasks.criteria import own_criterion
@@ -23,6 +24,12 @@ from train_entry.tasks.probe.spec import ProbeModel, ProbeSpec
 Batch = tuple[Tensor, Tensor]
 
 _LANGUAGE_MODEL = "language_model"
+_SHAPE = "probe.json"
+
+
+class Shape(Record):
+    inputs: int
+    labels: list[str]
 
 
 class Head(nn.Module):
@@ -108,23 +115,25 @@ class Probe(ProbeSpec, Task):
 
     def save(self, model: Head, folder: Path) -> None:
         super().save(model, folder)
-        (folder / "probe.json").write_text(json.dumps({"inputs": self.inputs, "labels": self.labels.names}))
+        Shape(inputs=self.inputs, labels=list(self.labels.names)).write(Location(str(folder / _SHAPE)))
 
     def attachments(self) -> dict[str, Path]:
         return {f"{_LANGUAGE_MODEL}/{file.name}": file for file in (self.embedder.files() if self.embedder else [])}
 
     def load(self, folder: Path) -> Head:
-        sizes = json.loads((folder / "probe.json").read_text())
-        self.inputs, self.labels = sizes["inputs"], Labels(sizes["labels"])
+        shape = Shape.required(Location(str(folder / _SHAPE)))
+        self.inputs, self.labels = shape.inputs, Labels(shape.labels)
         if self.embedder and (folder / _LANGUAGE_MODEL).is_dir():
             self.embedder.path = ModelPath(str(folder / _LANGUAGE_MODEL))
         return load_weights(self.build_model(), folder)
 
     def continue_from(self, folder: Path, splits: Splits) -> Head:
-        if not (folder / "probe.json").exists():
+        if not (folder / _SHAPE).exists():
             raise InputError("train.init_from: that run is no probe. To probe its model, use model.language_model.")
         self.setup(splits)
-        earlier = Labels(json.loads((folder / "probe.json").read_text())["labels"])
+        earlier = Labels(Shape.required(Location(str(folder / _SHAPE))).labels)
+        if bool(earlier.names) != self.classifies:
+            raise InputError("train.init_from: one of the two probes predicts labels, and the other numbers.")
         if new := [name for name in self.labels.names if name not in earlier.ids]:
             raise InputError(f"train.init_from: that run does not know the label {quoted(new[0])} of data.train.")
         self.labels = earlier

@@ -1,8 +1,7 @@
 """The text-to-pose task's batches and loss."""
 
-import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from train_entry.errors import InputError
+from train_entry.runs.records import Record
+from train_entry.storage import Location
 from train_entry.tasks import classes
 from train_entry.tasks.base import Draw, Examples, Splits, Statistics, Task, load_weights
 from train_entry.tasks.text_to_pose.drawing import animation
@@ -25,8 +26,7 @@ from train_entry.tasks.text_to_pose.transformer import real_places
 _LEXICON = "lexicon.json"
 
 
-@dataclass(frozen=True)
-class Lexicon:
+class Lexicon(Record):
     """What is learned from the training data before training."""
 
     words: list[str]
@@ -77,7 +77,13 @@ class TextToPose(TextToPoseSpec, Task):
             mean = np.sum([pose.sum(0, dtype=np.float64) for pose in poses], 0) / frames
             spread = np.sqrt(np.sum([np.square(pose - mean).sum(0) for pose in poses], 0) / frames)
         most_frames = 3 * max(map(len, poses), default=0) // 2
-        self.lexicon = Lexicon(words, glosses, mean.tolist(), np.where(spread > 1e-6, spread, 1).tolist(), most_frames)
+        self.lexicon = Lexicon(
+            words=words,
+            glosses=glosses,
+            pose_mean=mean.tolist(),
+            pose_spread=np.where(spread > 1e-6, spread, 1).tolist(),
+            most_frames=most_frames,
+        )
 
     def build_model(self) -> Signer:
         lexicon, penalties = self.lexicon, self.model_keys.pose_penalties
@@ -173,10 +179,10 @@ class TextToPose(TextToPoseSpec, Task):
 
     def save(self, model: Signer, folder: Path) -> None:
         super().save(model, folder)
-        (folder / _LEXICON).write_text(json.dumps(asdict(self.lexicon)))
+        self.lexicon.write(Location(str(folder / _LEXICON)))
 
     def load(self, folder: Path) -> Signer:
-        self.lexicon = Lexicon(**json.loads((folder / _LEXICON).read_text()))
+        self.lexicon = Lexicon.required(Location(str(folder / _LEXICON)))
         return load_weights(self.build_model(), folder)
 
     def continue_from(self, folder: Path, splits: Splits) -> Signer:

@@ -1,0 +1,33 @@
+"""What a release stored opens in every later one. Never change a folder here: for a new format, add another.
+
+Each holds runs that were stopped at step 4 of 9, their inputs, and the losses that they had when left to finish.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.support.processes import podtrain
+from tests.support.training import fit, folder_of, history
+
+STORED = Path(__file__).parent
+
+
+@pytest.mark.parametrize("file", sorted(STORED.glob("format-*/*.yaml")), ids=lambda file: str(file.relative_to(STORED)))
+def test_a_stopped_run_is_read_and_resumed(file, tmp_path):
+    root = shutil.copytree(file.parent, tmp_path / "stored")
+    run, expected = root / file.stem, json.loads((root / "losses.json").read_text())[file.stem]
+    status = folder_of(run).status()
+    assert (status.state, status.step, status.best.step) == ("stopped", 4, 3)
+    assert [row["loss"] for row in history(run)] == expected[:5]
+    fit(root / file.name)
+    assert [row["loss"] for row in history(run)] == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.parametrize(("task", "data"), [("probe", "val.csv"), ("text_to_pose", "val.jsonl")])
+def test_a_model_with_records_of_its_own_is_scored(task, data):
+    root = STORED / "format-1"
+    scores = json.loads(podtrain("evaluate", root / task / "model", "--data", root / data, "--json").stdout)
+    assert scores["loss"] == pytest.approx(json.loads((root / "losses.json").read_text())[task][3], rel=1e-3)
