@@ -137,9 +137,7 @@ class Task(TaskSpec):
 
     def batch(self, data: Any, draw: Draw) -> Any:
         """Tensors, in any nesting of tuples, lists and dicts. `draw` is never empty."""
-        from torch.utils.data import default_collate
-
-        return default_collate([data[index] for index in draw.indices.tolist()])
+        return self.context.collate([data[index] for index in draw.indices.tolist()])
 
     def used_rows(self, model: Any, data: Any) -> Mapping[nn.Embedding, np.ndarray]:
         """For tables that are only looked up in, every id that training on `data` can look up. Just for speed."""

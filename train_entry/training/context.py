@@ -38,6 +38,10 @@ class Context:
             return contextlib.nullcontext()
         return torch.autocast(self.device.type, torch.bfloat16 if self.precision == "bf16" else torch.float16)
 
+    def collate(self, examples: list[Any]) -> Any:
+        """For `Task.batch`, whose module must not import torch."""
+        return torch.utils.data.default_collate(examples)
+
     def on_device(self, batch: T) -> T:
         moved: T = batch if self.device.type == "cpu" else to_device(batch, self.device)
         return moved
