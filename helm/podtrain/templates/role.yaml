@@ -1,6 +1,7 @@
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 {{ include "podtrain.metadata" (dict "root" . "name" "podtrain-submitter") }}
+{{- /* podtrain itself polls. `watch` is for kubectl. */}}
 rules:
   - apiGroups: [""]
     resources: [configmaps]
