@@ -7,7 +7,6 @@ import contextlib
 import json
 import math
 import re
-import socket
 import time
 import urllib.parse
 import urllib.request
@@ -19,12 +18,10 @@ import yaml
 from deploy.chart import CHART, rendered
 from launcher import render
 from tests.cluster.harness.bench import Bench, Job
-from tests.cluster.harness.commands import Command
 from tests.cluster.harness.helm import Release
 from tests.cluster.harness.polling import eventually
-from tests.cluster.harness.prometheus import Prometheus
+from tests.cluster.harness.prometheus import Prometheus, prometheus_with
 from tests.support.cases import text_to_pose
-from train_entry.config.document import dump_yaml
 
 pytestmark = pytest.mark.cluster
 
@@ -76,17 +73,8 @@ def by_the_chart(bench, tmp_path_factory):
     config |= {"global": {"evaluation_interval": "1s"}, "rule_files": ["alerts.yaml"]}
     folder = tmp_path_factory.mktemp("prometheus")
     (folder / "alerts.yaml").write_text(files["alerts.yaml"])
-    (folder / "prometheus.yml").write_text(dump_yaml(config))
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    server = Command("prometheus", f"--web.listen-address={address}", folder=folder)
-    try:
-        prometheus = Prometheus(f"http://{address}")
-        eventually(lambda: prometheus.is_ready() or server.process.poll() is not None, "Prometheus")
-        assert server.process.poll() is None, server.stderr
+    with prometheus_with(config, folder) as prometheus:
         yield prometheus
-    finally:
-        server.stop()
 
 
 def claims_for(bench: Bench, host_volumes: list[dict]) -> list[dict]:

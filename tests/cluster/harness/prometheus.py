@@ -35,8 +35,7 @@ class Prometheus:
         return False
 
 
-@contextlib.contextmanager
-def running_prometheus(kubeconfig: str, folder: Path) -> Iterator[Prometheus]:
+def running_prometheus(kubeconfig: str, folder: Path) -> contextlib.AbstractContextManager[Prometheus]:
     scrape = {
         "job_name": "podtrain",
         "scrape_interval": "1s",
@@ -48,7 +47,12 @@ def running_prometheus(kubeconfig: str, folder: Path) -> Iterator[Prometheus]:
             {"source_labels": [f"{_POD}_name"], "target_label": "pod"},
         ],
     }
-    (folder / "prometheus.yml").write_text(dump_yaml({"scrape_configs": [scrape]}))
+    return prometheus_with({"scrape_configs": [scrape]}, folder)
+
+
+@contextlib.contextmanager
+def prometheus_with(config: dict, folder: Path) -> Iterator[Prometheus]:
+    (folder / "prometheus.yml").write_text(dump_yaml(config))
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     server = Command("prometheus", f"--web.listen-address={address}", folder=folder)
