@@ -1,13 +1,14 @@
 """This process's slices of each step, prepared ahead of the loop when `data.workers` allows."""
 
 from collections import Counter
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
 from train_entry.tasks.base import Draw, Task
 from train_entry.training.devices import map_tensors
 from train_entry.training.plan import BatchPlan
+from train_entry.training.threads import background_pool
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Loader:
         self.plan = plan
         self.micro_batches = micro_batches
         self._workers = task.experiment.data.workers
-        self._pool = ThreadPoolExecutor(self._workers, "podtrain-loader") if self._workers else None
+        self._pool = background_pool(self._workers, "podtrain-loader") if self._workers else None
         self._ahead: dict[int, Future[Share]] = {}
 
     def share(self, step: int) -> Share:

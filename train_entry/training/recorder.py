@@ -6,7 +6,7 @@ import tempfile
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from pathlib import Path
 
 import torch
@@ -22,6 +22,7 @@ from train_entry.training.model_folder import save_model_folder
 from train_entry.training.progress import Progress
 from train_entry.training.session import Session
 from train_entry.training.snapshot import Snapshot
+from train_entry.training.threads import background_pool
 
 METRICS_EVERY_SECONDS = 5
 
@@ -53,7 +54,7 @@ class MainRecorder(Recorder):
         self._history = HistoryWriter(self._folder.metrics, session.attempt_id, step)
         self._model = model
         self._snapshot = Snapshot()
-        self._thread = ThreadPoolExecutor(1, "podtrain-recorder")
+        self._thread = background_pool(1, "podtrain-recorder")
         self._jobs: deque[Future[None]] = deque()
         self._last: dict[str, Future[None]] = {}
         self._failed = False
