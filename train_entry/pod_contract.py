@@ -11,5 +11,6 @@ VERSION_VARIABLE = "PODTRAIN_VERSION"
 METRICS_PORT = 9464
 TERMINATION_LOG = "/dev/termination-log"
 
-
-VERSION = "0.1.0"
+VERSION = "0.2.0"
+FIRST_RELEASE = "0.1.0"
+"""The version behind a stored record that names none."""

@@ -9,6 +9,7 @@ from pydantic import Field
 
 from train_entry.config.document import parse_document
 from train_entry.errors import InputError, Refused, listed
+from train_entry.pod_contract import FIRST_RELEASE
 from train_entry.runs.attempts import ATTEMPT_ID, Attempt, Attempts, Owner, Reset, attempt_number, most_telling
 from train_entry.runs.checkpoints import Checkpoints
 from train_entry.runs.history import PIECE, Row, cut_history, read_history
@@ -33,6 +34,8 @@ class RunRecord(Record):
     """Of the first start."""
     id: str | None = None
     """Random, and kept until the run is overwritten. Trackers know the run by it."""
+    first_version: str = FIRST_RELEASE
+    """The version of podtrain that began the run."""
     defaulted: set[str] = Field(default_factory=set, exclude=True)
     """The keys of `identity` that have their default. A run that began before such a key existed is still the same."""
 
@@ -70,6 +73,8 @@ class RunFolder:
         stored = self.record()
         if stored and (stored.identity == record.identity or self.has_results()):
             record = record.but(processes=stored.processes, id=stored.id)
+        if stored and self.has_results():
+            record = record.but(first_version=stored.first_version)
         record.but(id=record.id or secrets.token_hex(8)).write(self.root / "run.json")
         (self.root / "experiment.yaml").write(experiment_yaml)
 

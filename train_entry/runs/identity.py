@@ -10,6 +10,7 @@ from train_entry.config.section import ModelPath
 from train_entry.console import log
 from train_entry.errors import InputError, Refused, quoted
 from train_entry.hub import hub_commit
+from train_entry.pod_contract import VERSION
 from train_entry.runs.folder import RunFolder, RunRecord
 from train_entry.runs.records import digest, file_digest
 from train_entry.storage import Location
@@ -68,7 +69,8 @@ def identify(experiment: Experiment, pinned: Mapping[str, str]) -> RunRecord:
         else:
             identity[key] = {"content": content_digest(input_files(path, key))}
     chosen = dict(flattened(experiment.model_dump(mode="json", exclude_defaults=True)))
-    return RunRecord(identity=identity, revisions=revisions, defaulted=identity.keys() - chosen.keys())
+    defaulted = identity.keys() - chosen.keys()
+    return RunRecord(identity=identity, revisions=revisions, first_version=VERSION, defaulted=defaulted)
 
 
 def model_identity(path: ModelPath, revisions: Mapping[str, str], key: str) -> dict[str, str]:

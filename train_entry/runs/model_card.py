@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from train_entry.pod_contract import FIRST_RELEASE
 from train_entry.runs.folder import RunFolder
 from train_entry.runs.records import Record
 from train_entry.storage import Location
@@ -13,6 +14,8 @@ class ModelCard(Record):
     experiment: dict[str, Any]
     """The sections that say how the model was made."""
     revisions: dict[str, str]
+    first_version: str = FIRST_RELEASE
+    """The version of podtrain that began the run."""
 
 
 def experiment_behind(path: Location) -> dict[str, Any] | None:

@@ -12,6 +12,7 @@ import torch
 
 from train_entry.console import log
 from train_entry.errors import Stopped
+from train_entry.pod_contract import VERSION
 from train_entry.runs.records import digest
 from train_entry.storage import Location
 from train_entry.training.devices import to_device
@@ -32,6 +33,8 @@ class Context:
     """The commit of each hub model."""
     should_stop: Callable[[], bool] = lambda: False
     """Also tells the supervisor that this process is making progress."""
+    first_version: str = VERSION
+    """The version of podtrain that began the run, or the run that the loaded model came from."""
 
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
         if self.precision == "fp32":

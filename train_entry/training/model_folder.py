@@ -16,7 +16,8 @@ _NOT_ON_THE_CARD = ("output", "cluster", "storage", "logging", "checkpoint", "sw
 def save_model_folder(task: Task, model: nn.Module, folder: Path) -> dict[str, Path]:
     """Returns the model's files by their names."""
     sections = {key: value for key, value in task.experiment.to_dict().items() if key not in _NOT_ON_THE_CARD}
-    card = ModelCard(experiment=sections, revisions=dict(task.context.revisions))
+    context = task.context
+    card = ModelCard(experiment=sections, revisions=dict(context.revisions), first_version=context.first_version)
     try:
         task.save(model, folder)
         (folder / CARD).write_text(card.model_dump_json(indent=1), encoding="utf-8")

@@ -10,7 +10,7 @@ from train_entry.console import log
 from train_entry.errors import InputError
 from train_entry.models.sources import model_folder
 from train_entry.runs.checkpoints import Manifest
-from train_entry.runs.folder import RunFolder
+from train_entry.runs.folder import RunFolder, RunRecord
 from train_entry.runs.models import NO_MODEL, StoredModel
 from train_entry.tasks.base import Examples, Splits, Task
 from train_entry.training.compiling import compile_blocks
@@ -53,8 +53,15 @@ class Run:
 def prepare(task: Task, splits: Splits, session: Session) -> Run:
     experiment, ranks = task.experiment, session.ranks
     device = choose_device(experiment.train.device, ranks.local_rank, ranks.size)
-    cache = cache_of(experiment)
-    task.context = Context(ranks, device, experiment.train.precision, cache, session.revisions, session.should_stop)
+    task.context = Context(
+        ranks=ranks,
+        device=device,
+        precision=experiment.train.precision,
+        cache=cache_of(experiment),
+        revisions=session.revisions,
+        should_stop=session.should_stop,
+        first_version=ranks.on_main(lambda: RunRecord.required(experiment.output / "run.json").first_version),
+    )
 
     model = _build_model(task, splits)
     tensors = model_tensors(model)
