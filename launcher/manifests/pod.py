@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from launcher.manifests.names import CONTAINER, job_labels, job_name
 from launcher.manifests.overlay import overlaid
+from launcher.manifests.pod_experiment import values_for_pods
 from launcher.manifests.queues import VOLCANO_ANNOTATION, volcano_queue
 from launcher.manifests.resources import Manifest
 from train_entry import pod_contract as contract
@@ -127,7 +128,7 @@ def _environment(experiment: Experiment) -> list[Manifest]:
 
 
 def _experiment_json(experiment: Experiment) -> str:
-    values = experiment.to_dict()
+    values = values_for_pods(experiment)
     if endpoint := experiment.placement.env.get("AWS_ENDPOINT_URL"):
         values.setdefault("storage", {})["endpoint_url"] = endpoint
     text = json.dumps(values, separators=(",", ":"))

@@ -9,6 +9,7 @@ from launcher.manifests import names
 from launcher.manifests.kinds import KINDS
 from launcher.manifests.mounts import Mounts
 from launcher.manifests.pod import DEFAULT_IMAGE, pod_template, training_container
+from launcher.manifests.pod_experiment import values_for_pods
 from launcher.manifests.queues import KUEUE_LABEL, kueue_queue
 from launcher.manifests.resources import Manifest
 from launcher.manifests.site import Site
@@ -64,7 +65,7 @@ def build_manifests(experiment: Experiment, namespace: str | None) -> list[Manif
     annotations = {
         names.OUTPUT_ANNOTATION: experiment.output.url,
         names.ENDPOINT_ANNOTATION: experiment.storage.endpoint_url,
-        names.DIGEST_ANNOTATION: hashlib.sha256(experiment.to_yaml().encode()).hexdigest()[:16],
+        names.DIGEST_ANNOTATION: hashlib.sha256(dump_yaml(values_for_pods(experiment)).encode()).hexdigest()[:16],
     }
     metadata = {
         "name": name,

@@ -36,6 +36,13 @@ class Section(BaseModel):
             raise KeyProblem(given[1], f"cannot be used with {given[0]}. Keep one of them.")
 
 
+@dataclass(frozen=True)
+class AddedIn:
+    """Annotates a key that the first release lacks. At its default, it is left out of what pods are given."""
+
+    version: str
+
+
 class KeyProblem(ValueError):
     """Raised by a section's validator or a task's `check` to blame a key."""
 
