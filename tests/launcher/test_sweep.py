@@ -7,32 +7,10 @@ from launcher.cli.sweep import sweep as sweep_verb
 from launcher.sweeping.search import Search, Trial
 from launcher.sweeping.sweep import Sweeper
 from tests.support.processes import PODTRAIN, eventually, podtrain, write_experiment
+from tests.support.sweeps import InProcess
 from tests.support.training import folder_of
-from train_entry import InputError, PodtrainError, Trainer, load_experiment
+from train_entry import InputError, Trainer, load_experiment
 from train_entry.config.sweep import Sweep
-
-
-class InProcess:
-    """A stand-in runner, which trains each trial by one validation whenever it is asked how that is doing."""
-
-    def __init__(self):
-        self.trainers = {}
-
-    def start(self, experiment):
-        self.trainers[experiment.name] = Trainer(experiment)
-
-    def ending(self, experiment):
-        try:
-            self.trainers[experiment.name].step()
-            self.trainers[experiment.name].checkpoint()
-        except PodtrainError as error:
-            return str(error)
-
-    def stop(self, experiment):
-        self.trainers[experiment.name].close()
-
-    def close(self):
-        pass
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """What a release stored opens in every later one. Never change a folder here: for a new format, add another.
 
 Each holds runs that were stopped at step 4 of 9, their inputs, and the losses that they had when left to finish.
+`sweeps/` has a sweep that was stopped in its second trial, and `shared-cache/` a filled `data.cache`.
 """
 
 import json
@@ -9,14 +10,17 @@ from pathlib import Path
 
 import pytest
 
+from launcher.sweeping.sweep import Sweeper
 from tests.support.processes import podtrain
+from tests.support.sweeps import InProcess
 from tests.support.training import fit, folder_of, history
+from train_entry import load_experiment
 
 STORED = Path(__file__).parent
 
 
 @pytest.mark.parametrize("file", sorted(STORED.glob("format-*/*.yaml")), ids=lambda file: str(file.relative_to(STORED)))
-def test_a_stopped_run_is_read_and_resumed(file, tmp_path):
+def test_a_stopped_run_is_read_and_resumed(file, tmp_path, messages):
     root = shutil.copytree(file.parent, tmp_path / "stored")
     run, expected = root / file.stem, json.loads((root / "losses.json").read_text())[file.stem]
     status = folder_of(run).status()
@@ -24,6 +28,18 @@ def test_a_stopped_run_is_read_and_resumed(file, tmp_path):
     assert [row["loss"] for row in history(run)] == expected[:5]
     fit(root / file.name)
     assert [row["loss"] for row in history(run)] == pytest.approx(expected, rel=1e-3)
+    assert "Computing the logits" not in messages.text and "Embedding" not in messages.text  # the caches were read
+
+
+def test_a_half_done_sweep_goes_on(tmp_path, messages):
+    root = shutil.copytree(STORED / "format-1", tmp_path / "stored") / "sweeps"
+    sweeper = Sweeper(lambda overrides: load_experiment(root / "layers.yaml", overrides))
+    sweeper.run(InProcess())
+    ranking, expected = sweeper.ranking(), json.loads((root / "ranking.json").read_text())
+    assert [(row["trial"], row["keys"]) for row in ranking] == [(row["trial"], row["keys"]) for row in expected]
+    assert [row["score"] for row in ranking] == pytest.approx([row["score"] for row in expected], rel=1e-3)
+    assert [folder_of(root / f"layers/trials/00{number}").status().attempts for number in range(3)] == [1, 2, 1]
+    assert "Resuming from step 4" in messages.text and "Embedding" not in messages.text
 
 
 @pytest.mark.parametrize(("task", "data"), [("probe", "val.csv"), ("text_to_pose", "val.jsonl")])

@@ -1,0 +1,64 @@
+name: distillation
+task: classification
+seed: 3
+output: /srv/example/distillation
+model:
+  pretrained: /srv/example/bert
+  config: {}
+  tokenizer_params: {}
+  dropout: 0.0
+  freeze:
+    encoder: false
+    embeddings: false
+    layers: []
+    bitfit: false
+  criterion_params: {}
+data:
+  train: /srv/example/train.csv
+  val: /srv/example/val.csv
+  split_seed: 42
+  workers: 0
+  cache: /srv/example/shared-cache
+  text: text
+  label: label
+storage: {}
+train:
+  epochs: 3
+  batch_size: 8
+  shuffle: true
+  precision: fp32
+  clip_norm: 1.0
+  device: auto
+  gradient_checkpointing: false
+  compile: false
+optimizer:
+  type: adamw
+  lr: 0.01
+  weight_decay: 0.01
+  betas:
+  - 0.9
+  - 0.999
+  eps: 1.0e-08
+  amsgrad: false
+schedule:
+  type: linear
+  warmup_steps: 2
+  min_lr: 0.0
+validation:
+  metric: loss
+  on_train: false
+checkpoint:
+  every_seconds: 600.0
+  keep: 1
+logging:
+  every_steps: 50
+  tensorboard: false
+distill:
+  teacher: /srv/example/classification/model
+  loss: kd_ce
+  temperature_schedule: flsw
+  temperature: 8.0
+  beta: 1.0
+  gamma: 1.0
+  hard_weight: anneal
+  inherit: false

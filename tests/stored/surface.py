@@ -1,0 +1,181 @@
+"""The public surface, as a set of facts that a program may rely on. Each fact is one line of text.
+
+`python -m tests.stored.surface` prints today's. A release keeps its own in `surface-<version>.txt`.
+"""
+
+import contextlib
+import dataclasses
+import inspect
+import io
+import json
+import re
+import shutil
+import tempfile
+import urllib.request
+from pathlib import Path
+
+import typer.main
+import yaml
+
+import launcher
+import train_entry
+from launcher.cli import app
+from launcher.cluster.doctor import Finding
+from launcher.cluster.listing import Entry
+from launcher.schema import experiment_schema
+from tests.support.processes import free_port
+from tests.support.shared import CHECKOUT
+from train_entry import Trainer, load_experiment, ray_tune
+from train_entry.config.document import flattened
+
+# The members that docs/python.md names. The fields of dataclasses are public too.
+MEMBERS = {
+    "Callback": "on_step on_validation on_end",
+    "DataPath": "open read glob name",
+    "Experiment": "to_dict to_yaml",
+    "ExperimentTrainable": "setup step save_checkpoint load_checkpoint cleanup",
+    "KeyProblem": "__init__",
+    "ModelPath": "open read glob name",
+    "Submission": "wait",
+    "Task": """Model Data defaults read splits build_model counts forward losses metrics statistics scores loss_weights
+        setup encode batch lengths used_rows predictions shown save load continue_from hidden_size check describe""",
+    "Trainer": "__init__ __enter__ __exit__ step fit finished evaluate predict checkpoint close",
+}
+# The student comes first, since its teacher is the model of the classification run.
+RUNS = ("distillation", "classification", "tagging", "masked_lm", "probe", "text_to_pose")
+
+
+def surface(scratch):
+    stored = shutil.copytree(CHECKOUT / "tests/stored/format-1", scratch / "stored")
+    parts = [python_api(), commands(), experiment_keys(), chart_values(), metric_names(stored), json_fields(stored)]
+    return {fact for part in parts for fact in part}
+
+
+def python_api():
+    for module in (train_entry, launcher, ray_tune):
+        for name in module.__all__:
+            exported, path = getattr(module, name), f"{module.__name__}.{name}"
+            yield f"export {path}"
+            if inspect.isfunction(exported):
+                yield from _parameters(path, exported)
+                continue
+            if dataclasses.is_dataclass(exported) and not name.endswith("Path"):
+                yield from (f"field {path}.{f.name}" for f in dataclasses.fields(exported) if f.name[0] != "_")
+            if name in ("Draw", "Result", "Splits"):
+                yield from _parameters(path, exported)
+            if issubclass(exported, Exception):
+                yield from (f"class {path} is a {base.__name__}" for base in exported.__mro__[1:-2])
+            for member in filter(lambda member: hasattr(exported, member), MEMBERS.get(name, "").split()):
+                yield f"member {path}.{member}"
+                if inspect.isfunction(getattr(exported, member)):
+                    yield from _parameters(f"{path}.{member}", getattr(exported, member))
+
+
+def _parameters(path, function):
+    parameters = [each for each in inspect.signature(function).parameters.values() if each.name[0] != "_"]
+    named = [each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+    yield f"call {path} requires ({', '.join(each.name for each in named if each.default is each.empty)})"
+    for position, parameter in enumerate(named):
+        default = "" if parameter.default is parameter.empty else f"={parameter.default!r}"
+        yield f"call {path} takes {parameter.name}{default}"
+        if parameter.kind == parameter.POSITIONAL_OR_KEYWORD:
+            yield f"call {path} takes {parameter.name} at position {position}"
+
+
+def commands():
+    main = typer.main.get_command(app)
+    for verb, command in {"": main, **main.commands}.items():
+        name = f"command podtrain {verb}".strip()
+        yield f"{name} requires ({', '.join(each.metavar or each.name for each in command.params if each.required)})"
+        arguments = [each for each in command.params if each.param_type_name == "argument"]
+        yield from (f"{name} takes argument {position}" for position in range(len(arguments)))
+        for option in (each for each in command.params if each not in arguments):
+            yield from (f"{name} takes {flag}{'' if option.is_flag else ' VALUE'}" for flag in option.opts)
+            choices = getattr(option.type_descriptor.annotation, "__members__", ())
+            yield from (f"{name} takes {option.opts[0]} {choice}" for choice in choices)
+
+
+def experiment_keys():
+    schema = experiment_schema()
+
+    def facts(node, key, case):
+        if "$ref" in node:
+            yield from facts(schema["$defs"][node["$ref"].rpartition("/")[2]], key, case)
+        if "default" in node:
+            yield f"key {key}{case} defaults to {json.dumps(node['default'])}"
+        yield from (f"key {key}{case} may be {json.dumps(choice)}" for choice in node.get("enum", ()))
+        for name, child in node.get("properties", {}).items():
+            inner = f"{key}.{name}".lstrip(".")
+            yield f"key {inner}{case}"
+            yield from facts(child, inner, case)
+        for child in [*node.get("anyOf", ()), *([node["items"]] if "items" in node else ())]:
+            yield from facts(child, key, case)
+        if isinstance(node.get("additionalProperties"), dict):
+            yield from facts(node["additionalProperties"], f"{key}.*", case)
+        for branch in node.get("allOf", ()):
+            (condition,) = branch["if"]["properties"].values()
+            yield from facts(branch["then"], key, f" of {condition['const']}")
+
+    return facts(schema, "", "")
+
+
+def chart_values():
+    values = yaml.safe_load((CHECKOUT / "helm/podtrain/values.yaml").read_text())
+
+    def keys(node, prefix):
+        for name, child in node.items():
+            yield f"chart {prefix}{name}"
+            if isinstance(child, dict):
+                yield from keys(child, f"{prefix}{name}.")
+
+    yield from keys(values, "")
+    alerts = (CHECKOUT / "helm/podtrain/templates/_alerts.tpl").read_text()
+    yield from (f"alert {name}" for name in re.findall(r"alert: (\w+)", alerts))
+
+
+def metric_names(stored):
+    """Finishes the stored runs, and notes what they report on the way."""
+    for name in RUNS:
+        port = free_port()
+        with Trainer(load_experiment(stored / f"{name}.yaml", {"logging.prometheus_port": port})) as trainer:
+            yield from (f"metric {metric} of {name}" for metric in trainer.step().metrics)
+            with urllib.request.urlopen(f"http://127.0.0.1:{port}/metrics") as response:
+                page = response.read().decode()
+            if name != "masked_lm":
+                yield from (f"prediction {field} of {name}" for field in trainer.predict("val")[0])
+            trainer.fit()
+        yield from (f"prometheus {line}" for line in re.findall(r"^# TYPE (.*)", page, re.MULTILINE))
+        for series, labels in re.findall(r"^(\w+)\{(.*)\}", page, re.MULTILINE):
+            yield from (f"prometheus {series} has label {label}" for label in re.findall(r'(\w+)="', labels))
+
+
+def json_fields(stored):
+    """Of finished runs. The fields that only a cluster fills are taken from the classes that are printed."""
+    run = stored / "distillation"
+    (run / "logs").mkdir()
+    (run / "logs/00002-000000-node-0-0000.log").write_text("a line\n")
+    verbs = {
+        "status": [run],
+        "wait": [run],
+        "metrics": [run],
+        "logs": [run],
+        "compare": [run, stored / "classification"],
+        "validate": [stored / "tagging.yaml", "--data"],
+        "sweep": [stored / "sweeps/layers.yaml", "--set=sweep.trials=1"],
+    }
+    for verb, arguments in verbs.items():
+        printed = io.StringIO()
+        with contextlib.redirect_stdout(printed):
+            app([verb, *map(str, arguments), "--json"], standalone_mode=False)
+        for value in map(json.loads, printed.getvalue().splitlines()):
+            for row in value if isinstance(value, list) else [value]:
+                # What lies under these two comes from the experiment and its data.
+                fields = (re.sub(r"\b(keys|labels)\..*", r"\1", field) for field, _ in flattened(row))
+                yield from (f"json {verb} {field}" for field in fields)
+    for verb, kind in {"list": Entry, "doctor": Finding}.items():
+        yield from (f"json {verb} {field.name}" for field in dataclasses.fields(kind))
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        print(*sorted(surface(Path(folder))), sep="\n")
