@@ -7,7 +7,7 @@ IMAGE ?= podtrain:$(shell sed -n 's/^VERSION = "\(.*\)"/\1/p' train_entry/pod_co
 export AWS_EC2_METADATA_DISABLED := true
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: install demo test test-cluster bench lint pins manifests image test-image
+.PHONY: install demo test test-cluster bench gpu-check lint pins manifests image test-image
 
 install: $(INSTALLED)
 
@@ -35,6 +35,10 @@ test-cluster: install
 bench: install
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[bench]"
 	$(BIN)/python -m benchmarks.speed $(BENCH)
+
+# Installs nothing, so that it works offline. It takes PYTHON if that is given or there is no .venv.
+gpu-check:
+	$(or $(if $(filter file,$(origin PYTHON)),$(wildcard $(BIN)/python)),$(PYTHON)) -m benchmarks.gpu_check $(CHECK)
 
 # The dashboard and manifests/. Needs helm, on PATH or from tests/cluster/install.
 manifests: install

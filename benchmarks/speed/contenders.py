@@ -40,6 +40,11 @@ class Contender:
             return seconds, np.array([row["tokens"] for row in rows if row["split"] == "train"])
         return seconds, np.array([int(line.split()[1]) for _, line in self.runner.lines if line.startswith(STEP)])
 
+    def rates(self) -> list[float]:
+        """Returns the real tokens per second in each third of the run."""
+        seconds, tokens = (np.array_split(values, 3) for values in self.steps())
+        return [part.sum() / took.sum() for part, took in zip(tokens, seconds, strict=True)]
+
     def folder(self) -> RunFolder:
         return RunFolder(Location(str(self.output)))
 
@@ -130,5 +135,6 @@ class Workload:
             "lr_scheduler_type": keys.schedule.type,
             "warmup_steps": self._run.progress.warmup_steps,
             "bf16": keys.train.precision == "bf16",
+            "use_cpu": self.task.context.device.type == "cpu",
             "seed": keys.seed,
         }

@@ -52,6 +52,17 @@ class Runner:
             raise RuntimeError("\n".join([f"{self.command} failed:", *(line for _, line in self.lines[-30:])]))
         return goes_on
 
+    def run_alone(self) -> None:
+        """Runs the command to its end without pauses. If that is interrupted, the error shows its last lines."""
+        try:
+            while self.take_turn(3600):
+                pass
+        except KeyboardInterrupt as error:
+            error.add_note("\n".join(line for _, line in self.lines[-30:]))
+            raise
+        finally:
+            self.kill()
+
     def kill(self) -> None:
         for process in self._family():
             with contextlib.suppress(psutil.NoSuchProcess):

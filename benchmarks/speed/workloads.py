@@ -12,8 +12,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from benchmarks.speed.contenders import STEP, Contender, Workload, fresh_output, podtrain
 from benchmarks.speed.report import Measured, Report
 from benchmarks.speed.turns import Runner, run_in_turn
@@ -57,7 +55,7 @@ class Bench:
             for name, procs in (("2 processes", 2), ("1 process", 1))
         }
         run_in_turn([each.runner for each in contenders.values()], STEP)
-        results = {name: Measured(_rates(each), "tokens/s", each.runner) for name, each in contenders.items()}
+        results = {name: Measured(each.rates(), "tokens/s", each.runner) for name, each in contenders.items()}
         self.report.add("scaling", results, ("2 processes", "1 process", 1.7))
 
     def distillation(self) -> None:
@@ -118,11 +116,11 @@ class Bench:
         """The yardstick takes its turns among the contenders, so that it meets the same machine."""
         yardstick = work.yardstick()
         run_in_turn([each.runner for each in (*contenders.values(), yardstick)], STEP)
-        self.matmul_rates.append(statistics.median(_rates(yardstick)))
+        self.matmul_rates.append(statistics.median(yardstick.rates()))
         cost = work.flops_per_token() / self.matmul_rates[-1]
         return {
             name: Measured(
-                _rates(each), "tokens/s", each.runner, work.quality(each), statistics.median(_rates(each)) * cost
+                each.rates(), "tokens/s", each.runner, work.quality(each), statistics.median(each.rates()) * cost
             )
             for name, each in contenders.items()
         }
@@ -130,12 +128,6 @@ class Bench:
 
 def _trainers(work: Workload) -> dict[str, Contender]:
     return {_DEFAULT: work.peer("hugging_face", "random"), _TUNED: work.peer("hugging_face", "group_by_length")}
-
-
-def _rates(contender: Contender) -> list[float]:
-    """In each third of its run."""
-    seconds, tokens = (np.array_split(values, ROUNDS) for values in contender.steps())
-    return [part.sum() / took.sum() for part, took in zip(tokens, seconds, strict=True)]
 
 
 def _free_port() -> int:

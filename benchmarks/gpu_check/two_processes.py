@@ -1,0 +1,70 @@
+"""Trains with two processes that share the one GPU over gloo, stops and resumes them, and compares with one process."""
+
+import hashlib
+import multiprocessing
+import os
+import sys
+import tempfile
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from benchmarks.gpu_check.device import announce_device
+from benchmarks.gpu_check.experiments import TINY, compare_runs, write_experiment
+from train_entry import Experiment, Trainer, load_experiment
+
+# On a GPU, bf16 goes through FlashAttention, whose backward pass adds in no fixed order.
+TOLERANCES = {"fp32": 1e-3, "bf16": 3e-2}
+
+
+def main(folder: Path) -> None:
+    device = announce_device()
+    file = write_experiment(folder, TINY, device)
+    # A process that has used CUDA cannot be forked.
+    peer = multiprocessing.get_context("spawn").Process(target=_train_together, args=(1, file), daemon=True)
+    peer.start()
+    for precision in TOLERANCES:
+        Trainer(_experiment(file, precision, "one")).fit()
+    _train_together(0, file)
+    peer.join()
+    for precision, tolerance in TOLERANCES.items():
+        print(f"Two processes, stopped and resumed, against one process in {precision}:")
+        compare_runs(folder / f"two-{precision}", folder / f"one-{precision}", tolerance)
+    sys.exit(peer.exitcode)
+
+
+def _train_together(rank: int, file: Path) -> None:
+    # podtrain uses a group that exists already, and takes each process's GPU from LOCAL_RANK.
+    os.environ["LOCAL_RANK"] = "0"
+    torch.set_num_threads(1)  # as torchrun does for processes that share a machine
+    store = f"file://{file.parent}/store"
+    dist.init_process_group("gloo", init_method=store, rank=rank, world_size=2, timeout=timedelta(seconds=100))
+    for precision in TOLERANCES:
+        experiment = _experiment(file, precision, "two")
+        with Trainer(experiment) as stopped:
+            assert stopped.step().step == TINY.steps // 2
+        trainer = Trainer(experiment)
+        trainer.fit()
+        assert {weight.device.type for weight in trainer.model.parameters()} == {experiment.train.device}
+        digests: list[Any] = [None, None]
+        dist.all_gather_object(digests, _digest(trainer.model))
+        assert digests[0] == digests[1], f"The two processes end with different weights in {precision}."
+    dist.destroy_process_group()
+
+
+def _experiment(file: Path, precision: str, name: str) -> Experiment:
+    keys = {"train.precision": precision, "train.micro_batches": 2, "validation.every_steps": TINY.steps // 2}
+    return load_experiment(file, keys | {"output": file.with_name(f"{name}-{precision}")})
+
+
+def _digest(model: torch.nn.Module) -> str:
+    weights = torch.nn.utils.parameters_to_vector(model.parameters())
+    return hashlib.sha256(weights.detach().cpu().numpy().tobytes()).hexdigest()
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        main(Path(scratch))
