@@ -169,7 +169,7 @@ class Locator:
                 return Located(output)
         raise InputError(
             f"There is no run at {Location.parse(name)}, and the namespace {self.cluster(namespace).namespace} has no "
-            f"job named {name}. {_WHAT_RUN_IS}"
+            f"job named {name}. If the job was deleted, name its output. {_WHAT_RUN_IS}"
         )
 
     def _find(self, name: str, kind: str | None, namespace: str | None) -> Located | None:

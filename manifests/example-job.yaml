@@ -9,7 +9,7 @@ metadata:
     podtrain/kind: job
   annotations:
     podtrain/output: s3://my-bucket/runs/intents
-    podtrain/experiment-digest: "83ff86982edcbf21"
+    podtrain/experiment-digest: ecf3a24a78d62104
 spec:
   completionMode: Indexed
   completions: 2
@@ -155,7 +155,7 @@ metadata:
     podtrain/kind: job
   annotations:
     podtrain/output: s3://my-bucket/runs/intents
-    podtrain/experiment-digest: "83ff86982edcbf21"
+    podtrain/experiment-digest: ecf3a24a78d62104
 spec:
   clusterIP: None
   publishNotReadyAddresses: true

@@ -11,7 +11,7 @@ from urllib.parse import quote
 import kubernetes
 import urllib3
 
-from launcher.cluster.credentials import load_credentials
+from launcher.cluster.credentials import load_credentials, plugin_failures
 from launcher.manifests.resources import Manifest, Resource, resource_of
 from train_entry.console import log
 from train_entry.errors import InputError, PodtrainError, first_line
@@ -20,6 +20,8 @@ from train_entry.errors import InputError, PodtrainError, first_line
 _PATIENT = (5, 60)
 _BRISK = (2, 10)
 _PAGE = 200
+# The API server puts this before whatever a webhook says.
+_WEBHOOK_DENIAL = re.compile(r'admission webhook "([^"]+)" denied the request')
 
 
 class Unreachable(PodtrainError):
@@ -33,12 +35,22 @@ class Rejected(InputError):
         super().__init__(message)
         self.status = status
 
+    @property
+    def webhook(self) -> str | None:
+        """The name of the admission webhook that refused, if one did."""
+        named = _WEBHOOK_DENIAL.search(str(self))
+        return named[1] if named else None
+
 
 class Kubernetes:
     """One namespace of one cluster."""
 
-    def __init__(self, api: Any, namespace: str, timeouts: tuple[int, int] = _PATIENT) -> None:
+    def __init__(
+        self, api: Any, namespace: str, timeouts: tuple[int, int] = _PATIENT, context: str | None = None
+    ) -> None:
+        """`context` is the kubeconfig's context, if the user named one."""
         self.namespace = namespace
+        self.context = context
         self._api = api
         self._timeouts = timeouts
         self._warned: set[str] = set()
@@ -54,12 +66,10 @@ class Kubernetes:
         )
         if not configuration.verify_ssl:  # the kubeconfig asks for that, and kubectl does not warn either
             warnings.simplefilter("ignore", urllib3.exceptions.InsecureRequestWarning)
-        return cls(
-            kubernetes.client.ApiClient(configuration), namespace or default_namespace, _PATIENT if patient else _BRISK
-        )
+        return cls(_api_client(configuration), namespace or default_namespace, _PATIENT if patient else _BRISK, context)
 
     def in_namespace(self, namespace: str) -> Self:
-        return type(self)(self._api, namespace, self._timeouts)
+        return type(self)(self._api, namespace, self._timeouts, self.context)
 
     def path(self, resource: Resource, name: str | None = None) -> str:
         collection = f"{resource.api_path}/namespaces/{quote(self.namespace, safe='')}/{resource.plural}"
@@ -68,6 +78,11 @@ class Kubernetes:
     def serves(self, resource: Resource) -> bool:
         group = self._get_if_present(resource.api_path)
         return group is not None and any(served["name"] == resource.plural for served in group["resources"])
+
+    def preferred_version(self, group: str) -> str | None:
+        """Returns the `apiVersion` to use for an API group, or None if the cluster lacks the group."""
+        found = self._get_if_present(f"/apis/{group}")
+        return found["preferredVersion"]["groupVersion"] if found else None
 
     def get(self, resource: Resource, name: str) -> Manifest | None:
         return self._get_if_present(self.path(resource, name))
@@ -100,8 +115,8 @@ class Kubernetes:
         return self.request("POST", self.path(resource_of(manifest)), manifest, query)
 
     def delete(self, resource: Resource, found: Manifest) -> None:
-        """Deletes the very object that was found, never a successor of the same name, and its dependents first."""
-        options = {"propagationPolicy": "Foreground", "preconditions": {"uid": found["metadata"]["uid"]}}
+        """Deletes the very object that was found, never a successor of the same name, and its dependents."""
+        options = {"propagationPolicy": resource.propagation, "preconditions": {"uid": found["metadata"]["uid"]}}
         try:
             self.request("DELETE", self.path(resource, found["metadata"]["name"]), options)
         except Rejected as error:
@@ -122,14 +137,16 @@ class Kubernetes:
         self, method: str, path: str, body: Manifest | None = None, query: Mapping[str, str] | None = None
     ) -> bytes:
         content_type = "application/merge-patch+json" if method == "PATCH" else "application/json"
-        request = self._api.param_serialize(
-            method,
-            path,
-            query_params=list((query or {}).items()),
-            header_params={"Accept": "application/json, */*", "Content-Type": content_type},
-            body=body,
-            auth_settings=["BearerToken"],
-        )
+        # This renews a token that is about to expire. If that fails, the old one may still be good.
+        with plugin_failures() as renewal_failures:
+            request = self._api.param_serialize(
+                method,
+                path,
+                query_params=list((query or {}).items()),
+                header_params={"Accept": "application/json, */*", "Content-Type": content_type},
+                body=body,
+                auth_settings=["BearerToken"],
+            )
         try:
             response = self._api.call_api(*request, _request_timeout=self._timeouts)
             content: bytes = response.read()
@@ -137,6 +154,8 @@ class Kubernetes:
             raise Unreachable(
                 f"Cannot reach the cluster at {self.host}: {_root_cause(error)}. Check the network and --context."
             ) from error
+        if response.status == 401 and renewal_failures:  # the plugin's own server may be what is down
+            raise Unreachable(f"The credential plugin cannot renew your token for {self.host}: {renewal_failures[0]}.")
         if response.status >= 300:
             raise self._failure(response.status, _message(content) or response.reason)
         self._pass_on_warnings(response.headers.getlist("Warning"))
@@ -168,7 +187,8 @@ class Kubernetes:
             return Unreachable(f"The cluster at {self.host} cannot serve the request ({status}): {message}.")
         if status == 401:
             return Rejected(f"The cluster at {self.host} does not accept your credentials. Log in again.", status)
-        advice = " Check --context and --namespace, or ask the cluster's administrator." if status in (403, 404) else ""
+        is_about_access = status in (403, 404) and not _WEBHOOK_DENIAL.search(message)
+        advice = " Check --context and --namespace, or ask the cluster's administrator." if is_about_access else ""
         return Rejected(f"The cluster refused: {message}.{advice}", status)
 
     def _pass_on_warnings(self, headers: list[str]) -> None:
@@ -177,6 +197,18 @@ class Kubernetes:
             if header not in self._warned:
                 self._warned.add(header)
                 log.warning("The cluster says: %s", header.removeprefix("299 - ").strip('"').replace('\\"', '"'))
+
+
+def _api_client(configuration: Any) -> Any:
+    """Makes the library's client. No message quotes the proxy's URL, which may hold a password."""
+    where = "proxy-url in the kubeconfig, or HTTPS_PROXY"
+    try:
+        with warnings.catch_warnings(action="ignore", category=urllib3.exceptions.DependencyWarning):
+            return kubernetes.client.ApiClient(configuration)
+    except ImportError:
+        raise InputError(f"The cluster's SOCKS proxy ({where}) needs a package. Run: pip install PySocks") from None
+    except urllib3.exceptions.LocationValueError:
+        raise InputError(f"The cluster's proxy ({where}) must be an http://, https:// or socks5:// URL.") from None
 
 
 def _message(content: bytes) -> str | None:

@@ -8,22 +8,30 @@ from launcher.cluster.site import read_site
 from launcher.cluster.submission import Submission, submit_experiment
 from launcher.locating import Located, Locator, namespace_of
 from launcher.manifests.queues import kueue_queue_of
+from launcher.manifests.resources import Manifest
 from train_entry.config.loading import build_experiment, read_document
 from train_entry.console import log
-from train_entry.errors import InputError, Refused
+from train_entry.errors import InputError, PodtrainError, Refused
 from train_entry.pod_contract import EXPERIMENT_VARIABLE
+from train_entry.runs.folder import RunFolder
 
 
 def suspend(locator: Locator, run: str) -> None:
-    job = _job(locator, locator.locate(run))
+    located = locator.locate(run)
+    job = _job(locator, located)
     found = job.get_if_active()
     if found is None:
         raise InputError(f"The job {job.reference} has ended or was deleted, so there is nothing to suspend.")
     log.info("Suspending the job %s. Its pods store a checkpoint first.", job.reference)
     if queue := kueue_queue_of(found):
         # Kueue owns `suspend`, and would start the job again.
-        job.remove(job.objects())
-        log.info("Deleted the job, to take it out of the queue %s. `podtrain resume` queues it again.", queue)
+        objects = job.objects()
+        job.remove(objects)
+        log.info("Deleted the job, to take it out of the queue %s.", queue)
+        if _keep_experiment(located, job, objects):
+            log.info("`%s` queues it again.", job.command("resume", located.output))
+        else:
+            log.info("This machine cannot see the run in %s. To continue it, submit it again.", located.output)
     else:
         job.suspend(found)
         log.info("Suspended. `%s` continues it.", job.command("resume"))
@@ -69,6 +77,23 @@ def _job(locator: Locator, located: Located) -> ClusterJob:
     if job is None:
         raise InputError(f"No job writes to {located.output}. `podtrain list` shows the jobs.")
     return job
+
+
+def _keep_experiment(located: Located, job: ClusterJob, objects: list[Manifest]) -> bool:
+    """Makes sure that `resume` finds a deleted job's experiment in its run folder. Returns False if it cannot."""
+    folder = RunFolder(located.output)
+    try:
+        if folder.exists():
+            return True
+        if located.output.is_local or not (values := _experiment_in(objects)):
+            return False
+        # kubectl or the chart made the job, and no pod has started yet.
+        folder.check_is_ours()
+        folder.mark_submitted(values, job.reference)
+    except PodtrainError as error:
+        log.warning("%s", error)
+        return False
+    return True
 
 
 def _experiment_in(value: Any) -> dict[str, Any] | None:

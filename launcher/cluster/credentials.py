@@ -57,21 +57,26 @@ def _load_kubeconfig(files: str, context: str | None, configuration: Any) -> str
         raise InputError(f"The kubeconfig {files} has no current context. Choose one with --context.")
     if context not in contexts:
         raise InputError(f"The kubeconfig {files} has no context {quoted(context)}. {suggestion(context, contexts)}")
-    with _logged_errors() as errors:
+    with plugin_failures() as failures:
         kubernetes.config.load_kube_config(files, context, configuration)
-    if errors:
-        cause = errors[0].getMessage().strip().partition("\n")[0]
-        raise InputError(f"The credential plugin of the context {quoted(context)} failed: {cause}")
+    if failures:
+        raise InputError(f"The credential plugin of the context {quoted(context)} failed: {failures[0]}")
+    token = configuration.api_key.get("BearerToken", "")
+    if not (token.isascii() and token.isprintable()):  # the HTTP library's own error would quote it
+        raise InputError(f"The token of the context {quoted(context)} holds a line break or other stray character.")
     return str(contexts[context].safe_get("namespace") or "default")
 
 
 @contextlib.contextmanager
-def _logged_errors() -> Iterator[list[logging.LogRecord]]:
-    """The library only logs the failure of a credential plugin, and goes on without credentials."""
+def plugin_failures() -> Iterator[list[str]]:
+    """Yields a list that afterwards holds each failure of a credential plugin, which the library only logs."""
     handler = logging.handlers.BufferingHandler(capacity=100)
     handler.setLevel(logging.ERROR)
+    handler.addFilter(lambda record: record.module == "kube_config")
+    failures: list[str] = []
     logging.root.addHandler(handler)
     try:
-        yield handler.buffer
+        yield failures
     finally:
         logging.root.removeHandler(handler)
+        failures += [record.getMessage().strip().partition("\n")[0].rstrip(".") for record in handler.buffer]

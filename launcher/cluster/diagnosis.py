@@ -4,9 +4,12 @@ import time
 
 from launcher.cluster.client import Rejected
 from launcher.cluster.jobs import ClusterJob, is_live
+from launcher.cluster.kueue import why_queued
+from launcher.cluster.logs import store_outage
 from launcher.cluster.pods import PodState, epoch_seconds
 from launcher.manifests.queues import kueue_queue_of
 from launcher.manifests.resources import EVENT, Manifest
+from launcher.manifests.trainjob import child_job_name
 from train_entry.runs.records import State, Status
 
 _NO_PODS_SECONDS = 30
@@ -40,6 +43,8 @@ def joined(stored: Status | None, job: ClusterJob, found: Manifest | None, pods:
         return but("pending", reason)
     if status.state == "running":
         return status
+    if reason := store_outage(job.cluster, map(PodState.of, pods), since=status.updated):
+        return but("pending", reason)
     return but("pending", " ".join(filter(None, ["The pods are starting.", _last_trouble(status, pods)])))
 
 
@@ -68,7 +73,7 @@ def obstacle(job: ClusterJob, found: Manifest, pods: list[Manifest]) -> str | No
 def hidden_obstacle(job: ClusterJob, found: Manifest, pods: list[Manifest]) -> str | None:
     """An obstacle that no pod's status shows."""
     if (queue := kueue_queue_of(found)) and job.kind.is_suspended(found):
-        return f"The job waits in the Kueue queue {queue}, which has not admitted it yet."
+        return why_queued(job, found, queue)
     live = list(filter(is_live, pods))
     starting = [pod for pod in map(PodState.of, live) if pod.phase == "Pending" and not pod.detail]
     if starting and (said := _newest_warning(job, {"involvedObject.uid": starting[0].uid}, "FailedMount")):
@@ -77,7 +82,7 @@ def hidden_obstacle(job: ClusterJob, found: Manifest, pods: list[Manifest]) -> s
         return None
     since = max(each["metadata"]["creationTimestamp"] for each in (found, *pods))
     if job.reference.kind == "trainjob":
-        maker = {"involvedObject.kind": "Job", "involvedObject.name": f"{job.reference.name}-node-0"}
+        maker = {"involvedObject.kind": "Job", "involvedObject.name": child_job_name(job.reference.name)}
     else:
         maker = {"involvedObject.uid": found["metadata"]["uid"]}
     if said := _newest_warning(job, maker, "FailedCreate", since):

@@ -7,24 +7,26 @@ from typing import Any, Literal
 
 from launcher.cluster.client import Kubernetes, Rejected
 from launcher.cluster.jobs import ClusterJob
+from launcher.cluster.kueue import kueue_resource, setting_advice
 from launcher.cluster.site import read_site
 from launcher.locating import namespace_of, output_of
 from launcher.manifests import resources
 from launcher.manifests.kinds import KINDS
 from launcher.manifests.names import CONTAINER
+from launcher.manifests.queues import kueue_queue
 from launcher.manifests.resources import Resource
 from launcher.manifests.site import CONFIG_MAP, Site
 from train_entry.config.cluster import Cluster
 from train_entry.config.loading import read_document
 from train_entry.config.problems import checked
-from train_entry.errors import PodtrainError, listed
+from train_entry.errors import PodtrainError, listed, suggestion
 from train_entry.runs.records import JobReference
 from train_entry.storage import Location
 
 Result = Literal["ok", "failed", "unknown"]
 Verdict = tuple[Result, str]
 
-_QUEUE_GROUPS = {"kueue": "kueue.x-k8s.io", "volcano": "scheduling.volcano.sh"}
+_VOLCANO_GROUP = "scheduling.volcano.sh"
 
 
 @dataclass(frozen=True)
@@ -64,8 +66,10 @@ def examine(
         yield _finding("secret", _exists, cluster, resources.SECRET, name)
     if placement.service_account:
         yield _finding("service account", _exists, cluster, resources.SERVICE_ACCOUNT, placement.service_account)
-    if placement.queue:
-        yield _finding("queue", _queue, cluster, placement)
+    if queue := kueue_queue(placement):
+        yield _finding("queue", _kueue_queue, cluster, queue, placement.kind)
+    elif placement.queue:
+        yield _finding("queue", _volcano, cluster)
     yield _finding("quota", _quota, cluster)
     yield _finding("storage", _storage, store)
 
@@ -117,10 +121,29 @@ def _exists(cluster: Kubernetes, resource: Resource, name: str) -> Verdict:
     return ("ok", name) if found else ("failed", f"{name} does not exist in {cluster.namespace}. Create it.")
 
 
-def _queue(cluster: Kubernetes, placement: Cluster) -> Verdict:
-    system = placement.queue_system
-    if any(group["name"] == _QUEUE_GROUPS[system] for group in cluster.request("GET", "/apis")["groups"]):
-        return "ok", f"the cluster has {system}"
+def _kueue_queue(cluster: Kubernetes, name: str, kind: str) -> Verdict:
+    resource = kueue_resource(cluster, "LocalQueue")
+    if resource is None:
+        return _no_queue_system("kueue")
+    queues = {found["metadata"]["name"]: found for found in cluster.find(resource)}
+    if name not in queues:
+        advice = suggestion(name, queues) if queues else "Have it created, or remove cluster.queue."
+        return "failed", f"cluster.queue: the LocalQueue {name} does not exist in {cluster.namespace}. {advice}"
+    for condition in queues[name].get("status", {}).get("conditions", []):
+        if (condition["type"], condition["status"]) == ("Active", "False"):
+            return "failed", f"the LocalQueue {name} admits no jobs. Kueue says: {condition.get('message')}"
+    if not KINDS[kind].is_kueue_default:  # Kueue's settings are in a namespace of its own
+        return "unknown", f"the LocalQueue {name} exists. {setting_advice(KINDS[kind])}"
+    return "ok", f"the LocalQueue {name} exists"
+
+
+def _volcano(cluster: Kubernetes) -> Verdict:
+    if cluster.preferred_version(_VOLCANO_GROUP):
+        return "ok", "the cluster has volcano"
+    return _no_queue_system("volcano")
+
+
+def _no_queue_system(system: str) -> Verdict:
     return "failed", f"the cluster has no {system}, so the job would wait for ever. Remove cluster.queue."
 
 

@@ -1,16 +1,22 @@
 """One job on a cluster, with its pods and the objects that it needs."""
 
+import contextlib
+import shlex
 import time
 from collections.abc import Callable, Mapping
 
 from launcher.cluster.client import Kubernetes, Rejected
+from launcher.cluster.trainer_webhooks import create_when_accepted, may_lack_runtime, wait_until_runtime_is_forgotten
 from launcher.manifests.kinds import KINDS
-from launcher.manifests.names import APP, APP_LABEL, JOB_LABEL, job_labels
+from launcher.manifests.names import APP, APP_LABEL, JOB_LABEL, job_labels, job_name
 from launcher.manifests.queues import kueue_queue_of
-from launcher.manifests.resources import POD, Manifest, Resource, resource_of
+from launcher.manifests.resources import JOB, POD, TRAINJOB, Manifest, Resource, resource_of
+from launcher.manifests.trainjob import child_job_name
+from train_entry.config.experiment import Experiment
 from train_entry.console import log
 from train_entry.errors import InputError, PodtrainError, Refused, listed
 from train_entry.runs.records import JobReference
+from train_entry.storage import Location
 
 _SLACK_SECONDS = 60
 
@@ -50,8 +56,14 @@ class ClusterJob:
         """The job and its companions, as far as they exist."""
         return list(filter(None, map(self._ours, (self.kind.resource, *self.kind.companions))))
 
-    def command(self, verb: str) -> str:
-        return f"podtrain {verb} {self.reference.name} -n {self.reference.namespace}"
+    def command(self, verb: str, output: Location | None = None) -> str:
+        """Returns the command line that applies a verb to this job. Once the job is deleted, it needs the `output`."""
+        words = ["podtrain", verb, output.url if output else self.reference.name, "-n", self.reference.namespace]
+        if self.cluster.context:
+            words += ["--context", self.cluster.context]
+        if output and output.endpoint:
+            words += ["--set", f"storage.endpoint_url={output.endpoint}"]
+        return shlex.join(words)
 
     def check_kind_is_served(self) -> None:
         if self.kind.operator and not self.cluster.serves(self.kind.resource):
@@ -73,8 +85,8 @@ class ClusterJob:
                 self.cluster.create(manifest, dry_run=True)
             except Rejected as error:
                 # A name is found to be taken only once all else has passed. And a dry run leaves no runtime for
-                # Trainer's webhook to find.
-                if error.status != 409 and "must be created before the TrainJob" not in str(error):
+                # the webhooks to find.
+                if error.status != 409 and not may_lack_runtime(manifest, error):
                     raise
 
     def clear_away(self) -> None:
@@ -90,7 +102,7 @@ class ClusterJob:
         """Waits for the pods too, as one may still be storing a checkpoint."""
         for found in objects:
             self.cluster.delete(resource_of(found), found)
-        self._until_none(lambda: [*self.pods(), *self.objects()])
+        self._until_none(lambda: [*self.pods(), *self.objects(), *self._child_jobs()])
 
     def suspend(self, found: Manifest) -> None:
         """Waits for the pods to store a checkpoint and end."""
@@ -100,20 +112,44 @@ class ClusterJob:
 
     def create(self, manifests: list[Manifest]) -> str:
         """Returns the job's uid. The job owns the other objects, so that deleting it removes them."""
+        if self.kind.resource == TRAINJOB:
+            wait_until_runtime_is_forgotten(self.cluster, self.kind.job_in(manifests))
         made: list[Manifest] = []
         try:
             for manifest in manifests:
-                made.append(self.cluster.create(manifest))
+                made.append(create_when_accepted(self.cluster, manifest))
             job = self.kind.job_in(made)
-            uid: str = job["metadata"]["uid"]
-            owner = {"apiVersion": job["apiVersion"], "kind": job["kind"], "name": self.reference.name, "uid": uid}
             for resource in self.kind.companions:
-                self.cluster.patch(resource, self.reference.name, {"metadata": {"ownerReferences": [owner]}})
+                self._adopt(resource, job)
         except PodtrainError:
             for found in made:  # a job without its companions would wait for ever
                 self.cluster.delete(resource_of(found), found)
             raise
+        uid: str = job["metadata"]["uid"]
         return uid
+
+    def create_missing_companions(self, job: Manifest, manifests: list[Manifest]) -> None:
+        """Completes a job whose submission lost the API server halfway."""
+        for manifest in manifests:
+            resource = resource_of(manifest)
+            if resource in self.kind.companions and self._ours(resource) is None:
+                self.cluster.create(manifest)
+                self._adopt(resource, job)
+
+    def _adopt(self, companion: Resource, job: Manifest) -> None:
+        owner = {key: job[key] for key in ("apiVersion", "kind")}
+        owner |= {key: job["metadata"][key] for key in ("name", "uid")}
+        self.cluster.patch(companion, self.reference.name, {"metadata": {"ownerReferences": [owner]}})
+
+    def _child_jobs(self) -> list[Manifest]:
+        """Returns the Job under a TrainJob. It outlives the JobSet, whose ending a successor would take for its own."""
+        if self.kind.resource != TRAINJOB:
+            return []
+        with contextlib.suppress(Rejected):  # a user who may not read Jobs waits only for the pods
+            child = self.cluster.get(JOB, child_job_name(self.reference.name))
+            if child and child["spec"]["template"]["metadata"]["labels"].get(JOB_LABEL) == self.reference.name:
+                return [child]
+        return []
 
     def _ours(self, resource: Resource) -> Manifest | None:
         found = self.cluster.get(resource, self.reference.name)
@@ -128,6 +164,11 @@ class ClusterJob:
                 names = listed(found["metadata"]["name"] for found in left)
                 raise PodtrainError(f"Parts of the job {self.reference} are not gone yet: {names}. Is a node down?")
             time.sleep(0.5)
+
+
+def job_reference(experiment: Experiment, cluster: Kubernetes) -> JobReference:
+    """Returns the job that an experiment has on a cluster."""
+    return JobReference(kind=experiment.placement.kind, namespace=cluster.namespace, name=job_name(experiment.name))
 
 
 def is_live(pod: Manifest) -> bool:

@@ -1,12 +1,17 @@
 """Pods' logs, read piece by piece, so that a dropped connection loses and repeats nothing."""
 
 import re
+from collections.abc import Iterable
 
 from launcher.cluster.client import Kubernetes, Rejected, Unreachable
-from launcher.cluster.pods import PodState
+from launcher.cluster.pods import PodState, epoch_seconds
 from launcher.manifests.resources import POD
 
 _STAMPED = re.compile(r"^(\d{4}-\d\d-\d\dT[\d:.]+(?:Z|[-+]\d\d:\d\d)) (.*)\n", re.MULTILINE)
+_STORE_WARNING = re.compile(r"warning: (Cannot \w+ .+ \(.*\)); retrying\.")
+_TAIL_LINES = 100
+# Each costs a request, and pods that share a store mostly lose it together.
+_MOST_PODS_READ = 8
 
 
 class LogReader:
@@ -39,3 +44,25 @@ class LogReader:
         lines = [(stamp, line) for stamp, line in _STAMPED.findall(text.decode(errors="replace")) if stamp > since]
         self._read_up_to[pod.uid] = max([since, *(stamp for stamp, _ in lines)])
         return [line for _, line in lines]
+
+
+def store_outage(cluster: Kubernetes, pods: Iterable[PodState], since: float) -> str | None:
+    """Says which running pod cannot reach the store. Only its log can tell, as it cannot write to the run folder.
+
+    A warning counts if it is the log's last line, or if it was written after the Unix time `since`.
+    """
+    for pod in [pod for pod in pods if pod.phase == "Running"][:_MOST_PODS_READ]:
+        query = {"container": pod.container, "timestamps": "true", "tailLines": str(_TAIL_LINES)}
+        try:
+            text = cluster.send("GET", f"{cluster.path(POD, pod.name)}/log", query=query)
+        except (Rejected, Unreachable):  # the log only adds to the picture
+            return None
+        lines = _STAMPED.findall(text.decode(errors="replace"))
+        for stamp, line in reversed(lines):
+            warning = _STORE_WARNING.fullmatch(line)
+            if warning and (stamp == lines[-1][0] or epoch_seconds(stamp) > since):
+                return (
+                    f"Pod {pod.name} cannot reach the store, and keeps trying. {warning[1]}. "
+                    "Check the store, and its address for pods (storage.endpoint_url, or cluster.env.AWS_ENDPOINT_URL)."
+                )
+    return None

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from launcher.cluster.client import Unreachable
 from launcher.cluster.diagnosis import ending_of, hidden_obstacle
 from launcher.cluster.jobs import ClusterJob, is_live
+from launcher.cluster.logs import store_outage
+from launcher.cluster.outages import OutageTimer
 from launcher.cluster.pods import PodState
 from launcher.manifests.resources import Manifest
 from train_entry.console import log
@@ -32,22 +34,20 @@ class JobWatch:
         self._on_pod = on_pod
         self._pods: dict[str, Manifest] = {}
         self._obstacle: str | None = None
+        self._began = time.time()
         self._next_events = time.monotonic() + _EVENTS_SECONDS
 
     def until_ended(self, timeout: float | None = None) -> Status:
         """How the job ended, as far as the cluster knows. Suspension and deletion end it too."""
-        started, failing_since = time.monotonic(), None
+        started = time.monotonic()
+        outage = OutageTimer(OUTAGE_SECONDS, f"The job {self._job.reference} may still be running.")
         while True:
             try:
                 if ending := self._look():
                     return ending
-                failing_since = None
+                outage.record_success()
             except Unreachable as error:
-                if failing_since is None:
-                    failing_since = time.monotonic()
-                    log.warning("%s Retrying for %d s.", error, OUTAGE_SECONDS)
-                elif time.monotonic() - failing_since > OUTAGE_SECONDS:
-                    raise Unreachable(f"{error} The job {self._job.reference} may still be running.") from error
+                outage.record_failure(error)
             if timeout is not None and time.monotonic() - started >= timeout:
                 raise TimedOut(f"The job {self._job.reference} has not ended after {timeout:g} s. It goes on.")
             time.sleep(POLL_SECONDS)
@@ -66,9 +66,11 @@ class JobWatch:
             return None if any(map(is_live, pods)) else self._stopped("suspended")
         if time.monotonic() >= self._next_events:
             self._next_events = time.monotonic() + _EVENTS_SECONDS
-            before, self._obstacle = self._obstacle, hidden_obstacle(job, found, pods)
-            if self._obstacle and self._obstacle != before:
-                log.info("%s", self._obstacle)
+            states = map(PodState.of, pods)
+            obstacle = hidden_obstacle(job, found, pods) or store_outage(job.cluster, states, since=self._began)
+            if obstacle and obstacle != self._obstacle:
+                log.info("%s", obstacle)
+            self._obstacle = obstacle
         return None
 
     def _stopped(self, how: str) -> Status:

@@ -19,6 +19,10 @@ class JobKind:
     """A job's number of nodes."""
     success: str
     """The type of the condition that a job gets when it succeeds."""
+    kueue_framework: str
+    """Its name in Kueue's setting `integrations.frameworks`."""
+    is_kueue_default: bool = True
+    """Whether Kueue manages it as shipped."""
     operator: str | None = None
     """What a cluster must have installed."""
     companions: tuple[Resource, ...] = ()
@@ -49,16 +53,21 @@ KINDS = {
         pytorchjob.node_of,
         pytorchjob.size,
         "Succeeded",
+        "kubeflow.org/pytorchjob",
+        is_kueue_default=False,
         operator="the Kubeflow training operator (v1.9)",
         suspend_in="runPolicy",
     ),
-    "job": JobKind(JOB, indexed_job.build, indexed_job.node_of, indexed_job.size, "Complete", companions=(SERVICE,)),
+    "job": JobKind(
+        JOB, indexed_job.build, indexed_job.node_of, indexed_job.size, "Complete", "batch/job", companions=(SERVICE,)
+    ),
     "trainjob": JobKind(
         TRAINJOB,
         trainjob.build,
         indexed_job.node_of,
         trainjob.size,
         "Complete",
+        "trainer.kubeflow.org/trainjob",
         operator="Kubeflow Trainer (v2.2 or later)",
         companions=(TRAINING_RUNTIME,),
     ),

@@ -11,6 +11,8 @@ class Resource:
     api_version: str
     kind: str
     plural: str
+    propagation: str = "Foreground"
+    """Whether deletion removes the object's dependents before it, or after it (`Background`)."""
 
     @property
     def api_path(self) -> str:
@@ -24,7 +26,9 @@ POD = Resource("v1", "Pod", "pods")
 SERVICE = Resource("v1", "Service", "services")
 JOB = Resource("batch/v1", "Job", "jobs")
 PYTORCHJOB = Resource("kubeflow.org/v1", "PyTorchJob", "pytorchjobs")
-TRAINJOB = Resource("trainer.kubeflow.org/v1alpha1", "TrainJob", "trainjobs")
+# Foreground deletion removes the runtime first. Trainer's webhook then refuses the update that would drop the
+# TrainJob's finalizer, and it stays for good. Deleting such a TrainJob again, in the background, frees it.
+TRAINJOB = Resource("trainer.kubeflow.org/v1alpha1", "TrainJob", "trainjobs", propagation="Background")
 TRAINING_RUNTIME = Resource("trainer.kubeflow.org/v1alpha1", "TrainingRuntime", "trainingruntimes")
 CONFIG_MAP = Resource("v1", "ConfigMap", "configmaps")
 EVENT = Resource("v1", "Event", "events")

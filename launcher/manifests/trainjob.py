@@ -16,7 +16,7 @@ _GROUP = "trainer.kubeflow.org"
 
 def build(experiment: Experiment, metadata: Manifest) -> list[Manifest]:
     cluster, name = experiment.placement, metadata["name"]
-    if (excess := len(f"{name}-node-0-{cluster.nodes - 1}-abcde") - 63) > 0:
+    if (excess := len(f"{child_job_name(name)}-{cluster.nodes - 1}-abcde") - 63) > 0:
         raise InputError(f"name: the pods of a TrainJob need a name of at most {len(name) - excess} characters.")
     template = pod_template(experiment)
     training_container(template)["name"] = TRAINER_CONTAINER
@@ -36,6 +36,11 @@ def build(experiment: Experiment, metadata: Manifest) -> list[Manifest]:
     labelled = metadata | {"labels": metadata["labels"] | {f"{_GROUP}/framework": "torch"}}
     # Trainer's webhook refuses a TrainJob whose runtime does not exist yet.
     return [TRAINING_RUNTIME.manifest(labelled, runtime), TRAINJOB.manifest(metadata, job)]
+
+
+def child_job_name(name: str) -> str:
+    """Returns the name of the Job that a TrainJob's JobSet makes."""
+    return f"{name}-node-0"
 
 
 def size(job: Manifest) -> int:

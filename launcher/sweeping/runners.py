@@ -7,15 +7,21 @@ import socket
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Protocol
 
-from launcher.cluster.client import Kubernetes
-from launcher.cluster.jobs import ClusterJob
+from launcher.cluster.client import Kubernetes, Unreachable
+from launcher.cluster.jobs import ClusterJob, job_reference
+from launcher.cluster.outages import OutageTimer
 from launcher.cluster.submission import submit_experiment
 from train_entry.config.experiment import Experiment
+from train_entry.console import log
 from train_entry.runs.folder import RunFolder
 from train_entry.supervision.torchrun import threads_for_each
+
+# Long enough for the upgrade of a control plane that has one replica.
+OUTAGE_SECONDS = 1800
 
 
 class Runner(Protocol):
@@ -42,13 +48,13 @@ class LocalRunner:
             return
         file = Path(self._scratch.name, f"{experiment.output.name}.yaml")
         file.write_text(experiment.to_yaml(), encoding="utf-8")
-        with file.with_suffix(".log").open("wb") as log:
+        with file.with_suffix(".log").open("wb") as stderr:
             self._processes[experiment.name] = subprocess.Popen(
                 [sys.executable, "-P", "-m", "launcher", "run", str(file), f"--procs={self._procs}"],
                 env={"OMP_NUM_THREADS": str(self._threads), **os.environ},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
-                stderr=log,
+                stderr=stderr,
                 start_new_session=True,
             )
 
@@ -79,26 +85,61 @@ class LocalRunner:
 
 
 class ClusterRunner:
-    """Its jobs go on when the sweep is interrupted."""
+    """Runs each trial as a job, which goes on when the sweep is interrupted.
+
+    No method waits for an API server that is down, since the sweep must keep its claim fresh meanwhile. A trial then
+    counts as running, and the submission or deletion that failed is tried again at the next call of `ending`.
+    """
 
     def __init__(self, cluster: Kubernetes) -> None:
         self._cluster = cluster
         self._jobs: dict[str, ClusterJob] = {}
+        self._to_delete: list[ClusterJob] = []
+        self._outage = OutageTimer(OUTAGE_SECONDS, "The trials' jobs go on. Run the sweep again to continue it.")
 
     def start(self, experiment: Experiment) -> None:
-        self._jobs[experiment.name] = ClusterJob(self._cluster, submit_experiment(experiment, self._cluster).job)
+        self._jobs.pop(experiment.name, None)
+        with self._riding_out_outages():
+            self._submit(experiment)
 
     def ending(self, experiment: Experiment) -> str | None:
-        job = self._jobs[experiment.name]
-        return None if job.get_if_active() else f"its job {job.reference} ended or was deleted"
+        with self._riding_out_outages():
+            self._delete_stopped()
+            job = self._jobs.get(experiment.name) or self._submit(experiment)
+            if not job.get_if_active():
+                return f"its job {job.reference} ended or was deleted"
+        return None
 
     def stop(self, experiment: Experiment) -> None:
-        job = self._jobs[experiment.name]
-        if found := job.get():
-            job.cluster.delete(job.kind.resource, found)
+        # A submission that got no answer may still have made the job.
+        self._to_delete.append(ClusterJob(self._cluster, job_reference(experiment, self._cluster)))
+        with self._riding_out_outages():
+            self._delete_stopped()
 
     def close(self) -> None:
-        pass
+        with contextlib.suppress(Unreachable):
+            self._delete_stopped()
+        for job in self._to_delete:
+            log.warning("The job of a pruned trial may still be running. Stop it with `%s`.", job.command("delete"))
+
+    def _submit(self, experiment: Experiment) -> ClusterJob:
+        job = self._jobs[experiment.name] = ClusterJob(self._cluster, submit_experiment(experiment, self._cluster).job)
+        return job
+
+    def _delete_stopped(self) -> None:
+        for job in list(self._to_delete):
+            if found := job.get():
+                job.cluster.delete(job.kind.resource, found)
+            self._to_delete.remove(job)
+
+    @contextlib.contextmanager
+    def _riding_out_outages(self) -> Iterator[None]:
+        try:
+            yield
+        except Unreachable as error:
+            self._outage.record_failure(error)
+        else:
+            self._outage.record_success()
 
 
 def _orphan(experiment: Experiment) -> int | None:

@@ -86,3 +86,12 @@ rules:
   - resourcequotas
   verbs:
   - list
+- apiGroups:
+  - kueue.x-k8s.io
+  resources:
+  - workloads
+  - localqueues
+  verbs:
+  - get
+  - list
+  - watch

@@ -8,7 +8,7 @@
   {{- end -}}
 {{- end -}}
 {{- range $names -}}
-  {{- if regexMatch "(?i)(^|_)(SECRET|TOKEN|PASSWORD|PASSWD|(API|ACCESS|ACCOUNT|PRIVATE)_?KEY(_ID)?|CONNECTION_STRING)$" . -}}
+  {{- if regexMatch "(?i)((^|_)(SECRET|TOKEN|(API|ACCESS|ACCOUNT|PRIVATE|SECRET|STORAGE)_?KEY(_ID)?|CONNECTION_STRING)|PASSWORD|PASSWD|PASSPHRASE)$" . -}}
     {{- fail (printf "site.cluster: %s is a secret. Put it in a Kubernetes Secret, and name that in site.cluster.secrets." .) -}}
   {{- end -}}
 {{- end -}}

@@ -10,6 +10,9 @@
 {{- if ne $namespace $.Release.Namespace }}
 {{- fail (printf "jobs.%s was rendered for the namespace %s, and this release is in %s." $key $namespace $.Release.Namespace) }}
 {{- end }}
+{{- if eq (dig "kind" "" $object) "TrainJob" }}
+{{- include "podtrain.requireRuntime" (dict "root" $ "key" $key "name" $object.spec.runtimeRef.name) }}
+{{- end }}
 ---
 {{ trim . }}
 {{- end }}

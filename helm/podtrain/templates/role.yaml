@@ -31,3 +31,6 @@ rules:
   - apiGroups: [""]
     resources: [resourcequotas]
     verbs: [list]
+  - apiGroups: [kueue.x-k8s.io]
+    resources: [workloads, localqueues]
+    verbs: [get, list, watch]
