@@ -1,4 +1,4 @@
-# Any image with Python 3.11 or later and its venv module.
+# Any image with Python 3.11 or later and its venv module, and with either apt or g++ and Python's headers.
 ARG BASE_IMAGE=python:3.11-slim
 
 # The lists are made in a stage of their own, so that an edit which leaves them as they were reinstalls nothing.
@@ -10,6 +10,15 @@ COPY pyproject.toml constraints.txt deploy/requirements.py ./
 RUN python3 requirements.py "${EXTRAS}" > requirements.txt && grep '^torch==' constraints.txt > torch.txt
 
 FROM ${BASE_IMAGE}
+# torch compiles against Python's headers while it trains: for train.compile, and on a GPU also for the operations
+# that it hands to Triton, such as the outer products in Longformer and ConvBERT.
+RUN include=$(python3 -c 'import sysconfig; print(sysconfig.get_path("include"))') \
+    && missing=$(command -v g++ >/dev/null || echo g++; test -e "${include}/Python.h" || echo python3-dev) \
+    && if [ -n "${missing}" ]; then \
+        apt-get update && apt-get install --yes --no-install-recommends ${missing} && rm -r /var/lib/apt/lists/*; \
+    fi \
+    && test -e "${include}/Python.h"
+
 ENV PATH=/opt/podtrain/bin:${PATH}
 RUN python3 -m venv /opt/podtrain
 
@@ -28,6 +37,9 @@ COPY pyproject.toml README.md LICENSE /tmp/source/
 COPY launcher /tmp/source/launcher
 COPY train_entry /tmp/source/train_entry
 RUN pip install --no-cache-dir --no-index --no-deps --no-build-isolation /tmp/source && rm -r /tmp/source
+
+# GKE mounts the GPU driver here, and does not tell the dynamic linker.
+ENV LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+${LD_LIBRARY_PATH}:}/usr/local/nvidia/lib64 PATH=${PATH}:/usr/local/nvidia/bin
 
 # A number, since Kubernetes cannot tell from a name that the user is not root.
 USER 1000:1000

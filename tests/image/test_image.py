@@ -55,6 +55,29 @@ def test_the_image_trains_with_no_host_mounts_under_the_restricted_level(bench, 
     assert "model.safetensors" in (job.output / "model").names()
 
 
+def test_the_image_trains_with_torch_compile(bench, probe):
+    job = bench.job("compiled", probe | {"train": probe["train"] | {"compile": True}}, kind="job")
+    job.submit().finish()
+    assert job.ending()["type"] == "Complete", bench.describe()
+    assert job.run.status().best.value < 0.1
+
+
+LIKE_TRITON = """
+import ctypes, os, subprocess, sysconfig
+source = '#include <Python.h>\\nint major(void) { return PY_MAJOR_VERSION; }'
+build = ["gcc", "-x", "c", "-", "-shared", "-fPIC", "-I", sysconfig.get_path("include"), "-o", "/tmp/launcher.so"]
+subprocess.run(build, input=source, text=True, check=True)
+print(ctypes.CDLL("/tmp/launcher.so").major(), os.environ.get("LD_LIBRARY_PATH"))
+"""
+
+
+def test_a_pod_builds_c_against_python_as_triton_does_and_looks_for_the_driver_where_gke_mounts_it(bench, probe):
+    job = bench.job("toolchain", probe, script=LIKE_TRITON, kind="job")
+    job.submit().finish()
+    assert job.ending()["type"] == "Complete", bench.describe()
+    assert job.log(job.pods()[0]).split() == ["3", "/usr/local/nvidia/lib64"]
+
+
 def test_a_pod_says_that_it_cannot_read_a_newer_launchers_experiment(bench, probe):
     job = bench.job("newer", probe, kind="job")
     newer = render(job.file).replace('"seed":', '"a_later_key":1,"seed":')
