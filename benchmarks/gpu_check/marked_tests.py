@@ -29,6 +29,8 @@ def main() -> int:
     files = [str(file) for file in sorted(TESTS.rglob("test_*.py")) if "mark.gpu" in file.read_text(encoding="utf-8")]
     arguments = [*files, "--quiet", "-rfEs", "--tb=short", "--disable-warnings", "-p", "no:cacheprovider"]
     os.environ["OMP_NUM_THREADS"] = "1"
+    # The tests load stock models to compare with, and on a GPU those would fetch kernels from the hub.
+    os.environ["USE_HUB_KERNELS"] = "NO"
     if announce_device() == "cpu":
         # Compiling for the CPU takes most of a minute, and `make test` does it.
         return pytest.main([*arguments, "-k", "not compil"], [CpuCases()])

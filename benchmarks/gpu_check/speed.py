@@ -24,7 +24,9 @@ def main(folder: Path) -> None:
     print(f"  Its accuracy on held-out texts is {accuracy:.3f}.")
     peers = {"Trainer, tuned": "group_by_length", "Trainer": "random"}
     for name, sampling in peers.items():
-        print(f"  podtrain is {our_rate / _measure(name, work.peer('hugging_face', sampling)):.2f} times as fast.")
+        # On a GPU, transformers would fetch kernels from the hub, and fail offline.
+        their_rate = _measure(name, work.peer("hugging_face", sampling, {"USE_HUB_KERNELS": "NO"}))
+        print(f"  podtrain is {our_rate / their_rate:.2f} times as fast.")
     assert accuracy >= LEAST_ACCURACY, "podtrain did not learn labels that every fourth word gives away."
 
 
