@@ -52,6 +52,7 @@ def _package_folders(given: Path, scratch: Path) -> list[Path]:
     """Installs the wheels in `given` under `scratch`, and returns the folders to import from."""
     if wheels := sorted(given.glob("*.whl")):
         install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-index", "--no-deps", "--no-compile"]
+        install += ["--disable-pip-version-check", "--root-user-action=ignore"]
         if subprocess.run([*install, "--target", scratch / "packages", *wheels], check=False).returncode:
             sys.exit(f"--packages: pip could not install the wheels in {given}. Each must suit this Python.")
     return [scratch / "packages", given.resolve()]
@@ -62,6 +63,8 @@ def _environment(import_folders: list[Path], scratch: str) -> dict[str, str]:
     return os.environ | {
         "PYTHONPATH": os.pathsep.join(filter(None, path)),
         "TMPDIR": scratch,
+        # A GPU needs no more, and threads that wait for each other make a tiny model crawl on a busy CPU.
+        "OMP_NUM_THREADS": "1",
         # Hugging Face Trainer would use every GPU that it sees.
         "CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0],
         # A machine with no network may have no other interface, and a host name that does not resolve.

@@ -28,7 +28,6 @@ def main() -> int:
     # The other files are left alone, since they import libraries that a GPU machine may lack.
     files = [str(file) for file in sorted(TESTS.rglob("test_*.py")) if "mark.gpu" in file.read_text(encoding="utf-8")]
     arguments = [*files, "--quiet", "-rfEs", "--tb=short", "--disable-warnings", "-p", "no:cacheprovider"]
-    os.environ["OMP_NUM_THREADS"] = "1"
     # The tests load stock models to compare with, and on a GPU those would fetch kernels from the hub.
     os.environ["USE_HUB_KERNELS"] = "NO"
     if announce_device() == "cpu":

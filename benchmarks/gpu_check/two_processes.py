@@ -39,7 +39,6 @@ def main(folder: Path) -> None:
 def _train_together(rank: int, file: Path) -> None:
     # podtrain uses a group that exists already, and takes each process's GPU from LOCAL_RANK.
     os.environ["LOCAL_RANK"] = "0"
-    torch.set_num_threads(1)  # as torchrun does for processes that share a machine
     store = f"file://{file.parent}/store"
     dist.init_process_group("gloo", init_method=store, rank=rank, world_size=2, timeout=timedelta(seconds=100))
     for precision in TOLERANCES:
