@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 from train_entry.storage import Location
+from train_entry.storage.reader import changed_while_read
 
 
 def cache_root() -> Path:
@@ -24,11 +25,15 @@ def local_folder(folder: Location) -> Path:
 def _fetch(files: list[Location]) -> Path:
     from filelock import FileLock
 
-    key = hashlib.sha256(repr([(file.name, file.version()) for file in files]).encode()).hexdigest()[:32]
+    versions = {file: file.version() for file in files}
+    key = hashlib.sha256(repr([(file.name, versions[file]) for file in files]).encode()).hexdigest()[:32]
     target = cache_root() / "files" / key
     target.mkdir(parents=True, exist_ok=True)
     with FileLock(target.with_suffix(".lock")):
         for file in files:
             if not (target / file.name).exists():
                 Location(str(target / file.name)).copy_from(file)
+                if file.version() != versions[file]:  # the copy may have pieces of both versions
+                    (target / file.name).unlink()
+                    raise changed_while_read(file.url)
     return target

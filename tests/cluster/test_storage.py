@@ -9,6 +9,7 @@ import time
 import urllib.parse
 from concurrent.futures import ThreadPoolExecutor
 
+import fsspec.asyn
 import pytest
 
 from tests.cluster.harness.commands import Command
@@ -21,10 +22,13 @@ from tests.promises.test_storage_faults import (  # noqa: F401
     test_a_damaged_model_folder_is_repaired,
     test_a_failure_at_each_write_leaves_a_whole_checkpoint_and_a_loadable_model,
     test_a_listing_shows_what_another_client_wrote,
+    test_a_pattern_matches_as_in_a_shell,
     test_a_write_that_fails_half_way_publishes_nothing,
     test_an_old_pod_learns_that_it_was_replaced,
     test_an_old_pod_that_wakes_up_cannot_overwrite_newer_work,
     test_retention_and_overwrite_remove_only_the_runs_own_files,
+    test_the_folder_of_an_experiment_is_no_pattern,
+    test_the_version_changes_with_the_content_alone,
     test_training_goes_on_during_an_upload_which_holds_its_own_steps_weights,
     test_with_no_whole_checkpoint_it_refuses_to_start_over,
     values,
@@ -97,8 +101,14 @@ def test_ctrl_c_twice_ends_a_run_whose_store_is_gone(settings, tmp_path):
 
 @pytest.mark.parametrize(("error", "is_logged"), [(ConnectionResetError(), False), (TypeError(), True)])
 def test_a_dropped_connection_leaves_no_traceback_of_the_client(root, caplog, error, is_logged):
-    root._filesystem().loop.call_exception_handler({"message": "never retrieved", "exception": error})
+    root.exists()
+    fsspec.asyn.get_loop().call_exception_handler({"message": "never retrieved", "exception": error})
     assert ("never retrieved" in caplog.text) == is_logged
+
+
+def test_the_version_of_an_object_is_the_one_that_names_its_cached_copy(root):
+    (file := root / "file").write("content")
+    assert file.version() == fsspec.filesystem("s3", use_listings_cache=False).ukey(file.url)
 
 
 @pytest.mark.parametrize("variable", ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"])

@@ -1,4 +1,4 @@
-"""Faults of the store. These run on a local folder here, and on a real S3 server from tests/cluster."""
+"""Faults of the store. These run on a local folder here, and on S3, GCS and Azure from tests/cluster."""
 
 import errno
 import os
@@ -202,6 +202,48 @@ def test_a_write_that_fails_half_way_publishes_nothing(root):
     with pytest.raises(InputError):
         (root / "file")._write(pieces)
     assert root.names() == ["file"] and (root / "file").read() == b"old"
+
+
+def test_a_pattern_matches_as_in_a_shell(root):
+    names = ["a.csv", "a/1.csv", "a/b/2.csv", "a/b/c/3.txt", "ab/4.csv", "b.csv/5.csv", "set [1].csv"]
+    for name in names:
+        (root / name).write(name)
+    expected = {
+        "*.csv": ["a.csv", "set [1].csv"],
+        "a*/?.csv": ["a/1.csv", "ab/4.csv"],
+        "*/[!1].csv": ["ab/4.csv", "b.csv/5.csv"],
+        "*/b/2.csv": ["a/b/2.csv"],
+        "a/**/*.csv": ["a/1.csv", "a/b/2.csv"],
+        "**": names,
+        "set [1].csv": ["set [1].csv"],
+        "absent/*": [],
+        "a.csv/*": [],
+    }
+    assert {pattern: [file.read().decode() for file in (root / pattern).glob()] for pattern in expected} == expected
+
+
+@pytest.mark.parametrize("name", ["study[1]", "study?", "study*", "study#"])
+def test_the_folder_of_an_experiment_is_no_pattern(root, name):
+    for folder in (name, "study1"):
+        (root / folder / "part-0.csv").write(folder)
+    (root / name / "experiment.yaml").write(
+        "name: study\ntask: probe\nmodel: {type: single_linear}\ntrain: {epochs: 1}\n"
+        "data: {train: part-*.csv, features: [a], targets: y}"
+    )
+    experiment = load_experiment(root / name / "experiment.yaml")
+    for loaded in (experiment, load_experiment(experiment.to_dict())):
+        [file] = loaded.data.train.glob()
+        assert file.read() == name.encode()
+    file.remove()
+    assert (root / "study1").names() == ["part-0.csv"] and (root / name).names() == ["experiment.yaml"]
+
+
+def test_the_version_changes_with_the_content_alone(root):
+    (file := root / "file").write("one")
+    first = file.version()
+    assert file.read() == b"one" and file.version() == first
+    file.write("two")
+    assert file.version() != first
 
 
 def test_a_full_disk_gives_a_clear_error_and_loses_nothing(make, monkeypatch):

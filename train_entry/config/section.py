@@ -77,6 +77,8 @@ class PathKey(Location):
 
 def _url(value: Any) -> Any:
     # In a union, pydantic offers every member's values to this serializer.
+    if isinstance(value, DataPath):
+        return value.escaped()
     return value.url if isinstance(value, Location) else value.model_dump(mode="json", exclude_none=True)
 
 
@@ -89,7 +91,14 @@ class InputPath(PathKey):
 
 
 class DataPath(InputPath):
-    """A data file, a glob of them, or the prefix of a pair of token files."""
+    """A data file, a glob of them, or the prefix of a pair of token files.
+
+    The folder that it is relative to is never a pattern, so an experiment that is written out has it escaped.
+    """
+
+    def resolved(self, base: Location | None, endpoint: str | None) -> Self:
+        found = Location.parse(self.escaped(), base=base).unescaped()
+        return type(self)(found.url, endpoint, found.literal_parts)
 
 
 class ModelPath(InputPath):

@@ -1,0 +1,69 @@
+"""Repeats a request to a store until it succeeds, its failure proves lasting, or the time for retries is up."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, TypeVar
+
+from train_entry.console import log
+from train_entry.errors import PodtrainError, StorageError
+from train_entry.storage.failures import describe
+
+if TYPE_CHECKING:
+    from train_entry.storage.store import Store
+
+T = TypeVar("T")
+
+_WARN_AFTER_SECONDS = 1.5
+
+
+@dataclass
+class Patience:
+    """How long this process retries a request after its first failure. A person is told soon, and a job waits."""
+
+    seconds: float = 5.0
+
+    def ride_out_outages(self) -> None:
+        self.seconds = 900.0
+
+
+patience = Patience()
+_on_failure: ContextVar[Callable[[], None]] = ContextVar("on_failure", default=lambda: None)
+
+
+@contextlib.contextmanager
+def watching_failures(callback: Callable[[], None]) -> Iterator[None]:
+    """Calls back at each request of this thread that fails, whether or not it is then retried."""
+    token = _on_failure.set(callback)
+    try:
+        yield
+    finally:
+        _on_failure.reset(token)
+
+
+def retry(store: "Store", verb: str, request: Callable[[], T]) -> T:
+    """Returns the result of `request`, which must be safe to repeat. A missing file raises its own `OSError`."""
+    started, first_failure, delay, has_warned = time.monotonic(), None, 0.25, False
+    while True:
+        try:
+            return request()
+        except PodtrainError:
+            raise
+        except Exception as error:
+            if store.is_about_the_path(error):
+                raise
+            _on_failure.get()()
+            if lasting := store.lasting_failure(error):
+                raise type(lasting)(f"Cannot {verb} {store.url}: {lasting}") from error
+            now = time.monotonic()
+            first_failure = first_failure or now
+            if now - first_failure + delay > patience.seconds:
+                raise StorageError(f"Cannot {verb} {store.url}: {describe(error)}. {store.outage_advice}") from error
+            if not has_warned and now - started >= _WARN_AFTER_SECONDS:
+                # `podtrain status` looks for this sentence in the pods' logs.
+                log.warning("Cannot %s %s (%s); retrying.", verb, store.url, describe(error))
+                has_warned = True
+            time.sleep(delay)
+            delay = min(delay * 2, 5)

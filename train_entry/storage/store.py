@@ -1,0 +1,159 @@
+"""Access to one URL through fsspec. Subclasses hold what is special to the local disk, S3, GCS and Azure."""
+
+import contextlib
+import errno
+import os
+import posixpath
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import IO, Any, ClassVar, NamedTuple, TypeVar
+
+from train_entry.errors import InputError, PodtrainError, StorageError, first_line, missing_extra
+from train_entry.storage.failures import causes, describe, has_cause, http_status
+from train_entry.storage.retries import retry
+
+T = TypeVar("T")
+Bytes = bytes | memoryview
+
+CHUNK = 8 << 20
+ABSENT = (FileNotFoundError, NotADirectoryError)
+CONNECT_SECONDS, READ_SECONDS = 5, 30
+DISK_IS_FULL = "the disk is full. Free some space, then start the run again."
+
+_PASSING_STATUSES = {408, 409, 412, 425, 429, 499, *range(500, 600)} - {501, 505}
+_CERTIFICATE_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE")
+
+
+class Entry(NamedTuple):
+    name: str
+    is_folder: bool
+
+
+class UploadLost(Exception):
+    """The store has dropped the parts of an upload, which must start again."""
+
+
+@dataclass(frozen=True)
+class Store:
+    """Each method makes one try. `Location` retries them."""
+
+    url: str
+    endpoint: str | None
+
+    extra: ClassVar[str | None] = None
+    """The extra of podtrain that installs the client."""
+    outage_advice: ClassVar[str] = "Check the store and the network."
+    credentials_advice: ClassVar[str] = ""
+    certificate_variable: ClassVar[str] = "SSL_CERT_FILE"
+    credential_file_variables: ClassVar[tuple[str, ...]] = ()
+
+    def filesystem(self) -> Any:
+        import fsspec  # here, so that verbs that touch no file start quickly
+
+        try:
+            fs = fsspec.core.url_to_fs(self.url, use_listings_cache=False, **self.options())[0]
+        except (ImportError, ValueError) as error:
+            if self.extra and isinstance(error, ImportError):
+                raise missing_extra(self.url, self.extra) from error
+            raise InputError(f"Cannot open {self.url}: {first_line(error)}") from error
+        if (loop := getattr(fs, "loop", None)) and loop.get_exception_handler() is None:
+            loop.set_exception_handler(_unless_disconnected)
+        return fs
+
+    def options(self) -> dict[str, Any]:
+        return {}
+
+    def kind(self) -> str:
+        return str(self.filesystem().info(self.url)["type"])
+
+    def version(self) -> str:
+        return str(self.filesystem().ukey(self.url))
+
+    def entries(self) -> list[Entry]:
+        fs = self.filesystem()
+        own = fs._strip_protocol(self.url).strip("/")
+        found = [(info["name"].strip("/"), info["type"]) for info in fs.ls(self.url, detail=True)]
+        return [Entry(posixpath.basename(path), kind == "directory") for path, kind in found if path != own]
+
+    def open(self) -> IO[bytes]:
+        return self.filesystem().open(self.url, "rb")
+
+    def write(self, pieces: Iterable[Bytes]) -> None:
+        write_or_discard(self.filesystem().open(self.url, "wb", block_size=2 * CHUNK), pieces)
+
+    def retry_part(self, request: Callable[[], T]) -> T:
+        """Retries one request of an upload that has begun, so that the earlier parts need not be sent again."""
+        try:
+            return retry(self, "write", request)
+        except FileNotFoundError:
+            raise UploadLost("the store dropped the unfinished upload") from None
+
+    def is_about_the_path(self, error: Exception) -> bool:
+        """Tells whether the error only says that the path is missing or taken, which is for the caller to judge."""
+        if not isinstance(error, (*ABSENT, FileExistsError)):
+            return False
+        return not any(error.filename == path for _, path in _missing_files(self.credential_file_variables))
+
+    def refuses_credentials(self, error: Exception) -> bool:
+        return http_status(error) in (401, 403) or isinstance(error, PermissionError)
+
+    def lasting_failure(self, error: Exception) -> PodtrainError | None:
+        """Returns the cause and the fix of a failure that no retry can mend, and None for any other."""
+        import ssl
+
+        status = http_status(error)
+        is_refused, is_untrusted = self.refuses_credentials(error), has_cause(error, ssl.SSLCertVerificationError)
+        # A variable may be set and unused, so its file is blamed only for a failure that fits it.
+        for variables, fits in ((self.credential_file_variables, is_refused), (_CERTIFICATE_VARIABLES, is_untrusted)):
+            for variable, path in _missing_files(variables):
+                if fits or any(path in str(cause) for cause in causes(error)):
+                    return unusable_file(variable, path, "does not exist")
+        if is_untrusted:
+            return InputError(
+                f"the store's certificate is not trusted ({describe(error)}). "
+                f"Name the file of its certificate authority in {self.certificate_variable}."
+            )
+        if is_refused:
+            advice = f"{self.credentials_advice}pods get them through cluster.secrets"
+            return InputError(f"{describe(error)}. Check the store's credentials in the environment ({advice}).")
+        if status == 507 or getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+            return StorageError(DISK_IS_FULL)
+        if status:
+            is_passing = status in _PASSING_STATUSES
+            return None if is_passing else InputError(f"the store answered {status}: {describe(error)}.")
+        if isinstance(error, ValueError | NotImplementedError | IsADirectoryError):
+            return InputError(" ".join(str(error).split())[:200] or "the store cannot do that.")
+        return None
+
+
+def unusable_file(variable: str, path: str, problem: str) -> InputError:
+    return InputError(
+        f"{variable} names the file {path}, which {problem}. "
+        "Correct or unset it. A pod needs the file on a volume that cluster.pod mounts."
+    )
+
+
+def write_or_discard(file: Any, pieces: Iterable[Bytes]) -> None:
+    """Writes and closes a file of fsspec. A `with` block would publish the short object when a piece fails."""
+    try:
+        for piece in pieces:
+            file.write(piece)
+        file.close()
+    except BaseException:
+        with contextlib.suppress(Exception):
+            file.discard()
+        with contextlib.suppress(AttributeError):
+            file.closed = True
+        raise
+
+
+def _missing_files(variables: Iterable[str]) -> Iterator[tuple[str, str]]:
+    for variable in variables:
+        if (path := os.environ.get(variable)) and not os.access(path, os.F_OK):
+            yield variable, path
+
+
+def _unless_disconnected(loop: Any, context: dict[str, Any]) -> None:
+    """When a connection drops, aiohttp may leave a failed task to be logged. The request itself fails too."""
+    if not isinstance(context.get("exception"), OSError):
+        loop.default_exception_handler(context)
