@@ -4,6 +4,7 @@ import importlib.util
 import json
 import subprocess
 import sys
+from dataclasses import replace
 from typing import Any
 
 from launcher.preflight import apply_restart_flags, check_restart_flags
@@ -12,7 +13,7 @@ from train_entry.config.experiment import Experiment
 from train_entry.config.section import ModelPath
 from train_entry.console import log
 from train_entry.errors import InputError, TrainingError, missing_extra
-from train_entry.runs.admission import Admission, admit, check_process_count
+from train_entry.runs.admission import admit, check_process_count
 from train_entry.runs.attempts import Outcome, Owner
 from train_entry.runs.folder import RunFolder
 from train_entry.runs.identity import input_files
@@ -41,7 +42,7 @@ def run_here(experiment: Experiment, procs: int, overwrite: bool = False, from_s
         _rehearse(experiment)
     supervisor = Supervisor(experiment, Topology(procs), owner, experiment.logging.prometheus_port)
     apply_restart_flags(experiment, owner, overwrite, from_step)
-    return supervisor.run(Admission(admission.record, finished=False))
+    return supervisor.run(replace(admission, finished=False))
 
 
 def check_local_inputs(experiment: Experiment) -> None:
@@ -58,7 +59,9 @@ def check_local_inputs(experiment: Experiment) -> None:
 
 def describe_data(experiment: Experiment) -> dict[str, dict[str, Any]]:
     spec = spec_of(experiment)
-    splits = dict(vars(spec.splits()))
+    read = spec.splits()
+    spec.check_data(read)
+    splits = dict(vars(read))
     if experiment.data.test:
         splits["test"] = spec.read(experiment.data.test, labelled=False)
     return {name: {"rows": len(examples)} | spec.describe(examples) for name, examples in splits.items() if examples}
@@ -78,6 +81,7 @@ def _read_quietly(experiment: Experiment) -> None:
     """The workers read the data again, and give its warnings then."""
     log.disabled = True
     try:
-        spec_of(experiment).splits()
+        spec = spec_of(experiment)
+        spec.check_data(spec.splits())
     finally:
         log.disabled = False

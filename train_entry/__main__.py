@@ -14,10 +14,12 @@ def main() -> int:
     # A container's first process ignores SIGTERM until it has a handler, and the imports below take a moment.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
 
-    from train_entry.console import log, log_to_stderr
+    from train_entry.console import log, log_to_stderr, treat_stdout_as_log
     from train_entry.errors import PodtrainError
+    from train_entry.redaction import without_secrets
 
     log_to_stderr()
+    treat_stdout_as_log()
     try:
         code, reason = _supervise()
     except PodtrainError as error:
@@ -28,7 +30,7 @@ def main() -> int:
         log.info("%s.", reason[0].upper() + reason[1:].rstrip("."))
     with contextlib.suppress(OSError):
         if reason and Path(contract.TERMINATION_LOG).exists():
-            Path(contract.TERMINATION_LOG).write_bytes(reason.encode()[:4000])
+            Path(contract.TERMINATION_LOG).write_bytes(without_secrets(reason).encode(errors="replace")[:4000])
     return code
 
 

@@ -8,9 +8,10 @@ import re
 import signal
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TextIO
 
 from train_entry.errors import PodtrainError
+from train_entry.redaction import without_secrets
 
 log = logging.getLogger("podtrain")
 steps_log = logging.getLogger("podtrain.steps")
@@ -27,12 +28,42 @@ class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
         # sys.stderr is looked up each time, because the progress bar swaps it.
-        sys.stderr.write(prefix + printable(record.getMessage()) + "\n")
+        sys.stderr.write(prefix + printable(without_secrets(record.getMessage())) + "\n")
         sys.stderr.flush()
+
+
+class _LossyFile(io.FileIO):
+    """A file that drops what it cannot write, as when the terminal has hung up or the pipe's reader has gone."""
+
+    def write(self, content: Any) -> int:
+        try:
+            return super().write(content) or len(content)
+        except OSError:
+            return len(content)
+
+
+class _LogStream(io.TextIOWrapper):
+    """A text stream for logs. It hides secrets, in tracebacks too, and a failure to write never stops the program."""
+
+    def __init__(self, original: TextIO) -> None:
+        file = _LossyFile(original.fileno(), "w", closefd=False)
+        super().__init__(io.BufferedWriter(file), original.encoding, "backslashreplace", line_buffering=True)
+
+    def write(self, text: str) -> int:
+        super().write(without_secrets(text))
+        return len(text)
+
+
+def treat_stdout_as_log() -> None:
+    """Gives stdout the same guards as stderr, in a process that trains and so prints no results that must be exact."""
+    if sys.stdout is not None and sys.stdout is sys.__stdout__:
+        sys.stdout = _LogStream(sys.stdout)
 
 
 def log_to_stderr(level: int = logging.INFO) -> None:
     log.setLevel(level)
+    if sys.stderr is not None and sys.stderr is sys.__stderr__:
+        sys.stderr = _LogStream(sys.stderr)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal's encoding may lack characters of a label
         sys.stdout.reconfigure(errors="backslashreplace")
     if not any(isinstance(handler, _Handler) for handler in log.handlers):

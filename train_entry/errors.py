@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Iterable
 
+from train_entry.redaction import without_secrets
+
 
 class PodtrainError(Exception):
     """Base of every failure that podtrain explains itself."""
@@ -49,19 +51,26 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
 
 def quoted(value: object) -> str:
     """A user's value, short and escaped, for a message."""
-    text = repr(value)
+    text = without_secrets(repr(value))  # before it is cut, after which a secret would not be recognised
     return text if len(text) <= 80 else f"{text[:77]}..."
 
 
 def listed(items: Iterable[str], most: int = 8) -> str:
-    shown = [item if len(item) <= 200 else f"{item[:197]}..." for item in items]
-    return ", ".join(shown[:most]) + (f" and {len(shown) - most} more" if len(shown) > most else "")
+    items = list(items)
+    shown = [item if len(item) <= 200 else f"{without_secrets(item)[:197]}..." for item in items[:most]]
+    return ", ".join(shown) + (f" and {len(items) - most} more" if len(items) > most else "")
 
 
 def first_line(error: BaseException) -> str:
     """The gist of a library's error."""
-    lines = str(error).strip().splitlines()
+    lines = without_secrets(str(error)).strip().splitlines()
     return lines[0][:400] if lines else type(error).__name__
+
+
+def whole_text(error: BaseException) -> str:
+    """Returns all that a library's error says, on one line. NCCL and CUDA give the cause only in their last lines."""
+    text = " ".join(without_secrets(str(error)).split()) or type(error).__name__
+    return text if len(text) <= 2000 else f"{text[:1000]} ... {text[-1000:]}"
 
 
 def missing_extra(what: str, extra: str) -> InputError:

@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -19,7 +18,9 @@ from train_entry.data.token_writer import TokenWriter
 from train_entry.errors import InputError, StorageError
 from train_entry.hub import hub_commit
 from train_entry.runs.identity import model_identity
+from train_entry.runs.inputs import canonical_url
 from train_entry.runs.records import Value
+from train_entry.scratch import scratch_folder
 from train_entry.storage import Location
 
 
@@ -39,8 +40,7 @@ class Request(Value):
 def preprocess(request: Request) -> TokenNotes:
     prefix = Location.parse(request.output)
     files = [file for pattern in request.inputs for file in data_files(Location.parse(pattern))]
-    if prefix.suffixed(".idx").exists() and not request.overwrite:
-        raise InputError(f"{prefix}.idx exists. Choose another --output, or replace it with --overwrite.")
+    _check_output(prefix, files, request)
     if request.workers:
         os.environ["RAYON_NUM_THREADS"] = str(request.workers)
 
@@ -51,12 +51,23 @@ def preprocess(request: Request) -> TokenNotes:
     try:
         if prefix.is_local:
             prefix.path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(
-            prefix=".podtrain-", dir=prefix.path.parent if prefix.is_local else None
-        ) as scratch:
-            return _write(documents(), tokenizer, request, prefix, Path(scratch))
+        with scratch_folder(prefix.path.parent if prefix.is_local else None) as scratch:
+            return _write(documents(), tokenizer, request, prefix, scratch)
     except OSError as error:
         raise StorageError(f"Cannot write {prefix}.bin: {error.strerror or error}.") from error
+
+
+def _check_output(prefix: Location, inputs: list[Location], request: Request) -> None:
+    """Refuses to replace any file without --overwrite, and an input even with it."""
+    targets = [prefix.suffixed(suffix) for suffix in (".idx", ".bin", ".meta.json")]
+    if request.tokenizer is None:
+        targets += prefix.suffixed("-tokenizer").files()
+    existing = {canonical_url(target): target for target in targets if target.exists()}
+    for file in inputs:
+        if canonical_url(file) in existing:
+            raise InputError(f"{file} is an input, and lies where the output goes. Choose another --output.")
+    if existing and not request.overwrite:
+        raise InputError(f"{next(iter(existing.values()))} exists. Choose another --output, or add --overwrite.")
 
 
 def _write(documents: Iterator[str], tokenizer: Any, request: Request, prefix: Location, scratch: Path) -> TokenNotes:

@@ -3,8 +3,6 @@
 import contextlib
 import os
 import shutil
-import tempfile
-from pathlib import Path
 from typing import Any
 
 from train_entry.config.document import flattened
@@ -12,6 +10,7 @@ from train_entry.config.experiment import cache_of
 from train_entry.config.loading import load_experiment
 from train_entry.errors import missing_extra
 from train_entry.runs.folder import RunFolder
+from train_entry.scratch import scratch_folder
 from train_entry.storage import Location
 from train_entry.training.trainer import Trainer
 
@@ -34,7 +33,8 @@ class ExperimentTrainable(tune.Trainable):
         # Ray has moved this process to the trial's own folder, and relative paths mean the user's.
         with contextlib.chdir(os.environ.get("TUNE_ORIG_WORKING_DIR", ".")):
             experiment = load_experiment(config["experiment"], overrides)
-            self._scratch = Path(tempfile.mkdtemp(prefix="podtrain-trial-"))
+            self._resources = contextlib.ExitStack()
+            self._scratch = self._resources.enter_context(scratch_folder())
             shared = {"data.cache": cache_of(experiment), "checkpoint.keep": 1}
             self._experiment = load_experiment(
                 config["experiment"], overrides | shared | {"output": self._scratch / "run"}
@@ -59,11 +59,15 @@ class ExperimentTrainable(tune.Trainable):
                 copy.mark(status.but(state="stopped"))  # the claim is this process's, and does not go with the copy
 
     def load_checkpoint(self, checkpoint_dir: Any) -> None:
-        self.cleanup()
+        self._close_trainer()
+        shutil.rmtree(self._scratch / "run", ignore_errors=True)
         shutil.copytree(checkpoint_dir, self._scratch / "run")
 
     def cleanup(self) -> None:
+        with self._resources:
+            self._close_trainer()
+
+    def _close_trainer(self) -> None:
         if self._trainer:
             self._trainer.close()
         self._trainer = None
-        shutil.rmtree(self._scratch, ignore_errors=True)

@@ -1,19 +1,19 @@
 """Prepares a run in a scratch folder and trains nothing, to find the mistakes that only the model can show."""
 
 import logging
-import tempfile
 from typing import Any
 
 from train_entry.config.experiment import cache_of
 from train_entry.config.loading import load_experiment
 from train_entry.console import log, serve_request
+from train_entry.scratch import scratch_folder
 from train_entry.training.trainer import Trainer
 
 
 def _serve(values: dict[str, Any]) -> None:
     log.setLevel(logging.ERROR)
     experiment = load_experiment(values)
-    with tempfile.TemporaryDirectory(prefix="podtrain-") as scratch:
+    with scratch_folder() as scratch:
         # The real cache, so that the run does not embed its texts a second time.
         aside = {"output": scratch, "logging": None, "data.cache": cache_of(experiment)}
         Trainer(load_experiment(values, aside)).close()

@@ -11,13 +11,15 @@ from pathlib import Path
 
 import psutil
 
-from train_entry.console import log, log_to_stderr, steps_log
-from train_entry.errors import PodtrainError, Stopped, Superseded, first_line
+from train_entry.console import log, log_to_stderr, steps_log, treat_stdout_as_log
+from train_entry.errors import PodtrainError, Stopped, Superseded, whole_text
 from train_entry.garbage import collect_garbage_rarely
 from train_entry.runs.attempts import Outcome
 from train_entry.storage import patience
 from train_entry.supervision.control import WorkerChannel
 from train_entry.supervision.vitals import Vitals
+
+_LESS_MEMORY = "Raise train.micro_batches or, if it was validating, lower validation.batch_size."
 
 
 def main(folder: Path) -> None:
@@ -36,6 +38,7 @@ def main(folder: Path) -> None:
     channel.write_vitals(Vitals(rank=rank, pid=os.getpid(), beat=time.monotonic()))
     threading.Thread(target=_die_with, args=[channel.orders.supervisor_pid], daemon=True).start()
     log_to_stderr(logging.INFO if rank == 0 else logging.ERROR)
+    treat_stdout_as_log()
     steps_log.disabled = not channel.orders.show_steps
     patience.ride_out_outages()
 
@@ -51,12 +54,15 @@ def main(folder: Path) -> None:
 
 def _train(channel: WorkerChannel, rank: int) -> Outcome:
     from train_entry.config.loading import load_experiment
+    from train_entry.training.devices import check_gpu_works, is_out_of_memory
     from train_entry.training.ranks import PeerLost, Ranks
     from train_entry.training.session import SupervisedSession
     from train_entry.training.trainer import Trainer
 
     try:
         experiment = load_experiment(channel.orders.experiment)
+        if channel.orders.needs_gpu and experiment.train.device != "cpu":
+            check_gpu_works(int(os.environ["LOCAL_RANK"]))
         session = SupervisedSession(Ranks.from_environment(2 * experiment.placement.stall_seconds), channel)
         Trainer(experiment, _session=session).fit()
     except (Stopped, PeerLost, Superseded) as error:
@@ -64,8 +70,10 @@ def _train(channel: WorkerChannel, rank: int) -> Outcome:
     except PodtrainError as error:
         return Outcome(ending="fatal", reason=str(error), exit_code=error.exit_code)
     except Exception as error:
+        if is_out_of_memory(error):  # the same step would need as much again
+            return Outcome(ending="fatal", reason=f"Rank {rank} ran out of memory. {_LESS_MEMORY} {whole_text(error)}")
         log.error("Rank %d crashed:\n%s", rank, traceback.format_exc().rstrip())
-        return Outcome(ending="crashed", reason=f"rank {rank} crashed: {type(error).__name__}: {first_line(error)}")
+        return Outcome(ending="crashed", reason=f"rank {rank} crashed: {type(error).__name__}: {whole_text(error)}")
     return Outcome(ending="succeeded", reason=session.ended_early, exit_code=0)
 
 

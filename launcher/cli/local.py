@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from launcher.cli.options import Assignments, ExperimentFile, FromStep, Json, Overwrite, hand_over, overrides
-from train_entry.console import log, print_columns
+from train_entry.console import log, print_columns, treat_stdout_as_log
 from train_entry.errors import InputError, listed, quoted, suggestion
 from train_entry.tasks.registry import BUILT_IN
 
@@ -56,6 +56,7 @@ def run(
     from train_entry.config.loading import load_experiment
     from train_entry.runs.folder import RunFolder
 
+    treat_stdout_as_log()
     experiment = load_experiment(file, overrides(assignments))
     outcome = run_here(experiment, procs, overwrite, from_step)
     if outcome.ending == "fatal":

@@ -10,7 +10,6 @@ import typer
 
 from launcher.cli.options import Assignments, Context, Json, Namespace, Run, hand_over, locator
 from train_entry.console import print_columns
-from train_entry.errors import InputError, listed
 
 if TYPE_CHECKING:
     from launcher.locating import Locator
@@ -143,15 +142,12 @@ def download(
     namespace: Namespace = None,
 ) -> None:
     """Fetch the best model, checked against its hashes."""
-    from train_entry.runs.model_card import CARD
+    from launcher.downloading import download_model
     from train_entry.storage import Location
 
-    models = locator(assignments, context, namespace).run_folder(run).models
-    folder = Location.parse(target, models.root.endpoint)
-    present = folder.names()
-    if CARD not in present and (clashes := [name for name in models.current().files if name in present]):
-        raise InputError(f"{folder} already holds {listed(clashes)}. Choose another folder.")
-    models.fetch(folder)
+    source = locator(assignments, context, namespace).run_folder(run)
+    folder = Location.parse(target, source.root.endpoint)
+    download_model(source, folder)
     print_columns([(folder,)])
 
 

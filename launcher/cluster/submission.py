@@ -31,6 +31,7 @@ from train_entry.runs.admission import admit, check_process_count
 from train_entry.runs.attempts import Owner
 from train_entry.runs.folder import RunFolder
 from train_entry.runs.identity import input_files
+from train_entry.runs.inputs import check_inputs_are_apart
 from train_entry.runs.records import JobReference, Status
 from train_entry.storage import Location
 from train_entry.tasks.registry import spec_of
@@ -93,6 +94,7 @@ def submit_experiment(
     if problem := mounts.output_problem():
         raise InputError(problem)
     check_process_count(experiment, placement.world_size)
+    check_inputs_are_apart(experiment)
     _check_inputs(experiment, mounts)
 
     reference = JobReference(kind=placement.kind, namespace=cluster.namespace, name=job_name(experiment.name))
@@ -175,7 +177,8 @@ def _check_inputs(experiment: Experiment, mounts: Mounts) -> None:
             input_files(named.path, dotted(named.key))
     is_local = all(named in unseen for named in experiment.inputs() if isinstance(named.path, DataPath))
     if is_local and not isinstance(experiment.model, Unchecked):
-        spec_of(experiment).splits()
+        spec = spec_of(experiment)
+        spec.check_data(spec.splits())
 
 
 def _check_needs_no_folder(experiment: Experiment, mounts: Mounts, restarts: bool) -> None:

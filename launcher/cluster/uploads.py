@@ -11,8 +11,9 @@ from train_entry.config.section import ModelPath, NamedPath, PathKey, with_paths
 from train_entry.console import log
 from train_entry.errors import InputError
 from train_entry.runs.folder import RunFolder
-from train_entry.runs.identity import content_digest, input_files
-from train_entry.runs.records import digest
+from train_entry.runs.identity import input_files
+from train_entry.runs.models import StoredModel
+from train_entry.runs.records import digest, file_digest
 from train_entry.storage import Location
 
 
@@ -24,8 +25,8 @@ class Upload:
     """Named after the files' names and content, so that it never changes under a running job."""
     sizes: dict[str, int]
     """Of each file, by its path in `folder`."""
-    root: Location | None
-    """Where the files have those paths here. None for a run, whose model is fetched and verified."""
+    origin: Location | StoredModel
+    """The folder in which the files have those paths here or, of a run, its model when the upload was planned."""
     target: Location
     """What the pods' experiment names in place of `source`."""
 
@@ -36,31 +37,35 @@ class Upload:
             return
         megabytes = sum(self.sizes[name] for name in missing) / 1e6
         log.info("Uploading %s (%.1f MB) to %s", dotted(self.key), megabytes, self.target)
-        if self.root is None:
-            RunFolder(self.source).models.fetch(self.folder)
+        if isinstance(self.origin, StoredModel):
+            RunFolder(self.source).models.fetch(self.folder, self.origin)
         else:
             for name in missing:
-                (self.folder / name).copy_from(self.root / name)
+                (self.folder / name).copy_from(self.origin / name)
 
 
 def plan_upload(named: NamedPath, output: Location) -> Upload:
     """Reads the input, and writes nothing."""
-    path, root = named.path, None
+    path = named.path
+    origin: Location | StoredModel
     if isinstance(path, ModelPath) and RunFolder(path).exists():
-        stored = RunFolder(path).models.current().files
+        origin = RunFolder(path).models.current()
+        stored = origin.files
         if not stored:
             raise InputError(f"{dotted(named.key)}: the run {path} has no model yet.")
         sizes = {name: stored[name].size for name in sorted(stored)}
         content = "".join(stored[name].sha256 for name in sizes)
     else:
         files = input_files(path, dotted(named.key))
-        root = path if isinstance(path, ModelPath) else _common_folder(path, files)
-        sizes = {posixpath.relpath(file.url, root.url): file.size() for file in files}
-        content = content_digest(files)
+        origin = path if isinstance(path, ModelPath) else _common_folder(path, files)
+        sizes = {posixpath.relpath(file.url, origin.url): file.size() for file in files}
+        # Every byte counts here, where a run's identity only samples a very large file.
+        content = digest("".join(map(file_digest, files)).encode())
     folder = output / "inputs" / digest(json.dumps([content, *sizes]).encode())[:16]
     # The files keep their relative paths, so a glob or a prefix names the same ones, in the same order.
-    target = folder if root is None or root is path else folder / posixpath.relpath(path.url, root.url)
-    return Upload(named.key, path, folder, sizes, root, target)
+    is_whole_folder = isinstance(origin, StoredModel) or origin is path
+    target = folder if is_whole_folder else folder / posixpath.relpath(path.url, str(origin))
+    return Upload(named.key, path, folder, sizes, origin, target)
 
 
 def with_uploads(experiment: Experiment, uploads: Iterable[Upload]) -> Experiment:

@@ -1,6 +1,7 @@
 """What Optuna decides. Its study is built anew from the trials each time, so a sweep has no other state."""
 
 import itertools
+import json
 import math
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -11,7 +12,7 @@ from optuna.trial import FrozenTrial, TrialState
 from train_entry.config.sweep import Range, Sweep
 from train_entry.config.training import Mode
 from train_entry.randomness import seed_for
-from train_entry.runs.records import Value
+from train_entry.runs.records import Message, Value
 
 _TRIALS_BEFORE_PRUNING = 3
 _STATES = {"succeeded": TrialState.COMPLETE, "pruned": TrialState.PRUNED, "failed": TrialState.FAIL}
@@ -26,7 +27,7 @@ class Trial(Value):
     state: Literal["running", "succeeded", "pruned", "failed"] = "running"
     scores: list[float] = []
     """The metric at each validation."""
-    reason: str | None = None
+    reason: Message | None = None
 
 
 class Search:
@@ -45,19 +46,37 @@ class Search:
     def best_score(self, trial: Trial) -> float | None:
         return (max if self.mode == "max" else min)(filter(math.isfinite, trial.scores), default=None)
 
+    def wants_more(self, trials: Sequence[Trial]) -> bool:
+        """Whether the sweep may have another trial, and the space has values that no trial had."""
+        combinations = self.keys.combinations
+        is_exhausted = combinations is not None and len(set(map(self._signature, trials))) >= combinations
+        return len(trials) < self.keys.trial_limit and not is_exhausted
+
     def next_trial(self, trials: Sequence[Trial]) -> Trial:
-        number = len(trials)
-        tried = [trial.draws for trial in trials]
+        """Returns a trial whose values are new. Runs repeat exactly, so the same values have nothing more to tell."""
+        number, tried = len(trials), set(map(self._signature, trials))
         if self.keys.sampler != "grid":
             kind = optuna.samplers.TPESampler if self.keys.sampler == "tpe" else optuna.samplers.RandomSampler
             sampler = kind(seed=seed_for(self.seed, "trial", number) % 2**32)
-            draws = self._study(trials, sampler).ask(self.space).params
-            if draws not in tried or self.keys.combinations is None:
-                return Trial(number=number, draws=draws)
-        # Runs repeat exactly, so a combination that was tried has nothing more to tell.
-        places = itertools.product(*(range(len(c)) for c in self.keys.space.values() if isinstance(c, list)))
-        seen = {tuple(draws[key] for key in self.space) for draws in tried}
-        return Trial(number=number, draws=dict(zip(self.space, next(p for p in places if p not in seen), strict=True)))
+            sampled = Trial(number=number, draws=self._study(trials, sampler).ask(self.space).params)
+            if self._signature(sampled) not in tried or self.keys.combinations is None:
+                return sampled
+        in_order = (Trial(number=number, draws=self._combination(index)) for index in itertools.count())
+        return next(trial for trial in in_order if self._signature(trial) not in tried)
+
+    def _signature(self, trial: Trial) -> str:
+        return json.dumps(self.values(trial), sort_keys=True)
+
+    def _combination(self, index: int) -> dict[str, int | float]:
+        """Returns the draws at a place of the grid, in which the last key changes fastest."""
+        draws: dict[str, int | float] = {}
+        for key, choices in reversed(self.keys.space.items()):
+            if isinstance(choices, Range):
+                index, offset = divmod(index, int(choices.max - choices.min) + 1)
+                draws[key] = choices.min + offset
+            else:
+                index, draws[key] = divmod(index, len(choices))
+        return {key: draws[key] for key in self.keys.space}
 
     def should_prune(self, trial: Trial, trials: Sequence[Trial]) -> bool:
         if not (self.keys.prune and trial.scores):

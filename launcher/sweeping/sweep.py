@@ -13,7 +13,7 @@ from train_entry.console import log
 from train_entry.errors import InputError, Refused, listed
 from train_entry.runs.attempts import CLAIM_SECONDS, Owner
 from train_entry.runs.folder import RunFolder, RunRecord
-from train_entry.runs.identity import identify
+from train_entry.runs.identity import changed_keys, identify
 from train_entry.runs.records import Record
 from train_entry.storage import Location
 from train_entry.tasks.base import mode_of
@@ -49,7 +49,7 @@ class Sweeper:
                     raise InputError(f"sweep.space: {str(error).removeprefix('--set: ')}") from None
         countable = {key: values for key, choices in self.keys.space.items() if (values := _countable(choices))}
         self._shared = spec.sweep_overrides(countable)
-        spec.splits()
+        spec.check_data(spec.splits())
 
         self._file = self.base.output / "sweep.json"
         self._record = self._admit()
@@ -59,7 +59,7 @@ class Sweeper:
 
     def run(self, runner: Runner) -> None:
         try:
-            while self._running or any(t.state == "running" for t in self.trials) or len(self.trials) < self.keys.count:
+            while any(trial.state == "running" for trial in self.trials) or self.search.wants_more(self.trials):
                 before = list(self.trials)
                 for number, experiment in list(self._running.items()):
                     self._follow(runner, self.trials[number], experiment)
@@ -105,6 +105,8 @@ class Sweeper:
         stored = SweepRecord.read(self._file)
         if stored is None and (self._file.exists() or (self.base.output / "trials").names()):
             raise Refused(f"{self._file} is missing or damaged. Restore it, or choose another output.")
+        if stored is None and (best := self.base.output / "best.yaml").exists():
+            raise Refused(f"{best} is not from a sweep, and this one would replace it. Choose another output.")
         base = identify(self.base, stored.base.revisions if stored else {})
         base.identity.update(
             {"sweep.space": json.dumps(self.keys.model_dump()["space"]), "sweep.sampler": self.keys.sampler}
@@ -113,8 +115,7 @@ class Sweeper:
             return SweepRecord(base=base, trials=[], owner=None, updated=0)
         if stored.owner and time.time() - stored.updated < CLAIM_SECONDS and not stored.owner.is_dead():
             raise Refused(f"{self.base.output} is being swept by {stored.owner}. Stop that first.")
-        old, new = stored.base.identity, base.identity
-        if changed := [key for key in sorted(old.keys() | new.keys()) if old.get(key) != new.get(key)]:
+        if changed := changed_keys(stored.base, base):
             raise Refused(f"{self.base.output} holds a sweep that differs in {listed(changed)}. Choose another output.")
         return stored
 
@@ -126,7 +127,7 @@ class Sweeper:
     def _fill(self, runner: Runner) -> None:
         while len(self._running) < self.keys.parallel and not (self._running and self._cache_is_filling()):
             trial = next((t for t in self.trials if t.state == "running" and t.number not in self._running), None)
-            if trial is None and len(self.trials) >= self.keys.count:
+            if trial is None and not self.search.wants_more(self.trials):
                 return
             if trial is None:
                 self.trials.append(trial := self.search.next_trial(self.trials))

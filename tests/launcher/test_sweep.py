@@ -134,3 +134,21 @@ def test_a_mistake_in_the_space_starts_nothing(sweep, tmp_path, keys, message):
 @pytest.mark.parametrize("flags", [["--cluster", "--procs", 2], ["--namespace", "nlp"]])
 def test_flags_that_would_do_nothing_are_refused(flags):
     assert "--cluster" in podtrain("sweep", "e.yaml", *flags, code=2).stderr
+
+
+@pytest.mark.parametrize("sampler", ["tpe", "random"])
+def test_whole_number_ranges_and_repeated_choices_give_no_trial_twice(sweep, sampler):
+    space = {"train.epochs": {"min": 1, "max": 2}, "seed": [1, 1, 2]}
+    ranking = sweep({"space": space, "sampler": sampler, "trials": 6})
+    assert sorted(tuple(row["keys"].values()) for row in ranking) == [(1, 1), (1, 2), (2, 1), (2, 2)]
+
+
+def test_a_key_that_did_not_exist_when_the_sweep_began_may_have_its_default(sweep, tmp_path):
+    keys = {"space": {"seed": [1, 2]}}
+    sweep(keys | {"trials": 1})
+    record = json.loads((tmp_path / "run/sweep.json").read_text())
+    del record["base"]["identity"]["train.shuffle"]
+    (tmp_path / "run/sweep.json").write_text(json.dumps(record))
+    with pytest.raises(InputError, match=r"differs in train\.shuffle"):
+        sweep(keys, **{"train.shuffle": False})
+    assert [row["state"] for row in sweep(keys)] == ["succeeded", "succeeded"]

@@ -12,6 +12,7 @@ import pytest
 from tests.support.cases import write_table
 from tests.support.processes import PODTRAIN, eventually, on_ranks, podtrain, write_experiment
 from tests.support.training import fit, folder_of, outcome_of
+from tests.support.troubled_task import line_experiment
 
 
 class Running:
@@ -113,7 +114,7 @@ def test_a_run_that_dies_every_time_gives_up_and_says_why(long_run, tmp_path, st
 
 def test_a_hang_is_noticed(long_run, tmp_path, start):
     fifo = tmp_path / "run/cache"
-    fit(long_run, {"train.max_steps": 1, "output": tmp_path / "first", "data.cache": fifo})
+    fit(long_run, {"train.max_steps": 3, "output": tmp_path / "first", "data.cache": fifo})
     for file in list(fifo.iterdir()):  # reading these now blocks for ever
         file.unlink()
         os.mkfifo(file)
@@ -165,3 +166,9 @@ def test_a_loss_that_is_not_finite_stops_all_ranks_once_and_keeps_the_last_check
     assert (folder.status().state, folder.status().attempts) == ("failed", 1)
     assert folder.checkpoints.load().manifest.step == step - 1
     assert "not finite" in Path(values["output"], "status.json").read_text()
+
+
+def test_loading_that_outlasts_the_stall_limit_is_no_hang(tmp_path):
+    values = line_experiment(tmp_path, "load slowly", 9, cluster={"max_failures": 1, "stall_seconds": 6})
+    podtrain("run", write_experiment(tmp_path, values))
+    assert folder_of(values["output"]).status().attempts == 1

@@ -1,12 +1,16 @@
 """Real processes: the `podtrain` command, and groups of ranks."""
 
+import contextlib
+import json
 import multiprocessing
 import os
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 import traceback
+import urllib.request
 
 from train_entry.config.document import dump_yaml
 
@@ -70,3 +74,20 @@ def _rank(rank, count, port, results, function, arguments):
     except BaseException:
         results.put((rank, None, traceback.format_exc()))
     time.sleep(300)  # a rank that left would break its peers' last collective
+
+
+def as_pod(values, code, **variables):
+    """Runs a pod's first process here, and returns its log. It is scraped, so that it need not wait for Prometheus."""
+    port = free_port()
+    experiment = json.dumps(values | {"logging": {"prometheus_port": port}})
+    environment = os.environ | variables | {"PODTRAIN_EXPERIMENT": experiment}
+    with tempfile.TemporaryFile("w+") as log:
+        with subprocess.Popen([sys.executable, "-m", "train_entry"], env=environment, stdout=log, stderr=log) as pod:
+            while pod.poll() is None:
+                with contextlib.suppress(OSError):
+                    urllib.request.urlopen(f"http://127.0.0.1:{port}/metrics").close()
+                time.sleep(0.5)
+        log.seek(0)
+        said = log.read()
+    assert pod.returncode == code, said
+    return said

@@ -52,7 +52,7 @@ def first_gradients(values, variants):
     """For each variant, the first step's gradients."""
     found = []
     for overrides in variants:
-        trainer = Trainer(load_experiment(values, overrides | {"train.max_steps": 1}))
+        trainer = Trainer(load_experiment(values, overrides | {"train.max_steps": 1, "schedule": None}))
         trainer.fit()
         trained = [(name, p) for name, p in trainer.model.named_parameters() if p.requires_grad]
         found.append({name: p.grad.to_dense().numpy().copy() for name, p in trained})

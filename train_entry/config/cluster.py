@@ -6,10 +6,8 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
 from train_entry.config.section import CodePath, Section, check_no_credentials
+from train_entry.redaction import SECRET_NAME
 
-SECRET_NAME = re.compile(
-    r"(^|_)(SECRET|TOKEN|PASSWORD|PASSWD|(API|ACCESS|ACCOUNT|PRIVATE)_?KEY(_ID)?|CONNECTION_STRING)$", re.IGNORECASE
-)
 _QUANTITY = re.compile(r"\d+(\.\d+)?([KMGTP]i|[kMGTP])")
 _OBJECT_NAME = re.compile(r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?")
 
@@ -52,6 +50,14 @@ class Cluster(Section):
     @property
     def world_size(self) -> int:
         return self.nodes * self.procs
+
+    @property
+    def asks_for_gpus(self) -> bool:
+        """Whether the pods get GPUs, through `gpus` or through their template."""
+        containers = (self.pod.get("spec") or {}).get("containers") or []
+        own: dict[str, Any] = next((each for each in containers if each.get("name") == "pytorch"), {})
+        limits = (own.get("resources") or {}).get("limits") or {}
+        return str(limits.get("nvidia.com/gpu", self.gpus) or 0) != "0"
 
     @property
     def cores(self) -> float | None:

@@ -26,6 +26,10 @@ S = TypeVar("S", bound=Section)
 Source = str | os.PathLike[str] | Location | Mapping[str, Any]
 
 _NAME_CLASSES = ("task", "optimizer.type", "schedule.type", "model.criterion", "model.class", "model.tokenizer_class")
+_SET_MICRO_BATCHES = (
+    "this task's loss depends on which examples share a micro-batch, and the default follows the process count. "
+    "Set it, to at least the most processes that you will use."
+)
 # Keys of which a section takes one. Setting one displaces the others from whatever lies beneath.
 _RIVALS = [
     ("train", ("epochs", "max_steps")),
@@ -113,6 +117,8 @@ def build_experiment(
     experiment = with_paths(checked(Experiment, values, document), absolute)
     try:
         (task or _instance(spec)).bound_to(experiment).check()
+        if spec.needs_micro_batches and experiment.train.micro_batches is None:
+            raise KeyProblem("train.micro_batches", _SET_MICRO_BATCHES)
         if imports:
             check_own_classes(experiment)
     except KeyProblem as problem:

@@ -1,5 +1,6 @@
 """The `sweep` section."""
 
+import json
 import math
 from typing import Annotated, Any, Literal, Self
 
@@ -49,14 +50,24 @@ class Sweep(Section):
 
     @property
     def count(self) -> int:
-        size = self.combinations or MAX_TRIALS
-        return min(size, self.trials or (size if self.sampler == "grid" else 20))
+        return min(self.combinations or MAX_TRIALS, self.trial_limit)
+
+    @property
+    def trial_limit(self) -> int:
+        return self.trials or (self.combinations or MAX_TRIALS if self.sampler == "grid" else 20)
 
     @property
     def combinations(self) -> int | None:
-        """None if the space has a range."""
-        sizes = [len(choices) for choices in self.space.values() if isinstance(choices, list)]
-        return math.prod(sizes) if len(sizes) == len(self.space) else None
+        """The number of different settings in the space. None if it has a range of real numbers."""
+        sizes = []
+        for choices in self.space.values():
+            if isinstance(choices, list):
+                sizes.append(len({json.dumps(choice, sort_keys=True) for choice in choices}))
+            elif isinstance(choices.min, int) and isinstance(choices.max, int):
+                sizes.append(choices.max - choices.min + 1)
+            else:
+                return None
+        return math.prod(sizes)
 
 
 _HOW_TRIALS_ARE_RANKED = ("validation", "validation.metric", "validation.mode")

@@ -7,6 +7,7 @@ from train_entry.errors import Refused
 from train_entry.runs.attempts import Owner
 from train_entry.runs.folder import RunFolder, RunRecord
 from train_entry.runs.identity import check_same_run, identify
+from train_entry.runs.inputs import check_inputs_are_apart, input_stamps
 
 
 @dataclass(frozen=True)
@@ -14,17 +15,20 @@ class Admission:
     record: RunRecord
     finished: bool
     """The output holds this very run, trained to its end."""
+    stamps: dict[str, list[str]]
+    """The inputs' stamps from before their digests were taken."""
 
 
 def admit(experiment: Experiment, owner: Owner, overwrite: bool = False) -> Admission:
     """Checks that the inputs exist, and that the output is free and holds this run or none."""
     folder = RunFolder(experiment.output)
+    check_inputs_are_apart(experiment)
     folder.check_is_ours()
     folder.attempts.check_free_for(owner)
-    stored = folder.record()
+    stored, stamps = folder.record(), input_stamps(experiment)
     # Without results there is nothing to lose, so a run that failed at once can be corrected in place.
     if overwrite or not folder.has_results():
-        return Admission(identify(experiment, {}), finished=False)
+        return Admission(identify(experiment, {}), finished=False, stamps=stamps)
     if stored is None:
         raise Refused(f"{folder.root}/run.json is missing or damaged. Restore it, or start again with --overwrite.")
     record = identify(experiment, stored.revisions)
@@ -33,7 +37,7 @@ def admit(experiment: Experiment, owner: Owner, overwrite: bool = False) -> Admi
     finished = not longer and status is not None and status.state == "succeeded"
     if not finished:
         check_can_resume(folder)
-    return Admission(record, finished)
+    return Admission(record, finished, stamps)
 
 
 def check_can_resume(folder: RunFolder) -> None:

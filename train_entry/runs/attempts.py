@@ -11,14 +11,13 @@ import time
 from typing import Any, Literal, Self, get_args
 
 from train_entry.errors import Refused, Superseded
-from train_entry.runs.records import JobReference, Record, Status, Value
+from train_entry.runs.records import JobReference, Message, Record, Status, Value
 from train_entry.storage import Location
 
 ATTEMPT_ID = r"\d{5,}-[0-9a-f]{6}"
 CLAIM_SECONDS = 60
 
 Ending = Literal["fatal", "evicted", "crashed", "interrupted", "succeeded"]
-"""The most telling comes first."""
 """From most to least telling. `interrupted` means that this node stopped because of another."""
 
 
@@ -99,7 +98,7 @@ class Outcome(Record):
     """How an attempt ended on one node."""
 
     ending: Ending
-    reason: str | None = None
+    reason: Message | None = None
     exit_code: int = 1
 
 
@@ -113,6 +112,8 @@ class Reset(Record):
     status: Status | None = None
     experiment: dict[str, Any] | None = None
     """What was submitted. `experiment.yaml` follows only once a pod has admitted it."""
+    rewinding_to: int | None = None
+    """The step of `--from-step`, until all that came after it is removed."""
 
 
 def most_telling(outcomes: list[Outcome]) -> Outcome:
@@ -174,9 +175,11 @@ class Attempts:
 
     def check_current(self, attempt_id: str) -> None:
         """Raises `Superseded` if this attempt may write no more."""
-        number = attempt_number(attempt_id)
-        if self.reset().after >= number or any(attempt_number(other) > number for other in self.ids()):
+        number, ids = attempt_number(attempt_id), self.ids()
+        if self.reset().after >= number or any(attempt_number(other) > number for other in ids):
             raise Superseded(f"A newer attempt has taken over {self.folder.parent}, so this one stops.")
+        if attempt_id not in ids:
+            raise Superseded(f"The output {self.folder.parent} was removed during the run, so the run stops.")
 
     def record_start(self, attempt_id: str, node: int, start: Start) -> None:
         start.write(self.folder / attempt_id / f"{node}.start.json")

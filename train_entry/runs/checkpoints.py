@@ -1,15 +1,19 @@
 """Checkpoints: whole, or not there. The manifest is written last, and holds the size and hash of the rest."""
 
+import contextlib
 import json
 import re
 from dataclasses import dataclass
 from typing import Any, Self
 
+from pydantic import ValidationError
+
 from train_entry.console import log
 from train_entry.errors import InputError
+from train_entry.pod_contract import VERSION
 from train_entry.runs.attempts import ATTEMPT_ID, Attempts, attempt_number
 from train_entry.runs.models import Models, StoredModel
-from train_entry.runs.records import NewerFormat, Record, StoredFile, digest
+from train_entry.runs.records import FORMAT, NewerFormat, Record, StoredFile, digest
 from train_entry.storage import Bytes, Location
 
 _FOLDER = re.compile(r"step-(\d{8,})")
@@ -28,10 +32,6 @@ class Manifest(Record):
 
     def sealed(self) -> Self:
         return self.but(checksum=_checksum(json.loads(self.model_dump_json())))
-
-    @classmethod
-    def from_stored(cls, values: dict[str, Any]) -> Self | None:
-        return super().from_stored(values) if values.get("checksum") == _checksum(values) else None
 
 
 def _checksum(values: dict[str, Any]) -> str:
@@ -134,10 +134,21 @@ class Checkpoints:
 
 
 def _verified(file: Location) -> Manifest | None:
+    """Returns None for a damaged manifest. One that has its checksum, yet cannot be read, is of a later release."""
     try:
-        return Manifest.read(file)
-    except NewerFormat:  # run.json speaks for the folder's format, so this is a flipped byte
+        values = json.loads(file.read_if_present() or b"")
+    except ValueError:
         return None
+    if not isinstance(values, dict) or values.get("checksum") != _checksum(values):
+        return None
+    with contextlib.suppress(ValidationError):
+        if (manifest := Manifest.model_validate(values)).format <= FORMAT:
+            return manifest
+    raise written_by_later_release(file.parent)
+
+
+def written_by_later_release(checkpoint: Location) -> NewerFormat:
+    return NewerFormat(f"The checkpoint {checkpoint} was written by a later podtrain than {VERSION}. Upgrade this one.")
 
 
 def _newest_first(committed: dict[int, Manifest | None]) -> list[Manifest]:

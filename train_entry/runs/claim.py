@@ -24,6 +24,7 @@ class Claim:
 
     def __init__(self, experiment: Experiment, owner: Owner, nodes: int = 1, failures: int = 0) -> None:
         self.folder = RunFolder(experiment.output)
+        self.folder.finish_rewind()
         earlier = self.folder.status() or Status(state="pending")
         status = earlier.but(state="running", name=experiment.name, job=owner.job, reason=None, exit_code=None)
         self.attempt = self.folder.attempts.claim(
@@ -43,6 +44,7 @@ class Claim:
         self._ended = threading.Event()
         self._lock = threading.Lock()
         self._write()
+        self.folder.remove_partial_writes()
         threading.Thread(target=self._keep_fresh, name="podtrain-claim", daemon=True).start()
 
     def update(self, state: State, reason: str | None = None) -> None:

@@ -10,7 +10,7 @@ from pydantic import Field
 from train_entry.config.document import parse_document
 from train_entry.errors import InputError, Refused, listed
 from train_entry.pod_contract import FIRST_RELEASE
-from train_entry.runs.attempts import ATTEMPT_ID, Attempt, Attempts, Owner, Reset, attempt_number, most_telling
+from train_entry.runs.attempts import ATTEMPT_ID, Attempt, Attempts, Owner, attempt_number, most_telling
 from train_entry.runs.checkpoints import Checkpoints
 from train_entry.runs.history import PIECE, Row, cut_history, read_history
 from train_entry.runs.models import BLOB, Models
@@ -21,6 +21,10 @@ LOG_PIECE = re.compile(rf"(?P<attempt>{ATTEMPT_ID})-node-(?P<node>\d+)-(?P<index
 
 _EVENTS = re.compile(rf"events\.out\.tfevents\.{ATTEMPT_ID}\.\d+")
 _TOP_FILES = ("best_metrics.csv", "experiment.yaml", "status.json")
+_WHOLE_FOLDERS = ("model", "checkpoints", "attempts")
+# In these folders, only the files with such names are the run's.
+_OWN_NAMES = {"metrics": PIECE, "logs": LOG_PIECE, "tensorboard": _EVENTS, "best": BLOB}
+_PARTIAL_WRITE = re.compile(r".+\.[0-9a-f]{8}\.tmp")
 
 
 class RunRecord(Record):
@@ -49,6 +53,14 @@ class RunFolder:
         self.metrics = root / "metrics"
         self.logs = root / "logs"
         self.tensorboard = root / "tensorboard"
+
+    @staticmethod
+    def writes(relative_path: str) -> bool:
+        """Whether a run may write or remove the file or folder at this path within its folder."""
+        top, _, rest = relative_path.partition("/")
+        return top in (*_WHOLE_FOLDERS, *_TOP_FILES, "run.json") or bool(
+            top in _OWN_NAMES and _OWN_NAMES[top].fullmatch(rest)
+        )
 
     def exists(self) -> bool:
         return self.root.kind() == "directory" and (
@@ -97,7 +109,9 @@ class RunFolder:
         return bool(self.checkpoints.committed() or self.models.current().files)
 
     def history(self) -> list[Row]:
-        return read_history(self.metrics, self.attempts.reset().floor)
+        reset = self.attempts.reset()
+        rows = read_history(self.metrics, reset.floor)
+        return rows if reset.rewinding_to is None else [row for row in rows if row["step"] <= reset.rewinding_to]
 
     def status(self) -> Status | None:
         """From the newest attempt's own records, of which `status.json` is only a copy."""
@@ -121,16 +135,18 @@ class RunFolder:
         self.attempts.write(attempt)
         attempt.status.write(self.root / "status.json")
 
-    def mark(self, status: Status, floor: int | None = None, experiment: dict[str, Any] | None = None) -> None:
-        """Sets the status between attempts, fences the earlier ones and forgives their failures."""
-        floor = self.attempts.reset().floor if floor is None else floor
+    def mark(self, status: Status, **changes: Any) -> None:
+        """Sets the status between attempts, fences the earlier ones and forgives their failures.
+
+        `changes` are further fields of the `Reset` record.
+        """
         status = status.but(updated=time.time(), seconds_left=None, exit_code=None)
-        self.attempts.write_reset(
-            Reset(after=self.attempts.last_number(), floor=floor, status=status, experiment=experiment)
-        )
+        fields = {"after": self.attempts.last_number(), "status": status, "experiment": None}
+        self.attempts.write_reset(self.attempts.reset().but(**fields | changes))
         status.write(self.root / "status.json")
 
     def mark_submitted(self, experiment: dict[str, Any], job: JobReference) -> None:
+        self.finish_rewind()
         status = self.status() or Status(state="pending")
         self.mark(status.but(state="pending", name=experiment["name"], job=job, reason=None), experiment=experiment)
 
@@ -140,7 +156,9 @@ class RunFolder:
         return submitted if submitted and self.attempts.newest() is None else self.experiment_values()
 
     def check_step_is_kept(self, step: int) -> None:
-        if step not in (kept := self.checkpoints.committed()):
+        rewinding_to = self.attempts.reset().rewinding_to
+        kept = [at for at in self.checkpoints.committed() if rewinding_to is None or at <= rewinding_to]
+        if step not in kept:
             steps = listed(map(str, kept), 20) or "none"
             raise InputError(f"--from-step: {self.root} has no checkpoint of step {step}. Kept steps: {steps}.")
 
@@ -153,13 +171,12 @@ class RunFolder:
         for name in self.models.current().files:
             (self.models.copy / name).remove()
             (self.models.copy / name).parent.remove_if_empty()
-        self.mark(Status(state="pending"), floor=last)
+        self.mark(Status(state="pending"), floor=last, rewinding_to=None)
         for step in self.checkpoints.steps():
             self.checkpoints.remove(step, up_to=last)
-        patterns = {self.metrics: PIECE, self.logs: LOG_PIECE, self.tensorboard: _EVENTS, self.models.blobs: BLOB}
-        for folder, own in patterns.items():
-            for name in filter(own.fullmatch, folder.names()):
-                (folder / name).remove()
+        for folder, own in _OWN_NAMES.items():
+            for name in filter(own.fullmatch, (self.root / folder).names()):
+                (self.root / folder / name).remove()
         for attempt_id in self.attempts.ids():
             for file in [*(self.attempts.folder / attempt_id).files(), self.attempts.folder / f"{attempt_id}.json"]:
                 file.remove()
@@ -176,12 +193,31 @@ class RunFolder:
         assert checkpoint
         best = checkpoint.manifest.state["progress"]["best"]
         status = (self.status() or Status(state="stopped")).model_dump()
-        self.mark(
-            Status(**status | {"state": "stopped", "step": step, "best": best, "reason": "went back to this step"})
-        )
-        chosen = attempt_number(checkpoint.manifest.attempt)
+        changes = {"state": "stopped", "step": step, "best": best, "reason": "went back to this step"}
+        # This one write decides it. If the process is killed after it, the next start removes the rest.
+        self.mark(Status(**status | changes), rewinding_to=step)
+        self.finish_rewind()
+
+    def finish_rewind(self) -> None:
+        """Removes what came after the step of a `rewind`, unless that is done. It is safe to repeat."""
+        reset = self.attempts.reset()
+        if (step := reset.rewinding_to) is None:
+            return
+        if (target := self.checkpoints.committed().get(step)) is None:
+            raise InputError(f"{self.checkpoints.at(step)} is missing or damaged. Go back to another with --from-step.")
+        self.models.restore(max([target.attempt, *self.attempts.ids()]), target.model)
+        chosen = attempt_number(target.attempt)
         for at, manifest in self.checkpoints.committed().items():
             if at > step or (manifest and attempt_number(manifest.attempt) > chosen):
                 self.checkpoints.remove(at, up_to=self.attempts.last_number())
         cut_history(self.metrics, step)
-        self.models.restore(max([checkpoint.manifest.attempt, *self.attempts.ids()]), checkpoint.manifest.model)
+        self.attempts.write_reset(reset.but(rewinding_to=None))
+
+    def remove_partial_writes(self) -> None:
+        """Removes the temporary files of writers that were killed. Only a file system has any."""
+        if self.root.is_local:
+            folders = (*_WHOLE_FOLDERS, *_OWN_NAMES, "cache")
+            for pattern in ("*.json.*.tmp", "*.yaml.*.tmp", "*.csv.*.tmp", *(f"{name}/**/*.tmp" for name in folders)):
+                for file in self.root.path.glob(pattern):
+                    if _PARTIAL_WRITE.fullmatch(file.name):
+                        file.unlink(missing_ok=True)

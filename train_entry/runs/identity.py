@@ -1,6 +1,7 @@
 """What makes a run the same run: its keys, and the content, never the paths, of its inputs."""
 
 import hashlib
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,7 +13,7 @@ from train_entry.errors import InputError, Refused, quoted
 from train_entry.hub import hub_commit
 from train_entry.pod_contract import VERSION
 from train_entry.runs.folder import RunFolder, RunRecord
-from train_entry.runs.records import digest, file_digest
+from train_entry.runs.records import NewerFormat, digest, file_digest
 from train_entry.storage import Location
 from train_entry.tasks.registry import BUILT_IN
 
@@ -53,11 +54,11 @@ def content_digest(files: list[Location]) -> str:
 
 def identify(experiment: Experiment, pinned: Mapping[str, str]) -> RunRecord:
     """A hub model keeps its `pinned` commit unless the experiment asks for a revision."""
-    identity = {key: value for key, value in flattened(experiment.to_dict()) if not _is_free(key, experiment)}
+    identity = {key: value for key, value in flattened(experiment.to_dict()) if not is_free(key, experiment)}
     revisions = {}
     for named in experiment.inputs():
         key, path = dotted(named.key), named.path
-        if _is_free(key, experiment):
+        if is_free(key, experiment):
             input_files(path, key)
         elif isinstance(path, ModelPath):
             if path.on_hub and key == "train.init_from":
@@ -80,13 +81,17 @@ def model_identity(path: ModelPath, revisions: Mapping[str, str], key: str) -> d
     return {"content": _run_digest(run, key) if run.exists() else content_digest(input_files(path, key))}
 
 
+def changed_keys(old: RunRecord, new: RunRecord) -> list[str]:
+    """Returns the keys that differ. One that did not exist when `old` was stored may have its default."""
+    keys = old.identity.keys() | (new.identity.keys() - new.defaulted)
+    return [key for key in sorted(keys) if old.identity.get(key) != new.identity.get(key)]
+
+
 def check_same_run(output: Location, old: RunRecord, new: RunRecord) -> bool:
     """Refuses changes that would make a different run. Returns whether it was lengthened."""
     refused, notices, longer = [], [], False
-    for key in sorted(old.identity.keys() | new.identity.keys()):
+    for key in changed_keys(old, new):
         before, after = old.identity.get(key), new.identity.get(key)
-        if before == after or (key not in old.identity and key in new.defaulted):
-            continue
         change = _describe(key, before, after)
         if key in _LENGTH and before and after and after > before:
             longer = True
@@ -95,6 +100,8 @@ def check_same_run(output: Location, old: RunRecord, new: RunRecord) -> bool:
             notices.append(change)
         else:
             refused.append(change)
+    if refused and _version_numbers(old.first_version) > _version_numbers(VERSION):
+        raise NewerFormat(f"{output} was begun by podtrain {old.first_version}, and this is {VERSION}. Upgrade it.")
     if refused:
         raise Refused(
             f"{output} holds a different experiment: {'; '.join(refused)}. "
@@ -103,6 +110,10 @@ def check_same_run(output: Location, old: RunRecord, new: RunRecord) -> bool:
     for notice in notices:
         log.info("Notice: %s. The result may differ from that of a run with this setting from the start.", notice)
     return longer
+
+
+def _version_numbers(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)]
 
 
 def _describe(key: str, before: Any, after: Any) -> str:
@@ -114,7 +125,8 @@ def _describe(key: str, before: Any, after: Any) -> str:
     return f"{key} was {was} and is {now}"
 
 
-def _is_free(key: str, experiment: Experiment) -> bool:
+def is_free(key: str, experiment: Experiment) -> bool:
+    """Whether a key may change without making a different run."""
     keys = _FREE | _FREE_IF_BUILT_IN if experiment.task in BUILT_IN else _FREE
     return any(key == free or key.startswith(f"{free}.") for free in keys)
 

@@ -8,12 +8,15 @@ from pathlib import Path
 
 from pydantic import field_validator
 
-from train_entry.errors import InputError
+from train_entry.errors import InputError, StorageError
 from train_entry.runs.attempts import ATTEMPT_ID, Attempts, attempt_number
 from train_entry.runs.records import Record, StoredFile, file_digest
+from train_entry.scratch import scratch_folder
 from train_entry.storage import Location
 
 BLOB = re.compile(rf"{ATTEMPT_ID}-[0-9a-f]{{16}}(\.\w+\.tmp)?")
+
+_MOST_FETCHES = 10
 
 
 class StoredModel(Record):
@@ -54,8 +57,9 @@ class Models:
         for name, path in files.items():
             source = Location(str(path))
             sha256 = file_digest(source)
-            if name in previous.files and previous.files[name].sha256 == sha256:
-                stored[name] = previous.files[name]
+            kept = previous.files.get(name)
+            if kept and kept.sha256 == sha256 and (self.blobs / kept.name).exists():
+                stored[name] = kept
             else:
                 stored[name] = StoredFile(name=f"{attempt_id}-{sha256[:16]}", size=source.size(), sha256=sha256)
                 (self.blobs / stored[name].name).copy_from(source)
@@ -65,7 +69,7 @@ class Models:
         """Makes `model` the current one, where `model/` holds `previous`."""
         model.write(self._pointer(attempt_id))
         for name in _weights_last(model.files):
-            if previous.files.get(name) != model.files[name]:
+            if previous.files.get(name) != model.files[name] or not (self.copy / name).exists():
                 (self.copy / name).copy_from(Location(str(files[name])))
         self._write_scores(model)
 
@@ -91,26 +95,61 @@ class Models:
                 twin.copy_from(twins[1 - twins.index(twin)])
         self._write_scores(model)
 
+    def restore_missing(self, model: StoredModel) -> None:
+        """Mends the model if any of its files was removed. Unlike `repair`, it reads nothing when all are there."""
+        twins = [twin for name, file in model.files.items() for twin in (self.blobs / file.name, self.copy / name)]
+        if not all(map(Location.exists, twins)):
+            self.repair(model)
+
     def is_whole(self, model: StoredModel) -> bool:
         return all(
             file.matches(self.blobs / file.name) or file.matches(self.copy / name) for name, file in model.files.items()
         )
 
-    def fetch(self, target: Location) -> None:
-        """Copies the current model, verified, to a folder."""
-        model = self.current()
-        if not model.files:
-            raise InputError(f"{self.root} has no model yet. One is stored at each validation with a new best.")
-        for name in _weights_last(model.files):
-            file = model.files[name]
-            for source in (self.blobs / file.name, self.copy / name):
+    def fetch(self, target: Location, model: StoredModel | None = None) -> None:
+        """Copies `model`, or else the current one, to a folder. Nothing there is replaced until all is verified."""
+        try:
+            if target.is_local:
+                target.path.mkdir(parents=True, exist_ok=True)
+            with scratch_folder(target.path if target.is_local else None) as staging:
+                for name in _weights_last(self._stage(Location(str(staging)), model).files):
+                    if target.is_local:
+                        (target / name).parent.path.mkdir(parents=True, exist_ok=True)
+                        (staging / name).replace((target / name).path)
+                    else:
+                        (target / name).copy_from(Location(str(staging / name)))
+        except OSError as error:
+            raise InputError(f"Cannot write the model to {target}: {error.strerror or error}.") from error
+
+    def _stage(self, staging: Location, wanted: StoredModel | None) -> StoredModel:
+        """Returns the model that it copied. A live run removes a best model once it has stored a better one."""
+        for _ in range(_MOST_FETCHES):
+            model = wanted or self.current()
+            if not model.files:
+                raise InputError(f"{self.root} has no model yet. One is stored at each validation with a new best.")
+            lost = next((name for name in model.files if not self._copy_verified(model, name, staging / name)), None)
+            if lost is None:
+                return model
+            if self.current() == model:
+                raise self._damaged(lost)
+            if wanted:
+                break
+        raise StorageError(f"The run in {self.root} replaced its best model while that was being read. Try again.")
+
+    def _copy_verified(self, model: StoredModel, name: str, target: Location) -> bool:
+        file = model.files[name]
+        if file.matches(target):
+            return True
+        for source in (self.blobs / file.name, self.copy / name):
+            try:
+                target.copy_from(source)
+            except (InputError, FileNotFoundError):
                 if source.exists():
-                    (target / name).copy_from(source)
-                    if file.matches(target / name):
-                        break
-                    (target / name).remove()
+                    raise
             else:
-                raise self._damaged(name)
+                if file.matches(target):
+                    return True
+        return False
 
     def prune(self, attempt_id: str, wanted: Iterable[StoredModel]) -> None:
         kept = {file.name for model in wanted for file in model.files.values()}

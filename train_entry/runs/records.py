@@ -2,16 +2,19 @@
 
 import hashlib
 import json
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, ValidationError
 
 from train_entry.errors import InputError, Refused
+from train_entry.redaction import without_secrets
 from train_entry.storage import Bytes, Location
 
 FORMAT = 1
 
 State = Literal["pending", "running", "stopped", "succeeded", "failed"]
+Message = Annotated[str, PlainSerializer(without_secrets)]
+"""Free text, such as an error's. It loses its secrets whenever it is stored or printed as JSON."""
 
 
 class Value(BaseModel):
@@ -104,7 +107,7 @@ class Status(Record):
     total_steps: int | None = None
     attempts: int = 0
     best: Best | None = None
-    reason: str | None = None
+    reason: Message | None = None
     exit_code: int | None = None
     seconds_left: float | None = None
     job: JobReference | None = None

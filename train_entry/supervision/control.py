@@ -1,5 +1,6 @@
 """The folder through which a supervisor and its workers talk. Signals would go through torchrun, which kills."""
 
+import contextlib
 import json
 import os
 import zlib
@@ -17,6 +18,10 @@ class Orders(Value):
     revisions: dict[str, str]
     supervisor_pid: int
     show_steps: bool
+    input_stamps: dict[str, list[str]]
+    """From before the inputs' digests were taken. Only node 0 has them."""
+    needs_gpu: bool
+    """Whether this is a pod that was given GPUs, and must not train without them."""
 
 
 class Control:
@@ -31,7 +36,8 @@ class Control:
         self.log.touch()
 
     def request_stop(self) -> None:
-        (self.folder / "stop").touch()
+        with contextlib.suppress(FileNotFoundError):  # the attempt is over, and its folder is gone
+            (self.folder / "stop").touch()
 
     def vitals(self) -> list[Vitals]:
         """Of each worker that has started. A record that is caught half-written leaves the one before."""

@@ -8,10 +8,8 @@ import contextlib
 import os
 import signal
 import sys
-import tempfile
 import time
 from collections.abc import Iterator
-from pathlib import Path
 from types import FrameType
 
 from train_entry.config.experiment import Experiment
@@ -21,13 +19,14 @@ from train_entry.runs.admission import Admission, admit, check_process_count
 from train_entry.runs.attempts import Outcome, Owner
 from train_entry.runs.claim import Claim
 from train_entry.runs.records import Status
+from train_entry.scratch import scratch_folder
 from train_entry.storage import patience
 from train_entry.supervision.control import Control, Orders
 from train_entry.supervision.display import progress_bar
 from train_entry.supervision.exporter import Exporter
 from train_entry.supervision.peers import Lookout, Peers
 from train_entry.supervision.torchrun import Topology, Torchrun
-from train_entry.supervision.transcript import Transcript, without_secrets
+from train_entry.supervision.transcript import Transcript
 from train_entry.supervision.vitals import Vitals
 
 _PARTING_PATIENCE_SECONDS = 20
@@ -46,6 +45,7 @@ class Supervisor:
         self.exporter = Exporter(experiment.name, metrics_port, self._vitals) if metrics_port else None
         self.signals: list[int] = []
         self._admission: Admission | None = None
+        self._input_stamps: dict[str, list[str]] = {}
         self._claim: Claim | None = None
         self._control: Control | None = None
         self._unrecorded: str | None = None
@@ -132,6 +132,7 @@ class Supervisor:
         if admission.finished:
             self.peers.folder.models.repair(self.peers.folder.models.current())
             return Outcome(ending="succeeded", reason="the run had finished already", exit_code=0)
+        self._input_stamps = admission.stamps
         self.peers.folder.write_record(admission.record, self.experiment.to_yaml())
         self.peers.join(attempt_id)
         return attempt_id
@@ -153,11 +154,13 @@ class Supervisor:
             revisions=record.revisions if record else {},
             supervisor_pid=os.getpid(),
             show_steps=not sys.stderr.isatty(),
+            input_stamps=self._input_stamps,
+            needs_gpu=self.owner.job is not None and self.experiment.placement.asks_for_gpus,
         )
         transcript = Transcript(self.peers.folder.logs, attempt_id, self.topology.node)
         lookout = Lookout(self.peers, attempt_id, transcript.store)
-        with tempfile.TemporaryDirectory(prefix="podtrain-", ignore_cleanup_errors=True) as folder:
-            self._control = Control(Path(folder), orders, self.topology.procs)
+        with scratch_folder() as folder:
+            self._control = Control(folder, orders, self.topology.procs)
             torchrun = Torchrun(self.topology, self._control, self.experiment.placement.stall_seconds)
             log.addHandler(transcript)
             lookout.start()
@@ -218,12 +221,11 @@ class Supervisor:
     def _record(self, outcome: Outcome) -> None:
         if self._unrecorded:
             attempt_id, self._unrecorded = self._unrecorded, None
-            self.peers.attempts.record_outcome(attempt_id, self.topology.node, _tidied(outcome))
+            self.peers.attempts.record_outcome(attempt_id, self.topology.node, outcome)
 
     def _conclude(self, outcome: Outcome) -> Outcome:
         if outcome.ending != "succeeded":
             patience.seconds = min(patience.seconds, _PARTING_PATIENCE_SECONDS)
-        outcome = _tidied(outcome)
         try:
             if self._claim and not self._unrecorded and outcome.ending == "fatal":
                 self._unrecorded = self._claim.attempt.id  # the other nodes read their exit code here
@@ -264,6 +266,9 @@ class Supervisor:
         self.signals.append(number)
         # An outage must not hold up the exit. The workers, which have the checkpoint to store, keep their patience.
         patience.seconds = 0 if self._is_urged() else min(patience.seconds, _PARTING_PATIENCE_SECONDS)
+        # Here and not only in `_watch`, which may be blocked in writing to a terminal or pipe that nobody reads.
+        if self._control:
+            self._control.request_stop()
         if self._waiting:
             self._waiting = False
             raise _Signalled
@@ -277,7 +282,3 @@ class Supervisor:
             yield
         finally:
             self._waiting = False
-
-
-def _tidied(outcome: Outcome) -> Outcome:
-    return outcome.but(reason=outcome.reason and without_secrets(outcome.reason))

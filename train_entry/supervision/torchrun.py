@@ -14,6 +14,7 @@ import psutil
 
 from train_entry.errors import InputError
 from train_entry.runs.attempts import Outcome, most_telling
+from train_entry.supervision.activity import ActivityMonitor
 from train_entry.supervision.control import Control
 
 FROZEN_SECONDS = 10
@@ -65,7 +66,8 @@ class Torchrun:
         self.control = control
         self._first_rank = topology.node * topology.procs
         self._stall_seconds = stall_seconds
-        self._started = time.monotonic()
+        self._started = self._last_busy = time.monotonic()
+        self._activity = ActivityMonitor()
         self._stopped_since: dict[int, float] = {}
         self._log = control.log.open("rb")
         self._unfinished_line = b""
@@ -122,7 +124,11 @@ class Torchrun:
             elif now - self._stopped_since.setdefault(worker.pid, now) > FROZEN_SECONDS:
                 return Outcome(ending="crashed", reason=f"rank {worker.rank} was frozen for {FROZEN_SECONDS} s")
         beats = [worker.beat for worker in working] if workers else [self._started]
-        if beats and now - min(beats) > self._stall_seconds:
+        last_progress = min(beats, default=now)
+        # Loading, compiling and storing have no steps, and the other ranks may be waiting for the one that does them.
+        if not workers or any(worker.step_seconds is None or worker.storing for worker in working):
+            self._last_busy = self._activity.last_active([worker.pid for worker in working] or [self._process.pid])
+        if now - max(last_progress, self._last_busy) > self._stall_seconds:
             return Outcome(
                 ending="crashed", reason=f"no progress for {self._stall_seconds:g} s (cluster.stall_seconds)"
             )

@@ -1,26 +1,14 @@
 """An attempt's log on one node: shown as it comes, and kept in the run folder for when the pod is gone."""
 
 import logging
-import os
-import re
 import sys
 import threading
 
-from train_entry.config.cluster import SECRET_NAME
 from train_entry.console import printable
+from train_entry.redaction import without_secrets
 from train_entry.storage import Location
 
 _PIECE_CHARACTERS = 256_000
-# Wider than what `cluster.env` refuses, since hiding too much costs little here.
-_MAY_BE_SECRET = re.compile(f"{SECRET_NAME.pattern}|SECRET|TOKEN$|PASSWORD|API_?KEY|ACCOUNT_?KEY", re.IGNORECASE)
-
-
-def without_secrets(text: str) -> str:
-    """A library or a user's task may print its environment."""
-    for name, value in os.environ.items():
-        if len(value) >= 8 and _MAY_BE_SECRET.search(name):
-            text = text.replace(value, f"<{name}>")
-    return text
 
 
 class Transcript(logging.Handler):

@@ -14,6 +14,8 @@ class Vitals:
     """When the process last made progress, by the machine's monotonic clock."""
     training: bool = False
     """False while it starts, when it holds nothing that a stop would lose."""
+    storing: bool = False
+    """Whether the loop is waiting for a checkpoint or a model to be stored."""
     step: int = 0
     total_steps: int = 0
     epoch: float = 0.0

@@ -47,6 +47,8 @@ class TaskSpec:
     defaults: ClassVar[Mapping[str, Any]] = {}
     """Values that lie under the experiment's own."""
     can_distill: ClassVar[bool] = False
+    needs_micro_batches: ClassVar[bool] = False
+    """Whether the loss compares the examples of a micro-batch, so that `train.micro_batches` must be set."""
 
     experiment: Experiment
     model_keys: Any
@@ -74,6 +76,9 @@ class TaskSpec:
         from train_entry.data.splits import split
 
         return Splits(*split(self.data_keys, self.read))
+
+    def check_data(self, splits: Splits) -> None:
+        """Raises `InputError` for data that can be read, but on which training cannot succeed."""
 
     def describe(self, examples: Examples) -> dict[str, Any]:
         """Facts about a split for `podtrain validate --data`, beyond its size."""

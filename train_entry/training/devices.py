@@ -4,13 +4,14 @@ import copy
 import dataclasses
 import itertools
 import re
+import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
-from train_entry.errors import InputError, listed
+from train_entry.errors import InputError, listed, whole_text
 from train_entry.randomness import seed_for
 
 
@@ -38,6 +39,50 @@ def choose_device(name: str | Mapping[str, str], local_rank: int, processes: int
         )
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
+
+
+def check_gpu_works(local_rank: int) -> None:
+    """Raises `InputError`, with torch's reason, unless a kernel runs on this process's GPU."""
+    try:
+        torch.cuda.init()
+        # A GPU that is too old for this build of torch fails only at its first kernel.
+        torch.ones(1, device=torch.device("cuda", local_rank % torch.cuda.device_count())).item()
+    except (AssertionError, RuntimeError) as error:  # a build without CUDA raises the first
+        raise InputError(
+            f"This pod was given GPUs, and torch {torch.__version__} cannot use them: {whole_text(error).rstrip('.')}. "
+            "Use an image whose torch suits the node's GPU and driver, or set train.device: cpu."
+        ) from None
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether an allocation failed, in torch's own allocators or inside CUDA, cuBLAS or NCCL."""
+    said = re.search("out of memory|_ALLOC_FAILED|can't allocate memory", str(error))
+    return isinstance(error, torch.OutOfMemoryError) or (isinstance(error, RuntimeError) and bool(said))
+
+
+class DeviceTimer:
+    """Times the work that is given to a device. A GPU does it later than the host's clock would say."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._start = self._end = self._now()
+
+    def stop(self) -> None:
+        self._end = self._now()
+
+    def seconds(self) -> float:
+        """Waits until the device has done the work from before `stop`."""
+        if self._device.type != "cuda":
+            return float(self._end - self._start)
+        self._end.synchronize()
+        return float(self._start.elapsed_time(self._end)) / 1000
+
+    def _now(self) -> Any:
+        if self._device.type != "cuda":
+            return time.perf_counter()
+        event = torch.cuda.Event(enable_timing=True)
+        event.record(torch.cuda.current_stream(self._device))
+        return event
 
 
 def seed_torch(device: torch.device, *purpose: int | str) -> None:

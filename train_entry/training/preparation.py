@@ -1,6 +1,7 @@
 """From a task to everything that the loop needs, resumed from the newest whole checkpoint."""
 
-from dataclasses import dataclass
+import contextlib
+from dataclasses import dataclass, fields
 from typing import Any, cast
 
 from torch import Tensor, nn
@@ -9,8 +10,9 @@ from train_entry.config.experiment import cache_of
 from train_entry.console import log
 from train_entry.errors import InputError
 from train_entry.models.sources import model_folder
-from train_entry.runs.checkpoints import Manifest
+from train_entry.runs.checkpoints import Manifest, written_by_later_release
 from train_entry.runs.folder import RunFolder, RunRecord
+from train_entry.runs.inputs import check_inputs_unchanged
 from train_entry.runs.models import NO_MODEL, StoredModel
 from train_entry.tasks.base import Examples, Splits, Task
 from train_entry.training.compiling import compile_blocks
@@ -45,9 +47,9 @@ class Run:
     reporter: Reporter
 
     def close(self) -> None:
-        self.loader.close()
-        self.recorder.close()
-        self.reporter.close()
+        with contextlib.ExitStack() as parts:  # each is closed, even if another fails
+            for part in (self.reporter, self.recorder, self.loader):
+                parts.callback(part.close)
 
 
 def prepare(task: Task, splits: Splits, session: Session) -> Run:
@@ -69,6 +71,8 @@ def prepare(task: Task, splits: Splits, session: Session) -> Run:
 
     train = task.encode(splits.train, training=True)
     val = None if splits.val is None else task.encode(splits.val, training=False)
+    ranks.add([0])  # every process has read its inputs by the end of this collective
+    ranks.on_main(lambda: check_inputs_unchanged(experiment, session.input_stamps))
     updater = Updater(task, model, task.used_rows(model, train))
     plan = BatchPlan(experiment.train, experiment.seed, len(train), task.lengths(train))
     steps = total_steps(experiment.train, plan.steps_per_epoch)
@@ -78,6 +82,9 @@ def prepare(task: Task, splits: Splits, session: Session) -> Run:
     if experiment.schedule.type == "noam" and hidden_size is None:
         raise InputError("schedule.type: noam scales by the model's width. Define hidden_size(model) in the task.")
     rate = LearningRate(experiment.schedule, experiment.optimizer.lr, progress.warmup_steps, steps, hidden_size)
+    if progress.step == 0:
+        task.check_data(splits)
+        rate.check_warmup_fits()
     _summarise(task, splits, model, plan, progress, steps)
 
     recorder = MainRecorder(task, session, progress.step, best_model) if ranks.is_main else Recorder()
@@ -133,9 +140,9 @@ def _resume(task: Task, updater: Updater, steps: int) -> tuple[Progress, StoredM
         progress.loss_scale = _FIRST_LOSS_SCALE if experiment.train.precision == "fp16" else 1.0
     else:
         manifest = Manifest.model_validate(values)
+        if not _is_readable(manifest.state):
+            raise written_by_later_release(folder.checkpoints.at(manifest.step))
         progress, model = Progress(**manifest.state["progress"]), manifest.model
-        if progress.planner_version > PLANNER_VERSION:
-            raise InputError(f"{folder.root} was planned by a later podtrain. Upgrade this one.")
         tensors = ranks.bytes_from_main(found.tensors if found else b"")
         restore(updater.model, updater.optimizer, tensors, manifest.state["optimizer"])
         log.info("Resuming from step %d.", progress.step)
@@ -151,6 +158,16 @@ def _resume(task: Task, updater: Updater, steps: int) -> tuple[Progress, StoredM
         )
         progress.micro_batches = ranks.size
     return progress, model
+
+
+def _is_readable(state: dict[str, Any]) -> bool:
+    """Whether this release knows all of a checkpoint's state. To resume without a part would change the run."""
+    progress = state.get("progress", {})
+    return (
+        state.keys() == {"progress", "optimizer"}
+        and progress.keys() <= {field.name for field in fields(Progress)}
+        and progress.get("planner_version", PLANNER_VERSION) <= PLANNER_VERSION
+    )
 
 
 def _summarise(task: Task, splits: Splits, model: nn.Module, plan: BatchPlan, progress: Progress, steps: int) -> None:

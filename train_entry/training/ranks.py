@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -10,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from train_entry.errors import PodtrainError, first_line
+from train_entry.errors import PodtrainError, whole_text
 
 T = TypeVar("T")
 
@@ -94,7 +95,16 @@ class Ranks:
 def _peers() -> Iterator[None]:
     try:
         yield
-    except torch.OutOfMemoryError:
-        raise
     except RuntimeError as error:
-        raise PeerLost(f"lost contact with another process ({first_line(error)})") from error
+        if not _is_lost_contact(error):
+            raise
+        raise PeerLost(f"lost contact with another process ({whole_text(error)})") from error
+
+
+def _is_lost_contact(error: RuntimeError) -> bool:
+    """Whether a collective failed because of another process, and not of this one's memory, device or arguments."""
+    if isinstance(error, dist.DistNetworkError | dist.DistStoreError):
+        return True
+    # The text of any NCCL error may mention sockets. gloo raises plain RuntimeErrors.
+    signs = "ncclRemoteError" if re.search("NCCL|CUDA", str(error)) else "transport|connect|socket|timed? ?out|pipe"
+    return bool(re.search(signs, str(error), re.IGNORECASE))

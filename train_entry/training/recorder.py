@@ -6,15 +6,16 @@ import tempfile
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from pathlib import Path
 
 import torch
 from torch import nn
 
-from train_entry.errors import TrainingError
+from train_entry.errors import StorageError, TrainingError
 from train_entry.runs.folder import RunFolder
 from train_entry.runs.history import HistoryWriter, Row
+from train_entry.runs.inputs import InputsInUse
 from train_entry.runs.models import StoredModel
 from train_entry.storage import watching_failures
 from train_entry.tasks.base import Task
@@ -41,6 +42,8 @@ class Recorder:
 
     def flush(self) -> None: ...
 
+    def check_model_is_stored(self) -> None: ...
+
     def close(self) -> None: ...
 
 
@@ -53,6 +56,7 @@ class MainRecorder(Recorder):
         self._session = session
         self._history = HistoryWriter(self._folder.metrics, session.attempt_id, step)
         self._model = model
+        self._inputs = InputsInUse(task.experiment, task.attachments().values())
         self._snapshot = Snapshot()
         self._thread = background_pool(1, "podtrain-recorder")
         self._jobs: deque[Future[None]] = deque()
@@ -95,14 +99,34 @@ class MainRecorder(Recorder):
     def flush(self) -> None:
         self._store_rows()
         while self._jobs:
-            self._jobs.popleft().result()
+            self._await(self._jobs.popleft())
+
+    def check_model_is_stored(self) -> None:
+        """Mends `model/` if files were removed from it during the run, or raises if they are lost."""
+        self._check_output_exists()
+        self._folder.models.restore_missing(self._model)
 
     def close(self) -> None:
         self._thread.shutdown()
 
     def _wait_for(self, kind: str) -> None:
         if kind in self._last:
-            self._last[kind].result()
+            self._await(self._last[kind])
+
+    def _await(self, job: Future[None]) -> None:
+        if not job.done():
+            self._set_storing(True)
+            wait([job])
+            self._set_storing(False)
+        job.result()
+
+    def _set_storing(self, storing: bool) -> None:
+        self._session.vitals.storing = storing
+        self._session.publish()
+
+    def _check_output_exists(self) -> None:
+        if not (self._folder.root / "run.json").exists():
+            raise StorageError(f"The output {self._folder.root} was removed during the run, so the run stops.")
 
     def _submit(self, kind: str, job: Callable[[], None]) -> None:
         def unless_failed() -> None:
@@ -129,6 +153,7 @@ class MainRecorder(Recorder):
         self, staging: Path, files: Mapping[str, Path], step: int, scores: dict[str, float | None]
     ) -> None:
         attempt, models = self._session.attempt_id, self._folder.models
+        self._inputs.check_unchanged()
         model = StoredModel(step=step, metrics=scores, files=models.store(attempt, files, self._model))
         self._folder.attempts.check_current(attempt)
         models.publish(attempt, model, self._model, files)
@@ -143,6 +168,8 @@ class MainRecorder(Recorder):
         if not self._snapshot.is_finite():
             raise TrainingError(f"The weights are not finite after step {step}. Lower optimizer.lr.")
         attempt, vitals, started = self._session.attempt_id, self._session.vitals, time.monotonic()
+        self._inputs.check_unchanged()
+        self._check_output_exists()
         self._folder.checkpoints.store(attempt, step, tensors, state, self._model)
         vitals.checkpoint_step, vitals.checkpoint_time = step, time.time()
         vitals.checkpoint_seconds = time.monotonic() - started

@@ -7,6 +7,8 @@ from typing import Any
 
 from train_entry.config.optimization import Schedule
 from train_entry.config.own_classes import section_arguments
+from train_entry.console import log
+from train_entry.errors import InputError
 from train_entry.importing import import_object
 
 
@@ -53,6 +55,25 @@ class LearningRate:
             case "constant":
                 return self.peak
         return float(max(floor, self.peak * self._own(since, self.total - self.warmup)))
+
+    def check_warmup_fits(self) -> None:
+        """Refuses a run in which no weight would move, and warns of one that ends within its warm-up."""
+        if self.warmup < self.total:
+            return
+        key = "schedule.warmup_steps" if self.keys.warmup_steps else "schedule.warmup_fraction"
+        highest = self.at(self.total - 1)
+        if highest == 0:
+            raise InputError(
+                f"{key}: the warm-up starts from a learning rate of 0, and the run has only one step, so no weight "
+                "would move. Remove the warm-up, or train for more steps."
+            )
+        log.warning(
+            "%s: the warm-up of %d steps covers the whole run of %d, so the learning rate rises only to %.3g.",
+            key,
+            self.warmup,
+            self.total,
+            highest,
+        )
 
     @functools.cached_property
     def _own(self) -> Any:

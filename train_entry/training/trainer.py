@@ -10,15 +10,17 @@ from typing import Any, Self
 from train_entry.config.experiment import Experiment
 from train_entry.config.loading import Source, build_experiment, read_document
 from train_entry.config.section import DataPath
-from train_entry.errors import InputError, PodtrainError, Stopped, suggestion
+from train_entry.errors import InputError, Stopped, TrainingError, suggestion
+from train_entry.pod_contract import FIRST_RELEASE
 from train_entry.runs.admission import check_process_count
+from train_entry.runs.inputs import input_stamps
 from train_entry.tasks.base import Examples, Task, examples_of, mode_of
 from train_entry.tasks.registry import task_of
 from train_entry.training.callbacks import Callback, Result
 from train_entry.training.evaluation import evaluate, predict
 from train_entry.training.preparation import prepare
 from train_entry.training.ranks import PeerLost, Ranks
-from train_entry.training.session import Session, StandaloneSession
+from train_entry.training.session import Session, StandaloneSession, keeping_first_error
 from train_entry.training.update import NotFinite
 
 Data = str | os.PathLike[str] | Examples
@@ -46,21 +48,24 @@ class Trainer:
         self.experiment = experiment
         self.task = task.bound_to(experiment) if task else task_of(experiment)
         self._callbacks = list(callbacks)
+        stamps = {} if _session else input_stamps(experiment)
         splits = self.task.splits()
         ranks = _session.ranks if _session else Ranks.from_environment(2 * experiment.placement.stall_seconds)
         check_process_count(experiment, ranks.size)
-        self._session = _session or StandaloneSession(ranks, experiment)
+        self._session = _session or StandaloneSession(ranks, experiment, stamps)
         try:
             self._run = prepare(self.task, splits, self._session)
         except BaseException as error:
-            self._session.close(error, None)
+            with keeping_first_error():
+                self._session.close(error, None)
             raise
         self.model = self._run.updater.model
         self._progress = self._run.progress
         self._saved = self._position()
         self._closed = False
         if self.finished:  # nothing may call `step`, and the run must not stay claimed
-            self._close(None)
+            with self._ending_on_error():
+                self._finish()
 
     @property
     def finished(self) -> bool:
@@ -84,8 +89,7 @@ class Trainer:
                     self._train_step()
                 self._validate()
                 if self.finished:
-                    self._checkpoint()
-                    self._close(None)
+                    self._finish()
                     for callback in self._callbacks:
                         callback.on_end(self, self._result())
         return self._result()
@@ -109,7 +113,8 @@ class Trainer:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.close()
+        with keeping_first_error() if any(exception) else contextlib.nullcontext():
+            self.close()
 
     def _encoded(self, data: Data, labelled: bool) -> Examples:
         self._session.ranks.copy_from_main(self._run.buffers)
@@ -127,6 +132,24 @@ class Trainer:
             with self._ending_on_error():
                 self._checkpoint()
                 self._close(None if self.finished else Stopped("closed"))
+
+    def _finish(self) -> None:
+        """Stores the last checkpoint, and ends the run as a success only if it has a best model, whole."""
+        self._checkpoint()
+        self._run.recorder.flush()
+        self._run.recorder.check_model_is_stored()
+        # The first release called such a run a success, and a finished run must stay one.
+        if (
+            self._run.val is not None
+            and self._progress.best is None
+            and self.task.context.first_version != FIRST_RELEASE
+        ):
+            raise TrainingError(
+                f"validation.metric: {self.experiment.validation.metric} was not finite at any validation, so there is "
+                f"no best model; model/ has the weights of step {self._progress.step}. "
+                "Check for constant targets or predictions, or choose another metric."
+            )
+        self._close(None)
 
     def _train_step(self) -> None:
         run, progress, terms = self._run, self._progress, self._run.updater.terms
@@ -223,7 +246,7 @@ class Trainer:
         except BaseException as error:
             if isinstance(error, NotFinite):
                 self._session.vitals.losses = {"loss": math.nan}
-            with contextlib.suppress(PodtrainError):
+            with keeping_first_error():
                 self._close(error)
             raise
 
@@ -232,13 +255,15 @@ class Trainer:
             return
         self._closed = True
         try:
-            self._run.recorder.flush()
+            with contextlib.closing(self._run):
+                self._run.recorder.flush()
         except BaseException as failure:
-            error = failure
+            # A stop whose checkpoint was not stored is a failure. Any other error stays the run's reason.
+            is_first = error is None or isinstance(error, Stopped | PeerLost)
+            with keeping_first_error():
+                self._session.close(failure if is_first else error, self._progress.ended_early)
             raise
-        finally:
-            self._run.close()
-            self._session.publish()
-            self._session.close(error, self._progress.ended_early)
+        self._session.publish()
+        self._session.close(error, self._progress.ended_early)
         if error is None:
             self._run.reporter.end()

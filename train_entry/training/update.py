@@ -1,7 +1,6 @@
 """One update of the weights: forward and backward over this process's slices, one reduction, one optimizer step."""
 
 import math
-import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -11,7 +10,7 @@ from torch import nn
 
 from train_entry.errors import InputError, TrainingError
 from train_entry.tasks.base import Task
-from train_entry.training.devices import seed_torch
+from train_entry.training.devices import DeviceTimer, seed_torch
 from train_entry.training.evaluation import check_terms, mean_losses
 from train_entry.training.gradients import Gradients
 from train_entry.training.loader import Share
@@ -53,7 +52,7 @@ class Updater:
 
     def update(self, share: Share, counts: Mapping[str, float], progress: Progress, done: float, lr: float) -> Update:
         """`counts` are over all processes, and `done` is the share of the run that lies behind."""
-        started = time.perf_counter()
+        timer = DeviceTimer(self.task.context.device)
         train, weights = self.task.experiment.train, self.task.loss_weights(done)
         if weights.keys() != set(self.terms):
             raise InputError(
@@ -63,7 +62,7 @@ class Updater:
         self._backward(
             share, {t: weights[t] * progress.loss_scale / counts[t] for t in self.terms if counts[t]}, progress
         )
-        computed = time.perf_counter() - started
+        timer.stop()
 
         self.gradients.reduce(self.task.context.ranks)
         losses = mean_losses(weights, dict(zip(self.terms, self.gradients.loss_sums.tolist(), strict=True)), counts)
@@ -81,9 +80,10 @@ class Updater:
             if train.clip_value:
                 self.gradients.clamp(train.clip_value)
             self._step(lr)
-        return Update(losses, norm, computed)
+        return Update(losses, norm, timer.seconds())
 
     def _step(self, lr: float) -> None:
+        self.gradients.before_optimizer_step()
         for group in self.optimizer.param_groups:
             group["lr"] = lr
         for table in self.tables:
@@ -101,6 +101,7 @@ class Updater:
             seed_torch(context.device, task.experiment.seed, "dropout", progress.step, number)
             with collecting_gradients(self.tables):
                 self._backward_slice(context.on_device(batch), share, factors)
+            self.gradients.after_micro_batch()
 
     def _backward_slice(self, batch: object, share: Share, factors: Mapping[str, float]) -> None:
         task = self.task

@@ -13,8 +13,9 @@ from train_entry.data.cells import label_of, numbers_of, text_of
 from train_entry.data.labels import label_counts
 from train_entry.data.rows import Row
 from train_entry.data.tables import TableData, read_table
+from train_entry.errors import InputError, quoted
 from train_entry.models.keys import MaxLength
-from train_entry.tasks.base import Examples, TaskSpec
+from train_entry.tasks.base import Examples, Splits, TaskSpec
 
 _ONE_OR_MORE = BeforeValidator(lambda v: [v] if isinstance(v, str) else v, json_schema_input_type=list[str] | str)
 Columns = Annotated[list[str], Field(min_length=1), _ONE_OR_MORE]
@@ -129,6 +130,18 @@ class ProbeSpec(TaskSpec):
             Example(row, each, next(targets) if row.is_labelled else None)
             for row, each in zip(rows, inputs, strict=True)
         ]
+
+    def check_data(self, splits: Splits) -> None:
+        """Refuses a metric that divides by the variance of a target column, where that column is constant."""
+        metric, targets = self.experiment.validation.metric, self.data_keys.targets
+        split, examples = ("training", splits.train) if metric.startswith("train_") else ("validation", splits.val)
+        for index, column in enumerate(targets):
+            needs_variance = metric.removeprefix("train_") in ("r2", "pearson", f"pearson_{column}")
+            if examples and needs_variance and len({example.target[index] for example in examples}) == 1:
+                raise InputError(
+                    f"validation.metric: {metric} is undefined, because the column {quoted(column)} has the same "
+                    f"value in every {split} row. Choose another metric, such as mse, or remove the column."
+                )
 
     def describe(self, examples: Examples) -> dict[str, Any]:
         labels = (example.target for example in examples if example.target is not None)
