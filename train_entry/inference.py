@@ -13,6 +13,7 @@ from train_entry.console import print_columns, serve_request
 from train_entry.errors import InputError
 from train_entry.hub import hub_commit
 from train_entry.models.keys import TransformerModel
+from train_entry.pod_contract import VERSION
 from train_entry.runs.folder import RunFolder
 from train_entry.runs.history import json_line
 from train_entry.runs.identity import content_digest, input_files, model_identity
@@ -37,7 +38,7 @@ class Request(Value):
 
 
 def serve(request: Request, scratch: Path) -> None:
-    experiment, revisions, folder = _foreign(request) if request.model else _stored(request, scratch)
+    experiment, card, folder = _foreign(request) if request.model else _stored(request, scratch)
     data = DataPath(request.data, experiment.storage.endpoint_url) if request.data else None
     examples = examples_of(spec_of(experiment), data, request.split, request.verb == "evaluate")
 
@@ -49,7 +50,9 @@ def serve(request: Request, scratch: Path) -> None:
     task = task_of(experiment)
     device = choose_device(request.overrides.get("train.device") or "auto", 0, 1)
     precision = experiment.train.precision if device.type == "cuda" else "fp32"
-    task.context = Context(device=device, precision=precision, revisions=revisions)
+    task.context = Context(
+        device=device, precision=precision, revisions=card.revisions, first_version=card.first_version
+    )
     model = (task.load_pretrained(folder) if isinstance(folder, ModelPath) else task.load(folder)).to(device)
     encoded = task.encode(examples, training=False)
     if request.verb == "predict":
@@ -66,8 +69,8 @@ def serve(request: Request, scratch: Path) -> None:
         print_columns([(name, f"{value:.6g}") for name, value in evaluate(task, model, encoded).items()])
 
 
-def _foreign(request: Request) -> tuple[Experiment, dict[str, str], ModelPath]:
-    """The experiment only describes the data."""
+def _foreign(request: Request) -> tuple[Experiment, ModelCard, ModelPath]:
+    """The experiment only describes the data. The card is made up, to carry the commit of a hub model."""
     document, base = read_document(request.run, request.overrides)
     if not issubclass(spec_class(str(document.values.get("task"))).Model, TransformerModel):
         raise InputError("--model is for tasks that fine-tune a transformer. Name a run as RUN instead.")
@@ -75,13 +78,13 @@ def _foreign(request: Request) -> tuple[Experiment, dict[str, str], ModelPath]:
         document.override(key, value)
     experiment = build_experiment(document, base)
     path = spec_of(experiment).model_keys.pretrained
-    if path.on_hub:
-        return experiment, {path.url: hub_commit(path.url, request.overrides.get("model.revision"), "--model")}, path
-    model_identity(path, {}, "--model")  # refuses a folder with no model in it
-    return experiment, {}, path
+    revision = request.overrides.get("model.revision")
+    revisions = {path.url: hub_commit(path.url, revision, "--model")} if path.on_hub else {}
+    model_identity(path, revisions, "--model")  # refuses a folder with no model in it
+    return experiment, ModelCard(experiment={}, revisions=revisions, first_version=VERSION), path
 
 
-def _stored(request: Request, scratch: Path) -> tuple[Experiment, dict[str, str], Path]:
+def _stored(request: Request, scratch: Path) -> tuple[Experiment, ModelCard, Path]:
     root = Location(request.run, request.endpoint)
     run = RunFolder(root)
     if run.exists():
@@ -95,7 +98,7 @@ def _stored(request: Request, scratch: Path) -> tuple[Experiment, dict[str, str]
     experiment = load_experiment(values, ours | request.overrides)
     if experiment.data.val_fraction and request.verb == "evaluate" and not request.data:
         _check_split_is_the_same(run, experiment.data.train)
-    return experiment, card.revisions, folder
+    return experiment, card, folder
 
 
 def _check_split_is_the_same(run: RunFolder, train: object) -> None:

@@ -17,6 +17,8 @@ _NUMBER = {mark: re.compile(_PLAIN.format(mark=mark, group=group), re.ASCII) for
 
 def text_of(row: Row, column: str) -> str:
     value = row[column]
+    if not row.is_labelled and (value is None or (isinstance(value, float) and math.isnan(value))):
+        return ""  # this is how JSON and Parquet hold an empty cell, and the row still needs its prediction
     if not isinstance(value, str | int | float) or (isinstance(value, float) and not math.isfinite(value)):
         raise row.error(f"{column} must be text, not {'null' if value is None else quoted(value)}.")
     return str(value).strip()

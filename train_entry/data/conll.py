@@ -73,7 +73,7 @@ def _from_json(file: str, lines: list[str], keys: TaggedData, labelled: bool, sp
     for row in read_json_lines(file, lines, wanted):
         row = with_split(row, split, [keys.tags]) if split else row
         words = row[keys.tokens]
-        if not isinstance(words, list) or not words or not all(isinstance(word, str) for word in words):
+        if not isinstance(words, list) or (labelled and not words) or not all(isinstance(word, str) for word in words):
             raise row.error(f"{keys.tokens} must be a list of one or more strings, not {quoted(words)}.")
         if not (labelled and row.is_labelled):
             yield Sentence(row, words, None)
@@ -88,9 +88,9 @@ def _from_json(file: str, lines: list[str], keys: TaggedData, labelled: bool, sp
         yield Sentence(row, words, tags)
 
 
-def _blocks(lines: list[str]) -> Iterator[list[tuple[int, str]]]:
-    """Runs of lines that are not blank."""
-    for has_text, block in itertools.groupby(enumerate(lines, start=1), key=lambda pair: bool(pair[1].strip())):
+def _blocks(lines: list[str], spaces: str | None = None) -> Iterator[list[tuple[int, str]]]:
+    """Yields the runs of lines that hold more than `spaces`, which by default are all kinds of space."""
+    for has_text, block in itertools.groupby(enumerate(lines, start=1), key=lambda pair: bool(pair[1].strip(spaces))):
         if has_text:
             yield list(block)
 
@@ -129,9 +129,10 @@ def _column_blocks(file: str, lines: list[str]) -> Iterator[list[Line]]:
         return line.rstrip(" \t").split("\t") if tabbed and "\t" in line else re.split("[ \t]+", line.strip(" \t"))
 
     widths = Counter(len(cells_of(line)) for line in filled if not line.startswith(("#", "-DOCSTART-")))
-    width = max(widths, key=lambda count: (widths[count], count), default=0)
+    width = max(widths, key=lambda count: (widths[count], count), default=1)
     at_start = True
-    for block in _blocks(lines):
+    # In a file of bare words, a line may be a word that is itself a space, such as an ideographic one.
+    for block in _blocks(lines, " \t" if width == 1 else None):
         words: list[Line] = []
         for number, line in block:
             cells = cells_of(line)

@@ -28,15 +28,17 @@ class _Header:
 
 
 def read_delimited(
-    file: str, lines: list[str], wanted: Sequence[str], separator: str | None, quoting: bool | None
+    file: str, lines: list[str], wanted: Sequence[str], separator: str | None, quoting: bool | None, every_row: bool
 ) -> list[Row]:
+    """Reads the rows under the header. With `every_row`, none is left out for being empty or looking like a heading."""
     header = _find_header(file, lines, wanted, separator)
+    lines = lines[: max(number for number, line in enumerate(lines, start=1) if line)]
     names = find_columns(wanted, header.names, f"{file}:{header.line}")
     if any(line.strip() for line in lines[: header.line - 1]):
         log.warning("%s: line %d is taken for the header, and what is above it for a title.", file, header.line)
 
     def parse(quotes: bool) -> list[Row]:
-        return list(_rows(file, header, names, _records(file, lines, header, quotes)))
+        return list(_rows(file, header, names, _records(file, lines, header, quotes), every_row))
 
     if quoting is not None or header.separator not in ("\t", _ONE_COLUMN):
         rows = parse(quoting is not False)
@@ -118,12 +120,17 @@ def _records(file: str, lines: list[str], header: _Header, quotes: bool) -> Iter
         ) from None
 
 
-def _rows(file: str, header: _Header, names: dict[str, str], records: Iterator[tuple[int, list[str]]]) -> Iterator[Row]:
+def _rows(
+    file: str, header: _Header, names: dict[str, str], records: Iterator[tuple[int, list[str]]], every_row: bool
+) -> Iterator[Row]:
     keys = _distinct(header.names)
     width = len(keys)
     short: list[int] = []
     for line, cells in records:
         if not any(cell.strip() for cell in cells):
+            # A blank line is an empty cell in a file of one column. Among wider rows it is no row.
+            if every_row and (width == 1 or len(cells) > 1):
+                yield Row(file, line, dict.fromkeys(keys, ""), names)
             continue
         if len(cells) < width and all(name in keys[: len(cells)] for name in names.values()):
             cells += [""] * (width - len(cells))  # some writers leave out empty cells at the end
@@ -135,8 +142,14 @@ def _rows(file: str, header: _Header, names: dict[str, str], records: Iterator[t
                 f"Put quotation marks around a cell that holds {mark}, or set data.separator."
             )
         if width > 1 and cells[0].strip() == header.names[0] and [c.strip() for c in cells[:width]] == header.names:
-            log.warning("%s:%d repeats the header, and is left out.", file, line)
-        elif not (line == header.line + 1 and all(re.fullmatch(r"\s*(:?-{3,}:?)?\s*", cell) for cell in cells)):
+            log.warning(
+                "%s:%d repeats the header, and is %s.", file, line, "kept as a row" if every_row else "left out"
+            )
+            if not every_row:
+                continue
+        is_rule = line == header.line + 1 and all(re.fullmatch(r"\s*(:?-{3,}:?)?\s*", cell) for cell in cells)
+        # Only a Markdown table surely has a rule under its header.
+        if not is_rule or (every_row and header.separator != "|"):
             yield Row(file, line, dict(zip(keys, cells, strict=False)), names)
     if short:
         log.warning(

@@ -29,10 +29,13 @@ class TableData(FileData):
 def read_table(
     path: Location, keys: TableData, inputs: Sequence[str], labels: Sequence[str], labelled: bool
 ) -> list[Row]:
-    """The rows of every file that `path` names, in order. Unless `labelled`, only the `inputs` columns must exist."""
+    """The rows of every file that `path` names, in order.
+
+    Unless `labelled`, only the `inputs` columns must exist, and empty rows count, so that predictions line up.
+    """
     split_column = keys.split_column if labelled and path is keys.train else None
     columns = [*inputs, *(labels if labelled else []), *([split_column] if split_column else [])]
-    rows = [row for file in data_files(path) for row in _read_file(file, columns, keys)]
+    rows = [row for file in data_files(path) for row in _read_file(file, columns, keys, not labelled)]
     if not rows:
         raise InputError(f"{path} has no rows.")
     if split_column:
@@ -54,13 +57,13 @@ def is_json_lines(file: Location, opening: str) -> bool:
     return extension(file) in ("jsonl", "ndjson", "json") or opening.lstrip().startswith('{"')
 
 
-def _read_file(file: Location, columns: Sequence[str], keys: TableData) -> list[Row]:
+def _read_file(file: Location, columns: Sequence[str], keys: TableData, every_row: bool) -> list[Row]:
     if extension(file) in ("parquet", "pq") or (file.size() > 12 and file.read(0, 5) == b"PAR1\x15"):
         return _read_parquet(file, columns)
     lines = list(read_lines(file, keys.encoding))
     if is_json_lines(file, next(filter(str.strip, lines), "")):
         return list(read_json_lines(str(file), lines, columns))
-    return read_delimited(str(file), lines, columns, keys.separator, keys.quoting)
+    return read_delimited(str(file), lines, columns, keys.separator, keys.quoting, every_row)
 
 
 def _read_parquet(file: Location, columns: Sequence[str]) -> list[Row]:

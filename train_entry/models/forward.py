@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from train_entry.models.grouping import Groups, group_by_length
+from train_entry.models.grouping import Groups, group_by_length, laid_out
 from train_entry.models.packed import can_pack, last_states, packed_head, packed_states
+from train_entry.models.padding import head_reads_padding, sees_padding
 from train_entry.models.tokens import Tokens, sent
 
 # Here each group is a pass through the whole model, so fewer pay.
@@ -20,8 +21,15 @@ def sequence_logits(model: Any, tokens: Tokens) -> Tensor:
     """One row for each sequence, from a model with a classification head."""
     if can_pack(model):
         return token_logits(model, tokens, sent(tokens.starts, tokens.ids.device))[0]
-    groups = _groups(tokens)
-    logits = torch.cat([model(**inputs).logits for inputs in _padded(model, tokens, groups)])
+    settings = _settings(model)
+    # XLNet's head reads the last place, and its positions are relative, so it is padded on the left.
+    on_the_left = settings["model_type"] == "xlnet" and settings["summary_type"] == "last"
+    if getattr(model.config, "pad_token_id", 0) is None:  # a decoder then refuses a batch of several sequences
+        groups = laid_out(list(np.arange(len(tokens.lengths))[:, None]), tokens.lengths, tokens.ids.device)
+    else:
+        groups = _groups(model, tokens, may_pad=on_the_left or not head_reads_padding(settings))
+    batches = _padded(model, tokens, groups)
+    logits = torch.cat([model(**(_padding_first(inputs) if on_the_left else inputs)).logits for inputs in batches])
     return logits[np.argsort(np.concatenate(groups.members))]
 
 
@@ -31,7 +39,7 @@ def token_logits(model: Any, tokens: Tokens, rows: Tensor) -> tuple[Tensor, Tens
         states = last_states(model, tokens, rows)
         return packed_head(model, states), states
 
-    groups, start = _groups(tokens), 0
+    groups, start = _groups(model, tokens), 0
     places, order = groups.packed[rows].sort()
     kept: list[Tensor] = []
     logits = []
@@ -53,7 +61,7 @@ def layer_states(encoder: Any, tokens: Tokens, layers: Sequence[int]) -> list[Te
     if can_pack(encoder):
         states = list(itertools.islice(packed_states(encoder, tokens), max(layers) + 1))
         return [states[layer] for layer in layers]
-    groups = _groups(tokens)
+    groups = _groups(encoder, tokens)
     outputs = [
         encoder(**inputs, output_hidden_states=True).hidden_states for inputs in _padded(encoder, tokens, groups)
     ]
@@ -64,8 +72,21 @@ def padding_id(model: Any) -> int:
     return getattr(model.config, "pad_token_id", 0) or 0
 
 
-def _groups(tokens: Tokens) -> Groups:
-    return group_by_length(tokens.lengths, _TOLERATED_PADDING[tokens.ids.device.type], tokens.ids.device)
+def _settings(model: Any) -> dict[str, Any]:
+    """Returns the config values that decide how to pad. Copying the whole config for each batch would be slow."""
+    return {name: getattr(model.config, name, None) for name in ("model_type", "summary_type")}
+
+
+def _groups(model: Any, tokens: Tokens, may_pad: bool = True) -> Groups:
+    """Groups the sequences by length. A model that would see padding gets groups of one length each."""
+    device = tokens.ids.device
+    tolerated = _TOLERATED_PADDING[device.type] if may_pad and not sees_padding(_settings(model)) else 0
+    return group_by_length(tokens.lengths, tolerated, device)
+
+
+def _padding_first(inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+    order = inputs["attention_mask"].argsort(dim=1, stable=True)
+    return {name: values.gather(1, order) for name, values in inputs.items()}
 
 
 def _padded(model: Any, tokens: Tokens, groups: Groups) -> Iterator[dict[str, Tensor]]:

@@ -10,6 +10,8 @@ from train_entry.errors import quoted, suggestion
 from train_entry.tasks.base import TaskSpec
 
 MaxLength = Annotated[int, Field(ge=4)]
+DEFAULT_MAX_LENGTH = 512
+"""For a model that states no limit."""
 
 _FLAGS = ("encoder", "embeddings", "bitfit")
 

@@ -1,7 +1,8 @@
 """Where a model or tokenizer comes from: the hub, a folder, a URL or an earlier run."""
 
 import contextlib
-import re
+import functools
+import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,24 +11,63 @@ from typing import Any
 from train_entry.cache import cache_root, local_folder
 from train_entry.config.section import ModelPath
 from train_entry.errors import InputError, PodtrainError, first_line
+from train_entry.hub import hub_commit, hub_folder
+from train_entry.pod_contract import FIRST_RELEASE
 from train_entry.runs.folder import RunFolder
+from train_entry.runs.model_card import CARD, ModelCard
 from train_entry.runs.records import digest
 from train_entry.storage import Location
 
 
 @dataclass(frozen=True)
 class Source:
-    """The first arguments of `from_pretrained`."""
+    """A local folder, or a hub model at a commit. transformers is only ever given a folder, so it asks no server."""
 
     name: str
-    revision: str | None = None
+    commit: str | None = None
+    key: str = "model"
+    """The key that is blamed when the hub does not give the model."""
+
+    def folder(self, weights: bool = False, subfolder: str = "") -> Path:
+        return hub_folder(self.name, self.commit, self.key, weights, subfolder) if self.commit else Path(self.name)
 
     def load(self, kind: Any, **options: Any) -> Any:
-        return kind.from_pretrained(self.name, **({"revision": self.revision} if self.revision else {}), **options)
+        """Loads a config or a tokenizer, for which no weights are fetched."""
+        folder = self.folder(subfolder=options.get("subfolder", ""))
+        return kind.from_pretrained(str(folder), **without_remote_code(kind) | options)
+
+    def load_model(self, kind: Any, **options: Any) -> Any:
+        return kind.from_pretrained(str(self.folder(weights=True)), **without_remote_code(kind) | options)
+
+    def settings(self, file: str = "config.json") -> dict[str, Any]:
+        """Reads one of the model's JSON files without transformers. What is absent or damaged is left to that."""
+        try:
+            return dict(json.loads((self._without_weights / file).read_bytes()))
+        except (FileNotFoundError, NotADirectoryError, ValueError, TypeError):
+            return {}
+
+    def card(self) -> ModelCard | None:
+        """Returns the model card, if podtrain trained this model."""
+        return ModelCard.read(Location(str(self._without_weights / CARD)))
+
+    def is_from_first_release(self) -> bool:
+        card = self.card()
+        return card is not None and card.first_version == FIRST_RELEASE
+
+    @functools.cached_property
+    def _without_weights(self) -> Path:
+        return self.folder()
 
 
-def source_of(path: ModelPath, revisions: Mapping[str, str]) -> Source:
-    return Source(path.url, revisions.get(path.url)) if path.on_hub else Source(str(model_folder(path)))
+def source_of(path: ModelPath, revisions: Mapping[str, str], key: str = "model") -> Source:
+    if path.on_hub:
+        return Source(path.url, hub_commit(path.url, revisions.get(path.url), key), key)
+    return Source(str(model_folder(path)))
+
+
+def without_remote_code(kind: Any) -> dict[str, bool]:
+    """Returns the option that keeps an Auto class from asking on the terminal whether to run a model's own code."""
+    return {"trust_remote_code": False} if kind.__name__.startswith("Auto") else {}
 
 
 def model_folder(path: Location) -> Path:
@@ -58,18 +98,12 @@ def loading(key: str, what: object) -> Iterator[None]:
     except (PodtrainError, MemoryError):
         raise
     except Exception as error:
-        if _is_a_network_fault(error):
-            raise  # a crash, which is worth another attempt
+        if "trust_remote_code" in str(error):
+            raise InputError(
+                f"{key}: {what} needs code that comes with the model, and podtrain does not run such code. Choose a "
+                "version of the model that transformers itself supports. To fine-tune this one, copy its code into "
+                "a module of your own, and name the classes in model.class and model.tokenizer_class."
+            ) from error
         raise InputError(
             f"{key}: cannot load {what}: {' '.join(str(error).split())[:300] or first_line(error)}"
         ) from error
-
-
-def _is_a_network_fault(error: BaseException | None) -> bool:
-    """transformers wraps these in a plain OSError."""
-    while error:
-        status = getattr(getattr(error, "response", None), "status_code", 0)
-        if status == 429 or status >= 500 or re.search("Connect|Timeout", type(error).__name__):
-            return True
-        error = error.__cause__
-    return False

@@ -1,12 +1,16 @@
 """The part of a task that builds, saves and loads a transformers model with its tokenizer."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
 from train_entry.config.section import ModelPath
-from train_entry.models.building import build_tokenizer, build_transformer, load_fine_tuned, load_tokenizer, max_length
+from train_entry.console import log
+from train_entry.models.building import build_transformer, load_fine_tuned, load_tokenizer, max_length
 from train_entry.models.freezing import freeze
+from train_entry.models.padding import sees_padding
 from train_entry.models.sources import Source, source_of
+from train_entry.pod_contract import FIRST_RELEASE
 from train_entry.runs.model_card import experiment_behind
 from train_entry.storage import Location
 from train_entry.tasks.base import Splits, Task
@@ -22,6 +26,11 @@ class TransformerTask(Task):
     """The model of `train.init_from`."""
     origin_task: str | None = None
 
+    @property
+    def as_first_release(self) -> bool:
+        """Tells whether the first release began this run, whose checkpoints and model must keep their meaning."""
+        return self.context.first_version == FIRST_RELEASE
+
     def head_config(self) -> dict[str, Any]:
         """Config values that come from the data or the task's own keys."""
         return {}
@@ -29,15 +38,24 @@ class TransformerTask(Task):
     def add_parts(self, model: Any, source: Source | None) -> None:
         """Gives the model the weights that a stock one lacks."""
 
+    def depends_on_padding(self, config: Mapping[str, Any]) -> bool:
+        """Tells whether padding on the right would change this task's logits."""
+        return sees_padding(config)
+
     def build_model(self) -> Any:
         keys, revisions = self.model_keys, self.context.revisions
         if self.origin:
             keys = keys.model_copy(update={"pretrained": ModelPath(self.origin.name), "tokenizer": None})
-        self.tokenizer = build_tokenizer(keys, revisions, **self.tokenizer_defaults)
-        source = keys.pretrained and source_of(keys.pretrained, revisions)
-        model = build_transformer(keys, self.auto_class, source, self.tokenizer, **self.head_config())
+        source = keys.pretrained and source_of(keys.pretrained, revisions, "model.pretrained")
+        key = "model.tokenizer" if keys.tokenizer else "model.pretrained"
+        vocabulary = source_of(keys.tokenizer, revisions, key) if keys.tokenizer else source
+        params = self.tokenizer_defaults | keys.tokenizer_params
+        self.tokenizer = load_tokenizer(vocabulary, key, keys.tokenizer_class, **params)
+        head = self.head_config()
+        model = build_transformer(keys, self.auto_class, source, self.tokenizer, head, self.as_first_release)
         self.add_parts(model, source)
-        self._note_limits(model)
+        limit_is_a_runs = vocabulary.card() is not None and "model_max_length" not in params
+        self._note_model(model, limit_is_a_runs and not self.as_first_release)
         freeze(model, keys.freeze)
         return model
 
@@ -60,9 +78,16 @@ class TransformerTask(Task):
         self.tokenizer = load_tokenizer(source, "model", keys.tokenizer_class, **self.tokenizer_defaults)
         model = load_fine_tuned(keys, self.auto_class, source, self.experiment.task)
         self.add_parts(model, source)
-        self._note_limits(model)
+        self._note_model(model, limit_is_a_runs=False)
         return model
 
-    def _note_limits(self, model: Any) -> None:
-        self.max_length = max_length(model, self.tokenizer, self.data_keys.max_length)
+    def _note_model(self, model: Any, limit_is_a_runs: bool) -> None:
+        self.max_length = max_length(model, self.tokenizer, self.data_keys.max_length, limit_is_a_runs)
         self.vocabulary_size = len(model.get_input_embeddings().weight)
+        if self.as_first_release and self.depends_on_padding(model.config.to_dict()):
+            log.info(
+                "Notice: podtrain %s let padding change the results of a %s model. It no longer does, so losses and "
+                "scores differ from the stored ones. Train again with --overwrite for a model that never saw padding.",
+                FIRST_RELEASE,
+                model.config.model_type,
+            )

@@ -4,10 +4,19 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from train_entry.config.own_classes import checked_arguments
+from train_entry.errors import InputError
 from train_entry.importing import import_object
+
+_FOR_NUMBERS = (nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss, nn.BCELoss, nn.BCEWithLogitsLoss)
+
+
+def check_takes_labels(path: str, advice: str) -> None:
+    """Refuses torch's criteria that compare numbers, which would take a label's index for its value."""
+    if import_object(path) in _FOR_NUMBERS:
+        raise InputError(f"model.criterion: {path} compares numbers, and this task chooses one label. {advice}")
 
 
 def own_criterion(path: str, params: dict[str, Any]) -> Callable[[Tensor, Tensor], Tensor]:

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import transformers
 from torch import Tensor
 
 from train_entry.config.section import ModelPath
@@ -17,20 +16,23 @@ from train_entry.console import log
 from train_entry.data.labels import Labels
 from train_entry.errors import InputError, listed, quoted
 from train_entry.models.forward import padding_id
+from train_entry.models.heads import label_names
 from train_entry.models.packed import is_known
-from train_entry.models.sources import loading, source_of
+from train_entry.models.sources import Source, source_of
 from train_entry.models.tokens import spans
 from train_entry.models.transformer_task import TransformerTask
+from train_entry.pod_contract import FIRST_RELEASE
 from train_entry.runs.identity import model_identity
 from train_entry.runs.records import digest
 from train_entry.tasks import classes
 from train_entry.tasks.base import Draw, Examples, Splits
-from train_entry.tasks.criteria import own_criterion
+from train_entry.tasks.criteria import check_takes_labels, own_criterion
 from train_entry.tasks.distillation import distillation_sum
 from train_entry.training.plan import evaluation_batches
 
 _TEACHER = "distill.teacher"
 _TEACHER_BATCH_TOKENS = 2048
+_FOR_NUMBERS = "To predict numbers, use task: probe with data.targets."
 
 
 @dataclass(frozen=True)
@@ -77,25 +79,25 @@ class LabellingTask(TransformerTask):
         """A row for each unit."""
         raise NotImplementedError
 
+    def teacher_corrections(self, source: Source) -> list[str]:
+        """Names what this teacher's logits owe to corrections since the first release, for the key of their cache."""
+        return ["unpadded"] if self.depends_on_padding(source.settings()) else []
+
     def setup(self, splits: Splits) -> None:
+        self._check_keys()
         found = {label for example in splits.train for label in self.gold(example) if label is not None}
         if distill := self.experiment.distill:
-            key, source = _TEACHER, source_of(distill.teacher, self.context.revisions)
+            teacher = source_of(distill.teacher, self.context.revisions, _TEACHER)
+            self._take_labels(teacher, found, _TEACHER, "Choose a teacher for these labels.")
         elif self.origin and self.origin_task == self.experiment.task:
-            key, source = "train.init_from", self.origin
+            advice = "For a new head on its encoder, remove train.init_from, and name that run in model.pretrained."
+            self._take_labels(self.origin, found, "train.init_from", advice)
         else:
             self.labels = Labels.of_training_data(found)
-            return
-        with loading(key, source.name):
-            self.labels = _labels_of(source.load(transformers.AutoConfig))
-        if foreign := sorted(
-            label for label, name in self.labels.matching(found, bool(distill)).items() if name not in self.labels.ids
-        ):
-            hint = (
-                "Choose a teacher for this task." if distill else "For a new head, name that run in model.pretrained."
-            )
+        if (count := self.model_keys.config.get("num_labels", len(self.labels))) != len(self.labels):
             raise InputError(
-                f"{key}: its labels are {listed(self.labels.names)}; data.train has {quoted(foreign[0])}. {hint}"
+                f"model.config.num_labels: it is {quoted(count)}, and the task has {len(self.labels)} labels. "
+                f"Remove the key. {_FOR_NUMBERS}"
             )
 
     def head_config(self) -> dict[str, Any]:
@@ -103,7 +105,15 @@ class LabellingTask(TransformerTask):
 
     def load_pretrained(self, path: ModelPath) -> Any:
         model = super().load_pretrained(path)
-        self.labels, self.is_foreign = _labels_of(model.config), True
+        self.labels, self.is_foreign = Labels(label_names(model.config)), True
+        if len(self.labels) < 2:
+            raise InputError(f"{path} gives one number, and chooses no label. Name a model with two labels or more.")
+        if model.config.problem_type not in (None, "single_label_classification"):
+            log.warning(
+                "%s was trained for %s, and is read as choosing one label: the one with the highest logit.",
+                path,
+                model.config.problem_type,
+            )
         return model
 
     def load(self, folder: Path) -> Any:
@@ -167,14 +177,53 @@ class LabellingTask(TransformerTask):
         keys = self.model_keys
         return own_criterion(keys.criterion, keys.criterion_params) if keys.criterion else classes.cross_entropy_sum
 
+    def _check_keys(self) -> None:
+        """Refuses the keys that ask for another task than one label for each unit."""
+        keys = self.model_keys
+        if keys.criterion:
+            check_takes_labels(keys.criterion, f"Remove the key. {_FOR_NUMBERS}")
+        problem_type = keys.config.get("problem_type")
+        if problem_type not in (None, "single_label_classification") and not self.as_first_release:
+            advice = _FOR_NUMBERS if problem_type == "regression" else "Train one classifier for each label."
+            raise InputError(
+                f"model.config.problem_type: {self.experiment.task} chooses exactly one label, and cannot train for "
+                f"{quoted(problem_type)}. Remove the key. {advice}"
+            )
+        for name in sorted({"id2label", "label2id"} & keys.config.keys()):
+            log.warning("model.config.%s has no effect, because the labels are named in the data. Remove it.", name)
+
+    def _take_labels(self, source: Source, found: set[str], key: str, advice: str) -> None:
+        """Takes the labels of a trained model, which must know all that were `found` in the training data."""
+        settings = source.settings()
+        if not settings:
+            raise InputError(f"{key}: {source.name} has no config.json that can be read. Name a fine-tuned model.")
+        named = settings.get("id2label") or {index: f"LABEL_{index}" for index in range(settings.get("num_labels", 2))}
+        self.labels = Labels([str(named[index]) for index in sorted(named, key=int)])
+        try:
+            names = self.labels.matching(found, by_index=key == _TEACHER)
+        except InputError:
+            if key == _TEACHER:  # the message names the indices that would do
+                raise
+            names = {label: label for label in found}
+        if foreign := sorted(label for label, name in names.items() if name not in self.labels.ids):
+            raise InputError(
+                f"{key}: its labels are {listed(self.labels.names)}; data.train has {quoted(foreign[0])}. {advice}"
+            )
+
     def _teacher_logits(self, examples: Examples) -> Tensor:
         assert self.experiment.distill
         path, context = self.experiment.distill.teacher, self.context
         identity = context.ranks.on_main(lambda: model_identity(path, context.revisions, _TEACHER))
         content = digest(json.dumps([self.content(example) for example in examples]).encode())
-        return context.cached(
-            ["teacher", self.experiment.task, identity, content], lambda: self._run_teacher(path, examples)
-        )
+        corrections = self.teacher_corrections(source_of(path, context.revisions, _TEACHER))
+        if corrections and self.as_first_release:
+            log.info(
+                "Notice: podtrain %s computed the logits of %s wrongly. They are corrected, so the losses will differ.",
+                FIRST_RELEASE,
+                path,
+            )
+        key = ["teacher", self.experiment.task, identity, content, *corrections]
+        return context.cached(key, lambda: self._run_teacher(path, examples))
 
     def _run_teacher(self, path: ModelPath, examples: Examples) -> Tensor:
         log.info("Computing the logits of %s for %s examples.", path, f"{len(examples):,}")
@@ -194,7 +243,3 @@ class LabellingTask(TransformerTask):
         order = np.concatenate(batches)
         logits = np.concatenate(list(self.context.shared_out(batches, compute)))
         return torch.from_numpy(logits[np.argsort(spans(data.first_units[order], data.units[order]))])
-
-
-def _labels_of(config: Any) -> Labels:
-    return Labels([str(config.id2label[index]) for index in range(config.num_labels)])

@@ -8,7 +8,6 @@ import transformers
 from tests.support.tiny import ARCHITECTURES
 from tests.support.training import fit, folder_of, history
 from train_entry import InputError
-from train_entry.models.sources import loading
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
@@ -46,11 +45,6 @@ def test_a_model_from_scratch_takes_its_vocabulary_from_the_tokenizer(make, tiny
     assert saved.hidden_dropout_prob == saved.attention_probs_dropout_prob == 0.25
 
 
-def test_a_network_fault_while_loading_is_no_mistake_of_the_users():
-    with pytest.raises(OSError, match="could not connect"), loading("model.pretrained", "a/model"):
-        raise OSError("could not connect") from ConnectionResetError()
-
-
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
@@ -58,6 +52,11 @@ def test_a_network_fault_while_loading_is_no_mistake_of_the_users():
         ({"model.config.hidden_size": 8}, "no weights of the right shape"),
         ({"data.max_length": 500}, "more than the model's 128 positions"),
         ({"model.class": "no.such.Model"}, "model.class: cannot import"),
+        ({"model.config.num_labels": 1}, r"num_labels: it is 1, and the task has 3 labels.*task: probe"),
+        ({"model.config.num_labels": 1, "model.criterion": "torch.nn:MSELoss"}, r"compares numbers.*task: probe"),
+        ({"model.criterion": "torch.nn:BCEWithLogitsLoss"}, r"model.criterion: .*compares numbers"),
+        ({"model.config.problem_type": "regression"}, r"model.config.problem_type: .*task: probe"),
+        ({"model.config.problem_type": "multi_label_classification"}, r"problem_type: .*exactly one label"),
         ({"train.device": "cuda:63"}, "train.device: cuda:63 is needed"),
     ],
 )

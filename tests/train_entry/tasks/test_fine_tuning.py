@@ -86,15 +86,15 @@ def test_init_from_takes_the_weights_and_starts_a_new_optimizer(make, tmp_path, 
     assert not trainer._run.updater.optimizer.state and trainer.fit().step > 0
 
 
-def test_init_from_refuses_labels_that_the_earlier_run_lacks(make, tmp_path):
+@pytest.mark.parametrize("first_label", ["cat", "eel"])
+def test_init_from_refuses_labels_that_the_earlier_run_lacks_with_advice_that_works(make, tmp_path, first_label):
     values = make()
     fit(values)
-    (tmp_path / "other.csv").write_text("text,label\na,cat\nb,fish\n")
-    with pytest.raises(InputError, match=r"has 'fish'.*model\.pretrained"):
-        fit(
-            values,
-            {"train.init_from": values["output"], "output": tmp_path / "b", "data.train": tmp_path / "other.csv"},
-        )
+    (tmp_path / "other.csv").write_text(f"text,label\na,{first_label}\nb,fish\n")
+    other = {"output": tmp_path / "b", "data.train": tmp_path / "other.csv", "data.val": None}
+    with pytest.raises(InputError, match=r"has '(eel|fish)'.*remove train\.init_from.*model\.pretrained"):
+        fit(values, other | {"train.init_from": values["output"]})
+    assert len(fit(values, other | {"model.pretrained": values["output"]})["classifier.bias"]) == 2
 
 
 def test_a_files_labels_match_a_models_by_name_case_or_index():
@@ -110,15 +110,6 @@ def test_indices_mean_nothing_for_labels_that_training_found(make, tmp_path):
     (tmp_path / "ids.csv").write_text("text,label\na,0\nb,1\n")
     with pytest.raises(InputError, match="None of the data's labels"):
         fit(make(), {"data.val": tmp_path / "ids.csv"})
-
-
-def test_a_head_for_other_labels_is_made_anew_even_if_it_fits(make):
-    values = make("distillation")
-    teacher = values.pop("distill")["teacher"]  # its three labels are in another order
-    trainer = Trainer(load_experiment(values, {"model.pretrained": teacher}))
-    trainer.close()
-    stored, weights = load_file(Path(teacher, "model.safetensors")), weights_of(trainer.model)
-    assert [name for name in weights if (weights[name] != stored[name]).any()] == ["classifier.weight"]
 
 
 def test_a_model_without_the_tasks_head_is_refused(make, tiny):

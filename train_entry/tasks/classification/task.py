@@ -1,11 +1,13 @@
 """The classification task's model."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import transformers
 from torch import Tensor
 
 from train_entry.models.forward import sequence_logits
+from train_entry.models.padding import head_reads_padding
 from train_entry.models.tokens import Sequences, Tokens, tokenize
 from train_entry.tasks import classes
 from train_entry.tasks.base import Examples, Statistics
@@ -24,6 +26,9 @@ class Classification(ClassificationSpec, LabellingTask):
 
     def head_config(self) -> dict[str, Any]:
         return super().head_config() | {"problem_type": "single_label_classification"}
+
+    def depends_on_padding(self, config: Mapping[str, Any]) -> bool:
+        return super().depends_on_padding(config) or head_reads_padding(config)
 
     def tokenized(self, examples: Examples) -> Sequences:
         pairs = [example.pair for example in examples] if self.data_keys.text_pair else None

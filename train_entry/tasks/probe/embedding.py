@@ -12,10 +12,13 @@ from torch import Tensor
 
 from train_entry.config.section import ModelPath
 from train_entry.console import log
-from train_entry.errors import InputError
+from train_entry.errors import InputError, listed
 from train_entry.models.forward import layer_states
-from train_entry.models.sources import loading, model_folder, source_of
+from train_entry.models.keys import DEFAULT_MAX_LENGTH
+from train_entry.models.padding import sees_padding
+from train_entry.models.sources import Source, loading, model_folder, source_of
 from train_entry.models.tokens import Tokens, tokenize
+from train_entry.pod_contract import FIRST_RELEASE
 from train_entry.runs.identity import model_identity
 from train_entry.runs.records import digest
 from train_entry.tasks.probe.spec import ProbeModel, View
@@ -24,6 +27,7 @@ from train_entry.training.plan import evaluation_batches
 
 _KEY = "model.language_model"
 _BATCH_TOKENS = 2048
+_WHOLE_TEXTS = "whole texts"
 
 
 class Embedder:
@@ -36,6 +40,8 @@ class Embedder:
 
     def embed(self, texts: Sequence[str]) -> Tensor:
         content = digest(json.dumps(texts).encode())
+        if not self._done and self.keys.pooling == "cls":
+            self._warn_of_a_decoder()
         if content not in self._done:
             self._done[content] = self._recalled_or_computed(texts, content)
         return self._done[content]
@@ -53,24 +59,78 @@ class Embedder:
         return self.context.ranks.on_main(lambda: model_identity(self.path, self.context.revisions, _KEY))
 
     @functools.cached_property
+    def _source(self) -> Source:
+        return source_of(self.path, self.context.revisions, _KEY)
+
+    @functools.cached_property
+    def _corrections(self) -> list[str]:
+        """Names what these embeddings owe to corrections since the first release, for the key of their cache."""
+        as_first_release = self.context.first_version == FIRST_RELEASE
+
+        def find() -> list[str]:
+            source = self._source
+            config = source.settings()
+            found = ["unpadded"] if sees_padding(config) else []
+            if self.max_length is None and not as_first_release and source.card():
+                positions = config.get("max_position_embeddings") or config.get("n_positions") or 0
+                limit = source.settings("tokenizer_config.json").get("model_max_length", 0)
+                found += [_WHOLE_TEXTS] if limit < (positions if positions > 0 else DEFAULT_MAX_LENGTH) else []
+            return found
+
+        corrections = self.context.ranks.on_main(find)
+        if corrections and as_first_release:
+            log.info(
+                "Notice: podtrain %s let padding change the embeddings of %s. It no longer does, so losses and "
+                "scores differ from the stored ones. Train again with --overwrite for a head that never saw padding.",
+                FIRST_RELEASE,
+                self.path,
+            )
+        return corrections
+
+    @functools.cached_property
     def _language_model(self) -> tuple[Any, Any, int]:
         # Imported here, so that a run whose embeddings are cached never waits for transformers.
         import transformers
 
-        from train_entry.models.building import load_tokenizer, max_length
+        from train_entry.models.building import load_tokenizer, max_length, unloaded_weights
 
-        source = source_of(self.path, self.context.revisions)
+        source = self._source
         tokenizer = load_tokenizer(source, _KEY)
         # Whether the model is loaded must not shift the random numbers that follow.
         with loading(_KEY, self.path), torch.random.fork_rng(devices=[]):
-            model = source.load(transformers.AutoModel, dtype=torch.float32)
-        limit = max_length(model, tokenizer, self.max_length)
+            model, report = source.load_model(transformers.AutoModel, dtype=torch.float32, output_loading_info=True)
+        limit = max_length(model, tokenizer, self.max_length, _WHOLE_TEXTS in self._corrections)
         encoder = model.get_encoder() if model.config.is_encoder_decoder else model
+        if lost := unloaded_weights(model, encoder, report):
+            problem = f"{_KEY}: {self.path} has no weights for {listed(lost, 2)}, which would be random."
+            if self.context.first_version != FIRST_RELEASE:
+                raise InputError(f"{problem} Choose a model whose architecture transformers itself supports.")
+            log.warning("%s", problem)
         return encoder.eval().to(self.context.device), tokenizer, limit
 
+    def _warn_of_a_decoder(self) -> None:
+        """Warns if the first token's state ignores the rest of the text. No config value says so for all models."""
+
+        def is_causal() -> Tensor:
+            encoder, tokenizer, limit = self._language_model
+            tokens = self.context.on_device(tokenize(tokenizer, ["a b", "a c"], None, limit).take(np.arange(2)))
+            with torch.no_grad():
+                (states,) = layer_states(encoder, tokens, [encoder.config.num_hidden_layers])
+            first, second = tokens.ids.split(tokens.lengths.tolist())
+            return torch.tensor([not first.equal(second) and torch.allclose(*states[tokens.starts], atol=1e-6)])
+
+        if self.context.cached(["is causal", self._identity], is_causal).item():
+            log.warning(
+                "model.pooling: cls reads the first token, and in %s that token sees none of the text after it. "
+                "Set model.pooling to last or mean.",
+                self.path,
+            )
+
     def _recalled_or_computed(self, texts: Sequence[str], content: str) -> Tensor:
+        corrections = self._corrections
+
         def key(view: View) -> list[Any]:
-            return ["embeddings", content, self._identity, self.max_length, view.layer, view.pooling]
+            return ["embeddings", content, self._identity, self.max_length, view.layer, view.pooling, *corrections]
 
         own = View(layer=self.keys.layer, pooling=self.keys.pooling)
         found = self.context.recall(key(own))

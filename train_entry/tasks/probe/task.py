@@ -16,7 +16,7 @@ from train_entry.runs.records import Record
 from train_entry.storage import Location
 from train_entry.tasks import classes
 from train_entry.tasks.base import Draw, Examples, Splits, Statistics, Task, load_weights
-from train_entry.tasks.criteria import own_criterion
+from train_entry.tasks.criteria import check_takes_labels, own_criterion
 from train_entry.tasks.probe.embedding import Embedder
 from train_entry.tasks.probe.regression import moments, regression_scores
 from train_entry.tasks.probe.spec import ProbeModel, ProbeSpec
@@ -63,6 +63,8 @@ class Probe(ProbeSpec, Task):
         return own_criterion(keys.criterion, keys.criterion_params) if ":" in keys.criterion else None
 
     def setup(self, splits: Splits) -> None:
+        if self.classifies and ":" in self.model_keys.criterion:
+            check_takes_labels(self.model_keys.criterion, "To predict numbers, remove model.classifies.")
         if self.classifies:
             self.labels = Labels.of_training_data(example.target for example in splits.train)
         self.inputs = self._vectors(splits.train).shape[1]
@@ -135,7 +137,10 @@ class Probe(ProbeSpec, Task):
         if bool(earlier.names) != self.classifies:
             raise InputError("train.init_from: one of the two probes predicts labels, and the other numbers.")
         if new := [name for name in self.labels.names if name not in earlier.ids]:
-            raise InputError(f"train.init_from: that run does not know the label {quoted(new[0])} of data.train.")
+            raise InputError(
+                f"train.init_from: that run does not know the label {quoted(new[0])} of data.train. "
+                "A probe is only its head, so remove train.init_from to train a new one."
+            )
         self.labels = earlier
         return load_weights(self.build_model(), folder)
 

@@ -8,10 +8,10 @@ from train_entry.config.section import DataPath
 from train_entry.config.training import Mode
 from train_entry.data.conll import Sentence, TaggedData, read_sentences
 from train_entry.data.labels import label_counts
-from train_entry.errors import InputError
+from train_entry.errors import InputError, quoted
 from train_entry.models.keys import LabellingModel, MaxLength, TransformerSpec
 from train_entry.tasks.base import Examples, Splits
-from train_entry.tasks.tagging.entities import marks_entities
+from train_entry.tasks.tagging.entities import marks_entities, unknown_prefixes
 
 _OF_ENTITIES = ("precision", "recall", "f1")
 
@@ -51,7 +51,18 @@ class TaggingSpec(TransformerSpec):
 
     def describe(self, examples: Examples) -> dict[str, Any]:
         labels = label_counts(tag for sentence in examples for tag in sentence.tags or ())
+        if marks_entities(labels) and (unknown := unknown_prefixes(labels)):
+            raise unknown_prefix_error(examples, unknown)
         return {"words": sum(len(sentence.words) for sentence in examples), "labels": labels}
 
     def shown(self, example: Sentence) -> dict[str, Any]:
         return example.row.cells
+
+
+def unknown_prefix_error(sentences: Examples, unknown: set[str]) -> InputError:
+    """Returns the refusal of the first sentence that has one of the `unknown` tags."""
+    sentence, tag = next((each, tag) for each in sentences for tag in each.tags or () if tag in unknown)
+    return InputError(
+        f"{sentence.row.file}:{sentence.row.line}: this sentence has the tag {quoted(tag)}, which does not fit the "
+        "other tags in any of the schemes BIO, BIOES, BILOU and BMES. Rename it, or write O outside every entity."
+    )

@@ -1,23 +1,34 @@
 """The tagging task's model."""
 
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import transformers
 from safetensors import safe_open
 from torch import Tensor, nn
 
+from train_entry.config.section import ModelPath
+from train_entry.console import log
 from train_entry.data.conll import Sentence
+from train_entry.errors import listed
+from train_entry.models.building import load_tokenizer
 from train_entry.models.forward import token_logits
-from train_entry.models.sources import Source
+from train_entry.models.sources import Source, source_of
+from train_entry.pod_contract import FIRST_RELEASE
 from train_entry.tasks import classes
 from train_entry.tasks.base import Examples, Statistics
-from train_entry.tasks.labelling import Batch, LabellingTask
-from train_entry.tasks.tagging.entities import entity_counts, entity_scores, marks_entities
-from train_entry.tasks.tagging.spec import TaggingSpec
-from train_entry.tasks.tagging.windows import Windows, Words
+from train_entry.tasks.labelling import Batch, Encoded, LabellingTask
+from train_entry.tasks.tagging.entities import (
+    entity_counts,
+    entity_scores,
+    is_outside,
+    marks_entities,
+    unknown_prefixes,
+)
+from train_entry.tasks.tagging.spec import TaggingSpec, unknown_prefix_error
+from train_entry.tasks.tagging.windows import Windows, Words, drops_spaces
 
 T = TypeVar("T")
 
@@ -27,6 +38,8 @@ class Tagging(TaggingSpec, LabellingTask):
 
     auto_class = transformers.AutoModelForTokenClassification
     tokenizer_defaults = {"add_prefix_space": True}
+    adds_spaces = False
+    """Whether words get their leading space from us, because the tokenizer gives them none."""
 
     def gold(self, example: Sentence) -> Sequence[str | None]:
         return example.tags or [None] * len(example.words)
@@ -35,7 +48,40 @@ class Tagging(TaggingSpec, LabellingTask):
         return example.words
 
     def tokenized(self, examples: Examples) -> Windows:
-        return Windows(self.tokenizer, [sentence.words for sentence in examples], self.max_length)
+        return Windows(self.tokenizer, [sentence.words for sentence in examples], self.max_length, self.adds_spaces)
+
+    def build_model(self) -> Any:
+        model = super().build_model()
+        self._choose_spacing(learned_without=self.as_first_release)
+        path, revisions = self.model_keys.pretrained, self.context.revisions
+        source = self.origin or (path and source_of(path, revisions))
+        if self.adds_spaces and source and source.is_from_first_release():
+            log.info(
+                "Notice: words keep their leading space here. If %s is a tagger, podtrain %s trained it without that.",
+                self.experiment.train.init_from or path,
+                FIRST_RELEASE,
+            )
+        return model
+
+    def load_pretrained(self, path: ModelPath) -> Any:
+        model = super().load_pretrained(path)
+        self._choose_spacing(self._learned_without_spaces(source_of(path, self.context.revisions)))
+        return model
+
+    def teacher_corrections(self, source: Source) -> list[str]:
+        corrections = super().teacher_corrections(source)
+        if not self._learned_without_spaces(source):
+            tokenizer = load_tokenizer(source, "distill.teacher", **self.tokenizer_defaults)
+            corrections += ["spaced words"] if drops_spaces(tokenizer) else []
+        if source.commit and source.settings().get("word_pooling") == "attention":
+            corrections.append("word attention")
+        return corrections
+
+    def encode(self, examples: Examples, training: bool) -> Encoded:
+        data = super().encode(examples, training)
+        if marks_entities(self.labels.names):
+            self._check_tags(examples, data.gold, training)
+        return data
 
     def head_config(self) -> dict[str, Any]:
         depth = {} if self.model_keys.layer is None else {"num_hidden_layers": self.model_keys.layer}
@@ -46,7 +92,7 @@ class Tagging(TaggingSpec, LabellingTask):
             return
         model.word_attention = nn.Linear(model.config.hidden_size, 1, bias=False)
         weight = model.word_attention.weight.detach().zero_()  # so that it starts as the mean
-        if source and (file := Path(source.name, "model.safetensors")).exists():
+        if source and (file := source.folder(weights=True) / "model.safetensors").exists():
             with safe_open(file, "pt") as stored:
                 if "word_attention.weight" in list(stored.keys()):
                     weight.copy_(stored.get_tensor("word_attention.weight"))
@@ -82,8 +128,42 @@ class Tagging(TaggingSpec, LabellingTask):
         return accuracy | (entity_scores(statistics) if marks_entities(self.labels.names) else {})
 
     def predictions(self, model: Any, batch: Batch) -> list[dict[str, Any]]:
-        words = classes.class_predictions(self.forward(model, batch), self.labels)
-        return [{key: [word[key] for word in sentence] for key in words[0]} for sentence in _by_sentence(words, batch)]
+        words = classes.class_predictions(self.forward(model, batch), self.labels) if batch.units.any() else []
+        keys = ("prediction", "probability")
+        return [{key: [word[key] for word in sentence] for key in keys} for sentence in _by_sentence(words, batch)]
+
+    def _learned_without_spaces(self, source: Source) -> bool:
+        return self.as_first_release or source.is_from_first_release()
+
+    def _choose_spacing(self, learned_without: bool) -> None:
+        """Gives words their leading spaces, unless the model has learned from words without them."""
+        are_dropped = drops_spaces(self.tokenizer)
+        self.adds_spaces = are_dropped and not learned_without
+        if are_dropped and learned_without:
+            log.info(
+                "Notice: podtrain %s gave this tokenizer words without their leading space, and this run or model "
+                "keeps to that. A new run reads them as in running text.",
+                FIRST_RELEASE,
+            )
+
+    def _check_tags(self, examples: Examples, gold: np.ndarray, training: bool) -> None:
+        """Reports the tags that entity scores would take for O. `gold` has them as the model spells them."""
+        tags = set(gold) - {None}
+        unknown = unknown_prefixes(tags | set(self.labels.names)) & tags
+        if unknown and not self.as_first_release:
+            written = (tag for sentence in examples for tag in self.gold(sentence))
+            pairs = zip(written, gold, strict=True)
+            raise unknown_prefix_error(examples, {tag for tag, name in pairs if tag and name in unknown})
+        if strays := sorted(tag for tag in tags - {"O"} if is_outside(tag)):
+            log.warning("These tags have no prefix such as B-, so entity scores take them for O: %s.", listed(strays))
+        misread = {tag for tag in {*tags, *self.labels.names} if tag.startswith("M-")} | (unknown - set(strays))
+        if misread and self.as_first_release and not training:
+            log.info(
+                "Notice: podtrain %s scored %s as O. Entity scores are now right, but the stored ones, and with "
+                "them the best model so far, are by the old count. Train again with --overwrite to choose it anew.",
+                FIRST_RELEASE,
+                listed(sorted(misread)),
+            )
 
 
 def _by_sentence(values: list[T], batch: Batch) -> Iterator[list[T]]:

@@ -78,8 +78,9 @@ class Reader:
                 f"{file}:{line}: this line has no partner, because {paths[shortest]} has only {count} lines."
             )
         rows = (dict(zip(columns, lines, strict=True)) for lines in zip(*columns.values(), strict=True))
-        examples = [self._from_lines(row) for row in rows if any(text.strip() for _, _, text in row.values())]
-        return self._checked(examples, paths["text"])
+        if self.labelled:  # otherwise a blank line needs its prediction too, so that the output lines up
+            rows = (row for row in rows if any(text.strip() for _, _, text in row.values()))
+        return self._checked([self._from_lines(row) for row in rows], paths["text"])
 
     def _numbered(self, file: Location) -> list[tuple[str, int, str]]:
         lines = list(read_lines(file, self.keys.encoding))
@@ -90,10 +91,11 @@ class Reader:
     def _from_lines(self, lines: dict[str, tuple[str, int, str]]) -> Example:
         places = {field: f"{file}:{number}" for field, (file, number, _) in lines.items()}
         texts = {field: text for field, (_, _, text) in lines.items() if field != "pose"}
-        glosses = self._glosses(texts["gloss"], places["gloss"]) if "gloss" in lines else None
-        pose = self._skeletons(lines["pose"][2], places["pose"]) if "pose" in lines else None
+        present = [field for field, (_, _, text) in lines.items() if self.labelled or text.strip()]
+        glosses = self._glosses(texts["gloss"], places["gloss"]) if "gloss" in present else None
+        pose = self._skeletons(lines["pose"][2], places["pose"]) if "pose" in present else None
         row = Row(*lines["text"][:2], texts, {})
-        return Example(row, _tokens(texts["text"], "text", places["text"]), glosses, pose, places.get("pose", ""))
+        return Example(row, self._words(texts["text"], places["text"]), glosses, pose, places.get("pose", ""))
 
     def _from_json(self, row: Row) -> Example:
         row = with_split(row, self.split_column, self.wanted) if self.split_column else row
@@ -102,7 +104,11 @@ class Reader:
         glosses = self._glosses(cells["gloss"], place) if "gloss" in present else None
         pose = _frames(cells["pose"], place) if "pose" in present else None
         shown = {name: value for name, value in row.cells.items() if folded(name) != "pose"}
-        return Example(replace(row, cells=shown), _tokens(row["text"], "text", place), glosses, pose, place)
+        return Example(replace(row, cells=shown), self._words(row["text"], place), glosses, pose, place)
+
+    def _words(self, value: Any, place: str) -> list[str]:
+        is_empty = value in (None, []) or (isinstance(value, str) and not value.strip())
+        return [] if is_empty and not self.labelled else _tokens(value, "text", place)
 
     def _glosses(self, value: Any, place: str) -> list[str]:
         ignore = self.keys.gloss_ignore

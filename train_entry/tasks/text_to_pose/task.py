@@ -105,7 +105,7 @@ class TextToPose(TextToPoseSpec, Task):
         mean, spread = torch.tensor(lexicon.pose_mean), torch.tensor(lexicon.pose_spread)
         return [
             Encoded(
-                torch.tensor([words.get(word, UNKNOWN) for word in each.words]),
+                torch.tensor([words.get(word, UNKNOWN) for word in each.words] or [UNKNOWN]),
                 None if each.glosses is None else torch.tensor([*(glosses.get(g, UNKNOWN) for g in each.glosses), END]),
                 None if each.pose is None else (torch.from_numpy(each.pose) - mean) / spread,
                 each,

@@ -1,0 +1,101 @@
+"""Runs and models of podtrain 0.1.0 keep their meaning, or say what changed.
+
+As a stand-in for that release, these runs are begun under its version number.
+"""
+
+import contextlib
+import json
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import transformers
+
+from tests.support.architectures import ARCHITECTURES, save_model
+from tests.support.cases import case
+from tests.support.inference import printed
+from tests.support.processes import write_experiment
+from tests.support.training import fit, history, stop_at
+from train_entry import Trainer, load_experiment
+
+WORDS = ["ada", "runs", "in", "paris"]
+
+
+def first_release():
+    return mock.patch("train_entry.runs.identity.VERSION", "0.1.0")
+
+
+def begun_by_the_first_release(values, overrides=None):
+    with first_release():
+        stop_at(values, 4, overrides)
+
+
+def test_a_tagger_goes_on_reading_words_without_spaces_wherever_it_is_used(tmp_path, messages):
+    values = case("tagging", tmp_path, save_model(tmp_path / "model", "modernbert"))
+    values["model"]["pooling"] = "first"
+    begun_by_the_first_release(values)
+    fit(values)
+    folder = Path(values["output"], "model")
+    inputs = transformers.AutoTokenizer.from_pretrained(folder)(WORDS, is_split_into_words=True, return_tensors="pt")
+    logits = transformers.AutoModelForTokenClassification.from_pretrained(folder)(**inputs).logits[0]
+    expected = logits[[inputs.word_ids().index(word) for word in range(4)]].softmax(-1).amax(-1).tolist()
+    (tmp_path / "new.txt").write_text("\n".join(WORDS))
+    for run, model in [(values["output"], None), (folder, None), (write_experiment(tmp_path, values), folder)]:
+        messages.clear()
+        (row,) = printed("predict", run, tmp_path / "new.txt", model)
+        assert row["probability"] == pytest.approx(expected, abs=1e-5)
+        assert "without their leading space" in messages.text
+    Trainer(load_experiment(values, {"train.init_from": folder, "output": tmp_path / "next"})).close()
+    assert "words keep their leading space here" in messages.text
+
+
+def test_a_run_keeps_the_shapes_that_it_began_with(tmp_path):
+    values = case("classification", tmp_path, None)
+    config = {"model_type": "nomic_bert", **ARCHITECTURES["nomic_bert"][1]}
+    values["model"] = {"tokenizer": str(save_model(tmp_path / "model", "bert")), "config": config}
+    begun_by_the_first_release(values)
+    fit(values)
+    assert json.loads(Path(values["output"], "model/config.json").read_text())["head_dim"] == 64
+
+
+def test_a_run_keeps_the_length_that_it_inherited(make, tmp_path):
+    fit(make("masked_lm"), {"data.max_length": 8, "train.epochs": 1, "output": tmp_path / "short"})
+    values = make()
+    begun_by_the_first_release(values, {"train.init_from": tmp_path / "short"})
+    fit(values, {"train.init_from": tmp_path / "short"})
+    assert sum(row["tokens"] for row in history(values["output"], "train")) <= 3 * 22 * 8
+    assert transformers.AutoTokenizer.from_pretrained(f"{values['output']}/model").model_max_length == 8
+
+
+@pytest.mark.parametrize(("task", "name"), [("classification", "xlnet"), ("probe", "convbert")])
+def test_a_model_that_saw_padding_is_corrected_with_a_notice(tmp_path, task, name, messages):
+    values = case(task, tmp_path, save_model(tmp_path / "model", name))
+    begun_by_the_first_release(values)
+    for step in (lambda: fit(values), lambda: printed("evaluate", values["output"])):
+        messages.clear()
+        step()
+        assert "Notice: podtrain 0.1.0 let padding change" in messages.text
+
+
+def test_a_run_with_tags_that_were_misread_resumes_with_a_notice(make, messages):
+    values = make("tagging")
+    for path in map(Path, (values["data"]["train"], values["data"]["val"])):
+        path.write_text(path.read_text().replace("I-person", "M-person").replace("B-place", "Z-person"))
+    begun_by_the_first_release(values)
+    messages.clear()
+    fit(values)
+    assert "scored M-person as O" in messages.text and "take them for O: Z-person" in messages.text
+
+
+@pytest.mark.parametrize(("name", "files"), [("modernbert", 2), ("bert", 1)])
+def test_only_a_teacher_whose_words_changed_gets_a_new_place_in_the_cache(make, tmp_path, name, files):
+    tags = dict(enumerate(["O", "B-place", "B-person", "I-person"]))
+    teacher = save_model(tmp_path / "teacher", name, "ForTokenClassification", id2label=tags)
+    values, logits = make("tagging") | {"distill": {"teacher": str(teacher)}}, []
+    for output, version in (("old", first_release()), ("new", contextlib.nullcontext())):
+        overrides = {"output": tmp_path / output, "data.cache": tmp_path / "cache"}
+        with version, Trainer(load_experiment(values, overrides)) as trainer:
+            logits.append(trainer.task.encode(trainer.task.splits().train, training=True).teacher)
+    assert len(list((tmp_path / "cache").iterdir())) == files
+    assert torch.equal(*logits) == (files == 1)
