@@ -37,7 +37,9 @@ class Source:
         return kind.from_pretrained(str(folder), **without_remote_code(kind) | options)
 
     def load_model(self, kind: Any, **options: Any) -> Any:
-        return kind.from_pretrained(str(self.folder(weights=True)), **without_remote_code(kind) | options)
+        # On a GPU, transformers would swap layers for unpinned code from the hub, and fail where that is out of reach.
+        options = {"use_kernels": False, **without_remote_code(kind), **options}
+        return kind.from_pretrained(str(self.folder(weights=True)), **options)
 
     def settings(self, file: str = "config.json") -> dict[str, Any]:
         """Reads one of the model's JSON files without transformers. What is absent or damaged is left to that."""
