@@ -8,7 +8,7 @@ from launcher.cluster.pods import PodState, epoch_seconds
 from launcher.manifests.resources import POD
 
 _STAMPED = re.compile(r"^(\d{4}-\d\d-\d\dT[\d:.]+(?:Z|[-+]\d\d:\d\d)) (.*)\n", re.MULTILINE)
-_STORE_WARNING = re.compile(r"warning: (Cannot \w+ .+ \(.*\)); retrying\.")
+_RETRY_WARNING = re.compile(r"warning: (Cannot \w+ .+ \(.*\)); retrying\.")
 _TAIL_LINES = 100
 # Each costs a request, and pods that share a store mostly lose it together.
 _MOST_PODS_READ = 8
@@ -47,7 +47,7 @@ class LogReader:
 
 
 def store_outage(cluster: Kubernetes, pods: Iterable[PodState], since: float) -> str | None:
-    """Says which running pod cannot reach the store. Only its log can tell, as it cannot write to the run folder.
+    """Says which running pod cannot reach the store or the hub. Only its log can tell.
 
     A warning counts if it is the log's last line, or if it was written after the Unix time `since`.
     """
@@ -59,10 +59,16 @@ def store_outage(cluster: Kubernetes, pods: Iterable[PodState], since: float) ->
             return None
         lines = _STAMPED.findall(text.decode(errors="replace"))
         for stamp, line in reversed(lines):
-            warning = _STORE_WARNING.fullmatch(line)
+            warning = _RETRY_WARNING.fullmatch(line)
             if warning and (stamp == lines[-1][0] or epoch_seconds(stamp) > since):
-                return (
-                    f"Pod {pod.name} cannot reach the store, and keeps trying. {warning[1]}. "
-                    "Check the store, and its address for pods (storage.endpoint_url, or cluster.env.AWS_ENDPOINT_URL)."
-                )
+                return _explained(pod, warning[1])
     return None
+
+
+def _explained(pod: PodState, warning: str) -> str:
+    if " from the hub (" in warning:
+        return f"Pod {pod.name} cannot reach the Hugging Face hub, and keeps trying. {warning}."
+    return (
+        f"Pod {pod.name} cannot reach the store, and keeps trying. {warning}. "
+        "Check the store, and its address for pods (storage.endpoint_url, or cluster.env.AWS_ENDPOINT_URL)."
+    )

@@ -8,7 +8,7 @@ import time
 from launcher.cluster.client import Kubernetes, Rejected
 from launcher.manifests.resources import TRAINJOB, Manifest
 
-_CACHE_LAG_SECONDS = 15
+CACHE_LAG_SECONDS = 15
 _POLL_SECONDS = 0.3
 
 
@@ -28,7 +28,7 @@ def wait_until_runtime_is_forgotten(cluster: Kubernetes, trainjob: Manifest) -> 
 
     Trainer builds the pods from its cache, so it could otherwise give the new job the experiment of the old one.
     """
-    deadline = time.monotonic() + _CACHE_LAG_SECONDS
+    deadline = time.monotonic() + CACHE_LAG_SECONDS
     while time.monotonic() < deadline:
         try:
             cluster.create(trainjob, dry_run=True)
@@ -39,7 +39,7 @@ def wait_until_runtime_is_forgotten(cluster: Kubernetes, trainjob: Manifest) -> 
 
 def create_when_accepted(cluster: Kubernetes, manifest: Manifest) -> Manifest:
     """Creates an object. A TrainJob is tried again until the webhooks have seen its runtime."""
-    deadline = time.monotonic() + _CACHE_LAG_SECONDS
+    deadline = time.monotonic() + CACHE_LAG_SECONDS
     while True:
         try:
             return cluster.create(manifest)

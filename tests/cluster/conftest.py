@@ -1,16 +1,21 @@
 """Fixtures of the cluster tests. Each module has a namespace of its own."""
 
 import csv
+import os
 from pathlib import Path
 
 import pytest
 
 from launcher.cluster.client import Kubernetes
 from tests.cluster.harness.bench import Bench
+from tests.cluster.harness.kueue_stand_in import KueueStandIn
 from tests.cluster.harness.pretrained import pretrained_for
 from tests.cluster.harness.prometheus import Prometheus, running_prometheus
 from tests.cluster.harness.settings import Settings
 from tests.cluster.harness.stand_in import StandIn
+from tests.cluster.harness.trainer_stand_in import RuntimeCache, TrainerStandIn
+from tests.cluster.harness.webhook_stand_ins import running_webhooks
+from tests.cluster.sandbox.__main__ import FOLDER_VARIABLE
 from tests.support.shared import shared_path
 
 INTENTS = 8
@@ -42,6 +47,28 @@ def bench(settings, stand_in, tmp_path_factory):
         bench = Bench(settings, tmp_path_factory.mktemp("bench"))
         yield bench
         bench.close()
+
+
+@pytest.fixture(scope="module")
+def trainer_and_kueue(bench):
+    """Runs the stand-ins for Trainer, Kueue and their webhooks, and returns the webhooks."""
+    if FOLDER_VARIABLE not in os.environ:
+        pytest.skip("The stand-ins for Trainer and Kueue run only in the private cluster.")
+    cluster = bench.cluster
+    with (
+        RuntimeCache(cluster) as cache,
+        running_webhooks(cache, bench.folder) as server,
+        TrainerStandIn(cluster, cache),
+        KueueStandIn(cluster),
+    ):
+        yield server
+
+
+@pytest.fixture
+def webhooks(trainer_and_kueue):
+    """The stand-ins' webhooks, as no earlier test has changed them."""
+    trainer_and_kueue.reset()
+    return trainer_and_kueue
 
 
 @pytest.fixture(scope="session")

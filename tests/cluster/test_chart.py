@@ -232,6 +232,8 @@ def test_the_role_allows_submitting_and_no_more(empty):
         assert all(may(verb, resource, group) for verb in ("create", "get", "patch", "delete"))
     assert may("watch", "pods") and may("watch", "events") and may("list", "resourcequotas")
     assert may("get", "pods", subresource="log")
+    for resource in ("workloads", "localqueues"):
+        assert may("list", resource, "kueue.x-k8s.io") and not may("patch", resource, "kueue.x-k8s.io")
     assert may("create", "jobs", "batch", user=f"system:serviceaccount:{empty.namespace}:ci")
 
     assert not any(may(verb, "secrets") for verb in ("get", "list", "watch"))

@@ -6,11 +6,10 @@ import pytest
 
 from launcher import submit
 from launcher.cluster import control
-from launcher.following import status_of, wait_for
-from launcher.locating import Locator
-from launcher.manifests.resources import QUOTA, TRAINING_RUNTIME
+from launcher.manifests.resources import QUOTA
 from tests.cluster.harness.bench import Bench
 from tests.cluster.harness.polling import eventually
+from tests.cluster.harness.verbs import explained, job_of, locator
 
 pytestmark = pytest.mark.cluster
 
@@ -18,27 +17,8 @@ OBSTACLES = {
     "too-big": ({"cpu": 5000}, "no node can take it (0/", "Insufficient cpu"),
     "no-image": ({"image": "localhost:1/absent:1"}, "the image localhost:1/absent:1 cannot be pulled", "cluster.image"),
     "no-secret": ({"secrets": ["absent"]}, "the Secret absent does not exist", "cluster.secrets"),
-    "kueue": ({"queue": "team"}, "waits in the Kueue queue team", "not admitted"),
     "volcano": ({"queue": "team", "queue_system": "volcano"}, "waits in the Volcano queue team", "pods fit"),
 }
-
-
-def job_of(bench, name, script="pass", **cluster):
-    (bench.folder / "line.csv").write_text("x,y\n1,2\n2,4\n3,6\n")
-    values = {"task": "probe", "data": {"train": "line.csv", "features": "x", "targets": "y"}}
-    return bench.job(name, values, script=script, **{"kind": "job"} | cluster)
-
-
-def locator(bench, overrides=None):
-    return Locator(overrides or {}, namespace=bench.namespace, needs_cluster=True)
-
-
-def explained(bench, run, words):
-    def status():
-        found = status_of(locator(bench), str(run))[0]
-        return found if words in (found.reason or "") else None
-
-    return eventually(status, f"a status that says {words!r}", 60, 1)
 
 
 @pytest.fixture(scope="module")
@@ -66,16 +46,6 @@ def test_status_explains_a_full_quota(bench, tmp_path):
         assert "exceeded quota: small" in explained(own, "over", "quota has no room").reason
 
 
-def test_a_queued_job_leaves_its_queue_and_resumes_from_the_stored_experiment(bench):
-    job = job_of(bench, "requeued", queue="team")
-    submit(job.file)
-    control.suspend(locator(bench), job.name)
-    assert explained(bench, job.output, "was deleted").state == "stopped"
-    control.resume(locator(bench, {"cluster.queue": None}), job.output.url, nodes=2)
-    assert wait_for(locator(bench), job.name, 120).exit_code == 0
-    assert len(job.pods()) == 2
-
-
 def test_a_failed_pytorchjob_resumes_with_a_changed_key(bench):
     job = job_of(bench, "mended", "import os; exit(int(os.environ['CODE']))", kind="pytorchjob", env={"CODE": "2"})
     assert submit(job.file).wait().exit_code == 2
@@ -91,25 +61,16 @@ def test_the_upstream_crd_accepts_a_queued_pytorchjob(bench, system):
     assert policy["suspend"] if system == "kueue" else policy["schedulingPolicy"]["queue"] == "team"
 
 
-def test_the_upstream_crds_accept_a_trainjob_and_its_runtime(bench):
-    """Nothing acts on them: the cluster has no Trainer."""
-    job = job_of(bench, "v2", kind="trainjob", nodes=2, gpus=8, memory="1Gi", queue="team", queue_system="volcano")
-    submitted = submit(job.file)
-    runtime = bench.cluster.get(TRAINING_RUNTIME, job.name)
-    assert [owner["uid"] for owner in runtime["metadata"]["ownerReferences"]] == [submitted.uid]
-    assert job.on_cluster.get()["spec"]["trainer"] == {"numNodes": 2, "numProcPerNode": 8}
-    # A CRD checks only the shape of the Job inside. The API server judges it in full on its own.
-    [nodes] = runtime["spec"]["template"]["spec"]["replicatedJobs"]
-    inner = {"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": "v2"}, "spec": nodes["template"]["spec"]}
-    assert bench.cluster.create(inner, dry_run=True)["spec"]["template"]["spec"]["containers"][0]["name"] == "node"
-
-    control.suspend(locator(bench), job.name)
-    assert explained(bench, job.name, "is suspended").state == "stopped"
-    control.resume(locator(bench), job.name, nodes=3)
-    assert bench.cluster.get(TRAINING_RUNTIME, job.name)["spec"]["mlPolicy"]["numNodes"] == 3
-    assert not job.on_cluster.get()["spec"]["suspend"]
+def test_status_and_wait_say_when_a_pod_cannot_reach_the_store(bench):
+    """The pod runs the real supervisor. Nothing listens at this address, which is the pod's own."""
+    job = job_of(bench, "cut-off", script=None, env={"AWS_ENDPOINT_URL": "http://127.0.0.1:9"})
+    submit(job.file)
+    waiting = bench.podtrain("wait", job.name, "-n", bench.namespace)
+    status = explained(bench, job.name, f"Pod {job.running_pod(0).name} cannot reach the store")
+    assert status.state == "pending" and job.output.url in status.reason and "AWS_ENDPOINT_URL" in status.reason
+    eventually(lambda: "cannot reach the store" in waiting.stderr, "`wait` to say so too")
     control.delete(locator(bench), job.name)
-    assert job.on_cluster.objects() == []
+    waiting.finish(143)
 
 
 def test_code_on_a_volume_is_neither_imported_nor_packed(bench):

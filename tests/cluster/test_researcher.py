@@ -5,12 +5,11 @@ import sys
 from pathlib import Path
 
 import pytest
-import yaml
 
-from launcher.manifests.resources import SERVICE, SERVICE_ACCOUNT
+from launcher.manifests.resources import SERVICE
 from tests.cluster.harness.commands import Command
-from tests.cluster.harness.helm import Release
 from tests.cluster.harness.polling import eventually
+from tests.cluster.harness.researcher import install_chart
 from train_entry.config.document import dump_yaml
 
 pytestmark = pytest.mark.cluster
@@ -38,30 +37,19 @@ EXPERIMENT = {
 
 @pytest.fixture(scope="module")
 def line(bench):
-    """The chart is installed, with the site defaults that this job's file would have needed."""
     (bench.folder / "line.csv").write_text("x,y\n" + "".join(f"{n / 50},{n / 25}\n" for n in range(50)))
     (bench.folder / "slow.py").write_text(OPTIMIZER)
     (bench.folder / "code").mkdir()
     (bench.folder / "code/slow.py").write_text(OPTIMIZER)
-    job = bench.job("line", {}, kind="job", nodes=2)
-    cluster = yaml.safe_load(job.file.read_text())["cluster"]
-    del cluster["namespace"]
-    site = {"output_root": bench.store.url, "cluster": cluster}
-    Release(bench).install({"site": site, "submitters": [{"kind": "ServiceAccount", "name": "ada"}]}).finish()
+    job = bench.job("line", {}, kind="job")
     job.file.write_text(dump_yaml(EXPERIMENT))
     return job
 
 
 @pytest.fixture(scope="module")
 def ada(bench, line):
-    """Runs podtrain with her kubeconfig, whose context has the namespace."""
-    cluster = bench.cluster
-    cluster.request("POST", cluster.path(SERVICE_ACCOUNT), {"metadata": {"name": "ada"}})
-    token = cluster.request("POST", f"{cluster.path(SERVICE_ACCOUNT, 'ada')}/token", {"spec": {}})["status"]["token"]
-    config = json.loads(bench.kubectl("config", "view", "--minify", "--flatten", "--output=json").finish().stdout)
-    config["users"] = [{"name": "ada", "user": {"token": token}}]
-    config["contexts"][0]["context"] |= {"user": "ada", "namespace": bench.namespace}
-    (file := bench.folder / "ada.kubeconfig").write_text(json.dumps(config))
+    """Runs podtrain with her kubeconfig, under site defaults that have all that the job's file leaves out."""
+    file = install_chart(bench, kind="job", nodes=2)
     started = []
 
     def podtrain(*arguments: object, kubeconfig: Path = file) -> Command:

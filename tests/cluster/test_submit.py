@@ -72,6 +72,16 @@ def test_an_active_job_is_never_disturbed(bench, banking):
     assert job.run.status() == before
 
 
+def test_submitting_again_completes_a_job_that_was_left_without_its_service(bench, banking):
+    job = bench.job("halfway", banking, kind="job", pod=UNSCHEDULABLE)
+    first = submit(job.file)
+    bench.kubectl("delete", "service", job.name).finish()
+    assert submit(job.file).uid == first.uid
+    assert [owner["uid"] for owner in bench.cluster.get(SERVICE, job.name)["metadata"]["ownerReferences"]] == [
+        first.uid
+    ]
+
+
 def test_an_output_that_a_local_run_holds_is_refused(bench, banking):
     job = bench.job("held", banking)
     claim = Claim(load_experiment(job.file), Owner.this_process())

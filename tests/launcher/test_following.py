@@ -43,6 +43,8 @@ class Handler(BaseHTTPRequestHandler):
             status, body = 410, {"message": "The provided continue parameter is too old"}
         elif last == "line":
             status, body = 200, server.job
+        elif last in server.others:
+            status, body = server.others[last]
         elif last == "log":
             status, body = 200, server.logs[url.path.split("/")[-2]]
         elif last == "pods":
@@ -67,6 +69,7 @@ def api(tmp_path, monkeypatch):
         metadata = {"name": "line", "uid": "1", "creationTimestamp": STAMP, "labels": job_labels("line", "job")}
         server.job = {"metadata": metadata, "spec": {"completions": 1}, "status": {}}
         server.pods, server.faults, server.logs, server.on_request = [], [], {}, lambda last: None
+        server.others = {}
         config = {
             "current-context": "lab",
             "clusters": [{"name": "lab", "cluster": {"server": f"http://127.0.0.1:{server.server_port}"}}],
@@ -130,6 +133,51 @@ def test_status_explains_an_oom_kill(api, run):
     api.pods = [pod("a", {"terminated": {"exitCode": 137, "reason": "OOMKilled"}}, "Failed")]
     status, [row] = status_of(Locator({}), run)
     assert "ran out of memory. Raise cluster.memory" in status.reason and row["exit_code"] == 137
+
+
+RETRYING = "warning: Cannot read s3://bucket/run/run.json (Connection refused); retrying."
+LATER = "2100-01-01T00:00:00Z"
+
+
+@pytest.mark.parametrize(
+    ("lines", "reason"),
+    [
+        ([f"{STAMP} {RETRYING}"], "Pod b cannot reach the store, and keeps trying. Cannot read s3://bucket/run/"),
+        ([f"{LATER} {RETRYING}", f"{LATER[:-1]}.5Z step 7/9"], "Pod b cannot reach the store"),
+        ([f"{STAMP} warning: Cannot fetch a/b from the hub (503); retrying."], "Pod b cannot reach the Hugging Face"),
+        ([f"{STAMP} {RETRYING}", f"{STAMP[:-1]}.5Z Plan: 9 steps"], "The pods are starting."),
+    ],
+    ids=["last line", "since the last stored status", "the hub", "recovered"],
+)
+def test_status_reads_an_outage_from_the_log_of_any_pod(api, run, lines, reason):
+    api.pods, api.logs = [pod("a"), pod("b")], {"a": "", "b": "".join(f"{line}\n" for line in lines)}
+    assert status_of(Locator({}), run)[0].reason.startswith(reason)
+
+
+KUEUE = {"kueue.x-k8s.io": (200, {"preferredVersion": {"groupVersion": "kueue.x-k8s.io/v1beta1"}})}
+CHECKED = {"status": {"admissionChecks": [{"state": "Pending", "message": "Waiting for\nnew nodes"}]}}
+
+
+@pytest.mark.parametrize(
+    ("answers", "reason"),
+    [
+        ({}, "the cluster has no Kueue. Remove cluster.queue."),
+        (KUEUE | {"workloads": (403, {})}, "you need the right to list workloads"),
+        (KUEUE | {"workloads": (200, {"metadata": {}, "items": []})}, "lists batch/job in its setting"),
+        (KUEUE | {"workloads": (200, {"metadata": {}, "items": [{}]})}, "has not admitted it yet."),
+        (KUEUE | {"workloads": (200, {"metadata": {}, "items": [CHECKED]})}, "Kueue says: Waiting for new nodes."),
+    ],
+    ids=["no Kueue", "an older Role", "no Workload", "not judged yet", "an admission check"],
+)
+def test_status_says_what_it_can_of_a_queued_job(api, run, answers, reason):
+    api.job["metadata"]["labels"]["kueue.x-k8s.io/queue-name"] = "team"
+    api.job["spec"]["suspend"], api.others = True, answers
+    assert reason in status_of(Locator({}), run)[0].reason
+
+
+def test_a_suggested_command_keeps_the_context(api, run):
+    api.job["spec"]["suspend"] = True
+    assert "`podtrain resume line -n default --context lab`" in status_of(Locator({}, "lab"), run)[0].reason
 
 
 def test_status_does_without_a_cluster_that_is_down(api, run, messages):

@@ -12,7 +12,7 @@ from launcher.cluster.client import Kubernetes
 from launcher.cluster.jobs import ClusterJob
 from launcher.cluster.pods import PodState
 from launcher.manifests.names import job_name
-from launcher.manifests.resources import POD, Manifest, Resource
+from launcher.manifests.resources import JOB, POD, Manifest, Resource
 from tests.cluster.harness.commands import Command
 from tests.cluster.harness.polling import eventually
 from tests.cluster.harness.settings import Settings
@@ -44,6 +44,8 @@ class Bench:
         for command in self._commands:
             command.stop()
         self.cluster.request("DELETE", f"/api/v1/namespaces/{self.namespace}")
+        # The namespace waits for its pods, which an active Job holds until it can replace them.
+        self.cluster.request("DELETE", self.cluster.path(JOB), {"propagationPolicy": "Background"})
 
     def podtrain(self, *arguments: object) -> Command:
         return self._start(sys.executable, "-m", "launcher", *arguments)
@@ -134,7 +136,7 @@ class Job:
 
     def log(self, pod: PodState) -> str:
         cluster = self.bench.cluster
-        return cluster.send("GET", f"{cluster.path(POD, pod.name)}/log", query={"container": "pytorch"}).decode()
+        return cluster.send("GET", f"{cluster.path(POD, pod.name)}/log", query={"container": pod.container}).decode()
 
     def evict(self, pod: PodState) -> None:
         """As `kubectl drain` does."""

@@ -3,6 +3,7 @@
 import contextlib
 import random
 import re
+import shutil
 from pathlib import Path
 
 import psutil
@@ -39,6 +40,18 @@ def numbers(table: Location, rows: int = 200, last_line: str = "") -> dict:
         "validation": {"every_steps": 50},
         "checkpoint": {"every_steps": CHECKPOINT_STEPS},
         "logging": {"every_steps": 1},
+    }
+
+
+def paced_numbers(bench: Bench) -> dict:
+    """Returns the probe of `numbers`, with an optimizer that is slow while `cluster.env` has PACED."""
+    (code := bench.folder / "code").mkdir(exist_ok=True)
+    shutil.copy(Path(__file__).with_name("pacing.py"), code)
+    return numbers(bench.store / "numbers.csv") | {
+        "train": {"max_steps": 150, "batch_size": 48},
+        "optimizer": {"type": "pacing:PacedSGD", "lr": 0.1},
+        "checkpoint": {"every_steps": 100},
+        "cluster": {"code": str(code)},
     }
 
 

@@ -11,8 +11,8 @@ class Release:
     def __init__(self, bench: Bench) -> None:
         self._bench = bench
 
-    def install(self, values: dict) -> Command:
-        return self._helm("install", "podtrain", CHART, "--values=-", stdin=json.dumps(values))
+    def install(self, values: dict, *flags: str) -> Command:
+        return self._helm("install", "podtrain", CHART, "--values=-", *flags, stdin=json.dumps(values))
 
     def upgrade(self, values: dict) -> Command:
         return self._helm("upgrade", "podtrain", CHART, "--values=-", "--reset-values", stdin=json.dumps(values))

@@ -10,6 +10,7 @@ from tests.cluster.sandbox.isolation import NODE_ADDRESS
 CONTEXT = "sandbox"
 CRDS = Path(os.environ.get("PODTRAIN_SHARED") or Path(__file__).parents[4] / "shared").absolute() / "cluster/crds"
 
+_KUEUE_CRDS = Path(__file__).with_name("kueue-crds.yaml")
 _ETCD = "http://127.0.0.1:2379"
 
 
@@ -55,7 +56,8 @@ def start(daemons: Daemons) -> None:
     )
     daemons.until("the API server", lambda: kubectl(daemons, "get", "--raw=/readyz"))
     # First, because the garbage collector looks for new kinds only every 30 s.
-    daemons.until("the CRDs", lambda: kubectl(daemons, "apply", "--server-side", f"--filename={CRDS}"))
+    files = (f"--filename={CRDS}", f"--filename={_KUEUE_CRDS}")
+    daemons.until("the CRDs", lambda: kubectl(daemons, "apply", "--server-side", *files))
     daemons.until("the CRDs", lambda: kubectl(daemons, "wait", "--for=condition=Established", "crd", "--all"))
 
     alone = (f"--kubeconfig={config}", "--leader-elect=false")

@@ -1,0 +1,87 @@
+"""What the stand-ins for operators share: a loop that reconciles, and conditions."""
+
+import threading
+import time
+import traceback
+from typing import Self
+
+from launcher.cluster.client import Kubernetes
+from launcher.manifests.resources import Manifest, Resource
+from train_entry.errors import PodtrainError
+
+
+class Controller(threading.Thread):
+    """Calls `reconcile` twice a second while it is entered as a context manager."""
+
+    def __init__(self, cluster: Kubernetes) -> None:
+        super().__init__(name=type(self).__name__, daemon=True)
+        self.cluster = cluster
+        self._stopped = threading.Event()
+
+    def __enter__(self) -> Self:
+        self.start()
+        return self
+
+    def __exit__(self, *raised: object) -> None:
+        self._stopped.set()
+        self.join()
+
+    def reconcile(self) -> None:
+        raise NotImplementedError
+
+    def run(self) -> None:
+        while not self._stopped.wait(0.5):
+            try:
+                self.reconcile()
+            except PodtrainError:  # as an operator does, it tries again
+                traceback.print_exc(limit=0)
+
+    def everywhere(self, resource: Resource) -> list[Manifest]:
+        """Returns the objects of every namespace that tests made, oldest first, but none that is being deleted."""
+        found = [
+            {"apiVersion": resource.api_version, "kind": resource.kind} | each
+            for each in self.cluster.request("GET", f"{resource.api_path}/{resource.plural}")["items"]
+            if each["metadata"]["namespace"].startswith("podtrain-test-")
+            and "deletionTimestamp" not in each["metadata"]
+        ]
+        return sorted(found, key=lambda each: each["metadata"]["creationTimestamp"])
+
+    def beside(self, found: Manifest) -> Kubernetes:
+        """Returns the client of an object's namespace."""
+        return self.cluster.in_namespace(found["metadata"]["namespace"])
+
+    def patch(self, resource: Resource, found: Manifest, changes: Manifest) -> None:
+        """Changes the spec or the status of the very object that was found, and never of a successor."""
+        cluster = self.beside(found)
+        path = cluster.path(resource, found["metadata"]["name"]) + ("/status" if "status" in changes else "")
+        cluster.request(
+            "PATCH", path, {"metadata": {"resourceVersion": found["metadata"]["resourceVersion"]}} | changes
+        )
+
+    def set_conditions(self, resource: Resource, found: Manifest, *conditions: Manifest, **status: object) -> None:
+        """Stores conditions and other fields of the status, unless the object has them already."""
+        stored = found.get("status", {})
+        by_type = {each["type"]: each for each in stored.get("conditions", [])}
+        now = {"lastTransitionTime": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())}
+        news = {new["type"]: new | now for new in conditions if not new.items() <= by_type.get(new["type"], {}).items()}
+        if news or any(stored.get(name) != value for name, value in status.items()):
+            self.patch(resource, found, {"status": {"conditions": list((by_type | news).values()), **status}})
+
+
+def condition(kind: str, holds: bool, reason: str, message: str) -> Manifest:
+    return {"type": kind, "status": str(holds), "reason": reason, "message": message}
+
+
+def true_condition(found: Manifest, kind: str) -> Manifest | None:
+    conditions = found.get("status", {}).get("conditions") or []
+    return next((each for each in conditions if (each["type"], each["status"]) == (kind, "True")), None)
+
+
+def controlled_by(owner: Manifest) -> list[Manifest]:
+    """Returns the `ownerReferences` of an object that a controller makes."""
+    identity = {key: owner[key] for key in ("apiVersion", "kind")} | {k: owner["metadata"][k] for k in ("name", "uid")}
+    return [identity | {"controller": True, "blockOwnerDeletion": True}]
+
+
+def is_controlled_by(found: Manifest, owner: Manifest) -> bool:
+    return any(each["uid"] == owner["metadata"]["uid"] for each in found["metadata"].get("ownerReferences", []))

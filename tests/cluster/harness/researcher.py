@@ -1,0 +1,57 @@
+"""A user who holds only the chart's Role, in a namespace whose site defaults let pods run on the test cluster."""
+
+import contextlib
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import pytest
+import yaml
+
+from launcher.cluster.client import Kubernetes
+from launcher.manifests.resources import JOB, SERVICE_ACCOUNT
+from tests.cluster.harness.bench import Bench
+from tests.cluster.harness.helm import Release
+from tests.cluster.harness.polling import eventually
+from tests.cluster.harness.relay import Relay, relay_to
+
+
+def install_chart(bench: Bench, **cluster: object) -> Path:
+    """Installs the chart with these site defaults. Returns the user's kubeconfig, whose context has the namespace."""
+    defaults = yaml.safe_load(bench.job("site", {}, **cluster).file.read_text())["cluster"]
+    del defaults["namespace"]
+    site = {"output_root": bench.store.url, "cluster": defaults}
+    Release(bench).install({"site": site, "submitters": [{"kind": "ServiceAccount", "name": "ada"}]}).finish()
+
+    admin = bench.cluster
+    admin.request("POST", admin.path(SERVICE_ACCOUNT), {"metadata": {"name": "ada"}})
+    token = admin.request("POST", f"{admin.path(SERVICE_ACCOUNT, 'ada')}/token", {"spec": {}})["status"]["token"]
+    config = json.loads(bench.kubectl("config", "view", "--minify", "--flatten", "--output=json").finish().stdout)
+    config["users"] = [{"name": "ada", "user": {"token": token}}]
+    config["contexts"][0]["context"] |= {"user": "ada", "namespace": bench.namespace}
+    (file := bench.folder / "ada.kubeconfig").write_text(json.dumps(config))
+    with acting_as(file):
+        eventually(lambda: Kubernetes.connect().allows("create", JOB), "the binding to take effect")
+    return file
+
+
+@contextlib.contextmanager
+def acting_as(kubeconfig: Path) -> Iterator[None]:
+    """Gives the kubeconfig to every client and command that starts meanwhile. A bench's `cluster` stays as it is."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("KUBECONFIG", str(kubeconfig))
+        yield
+
+
+@contextlib.contextmanager
+def through_relay(bench: Bench) -> Iterator[Relay]:
+    """Has every client and command that starts meanwhile reach the API server through a relay, which can be cut."""
+    config = json.loads(bench.kubectl("config", "view", "--minify", "--flatten", "--output=json").finish().stdout)
+    cluster = config["clusters"][0]["cluster"]
+    server = urlsplit(cluster["server"])
+    with relay_to(server.hostname, server.port or 443) as relay:
+        cluster |= {"server": relay.url.replace("http", "https"), "tls-server-name": server.hostname}
+        (file := bench.folder / "relayed.kubeconfig").write_text(json.dumps(config))
+        with acting_as(file):
+            yield relay

@@ -1,0 +1,35 @@
+"""podtrain's verbs, run in this process on jobs whose pods only run a line of Python."""
+
+from launcher.following import status_of
+from launcher.locating import Locator
+from tests.cluster.harness.bench import Bench, Job
+from tests.cluster.harness.polling import eventually
+from train_entry.runs.records import Status
+
+# A container's first process ignores SIGTERM unless it has a handler.
+STAY = "import signal, sys, time; signal.signal(15, lambda *_: sys.exit(143)); time.sleep(600)"
+
+
+def job_of(bench: Bench, name: str, script: str | None = "pass", **cluster: object) -> Job:
+    (bench.folder / "line.csv").write_text("x,y\n1,2\n2,4\n3,6\n")
+    values = {"task": "probe", "data": {"train": "line.csv", "features": "x", "targets": "y"}}
+    return bench.job(name, values, script=script, **{"kind": "job"} | cluster)
+
+
+def locator(bench: Bench, overrides: dict | None = None) -> Locator:
+    return Locator(overrides or {}, namespace=bench.namespace, needs_cluster=True)
+
+
+def explained(bench: Bench, run: object, words: str) -> Status:
+    """Waits for a status whose reason has these words."""
+    reasons = []
+
+    def status() -> Status | None:
+        found = status_of(locator(bench), str(run))[0]
+        reasons.append(found.reason)
+        return found if words in (found.reason or "") else None
+
+    try:
+        return eventually(status, f"a status that says {words!r}", 60, 1)
+    except AssertionError as error:
+        raise AssertionError(f"{error} The last said: {reasons[-1]}") from None
