@@ -39,7 +39,7 @@ class Request(Value):
 
 def serve(request: Request, scratch: Path) -> None:
     experiment, card, folder = _foreign(request) if request.model else _stored(request, scratch)
-    data = DataPath(request.data, experiment.storage.endpoint_url) if request.data else None
+    data = DataPath(request.data).resolved(None, experiment.storage.endpoint_url) if request.data else None
     examples = examples_of(spec_of(experiment), data, request.split, request.verb == "evaluate")
 
     # Only now, so that a mistake above is reported without the wait for torch.

@@ -155,7 +155,7 @@ def _infer(run: str, finder: "Locator", data: str | None, model: str | None, **o
     from train_entry.storage import Location
 
     root = Location(run) if model else finder.model(run)
-    file = data and Location.parse(data).url
+    file = data and Location.parse(data).escaped()
     request = {
         "run": root.url,
         "endpoint": root.endpoint,

@@ -64,7 +64,7 @@ def plan_upload(named: NamedPath, output: Location) -> Upload:
     folder = output / "inputs" / digest(json.dumps([content, *sizes]).encode())[:16]
     # The files keep their relative paths, so a glob or a prefix names the same ones, in the same order.
     is_whole_folder = isinstance(origin, StoredModel) or origin is path
-    target = folder if is_whole_folder else folder / posixpath.relpath(path.url, str(origin))
+    target = folder if is_whole_folder else folder.as_literal() / posixpath.relpath(path.url, str(origin))
     return Upload(named.key, path, folder, sizes, origin, target)
 
 
@@ -72,7 +72,8 @@ def with_uploads(experiment: Experiment, uploads: Iterable[Upload]) -> Experimen
     targets = {upload.key: upload.target for upload in uploads}
 
     def moved(key: Key, path: PathKey) -> PathKey:
-        return type(path)(targets[key].url, targets[key].endpoint) if key in targets else path
+        target = targets.get(key)
+        return type(path)(target.url, target.endpoint, target.literal_parts) if target else path
 
     return with_paths(experiment, moved)
 

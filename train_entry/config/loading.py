@@ -15,7 +15,7 @@ from train_entry.config.experiment import Experiment, Unchecked, UncheckedData
 from train_entry.config.optimization import OPTIMIZERS, SCHEDULES, OwnOptimizer, OwnSchedule
 from train_entry.config.own_classes import check_own_classes
 from train_entry.config.problems import checked
-from train_entry.config.section import IMPORT_PATH, KeyProblem, ModelPath, PathKey, Section, with_paths
+from train_entry.config.section import IMPORT_PATH, DataPath, KeyProblem, ModelPath, PathKey, Section, with_paths
 from train_entry.config.training import Storage
 from train_entry.errors import InputError, quoted, suggestion
 from train_entry.storage import Location
@@ -190,5 +190,5 @@ def _plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
     if isinstance(value, os.PathLike | Location):
-        return str(value)
+        return value.escaped() if isinstance(value, DataPath) else str(value)
     return value.item() if type(value).__module__ == "numpy" and not value.shape else value
