@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher.cluster.client import Kubernetes, Rejected
-from launcher.cluster.jobs import ClusterJob
+from launcher.cluster.jobs import ClusterJob, job_reference
 from launcher.cluster.logs import LogReader
 from launcher.cluster.pods import PodState
 from launcher.cluster.site import read_site
@@ -16,7 +16,7 @@ from launcher.following import outcome
 from launcher.locating import namespace_of
 from launcher.manifests.kinds import KINDS
 from launcher.manifests.mounts import Mounts
-from launcher.manifests.names import DIGEST_ANNOTATION, OUTPUT_ANNOTATION, job_name
+from launcher.manifests.names import DIGEST_ANNOTATION, OUTPUT_ANNOTATION
 from launcher.manifests.rendering import build_manifests, document_from, warn_of_gaps
 from launcher.manifests.resources import Manifest
 from launcher.packing import with_packed_code
@@ -97,7 +97,7 @@ def submit_experiment(
     check_inputs_are_apart(experiment)
     _check_inputs(experiment, mounts)
 
-    reference = JobReference(kind=placement.kind, namespace=cluster.namespace, name=job_name(experiment.name))
+    reference = job_reference(experiment, cluster)
     job, owner = ClusterJob(cluster, reference), Owner.this_process(reference)
     job.check_kind_is_served()
     folder = _shared_folder(experiment.output, reference)
@@ -114,7 +114,10 @@ def submit_experiment(
     if active := job.get_if_going():
         _check_is_a_repeat(job, active, job.kind.job_in(submission.manifests), restarts)
         log.info("The job %s is active already, with this very experiment.", reference)
-        return submission if dry_run else replace(submission, uid=active["metadata"]["uid"])
+        if dry_run:
+            return submission
+        job.create_missing_companions(active, submission.manifests)
+        return replace(submission, uid=active["metadata"]["uid"])
     if folder:
         _check_no_other_job(folder, job)
         if _is_finished(experiment, mounts, owner, overwrite) and from_step is None:
