@@ -51,8 +51,9 @@ class Bench:
         return self._start(sys.executable, "-m", "launcher", *arguments)
 
     def kubectl(self, *arguments: object, stdin: str = "") -> Command:
-        cache = f"--cache-dir={self.folder / 'kubectl'}"
-        return self._start("kubectl", cache, f"--namespace={self.namespace}", *arguments, stdin=stdin)
+        """Runs as the administrator, whichever kubeconfig a test has given to podtrain."""
+        own = (f"--kubeconfig={self.settings.kubeconfig}", f"--cache-dir={self.folder / 'kubectl'}")
+        return self._start("kubectl", *own, f"--namespace={self.namespace}", *arguments, stdin=stdin)
 
     def job(
         self,
