@@ -54,16 +54,19 @@ class _LogStream(io.TextIOWrapper):
         return len(text)
 
 
+def _guarded(stream: Any, original: object) -> Any:
+    """A stream that the program has replaced, or that was closed from the start, is left as it is."""
+    return _LogStream(stream) if stream is not None and stream is original else stream
+
+
 def treat_stdout_as_log() -> None:
     """Gives stdout the same guards as stderr, in a process that trains and so prints no results that must be exact."""
-    if sys.stdout is not None and sys.stdout is sys.__stdout__:
-        sys.stdout = _LogStream(sys.stdout)
+    sys.stdout = _guarded(sys.stdout, sys.__stdout__)
 
 
 def log_to_stderr(level: int = logging.INFO) -> None:
     log.setLevel(level)
-    if sys.stderr is not None and sys.stderr is sys.__stderr__:
-        sys.stderr = _LogStream(sys.stderr)
+    sys.stderr = _guarded(sys.stderr, sys.__stderr__)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal's encoding may lack characters of a label
         sys.stdout.reconfigure(errors="backslashreplace")
     if not any(isinstance(handler, _Handler) for handler in log.handlers):
