@@ -56,7 +56,8 @@ class _LogStream(io.TextIOWrapper):
 
 def _guarded(stream: Any, original: object) -> Any:
     """A stream that the program has replaced, or that was closed from the start, is left as it is."""
-    return _LogStream(stream) if stream is not None and stream is original else stream
+    is_original = stream is not None and stream is original
+    return _LogStream(stream) if is_original else stream
 
 
 def treat_stdout_as_log() -> None:
