@@ -1,5 +1,6 @@
 """Hub models, from a stand-in hub. The client reads HF_ENDPOINT on import, so it runs in processes of its own."""
 
+import importlib
 import itertools
 import multiprocessing
 import os
@@ -15,10 +16,10 @@ from safetensors.torch import load_file
 
 from tests.support.cases import case
 from tests.support.hub import COMMIT, DROP, StandInHub
-from tests.support.processes import podtrain, write_experiment
 from tests.support.training import weights_of
 from train_entry import Trainer, load_experiment
 from train_entry.errors import PodtrainError
+from train_entry.hub import hub_commit
 from train_entry.storage import patience
 
 _NUMBERS = itertools.count()
@@ -81,6 +82,8 @@ def start(values, in_a_pod=True):
 
 
 def start_together(experiments):
+    for module in ("torch._dynamo", "transformers.models.bert.modeling_bert", "train_entry.tasks.classification.task"):
+        importlib.import_module(module)  # once, and not in each fork
     with ProcessPoolExecutor(len(experiments), multiprocessing.get_context("fork")) as pool:
         return list(pool.map(start, experiments))
 
@@ -163,6 +166,6 @@ def test_a_model_that_transformers_cached_loads_during_an_outage(hub, node, tmp_
     assert node(start, experiment(hub, tmp_path, revision=COMMIT), False) == published
 
 
-def test_validate_asks_nothing_about_a_pinned_commit(hub, environment, tmp_path):
-    podtrain("validate", write_experiment(tmp_path, experiment(hub, tmp_path, revision=COMMIT)), env=environment)
+def test_a_pinned_commit_is_not_looked_up(hub, node):
+    assert node(hub_commit, hub.name, COMMIT, "model.pretrained") == COMMIT
     assert hub.requests == []

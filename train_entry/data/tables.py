@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from train_entry.config.training import FileData
+from train_entry.console import log
 from train_entry.data.delimited import read_delimited
 from train_entry.data.json_lines import read_json_lines
 from train_entry.data.rows import Row, find_columns
@@ -40,7 +41,11 @@ def read_table(
         raise InputError(f"{path} has no rows.")
     if split_column:
         return [with_split(row, split_column, labels) for row in rows]
-    return rows if labelled else [replace(row, is_labelled=False) for row in rows]
+    if labelled:
+        return rows
+    if empty := [row for row in rows if all(row[column] in (None, "") for column in inputs)]:
+        log.warning("%s:%d: %d rows are empty, and are kept in their places.", empty[0].file, empty[0].line, len(empty))
+    return [replace(row, is_labelled=False) for row in rows]
 
 
 def with_split(row: Row, column: str, labels: Sequence[str]) -> Row:

@@ -13,6 +13,7 @@ from train_entry.models.sources import Source
 
 _DEPTH = "num_hidden_layers"
 _PER_LAYER = re.compile(r"layer|attention_window")
+_NEED_A_LAYER = ("deberta-v2", "longformer", "modernbert")
 
 
 def stored_config(kind: Any, source: Source) -> Any:
@@ -53,6 +54,10 @@ def build_config(
     depth = values.get(depth_key, stored_depth)
     if _DEPTH in head and head[_DEPTH] > depth:
         raise InputError(f"model.layer: the model has layers 0 to {depth}, and no layer {head[_DEPTH]}.")
+    if head.get(_DEPTH) == 0 and base.model_type in _NEED_A_LAYER:
+        raise InputError(
+            f"model.layer: transformers cannot run a {base.model_type} model with no layer. Use 1 or more."
+        )
     values |= {base.attribute_map.get(name, name): value for name, value in head.items()}
     for name, value in values.items():
         if isinstance(value, list) and _PER_LAYER.search(name) and len(value) in (stored_depth, depth):

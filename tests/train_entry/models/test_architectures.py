@@ -2,6 +2,7 @@
 
 import json
 import re
+import tomllib
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +17,7 @@ from tests.support.cases import case, sentences
 from tests.support.inference import printed
 from tests.support.shared import CHECKOUT
 from tests.support.training import fit, weights_of
-from train_entry import Trainer, load_experiment
+from train_entry import InputError, Trainer, load_experiment
 from train_entry.config.section import DataPath
 from train_entry.tasks.base import Draw
 
@@ -85,6 +86,12 @@ def test_tagging_with_a_layer_dropped(tmp_path, pretrained, name):
     torch.testing.assert_close(found, torch.cat(parts), atol=1e-4, rtol=1e-4)
     for row, expected in zip(printed("predict", values["output"], tmp_path / "new.jsonl"), parts, strict=True):
         assert_predicts(row["prediction"], row["probability"], stock, expected)
+
+
+@pytest.mark.parametrize("name", ["deberta-v2", "longformer", "modernbert"])
+def test_a_model_that_cannot_run_without_layers_refuses_layer_0(tmp_path, pretrained, name):
+    with pytest.raises(InputError, match=r"model\.layer: .*Use 1 or more"):
+        fit(case("tagging", tmp_path, pretrained(name)), {"model.layer": 0})
 
 
 @pytest.mark.parametrize("name", MASKED_LMS)
@@ -163,7 +170,9 @@ def test_a_fine_tuned_decoder_without_a_padding_token_teaches(tmp_path, pretrain
 
 
 def test_a_model_whose_only_tokenizer_file_is_sentencepieces_trains(tmp_path):
-    """DeBERTa-v3 is published like that."""
+    """DeBERTa-v3 is published like that. transformers reads the file with two packages that it does not install."""
+    required = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]["dependencies"]
+    assert {"sentencepiece", "protobuf"} <= {each.partition(">=")[0] for each in required}
     folder = save_model(tmp_path / "model", "deberta-v2")
     (folder / "tokenizer.json").unlink()
     (folder / "tokenizer_config.json").write_text('{"do_lower_case": false, "vocab_type": "spm"}')

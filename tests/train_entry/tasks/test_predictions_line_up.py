@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 
 import pyarrow
 import pyarrow.parquet
@@ -66,11 +67,12 @@ TABLES = {
         ("probe", "bert", "one column.csv"),
     ],
 )
-def test_tables(run_of, tmp_path, task, name, table):
+def test_tables(run_of, tmp_path, task, name, table, messages):
     (tmp_path / table).write_bytes(TABLES[table])
     (tmp_path / "plain.jsonl").write_bytes(json_lines({"text": text} for text in TEXTS))
     found, plain = (printed("predict", run_of(task, name), tmp_path / file) for file in (table, "plain.jsonl"))
     assert [(row["text"] or "").strip() for row in found] == [text.strip() for text in TEXTS]
+    assert re.search(rf"{table}:\d: \d rows are empty", messages.text)
     assert [row | {"text": None, "note": None} for row in found] == [
         row | {"text": None, "note": None} for row in plain
     ]

@@ -117,7 +117,8 @@ class Embedder:
             with torch.no_grad():
                 (states,) = layer_states(encoder, tokens, [encoder.config.num_hidden_layers])
             first, second = tokens.ids.split(tokens.lengths.tolist())
-            return torch.tensor([not first.equal(second) and torch.allclose(*states[tokens.starts], atol=1e-6)])
+            are_equal = torch.allclose(states[0], states[len(first)], atol=1e-6)
+            return torch.tensor([are_equal and not first.equal(second)])
 
         if self.context.cached(["is causal", self._identity], is_causal).item():
             log.warning(
