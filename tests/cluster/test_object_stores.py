@@ -5,6 +5,7 @@ import json
 import math
 import os
 import random
+import ssl
 import subprocess
 import sys
 import time
@@ -13,7 +14,7 @@ import fsspec
 import pytest
 
 from tests.cluster.harness.drill import numbers
-from tests.cluster.harness.gateway import Answer
+from tests.cluster.harness.gateway import Answer, gateway_to
 from tests.cluster.harness.stores import ACCOUNT, BUCKET, Servers
 from tests.promises.test_storage_faults import (  # noqa: F401
     test_a_damaged_checkpoint_falls_back_with_a_warning,
@@ -43,6 +44,7 @@ from train_entry.storage import Location, patience
 pytestmark = pytest.mark.cluster
 
 MIB = 1 << 20
+NO_SUCH_UPLOAD = Answer(404, "<Error><Code>NoSuchUpload</Code><Message>Gone</Message></Error>")
 
 
 def on(*schemes):
@@ -203,16 +205,18 @@ def is_completion(request):
 
 @on("s3", "az")
 def test_an_upload_ends_whole_when_the_answer_to_its_completion_is_lost(store, large):
-    store.gateway.fail("lose the answer", is_completion)
+    # SeaweedFS lets an upload be completed twice. The gateway stands in for the S3 stores that forget it at once.
+    repeat = NO_SUCH_UPLOAD if store.root.url.startswith("s3") else None
+    faults = iter(["lose the answer"])
+    store.gateway.fault = lambda request: next(faults, repeat) if is_completion(request) else None
     (file := store.root / "large").write(large)
-    assert store.gateway.faults_dealt == 1 and bytes_sent(store) == len(large) and file.read() == large
+    assert store.gateway.faults_dealt and bytes_sent(store) == len(large) and file.read() == large
 
 
 @on("s3", "gs")
 def test_an_upload_that_the_store_has_dropped_starts_again(store, large):
     (file := store.root / "large").write(large[::-1])  # an older object of the same size must not pass for it
-    gone = Answer(404, "<Error><Code>NoSuchUpload</Code><Message>Gone</Message></Error>")
-    store.gateway.fail(gone, is_completion if file.url.startswith("s3") else is_part)
+    store.gateway.fail(NO_SUCH_UPLOAD, is_completion if file.url.startswith("s3") else is_part)
     file.write(large)
     assert store.gateway.faults_dealt == 1 and file.read() == large
 
@@ -322,6 +326,19 @@ def test_a_missing_file_that_the_client_does_not_use_is_not_blamed(store, set_en
     set_environment({"AWS_WEB_IDENTITY_TOKEN_FILE": tmp_path / "absent", "SSL_CERT_FILE": tmp_path / "absent"})
     store.gateway.fail("hang up", is_to_the_store, times=3)
     assert not store.root.exists() and store.gateway.faults_dealt == 3
+
+
+@on("s3", "az")
+def test_an_untrusted_certificate_is_named_at_once(store, set_environment, tmp_path):
+    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
+    make = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test".split()  # noqa: SIM905
+    subprocess.run([*make, "-keyout", key, "-out", certificate], check=True, capture_output=True)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(certificate, key)
+    with gateway_to(store.gateway.target, tls=context) as secure:
+        moved = {name: value.replace(store.gateway.url, secure.url) for name, value in store.environment.items()}
+        set_environment(moved)
+        assert "the store's certificate is not trusted" in refusal_of((store.root / "file").read)
 
 
 @on("s3")

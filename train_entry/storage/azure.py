@@ -70,7 +70,7 @@ class AzureStore(Store):
         except Exception as error:
             # Staged blocks are dropped when another writer replaces the blob.
             if getattr(error, "error_code", None) in ("ContainerNotFound", "InvalidBlockList"):
-                raise FileNotFoundError(self.url) from error
+                raise FileNotFoundError(self.url) from None
             raise
 
     def refuses_credentials(self, error: Exception) -> bool:

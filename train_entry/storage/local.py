@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from train_entry.errors import InputError, PodtrainError, StorageError, first_line
-from train_entry.storage.store import DISK_IS_FULL, Bytes, Entry, Store
+from train_entry.storage.store import ABSENT, DISK_IS_FULL, Bytes, Entry, Store
 
 # What NFS, SMB and FUSE volumes answer while their server is away.
 _PASSING = {errno.ESTALE, errno.EIO, errno.ETIMEDOUT, errno.EAGAIN, errno.EBUSY, errno.ENOTCONN}
@@ -55,6 +55,9 @@ class LocalStore(Store):
         finally:
             with contextlib.suppress(OSError):  # it must not hide the failure of the write
                 partial.unlink(missing_ok=True)
+
+    def is_about_the_path(self, error: Exception) -> bool:
+        return isinstance(error, (*ABSENT, FileExistsError))
 
     def lasting_failure(self, error: Exception) -> PodtrainError | None:
         number = getattr(error, "errno", None)

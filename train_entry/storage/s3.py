@@ -102,9 +102,9 @@ class S3Store(Store):
         if (lasting := super().lasting_failure(error)) or http_status(error):
             return lasting
         # The rest of botocore's own errors are about the request or the configuration.
-        in_transit = (boto.ConnectionError, boto.HTTPClientError, boto.IncompleteReadError, boto.ChecksumError)
-        in_transit += (boto.FlexibleChecksumError, boto.CredentialRetrievalError, boto.MetadataRetrievalError)
-        if isinstance(error, boto.BotoCoreError) and not isinstance(error, in_transit):
+        unreached = (boto.ConnectionError, boto.CredentialRetrievalError, boto.MetadataRetrievalError)
+        garbled = (boto.HTTPClientError, boto.IncompleteReadError, boto.ChecksumError, boto.FlexibleChecksumError)
+        if isinstance(error, boto.BotoCoreError) and not isinstance(error, unreached + garbled):
             return InputError(" ".join(str(error).split())[:200])
         return None
 

@@ -90,7 +90,12 @@ class Store:
 
     def is_about_the_path(self, error: Exception) -> bool:
         """Tells whether the error only says that the path is missing or taken, which is for the caller to judge."""
-        if not isinstance(error, (*ABSENT, FileExistsError)):
+        from aiohttp import ClientConnectionError
+
+        if not isinstance(error, ABSENT):
+            return isinstance(error, FileExistsError)
+        # fsspec reports any failure to examine an http:// URL as a missing file.
+        if http_status(error) not in (None, 404, 410) or has_cause(error, ClientConnectionError, TimeoutError):
             return False
         return not any(error.filename == path for _, path in _missing_files(self.credential_file_variables))
 

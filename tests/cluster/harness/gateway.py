@@ -2,6 +2,7 @@
 
 import contextlib
 import http.client
+import ssl
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -101,9 +102,14 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 @contextlib.contextmanager
-def gateway_to(target: str, guard: Callable[[Request], Answer | None] = lambda request: None) -> Iterator[Gateway]:
+def gateway_to(
+    target: str, guard: Callable[[Request], Answer | None] = lambda request: None, tls: ssl.SSLContext | None = None
+) -> Iterator[Gateway]:
     """`target` is a host and port. `guard` answers the requests that the server is not to see."""
     with Gateway(target, guard) as gateway:
+        if tls:
+            gateway.socket = tls.wrap_socket(gateway.socket, server_side=True)
+            gateway.url = gateway.url.replace("http:", "https:")
         threading.Thread(target=gateway.serve_forever, args=[0.02], daemon=True).start()
         try:
             yield gateway
