@@ -4,11 +4,11 @@ import io
 import os
 import sys
 import tarfile
-import tempfile
 from pathlib import Path
 
 from train_entry.cache import cache_root
 from train_entry.errors import InputError, first_line
+from train_entry.scratch import scratch_folder
 from train_entry.storage import Location
 
 SUFFIX = ".tar.gz"
@@ -47,8 +47,8 @@ def _unpacked(archive: Location) -> Path:
     if content is None or archive_name(content) != archive.name:
         raise InputError(f"cluster.code: {archive} is missing, or is not what `submit` stored. Submit again.")
     target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
-        unpacked, size = Path(scratch, "code"), 0
+    with scratch_folder(target.parent) as scratch:
+        unpacked, size = scratch / "code", 0
         unpacked.mkdir()
         try:
             with tarfile.open(fileobj=io.BytesIO(content)) as members:

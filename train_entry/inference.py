@@ -1,7 +1,6 @@
 """`evaluate` and `predict`, in a process of their own, since the launcher imports no torch."""
 
 import sys
-import tempfile
 from pathlib import Path
 from typing import Any, Literal
 
@@ -19,6 +18,7 @@ from train_entry.runs.history import json_line
 from train_entry.runs.identity import content_digest, input_files, model_identity
 from train_entry.runs.model_card import CARD, ModelCard
 from train_entry.runs.records import Value
+from train_entry.scratch import scratch_folder
 from train_entry.storage import Location
 from train_entry.tasks.base import examples_of
 from train_entry.tasks.registry import spec_class, spec_of, task_of
@@ -116,8 +116,8 @@ def _beside(shown: dict[str, Any], prediction: dict[str, Any]) -> dict[str, Any]
 
 
 def _serve(values: dict[str, Any]) -> None:
-    with tempfile.TemporaryDirectory(prefix="podtrain-") as scratch:
-        serve(Request.model_validate(values), Path(scratch))
+    with scratch_folder() as scratch:
+        serve(Request.model_validate(values), scratch)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,6 @@ import signal
 import socket
 import subprocess
 import sys
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Protocol
@@ -18,6 +17,7 @@ from launcher.cluster.submission import submit_experiment
 from train_entry.config.experiment import Experiment
 from train_entry.console import log
 from train_entry.runs.folder import RunFolder
+from train_entry.scratch import scratch_folder
 from train_entry.supervision.torchrun import threads_for_each
 
 # Long enough for the upgrade of a control plane that has one replica.
@@ -40,13 +40,14 @@ class LocalRunner:
     def __init__(self, procs: int, parallel: int) -> None:
         self._procs = procs
         self._threads = threads_for_each(procs * parallel)
-        self._scratch = tempfile.TemporaryDirectory(prefix="podtrain-sweep-")
+        self._resources = contextlib.ExitStack()
+        self._scratch = self._resources.enter_context(scratch_folder())
         self._processes: dict[str, subprocess.Popen[bytes]] = {}
 
     def start(self, experiment: Experiment) -> None:
         if _orphan(experiment):
             return
-        file = Path(self._scratch.name, f"{experiment.output.name}.yaml")
+        file = Path(self._scratch, f"{experiment.output.name}.yaml")
         file.write_text(experiment.to_yaml(), encoding="utf-8")
         with file.with_suffix(".log").open("wb") as stderr:
             self._processes[experiment.name] = subprocess.Popen(
@@ -64,7 +65,7 @@ class LocalRunner:
             return None if _orphan(experiment) else ""
         if process.poll() is None:
             return None
-        said = Path(self._scratch.name, f"{experiment.output.name}.log").read_text(errors="replace").splitlines()
+        said = Path(self._scratch, f"{experiment.output.name}.log").read_text(errors="replace").splitlines()
         return said[-1].removeprefix("error: ") if said and process.returncode in (1, 2) else ""
 
     def stop(self, experiment: Experiment) -> None:
@@ -81,7 +82,7 @@ class LocalRunner:
             process.terminate()
         for process in self._processes.values():
             process.wait()
-        self._scratch.cleanup()
+        self._resources.close()
 
 
 class ClusterRunner:

@@ -8,11 +8,16 @@ import dataclasses
 import inspect
 import io
 import json
+import os
 import re
 import shutil
 import tempfile
+import threading
 import urllib.request
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
+from unittest import mock
+from urllib.parse import urlsplit
 
 import typer.main
 import yaml
@@ -22,11 +27,14 @@ import train_entry
 from launcher.cli import app
 from launcher.cluster.doctor import Finding
 from launcher.cluster.listing import Entry
+from launcher.manifests.names import job_labels
 from launcher.schema import experiment_schema
 from tests.support.processes import free_port
 from tests.support.shared import CHECKOUT
+from tests.support.training import folder_of
 from train_entry import Trainer, load_experiment, ray_tune
 from train_entry.config.document import flattened
+from train_entry.runs.records import JobReference
 
 # The members that docs/python.md names. The fields of dataclasses are public too.
 MEMBERS = {
@@ -150,7 +158,7 @@ def metric_names(stored):
 
 
 def json_fields(stored):
-    """Of finished runs. The fields that only a cluster fills are taken from the classes that are printed."""
+    """Of finished runs. What only a cluster fills is taken from the classes that are printed, or from a mock."""
     run = stored / "distillation"
     (run / "logs").mkdir()
     (run / "logs/00002-000000-node-0-0000.log").write_text("a line\n")
@@ -164,16 +172,55 @@ def json_fields(stored):
         "sweep": [stored / "sweeps/layers.yaml", "--set=sweep.trials=1"],
     }
     for verb, arguments in verbs.items():
-        printed = io.StringIO()
-        with contextlib.redirect_stdout(printed):
-            app([verb, *map(str, arguments), "--json"], standalone_mode=False)
-        for value in map(json.loads, printed.getvalue().splitlines()):
+        for value in _printed(verb, *arguments):
             for row in value if isinstance(value, list) else [value]:
                 # What lies under these two comes from the experiment and its data.
                 fields = (re.sub(r"\b(keys|labels)\..*", r"\1", field) for field, _ in flattened(row))
                 yield from (f"json {verb} {field}" for field in fields)
+    yield from (f"json status {field}" for field in _fields_from_a_cluster(stored / "submitted"))
     for verb, kind in {"list": Entry, "doctor": Finding}.items():
         yield from (f"json {verb} {field.name}" for field in dataclasses.fields(kind))
+
+
+def _printed(*arguments):
+    printed = io.StringIO()
+    with contextlib.redirect_stdout(printed):
+        app([*map(str, arguments), "--json"], standalone_mode=False)
+    return list(map(json.loads, printed.getvalue().splitlines()))
+
+
+def _fields_from_a_cluster(run):
+    """Returns the fields of `status` under `job` and `pods`, for a job with one pod on a mock API server."""
+    metadata = {"name": "a", "uid": "1", "creationTimestamp": "2026-01-01T00:00:00Z", "labels": job_labels("a", "job")}
+    index = {"annotations": {"batch.kubernetes.io/job-completion-index": "0"}}
+    answers = {
+        "a": {"metadata": metadata, "spec": {"completions": 1}},
+        "pods": {"metadata": {}, "items": [{"metadata": metadata | index, "spec": {}}]},
+    }
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            answer = answers.get(urlsplit(self.path).path.rpartition("/")[2])
+            self.send_response(200 if answer else 404)
+            self.end_headers()
+            self.wfile.write(json.dumps(answer).encode())
+
+        def log_message(self, *arguments):
+            pass
+
+    folder_of(run).mark_submitted({"name": "a"}, JobReference(kind="job", namespace="default", name="a"))
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        kubeconfig = {
+            "current-context": "a",
+            "clusters": [{"name": "a", "cluster": {"server": f"http://127.0.0.1:{server.server_port}"}}],
+            "contexts": [{"name": "a", "context": {"cluster": "a"}}],
+        }
+        (run / "kubeconfig").write_text(json.dumps(kubeconfig))
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        with mock.patch.dict(os.environ, KUBECONFIG=str(run / "kubeconfig")):
+            (status,) = _printed("status", run)
+        server.shutdown()
+    return [*(f"job.{field}" for field in status["job"]), *(f"pods.{field}" for field in status["pods"][0])]
 
 
 if __name__ == "__main__":

@@ -79,12 +79,13 @@ def model_folder(path: Location) -> Path:
     run = RunFolder(path)
     if not run.exists():
         return local_folder(path)
-    files = run.models.current().files
+    model = run.models.current()
+    files = model.files
     target = cache_root() / "models" / digest(repr(sorted((n, file.sha256) for n, file in files.items())).encode())[:32]
     target.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(target.with_suffix(".lock")):
         if not files or not all((target / name).exists() for name in files):
-            run.models.fetch(Location(str(target)))
+            run.models.fetch(Location(str(target)), model)
     return target
 
 
