@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from train_entry.config.training import Train
+from train_entry.config.loop import Train
 from train_entry.data.token_files import TokenFile, TokenNotes
 from train_entry.data.token_writer import TokenWriter
 from train_entry.storage import Location
@@ -44,7 +44,7 @@ def watched(*arguments: object) -> dict[str, float]:
 def generate(prefix: Path, tokens: int) -> None:
     import transformers
 
-    from train_entry.models.documents import vocabulary_digest
+    from train_entry.models.splitting import vocabulary_digest
 
     generator, writer = np.random.default_rng(0), TokenWriter(prefix.parent, 30_522)
     while writer.tokens < tokens:
@@ -74,8 +74,8 @@ def first_step(prefix: str, leave_at: str, started: str) -> dict[str, float]:
 
 
 def preprocess_rate(text: str, prefix: str, started: str) -> dict[str, float]:
+    from train_entry.commands.preprocess import Request, preprocess
     from train_entry.models import building, documents  # noqa: F401  (imports are not what is timed)
-    from train_entry.preprocess import Request, preprocess
 
     begun = time.perf_counter()
     notes = preprocess(Request(inputs=[text], output=prefix, tokenizer=TOKENIZER))
@@ -97,14 +97,14 @@ def tokenizer_rate(text: str, started: str) -> dict[str, float]:
 
 
 def planning(prefix: Path) -> dict[str, float]:
-    from train_entry.training.plan import BatchPlan
+    from train_entry.data.plan import BatchPlan
 
     lengths = TokenFile(Location(str(prefix))).lengths
     plan, begun = BatchPlan(Train(max_tokens=512 * 8192), 0, len(lengths), lengths), time.perf_counter()
     plan.batch(0)
     epoch, begun = time.perf_counter() - begun, time.perf_counter()
     for step in range(100):
-        plan.slices(step, 512, range(7, 512, 512))
+        plan.micro_batches(step, 512, range(7, 512, 512))
     return {"seconds an epoch": round(epoch, 2), "ms a step and rank": round((time.perf_counter() - begun) * 10, 2)}
 
 

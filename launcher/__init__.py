@@ -4,12 +4,12 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from launcher.cluster.submission import Submission, submit
+    from launcher.actions.submission import Submission, submit
     from launcher.manifests.rendering import render
 
 __all__ = ["Submission", "render", "submit"]
 
-_HOMES = {"render": "manifests.rendering", "submit": "cluster.submission", "Submission": "cluster.submission"}
+_HOMES = {"render": "manifests.rendering", "submit": "actions.submission", "Submission": "actions.submission"}
 
 
 def __getattr__(name: str) -> Any:

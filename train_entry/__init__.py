@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from train_entry.config.experiment import Experiment
-    from train_entry.config.loading import load_experiment
+    from train_entry.config.loop import DataSection
     from train_entry.config.section import DataPath, KeyProblem, ModelPath, Section
-    from train_entry.config.training import DataSection
     from train_entry.errors import InputError, PodtrainError, TrainingError
+    from train_entry.loading import load_experiment
     from train_entry.tasks.base import Draw, Splits, Task
     from train_entry.training.callbacks import Callback, Result
     from train_entry.training.trainer import Trainer
@@ -34,9 +34,9 @@ __all__ = [
 
 _MODULES = {
     "config.experiment": ["Experiment"],
-    "config.loading": ["load_experiment"],
+    "loading": ["load_experiment"],
     "config.section": ["DataPath", "KeyProblem", "ModelPath", "Section"],
-    "config.training": ["DataSection"],
+    "config.loop": ["DataSection"],
     "errors": ["InputError", "PodtrainError", "TrainingError"],
     "tasks.base": ["Draw", "Splits", "Task"],
     "training.callbacks": ["Callback", "Result"],

@@ -1,70 +1,12 @@
-"""`python -m train_entry`: the first process of a pod."""
+"""`python -m train_entry`, the command of every pod."""
 
-import contextlib
-import json
-import os
 import signal
 import sys
-from pathlib import Path
-
-from train_entry import pod_contract as contract
-
-
-def main() -> int:
-    # A container's first process ignores SIGTERM until it has a handler, and the imports below take a moment.
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
-
-    from train_entry.console import log, log_to_stderr, treat_stdout_as_log
-    from train_entry.errors import PodtrainError
-    from train_entry.redaction import without_secrets
-
-    log_to_stderr()
-    treat_stdout_as_log()
-    try:
-        code, reason = _supervise()
-    except PodtrainError as error:
-        code, reason = error.exit_code, str(error)
-    if code in (1, 2):
-        log.error("%s", reason)
-    elif reason:
-        log.info("%s.", reason[0].upper() + reason[1:].rstrip("."))
-    with contextlib.suppress(OSError):
-        if reason and Path(contract.TERMINATION_LOG).exists():
-            Path(contract.TERMINATION_LOG).write_bytes(without_secrets(reason).encode(errors="replace")[:4000])
-    return code
-
-
-def _supervise() -> tuple[int, str | None]:
-    from train_entry.config.loading import load_experiment
-    from train_entry.errors import InputError
-    from train_entry.runs.attempts import Owner
-    from train_entry.runs.records import JobReference
-    from train_entry.storage import patience
-    from train_entry.supervision.supervisor import Supervisor
-    from train_entry.supervision.torchrun import Topology
-
-    if contract.EXPERIMENT_VARIABLE not in os.environ:
-        raise InputError(f"{contract.EXPERIMENT_VARIABLE} is not set. To train on this machine, use `podtrain run`.")
-    patience.ride_out_outages()
-    try:
-        experiment = load_experiment(json.loads(os.environ[contract.EXPERIMENT_VARIABLE]))
-    except (InputError, ValueError) as error:
-        theirs = os.environ.get(contract.VERSION_VARIABLE, "of an unknown version")
-        if theirs == contract.VERSION:
-            raise InputError(f"This pod cannot read the experiment that the launcher rendered. {error}") from None
-        raise InputError(
-            f"This image's podtrain {contract.VERSION} cannot read the experiment that podtrain {theirs} rendered. "
-            f"Use an image and a launcher of the same version. {error}"
-        ) from None
-    job = JobReference(
-        kind=os.environ.get(contract.JOB_KIND_VARIABLE, experiment.placement.kind),
-        namespace=os.environ.get(contract.NAMESPACE_VARIABLE, ""),
-        name=os.environ.get(contract.JOB_NAME_VARIABLE, experiment.name),
-    )
-    port = experiment.logging.prometheus_port or contract.METRICS_PORT
-    outcome = Supervisor(experiment, Topology.from_environment(os.environ), Owner.this_process(job), port).run()
-    return outcome.exit_code, outcome.reason
-
 
 if __name__ == "__main__":
+    # A container's first process ignores SIGTERM until it has a handler, and the import below takes a moment.
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+
+    from train_entry.commands.pod import main
+
     sys.exit(main())

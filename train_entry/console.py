@@ -1,16 +1,13 @@
 """Messages for people. They go to stderr, and users' text in them cannot steer the terminal."""
 
 import io
-import json
 import logging
 import os
 import re
-import signal
 import sys
-from collections.abc import Callable, Sequence
-from typing import Any, NoReturn, TextIO
+from collections.abc import Sequence
+from typing import Any, TextIO
 
-from train_entry.errors import PodtrainError
 from train_entry.redaction import without_secrets
 
 log = logging.getLogger("podtrain")
@@ -85,20 +82,3 @@ def print_columns(rows: Sequence[Sequence[object]]) -> None:
 def discard_stdout() -> None:
     """For when the reader, such as `head`, has had enough."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-
-
-def serve_request(serve: Callable[[dict[str, Any]], None]) -> NoReturn:
-    """The main function of a verb that needs torch, which the launcher starts with a JSON request."""
-    log_to_stderr()
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))  # so that temporary files go
-    try:
-        serve(json.loads(sys.argv[1]))
-        sys.stdout.flush()
-    except PodtrainError as error:
-        log.error("%s", error)
-        sys.exit(error.exit_code)
-    except BrokenPipeError:
-        discard_stdout()
-    except KeyboardInterrupt:
-        sys.exit(130)
-    sys.exit(0)

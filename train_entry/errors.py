@@ -30,6 +30,10 @@ class StorageError(PodtrainError):
     """A store is full, or stayed unreachable for too long."""
 
 
+class PeerLost(PodtrainError):
+    """Another process went away during a collective."""
+
+
 class Superseded(PodtrainError):
     """A newer attempt owns the run, so this one must write no more."""
 

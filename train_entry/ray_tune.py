@@ -7,11 +7,11 @@ from typing import Any
 
 from train_entry.config.document import flattened
 from train_entry.config.experiment import cache_of
-from train_entry.config.loading import load_experiment
 from train_entry.errors import missing_extra
+from train_entry.loading import load_experiment
 from train_entry.runs.folder import RunFolder
-from train_entry.scratch import scratch_folder
 from train_entry.storage import Location
+from train_entry.storage.scratch import scratch_folder
 from train_entry.training.trainer import Trainer
 
 try:
@@ -56,7 +56,7 @@ class ExperimentTrainable(tune.Trainable):
             )
             copy = RunFolder(Location.parse(checkpoint_dir))
             if (status := copy.status()) and status.state == "running":
-                copy.mark(status.but(state="stopped"))  # the claim is this process's, and does not go with the copy
+                copy.mark(status.replace(state="stopped"))  # the claim is this process's, and does not go with the copy
 
     def load_checkpoint(self, checkpoint_dir: Any) -> None:
         self._close_trainer()

@@ -18,7 +18,7 @@ import torch.distributed as dist
 from benchmarks.gpu_check.device import announce_device
 from benchmarks.gpu_check.experiments import TINY, compare_runs, write_experiment
 from train_entry import Trainer, load_experiment
-from train_entry.training.ranks import Ranks
+from train_entry.distributed.ranks import Ranks
 
 
 class GroupOfOne(Ranks):
@@ -30,10 +30,10 @@ class GroupOfOne(Ranks):
         self.as_if_two.size = 2
 
     def add_in_place(self, tensor: torch.Tensor) -> None:
-        self.as_if_two.add_in_place(tensor)
+        self.as_if_two.all_reduce(tensor)
 
     def copy_from_main(self, tensors: Sequence[torch.Tensor]) -> None:
-        self.as_if_two.copy_from_main(tensors)
+        self.as_if_two.broadcast(tensors)
 
 
 def main(folder: Path) -> None:
@@ -51,7 +51,7 @@ def main(folder: Path) -> None:
         print(f"all_reduce, broadcast and all_gather of {dtype}: {count_collectives() - before} collectives.")
         assert count_collectives() - before >= 3
     assert ranks.as_if_two.add([1.5, 2]) == [1.5, 2]
-    assert ranks.as_if_two.on_main(lambda: {"step": 3}) == {"step": 3}
+    assert ranks.as_if_two.run_on_main(lambda: {"step": 3}) == {"step": 3}
     assert ranks.as_if_two.gather("value")[0] == "value"
     print("Small messages pass through the same group.")
 
@@ -76,8 +76,8 @@ def _join_group(folder: Path) -> Ranks:
 
 def _check_tensor_collectives(ranks: Ranks, values: torch.Tensor) -> None:
     expected, gathered = values.clone(), [torch.zeros_like(values)]
-    ranks.add_in_place(values)
-    ranks.copy_from_main([values])
+    ranks.all_reduce(values)
+    ranks.broadcast([values])
     dist.all_gather(gathered, values)  # in a group of one, only a collective with an output of its own moves data
     torch.testing.assert_close(gathered[0], expected, rtol=0, atol=0)
 

@@ -102,7 +102,7 @@ class Workload:
         with FlopCounterMode(display=False, custom_mapping=_IN_PLACE) as counter:
             for step in range(min(10, run.total_steps)):
                 indices = run.loader.plan.batch(step)
-                batch = self.task.context.on_device(self.task.batch(run.train, Draw(indices, 0)))
+                batch = self.task.context.to_device(self.task.batch(run.train, Draw(indices, 0)))
                 self.task.losses(self.task.forward(run.updater.model.train(), batch), batch)["loss"].backward()
                 tokens += int(self.task.lengths(run.train)[indices].sum())
         return counter.get_total_flops() / tokens

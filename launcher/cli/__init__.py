@@ -9,7 +9,7 @@ import typer
 from launcher.cli import cluster, jobs, local, results, sweep
 from train_entry.console import discard_stdout, log, log_to_stderr
 from train_entry.errors import PodtrainError
-from train_entry.garbage import collect_garbage_rarely
+from train_entry.gc_settings import collect_garbage_rarely
 from train_entry.pod_contract import VERSION
 
 app = typer.Typer(

@@ -12,7 +12,7 @@ from train_entry.console import log
 from train_entry.errors import InputError
 
 if TYPE_CHECKING:
-    from train_entry.runs.records import Status
+    from train_entry.runs.status import Status
 
 verbs = typer.Typer()
 
@@ -46,7 +46,7 @@ def submit(
     namespace: Namespace = None,
 ) -> None:
     """Upload the experiment's local files, and create its job on the cluster."""
-    from launcher.cluster import submission
+    from launcher.actions import submission
     from launcher.manifests.rendering import to_yaml
 
     if dry_run and (wait or follow):

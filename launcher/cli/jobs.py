@@ -17,8 +17,8 @@ verbs = typer.Typer()
 @verbs.command("list")
 def list_(context: Context = None, namespace: Namespace = None, as_json: Json = False) -> None:
     """List the namespace's jobs."""
+    from launcher.actions.listing import list_jobs
     from launcher.cluster.client import Kubernetes
-    from launcher.cluster.listing import list_jobs
     from launcher.cluster.pods import epoch_seconds
 
     entries = list_jobs(Kubernetes.connect(context, namespace))
@@ -43,7 +43,7 @@ def logs(
     as_json: Json = False,
 ) -> None:
     """Print the log of every node, across replaced pods."""
-    from launcher.following import show_logs
+    from launcher.actions.following import show_logs
 
     def show(rank: int, line: str) -> None:
         text = printable(line if node is not None else f"[{rank}] {line}")
@@ -65,7 +65,7 @@ def wait(
     as_json: Json = False,
 ) -> None:
     """Wait for a run to end or stop, and exit with its code."""
-    from launcher.following import wait_for
+    from launcher.actions.following import wait_for
 
     with waiting():
         status = wait_for(locator(assignments, context, namespace), run, timeout)
@@ -77,7 +77,7 @@ def wait(
 @verbs.command()
 def suspend(run: Run, assignments: Assignments = None, context: Context = None, namespace: Namespace = None) -> None:
     """Stop a job at a checkpoint, and free its nodes."""
-    from launcher.cluster import control
+    from launcher.actions import control
 
     control.suspend(locator(assignments, context, namespace, needs_cluster=True), run)
 
@@ -92,8 +92,8 @@ def resume(
     namespace: Namespace = None,
 ) -> None:
     """Continue a suspended, failed or deleted job from its newest checkpoint."""
-    from launcher.cluster import control
-    from launcher.following import wait_for
+    from launcher.actions import control
+    from launcher.actions.following import wait_for
 
     finder = locator(assignments, context, namespace, needs_cluster=True)
     submitted = control.resume(finder, run, nodes)
@@ -108,7 +108,7 @@ def resume(
 @verbs.command()
 def delete(run: Run, assignments: Assignments = None, context: Context = None, namespace: Namespace = None) -> None:
     """Remove a job from the cluster. Its run folder stays."""
-    from launcher.cluster import control
+    from launcher.actions import control
 
     control.delete(locator(assignments, context, namespace, needs_cluster=True), run)
 
@@ -122,7 +122,7 @@ def doctor(
     as_json: Json = False,
 ) -> None:
     """Check the context, the kind of job, permissions, secrets and storage."""
-    from launcher.cluster.doctor import examine
+    from launcher.actions.doctor import examine
 
     findings = list(examine(experiment, overrides(assignments), context, namespace))
     if as_json:

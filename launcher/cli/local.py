@@ -38,7 +38,7 @@ def init(
 @verbs.command()
 def schema(as_json: Json = False) -> None:
     """Print the JSON Schema of the experiment file, for editors."""
-    from launcher.schema import experiment_schema
+    from launcher.actions.schema import experiment_schema
 
     print(json.dumps(experiment_schema(), indent=1))
 
@@ -52,8 +52,8 @@ def run(
     from_step: FromStep = None,
 ) -> None:
     """Train here. Resumes if the output holds this run."""
-    from launcher.local import run_here
-    from train_entry.config.loading import load_experiment
+    from launcher.actions.local import run_here
+    from train_entry.loading import load_experiment
     from train_entry.runs.folder import RunFolder
 
     treat_stdout_as_log()
@@ -79,8 +79,8 @@ def validate(
     as_json: Json = False,
 ) -> None:
     """Check an experiment file."""
-    from launcher.local import check_local_inputs, describe_data
-    from train_entry.config.loading import load_experiment
+    from launcher.actions.local import check_local_inputs, describe_data
+    from train_entry.loading import load_experiment
 
     experiment = load_experiment(file, overrides(assignments))
     check_local_inputs(experiment)
@@ -118,7 +118,7 @@ def preprocess(
         "workers": workers,
         "overwrite": overwrite,
     }
-    hand_over("train_entry.preprocess", {**request, **options})
+    hand_over("train_entry.commands.preprocess", {**request, **options})
 
 
 def _in_words(facts: dict[str, Any]) -> str:

@@ -12,7 +12,7 @@ from launcher.cli.options import Assignments, Context, Json, Namespace, Run, han
 from train_entry.console import print_columns
 
 if TYPE_CHECKING:
-    from launcher.locating import Locator
+    from launcher.actions.locating import Locator
 
 verbs = typer.Typer()
 
@@ -38,7 +38,7 @@ def status(
     as_json: Json = False,
 ) -> None:
     """Show a run's state, step and best score, and why it waits or failed."""
-    from launcher.following import status_of
+    from launcher.actions.following import status_of
 
     found, pods = status_of(locator(assignments, context, namespace), run)
     if as_json:
@@ -68,7 +68,7 @@ def metrics(
     as_json: Json = False,
 ) -> None:
     """Print every step and validation, as JSON Lines."""
-    from launcher import plotting
+    from launcher.actions import plotting
     from train_entry.runs.history import json_line
     from train_entry.storage import Location
 
@@ -88,7 +88,7 @@ def compare(
     as_json: Json = False,
 ) -> None:
     """Table the best scores of runs beside the keys that differ."""
-    from launcher import comparing
+    from launcher.actions import comparing
 
     finder = locator(assignments, context, namespace)
     rows = comparing.compare({run: finder.run_folder(run) for run in runs})
@@ -142,7 +142,7 @@ def download(
     namespace: Namespace = None,
 ) -> None:
     """Fetch the best model, checked against its hashes."""
-    from launcher.downloading import download_model
+    from launcher.actions.downloading import download_model
     from train_entry.storage import Location
 
     source = locator(assignments, context, namespace).run_folder(run)
@@ -164,4 +164,4 @@ def _infer(run: str, finder: "Locator", data: str | None, model: str | None, **o
         "model": model,
         **options,
     }
-    hand_over("train_entry.inference", request)
+    hand_over("train_entry.commands.inference", request)

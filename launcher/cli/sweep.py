@@ -26,14 +26,14 @@ def sweep(
     as_json: Json = False,
 ) -> None:
     """Search the experiment's `sweep.space`, and rank the trials. Continues if the output holds this sweep."""
+    from launcher.actions.locating import namespace_of
+    from launcher.actions.sweeping.runners import ClusterRunner, LocalRunner
+    from launcher.actions.sweeping.sweep import Sweeper
     from launcher.cluster.client import Kubernetes
     from launcher.cluster.site import read_site
-    from launcher.locating import namespace_of
     from launcher.manifests.site import Site
-    from launcher.sweeping.runners import ClusterRunner, LocalRunner
-    from launcher.sweeping.sweep import Sweeper
     from train_entry.config.experiment import Experiment
-    from train_entry.config.loading import build_experiment, read_document, with_overrides
+    from train_entry.loading import build_experiment, read_document, with_overrides
 
     if on_cluster and procs > 1:
         raise InputError("--procs is for trials on this machine. With --cluster, set cluster.procs_per_node.")

@@ -10,7 +10,7 @@ from launcher.cluster.pods import PodState, epoch_seconds
 from launcher.manifests.queues import kueue_queue_of
 from launcher.manifests.resources import EVENT, Manifest
 from launcher.manifests.trainjob import child_job_name
-from train_entry.runs.records import State, Status
+from train_entry.runs.status import State, Status
 
 _NO_PODS_SECONDS = 30
 
@@ -20,7 +20,7 @@ def joined(stored: Status | None, job: ClusterJob, found: Manifest | None, pods:
     status = stored or Status(state="pending", name=reference.name, job=reference)
 
     def but(state: State, reason: str | None, exit_code: int | None = None) -> Status:
-        return status.but(state=state, reason=reason, exit_code=exit_code, seconds_left=None, job=reference)
+        return status.replace(state=state, reason=reason, exit_code=exit_code, seconds_left=None, job=reference)
 
     is_its_own = status.job == reference
     is_final = status.state in ("succeeded", "failed")
@@ -37,7 +37,7 @@ def joined(stored: Status | None, job: ClusterJob, found: Manifest | None, pods:
         return status
     if job.is_paused(found):
         if any(map(is_live, pods)):
-            return status.but(reason="The job is being suspended.")
+            return status.replace(reason="The job is being suspended.")
         return but("stopped", f"The job is suspended. `{job.command('resume')}` continues it.", 143)
     if reason := obstacle(job, found, pods):
         return but("pending", reason)

@@ -15,7 +15,7 @@ from launcher.manifests.trainjob import child_job_name
 from train_entry.config.experiment import Experiment
 from train_entry.console import log
 from train_entry.errors import InputError, PodtrainError, Refused, listed
-from train_entry.runs.records import JobReference
+from train_entry.runs.status import JobReference
 from train_entry.storage import Location
 
 _SLACK_SECONDS = 60
@@ -168,7 +168,9 @@ class ClusterJob:
 
 def job_reference(experiment: Experiment, cluster: Kubernetes) -> JobReference:
     """Returns the job that an experiment has on a cluster."""
-    return JobReference(kind=experiment.placement.kind, namespace=cluster.namespace, name=job_name(experiment.name))
+    return JobReference(
+        kind=experiment.cluster_config.kind, namespace=cluster.namespace, name=job_name(experiment.name)
+    )
 
 
 def is_live(pod: Manifest) -> bool:

@@ -15,7 +15,7 @@ from launcher.cluster.pods import PodState
 from launcher.manifests.resources import Manifest
 from train_entry.console import log
 from train_entry.errors import PodtrainError
-from train_entry.runs.records import Status
+from train_entry.runs.status import Status
 
 POLL_SECONDS = 1.0
 OUTAGE_SECONDS = 300

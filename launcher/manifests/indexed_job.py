@@ -11,7 +11,7 @@ _UNEXPLAINED_FAILURES_PER_NODE = 10
 
 
 def build(experiment: Experiment, metadata: Manifest) -> list[Manifest]:
-    cluster, name = experiment.placement, metadata["name"]
+    cluster, name = experiment.cluster_config, metadata["name"]
     topology = [
         variable("PET_NNODES", cluster.nodes),
         field_variable("PET_NODE_RANK", f"metadata.annotations['{_INDEX}']"),

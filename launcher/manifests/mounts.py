@@ -48,7 +48,7 @@ class Mounts:
 
     def unseen_code(self) -> Location | None:
         """`cluster.code`, if it exists only on this machine."""
-        code = self._experiment.placement.code
+        code = self._experiment.cluster_config.code
         return code if code and code.is_local and not self.hold(code) else None
 
     def output_problem(self) -> str | None:

@@ -26,7 +26,7 @@ _MAX_EXPERIMENT_BYTES = 120_000
 
 def pod_template(experiment: Experiment, port_name: str = "rendezvous", env: Sequence[Manifest] = ()) -> Manifest:
     """`port_name` and `env` are what a kind of job needs for its pods to find each other."""
-    cluster = experiment.placement
+    cluster = experiment.cluster_config
     metrics_port = experiment.logging.prometheus_port or contract.METRICS_PORT
     if metrics_port == RENDEZVOUS_PORT:
         raise InputError(f"logging.prometheus_port: the pods meet on port {RENDEZVOUS_PORT}. Choose another.")
@@ -101,7 +101,7 @@ def field_variable(name: str, field: str) -> Manifest:
 
 
 def _environment(experiment: Experiment) -> list[Manifest]:
-    cluster = experiment.placement
+    cluster = experiment.cluster_config
     defaults = {
         "HOME": SCRATCH["tmp"],
         # torch asks for the user's name, and the image may have no entry for this uid.
@@ -129,7 +129,7 @@ def _environment(experiment: Experiment) -> list[Manifest]:
 
 def _experiment_json(experiment: Experiment) -> str:
     values = values_for_pods(experiment)
-    if endpoint := experiment.placement.env.get("AWS_ENDPOINT_URL"):
+    if endpoint := experiment.cluster_config.env.get("AWS_ENDPOINT_URL"):
         values.setdefault("storage", {})["endpoint_url"] = endpoint
     text = json.dumps(values, separators=(",", ":"))
     if len(text) > _MAX_EXPERIMENT_BYTES:

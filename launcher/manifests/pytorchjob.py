@@ -7,7 +7,7 @@ from train_entry.config.experiment import Experiment
 
 
 def build(experiment: Experiment, metadata: Manifest) -> list[Manifest]:
-    cluster = experiment.placement
+    cluster = experiment.cluster_config
     spec: Manifest = {
         # The default, auto, starts a process for each CPU of the node.
         "nprocPerNode": str(cluster.procs),

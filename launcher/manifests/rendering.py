@@ -15,13 +15,15 @@ from launcher.manifests.resources import Manifest
 from launcher.manifests.site import Site
 from train_entry.config.document import Document, dotted, dump_yaml, merged
 from train_entry.config.experiment import Experiment
-from train_entry.config.loading import Source, build_experiment, read_document
 from train_entry.console import log
 from train_entry.errors import InputError
+from train_entry.loading import ExperimentSource, build_experiment, read_document
 from train_entry.storage import Location
 
 
-def render(source: Source | Experiment, overrides: Mapping[str, Any] | None = None, *, site: str | None = None) -> str:
+def render(
+    source: ExperimentSource | Experiment, overrides: Mapping[str, Any] | None = None, *, site: str | None = None
+) -> str:
     """The manifests as YAML, for `kubectl apply -f -`.
 
     `site` is a file of site defaults. The other arguments are those of `load_experiment`.
@@ -42,10 +44,12 @@ def render(source: Source | Experiment, overrides: Mapping[str, Any] | None = No
     if code := mounts.unseen_code():
         log.warning("cluster.code: pods will not see %s. Use a mounted volume, or let `podtrain submit` pack it.", code)
     warn_of_gaps(experiment)
-    return to_yaml(build_manifests(experiment, experiment.placement.namespace))
+    return to_yaml(build_manifests(experiment, experiment.cluster_config.namespace))
 
 
-def document_from(source: Source | Experiment, overrides: Mapping[str, Any] | None) -> tuple[Document, Location | None]:
+def document_from(
+    source: ExperimentSource | Experiment, overrides: Mapping[str, Any] | None
+) -> tuple[Document, Location | None]:
     if not isinstance(source, Experiment):
         return read_document(source, overrides)
     # What was only filled in must not hide the site's defaults.
@@ -61,7 +65,7 @@ def build_manifests(experiment: Experiment, namespace: str | None) -> list[Manif
     """The job and the objects that it needs, in order of creation."""
     if _has_unseen_cache(experiment):
         experiment = experiment.model_copy(update={"data": experiment.data.model_copy(update={"cache": None})})
-    name, kind = names.job_name(experiment.name), experiment.placement.kind
+    name, kind = names.job_name(experiment.name), experiment.cluster_config.kind
     annotations = {
         names.OUTPUT_ANNOTATION: experiment.output.url,
         names.ENDPOINT_ANNOTATION: experiment.storage.endpoint_url,
@@ -74,7 +78,7 @@ def build_manifests(experiment: Experiment, namespace: str | None) -> list[Manif
         "annotations": {key: value for key, value in annotations.items() if value},
     }
     manifests = KINDS[kind].build(experiment, metadata)
-    if queue := kueue_queue(experiment.placement):
+    if queue := kueue_queue(experiment.cluster_config):
         job = KINDS[kind].job_in(manifests)
         # Suspended from the start, so that it cannot jump the queue where Kueue does not manage its kind.
         job.update(merged(job, {"metadata": {"labels": {KUEUE_LABEL: queue}}} | KINDS[kind].suspension()))
@@ -86,11 +90,11 @@ def to_yaml(manifests: list[Manifest]) -> str:
 
 
 def warn_of_gaps(experiment: Experiment) -> None:
-    if training_container(pod_template(experiment))["image"] == DEFAULT_IMAGE and not experiment.placement.image:
+    if training_container(pod_template(experiment))["image"] == DEFAULT_IMAGE and not experiment.cluster_config.image:
         log.warning("cluster.image is not set, so the pods use %s. No registry has it: name your own.", DEFAULT_IMAGE)
     if _has_unseen_cache(experiment):
         log.warning("data.cache: pods will not see %s, so they run without it. Use a URL.", experiment.data.cache)
-    endpoint = experiment.placement.env.get("AWS_ENDPOINT_URL") or experiment.storage.endpoint_url
+    endpoint = experiment.cluster_config.env.get("AWS_ENDPOINT_URL") or experiment.storage.endpoint_url
     if endpoint and _host(endpoint) in ("localhost", "127.0.0.1", "::1"):
         log.warning(
             "In a pod, %s is the pod itself. Give pods the store's address in cluster.env.AWS_ENDPOINT_URL.", endpoint

@@ -7,9 +7,9 @@ from typing import Any
 from launcher.manifests.overlay import stacked
 from train_entry.config.cluster import Cluster
 from train_entry.config.document import MAX_BYTES, Document, merged, parse_document
+from train_entry.config.loop import Storage
 from train_entry.config.problems import checked
 from train_entry.config.section import PathKey, Section
-from train_entry.config.training import Storage
 from train_entry.errors import InputError, quoted
 
 CONFIG_MAP = "podtrain-site"

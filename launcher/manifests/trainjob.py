@@ -15,7 +15,7 @@ _GROUP = "trainer.kubeflow.org"
 
 
 def build(experiment: Experiment, metadata: Manifest) -> list[Manifest]:
-    cluster, name = experiment.placement, metadata["name"]
+    cluster, name = experiment.cluster_config, metadata["name"]
     if (excess := len(f"{child_job_name(name)}-{cluster.nodes - 1}-abcde") - 63) > 0:
         raise InputError(f"name: the pods of a TrainJob need a name of at most {len(name) - excess} characters.")
     template = pod_template(experiment)

@@ -2,9 +2,9 @@
 
 import pytest
 
+from launcher.actions.sweeping.runners import ClusterRunner
 from launcher.cluster.client import Kubernetes, Unreachable
 from launcher.sweeping import runners
-from launcher.sweeping.runners import ClusterRunner
 from tests.cluster.harness.polling import eventually
 from tests.cluster.harness.researcher import through_relay
 from tests.cluster.harness.verbs import job_of

@@ -5,7 +5,7 @@ import contextlib
 import pytest
 
 from launcher import submit
-from launcher.cluster import control
+from launcher.actions import control
 from launcher.manifests.resources import QUOTA
 from tests.cluster.harness.bench import Bench
 from tests.cluster.harness.polling import eventually

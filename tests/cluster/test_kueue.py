@@ -6,9 +6,9 @@ import shlex
 import pytest
 
 from launcher import render, submit
-from launcher.cluster import control
-from launcher.cluster.doctor import examine
-from launcher.following import wait_for
+from launcher.actions import control
+from launcher.actions.doctor import examine
+from launcher.actions.following import wait_for
 from tests.cluster.harness.kueue_stand_in import LOCAL_QUEUE, PRIORITY_CLASSES, create_queue
 from tests.cluster.harness.polling import eventually
 from tests.cluster.harness.researcher import acting_as, install_chart

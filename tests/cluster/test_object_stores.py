@@ -36,10 +36,10 @@ from tests.promises.test_storage_faults import (  # noqa: F401
 from tests.support.processes import podtrain, write_experiment
 from tests.support.training import fit, outcome_of, stop_at
 from train_entry import InputError, load_experiment, pod_contract
-from train_entry.cache import local_file
 from train_entry.data.text import read_lines
 from train_entry.errors import StorageError
-from train_entry.storage import Location, patience
+from train_entry.storage import Location, retry_policy
+from train_entry.storage.cache import local_file
 
 pytestmark = pytest.mark.cluster
 
@@ -193,7 +193,7 @@ def test_an_upload_that_outlasts_the_launchers_patience_is_still_retried(store, 
             time.sleep(1)
             return Answer(500)
 
-    monkeypatch.setattr(patience, "seconds", 1)
+    monkeypatch.setattr(retry_policy, "seconds", 1)
     store.gateway.fault = slow_and_then_failing
     (file := store.root / "large").write(large)
     assert file.read() == large and store.gateway.faults_dealt == 1
@@ -229,13 +229,13 @@ def test_a_missing_bucket_is_named(root):
 @on_each
 def test_an_outage_is_announced_after_a_few_requests_and_ends_in_one_message(store, caplog, monkeypatch):
     (file := store.root / "file").write("content")
-    monkeypatch.setattr(patience, "seconds", 60)
+    monkeypatch.setattr(retry_policy, "seconds", 60)
     store.gateway.fault = lambda request: None if "; retrying." in caplog.text else Answer(503)
     assert file.read() == b"content" and store.gateway.faults_dealt <= 4
     [warning] = [record.message for record in caplog.records if record.name == "podtrain"]
     assert warning.startswith(f"Cannot read {file} (") and warning.endswith("); retrying.")
 
-    monkeypatch.setattr(patience, "seconds", 0)
+    monkeypatch.setattr(retry_policy, "seconds", 0)
     store.gateway.fail("hang up", is_to_the_store, times=math.inf)
     with pytest.raises(StorageError, match="Check the store") as raised:
         file.read()

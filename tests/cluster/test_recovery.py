@@ -18,7 +18,8 @@ from tests.cluster.harness.polling import eventually
 from tests.support.processes import on_ranks
 from tests.support.shared import unavailable
 from tests.support.training import fit, outcome_of
-from train_entry.runs.attempts import Attempt, most_telling
+from train_entry.runs.attempts import Attempt
+from train_entry.runs.outcome import most_telling
 
 pytestmark = [pytest.mark.cluster, pytest.mark.timeout(1500)]
 

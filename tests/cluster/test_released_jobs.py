@@ -9,9 +9,9 @@ import pytest
 import yaml
 
 import train_entry
-from launcher.cluster import control
-from launcher.cluster.listing import list_jobs
-from launcher.following import show_logs, wait_for
+from launcher.actions import control
+from launcher.actions.following import show_logs, wait_for
+from launcher.actions.listing import list_jobs
 from launcher.manifests.kinds import KINDS
 from tests.cluster.harness.commands import Command
 from tests.cluster.harness.drill import paced_numbers

@@ -96,7 +96,7 @@ def test_ctrl_c_twice_ends_a_run_whose_store_is_gone(settings, tmp_path):
 
     experiment, command = through_a_relay(settings, tmp_path, impatience)
     assert "The status was not stored" in command.stderr and "Traceback" not in command.stderr
-    assert folder_of(experiment["output"]).checkpoints.load().manifest.step >= 12
+    assert folder_of(experiment["output"]).checkpoints.newest_whole().step >= 12
 
 
 @pytest.mark.parametrize(("error", "is_logged"), [(ConnectionResetError(), False), (TypeError(), True)])
@@ -142,7 +142,7 @@ def test_a_full_disk_is_named_and_the_run_goes_on_once_there_is_room(small_disk,
         assert ("Resuming from step 4" in said) == bool(room)
         assert not list(small_disk.rglob("*.tmp"))
     folder = folder_of(experiment["output"])
-    assert folder.status().state == "failed" and folder.checkpoints.load().manifest.step == 4
+    assert folder.status().state == "failed" and folder.checkpoints.newest_whole().step == 4
     filler.unlink()
     fit(experiment)
     fit(experiment, {"output": tmp_path / "whole"})

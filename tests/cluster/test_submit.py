@@ -5,8 +5,8 @@ import yaml
 
 from launcher import submit
 from launcher.manifests.resources import JOB, SERVICE
-from train_entry.config.loading import load_experiment
 from train_entry.errors import InputError
+from train_entry.loading import load_experiment
 from train_entry.runs.attempts import Owner
 from train_entry.runs.claim import Claim
 

@@ -4,7 +4,7 @@ import uuid
 
 import pytest
 
-from tests.train_entry.test_tracking import test_tensorboard_shows_one_curve_for_each_term_through_a_crash  # noqa: F401
+from tests.train_entry.tracking.test_tracking import test_tensorboard_shows_one_curve_for_each_term_through_a_crash  # noqa: F401
 
 pytestmark = pytest.mark.cluster
 

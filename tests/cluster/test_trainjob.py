@@ -8,8 +8,8 @@ import yaml
 
 from deploy.chart import rendered
 from launcher import render, submit
-from launcher.cluster import control
-from launcher.cluster.listing import list_jobs
+from launcher.actions import control
+from launcher.actions.listing import list_jobs
 from launcher.manifests.resources import JOB, SERVICE, TRAINING_RUNTIME
 from tests.cluster.harness.helm import Release
 from tests.cluster.harness.polling import eventually

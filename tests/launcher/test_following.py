@@ -7,14 +7,14 @@ from urllib.parse import parse_qsl, urlsplit
 
 import pytest
 
+from launcher.actions.following import show_logs, status_of, wait_for
+from launcher.actions.locating import Locator
 from launcher.cluster import waiting
 from launcher.cluster.client import Kubernetes
-from launcher.following import show_logs, status_of, wait_for
-from launcher.locating import Locator
 from launcher.manifests.names import job_labels
 from launcher.manifests.resources import POD
 from train_entry.runs.folder import RunFolder
-from train_entry.runs.records import JobReference, Status
+from train_entry.runs.status import JobReference, Status
 from train_entry.storage import Location
 
 JOB = JobReference(kind="job", namespace="default", name="line")

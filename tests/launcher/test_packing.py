@@ -5,10 +5,10 @@ import tarfile
 
 import pytest
 
-from launcher.packing import pack
+from launcher.actions.packing import pack
 from train_entry import InputError
-from train_entry.code_archive import MAX_BYTES, archive_name, make_importable
 from train_entry.storage import Location
+from train_entry.storage.code_archive import MAX_BYTES, archive_name, make_importable
 
 
 def tree(root, files):

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from launcher import render
 from launcher.manifests.names import job_name
 from train_entry.config.document import dump_yaml
-from train_entry.config.loading import load_experiment
 from train_entry.errors import InputError
+from train_entry.loading import load_experiment
 
 EXPERIMENT = {
     "name": "intents",

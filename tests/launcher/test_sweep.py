@@ -3,9 +3,9 @@ import subprocess
 
 import pytest
 
+from launcher.actions.sweeping.search import Search, Trial
+from launcher.actions.sweeping.sweep import Sweeper
 from launcher.cli.sweep import sweep as sweep_verb
-from launcher.sweeping.search import Search, Trial
-from launcher.sweeping.sweep import Sweeper
 from tests.support.processes import PODTRAIN, eventually, podtrain, write_experiment
 from tests.support.sweeps import InProcess
 from tests.support.training import folder_of
@@ -15,7 +15,7 @@ from train_entry.config.sweep import Sweep
 
 @pytest.fixture
 def sweep(make, monkeypatch):
-    monkeypatch.setattr("launcher.sweeping.sweep._POLL_SECONDS", 0)
+    monkeypatch.setattr("launcher.actions.sweeping.sweep._POLL_SECONDS", 0)
     values = make("probe")
 
     def sweep(keys, **overrides):
@@ -56,7 +56,7 @@ def test_editing_the_file_changes_no_later_trial(make, tmp_path, monkeypatch):
         write_experiment(tmp_path, values | {"seed": 99})
         return InProcess()
 
-    monkeypatch.setattr("launcher.sweeping.runners.LocalRunner", edit_then_run)
+    monkeypatch.setattr("launcher.actions.sweeping.runners.LocalRunner", edit_then_run)
     monkeypatch.setattr("signal.signal", lambda *_: None)
     sweep_verb(str(file))
     assert (

@@ -7,7 +7,7 @@ from tests.support.cases import CASES, TRAIN_EXAMPLES
 from tests.support.processes import on_ranks
 from tests.support.training import drawn_batches, fit, folder_of, history, outcome_of, stop_at
 from train_entry import Trainer, load_experiment
-from train_entry.training.update import Updater
+from train_entry.training.train_module import Updater
 
 pytestmark = pytest.mark.parametrize("task", CASES)
 

@@ -14,7 +14,7 @@ from train_entry.runs import identity
 from train_entry.runs.admission import admit
 from train_entry.runs.attempts import CLAIM_SECONDS, Attempts, Owner
 from train_entry.runs.claim import Claim
-from train_entry.runs.records import JobReference
+from train_entry.runs.status import JobReference
 
 
 @pytest.fixture
@@ -78,7 +78,7 @@ def test_a_finished_run_can_be_lengthened_and_keeps_its_warm_up(values, messages
 
 def test_micro_batches_stay_with_the_run_and_rise_only_if_defaulted(values, messages):
     def slices():
-        return folder_of(values["output"]).checkpoints.load().manifest.state["progress"]["micro_batches"]
+        return folder_of(values["output"]).checkpoints.newest_whole().state["progress"]["micro_batches"]
 
     on_ranks(2, stop_at, values, 1)
     stop_at(values, 2)
@@ -176,7 +176,7 @@ def test_a_claim_holds_against_others_until_it_expires_but_not_against_its_own_j
     with pytest.raises(InputError, match="is being written by the job job/n/tiny"):
         fit(values)
     with pytest.raises(InputError, match="is being written"):
-        admit(experiment, Owner.this_process(job.but(name="other")), overwrite=True)
+        admit(experiment, Owner.this_process(job.replace(name="other")), overwrite=True)
     assert files_of(values["output"]) == before
 
     Claim(experiment, Owner(job=job, host="pod-2", pid=1, started=0)).abandon()

@@ -13,15 +13,15 @@ from pathlib import Path
 
 import pytest
 
+from launcher.actions.submission import submit_experiment
+from launcher.actions.sweeping.sweep import Sweeper
 from launcher.cli import app
 from launcher.cluster.client import Kubernetes
-from launcher.cluster.submission import submit_experiment
-from launcher.sweeping.sweep import Sweeper
 from tests.support.processes import PODTRAIN, eventually, podtrain, write_experiment
 from tests.support.training import fit, folder_of, history, outcome_of, stop_at
 from tests.support.troubled_task import Line, line_experiment
 from train_entry import Callback, InputError, PodtrainError, Trainer, load_experiment
-from train_entry.preprocess import Request, preprocess
+from train_entry.commands.preprocess import Request, preprocess
 from train_entry.runs.attempts import Owner
 from train_entry.storage import Location
 
@@ -276,7 +276,7 @@ def test_the_next_preprocess_removes_what_a_killed_one_left(tiny, tmp_path):
     (tmp_path / "a.txt").write_text("the cat\n")
     request = Request(inputs=[str(tmp_path / "a.txt")], output=str(tmp_path / "out/t"), tokenizer=str(tiny()))
     script = (
-        "import os, sys; from train_entry import preprocess as p; p.TokenWriter.add = lambda *_: os._exit(9);"
+        "import os, sys; from train_entry.commands import preprocess as p; p.TokenWriter.add = lambda *_: os._exit(9);"
         "p.preprocess(p.Request.model_validate_json(sys.argv[1]))"
     )
     assert subprocess.run([sys.executable, "-c", script, request.model_dump_json()], check=False).returncode == 9

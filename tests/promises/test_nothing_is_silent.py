@@ -8,14 +8,15 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from launcher.local import describe_data
+from launcher.actions.local import describe_data
 from tests.support.processes import as_pod, free_port, podtrain, write_experiment
 from tests.support.training import fit, folder_of, history
 from tests.support.troubled_task import Line, line_experiment
 from train_entry import Callback, InputError, Trainer, TrainingError, load_experiment
+from train_entry.distributed.ranks import Ranks
+from train_entry.errors import PeerLost
 from train_entry.runs.attempts import Attempts
 from train_entry.training.loader import Loader
-from train_entry.training.ranks import PeerLost, Ranks
 
 GPU_LIMIT = {"spec": {"containers": [{"name": "pytorch", "resources": {"limits": {"nvidia.com/gpu": 1}}}]}}
 
@@ -29,7 +30,7 @@ def test_a_pod_whose_gpu_cannot_be_used_fails_at_once(tmp_path):
 
 @pytest.mark.parametrize(("cluster", "asks"), [({}, False), ({"gpus": 8}, True), ({"pod": GPU_LIMIT}, True)])
 def test_gpus_may_be_asked_for_in_the_pod_template(tmp_path, cluster, asks):
-    assert load_experiment(line_experiment(tmp_path, cluster=cluster)).placement.asks_for_gpus == asks
+    assert load_experiment(line_experiment(tmp_path, cluster=cluster)).cluster_config.asks_for_gpus == asks
 
 
 def test_running_out_of_gpu_memory_fails_once_and_names_the_key(tmp_path):
@@ -64,7 +65,7 @@ def test_only_a_lost_peer_is_told_as_lost_contact(monkeypatch, error, is_lost):
 
     monkeypatch.setattr(dist, "all_reduce", fail)
     with pytest.raises(PeerLost if is_lost else type(error), match="second line"):
-        Ranks(0, 2).add([1])
+        Ranks(0, 2).all_reduce_numbers([1])
 
 
 def constant_column(tmp_path, metric):

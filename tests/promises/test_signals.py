@@ -150,7 +150,7 @@ def test_sigterm_during_validation_keeps_the_steps_and_does_not_wait_for_its_end
     run.process.terminate()
     assert run.end() == 143
     folder = folder_of(long_run["output"])
-    manifest = folder.checkpoints.load().manifest
+    manifest = folder.checkpoints.newest_whole()
     assert manifest.step == 25 and manifest.state["progress"]["validation_due"]
     assert folder.status().state == "stopped" and not any(row["split"] == "val" for row in folder.history())
 
@@ -164,7 +164,7 @@ def test_a_loss_that_is_not_finite_stops_all_ranks_once_and_keeps_the_last_check
     assert said.count("not finite") == 1 and "Traceback" not in said
     folder = folder_of(values["output"])
     assert (folder.status().state, folder.status().attempts) == ("failed", 1)
-    assert folder.checkpoints.load().manifest.step == step - 1
+    assert folder.checkpoints.newest_whole().step == step - 1
     assert "not finite" in Path(values["output"], "status.json").read_text()
 
 

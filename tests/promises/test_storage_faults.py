@@ -65,7 +65,7 @@ def test_a_failure_at_each_write_leaves_a_whole_checkpoint_and_a_loadable_model(
         with pytest.raises(StorageError):
             fit(values, {"output": output, "checkpoint.every_steps": 6})
         failed = written[failing - 1]
-        assert folder.checkpoints.load().manifest.step == 4
+        assert folder.checkpoints.newest_whole().step == 4
         assert load((output / "model/model.safetensors").read())
         fit(values, {"output": output})
         assert outcome_of(output) == whole
@@ -171,7 +171,7 @@ def test_an_old_pod_that_wakes_up_cannot_overwrite_newer_work(values, tmp_path, 
         old.fit()
     folder.models.fetch(Location(str(tmp_path / "download")))
     assert (tmp_path / "download/model.safetensors").read_bytes() == expected["best model"]
-    assert folder.checkpoints.load(9).manifest.attempt != old._session.attempt_id
+    assert folder.checkpoints.newest_whole(9).attempt != old._session.attempt_id
     folder.models.repair(folder.models.current())
     assert outcome_of(values["output"]) == expected
 
@@ -258,7 +258,7 @@ def test_a_full_disk_gives_a_clear_error_and_loses_nothing(make, monkeypatch):
     monkeypatch.setattr(os, "fsync", full)
     with pytest.raises(StorageError, match="the disk is full"):
         trainer.fit()
-    assert folder_of(values["output"]).checkpoints.load().manifest.step == 2
+    assert folder_of(values["output"]).checkpoints.newest_whole().step == 2
 
 
 def test_a_run_resumes_from_a_url(make, messages):

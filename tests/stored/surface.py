@@ -24,17 +24,17 @@ import yaml
 
 import launcher
 import train_entry
+from launcher.actions.doctor import Finding
+from launcher.actions.listing import Entry
+from launcher.actions.schema import experiment_schema
 from launcher.cli import app
-from launcher.cluster.doctor import Finding
-from launcher.cluster.listing import Entry
 from launcher.manifests.names import job_labels
-from launcher.schema import experiment_schema
 from tests.support.processes import free_port
 from tests.support.shared import CHECKOUT
 from tests.support.training import folder_of
 from train_entry import Trainer, load_experiment, ray_tune
 from train_entry.config.document import flattened
-from train_entry.runs.records import JobReference
+from train_entry.runs.status import JobReference
 
 # The members that docs/python.md names. The fields of dataclasses are public too.
 MEMBERS = {

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from launcher.sweeping.sweep import Sweeper
+from launcher.actions.sweeping.sweep import Sweeper
 from tests.support.processes import podtrain
 from tests.support.sweeps import InProcess
 from tests.support.training import fit, folder_of, history

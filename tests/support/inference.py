@@ -6,7 +6,7 @@ import json
 import tempfile
 from pathlib import Path
 
-from train_entry.inference import Request, serve
+from train_entry.commands.inference import Request, serve
 
 
 def printed(verb, run, data=None, model=None):

@@ -1,14 +1,17 @@
 """Training inside a test's own process, or on each of its ranks."""
 
 import contextlib
+import os
+from unittest import mock
 
 from safetensors.numpy import load
 
-from train_entry import Trainer, load_experiment
+from train_entry import Callback, Trainer, load_experiment
+from train_entry.data.plan import BatchPlan
 from train_entry.errors import Stopped
 from train_entry.runs.folder import RunFolder
 from train_entry.storage import Location
-from train_entry.training.loader import Loader
+from train_entry.tasks.base import encode_split
 
 
 def folder_of(output):
@@ -26,26 +29,47 @@ def fit(values, overrides=None):
     return weights_of(trainer.model)
 
 
+class StopAt(Callback):
+    """Has the last rank alone ask to stop, once `step` steps are done."""
+
+    def __init__(self, step):
+        self.step = step
+
+    def on_step(self, trainer, step, losses):
+        if step >= self.step and int(os.environ.get("RANK", 0)) == int(os.environ.get("WORLD_SIZE", 1)) - 1:
+            trainer.request_stop()
+
+
 def train_until(values, step, overrides=None):
-    """Trains as `fit` does, but the last rank asks to stop once `step` steps are done. Returns the trainer."""
-    trainer = Trainer(load_experiment(values, overrides))
-    session = trainer._session
-    is_last = session.ranks.rank == session.ranks.size - 1
-    session.stop_requested = is_last and session.vitals.step >= step
-    publish = session.publish
-
-    def publish_and_watch():
-        publish()
-        session.stop_requested |= is_last and session.vitals.step >= step
-
-    session.publish = publish_and_watch
-    with contextlib.suppress(Stopped):
-        trainer.fit()
-    return trainer
+    """Trains as `fit` does, but stops once `step` steps are done. Returns the trainer."""
+    return _train_until(values, step, overrides)[0]
 
 
 def stop_at(values, step, overrides=None):
-    return train_until(values, step, overrides)._progress.step
+    """Does the same, and returns the step at which the run stopped."""
+    return _train_until(values, step, overrides)[1]
+
+
+def _train_until(values, step, overrides):
+    stop, seen = StopAt(step), Steps()
+    trainer = Trainer(load_experiment(values, overrides), callbacks=[stop, seen])
+    seen.last = folder_of(trainer.experiment.output).checkpoints.newest_step()
+    stop.on_step(trainer, seen.last, {})
+    with contextlib.suppress(Stopped):
+        trainer.fit()
+    return trainer, seen.last
+
+
+class Steps(Callback):
+    last = 0
+
+    def on_step(self, trainer, step, losses):
+        self.last = step
+
+
+def encoded(trainer, split):
+    """Returns the "train" or "val" data as the task's `batch` draws from it."""
+    return encode_split(trainer.task, getattr(trainer.task.splits(), split), training=split == "train")
 
 
 def first_gradients(values, variants):
@@ -62,17 +86,14 @@ def first_gradients(values, variants):
 @contextlib.contextmanager
 def drawn_batches():
     """Records the examples of each step."""
-    batches, share = {}, Loader.share
+    batches, batch = {}, BatchPlan.batch
 
-    def recording(loader, step):
-        batches[step] = loader.plan.batch(step).tolist()
-        return share(loader, step)
+    def recording(plan, step):
+        batches[step] = batch(plan, step).tolist()
+        return batch(plan, step)
 
-    Loader.share = recording
-    try:
+    with mock.patch.object(BatchPlan, "batch", recording):
         yield batches
-    finally:
-        Loader.share = share
 
 
 def history(output, split=None):
@@ -81,9 +102,15 @@ def history(output, split=None):
     return [{key: value for key, value in row.items() if key != "seconds"} for row in rows]
 
 
+def checkpoint_tensors(output):
+    """Returns the newest checkpoint's tensors by name, as the safetensors library reads them."""
+    checkpoints = folder_of(output).checkpoints
+    return load(checkpoints.tensor_file(checkpoints.newest_whole()).read())
+
+
 def last_checkpoint(output):
     """Weights and optimizer state, as bytes by name."""
-    return {name: array.tobytes() for name, array in load(folder_of(output).checkpoints.load().tensors).items()}
+    return {name: array.tobytes() for name, array in checkpoint_tensors(output).items()}
 
 
 def outcome_of(output):

@@ -9,10 +9,10 @@ from pydantic import ConfigDict, Field, SerializeAsAny, field_validator, model_v
 from train_entry.config.cluster import Cluster
 from train_entry.config.distill import Distill
 from train_entry.config.document import dump_yaml
+from train_entry.config.loop import Checkpoint, DataSection, Logging, Storage, Train, Validation
 from train_entry.config.optimization import Optimizer, Plateau, Schedule
 from train_entry.config.section import InputPath, KeyProblem, NamedPath, PathKey, Section, paths_in
 from train_entry.config.sweep import Sweep
-from train_entry.config.training import Checkpoint, DataSection, Logging, Storage, Train, Validation
 from train_entry.storage import Location
 
 
@@ -74,7 +74,12 @@ class Experiment(Section):
         return self
 
     @property
-    def placement(self) -> Cluster:
+    def has_own_task(self) -> bool:
+        """Whether the task is a user's class, named as module:Class, and not a built-in one."""
+        return ":" in self.task
+
+    @property
+    def cluster_config(self) -> Cluster:
         """The `cluster` section, or its defaults."""
         return self.cluster or Cluster()
 

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from train_entry.config.training import FileData
+from train_entry.config.loop import FileData
 from train_entry.console import log
 from train_entry.data.cells import as_label
 from train_entry.data.json_lines import read_json_lines

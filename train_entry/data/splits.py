@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from train_entry.config.training import DataSection
+from train_entry.config.loop import DataSection
+from train_entry.data.examples import Examples
 from train_entry.errors import InputError
 from train_entry.randomness import permutation
-from train_entry.tasks.base import Examples
 
 
 class Subset(Sequence[Any]):

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from train_entry.config.training import FileData
+from train_entry.config.loop import FileData
 from train_entry.console import log
 from train_entry.data.delimited import read_delimited
 from train_entry.data.json_lines import read_json_lines

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from train_entry.cache import local_file
 from train_entry.errors import InputError
-from train_entry.runs.records import Record
 from train_entry.storage import CHUNK, Location
+from train_entry.storage.cache import local_file
+from train_entry.storage.records import Record
 
 MAPPED_MAGIC = b"MMID\0\0"
 DTYPES = {1: "<u1", 2: "<i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
@@ -23,6 +23,7 @@ _MAGICS = (MAPPED_MAGIC, b"ID\0\0", b"ICD\0\0")
 class TokenNotes(Record):
     """`<prefix>.meta.json`, which `podtrain preprocess` adds. The files can be read without it."""
 
+    format: int = 1
     vocabulary: str
     """A digest of the tokenizer's."""
     documents: int

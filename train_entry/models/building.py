@@ -9,10 +9,10 @@ import transformers
 from train_entry.console import log
 from train_entry.errors import InputError, listed
 from train_entry.importing import import_object
-from train_entry.models.configs import build_config, stored_config
+from train_entry.models.config import DEFAULT_MAX_LENGTH, TransformerModel
 from train_entry.models.heads import fit_head, is_for_another_task
-from train_entry.models.keys import DEFAULT_MAX_LENGTH, TransformerModel
 from train_entry.models.sources import Source, loading, without_remote_code
+from train_entry.models.transformers_config import build_config, stored_config
 
 
 def load_tokenizer(source: Source, key: str, class_path: str | None = None, **params: Any) -> Any:

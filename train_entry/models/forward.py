@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from train_entry.models.grouping import Groups, group_by_length, laid_out
-from train_entry.models.packed import can_pack, last_states, packed_head, packed_states
+from train_entry.models.packed_bert.encoder import can_pack, last_states, packed_head, packed_states
 from train_entry.models.padding import head_reads_padding, sees_padding
 from train_entry.models.tokens import Tokens, sent
 

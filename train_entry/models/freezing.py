@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 from train_entry.errors import InputError
-from train_entry.models.keys import Freeze
+from train_entry.models.config import Freeze
 
 
 def freeze(model: Any, keys: Freeze) -> None:

@@ -8,15 +8,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from train_entry.cache import cache_root, local_folder
 from train_entry.config.section import ModelPath
 from train_entry.errors import InputError, PodtrainError, first_line
-from train_entry.hub import hub_commit, hub_folder
 from train_entry.pod_contract import FIRST_RELEASE
 from train_entry.runs.folder import RunFolder
 from train_entry.runs.model_card import CARD, ModelCard
-from train_entry.runs.records import digest
 from train_entry.storage import Location
+from train_entry.storage.cache import cache_root, local_folder
+from train_entry.storage.hub import hub_commit, hub_folder
+from train_entry.storage.records import digest
 
 
 @dataclass(frozen=True)

@@ -8,17 +8,16 @@ import re
 import secrets
 import socket
 import time
-from typing import Any, Literal, Self, get_args
+from typing import Any, Self
 
 from train_entry.errors import Refused, Superseded
-from train_entry.runs.records import JobReference, Message, Record, Status, Value
+from train_entry.runs.outcome import Outcome
+from train_entry.runs.status import JobReference, Status
 from train_entry.storage import Location
+from train_entry.storage.records import Record, Value
 
 ATTEMPT_ID = r"\d{5,}-[0-9a-f]{6}"
 CLAIM_SECONDS = 60
-
-Ending = Literal["fatal", "evicted", "crashed", "interrupted", "succeeded"]
-"""From most to least telling. `interrupted` means that this node stopped because of another."""
 
 
 def attempt_number(name: str) -> int:
@@ -63,6 +62,7 @@ class Owner(Value):
 class Attempt(Record):
     """The claim on the run, refreshed with the status while the attempt lives."""
 
+    format: int = 1
     id: str
     owner: Owner
     status: Status
@@ -90,21 +90,15 @@ class Attempt(Record):
 class Start(Record):
     """That a node takes part in an attempt."""
 
+    format: int = 1
     born: float = 0
     """When its supervisor started. Of two pods with one node's number, the younger has replaced the older."""
-
-
-class Outcome(Record):
-    """How an attempt ended on one node."""
-
-    ending: Ending
-    reason: Message | None = None
-    exit_code: int = 1
 
 
 class Reset(Record):
     """What the launcher did between attempts."""
 
+    format: int = 1
     after: int = 0
     """Attempts up to this number count as no failures, and `status` replaces theirs."""
     floor: int = 0
@@ -114,10 +108,6 @@ class Reset(Record):
     """What was submitted. `experiment.yaml` follows only once a pod has admitted it."""
     rewinding_to: int | None = None
     """The step of `--from-step`, until all that came after it is removed."""
-
-
-def most_telling(outcomes: list[Outcome]) -> Outcome:
-    return min(outcomes, key=lambda outcome: get_args(Ending).index(outcome.ending))
 
 
 class Attempts:
@@ -161,8 +151,8 @@ class Attempts:
         """Stores `attempt` under the next number, or raises `Refused` if another writer has the run."""
         number = self.last_number() + 1
         self.check_free_for(attempt.owner)
-        status = attempt.status.but(attempts=number - self.reset().floor, updated=time.time())
-        attempt = attempt.but(id=f"{number:05d}-{secrets.token_hex(3)}", status=status)
+        status = attempt.status.replace(attempts=number - self.reset().floor, updated=time.time())
+        attempt = attempt.replace(id=f"{number:05d}-{secrets.token_hex(3)}", status=status)
         self.write(attempt)
         # Not every store can create a file exclusively. Of two that race, at least the later sees the other.
         if any(attempt_number(other) >= number and other != attempt.id for other in self.ids()):

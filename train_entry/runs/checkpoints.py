@@ -3,7 +3,7 @@
 import contextlib
 import json
 import re
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any, Self
 
 from pydantic import ValidationError
@@ -12,15 +12,17 @@ from train_entry.console import log
 from train_entry.errors import InputError
 from train_entry.pod_contract import VERSION
 from train_entry.runs.attempts import ATTEMPT_ID, Attempts, attempt_number
-from train_entry.runs.models import Models, StoredModel
-from train_entry.runs.records import FORMAT, NewerFormat, Record, StoredFile, digest
+from train_entry.runs.best_model import Models, StoredModel
+from train_entry.runs.status import Best
 from train_entry.storage import Bytes, Location
+from train_entry.storage.records import NewerFormat, Record, StoredFile, digest
 
 _FOLDER = re.compile(r"step-(\d{8,})")
 _OWN_FILE = re.compile(rf"({ATTEMPT_ID}\.(state\.safetensors|manifest\.json)|manifest\.json)(\.\w+\.tmp)?")
 
 
 class Manifest(Record):
+    format: int = 1
     step: int
     attempt: str
     tensors: StoredFile
@@ -30,19 +32,19 @@ class Manifest(Record):
     """The best model so far."""
     checksum: str = ""
 
+    @property
+    def best(self) -> Best | None:
+        """The best validation up to this checkpoint."""
+        stored = self.state["progress"]["best"]
+        return Best(**stored) if stored else None
+
     def sealed(self) -> Self:
-        return self.but(checksum=_checksum(json.loads(self.model_dump_json())))
+        return self.replace(checksum=_checksum(json.loads(self.model_dump_json())))
 
 
 def _checksum(values: dict[str, Any]) -> str:
     """Of the values as stored, so that it holds when a later release has more fields."""
     return digest(json.dumps(values | {"checksum": ""}, sort_keys=True, separators=(",", ":")).encode())
-
-
-@dataclass(frozen=True)
-class LoadedCheckpoint:
-    manifest: Manifest
-    tensors: bytes
 
 
 class Checkpoints:
@@ -74,16 +76,22 @@ class Checkpoints:
         manifests = _newest_first(self.committed())
         return manifests[0].step if manifests else 0
 
-    def load(self, step: int | None = None) -> LoadedCheckpoint | None:
-        """The newest whole checkpoint, or that of `step`. None when there never was one."""
+    def tensor_file(self, manifest: Manifest) -> Location:
+        return self.at(manifest.step) / manifest.tensors.name
+
+    def newest_whole(self, step: int | None = None, read: Callable[[Manifest], bool] | None = None) -> Manifest | None:
+        """Returns the newest checkpoint that is whole, or that of `step`. Returns None if there never was one.
+
+        `read` gets each candidate in turn, and tells whether its tensor file was whole. By default that is only hashed.
+        """
         committed = {at: manifest for at, manifest in self.committed().items() if step in (None, at)}
         damaged = [at for at, manifest in committed.items() if manifest is None]
         for manifest in _newest_first(committed):
-            tensors = (self.at(manifest.step) / manifest.tensors.name).read_if_present() or b""
-            if digest(tensors) == manifest.tensors.sha256 and self.models.is_whole(manifest.model):
+            has_tensors = read(manifest) if read else manifest.tensors.matches(self.tensor_file(manifest))
+            if has_tensors and self.models.is_whole(manifest.model):
                 for at in damaged:
                     log.warning("The checkpoint %s is damaged, and is passed over.", self.at(at))
-                return LoadedCheckpoint(manifest, tensors)
+                return manifest
             damaged.append(manifest.step)
         if damaged:
             raise InputError(
@@ -142,7 +150,7 @@ def _verified(file: Location) -> Manifest | None:
     if not isinstance(values, dict) or values.get("checksum") != _checksum(values):
         return None
     with contextlib.suppress(ValidationError):
-        if (manifest := Manifest.model_validate(values)).format <= FORMAT:
+        if (manifest := Manifest.model_validate(values)).format <= Manifest.current_format():
             return manifest
     raise written_by_later_release(file.parent)
 

@@ -6,13 +6,13 @@ from collections.abc import Callable
 from train_entry.config.experiment import Experiment
 from train_entry.console import log
 from train_entry.errors import PodtrainError, Superseded
-from train_entry.runs.attempts import Attempt, Outcome, Owner
+from train_entry.runs.attempts import Attempt, Owner
 from train_entry.runs.folder import RunFolder
-from train_entry.runs.records import State, Status, digest
+from train_entry.runs.outcome import Outcome
+from train_entry.runs.status import State, Status
+from train_entry.storage.records import digest
 
 REFRESH_SECONDS = 3
-
-_STATES: dict[str, State] = {"succeeded": "succeeded", "fatal": "failed", "evicted": "stopped"}
 
 
 def experiment_digest(experiment: Experiment) -> str:
@@ -22,11 +22,19 @@ def experiment_digest(experiment: Experiment) -> str:
 class Claim:
     """Raises `Refused` if another writer has the run."""
 
-    def __init__(self, experiment: Experiment, owner: Owner, nodes: int = 1, failures: int = 0) -> None:
+    def __init__(
+        self,
+        experiment: Experiment,
+        owner: Owner,
+        nodes: int = 1,
+        failures: int = 0,
+        refresh_status: Callable[[Status], Status] = lambda status: status,
+    ) -> None:
+        """`refresh_status` brings the status up to date before each write."""
         self.folder = RunFolder(experiment.output)
         self.folder.finish_rewind()
         earlier = self.folder.status() or Status(state="pending")
-        status = earlier.but(state="running", name=experiment.name, job=owner.job, reason=None, exit_code=None)
+        status = earlier.replace(state="running", name=experiment.name, job=owner.job, reason=None, exit_code=None)
         self.attempt = self.folder.attempts.claim(
             Attempt(
                 id="",
@@ -38,8 +46,7 @@ class Claim:
                 failures=failures,
             )
         )
-        self.refine: Callable[[Status], Status] = lambda status: status
-        """Brings the status up to date before each write."""
+        self._refresh_status = refresh_status
         self.lost: Superseded | None = None
         self._ended = threading.Event()
         self._lock = threading.Lock()
@@ -52,8 +59,7 @@ class Claim:
 
     def release(self, outcome: Outcome) -> None:
         self._ended.set()
-        state = _STATES.get(outcome.ending, "stopped")
-        self._write(state=state, reason=outcome.reason, exit_code=outcome.exit_code, seconds_left=None)
+        self._write(state=outcome.state, reason=outcome.reason, exit_code=outcome.exit_code, seconds_left=None)
 
     def abandon(self) -> None:
         """Stops refreshing, because this owner's next attempt follows."""
@@ -63,7 +69,7 @@ class Claim:
     def _write(self, **changes: object) -> None:
         with self._lock:
             if changes or not self._ended.is_set():
-                self.attempt = self.attempt.but(status=self.refine(self.attempt.status).but(**changes))
+                self.attempt = self.attempt.replace(status=self._refresh_status(self.attempt.status).replace(**changes))
                 self.folder.write_status(self.attempt)
 
     def _keep_fresh(self) -> None:

@@ -10,12 +10,14 @@ from pydantic import Field
 from train_entry.config.document import parse_document
 from train_entry.errors import InputError, Refused, listed
 from train_entry.pod_contract import FIRST_RELEASE
-from train_entry.runs.attempts import ATTEMPT_ID, Attempt, Attempts, Owner, attempt_number, most_telling
+from train_entry.runs.attempts import ATTEMPT_ID, Attempt, Attempts, Owner, attempt_number
+from train_entry.runs.best_model import BLOB, Models
 from train_entry.runs.checkpoints import Checkpoints
-from train_entry.runs.history import PIECE, Row, cut_history, read_history
-from train_entry.runs.models import BLOB, Models
-from train_entry.runs.records import JobReference, Record, Status
+from train_entry.runs.history import PIECE, MetricRow, cut_history, read_history
+from train_entry.runs.outcome import most_telling
+from train_entry.runs.status import JobReference, Status
 from train_entry.storage import Location
+from train_entry.storage.records import Record
 
 LOG_PIECE = re.compile(rf"(?P<attempt>{ATTEMPT_ID})-node-(?P<node>\d+)-(?P<index>\d+)\.log")
 
@@ -30,6 +32,7 @@ _PARTIAL_WRITE = re.compile(r".+\.[0-9a-f]{8}\.tmp")
 class RunRecord(Record):
     """`run.json`: what makes this the same run when it starts again."""
 
+    format: int = 1
     identity: dict[str, Any] = {}
     """Dotted keys and their values, with a digest of the content in place of each path."""
     revisions: dict[str, str] = {}
@@ -81,14 +84,17 @@ class RunFolder:
     def record(self) -> RunRecord | None:
         return RunRecord.read(self.root / "run.json")
 
-    def write_record(self, record: RunRecord, experiment_yaml: str) -> None:
+    def write_record(self, record: RunRecord, experiment_yaml: str) -> RunRecord:
+        """Stores the record of this start, with what the first start fixed, and returns it."""
         stored = self.record()
         if stored and (stored.identity == record.identity or self.has_results()):
-            record = record.but(processes=stored.processes, id=stored.id)
+            record = record.replace(processes=stored.processes, id=stored.id)
         if stored and self.has_results():
-            record = record.but(first_version=stored.first_version)
-        record.but(id=record.id or secrets.token_hex(8)).write(self.root / "run.json")
+            record = record.replace(first_version=stored.first_version)
+        record = record.replace(id=record.id or secrets.token_hex(8))
+        record.write(self.root / "run.json")
         (self.root / "experiment.yaml").write(experiment_yaml)
+        return record
 
     def experiment_values(self) -> dict[str, Any]:
         """The stored experiment as plain values. No code that it names is imported."""
@@ -102,13 +108,13 @@ class RunFolder:
         """That of the run's first start, even if it was killed before its first checkpoint."""
         record = self.record() or RunRecord()
         if record.processes is None:
-            record.but(processes=current).write(self.root / "run.json")
+            record.replace(processes=current).write(self.root / "run.json")
         return record.processes or current
 
     def has_results(self) -> bool:
         return bool(self.checkpoints.committed() or self.models.current().files)
 
-    def history(self) -> list[Row]:
+    def history(self) -> list[MetricRow]:
         reset = self.attempts.reset()
         rows = read_history(self.metrics, reset.floor)
         return rows if reset.rewinding_to is None else [row for row in rows if row["step"] <= reset.rewinding_to]
@@ -122,16 +128,16 @@ class RunFolder:
         status = attempt.status
         outcomes = list(self.attempts.outcomes(attempt.id).values()) if status.state != "succeeded" else []
         if outcomes and (outcome := most_telling(outcomes)).ending == "fatal":
-            return status.but(state="failed", reason=outcome.reason, exit_code=outcome.exit_code, seconds_left=None)
+            return status.replace(state="failed", reason=outcome.reason, exit_code=outcome.exit_code, seconds_left=None)
         if attempt.is_open and not attempt.is_live:
             reason = f"{attempt.owner} gave no sign of life for {time.time() - status.updated:.0f} s"
-            return status.but(state="stopped", reason=reason, seconds_left=None)
+            return status.replace(state="stopped", reason=reason, seconds_left=None)
         return status
 
     def write_status(self, attempt: Attempt) -> None:
         """Refreshes the claim. Raises `Superseded` if it is lost."""
         self.attempts.check_current(attempt.id)
-        attempt = attempt.but(status=attempt.status.but(updated=time.time()))
+        attempt = attempt.replace(status=attempt.status.replace(updated=time.time()))
         self.attempts.write(attempt)
         attempt.status.write(self.root / "status.json")
 
@@ -140,15 +146,15 @@ class RunFolder:
 
         `changes` are further fields of the `Reset` record.
         """
-        status = status.but(updated=time.time(), seconds_left=None, exit_code=None)
+        status = status.replace(updated=time.time(), seconds_left=None, exit_code=None)
         fields = {"after": self.attempts.last_number(), "status": status, "experiment": None}
-        self.attempts.write_reset(self.attempts.reset().but(**fields | changes))
+        self.attempts.write_reset(self.attempts.reset().replace(**fields | changes))
         status.write(self.root / "status.json")
 
     def mark_submitted(self, experiment: dict[str, Any], job: JobReference) -> None:
         self.finish_rewind()
         status = self.status() or Status(state="pending")
-        self.mark(status.but(state="pending", name=experiment["name"], job=job, reason=None), experiment=experiment)
+        self.mark(status.replace(state="pending", name=experiment["name"], job=job, reason=None), experiment=experiment)
 
     def latest_experiment_values(self) -> dict[str, Any]:
         """As `experiment_values`, unless one was submitted since that no pod has started."""
@@ -189,13 +195,12 @@ class RunFolder:
         """Goes back to the checkpoint of `step`, dropping all that came after it."""
         self.attempts.check_free_for(owner)
         self.check_step_is_kept(step)
-        checkpoint = self.checkpoints.load(step)
-        assert checkpoint
-        best = checkpoint.manifest.state["progress"]["best"]
-        status = (self.status() or Status(state="stopped")).model_dump()
-        changes = {"state": "stopped", "step": step, "best": best, "reason": "went back to this step"}
+        manifest = self.checkpoints.newest_whole(step)
+        assert manifest
+        status = self.status() or Status(state="stopped")
+        status = status.replace(state="stopped", step=step, best=manifest.best, reason="went back to this step")
         # This one write decides it. If the process is killed after it, the next start removes the rest.
-        self.mark(Status(**status | changes), rewinding_to=step)
+        self.mark(status, rewinding_to=step)
         self.finish_rewind()
 
     def finish_rewind(self) -> None:
@@ -211,7 +216,7 @@ class RunFolder:
             if at > step or (manifest and attempt_number(manifest.attempt) > chosen):
                 self.checkpoints.remove(at, up_to=self.attempts.last_number())
         cut_history(self.metrics, step)
-        self.attempts.write_reset(reset.but(rewinding_to=None))
+        self.attempts.write_reset(reset.replace(rewinding_to=None))
 
     def remove_partial_writes(self) -> None:
         """Removes the temporary files of writers that were killed. Only a file system has any."""

@@ -8,13 +8,13 @@ from train_entry.console import log
 from train_entry.runs.attempts import ATTEMPT_ID, attempt_number
 from train_entry.storage import Location
 
-Row = dict[str, Any]
+MetricRow = dict[str, Any]
 
 ROWS_PER_PIECE = 2000
 PIECE = re.compile(rf"(?P<attempt>{ATTEMPT_ID})-after-(?P<after>\d+)-(?P<index>\d+)\.jsonl")
 
 
-def json_line(row: Row) -> str:
+def json_line(row: MetricRow) -> str:
     """JSON has no NaN or infinity, so they become null."""
     try:
         return json.dumps(row, allow_nan=False, default=str) + "\n"
@@ -30,17 +30,17 @@ class HistoryWriter:
         self._index = 0
         self._lines: list[str] = []
 
-    def store(self, rows: list[Row]) -> None:
+    def store(self, rows: list[MetricRow]) -> None:
         self._lines += map(json_line, rows)
         self._prefix.suffixed(f"-{self._index:06d}.jsonl").write("".join(self._lines))
         if len(self._lines) >= ROWS_PER_PIECE:
             self._index, self._lines = self._index + 1, []
 
 
-def read_history(folder: Location, floor: int = 0) -> list[Row]:
+def read_history(folder: Location, floor: int = 0) -> list[MetricRow]:
     """Each step and validation once. An attempt replaces what earlier ones did after the step that it resumed."""
     pieces = [piece for name in folder.names() if (piece := PIECE.fullmatch(name)) and attempt_number(name) > floor]
-    rows: dict[tuple[int, str], Row] = {}
+    rows: dict[tuple[int, str], MetricRow] = {}
     current = None
     for piece in sorted(pieces, key=lambda piece: (attempt_number(piece[0]), piece[0])):
         if piece["attempt"] != current:
@@ -58,7 +58,7 @@ def cut_history(folder: Location, step: int) -> None:
             (folder / name).write("".join(json_line(row) for row in rows if row["step"] <= step))
 
 
-def _rows(piece: Location) -> list[Row]:
+def _rows(piece: Location) -> list[MetricRow]:
     rows = []
     for number, line in enumerate((piece.read_if_present() or b"").splitlines(), start=1):
         try:

@@ -10,12 +10,11 @@ from train_entry.config.experiment import Experiment
 from train_entry.config.section import ModelPath
 from train_entry.console import log
 from train_entry.errors import InputError, Refused, quoted
-from train_entry.hub import hub_commit
 from train_entry.pod_contract import VERSION
 from train_entry.runs.folder import RunFolder, RunRecord
-from train_entry.runs.records import NewerFormat, digest, file_digest
 from train_entry.storage import Location
-from train_entry.tasks.registry import BUILT_IN
+from train_entry.storage.hub import hub_commit
+from train_entry.storage.records import NewerFormat, digest, file_digest
 
 SAMPLED_ABOVE = 4 << 30
 
@@ -127,7 +126,7 @@ def _describe(key: str, before: Any, after: Any) -> str:
 
 def is_free(key: str, experiment: Experiment) -> bool:
     """Whether a key may change without making a different run."""
-    keys = _FREE | _FREE_IF_BUILT_IN if experiment.task in BUILT_IN else _FREE
+    keys = _FREE if experiment.has_own_task else _FREE | _FREE_IF_BUILT_IN
     return any(key == free or key.startswith(f"{free}.") for free in keys)
 
 

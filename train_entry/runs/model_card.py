@@ -4,13 +4,14 @@ from typing import Any
 
 from train_entry.pod_contract import FIRST_RELEASE
 from train_entry.runs.folder import RunFolder
-from train_entry.runs.records import Record
 from train_entry.storage import Location
+from train_entry.storage.records import Record
 
 CARD = "podtrain.json"
 
 
 class ModelCard(Record):
+    format: int = 1
     experiment: dict[str, Any]
     """The sections that say how the model was made."""
     revisions: dict[str, str]

@@ -1,7 +1,7 @@
 """Files on any fsspec store: whole writes, retries, and errors that name the cause."""
 
 from train_entry.storage.location import Location
-from train_entry.storage.retries import Patience, patience, watching_failures
+from train_entry.storage.retries import RetryPolicy, retry_policy, watching_failures
 from train_entry.storage.store import CHUNK, Bytes
 
-__all__ = ["CHUNK", "Bytes", "Location", "Patience", "patience", "watching_failures"]
+__all__ = ["CHUNK", "Bytes", "Location", "RetryPolicy", "retry_policy", "watching_failures"]

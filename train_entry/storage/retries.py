@@ -20,7 +20,7 @@ _WARN_AFTER_SECONDS = 1.5
 
 
 @dataclass
-class Patience:
+class RetryPolicy:
     """How long this process retries a request after its first failure. A person is told soon, and a job waits."""
 
     seconds: float = 5.0
@@ -29,7 +29,7 @@ class Patience:
         self.seconds = 900.0
 
 
-patience = Patience()
+retry_policy = RetryPolicy()
 _on_failure: ContextVar[Callable[[], None]] = ContextVar("on_failure", default=lambda: None)
 
 
@@ -59,7 +59,7 @@ def retry(store: "Store", verb: str, request: Callable[[], T]) -> T:
                 raise type(lasting)(f"Cannot {verb} {store.url}: {lasting}") from error
             now = time.monotonic()
             first_failure = first_failure or now
-            if now - first_failure + delay > patience.seconds:
+            if now - first_failure + delay > retry_policy.seconds:
                 raise StorageError(f"Cannot {verb} {store.url}: {describe(error)}. {store.outage_advice}") from error
             if not has_warned and now - started >= _WARN_AFTER_SECONDS:
                 # `podtrain status` looks for this sentence in the pods' logs.

@@ -7,15 +7,16 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-from train_entry.runs.attempts import Outcome
-from train_entry.runs.records import Value
-from train_entry.supervision.vitals import Vitals
+from train_entry.runs.outcome import Outcome
+from train_entry.storage.records import Value
+from train_entry.supervision.stats import WorkerStats
 
 
-class Orders(Value):
+class WorkerConfig(Value):
     experiment: dict[str, Any]
     attempt_id: str
     revisions: dict[str, str]
+    first_version: str
     supervisor_pid: int
     show_steps: bool
     input_stamps: dict[str, list[str]]
@@ -27,11 +28,11 @@ class Orders(Value):
 class Control:
     """The supervisor's end."""
 
-    def __init__(self, folder: Path, orders: Orders, workers: int) -> None:
+    def __init__(self, folder: Path, config: WorkerConfig, workers: int) -> None:
         self.folder = folder
         self.workers = workers
-        self._vitals: dict[int, Vitals] = {}
-        (folder / "orders.json").write_text(orders.model_dump_json(), encoding="utf-8")
+        self._stats: dict[int, WorkerStats] = {}
+        (folder / "config.json").write_text(config.model_dump_json(), encoding="utf-8")
         self.log = folder / "log"
         self.log.touch()
 
@@ -39,16 +40,16 @@ class Control:
         with contextlib.suppress(FileNotFoundError):  # the attempt is over, and its folder is gone
             (self.folder / "stop").touch()
 
-    def vitals(self) -> list[Vitals]:
+    def stats(self) -> list[WorkerStats]:
         """Of each worker that has started. A record that is caught half-written leaves the one before."""
         for worker in range(self.workers):
             try:
-                checksum, _, body = (self.folder / f"vitals-{worker}").read_bytes().partition(b"\n")[0].partition(b" ")
+                checksum, _, body = (self.folder / f"stats-{worker}").read_bytes().partition(b"\n")[0].partition(b" ")
             except FileNotFoundError:
                 continue
             if checksum == b"%d" % zlib.crc32(body):
-                self._vitals[worker] = Vitals(**json.loads(body))
-        return [vitals for _, vitals in sorted(self._vitals.items())]
+                self._stats[worker] = WorkerStats(**json.loads(body))
+        return [stats for _, stats in sorted(self._stats.items())]
 
     def outcomes(self) -> dict[int, Outcome]:
         files = {worker: self.folder / f"outcome-{worker}" for worker in range(self.workers)}
@@ -62,22 +63,26 @@ class WorkerChannel:
 
     def __init__(self, folder: Path, worker: int) -> None:
         self.folder = folder
-        self.orders = Orders.model_validate_json((folder / "orders.json").read_bytes())
+        self.config = WorkerConfig.model_validate_json((folder / "config.json").read_bytes())
         self._stop = str(folder / "stop")
         self._outcome = folder / f"outcome-{worker}"
-        self._vitals = os.open(folder / f"vitals-{worker}", os.O_WRONLY | os.O_CREAT)
+        self._stats = os.open(folder / f"stats-{worker}", os.O_WRONLY | os.O_CREAT)
 
     def send_output_to_supervisor(self) -> None:
         log = os.open(self.folder / "log", os.O_WRONLY | os.O_APPEND)
         os.dup2(log, 1)
         os.dup2(log, 2)
 
+    def request_stop(self) -> None:
+        """Asks all the workers of this node to stop."""
+        Path(self._stop).touch()
+
     def stop_requested(self) -> bool:
         return os.access(self._stop, os.F_OK)
 
-    def write_vitals(self, vitals: Vitals) -> None:
-        body = json.dumps(vars(vitals)).encode()
-        os.pwrite(self._vitals, b"%d %s\n" % (zlib.crc32(body), body), 0)
+    def write_stats(self, stats: WorkerStats) -> None:
+        body = json.dumps(vars(stats)).encode()
+        os.pwrite(self._stats, b"%d %s\n" % (zlib.crc32(body), body), 0)
 
     def write_outcome(self, outcome: Outcome) -> None:
         partial = self._outcome.with_suffix(".tmp")

@@ -4,14 +4,14 @@ import contextlib
 import sys
 from collections.abc import Callable, Iterator
 
-from train_entry.supervision.vitals import Vitals
+from train_entry.supervision.stats import WorkerStats
 
 
 @contextlib.contextmanager
-def progress_bar() -> Iterator[Callable[[Vitals | None], None]]:
+def progress_bar() -> Iterator[Callable[[WorkerStats | None], None]]:
     """Yields the function that redraws it."""
     if not sys.stderr.isatty():
-        yield lambda vitals: None
+        yield lambda stats: None
         return
 
     from rich.console import Console
@@ -22,17 +22,17 @@ def progress_bar() -> Iterator[Callable[[Vitals | None], None]]:
     with Progress(*columns, console=console, transient=True, auto_refresh=False, redirect_stdout=False) as bar:
         task = bar.add_task("starting", total=None, detail="")
 
-        def show(vitals: Vitals | None) -> None:
-            if vitals and vitals.training:
-                bar.update(task, completed=vitals.step, total=vitals.total_steps)
-                bar.update(task, description=f"epoch {vitals.epoch:.2f}", detail=_detail(vitals))
+        def show(stats: WorkerStats | None) -> None:
+            if stats and stats.training:
+                bar.update(task, completed=stats.step, total=stats.total_steps)
+                bar.update(task, description=f"epoch {stats.epoch:.2f}", detail=_detail(stats))
             bar.refresh()
 
         yield show
 
 
-def _detail(vitals: Vitals) -> str:
-    if not vitals.losses or vitals.seconds_left is None:
+def _detail(stats: WorkerStats) -> str:
+    if not stats.losses or stats.seconds_left is None:
         return ""
-    minutes, seconds = divmod(round(vitals.seconds_left), 60)
-    return f"loss {vitals.losses['loss']:.4g}  {minutes // 60}:{minutes % 60:02d}:{seconds:02d} left"
+    minutes, seconds = divmod(round(stats.seconds_left), 60)
+    return f"loss {stats.losses['loss']:.4g}  {minutes // 60}:{minutes % 60:02d}:{seconds:02d} left"

@@ -11,12 +11,12 @@ from prometheus_client import CollectorRegistry, start_http_server
 from prometheus_client.core import Metric
 
 from train_entry.errors import InputError
-from train_entry.supervision.vitals import Vitals
+from train_entry.supervision.stats import WorkerStats
 
 _FIRST_SCRAPE_SECONDS = 35
 _NEXT_SCRAPE_SECONDS = 65
 
-# Name, the field of `Vitals`, and help. A name that ends in _total is a counter.
+# Name, the field of `WorkerStats`, and help. A name that ends in _total is a counter.
 _OF_THE_RUN = [
     ("step", "step", "Steps done."),
     ("planned_steps", "total_steps", "Steps in the whole run."),
@@ -41,10 +41,10 @@ _OF_EACH_RANK = [
 
 
 class Exporter:
-    def __init__(self, run: str, port: int, vitals: Callable[[], Sequence[Vitals]]) -> None:
+    def __init__(self, run: str, port: int, stats: Callable[[], Sequence[WorkerStats]]) -> None:
         self.restarts: int | None = None
         self._run = run
-        self._vitals = vitals
+        self._stats = stats
         self._scraped = threading.Event()
         self._started = time.monotonic()
         registry = CollectorRegistry(auto_describe=False)
@@ -55,7 +55,7 @@ class Exporter:
             raise InputError(f"logging.prometheus_port: cannot listen on {port}: {error.strerror}.") from None
 
     def collect(self) -> Iterator[Metric]:
-        workers = self._vitals()
+        workers = self._stats()
         yield self._metric("restarts_total", "Attempts after the first.", "", {"": self.restarts})
         for name, field, text in _OF_EACH_RANK:
             yield self._metric(name, text, "rank", {str(worker.rank): getattr(worker, field) for worker in workers})

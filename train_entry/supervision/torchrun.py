@@ -13,12 +13,12 @@ from dataclasses import dataclass
 import psutil
 
 from train_entry.errors import InputError
-from train_entry.runs.attempts import Outcome, most_telling
+from train_entry.runs.outcome import Outcome, most_telling
 from train_entry.supervision.activity import ActivityMonitor
 from train_entry.supervision.control import Control
+from train_entry.supervision.decisions import KILLED
 
 FROZEN_SECONDS = 10
-KILLED = "killed, possibly out of memory"
 ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(256 << 20), "MALLOC_TRIM_THRESHOLD_": str(512 << 20)}
 """Makes glibc keep a step's freed tensors for the next step. Fresh pages cost as much as computing on them."""
 
@@ -83,7 +83,7 @@ class Torchrun:
             sys.executable,
             "-uP",
             "-m",
-            "train_entry.worker",
+            "train_entry.commands.worker",
             str(control.folder),
         ]
         with self._own_output.open("wb") as output:
@@ -106,11 +106,11 @@ class Torchrun:
         return self._process.poll() is not None or len(self.control.outcomes()) == self.control.workers
 
     def has_work_to_save(self) -> bool:
-        return any(worker.training for worker in self.control.vitals())
+        return any(worker.training for worker in self.control.stats())
 
-    def trouble(self) -> Outcome | None:
+    def failure(self) -> Outcome | None:
         """A worker that failed, died, froze or hangs."""
-        now, workers = time.monotonic(), self.control.vitals()
+        now, workers = time.monotonic(), self.control.stats()
         states = {worker.pid: _state(worker.pid) for worker in workers}
         outcomes = self.control.outcomes()  # read last: a worker that has exited wrote its outcome before
         if failed := [outcome for outcome in outcomes.values() if outcome.ending in ("fatal", "crashed")]:
@@ -143,7 +143,7 @@ class Torchrun:
     def kill(self) -> None:
         """Workers are in sessions of their own, and outlive a torchrun that is killed."""
         processes = []
-        for pid in [worker.pid for worker in self.control.vitals()] + [self._process.pid] * (
+        for pid in [worker.pid for worker in self.control.stats()] + [self._process.pid] * (
             self._process.poll() is None
         ):
             with contextlib.suppress(psutil.Error):

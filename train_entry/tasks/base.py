@@ -2,25 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
-from train_entry.config.section import DataPath, KeyProblem, ModelPath, Section
-from train_entry.config.training import DataSection, Mode
+from train_entry.config.loop import DataSection, Mode
+from train_entry.config.section import DataPath, KeyProblem, Section
+from train_entry.data.examples import Examples
 from train_entry.errors import InputError, quoted, suggestion
-from train_entry.tasks.registry import BUILT_IN
 
 if TYPE_CHECKING:
     import numpy as np
     from torch import Tensor, nn
 
     from train_entry.config.experiment import Experiment
-    from train_entry.training.context import Context
+    from train_entry.distributed.context import Context
 
 M = TypeVar("M", bound="nn.Module")
-Examples = Sequence[Any]
 Statistics = dict[str, Any]
 
 
@@ -77,9 +76,6 @@ class TaskSpec:
 
         return Splits(*split(self.data_keys, self.read))
 
-    def check_data(self, splits: Splits) -> None:
-        """Raises `InputError` for data that can be read, but on which training cannot succeed."""
-
     def describe(self, examples: Examples) -> dict[str, Any]:
         """Facts about a split for `podtrain validate --data`, beyond its size."""
         return {}
@@ -88,19 +84,15 @@ class TaskSpec:
         """The input that is printed beside an example's prediction."""
         return {}
 
-    def sweep_overrides(self, space: Mapping[str, Sequence[Any]]) -> dict[str, Any]:
-        """Keys that let the first trial of a sweep fill `data.cache` for all the others."""
-        return {}
-
     def check(self) -> None:
         """Raises `KeyProblem` for keys that do not fit together."""
         if self.experiment.distill and not self.can_distill:
-            raise KeyProblem("distill", "only classification and tagging can learn from a teacher.")
+            raise KeyProblem("distill", "this task cannot learn from a teacher. A classifier or a tagger can.")
         validation = self.experiment.validation
         known = ["loss", *self.metrics()]
         if validation.on_train:
             known += [f"train_{name}" for name in known]
-        if validation.metric not in known and not (validation.mode and self.experiment.task not in BUILT_IN):
+        if validation.metric not in known and not (validation.mode and self.experiment.has_own_task):
             problem = f"this task has no metric {quoted(validation.metric)}. {suggestion(validation.metric, known)}"
             raise KeyProblem("validation.metric", problem)
 
@@ -135,6 +127,13 @@ class Task(TaskSpec):
     def encode(self, examples: Examples, training: bool) -> Any:
         """Work that is done once per split, such as tokenizing. The result is what `batch` draws from."""
         return examples
+
+    def precompute(self, data: Any, examples: Examples, training: bool) -> Any:
+        """Returns the result of `encode`, completed by work that the ranks share out and `data.cache` keeps.
+
+        Of the hooks that prepare a run, only this one may use collectives.
+        """
+        return data
 
     def lengths(self, data: Any) -> np.ndarray | None:
         """Each example's tokens, for `train.max_tokens`, evenly loaded slices and throughput."""
@@ -175,10 +174,6 @@ class Task(TaskSpec):
         """One JSON object for each example of the batch."""
         raise InputError(f"The task {self.experiment.task} makes no predictions.")
 
-    def animate(self, example: Any, prediction: dict[str, Any]) -> bytes:
-        """A GIF of a prediction, for `podtrain predict --gif`."""
-        raise InputError("--gif: this model predicts nothing that can be drawn.")
-
     def hidden_size(self, model: Any) -> int | None:
         """The width that the noam schedule scales by."""
         return getattr(getattr(model, "config", None), "hidden_size", None)
@@ -189,19 +184,16 @@ class Task(TaskSpec):
 
         save_model(model, str(folder / "model.safetensors"))
 
-    def attachments(self) -> Mapping[str, Path]:
-        """Local files that never change and belong beside what `save` writes, by their names there."""
-        return {}
-
     def load(self, folder: Path) -> nn.Module:
         """The saved model, called instead of `setup`. By default, that runs again on the training data."""
         if type(self).setup is not Task.setup:
             self.setup(self.splits())
         return load_weights(self.build_model(), folder)
 
-    def load_pretrained(self, path: ModelPath) -> nn.Module:
-        """A trained model that need not come from podtrain, for `--model`."""
-        raise InputError(f"--model: the task {self.experiment.task} takes only its own runs. Name the run as RUN.")
+
+def encode_split(task: Task, examples: Examples, training: bool) -> Any:
+    """Returns the examples as `Task.batch` draws from them. This is a collective."""
+    return task.precompute(task.encode(examples, training=training), examples, training)
 
 
 def examples_of(spec: TaskSpec, data: DataPath | None, split: str, labelled: bool) -> Examples:

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from train_entry.config.own_classes import checked_arguments
+from train_entry.config.plugins import checked_arguments
 from train_entry.errors import InputError
 from train_entry.importing import import_object
 

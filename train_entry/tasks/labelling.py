@@ -3,7 +3,7 @@
 import functools
 import json
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,21 +14,21 @@ from torch import Tensor
 from train_entry.config.section import ModelPath
 from train_entry.console import log
 from train_entry.data.labels import Labels
+from train_entry.data.plan import evaluation_batches
 from train_entry.errors import InputError, listed, quoted
 from train_entry.models.forward import padding_id
 from train_entry.models.heads import label_names
-from train_entry.models.packed import is_known
+from train_entry.models.packed_bert.encoder import is_known
 from train_entry.models.sources import Source, source_of
 from train_entry.models.tokens import spans
-from train_entry.models.transformer_task import TransformerTask
 from train_entry.pod_contract import FIRST_RELEASE
 from train_entry.runs.identity import model_identity
-from train_entry.runs.records import digest
-from train_entry.tasks import classes
+from train_entry.storage.records import digest
+from train_entry.tasks import label_metrics
 from train_entry.tasks.base import Draw, Examples, Splits
 from train_entry.tasks.criteria import check_takes_labels, own_criterion
 from train_entry.tasks.distillation import distillation_sum
-from train_entry.training.plan import evaluation_batches
+from train_entry.tasks.transformer_task import TransformerTask
 
 _TEACHER = "distill.teacher"
 _TEACHER_BATCH_TOKENS = 2048
@@ -44,7 +44,7 @@ class Encoded:
     first_units: np.ndarray
     gold: np.ndarray
     labels: Tensor
-    teacher: Tensor | None
+    teacher: Tensor | None = None
 
     def __len__(self) -> int:
         return len(self.units)
@@ -128,11 +128,12 @@ class LabellingTask(TransformerTask):
         gold = [label and names[label] for labels in per_example for label in labels]
         self.labels.report_unseen(gold)
         units = np.array([len(labels) for labels in per_example])
-        teacher = self._teacher_logits(examples) if training and self.experiment.distill else None
         ids = torch.tensor(self.labels.encode(gold))
-        return Encoded(
-            self.tokenized(examples), units, units.cumsum() - units, np.array(gold, dtype=object), ids, teacher
-        )
+        return Encoded(self.tokenized(examples), units, units.cumsum() - units, np.array(gold, dtype=object), ids)
+
+    def precompute(self, data: Encoded, examples: Examples, training: bool) -> Encoded:
+        """Adds the teacher's logits to the training data of a student."""
+        return replace(data, teacher=self._teacher_logits(examples)) if training and self.experiment.distill else data
 
     def lengths(self, data: Encoded) -> np.ndarray:
         return np.asarray(data.inputs.lengths)
@@ -156,7 +157,7 @@ class LabellingTask(TransformerTask):
         return {"hard": hard, "distillation": 1 - hard}
 
     def counts(self, batch: Batch) -> dict[str, int]:
-        known = classes.known(batch.labels)
+        known = label_metrics.known(batch.labels)
         return {"loss": known, "hard": known, "distillation": len(batch.labels)}
 
     def forward(self, model: Any, batch: Batch) -> Tensor:
@@ -175,7 +176,9 @@ class LabellingTask(TransformerTask):
     @functools.cached_property
     def _criterion(self) -> Callable[[Tensor, Tensor], Tensor]:
         keys = self.model_keys
-        return own_criterion(keys.criterion, keys.criterion_params) if keys.criterion else classes.cross_entropy_sum
+        return (
+            own_criterion(keys.criterion, keys.criterion_params) if keys.criterion else label_metrics.cross_entropy_sum
+        )
 
     def _check_keys(self) -> None:
         """Refuses the keys that ask for another task than one label for each unit."""
@@ -213,7 +216,7 @@ class LabellingTask(TransformerTask):
     def _teacher_logits(self, examples: Examples) -> Tensor:
         assert self.experiment.distill
         path, context = self.experiment.distill.teacher, self.context
-        identity = context.ranks.on_main(lambda: model_identity(path, context.revisions, _TEACHER))
+        identity = context.ranks.run_on_main(lambda: model_identity(path, context.revisions, _TEACHER))
         content = digest(json.dumps([self.content(example) for example in examples]).encode())
         corrections = self.teacher_corrections(source_of(path, context.revisions, _TEACHER))
         if corrections and self.as_first_release:
@@ -223,7 +226,7 @@ class LabellingTask(TransformerTask):
                 path,
             )
         key = ["teacher", self.experiment.task, identity, content, *corrections]
-        return context.cached(key, lambda: self._run_teacher(path, examples))
+        return context.cache.get_or_compute(key, lambda: self._run_teacher(path, examples))
 
     def _run_teacher(self, path: ModelPath, examples: Examples) -> Tensor:
         log.info("Computing the logits of %s for %s examples.", path, f"{len(examples):,}")
@@ -238,8 +241,8 @@ class LabellingTask(TransformerTask):
 
         def compute(indices: np.ndarray) -> np.ndarray:
             with torch.no_grad():
-                return teacher.logits(model, self.context.on_device(data.inputs.take(indices))).cpu().numpy()
+                return teacher.logits(model, self.context.to_device(data.inputs.take(indices))).cpu().numpy()
 
         order = np.concatenate(batches)
-        logits = np.concatenate(list(self.context.shared_out(batches, compute)))
+        logits = np.concatenate(list(self.context.map_distributed(batches, compute)))
         return torch.from_numpy(logits[np.argsort(spans(data.first_units[order], data.units[order]))])

@@ -9,7 +9,7 @@ from typing import Protocol
 
 from train_entry.console import log
 from train_entry.errors import first_line
-from train_entry.runs.history import Row
+from train_entry.runs.history import MetricRow
 
 _SEND_EVERY_SECONDS = 5
 _CLOSE_WITHIN_SECONDS = 30
@@ -33,14 +33,14 @@ class Backend(Protocol):
 class Tracker:
     def __init__(self, name: str, start: Callable[[], Backend]) -> None:
         self._name = name
-        self._rows: list[tuple[float, Row]] = []
+        self._rows: list[tuple[float, MetricRow]] = []
         self._sent = time.monotonic()
-        self._lots: queue.SimpleQueue[list[tuple[float, Row]] | None] = queue.SimpleQueue()
+        self._lots: queue.SimpleQueue[list[tuple[float, MetricRow]] | None] = queue.SimpleQueue()
         self._warned = False
         self._thread = threading.Thread(target=self._serve, args=[start], name=f"podtrain-{name}", daemon=True)
         self._thread.start()
 
-    def row(self, row: Row) -> None:
+    def add_row(self, row: MetricRow) -> None:
         self._rows.append((time.time(), row))
         if time.monotonic() - self._sent > _SEND_EVERY_SECONDS:
             self.send()
@@ -73,6 +73,6 @@ class Tracker:
         self._warned = True
 
 
-def _point(when: float, row: Row) -> Point:
+def _point(when: float, row: MetricRow) -> Point:
     values = {f"{row['split']}/{name}": float(value) for name, value in row.items() if name not in ("step", "split")}
     return Point(row["step"], when, values)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from train_entry.config.experiment import Experiment
 from train_entry.errors import missing_extra
 from train_entry.runs.folder import RunFolder
-from train_entry.runs.records import digest
+from train_entry.storage.records import digest
 from train_entry.tracking.tracker import Point
 
 

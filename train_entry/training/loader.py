@@ -1,58 +1,72 @@
-"""This process's slices of each step, prepared ahead of the loop when `data.workers` allows."""
+"""This rank's micro-batches of each step, prepared ahead of the loop when `data.workers` allows."""
 
+import time
 from collections import Counter
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
+from train_entry.data.plan import BatchPlan
+from train_entry.distributed.devices import map_tensors
+from train_entry.distributed.threads import background_pool
 from train_entry.tasks.base import Draw, Task
-from train_entry.training.devices import map_tensors
-from train_entry.training.plan import BatchPlan
-from train_entry.training.threads import background_pool
 
 
 @dataclass(frozen=True)
-class Share:
-    slices: list[tuple[int, Any]]
-    """The batches of the slices that are not empty, each with its number."""
+class RankBatch:
+    """One rank's part of a step's batch."""
+
+    micro_batches: dict[int, Any]
+    """The micro-batches that are not empty, by their numbers within the whole batch."""
     counts: Counter[str]
+    """What each loss term is divided by, summed over these micro-batches."""
     examples: int
     tokens: int
 
 
 class Loader:
-    def __init__(self, task: Task, data: Any, plan: BatchPlan, micro_batches: int) -> None:
-        self.task = task
-        self.data = data
-        self.plan = plan
-        self.micro_batches = micro_batches
-        self._workers = task.experiment.data.workers
-        self._pool = background_pool(self._workers, "podtrain-loader") if self._workers else None
-        self._ahead: dict[int, Future[Share]] = {}
+    """Collates the examples that the plan gives to this rank."""
 
-    def share(self, step: int) -> Share:
-        if self._pool is None:
-            return self._prepare(step)
-        for coming in range(step, step + self._workers + 1):
-            if coming not in self._ahead:
-                self._ahead[coming] = self._pool.submit(self._prepare, coming)
-        return self._ahead.pop(step).result()
+    def __init__(
+        self, task: Task, data: Any, plan: BatchPlan, micro_batches: int, own: range, workers: int, pin_memory: bool
+    ) -> None:
+        """`own` has the numbers of this rank's micro-batches, and `workers` is the number of background threads."""
+        self.wait_seconds = 0.0
+        """How long the last call of `load` took."""
+        self._task = task
+        self._data = data
+        self._plan = plan
+        self._micro_batches = micro_batches
+        self._own = own
+        self._workers = workers
+        self._pin_memory = pin_memory
+        self._pool = background_pool(workers, "podtrain-loader") if workers else None
+        self._ahead: dict[int, Future[RankBatch]] = {}
+
+    def load(self, step: int) -> RankBatch:
+        """Returns this rank's part of the batch that follows `step` finished steps."""
+        started = time.perf_counter()
+        if self._pool:
+            for coming in range(step, step + self._workers + 1):
+                if coming not in self._ahead:
+                    self._ahead[coming] = self._pool.submit(self._collate, coming)
+        batch = self._ahead.pop(step).result() if self._pool else self._collate(step)
+        self.wait_seconds = time.perf_counter() - started
+        return batch
 
     def close(self) -> None:
         if self._pool:
             self._pool.shutdown(cancel_futures=True)
 
-    def _prepare(self, step: int) -> Share:
-        numbers = self.task.context.ranks.share_of(self.micro_batches)
-        slices, examples, tokens = [], 0, 0
+    def _collate(self, step: int) -> RankBatch:
+        plan = self._plan
+        batches, examples, tokens = {}, 0, 0
         counts: Counter[str] = Counter()
-        for number, indices in zip(numbers, self.plan.slices(step, self.micro_batches, numbers), strict=True):
+        for number, indices in zip(self._own, plan.micro_batches(step, self._micro_batches, self._own), strict=True):
             if len(indices):
-                batch = self.task.batch(self.data, Draw(indices, self.plan.epoch_of(step)))
-                counts.update({term: int(count) for term, count in self.task.counts(batch).items()})
-                if self.task.context.device.type == "cuda":
-                    batch = map_tensors(batch, lambda tensor: tensor.pin_memory())
-                slices.append((number, batch))
+                batch = self._task.batch(self._data, Draw(indices, plan.epoch_of(step)))
+                counts.update({term: int(count) for term, count in self._task.counts(batch).items()})
+                batches[number] = map_tensors(batch, lambda tensor: tensor.pin_memory()) if self._pin_memory else batch
                 examples += len(indices)
-                tokens += 0 if self.plan.lengths is None else int(self.plan.lengths[indices].sum())
-        return Share(slices, counts, examples, tokens)
+                tokens += 0 if plan.lengths is None else int(plan.lengths[indices].sum())
+        return RankBatch(batches, counts, examples, tokens)

@@ -16,13 +16,13 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from train_entry import Draw, Experiment, load_experiment
+from train_entry.data.plan import BatchPlan, total_steps
+from train_entry.distributed.context import Context
+from train_entry.distributed.devices import choose_device
 from train_entry.models.sources import model_folder
+from train_entry.optim.schedules import warmup_steps
 from train_entry.tasks.distillation import distillation_sum
 from train_entry.tasks.registry import task_of
-from train_entry.training.context import Context
-from train_entry.training.devices import choose_device
-from train_entry.training.plan import BatchPlan, total_steps
-from train_entry.training.schedules import warmup_steps
 
 
 def main(start: Path, output: Path, kind: str) -> None:
@@ -33,7 +33,7 @@ def main(start: Path, output: Path, kind: str) -> None:
     data = task.encode(task.splits().train, training=False)
     plan = BatchPlan(experiment.train, experiment.seed, len(data), task.lengths(data))
     drawn = [plan.batch(step) for step in range(total_steps(experiment.train, plan.steps_per_epoch))]
-    batches = [task.context.on_device(task.batch(data, Draw(indices))) for indices in drawn]
+    batches = [task.context.to_device(task.batch(data, Draw(indices))) for indices in drawn]
 
     def bare(batch: Any, done: float) -> Tensor:
         return torch.nn.functional.cross_entropy(task.forward(model, batch), batch.labels)

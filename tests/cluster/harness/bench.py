@@ -18,7 +18,7 @@ from tests.cluster.harness.polling import eventually
 from tests.cluster.harness.settings import Settings
 from train_entry.config.document import dump_yaml, merged
 from train_entry.runs.folder import RunFolder
-from train_entry.runs.records import JobReference
+from train_entry.runs.status import JobReference
 from train_entry.storage import Location
 
 SECRET = Resource("v1", "Secret", "secrets")

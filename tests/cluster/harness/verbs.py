@@ -1,10 +1,10 @@
 """podtrain's verbs, run in this process on jobs whose pods only run a line of Python."""
 
-from launcher.following import status_of
-from launcher.locating import Locator
+from launcher.actions.following import status_of
+from launcher.actions.locating import Locator
 from tests.cluster.harness.bench import Bench, Job
 from tests.cluster.harness.polling import eventually
-from train_entry.runs.records import Status
+from train_entry.runs.status import Status
 
 # A container's first process ignores SIGTERM unless it has a handler.
 STAY = "import signal, sys, time; signal.signal(15, lambda *_: sys.exit(143)); time.sleep(600)"

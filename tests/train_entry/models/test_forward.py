@@ -8,7 +8,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from tests.support.tiny import ARCHITECTURES
 from train_entry.models import dropout, forward
-from train_entry.models.packed import can_pack
+from train_entry.models.packed_bert.encoder import can_pack
 from train_entry.models.tokens import Tokens
 
 LENGTHS = np.array([5, 120, 1, 17, 17, 100, 3, 40, 2, 9])

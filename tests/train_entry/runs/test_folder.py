@@ -1,5 +1,5 @@
 from tests.support.training import folder_of, stop_at
-from train_entry.runs.records import JobReference
+from train_entry.runs.status import JobReference
 
 
 def test_a_submitted_experiment_is_the_latest_until_an_attempt_starts(make):

@@ -11,7 +11,7 @@ import pytest
 from train_entry import InputError
 from train_entry.data.text import read_lines
 from train_entry.errors import StorageError
-from train_entry.storage import Location, patience
+from train_entry.storage import Location, retry_policy
 
 LINES = [f"line {number}" for number in range(300_000)]
 passing = pytest.mark.parametrize("number", [errno.ESTALE, errno.EIO], ids=errno.errorcode.get)
@@ -79,7 +79,7 @@ def test_a_write_is_retried(file, monkeypatch, number, function):
 
 
 def test_a_volume_that_stays_broken_is_named_and_keeps_the_old_file(file, monkeypatch):
-    monkeypatch.setattr(patience, "seconds", 0.3)
+    monkeypatch.setattr(retry_policy, "seconds", 0.3)
     failures = fail_calls(monkeypatch, "fsync", OSError(errno.EIO, "Input/output error"), times=100)
     with pytest.raises(StorageError, match=r"Input/output error\. Check the disk or volume"):
         file.write("new")

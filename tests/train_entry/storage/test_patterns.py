@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from launcher.cluster.uploads import plan_upload, with_uploads
+from launcher.actions.uploads import plan_upload, with_uploads
 from tests.support.processes import podtrain, write_experiment
 from train_entry import InputError, load_experiment
 from train_entry.data.text import data_files

@@ -14,7 +14,7 @@ from tests.support.training import fit, weights_of
 from train_entry import InputError, Trainer, load_experiment
 from train_entry.config.section import ModelPath
 from train_entry.data.labels import Labels
-from train_entry.training.devices import spread
+from train_entry.models.device_map import spread
 
 ENCODER = r"(bert|roberta|distilbert)\."
 FROZEN = [

@@ -3,14 +3,15 @@
 from dataclasses import dataclass
 from typing import Any
 
+from train_entry.config.loop import Mode
 from train_entry.config.section import DataPath
-from train_entry.config.training import Mode
 from train_entry.data.cells import label_of, text_of
 from train_entry.data.labels import label_counts
 from train_entry.data.rows import Row
 from train_entry.data.tables import TableData, read_table
-from train_entry.models.keys import LabellingModel, MaxLength, TransformerSpec
+from train_entry.models.config import LabellingModel, MaxLength
 from train_entry.tasks.base import Examples
+from train_entry.tasks.transformer_spec import TransformerSpec
 
 
 class ClassificationData(TableData):

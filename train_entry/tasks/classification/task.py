@@ -9,7 +9,7 @@ from torch import Tensor
 from train_entry.models.forward import sequence_logits
 from train_entry.models.padding import head_reads_padding
 from train_entry.models.tokens import Sequences, Tokens, tokenize
-from train_entry.tasks import classes
+from train_entry.tasks import label_metrics
 from train_entry.tasks.base import Examples, Statistics
 from train_entry.tasks.classification.spec import ClassificationSpec, Example
 from train_entry.tasks.labelling import Batch, LabellingTask
@@ -38,10 +38,10 @@ class Classification(ClassificationSpec, LabellingTask):
         return sequence_logits(model, inputs)
 
     def statistics(self, model: Any, output: Tensor, batch: Batch) -> Statistics:
-        return classes.class_statistics(output, batch.labels)
+        return label_metrics.class_statistics(output, batch.labels)
 
     def scores(self, statistics: Statistics, losses: Any) -> dict[str, float]:
-        return classes.class_scores(statistics)
+        return label_metrics.class_scores(statistics)
 
     def predictions(self, model: Any, batch: Batch) -> list[dict[str, Any]]:
-        return classes.class_predictions(self.forward(model, batch), self.labels)
+        return label_metrics.class_predictions(self.forward(model, batch), self.labels)

@@ -4,10 +4,11 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
+from train_entry.config.loop import FileData, Mode
 from train_entry.config.section import DataPath, KeyProblem
-from train_entry.config.training import FileData, Mode
-from train_entry.models.keys import MaxLength, TransformerSpec
+from train_entry.models.config import MaxLength
 from train_entry.tasks.base import Examples
+from train_entry.tasks.transformer_spec import TransformerSpec
 
 
 class MaskedData(FileData):

@@ -14,17 +14,17 @@ from train_entry.console import log
 from train_entry.data.splits import Subset
 from train_entry.data.token_files import Corpus, TokenFile
 from train_entry.errors import InputError
-from train_entry.models.documents import tokenize_documents, vocabulary_digest
 from train_entry.models.forward import token_logits
-from train_entry.models.packed import can_pack, last_states, vocabulary_head
+from train_entry.models.packed_bert.encoder import can_pack, last_states, vocabulary_head
+from train_entry.models.splitting import tokenize_documents, vocabulary_digest
 from train_entry.models.tokens import Sequences, Tokens
-from train_entry.models.transformer_task import TransformerTask
 from train_entry.randomness import seed_for
-from train_entry.tasks import classes
+from train_entry.tasks import label_metrics
 from train_entry.tasks.base import Draw, Examples, Statistics
 from train_entry.tasks.masked_lm.loss import Unprojected
 from train_entry.tasks.masked_lm.masking import Masker
 from train_entry.tasks.masked_lm.spec import MaskedLMSpec
+from train_entry.tasks.transformer_task import TransformerTask
 
 
 @dataclass(frozen=True)
@@ -67,6 +67,13 @@ class MaskedLM(MaskedLMSpec, TransformerTask):
             raise InputError("The validation data is so small that no token is masked. Give it more text.")
         return data
 
+    def precompute(self, data: Encoded, examples: Examples, training: bool) -> Encoded:
+        """Checks the ids in token files, which one rank reads for all."""
+        whole = examples.whole if isinstance(examples, Subset) else examples
+        for file in whole.files if isinstance(whole, Corpus) else ():
+            self._check_ids(file)
+        return data
+
     def lengths(self, data: Encoded) -> np.ndarray:
         return data.lengths
 
@@ -91,7 +98,7 @@ class MaskedLM(MaskedLMSpec, TransformerTask):
     def losses(self, output: Tensor | Unprojected, batch: Batch) -> dict[str, Tensor]:
         if isinstance(output, Unprojected):
             return {"loss": output.cross_entropy_sum(batch.labels)}
-        return {"loss": classes.cross_entropy_sum(output, batch.labels)}
+        return {"loss": label_metrics.cross_entropy_sum(output, batch.labels)}
 
     def statistics(self, model: Any, output: Tensor, batch: Batch) -> Statistics:
         return {"masked": len(batch.labels), "right": int((output.argmax(-1) == batch.labels).sum())}
@@ -127,10 +134,14 @@ class MaskedLM(MaskedLMSpec, TransformerTask):
             )
         if file.notes and file.notes.vocabulary != vocabulary_digest(self.tokenizer):
             raise InputError(f"{file.data} was made with another tokenizer than this model's. Set model.tokenizer.")
-        # One process reads the whole file, and only at the run's first start.
+
+    def _check_ids(self, file: TokenFile) -> None:
+        """Refuses ids beyond the vocabulary. The whole file is read only at the run's first start."""
         ranks = self.context.ranks
-        key = ["id range", file.data.url, ranks.on_main(file.data.version)]
-        lowest, highest = self.context.cached(key, lambda: torch.tensor(ranks.on_main(file.id_range))).tolist()
+        key = ["id range", file.data.url, ranks.run_on_main(file.data.version)]
+        lowest, highest = self.context.cache.get_or_compute(
+            key, lambda: torch.tensor(ranks.run_on_main(file.id_range))
+        ).tolist()
         if lowest < 0 or highest >= self.vocabulary_size:
             raise InputError(
                 f"{file.data} holds the token id {lowest if lowest < 0 else highest}, beyond the vocabulary of "

@@ -12,18 +12,18 @@ from torch import Tensor
 
 from train_entry.config.section import ModelPath
 from train_entry.console import log
+from train_entry.data.plan import evaluation_batches
+from train_entry.distributed.context import Context
 from train_entry.errors import InputError, listed
+from train_entry.models.config import DEFAULT_MAX_LENGTH
 from train_entry.models.forward import layer_states
-from train_entry.models.keys import DEFAULT_MAX_LENGTH
 from train_entry.models.padding import sees_padding
 from train_entry.models.sources import Source, loading, model_folder, source_of
 from train_entry.models.tokens import Tokens, tokenize
 from train_entry.pod_contract import FIRST_RELEASE
 from train_entry.runs.identity import model_identity
-from train_entry.runs.records import digest
+from train_entry.storage.records import digest
 from train_entry.tasks.probe.spec import ProbeModel, View
-from train_entry.training.context import Context
-from train_entry.training.plan import evaluation_batches
 
 _KEY = "model.language_model"
 _BATCH_TOKENS = 2048
@@ -46,6 +46,16 @@ class Embedder:
             self._done[content] = self._recalled_or_computed(texts, content)
         return self._done[content]
 
+    def width(self) -> int:
+        """Returns the number of values in an embedding. It needs no other rank, and no language model once cached."""
+        view = View(layer=self.keys.layer)
+        if (cached := self.context.cache.get(self._width_key(view))) is not None:
+            return int(cached)
+        encoder, tokenizer, _ = self._language_model
+        tokens = self.context.to_device(tokenize(tokenizer, ["a"], None, DEFAULT_MAX_LENGTH).take(np.arange(1)))
+        with torch.no_grad():
+            return int(layer_states(encoder, tokens, self._layers([view]))[0].shape[1])
+
     def files(self) -> list[Path]:
         """Of a language model that cannot be had from the hub."""
         return (
@@ -56,7 +66,7 @@ class Embedder:
 
     @functools.cached_property
     def _identity(self) -> Any:
-        return self.context.ranks.on_main(lambda: model_identity(self.path, self.context.revisions, _KEY))
+        return self.context.ranks.run_on_main(lambda: model_identity(self.path, self.context.revisions, _KEY))
 
     @functools.cached_property
     def _source(self) -> Source:
@@ -77,7 +87,7 @@ class Embedder:
                 found += [_WHOLE_TEXTS] if limit < (positions if positions > 0 else DEFAULT_MAX_LENGTH) else []
             return found
 
-        corrections = self.context.ranks.on_main(find)
+        corrections = self.context.ranks.run_on_main(find)
         if corrections and as_first_release:
             log.info(
                 "Notice: podtrain %s let padding change the embeddings of %s. It no longer does, so losses and "
@@ -113,19 +123,33 @@ class Embedder:
 
         def is_causal() -> Tensor:
             encoder, tokenizer, limit = self._language_model
-            tokens = self.context.on_device(tokenize(tokenizer, ["a b", "a c"], None, limit).take(np.arange(2)))
+            tokens = self.context.to_device(tokenize(tokenizer, ["a b", "a c"], None, limit).take(np.arange(2)))
             with torch.no_grad():
                 (states,) = layer_states(encoder, tokens, [encoder.config.num_hidden_layers])
             first, second = tokens.ids.split(tokens.lengths.tolist())
             are_equal = torch.allclose(states[0], states[len(first)], atol=1e-6)
             return torch.tensor([are_equal and not first.equal(second)])
 
-        if self.context.cached(["is causal", self._identity], is_causal).item():
+        if self.context.cache.get_or_compute(["is causal", self._identity], is_causal).item():
             log.warning(
                 "model.pooling: cls reads the first token, and in %s that token sees none of the text after it. "
                 "Set model.pooling to last or mean.",
                 self.path,
             )
+
+    def _width_key(self, view: View) -> list[Any]:
+        return ["width", self._source.settings(), view.layer]
+
+    def _store_width(self, view: View, vectors: Tensor) -> None:
+        self.context.cache.get_or_compute(self._width_key(view), lambda: torch.tensor([vectors.shape[1]]))
+
+    def _layers(self, views: list[View]) -> list[int]:
+        """Returns the number of each view's layer, and refuses one that the language model lacks."""
+        depth = self._language_model[0].config.num_hidden_layers
+        layers = [depth if view.layer is None else view.layer for view in views]
+        if max(layers) > depth:
+            raise InputError(f"model.layer: {self.path} has layers 0 to {depth}, and no layer {max(layers)}.")
+        return layers
 
     def _recalled_or_computed(self, texts: Sequence[str], content: str) -> Tensor:
         corrections = self._corrections
@@ -134,35 +158,34 @@ class Embedder:
             return ["embeddings", content, self._identity, self.max_length, view.layer, view.pooling, *corrections]
 
         own = View(layer=self.keys.layer, pooling=self.keys.pooling)
-        found = self.context.recall(key(own))
+        found = self.context.cache.get(key(own))
         if found is not None:
+            self._store_width(own, found)
             return found
         depth = self._language_model[0].config.num_hidden_layers
-        others = [view for view in self.keys.also_cache if self.context.cache and (view.layer or 0) <= depth]
+        others = [view for view in self.keys.also_cache if self.context.cache_folder and (view.layer or 0) <= depth]
         views = list(dict.fromkeys([own, *others]))
         vectors = self._compute(texts, views)
         for view, its in zip(views, vectors, strict=True):
-            self.context.remember(key(view), its)
+            self.context.cache.put(key(view), its)
+            self._store_width(view, its)
         return vectors[0].clone()
 
     def _compute(self, texts: Sequence[str], views: list[View]) -> Tensor:
         """(views, texts, width), from one pass."""
         encoder, tokenizer, limit = self._language_model
-        depth = encoder.config.num_hidden_layers
-        layers = [depth if view.layer is None else view.layer for view in views]
-        if max(layers) > depth:
-            raise InputError(f"model.layer: {self.path} has layers 0 to {depth}, and no layer {max(layers)}.")
+        layers = self._layers(views)
         log.info("Embedding %s texts with %s.", f"{len(texts):,}", self.path)
         sequences = tokenize(tokenizer, texts, None, limit)
         batches = evaluation_batches(len(sequences), sequences.lengths, None, _BATCH_TOKENS)
 
         def compute(indices: np.ndarray) -> np.ndarray:
-            tokens = self.context.on_device(sequences.take(indices))
+            tokens = self.context.to_device(sequences.take(indices))
             with torch.no_grad():
                 pairs = zip(layer_states(encoder, tokens, layers), views, strict=True)
                 return torch.stack([_pooled(states, tokens, view.pooling) for states, view in pairs]).cpu().numpy()
 
-        vectors = np.concatenate(list(self.context.shared_out(batches, compute)), axis=1)
+        vectors = np.concatenate(list(self.context.map_distributed(batches, compute)), axis=1)
         return torch.from_numpy(vectors[:, np.argsort(np.concatenate(batches))])
 
 

@@ -7,14 +7,14 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
 
+from train_entry.config.loop import Mode
 from train_entry.config.section import DataPath, ImportPath, KeyProblem, ModelPath, Section
-from train_entry.config.training import Mode
 from train_entry.data.cells import label_of, numbers_of, text_of
 from train_entry.data.labels import label_counts
 from train_entry.data.rows import Row
 from train_entry.data.tables import TableData, read_table
 from train_entry.errors import InputError, quoted
-from train_entry.models.keys import MaxLength
+from train_entry.models.config import MaxLength
 from train_entry.tasks.base import Examples, Splits, TaskSpec
 
 _ONE_OR_MORE = BeforeValidator(lambda v: [v] if isinstance(v, str) else v, json_schema_input_type=list[str] | str)

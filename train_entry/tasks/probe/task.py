@@ -12,9 +12,9 @@ from torch.nn import functional
 from train_entry.config.section import ModelPath
 from train_entry.data.labels import Labels
 from train_entry.errors import InputError, quoted
-from train_entry.runs.records import Record
 from train_entry.storage import Location
-from train_entry.tasks import classes
+from train_entry.storage.records import Record
+from train_entry.tasks import label_metrics
 from train_entry.tasks.base import Draw, Examples, Splits, Statistics, Task, load_weights
 from train_entry.tasks.criteria import check_takes_labels, own_criterion
 from train_entry.tasks.probe.embedding import Embedder
@@ -28,6 +28,7 @@ _SHAPE = "probe.json"
 
 
 class Shape(Record):
+    format: int = 1
     inputs: int
     labels: list[str]
 
@@ -67,7 +68,7 @@ class Probe(ProbeSpec, Task):
             check_takes_labels(self.model_keys.criterion, "To predict numbers, remove model.classifies.")
         if self.classifies:
             self.labels = Labels.of_training_data(example.target for example in splits.train)
-        self.inputs = self._vectors(splits.train).shape[1]
+        self.inputs = self.embedder.width() if self.embedder else len(splits.train[0].input)
 
     def build_model(self) -> Head:
         return Head(self.model_keys, self.inputs, len(self.labels) or len(self.data_keys.targets))
@@ -75,20 +76,25 @@ class Probe(ProbeSpec, Task):
     def hidden_size(self, model: Head) -> int:
         return model.output.in_features
 
-    def encode(self, examples: Examples, training: bool) -> torch.utils.data.TensorDataset:
+    def encode(self, examples: Examples, training: bool) -> Tensor:
+        """Returns the targets: (examples,) label ids, or (examples, columns) numbers."""
         targets = [example.target for example in examples]
         if self.classifies:
             self.labels.report_unseen(targets)
-            encoded = torch.tensor(self.labels.encode(targets))
-        else:
-            encoded = torch.tensor([target or [0.0] * len(self.data_keys.targets) for target in targets])
-        return torch.utils.data.TensorDataset(self._vectors(examples), encoded)
+            return torch.tensor(self.labels.encode(targets))
+        return torch.tensor([target or [0.0] * len(self.data_keys.targets) for target in targets])
+
+    def precompute(self, data: Tensor, examples: Examples, training: bool) -> torch.utils.data.TensorDataset:
+        """Pairs the targets with the input vectors, (examples, width). The ranks share out the embedding of texts."""
+        inputs = [example.input for example in examples]
+        vectors = self.embedder.embed(inputs) if self.embedder else torch.tensor(inputs)
+        return torch.utils.data.TensorDataset(vectors, data)
 
     def batch(self, data: torch.utils.data.TensorDataset, draw: Draw) -> Any:
         return data[torch.from_numpy(draw.indices)]
 
     def counts(self, batch: Batch) -> dict[str, int]:
-        return {"loss": classes.known(batch[1]) if self.classifies else batch[1].numel()}
+        return {"loss": label_metrics.known(batch[1]) if self.classifies else batch[1].numel()}
 
     def forward(self, model: Head, batch: Batch) -> Any:
         return model(batch[0])
@@ -97,22 +103,26 @@ class Probe(ProbeSpec, Task):
         if self._own_criterion:
             return {"loss": self._own_criterion(output, batch[1])}
         if self.classifies:
-            return {"loss": classes.cross_entropy_sum(output, batch[1])}
+            return {"loss": label_metrics.cross_entropy_sum(output, batch[1])}
         criterion = functional.mse_loss if self.model_keys.criterion == "mse" else functional.l1_loss
         return {"loss": criterion(output.float(), batch[1], reduction="sum")}
 
     def statistics(self, model: Head, output: Tensor, batch: Batch) -> Statistics:
-        return classes.class_statistics(output, batch[1]) if self.classifies else {"moments": moments(output, batch[1])}
+        return (
+            label_metrics.class_statistics(output, batch[1])
+            if self.classifies
+            else {"moments": moments(output, batch[1])}
+        )
 
     def scores(self, statistics: Statistics, losses: Any) -> dict[str, float]:
         if self.classifies:
-            return classes.class_scores(statistics)
+            return label_metrics.class_scores(statistics)
         return regression_scores(statistics["moments"], self.data_keys.targets)
 
     def predictions(self, model: Head, batch: Batch) -> list[dict[str, Any]]:
         output = model(batch[0])
         if self.classifies:
-            return classes.class_predictions(output, self.labels)
+            return label_metrics.class_predictions(output, self.labels)
         return [{"prediction": dict(zip(self.data_keys.targets, row, strict=True))} for row in output.tolist()]
 
     def save(self, model: Head, folder: Path) -> None:
@@ -143,7 +153,3 @@ class Probe(ProbeSpec, Task):
             )
         self.labels = earlier
         return load_weights(self.build_model(), folder)
-
-    def _vectors(self, examples: Examples) -> Tensor:
-        inputs = [example.input for example in examples]
-        return self.embedder.embed(inputs) if self.embedder else torch.tensor(inputs)

@@ -4,14 +4,15 @@ from typing import Any, Literal
 
 from pydantic import NonNegativeInt
 
+from train_entry.config.loop import Mode
 from train_entry.config.section import DataPath
-from train_entry.config.training import Mode
 from train_entry.data.conll import Sentence, TaggedData, read_sentences
 from train_entry.data.labels import label_counts
 from train_entry.errors import InputError, quoted
-from train_entry.models.keys import LabellingModel, MaxLength, TransformerSpec
+from train_entry.models.config import LabellingModel, MaxLength
 from train_entry.tasks.base import Examples, Splits
 from train_entry.tasks.tagging.entities import marks_entities, unknown_prefixes
+from train_entry.tasks.transformer_spec import TransformerSpec
 
 _OF_ENTITIES = ("precision", "recall", "f1")
 

@@ -17,7 +17,7 @@ from train_entry.models.building import load_tokenizer
 from train_entry.models.forward import token_logits
 from train_entry.models.sources import Source, source_of
 from train_entry.pod_contract import FIRST_RELEASE
-from train_entry.tasks import classes
+from train_entry.tasks import label_metrics
 from train_entry.tasks.base import Examples, Statistics
 from train_entry.tasks.labelling import Batch, Encoded, LabellingTask
 from train_entry.tasks.tagging.entities import (
@@ -128,7 +128,7 @@ class Tagging(TaggingSpec, LabellingTask):
         return accuracy | (entity_scores(statistics) if marks_entities(self.labels.names) else {})
 
     def predictions(self, model: Any, batch: Batch) -> list[dict[str, Any]]:
-        words = classes.class_predictions(self.forward(model, batch), self.labels) if batch.units.any() else []
+        words = label_metrics.class_predictions(self.forward(model, batch), self.labels) if batch.units.any() else []
         keys = ("prediction", "probability")
         return [{key: [word[key] for word in sentence] for key in keys} for sentence in _by_sentence(words, batch)]
 

@@ -4,8 +4,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
+from train_entry.config.loop import FileData, Mode
 from train_entry.config.section import DataPath, KeyProblem, Section, check_regex
-from train_entry.config.training import FileData, Mode
 from train_entry.tasks.base import Examples, Splits, TaskSpec
 
 

@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from train_entry.errors import InputError
-from train_entry.runs.records import Record
 from train_entry.storage import Location
-from train_entry.tasks import classes
+from train_entry.storage.records import Record
+from train_entry.tasks import label_metrics
 from train_entry.tasks.base import Draw, Examples, Splits, Statistics, Task, load_weights
 from train_entry.tasks.text_to_pose.drawing import animation
 from train_entry.tasks.text_to_pose.losses import pose_sums
@@ -29,6 +29,7 @@ _LEXICON = "lexicon.json"
 class Lexicon(Record):
     """What is learned from the training data before training."""
 
+    format: int = 1
     words: list[str]
     glosses: list[str]
     pose_mean: list[float]
@@ -150,7 +151,7 @@ class TextToPose(TextToPoseSpec, Task):
         sums = {}
         if batch.glosses:
             labels = batch.glosses.values.where(real_places(batch.glosses.lengths, logits.shape[1]), -1)
-            sums["translation"] = classes.cross_entropy_sum(logits.flatten(0, 1), labels.flatten())
+            sums["translation"] = label_metrics.cross_entropy_sum(logits.flatten(0, 1), labels.flatten())
         if batch.pose:
             sums |= pose_sums(
                 poses[0], poses[1], batch.pose.values, batch.pose.lengths, self.model_keys.pose_penalties.rotation_dims
@@ -173,7 +174,7 @@ class TextToPose(TextToPoseSpec, Task):
 
     def animate(self, example: Example, prediction: dict[str, Any]) -> bytes:
         if not self.generates:
-            return super().animate(example, prediction)
+            raise InputError("--gif: this model has no pose decoder, so it predicts nothing that can be drawn.")
         reference = {} if example.pose is None else {"reference": example.pose}
         return animation({"predicted": np.array(prediction["pose"]), **reference}, self.data_keys.joint_dim)
 

@@ -1,0 +1,111 @@
+"""`suspend`, `resume` and `delete`."""
+
+import json
+from typing import Any
+
+from launcher.actions.locating import Located, Locator, namespace_of
+from launcher.actions.submission import Submission, submit_experiment
+from launcher.cluster.jobs import ClusterJob
+from launcher.cluster.site import read_site
+from launcher.manifests.queues import kueue_queue_of
+from launcher.manifests.resources import Manifest
+from train_entry.console import log
+from train_entry.errors import InputError, PodtrainError, Refused
+from train_entry.loading import build_experiment, read_document
+from train_entry.pod_contract import EXPERIMENT_VARIABLE
+from train_entry.runs.folder import RunFolder
+
+
+def suspend(locator: Locator, run: str) -> None:
+    located = locator.locate(run)
+    job = _job(locator, located)
+    found = job.get_if_active()
+    if found is None:
+        raise InputError(f"The job {job.reference} has ended or was deleted, so there is nothing to suspend.")
+    log.info("Suspending the job %s. Its pods store a checkpoint first.", job.reference)
+    if queue := kueue_queue_of(found):
+        # Kueue owns `suspend`, and would start the job again.
+        objects = job.objects()
+        job.remove(objects)
+        log.info("Deleted the job, to take it out of the queue %s.", queue)
+        if _keep_experiment(located, job, objects):
+            log.info("`%s` queues it again.", job.command("resume", located.output))
+        else:
+            log.info("This machine cannot see the run in %s. To continue it, submit it again.", located.output)
+    else:
+        job.suspend(found)
+        log.info("Suspended. `%s` continues it.", job.command("resume"))
+
+
+def delete(locator: Locator, run: str) -> None:
+    located = locator.locate(run)
+    job = _job(locator, located)
+    if not (objects := job.objects()):
+        log.info("The job %s is gone already.", job.reference)
+        return
+    job.remove(objects)
+    log.info("Deleted the job %s. The run stays in %s.", job.reference, located.output)
+
+
+def resume(locator: Locator, run: str, nodes: int | None) -> Submission | None:
+    """Replaces the job, since a job's size and pods cannot be changed. None if there is nothing to do."""
+    located = locator.locate(run)
+    stored = located.stored_status()
+    job = locator.job_of(located, stored)
+    changes = dict(locator.overrides) | ({"cluster.nodes": nodes} if nodes else {})
+    is_changed = bool(locator.overrides.keys() - {"name", "output", "storage.endpoint_url", "cluster.namespace"})
+    if job and (going := job.get_if_going()):
+        if is_changed or nodes not in (None, job.kind.size(going)):
+            raise Refused(f"The job {job.reference} is active. To change it, first run `{job.command('suspend')}`.")
+        log.info("The job %s is active already.", job.reference)
+        return None
+    if stored and stored.state == "succeeded" and not is_changed:
+        log.info("The run in %s has finished already.", located.output)
+        return None
+    # The job's own copy is the newer one when its pods never started.
+    values = (job and _experiment_in(job.objects())) or located.existing().latest_experiment_values()
+    _use_our_endpoint(values, located.output.endpoint)
+    document, _ = read_document(values, changes | {"output": located.output.url})
+    cluster = job.cluster if job else locator.cluster(namespace_of(document))
+    if "cluster" not in values:
+        read_site(cluster).lay_under(document)
+    return submit_experiment(build_experiment(document, None, imports=False), cluster)
+
+
+def _job(locator: Locator, located: Located) -> ClusterJob:
+    job = located.job or locator.job_of(located, located.stored_status())
+    if job is None:
+        raise InputError(f"No job writes to {located.output}. `podtrain list` shows the jobs.")
+    return job
+
+
+def _keep_experiment(located: Located, job: ClusterJob, objects: list[Manifest]) -> bool:
+    """Makes sure that `resume` finds a deleted job's experiment in its run folder. Returns False if it cannot."""
+    folder = RunFolder(located.output)
+    try:
+        if folder.exists():
+            return True
+        if located.output.is_local or not (values := _experiment_in(objects)):
+            return False
+        # kubectl or the chart made the job, and no pod has started yet.
+        folder.check_is_ours()
+        folder.mark_submitted(values, job.reference)
+    except PodtrainError as error:
+        log.warning("%s", error)
+        return False
+    return True
+
+
+def _experiment_in(value: Any) -> dict[str, Any] | None:
+    """Each kind keeps its pod template in another place."""
+    if isinstance(value, dict) and value.get("name") == EXPERIMENT_VARIABLE:
+        values: dict[str, Any] = json.loads(value["value"].replace("$$", "$"))
+        return values
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return next(filter(None, map(_experiment_in, items)), None)
+
+
+def _use_our_endpoint(values: dict[str, Any], ours: str | None) -> None:
+    """What the pods got and stored has their address of the store."""
+    if ours or values.get("cluster", {}).get("env", {}).get("AWS_ENDPOINT_URL"):
+        values["storage"] = {"endpoint_url": ours}

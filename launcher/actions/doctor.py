@@ -1,0 +1,172 @@
+"""`doctor`: whether this user can train in this namespace, checked without creating a job."""
+
+import secrets
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from launcher.actions.locating import namespace_of, output_of
+from launcher.cluster.client import Kubernetes, Rejected
+from launcher.cluster.jobs import ClusterJob
+from launcher.cluster.kueue import kueue_resource, setting_advice
+from launcher.cluster.site import read_site
+from launcher.manifests import resources
+from launcher.manifests.kinds import KINDS
+from launcher.manifests.names import CONTAINER
+from launcher.manifests.queues import kueue_queue
+from launcher.manifests.resources import Resource
+from launcher.manifests.site import CONFIG_MAP, Site
+from train_entry.config.cluster import Cluster
+from train_entry.config.problems import checked
+from train_entry.errors import PodtrainError, listed, suggestion
+from train_entry.loading import read_document
+from train_entry.runs.status import JobReference
+from train_entry.storage import Location
+
+Result = Literal["ok", "failed", "unknown"]
+Verdict = tuple[Result, str]
+
+_VOLCANO_GROUP = "scheduling.volcano.sh"
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    result: Result
+    detail: str
+
+
+def examine(
+    file: str | None, overrides: Mapping[str, Any], context: str | None, namespace: str | None
+) -> Iterator[Finding]:
+    """With no experiment file, it checks the site defaults alone. A cluster that does not answer is an error."""
+    document, base = read_document(file or {}, overrides)
+    cluster = Kubernetes.connect(context, namespace or namespace_of(document))
+    version = cluster.request("GET", "/version").get("gitVersion")
+    yield Finding("context", "ok", f"Kubernetes {version} at {cluster.host}, namespace {cluster.namespace}")
+    try:
+        site = read_site(cluster)
+        yield Finding("site", "ok", f"the ConfigMap {CONFIG_MAP}" if site.values else "no site defaults")
+    except PodtrainError as error:
+        site = Site()
+        yield Finding("site", "failed", str(error))
+    has_output = "output" in document.values
+    site.lay_under(document)
+    placement = checked(Cluster, document.values.get("cluster", {}), document, ("cluster",))
+    if has_output or (file and not site.output_root):
+        store: Location | None = output_of(document, base)
+    else:
+        endpoint = document.values.get("storage", {}).get("endpoint_url")
+        store = Location.parse(site.output_root, endpoint) if site.output_root else None
+
+    yield _finding("kind", _kind, cluster, placement.kind)
+    yield _finding("permissions", _permissions, cluster, placement.kind)
+    yield _finding("image", _image, placement)
+    for name in placement.secrets:
+        yield _finding("secret", _exists, cluster, resources.SECRET, name)
+    if placement.service_account:
+        yield _finding("service account", _exists, cluster, resources.SERVICE_ACCOUNT, placement.service_account)
+    if queue := kueue_queue(placement):
+        yield _finding("queue", _kueue_queue, cluster, queue, placement.kind)
+    elif placement.queue:
+        yield _finding("queue", _volcano, cluster)
+    yield _finding("quota", _quota, cluster)
+    yield _finding("storage", _storage, store)
+
+
+def _finding(check: str, judge: Callable[..., Verdict], *arguments: Any) -> Finding:
+    try:
+        return Finding(check, *judge(*arguments))
+    except PodtrainError as error:
+        is_hidden = isinstance(error, Rejected) and error.status == 403
+        return Finding(check, "unknown" if is_hidden else "failed", str(error))
+
+
+def _kind(cluster: Kubernetes, kind: str) -> Verdict:
+    ClusterJob(cluster, JobReference(kind=kind, namespace=cluster.namespace, name="")).check_kind_is_served()
+    return "ok", f"the cluster serves {KINDS[kind].resource.kind}"
+
+
+def _permissions(cluster: Kubernetes, name: str) -> Verdict:
+    kind = KINDS[name]
+    wanted = [(verb, kind.resource, "") for verb in ("create", "get", "list", "patch", "delete")]
+    wanted += [(verb, resource, "") for resource in kind.companions for verb in ("create", "get", "patch", "delete")]
+    wanted += [("list", resources.POD, ""), ("get", resources.POD, "log"), ("list", resources.EVENT, "")]
+    missing = [
+        f"{verb} {resource.plural}/{part}".rstrip("/")
+        for verb, resource, part in wanted
+        if not cluster.allows(verb, resource, part)
+    ]
+    if missing:
+        return "failed", f"you may not {listed(missing, 20)}. Ask for the Role podtrain-submitter."
+    return "ok", "you may submit, follow, suspend and delete jobs"
+
+
+def _image(placement: Cluster) -> Verdict:
+    spec = placement.pod.get("spec")
+    containers = spec.get("containers") if isinstance(spec, dict) else None
+    own = (each for each in containers or () if isinstance(each, dict) and each.get("name") == CONTAINER)
+    if image := next(own, {}).get("image") or placement.image:
+        return "ok", f"{image} is named. Only a pod can show that it can be pulled."
+    return "failed", "cluster.image is not set, and no image is published. Name your own."
+
+
+def _exists(cluster: Kubernetes, resource: Resource, name: str) -> Verdict:
+    try:
+        found = cluster.get(resource, name)
+    except Rejected as error:
+        if error.status != 403:
+            raise
+        return "unknown", f"{name}: you may not read {resource.plural}. If it is missing, `status` will say so."
+    return ("ok", name) if found else ("failed", f"{name} does not exist in {cluster.namespace}. Create it.")
+
+
+def _kueue_queue(cluster: Kubernetes, name: str, kind: str) -> Verdict:
+    resource = kueue_resource(cluster, "LocalQueue")
+    if resource is None:
+        return _no_queue_system("kueue")
+    queues = {found["metadata"]["name"]: found for found in cluster.find(resource)}
+    if name not in queues:
+        advice = suggestion(name, queues) if queues else "Have it created, or remove cluster.queue."
+        return "failed", f"cluster.queue: the LocalQueue {name} does not exist in {cluster.namespace}. {advice}"
+    for condition in queues[name].get("status", {}).get("conditions", []):
+        if (condition["type"], condition["status"]) == ("Active", "False"):
+            return "failed", f"the LocalQueue {name} admits no jobs. Kueue says: {condition.get('message')}"
+    if not KINDS[kind].is_kueue_default:  # Kueue's settings are in a namespace of its own
+        return "unknown", f"the LocalQueue {name} exists. {setting_advice(KINDS[kind])}"
+    return "ok", f"the LocalQueue {name} exists"
+
+
+def _volcano(cluster: Kubernetes) -> Verdict:
+    if cluster.preferred_version(_VOLCANO_GROUP):
+        return "ok", "the cluster has volcano"
+    return _no_queue_system("volcano")
+
+
+def _no_queue_system(system: str) -> Verdict:
+    return "failed", f"the cluster has no {system}, so the job would wait for ever. Remove cluster.queue."
+
+
+def _quota(cluster: Kubernetes) -> Verdict:
+    statuses = [quota.get("status", {}) for quota in cluster.find(resources.QUOTA)]
+    limits = [
+        f"{name} {status.get('used', {}).get(name, 0)} of {most}"
+        for status in statuses
+        for name, most in status.get("hard", {}).items()
+    ]
+    return "ok", listed(limits) or "none"
+
+
+def _storage(store: Location | None) -> Verdict:
+    if store is None:
+        return "unknown", "the site has no output_root. Name an experiment file to check its output."
+    if store.is_local:
+        return "unknown", f"{store} is no URL, so it must be on a volume that cluster.pod mounts."
+    probe = store / f".podtrain-doctor-{secrets.token_hex(4)}"
+    probe.write("podtrain doctor")
+    try:
+        probe.read()
+        store.names()
+    finally:
+        probe.remove()
+    return "ok", f"this machine can write, read, list and remove in {store}"

@@ -1,0 +1,89 @@
+"""Training and checking an experiment on this machine."""
+
+import importlib.util
+import json
+import subprocess
+import sys
+from dataclasses import replace
+from typing import Any
+
+from launcher.actions.preflight import apply_restart_flags, check_restart_flags
+from train_entry.config.document import dotted
+from train_entry.config.experiment import Experiment
+from train_entry.config.section import ModelPath
+from train_entry.console import log
+from train_entry.errors import InputError, TrainingError, missing_extra
+from train_entry.runs.admission import admit, check_process_count
+from train_entry.runs.attempts import Owner
+from train_entry.runs.folder import RunFolder
+from train_entry.runs.identity import input_files
+from train_entry.runs.outcome import Outcome
+from train_entry.supervision.supervisor import Supervisor
+from train_entry.supervision.torchrun import Topology
+from train_entry.tasks.capabilities import check_data
+from train_entry.tasks.registry import spec_of
+
+
+def run_here(experiment: Experiment, procs: int, overwrite: bool = False, from_step: int | None = None) -> Outcome:
+    """Every check comes first, so that a mistake writes and removes nothing."""
+    check_restart_flags(overwrite, from_step)
+    check_process_count(experiment, procs)
+    if experiment.logging.wandb and not importlib.util.find_spec("wandb"):
+        raise missing_extra("logging.wandb", "wandb")
+    owner = Owner.this_process()
+    admission = admit(experiment, owner, overwrite)
+    if admission.finished and from_step is None:
+        models = RunFolder(experiment.output).models
+        models.repair(models.current())
+        log.info("%s is already finished. To train it again, add --overwrite.", experiment.output)
+        return Outcome(ending="succeeded", exit_code=0)
+    if from_step is not None:
+        RunFolder(experiment.output).check_step_is_kept(from_step)
+    _read_quietly(experiment)
+    if (overwrite or from_step is not None) and RunFolder(experiment.output).has_results():
+        _rehearse(experiment)
+    supervisor = Supervisor(experiment, Topology(procs), owner, experiment.logging.prometheus_port)
+    apply_restart_flags(experiment, owner, overwrite, from_step)
+    return supervisor.run(replace(admission, finished=False))
+
+
+def check_local_inputs(experiment: Experiment) -> None:
+    """That the files on this machine exist. With a `cluster.pod`, a missing one may lie on a volume."""
+    for named in experiment.inputs():
+        if named.path.is_local and not (isinstance(named.path, ModelPath) and named.path.on_hub):
+            try:
+                input_files(named.path, dotted(named.key))
+            except InputError as error:
+                if not experiment.cluster_config.pod:
+                    raise
+                log.warning("%s Pods must find it on a volume.", error)
+
+
+def describe_data(experiment: Experiment) -> dict[str, dict[str, Any]]:
+    spec = spec_of(experiment)
+    read = spec.splits()
+    check_data(spec, read)
+    splits = dict(vars(read))
+    if experiment.data.test:
+        splits["test"] = spec.read(experiment.data.test, labelled=False)
+    return {name: {"rows": len(examples)} | spec.describe(examples) for name, examples in splits.items() if examples}
+
+
+def _rehearse(experiment: Experiment) -> None:
+    command = [sys.executable, "-P", "-m", "train_entry.commands.rehearsal", json.dumps(experiment.to_dict())]
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    if done.returncode:
+        cause = done.stderr.strip().rpartition("error: ")[2] or "building the model failed."
+        raise (InputError if done.returncode == InputError.exit_code else TrainingError)(
+            f"{cause} Nothing was removed."
+        )
+
+
+def _read_quietly(experiment: Experiment) -> None:
+    """The workers read the data again, and give its warnings then."""
+    log.disabled = True
+    try:
+        spec = spec_of(experiment)
+        check_data(spec, spec.splits())
+    finally:
+        log.disabled = False

@@ -1,0 +1,98 @@
+"""Packs `cluster.code`. Equal content gives an equal archive, so its hash names the code."""
+
+import gzip
+import io
+import os
+import tarfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from pathspec import GitIgnoreSpec
+
+from train_entry.config.experiment import Experiment
+from train_entry.config.section import CodePath
+from train_entry.errors import InputError
+from train_entry.storage.code_archive import MAX_BYTES, SUFFIX, archive_name
+
+MAX_FILES = 10_000
+
+_NEVER = GitIgnoreSpec.from_lines(
+    [".git", ".env", ".env.*", "*.env", ".envrc", ".netrc", ".aws/", ".ssh/", "__pycache__/"]
+)
+Rules = list[tuple[Path, GitIgnoreSpec]]
+
+
+def with_packed_code(experiment: Experiment) -> tuple[Experiment, bytes | None]:
+    """The experiment as pods get it, and the archive to store at its `cluster.code`."""
+    code = experiment.cluster_config.code
+    if code is None or not code.is_local or code.name.endswith(SUFFIX):
+        return experiment, None
+    content = pack(code.path)
+    stored = CodePath((experiment.output / "code" / archive_name(content)).url, code.endpoint)
+    return experiment.model_copy(
+        update={"cluster": experiment.cluster_config.model_copy(update={"code": stored})}
+    ), content
+
+
+def pack(folder: Path) -> bytes:
+    if not folder.is_dir():
+        raise InputError(f"cluster.code: {folder} is not a folder.")
+    folder, sizes = folder.resolve(), {}
+    for file in _files(folder, folder, _rules_above(folder)):
+        sizes[file] = file.stat().st_size
+        if len(sizes) > MAX_FILES or (len(sizes) % 100 == 0 and sum(sizes.values()) > MAX_BYTES):
+            break
+    if len(sizes) > MAX_FILES or sum(sizes.values()) > MAX_BYTES:
+        raise InputError(
+            f"cluster.code: {folder} is over the limit of {MAX_BYTES // 10**6} MB and {MAX_FILES:,} files; the largest "
+            f"is {max(sizes, key=lambda file: sizes[file])}. List what pods do not need in .gitignore."
+        )
+    if not sizes:
+        raise InputError(f"cluster.code: {folder} has no files, or a .gitignore lists them all.")
+    content = io.BytesIO()
+    with (
+        gzip.GzipFile(fileobj=content, mode="wb", mtime=0) as stream,
+        tarfile.open(fileobj=stream, mode="w") as archive,
+    ):
+        for file in sizes:
+            data, member = file.read_bytes(), tarfile.TarInfo(file.relative_to(folder).as_posix())
+            member.size, member.mode = len(data), 0o755 if os.access(file, os.X_OK) else 0o644
+            archive.addfile(member, io.BytesIO(data))
+    return content.getvalue()
+
+
+def _rules_above(folder: Path) -> Rules:
+    """Those of the repository that the folder lies in, outermost first."""
+    inner = [folder, *folder.parents]
+    top = next((index for index, each in enumerate(inner) if (each / ".git").exists()), 0)
+    return [rule for parent in reversed(inner[1 : top + 1]) for rule in _own_rules(parent)]
+
+
+def _own_rules(folder: Path) -> Rules:
+    file = folder / ".gitignore"
+    lines = file.read_text(encoding="utf-8-sig", errors="replace").splitlines() if file.is_file() else []
+    return [(folder, GitIgnoreSpec.from_lines(lines))] if lines else []
+
+
+def _files(root: Path, folder: Path, rules: Rules) -> Iterator[Path]:
+    rules = rules + _own_rules(folder)
+    for entry in sorted(folder.iterdir()):
+        if _is_left_out(entry, rules):
+            continue
+        if entry.is_symlink():
+            target = entry.resolve()
+            if not (target.is_file() and target.is_relative_to(root)) or _is_left_out(target, []):
+                raise InputError(f"cluster.code: {entry} is a link, and not to a file of the code. Copy or ignore it.")
+        if entry.is_dir():
+            yield from _files(root, entry, rules)
+        elif entry.is_file():
+            yield entry
+
+
+def _is_left_out(entry: Path, rules: Rules) -> bool:
+    slash = "/" if entry.is_dir() else ""
+    # A virtual environment or a run that lies beside the code is never part of it.
+    if _NEVER.match_file(entry.name + slash) or (entry / "pyvenv.cfg").exists() or (entry / "run.json").exists():
+        return True
+    verdicts = (spec.check_file(entry.relative_to(base).as_posix() + slash).include for base, spec in reversed(rules))
+    return next((verdict for verdict in verdicts if verdict is not None), False)

@@ -1,0 +1,249 @@
+"""`submit`: every check first, then the uploads, the run folder and the job."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from launcher.actions.following import outcome
+from launcher.actions.locating import namespace_of
+from launcher.actions.packing import with_packed_code
+from launcher.actions.preflight import apply_restart_flags, check_restart_flags
+from launcher.actions.uploads import Upload, plan_upload, with_uploads
+from launcher.cluster.client import Kubernetes, Rejected
+from launcher.cluster.jobs import ClusterJob, job_reference
+from launcher.cluster.logs import LogReader
+from launcher.cluster.pods import PodState
+from launcher.cluster.site import read_site
+from launcher.cluster.waiting import JobWatch
+from launcher.manifests.kinds import KINDS
+from launcher.manifests.mounts import Mounts
+from launcher.manifests.names import DIGEST_ANNOTATION, OUTPUT_ANNOTATION
+from launcher.manifests.rendering import build_manifests, document_from, warn_of_gaps
+from launcher.manifests.resources import Manifest
+from train_entry.config.document import Document, dotted
+from train_entry.config.experiment import Experiment, Unchecked
+from train_entry.config.section import DataPath
+from train_entry.console import log
+from train_entry.errors import InputError, PodtrainError, Refused
+from train_entry.loading import ExperimentSource, build_experiment
+from train_entry.runs.admission import admit, check_process_count
+from train_entry.runs.attempts import Owner
+from train_entry.runs.folder import RunFolder
+from train_entry.runs.identity import input_files
+from train_entry.runs.inputs import check_inputs_are_apart
+from train_entry.runs.status import JobReference, Status
+from train_entry.storage import Location
+from train_entry.tasks.capabilities import check_data
+from train_entry.tasks.registry import spec_of
+
+
+@dataclass(frozen=True)
+class Submission:
+    job: JobReference
+    output: Location
+    manifests: list[Manifest] = field(repr=False)
+    _cluster: Kubernetes = field(repr=False)
+    uid: str | None = None
+    """Of the job. None after a dry run, and when the run had finished already."""
+
+    def wait(self, *, follow: bool = False, timeout: float | None = None) -> Status:
+        """Waits for the job to end. The result has the run's `state`, `reason` and `exit_code`."""
+        if self.uid is None:
+            status = RunFolder(self.output).status()
+            if status is None or status.state != "succeeded":
+                raise InputError("A dry run creates no job to wait for.")
+            return status.replace(exit_code=0)
+        job, reader = ClusterJob(self._cluster, self.job), LogReader(self._cluster)
+
+        def show_log(pod: Manifest) -> None:
+            for line in reader.new_lines(PodState.of(pod)) if job.kind.node_of(pod) == 0 else ():
+                log.info("%s", line)
+
+        ending = JobWatch(job, self.uid, show_log if follow else None).until_ended(timeout)
+        folder = _shared_folder(self.output, self.job)
+        return outcome(ending, folder.status() if folder else None)
+
+
+def submit(
+    source: ExperimentSource | Experiment,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    dry_run: bool = False,
+    overwrite: bool = False,
+    from_step: int | None = None,
+    context: str | None = None,
+    namespace: str | None = None,
+) -> Submission:
+    """Does what `podtrain submit` does. Raises `InputError`, having changed nothing, if a check fails."""
+    check_restart_flags(overwrite, from_step)
+    document, base = document_from(source, overrides)
+    cluster = Kubernetes.connect(context, namespace or namespace_of(document))
+    read_site(cluster).lay_under(document)
+    return submit_experiment(_load(document, base), cluster, dry_run, overwrite, from_step)
+
+
+def submit_experiment(
+    experiment: Experiment,
+    cluster: Kubernetes,
+    dry_run: bool = False,
+    overwrite: bool = False,
+    from_step: int | None = None,
+) -> Submission:
+    """The site defaults are in `experiment` already."""
+    placement, mounts = experiment.cluster_config, Mounts(experiment)
+    if problem := mounts.output_problem():
+        raise InputError(problem)
+    check_process_count(experiment, placement.world_size)
+    check_inputs_are_apart(experiment)
+    _check_inputs(experiment, mounts)
+
+    reference = job_reference(experiment, cluster)
+    job, owner = ClusterJob(cluster, reference), Owner.this_process(reference)
+    job.check_kind_is_served()
+    folder = _shared_folder(experiment.output, reference)
+    restarts = overwrite or from_step is not None
+    if folder is None:
+        _check_needs_no_folder(experiment, mounts, restarts)
+    uploads = [plan_upload(named, experiment.output) for named in mounts.unseen_inputs()]
+    for_pods, archive = with_uploads(experiment, uploads), None
+    if mounts.unseen_code():
+        for_pods, archive = with_packed_code(for_pods)
+    submission = Submission(reference, experiment.output, build_manifests(for_pods, cluster.namespace), cluster)
+    job.check_can_create(submission.manifests)
+
+    if active := job.get_if_going():
+        _check_is_a_repeat(job, active, job.kind.job_in(submission.manifests), restarts)
+        log.info("The job %s is active already, with this very experiment.", reference)
+        if dry_run:
+            return submission
+        job.create_missing_companions(active, submission.manifests)
+        return replace(submission, uid=active["metadata"]["uid"])
+    if folder:
+        _check_no_other_job(folder, job)
+        if _is_finished(experiment, mounts, owner, overwrite) and from_step is None:
+            log.info("The run in %s has finished already. To train it again, use --overwrite.", experiment.output)
+            return submission
+        if from_step is not None:
+            folder.check_step_is_kept(from_step)
+    warn_of_gaps(experiment)
+    if dry_run:
+        _report_dry_run(reference, uploads)
+        return submission
+
+    for upload in uploads:
+        upload.carry_out()
+    if archive and (code := for_pods.cluster_config.code) and not code.exists():
+        log.info("Uploading cluster.code (%.1f MB) to %s", len(archive) / 1e6, code)
+        code.write(archive)
+    job.clear_away()
+    if folder:
+        apply_restart_flags(experiment, owner, overwrite, from_step)
+        _mark_submitted(folder, for_pods, reference)
+    try:
+        uid = job.create(submission.manifests)
+    except PodtrainError as error:
+        if folder and (status := folder.status()) and not (isinstance(error, Rejected) and error.status == 409):
+            folder.mark(status.replace(state="stopped", reason=f"its job was not created. {error}"))
+        raise
+    log.info("Created the job. `%s` shows its progress.", job.command("status"))
+    return replace(submission, uid=uid)
+
+
+def _load(document: Document, base: Location | None) -> Experiment:
+    """Imports the user's code to check the experiment, unless that code is only on the pods' volume."""
+    cluster = document.values.get("cluster")
+    code = cluster.get("code") if isinstance(cluster, dict) else None
+    if isinstance(code, str) and code.startswith("/") and not Path(code).exists():
+        experiment = build_experiment(document, base, imports=False)
+        if not Mounts(experiment).unseen_code():
+            return experiment
+    return build_experiment(document, base)
+
+
+def _shared_folder(output: Location, job: JobReference) -> RunFolder | None:
+    """None for a folder on the pods' volume, unless the job's own records show that it is mounted here too."""
+    folder = RunFolder(output)
+    if not output.is_local:
+        return folder
+    try:
+        status = folder.status()
+    except InputError:
+        return None
+    return folder if status and status.job == job else None
+
+
+def _check_inputs(experiment: Experiment, mounts: Mounts) -> None:
+    """Reads local data, so that a bad row costs no time on the cluster. Mounted paths are the pods' to check."""
+    unseen = mounts.unseen_inputs()
+    for named in unseen:
+        if isinstance(named.path, DataPath) or not RunFolder(named.path).exists():
+            input_files(named.path, dotted(named.key))
+    is_local = all(named in unseen for named in experiment.inputs() if isinstance(named.path, DataPath))
+    if is_local and not isinstance(experiment.model, Unchecked):
+        spec = spec_of(experiment)
+        check_data(spec, spec.splits())
+
+
+def _check_needs_no_folder(experiment: Experiment, mounts: Mounts, restarts: bool) -> None:
+    apart = f"the output {experiment.output} is on the pods' volume, which this machine does not share"
+    if restarts:
+        raise InputError(f"--overwrite and --from-step change the run's files, but {apart}. Choose another output.")
+    if code := mounts.unseen_code():
+        raise InputError(f"cluster.code: cannot upload {code}, because {apart}. Put it on the volume.")
+    for named in mounts.unseen_inputs():
+        raise InputError(
+            f"{dotted(named.key)}: cannot upload {named.path}, because {apart}. "
+            "Put it on the volume or in a store, or make the output a URL."
+        )
+
+
+def _check_is_a_repeat(job: ClusterJob, active: Manifest, wanted: Manifest, restarts: bool) -> None:
+    theirs, ours = (found["metadata"].get("annotations", {}).get(DIGEST_ANNOTATION) for found in (active, wanted))
+    if restarts or theirs != ours:
+        raise Refused(
+            f"The job {job.reference} is still active{'' if theirs == ours else ', with a different experiment'}. "
+            f"Wait for it, or stop it at a checkpoint with `{job.command('suspend')}`."
+        )
+
+
+def _check_no_other_job(folder: RunFolder, job: ClusterJob) -> None:
+    """A job that still waits for its pods holds no claim on the run, yet will write there."""
+    status = folder.status()
+    if not status or not status.job or status.job == job.reference or status.job.kind not in KINDS:
+        return
+    other = ClusterJob(job.cluster, status.job)
+    try:
+        active = other.get_if_active()
+    except Rejected:  # in a namespace that is closed to us, only its claim can tell
+        return
+    if active and active["metadata"].get("annotations", {}).get(OUTPUT_ANNOTATION) == folder.root.url:
+        raise Refused(
+            f"{folder.root} belongs to the job {status.job}, which is still active. "
+            f"Choose another output, or stop it with `{other.command('delete')}`."
+        )
+
+
+def _is_finished(experiment: Experiment, mounts: Mounts, owner: Owner, overwrite: bool) -> bool:
+    """Refuses an output that is not this experiment's to write."""
+    inputs = experiment.inputs()
+    if not any(mounts.hold(named.path) for named in inputs) and not isinstance(experiment.model, Unchecked):
+        return admit(experiment, owner, overwrite).finished
+    # Whether this is the same run depends on the content of the mounted inputs or code, which only pods can read.
+    folder = RunFolder(experiment.output)
+    folder.check_is_ours()
+    folder.attempts.check_free_for(owner)
+    return False
+
+
+def _report_dry_run(job: JobReference, uploads: list[Upload]) -> None:
+    for upload in uploads:
+        log.info("Would upload %s to %s", upload.source, upload.target)
+    log.info("The cluster accepts the job %s. Nothing was changed.", job)
+
+
+def _mark_submitted(folder: RunFolder, experiment: Experiment, job: JobReference) -> None:
+    folder.mark_submitted(experiment.to_dict(), job)
+    # Where the run has one, it describes the stored results until a pod has admitted the new experiment.
+    if not (file := folder.root / "experiment.yaml").exists():
+        file.write(experiment.to_yaml())

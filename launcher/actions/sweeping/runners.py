@@ -1,0 +1,150 @@
+"""Where trials run: as processes here, or as jobs on a cluster."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Protocol
+
+from launcher.actions.submission import submit_experiment
+from launcher.cluster.client import Kubernetes, Unreachable
+from launcher.cluster.jobs import ClusterJob, job_reference
+from launcher.cluster.outages import OutageTimer
+from train_entry.config.experiment import Experiment
+from train_entry.console import log
+from train_entry.runs.folder import RunFolder
+from train_entry.storage.scratch import scratch_folder
+from train_entry.supervision.torchrun import threads_for_each
+
+# Long enough for the upgrade of a control plane that has one replica.
+OUTAGE_SECONDS = 1800
+
+
+class Runner(Protocol):
+    def start(self, experiment: Experiment) -> None:
+        """Starts or resumes a trial, or adopts it if it still runs from before."""
+
+    def ending(self, experiment: Experiment) -> str | None:
+        """None while the trial runs. After that, why it failed, if its run folder cannot tell."""
+
+    def stop(self, experiment: Experiment) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class LocalRunner:
+    def __init__(self, procs: int, parallel: int) -> None:
+        self._procs = procs
+        self._threads = threads_for_each(procs * parallel)
+        self._resources = contextlib.ExitStack()
+        self._scratch = self._resources.enter_context(scratch_folder())
+        self._processes: dict[str, subprocess.Popen[bytes]] = {}
+
+    def start(self, experiment: Experiment) -> None:
+        if _orphan(experiment):
+            return
+        file = Path(self._scratch, f"{experiment.output.name}.yaml")
+        file.write_text(experiment.to_yaml(), encoding="utf-8")
+        with file.with_suffix(".log").open("wb") as stderr:
+            self._processes[experiment.name] = subprocess.Popen(
+                [sys.executable, "-P", "-m", "launcher", "run", str(file), f"--procs={self._procs}"],
+                env={"OMP_NUM_THREADS": str(self._threads), **os.environ},
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=stderr,
+                start_new_session=True,
+            )
+
+    def ending(self, experiment: Experiment) -> str | None:
+        process = self._processes.get(experiment.name)
+        if process is None:
+            return None if _orphan(experiment) else ""
+        if process.poll() is None:
+            return None
+        said = Path(self._scratch, f"{experiment.output.name}.log").read_text(errors="replace").splitlines()
+        return said[-1].removeprefix("error: ") if said and process.returncode in (1, 2) else ""
+
+    def stop(self, experiment: Experiment) -> None:
+        if process := self._processes.pop(experiment.name, None):
+            process.terminate()
+            process.wait()
+        elif pid := _orphan(experiment):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGTERM)
+
+    def close(self) -> None:
+        """Each trial that still runs stops with a checkpoint."""
+        for process in self._processes.values():
+            process.terminate()
+        for process in self._processes.values():
+            process.wait()
+        self._resources.close()
+
+
+class ClusterRunner:
+    """Runs each trial as a job, which goes on when the sweep is interrupted.
+
+    No method waits for an API server that is down, since the sweep must keep its claim fresh meanwhile. A trial then
+    counts as running, and the submission or deletion that failed is tried again at the next call of `ending`.
+    """
+
+    def __init__(self, cluster: Kubernetes) -> None:
+        self._cluster = cluster
+        self._jobs: dict[str, ClusterJob] = {}
+        self._to_delete: list[ClusterJob] = []
+        self._outage = OutageTimer(OUTAGE_SECONDS, "The trials' jobs go on. Run the sweep again to continue it.")
+
+    def start(self, experiment: Experiment) -> None:
+        self._jobs.pop(experiment.name, None)
+        with self._riding_out_outages():
+            self._submit(experiment)
+
+    def ending(self, experiment: Experiment) -> str | None:
+        with self._riding_out_outages():
+            self._delete_stopped()
+            job = self._jobs.get(experiment.name) or self._submit(experiment)
+            if not job.get_if_active():
+                return f"its job {job.reference} ended or was deleted"
+        return None
+
+    def stop(self, experiment: Experiment) -> None:
+        # A submission that got no answer may still have made the job.
+        self._to_delete.append(ClusterJob(self._cluster, job_reference(experiment, self._cluster)))
+        with self._riding_out_outages():
+            self._delete_stopped()
+
+    def close(self) -> None:
+        with contextlib.suppress(Unreachable):
+            self._delete_stopped()
+        for job in self._to_delete:
+            log.warning("The job of a pruned trial may still be running. Stop it with `%s`.", job.command("delete"))
+
+    def _submit(self, experiment: Experiment) -> ClusterJob:
+        job = self._jobs[experiment.name] = ClusterJob(self._cluster, submit_experiment(experiment, self._cluster).job)
+        return job
+
+    def _delete_stopped(self) -> None:
+        for job in list(self._to_delete):
+            if found := job.get():
+                job.cluster.delete(job.kind.resource, found)
+            self._to_delete.remove(job)
+
+    @contextlib.contextmanager
+    def _riding_out_outages(self) -> Iterator[None]:
+        try:
+            yield
+        except Unreachable as error:
+            self._outage.record_failure(error)
+        else:
+            self._outage.record_success()
+
+
+def _orphan(experiment: Experiment) -> int | None:
+    """The process of a trial that outlived a sweep which was killed."""
+    attempt = RunFolder(experiment.output).attempts.newest()
+    is_here = attempt and attempt.is_live and not attempt.owner.job and attempt.owner.host == socket.gethostname()
+    return attempt.owner.pid if attempt and is_here else None

@@ -1,0 +1,185 @@
+"""Runs a sweep's trials until all are done. `sweep.json` in the output is all that it needs to go on."""
+
+import json
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from launcher.actions.sweeping.runners import Runner
+from launcher.actions.sweeping.search import Search, Trial
+from train_entry.config.experiment import Experiment
+from train_entry.config.sweep import Range
+from train_entry.console import log
+from train_entry.errors import InputError, Refused, listed
+from train_entry.runs.attempts import CLAIM_SECONDS, Owner
+from train_entry.runs.folder import RunFolder, RunRecord
+from train_entry.runs.identity import changed_keys, identify
+from train_entry.storage import Location
+from train_entry.storage.records import Record
+from train_entry.tasks.base import mode_of
+from train_entry.tasks.capabilities import SharesSweepCache, check_data
+from train_entry.tasks.registry import spec_of
+
+Load = Callable[[Mapping[str, Any]], Experiment]
+"""The sweep's experiment, with more overrides."""
+
+_POLL_SECONDS = 0.5
+_MOST_STARTS = 3
+
+
+class SweepRecord(Record):
+    format: int = 1
+    base: RunRecord
+    trials: list[Trial]
+    owner: Owner | None
+    updated: float
+
+
+class Sweeper:
+    def __init__(self, load: Load) -> None:
+        self.load = load
+        self.base = load({})
+        if self.base.sweep is None:
+            raise InputError("The experiment has no `sweep` section. Add one, with a `space`.")
+        self.keys, spec = self.base.sweep, spec_of(self.base)
+        self.search = Search(self.keys, mode_of(spec), self.base.seed)
+        for key, choices in self.keys.space.items():
+            for value in (choices.min, choices.max) if isinstance(choices, Range) else choices:
+                try:
+                    load({key: value})
+                except InputError as error:
+                    raise InputError(f"sweep.space: {str(error).removeprefix('--set: ')}") from None
+        countable = {key: values for key, choices in self.keys.space.items() if (values := _countable(choices))}
+        self._shared = spec.sweep_overrides(countable) if isinstance(spec, SharesSweepCache) else {}
+        check_data(spec, spec.splits())
+
+        self._file = self.base.output / "sweep.json"
+        self._record = self._admit()
+        self.trials = list(self._record.trials)
+        self._running: dict[int, Experiment] = {}
+        self._starts: dict[int, int] = {}
+
+    def run(self, runner: Runner) -> None:
+        try:
+            while any(trial.state == "running" for trial in self.trials) or self.search.wants_more(self.trials):
+                before = list(self.trials)
+                for number, experiment in list(self._running.items()):
+                    self._follow(runner, self.trials[number], experiment)
+                self._fill(runner)
+                if self.trials != before or time.time() - self._record.updated > CLAIM_SECONDS / 6:
+                    self._save()
+                time.sleep(_POLL_SECONDS)
+        finally:
+            runner.close()
+            self._save(done=True)
+
+    def ranking(self) -> list[dict[str, Any]]:
+        """Finished trials first, best first. Writes the best one's experiment to `best.yaml`."""
+
+        def rank(trial: Trial) -> tuple[bool, bool, float]:
+            score = self.search.best_score(trial)
+            return trial.state != "succeeded", score is None, (score or 0) * (-1 if self.search.mode == "max" else 1)
+
+        ranked = sorted(self.trials, key=rank)
+        if ranked[0].state == "succeeded":
+            naming = {"sweep": None, "output": self.base.output / "best-run", "data.cache": self._cache}
+            (self.base.output / "best.yaml").write(self.load(self.search.values(ranked[0]) | naming).to_yaml())
+        return [
+            {
+                "trial": trial.number,
+                "state": trial.state,
+                "score": self.search.best_score(trial),
+                "keys": self.search.values(trial),
+                "output": self._output(trial).url,
+                "reason": trial.reason,
+            }
+            for trial in ranked
+        ]
+
+    @property
+    def _cache(self) -> Location:
+        return self.base.data.cache or self.base.output / "cache"
+
+    def _output(self, trial: Trial) -> Location:
+        return self.base.output / "trials" / f"{trial.number:03d}"
+
+    def _admit(self) -> SweepRecord:
+        stored = SweepRecord.read(self._file)
+        if stored is None and (self._file.exists() or (self.base.output / "trials").names()):
+            raise Refused(f"{self._file} is missing or damaged. Restore it, or choose another output.")
+        if stored is None and (best := self.base.output / "best.yaml").exists():
+            raise Refused(f"{best} is not from a sweep, and this one would replace it. Choose another output.")
+        base = identify(self.base, stored.base.revisions if stored else {})
+        base.identity.update(
+            {"sweep.space": json.dumps(self.keys.model_dump()["space"]), "sweep.sampler": self.keys.sampler}
+        )
+        if stored is None:
+            return SweepRecord(base=base, trials=[], owner=None, updated=0)
+        if stored.owner and time.time() - stored.updated < CLAIM_SECONDS and not stored.owner.is_dead():
+            raise Refused(f"{self.base.output} is being swept by {stored.owner}. Stop that first.")
+        if changed := changed_keys(stored.base, base):
+            raise Refused(f"{self.base.output} holds a sweep that differs in {listed(changed)}. Choose another output.")
+        return stored
+
+    def _save(self, done: bool = False) -> None:
+        owner = None if done else Owner.this_process()
+        self._record = self._record.replace(trials=list(self.trials), owner=owner, updated=time.time())
+        self._record.write(self._file)
+
+    def _fill(self, runner: Runner) -> None:
+        while len(self._running) < self.keys.parallel and not (self._running and self._cache_is_filling()):
+            trial = next((t for t in self.trials if t.state == "running" and t.number not in self._running), None)
+            if trial is None and not self.search.wants_more(self.trials):
+                return
+            if trial is None:
+                self.trials.append(trial := self.search.next_trial(self.trials))
+            self._save()
+            own = {"name": f"{self.base.name}-{trial.number:03d}", "output": self._output(trial), "sweep": None}
+            try:
+                experiment = self.load({"data.cache": self._cache} | self._shared | self.search.values(trial) | own)
+            except InputError as error:  # values that are each right may clash
+                self._end(trial.replace(state="failed", reason=str(error)))
+                continue
+            self._starts[trial.number] = self._starts.get(trial.number, 0) + 1
+            runner.start(experiment)
+            self._running[trial.number] = experiment
+
+    def _cache_is_filling(self) -> bool:
+        """The first trial runs alone until it trains, so that the others find what it cached."""
+        return bool(self._shared) and not any(trial.scores for trial in self.trials)
+
+    def _follow(self, runner: Runner, trial: Trial, experiment: Experiment) -> None:
+        ending = runner.ending(experiment)  # first, so that what is read below is no older
+        folder = RunFolder(experiment.output)
+        status = folder.status()
+        ended = status is not None and status.state in ("succeeded", "failed")
+        if ended or self.keys.prune or not trial.scores:
+            scores = [row.get(experiment.validation.metric) for row in folder.history() if row["split"] == "val"]
+            trial = self.trials[trial.number] = trial.replace(scores=[score for score in scores if score is not None])
+        if status and ended:
+            succeeded = status.state == "succeeded" and trial.scores
+            reason = status.reason or (None if succeeded else "its metric was never finite")
+            self._end(trial.replace(state="succeeded" if succeeded else "failed", reason=reason))
+        elif ending is None:
+            if self.search.should_prune(trial, self.trials):
+                runner.stop(experiment)
+                self._end(trial.replace(state="pruned"))
+        elif ending or self._starts[trial.number] >= _MOST_STARTS:
+            self._end(trial.replace(state="failed", reason=ending or "it was stopped or killed again and again"))
+        else:
+            del self._running[trial.number]  # and so is resumed
+
+    def _end(self, trial: Trial) -> None:
+        self.trials[trial.number] = trial
+        self._running.pop(trial.number, None)
+        score = self.search.best_score(trial)
+        detail = (
+            trial.reason if trial.state == "failed" or score is None else f"{self.base.validation.metric} {score:.6g}"
+        )
+        log.info("Trial %d %s: %s", trial.number, trial.state, detail)
+
+
+def _countable(choices: Range | list[Any]) -> Sequence[Any]:
+    if isinstance(choices, list):
+        return choices
+    return range(choices.min, choices.max + 1) if isinstance(choices.min, int) and isinstance(choices.max, int) else ()

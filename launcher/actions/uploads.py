@@ -1,0 +1,87 @@
+"""Copies of local inputs under `<output>/inputs/<hash>/`, where pods can read them."""
+
+import json
+import posixpath
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from train_entry.config.document import Key, dotted
+from train_entry.config.experiment import Experiment
+from train_entry.config.section import ModelPath, NamedPath, PathKey, with_paths
+from train_entry.console import log
+from train_entry.errors import InputError
+from train_entry.runs.best_model import StoredModel
+from train_entry.runs.folder import RunFolder
+from train_entry.runs.identity import input_files
+from train_entry.storage import Location
+from train_entry.storage.records import digest, file_digest
+
+
+@dataclass(frozen=True)
+class Upload:
+    key: Key
+    source: PathKey
+    folder: Location
+    """Named after the files' names and content, so that it never changes under a running job."""
+    sizes: dict[str, int]
+    """Of each file, by its path in `folder`."""
+    origin: Location | StoredModel
+    """The folder in which the files have those paths here or, of a run, its model when the upload was planned."""
+    target: Location
+    """What the pods' experiment names in place of `source`."""
+
+    def carry_out(self) -> None:
+        # A write is whole or absent, so a file of the right size is the right file.
+        missing = [name for name, size in self.sizes.items() if _size(self.folder / name) != size]
+        if not missing:
+            return
+        megabytes = sum(self.sizes[name] for name in missing) / 1e6
+        log.info("Uploading %s (%.1f MB) to %s", dotted(self.key), megabytes, self.target)
+        if isinstance(self.origin, StoredModel):
+            RunFolder(self.source).models.fetch(self.folder, self.origin)
+        else:
+            for name in missing:
+                (self.folder / name).copy_from(self.origin / name)
+
+
+def plan_upload(named: NamedPath, output: Location) -> Upload:
+    """Reads the input, and writes nothing."""
+    path = named.path
+    origin: Location | StoredModel
+    if isinstance(path, ModelPath) and RunFolder(path).exists():
+        origin = RunFolder(path).models.current()
+        stored = origin.files
+        if not stored:
+            raise InputError(f"{dotted(named.key)}: the run {path} has no model yet.")
+        sizes = {name: stored[name].size for name in sorted(stored)}
+        content = "".join(stored[name].sha256 for name in sizes)
+    else:
+        files = input_files(path, dotted(named.key))
+        origin = path if isinstance(path, ModelPath) else _common_folder(path, files)
+        sizes = {posixpath.relpath(file.url, origin.url): file.size() for file in files}
+        # Every byte counts here, where a run's identity only samples a very large file.
+        content = digest("".join(map(file_digest, files)).encode())
+    folder = output / "inputs" / digest(json.dumps([content, *sizes]).encode())[:16]
+    # The files keep their relative paths, so a glob or a prefix names the same ones, in the same order.
+    is_whole_folder = isinstance(origin, StoredModel) or origin is path
+    target = folder if is_whole_folder else folder.as_literal() / posixpath.relpath(path.url, str(origin))
+    return Upload(named.key, path, folder, sizes, origin, target)
+
+
+def with_uploads(experiment: Experiment, uploads: Iterable[Upload]) -> Experiment:
+    targets = {upload.key: upload.target for upload in uploads}
+
+    def moved(key: Key, path: PathKey) -> PathKey:
+        target = targets.get(key)
+        return type(path)(target.url, target.endpoint, target.literal_parts) if target else path
+
+    return with_paths(experiment, moved)
+
+
+def _common_folder(path: Location, files: list[Location]) -> Location:
+    """The deepest folder of `path` that is no pattern."""
+    return Location(posixpath.commonpath([location.parent.url for location in (path, *files)]))
+
+
+def _size(file: Location) -> int | None:
+    return file.size() if file.kind() == "file" else None

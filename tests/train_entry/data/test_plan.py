@@ -1,0 +1,59 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from train_entry import InputError
+from train_entry.config.loop import Train
+from train_entry.data.plan import BatchPlan, evaluation_batches
+
+LENGTHS = st.lists(st.integers(1, 40), min_size=1, max_size=60).map(np.array)
+BATCHING = st.builds(Train, batch_size=st.integers(1, 20)) | st.builds(Train, max_tokens=st.integers(40, 200))
+
+
+@given(LENGTHS, BATCHING, st.integers(1, 9), st.integers(0, 3))
+def test_every_example_comes_once_an_epoch_within_the_ceiling(lengths, train, slices, epoch):
+    plan = BatchPlan(train, 0, len(lengths), lengths)
+    seen = []
+    for step in range(epoch * plan.steps_per_epoch, (epoch + 1) * plan.steps_per_epoch):
+        parts = plan.micro_batches(step, slices, range(slices))
+        batch = np.concatenate(parts)
+        assert 0 < len(batch) <= (train.batch_size or len(lengths))
+        assert len(batch) * lengths[batch].max() <= (train.max_tokens or np.inf)
+        loads = [lengths[part].sum() for part in parts]
+        assert max(loads) - min(loads) <= lengths[batch].max()
+        seen += batch.tolist()
+    assert sorted(seen) == list(range(len(lengths)))
+
+
+@pytest.mark.parametrize("train", [Train(batch_size=10), Train(max_tokens=200)])
+def test_a_step_depends_on_seed_and_epoch_and_not_on_what_came_before(train):
+    lengths = np.arange(200) % 37 + 1
+
+    def batches(seed, steps):
+        plan = BatchPlan(train, seed, 200, lengths)
+        return {step: plan.batch(step).tolist() for step in steps}, plan.steps_per_epoch
+
+    forwards, per_epoch = batches(0, range(60))
+    assert forwards == batches(0, reversed(range(60)))[0] != batches(1, range(60))[0]
+    assert [forwards[step] for step in range(5)] != [forwards[per_epoch + step] for step in range(5)]
+
+
+def test_version_1_of_the_plan_never_changes():
+    """Stored runs resume by seeking in it."""
+    plan = BatchPlan(Train(batch_size=5), 17, 12, np.arange(12) % 5 + 1)
+    assert [part.tolist() for part in plan.micro_batches(4, 2, range(2))] == [[8, 6, 0], [7, 1]]
+
+
+def test_without_shuffling_the_file_order_stays():
+    assert BatchPlan(Train(batch_size=4, shuffle=False), 0, 6, None).batch(3).tolist() == [4, 5]
+
+
+def test_an_example_over_max_tokens_is_refused_not_dropped():
+    with pytest.raises(InputError, match="the longest example has 9 tokens"):
+        BatchPlan(Train(max_tokens=8), 0, 2, np.array([3, 9]))
+
+
+@given(LENGTHS, st.sampled_from([(7, None), (None, 30)]))
+def test_evaluation_takes_every_example_once(lengths, limits):
+    assert sorted(np.concatenate(evaluation_batches(len(lengths), lengths, *limits))) == list(range(len(lengths)))

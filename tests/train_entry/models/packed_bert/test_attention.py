@@ -1,0 +1,64 @@
+"""Attention on packed sequences: the written-out backward pass, and the call to the GPU's variable-length kernel."""
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional
+
+from train_entry.models import attention
+from train_entry.models.packed_bert.attention import Attention
+
+LENGTHS = np.array([3, 7, 1, 6, 2])
+
+
+def inputs(queries=None, width=3, **options):
+    torch.manual_seed(0)
+    counts = (queries or LENGTHS.sum(), LENGTHS.sum(), LENGTHS.sum())
+    return [torch.randn(count, 2, width, requires_grad=True, **options) for count in counts]
+
+
+def one_by_one(queries, keys, values, lengths):
+    parts = zip(*(each.transpose(0, 1).split(list(lengths), 1) for each in (queries, keys, values)), strict=True)
+    return torch.cat([functional.scaled_dot_product_attention(*part) for part in parts], 1).transpose(0, 1)
+
+
+@pytest.mark.parametrize("rows", [None, [18, 0, 4, 17, 3], [10]])
+def test_gradients_with_dropout_equal_finite_differences(rows, monkeypatch):
+    monkeypatch.setitem(attention._TOLERATED_PADDING, "cpu", 2)
+
+    def attend(*tensors):
+        torch.manual_seed(1)
+        return Attention(LENGTHS, torch.device("cpu"), rows and torch.tensor(rows))(*tensors, torch.nn.Dropout(0.3))
+
+    assert torch.autograd.gradcheck(attend, inputs(rows and len(rows), dtype=torch.float64))
+
+
+def test_the_variable_length_call_fits_torchs_schema_on_a_stand_in_kernel(monkeypatch):
+    calls = []
+
+    def stand_in(queries, keys, values, asking, seen, longest_asking, longest_seen, rate, causal, debug):
+        calls.append((asking.dtype, asking.equal(seen), longest_asking, longest_seen, rate, causal, debug))
+        return one_by_one(queries, keys, values, asking.diff().tolist()), *torch.zeros(4, 1)
+
+    monkeypatch.setattr(attention, "has_flash_kernel", lambda queries: True)
+    tensors = inputs()
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("_flash_attention_forward", stand_in, "CPU")
+        found = Attention(LENGTHS, torch.device("cpu"))(*tensors, torch.nn.Dropout(0.25))
+    assert calls == [(torch.int32, True, 7, 7, 0.25, False, False)]
+    assert "FlashAttentionBackward" in found.grad_fn.name()
+    torch.testing.assert_close(found, one_by_one(*tensors, LENGTHS))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_variable_length_kernel(dtype):
+    tensors = inputs(width=64, device="cuda", dtype=dtype)
+    if not attention.has_flash_kernel(tensors[0]):
+        pytest.skip("this GPU has no FlashAttention")
+    attend = Attention(LENGTHS, tensors[0].device)
+    found, expected = attend(*tensors, torch.nn.Dropout(0.0)), one_by_one(*tensors, LENGTHS)
+    torch.testing.assert_close(found, expected, atol=0.03, rtol=0.03)
+    gradients = (torch.autograd.grad(output.sin().sum(), tensors) for output in (found, expected))
+    torch.testing.assert_close(*gradients, atol=0.1, rtol=0.05)
+    assert not attend(*tensors, torch.nn.Dropout(0.5)).allclose(found, atol=0.1)

@@ -1,0 +1,1 @@
+"""Saves and loads checkpoints, and exports the best model."""

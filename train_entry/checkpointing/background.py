@@ -1,0 +1,64 @@
+"""One thread that stores things in the order in which they were given to it."""
+
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+
+from train_entry.distributed.threads import background_pool
+from train_entry.storage import watching_failures
+from train_entry.supervision.stats import Heartbeat
+
+
+class BackgroundQueue:
+    """Runs jobs in order, beside the loop. A job's error is raised by whichever method next looks at that job."""
+
+    def __init__(self, heartbeat: Heartbeat) -> None:
+        self._heartbeat = heartbeat
+        self._thread = background_pool(1, "podtrain-writer")
+        self._pending: deque[Future[None]] = deque()
+        self._last_of_kind: dict[str, Future[None]] = {}
+        self._has_failed = False
+
+    def submit(self, kind: str, job: Callable[[], None]) -> None:
+        """Queues a job. It is skipped if an earlier one failed, since it may count on what that one stores."""
+
+        def run() -> None:
+            if not self._has_failed:
+                self._has_failed = True
+                with watching_failures(self._count_failed_request):
+                    job()
+                self._has_failed = False
+
+        self._last_of_kind[kind] = self._thread.submit(run)
+        self._pending.append(self._last_of_kind[kind])
+
+    def is_idle(self) -> bool:
+        """Returns whether all jobs are done, without waiting."""
+        while self._pending and self._pending[0].done():
+            self._pending.popleft().result()
+        return not self._pending
+
+    def wait_for(self, kind: str) -> None:
+        """Waits for the last job of a kind."""
+        if kind in self._last_of_kind:
+            self._wait(self._last_of_kind[kind])
+
+    def wait_for_all(self) -> None:
+        while self._pending:
+            self._wait(self._pending.popleft())
+
+    def close(self) -> None:
+        self._thread.shutdown()
+
+    def _wait(self, job: Future[None]) -> None:
+        if not job.done():
+            self._heartbeat.stats.storing = True
+            self._heartbeat.publish()
+            wait([job])
+            self._heartbeat.stats.storing = False
+            self._heartbeat.publish()
+        job.result()
+
+    def _count_failed_request(self) -> None:
+        self._heartbeat.stats.checkpoint_failures += 1
+        self._heartbeat.publish()

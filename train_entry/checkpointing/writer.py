@@ -1,0 +1,116 @@
+"""Writes a run's metrics, best model and checkpoints to its folder, in the background."""
+
+import math
+import shutil
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from train_entry.checkpointing.background import BackgroundQueue
+from train_entry.checkpointing.tensor_file import Snapshot
+from train_entry.errors import StorageError, TrainingError
+from train_entry.runs.best_model import StoredModel
+from train_entry.runs.folder import RunFolder
+from train_entry.runs.history import HistoryWriter, MetricRow
+from train_entry.runs.inputs import InputsInUse
+from train_entry.supervision.stats import Heartbeat
+
+METRICS_EVERY_SECONDS = 5
+
+
+class RunWriter:
+    """Stores all through one queue, so that a manifest follows the metrics and the model that it counts on."""
+
+    def __init__(
+        self, folder: RunFolder, attempt_id: str, keep: int, inputs: InputsInUse, heartbeat: Heartbeat
+    ) -> None:
+        self._folder = folder
+        self._attempt_id = attempt_id
+        self._keep = keep
+        self._inputs = inputs
+        self._stats = heartbeat.stats
+        self._queue = BackgroundQueue(heartbeat)
+        self._snapshot = Snapshot()
+        self._rows: list[MetricRow] = []
+        self._rows_stored_at = time.monotonic()
+        self._models_of_checkpoints: list[StoredModel] | None = None
+
+    def begin(self, step: int, best_model: StoredModel) -> None:
+        """Takes the folder back to where the attempt starts. What earlier attempts did after that no longer counts."""
+        self._best_model = best_model
+        self._folder.models.restore(self._attempt_id, best_model)
+        self._history = HistoryWriter(self._folder.metrics, self._attempt_id, step)
+        self._history.store([])
+
+    def add_row(self, row: MetricRow) -> None:
+        self._rows.append(row)
+        if self._queue.is_idle() and time.monotonic() - self._rows_stored_at > METRICS_EVERY_SECONDS:
+            self._queue_rows()
+
+    def wait_for_last_model(self) -> None:
+        """Waits until the last model is stored, so that only one at a time lies on the local disk."""
+        self._queue.wait_for("model")
+
+    def add_best_model(self, staging: Path, files: Mapping[str, Path], step: int, metrics: Mapping[str, float]) -> None:
+        """Queues the model's files, and then the removal of their folder `staging`."""
+        scores = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+        self._queue.submit("model", lambda: self._store_model(staging, files, step, scores))
+
+    def add_checkpoint(self, step: int, tensors: Mapping[str, Tensor], state: dict[str, Any]) -> None:
+        """Copies the tensors, and queues the copy. It waits for the last checkpoint, whose memory it reuses."""
+        started = time.monotonic()
+        self._queue.wait_for("checkpoint")
+        content = self._snapshot.take(tensors)
+        self._queue_rows()
+        self._queue.submit("checkpoint", lambda: self._store_checkpoint(step, content, state))
+        self._stats.checkpoint_stall_seconds = time.monotonic() - started
+
+    def flush(self) -> None:
+        """Waits until all is stored."""
+        self._queue_rows()
+        self._queue.wait_for_all()
+
+    def check_model_is_stored(self) -> None:
+        """Mends `model/` if files were removed from it during the run, or raises if they are lost."""
+        self._check_output_exists()
+        self._folder.models.restore_missing(self._best_model)
+
+    def close(self) -> None:
+        self._queue.close()
+
+    def _queue_rows(self) -> None:
+        rows, self._rows, self._rows_stored_at = self._rows, [], time.monotonic()
+        if rows:
+            self._queue.submit("rows", lambda: self._history.store(rows))
+
+    def _store_model(self, staging: Path, files: Mapping[str, Path], step: int, scores: dict[str, Any]) -> None:
+        attempt, models = self._attempt_id, self._folder.models
+        self._inputs.check_unchanged()
+        model = StoredModel(step=step, metrics=scores, files=models.store(attempt, files, self._best_model))
+        self._folder.attempts.check_current(attempt)
+        models.publish(attempt, model, self._best_model, files)
+        self._best_model = model
+        shutil.rmtree(staging)
+        if self._models_of_checkpoints is None:
+            manifests = self._folder.checkpoints.committed().values()
+            self._models_of_checkpoints = [manifest.model for manifest in manifests if manifest]
+        models.prune(attempt, [model, *self._models_of_checkpoints])
+
+    def _store_checkpoint(self, step: int, content: memoryview, state: dict[str, Any]) -> None:
+        if not self._snapshot.is_finite():
+            raise TrainingError(f"The weights are not finite after step {step}. Lower optimizer.lr.")
+        attempt, started = self._attempt_id, time.monotonic()
+        self._inputs.check_unchanged()
+        self._check_output_exists()
+        self._folder.checkpoints.store(attempt, step, content, state, self._best_model)
+        self._stats.checkpoint_step, self._stats.checkpoint_time = step, time.time()
+        self._stats.checkpoint_seconds = time.monotonic() - started
+        self._models_of_checkpoints = self._folder.checkpoints.prune(attempt, step, self._keep)
+        self._folder.models.prune(attempt, [self._best_model, *self._models_of_checkpoints])
+
+    def _check_output_exists(self) -> None:
+        if not (self._folder.root / "run.json").exists():
+            raise StorageError(f"The output {self._folder.root} was removed during the run, so the run stops.")

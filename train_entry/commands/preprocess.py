@@ -1,0 +1,157 @@
+"""`podtrain preprocess`, in a process of its own, since the launcher imports no torch."""
+
+import contextlib
+import json
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from train_entry.commands.requests import serve_request
+from train_entry.config.section import ModelPath
+from train_entry.console import log, print_columns
+from train_entry.data.documents import read_documents
+from train_entry.data.text import data_files
+from train_entry.data.token_files import TokenNotes
+from train_entry.data.token_writer import TokenWriter
+from train_entry.errors import InputError, StorageError
+from train_entry.runs.identity import model_identity
+from train_entry.runs.inputs import canonical_url
+from train_entry.storage import Location
+from train_entry.storage.hub import hub_commit
+from train_entry.storage.records import Value
+from train_entry.storage.scratch import scratch_folder
+
+
+class Request(Value):
+    inputs: list[str]
+    output: str
+    tokenizer: str | None = None
+    vocabulary_size: int | None = None
+    """To train a tokenizer, in place of naming one."""
+    max_length: int = 512
+    field: str = "text"
+    encoding: str | None = None
+    workers: int | None = None
+    overwrite: bool = False
+
+
+def preprocess(request: Request) -> TokenNotes:
+    prefix = Location.parse(request.output)
+    files = [file for pattern in request.inputs for file in data_files(Location.parse(pattern))]
+    _check_output(prefix, files, request)
+    if request.workers:
+        os.environ["RAYON_NUM_THREADS"] = str(request.workers)
+
+    def documents() -> Iterator[str]:
+        return (document for file in files for document in read_documents(file, request.field, request.encoding))
+
+    tokenizer = _named(request.tokenizer) if request.tokenizer else _trained(documents(), request)
+    try:
+        if prefix.is_local:
+            prefix.path.parent.mkdir(parents=True, exist_ok=True)
+        with scratch_folder(prefix.path.parent if prefix.is_local else None) as scratch:
+            return _write(documents(), tokenizer, request, prefix, scratch)
+    except OSError as error:
+        raise StorageError(f"Cannot write {prefix}.bin: {error.strerror or error}.") from error
+
+
+def _check_output(prefix: Location, inputs: list[Location], request: Request) -> None:
+    """Refuses to replace any file without --overwrite, and an input even with it."""
+    targets = [prefix.suffixed(suffix) for suffix in (".idx", ".bin", ".meta.json")]
+    if request.tokenizer is None:
+        targets += prefix.suffixed("-tokenizer").files()
+    existing = {canonical_url(target): target for target in targets if target.exists()}
+    for file in inputs:
+        if canonical_url(file) in existing:
+            raise InputError(f"{file} is an input, and lies where the output goes. Choose another --output.")
+    if existing and not request.overwrite:
+        raise InputError(f"{next(iter(existing.values()))} exists. Choose another --output, or add --overwrite.")
+
+
+def _write(documents: Iterator[str], tokenizer: Any, request: Request, prefix: Location, scratch: Path) -> TokenNotes:
+    from train_entry.models.splitting import tokenize_documents, vocabulary_digest
+
+    writer, count = TokenWriter(scratch, len(tokenizer)), 0
+    with _progress() as show:
+        for lot, sequences in tokenize_documents(tokenizer, documents, request.max_length):
+            writer.add(sequences.ids, sequences.lengths)
+            count += lot
+            show(f"{count:,} documents, {writer.tokens:,} tokens")
+    if not writer.sequences:
+        raise InputError(f"There is no text in {', '.join(request.inputs)}.")
+    if request.tokenizer is None:
+        prefix.suffixed(".idx").remove()  # an earlier pair would not fit the new tokenizer
+        for file in tokenizer.save_pretrained(scratch / "tokenizer"):
+            (prefix.suffixed("-tokenizer") / Path(file).name).copy_from(Location(str(file)))
+    notes = TokenNotes(
+        vocabulary=vocabulary_digest(tokenizer), documents=count, sequences=writer.sequences, tokens=writer.tokens
+    )
+    writer.commit(prefix, notes)
+    return notes
+
+
+def _named(name: str) -> Any:
+    path = ModelPath(name).resolved(None, None)
+    revisions = {path.url: hub_commit(path.url, None, "--tokenizer")} if path.on_hub else {}
+    model_identity(path, revisions, "--tokenizer")  # refuses a folder with nothing in it
+
+    from train_entry.models.building import load_tokenizer
+    from train_entry.models.sources import source_of
+
+    return load_tokenizer(source_of(path, revisions), "--tokenizer")
+
+
+def _trained(documents: Iterator[str], request: Request) -> Any:
+    """Byte-level BPE, with RoBERTa's special tokens."""
+    import tokenizers
+    import transformers
+
+    log.info("Training a tokenizer of %s tokens.", f"{request.vocabulary_size:,}")
+    learner = tokenizers.ByteLevelBPETokenizer()
+    special = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
+    learner.train_from_iterator(documents, request.vocabulary_size, special_tokens=special, show_progress=False)
+    model = json.loads(learner.to_str())["model"]
+    mask = tokenizers.AddedToken("<mask>", lstrip=True, special=True)
+    merges = [tuple(pair) for pair in model["merges"]]
+    return transformers.RobertaTokenizer(model["vocab"], merges, mask_token=mask, model_max_length=request.max_length)
+
+
+@contextlib.contextmanager
+def _progress() -> Iterator[Callable[[str], None]]:
+    """A bar on a terminal; elsewhere, a line now and then."""
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TimeElapsedColumn
+
+    console, logged = Console(stderr=True), time.monotonic()
+    with Progress(
+        BarColumn(),
+        "{task.description}",
+        TimeElapsedColumn(),
+        console=console,
+        transient=True,
+        disable=not sys.stderr.isatty(),
+    ) as bar:
+        task = bar.add_task("", total=None)
+
+        def show(text: str) -> None:
+            nonlocal logged
+            bar.update(task, description=text)
+            if bar.disable and time.monotonic() - logged > 30:
+                log.info("%s", text)
+                logged = time.monotonic()
+
+        yield show
+
+
+def _serve(values: dict[str, Any]) -> None:
+    request = Request.model_validate(values)
+    notes, prefix = preprocess(request), Location.parse(request.output)
+    counts = [(name, f"{getattr(notes, name):,}") for name in ("documents", "sequences", "tokens")]
+    print_columns([*counts, ("data.train", prefix), ("model.tokenizer", request.tokenizer or f"{prefix}-tokenizer")])
+
+
+if __name__ == "__main__":
+    serve_request(_serve)

@@ -1,0 +1,91 @@
+"""One rank, as torchrun starts it. It tells its supervisor how it ended, since torchrun's exit code cannot."""
+
+import logging
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from pathlib import Path
+
+import psutil
+
+from train_entry.console import log, log_to_stderr, steps_log, treat_stdout_as_log
+from train_entry.errors import whole_text
+from train_entry.gc_settings import collect_garbage_rarely
+from train_entry.runs.outcome import Outcome
+from train_entry.storage import retry_policy
+from train_entry.supervision.control import WorkerChannel
+from train_entry.supervision.stats import WorkerStats
+
+_LESS_MEMORY = "Raise train.micro_batches or, if it was validating, lower validation.batch_size."
+
+
+def main(folder: Path) -> None:
+    """Trains until the attempt ends. `folder` is the one through which the supervisor talks to its workers."""
+    collect_garbage_rarely()
+    rank = int(os.environ["RANK"])
+    channel = WorkerChannel(folder, int(os.environ["LOCAL_RANK"]))
+    signals: list[int] = []
+
+    def on_signal(number: int, frame: object) -> None:
+        signals.append(number)
+        channel.request_stop()
+
+    signal.signal(signal.SIGTERM, on_signal)
+    signal.signal(signal.SIGINT, on_signal)
+    channel.send_output_to_supervisor()
+    channel.write_stats(WorkerStats(rank=rank, pid=os.getpid(), beat=time.monotonic()))
+    threading.Thread(target=_exit_with_supervisor, args=[channel.config.supervisor_pid], daemon=True).start()
+    log_to_stderr(logging.INFO if rank == 0 else logging.ERROR)
+    treat_stdout_as_log()
+    steps_log.disabled = not channel.config.show_steps
+    retry_policy.ride_out_outages()
+
+    outcome = _train(channel, rank)
+    if signals and outcome.ending == "interrupted":
+        outcome = Outcome.eviction(signals[0], f"rank {rank} was stopped by {signal.Signals(signals[0]).name}")
+    sys.stdout.flush()
+    sys.stderr.flush()
+    channel.write_outcome(outcome)
+    os._exit(0)  # tearing down a process group can hang when a peer is gone
+
+
+def _train(channel: WorkerChannel, rank: int) -> Outcome:
+    # These take seconds to import, and by then the signal handlers must be set.
+    from train_entry.distributed.devices import check_gpu_works, is_out_of_memory
+    from train_entry.distributed.ranks import Ranks
+    from train_entry.loading import load_experiment
+    from train_entry.training.session import SupervisedSession
+    from train_entry.training.trainer import Trainer
+
+    try:
+        experiment = load_experiment(channel.config.experiment)
+        if channel.config.needs_gpu and experiment.train.device != "cpu":
+            check_gpu_works(int(os.environ["LOCAL_RANK"]))
+        session = SupervisedSession(Ranks.from_environment(2 * experiment.cluster_config.stall_seconds), channel)
+        Trainer(experiment, _session=session).fit()
+    except Exception as error:
+        if is_out_of_memory(error):  # the same step would need as much again
+            return Outcome(ending="fatal", reason=f"Rank {rank} ran out of memory. {_LESS_MEMORY} {whole_text(error)}")
+        if (outcome := Outcome.of_error(error)).ending != "crashed":
+            return outcome
+        log.error("Rank %d crashed:\n%s", rank, traceback.format_exc().rstrip())
+        return outcome.replace(reason=f"rank {rank} crashed: {outcome.reason}")
+    assert session.outcome
+    return session.outcome
+
+
+def _exit_with_supervisor(supervisor_pid: int) -> None:
+    """Ends this process when its supervisor is killed, so that it does not train on, unseen, beside the next run."""
+    try:
+        process = psutil.Process(supervisor_pid)
+        while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.2)
+    finally:
+        os._exit(1)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

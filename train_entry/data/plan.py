@@ -1,0 +1,93 @@
+"""Which examples each step trains on: a pure function of the experiment, never of the process count."""
+
+import numpy as np
+
+from train_entry.config.loop import Train
+from train_entry.errors import InputError
+from train_entry.randomness import permutation
+
+PLANNER_VERSION = 1
+"""Stored in checkpoints. Any change to the batches or slices needs a new version, with the old one kept."""
+
+
+class BatchPlan:
+    def __init__(self, train: Train, seed: int, count: int, lengths: np.ndarray | None) -> None:
+        self.seed = seed
+        self.count = count
+        self.lengths = lengths
+        self.shuffle = train.shuffle
+        self.by_tokens = train.max_tokens is not None
+        if train.max_tokens is None:
+            self.bounds = np.append(np.arange(0, count, train.batch_size), count)
+        elif lengths is None:
+            raise InputError("train.max_tokens: this task's examples have no tokens. Use train.batch_size.")
+        elif (longest := int(lengths.max())) > train.max_tokens:
+            raise InputError(
+                f"train.max_tokens: the longest example has {longest} tokens, more than {train.max_tokens}. "
+                "Raise train.max_tokens, or lower data.max_length."
+            )
+        else:
+            self.bounds = _token_bounds(np.sort(lengths)[::-1], train.max_tokens)
+        self.steps_per_epoch = len(self.bounds) - 1
+        self._planned: tuple[int, np.ndarray, np.ndarray] | None = None
+
+    def epoch_of(self, step: int) -> int:
+        """Steps and epochs count from 0 here."""
+        return step // self.steps_per_epoch
+
+    def batch(self, step: int) -> np.ndarray:
+        epoch, position = divmod(step, self.steps_per_epoch)
+        planned = self._planned
+        if planned is None or planned[0] != epoch:
+            planned = self._planned = (epoch, *self._plan_epoch(epoch))
+        _, examples, batches = planned
+        batch = batches[position]
+        return examples[self.bounds[batch] : self.bounds[batch + 1]]
+
+    def micro_batches(self, step: int, count: int, wanted: range) -> list[np.ndarray]:
+        """The `wanted` ones of the batch's `count` slices. Some may be empty."""
+        batch = self.batch(step)
+        if self.lengths is None:
+            return [batch[index::count] for index in wanted]
+        # Longest first, dealt back and forth, which loads the slices evenly.
+        batch = batch[_longest_first(self.lengths[batch])]
+        turn = np.arange(len(batch)) % (2 * count)
+        dealt_to = np.minimum(turn, 2 * count - 1 - turn)
+        return [batch[dealt_to == index] for index in wanted]
+
+    def _plan_epoch(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
+        examples = permutation(self.count, self.seed, "examples", epoch) if self.shuffle else np.arange(self.count)
+        batches = np.arange(self.steps_per_epoch)
+        if self.by_tokens and self.lengths is not None:
+            examples = examples[_longest_first(self.lengths[examples])]
+            if self.shuffle:
+                batches = permutation(self.steps_per_epoch, self.seed, "batches", epoch)
+        return examples, batches
+
+
+def evaluation_batches(
+    count: int, lengths: np.ndarray | None, batch_size: int | None, max_tokens: int | None
+) -> list[np.ndarray]:
+    """Every example once, in batches of similar lengths."""
+    order = np.arange(count) if lengths is None else _longest_first(lengths)
+    if batch_size is None and max_tokens is not None and lengths is not None:
+        return np.split(order, _token_bounds(lengths[order], max_tokens)[1:-1])
+    return np.split(order, range(batch_size or 32, count, batch_size or 32)) if count else []
+
+
+def total_steps(train: Train, steps_per_epoch: int) -> int:
+    return train.max_steps or (train.epochs or 1) * steps_per_epoch
+
+
+def _longest_first(lengths: np.ndarray) -> np.ndarray:
+    longest = int(lengths.max(initial=0))
+    # NumPy sorts 16-bit keys in linear time.
+    return np.argsort((longest - lengths).astype(np.uint16 if longest < 2**16 else np.int64), kind="stable")
+
+
+def _token_bounds(descending: np.ndarray, max_tokens: int) -> np.ndarray:
+    """Cuts so that even when padded to its longest example, no batch passes `max_tokens`."""
+    bounds = [0]
+    while bounds[-1] < len(descending):
+        bounds.append(bounds[-1] + max(1, max_tokens // max(1, int(descending[bounds[-1]]))))
+    return np.minimum(bounds, len(descending))

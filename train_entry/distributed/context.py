@@ -1,0 +1,68 @@
+"""What a task may use of the run around it."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from train_entry.distributed.devices import to_device
+from train_entry.distributed.ranks import Ranks
+from train_entry.distributed.tensor_cache import TensorCache
+from train_entry.errors import Stopped
+from train_entry.pod_contract import VERSION
+from train_entry.storage import Location
+
+T = TypeVar("T")
+
+
+@dataclass
+class Context:
+    """The device, the precision, the ranks and the cache."""
+
+    ranks: Ranks = field(default_factory=Ranks)
+    """A group of this process alone until the run joins its peers, so that loading has no collective in it."""
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    precision: str = "fp32"
+    cache_folder: Location | None = None
+    revisions: Mapping[str, str] = field(default_factory=dict)
+    """The commit of each hub model."""
+    should_stop: Callable[[], bool] = lambda: False
+    """Returns whether this process was asked to stop. A call also tells the supervisor that it is making progress."""
+    first_version: str = VERSION
+    """The version of podtrain that began the run, or the run that the loaded model came from."""
+
+    @property
+    def cache(self) -> TensorCache:
+        return TensorCache(self.cache_folder, self.ranks)
+
+    def autocast(self) -> contextlib.AbstractContextManager[Any]:
+        if self.precision == "fp32":
+            return contextlib.nullcontext()
+        return torch.autocast(self.device.type, torch.bfloat16 if self.precision == "bf16" else torch.float16)
+
+    def collate(self, examples: list[Any]) -> Any:
+        """Applies torch's `default_collate`. It serves `Task.batch`, whose module must not import torch."""
+        return torch.utils.data.default_collate(examples)
+
+    def to_device(self, batch: T) -> T:
+        """Returns the batch with all its tensors on this process's device."""
+        moved: T = batch if self.device.type == "cpu" else to_device(batch, self.device)
+        return moved
+
+    def map_distributed(self, batches: Sequence[np.ndarray], compute: Callable[[np.ndarray], T]) -> Iterator[T]:
+        """Computes each batch on one rank, and gives every rank all the results, in order.
+
+        Raises `Stopped` on all ranks if any was asked to stop.
+        """
+        own: list[T] = []
+        for index in self.ranks.own_indices(len(batches)):
+            if self.should_stop():
+                break
+            own.append(compute(batches[index]))
+        by_rank = self.ranks.all_gather_object(own)
+        if sum(map(len, by_rank)) < len(batches):
+            raise Stopped("stopped on request")
+        return (by_rank[index % len(by_rank)][index // len(by_rank)] for index in range(len(batches)))

@@ -1,0 +1,111 @@
+"""Where the model and its batches live."""
+
+import copy
+import dataclasses
+import re
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from train_entry.errors import InputError, whole_text
+from train_entry.randomness import seed_for
+
+
+def choose_device(name: str | Mapping[str, str], local_rank: int, processes: int) -> torch.device:
+    """Of a map, the first: batches and unmatched modules go there."""
+    if not isinstance(name, str):
+        if processes > 1:
+            raise InputError("train.device: a map of devices is for one process. Use cuda, which gives each its own.")
+        devices = [choose_device(each, 0, 1) for each in reversed(list(name.values()))]
+        return devices[-1]
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    device = torch.device(name)
+    if device.type == "cpu":
+        return device
+    if device.index is not None and processes > 1:
+        raise InputError(
+            f"train.device: {processes} processes cannot share {name}. Use cuda, which gives each its own."
+        )
+    index = local_rank if device.index is None else device.index
+    if index >= torch.cuda.device_count():
+        raise InputError(
+            f"train.device: cuda:{index} is needed, and torch sees {torch.cuda.device_count()} GPUs here. "
+            "Use fewer processes, or train.device: cpu."
+        )
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def check_gpu_works(local_rank: int) -> None:
+    """Raises `InputError`, with torch's reason, unless a kernel runs on this process's GPU."""
+    try:
+        torch.cuda.init()
+        # A GPU that is too old for this build of torch fails only at its first kernel.
+        torch.ones(1, device=torch.device("cuda", local_rank % torch.cuda.device_count())).item()
+    except (AssertionError, RuntimeError) as error:  # a build without CUDA raises the first
+        raise InputError(
+            f"This pod was given GPUs, and torch {torch.__version__} cannot use them: {whole_text(error).rstrip('.')}. "
+            "Use an image whose torch suits the node's GPU and driver, or set train.device: cpu."
+        ) from None
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether an allocation failed, in torch's own allocators or inside CUDA, cuBLAS or NCCL."""
+    said = re.search("out of memory|_ALLOC_FAILED|can't allocate memory", str(error))
+    return isinstance(error, torch.OutOfMemoryError) or (isinstance(error, RuntimeError) and bool(said))
+
+
+class DeviceTimer:
+    """Times the work that is given to a device. A GPU does it later than the host's clock would say."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._start = self._end = self._now()
+
+    def stop(self) -> None:
+        self._end = self._now()
+
+    def seconds(self) -> float:
+        """Waits until the device has done the work from before `stop`."""
+        if self._device.type != "cuda":
+            return float(self._end - self._start)
+        self._end.synchronize()
+        return float(self._start.elapsed_time(self._end)) / 1000
+
+    def _now(self) -> Any:
+        if self._device.type != "cuda":
+            return time.perf_counter()
+        event = torch.cuda.Event(enable_timing=True)
+        event.record(torch.cuda.current_stream(self._device))
+        return event
+
+
+def seed_torch(device: torch.device, *purpose: int | str) -> None:
+    seed = seed_for(*purpose)
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.manual_seed_all(seed)
+
+
+def to_device(value: Any, device: torch.device) -> Any:
+    return map_tensors(value, lambda tensor: tensor.to(device, non_blocking=device.type == "cuda"))
+
+
+def map_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    if isinstance(value, torch.Tensor):
+        return change(value)
+    if isinstance(value, dict):
+        changed = copy.copy(value)
+        for key, item in value.items():
+            changed[key] = map_tensors(item, change)
+        return changed
+    if isinstance(value, list | tuple):
+        items = [map_tensors(item, change) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        fields = {field.name: map_tensors(getattr(value, field.name), change) for field in dataclasses.fields(value)}
+        return dataclasses.replace(value, **fields)
+    return value

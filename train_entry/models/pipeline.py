@@ -1,0 +1,42 @@
+"""The stages by which a task's model becomes the one that trains: load, freeze, recompute, place and compile.
+
+Every stage is the same in any world. The last step, `ParallelStrategy.wrap`, needs the ranks, and comes in `join`.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from train_entry.config.experiment import Experiment
+from train_entry.distributed.devices import seed_torch
+from train_entry.errors import InputError
+from train_entry.models.compiling import compile_blocks
+from train_entry.models.config import TransformerModel
+from train_entry.models.device_map import apply_device_map
+from train_entry.models.freezing import freeze
+
+
+def build_model(load: Callable[[], nn.Module], experiment: Experiment, device: torch.device) -> nn.Module:
+    """Returns the model that `load` gives, after the stages that the experiment asks for."""
+    train = experiment.train
+    seed_torch(device, experiment.seed, "weights")
+    model = load()
+    if isinstance(experiment.model, TransformerModel):
+        freeze(model, experiment.model.freeze)
+    if train.gradient_checkpointing:
+        _recompute_activations(model)
+    model.to(device)
+    if isinstance(train.device, dict):
+        apply_device_map(model, train.device, device)
+    if train.compile:
+        compile_blocks(model, device)
+    return model
+
+
+def _recompute_activations(model: Any) -> None:
+    if not getattr(model, "supports_gradient_checkpointing", False):
+        raise InputError(f"train.gradient_checkpointing: {type(model).__name__} does not support it.")
+    # The re-entrant kind gives no gradients behind frozen embeddings.
+    model.activation_checkpointing_enable({"use_reentrant": False})

@@ -1,0 +1,54 @@
+"""Keeps a stored optimizer state true to its weights, whatever their order and whichever rows are trained.
+
+Torch stores that state by position, which a new version of a model's code or of its tokenizer may shift.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from train_entry.errors import InputError
+from train_entry.optim.trainable_rows import TrainableRows
+
+
+def store_by_name(optimizer: torch.optim.Optimizer, model: nn.Module, tables: Sequence[TrainableRows]) -> None:
+    weights = dict(model.named_parameters())
+    name_of = {id(weight): name for name, weight in weights.items()}
+    name_of |= {id(table.part): name_of[id(table.whole.weight)] for table in tables}
+    in_order = [weight for group in optimizer.param_groups for weight in group["params"]]
+    names = [name_of.get(id(weight), str(position)) for position, weight in enumerate(in_order)]
+    rows = {name_of[id(table.part)]: table.rows for table in tables}
+
+    def on_store(_: object, state: dict[str, Any]) -> dict[str, Any]:
+        return state | {"names": names, "rows": rows}
+
+    def on_load(_: object, stored: dict[str, Any]) -> dict[str, Any]:
+        old_names, old_rows, groups = stored.pop("names"), stored.pop("rows"), optimizer.state_dict()["param_groups"]
+        if set(old_names) != set(names) or len(groups) != len(stored["param_groups"]):
+            raise InputError(
+                "The checkpoint trains other weights than this model. Restore the code, or use --overwrite."
+            )
+        positions, states = {name: position for position, name in enumerate(names)}, {}
+        for key, state in stored["state"].items():
+            if isinstance(key, int):  # an optimizer may keep state of its own under other keys
+                name = old_names[key]
+                if name in rows or name in old_rows:
+                    count = len(weights[name])
+                    state = {k: _moved(value, old_rows.get(name), rows.get(name), count) for k, value in state.items()}
+                key = positions[name]
+            states[key] = state
+        groups = [old | {"params": new["params"]} for old, new in zip(stored["param_groups"], groups, strict=True)]
+        return stored | {"state": states, "param_groups": groups}
+
+    optimizer.register_state_dict_post_hook(on_store)
+    optimizer.register_load_state_dict_pre_hook(on_load)
+
+
+def _moved(value: Any, old_rows: Tensor | None, new_rows: Tensor | None, count: int) -> Any:
+    """No rows stands for all `count`. One that was not trained before starts from zero."""
+    if not isinstance(value, Tensor) or value.ndim != 2:
+        return value
+    whole = value if old_rows is None else value.new_zeros(count, value.shape[1]).index_copy_(0, old_rows, value)
+    return whole if new_rows is None else whole[new_rows.cpu()]

@@ -1,0 +1,67 @@
+"""From the `optimizer` section to a torch optimizer."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from train_entry.config.optimization import Optimizer
+from train_entry.config.plugins import section_arguments
+from train_entry.errors import InputError
+from train_entry.importing import import_object
+from train_entry.optim.optimizer_state import store_by_name
+from train_entry.optim.trainable_rows import TrainableRows
+
+_CLASSES: dict[str, type[torch.optim.Optimizer]] = {
+    "sgd": torch.optim.SGD,
+    "adam": torch.optim.Adam,
+    "adamw": torch.optim.AdamW,
+    "radam": torch.optim.RAdam,
+    "adagrad": torch.optim.Adagrad,
+    "adadelta": torch.optim.Adadelta,
+    "rmsprop": torch.optim.RMSprop,
+}
+_FUSED = ("sgd", "adam", "adamw")
+
+
+def build_optimizer(keys: Optimizer, model: nn.Module, tables: Sequence[TrainableRows] = ()) -> torch.optim.Optimizer:
+    """Each of `tables` is trained in place of its whole table."""
+    arguments: dict[str, Any] = keys.model_dump(exclude={"type", "weight_decay"})
+    if "betas" in arguments:
+        arguments["betas"] = tuple(arguments["betas"])
+    if keys.type in _FUSED:
+        arguments["fused"] = True
+    exempt, trainable = _biases_and_norm_weights(model), trained_weights(model, tables)
+    groups = [
+        {"params": [p for p in trainable if id(p) not in exempt], "weight_decay": keys.weight_decay},
+        {"params": [p for p in trainable if id(p) in exempt], "weight_decay": 0.0},
+    ]
+    groups = [group for group in groups if group["params"]]
+    if keys.type in _CLASSES:
+        optimizer = _CLASSES[keys.type](groups, **arguments)
+    else:
+        optimizer = import_object(keys.type)(groups, lr=keys.lr, **section_arguments(keys))
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise InputError(f"optimizer.type: {keys.type} is not a subclass of torch.optim.Optimizer.")
+    store_by_name(optimizer, model, tables)
+    return optimizer
+
+
+def trained_weights(model: nn.Module, tables: Sequence[TrainableRows]) -> list[nn.Parameter]:
+    parts = {id(table.whole.weight): table.part for table in tables}
+    return [parts.get(id(weight), weight) for weight in model.parameters() if weight.requires_grad]
+
+
+def only_decays_unused_rows(keys: Optimizer) -> bool:
+    """Whether a weight that never has a gradient is just multiplied by 1 - lr * weight_decay at each step."""
+    return keys.type == "adamw" or (keys.type in _CLASSES and not keys.weight_decay)
+
+
+def _biases_and_norm_weights(model: nn.Module) -> set[int]:
+    return {
+        id(parameter)
+        for module in model.modules()
+        for name, parameter in module.named_parameters(recurse=False)
+        if "bias" in name or "norm" in type(module).__name__.lower()
+    }

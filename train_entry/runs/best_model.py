@@ -1,0 +1,176 @@
+"""The best model: attempt-unique files under `best/`, and the copy of them that is `model/`."""
+
+import csv
+import io
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from pydantic import field_validator
+
+from train_entry.errors import InputError, StorageError
+from train_entry.runs.attempts import ATTEMPT_ID, Attempts, attempt_number
+from train_entry.storage import Location
+from train_entry.storage.records import Record, StoredFile, file_digest
+from train_entry.storage.scratch import scratch_folder
+
+BLOB = re.compile(rf"{ATTEMPT_ID}-[0-9a-f]{{16}}(\.\w+\.tmp)?")
+
+_MOST_FETCHES = 10
+
+
+class StoredModel(Record):
+    format: int = 1
+    step: int
+    metrics: dict[str, float | None]
+    files: dict[str, StoredFile]
+    """By their names in `model/`. Empty when an attempt began with no model."""
+
+    @field_validator("files")
+    @classmethod
+    def _stay_inside(cls, files: dict[str, StoredFile]) -> dict[str, StoredFile]:
+        if any(part in ("", ".", "..") for name in files for part in name.split("/")):
+            raise ValueError("a file lies outside the model's folder")
+        return files
+
+
+NO_MODEL = StoredModel(step=0, metrics={}, files={})
+
+
+class Models:
+    def __init__(self, root: Location, attempts: Attempts) -> None:
+        self.root = root
+        self.attempts = attempts
+        self.blobs = root / "best"
+        self.copy = root / "model"
+
+    def current(self) -> StoredModel:
+        """The model that the newest attempt names."""
+        floor = self.attempts.reset().floor
+        for attempt_id in reversed(self.attempts.ids()):
+            if attempt_number(attempt_id) > floor and (model := StoredModel.read(self._pointer(attempt_id))):
+                return model
+        return NO_MODEL
+
+    def store(self, attempt_id: str, files: Mapping[str, Path], previous: StoredModel) -> dict[str, StoredFile]:
+        """Uploads the files that `previous` does not hold already."""
+        stored = {}
+        for name, path in files.items():
+            source = Location(str(path))
+            sha256 = file_digest(source)
+            kept = previous.files.get(name)
+            if kept and kept.sha256 == sha256 and (self.blobs / kept.name).exists():
+                stored[name] = kept
+            else:
+                stored[name] = StoredFile(name=f"{attempt_id}-{sha256[:16]}", size=source.size(), sha256=sha256)
+                (self.blobs / stored[name].name).copy_from(source)
+        return stored
+
+    def publish(self, attempt_id: str, model: StoredModel, previous: StoredModel, files: Mapping[str, Path]) -> None:
+        """Makes `model` the current one, where `model/` holds `previous`."""
+        model.write(self._pointer(attempt_id))
+        for name in _weights_last(model.files):
+            if previous.files.get(name) != model.files[name] or not (self.copy / name).exists():
+                (self.copy / name).copy_from(Location(str(files[name])))
+        self._write_scores(model)
+
+    def restore(self, attempt_id: str, model: StoredModel) -> None:
+        """Makes `model` the current one, whatever `model/` holds."""
+        stale = set(self.current().files) - set(model.files)
+        model.write(self._pointer(attempt_id))
+        for name in stale:
+            (self.copy / name).remove()
+        if stale and not model.files:
+            (self.root / "best_metrics.csv").remove()
+        self.repair(model)
+
+    def repair(self, model: StoredModel) -> None:
+        """Mends each file in `best/` and `model/` from its twin."""
+        for name in _weights_last(model.files):
+            file = model.files[name]
+            twins = [self.blobs / file.name, self.copy / name]
+            damaged = [twin for twin in twins if not file.matches(twin)]
+            if len(damaged) == 2:
+                raise self._damaged(name)
+            for twin in damaged:
+                twin.copy_from(twins[1 - twins.index(twin)])
+        self._write_scores(model)
+
+    def restore_missing(self, model: StoredModel) -> None:
+        """Mends the model if any of its files was removed. Unlike `repair`, it reads nothing when all are there."""
+        twins = [twin for name, file in model.files.items() for twin in (self.blobs / file.name, self.copy / name)]
+        if not all(map(Location.exists, twins)):
+            self.repair(model)
+
+    def is_whole(self, model: StoredModel) -> bool:
+        return all(
+            file.matches(self.blobs / file.name) or file.matches(self.copy / name) for name, file in model.files.items()
+        )
+
+    def fetch(self, target: Location, model: StoredModel | None = None) -> None:
+        """Copies `model`, or else the current one, to a folder. Nothing there is replaced until all is verified."""
+        try:
+            if target.is_local:
+                target.path.mkdir(parents=True, exist_ok=True)
+            with scratch_folder(target.path if target.is_local else None) as staging:
+                for name in _weights_last(self._stage(Location(str(staging)), model).files):
+                    if target.is_local:
+                        (target / name).parent.path.mkdir(parents=True, exist_ok=True)
+                        (staging / name).replace((target / name).path)
+                    else:
+                        (target / name).copy_from(Location(str(staging / name)))
+        except OSError as error:
+            raise InputError(f"Cannot write the model to {target}: {error.strerror or error}.") from error
+
+    def _stage(self, staging: Location, wanted: StoredModel | None) -> StoredModel:
+        """Returns the model that it copied. A live run removes a best model once it has stored a better one."""
+        for _ in range(_MOST_FETCHES):
+            model = wanted or self.current()
+            if not model.files:
+                raise InputError(f"{self.root} has no model yet. One is stored at each validation with a new best.")
+            lost = next((name for name in model.files if not self._copy_verified(model, name, staging / name)), None)
+            if lost is None:
+                return model
+            if self.current() == model:
+                raise self._damaged(lost)
+            if wanted:
+                break
+        raise StorageError(f"The run in {self.root} replaced its best model while that was being read. Try again.")
+
+    def _copy_verified(self, model: StoredModel, name: str, target: Location) -> bool:
+        file = model.files[name]
+        if file.matches(target):
+            return True
+        for source in (self.blobs / file.name, self.copy / name):
+            try:
+                target.copy_from(source)
+            except (InputError, FileNotFoundError):
+                if source.exists():
+                    raise
+            else:
+                if file.matches(target):
+                    return True
+        return False
+
+    def prune(self, attempt_id: str, wanted: Iterable[StoredModel]) -> None:
+        kept = {file.name for model in wanted for file in model.files.values()}
+        for name in filter(BLOB.fullmatch, self.blobs.names()):
+            if name not in kept and attempt_number(name) <= attempt_number(attempt_id):
+                (self.blobs / name).remove()
+
+    def _pointer(self, attempt_id: str) -> Location:
+        return self.attempts.folder / attempt_id / "model.json"
+
+    def _damaged(self, name: str) -> InputError:
+        return InputError(f"{self.copy / name} is missing or damaged, and so is its twin in {self.blobs}.")
+
+    def _write_scores(self, model: StoredModel) -> None:
+        if model.metrics:
+            table = io.StringIO()
+            csv.writer(table, lineterminator="\n").writerows(model.metrics.items())
+            (self.root / "best_metrics.csv").write(table.getvalue())
+
+
+def _weights_last(names: Iterable[str]) -> list[str]:
+    """So that a folder with weights in it is loadable."""
+    return sorted(names, key=lambda name: (name == "model.safetensors", name))

@@ -1,0 +1,66 @@
+"""`cluster.code`: makes a folder of modules importable, or the archive that `submit` packed from one."""
+
+import io
+import os
+import sys
+import tarfile
+from pathlib import Path
+
+from train_entry.errors import InputError, first_line
+from train_entry.storage import Location
+from train_entry.storage.cache import cache_root
+from train_entry.storage.records import digest
+from train_entry.storage.scratch import scratch_folder
+
+SUFFIX = ".tar.gz"
+MAX_BYTES = 50_000_000
+
+_VARIABLE = "PODTRAIN_CODE_PATH"
+
+
+def archive_name(content: bytes) -> str:
+    return digest(content)[:32] + SUFFIX
+
+
+def make_importable(code: Location, first: bool) -> None:
+    """For this process and those that it starts. Unless `first`, installed packages win."""
+    folder = str(_unpacked(code)) if code.name.endswith(SUFFIX) else code.url
+    if not Path(folder).is_dir():
+        raise InputError(f"cluster.code: {code} is not a folder on this machine.")
+    if folder not in sys.path:
+        sys.path.insert(0 if first else len(sys.path), folder)
+    inherited = os.environ.get(_VARIABLE, "").split(os.pathsep)
+    if folder not in inherited:
+        os.environ[_VARIABLE] = os.pathsep.join(filter(None, [*inherited, folder]))
+
+
+def inherited_folders() -> list[Location]:
+    return [Location(folder) for folder in os.environ.get(_VARIABLE, "").split(os.pathsep) if folder]
+
+
+def _unpacked(archive: Location) -> Path:
+    target = cache_root() / "code" / archive.name.removesuffix(SUFFIX)
+    if target.is_dir():
+        return target
+    content = archive.read_if_present()
+    if content is None or archive_name(content) != archive.name:
+        raise InputError(f"cluster.code: {archive} is missing, or is not what `submit` stored. Submit again.")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with scratch_folder(target.parent) as scratch:
+        unpacked, size = scratch / "code", 0
+        unpacked.mkdir()
+        try:
+            with tarfile.open(fileobj=io.BytesIO(content)) as members:
+                for member in members:
+                    size += member.size
+                    if not member.isfile() or size > MAX_BYTES:
+                        raise tarfile.TarError(f"{member.name!r} is not a plain file, or is past the size limit")
+                    members.extract(member, unpacked, filter="data")
+        except tarfile.TarError as error:
+            raise InputError(f"cluster.code: cannot unpack {archive}: {first_line(error)}.") from None
+        try:
+            unpacked.rename(target)
+        except OSError:
+            if not target.is_dir():  # else another process was quicker
+                raise
+    return target

@@ -1,0 +1,96 @@
+"""JSON records, each kind with a format version of its own, and the digests by which stored files are checked."""
+
+import hashlib
+import json
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, ValidationError
+
+from train_entry.errors import InputError, Refused
+from train_entry.redaction import without_secrets
+from train_entry.storage.location import Location
+from train_entry.storage.store import Bytes
+
+Message = Annotated[str, PlainSerializer(without_secrets)]
+"""Free text, such as an error's. It loses its secrets whenever it is stored or printed as JSON."""
+
+
+class Value(BaseModel):
+    """An immutable value with typed fields."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    def replace(self, **changes: Any) -> Self:
+        """Returns a copy with some fields changed."""
+        return self.model_copy(update=changes)
+
+
+class Record(Value):
+    """A value that is stored as a JSON file."""
+
+    format: int
+    """The version of this kind of record. Each subclass gives the one that it writes as the default."""
+
+    @classmethod
+    def current_format(cls) -> int:
+        return int(cls.model_fields["format"].default)
+
+    @classmethod
+    def read(cls, file: Location) -> Self | None:
+        """Returns None if the file is absent or damaged. Raises `NewerFormat` if a later release wrote it."""
+        content, current = file.read_if_present(), cls.current_format()
+        try:
+            values = json.loads(content or b"")
+            stored = values.get("format") if isinstance(values, dict) else None
+            if stored in range(1, current + 1):
+                return cls.from_stored(values)
+        except (ValueError, ValidationError):
+            return None
+        if isinstance(stored, int) and stored > current:
+            raise NewerFormat(f"{file} has format {stored}, and this podtrain reads {current}. Upgrade it.")
+        return None
+
+    @classmethod
+    def required(cls, file: Location) -> Self:
+        """Reads the file, and raises `InputError` if it is absent or damaged."""
+        if (record := cls.read(file)) is None:
+            raise InputError(f"{file} is missing or damaged.")
+        return record
+
+    @classmethod
+    def from_stored(cls, values: dict[str, Any]) -> Self | None:
+        """Builds the record from stored values. A subclass converts its earlier formats here."""
+        return cls.model_validate(values)
+
+    def write(self, file: Location) -> None:
+        file.write(self.model_dump_json(indent=1) + "\n")
+
+
+class NewerFormat(Refused):
+    """A later podtrain wrote the file."""
+
+
+class StoredFile(Value):
+    """The name, size and hash of a file that a record refers to."""
+
+    name: str = Field(pattern=r"^\w[\w.-]*$")
+    size: int
+    sha256: str
+
+    def matches(self, file: Location) -> bool:
+        """Returns whether `file` exists and has this size and hash."""
+        try:
+            return file.size() == self.size and file_digest(file) == self.sha256
+        except FileNotFoundError:
+            return False
+
+
+def digest(content: Bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def file_digest(file: Location) -> str:
+    hasher = hashlib.sha256()
+    for chunk in file.chunks():
+        hasher.update(chunk)
+    return hasher.hexdigest()

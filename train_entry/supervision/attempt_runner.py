@@ -1,0 +1,96 @@
+"""Runs this node's workers for one attempt. It turns what happens into events, and carries out what `decide` says."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+
+from train_entry.console import log
+from train_entry.errors import PodtrainError
+from train_entry.runs.folder import RunFolder
+from train_entry.runs.outcome import Outcome
+from train_entry.supervision import decisions
+from train_entry.supervision.attempt_log import AttemptLog
+from train_entry.supervision.control import Control
+from train_entry.supervision.decisions import Action, AttemptState, Event, Node
+from train_entry.supervision.display import progress_bar
+from train_entry.supervision.peer_watcher import PeerWatcher
+from train_entry.supervision.signals import Signals
+from train_entry.supervision.torchrun import Torchrun
+
+_POLL_SECONDS = 0.1
+
+
+class AttemptRunner:
+    """Watches a torchrun that has just been started, until its workers are done or must be killed."""
+
+    def __init__(self, node: Node, folder: RunFolder, attempt_id: str, torchrun: Torchrun, signals: Signals) -> None:
+        self._node = node
+        self._torchrun = torchrun
+        self._control: Control = torchrun.control
+        self._signals = signals
+        self._log = AttemptLog(folder.logs, attempt_id, node.index)
+        self._watcher = PeerWatcher(folder.attempts, attempt_id, node.index, self._log.store)
+        self._state = AttemptState()
+
+    def run(self) -> Outcome:
+        """Returns how the attempt ended on this node. Raises `Superseded` if another writer has the run."""
+        log.addHandler(self._log)
+        self._watcher.start()
+        try:
+            self._watch()
+        finally:
+            self._torchrun.kill()
+            self._log.relay(self._torchrun.new_output())
+            self._torchrun.close()
+            log.removeHandler(self._log)
+        self._note(self._new_signals())
+        outcome = decisions.attempt_outcome(self._node, self._state, self._torchrun.outcome())
+        self._log.keep(f"{outcome.ending}: {outcome.reason}" if outcome.reason else outcome.ending)
+        with contextlib.suppress(PodtrainError):  # the outcome says more than a failure to store the log
+            self._watcher.finish()
+            self._log.store()
+        if takeover := self._watcher.superseded:
+            self._note(iter([*self._new_signals(), decisions.TakenOver()]))
+            if decisions.has_lost_the_run(self._state):
+                raise takeover
+        return outcome
+
+    def _watch(self) -> None:
+        with progress_bar() as redraw:
+            while not self._torchrun.is_over():
+                self._log.relay(self._torchrun.new_output())
+                redraw(next(iter(self._control.stats()), None))
+                for event in self._events():
+                    self._state, actions = decisions.decide(self._node, self._state, event, time.monotonic())
+                    if Action.KILL_WORKERS in actions:
+                        return
+                    self._carry_out(actions)
+                time.sleep(_POLL_SECONDS)
+
+    def _events(self) -> Iterator[Event]:
+        """Yields what holds now, the most telling first, since the first cause of a stop is the one that is kept."""
+        yield from self._new_signals()
+        if failure := self._torchrun.failure():
+            yield decisions.WorkerFailed(failure)
+        if ending := self._watcher.peer_ending:
+            yield decisions.PeerEnded(ending)
+        if self._watcher.superseded:
+            yield decisions.TakenOver()
+        yield decisions.Tick(self._torchrun.has_work_to_save())
+
+    def _new_signals(self) -> Iterator[Event]:
+        return map(decisions.SignalReceived, self._signals.received[len(self._state.signals) :])
+
+    def _note(self, events: Iterator[Event]) -> None:
+        """Takes in events that came after the workers ended, when there is nothing left to do about them."""
+        for event in events:
+            self._state, _ = decisions.decide(self._node, self._state, event, time.monotonic())
+
+    def _carry_out(self, actions: list[Action]) -> None:
+        if Action.KILL_FROZEN in actions:
+            self._torchrun.kill_frozen()
+        if Action.REQUEST_STOP in actions:
+            self._control.request_stop()
+        if Action.ANNOUNCE_EVICTION in actions:
+            log.info("Stopping at the next step, with a checkpoint.")
+            self._watcher.announcement = self._state.stop_cause

@@ -1,0 +1,180 @@
+"""What a supervisor decides, as pure functions. Nothing here reads a clock, a file or a process."""
+
+import enum
+import math
+import signal
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+
+from train_entry.errors import PodtrainError, StorageError, Superseded
+from train_entry.runs.attempts import Attempt
+from train_entry.runs.outcome import Ending, Outcome, most_telling
+
+KILLED = "killed, possibly out of memory"
+# The end of a pod's grace period is kept for recording the outcome.
+_RESERVED_SECONDS = 5
+
+
+@dataclass(frozen=True)
+class Node:
+    """The supervisor's place in its job. A local run is node 0, and is in no pod."""
+
+    index: int
+    in_pod: bool
+    grace_seconds: float
+
+
+@dataclass(frozen=True)
+class AttemptState:
+    """What the supervisor has learned while its workers run."""
+
+    signals: tuple[int, ...] = ()
+    stop_cause: Outcome | None = None
+    """Why the workers were asked to stop, once they were."""
+    deadline: float = math.inf
+    """When the workers are killed, even if they are still storing their checkpoint."""
+    peer_ending: Ending | None = None
+    is_superseded: bool = False
+
+
+@dataclass(frozen=True)
+class SignalReceived:
+    """The supervisor got SIGTERM, SIGINT or SIGHUP."""
+
+    number: int
+
+
+@dataclass(frozen=True)
+class WorkerFailed:
+    """One of this node's workers failed, died, froze or hangs."""
+
+    outcome: Outcome
+
+
+@dataclass(frozen=True)
+class PeerEnded:
+    """The attempt has ended on another node, and not by success. `ending` is the most telling so far."""
+
+    ending: Ending
+
+
+@dataclass(frozen=True)
+class TakenOver:
+    """A newer attempt, or a younger pod, has taken this one's place."""
+
+
+@dataclass(frozen=True)
+class Tick:
+    """Time has passed. A worker has work to save once it has begun to train."""
+
+    has_work_to_save: bool
+
+
+Event = SignalReceived | WorkerFailed | PeerEnded | TakenOver | Tick
+
+
+class Action(enum.Enum):
+    REQUEST_STOP = "ask the workers to store a checkpoint and stop"
+    ANNOUNCE_EVICTION = "record this node's outcome now, so that the other nodes stop their workers too"
+    KILL_FROZEN = "kill the frozen workers, which frees the others from their collective"
+    KILL_WORKERS = "end the attempt on this node now"
+
+
+def decide(node: Node, state: AttemptState, event: Event, now: float) -> tuple[AttemptState, list[Action]]:
+    """Returns the state after an event, and what to do about it."""
+    end_of_grace = now + node.grace_seconds - _RESERVED_SECONDS
+    cause, actions = None, []
+    match event:
+        case SignalReceived(number):
+            state = replace(state, signals=(*state.signals, number))
+            cause = eviction(node, state.signals)
+        case WorkerFailed(outcome):
+            state, cause = replace(state, deadline=min(state.deadline, end_of_grace)), outcome
+            actions.append(Action.KILL_FROZEN)
+        case PeerEnded(ending):
+            state, cause = (
+                replace(state, peer_ending=ending),
+                Outcome(ending="interrupted", reason="another pod stopped"),
+            )
+        case TakenOver():
+            state = replace(state, is_superseded=True)
+        case Tick(has_work_to_save) if _is_time_to_kill(node, state, has_work_to_save, now):
+            actions.append(Action.KILL_WORKERS)
+
+    if cause and state.stop_cause is None:
+        # On a user's own machine, nothing limits the time that the checkpoint of a stop may take.
+        state = replace(state, stop_cause=cause, deadline=end_of_grace if node.in_pod else state.deadline)
+        actions.append(Action.REQUEST_STOP)
+        if isinstance(event, SignalReceived):
+            actions.append(Action.ANNOUNCE_EVICTION)
+    return state, actions
+
+
+def _is_time_to_kill(node: Node, state: AttemptState, has_work_to_save: bool, now: float) -> bool:
+    if now >= state.deadline or is_urgent(state.signals) or has_lost_the_run(state):
+        return True
+    # A pod that vanished leaves its peers' collectives hanging, and only node 0 has anything to store.
+    is_stranded = node.index != 0 and state.peer_ending == "crashed"
+    return state.stop_cause is not None and (is_stranded or not has_work_to_save)
+
+
+def is_urgent(signals: Sequence[int]) -> bool:
+    """Returns whether the user has pressed Ctrl-C twice, and so does not want to wait for a checkpoint."""
+    return list(signals).count(signal.SIGINT) > 1
+
+
+def has_lost_the_run(state: AttemptState) -> bool:
+    """Returns whether another writer has the run. Node 0 may follow an announced eviction with a new attempt."""
+    return state.is_superseded and not state.signals
+
+
+def eviction(node: Node, signals: Sequence[int]) -> Outcome:
+    """Returns the outcome of a node that got signals. The first one counts."""
+    if node.in_pod:
+        return Outcome.eviction(signal.SIGTERM, f"node {node.index} was evicted or deleted")
+    number = signal.SIGINT if signals[0] == signal.SIGINT else signal.SIGTERM
+    return Outcome.eviction(number, f"stopped by {number.name}")
+
+
+def attempt_outcome(node: Node, state: AttemptState, of_workers: Outcome) -> Outcome:
+    """Returns how the attempt ended on this node, given what its workers said."""
+    # Only node 0 ends the run. An evicted pod of another node must be replaced, in case node 0 fails to.
+    is_evicted_follower = bool(state.signals) and node.index != 0
+    if of_workers.ending == "fatal" or (of_workers.ending == "succeeded" and not is_evicted_follower):
+        return of_workers
+    # Workers that were killed on purpose said nothing, and did not crash.
+    return eviction(node, state.signals) if state.signals else state.stop_cause or of_workers
+
+
+def should_exit(node: Node, outcome: Outcome) -> bool:
+    """Returns whether the supervisor exits after an attempt, or goes on to the next."""
+    # Other nodes stay until node 0 has stored everything, because a pod that has succeeded never comes back.
+    return outcome.ending in ("fatal", "evicted") or (outcome.ending == "succeeded" and node.index == 0)
+
+
+def outcome_of_own_error(node: Node, signals: Sequence[int], error: PodtrainError) -> Outcome:
+    """Returns how the supervisor exits when it fails itself, and not its workers."""
+    if isinstance(error, Superseded):
+        # In a pod, a final exit code would fail the job that the newer attempt belongs to.
+        return (
+            Outcome.eviction(signal.SIGTERM, str(error)) if node.in_pod else Outcome(ending="fatal", reason=str(error))
+        )
+    if signals and isinstance(error, StorageError):  # the signal cut the retries short
+        return eviction(node, signals)
+    return Outcome.of_error(error)
+
+
+@dataclass(frozen=True)
+class FailureCount:
+    """The attempts in a row that failed with no new checkpoint, and why the last one ended."""
+
+    failures: int = 0
+    reason: str | None = None
+
+
+def count_failures(last: Attempt, outcomes: Collection[Outcome], newest_checkpoint: int) -> FailureCount:
+    """Returns the count after the attempt `last`, whose nodes ended with `outcomes`. An eviction is no failure."""
+    verdict = most_telling(outcomes or [Outcome(ending="crashed", reason=KILLED)])
+    if newest_checkpoint > last.checkpoint_step:
+        return FailureCount(0, verdict.reason)
+    return FailureCount(last.failures + (verdict.ending in ("crashed", "interrupted")), verdict.reason)

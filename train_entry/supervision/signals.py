@@ -1,0 +1,52 @@
+"""The signals that ask a supervisor to stop."""
+
+import contextlib
+import signal
+from collections.abc import Callable, Iterator
+from types import FrameType
+
+from train_entry.storage import retry_policy
+from train_entry.supervision.decisions import is_urgent
+
+PARTING_RETRY_SECONDS = 20
+"""How long a supervisor that is about to exit retries the store."""
+
+
+class WaitInterrupted(BaseException):
+    """A signal cut short a wait during which there were no workers to stop."""
+
+
+class Signals:
+    """Notes each signal. Only within `interruptible` does one raise, so that no write is left half done."""
+
+    def __init__(self) -> None:
+        self.received: list[int] = []
+        self.on_signal: Callable[[], None] = lambda: None
+        self._is_interruptible = False
+
+    def install(self) -> None:
+        """Handles SIGTERM, SIGINT and, unless nohup has it ignored, SIGHUP."""
+        signal.signal(signal.SIGTERM, self.handle)
+        signal.signal(signal.SIGINT, self.handle)
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+            signal.signal(signal.SIGHUP, self.handle)
+
+    def handle(self, number: int, frame: FrameType | None = None) -> None:
+        self.received.append(number)
+        # An outage must not hold up the exit. The workers, which have the checkpoint to store, go on retrying.
+        retry_policy.seconds = 0 if is_urgent(self.received) else min(retry_policy.seconds, PARTING_RETRY_SECONDS)
+        self.on_signal()
+        if self._is_interruptible:
+            self._is_interruptible = False
+            raise WaitInterrupted
+
+    @contextlib.contextmanager
+    def interruptible(self) -> Iterator[None]:
+        """Raises `WaitInterrupted` if a signal has come already, or comes within the block."""
+        self._is_interruptible = True
+        try:
+            if self.received:
+                raise WaitInterrupted
+            yield
+        finally:
+            self._is_interruptible = False

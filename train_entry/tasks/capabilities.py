@@ -1,0 +1,43 @@
+"""What only some tasks can do. A task has a capability by defining its methods, and callers ask with `isinstance`."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Protocol, runtime_checkable
+
+from train_entry.config.section import ModelPath
+
+
+@runtime_checkable
+class ChecksData(Protocol):
+    def check_data(self, splits: Any) -> None:
+        """Raises `InputError` for `Splits` that can be read, but on which training cannot succeed."""
+
+
+@runtime_checkable
+class SharesSweepCache(Protocol):
+    def sweep_overrides(self, space: Mapping[str, Sequence[Any]]) -> dict[str, Any]:
+        """Returns keys that let the first trial of a sweep fill `data.cache` for all the others."""
+
+
+@runtime_checkable
+class HasAttachments(Protocol):
+    def attachments(self) -> Mapping[str, Path]:
+        """Returns local files that never change and belong beside what `save` writes, by their names there."""
+
+
+@runtime_checkable
+class Animates(Protocol):
+    def animate(self, example: Any, prediction: dict[str, Any]) -> bytes:
+        """Returns a GIF of a prediction, for `podtrain predict --gif`."""
+
+
+@runtime_checkable
+class LoadsPretrained(Protocol):
+    def load_pretrained(self, path: ModelPath) -> Any:
+        """Returns a trained model that need not come from podtrain, for `--model`."""
+
+
+def check_data(task: object, splits: Any) -> None:
+    """Lets the task refuse the splits, if it has such a check."""
+    if isinstance(task, ChecksData):
+        task.check_data(splits)

@@ -1,0 +1,91 @@
+"""The part of a task that builds, saves and loads a transformers model with its tokenizer."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, ClassVar
+
+from train_entry.config.section import ModelPath
+from train_entry.console import log
+from train_entry.models.building import build_transformer, load_fine_tuned, load_tokenizer, max_length
+from train_entry.models.padding import sees_padding
+from train_entry.models.sources import Source, source_of
+from train_entry.pod_contract import FIRST_RELEASE
+from train_entry.runs.model_card import experiment_behind
+from train_entry.storage import Location
+from train_entry.tasks.base import Splits, Task
+
+
+class TransformerTask(Task):
+    auto_class: ClassVar[Any]
+    tokenizer_defaults: ClassVar[dict[str, Any]] = {}
+    tokenizer: Any
+    max_length: int
+    vocabulary_size: int
+    origin: Source | None = None
+    """The model of `train.init_from`."""
+    origin_task: str | None = None
+
+    @property
+    def as_first_release(self) -> bool:
+        """Tells whether the first release began this run, whose checkpoints and model must keep their meaning."""
+        return self.context.first_version == FIRST_RELEASE
+
+    def head_config(self) -> dict[str, Any]:
+        """Config values that come from the data or the task's own keys."""
+        return {}
+
+    def add_parts(self, model: Any, source: Source | None) -> None:
+        """Gives the model the weights that a stock one lacks."""
+
+    def depends_on_padding(self, config: Mapping[str, Any]) -> bool:
+        """Tells whether padding on the right would change this task's logits."""
+        return sees_padding(config)
+
+    def build_model(self) -> Any:
+        keys, revisions = self.model_keys, self.context.revisions
+        if self.origin:
+            keys = keys.model_copy(update={"pretrained": ModelPath(self.origin.name), "tokenizer": None})
+        source = keys.pretrained and source_of(keys.pretrained, revisions, "model.pretrained")
+        key = "model.tokenizer" if keys.tokenizer else "model.pretrained"
+        vocabulary = source_of(keys.tokenizer, revisions, key) if keys.tokenizer else source
+        params = self.tokenizer_defaults | keys.tokenizer_params
+        self.tokenizer = load_tokenizer(vocabulary, key, keys.tokenizer_class, **params)
+        head = self.head_config()
+        model = build_transformer(keys, self.auto_class, source, self.tokenizer, head, self.as_first_release)
+        self.add_parts(model, source)
+        limit_is_a_runs = vocabulary.card() is not None and "model_max_length" not in params
+        self._note_model(model, limit_is_a_runs and not self.as_first_release)
+        return model
+
+    def continue_from(self, folder: Path, splits: Splits) -> Any:
+        self.origin = Source(str(folder))
+        self.origin_task = (experiment_behind(Location(str(folder))) or {}).get("task")
+        self.setup(splits)
+        return self.build_model()
+
+    def save(self, model: Any, folder: Path) -> None:
+        model.save_pretrained(folder, max_shard_size="1000GB")
+        self.tokenizer.model_max_length = self.max_length  # so that a pipeline cuts where training did
+        self.tokenizer.save_pretrained(folder)
+
+    def load(self, folder: Path) -> Any:
+        return self.load_pretrained(ModelPath(str(folder)))
+
+    def load_pretrained(self, path: ModelPath) -> Any:
+        source, keys = source_of(path, self.context.revisions), self.model_keys
+        self.tokenizer = load_tokenizer(source, "model", keys.tokenizer_class, **self.tokenizer_defaults)
+        model = load_fine_tuned(keys, self.auto_class, source, self.experiment.task)
+        self.add_parts(model, source)
+        self._note_model(model, limit_is_a_runs=False)
+        return model
+
+    def _note_model(self, model: Any, limit_is_a_runs: bool) -> None:
+        self.max_length = max_length(model, self.tokenizer, self.data_keys.max_length, limit_is_a_runs)
+        self.vocabulary_size = len(model.get_input_embeddings().weight)
+        if self.as_first_release and self.depends_on_padding(model.config.to_dict()):
+            log.info(
+                "Notice: podtrain %s let padding change the results of a %s model. It no longer does, so losses and "
+                "scores differ from the stored ones. Train again with --overwrite for a model that never saw padding.",
+                FIRST_RELEASE,
+                model.config.model_type,
+            )

@@ -1,0 +1,41 @@
+"""The first half of a start: what is slow, and the same in any world. It has no collective in it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from train_entry.config.experiment import Experiment
+from train_entry.distributed.context import Context
+from train_entry.models.pipeline import build_model
+from train_entry.models.sources import model_folder
+from train_entry.tasks.base import Splits, Task
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """A task with its model built and its data encoded, ready to `join` any group of ranks."""
+
+    experiment: Experiment
+    task: Task
+    context: Context
+    splits: Splits
+    model: nn.Module
+    train_data: Any
+    val_data: Any | None
+
+
+def load(experiment: Experiment, task: Task, splits: Splits, context: Context) -> Loaded:
+    """Builds the model and encodes the data. `context` has a group of this process alone."""
+    task.context = context
+
+    def first_model() -> nn.Module:
+        if experiment.train.init_from:
+            return task.continue_from(model_folder(experiment.train.init_from), splits)
+        task.setup(splits)
+        return task.build_model()
+
+    model = build_model(first_model, experiment, context.device)
+    train_data = task.encode(splits.train, training=True)
+    val_data = None if splits.val is None else task.encode(splits.val, training=False)
+    return Loaded(experiment, task, context, splits, model, train_data, val_data)

@@ -1,0 +1,101 @@
+"""The training loop: plan, forward, backward, step, report."""
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from train_entry.checkpointing.checkpointer import Checkpointer
+from train_entry.optim.schedules import LearningRate
+from train_entry.training.coordinator import Coordinator
+from train_entry.training.loader import Loader
+from train_entry.training.metrics_logger import MetricsLogger
+from train_entry.training.progress import LoopState
+from train_entry.training.selection import SelectionRules
+from train_entry.training.train_module import TrainModule
+from train_entry.training.validation import Validator
+
+
+@dataclass
+class TrainingLoop:
+    """Trains from wherever `state` says that the run is. `join` puts one together."""
+
+    state: LoopState
+    total_steps: int
+    steps_per_epoch: int
+    validate_every: int
+    checkpoint_every: int | None
+    loader: Loader
+    coordinator: Coordinator
+    learning_rate: LearningRate
+    module: TrainModule
+    validator: Validator | None
+    rules: SelectionRules
+    checkpointer: Checkpointer
+    logger: MetricsLogger
+    on_step: Callable[[int, Mapping[str, float]], None] = lambda step, losses: None
+    on_validation: Callable[[], bool] = lambda: False
+    """Returns whether to end the run."""
+
+    def __post_init__(self) -> None:
+        self._saved_position = self._position()
+
+    @property
+    def finished(self) -> bool:
+        progress = self.state.progress
+        is_at_end = progress.step >= self.total_steps and not progress.validation_due
+        return is_at_end or bool(self.state.selection.ended_early)
+
+    def train_to_next_validation(self) -> None:
+        while not self.state.progress.validation_due:
+            self.train_step()
+        self.validate()
+
+    def train_step(self) -> None:
+        progress, started = self.state.progress, time.perf_counter()
+        batch = self.loader.load(progress.step)
+        totals = self.coordinator.begin_step(batch, self.checkpointer.is_overdue())
+        if totals.checkpoint_due:
+            self.checkpoint()
+
+        lr = self.learning_rate.at(progress.step, self.state.selection.reductions)
+        result = self.module.train_step(batch, totals.counts, progress.step, progress.step / self.total_steps, lr)
+
+        progress.after_step(result.losses["loss"], totals.examples, totals.tokens)
+        progress.validation_due = progress.step % self.validate_every == 0 or progress.step == self.total_steps
+        self.logger.log_step(result, totals, time.perf_counter() - started, self.loader.wait_seconds)
+        self.on_step(progress.step, result.losses)
+        if not progress.validation_due:
+            self._checkpoint_if_scheduled()
+
+    def validate(self) -> None:
+        progress, selection = self.state.progress, self.state.selection
+        metrics: dict[str, float] = {}
+        keep_model = progress.step >= self.total_steps  # without validation data, the last model is the best
+        if self.validator:
+            metrics, examples = self.validator.scores(progress.step), self.validator.examples()
+            is_best = selection.observe(self.rules, progress.step, metrics[self.rules.metric])
+            self.logger.log_validation(metrics, is_best, examples)
+            keep_model = is_best or selection.best is None  # the metric may have been undefined so far
+        progress.after_validation(metrics)
+        if keep_model:
+            self.checkpointer.save_best_model(progress.step, metrics)
+
+        if self.coordinator.any(self.on_validation()) and not self.finished:
+            selection.ended_early = "a callback ended the run"
+            if not self.validator:
+                self.checkpointer.save_best_model(progress.step, metrics)
+        self._checkpoint_if_scheduled()
+
+    def checkpoint(self) -> None:
+        """Saves a checkpoint, unless nothing has happened since the last."""
+        if self._position() != self._saved_position:
+            self.logger.flush()
+            self.checkpointer.save(self.state.progress.step, self.state.to_stored())
+            self._saved_position = self._position()
+
+    def _checkpoint_if_scheduled(self) -> None:
+        if self.checkpoint_every and self.state.progress.step % self.checkpoint_every == 0:
+            self.checkpoint()
+
+    def _position(self) -> tuple[int, bool, str | None]:
+        return self.state.progress.step, self.state.progress.validation_due, self.state.selection.ended_early

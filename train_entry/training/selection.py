@@ -1,0 +1,63 @@
+"""Chooses the best model from the validation scores, and applies patience and the plateau schedule."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from train_entry.config.loop import Mode
+from train_entry.config.optimization import Plateau
+
+
+@dataclass(frozen=True)
+class SelectionRules:
+    """The experiment's settings that `ModelSelection` follows."""
+
+    metric: str
+    mode: Mode
+    patience: int | None
+    plateau: Plateau | None
+    peak_lr: float
+    warmup_steps: int
+
+
+@dataclass
+class ModelSelection:
+    """What the validations so far have decided."""
+
+    best: dict[str, Any] | None = None
+    """The step, metric and value of the best validation."""
+    since_best: int = 0
+    since_best_or_reduction: int = 0
+    reductions: int = 0
+    """How often the plateau schedule has lowered the learning rate."""
+    reduced_without_gain: bool = False
+    ended_early: str | None = None
+    """Why the run ends before its last step, if it does."""
+
+    def observe(self, rules: SelectionRules, step: int, value: float) -> bool:
+        """Takes a validation's score, and returns whether it is a new best."""
+        sign = 1 if rules.mode == "max" else -1
+        if math.isfinite(value) and (self.best is None or sign * value > sign * self.best["value"]):
+            self.best = {"step": step, "metric": rules.metric, "value": value}
+            self.since_best = self.since_best_or_reduction = 0
+            self.reduced_without_gain = False
+            return True
+        self.since_best += 1
+        if rules.patience and self.since_best >= rules.patience:
+            self.ended_early = f"no new best {rules.metric} in {self.since_best} validations"
+        elif rules.plateau and step >= rules.warmup_steps:
+            self._on_plateau(rules.plateau, rules.peak_lr)
+        return False
+
+    def _on_plateau(self, plateau: Plateau, peak_lr: float) -> None:
+        self.since_best_or_reduction += 1
+        if self.since_best_or_reduction < plateau.patience:
+            return
+        if plateau.stop_if_no_gain and self.reduced_without_gain:
+            self.ended_early = "a lowered learning rate brought no new best"
+            return
+        self.reductions += 1
+        self.since_best_or_reduction, self.reduced_without_gain = 0, True
+        lr = peak_lr * plateau.factor**self.reductions
+        if lr < plateau.min_lr and not math.isclose(lr, plateau.min_lr):
+            self.ended_early = f"the learning rate fell below schedule.min_lr ({plateau.min_lr:g})"

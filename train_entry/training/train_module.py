@@ -1,0 +1,132 @@
+"""The model, its optimizer and the loss scale, and one update of the weights."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import autograd, nn
+
+from train_entry.config.experiment import Experiment
+from train_entry.distributed.context import Context
+from train_entry.distributed.devices import DeviceTimer, seed_torch
+from train_entry.distributed.strategy import ParallelStrategy
+from train_entry.errors import InputError
+from train_entry.optim.loss_scaler import LossScaler
+from train_entry.optim.optimizers import build_optimizer, only_decays_unused_rows, trained_weights
+from train_entry.optim.trainable_rows import TrainableRows, collecting_gradients
+from train_entry.tasks.base import Task
+from train_entry.training.loader import RankBatch
+from train_entry.training.losses import NotFinite, check_terms, mean_losses
+
+
+@dataclass(frozen=True)
+class StepResult:
+    """What one update gave. The losses and the norm are those of the whole batch."""
+
+    losses: dict[str, float]
+    gradient_norm: float
+    lr: float
+    compute_seconds: float
+    """This rank's forward and backward time, without its wait for the others."""
+
+
+class TrainModule:
+    """Runs forward and backward over this rank's micro-batches, reduces once, and steps the optimizer."""
+
+    def __init__(
+        self,
+        task: Task,
+        model: nn.Module,
+        used_rows: Mapping[nn.Embedding, np.ndarray],
+        experiment: Experiment,
+        context: Context,
+        strategy: ParallelStrategy,
+    ) -> None:
+        """`model` has been wrapped by `strategy`, and `used_rows` is what the task's hook of that name gave."""
+        if not any(parameter.requires_grad for parameter in model.parameters()):
+            raise InputError("The model has no weights to train.")
+        self.model = model.train()
+        self.strategy = strategy
+        self.loss_terms = list(task.loss_weights(0.0))
+        self.scaler = LossScaler.for_precision(experiment.train.precision)
+        self._task = task
+        self._context = context
+        self._config, self._seed = experiment.train, experiment.seed
+        self._weight_decay = experiment.optimizer.weight_decay
+        self._tables = [
+            TrainableRows(table, rows)
+            for table, rows in used_rows.items()
+            if table.weight.requires_grad and only_decays_unused_rows(experiment.optimizer)
+        ]
+        strategy.track_gradients(trained_weights(model, self._tables), len(self.loss_terms))
+        self.optimizer = build_optimizer(experiment.optimizer, model, self._tables)
+
+    def train_step(
+        self, batch: RankBatch, counts: Mapping[str, float], step: int, done: float, lr: float
+    ) -> StepResult:
+        """Updates the weights. `counts` are over all ranks. `step` steps, the share `done` of the run, lie behind."""
+        timer = DeviceTimer(self._context.device)
+        weights = self._loss_weights(done)
+        scale = self.scaler.loss_scale
+        factors = {term: weights[term] * scale / counts[term] for term in self.loss_terms if counts[term]}
+        self._accumulate_gradients(batch, factors, step)
+        timer.stop()
+
+        sums, scaled_norm = self.strategy.finish_backward()
+        losses = mean_losses(weights, dict(zip(self.loss_terms, sums, strict=True)), counts)
+        unscale = 1 / scale
+        norm = scaled_norm * unscale
+        if not math.isfinite(losses["loss"]):
+            raise NotFinite("loss", step + 1)
+        is_fp16, overflowed = self._config.precision == "fp16", not math.isfinite(norm)
+        if overflowed and not (is_fp16 and self.scaler.can_shrink):
+            raise NotFinite("gradient", step + 1)
+        if is_fp16:
+            self.scaler.update(overflowed)
+
+        if not overflowed:
+            clip_norm = self._config.clip_norm
+            factor = unscale * min(1.0, clip_norm / (norm + 1e-6)) if clip_norm else unscale
+            self.strategy.finalise_gradients(factor, self._config.clip_value)
+            self._step_optimizer(lr)
+        return StepResult(losses, norm, lr, timer.seconds())
+
+    def _loss_weights(self, done: float) -> dict[str, float]:
+        weights = self._task.loss_weights(done)
+        if weights.keys() != set(self.loss_terms):
+            raise InputError(
+                f"The task's loss_weights() gave the terms {self.loss_terms}, and later {list(weights)}. "
+                "Give the same throughout, with weight 0 for one that rests."
+            )
+        return weights
+
+    def _accumulate_gradients(self, batch: RankBatch, factors: Mapping[str, float], step: int) -> None:
+        if not self.model.training:
+            self.model.train()
+        self.strategy.zero_grad()
+        for number, micro_batch in batch.micro_batches.items():
+            seed_torch(self._context.device, self._seed, "dropout", step, number)
+            with self.strategy.micro_batch(), collecting_gradients(self._tables):
+                self._forward_backward(self._context.to_device(micro_batch), batch, factors)
+
+    def _forward_backward(self, micro_batch: Any, batch: RankBatch, factors: Mapping[str, float]) -> None:
+        with self._context.autocast():
+            sums = self._task.losses(self._task.forward(self.model, micro_batch), micro_batch)
+        check_terms(self.loss_terms, losses=sums, counts=batch.counts)
+        for index, term in enumerate(self.loss_terms):
+            if term in sums:
+                self.strategy.add_loss(index, sums[term])
+        scaled = [sums[term] * factor for term, factor in factors.items() if term in sums and sums[term].requires_grad]
+        if scaled:
+            autograd.backward(scaled)
+
+    def _step_optimizer(self, lr: float) -> None:
+        for group in self.optimizer.param_groups:
+            group["lr"] = lr
+        for table in self._tables:
+            table.read()
+        self.optimizer.step()
+        for table in self._tables:
+            table.write(decay=1 - lr * self._weight_decay)

@@ -1,0 +1,44 @@
+"""One validation: the scores of the current weights, and a few predictions to log."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from train_entry.config.loop import Validation
+from train_entry.distributed.strategy import ParallelStrategy
+from train_entry.errors import InputError, suggestion
+from train_entry.training.evaluation import Evaluator
+from train_entry.training.losses import NotFinite
+
+
+@dataclass(frozen=True)
+class Validator:
+    """Validates as the experiment's `validation` section says."""
+
+    config: Validation
+    evaluator: Evaluator
+    strategy: ParallelStrategy
+    train_data: Any
+    val_data: Any
+    show_example: Callable[[int], dict[str, Any]]
+    """Returns the input to print beside the prediction for a validation example."""
+
+    def scores(self, step: int) -> dict[str, float]:
+        """Returns the metrics, which include a finite `loss` and the one that chooses the best model."""
+        self.strategy.sync_buffers()
+        metrics = self.evaluator.evaluate(self.val_data)
+        if self.config.on_train:
+            metrics |= {f"train_{name}": value for name, value in self.evaluator.evaluate(self.train_data).items()}
+        if not math.isfinite(metrics["loss"]):
+            raise NotFinite("validation loss", step)
+        if (name := self.config.metric) not in metrics:
+            raise InputError(f"validation.metric: the task gave no {name!r}. {suggestion(name, metrics)}")
+        return metrics
+
+    def examples(self) -> list[dict[str, Any]]:
+        """Returns the first `validation.examples` inputs, each with its prediction."""
+        if not self.config.examples:
+            return []
+        predictions = self.evaluator.predict(self.val_data, self.config.examples)
+        return [{**self.show_example(index), **prediction} for index, prediction in enumerate(predictions)]
