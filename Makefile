@@ -7,7 +7,7 @@ IMAGE ?= podtrain:$(shell sed -n 's/^VERSION = "\(.*\)"/\1/p' train_entry/pod_co
 export AWS_EC2_METADATA_DISABLED := true
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: install demo test test-cluster bench gpu-check lint pins manifests image test-image
+.PHONY: install demo test test-cluster test-long bench gpu-check lint pins manifests image test-image
 
 install: $(INSTALLED)
 
@@ -26,11 +26,17 @@ demo: install
 	$(BIN)/podtrain evaluate runs/docstrings
 
 test: install
-	$(BIN)/pytest -m "not cluster" --ignore tests/cluster --numprocesses 2 --dist loadfile
+	$(BIN)/pytest -m "not cluster and not long" --ignore tests/cluster --numprocesses 2 --dist loadfile
 
 test-cluster: install
 	tests/cluster/install
 	tests/cluster/run
+
+# Every test, with those that are too slow for CI.
+test-long: install
+	$(BIN)/pytest -m "not cluster" --ignore tests/cluster --numprocesses 2 --dist loadfile
+	tests/cluster/install
+	tests/cluster/run -m cluster
 
 bench: install
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[bench]"

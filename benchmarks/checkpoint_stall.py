@@ -40,8 +40,9 @@ def main(url: str, folder: Path) -> None:
         "checkpoint": {"keep": 1},
     }
     trainer = Trainer(load_experiment(values))
-    recorder, optimizer = trainer._run.recorder, trainer._run.updater.optimizer
-    trainer._train_step()
+    loop = trainer._loop  # the stall is a part of the loop that the API does not time
+    optimizer = loop.module.optimizer
+    loop.train_step()
     before, peak, watching = private_bytes(), [0], True
 
     def watch() -> None:
@@ -52,11 +53,11 @@ def main(url: str, folder: Path) -> None:
     threading.Thread(target=watch, daemon=True).start()
     stalls, saves = [], []
     for _ in range(ROUNDS):
-        trainer._progress.step += 1
+        loop.state.progress.step += 1
         started = time.perf_counter()
-        trainer._checkpoint()
+        loop.checkpoint()
         stalls.append(time.perf_counter() - started)
-        recorder.flush()
+        loop.checkpointer.flush()
     watching = False
     for _ in range(ROUNDS):
         started = time.perf_counter()

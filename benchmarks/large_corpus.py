@@ -65,17 +65,18 @@ def first_step(prefix: str, leave_at: str, started: str) -> dict[str, float]:
         "train": {"max_steps": 2_000_000, "max_tokens": 2048},
     }
     trainer = Trainer(load_experiment(values))
-    step = trainer._progress.step
-    trainer._train_step()
+    progress = trainer._loop.state.progress  # the API has no way to jump a million steps
+    step = progress.step
+    trainer._loop.train_step()
     seconds = time.time() - float(started)
-    trainer._progress.step = int(leave_at)
+    progress.step = int(leave_at)
     trainer.close()
     return {"from step": step, "seconds from process start to the end of a step": round(seconds, 1)}
 
 
 def preprocess_rate(text: str, prefix: str, started: str) -> dict[str, float]:
     from train_entry.commands.preprocess import Request, preprocess
-    from train_entry.models import building, documents  # noqa: F401  (imports are not what is timed)
+    from train_entry.models import building, splitting  # noqa: F401  (imports are not what is timed)
 
     begun = time.perf_counter()
     notes = preprocess(Request(inputs=[text], output=prefix, tokenizer=TOKENIZER))

@@ -18,7 +18,7 @@ def run(*command, **options):
     return done.stdout
 
 
-@pytest.mark.parametrize("route", ["wheel", "git"])
+@pytest.mark.parametrize("route", ["wheel", pytest.param("git", marks=pytest.mark.long)])
 def test_an_installed_podtrain_trains(make, tmp_path, route):
     source = tmp_path / "source"
     for name in ("launcher", "train_entry"):

@@ -27,12 +27,12 @@ class GroupOfOne(Ranks):
     def __init__(self, joined: Ranks) -> None:
         super().__init__()
         self.as_if_two = copy.copy(joined)
-        self.as_if_two.size = 2
+        self.as_if_two.world_size = 2
 
-    def add_in_place(self, tensor: torch.Tensor) -> None:
+    def all_reduce(self, tensor: torch.Tensor) -> None:
         self.as_if_two.all_reduce(tensor)
 
-    def copy_from_main(self, tensors: Sequence[torch.Tensor]) -> None:
+    def broadcast(self, tensors: Sequence[torch.Tensor]) -> None:
         self.as_if_two.broadcast(tensors)
 
 
@@ -50,9 +50,9 @@ def main(folder: Path) -> None:
         _check_tensor_collectives(ranks, torch.randn(1 << 20, device=device, dtype=dtype))
         print(f"all_reduce, broadcast and all_gather of {dtype}: {count_collectives() - before} collectives.")
         assert count_collectives() - before >= 3
-    assert ranks.as_if_two.add([1.5, 2]) == [1.5, 2]
+    assert ranks.as_if_two.all_reduce_numbers([1.5, 2]) == [1.5, 2]
     assert ranks.as_if_two.run_on_main(lambda: {"step": 3}) == {"step": 3}
-    assert ranks.as_if_two.gather("value")[0] == "value"
+    assert ranks.as_if_two.all_gather_object("value")[0] == "value"
     print("Small messages pass through the same group.")
 
     file = write_experiment(folder, TINY, device)

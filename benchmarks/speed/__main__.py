@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+from benchmarks.speed.baseline import BaselineBench
 from benchmarks.speed.workloads import Bench
 
 NAMES = ["wnut-ner", "wikitext-mlm", "banking77-classify", "emobank-probe", "distillation", "scaling", "start-up"]
@@ -19,9 +20,12 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.speed", description=__doc__)
     parser.add_argument("workloads", nargs="*", help=f"By default all: {', '.join(NAMES)}, and on a GPU bert-base.")
     parser.add_argument("--steps", type=int, help="Shortens the transformers' runs. Use a multiple of 150.")
+    parser.add_argument("--baseline", type=Path, metavar="CHECKOUT", help="Another podtrain, in place of the peers.")
     arguments = parser.parse_args()
     if unknown := set(arguments.workloads) - {*NAMES, *FOR_GPUS}:
         parser.error(f"there is no workload {min(unknown)}")
+    if arguments.baseline and not (arguments.baseline / "launcher").is_dir():
+        parser.error(f"{arguments.baseline} is no checkout of podtrain")
     experiments = Path(os.environ.get("PODTRAIN_SHARED", "../shared"), "experiments").absolute()
     if not experiments.is_dir():
         parser.error(f"{experiments} is absent. Set PODTRAIN_SHARED to the folder that holds experiments/ and data/")
@@ -29,10 +33,11 @@ def main() -> None:
     has_gpu = torch.cuda.is_available()
     with tempfile.TemporaryDirectory() as scratch:
         bench = Bench(experiments, Path(scratch), {"train.max_steps": arguments.steps} if arguments.steps else {})
+        measurer = BaselineBench(bench, arguments.baseline.absolute()) if arguments.baseline else bench
         try:
             for name in arguments.workloads or NAMES + FOR_GPUS * has_gpu:
                 print(f"Measuring {name}.", file=sys.stderr, flush=True)
-                getattr(bench, name.replace("-", "_"))()
+                getattr(measurer, name.replace("-", "_"))()
         finally:  # what was measured is not lost to a later failure
             print(bench.report)
     device = torch.cuda.get_device_name() if has_gpu else f"{torch.get_num_threads()} CPU threads"

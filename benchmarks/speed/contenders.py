@@ -14,9 +14,12 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.speed.turns import Runner
 from train_entry import Draw, Experiment, Trainer, load_experiment
+from train_entry.data.plan import BatchPlan, total_steps
+from train_entry.optim.schedules import warmup_steps
 from train_entry.runs.folder import RunFolder
 from train_entry.storage import Location
-from train_entry.training.evaluation import evaluate
+from train_entry.tasks.base import encode_split
+from train_entry.training.evaluation import Evaluator
 
 STEP = "step "
 _START = "start$|Plan: |Computing the logits"
@@ -53,7 +56,7 @@ def podtrain(experiment: Experiment, procs: int = 1, environment: Mapping[str, s
     """The real command, with its supervisor and torchrun."""
     file = experiment.output.path.with_suffix(".yaml")
     file.write_text(experiment.to_yaml())
-    command = [sys.executable, "-m", "launcher", "run", file, "--procs", procs]
+    command = [sys.executable, "-P", "-m", "launcher", "run", file, "--procs", procs]
     return Contender(Runner(command, environment), experiment.output.path, is_podtrain=True)
 
 
@@ -65,11 +68,18 @@ class Workload:
     def __init__(self, file: Path, scratch: Path, overrides: Mapping[str, Any] | None = None) -> None:
         self.file, self.scratch, self.overrides = file, scratch, dict(overrides or {})
         with Trainer(self._experiment({})) as trainer:
-            self.task, self._run, self.metric = trainer.task, trainer._run, trainer.experiment.validation.metric
+            self.task, self.metric = trainer.task, trainer.experiment.validation.metric
+        splits, experiment = self.task.splits(), trainer.experiment
+        self._model = trainer.model
+        self._train, self._val = (
+            encode_split(self.task, split, training=False) for split in (splits.train, splits.val)
+        )
+        self._plan = BatchPlan(experiment.train, experiment.seed, len(self._train), self.task.lengths(self._train))
+        self._steps = total_steps(experiment.train, self._plan.steps_per_epoch)
         self.start = fresh_output(scratch)
         self.task.save(trainer.model, self.start)
         (self.start / "experiment.yaml").write_text(trainer.experiment.to_yaml())
-        examples = [self._example(index) for index in range(len(self._run.train))]
+        examples = [self._example(index) for index in range(len(self._train))]
         given = {"task": trainer.experiment.task, "arguments": self._arguments(), "examples": examples}
         (self.start / "peer.json").write_text(json.dumps(given))
 
@@ -77,7 +87,7 @@ class Workload:
         self, overrides: Mapping[str, Any] | None = None, procs: int = 1, environment: Mapping[str, str] | None = None
     ) -> Contender:
         """It prints every step, which is how it is timed, and validates only at the end, as the peers do."""
-        timed = {"logging.every_steps": 1, "validation.every_steps": self._run.total_steps}
+        timed = {"logging.every_steps": 1, "validation.every_steps": self._steps}
         return podtrain(self._experiment(timed | dict(overrides or {})), procs, environment)
 
     def peer(self, module: str, variant: str, environment: Mapping[str, str] | None = None) -> Contender:
@@ -87,31 +97,32 @@ class Workload:
 
     def yardstick(self) -> Contender:
         precision = {"fp32": "float32", "bf16": "bfloat16"}[self.task.experiment.train.precision]
-        command = [sys.executable, "-m", "benchmarks.speed.peers.matmul", precision, self._run.total_steps]
+        command = [sys.executable, "-m", "benchmarks.speed.peers.matmul", precision, self._steps]
         return Contender(Runner(command), self.start, is_podtrain=False)
 
     def quality(self, contender: Contender) -> str:
-        """Of the final weights."""
+        """Returns the validation score of the contender's final weights."""
         folder = contender.output / "model" if contender.is_podtrain else contender.output
         model = self.task.auto_class.from_pretrained(folder).to(self.task.context.device)
-        return f"{self.metric} {evaluate(self.task, model, self._run.val)[self.metric]:.3f}"
+        scores = Evaluator(self.task, model, self.task.experiment, self.task.context).evaluate(self._val)
+        return f"{self.metric} {scores[self.metric]:.3f}"
 
     def flops_per_token(self) -> float:
         """Of the matrix products in podtrain's forward and backward pass, so padding is no credit to a peer."""
-        run, tokens = self._run, 0
+        tokens = 0
         with FlopCounterMode(display=False, custom_mapping=_IN_PLACE) as counter:
-            for step in range(min(10, run.total_steps)):
-                indices = run.loader.plan.batch(step)
-                batch = self.task.context.to_device(self.task.batch(run.train, Draw(indices, 0)))
-                self.task.losses(self.task.forward(run.updater.model.train(), batch), batch)["loss"].backward()
-                tokens += int(self.task.lengths(run.train)[indices].sum())
+            for step in range(min(10, self._steps)):
+                indices = self._plan.batch(step)
+                batch = self.task.context.to_device(self.task.batch(self._train, Draw(indices, 0)))
+                self.task.losses(self.task.forward(self._model.train(), batch), batch)["loss"].backward()
+                tokens += int(self.task.lengths(self._train)[indices].sum())
         return counter.get_total_flops() / tokens
 
     def _experiment(self, overrides: Mapping[str, Any]) -> Experiment:
         return load_experiment(self.file, self.overrides | {"output": fresh_output(self.scratch), **overrides})
 
     def _example(self, index: int) -> dict[str, Any]:
-        task, data = self.task, self._run.train
+        task, data = self.task, self._train
         if task.experiment.task == "masked_lm":
             return {"input_ids": data.sequences[index].tolist()}
         batch = task.batch(data, Draw(np.array([index])))
@@ -124,7 +135,7 @@ class Workload:
     def _arguments(self) -> dict[str, Any]:
         keys = self.task.experiment
         return {
-            "max_steps": self._run.total_steps,
+            "max_steps": self._steps,
             "per_device_train_batch_size": keys.train.batch_size,
             "learning_rate": keys.optimizer.lr,
             "weight_decay": keys.optimizer.weight_decay,
@@ -133,7 +144,7 @@ class Workload:
             "adam_epsilon": keys.optimizer.eps,
             "max_grad_norm": keys.train.clip_norm or 0,
             "lr_scheduler_type": keys.schedule.type,
-            "warmup_steps": self._run.progress.warmup_steps,
+            "warmup_steps": warmup_steps(keys.schedule, self._steps),
             "bf16": keys.train.precision == "bf16",
             "use_cpu": self.task.context.device.type == "cpu",
             "seed": keys.seed,

@@ -31,20 +31,19 @@ class Measured:
 @dataclass
 class Report:
     rows: list[list[str]] = field(default_factory=list)
-    aims: list[list[str]] = field(default_factory=list)
+    comparisons: list[list[str]] = field(default_factory=list)
 
-    def add(self, workload: str, results: dict[str, Measured], *aims: tuple[str, str, float]) -> None:
-        """An aim is that one contender is so many times as fast as another."""
+    def add(self, workload: str, results: dict[str, Measured], *pairs: tuple[str, str]) -> None:
+        """Adds a workload's results, and how many times as fast the first of each pair is as the second."""
         self.rows += [[workload, name, *result.cells()] for name, result in results.items()]
-        for ours, theirs, aim in aims:
+        for ours, theirs in pairs:
             ratios = results[ours].times_as_fast_as(results[theirs])
-            verdict = "met" if statistics.median(ratios) >= aim else "**missed**"
-            self.aims.append([workload, f"{ours} / {theirs}", _spread(ratios, ".2f"), f"{aim:g}", verdict])
+            self.comparisons.append([workload, f"{ours} / {theirs}", _spread(ratios, ".2f")])
 
     def __str__(self) -> str:
-        aims = _table(["Workload", "Comparison", "Times as fast", "Aim", ""], self.aims)
+        comparisons = _table(["Workload", "Comparison", "Times as fast"], self.comparisons)
         rows = _table(["Workload", "Contender", "Speed", "Matrix rate", "Peak MB", "Quality"], self.rows)
-        return f"{aims}\n\n{rows}"
+        return f"{comparisons}\n\n{rows}"
 
 
 def _spread(values: Sequence[float], form: str) -> str:

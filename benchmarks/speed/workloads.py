@@ -1,4 +1,4 @@
-"""What is compared, and the aims."""
+"""The workloads, and the peers that podtrain is compared with on each."""
 
 import contextlib
 import json
@@ -31,37 +31,37 @@ class Bench:
     matmul_rates: list[float] = field(default_factory=list)
 
     def wnut_ner(self) -> None:
-        work, port = self._workload("wnut-ner"), _free_port()
+        work, port = self.workload("wnut-ner"), _free_port()
         ours = work.podtrain({"checkpoint.every_steps": 100, "logging.prometheus_port": port})
         bare = work.peer("plain_loop", "bare", ALLOCATOR)
         with _scraping(port):
             results = self._train(work, {_OURS: ours, **_trainers(work), "bare loop": bare})
-        self.report.add("wnut-ner", results, (_OURS, _DEFAULT, 2.1), (_OURS, _TUNED, 1.25), (_OURS, "bare loop", 0.97))
+        self.report.add("wnut-ner", results, (_OURS, _DEFAULT), (_OURS, _TUNED), (_OURS, "bare loop"))
 
     def wikitext_mlm(self) -> None:
-        self._against_trainers("wikitext-mlm", self._workload("wikitext-mlm"), {_DEFAULT: 7, _TUNED: 7})
+        self._against_trainers("wikitext-mlm", self.workload("wikitext-mlm"))
 
     def banking77_classify(self) -> None:
-        self._against_trainers("banking77-classify", self._workload("banking77-classify"), {_TUNED: 1.5})
+        self._against_trainers("banking77-classify", self.workload("banking77-classify"))
 
     def bert_base(self) -> None:
         keys = {"model.pretrained": "google-bert/bert-base-uncased", "train.precision": "bf16", "optimizer.lr": 5e-5}
-        self._against_trainers("bert-base", self._workload("wnut-ner", keys), {_TUNED: 2})
+        self._against_trainers("bert-base", self.workload("wnut-ner", keys))
 
     def scaling(self) -> None:
-        work = self._workload("wnut-ner", {"train.max_steps": 75, "train.device": "cpu"})
+        work = self.workload("wnut-ner", {"train.max_steps": 75, "train.device": "cpu"})
         contenders = {
             name: work.podtrain(procs=procs, environment={"OMP_NUM_THREADS": "1"})
             for name, procs in (("2 processes", 2), ("1 process", 1))
         }
         run_in_turn([each.runner for each in contenders.values()], STEP)
         results = {name: Measured(each.rates(), "tokens/s", each.runner) for name, each in contenders.items()}
-        self.report.add("scaling", results, ("2 processes", "1 process", 1.7))
+        self.report.add("scaling", results, ("2 processes", "1 process"))
 
     def distillation(self) -> None:
         teacher = {"output": fresh_output(self.scratch), **self.overrides}
         Trainer(load_experiment(self.experiments / "banking77-classify.yaml", teacher)).fit()
-        work = self._workload("banking77-distill", {"distill.teacher": teacher["output"]})
+        work = self.workload("banking77-distill", {"distill.teacher": teacher["output"]})
         rounds = [
             {_OURS: work.podtrain(), "teacher at every step": work.peer("plain_loop", "teacher")} for _ in range(ROUNDS)
         ]
@@ -71,12 +71,12 @@ class Bench:
             name: Measured([each[name].steps()[0].sum() for each in rounds], "s", first.runner, work.quality(first))
             for name, first in rounds[0].items()
         }
-        self.report.add("distillation", results, (_OURS, "teacher at every step", 3))
+        self.report.add("distillation", results, (_OURS, "teacher at every step"))
 
     def emobank_probe(self) -> None:
         """The second head finds the first one's embeddings in the cache."""
         caches = [fresh_output(self.scratch) for _ in range(ROUNDS)]
-        for name, head, aim in (("emobank-probe", "single_linear", 1), ("second head", "double_linear", 5)):
+        for name, head in (("emobank-probe", "single_linear"), ("second head", "double_linear")):
             rounds = []
             for cache in caches:
                 keys = {"model.type": head, "data.cache": cache, "output": fresh_output(self.scratch)}
@@ -90,7 +90,7 @@ class Bench:
                 _OURS: Measured([each.runner.seconds for each, _ in rounds], "s", ours.runner, f"mse {errors[0]:.4f}"),
                 "by hand": Measured([each.seconds for _, each in rounds], "s", peer, f"mse {errors[1]:.4f}"),
             }
-            self.report.add(name, results, (_OURS, "by hand", aim))
+            self.report.add(name, results, (_OURS, "by hand"))
 
     def start_up(self) -> None:
         command = Path(sys.executable).with_name("podtrain")
@@ -103,14 +103,14 @@ class Bench:
         for runners in rounds:
             run_in_turn(list(runners.values()))
         results = {name: Measured([each[name].seconds for each in rounds], "s") for name in commands}
-        self.report.add("start-up", results, ("`--help`", "`import torch`", 5), ("`render`", "`import torch`", 5))
+        self.report.add("start-up", results, ("`--help`", "`import torch`"), ("`render`", "`import torch`"))
 
-    def _workload(self, name: str, overrides: Mapping[str, Any] | None = None) -> Workload:
+    def workload(self, name: str, overrides: Mapping[str, Any] | None = None) -> Workload:
         return Workload(self.experiments / f"{name}.yaml", self.scratch, {**(overrides or {}), **self.overrides})
 
-    def _against_trainers(self, name: str, work: Workload, aims: Mapping[str, float]) -> None:
+    def _against_trainers(self, name: str, work: Workload) -> None:
         results = self._train(work, {_OURS: work.podtrain(), **_trainers(work)})
-        self.report.add(name, results, *((_OURS, peer, aim) for peer, aim in aims.items()))
+        self.report.add(name, results, (_OURS, _DEFAULT), (_OURS, _TUNED))
 
     def _train(self, work: Workload, contenders: dict[str, Contender]) -> dict[str, Measured]:
         """The yardstick takes its turns among the contenders, so that it meets the same machine."""

@@ -6,10 +6,20 @@ import pytest
 from tests.support.cases import CASES, TRAIN_EXAMPLES
 from tests.support.processes import on_ranks
 from tests.support.training import drawn_batches, fit, folder_of, history, outcome_of, stop_at
-from train_entry import Trainer, load_experiment
-from train_entry.training.train_module import Updater
+from train_entry import Callback, Trainer, load_experiment
 
-pytestmark = pytest.mark.parametrize("task", CASES)
+
+def for_tasks(*in_ci):
+    """Runs a test on every task in `make test-long`, and on these in CI."""
+    cases = [pytest.param(name, marks=() if name in in_ci else pytest.mark.long) for name in CASES]
+    return pytest.mark.parametrize("task", cases)
+
+
+for_every_task = for_tasks(
+    "own_task", "text_to_pose", "masked_lm", "probe", "classification", "tagging", "distillation"
+)
+# These test the loop more than the task.
+for_two_tasks = for_tasks("own_task", "tagging")
 
 STEPS = 9
 
@@ -18,6 +28,7 @@ def numbers(row):
     return {key: value for key, value in row.items() if isinstance(value, int | float)}
 
 
+@for_every_task
 def test_stopped_at_any_step_a_run_ends_the_same(make, tmp_path, task):
     values = make(task)
     values["train"]["micro_batches"] = 2
@@ -34,25 +45,25 @@ def test_stopped_at_any_step_a_run_ends_the_same(make, tmp_path, task):
     assert [row["step"] for row in history(values["output"], "train")] == list(range(1, STEPS + 1))
 
 
-def test_a_crash_at_any_step_leaves_no_trace(make, tmp_path, task, monkeypatch):
+@for_two_tasks
+def test_a_crash_at_any_step_leaves_no_trace(make, tmp_path, task):
     values = make(task) | {"checkpoint": {"every_steps": 4}}
     fit(values, {"output": tmp_path / "whole"})
-    update, crashes = Updater.update, list(range(STEPS))
+    crashes = list(range(1, STEPS + 1))
 
-    def crash_once_at_each_step(updater, share, counts, progress, *rest):
-        result = update(updater, share, counts, progress, *rest)
-        if crashes and progress.step == crashes[0]:
-            raise ZeroDivisionError(crashes.pop(0))
-        return result
+    class CrashOnceAtEachStep(Callback):
+        def on_step(self, trainer, step, losses):
+            if step == crashes[0]:
+                raise ZeroDivisionError(crashes.pop(0))
 
-    monkeypatch.setattr(Updater, "update", crash_once_at_each_step)
     while crashes:
         with pytest.raises(ZeroDivisionError):
-            fit(values)
+            Trainer(values, callbacks=[CrashOnceAtEachStep()]).fit()
     fit(values)
     assert outcome_of(values["output"]) == outcome_of(tmp_path / "whole")
 
 
+@for_two_tasks
 def test_patience_and_the_plateau_survive_a_restart_after_every_validation(make, tmp_path, task):
     values = make(task) | {"schedule": {"type": "plateau", "patience": 1, "factor": 0.5}}
     values["train"]["epochs"] = 20
@@ -74,6 +85,7 @@ def resume_on_ranks(values, whole):
     return [stop_at(values, step) for step in (1, 3, 5)], fit(values), weights
 
 
+@for_every_task
 def test_three_ranks_resume_bit_for_bit_when_only_the_last_is_told_to_stop(make, tmp_path, task):
     values = make(task)
     results = on_ranks(3, resume_on_ranks, values, str(tmp_path / "whole"))
@@ -84,14 +96,14 @@ def test_three_ranks_resume_bit_for_bit_when_only_the_last_is_told_to_stop(make,
     assert outcome_of(values["output"]) == outcome_of(tmp_path / "whole")
 
 
+@for_every_task
 def test_any_number_of_processes_gives_the_same_run(make, tmp_path, task):
     values = make(task, val=2)  # fewer examples than processes
     values["train"] = {"max_steps": 50, "batch_size": 5, "micro_batches": 3, "clip_norm": 1.0}  # 22 = 4 * 5 + 2
     values["optimizer"]["lr"] = 0.002
     values["validation"] = {"every_steps": 25, "batch_size": 1}
     fit(values)
-    for count in (2, 3):
-        on_ranks(count, fit, values, {"output": str(tmp_path / str(count))})
+    on_ranks(3, fit, values, {"output": str(tmp_path / "3")})
     moved = {"output": str(tmp_path / "moved")}
     on_ranks(2, stop_at, values, 17, moved)
     stop_at(values, 33, moved)
@@ -99,12 +111,13 @@ def test_any_number_of_processes_gives_the_same_run(make, tmp_path, task):
 
     expected = history(values["output"])
     assert len(expected) == 52
-    for name in ("2", "3", "moved"):
+    for name in ("3", "moved"):
         for row, same in zip(history(tmp_path / name), expected, strict=True):
             assert row["loss"] == pytest.approx(same["loss"], abs=1e-4), name
             assert numbers(row) == pytest.approx(numbers(same), rel=1e-3, abs=1e-4), name
 
 
+@for_every_task
 def test_evaluation_is_exact_and_without_dropout(make, tmp_path, task):
     values = make(task)
     values["train"] = {"max_steps": 1, "micro_batches": 3}

@@ -1,5 +1,6 @@
 """Faults of the store. These run on a local folder here, and on S3, GCS and Azure from tests/cluster."""
 
+import contextlib
 import errno
 import os
 import threading
@@ -8,9 +9,20 @@ import numpy as np
 import pytest
 from safetensors.numpy import load
 
-from tests.support.training import fit, folder_of, history, outcome_of, stop_at, train_until, weights_of
+from tests.support.processes import eventually
+from tests.support.training import (
+    checkpoint_tensors,
+    fit,
+    folder_of,
+    history,
+    outcome_of,
+    stop_at,
+    train_until,
+    weights_of,
+)
 from train_entry import InputError, Trainer, load_experiment
 from train_entry.errors import StorageError, Superseded
+from train_entry.runs import claim
 from train_entry.runs.attempts import Attempts, Owner
 from train_entry.storage import Location
 
@@ -34,15 +46,16 @@ def whole(values, tmp_path):
 
 
 def before_each_write(monkeypatch, action):
-    """Of the thread that stores checkpoints, models and metrics."""
-    write = Location._write
+    """Calls `action` before each background write of a checkpoint, a model or metrics."""
+    write = Location.write_chunks
 
     def intercepted(location, pieces):
-        if threading.current_thread().name.startswith("podtrain-recorder"):
+        is_status = location.name == "status.json" or location.parent.name == "attempts"
+        if threading.current_thread() is not threading.main_thread() and not is_status:
             action(location)
         write(location, pieces)
 
-    monkeypatch.setattr(Location, "_write", intercepted)
+    monkeypatch.setattr(Location, "write_chunks", intercepted)
 
 
 def tensors_file(folder, step):
@@ -116,9 +129,8 @@ def test_training_goes_on_during_an_upload_which_holds_its_own_steps_weights(val
         assert list(folder.checkpoints.committed()) == [2]
     finally:
         released.set()
-    trainer._run.recorder.flush()
-    assert list(folder.checkpoints.committed()) == [3]
-    stored = load(folder.checkpoints.load().tensors)
+    eventually(lambda: list(folder.checkpoints.committed()) == [3])
+    stored = checkpoint_tensors(values["output"])
     np.testing.assert_equal({name: stored[f"model/{name}"] for name in at_three}, at_three)
     trainer.close()
 
@@ -150,28 +162,53 @@ def test_a_damaged_model_folder_is_repaired(values, whole, tmp_path):
     assert outcome_of(values["output"]) == whole
 
 
-@pytest.mark.parametrize("overwritten", [False, True])
-def test_an_old_pod_that_wakes_up_cannot_overwrite_newer_work(values, tmp_path, monkeypatch, overwritten):
-    """The worst case: it froze after its checks, so all that it was about to write still lands."""
-    old = Trainer(load_experiment(values))
-    old.step()
-    old._run.recorder.flush()
-    old._session._claim.abandon()
-    folder = folder_of(values["output"])
-    if overwritten:
-        folder.overwrite(Owner.this_process())
-    newer = {"optimizer.lr": 0.03} if overwritten else {"train.epochs": 4}
-    fit(values, newer)
-    expected = outcome_of(values["output"])
+FREEZES = [
+    pytest.param(
+        checks, overwritten, marks=() if (checks, overwritten) in [(1, True), (3, False)] else pytest.mark.long
+    )
+    for checks in (1, 2, 3, 4)
+    for overwritten in (False, True)
+]
 
-    with monkeypatch.context() as unfenced:
-        unfenced.setattr(Attempts, "check_current", lambda *_: None)
-        unfenced.setattr(type(folder.models), "prune", lambda *_: None)  # this lists, then checks, then removes
-        unfenced.setattr(type(folder.checkpoints), "prune", lambda *_: [])
-        old.fit()
+
+@pytest.mark.parametrize(("checks", "overwritten"), FREEZES)
+def test_an_old_pod_that_wakes_up_cannot_undo_newer_work(values, tmp_path, monkeypatch, checks, overwritten):
+    """It freezes just after one of its checks that it is the newest, so all that follows that check still lands.
+
+    The four checks come before it publishes a model, writes a checkpoint, commits that, and removes older ones.
+    """
+    monkeypatch.setattr(claim, "REFRESH_SECONDS", 3600)
+    values["checkpoint"]["keep"] = 1
+    old, folder = Trainer(load_experiment(values)), folder_of(values["output"])
+    old.step()
+    old.checkpoint()
+    (old_id,), check, passed = folder.attempts.ids(), Attempts.check_current, []
+    frozen, woken = threading.Event(), threading.Event()
+
+    def check_and_freeze(attempts, attempt_id):
+        check(attempts, attempt_id)
+        if attempt_id == old_id:
+            passed.append(attempt_id)
+            if len(passed) == checks:
+                frozen.set()
+                woken.wait()
+
+    monkeypatch.setattr(Attempts, "check_current", check_and_freeze)
+    try:
+        old.step()
+        assert frozen.wait(60)
+        if overwritten:
+            folder.overwrite(Owner.this_process())
+        fit(values, {"optimizer.lr": 0.03} if overwritten else {"train.epochs": 4})
+        expected = outcome_of(values["output"])
+    finally:
+        woken.set()
+    with contextlib.suppress(Superseded):
+        old.close()
+
     folder.models.fetch(Location(str(tmp_path / "download")))
     assert (tmp_path / "download/model.safetensors").read_bytes() == expected["best model"]
-    assert folder.checkpoints.newest_whole(9).attempt != old._session.attempt_id
+    assert folder.checkpoints.newest_whole().attempt != old_id
     folder.models.repair(folder.models.current())
     assert outcome_of(values["output"]) == expected
 
@@ -200,7 +237,7 @@ def test_a_write_that_fails_half_way_publishes_nothing(root):
 
     (root / "file").write("old")
     with pytest.raises(InputError):
-        (root / "file")._write(pieces)
+        (root / "file").write_chunks(pieces)
     assert root.names() == ["file"] and (root / "file").read() == b"old"
 
 

@@ -14,12 +14,14 @@ from train_entry.randomness import seed_for
 
 
 def choose_device(name: str | Mapping[str, str], local_rank: int, processes: int) -> torch.device:
-    """Of a map, the first: batches and unmatched modules go there."""
+    """Returns the device that batches go to. With a device map, that is its first entry."""
     if not isinstance(name, str):
         if processes > 1:
             raise InputError("train.device: a map of devices is for one process. Use cuda, which gives each its own.")
-        devices = [choose_device(each, 0, 1) for each in reversed(list(name.values()))]
-        return devices[-1]
+        first, *others = name.values()
+        for other in reversed(others):  # each is checked, and the one chosen last stays CUDA's current device
+            choose_device(other, 0, 1)
+        return choose_device(first, 0, 1)
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     device = torch.device(name)
@@ -84,6 +86,7 @@ class DeviceTimer:
 
 
 def seed_torch(device: torch.device, *purpose: int | str) -> None:
+    """Seeds torch's generators from what the numbers are for, such as (seed, "dropout", step, micro-batch)."""
     seed = seed_for(*purpose)
     torch.default_generator.manual_seed(seed)
     if device.type == "cuda":
@@ -91,10 +94,12 @@ def seed_torch(device: torch.device, *purpose: int | str) -> None:
 
 
 def to_device(value: Any, device: torch.device) -> Any:
+    """Returns `value` with all its tensors on the device. A copy to a GPU does not block."""
     return map_tensors(value, lambda tensor: tensor.to(device, non_blocking=device.type == "cuda"))
 
 
 def map_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    """Returns `value` with `change` applied to each tensor, through dicts, lists, tuples and dataclasses."""
     if isinstance(value, torch.Tensor):
         return change(value)
     if isinstance(value, dict):

@@ -1,8 +1,8 @@
-"""A step's gradients: one flat buffer, reduced once, then checked and clipped once.
+"""The gradients of a step, in one flat buffer that is reduced, checked and clipped once.
 
 `DistributedDataParallel` regroups its buckets after the first step. From three ranks up that changes the order
 of the sums, so a resumed run would not equal an unbroken one. This layout never changes, and it needs no special
-case for a process with an empty slice or for a parameter that a batch does not use.
+case for a process with no micro-batch or for a parameter that a batch does not use.
 """
 
 import math
@@ -19,7 +19,10 @@ _MOST_VALUES_IN_A_DOT = 2**30
 
 
 class GradientBuffer:
-    """All sums have 32 bits or more. A 16-bit weight's own `grad` holds only one micro-batch, and then the result."""
+    """Holds the parameters' `grad` tensors as views of one buffer for each device and dtype.
+
+    All sums have 32 bits or more. So a 16-bit weight's own `grad` holds only one micro-batch, and at last the result.
+    """
 
     def __init__(self, parameters: Iterable[nn.Parameter], terms: int) -> None:
         groups: dict[tuple[torch.device, torch.dtype], list[nn.Parameter]] = {}
@@ -70,6 +73,7 @@ class GradientBuffer:
             ranks.all_reduce(buffer)
 
     def norm(self) -> float:
+        """Returns the L2 norm of all the gradients together."""
         chunks = [chunk for values in self._values for chunk in values.split(_MOST_VALUES_IN_A_DOT)]
         squares = sum(float(chunk.dot(chunk)) for chunk in chunks)
         if math.isinf(squares):  # large finite gradients overflow when squared in 32 bits
@@ -77,8 +81,9 @@ class GradientBuffer:
         return math.sqrt(squares)
 
     def scale(self, factor: float) -> None:
-        for values in self._values if factor != 1 else ():
-            values.mul_(factor)
+        if factor != 1:
+            for values in self._values:
+                values.mul_(factor)
 
     def clamp(self, limit: float) -> None:
         for values in self._values:

@@ -7,7 +7,7 @@ import torch
 
 
 def background_pool(threads: int, name: str) -> ThreadPoolExecutor:
-    """Torch operations in these threads use one core each.
+    """Returns a thread pool in which each torch operation uses one core.
 
     Otherwise each would get an OpenMP team of its own. Once OpenMP has more threads than cores, even idle ones, the
     loop's team sleeps between operations, and waking it can cost a fifth of a step.

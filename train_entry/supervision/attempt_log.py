@@ -1,4 +1,4 @@
-"""An attempt's log on one node: shown as it comes, and kept in the run folder for when the pod is gone."""
+"""An attempt's log on one node, which is shown as it comes and kept in the run folder for when the pod is gone."""
 
 import logging
 import sys
@@ -12,7 +12,7 @@ _PIECE_CHARACTERS = 256_000
 
 
 class AttemptLog(logging.Handler):
-    """As a handler, it keeps the supervisor's own messages too."""
+    """Collects the workers' output and, as a logging handler, the supervisor's own messages."""
 
     def __init__(self, folder: Location, attempt_id: str, node: int) -> None:
         super().__init__()
@@ -26,9 +26,11 @@ class AttemptLog(logging.Handler):
         self.keep(record.getMessage())
 
     def keep(self, line: str) -> None:
+        """Adds a line to the stored log, without showing it."""
         self._unstored.append(printable(without_secrets(line)) + "\n")
 
     def relay(self, text: str) -> None:
+        """Shows the workers' output, and adds it to the stored log."""
         if text:
             text = printable(without_secrets(text))
             self._unstored.append(text)
@@ -36,11 +38,12 @@ class AttemptLog(logging.Handler):
             sys.stderr.flush()
 
     def store(self) -> None:
+        """Writes the new lines. Object stores cannot append, so the last piece is written again until it is full."""
         with self._storing:
             if count := len(self._unstored):
                 piece = self._piece + "".join(self._unstored[:count])
                 self._prefix.suffixed(f"-{self._index:04d}.log").write(piece)
                 del self._unstored[:count]
-                self._index, self._piece = (
-                    (self._index + 1, "") if len(piece) > _PIECE_CHARACTERS else (self._index, piece)
-                )
+                self._piece = piece
+                if len(piece) > _PIECE_CHARACTERS:
+                    self._index, self._piece = self._index + 1, ""

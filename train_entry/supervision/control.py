@@ -13,6 +13,8 @@ from train_entry.supervision.stats import WorkerStats
 
 
 class WorkerConfig(Value):
+    """What a supervisor tells its workers before they start."""
+
     experiment: dict[str, Any]
     attempt_id: str
     revisions: dict[str, str]
@@ -20,13 +22,13 @@ class WorkerConfig(Value):
     supervisor_pid: int
     show_steps: bool
     input_stamps: dict[str, list[str]]
-    """From before the inputs' digests were taken. Only node 0 has them."""
+    """The inputs' stamps from before their digests were taken. Only node 0 has them."""
     needs_gpu: bool
     """Whether this is a pod that was given GPUs, and must not train without them."""
 
 
 class Control:
-    """The supervisor's end."""
+    """The supervisor's end of the folder. It asks the workers to stop, and reads their numbers and outcomes."""
 
     def __init__(self, folder: Path, config: WorkerConfig, workers: int) -> None:
         self.folder = folder
@@ -41,7 +43,7 @@ class Control:
             (self.folder / "stop").touch()
 
     def stats(self) -> list[WorkerStats]:
-        """Of each worker that has started. A record that is caught half-written leaves the one before."""
+        """Returns the numbers of each worker that has started. If a record is half written, the one before stays."""
         for worker in range(self.workers):
             try:
                 checksum, _, body = (self.folder / f"stats-{worker}").read_bytes().partition(b"\n")[0].partition(b" ")
@@ -52,6 +54,7 @@ class Control:
         return [stats for _, stats in sorted(self._stats.items())]
 
     def outcomes(self) -> dict[int, Outcome]:
+        """Returns the outcome of each worker that has ended, by its local rank."""
         files = {worker: self.folder / f"outcome-{worker}" for worker in range(self.workers)}
         return {
             worker: Outcome.model_validate_json(file.read_bytes()) for worker, file in files.items() if file.exists()
@@ -59,7 +62,7 @@ class Control:
 
 
 class WorkerChannel:
-    """A worker's end."""
+    """A worker's end of the folder."""
 
     def __init__(self, folder: Path, worker: int) -> None:
         self.folder = folder
@@ -69,6 +72,7 @@ class WorkerChannel:
         self._stats = os.open(folder / f"stats-{worker}", os.O_WRONLY | os.O_CREAT)
 
     def send_output_to_supervisor(self) -> None:
+        """Points this process's stdout and stderr at the log that the supervisor relays."""
         log = os.open(self.folder / "log", os.O_WRONLY | os.O_APPEND)
         os.dup2(log, 1)
         os.dup2(log, 2)

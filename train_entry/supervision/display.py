@@ -9,7 +9,7 @@ from train_entry.supervision.stats import WorkerStats
 
 @contextlib.contextmanager
 def progress_bar() -> Iterator[Callable[[WorkerStats | None], None]]:
-    """Yields the function that redraws it."""
+    """Yields the function that redraws the bar from rank 0's numbers. It does nothing without a terminal."""
     if not sys.stderr.isatty():
         yield lambda stats: None
         return

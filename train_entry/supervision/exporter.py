@@ -41,6 +41,8 @@ _OF_EACH_RANK = [
 
 
 class Exporter:
+    """Serves the workers' numbers at /metrics."""
+
     def __init__(self, run: str, port: int, stats: Callable[[], Sequence[WorkerStats]]) -> None:
         self.restarts: int | None = None
         self._run = run
@@ -73,7 +75,7 @@ class Exporter:
         self._scraped.set()
 
     def await_last_scrape(self, hurried: Callable[[], bool]) -> None:
-        """Without this, Prometheus would miss the final numbers. If it never came, there is likely none."""
+        """Waits for Prometheus to read the final numbers. The wait is short if it never came, as there may be none."""
         watched = self._scraped.is_set()
         deadline = time.monotonic() + _NEXT_SCRAPE_SECONDS if watched else self._started + _FIRST_SCRAPE_SECONDS
         self._scraped.clear()
@@ -96,8 +98,10 @@ class Exporter:
 
 
 def _every_address() -> str:
-    """A pod may have only an IPv6 address."""
-    families = {found.family for name, its in psutil.net_if_addrs().items() if name != "lo" for found in its}
+    """Returns the wildcard address to listen on. A pod may have only an IPv6 address."""
+    families = {
+        found.family for name, addresses in psutil.net_if_addrs().items() if name != "lo" for found in addresses
+    }
     return "::" if socket.AF_INET6 in families and socket.AF_INET not in families else "0.0.0.0"
 
 

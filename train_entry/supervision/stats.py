@@ -10,12 +10,14 @@ from train_entry.runs.status import Best, Status
 
 @dataclass
 class WorkerStats:
+    """One worker's numbers. Its loop and its writer thread each set their own fields."""
+
     rank: int = 0
     pid: int = 0
     beat: float = 0.0
     """When the process last made progress, by the machine's monotonic clock."""
     training: bool = False
-    """False while it starts, when it holds nothing that a stop would lose."""
+    """Whether it has begun to train. Until then it holds nothing that a stop would lose."""
     storing: bool = False
     """Whether the loop is waiting for a checkpoint or a model to be stored."""
     step: int = 0
@@ -43,6 +45,7 @@ class WorkerStats:
     device_memory: int | None = None
 
     def applied_to(self, status: Status) -> Status:
+        """Returns the run's status with this worker's progress in it."""
         if not self.training:
             return status
         best = self.best and Best(**self.best)

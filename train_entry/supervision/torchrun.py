@@ -20,11 +20,13 @@ from train_entry.supervision.decisions import KILLED
 
 FROZEN_SECONDS = 10
 ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(256 << 20), "MALLOC_TRIM_THRESHOLD_": str(512 << 20)}
-"""Makes glibc keep a step's freed tensors for the next step. Fresh pages cost as much as computing on them."""
+"""Variables that make glibc keep a step's freed tensors for the next, since fresh pages are costly."""
 
 
 @dataclass(frozen=True)
 class Topology:
+    """The shape of the job, and this node's place in it."""
+
     procs: int
     nodes: int = 1
     node: int = 0
@@ -51,7 +53,7 @@ class Topology:
         return self.nodes * self.procs
 
     def master_answers(self) -> bool:
-        """A pod's DNS name appears some time after the pod, and may first lead to the pod that it replaced."""
+        """Returns whether node 0 can be reached. Its DNS name appears late, and may first lead to an earlier pod."""
         if self.nodes == 1:
             return True
         try:
@@ -62,6 +64,8 @@ class Topology:
 
 
 class Torchrun:
+    """Starts torchrun with this node's workers, and tells how they are doing."""
+
     def __init__(self, topology: Topology, control: Control, stall_seconds: float) -> None:
         self.control = control
         self._first_rank = topology.node * topology.procs
@@ -98,7 +102,7 @@ class Torchrun:
             )
 
     def new_output(self) -> str:
-        """The whole lines that the workers wrote since the last call."""
+        """Returns the whole lines that the workers wrote since the last call."""
         lines, end, self._unfinished_line = (self._unfinished_line + self._log.read()).rpartition(b"\n")
         return (lines + end).decode(errors="replace")
 
@@ -109,7 +113,7 @@ class Torchrun:
         return any(worker.training for worker in self.control.stats())
 
     def failure(self) -> Outcome | None:
-        """A worker that failed, died, froze or hangs."""
+        """Returns the outcome of a worker that failed, died, froze or hangs, if there is one."""
         now, workers = time.monotonic(), self.control.stats()
         states = {worker.pid: _state(worker.pid) for worker in workers}
         outcomes = self.control.outcomes()  # read last: a worker that has exited wrote its outcome before
@@ -135,17 +139,17 @@ class Torchrun:
         return None
 
     def kill_frozen(self) -> None:
-        """Frees the other ranks from their collective, so that they can still save."""
+        """Kills the frozen workers. That frees the others from their collective, so that they can still save."""
         for pid in self._stopped_since:
             with contextlib.suppress(psutil.Error):
                 psutil.Process(pid).kill()
 
     def kill(self) -> None:
-        """Workers are in sessions of their own, and outlive a torchrun that is killed."""
-        processes = []
-        for pid in [worker.pid for worker in self.control.stats()] + [self._process.pid] * (
-            self._process.poll() is None
-        ):
+        """Kills torchrun and each worker, since workers have sessions of their own and would outlive it."""
+        processes, pids = [], [worker.pid for worker in self.control.stats()]
+        if self._process.poll() is None:
+            pids.append(self._process.pid)
+        for pid in pids:
             with contextlib.suppress(psutil.Error):
                 process = psutil.Process(pid)
                 if str(self.control.folder) in process.cmdline():
@@ -164,7 +168,7 @@ class Torchrun:
                     pass
 
     def outcome(self) -> Outcome:
-        """What the workers said or, for those that said nothing, what torchrun did."""
+        """Returns what the workers said of their end or, where one said nothing, what torchrun did."""
         outcomes = list(self.control.outcomes().values())
         if len(outcomes) < self.control.workers:
             said = self._own_output.read_text(errors="replace")
@@ -180,6 +184,7 @@ class Torchrun:
 
 
 def threads_for_each(processes: int) -> int:
+    """Returns each process's equal share of this machine's cores."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return max(1, cores // processes)
 

@@ -16,22 +16,25 @@ class Result:
 
     step: int
     epoch: float
-    """Epochs done; 1.5 is half way through the second."""
+    """The epochs that are done; 1.5 is half way through the second."""
     train_loss: float | None
-    """The mean over the steps since the validation before."""
+    """The mean training loss since the validation before."""
     val_loss: float | None
     metrics: dict[str, float]
 
 
 class Callback:
-    """Override what you need. Every process calls its own callbacks, with the same values."""
+    """Hooks that the `Trainer` calls. Override what you need.
+
+    Every process calls its own callbacks, with the same values.
+    """
 
     def on_step(self, trainer: Trainer, step: int, losses: Mapping[str, float]) -> None:
-        """After each update."""
+        """Called after each update of the weights."""
 
     def on_validation(self, trainer: Trainer, result: Result) -> bool | None:
-        """After each validation. True, on any process, ends the run as patience would."""
+        """Called after each validation. Returning True, on any process, ends the run as patience would."""
         return None
 
     def on_end(self, trainer: Trainer, result: Result) -> None:
-        """After the run has finished and all is stored."""
+        """Called after the run has finished and all is stored."""

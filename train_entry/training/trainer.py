@@ -7,12 +7,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 from train_entry.config.experiment import Experiment, cache_of
+from train_entry.config.reading import ExperimentSource, read_document
 from train_entry.config.section import DataPath
 from train_entry.distributed.context import Context
 from train_entry.distributed.devices import choose_device
 from train_entry.distributed.ranks import Ranks
 from train_entry.errors import InputError, PeerLost, Stopped, TrainingError
-from train_entry.loading import ExperimentSource, build_experiment, read_document
+from train_entry.loading import build_experiment
 from train_entry.pod_contract import FIRST_RELEASE
 from train_entry.runs.admission import check_process_count
 from train_entry.runs.inputs import input_stamps

@@ -8,7 +8,7 @@ import torch
 
 from tests.support.training import fit
 from train_entry.checkpointing.tensor_file import Snapshot
-from train_entry.training.loader import Loader
+from train_entry.data.plan import BatchPlan
 
 
 @pytest.fixture
@@ -18,7 +18,7 @@ def two_threads():
     torch.set_num_threads(1)
 
 
-@pytest.mark.parametrize(("owner", "method"), [(Snapshot, "is_finite"), (Loader, "_prepare")])
+@pytest.mark.parametrize(("owner", "method"), [(Snapshot, "is_finite"), (BatchPlan, "micro_batches")])
 def test_only_the_background_is_held_to_one_core(make, two_threads, monkeypatch, owner, method):
     seen, real = set(), getattr(owner, method)
 

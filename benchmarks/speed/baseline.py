@@ -1,0 +1,94 @@
+"""Compares this podtrain with another checkout of it, in the same turns."""
+
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarks.speed.contenders import STEP, Contender, fresh_output, podtrain
+from benchmarks.speed.report import Measured
+from benchmarks.speed.turns import Runner, run_in_turn
+from benchmarks.speed.workloads import ROUNDS, Bench
+from train_entry import Trainer, load_experiment
+
+_OURS, _BASELINE = "podtrain", "baseline"
+
+
+@dataclass
+class BaselineBench:
+    """The workloads of `Bench`, with the other checkout in place of the peers."""
+
+    bench: Bench
+    checkout: Path
+
+    def wnut_ner(self) -> None:
+        self._compare_training("wnut-ner", "wnut-ner", {"checkpoint.every_steps": 100})
+
+    def wikitext_mlm(self) -> None:
+        self._compare_training("wikitext-mlm", "wikitext-mlm", {})
+
+    def banking77_classify(self) -> None:
+        self._compare_training("banking77-classify", "banking77-classify", {})
+
+    def bert_base(self) -> None:
+        keys = {"model.pretrained": "google-bert/bert-base-uncased", "train.precision": "bf16", "optimizer.lr": 5e-5}
+        self._compare_training("bert-base", "wnut-ner", keys)
+
+    def scaling(self) -> None:
+        self._compare_training("scaling", "wnut-ner", {"train.max_steps": 75, "train.device": "cpu"}, procs=2)
+
+    def distillation(self) -> None:
+        bench = self.bench
+        teacher = {"output": fresh_output(bench.scratch), **bench.overrides}
+        Trainer(load_experiment(bench.experiments / "banking77-classify.yaml", teacher)).fit()
+        self._compare_training("distillation", "banking77-distill", {"distill.teacher": teacher["output"]})
+
+    def emobank_probe(self) -> None:
+        """Times the whole command, once to fill each version's cache, and then for further heads."""
+        caches = {name: fresh_output(self.bench.scratch) for name in self._environments()}
+        for workload, head, count in (("emobank-probe", "single_linear", 1), ("second head", "double_linear", ROUNDS)):
+            rounds = []
+            for _ in range(count):
+                contenders = {}
+                for name, environment in self._environments().items():
+                    keys = {"model.type": head, "data.cache": caches[name], "output": fresh_output(self.bench.scratch)}
+                    experiment = load_experiment(self.bench.experiments / "emobank-probe.yaml", keys)
+                    contenders[name] = podtrain(experiment, 1, environment)
+                run_in_turn([each.runner for each in contenders.values()])
+                rounds.append(contenders)
+            results = {
+                name: Measured([each[name].runner.seconds for each in rounds], "s", first.runner, _weights(first))
+                for name, first in rounds[0].items()
+            }
+            self.bench.report.add(workload, results, (_OURS, _BASELINE))
+
+    def start_up(self) -> None:
+        example = Path(__file__).parents[2] / "deploy/example.yaml"
+        for workload, words in {"`--help`": ["--help"], "`render`": ["render", example]}.items():
+            command = [sys.executable, "-P", "-m", "launcher", *words]
+            rounds = [{name: Runner(command, env) for name, env in self._environments().items()} for _ in range(15)]
+            for runners in rounds:
+                run_in_turn(list(runners.values()))
+            results = {name: Measured([each[name].seconds for each in rounds], "s") for name in rounds[0]}
+            self.bench.report.add(workload, results, (_OURS, _BASELINE))
+
+    def _environments(self) -> dict[str, dict[str, str]]:
+        checkouts = {_OURS: Path(__file__).parents[2], _BASELINE: self.checkout}
+        return {name: {"PYTHONPATH": str(checkout)} for name, checkout in checkouts.items()}
+
+    def _compare_training(self, name: str, experiment: str, keys: dict[str, object], procs: int = 1) -> None:
+        work = self.bench.workload(experiment, keys)
+        contenders = {
+            version: work.podtrain(procs=procs, environment=environment)
+            for version, environment in self._environments().items()
+        }
+        run_in_turn([each.runner for each in contenders.values()], STEP)
+        results = {
+            version: Measured(each.rates(), "tokens/s", each.runner, _weights(each))
+            for version, each in contenders.items()
+        }
+        self.bench.report.add(name, results, (_OURS, _BASELINE))
+
+
+def _weights(contender: Contender) -> str:
+    """Returns the start of the best model's hash, which is equal where the two versions give the same bits."""
+    return "weights " + contender.folder().models.current().files["model.safetensors"].sha256[:8]
