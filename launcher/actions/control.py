@@ -9,9 +9,10 @@ from launcher.cluster.jobs import ClusterJob
 from launcher.cluster.site import read_site
 from launcher.manifests.queues import kueue_queue_of
 from launcher.manifests.resources import Manifest
+from train_entry.config.reading import read_document
 from train_entry.console import log
 from train_entry.errors import InputError, PodtrainError, Refused
-from train_entry.loading import build_experiment, read_document
+from train_entry.loading import build_experiment
 from train_entry.pod_contract import EXPERIMENT_VARIABLE
 from train_entry.runs.folder import RunFolder
 

@@ -18,8 +18,8 @@ from launcher.manifests.resources import Resource
 from launcher.manifests.site import CONFIG_MAP, Site
 from train_entry.config.cluster import Cluster
 from train_entry.config.problems import checked
+from train_entry.config.reading import read_document
 from train_entry.errors import PodtrainError, listed, suggestion
-from train_entry.loading import read_document
 from train_entry.runs.status import JobReference
 from train_entry.storage import Location
 

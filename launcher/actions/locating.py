@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from launcher.cluster.credentials import is_configured
 from launcher.manifests.names import ENDPOINT_ANNOTATION, JOB_LABEL, KIND_LABEL, OUTPUT_ANNOTATION, job_name
 from train_entry.config.document import Document
+from train_entry.config.reading import read_document
 from train_entry.console import log
 from train_entry.errors import InputError, PodtrainError
-from train_entry.loading import read_document
 from train_entry.runs.folder import RunFolder
 from train_entry.runs.model_card import CARD
 from train_entry.runs.status import Status

@@ -23,10 +23,11 @@ from launcher.manifests.rendering import build_manifests, document_from, warn_of
 from launcher.manifests.resources import Manifest
 from train_entry.config.document import Document, dotted
 from train_entry.config.experiment import Experiment, Unchecked
+from train_entry.config.reading import ExperimentSource
 from train_entry.config.section import DataPath
 from train_entry.console import log
 from train_entry.errors import InputError, PodtrainError, Refused
-from train_entry.loading import ExperimentSource, build_experiment
+from train_entry.loading import build_experiment
 from train_entry.runs.admission import admit, check_process_count
 from train_entry.runs.attempts import Owner
 from train_entry.runs.folder import RunFolder

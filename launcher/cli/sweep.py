@@ -33,7 +33,8 @@ def sweep(
     from launcher.cluster.site import read_site
     from launcher.manifests.site import Site
     from train_entry.config.experiment import Experiment
-    from train_entry.loading import build_experiment, read_document, with_overrides
+    from train_entry.config.reading import read_document, with_overrides
+    from train_entry.loading import build_experiment
 
     if on_cluster and procs > 1:
         raise InputError("--procs is for trials on this machine. With --cluster, set cluster.procs_per_node.")

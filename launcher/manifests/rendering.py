@@ -15,9 +15,10 @@ from launcher.manifests.resources import Manifest
 from launcher.manifests.site import Site
 from train_entry.config.document import Document, dotted, dump_yaml, merged
 from train_entry.config.experiment import Experiment
+from train_entry.config.reading import ExperimentSource, read_document
 from train_entry.console import log
 from train_entry.errors import InputError
-from train_entry.loading import ExperimentSource, build_experiment, read_document
+from train_entry.loading import build_experiment
 from train_entry.storage import Location
 
 

@@ -12,7 +12,8 @@ import train_entry
 from tests.support.processes import free_port, podtrain, write_experiment
 from tests.support.training import fit, folder_of, history, outcome_of, stop_at
 from train_entry import Callback, InputError, Trainer, load_experiment
-from train_entry.loading import build_experiment, read_document
+from train_entry.config.reading import read_document
+from train_entry.loading import build_experiment
 
 MINE = """
 import pathlib

@@ -6,10 +6,11 @@ from typing import Any, Literal
 
 from train_entry.commands.requests import serve_request
 from train_entry.config.experiment import Experiment
+from train_entry.config.reading import read_document
 from train_entry.config.section import DataPath, ModelPath
 from train_entry.console import print_columns
 from train_entry.errors import InputError
-from train_entry.loading import build_experiment, load_experiment, read_document
+from train_entry.loading import build_experiment, load_experiment
 from train_entry.models.config import TransformerModel
 from train_entry.pod_contract import VERSION
 from train_entry.runs.folder import RunFolder
