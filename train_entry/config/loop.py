@@ -58,6 +58,14 @@ class DataSection(Section):
         """Data that comes from no file may have some whatever the keys say."""
         return self.train is None or any(key is not None for key in (self.val, self.split_column, self.val_fraction))
 
+    def split_column_for(self, path: object, labelled: bool) -> str | None:
+        """Returns the split column to read from `path`, or None if its rows are not to be split.
+
+        Only `data.train` is split, and only when it is read with its labels. `path` must be the very object in `train`:
+        an equal path that comes from `data.test` or `--data` is read whole, and need not have the column.
+        """
+        return self.split_column if labelled and path is self.train else None
+
 
 class FileData(DataSection):
     train: DataPath

@@ -42,7 +42,7 @@ class Sentence:
 
 
 def read_sentences(path: Location, keys: TaggedData, labelled: bool) -> list[Sentence]:
-    split_column = keys.split_column if labelled and path is keys.train else None
+    split_column = keys.split_column_for(path, labelled)
     sentences: list[Sentence] = []
     for file in data_files(path):
         lines = list(read_lines(file, keys.encoding))

@@ -34,7 +34,7 @@ def read_table(
 
     Unless `labelled`, only the `inputs` columns must exist, and empty rows count, so that predictions line up.
     """
-    split_column = keys.split_column if labelled and path is keys.train else None
+    split_column = keys.split_column_for(path, labelled)
     columns = [*inputs, *(labels if labelled else []), *([split_column] if split_column else [])]
     rows = [row for file in data_files(path) for row in _read_file(file, columns, keys, not labelled)]
     if not rows:

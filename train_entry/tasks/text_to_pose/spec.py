@@ -97,7 +97,7 @@ class TextToPoseSpec(TaskSpec):
 
         wanted = [field for field, on in (("gloss", self.translates), ("pose", self.generates)) if on]
         keys = self.data_keys
-        reader = Reader(keys, wanted, labelled, keys.split_column if labelled and path is keys.train else None)
+        reader = Reader(keys, wanted, labelled, keys.split_column_for(path, labelled))
         return reader.parallel(dict(path)) if isinstance(path, ParallelFiles) else reader.single(path)
 
     def splits(self) -> Splits:
