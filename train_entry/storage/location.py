@@ -166,16 +166,27 @@ class Location:
     def write(self, content: Bytes | str) -> None:
         """Writes the file whole: readers see the old content or all of the new, never a part."""
         view = memoryview(content.encode() if isinstance(content, str) else content)
-        self._write(lambda: (view[start : start + CHUNK] for start in range(0, len(view), CHUNK)))
+        self.write_chunks(lambda: (view[start : start + CHUNK] for start in range(0, len(view), CHUNK)))
 
     def copy_from(self, source: Location) -> None:
-        def pieces() -> Iterator[bytes]:
+        def chunks() -> Iterator[bytes]:
             try:
                 yield from source.chunks()
             except ABSENT as error:
                 raise InputError(f"Cannot copy {source} to {self}: it does not exist.") from error
 
-        self._write(pieces)
+        self.write_chunks(chunks)
+
+    def write_chunks(self, chunks: Callable[[], Iterable[Bytes]]) -> None:
+        """Writes the file whole from the chunks that `chunks()` yields. `write` and `copy_from` both go through here.
+
+        `chunks` is called again if the write must start over.
+        """
+        try:
+            self._retry("write", lambda store: store.write(chunks()))
+        except (*ABSENT, FileExistsError) as error:
+            cause = "a file stands where a folder should be" if self.is_local else "the bucket does not exist"
+            raise InputError(f"Cannot write {self}: {cause} ({first_line(error)}).") from error
 
     def remove(self) -> None:
         with contextlib.suppress(*ABSENT):
@@ -186,14 +197,6 @@ class Location:
         if self.is_local:
             with contextlib.suppress(OSError):
                 self.path.rmdir()
-
-    def _write(self, pieces: Callable[[], Iterable[Bytes]]) -> None:
-        """Every write passes through here. `pieces` is called again if the write must start over."""
-        try:
-            self._retry("write", lambda store: store.write(pieces()))
-        except (*ABSENT, FileExistsError) as error:
-            cause = "a file stands where a folder should be" if self.is_local else "the bucket does not exist"
-            raise InputError(f"Cannot write {self}: {cause} ({first_line(error)}).") from error
 
     def _entries(self) -> list[Entry]:
         try:
