@@ -1,4 +1,4 @@
-"""`python -m train_entry`, the command of every pod."""
+"""The command of every pod, `python -m train_entry`."""
 
 import signal
 import sys

@@ -1,4 +1,4 @@
-"""Messages for people. They go to stderr, and users' text in them cannot steer the terminal."""
+"""Prints messages for people. They go to stderr without secrets, and users' text in them cannot steer the terminal."""
 
 import io
 import logging
@@ -12,16 +12,19 @@ from train_entry.redaction import without_secrets
 
 log = logging.getLogger("podtrain")
 steps_log = logging.getLogger("podtrain.steps")
-"""The lines that a progress bar replaces."""
+"""The logger of the lines about single steps, which is turned off while a progress bar shows them."""
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 def printable(text: str) -> str:
+    """Returns `text` with its control characters written as escapes. Tabs and line feeds stay."""
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
-class _Handler(logging.Handler):
+class _StderrHandler(logging.Handler):
+    """The log handler that writes to stderr, with a prefix on warnings and errors."""
+
     def emit(self, record: logging.LogRecord) -> None:
         prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
         # sys.stderr is looked up each time, because the progress bar swaps it.
@@ -52,7 +55,7 @@ class _LogStream(io.TextIOWrapper):
 
 
 def _guarded(stream: Any, original: object) -> Any:
-    """A stream that the program has replaced, or that was closed from the start, is left as it is."""
+    """Returns `stream` as a `_LogStream`, unless the program has replaced it or it was closed from the start."""
     is_original = stream is not None and stream is original
     return _LogStream(stream) if is_original else stream
 
@@ -63,16 +66,17 @@ def treat_stdout_as_log() -> None:
 
 
 def log_to_stderr(level: int = logging.INFO) -> None:
+    """Sends podtrain's log to stderr, and keeps secrets out of that stream. It is safe to call again."""
     log.setLevel(level)
     sys.stderr = _guarded(sys.stderr, sys.__stderr__)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal's encoding may lack characters of a label
         sys.stdout.reconfigure(errors="backslashreplace")
-    if not any(isinstance(handler, _Handler) for handler in log.handlers):
-        log.addHandler(_Handler())
+    if not any(isinstance(handler, _StderrHandler) for handler in log.handlers):
+        log.addHandler(_StderrHandler())
 
 
 def print_columns(rows: Sequence[Sequence[object]]) -> None:
-    """An aligned table on stdout, one line for each row."""
+    """Prints an aligned table on stdout, one line for each row."""
     cells = [[printable(str(cell)).replace("\n", "\\n").replace("\t", "\\t") for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
@@ -80,5 +84,5 @@ def print_columns(rows: Sequence[Sequence[object]]) -> None:
 
 
 def discard_stdout() -> None:
-    """For when the reader, such as `head`, has had enough."""
+    """Sends all further output to /dev/null, once its reader (such as `head`) has closed the pipe."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

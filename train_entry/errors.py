@@ -1,4 +1,4 @@
-"""Failures that are reported as one message, without a traceback."""
+"""The failures that are reported as one message, without a traceback, and the functions that word such messages."""
 
 import difflib
 from collections.abc import Iterable
@@ -7,7 +7,7 @@ from train_entry.redaction import without_secrets
 
 
 class PodtrainError(Exception):
-    """Base of every failure that podtrain explains itself."""
+    """The base of every failure that podtrain explains itself. `exit_code` is what the process exits with."""
 
     exit_code = 1
 
@@ -45,7 +45,7 @@ class Stopped(PodtrainError):
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
-    """The nearest choice as a question or, when none is near, the choices."""
+    """Returns a "Did you mean ...?" for the choice nearest to `word` or, if none is near, a list of the choices."""
     by_folded = {choice.casefold(): choice for choice in choices}
     nearest = difflib.get_close_matches(word.casefold(), by_folded, n=1)
     if nearest:
@@ -54,19 +54,20 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
 
 
 def quoted(value: object) -> str:
-    """A user's value, short and escaped, for a message."""
+    """Returns a user's value as a message shows it: escaped, without secrets, and at most 80 characters long."""
     text = without_secrets(repr(value))  # before it is cut, after which a secret would not be recognised
     return text if len(text) <= 80 else f"{text[:77]}..."
 
 
 def listed(items: Iterable[str], most: int = 8) -> str:
+    """Returns the first `most` items joined by commas, with a count of the rest."""
     items = list(items)
     shown = [item if len(item) <= 200 else f"{without_secrets(item)[:197]}..." for item in items[:most]]
     return ", ".join(shown) + (f" and {len(items) - most} more" if len(items) > most else "")
 
 
 def first_line(error: BaseException) -> str:
-    """The gist of a library's error."""
+    """Returns the first line of a library's error, without secrets, or its class name if it has no text."""
     lines = without_secrets(str(error)).strip().splitlines()
     return lines[0][:400] if lines else type(error).__name__
 
@@ -78,4 +79,5 @@ def whole_text(error: BaseException) -> str:
 
 
 def missing_extra(what: str, extra: str) -> InputError:
+    """Returns the error that says that `what` needs one of podtrain's optional extras, and how to install it."""
     return InputError(f'{what} needs an extra package. In a podtrain checkout, run: pip install ".[{extra}]"')

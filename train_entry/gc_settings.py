@@ -5,6 +5,9 @@ import gc
 
 
 def collect_garbage_rarely() -> None:
-    """Imports make many lasting objects. Python's defaults search them for cycles over and over, and at the exit."""
+    """Makes the garbage collector run less often, and skips its pass at exit.
+
+    Imports make many lasting objects, which Python's defaults would search for cycles over and over.
+    """
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)

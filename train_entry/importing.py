@@ -1,4 +1,4 @@
-"""Classes that an experiment names by their import path."""
+"""Imports the classes that an experiment names by their import path."""
 
 import importlib
 import traceback
@@ -8,19 +8,16 @@ from train_entry.errors import InputError, first_line, quoted
 
 
 def import_object(path: str) -> Any:
-    """`package.module:Class`, or the same with a dot for the colon."""
+    """Imports `package.module:Class`, or the same with a dot for the colon. Any failure raises `InputError`."""
     module, _, name = path.rpartition(":" if ":" in path else ".")
     try:
         found = importlib.import_module(module)
         for part in name.split("."):
             found = getattr(found, part)
     except Exception as error:  # importing runs the module, which may raise anything
-        own = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"]
-        place = f" ({own[-1].filename}:{own[-1].lineno})" if own else ""
-        hint = (
-            " Put it beside the experiment file, or in cluster.code."
-            if not own and isinstance(error, ImportError)
-            else ""
-        )
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"]
+        place = f" ({frames[-1].filename}:{frames[-1].lineno})" if frames else ""
+        was_not_found = isinstance(error, ImportError) and not frames
+        hint = " Put it beside the experiment file, or in cluster.code." if was_not_found else ""
         raise InputError(f"cannot import {quoted(path)}: {first_line(error)}{place}.{hint}") from None
     return found

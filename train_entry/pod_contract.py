@@ -1,16 +1,16 @@
-"""What a pod's manifest and its supervisor agree on, beside torchrun's own `PET_*` variables."""
+"""The names and values that a pod's manifest and its supervisor agree on, besides torchrun's own `PET_*` variables."""
 
 EXPERIMENT_VARIABLE = "PODTRAIN_EXPERIMENT"
-"""The resolved experiment, as JSON."""
+"""The environment variable that holds the resolved experiment, as JSON."""
 JOB_KIND_VARIABLE = "PODTRAIN_JOB_KIND"
 JOB_NAME_VARIABLE = "PODTRAIN_JOB_NAME"
 NAMESPACE_VARIABLE = "PODTRAIN_NAMESPACE"
 VERSION_VARIABLE = "PODTRAIN_VERSION"
-"""Of the podtrain that rendered the manifest."""
+"""The environment variable that holds the version of the podtrain that rendered the manifest."""
 
 METRICS_PORT = 9464
 TERMINATION_LOG = "/dev/termination-log"
 
 VERSION = "0.2.0"
 FIRST_RELEASE = "0.1.0"
-"""The version behind a stored record that names none."""
+"""The version that is assumed for a stored record that names none."""

@@ -1,4 +1,4 @@
-"""Any experiment as a Ray Tune `Trainable`."""
+"""Runs any experiment as a Ray Tune `Trainable`."""
 
 import contextlib
 import os
@@ -23,9 +23,10 @@ __all__ = ["ExperimentTrainable"]
 
 
 class ExperimentTrainable(tune.Trainable):
-    """`config["experiment"]` is an experiment file or dict, and every other key of `config` is a dotted override.
+    """The Ray Tune trainable that trains one podtrain experiment.
 
-    An iteration trains to the next validation. A checkpoint is a run folder, which any podtrain verb can read.
+    `config["experiment"]` is an experiment file or dict, and every other key of `config` is a dotted override. An
+    iteration trains to the next validation. A checkpoint is a run folder, which any podtrain verb can read.
     """
 
     def setup(self, config: dict[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""`evaluate` and `predict`, in a process of their own, since the launcher imports no torch."""
+"""Runs `evaluate` and `predict`, in a process of their own, since the launcher imports no torch."""
 
 import sys
 from pathlib import Path
@@ -28,9 +28,11 @@ from train_entry.tasks.registry import spec_class, spec_of, task_of
 
 
 class Request(Value):
+    """The arguments of `evaluate` or `predict`, as the launcher passes them."""
+
     verb: Literal["evaluate", "predict"]
     run: str
-    """A run folder, or a model folder that was downloaded from one. With `model`, an experiment file."""
+    """A run folder, or a model folder that was downloaded from one. With `model`, it is an experiment file."""
     model: str | None
     endpoint: str | None
     overrides: dict[str, Any]
@@ -41,7 +43,10 @@ class Request(Value):
 
 
 def serve(request: Request, scratch: Path) -> None:
-    experiment, card, folder = _foreign(request) if request.model else _stored(request, scratch)
+    """Loads the model, and prints its scores or its predictions. A run's model is fetched into `scratch`."""
+    experiment, card, folder = (
+        _find_pretrained_model(request) if request.model else _find_trained_model(request, scratch)
+    )
     data = DataPath(request.data).resolved(None, experiment.storage.endpoint_url) if request.data else None
     examples = examples_of(spec_of(experiment), data, request.split, request.verb == "evaluate")
 
@@ -72,15 +77,18 @@ def serve(request: Request, scratch: Path) -> None:
                 file = Location.parse(request.gif, request.endpoint) / f"{number:05d}.gif"
                 file.write(task.animate(example, prediction))
                 prediction["gif"] = file.url
-            sys.stdout.write(json_line(_beside(task.shown(example), prediction)))
+            sys.stdout.write(json_line(_output_row(task.shown(example), prediction)))
     elif request.as_json:
         sys.stdout.write(json_line(evaluator.evaluate(encoded)))
     else:
         print_columns([(name, f"{value:.6g}") for name, value in evaluator.evaluate(encoded).items()])
 
 
-def _foreign(request: Request) -> tuple[Experiment, ModelCard, ModelPath]:
-    """The experiment only describes the data. The card is made up, to carry the commit of a hub model."""
+def _find_pretrained_model(request: Request) -> tuple[Experiment, ModelCard, ModelPath]:
+    """Returns the experiment, card and path for `--model`, a model that podtrain need not have trained.
+
+    The experiment only describes the data. The card is made up, to carry the commit of a hub model.
+    """
     document, base = read_document(request.run, request.overrides)
     if not issubclass(spec_class(str(document.values.get("task"))).Model, TransformerModel):
         raise InputError("--model is for tasks that fine-tune a transformer. Name a run as RUN instead.")
@@ -94,7 +102,8 @@ def _foreign(request: Request) -> tuple[Experiment, ModelCard, ModelPath]:
     return experiment, ModelCard(experiment={}, revisions=revisions, first_version=VERSION), path
 
 
-def _stored(request: Request, scratch: Path) -> tuple[Experiment, ModelCard, Path]:
+def _find_trained_model(request: Request, scratch: Path) -> tuple[Experiment, ModelCard, Path]:
+    """Returns the experiment, card and local folder of a run's best model, or of a downloaded one."""
     root = Location(request.run, request.endpoint)
     run = RunFolder(root)
     if run.exists():
@@ -104,15 +113,18 @@ def _stored(request: Request, scratch: Path) -> tuple[Experiment, ModelCard, Pat
     # The run's own file has the paths of its latest start, and the card those of the start that found the best.
     values = run.experiment_values() if run.exists() else card.experiment
     # A job stored its pods' address of the store, which need not be ours.
-    ours = {"storage.endpoint_url": request.endpoint} if request.endpoint or "cluster" in values else {}
-    experiment = load_experiment(values, ours | request.overrides)
+    endpoint_override = {"storage.endpoint_url": request.endpoint} if request.endpoint or "cluster" in values else {}
+    experiment = load_experiment(values, endpoint_override | request.overrides)
     if experiment.data.val_fraction and request.verb == "evaluate" and not request.data:
         _check_split_is_the_same(run, experiment.data.train)
     return experiment, card, folder
 
 
 def _check_split_is_the_same(run: RunFolder, train: object) -> None:
-    """Drawn again from other rows, the held-out share would hold some that were trained on."""
+    """Raises `InputError` if `data.train` has changed since training.
+
+    Drawn again from other rows, the held-out fraction would hold some that were trained on.
+    """
     record = run.record()
     if record is None or not isinstance(train, DataPath):
         return
@@ -120,8 +132,8 @@ def _check_split_is_the_same(run: RunFolder, train: object) -> None:
         raise InputError(f"{train} has changed since training, so its held-out share is lost. Name a file with --data.")
 
 
-def _beside(shown: dict[str, Any], prediction: dict[str, Any]) -> dict[str, Any]:
-    """An input column that has the name of an output is kept as input_<name>."""
+def _output_row(shown: dict[str, Any], prediction: dict[str, Any]) -> dict[str, Any]:
+    """Returns an example's input and its prediction as one row. An input named as an output gets `input_`."""
     return {f"input_{name}" if name in prediction else name: value for name, value in shown.items()} | prediction
 
 

@@ -36,18 +36,18 @@ def main() -> int:
 
 
 def _supervise() -> tuple[int, str | None]:
-
+    """Runs the supervisor to its end, and returns the exit code and the reason."""
     if contract.EXPERIMENT_VARIABLE not in os.environ:
         raise InputError(f"{contract.EXPERIMENT_VARIABLE} is not set. To train on this machine, use `podtrain run`.")
     retry_policy.ride_out_outages()
     try:
         experiment = load_experiment(json.loads(os.environ[contract.EXPERIMENT_VARIABLE]))
     except (InputError, ValueError) as error:
-        theirs = os.environ.get(contract.VERSION_VARIABLE, "of an unknown version")
-        if theirs == contract.VERSION:
+        rendered_by = os.environ.get(contract.VERSION_VARIABLE, "of an unknown version")
+        if rendered_by == contract.VERSION:
             raise InputError(f"This pod cannot read the experiment that the launcher rendered. {error}") from None
         raise InputError(
-            f"This image's podtrain {contract.VERSION} cannot read the experiment that podtrain {theirs} rendered. "
+            f"This image's podtrain {contract.VERSION} cannot read the experiment that podtrain {rendered_by} rendered. "
             f"Use an image and a launcher of the same version. {error}"
         ) from None
     job = JobReference(

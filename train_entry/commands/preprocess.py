@@ -1,4 +1,4 @@
-"""`podtrain preprocess`, in a process of its own, since the launcher imports no torch."""
+"""Runs `podtrain preprocess`, in a process of its own, since the launcher imports no torch."""
 
 import contextlib
 import json
@@ -26,11 +26,13 @@ from train_entry.storage.scratch import scratch_folder
 
 
 class Request(Value):
+    """The arguments of `preprocess`, as the launcher passes them."""
+
     inputs: list[str]
     output: str
     tokenizer: str | None = None
     vocabulary_size: int | None = None
-    """To train a tokenizer, in place of naming one."""
+    """The size of the tokenizer to train, when `tokenizer` names none."""
     max_length: int = 512
     field: str = "text"
     encoding: str | None = None
@@ -39,6 +41,7 @@ class Request(Value):
 
 
 def preprocess(request: Request) -> TokenNotes:
+    """Tokenises the input files into one pair of token files, and returns their counts."""
     prefix = Location.parse(request.output)
     files = [file for pattern in request.inputs for file in data_files(Location.parse(pattern))]
     _check_output(prefix, files, request)
@@ -48,12 +51,12 @@ def preprocess(request: Request) -> TokenNotes:
     def documents() -> Iterator[str]:
         return (document for file in files for document in read_documents(file, request.field, request.encoding))
 
-    tokenizer = _named(request.tokenizer) if request.tokenizer else _trained(documents(), request)
+    tokenizer = _load_tokenizer(request.tokenizer) if request.tokenizer else _train_tokenizer(documents(), request)
     try:
         if prefix.is_local:
             prefix.path.parent.mkdir(parents=True, exist_ok=True)
         with scratch_folder(prefix.path.parent if prefix.is_local else None) as scratch:
-            return _write(documents(), tokenizer, request, prefix, scratch)
+            return _write_token_files(documents(), tokenizer, request, prefix, scratch)
     except OSError as error:
         raise StorageError(f"Cannot write {prefix}.bin: {error.strerror or error}.") from error
 
@@ -71,14 +74,16 @@ def _check_output(prefix: Location, inputs: list[Location], request: Request) ->
         raise InputError(f"{next(iter(existing.values()))} exists. Choose another --output, or add --overwrite.")
 
 
-def _write(documents: Iterator[str], tokenizer: Any, request: Request, prefix: Location, scratch: Path) -> TokenNotes:
+def _write_token_files(
+    documents: Iterator[str], tokenizer: Any, request: Request, prefix: Location, scratch: Path
+) -> TokenNotes:
     from train_entry.models.splitting import tokenize_documents, vocabulary_digest
 
     writer, count = TokenWriter(scratch, len(tokenizer)), 0
     with _progress() as show:
-        for lot, sequences in tokenize_documents(tokenizer, documents, request.max_length):
+        for chunk_size, sequences in tokenize_documents(tokenizer, documents, request.max_length):
             writer.add(sequences.ids, sequences.lengths)
-            count += lot
+            count += chunk_size
             show(f"{count:,} documents, {writer.tokens:,} tokens")
     if not writer.sequences:
         raise InputError(f"There is no text in {', '.join(request.inputs)}.")
@@ -93,7 +98,7 @@ def _write(documents: Iterator[str], tokenizer: Any, request: Request, prefix: L
     return notes
 
 
-def _named(name: str) -> Any:
+def _load_tokenizer(name: str) -> Any:
     path = ModelPath(name).resolved(None, None)
     revisions = {path.url: hub_commit(path.url, None, "--tokenizer")} if path.on_hub else {}
     model_identity(path, revisions, "--tokenizer")  # refuses a folder with nothing in it
@@ -104,16 +109,16 @@ def _named(name: str) -> Any:
     return load_tokenizer(source_of(path, revisions), "--tokenizer")
 
 
-def _trained(documents: Iterator[str], request: Request) -> Any:
-    """Byte-level BPE, with RoBERTa's special tokens."""
+def _train_tokenizer(documents: Iterator[str], request: Request) -> Any:
+    """Trains a byte-level BPE tokenizer with RoBERTa's special tokens."""
     import tokenizers
     import transformers
 
     log.info("Training a tokenizer of %s tokens.", f"{request.vocabulary_size:,}")
-    learner = tokenizers.ByteLevelBPETokenizer()
+    bpe = tokenizers.ByteLevelBPETokenizer()
     special = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
-    learner.train_from_iterator(documents, request.vocabulary_size, special_tokens=special, show_progress=False)
-    model = json.loads(learner.to_str())["model"]
+    bpe.train_from_iterator(documents, request.vocabulary_size, special_tokens=special, show_progress=False)
+    model = json.loads(bpe.to_str())["model"]
     mask = tokenizers.AddedToken("<mask>", lstrip=True, special=True)
     merges = [tuple(pair) for pair in model["merges"]]
     return transformers.RobertaTokenizer(model["vocab"], merges, mask_token=mask, model_max_length=request.max_length)
@@ -121,7 +126,7 @@ def _trained(documents: Iterator[str], request: Request) -> Any:
 
 @contextlib.contextmanager
 def _progress() -> Iterator[Callable[[str], None]]:
-    """A bar on a terminal; elsewhere, a line now and then."""
+    """Yields a function that shows progress: as a bar on a terminal, and elsewhere as a line now and then."""
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TimeElapsedColumn
 

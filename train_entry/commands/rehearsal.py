@@ -16,8 +16,8 @@ def _serve(values: dict[str, Any]) -> None:
     experiment = load_experiment(values)
     with scratch_folder() as scratch:
         # The real cache, so that the run does not embed its texts a second time.
-        aside = {"output": scratch, "logging": None, "data.cache": cache_of(experiment)}
-        Trainer(load_experiment(values, aside)).close()
+        overrides = {"output": scratch, "logging": None, "data.cache": cache_of(experiment)}
+        Trainer(load_experiment(values, overrides)).close()
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""One rank, as torchrun starts it. It tells its supervisor how it ended, since torchrun's exit code cannot."""
+"""Runs one rank, as torchrun starts it. It tells its supervisor how it ended, since torchrun's exit code cannot."""
 
 import logging
 import os
@@ -53,6 +53,7 @@ def main(folder: Path) -> None:
 
 
 def _train(channel: WorkerChannel, rank: int) -> Outcome:
+    """Trains on this rank, and returns how that ended. An error becomes an outcome, and is not raised."""
     # These take seconds to import, and by then the signal handlers must be set.
     from train_entry.distributed.devices import check_gpu_works, is_out_of_memory
     from train_entry.distributed.ranks import Ranks

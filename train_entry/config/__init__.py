@@ -1,1 +1,1 @@
-"""The experiment file: reading it, and its typed sections. Imports no torch."""
+"""The experiment file's reader and its typed sections. This package imports no torch."""

@@ -13,22 +13,24 @@ _OBJECT_NAME = re.compile(r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?")
 
 
 class Cluster(Section):
+    """The job that `submit` creates, and the resources of its pods."""
+
     kind: Literal["pytorchjob", "job", "trainjob"] = "pytorchjob"
     image: str | None = None
     namespace: str | None = None
     nodes: Annotated[int, Field(ge=1, le=10_000)] = 1
     """The number of pods."""
     cpu: PositiveFloat | str | None = None
-    """CPUs per pod, as 4 or 500m."""
+    """The CPUs per pod, as 4 or 500m."""
     memory: str | None = None
-    """Memory per pod, as 16Gi."""
+    """The memory per pod, as 16Gi."""
     gpus: NonNegativeInt = 0
-    """GPUs per pod."""
+    """The GPUs per pod."""
     procs_per_node: PositiveInt | None = None
-    """By default one per GPU, else 1."""
+    """The training processes per pod. The default is one per GPU, or else 1."""
     env: dict[str, str] = Field(default_factory=dict)
     secrets: list[str] = Field(default_factory=list)
-    """Names of Secrets whose keys become environment variables."""
+    """The names of Secrets whose keys become environment variables."""
     service_account: str | None = None
     queue: str | None = None
     queue_system: Literal["kueue", "volcano"] = "kueue"
@@ -37,14 +39,15 @@ class Cluster(Section):
     grace_seconds: Annotated[int, Field(ge=10)] = 120
     """How long an evicted pod has to store its checkpoint."""
     max_failures: PositiveInt = 3
-    """Attempts in a row that may crash without a new checkpoint."""
+    """How many attempts in a row may crash without a new checkpoint."""
     stall_seconds: Annotated[int, Field(ge=5)] = 1800
     """A process that makes no progress for this long counts as crashed."""
     pod: dict[str, Any] = Field(default_factory=dict)
-    """A pod template, merged in last. The container is named pytorch."""
+    """A pod template that is merged in last. The container is named pytorch."""
 
     @property
     def procs(self) -> int:
+        """The number of training processes in each pod, with the default filled in."""
         return self.procs_per_node or self.gpus or 1
 
     @property
@@ -55,12 +58,13 @@ class Cluster(Section):
     def asks_for_gpus(self) -> bool:
         """Whether the pods get GPUs, through `gpus` or through their template."""
         containers = (self.pod.get("spec") or {}).get("containers") or []
-        own: dict[str, Any] = next((each for each in containers if each.get("name") == "pytorch"), {})
-        limits = (own.get("resources") or {}).get("limits") or {}
+        container: dict[str, Any] = next((each for each in containers if each.get("name") == "pytorch"), {})
+        limits = (container.get("resources") or {}).get("limits") or {}
         return str(limits.get("nvidia.com/gpu", self.gpus) or 0) != "0"
 
     @property
     def cores(self) -> float | None:
+        """The `cpu` key as a number of cores, or None if it is not set."""
         if isinstance(self.cpu, str):
             return float(self.cpu[:-1]) / 1000 if self.cpu.endswith("m") else float(self.cpu)
         return self.cpu
@@ -82,7 +86,8 @@ class Cluster(Section):
     @field_validator("namespace", "service_account", "secrets", "queue")
     @classmethod
     def _is_object_name(cls, value: str | list[str] | None) -> str | list[str] | None:
-        if not all(_OBJECT_NAME.fullmatch(name) for name in ([value] if isinstance(value, str) else value or [])):
+        names = [value] if isinstance(value, str) else value or []
+        if not all(_OBJECT_NAME.fullmatch(name) for name in names):
             raise ValueError("a Kubernetes name has only lower-case letters, digits, '-' and '.'.")
         return value
 
@@ -116,6 +121,7 @@ def _check_not_secret(name: str, value: object) -> None:
 
 
 def _check_no_secret_values(value: Any) -> None:
+    """Refuses each `{name, value}` pair in a pod template that looks like a secret."""
     if isinstance(value, dict) and "name" in value and "value" in value:
         _check_not_secret(str(value["name"]), value["value"])
     if isinstance(value, dict | list):

@@ -1,4 +1,4 @@
-"""YAML as plain values, with the line of every key and limits on its size."""
+"""Reads YAML as plain values, with the line of every key and with limits on its size, and writes it back."""
 
 import codecs
 import re
@@ -15,6 +15,7 @@ MAX_DEPTH = 32
 MAX_VALUES = 20_000
 
 Key = tuple[str | int, ...]
+"""The path to a value in a document, such as ("optimizer", "betas", 0)."""
 
 _INTEGER = re.compile(r"[-+]?(0|[1-9][0-9_]{0,30})")
 _FLOAT = re.compile(r"[-+]?((0|[1-9][0-9_]{0,30})(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
@@ -23,7 +24,7 @@ _WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
 
 @dataclass
 class Document:
-    """Values, and where each came from."""
+    """An experiment's plain values, with the place that each came from: a line of the file, or an override."""
 
     source: str
     values: dict[str, Any]
@@ -31,11 +32,14 @@ class Document:
     overridden: set[Key] = field(default_factory=set)
 
     def is_overridden(self, key: Key) -> bool:
+        """Returns whether `key`, or a section that holds it, was overridden."""
         return any(key[:length] in self.overridden for length in range(1, len(key) + 1))
 
     def error(self, key: Key, problem: str) -> InputError:
+        """Returns an error about `key` that starts with its place: `--set`, or the file and the nearest line."""
         place = self.source
-        if self.is_overridden(key) or (key not in self.lines and any(k[: len(key)] == key for k in self.overridden)):
+        holds_an_override = any(overridden[: len(key)] == key for overridden in self.overridden)
+        if self.is_overridden(key) or (holds_an_override and key not in self.lines):
             place = "--set"
         elif known := [key[:length] for length in range(1, len(key) + 1) if key[:length] in self.lines]:
             place = f"{self.source}:{self.lines[known[-1]]}"
@@ -71,6 +75,7 @@ def dotted(key: Key) -> str:
 
 
 def parse_document(content: bytes, source: str) -> Document:
+    """Parses the content of a YAML file that holds one map. `source` names the file in errors."""
     if len(content) > MAX_BYTES:
         raise InputError(f"{source}: the file is over the limit of {MAX_BYTES:,} bytes. Is it an experiment file?")
     builder = _Builder(source)
@@ -81,7 +86,7 @@ def parse_document(content: bytes, source: str) -> Document:
 
 
 def parse_assignment(text: str) -> tuple[str, Any]:
-    """`a.b=value` from the command line. The value is YAML."""
+    """Parses `a.b=value` from the command line into the dotted key and the value, which is YAML."""
     name, equals, value = text.partition("=")
     if not equals or len(text) > MAX_BYTES:
         raise InputError(f"--set: expected key=value, as in optimizer.lr=1e-4, not {quoted(text)}.")
@@ -89,12 +94,12 @@ def parse_assignment(text: str) -> tuple[str, Any]:
 
 
 def dump_yaml(values: Any) -> str:
-    """YAML that this reader, PyYAML and kubectl all read back as `values`."""
+    """Returns YAML that this reader, PyYAML and kubectl all read back as `values`."""
     return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=False, width=1 << 20)
 
 
 def merged(under: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
-    """`over` laid on `under`, map by map. Anything else replaces what it covers."""
+    """Returns `under` updated with `over`. Two maps are merged in turn; any other value replaces the one under it."""
     result = dict(under)
     for key, value in over.items():
         both_maps = isinstance(value, dict) and isinstance(under.get(key), dict)
@@ -103,7 +108,7 @@ def merged(under: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
 
 
 def flattened(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Each value that is not a map, with its dotted key."""
+    """Yields each value that is not a map, with its dotted key."""
     for key, value in values.items():
         if isinstance(value, dict):
             yield from flattened(value, f"{prefix}{key}.")
@@ -122,6 +127,8 @@ def _decode(content: bytes, source: str) -> str:
 
 
 class _Dumper(yaml.SafeDumper):
+    """The YAML writer that makes no aliases, and quotes text that a reader might take for another type."""
+
     def ignore_aliases(self, data: Any) -> bool:
         return True
 
@@ -135,6 +142,8 @@ _Dumper.add_representer(str, _Dumper.represent_text)
 
 
 class _Composer(yaml.BaseLoader):
+    """The YAML parser that stops at `MAX_DEPTH` levels, long before Python's recursion limit."""
+
     depth = 0
 
     def compose_node(self, parent: Any, index: Any) -> Any:
@@ -148,7 +157,10 @@ class _Composer(yaml.BaseLoader):
 
 
 class _Builder:
-    """Builds values itself: PyYAML reads 1e-4 as text and `no` as false, and lets a second key hide the first."""
+    """Turns YAML nodes into plain values, and records the line of each key.
+
+    PyYAML's own constructor reads 1e-4 as text and `no` as false, and lets a second key hide the first.
+    """
 
     def __init__(self, source: str) -> None:
         self.source = source

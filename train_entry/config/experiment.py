@@ -17,12 +17,14 @@ from train_entry.storage import Location
 
 
 class Unchecked(Section):
-    """The `model` section of a user's task that was not imported."""
+    """The `model` section of a user's task that was not imported. It takes any keys."""
 
     model_config = ConfigDict(extra="allow")
 
 
 class UncheckedData(DataSection):
+    """The `data` section of a user's task that was not imported. It takes any keys."""
+
     model_config = ConfigDict(extra="allow")
 
     @property
@@ -61,13 +63,14 @@ class Experiment(Section):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if not self.data.has_validation:
-            needing = {
+            needs_validation = {
                 "sweep": self.sweep,
                 "validation.patience": self.validation.patience,
                 "validation.on_train": self.validation.on_train,
                 "schedule.type": isinstance(self.schedule, Plateau),
             }
-            for key in filter(needing.get, needing):
+            key = next((key for key, is_set in needs_validation.items() if is_set), None)
+            if key:
                 raise KeyProblem(key, "needs validation data. Set data.val, data.split_column or data.val_fraction.")
         if self.schedule.type != "noam" and self.schedule.min_lr > self.optimizer.lr:
             raise KeyProblem("schedule.min_lr", f"is above optimizer.lr ({self.optimizer.lr:g}). Lower it.")
@@ -84,14 +87,14 @@ class Experiment(Section):
         return self.cluster or Cluster()
 
     def inputs(self) -> list[NamedPath]:
-        """The data and models that training reads."""
+        """Returns the paths of the data and models that training reads, each with its key."""
         return [named for named in paths_in(self) if isinstance(named.path, InputPath)]
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain values that load as this experiment from any working directory."""
+        """Returns plain values that load as this experiment from any working directory."""
         # An unimported task may have defaults of its own, which the general ones must not hide.
         values = self.model_dump(mode="json", exclude_none=True, exclude_unset=isinstance(self.model, Unchecked))
-        # A null may stand against a task's default.
+        # A null that the user wrote is kept, since without it the task's default would come back.
         for name in ("model", "data", "train", "optimizer", "schedule", "validation", "checkpoint", "logging"):
             section = getattr(self, name)
             nulls = [key for key, value in section if value is None and key in section.model_fields_set]
@@ -105,4 +108,5 @@ class Experiment(Section):
 
 
 def cache_of(experiment: Experiment) -> Location:
+    """Returns the experiment's cache folder: `data.cache`, or else `cache/` in its output."""
     return experiment.data.cache or experiment.output / "cache"

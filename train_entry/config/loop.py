@@ -1,4 +1,4 @@
-"""The sections that steer the loop, whatever the task."""
+"""The sections that every task has: `data`, `storage`, `train`, `validation`, `checkpoint` and `logging`."""
 
 import re
 from typing import Annotated, Any, Literal, Self
@@ -30,12 +30,12 @@ class DataSection(Section):
     split_column: str | None = None
     """A column of `train` that says train, val (or dev, valid, validation) or test."""
     val_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None
-    """Holds out this share of `train` for validation."""
+    """The fraction of `train` that is held out for validation."""
     split_seed: NonNegativeInt = 42
     encoding: str | None = None
     """The text encoding, where it cannot be told from the file."""
     workers: Annotated[int, Field(ge=0, le=64)] = 0
-    """Threads per process that prepare batches ahead of the loop."""
+    """The threads per process that prepare batches ahead of the loop."""
     cache: PathKey | None = None
     """A folder or URL for embeddings and teacher logits, which runs may share."""
 
@@ -55,7 +55,7 @@ class DataSection(Section):
 
     @property
     def has_validation(self) -> bool:
-        """Data that comes from no file may have some whatever the keys say."""
+        """Whether there may be validation data. A task that reads no `train` file can make its own."""
         return self.train is None or any(key is not None for key in (self.val, self.split_column, self.val_fraction))
 
     def split_column_for(self, path: object, labelled: bool) -> str | None:
@@ -68,10 +68,14 @@ class DataSection(Section):
 
 
 class FileData(DataSection):
+    """The `data` section of a task that needs a `train` file."""
+
     train: DataPath
 
 
 class Storage(Section):
+    """How to reach the store that holds the data and the output."""
+
     endpoint_url: str | None = None
     """The address of an S3-compatible store."""
 
@@ -86,23 +90,25 @@ class Storage(Section):
 
 
 class Train(Section):
+    """How long training lasts, and how each step is made."""
+
     epochs: PositiveInt | None = None
     max_steps: PositiveInt | None = None
     batch_size: PositiveInt | None = None
-    """Examples per step, over all processes."""
+    """The examples in a step, over all processes."""
     max_tokens: PositiveInt | None = None
     """The most tokens in a step, over all processes."""
     micro_batches: Annotated[int, Field(ge=1, le=65_536)] | None = None
-    """How many slices each batch is cut into. Runs with the same value agree at any process count."""
+    """How many micro-batches each batch is cut into. Runs with one value agree at any process count."""
     shuffle: bool = True
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
     clip_norm: PositiveFloat | None = None
     clip_value: PositiveFloat | None = None
     device: str | dict[str, str] = "auto"
-    """auto, cpu, cuda or cuda:N; or, for one process, a map from a regex of module names to a device."""
+    """One of auto, cpu, cuda or cuda:N; or, for one process, a map from a regex of module names to a device."""
     gradient_checkpointing: bool = False
     compile: bool = False
-    """Trains through torch.compile, which needs a C++ compiler."""
+    """Whether to train through torch.compile, which needs a C++ compiler."""
     init_from: ModelPath | None = None
     """An earlier run, whose weights, vocabulary and labels this one starts from."""
 
@@ -126,39 +132,47 @@ class Train(Section):
 
 
 class Validation(Section):
+    """When the model is validated, and which score makes it the best."""
+
     every_steps: PositiveInt | None = None
-    """By default, after each epoch. There is always one at the end."""
+    """The steps between validations; by default, an epoch. There is always one at the end."""
     batch_size: PositiveInt | None = None
     metric: str = "loss"
-    """Chooses the best model, and drives patience and the plateau schedule."""
+    """The metric that chooses the best model, and drives patience and the plateau schedule."""
     mode: Mode | None = None
-    """Whether lower or higher is better. Known for built-in metrics."""
+    """Whether lower or higher is better. Built-in metrics do not need it."""
     patience: PositiveInt | None = None
-    """Ends the run after this many validations in a row with no new best."""
+    """The run ends after this many validations in a row with no new best."""
     on_train: bool = False
-    """Scores the training set too, as train_<metric>."""
+    """Whether to score the training set too, as train_<metric>."""
     examples: NonNegativeInt | None = None
     """How many predictions to log at each validation."""
 
 
 class Checkpoint(Section):
+    """How often a checkpoint is stored, and how many are kept."""
+
     every_steps: PositiveInt | None = None
     every_seconds: PositiveFloat = 600
     keep: PositiveInt = 3
 
 
 class Wandb(Section):
+    """The Weights & Biases run that gets the metrics."""
+
     project: str = "podtrain"
     name: str | None = None
-    """By default the experiment's."""
+    """The run's name in W&B. The default is the experiment's."""
     entity: str | None = None
 
 
 class Logging(Section):
+    """Where metrics go, besides the run folder."""
+
     every_steps: PositiveInt = 50
-    """Steps between lines on the console. Every step is stored."""
+    """The steps between lines on the console. Every step is stored."""
     tensorboard: bool = False
-    """Writes event files to the run folder."""
+    """Whether to write TensorBoard event files to the run folder."""
     wandb: Wandb | None = None
     prometheus_port: Annotated[int, Field(ge=1, le=65_535)] | None = None
-    """Pods use 9464 unless told; a local run serves metrics only when this is set."""
+    """The port for Prometheus metrics. Pods default to 9464, and a local run to none."""

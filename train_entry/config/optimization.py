@@ -12,10 +12,12 @@ Decay = Annotated[float, Field(gt=0, le=1)]
 
 
 class Optimizer(Section):
+    """The keys that every optimizer has."""
+
     type: str = "adamw"
     lr: PositiveFloat = 1e-3
     weight_decay: NonNegativeFloat = 0
-    """Never applied to biases and norm weights."""
+    """The weight decay, which is never applied to biases and norm weights."""
 
 
 class Sgd(Optimizer):
@@ -59,7 +61,7 @@ class Rmsprop(Optimizer):
 
 
 class OwnOptimizer(Optimizer):
-    """`type` is module:Class, and the other keys are its arguments."""
+    """An optimizer of the user's own. `type` is module:Class, and the other keys are its arguments."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -76,6 +78,8 @@ OPTIMIZERS: dict[str, type[Optimizer]] = {
 
 
 class Schedule(Section):
+    """The keys that every learning-rate schedule has."""
+
     type: str = "constant"
     warmup_steps: NonNegativeInt | None = None
     warmup_fraction: Fraction | None = None
@@ -93,13 +97,13 @@ class CosineRestarts(Schedule):
 
 class Step(Schedule):
     step_size: PositiveInt
-    """Steps between drops."""
+    """The steps between drops of the learning rate."""
     gamma: Decay = 0.1
 
 
 class Exponential(Schedule):
     gamma: Decay
-    """The factor for each step."""
+    """The factor by which each step multiplies the learning rate."""
 
 
 class Polynomial(Schedule):
@@ -125,7 +129,10 @@ class Plateau(Schedule):
 
 
 class OwnSchedule(Schedule):
-    """`type` is module:Class. An instance is called with the steps done since warm-up and those in all after it."""
+    """A schedule of the user's own. `type` is module:Class, and the other keys are its arguments.
+
+    An instance is called with the steps done since warm-up, and the total of steps after warm-up.
+    """
 
     model_config = ConfigDict(extra="allow")
 

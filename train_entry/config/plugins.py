@@ -1,4 +1,4 @@
-"""A user's own optimizer, schedule or criterion, whose keys are the arguments of its constructor."""
+"""Checks the keys of a user's own optimizer, schedule or criterion against the arguments of its constructor."""
 
 import inspect
 from collections.abc import Collection, Mapping
@@ -14,9 +14,10 @@ from train_entry.importing import import_object
 
 
 def check_own_classes(experiment: Experiment) -> None:
-    for keys in (experiment.optimizer, experiment.schedule):
-        if ":" in keys.type:
-            section_arguments(keys)
+    """Imports the user's optimizer, schedule and criterion, and raises `KeyProblem` for a wrong key."""
+    for config in (experiment.optimizer, experiment.schedule):
+        if ":" in config.type:
+            section_arguments(config)
     if not experiment.has_own_task and hasattr(experiment.model, "criterion_params"):
         model = dict(experiment.model)
         if ":" in (model["criterion"] or ""):
@@ -27,47 +28,53 @@ def check_own_classes(experiment: Experiment) -> None:
             raise KeyProblem("model.criterion_params", "these are for a criterion of your own, named as module:Class.")
 
 
-def section_arguments(keys: Optimizer | Schedule) -> dict[str, Any]:
-    section, supplied = (
-        ("optimizer", ("params", "lr", "weight_decay")) if isinstance(keys, Optimizer) else ("schedule", ())
-    )
-    return checked_arguments(keys.type, keys.model_extra or {}, f"{section}.type", section, supplied)
+def section_arguments(config: Optimizer | Schedule) -> dict[str, Any]:
+    """Returns the checked keyword arguments for the constructor of a user's optimizer or schedule."""
+    given = config.model_extra or {}
+    if isinstance(config, Optimizer):
+        return checked_arguments(config.type, given, "optimizer.type", "optimizer", ("params", "lr", "weight_decay"))
+    return checked_arguments(config.type, given, "schedule.type", "schedule")
 
 
 def checked_arguments(
     path: str, given: Mapping[str, Any], key: str, prefix: str, supplied: Collection[str] = ()
 ) -> dict[str, Any]:
-    """`given`, in the types that the class annotates. `key` names the class, and `prefix` the section of its keys."""
+    """Returns `given`, converted to the types that the constructor of the class at `path` annotates.
+
+    Errors blame `key` for the class, and `<prefix>.<name>` for an argument. `supplied` names the arguments that
+    podtrain passes itself.
+    """
     try:
-        named = import_object(path)
+        plugin = import_object(path)
     except InputError as error:
         raise KeyProblem(key, str(error)) from None
-    if not callable(named):
+    if not callable(plugin):
         raise KeyProblem(key, f"{path} is not a class.")
     try:
-        signature = inspect.signature(named, eval_str=True)
+        signature = inspect.signature(plugin, eval_str=True)
     except NameError:
-        signature = inspect.signature(named)
+        signature = inspect.signature(plugin)
     except ValueError:  # written in C
         return dict(given)
 
     kinds = [parameter.kind for parameter in signature.parameters.values()]
-    own = {n: p for n, p in signature.parameters.items() if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
+    variadic = (inspect.Parameter.VAR_KEYWORD, inspect.Parameter.VAR_POSITIONAL)
+    declared = {name: parameter for name, parameter in signature.parameters.items() if parameter.kind not in variadic}
     if "params" in supplied:  # an optimizer's first argument, whatever it is called
-        own = dict(list(own.items())[1:])
-    for name, parameter in own.items():
+        declared = dict(list(declared.items())[1:])
+    for name, parameter in declared.items():
         if parameter.default is parameter.empty and name not in given and name not in supplied:
             raise KeyProblem(f"{prefix}.{name}", f"{path} requires this key. Add it.")
     arguments = dict(given)
     for name, value in given.items():
-        if name in own:
-            arguments[name] = _typed(own[name].annotation, value, f"{prefix}.{name}")
+        if name in declared:
+            arguments[name] = _converted(declared[name].annotation, value, f"{prefix}.{name}")
         elif inspect.Parameter.VAR_KEYWORD not in kinds:
-            raise KeyProblem(f"{prefix}.{name}", f"unknown key. {suggestion(name, own)}")
+            raise KeyProblem(f"{prefix}.{name}", f"unknown key. {suggestion(name, declared)}")
     return arguments
 
 
-def _typed(annotation: Any, value: Any, key: str) -> Any:
+def _converted(annotation: Any, value: Any, key: str) -> Any:
     if annotation is inspect.Parameter.empty or isinstance(annotation, str):
         return value
     try:

@@ -1,4 +1,4 @@
-"""Turns pydantic's findings into one message with a place and a fix."""
+"""Turns pydantic's validation errors into one message with a place and a fix."""
 
 import types
 import typing
@@ -26,23 +26,30 @@ _EXPECTED = {
 
 
 def checked(section: type[S], values: Any, document: Document, key: Key = ()) -> S:
-    """`values`, which lie at `key` of the document, as a typed section."""
+    """Validates `values`, which lie at `key` of the document, as a `section`. Any mistake raises `InputError`."""
     try:
         return section.model_validate(values)
     except ValidationError as error:
-        # A misspelt key also leaves the right one missing, so it explains more. In a union, so does the deepest.
-        details = error.errors()
-        first = next((detail for detail in details if detail["type"] == "extra_forbidden"), None)
-        rivals = [detail for detail in details if detail["loc"][:1] == details[0]["loc"][:1]]
-        detail = first or max(rivals, key=lambda rival: (len(_written(rival, values)), rival["type"] not in _EXPECTED))
-        place = _written(detail, values)
+        detail = _most_helpful(error.errors(), values)
+        place = _key_of(detail, values)
         cause = detail.get("ctx", {}).get("error")
         blamed = tuple(cause.key.split(".")) if isinstance(cause, KeyProblem) else ()
-        raise document.error((*key, *place, *blamed), _problem(detail, section, place)) from None
+        raise document.error((*key, *place, *blamed), _message(detail, section, place)) from None
 
 
-def _written(detail: ErrorDetails, values: Any) -> Key:
-    """The place of a finding, less the names of union members that pydantic adds to it."""
+def _most_helpful(details: list[ErrorDetails], values: Any) -> ErrorDetails:
+    """Returns the one error to report, of all that pydantic found."""
+    # A misspelt key also leaves the right one missing, so it explains more.
+    for detail in details:
+        if detail["type"] == "extra_forbidden":
+            return detail
+    # A union gives an error for each of its members. The deepest comes from the member that the user meant.
+    of_first_key = [detail for detail in details if detail["loc"][:1] == details[0]["loc"][:1]]
+    return max(of_first_key, key=lambda detail: (len(_key_of(detail, values)), detail["type"] not in _EXPECTED))
+
+
+def _key_of(detail: ErrorDetails, values: Any) -> Key:
+    """Returns the key of an error as the user wrote it, without the names of union members that pydantic adds."""
     place: Key = ()
     for part in detail["loc"]:
         if (isinstance(values, dict) and part in values) or (isinstance(values, list) and isinstance(part, int)):
@@ -50,7 +57,7 @@ def _written(detail: ErrorDetails, values: Any) -> Key:
     return (*place, detail["loc"][-1]) if detail["type"] == "missing" else place
 
 
-def _problem(detail: ErrorDetails, section: type[BaseModel], place: Key) -> str:
+def _message(detail: ErrorDetails, section: type[BaseModel], place: Key) -> str:
     kind, value = detail["type"], detail["input"]
     if kind == "extra_forbidden":
         return f"unknown key. {suggestion(str(place[-1]), _keys_at(section, place[:-1]))}"
@@ -66,6 +73,7 @@ def _problem(detail: ErrorDetails, section: type[BaseModel], place: Key) -> str:
 
 
 def _keys_at(section: type[BaseModel], place: Key) -> list[str]:
+    """Returns the keys that are allowed in the section at `place`."""
     fields = {field.alias or name: field for name, field in section.model_fields.items()}
     if not place:
         return list(fields)

@@ -31,6 +31,7 @@ class Section(BaseModel):
     )
 
     def at_most_one(self, *keys: str) -> None:
+        """Raises `KeyProblem` if more than one of `keys` is set."""
         given = [key for key in keys if getattr(self, key) is not None]
         if len(given) > 1:
             raise KeyProblem(given[1], f"cannot be used with {given[0]}. Keep one of them.")
@@ -38,13 +39,13 @@ class Section(BaseModel):
 
 @dataclass(frozen=True)
 class AddedIn:
-    """Annotates a key that the first release lacks. At its default, it is left out of what pods are given."""
+    """The annotation of a key that the first release lacks. At its default, it is left out of what pods get."""
 
     version: str
 
 
 class KeyProblem(ValueError):
-    """Raised by a section's validator or a task's `check` to blame a key."""
+    """The error that a section's validator or a task's `check` raises to blame a key."""
 
     def __init__(self, key: str, problem: str) -> None:
         super().__init__(problem)
@@ -68,14 +69,15 @@ class PathKey(Location):
         return core_schema.no_info_plain_validator_function(
             cls._checked,
             json_schema_input_schema=core_schema.str_schema(),
-            serialization=core_schema.plain_serializer_function_ser_schema(_url),
+            serialization=core_schema.plain_serializer_function_ser_schema(_serialized),
         )
 
     def resolved(self, base: Location | None, endpoint: str | None) -> Self:
+        """Returns this path made absolute. A relative one lies in `base`, or else in the working directory."""
         return type(self)(Location.parse(self.url, base=base).url, endpoint)
 
 
-def _url(value: Any) -> Any:
+def _serialized(value: Any) -> Any:
     # In a union, pydantic offers every member's values to this serializer.
     if isinstance(value, DataPath):
         return value.escaped()
@@ -87,7 +89,7 @@ class CodePath(PathKey):
 
 
 class InputPath(PathKey):
-    """Something that training reads. Its content is part of the run's identity, and `submit` uploads it."""
+    """A path that training reads. Its content is part of the run's identity, and `submit` uploads it."""
 
 
 class DataPath(InputPath):
@@ -106,6 +108,7 @@ class ModelPath(InputPath):
 
     @property
     def on_hub(self) -> bool:
+        """Whether this is a model's name on the hub. Once resolved, only such a name is still relative."""
         return self.is_local and not self.url.startswith("/")
 
     def resolved(self, base: Location | None, endpoint: str | None) -> Self:
@@ -116,6 +119,7 @@ class ModelPath(InputPath):
 
 
 def check_regex(key: str, pattern: str) -> None:
+    """Raises `KeyProblem` for `key` if `pattern` is not a regular expression."""
     try:
         re.compile(pattern)
     except re.error as error:
@@ -123,7 +127,7 @@ def check_regex(key: str, pattern: str) -> None:
 
 
 def check_no_credentials(url: str) -> None:
-    """URLs are copied to manifests and run folders, where no secret may go."""
+    """Raises `ValueError` if the URL holds credentials, since URLs go into manifests and run folders."""
     signed = re.search(r"://.*[?&](x-amz-[\w-]+|x-goog-[\w-]+|sig|signature|\w*token|\w*key)=", url, re.IGNORECASE)
     if signed or re.search(r"://[^/]*:[^/]*@", url):
         raise ValueError("the URL holds credentials. Remove them, and give them through the environment.")
@@ -131,12 +135,14 @@ def check_no_credentials(url: str) -> None:
 
 @dataclass(frozen=True)
 class NamedPath:
+    """A path, with the key that holds it."""
+
     key: Key
     path: PathKey
 
 
 def paths_in(value: Any, key: Key = ()) -> Iterator[NamedPath]:
-    """Every path in a section, with its key."""
+    """Yields every path in a section, with its key."""
     if isinstance(value, PathKey):
         yield NamedPath(key, value)
     elif isinstance(value, BaseModel | dict | list):
@@ -145,14 +151,14 @@ def paths_in(value: Any, key: Key = ()) -> Iterator[NamedPath]:
 
 
 def with_paths(section: S, change: Callable[[Key, PathKey], PathKey]) -> S:
-    """A copy of a section with `change` applied to every path in it."""
+    """Returns a copy of a section with `change` applied to every path in it."""
 
     def visit(value: Any, key: Key) -> Any:
         if isinstance(value, PathKey):
             return change(key, value)
         if isinstance(value, BaseModel):
-            holding = {name: item for name, item in value if any(paths_in(item))}
-            return value.model_copy(update=visit(holding, key))
+            with_a_path = {name: item for name, item in value if any(paths_in(item))}
+            return value.model_copy(update=visit(with_a_path, key))
         if isinstance(value, dict):
             return {name: visit(item, (*key, name)) for name, item in value.items()}
         if isinstance(value, list):

@@ -10,9 +10,11 @@ from train_entry.config.section import KeyProblem, Section
 
 MAX_TRIALS = 10_000
 
+_HOW_TRIALS_ARE_RANKED = ("validation", "validation.metric", "validation.mode")
+
 
 class Range(Section):
-    """Whole numbers if both ends are."""
+    """A range to draw values from. They are whole numbers if both ends are."""
 
     min: int | float
     max: int | float
@@ -28,14 +30,16 @@ class Range(Section):
 
 
 class Sweep(Section):
+    """The settings to try, and how to search among them."""
+
     space: Annotated[dict[str, Range | Annotated[list[Any], Field(min_length=1)]], Field(min_length=1)]
-    """From a dotted key to its choices, or to a range."""
+    """A map from each dotted key to a list of its choices, or to a range."""
     sampler: Literal["grid", "random", "tpe"] = "tpe"
     trials: Annotated[int, Field(ge=1, le=MAX_TRIALS)] | None = None
-    """By default the whole grid, or 20."""
+    """The number of trials. The default is the whole grid, or 20 for another sampler."""
     parallel: Annotated[int, Field(ge=1, le=256)] = 1
     prune: bool = False
-    """Ends a trial whose best score is worse than the median of finished trials at the same validation."""
+    """Whether to end a trial whose best score is worse than the finished trials' median at that validation."""
 
     @model_validator(mode="after")
     def _can_be_searched(self) -> Self:
@@ -50,15 +54,19 @@ class Sweep(Section):
 
     @property
     def count(self) -> int:
+        """The number of trials that will run: `trial_limit`, unless the space has fewer settings."""
         return min(self.combinations or MAX_TRIALS, self.trial_limit)
 
     @property
     def trial_limit(self) -> int:
-        return self.trials or (self.combinations or MAX_TRIALS if self.sampler == "grid" else 20)
+        """The `trials` key, with its default filled in."""
+        if self.trials:
+            return self.trials
+        return (self.combinations or MAX_TRIALS) if self.sampler == "grid" else 20
 
     @property
     def combinations(self) -> int | None:
-        """The number of different settings in the space. None if it has a range of real numbers."""
+        """The number of different settings in the space, or None if it has a range of real numbers."""
         sizes = []
         for choices in self.space.values():
             if isinstance(choices, list):
@@ -68,6 +76,3 @@ class Sweep(Section):
             else:
                 return None
         return math.prod(sizes)
-
-
-_HOW_TRIALS_ARE_RANKED = ("validation", "validation.metric", "validation.mode")

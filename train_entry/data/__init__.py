@@ -1,1 +1,1 @@
-"""Readers of data files. Imports no torch."""
+"""The readers of data files, and the plan of batches. This package imports no torch."""

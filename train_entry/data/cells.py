@@ -1,4 +1,4 @@
-"""Cells as text, labels and numbers. A cell that is none of these is refused with its line."""
+"""Reads a row's cells as text, labels and numbers. A cell of the wrong kind is refused with its line."""
 
 import math
 import re
@@ -16,6 +16,7 @@ _NUMBER = {mark: re.compile(_PLAIN.format(mark=mark, group=group), re.ASCII) for
 
 
 def text_of(row: Row, column: str) -> str:
+    """Returns a cell as stripped text. A null is an error, except in a row that is read without labels."""
     value = row[column]
     if not row.is_labelled and (value is None or (isinstance(value, float) and math.isnan(value))):
         return ""  # this is how JSON and Parquet hold an empty cell, and the row still needs its prediction
@@ -25,6 +26,7 @@ def text_of(row: Row, column: str) -> str:
 
 
 def label_of(row: Row, column: str) -> str:
+    """Returns a cell as a label, and refuses one that is empty or cannot be a label."""
     label = as_label(row[column])
     if not label:
         problem = "is empty" if label == "" else f"must be a string or an integer, not {quoted(row[column])}"
@@ -33,7 +35,7 @@ def label_of(row: Row, column: str) -> str:
 
 
 def as_label(value: Any) -> str | None:
-    """One spelling for a label, whichever format held it. None if it cannot be one."""
+    """Returns a label's one spelling, whichever format held it: "" if it is empty, None if it cannot be a label."""
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return ""
     if isinstance(value, float):
@@ -47,7 +49,10 @@ def as_label(value: Any) -> str | None:
 def numbers_of(
     rows: Sequence[Row], columns: Sequence[str], decimal: str | None, beside: Sequence[str] = ()
 ) -> list[list[float]]:
-    """Row by row. Each file's decimal mark is the one that its own numbers show, those in the columns `beside` too."""
+    """Returns the cells of `columns` as numbers, one list for each row.
+
+    Unless `decimal` is given, each file's decimal mark is detected from its cells in `columns` and in `beside`.
+    """
     marks: dict[str, str] = {}
     by_file: dict[str, list[Row]] = {}
     for row in rows:
@@ -57,37 +62,38 @@ def numbers_of(
     return [[_number(row, column, marks[row.file]) for column in columns] for row in rows]
 
 
-def _tidy(cell: str) -> str:
+def _normalised(cell: str) -> str:
     return cell.strip().replace("\u2212", "-").replace("\xa0", " ").replace("\u202f", " ")
 
 
 def _decimal_mark(rows: Sequence[Row], columns: Sequence[str]) -> str:
-    doubtful = None
+    """Returns the mark of the first number that can be read in only one way, or "." if no comma is in doubt."""
+    ambiguity = None
     for row in rows:
         for column in columns:
             if isinstance(row[column], str):
-                cell = _tidy(row[column])
+                cell = _normalised(row[column])
                 fitting = [mark for mark, number in _NUMBER.items() if number.fullmatch(cell)]
                 if len(fitting) == 1:
                     return fitting[0]
                 if fitting and "," in cell:
-                    doubtful = doubtful or row.error(
+                    ambiguity = ambiguity or row.error(
                         f"in {column}, the comma of {quoted(cell)} may mark decimals or thousands. "
                         'Set data.decimal to "," or ".".'
                     )
-    if doubtful:
-        raise doubtful
+    if ambiguity:
+        raise ambiguity
     return "."
 
 
 def _number(row: Row, column: str, mark: str) -> float:
     value = row[column]
-    if isinstance(value, str) and _NUMBER[mark].fullmatch(cell := _tidy(value)):
+    if isinstance(value, str) and _NUMBER[mark].fullmatch(cell := _normalised(value)):
         value = float(re.sub(rf"[^-+\deE{mark}]", "", cell).replace(",", "."))
     if value is None or (isinstance(value, str) and not value.strip()):
         raise row.error(f"{column} is empty. Give it a number, or remove the row.")
     if isinstance(value, bool) or not isinstance(value, int | float | Decimal):
-        mixed = isinstance(value, str) and any(number.fullmatch(_tidy(value)) for number in _NUMBER.values())
+        mixed = isinstance(value, str) and any(number.fullmatch(_normalised(value)) for number in _NUMBER.values())
         hint = f" The decimal mark here is {mark!r}; see data.decimal." if mixed else ""
         raise row.error(f"{column} must be a number, not {quoted(value)}.{hint}")
     if not -_LARGEST_FLOAT32 < value < _LARGEST_FLOAT32:

@@ -1,8 +1,8 @@
-"""CSV and TSV, whatever the separator, and wherever the header is."""
+"""Reads CSV and TSV files, detecting the separator, the header's line and the quoting."""
 
 import csv
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from train_entry.console import log
@@ -11,6 +11,7 @@ from train_entry.data.text import MAX_ROW_CHARACTERS
 from train_entry.errors import InputError
 
 HEADER_WITHIN = 50
+"""How many lines with text are searched for the header."""
 
 _SEPARATORS = ",\t;|"
 _ONE_COLUMN = "\0"
@@ -50,22 +51,29 @@ def read_delimited(
                 spanning[0],
             )
         return rows
-    # Spreadsheets quote the cells of a TSV file; most research data leaves quotation marks as they are.
+    return _detect_quoting(file, header, parse)
+
+
+def _detect_quoting(file: str, header: _Header, parse: Callable[..., list[Row]]) -> list[Row]:
+    """Parses the rows with and without quoting, and returns the reading that fits the file.
+
+    Spreadsheets quote the cells of a TSV file, while most research data leaves quotation marks as they are.
+    """
     try:
-        literal = parse(quotes=False)
+        as_plain_text = parse(quotes=False)
     except InputError:
         return parse(quotes=True)
-    cells = [cell.strip() for row in literal for cell in row.cells.values() if '"' in cell]
+    cells = [cell.strip() for row in as_plain_text for cell in row.cells.values() if '"' in cell]
     try:
-        unquoted = parse(quotes=True) if cells else literal
+        as_quoted = parse(quotes=True) if cells else as_plain_text
     except InputError:
-        return literal
-    if len(unquoted) == len(literal):
-        return unquoted if all(cell.startswith('"') for cell in cells) else literal
+        return as_plain_text
+    if len(as_quoted) == len(as_plain_text):
+        return as_quoted if all(cell.startswith('"') for cell in cells) else as_plain_text
     if header.separator == _ONE_COLUMN and any(cell.startswith('"') and cell.endswith('"') for cell in cells):
-        return unquoted
-    kept = {row.line for row in unquoted}
-    line = next(row.line for row in literal if row.line not in kept)
+        return as_quoted
+    kept = {row.line for row in as_quoted}
+    line = next(row.line for row in as_plain_text if row.line not in kept)
     raise InputError(
         f"{file}:{line}: this line is a row of its own, or part of a quoted cell that starts above. "
         "Set data.quoting: false if quotation marks are plain text here, or true if they enclose cells."
@@ -73,7 +81,7 @@ def read_delimited(
 
 
 def _find_header(file: str, lines: list[str], wanted: Sequence[str], separator: str | None) -> _Header:
-    """The first line that has the most of the wanted columns; failing that, the first of the widest."""
+    """Returns the header: the first line with the most of the wanted columns, under the separator that fits best."""
     sought = set(map(folded, wanted))
     candidates = []
     filled = [(number, line) for number, line in enumerate(lines[:1000], start=1) if line.strip()][:HEADER_WITHIN]
@@ -96,7 +104,7 @@ def _find_header(file: str, lines: list[str], wanted: Sequence[str], separator: 
 
 
 def _records(file: str, lines: list[str], header: _Header, quotes: bool) -> Iterator[tuple[int, list[str]]]:
-    """Each record after the header, with the line where it starts."""
+    """Yields the cells of each record after the header, with the line where it starts."""
     reader = csv.reader(
         (line + "\n" for line in lines[header.line :]),
         delimiter=header.separator,
@@ -123,16 +131,16 @@ def _records(file: str, lines: list[str], header: _Header, quotes: bool) -> Iter
 def _rows(
     file: str, header: _Header, names: dict[str, str], records: Iterator[tuple[int, list[str]]], every_row: bool
 ) -> Iterator[Row]:
-    keys = _distinct(header.names)
-    width = len(keys)
+    columns = _distinct(header.names)
+    width = len(columns)
     short: list[int] = []
     for line, cells in records:
         if not any(cell.strip() for cell in cells):
             # A blank line is an empty cell in a file of one column. Among wider rows it is no row.
             if every_row and (width == 1 or len(cells) > 1):
-                yield Row(file, line, dict.fromkeys(keys, ""), names)
+                yield Row(file, line, dict.fromkeys(columns, ""), names)
             continue
-        if len(cells) < width and all(name in keys[: len(cells)] for name in names.values()):
+        if len(cells) < width and all(name in columns[: len(cells)] for name in names.values()):
             cells += [""] * (width - len(cells))  # some writers leave out empty cells at the end
             short.append(line)
         if len(cells) < width or any(cell.strip() for cell in cells[width:]):
@@ -141,7 +149,8 @@ def _rows(
                 f"{file}:{line}: the row has {len(cells)} cells, and the header on line {header.line} has {width}. "
                 f"Put quotation marks around a cell that holds {mark}, or set data.separator."
             )
-        if width > 1 and cells[0].strip() == header.names[0] and [c.strip() for c in cells[:width]] == header.names:
+        starts_like_header = width > 1 and cells[0].strip() == header.names[0]
+        if starts_like_header and [cell.strip() for cell in cells[:width]] == header.names:
             log.warning(
                 "%s:%d repeats the header, and is %s.", file, line, "kept as a row" if every_row else "left out"
             )
@@ -150,7 +159,7 @@ def _rows(
         is_rule = line == header.line + 1 and all(re.fullmatch(r"\s*(:?-{3,}:?)?\s*", cell) for cell in cells)
         # Only a Markdown table surely has a rule under its header.
         if not is_rule or (every_row and header.separator != "|"):
-            yield Row(file, line, dict(zip(keys, cells, strict=False)), names)
+            yield Row(file, line, dict(zip(columns, cells, strict=False)), names)
     if short:
         log.warning(
             "%s:%d: %d rows lack the last cells. Check that no separator in a text hides that in others.",
@@ -161,7 +170,7 @@ def _rows(
 
 
 def _distinct(names: list[str]) -> list[str]:
-    """So that no cell is lost to another with the same heading, or none."""
+    """Returns the headings with a number added to each empty or repeated one, so that no cell is lost."""
     seen: dict[str, None] = {}
     for position, name in enumerate(names, start=1):
         seen[name if name and name not in seen else f"{name or 'column'}_{position}"] = None

@@ -4,4 +4,4 @@ from collections.abc import Sequence
 from typing import Any
 
 Examples = Sequence[Any]
-"""Anything with a length and an index. Each task chooses what one example is."""
+"""The examples of a split: anything with a length and an index. Each task chooses what one example is."""

@@ -1,4 +1,4 @@
-"""JSON Lines: one object a line."""
+"""Reads JSON Lines, which has one object a line."""
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,21 +9,22 @@ from train_entry.errors import InputError, quoted
 
 
 def read_json_lines(file: str, lines: Iterable[str], wanted: Sequence[str]) -> Iterator[Row]:
+    """Yields a row for each line that is not blank. Every object must have the `wanted` fields."""
     keys: list[str] | None = None
     names: dict[str, str] = {}
     for number, line in enumerate(lines, start=1):
         if line.strip():
-            cells = _object(line, f"{file}:{number}")
+            cells = _parse_object(line, f"{file}:{number}")
             if list(cells) != keys:
                 keys = list(cells)
                 names = find_columns(wanted, keys, f"{file}:{number}")
             yield Row(file, number, cells, names)
 
 
-def _object(line: str, place: str) -> dict[str, Any]:
+def _parse_object(line: str, place: str) -> dict[str, Any]:
     try:
         value = _DECODER.decode(line)
-        if "\\ud" in line or "\\uD" in line:
+        if "\\ud" in line or "\\uD" in line:  # encoding fails on a surrogate that has no partner
             json.dumps(value, ensure_ascii=False).encode()
     except json.JSONDecodeError as error:
         raise InputError(

@@ -9,6 +9,8 @@ from train_entry.errors import InputError, listed, quoted
 
 
 class Labels:
+    """The names of a model's labels, in the order of its outputs."""
+
     def __init__(self, names: Sequence[str]) -> None:
         self.names = list(names)
         self.ids: dict[str | None, int] = {name: index for index, name in enumerate(self.names)}
@@ -16,6 +18,7 @@ class Labels:
 
     @classmethod
     def of_training_data(cls, labels: Iterable[str]) -> "Labels":
+        """Returns the distinct labels, sorted: by value if all are integers, and else as text."""
         found = cls(sorted(set(labels)))
         if len(found) < 2:
             raise InputError(f"data.train has only the label {listed(map(quoted, found.names))}. It needs two or more.")
@@ -30,16 +33,16 @@ class Labels:
         return len(self.names)
 
     def encode(self, labels: Iterable[str | None]) -> list[int]:
-        """Each label that the model does not know gets a negative number of its own."""
+        """Returns the id of each label. Each one that the model does not know gets a negative id of its own."""
         unknown: dict[str | None, int] = {}
         return [
             self.ids[label] if label in self.ids else unknown.setdefault(label, -1 - len(unknown)) for label in labels
         ]
 
     def matching(self, labels: Collection[str], by_index: bool = True) -> dict[str, str]:
-        """The model's name for each of a file's labels: by name, by name in any letter case, or else by index.
+        """Maps each of a file's labels to the model's: by name, by name in any letter case, or else by index.
 
-        Labels that podtrain found in training data are in an order of its own, so an index means nothing there.
+        Pass `by_index=False` for labels that podtrain found in training data, whose order means nothing to the user.
         """
         by_folded = {name.casefold(): name for name in self.names}
         if len(by_folded) < len(self.names):
@@ -47,11 +50,8 @@ class Labels:
         names = {label: label if label in self.ids else by_folded.get(label.casefold(), label) for label in labels}
         if not labels or any(name in self.ids for name in names.values()):
             return names
-        if (
-            by_index
-            and not self._integers
-            and all(re.fullmatch(r"\d{1,9}", label) and int(label) < len(self) for label in labels)
-        ):
+        are_indices = all(re.fullmatch(r"\d{1,9}", label) and int(label) < len(self) for label in labels)
+        if by_index and are_indices and not self._integers:
             return {label: self.names[int(label)] for label in labels}
         raise InputError(
             f"None of the data's labels ({listed(sorted(labels))}) is one of the model's ({listed(self.names)}). "
@@ -59,15 +59,17 @@ class Labels:
         )
 
     def report_unseen(self, labels: Iterable[str | None]) -> None:
+        """Warns of the labels that the model does not know, with their counts."""
         unseen = Counter(label for label in labels if label is not None and label not in self.ids)
         if unseen:
             counts = listed(f"{quoted(label)} ({count}x)" for label, count in unseen.most_common())
             log.warning("Labels that were not seen in training count as errors, and add no loss: %s.", counts)
 
     def value(self, index: int) -> str | int:
-        """The label as a prediction gives it."""
+        """Returns the label at `index` as a prediction shows it, which is an integer if all labels are."""
         return int(self.names[index]) if self._integers else self.names[index]
 
 
 def label_counts(labels: Iterable[str]) -> dict[str, int]:
+    """Returns how often each label occurs, the most common first."""
     return dict(Counter(labels).most_common())

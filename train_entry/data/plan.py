@@ -1,4 +1,4 @@
-"""Which examples each step trains on: a pure function of the experiment, never of the process count."""
+"""Plans which examples each step trains on, as a pure function of the experiment and never of the process count."""
 
 import numpy as np
 
@@ -7,10 +7,16 @@ from train_entry.errors import InputError
 from train_entry.randomness import permutation
 
 PLANNER_VERSION = 1
-"""Stored in checkpoints. Any change to the batches or slices needs a new version, with the old one kept."""
+"""The version that checkpoints store. Any change to the plan needs a new one, with the old one kept."""
 
 
 class BatchPlan:
+    """The indices of the examples in each step's batch, and in its micro-batches. Steps and epochs count from 0.
+
+    `count` is the number of examples. `lengths` has shape (count,) and holds each one's tokens, or is None for a task
+    without tokens.
+    """
+
     def __init__(self, train: Train, seed: int, count: int, lengths: np.ndarray | None) -> None:
         self.seed = seed
         self.count = count
@@ -32,10 +38,11 @@ class BatchPlan:
         self._planned: tuple[int, np.ndarray, np.ndarray] | None = None
 
     def epoch_of(self, step: int) -> int:
-        """Steps and epochs count from 0 here."""
+        """Returns the epoch that `step` belongs to."""
         return step // self.steps_per_epoch
 
     def batch(self, step: int) -> np.ndarray:
+        """Returns the indices of the examples in the step's global batch."""
         epoch, position = divmod(step, self.steps_per_epoch)
         planned = self._planned
         if planned is None or planned[0] != epoch:
@@ -45,17 +52,18 @@ class BatchPlan:
         return examples[self.bounds[batch] : self.bounds[batch + 1]]
 
     def micro_batches(self, step: int, count: int, wanted: range) -> list[np.ndarray]:
-        """The `wanted` ones of the batch's `count` slices. Some may be empty."""
+        """Cuts the step's batch into `count` micro-batches, and returns the `wanted` ones. Some may be empty."""
         batch = self.batch(step)
         if self.lengths is None:
             return [batch[index::count] for index in wanted]
-        # Longest first, dealt back and forth, which loads the slices evenly.
+        # Longest first, dealt back and forth, which loads the micro-batches evenly.
         batch = batch[_longest_first(self.lengths[batch])]
         turn = np.arange(len(batch)) % (2 * count)
         dealt_to = np.minimum(turn, 2 * count - 1 - turn)
         return [batch[dealt_to == index] for index in wanted]
 
     def _plan_epoch(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the epoch's order of examples, which `bounds` cuts into batches, and the order of those."""
         examples = permutation(self.count, self.seed, "examples", epoch) if self.shuffle else np.arange(self.count)
         batches = np.arange(self.steps_per_epoch)
         if self.by_tokens and self.lengths is not None:
@@ -68,25 +76,28 @@ class BatchPlan:
 def evaluation_batches(
     count: int, lengths: np.ndarray | None, batch_size: int | None, max_tokens: int | None
 ) -> list[np.ndarray]:
-    """Every example once, in batches of similar lengths."""
+    """Returns batches of indices that hold every example once, with similar lengths together."""
     order = np.arange(count) if lengths is None else _longest_first(lengths)
     if batch_size is None and max_tokens is not None and lengths is not None:
         return np.split(order, _token_bounds(lengths[order], max_tokens)[1:-1])
-    return np.split(order, range(batch_size or 32, count, batch_size or 32)) if count else []
+    size = batch_size or 32
+    return np.split(order, range(size, count, size)) if count else []
 
 
 def total_steps(train: Train, steps_per_epoch: int) -> int:
+    """Returns the length of the run in steps."""
     return train.max_steps or (train.epochs or 1) * steps_per_epoch
 
 
 def _longest_first(lengths: np.ndarray) -> np.ndarray:
+    """Returns the indices that sort `lengths` downwards, keeping the order of equal ones."""
     longest = int(lengths.max(initial=0))
     # NumPy sorts 16-bit keys in linear time.
     return np.argsort((longest - lengths).astype(np.uint16 if longest < 2**16 else np.int64), kind="stable")
 
 
 def _token_bounds(descending: np.ndarray, max_tokens: int) -> np.ndarray:
-    """Cuts so that even when padded to its longest example, no batch passes `max_tokens`."""
+    """Returns where to cut sorted lengths so that no batch passes `max_tokens`, even when it is padded."""
     bounds = [0]
     while bounds[-1] < len(descending):
         bounds.append(bounds[-1] + max(1, max_tokens // max(1, int(descending[bounds[-1]]))))

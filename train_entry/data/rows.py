@@ -1,4 +1,4 @@
-"""Rows of a table, and how a wanted column is found among a file's."""
+"""The row of a table, and the search for a wanted column among a file's."""
 
 import unicodedata
 from collections.abc import Sequence
@@ -10,6 +10,8 @@ from train_entry.errors import InputError, listed, quoted, suggestion
 
 @dataclass(frozen=True, slots=True)
 class Row:
+    """One record of a data file, with its place there. `row[column]` gives the cell of a wanted column."""
+
     file: str
     line: int
     cells: dict[str, Any]
@@ -18,26 +20,28 @@ class Row:
     """The file's name for each wanted column."""
     is_labelled: bool = True
     split: str | None = None
-    """train, val or test, where a column says so."""
+    """The row's split (train, val or test), if a split column was read."""
 
     def __getitem__(self, column: str) -> Any:
         return self.cells.get(self.names[column])
 
     def error(self, problem: str) -> InputError:
+        """Returns an error that starts with this row's file and line."""
         return InputError(f"{self.file}:{self.line}: {problem}")
 
 
 def folded(name: str) -> str:
+    """Returns a column's name as names are compared: without letter case, and with spaces for underscores."""
     return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
 
 
 def find_columns(wanted: Sequence[str], header: Sequence[str], place: str) -> dict[str, str]:
-    """Letter case and spaces matter only where they tell two columns apart."""
+    """Returns the header's name for each wanted column. An exact match wins, and else `folded` names count."""
     names = {}
     for column in wanted:
-        found = [name for name in header if name == column] or [
-            name for name in header if folded(name) == folded(column)
-        ]
+        found = [name for name in header if name == column]
+        if not found:
+            found = [name for name in header if folded(name) == folded(column)]
         if not found:
             named = [name for name in header if name]
             hint = suggestion(column, named)

@@ -1,4 +1,4 @@
-"""Training, validation and test examples, from separate files, a column or a fraction."""
+"""Makes the training, validation and test splits from separate files, a column or a fraction."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,7 +12,7 @@ from train_entry.randomness import permutation
 
 
 class Subset(Sequence[Any]):
-    """Some of a sequence, without loading it."""
+    """A view of the examples at some indices, which loads none of them."""
 
     def __init__(self, whole: Examples, indices: np.ndarray) -> None:
         self.whole = whole
@@ -25,27 +25,32 @@ class Subset(Sequence[Any]):
         return self.whole[int(self.indices[index])]
 
 
-def split(keys: DataSection, read: Callable[[Any], Examples]) -> tuple[Examples, Examples | None, Examples | None]:
-    """`data.test` is not read here: it may have no labels, and training does not need it."""
-    train = read(keys.train)
-    val, test = read(keys.val) if keys.val else None, None
-    if keys.val_fraction is not None:
-        train, val = _by_fraction(train, keys.val_fraction, keys.split_seed)
-    elif keys.split_column is not None:
+def split(config: DataSection, read: Callable[[Any], Examples]) -> tuple[Examples, Examples | None, Examples | None]:
+    """Returns the training, validation and test examples. `read` gives the examples of one path.
+
+    Test examples come only from a split column. `data.test` is not read here: it may have no labels, and training does
+    not need it.
+    """
+    train = read(config.train)
+    val = read(config.val) if config.val else None
+    test = None
+    if config.val_fraction is not None:
+        train, val = _by_fraction(train, config.val_fraction, config.split_seed)
+    elif config.split_column is not None:
         if getattr(getattr(train[0], "row", None), "split", None) is None:
             raise InputError("data.split_column: this data has no named columns. Use data.val or data.val_fraction.")
         train, val, test = ([each for each in train if each.row.split == name] for name in ("train", "val", "test"))
     for name, examples in (("train", train), ("val", val)):
         if examples is not None and not len(examples):
-            if keys.split_column:
-                raise InputError(f"data.split_column: {keys.train} has no row whose {keys.split_column} is {name}.")
-            raise InputError(f"data.{name}: {getattr(keys, name)} has no examples.")
+            if config.split_column:
+                raise InputError(f"data.split_column: {config.train} has no row whose {config.split_column} is {name}.")
+            raise InputError(f"data.{name}: {getattr(config, name)} has no examples.")
     return train, val, test or None
 
 
 def _by_fraction(examples: Examples, fraction: float, seed: int) -> tuple[Examples, Examples]:
     if len(examples) < 2:
         raise InputError("data.val_fraction: data.train has too few examples to hold some out.")
-    held = min(max(round(len(examples) * fraction), 1), len(examples) - 1)
+    held_out = min(max(round(len(examples) * fraction), 1), len(examples) - 1)
     order = permutation(len(examples), seed)
-    return Subset(examples, np.sort(order[held:])), Subset(examples, np.sort(order[:held]))
+    return Subset(examples, np.sort(order[held_out:])), Subset(examples, np.sort(order[:held_out]))

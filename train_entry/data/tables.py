@@ -1,4 +1,4 @@
-"""Tables in CSV, TSV, JSON Lines or Parquet."""
+"""Reads tables from CSV, TSV, JSON Lines or Parquet files."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -28,15 +28,18 @@ class TableData(FileData):
 
 
 def read_table(
-    path: Location, keys: TableData, inputs: Sequence[str], labels: Sequence[str], labelled: bool
+    path: Location, config: TableData, inputs: Sequence[str], labels: Sequence[str], labelled: bool
 ) -> list[Row]:
-    """The rows of every file that `path` names, in order.
+    """Returns the rows of every file that `path` names, in order.
 
-    Unless `labelled`, only the `inputs` columns must exist, and empty rows count, so that predictions line up.
+    `inputs` and `labels` name the wanted columns. Unless `labelled`, only the `inputs` must exist, and empty rows are
+    kept, so that predictions line up with the file.
     """
-    split_column = keys.split_column_for(path, labelled)
-    columns = [*inputs, *(labels if labelled else []), *([split_column] if split_column else [])]
-    rows = [row for file in data_files(path) for row in _read_file(file, columns, keys, not labelled)]
+    split_column = config.split_column_for(path, labelled)
+    columns = [*inputs, *labels] if labelled else [*inputs]
+    if split_column:
+        columns.append(split_column)
+    rows = [row for file in data_files(path) for row in _read_file(file, columns, config, every_row=not labelled)]
     if not rows:
         raise InputError(f"{path} has no rows.")
     if split_column:
@@ -49,26 +52,27 @@ def read_table(
 
 
 def with_split(row: Row, column: str, labels: Sequence[str]) -> Row:
+    """Returns the row with the split that `column` names. A test row whose `labels` are empty is unlabelled."""
     split = _SPLITS.get(str(row[column]).strip().lower())
     if split is None:
         raise row.error(f"{column} must be train, val, dev, valid, validation or test, not {quoted(row[column])}.")
     # Shared tasks often withhold the labels of their test rows.
-    return replace(
-        row, split=split, is_labelled=split != "test" or any(row[label] not in (None, "", []) for label in labels)
-    )
+    is_labelled = split != "test" or any(row[label] not in (None, "", []) for label in labels)
+    return replace(row, split=split, is_labelled=is_labelled)
 
 
 def is_json_lines(file: Location, opening: str) -> bool:
+    """Returns whether a file is JSON Lines, by its name or by `opening`, its first line with text."""
     return extension(file) in ("jsonl", "ndjson", "json") or opening.lstrip().startswith('{"')
 
 
-def _read_file(file: Location, columns: Sequence[str], keys: TableData, every_row: bool) -> list[Row]:
+def _read_file(file: Location, columns: Sequence[str], config: TableData, every_row: bool) -> list[Row]:
     if extension(file) in ("parquet", "pq") or (file.size() > 12 and file.read(0, 5) == b"PAR1\x15"):
         return _read_parquet(file, columns)
-    lines = list(read_lines(file, keys.encoding))
+    lines = list(read_lines(file, config.encoding))
     if is_json_lines(file, next(filter(str.strip, lines), "")):
         return list(read_json_lines(str(file), lines, columns))
-    return read_delimited(str(file), lines, columns, keys.separator, keys.quoting, every_row)
+    return read_delimited(str(file), lines, columns, config.separator, config.quoting, every_row)
 
 
 def _read_parquet(file: Location, columns: Sequence[str]) -> list[Row]:

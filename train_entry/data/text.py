@@ -1,4 +1,4 @@
-"""Lines of text from a file as people save it: compressed or not, in any common encoding, with any line ends."""
+"""Reads lines of text from a file as people save it: compressed or not, in any common encoding, with any line ends."""
 
 import codecs
 import gzip
@@ -32,7 +32,7 @@ _NAME_THE_ENCODING = "Save it as UTF-8, or name its encoding in data.encoding (s
 
 
 def data_files(path: Location) -> list[Location]:
-    """The files that a path or glob names."""
+    """Returns the files that a path or glob names. Raises `InputError` if there are none."""
     files = path.glob()
     if not files or files[0].kind() is None:
         raise InputError(f"{path} does not exist.")
@@ -42,6 +42,7 @@ def data_files(path: Location) -> list[Location]:
 
 
 def extension(file: Location) -> str:
+    """Returns the file's extension in lower case, without its dot and without a final `.gz`."""
     return file.name.lower().removesuffix(".gz").rpartition(".")[2]
 
 
@@ -52,9 +53,9 @@ def read_lines(file: Location, encoding: str | None = None) -> Iterator[str]:
     for chunk in _chunks(file):
         text = rest + decoder.decode(chunk, line=count + 1)
         held = "\r" if chunk and text.endswith("\r") else ""  # its LF may start the next chunk
-        *lines, rest = (
-            re.sub(r"\r*\n|\r", "\n", text.removesuffix(held)).split("\n") if "\r" in text else text.split("\n")
-        )
+        if "\r" in text:
+            text = re.sub(r"\r*\n|\r", "\n", text.removesuffix(held))
+        *lines, rest = text.split("\n")
         rest += held
         if len(lines[0] if lines else rest) > MAX_ROW_CHARACTERS:
             raise InputError(f"{file}:{count + 1}: the row is over the limit of {MAX_ROW_CHARACTERS:,} characters.")
@@ -66,7 +67,7 @@ def read_lines(file: Location, encoding: str | None = None) -> Iterator[str]:
 
 
 def _chunks(file: Location) -> Iterator[bytes]:
-    """Ends with an empty one."""
+    """Yields the file's content, decompressed, and then one empty chunk to mark the end."""
     with file.open() as raw:
         compressed = raw.read(2) == b"\x1f\x8b"
         raw.seek(0)
@@ -79,7 +80,7 @@ def _chunks(file: Location) -> Iterator[bytes]:
 
 
 class _Decoder:
-    """Settles the encoding at the first bytes that are not ASCII."""
+    """An incremental text decoder that detects the encoding at the first bytes that are not ASCII."""
 
     def __init__(self, file: Location, encoding: str | None) -> None:
         self.file = file
@@ -90,9 +91,9 @@ class _Decoder:
     def decode(self, chunk: bytes, line: int) -> str:
         if self.at_start:
             self.at_start = False
-            self.encoding = self._from_start(chunk)
+            self.encoding = self._encoding_from_start(chunk)
         if self.encoding is None and not chunk.isascii():
-            self.encoding = self._guess(chunk)
+            self.encoding = self._guess_encoding(chunk)
         if self.encoding and self.decoder is None:
             try:
                 self.decoder = codecs.getincrementaldecoder(self.encoding)()
@@ -108,7 +109,7 @@ class _Decoder:
             raise InputError(f"{self.file}:{line}: a NUL byte; this is not text, or is damaged. {_NAME_THE_ENCODING}")
         return text
 
-    def _from_start(self, chunk: bytes) -> str | None:
+    def _encoding_from_start(self, chunk: bytes) -> str | None:
         for magic, what in _NOT_TEXT.items():
             if chunk.startswith(magic):
                 raise InputError(f"{self.file} is {what}. Save it as text; gzip is the only compression that is read.")
@@ -121,7 +122,7 @@ class _Decoder:
                 return encoding
         return self.encoding
 
-    def _guess(self, chunk: bytes) -> str:
+    def _guess_encoding(self, chunk: bytes) -> str:
         try:
             codecs.getincrementaldecoder("utf-8")().decode(chunk)
         except UnicodeDecodeError:

@@ -1,4 +1,4 @@
-"""Indexed token files: `<prefix>.bin` holds the ids end to end, and `<prefix>.idx` says where each sequence lies."""
+"""Reads token files: `<prefix>.bin` holds the ids end to end, and `<prefix>.idx` says where each sequence lies."""
 
 import mmap
 import struct
@@ -21,18 +21,18 @@ _MAGICS = (MAPPED_MAGIC, b"ID\0\0", b"ICD\0\0")
 
 
 class TokenNotes(Record):
-    """`<prefix>.meta.json`, which `podtrain preprocess` adds. The files can be read without it."""
+    """The metadata in `<prefix>.meta.json`, which `podtrain preprocess` adds. The files can be read without it."""
 
     format: int = 1
     vocabulary: str
-    """A digest of the tokenizer's."""
+    """A digest of the tokenizer's vocabulary."""
     documents: int
     sequences: int
     tokens: int
 
 
 def token_prefixes(path: Location) -> list[Location]:
-    """Those that a prefix, either file of a pair, or a glob names. Empty if `path` names other data."""
+    """Returns the prefixes that a prefix, either file of a pair, or a glob names; none for other data."""
     files = path.glob()
     if files == [path] and path.kind() != "file":
         files = [file for file in (path.suffixed(".bin"), path.suffixed(".idx")) if file.exists()]
@@ -44,7 +44,7 @@ def token_prefixes(path: Location) -> list[Location]:
 
 
 class TokenFile:
-    """Memory-mapped, so its pages are shared by the processes of a node and need not fit in memory."""
+    """A memory-mapped pair of token files. A node's processes share its pages, and it need not fit in memory."""
 
     def __init__(self, prefix: Location) -> None:
         self.data, self.index = prefix.suffixed(".bin"), prefix.suffixed(".idx")
@@ -63,10 +63,11 @@ class TokenFile:
         return len(self.lengths)
 
     def ids(self, item: int) -> np.ndarray:
-        return np.frombuffer(self._ids, self.dtype, self.lengths[item], int(self._offsets[item]) * self._unit)
+        """Returns the token ids of one sequence, with shape (length,), as a view of the file."""
+        return np.frombuffer(self._ids, self.dtype, self.lengths[item], int(self._offsets[item]) * self._offset_bytes)
 
     def id_range(self) -> tuple[int, int]:
-        """The lowest and highest id. This reads the whole file."""
+        """Returns bounds on the token ids, which always include 0. This reads the whole file."""
         lowest = highest = 0
         for chunk in Location(str(self._path)).chunks():
             ids = np.frombuffer(chunk, self.dtype, len(chunk) // self.dtype.itemsize)
@@ -99,16 +100,19 @@ class TokenFile:
             arrays[name] = np.frombuffer(index, kind, length, position)
             position += arrays[name].nbytes
         self._sizes, self._offsets = arrays["sizes"], arrays["offsets"][:count]
-        self._unit = 1 if magic == MAPPED_MAGIC else self.dtype.itemsize
+        self._offset_bytes = 1 if magic == MAPPED_MAGIC else self.dtype.itemsize
         self.lengths = self._sizes.astype(np.int32)
 
     def _check_extents(self) -> None:
+        """Checks that the index covers exactly the bytes of the data file."""
         needed = 0
         for start in range(0, len(self), CHUNK // 8):
             sizes, offsets = self._sizes[start : start + CHUNK // 8], self._offsets[start : start + CHUNK // 8]
             if min(sizes.min(), offsets.min()) < 0 or sizes.max() >= 2**31 or offsets.max() >= 2**56:
                 raise InputError(f"{self.index} is damaged: it has an impossible size or offset.")
-            needed = max(needed, int((offsets * self._unit + sizes.astype(np.int64) * self.dtype.itemsize).max()))
+            needed = max(
+                needed, int((offsets * self._offset_bytes + sizes.astype(np.int64) * self.dtype.itemsize).max())
+            )
         if len(self._ids) < needed:
             raise self._cut_short(self.data, len(self._ids), needed)
         if len(self._ids) > needed:

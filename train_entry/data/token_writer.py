@@ -12,7 +12,10 @@ from train_entry.storage import Location
 
 
 class TokenWriter:
-    """`scratch` is a local folder, on the output's own disk where there is one."""
+    """The writer of one pair of token files, which grow in a scratch folder until `commit` moves them.
+
+    `scratch` is a local folder. For a local output it must be on the same disk, since the files are renamed.
+    """
 
     def __init__(self, scratch: Path, vocabulary_size: int) -> None:
         self._scratch = scratch
@@ -23,6 +26,7 @@ class TokenWriter:
             (scratch / name).write_bytes(b"")
 
     def add(self, ids: np.ndarray, lengths: np.ndarray) -> None:
+        """Appends sequences. `ids` has shape (tokens,) and holds them end to end; `lengths` is (sequences,)."""
         for name, values in (("bin", ids.astype(self._dtype)), ("sizes", lengths.astype("<i4"))):
             with (self._scratch / name).open("ab") as file:
                 file.write(values.data)
@@ -32,6 +36,7 @@ class TokenWriter:
             raise InputError("A token file holds at most 2^31 sequences. Split the input, and train on a glob.")
 
     def commit(self, prefix: Location, notes: TokenNotes) -> None:
+        """Moves the files to `prefix`. The old index goes first, and the new one comes last."""
         with (self._scratch / "idx").open("wb") as file:
             file.writelines(self._index())
         prefix.suffixed(".idx").remove()
@@ -49,6 +54,7 @@ class TokenWriter:
         source.replace(target.path)
 
     def _index(self) -> Iterator[bytes]:
+        """Yields the content of the index file: the header, the dimensions, the sizes and the offsets."""
         sizes = Location(str(self._scratch / "sizes"))
         yield MAPPED_MAGIC + HEADER.pack(self._code, self.sequences + 1, self.sequences)
         for start in range(0, self.sequences + 1, 1 << 20):

@@ -1,1 +1,1 @@
-"""The run folder: what is stored, and who may write it. Imports no torch."""
+"""The run folder: what is stored in it, and who may write it. This package imports no torch."""

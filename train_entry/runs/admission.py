@@ -1,4 +1,4 @@
-"""Whether an experiment may use its output. Nothing here writes."""
+"""Decides whether an experiment may use its output. Nothing here writes."""
 
 from dataclasses import dataclass
 
@@ -12,11 +12,14 @@ from train_entry.runs.inputs import check_inputs_are_apart, input_stamps
 
 @dataclass(frozen=True)
 class Admission:
+    """What `admit` found out about a start that it allows."""
+
     record: RunRecord
+    """The record to store as `run.json`."""
     finished: bool
-    """The output holds this very run, trained to its end."""
+    """Whether the output holds this very run, trained to its end."""
     stamps: dict[str, list[str]]
-    """The inputs' stamps from before their digests were taken."""
+    """The versions of the input files from before they were hashed, by which a later change is noticed."""
 
 
 def admit(experiment: Experiment, owner: Owner, overwrite: bool = False) -> Admission:
@@ -41,7 +44,10 @@ def admit(experiment: Experiment, owner: Owner, overwrite: bool = False) -> Admi
 
 
 def check_can_resume(folder: RunFolder) -> None:
-    """A run that crashed before its first checkpoint starts again. One whose checkpoints were removed must not."""
+    """Raises `Refused` if the run had checkpoints and has lost them all.
+
+    A run that crashed before its first checkpoint may start again.
+    """
     last = folder.attempts.newest()
     if last and (last.checkpoint_step or last.status.state == "succeeded") and not folder.checkpoints.committed():
         raise Refused(
@@ -51,9 +57,10 @@ def check_can_resume(folder: RunFolder) -> None:
 
 
 def check_process_count(experiment: Experiment, processes: int) -> None:
-    slices = experiment.train.micro_batches
-    if slices is not None and processes > slices:
+    """Raises `Refused` if there are more processes than `train.micro_batches`."""
+    micro_batches = experiment.train.micro_batches
+    if micro_batches is not None and processes > micro_batches:
         raise Refused(
-            f"train.micro_batches: {slices} slices cannot occupy {processes} processes. "
-            f"Use at most {slices}, or raise train.micro_batches."
+            f"train.micro_batches: {micro_batches} slices cannot occupy {processes} processes. "
+            f"Use at most {micro_batches}, or raise train.micro_batches."
         )

@@ -1,4 +1,4 @@
-"""Who wrote the run, attempt by attempt. The newest attempt is the only writer.
+"""The records of a run's attempts. An attempt is one start of training, and the newest is the only writer.
 
 An attempt's id is its number and a random token, and every file that it stores carries that id. So an old pod
 that wakes up can add files but not replace a newer attempt's, and readers prefer the higher number.
@@ -18,15 +18,16 @@ from train_entry.storage.records import Record, Value
 
 ATTEMPT_ID = r"\d{5,}-[0-9a-f]{6}"
 CLAIM_SECONDS = 60
+"""How long an attempt's claim on the run lasts after its last refresh."""
 
 
 def attempt_number(name: str) -> int:
-    """Of an attempt's id, or of a file name that starts with one."""
+    """Returns the number in an attempt's id, or in a file name that starts with one."""
     return int(name.split("-")[0])
 
 
 class Owner(Value):
-    """A cluster job, or else a process on some host."""
+    """The writer of a run: a cluster job, or else a process on some host."""
 
     job: JobReference | None = None
     host: str
@@ -44,10 +45,11 @@ class Owner(Value):
         return f"the job {self.job}" if self.job else f"process {self.pid} on {self.host}"
 
     def same_as(self, other: Self) -> bool:
+        """Returns whether `other` is the same writer. All pods of a job count as one."""
         return self.job == other.job if self.job else self == other
 
     def is_dead(self) -> bool:
-        """True only when this host can tell."""
+        """Returns whether the owner is known to have ended, which only its own host can tell."""
         import psutil
 
         if self.job or self.host != socket.gethostname():
@@ -60,7 +62,7 @@ class Owner(Value):
 
 
 class Attempt(Record):
-    """The claim on the run, refreshed with the status while the attempt lives."""
+    """One attempt's record. It is the claim on the run, and is refreshed with the status while the attempt lives."""
 
     format: int = 1
     id: str
@@ -68,11 +70,11 @@ class Attempt(Record):
     status: Status
     nodes: int = 1
     experiment: str = ""
-    """A digest, by which a pod tells its own job's attempts from those of an earlier job with the same name."""
+    """The experiment's digest, which tells a job's attempts from those of an earlier job of that name."""
     checkpoint_step: int = 0
-    """The newest checkpoint when the attempt began."""
+    """The step of the newest checkpoint when the attempt began."""
     failures: int = 0
-    """Attempts in a row before this one that crashed without a new checkpoint."""
+    """How many attempts in a row before this one crashed without a new checkpoint."""
 
     @property
     def number(self) -> int:
@@ -80,23 +82,25 @@ class Attempt(Record):
 
     @property
     def is_open(self) -> bool:
+        """Whether the attempt has recorded no end. Its owner may still have died."""
         return self.status.state in ("pending", "running")
 
     @property
     def is_live(self) -> bool:
+        """Whether the attempt still holds the run: it is open and fresh, and its owner is not known to be dead."""
         return self.is_open and time.time() - self.status.updated < CLAIM_SECONDS and not self.owner.is_dead()
 
 
 class Start(Record):
-    """That a node takes part in an attempt."""
+    """The record that a node takes part in an attempt."""
 
     format: int = 1
     born: float = 0
-    """When its supervisor started. Of two pods with one node's number, the younger has replaced the older."""
+    """When the node's supervisor started. Of two pods with one node's number, the younger replaced the older."""
 
 
 class Reset(Record):
-    """What the launcher did between attempts."""
+    """The record of what the launcher did between attempts, such as a submit, an overwrite or a rewind."""
 
     format: int = 1
     after: int = 0
@@ -105,45 +109,48 @@ class Reset(Record):
     """Attempts up to this number belong to an overwritten run."""
     status: Status | None = None
     experiment: dict[str, Any] | None = None
-    """What was submitted. `experiment.yaml` follows only once a pod has admitted it."""
+    """The submitted experiment. `experiment.yaml` follows only once a pod has admitted it."""
     rewinding_to: int | None = None
     """The step of `--from-step`, until all that came after it is removed."""
 
 
 class Attempts:
-    """The `attempts/` folder."""
+    """The `attempts/` folder, which holds each attempt's record and its nodes' starts and outcomes."""
 
     def __init__(self, folder: Location) -> None:
         self.folder = folder
 
     def ids(self) -> list[str]:
-        """Oldest first."""
+        """Returns the ids of all attempts, oldest first."""
         found = [
             name.removesuffix(".json") for name in self.folder.names() if re.fullmatch(rf"{ATTEMPT_ID}\.json", name)
         ]
         return sorted(found, key=attempt_number)
 
-    def reset(self) -> Reset:
+    def read_reset(self) -> Reset:
+        """Returns the last reset, or an empty one if there has been none."""
         return Reset.read(self.folder / "reset.json") or Reset()
 
     def write_reset(self, reset: Reset) -> None:
         reset.write(self.folder / "reset.json")
 
     def last_number(self) -> int:
-        return max([self.reset().after, *map(attempt_number, self.ids())])
+        """Returns the highest attempt number that was used, even if an overwrite removed its record."""
+        return max([self.read_reset().after, *map(attempt_number, self.ids())])
 
     def newest(self) -> Attempt | None:
-        """The newest attempt since the launcher last reset the run."""
+        """Returns the newest attempt, or None if there has been none since the last reset."""
         ids = self.ids()
-        if not ids or attempt_number(ids[-1]) <= self.reset().after:
+        if not ids or attempt_number(ids[-1]) <= self.read_reset().after:
             return None
         return Attempt.read(self.folder / f"{ids[-1]}.json")
 
     def check_free_for(self, owner: Owner) -> None:
-        held = self.newest()
-        if held and held.is_live and not held.owner.same_as(owner):
+        """Raises `Refused` if a live attempt of another owner holds the run."""
+        holder = self.newest()
+        if holder and holder.is_live and not holder.owner.same_as(owner):
             raise Refused(
-                f"{self.folder.parent} is being written by {held.owner}. Stop that first, or choose another output. "
+                f"{self.folder.parent} is being written by {holder.owner}. Stop that first, or choose another output. "
                 f"If it is dead, its claim expires {CLAIM_SECONDS} s after its last sign of life."
             )
 
@@ -151,7 +158,7 @@ class Attempts:
         """Stores `attempt` under the next number, or raises `Refused` if another writer has the run."""
         number = self.last_number() + 1
         self.check_free_for(attempt.owner)
-        status = attempt.status.replace(attempts=number - self.reset().floor, updated=time.time())
+        status = attempt.status.replace(attempts=number - self.read_reset().floor, updated=time.time())
         attempt = attempt.replace(id=f"{number:05d}-{secrets.token_hex(3)}", status=status)
         self.write(attempt)
         # Not every store can create a file exclusively. Of two that race, at least the later sees the other.
@@ -166,7 +173,7 @@ class Attempts:
     def check_current(self, attempt_id: str) -> None:
         """Raises `Superseded` if this attempt may write no more."""
         number, ids = attempt_number(attempt_id), self.ids()
-        if self.reset().after >= number or any(attempt_number(other) > number for other in ids):
+        if self.read_reset().after >= number or any(attempt_number(other) > number for other in ids):
             raise Superseded(f"A newer attempt has taken over {self.folder.parent}, so this one stops.")
         if attempt_id not in ids:
             raise Superseded(f"The output {self.folder.parent} was removed during the run, so the run stops.")
@@ -174,22 +181,25 @@ class Attempts:
     def record_start(self, attempt_id: str, node: int, start: Start) -> None:
         start.write(self.folder / attempt_id / f"{node}.start.json")
 
-    def start(self, attempt_id: str, node: int) -> Start:
+    def read_start(self, attempt_id: str, node: int) -> Start:
+        """Returns the record of a node's start, or one with `born` at 0 if there is none."""
         return Start.read(self.folder / attempt_id / f"{node}.start.json") or Start()
 
     def record_outcome(self, attempt_id: str, node: int, outcome: Outcome) -> None:
         outcome.write(self.folder / attempt_id / f"{node}.end.json")
 
     def nodes(self, attempt_id: str) -> tuple[set[int], set[int]]:
-        """The nodes that recorded a start, and those that recorded an outcome."""
-        marks = [re.fullmatch(r"(\d+)\.(start|end)\.json", name) for name in (self.folder / attempt_id).names()]
-        started, ended = ({int(mark[1]) for mark in marks if mark and mark[2] == kind} for kind in ("start", "end"))
+        """Returns the nodes that recorded a start, and those that recorded an outcome."""
+        matches = [re.fullmatch(r"(\d+)\.(start|end)\.json", name) for name in (self.folder / attempt_id).names()]
+        started = {int(match[1]) for match in matches if match and match[2] == "start"}
+        ended = {int(match[1]) for match in matches if match and match[2] == "end"}
         return started, ended
 
     def outcome(self, attempt_id: str, node: int) -> Outcome:
-        """Of a node that recorded one."""
-        read = Outcome.read(self.folder / attempt_id / f"{node}.end.json")
-        return read or Outcome(ending="crashed", reason="its record is damaged")
+        """Returns the outcome that a node recorded. One that cannot be read counts as a crash."""
+        outcome = Outcome.read(self.folder / attempt_id / f"{node}.end.json")
+        return outcome or Outcome(ending="crashed", reason="its record is damaged")
 
     def outcomes(self, attempt_id: str) -> dict[int, Outcome]:
+        """Returns the outcome of each node that recorded one."""
         return {node: self.outcome(attempt_id, node) for node in sorted(self.nodes(attempt_id)[1])}

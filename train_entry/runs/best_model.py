@@ -1,4 +1,4 @@
-"""The best model: attempt-unique files under `best/`, and the copy of them that is `model/`."""
+"""Stores the best model twice: as attempt-unique files under `best/`, and as the loadable copy that is `model/`."""
 
 import csv
 import io
@@ -16,15 +16,17 @@ from train_entry.storage.scratch import scratch_folder
 
 BLOB = re.compile(rf"{ATTEMPT_ID}-[0-9a-f]{{16}}(\.\w+\.tmp)?")
 
-_MOST_FETCHES = 10
+_MAX_FETCHES = 10
 
 
 class StoredModel(Record):
+    """The record of a best model: its step, its scores and its files under `best/`."""
+
     format: int = 1
     step: int
     metrics: dict[str, float | None]
     files: dict[str, StoredFile]
-    """By their names in `model/`. Empty when an attempt began with no model."""
+    """The files by their names in `model/`. It is empty when an attempt began with no model."""
 
     @field_validator("files")
     @classmethod
@@ -37,7 +39,9 @@ class StoredModel(Record):
 NO_MODEL = StoredModel(step=0, metrics={}, files={})
 
 
-class Models:
+class BestModelStore:
+    """The files of a run's best model. Each one's twin is its other copy, from which it can be mended."""
+
     def __init__(self, root: Location, attempts: Attempts) -> None:
         self.root = root
         self.attempts = attempts
@@ -45,15 +49,15 @@ class Models:
         self.copy = root / "model"
 
     def current(self) -> StoredModel:
-        """The model that the newest attempt names."""
-        floor = self.attempts.reset().floor
+        """Returns the model of the newest attempt that recorded one, or `NO_MODEL`."""
+        floor = self.attempts.read_reset().floor
         for attempt_id in reversed(self.attempts.ids()):
-            if attempt_number(attempt_id) > floor and (model := StoredModel.read(self._pointer(attempt_id))):
+            if attempt_number(attempt_id) > floor and (model := StoredModel.read(self._record_file(attempt_id))):
                 return model
         return NO_MODEL
 
     def store(self, attempt_id: str, files: Mapping[str, Path], previous: StoredModel) -> dict[str, StoredFile]:
-        """Uploads the files that `previous` does not hold already."""
+        """Uploads to `best/` the files that `previous` does not hold already, and returns all by name."""
         stored = {}
         for name, path in files.items():
             source = Location(str(path))
@@ -68,7 +72,7 @@ class Models:
 
     def publish(self, attempt_id: str, model: StoredModel, previous: StoredModel, files: Mapping[str, Path]) -> None:
         """Makes `model` the current one, where `model/` holds `previous`."""
-        model.write(self._pointer(attempt_id))
+        model.write(self._record_file(attempt_id))
         for name in _weights_last(model.files):
             if previous.files.get(name) != model.files[name] or not (self.copy / name).exists():
                 (self.copy / name).copy_from(Location(str(files[name])))
@@ -77,7 +81,7 @@ class Models:
     def restore(self, attempt_id: str, model: StoredModel) -> None:
         """Makes `model` the current one, whatever `model/` holds."""
         stale = set(self.current().files) - set(model.files)
-        model.write(self._pointer(attempt_id))
+        model.write(self._record_file(attempt_id))
         for name in stale:
             (self.copy / name).remove()
         if stale and not model.files:
@@ -103,6 +107,7 @@ class Models:
             self.repair(model)
 
     def is_whole(self, model: StoredModel) -> bool:
+        """Returns whether each of the model's files has at least one undamaged copy."""
         return all(
             file.matches(self.blobs / file.name) or file.matches(self.copy / name) for name, file in model.files.items()
         )
@@ -123,8 +128,11 @@ class Models:
             raise InputError(f"Cannot write the model to {target}: {error.strerror or error}.") from error
 
     def _stage(self, staging: Location, wanted: StoredModel | None) -> StoredModel:
-        """Returns the model that it copied. A live run removes a best model once it has stored a better one."""
-        for _ in range(_MOST_FETCHES):
+        """Copies `wanted`, or else the current model, to `staging`, and returns the one that it copied.
+
+        A live run removes a best model once it has stored a better one, so the copy may have to start again.
+        """
+        for _ in range(_MAX_FETCHES):
             model = wanted or self.current()
             if not model.files:
                 raise InputError(f"{self.root} has no model yet. One is stored at each validation with a new best.")
@@ -153,12 +161,13 @@ class Models:
         return False
 
     def prune(self, attempt_id: str, wanted: Iterable[StoredModel]) -> None:
+        """Removes from `best/` the files of this and earlier attempts that no `wanted` model names."""
         kept = {file.name for model in wanted for file in model.files.values()}
         for name in filter(BLOB.fullmatch, self.blobs.names()):
             if name not in kept and attempt_number(name) <= attempt_number(attempt_id):
                 (self.blobs / name).remove()
 
-    def _pointer(self, attempt_id: str) -> Location:
+    def _record_file(self, attempt_id: str) -> Location:
         return self.attempts.folder / attempt_id / "model.json"
 
     def _damaged(self, name: str) -> InputError:
@@ -172,5 +181,5 @@ class Models:
 
 
 def _weights_last(names: Iterable[str]) -> list[str]:
-    """So that a folder with weights in it is loadable."""
+    """Returns the names sorted with the weights last, so that a folder with weights in it is loadable."""
     return sorted(names, key=lambda name: (name == "model.safetensors", name))

@@ -1,4 +1,4 @@
-"""Checkpoints: whole, or not there. The manifest is written last, and holds the size and hash of the rest."""
+"""Stores checkpoints, each whole or not there: the manifest comes last, with the size and hash of the rest."""
 
 import contextlib
 import json
@@ -12,7 +12,7 @@ from train_entry.console import log
 from train_entry.errors import InputError
 from train_entry.pod_contract import VERSION
 from train_entry.runs.attempts import ATTEMPT_ID, Attempts, attempt_number
-from train_entry.runs.best_model import Models, StoredModel
+from train_entry.runs.best_model import BestModelStore, StoredModel
 from train_entry.runs.status import Best
 from train_entry.storage import Bytes, Location
 from train_entry.storage.records import NewerFormat, Record, StoredFile, digest
@@ -22,12 +22,14 @@ _OWN_FILE = re.compile(rf"({ATTEMPT_ID}\.(state\.safetensors|manifest\.json)|man
 
 
 class Manifest(Record):
+    """The record that commits a checkpoint, and names its files."""
+
     format: int = 1
     step: int
     attempt: str
     tensors: StoredFile
     state: dict[str, Any]
-    """All that is not a tensor: the loop's progress, and the optimizer's layout."""
+    """The state that is not tensors: the loop's progress, and the optimizer's layout."""
     model: StoredModel
     """The best model so far."""
     checksum: str = ""
@@ -38,31 +40,35 @@ class Manifest(Record):
         stored = self.state["progress"]["best"]
         return Best(**stored) if stored else None
 
-    def sealed(self) -> Self:
+    def with_checksum(self) -> Self:
+        """Returns a copy whose `checksum` covers all its other fields."""
         return self.replace(checksum=_checksum(json.loads(self.model_dump_json())))
 
 
 def _checksum(values: dict[str, Any]) -> str:
-    """Of the values as stored, so that it holds when a later release has more fields."""
+    """Returns the checksum of a manifest's values as stored, so that it holds when a later release adds fields."""
     return digest(json.dumps(values | {"checksum": ""}, sort_keys=True, separators=(",", ":")).encode())
 
 
 class Checkpoints:
-    def __init__(self, folder: Location, attempts: Attempts, models: Models) -> None:
+    """The `checkpoints/` folder, which has one folder for each stored step."""
+
+    def __init__(self, folder: Location, attempts: Attempts, models: BestModelStore) -> None:
         self.folder = folder
         self.attempts = attempts
         self.models = models
 
     def at(self, step: int) -> Location:
+        """Returns the folder of the checkpoint of `step`, which need not exist."""
         return self.folder / f"step-{step:08d}"
 
     def steps(self) -> list[int]:
-        """Of every checkpoint folder, whole or not."""
+        """Returns the sorted steps of all checkpoint folders, whole or not."""
         return sorted(int(match[1]) for name in self.folder.names() if (match := _FOLDER.fullmatch(name)))
 
     def committed(self) -> dict[int, Manifest | None]:
-        """By step, the manifests that were written; None for a damaged one."""
-        floor = self.attempts.reset().floor
+        """Returns each written manifest by its step, with None for a damaged one. No tensors are checked."""
+        floor = self.attempts.read_reset().floor
         found: dict[int, Manifest | None] = {}
         for step in self.steps():
             names = self.at(step).names()
@@ -73,6 +79,7 @@ class Checkpoints:
         return found
 
     def newest_step(self) -> int:
+        """Returns the step of the newest committed checkpoint, or 0 if there is none."""
         manifests = _newest_first(self.committed())
         return manifests[0].step if manifests else 0
 
@@ -101,8 +108,9 @@ class Checkpoints:
         return None
 
     def store(self, attempt_id: str, step: int, tensors: Bytes, state: dict[str, Any], model: StoredModel) -> None:
+        """Writes a checkpoint's tensor file, then its manifest. Raises `Superseded` if the run was taken over."""
         file = StoredFile(name=f"{attempt_id}.state.safetensors", size=len(tensors), sha256=digest(tensors))
-        manifest = Manifest(step=step, attempt=attempt_id, tensors=file, state=state, model=model).sealed()
+        manifest = Manifest(step=step, attempt=attempt_id, tensors=file, state=state, model=model).with_checksum()
         self.attempts.check_current(attempt_id)
         (self.at(step) / file.name).write(tensors)
         manifest.write(self.at(step) / f"{attempt_id}.manifest.json")
@@ -121,7 +129,10 @@ class Checkpoints:
         return [manifest.model for manifest in kept]
 
     def remove(self, step: int, up_to: int, sparing: str | None = None) -> None:
-        """Removes the files of attempts numbered `up_to` and below, except those of `sparing`."""
+        """Removes the checkpoint of `step`, except the files of the attempt whose id is `sparing`.
+
+        Nothing is removed if an attempt with a number above `up_to` has written there.
+        """
         names = [name for name in self.at(step).names() if _OWN_FILE.fullmatch(name)]
         if any(name[0].isdigit() and attempt_number(name) > up_to for name in names):
             return
@@ -131,18 +142,23 @@ class Checkpoints:
         self.at(step).remove_if_empty()
 
     def _manifest(self, step: int, names: list[str]) -> Manifest | None:
-        manifest = _verified(self.at(step) / "manifest.json")
+        manifest = _read_manifest(self.at(step) / "manifest.json")
         if manifest is None:
             return None
         # An old pod may have put its own manifest over a newer attempt's, whose twin then still stands.
         for name in reversed([name for name in names if re.fullmatch(rf"{ATTEMPT_ID}\.manifest\.json", name)]):
-            if attempt_number(name) > attempt_number(manifest.attempt) and (newer := _verified(self.at(step) / name)):
+            if attempt_number(name) > attempt_number(manifest.attempt) and (
+                newer := _read_manifest(self.at(step) / name)
+            ):
                 return newer
         return manifest
 
 
-def _verified(file: Location) -> Manifest | None:
-    """Returns None for a damaged manifest. One that has its checksum, yet cannot be read, is of a later release."""
+def _read_manifest(file: Location) -> Manifest | None:
+    """Returns the manifest in `file`, or None if it is damaged.
+
+    One whose checksum holds, yet which cannot be read, is of a later release and raises `NewerFormat`.
+    """
     try:
         values = json.loads(file.read_if_present() or b"")
     except ValueError:
@@ -156,6 +172,7 @@ def _verified(file: Location) -> Manifest | None:
 
 
 def written_by_later_release(checkpoint: Location) -> NewerFormat:
+    """Returns the error that asks for an upgrade to read this checkpoint."""
     return NewerFormat(f"The checkpoint {checkpoint} was written by a later podtrain than {VERSION}. Upgrade this one.")
 
 

@@ -1,4 +1,4 @@
-"""Holding a run: opening an attempt, and keeping its status fresh."""
+"""Holds a run for one writer, by opening an attempt and keeping its status fresh."""
 
 import threading
 from collections.abc import Callable
@@ -16,11 +16,15 @@ REFRESH_SECONDS = 3
 
 
 def experiment_digest(experiment: Experiment) -> str:
+    """Returns a short hash of the whole experiment, which `Attempt.experiment` stores."""
     return digest(experiment.to_yaml().encode())[:16]
 
 
 class Claim:
-    """Raises `Refused` if another writer has the run."""
+    """One writer's lease on a run, which a thread renews. Making one raises `Refused` if another writer has the run.
+
+    `refresh_status` brings the status up to date before each write. `lost` is set once a newer attempt has taken over.
+    """
 
     def __init__(
         self,
@@ -30,7 +34,6 @@ class Claim:
         failures: int = 0,
         refresh_status: Callable[[Status], Status] = lambda status: status,
     ) -> None:
-        """`refresh_status` brings the status up to date before each write."""
         self.folder = RunFolder(experiment.output)
         self.folder.finish_rewind()
         earlier = self.folder.status() or Status(state="pending")
@@ -55,14 +58,16 @@ class Claim:
         threading.Thread(target=self._keep_fresh, name="podtrain-claim", daemon=True).start()
 
     def update(self, state: State, reason: str | None = None) -> None:
+        """Stores a new state at once."""
         self._write(state=state, reason=reason)
 
     def release(self, outcome: Outcome) -> None:
+        """Stops refreshing, and stores the final status that follows from `outcome`."""
         self._ended.set()
         self._write(state=outcome.state, reason=outcome.reason, exit_code=outcome.exit_code, seconds_left=None)
 
     def abandon(self) -> None:
-        """Stops refreshing, because this owner's next attempt follows."""
+        """Stops refreshing without a final status, because this owner's next attempt follows."""
         with self._lock:
             self._ended.set()
 

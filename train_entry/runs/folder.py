@@ -11,7 +11,7 @@ from train_entry.config.document import parse_document
 from train_entry.errors import InputError, Refused, listed
 from train_entry.pod_contract import FIRST_RELEASE
 from train_entry.runs.attempts import ATTEMPT_ID, Attempt, Attempts, Owner, attempt_number
-from train_entry.runs.best_model import BLOB, Models
+from train_entry.runs.best_model import BLOB, BestModelStore
 from train_entry.runs.checkpoints import Checkpoints
 from train_entry.runs.history import PIECE, MetricRow, cut_history, read_history
 from train_entry.runs.outcome import most_telling
@@ -30,17 +30,17 @@ _PARTIAL_WRITE = re.compile(r".+\.[0-9a-f]{8}\.tmp")
 
 
 class RunRecord(Record):
-    """`run.json`: what makes this the same run when it starts again."""
+    """The record in `run.json`, by which a later start is known to be the same run."""
 
     format: int = 1
     identity: dict[str, Any] = {}
-    """Dotted keys and their values, with a digest of the content in place of each path."""
+    """The dotted keys and their values, with a digest of the content in place of each path."""
     revisions: dict[str, str] = {}
     """The commit of each hub model."""
     processes: int | None = None
-    """Of the first start."""
+    """The number of processes at the first start."""
     id: str | None = None
-    """Random, and kept until the run is overwritten. Trackers know the run by it."""
+    """A random id, which is kept until the run is overwritten. Trackers know the run by it."""
     first_version: str = FIRST_RELEASE
     """The version of podtrain that began the run."""
     defaulted: set[str] = Field(default_factory=set, exclude=True)
@@ -48,10 +48,12 @@ class RunRecord(Record):
 
 
 class RunFolder:
+    """A run's output folder, with its record, status, attempts, checkpoints, best model, metrics and logs."""
+
     def __init__(self, root: Location) -> None:
         self.root = root
         self.attempts = Attempts(root / "attempts")
-        self.models = Models(root, self.attempts)
+        self.models = BestModelStore(root, self.attempts)
         self.checkpoints = Checkpoints(root / "checkpoints", self.attempts, self.models)
         self.metrics = root / "metrics"
         self.logs = root / "logs"
@@ -59,13 +61,14 @@ class RunFolder:
 
     @staticmethod
     def writes(relative_path: str) -> bool:
-        """Whether a run may write or remove the file or folder at this path within its folder."""
+        """Returns whether a run may write or remove the file or folder at this path within its folder."""
         top, _, rest = relative_path.partition("/")
         return top in (*_WHOLE_FOLDERS, *_TOP_FILES, "run.json") or bool(
             top in _OWN_NAMES and _OWN_NAMES[top].fullmatch(rest)
         )
 
     def exists(self) -> bool:
+        """Returns whether the folder holds a run, which may so far only have been submitted."""
         return self.root.kind() == "directory" and (
             (self.root / "run.json").exists() or bool(self.attempts.folder.names())
         )
@@ -82,6 +85,7 @@ class RunFolder:
             raise Refused(f"{self.root} is not a podtrain run, yet holds {listed(clashes)}. Choose another output.")
 
     def record(self) -> RunRecord | None:
+        """Returns the record in `run.json`, or None if it is absent or damaged."""
         return RunRecord.read(self.root / "run.json")
 
     def write_record(self, record: RunRecord, experiment_yaml: str) -> RunRecord:
@@ -97,7 +101,7 @@ class RunFolder:
         return record
 
     def experiment_values(self) -> dict[str, Any]:
-        """The stored experiment as plain values. No code that it names is imported."""
+        """Returns the stored experiment as plain values. No code that it names is imported."""
         file = self.root / "experiment.yaml"
         content = file.read_if_present()
         if content is None:
@@ -105,26 +109,28 @@ class RunFolder:
         return parse_document(content, str(file)).values
 
     def first_process_count(self, current: int) -> int:
-        """That of the run's first start, even if it was killed before its first checkpoint."""
+        """Returns the process count of the run's first start. At that start, it stores `current`."""
         record = self.record() or RunRecord()
         if record.processes is None:
             record.replace(processes=current).write(self.root / "run.json")
         return record.processes or current
 
     def has_results(self) -> bool:
+        """Returns whether the run has a checkpoint or a best model."""
         return bool(self.checkpoints.committed() or self.models.current().files)
 
     def history(self) -> list[MetricRow]:
-        reset = self.attempts.reset()
+        """Returns the metric rows of every step and validation, in the order of their steps."""
+        reset = self.attempts.read_reset()
         rows = read_history(self.metrics, reset.floor)
         return rows if reset.rewinding_to is None else [row for row in rows if row["step"] <= reset.rewinding_to]
 
     def status(self) -> Status | None:
-        """From the newest attempt's own records, of which `status.json` is only a copy."""
+        """Returns the run's status from the newest attempt's records, of which `status.json` is only a copy."""
         self.record()  # refuses a newer format
         attempt = self.attempts.newest()
         if attempt is None:
-            return self.attempts.reset().status
+            return self.attempts.read_reset().status
         status = attempt.status
         outcomes = list(self.attempts.outcomes(attempt.id).values()) if status.state != "succeeded" else []
         if outcomes and (outcome := most_telling(outcomes)).ending == "fatal":
@@ -148,21 +154,23 @@ class RunFolder:
         """
         status = status.replace(updated=time.time(), seconds_left=None, exit_code=None)
         fields = {"after": self.attempts.last_number(), "status": status, "experiment": None}
-        self.attempts.write_reset(self.attempts.reset().replace(**fields | changes))
+        self.attempts.write_reset(self.attempts.read_reset().replace(**fields | changes))
         status.write(self.root / "status.json")
 
     def mark_submitted(self, experiment: dict[str, Any], job: JobReference) -> None:
+        """Marks the run as pending under `job`, and keeps the experiment that was submitted."""
         self.finish_rewind()
         status = self.status() or Status(state="pending")
         self.mark(status.replace(state="pending", name=experiment["name"], job=job, reason=None), experiment=experiment)
 
     def latest_experiment_values(self) -> dict[str, Any]:
-        """As `experiment_values`, unless one was submitted since that no pod has started."""
-        submitted = self.attempts.reset().experiment
+        """Returns the submitted experiment if no pod has started it yet, and else the stored one."""
+        submitted = self.attempts.read_reset().experiment
         return submitted if submitted and self.attempts.newest() is None else self.experiment_values()
 
     def check_step_is_kept(self, step: int) -> None:
-        rewinding_to = self.attempts.reset().rewinding_to
+        """Raises `InputError` unless the run has a checkpoint of `step` to go back to."""
+        rewinding_to = self.attempts.read_reset().rewinding_to
         kept = [at for at in self.checkpoints.committed() if rewinding_to is None or at <= rewinding_to]
         if step not in kept:
             steps = listed(map(str, kept), 20) or "none"
@@ -205,7 +213,7 @@ class RunFolder:
 
     def finish_rewind(self) -> None:
         """Removes what came after the step of a `rewind`, unless that is done. It is safe to repeat."""
-        reset = self.attempts.reset()
+        reset = self.attempts.read_reset()
         if (step := reset.rewinding_to) is None:
             return
         if (target := self.checkpoints.committed().get(step)) is None:

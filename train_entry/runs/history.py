@@ -1,4 +1,4 @@
-"""The metrics of every step and validation, in pieces, since object stores cannot append."""
+"""Stores the metrics of every step and validation as JSON Lines, in many files since object stores cannot append."""
 
 import json
 import re
@@ -12,10 +12,11 @@ MetricRow = dict[str, Any]
 
 ROWS_PER_PIECE = 2000
 PIECE = re.compile(rf"(?P<attempt>{ATTEMPT_ID})-after-(?P<after>\d+)-(?P<index>\d+)\.jsonl")
+"""The name of one file of the history: its attempt, the step that the attempt resumed after, and its index."""
 
 
 def json_line(row: MetricRow) -> str:
-    """JSON has no NaN or infinity, so they become null."""
+    """Returns the row as one line of JSON. NaN and infinity, which JSON lacks, become null."""
     try:
         return json.dumps(row, allow_nan=False, default=str) + "\n"
     except ValueError:
@@ -23,7 +24,7 @@ def json_line(row: MetricRow) -> str:
 
 
 class HistoryWriter:
-    """One attempt's rows. The last piece is written again until it is full."""
+    """The writer of one attempt's rows. It writes the last piece again until that is full."""
 
     def __init__(self, folder: Location, attempt_id: str, after_step: int) -> None:
         self._prefix = folder / f"{attempt_id}-after-{after_step:08d}"
@@ -38,7 +39,10 @@ class HistoryWriter:
 
 
 def read_history(folder: Location, floor: int = 0) -> list[MetricRow]:
-    """Each step and validation once. An attempt replaces what earlier ones did after the step that it resumed."""
+    """Returns one row for each step and validation, from the attempts with numbers above `floor`.
+
+    An attempt's rows replace what earlier attempts did after the step that it resumed.
+    """
     pieces = [piece for name in folder.names() if (piece := PIECE.fullmatch(name)) and attempt_number(name) > floor]
     rows: dict[tuple[int, str], MetricRow] = {}
     current = None
@@ -46,19 +50,19 @@ def read_history(folder: Location, floor: int = 0) -> list[MetricRow]:
         if piece["attempt"] != current:
             current, after = piece["attempt"], int(piece["after"])
             rows = {key: row for key, row in rows.items() if key[0] <= after}
-        rows |= {(row["step"], row["split"]): row for row in _rows(folder / piece[0])}
+        rows |= {(row["step"], row["split"]): row for row in _read_piece(folder / piece[0])}
     return [rows[key] for key in sorted(rows)]
 
 
 def cut_history(folder: Location, step: int) -> None:
     """Removes the rows after `step`."""
     for name in filter(PIECE.fullmatch, folder.names()):
-        rows = _rows(folder / name)
+        rows = _read_piece(folder / name)
         if any(row["step"] > step for row in rows):
             (folder / name).write("".join(json_line(row) for row in rows if row["step"] <= step))
 
 
-def _rows(piece: Location) -> list[MetricRow]:
+def _read_piece(piece: Location) -> list[MetricRow]:
     rows = []
     for number, line in enumerate((piece.read_if_present() or b"").splitlines(), start=1):
         try:

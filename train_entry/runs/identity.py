@@ -1,4 +1,4 @@
-"""What makes a run the same run: its keys, and the content, never the paths, of its inputs."""
+"""Tells whether a start is the same run as before, by its keys and by the content (never the paths) of its inputs."""
 
 import hashlib
 import re
@@ -17,19 +17,20 @@ from train_entry.storage.hub import hub_commit
 from train_entry.storage.records import NewerFormat, digest, file_digest
 
 SAMPLED_ABOVE = 4 << 30
+"""The size in bytes above which only samples of a file are hashed."""
 
-_FREE = {"name", "output", "cluster", "storage", "logging", "checkpoint", "validation.examples", "train.device"}
-_FREE |= {"data.workers", "data.cache", "data.test", "sweep"}
-_FREE_IF_BUILT_IN = {"model.revision", "model.also_cache"}
-_WITH_NOTICE = ("train.micro_batches", "train.gradient_checkpointing", "train.compile")
-_LENGTH = ("train.epochs", "train.max_steps")
-_TAKE_THE_REVISION = ("model.pretrained", "model.language_model")
-_TWINS = {".bin": "idx", ".idx": "bin"}
+_FREE_KEYS = {"name", "output", "cluster", "storage", "logging", "checkpoint", "validation.examples", "train.device"}
+_FREE_KEYS |= {"data.workers", "data.cache", "data.test", "sweep"}
+_FREE_KEYS_OF_BUILT_IN_TASKS = {"model.revision", "model.also_cache"}
+_KEYS_CHANGED_WITH_NOTICE = ("train.micro_batches", "train.gradient_checkpointing", "train.compile")
+_LENGTH_KEYS = ("train.epochs", "train.max_steps")
+_KEYS_WITH_REVISION = ("model.pretrained", "model.language_model")
+_OTHER_OF_PAIR = {".bin": "idx", ".idx": "bin"}
 _NOT_FOR_TORCH = (".h5", ".msgpack", ".onnx", ".ot", ".md")
 
 
 def input_files(path: Location, key: str) -> list[Location]:
-    """The files that an input key names. Raises `InputError` when there are none."""
+    """Returns the files that an input key names. Raises `InputError` when there are none."""
     if isinstance(path, ModelPath):
         files = [file for file in path.files() if not file.name.endswith(_NOT_FOR_TORCH)]
         if not files:
@@ -39,8 +40,12 @@ def input_files(path: Location, key: str) -> list[Location]:
     if files == [path] and path.kind() != "file":
         files = [file for file in (path.suffixed(".bin"), path.suffixed(".idx")) if file.exists()]
     # Either file of a pair of token files stands for both.
-    twins = [Location(file.url[:-3] + other, file.endpoint) for file in files if (other := _TWINS.get(file.name[-4:]))]
-    files = sorted({*files, *filter(Location.exists, twins)}, key=str)
+    others = [
+        Location(file.url[:-3] + other, file.endpoint)
+        for file in files
+        if (other := _OTHER_OF_PAIR.get(file.name[-4:]))
+    ]
+    files = sorted({*files, *filter(Location.exists, others)}, key=str)
     if not files:
         problem = "is a folder. Name a file, or a pattern such as folder/*.csv" if path.exists() else "does not exist"
         raise InputError(f"{key}: {path} {problem}.")
@@ -48,23 +53,28 @@ def input_files(path: Location, key: str) -> list[Location]:
 
 
 def content_digest(files: list[Location]) -> str:
+    """Returns one hash of the files' content, in their order. Their names play no part."""
     return digest("".join(map(_fingerprint, files)).encode())
 
 
 def identify(experiment: Experiment, pinned: Mapping[str, str]) -> RunRecord:
-    """A hub model keeps its `pinned` commit unless the experiment asks for a revision."""
+    """Returns the experiment's run record, for which it hashes the inputs and resolves hub models to commits.
+
+    A hub model keeps its `pinned` commit, unless the experiment asks for a revision.
+    """
     identity = {key: value for key, value in flattened(experiment.to_dict()) if not is_free(key, experiment)}
     revisions = {}
     for named in experiment.inputs():
         key, path = dotted(named.key), named.path
         if is_free(key, experiment):
-            input_files(path, key)
+            input_files(path, key)  # it is no part of the identity, but it must exist
         elif isinstance(path, ModelPath):
             if path.on_hub and key == "train.init_from":
                 raise InputError(f"{key}: there is no run at {path}. For a hub model, use model.pretrained.")
             if path.on_hub and path.url not in revisions:
-                asked = getattr(experiment.model, "revision", None) if key in _TAKE_THE_REVISION else None
-                revisions[path.url] = (None if asked else pinned.get(path.url)) or hub_commit(path.url, asked, key)
+                asked = getattr(experiment.model, "revision", None) if key in _KEYS_WITH_REVISION else None
+                kept = None if asked else pinned.get(path.url)
+                revisions[path.url] = kept or hub_commit(path.url, asked, key)
             identity[key] = model_identity(path, revisions, key)
         else:
             identity[key] = {"content": content_digest(input_files(path, key))}
@@ -74,6 +84,7 @@ def identify(experiment: Experiment, pinned: Mapping[str, str]) -> RunRecord:
 
 
 def model_identity(path: ModelPath, revisions: Mapping[str, str], key: str) -> dict[str, str]:
+    """Returns a hub model's commit or a folder's digest. Raises `InputError` for a folder with no model."""
     if path.on_hub:
         return {"commit": revisions[path.url]}
     run = RunFolder(path)
@@ -91,11 +102,11 @@ def check_same_run(output: Location, old: RunRecord, new: RunRecord) -> bool:
     refused, notices, longer = [], [], False
     for key in changed_keys(old, new):
         before, after = old.identity.get(key), new.identity.get(key)
-        change = _describe(key, before, after)
-        if key in _LENGTH and before and after and after > before:
+        change = _describe_change(key, before, after)
+        if key in _LENGTH_KEYS and before and after and after > before:
             longer = True
             notices.append(f"{change}. Warm-up steps stay, and later steps follow the new length")
-        elif key in _WITH_NOTICE:
+        elif key in _KEYS_CHANGED_WITH_NOTICE:
             notices.append(change)
         else:
             refused.append(change)
@@ -115,23 +126,31 @@ def _version_numbers(version: str) -> list[int]:
     return [int(number) for number in re.findall(r"\d+", version)]
 
 
-def _describe(key: str, before: Any, after: Any) -> str:
+def _describe_change(key: str, before: Any, after: Any) -> str:
     if isinstance(before, dict) and isinstance(after, dict):
         if "commit" in before and "commit" in after:
             return f"{key} was at commit {before['commit'][:12]} and is at {after['commit'][:12]}"
         return f"the content of {key} has changed"
-    was, now = ("unset" if v is None else "set" if isinstance(v, dict) else quoted(v) for v in (before, after))
-    return f"{key} was {was} and is {now}"
+    return f"{key} was {_describe_value(before)} and is {_describe_value(after)}"
+
+
+def _describe_value(value: Any) -> str:
+    if value is None:
+        return "unset"
+    return "set" if isinstance(value, dict) else quoted(value)
 
 
 def is_free(key: str, experiment: Experiment) -> bool:
-    """Whether a key may change without making a different run."""
-    keys = _FREE if experiment.has_own_task else _FREE | _FREE_IF_BUILT_IN
+    """Returns whether a key may change without making a different run."""
+    keys = _FREE_KEYS if experiment.has_own_task else _FREE_KEYS | _FREE_KEYS_OF_BUILT_IN_TASKS
     return any(key == free or key.startswith(f"{free}.") for free in keys)
 
 
 def _run_digest(run: RunFolder, key: str) -> str:
-    """Equal to the `content_digest` of the run's downloaded model, if no file of it is large enough to be sampled."""
+    """Returns the digest of a run's best model, from the hashes that the run has stored.
+
+    It equals the `content_digest` of the downloaded model, if no file of that is large enough to be sampled.
+    """
     files = run.models.current().files
     if not files:
         raise InputError(f"{key}: the run {run.root} has no model yet.")
@@ -140,7 +159,10 @@ def _run_digest(run: RunFolder, key: str) -> str:
 
 
 def _fingerprint(file: Location) -> str:
-    """Of a very large file, only its size and 256 evenly spread MiB, so that every start need not read it all."""
+    """Returns a file's hash.
+
+    Of a very large file it covers only the size and 256 evenly spread MiB, so that a start need not read it all.
+    """
     size = file.size()
     if size <= SAMPLED_ABOVE:
         return file_digest(file)

@@ -1,4 +1,4 @@
-"""`podtrain.json`, which makes a model's folder usable away from its run."""
+"""The model card, `podtrain.json`, which makes a model's folder usable away from its run."""
 
 from typing import Any
 
@@ -11,16 +11,19 @@ CARD = "podtrain.json"
 
 
 class ModelCard(Record):
+    """The record of how a saved model was made."""
+
     format: int = 1
     experiment: dict[str, Any]
     """The sections that say how the model was made."""
     revisions: dict[str, str]
+    """The commit of each hub model."""
     first_version: str = FIRST_RELEASE
     """The version of podtrain that began the run."""
 
 
 def experiment_behind(path: Location) -> dict[str, Any] | None:
-    """Of a run, or of a model folder that came from one."""
+    """Returns the experiment of a run, or of a model folder that came from one; None for any other folder."""
     run = RunFolder(path)
     if run.exists():
         return run.experiment_values()

@@ -34,6 +34,7 @@ class Outcome(Record):
 
     @classmethod
     def eviction(cls, signal_number: int, reason: str) -> Self:
+        """Returns the outcome of a node that a signal stopped. The exit code is 128 plus the signal's number."""
         return cls(ending="evicted", reason=reason, exit_code=_FIRST_SIGNAL_CODE + signal_number)
 
     @classmethod

@@ -41,4 +41,4 @@ class Status(Record):
     seconds_left: float | None = None
     job: JobReference | None = None
     updated: float = 0
-    """Seconds since the Unix epoch."""
+    """When the status was last written, in seconds since the Unix epoch."""

@@ -1,4 +1,4 @@
-"""`cluster.code`: makes a folder of modules importable, or the archive that `submit` packed from one."""
+"""Makes the user's code importable, from a folder of modules or from the archive that `submit` packed of one."""
 
 import io
 import os
@@ -15,30 +15,36 @@ from train_entry.storage.scratch import scratch_folder
 SUFFIX = ".tar.gz"
 MAX_BYTES = 50_000_000
 
-_VARIABLE = "PODTRAIN_CODE_PATH"
+_CODE_PATH_VARIABLE = "PODTRAIN_CODE_PATH"
 
 
 def archive_name(content: bytes) -> str:
+    """Returns the file name of an archive, which is a hash of its content."""
     return digest(content)[:32] + SUFFIX
 
 
 def make_importable(code: Location, first: bool) -> None:
-    """For this process and those that it starts. Unless `first`, installed packages win."""
+    """Adds a folder or archive to `sys.path`, and records it for the processes that this one starts.
+
+    With `first` its modules win over installed packages; without it, they lose.
+    """
     folder = str(_unpacked(code)) if code.name.endswith(SUFFIX) else code.url
     if not Path(folder).is_dir():
         raise InputError(f"cluster.code: {code} is not a folder on this machine.")
     if folder not in sys.path:
         sys.path.insert(0 if first else len(sys.path), folder)
-    inherited = os.environ.get(_VARIABLE, "").split(os.pathsep)
+    inherited = os.environ.get(_CODE_PATH_VARIABLE, "").split(os.pathsep)
     if folder not in inherited:
-        os.environ[_VARIABLE] = os.pathsep.join(filter(None, [*inherited, folder]))
+        os.environ[_CODE_PATH_VARIABLE] = os.pathsep.join(filter(None, [*inherited, folder]))
 
 
 def inherited_folders() -> list[Location]:
-    return [Location(folder) for folder in os.environ.get(_VARIABLE, "").split(os.pathsep) if folder]
+    """Returns the folders that `make_importable` recorded, in this process or in one that started it."""
+    return [Location(folder) for folder in os.environ.get(_CODE_PATH_VARIABLE, "").split(os.pathsep) if folder]
 
 
 def _unpacked(archive: Location) -> Path:
+    """Returns the archive's folder in the cache. On first use, the archive is checked and unpacked there."""
     target = cache_root() / "code" / archive.name.removesuffix(SUFFIX)
     if target.is_dir():
         return target

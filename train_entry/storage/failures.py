@@ -16,6 +16,7 @@ def causes(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def has_cause(error: BaseException, *kinds: type[BaseException]) -> bool:
+    """Returns whether `error`, or one that it wraps, is of one of these `kinds`."""
     return any(isinstance(cause, kinds) for cause in causes(error))
 
 

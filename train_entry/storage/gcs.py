@@ -11,6 +11,8 @@ from train_entry.storage.store import CHUNK, CONNECT_SECONDS, READ_SECONDS, Byte
 
 
 class GcsStore(Store):
+    """The store for gs:// URLs. It leaves retries to podtrain, and retries an upload chunk by chunk."""
+
     extra = "gcs"
     credentials_advice = "for GCS, the file in GOOGLE_APPLICATION_CREDENTIALS or workload identity; "
     credential_file_variables = ("GOOGLE_APPLICATION_CREDENTIALS",)

@@ -69,7 +69,7 @@ def hub_folder(name: str, commit: str, key: str, weights: bool, subfolder: str =
                 if any((folder / file).exists() for file in _WEIGHTS):
                     return folder
                 raise
-        for file in _needed(json.loads(listing.read_text()), folder, weights, subfolder):
+        for file in _needed_files(json.loads(listing.read_text()), folder, weights, subfolder):
             hf_hub_download(name, file, revision=commit)  # for a commit, a cached file costs no request
         return folder
 
@@ -77,7 +77,7 @@ def hub_folder(name: str, commit: str, key: str, weights: bool, subfolder: str =
         return _with_retries(fetch, name, commit, key)
 
 
-def _needed(files: list[str], folder: Path, weights: bool, subfolder: str) -> Iterator[str]:
+def _needed_files(files: list[str], folder: Path, weights: bool, subfolder: str) -> Iterator[str]:
     """Yields the files to fetch. An index of shards is read from `folder` after it was yielded."""
     yield from (file for file in files if _CONFIG_AND_TOKENIZER.fullmatch(file.removeprefix(f"{subfolder}/")))
     if weights and (first := next((file for file in _WEIGHTS if file in files), None)):
@@ -99,7 +99,7 @@ def _with_retries(request: Callable[[], T], name: str, revision: str | None, key
         except Exception as error:
             outage = _outage_behind(error)
             if outage is None:
-                raise _lasting(error, name, revision, key) from error
+                raise _lasting_failure(error, name, revision, key) from error
             if time.monotonic() - started + delay > retry_policy.seconds:
                 raise StorageError(
                     f"{key}: {name} is no folder, and the Hugging Face hub is not available ({first_line(outage)}). "
@@ -130,7 +130,8 @@ def _outage_behind(error: BaseException) -> BaseException | None:
     return None
 
 
-def _lasting(error: Exception, name: str, revision: str | None, key: str) -> InputError | StorageError:
+def _lasting_failure(error: Exception, name: str, revision: str | None, key: str) -> InputError | StorageError:
+    """Returns the error to report for a failure that no retry can mend."""
     from huggingface_hub import errors
 
     if isinstance(error, errors.GatedRepoError):

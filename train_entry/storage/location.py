@@ -37,6 +37,7 @@ class Location:
 
     url: str
     endpoint: str | None = field(default=None, compare=False)
+    """The address of an S3-compatible store, if the experiment names one."""
     literal_parts: int = field(default=0, compare=False, repr=False)
     """How many leading parts of `url`, split at each slash, are names for `glob` whatever characters they hold."""
 
@@ -66,6 +67,7 @@ class Location:
         return Location(f"{self.url.rstrip('/')}/{name}", self.endpoint, self.literal_parts)
 
     def suffixed(self, suffix: str) -> Location:
+        """Returns the location whose name is this one's with `suffix` added."""
         return Location(self.url + suffix, self.endpoint, self.literal_parts)
 
     @property
@@ -74,7 +76,7 @@ class Location:
 
     @property
     def path(self) -> Path:
-        """The local path. Only for a location that `is_local`."""
+        """The local path, which means something only for a location that `is_local`."""
         return Path(self.url)
 
     @property
@@ -139,18 +141,20 @@ class Location:
         return sorted({file.as_literal() for file in folder._matches(parts[first:])}, key=str)
 
     def read(self, start: int | None = None, end: int | None = None) -> bytes:
+        """Returns the file's content, or the bytes from `start` up to `end`."""
         if end is not None and 0 <= end == (start or 0):  # HTTP has no way to ask for an empty range
             return b""
         return self._retry("read", lambda store: bytes(store.filesystem().cat_file(self.url, start=start, end=end)))
 
     def read_if_present(self) -> bytes | None:
+        """Returns the file's content, or None if there is no such file."""
         try:
             return self.read()
         except ABSENT:
             return None
 
     def chunks(self) -> Iterator[bytes]:
-        """Yields the content in pieces, each retried alone."""
+        """Yields the content in chunks, each retried alone."""
         if self.is_local:
             with self.open() as file:
                 yield from iter(lambda: file.read(CHUNK), b"")
@@ -169,6 +173,8 @@ class Location:
         self.write_chunks(lambda: (view[start : start + CHUNK] for start in range(0, len(view), CHUNK)))
 
     def copy_from(self, source: Location) -> None:
+        """Writes this file whole with the content of `source`, which may be on another store."""
+
         def chunks() -> Iterator[bytes]:
             try:
                 yield from source.chunks()
@@ -189,6 +195,7 @@ class Location:
             raise InputError(f"Cannot write {self}: {cause} ({first_line(error)}).") from error
 
     def remove(self) -> None:
+        """Removes the file, if it exists."""
         with contextlib.suppress(*ABSENT):
             self._retry("remove", lambda store: store.filesystem().rm_file(self.url))
 

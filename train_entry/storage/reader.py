@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 
 class RetryingReader(io.RawIOBase):
-    """Opens the file again after a failure, since a stale handle or a broken stream stays so."""
+    """A raw binary file that is opened again after a failed read, since a stale handle stays broken."""
 
     mode = "rb"
 
@@ -83,4 +83,5 @@ class RetryingReader(io.RawIOBase):
 
 
 def changed_while_read(url: str) -> InputError:
+    """Returns the error for a file that was replaced or removed in the middle of reading it."""
     return InputError(f"{url} was changed or removed while it was being read. Start again once it is complete.")

@@ -33,11 +33,12 @@ class Record(Value):
 
     @classmethod
     def current_format(cls) -> int:
+        """Returns the format that this release writes for this kind of record, the newest that it reads."""
         return int(cls.model_fields["format"].default)
 
     @classmethod
     def read(cls, file: Location) -> Self | None:
-        """Returns None if the file is absent or damaged. Raises `NewerFormat` if a later release wrote it."""
+        """Returns the record in `file`, or None if it is absent or damaged. A later format raises `NewerFormat`."""
         content, current = file.read_if_present(), cls.current_format()
         try:
             values = json.loads(content or b"")
@@ -67,7 +68,7 @@ class Record(Value):
 
 
 class NewerFormat(Refused):
-    """A later podtrain wrote the file."""
+    """The error for a file that a later podtrain wrote."""
 
 
 class StoredFile(Value):
@@ -86,10 +87,12 @@ class StoredFile(Value):
 
 
 def digest(content: Bytes) -> str:
+    """Returns the SHA-256 of `content`, in hex."""
     return hashlib.sha256(content).hexdigest()
 
 
 def file_digest(file: Location) -> str:
+    """Returns the SHA-256 of a file's content, in hex, reading it in chunks."""
     hasher = hashlib.sha256()
     for chunk in file.chunks():
         hasher.update(chunk)

@@ -21,11 +21,12 @@ _WARN_AFTER_SECONDS = 1.5
 
 @dataclass
 class RetryPolicy:
-    """How long this process retries a request after its first failure. A person is told soon, and a job waits."""
+    """How long this process retries a request after its first failure. The default suits a person who waits."""
 
     seconds: float = 5.0
 
     def ride_out_outages(self) -> None:
+        """Switches to the long wait that suits an unattended job."""
         self.seconds = 900.0
 
 

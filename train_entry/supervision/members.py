@@ -88,7 +88,7 @@ class Member:
         node = self._topology.node
         if attempt_id == self._joined or node not in started:
             return
-        if self._attempts.start(attempt_id, node).born > self._start.born:
+        if self._attempts.read_start(attempt_id, node).born > self._start.born:
             raise Superseded(REPLACED)
         if node not in ended:  # it was killed outright, and could record nothing
             self._attempts.record_outcome(

@@ -1,1 +1,1 @@
-"""TensorBoard and Weights & Biases."""
+"""Sends metrics to TensorBoard and Weights & Biases."""

@@ -1,4 +1,4 @@
-"""The trackers that an experiment asks for."""
+"""Starts the trackers that an experiment asks for."""
 
 from train_entry.config.experiment import Experiment
 from train_entry.runs.folder import RunFolder
@@ -7,9 +7,10 @@ from train_entry.tracking.wandb import WeightsAndBiases
 
 
 def start_trackers(experiment: Experiment, attempt_id: str, after_step: int) -> list[Tracker]:
+    """Returns a running tracker for each that `logging` turns on. The attempt resumes after `after_step`."""
     trackers = []
     if experiment.logging.tensorboard:
-        from train_entry.tracking.tensorboard import TensorBoard
+        from train_entry.tracking.tensorboard import TensorBoard  # slow to import
 
         folder = RunFolder(experiment.output).tensorboard
         trackers.append(Tracker("TensorBoard", lambda: TensorBoard(folder, attempt_id, after_step)))

@@ -1,4 +1,4 @@
-"""TensorBoard event files, on any store."""
+"""Writes TensorBoard event files, on any store."""
 
 import io
 import time
@@ -11,14 +11,16 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from train_entry.storage import Location
 from train_entry.tracking.tracker import Point
 
-_PIECE_BYTES = 1 << 20
+_FILE_BYTES = 1 << 20
 
 
 class TensorBoard:
+    """The tracker back end that writes one attempt's event files to `folder`."""
+
     def __init__(self, folder: Location, attempt_id: str, after_step: int) -> None:
         self._prefix = folder / f"events.out.tfevents.{attempt_id}"
         self._index = 0
-        self._piece = b""
+        self._content = b""
         # Tells TensorBoard to forget what a crashed attempt logged past the checkpoint.
         restart = Event(wall_time=time.time(), step=after_step + 1, session_log=SessionLog(status=SessionLog.START))
         self._store([Event(wall_time=time.time(), file_version="brain.Event:2"), restart])
@@ -43,7 +45,8 @@ class TensorBoard:
             with file.path.open("ab") as stream:
                 stream.write(records.getvalue())
             return
-        self._piece += records.getvalue()
-        file.write(self._piece)
-        if len(self._piece) > _PIECE_BYTES:
-            self._index, self._piece = self._index + 1, b""
+        # An object store cannot append, so the newest file is written again whole until it is full.
+        self._content += records.getvalue()
+        file.write(self._content)
+        if len(self._content) > _FILE_BYTES:
+            self._index, self._content = self._index + 1, b""

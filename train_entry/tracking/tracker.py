@@ -13,52 +13,61 @@ from train_entry.runs.history import MetricRow
 
 _SEND_EVERY_SECONDS = 5
 _CLOSE_WITHIN_SECONDS = 30
-_MOST_WAITING_LOTS = 1000
+_MAX_QUEUED_CHUNKS = 1000
 
 
 @dataclass(frozen=True)
 class Point:
+    """The values that were logged at one step."""
+
     step: int
     time: float
     values: dict[str, float]
-    """By tags such as train/loss."""
+    """The values by their tags, such as train/loss."""
 
 
 class Backend(Protocol):
+    """The client of one tracking service. It is made and called on the tracker's thread alone."""
+
     def log(self, points: Sequence[Point]) -> None: ...
 
     def close(self) -> None: ...
 
 
 class Tracker:
+    """A queue of metric rows, and the thread that passes them to the back end that `start` makes."""
+
     def __init__(self, name: str, start: Callable[[], Backend]) -> None:
         self._name = name
         self._rows: list[tuple[float, MetricRow]] = []
-        self._sent = time.monotonic()
-        self._lots: queue.SimpleQueue[list[tuple[float, MetricRow]] | None] = queue.SimpleQueue()
+        self._last_sent = time.monotonic()
+        self._queue: queue.SimpleQueue[list[tuple[float, MetricRow]] | None] = queue.SimpleQueue()
         self._warned = False
-        self._thread = threading.Thread(target=self._serve, args=[start], name=f"podtrain-{name}", daemon=True)
+        self._thread = threading.Thread(target=self._feed_backend, args=[start], name=f"podtrain-{name}", daemon=True)
         self._thread.start()
 
     def add_row(self, row: MetricRow) -> None:
+        """Buffers a row, and sends the buffer if it has waited for a few seconds."""
         self._rows.append((time.time(), row))
-        if time.monotonic() - self._sent > _SEND_EVERY_SECONDS:
+        if time.monotonic() - self._last_sent > _SEND_EVERY_SECONDS:
             self.send()
 
     def send(self) -> None:
-        if self._rows and self._thread.is_alive() and self._lots.qsize() < _MOST_WAITING_LOTS:
-            self._lots.put(self._rows)
-        self._rows, self._sent = [], time.monotonic()
+        """Hands the buffered rows to the thread. They are dropped if it has died or is far behind."""
+        if self._rows and self._thread.is_alive() and self._queue.qsize() < _MAX_QUEUED_CHUNKS:
+            self._queue.put(self._rows)
+        self._rows, self._last_sent = [], time.monotonic()
 
     def close(self) -> None:
+        """Sends the remaining rows, and waits a limited time for the back end to finish."""
         self.send()
-        self._lots.put(None)
+        self._queue.put(None)
         self._thread.join(_CLOSE_WITHIN_SECONDS)
 
-    def _serve(self, start: Callable[[], Backend]) -> None:
+    def _feed_backend(self, start: Callable[[], Backend]) -> None:
         try:
             backend = start()
-            while (rows := self._lots.get()) is not None:
+            while (rows := self._queue.get()) is not None:
                 try:
                     backend.log([_point(*each) for each in rows])
                 except Exception as error:

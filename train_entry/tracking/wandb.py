@@ -1,4 +1,4 @@
-"""Weights & Biases."""
+"""Logs metrics to Weights & Biases."""
 
 from collections.abc import Sequence
 
@@ -10,18 +10,20 @@ from train_entry.tracking.tracker import Point
 
 
 class WeightsAndBiases:
+    """The tracker back end that logs all attempts of a run to one W&B run."""
+
     def __init__(self, experiment: Experiment) -> None:
         try:
             import wandb
         except ImportError:
             raise missing_extra("logging.wandb", "wandb") from None
 
-        keys, record = experiment.logging.wandb, RunFolder(experiment.output).record()
-        assert keys
+        config, record = experiment.logging.wandb, RunFolder(experiment.output).record()
+        assert config
         self._run = wandb.init(
-            project=keys.project,
-            entity=keys.entity,
-            name=keys.name or experiment.name,
+            project=config.project,
+            entity=config.entity,
+            name=config.name or experiment.name,
             id=(record and record.id) or digest(experiment.output.url.encode())[:16],
             resume="allow",
             config=experiment.to_dict(),
