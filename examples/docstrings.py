@@ -11,6 +11,7 @@ PACKAGES = ["asyncio", "email", "http", "importlib", "logging", "multiprocessing
 
 
 def docstrings(package: str) -> Iterator[str]:
+    """Yields the first 40 words of each function's and class's docstring in a package, outside its tests."""
     for file in sorted((Path(sysconfig.get_path("stdlib")) / package).rglob("*.py")):
         if "test" not in file.parent.parts[-2:]:
             for node in ast.walk(ast.parse(file.read_bytes())):

@@ -41,6 +41,7 @@ ARCHITECTURES = {
 
 
 def tokenizer_of_kind(kind):
+    """Returns a tiny tokenizer of one of the kinds that `ARCHITECTURES` names."""
     if kind == "xlnet":
         special = ["<unk>", "<s>", "</s>", "<cls>", "<sep>", "<pad>", "<mask>", "<eod>", "<eop>"]
         pieces = [*special, *(f"▁{word}" for word in WORDS), "▁", *string.ascii_lowercase]

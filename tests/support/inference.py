@@ -1,4 +1,4 @@
-"""What `podtrain predict` and `podtrain evaluate` print, from their own code in the test's process."""
+"""Runs the code of `podtrain predict` and `podtrain evaluate` in the test's own process."""
 
 import contextlib
 import io
@@ -10,7 +10,7 @@ from train_entry.commands.inference import Request, serve
 
 
 def printed(verb, run, data=None, model=None):
-    """Returns the JSON rows."""
+    """Returns the JSON rows that the verb prints."""
     request = Request(
         verb=verb,
         run=str(run),

@@ -7,6 +7,7 @@ ARCHITECTURES = ["bert", "roberta", "xlm-roberta", "distilbert"]
 
 
 def tiny_tokenizer(architecture):
+    """Returns a tokenizer of the architecture's kind, whose vocabulary is little more than `WORDS` and letters."""
     import tokenizers
     import transformers
 
@@ -24,6 +25,7 @@ def tiny_tokenizer(architecture):
 
 
 def tiny_model(folder, architecture="bert", positions=128):
+    """Saves an encoder of two layers with random weights, and its tokenizer. Returns the folder."""
     import torch
     import transformers
 

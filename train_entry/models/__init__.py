@@ -1,1 +1,1 @@
-"""What the tasks that use transformers share."""
+"""Loading, preparing and running models, and the token sequences that they take."""

@@ -1,4 +1,4 @@
-"""`train.compile`."""
+"""Applies `train.compile` to a model."""
 
 import functools
 import os
@@ -12,6 +12,10 @@ from torch import nn
 from train_entry.errors import InputError
 
 
+class _CompiledForward(functools.partial[Any]):
+    """A block's `forward`, called through the compiler."""
+
+
 def compile_blocks(model: nn.Module, device: torch.device) -> None:
     """Compiles the repeated blocks, which then share one graph, or else the whole model. Weights keep their names."""
     # Triton builds its launchers with the C compiler.
@@ -19,16 +23,21 @@ def compile_blocks(model: nn.Module, device: torch.device) -> None:
     if not shutil.which(compiler):
         raise InputError(f"train.compile: it needs the compiler {compiler}. Install that, or remove the key.")
     for block in _blocks(model) or [model]:
-        vars(block)["forward"] = functools.partial(torch.compile(_call, dynamic=True), block.forward)
-        vars(block)["is_compiled"] = True  # for the packed forward pass, which calls only a block's parts
+        vars(block)["forward"] = _CompiledForward(torch.compile(_call, dynamic=True), block.forward)
+
+
+def is_compiled(block: nn.Module) -> bool:
+    """Tells whether `compile_blocks` replaced this block's forward pass."""
+    return isinstance(block.forward, _CompiledForward)
 
 
 def _call(forward: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-    """The compiler starts no graph in torch's own code, such as that of `nn.Sequential`."""
+    """Calls `forward` from a frame of ours, since the compiler starts no graph in torch's, such as `nn.Sequential`."""
     return forward(*arguments, **keywords)
 
 
 def _blocks(module: nn.Module) -> list[nn.Module]:
+    """Returns the members of the outermost module lists."""
     if isinstance(module, nn.ModuleList):
         return [block for block in module if block is not None]
     return [block for child in module.children() for block in _blocks(child)]

@@ -1,4 +1,4 @@
-"""The `model` keys that transformer tasks share. Imports no torch."""
+"""The `model` section that transformer tasks share. This module imports no torch."""
 
 import re
 from typing import Annotated, Any, Self
@@ -10,20 +10,20 @@ from train_entry.errors import quoted, suggestion
 
 MaxLength = Annotated[int, Field(ge=4)]
 DEFAULT_MAX_LENGTH = 512
-"""For a model that states no limit."""
+"""The most tokens in a sequence, for a model that states no limit."""
 
 _FLAGS = ("encoder", "embeddings", "bitfit")
 
 
 class Freeze(Section):
-    """What does not train. `bitfit`, or `[embeddings, bitfit]`, is short for setting those to true."""
+    """The weights that do not train. `bitfit`, or `[embeddings, bitfit]`, is short for setting those to true."""
 
     encoder: bool = False
     embeddings: bool = False
     layers: list[NonNegativeInt] = Field(default_factory=list)
-    """Counted from 0, as a list or as "1,2,3"."""
+    """The layers to freeze, counted from 0, as a list or as "1,2,3" in a string."""
     bitfit: bool = False
-    """Of the encoder, only the biases train."""
+    """Whether to freeze all of the encoder but its biases."""
 
     @field_validator("layers", mode="before", json_schema_input_type=list[int] | int | str)
     @classmethod
@@ -34,6 +34,8 @@ class Freeze(Section):
 
 
 class TransformerModel(Section):
+    """A transformers model and its tokenizer."""
+
     pretrained: ModelPath | None = None
     """A hub name, a folder or a URL."""
     revision: str | None = None
@@ -58,12 +60,15 @@ class TransformerModel(Section):
 
     @model_validator(mode="after")
     def _holds_no_secret(self) -> Self:
-        for secret in {"token", "use_auth_token"} & {*self.tokenizer_params, *self.config}:
-            raise ValueError(f"{secret} is a secret. Set HF_TOKEN in the environment.")
+        for secret in ("token", "use_auth_token"):
+            if secret in self.tokenizer_params or secret in self.config:
+                raise ValueError(f"{secret} is a secret. Set HF_TOKEN in the environment.")
         return self
 
 
 class LabellingModel(TransformerModel):
+    """A transformers model with a head that chooses labels."""
+
     criterion: ImportPath | None = None
-    """Your own, in place of cross-entropy."""
+    """A criterion of your own, in place of cross-entropy."""
     criterion_params: dict[str, Any] = Field(default_factory=dict)

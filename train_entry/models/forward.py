@@ -1,4 +1,4 @@
-"""Runs a transformers model on `Tokens`: packed where that is known to be equal, else padded in groups by length."""
+"""Runs a transformers model on `Tokens`: packed where that gives the same result, else padded in groups by length."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -8,89 +8,99 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from train_entry.models.grouping import Groups, group_by_length, laid_out
+from train_entry.models.grouping import PaddedLayout, group_by_length, make_layout
 from train_entry.models.packed_bert.encoder import can_pack, last_states, packed_head, packed_states
 from train_entry.models.padding import head_reads_padding, sees_padding
-from train_entry.models.tokens import Tokens, sent
+from train_entry.models.tokens import Tokens, array_to_device
 
-# Here each group is a pass through the whole model, so fewer pay.
-_TOLERATED_PADDING = {"cpu": 256, "cuda": 4096}
+# The padded positions that a group may have. More than in attention, since each group costs a pass through the model.
+_MAX_PADDING = {"cpu": 256, "cuda": 4096}
 
 
 def sequence_logits(model: Any, tokens: Tokens) -> Tensor:
-    """One row for each sequence, from a model with a classification head."""
+    """Returns the logits of a model with a classification head, as (sequences, classes)."""
     if can_pack(model):
-        return token_logits(model, tokens, sent(tokens.starts, tokens.ids.device))[0]
-    settings = _settings(model)
-    # XLNet's head reads the last place, and its positions are relative, so it is padded on the left.
-    on_the_left = settings["model_type"] == "xlnet" and settings["summary_type"] == "last"
+        return token_logits(model, tokens, array_to_device(tokens.starts, tokens.ids.device))[0]
+    hf_config = _padding_config(model)
+    # XLNet's head reads the last position, and its positions are relative, so it is padded on the left.
+    pad_left = hf_config["model_type"] == "xlnet" and hf_config["summary_type"] == "last"
     if getattr(model.config, "pad_token_id", 0) is None:  # a decoder then refuses a batch of several sequences
-        groups = laid_out(list(np.arange(len(tokens.lengths))[:, None]), tokens.lengths, tokens.ids.device)
+        layout = make_layout(list(np.arange(len(tokens.lengths))[:, None]), tokens.lengths, tokens.ids.device)
     else:
-        groups = _groups(model, tokens, may_pad=on_the_left or not head_reads_padding(settings))
-    batches = _padded(model, tokens, groups)
-    logits = torch.cat([model(**(_padding_first(inputs) if on_the_left else inputs)).logits for inputs in batches])
-    return logits[np.argsort(np.concatenate(groups.members))]
+        layout = _layout(model, tokens, may_pad=pad_left or not head_reads_padding(hf_config))
+    logits = []
+    for inputs in _padded_inputs(model, tokens, layout):
+        logits.append(model(**(_pad_left(inputs) if pad_left else inputs)).logits)
+    return torch.cat(logits)[np.argsort(np.concatenate(layout.groups))]
 
 
 def token_logits(model: Any, tokens: Tokens, rows: Tensor) -> tuple[Tensor, Tensor]:
-    """The logits and the last states of the tokens at `rows`. The head runs on those alone."""
+    """Returns the logits, (rows, classes), and last states, (rows, hidden_size), of the tokens at `rows`.
+
+    The head runs on those tokens alone.
+    """
     if can_pack(model):
         states = last_states(model, tokens, rows)
         return packed_head(model, states), states
 
-    groups, start = _groups(model, tokens), 0
-    places, order = groups.packed[rows].sort()
-    kept: list[Tensor] = []
-    logits = []
-    for inputs in _padded(model, tokens, groups):
+    layout = _layout(model, tokens)
+    positions, order = layout.unpad_index[rows].sort()
+    kept_states: list[Tensor] = []
+    logits, start = [], 0
+    for inputs in _padded_inputs(model, tokens, layout):
         end = start + inputs["input_ids"].numel()
-        own, start = places[(start <= places) & (places < end)] - start, end
+        in_group = positions[(start <= positions) & (positions < end)] - start
+        start = end
 
-        def keep_rows(encoder: Any, arguments: Any, output: Any, own: Tensor = own) -> None:
-            kept.append(output.last_hidden_state.flatten(0, 1)[own])
-            output.last_hidden_state = kept[-1][None]
+        def keep_rows(encoder: Any, arguments: Any, output: Any, in_group: Tensor = in_group) -> None:
+            kept_states.append(output.last_hidden_state.flatten(0, 1)[in_group])
+            output.last_hidden_state = kept_states[-1][None]
 
         with model.base_model.register_forward_hook(keep_rows):
             logits.append(model(**inputs).logits[0])
-    return torch.cat(logits)[order.argsort()], torch.cat(kept)[order.argsort()]
+    return torch.cat(logits)[order.argsort()], torch.cat(kept_states)[order.argsort()]
 
 
 def layer_states(encoder: Any, tokens: Tokens, layers: Sequence[int]) -> list[Tensor]:
-    """For each of `layers`, one row for each token. Layer 0 is the embeddings."""
+    """Returns the output of each of `layers`, as (tokens, hidden_size). Layer 0 is the embeddings."""
     if can_pack(encoder):
         states = list(itertools.islice(packed_states(encoder, tokens), max(layers) + 1))
         return [states[layer] for layer in layers]
-    groups = _groups(encoder, tokens)
+    layout = _layout(encoder, tokens)
     outputs = [
-        encoder(**inputs, output_hidden_states=True).hidden_states for inputs in _padded(encoder, tokens, groups)
+        encoder(**inputs, output_hidden_states=True).hidden_states for inputs in _padded_inputs(encoder, tokens, layout)
     ]
-    return [groups.join([output[layer] for output in outputs]) for layer in layers]
+    return [layout.unpad([output[layer] for output in outputs]) for layer in layers]
 
 
 def padding_id(model: Any) -> int:
+    """Returns the token id that this module pads the model's inputs with."""
     return getattr(model.config, "pad_token_id", 0) or 0
 
 
-def _settings(model: Any) -> dict[str, Any]:
+def _padding_config(model: Any) -> dict[str, Any]:
     """Returns the config values that decide how to pad. Copying the whole config for each batch would be slow."""
     return {name: getattr(model.config, name, None) for name in ("model_type", "summary_type")}
 
 
-def _groups(model: Any, tokens: Tokens, may_pad: bool = True) -> Groups:
+def _layout(model: Any, tokens: Tokens, may_pad: bool = True) -> PaddedLayout:
     """Groups the sequences by length. A model that would see padding gets groups of one length each."""
     device = tokens.ids.device
-    tolerated = _TOLERATED_PADDING[device.type] if may_pad and not sees_padding(_settings(model)) else 0
-    return group_by_length(tokens.lengths, tolerated, device)
+    max_padding = _MAX_PADDING[device.type] if may_pad and not sees_padding(_padding_config(model)) else 0
+    return group_by_length(tokens.lengths, max_padding, device)
 
 
-def _padding_first(inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+def _pad_left(inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Moves the padding of each (sequences, longest) input from the right to the left."""
     order = inputs["attention_mask"].argsort(dim=1, stable=True)
     return {name: values.gather(1, order) for name, values in inputs.items()}
 
 
-def _padded(model: Any, tokens: Tokens, groups: Groups) -> Iterator[dict[str, Tensor]]:
-    types = [] if tokens.types is None else groups.split(tokens.types)
-    for index, (ids, real) in enumerate(zip(groups.split(tokens.ids), groups.real, strict=True)):
-        inputs = {"input_ids": ids.where(real, padding_id(model)), "attention_mask": real.long()}
-        yield inputs | ({"token_type_ids": types[index]} if types else {})
+def _padded_inputs(model: Any, tokens: Tokens, layout: PaddedLayout) -> Iterator[dict[str, Tensor]]:
+    """Yields the model's keyword arguments for each group, as tensors of (sequences, longest)."""
+    types = [] if tokens.types is None else layout.pad(tokens.types)
+    for index, (ids, mask) in enumerate(zip(layout.pad(tokens.ids), layout.masks, strict=True)):
+        inputs = {"input_ids": ids.where(mask, padding_id(model)), "attention_mask": mask.long()}
+        if types:
+            inputs["token_type_ids"] = types[index]
+        yield inputs

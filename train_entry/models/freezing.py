@@ -1,4 +1,4 @@
-"""`model.freeze`, on any encoder that has an embedding block and a list of layers."""
+"""Applies `model.freeze` to any encoder that has an embedding block and a list of layers."""
 
 from typing import Any
 
@@ -8,24 +8,27 @@ from train_entry.errors import InputError
 from train_entry.models.config import Freeze
 
 
-def freeze(model: Any, keys: Freeze) -> None:
-    """A weight is frozen if any of the keys says so."""
+def freeze(model: Any, config: Freeze) -> None:
+    """Turns off `requires_grad` for every weight that any of the config's keys names."""
+    if config == Freeze():  # a subclass of a built-in task may build a model that has no `base_model`
+        return
     encoder = model.base_model
-    if keys.encoder:
+    if config.encoder:
         encoder.requires_grad_(False)
-    if keys.embeddings:
+    if config.embeddings:
         (getattr(encoder, "embeddings", None) or model.get_input_embeddings()).requires_grad_(False)
-    for index in keys.layers:
+    for index in config.layers:
         layers = encoder_layers(encoder)
         if index >= len(layers):
             raise InputError(f"model.freeze.layers: the model has {len(layers)} layers, from 0, and no layer {index}.")
         layers[index].requires_grad_(False)
     for name, parameter in encoder.named_parameters():
-        if keys.bitfit and not name.endswith("bias"):
+        if config.bitfit and not name.endswith("bias"):
             parameter.requires_grad_(False)
 
 
 def encoder_layers(encoder: Any) -> nn.ModuleList:
+    """Returns the encoder's list of layers, which is found by its length."""
     for module in encoder.modules():
         if isinstance(module, nn.ModuleList) and len(module) == encoder.config.num_hidden_layers:
             return module

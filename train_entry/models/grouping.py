@@ -1,4 +1,4 @@
-"""Sequences of similar length, padded together, for the work that cannot run on them end to end."""
+"""Pads sequences of similar length together, for the operations that cannot run on packed sequences."""
 
 from dataclasses import dataclass
 
@@ -6,54 +6,74 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from train_entry.models.tokens import sent
+from train_entry.models.tokens import array_to_device
 
 
 @dataclass(frozen=True)
-class Groups:
-    members: list[np.ndarray]
-    """Each group's sequences."""
-    real: list[Tensor]
-    """For each group, (sequences, longest): where the real tokens are."""
-    padded: Tensor
-    """For each place of each group, end to end, the token there. Padding repeats a sequence's last token."""
-    packed: Tensor
-    """For each token, its place among those."""
+class PaddedLayout:
+    """The mapping between packed tokens and groups of sequences, each group padded to its longest sequence."""
 
-    def split(self, values: Tensor) -> list[Tensor]:
-        """From a row for each token to (sequences, longest, ...) for each group."""
-        parts = values.index_select(0, self.padded).split([real.numel() for real in self.real])
-        return [part.unflatten(0, real.shape) for part, real in zip(parts, self.real, strict=True)]
+    groups: list[np.ndarray]
+    """The indices of each group's sequences."""
+    masks: list[Tensor]
+    """Each group's mask, (sequences, longest), which is false at the padding."""
+    pad_index: Tensor
+    """The packed token at each padded position, over all groups. Padding repeats a sequence's last token."""
+    unpad_index: Tensor
+    """The padded position of each packed token, (tokens,)."""
 
-    def join(self, parts: list[Tensor]) -> Tensor:
-        """The reverse of `split`."""
-        return torch.cat([part.flatten(0, 1) for part in parts]).index_select(0, self.packed.to(parts[0].device))
+    def pad(self, packed: Tensor) -> list[Tensor]:
+        """Turns (tokens, ...) into one tensor of (sequences, longest, ...) for each group."""
+        parts = packed.index_select(0, self.pad_index).split([mask.numel() for mask in self.masks])
+        return [part.unflatten(0, mask.shape) for part, mask in zip(parts, self.masks, strict=True)]
+
+    def unpad(self, padded: list[Tensor]) -> Tensor:
+        """Turns each group's (sequences, longest, ...) back into one tensor of (tokens, ...)."""
+        flat = torch.cat([group.flatten(0, 1) for group in padded])
+        return flat.index_select(0, self.unpad_index.to(flat.device))
 
 
-def group_by_length(lengths: np.ndarray, tolerated: int, device: torch.device) -> Groups:
-    """Longest first. A new group opens when the last would hold more than `tolerated` places of padding."""
+def group_by_length(lengths: np.ndarray, max_padding: int, device: torch.device) -> PaddedLayout:
+    """Groups the sequences, longest first, so that no group has more than `max_padding` padded positions."""
     order = np.argsort(-lengths, kind="stable")
-    descending, cuts, waste = lengths[order].tolist(), [0], 0
+    descending = lengths[order].tolist()
+    group_starts, padding = [0], 0
     for index, length in enumerate(descending):
-        waste += descending[cuts[-1]] - length
-        if waste > tolerated:
-            cuts.append(index)
-            waste = 0
-    return laid_out(np.split(order, cuts[1:]), lengths, device)
+        padding += descending[group_starts[-1]] - length
+        if padding > max_padding:
+            group_starts.append(index)
+            padding = 0
+    return make_layout(np.split(order, group_starts[1:]), lengths, device)
 
 
-def laid_out(
-    members: list[np.ndarray], lengths: np.ndarray, device: torch.device, order: np.ndarray | None = None
-) -> Groups:
-    """`order` lists the tokens sequence by sequence, if they do not lie so. Some, but not all, may be empty."""
-    starts, padded, real = np.cumsum(lengths) - lengths, [], []
-    for group in members:
-        offsets, own = np.arange(max(1, lengths[group].max())), lengths[group, None]
-        padded.append((starts[group, None] + np.minimum(offsets, own - 1)).clip(0).ravel())
-        real.append(offsets < own)
-    tokens, places = np.concatenate(padded), np.flatnonzero(np.concatenate([each.ravel() for each in real]))
-    tokens = tokens if order is None else order[tokens]
-    packed = np.empty_like(places)
-    packed[tokens[places]] = places
-    masks = [sent(each, device) for each in real]
-    return Groups(members, masks, sent(tokens, device), sent(packed, device))
+def make_layout(
+    groups: list[np.ndarray], lengths: np.ndarray, device: torch.device, token_order: np.ndarray | None = None
+) -> PaddedLayout:
+    """Returns the layout for the given groups of sequences. A sequence may be empty, as long as one is not.
+
+    If the tokens are not packed sequence by sequence, `token_order` is the permutation that sorts them so.
+    """
+    starts = np.cumsum(lengths) - lengths
+    group_indices, masks = [], []
+    for group in groups:
+        offsets = np.arange(max(1, lengths[group].max()))
+        group_lengths = lengths[group, None]
+        group_indices.append((starts[group, None] + np.minimum(offsets, group_lengths - 1)).clip(0).ravel())
+        masks.append(offsets < group_lengths)
+    pad_index = np.concatenate(group_indices)
+    if token_order is not None:
+        pad_index = token_order[pad_index]
+    return PaddedLayout(
+        groups,
+        [array_to_device(mask, device) for mask in masks],
+        array_to_device(pad_index, device),
+        array_to_device(invert_padding(pad_index, masks), device),
+    )
+
+
+def invert_padding(pad_index: np.ndarray, masks: list[np.ndarray]) -> np.ndarray:
+    """Returns the padded position of each packed row, from the packed row at each padded position."""
+    positions = np.flatnonzero(np.concatenate([mask.ravel() for mask in masks]))
+    unpad_index = np.empty_like(positions)
+    unpad_index[pad_index[positions]] = positions
+    return unpad_index

@@ -1,4 +1,4 @@
-"""Where a model or tokenizer comes from: the hub, a folder, a URL or an earlier run."""
+"""Finds the files of a model or tokenizer: on the hub, in a folder, at a URL or in an earlier run."""
 
 import contextlib
 import functools
@@ -20,60 +20,69 @@ from train_entry.storage.records import digest
 
 
 @dataclass(frozen=True)
-class Source:
-    """A local folder, or a hub model at a commit. transformers is only ever given a folder, so it asks no server."""
+class ModelSource:
+    """The files of a model: a local folder, or a hub model at a commit.
+
+    transformers is only ever given a folder, so it asks no server.
+    """
 
     name: str
     commit: str | None = None
     key: str = "model"
-    """The key that is blamed when the hub does not give the model."""
+    """The experiment key that an error names when the hub does not give the model."""
 
     def folder(self, weights: bool = False, subfolder: str = "") -> Path:
+        """Returns the local folder, after fetching a hub model's files. Weights are fetched only on request."""
         return hub_folder(self.name, self.commit, self.key, weights, subfolder) if self.commit else Path(self.name)
 
-    def load(self, kind: Any, **options: Any) -> Any:
+    def load(self, cls: Any, **options: Any) -> Any:
         """Loads a config or a tokenizer, for which no weights are fetched."""
         folder = self.folder(subfolder=options.get("subfolder", ""))
-        return kind.from_pretrained(str(folder), **without_remote_code(kind) | options)
+        return cls.from_pretrained(str(folder), **without_remote_code(cls) | options)
 
-    def load_model(self, kind: Any, **options: Any) -> Any:
+    def load_model(self, cls: Any, **options: Any) -> Any:
+        """Loads the model with its weights, through `cls.from_pretrained`."""
         # On a GPU, transformers would swap layers for unpinned code from the hub, and fail where that is out of reach.
-        options = {"use_kernels": False, **without_remote_code(kind), **options}
-        return kind.from_pretrained(str(self.folder(weights=True)), **options)
+        options = {"use_kernels": False, **without_remote_code(cls), **options}
+        return cls.from_pretrained(str(self.folder(weights=True)), **options)
 
-    def settings(self, file: str = "config.json") -> dict[str, Any]:
-        """Reads one of the model's JSON files without transformers. What is absent or damaged is left to that."""
+    def read_json(self, file: str = "config.json") -> dict[str, Any]:
+        """Returns one of the model's JSON files, read without transformers.
+
+        It is empty if the file is absent or damaged, which transformers reports later.
+        """
         try:
-            return dict(json.loads((self._without_weights / file).read_bytes()))
+            return dict(json.loads((self._config_folder / file).read_bytes()))
         except (FileNotFoundError, NotADirectoryError, ValueError, TypeError):
             return {}
 
     def card(self) -> ModelCard | None:
         """Returns the model card, if podtrain trained this model."""
-        return ModelCard.read(Location(str(self._without_weights / CARD)))
+        return ModelCard.read(Location(str(self._config_folder / CARD)))
 
     def is_from_first_release(self) -> bool:
         card = self.card()
         return card is not None and card.first_version == FIRST_RELEASE
 
     @functools.cached_property
-    def _without_weights(self) -> Path:
+    def _config_folder(self) -> Path:
         return self.folder()
 
 
-def source_of(path: ModelPath, revisions: Mapping[str, str], key: str = "model") -> Source:
+def source_of(path: ModelPath, revisions: Mapping[str, str], key: str = "model") -> ModelSource:
+    """Returns the source that `path` names. `revisions` has the commit of each hub model that the run has pinned."""
     if path.on_hub:
-        return Source(path.url, hub_commit(path.url, revisions.get(path.url), key), key)
-    return Source(str(model_folder(path)))
+        return ModelSource(path.url, hub_commit(path.url, revisions.get(path.url), key), key)
+    return ModelSource(str(model_folder(path)))
 
 
-def without_remote_code(kind: Any) -> dict[str, bool]:
+def without_remote_code(cls: Any) -> dict[str, bool]:
     """Returns the option that keeps an Auto class from asking on the terminal whether to run a model's own code."""
-    return {"trust_remote_code": False} if kind.__name__.startswith("Auto") else {}
+    return {"trust_remote_code": False} if cls.__name__.startswith("Auto") else {}
 
 
 def model_folder(path: Location) -> Path:
-    """A local folder with the model's files. Of a run, that is its best model."""
+    """Returns a local folder with the model's files. If `path` is a run, they are those of its best model."""
     from filelock import FileLock
 
     run = RunFolder(path)
@@ -81,7 +90,8 @@ def model_folder(path: Location) -> Path:
         return local_folder(path)
     model = run.models.current()
     files = model.files
-    target = cache_root() / "models" / digest(repr(sorted((n, file.sha256) for n, file in files.items())).encode())[:32]
+    checksums = sorted((name, file.sha256) for name, file in files.items())
+    target = cache_root() / "models" / digest(repr(checksums).encode())[:32]
     target.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(target.with_suffix(".lock")):
         if not files or not all((target / name).exists() for name in files):
@@ -91,7 +101,7 @@ def model_folder(path: Location) -> Path:
 
 @contextlib.contextmanager
 def loading(key: str, what: object) -> Iterator[None]:
-    """Quiets transformers, and blames a key for what it raises: its errors here are about the files or the keys."""
+    """Quiets transformers, and turns its errors, which here are about files or keys, into errors that name `key`."""
     import transformers
 
     transformers.logging.set_verbosity_error()

@@ -1,7 +1,6 @@
-"""Documents as token sequences. A long one is split, and nothing is dropped."""
+"""Turns documents into token sequences. A long document is split, and nothing is dropped."""
 
 import copy
-import itertools
 import json
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -9,18 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from train_entry.models.tokens import Sequences, spans, special_tokens_around
+from train_entry.models.tokens import Sequences, concat_ranges, special_tokens_around
 from train_entry.storage.records import digest
 
-_CHARACTERS_AT_ONCE = 1_000_000
+_CHUNK_CHARACTERS = 1_000_000
 
 
 def vocabulary_digest(tokenizer: Any) -> str:
+    """Returns a digest that is equal for tokenizers that give the same ids to the same tokens."""
     return digest(json.dumps(sorted(tokenizer.get_vocab().items())).encode())
 
 
 def tokenize_documents(tokenizer: Any, documents: Iterable[str], max_length: int) -> Iterator[tuple[int, Sequences]]:
-    """Streams, giving the count of documents and their sequences, lot by lot."""
+    """Yields the number of documents and their sequences, one chunk of documents at a time."""
     before, after = special_tokens_around(tokenizer)
     backend = copy.deepcopy(getattr(tokenizer, "backend_tokenizer", None))
     if backend:
@@ -32,38 +32,47 @@ def tokenize_documents(tokenizer: Any, documents: Iterable[str], max_length: int
             ids = [encoding.ids for encoding in backend.encode_batch_fast(texts, add_special_tokens=False)]
         else:
             ids = tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
-        return len(texts), _split(Sequences.of(ids), before, after, max_length - len(before) - len(after))
+        return len(texts), _split(Sequences.from_lists(ids), before, after, max_length - len(before) - len(after))
 
-    # Two lots at a time: the tokenizer's own threads work on one while Python reads and converts the other.
+    # Two chunks at a time: the tokenizer's own threads work on one while Python reads and converts the other.
     with ThreadPoolExecutor(2) as pool:
-        pending = (pool.submit(sequences_of, texts) for texts in _lots(documents))
-        for current, _ in itertools.pairwise(itertools.chain(pending, [None])):
-            assert current
-            yield current.result()
+        previous = None
+        for texts in _chunks(documents):
+            current = pool.submit(sequences_of, texts)
+            if previous:
+                yield previous.result()
+            previous = current
+        if previous:
+            yield previous.result()
 
 
-def _lots(documents: Iterable[str]) -> Iterator[list[str]]:
-    lot: list[str] = []
+def _chunks(documents: Iterable[str]) -> Iterator[list[str]]:
+    chunk: list[str] = []
     size = 0
     for document in documents:
-        lot.append(document)
+        chunk.append(document)
         size += len(document) + 16
-        if size >= _CHARACTERS_AT_ONCE:
-            yield lot
-            lot, size = [], 0
-    if lot:
-        yield lot
+        if size >= _CHUNK_CHARACTERS:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk
 
 
-def _split(documents: Sequences, before: list[int], after: list[int], room: int) -> Sequences:
-    """Into the fewest pieces, of equal length, so that no piece is a stub without context."""
-    counts = -(-documents.lengths.astype(np.int64) // room)
-    whole, parts = np.repeat(documents.lengths, counts), np.repeat(counts, counts)
-    sizes = whole // parts + (spans(np.zeros_like(counts), counts) < whole % parts)
+def _split(documents: Sequences, before: list[int], after: list[int], max_tokens: int) -> Sequences:
+    """Splits each document into the fewest pieces of at most `max_tokens`, and puts the special tokens around each.
+
+    The pieces of a document have equal lengths, so that none is a stub without context.
+    """
+    counts = (documents.lengths.astype(np.int64) + max_tokens - 1) // max_tokens
+    document_lengths, piece_counts = np.repeat(documents.lengths, counts), np.repeat(counts, counts)
+    piece_numbers = concat_ranges(np.zeros_like(counts), counts)
+    # A document's first pieces take one token each of the remainder.
+    sizes = document_lengths // piece_counts + (piece_numbers < document_lengths % piece_counts)
     lengths = sizes + len(before) + len(after)
     starts = lengths.cumsum() - lengths
     ids = np.empty(lengths.sum(), np.int32)
-    ids[spans(starts + len(before), sizes)] = documents.ids
+    ids[concat_ranges(starts + len(before), sizes)] = documents.ids
     for offset, token in enumerate(before):
         ids[starts + offset] = token
     for offset, token in enumerate(after):

@@ -1,4 +1,4 @@
-"""Token sequences, laid end to end with no padding."""
+"""Packed token sequences, which lie end to end with no padding."""
 
 import itertools
 from collections.abc import Iterable, Sequence
@@ -11,24 +11,28 @@ from torch import Tensor
 
 from train_entry.console import log
 
-_TEXTS_AT_ONCE = 4096
+_CHUNK_TEXTS = 4096
 
 
 @dataclass(frozen=True)
 class Tokens:
-    """A batch."""
+    """A batch of packed sequences."""
 
     ids: Tensor
+    """The token ids, (tokens,)."""
     lengths: np.ndarray
+    """The length of each sequence, (sequences,). It stays on the host."""
     types: Tensor | None = None
+    """The token type ids, (tokens,), for pairs of texts."""
 
     @property
     def starts(self) -> np.ndarray:
+        """The index of each sequence's first token, (sequences,)."""
         return np.cumsum(self.lengths) - self.lengths
 
 
 class Sequences:
-    """A whole split."""
+    """The packed sequences of a whole split, from which batches are taken."""
 
     def __init__(self, ids: np.ndarray, lengths: np.ndarray, types: np.ndarray | None = None) -> None:
         self.ids = ids
@@ -37,9 +41,11 @@ class Sequences:
         self.starts = np.cumsum(lengths, dtype=np.int64) - lengths
 
     @classmethod
-    def of(cls, ids: Sequence[Sequence[int]], types: Sequence[Sequence[int]] | None = None) -> "Sequences":
+    def from_lists(cls, ids: Sequence[Sequence[int]], types: Sequence[Sequence[int]] | None = None) -> "Sequences":
         return cls(
-            _joined(ids), np.array([len(each) for each in ids], dtype=np.int32), _joined(types) if types else None
+            _concatenate(ids),
+            np.array([len(each) for each in ids], dtype=np.int32),
+            _concatenate(types) if types else None,
         )
 
     def __len__(self) -> int:
@@ -49,24 +55,25 @@ class Sequences:
         return self.ids[self.starts[index] : self.starts[index] + self.lengths[index]]
 
     def take(self, indices: np.ndarray) -> Tokens:
+        """Returns the sequences at `indices` as a batch."""
         lengths = self.lengths[indices].astype(np.int64)
-        places = spans(self.starts[indices], lengths)
-        types = None if self.types is None else torch.from_numpy(self.types[places].astype(np.int64))
-        return Tokens(torch.from_numpy(self.ids[places].astype(np.int64)), lengths, types)
+        positions = concat_ranges(self.starts[indices], lengths)
+        types = None if self.types is None else torch.from_numpy(self.types[positions].astype(np.int64))
+        return Tokens(torch.from_numpy(self.ids[positions].astype(np.int64)), lengths, types)
 
 
-def sent(array: np.ndarray, device: torch.device) -> Tensor:
-    """A blocking copy would wait for all the work that a GPU has queued."""
+def array_to_device(array: np.ndarray, device: torch.device) -> Tensor:
+    """Returns the array as a tensor on the device, without waiting for the work that a GPU has queued."""
     return torch.from_numpy(array).to(device, non_blocking=True)
 
 
-def spans(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """The ranges that begin at `starts`, end to end."""
+def concat_ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """Returns `arange(start, start + length)` for each start and length, concatenated."""
     return np.arange(lengths.sum()) + np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
 
 
 def tokenize(tokenizer: Any, texts: Sequence[str], pairs: Sequence[str] | None, max_length: int) -> Sequences:
-    """Cuts what is too long, and says how many were."""
+    """Tokenizes texts, or pairs of texts. It truncates them to `max_length`, and warns of how many it cut."""
     ids: list[list[int]] = []
     types: list[list[int]] = []
 
@@ -76,12 +83,15 @@ def tokenize(tokenizer: Any, texts: Sequence[str], pairs: Sequence[str] | None, 
             [texts[i] for i in indices], second, truncation=True, max_length=limit, return_attention_mask=False
         )
 
-    for start in range(0, len(texts), _TEXTS_AT_ONCE):
-        encoded = encode(range(start, min(start + _TEXTS_AT_ONCE, len(texts))), max_length)
+    for start in range(0, len(texts), _CHUNK_TEXTS):
+        encoded = encode(range(start, min(start + _CHUNK_TEXTS, len(texts))), max_length)
         ids += encoded["input_ids"]
-        types += encoded.get("token_type_ids", []) if pairs else []
-    full = [index for index, each in enumerate(ids) if len(each) == max_length]
-    if cut := full and sum(len(each) > max_length for each in encode(full, max_length + 1)["input_ids"]):
+        if pairs:
+            types += encoded.get("token_type_ids", [])
+    at_limit = [index for index, each in enumerate(ids) if len(each) == max_length]
+    # A text that fills the limit was cut only if it also fills a higher one.
+    with_more_room = encode(at_limit, max_length + 1)["input_ids"] if at_limit else []
+    if cut := sum(len(each) > max_length for each in with_more_room):
         log.warning(
             "%s of %s texts are over %d tokens (data.max_length), and are cut.",
             f"{cut:,}",
@@ -90,15 +100,15 @@ def tokenize(tokenizer: Any, texts: Sequence[str], pairs: Sequence[str] | None, 
         )
     # A tokenizer without special tokens makes nothing of an empty text, and a model needs something.
     filler = next((id_ for id_ in (tokenizer.eos_token_id, tokenizer.unk_token_id) if id_ is not None), 0)
-    return Sequences.of([each or [filler] for each in ids], [each or [0] for each in types])
+    return Sequences.from_lists([each or [filler] for each in ids], [each or [0] for each in types])
 
 
 def special_tokens_around(tokenizer: Any) -> tuple[list[int], list[int]]:
-    """What the tokenizer puts before and after a text."""
-    bare, whole = (tokenizer("a", add_special_tokens=special)["input_ids"] for special in (False, True))
-    start = next(index for index in range(len(whole) + 1) if whole[index : index + len(bare)] == bare)
-    return whole[:start], whole[start + len(bare) :]
+    """Returns the ids that the tokenizer puts before a text, and those that it puts after."""
+    bare, with_special = (tokenizer("a", add_special_tokens=special)["input_ids"] for special in (False, True))
+    start = next(index for index in range(len(with_special) + 1) if with_special[index : index + len(bare)] == bare)
+    return with_special[:start], with_special[start + len(bare) :]
 
 
-def _joined(rows: Iterable[Sequence[int]]) -> np.ndarray:
+def _concatenate(rows: Iterable[Sequence[int]]) -> np.ndarray:
     return np.fromiter(itertools.chain.from_iterable(rows), dtype=np.int32)

@@ -9,64 +9,74 @@ import transformers
 
 from train_entry.errors import InputError, quoted, suggestion
 from train_entry.models.config import TransformerModel
-from train_entry.models.sources import Source
+from train_entry.models.sources import ModelSource
 
 _DEPTH = "num_hidden_layers"
 _PER_LAYER = re.compile(r"layer|attention_window")
 _NEED_A_LAYER = ("deberta-v2", "longformer", "modernbert")
 
 
-def stored_config(kind: Any, source: Source) -> Any:
-    return source.load(getattr(kind, "config_class", None) or transformers.AutoConfig)
+def stored_config(model_class: Any, source: ModelSource) -> Any:
+    """Returns the transformers config that a pretrained model comes with."""
+    return source.load(getattr(model_class, "config_class", None) or transformers.AutoConfig)
 
 
 def build_config(
-    keys: TransformerModel, kind: Any, stored: Any, tokenizer: Any, head: dict[str, Any], as_first_release: bool
+    model_config: TransformerModel,
+    model_class: Any,
+    stored: Any,
+    tokenizer: Any,
+    head_config: dict[str, Any],
+    as_first_release: bool,
 ) -> Any:
     """Returns the config for training. `stored` is that of the pretrained model, and None for a model from scratch.
 
     A value that the config's class derives from others, such as the size of an attention head, follows the overrides.
     In a run that the first release began it does not, because the checkpoint's shapes came from the values before.
     """
-    overrides = dict(keys.config)
+    overrides = dict(model_config.config)
     model_type = overrides.pop("model_type", None)
-    base = stored or _default_config(kind, model_type)
+    base = stored or _default_config(model_class, model_type)
     values = base.to_dict()
-    for name in keys.config:
+    for name in model_config.config:
         if not hasattr(base, name):
             raise InputError(f"model.config.{name}: {base.model_type} has no such key. {suggestion(name, values)}")
 
     padding = tokenizer.pad_token_id if as_first_release else _padding_id(tokenizer)
     if stored is None:
-        special = {"pad_token_id": padding, "bos_token_id": tokenizer.bos_token_id}
-        special["eos_token_id"] = tokenizer.eos_token_id
-        overrides = {"vocab_size": len(tokenizer)} | {k: v for k, v in special.items() if hasattr(base, k)} | overrides
+        special = {
+            "pad_token_id": padding,
+            "bos_token_id": tokenizer.bos_token_id,
+            "eos_token_id": tokenizer.eos_token_id,
+        }
+        supported = {name: token for name, token in special.items() if hasattr(base, name)}
+        overrides = {"vocab_size": len(tokenizer)} | supported | overrides
     elif getattr(base, "pad_token_id", 0) is None:
         overrides.setdefault("pad_token_id", padding)
-    if keys.dropout is not None:
-        overrides |= {name: keys.dropout for name in values if _is_dropout_rate(name, values[name])}
+    if model_config.dropout is not None:
+        overrides |= {name: model_config.dropout for name in values if _is_dropout_rate(name, values[name])}
 
-    if not as_first_release and (keys.config or _DEPTH in head):
+    if not as_first_release and (model_config.config or _DEPTH in head_config):
         values = _without_derived(type(base), values) if stored else {}
     depth_key = base.attribute_map.get(_DEPTH, _DEPTH)
     values |= {base.attribute_map.get(name, name): value for name, value in overrides.items()}
     stored_depth = getattr(base, _DEPTH, None)
     depth = values.get(depth_key, stored_depth)
-    if _DEPTH in head and head[_DEPTH] > depth:
-        raise InputError(f"model.layer: the model has layers 0 to {depth}, and no layer {head[_DEPTH]}.")
-    if head.get(_DEPTH) == 0 and base.model_type in _NEED_A_LAYER:
+    if _DEPTH in head_config and head_config[_DEPTH] > depth:
+        raise InputError(f"model.layer: the model has layers 0 to {depth}, and no layer {head_config[_DEPTH]}.")
+    if head_config.get(_DEPTH) == 0 and base.model_type in _NEED_A_LAYER:
         raise InputError(
             f"model.layer: transformers cannot run a {base.model_type} model with no layer. Use 1 or more."
         )
-    values |= {base.attribute_map.get(name, name): value for name, value in head.items()}
+    values |= {base.attribute_map.get(name, name): value for name, value in head_config.items()}
     for name, value in values.items():
         if isinstance(value, list) and _PER_LAYER.search(name) and len(value) in (stored_depth, depth):
             values[name] = value[: values.get(depth_key)]
     return type(base).from_dict(copy.deepcopy(values))
 
 
-def _default_config(kind: Any, model_type: Any) -> Any:
-    if own_class := getattr(kind, "config_class", None):
+def _default_config(model_class: Any, model_type: Any) -> Any:
+    if own_class := getattr(model_class, "config_class", None):
         return own_class()
     if model_type not in transformers.CONFIG_MAPPING:
         hint = suggestion(str(model_type), transformers.CONFIG_MAPPING.keys())
@@ -80,11 +90,11 @@ def _without_derived(config_class: Any, values: dict[str, Any]) -> dict[str, Any
     def constructed(given: dict[str, Any]) -> Any:
         return config_class.from_dict(copy.deepcopy(given)).to_dict()
 
-    whole = constructed(values)
+    expected = constructed(values)
     for name in list(values):
         fewer = {other: value for other, value in values.items() if other != name}
         with contextlib.suppress(Exception):  # each class has errors of its own for values that do not fit together
-            if constructed(fewer) == whole:
+            if constructed(fewer) == expected:
                 values = fewer
     return values
 

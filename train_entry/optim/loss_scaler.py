@@ -17,6 +17,7 @@ class LossScaler:
 
     @classmethod
     def for_precision(cls, precision: str) -> Self:
+        """Returns the scaler that a run in this precision starts with."""
         return cls(_FIRST_SCALE if precision == "fp16" else 1.0)
 
     @property

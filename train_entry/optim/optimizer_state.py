@@ -14,29 +14,35 @@ from train_entry.optim.trainable_rows import TrainableRows
 
 
 def store_by_name(optimizer: torch.optim.Optimizer, model: nn.Module, tables: Sequence[TrainableRows]) -> None:
+    """Registers hooks that add the weights' names and trained rows to the state dict, and follow them on loading."""
     weights = dict(model.named_parameters())
     name_of = {id(weight): name for name, weight in weights.items()}
-    name_of |= {id(table.part): name_of[id(table.whole.weight)] for table in tables}
+    name_of |= {id(table.weight): name_of[id(table.embedding.weight)] for table in tables}
     in_order = [weight for group in optimizer.param_groups for weight in group["params"]]
     names = [name_of.get(id(weight), str(position)) for position, weight in enumerate(in_order)]
-    rows = {name_of[id(table.part)]: table.rows for table in tables}
+    rows = {name_of[id(table.weight)]: table.rows for table in tables}
 
     def on_store(_: object, state: dict[str, Any]) -> dict[str, Any]:
         return state | {"names": names, "rows": rows}
 
     def on_load(_: object, stored: dict[str, Any]) -> dict[str, Any]:
-        old_names, old_rows, groups = stored.pop("names"), stored.pop("rows"), optimizer.state_dict()["param_groups"]
+        old_names, old_rows = stored.pop("names"), stored.pop("rows")
+        groups = optimizer.state_dict()["param_groups"]
         if set(old_names) != set(names) or len(groups) != len(stored["param_groups"]):
             raise InputError(
                 "The checkpoint trains other weights than this model. Restore the code, or use --overwrite."
             )
-        positions, states = {name: position for position, name in enumerate(names)}, {}
+        positions = {name: position for position, name in enumerate(names)}
+        states = {}
         for key, state in stored["state"].items():
             if isinstance(key, int):  # an optimizer may keep state of its own under other keys
                 name = old_names[key]
                 if name in rows or name in old_rows:
-                    count = len(weights[name])
-                    state = {k: _moved(value, old_rows.get(name), rows.get(name), count) for k, value in state.items()}
+                    table_rows = len(weights[name])
+                    state = {
+                        k: _remap_rows(value, old_rows.get(name), rows.get(name), table_rows)
+                        for k, value in state.items()
+                    }
                 key = positions[name]
             states[key] = state
         groups = [old | {"params": new["params"]} for old, new in zip(stored["param_groups"], groups, strict=True)]
@@ -46,9 +52,12 @@ def store_by_name(optimizer: torch.optim.Optimizer, model: nn.Module, tables: Se
     optimizer.register_load_state_dict_pre_hook(on_load)
 
 
-def _moved(value: Any, old_rows: Tensor | None, new_rows: Tensor | None, count: int) -> Any:
-    """No rows stands for all `count`. One that was not trained before starts from zero."""
+def _remap_rows(value: Any, old_rows: Tensor | None, new_rows: Tensor | None, table_rows: int) -> Any:
+    """Turns the state of a table's `old_rows`, (rows, embedding_dim), into that of its `new_rows`.
+
+    None stands for all the rows of the table. The state of a row that was not trained before is zero.
+    """
     if not isinstance(value, Tensor) or value.ndim != 2:
         return value
-    whole = value if old_rows is None else value.new_zeros(count, value.shape[1]).index_copy_(0, old_rows, value)
+    whole = value if old_rows is None else value.new_zeros(table_rows, value.shape[1]).index_copy_(0, old_rows, value)
     return whole if new_rows is None else whole[new_rows.cpu()]

@@ -1,4 +1,4 @@
-"""From the `optimizer` section to a torch optimizer."""
+"""Builds a torch optimizer from the `optimizer` section."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -25,37 +25,41 @@ _CLASSES: dict[str, type[torch.optim.Optimizer]] = {
 _FUSED = ("sgd", "adam", "adamw")
 
 
-def build_optimizer(keys: Optimizer, model: nn.Module, tables: Sequence[TrainableRows] = ()) -> torch.optim.Optimizer:
-    """Each of `tables` is trained in place of its whole table."""
-    arguments: dict[str, Any] = keys.model_dump(exclude={"type", "weight_decay"})
+def build_optimizer(config: Optimizer, model: nn.Module, tables: Sequence[TrainableRows] = ()) -> torch.optim.Optimizer:
+    """Returns the optimizer, with no weight decay on biases and norm weights.
+
+    The trainable rows of each of `tables` are optimized in place of their whole embedding table.
+    """
+    arguments: dict[str, Any] = config.model_dump(exclude={"type", "weight_decay"})
     if "betas" in arguments:
         arguments["betas"] = tuple(arguments["betas"])
-    if keys.type in _FUSED:
+    if config.type in _FUSED:
         arguments["fused"] = True
-    exempt, trainable = _biases_and_norm_weights(model), trained_weights(model, tables)
+    no_decay, trainable = _biases_and_norm_weights(model), trained_weights(model, tables)
     groups = [
-        {"params": [p for p in trainable if id(p) not in exempt], "weight_decay": keys.weight_decay},
-        {"params": [p for p in trainable if id(p) in exempt], "weight_decay": 0.0},
+        {"params": [p for p in trainable if id(p) not in no_decay], "weight_decay": config.weight_decay},
+        {"params": [p for p in trainable if id(p) in no_decay], "weight_decay": 0.0},
     ]
     groups = [group for group in groups if group["params"]]
-    if keys.type in _CLASSES:
-        optimizer = _CLASSES[keys.type](groups, **arguments)
+    if config.type in _CLASSES:
+        optimizer = _CLASSES[config.type](groups, **arguments)
     else:
-        optimizer = import_object(keys.type)(groups, lr=keys.lr, **section_arguments(keys))
+        optimizer = import_object(config.type)(groups, lr=config.lr, **section_arguments(config))
     if not isinstance(optimizer, torch.optim.Optimizer):
-        raise InputError(f"optimizer.type: {keys.type} is not a subclass of torch.optim.Optimizer.")
+        raise InputError(f"optimizer.type: {config.type} is not a subclass of torch.optim.Optimizer.")
     store_by_name(optimizer, model, tables)
     return optimizer
 
 
 def trained_weights(model: nn.Module, tables: Sequence[TrainableRows]) -> list[nn.Parameter]:
-    parts = {id(table.whole.weight): table.part for table in tables}
-    return [parts.get(id(weight), weight) for weight in model.parameters() if weight.requires_grad]
+    """Returns the parameters that the optimizer updates, with trainable rows in place of their whole tables."""
+    replacements = {id(table.embedding.weight): table.weight for table in tables}
+    return [replacements.get(id(weight), weight) for weight in model.parameters() if weight.requires_grad]
 
 
-def only_decays_unused_rows(keys: Optimizer) -> bool:
-    """Whether a weight that never has a gradient is just multiplied by 1 - lr * weight_decay at each step."""
-    return keys.type == "adamw" or (keys.type in _CLASSES and not keys.weight_decay)
+def only_decays_unused_rows(config: Optimizer) -> bool:
+    """Tells whether a weight that never has a gradient is just multiplied by 1 - lr * weight_decay at each step."""
+    return config.type == "adamw" or (config.type in _CLASSES and not config.weight_decay)
 
 
 def _biases_and_norm_weights(model: nn.Module) -> set[int]:

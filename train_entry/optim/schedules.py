@@ -12,55 +12,58 @@ from train_entry.errors import InputError
 from train_entry.importing import import_object
 
 
-def warmup_steps(keys: Schedule, total_steps: int) -> int:
-    return keys.warmup_steps or math.ceil(round((keys.warmup_fraction or 0) * total_steps, 6))
+def warmup_steps(config: Schedule, total_steps: int) -> int:
+    """Returns the length of the warm-up in steps, whether the config gives steps or a fraction of the run."""
+    return config.warmup_steps or math.ceil(round((config.warmup_fraction or 0) * total_steps, 6))
 
 
 @dataclass(frozen=True)
 class LearningRate:
-    keys: Any
+    """A schedule with its peak rate, and the steps of its warm-up and of the whole run."""
+
+    config: Any
     peak: float
     warmup: int
     total: int
     hidden_size: int | None = None
 
     def at(self, done: int, reductions: int = 0) -> float:
-        """For the step after `done` steps, when the plateau schedule has lowered the rate `reductions` times."""
-        keys, floor = self.keys, self.keys.min_lr
-        if keys.type == "noam":
+        """Returns the rate for the step after `done` steps. `reductions` counts the plateau schedule's cuts so far."""
+        config, floor = self.config, self.config.min_lr
+        if config.type == "noam":
             step = done + 1
-            rate = keys.factor * (self.hidden_size or 1) ** -0.5 * min(step**-0.5, step * self.warmup**-1.5)
+            rate = config.factor * (self.hidden_size or 1) ** -0.5 * min(step**-0.5, step * self.warmup**-1.5)
             return float(rate if done < self.warmup else max(rate, floor))
         if done < self.warmup:
             return self.peak * done / self.warmup
-        since = done - self.warmup
-        share = min(1.0, since / max(1, self.total - self.warmup))
-        match keys.type:
+        after_warmup = done - self.warmup
+        progress = min(1.0, after_warmup / max(1, self.total - self.warmup))
+        match config.type:
             case "linear":
-                return self._towards_floor(1 - share)
+                return self._towards_floor(1 - progress)
             case "polynomial":
-                return self._towards_floor((1 - share) ** keys.power)
+                return self._towards_floor((1 - progress) ** config.power)
             case "cosine":
-                return self._towards_floor(_half_cosine(share))
+                return self._towards_floor(_half_cosine(progress))
             case "cosine_restarts":
-                return self._towards_floor(_half_cosine(share * keys.cycles % 1 if share < 1 else 1))
+                return self._towards_floor(_half_cosine(progress * config.cycles % 1 if progress < 1 else 1))
             case "step":
-                return float(max(floor, self.peak * keys.gamma ** (since // keys.step_size)))
+                return float(max(floor, self.peak * config.gamma ** (after_warmup // config.step_size)))
             case "exponential":
-                return float(max(floor, self.peak * keys.gamma**since))
+                return float(max(floor, self.peak * config.gamma**after_warmup))
             case "inverse_sqrt":
                 return float(max(floor, self.peak * math.sqrt(self.warmup / done)))
             case "plateau":
-                return float(self.peak * keys.factor**reductions)
+                return float(self.peak * config.factor**reductions)
             case "constant":
                 return self.peak
-        return float(max(floor, self.peak * self._own(since, self.total - self.warmup)))
+        return float(max(floor, self.peak * self._user_schedule(after_warmup, self.total - self.warmup)))
 
     def check_warmup_fits(self) -> None:
         """Refuses a run in which no weight would move, and warns of one that ends within its warm-up."""
         if self.warmup < self.total:
             return
-        key = "schedule.warmup_steps" if self.keys.warmup_steps else "schedule.warmup_fraction"
+        key = "schedule.warmup_steps" if self.config.warmup_steps else "schedule.warmup_fraction"
         highest = self.at(self.total - 1)
         if highest == 0:
             raise InputError(
@@ -76,12 +79,13 @@ class LearningRate:
         )
 
     @functools.cached_property
-    def _own(self) -> Any:
-        return import_object(self.keys.type)(**section_arguments(self.keys))
+    def _user_schedule(self) -> Any:
+        return import_object(self.config.type)(**section_arguments(self.config))
 
-    def _towards_floor(self, height: float) -> float:
-        return float(self.keys.min_lr + (self.peak - self.keys.min_lr) * height)
+    def _towards_floor(self, fraction: float) -> float:
+        """Returns the rate that lies `fraction` of the way from `min_lr` up to the peak."""
+        return float(self.config.min_lr + (self.peak - self.config.min_lr) * fraction)
 
 
-def _half_cosine(share: float) -> float:
-    return (1 + math.cos(math.pi * share)) / 2
+def _half_cosine(progress: float) -> float:
+    return (1 + math.cos(math.pi * progress)) / 2

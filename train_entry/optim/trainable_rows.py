@@ -13,46 +13,52 @@ from torch import nn
 
 
 class TrainableRows:
-    def __init__(self, whole: nn.Embedding, ids: np.ndarray) -> None:
-        self.whole = whole
-        self.rows = torch.from_numpy(np.unique(ids).astype(np.int64)).to(whole.weight.device)
-        self.part = nn.Parameter(whole.weight.detach()[self.rows])
-        # An id that was not declared gets a place behind the last, and so fails.
-        self._places = self.rows.new_full((len(whole.weight),), len(self.rows))
-        self._places[self.rows] = torch.arange(len(self.rows), device=self.rows.device)
+    """A copy of the used rows of an embedding table, which the optimizer trains in place of the table.
 
-    def read(self) -> None:
-        torch.index_select(self.whole.weight.detach(), 0, self.rows, out=self.part.detach())
+    `rows` has their ids, (used,), and `weight` their values, (used, embedding_dim).
+    """
 
-    def write(self, decay: float) -> None:
-        """`decay` is the factor for the unused rows."""
-        weight = self.whole.weight
+    def __init__(self, embedding: nn.Embedding, ids: np.ndarray) -> None:
+        self.embedding = embedding
+        self.rows = torch.from_numpy(np.unique(ids).astype(np.int64)).to(embedding.weight.device)
+        self.weight = nn.Parameter(embedding.weight.detach()[self.rows])
+        # An id that was not declared maps to a row beyond the last, and so fails.
+        self._row_of_id = self.rows.new_full((len(embedding.weight),), len(self.rows))
+        self._row_of_id[self.rows] = torch.arange(len(self.rows), device=self.rows.device)
+
+    def copy_from_table(self) -> None:
+        """Refreshes the rows from the table, which a checkpoint or a callback may have changed."""
+        torch.index_select(self.embedding.weight.detach(), 0, self.rows, out=self.weight.detach())
+
+    def copy_to_table(self, decay: float) -> None:
+        """Writes the updated rows into the table, and multiplies all its other rows by `decay`."""
+        table = self.embedding.weight
         if decay != 1:
-            weight.detach().mul_(decay)
-        weight.detach().index_copy_(0, self.rows, self.part.detach())
-        assert self.part.grad is not None
-        # For callbacks that look at gradients. It shares the part's memory.
-        weight.grad = torch.sparse_coo_tensor(
-            self.rows[None], self.part.grad, weight.shape, is_coalesced=True, check_invariants=False
+            table.detach().mul_(decay)
+        table.detach().index_copy_(0, self.rows, self.weight.detach())
+        assert self.weight.grad is not None
+        # For callbacks that look at gradients. It shares the memory of the rows' gradient.
+        table.grad = torch.sparse_coo_tensor(
+            self.rows[None], self.weight.grad, table.shape, is_coalesced=True, check_invariants=False
         )
 
-    def collect(self) -> None:
-        """Adds the table's sparse gradient to the part's."""
-        gradient, self.whole.weight.grad = self.whole.weight.grad, None
-        if gradient is not None and self.part.grad is not None:
-            self.part.grad.index_add_(0, self._places[gradient._indices()[0]], gradient._values())
+    def collect_gradient(self) -> None:
+        """Moves the table's sparse gradient into the dense gradient of the rows."""
+        gradient, self.embedding.weight.grad = self.embedding.weight.grad, None
+        if gradient is not None and self.weight.grad is not None:
+            self.weight.grad.index_add_(0, self._row_of_id[gradient._indices()[0]], gradient._values())
 
 
 @contextlib.contextmanager
 def collecting_gradients(tables: Sequence[TrainableRows]) -> Iterator[None]:
-    """Around a forward and backward pass."""
-    were_sparse = [table.whole.sparse for table in tables]
+    """Makes the tables' gradients sparse for one forward and backward pass, and then adds them to the rows'."""
+    were_sparse = [table.embedding.sparse for table in tables]
     for table in tables:
-        table.whole.sparse, table.whole.weight.grad = True, None
+        table.embedding.sparse, table.embedding.weight.grad = True, None
     try:
         yield
     finally:
         for table, was_sparse in zip(tables, were_sparse, strict=True):
-            table.whole.sparse = was_sparse
+            table.embedding.sparse = was_sparse
     for table in tables:
-        table.collect()
+        table.collect_gradient()

@@ -1,4 +1,4 @@
-"""What a task supplies to the loop. This module imports no torch, so that the launcher can check experiments."""
+"""The interface between a task and the loop. This module imports no torch, so the launcher can check experiments."""
 
 from __future__ import annotations
 
@@ -25,6 +25,8 @@ Statistics = dict[str, Any]
 
 @dataclass(frozen=True)
 class Splits:
+    """The examples for training, validation and testing."""
+
     train: Examples
     val: Examples | None = None
     test: Examples | None = None
@@ -32,7 +34,7 @@ class Splits:
 
 @dataclass(frozen=True)
 class Draw:
-    """Which examples a batch holds. `epoch` is None outside training, where nothing may be random."""
+    """The indices of a batch's examples. `epoch` is None outside training, where nothing may be random."""
 
     indices: np.ndarray
     epoch: int | None = None
@@ -44,7 +46,7 @@ class TaskSpec:
     Model: ClassVar[type[Section]] = Section
     Data: ClassVar[type[DataSection]] = DataSection
     defaults: ClassVar[Mapping[str, Any]] = {}
-    """Values that lie under the experiment's own."""
+    """The task's default values for keys of any section, which the experiment's own values override."""
     can_distill: ClassVar[bool] = False
     needs_micro_batches: ClassVar[bool] = False
     """Whether the loss compares the examples of a micro-batch, so that `train.micro_batches` must be set."""
@@ -53,35 +55,36 @@ class TaskSpec:
     model_keys: Any
     """The experiment's `model` section, as a `Model`."""
     data_keys: Any
+    """The experiment's `data` section, as a `Data`."""
 
     def bound_to(self, experiment: Experiment) -> Self:
-        """Called before any other method, so that the constructor is free for a task's own objects."""
+        """Gives the task its experiment. It is called first, which leaves the constructor free for a task's own use."""
         self.experiment, self.model_keys, self.data_keys = experiment, experiment.model, experiment.data
         return self
 
     def metrics(self) -> dict[str, Mode]:
-        """The metrics besides `loss`, and whether each is better at its min or its max."""
+        """Returns the names of the metrics besides `loss`, and whether each is better at its min or its max."""
         return {}
 
     def read(self, path: Any, labelled: bool = True) -> Examples:
-        """The examples of a `DataPath`: `data.train` (None if unset), `val`, `test` or `--data`.
+        """Returns the examples at a `DataPath`: `data.train` (None if unset), `val`, `test` or `--data`.
 
         Labels are not needed when `labelled` is false.
         """
         raise NotImplementedError(f"{type(self).__name__} must define read() or splits().")
 
     def splits(self) -> Splits:
-        """The training and validation data, and test rows that lie among them."""
-        from train_entry.data.splits import split
+        """Returns the training and validation examples, and any test rows that the same files hold."""
+        from train_entry.data.splits import split  # which imports numpy, too slow for `--help`
 
         return Splits(*split(self.data_keys, self.read))
 
     def describe(self, examples: Examples) -> dict[str, Any]:
-        """Facts about a split for `podtrain validate --data`, beyond its size."""
+        """Returns facts about a split, beyond its size, for `podtrain validate --data`."""
         return {}
 
     def shown(self, example: Any) -> dict[str, Any]:
-        """The input that is printed beside an example's prediction."""
+        """Returns the fields of an example that are printed beside its prediction."""
         return {}
 
     def check(self) -> None:
@@ -98,7 +101,7 @@ class TaskSpec:
 
 
 def mode_of(spec: TaskSpec) -> Mode:
-    """Whether `validation.metric` is better at its min or its max."""
+    """Returns whether `validation.metric` is better at its min or its max."""
     validation, modes = spec.experiment.validation, spec.metrics()
     return validation.mode or modes.get(validation.metric) or modes.get(validation.metric.removeprefix("train_"), "min")
 
@@ -111,71 +114,76 @@ class Task(TaskSpec):
     """
 
     context: Context
-    """The processes, the device and the cache. Set before any method below is called."""
+    """The ranks, the device and the cache. It is set before any method below is called."""
 
     def setup(self, splits: Splits) -> None:
         """Learns what the model's shape depends on, such as labels or a vocabulary."""
 
     def build_model(self) -> nn.Module:
+        """Returns the model with its initial weights, on the CPU."""
         raise NotImplementedError(f"{type(self).__name__} must define build_model().")
 
     def continue_from(self, folder: Path, splits: Splits) -> nn.Module:
-        """Called instead of `setup` and `build_model`, with the saved model of `train.init_from`."""
+        """Returns the saved model of `train.init_from`. It is called instead of `setup` and `build_model`."""
         self.setup(splits)
         return load_weights(self.build_model(), folder)
 
     def encode(self, examples: Examples, training: bool) -> Any:
-        """Work that is done once per split, such as tokenizing. The result is what `batch` draws from."""
+        """Returns a split in the form that `batch` draws from. It does work such as tokenizing, once per split."""
         return examples
 
     def precompute(self, data: Any, examples: Examples, training: bool) -> Any:
-        """Returns the result of `encode`, completed by work that the ranks share out and `data.cache` keeps.
+        """Returns the result of `encode`, completed by work that the ranks divide and `data.cache` keeps.
 
         Of the hooks that prepare a run, only this one may use collectives.
         """
         return data
 
     def lengths(self, data: Any) -> np.ndarray | None:
-        """Each example's tokens, for `train.max_tokens`, evenly loaded slices and throughput."""
+        """Returns each example's token count, for `train.max_tokens`, balanced micro-batches and throughput."""
         return None
 
     def batch(self, data: Any, draw: Draw) -> Any:
-        """Tensors, in any nesting of tuples, lists and dicts. `draw` is never empty."""
+        """Returns the drawn examples as tensors, in any nesting of tuples, lists and dicts. `draw` is never empty."""
         return self.context.collate([data[index] for index in draw.indices.tolist()])
 
     def used_rows(self, model: Any, data: Any) -> Mapping[nn.Embedding, np.ndarray]:
-        """For tables that are only looked up in, every id that training on `data` can look up. Just for speed."""
+        """Returns, for each embedding table, every id that training on `data` can look up.
+
+        This is only for speed. Name no table whose weight is used in another way, such as by a tied head.
+        """
         return {}
 
     def loss_weights(self, done: float | None) -> dict[str, float]:
-        """The loss terms and their weights, with `done` of the run behind; None when validating."""
+        """Returns the weight of each loss term. `done` is the fraction of the run so far, or None in validation."""
         return {"loss": 1.0}
 
     def counts(self, batch: Any) -> Mapping[str, int]:
-        """What each term's sum is divided by, from the batch alone."""
+        """Returns the number that each loss term's sum is divided by, computed from the batch alone."""
         raise NotImplementedError(f"{type(self).__name__} must define counts().")
 
     def forward(self, model: Any, batch: Any) -> Any:
+        """Runs the model on a batch, and returns the output that `losses` and `statistics` take."""
         raise NotImplementedError(f"{type(self).__name__} must define forward().")
 
     def losses(self, output: Any, batch: Any) -> Mapping[str, Tensor]:
-        """Each term's sum over the batch. Never a mean: the loop divides by the count over all processes."""
+        """Returns each term's sum over the batch, never its mean: the loop divides by the count over all ranks."""
         raise NotImplementedError(f"{type(self).__name__} must define losses().")
 
     def statistics(self, model: Any, output: Any, batch: Any) -> Statistics:
-        """What `scores` needs of a batch, as values that merge with `+`: numbers, arrays, lists or Counters."""
+        """Returns what `scores` needs of a batch, as values that merge with `+`: numbers, arrays, lists, Counters."""
         return {}
 
     def scores(self, statistics: Statistics, losses: Mapping[str, float]) -> Mapping[str, float]:
-        """The metrics, from the merged statistics and the mean losses."""
+        """Returns the metrics, from the merged statistics and the mean losses."""
         return {}
 
     def predictions(self, model: Any, batch: Any) -> list[dict[str, Any]]:
-        """One JSON object for each example of the batch."""
+        """Returns one JSON object for each example of the batch."""
         raise InputError(f"The task {self.experiment.task} makes no predictions.")
 
     def hidden_size(self, model: Any) -> int | None:
-        """The width that the noam schedule scales by."""
+        """Returns the model's width, which the noam schedule scales by."""
         return getattr(getattr(model, "config", None), "hidden_size", None)
 
     def save(self, model: Any, folder: Path) -> None:
@@ -185,7 +193,7 @@ class Task(TaskSpec):
         save_model(model, str(folder / "model.safetensors"))
 
     def load(self, folder: Path) -> nn.Module:
-        """The saved model, called instead of `setup`. By default, that runs again on the training data."""
+        """Returns the saved model. It is called instead of `setup`, which by default it runs on the training data."""
         if type(self).setup is not Task.setup:
             self.setup(self.splits())
         return load_weights(self.build_model(), folder)
@@ -197,19 +205,23 @@ def encode_split(task: Task, examples: Examples, training: bool) -> Any:
 
 
 def examples_of(spec: TaskSpec, data: DataPath | None, split: str, labelled: bool) -> Examples:
-    keys = spec.experiment.data
-    if path := data or (keys.test if split == "test" else keys.val if split == "val" else None):
+    """Returns the examples at the path `data`, or else those of the experiment's split of that name."""
+    data_config = spec.experiment.data
+    split_paths = {"val": data_config.val, "test": data_config.test}
+    if path := data or split_paths.get(split):
         return spec.read(path, labelled)
     examples: Examples | None = getattr(spec.splits(), split)
     if not examples:
         raise InputError(f"The experiment has no {split} data. Name a file with --data, or another --split.")
-    rows = (getattr(example, "row", None) for example in examples) if labelled and split == "test" else ()
-    if bare := next((row for row in rows if row and not row.is_labelled), None):
-        raise bare.error("this row has no label, so it cannot be scored. Use `podtrain predict`.")
+    if labelled and split == "test":
+        rows = (getattr(example, "row", None) for example in examples)
+        if unlabelled := next((row for row in rows if row and not row.is_labelled), None):
+            raise unlabelled.error("this row has no label, so it cannot be scored. Use `podtrain predict`.")
     return examples
 
 
 def load_weights(model: M, folder: Path) -> M:
+    """Loads the folder's model.safetensors into the model, and returns the model."""
     from safetensors import SafetensorError
     from safetensors.torch import load_model
 

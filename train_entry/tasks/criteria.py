@@ -1,4 +1,4 @@
-"""A user's own criterion."""
+"""Adapts a user's own criterion, named in `model.criterion`."""
 
 import inspect
 from collections.abc import Callable
@@ -20,17 +20,20 @@ def check_takes_labels(path: str, advice: str) -> None:
 
 
 def own_criterion(path: str, params: dict[str, Any]) -> Callable[[Tensor, Tensor], Tensor]:
-    """Gives the sum over the targets, from a criterion that gives each one's loss or their mean."""
-    kind, arguments = import_object(path), checked_arguments(path, params, "model.criterion", "model.criterion_params")
-    if "reduction" in inspect.signature(kind).parameters:
+    """Returns a function that sums the loss over the targets, whether the criterion gives each loss or their mean."""
+    criterion_class = import_object(path)
+    arguments = checked_arguments(path, params, "model.criterion", "model.criterion_params")
+    if "reduction" in inspect.signature(criterion_class).parameters:
         arguments["reduction"] = "none"
-    criterion = kind(**arguments)
+    criterion = criterion_class(**arguments)
 
-    def total(output: Tensor, targets: Tensor) -> Tensor:
+    def loss_sum(output: Tensor, targets: Tensor) -> Tensor:
         if not targets.is_floating_point():  # labels that training never saw add no loss
             output, targets = output[targets >= 0], targets[targets >= 0]
         if hasattr(criterion, "to"):
             criterion.to(output.device)
-        return criterion(output.float(), targets).mean() * targets.numel() if len(targets) else output.sum()
+        if not len(targets):
+            return output.sum()  # zero, and still part of the graph
+        return criterion(output.float(), targets).mean() * targets.numel()
 
-    return total
+    return loss_sum

@@ -1,4 +1,4 @@
-"""The distillation losses, with a temperature for each unit."""
+"""The distillation losses. Each unit, which is a text or a word, has a temperature of its own."""
 
 import torch
 from torch import Tensor
@@ -8,23 +8,27 @@ from train_entry.config.distill import Distill
 _LOWEST_TEMPERATURE = 1e-2
 
 
-def temperatures(keys: Distill, student: Tensor, teacher: Tensor) -> Tensor:
-    """Lower where the student has more to learn, relative to the rest of the slice."""
+def temperatures(config: Distill, student: Tensor, teacher: Tensor) -> Tensor:
+    """Returns each unit's temperature, (units,), from the two models' logits, (units, labels).
+
+    It is lower where the student has more to learn than in the rest of the micro-batch. `flsw` measures that by the
+    cosine between the two models' logits, and `cwsm` by the student's highest probability.
+    """
     student = student.detach()
-    if keys.temperature_schedule == "constant":
-        return torch.full_like(student[:, 0], keys.temperature)
-    if keys.temperature_schedule == "flsw":
+    if config.temperature_schedule == "constant":
+        return torch.full_like(student[:, 0], config.temperature)
+    if config.temperature_schedule == "flsw":
         s, t = (logits / (logits.norm(dim=1, keepdim=True) + 1e-4) for logits in (student, teacher))
-        weights = (1 - (s * t).sum(1)).clamp(min=0) ** keys.gamma
+        weights = (1 - (s * t).sum(1)).clamp(min=0) ** config.gamma
     else:
         weights = 1 / (student.softmax(1).amax(1) + 1e-3)
-    return (keys.temperature + keys.beta * (weights.mean() - weights)).clamp(min=_LOWEST_TEMPERATURE)
+    return (config.temperature + config.beta * (weights.mean() - weights)).clamp(min=_LOWEST_TEMPERATURE)
 
 
-def distillation_sum(keys: Distill, student: Tensor, teacher: Tensor) -> Tensor:
-    """Summed over the units."""
+def distillation_sum(config: Distill, student: Tensor, teacher: Tensor) -> Tensor:
+    """Returns the distillation loss summed over the units, from the two models' logits, (units, labels)."""
     student = student.to(teacher)
-    temperature = temperatures(keys, student, teacher)[:, None]
-    if keys.loss == "kd_mse":
+    temperature = temperatures(config, student, teacher)[:, None]
+    if config.loss == "kd_mse":
         return ((student - teacher) / temperature).square().mean(1).sum()
     return -((teacher / temperature).softmax(1) * (student / temperature).log_softmax(1)).sum()

@@ -1,4 +1,7 @@
-"""Loss, scores and predictions for tasks that choose one of several labels. A negative label is unknown."""
+"""Loss, scores and predictions for tasks that choose one of several labels.
+
+Logits are (units, labels) and label ids (units,). A negative id stands for a label that the model does not have.
+"""
 
 from collections import Counter
 from typing import Any
@@ -10,7 +13,7 @@ from train_entry.data.labels import Labels
 from train_entry.tasks.base import Statistics
 
 
-def known(labels: Tensor) -> int:
+def count_known(labels: Tensor) -> int:
     return int((labels >= 0).sum())
 
 
@@ -19,19 +22,21 @@ def cross_entropy_sum(logits: Tensor, labels: Tensor) -> Tensor:
 
 
 def class_statistics(logits: Tensor, labels: Tensor) -> Statistics:
-    gold, chosen = labels.tolist(), logits.argmax(-1).tolist()
-    right = Counter(label for label, choice in zip(gold, chosen, strict=True) if label == choice)
-    return {"gold": Counter(gold), "chosen": Counter(chosen), "right": right}
+    """Counts, for each label, how often it is the gold label, the predicted one, and both."""
+    gold, predicted = labels.tolist(), logits.argmax(-1).tolist()
+    correct = Counter(label for label, choice in zip(gold, predicted, strict=True) if label == choice)
+    return {"gold": Counter(gold), "predicted": Counter(predicted), "correct": correct}
 
 
 def class_scores(statistics: Statistics) -> dict[str, float]:
-    """Macro F1 is over the labels that occur in the data or in the predictions."""
-    gold, chosen, right = statistics["gold"], statistics["chosen"], statistics["right"]
-    f1 = [2 * right[label] / (gold[label] + chosen[label]) for label in sorted(gold | chosen)]
-    return {"accuracy": right.total() / gold.total(), "f1": sum(f1) / len(f1)}
+    """Returns accuracy and macro F1. The latter is over the labels that occur in the data or in the predictions."""
+    gold, predicted, correct = statistics["gold"], statistics["predicted"], statistics["correct"]
+    f1 = [2 * correct[label] / (gold[label] + predicted[label]) for label in sorted(gold | predicted)]
+    return {"accuracy": correct.total() / gold.total(), "f1": sum(f1) / len(f1)}
 
 
 def class_predictions(logits: Tensor, labels: Labels) -> list[dict[str, Any]]:
+    """Returns each unit's most likely label and its probability."""
     probabilities, choices = logits.float().softmax(-1).max(-1)
     pairs = zip(choices.tolist(), probabilities.tolist(), strict=True)
     return [{"prediction": labels.value(choice), "probability": probability} for choice, probability in pairs]

@@ -26,38 +26,42 @@ BUILT_IN = {
 
 
 def spec_class(name: str) -> type[TaskSpec]:
-    return _own(name) if ":" in name else _built_in(name, "spec", "Spec")
+    """Returns the class that checks a task's keys and reads its data. For a built-in task it imports no torch."""
+    return _user_class(name) if ":" in name else _built_in_class(name, "spec", "Spec")
 
 
 def task_class(name: str) -> type[Task]:
-    return _own(name) if ":" in name else _built_in(name, "task", "")
+    """Returns the class that trains a task, from a built-in name or from `module:Class`."""
+    return _user_class(name) if ":" in name else _built_in_class(name, "task", "")
 
 
 def spec_of(experiment: Experiment) -> TaskSpec:
-    return _made(spec_class(experiment.task)).bound_to(experiment)
+    """Returns a new spec of the experiment's task, bound to the experiment."""
+    return _instantiate(spec_class(experiment.task)).bound_to(experiment)
 
 
 def task_of(experiment: Experiment) -> Task:
-    return _made(task_class(experiment.task)).bound_to(experiment)
+    """Returns a new task, bound to the experiment."""
+    return _instantiate(task_class(experiment.task)).bound_to(experiment)
 
 
-def _made(kind: type[T]) -> T:
+def _instantiate(cls: type[T]) -> T:
     try:
-        inspect.signature(kind).bind()
+        inspect.signature(cls).bind()
     except TypeError:
         raise InputError(
-            f"{kind.__name__} takes arguments, so only your program can make one. Give it to Trainer as `task`."
+            f"{cls.__name__} takes arguments, so only your program can make one. Give it to Trainer as `task`."
         ) from None
-    return kind()
+    return cls()
 
 
-def _built_in(name: str, module: str, suffix: str) -> Any:
+def _built_in_class(name: str, module: str, suffix: str) -> Any:
     if name not in BUILT_IN:
         raise InputError(f"unknown task {quoted(name)}. {suggestion(name, BUILT_IN)} Your own is module:Class.")
     return getattr(importlib.import_module(f"train_entry.tasks.{name}.{module}"), BUILT_IN[name] + suffix)
 
 
-def _own(name: str) -> type[Task]:
+def _user_class(name: str) -> type[Task]:
     found = import_object(name)
     if not (isinstance(found, type) and issubclass(found, Task)):
         raise InputError(f"{name} is not a subclass of train_entry.Task.")

@@ -1,4 +1,4 @@
-"""The checks and defaults that transformer tasks share. Imports no torch."""
+"""The checks and defaults that transformer tasks share. This module imports no torch."""
 
 from typing import ClassVar
 
@@ -8,14 +8,16 @@ from train_entry.tasks.base import TaskSpec
 
 
 class TransformerSpec(TaskSpec):
+    """The spec of a task whose model is a pretrained one or is built from a transformers config."""
+
     Model: ClassVar[type[Section]] = TransformerModel
     defaults = {"optimizer": {"lr": 5e-5}}
 
     def check(self) -> None:
-        keys = self.model_keys
-        if keys.pretrained is None and self.experiment.train.init_from is None:
-            if "model_type" not in keys.config:
+        model_config = self.model_keys
+        if model_config.pretrained is None and self.experiment.train.init_from is None:
+            if "model_type" not in model_config.config:
                 raise KeyProblem("model.pretrained", "name a model, or give model.config.model_type for a new one.")
-            if keys.tokenizer is None:
+            if model_config.tokenizer is None:
                 raise KeyProblem("model.tokenizer", "a model from scratch needs a tokenizer. Name one.")
         super().check()

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
-from train_entry.config.section import ModelPath
 from train_entry.console import log
+from train_entry.hf_config.section import ModelPath
 from train_entry.models.building import build_transformer, load_fine_tuned, load_tokenizer, max_length
 from train_entry.models.padding import sees_padding
-from train_entry.models.sources import Source, source_of
+from train_entry.models.sources import ModelSource, source_of
 from train_entry.pod_contract import FIRST_RELEASE
 from train_entry.runs.model_card import experiment_behind
 from train_entry.storage import Location
@@ -16,14 +16,17 @@ from train_entry.tasks.base import Splits, Task
 
 
 class TransformerTask(Task):
+    """A task whose model is a transformers one, which is saved and loaded together with its tokenizer."""
+
     auto_class: ClassVar[Any]
     tokenizer_defaults: ClassVar[dict[str, Any]] = {}
     tokenizer: Any
     max_length: int
     vocabulary_size: int
-    origin: Source | None = None
+    origin: ModelSource | None = None
     """The model of `train.init_from`."""
     origin_task: str | None = None
+    """The task that `origin` was trained for."""
 
     @property
     def as_first_release(self) -> bool:
@@ -31,34 +34,38 @@ class TransformerTask(Task):
         return self.context.first_version == FIRST_RELEASE
 
     def head_config(self) -> dict[str, Any]:
-        """Config values that come from the data or the task's own keys."""
+        """Returns the values of the transformers config that come from the data or the task's own keys."""
         return {}
 
-    def add_parts(self, model: Any, source: Source | None) -> None:
+    def add_parts(self, model: Any, source: ModelSource | None) -> None:
         """Gives the model the weights that a stock one lacks."""
 
-    def depends_on_padding(self, config: Mapping[str, Any]) -> bool:
+    def depends_on_padding(self, hf_config: Mapping[str, Any]) -> bool:
         """Tells whether padding on the right would change this task's logits."""
-        return sees_padding(config)
+        return sees_padding(hf_config)
 
     def build_model(self) -> Any:
-        keys, revisions = self.model_keys, self.context.revisions
+        model_config, revisions = self.model_keys, self.context.revisions
         if self.origin:
-            keys = keys.model_copy(update={"pretrained": ModelPath(self.origin.name), "tokenizer": None})
-        source = keys.pretrained and source_of(keys.pretrained, revisions, "model.pretrained")
-        key = "model.tokenizer" if keys.tokenizer else "model.pretrained"
-        vocabulary = source_of(keys.tokenizer, revisions, key) if keys.tokenizer else source
-        params = self.tokenizer_defaults | keys.tokenizer_params
-        self.tokenizer = load_tokenizer(vocabulary, key, keys.tokenizer_class, **params)
-        head = self.head_config()
-        model = build_transformer(keys, self.auto_class, source, self.tokenizer, head, self.as_first_release)
+            model_config = model_config.model_copy(
+                update={"pretrained": ModelPath(self.origin.name), "tokenizer": None}
+            )
+        source = model_config.pretrained and source_of(model_config.pretrained, revisions, "model.pretrained")
+        key = "model.tokenizer" if model_config.tokenizer else "model.pretrained"
+        tokenizer_source = source_of(model_config.tokenizer, revisions, key) if model_config.tokenizer else source
+        params = self.tokenizer_defaults | model_config.tokenizer_params
+        self.tokenizer = load_tokenizer(tokenizer_source, key, model_config.tokenizer_class, **params)
+        head_config = self.head_config()
+        model = build_transformer(
+            model_config, self.auto_class, source, self.tokenizer, head_config, self.as_first_release
+        )
         self.add_parts(model, source)
-        limit_is_a_runs = vocabulary.card() is not None and "model_max_length" not in params
-        self._note_model(model, limit_is_a_runs and not self.as_first_release)
+        limit_is_from_a_run = tokenizer_source.card() is not None and "model_max_length" not in params
+        self._record_limits(model, ignore_tokenizer_limit=limit_is_from_a_run and not self.as_first_release)
         return model
 
     def continue_from(self, folder: Path, splits: Splits) -> Any:
-        self.origin = Source(str(folder))
+        self.origin = ModelSource(str(folder))
         self.origin_task = (experiment_behind(Location(str(folder))) or {}).get("task")
         self.setup(splits)
         return self.build_model()
@@ -72,15 +79,16 @@ class TransformerTask(Task):
         return self.load_pretrained(ModelPath(str(folder)))
 
     def load_pretrained(self, path: ModelPath) -> Any:
-        source, keys = source_of(path, self.context.revisions), self.model_keys
-        self.tokenizer = load_tokenizer(source, "model", keys.tokenizer_class, **self.tokenizer_defaults)
-        model = load_fine_tuned(keys, self.auto_class, source, self.experiment.task)
+        """Returns a model that was fine-tuned for this task, by podtrain or not, and loads its tokenizer."""
+        source, model_config = source_of(path, self.context.revisions), self.model_keys
+        self.tokenizer = load_tokenizer(source, "model", model_config.tokenizer_class, **self.tokenizer_defaults)
+        model = load_fine_tuned(model_config, self.auto_class, source, self.experiment.task)
         self.add_parts(model, source)
-        self._note_model(model, limit_is_a_runs=False)
+        self._record_limits(model, ignore_tokenizer_limit=False)
         return model
 
-    def _note_model(self, model: Any, limit_is_a_runs: bool) -> None:
-        self.max_length = max_length(model, self.tokenizer, self.data_keys.max_length, limit_is_a_runs)
+    def _record_limits(self, model: Any, ignore_tokenizer_limit: bool) -> None:
+        self.max_length = max_length(model, self.tokenizer, self.data_keys.max_length, ignore_tokenizer_limit)
         self.vocabulary_size = len(model.get_input_embeddings().weight)
         if self.as_first_release and self.depends_on_padding(model.config.to_dict()):
             log.info(

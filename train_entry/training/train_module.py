@@ -126,7 +126,7 @@ class TrainModule:
         for group in self.optimizer.param_groups:
             group["lr"] = lr
         for table in self._tables:
-            table.read()
+            table.copy_from_table()
         self.optimizer.step()
         for table in self._tables:
-            table.write(decay=1 - lr * self._weight_decay)
+            table.copy_to_table(decay=1 - lr * self._weight_decay)

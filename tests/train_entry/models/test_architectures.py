@@ -16,7 +16,7 @@ from tests.support.architectures import ARCHITECTURES, save_model
 from tests.support.cases import case, sentences
 from tests.support.inference import printed
 from tests.support.shared import CHECKOUT
-from tests.support.training import fit, weights_of
+from tests.support.training import encoded, fit, weights_of
 from train_entry import InputError, Trainer, load_experiment
 from train_entry.config.section import DataPath
 from train_entry.tasks.base import Draw
@@ -24,6 +24,12 @@ from train_entry.tasks.base import Draw
 MASKED_LMS = [name for name in ARCHITECTURES if name not in ("gpt2", "llama", "qwen2", "xlnet")]
 SHORT = {"train.epochs": None, "train.max_steps": 2, "schedule.warmup_steps": 0, "data.val": None}
 TEXTS = ["cat", "the red dog runs in paris", "xyzzy sings", "ada sleeps on a very good green bird not in london", "dog"]
+# CI runs these for every task that they support, and the other architectures for classification.
+ALWAYS = {"albert", "deberta-v2", "electra", "gpt2", "llama", "longformer", "modernbert", "mpnet", "xlnet"}
+
+
+def mostly_long(names):
+    return [name if name in ALWAYS else pytest.param(name, marks=pytest.mark.long) for name in names]
 
 
 @pytest.fixture(scope="module")
@@ -69,7 +75,7 @@ def test_classification(tmp_path, pretrained, name):
     assert_predicts([row["prediction"] for row in rows], [row["probability"] for row in rows], stock, expected)
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize("name", mostly_long(ARCHITECTURES))
 def test_tagging_with_a_layer_dropped(tmp_path, pretrained, name):
     values = case("tagging", tmp_path, pretrained(name))
     overrides = {"model.pooling": "first", "model.layer": 1, "data.max_length": None}
@@ -94,7 +100,7 @@ def test_a_model_that_cannot_run_without_layers_refuses_layer_0(tmp_path, pretra
         fit(case("tagging", tmp_path, pretrained(name)), {"model.layer": 0})
 
 
-@pytest.mark.parametrize("name", MASKED_LMS)
+@pytest.mark.parametrize("name", mostly_long(MASKED_LMS))
 def test_masked_lm(tmp_path, pretrained, name):
     values = case("masked_lm", tmp_path, pretrained(name))
     task, model, stock, _ = trained(values, "ForMaskedLM", {"data.mask_probability": 0.5})
@@ -102,7 +108,7 @@ def test_masked_lm(tmp_path, pretrained, name):
     batch = one_batch(task, tmp_path / "new.txt")
     with torch.no_grad():
         alone = [stock(input_ids=ids[None]).logits[0] for ids in batch.tokens.ids.split(batch.tokens.lengths.tolist())]
-        torch.testing.assert_close(task.forward(model, batch), torch.cat(alone)[batch.places], atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(task.forward(model, batch), torch.cat(alone)[batch.positions], atol=1e-4, rtol=1e-4)
 
 
 def test_the_docs_list_these_architectures():
@@ -162,7 +168,7 @@ def test_a_fine_tuned_decoder_without_a_padding_token_teaches(tmp_path, pretrain
     values = case("classification", tmp_path, pretrained("bert")) | {"distill": {"teacher": str(teacher)}}
     with Trainer(load_experiment(values)) as trainer:
         examples = trainer.task.splits().train
-        found = trainer.task.encode(examples, training=True).teacher
+        found = encoded(trainer, "train").teacher
     stock = transformers.AutoModelForSequenceClassification.from_pretrained(teacher)
     tokenizer = transformers.AutoTokenizer.from_pretrained(teacher)
     expected = torch.cat([stock(**tokenizer(each.text, return_tensors="pt")).logits for each in examples])

@@ -4,6 +4,7 @@ import torch
 
 from tests.support.training import fit, history
 from train_entry import InputError
+from train_entry.models.compiling import compile_blocks, is_compiled
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -26,6 +27,13 @@ def test_a_compiled_run_follows_an_uncompiled_one_without_a_graph_for_each_shape
         np.testing.assert_allclose(found[name], expected[name], atol=1e-5, err_msg=name)
     losses = ([row["loss"] for row in history(output)] for output in (values["output"], tmp_path / "plain"))
     np.testing.assert_allclose(*losses, atol=1e-5)
+
+
+def test_the_repeated_blocks_are_compiled_and_not_the_model_around_them():
+    blocks = torch.nn.ModuleList([torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)])
+    model = torch.nn.ModuleDict({"blocks": blocks, "head": torch.nn.Linear(2, 1)})
+    compile_blocks(model, torch.device("cpu"))
+    assert [name for name, module in model.named_modules() if is_compiled(module)] == ["blocks.0", "blocks.1"]
 
 
 def test_a_missing_compiler_is_named_before_the_first_step(make, monkeypatch):

@@ -16,7 +16,7 @@ from tests.support.architectures import ARCHITECTURES, save_model
 from tests.support.cases import case
 from tests.support.inference import printed
 from tests.support.processes import write_experiment
-from tests.support.training import fit, history, stop_at
+from tests.support.training import encoded, fit, history, stop_at
 from train_entry import Trainer, load_experiment
 
 WORDS = ["ada", "runs", "in", "paris"]
@@ -96,6 +96,6 @@ def test_only_a_teacher_whose_words_changed_gets_a_new_place_in_the_cache(make, 
     for output, version in (("old", first_release()), ("new", contextlib.nullcontext())):
         overrides = {"output": tmp_path / output, "data.cache": tmp_path / "cache"}
         with version, Trainer(load_experiment(values, overrides)) as trainer:
-            logits.append(trainer.task.encode(trainer.task.splits().train, training=True).teacher)
+            logits.append(encoded(trainer, "train").teacher)
     assert len(list((tmp_path / "cache").iterdir())) == files
     assert torch.equal(*logits) == (files == 1)

@@ -10,11 +10,11 @@ from train_entry import InputError, Trainer, load_experiment
 from train_entry.config.optimization import OPTIMIZERS, SCHEDULES
 from train_entry.optim.optimizers import build_optimizer
 from train_entry.optim.schedules import LearningRate
-from train_entry.training.progress import Progress
+from train_entry.training.selection import ModelSelection, SelectionRules
 
 
-def rates(kind, warmup=5, **keys):
-    rate = LearningRate(SCHEDULES[kind](type=kind, warmup_steps=warmup, **keys), 0.1, warmup, 40, hidden_size=64)
+def rates(kind, warmup=5, **options):
+    rate = LearningRate(SCHEDULES[kind](type=kind, warmup_steps=warmup, **options), 0.1, warmup, 40, hidden_size=64)
     return [rate.at(done) for done in range(45)]
 
 
@@ -29,7 +29,7 @@ def peer_rates(make):
 
 
 @pytest.mark.parametrize(
-    ("kind", "keys", "peer", "peer_keys"),
+    ("kind", "options", "peer", "peer_options"),
     [
         ("constant", {}, "constant_with_warmup", {}),
         ("linear", {}, "linear", {}),
@@ -40,9 +40,9 @@ def peer_rates(make):
         ("inverse_sqrt", {}, "inverse_sqrt", {}),
     ],
 )
-def test_schedules_equal_those_of_transformers(kind, keys, peer, peer_keys):
-    assert rates(kind, **keys)[:40] == pytest.approx(
-        peer_rates(lambda o: transformers.get_scheduler(peer, o, 5, 40, peer_keys))
+def test_schedules_equal_those_of_transformers(kind, options, peer, peer_options):
+    assert rates(kind, **options)[:40] == pytest.approx(
+        peer_rates(lambda o: transformers.get_scheduler(peer, o, 5, 40, peer_options))
     )
 
 
@@ -60,20 +60,21 @@ def test_the_other_schedules():
 
 
 @pytest.mark.parametrize(
-    ("keys", "scores", "reductions", "ending"),
+    ("options", "scores", "reductions", "ending"),
     [
         ({"min_lr": 0.002}, [0, 1, 1, 1, 1, 1, 1], [0, 0, 1, 1, 2, 2, 3], "fell below"),
         ({"stop_if_no_gain": True}, [3, 4, 4, 2, 4, 4, 4, 4], [0, 0, 1, 1, 1, 2, 2, 2], "no new best"),
     ],
 )
-def test_plateau(make, keys, scores, reductions, ending):
-    experiment = load_experiment(make() | {"schedule": {"type": "plateau", "factor": 0.5, "patience": 2} | keys})
-    progress = Progress(1, 0)
-    for score, expected in zip(scores, reductions, strict=True):
-        assert progress.ended_early is None
-        progress.after_validation(experiment, "min", score)
-        assert progress.reductions == expected
-    assert ending in progress.ended_early
+def test_plateau(make, options, scores, reductions, ending):
+    experiment = load_experiment(make() | {"schedule": {"type": "plateau", "factor": 0.5, "patience": 2} | options})
+    rules = SelectionRules("loss", "min", None, experiment.schedule, experiment.optimizer.lr, warmup_steps=0)
+    selection = ModelSelection()
+    for step, (score, expected) in enumerate(zip(scores, reductions, strict=True)):
+        assert selection.ended_early is None
+        selection.observe(rules, step, score)
+        assert selection.reductions == expected
+    assert ending in selection.ended_early
 
 
 @pytest.mark.parametrize("kind", OPTIMIZERS)
@@ -99,9 +100,9 @@ def test_no_weight_decay_on_biases_and_norm_weights(tiny):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_mixed_precision_follows_full_precision(make, tmp_path, precision, device):
-    values, keys = make(), {"model.dropout": 0.0, "optimizer.lr": 1e-4, "train.device": device}
-    Trainer(load_experiment(values, keys)).fit()
-    Trainer(load_experiment(values, keys | {"train.precision": precision, "output": tmp_path / "half"})).fit()
+    values, options = make(), {"model.dropout": 0.0, "optimizer.lr": 1e-4, "train.device": device}
+    Trainer(load_experiment(values, options)).fit()
+    Trainer(load_experiment(values, options | {"train.precision": precision, "output": tmp_path / "half"})).fit()
     full, half = ([row["loss"] for row in history(output)] for output in (values["output"], tmp_path / "half"))
     assert half == pytest.approx(full, rel=0.05)
     assert half != full

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support.training import fit, stop_at
+from tests.support.training import checkpoint_tensors, encoded, fit, stop_at
 from train_entry import Trainer, load_experiment
 from train_entry.config.optimization import OPTIMIZERS
 from train_entry.tasks.labelling import LabellingTask
@@ -28,9 +28,10 @@ def test_unused_rows_have_no_optimizer_state_and_the_table_is_left_an_ordinary_o
     trainer = Trainer(load_experiment(make(task)))
     trainer.fit()
     table = trainer.model.get_input_embeddings()
-    used = len({table.padding_idx, *trainer._run.train.inputs.ids.tolist()})
+    used = len({table.padding_idx, *encoded(trainer, "train").inputs.ids.tolist()})
     assert used < table.num_embeddings / 2
-    shapes = [state["exp_avg"].shape for state in trainer._run.updater.optimizer.state.values()]
+    stored = checkpoint_tensors(trainer.experiment.output)
+    shapes = [tensor.shape for name, tensor in stored.items() if name.endswith("exp_avg")]
     assert (used, 16) in shapes and table.weight.shape not in shapes
     trainer.model.zero_grad()
     trainer.model(torch.tensor([[table.num_embeddings - 1]])).logits.sum().backward()

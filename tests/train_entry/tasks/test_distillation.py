@@ -2,7 +2,7 @@ import pytest
 import torch
 import transformers
 
-from tests.support.training import fit, history
+from tests.support.training import encoded, fit, history
 from train_entry import InputError, Trainer, load_experiment
 from train_entry.config.distill import Distill
 from train_entry.tasks.distillation import distillation_sum, temperatures
@@ -21,9 +21,9 @@ TEACHER = torch.tensor([[1, 0, -1], [1, -1, 0]], dtype=torch.float64)
 )
 def test_the_reference_values(schedule, expected, kd_ce, kd_mse):
     for loss, value in (("kd_ce", kd_ce), ("kd_mse", kd_mse)):
-        keys = Distill(teacher="t", loss=loss, temperature_schedule=schedule)
-        assert temperatures(keys, STUDENT, TEACHER).tolist() == pytest.approx(expected, abs=1e-9)
-        assert distillation_sum(keys, STUDENT, TEACHER).item() / 2 == pytest.approx(value, abs=1e-9)
+        config = Distill(teacher="t", loss=loss, temperature_schedule=schedule)
+        assert temperatures(config, STUDENT, TEACHER).tolist() == pytest.approx(expected, abs=1e-9)
+        assert distillation_sum(config, STUDENT, TEACHER).item() / 2 == pytest.approx(value, abs=1e-9)
 
 
 def test_temperatures_stay_positive_and_carry_no_gradient():
@@ -46,7 +46,7 @@ def test_the_hard_weight_anneals_and_the_teacher_runs_once(make, messages):
         "text-classification", values["distill"]["teacher"], top_k=None, function_to_apply="none"
     )
     assert trainer.model.config.id2label == {0: "dog", 1: "cat", 2: "bird"}
-    for example, logits in zip(trainer.task.splits().train, trainer._run.train.teacher.tolist(), strict=True):
+    for example, logits in zip(trainer.task.splits().train, encoded(trainer, "train").teacher.tolist(), strict=True):
         expected = {each["label"]: each["score"] for each in teacher([example.text])[0]}
         assert dict(zip(["dog", "cat", "bird"], logits, strict=True)) == pytest.approx(expected, abs=1e-5)
 
@@ -75,5 +75,5 @@ def test_a_teacher_must_know_the_labels_and_the_task_must_take_one(make, tmp_pat
     (tmp_path / "other.csv").write_text("text,label\na,cat\nb,fish\n")
     with pytest.raises(InputError, match=r"distill\.teacher: its labels are dog, cat, bird; data\.train has 'fish'"):
         fit(values, {"data.train": tmp_path / "other.csv"})
-    with pytest.raises(InputError, match="only classification and tagging"):
+    with pytest.raises(InputError, match="cannot learn from a teacher"):
         load_experiment(make("probe") | {"distill": values["distill"]})

@@ -10,11 +10,12 @@ from safetensors.numpy import load_file
 
 from tests.support.processes import on_ranks
 from tests.support.tiny import ARCHITECTURES
-from tests.support.training import fit, weights_of
+from tests.support.training import checkpoint_tensors, fit, weights_of
 from train_entry import InputError, Trainer, load_experiment
 from train_entry.config.section import ModelPath
 from train_entry.data.labels import Labels
-from train_entry.models.device_map import spread
+from train_entry.models.device_map import apply_device_map, has_device_map
+from train_entry.models.packed_bert.encoder import can_pack
 
 ENCODER = r"(bert|roberta|distilbert)\."
 FROZEN = [
@@ -38,7 +39,10 @@ def before_and_after(values, variants):
     return found
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize(
+    "architecture",
+    [pytest.param(name, marks=pytest.mark.long) if "roberta" in name else name for name in ARCHITECTURES],
+)
 def test_frozen_weights_stay_and_the_others_move_on_two_processes(make, tmp_path, architecture):
     values = make("classification", architecture) | {"schedule": {}, "train": {"max_steps": 3, "batch_size": 8}}
     del values["data"]["val"]
@@ -83,7 +87,9 @@ def test_init_from_takes_the_weights_and_starts_a_new_optimizer(make, tmp_path, 
         train.write_text("".join(line for line in train.read_text().splitlines(True) if ",bird," not in line))
     trainer = Trainer(load_experiment(values, {"train.init_from": values["output"], "output": tmp_path / "second"}))
     np.testing.assert_equal(weights_of(trainer.model), load_file(Path(values["output"], "model/model.safetensors")))
-    assert not trainer._run.updater.optimizer.state and trainer.fit().step > 0
+    steps = trainer.fit().step
+    stored = checkpoint_tensors(tmp_path / "second")
+    assert {float(count) for name, count in stored.items() if name.endswith("step")} == {steps}
 
 
 @pytest.mark.parametrize("first_label", ["cat", "eel"])
@@ -124,11 +130,13 @@ def test_a_device_map_places_modules_by_the_first_regex_that_matches(make):
     """With torch's meta device as a stand-in for a second GPU."""
     trainer = Trainer(load_experiment(make()))
     trainer.close()
-    spread(trainer.model, {r".*layer\.1": "meta", ".*": "cpu"}, torch.device("cpu"))
+    assert can_pack(trainer.model) and not has_device_map(trainer.model)
+    apply_device_map(trainer.model, {r".*layer\.1": "meta", ".*": "cpu"}, torch.device("cpu"))
+    assert has_device_map(trainer.model) and not can_pack(trainer.model)
     for name, parameter in trainer.model.named_parameters():
         assert parameter.is_meta == (".layer.1." in name)
     with pytest.raises(InputError, match=r"'layers.9' places no module"):
-        spread(trainer.model, {"layers.9": "cpu"}, torch.device("cpu"))
+        apply_device_map(trainer.model, {"layers.9": "cpu"}, torch.device("cpu"))
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])

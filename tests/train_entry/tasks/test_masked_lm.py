@@ -7,7 +7,7 @@ import transformers
 
 from tests.support.processes import on_ranks
 from tests.support.tiny import ARCHITECTURES
-from tests.support.training import fit, history, weights_of
+from tests.support.training import encoded, fit, history, weights_of
 from tests.train_entry.data.test_token_files import write_pair
 from train_entry import InputError, Trainer, load_experiment
 from train_entry.tasks.base import Draw
@@ -20,16 +20,16 @@ def stock_output(model, task, batch):
         return torch.nn.utils.rnn.pad_sequence(flat.split(batch.tokens.lengths.tolist()), True, filler)
 
     ids = batch.tokens.ids
-    labels = padded(torch.full_like(ids, -100).index_put((batch.places,), batch.labels), -100)
+    labels = padded(torch.full_like(ids, -100).index_put((batch.positions,), batch.labels), -100)
     return model(padded(ids, task.tokenizer.pad_token_id), padded(torch.ones_like(ids), 0), labels=labels), labels
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_the_loss_equals_the_stock_models_with_the_head_on_masked_places_only(make, architecture):
+def test_the_loss_equals_the_stock_models_with_the_head_on_masked_positions_only(make, architecture):
     values = make("masked_lm", architecture)
     trainer = Trainer(load_experiment(values, {"train.epochs": 1, "data.max_length": 60}))
     metrics = trainer.fit().metrics
-    task, data = trainer.task, trainer._run.val
+    task, data = trainer.task, encoded(trainer, "val")
     batch = task.batch(data, Draw(np.arange(len(data))))
     assert len(task.forward(trainer.model, batch)) == len(batch.labels) < len(batch.tokens.ids) / 3
     stock = transformers.AutoModelForMaskedLM.from_pretrained(f"{values['output']}/model")
@@ -42,13 +42,13 @@ def test_the_loss_equals_the_stock_models_with_the_head_on_masked_places_only(ma
 @pytest.mark.parametrize("frozen", [False, True])
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_the_training_loss_and_its_gradients_equal_the_stock_models(make, monkeypatch, architecture, frozen):
-    monkeypatch.setattr(loss, "_BLOCK", 24)
+    monkeypatch.setattr(loss, "BLOCK_SIZE", 24)
     keys = {"model.dropout": 0.0, "model.freeze.embeddings": frozen, "train.device": "cpu", "data.max_length": 60}
     with Trainer(load_experiment(make("masked_lm", architecture), keys)) as trainer:
         task, model = trainer.task, trainer.model
-    batch = task.batch(trainer._run.val, Draw(np.arange(5)))
+    batch = task.batch(encoded(trainer, "val"), Draw(np.arange(5)))
     output = task.forward(model, batch)
-    assert isinstance(output, loss.Unprojected)
+    assert isinstance(output, loss.LazyLogits)
     results = []
     for total in (task.losses(output, batch)["loss"], stock_output(model, task, batch)[0].loss * len(batch.labels)):
         model.zero_grad()
@@ -61,18 +61,22 @@ def test_the_training_loss_and_its_gradients_equal_the_stock_models(make, monkey
 def test_masks_have_their_shares_and_depend_on_the_example_and_not_its_batch():
     masker, ids = Masker(0.15, 1, [0, 1], 1000), np.tile(np.arange(1000), 200)
     lengths, examples = np.full(200, 1000), np.arange(200)
-    seen, places = masker.mask(ids, lengths, examples, 5)
-    assert len(places) / len(ids) == pytest.approx(0.15, abs=0.003) and ids[places].min() == 2
-    assert [np.mean(seen[places] == 1), np.mean(seen[places] == ids[places])] == pytest.approx([0.8, 0.1], abs=0.01)
-    assert (np.delete(seen, places) == np.delete(ids, places)).all() and 0 not in seen[places]
-    assert (masker.mask(ids[:1000], lengths[:1], examples[7:8], 5)[0] == seen[7000:8000]).all()
-    assert (seen[:1000] != seen[1000:2000]).any() and (masker.mask(ids, lengths, examples, 6)[0] != seen).any()
+    masked, positions = masker.mask(ids, lengths, examples, 5)
+    assert len(positions) / len(ids) == pytest.approx(0.15, abs=0.003) and ids[positions].min() == 2
+    assert [np.mean(masked[positions] == 1), np.mean(masked[positions] == ids[positions])] == pytest.approx(
+        [0.8, 0.1], abs=0.01
+    )
+    assert (np.delete(masked, positions) == np.delete(ids, positions)).all() and 0 not in masked[positions]
+    assert (masker.mask(ids[:1000], lengths[:1], examples[7:8], 5)[0] == masked[7000:8000]).all()
+    assert (masked[:1000] != masked[1000:2000]).any() and (masker.mask(ids, lengths, examples, 6)[0] != masked).any()
 
 
 def test_training_masks_change_each_epoch(make):
     trainer = Trainer(load_experiment(make("masked_lm")))
     trainer.close()
-    first, second = (trainer.task.batch(trainer._run.train, Draw(np.arange(22), epoch)).places for epoch in (0, 1))
+    first, second = (
+        trainer.task.batch(encoded(trainer, "train"), Draw(np.arange(22), epoch)).positions for epoch in (0, 1)
+    )
     assert first.tolist() != second.tolist()
 
 

@@ -1,4 +1,5 @@
 import csv
+import os
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,7 @@ import sklearn.metrics
 import torch
 import transformers
 
+from tests.support.processes import on_ranks
 from tests.support.training import fit, history
 from train_entry import InputError, Trainer, load_experiment
 
@@ -49,11 +51,31 @@ def test_a_second_run_takes_its_embeddings_from_the_cache_unless_that_is_damaged
     np.testing.assert_equal(fit(values, {"output": tmp_path / "second"}), first)
     assert messages.text.count("Embedding") == 2
 
-    file = next((tmp_path / "cache").iterdir())
+    file = max((tmp_path / "cache").iterdir(), key=lambda each: each.stat().st_size)
     file.write_bytes(file.read_bytes()[:-1] + b"x")
     np.testing.assert_equal(fit(values, {"output": tmp_path / "third"}), first)
     fit(values, {"output": tmp_path / "fourth", "model.layer": 1})
     assert messages.text.count("Embedding") == 5
+
+
+def test_a_run_whose_embeddings_are_cached_loads_no_language_model(make, tmp_path, monkeypatch):
+    values = make("probe")
+    values["data"]["cache"] = str(tmp_path / "cache")
+    first = fit(values)
+    monkeypatch.setattr(transformers.AutoModel, "from_pretrained", lambda *_, **__: pytest.fail("it was loaded"))
+    np.testing.assert_equal(fit(values, {"output": tmp_path / "second"}), first)
+
+
+def fit_with_a_cache_for_each_rank(values, root):
+    return fit(values, {"data.cache": f"{root}/cache-{os.environ['RANK']}"})
+
+
+def test_ranks_stay_in_step_when_only_one_finds_the_width_in_its_cache(make, tmp_path):
+    """That is so with a cache on each node's own disk, to which only rank 0 writes."""
+    values = make("probe")
+    fit(values, {"output": tmp_path / "first", "data.cache": tmp_path / "cache-0"})
+    np.testing.assert_equal(*on_ranks(2, fit_with_a_cache_for_each_rank, values, str(tmp_path)))
+    assert history(values["output"], "val")
 
 
 def test_numeric_features_recover_a_linear_rule_on_a_held_out_fifth(tmp_path):

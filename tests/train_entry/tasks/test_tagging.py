@@ -14,7 +14,6 @@ from train_entry.data.conll import Sentence, TaggedData, read_sentences
 from train_entry.storage import Location
 from train_entry.tasks.base import Draw
 from train_entry.tasks.tagging.entities import entities, entity_counts, entity_scores
-from train_entry.training.evaluation import evaluate, predict
 
 
 def test_the_scorer_gives_the_published_f1_of_a_wnut_submission():
@@ -61,11 +60,11 @@ def test_every_word_gets_one_tag_in_long_sentences_and_without_pieces(make, arch
     trainer = Trainer(load_experiment(make("tagging", architecture)))
     trainer.close()
     sentences = [["ada", "\u200b", " ", "", "cat"], ["dog", "runs"] * 40, ["x" * 50, "cat"], ["dog", "runs"] * 3]
-    data = trainer.task.encode([Sentence(None, words, ["O"] * len(words)) for words in sentences], False)
-    found = predict(trainer.task, trainer.model, data)
+    examples = [Sentence(None, words, ["O"] * len(words)) for words in sentences]
+    found = trainer.predict(examples)
     assert [(len(each["prediction"]), len(each["probability"])) for each in found] == [(5, 5), (80, 80), (2, 2), (6, 6)]
     tags = [tag for each in found for tag in each["prediction"]]
-    assert evaluate(trainer.task, trainer.model, data)["accuracy"] == tags.count("O") / 93
+    assert trainer.evaluate(examples)["accuracy"] == tags.count("O") / 93
 
 
 @pytest.mark.parametrize("architecture", ["bert", "roberta"])

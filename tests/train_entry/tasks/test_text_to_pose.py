@@ -18,14 +18,14 @@ from safetensors.numpy import load_file
 from tests.support.cases import sentences, write_signs
 from tests.support.processes import on_ranks, podtrain
 from tests.support.shared import shared_path
-from tests.support.training import fit, folder_of, history, weights_of
+from tests.support.training import encoded, fit, folder_of, history, weights_of
 from train_entry import InputError, Trainer, load_experiment
 from train_entry.tasks.base import Draw
 from train_entry.tasks.registry import spec_of
 from train_entry.tasks.text_to_pose.losses import pose_sums
 from train_entry.tasks.text_to_pose.metrics import dtw, gloss_scores
 from train_entry.tasks.text_to_pose.model import END
-from train_entry.training.evaluation import predict
+from train_entry.training.evaluation import Evaluator
 
 
 @pytest.fixture
@@ -41,12 +41,13 @@ def test_predictions_use_nothing_of_the_references(trained):
         dataclasses.replace(a, glosses=b.glosses, pose=b.pose) for a, b in zip(examples, examples[::-1], strict=True)
     ]
     bare = [dataclasses.replace(each, glosses=None, pose=None) for each in examples]
-    found = [predict(task, trained.model, task.encode(each, False), first=7) for each in (examples, swapped, bare)]
+    evaluator = Evaluator(task, trained.model, trained.experiment, task.context)
+    found = [evaluator.predict(task.encode(each, False), first=7) for each in (examples, swapped, bare)]
     assert found[0] == found[1] == found[2] and len({each["gloss"] for each in found[0]}) > 1
 
 
 def test_padding_changes_no_loss_and_no_prediction(trained):
-    task, model, data = trained.task, trained.model.eval(), trained._run.val
+    task, model, data = trained.task, trained.model.eval(), encoded(trained, "val")
     together, *alone = (task.batch(data, Draw(np.array(rows))) for rows in [range(7), *([row] for row in range(7))])
     for padded in (together.words, together.glosses, together.pose):  # padding is known from lengths, not values
         padded.values[torch.arange(padded.values.shape[1]) >= padded.lengths[:, None]] = 5
@@ -63,7 +64,7 @@ def test_padding_changes_no_loss_and_no_prediction(trained):
 @torch.no_grad()
 def test_one_beam_with_a_cache_equals_greedy_decoding_without_one(trained):
     model = trained.model.eval()
-    for each in trained._run.val:
+    for each in encoded(trained, "val"):
         memory, greedy = model.encode(each.words[None], torch.tensor([len(each.words)])), []
         while END not in greedy and len(greedy) < 2 * len(each.words) + 10:
             greedy.append(END + int(model.gloss(torch.tensor([[*greedy, 0]]), memory)[0, -1, END:].argmax()))

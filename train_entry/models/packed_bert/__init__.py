@@ -1,1 +1,1 @@
-"""The forward pass of BERT and its close kin on sequences laid end to end, with no padding."""
+"""The forward pass of BERT and its close kin on packed sequences, which lie end to end with no padding."""

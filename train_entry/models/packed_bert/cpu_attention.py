@@ -4,91 +4,146 @@ The backward pass is written out because on short sequences autograd's bookkeepi
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from train_entry.models.dropout import dropout_mask
-from train_entry.models.grouping import Groups
+from train_entry.models.grouping import PaddedLayout, invert_padding
+
+_SAVED_PER_GROUP = 5
 
 
 @dataclass(frozen=True)
-class ByHead:
-    """`Groups`, laid out so that each head of each sequence is one matrix in a batched product."""
+class HeadLayout:
+    """A padded layout in which each head of each sequence is one matrix of a batched product.
+
+    A row here is one head of one token, so (tokens, heads, head_dim) is read as (tokens * heads, head_dim).
+    """
 
     shapes: list[tuple[int, int]]
-    """For each group, its matrices and their rows."""
-    padded: Tensor
-    packed: Tensor
-    hidden: list[Tensor]
-    """For each group, (matrices, 1, rows): minus infinity at the padding."""
+    """Each group's (sequences * heads, longest)."""
+    pad_index: Tensor
+    """The packed row at each padded position, over all groups."""
+    unpad_index: Tensor
+    """The padded position of each packed row."""
+    additive_masks: list[Tensor]
+    """Each group's mask for the scores, (sequences * heads, 1, longest): minus infinity at the padding, else 0."""
 
     @classmethod
-    def of(cls, groups: Groups, heads: int, dtype: torch.dtype) -> "ByHead":
-        tokens, start = groups.padded.numpy(), 0
-        sources, reals = [], [np.repeat(real.numpy(), heads, 0) for real in groups.real]
-        for real in groups.real:
-            own = tokens[start : (start := start + real.numel())].reshape(len(real), 1, -1)
-            sources.append((own * heads + np.arange(heads)[:, None]).ravel())
-        padded, places = np.concatenate(sources), np.flatnonzero(np.concatenate([real.ravel() for real in reals]))
-        packed = np.empty_like(places)
-        packed[padded[places]] = places
-        hidden = [torch.from_numpy(np.where(real, 0, -np.inf)[:, None]).to(dtype) for real in reals]
-        return cls([real.shape for real in reals], torch.from_numpy(padded), torch.from_numpy(packed), hidden)
+    def from_padded(cls, layout: PaddedLayout, heads: int, dtype: torch.dtype) -> Self:
+        token_index, start = layout.pad_index.numpy(), 0
+        group_indices, masks = [], []
+        for mask in layout.masks:
+            tokens = token_index[start : start + mask.numel()].reshape(len(mask), 1, -1)
+            start += mask.numel()
+            group_indices.append((tokens * heads + np.arange(heads)[:, None]).ravel())
+            masks.append(np.repeat(mask.numpy(), heads, 0))
+        pad_index = np.concatenate(group_indices)
+        return cls(
+            [each.shape for each in masks],
+            torch.from_numpy(pad_index),
+            torch.from_numpy(invert_padding(pad_index, masks)),
+            [torch.from_numpy(np.where(each, 0, -np.inf)[:, None]).to(dtype) for each in masks],
+        )
 
-    def pad(self, values: Tensor) -> list[Tensor]:
-        return self.parts(values.reshape(-1, values.shape[2]).index_select(0, self.padded))
+    def pad(self, packed: Tensor) -> list[Tensor]:
+        """Turns (tokens, heads, head_dim) into (sequences * heads, longest, head_dim) for each group."""
+        return self.group_views(packed.reshape(-1, packed.shape[2]).index_select(0, self.pad_index))
 
-    def pad_with_zeros(self, values: Tensor) -> list[Tensor]:
-        flat = values.new_zeros(len(self.padded), values.shape[2])
-        return self.parts(flat.index_copy_(0, self.packed, values.reshape(-1, values.shape[2])))
+    def pad_with_zeros(self, packed: Tensor) -> list[Tensor]:
+        """Does the same as `pad`, with zeros at the padding in place of a repeated token."""
+        buffer = packed.new_zeros(len(self.pad_index), packed.shape[2])
+        return self.group_views(buffer.index_copy_(0, self.unpad_index, packed.reshape(-1, packed.shape[2])))
 
-    def parts(self, flat: Tensor) -> list[Tensor]:
-        parts = flat.split([matrices * rows for matrices, rows in self.shapes])
+    def new_buffer(self, like: Tensor) -> Tensor:
+        """Returns an uninitialized (padded positions, head_dim), which has room for all groups."""
+        return like.new_empty(len(self.pad_index), like.shape[2])
+
+    def group_views(self, buffer: Tensor) -> list[Tensor]:
+        """Returns each group's part of a buffer, as a view of (sequences * heads, longest, head_dim)."""
+        parts = buffer.split([matrices * longest for matrices, longest in self.shapes])
         return [part.view(*shape, -1) for part, shape in zip(parts, self.shapes, strict=True)]
 
-
-def attend(queries: Tensor, keys: Tensor, values: Tensor, asking: ByHead, seen: ByHead, rate: float) -> Tensor:
-    """Each tensor is (tokens, heads, width). `asking` lays out the queries, and `seen` the keys and values."""
-    mixed: Tensor = _Attend.apply(queries, keys, values, asking, seen, rate)
-    return mixed
+    def unpad(self, buffer: Tensor, heads: int) -> Tensor:
+        """Turns a buffer back into (tokens, heads, head_dim)."""
+        return buffer.index_select(0, self.unpad_index).view(-1, heads, buffer.shape[1])
 
 
-class _Attend(torch.autograd.Function):
+def attention_with_dropout(
+    query: Tensor, key: Tensor, value: Tensor, query_layout: HeadLayout, key_layout: HeadLayout, dropout_p: float
+) -> Tensor:
+    """Returns the attention output, in the shape of `query`. Each input is (tokens, heads, head_dim)."""
+    output: Tensor = _AttentionWithDropout.apply(query, key, value, query_layout, key_layout, dropout_p)
+    return output
+
+
+class _AttentionWithDropout(torch.autograd.Function):
     @staticmethod
     def forward(
-        context: Any, queries: Tensor, keys: Tensor, values: Tensor, asking: ByHead, seen: ByHead, rate: float
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        query_layout: HeadLayout,
+        key_layout: HeadLayout,
+        dropout_p: float,
     ) -> Tensor:
-        scale, saved = queries.shape[2] ** -0.5, []
-        sizes = [count * rows * columns for (count, rows), (_, columns) in zip(asking.shapes, seen.shapes, strict=True)]
-        masks = dropout_mask(sum(sizes), rate, queries.dtype).split(sizes)
-        mixed = queries.new_empty(len(asking.padded), queries.shape[2])
-        groups = asking.pad(queries), seen.pad(keys), seen.pad(values), seen.hidden, masks, asking.parts(mixed)
-        for own_queries, own_keys, own_values, hidden, mask, own_mixed in zip(*groups, strict=True):
-            weights = torch.baddbmm(hidden, own_queries, own_keys.mT, alpha=scale).softmax(-1)
-            kept = mask.view_as(weights).mul_(weights)
-            torch.bmm(kept, own_values, out=own_mixed)
-            saved += [own_queries, own_keys, own_values, weights, kept]
-        context.save_for_backward(*saved)
-        context.layouts = asking, seen
-        return mixed.index_select(0, asking.packed).view_as(queries)
+        scale = query.shape[2] ** -0.5
+        shapes = zip(query_layout.shapes, key_layout.shapes, strict=True)
+        score_counts = [matrices * queries * keys for (matrices, queries), (_, keys) in shapes]
+        dropout_masks = dropout_mask(sum(score_counts), dropout_p, query.dtype).split(score_counts)
+        output = query_layout.new_buffer(query)
+        groups = zip(
+            query_layout.pad(query),
+            key_layout.pad(key),
+            key_layout.pad(value),
+            key_layout.additive_masks,
+            dropout_masks,
+            query_layout.group_views(output),
+            strict=True,
+        )
+        saved = []
+        for q, k, v, additive_mask, keep, group_output in groups:
+            probs = torch.baddbmm(additive_mask, q, k.mT, alpha=scale).softmax(-1)
+            dropped_probs = keep.view_as(probs).mul_(probs)
+            torch.bmm(dropped_probs, v, out=group_output)
+            saved += [q, k, v, probs, dropped_probs]
+        ctx.save_for_backward(*saved)
+        ctx.layouts = query_layout, key_layout
+        return query_layout.unpad(output, query.shape[1])
 
     @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        (gradient,), (asking, seen), saved = gradients, context.layouts, context.saved_tensors
-        layouts, scale = (asking, seen, seen), gradient.shape[2] ** -0.5
-        flats = [gradient.new_empty(len(layout.padded), gradient.shape[2]) for layout in layouts]
-        parts = (layout.parts(flat) for layout, flat in zip(layouts, flats, strict=True))
-        for number, (for_mixed, for_queries, for_keys, for_values) in enumerate(
-            zip(asking.pad_with_zeros(gradient), *parts, strict=True)
-        ):
-            queries, keys, values, weights, kept = saved[5 * number : 5 * number + 5]
-            torch.bmm(kept.mT, for_mixed, out=for_values)
-            for_scores = torch.bmm(for_mixed, values.mT).mul_(kept)
-            for_scores.addcmul_(weights, for_scores.sum(-1, keepdim=True), value=-1)
-            for_queries.baddbmm_(for_scores, keys, beta=0, alpha=scale)
-            for_keys.baddbmm_(for_scores.mT, queries, beta=0, alpha=scale)
-        packed = (flat.index_select(0, layout.packed) for layout, flat in zip(layouts, flats, strict=True))
-        return *(each.view(-1, *gradient.shape[1:]) for each in packed), None, None, None
+    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
+        (grad_output,) = grad_outputs
+        query_layout, key_layout = ctx.layouts
+        saved = ctx.saved_tensors
+        heads, scale = grad_output.shape[1], grad_output.shape[2] ** -0.5
+        grad_query = query_layout.new_buffer(grad_output)
+        grad_key = key_layout.new_buffer(grad_output)
+        grad_value = key_layout.new_buffer(grad_output)
+        groups = zip(
+            query_layout.pad_with_zeros(grad_output),
+            query_layout.group_views(grad_query),
+            key_layout.group_views(grad_key),
+            key_layout.group_views(grad_value),
+            strict=True,
+        )
+        for group, (grad_out, grad_q, grad_k, grad_v) in enumerate(groups):
+            q, k, v, probs, dropped_probs = saved[_SAVED_PER_GROUP * group : _SAVED_PER_GROUP * (group + 1)]
+            torch.bmm(dropped_probs.mT, grad_out, out=grad_v)
+            # Through dropout and softmax at once: with g = grad_dropped_probs * dropped_probs, g - probs * sum(g).
+            grad_scores = torch.bmm(grad_out, v.mT).mul_(dropped_probs)
+            grad_scores.addcmul_(probs, grad_scores.sum(-1, keepdim=True), value=-1)
+            grad_q.baddbmm_(grad_scores, k, beta=0, alpha=scale)
+            grad_k.baddbmm_(grad_scores.mT, q, beta=0, alpha=scale)
+        return (
+            query_layout.unpad(grad_query, heads),
+            key_layout.unpad(grad_key, heads),
+            key_layout.unpad(grad_value, heads),
+            None,
+            None,
+            None,
+        )

@@ -23,6 +23,8 @@ class ClassificationData(TableData):
 
 @dataclass(frozen=True, slots=True)
 class Example:
+    """A text or a pair of texts, with its label and the row that it was read from."""
+
     row: Row
     text: str
     pair: str | None
@@ -30,6 +32,8 @@ class Example:
 
 
 class ClassificationSpec(TransformerSpec):
+    """The keys, metrics and tables of text classification."""
+
     Model = LabellingModel
     Data = ClassificationData
     can_distill = True
@@ -39,16 +43,16 @@ class ClassificationSpec(TransformerSpec):
         return {"accuracy": "max", "f1": "max"}
 
     def read(self, path: DataPath, labelled: bool = True) -> list[Example]:
-        keys = self.data_keys
-        texts = [keys.text, keys.text_pair] if keys.text_pair else [keys.text]
+        data_config = self.data_keys
+        texts = [data_config.text, data_config.text_pair] if data_config.text_pair else [data_config.text]
         return [
             Example(
                 row,
-                text_of(row, keys.text),
-                text_of(row, keys.text_pair) if keys.text_pair else None,
-                label_of(row, keys.label) if row.is_labelled else None,
+                text_of(row, data_config.text),
+                text_of(row, data_config.text_pair) if data_config.text_pair else None,
+                label_of(row, data_config.label) if row.is_labelled else None,
             )
-            for row in read_table(path, keys, texts, [keys.label], labelled)
+            for row in read_table(path, data_config, texts, [data_config.label], labelled)
         ]
 
     def describe(self, examples: Examples) -> dict[str, Any]:

@@ -16,6 +16,8 @@ from train_entry.tasks.labelling import Batch, LabellingTask
 
 
 class Classification(ClassificationSpec, LabellingTask):
+    """Fine-tunes a sequence classifier. Each example is one unit."""
+
     auto_class = transformers.AutoModelForSequenceClassification
 
     def gold(self, example: Example) -> list[str | None]:
@@ -27,8 +29,8 @@ class Classification(ClassificationSpec, LabellingTask):
     def head_config(self) -> dict[str, Any]:
         return super().head_config() | {"problem_type": "single_label_classification"}
 
-    def depends_on_padding(self, config: Mapping[str, Any]) -> bool:
-        return super().depends_on_padding(config) or head_reads_padding(config)
+    def depends_on_padding(self, hf_config: Mapping[str, Any]) -> bool:
+        return super().depends_on_padding(hf_config) or head_reads_padding(hf_config)
 
     def tokenized(self, examples: Examples) -> Sequences:
         pairs = [example.pair for example in examples] if self.data_keys.text_pair else None

@@ -13,12 +13,14 @@ from train_entry.tasks.transformer_spec import TransformerSpec
 
 class MaskedData(FileData):
     text: str = "text"
-    """The field of the text, in JSON Lines."""
+    """The field that holds the text, in JSON Lines."""
     max_length: MaxLength | None = None
     mask_probability: Annotated[float, Field(gt=0, le=1)] = 0.15
 
 
 class MaskedLMSpec(TransformerSpec):
+    """The keys, metrics and files of masked-LM pretraining."""
+
     Data = MaskedData
     defaults = {**TransformerSpec.defaults, "data": {"workers": 1}}
     data_keys: MaskedData
@@ -34,19 +36,23 @@ class MaskedLMSpec(TransformerSpec):
         super().check()
 
     def read(self, path: DataPath, labelled: bool = True) -> Examples:
-        """A `Corpus` of token files, or documents."""
+        """Returns a `Corpus` if the path names token files, and otherwise a list of documents."""
         from train_entry.data.documents import read_documents
         from train_entry.data.text import data_files
         from train_entry.data.token_files import Corpus, TokenFile, token_prefixes
 
         if prefixes := token_prefixes(path):
             return Corpus([TokenFile(prefix) for prefix in prefixes])
-        keys = self.data_keys
-        return [document for file in data_files(path) for document in read_documents(file, keys.text, keys.encoding)]
+        data_config = self.data_keys
+        return [
+            document
+            for file in data_files(path)
+            for document in read_documents(file, data_config.text, data_config.encoding)
+        ]
 
     def describe(self, examples: Examples) -> dict[str, Any]:
         from train_entry.data.splits import Subset
 
-        whole, chosen = (examples.whole, examples.indices) if isinstance(examples, Subset) else (examples, slice(None))
-        lengths = getattr(whole, "lengths", None)
+        corpus, chosen = (examples.whole, examples.indices) if isinstance(examples, Subset) else (examples, slice(None))
+        lengths = getattr(corpus, "lengths", None)
         return {} if lengths is None else {"tokens": int(lengths[chosen].sum()), "longest": int(lengths[chosen].max())}

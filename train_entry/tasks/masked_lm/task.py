@@ -21,7 +21,7 @@ from train_entry.models.tokens import Sequences, Tokens
 from train_entry.randomness import seed_for
 from train_entry.tasks import label_metrics
 from train_entry.tasks.base import Draw, Examples, Statistics
-from train_entry.tasks.masked_lm.loss import Unprojected
+from train_entry.tasks.masked_lm.loss import LazyLogits
 from train_entry.tasks.masked_lm.masking import Masker
 from train_entry.tasks.masked_lm.spec import MaskedLMSpec
 from train_entry.tasks.transformer_task import TransformerTask
@@ -29,8 +29,10 @@ from train_entry.tasks.transformer_task import TransformerTask
 
 @dataclass(frozen=True)
 class Encoded:
+    """A split as token sequences, with the length of each."""
+
     sequences: Any
-    """Gives a sequence's ids by its index."""
+    """The sequences, of which indexing gives one's ids."""
     lengths: np.ndarray
 
     def __len__(self) -> int:
@@ -39,12 +41,16 @@ class Encoded:
 
 @dataclass(frozen=True)
 class Batch:
+    """Masked sequences, with the chosen positions among their tokens and the original ids there, both (masked,)."""
+
     tokens: Tokens
-    places: Tensor
+    positions: Tensor
     labels: Tensor
 
 
 class MaskedLM(MaskedLMSpec, TransformerTask):
+    """Trains a model to restore masked tokens. The head runs only on the chosen positions."""
+
     auto_class = transformers.AutoModelForMaskedLM
 
     @functools.cached_property
@@ -57,21 +63,19 @@ class MaskedLM(MaskedLMSpec, TransformerTask):
         )
 
     def encode(self, examples: Examples, training: bool) -> Encoded:
-        whole = examples.whole if isinstance(examples, Subset) else examples
-        data = self._checked(whole, examples) if isinstance(whole, Corpus) else self._tokenized(examples)
+        corpus = _corpus_of(examples)
+        data = self._encode_documents(examples) if corpus is None else self._encode_corpus(corpus, examples)
         if not len(data):
             raise InputError("The data has no tokens.")
-        if not training and not any(
-            self.counts(self.batch(data, Draw(np.array([i]))))["loss"] for i in range(len(data))
-        ):
+        if not training and not self._masks_any_token(data):
             raise InputError("The validation data is so small that no token is masked. Give it more text.")
         return data
 
     def precompute(self, data: Encoded, examples: Examples, training: bool) -> Encoded:
         """Checks the ids in token files, which one rank reads for all."""
-        whole = examples.whole if isinstance(examples, Subset) else examples
-        for file in whole.files if isinstance(whole, Corpus) else ():
-            self._check_ids(file)
+        if (corpus := _corpus_of(examples)) is not None:
+            for file in corpus.files:
+                self._check_ids(file)
         return data
 
     def lengths(self, data: Encoded) -> np.ndarray:
@@ -80,44 +84,52 @@ class MaskedLM(MaskedLMSpec, TransformerTask):
     def batch(self, data: Encoded, draw: Draw) -> Batch:
         ids = np.concatenate([data.sequences[index] for index in draw.indices.tolist()], dtype=np.int64)
         lengths = data.lengths[draw.indices].astype(np.int64)
-        # Validation masks ignore the seed too, so that runs are compared on the same ones.
-        seed = (
-            seed_for("validation masks") if draw.epoch is None else seed_for(self.experiment.seed, "masks", draw.epoch)
-        )
-        seen, places = self.masker.mask(ids, lengths, draw.indices, seed)
-        return Batch(Tokens(torch.from_numpy(seen), lengths), torch.from_numpy(places), torch.from_numpy(ids[places]))
+        if draw.epoch is None:
+            seed = seed_for("validation masks")  # without the run's seed, so that runs are compared on the same masks
+        else:
+            seed = seed_for(self.experiment.seed, "masks", draw.epoch)
+        masked_ids, positions = self.masker.mask(ids, lengths, draw.indices, seed)
+        tokens = Tokens(torch.from_numpy(masked_ids), lengths)
+        return Batch(tokens, torch.from_numpy(positions), torch.from_numpy(ids[positions]))
 
     def counts(self, batch: Batch) -> dict[str, int]:
         return {"loss": len(batch.labels)}
 
-    def forward(self, model: Any, batch: Batch) -> Tensor | Unprojected:
+    def forward(self, model: Any, batch: Batch) -> Tensor | LazyLogits:
         if model.training and can_pack(model) and batch.labels.is_cpu and self.context.precision == "fp32":
-            return Unprojected(*vocabulary_head(model, last_states(model, batch.tokens, batch.places)))
-        return token_logits(model, batch.tokens, batch.places)[0]
+            return LazyLogits(*vocabulary_head(model, last_states(model, batch.tokens, batch.positions)))
+        return token_logits(model, batch.tokens, batch.positions)[0]
 
-    def losses(self, output: Tensor | Unprojected, batch: Batch) -> dict[str, Tensor]:
-        if isinstance(output, Unprojected):
+    def losses(self, output: Tensor | LazyLogits, batch: Batch) -> dict[str, Tensor]:
+        if isinstance(output, LazyLogits):
             return {"loss": output.cross_entropy_sum(batch.labels)}
         return {"loss": label_metrics.cross_entropy_sum(output, batch.labels)}
 
     def statistics(self, model: Any, output: Tensor, batch: Batch) -> Statistics:
-        return {"masked": len(batch.labels), "right": int((output.argmax(-1) == batch.labels).sum())}
+        return {"masked": len(batch.labels), "correct": int((output.argmax(-1) == batch.labels).sum())}
 
     def scores(self, statistics: Statistics, losses: Any) -> dict[str, float]:
-        accuracy = statistics["right"] / max(1, statistics["masked"])
+        accuracy = statistics["correct"] / max(1, statistics["masked"])
+        # A higher loss would overflow a float.
         return {"perplexity": math.exp(min(losses["loss"], 700)), "accuracy": accuracy}
 
     def predictions(self, model: Any, batch: Batch) -> list[dict[str, Any]]:
         raise InputError("masked_lm makes no predictions. Load its model/ folder in a fill-mask pipeline.")
 
-    def _tokenized(self, documents: Examples) -> Encoded:
-        lots = [sequences for _, sequences in tokenize_documents(self.tokenizer, documents, self.max_length)]
-        sequences = Sequences(np.concatenate([lot.ids for lot in lots]), np.concatenate([lot.lengths for lot in lots]))
+    def _masks_any_token(self, data: Encoded) -> bool:
+        return any(len(self.batch(data, Draw(np.array([index]))).labels) for index in range(len(data)))
+
+    def _encode_documents(self, documents: Examples) -> Encoded:
+        chunks = [sequences for _, sequences in tokenize_documents(self.tokenizer, documents, self.max_length)]
+        sequences = Sequences(
+            np.concatenate([chunk.ids for chunk in chunks]), np.concatenate([chunk.lengths for chunk in chunks])
+        )
         return Encoded(sequences, sequences.lengths)
 
-    def _checked(self, corpus: Corpus, examples: Examples) -> Encoded:
+    def _encode_corpus(self, corpus: Corpus, examples: Examples) -> Encoded:
+        """Checks the token files against the model, and leaves out their empty sequences."""
         for file in corpus.files:
-            self._check(file)
+            self._check_fits_model(file)
         chosen = examples.indices if isinstance(examples, Subset) else None
         lengths = corpus.lengths if chosen is None else corpus.lengths[chosen]
         if lengths.all():
@@ -125,7 +137,7 @@ class MaskedLM(MaskedLMSpec, TransformerTask):
         log.warning("%d sequences have no tokens, and are left out.", len(lengths) - np.count_nonzero(lengths))
         return Encoded(Subset(examples, np.flatnonzero(lengths)), lengths[lengths > 0])
 
-    def _check(self, file: TokenFile) -> None:
+    def _check_fits_model(self, file: TokenFile) -> None:
         if file.lengths.max(initial=0) > self.max_length:
             raise InputError(
                 f"{file.index}: sequence {file.lengths.argmax()} has {file.lengths.max()} tokens, and the "
@@ -147,3 +159,9 @@ class MaskedLM(MaskedLMSpec, TransformerTask):
                 f"{file.data} holds the token id {lowest if lowest < 0 else highest}, beyond the vocabulary of "
                 f"{self.vocabulary_size:,}. Set model.tokenizer to the one that made the file."
             )
+
+
+def _corpus_of(examples: Examples) -> Corpus | None:
+    """Returns the token files behind the examples, or None if they are documents."""
+    whole = examples.whole if isinstance(examples, Subset) else examples
+    return whole if isinstance(whole, Corpus) else None

@@ -8,15 +8,21 @@ from torch import Tensor
 
 
 def moments(predicted: Tensor, targets: Tensor) -> Tensor:
-    """For each column."""
+    """Returns the sums of 1, x, y, xx, yy, xy and (x - y)², as (7, columns), from two (examples, columns)."""
     x, y = predicted.double(), targets.double()
     return torch.stack([torch.ones_like(x), x, y, x * x, y * y, x * y, (x - y) ** 2]).sum(1)
 
 
 def regression_scores(sums: np.ndarray, columns: Sequence[str]) -> dict[str, float]:
-    _, x, y, xx, yy, xy, error = sums / sums[0]
-    # Rounding can leave a constant column with a tiny variance, which would pass for a correlation.
-    spread_x, spread_y = (np.where(ss - s * s > 1e-13 * ss, ss - s * s, np.nan) for s, ss in ((x, xx), (y, yy)))
-    pearson = (xy - x * y) / np.sqrt(spread_x * spread_y)
-    means = {"mse": error.mean(), "r2": (1 - error / spread_y).mean(), "pearson": pearson.mean()}
+    """Returns MSE, R² and Pearson's r, averaged over the columns, and each column's r, from summed `moments`."""
+    _, x, y, xx, yy, xy, squared_error = sums / sums[0]
+    variance_x, variance_y = _variance(x, xx), _variance(y, yy)
+    pearson = (xy - x * y) / np.sqrt(variance_x * variance_y)
+    means = {"mse": squared_error.mean(), "r2": (1 - squared_error / variance_y).mean(), "pearson": pearson.mean()}
     return means | {f"pearson_{column}": value for column, value in zip(columns, pearson, strict=True)}
+
+
+def _variance(mean: np.ndarray, mean_square: np.ndarray) -> np.ndarray:
+    """Returns NaN for a constant column, whose tiny variance from rounding would pass for a correlation."""
+    variance = mean_square - mean * mean
+    return np.where(variance > 1e-13 * mean_square, variance, np.nan)

@@ -25,6 +25,8 @@ Pooling = Literal["mean", "cls", "last"]
 
 
 class View(Section):
+    """One way to embed a text: a layer of the language model, and a pooling over the tokens."""
+
     layer: NonNegativeInt | None = None
     pooling: Pooling = "mean"
 
@@ -32,14 +34,14 @@ class View(Section):
 class ProbeModel(Section):
     type: Literal["single_linear", "double_linear"] = "single_linear"
     dim_hidden: PositiveInt = 512
-    """Of double_linear."""
+    """The width of the hidden layer of double_linear."""
     activation: Literal["relu", "gelu", "tanh", "sigmoid", "silu", "leaky_relu"] = "relu"
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0
-    """Before each linear layer."""
+    """The rate of dropout before each linear layer."""
     language_model: ModelPath | None = None
     revision: str | None = None
     layer: NonNegativeInt | None = None
-    """0 is the embeddings. By default the last."""
+    """The layer that gives the embeddings, by default the last. Layer 0 is the input embeddings."""
     pooling: Pooling = "mean"
     criterion: Literal["mse", "l1", "cross_entropy"] | ImportPath = "mse"
     criterion_params: dict[str, Any] = Field(default_factory=dict)
@@ -68,12 +70,16 @@ class ProbeData(TableData):
 
 @dataclass(frozen=True, slots=True)
 class Example:
+    """A text or its features, with a label or target numbers, and the row that they were read from."""
+
     row: Row
     input: str | list[float]
     target: str | list[float] | None
 
 
 class ProbeSpec(TaskSpec):
+    """The keys, metrics and tables of a probe."""
+
     Model = ProbeModel
     Data = ProbeData
     defaults = {"data": {"val_fraction": 0.2}}
@@ -82,23 +88,24 @@ class ProbeSpec(TaskSpec):
 
     @property
     def classifies(self) -> bool:
-        keys = self.model_keys
-        return keys.criterion == "cross_entropy" or (keys.classifies and ":" in keys.criterion)
+        """Whether the probe chooses a label. Otherwise it predicts numbers."""
+        config = self.model_keys
+        return config.criterion == "cross_entropy" or (config.classifies and ":" in config.criterion)
 
     def metrics(self) -> dict[str, Mode]:
         if self.classifies:
             return {"accuracy": "max", "f1": "max"}
-        rising = ["r2", "pearson", *(f"pearson_{column}" for column in self.data_keys.targets)]
-        return {"mse": "min", **dict.fromkeys(rising, "max")}
+        maximized = ["r2", "pearson", *(f"pearson_{column}" for column in self.data_keys.targets)]
+        return {"mse": "min", **dict.fromkeys(maximized, "max")}
 
     def sweep_overrides(self, space: Mapping[str, Sequence[Any]]) -> dict[str, Any]:
-        keys = self.model_keys
-        views = itertools.product(space.get("model.layer", [keys.layer]), space.get("model.pooling", [keys.pooling]))
-        return (
-            {"model.also_cache": [{"layer": layer, "pooling": how} for layer, how in views]}
-            if keys.language_model
-            else {}
-        )
+        config = self.model_keys
+        if not config.language_model:
+            return {}
+        layers = space.get("model.layer", [config.layer])
+        poolings = space.get("model.pooling", [config.pooling])
+        views = itertools.product(layers, poolings)
+        return {"model.also_cache": [{"layer": layer, "pooling": pooling} for layer, pooling in views]}
 
     def check(self) -> None:
         if self.data_keys.text and not self.model_keys.language_model:
@@ -112,19 +119,19 @@ class ProbeSpec(TaskSpec):
         super().check()
 
     def read(self, path: DataPath, labelled: bool = True) -> list[Example]:
-        keys = self.data_keys
-        rows = read_table(path, keys, keys.features or [str(keys.text)], keys.targets, labelled)
-        numeric = [] if self.classifies or not labelled else keys.targets
+        config = self.data_keys
+        rows = read_table(path, config, config.features or [str(config.text)], config.targets, labelled)
+        numeric = [] if self.classifies or not labelled else config.targets
         inputs: list[Any] = (
-            numbers_of(rows, keys.features, keys.decimal, numeric)
-            if keys.features
-            else [text_of(row, str(keys.text)) for row in rows]
+            numbers_of(rows, config.features, config.decimal, numeric)
+            if config.features
+            else [text_of(row, str(config.text)) for row in rows]
         )
-        known = [row for row in rows if row.is_labelled]
+        labelled_rows = [row for row in rows if row.is_labelled]
         targets: Iterator[Any] = iter(
-            [label_of(row, keys.targets[0]) for row in known]
+            [label_of(row, config.targets[0]) for row in labelled_rows]
             if self.classifies
-            else numbers_of(known, keys.targets, keys.decimal, keys.features or ())
+            else numbers_of(labelled_rows, config.targets, config.decimal, config.features or ())
         )
         return [
             Example(row, each, next(targets) if row.is_labelled else None)

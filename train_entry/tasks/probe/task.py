@@ -22,25 +22,30 @@ from train_entry.tasks.probe.regression import moments, regression_scores
 from train_entry.tasks.probe.spec import ProbeModel, ProbeSpec
 
 Batch = tuple[Tensor, Tensor]
+"""The input vectors, (examples, width), and their targets."""
 
 _LANGUAGE_MODEL = "language_model"
 _SHAPE = "probe.json"
 
 
 class Shape(Record):
+    """The record beside a saved head: the width of its input, and its labels if it has any."""
+
     format: int = 1
     inputs: int
     labels: list[str]
 
 
 class Head(nn.Module):
-    def __init__(self, keys: ProbeModel, inputs: int, outputs: int) -> None:
+    """One or two linear layers, from (examples, inputs) to (examples, outputs)."""
+
+    def __init__(self, config: ProbeModel, inputs: int, outputs: int) -> None:
         super().__init__()
-        double = keys.type == "double_linear"
-        self.hidden = nn.Linear(inputs, keys.dim_hidden) if double else None
-        self.output = nn.Linear(keys.dim_hidden if double else inputs, outputs)
-        self.activation = getattr(functional, keys.activation)
-        self.dropout = nn.Dropout(keys.dropout)
+        has_hidden_layer = config.type == "double_linear"
+        self.hidden = nn.Linear(inputs, config.dim_hidden) if has_hidden_layer else None
+        self.output = nn.Linear(config.dim_hidden if has_hidden_layer else inputs, outputs)
+        self.activation = getattr(functional, config.activation)
+        self.dropout = nn.Dropout(config.dropout)
 
     def forward(self, vectors: Tensor) -> Tensor:
         if self.hidden is not None:
@@ -50,6 +55,8 @@ class Head(nn.Module):
 
 
 class Probe(ProbeSpec, Task):
+    """Trains a head on fixed vectors: embeddings of texts, or numeric columns."""
+
     labels = Labels([])
     inputs: int
 
@@ -60,8 +67,8 @@ class Probe(ProbeSpec, Task):
 
     @functools.cached_property
     def _own_criterion(self) -> Callable[[Tensor, Tensor], Tensor] | None:
-        keys = self.model_keys
-        return own_criterion(keys.criterion, keys.criterion_params) if ":" in keys.criterion else None
+        config = self.model_keys
+        return own_criterion(config.criterion, config.criterion_params) if ":" in config.criterion else None
 
     def setup(self, splits: Splits) -> None:
         if self.classifies and ":" in self.model_keys.criterion:
@@ -85,7 +92,7 @@ class Probe(ProbeSpec, Task):
         return torch.tensor([target or [0.0] * len(self.data_keys.targets) for target in targets])
 
     def precompute(self, data: Tensor, examples: Examples, training: bool) -> torch.utils.data.TensorDataset:
-        """Pairs the targets with the input vectors, (examples, width). The ranks share out the embedding of texts."""
+        """Pairs the targets with the input vectors, (examples, width). The ranks divide the embedding of texts."""
         inputs = [example.input for example in examples]
         vectors = self.embedder.embed(inputs) if self.embedder else torch.tensor(inputs)
         return torch.utils.data.TensorDataset(vectors, data)
@@ -94,7 +101,7 @@ class Probe(ProbeSpec, Task):
         return data[torch.from_numpy(draw.indices)]
 
     def counts(self, batch: Batch) -> dict[str, int]:
-        return {"loss": label_metrics.known(batch[1]) if self.classifies else batch[1].numel()}
+        return {"loss": label_metrics.count_known(batch[1]) if self.classifies else batch[1].numel()}
 
     def forward(self, model: Head, batch: Batch) -> Any:
         return model(batch[0])
@@ -108,11 +115,9 @@ class Probe(ProbeSpec, Task):
         return {"loss": criterion(output.float(), batch[1], reduction="sum")}
 
     def statistics(self, model: Head, output: Tensor, batch: Batch) -> Statistics:
-        return (
-            label_metrics.class_statistics(output, batch[1])
-            if self.classifies
-            else {"moments": moments(output, batch[1])}
-        )
+        if self.classifies:
+            return label_metrics.class_statistics(output, batch[1])
+        return {"moments": moments(output, batch[1])}
 
     def scores(self, statistics: Statistics, losses: Any) -> dict[str, float]:
         if self.classifies:

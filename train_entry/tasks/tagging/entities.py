@@ -17,73 +17,79 @@ def marks_entities(tags: Iterable[str]) -> bool:
     others = tags - {"O"}
     types = {tag[2:] for tag in others if tag.startswith("B-")}
     typed = sum(bool(_TYPED.fullmatch(tag)) or tag.partition("-")[2] in types for tag in others)
-    return 2 * typed > len(others) or _is_bare(tags)
+    return 2 * typed > len(others) or _is_untyped_scheme(tags)
 
 
 def unknown_prefixes(tags: Iterable[str]) -> set[str]:
-    """Returns those of an entity tag set whose prefix belongs to no scheme, or lacks the type that the others have."""
+    """Returns the tags whose prefix belongs to no scheme, or that lack the entity type that the others have."""
     tags = set(tags)
-    if _is_bare(tags):
+    if _is_untyped_scheme(tags):
         return tags - _PREFIXES - {"O"}
     return {tag for tag in tags if re.fullmatch(r"[^-]+-.+", tag) and not _TYPED.fullmatch(tag)} | (tags & _PREFIXES)
 
 
 def is_outside(tag: str) -> bool:
-    return _parts(tag)[1] is None
+    """Tells whether scoring takes the tag for O."""
+    return _parse(tag)[1] is None
 
 
 def entities(tags: Sequence[str]) -> set[tuple[str, int, int]]:
     """Returns each entity's type, first word and end. A stray I- or M- opens an entity."""
     found = set()
-    kind, start = None, 0
+    entity_type, start = None, 0
     for index, tag in enumerate([*tags, "O"]):
-        prefix, its_kind = _parts(tag)
-        if kind is not None and (its_kind != kind or prefix in "BSU"):
-            found.add((kind, start, index))
-            kind = None
-        if kind is None:
-            kind, start = its_kind, index
-        if kind is not None and prefix in "ESLU":
-            found.add((kind, start, index + 1))
-            kind = None
+        prefix, tag_type = _parse(tag)
+        if entity_type is not None and (tag_type != entity_type or prefix in "BSU"):
+            found.add((entity_type, start, index))
+            entity_type = None
+        if entity_type is None:
+            entity_type, start = tag_type, index
+        if entity_type is not None and prefix in "ESLU":
+            found.add((entity_type, start, index + 1))
+            entity_type = None
     return found
 
 
-def entity_counts(gold: Iterable[Sequence[str]], chosen: Iterable[Sequence[str]]) -> dict[str, Counter[str]]:
+def entity_counts(gold: Iterable[Sequence[str]], predicted: Iterable[Sequence[str]]) -> dict[str, Counter[str]]:
+    """Counts the gold, predicted and correct entities of each type, from each sentence's tags."""
     counts: dict[str, Counter[str]] = {
         "gold entities": Counter(),
-        "chosen entities": Counter(),
-        "right entities": Counter(),
+        "predicted entities": Counter(),
+        "correct entities": Counter(),
     }
-    for true, found in zip(map(entities, gold), map(entities, chosen), strict=True):
-        for counter, spans in zip(counts.values(), (true, found, true & found), strict=True):
-            counter.update(kind for kind, _, _ in spans)
+    for gold_entities, found in zip(map(entities, gold), map(entities, predicted), strict=True):
+        counts["gold entities"].update(entity_type for entity_type, _, _ in gold_entities)
+        counts["predicted entities"].update(entity_type for entity_type, _, _ in found)
+        counts["correct entities"].update(entity_type for entity_type, _, _ in gold_entities & found)
     return counts
 
 
 def entity_scores(counts: dict[str, Any]) -> dict[str, float]:
-    """Over all entities, then for each type, as f1/person."""
-    gold, chosen, right = (counts[f"{name} entities"] for name in ("gold", "chosen", "right"))
-    scores = _scores("", gold.total(), chosen.total(), right.total())
-    for kind in sorted((gold | chosen).keys() - {_UNTYPED}):
-        scores |= _scores(f"/{kind}", gold[kind], chosen[kind], right[kind])
+    """Returns precision, recall and F1 over all entities, and for each type under names such as f1/person."""
+    gold, predicted, correct = (counts[f"{name} entities"] for name in ("gold", "predicted", "correct"))
+    scores = _scores("", gold.total(), predicted.total(), correct.total())
+    for entity_type in sorted((gold | predicted).keys() - {_UNTYPED}):
+        scores |= _scores(f"/{entity_type}", gold[entity_type], predicted[entity_type], correct[entity_type])
     return scores
 
 
-def _is_bare(tags: set[str]) -> bool:
-    """Part-of-speech tags may be single letters too, so B and S alone, say, do not make a scheme."""
+def _is_untyped_scheme(tags: set[str]) -> bool:
+    """Tells whether the tags are prefixes alone, such as B, I and O.
+
+    Part-of-speech tags may be single letters too, so B and S alone, say, do not make a scheme.
+    """
     others = tags - {"O"}
     has_scheme = any(set(needed) <= tags for needed in ("BI", "BO", "IO", "BE", "BL"))
     return has_scheme and 2 * len(others & _PREFIXES) > len(others)
 
 
-def _parts(tag: str) -> tuple[str, str | None]:
+def _parse(tag: str) -> tuple[str, str | None]:
     """Returns a tag's prefix and its entity type, which is None outside an entity."""
     if match := _TYPED.fullmatch(tag):
         return match[1], match[2]
     return (tag, _UNTYPED) if tag in _PREFIXES else ("O", None)
 
 
-def _scores(suffix: str, gold: int, chosen: int, right: int) -> dict[str, float]:
-    ratios = {"precision": (right, chosen), "recall": (right, gold), "f1": (2 * right, gold + chosen)}
+def _scores(suffix: str, gold: int, predicted: int, correct: int) -> dict[str, float]:
+    ratios = {"precision": (correct, predicted), "recall": (correct, gold), "f1": (2 * correct, gold + predicted)}
     return {name + suffix: part / whole if whole else 0.0 for name, (part, whole) in ratios.items()}

@@ -14,12 +14,12 @@ from train_entry.tasks.base import Examples, Splits
 from train_entry.tasks.tagging.entities import marks_entities, unknown_prefixes
 from train_entry.tasks.transformer_spec import TransformerSpec
 
-_OF_ENTITIES = ("precision", "recall", "f1")
+_ENTITY_METRICS = ("precision", "recall", "f1")
 
 
 class TaggingModel(LabellingModel):
     pooling: Literal["first", "last", "mean", "attention"] = "first"
-    """Over a word's pieces."""
+    """How the states of a word's tokens become the word's state."""
     layer: NonNegativeInt | None = None
     """The layer that the head reads; those above it are dropped. 0 is the embeddings."""
 
@@ -29,6 +29,8 @@ class TaggingData(TaggedData):
 
 
 class TaggingSpec(TransformerSpec):
+    """The keys, metrics and files of word tagging."""
+
     Model = TaggingModel
     Data = TaggingData
     can_distill = True
@@ -36,7 +38,7 @@ class TaggingSpec(TransformerSpec):
     data_keys: TaggingData
 
     def metrics(self) -> dict[str, Mode]:
-        return dict.fromkeys(("accuracy", *_OF_ENTITIES), "max")
+        return dict.fromkeys(("accuracy", *_ENTITY_METRICS), "max")
 
     def read(self, path: DataPath, labelled: bool = True) -> list[Sentence]:
         return read_sentences(path, self.data_keys, labelled)
@@ -46,7 +48,7 @@ class TaggingSpec(TransformerSpec):
         metric = self.experiment.validation.metric
         tags = {tag for sentence in splits.train for tag in sentence.tags}
         by_index = self.experiment.distill and all(map(str.isdecimal, tags))  # then the teacher names them
-        if metric.removeprefix("train_") in _OF_ENTITIES and not (marks_entities(tags) or by_index):
+        if metric.removeprefix("train_") in _ENTITY_METRICS and not (marks_entities(tags) or by_index):
             raise InputError(f"validation.metric: {metric} counts entities, and the tags are not BIO. Use accuracy.")
         return splits
 

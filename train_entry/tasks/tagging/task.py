@@ -15,7 +15,7 @@ from train_entry.data.conll import Sentence
 from train_entry.errors import listed
 from train_entry.models.building import load_tokenizer
 from train_entry.models.forward import token_logits
-from train_entry.models.sources import Source, source_of
+from train_entry.models.sources import ModelSource, source_of
 from train_entry.pod_contract import FIRST_RELEASE
 from train_entry.tasks import label_metrics
 from train_entry.tasks.base import Examples, Statistics
@@ -34,12 +34,16 @@ T = TypeVar("T")
 
 
 class Tagging(TaggingSpec, LabellingTask):
-    """The head is linear, so pooling the pieces' logits is pooling their states, and the model stays a stock one."""
+    """Fine-tunes a token classifier. Each word is one unit.
+
+    The head is linear, so pooling the logits of a word's tokens is pooling their states, and the model stays a stock
+    one.
+    """
 
     auto_class = transformers.AutoModelForTokenClassification
     tokenizer_defaults = {"add_prefix_space": True}
     adds_spaces = False
-    """Whether words get their leading space from us, because the tokenizer gives them none."""
+    """Whether the task puts a space before each word, because the tokenizer does not."""
 
     def gold(self, example: Sentence) -> Sequence[str | None]:
         return example.tags or [None] * len(example.words)
@@ -68,12 +72,13 @@ class Tagging(TaggingSpec, LabellingTask):
         self._choose_spacing(self._learned_without_spaces(source_of(path, self.context.revisions)))
         return model
 
-    def teacher_corrections(self, source: Source) -> list[str]:
+    def teacher_corrections(self, source: ModelSource) -> list[str]:
         corrections = super().teacher_corrections(source)
         if not self._learned_without_spaces(source):
             tokenizer = load_tokenizer(source, "distill.teacher", **self.tokenizer_defaults)
-            corrections += ["spaced words"] if drops_spaces(tokenizer) else []
-        if source.commit and source.settings().get("word_pooling") == "attention":
+            if drops_spaces(tokenizer):
+                corrections.append("spaced words")
+        if source.commit and source.read_json().get("word_pooling") == "attention":
             corrections.append("word attention")
         return corrections
 
@@ -87,7 +92,7 @@ class Tagging(TaggingSpec, LabellingTask):
         depth = {} if self.model_keys.layer is None else {"num_hidden_layers": self.model_keys.layer}
         return super().head_config() | {"word_pooling": self.model_keys.pooling} | depth
 
-    def add_parts(self, model: Any, source: Source | None) -> None:
+    def add_parts(self, model: Any, source: ModelSource | None) -> None:
         if getattr(model.config, "word_pooling", None) != "attention":
             return
         model.word_attention = nn.Linear(model.config.hidden_size, 1, bias=False)
@@ -99,40 +104,44 @@ class Tagging(TaggingSpec, LabellingTask):
 
     def logits(self, model: Any, inputs: Words) -> Tensor:
         pooling = getattr(model.config, "word_pooling", "first")
-        if pooling in ("first", "last"):
-            return token_logits(model, inputs.tokens, inputs.first + (inputs.pieces - 1) * (pooling == "last"))[0]
-        word = torch.repeat_interleave(inputs.pieces)
-        within = torch.arange(len(word), device=word.device) - (inputs.pieces.cumsum(0) - inputs.pieces)[word]
-        logits, states = token_logits(model, inputs.tokens, inputs.first[word] + within)
-        scores = (
-            model.word_attention(states)[:, 0].float() if pooling == "attention" else torch.zeros_like(word).float()
-        )
-        grid = scores.new_full((len(inputs.first), int(inputs.pieces.max())), -torch.inf)
-        weights = grid.index_put((word, within), scores).softmax(1)[word, within].to(logits.device)
-        pooled = torch.zeros(len(inputs.first), logits.shape[1], device=logits.device)
+        if pooling == "first":
+            return token_logits(model, inputs.tokens, inputs.starts)[0]
+        if pooling == "last":
+            return token_logits(model, inputs.tokens, inputs.starts + inputs.lengths - 1)[0]
+
+        # For each token of a word: the index of that word, and the token's offset within it.
+        word = torch.repeat_interleave(inputs.lengths)
+        offset = torch.arange(len(word), device=word.device) - (inputs.lengths.cumsum(0) - inputs.lengths)[word]
+        logits, states = token_logits(model, inputs.tokens, inputs.starts[word] + offset)
+        if pooling == "attention":
+            scores = model.word_attention(states)[:, 0].float()
+        else:
+            scores = torch.zeros_like(word).float()  # equal scores give the mean
+        padded_scores = scores.new_full((len(inputs.starts), int(inputs.lengths.max())), -torch.inf)
+        weights = padded_scores.index_put((word, offset), scores).softmax(1)[word, offset].to(logits.device)
+        pooled = torch.zeros(len(inputs.starts), logits.shape[1], device=logits.device)
         return pooled.index_add(0, word.to(logits.device), logits.float() * weights[:, None])
 
     def statistics(self, model: Any, output: Tensor, batch: Batch) -> Statistics:
-        chosen = [self.labels.names[index] for index in output.argmax(-1).tolist()]
+        predicted = [self.labels.names[index] for index in output.argmax(-1).tolist()]
         gold = [tag or "" for tag in batch.gold]
-        right = sum(tag == choice for tag, choice in zip(gold, chosen, strict=True))
-        counts = (
-            entity_counts(_by_sentence(gold, batch), _by_sentence(chosen, batch))
-            if marks_entities(self.labels.names)
-            else {}
-        )
-        return {"words": len(gold), "right": right, **counts}
+        correct = sum(tag == choice for tag, choice in zip(gold, predicted, strict=True))
+        statistics: Statistics = {"words": len(gold), "correct": correct}
+        if marks_entities(self.labels.names):
+            statistics.update(entity_counts(_by_sentence(gold, batch), _by_sentence(predicted, batch)))
+        return statistics
 
     def scores(self, statistics: Statistics, losses: Any) -> dict[str, float]:
-        accuracy = {"accuracy": statistics["right"] / statistics["words"]}
+        accuracy = {"accuracy": statistics["correct"] / statistics["words"]}
         return accuracy | (entity_scores(statistics) if marks_entities(self.labels.names) else {})
 
     def predictions(self, model: Any, batch: Batch) -> list[dict[str, Any]]:
-        words = label_metrics.class_predictions(self.forward(model, batch), self.labels) if batch.units.any() else []
+        has_words = batch.unit_counts.any()
+        words = label_metrics.class_predictions(self.forward(model, batch), self.labels) if has_words else []
         keys = ("prediction", "probability")
         return [{key: [word[key] for word in sentence] for key in keys} for sentence in _by_sentence(words, batch)]
 
-    def _learned_without_spaces(self, source: Source) -> bool:
+    def _learned_without_spaces(self, source: ModelSource) -> bool:
         return self.as_first_release or source.is_from_first_release()
 
     def _choose_spacing(self, learned_without: bool) -> None:
@@ -154,9 +163,11 @@ class Tagging(TaggingSpec, LabellingTask):
             written = (tag for sentence in examples for tag in self.gold(sentence))
             pairs = zip(written, gold, strict=True)
             raise unknown_prefix_error(examples, {tag for tag, name in pairs if tag and name in unknown})
-        if strays := sorted(tag for tag in tags - {"O"} if is_outside(tag)):
-            log.warning("These tags have no prefix such as B-, so entity scores take them for O: %s.", listed(strays))
-        misread = {tag for tag in {*tags, *self.labels.names} if tag.startswith("M-")} | (unknown - set(strays))
+        if unprefixed := sorted(tag for tag in tags - {"O"} if is_outside(tag)):
+            log.warning(
+                "These tags have no prefix such as B-, so entity scores take them for O: %s.", listed(unprefixed)
+            )
+        misread = {tag for tag in {*tags, *self.labels.names} if tag.startswith("M-")} | (unknown - set(unprefixed))
         if misread and self.as_first_release and not training:
             log.info(
                 "Notice: podtrain %s scored %s as O. Entity scores are now right, but the stored ones, and with "
@@ -167,5 +178,6 @@ class Tagging(TaggingSpec, LabellingTask):
 
 
 def _by_sentence(values: list[T], batch: Batch) -> Iterator[list[T]]:
-    ends = batch.units.cumsum().tolist()
+    """Splits one value for each word of the batch into one list for each sentence."""
+    ends = batch.unit_counts.cumsum().tolist()
     return (values[start:end] for start, end in zip([0, *ends], ends, strict=False))

@@ -1,4 +1,4 @@
-"""Sentences as token sequences in which every word has at least one piece."""
+"""Turns sentences into token sequences in which every word has at least one token."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,22 +9,22 @@ import torch
 from torch import Tensor
 
 from train_entry.console import log
-from train_entry.models.tokens import Sequences, Tokens, spans, special_tokens_around
+from train_entry.models.tokens import Sequences, Tokens, concat_ranges, special_tokens_around
 
 
 @dataclass(frozen=True)
 class Words:
-    """A batch."""
+    """A batch of packed sequences, and where the words lie among its tokens."""
 
     tokens: Tokens
-    first: Tensor
-    """Each word's first piece, among all the tokens."""
-    pieces: Tensor
-    """How many it has."""
+    starts: Tensor
+    """The index of each word's first token, (words,)."""
+    lengths: Tensor
+    """The number of tokens in each word, (words,)."""
 
 
 class Windows:
-    """A sentence that is too long for the model goes through in several windows, cut between words.
+    """The tokenized sentences of a split. One that is too long for the model is cut into windows, between words.
 
     With `add_spaces`, each word but a sentence's first is tokenized with a space before it, as in running text.
     """
@@ -33,42 +33,52 @@ class Windows:
         if add_spaces:
             sentences = [[*words[:1], *(f" {word}" for word in words[1:])] for words in sentences]
         before, after = special_tokens_around(tokenizer)
-        room = max_length - len(before) - len(after)
-        pieces_of = _pieces(tokenizer, sentences, room)
-        windows: list[list[int]] = []
-        window_counts, lengths, firsts, sizes = [], [], [], []
+        max_tokens = max_length - len(before) - len(after)
+        ids_of_word = _tokenize_words(tokenizer, sentences, max_tokens)
+        all_windows: list[list[int]] = []
+        window_counts, lengths, word_offsets, word_lengths = [], [], [], []
         for words in sentences:
-            own, done = [list(before)], 0
-            for pieces in map(pieces_of.__getitem__, words):
-                if len(own[-1]) - len(before) + len(pieces) > room:
-                    done += len(own[-1]) + len(after)
-                    own.append(list(before))
-                firsts.append(done + len(own[-1]))
-                sizes.append(len(pieces))
-                own[-1] += pieces
-            if not (own[-1] or after):  # a sentence without words must still give the model a token
-                own[-1].append(tokenizer.unk_token_id or 0)
-            windows += [window + after for window in own]
-            window_counts.append(len(own))
-            lengths.append(done + len(own[-1]) + len(after))
+            windows = [list(before)]
+            window_offset = 0  # the tokens in the sentence's earlier windows
+            for word in words:
+                ids = ids_of_word[word]
+                if len(windows[-1]) - len(before) + len(ids) > max_tokens:
+                    window_offset += len(windows[-1]) + len(after)
+                    windows.append(list(before))
+                word_offsets.append(window_offset + len(windows[-1]))
+                word_lengths.append(len(ids))
+                windows[-1] += ids
+            if not (windows[-1] or after):  # a sentence without words must still give the model a token
+                windows[-1].append(tokenizer.unk_token_id or 0)
+            all_windows += [window + after for window in windows]
+            window_counts.append(len(windows))
+            lengths.append(window_offset + len(windows[-1]) + len(after))
         if long := sum(count > 1 for count in window_counts):
             log.info("%d sentences are over %d tokens, and go through in windows.", long, max_length)
+
+        self._windows = Sequences.from_lists(all_windows)
+        self.ids = self._windows.ids
+        # These have a value for each sentence.
         self.lengths = np.array(lengths)
-        self._sequences = Sequences.of(windows)
-        self.ids = self._sequences.ids
-        self._windows, self._words = np.array(window_counts), np.array([len(words) for words in sentences])
-        self._window_starts, self._word_starts = (np.cumsum(n) - n for n in (self._windows, self._words))
-        self._firsts, self._sizes = np.array(firsts, np.int64), np.array(sizes, np.int64)
+        self._window_counts = np.array(window_counts)
+        self._first_windows = np.cumsum(self._window_counts) - self._window_counts
+        self._word_counts = np.array([len(words) for words in sentences])
+        self._first_words = np.cumsum(self._word_counts) - self._word_counts
+        # These have a value for each word. An offset counts from the first token of the word's sentence.
+        self._word_offsets = np.array(word_offsets, np.int64)
+        self._word_lengths = np.array(word_lengths, np.int64)
 
     def take(self, indices: np.ndarray) -> Words:
-        tokens = self._sequences.take(spans(self._window_starts[indices], self._windows[indices]))
-        words, lengths = spans(self._word_starts[indices], self._words[indices]), self.lengths[indices]
-        first = self._firsts[words] + np.repeat(np.cumsum(lengths) - lengths, self._words[indices])
-        return Words(tokens, torch.from_numpy(first), torch.from_numpy(self._sizes[words]))
+        """Returns the sentences at `indices` as a batch, in which each window is a sequence."""
+        tokens = self._windows.take(concat_ranges(self._first_windows[indices], self._window_counts[indices]))
+        word_counts, lengths = self._word_counts[indices], self.lengths[indices]
+        words = concat_ranges(self._first_words[indices], word_counts)
+        starts = self._word_offsets[words] + np.repeat(np.cumsum(lengths) - lengths, word_counts)
+        return Words(tokens, torch.from_numpy(starts), torch.from_numpy(self._word_lengths[words]))
 
 
 def drops_spaces(tokenizer: Any) -> bool:
-    """Tells whether a word alone lacks the leading space that its pieces have in running text.
+    """Tells whether a word alone lacks the leading space that its tokens have in running text.
 
     Some byte-level tokenizers, such as ModernBERT's, accept `add_prefix_space` and ignore it.
     """
@@ -84,10 +94,11 @@ def _word_ids(tokenizer: Any, words: list[str]) -> list[list[int]]:
     return list(encoded["input_ids"])
 
 
-def _pieces(tokenizer: Any, sentences: Sequence[Sequence[str]], room: int) -> dict[str, list[int]]:
+def _tokenize_words(tokenizer: Any, sentences: Sequence[Sequence[str]], max_tokens: int) -> dict[str, list[int]]:
+    """Returns the ids of each distinct word: at least one, and at most `max_tokens`."""
     words = list(dict.fromkeys(word for sentence in sentences for word in sentence))
     ids = _word_ids(tokenizer, words)
-    if cut := sum(len(pieces) > room for pieces in ids):
-        log.warning("%d words have more than %d pieces each, and are cut.", cut, room)
+    if cut := sum(len(pieces) > max_tokens for pieces in ids):
+        log.warning("%d words have more than %d pieces each, and are cut.", cut, max_tokens)
     unknown = [tokenizer.unk_token_id or 0]
-    return {word: pieces[:room] or unknown for word, pieces in zip(words, ids, strict=True)}
+    return {word: pieces[:max_tokens] or unknown for word, pieces in zip(words, ids, strict=True)}

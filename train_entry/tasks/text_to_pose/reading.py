@@ -1,4 +1,4 @@
-"""Texts with their glosses and poses, from JSON Lines or from parallel files."""
+"""Reads texts with their glosses and poses, from JSON Lines or from parallel files."""
 
 import itertools
 import re
@@ -16,40 +16,47 @@ from train_entry.errors import InputError, quoted
 from train_entry.storage import Location
 
 MAX_LENGTH = 10_000
-"""Words, glosses or frames in one example. Attention's cost grows with its square."""
+"""The most words, glosses or frames in one example. Attention's cost grows with the square of that number."""
 
 
 @dataclass(frozen=True, slots=True)
 class Example:
+    """A text with its glosses and its pose, (frames, dim), where the data has them."""
+
     row: Row
-    """Its cells are what is shown beside a prediction."""
+    """The text's row, whose cells are shown beside a prediction."""
     words: list[str]
     glosses: list[str] | None
     pose: np.ndarray | None
-    pose_place: str
+    pose_location: str
+    """The file and line of the pose, for error messages."""
 
 
 def check_pose_dim(examples: Iterable[Example], dim: int) -> None:
+    """Refuses the first pose whose frames do not have `dim` values."""
     for example in examples:
         if example.pose is not None and example.pose.shape[1] != dim:
             raise InputError(
-                f"{example.pose_place}: the frames have {example.pose.shape[1]} values, and should have {dim}."
+                f"{example.pose_location}: the frames have {example.pose.shape[1]} values, and should have {dim}."
             )
 
 
 @dataclass(frozen=True)
 class Reader:
-    keys: Any
+    """The reader of one split, with `config` as the experiment's `data` section."""
+
+    config: Any
     wanted: list[str]
-    """Of gloss and pose, those that the model has a decoder for."""
+    """The fields that the model has a decoder for: gloss, pose or both."""
     labelled: bool
-    """If not, the wanted fields are read only where they are."""
+    """Whether every example must have the wanted fields. If not, they are read where they are present."""
     split_column: str | None
 
     def single(self, path: Location) -> list[Example]:
+        """Reads JSON Lines, or plain lines of text when no labels are needed."""
         examples: list[Example] = []
         for file in data_files(path):
-            lines = list(read_lines(file, self.keys.encoding))
+            lines = list(read_lines(file, self.config.encoding))
             if is_json_lines(file, next(filter(str.strip, lines), "")):
                 required = ["text", *(self.wanted if self.labelled else []), *filter(None, [self.split_column])]
                 examples += map(self._from_json, read_json_lines(str(file), lines, required))
@@ -62,10 +69,11 @@ class Reader:
         return self._checked(examples, path)
 
     def parallel(self, paths: Mapping[str, Location | None]) -> list[Example]:
+        """Reads one file for each field, in which line n belongs to example n."""
         columns: dict[str, list[tuple[str, int, str]]] = {}
         for field in ("text", *self.wanted):
             if path := paths.get(field):
-                columns[field] = [line for file in data_files(path) for line in self._numbered(file)]
+                columns[field] = [line for file in data_files(path) for line in self._numbered_lines(file)]
             elif self.labelled:
                 weight = "translation" if field == "gloss" else "generation"
                 raise InputError(
@@ -82,88 +90,89 @@ class Reader:
             rows = (row for row in rows if any(text.strip() for _, _, text in row.values()))
         return self._checked([self._from_lines(row) for row in rows], paths["text"])
 
-    def _numbered(self, file: Location) -> list[tuple[str, int, str]]:
-        lines = list(read_lines(file, self.keys.encoding))
+    def _numbered_lines(self, file: Location) -> list[tuple[str, int, str]]:
+        lines = list(read_lines(file, self.config.encoding))
         while lines and not lines[-1].strip():
             lines.pop()
         return list(zip(itertools.repeat(str(file)), itertools.count(1), lines, strict=False))
 
     def _from_lines(self, lines: dict[str, tuple[str, int, str]]) -> Example:
-        places = {field: f"{file}:{number}" for field, (file, number, _) in lines.items()}
+        locations = {field: f"{file}:{number}" for field, (file, number, _) in lines.items()}
         texts = {field: text for field, (_, _, text) in lines.items() if field != "pose"}
         present = [field for field, (_, _, text) in lines.items() if self.labelled or text.strip()]
-        glosses = self._glosses(texts["gloss"], places["gloss"]) if "gloss" in present else None
-        pose = self._skeletons(lines["pose"][2], places["pose"]) if "pose" in present else None
+        glosses = self._glosses(texts["gloss"], locations["gloss"]) if "gloss" in present else None
+        pose = self._parse_skeletons(lines["pose"][2], locations["pose"]) if "pose" in present else None
         row = Row(*lines["text"][:2], texts, {})
-        return Example(row, self._words(texts["text"], places["text"]), glosses, pose, places.get("pose", ""))
+        return Example(row, self._words(texts["text"], locations["text"]), glosses, pose, locations.get("pose", ""))
 
     def _from_json(self, row: Row) -> Example:
         row = with_split(row, self.split_column, self.wanted) if self.split_column else row
-        place, cells = f"{row.file}:{row.line}", {folded(name): value for name, value in row.cells.items()}
+        location, cells = f"{row.file}:{row.line}", {folded(name): value for name, value in row.cells.items()}
         present = [f for f in self.wanted if (self.labelled and row.is_labelled) or cells.get(f) not in (None, "", [])]
-        glosses = self._glosses(cells["gloss"], place) if "gloss" in present else None
-        pose = _frames(cells["pose"], place) if "pose" in present else None
+        glosses = self._glosses(cells["gloss"], location) if "gloss" in present else None
+        pose = _parse_frames(cells["pose"], location) if "pose" in present else None
         shown = {name: value for name, value in row.cells.items() if folded(name) != "pose"}
-        return Example(replace(row, cells=shown), self._words(row["text"], place), glosses, pose, place)
+        return Example(replace(row, cells=shown), self._words(row["text"], location), glosses, pose, location)
 
-    def _words(self, value: Any, place: str) -> list[str]:
+    def _words(self, value: Any, location: str) -> list[str]:
         is_empty = value in (None, []) or (isinstance(value, str) and not value.strip())
-        return [] if is_empty and not self.labelled else _tokens(value, "text", place)
+        return [] if is_empty and not self.labelled else _tokens(value, "text", location)
 
-    def _glosses(self, value: Any, place: str) -> list[str]:
-        ignore = self.keys.gloss_ignore
-        return [token for token in _tokens(value, "gloss", place) if not (ignore and re.search(ignore, token))]
+    def _glosses(self, value: Any, location: str) -> list[str]:
+        ignore = self.config.gloss_ignore
+        return [token for token in _tokens(value, "gloss", location) if not (ignore and re.search(ignore, token))]
 
-    def _skeletons(self, line: str, place: str) -> np.ndarray:
-        dim = self.keys.pose_dim
+    def _parse_skeletons(self, line: str, location: str) -> np.ndarray:
+        """Returns the pose, (frames, dim), on a line of a .skels file, where a counter follows each frame."""
+        dim = self.config.pose_dim
         if dim is None:
-            raise InputError(f"{place}: set data.pose_dim to the number of values in a frame, without its counter.")
+            raise InputError(f"{location}: set data.pose_dim to the number of values in a frame, without its counter.")
         try:
             values = np.array(line.split(), dtype=np.float64)
         except ValueError as error:
-            raise InputError(f"{place}: expected numbers with spaces between them ({str(error)[:100]}).") from None
+            raise InputError(f"{location}: expected numbers with spaces between them ({str(error)[:100]}).") from None
         if len(values) % (dim + 1):
             raise InputError(
-                f"{place}: {len(values)} numbers are not whole frames of {dim} (data.pose_dim) and a counter."
+                f"{location}: {len(values)} numbers are not whole frames of {dim} (data.pose_dim) and a counter."
             )
         frames = values.reshape(-1, dim + 1)
-        pose, counter = _finite(frames[:, :-1], place), frames[:, -1]
+        pose, counter = _checked_frames(frames[:, :-1], location), frames[:, -1]
         if not (counter.min() >= 0 and counter.max() <= 1 and (np.diff(counter) >= 0).all()):
-            raise InputError(f"{place}: the number after each frame is no counter from 0 to 1. Check data.pose_dim.")
+            raise InputError(f"{location}: the number after each frame is no counter from 0 to 1. Check data.pose_dim.")
         return pose
 
     def _checked(self, examples: list[Example], path: object) -> list[Example]:
         if not examples:
             raise InputError(f"{path} has no examples.")
         dims = (example.pose.shape[1] for example in examples if example.pose is not None)
-        check_pose_dim(examples, self.keys.pose_dim or next(dims, 0))
+        check_pose_dim(examples, self.config.pose_dim or next(dims, 0))
         return examples
 
 
-def _tokens(value: Any, field: str, place: str) -> list[str]:
+def _tokens(value: Any, field: str, location: str) -> list[str]:
     if isinstance(value, list) and all(isinstance(token, str) for token in value):
         value = " ".join(value)
     if not isinstance(value, str) or not value.strip():
-        raise InputError(f"{place}: the {field} must be one or more words, not {quoted(value)}.")
+        raise InputError(f"{location}: the {field} must be one or more words, not {quoted(value)}.")
     if len(tokens := value.split()) > MAX_LENGTH:
-        raise InputError(f"{place}: the {field} is over the limit of {MAX_LENGTH:,} words.")
+        raise InputError(f"{location}: the {field} is over the limit of {MAX_LENGTH:,} words.")
     return tokens
 
 
-def _frames(value: Any, place: str) -> np.ndarray:
+def _parse_frames(value: Any, location: str) -> np.ndarray:
     if not (isinstance(value, list) and value and all(isinstance(frame, list) and frame for frame in value)):
-        raise InputError(f"{place}: the pose must be a list of frames, each a list of numbers, not {quoted(value)}.")
+        raise InputError(f"{location}: the pose must be a list of frames, each a list of numbers, not {quoted(value)}.")
     for number, frame in enumerate(value, start=1):
         if len(frame) != len(value[0]):
-            raise InputError(f"{place}: frame {number} has {len(frame)} values, and frame 1 has {len(value[0])}.")
+            raise InputError(f"{location}: frame {number} has {len(frame)} values, and frame 1 has {len(value[0])}.")
         if not all(type(each) in (int, float) and abs(each) < 1e300 for each in frame):
-            raise InputError(f"{place}: frame {number} has a value that is not a finite number.")
-    return _finite(np.array(value, dtype=np.float64), place)
+            raise InputError(f"{location}: frame {number} has a value that is not a finite number.")
+    return _checked_frames(np.array(value, dtype=np.float64), location)
 
 
-def _finite(frames: np.ndarray, place: str) -> np.ndarray:
+def _checked_frames(frames: np.ndarray, location: str) -> np.ndarray:
     if not 0 < len(frames) <= MAX_LENGTH:
-        raise InputError(f"{place}: the pose has {len(frames):,} frames, and must have 1 to {MAX_LENGTH:,}.")
+        raise InputError(f"{location}: the pose has {len(frames):,} frames, and must have 1 to {MAX_LENGTH:,}.")
     if len(bad := np.flatnonzero(~(np.abs(frames) < np.finfo(np.float32).max).all(1))):
-        raise InputError(f"{place}: frame {bad[0] + 1} has a value that is not a finite number.")
+        raise InputError(f"{location}: frame {bad[0] + 1} has a value that is not a finite number.")
     return frames.astype(np.float32)

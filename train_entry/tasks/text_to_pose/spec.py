@@ -10,13 +10,15 @@ from train_entry.tasks.base import Examples, Splits, TaskSpec
 
 
 class LossWeights(Section):
-    """A weight of 0 removes that decoder and its data."""
+    """The weights of the two decoders' losses. A weight of 0 removes that decoder and its data."""
 
     translation: NonNegativeFloat = 1
     generation: NonNegativeFloat = 1
 
 
 class PosePenalties(Section):
+    """The weights of further terms on the generated frames, in training only."""
+
     continuity: NonNegativeFloat = 0
     variance: NonNegativeFloat = 0
     rotation: NonNegativeFloat = 0
@@ -29,7 +31,7 @@ class PoseModel(Section):
     heads: PositiveInt = 4
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.1
     pose_noise: NonNegativeFloat = 1.0
-    """Added in training to the frames that the decoder is fed, in standard deviations, so that it cannot just copy."""
+    """The noise on the frames that the decoder is fed in training, in standard deviations. It prevents copying."""
     beam_size: Annotated[int, Field(ge=1, le=100)] = 1
     loss_weights: LossWeights = Field(default_factory=LossWeights)
     pose_penalties: PosePenalties = Field(default_factory=PosePenalties)
@@ -44,7 +46,7 @@ class PoseModel(Section):
 
 
 class ParallelFiles(Section):
-    """Line n of each file belongs to example n."""
+    """One file for each field, in which line n belongs to example n."""
 
     text: DataPath
     gloss: DataPath | None = None
@@ -56,9 +58,9 @@ class PoseData(FileData):
     val: DataPath | ParallelFiles | None = None  # type: ignore[assignment]
     test: DataPath | ParallelFiles | None = None  # type: ignore[assignment]
     pose_dim: PositiveInt | None = None
-    """Values in a frame. A .skels file needs it."""
+    """The number of values in a frame. A .skels file needs it."""
     joint_dim: Literal[2, 3] | None = None
-    """Coordinates of a joint, for drawing."""
+    """The number of coordinates of a joint, for drawing."""
     gloss_ignore: str | None = None
     """A regex of gloss tokens to drop."""
 
@@ -69,6 +71,8 @@ class PoseData(FileData):
 
 
 class TextToPoseSpec(TaskSpec):
+    """The keys, metrics and files of text-to-pose."""
+
     Model = PoseModel
     Data = PoseData
     defaults = {"validation": {"examples": 3}}
@@ -96,8 +100,8 @@ class TextToPoseSpec(TaskSpec):
         from train_entry.tasks.text_to_pose.reading import Reader
 
         wanted = [field for field, on in (("gloss", self.translates), ("pose", self.generates)) if on]
-        keys = self.data_keys
-        reader = Reader(keys, wanted, labelled, keys.split_column_for(path, labelled))
+        data_config = self.data_keys
+        reader = Reader(data_config, wanted, labelled, data_config.split_column_for(path, labelled))
         return reader.parallel(dict(path)) if isinstance(path, ParallelFiles) else reader.single(path)
 
     def splits(self) -> Splits:

@@ -21,30 +21,34 @@ from train_entry.tasks.text_to_pose.metrics import dtw, gloss_scores
 from train_entry.tasks.text_to_pose.model import END, SPECIAL_TOKENS, UNKNOWN, Signer
 from train_entry.tasks.text_to_pose.reading import Example, check_pose_dim
 from train_entry.tasks.text_to_pose.spec import TextToPoseSpec
-from train_entry.tasks.text_to_pose.transformer import real_places
+from train_entry.tasks.text_to_pose.transformer import length_mask
 
 _LEXICON = "lexicon.json"
 
 
 class Lexicon(Record):
-    """What is learned from the training data before training."""
+    """The vocabularies and pose statistics of the training data, which are saved with the model."""
 
     format: int = 1
     words: list[str]
     glosses: list[str]
     pose_mean: list[float]
     pose_spread: list[float]
+    """The standard deviation of each value of a frame, or 1 where that value is constant."""
     most_frames: int
+    """The most frames that are generated for one text."""
 
 
 @dataclass(frozen=True)
 class Padded:
+    """Sequences padded on the right, as (batch, longest, ...), with their lengths, (batch,)."""
+
     values: Tensor
     lengths: Tensor
 
     @classmethod
-    def of(cls, sequences: Sequence[Any]) -> "Padded | None":
-        """None unless every example has one."""
+    def from_sequences(cls, sequences: Sequence[Any]) -> "Padded | None":
+        """Pads the sequences. It returns None if any of them is None."""
         if any(sequence is None for sequence in sequences):
             return None
         return cls(pad_sequence(list(sequences), batch_first=True), torch.tensor([len(each) for each in sequences]))
@@ -52,6 +56,8 @@ class Padded:
 
 @dataclass(frozen=True)
 class Encoded:
+    """One example as word ids, gloss ids that end in `END`, and standardised frames, (frames, dim)."""
+
     words: Tensor
     glosses: Tensor | None
     pose: Tensor | None
@@ -60,6 +66,8 @@ class Encoded:
 
 @dataclass(frozen=True)
 class Batch:
+    """Padded tensors for the model, with the examples that decoded output is scored against."""
+
     words: Padded
     glosses: Padded | None
     pose: Padded | None
@@ -67,22 +75,24 @@ class Batch:
 
 
 class TextToPose(TextToPoseSpec, Task):
+    """Trains a Transformer from scratch to translate text to glosses, to generate poses, or both."""
+
     lexicon: Lexicon
 
     def setup(self, splits: Splits) -> None:
         words = sorted({word for example in splits.train for word in example.words})
         glosses = sorted({gloss for example in splits.train for gloss in example.glosses or ()})
         poses = [example.pose for example in splits.train if example.pose is not None]
-        mean, spread = np.zeros(0), np.zeros(0)
+        mean, std = np.zeros(0), np.zeros(0)
         if frames := sum(map(len, poses)):
             mean = np.sum([pose.sum(0, dtype=np.float64) for pose in poses], 0) / frames
-            spread = np.sqrt(np.sum([np.square(pose - mean).sum(0) for pose in poses], 0) / frames)
+            std = np.sqrt(np.sum([np.square(pose - mean).sum(0) for pose in poses], 0) / frames)
         most_frames = 3 * max(map(len, poses), default=0) // 2
         self.lexicon = Lexicon(
             words=words,
             glosses=glosses,
             pose_mean=mean.tolist(),
-            pose_spread=np.where(spread > 1e-6, spread, 1).tolist(),
+            pose_spread=np.where(std > 1e-6, std, 1).tolist(),
             most_frames=most_frames,
         )
 
@@ -100,37 +110,37 @@ class TextToPose(TextToPoseSpec, Task):
     def encode(self, examples: Examples, training: bool) -> list[Encoded]:
         lexicon = self.lexicon
         check_pose_dim(examples, len(lexicon.pose_mean))
-        words, glosses = (
-            {t: n for n, t in enumerate(each, SPECIAL_TOKENS)} for each in (lexicon.words, lexicon.glosses)
-        )
-        mean, spread = torch.tensor(lexicon.pose_mean), torch.tensor(lexicon.pose_spread)
-        return [
-            Encoded(
-                torch.tensor([words.get(word, UNKNOWN) for word in each.words] or [UNKNOWN]),
-                None if each.glosses is None else torch.tensor([*(glosses.get(g, UNKNOWN) for g in each.glosses), END]),
-                None if each.pose is None else (torch.from_numpy(each.pose) - mean) / spread,
-                each,
-            )
-            for each in examples
-        ]
+        word_ids = {word: index for index, word in enumerate(lexicon.words, SPECIAL_TOKENS)}
+        gloss_ids = {gloss: index for index, gloss in enumerate(lexicon.glosses, SPECIAL_TOKENS)}
+        mean, std = torch.tensor(lexicon.pose_mean), torch.tensor(lexicon.pose_spread)
+
+        def encode_example(example: Example) -> Encoded:
+            words = torch.tensor([word_ids.get(word, UNKNOWN) for word in example.words] or [UNKNOWN])
+            glosses = pose = None
+            if example.glosses is not None:
+                glosses = torch.tensor([*(gloss_ids.get(gloss, UNKNOWN) for gloss in example.glosses), END])
+            if example.pose is not None:
+                pose = (torch.from_numpy(example.pose) - mean) / std
+            return Encoded(words, glosses, pose, example)
+
+        return [encode_example(example) for example in examples]
 
     def lengths(self, data: list[Encoded]) -> np.ndarray:
         return np.array([sum(len(x) for x in (each.words, each.glosses, each.pose) if x is not None) for each in data])
 
     def batch(self, data: list[Encoded], draw: Draw) -> Batch:
         chosen = [data[index] for index in draw.indices.tolist()]
-        words, glosses, pose = (
-            Padded.of([getattr(each, part) for each in chosen]) for part in ("words", "glosses", "pose")
-        )
+        words = Padded.from_sequences([each.words for each in chosen])
+        glosses = Padded.from_sequences([each.glosses for each in chosen])
+        pose = Padded.from_sequences([each.pose for each in chosen])
         assert words
         return Batch(words, glosses, pose, np.array([each.example for each in chosen], dtype=object))
 
     def loss_weights(self, done: float | None) -> dict[str, float]:
         weights = self.model_keys.loss_weights.model_dump()
         if self.generates and done is not None:
-            weights |= {"stop": weights["generation"]} | self.model_keys.pose_penalties.model_dump(
-                exclude={"rotation_dims"}
-            )
+            weights["stop"] = weights["generation"]
+            weights |= self.model_keys.pose_penalties.model_dump(exclude={"rotation_dims"})
         return {term: weight for term, weight in weights.items() if weight}
 
     def counts(self, batch: Batch) -> dict[str, int]:
@@ -144,27 +154,28 @@ class TextToPose(TextToPoseSpec, Task):
     def forward(self, model: Signer, batch: Batch) -> tuple[Any, Any]:
         memory = model.encode(batch.words.values, batch.words.lengths)
         logits = model.gloss(batch.glosses.values, memory) if model.gloss and batch.glosses else None
-        return logits, model.pose(batch.pose.values, memory) if model.pose and batch.pose else None
+        poses = model.pose(batch.pose.values, memory) if model.pose and batch.pose else None
+        return logits, poses
 
     def losses(self, output: tuple[Any, Any], batch: Batch) -> dict[str, Tensor]:
         logits, poses = output
         sums = {}
         if batch.glosses:
-            labels = batch.glosses.values.where(real_places(batch.glosses.lengths, logits.shape[1]), -1)
+            labels = batch.glosses.values.where(length_mask(batch.glosses.lengths, logits.shape[1]), -1)
             sums["translation"] = label_metrics.cross_entropy_sum(logits.flatten(0, 1), labels.flatten())
         if batch.pose:
-            sums |= pose_sums(
-                poses[0], poses[1], batch.pose.values, batch.pose.lengths, self.model_keys.pose_penalties.rotation_dims
-            )
+            frames, stop_logits = poses
+            rotation_dims = self.model_keys.pose_penalties.rotation_dims
+            sums |= pose_sums(frames, stop_logits, batch.pose.values, batch.pose.lengths, rotation_dims)
         return sums
 
     def statistics(self, model: Signer, output: Any, batch: Batch) -> Statistics:
         glosses, poses = self._decode(model, batch.words)
-        statistics = {"said": glosses, "wanted": [each.glosses for each in batch.examples]}
+        statistics = {"hypotheses": glosses, "references": [each.glosses for each in batch.examples]}
         return statistics | {"dtw": [dtw(pose, each.pose) for pose, each in zip(poses, batch.examples, strict=False)]}
 
     def scores(self, statistics: Statistics, losses: Any) -> dict[str, float]:
-        scores = gloss_scores(statistics["said"], statistics["wanted"]) if self.translates else {}
+        scores = gloss_scores(statistics["hypotheses"], statistics["references"]) if self.translates else {}
         return scores | ({"dtw": float(np.mean(statistics["dtw"]))} if self.generates else {})
 
     def predictions(self, model: Signer, batch: Batch) -> list[dict[str, Any]]:
@@ -192,7 +203,7 @@ class TextToPose(TextToPoseSpec, Task):
         return self.load(folder)
 
     def _decode(self, model: Signer, words: Padded) -> tuple[list[list[str]], list[np.ndarray]]:
-        """From the text alone."""
+        """Returns the glosses and the poses in the data's units, decoded from the text alone."""
         memory, lexicon = model.encode(words.values, words.lengths), self.lexicon
         ids = model.gloss.search(memory, self.model_keys.beam_size) if model.gloss else []
         poses = model.pose.generate(memory, lexicon.most_frames) if model.pose else []

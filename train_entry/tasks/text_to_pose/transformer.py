@@ -10,104 +10,118 @@ from torch.nn import functional
 from train_entry.models.dropout import add_dropped, dropout
 
 
-def real_places(lengths: Tensor, width: int) -> Tensor:
+def length_mask(lengths: Tensor, width: int) -> Tensor:
+    """Returns a mask of (batch, width) that is true within each length and false at the padding."""
     return torch.arange(width, device=lengths.device) < lengths[:, None]
 
 
 @dataclass
 class Memory:
-    """The encoded text."""
+    """The encoder's output, (batch, words, hidden_size), with its padding mask, (batch, words)."""
 
     states: Tensor
-    real: Tensor
+    mask: Tensor
 
 
 @dataclass
-class Cache:
-    """Each attention's keys and values, while decoding step by step."""
+class KVCache:
+    """The keys and values of each attention module while decoding, as (batch, heads, positions, head_dim)."""
 
     steps: int = 0
-    of_output: dict[nn.Module, tuple[Tensor, Tensor]] = field(default_factory=dict)
-    of_memory: dict[nn.Module, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    self_attention: dict[nn.Module, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    cross_attention: dict[nn.Module, tuple[Tensor, Tensor]] = field(default_factory=dict)
 
     def reorder(self, rows: Tensor) -> None:
-        """Among the beams of a sentence, which share their memory."""
-        self.of_output = {module: (keys[rows], values[rows]) for module, (keys, values) in self.of_output.items()}
+        """Reorders the beams. Those of a sentence share their memory, so cross-attention needs no change."""
+        self.self_attention = {module: (key[rows], value[rows]) for module, (key, value) in self.self_attention.items()}
 
 
-class Attention(nn.Module):
-    def __init__(self, size: int, heads: int) -> None:
+class MultiHeadAttention(nn.Module):
+    """Attention with a layer norm before it, from (batch, positions, hidden_size) to the same shape."""
+
+    def __init__(self, hidden_size: int, heads: int) -> None:
         super().__init__()
         self.heads = heads
-        self.norm = nn.LayerNorm(size)
-        self.query, self.output = nn.Linear(size, size), nn.Linear(size, size)
-        self.key_value = nn.Linear(size, 2 * size, bias=False)
+        self.norm = nn.LayerNorm(hidden_size)
+        self.query, self.output = nn.Linear(hidden_size, hidden_size), nn.Linear(hidden_size, hidden_size)
+        self.key_value = nn.Linear(hidden_size, 2 * hidden_size, bias=False)
 
-    def to_itself(self, states: Tensor, real: Tensor | None, cache: Cache | None) -> Tensor:
-        """Causal unless `real` is given. Padding lies behind, so a causal mask hides it too."""
+    def self_attend(self, states: Tensor, mask: Tensor | None, cache: KVCache | None) -> Tensor:
+        """Applies self-attention, which is causal unless a padding `mask` is given.
+
+        Padding is on the right, so the causal mask hides it too.
+        """
         states = self.norm(states)
-        keys, values = self._keys_and_values(states)
+        key, value = self._key_and_value(states)
         if cache:
-            if earlier := cache.of_output.get(self):
-                keys, values = torch.cat([earlier[0], keys], 2), torch.cat([earlier[1], values], 2)
-            cache.of_output[self] = keys, values
-        return self._attend(states, keys, values, real, causal=real is None and cache is None)
+            if earlier := cache.self_attention.get(self):
+                key, value = torch.cat([earlier[0], key], 2), torch.cat([earlier[1], value], 2)
+            cache.self_attention[self] = key, value
+        return self._attend(states, key, value, mask, causal=mask is None and cache is None)
 
-    def to_memory(self, states: Tensor, memory: Memory, cache: Cache | None) -> Tensor:
-        known = cache.of_memory if cache else {}
-        if self not in known:
-            known[self] = self._keys_and_values(memory.states)
-        return self._attend(self.norm(states), *known[self], memory.real, causal=False)
+    def cross_attend(self, states: Tensor, memory: Memory, cache: KVCache | None) -> Tensor:
+        """Applies attention over the encoder's output."""
+        projected = cache.cross_attention if cache else {}
+        if self not in projected:
+            projected[self] = self._key_and_value(memory.states)
+        return self._attend(self.norm(states), *projected[self], memory.mask, causal=False)
 
-    def _keys_and_values(self, states: Tensor) -> tuple[Tensor, Tensor]:
-        keys, values = self.key_value(states).unflatten(2, (2, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        return keys, values
+    def _key_and_value(self, states: Tensor) -> tuple[Tensor, Tensor]:
+        key, value = self.key_value(states).unflatten(2, (2, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        return key, value
 
-    def _attend(self, states: Tensor, keys: Tensor, values: Tensor, real: Tensor | None, causal: bool) -> Tensor:
-        queries = self.query(states).unflatten(2, (self.heads, -1)).transpose(1, 2)
-        mask = None if real is None else real[:, None, None]
-        mixed = functional.scaled_dot_product_attention(queries, keys, values, mask, is_causal=causal)
-        return self.output(mixed.transpose(1, 2).flatten(2))
+    def _attend(self, states: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool) -> Tensor:
+        query = self.query(states).unflatten(2, (self.heads, -1)).transpose(1, 2)
+        attn_mask = None if mask is None else mask[:, None, None]
+        attention_output = functional.scaled_dot_product_attention(query, key, value, attn_mask, is_causal=causal)
+        return self.output(attention_output.transpose(1, 2).flatten(2))
 
 
 class Layer(nn.Module):
-    def __init__(self, size: int, heads: int, dropout: float, reads_memory: bool) -> None:
+    """Self-attention, cross-attention in a decoder, and an MLP. Checkpoints name the first two `own` and `cross`."""
+
+    def __init__(self, hidden_size: int, heads: int, dropout: float, cross_attends: bool) -> None:
         super().__init__()
-        self.own = Attention(size, heads)
-        self.cross = Attention(size, heads) if reads_memory else None
+        self.own = MultiHeadAttention(hidden_size, heads)
+        self.cross = MultiHeadAttention(hidden_size, heads) if cross_attends else None
         self.feed_forward = nn.Sequential(
-            nn.LayerNorm(size), nn.Linear(size, 4 * size), nn.ReLU(), nn.Linear(4 * size, size)
+            nn.LayerNorm(hidden_size),
+            nn.Linear(hidden_size, 4 * hidden_size),
+            nn.ReLU(),
+            nn.Linear(4 * hidden_size, hidden_size),
         )
         self.dropout = nn.Dropout(dropout)
 
-    def forward(self, states: Tensor, real: Tensor | None, memory: Memory | None, cache: Cache | None) -> Tensor:
-        states = add_dropped(states, self.own.to_itself(states, real, cache), self.dropout)
+    def forward(self, states: Tensor, mask: Tensor | None, memory: Memory | None, cache: KVCache | None) -> Tensor:
+        states = add_dropped(states, self.own.self_attend(states, mask, cache), self.dropout)
         if self.cross and memory:
-            states = add_dropped(states, self.cross.to_memory(states, memory, cache), self.dropout)
+            states = add_dropped(states, self.cross.cross_attend(states, memory, cache), self.dropout)
         return add_dropped(states, self.feed_forward(states), self.dropout)
 
 
 class Stack(nn.Module):
-    def __init__(self, size: int, layers: int, heads: int, dropout: float, is_decoder: bool) -> None:
+    """An encoder or a decoder: sinusoidal positions, the layers, and a last norm."""
+
+    def __init__(self, hidden_size: int, layers: int, heads: int, dropout: float, is_decoder: bool) -> None:
         super().__init__()
-        self.layers = nn.ModuleList(Layer(size, heads, dropout, is_decoder) for _ in range(layers))
+        self.layers = nn.ModuleList(Layer(hidden_size, heads, dropout, is_decoder) for _ in range(layers))
         self.dropout = nn.Dropout(dropout)
-        self.norm = nn.LayerNorm(size)
+        self.norm = nn.LayerNorm(hidden_size)
 
     def forward(
-        self, vectors: Tensor, real: Tensor | None = None, memory: Memory | None = None, cache: Cache | None = None
+        self, vectors: Tensor, mask: Tensor | None = None, memory: Memory | None = None, cache: KVCache | None = None
     ) -> Tensor:
-        """With a `cache`, `vectors` is the one next step."""
+        """Maps (batch, positions, hidden_size) to the same shape. With a `cache`, the input is the next position."""
         states = dropout(vectors + _sinusoids(cache.steps if cache else 0, vectors), self.dropout)
         for layer in self.layers:
-            states = layer(states, real, memory, cache)
+            states = layer(states, mask, memory, cache)
         if cache:
             cache.steps += 1
         return self.norm(states)
 
 
 def _sinusoids(start: int, like: Tensor) -> Tensor:
-    _, count, size = like.shape
-    rates = torch.exp(torch.arange(0, size, 2, device=like.device) * (-math.log(10_000) / size))
+    _, count, hidden_size = like.shape
+    rates = torch.exp(torch.arange(0, hidden_size, 2, device=like.device) * (-math.log(10_000) / hidden_size))
     angles = torch.arange(start, start + count, device=like.device)[:, None] * rates
-    return torch.cat([angles.sin(), angles.cos()], 1)[:, :size]
+    return torch.cat([angles.sin(), angles.cos()], 1)[:, :hidden_size]

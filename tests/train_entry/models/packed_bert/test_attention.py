@@ -5,8 +5,8 @@ import pytest
 import torch
 from torch.nn import functional
 
-from train_entry.models import attention
-from train_entry.models.packed_bert.attention import Attention
+from train_entry.models.packed_bert import attention
+from train_entry.models.packed_bert.attention import PackedAttention
 
 LENGTHS = np.array([3, 7, 1, 6, 2])
 
@@ -22,13 +22,33 @@ def one_by_one(queries, keys, values, lengths):
     return torch.cat([functional.scaled_dot_product_attention(*part) for part in parts], 1).transpose(0, 1)
 
 
+def block_diagonal(query, key, value):
+    """The textbook formula over the whole batch, with a mask that keeps each token within its sequence."""
+    sequence = torch.from_numpy(np.repeat(np.arange(len(LENGTHS)), LENGTHS))
+    scores = torch.einsum("qhd,khd->hqk", query, key) / query.shape[2] ** 0.5
+    probabilities = scores.masked_fill(sequence[:, None] != sequence, -torch.inf).softmax(-1)
+    return torch.einsum("hqk,khd->qhd", probabilities, value)
+
+
+@pytest.mark.parametrize("dropout_p", [0.0, 1e-12], ids=["fused", "written out"])
+@pytest.mark.parametrize("rows", [None, [18, 0, 4, 17, 3], [10]])
+def test_outputs_equal_the_formula(monkeypatch, rows, dropout_p):
+    monkeypatch.setitem(attention.MAX_PADDING, "cpu", 2)
+    query, key, value = inputs()
+    attend = PackedAttention(LENGTHS, torch.device("cpu"), rows and torch.tensor(rows))
+    found = attend(query[rows or slice(None)], key, value, torch.nn.Dropout(dropout_p))
+    torch.testing.assert_close(found, block_diagonal(query, key, value)[rows or slice(None)])
+
+
 @pytest.mark.parametrize("rows", [None, [18, 0, 4, 17, 3], [10]])
 def test_gradients_with_dropout_equal_finite_differences(rows, monkeypatch):
-    monkeypatch.setitem(attention._TOLERATED_PADDING, "cpu", 2)
+    monkeypatch.setitem(attention.MAX_PADDING, "cpu", 2)
 
     def attend(*tensors):
         torch.manual_seed(1)
-        return Attention(LENGTHS, torch.device("cpu"), rows and torch.tensor(rows))(*tensors, torch.nn.Dropout(0.3))
+        return PackedAttention(LENGTHS, torch.device("cpu"), rows and torch.tensor(rows))(
+            *tensors, torch.nn.Dropout(0.3)
+        )
 
     assert torch.autograd.gradcheck(attend, inputs(rows and len(rows), dtype=torch.float64))
 
@@ -36,18 +56,19 @@ def test_gradients_with_dropout_equal_finite_differences(rows, monkeypatch):
 def test_the_variable_length_call_fits_torchs_schema_on_a_stand_in_kernel(monkeypatch):
     calls = []
 
-    def stand_in(queries, keys, values, asking, seen, longest_asking, longest_seen, rate, causal, debug):
-        calls.append((asking.dtype, asking.equal(seen), longest_asking, longest_seen, rate, causal, debug))
-        return one_by_one(queries, keys, values, asking.diff().tolist()), *torch.zeros(4, 1)
+    def stand_in(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, dropout_p, is_causal, return_debug_mask):
+        calls.append((cu_seq_q.dtype, max_q, max_k, dropout_p, is_causal, return_debug_mask))
+        assert cu_seq_q.tolist() == cu_seq_k.tolist() == [0, 3, 10, 11, 17, 19]
+        return one_by_one(query, key, value, cu_seq_q.diff().tolist()), *torch.zeros(4, 1)
 
     monkeypatch.setattr(attention, "has_flash_kernel", lambda queries: True)
     tensors = inputs()
     with torch.library._scoped_library("aten", "IMPL") as library:
         library.impl("_flash_attention_forward", stand_in, "CPU")
-        found = Attention(LENGTHS, torch.device("cpu"))(*tensors, torch.nn.Dropout(0.25))
-    assert calls == [(torch.int32, True, 7, 7, 0.25, False, False)]
+        found = PackedAttention(LENGTHS, torch.device("cpu"))(*tensors, torch.nn.Dropout(0.25))
+    assert calls == [(torch.int32, 7, 7, 0.25, False, False)]
     assert "FlashAttentionBackward" in found.grad_fn.name()
-    torch.testing.assert_close(found, one_by_one(*tensors, LENGTHS))
+    torch.testing.assert_close(found, block_diagonal(*tensors))
 
 
 @pytest.mark.gpu
@@ -56,7 +77,7 @@ def test_the_variable_length_kernel(dtype):
     tensors = inputs(width=64, device="cuda", dtype=dtype)
     if not attention.has_flash_kernel(tensors[0]):
         pytest.skip("this GPU has no FlashAttention")
-    attend = Attention(LENGTHS, tensors[0].device)
+    attend = PackedAttention(LENGTHS, tensors[0].device)
     found, expected = attend(*tensors, torch.nn.Dropout(0.0)), one_by_one(*tensors, LENGTHS)
     torch.testing.assert_close(found, expected, atol=0.03, rtol=0.03)
     gradients = (torch.autograd.grad(output.sin().sum(), tensors) for output in (found, expected))
