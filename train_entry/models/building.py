@@ -9,8 +9,8 @@ import transformers
 from train_entry.console import log
 from train_entry.errors import InputError, listed
 from train_entry.importing import import_object
+from train_entry.models.config import DEFAULT_MAX_LENGTH, TransformerModel
 from train_entry.models.heads import fit_head, is_for_another_task
-from train_entry.models.hf_config import DEFAULT_MAX_LENGTH, TransformerModel
 from train_entry.models.sources import ModelSource, loading, without_remote_code
 from train_entry.models.transformers_config import build_config, stored_config
 

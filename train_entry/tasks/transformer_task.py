@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
+from train_entry.config.section import ModelPath
 from train_entry.console import log
-from train_entry.hf_config.section import ModelPath
 from train_entry.models.building import build_transformer, load_fine_tuned, load_tokenizer, max_length
 from train_entry.models.padding import sees_padding
 from train_entry.models.sources import ModelSource, source_of
