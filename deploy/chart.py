@@ -1,4 +1,4 @@
-"""What the chart renders, without a cluster."""
+"""Renders the Helm chart, without a cluster."""
 
 import json
 import subprocess
@@ -19,7 +19,7 @@ class ChartError(Exception):
 
 
 def rendered(values: Mapping[str, Any], namespace: str = "default") -> dict[str, Manifest]:
-    """The objects, each under `Kind/name`."""
+    """Returns the objects that the chart renders with these values, each under `Kind/name`."""
     command = ["helm", "template", "podtrain", str(CHART), f"--namespace={namespace}", "--values=-"]
     done = subprocess.run(command, input=json.dumps(values), capture_output=True, text=True, check=False)
     if done.returncode:

@@ -1,4 +1,4 @@
-"""The Grafana dashboard, built with Grafana's SDK."""
+"""Builds the Grafana dashboard, with Grafana's SDK."""
 
 import json
 from dataclasses import dataclass
@@ -20,6 +20,8 @@ _COLUMNS = 24
 
 @dataclass(frozen=True)
 class Panel:
+    """One panel of the dashboard, with its PromQL query."""
+
     title: str
     query: str
     unit: str
@@ -27,17 +29,18 @@ class Panel:
     description: str = ""
 
 
-def _picked(metric: str) -> str:
+def _selected(metric: str) -> str:
+    """Returns the selector of a metric for the namespace and the runs that the viewer chose."""
     return f'podtrain_{metric}{{namespace="$namespace", run=~"$run"}}'
 
 
 def _latest(metric: str, *labels: str) -> str:
-    """Without the pod's labels, so that a curve goes on when its pod is replaced."""
-    return f"max by ({', '.join(('run', *labels))}) ({_picked(metric)})"
+    """Returns a query that drops the pod's labels, so that a curve goes on when its pod is replaced."""
+    return f"max by ({', '.join(('run', *labels))}) ({_selected(metric)})"
 
 
 def _rate(metric: str) -> str:
-    return f"max by (run) (rate({_picked(metric)}[$__rate_interval]))"
+    return f"max by (run) (rate({_selected(metric)}[$__rate_interval]))"
 
 
 def _per_rank(title: str, metric: str, description: str) -> Panel:
@@ -93,8 +96,8 @@ def dashboard_json() -> str:
         .tooltip(DashboardCursorSync.CROSSHAIR)
         .with_variable(dashboard.DatasourceVariable("datasource").label("Data source").type("prometheus"))
         # The first pod has this series from its start, before the first step.
-        .with_variable(_picker("namespace", "podtrain_restarts_total"))
-        .with_variable(_picker("run", 'podtrain_restarts_total{namespace="$namespace"}').multi(True))
+        .with_variable(_label_variable("namespace", "podtrain_restarts_total"))
+        .with_variable(_label_variable("run", 'podtrain_restarts_total{namespace="$namespace"}').multi(True))
     )
     for panel in _HEADLINES:
         board.with_panel(_headline(panel))
@@ -112,7 +115,7 @@ def dashboard_json() -> str:
     return json.dumps(model, indent=2, sort_keys=True) + "\n"
 
 
-def _picker(label: str, series: str) -> dashboard.QueryVariable:
+def _label_variable(label: str, series: str) -> dashboard.QueryVariable:
     return (
         dashboard.QueryVariable(label)
         .label(label.capitalize())
@@ -124,7 +127,7 @@ def _picker(label: str, series: str) -> dashboard.QueryVariable:
 
 
 def _target(panel: Panel) -> prometheus.Dataquery:
-    """Always over the time range, so that a run which has ended still shows its last numbers."""
+    """Returns a range query, so that a run which has ended still shows its last numbers."""
     return prometheus.Dataquery().ref_id("A").expr(panel.query).legend_format(panel.legend).range()
 
 

@@ -1,4 +1,4 @@
-"""The files of manifests/: the chart's objects for kustomize, and a rendered job."""
+"""Builds the files of manifests/: the chart's objects for kustomize, and a rendered job."""
 
 from typing import Any
 
@@ -11,11 +11,11 @@ from launcher.manifests.resources import Manifest
 FOLDER = CHECKOUT / "manifests"
 
 _HEADER = "# Written by `make manifests`. Change it with a kustomize overlay.\n"
-_OF_A_RELEASE = ("app.kubernetes.io/instance", "app.kubernetes.io/managed-by")
+_HELM_RELEASE_LABELS = ("app.kubernetes.io/instance", "app.kubernetes.io/managed-by")
 
 
 def manifest_files() -> dict[str, str]:
-    """Each file's text, by its path in the folder."""
+    """Returns each file's text, by its path in the folder."""
     plain, with_operator = _objects(operator=False), _objects(operator=True)
     base = {name: found for name, found in plain.items() if name in with_operator}
     files = {"kustomization.yaml": _kustomization(["prometheus"])}
@@ -36,7 +36,7 @@ def _objects(operator: bool) -> dict[str, Manifest]:
     objects = rendered(values)
     for found in objects.values():
         del found["metadata"]["namespace"]
-        for label in _OF_A_RELEASE:
+        for label in _HELM_RELEASE_LABELS:
             del found["metadata"]["labels"][label]
     return {f"{name.lower().replace('/', '-')}.yaml": objects[name] for name in sorted(objects)}
 
@@ -47,7 +47,7 @@ def _kustomization(resources: list[str]) -> str:
 
 class _Dumper(yaml.SafeDumper):
     def represent_scalar(self, tag: str, value: Any, style: str | None = None) -> yaml.ScalarNode:
-        """Files inside a ConfigMap stay readable."""
+        """Writes text of several lines as a block, so that files inside a ConfigMap stay readable."""
         return super().represent_scalar(tag, value, "|" if "\n" in value else style)
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 
 def requirements(pyproject: Path, extras: list[str]) -> list[str]:
+    """Returns what the build, the package and the given extras require, each once."""
     settings = tomllib.loads(pyproject.read_text(encoding="utf-8"))
     optional = settings["project"]["optional-dependencies"]
     if unknown := [extra for extra in extras if extra not in optional]:

@@ -1,4 +1,4 @@
-"""The user's side of podtrain. `render` and `submit` serve notebooks and pipelines."""
+"""The launcher is the user's side of podtrain. Its `render` and `submit` serve notebooks and pipelines."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -9,11 +9,11 @@ if TYPE_CHECKING:
 
 __all__ = ["Submission", "render", "submit"]
 
-_HOMES = {"render": "manifests.rendering", "submit": "actions.submission", "Submission": "actions.submission"}
+_MODULES = {"render": "manifests.rendering", "submit": "actions.submission", "Submission": "actions.submission"}
 
 
 def __getattr__(name: str) -> Any:
     # Imported on first use, so that the command starts quickly.
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -1,5 +1,6 @@
 import logging
 import os
+from pathlib import Path
 
 # Before torch or boto is imported. One thread makes results comparable bit for bit between processes.
 os.environ.update(OMP_NUM_THREADS="1", AWS_EC2_METADATA_DISABLED="true", HF_HUB_DISABLE_TELEMETRY="1")
@@ -11,6 +12,8 @@ import pytest
 
 from tests.support.cases import case
 from tests.support.tiny import tiny_model
+
+_NEED_A_CLUSTER = [Path(__file__).parent / name for name in ("cluster", "image")]
 
 hypothesis.settings.register_profile("quick", derandomize=True, max_examples=50, deadline=None, database=None)
 hypothesis.settings.load_profile("quick")
@@ -25,7 +28,7 @@ def private_cache(tmp_path_factory):
 def no_ambient_cluster(request, tmp_path_factory):
     """Reading verbs ask the configured cluster for site defaults, and it must not be the developer's."""
     with pytest.MonkeyPatch.context() as patch:
-        if request.path.parent.name not in ("cluster", "image"):
+        if not any(map(request.path.is_relative_to, _NEED_A_CLUSTER)):
             patch.setenv("KUBECONFIG", str(tmp_path_factory.mktemp("kube") / "absent"))
             patch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
         yield

@@ -1,1 +1,1 @@
-"""What each verb does, between the command line above and the cluster's API below."""
+"""This layer does each verb's work, between the command line above and the cluster's API below."""

@@ -1,46 +1,48 @@
-"""`suspend`, `resume` and `delete`."""
+"""`suspend`, `resume` and `delete` steer a job that was submitted."""
 
-import json
 from typing import Any
 
-from launcher.actions.locating import Located, Locator, namespace_of
+from launcher.actions.advice import command_for
+from launcher.actions.locating import LocatedRun, Locator, namespace_of
 from launcher.actions.submission import Submission, submit_experiment
 from launcher.cluster.jobs import ClusterJob
 from launcher.cluster.site import read_site
+from launcher.manifests.pod import experiment_in
 from launcher.manifests.queues import kueue_queue_of
 from launcher.manifests.resources import Manifest
 from train_entry.config.reading import read_document
 from train_entry.console import log
 from train_entry.errors import InputError, PodtrainError, Refused
 from train_entry.loading import build_experiment
-from train_entry.pod_contract import EXPERIMENT_VARIABLE
 from train_entry.runs.folder import RunFolder
 
 
 def suspend(locator: Locator, run: str) -> None:
+    """Stops a job at a checkpoint. A job in a Kueue queue is deleted, and any other is suspended."""
     located = locator.locate(run)
-    job = _job(locator, located)
-    found = job.get_if_active()
-    if found is None:
+    job = _require_job(locator, located)
+    manifest = job.get_if_active()
+    if manifest is None:
         raise InputError(f"The job {job.reference} has ended or was deleted, so there is nothing to suspend.")
     log.info("Suspending the job %s. Its pods store a checkpoint first.", job.reference)
-    if queue := kueue_queue_of(found):
+    if queue := kueue_queue_of(manifest):
         # Kueue owns `suspend`, and would start the job again.
         objects = job.objects()
         job.remove(objects)
         log.info("Deleted the job, to take it out of the queue %s.", queue)
         if _keep_experiment(located, job, objects):
-            log.info("`%s` queues it again.", job.command("resume", located.output))
+            log.info("`%s` queues it again.", command_for(job, "resume", located.output))
         else:
             log.info("This machine cannot see the run in %s. To continue it, submit it again.", located.output)
     else:
-        job.suspend(found)
-        log.info("Suspended. `%s` continues it.", job.command("resume"))
+        job.suspend(manifest)
+        log.info("Suspended. `%s` continues it.", command_for(job, "resume"))
 
 
 def delete(locator: Locator, run: str) -> None:
+    """Removes a job from the cluster, and leaves its run folder."""
     located = locator.locate(run)
-    job = _job(locator, located)
+    job = _require_job(locator, located)
     if not (objects := job.objects()):
         log.info("The job %s is gone already.", job.reference)
         return
@@ -49,44 +51,49 @@ def delete(locator: Locator, run: str) -> None:
 
 
 def resume(locator: Locator, run: str, nodes: int | None) -> Submission | None:
-    """Replaces the job, since a job's size and pods cannot be changed. None if there is nothing to do."""
+    """Continues a run, and returns the submission or None if there is nothing to do.
+
+    It replaces the job, since a job's size and pods cannot be changed.
+    """
     located = locator.locate(run)
     stored = located.stored_status()
     job = locator.job_of(located, stored)
     changes = dict(locator.overrides) | ({"cluster.nodes": nodes} if nodes else {})
     is_changed = bool(locator.overrides.keys() - {"name", "output", "storage.endpoint_url", "cluster.namespace"})
-    if job and (going := job.get_if_going()):
-        if is_changed or nodes not in (None, job.kind.size(going)):
-            raise Refused(f"The job {job.reference} is active. To change it, first run `{job.command('suspend')}`.")
+    if job and (active := job.get_if_unpaused()):
+        if is_changed or nodes not in (None, job.kind.node_count(active)):
+            raise Refused(
+                f"The job {job.reference} is active. To change it, first run `{command_for(job, 'suspend')}`."
+            )
         log.info("The job %s is active already.", job.reference)
         return None
     if stored and stored.state == "succeeded" and not is_changed:
         log.info("The run in %s has finished already.", located.output)
         return None
     # The job's own copy is the newer one when its pods never started.
-    values = (job and _experiment_in(job.objects())) or located.existing().latest_experiment_values()
+    values = (job and _experiment_in(job, job.objects())) or located.existing_folder().latest_experiment_values()
     _use_our_endpoint(values, located.output.endpoint)
     document, _ = read_document(values, changes | {"output": located.output.url})
     cluster = job.cluster if job else locator.cluster(namespace_of(document))
     if "cluster" not in values:
-        read_site(cluster).lay_under(document)
+        read_site(cluster).apply_defaults(document)
     return submit_experiment(build_experiment(document, None, imports=False), cluster)
 
 
-def _job(locator: Locator, located: Located) -> ClusterJob:
+def _require_job(locator: Locator, located: LocatedRun) -> ClusterJob:
     job = located.job or locator.job_of(located, located.stored_status())
     if job is None:
         raise InputError(f"No job writes to {located.output}. `podtrain list` shows the jobs.")
     return job
 
 
-def _keep_experiment(located: Located, job: ClusterJob, objects: list[Manifest]) -> bool:
+def _keep_experiment(located: LocatedRun, job: ClusterJob, objects: list[Manifest]) -> bool:
     """Makes sure that `resume` finds a deleted job's experiment in its run folder. Returns False if it cannot."""
     folder = RunFolder(located.output)
     try:
         if folder.exists():
             return True
-        if located.output.is_local or not (values := _experiment_in(objects)):
+        if located.output.is_local or not (values := _experiment_in(job, objects)):
             return False
         # kubectl or the chart made the job, and no pod has started yet.
         folder.check_is_ours()
@@ -97,16 +104,12 @@ def _keep_experiment(located: Located, job: ClusterJob, objects: list[Manifest])
     return True
 
 
-def _experiment_in(value: Any) -> dict[str, Any] | None:
-    """Each kind keeps its pod template in another place."""
-    if isinstance(value, dict) and value.get("name") == EXPERIMENT_VARIABLE:
-        values: dict[str, Any] = json.loads(value["value"].replace("$$", "$"))
-        return values
-    items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    return next(filter(None, map(_experiment_in, items)), None)
+def _experiment_in(job: ClusterJob, objects: list[Manifest]) -> dict[str, Any] | None:
+    template = job.kind.find_pod_template(objects)
+    return experiment_in(template) if template else None
 
 
-def _use_our_endpoint(values: dict[str, Any], ours: str | None) -> None:
-    """What the pods got and stored has their address of the store."""
-    if ours or values.get("cluster", {}).get("env", {}).get("AWS_ENDPOINT_URL"):
-        values["storage"] = {"endpoint_url": ours}
+def _use_our_endpoint(values: dict[str, Any], endpoint: str | None) -> None:
+    """Puts this machine's address of the store in place of the one that the pods got and stored."""
+    if endpoint or values.get("cluster", {}).get("env", {}).get("AWS_ENDPOINT_URL"):
+        values["storage"] = {"endpoint_url": endpoint}

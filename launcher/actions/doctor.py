@@ -1,14 +1,15 @@
-"""`doctor`: whether this user can train in this namespace, checked without creating a job."""
+"""`doctor` checks whether this user can train in this namespace, without creating a job."""
 
 import secrets
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from launcher.actions.advice import kueue_setting_advice
 from launcher.actions.locating import namespace_of, output_of
 from launcher.cluster.client import Kubernetes, Rejected
 from launcher.cluster.jobs import ClusterJob
-from launcher.cluster.kueue import kueue_resource, setting_advice
+from launcher.cluster.kueue import kueue_resource
 from launcher.cluster.site import read_site
 from launcher.manifests import resources
 from launcher.manifests.kinds import KINDS
@@ -31,15 +32,20 @@ _VOLCANO_GROUP = "scheduling.volcano.sh"
 
 @dataclass(frozen=True)
 class Finding:
+    """The result of one check. The fields are the keys of `doctor --json`."""
+
     check: str
     result: Result
     detail: str
 
 
-def examine(
+def run_checks(
     file: str | None, overrides: Mapping[str, Any], context: str | None, namespace: str | None
 ) -> Iterator[Finding]:
-    """With no experiment file, it checks the site defaults alone. A cluster that does not answer is an error."""
+    """Yields a finding for each check. A cluster that does not answer is an error.
+
+    With no experiment file, it checks the site defaults alone.
+    """
     document, base = read_document(file or {}, overrides)
     cluster = Kubernetes.connect(context, namespace or namespace_of(document))
     version = cluster.request("GET", "/version").get("gitVersion")
@@ -51,43 +57,45 @@ def examine(
         site = Site()
         yield Finding("site", "failed", str(error))
     has_output = "output" in document.values
-    site.lay_under(document)
-    placement = checked(Cluster, document.values.get("cluster", {}), document, ("cluster",))
+    site.apply_defaults(document)
+    cluster_config = checked(Cluster, document.values.get("cluster", {}), document, ("cluster",))
     if has_output or (file and not site.output_root):
         store: Location | None = output_of(document, base)
     else:
         endpoint = document.values.get("storage", {}).get("endpoint_url")
         store = Location.parse(site.output_root, endpoint) if site.output_root else None
 
-    yield _finding("kind", _kind, cluster, placement.kind)
-    yield _finding("permissions", _permissions, cluster, placement.kind)
-    yield _finding("image", _image, placement)
-    for name in placement.secrets:
-        yield _finding("secret", _exists, cluster, resources.SECRET, name)
-    if placement.service_account:
-        yield _finding("service account", _exists, cluster, resources.SERVICE_ACCOUNT, placement.service_account)
-    if queue := kueue_queue(placement):
-        yield _finding("queue", _kueue_queue, cluster, queue, placement.kind)
-    elif placement.queue:
-        yield _finding("queue", _volcano, cluster)
-    yield _finding("quota", _quota, cluster)
-    yield _finding("storage", _storage, store)
+    yield _finding("kind", _check_kind, cluster, cluster_config.kind)
+    yield _finding("permissions", _check_permissions, cluster, cluster_config.kind)
+    yield _finding("image", _check_image, cluster_config)
+    for name in cluster_config.secrets:
+        yield _finding("secret", _check_exists, cluster, resources.SECRET, name)
+    if cluster_config.service_account:
+        yield _finding(
+            "service account", _check_exists, cluster, resources.SERVICE_ACCOUNT, cluster_config.service_account
+        )
+    if queue := kueue_queue(cluster_config):
+        yield _finding("queue", _check_kueue_queue, cluster, queue, cluster_config.kind)
+    elif cluster_config.queue:
+        yield _finding("queue", _check_volcano, cluster)
+    yield _finding("quota", _check_quota, cluster)
+    yield _finding("storage", _check_storage, store)
 
 
-def _finding(check: str, judge: Callable[..., Verdict], *arguments: Any) -> Finding:
+def _finding(check: str, check_function: Callable[..., Verdict], *arguments: Any) -> Finding:
     try:
-        return Finding(check, *judge(*arguments))
+        return Finding(check, *check_function(*arguments))
     except PodtrainError as error:
         is_hidden = isinstance(error, Rejected) and error.status == 403
         return Finding(check, "unknown" if is_hidden else "failed", str(error))
 
 
-def _kind(cluster: Kubernetes, kind: str) -> Verdict:
+def _check_kind(cluster: Kubernetes, kind: str) -> Verdict:
     ClusterJob(cluster, JobReference(kind=kind, namespace=cluster.namespace, name="")).check_kind_is_served()
     return "ok", f"the cluster serves {KINDS[kind].resource.kind}"
 
 
-def _permissions(cluster: Kubernetes, name: str) -> Verdict:
+def _check_permissions(cluster: Kubernetes, name: str) -> Verdict:
     kind = KINDS[name]
     wanted = [(verb, kind.resource, "") for verb in ("create", "get", "list", "patch", "delete")]
     wanted += [(verb, resource, "") for resource in kind.companions for verb in ("create", "get", "patch", "delete")]
@@ -102,16 +110,16 @@ def _permissions(cluster: Kubernetes, name: str) -> Verdict:
     return "ok", "you may submit, follow, suspend and delete jobs"
 
 
-def _image(placement: Cluster) -> Verdict:
-    spec = placement.pod.get("spec")
+def _check_image(cluster_config: Cluster) -> Verdict:
+    spec = cluster_config.pod.get("spec")
     containers = spec.get("containers") if isinstance(spec, dict) else None
     own = (each for each in containers or () if isinstance(each, dict) and each.get("name") == CONTAINER)
-    if image := next(own, {}).get("image") or placement.image:
+    if image := next(own, {}).get("image") or cluster_config.image:
         return "ok", f"{image} is named. Only a pod can show that it can be pulled."
     return "failed", "cluster.image is not set, and no image is published. Name your own."
 
 
-def _exists(cluster: Kubernetes, resource: Resource, name: str) -> Verdict:
+def _check_exists(cluster: Kubernetes, resource: Resource, name: str) -> Verdict:
     try:
         found = cluster.get(resource, name)
     except Rejected as error:
@@ -121,7 +129,7 @@ def _exists(cluster: Kubernetes, resource: Resource, name: str) -> Verdict:
     return ("ok", name) if found else ("failed", f"{name} does not exist in {cluster.namespace}. Create it.")
 
 
-def _kueue_queue(cluster: Kubernetes, name: str, kind: str) -> Verdict:
+def _check_kueue_queue(cluster: Kubernetes, name: str, kind: str) -> Verdict:
     resource = kueue_resource(cluster, "LocalQueue")
     if resource is None:
         return _no_queue_system("kueue")
@@ -133,11 +141,11 @@ def _kueue_queue(cluster: Kubernetes, name: str, kind: str) -> Verdict:
         if (condition["type"], condition["status"]) == ("Active", "False"):
             return "failed", f"the LocalQueue {name} admits no jobs. Kueue says: {condition.get('message')}"
     if not KINDS[kind].is_kueue_default:  # Kueue's settings are in a namespace of its own
-        return "unknown", f"the LocalQueue {name} exists. {setting_advice(KINDS[kind])}"
+        return "unknown", f"the LocalQueue {name} exists. {kueue_setting_advice(KINDS[kind])}"
     return "ok", f"the LocalQueue {name} exists"
 
 
-def _volcano(cluster: Kubernetes) -> Verdict:
+def _check_volcano(cluster: Kubernetes) -> Verdict:
     if cluster.preferred_version(_VOLCANO_GROUP):
         return "ok", "the cluster has volcano"
     return _no_queue_system("volcano")
@@ -147,7 +155,7 @@ def _no_queue_system(system: str) -> Verdict:
     return "failed", f"the cluster has no {system}, so the job would wait for ever. Remove cluster.queue."
 
 
-def _quota(cluster: Kubernetes) -> Verdict:
+def _check_quota(cluster: Kubernetes) -> Verdict:
     statuses = [quota.get("status", {}) for quota in cluster.find(resources.QUOTA)]
     limits = [
         f"{name} {status.get('used', {}).get(name, 0)} of {most}"
@@ -157,7 +165,7 @@ def _quota(cluster: Kubernetes) -> Verdict:
     return "ok", listed(limits) or "none"
 
 
-def _storage(store: Location | None) -> Verdict:
+def _check_storage(store: Location | None) -> Verdict:
     if store is None:
         return "unknown", "the site has no output_root. Name an experiment file to check its output."
     if store.is_local:

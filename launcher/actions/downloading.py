@@ -1,4 +1,4 @@
-"""`download`: copies a run's best model to a folder."""
+"""`download` copies a run's best model to a folder."""
 
 from train_entry.config.document import flattened
 from train_entry.errors import InputError, listed
@@ -9,7 +9,7 @@ from train_entry.storage import Location
 
 
 def download_model(run: RunFolder, target: Location) -> None:
-    """Refuses a folder in which it would replace anything but an earlier download that the run does not need."""
+    """Copies the best model to `target`, where it replaces only an earlier download that the run does not need."""
     present = target.names()
     if CARD not in present and (clashes := [name for name in run.models.current().files if name in present]):
         raise InputError(f"{target} already holds {listed(clashes)}. Choose another folder.")

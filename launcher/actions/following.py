@@ -1,10 +1,16 @@
-"""Looking at a run from outside: its status, its log and its end, with or without a job on a cluster."""
+"""`status`, `wait` and `logs` follow a run from outside, with or without a job on a cluster.
+
+Modules that need the Kubernetes client are imported where they are used, so that a local run does not wait for it.
+"""
 
 import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from launcher.actions.locating import Located, Locator
+from launcher.actions.locating import LocatedRun, Locator
+from launcher.actions.run_state import ObservedJob, is_in_progress, run_state, with_exit_code
+from launcher.cluster.pods import PodState, epoch_seconds
+from launcher.manifests.resources import Manifest
 from train_entry.console import log
 from train_entry.errors import InputError, listed
 from train_entry.runs.attempts import attempt_number
@@ -14,139 +20,141 @@ from train_entry.runs.status import Status
 if TYPE_CHECKING:
     from launcher.cluster.jobs import ClusterJob
 
-Show = Callable[[int, str], None]
-"""Takes a node and a line of its log."""
+ShowLine = Callable[[int, str], None]
+"""A function that takes a node's rank and a line of its log."""
 
 _POLL_SECONDS = 2.0
 
 
 def status_of(locator: Locator, run: str) -> tuple[Status, list[dict[str, Any]]]:
-    """The status, and the job's pods. The cluster adds to it if it answers."""
+    """Returns a run's status, and a row for each pod of its job. It does without a cluster that does not answer."""
     located = locator.locate(run)
     stored = located.stored_status()
 
-    def join() -> tuple[Status, list[dict[str, Any]]] | None:
+    def ask_cluster() -> tuple[Status, list[dict[str, Any]]] | None:
         if (job := locator.job_of(located, stored)) is None:
             return None
-        from launcher.cluster.diagnosis import joined
-        from launcher.cluster.pods import PodState
+        from launcher.actions.diagnosis import diagnose
 
-        found = job.get()
-        pods = job.pods() if found else []
-        shown = ("name", "phase", "exit_code", "detail")
-        rows = [
-            {"node": job.kind.node_of(pod), **{name: getattr(PodState.of(pod), name) for name in shown}} for pod in pods
-        ]
-        return joined(stored, job, found, pods), rows
+        manifest = job.get()
+        pods = job.pods() if manifest else []
+        return run_state(stored, diagnose(stored, job, manifest, pods)), [_pod_row(job, pod) for pod in pods]
 
-    is_over = stored and stored.state == "succeeded"
-    if result := (None if is_over else locator.if_possible(join)):
+    has_succeeded = stored is not None and stored.state == "succeeded"
+    if not has_succeeded and (result := locator.if_possible(ask_cluster)):
         return result
     if stored is None:
-        raise InputError(f"{located.existing().root} has no record of an attempt.")
+        raise InputError(f"{located.existing_folder().root} has no record of an attempt.")
     return stored, []
 
 
 def wait_for(locator: Locator, run: str, timeout: float | None) -> Status:
-    """The status with which the run ends or stops. It has an `exit_code`."""
-    from launcher.cluster.diagnosis import joined
-    from launcher.cluster.waiting import JobWatch, TimedOut
+    """Waits for a run to end or stop, and returns its status with an `exit_code`."""
+    from launcher.actions.waiting import JobWatcher, TimedOut
 
     located = locator.locate(run)
-    status = located.stored_status()
-    job = None if status and status.state == "succeeded" else locator.job_of(located, status)
-    if job and (found := job.get()):
-        return outcome(JobWatch(job, found["metadata"]["uid"]).until_ended(timeout), located.stored_status())
-    folder, started = located.existing(), time.monotonic()
-    while True:
-        status = joined(folder.status(), job, None, []) if job else folder.status()
-        if status and status.state not in ("pending", "running"):
-            return _with_code(status)
+    stored = located.stored_status()
+    job = None if stored and stored.state == "succeeded" else locator.job_of(located, stored)
+    if job and (manifest := job.get()):
+        ended = JobWatcher(job, manifest["metadata"]["uid"]).until_ended(timeout)
+        return with_exit_code(run_state(located.stored_status(), ended, awaited=True))
+    absent_job = ObservedJob(job.reference, "absent") if job else None
+    folder, started = located.existing_folder(), time.monotonic()
+    while is_in_progress(status := run_state(folder.status(), absent_job)):
         if timeout is not None and time.monotonic() - started >= timeout:
             raise TimedOut(f"The run in {folder.root} has not ended after {timeout:g} s. It goes on.")
         time.sleep(_POLL_SECONDS)
+    return with_exit_code(status)
 
 
-def outcome(ending: Status, stored: Status | None) -> Status:
-    """The run knows how it ended better than the cluster, unless the pods never got to write it."""
-    if stored is None:
-        return ending
-    if stored.job == ending.job and stored.state in ("succeeded", "failed"):
-        return _with_code(stored)
-    return stored.replace(state=ending.state, reason=ending.reason, exit_code=ending.exit_code)
-
-
-def show_logs(locator: Locator, run: str, show: Show, node: int | None, follow: bool) -> None:
-    """The run folder tells of the pods that are gone, and the cluster of the others."""
+def show_logs(locator: Locator, run: str, show: ShowLine, node: int | None, follow: bool) -> None:
+    """Shows a run's log: from the run folder for pods that are gone, and from the cluster for the others."""
     located = locator.locate(run)
     stored = located.stored_status()
 
-    def live_job() -> "tuple[ClusterJob, dict[str, Any]] | None":
+    def find_job() -> "tuple[ClusterJob, str] | None":
         job = locator.job_of(located, stored)
-        return (job, found) if job and (found := job.get()) else None
+        return (job, manifest["metadata"]["uid"]) if job and (manifest := job.get()) else None
 
-    if live := locator.if_possible(live_job):
-        _show_with_pods(located, live[0], live[1]["metadata"]["uid"], show, node, follow)
-        return
-    folder = located.existing()
-    reader = StoredLogs(folder, node)
+    if job_and_uid := locator.if_possible(find_job):
+        _show_logs_of_job(located, *job_and_uid, show, node, follow)
+    else:
+        _show_stored_logs(located.existing_folder(), show, node, follow)
+
+
+def _pod_row(job: "ClusterJob", pod: Manifest) -> dict[str, Any]:
+    state = PodState.of(pod)
+    fields = {"name": state.name, "phase": state.phase, "exit_code": state.exit_code, "detail": state.detail}
+    return {"node": job.kind.node_rank(pod), **fields}
+
+
+def _show_stored_logs(folder: RunFolder, show: ShowLine, node: int | None, follow: bool) -> None:
+    reader = StoredLogReader(folder, node)
     while True:
-        status = folder.status()  # read first, so that an ended run's log is whole
-        for each in reader.new_lines():
-            show(*each)
-        if not (follow and status and (status.state == "running" or (status.state == "pending" and not status.job))):
+        stored = folder.status()  # read first, so that an ended run's log is whole
+        for rank, line in reader.new_lines():
+            show(rank, line)
+        if not follow or stored is None:
+            return
+        absent_job = ObservedJob(stored.job, "absent") if stored.job else None
+        if not is_in_progress(run_state(stored, absent_job)):
             return
         time.sleep(_POLL_SECONDS)
 
 
-def _show_with_pods(located: Located, job: "ClusterJob", uid: str, show: Show, node: int | None, follow: bool) -> None:
+def _show_logs_of_job(
+    located: LocatedRun, job: "ClusterJob", uid: str, show: ShowLine, node: int | None, follow: bool
+) -> None:
+    from launcher.actions.waiting import JobWatcher
     from launcher.cluster.logs import LogReader
-    from launcher.cluster.pods import PodState, epoch_seconds
-    from launcher.cluster.waiting import JobWatch
 
     reader, pods = LogReader(job.cluster), job.pods()
-    oldest = {job.kind.node_of(pod): epoch_seconds(pod["metadata"]["creationTimestamp"]) for pod in reversed(pods)}
-    for each in StoredLogs(RunFolder(located.output), node).new_lines(born_before=oldest):
-        show(*each)
+    oldest = {job.kind.node_rank(pod): epoch_seconds(pod["metadata"]["creationTimestamp"]) for pod in reversed(pods)}
+    for rank, line in StoredLogReader(RunFolder(located.output), node).new_lines(started_before=oldest):
+        show(rank, line)
 
-    def show_pod(pod: dict[str, Any]) -> None:
-        if node in (None, rank := job.kind.node_of(pod)):
+    def show_pod(pod: Manifest) -> None:
+        rank = job.kind.node_rank(pod)
+        if node in (None, rank):
             for line in reader.new_lines(PodState.of(pod)):
                 show(rank, line)
 
     for pod in pods:
         show_pod(pod)
-    if follow and (reason := JobWatch(job, uid, show_pod).until_ended().reason):
-        log.info("%s", reason)
+    if follow:
+        ended = JobWatcher(job, uid, show_pod).until_ended()
+        if reason := run_state(None, ended, awaited=True).reason:
+            log.info("%s", reason)
     if reader.unanswered:
         log.warning("The log of %s may be incomplete: the cluster did not answer.", listed(sorted(reader.unanswered)))
 
 
-class StoredLogs:
+class StoredLogReader:
+    """A reader of the logs in a run folder, of one node or of all, which returns each line once."""
+
     def __init__(self, folder: RunFolder, node: int | None) -> None:
         self._folder = folder
         self._node = node
-        self._read: dict[str, int] = {}
+        self._bytes_read: dict[str, int] = {}
 
-    def new_lines(self, born_before: Mapping[int, float] | None = None) -> Iterator[tuple[int, str]]:
-        """By attempt, then by node. `born_before` leaves out what a node's supervisors wrote from that time on."""
-        folder, floor = self._folder, self._folder.attempts.reset().floor
+    def new_lines(self, started_before: Mapping[int, float] | None = None) -> Iterator[tuple[int, str]]:
+        """Yields each new line with its node's rank, by attempt and then by node.
+
+        `started_before` maps a node to a Unix time. The logs of its supervisors that started from then on are left out.
+        """
+        folder, floor = self._folder, self._folder.attempts.read_reset().floor
+        cutoffs = started_before or {}
         pieces = filter(None, map(LOG_PIECE.fullmatch, folder.logs.names()))
         order = sorted((attempt_number(p[0]), int(p["node"]), int(p["index"]), p["attempt"], p[0]) for p in pieces)
         for number, node, _, attempt, name in order:
             if number <= floor or self._node not in (None, node):
                 continue
-            if born_before and node in born_before and folder.attempts.start(attempt, node).born >= born_before[node]:
+            if node in cutoffs and folder.attempts.read_start(attempt, node).born >= cutoffs[node]:
                 continue
             file = folder.logs / name
-            if name in self._read and file.size() == self._read[name]:
+            if name in self._bytes_read and file.size() == self._bytes_read[name]:
                 continue
             content = file.read_if_present() or b""
-            for line in content[self._read.get(name, 0) :].decode(errors="replace").splitlines():
+            for line in content[self._bytes_read.get(name, 0) :].decode(errors="replace").splitlines():
                 yield node, line
-            self._read[name] = len(content)
-
-
-def _with_code(status: Status) -> Status:
-    codes = {"succeeded": 0, "failed": status.exit_code or 1}
-    return status.replace(exit_code=codes.get(status.state, 143))
+            self._bytes_read[name] = len(content)

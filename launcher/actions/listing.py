@@ -1,15 +1,20 @@
-"""`list`: a namespace's jobs, as the cluster sees them. It reads no run folder, so it takes few requests."""
+"""`list` shows a namespace's jobs as the cluster sees them. It reads no run folder, so it takes few requests."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 
+from launcher.actions.diagnosis import observe
+from launcher.actions.run_state import listed_state
 from launcher.cluster.client import Kubernetes
-from launcher.cluster.jobs import ClusterJob, find_jobs
+from launcher.cluster.jobs import find_jobs
 from launcher.manifests.names import APP, APP_LABEL, JOB_LABEL, KIND_LABEL, OUTPUT_ANNOTATION
-from launcher.manifests.resources import POD, Manifest
+from launcher.manifests.resources import POD
 
 
 @dataclass(frozen=True)
 class Entry:
+    """One job's row in `list`. The fields are the keys of `list --json`."""
+
     name: str
     kind: str
     namespace: str
@@ -21,24 +26,27 @@ class Entry:
 
 
 def list_jobs(cluster: Kubernetes) -> list[Entry]:
+    """Returns a row for each of podtrain's jobs in the namespace, oldest first."""
     jobs = find_jobs(cluster)
-    pods = cluster.find(POD, {APP_LABEL: APP}, {"status.phase": "Running"}) if jobs else []
-    owners = [tuple(map(pod["metadata"]["labels"].get, (JOB_LABEL, KIND_LABEL))) for pod in pods]
+    if not jobs:
+        return []
+    running_pods = defaultdict(list)
+    for pod in cluster.find(POD, {APP_LABEL: APP}, {"status.phase": "Running"}):
+        labels = pod["metadata"]["labels"]
+        running_pods[labels.get(JOB_LABEL), labels.get(KIND_LABEL)].append(pod)
     entries = []
-    for job, found in jobs:
-        name, kind = job.reference.name, job.reference.kind
-        running, metadata = owners.count((name, kind)), found["metadata"]
-        state, output = _state(job, found, running), metadata.get("annotations", {}).get(OUTPUT_ANNOTATION)
-        nodes, created = job.kind.size(found), metadata["creationTimestamp"]
-        entries.append(Entry(name, kind, cluster.namespace, state, running, nodes, created, output))
+    for job, manifest in jobs:
+        observed = observe(job, manifest, running_pods[job.reference.name, job.reference.kind])
+        entries.append(
+            Entry(
+                name=job.reference.name,
+                kind=job.reference.kind,
+                namespace=cluster.namespace,
+                state=listed_state(observed),
+                running=len(observed.pods),
+                nodes=observed.nodes,
+                created=manifest["metadata"]["creationTimestamp"],
+                output=manifest["metadata"].get("annotations", {}).get(OUTPUT_ANNOTATION),
+            )
+        )
     return entries
-
-
-def _state(job: ClusterJob, found: Manifest, running: int) -> str:
-    if "deletionTimestamp" in found["metadata"]:
-        return "deleting"
-    if ending := job.kind.ending(found):
-        return "failed" if ending["type"] == "Failed" else "succeeded"
-    if job.kind.is_suspended(found):
-        return "suspended" if job.is_paused(found) else "queued"
-    return "running" if running >= job.kind.size(found) else "pending"

@@ -1,4 +1,4 @@
-"""Training and checking an experiment on this machine."""
+"""`run` and `validate` train and check an experiment on this machine."""
 
 import importlib.util
 import json
@@ -25,7 +25,7 @@ from train_entry.tasks.registry import spec_of
 
 
 def run_here(experiment: Experiment, procs: int, overwrite: bool = False, from_step: int | None = None) -> Outcome:
-    """Every check comes first, so that a mistake writes and removes nothing."""
+    """Trains with `procs` processes. Every check comes first, so that a mistake writes and removes nothing."""
     check_restart_flags(overwrite, from_step)
     check_process_count(experiment, procs)
     if experiment.logging.wandb and not importlib.util.find_spec("wandb"):
@@ -48,7 +48,7 @@ def run_here(experiment: Experiment, procs: int, overwrite: bool = False, from_s
 
 
 def check_local_inputs(experiment: Experiment) -> None:
-    """That the files on this machine exist. With a `cluster.pod`, a missing one may lie on a volume."""
+    """Checks that the local inputs exist. With a `cluster.pod`, a missing one may lie on a volume."""
     for named in experiment.inputs():
         if named.path.is_local and not (isinstance(named.path, ModelPath) and named.path.on_hub):
             try:
@@ -60,6 +60,7 @@ def check_local_inputs(experiment: Experiment) -> None:
 
 
 def describe_data(experiment: Experiment) -> dict[str, dict[str, Any]]:
+    """Reads the data, and returns the counts of each split."""
     spec = spec_of(experiment)
     read = spec.splits()
     check_data(spec, read)
@@ -70,17 +71,17 @@ def describe_data(experiment: Experiment) -> dict[str, dict[str, Any]]:
 
 
 def _rehearse(experiment: Experiment) -> None:
+    """Builds the model in another process, so that results are removed only for an experiment that can start."""
     command = [sys.executable, "-P", "-m", "train_entry.commands.rehearsal", json.dumps(experiment.to_dict())]
     done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
     if done.returncode:
         cause = done.stderr.strip().rpartition("error: ")[2] or "building the model failed."
-        raise (InputError if done.returncode == InputError.exit_code else TrainingError)(
-            f"{cause} Nothing was removed."
-        )
+        error_type = InputError if done.returncode == InputError.exit_code else TrainingError
+        raise error_type(f"{cause} Nothing was removed.")
 
 
 def _read_quietly(experiment: Experiment) -> None:
-    """The workers read the data again, and give its warnings then."""
+    """Checks the data with the log off. The workers read it again, and give its warnings then."""
     log.disabled = True
     try:
         spec = spec_of(experiment)

@@ -1,4 +1,4 @@
-"""From a RUN argument to its run folder and its job. No code that a file names is imported."""
+"""Finds the run folder and the job that a RUN argument names. No code that a file names is imported."""
 
 import os
 import re
@@ -29,19 +29,24 @@ _WHAT_RUN_IS = "RUN is an output folder or URL, an experiment file, or a job's n
 
 
 @dataclass(frozen=True)
-class Located:
+class LocatedRun:
+    """What a RUN argument says of a run: its output, and perhaps its job."""
+
     output: Location
     job: "ClusterJob | None" = None
-    """If RUN named it."""
+    """The job, if RUN was a job's name."""
     name: str | None = None
+    """The experiment's name, if RUN was its file."""
     namespace: str | None = None
-    """Of the experiment, if RUN was its file."""
+    """The experiment's `cluster.namespace`, if RUN was its file."""
 
     def stored_status(self) -> Status | None:
+        """Returns the status in the run folder, or None if there is no run yet."""
         folder = RunFolder(self.output)
         return folder.status() if folder.exists() else None
 
-    def existing(self) -> RunFolder:
+    def existing_folder(self) -> RunFolder:
+        """Returns the run folder. Raises `InputError` if there is no run."""
         folder = RunFolder(self.output)
         if folder.exists():
             return folder
@@ -51,7 +56,10 @@ class Located:
 
 
 class Locator:
-    """Asks the cluster only what the arguments leave open. Unless `needs_cluster`, it can do without one."""
+    """A resolver of RUN arguments, which asks the cluster only what they leave open.
+
+    Unless `needs_cluster`, it can do without a cluster.
+    """
 
     def __init__(
         self,
@@ -67,7 +75,8 @@ class Locator:
         self._may_ask = needs_cluster or context is not None or is_configured()
         self._connected: Kubernetes | None = None
 
-    def locate(self, run: str) -> Located:
+    def locate(self, run: str) -> LocatedRun:
+        """Resolves an output folder or URL, an experiment file, or a job's name."""
         endpoint = self.overrides.get("storage.endpoint_url")
         location = Location.parse(run, endpoint)
         is_s3 = location.url.startswith("s3://")
@@ -77,30 +86,30 @@ class Locator:
                 location = Location(location.url, site.endpoint)
         kind = location.kind()
         if kind == "file":
-            return self._of_file(run, location)
+            return self._locate_file(run, location)
         named = _JOB.fullmatch(run)
         # A folder of data or code may well have the experiment's name.
         is_result = kind == "directory" and (RunFolder(location).exists() or (location / CARD).exists())
         if named and self._may_ask and not is_result and not run.endswith((".yaml", ".yml")):
-            return self._of_job(named["name"], named["kind"], named["namespace"])
-        return Located(location)
+            return self._locate_job(named["name"], named["kind"], named["namespace"])
+        return LocatedRun(location)
 
     def run_folder(self, run: str) -> RunFolder:
-        return self.locate(run).existing()
+        return self.locate(run).existing_folder()
 
     def model(self, run: str) -> Location:
-        """A run, or a model folder from one."""
+        """Returns the location of a run, or of a model folder that came from one."""
         located = self.locate(run)
         is_model = located.output.kind() == "directory" and (located.output / CARD).exists()
-        return located.output if is_model else located.existing().root
+        return located.output if is_model else located.existing_folder().root
 
-    def job_of(self, located: Located, stored: Status | None) -> "ClusterJob | None":
-        """The job that writes the run, or that last did."""
+    def job_of(self, located: LocatedRun, stored: Status | None) -> "ClusterJob | None":
+        """Returns the job that writes the run, or that last did."""
         if located.job or not self._may_ask:
             return located.job
         is_local_run = stored is not None and stored.job is None and located.output.is_local
         if located.name and not is_local_run:
-            named = self._find(located.name, None, located.namespace)
+            named = self._find_job(located.name, None, located.namespace)
             if named and named.output.url == located.output.url:
                 return named.job
         if stored is None or stored.job is None:
@@ -111,15 +120,15 @@ class Locator:
         return ClusterJob(self.cluster(), stored.job) if stored.job.kind in KINDS else None
 
     def cluster(self, namespace: str | None = None) -> "Kubernetes":
-        """In the namespace of the command line, else in `namespace`, else in the context's."""
+        """Returns a client in the command line's namespace, else in `namespace`, else in the context's."""
         from launcher.cluster.client import Kubernetes
 
         if self._connected is None:
-            self._connected = Kubernetes.connect(self._context, self._namespace, patient=self._needs_cluster)
+            self._connected = Kubernetes.connect(self._context, self._namespace, retry=self._needs_cluster)
         return self._connected.in_namespace(namespace) if namespace and not self._namespace else self._connected
 
     def if_possible(self, ask: Callable[[], T]) -> T | None:
-        """For what the cluster can only add to."""
+        """Returns what `ask` does, or None if there is no cluster or it fails and is not needed."""
         if not self._may_ask:
             return None
         try:
@@ -136,57 +145,58 @@ class Locator:
 
         return read_site(self.cluster(namespace))
 
-    def _of_file(self, run: str, file: Location) -> Located:
+    def _locate_file(self, run: str, file: Location) -> LocatedRun:
         document, base = read_document(run if file.is_local else file, self.overrides)
         own, namespace = output_of(document, base), namespace_of(document)
         name = str(document.values["name"]) if "name" in document.values else None
         has_output = "output" in document.values
         is_here = own.is_local and RunFolder(own).exists()
         if not self._may_ask or (has_output and (own.is_local or own.endpoint)):
-            return Located(own, None, name, namespace)
+            return LocatedRun(own, None, name, namespace)
         site = self.if_possible(lambda: self._site(namespace)) if has_output or is_here else self._site(namespace)
         if site:
-            site.lay_under(document)
-        theirs = Located(output_of(document, base), None, name, namespace)
-        if not is_here or self._needs_cluster or theirs.output.url == own.url:
-            return theirs
+            site.apply_defaults(document)
+        with_site = LocatedRun(output_of(document, base), None, name, namespace)
+        if not is_here or self._needs_cluster or with_site.output.url == own.url:
+            return with_site
         # With no `output`, the file stands for one run on this machine and another on the cluster.
-        if (on_cluster := self.if_possible(theirs.stored_status)) is None:
-            return Located(own)
+        if (on_cluster := self.if_possible(with_site.stored_status)) is None:
+            return LocatedRun(own)
         here = RunFolder(own).status()
         is_newer = here is None or on_cluster.state == "pending" or on_cluster.updated >= here.updated
-        chosen, other = (theirs, Located(own)) if is_newer else (Located(own), theirs)
+        chosen, other = (with_site, LocatedRun(own)) if is_newer else (LocatedRun(own), with_site)
         log.info("Using %s. This experiment has an older run too, in %s.", chosen.output, other.output)
         return chosen
 
-    def _of_job(self, name: str, kind: str | None, namespace: str | None) -> Located:
-        if named := self._find(name, kind, namespace):
+    def _locate_job(self, name: str, kind: str | None, namespace: str | None) -> LocatedRun:
+        if named := self._find_job(name, kind, namespace):
             return named
         site, endpoint = self._site(namespace), self.overrides.get("storage.endpoint_url")
         if site.output_root:
             output = Location.parse(f"{site.output_root}/{name}", endpoint or site.endpoint)
             if RunFolder(output).exists():
-                return Located(output)
+                return LocatedRun(output)
         raise InputError(
             f"There is no run at {Location.parse(name)}, and the namespace {self.cluster(namespace).namespace} has no "
             f"job named {name}. If the job was deleted, name its output. {_WHAT_RUN_IS}"
         )
 
-    def _find(self, name: str, kind: str | None, namespace: str | None) -> Located | None:
+    def _find_job(self, name: str, kind: str | None, namespace: str | None) -> LocatedRun | None:
         from launcher.cluster.jobs import find_jobs
 
         labels = {JOB_LABEL: job_name(name)} | ({KIND_LABEL: kind} if kind else {})
         if not (jobs := find_jobs(self.cluster(namespace), labels)):
             return None
-        job, found = jobs[-1]
-        annotations = found["metadata"].get("annotations", {})
+        job, manifest = jobs[-1]
+        annotations = manifest["metadata"].get("annotations", {})
         if OUTPUT_ANNOTATION not in annotations:
             raise InputError(f"The job {job.reference} has lost its annotation {OUTPUT_ANNOTATION}. Name its output.")
         endpoint = self.overrides.get("storage.endpoint_url") or annotations.get(ENDPOINT_ANNOTATION)
-        return Located(Location.parse(annotations[OUTPUT_ANNOTATION], endpoint), job)
+        return LocatedRun(Location.parse(annotations[OUTPUT_ANNOTATION], endpoint), job)
 
 
 def output_of(document: Document, base: Location | None) -> Location:
+    """Returns the output that an experiment's document names or implies, without loading the experiment."""
     endpoint = _text_at(document, "storage", "endpoint_url")
     if "output" in document.values:
         in_file = ("output",) in document.lines and not document.is_overridden(("output",))
@@ -197,6 +207,7 @@ def output_of(document: Document, base: Location | None) -> Location:
 
 
 def namespace_of(document: Document) -> str | None:
+    """Returns the `cluster.namespace` of an experiment's document."""
     return _text_at(document, "cluster", "namespace")
 
 

@@ -16,25 +16,25 @@ from train_entry.storage.code_archive import MAX_BYTES, SUFFIX, archive_name
 
 MAX_FILES = 10_000
 
-_NEVER = GitIgnoreSpec.from_lines(
+_NEVER_PACKED = GitIgnoreSpec.from_lines(
     [".git", ".env", ".env.*", "*.env", ".envrc", ".netrc", ".aws/", ".ssh/", "__pycache__/"]
 )
 Rules = list[tuple[Path, GitIgnoreSpec]]
 
 
 def with_packed_code(experiment: Experiment) -> tuple[Experiment, bytes | None]:
-    """The experiment as pods get it, and the archive to store at its `cluster.code`."""
+    """Returns the experiment as pods get it, and the archive to store at its `cluster.code`."""
     code = experiment.cluster_config.code
     if code is None or not code.is_local or code.name.endswith(SUFFIX):
         return experiment, None
     content = pack(code.path)
     stored = CodePath((experiment.output / "code" / archive_name(content)).url, code.endpoint)
-    return experiment.model_copy(
-        update={"cluster": experiment.cluster_config.model_copy(update={"code": stored})}
-    ), content
+    cluster_config = experiment.cluster_config.model_copy(update={"code": stored})
+    return experiment.model_copy(update={"cluster": cluster_config}), content
 
 
 def pack(folder: Path) -> bytes:
+    """Returns a .tar.gz of the folder's files, less secrets and what .gitignore lists."""
     if not folder.is_dir():
         raise InputError(f"cluster.code: {folder} is not a folder.")
     folder, sizes = folder.resolve(), {}
@@ -62,7 +62,7 @@ def pack(folder: Path) -> bytes:
 
 
 def _rules_above(folder: Path) -> Rules:
-    """Those of the repository that the folder lies in, outermost first."""
+    """Returns the .gitignore rules of the repository that the folder lies in, outermost first."""
     inner = [folder, *folder.parents]
     top = next((index for index, each in enumerate(inner) if (each / ".git").exists()), 0)
     return [rule for parent in reversed(inner[1 : top + 1]) for rule in _own_rules(parent)]
@@ -77,11 +77,11 @@ def _own_rules(folder: Path) -> Rules:
 def _files(root: Path, folder: Path, rules: Rules) -> Iterator[Path]:
     rules = rules + _own_rules(folder)
     for entry in sorted(folder.iterdir()):
-        if _is_left_out(entry, rules):
+        if _is_ignored(entry, rules):
             continue
         if entry.is_symlink():
             target = entry.resolve()
-            if not (target.is_file() and target.is_relative_to(root)) or _is_left_out(target, []):
+            if not (target.is_file() and target.is_relative_to(root)) or _is_ignored(target, []):
                 raise InputError(f"cluster.code: {entry} is a link, and not to a file of the code. Copy or ignore it.")
         if entry.is_dir():
             yield from _files(root, entry, rules)
@@ -89,10 +89,10 @@ def _files(root: Path, folder: Path, rules: Rules) -> Iterator[Path]:
             yield entry
 
 
-def _is_left_out(entry: Path, rules: Rules) -> bool:
+def _is_ignored(entry: Path, rules: Rules) -> bool:
     slash = "/" if entry.is_dir() else ""
     # A virtual environment or a run that lies beside the code is never part of it.
-    if _NEVER.match_file(entry.name + slash) or (entry / "pyvenv.cfg").exists() or (entry / "run.json").exists():
+    if _NEVER_PACKED.match_file(entry.name + slash) or (entry / "pyvenv.cfg").exists() or (entry / "run.json").exists():
         return True
     verdicts = (spec.check_file(entry.relative_to(base).as_posix() + slash).include for base, spec in reversed(rules))
     return next((verdict for verdict in verdicts if verdict is not None), False)

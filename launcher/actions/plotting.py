@@ -1,6 +1,7 @@
-"""A run's curves as a picture."""
+"""Draws a run's curves as a picture."""
 
 import io
+import math
 
 from train_entry.errors import InputError, missing_extra
 from train_entry.runs.history import MetricRow
@@ -11,7 +12,7 @@ _NOT_CURVES = ("step", "split", "examples", "tokens", "seconds")
 
 
 def plot(rows: list[MetricRow], file: Location) -> None:
-    """A panel for each number, with training and validation together where both have it."""
+    """Writes a picture with a panel for each metric, with training and validation together where both have it."""
     kind = file.name.rpartition(".")[2].lower()
     if kind not in _FORMATS:
         raise InputError(f"--plot: name a file that ends in .png, .svg or .pdf, not {file.name}.")
@@ -23,7 +24,7 @@ def plot(rows: list[MetricRow], file: Location) -> None:
         raise missing_extra("--plot", "plot") from None
 
     names = list(dict.fromkeys(name for row in rows for name in row if name not in _NOT_CURVES and "/" not in name))
-    height = -(-len(names) // 3)
+    height = math.ceil(len(names) / 3)
     figure = Figure(figsize=(13, 3.2 * height), layout="constrained")
     for position, name in enumerate(names, start=1):
         axes = figure.add_subplot(height, 3, position, xlabel="step")

@@ -1,4 +1,4 @@
-"""What `run` and `submit` do to an output before anything trains."""
+"""Handles --overwrite and --from-step, which `run` and `submit` apply before anything trains."""
 
 from train_entry.config.experiment import Experiment
 from train_entry.errors import InputError
@@ -12,7 +12,7 @@ def check_restart_flags(overwrite: bool, from_step: int | None) -> None:
 
 
 def apply_restart_flags(experiment: Experiment, owner: Owner, overwrite: bool, from_step: int | None) -> None:
-    """Call this last, once every check has passed: it removes results."""
+    """Overwrites or rewinds the run. This removes results, so call it once every check has passed."""
     folder = RunFolder(experiment.output)
     if overwrite:
         folder.overwrite(owner)

@@ -1,4 +1,4 @@
-"""A JSON Schema of the experiment file, for editors."""
+"""Builds a JSON Schema of the experiment file, for editors."""
 
 import ast
 import inspect
@@ -16,7 +16,10 @@ from train_entry.tasks.registry import BUILT_IN, spec_class
 
 
 class _WithDocstrings(GenerateJsonSchema):
-    """pydantic's `use_attribute_docstrings` would read the source at every import, which slows every command."""
+    """A schema generator that describes each key by its attribute's docstring.
+
+    pydantic's `use_attribute_docstrings` would read the source at every import, which slows every command.
+    """
 
     def model_schema(self, schema: core_schema.ModelSchema) -> JsonSchemaValue:
         result, section = super().model_schema(schema), schema["cls"]

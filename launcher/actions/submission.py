@@ -1,25 +1,26 @@
-"""`submit`: every check first, then the uploads, the run folder and the job."""
+"""`submit` makes every check first, then uploads local inputs, marks the run folder and creates the job."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from launcher.actions.following import outcome
+from launcher.actions.advice import command_for
 from launcher.actions.locating import namespace_of
 from launcher.actions.packing import with_packed_code
 from launcher.actions.preflight import apply_restart_flags, check_restart_flags
+from launcher.actions.run_state import run_state, with_exit_code
 from launcher.actions.uploads import Upload, plan_upload, with_uploads
+from launcher.actions.waiting import JobWatcher
 from launcher.cluster.client import Kubernetes, Rejected
 from launcher.cluster.jobs import ClusterJob, job_reference
 from launcher.cluster.logs import LogReader
 from launcher.cluster.pods import PodState
 from launcher.cluster.site import read_site
-from launcher.cluster.waiting import JobWatch
 from launcher.manifests.kinds import KINDS
 from launcher.manifests.mounts import Mounts
 from launcher.manifests.names import DIGEST_ANNOTATION, OUTPUT_ANNOTATION
-from launcher.manifests.rendering import build_manifests, document_from, warn_of_gaps
+from launcher.manifests.rendering import build_manifests, document_from, warn_of_likely_mistakes
 from launcher.manifests.resources import Manifest
 from train_entry.config.document import Document, dotted
 from train_entry.config.experiment import Experiment, Unchecked
@@ -41,12 +42,14 @@ from train_entry.tasks.registry import spec_of
 
 @dataclass(frozen=True)
 class Submission:
+    """The result of `submit`: the job, its run's output and the manifests that were sent."""
+
     job: JobReference
     output: Location
     manifests: list[Manifest] = field(repr=False)
     _cluster: Kubernetes = field(repr=False)
     uid: str | None = None
-    """Of the job. None after a dry run, and when the run had finished already."""
+    """The job's uid. It is None after a dry run, and when the run had finished already."""
 
     def wait(self, *, follow: bool = False, timeout: float | None = None) -> Status:
         """Waits for the job to end. The result has the run's `state`, `reason` and `exit_code`."""
@@ -54,16 +57,17 @@ class Submission:
             status = RunFolder(self.output).status()
             if status is None or status.state != "succeeded":
                 raise InputError("A dry run creates no job to wait for.")
-            return status.replace(exit_code=0)
+            return with_exit_code(status)
         job, reader = ClusterJob(self._cluster, self.job), LogReader(self._cluster)
 
         def show_log(pod: Manifest) -> None:
-            for line in reader.new_lines(PodState.of(pod)) if job.kind.node_of(pod) == 0 else ():
-                log.info("%s", line)
+            if job.kind.node_rank(pod) == 0:
+                for line in reader.new_lines(PodState.of(pod)):
+                    log.info("%s", line)
 
-        ending = JobWatch(job, self.uid, show_log if follow else None).until_ended(timeout)
+        ended = JobWatcher(job, self.uid, show_log if follow else None).until_ended(timeout)
         folder = _shared_folder(self.output, self.job)
-        return outcome(ending, folder.status() if folder else None)
+        return with_exit_code(run_state(folder.status() if folder else None, ended, awaited=True))
 
 
 def submit(
@@ -80,7 +84,7 @@ def submit(
     check_restart_flags(overwrite, from_step)
     document, base = document_from(source, overrides)
     cluster = Kubernetes.connect(context, namespace or namespace_of(document))
-    read_site(cluster).lay_under(document)
+    read_site(cluster).apply_defaults(document)
     return submit_experiment(_load(document, base), cluster, dry_run, overwrite, from_step)
 
 
@@ -91,11 +95,11 @@ def submit_experiment(
     overwrite: bool = False,
     from_step: int | None = None,
 ) -> Submission:
-    """The site defaults are in `experiment` already."""
-    placement, mounts = experiment.cluster_config, Mounts(experiment)
+    """Submits an experiment that has the site defaults already."""
+    cluster_config, mounts = experiment.cluster_config, Mounts(experiment)
     if problem := mounts.output_problem():
         raise InputError(problem)
-    check_process_count(experiment, placement.world_size)
+    check_process_count(experiment, cluster_config.world_size)
     check_inputs_are_apart(experiment)
     _check_inputs(experiment, mounts)
 
@@ -106,14 +110,14 @@ def submit_experiment(
     restarts = overwrite or from_step is not None
     if folder is None:
         _check_needs_no_folder(experiment, mounts, restarts)
-    uploads = [plan_upload(named, experiment.output) for named in mounts.unseen_inputs()]
+    uploads = [plan_upload(named, experiment.output) for named in mounts.local_only_inputs()]
     for_pods, archive = with_uploads(experiment, uploads), None
-    if mounts.unseen_code():
+    if mounts.local_only_code():
         for_pods, archive = with_packed_code(for_pods)
     submission = Submission(reference, experiment.output, build_manifests(for_pods, cluster.namespace), cluster)
     job.check_can_create(submission.manifests)
 
-    if active := job.get_if_going():
+    if active := job.get_if_unpaused():
         _check_is_a_repeat(job, active, job.kind.job_in(submission.manifests), restarts)
         log.info("The job %s is active already, with this very experiment.", reference)
         if dry_run:
@@ -127,27 +131,28 @@ def submit_experiment(
             return submission
         if from_step is not None:
             folder.check_step_is_kept(from_step)
-    warn_of_gaps(experiment)
+    warn_of_likely_mistakes(experiment)
     if dry_run:
         _report_dry_run(reference, uploads)
         return submission
 
     for upload in uploads:
-        upload.carry_out()
+        upload.execute()
     if archive and (code := for_pods.cluster_config.code) and not code.exists():
         log.info("Uploading cluster.code (%.1f MB) to %s", len(archive) / 1e6, code)
         code.write(archive)
-    job.clear_away()
+    job.remove_predecessor()
     if folder:
         apply_restart_flags(experiment, owner, overwrite, from_step)
         _mark_submitted(folder, for_pods, reference)
     try:
         uid = job.create(submission.manifests)
     except PodtrainError as error:
-        if folder and (status := folder.status()) and not (isinstance(error, Rejected) and error.status == 409):
+        lost_race = isinstance(error, Rejected) and error.status == 409
+        if folder and (status := folder.status()) and not lost_race:
             folder.mark(status.replace(state="stopped", reason=f"its job was not created. {error}"))
         raise
-    log.info("Created the job. `%s` shows its progress.", job.command("status"))
+    log.info("Created the job. `%s` shows its progress.", command_for(job, "status"))
     return replace(submission, uid=uid)
 
 
@@ -157,13 +162,13 @@ def _load(document: Document, base: Location | None) -> Experiment:
     code = cluster.get("code") if isinstance(cluster, dict) else None
     if isinstance(code, str) and code.startswith("/") and not Path(code).exists():
         experiment = build_experiment(document, base, imports=False)
-        if not Mounts(experiment).unseen_code():
+        if not Mounts(experiment).local_only_code():
             return experiment
     return build_experiment(document, base)
 
 
 def _shared_folder(output: Location, job: JobReference) -> RunFolder | None:
-    """None for a folder on the pods' volume, unless the job's own records show that it is mounted here too."""
+    """Returns the run folder, or None if it is on the pods' volume and no record shows it mounted here too."""
     folder = RunFolder(output)
     if not output.is_local:
         return folder
@@ -176,23 +181,25 @@ def _shared_folder(output: Location, job: JobReference) -> RunFolder | None:
 
 def _check_inputs(experiment: Experiment, mounts: Mounts) -> None:
     """Reads local data, so that a bad row costs no time on the cluster. Mounted paths are the pods' to check."""
-    unseen = mounts.unseen_inputs()
-    for named in unseen:
+    local_only = mounts.local_only_inputs()
+    for named in local_only:
         if isinstance(named.path, DataPath) or not RunFolder(named.path).exists():
             input_files(named.path, dotted(named.key))
-    is_local = all(named in unseen for named in experiment.inputs() if isinstance(named.path, DataPath))
+    is_local = all(named in local_only for named in experiment.inputs() if isinstance(named.path, DataPath))
     if is_local and not isinstance(experiment.model, Unchecked):
         spec = spec_of(experiment)
         check_data(spec, spec.splits())
 
 
 def _check_needs_no_folder(experiment: Experiment, mounts: Mounts, restarts: bool) -> None:
+    """Refuses what would need this machine to write to a run folder that only pods can reach."""
     apart = f"the output {experiment.output} is on the pods' volume, which this machine does not share"
     if restarts:
         raise InputError(f"--overwrite and --from-step change the run's files, but {apart}. Choose another output.")
-    if code := mounts.unseen_code():
+    if code := mounts.local_only_code():
         raise InputError(f"cluster.code: cannot upload {code}, because {apart}. Put it on the volume.")
-    for named in mounts.unseen_inputs():
+    if local_only := mounts.local_only_inputs():
+        named = local_only[0]
         raise InputError(
             f"{dotted(named.key)}: cannot upload {named.path}, because {apart}. "
             "Put it on the volume or in a store, or make the output a URL."
@@ -200,16 +207,17 @@ def _check_needs_no_folder(experiment: Experiment, mounts: Mounts, restarts: boo
 
 
 def _check_is_a_repeat(job: ClusterJob, active: Manifest, wanted: Manifest, restarts: bool) -> None:
-    theirs, ours = (found["metadata"].get("annotations", {}).get(DIGEST_ANNOTATION) for found in (active, wanted))
+    """Refuses a submission that would change an active job."""
+    theirs, ours = (each["metadata"].get("annotations", {}).get(DIGEST_ANNOTATION) for each in (active, wanted))
     if restarts or theirs != ours:
         raise Refused(
             f"The job {job.reference} is still active{'' if theirs == ours else ', with a different experiment'}. "
-            f"Wait for it, or stop it at a checkpoint with `{job.command('suspend')}`."
+            f"Wait for it, or stop it at a checkpoint with `{command_for(job, 'suspend')}`."
         )
 
 
 def _check_no_other_job(folder: RunFolder, job: ClusterJob) -> None:
-    """A job that still waits for its pods holds no claim on the run, yet will write there."""
+    """Refuses the output of another active job, which holds no claim while it waits for its pods."""
     status = folder.status()
     if not status or not status.job or status.job == job.reference or status.job.kind not in KINDS:
         return
@@ -221,14 +229,14 @@ def _check_no_other_job(folder: RunFolder, job: ClusterJob) -> None:
     if active and active["metadata"].get("annotations", {}).get(OUTPUT_ANNOTATION) == folder.root.url:
         raise Refused(
             f"{folder.root} belongs to the job {status.job}, which is still active. "
-            f"Choose another output, or stop it with `{other.command('delete')}`."
+            f"Choose another output, or stop it with `{command_for(other, 'delete')}`."
         )
 
 
 def _is_finished(experiment: Experiment, mounts: Mounts, owner: Owner, overwrite: bool) -> bool:
-    """Refuses an output that is not this experiment's to write."""
+    """Returns whether the run has finished, and refuses an output that is not this experiment's to write."""
     inputs = experiment.inputs()
-    if not any(mounts.hold(named.path) for named in inputs) and not isinstance(experiment.model, Unchecked):
+    if not any(mounts.contains(named.path) for named in inputs) and not isinstance(experiment.model, Unchecked):
         return admit(experiment, owner, overwrite).finished
     # Whether this is the same run depends on the content of the mounted inputs or code, which only pods can read.
     folder = RunFolder(experiment.output)

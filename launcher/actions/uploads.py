@@ -1,4 +1,4 @@
-"""Copies of local inputs under `<output>/inputs/<hash>/`, where pods can read them."""
+"""Copies local inputs to `<output>/inputs/<hash>/`, where pods can read them."""
 
 import json
 import posixpath
@@ -19,18 +19,21 @@ from train_entry.storage.records import digest, file_digest
 
 @dataclass(frozen=True)
 class Upload:
+    """The planned copy of the input that one key names."""
+
     key: Key
     source: PathKey
     folder: Location
-    """Named after the files' names and content, so that it never changes under a running job."""
+    """The destination. It is named after the files' names and content, so it never changes under a job."""
     sizes: dict[str, int]
-    """Of each file, by its path in `folder`."""
+    """The size of each file, by its path in `folder`."""
     origin: Location | StoredModel
-    """The folder in which the files have those paths here or, of a run, its model when the upload was planned."""
+    """The local folder that holds the files or, for a run, the model that it had when the upload was planned."""
     target: Location
-    """What the pods' experiment names in place of `source`."""
+    """The path that the pods' experiment names in place of `source`."""
 
-    def carry_out(self) -> None:
+    def execute(self) -> None:
+        """Copies the files that the destination lacks."""
         # A write is whole or absent, so a file of the right size is the right file.
         missing = [name for name, size in self.sizes.items() if _size(self.folder / name) != size]
         if not missing:
@@ -45,7 +48,7 @@ class Upload:
 
 
 def plan_upload(named: NamedPath, output: Location) -> Upload:
-    """Reads the input, and writes nothing."""
+    """Returns the upload of one input. It reads the input, and writes nothing."""
     path = named.path
     origin: Location | StoredModel
     if isinstance(path, ModelPath) and RunFolder(path).exists():
@@ -69,6 +72,7 @@ def plan_upload(named: NamedPath, output: Location) -> Upload:
 
 
 def with_uploads(experiment: Experiment, uploads: Iterable[Upload]) -> Experiment:
+    """Returns the experiment with each uploaded input's path replaced by that of its copy."""
     targets = {upload.key: upload.target for upload in uploads}
 
     def moved(key: Key, path: PathKey) -> PathKey:
@@ -79,7 +83,7 @@ def with_uploads(experiment: Experiment, uploads: Iterable[Upload]) -> Experimen
 
 
 def _common_folder(path: Location, files: list[Location]) -> Location:
-    """The deepest folder of `path` that is no pattern."""
+    """Returns the deepest folder of `path` that is no pattern."""
     return Location(posixpath.commonpath([location.parent.url for location in (path, *files)]))
 
 

@@ -1,4 +1,4 @@
-"""The `podtrain` command. Verbs import what they need when they run, so that it starts quickly."""
+"""Defines the `podtrain` command. Verbs import what they need when they run, so that it starts quickly."""
 
 import os
 import sys

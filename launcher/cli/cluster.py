@@ -1,4 +1,4 @@
-"""The verbs that put an experiment on a cluster."""
+"""Defines the verbs that put an experiment on a cluster."""
 
 import contextlib
 import sys
@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from launcher.cli.options import Assignments, Context, ExperimentFile, FromStep, Namespace, Overwrite, overrides
+from launcher.cli.options import Assignments, ExperimentFile, FromStep, KubeContext, Namespace, Overwrite, overrides
 from train_entry.console import log
 from train_entry.errors import InputError
 
@@ -42,7 +42,7 @@ def submit(
     assignments: Assignments = None,
     overwrite: Overwrite = False,
     from_step: FromStep = None,
-    context: Context = None,
+    context: KubeContext = None,
     namespace: Namespace = None,
 ) -> None:
     """Upload the experiment's local files, and create its job on the cluster."""
@@ -67,14 +67,15 @@ def submit(
     print(submitted.job, flush=True)
     if not (wait or follow):
         return
-    with waiting():
+    with detach_on_interrupt():
         status = submitted.wait(follow=follow)
     exit_with(status)
     log.info("The run is in %s.", submitted.output)
 
 
 @contextlib.contextmanager
-def waiting() -> Iterator[None]:
+def detach_on_interrupt() -> Iterator[None]:
+    """Turns Ctrl-C into exit code 130, and says that the job goes on."""
     try:
         yield
     except KeyboardInterrupt:
@@ -83,7 +84,7 @@ def waiting() -> Iterator[None]:
 
 
 def exit_with(status: "Status") -> None:
-    """Returns if the run succeeded."""
+    """Exits with the code and the reason of a run that failed or stopped. If it succeeded, it logs that."""
     if status.exit_code:
         log.error("%s", status.reason or f"The run is {status.state}.")
         raise typer.Exit(status.exit_code)

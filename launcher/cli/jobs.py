@@ -1,4 +1,4 @@
-"""The verbs that follow and steer jobs."""
+"""Defines the verbs that follow and steer jobs."""
 
 import json
 import time
@@ -7,15 +7,15 @@ from typing import Annotated
 
 import typer
 
-from launcher.cli.cluster import Wait, exit_with, waiting
-from launcher.cli.options import Assignments, Context, Json, Namespace, Run, locator, overrides
+from launcher.cli.cluster import Wait, detach_on_interrupt, exit_with
+from launcher.cli.options import Assignments, Json, KubeContext, Namespace, RunArgument, locator, overrides
 from train_entry.console import print_columns, printable
 
 verbs = typer.Typer()
 
 
 @verbs.command("list")
-def list_(context: Context = None, namespace: Namespace = None, as_json: Json = False) -> None:
+def list_(context: KubeContext = None, namespace: Namespace = None, as_json: Json = False) -> None:
     """List the namespace's jobs."""
     from launcher.actions.listing import list_jobs
     from launcher.cluster.client import Kubernetes
@@ -34,11 +34,11 @@ def list_(context: Context = None, namespace: Namespace = None, as_json: Json = 
 
 @verbs.command()
 def logs(
-    run: Run,
+    run: RunArgument,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the job ends or stops.")] = False,
     node: Annotated[int | None, typer.Option(min=0, help="Only this node's lines.")] = None,
     assignments: Assignments = None,
-    context: Context = None,
+    context: KubeContext = None,
     namespace: Namespace = None,
     as_json: Json = False,
 ) -> None:
@@ -57,17 +57,17 @@ def logs(
 
 @verbs.command()
 def wait(
-    run: Run,
+    run: RunArgument,
     timeout: Annotated[float | None, typer.Option(min=0, metavar="SECONDS", help="Then exit with 124.")] = None,
     assignments: Assignments = None,
-    context: Context = None,
+    context: KubeContext = None,
     namespace: Namespace = None,
     as_json: Json = False,
 ) -> None:
     """Wait for a run to end or stop, and exit with its code."""
     from launcher.actions.following import wait_for
 
-    with waiting():
+    with detach_on_interrupt():
         status = wait_for(locator(assignments, context, namespace), run, timeout)
     if as_json:
         print(json.dumps(status.model_dump(mode="json", exclude={"format"})))
@@ -75,7 +75,9 @@ def wait(
 
 
 @verbs.command()
-def suspend(run: Run, assignments: Assignments = None, context: Context = None, namespace: Namespace = None) -> None:
+def suspend(
+    run: RunArgument, assignments: Assignments = None, context: KubeContext = None, namespace: Namespace = None
+) -> None:
     """Stop a job at a checkpoint, and free its nodes."""
     from launcher.actions import control
 
@@ -84,29 +86,31 @@ def suspend(run: Run, assignments: Assignments = None, context: Context = None, 
 
 @verbs.command()
 def resume(
-    run: Run,
+    run: RunArgument,
     nodes: Annotated[int | None, typer.Option(min=1, help="Go on with this many pods.")] = None,
     wait: Wait = False,
     assignments: Assignments = None,
-    context: Context = None,
+    context: KubeContext = None,
     namespace: Namespace = None,
 ) -> None:
     """Continue a suspended, failed or deleted job from its newest checkpoint."""
     from launcher.actions import control
     from launcher.actions.following import wait_for
 
-    finder = locator(assignments, context, namespace, needs_cluster=True)
-    submitted = control.resume(finder, run, nodes)
+    run_locator = locator(assignments, context, namespace, needs_cluster=True)
+    submitted = control.resume(run_locator, run, nodes)
     if submitted and submitted.uid:
         print(submitted.job, flush=True)
     if wait:
-        with waiting():
-            status = submitted.wait() if submitted else wait_for(finder, run, None)
+        with detach_on_interrupt():
+            status = submitted.wait() if submitted else wait_for(run_locator, run, None)
         exit_with(status)
 
 
 @verbs.command()
-def delete(run: Run, assignments: Assignments = None, context: Context = None, namespace: Namespace = None) -> None:
+def delete(
+    run: RunArgument, assignments: Assignments = None, context: KubeContext = None, namespace: Namespace = None
+) -> None:
     """Remove a job from the cluster. Its run folder stays."""
     from launcher.actions import control
 
@@ -117,14 +121,14 @@ def delete(run: Run, assignments: Assignments = None, context: Context = None, n
 def doctor(
     experiment: Annotated[str | None, typer.Argument(metavar="[EXP]", help="Check for this experiment.")] = None,
     assignments: Assignments = None,
-    context: Context = None,
+    context: KubeContext = None,
     namespace: Namespace = None,
     as_json: Json = False,
 ) -> None:
     """Check the context, the kind of job, permissions, secrets and storage."""
-    from launcher.actions.doctor import examine
+    from launcher.actions.doctor import run_checks
 
-    findings = list(examine(experiment, overrides(assignments), context, namespace))
+    findings = list(run_checks(experiment, overrides(assignments), context, namespace))
     if as_json:
         print(json.dumps(list(map(asdict, findings))))
     else:
@@ -134,5 +138,7 @@ def doctor(
 
 
 def _age(seconds: float) -> str:
-    size, unit = next((pair for pair in ((86400, "d"), (3600, "h"), (60, "m")) if seconds >= 2 * pair[0]), (1, "s"))
-    return f"{max(0, int(seconds // size))}{unit}"
+    for size, unit in ((86400, "d"), (3600, "h"), (60, "m")):
+        if seconds >= 2 * size:
+            return f"{int(seconds // size)}{unit}"
+    return f"{max(0, int(seconds))}s"

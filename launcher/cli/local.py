@@ -1,4 +1,4 @@
-"""The verbs that work with an experiment on this machine."""
+"""Defines the verbs that work with an experiment on this machine."""
 
 import json
 import sys
@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from launcher.cli.options import Assignments, ExperimentFile, FromStep, Json, Overwrite, hand_over, overrides
+from launcher.cli.options import Assignments, ExperimentFile, FromStep, Json, Overwrite, exec_module, overrides
 from train_entry.console import log, print_columns, treat_stdout_as_log
 from train_entry.errors import InputError, listed, quoted, suggestion
 from train_entry.tasks.registry import BUILT_IN
@@ -118,7 +118,7 @@ def preprocess(
         "workers": workers,
         "overwrite": overwrite,
     }
-    hand_over("train_entry.commands.preprocess", {**request, **options})
+    exec_module("train_entry.commands.preprocess", {**request, **options})
 
 
 def _in_words(facts: dict[str, Any]) -> str:

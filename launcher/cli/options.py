@@ -1,4 +1,4 @@
-"""What several verbs share."""
+"""Defines the arguments and options that several verbs share."""
 
 import json
 import os
@@ -11,14 +11,14 @@ if TYPE_CHECKING:
     from launcher.actions.locating import Locator
 
 ExperimentFile = Annotated[str, typer.Argument(metavar="EXP", help="An experiment file: a path or URL.")]
-Run = Annotated[
+RunArgument = Annotated[
     str, typer.Argument(metavar="RUN", help="An output folder or URL, an experiment file, or a job's name.")
 ]
 Assignments = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a key, as optimizer.lr=1e-4.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-Context = Annotated[str | None, typer.Option("--context", help="A context of the kubeconfig.")]
+KubeContext = Annotated[str | None, typer.Option("--context", help="A context of the kubeconfig.")]
 Namespace = Annotated[
     str | None, typer.Option("--namespace", "-n", help="By default cluster.namespace, else the context's.")
 ]
@@ -27,6 +27,7 @@ FromStep = Annotated[int | None, typer.Option("--from-step", min=0, help="Go bac
 
 
 def overrides(assignments: list[str] | None) -> dict[str, Any]:
+    """Returns the values of --set, by dotted key."""
     from train_entry.config.document import parse_assignment
 
     return dict(map(parse_assignment, assignments or []))
@@ -40,6 +41,6 @@ def locator(
     return Locator(overrides(assignments), context, namespace, needs_cluster)
 
 
-def hand_over(module: str, request: dict[str, Any]) -> NoReturn:
-    """Becomes the module that serves a verb which needs torch."""
+def exec_module(module: str, request: dict[str, Any]) -> NoReturn:
+    """Replaces this process with the module that serves a verb which needs torch."""
     os.execv(sys.executable, [sys.executable, "-P", "-m", module, json.dumps(request)])

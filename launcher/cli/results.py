@@ -1,4 +1,4 @@
-"""The verbs that read a run folder."""
+"""Defines the verbs that read a run folder."""
 
 import json
 import sys
@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from launcher.cli.options import Assignments, Context, Json, Namespace, Run, hand_over, locator
+from launcher.cli.options import Assignments, Json, KubeContext, Namespace, RunArgument, exec_module, locator
 from train_entry.console import print_columns
 
 if TYPE_CHECKING:
@@ -31,39 +31,39 @@ Model = Annotated[
 
 @verbs.command()
 def status(
-    run: Run,
+    run: RunArgument,
     assignments: Assignments = None,
-    context: Context = None,
+    context: KubeContext = None,
     namespace: Namespace = None,
     as_json: Json = False,
 ) -> None:
     """Show a run's state, step and best score, and why it waits or failed."""
     from launcher.actions.following import status_of
 
-    found, pods = status_of(locator(assignments, context, namespace), run)
+    current, pods = status_of(locator(assignments, context, namespace), run)
     if as_json:
-        print(json.dumps(found.model_dump(mode="json", exclude={"format"}) | {"pods": pods}))
+        print(json.dumps(current.model_dump(mode="json", exclude={"format"}) | {"pods": pods}))
         return
-    best = found.best
+    best = current.best
     rows = {
-        "state": found.state,
-        "step": f"{found.step} of {found.total_steps}" if found.total_steps else str(found.step),
-        "time left": found.seconds_left and f"{found.seconds_left / 60:.1f} min",
-        "attempts": str(found.attempts),
+        "state": current.state,
+        "step": f"{current.step} of {current.total_steps}" if current.total_steps else str(current.step),
+        "time left": current.seconds_left and f"{current.seconds_left / 60:.1f} min",
+        "attempts": str(current.attempts),
         "best": best and f"{best.metric} {best.value:.6g} at step {best.step}",
-        "job": found.job,
+        "job": current.job,
         "pods": ", ".join(f"{count} {phase.lower()}" for phase, count in Counter(p["phase"] for p in pods).items()),
-        "reason": found.reason,
+        "reason": current.reason,
     }
     print_columns([row for row in rows.items() if row[1]])
 
 
 @verbs.command()
 def metrics(
-    run: Run,
+    run: RunArgument,
     plot: Annotated[str | None, typer.Option(metavar="FILE", help="Draw the curves, as .png, .svg or .pdf.")] = None,
     assignments: Assignments = None,
-    context: Context = None,
+    context: KubeContext = None,
     namespace: Namespace = None,
     as_json: Json = False,
 ) -> None:
@@ -83,15 +83,15 @@ def metrics(
 def compare(
     runs: Annotated[list[str], typer.Argument(metavar="RUN...")],
     assignments: Assignments = None,
-    context: Context = None,
+    context: KubeContext = None,
     namespace: Namespace = None,
     as_json: Json = False,
 ) -> None:
     """Table the best scores of runs beside the keys that differ."""
     from launcher.actions import comparing
 
-    finder = locator(assignments, context, namespace)
-    rows = comparing.compare({run: finder.run_folder(run) for run in runs})
+    run_locator = locator(assignments, context, namespace)
+    rows = comparing.compare({run: run_locator.run_folder(run) for run in runs})
     if as_json:
         print(json.dumps(rows))
     else:
@@ -100,12 +100,12 @@ def compare(
 
 @verbs.command()
 def evaluate(
-    run: Run,
+    run: RunArgument,
     data: DataFile = None,
     model: Model = None,
     split: Annotated[Split, typer.Option(help="Which of the experiment's data to score.")] = Split.val,
     assignments: Assignments = None,
-    context: Context = None,
+    context: KubeContext = None,
     namespace: Namespace = None,
     as_json: Json = False,
 ) -> None:
@@ -115,7 +115,7 @@ def evaluate(
 
 @verbs.command()
 def predict(
-    run: Run,
+    run: RunArgument,
     data: DataFile = None,
     model: Model = None,
     split: Annotated[Split, typer.Option(help="Which of the experiment's data to use without --data.")] = Split.test,
@@ -123,7 +123,7 @@ def predict(
         str | None, typer.Option(metavar="DIR", help="Draw each predicted pose, beside its reference.")
     ] = None,
     assignments: Assignments = None,
-    context: Context = None,
+    context: KubeContext = None,
     namespace: Namespace = None,
     as_json: Json = False,
 ) -> None:
@@ -135,10 +135,10 @@ def predict(
 
 @verbs.command()
 def download(
-    run: Run,
+    run: RunArgument,
     target: Annotated[str, typer.Argument(metavar="DIR", help="A folder that is new, empty, or an earlier download.")],
     assignments: Assignments = None,
-    context: Context = None,
+    context: KubeContext = None,
     namespace: Namespace = None,
 ) -> None:
     """Fetch the best model, checked against its hashes."""
@@ -151,17 +151,17 @@ def download(
     print_columns([(folder,)])
 
 
-def _infer(run: str, finder: "Locator", data: str | None, model: str | None, **options: Any) -> None:
+def _infer(run: str, run_locator: "Locator", data: str | None, model: str | None, **options: Any) -> None:
     from train_entry.storage import Location
 
-    root = Location(run) if model else finder.model(run)
+    root = Location(run) if model else run_locator.model(run)
     file = data and Location.parse(data).escaped()
     request = {
         "run": root.url,
         "endpoint": root.endpoint,
-        "overrides": finder.overrides,
+        "overrides": run_locator.overrides,
         "data": file,
         "model": model,
         **options,
     }
-    hand_over("train_entry.commands.inference", request)
+    exec_module("train_entry.commands.inference", request)

@@ -1,4 +1,4 @@
-"""The `sweep` verb."""
+"""Defines the `sweep` verb."""
 
 import json
 import signal
@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from launcher.cli.options import Assignments, Context, ExperimentFile, Json, Namespace, overrides
+from launcher.cli.options import Assignments, ExperimentFile, Json, KubeContext, Namespace, overrides
 from train_entry.console import log, print_columns
 from train_entry.errors import InputError, TrainingError
 
@@ -21,11 +21,12 @@ def sweep(
     on_cluster: Annotated[bool, typer.Option("--cluster", help="Submit each trial as a job.")] = False,
     procs: Annotated[int, typer.Option(min=1, max=1024, help="Processes for each local trial.")] = 1,
     assignments: Assignments = None,
-    context: Context = None,
+    context: KubeContext = None,
     namespace: Namespace = None,
     as_json: Json = False,
 ) -> None:
     """Search the experiment's `sweep.space`, and rank the trials. Continues if the output holds this sweep."""
+    from launcher.actions.comparing import table_cell
     from launcher.actions.locating import namespace_of
     from launcher.actions.sweeping.runners import ClusterRunner, LocalRunner
     from launcher.actions.sweeping.sweep import Sweeper
@@ -41,26 +42,27 @@ def sweep(
     if not on_cluster and (context or namespace):
         raise InputError("--context and --namespace are for trials on a cluster. Add --cluster.")
     # Read once, so that editing the file does not change the trials still to come.
-    (given, base), site = read_document(file, overrides(assignments)), Site()
+    given, base = read_document(file, overrides(assignments))
+    site = Site()
     if on_cluster:
         cluster = Kubernetes.connect(context, namespace or namespace_of(given))
         site = read_site(cluster)
 
     def load(more: Mapping[str, Any]) -> Experiment:
         document = with_overrides(given, more)
-        site.lay_under(document)
+        site.apply_defaults(document)
         return build_experiment(document, base)
 
     sweeper = Sweeper(load)
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
-    sweeper.run(ClusterRunner(cluster) if on_cluster else LocalRunner(procs, sweeper.keys.parallel))
+    sweeper.run(ClusterRunner(cluster) if on_cluster else LocalRunner(procs, sweeper.config.parallel))
     ranking = sweeper.ranking()
     if as_json:
         print(json.dumps(ranking))
     else:
         rows = [[row["trial"], row["state"], row["score"], *row["keys"].values()] for row in ranking]
-        cells = [["-" if v is None else f"{v:.6g}" if isinstance(v, float) else v for v in row] for row in rows]
-        print_columns([["trial", "state", sweeper.base.validation.metric, *sweeper.keys.space], *cells])
+        cells = [[table_cell(value, digits=6) for value in row] for row in rows]
+        print_columns([["trial", "state", sweeper.base.validation.metric, *sweeper.config.space], *cells])
     if ranking[0]["state"] != "succeeded":
         raise TrainingError(f"No trial succeeded. Trial {ranking[0]['trial']}: {ranking[0]['reason']}")
     log.info(

@@ -1,1 +1,1 @@
-"""Talking to a Kubernetes cluster."""
+"""This layer talks to the Kubernetes API. It knows nothing of run folders or of a run's state."""

@@ -1,4 +1,4 @@
-"""The Kubernetes API as plain dicts, with failures as one line each."""
+"""A client of the Kubernetes API that takes and returns plain dicts, and reports each failure in one line."""
 
 import contextlib
 import json
@@ -17,9 +17,9 @@ from train_entry.console import log
 from train_entry.errors import InputError, PodtrainError, first_line
 
 # Seconds to connect and to read.
-_PATIENT = (5, 60)
-_BRISK = (2, 10)
-_PAGE = 200
+_LONG_TIMEOUTS = (5, 60)
+_SHORT_TIMEOUTS = (2, 10)
+_PAGE_SIZE = 200
 # The API server puts this before whatever a webhook says.
 _WEBHOOK_DENIAL = re.compile(r'admission webhook "([^"]+)" denied the request')
 
@@ -29,7 +29,7 @@ class Unreachable(PodtrainError):
 
 
 class Rejected(InputError):
-    """The API server said no."""
+    """The API server refused a request, with the HTTP code `status`."""
 
     def __init__(self, message: str, status: int) -> None:
         super().__init__(message)
@@ -43,39 +43,40 @@ class Rejected(InputError):
 
 
 class Kubernetes:
-    """One namespace of one cluster."""
+    """A client for one namespace of one cluster."""
 
     def __init__(
-        self, api: Any, namespace: str, timeouts: tuple[int, int] = _PATIENT, context: str | None = None
+        self, api: Any, namespace: str, timeouts: tuple[int, int] = _LONG_TIMEOUTS, context: str | None = None
     ) -> None:
-        """`context` is the kubeconfig's context, if the user named one."""
         self.namespace = namespace
         self.context = context
+        """The kubeconfig's context, if the user named one."""
         self._api = api
         self._timeouts = timeouts
         self._warned: set[str] = set()
 
     @classmethod
-    def connect(cls, context: str | None = None, namespace: str | None = None, patient: bool = True) -> Self:
-        """Unless `patient`, a cluster that cannot be reached is soon given up."""
+    def connect(cls, context: str | None = None, namespace: str | None = None, retry: bool = True) -> Self:
+        """Returns a client for a kubeconfig's context. Without `retry`, it soon gives up on a silent cluster."""
         if namespace is not None and not re.fullmatch(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?", namespace):
             raise InputError(f"{namespace!r} is not a namespace: use up to 63 lower-case letters, digits and '-'.")
         configuration, default_namespace = load_credentials(context)
-        configuration.retries = urllib3.Retry(
-            total=2 if patient else 0, connect=1, redirect=False, raise_on_status=False
-        )
+        configuration.retries = urllib3.Retry(total=2 if retry else 0, connect=1, redirect=False, raise_on_status=False)
         if not configuration.verify_ssl:  # the kubeconfig asks for that, and kubectl does not warn either
             warnings.simplefilter("ignore", urllib3.exceptions.InsecureRequestWarning)
-        return cls(_api_client(configuration), namespace or default_namespace, _PATIENT if patient else _BRISK, context)
+        timeouts = _LONG_TIMEOUTS if retry else _SHORT_TIMEOUTS
+        return cls(_api_client(configuration), namespace or default_namespace, timeouts, context)
 
     def in_namespace(self, namespace: str) -> Self:
         return type(self)(self._api, namespace, self._timeouts, self.context)
 
     def path(self, resource: Resource, name: str | None = None) -> str:
+        """Returns the URL path of a named object, or of the resource's collection in this namespace."""
         collection = f"{resource.api_path}/namespaces/{quote(self.namespace, safe='')}/{resource.plural}"
         return f"{collection}/{quote(name, safe='')}" if name else collection
 
     def serves(self, resource: Resource) -> bool:
+        """Returns whether the cluster has this type of object."""
         group = self._get_if_present(resource.api_path)
         return group is not None and any(served["name"] == resource.plural for served in group["resources"])
 
@@ -85,15 +86,17 @@ class Kubernetes:
         return found["preferredVersion"]["groupVersion"] if found else None
 
     def get(self, resource: Resource, name: str) -> Manifest | None:
+        """Returns an object, or None if it does not exist."""
         return self._get_if_present(self.path(resource, name))
 
     def find(
         self, resource: Resource, labels: Mapping[str, str] | None = None, fields: Mapping[str, str] | None = None
     ) -> list[Manifest]:
+        """Lists the objects that match the label and field selectors."""
         selectors = {"labelSelector": labels, "fieldSelector": fields}
         query = {name: ",".join(map("=".join, terms.items())) for name, terms in selectors.items() if terms}
         try:
-            return self._pages(resource, query | {"limit": str(_PAGE)})
+            return self._pages(resource, query | {"limit": str(_PAGE_SIZE)})
         except Rejected as error:
             if error.status != 410:
                 raise
@@ -101,6 +104,7 @@ class Kubernetes:
         return self._pages(resource, query)
 
     def allows(self, verb: str, resource: Resource, subresource: str = "") -> bool:
+        """Returns whether the user may apply a verb to a resource, as `kubectl auth can-i` does."""
         group = resource.api_version.rpartition("/")[0]
         action = {"verb": verb, "group": group, "resource": resource.plural, "subresource": subresource}
         review = {"spec": {"resourceAttributes": {"namespace": self.namespace, **action}}}
@@ -114,11 +118,11 @@ class Kubernetes:
         query = {"fieldValidation": "Strict", "fieldManager": "podtrain"} | ({"dryRun": "All"} if dry_run else {})
         return self.request("POST", self.path(resource_of(manifest)), manifest, query)
 
-    def delete(self, resource: Resource, found: Manifest) -> None:
-        """Deletes the very object that was found, never a successor of the same name, and its dependents."""
-        options = {"propagationPolicy": resource.propagation, "preconditions": {"uid": found["metadata"]["uid"]}}
+    def delete(self, resource: Resource, manifest: Manifest) -> None:
+        """Deletes an object and its dependents. It goes by the uid, so it spares a successor of the same name."""
+        options = {"propagationPolicy": resource.propagation, "preconditions": {"uid": manifest["metadata"]["uid"]}}
         try:
-            self.request("DELETE", self.path(resource, found["metadata"]["name"]), options)
+            self.request("DELETE", self.path(resource, manifest["metadata"]["name"]), options)
         except Rejected as error:
             if error.status != 404:
                 raise
@@ -126,7 +130,7 @@ class Kubernetes:
     def request(
         self, method: str, path: str, body: Manifest | None = None, query: Mapping[str, str] | None = None
     ) -> Manifest:
-        """A PATCH is a JSON merge patch."""
+        """Sends a request and returns the answer's JSON. A PATCH is a JSON merge patch."""
         try:
             answer: Manifest = json.loads(self.send(method, path, body, query))
         except ValueError:
@@ -136,6 +140,7 @@ class Kubernetes:
     def send(
         self, method: str, path: str, body: Manifest | None = None, query: Mapping[str, str] | None = None
     ) -> bytes:
+        """Sends a request and returns the answer's bytes. Raises `Unreachable` or `Rejected`."""
         content_type = "application/merge-patch+json" if method == "PATCH" else "application/json"
         # This renews a token that is about to expire. If that fails, the old one may still be good.
         with plugin_failures() as renewal_failures:
@@ -163,6 +168,7 @@ class Kubernetes:
 
     @property
     def host(self) -> str:
+        """The API server's URL, without any password in it."""
         return re.sub(r"//[^/]*@", "//", self._api.configuration.host)
 
     def _pages(self, resource: Resource, query: dict[str, str]) -> list[Manifest]:
@@ -192,7 +198,7 @@ class Kubernetes:
         return Rejected(f"The cluster refused: {message}.{advice}", status)
 
     def _pass_on_warnings(self, headers: list[str]) -> None:
-        """Such as that the namespace's Pod Security level will reject the pods."""
+        """Logs each of the server's warnings once, such as that Pod Security will reject the pods."""
         for header in headers:
             if header not in self._warned:
                 self._warned.add(header)

@@ -16,12 +16,12 @@ _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
 
 def is_configured() -> bool:
-    """Quick to answer: the client library, which is slow to import, is not needed."""
+    """Returns whether there is a cluster to ask, without the slow import of the client library."""
     return _has_kubeconfig() or ("KUBERNETES_SERVICE_HOST" in os.environ and _OWN_NAMESPACE.exists())
 
 
 def load_credentials(context: str | None) -> tuple[Any, str]:
-    """A client configuration, and the namespace to use when none is named."""
+    """Returns a client configuration, and the namespace to use when none is named."""
     import kubernetes
 
     configuration = kubernetes.client.Configuration()

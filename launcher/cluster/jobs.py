@@ -1,11 +1,11 @@
-"""One job on a cluster, with its pods and the objects that it needs."""
+"""Creates, reads, suspends and deletes one job, with its pods and the objects that it needs."""
 
 import contextlib
-import shlex
 import time
 from collections.abc import Callable, Mapping
 
 from launcher.cluster.client import Kubernetes, Rejected
+from launcher.cluster.pods import PodState
 from launcher.cluster.trainer_webhooks import create_when_accepted, may_lack_runtime, wait_until_runtime_is_forgotten
 from launcher.manifests.kinds import KINDS
 from launcher.manifests.names import APP, APP_LABEL, JOB_LABEL, job_labels, job_name
@@ -16,13 +16,12 @@ from train_entry.config.experiment import Experiment
 from train_entry.console import log
 from train_entry.errors import InputError, PodtrainError, Refused, listed
 from train_entry.runs.status import JobReference
-from train_entry.storage import Location
 
 _SLACK_SECONDS = 60
 
 
 class ClusterJob:
-    """The job of one kind and name, whether or not it exists."""
+    """A handle on the job of one kind and name, whether or not it exists."""
 
     def __init__(self, cluster: Kubernetes, reference: JobReference) -> None:
         self.reference = reference
@@ -30,40 +29,33 @@ class ClusterJob:
         self.cluster = cluster.in_namespace(reference.namespace)
 
     def get(self) -> Manifest | None:
-        """None, too, for somebody else's object of this name."""
-        return self._ours(self.kind.resource)
+        """Returns the job, or None if it does not exist or podtrain did not make it."""
+        return self._get_if_ours(self.kind.resource)
 
     def get_if_active(self) -> Manifest | None:
-        found = self.get()
-        is_over = found is None or self.kind.ending(found) or "deletionTimestamp" in found["metadata"]
-        return None if is_over else found
+        """Returns the job, unless it has ended or is being deleted."""
+        manifest = self.get()
+        if manifest is None or self.kind.final_condition(manifest) or "deletionTimestamp" in manifest["metadata"]:
+            return None
+        return manifest
 
-    def get_if_going(self) -> Manifest | None:
-        """A job that trains, or will with no help."""
-        found = self.get_if_active()
-        return None if found is None or self.is_paused(found) else found
+    def get_if_unpaused(self) -> Manifest | None:
+        """Returns the job if it is active and not paused, so that it trains or will with no help."""
+        manifest = self.get_if_active()
+        return None if manifest is None or self.is_paused(manifest) else manifest
 
-    def is_paused(self, found: Manifest) -> bool:
-        """Suspended by a person. Kueue suspends the jobs that wait in its queues."""
-        return self.kind.is_suspended(found) and not kueue_queue_of(found)
+    def is_paused(self, manifest: Manifest) -> bool:
+        """Returns whether a person has suspended the job. Kueue, too, suspends the jobs in its queues."""
+        return self.kind.is_suspended(manifest) and not kueue_queue_of(manifest)
 
     def pods(self) -> list[Manifest]:
-        """Oldest first."""
+        """Returns the job's pods, oldest first."""
         pods = self.cluster.find(POD, job_labels(self.reference.name, self.reference.kind))
         return sorted(pods, key=lambda pod: pod["metadata"]["creationTimestamp"])
 
     def objects(self) -> list[Manifest]:
-        """The job and its companions, as far as they exist."""
-        return list(filter(None, map(self._ours, (self.kind.resource, *self.kind.companions))))
-
-    def command(self, verb: str, output: Location | None = None) -> str:
-        """Returns the command line that applies a verb to this job. Once the job is deleted, it needs the `output`."""
-        words = ["podtrain", verb, output.url if output else self.reference.name, "-n", self.reference.namespace]
-        if self.cluster.context:
-            words += ["--context", self.cluster.context]
-        if output and output.endpoint:
-            words += ["--set", f"storage.endpoint_url={output.endpoint}"]
-        return shlex.join(words)
+        """Returns the job and its companions (its Service or runtime), as far as they exist."""
+        return list(filter(None, map(self._get_if_ours, (self.kind.resource, *self.kind.companions))))
 
     def check_kind_is_served(self) -> None:
         if self.kind.operator and not self.cluster.serves(self.kind.resource):
@@ -75,8 +67,8 @@ class ClusterJob:
     def check_can_create(self, manifests: list[Manifest]) -> None:
         """Has the API server judge the manifests, and refuses names that somebody else's objects have."""
         for manifest in manifests:
-            found = self.cluster.get(resource_of(manifest), self.reference.name)
-            if found and not _is_ours(found):
+            existing = self.cluster.get(resource_of(manifest), self.reference.name)
+            if existing and not _is_ours(existing):
                 raise Refused(
                     f"The namespace {self.reference.namespace} has a {manifest['kind']} named {self.reference.name} "
                     "that podtrain did not make. Give the experiment another name."
@@ -84,46 +76,46 @@ class ClusterJob:
             try:
                 self.cluster.create(manifest, dry_run=True)
             except Rejected as error:
-                # A name is found to be taken only once all else has passed. And a dry run leaves no runtime for
+                # A name is seen to be taken only once all else has passed. And a dry run leaves no runtime for
                 # the webhooks to find.
                 if error.status != 409 and not may_lack_runtime(manifest, error):
                     raise
 
-    def clear_away(self) -> None:
-        """Makes room for a successor."""
+    def remove_predecessor(self) -> None:
+        """Deletes a stopped job of this name, so that a new one can be created."""
         objects = self.objects()
-        if self.get_if_going():
+        if self.get_if_unpaused():
             raise Refused(f"The job {self.reference} was submitted by somebody else just now.")
-        if any(found["kind"] == self.kind.resource.kind for found in objects):
+        if any(manifest["kind"] == self.kind.resource.kind for manifest in objects):
             log.info("Replacing the job %s, which has stopped.", self.reference)
         self.remove(objects)
 
     def remove(self, objects: list[Manifest]) -> None:
-        """Waits for the pods too, as one may still be storing a checkpoint."""
-        for found in objects:
-            self.cluster.delete(resource_of(found), found)
-        self._until_none(lambda: [*self.pods(), *self.objects(), *self._child_jobs()])
+        """Deletes objects, and waits for the pods to go too, as one may still be storing a checkpoint."""
+        for manifest in objects:
+            self.cluster.delete(resource_of(manifest), manifest)
+        self._wait_until_gone(lambda: [*self.pods(), *self.objects(), *self._child_jobs()])
 
-    def suspend(self, found: Manifest) -> None:
-        """Waits for the pods to store a checkpoint and end."""
-        same = {"metadata": {"uid": found["metadata"]["uid"]}}
-        self.cluster.patch(self.kind.resource, self.reference.name, same | self.kind.suspension())
-        self._until_none(lambda: list(filter(is_live, self.pods())))
+    def suspend(self, manifest: Manifest) -> None:
+        """Suspends the job, and waits for its pods to store a checkpoint and end."""
+        same_uid = {"metadata": {"uid": manifest["metadata"]["uid"]}}
+        self.cluster.patch(self.kind.resource, self.reference.name, same_uid | self.kind.suspension())
+        self._wait_until_gone(lambda: [pod for pod in self.pods() if PodState.of(pod).is_live])
 
     def create(self, manifests: list[Manifest]) -> str:
-        """Returns the job's uid. The job owns the other objects, so that deleting it removes them."""
+        """Creates the objects and returns the job's uid. The job owns the others, so they go with it."""
         if self.kind.resource == TRAINJOB:
             wait_until_runtime_is_forgotten(self.cluster, self.kind.job_in(manifests))
-        made: list[Manifest] = []
+        created: list[Manifest] = []
         try:
             for manifest in manifests:
-                made.append(create_when_accepted(self.cluster, manifest))
-            job = self.kind.job_in(made)
+                created.append(create_when_accepted(self.cluster, manifest))
+            job = self.kind.job_in(created)
             for resource in self.kind.companions:
                 self._adopt(resource, job)
         except PodtrainError:
-            for found in made:  # a job without its companions would wait for ever
-                self.cluster.delete(resource_of(found), found)
+            for manifest in created:  # a job without its companions would wait for ever
+                self.cluster.delete(resource_of(manifest), manifest)
             raise
         uid: str = job["metadata"]["uid"]
         return uid
@@ -132,7 +124,7 @@ class ClusterJob:
         """Completes a job whose submission lost the API server halfway."""
         for manifest in manifests:
             resource = resource_of(manifest)
-            if resource in self.kind.companions and self._ours(resource) is None:
+            if resource in self.kind.companions and self._get_if_ours(resource) is None:
                 self.cluster.create(manifest)
                 self._adopt(resource, job)
 
@@ -151,17 +143,17 @@ class ClusterJob:
                 return [child]
         return []
 
-    def _ours(self, resource: Resource) -> Manifest | None:
-        found = self.cluster.get(resource, self.reference.name)
-        return found if found and _is_ours(found) else None
+    def _get_if_ours(self, resource: Resource) -> Manifest | None:
+        manifest = self.cluster.get(resource, self.reference.name)
+        return manifest if manifest and _is_ours(manifest) else None
 
-    def _until_none(self, remaining: Callable[[], list[Manifest]]) -> None:
+    def _wait_until_gone(self, remaining: Callable[[], list[Manifest]]) -> None:
         started = time.monotonic()
         grace = 0
         while left := remaining():
-            grace = max(grace, *(found["spec"].get("terminationGracePeriodSeconds", 0) for found in left))
+            grace = max(grace, *(manifest["spec"].get("terminationGracePeriodSeconds", 0) for manifest in left))
             if time.monotonic() - started > grace + _SLACK_SECONDS:
-                names = listed(found["metadata"]["name"] for found in left)
+                names = listed(manifest["metadata"]["name"] for manifest in left)
                 raise PodtrainError(f"Parts of the job {self.reference} are not gone yet: {names}. Is a node down?")
             time.sleep(0.5)
 
@@ -173,12 +165,8 @@ def job_reference(experiment: Experiment, cluster: Kubernetes) -> JobReference:
     )
 
 
-def is_live(pod: Manifest) -> bool:
-    return pod.get("status", {}).get("phase") not in ("Succeeded", "Failed")
-
-
 def find_jobs(cluster: Kubernetes, labels: Mapping[str, str] | None = None) -> list[tuple[ClusterJob, Manifest]]:
-    """Oldest first, of every kind that the cluster has and the user may list."""
+    """Returns podtrain's jobs, oldest first, of every kind that the cluster has and the user may list."""
     jobs, refusals = [], []
     for name, kind in KINDS.items():
         try:
@@ -188,16 +176,16 @@ def find_jobs(cluster: Kubernetes, labels: Mapping[str, str] | None = None) -> l
                 raise
             refusals.append(error)
             continue
-        for found in items:
-            metadata = found["metadata"]
+        for manifest in items:
+            metadata = manifest["metadata"]
             # Trainer's own Jobs may inherit the labels, under another name.
             if metadata["labels"].get(JOB_LABEL) == metadata["name"]:
                 reference = JobReference(kind=name, namespace=cluster.namespace, name=metadata["name"])
-                jobs.append((ClusterJob(cluster, reference), found))
+                jobs.append((ClusterJob(cluster, reference), manifest))
     if len(refusals) == len(KINDS):
         raise min(refusals, key=lambda error: error.status)
     return sorted(jobs, key=lambda pair: pair[1]["metadata"]["creationTimestamp"])
 
 
-def _is_ours(found: Manifest) -> bool:
-    return bool(found["metadata"].get("labels", {}).get(APP_LABEL) == APP)
+def _is_ours(manifest: Manifest) -> bool:
+    return bool(manifest["metadata"].get("labels", {}).get(APP_LABEL) == APP)

@@ -1,4 +1,4 @@
-"""What a pod's status says, in plain words."""
+"""Reads a pod's status into plain words."""
 
 import re
 import time
@@ -16,13 +16,15 @@ _OVERDUE_SECONDS = 30
 
 @dataclass(frozen=True)
 class PodState:
+    """A summary of one pod's status."""
+
     name: str
     uid: str
     phase: str
     exit_code: int | None
-    """Of the container that trains, once it has ended."""
+    """The exit code of the container that trains, once it has ended."""
     detail: str | None
-    """Why the pod cannot start, or why it ended."""
+    """The reason why the pod cannot start, or why it ended."""
     container: str = CONTAINER
 
     @classmethod
@@ -40,6 +42,11 @@ class PodState:
             container=container,
         )
 
+    @property
+    def is_live(self) -> bool:
+        """Whether the pod runs, or has yet to start."""
+        return self.phase not in ("Succeeded", "Failed")
+
     def __str__(self) -> str:
         if self.exit_code == 0:
             return f"{self.name} has finished"
@@ -47,8 +54,9 @@ class PodState:
         return f"{self.name} {state}" + (f": {self.detail}" if self.detail else "")
 
 
-def epoch_seconds(stamp: str) -> float:
-    return datetime.fromisoformat(stamp).timestamp()
+def epoch_seconds(timestamp: str) -> float:
+    """Returns the Unix time of a Kubernetes timestamp."""
+    return datetime.fromisoformat(timestamp).timestamp()
 
 
 def _cause_of_end(status: Manifest, ended: Manifest) -> str | None:
@@ -60,16 +68,17 @@ def _cause_of_end(status: Manifest, ended: Manifest) -> str | None:
 
 
 def _obstacle(pod: Manifest) -> str | None:
+    """Returns what keeps a pod from starting or from going away, if its status tells."""
     status, metadata = pod.get("status", {}), pod["metadata"]
     if (due := metadata.get("deletionTimestamp")) and time.time() - epoch_seconds(due) > _OVERDUE_SECONDS:
         return "it has outlived its grace period, and its replacement waits for it. Is its node down?"
     unscheduled = [c for c in status.get("conditions", []) if (c["type"], c["status"]) == ("PodScheduled", "False")]
-    said = "".join(_last_line(each.get("message") or each.get("reason")) or "" for each in unscheduled)
+    message = "".join(_last_line(each.get("message") or each.get("reason")) or "" for each in unscheduled)
     if (queue := metadata.get("annotations", {}).get(VOLCANO_ANNOTATION)) and not pod["spec"].get("nodeName"):
-        return f"it waits in the Volcano queue {queue} until all the job's pods fit. {said}".strip()
+        return f"it waits in the Volcano queue {queue} until all the job's pods fit. {message}".strip()
     if unscheduled:
         # The scheduler goes on to tell of remedies that it tried in vain.
-        cause = re.split(" preemption: | no new claims", said)[0].rstrip(".")
+        cause = re.split(" preemption: | no new claims", message)[0].rstrip(".")
         return f"no node can take it ({cause}). Wait for room, or check cluster.cpu, memory, gpus and node selectors."
     for container in (*status.get("initContainerStatuses", []), *status.get("containerStatuses", [])):
         waiting = container["state"].get("waiting", {})
@@ -91,5 +100,5 @@ def _cause_of_wait(container: Manifest, reason: str, message: str) -> str:
 
 
 def _last_line(text: str | None) -> str | None:
-    """A container that left no termination message gets the end of its log as one."""
+    """Returns a message's last line, since a container that left no message gets the end of its log as one."""
     return (text or "").strip().rpartition("\n")[2] or None

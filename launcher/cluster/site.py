@@ -7,5 +7,6 @@ from launcher.manifests.site import Site
 
 
 def read_site(cluster: Kubernetes) -> Site:
+    """Returns the site defaults in the namespace's ConfigMap, which are empty if there is none."""
     found = cluster.get(CONFIG_MAP, site.CONFIG_MAP)
     return Site.of_config_map(found, f"The ConfigMap {cluster.namespace}/{site.CONFIG_MAP}") if found else Site()

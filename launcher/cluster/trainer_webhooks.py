@@ -13,7 +13,7 @@ _POLL_SECONDS = 0.3
 
 
 def may_lack_runtime(manifest: Manifest, error: Rejected) -> bool:
-    """Says whether a refusal may be only for want of a TrainJob's runtime.
+    """Returns whether a refusal may be only for want of a TrainJob's runtime.
 
     Each webhook has its own wording, so any refusal counts that comes from a webhook named for TrainJobs. A site's own
     policy webhook counts only if it speaks of the runtime.

@@ -1,1 +1,1 @@
-"""From an experiment to Kubernetes objects. Nothing here reads a store or talks to a cluster."""
+"""This layer turns an experiment into Kubernetes objects. Nothing here reads a store or talks to a cluster."""

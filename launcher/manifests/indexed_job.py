@@ -1,4 +1,4 @@
-"""`kind: job`: an Indexed Job and a headless Service, which need no operator."""
+"""Builds `kind: job`: an Indexed Job and a headless Service, which need no operator."""
 
 from launcher.manifests.pod import RENDEZVOUS_PORT, field_variable, pod_template, training_container, variable
 from launcher.manifests.queues import VOLCANO_GANG_ANNOTATION, volcano_queue
@@ -34,6 +34,7 @@ def build(experiment: Experiment, metadata: Manifest) -> list[Manifest]:
 
 
 def job_spec(template: Manifest, nodes: int) -> Manifest:
+    """Returns the spec of an Indexed Job that replaces a lost pod, and fails when a pod exits with 1 or 2."""
     container = training_container(template)["name"]
     return {
         "completionMode": "Indexed",
@@ -56,11 +57,16 @@ def job_spec(template: Manifest, nodes: int) -> Manifest:
     }
 
 
-def size(job: Manifest) -> int:
+def node_count(job: Manifest) -> int:
     return int(job["spec"]["completions"])
 
 
-def node_of(pod: Manifest) -> int:
+def find_pod_template(objects: list[Manifest]) -> Manifest | None:
+    job = JOB.first_in(objects)
+    return job["spec"]["template"] if job else None
+
+
+def node_rank(pod: Manifest) -> int:
     return int(pod["metadata"]["annotations"][_INDEX])
 
 

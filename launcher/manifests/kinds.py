@@ -1,4 +1,4 @@
-"""The values of `cluster.kind`, and all that differs between them."""
+"""Defines the values of `cluster.kind`. A new kind of job is a module beside this one and an entry in `KINDS`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,64 +10,80 @@ from train_entry.config.experiment import Experiment
 
 @dataclass(frozen=True)
 class JobKind:
+    """All that differs between one kind of job and another."""
+
     resource: Resource
     build: Callable[[Experiment, Manifest], list[Manifest]]
-    """From the experiment and the job's metadata to the job and the objects that it needs, in order of creation."""
-    node_of: Callable[[Manifest], int]
-    """A pod's node rank."""
-    size: Callable[[Manifest], int]
-    """A job's number of nodes."""
-    success: str
+    """Takes the experiment and the job's metadata, and returns the job and its companions in order of creation."""
+    find_pod_template: Callable[[list[Manifest]], Manifest | None]
+    """Takes the job and its companions, and returns their pod template, or None if its holder is not among them."""
+    node_rank: Callable[[Manifest], int]
+    """Returns a pod's node rank."""
+    node_count: Callable[[Manifest], int]
+    """Returns a job's number of nodes."""
+    success_condition: str
     """The type of the condition that a job gets when it succeeds."""
     kueue_framework: str
-    """Its name in Kueue's setting `integrations.frameworks`."""
+    """The kind's name in Kueue's setting `integrations.frameworks`."""
     is_kueue_default: bool = True
-    """Whether Kueue manages it as shipped."""
+    """Whether Kueue manages this kind with its default settings."""
     operator: str | None = None
-    """What a cluster must have installed."""
+    """The operator that a cluster must have installed."""
     companions: tuple[Resource, ...] = ()
-    """The other objects that `build` makes. They have the job's name."""
+    """The types of the other objects that `build` makes. They have the job's name."""
     suspend_in: str | None = None
     """The part of the spec that has `suspend`, if not the spec itself."""
 
     def job_in(self, manifests: list[Manifest]) -> Manifest:
+        """Returns the job itself from among the manifests that `build` made."""
         return next(manifest for manifest in manifests if manifest["kind"] == self.resource.kind)
 
-    def ending(self, job: Manifest) -> Manifest | None:
-        """The condition that the job ended with, or None while it is active."""
+    def final_condition(self, job: Manifest) -> Manifest | None:
+        """Returns the condition that the job ended with, or None while it is active."""
         conditions = job.get("status", {}).get("conditions") or []
-        return next((c for c in conditions if c["type"] in (self.success, "Failed") and c["status"] == "True"), None)
+        final_types = (self.success_condition, "Failed")
+        return next((each for each in conditions if each["type"] in final_types and each["status"] == "True"), None)
 
     def is_suspended(self, job: Manifest) -> bool:
-        return bool((job["spec"].get(self.suspend_in, {}) if self.suspend_in else job["spec"]).get("suspend"))
+        spec = job["spec"].get(self.suspend_in, {}) if self.suspend_in else job["spec"]
+        return bool(spec.get("suspend"))
 
     def suspension(self) -> Manifest:
-        """What to merge into a job to suspend it."""
+        """Returns the patch that suspends a job."""
         return {"spec": {self.suspend_in: {"suspend": True}} if self.suspend_in else {"suspend": True}}
 
 
 KINDS = {
     "pytorchjob": JobKind(
-        PYTORCHJOB,
-        pytorchjob.build,
-        pytorchjob.node_of,
-        pytorchjob.size,
-        "Succeeded",
-        "kubeflow.org/pytorchjob",
+        resource=PYTORCHJOB,
+        build=pytorchjob.build,
+        find_pod_template=pytorchjob.find_pod_template,
+        node_rank=pytorchjob.node_rank,
+        node_count=pytorchjob.node_count,
+        success_condition="Succeeded",
+        kueue_framework="kubeflow.org/pytorchjob",
         is_kueue_default=False,
         operator="the Kubeflow training operator (v1.9)",
         suspend_in="runPolicy",
     ),
     "job": JobKind(
-        JOB, indexed_job.build, indexed_job.node_of, indexed_job.size, "Complete", "batch/job", companions=(SERVICE,)
+        resource=JOB,
+        build=indexed_job.build,
+        find_pod_template=indexed_job.find_pod_template,
+        node_rank=indexed_job.node_rank,
+        node_count=indexed_job.node_count,
+        success_condition="Complete",
+        kueue_framework="batch/job",
+        companions=(SERVICE,),
     ),
     "trainjob": JobKind(
-        TRAINJOB,
-        trainjob.build,
-        indexed_job.node_of,
-        trainjob.size,
-        "Complete",
-        "trainer.kubeflow.org/trainjob",
+        resource=TRAINJOB,
+        build=trainjob.build,
+        find_pod_template=trainjob.find_pod_template,
+        node_rank=indexed_job.node_rank,
+        node_count=trainjob.node_count,
+        success_condition="Complete",
+        kueue_framework="trainer.kubeflow.org/trainjob",
         operator="Kubeflow Trainer (v2.2 or later)",
         companions=(TRAINING_RUNTIME,),
     ),

@@ -1,4 +1,4 @@
-"""Which of an experiment's paths its pods can reach."""
+"""Works out which of an experiment's paths its pods can reach."""
 
 from dataclasses import dataclass
 from pathlib import PurePosixPath
@@ -8,18 +8,22 @@ from train_entry.config.experiment import Experiment
 from train_entry.config.section import ModelPath, NamedPath
 from train_entry.storage import Location
 
-_GONE_WITH_THE_POD = {"emptyDir", "ephemeral", "configMap", "secret", "downwardAPI", "projected", "image"}
-_NO_STORES = ("memory://", "local://", "http://", "https://")
+_EPHEMERAL_VOLUMES = {"emptyDir", "ephemeral", "configMap", "secret", "downwardAPI", "projected", "image"}
+_UNUSABLE_SCHEMES = ("memory://", "local://", "http://", "https://")
 
 
 @dataclass(frozen=True)
 class Mount:
+    """One volume mount of the container that trains."""
+
     path: PurePosixPath
     is_scratch: bool
     keeps_files: bool
 
 
 class Mounts:
+    """The volumes that an experiment's pods mount, by which its paths are judged."""
+
     def __init__(self, experiment: Experiment) -> None:
         self._experiment = experiment
         template = pod_template(experiment)
@@ -30,35 +34,43 @@ class Mounts:
             sources = [source for source in volume.values() if isinstance(source, dict)]
             read_only = any(part.get("readOnly") for part in (mount, *sources))
             is_scratch = mount["name"] in SCRATCH and "emptyDir" in volume
-            keeps_files = bool(sources) and not read_only and _GONE_WITH_THE_POD.isdisjoint(volume)
+            keeps_files = bool(sources) and not read_only and _EPHEMERAL_VOLUMES.isdisjoint(volume)
             self._mounts.append(Mount(PurePosixPath(mount["mountPath"]), is_scratch, keeps_files))
 
-    def hold(self, path: Location) -> bool:
-        """Whether the path lies on a volume that the experiment mounts."""
+    def contains(self, path: Location) -> bool:
+        """Returns whether the path lies on a volume that the experiment mounts."""
         mount = self._mount_of(path)
         return mount is not None and not mount.is_scratch
 
-    def unseen_inputs(self) -> list[NamedPath]:
-        """Those that exist only on this machine."""
+    def local_only_inputs(self) -> list[NamedPath]:
+        """Returns the inputs that exist only on this machine."""
         return [
             named
             for named in self._experiment.inputs()
-            if named.path.is_local and not _is_on_hub(named.path) and not self.hold(named.path)
+            if named.path.is_local and not _is_on_hub(named.path) and not self.contains(named.path)
         ]
 
-    def unseen_code(self) -> Location | None:
-        """`cluster.code`, if it exists only on this machine."""
+    def local_only_code(self) -> Location | None:
+        """Returns `cluster.code`, if it exists only on this machine."""
         code = self._experiment.cluster_config.code
-        return code if code and code.is_local and not self.hold(code) else None
+        return code if code and code.is_local and not self.contains(code) else None
 
     def output_problem(self) -> str | None:
+        """Returns a message that says why pods cannot keep the output, or None if they can."""
         output = self._experiment.output
         mount = self._mount_of(output)
-        if mount.keeps_files if mount else not (output.is_local or output.url.startswith(_NO_STORES)):
+        is_store = not output.is_local and not output.url.startswith(_UNUSABLE_SCHEMES)
+        is_kept = mount.keeps_files if mount else is_store
+        if is_kept:
             return None
-        cause = "its volume is read-only or ends with the pod" if self.hold(output) else "it is on no mounted volume"
+        if not output.is_local:
+            cause = "it is not a store"
+        elif self.contains(output):
+            cause = "its volume is read-only or ends with the pod"
+        else:
+            cause = "it is on no mounted volume"
         return (
-            f"output: pods cannot keep {output}: {cause if output.is_local else 'it is not a store'}. "
+            f"output: pods cannot keep {output}: {cause}. "
             "Use a URL such as s3://bucket/run, or a folder on a persistent volume that cluster.pod mounts."
         )
 

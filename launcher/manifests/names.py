@@ -1,12 +1,12 @@
-"""A job's name, and the labels and annotations by which it is found again."""
+"""Defines a job's name, and the labels and annotations by which it is found again."""
 
 import hashlib
 import re
 
 CONTAINER = "pytorch"
-"""The PyTorchJob operator accepts no other."""
+"""The name of the container that trains. The PyTorchJob operator accepts no other."""
 TRAINER_CONTAINER = "node"
-"""Its name in a TrainJob, where Trainer gives the `PET_*` variables to no other."""
+"""That container's name in a TrainJob, where Trainer gives the `PET_*` variables to no other."""
 
 APP_LABEL = "app.kubernetes.io/name"
 APP = "podtrain"
@@ -21,16 +21,16 @@ LONGEST_JOB_NAME = 63 - len("-worker-9998")
 
 
 def job_name(experiment_name: str) -> str:
-    """The experiment's name if a Service may have it. Otherwise a likeness, kept distinct by a digest."""
+    """Returns the experiment's name if a Service may have it, and otherwise a slug kept distinct by a digest."""
     if re.fullmatch(r"[a-z]([-a-z0-9]*[a-z0-9])?", experiment_name) and len(experiment_name) <= LONGEST_JOB_NAME:
         return experiment_name
-    likeness = re.sub(r"[^a-z0-9]+", "-", experiment_name.lower()).strip("-")
-    if not likeness[:1].isalpha():
-        likeness = f"run-{likeness}"
+    slug = re.sub(r"[^a-z0-9]+", "-", experiment_name.lower()).strip("-")
+    if not slug[:1].isalpha():
+        slug = f"run-{slug}"
     suffix = "-" + hashlib.sha256(experiment_name.encode()).hexdigest()[:6]
-    return likeness[: LONGEST_JOB_NAME - len(suffix)].rstrip("-") + suffix
+    return slug[: LONGEST_JOB_NAME - len(suffix)].rstrip("-") + suffix
 
 
 def job_labels(name: str, kind: str) -> dict[str, str]:
-    """On a job, its Service and its pods."""
+    """Returns the labels of a job, its companions and its pods."""
     return {APP_LABEL: APP, JOB_LABEL: name, KIND_LABEL: kind}

@@ -13,14 +13,17 @@ _REPLACED_WHOLE = ("env", "volumes")
 _EXTENDED = ("envFrom", "tolerations")
 
 
-def overlaid(template: Manifest, pod: Manifest) -> Manifest:
-    """Maps merge, null removes a key, lists of named things merge by name, and all else is replaced."""
+def apply_overlay(template: Manifest, pod: Manifest) -> Manifest:
+    """Returns the pod template with `cluster.pod` merged in.
+
+    Maps merge, null removes a key, lists of named things merge by name, and all else is replaced.
+    """
     result: Manifest = _merged(template, pod, ("cluster", "pod"))
     return result
 
 
-def stacked(lower: Manifest, upper: Manifest) -> Manifest:
-    """Two overlays as one. Their nulls stay, to remove keys from what lies beneath both."""
+def merge_overlays(lower: Manifest, upper: Manifest) -> Manifest:
+    """Returns two overlays as one. Their nulls stay, to remove keys from the template beneath both."""
     result: Manifest = _merged(lower, upper, ("cluster", "pod"), keep_nulls=True)
     return result
 

@@ -1,10 +1,11 @@
-"""The one pod template that every kind of job is made from."""
+"""Builds the one pod template that every kind of job is made from."""
 
 import json
 from collections.abc import Sequence
+from typing import Any
 
 from launcher.manifests.names import CONTAINER, job_labels, job_name
-from launcher.manifests.overlay import overlaid
+from launcher.manifests.overlay import apply_overlay
 from launcher.manifests.pod_experiment import values_for_pods
 from launcher.manifests.queues import VOLCANO_ANNOTATION, volcano_queue
 from launcher.manifests.resources import Manifest
@@ -25,7 +26,7 @@ _MAX_EXPERIMENT_BYTES = 120_000
 
 
 def pod_template(experiment: Experiment, port_name: str = "rendezvous", env: Sequence[Manifest] = ()) -> Manifest:
-    """`port_name` and `env` are what a kind of job needs for its pods to find each other."""
+    """Returns an experiment's pod template. A kind of job gives `port_name` and `env`, for the rendezvous."""
     cluster = experiment.cluster_config
     metrics_port = experiment.logging.prometheus_port or contract.METRICS_PORT
     if metrics_port == RENDEZVOUS_PORT:
@@ -81,7 +82,7 @@ def pod_template(experiment: Experiment, port_name: str = "rendezvous", env: Seq
     if queue := volcano_queue(cluster):
         spec["schedulerName"] = "volcano"
         metadata["annotations"][VOLCANO_ANNOTATION] = queue
-    template = overlaid({"metadata": metadata, "spec": _without_blanks(spec)}, cluster.pod)
+    template = apply_overlay({"metadata": metadata, "spec": _without_blanks(spec)}, cluster.pod)
     _check_containers(template)
     return template
 
@@ -92,12 +93,24 @@ def training_container(template: Manifest) -> Manifest:
 
 
 def variable(name: str, value: object) -> Manifest:
+    """Returns an `env` entry whose value reaches the container unchanged."""
     # Kubernetes would expand $(NAME), and turn $$ into $.
     return {"name": name, "value": str(value).replace("$", "$$")}
 
 
 def field_variable(name: str, field: str) -> Manifest:
+    """Returns an `env` entry that takes its value from a field of the pod."""
     return {"name": name, "valueFrom": {"fieldRef": {"fieldPath": field}}}
+
+
+def experiment_in(template: Manifest) -> dict[str, Any] | None:
+    """Returns the values of the experiment that a pod template carries, or None if it carries none."""
+    for container in template["spec"]["containers"]:  # a webhook may have put its own container first
+        for entry in container.get("env", []):
+            if entry["name"] == contract.EXPERIMENT_VARIABLE:
+                values: dict[str, Any] = json.loads(entry["value"].replace("$$", "$"))
+                return values
+    return None
 
 
 def _environment(experiment: Experiment) -> list[Manifest]:
@@ -152,7 +165,7 @@ def _without_blanks(values: Manifest) -> Manifest:
 
 
 def _check_containers(template: Manifest) -> None:
-    """The API server checks neither of these in a PyTorchJob, whose pods would then never appear."""
+    """Checks images and mounts. The API server does not in a PyTorchJob, whose pods would never appear."""
     spec = template.get("spec", {})
     if "containers" not in spec:
         raise InputError("cluster.pod: null removes a key, and a pod needs its spec and containers.")

@@ -1,4 +1,4 @@
-"""The experiment as its pods get it."""
+"""Gives the experiment the form in which its pods get it."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -17,7 +17,7 @@ def values_for_pods(experiment: Experiment) -> dict[str, Any]:
     experiment that uses nothing new.
     """
     values = experiment.to_dict()
-    # Of a task that was not imported, `to_dict` gives only the keys that the user wrote.
+    # For a task that was not imported, `to_dict` gives only the keys that the user wrote.
     if not isinstance(experiment.model, Unchecked):
         _drop_new_defaults(experiment, values, spec_class(experiment.task).defaults)
     return values

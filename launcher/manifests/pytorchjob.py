@@ -1,4 +1,4 @@
-"""`kind: pytorchjob`, for the Kubeflow training operator, which adds the `PET_*` variables and the Services."""
+"""Builds `kind: pytorchjob`, for the Kubeflow training operator, which adds the `PET_*` variables and Services."""
 
 from launcher.manifests.pod import pod_template
 from launcher.manifests.queues import volcano_queue
@@ -24,14 +24,19 @@ def build(experiment: Experiment, metadata: Manifest) -> list[Manifest]:
     return [PYTORCHJOB.manifest(metadata, spec)]
 
 
-def size(job: Manifest) -> int:
+def node_count(job: Manifest) -> int:
     return sum(role.get("replicas", 1) for role in job["spec"]["pytorchReplicaSpecs"].values())
 
 
-def node_of(pod: Manifest) -> int:
+def find_pod_template(objects: list[Manifest]) -> Manifest | None:
+    job = PYTORCHJOB.first_in(objects)
+    return job["spec"]["pytorchReplicaSpecs"]["Master"]["template"] if job else None
+
+
+def node_rank(pod: Manifest) -> int:
     labels = pod["metadata"]["labels"]
-    is_worker: bool = labels["training.kubeflow.org/replica-type"] == "worker"
-    return int(labels["training.kubeflow.org/replica-index"]) + is_worker
+    index = int(labels["training.kubeflow.org/replica-index"])
+    return index + 1 if labels["training.kubeflow.org/replica-type"] == "worker" else index
 
 
 def _replicas(experiment: Experiment, count: int) -> Manifest:

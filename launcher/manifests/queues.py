@@ -1,4 +1,4 @@
-"""`cluster.queue`. Kueue admits a job by unsuspending it; Volcano schedules its pods all at once."""
+"""Maps `cluster.queue` to Kueue, which admits a job by unsuspending it, or Volcano, which gang-schedules its pods."""
 
 from launcher.manifests.resources import Manifest
 from train_entry.config.cluster import Cluster
@@ -17,5 +17,6 @@ def volcano_queue(cluster: Cluster) -> str | None:
 
 
 def kueue_queue_of(job: Manifest) -> str | None:
+    """Returns the Kueue queue that a job's label names, if it has one."""
     queue: str | None = job["metadata"].get("labels", {}).get(KUEUE_LABEL)
     return queue

@@ -1,4 +1,4 @@
-"""An experiment's manifests, and warnings of what would not work in its pods."""
+"""Renders an experiment's manifests, and warns of what would not work in its pods."""
 
 import hashlib
 from collections.abc import Mapping
@@ -25,32 +25,33 @@ from train_entry.storage import Location
 def render(
     source: ExperimentSource | Experiment, overrides: Mapping[str, Any] | None = None, *, site: str | None = None
 ) -> str:
-    """The manifests as YAML, for `kubectl apply -f -`.
+    """Returns the manifests as YAML, for `kubectl apply -f -`.
 
     `site` is a file of site defaults. The other arguments are those of `load_experiment`.
     """
     document, base = document_from(source, overrides)
     if site is not None:
-        Site.of_file(site).lay_under(document)
+        Site.of_file(site).apply_defaults(document)
     experiment = build_experiment(document, base, imports=False)
     mounts = Mounts(experiment)
     if problem := mounts.output_problem():
         log.warning("%s", problem)
-    for named in mounts.unseen_inputs():
+    for named in mounts.local_only_inputs():
         log.warning(
             "%s: pods will not see %s. Use a URL or a mounted volume, or let `podtrain submit` upload it.",
             dotted(named.key),
             named.path,
         )
-    if code := mounts.unseen_code():
+    if code := mounts.local_only_code():
         log.warning("cluster.code: pods will not see %s. Use a mounted volume, or let `podtrain submit` pack it.", code)
-    warn_of_gaps(experiment)
+    warn_of_likely_mistakes(experiment)
     return to_yaml(build_manifests(experiment, experiment.cluster_config.namespace))
 
 
 def document_from(
     source: ExperimentSource | Experiment, overrides: Mapping[str, Any] | None
 ) -> tuple[Document, Location | None]:
+    """Returns an experiment as a document that can take site defaults, and the base of its relative paths."""
     if not isinstance(source, Experiment):
         return read_document(source, overrides)
     # What was only filled in must not hide the site's defaults.
@@ -63,8 +64,8 @@ def document_from(
 
 
 def build_manifests(experiment: Experiment, namespace: str | None) -> list[Manifest]:
-    """The job and the objects that it needs, in order of creation."""
-    if _has_unseen_cache(experiment):
+    """Returns the job and the objects that it needs, in order of creation."""
+    if _has_local_only_cache(experiment):
         experiment = experiment.model_copy(update={"data": experiment.data.model_copy(update={"cache": None})})
     name, kind = names.job_name(experiment.name), experiment.cluster_config.kind
     annotations = {
@@ -90,10 +91,11 @@ def to_yaml(manifests: list[Manifest]) -> str:
     return "---\n".join(map(dump_yaml, manifests))
 
 
-def warn_of_gaps(experiment: Experiment) -> None:
+def warn_of_likely_mistakes(experiment: Experiment) -> None:
+    """Warns of an image, a cache or a store's address that pods are unlikely to reach."""
     if training_container(pod_template(experiment))["image"] == DEFAULT_IMAGE and not experiment.cluster_config.image:
         log.warning("cluster.image is not set, so the pods use %s. No registry has it: name your own.", DEFAULT_IMAGE)
-    if _has_unseen_cache(experiment):
+    if _has_local_only_cache(experiment):
         log.warning("data.cache: pods will not see %s, so they run without it. Use a URL.", experiment.data.cache)
     endpoint = experiment.cluster_config.env.get("AWS_ENDPOINT_URL") or experiment.storage.endpoint_url
     if endpoint and _host(endpoint) in ("localhost", "127.0.0.1", "::1"):
@@ -102,9 +104,9 @@ def warn_of_gaps(experiment: Experiment) -> None:
         )
 
 
-def _has_unseen_cache(experiment: Experiment) -> bool:
+def _has_local_only_cache(experiment: Experiment) -> bool:
     cache = experiment.data.cache
-    return cache is not None and cache.is_local and not Mounts(experiment).hold(cache)
+    return cache is not None and cache.is_local and not Mounts(experiment).contains(cache)
 
 
 def _host(endpoint: str) -> str | None:

@@ -1,4 +1,4 @@
-"""The types of Kubernetes object that the launcher deals with."""
+"""Defines the types of Kubernetes object that the launcher deals with."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +8,8 @@ Manifest = dict[str, Any]
 
 @dataclass(frozen=True)
 class Resource:
+    """A type of Kubernetes object, with its place in the API."""
+
     api_version: str
     kind: str
     plural: str
@@ -20,6 +22,10 @@ class Resource:
 
     def manifest(self, metadata: Manifest, spec: Manifest) -> Manifest:
         return {"apiVersion": self.api_version, "kind": self.kind, "metadata": metadata, "spec": spec}
+
+    def first_in(self, manifests: list[Manifest]) -> Manifest | None:
+        """Returns the first of the manifests that has this type, if any has."""
+        return next((manifest for manifest in manifests if manifest["kind"] == self.kind), None)
 
 
 POD = Resource("v1", "Pod", "pods")

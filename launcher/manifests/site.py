@@ -1,10 +1,10 @@
-"""Site defaults: what a namespace's administrator lays under every experiment that runs there."""
+"""Reads the site defaults, which a namespace's administrator sets for every experiment that runs there."""
 
 import copy
 from pathlib import Path
 from typing import Any
 
-from launcher.manifests.overlay import stacked
+from launcher.manifests.overlay import merge_overlays
 from train_entry.config.cluster import Cluster
 from train_entry.config.document import MAX_BYTES, Document, merged, parse_document
 from train_entry.config.loop import Storage
@@ -17,7 +17,7 @@ KEY = "site.yaml"
 FORMAT = 1
 
 
-class _Keys(Section):
+class _SiteConfig(Section):
     format: int
     output_root: PathKey | None = None
     storage: Storage | None = None
@@ -25,15 +25,16 @@ class _Keys(Section):
 
 
 class Site:
+    """A namespace's checked defaults. Without a document, it has none."""
+
     def __init__(self, document: Document | None = None) -> None:
-        """With no document, a site that has no defaults."""
         self.values = document.values if document else {}
         if document is None:
             return
         if (found := self.values.get("format")) != FORMAT:
             advice = "Upgrade podtrain." if isinstance(found, int) and found > FORMAT else f"Write `format: {FORMAT}`."
             raise document.error(("format",), f"expected {FORMAT}, found {quoted(found)}. {advice}")
-        checked(_Keys, self.values, document)
+        checked(_SiteConfig, self.values, document)
 
     @classmethod
     def of_config_map(cls, config_map: dict[str, Any], source: str) -> "Site":
@@ -45,7 +46,7 @@ class Site:
 
     @classmethod
     def of_file(cls, file: str) -> "Site":
-        """The ConfigMap's manifest, or only its content."""
+        """Reads a file that holds the ConfigMap's manifest, or only its content."""
         try:
             with Path(file).open("rb") as stream:
                 document = parse_document(stream.read(MAX_BYTES + 1), file)
@@ -61,7 +62,8 @@ class Site:
     def endpoint(self) -> str | None:
         return (self.values.get("storage") or {}).get("endpoint_url")
 
-    def lay_under(self, document: Document) -> None:
+    def apply_defaults(self, document: Document) -> None:
+        """Fills in, in place, what an experiment's document leaves out."""
         own = document.values
         if self.output_root and "name" in own:
             own.setdefault("output", f"{self.output_root}/{own['name']}")
@@ -71,16 +73,18 @@ class Site:
                 continue
             own[section] = merged(defaults, values)
             if isinstance(defaults.get("pod"), dict) and isinstance(values.get("pod"), dict):
-                own[section]["pod"] = stacked(defaults["pod"], values["pod"])
+                own[section]["pod"] = merge_overlays(defaults["pod"], values["pod"])
 
     def _without_removed(self, document: Document) -> dict[str, Any]:
-        """`--set cluster.queue=null` removes the site's value too."""
+        """Returns the site's sections, less each key that an override such as `cluster.queue=null` removed."""
         sections = {name: copy.deepcopy(self.values[name]) for name in ("storage", "cluster") if self.values.get(name)}
         for *parents, last in document.overridden:
-            ours: Any = sections
-            theirs: Any = document.values
+            defaults: Any = sections
+            given: Any = document.values
             for step in parents:
-                ours, theirs = (each.get(step) if isinstance(each, dict) else None for each in (ours, theirs))
-            if isinstance(ours, dict) and not (isinstance(theirs, dict) and last in theirs):
-                ours.pop(last, None)
+                defaults = defaults.get(step) if isinstance(defaults, dict) else None
+                given = given.get(step) if isinstance(given, dict) else None
+            is_removed = not isinstance(given, dict) or last not in given
+            if is_removed and isinstance(defaults, dict):
+                defaults.pop(last, None)
         return sections

@@ -1,4 +1,4 @@
-"""`kind: trainjob`, for Kubeflow Trainer v2, which adds the `PET_*` variables and makes a JobSet.
+"""Builds `kind: trainjob`, for Kubeflow Trainer v2, which adds the `PET_*` variables and makes a JobSet.
 
 A TrainJob cannot patch ports, `envFrom` or a failure policy into a shared runtime, so each has a runtime of its own.
 """
@@ -43,5 +43,14 @@ def child_job_name(name: str) -> str:
     return f"{name}-node-0"
 
 
-def size(job: Manifest) -> int:
+def find_pod_template(objects: list[Manifest]) -> Manifest | None:
+    runtime = TRAINING_RUNTIME.first_in(objects)
+    if runtime is None:
+        return None
+    job = runtime["spec"]["template"]["spec"]["replicatedJobs"][0]["template"]
+    template: Manifest = job["spec"]["template"]
+    return template
+
+
+def node_count(job: Manifest) -> int:
     return int(job["spec"].get("trainer", {}).get("numNodes", 1))

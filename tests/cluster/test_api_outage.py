@@ -2,9 +2,9 @@
 
 import pytest
 
+from launcher.actions.sweeping import runners
 from launcher.actions.sweeping.runners import ClusterRunner
 from launcher.cluster.client import Kubernetes, Unreachable
-from launcher.sweeping import runners
 from tests.cluster.harness.polling import eventually
 from tests.cluster.harness.researcher import through_relay
 from tests.cluster.harness.verbs import job_of
@@ -32,15 +32,15 @@ def test_what_an_outage_held_up_is_done_after_it(bench, relay, messages):
     pruned, late = (load_experiment(job.file) for job in jobs)
     runner.start(pruned)
 
-    cut(relay, lambda: runner.ending(pruned), messages)
+    cut(relay, lambda: runner.poll(pruned), messages)
     runner.stop(pruned)
     runner.start(late)
-    assert runner.ending(late) is None
+    assert runner.poll(late) is None
     assert [bool(job.on_cluster.get_if_active()) for job in jobs] == [True, False]
     assert messages.text.count("Cannot reach the cluster") == 1
 
     relay.state = "open"
-    assert runner.ending(late) is None
+    assert runner.poll(late) is None
     assert [bool(job.on_cluster.get_if_active()) for job in jobs] == [False, True]
 
 
@@ -49,7 +49,7 @@ def test_an_outage_without_end_says_how_to_go_on(bench, relay, messages, monkeyp
     runner = ClusterRunner(Kubernetes.connect(namespace=bench.namespace))
     trial = load_experiment(job_of(bench, "left", cpu=5000).file)
     runner.start(trial)
-    cut(relay, lambda: runner.ending(trial), messages)
+    cut(relay, lambda: runner.poll(trial), messages)
     with pytest.raises(Unreachable, match="Run the sweep again"):
         runner.stop(trial)
     runner.close()

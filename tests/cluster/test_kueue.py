@@ -7,7 +7,7 @@ import pytest
 
 from launcher import render, submit
 from launcher.actions import control
-from launcher.actions.doctor import examine
+from launcher.actions.doctor import run_checks
 from launcher.actions.following import wait_for
 from tests.cluster.harness.kueue_stand_in import LOCAL_QUEUE, PRIORITY_CLASSES, create_queue
 from tests.cluster.harness.polling import eventually
@@ -62,7 +62,9 @@ def test_status_and_wait_give_kueues_reason(bench, waiting, name):
     ],
 )
 def test_doctor_checks_the_queue(queue, kind, result, detail):
-    findings = {each.check: each for each in examine(None, {"cluster.queue": queue, "cluster.kind": kind}, None, None)}
+    findings = {
+        each.check: each for each in run_checks(None, {"cluster.queue": queue, "cluster.kind": kind}, None, None)
+    }
     assert findings["queue"].result == result and re.search(detail, findings["queue"].detail)
 
 
@@ -71,7 +73,7 @@ def test_doctor_finds_a_queue_that_is_stopped(bench):
     inactive = {"type": "Active", "status": "False", "reason": "Stopped", "message": "LocalQueue is stopped"}
     path = f"{bench.cluster.path(LOCAL_QUEUE, 'stopped')}/status"
     bench.cluster.request("PATCH", path, {"status": {"conditions": [inactive]}})
-    [queue] = [each for each in examine(None, {"cluster.queue": "stopped"}, None, None) if each.check == "queue"]
+    [queue] = [each for each in run_checks(None, {"cluster.queue": "stopped"}, None, None) if each.check == "queue"]
     assert queue.result == "failed" and "LocalQueue is stopped" in queue.detail
 
 

@@ -2,6 +2,9 @@
 
 Starting pods is dear and much of a recovery is waiting. So the scenarios run side by side, one of them takes a job
 through every fault that it should survive, and the tests read what they saw.
+
+Both kinds of job run the same supervisor. So a PyTorchJob meets only one eviction and one fatal exit, which show that
+its manifest restarts and fails pods rightly, unless the `long` tests are selected.
 """
 
 import json
@@ -23,8 +26,7 @@ from train_entry.runs.outcome import most_telling
 
 pytestmark = [pytest.mark.cluster, pytest.mark.timeout(1500)]
 
-KINDS = ("job", "pytorchjob")
-each_kind = pytest.mark.parametrize("kind", KINDS)
+each_kind = pytest.mark.parametrize("kind", ["job", pytest.param("pytorchjob", marks=pytest.mark.long)])
 
 
 @dataclass(frozen=True)
@@ -109,6 +111,12 @@ def rival_of(drill):
     return rival.pods()[0]
 
 
+def evict_once(drill):
+    seen = recovery(drill, drill.training(), lambda: drill.evict(1), drill.training)
+    drill.remove()  # to leave the machine to the other scenarios
+    return seen
+
+
 def kill_each_time(drill):
     """First a worker and then the master, so that the pod that gives up is one that saw neither die."""
     attempt = None
@@ -137,15 +145,26 @@ def values(bench):
     return numbers(bench.store / "numbers.csv")
 
 
+def selected_tests(request, fixture):
+    """Returns the selected tests of this module that use a fixture."""
+    return [item for item in request.session.items if item.module is request.module and fixture in item.fixturenames]
+
+
 @pytest.fixture(scope="module")
-def play(bench):
-    """Starts a scenario on each kind of job. Returns a function from the kind to the drill and what it saw."""
+def play(bench, request):
+    """Starts a scenario on each kind of job that a selected test of the fixture `name` asks for.
+
+    Returns a function from the kind to the drill and what it saw.
+    """
     if not bench.settings.host_mounts:
         unavailable("These tests signal the processes of pods, so the cluster must be on this machine.")
     drills = []
 
     def start(name, scenario, values, **options):
-        started = {kind: Drill(bench, f"{name}-{kind}", values, kind=kind, **options) for kind in KINDS}
+        kinds = sorted({item.callspec.params["kind"] for item in selected_tests(request, name)})
+        started = {
+            kind: Drill(bench, f"{name}-{kind}".replace("_", "-"), values, kind=kind, **options) for kind in kinds
+        }
         drills.extend(started.values())
         seen = {kind: in_background(scenario, drill) for kind, drill in started.items()}
         return lambda kind: (started[kind], seen[kind].result())
@@ -161,9 +180,14 @@ def survivor(play, values):
 
 
 @pytest.fixture(scope="module")
+def evicted(play, values):
+    return play("evicted", evict_once, values, nodes=2, max_failures=1)
+
+
+@pytest.fixture(scope="module")
 def bad_row(play, bench):
     values = numbers(bench.store / "bad.csv", rows=20, last_line="1,high,3\n")
-    return play("bad-row", lambda drill: drill.job.ending(), values, nodes=3)
+    return play("bad_row", lambda drill: drill.job.ending(), values, nodes=3)
 
 
 @pytest.fixture(scope="module")
@@ -179,9 +203,8 @@ def killed(play, values):
 @pytest.fixture(scope="module", autouse=True)
 def side_by_side(request):
     """Starts the scenarios of all the tests that were selected."""
-    wanted = {name for item in request.session.items if item.module is request.module for name in item.fixturenames}
-    for name in ("survivor", "killed", "crashing", "bad_row", "undisturbed"):
-        if name in wanted:
+    for name in ("survivor", "evicted", "killed", "crashing", "bad_row", "undisturbed"):
+        if selected_tests(request, name):
             request.getfixturevalue(name)
 
 
@@ -196,7 +219,7 @@ def status_of(drill):
     return json.loads(drill.bench.podtrain("status", drill.job.output, "--json").finish().stdout)
 
 
-@each_kind
+@pytest.mark.parametrize("kind", ["job", "pytorchjob"])
 def test_a_bad_row_fails_the_job_once_and_status_shows_its_line(bad_row, kind):
     drill, ending = bad_row(kind)
     status = status_of(drill)
@@ -229,6 +252,14 @@ def test_an_eviction_stops_in_time_replaces_one_pod_and_is_no_failure(survivor, 
     assert (seen.result, seen.replaced) == (143, [node])
     assert seen.verdict == ("evicted", f"node {node} was evicted or deleted")
     assert (seen.after.number, seen.after.failures) == (seen.before.number + 1, 0)
+
+
+@pytest.mark.parametrize("kind", ["pytorchjob"])
+def test_a_pytorchjob_goes_on_from_the_step_at_which_a_pod_was_evicted(evicted, kind):
+    drill, seen = evicted(kind)
+    assert (seen.result, seen.replaced, seen.verdict) == (143, [1], ("evicted", "node 1 was evicted or deleted"))
+    assert (seen.after.number, seen.after.failures) == (seen.before.number + 1, 0)
+    assert drill.first_step(seen.after) == drill.last_step(seen.before) + 1 > 1
 
 
 @each_kind
@@ -266,8 +297,9 @@ def test_a_second_job_on_the_output_is_refused_and_writes_nothing(survivor, kind
     assert seen["worker evicted"].after.number == 2
 
 
-def test_a_replaced_master_that_wakes_up_leaves_without_disturbing_the_job(survivor):
-    drill, seen = survivor("job")
+@pytest.mark.parametrize("kind", ["job"])
+def test_a_replaced_master_that_wakes_up_leaves_without_disturbing_the_job(survivor, kind):
+    drill, seen = survivor(kind)
     assert (seen["master cut off"].replaced, seen["woken"]) == ([0], 143)
     assert drill.run.attempts.newest().id == seen["master cut off"].after.id
 

@@ -60,7 +60,7 @@ def test_a_stored_manifest_is_listed_explained_and_resumed(bench, webhooks, stem
 
     control.suspend(locator(bench), name)
     resumed = control.resume(locator(bench), output.url if state == "queued" else name, nodes=None)
-    assert KINDS[kind].size(bench.cluster.get(KINDS[kind].resource, name)) == 2
+    assert KINDS[kind].node_count(bench.cluster.get(KINDS[kind].resource, name)) == 2
     assert experiment_in(resumed.manifests) == experiment_in(manifests) is not None
     explained(bench, name, reason)
 

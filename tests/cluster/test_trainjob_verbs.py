@@ -58,6 +58,7 @@ def test_every_verb_works_in_turn(bench, ada, webhooks, prometheus):
     assert json.loads(ada("status", "v2", "--json").stdout)["best"] == ended["best"]
 
 
+@pytest.mark.long
 def test_a_sweep_of_queued_trainjobs_outlasts_an_api_outage(bench, ada, webhooks, prometheus):
     values = paced_numbers(bench) | {"name": "search", "sweep": {"sampler": "grid", "space": {"optimizer.lr": [0.1]}}}
     (bench.folder / "search.yaml").write_text(dump_yaml(values))

@@ -12,7 +12,7 @@ class InProcess:
     def start(self, experiment):
         self.trainers[experiment.name] = Trainer(experiment)
 
-    def ending(self, experiment):
+    def poll(self, experiment):
         try:
             self.trainers[experiment.name].step()
             self.trainers[experiment.name].checkpoint()

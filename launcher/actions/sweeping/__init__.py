@@ -1,1 +1,1 @@
-"""`podtrain sweep`: trials that are ordinary runs, chosen and pruned by Optuna."""
+"""`podtrain sweep` runs trials that are ordinary runs, which Optuna chooses and prunes."""

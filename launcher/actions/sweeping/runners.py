@@ -1,4 +1,4 @@
-"""Where trials run: as processes here, or as jobs on a cluster."""
+"""Runs a sweep's trials, as processes here or as jobs on a cluster."""
 
 import contextlib
 import os
@@ -10,10 +10,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Protocol
 
+from launcher.actions.advice import command_for
+from launcher.actions.outages import OutageTimer
 from launcher.actions.submission import submit_experiment
 from launcher.cluster.client import Kubernetes, Unreachable
 from launcher.cluster.jobs import ClusterJob, job_reference
-from launcher.cluster.outages import OutageTimer
 from train_entry.config.experiment import Experiment
 from train_entry.console import log
 from train_entry.runs.folder import RunFolder
@@ -25,18 +26,24 @@ OUTAGE_SECONDS = 1800
 
 
 class Runner(Protocol):
+    """The interface through which a sweep starts, polls and stops its trials."""
+
     def start(self, experiment: Experiment) -> None:
         """Starts or resumes a trial, or adopts it if it still runs from before."""
 
-    def ending(self, experiment: Experiment) -> str | None:
-        """None while the trial runs. After that, why it failed, if its run folder cannot tell."""
+    def poll(self, experiment: Experiment) -> str | None:
+        """Returns None while the trial runs. After that it returns why it failed, or "" if it knows no reason."""
 
-    def stop(self, experiment: Experiment) -> None: ...
+    def stop(self, experiment: Experiment) -> None:
+        """Stops a trial that was pruned."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Releases what the runner holds, when the sweep ends or is interrupted."""
 
 
 class LocalRunner:
+    """A runner that starts each trial as a `podtrain run` process."""
+
     def __init__(self, procs: int, parallel: int) -> None:
         self._procs = procs
         self._threads = threads_for_each(procs * parallel)
@@ -45,7 +52,7 @@ class LocalRunner:
         self._processes: dict[str, subprocess.Popen[bytes]] = {}
 
     def start(self, experiment: Experiment) -> None:
-        if _orphan(experiment):
+        if _orphan_pid(experiment):
             return
         file = Path(self._scratch, f"{experiment.output.name}.yaml")
         file.write_text(experiment.to_yaml(), encoding="utf-8")
@@ -59,25 +66,25 @@ class LocalRunner:
                 start_new_session=True,
             )
 
-    def ending(self, experiment: Experiment) -> str | None:
+    def poll(self, experiment: Experiment) -> str | None:
         process = self._processes.get(experiment.name)
         if process is None:
-            return None if _orphan(experiment) else ""
+            return None if _orphan_pid(experiment) else ""
         if process.poll() is None:
             return None
-        said = Path(self._scratch, f"{experiment.output.name}.log").read_text(errors="replace").splitlines()
-        return said[-1].removeprefix("error: ") if said and process.returncode in (1, 2) else ""
+        lines = Path(self._scratch, f"{experiment.output.name}.log").read_text(errors="replace").splitlines()
+        return lines[-1].removeprefix("error: ") if lines and process.returncode in (1, 2) else ""
 
     def stop(self, experiment: Experiment) -> None:
         if process := self._processes.pop(experiment.name, None):
             process.terminate()
             process.wait()
-        elif pid := _orphan(experiment):
+        elif pid := _orphan_pid(experiment):
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGTERM)
 
     def close(self) -> None:
-        """Each trial that still runs stops with a checkpoint."""
+        """Stops each trial that still runs, with a checkpoint."""
         for process in self._processes.values():
             process.terminate()
         for process in self._processes.values():
@@ -86,10 +93,10 @@ class LocalRunner:
 
 
 class ClusterRunner:
-    """Runs each trial as a job, which goes on when the sweep is interrupted.
+    """A runner that submits each trial as a job, which goes on when the sweep is interrupted.
 
     No method waits for an API server that is down, since the sweep must keep its claim fresh meanwhile. A trial then
-    counts as running, and the submission or deletion that failed is tried again at the next call of `ending`.
+    counts as running, and the submission or deletion that failed is tried again at the next call of `poll`.
     """
 
     def __init__(self, cluster: Kubernetes) -> None:
@@ -103,7 +110,7 @@ class ClusterRunner:
         with self._riding_out_outages():
             self._submit(experiment)
 
-    def ending(self, experiment: Experiment) -> str | None:
+    def poll(self, experiment: Experiment) -> str | None:
         with self._riding_out_outages():
             self._delete_stopped()
             job = self._jobs.get(experiment.name) or self._submit(experiment)
@@ -121,7 +128,9 @@ class ClusterRunner:
         with contextlib.suppress(Unreachable):
             self._delete_stopped()
         for job in self._to_delete:
-            log.warning("The job of a pruned trial may still be running. Stop it with `%s`.", job.command("delete"))
+            log.warning(
+                "The job of a pruned trial may still be running. Stop it with `%s`.", command_for(job, "delete")
+            )
 
     def _submit(self, experiment: Experiment) -> ClusterJob:
         job = self._jobs[experiment.name] = ClusterJob(self._cluster, submit_experiment(experiment, self._cluster).job)
@@ -129,8 +138,8 @@ class ClusterRunner:
 
     def _delete_stopped(self) -> None:
         for job in list(self._to_delete):
-            if found := job.get():
-                job.cluster.delete(job.kind.resource, found)
+            if manifest := job.get():
+                job.cluster.delete(job.kind.resource, manifest)
             self._to_delete.remove(job)
 
     @contextlib.contextmanager
@@ -143,8 +152,9 @@ class ClusterRunner:
             self._outage.record_success()
 
 
-def _orphan(experiment: Experiment) -> int | None:
-    """The process of a trial that outlived a sweep which was killed."""
+def _orphan_pid(experiment: Experiment) -> int | None:
+    """Returns the process id of a trial that outlived a sweep which was killed."""
     attempt = RunFolder(experiment.output).attempts.newest()
-    is_here = attempt and attempt.is_live and not attempt.owner.job and attempt.owner.host == socket.gethostname()
-    return attempt.owner.pid if attempt and is_here else None
+    if attempt is None or not attempt.is_live or attempt.owner.job:
+        return None
+    return attempt.owner.pid if attempt.owner.host == socket.gethostname() else None

@@ -21,13 +21,15 @@ from train_entry.tasks.capabilities import SharesSweepCache, check_data
 from train_entry.tasks.registry import spec_of
 
 Load = Callable[[Mapping[str, Any]], Experiment]
-"""The sweep's experiment, with more overrides."""
+"""A function that returns the sweep's experiment with more overrides."""
 
-_POLL_SECONDS = 0.5
-_MOST_STARTS = 3
+POLL_SECONDS = 0.5
+_MAX_STARTS = 3
 
 
 class SweepRecord(Record):
+    """The content of `sweep.json`: what makes this the same sweep, its trials, and who runs it now."""
+
     format: int = 1
     base: RunRecord
     trials: list[Trial]
@@ -36,21 +38,23 @@ class SweepRecord(Record):
 
 
 class Sweeper:
+    """The driver of one sweep. Creating it checks the space, the data and the output."""
+
     def __init__(self, load: Load) -> None:
         self.load = load
         self.base = load({})
         if self.base.sweep is None:
             raise InputError("The experiment has no `sweep` section. Add one, with a `space`.")
-        self.keys, spec = self.base.sweep, spec_of(self.base)
-        self.search = Search(self.keys, mode_of(spec), self.base.seed)
-        for key, choices in self.keys.space.items():
+        self.config, spec = self.base.sweep, spec_of(self.base)
+        self.search = Search(self.config, mode_of(spec), self.base.seed)
+        for key, choices in self.config.space.items():
             for value in (choices.min, choices.max) if isinstance(choices, Range) else choices:
                 try:
                     load({key: value})
                 except InputError as error:
                     raise InputError(f"sweep.space: {str(error).removeprefix('--set: ')}") from None
-        countable = {key: values for key, choices in self.keys.space.items() if (values := _countable(choices))}
-        self._shared = spec.sweep_overrides(countable) if isinstance(spec, SharesSweepCache) else {}
+        countable = {key: values for key, choices in self.config.space.items() if (values := _countable(choices))}
+        self._shared_overrides = spec.sweep_overrides(countable) if isinstance(spec, SharesSweepCache) else {}
         check_data(spec, spec.splits())
 
         self._file = self.base.output / "sweep.json"
@@ -60,25 +64,27 @@ class Sweeper:
         self._starts: dict[int, int] = {}
 
     def run(self, runner: Runner) -> None:
+        """Starts and polls trials until none runs and the search wants no more."""
         try:
             while any(trial.state == "running" for trial in self.trials) or self.search.wants_more(self.trials):
                 before = list(self.trials)
                 for number, experiment in list(self._running.items()):
-                    self._follow(runner, self.trials[number], experiment)
-                self._fill(runner)
+                    self._poll_trial(runner, self.trials[number], experiment)
+                self._start_trials(runner)
                 if self.trials != before or time.time() - self._record.updated > CLAIM_SECONDS / 6:
                     self._save()
-                time.sleep(_POLL_SECONDS)
+                time.sleep(POLL_SECONDS)
         finally:
             runner.close()
             self._save(done=True)
 
     def ranking(self) -> list[dict[str, Any]]:
-        """Finished trials first, best first. Writes the best one's experiment to `best.yaml`."""
+        """Returns a row for each trial, finished ones first and by score, and writes the best to `best.yaml`."""
 
         def rank(trial: Trial) -> tuple[bool, bool, float]:
             score = self.search.best_score(trial)
-            return trial.state != "succeeded", score is None, (score or 0) * (-1 if self.search.mode == "max" else 1)
+            sign = -1 if self.search.mode == "max" else 1
+            return trial.state != "succeeded", score is None, sign * (score or 0)
 
         ranked = sorted(self.trials, key=rank)
         if ranked[0].state == "succeeded":
@@ -104,6 +110,7 @@ class Sweeper:
         return self.base.output / "trials" / f"{trial.number:03d}"
 
     def _admit(self) -> SweepRecord:
+        """Returns the stored record or a new one, and refuses an output that is not this sweep's."""
         stored = SweepRecord.read(self._file)
         if stored is None and (self._file.exists() or (self.base.output / "trials").names()):
             raise Refused(f"{self._file} is missing or damaged. Restore it, or choose another output.")
@@ -111,7 +118,7 @@ class Sweeper:
             raise Refused(f"{best} is not from a sweep, and this one would replace it. Choose another output.")
         base = identify(self.base, stored.base.revisions if stored else {})
         base.identity.update(
-            {"sweep.space": json.dumps(self.keys.model_dump()["space"]), "sweep.sampler": self.keys.sampler}
+            {"sweep.space": json.dumps(self.config.model_dump()["space"]), "sweep.sampler": self.config.sampler}
         )
         if stored is None:
             return SweepRecord(base=base, trials=[], owner=None, updated=0)
@@ -126,8 +133,8 @@ class Sweeper:
         self._record = self._record.replace(trials=list(self.trials), owner=owner, updated=time.time())
         self._record.write(self._file)
 
-    def _fill(self, runner: Runner) -> None:
-        while len(self._running) < self.keys.parallel and not (self._running and self._cache_is_filling()):
+    def _start_trials(self, runner: Runner) -> None:
+        while len(self._running) < self.config.parallel and not (self._running and self._cache_is_filling()):
             trial = next((t for t in self.trials if t.state == "running" and t.number not in self._running), None)
             if trial is None and not self.search.wants_more(self.trials):
                 return
@@ -136,7 +143,9 @@ class Sweeper:
             self._save()
             own = {"name": f"{self.base.name}-{trial.number:03d}", "output": self._output(trial), "sweep": None}
             try:
-                experiment = self.load({"data.cache": self._cache} | self._shared | self.search.values(trial) | own)
+                experiment = self.load(
+                    {"data.cache": self._cache} | self._shared_overrides | self.search.values(trial) | own
+                )
             except InputError as error:  # values that are each right may clash
                 self._end(trial.replace(state="failed", reason=str(error)))
                 continue
@@ -145,27 +154,27 @@ class Sweeper:
             self._running[trial.number] = experiment
 
     def _cache_is_filling(self) -> bool:
-        """The first trial runs alone until it trains, so that the others find what it cached."""
-        return bool(self._shared) and not any(trial.scores for trial in self.trials)
+        """Returns whether the first trial must still run alone, so that the others find what it cached."""
+        return bool(self._shared_overrides) and not any(trial.scores for trial in self.trials)
 
-    def _follow(self, runner: Runner, trial: Trial, experiment: Experiment) -> None:
-        ending = runner.ending(experiment)  # first, so that what is read below is no older
+    def _poll_trial(self, runner: Runner, trial: Trial, experiment: Experiment) -> None:
+        failure = runner.poll(experiment)  # first, so that what is read below is no older
         folder = RunFolder(experiment.output)
         status = folder.status()
         ended = status is not None and status.state in ("succeeded", "failed")
-        if ended or self.keys.prune or not trial.scores:
+        if ended or self.config.prune or not trial.scores:
             scores = [row.get(experiment.validation.metric) for row in folder.history() if row["split"] == "val"]
             trial = self.trials[trial.number] = trial.replace(scores=[score for score in scores if score is not None])
         if status and ended:
             succeeded = status.state == "succeeded" and trial.scores
             reason = status.reason or (None if succeeded else "its metric was never finite")
             self._end(trial.replace(state="succeeded" if succeeded else "failed", reason=reason))
-        elif ending is None:
+        elif failure is None:
             if self.search.should_prune(trial, self.trials):
                 runner.stop(experiment)
                 self._end(trial.replace(state="pruned"))
-        elif ending or self._starts[trial.number] >= _MOST_STARTS:
-            self._end(trial.replace(state="failed", reason=ending or "it was stopped or killed again and again"))
+        elif failure or self._starts[trial.number] >= _MAX_STARTS:
+            self._end(trial.replace(state="failed", reason=failure or "it was stopped or killed again and again"))
         else:
             del self._running[trial.number]  # and so is resumed
 
@@ -180,6 +189,7 @@ class Sweeper:
 
 
 def _countable(choices: Range | list[Any]) -> Sequence[Any]:
+    """Returns every value of a list or a range of whole numbers, and none of any other range."""
     if isinstance(choices, list):
         return choices
     return range(choices.min, choices.max + 1) if isinstance(choices.min, int) and isinstance(choices.max, int) else ()

@@ -126,7 +126,7 @@ class Job:
 
     def pods(self) -> dict[int, PodState]:
         """The newest pod of each node."""
-        return {self.on_cluster.kind.node_of(pod): PodState.of(pod) for pod in self.on_cluster.pods()}
+        return {self.on_cluster.kind.node_rank(pod): PodState.of(pod) for pod in self.on_cluster.pods()}
 
     def running_pod(self, node: int, replacing: PodState | None = None) -> PodState:
         def running() -> PodState | None:
@@ -147,7 +147,9 @@ class Job:
     def ending(self, seconds: float = 400) -> Manifest:
         """Waits for the condition that the job ends with."""
         job = self.on_cluster
-        return eventually(lambda: job.kind.ending(job.get() or {}), f"the end of {self.name}", seconds, pause=1)
+        return eventually(
+            lambda: job.kind.final_condition(job.get() or {}), f"the end of {self.name}", seconds, pause=1
+        )
 
 
 def _host_paths() -> list[str]:

@@ -7,11 +7,11 @@ from train_entry.console import log
 
 
 class OutageTimer:
-    """Warns once when an outage begins, and gives up when it has lasted `seconds`."""
+    """A timer that warns once when an outage begins, and gives up with `advice` after `seconds`."""
 
-    def __init__(self, seconds: float, parting_advice: str) -> None:
+    def __init__(self, seconds: float, advice: str) -> None:
         self._seconds = seconds
-        self._parting_advice = parting_advice
+        self._advice = advice
         self._began: float | None = None
 
     def record_success(self) -> None:
@@ -22,4 +22,4 @@ class OutageTimer:
             self._began = time.monotonic()
             log.warning("%s Retrying for %d s.", error, self._seconds)
         elif time.monotonic() - self._began > self._seconds:
-            raise Unreachable(f"{error} {self._parting_advice}") from error
+            raise Unreachable(f"{error} {self._advice}") from error

@@ -15,7 +15,7 @@ from train_entry.config.sweep import Sweep
 
 @pytest.fixture
 def sweep(make, monkeypatch):
-    monkeypatch.setattr("launcher.actions.sweeping.sweep._POLL_SECONDS", 0)
+    monkeypatch.setattr("launcher.actions.sweeping.sweep.POLL_SECONDS", 0)
     values = make("probe")
 
     def sweep(keys, **overrides):

@@ -30,7 +30,7 @@ def folder(tmp_path):
 
 def uploaded(path, output):
     upload = plan_upload(NamedPath(("key",), path), output)
-    upload.carry_out()
+    upload.execute()
     return type(path)(upload.target.url)
 
 

@@ -1,86 +1,19 @@
 """Following a job through faults that a real API server cannot be made to have on cue. The server is a mock."""
 
-import json
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
-from urllib.parse import parse_qsl, urlsplit
-
 import pytest
 
+from launcher.actions import waiting
 from launcher.actions.following import show_logs, status_of, wait_for
+from launcher.actions.listing import list_jobs
 from launcher.actions.locating import Locator
-from launcher.cluster import waiting
 from launcher.cluster.client import Kubernetes
 from launcher.manifests.names import job_labels
-from launcher.manifests.resources import POD
+from tests.launcher.mock_api import STAMP, pod
 from train_entry.runs.folder import RunFolder
 from train_entry.runs.status import JobReference, Status
 from train_entry.storage import Location
 
 JOB = JobReference(kind="job", namespace="default", name="line")
-STAMP = "2026-01-01T00:00:00Z"
-
-
-def pod(name, state=None, phase="Running"):
-    index = {"batch.kubernetes.io/job-completion-index": "0"}
-    return {
-        "metadata": {"name": name, "uid": name, "creationTimestamp": STAMP, "annotations": index},
-        "spec": {},
-        "status": {"phase": phase, "containerStatuses": [{"name": "pytorch", "state": state or {"running": {}}}]},
-    }
-
-
-class Handler(BaseHTTPRequestHandler):
-    """Serves one pod a page. `server.faults` befall the next requests for a later page or a log."""
-
-    def do_GET(self):
-        server, url = self.server, urlsplit(self.path)
-        query, last = dict(parse_qsl(url.query)), url.path.rpartition("/")[2]
-        server.on_request(last)
-        fault = server.faults.pop(0) if server.faults and ("continue" in query or last == "log") else None
-        status, body = 404, {}
-        if fault == 410:
-            status, body = 410, {"message": "The provided continue parameter is too old"}
-        elif last == "line":
-            status, body = 200, server.job
-        elif last in server.others:
-            status, body = server.others[last]
-        elif last == "log":
-            status, body = 200, server.logs[url.path.split("/")[-2]]
-        elif last == "pods":
-            start = int(query.get("continue", 0))
-            end = start + 1 if "limit" in query else len(server.pods)
-            more = {"continue": str(end)} if end < len(server.pods) else {}
-            status, body = 200, {"metadata": more, "items": server.pods[start:end]}
-        content = (body if isinstance(body, str) else json.dumps(body)).encode()
-        self.send_response(status)
-        self.send_header("Content-Length", str(len(content)))
-        self.end_headers()
-        self.wfile.write(content[: len(content) // 2] if fault == "drop" else content)
-
-    def log_message(self, *arguments):
-        pass
-
-
-@pytest.fixture
-def api(tmp_path, monkeypatch):
-    monkeypatch.setattr(waiting, "POLL_SECONDS", 0.01)
-    with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        metadata = {"name": "line", "uid": "1", "creationTimestamp": STAMP, "labels": job_labels("line", "job")}
-        server.job = {"metadata": metadata, "spec": {"completions": 1}, "status": {}}
-        server.pods, server.faults, server.logs, server.on_request = [], [], {}, lambda last: None
-        server.others = {}
-        config = {
-            "current-context": "lab",
-            "clusters": [{"name": "lab", "cluster": {"server": f"http://127.0.0.1:{server.server_port}"}}],
-            "users": [{"name": "me", "user": {"token": "a"}}],
-            "contexts": [{"name": "lab", "context": {"cluster": "lab", "user": "me"}}],
-        }
-        (tmp_path / "kubeconfig").write_text(json.dumps(config))
-        monkeypatch.setenv("KUBECONFIG", str(tmp_path / "kubeconfig"))
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        yield server
-        server.shutdown()
 
 
 @pytest.fixture
@@ -91,13 +24,6 @@ def run(tmp_path):
 
 def complete(api):
     api.job["status"] = {"conditions": [{"type": "Complete", "status": "True"}]}
-
-
-@pytest.mark.parametrize("faults", [[], [None, 410]])
-def test_a_list_has_each_item_once_even_if_its_pages_expire(api, faults):
-    api.pods, api.faults = [pod(name) for name in "abcd"], list(faults)
-    assert [found["metadata"]["name"] for found in Kubernetes.connect().find(POD)] == list("abcd")
-    assert api.faults == []
 
 
 def test_waiting_survives_a_dropped_connection_and_a_410(api, run, messages):
@@ -127,6 +53,36 @@ def test_a_followed_log_has_each_line_once_across_a_drop_and_a_replaced_pod(api,
 
     show_logs(Locator({}), run, show, node=None, follow=True)
     assert shown == ["line 1", "line 2", "line 3"] and api.faults == []
+
+
+def test_waiting_blames_a_pod_that_is_gone_by_the_time_its_job_fails(api, run):
+    api.pods, polls = [pod("a", {"terminated": {"exitCode": 2, "message": "bad row"}}, "Failed")], []
+
+    def fail_later(last):
+        if last == "line" and "pods" in polls:
+            api.pods, api.job["status"] = [], {"conditions": [{"type": "Failed", "status": "True"}]}
+        polls.append(last)
+
+    api.on_request = fail_later
+    status = wait_for(Locator({}), run, timeout=30)
+    assert (status.state, status.exit_code) == ("failed", 2) and status.reason.endswith("a exited with 2: bad row")
+
+
+def test_status_of_an_ended_job_asks_only_for_the_job_and_its_pods(api, run):
+    requests = []
+    api.pods, api.on_request = [pod("a")], requests.append
+    complete(api)
+    assert status_of(Locator({}), run)[0].state == "succeeded"
+    assert requests == ["line", "pods"]
+
+
+def test_list_counts_each_jobs_running_pods(api):
+    api.others = {"jobs": (200, {"metadata": {}, "items": [api.job]})}
+    api.pods = [pod("ours"), pod("theirs")]
+    for each, job in zip(api.pods, ("line", "other"), strict=True):
+        each["metadata"]["labels"] = job_labels(job, "job")
+    [entry] = list_jobs(Kubernetes.connect())
+    assert (entry.name, entry.state, entry.running, entry.nodes) == ("line", "running", 1, 1)
 
 
 def test_status_explains_an_oom_kill(api, run):
