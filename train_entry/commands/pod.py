@@ -43,11 +43,11 @@ def _supervise() -> tuple[int, str | None]:
     try:
         experiment = load_experiment(json.loads(os.environ[contract.EXPERIMENT_VARIABLE]))
     except (InputError, ValueError) as error:
-        rendered_by = os.environ.get(contract.VERSION_VARIABLE, "of an unknown version")
-        if rendered_by == contract.VERSION:
+        version = os.environ.get(contract.VERSION_VARIABLE, "of an unknown version")
+        if version == contract.VERSION:
             raise InputError(f"This pod cannot read the experiment that the launcher rendered. {error}") from None
         raise InputError(
-            f"This image's podtrain {contract.VERSION} cannot read the experiment that podtrain {rendered_by} rendered. "
+            f"This image's podtrain {contract.VERSION} cannot read the experiment that podtrain {version} rendered. "
             f"Use an image and a launcher of the same version. {error}"
         ) from None
     job = JobReference(
