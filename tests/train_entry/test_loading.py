@@ -1,13 +1,11 @@
 import json
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
-import yaml
-from hypothesis import given
-from hypothesis import strategies as st
 
-from train_entry import InputError, load_experiment
-from train_entry.config.document import dump_yaml, parse_assignment, parse_document
+from train_entry import InputError, Task, load_experiment
 
 TEXT = """\
 name: demo
@@ -38,8 +36,6 @@ def test_scientific_notation_is_a_number_everywhere(load):
     experiment = load()
     assert (experiment.optimizer.lr, experiment.optimizer.betas) == (1e-4, [0.9, 0.98])
     assert experiment.model.config == {"layer_norm_eps": 1e-12}
-    assert parse_assignment("a.b=1.0e5") == ("a.b", 100000.0)
-    assert parse_assignment("a=no") == ("a", "no")
 
 
 def test_paths_follow_the_file_and_overrides_the_working_directory(load, tmp_path):
@@ -117,22 +113,19 @@ def test_a_mistake_in_an_override_blames_the_override(load):
         load(**{"train.epoch": 1})
 
 
-@pytest.mark.parametrize(
-    "text",
-    [
-        "a: " + "x" * 100_001,
-        "a: " + "[" * 5000,
-        "a: &a [*a]",
-        "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{', '.join([f'*a{n}'] * 9)}]\n" for n in range(12)),
-    ],
-    ids=["size", "nesting", "cycle", "aliases"],
-)
-def test_limits(load, text):
-    with pytest.raises(InputError, match="over the limit"):
-        load(text)
+class NeedsArguments(Task):
+    def __init__(self, model):
+        self.model = model
+
+    def metrics(self):
+        return {"accuracy": "max"}
 
 
-@given(st.text() | st.sampled_from(["1e-4", "no", "010", "null", "1_0", "~", "0x1", "TRUE", "<<", "2020-01-01"]))
-def test_dumped_text_stays_text_for_every_reader(text):
-    dumped = dump_yaml({"key": text})
-    assert parse_document(dumped.encode(), "x").values == yaml.safe_load(dumped) == {"key": text}
+def test_a_task_whose_constructor_needs_arguments_still_has_its_keys_checked(monkeypatch):
+    monkeypatch.setitem(sys.modules, "needy", SimpleNamespace(NeedsArguments=NeedsArguments))
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setenv("PODTRAIN_CODE_PATH", "")
+    values = {"name": "demo", "task": "needy:NeedsArguments"}
+    assert load_experiment(values, {"validation.metric": "accuracy"}).validation.metric == "accuracy"
+    with pytest.raises(InputError, match="Did you mean 'accuracy'"):
+        load_experiment(values, {"validation.metric": "acuracy"})

@@ -1,5 +1,6 @@
 import gzip
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,7 +15,6 @@ from tests.support.training import fit
 from tests.train_entry.data.test_token_files import read
 from train_entry import InputError
 from train_entry.commands.preprocess import Request, preprocess
-from train_entry.data.token_writer import TokenWriter
 from train_entry.models.splitting import tokenize_documents
 from train_entry.storage import Location
 
@@ -71,10 +71,8 @@ def test_an_interrupted_output_is_never_taken_for_whole(tiny, tmp_path, monkeypa
         preprocess(request.replace(inputs=[str(tmp_path / "bad.jsonl")], overwrite=True))
     assert len(read(tmp_path / "t")) == 40
 
-    move = TokenWriter._move
-    monkeypatch.setattr(
-        TokenWriter, "_move", lambda writer, name, to: move(writer, name, to) if name == "bin" else 1 / 0
-    )
+    rename = Path.replace
+    monkeypatch.setattr(Path, "replace", lambda old, new: 1 / 0 if new.suffix == ".idx" else rename(old, new))
     with pytest.raises(ZeroDivisionError):
         preprocess(request.replace(overwrite=True))
     with pytest.raises(InputError, match=r"t\.idx does not exist"):

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.training import fit, folder_of, history, stop_at
-from train_entry import Trainer, load_experiment
+from train_entry import Callback, Trainer, load_experiment
 from train_entry.tracking.tensorboard import TensorBoard
 
 READER = """
@@ -25,6 +25,12 @@ def output(tmp_path):
     return str(tmp_path / "run")
 
 
+class CrashAtStep7(Callback):
+    def on_step(self, trainer, step, losses):
+        if step == 7:
+            raise ZeroDivisionError
+
+
 def curves(output):
     # For s3://, TensorBoard takes the store's address from S3_ENDPOINT.
     environment = os.environ | {"S3_ENDPOINT": os.environ.get("AWS_ENDPOINT_URL", "")}
@@ -37,10 +43,9 @@ def test_tensorboard_shows_one_curve_for_each_term_through_a_crash(make, output)
         "logging": {"tensorboard": True},
         "checkpoint": {"every_steps": 4},
     }
-    crashed = Trainer(load_experiment(values))
-    crashed.step()
-    crashed.step()
-    crashed._close(ZeroDivisionError())  # steps 5 and 6 are logged, and will be done again
+    with pytest.raises(ZeroDivisionError):
+        Trainer(load_experiment(values), callbacks=[CrashAtStep7()]).fit()
+    assert folder_of(output).checkpoints.newest_step() == 4  # so steps 5 and 6 are done and logged again
     fit(values)
     found = curves(output)
     for split, name in [("train", "loss"), ("train", "hard_loss"), ("train", "distillation_loss"), ("val", "accuracy")]:
