@@ -88,7 +88,7 @@ def test_what_the_user_wrote_is_written_out_unchanged(path):
 def test_pods_find_the_uploads_in_an_output_with_brackets(study, tmp_path, written):
     experiment = load_experiment(write_experiment(study, values(written)), {"output": tmp_path / "run[1]"})
     [upload] = [plan_upload(named, experiment.output) for named in experiment.inputs()]
-    upload.carry_out()
+    upload.execute()
     theirs = files_of(load_experiment(with_uploads(experiment, [upload]).to_dict()))
     assert [file.read_bytes() for file in theirs] == [file.read_bytes() for file in files_of(experiment)]
     assert all(file.is_relative_to(tmp_path / "run[1]") for file in theirs)
