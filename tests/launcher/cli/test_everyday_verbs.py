@@ -45,7 +45,7 @@ def test_the_schema_takes_real_experiments_and_finds_mistakes(schema, make):
 def test_the_schema_describes_keys_inherited_ones_too(schema):
     sections = schema.schema["$defs"]
     assert sections["Train"]["properties"]["batch_size"]["description"].endswith("step, over all processes.")
-    assert "Holds out" in sections["TaggingData"]["properties"]["val_fraction"]["description"]
+    assert "held out" in sections["TaggingData"]["properties"]["val_fraction"]["description"]
 
 
 def test_compare_and_plot(make, tmp_path):
