@@ -67,7 +67,7 @@ def test_every_word_gets_one_tag_in_long_sentences_and_without_pieces(make, arch
     assert trainer.evaluate(examples)["accuracy"] == tags.count("O") / 93
 
 
-@pytest.mark.parametrize("architecture", ["bert", "roberta"])
+@pytest.mark.parametrize("architecture", ["bert", pytest.param("roberta", marks=pytest.mark.long)])
 def test_the_export_in_a_pipeline_agrees_with_predict(make, tmp_path, architecture):
     values = make("tagging", architecture)
     fit(values, {"model.pooling": "first", "data.max_length": None})
