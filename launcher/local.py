@@ -13,6 +13,7 @@ from train_entry.config.experiment import Experiment
 from train_entry.config.section import ModelPath
 from train_entry.console import log
 from train_entry.errors import InputError, TrainingError, missing_extra
+from train_entry.pod_contract import FIRST_RELEASE
 from train_entry.runs.admission import admit, check_process_count
 from train_entry.runs.attempts import Outcome, Owner
 from train_entry.runs.folder import RunFolder
@@ -38,7 +39,7 @@ def run_here(experiment: Experiment, procs: int, overwrite: bool = False, from_s
     if from_step is not None:
         RunFolder(experiment.output).check_step_is_kept(from_step)
     _read_quietly(experiment)
-    if (overwrite or from_step is not None) and RunFolder(experiment.output).has_results():
+    if (overwrite or from_step is not None) and _needs_rehearsal(RunFolder(experiment.output), overwrite):
         _rehearse(experiment)
     supervisor = Supervisor(experiment, Topology(procs), owner, experiment.logging.prometheus_port)
     apply_restart_flags(experiment, owner, overwrite, from_step)
@@ -65,6 +66,14 @@ def describe_data(experiment: Experiment) -> dict[str, dict[str, Any]]:
     if experiment.data.test:
         splits["test"] = spec.read(experiment.data.test, labelled=False)
     return {name: {"rows": len(examples)} | spec.describe(examples) for name, examples in splits.items() if examples}
+
+
+def _needs_rehearsal(folder: RunFolder, overwrite: bool) -> bool:
+    """A rehearsal is a new run, so it may refuse what a run of the first release is still allowed to resume with."""
+    if not folder.has_results():
+        return False
+    record = folder.record()
+    return overwrite or record is None or record.first_version != FIRST_RELEASE
 
 
 def _rehearse(experiment: Experiment) -> None:

@@ -14,29 +14,40 @@ SECRET_NAME = re.compile(
 )
 """The names of variables that are surely secrets, which an experiment may not set."""
 
-# This is wider than `SECRET_NAME`, since hiding too much costs little.
-_MAY_BE_SECRET = re.compile(
-    rf"{SECRET_NAME.pattern}|SECRET|TOKEN$|PASSWORD|API_?KEY|ACCOUNT_?KEY|_(KEY|PASS|PWD|SAS|AUTH|CREDENTIALS?)$",
+MAY_BE_SECRET = re.compile(
+    rf"{SECRET_NAME.pattern}|SECRET|TOKEN$|PASSWORD|API_?KEY|ACCOUNT_?KEY|CREDENTIAL|_(KEY|PASS|PWD|SAS|AUTH)$",
     re.IGNORECASE,
 )
+"""The names of variables whose values are hidden. It is wider than `SECRET_NAME`, since hiding costs little."""
+
 # A shorter value, such as `true`, would match ordinary words.
 _SHORTEST_SECRET = 8
-_URL_PASSWORD = re.compile(r"(://[^\s/:@]{0,200}:)([^\s/]{1,1000})(@)")
-_SIGNED_PARAMETER = re.compile(
-    r"((?:[?&](?:sig|signature|x-amz-(?:signature|security-token)|x-goog-signature|\w{0,20}token|password)"
-    r"|\b(?:AccountKey|SharedAccessKey))=)([^\s&;'\"]+)()",
+# Each pattern has three groups, of which the second is the secret.
+_URL_PASSWORD = re.compile(r"(://[^\s/:@]{0,200}:)([^\s/\"]{1,1000})(@)")
+_URL_TOKEN = re.compile(r"(https?://)([\w.%-]{16,1000})(@)")
+_PARAMETER = re.compile(
+    r"((?:[?&](?:sig|signature|x-amz-(?:signature|security-token)|x-goog-signature|\w{0,20}token)"
+    r"|\b(?:AccountKey|SharedAccessKey|password)|;Pwd)=|\bAuthorization\W{1,4}(?:Bearer|Basic) )([^\s&;'\"]+)()",
     re.IGNORECASE,
 )
-_IN_CONTEXT = (_URL_PASSWORD, _SIGNED_PARAMETER)
+_IN_CONTEXT = (_URL_PASSWORD, _URL_TOKEN, _PARAMETER)
+# In running text this would match a port and a path, so it is tried only on a variable's whole value.
+_PASSWORD_WITH_SLASH = re.compile(r"\A([\w+]{1,30}://[^\s/:@]{0,200}:)(?!\d+/)(\S{1,1000})(@)")
+_JSON_SECRET = re.compile(r'("\w{0,30}(?:key|secret|token|password)":\s*")([^"]+)(")', re.IGNORECASE)
 
 
 def without_secrets(text: str) -> str:
     """Returns `text` with the environment's secrets replaced by their names, and with no credentials in its URLs."""
-    for pattern in _IN_CONTEXT:
-        text = pattern.sub(r"\1***\3", text)
     for secret, name in _secrets(tuple(os.environ.items())):
         text = text.replace(secret, f"<{name}>")
+    for pattern in _IN_CONTEXT:
+        text = pattern.sub(r"\1***\3", text)
     return text
+
+
+def holds_credentials(value: str) -> bool:
+    """Returns whether a URL or connection string has a password, token or signature in it."""
+    return any(pattern.search(value) for pattern in (*_IN_CONTEXT, _PASSWORD_WITH_SLASH))
 
 
 @functools.lru_cache(maxsize=1)
@@ -53,12 +64,12 @@ def _secrets(environment: tuple[tuple[str, str], ...]) -> list[tuple[str, str]]:
 
 
 def _secrets_in(name: str, value: str) -> Iterator[str]:
-    # A variable such as GOOGLE_APPLICATION_CREDENTIALS only names a file, which a message may have to name too.
-    is_path = value.startswith("/") and not SECRET_NAME.search(name) and not re.search("[+=]", value)
-    if _MAY_BE_SECRET.search(name) and not is_path:
-        yield value
+    # GOOGLE_APPLICATION_CREDENTIALS only names a file, and SORT_KEY may be a word that the log is full of.
+    is_plain = re.fullmatch(r"/[^+=]*|[a-z_]{1,15}", value) and not re.search("SECRET|PASS|PWD", name, re.IGNORECASE)
+    found = [match[2] for pattern in (*_IN_CONTEXT, _PASSWORD_WITH_SLASH) for match in pattern.finditer(value)]
+    if SECRET_NAME.search(name) or (MAY_BE_SECRET.search(name) and not is_plain):
+        found += [value, *(match[2] for match in _JSON_SECRET.finditer(value))]
+    for secret in found:
+        yield from (secret, unquote(secret))
         # A private key has several lines, and logs are read line by line.
-        yield from (line.strip() for line in value.replace("\\n", "\n").splitlines())
-    for pattern in _IN_CONTEXT:
-        for match in pattern.finditer(value):
-            yield from (match[2], unquote(match[2]))
+        yield from (line.strip() for line in secret.replace("\\n", "\n").splitlines())

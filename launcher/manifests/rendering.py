@@ -18,6 +18,7 @@ from train_entry.config.experiment import Experiment
 from train_entry.config.loading import Source, build_experiment, read_document
 from train_entry.console import log
 from train_entry.errors import InputError
+from train_entry.redaction import MAY_BE_SECRET
 from train_entry.storage import Location
 
 
@@ -88,6 +89,10 @@ def to_yaml(manifests: list[Manifest]) -> str:
 def warn_of_gaps(experiment: Experiment) -> None:
     if training_container(pod_template(experiment))["image"] == DEFAULT_IMAGE and not experiment.placement.image:
         log.warning("cluster.image is not set, so the pods use %s. No registry has it: name your own.", DEFAULT_IMAGE)
+    for name in filter(MAY_BE_SECRET.search, experiment.placement.env):
+        log.warning(
+            "cluster.env.%s is written to the job and the run folder. If it is a secret, use cluster.secrets.", name
+        )
     if _has_unseen_cache(experiment):
         log.warning("data.cache: pods will not see %s, so they run without it. Use a URL.", experiment.data.cache)
     endpoint = experiment.placement.env.get("AWS_ENDPOINT_URL") or experiment.storage.endpoint_url

@@ -11,6 +11,7 @@ from train_entry.config.experiment import Experiment
 from train_entry.config.sweep import Range
 from train_entry.console import log
 from train_entry.errors import InputError, Refused, listed
+from train_entry.pod_contract import FIRST_RELEASE
 from train_entry.runs.attempts import CLAIM_SECONDS, Owner
 from train_entry.runs.folder import RunFolder, RunRecord
 from train_entry.runs.identity import changed_keys, identify
@@ -117,6 +118,13 @@ class Sweeper:
             raise Refused(f"{self.base.output} is being swept by {stored.owner}. Stop that first.")
         if changed := changed_keys(stored.base, base):
             raise Refused(f"{self.base.output} holds a sweep that differs in {listed(changed)}. Choose another output.")
+        if stored.base.first_version == FIRST_RELEASE and self.search.wants_more(stored.trials):
+            log.warning(
+                "podtrain %s began this sweep, and its trials keep the scores that it gave them. That release was "
+                "wrong for some tag schemes, tokenizers and architectures. To rank like with like, "
+                "sweep again into another output.",
+                FIRST_RELEASE,
+            )
         return stored
 
     def _save(self, done: bool = False) -> None:

@@ -82,6 +82,15 @@ def test_no_verb_removes_or_replaces_its_own_input(make, tiny, tmp_path):
         assert files_of(tmp_path) == before
 
 
+@pytest.mark.parametrize("name", ["run/model", "elsewhere"])
+def test_a_model_that_the_run_reaches_through_a_link_is_its_own(make, tmp_path, name):
+    fit(values := make())
+    (tmp_path / "run/model").symlink_to(shutil.move(tmp_path / "run/model", tmp_path / "elsewhere"))
+    with pytest.raises(InputError, match="Nothing was removed"):
+        command("run", write_experiment(tmp_path, values), "--overwrite", f"--set=model.pretrained={tmp_path / name}")
+    assert (tmp_path / "elsewhere/model.safetensors").exists()
+
+
 def test_inputs_may_lie_in_the_output_where_the_run_writes_nothing(make, tmp_path):
     values = make("probe")
     (tmp_path / "run/logs").mkdir(parents=True)

@@ -39,6 +39,7 @@ def test_a_half_done_sweep_goes_on(tmp_path, messages):
     assert [(row["trial"], row["keys"]) for row in ranking] == [(row["trial"], row["keys"]) for row in expected]
     assert [row["score"] for row in ranking] == pytest.approx([row["score"] for row in expected], rel=1e-3)
     assert [folder_of(root / f"layers/trials/00{number}").status().attempts for number in range(3)] == [1, 2, 1]
+    assert "0.1.0 began this sweep" in messages.text
     assert "Resuming from step 4" in messages.text and "Embedding" not in messages.text
 
 
@@ -47,3 +48,13 @@ def test_a_model_with_records_of_its_own_is_scored(task, data):
     root = STORED / "format-1"
     scores = json.loads(podtrain("evaluate", root / task / "model", "--data", root / data, "--json").stdout)
     assert scores["loss"] == pytest.approx(json.loads((root / "losses.json").read_text())[task][3], rel=1e-3)
+
+
+def test_going_back_in_a_released_run_is_not_refused_for_what_only_a_new_run_may_not_do(tmp_path):
+    """The key is written into the stored identity, as the release accepted it and ignored it."""
+    root = shutil.copytree(STORED / "format-1", tmp_path / "stored")
+    key, record = "model.config.problem_type", json.loads((root / "classification/run.json").read_text())
+    record["identity"][key] = "multi_label_classification"
+    (root / "classification/run.json").write_text(json.dumps(record))
+    flags = ["--from-step", 4, "--set", f"{key}=multi_label_classification"]
+    assert "Resuming from step 4" in podtrain("run", root / "classification.yaml", *flags).stderr

@@ -1,8 +1,9 @@
 import json
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 import pytest
 
+from launcher import render
 from train_entry import InputError, load_experiment
 from train_entry.errors import first_line, listed, quoted
 from train_entry.redaction import without_secrets
@@ -26,12 +27,30 @@ def test_the_values_of_secret_variables_are_removed_in_every_spelling(monkeypatc
         ("postgres://me:p%40ssword-one@db:5432/x", "p@ssword-one"),
         ("AccountName=me;AccountKey=abcdefghijkl==;EndpointSuffix=x", "abcdefghijkl=="),
         ("https://store/x?sv=1&sig=abcdefghijkl", "abcdefghijkl"),
+        ("https://ghp_abcdefghijklmnop@example.org/x.git", "ghp_abcdefghijklmnop"),
+        ("host=db password=abcdefghijkl", "abcdefghijkl"),
+        ("Server=db;Pwd=abcdefghijkl;", "abcdefghijkl"),
+        ("postgres://me:abc/def+ghijk@db", "abc/def+ghijk"),
+        ("Authorization=Bearer abcdefghijkl", "abcdefghijkl"),
     ],
 )
-def test_credentials_within_any_variable_are_removed(monkeypatch, value, part):
+def test_credentials_within_any_variable_are_removed(monkeypatch, make, value, part):
     monkeypatch.setenv("HARMLESS_NAME", value)
     assert without_secrets(f"got {part}") == "got <HARMLESS_NAME>"
-    assert "***" in without_secrets(value)
+    assert part not in unquote(without_secrets(value))
+    with pytest.raises(InputError, match="holds credentials"):
+        load_experiment(make("probe"), {"cluster.env": {"HARMLESS_NAME": value}})
+
+
+def test_a_secret_that_looks_partly_like_a_url_or_json_goes_whole(monkeypatch):
+    monkeypatch.setenv("APP_SECRET", "first-part&token=abc&second-part")
+    monkeypatch.setenv("CREDENTIALS_JSON", '{"type": "account", "private_key": "abcdefghijkl"}')
+    assert without_secrets("first-part&token=abc&second-part abcdefghijkl") == "<APP_SECRET> <CREDENTIALS_JSON>"
+
+
+def test_a_variable_that_may_be_a_secret_gets_a_warning(make, messages):
+    render(make("probe"), {"cluster.env": {"OPENAI_KEY": "value"}})
+    assert "cluster.env.OPENAI_KEY is written to the job" in messages.text
 
 
 def test_each_line_of_a_private_key_is_removed(monkeypatch):
@@ -48,7 +67,9 @@ def test_cutting_a_message_short_leaves_no_part_of_a_secret(monkeypatch):
 def test_ordinary_text_stays(monkeypatch):
     monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", "/keys/service.json")
     monkeypatch.setenv("USE_TOKEN", "true")
-    text = "true: /keys/service.json, abfs://container@account.dfs.core.windows.net/x and http://store:9000/a@b"
+    monkeypatch.setenv("SORT_KEY", "accuracy")
+    text = '{"url":"http://store:9000","owner":"me@example.org"} accuracy '
+    text += "true: /keys/service.json, abfs://container@account.dfs.core.windows.net/x and http://store:9000/a@b"
     assert without_secrets(text) == text
 
 

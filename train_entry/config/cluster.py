@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
 from train_entry.config.section import CodePath, Section, check_no_credentials
-from train_entry.redaction import SECRET_NAME
+from train_entry.redaction import SECRET_NAME, holds_credentials
 
 _QUANTITY = re.compile(r"\d+(\.\d+)?([KMGTP]i|[kMGTP])")
 _OBJECT_NAME = re.compile(r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?")
@@ -113,6 +113,8 @@ def _check_not_secret(name: str, value: object) -> None:
     if SECRET_NAME.search(name):
         raise ValueError(f"{name} is a secret. Put it in a Kubernetes Secret, and name that in cluster.secrets.")
     check_no_credentials(str(value))
+    if holds_credentials(str(value)):
+        raise ValueError(f"{name} holds credentials. Put it in a Kubernetes Secret, and name that in cluster.secrets.")
 
 
 def _check_no_secret_values(value: Any) -> None:

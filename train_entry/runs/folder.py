@@ -24,6 +24,7 @@ _TOP_FILES = ("best_metrics.csv", "experiment.yaml", "status.json")
 _WHOLE_FOLDERS = ("model", "checkpoints", "attempts")
 # In these folders, only the files with such names are the run's.
 _OWN_NAMES = {"metrics": PIECE, "logs": LOG_PIECE, "tensorboard": _EVENTS, "best": BLOB}
+OWN_FOLDERS = (*_WHOLE_FOLDERS, *_OWN_NAMES)
 _PARTIAL_WRITE = re.compile(r".+\.[0-9a-f]{8}\.tmp")
 
 
@@ -216,7 +217,7 @@ class RunFolder:
     def remove_partial_writes(self) -> None:
         """Removes the temporary files of writers that were killed. Only a file system has any."""
         if self.root.is_local:
-            folders = (*_WHOLE_FOLDERS, *_OWN_NAMES, "cache")
+            folders = (*OWN_FOLDERS, "cache")
             for pattern in ("*.json.*.tmp", "*.yaml.*.tmp", "*.csv.*.tmp", *(f"{name}/**/*.tmp" for name in folders)):
                 for file in self.root.path.glob(pattern):
                     if _PARTIAL_WRITE.fullmatch(file.name):

@@ -10,7 +10,7 @@ from train_entry.config.document import dotted
 from train_entry.config.experiment import Experiment
 from train_entry.config.section import DataPath, ModelPath, NamedPath
 from train_entry.errors import InputError, Refused
-from train_entry.runs.folder import RunFolder
+from train_entry.runs.folder import OWN_FOLDERS, RunFolder
 from train_entry.runs.identity import input_files, is_free
 from train_entry.storage import Location
 
@@ -28,11 +28,14 @@ def check_inputs_are_apart(experiment: Experiment) -> None:
     """Refuses an input that the run would remove or replace. It reads nothing that lies in another store."""
     root = canonical_url(experiment.output)
     store = root.partition("://")[0] if "://" in root else None
+    # A folder of the run may be a link to another disk, and the run writes through it.
+    aliases = {root: "", **{canonical_url(experiment.output / name): name for name in OWN_FOLDERS}}
     for named in _stored_inputs(experiment):
         if store != (None if named.path.is_local else canonical_url(named.path).partition("://")[0]):
             continue
         for url in map(canonical_url, [named.path, *_files_if_any(named)]):
-            if url == root or (url.startswith(f"{root}/") and RunFolder.writes(url.removeprefix(f"{root}/"))):
+            within = [name + url.removeprefix(at) for at, name in aliases.items() if f"{url}/".startswith(f"{at}/")]
+            if url == root or any(RunFolder.writes(path.lstrip("/")) for path in within):
                 raise Refused(
                     f"{dotted(named.key)}: {named.path} is part of the run in {experiment.output}, which would "
                     "replace it. Choose another output, or copy the input elsewhere. Nothing was removed."

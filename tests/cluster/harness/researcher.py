@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -27,7 +28,7 @@ def install_chart(bench: Bench, **cluster: object) -> Path:
     admin = bench.cluster
     admin.request("POST", admin.path(SERVICE_ACCOUNT), {"metadata": {"name": "ada"}})
     token = admin.request("POST", f"{admin.path(SERVICE_ACCOUNT, 'ada')}/token", {"spec": {}})["status"]["token"]
-    config = json.loads(bench.kubectl("config", "view", "--minify", "--flatten", "--output=json").finish().stdout)
+    config = _current_kubeconfig(bench)
     config["users"] = [{"name": "ada", "user": {"token": token}}]
     config["contexts"][0]["context"] |= {"user": "ada", "namespace": bench.namespace}
     (file := bench.folder / "ada.kubeconfig").write_text(json.dumps(config))
@@ -47,7 +48,7 @@ def acting_as(kubeconfig: Path) -> Iterator[None]:
 @contextlib.contextmanager
 def through_relay(bench: Bench) -> Iterator[Relay]:
     """Has every client and command that starts meanwhile reach the API server through a relay, which can be cut."""
-    config = json.loads(bench.kubectl("config", "view", "--minify", "--flatten", "--output=json").finish().stdout)
+    config = _current_kubeconfig(bench)
     cluster = config["clusters"][0]["cluster"]
     server = urlsplit(cluster["server"])
     with relay_to(server.hostname, server.port or 443) as relay:
@@ -55,3 +56,8 @@ def through_relay(bench: Bench) -> Iterator[Relay]:
         (file := bench.folder / "relayed.kubeconfig").write_text(json.dumps(config))
         with acting_as(file):
             yield relay
+
+
+def _current_kubeconfig(bench: Bench) -> dict:
+    view = ("config", "view", "--minify", "--flatten", "--output=json")
+    return json.loads(bench.kubectl(f"--kubeconfig={os.environ['KUBECONFIG']}", *view).finish().stdout)
