@@ -32,9 +32,8 @@ class TablePart:
         weight.detach().index_copy_(0, self.rows, self.part.detach())
         assert self.part.grad is not None
         # For callbacks that look at gradients. It shares the part's memory.
-        weight.grad = torch.sparse_coo_tensor(
-            self.rows[None], self.part.grad, weight.shape, is_coalesced=True, check_invariants=False
-        )
+        with torch.sparse.check_sparse_tensor_invariants(False):  # torch 2.11 warns unless it is told in this way
+            weight.grad = torch.sparse_coo_tensor(self.rows[None], self.part.grad, weight.shape, is_coalesced=True)
 
     def collect(self) -> None:
         """Adds the table's sparse gradient to the part's."""
