@@ -19,6 +19,7 @@ from train_entry.config.reading import ExperimentSource, read_document
 from train_entry.console import log
 from train_entry.errors import InputError
 from train_entry.loading import build_experiment
+from train_entry.redaction import MAY_BE_SECRET
 from train_entry.storage import Location
 
 
@@ -65,7 +66,6 @@ def document_from(
 
 def build_manifests(experiment: Experiment, namespace: str | None) -> list[Manifest]:
     """Returns the job and the objects that it needs, in order of creation."""
-    if _has_local_only_cache(experiment):
         experiment = experiment.model_copy(update={"data": experiment.data.model_copy(update={"cache": None})})
     name, kind = names.job_name(experiment.name), experiment.cluster_config.kind
     annotations = {
@@ -95,6 +95,10 @@ def warn_of_likely_mistakes(experiment: Experiment) -> None:
     """Warns of an image, a cache or a store's address that pods are unlikely to reach."""
     if training_container(pod_template(experiment))["image"] == DEFAULT_IMAGE and not experiment.cluster_config.image:
         log.warning("cluster.image is not set, so the pods use %s. No registry has it: name your own.", DEFAULT_IMAGE)
+    for name in filter(MAY_BE_SECRET.search, experiment.cluster_config.env):
+        log.warning(
+            "cluster.env.%s is written to the job and the run folder. If it is a secret, use cluster.secrets.", name
+        )
     if _has_local_only_cache(experiment):
         log.warning("data.cache: pods will not see %s, so they run without it. Use a URL.", experiment.data.cache)
     endpoint = experiment.cluster_config.env.get("AWS_ENDPOINT_URL") or experiment.storage.endpoint_url

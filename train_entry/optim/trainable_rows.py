@@ -38,9 +38,8 @@ class TrainableRows:
         table.detach().index_copy_(0, self.rows, self.weight.detach())
         assert self.weight.grad is not None
         # For callbacks that look at gradients. It shares the memory of the rows' gradient.
-        table.grad = torch.sparse_coo_tensor(
-            self.rows[None], self.weight.grad, table.shape, is_coalesced=True, check_invariants=False
-        )
+        with torch.sparse.check_sparse_tensor_invariants(False):  # torch 2.11 warns unless it is told in this way
+            table.grad = torch.sparse_coo_tensor(self.rows[None], self.weight.grad, table.shape, is_coalesced=True)
 
     def collect_gradient(self) -> None:
         """Moves the table's sparse gradient into the dense gradient of the rows."""
