@@ -66,6 +66,7 @@ def document_from(
 
 def build_manifests(experiment: Experiment, namespace: str | None) -> list[Manifest]:
     """Returns the job and the objects that it needs, in order of creation."""
+    if _has_local_only_cache(experiment):
         experiment = experiment.model_copy(update={"data": experiment.data.model_copy(update={"cache": None})})
     name, kind = names.job_name(experiment.name), experiment.cluster_config.kind
     annotations = {
