@@ -14,7 +14,7 @@ from train_entry.config.section import ModelPath
 from train_entry.console import log
 from train_entry.errors import InputError, TrainingError, missing_extra
 from train_entry.pod_contract import FIRST_RELEASE
-from train_entry.runs.admission import admit, check_process_count
+from train_entry.runs.admission import admit, check_process_count, stored_micro_batches
 from train_entry.runs.attempts import Owner
 from train_entry.runs.folder import RunFolder
 from train_entry.runs.identity import input_files
@@ -33,6 +33,8 @@ def run_here(experiment: Experiment, procs: int, overwrite: bool = False, from_s
         raise missing_extra("logging.wandb", "wandb")
     owner = Owner.this_process()
     admission = admit(experiment, owner, overwrite)
+    if not (overwrite or admission.finished):
+        check_process_count(experiment, procs, stored_micro_batches(experiment))
     if admission.finished and from_step is None:
         models = RunFolder(experiment.output).models
         models.repair(models.current())

@@ -29,7 +29,7 @@ from train_entry.config.section import DataPath
 from train_entry.console import log
 from train_entry.errors import InputError, PodtrainError, Refused
 from train_entry.loading import build_experiment
-from train_entry.runs.admission import admit, check_process_count
+from train_entry.runs.admission import admit, check_process_count, stored_micro_batches
 from train_entry.runs.attempts import Owner
 from train_entry.runs.folder import RunFolder
 from train_entry.runs.identity import input_files
@@ -129,6 +129,8 @@ def submit_experiment(
         if _is_finished(experiment, mounts, owner, overwrite) and from_step is None:
             log.info("The run in %s has finished already. To train it again, use --overwrite.", experiment.output)
             return submission
+        if not overwrite:
+            check_process_count(experiment, cluster_config.world_size, stored_micro_batches(experiment))
         if from_step is not None:
             folder.check_step_is_kept(from_step)
     warn_of_likely_mistakes(experiment)

@@ -81,8 +81,11 @@ def validate(
     """Check an experiment file."""
     from launcher.actions.local import check_local_inputs, describe_data
     from train_entry.loading import load_experiment
+    from train_entry.runs.admission import check_process_count
 
     experiment = load_experiment(file, overrides(assignments))
+    if experiment.train.exact:  # without it, the file may be meant for a local run on fewer processes
+        check_process_count(experiment, experiment.cluster_config.world_size)
     check_local_inputs(experiment)
     splits = describe_data(experiment) if data else {}
     if as_json:

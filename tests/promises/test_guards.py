@@ -85,7 +85,7 @@ def test_micro_batches_stay_with_the_run_and_rise_only_if_defaulted(values, mess
     assert slices() == 2
     on_ranks(3, stop_at, values, 3)
     assert slices() == 3
-    with pytest.raises(AssertionError, match="2 slices cannot occupy 3 processes"):
+    with pytest.raises(AssertionError, match="2 micro-batches cannot occupy 3 processes"):
         on_ranks(3, fit, values, {"train.micro_batches": 2})
     fit(values, {"cluster.nodes": 4, "output": f"{values['output']}-b"})
     assert "micro-batches: 4; processes: 1" in messages.text

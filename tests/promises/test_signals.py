@@ -59,6 +59,7 @@ def long_run(make):
     return values
 
 
+@pytest.mark.long
 def test_every_kind_of_interruption_on_three_processes_leaves_no_trace(long_run, tmp_path, start):
     file, folder = write_experiment(tmp_path, long_run), folder_of(long_run["output"])
     for send, code in [
@@ -131,6 +132,7 @@ def test_sigterm_during_start_up_stops_without_a_failure(long_run, tmp_path, sta
     assert "Plan:" not in run.said and folder_of(long_run["output"]).status().state == "stopped"
 
 
+@pytest.mark.long
 def test_sigterm_during_embedding_does_not_wait_for_its_end(long_run, tmp_path, start):
     write_table(Path(long_run["data"]["train"]), 60_000, 1)
     run = start(write_experiment(tmp_path, long_run), 1)
@@ -168,6 +170,7 @@ def test_a_loss_that_is_not_finite_stops_all_ranks_once_and_keeps_the_last_check
     assert "not finite" in Path(values["output"], "status.json").read_text()
 
 
+@pytest.mark.long
 def test_loading_that_outlasts_the_stall_limit_is_no_hang(tmp_path):
     values = line_experiment(tmp_path, "load slowly", 9, cluster={"max_failures": 1, "stall_seconds": 6})
     podtrain("run", write_experiment(tmp_path, values))

@@ -4,6 +4,7 @@ import contextlib
 import os
 from unittest import mock
 
+from safetensors import deserialize
 from safetensors.numpy import load
 
 from train_entry import Callback, Trainer, load_experiment
@@ -110,7 +111,9 @@ def checkpoint_tensors(output):
 
 def last_checkpoint(output):
     """Weights and optimizer state, as bytes by name."""
-    return {name: array.tobytes() for name, array in checkpoint_tensors(output).items()}
+    checkpoints = folder_of(output).checkpoints
+    content = checkpoints.tensor_file(checkpoints.newest_whole()).read()
+    return {name: bytes(tensor["data"]) for name, tensor in deserialize(content)}
 
 
 def outcome_of(output):

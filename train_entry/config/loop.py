@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from train_entry.config.section import (
+    AddedIn,
     DataPath,
     KeyProblem,
     ModelPath,
@@ -100,6 +101,10 @@ class Train(Section):
     """The most tokens in a step, over all processes."""
     micro_batches: Annotated[int, Field(ge=1, le=65_536)] | None = None
     """How many micro-batches each batch is cut into. Runs with one value agree at any process count."""
+    exact: Annotated[bool, AddedIn("0.2.0")] = False
+    """Whether runs with one value of `micro_batches` and `threads` have the same bits at any process count."""
+    threads: Annotated[Annotated[int, Field(ge=1, le=1024)] | None, AddedIn("0.2.0")] = None
+    """The CPU threads of each process. The default is 1 with `exact`, and otherwise its share of the cores."""
     shuffle: bool = True
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
     clip_norm: PositiveFloat | None = None
@@ -118,8 +123,19 @@ class Train(Section):
             if getattr(self, key) is None and getattr(self, other) is None:
                 vars(self)[key] = default
 
+    @property
+    def thread_count(self) -> int | None:
+        """The threads of each process, or None if they follow the machine's cores."""
+        return self.threads or (1 if self.exact else None)
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        if self.exact and self.compile:
+            raise KeyProblem(
+                "compile",
+                "cannot go with train.exact, since the compiler chooses its kernels by the shapes that each process "
+                "has seen. Remove one of the two.",
+            )
         self.at_most_one("epochs", "max_steps")
         self.at_most_one("batch_size", "max_tokens")
         self.at_most_one("clip_norm", "clip_value")

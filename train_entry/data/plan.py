@@ -1,5 +1,7 @@
 """Plans which examples each step trains on, as a pure function of the experiment and never of the process count."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from train_entry.config.loop import Train
@@ -51,7 +53,7 @@ class BatchPlan:
         batch = batches[position]
         return examples[self.bounds[batch] : self.bounds[batch + 1]]
 
-    def micro_batches(self, step: int, count: int, wanted: range) -> list[np.ndarray]:
+    def micro_batches(self, step: int, count: int, wanted: Sequence[int]) -> list[np.ndarray]:
         """Cuts the step's batch into `count` micro-batches, and returns the `wanted` ones. Some may be empty."""
         batch = self.batch(step)
         if self.lengths is None:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from train_entry.distributed.devices import to_device
+from train_entry.distributed.devices import seed_generators, to_device
 from train_entry.distributed.ranks import Ranks
 from train_entry.distributed.tensor_cache import TensorCache
 from train_entry.errors import Stopped
@@ -33,10 +33,16 @@ class Context:
     """Returns whether this process was asked to stop. A call also tells the supervisor that it is making progress."""
     first_version: str = VERSION
     """The version of podtrain that began the run, or the run that the loaded model came from."""
+    exact_platform: str | None = None
+    """With `train.exact`, the hardware, torch and thread count that this process computes with."""
 
     @property
     def cache(self) -> TensorCache:
-        return TensorCache(self.cache_folder, self.ranks)
+        return TensorCache(self.cache_folder, self.ranks, self.exact_platform)
+
+    def seed(self, *purpose: int | str) -> None:
+        """Seeds the random numbers from what they are for."""
+        seed_generators(self.device, *purpose, exact=self.exact_platform is not None)
 
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
         if self.precision == "fp32":

@@ -2,11 +2,13 @@
 
 import copy
 import dataclasses
+import random
 import re
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 
 from train_entry.errors import InputError, whole_text
@@ -85,9 +87,15 @@ class DeviceTimer:
         return event
 
 
-def seed_torch(device: torch.device, *purpose: int | str) -> None:
-    """Seeds torch's generators from what the numbers are for, such as (seed, "dropout", step, micro-batch)."""
+def seed_generators(device: torch.device, *purpose: int | str, exact: bool = False) -> None:
+    """Seeds torch's generators from what the numbers are for, such as (seed, "dropout", step, micro-batch).
+
+    With `exact`, it seeds the global generators of Python and NumPy too.
+    """
     seed = seed_for(*purpose)
+    if exact:
+        random.seed(seed)
+        np.random.seed(divmod(seed, 2**32))
     torch.default_generator.manual_seed(seed)
     if device.type == "cuda":
         torch.cuda.manual_seed_all(seed)

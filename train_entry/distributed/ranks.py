@@ -16,6 +16,18 @@ from train_entry.errors import PeerLost, whole_text
 T = TypeVar("T")
 
 
+class Pending:
+    """A collective that has been started. Its tensors must be left alone until `wait` returns."""
+
+    def __init__(self, work: Any = None) -> None:
+        self._work = work
+
+    def wait(self) -> None:
+        if self._work:
+            with _detecting_lost_peers():
+                self._work.wait()
+
+
 class Ranks:
     """This process's place in the process group. With one process, every collective does nothing.
 
@@ -52,9 +64,22 @@ class Ranks:
 
     def all_reduce(self, tensor: torch.Tensor) -> None:
         """Replaces the tensor with its sum over the ranks."""
-        if self.world_size > 1:
-            with _detecting_lost_peers():
-                dist.all_reduce(tensor, group=self._group_for(tensor))
+        self.start_all_reduce(tensor).wait()
+
+    def start_all_reduce(self, tensor: torch.Tensor) -> Pending:
+        return self._start(dist.all_reduce, tensor)
+
+    def start_all_to_all(self, received: torch.Tensor, sent: torch.Tensor) -> Pending:
+        """Cuts `sent` into a part for each rank, and fills `received` with the part that each has for this one."""
+        if self.world_size == 1 and received is not sent:
+            received.copy_(sent)
+        return self._start(dist.all_to_all_single, received, sent)
+
+    def start_all_gather(self, whole: torch.Tensor, part: torch.Tensor) -> Pending:
+        """Fills `whole` with every rank's `part`, in the order of the ranks."""
+        if self.world_size == 1:
+            whole.copy_(part)
+        return self._start(dist.all_gather, list(whole.view(self.world_size, -1)), part)
 
     def all_reduce_numbers(self, numbers: Sequence[float]) -> list[float]:
         """Returns the sum of each number over the ranks."""
@@ -97,6 +122,12 @@ class Ranks:
         with _detecting_lost_peers():
             dist.all_gather_object(values, value, group=self._cpu_group)
         return values
+
+    def _start(self, collective: Callable[..., Any], *tensors: Any) -> Pending:
+        if self.world_size == 1:
+            return Pending()
+        with _detecting_lost_peers():
+            return Pending(collective(*tensors, group=self._group_for(tensors[-1]), async_op=True))
 
     def _group_for(self, tensor: torch.Tensor) -> Any:
         return self._cpu_group if tensor.is_cpu else None

@@ -1,13 +1,16 @@
 """How a model and its gradients are laid out over the ranks."""
 
-import contextlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Protocol
 
 from torch import Tensor, nn
 
+from train_entry.distributed.buffers import ModelBuffers
+from train_entry.distributed.determinism import check_weights_rest_in_forward
+from train_entry.distributed.exact_sum import ExactSum
 from train_entry.distributed.gradients import GradientBuffer
 from train_entry.distributed.ranks import Ranks
+from train_entry.distributed.reduction import AllReduce, Reduction
 
 
 class ParallelStrategy(Protocol):
@@ -16,14 +19,14 @@ class ParallelStrategy(Protocol):
     def wrap(self, model: nn.Module) -> nn.Module:
         """Returns the model to train, with the same first weights on every rank."""
 
-    def track_gradients(self, parameters: Iterable[nn.Parameter], loss_terms: int) -> None:
-        """Names the parameters that train, and the number of loss terms whose sums are reduced with them."""
+    def track_gradients(self, parameters: Iterable[nn.Parameter], loss_terms: int, micro_batches: int) -> Sequence[int]:
+        """Names the parameters that train, and the loss terms whose sums are reduced with them.
 
-    def zero_grad(self) -> None:
-        """Begins a step."""
+        Returns which of a step's `micro_batches` this rank computes.
+        """
 
-    def micro_batch(self) -> contextlib.AbstractContextManager[None]:
-        """Wraps the forward and backward pass of one micro-batch."""
+    def accumulate(self, numbers: Collection[int], forward_backward: Callable[[int], None]) -> None:
+        """Begins a step, and calls `forward_backward` for each of this rank's micro-batches that is not empty."""
 
     def add_loss(self, term: int, value: Tensor) -> None:
         """Adds one micro-batch's sum of a loss term."""
@@ -50,41 +53,64 @@ class ParallelStrategy(Protocol):
     def model_to_export(self) -> nn.Module | None:
         """Returns the model with whole weights on the rank that exports it, and None on the others."""
 
+    def close(self) -> None:
+        """Removes what it added to the model."""
+
 
 class Replicated:
-    """Data parallelism: every rank holds the whole model, and the gradients are summed once a step."""
+    """Data parallelism: every rank holds the whole model, and the gradients are summed once a step.
+
+    With `exact`, neither the sums nor the buffers depend on the number of ranks.
+    """
 
     _model: nn.Module
-    _buffers: list[Tensor]
+    _buffers: ModelBuffers
     _gradients: GradientBuffer
+    _reduction: Reduction
 
-    def __init__(self, ranks: Ranks) -> None:
+    def __init__(self, ranks: Ranks, exact: bool = False) -> None:
         self._ranks = ranks
+        self._exact = exact
 
     def wrap(self, model: nn.Module) -> nn.Module:
-        tensors = model_tensors(model).values()
-        self._ranks.broadcast(tensors)
-        self._model = model
-        self._buffers = [tensor for tensor in tensors if not isinstance(tensor, nn.Parameter)]
+        if self._exact:
+            check_weights_rest_in_forward(model)
+        self._ranks.broadcast(model_tensors(model).values())
+        self._model, self._buffers = model, ModelBuffers(model)
         return model
 
-    def track_gradients(self, parameters: Iterable[nn.Parameter], loss_terms: int) -> None:
-        self._gradients = GradientBuffer(parameters, loss_terms)
+    def track_gradients(self, parameters: Iterable[nn.Parameter], loss_terms: int, micro_batches: int) -> Sequence[int]:
+        self._gradients = GradientBuffer(parameters, loss_terms + 1, self._ranks.world_size)
+        self._loss_sums = self._gradients.scalars[:loss_terms]
+        self._reduction = (ExactSum if self._exact else AllReduce)(self._gradients, self._ranks, micro_batches)
+        return self._reduction.own_micro_batches
 
-    def zero_grad(self) -> None:
-        self._gradients.clear()
+    def accumulate(self, numbers: Collection[int], forward_backward: Callable[[int], None]) -> None:
+        if not (self._exact and self._buffers):
+            self._reduction.accumulate(numbers, forward_backward)
+            return
+        # Every micro-batch starts from the step's buffers, and those of micro-batch 0, on rank 0, are kept.
+        before = after = self._buffers.snapshot()
 
-    @contextlib.contextmanager
-    def micro_batch(self) -> Iterator[None]:
-        yield
-        self._gradients.after_micro_batch()
+        def from_the_same_buffers(number: int) -> None:
+            nonlocal after
+            self._buffers.restore(before)
+            forward_backward(number)
+            if number == 0:
+                after = self._buffers.snapshot()
+
+        self._reduction.accumulate(numbers, from_the_same_buffers)
+        self._buffers.restore(after)
 
     def add_loss(self, term: int, value: Tensor) -> None:
-        self._gradients.loss_sums[term].add_(value.detach())
+        # Rounded to the sum's type first, so that a group's sum is the same wherever it is made.
+        self._loss_sums[term].add_(value.detach().to(self._loss_sums))
 
     def finish_backward(self) -> tuple[list[float], float]:
-        self._gradients.all_reduce(self._ranks)
-        return self._gradients.loss_sums.tolist(), self._gradients.norm()
+        self._reduction.finish()
+        if self._exact:
+            self.sync_buffers()
+        return self._loss_sums.tolist(), self._gradients.norm()
 
     def finalise_gradients(self, factor: float, clip_value: float | None) -> None:
         self._gradients.scale(factor)
@@ -97,7 +123,7 @@ class Replicated:
         return bool(self._buffers)
 
     def sync_buffers(self) -> None:
-        self._ranks.broadcast(self._buffers)
+        self._ranks.broadcast(self._buffers.tensors())
 
     def pieces_to_save(self, state: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
         return state if self._ranks.is_main else {}
@@ -107,6 +133,9 @@ class Replicated:
 
     def model_to_export(self) -> nn.Module | None:
         return self._model if self._ranks.is_main else None
+
+    def close(self) -> None:
+        self._reduction.close()
 
 
 def model_tensors(model: nn.Module) -> dict[str, Tensor]:

@@ -22,22 +22,25 @@ Key = Sequence[Any]
 class TensorCache:
     """Rank 0 reads and writes the files, and gives the other ranks what it finds. With no folder, nothing is kept."""
 
-    def __init__(self, folder: Location | None, ranks: Ranks) -> None:
+    def __init__(self, folder: Location | None, ranks: Ranks, platform: str | None = None) -> None:
+        """With a `platform`, only tensors that were computed on it are used, since another gives other bits."""
         self.folder = folder
+        self._key_suffix = [platform] if platform else []
         self._ranks = ranks
 
     def get(self, key: Key) -> Tensor | None:
         """Returns the stored tensor, or None if it is absent or damaged. This is a collective."""
         if self.folder is None:
             return None
-        content = self._ranks.broadcast_bytes(_read_verified(_file(self.folder, key)) if self._ranks.is_main else b"")
+        file = self._file(self.folder, key)
+        content = self._ranks.broadcast_bytes(_read_verified(file) if self._ranks.is_main else b"")
         return safetensors.torch.load(content)["values"].clone() if content else None
 
     def put(self, key: Key, values: Tensor) -> None:
         if self.folder is not None and self._ranks.is_main:
             values = values.contiguous()
             metadata = {"format": str(CACHE_FORMAT), "sha256": digest(values.numpy().data.cast("B"))}
-            _file(self.folder, key).write(safetensors.torch.save({"values": values}, metadata))
+            self._file(self.folder, key).write(safetensors.torch.save({"values": values}, metadata))
 
     def get_or_compute(self, key: Key, compute: Callable[[], Tensor]) -> Tensor:
         """Returns the stored tensor, or else stores the one that all ranks `compute` together."""
@@ -47,9 +50,8 @@ class TensorCache:
             self.put(key, values)
         return values
 
-
-def _file(folder: Location, key: Key) -> Location:
-    return folder / f"{digest(json.dumps([CACHE_FORMAT, *key]).encode())[:32]}.safetensors"
+    def _file(self, folder: Location, key: Key) -> Location:
+        return folder / f"{digest(json.dumps([CACHE_FORMAT, *key, *self._key_suffix]).encode())[:32]}.safetensors"
 
 
 def _read_verified(file: Location) -> bytes:

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from train_entry.config.experiment import Experiment
-from train_entry.distributed.devices import seed_torch
+from train_entry.distributed.devices import seed_generators
 from train_entry.errors import InputError
 from train_entry.models.compiling import compile_blocks
 from train_entry.models.config import TransformerModel
@@ -21,7 +21,7 @@ from train_entry.models.freezing import freeze
 def build_model(load: Callable[[], nn.Module], experiment: Experiment, device: torch.device) -> nn.Module:
     """Returns the model that `load` gives, after the stages that the experiment asks for."""
     train = experiment.train
-    seed_torch(device, experiment.seed, "weights")
+    seed_generators(device, experiment.seed, "weights", exact=train.exact)
     model = load()
     if isinstance(experiment.model, TransformerModel):
         freeze(model, experiment.model.freeze)

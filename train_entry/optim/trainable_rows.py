@@ -45,7 +45,8 @@ class TrainableRows:
         """Moves the table's sparse gradient into the dense gradient of the rows."""
         gradient, self.embedding.weight.grad = self.embedding.weight.grad, None
         if gradient is not None and self.weight.grad is not None:
-            self.weight.grad.index_add_(0, self._row_of_id[gradient._indices()[0]], gradient._values())
+            gradient = gradient.coalesce()  # so that a micro-batch adds to each row once, in a fixed order
+            self.weight.grad.index_add_(0, self._row_of_id[gradient.indices()[0]], gradient.values())
 
 
 @contextlib.contextmanager

@@ -56,11 +56,25 @@ def check_can_resume(folder: RunFolder) -> None:
         )
 
 
-def check_process_count(experiment: Experiment, processes: int) -> None:
-    """Raises `Refused` if there are more processes than `train.micro_batches`."""
+def check_process_count(experiment: Experiment, processes: int, fixed_count: int | None = None) -> None:
+    """Raises `Refused` if there are more processes than `train.micro_batches`.
+
+    Without that key, an exact run is held to `fixed_count`, the number of micro-batches that its first start chose.
+    """
     micro_batches = experiment.train.micro_batches
     if micro_batches is not None and processes > micro_batches:
         raise Refused(
-            f"train.micro_batches: {micro_batches} slices cannot occupy {processes} processes. "
+            f"train.micro_batches: {micro_batches} micro-batches cannot occupy {processes} processes. "
             f"Use at most {micro_batches}, or raise train.micro_batches."
         )
+    if micro_batches is None and experiment.train.exact and fixed_count and processes > fixed_count:
+        raise Refused(
+            f"train.exact: this run has {fixed_count} micro-batches in a step, which cannot occupy {processes} "
+            f"processes. Use at most {fixed_count}, or raise train.micro_batches, which gives other bits from here on."
+        )
+
+
+def stored_micro_batches(experiment: Experiment) -> int | None:
+    """Returns the number of micro-batches in the newest checkpoint of an exact run, if there is one."""
+    manifest = RunFolder(experiment.output).checkpoints.newest() if experiment.train.exact else None
+    return manifest.state["progress"]["micro_batches"] if manifest else None

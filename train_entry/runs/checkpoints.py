@@ -78,10 +78,14 @@ class Checkpoints:
                     found[step] = manifest
         return found
 
+    def newest(self) -> Manifest | None:
+        """Returns the manifest of the newest committed checkpoint. No tensors are checked."""
+        return next(iter(_newest_first(self.committed())), None)
+
     def newest_step(self) -> int:
         """Returns the step of the newest committed checkpoint, or 0 if there is none."""
-        manifests = _newest_first(self.committed())
-        return manifests[0].step if manifests else 0
+        manifest = self.newest()
+        return manifest.step if manifest else 0
 
     def tensor_file(self, manifest: Manifest) -> Location:
         return self.at(manifest.step) / manifest.tensors.name

@@ -74,6 +74,7 @@ class Supervisor:
 
     def _run_workers(self, member: Member, attempt_id: str) -> Outcome:
         record, cluster = member.folder.record() or RunRecord(), self._experiment.cluster_config
+        threads = self._experiment.train.thread_count
         config = WorkerConfig(
             experiment=self._experiment.to_dict(),
             attempt_id=attempt_id,
@@ -88,7 +89,7 @@ class Supervisor:
             self._control = Control(folder, config, self._topology.procs)
             # The runner asks too, but it may be blocked in writing to a terminal or pipe that nobody reads.
             self.signals.on_signal = self._control.request_stop
-            torchrun = Torchrun(self._topology, self._control, cluster.stall_seconds)
+            torchrun = Torchrun(self._topology, self._control, cluster.stall_seconds, threads)
             return AttemptRunner(self._node, member.folder, attempt_id, torchrun, self.signals).run()
 
     def _leave(self, member: Member, outcome: Outcome) -> None:

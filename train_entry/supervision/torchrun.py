@@ -66,7 +66,8 @@ class Topology:
 class Torchrun:
     """Starts torchrun with this node's workers, and tells how they are doing."""
 
-    def __init__(self, topology: Topology, control: Control, stall_seconds: float) -> None:
+    def __init__(self, topology: Topology, control: Control, stall_seconds: float, threads: int | None) -> None:
+        """`threads` is each worker's number of CPU threads. By default it has its share of the cores."""
         self.control = control
         self._first_rank = topology.node * topology.procs
         self._stall_seconds = stall_seconds
@@ -94,7 +95,7 @@ class Torchrun:
             # In a session of its own, so that Ctrl-C reaches only the supervisor.
             self._process = subprocess.Popen(
                 command,
-                env=_environment(topology),
+                env=_environment(topology, threads),
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
@@ -202,10 +203,12 @@ def _free_port() -> int:
         return int(probe.getsockname()[1])
 
 
-def _environment(topology: Topology) -> dict[str, str]:
+def _environment(topology: Topology, threads: int | None) -> dict[str, str]:
     environment = ALLOCATOR | {name: value for name, value in os.environ.items() if not name.startswith("PET_")}
-    threads = environment.setdefault("OMP_NUM_THREADS", str(threads_for_each(topology.procs)))
-    environment.setdefault("RAYON_NUM_THREADS", threads)
+    cores = environment.setdefault("OMP_NUM_THREADS", str(threads_for_each(topology.procs)))
+    environment.setdefault("RAYON_NUM_THREADS", cores)
+    if threads:  # NumPy's libraries read these too
+        environment |= dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(threads))
     if topology.nodes == 1 and sys.platform == "linux":
         environment.setdefault("GLOO_SOCKET_IFNAME", "lo")
     return environment

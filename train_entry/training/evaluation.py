@@ -11,7 +11,7 @@ from torch import nn
 from train_entry.config.experiment import Experiment
 from train_entry.data.plan import evaluation_batches
 from train_entry.distributed.context import Context
-from train_entry.distributed.devices import map_tensors, seed_torch
+from train_entry.distributed.devices import map_tensors
 from train_entry.tasks.base import Draw, Statistics, Task
 from train_entry.training.losses import mean_losses
 
@@ -69,7 +69,7 @@ class Evaluator:
         return counts, sums, map_tensors(task.statistics(self._model, output, batch), _to_numpy)
 
     def _collate(self, data: Any, indices: np.ndarray) -> Any:
-        seed_torch(self._context.device, "evaluation", int(indices[0]))  # for a task that samples even here
+        self._context.seed("evaluation", int(indices[0]))  # for a task that samples even here
         return self._task.batch(data, Draw(indices))
 
     def _batches(self, data: Any) -> list[np.ndarray]:

@@ -8,10 +8,12 @@ from train_entry.config.experiment import Experiment
 from train_entry.config.optimization import Plateau
 from train_entry.console import log
 from train_entry.data.plan import BatchPlan, total_steps
+from train_entry.distributed.determinism import describe_platform, warn_of_other_platforms
 from train_entry.distributed.ranks import Ranks
 from train_entry.distributed.strategy import Replicated
 from train_entry.errors import InputError
 from train_entry.optim.schedules import LearningRate, warmup_steps
+from train_entry.runs.admission import check_process_count
 from train_entry.runs.folder import RunFolder
 from train_entry.runs.inputs import check_inputs_unchanged
 from train_entry.tasks.base import mode_of
@@ -34,9 +36,10 @@ def join(loaded: Loaded, ranks: Ranks, session: Session) -> TrainingLoop:
     """Lays the model out over the ranks, resumes from the newest whole checkpoint, and returns the loop."""
     experiment, task, context = loaded.experiment, loaded.task, loaded.context
     context.ranks = ranks
+    platforms = ranks.all_gather_object(describe_platform(context.device)) if experiment.train.exact else []
     train_data, val_data = _precompute(loaded, ranks, session)
 
-    strategy = Replicated(ranks)
+    strategy = Replicated(ranks, experiment.train.exact)
     model = strategy.wrap(loaded.model)
     module = TrainModule(task, model, task.used_rows(model, train_data), experiment, context, strategy)
     plan = BatchPlan(experiment.train, experiment.seed, len(train_data), task.lengths(train_data))
@@ -46,6 +49,9 @@ def join(loaded: Loaded, ranks: Ranks, session: Session) -> TrainingLoop:
     checkpointer = Checkpointer(experiment, model, module.optimizer, exporter, ranks, strategy)
     state = _resume(checkpointer, module, experiment, ranks, steps)
     progress = state.progress
+    progress.platform = (progress.platform or platforms[0]) if platforms else None
+    if progress.platform:
+        warn_of_other_platforms(progress.platform, platforms)
     learning_rate = _learning_rate(loaded, progress.warmup_steps, steps)
     if progress.step == 0:
         check_data(task, loaded.splits)
@@ -71,14 +77,14 @@ def join(loaded: Loaded, ranks: Ranks, session: Session) -> TrainingLoop:
         validator = Validator(
             experiment.validation, evaluator, strategy, train_data, val_data, lambda i: task.shown(val_examples[i])
         )
-    own, pin_memory = ranks.own_indices(progress.micro_batches), context.device.type == "cuda"
+    own = module.track_gradients(progress.micro_batches)
     return TrainingLoop(
         state=state,
         total_steps=steps,
         steps_per_epoch=plan.steps_per_epoch,
         validate_every=experiment.validation.every_steps or plan.steps_per_epoch,
         checkpoint_every=experiment.checkpoint.every_steps,
-        loader=Loader(task, train_data, plan, progress.micro_batches, own, experiment.data.workers, pin_memory),
+        loader=Loader(task, train_data, plan, progress.micro_batches, own, experiment),
         coordinator=Coordinator(ranks, module.loss_terms, session.should_stop),
         learning_rate=learning_rate,
         module=module,
@@ -117,6 +123,11 @@ def _resume(
 
     if experiment.train.micro_batches:
         state.progress.micro_batches = experiment.train.micro_batches
+    elif experiment.train.exact:
+        check_process_count(experiment, ranks.world_size, state.progress.micro_batches)
+        log.info(
+            "train.exact: to get these bits in another run, set train.micro_batches: %d.", state.progress.micro_batches
+        )
     elif ranks.world_size > state.progress.micro_batches:
         log.info(
             "Notice: train.micro_batches rises from %d to %d, one for each process. "

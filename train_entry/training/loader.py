@@ -2,10 +2,12 @@
 
 import time
 from collections import Counter
+from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
+from train_entry.config.experiment import Experiment
 from train_entry.data.plan import BatchPlan
 from train_entry.distributed.devices import map_tensors
 from train_entry.distributed.threads import background_pool
@@ -28,9 +30,10 @@ class Loader:
     """Collates the examples that the plan gives to this rank."""
 
     def __init__(
-        self, task: Task, data: Any, plan: BatchPlan, micro_batches: int, own: range, workers: int, pin_memory: bool
+        self, task: Task, data: Any, plan: BatchPlan, micro_batches: int, own: Sequence[int], experiment: Experiment
     ) -> None:
-        """`own` has the numbers of this rank's micro-batches, and `workers` is the number of background threads."""
+        """`own` has the numbers of this rank's micro-batches."""
+        workers = experiment.data.workers
         self.wait_seconds = 0.0
         """How long the last call of `load` took."""
         self._task = task
@@ -39,7 +42,9 @@ class Loader:
         self._micro_batches = micro_batches
         self._own = own
         self._workers = workers
-        self._pin_memory = pin_memory
+        self._pin_memory = task.context.device.type == "cuda"
+        # Background threads share the generators with the forward pass, so they must not seed them.
+        self._seeds_batches = experiment.train.exact and not workers
         self._pool = background_pool(workers, "podtrain-loader") if workers else None
         self._ahead: dict[int, Future[RankBatch]] = {}
 
@@ -64,6 +69,8 @@ class Loader:
         counts: Counter[str] = Counter()
         for number, indices in zip(self._own, plan.micro_batches(step, self._micro_batches, self._own), strict=True):
             if len(indices):
+                if self._seeds_batches:
+                    self._task.context.seed(plan.seed, "batch", step, number)
                 batch = self._task.batch(self._data, Draw(indices, plan.epoch_of(step)))
                 counts.update({term: int(count) for term, count in self._task.counts(batch).items()})
                 batches[number] = map_tensors(batch, lambda tensor: tensor.pin_memory()) if self._pin_memory else batch

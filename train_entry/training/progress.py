@@ -28,6 +28,8 @@ class Progress:
     """The number of steps in `loss_sum`."""
     last_train_loss: float | None = None
     last_metrics: dict[str, float | None] = field(default_factory=dict)
+    platform: str | None = None
+    """The hardware and the torch of an exact run. Other runs do not store it, so the first release can read them."""
 
     def after_step(self, loss: float, examples: int, tokens: int) -> None:
         self.step += 1
@@ -51,7 +53,10 @@ class LoopState:
     scaler: LossScaler
 
     def to_stored(self) -> dict[str, Any]:
-        return asdict(self.progress) | asdict(self.selection) | asdict(self.scaler)
+        stored = asdict(self.progress) | asdict(self.selection) | asdict(self.scaler)
+        if self.progress.platform is None:
+            del stored["platform"]
+        return stored
 
     @staticmethod
     def can_read(stored: Mapping[str, Any]) -> bool:

@@ -1,7 +1,7 @@
 """The model, its optimizer and the loss scale, and one update of the weights."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,7 @@ from torch import autograd, nn
 
 from train_entry.config.experiment import Experiment
 from train_entry.distributed.context import Context
-from train_entry.distributed.devices import DeviceTimer, seed_torch
+from train_entry.distributed.devices import DeviceTimer
 from train_entry.distributed.strategy import ParallelStrategy
 from train_entry.errors import InputError
 from train_entry.optim.loss_scaler import LossScaler
@@ -60,8 +60,12 @@ class TrainModule:
             for table, rows in used_rows.items()
             if table.weight.requires_grad and only_decays_unused_rows(experiment.optimizer)
         ]
-        strategy.track_gradients(trained_weights(model, self._tables), len(self.loss_terms))
         self.optimizer = build_optimizer(experiment.optimizer, model, self._tables)
+
+    def track_gradients(self, micro_batches: int) -> Sequence[int]:
+        """Prepares for steps of so many micro-batches, and returns the numbers of those that this rank computes."""
+        weights = trained_weights(self.model, self._tables)
+        return self.strategy.track_gradients(weights, len(self.loss_terms), micro_batches)
 
     def train_step(
         self, batch: RankBatch, counts: Mapping[str, float], step: int, done: float, lr: float
@@ -90,6 +94,8 @@ class TrainModule:
             clip_norm = self._config.clip_norm
             factor = unscale * min(1.0, clip_norm / (norm + 1e-6)) if clip_norm else unscale
             self.strategy.finalise_gradients(factor, self._config.clip_value)
+            if self._config.exact:  # each rank's generators are where its own last micro-batch left them
+                self._context.seed(self._seed, "update", step)
             self._step_optimizer(lr)
         return StepResult(losses, norm, lr, timer.seconds())
 
@@ -105,11 +111,13 @@ class TrainModule:
     def _accumulate_gradients(self, batch: RankBatch, factors: Mapping[str, float], step: int) -> None:
         if not self.model.training:
             self.model.train()
-        self.strategy.zero_grad()
-        for number, micro_batch in batch.micro_batches.items():
-            seed_torch(self._context.device, self._seed, "dropout", step, number)
-            with self.strategy.micro_batch(), collecting_gradients(self._tables):
-                self._forward_backward(self._context.to_device(micro_batch), batch, factors)
+
+        def forward_backward(number: int) -> None:
+            self._context.seed(self._seed, "dropout", step, number)
+            with collecting_gradients(self._tables):
+                self._forward_backward(self._context.to_device(batch.micro_batches[number]), batch, factors)
+
+        self.strategy.accumulate(batch.micro_batches.keys(), forward_backward)
 
     def _forward_backward(self, micro_batch: Any, batch: RankBatch, factors: Mapping[str, float]) -> None:
         with self._context.autocast():

@@ -10,6 +10,7 @@ from train_entry.config.experiment import Experiment, cache_of
 from train_entry.config.reading import ExperimentSource, read_document
 from train_entry.config.section import DataPath
 from train_entry.distributed.context import Context
+from train_entry.distributed.determinism import compute_settings, describe_platform
 from train_entry.distributed.devices import choose_device
 from train_entry.distributed.ranks import Ranks
 from train_entry.errors import InputError, PeerLost, Stopped, TrainingError
@@ -58,8 +59,9 @@ class Trainer:
         check_process_count(experiment, ranks.world_size)
         self._session = _session or StandaloneSession(ranks, experiment, stamps)
         try:
-            context = _context_for(experiment, self._session)
-            self._loop = join(load(experiment, self.task, splits, context), ranks, self._session)
+            self._context = context = _context_for(experiment, self._session)
+            with self._computing():
+                self._loop = join(load(experiment, self.task, splits, context), ranks, self._session)
         except BaseException as error:
             with keeping_first_error():
                 self._session.close(Outcome.of_error(error))
@@ -89,7 +91,7 @@ class Trainer:
         if self._closed and not self.finished:
             raise InputError("This trainer is closed. A new one resumes from the last checkpoint.")
         if not self._closed:
-            with self._closing_on_error():
+            with self._closing_on_error(), self._computing():
                 self._loop.train_to_next_validation()
                 if self.finished:
                     self._finish()
@@ -99,11 +101,13 @@ class Trainer:
 
     def evaluate(self, data: Data = "val") -> dict[str, float]:
         """Scores the current weights on "train", "val" or "test", on a file, or on the task's own examples."""
-        return self._evaluator.evaluate(self._encoded(data, labelled=True))
+        with self._computing():
+            return self._evaluator.evaluate(self._encoded(data, labelled=True))
 
     def predict(self, data: Data) -> list[dict[str, Any]]:
         """Returns the current weights' predictions for what `evaluate` takes. No labels are needed."""
-        return self._evaluator.predict(self._encoded(data, labelled=False))
+        with self._computing():
+            return self._evaluator.predict(self._encoded(data, labelled=False))
 
     def checkpoint(self) -> None:
         """Stores a checkpoint now, and waits until it is whole."""
@@ -132,6 +136,9 @@ class Trainer:
     def __exit__(self, *exception: object) -> None:
         with keeping_first_error() if any(exception) else contextlib.nullcontext():
             self.close()
+
+    def _computing(self) -> contextlib.AbstractContextManager[None]:
+        return compute_settings(self.experiment.train, self._context.device)
 
     def _after_step(self, step: int, losses: Mapping[str, float]) -> None:
         for callback in self._callbacks:
@@ -200,6 +207,7 @@ class Trainer:
                 contextlib.closing(loop.logger),
                 contextlib.closing(loop.checkpointer),
                 contextlib.closing(loop.loader),
+                contextlib.closing(loop.module.strategy),
             ):
                 loop.checkpointer.flush()
         except BaseException as failure:
@@ -218,9 +226,12 @@ class Trainer:
 
 
 def _context_for(experiment: Experiment, session: Session) -> Context:
+    train = experiment.train
+    device = choose_device(train.device, session.ranks.local_rank, session.ranks.world_size)
     return Context(
-        device=choose_device(experiment.train.device, session.ranks.local_rank, session.ranks.world_size),
-        precision=experiment.train.precision,
+        device=device,
+        precision=train.precision,
+        exact_platform=f"{describe_platform(device)}, {train.thread_count} threads" if train.exact else None,
         cache_folder=cache_of(experiment),
         revisions=session.revisions,
         should_stop=session.should_stop,

@@ -28,7 +28,7 @@ def experiment(tmp_path):
         ({"output": "/srv/run"}, {}, "pods cannot keep /srv/run"),
         ({"data.train": "/srv/absent.csv"}, {}, r"data\.train: /srv/absent\.csv does not exist"),
         ({"data.targets": "z"}, {}, r"train\.csv.*'z'"),
-        ({"train.micro_batches": 2, "cluster.nodes": 3}, {}, "2 slices cannot occupy 3 processes"),
+        ({"train.micro_batches": 2, "cluster.nodes": 3}, {}, "2 micro-batches cannot occupy 3 processes"),
         ({}, {"overwrite": True, "from_step": 1}, "only one of them"),
         ({}, {"namespace": "a/b"}, "not a namespace"),
     ],

@@ -68,6 +68,7 @@ def test_a_downloaded_model_predicts_unlabelled_rows_as_a_pipeline_does(trained,
         ]
 
 
+@pytest.mark.long
 def test_a_probe_is_usable_after_its_language_model_is_gone(make, tiny, tmp_path):
     values = make("probe")
     fit(values, {"model.language_model": shutil.copytree(tiny(), tmp_path / "lm")})

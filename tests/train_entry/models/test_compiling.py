@@ -8,7 +8,7 @@ from train_entry.models.compiling import compile_blocks, is_compiled
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("task", ["classification", "own_task"])
+@pytest.mark.parametrize("task", [pytest.param("classification", marks=pytest.mark.long), "own_task"])
 def test_a_compiled_run_follows_an_uncompiled_one_without_a_graph_for_each_shape(
     make, tmp_path, monkeypatch, task, device
 ):

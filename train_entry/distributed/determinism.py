@@ -1,0 +1,83 @@
+"""What `train.exact` needs besides the order of the sums: the same threads, kernels and hardware in every process."""
+
+import contextlib
+import os
+import platform
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from train_entry.config.loop import Train
+from train_entry.console import log
+from train_entry.errors import InputError, listed
+
+_NO_DETERMINISTIC_KERNEL = re.compile(r"(.+) does not have a deterministic implementation")
+
+
+@contextlib.contextmanager
+def compute_settings(train: Train, device: torch.device) -> Iterator[None]:
+    """Applies `train.threads` and `train.exact` to this process, and puts torch's settings back afterwards."""
+    with contextlib.ExitStack() as restore:
+        if threads := train.thread_count:
+            restore.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(threads)
+        # On one CPU thread, every kernel adds in a fixed order anyway.
+        if train.exact and (device.type == "cuda" or isinstance(train.device, dict) or threads != 1):
+            restore.enter_context(_deterministic_kernels())
+        yield
+
+
+@contextlib.contextmanager
+def _deterministic_kernels() -> Iterator[None]:
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    mode, benchmark = torch.get_deterministic_debug_mode(), torch.backends.cudnn.benchmark
+    # This is `use_deterministic_algorithms`, less its slow import of the compiler.
+    torch.set_deterministic_debug_mode("error")
+    torch.backends.cudnn.benchmark = False
+    try:
+        yield
+    except RuntimeError as error:
+        if found := _NO_DETERMINISTIC_KERNEL.match(str(error)):
+            raise InputError(
+                f"train.exact: the model uses {found[1]}, for which torch has no deterministic kernel here. "
+                "Use another operation, or remove the key."
+            ) from error
+        raise
+    finally:
+        torch.set_deterministic_debug_mode(mode)
+        torch.backends.cudnn.benchmark = benchmark
+
+
+def check_weights_rest_in_forward(model: nn.Module) -> None:
+    """Refuses an embedding that rescales the rows which it looks up, since each rank would rescale others."""
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
+            raise InputError(
+                f"train.exact: {name or 'the model'} has max_norm, which changes its weights in the forward pass. "
+                "Normalise its output instead, or remove the key."
+            )
+
+
+def describe_platform(device: torch.device) -> str:
+    """Returns the kind of processor and the build of torch, which both choose the kernels and so the bits."""
+    if device.type == "cuda":
+        return f"{torch.cuda.get_device_name(device)} with torch {torch.__version__}"
+    cpuinfo = Path("/proc/cpuinfo")
+    model = cpuinfo.exists() and re.search(r"^(?:model name|CPU part)\s*: (.+)", cpuinfo.read_text(), re.MULTILINE)
+    name = model[1] if model else platform.machine()
+    return f"{name} ({torch.backends.cpu.get_cpu_capability()}) with torch {torch.__version__}"
+
+
+def warn_of_other_platforms(first: str, of_ranks: Sequence[str]) -> None:
+    """Names the ranks whose platform is not `first`, the one on which the run became exact."""
+    for other in dict.fromkeys(each for each in of_ranks if each != first):
+        ranks = [str(rank) for rank, each in enumerate(of_ranks) if each == other]
+        log.warning(
+            "train.exact: the run began on %s, and %s on %s. The bits may differ from those of a run on one kind.",
+            first,
+            f"rank {ranks[0]} runs" if len(ranks) == 1 else f"ranks {listed(ranks)} run",
+            other,
+        )
