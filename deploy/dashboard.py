@@ -78,6 +78,11 @@ _ROWS = {
         _per_rank("Data wait", "data_wait_seconds", "If this is much of the step time, raise data.workers."),
         Panel("Memory", _MEMORY, "bytes", "{{run}} rank {{rank}} {{memory}}", "Resident on the host; peak on a GPU."),
     ],
+    "Nodes": [
+        Panel("Nodes that train", _latest("nodes"), "none", description="0 while the job waits for its minimum."),
+        Panel("Goodput", _latest("goodput"), "percentunit", description="The nodes' time that went into kept work."),
+        Panel("Time lost", _latest("lost_seconds_total", "cause"), "s", "{{run}} {{cause}}", "Since the first step."),
+    ],
     "Checkpoints": [
         Panel("Checkpoint age", _latest("checkpoint_age_seconds"), "s", description="What a crash would lose."),
         Panel("Time to store a checkpoint", _latest("checkpoint_duration_seconds"), "s"),
@@ -95,7 +100,7 @@ def dashboard_json() -> str:
         .refresh("30s")
         .tooltip(DashboardCursorSync.CROSSHAIR)
         .with_variable(dashboard.DatasourceVariable("datasource").label("Data source").type("prometheus"))
-        # The first pod has this series from its start, before the first step.
+        # The leading pod has this series from its start, before the first step.
         .with_variable(_label_variable("namespace", "podtrain_restarts_total"))
         .with_variable(_label_variable("run", 'podtrain_restarts_total{namespace="$namespace"}').multi(True))
     )

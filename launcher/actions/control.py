@@ -73,6 +73,8 @@ def resume(locator: Locator, run: str, nodes: int | None) -> Submission | None:
     # The job's own copy is the newer one when its pods never started.
     values = (job and _experiment_in(job, job.objects())) or located.existing_folder().latest_experiment_values()
     _use_our_endpoint(values, located.output.endpoint)
+    if nodes and (values.get("cluster", {}).get("min_nodes") or 0) > nodes:
+        changes.setdefault("cluster.min_nodes", nodes)
     document, _ = read_document(values, changes | {"output": located.output.url})
     cluster = job.cluster if job else locator.cluster(namespace_of(document))
     if "cluster" not in values:

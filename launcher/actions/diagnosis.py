@@ -13,6 +13,7 @@ from launcher.cluster.jobs import ClusterJob
 from launcher.cluster.kueue import find_workloads, workload_messages
 from launcher.cluster.logs import log_tail
 from launcher.cluster.pods import PodState, epoch_seconds
+from launcher.manifests.names import MIN_NODES_ANNOTATION
 from launcher.manifests.queues import kueue_queue_of
 from launcher.manifests.resources import Manifest
 from launcher.manifests.trainjob import child_job_name
@@ -41,6 +42,7 @@ def observe(job: ClusterJob, manifest: Manifest | None, pods: Iterable[Manifest]
         phase=_phase(job, manifest),
         pods=tuple(map(PodState.of, pods)),
         nodes=job.kind.node_count(manifest),
+        min_nodes=_min_nodes(manifest),
         created=epoch_seconds(manifest["metadata"]["creationTimestamp"]),
         is_deleting="deletionTimestamp" in manifest["metadata"],
         failure=condition.get("message") or condition.get("reason"),
@@ -91,9 +93,16 @@ def store_outage(cluster: Kubernetes, pods: Iterable[PodState], since: float) ->
     return None
 
 
+def _min_nodes(manifest: Manifest) -> int | None:
+    return int(manifest["metadata"].get("annotations", {}).get(MIN_NODES_ANNOTATION, 0)) or None
+
+
 def _phase(job: ClusterJob, manifest: Manifest) -> JobPhase:
     if condition := job.kind.final_condition(manifest):
         return "failed" if condition["type"] == "Failed" else "succeeded"
+    # Before Kubernetes 1.31 there is no success policy, and an elastic Job stays open until its missing pods have run.
+    if _min_nodes(manifest) and manifest.get("status", {}).get("succeeded"):
+        return "succeeded"
     if job.is_paused(manifest):
         return "suspended"
     return "queued" if job.kind.is_suspended(manifest) else "active"

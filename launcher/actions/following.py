@@ -14,7 +14,7 @@ from launcher.manifests.resources import Manifest
 from train_entry.console import log
 from train_entry.errors import InputError, listed
 from train_entry.runs.attempts import attempt_number
-from train_entry.runs.folder import LOG_PIECE, RunFolder
+from train_entry.runs.folder import LOG_PIECE, LOG_PIECES_OF_A_MEMBER, RunFolder
 from train_entry.runs.status import Status
 
 if TYPE_CHECKING:
@@ -146,10 +146,11 @@ class StoredLogReader:
         cutoffs = started_before or {}
         pieces = filter(None, map(LOG_PIECE.fullmatch, folder.logs.names()))
         order = sorted((attempt_number(p[0]), int(p["node"]), int(p["index"]), p["attempt"], p[0]) for p in pieces)
-        for number, node, _, attempt, name in order:
+        for number, node, index, attempt, name in order:
             if number <= floor or self._node not in (None, node):
                 continue
-            if node in cutoffs and folder.attempts.read_start(attempt, node).born >= cutoffs[node]:
+            serial = index // LOG_PIECES_OF_A_MEMBER
+            if node in cutoffs and folder.attempts.read_start(attempt, node, serial).born >= cutoffs[node]:
                 continue
             file = folder.logs / name
             if name in self._bytes_read and file.size() == self._bytes_read[name]:

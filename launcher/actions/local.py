@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import math
 import subprocess
 import sys
 from dataclasses import replace
@@ -20,7 +21,7 @@ from train_entry.runs.folder import RunFolder
 from train_entry.runs.identity import input_files
 from train_entry.runs.outcome import Outcome
 from train_entry.supervision.supervisor import Supervisor
-from train_entry.supervision.torchrun import Topology
+from train_entry.supervision.topology import Topology
 from train_entry.tasks.capabilities import check_data
 from train_entry.tasks.registry import spec_of
 
@@ -71,6 +72,20 @@ def describe_data(experiment: Experiment) -> dict[str, dict[str, Any]]:
     if experiment.data.test:
         splits["test"] = spec.read(experiment.data.test, labelled=False)
     return {name: {"rows": len(examples)} | spec.describe(examples) for name, examples in splits.items() if examples}
+
+
+def speed_by_size(experiment: Experiment) -> dict[int, float]:
+    """Returns an elastic job's share of its full speed at each number of nodes, from its busiest process's load."""
+    from train_entry.data.plan import default_micro_batches  # which imports numpy
+
+    cluster = experiment.cluster_config
+    if not cluster.is_elastic:
+        return {}
+    count = experiment.train.micro_batches or default_micro_batches(experiment, cluster.world_size)
+    loads = {
+        nodes: math.ceil(count / (nodes * cluster.procs)) for nodes in range(cluster.fewest_nodes, cluster.nodes + 1)
+    }
+    return {nodes: loads[cluster.nodes] / load for nodes, load in loads.items()}
 
 
 def _needs_rehearsal(folder: RunFolder, overwrite: bool) -> bool:

@@ -27,6 +27,8 @@ class ObservedJob:
     pods: tuple[PodState, ...] = ()
     """The pods, oldest first."""
     nodes: int = 1
+    min_nodes: int | None = None
+    """The fewest nodes that train, if that is below `nodes`."""
     created: float = 0
     """The Unix time at which the job was created."""
     is_deleting: bool = False
@@ -61,8 +63,7 @@ def listed_state(job: ObservedJob) -> str:
     if job.phase in ("queued", "suspended"):
         return job.phase
     state = run_state(None, job).state
-    running_pods = sum(pod.phase == "Running" for pod in job.pods)
-    return "running" if state == "pending" and running_pods >= job.nodes else state
+    return "running" if state == "pending" and _has_enough_pods(job) else state
 
 
 def is_in_progress(status: Status) -> bool:
@@ -74,6 +75,10 @@ def with_exit_code(status: Status) -> Status:
     """Returns the status of a run that has ended or stopped, with the code that `wait` exits with."""
     codes = {"succeeded": 0, "failed": status.exit_code or TrainingError.exit_code}
     return status.replace(exit_code=codes.get(status.state, Stopped.exit_code))
+
+
+def _has_enough_pods(job: ObservedJob) -> bool:
+    return sum(pod.phase == "Running" for pod in job.pods) >= (job.min_nodes or job.nodes)
 
 
 def _or_pending(stored: Status | None, job: ObservedJob) -> Status:
@@ -126,7 +131,7 @@ def _folder_decides(status: Status, job: ObservedJob, awaited: bool) -> bool:
 
 def _ended(status: Status, job: ObservedJob, exit_code: int, reason: str | None) -> Status:
     state = state_after(exit_code)
-    return status.replace(state=state, reason=reason, exit_code=exit_code, seconds_left=None, job=job.reference)
+    return status.ended(state, reason, exit_code).replace(job=job.reference)
 
 
 def _failed(status: Status, job: ObservedJob) -> Status:
@@ -149,11 +154,15 @@ def _active_state(status: Status, job: ObservedJob) -> Status:
         return status
     elif killed := [pod for pod in job.pods if pod.exit_code not in (None, 0, Stopped.exit_code)]:
         reason = f"The pods are starting. Before that, pod {killed[-1]}"
+    elif status.state == "pending" and (status.reason or "").startswith("waiting for"):
+        reason = f"The job is {status.reason}."
     elif status.reason:
         reason = f"The pods are starting. Before that: {status.reason}"
     else:
         reason = "The pods are starting."
-    return status.replace(state="pending", reason=reason, exit_code=None, seconds_left=None, job=job.reference)
+    if status.state == "running" and job.min_nodes and _has_enough_pods(job):  # the others train on
+        return status.replace(reason=f"{status.reason}. {reason}" if status.reason else reason)
+    return status.ended("pending", reason, None).replace(job=job.reference)
 
 
 def _stuck_pods(job: ObservedJob) -> list[PodState]:

@@ -61,9 +61,8 @@ class Submission:
         job, reader = ClusterJob(self._cluster, self.job), LogReader(self._cluster)
 
         def show_log(pod: Manifest) -> None:
-            if job.kind.node_rank(pod) == 0:
-                for line in reader.new_lines(PodState.of(pod)):
-                    log.info("%s", line)
+            for line in reader.new_lines(PodState.of(pod)):  # any pod may lead, and the others say little
+                log.info("%s", line)
 
         ended = JobWatcher(job, self.uid, show_log if follow else None).until_ended(timeout)
         folder = _shared_folder(self.output, self.job)
@@ -115,6 +114,7 @@ def submit_experiment(
     if mounts.local_only_code():
         for_pods, archive = with_packed_code(for_pods)
     submission = Submission(reference, experiment.output, build_manifests(for_pods, cluster.namespace), cluster)
+    _drop_unknown_success_policy(job, submission.manifests)
     job.check_can_create(submission.manifests)
 
     if active := job.get_if_unpaused():
@@ -156,6 +156,17 @@ def submit_experiment(
         raise
     log.info("Created the job. `%s` shows its progress.", command_for(job, "status"))
     return replace(submission, uid=uid)
+
+
+def _drop_unknown_success_policy(job: ClusterJob, manifests: list[Manifest]) -> None:
+    """Kubernetes 1.29 refuses a Job's `successPolicy`, and 1.30 drops it in silence."""
+    spec = job.kind.job_in(manifests)["spec"]
+    if "successPolicy" in spec and job.cluster.version() < (1, 31):
+        del spec["successPolicy"]
+        log.warning(
+            "Before Kubernetes 1.31, a Job stays open until every pod has run. A pod that is missing at the end of "
+            "the run exits at once when it is placed, and `podtrain delete` removes it sooner."
+        )
 
 
 def _load(document: Document, base: Location | None) -> Experiment:

@@ -1,5 +1,6 @@
 """Defines the verbs that work with an experiment on this machine."""
 
+import itertools
 import json
 import sys
 from typing import Annotated, Any
@@ -79,20 +80,23 @@ def validate(
     as_json: Json = False,
 ) -> None:
     """Check an experiment file."""
-    from launcher.actions.local import check_local_inputs, describe_data
+    from launcher.actions.local import check_local_inputs, describe_data, speed_by_size
     from train_entry.loading import load_experiment
     from train_entry.runs.admission import check_process_count
 
     experiment = load_experiment(file, overrides(assignments))
-    if experiment.train.exact:  # without it, the file may be meant for a local run on fewer processes
+    if experiment.train.exact or experiment.cluster_config.is_elastic:  # any other file may be for a smaller run
         check_process_count(experiment, experiment.cluster_config.world_size)
     check_local_inputs(experiment)
     splits = describe_data(experiment) if data else {}
+    speeds = speed_by_size(experiment)
     if as_json:
-        print(json.dumps({"valid": True, "name": experiment.name, "task": experiment.task, "data": splits}))
+        result = {"valid": True, "name": experiment.name, "task": experiment.task, "data": splits}
+        print(json.dumps(result | ({"speed": speeds} if speeds else {})))
     else:
         print_columns([(f"{file} is valid.",)])
         print_columns([(split, _in_words(facts)) for split, facts in splits.items()])
+        print_columns(_speeds_in_words(speeds))
 
 
 @verbs.command()
@@ -122,6 +126,14 @@ def preprocess(
         "overwrite": overwrite,
     }
     exec_module("train_entry.commands.preprocess", {**request, **options})
+
+
+def _speeds_in_words(speeds: dict[int, float]) -> list[tuple[str, str]]:
+    rows = []
+    for share, sizes in itertools.groupby(speeds, speeds.get):
+        fewest, *more = sizes
+        rows.append((f"{fewest} to {more[-1]} nodes" if more else f"{fewest} nodes", f"{share:.0%} of full speed"))
+    return rows
 
 
 def _in_words(facts: dict[str, Any]) -> str:

@@ -49,6 +49,8 @@ def status(
         "state": current.state,
         "step": f"{current.step} of {current.total_steps}" if current.total_steps else str(current.step),
         "time left": current.seconds_left and f"{current.seconds_left / 60:.1f} min",
+        "nodes": current.nodes and f"{current.nodes} training",
+        "goodput": current.goodput and _goodput_in_words(current.goodput, current.lost_seconds),
         "attempts": str(current.attempts),
         "best": best and f"{best.metric} {best.value:.6g} at step {best.step}",
         "job": current.job,
@@ -56,6 +58,11 @@ def status(
         "reason": current.reason,
     }
     print_columns([row for row in rows.items() if row[1]])
+
+
+def _goodput_in_words(goodput: float, lost_seconds: dict[str, float]) -> str:
+    lost = ", ".join(f"{cause} {seconds:,.0f} s" for cause, seconds in lost_seconds.items() if seconds >= 0.5)
+    return f"{goodput:.0%}" + (f" (lost: {lost})" if lost else "")
 
 
 @verbs.command()

@@ -80,6 +80,10 @@ class Kubernetes:
         group = self._get_if_present(resource.api_path)
         return group is not None and any(served["name"] == resource.plural for served in group["resources"])
 
+    def version(self) -> tuple[int, ...]:
+        """Returns the API server's major and minor version."""
+        return tuple(map(int, re.findall(r"\d+", self.request("GET", "/version")["gitVersion"])[:2]))
+
     def preferred_version(self, group: str) -> str | None:
         """Returns the `apiVersion` to use for an API group, or None if the cluster lacks the group."""
         found = self._get_if_present(f"/apis/{group}")

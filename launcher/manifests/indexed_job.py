@@ -3,7 +3,9 @@
 from launcher.manifests.pod import RENDEZVOUS_PORT, field_variable, pod_template, training_container, variable
 from launcher.manifests.queues import VOLCANO_GANG_ANNOTATION, volcano_queue
 from launcher.manifests.resources import JOB, SERVICE, Manifest
+from train_entry.config.cluster import Cluster
 from train_entry.config.experiment import Experiment
+from train_entry.pod_contract import JOB_UID_VARIABLE
 
 _INDEX = "batch.kubernetes.io/job-completion-index"
 # Only for failures that the supervisor never sees, such as a command that cannot start.
@@ -19,7 +21,7 @@ def build(experiment: Experiment, metadata: Manifest) -> list[Manifest]:
         variable("PET_MASTER_ADDR", f"{name}-0.{name}"),
         variable("PET_MASTER_PORT", RENDEZVOUS_PORT),
     ]
-    template = pod_template(experiment, env=topology)
+    template = pod_template(experiment, env=[*topology, *uid_variable(cluster)])
     template["spec"]["subdomain"] = name
     service = {
         "clusterIP": "None",
@@ -27,15 +29,23 @@ def build(experiment: Experiment, metadata: Manifest) -> list[Manifest]:
         "selector": {"batch.kubernetes.io/job-name": name},
         "ports": [{"name": "rendezvous", "port": RENDEZVOUS_PORT}],
     }
-    job = JOB.manifest(dict(metadata), job_spec(template, cluster.nodes))
+    job = JOB.manifest(dict(metadata), job_spec(template, cluster))
     if volcano_queue(cluster):
-        job["metadata"]["annotations"] = metadata["annotations"] | {VOLCANO_GANG_ANNOTATION: str(cluster.nodes)}
+        job["metadata"]["annotations"] = metadata["annotations"] | {VOLCANO_GANG_ANNOTATION: str(cluster.fewest_nodes)}
     return [job, SERVICE.manifest(dict(metadata), service)]
 
 
-def job_spec(template: Manifest, nodes: int) -> Manifest:
+def uid_variable(cluster: Cluster) -> list[Manifest]:
+    """Returns the variable by which the pods of a Job tell each other from those of a deleted namesake."""
+    label = "metadata.labels['batch.kubernetes.io/controller-uid']"
+    return [field_variable(JOB_UID_VARIABLE, label)] if cluster.nodes > 1 else []
+
+
+def job_spec(template: Manifest, cluster: Cluster) -> Manifest:
     """Returns the spec of an Indexed Job that replaces a lost pod, and fails when a pod exits with 1 or 2."""
-    container = training_container(template)["name"]
+    container, nodes = training_container(template)["name"], cluster.nodes
+    # A pod exits with 0 only once the run is stored. Without this, one that cannot be placed would keep the job open.
+    ends_with_first = {"successPolicy": {"rules": [{"succeededCount": 1}]}} if cluster.is_elastic else {}
     return {
         "completionMode": "Indexed",
         "completions": nodes,
@@ -53,6 +63,7 @@ def job_spec(template: Manifest, nodes: int) -> Manifest:
                 {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]},
             ]
         },
+        **ends_with_first,
         "template": template,
     }
 

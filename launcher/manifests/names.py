@@ -14,6 +14,8 @@ JOB_LABEL = "podtrain/job"
 KIND_LABEL = "podtrain/kind"
 OUTPUT_ANNOTATION = "podtrain/output"
 ENDPOINT_ANNOTATION = "podtrain/endpoint-url"
+MIN_NODES_ANNOTATION = "podtrain/min-nodes"
+"""The annotation of an elastic job that has its `cluster.min_nodes`."""
 DIGEST_ANNOTATION = "podtrain/experiment-digest"
 
 # Room for the longest derived name of any kind and size, so that a job keeps its name when it is resized.

@@ -21,6 +21,7 @@ SCRATCH = {"tmp": "/tmp", "cache": "/cache", "shm": "/dev/shm"}
 
 _GPU = "nvidia.com/gpu"
 _USER_ID = 1000
+_FROM_THE_POD = (contract.NAMESPACE_VARIABLE, contract.POD_IP_VARIABLE, contract.JOB_UID_VARIABLE)
 # Linux starts no program with a variable over 128 KiB.
 _MAX_EXPERIMENT_BYTES = 120_000
 
@@ -132,10 +133,11 @@ def _environment(experiment: Experiment) -> list[Manifest]:
         contract.EXPERIMENT_VARIABLE: _experiment_json(experiment),
     }
     for name in cluster.env:
-        if name.startswith("PET_") or name in (*fixed, contract.NAMESPACE_VARIABLE):
+        if name.startswith("PET_") or name in (*fixed, *_FROM_THE_POD):
             raise InputError(f"cluster.env.{name}: podtrain sets this variable from the experiment. Remove it.")
     return [
         field_variable(contract.NAMESPACE_VARIABLE, "metadata.namespace"),
+        *([field_variable(contract.POD_IP_VARIABLE, "status.podIP")] if cluster.nodes > 1 else []),
         *(variable(name, value) for name, value in (defaults | cluster.env | fixed).items()),
     ]
 

@@ -1,9 +1,14 @@
 """Builds `kind: pytorchjob`, for the Kubeflow training operator, which adds the `PET_*` variables and Services."""
 
-from launcher.manifests.pod import pod_template
+from collections.abc import Sequence
+
+from launcher.manifests.pod import field_variable, pod_template
 from launcher.manifests.queues import volcano_queue
 from launcher.manifests.resources import PYTORCHJOB, Manifest
 from train_entry.config.experiment import Experiment
+
+_INDEX = "training.kubeflow.org/replica-index"
+_ELASTIC = "podtrain/elastic"
 
 
 def build(experiment: Experiment, metadata: Manifest) -> list[Manifest]:
@@ -13,14 +18,17 @@ def build(experiment: Experiment, metadata: Manifest) -> list[Manifest]:
         "nprocPerNode": str(cluster.procs),
         # The job ends with its Master, and by default the Workers would keep their GPUs.
         "runPolicy": {"cleanPodPolicy": "Running"},
-        "pytorchReplicaSpecs": {
-            role: _replicas(experiment, count)
-            for role, count in (("Master", 1), ("Worker", cluster.nodes - 1))
-            if count
-        },
     }
+    if cluster.is_elastic:
+        # New Workers would wait for a Master that is away. With this policy, the first success ends the job.
+        spec["elasticPolicy"] = {"minReplicas": cluster.fewest_nodes, "maxReplicas": cluster.nodes}
+        node = field_variable("PET_NODE_RANK", f"metadata.labels['{_INDEX}']")
+        spec["pytorchReplicaSpecs"] = {"Worker": _replicas(experiment, cluster.nodes, [node])}
+    else:
+        counts = {"Master": 1, "Worker": cluster.nodes - 1}
+        spec["pytorchReplicaSpecs"] = {role: _replicas(experiment, count) for role, count in counts.items() if count}
     if queue := volcano_queue(cluster):
-        spec["runPolicy"]["schedulingPolicy"] = {"queue": queue, "minAvailable": cluster.nodes}
+        spec["runPolicy"]["schedulingPolicy"] = {"queue": queue, "minAvailable": cluster.fewest_nodes}
     return [PYTORCHJOB.manifest(metadata, spec)]
 
 
@@ -30,17 +38,19 @@ def node_count(job: Manifest) -> int:
 
 def find_pod_template(objects: list[Manifest]) -> Manifest | None:
     job = PYTORCHJOB.first_in(objects)
-    return job["spec"]["pytorchReplicaSpecs"]["Master"]["template"] if job else None
+    return next(iter(job["spec"]["pytorchReplicaSpecs"].values()))["template"] if job else None
 
 
 def node_rank(pod: Manifest) -> int:
     labels = pod["metadata"]["labels"]
-    index = int(labels["training.kubeflow.org/replica-index"])
-    return index + 1 if labels["training.kubeflow.org/replica-type"] == "worker" else index
+    follows_master = labels["training.kubeflow.org/replica-type"] == "worker" and _ELASTIC not in labels
+    return int(labels[_INDEX]) + follows_master
 
 
-def _replicas(experiment: Experiment, count: int) -> Manifest:
-    template = pod_template(experiment, port_name="pytorchjob-port")
+def _replicas(experiment: Experiment, count: int, env: Sequence[Manifest] = ()) -> Manifest:
+    template = pod_template(experiment, port_name="pytorchjob-port", env=env)
+    if experiment.cluster_config.is_elastic:
+        template["metadata"]["labels"][_ELASTIC] = "true"
     # The operator derives the pod's policy from the replica's, and warns of a template that has its own.
     template["spec"].pop("restartPolicy", None)
     # ExitCode replaces a pod that exits with 128 or more, and fails the job on any lower code.

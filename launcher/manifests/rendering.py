@@ -68,10 +68,12 @@ def build_manifests(experiment: Experiment, namespace: str | None) -> list[Manif
     """Returns the job and the objects that it needs, in order of creation."""
     if _has_local_only_cache(experiment):
         experiment = experiment.model_copy(update={"data": experiment.data.model_copy(update={"cache": None})})
-    name, kind = names.job_name(experiment.name), experiment.cluster_config.kind
+    cluster = experiment.cluster_config
+    name, kind = names.job_name(experiment.name), cluster.kind
     annotations = {
         names.OUTPUT_ANNOTATION: experiment.output.url,
         names.ENDPOINT_ANNOTATION: experiment.storage.endpoint_url,
+        names.MIN_NODES_ANNOTATION: str(cluster.min_nodes) if cluster.is_elastic else None,
         names.DIGEST_ANNOTATION: hashlib.sha256(dump_yaml(values_for_pods(experiment)).encode()).hexdigest()[:16],
     }
     metadata = {

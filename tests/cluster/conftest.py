@@ -105,6 +105,14 @@ def banking(settings, tmp_path_factory):
     }
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """The tests that train again and again run on S3 in CI. On the slow servers for GCS and Azure they are `long`."""
+    for item in items:
+        if item.path.name == "test_object_stores.py" and "values" in item.fixturenames:
+            item.add_marker(pytest.mark.long)
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield

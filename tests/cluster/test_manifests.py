@@ -44,6 +44,14 @@ def test_the_api_server_accepts_the_job_and_its_service(bench, size):
     assert [line.split("/")[0] for line in accepted.stdout.split()] == ["job.batch", "service"]
 
 
+@pytest.mark.parametrize("kind", ["pytorchjob", "job", "trainjob"])
+def test_the_api_server_keeps_what_makes_a_job_elastic(bench, kind):
+    text = manifest(kind=kind, nodes=8, min_nodes=6, queue="team", queue_system="volcano")
+    accepted = bench.kubectl(*CHECK, "--output=json", stdin=text).finish().stdout
+    assert ('"minReplicas": 6' if kind == "pytorchjob" else '"succeededCount": 1') in accepted
+    assert ('"minAvailable": 6' if kind == "pytorchjob" else 'group-min-member": "6"') in accepted
+
+
 def test_the_validation_is_strict(bench):
     refused = bench.kubectl(*CHECK, stdin=manifest(pod={"spec": {"nodeSelectr": {"pool": "a"}}})).finish(code=1)
     assert "unknown field" in refused.stderr and "nodeSelectr" in refused.stderr

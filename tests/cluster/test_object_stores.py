@@ -25,6 +25,7 @@ from tests.promises.test_storage_faults import (  # noqa: F401
     test_a_write_that_fails_half_way_publishes_nothing,
     test_an_old_pod_learns_that_it_was_replaced,
     test_an_old_pod_that_wakes_up_cannot_undo_newer_work,
+    test_of_writers_that_race_to_create_a_file_one_wins,
     test_retention_and_overwrite_remove_only_the_runs_own_files,
     test_the_folder_of_an_experiment_is_no_pattern,
     test_the_version_changes_with_the_content_alone,

@@ -1,104 +1,154 @@
 """Faults of real pods.
 
-Starting pods is dear and much of a recovery is waiting. So the scenarios run side by side, one of them takes a job
-through every fault that it should survive, and the tests read what they saw.
+Starting pods is dear and much of a recovery is waiting. So the scenarios run side by side, one of them takes an elastic
+job through every fault that it should survive, and the tests read what they saw.
 
-Both kinds of job run the same supervisor. So a PyTorchJob meets only one eviction and one fatal exit, which show that
+Every kind of job runs the same supervisor. So a PyTorchJob meets only one eviction and one fatal exit, which show that
 its manifest restarts and fails pods rightly, unless the `long` tests are selected.
 """
 
+import contextlib
 import json
 import re
 import threading
 import time
+import urllib.parse
 from concurrent.futures import Future
 from dataclasses import dataclass
 
 import pytest
 
-from tests.cluster.harness.drill import CHECKPOINT_STEPS, Drill, numbers
+from launcher import submit
+from tests.cluster.harness.drill import Drill, numbers
 from tests.cluster.harness.polling import eventually
-from tests.support.processes import on_ranks
+from tests.support.drill_task import drill_experiment
 from tests.support.shared import unavailable
 from tests.support.training import fit, outcome_of
-from train_entry.runs.attempts import Attempt
-from train_entry.runs.outcome import most_telling
+from train_entry.runs.groups import Group
 
-pytestmark = [pytest.mark.cluster, pytest.mark.timeout(1500)]
+pytestmark = [pytest.mark.cluster, pytest.mark.timeout(2400)]
 
 each_kind = pytest.mark.parametrize("kind", ["job", pytest.param("pytorchjob", marks=pytest.mark.long)])
+NODES = (0, 1, 2)
 
 
 @dataclass(frozen=True)
-class Recovery:
+class Loss:
+    """What became of a job that lost a node."""
+
+    before: Group
+    after: Group
+    step: int
+    """A step that was done before the fault."""
     result: object
-    """What the fault itself returned."""
-    verdict: tuple[str, str | None]
-    replaced: list[int]
-    """The nodes whose pod is another afterwards."""
-    before: Attempt
-    after: Attempt
+    """What the fault itself gave."""
+
+    def check(self):
+        assert self.after.position // 2 >= self.step - 1 > 0, "a step was lost"
+        assert set(self.after.members) < set(self.before.members), "a surviving process was restarted"
+        assert self.after.failures == 0
 
 
-def recovery(drill, before, fault, until):
-    pods = drill.job.pods()
-    result = fault()
-    after = until(before)
-    verdict = most_telling(list(drill.run.attempts.outcomes(before.id).values()))
-    replaced = [node for node, pod in pods.items() if drill.job.running_pod(node).uid != pod.uid]
-    return Recovery(result, (verdict.ending, verdict.reason), sorted(replaced), before, after)
+def lose(drill, node, fault, nodes=NODES):
+    """Applies a fault, which is a context manager, and lifts it once the other nodes train on.
+
+    `node` may be None, for the one that leads.
+    """
+    before = drill.training(*nodes)
+    node = before.leader.node if node is None else node
+    drill.await_proof(node)
+    step, started = drill.live_step(before), time.monotonic()
+    with fault(drill, node) as result:
+        after = drill.training(*(set(nodes) - {node}))
+        print(
+            f"{drill.job.name}: {fault.__name__} of node {node}, two steps later at {time.monotonic() - started:.1f} s"
+        )
+    return Loss(before, after, step, result)
+
+
+@contextlib.contextmanager
+def eviction(drill, node):
+    yield drill.evict(node)
+
+
+@contextlib.contextmanager
+def sigkill(drill, node):
+    yield drill.processes(node)[0].kill()
+
+
+@contextlib.contextmanager
+def freeze(drill, node):
+    processes = drill.processes(node)
+    for process in processes:
+        process.suspend()
+    yield
+    for process in reversed(processes):
+        process.resume()
+
+
+@contextlib.contextmanager
+def split(drill, node):
+    """The pod still reaches the store."""
+    peers = ", ".join(member.host for member in drill.run.groups.newest().members if member.node != node)
+    with drill.firewall([node], f"ip saddr {{ {peers} }} drop", f"ip daddr {{ {peers} }} drop"):
+        yield
+
+
+@contextlib.contextmanager
+def sigkill_in_an_outage(drill, node):
+    port = urllib.parse.urlsplit(drill.bench.settings.pod_endpoint).port
+    others, group = sorted(set(NODES) - {node}), drill.run.groups.newest()
+    with drill.firewall(others, f"tcp dport {port} reject with tcp reset"):
+        time.sleep(2)
+        drill.processes(node)[0].kill()
+        time.sleep(8)
+        has_regrouped = drill.run.groups.newest() != group
+    yield has_regrouped
 
 
 def ordeal(drill):
-    """With `max_failures: 1`, so that any fault that is counted ends the job."""
-    seen, attempt = {}, drill.joined()
+    """With `max_failures: 1`, so that any fault that is counted ends the job or keeps a node out."""
+    drill.training(*NODES)
+    seen = {"rival": rival_of(drill)}
+    seen["node 0 killed"] = lose(drill, 0, sigkill)
+    seen["evicted"] = lose(drill, 2, eviction)
+    seen["frozen"] = lose(drill, None, freeze)
+    seen["split"] = lose(drill, None, split)
+    seen["killed in an outage"] = lose(drill, 1, sigkill_in_an_outage)
 
-    def suffer(name, fault, until=drill.training):
-        nonlocal attempt
-        seen[name] = recovery(drill, attempt, fault, until)
-        attempt = seen[name].after
-        print(time.strftime("%X"), drill.job.name, name, seen[name].verdict)
+    before = drill.training(*NODES)
+    drill.await_proof(1)
+    drill.make_room(False)
+    seen["node 0 evicted"] = lose(drill, 0, eviction)
+    step = drill.live_step(seen["node 0 evicted"].after)
+    drill.processes(2)[0].kill()
+    drill.group(lambda group: not group.trains and group.leader.node == 1, "node 1 to wait")
+    eventually(lambda: drill.run.checkpoints.newest_step() >= step - 1, "a checkpoint of the last step")
+    seen["waiting"] = eventually(lambda: (status := status_of(drill))["state"] == "pending" and status, "pending")
+    drill.make_room(True)
+    seen["two at once"] = before, step, drill.training(*NODES)
 
-    def await_checkpoint():
-        eventually(lambda: drill.run.checkpoints.newest_step() > attempt.checkpoint_step, "a checkpoint")
-        return drill.run.checkpoints.newest_step()
-
-    def evict_in_start_up():
-        code = drill.evict(1)
-        drill.release()
-        return code
-
-    def kill_master():
-        drill.await_step(await_checkpoint() + 2)
-        step = drill.live_step()
-        drill.processes(0)[0].kill()
-        return step
-
-    def freeze_and_replace_master():
-        await_checkpoint()
-        pod, processes = drill.job.running_pod(0), drill.processes(0)
-        for process in processes:
-            process.suspend()
-        drill.disown(pod)
-        return pod, processes
-
-    seen["rival"] = rival_of(drill)
-    drill.training()
-    suffer("worker evicted", lambda: drill.evict(2))
-    drill.hold()
-    suffer("master evicted", lambda: drill.evict(0), until=drill.joined)
-    suffer("evicted in start-up", evict_in_start_up)
-    suffer("rank frozen", lambda: next(p for p in drill.processes(1) if "LOCAL_RANK" in p.environ()).suspend())
-    suffer("master killed", kill_master)
-    if drill.job.on_cluster.reference.kind == "job":  # a PyTorchJob's replacement needs the old pod's name
-        suffer("master cut off", freeze_and_replace_master)
-        pod, processes = seen["master cut off"].result
-        for process in reversed(processes):
-            process.resume()
-        seen["woken"] = drill.exit_code(pod)
+    drill.make_room(False)
+    seen["unplaceable"] = lose(drill, 0, eviction)
+    seen["short"] = eventually(
+        lambda: "no node can take it" in ((status := status_of(drill))["reason"] or "") and status, "a pending pod", 200
+    )
+    seen["listed"] = listed_state(drill)
     drill.hurry()
-    seen["ending"], seen["last attempt"] = drill.job.ending()["type"], attempt
+    seen["ending"] = drill.job.ending()["type"]
     return seen
+
+
+def listed_state(drill):
+    rows = json.loads(drill.bench.podtrain("list", "--json").finish().stdout)
+    return next(row["state"] for row in rows if row["name"] == drill.job.name)
+
+
+def with_two_processes_in_a_pod(drill):
+    losses = [lose(drill, None, sigkill), lose(drill, None, eviction)]
+    drill.hurry()
+    drill.job.ending()
+    return losses
 
 
 def rival_of(drill):
@@ -112,17 +162,18 @@ def rival_of(drill):
 
 
 def evict_once(drill):
-    seen = recovery(drill, drill.training(), lambda: drill.evict(1), drill.training)
+    before = drill.training(0, 1)
+    step, code = drill.live_step(before), drill.evict(0)
+    drill.group(lambda group: not group.trains and group.has_trained, "node 1 to wait")
+    seen = before, step, code, drill.training(0, 1)
     drill.remove()  # to leave the machine to the other scenarios
     return seen
 
 
 def kill_each_time(drill):
-    """First a worker and then the master, so that the pod that gives up is one that saw neither die."""
-    attempt = None
-    for node in (1, 0):
-        attempt = drill.joined(attempt)
-        drill.processes(node)[0].kill()
+    for serial in (1, 2):
+        eventually(lambda serial=serial: (seat := drill.run.groups.seat(1)) and seat.member.serial == serial, "node 1")
+        drill.processes(1)[0].kill()
     return drill.job.ending()
 
 
@@ -140,11 +191,6 @@ def in_background(scenario, drill):
     return seen
 
 
-@pytest.fixture(scope="module")
-def values(bench):
-    return numbers(bench.store / "numbers.csv")
-
-
 def selected_tests(request, fixture):
     """Returns the selected tests of this module that use a fixture."""
     return [item for item in request.session.items if item.module is request.module and fixture in item.fixturenames]
@@ -160,11 +206,9 @@ def play(bench, request):
         unavailable("These tests signal the processes of pods, so the cluster must be on this machine.")
     drills = []
 
-    def start(name, scenario, values, **options):
+    def start(name, scenario, **options):
         kinds = sorted({item.callspec.params["kind"] for item in selected_tests(request, name)})
-        started = {
-            kind: Drill(bench, f"{name}-{kind}".replace("_", "-"), values, kind=kind, **options) for kind in kinds
-        }
+        started = {kind: Drill(bench, f"{name}-{kind}".replace("_", "-"), kind=kind, **options) for kind in kinds}
         drills.extend(started.values())
         seen = {kind: in_background(scenario, drill) for kind, drill in started.items()}
         return lambda kind: (started[kind], seen[kind].result())
@@ -175,57 +219,68 @@ def play(bench, request):
 
 
 @pytest.fixture(scope="module")
-def survivor(play, values):
-    return play("survivor", ordeal, values, nodes=3, max_failures=1)
+def survivor(play):
+    return play("survivor", ordeal, nodes=3, min_nodes=2, max_failures=1)
 
 
 @pytest.fixture(scope="module")
-def evicted(play, values):
-    return play("evicted", evict_once, values, nodes=2, max_failures=1)
+def pairs(play):
+    return play("pairs", with_two_processes_in_a_pod, nodes=3, min_nodes=2, procs_per_node=2, max_failures=1)
 
 
 @pytest.fixture(scope="module")
-def bad_row(play, bench):
+def evicted(play):
+    return play("evicted", evict_once, nodes=2, max_failures=1)
+
+
+@pytest.fixture(scope="module")
+def crashing(play):
+    return play("crashing", lambda drill: drill.job.ending(), orders=["crash-node-0"], max_failures=2)
+
+
+@pytest.fixture(scope="module")
+def killed(play):
+    return play("killed", kill_each_time, orders=["hold"], nodes=2, max_failures=2)
+
+
+@pytest.fixture(scope="module")
+def bad_row(bench):
     values = numbers(bench.store / "bad.csv", rows=20, last_line="1,high,3\n")
-    return play("bad_row", lambda drill: drill.job.ending(), values, nodes=3)
-
-
-@pytest.fixture(scope="module")
-def crashing(play, values):
-    return play("crashing", lambda drill: drill.job.ending(), values, crash="no luck", max_failures=2)
-
-
-@pytest.fixture(scope="module")
-def killed(play, values):
-    return play("killed", kill_each_time, values, held=True, nodes=2, max_failures=2)
+    jobs = {kind: bench.job(f"bad-row-{kind}", values, kind=kind, nodes=2) for kind in ("job", "pytorchjob")}
+    for job in jobs.values():
+        submit(job.file)
+    return jobs
 
 
 @pytest.fixture(scope="module", autouse=True)
 def side_by_side(request):
     """Starts the scenarios of all the tests that were selected."""
-    for name in ("survivor", "evicted", "killed", "crashing", "bad_row", "undisturbed"):
+    for name in ("survivor", "pairs", "evicted", "killed", "crashing", "bad_row"):
         if selected_tests(request, name):
             request.getfixturevalue(name)
 
 
 @pytest.fixture(scope="module")
-def undisturbed(values, tmp_path_factory):
+def undisturbed(bench, tmp_path_factory):
+    """The run of one process, with no fault."""
     output = tmp_path_factory.mktemp("undisturbed")
-    on_ranks(3, fit, values, {"name": "undisturbed", "output": str(output)})
+    values = drill_experiment(1000) | {"cluster": {"code": str(bench.folder / "drill")}}
+    fit(values, {"name": "undisturbed", "output": str(output)})
     return outcome_of(output)
 
 
 def status_of(drill):
-    return json.loads(drill.bench.podtrain("status", drill.job.output, "--json").finish().stdout)
+    job = getattr(drill, "job", drill)
+    return json.loads(job.bench.podtrain("status", job.output, "--json").finish().stdout)
 
 
 @pytest.mark.parametrize("kind", ["job", "pytorchjob"])
 def test_a_bad_row_fails_the_job_once_and_status_shows_its_line(bad_row, kind):
-    drill, ending = bad_row(kind)
-    status = status_of(drill)
+    job = bad_row[kind]
+    ending, status = job.ending(), status_of(job)
     assert (ending["type"], status["state"], status["exit_code"], status["attempts"]) == ("Failed", "failed", 2, 1)
     assert "bad.csv:22" in status["reason"] and "high" in status["reason"]
-    assert not any(b"Traceback" in file.read() for file in drill.run.logs.files())
+    assert not any(b"Traceback" in file.read() for file in job.run.logs.files())
 
 
 @each_kind
@@ -242,71 +297,89 @@ def test_a_job_whose_container_is_killed_every_time_fails_with_the_reason(killed
     drill, ending = killed(kind)
     status = status_of(drill)
     assert (ending["type"], status["state"], status["exit_code"]) == ("Failed", "failed", 1)
-    assert re.match("Gave up after 2 attempts.*node 0 was killed, possibly out of memory", status["reason"])
-
-
-@each_kind
-@pytest.mark.parametrize(("fault", "node"), [("worker evicted", 2), ("master evicted", 0), ("evicted in start-up", 1)])
-def test_an_eviction_stops_in_time_replaces_one_pod_and_is_no_failure(survivor, kind, fault, node):
-    seen = survivor(kind)[1][fault]
-    assert (seen.result, seen.replaced) == (143, [node])
-    assert seen.verdict == ("evicted", f"node {node} was evicted or deleted")
-    assert (seen.after.number, seen.after.failures) == (seen.before.number + 1, 0)
+    assert re.match("Gave up.*died 2 times in a row.*node 1 was killed, possibly out of memory", status["reason"])
 
 
 @pytest.mark.parametrize("kind", ["pytorchjob"])
-def test_a_pytorchjob_goes_on_from_the_step_at_which_a_pod_was_evicted(evicted, kind):
-    drill, seen = evicted(kind)
-    assert (seen.result, seen.replaced, seen.verdict) == (143, [1], ("evicted", "node 1 was evicted or deleted"))
-    assert (seen.after.number, seen.after.failures) == (seen.before.number + 1, 0)
-    assert drill.first_step(seen.after) == drill.last_step(seen.before) + 1 > 1
+def test_a_job_of_fixed_size_waits_warm_for_its_evicted_master(evicted, kind):
+    _, (before, step, code, after) = evicted(kind)
+    assert (code, after.failures) == (143, 0) and after.position // 2 >= step
+    assert [member.node for member in set(before.members) & set(after.members)] == [1]
 
 
 @each_kind
-def test_evictions_lose_no_step(survivor, kind):
+def test_after_all_its_faults_the_run_has_the_bits_of_one_process(undisturbed, survivor, kind):
+    drill, _ = survivor(kind)
+    assert outcome_of(drill.job.output) == undisturbed
+    assert {row["processes"] for row in drill.run.history() if row["split"] == "train"} == {2, 3}
+    assert drill.run.status().lost_seconds["redone"] < 2
+
+
+@each_kind
+@pytest.mark.parametrize(
+    "fault", ["node 0 killed", "evicted", "frozen", "split", "killed in an outage", "node 0 evicted", "unplaceable"]
+)
+def test_the_others_train_on_with_no_step_lost_no_restart_and_no_failure(survivor, kind, fault):
+    survivor(kind)[1][fault].check()
+
+
+@each_kind
+def test_an_evicted_pod_ends_in_time(survivor, kind):
+    assert [survivor(kind)[1][fault].result for fault in ("evicted", "node 0 evicted")] == [143, 143]
+
+
+@each_kind
+def test_a_pod_that_was_frozen_or_cut_off_comes_back_with_the_same_processes(survivor, kind):
+    seen = survivor(kind)[1]
+    assert set(seen["frozen"].before.members) == set(seen["killed in an outage"].before.members)
+
+
+@each_kind
+def test_no_group_forms_without_the_fence_of_the_store(survivor, kind):
+    assert survivor(kind)[1]["killed in an outage"].result is False
+
+
+@each_kind
+def test_two_losses_at_once_leave_one_pod_waiting_warm(survivor, kind):
+    seen = survivor(kind)[1]
+    before, step, after = seen["two at once"]
+    assert [member.node for member in set(before.members) & set(after.members)] == [1]
+    assert after.position // 2 >= step - 1 and after.failures == 0
+    assert (seen["waiting"]["state"], seen["waiting"]["nodes"]) == ("pending", 0)
+
+
+@each_kind
+def test_a_job_runs_and_ends_rightly_with_a_pod_that_cannot_be_placed(survivor, kind):
     drill, seen = survivor(kind)
-    worker, master, start_up = seen["worker evicted"], seen["master evicted"], seen["evicted in start-up"]
-    assert drill.first_step(worker.after) == drill.last_step(worker.before) + 1 > 1
-    assert drill.first_step(start_up.before) is None
-    assert drill.first_step(start_up.after) == drill.last_step(master.before) + 1 > drill.first_step(master.before)
+    assert (seen["short"]["state"], seen["short"]["nodes"], seen["listed"]) == ("running", 2, "running")
+    assert seen["short"]["reason"].startswith("2 of 3 nodes train: node 0")
+    assert seen["ending"] in ("Complete", "Succeeded")
+    assert (status_of(drill)["state"], listed_state(drill)) == ("succeeded", "succeeded")
+    drill.bench.podtrain("wait", drill.job.name).finish()
 
 
 @each_kind
-def test_a_frozen_rank_is_noticed_and_costs_no_pod_and_no_step(survivor, kind):
-    drill, seen = survivor(kind)
-    frozen = seen["rank frozen"]
-    assert (frozen.verdict, frozen.replaced) == (("crashed", "rank 1 was frozen for 10 s"), [])
-    assert drill.first_step(frozen.after) == drill.last_step(frozen.before) + 1
+def test_logs_have_every_leaders_steps(survivor, kind):
+    drill, _ = survivor(kind)
+    lines = re.findall(
+        r"^\[(\d)\] step (\d+)/", drill.bench.podtrain("logs", drill.job.name).finish().stdout, re.MULTILINE
+    )
+    steps = [step for _, step in lines]
+    assert len({node for node, _ in lines}) > 1 and "1000" in steps
+    assert len(steps) - len(set(steps)) < 8, "a pod's stored log is shown beside its own"
 
 
 @each_kind
-def test_a_killed_pod_costs_only_the_steps_since_the_last_checkpoint(survivor, kind):
-    drill, seen = survivor(kind)
-    killed = seen["master killed"]
-    assert (killed.verdict, killed.replaced) == (("crashed", "node 0 was killed, possibly out of memory"), [0])
-    resumed = drill.first_step(killed.after) - 1
-    assert resumed == killed.after.checkpoint_step > killed.before.checkpoint_step
-    assert killed.result - resumed < 2 * CHECKPOINT_STEPS  # one checkpoint may have been on its way
-
-
-@each_kind
-def test_a_second_job_on_the_output_is_refused_and_writes_nothing(survivor, kind):
+def test_a_second_job_on_the_output_is_refused(survivor, kind):
     drill, seen = survivor(kind)
     assert seen["rival"].exit_code == 2
     assert f"is being written by the job {drill.job.on_cluster.reference}" in seen["rival"].detail
-    assert seen["worker evicted"].after.number == 2
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("kind", ["job"])
-def test_a_replaced_master_that_wakes_up_leaves_without_disturbing_the_job(survivor, kind):
-    drill, seen = survivor(kind)
-    assert (seen["master cut off"].replaced, seen["woken"]) == ([0], 143)
-    assert drill.run.attempts.newest().id == seen["master cut off"].after.id
-
-
-@each_kind
-def test_after_all_that_the_run_equals_an_undisturbed_one(survivor, undisturbed, kind):
-    drill, seen = survivor(kind)
-    assert seen["ending"] in ("Complete", "Succeeded")
-    assert drill.run.attempts.newest().id == seen["last attempt"].id
+def test_pods_of_two_processes_recover_in_the_same_way(pairs, undisturbed, kind):
+    drill, losses = pairs(kind)
+    for loss in losses:
+        loss.check()
     assert outcome_of(drill.job.output) == undisturbed

@@ -37,16 +37,15 @@ def test_two_pods_train_and_store_checkpoints_and_the_model(trained, kind):
     assert command.stdout == f"{job.on_cluster.reference}\n"
     assert "Finished. Best accuracy" in command.stderr
     assert job.run.attempts.newest().nodes == 2
-    outcomes = job.run.attempts.outcomes(job.run.attempts.newest().id)
-    assert {node: outcome.ending for node, outcome in outcomes.items()} == {0: "succeeded", 1: "succeeded"}
+    assert {row["processes"] for row in job.run.history() if row["split"] == "train"} == {2}
     assert list(job.run.checkpoints.committed()) == [50, 100]
     assert "model.safetensors" in (job.output / "model").names()
     assert b"accuracy," in (job.output / "best_metrics.csv").read()
 
 
-def test_follow_shows_each_line_of_node_0_once(trained):
+def test_follow_shows_each_line_of_the_leader_once(trained):
     job, command = trained["pytorchjob"]
-    logged = job.log(job.pods()[0]).splitlines()
+    logged = job.log(job.pods()[job.run.groups.newest().leader.node]).splitlines()
     assert len(logged) > 3
     assert [line for line in command.stderr.splitlines() if line in logged] == logged
 

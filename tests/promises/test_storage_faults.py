@@ -5,8 +5,11 @@ import errno
 import os
 import threading
 
-import numpy as np
+import numpy as npfrom concurrent.futures import ThreadPoolExecutor
+
 import pytest
+
+from train_entry.runs.groups import Groups
 from safetensors.numpy import load
 
 from tests.support.processes import eventually
@@ -219,6 +222,18 @@ def test_an_old_pod_learns_that_it_was_replaced(values, whole):
     with pytest.raises(Superseded):
         old.fit()
     assert outcome_of(values["output"]) == whole
+
+
+def test_of_writers_that_race_to_create_a_file_one_wins(root):
+    file = root / "race/group.json"
+
+    def race(number):
+        file.create(b"%d" % number)
+        return file.read()
+
+    with ThreadPoolExecutor(6) as pool:
+        assert len(set(pool.map(race, range(6)))) == 1
+    assert Groups(root / "race").has_fence() and Groups(root / "race").has_fence()
 
 
 def test_a_listing_shows_what_another_client_wrote(root):

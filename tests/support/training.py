@@ -98,9 +98,9 @@ def drawn_batches():
 
 
 def history(output, split=None):
-    """Without the timings, which never repeat."""
+    """Without the timings, which never repeat, and the process counts."""
     rows = [row for row in folder_of(output).history() if split in (None, row["split"])]
-    return [{key: value for key, value in row.items() if key != "seconds"} for row in rows]
+    return [{key: value for key, value in row.items() if key not in ("seconds", "processes")} for row in rows]
 
 
 def checkpoint_tensors(output):

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 
 from train_entry.distributed.threads import background_pool
+from train_entry.errors import Superseded
 from train_entry.storage import watching_failures
 from train_entry.supervision.stats import Heartbeat
 
@@ -12,7 +13,10 @@ from train_entry.supervision.stats import Heartbeat
 class BackgroundQueue:
     """Runs jobs in order, beside the loop. A job's error is raised by whichever method next looks at that job."""
 
-    def __init__(self, heartbeat: Heartbeat) -> None:
+    def __init__(self, heartbeat: Heartbeat, defers_takeover: bool = False) -> None:
+        """With `defers_takeover`, only `wait_for_all` raises `Superseded`, so that it never cuts a step in two."""
+        self._defers_takeover = defers_takeover
+        self._takeover: Superseded | None = None
         self._heartbeat = heartbeat
         self._thread = background_pool(1, "podtrain-writer")
         self._pending: deque[Future[None]] = deque()
@@ -25,9 +29,15 @@ class BackgroundQueue:
         def run() -> None:
             if not self._has_failed:
                 self._has_failed = True
-                with watching_failures(self._count_failed_request):
-                    job()
-                self._has_failed = False
+                try:
+                    with watching_failures(self._count_failed_request):
+                        job()
+                except Superseded as error:
+                    if not self._defers_takeover:
+                        raise
+                    self._takeover = error
+                else:
+                    self._has_failed = False
 
         self._last_of_kind[kind] = self._thread.submit(run)
         self._pending.append(self._last_of_kind[kind])
@@ -46,9 +56,12 @@ class BackgroundQueue:
     def wait_for_all(self) -> None:
         while self._pending:
             self._wait(self._pending.popleft())
+        if self._takeover:
+            raise self._takeover
 
-    def close(self) -> None:
-        self._thread.shutdown()
+    def close(self, wait: bool = True) -> None:
+        """Ends the thread. Without `wait`, the jobs that have not begun are dropped."""
+        self._thread.shutdown(wait=wait, cancel_futures=not wait)
 
     def _wait(self, job: Future[None]) -> None:
         if not job.done():

@@ -1,24 +1,29 @@
-"""The one way in which a run's state is saved and loaded."""
+"""The one way in which a run's state is saved, loaded, and handed to another process."""
 
-import tempfile
+import math
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
+from train_entry.checkpointing.best_copy import BestCopy, Export
 from train_entry.checkpointing.export import ModelExporter
+from train_entry.checkpointing.handover import broadcast_state
 from train_entry.checkpointing.restore import restore_newest
 from train_entry.checkpointing.state import flatten_state
 from train_entry.checkpointing.writer import RunWriter
 from train_entry.config.experiment import Experiment
 from train_entry.distributed.ranks import Ranks
 from train_entry.distributed.strategy import ParallelStrategy
-from train_entry.runs.best_model import NO_MODEL
+from train_entry.runs.attempts import attempt_number
+from train_entry.runs.best_model import NO_MODEL, StoredModel
 from train_entry.runs.folder import RunFolder
-from train_entry.runs.history import MetricRow
+from train_entry.runs.groups import NO_POSITION
+from train_entry.runs.history import Backlog, MetricRow
 from train_entry.runs.inputs import InputsInUse
 from train_entry.supervision.stats import Heartbeat
 
@@ -28,6 +33,9 @@ class Checkpointer:
 
     Every rank makes the same calls, and the strategy says which pieces each of them stores. Saving only copies the
     tensors, and a background thread uploads the copy.
+
+    With `outlives_group`, the processes may form another group under another rank 0. So every rank keeps the metric
+    rows that are not stored yet, and every node keeps the best model.
     """
 
     def __init__(
@@ -36,18 +44,43 @@ class Checkpointer:
         model: nn.Module,
         optimizer: torch.optim.Optimizer,
         exporter: ModelExporter,
-        ranks: Ranks,
         strategy: ParallelStrategy,
+        scratch: Path,
+        outlives_group: bool,
     ) -> None:
+        self.backlog = Backlog()
         self._experiment = experiment
         self._folder = RunFolder(experiment.output)
         self._model = model
         self._optimizer = optimizer
         self._exporter = exporter
-        self._ranks = ranks
         self._strategy = strategy
-        self._loaded_step, self._loaded_best_model = 0, NO_MODEL
+        self._outlives_group = outlives_group
+        self._ranks, self._group = Ranks(), 0
+        self._loaded_best_model = NO_MODEL
+        self._best = BestCopy(scratch)
+        self._saved_step, self._saved_at = 0, time.monotonic()
         self._writer: RunWriter | None = None
+        self._export_of_writer: Export | None = None
+        self._is_from_peers = False
+
+    def join(self, ranks: Ranks, group: int, attempt_id: str) -> None:
+        """Takes its place in a group. A writer goes on only if this process leads under the same attempt."""
+        self._ranks, self._group = ranks, group
+        if self._writer and not (ranks.is_main and self._writer.attempt_id == attempt_id):
+            self._writer.abandon()
+            self._writer = None
+
+    @property
+    def is_writing(self) -> bool:
+        return self._writer is not None
+
+    def stored_position(self) -> int:
+        """Returns the position of the newest checkpoint. No tensors are checked."""
+        manifest = self._folder.checkpoints.newest()
+        if (manifest.step if manifest else 0) < self._saved_step:  # it was lost with the last leader
+            self._saved_at = -math.inf
+        return manifest.position if manifest else NO_POSITION
 
     def load(self, knows_progress: Callable[[Mapping[str, Any]], bool]) -> dict[str, Any] | None:
         """Loads the newest whole checkpoint, and returns the `progress` that was saved with it. None if there is none.
@@ -57,18 +90,61 @@ class Checkpointer:
         manifest = restore_newest(
             self._folder.checkpoints, self._model, self._optimizer, self._ranks, self._strategy, knows_progress
         )
+        self._best.replace(None, None)
+        self._is_from_peers, self._saved_at = False, time.monotonic()
         if manifest is None:
             return None
-        self._loaded_step, self._loaded_best_model = manifest.step, manifest.model
+        self._saved_step, self._loaded_best_model = manifest.step, manifest.model
+        self.backlog = Backlog(attempt_number(manifest.attempt), manifest.step)
         return dict(manifest.state["progress"])
 
-    def begin_attempt(self, attempt_id: str, scratch: Path, heartbeat: Heartbeat) -> None:
-        """Starts to write, from where `load` left the run. Until this call, nothing in the folder is changed."""
-        self._scratch, self._saved_at = scratch, time.monotonic()
-        if self._ranks.is_main:
+    def hand_over(self, progress: dict[str, Any] | None, source: int, lacking: list[int]) -> dict[str, Any] | None:
+        """Gives the `lacking` ranks all that the source holds, and returns its `progress` on those.
+
+        If a peer is lost meanwhile, this rank is left as it was.
+        """
+        ranks, export = self._ranks, self._best.export
+        self._is_from_peers = True
+        own = {
+            "progress": progress,
+            "backlog": asdict(self.backlog),
+            "export": export and asdict(export),
+            "model": self._loaded_best_model.model_dump(),
+            "saved": [self._saved_step, time.monotonic() - self._saved_at],
+        }
+        sent = ranks.broadcast_json(own, source)
+        is_lacking, export = ranks.rank in lacking, sent["export"] and Export(**sent["export"])
+        folder = self._best.fetch(export, ranks)
+        state = broadcast_state(self._model, self._optimizer, ranks, source, is_lacking) if lacking else None
+        ranks.barrier()  # no rank may count on a node that has yet to receive the best model
+
+        if state:
+            state.apply(self._model, self._optimizer)
+            self.backlog, self._loaded_best_model = Backlog(**sent["backlog"]), StoredModel(**sent["model"])
+            self._saved_step, self._saved_at = sent["saved"][0], time.monotonic() - sent["saved"][1]
+        # No node has the files only if the validation has just ended, and then these weights are the best.
+        self._best.replace(export, folder or (self._export() if export else None))
+        return sent["progress"] if state else None
+
+    def begin_attempt(self, attempt_id: str, heartbeat: Heartbeat) -> list[MetricRow]:
+        """Has rank 0 write on from where the state stands. Returns the rows that were new to its writer.
+
+        Until this call, nothing in the folder is changed.
+        """
+        if not self._ranks.is_main:
+            return []
+        if self._writer is None:
             inputs = InputsInUse(self._experiment, self._exporter.attachments().values())
-            self._writer = RunWriter(self._folder, attempt_id, self._experiment.checkpoint.keep, inputs, heartbeat)
-            self._writer.begin(self._loaded_step, self._loaded_best_model)
+            keep, defers = self._experiment.checkpoint.keep, self._outlives_group
+            self._writer = RunWriter(self._folder, attempt_id, keep, inputs, heartbeat, defers_takeover=defers)
+            self._writer.begin(self.backlog, None if self._best.export else self._loaded_best_model)
+            if not self._is_from_peers:  # a store that refuses us must not cost a step
+                self._writer.flush()
+            self._export_of_writer, missed = None, list(self.backlog.rows)
+        else:
+            missed = self._writer.add_missing_rows(self.backlog.rows)
+        self._store_best_model()
+        return missed
 
     def is_overdue(self) -> bool:
         """Returns whether `checkpoint.every_seconds` have passed, by the clock of the rank that writes."""
@@ -80,20 +156,30 @@ class Checkpointer:
         pieces = self._strategy.pieces_to_save(tensors)
         if self._writer:
             self._writer.add_checkpoint(step, pieces, {"progress": progress, "optimizer": layout})
-        self._saved_at = time.monotonic()
+        self._saved_step, self._saved_at = step, time.monotonic()
 
     def save_best_model(self, step: int, metrics: Mapping[str, float]) -> None:
         """Exports the current weights as the run's model."""
-        model = self._strategy.model_to_export()
-        if self._writer and model is not None:
+        if self._writer:
             self._writer.wait_for_last_model()
-            staging = Path(tempfile.mkdtemp(prefix="model-", dir=self._scratch))
-            self._writer.add_best_model(staging, self._exporter.export(model, staging), step, metrics)
+        self._best.replace(Export(step, dict(metrics), self._group), self._export())
+        self._store_best_model()
 
     def save_metrics(self, row: MetricRow) -> None:
         """Adds a row to the run's history. It is stored within seconds, and before the next checkpoint."""
+        if self._outlives_group:
+            self.backlog.rows.append(row)
         if self._writer:
             self._writer.add_row(row)
+
+    def stored_step(self) -> int:
+        """Returns the step up to which this rank has stored the history, or 0 if it has stored none."""
+        return self._writer.stored_step if self._writer else 0
+
+    def check_writer(self) -> None:
+        """Raises the error of an upload that has failed, without waiting for any."""
+        if self._writer:
+            self._writer.is_idle()
 
     def flush(self) -> None:
         """Waits until all that was saved is stored."""
@@ -103,8 +189,24 @@ class Checkpointer:
     def check_model_is_stored(self) -> None:
         """Raises unless the folder holds the whole best model. Call `flush` first."""
         if self._writer:
-            self._writer.check_model_is_stored()
+            # An earlier leader may have woken up, and written over `model/`.
+            self._writer.check_model_is_stored(reads_all=self._is_from_peers)
 
     def close(self) -> None:
         if self._writer:
             self._writer.close()
+
+    def _export(self) -> Path | None:
+        """Writes the current weights to a new folder, on the ranks that keep one."""
+        model = self._strategy.model_to_export()
+        if model is None or not (self._ranks.is_main or self._outlives_group):
+            return None
+        folder = self._best.new_folder()
+        self._exporter.export(model, folder)
+        return folder
+
+    def _store_best_model(self) -> None:
+        export, folder = self._best.export, self._best.folder
+        if self._writer and export and folder and export != self._export_of_writer:
+            self._export_of_writer = export
+            self._writer.add_best_model(self._exporter.files_in(folder), export.step, export.metrics)

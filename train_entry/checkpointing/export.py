@@ -31,8 +31,8 @@ class ModelExporter:
         """Returns the files that belong to every export, and already exist, by their names in `model/`."""
         return self._task.attachments() if isinstance(self._task, HasAttachments) else {}
 
-    def export(self, model: nn.Module, folder: Path) -> dict[str, Path]:
-        """Writes the model to an empty folder, and returns all its files by their names in `model/`."""
+    def export(self, model: nn.Module, folder: Path) -> None:
+        """Writes the model to an empty folder."""
         try:
             self._task.save(model, folder)
             (folder / CARD).write_text(self._card.model_dump_json(indent=1), encoding="utf-8")
@@ -42,5 +42,8 @@ class ModelExporter:
             raise StorageError(
                 f"Cannot write the model to {folder}: the disk is full ({first_line(error)})."
             ) from error
+
+    def files_in(self, folder: Path) -> dict[str, Path]:
+        """Returns all the files of the model that was exported to `folder`, by their names in `model/`."""
         saved = {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
         return saved | dict(self.attachments())

@@ -9,6 +9,7 @@ import json
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 import torch
@@ -77,6 +78,10 @@ class TensorSpec:
 
     dtype: str
     shape: list[int]
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> Self:
+        return cls(_DTYPE_NAMES[tensor.dtype], list(tensor.shape))
 
     @property
     def nbytes(self) -> int:

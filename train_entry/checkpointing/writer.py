@@ -1,7 +1,6 @@
 """Writes a run's metrics, best model and checkpoints to its folder, in the background."""
 
 import math
-import shutil
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,9 +11,10 @@ from torch import Tensor
 from train_entry.checkpointing.background import BackgroundQueue
 from train_entry.checkpointing.tensor_file import Snapshot
 from train_entry.errors import StorageError, TrainingError
-from train_entry.runs.best_model import StoredModel
+from train_entry.runs.best_model import NO_MODEL, StoredModel
 from train_entry.runs.folder import RunFolder
-from train_entry.runs.history import HistoryWriter, MetricRow
+from train_entry.runs.groups import position_of
+from train_entry.runs.history import Backlog, HistoryWriter, MetricRow
 from train_entry.runs.inputs import InputsInUse
 from train_entry.supervision.stats import Heartbeat
 
@@ -25,28 +25,55 @@ class RunWriter:
     """Stores all through one queue, so that a manifest follows the metrics and the model that it counts on."""
 
     def __init__(
-        self, folder: RunFolder, attempt_id: str, keep: int, inputs: InputsInUse, heartbeat: Heartbeat
+        self,
+        folder: RunFolder,
+        attempt_id: str,
+        keep: int,
+        inputs: InputsInUse,
+        heartbeat: Heartbeat,
+        defers_takeover: bool = False,
     ) -> None:
+        self.attempt_id = attempt_id
+        self.stored_step = 0
+        """The last step whose row is stored."""
         self._folder = folder
-        self._attempt_id = attempt_id
         self._keep = keep
         self._inputs = inputs
         self._stats = heartbeat.stats
-        self._queue = BackgroundQueue(heartbeat)
+        self._queue = BackgroundQueue(heartbeat, defers_takeover)
         self._snapshot = Snapshot()
         self._rows: list[MetricRow] = []
         self._rows_stored_at = time.monotonic()
         self._models_of_checkpoints: list[StoredModel] | None = None
 
-    def begin(self, step: int, best_model: StoredModel) -> None:
-        """Takes the folder back to where the attempt starts. What earlier attempts did after that no longer counts."""
-        self._best_model = best_model
-        self._folder.models.restore(self._attempt_id, best_model)
-        self._history = HistoryWriter(self._folder.metrics, self._attempt_id, step)
-        self._history.store([])
+    def begin(self, backlog: Backlog, best_model: StoredModel | None) -> None:
+        """Takes the folder back to where the attempt starts. What earlier attempts did after that no longer counts.
+
+        `best_model` is None if its files follow through `add_best_model`.
+        """
+        self._best_model = best_model or NO_MODEL
+        self._history = HistoryWriter(self._folder.metrics, self.attempt_id, backlog.after)
+        rows, parent = list(backlog.rows), backlog.parent
+        self._last_row = _order_of(rows[-1]) if rows else (backlog.after, "train")
+
+        def restore() -> None:
+            if best_model:
+                self._folder.models.restore(self.attempt_id, best_model)
+            self._history.record_parent(parent)
+            self._history.store(rows)
+
+        self._queue.submit("begin", restore)
+
+    def add_missing_rows(self, rows: list[MetricRow]) -> list[MetricRow]:
+        """Adds those of `rows` that come after the last that was added, and returns them."""
+        missing = [row for row in rows if _order_of(row) > self._last_row]
+        for row in missing:
+            self.add_row(row)
+        return missing
 
     def add_row(self, row: MetricRow) -> None:
         self._rows.append(row)
+        self._last_row = _order_of(row)
         if self._queue.is_idle() and time.monotonic() - self._rows_stored_at > METRICS_EVERY_SECONDS:
             self._queue_rows()
 
@@ -54,10 +81,10 @@ class RunWriter:
         """Waits until the last model is stored, so that only one at a time lies on the local disk."""
         self._queue.wait_for("model")
 
-    def add_best_model(self, staging: Path, files: Mapping[str, Path], step: int, metrics: Mapping[str, float]) -> None:
-        """Queues the model's files, and then the removal of their folder `staging`."""
+    def add_best_model(self, files: Mapping[str, Path], step: int, metrics: Mapping[str, float]) -> None:
+        """Queues the model's files, which must stay until `wait_for_last_model` returns."""
         scores = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
-        self._queue.submit("model", lambda: self._store_model(staging, files, step, scores))
+        self._queue.submit("model", lambda: self._store_model(files, step, scores))
 
     def add_checkpoint(self, step: int, tensors: Mapping[str, Tensor], state: dict[str, Any]) -> None:
         """Copies the tensors, and queues the copy. It waits for the last checkpoint, whose memory it reuses."""
@@ -73,27 +100,39 @@ class RunWriter:
         self._queue_rows()
         self._queue.wait_for_all()
 
-    def check_model_is_stored(self) -> None:
+    def is_idle(self) -> bool:
+        return self._queue.is_idle()
+
+    def check_model_is_stored(self, reads_all: bool = False) -> None:
         """Mends `model/` if files were removed from it during the run, or raises if they are lost."""
         self._check_output_exists()
-        self._folder.models.restore_missing(self._best_model)
+        (self._folder.models.repair if reads_all else self._folder.models.restore_missing)(self._best_model)
 
     def close(self) -> None:
         self._queue.close()
 
+    def abandon(self) -> None:
+        """Drops what is still queued, as another attempt has the run."""
+        self._queue.close(wait=False)
+
     def _queue_rows(self) -> None:
         rows, self._rows, self._rows_stored_at = self._rows, [], time.monotonic()
         if rows:
-            self._queue.submit("rows", lambda: self._history.store(rows))
+            self._queue.submit("rows", lambda: self._store_rows(rows))
 
-    def _store_model(self, staging: Path, files: Mapping[str, Path], step: int, scores: dict[str, Any]) -> None:
-        attempt, models = self._attempt_id, self._folder.models
+    def _store_rows(self, rows: list[MetricRow]) -> None:
+        self._history.store(rows)
+        self.stored_step = rows[-1]["step"]
+
+    def _store_model(self, files: Mapping[str, Path], step: int, scores: dict[str, Any]) -> None:
+        attempt, models = self.attempt_id, self._folder.models
         self._inputs.check_unchanged()
-        model = StoredModel(step=step, metrics=scores, files=models.store(attempt, files, self._best_model))
+        # The last leader may have stored these very files, and died before `model/` had them all.
+        reusable = self._best_model if self._best_model.files else models.current()
+        model = StoredModel(step=step, metrics=scores, files=models.store(attempt, files, reusable))
         self._folder.attempts.check_current(attempt)
         models.publish(attempt, model, self._best_model, files)
         self._best_model = model
-        shutil.rmtree(staging)
         if self._models_of_checkpoints is None:
             manifests = self._folder.checkpoints.committed().values()
             self._models_of_checkpoints = [manifest.model for manifest in manifests if manifest]
@@ -102,11 +141,12 @@ class RunWriter:
     def _store_checkpoint(self, step: int, content: memoryview, state: dict[str, Any]) -> None:
         if not self._snapshot.is_finite():
             raise TrainingError(f"The weights are not finite after step {step}. Lower optimizer.lr.")
-        attempt, started = self._attempt_id, time.monotonic()
+        attempt, started = self.attempt_id, time.monotonic()
         self._inputs.check_unchanged()
         self._check_output_exists()
         self._folder.checkpoints.store(attempt, step, content, state, self._best_model)
         self._stats.checkpoint_step, self._stats.checkpoint_time = step, time.time()
+        self._stats.saved = position_of(step, state["progress"]["validation_due"])
         self._stats.checkpoint_seconds = time.monotonic() - started
         self._models_of_checkpoints = self._folder.checkpoints.prune(attempt, step, self._keep)
         self._folder.models.prune(attempt, [self._best_model, *self._models_of_checkpoints])
@@ -114,3 +154,7 @@ class RunWriter:
     def _check_output_exists(self) -> None:
         if not (self._folder.root / "run.json").exists():
             raise StorageError(f"The output {self._folder.root} was removed during the run, so the run stops.")
+
+
+def _order_of(row: MetricRow) -> tuple[int, str]:
+    return row["step"], row["split"]

@@ -13,8 +13,9 @@ from train_entry.redaction import without_secrets
 from train_entry.runs.attempts import Owner
 from train_entry.runs.status import JobReference
 from train_entry.storage import retry_policy
+from train_entry.supervision.pod_supervisor import PodSupervisor
 from train_entry.supervision.supervisor import Supervisor
-from train_entry.supervision.torchrun import Topology
+from train_entry.supervision.topology import Topology
 
 
 def main() -> int:
@@ -56,5 +57,7 @@ def _supervise() -> tuple[int, str | None]:
         name=os.environ.get(contract.JOB_NAME_VARIABLE, experiment.name),
     )
     port = experiment.logging.prometheus_port or contract.METRICS_PORT
-    outcome = Supervisor(experiment, Topology.from_environment(os.environ), Owner.this_process(job), port).run()
+    topology = Topology.from_environment(os.environ)
+    supervisor = PodSupervisor if topology.nodes > 1 else Supervisor
+    outcome = supervisor(experiment, topology, Owner.this_process(job), port).run()
     return outcome.exit_code, outcome.reason

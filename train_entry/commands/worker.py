@@ -17,7 +17,6 @@ from train_entry.gc_settings import collect_garbage_rarely
 from train_entry.runs.outcome import Outcome
 from train_entry.storage import retry_policy
 from train_entry.supervision.control import WorkerChannel
-from train_entry.supervision.stats import WorkerStats
 
 _LESS_MEMORY = "Raise train.micro_batches or, if it was validating, lower validation.batch_size."
 
@@ -25,8 +24,10 @@ _LESS_MEMORY = "Raise train.micro_batches or, if it was validating, lower valida
 def main(folder: Path) -> None:
     """Trains until the attempt ends. `folder` is the one through which the supervisor talks to its workers."""
     collect_garbage_rarely()
-    rank = int(os.environ["RANK"])
     channel = WorkerChannel(folder, int(os.environ["LOCAL_RANK"]))
+    rank = channel.stats.rank
+    if channel.config.is_member:  # its torchrun knows only this node
+        os.environ.update(RANK=str(rank), WORLD_SIZE=str(channel.config.processes))
     signals: list[int] = []
 
     def on_signal(number: int, frame: object) -> None:
@@ -36,28 +37,32 @@ def main(folder: Path) -> None:
     signal.signal(signal.SIGTERM, on_signal)
     signal.signal(signal.SIGINT, on_signal)
     channel.send_output_to_supervisor()
-    channel.write_stats(WorkerStats(rank=rank, pid=os.getpid(), beat=time.monotonic()))
+    channel.stats.beat = time.monotonic()
+    channel.write_stats(channel.stats)
     threading.Thread(target=_exit_with_supervisor, args=[channel.config.supervisor_pid], daemon=True).start()
     log_to_stderr(logging.INFO if rank == 0 else logging.ERROR)
     treat_stdout_as_log()
     steps_log.disabled = not channel.config.show_steps
     retry_policy.ride_out_outages()
 
-    outcome = _train(channel, rank)
+    outcome = _train(channel)
     if signals and outcome.ending == "interrupted":
         outcome = Outcome.eviction(signals[0], f"rank {rank} was stopped by {signal.Signals(signals[0]).name}")
     sys.stdout.flush()
     sys.stderr.flush()
+    channel.write_stats(channel.stats)
     channel.write_outcome(outcome)
     os._exit(0)  # tearing down a process group can hang when a peer is gone
 
 
-def _train(channel: WorkerChannel, rank: int) -> Outcome:
+def _train(channel: WorkerChannel) -> Outcome:
     """Trains on this rank, and returns how that ended. An error becomes an outcome, and is not raised."""
     # These take seconds to import, and by then the signal handlers must be set.
     from train_entry.distributed.devices import check_gpu_works, is_out_of_memory
     from train_entry.distributed.ranks import Ranks
     from train_entry.loading import load_experiment
+    from train_entry.training.member import train_as_member
+    from train_entry.training.member_session import MemberSession
     from train_entry.training.session import SupervisedSession
     from train_entry.training.trainer import Trainer
 
@@ -65,9 +70,13 @@ def _train(channel: WorkerChannel, rank: int) -> Outcome:
         experiment = load_experiment(channel.config.experiment)
         if channel.config.needs_gpu and experiment.train.device != "cpu":
             check_gpu_works(int(os.environ["LOCAL_RANK"]))
-        session = SupervisedSession(Ranks.from_environment(2 * experiment.cluster_config.stall_seconds), channel)
+        timeout_seconds = 2 * experiment.cluster_config.stall_seconds
+        if channel.config.is_member:
+            return train_as_member(experiment, MemberSession(channel, timeout_seconds))
+        session = SupervisedSession(Ranks.from_environment(timeout_seconds), channel)
         Trainer(experiment, _session=session).fit()
     except Exception as error:
+        rank = channel.stats.rank
         if is_out_of_memory(error):  # the same step would need as much again
             return Outcome(ending="fatal", reason=f"Rank {rank} ran out of memory. {_LESS_MEMORY} {whole_text(error)}")
         if (outcome := Outcome.of_error(error)).ending != "crashed":

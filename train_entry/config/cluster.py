@@ -1,11 +1,11 @@
 """The `cluster` section."""
 
 import re
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
 
-from train_entry.config.section import CodePath, Section, check_no_credentials
+from train_entry.config.section import AddedIn, CodePath, KeyProblem, Section, check_no_credentials
 from train_entry.redaction import SECRET_NAME, holds_credentials
 
 _QUANTITY = re.compile(r"\d+(\.\d+)?([KMGTP]i|[kMGTP])")
@@ -20,6 +20,10 @@ class Cluster(Section):
     namespace: str | None = None
     nodes: Annotated[int, Field(ge=1, le=10_000)] = 1
     """The number of pods."""
+    min_nodes: Annotated[PositiveInt | None, AddedIn("0.2.0")] = None
+    """The fewest pods that train. The default is all of them."""
+    max_wait_seconds: Annotated[PositiveInt | None, AddedIn("0.2.0")] = None
+    """How long the job waits with fewer pods than that before it ends. By default it waits for ever."""
     cpu: PositiveFloat | str | None = None
     """The CPUs per pod, as 4 or 500m."""
     memory: str | None = None
@@ -39,7 +43,7 @@ class Cluster(Section):
     grace_seconds: Annotated[int, Field(ge=10)] = 120
     """How long an evicted pod has to store its checkpoint."""
     max_failures: PositiveInt = 3
-    """How many attempts in a row may crash without a new checkpoint."""
+    """How many crashes in a row may leave the run no further."""
     stall_seconds: Annotated[int, Field(ge=5)] = 1800
     """A process that makes no progress for this long counts as crashed."""
     pod: dict[str, Any] = Field(default_factory=dict)
@@ -55,6 +59,16 @@ class Cluster(Section):
         return self.nodes * self.procs
 
     @property
+    def fewest_nodes(self) -> int:
+        """The `min_nodes` key, with its default filled in."""
+        return self.min_nodes or self.nodes
+
+    @property
+    def is_elastic(self) -> bool:
+        """Whether the job trains on with a pod missing."""
+        return self.fewest_nodes < self.nodes
+
+    @property
     def asks_for_gpus(self) -> bool:
         """Whether the pods get GPUs, through `gpus` or through their template."""
         containers = (self.pod.get("spec") or {}).get("containers") or []
@@ -68,6 +82,12 @@ class Cluster(Section):
         if isinstance(self.cpu, str):
             return float(self.cpu[:-1]) / 1000 if self.cpu.endswith("m") else float(self.cpu)
         return self.cpu
+
+    @model_validator(mode="after")
+    def _minimum_fits(self) -> Self:
+        if self.fewest_nodes > self.nodes:
+            raise KeyProblem("min_nodes", f"is above cluster.nodes ({self.nodes}). Lower it, or ask for more nodes.")
+        return self
 
     @field_validator("cpu")
     @classmethod

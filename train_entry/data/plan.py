@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from train_entry.config.experiment import Experiment
 from train_entry.config.loop import Train
 from train_entry.errors import InputError
 from train_entry.randomness import permutation
@@ -84,6 +85,17 @@ def evaluation_batches(
         return np.split(order, _token_bounds(lengths[order], max_tokens)[1:-1])
     size = batch_size or 32
     return np.split(order, range(size, count, size)) if count else []
+
+
+def default_micro_batches(experiment: Experiment, processes: int) -> int:
+    """Returns the `train.micro_batches` of a run that sets none, and first starts on so many processes.
+
+    An elastic job gets up to four for each process, so that the load stays even when some are away.
+    """
+    cluster, batch_size = experiment.cluster_config, experiment.train.batch_size
+    if not cluster.is_elastic:
+        return cluster.world_size if cluster.world_size > 1 else processes
+    return cluster.world_size * (max(1, min(4, batch_size // cluster.world_size)) if batch_size else 4)
 
 
 def total_steps(train: Train, steps_per_epoch: int) -> int:

@@ -1,6 +1,7 @@
 """The processes of a run, and the collectives among them."""
 
 import contextlib
+import functools
 import json
 import os
 import re
@@ -15,17 +16,14 @@ from train_entry.errors import PeerLost, whole_text
 
 T = TypeVar("T")
 
+_ABORT_TAG = 0x7AB0
+
 
 class Pending:
     """A collective that has been started. Its tensors must be left alone until `wait` returns."""
 
-    def __init__(self, work: Any = None) -> None:
-        self._work = work
-
-    def wait(self) -> None:
-        if self._work:
-            with _detecting_lost_peers():
-                self._work.wait()
+    def __init__(self, wait: Callable[[], None] = lambda: None) -> None:
+        self.wait = wait
 
 
 class Ranks:
@@ -34,12 +32,23 @@ class Ranks:
     A collective raises `PeerLost` when another process has gone away.
     """
 
-    def __init__(self, rank: int = 0, world_size: int = 1, local_rank: int = 0, cpu_group: Any = None) -> None:
+    def __init__(
+        self,
+        rank: int = 0,
+        world_size: int = 1,
+        local_rank: int = 0,
+        cpu_group: Any = None,
+        timeout_seconds: float = 3600,
+    ) -> None:
         self.rank = rank
         self.world_size = world_size
         self.local_rank = local_rank
         # Small messages go over gloo even on GPUs, where they then cost no device synchronisation.
         self._cpu_group = cpu_group
+        self.is_waiting = False
+        """Whether this process waits in a collective, and so is not the one that holds the others up."""
+        self._timeout = timedelta(seconds=timeout_seconds)
+        self._is_aborted = False
 
     @classmethod
     def from_environment(cls, timeout_seconds: float) -> "Ranks":
@@ -52,11 +61,23 @@ class Ranks:
             if not dist.is_initialized():
                 dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo", timeout=timeout)
             cpu_group = None if "gloo" in dist.get_backend() else dist.new_group(backend="gloo", timeout=timeout)
-        return cls(dist.get_rank(), dist.get_world_size(), local_rank, cpu_group)
+        return cls(dist.get_rank(), dist.get_world_size(), local_rank, cpu_group, timeout_seconds)
 
     @property
     def is_main(self) -> bool:
         return self.rank == 0
+
+    def abort(self) -> None:
+        """Makes every collective of this process raise `PeerLost`, those that wait included. Any thread may call it."""
+        if self._is_aborted or self.world_size == 1:
+            return
+        self._is_aborted, world = True, dist.group.WORLD
+        assert world
+        world.abort()
+        # That frees NCCL, and not gloo. But gloo closes all its connections when a receive times out.
+        for peer in set(range(self.world_size)) - {self.rank}:
+            with contextlib.suppress(RuntimeError):
+                (self._cpu_group or world).recv([torch.empty(1)], peer, _ABORT_TAG).wait(timedelta(milliseconds=1))
 
     def own_indices(self, count: int) -> range:
         """Returns this rank's share of `count` items: rank r of W takes r, r + W, and so on."""
@@ -93,41 +114,69 @@ class Ranks:
         """Returns once every rank has called it. It does not wait for a GPU."""
         self.all_reduce_numbers([0])
 
-    def broadcast(self, tensors: Iterable[torch.Tensor]) -> None:
-        """Overwrites each tensor with rank 0's."""
-        if self.world_size > 1:
-            with _detecting_lost_peers():
-                for tensor in tensors:
-                    dist.broadcast(tensor.detach(), 0, group=self._group_for(tensor))
+    def broadcast(self, tensors: Iterable[torch.Tensor], source: int = 0) -> None:
+        """Overwrites each tensor with the source's."""
+        for tensor in tensors:
+            self._start(functools.partial(dist.broadcast, src=source), tensor.detach()).wait()
 
-    def broadcast_bytes(self, content: bytes) -> bytes:
-        """Returns rank 0's `content`."""
+    def broadcast_bytes(self, content: bytes, source: int = 0) -> bytes:
+        """Returns the source's `content`."""
         if self.world_size == 1:
             return content
-        length = int(self.all_reduce_numbers([len(content) if self.is_main else 0])[0])
-        buffer = bytearray(content) if self.is_main else bytearray(length)
+        length = int(self.all_reduce_numbers([len(content) if self.rank == source else 0])[0])
+        buffer = bytearray(content) if self.rank == source else bytearray(length)
         if length:
-            self.broadcast([torch.frombuffer(buffer, dtype=torch.uint8)])
+            self.broadcast([torch.frombuffer(buffer, dtype=torch.uint8)], source)
         return bytes(buffer)
+
+    def broadcast_json(self, value: Any, source: int = 0) -> Any:
+        """Returns the source's `value`, as JSON values."""
+        return json.loads(self.broadcast_bytes(json.dumps(value).encode() if self.rank == source else b"", source))
 
     def run_on_main(self, action: Callable[[], Any]) -> Any:
         """Runs `action` on rank 0 alone, and returns its result, as JSON values, on every rank."""
-        return json.loads(self.broadcast_bytes(json.dumps(action()).encode() if self.is_main else b""))
+        return self.broadcast_json(action() if self.is_main else None)
 
     def all_gather_object(self, value: T) -> list[T]:
         """Returns every rank's value, in the order of the ranks."""
         if self.world_size == 1:
             return [value]
         values: list[Any] = [None] * self.world_size
-        with _detecting_lost_peers():
+        with self._waiting():
             dist.all_gather_object(values, value, group=self._cpu_group)
         return values
 
     def _start(self, collective: Callable[..., Any], *tensors: Any) -> Pending:
         if self.world_size == 1:
             return Pending()
-        with _detecting_lost_peers():
-            return Pending(collective(*tensors, group=self._group_for(tensors[-1]), async_op=True))
+        with self._waiting():
+            work = collective(*tensors, group=self._group_for(tensors[-1]), async_op=True)
+
+        def wait() -> None:
+            with self._waiting():
+                # Without a time limit, NCCL would only make the stream wait, and never raise. The weights would then
+                # be updated from a gradient that a dead peer has left half reduced.
+                work.wait(self._timeout)
+
+        return Pending(wait)
+
+    @contextlib.contextmanager
+    def _waiting(self) -> Iterator[None]:
+        """Wraps a call that may wait for peers. After `abort`, not even one that returns is trusted."""
+        self.is_waiting = True
+        try:
+            with _detecting_lost_peers():
+                if not self._is_aborted:
+                    yield
+                    if not self._is_aborted:
+                        return
+                raise PeerLost("the group was called off")
+        except RuntimeError as error:
+            if self._is_aborted:
+                raise PeerLost("the group was called off") from error
+            raise
+        finally:
+            self.is_waiting = False
 
     def _group_for(self, tensor: torch.Tensor) -> Any:
         return self._cpu_group if tensor.is_cpu else None
@@ -148,5 +197,6 @@ def _is_lost_contact(error: RuntimeError) -> bool:
     if isinstance(error, dist.DistNetworkError | dist.DistStoreError):
         return True
     # The text of any NCCL error may mention sockets. gloo raises plain RuntimeErrors.
-    signs = "ncclRemoteError" if re.search("NCCL|CUDA", str(error)) else "transport|connect|socket|timed? ?out|pipe"
+    is_nccl = re.search("NCCL|CUDA", str(error))
+    signs = "ncclRemoteError|before timing out" if is_nccl else "transport|connect|socket|timed? ?out|pipe"
     return bool(re.search(signs, str(error), re.IGNORECASE))

@@ -1,6 +1,7 @@
 """How a model and its gradients are laid out over the ranks."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Protocol
 
 from torch import Tensor, nn
@@ -11,13 +12,20 @@ from train_entry.distributed.exact_sum import ExactSum
 from train_entry.distributed.gradients import GradientBuffer
 from train_entry.distributed.ranks import Ranks
 from train_entry.distributed.reduction import AllReduce, Reduction
+from train_entry.errors import PeerLost
 
 
 class ParallelStrategy(Protocol):
     """All that depends on which rank holds which weights. Every rank makes the same calls, in the same order."""
 
     def wrap(self, model: nn.Module) -> nn.Module:
-        """Returns the model to train, with the same first weights on every rank."""
+        """Returns the model to train."""
+
+    def join(self, ranks: Ranks) -> None:
+        """Lays the model out over a group of ranks. Nothing that the last group's collectives may write is kept."""
+
+    def share_first_weights(self) -> None:
+        """Gives every rank the same weights, at a first start."""
 
     def track_gradients(self, parameters: Iterable[nn.Parameter], loss_terms: int, micro_batches: int) -> Sequence[int]:
         """Names the parameters that train, and the loss terms whose sums are reduced with them.
@@ -32,17 +40,13 @@ class ParallelStrategy(Protocol):
         """Adds one micro-batch's sum of a loss term."""
 
     def finish_backward(self) -> tuple[list[float], float]:
-        """Reduces over the ranks. Returns the sum of each loss term, and the global norm of the gradient."""
+        """Reduces over the ranks. Returns the sum of each loss term, and the global norm of the gradient.
+
+        If this or `accumulate` raises `PeerLost`, the model is as it was before the step.
+        """
 
     def finalise_gradients(self, factor: float, clip_value: float | None) -> None:
         """Scales and then clips the reduced gradient, and leaves it in each parameter's `grad`."""
-
-    @property
-    def has_buffers(self) -> bool:
-        """Whether the forward pass may change stored state, such as running statistics."""
-
-    def sync_buffers(self) -> None:
-        """Makes that state the same on every rank."""
 
     def pieces_to_save(self, state: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
         """Returns the part of the model's and optimizer's tensors that this rank writes to a checkpoint."""
@@ -51,7 +55,7 @@ class ParallelStrategy(Protocol):
         """Fills this rank's tensors in place, after rank 0 has read a checkpoint into its own."""
 
     def model_to_export(self) -> nn.Module | None:
-        """Returns the model with whole weights on the rank that exports it, and None on the others."""
+        """Returns the model with whole weights on each node's first rank, and None on the others."""
 
     def close(self) -> None:
         """Removes what it added to the model."""
@@ -66,18 +70,28 @@ class Replicated:
     _model: nn.Module
     _buffers: ModelBuffers
     _gradients: GradientBuffer
-    _reduction: Reduction
 
-    def __init__(self, ranks: Ranks, exact: bool = False) -> None:
-        self._ranks = ranks
+    def __init__(self, exact: bool = False) -> None:
+        self._ranks = Ranks()
+        self._reduction: Reduction | None = None
         self._exact = exact
 
     def wrap(self, model: nn.Module) -> nn.Module:
         if self._exact:
             check_weights_rest_in_forward(model)
-        self._ranks.broadcast(model_tensors(model).values())
         self._model, self._buffers = model, ModelBuffers(model)
         return model
+
+    def join(self, ranks: Ranks) -> None:
+        if self._reduction:  # the old buffer is freed before the new one is made
+            self.close()
+            for gradient in self._gradients.gradients:
+                gradient.parameter.grad = None
+            del self._gradients, self._loss_sums
+        self._ranks = ranks
+
+    def share_first_weights(self) -> None:
+        self._ranks.broadcast(model_tensors(self._model).values())
 
     def track_gradients(self, parameters: Iterable[nn.Parameter], loss_terms: int, micro_batches: int) -> Sequence[int]:
         self._gradients = GradientBuffer(parameters, loss_terms + 1, self._ranks.world_size)
@@ -86,12 +100,10 @@ class Replicated:
         return self._reduction.own_micro_batches
 
     def accumulate(self, numbers: Collection[int], forward_backward: Callable[[int], None]) -> None:
-        if not (self._exact and self._buffers):
-            self._reduction.accumulate(numbers, forward_backward)
-            return
-        # Every micro-batch starts from the step's buffers, and those of micro-batch 0, on rank 0, are kept.
-        before = after = self._buffers.snapshot()
+        assert self._reduction
+        before = after = self._buffers_before_step = self._buffers.snapshot()
 
+        # Every micro-batch starts from the step's buffers, and those of micro-batch 0, on rank 0, are kept.
         def from_the_same_buffers(number: int) -> None:
             nonlocal after
             self._buffers.restore(before)
@@ -99,17 +111,20 @@ class Replicated:
             if number == 0:
                 after = self._buffers.snapshot()
 
-        self._reduction.accumulate(numbers, from_the_same_buffers)
-        self._buffers.restore(after)
+        with self._undoing_step_if_peer_is_lost():
+            self._reduction.accumulate(numbers, from_the_same_buffers if self._exact else forward_backward)
+        if self._exact:
+            self._buffers.restore(after)
 
     def add_loss(self, term: int, value: Tensor) -> None:
         # Rounded to the sum's type first, so that a group's sum is the same wherever it is made.
         self._loss_sums[term].add_(value.detach().to(self._loss_sums))
 
     def finish_backward(self) -> tuple[list[float], float]:
-        self._reduction.finish()
-        if self._exact:
-            self.sync_buffers()
+        assert self._reduction
+        with self._undoing_step_if_peer_is_lost():
+            self._reduction.finish()
+            self._buffers.broadcast(self._ranks)  # so that any rank's state can be the one that goes on
         return self._loss_sums.tolist(), self._gradients.norm()
 
     def finalise_gradients(self, factor: float, clip_value: float | None) -> None:
@@ -118,13 +133,6 @@ class Replicated:
             self._gradients.clamp(clip_value)
         self._gradients.before_optimizer_step()
 
-    @property
-    def has_buffers(self) -> bool:
-        return bool(self._buffers)
-
-    def sync_buffers(self) -> None:
-        self._ranks.broadcast(self._buffers.tensors())
-
     def pieces_to_save(self, state: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
         return state if self._ranks.is_main else {}
 
@@ -132,10 +140,20 @@ class Replicated:
         self._ranks.broadcast(state[name] for name in sorted(state))
 
     def model_to_export(self) -> nn.Module | None:
-        return self._model if self._ranks.is_main else None
+        return self._model if self._ranks.local_rank == 0 else None
 
     def close(self) -> None:
-        self._reduction.close()
+        if self._reduction:
+            self._reduction.close()
+            self._reduction = None
+
+    @contextlib.contextmanager
+    def _undoing_step_if_peer_is_lost(self) -> Iterator[None]:
+        try:
+            yield
+        except PeerLost:
+            self._buffers.restore(self._buffers_before_step)
+            raise
 
 
 def model_tensors(model: nn.Module) -> dict[str, Tensor]:

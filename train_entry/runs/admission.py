@@ -22,8 +22,11 @@ class Admission:
     """The versions of the input files from before they were hashed, by which a later change is noticed."""
 
 
-def admit(experiment: Experiment, owner: Owner, overwrite: bool = False) -> Admission:
-    """Checks that the inputs exist, and that the output is free and holds this run or none."""
+def admit(experiment: Experiment, owner: Owner, overwrite: bool = False, keeps_revisions: bool = False) -> Admission:
+    """Checks that the inputs exist, and that the output is free and holds this run or none.
+
+    With `keeps_revisions`, hub models keep their stored commits even if the run has no results yet.
+    """
     folder = RunFolder(experiment.output)
     check_inputs_are_apart(experiment)
     folder.check_is_ours()
@@ -31,10 +34,11 @@ def admit(experiment: Experiment, owner: Owner, overwrite: bool = False) -> Admi
     stored, stamps = folder.record(), input_stamps(experiment)
     # Without results there is nothing to lose, so a run that failed at once can be corrected in place.
     if overwrite or not folder.has_results():
-        return Admission(identify(experiment, {}), finished=False, stamps=stamps)
+        pinned = stored.revisions if stored and keeps_revisions else {}
+        return Admission(identify(experiment, pinned), finished=False, stamps=stamps)
     if stored is None:
         raise Refused(f"{folder.root}/run.json is missing or damaged. Restore it, or start again with --overwrite.")
-    record = identify(experiment, stored.revisions)
+    record = identify(experiment, stored.revisions).replace(first_version=stored.first_version)
     longer = check_same_run(folder.root, stored, record)
     status = folder.status()
     finished = not longer and status is not None and status.state == "succeeded"

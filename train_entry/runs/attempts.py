@@ -1,4 +1,4 @@
-"""The records of a run's attempts. An attempt is one start of training, and the newest is the only writer.
+"""The records of a run's attempts. An attempt is one process's time as the run's only writer.
 
 An attempt's id is its number and a random token, and every file that it stores carries that id. So an old pod
 that wakes up can add files but not replace a newer attempt's, and readers prefer the higher number.
@@ -24,6 +24,10 @@ CLAIM_SECONDS = 60
 def attempt_number(name: str) -> int:
     """Returns the number in an attempt's id, or in a file name that starts with one."""
     return int(name.split("-")[0])
+
+
+def new_attempt_id(number: int) -> str:
+    return f"{number:05d}-{secrets.token_hex(3)}"
 
 
 class Owner(Value):
@@ -143,7 +147,10 @@ class Attempts:
         ids = self.ids()
         if not ids or attempt_number(ids[-1]) <= self.read_reset().after:
             return None
-        return Attempt.read(self.folder / f"{ids[-1]}.json")
+        return self.read(ids[-1])
+
+    def read(self, attempt_id: str) -> Attempt | None:
+        return Attempt.read(self.folder / f"{attempt_id}.json")
 
     def check_free_for(self, owner: Owner) -> None:
         """Raises `Refused` if a live attempt of another owner holds the run."""
@@ -155,11 +162,11 @@ class Attempts:
             )
 
     def claim(self, attempt: Attempt) -> Attempt:
-        """Stores `attempt` under the next number, or raises `Refused` if another writer has the run."""
-        number = self.last_number() + 1
+        """Stores `attempt`, or raises `Refused` if another writer has the run. With no id, it gets the next number."""
+        number = attempt.number if attempt.id else self.last_number() + 1
         self.check_free_for(attempt.owner)
         status = attempt.status.replace(attempts=number - self.read_reset().floor, updated=time.time())
-        attempt = attempt.replace(id=f"{number:05d}-{secrets.token_hex(3)}", status=status)
+        attempt = attempt.replace(id=attempt.id or new_attempt_id(number), status=status)
         self.write(attempt)
         # Not every store can create a file exclusively. Of two that race, at least the later sees the other.
         if any(attempt_number(other) >= number and other != attempt.id for other in self.ids()):
@@ -178,12 +185,16 @@ class Attempts:
         if attempt_id not in ids:
             raise Superseded(f"The output {self.folder.parent} was removed during the run, so the run stops.")
 
-    def record_start(self, attempt_id: str, node: int, start: Start) -> None:
-        start.write(self.folder / attempt_id / f"{node}.start.json")
+    def record_start(self, attempt_id: str, node: int, start: Start, serial: int = 0) -> None:
+        """Stores a node's start. In a job of several pods a node may start again, each time with a new `serial`."""
+        start.write(self._start_file(attempt_id, node, serial))
 
-    def read_start(self, attempt_id: str, node: int) -> Start:
+    def read_start(self, attempt_id: str, node: int, serial: int = 0) -> Start:
         """Returns the record of a node's start, or one with `born` at 0 if there is none."""
-        return Start.read(self.folder / attempt_id / f"{node}.start.json") or Start()
+        return Start.read(self._start_file(attempt_id, node, serial)) or Start()
+
+    def _start_file(self, attempt_id: str, node: int, serial: int) -> Location:
+        return self.folder / attempt_id / (f"{node}-{serial}.start.json" if serial else f"{node}.start.json")
 
     def record_outcome(self, attempt_id: str, node: int, outcome: Outcome) -> None:
         outcome.write(self.folder / attempt_id / f"{node}.end.json")

@@ -13,6 +13,7 @@ from train_entry.errors import InputError
 from train_entry.pod_contract import VERSION
 from train_entry.runs.attempts import ATTEMPT_ID, Attempts, attempt_number
 from train_entry.runs.best_model import BestModelStore, StoredModel
+from train_entry.runs.groups import position_of
 from train_entry.runs.status import Best
 from train_entry.storage import Bytes, Location
 from train_entry.storage.records import NewerFormat, Record, StoredFile, digest
@@ -39,6 +40,10 @@ class Manifest(Record):
         """The best validation up to this checkpoint."""
         stored = self.state["progress"]["best"]
         return Best(**stored) if stored else None
+
+    @property
+    def position(self) -> int:
+        return position_of(self.step, self.state["progress"]["validation_due"])
 
     def with_checksum(self) -> Self:
         """Returns a copy whose `checksum` covers all its other fields."""

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from train_entry.config.experiment import Experiment
 from train_entry.console import log
 from train_entry.errors import PodtrainError, Superseded
-from train_entry.runs.attempts import Attempt, Owner
+from train_entry.runs.attempts import CLAIM_SECONDS, Attempt, Owner
 from train_entry.runs.folder import RunFolder
 from train_entry.runs.outcome import Outcome
 from train_entry.runs.status import State, Status
@@ -33,14 +33,19 @@ class Claim:
         nodes: int = 1,
         failures: int = 0,
         refresh_status: Callable[[Status], Status] = lambda status: status,
+        attempt_id: str = "",
     ) -> None:
+        """`attempt_id` is the one that a job's pods have agreed on. By default the attempt gets the next number."""
         self.folder = RunFolder(experiment.output)
         self.folder.finish_rewind()
         earlier = self.folder.status() or Status(state="pending")
         status = earlier.replace(state="running", name=experiment.name, job=owner.job, reason=None, exit_code=None)
+        last = self.folder.attempts.newest()
+        if not (last and last.owner.same_as(owner)):  # the time between two writers is no loss of either
+            status = status.replace(counted_until=None)
         self.attempt = self.folder.attempts.claim(
             Attempt(
-                id="",
+                id=attempt_id,
                 owner=owner,
                 status=status,
                 nodes=nodes,
@@ -51,20 +56,28 @@ class Claim:
         )
         self._refresh_status = refresh_status
         self.lost: Superseded | None = None
-        self._ended = threading.Event()
+        self._ended, self._wake = threading.Event(), threading.Event()
         self._lock = threading.Lock()
         self._write()
-        self.folder.remove_partial_writes()
+        self.folder.remove_partial_writes(CLAIM_SECONDS if nodes > 1 else 0)  # other pods may be writing
         threading.Thread(target=self._keep_fresh, name="podtrain-claim", daemon=True).start()
+
+    @property
+    def status(self) -> Status:
+        return self.attempt.status
 
     def update(self, state: State, reason: str | None = None) -> None:
         """Stores a new state at once."""
         self._write(state=state, reason=reason)
 
+    def refresh_soon(self) -> None:
+        """Has the thread store the status now, without waiting for it."""
+        self._wake.set()
+
     def release(self, outcome: Outcome) -> None:
         """Stops refreshing, and stores the final status that follows from `outcome`."""
         self._ended.set()
-        self._write(state=outcome.state, reason=outcome.reason, exit_code=outcome.exit_code, seconds_left=None)
+        self._write(state=outcome.state, reason=outcome.reason, exit_code=outcome.exit_code, seconds_left=None, nodes=0)
 
     def abandon(self) -> None:
         """Stops refreshing without a final status, because this owner's next attempt follows."""
@@ -78,7 +91,9 @@ class Claim:
                 self.folder.write_status(self.attempt)
 
     def _keep_fresh(self) -> None:
-        while not self._ended.wait(REFRESH_SECONDS):
+        while not self._ended.is_set():
+            self._wake.wait(REFRESH_SECONDS)
+            self._wake.clear()
             try:
                 self._write()
             except Superseded as error:

@@ -1,5 +1,6 @@
 """One run's folder, on any store."""
 
+import contextlib
 import re
 import secrets
 import time
@@ -13,13 +14,16 @@ from train_entry.pod_contract import FIRST_RELEASE
 from train_entry.runs.attempts import ATTEMPT_ID, Attempt, Attempts, Owner, attempt_number
 from train_entry.runs.best_model import BLOB, BestModelStore
 from train_entry.runs.checkpoints import Checkpoints
+from train_entry.runs.groups import Groups
 from train_entry.runs.history import PIECE, MetricRow, cut_history, read_history
-from train_entry.runs.outcome import most_telling
+from train_entry.runs.outcome import Outcome
 from train_entry.runs.status import JobReference, Status
 from train_entry.storage import Location
 from train_entry.storage.records import Record
 
 LOG_PIECE = re.compile(rf"(?P<attempt>{ATTEMPT_ID})-node-(?P<node>\d+)-(?P<index>\d+)\.log")
+LOG_PIECES_OF_A_MEMBER = 10_000
+"""A piece's index, divided by this, is the serial of the member that wrote it."""
 
 _EVENTS = re.compile(rf"events\.out\.tfevents\.{ATTEMPT_ID}\.\d+")
 _TOP_FILES = ("best_metrics.csv", "experiment.yaml", "status.json")
@@ -56,6 +60,7 @@ class RunFolder:
         self.attempts = Attempts(root / "attempts")
         self.models = BestModelStore(root, self.attempts)
         self.checkpoints = Checkpoints(root / "checkpoints", self.attempts, self.models)
+        self.groups = Groups(root / "attempts/members")
         self.metrics = root / "metrics"
         self.logs = root / "logs"
         self.tensorboard = root / "tensorboard"
@@ -133,13 +138,17 @@ class RunFolder:
         if attempt is None:
             return self.attempts.read_reset().status
         status = attempt.status
-        outcomes = list(self.attempts.outcomes(attempt.id).values()) if status.state != "succeeded" else []
-        if outcomes and (outcome := most_telling(outcomes)).ending == "fatal":
-            return status.replace(state="failed", reason=outcome.reason, exit_code=outcome.exit_code, seconds_left=None)
+        if status.state != "succeeded" and (fatal := self.fatal_outcome(attempt)):
+            return status.ended("failed", fatal.reason, fatal.exit_code)
         if attempt.is_open and not attempt.is_live:
             reason = f"{attempt.owner} gave no sign of life for {time.time() - status.updated:.0f} s"
-            return status.replace(state="stopped", reason=reason, seconds_left=None)
+            return status.ended("stopped", reason, status.exit_code)
         return status
+
+    def fatal_outcome(self, attempt: Attempt) -> Outcome | None:
+        """Returns the outcome with which a node has failed the run in this attempt, if one has."""
+        outcomes = self.attempts.outcomes(attempt.id).values()
+        return next((outcome for outcome in outcomes if outcome.ending == "fatal"), None)
 
     def write_status(self, attempt: Attempt) -> None:
         """Refreshes the claim. Raises `Superseded` if it is lost."""
@@ -153,7 +162,7 @@ class RunFolder:
 
         `changes` are further fields of the `Reset` record.
         """
-        status = status.replace(updated=time.time(), seconds_left=None, exit_code=None)
+        status = status.replace(updated=time.time(), seconds_left=None, exit_code=None, nodes=0, counted_until=None)
         fields = {"after": self.attempts.last_number(), "status": status, "experiment": None}
         self.attempts.write_reset(self.attempts.read_reset().replace(**fields | changes))
         status.write(self.root / "status.json")
@@ -196,6 +205,9 @@ class RunFolder:
             for file in [*(self.attempts.folder / attempt_id).files(), self.attempts.folder / f"{attempt_id}.json"]:
                 file.remove()
             (self.attempts.folder / attempt_id).remove_if_empty()
+        for file in self.groups.folder.files():
+            file.remove()
+        self.groups.folder.remove_if_empty()
         for name in ("best_metrics.csv", "experiment.yaml", "run.json"):
             (self.root / name).remove()
         self.models.copy.remove_if_empty()
@@ -227,11 +239,13 @@ class RunFolder:
         cut_history(self.metrics, step)
         self.attempts.write_reset(reset.replace(rewinding_to=None))
 
-    def remove_partial_writes(self) -> None:
+    def remove_partial_writes(self, older_than_seconds: float = 0) -> None:
         """Removes the temporary files of writers that were killed. Only a file system has any."""
         if self.root.is_local:
             folders = (*OWN_FOLDERS, "cache")
             for pattern in ("*.json.*.tmp", "*.yaml.*.tmp", "*.csv.*.tmp", *(f"{name}/**/*.tmp" for name in folders)):
                 for file in self.root.path.glob(pattern):
-                    if _PARTIAL_WRITE.fullmatch(file.name):
-                        file.unlink(missing_ok=True)
+                    with contextlib.suppress(FileNotFoundError):
+                        is_old = not older_than_seconds or time.time() - file.stat().st_mtime > older_than_seconds
+                        if is_old and _PARTIAL_WRITE.fullmatch(file.name):
+                            file.unlink()

@@ -1,12 +1,16 @@
 """Stores the metrics of every step and validation as JSON Lines, in many files since object stores cannot append."""
 
 import json
+import math
 import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from train_entry.console import log
 from train_entry.runs.attempts import ATTEMPT_ID, attempt_number
 from train_entry.storage import Location
+from train_entry.storage.records import Record
 
 MetricRow = dict[str, Any]
 
@@ -23,13 +27,59 @@ def json_line(row: MetricRow) -> str:
         return json.dumps(json.loads(json.dumps(row, default=str), parse_constant=lambda _: None)) + "\n"
 
 
+@dataclass
+class Backlog:
+    """The part of a state's history that may not be stored yet. Every rank keeps it, since any may be the next to lead.
+
+    The rows up to the step `after` are stored, by the attempt with the number `parent` or by those before it.
+    """
+
+    parent: int = 0
+    after: int = 0
+    rows: list[MetricRow] = field(default_factory=list)
+    confirmed: list[int] = field(default_factory=list)
+    """The attempt and the step of the last news that rows were stored."""
+
+    def confirm(self, attempt: int, step: int) -> None:
+        """Takes the news that rows up to `step` are stored. They stay until the next news, as trackers lag behind."""
+        if [attempt, step] != self.confirmed:
+            if self.confirmed:
+                self.parent, self.after = self.confirmed
+                self.rows = [row for row in self.rows if row["step"] >= self.after]
+            self.confirmed = [attempt, step]
+
+
+class Lineage(Record):
+    """The record that an attempt goes on from another than the one just before it, whose rows then do not count."""
+
+    format: int = 1
+    parent: int
+
+
+@dataclass(frozen=True)
+class AttemptHistory:
+    """What one attempt has stored: its rows, which follow the step `after` of the attempt `parent`."""
+
+    parent: int
+    after: int
+    rows: Sequence[MetricRow]
+
+
 class HistoryWriter:
     """The writer of one attempt's rows. It writes the last piece again until that is full."""
 
     def __init__(self, folder: Location, attempt_id: str, after_step: int) -> None:
+        self._lineage_file = _lineage_file(folder, attempt_id)
+        self._number = attempt_number(attempt_id)
+        self._after_step = after_step
         self._prefix = folder / f"{attempt_id}-after-{after_step:08d}"
         self._index = 0
         self._lines: list[str] = []
+
+    def record_parent(self, parent: int) -> None:
+        """Names the attempt that has the earlier rows. Call it before `store`."""
+        if self._after_step and parent != self._number - 1:
+            Lineage(parent=parent).write(self._lineage_file)
 
     def store(self, rows: list[MetricRow]) -> None:
         self._lines += map(json_line, rows)
@@ -39,19 +89,35 @@ class HistoryWriter:
 
 
 def read_history(folder: Location, floor: int = 0) -> list[MetricRow]:
-    """Returns one row for each step and validation, from the attempts with numbers above `floor`.
+    """Returns one row for each step and validation, from the attempts with numbers above `floor`."""
+    pieces: dict[int, list[re.Match[str]]] = {}
+    for name in folder.names():
+        if (piece := PIECE.fullmatch(name)) and attempt_number(name) > floor:
+            pieces.setdefault(attempt_number(name), []).append(piece)
 
-    An attempt's rows replace what earlier attempts did after the step that it resumed.
-    """
-    pieces = [piece for name in folder.names() if (piece := PIECE.fullmatch(name)) and attempt_number(name) > floor]
+    def read(number: int) -> AttemptHistory:
+        first = pieces[number][0]
+        lineage = Lineage.read(_lineage_file(folder, first["attempt"]))
+        rows = [row for piece in pieces[number] for row in _read_piece(folder / piece[0])]
+        return AttemptHistory(lineage.parent if lineage else number - 1, int(first["after"]), rows)
+
+    return kept_rows(pieces.keys(), read)
+
+
+def kept_rows(attempts: Iterable[int], read: Callable[[int], AttemptHistory]) -> list[MetricRow]:
+    """Returns the newest attempt's rows, after those of its parent up to the step where it went on, and so on back."""
     rows: dict[tuple[int, str], MetricRow] = {}
-    current = None
-    for piece in sorted(pieces, key=lambda piece: (attempt_number(piece[0]), piece[0])):
-        if piece["attempt"] != current:
-            current, after = piece["attempt"], int(piece["after"])
-            rows = {key: row for key, row in rows.items() if key[0] <= after}
-        rows |= {(row["step"], row["split"]): row for row in _read_piece(folder / piece[0])}
+    parent = last_step = math.inf
+    for number in sorted(attempts, reverse=True):
+        if number <= parent and last_step > 0:
+            history = read(number)
+            rows = {(row["step"], row["split"]): row for row in history.rows if row["step"] <= last_step} | rows
+            parent, last_step = history.parent, min(last_step, history.after)
     return [rows[key] for key in sorted(rows)]
+
+
+def _lineage_file(folder: Location, attempt_id: str) -> Location:
+    return folder.parent / "attempts" / attempt_id / "lineage.json"
 
 
 def cut_history(folder: Location, step: int) -> None:

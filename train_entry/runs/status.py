@@ -1,6 +1,6 @@
 """A run's status, as its attempts store it and `podtrain status` shows it."""
 
-from typing import Literal
+from typing import Literal, Self
 
 from train_entry.storage.records import Message, Record, Value
 
@@ -39,6 +39,19 @@ class Status(Record):
     reason: Message | None = None
     exit_code: int | None = None
     seconds_left: float | None = None
+    nodes: int = 0
+    """How many nodes train now."""
+    goodput: float | None = None
+    """The share of the asked-for nodes' time, since the first step, that went into work which was kept."""
+    useful_seconds: float = 0
+    lost_seconds: dict[str, float] = {}
+    """The rest of that time, by its cause."""
+    counted_until: float | None = None
+    """Up to when those seconds are counted, as a Unix time. It is None across a stop that the user asked for."""
     job: JobReference | None = None
     updated: float = 0
     """When the status was last written, in seconds since the Unix epoch."""
+
+    def ended(self, state: State, reason: str | None, exit_code: int | None) -> Self:
+        """Returns the status of this run once nothing trains any more."""
+        return self.replace(state=state, reason=reason, exit_code=exit_code, seconds_left=None, nodes=0)

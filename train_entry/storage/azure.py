@@ -55,6 +55,14 @@ class AzureStore(Store):
         blocks = [self._stage(part) for part in parts]
         self.retry_part(lambda: self._call("commit_block_list", blocks))
 
+    def create(self, content: bytes) -> None:
+        from azure.core.exceptions import ResourceExistsError
+
+        try:
+            self._call("upload_blob", content, overwrite=False)
+        except ResourceExistsError:
+            raise FileExistsError(self.url) from None
+
     def _stage(self, part: bytes) -> str:
         block = secrets.token_hex(16)
         self.retry_part(lambda: self._call("stage_block", block, part))

@@ -5,7 +5,7 @@ import errno
 import hashlib
 import os
 import secrets
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import IO, Any
 
@@ -43,6 +43,18 @@ class LocalStore(Store):
         return Path(self.url).open("rb", buffering=0)
 
     def write(self, pieces: Iterable[Bytes]) -> None:
+        self._publish(pieces, os.replace)
+
+    def create(self, content: bytes) -> None:
+        try:
+            self._publish([content], os.link)
+        except OSError as error:
+            if error.errno in (errno.ENOSYS, errno.ENOTSUP, errno.EPERM):
+                raise InputError(f"Cannot create {self.url}: this volume has no hard links.") from error
+            raise
+
+    def _publish(self, pieces: Iterable[Bytes], give_name: Callable[[Path, Path], None]) -> None:
+        """Writes a temporary file, and then gives it the real name in one step."""
         path = Path(self.url)
         path.parent.mkdir(parents=True, exist_ok=True)
         partial = path.with_name(f"{path.name}.{secrets.token_hex(4)}.tmp")
@@ -51,7 +63,7 @@ class LocalStore(Store):
                 file.writelines(pieces)
                 file.flush()
                 os.fsync(file.fileno())
-            partial.replace(path)
+            give_name(partial, path)
         finally:
             with contextlib.suppress(OSError):  # it must not hide the failure of the write
                 partial.unlink(missing_ok=True)

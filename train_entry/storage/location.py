@@ -194,6 +194,15 @@ class Location:
             cause = "a file stands where a folder should be" if self.is_local else "the bucket does not exist"
             raise InputError(f"Cannot write {self}: {cause} ({first_line(error)}).") from error
 
+    def create(self, content: bytes) -> None:
+        """Writes a small file whole, unless it exists. Of writers that race, one wins; read the file to learn which."""
+        try:
+            self._retry("write", lambda store: store.create(content))
+        except FileExistsError:
+            pass
+        except ABSENT as error:
+            raise InputError(f"Cannot write {self}: its folder or bucket does not exist.") from error
+
     def remove(self) -> None:
         """Removes the file, if it exists."""
         with contextlib.suppress(*ABSENT):

@@ -58,6 +58,14 @@ class S3Store(Store):
                 self._call("abort_multipart_upload", UploadId=upload)
             raise
 
+    def create(self, content: bytes) -> None:
+        try:
+            self._call("put_object", Body=content, IfNoneMatch="*")
+        except Exception as error:
+            if http_status(error) == 412:
+                raise FileExistsError(self.url) from None
+            raise
+
     def _send_part(self, upload: str, number: int, part: bytes) -> dict[str, Any]:
         answer = self.retry_part(lambda: self._call("upload_part", UploadId=upload, PartNumber=number, Body=part))
         return {"PartNumber": number} | {key: answer[key] for key in ("ETag", "ChecksumSHA256") if key in answer}

@@ -81,6 +81,10 @@ class Store:
     def write(self, pieces: Iterable[Bytes]) -> None:
         write_or_discard(self.filesystem().open(self.url, "wb", block_size=2 * CHUNK), pieces)
 
+    def create(self, content: bytes) -> None:
+        """Writes a small file, or raises `FileExistsError` if there is one."""
+        self.filesystem().pipe_file(self.url, content, mode="create")
+
     def retry_part(self, request: Callable[[], T]) -> T:
         """Retries one request of an upload that has begun, so that the earlier parts need not be sent again."""
         try:

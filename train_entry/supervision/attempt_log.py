@@ -1,26 +1,55 @@
 """An attempt's log on one node, which is shown as it comes and kept in the run folder for when the pod is gone."""
 
+import contextlib
 import logging
 import sys
 import threading
+from collections.abc import Iterator
+from typing import Self
 
-from train_entry.console import printable
+from train_entry.console import log, printable
+from train_entry.errors import PodtrainError
 from train_entry.redaction import without_secrets
+from train_entry.runs.folder import LOG_PIECES_OF_A_MEMBER
 from train_entry.storage import Location
 
 _PIECE_CHARACTERS = 256_000
+_STORE_SECONDS = 5
 
 
 class AttemptLog(logging.Handler):
     """Collects the workers' output and, as a logging handler, the supervisor's own messages."""
 
-    def __init__(self, folder: Location, attempt_id: str, node: int) -> None:
+    def __init__(self, folder: Location, attempt_id: str | None, node: int, serial: int = 0) -> None:
         super().__init__()
-        self._prefix = folder / f"{attempt_id}-node-{node}"
-        self._index = 0
+        self.attempt_id = attempt_id
+        """The attempt under which the log is stored. A member has none until it has found its job's group."""
+        self._folder = folder
+        self._node = node
+        self._index = serial * LOG_PIECES_OF_A_MEMBER
         self._piece = ""
         self._unstored: list[str] = []
         self._storing = threading.Lock()
+
+    @contextlib.contextmanager
+    def kept(self) -> Iterator[Self]:
+        """Collects the supervisor's messages within the block, and stores the log every few seconds and at its end."""
+        has_ended = threading.Event()
+
+        def store_often() -> None:
+            while not has_ended.wait(_STORE_SECONDS):
+                with contextlib.suppress(PodtrainError):
+                    self.store()
+
+        threading.Thread(target=store_often, name="podtrain-log", daemon=True).start()
+        log.addHandler(self)
+        try:
+            yield self
+        finally:
+            log.removeHandler(self)
+            has_ended.set()
+            with contextlib.suppress(PodtrainError):  # the outcome says more than a failure to store the log
+                self.store()
 
     def emit(self, record: logging.LogRecord) -> None:
         self.keep(record.getMessage())
@@ -40,9 +69,9 @@ class AttemptLog(logging.Handler):
     def store(self) -> None:
         """Writes the new lines. Object stores cannot append, so the last piece is written again until it is full."""
         with self._storing:
-            if count := len(self._unstored):
+            if self.attempt_id and (count := len(self._unstored)):
                 piece = self._piece + "".join(self._unstored[:count])
-                self._prefix.suffixed(f"-{self._index:04d}.log").write(piece)
+                (self._folder / f"{self.attempt_id}-node-{self._node}-{self._index:04d}.log").write(piece)
                 del self._unstored[:count]
                 self._piece = piece
                 if len(piece) > _PIECE_CHARACTERS:

@@ -1,4 +1,4 @@
-"""Runs this node's workers for one attempt. It turns what happens into events, and carries out what `decide` says."""
+"""Runs a single node's workers for one attempt. It turns what happens into events, and does as `decide` says."""
 
 import contextlib
 import time
@@ -10,11 +10,11 @@ from train_entry.runs.folder import RunFolder
 from train_entry.runs.outcome import Outcome
 from train_entry.supervision import decisions
 from train_entry.supervision.attempt_log import AttemptLog
-from train_entry.supervision.control import Control
+from train_entry.supervision.control import Control, Orders
 from train_entry.supervision.decisions import Action, AttemptState, Event, Node
 from train_entry.supervision.display import progress_bar
-from train_entry.supervision.peer_watcher import PeerWatcher
 from train_entry.supervision.signals import Signals
+from train_entry.supervision.takeover_watcher import TakeoverWatcher
 from train_entry.supervision.torchrun import Torchrun
 
 _POLL_SECONDS = 0.1
@@ -29,26 +29,22 @@ class AttemptRunner:
         self._control: Control = torchrun.control
         self._signals = signals
         self._log = AttemptLog(folder.logs, attempt_id, node.index)
-        self._watcher = PeerWatcher(folder.attempts, attempt_id, node.index, self._log.store)
+        self._watcher = TakeoverWatcher(folder.attempts, attempt_id)
         self._state = AttemptState()
 
     def run(self) -> Outcome:
         """Returns how the attempt ended on this node. Raises `Superseded` if another writer has the run."""
-        log.addHandler(self._log)
-        self._watcher.start()
-        try:
-            self._watch()
-        finally:
-            self._torchrun.kill()
-            self._log.relay(self._torchrun.new_output())
-            self._torchrun.close()
-            log.removeHandler(self._log)
-        self._note(self._new_signals())
-        outcome = decisions.attempt_outcome(self._node, self._state, self._torchrun.outcome())
-        self._log.keep(f"{outcome.ending}: {outcome.reason}" if outcome.reason else outcome.ending)
-        with contextlib.suppress(PodtrainError):  # the outcome says more than a failure to store the log
-            self._watcher.finish()
-            self._log.store()
+        with self._log.kept():
+            self._watcher.start()
+            try:
+                self._watch()
+            finally:
+                self._torchrun.end(self._log.relay)
+            self._note(self._new_signals())
+            outcome = decisions.attempt_outcome(self._node, self._state, self._torchrun.outcome())
+            self._log.keep(f"{outcome.ending}: {outcome.reason}" if outcome.reason else outcome.ending)
+            with contextlib.suppress(PodtrainError):  # the outcome says more than a store that cannot be read
+                self._watcher.finish()
         if takeover := self._watcher.superseded:
             self._note(iter([*self._new_signals(), decisions.TakenOver()]))
             if decisions.has_lost_the_run(self._state):
@@ -72,8 +68,6 @@ class AttemptRunner:
         yield from self._new_signals()
         if failure := self._torchrun.failure():
             yield decisions.WorkerFailed(failure)
-        if ending := self._watcher.peer_ending:
-            yield decisions.PeerEnded(ending)
         if self._watcher.superseded:
             yield decisions.TakenOver()
         yield decisions.Tick(self._torchrun.has_work_to_save())
@@ -87,7 +81,8 @@ class AttemptRunner:
             self._state, _ = decisions.decide(self._node, self._state, event, time.monotonic())
 
     def _carry_out(self, actions: list[Action]) -> None:
-        if Action.KILL_FROZEN in actions:
+        if Action.FREE_SURVIVORS in actions:
+            self._control.give_orders(Orders(aborted=0))
             self._torchrun.kill_frozen()
         if Action.REQUEST_STOP in actions:
             self._control.request_stop()

@@ -3,13 +3,17 @@
 import contextlib
 import json
 import os
+import sys
 import zlib
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
+from train_entry.config.experiment import Experiment
+from train_entry.runs.folder import RunRecord
 from train_entry.runs.outcome import Outcome
 from train_entry.storage.records import Value
 from train_entry.supervision.stats import WorkerStats
+from train_entry.supervision.topology import Topology
 
 
 class WorkerConfig(Value):
@@ -22,13 +26,69 @@ class WorkerConfig(Value):
     supervisor_pid: int
     show_steps: bool
     input_stamps: dict[str, list[str]]
-    """The inputs' stamps from before their digests were taken. Only node 0 has them."""
+    """The inputs' stamps from before their digests were taken."""
     needs_gpu: bool
     """Whether this is a pod that was given GPUs, and must not train without them."""
+    processes: int
+    """The processes of the whole job, at its full size."""
+    first_rank: int
+    """The rank of the first worker in a group of all nodes. The workers bear these ranks until they join a group."""
+    host: str
+    is_member: bool
+    """Whether the job has several pods, so that the workers get their groups through `Orders`."""
+
+    @classmethod
+    def of(
+        cls,
+        experiment: Experiment,
+        attempt_id: str,
+        record: RunRecord,
+        input_stamps: dict[str, list[str]],
+        topology: Topology,
+        in_pod: bool,
+    ) -> Self:
+        return cls(
+            experiment=experiment.to_dict(),
+            attempt_id=attempt_id,
+            revisions=record.revisions,
+            first_version=record.first_version,
+            supervisor_pid=os.getpid(),
+            show_steps=not sys.stderr.isatty(),
+            input_stamps=input_stamps,
+            needs_gpu=in_pod and experiment.cluster_config.asks_for_gpus,
+            processes=topology.world_size,
+            first_rank=topology.node * topology.procs,
+            host=topology.host,
+            is_member=topology.nodes > 1,
+        )
+
+
+class Place(Value):
+    """A node's place in a group."""
+
+    group: int
+    attempt_id: str
+    first_rank: int
+    world_size: int
+    store_host: str
+    store_port: int
+    trains: bool
+
+
+class Orders(Value):
+    """What a supervisor tells its workers while they run."""
+
+    place: Place | None = None
+    aborted: int = -1
+    """The groups up to this number are called off, and their collectives must not wait any longer."""
+    paused: int = -1
+    """The group that is to end before its next step."""
+    job_has_trained: bool = False
+    must_exit: bool = False
 
 
 class Control:
-    """The supervisor's end of the folder. It asks the workers to stop, and reads their numbers and outcomes."""
+    """The supervisor's end of the folder. It gives the workers their orders, and reads their numbers and outcomes."""
 
     def __init__(self, folder: Path, config: WorkerConfig, workers: int) -> None:
         self.folder = folder
@@ -37,6 +97,17 @@ class Control:
         (folder / "config.json").write_text(config.model_dump_json(), encoding="utf-8")
         self.log = folder / "log"
         self.log.touch()
+        self._orders: Orders | None = None
+        self.give_orders(Orders())
+
+    def give_orders(self, orders: Orders) -> None:
+        if orders != self._orders:
+            self._orders, partial = orders, self.folder / "orders.tmp"
+            partial.write_text(orders.model_dump_json(), encoding="utf-8")
+            partial.replace(self.folder / "orders.json")
+
+    def stop_requested(self) -> bool:
+        return (self.folder / "stop").exists()
 
     def request_stop(self) -> None:
         with contextlib.suppress(FileNotFoundError):  # the attempt is over, and its folder is gone
@@ -67,6 +138,9 @@ class WorkerChannel:
     def __init__(self, folder: Path, worker: int) -> None:
         self.folder = folder
         self.config = WorkerConfig.model_validate_json((folder / "config.json").read_bytes())
+        self.local_rank = worker
+        self.stats = WorkerStats(rank=self.config.first_rank + worker, local_rank=worker, pid=os.getpid())
+        self._orders = b"", Orders()
         self._stop = str(folder / "stop")
         self._outcome = folder / f"outcome-{worker}"
         self._stats = os.open(folder / f"stats-{worker}", os.O_WRONLY | os.O_CREAT)
@@ -83,6 +157,13 @@ class WorkerChannel:
 
     def stop_requested(self) -> bool:
         return os.access(self._stop, os.F_OK)
+
+    def orders(self) -> Orders:
+        content, (known, orders) = (self.folder / "orders.json").read_bytes(), self._orders
+        if content != known:
+            orders = Orders.model_validate_json(content)
+            self._orders = content, orders
+        return orders
 
     def write_stats(self, stats: WorkerStats) -> None:
         body = json.dumps(vars(stats)).encode()

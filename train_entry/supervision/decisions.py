@@ -1,4 +1,4 @@
-"""What a supervisor decides, as pure functions. Nothing here reads a clock, a file or a process."""
+"""What the supervisor of a single node decides, as pure functions. Nothing here reads a clock, a file or a process."""
 
 import enum
 import math
@@ -8,11 +8,16 @@ from dataclasses import dataclass, replace
 
 from train_entry.errors import PodtrainError, StorageError, Superseded
 from train_entry.runs.attempts import Attempt
-from train_entry.runs.outcome import Ending, Outcome, most_telling
+from train_entry.runs.outcome import Outcome, most_telling
 
 KILLED = "killed, possibly out of memory"
-# The end of a pod's grace period is kept for recording the outcome.
-_RESERVED_SECONDS = 5
+REPLACED = "Another pod has taken this one's place, so this one stops."
+OTHER_SETTINGS = (
+    "Its podtrain version, experiment or data differ from the job's, as when the image changes under its tag. "
+    "Give cluster.image a fixed tag or a digest."
+)
+RESERVED_SECONDS = 5
+"""The end of a pod's grace period, which is kept for recording the outcome."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +38,6 @@ class AttemptState:
     """Why the workers were asked to stop, once they were."""
     deadline: float = math.inf
     """When the workers are killed, even if they are still storing their checkpoint."""
-    peer_ending: Ending | None = None
     is_superseded: bool = False
 
 
@@ -52,13 +56,6 @@ class WorkerFailed:
 
 
 @dataclass(frozen=True)
-class PeerEnded:
-    """The attempt has ended on another node, and not by success. `ending` is the most telling so far."""
-
-    ending: Ending
-
-
-@dataclass(frozen=True)
 class TakenOver:
     """A newer attempt, or a younger pod, has taken this one's place."""
 
@@ -70,19 +67,19 @@ class Tick:
     has_work_to_save: bool
 
 
-Event = SignalReceived | WorkerFailed | PeerEnded | TakenOver | Tick
+Event = SignalReceived | WorkerFailed | TakenOver | Tick
 
 
 class Action(enum.Enum):
     REQUEST_STOP = "ask the workers to store a checkpoint and stop"
-    ANNOUNCE_EVICTION = "record this node's outcome now, so that the other nodes stop their workers too"
-    KILL_FROZEN = "kill the frozen workers, which frees the others from their collective"
+    ANNOUNCE_EVICTION = "record the eviction now, so that it is no crash even if the pod is killed"
+    FREE_SURVIVORS = "kill the frozen workers, and have the others abort their collectives"
     KILL_WORKERS = "end the attempt on this node now"
 
 
 def decide(node: Node, state: AttemptState, event: Event, now: float) -> tuple[AttemptState, list[Action]]:
     """Returns the state after an event, and what to do about it."""
-    end_of_grace = now + node.grace_seconds - _RESERVED_SECONDS
+    end_of_grace = now + node.grace_seconds - RESERVED_SECONDS
     cause, actions = None, []
     match event:
         case SignalReceived(number):
@@ -90,15 +87,10 @@ def decide(node: Node, state: AttemptState, event: Event, now: float) -> tuple[A
             cause = eviction(node, state.signals)
         case WorkerFailed(outcome):
             state, cause = replace(state, deadline=min(state.deadline, end_of_grace)), outcome
-            actions.append(Action.KILL_FROZEN)
-        case PeerEnded(ending):
-            state, cause = (
-                replace(state, peer_ending=ending),
-                Outcome(ending="interrupted", reason="another pod stopped"),
-            )
+            actions.append(Action.FREE_SURVIVORS)
         case TakenOver():
             state = replace(state, is_superseded=True)
-        case Tick(has_work_to_save) if _is_time_to_kill(node, state, has_work_to_save, now):
+        case Tick(has_work_to_save) if _is_time_to_kill(state, has_work_to_save, now):
             actions.append(Action.KILL_WORKERS)
 
     if cause and state.stop_cause is None:
@@ -110,12 +102,10 @@ def decide(node: Node, state: AttemptState, event: Event, now: float) -> tuple[A
     return state, actions
 
 
-def _is_time_to_kill(node: Node, state: AttemptState, has_work_to_save: bool, now: float) -> bool:
+def _is_time_to_kill(state: AttemptState, has_work_to_save: bool, now: float) -> bool:
     if now >= state.deadline or is_urgent(state.signals) or has_lost_the_run(state):
         return True
-    # A pod that vanished leaves its peers' collectives hanging, and only node 0 has anything to store.
-    is_stranded = node.index != 0 and state.peer_ending == "crashed"
-    return state.stop_cause is not None and (is_stranded or not has_work_to_save)
+    return state.stop_cause is not None and not has_work_to_save
 
 
 def is_urgent(signals: Sequence[int]) -> bool:
@@ -124,7 +114,7 @@ def is_urgent(signals: Sequence[int]) -> bool:
 
 
 def has_lost_the_run(state: AttemptState) -> bool:
-    """Returns whether another writer has the run. Node 0 may follow an announced eviction with a new attempt."""
+    """Returns whether another writer has the run. A replacement may follow an announced eviction at once."""
     return state.is_superseded and not state.signals
 
 
@@ -138,18 +128,15 @@ def eviction(node: Node, signals: Sequence[int]) -> Outcome:
 
 def attempt_outcome(node: Node, state: AttemptState, of_workers: Outcome) -> Outcome:
     """Returns how the attempt ended on this node, given what its workers said."""
-    # Only node 0 ends the run. An evicted pod of another node must be replaced, in case node 0 fails to.
-    is_evicted_follower = bool(state.signals) and node.index != 0
-    if of_workers.ending == "fatal" or (of_workers.ending == "succeeded" and not is_evicted_follower):
+    if of_workers.ending in ("fatal", "succeeded"):
         return of_workers
     # Workers that were killed on purpose said nothing, and did not crash.
     return eviction(node, state.signals) if state.signals else state.stop_cause or of_workers
 
 
-def should_exit(node: Node, outcome: Outcome) -> bool:
+def should_exit(outcome: Outcome) -> bool:
     """Returns whether the supervisor exits after an attempt, or goes on to the next."""
-    # Other nodes stay until node 0 has stored everything, because a pod that has succeeded never comes back.
-    return outcome.ending in ("fatal", "evicted") or (outcome.ending == "succeeded" and node.index == 0)
+    return outcome.ending in ("fatal", "evicted", "succeeded")
 
 
 def outcome_of_own_error(node: Node, signals: Sequence[int], error: PodtrainError) -> Outcome:

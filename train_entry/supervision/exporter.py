@@ -11,6 +11,7 @@ from prometheus_client import CollectorRegistry, start_http_server
 from prometheus_client.core import Metric
 
 from train_entry.errors import InputError
+from train_entry.runs.status import Status
 from train_entry.supervision.stats import WorkerStats
 
 _FIRST_SCRAPE_SECONDS = 35
@@ -43,8 +44,11 @@ _OF_EACH_RANK = [
 class Exporter:
     """Serves the workers' numbers at /metrics."""
 
-    def __init__(self, run: str, port: int, stats: Callable[[], Sequence[WorkerStats]]) -> None:
-        self.restarts: int | None = None
+    def __init__(
+        self, run: str, port: int, stats: Callable[[], Sequence[WorkerStats]], status: Callable[[], Status | None]
+    ) -> None:
+        """`status` gives the run's status while this node leads."""
+        self._status = status
         self._run = run
         self._stats = stats
         self._scraped = threading.Event()
@@ -58,7 +62,11 @@ class Exporter:
 
     def collect(self) -> Iterator[Metric]:
         workers = self._stats()
-        yield self._metric("restarts_total", "Attempts after the first.", "", {"": self.restarts})
+        if status := self._status():
+            yield self._metric("restarts_total", "Attempts after the first.", "", {"": status.attempts - 1})
+            yield self._metric("nodes", "Nodes that train now.", "", {"": status.nodes})
+            yield self._metric("goodput", "Share of the nodes' time spent in kept work.", "", {"": status.goodput})
+            yield self._metric("lost_seconds_total", "Time that the job has lost.", "cause", status.lost_seconds)
         for name, field, text in _OF_EACH_RANK:
             yield self._metric(name, text, "rank", {str(worker.rank): getattr(worker, field) for worker in workers})
         memory = {str(worker.rank): _resident_bytes(worker.pid) for worker in workers}

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from train_entry.runs.goodput import GoodputMeter, Work
+from train_entry.runs.groups import NO_POSITION
 from train_entry.runs.status import Best, Status
 
 
@@ -13,6 +15,7 @@ class WorkerStats:
     """One worker's numbers. Its loop and its writer thread each set their own fields."""
 
     rank: int = 0
+    local_rank: int = 0
     pid: int = 0
     beat: float = 0.0
     """When the process last made progress, by the machine's monotonic clock."""
@@ -43,13 +46,50 @@ class WorkerStats:
     checkpoint_stall_seconds: float | None = None
     checkpoint_failures: int = 0
     device_memory: int | None = None
+    steps_made: int = 0
+    """The steps that this process has made itself."""
+    work_seconds: float = 0.0
+    """The time that it has spent in steps and validations."""
+    work_until: float = 0.0
+    group: int = 0
+    """The group in which it last began to train."""
+    first_step: int = 0
+    left: int | None = None
+    """In a job of several pods, the last group that it has left. It is 0 once it has loaded, and None until then."""
+    broken: int = 0
+    position: int = NO_POSITION
+    saved: int = NO_POSITION
+    """The position of the last checkpoint that it has stored."""
+    store_port: int = 0
 
-    def applied_to(self, status: Status) -> Status:
-        """Returns the run's status with this worker's progress in it."""
-        if not self.training:
+    def add_work(self, seconds: float, steps: int = 0) -> None:
+        self.work_seconds, self.work_until = self.work_seconds + seconds, time.time()
+        self.steps_made += steps
+
+    def work(self) -> Work:
+        return Work(self.work_seconds, self.work_until, self.group, self.first_step)
+
+
+class StatusUpdater:
+    """Brings the status of one attempt up to date from the first worker of the node that leads."""
+
+    def __init__(self, asked_nodes: int, stats: Callable[[], list[WorkerStats]]) -> None:
+        self.nodes = asked_nodes
+        """The nodes of the group that trains."""
+        self.is_waiting = False
+        """Whether fewer nodes are there than the minimum."""
+        self._stats = stats
+        self._meter = GoodputMeter(asked_nodes, next((worker.work_seconds for worker in stats()), 0.0))
+
+    def __call__(self, status: Status) -> Status:
+        worker = next((worker for worker in self._stats()[:1] if worker.training and worker.rank == 0), None)
+        status = self._meter.update(
+            status, worker.work() if worker else None, self.nodes if worker else 0, self.is_waiting
+        )
+        if worker is None:
             return status
-        best = self.best and Best(**self.best)
-        return status.replace(step=self.step, total_steps=self.total_steps, best=best, seconds_left=self.seconds_left)
+        best, left = worker.best and Best(**worker.best), None if self.is_waiting else worker.seconds_left
+        return status.replace(step=worker.step, total_steps=worker.total_steps, best=best, seconds_left=left)
 
 
 @dataclass(frozen=True)

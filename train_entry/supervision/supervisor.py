@@ -1,11 +1,8 @@
-"""Runs attempts until the run is over, and gives the outcome that this process exits with.
+"""Runs a single node's attempts until the run is over, and gives the outcome that this process exits with.
 
 torchrun exits 1 whatever happened, kills its workers 30 s after SIGTERM, and reuses a stale store when it restarts.
 So each attempt gets a fresh torchrun, and the workers are told to stop by a flag.
 """
-
-import os
-import sys
 
 from train_entry.config.experiment import Experiment
 from train_entry.console import log
@@ -21,91 +18,83 @@ from train_entry.supervision import decisions
 from train_entry.supervision.attempt_runner import AttemptRunner
 from train_entry.supervision.control import Control, WorkerConfig
 from train_entry.supervision.exporter import Exporter
-from train_entry.supervision.members import Follower, Leader, Member
 from train_entry.supervision.signals import PARTING_RETRY_SECONDS, Signals, WaitInterrupted
+from train_entry.supervision.single_node import SingleNode
 from train_entry.supervision.stats import WorkerStats
-from train_entry.supervision.torchrun import Topology, Torchrun
+from train_entry.supervision.topology import Topology
+from train_entry.supervision.torchrun import Torchrun
 
 
 class Supervisor:
-    """The first process of a pod, and the process behind `podtrain run`."""
+    """The process behind `podtrain run`, and the first process of a job's only pod."""
 
     def __init__(self, experiment: Experiment, topology: Topology, owner: Owner, metrics_port: int | None) -> None:
         self.signals = Signals()
         self._experiment = experiment
         self._topology = topology
         self._owner = owner
-        self._node = decisions.Node(topology.node, owner.job is not None, experiment.cluster_config.grace_seconds)
+        self._node = decisions.Node(0, owner.job is not None, experiment.cluster_config.grace_seconds)
         self._control: Control | None = None
-        self._exporter = Exporter(experiment.name, metrics_port, self._worker_stats) if metrics_port else None
+        self._attempts: SingleNode | None = None
+        self._has_run_workers = False
+        self._exporter = None
+        if metrics_port:
+            self._exporter = Exporter(experiment.name, metrics_port, self._worker_stats, self._status)
 
     def run(self, admission: Admission | None = None) -> Outcome:
         """Returns how this node exits. `admission` is the launcher's check of the output, if it has made one."""
         self.signals.install()
-        settings = self._experiment, self._topology, self._owner, self.signals
-        member = Leader(*settings, admission, self._refresh_status) if self._node.index == 0 else Follower(*settings)
+        self._attempts = attempts = SingleNode(
+            self._experiment, self._topology.procs, self._owner, self.signals, admission, self._worker_stats
+        )
         try:
-            outcome = self._run_attempts(member)
+            outcome = self._run_attempts(attempts)
         except WaitInterrupted:
             outcome = decisions.eviction(self._node, self.signals.received)
         except PodtrainError as error:
             outcome = decisions.outcome_of_own_error(self._node, self.signals.received, error)
             if isinstance(error, Superseded):  # the run is another writer's, so nothing may be recorded
                 return outcome
-        self._leave(member, outcome)
+        self._leave(attempts, outcome)
         return outcome
 
-    def _run_attempts(self, member: Member) -> Outcome:
-        while True:
-            try:
-                attempt_id = member.next_attempt()
-            finally:
-                if self._exporter:
-                    self._exporter.restarts = member.restarts
-            if isinstance(attempt_id, Outcome):
-                return attempt_id
-            if member.wait_for_all_nodes(attempt_id):
-                outcome = self._run_workers(member, attempt_id)
-            else:
-                outcome = Outcome(ending="interrupted", reason="a pod left")
-            if decisions.should_exit(self._node, outcome):
+    def _run_attempts(self, attempts: SingleNode) -> Outcome:
+        while isinstance(attempt_id := attempts.next_attempt(), str):
+            with self.signals.interruptible():
+                record = attempts.folder.record() or RunRecord()
+            outcome = self._run_workers(attempts, attempt_id, record)
+            if decisions.should_exit(outcome):
                 return outcome
-            member.end_attempt(outcome)
+            attempts.end_attempt(outcome)
+            self._control = None  # its numbers are not the next attempt's
+        return attempt_id
 
-    def _run_workers(self, member: Member, attempt_id: str) -> Outcome:
-        record, cluster = member.folder.record() or RunRecord(), self._experiment.cluster_config
-        threads = self._experiment.train.thread_count
-        config = WorkerConfig(
-            experiment=self._experiment.to_dict(),
-            attempt_id=attempt_id,
-            revisions=record.revisions,
-            first_version=record.first_version,
-            supervisor_pid=os.getpid(),
-            show_steps=not sys.stderr.isatty(),
-            input_stamps=member.input_stamps,
-            needs_gpu=self._node.in_pod and cluster.asks_for_gpus,
-        )
+    def _run_workers(self, attempts: SingleNode, attempt_id: str, record: RunRecord) -> Outcome:
+        experiment, topology, self._has_run_workers = self._experiment, self._topology, True
+        config = WorkerConfig.of(experiment, attempt_id, record, attempts.input_stamps, topology, self._node.in_pod)
         with scratch_folder() as folder:
-            self._control = Control(folder, config, self._topology.procs)
+            self._control = control = Control(folder, config, topology.procs)
             # The runner asks too, but it may be blocked in writing to a terminal or pipe that nobody reads.
-            self.signals.on_signal = self._control.request_stop
-            torchrun = Torchrun(self._topology, self._control, cluster.stall_seconds, threads)
-            return AttemptRunner(self._node, member.folder, attempt_id, torchrun, self.signals).run()
+            self.signals.on_signal = control.request_stop
+            torchrun = Torchrun(topology, control, experiment)
+            outcome = AttemptRunner(self._node, attempts.folder, attempt_id, torchrun, self.signals).run()
+            control.stats()  # the last numbers, before their files go
+            return outcome
 
-    def _leave(self, member: Member, outcome: Outcome) -> None:
+    def _leave(self, attempts: SingleNode, outcome: Outcome) -> None:
         if outcome.ending != "succeeded":
             retry_policy.seconds = min(retry_policy.seconds, PARTING_RETRY_SECONDS)
         try:
-            member.leave(outcome)
+            attempts.leave(outcome)
         except Superseded:
             pass
         except PodtrainError as error:
             log.warning("The status was not stored. %s", error)
-        if self._exporter and self._node.in_pod and self._control:
+        if self._exporter and self._node.in_pod and self._has_run_workers:
             self._exporter.await_last_scrape(hurried=lambda: bool(self.signals.received))
 
     def _worker_stats(self) -> list[WorkerStats]:
         return self._control.stats() if self._control else []
 
-    def _refresh_status(self, status: Status) -> Status:
-        return next((worker.applied_to(status) for worker in self._worker_stats()), status)
+    def _status(self) -> Status | None:
+        return self._attempts.claim.status if self._attempts and self._attempts.claim else None

@@ -7,81 +7,38 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable
 
 import psutil
 
-from train_entry.errors import InputError
+from train_entry.config.experiment import Experiment
 from train_entry.runs.outcome import Outcome, most_telling
 from train_entry.supervision.activity import ActivityMonitor
 from train_entry.supervision.control import Control
 from train_entry.supervision.decisions import KILLED
+from train_entry.supervision.topology import Topology
 
 FROZEN_SECONDS = 10
 ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(256 << 20), "MALLOC_TRIM_THRESHOLD_": str(512 << 20)}
 """Variables that make glibc keep a step's freed tensors for the next, since fresh pages are costly."""
 
 
-@dataclass(frozen=True)
-class Topology:
-    """The shape of the job, and this node's place in it."""
-
-    procs: int
-    nodes: int = 1
-    node: int = 0
-    master_address: str = "127.0.0.1"
-    master_port: int | None = None
-
-    @classmethod
-    def from_environment(cls, environment: Mapping[str, str]) -> "Topology":
-        try:
-            return cls(
-                procs=int(environment.get("PET_NPROC_PER_NODE", 1)),
-                nodes=int(environment.get("PET_NNODES", 1)),
-                node=int(environment.get("PET_NODE_RANK", 0)),
-                master_address=environment.get("PET_MASTER_ADDR", "127.0.0.1"),
-                master_port=int(environment.get("PET_MASTER_PORT", 23456)),
-            )
-        except ValueError as error:
-            raise InputError(
-                f"The PET_* variables must be whole numbers, with no range and no 'auto': {error}."
-            ) from None
-
-    @property
-    def world_size(self) -> int:
-        return self.nodes * self.procs
-
-    def master_answers(self) -> bool:
-        """Returns whether node 0 can be reached. Its DNS name appears late, and may first lead to an earlier pod."""
-        if self.nodes == 1:
-            return True
-        try:
-            socket.create_connection((self.master_address, self.master_port), timeout=2).close()
-        except OSError as error:
-            return isinstance(error, ConnectionRefusedError)  # the pod is there, and its torchrun is yet to start
-        return True
-
-
 class Torchrun:
     """Starts torchrun with this node's workers, and tells how they are doing."""
 
-    def __init__(self, topology: Topology, control: Control, stall_seconds: float, threads: int | None) -> None:
-        """`threads` is each worker's number of CPU threads. By default it has its share of the cores."""
+    def __init__(self, topology: Topology, control: Control, experiment: Experiment) -> None:
         self.control = control
-        self._first_rank = topology.node * topology.procs
-        self._stall_seconds = stall_seconds
+        self._stall_seconds = experiment.cluster_config.stall_seconds
         self._started = self._last_busy = time.monotonic()
         self._activity = ActivityMonitor()
         self._stopped_since: dict[int, float] = {}
         self._log = control.log.open("rb")
         self._unfinished_line = b""
         self._own_output = control.folder / "torchrun.log"
-        alone = topology.nodes == 1
         command = [sys.executable, "-P", "-m", "torch.distributed.run", "--max-restarts=0", "--rdzv-backend=static"]
-        command += [f"--nnodes={topology.nodes}", f"--node-rank={topology.node}", f"--nproc-per-node={topology.procs}"]
-        command += [f"--master-addr={'127.0.0.1' if alone else topology.master_address}"]
-        command += [f"--master-port={_free_port() if alone else topology.master_port}"]
+        # Each torchrun knows only its own node, so that it stops no worker when another node goes.
+        command += ["--nnodes=1", f"--nproc-per-node={topology.procs}"]
+        command += ["--master-addr=127.0.0.1", f"--master-port={_free_port()}"]
         command += [
             f"--log-dir={control.folder / 'torchrun'}",
             "--no-python",
@@ -95,7 +52,7 @@ class Torchrun:
             # In a session of its own, so that Ctrl-C reaches only the supervisor.
             self._process = subprocess.Popen(
                 command,
-                env=_environment(topology, threads),
+                env=_environment(topology, experiment.train.thread_count),
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
@@ -110,6 +67,11 @@ class Torchrun:
     def is_over(self) -> bool:
         return self._process.poll() is not None or len(self.control.outcomes()) == self.control.workers
 
+    def first_worker_has_ended(self) -> bool:
+        """Returns whether the worker that writes, if this node leads, is done or dead."""
+        workers = self.control.stats()
+        return not workers or 0 in self.control.outcomes() or _state(workers[0].pid) == psutil.STATUS_ZOMBIE
+
     def has_work_to_save(self) -> bool:
         return any(worker.training for worker in self.control.stats())
 
@@ -120,7 +82,7 @@ class Torchrun:
         outcomes = self.control.outcomes()  # read last: a worker that has exited wrote its outcome before
         if failed := [outcome for outcome in outcomes.values() if outcome.ending in ("fatal", "crashed")]:
             return most_telling(failed)
-        working = [worker for worker in workers if worker.rank - self._first_rank not in outcomes]
+        working = [worker for worker in workers if worker.local_rank not in outcomes]
         for worker in working:
             if states[worker.pid] == psutil.STATUS_ZOMBIE:
                 return Outcome(ending="crashed", reason=f"rank {worker.rank} was {KILLED}")
@@ -180,7 +142,10 @@ class Torchrun:
             outcomes.append(Outcome(ending="crashed", reason=cause[:400]))
         return most_telling(outcomes)
 
-    def close(self) -> None:
+    def end(self, relay: Callable[[str], None]) -> None:
+        """Kills what still runs, and relays the last output."""
+        self.kill()
+        relay(self.new_output())
         self._log.close()
 
 
@@ -209,6 +174,9 @@ def _environment(topology: Topology, threads: int | None) -> dict[str, str]:
     environment.setdefault("RAYON_NUM_THREADS", cores)
     if threads:  # NumPy's libraries read these too
         environment |= dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(threads))
+    # NCCL's watchdog would end a process whose peer has died. Its collective raises instead, and podtrain aborts it.
+    environment.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0")
+    environment.setdefault("TORCH_NCCL_RETHROW_CUDA_ERRORS", "0")
     if topology.nodes == 1 and sys.platform == "linux":
         environment.setdefault("GLOO_SOCKET_IFNAME", "lo")
     return environment

@@ -1,19 +1,44 @@
-"""Starts the trackers that an experiment asks for."""
+"""The trackers that an experiment asks for."""
+
+import threading
 
 from train_entry.config.experiment import Experiment
 from train_entry.runs.folder import RunFolder
+from train_entry.runs.history import MetricRow
 from train_entry.tracking.tracker import Tracker
 from train_entry.tracking.wandb import WeightsAndBiases
 
 
-def start_trackers(experiment: Experiment, attempt_id: str, after_step: int) -> list[Tracker]:
-    """Returns a running tracker for each that `logging` turns on. The attempt resumes after `after_step`."""
-    trackers = []
-    if experiment.logging.tensorboard:
-        from train_entry.tracking.tensorboard import TensorBoard  # slow to import
+class Trackers:
+    """Each tracker that `logging` turns on. They run only while this process leads."""
 
-        folder = RunFolder(experiment.output).tensorboard
-        trackers.append(Tracker("TensorBoard", lambda: TensorBoard(folder, attempt_id, after_step)))
-    if experiment.logging.wandb:
-        trackers.append(Tracker("W&B", lambda: WeightsAndBiases(experiment)))
-    return trackers
+    def __init__(self, experiment: Experiment) -> None:
+        self._experiment = experiment
+        self._running: list[Tracker] = []
+        self._after_step = 0
+
+    def restart(self, attempt_id: str | None, after_step: int) -> None:
+        """Ends the trackers without waiting, and starts those of an attempt that goes on after `after_step`."""
+        for tracker in self._running:
+            threading.Thread(target=tracker.close, daemon=True).start()
+        self._running, self._after_step, experiment = [], after_step, self._experiment
+        if attempt_id and experiment.logging.tensorboard:
+            from train_entry.tracking.tensorboard import TensorBoard  # slow to import
+
+            folder = RunFolder(experiment.output).tensorboard
+            self._running.append(Tracker("TensorBoard", lambda: TensorBoard(folder, attempt_id, after_step)))
+        if attempt_id and experiment.logging.wandb:
+            self._running.append(Tracker("W&B", lambda: WeightsAndBiases(experiment)))
+
+    def add_row(self, row: MetricRow) -> None:
+        if row["step"] > self._after_step or row["split"] != "train":
+            for tracker in self._running:
+                tracker.add_row(row)
+
+    def send(self) -> None:
+        for tracker in self._running:
+            tracker.send()
+
+    def close(self) -> None:
+        while self._running:
+            self._running.pop().close()

@@ -1,11 +1,14 @@
 """What the ranks must agree on for all of them to take the same path through the loop."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from train_entry.checkpointing.checkpointer import Checkpointer
 from train_entry.distributed.ranks import Ranks
 from train_entry.errors import Stopped
+from train_entry.runs.attempts import attempt_number
 from train_entry.training.loader import RankBatch
+from train_entry.training.session import Session
 
 
 @dataclass(frozen=True)
@@ -23,17 +26,22 @@ class BatchTotals:
 class Coordinator:
     """Turns what each rank knows into one decision for all."""
 
-    def __init__(self, ranks: Ranks, loss_terms: Sequence[str], should_stop: Callable[[], bool]) -> None:
+    def __init__(self, ranks: Ranks, loss_terms: Sequence[str], session: Session, checkpointer: Checkpointer) -> None:
+        self.group = session.group
         self._ranks = ranks
         self._loss_terms = loss_terms
-        self._should_stop = should_stop
+        self._session = session
+        self._checkpointer = checkpointer
+        self._attempt = attempt_number(session.attempt_id)
 
-    def begin_step(self, batch: RankBatch, checkpoint_due: bool) -> BatchTotals:
-        """Returns the totals of the batch. Raises `Stopped` on all ranks if any was asked to stop."""
-        flags = [self._should_stop(), checkpoint_due]
-        sizes = [batch.examples, batch.tokens]
-        own_counts = [batch.counts[term] for term in self._loss_terms]
-        stop, due, examples, tokens, *counts = self._ranks.all_reduce_numbers([*flags, *sizes, *own_counts])
+    def begin_step(self, batch: RankBatch) -> BatchTotals:
+        """Returns the totals of the batch. Raises `Stopped` on all ranks if any was asked to stop or to pause."""
+        session, checkpointer = self._session, self._checkpointer
+        news = [session.should_stop() or session.should_pause(), checkpointer.is_overdue(), checkpointer.stored_step()]
+        sizes = [batch.examples, batch.tokens, *(batch.counts[term] for term in self._loss_terms)]
+        stop, due, stored_step, examples, tokens, *counts = self._ranks.all_reduce_numbers([*news, *sizes])
+        if stored_step:
+            checkpointer.backlog.confirm(self._attempt, int(stored_step))
         if stop:
             raise Stopped("stopped on request")
         return BatchTotals(dict(zip(self._loss_terms, counts, strict=True)), int(examples), int(tokens), bool(due))

@@ -5,11 +5,14 @@ from typing import Any
 
 from torch import nn
 
-from train_entry.config.experiment import Experiment
+from train_entry.config.experiment import Experiment, cache_of
 from train_entry.distributed.context import Context
+from train_entry.distributed.determinism import describe_platform
+from train_entry.distributed.devices import choose_device
 from train_entry.models.pipeline import build_model
 from train_entry.models.sources import model_folder
 from train_entry.tasks.base import Splits, Task
+from train_entry.training.session import Session
 
 
 @dataclass(frozen=True)
@@ -39,3 +42,18 @@ def load(experiment: Experiment, task: Task, splits: Splits, context: Context) -
     train_data = task.encode(splits.train, training=True)
     val_data = None if splits.val is None else task.encode(splits.val, training=False)
     return Loaded(experiment, task, context, splits, model, train_data, val_data)
+
+
+def context_for(experiment: Experiment, session: Session) -> Context:
+    """Returns the context that a process loads with."""
+    train = experiment.train
+    device = choose_device(train.device, session.ranks.local_rank, session.planned_processes)
+    return Context(
+        device=device,
+        precision=train.precision,
+        exact_platform=f"{describe_platform(device)}, {train.thread_count} threads" if train.exact else None,
+        cache_folder=cache_of(experiment),
+        revisions=session.revisions,
+        should_stop=session.should_stop,
+        first_version=session.first_version,
+    )

@@ -36,9 +36,6 @@ class TrainingLoop:
     on_validation: Callable[[], bool] = lambda: False
     """Returns whether to end the run."""
 
-    def __post_init__(self) -> None:
-        self._saved_position = self._position()
-
     @property
     def finished(self) -> bool:
         progress = self.state.progress
@@ -53,7 +50,7 @@ class TrainingLoop:
     def train_step(self) -> None:
         progress, started = self.state.progress, time.perf_counter()
         batch = self.loader.load(progress.step)
-        totals = self.coordinator.begin_step(batch, self.checkpointer.is_overdue())
+        totals = self.coordinator.begin_step(batch)
         if totals.checkpoint_due:
             self.checkpoint()
 
@@ -61,6 +58,7 @@ class TrainingLoop:
         result = self.module.train_step(batch, totals.counts, progress.step, progress.step / self.total_steps, lr)
 
         progress.after_step(result.losses["loss"], totals.examples, totals.tokens)
+        self.state.group = self.coordinator.group
         progress.validation_due = progress.step % self.validate_every == 0 or progress.step == self.total_steps
         self.logger.log_step(result, totals, time.perf_counter() - started, self.loader.wait_seconds)
         self.on_step(progress.step, result.losses)
@@ -68,15 +66,16 @@ class TrainingLoop:
             self._checkpoint_if_scheduled()
 
     def validate(self) -> None:
-        progress, selection = self.state.progress, self.state.selection
+        progress, selection, started = self.state.progress, self.state.selection, time.perf_counter()
         metrics: dict[str, float] = {}
         keep_model = progress.step >= self.total_steps  # without validation data, the last model is the best
         if self.validator:
             metrics, examples = self.validator.scores(progress.step), self.validator.examples()
             is_best = selection.observe(self.rules, progress.step, metrics[self.rules.metric])
-            self.logger.log_validation(metrics, is_best, examples)
+            self.logger.log_validation(metrics, is_best, examples, time.perf_counter() - started)
             keep_model = is_best or selection.best is None  # the metric may have been undefined so far
         progress.after_validation(metrics)
+        self.state.group = self.coordinator.group
         if keep_model:
             self.checkpointer.save_best_model(progress.step, metrics)
 
@@ -88,14 +87,11 @@ class TrainingLoop:
 
     def checkpoint(self) -> None:
         """Saves a checkpoint, unless nothing has happened since the last."""
-        if self._position() != self._saved_position:
+        if self.state.position_and_end != self.state.saved_position:
             self.logger.flush()
             self.checkpointer.save(self.state.progress.step, self.state.to_stored())
-            self._saved_position = self._position()
+            self.state.saved_position = self.state.position_and_end
 
     def _checkpoint_if_scheduled(self) -> None:
         if self.checkpoint_every and self.state.progress.step % self.checkpoint_every == 0:
             self.checkpoint()
-
-    def _position(self) -> tuple[int, bool, str | None]:
-        return self.state.progress.step, self.state.progress.validation_due, self.state.selection.ended_early

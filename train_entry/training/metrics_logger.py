@@ -12,7 +12,7 @@ from train_entry.console import log, steps_log
 from train_entry.errors import listed
 from train_entry.runs.history import MetricRow
 from train_entry.supervision.stats import Heartbeat
-from train_entry.tracking.tracker import Tracker
+from train_entry.tracking.choice import Trackers
 from train_entry.training.coordinator import BatchTotals
 from train_entry.training.progress import LoopState
 from train_entry.training.train_module import StepResult
@@ -27,26 +27,30 @@ class MetricsLogger:
     steps_per_epoch: int
     print_every: int
     device: torch.device
+    processes: int
     heartbeat: Heartbeat
     save_row: Callable[[MetricRow], None]
-    trackers: Sequence[Tracker]
+    trackers: Trackers
     _first_step: int = field(init=False)
     _started: float = field(init=False)
 
-    def log_start(self) -> None:
+    def log_start(self, group: int) -> None:
         """Tells the supervisor that this process now trains, and so has work that a stop must save."""
         progress, stats = self.state.progress, self.heartbeat.stats
         self._first_step, self._started = progress.step, time.monotonic()
         stats.training, stats.total_steps = True, self.total_steps
         stats.validation = progress.last_metrics
-        stats.checkpoint_step, stats.checkpoint_time = progress.step, time.time()
+        stats.group, stats.first_step = group, progress.step
+        if stats.checkpoint_step is None or stats.rank:  # a rank 0 that goes on knows better
+            stats.checkpoint_step, stats.checkpoint_time = progress.step, time.time()
         self._publish()
 
     def log_step(self, result: StepResult, totals: BatchTotals, seconds: float, data_wait_seconds: float) -> None:
         step, stats = self.state.progress.step, self.heartbeat.stats
         sizes = {"examples": totals.examples, "tokens": totals.tokens}
         numbers = {**result.losses, "lr": result.lr, "gradient_norm": result.gradient_norm, **sizes}
-        self._log_row({"step": step, "split": "train", **numbers, "seconds": seconds})
+        self._log_row({"step": step, "split": "train", **numbers, "processes": self.processes, "seconds": seconds})
+        stats.add_work(seconds, steps=1)
 
         stats.losses, stats.lr, stats.gradient_norm = result.losses, result.lr, result.gradient_norm
         stats.step_seconds, stats.data_wait_seconds = seconds, data_wait_seconds
@@ -62,10 +66,11 @@ class MetricsLogger:
             steps_log.info("%s  %s  lr %.3g  %s", position, _in_one_line(result.losses), result.lr, speed)
 
     def log_validation(
-        self, metrics: Mapping[str, float], is_best: bool, examples: Sequence[Mapping[str, Any]]
+        self, metrics: Mapping[str, float], is_best: bool, examples: Sequence[Mapping[str, Any]], seconds: float
     ) -> None:
         step = self.state.progress.step
         self._log_row({"step": step, "split": "val", **metrics})
+        self.heartbeat.stats.add_work(seconds)
         self.heartbeat.stats.validation = dict(metrics)
         self._publish()
         log.info("validation at step %d: %s%s", step, _in_one_line(metrics), "  (best)" if is_best else "")
@@ -81,17 +86,14 @@ class MetricsLogger:
 
     def flush(self) -> None:
         """Hands the trackers the rows that are waiting."""
-        for tracker in self.trackers:
-            tracker.send()
+        self.trackers.send()
 
     def close(self) -> None:
-        for tracker in self.trackers:
-            tracker.close()
+        self.trackers.close()
 
     def _log_row(self, row: MetricRow) -> None:
         self.save_row(row)
-        for tracker in self.trackers:
-            tracker.add_row(row)
+        self.trackers.add_row(row)
 
     def _publish(self) -> None:
         progress, stats = self.state.progress, self.heartbeat.stats

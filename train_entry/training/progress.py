@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from train_entry.data.plan import PLANNER_VERSION
 from train_entry.optim.loss_scaler import LossScaler
+from train_entry.runs.groups import position_of
 from train_entry.training.selection import ModelSelection
 
 
@@ -31,6 +32,10 @@ class Progress:
     platform: str | None = None
     """The hardware and the torch of an exact run. Other runs do not store it, so the first release can read them."""
 
+    @property
+    def position(self) -> int:
+        return position_of(self.step, self.validation_due)
+
     def after_step(self, loss: float, examples: int, tokens: int) -> None:
         self.step += 1
         self.examples += examples
@@ -44,13 +49,21 @@ class Progress:
         self.validation_due, self.loss_sum, self.loss_steps = False, 0.0, 0
 
 
-@dataclass(frozen=True)
+@dataclass
 class LoopState:
     """The parts that a checkpoint stores. Their field names are part of its format."""
 
     progress: Progress
     selection: ModelSelection
     scaler: LossScaler
+    group: int = 0
+    """The group in which the state last changed. Neither this nor `saved_position` is stored."""
+    saved_position: tuple[int, str | None] | None = None
+
+    @property
+    def position_and_end(self) -> tuple[int, str | None]:
+        """What must have changed for a new checkpoint to be worth saving."""
+        return self.progress.position, self.selection.ended_early
 
     def to_stored(self) -> dict[str, Any]:
         stored = asdict(self.progress) | asdict(self.selection) | asdict(self.scaler)

@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import threading
+import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -14,10 +16,13 @@ from train_entry.runs.attempts import Owner
 from train_entry.runs.claim import Claim
 from train_entry.runs.folder import RunFolder
 from train_entry.runs.outcome import Outcome
+from train_entry.runs.status import Status
 from train_entry.storage.scratch import scratch_folder
 from train_entry.supervision.control import WorkerChannel
 from train_entry.supervision.exporter import Exporter
-from train_entry.supervision.stats import Heartbeat, WorkerStats
+from train_entry.supervision.stats import Heartbeat, StatusUpdater, WorkerStats
+
+_ORDERS_SECONDS = 0.1
 
 
 @contextlib.contextmanager
@@ -40,11 +45,16 @@ class Session:
     scratch: Path
     """A local folder that is removed when the attempt ends."""
     input_stamps: Mapping[str, list[str]]
-    """On rank 0, the inputs' stamps from before they were first read."""
+    """The inputs' stamps from before they were first read."""
+    group = 0
+    """The number of the process group. Only in a job of several pods is there more than one."""
+    outlives_group = False
+    """Whether this process goes on in another group when its own has ended."""
 
     def __init__(self, ranks: Ranks, heartbeat: Heartbeat) -> None:
         self.ranks = ranks
         self.heartbeat = heartbeat
+        self.planned_processes = ranks.world_size
         self._stop_requested = False
 
     def request_stop(self) -> None:
@@ -55,6 +65,10 @@ class Session:
         self.heartbeat.publish()
         return self._stop_requested
 
+    def should_pause(self) -> bool:
+        """Returns whether the group should end before its next step, to take in a newcomer."""
+        return False
+
     def close(self, outcome: Outcome) -> None:
         """Ends this process's part in the attempt."""
 
@@ -63,18 +77,35 @@ class SupervisedSession(Session):
     """The session of a worker. Its supervisor holds the claim, and reads its numbers through the channel."""
 
     def __init__(self, ranks: Ranks, channel: WorkerChannel) -> None:
-        super().__init__(ranks, Heartbeat(WorkerStats(rank=ranks.rank, pid=os.getpid()), channel.write_stats))
+        super().__init__(ranks, Heartbeat(channel.stats, channel.write_stats))
         config = channel.config
         self.attempt_id, self.revisions, self.first_version = config.attempt_id, config.revisions, config.first_version
         self.scratch, self.input_stamps = channel.folder, config.input_stamps
         self.outcome: Outcome | None = None
+        self.planned_processes, self._is_idle = config.processes, False
         self._channel = channel
+        threading.Thread(target=self._follow_orders, name="podtrain-orders", daemon=True).start()
 
     def should_stop(self) -> bool:
         return super().should_stop() or self._channel.stop_requested()
 
     def close(self, outcome: Outcome) -> None:
         self.outcome = outcome
+
+    def _is_called_off(self) -> bool:
+        return self._channel.orders().aborted >= self.group
+
+    def _abort_if_ordered(self) -> None:
+        if self._is_called_off():
+            self.ranks.abort()
+
+    def _follow_orders(self) -> None:
+        """Frees the loop from a collective with a lost peer, and keeps a wait for peers from counting as a hang."""
+        while True:
+            time.sleep(_ORDERS_SECONDS)
+            self._abort_if_ordered()
+            if self.ranks.is_waiting or self._is_idle:
+                self.heartbeat.publish()
 
 
 class StandaloneSession(Session):
@@ -107,6 +138,9 @@ class StandaloneSession(Session):
                 if outcome.ending == "succeeded" and not isinstance(failure, Superseded):
                     raise
 
+    def _status(self) -> Status | None:
+        return self._claim.status if self._claim else None
+
     def _open(self, experiment: Experiment) -> tuple[str, Mapping[str, str], str]:
         """Claims the run. Returns the attempt's id, the hub commits, and the version that began the run."""
         owner, stats = Owner.this_process(), self.heartbeat.stats
@@ -114,7 +148,7 @@ class StandaloneSession(Session):
         if admission.finished:  # a Trainer still loads the last weights
             check_can_resume(RunFolder(experiment.output))
         if port := experiment.logging.prometheus_port:
-            self._resources.callback(Exporter(experiment.name, port, lambda: [stats]).close)
-        self._claim = Claim(experiment, owner, refresh_status=stats.applied_to)
+            self._resources.callback(Exporter(experiment.name, port, lambda: [stats], self._status).close)
+        self._claim = Claim(experiment, owner, refresh_status=StatusUpdater(1, lambda: [stats]))
         record = self._claim.folder.write_record(admission.record, experiment.to_yaml())
         return self._claim.attempt.id, record.revisions, record.first_version

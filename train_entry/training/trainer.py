@@ -6,26 +6,24 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
-from train_entry.config.experiment import Experiment, cache_of
+from train_entry.config.experiment import Experiment
 from train_entry.config.reading import ExperimentSource, read_document
 from train_entry.config.section import DataPath
-from train_entry.distributed.context import Context
-from train_entry.distributed.determinism import compute_settings, describe_platform
-from train_entry.distributed.devices import choose_device
+from train_entry.distributed.determinism import compute_settings
 from train_entry.distributed.ranks import Ranks
-from train_entry.errors import InputError, PeerLost, Stopped, TrainingError
+from train_entry.errors import InputError, PeerLost, Stopped
 from train_entry.loading import build_experiment
-from train_entry.pod_contract import FIRST_RELEASE
 from train_entry.runs.admission import check_process_count
 from train_entry.runs.inputs import input_stamps
 from train_entry.runs.outcome import Outcome
 from train_entry.tasks.base import Examples, Task, encode_split, examples_of
 from train_entry.tasks.registry import task_of
 from train_entry.training.callbacks import Callback, Result
+from train_entry.training.ending import reporting_divergence, store_results
 from train_entry.training.evaluation import Evaluator
 from train_entry.training.join import join
-from train_entry.training.load import load
-from train_entry.training.losses import NotFinite
+from train_entry.training.load import context_for, load
+from train_entry.training.replica import prepare
 from train_entry.training.session import Session, StandaloneSession, keeping_first_error
 
 Data = str | os.PathLike[str] | Examples
@@ -59,9 +57,10 @@ class Trainer:
         check_process_count(experiment, ranks.world_size)
         self._session = _session or StandaloneSession(ranks, experiment, stamps)
         try:
-            self._context = context = _context_for(experiment, self._session)
+            self._context = context = context_for(experiment, self._session)
             with self._computing():
-                self._loop = join(load(experiment, self.task, splits, context), ranks, self._session)
+                replica = prepare(load(experiment, self.task, splits, context), ranks, self._session)
+                self._loop = join(replica, ranks, self._session)
         except BaseException as error:
             with keeping_first_error():
                 self._session.close(Outcome.of_error(error))
@@ -155,7 +154,6 @@ class Trainer:
         return Result(progress.step, epoch, progress.last_train_loss, metrics.get("loss"), metrics)
 
     def _encoded(self, data: Data, labelled: bool) -> Any:
-        self._loop.module.strategy.sync_buffers()
         if isinstance(data, str) and data in ("train", "val", "test"):
             data = examples_of(self.task, None, data, labelled)
         elif isinstance(data, str | os.PathLike):
@@ -164,34 +162,21 @@ class Trainer:
         return encode_split(self.task, data, training=False)
 
     def _finish(self) -> None:
-        """Stores the last checkpoint, and ends the run as a success only if it has a best model, whole."""
-        loop = self._loop
-        loop.checkpoint()
-        loop.checkpointer.flush()
-        loop.checkpointer.check_model_is_stored()
-        # The first release called such a run a success, and a finished run must stay one.
-        if loop.validator and loop.state.selection.best is None and self._session.first_version != FIRST_RELEASE:
-            raise TrainingError(
-                f"validation.metric: {loop.rules.metric} was not finite at any validation, so there is no best model; "
-                f"model/ has the weights of step {loop.state.progress.step}. "
-                "Check for constant targets or predictions, or choose another metric."
-            )
+        store_results(self._loop, self._session.first_version)
         self._close(None)
 
     @contextlib.contextmanager
     def _closing_on_error(self) -> Iterator[None]:
         try:
-            yield
+            with reporting_divergence(self._session):
+                yield
         except (Stopped, PeerLost) as error:
-            # Both arise before an update, so the weights are whole. A lost step may have moved running statistics.
+            # Both arise before an update, so the weights are whole.
             with self._closing_on_error():
-                if isinstance(error, Stopped) or not self._loop.module.strategy.has_buffers:
-                    self._loop.checkpoint()
+                self._loop.checkpoint()
                 self._close(error)
             raise
         except BaseException as error:
-            if isinstance(error, NotFinite):
-                self._session.heartbeat.stats.losses = {"loss": math.nan}
             with keeping_first_error():
                 self._close(error)
             raise
@@ -223,17 +208,3 @@ class Trainer:
     def _end_session(self, outcome: Outcome) -> None:
         self._session.heartbeat.publish()
         self._session.close(outcome)
-
-
-def _context_for(experiment: Experiment, session: Session) -> Context:
-    train = experiment.train
-    device = choose_device(train.device, session.ranks.local_rank, session.ranks.world_size)
-    return Context(
-        device=device,
-        precision=train.precision,
-        exact_platform=f"{describe_platform(device)}, {train.thread_count} threads" if train.exact else None,
-        cache_folder=cache_of(experiment),
-        revisions=session.revisions,
-        should_stop=session.should_stop,
-        first_version=session.first_version,
-    )

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from train_entry.config.loop import Validation
-from train_entry.distributed.strategy import ParallelStrategy
 from train_entry.errors import InputError, suggestion
 from train_entry.training.evaluation import Evaluator
 from train_entry.training.losses import NotFinite
@@ -18,7 +17,6 @@ class Validator:
 
     config: Validation
     evaluator: Evaluator
-    strategy: ParallelStrategy
     train_data: Any
     val_data: Any
     show_example: Callable[[int], dict[str, Any]]
@@ -26,7 +24,6 @@ class Validator:
 
     def scores(self, step: int) -> dict[str, float]:
         """Returns the metrics, which include a finite `loss` and the one that chooses the best model."""
-        self.strategy.sync_buffers()
         metrics = self.evaluator.evaluate(self.val_data)
         if self.config.on_train:
             metrics |= {f"train_{name}": value for name, value in self.evaluator.evaluate(self.train_data).items()}

@@ -4,6 +4,8 @@ import contextlib
 import random
 import re
 import shutil
+import subprocess
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import psutil
@@ -11,16 +13,14 @@ import psutil
 from launcher import submit
 from launcher.cluster.client import Rejected
 from launcher.cluster.pods import PodState
-from launcher.manifests.resources import POD, Resource
+from launcher.manifests.resources import POD
 from tests.cluster.harness.bench import Bench
 from tests.cluster.harness.polling import eventually
+from tests.support import drill_task
 from train_entry import pod_contract as contract
-from train_entry.runs.attempts import Attempt
-from train_entry.runs.history import PIECE
+from train_entry.runs.groups import Group
 from train_entry.storage import Location
 
-CONFIG_MAP = Resource("v1", "ConfigMap", "configmaps")
-CHECKPOINT_STEPS = 12
 PATIENCE_SECONDS = 300
 
 _FINALIZER = "podtrain.test/exit-code"
@@ -38,7 +38,7 @@ def numbers(table: Location, rows: int = 200, last_line: str = "") -> dict:
         "train": {"max_steps": 400, "batch_size": 48},
         "optimizer": {"type": "adamw", "lr": 0.01},
         "validation": {"every_steps": 50},
-        "checkpoint": {"every_steps": CHECKPOINT_STEPS},
+        "checkpoint": {"every_steps": 12},
         "logging": {"every_steps": 1},
     }
 
@@ -56,68 +56,77 @@ def paced_numbers(bench: Bench) -> dict:
 
 
 class Drill:
+    """A job of the task in `tests/support/drill_task.py`."""
+
     def __init__(
-        self, bench: Bench, name: str, values: dict, crash: str | None = None, held: bool = False, **cluster: object
+        self, bench: Bench, name: str, orders: Sequence[str] = (), steps: int = 1000, **cluster: object
     ) -> None:
-        """Submits the job. With `crash`, every rank raises that before its first step."""
         self.bench = bench
-        self._orders = bench.store / f"{name}-orders"
-        if held:
-            self.hold()
-        source = Path(__file__).with_name("meddling.py").read_text()
-        hook = {"metadata": {"name": name}, "data": {"sitecustomize.py": source}}
-        bench.cluster.request("POST", bench.cluster.path(CONFIG_MAP), hook)
-        env = {"PYTHONPATH": "/drill", "DRILL_ORDERS": self._orders.url} | ({"DRILL_CRASH": crash} if crash else {})
-        self.job = bench.job(name, values, config_map=(name, "/drill"), env=env, **cluster)
+        self.orders = bench.store / f"{name}-orders"
+        for order in orders:
+            (self.orders / order).write("")
+        (code := bench.folder / "drill").mkdir(exist_ok=True)
+        shutil.copy(drill_task.__file__, code)
+        self.values = drill_task.drill_experiment(steps) | {"cluster": {"code": str(code)}}
+        self._room = f"podtrain.test/{bench.namespace}-{name}"
+        self.make_room(True)
+        env = {"DRILL_ORDERS": self.orders.url, "DRILL_STEP_SECONDS": "0.5"}
+        self.job = bench.job(name, self.values, env=env, pod={"spec": {"nodeSelector": {self._room: "yes"}}}, **cluster)
         self.run = self.job.run
         submit(self.job.file)
 
     def hurry(self) -> None:
-        (self._orders / "hurry").write("")
+        (self.orders / "hurry").write("")
 
-    def hold(self) -> None:
-        """Keeps the ranks of later attempts in their start-up."""
-        (self._orders / "hold").write("")
+    def make_room(self, has_room: bool) -> None:
+        """Says whether the scheduler can place new pods of this job. Those that run stay."""
+        self.bench.kubectl("label", "nodes", "--all", self._room + ("=yes" if has_room else "-")).finish()
 
-    def release(self) -> None:
-        (self._orders / "hold").remove()
-
-    def joined(self, after: Attempt | None = None) -> Attempt:
-        """Waits for a later attempt that every node has joined."""
-
-        def full() -> Attempt | None:
-            attempt = self.run.attempts.newest()
-            is_later = attempt and (after is None or attempt.number > after.number)
-            if is_later and len(self.run.attempts.nodes(attempt.id)[0]) == attempt.nodes:
-                return attempt
+    def group(self, wanted: Callable[[Group], object], what: str) -> Group:
+        def found() -> Group | None:
+            group = self.run.groups.newest()
+            if group and wanted(group):
+                return group
             assert self.job.on_cluster.get_if_active(), f"{self.job.name} has ended: {self.run.status()}"
             return None
 
-        return eventually(full, f"the next attempt of {self.job.name}", PATIENCE_SECONDS, pause=0.5)
+        return eventually(found, f"{what} in {self.job.name}", PATIENCE_SECONDS, pause=0.5)
 
-    def training(self, after: Attempt | None = None) -> Attempt:
-        """Waits for a later attempt to do a step."""
-        attempt = self.joined(after)
-        eventually(lambda: self.first_step(attempt) is not None, f"{attempt.id} to train", PATIENCE_SECONDS, pause=0.5)
-        self.await_step(self.first_step(attempt))
-        return attempt
+    def training(self, *nodes: int) -> Group:
+        """Waits for a group of just these nodes to make a step."""
 
-    def await_step(self, step: int) -> None:
-        """Of the attempt that has begun to train."""
-        eventually(lambda: self.live_step() >= step, f"step {step} of {self.job.name}", PATIENCE_SECONDS)
+        def has_stepped(group: Group) -> bool:
+            is_wanted = group.trains and sorted(member.node for member in group.members) == sorted(nodes)
+            return is_wanted and self.live_step(group) > max(0, group.position // 2) + 1
 
-    def live_step(self) -> int:
-        """By the log of node 0's pod."""
-        return _last_step(self.job.log(self.job.running_pod(0)).rpartition("Plan: ")[2])
+        return self.group(has_stepped, f"a step of the nodes {nodes}")
 
-    def first_step(self, attempt: Attempt) -> int | None:
-        pieces = filter(None, map(PIECE.fullmatch, self.run.metrics.names()))
-        return next((int(piece["after"]) + 1 for piece in pieces if piece["attempt"] == attempt.id), None)
+    def await_proof(self, node: int) -> None:
+        """Waits until the node has trained for so long that its death is no failure."""
+        eventually(lambda: self.run.groups.seat(node).is_proven, f"node {node} to be proven", PATIENCE_SECONDS, pause=1)
 
-    def last_step(self, attempt: Attempt) -> int:
-        """Of an attempt that has ended, by the log that node 0 stored."""
-        files = [file for file in self.run.logs.files() if file.name.startswith(f"{attempt.id}-node-0-")]
-        return _last_step("".join(file.read().decode() for file in files))
+    def live_step(self, group: Group) -> int:
+        """By the log of the leader's pod."""
+        pod = self.job.pods().get(group.leader.node)
+        with contextlib.suppress(Rejected):
+            return _last_step(self.job.log(pod)) if pod else 0
+        return 0
+
+    @contextlib.contextmanager
+    def firewall(self, nodes: Sequence[int], *rules: str) -> Iterator[None]:
+        """Applies nftables rules to what the nodes' pods send and receive, inside the pods' own network namespaces."""
+        chains = "".join(
+            f"chain {hook} {{ type filter hook {hook} priority 0; {'; '.join(rules)}; }}\n"
+            for hook in ("input", "output")
+        )
+        pids = [self.processes(node)[0].pid for node in nodes]
+        for pid in pids:
+            _nft(pid, f"table inet drill {{\n{chains}}}\n")
+        try:
+            yield
+        finally:
+            for pid in pids:
+                _nft(pid, "delete table inet drill\n")
 
     def evict(self, node: int) -> int:
         """Returns the exit code, which is 137 if the grace period ran out."""
@@ -136,10 +145,6 @@ class Drill:
 
         return eventually(ended, f"the end of {pod.name}").exit_code
 
-    def disown(self, pod: PodState) -> None:
-        """Has the controller replace a pod that still runs, as when its node is cut off and then deleted."""
-        self._patch_metadata(pod, '"labels": null')
-
     def processes(self, node: int) -> list[psutil.Process]:
         """Of a node's only container, its first process first. The cluster must be on this machine."""
         own = {contract.NAMESPACE_VARIABLE: self.bench.namespace, contract.JOB_NAME_VARIABLE: self.job.name}
@@ -157,6 +162,10 @@ class Drill:
 
     def _patch_metadata(self, pod: PodState, fields: str) -> None:
         self.bench.kubectl("patch", "pod", pod.name, f'--patch={{"metadata": {{{fields}}}}}').finish()
+
+
+def _nft(pid: int, script: str) -> None:
+    subprocess.run(["nsenter", f"--target={pid}", "--net", "nft", "--file=-"], input=script, text=True, check=True)
 
 
 def _last_step(log: str) -> int:

@@ -1,7 +1,7 @@
 """A stand-in for the Kubeflow training operator, written from the source of its release 1.9.4. It is not the operator.
 
-It covers PyTorchJobs with a Master and `restartPolicy: ExitCode`. It has no webhook, elastic policy, gang
-scheduling, back-off limit, deadline or TTL.
+It covers PyTorchJobs with `restartPolicy: ExitCode`: those with a Master, whose Workers wait for it in an init
+container, and those with Workers only. It has no webhook, autoscaler, gang scheduling, back-off limit, deadline or TTL.
 """
 
 import contextlib
@@ -85,7 +85,8 @@ class _Reconciliation:
         self.specs = job["spec"]["pytorchReplicaSpecs"]
         self.policy = job["spec"].get("runPolicy", {})
         self.conditions = list(job.get("status", {}).get("conditions", []))
-        self.master = _Replica(self.name, "Master", 0)
+        self.master = _Replica(self.name, "Master" if "Master" in self.specs else "Worker", 0)
+        self.elastic = job["spec"].get("elasticPolicy")
         self.replicas = [
             _Replica(self.name, role, index) for role, spec in self.specs.items() for index in range(spec["replicas"])
         ]
@@ -117,8 +118,10 @@ class _Reconciliation:
         self._store_conditions()
 
     def _unsupported(self) -> str | None:
-        if set(self.specs) - {"Worker"} != {"Master"} or self.specs["Master"]["replicas"] != 1:
-            return "The stand-in needs exactly one Master."
+        if set(self.specs) - {"Master", "Worker"} or self.specs.get("Master", {"replicas": 1})["replicas"] != 1:
+            return "The stand-in takes at most one Master, and Workers."
+        if self.elastic and "Master" in self.specs:
+            return "The stand-in takes an elastic policy only without a Master."
         if any(spec["replicas"] < 1 or spec["restartPolicy"] != "ExitCode" for spec in self.specs.values()):
             return "The stand-in needs at least one replica of each role, with restartPolicy ExitCode."
         return None
@@ -130,12 +133,13 @@ class _Reconciliation:
         if final := [f"{name} exited with {code}" for name, code in failed.items() if code < 128]:
             self._set("Failed", message=f"PyTorchJob {self.name} is failed: {final[0]}.")
             return
-        if phases.get(self.master.name) == "Succeeded":
+        deciding = [self.master] if "Master" in self.specs else self.replicas
+        if (any if self.elastic else all)(phases.get(replica.name) == "Succeeded" for replica in deciding):
             self._set("Succeeded")
             return
         if failed or leaving:
             self._set("Restarting")
-        elif phases.get(self.master.name) == "Running":
+        elif any(phases.get(replica.name) == "Running" for replica in deciding):
             self._set("Running")
         for name in set(failed) - set(leaving):
             self._delete(POD, name)
@@ -150,9 +154,9 @@ class _Reconciliation:
         template = self._template(replica.role)
         spec = template["spec"] | {"restartPolicy": "Never"}
         procs = self.job["spec"].get("nprocPerNode", "auto")
-        port = next(port["containerPort"] for port in self._ports("Master") if port["name"] == _PORT_NAME)
-        injected = {
-            "PYTHONUNBUFFERED": 1,
+        port = next(port["containerPort"] for port in self._ports(self.master.role) if port["name"] == _PORT_NAME)
+        injected = {"PYTHONUNBUFFERED": 1, "PET_NPROC_PER_NODE": procs, "PET_NNODES": len(self.replicas)}
+        with_master = {
             "MASTER_ADDR": self.master.name,
             "PET_MASTER_ADDR": self.master.name,
             "MASTER_PORT": port,
@@ -160,12 +164,15 @@ class _Reconciliation:
             "WORLD_SIZE": len(self.replicas) * (int(procs) if procs.isdigit() else 1),
             "RANK": replica.rank,
             "PET_NODE_RANK": replica.rank,
-            "PET_NPROC_PER_NODE": procs,
-            "PET_NNODES": len(self.replicas),
         }
+        if self.elastic:
+            injected["PET_NNODES"] = f"{self.elastic['minReplicas']}:{self.elastic['maxReplicas']}"
+            injected |= {"PET_RDZV_BACKEND": "c10d", "PET_RDZV_ENDPOINT": f"{self.master.name}:{port}"}
+        elif "Master" in self.specs:
+            injected |= with_master
         for container in spec["containers"]:
             container.setdefault("env", []).extend({"name": k, "value": str(v)} for k, v in injected.items())
-        if replica.role == "Worker":
+        if replica.role == "Worker" and "Master" in self.specs:
             main = _main_container(template)
             waiter = {"name": "init-pytorch", "command": ["python", "-c", _AWAIT_MASTER, self.master.name]}
             spec.setdefault("initContainers", []).append(

@@ -170,3 +170,11 @@ def test_nothing_in_the_folder_revives_a_job_that_a_waiter_saw_end():
 )
 def test_list_has_a_word_for_each_job(observed, word):
     assert listed_state(observed) == word
+
+
+@pytest.mark.parametrize(("min_nodes", "state", "nodes"), [(2, "running", 2), (None, "pending", 0)])
+def test_a_pod_that_cannot_be_placed_holds_up_only_a_job_of_fixed_size(min_nodes, state, nodes):
+    observed = job("active", RUNNING, RUNNING, STUCK, nodes=3, min_nodes=min_nodes)
+    status = run_state(stored("running", nodes=2, reason="2 of 3 nodes train"), observed)
+    assert (status.state, status.nodes, listed_state(observed)) == (state, nodes, state)
+    assert status.reason.endswith("Pod b is pending: no node can take it.")

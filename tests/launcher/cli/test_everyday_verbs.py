@@ -67,3 +67,11 @@ def test_compare_and_plot(make, tmp_path):
     podtrain("metrics", tmp_path / "b", "--plot", tmp_path / "curves.png")
     colours = {colour[:3] for _, colour in Image.open(tmp_path / "curves.png").getcolors(1 << 20)}
     assert {(31, 119, 180), (255, 127, 14)} <= colours  # those of the training and the validation curves
+
+
+def test_validate_gives_an_elastic_jobs_share_of_full_speed_at_each_size(make, tmp_path):
+    values = make("probe") | {"train": {"batch_size": 64}, "cluster": {"nodes": 8, "min_nodes": 6}}
+    file = write_experiment(tmp_path, values)
+    assert json.loads(podtrain("validate", file, "--json").stdout)["speed"] == {"6": 4 / 6, "7": 4 / 5, "8": 1}
+    assert "6 to 7 nodes  50% of full speed" in podtrain("validate", file, "--set=train.micro_batches=8").stdout
+    assert "is above cluster.nodes" in podtrain("validate", file, "--set=cluster.nodes=4", code=2).stderr

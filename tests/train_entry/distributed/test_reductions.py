@@ -37,8 +37,9 @@ def test_four_micro_batches_for_each_rank_take_one_round():
 
 
 def strategy_for(model, exact, micro_batches, bucket_bytes=1000):
-    strategy = Replicated(Ranks.from_environment(60), exact)
+    strategy = Replicated(exact)
     strategy.wrap(model)
+    strategy.join(Ranks.from_environment(60))
     with mock.patch.object(gradients, "BUCKET_BYTES", bucket_bytes):
         return strategy, strategy.track_gradients(model.parameters(), 1, micro_batches)
 

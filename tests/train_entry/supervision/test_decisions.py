@@ -13,7 +13,6 @@ from train_entry.supervision.decisions import (
     Action,
     AttemptState,
     Node,
-    PeerEnded,
     SignalReceived,
     TakenOver,
     Tick,
@@ -26,11 +25,11 @@ from train_entry.supervision.decisions import (
     should_exit,
 )
 
-LOCAL, LEADER, FOLLOWER = Node(0, False, 65), Node(0, True, 65), Node(1, True, 65)
+LOCAL, POD = Node(0, False, 65), Node(0, True, 65)
 CRASH, FATAL = Outcome(ending="crashed", reason="a crash"), Outcome(ending="fatal", exit_code=2)
 INTERRUPTED, SUCCESS = Outcome(ending="interrupted"), Outcome.success()
 SIGTERM, SIGINT = SignalReceived(signal.SIGTERM), SignalReceived(signal.SIGINT)
-CAUSES = [SIGTERM, SIGINT, WorkerFailed(CRASH), PeerEnded("evicted"), PeerEnded("crashed")]
+CAUSES = [SIGTERM, SIGINT, WorkerFailed(CRASH)]
 HISTORIES = [order for length in range(5) for order in itertools.product([*CAUSES, TakenOver()], repeat=length)]
 
 
@@ -47,7 +46,7 @@ def kills(node, state, now, has_work_to_save=True):
     return Action.KILL_WORKERS in decide(node, state, Tick(has_work_to_save), now)[1]
 
 
-@pytest.mark.parametrize("node", [LOCAL, LEADER, FOLLOWER])
+@pytest.mark.parametrize("node", [LOCAL, POD])
 def test_in_any_order_the_workers_are_asked_to_stop_once_and_only_a_first_signal_is_announced(node):
     for events in HISTORIES:
         _, actions = play(node, events)
@@ -57,7 +56,7 @@ def test_in_any_order_the_workers_are_asked_to_stop_once_and_only_a_first_signal
         assert Action.KILL_WORKERS not in actions
 
 
-@pytest.mark.parametrize("node", [LOCAL, LEADER, FOLLOWER])
+@pytest.mark.parametrize("node", [LOCAL, POD])
 def test_in_any_order_a_signal_is_an_eviction_unless_the_run_failed_for_good_or_ended(node):
     for events in HISTORIES:
         state, _ = play(node, events)
@@ -65,25 +64,25 @@ def test_in_any_order_a_signal_is_an_eviction_unless_the_run_failed_for_good_or_
         if SIGTERM in events or SIGINT in events:
             for said in (CRASH, INTERRUPTED):
                 outcome = attempt_outcome(node, state, said)
-                assert (outcome.ending, outcome.state, should_exit(node, outcome)) == ("evicted", "stopped", True)
-            assert attempt_outcome(node, state, SUCCESS).ending == ("evicted" if node.index else "succeeded")
+                assert (outcome.ending, outcome.state, should_exit(outcome)) == ("evicted", "stopped", True)
+            assert attempt_outcome(node, state, SUCCESS).ending == "succeeded"
             assert not has_lost_the_run(state)
         else:
-            assert not should_exit(node, attempt_outcome(node, state, INTERRUPTED))
+            assert not should_exit(attempt_outcome(node, state, INTERRUPTED))
             assert has_lost_the_run(state) == (TakenOver() in events)
 
 
-def test_in_any_order_node_0_gets_its_whole_grace_period_to_store_a_checkpoint_and_no_more():
+def test_in_any_order_a_pod_gets_its_whole_grace_period_to_store_a_checkpoint_and_no_more():
     for events in HISTORIES:
-        state, _ = play(LEADER, events)
+        state, _ = play(POD, events)
         if events.count(SIGINT) > 1 or has_lost_the_run(state):
-            assert kills(LEADER, state, 4), events
+            assert kills(POD, state, 4), events
         elif events:
             first = next(second for second, event in enumerate(events) if event in CAUSES)
-            assert not kills(LEADER, state, first + 59.9) and kills(LEADER, state, first + 60), events
-            assert kills(LEADER, state, 4, has_work_to_save=False)
+            assert not kills(POD, state, first + 59.9) and kills(POD, state, first + 60), events
+            assert kills(POD, state, 4, has_work_to_save=False)
         else:
-            assert not kills(LEADER, state, 1e9, has_work_to_save=False)
+            assert not kills(POD, state, 1e9, has_work_to_save=False)
 
 
 def test_a_local_stop_may_take_any_time_unless_a_worker_has_failed():
@@ -91,28 +90,15 @@ def test_a_local_stop_may_take_any_time_unless_a_worker_has_failed():
     assert kills(LOCAL, play(LOCAL, [SIGINT, WorkerFailed(CRASH)])[0], 61)
 
 
-def test_a_follower_does_not_wait_for_collectives_that_a_vanished_pod_left_hanging():
-    assert kills(FOLLOWER, play(FOLLOWER, [PeerEnded("crashed")])[0], 1)
-    assert not kills(FOLLOWER, play(FOLLOWER, [PeerEnded("evicted")])[0], 1)
-
-
-def test_workers_that_were_killed_for_a_peers_sake_did_not_crash():
-    assert attempt_outcome(FOLLOWER, play(FOLLOWER, [PeerEnded("evicted")])[0], CRASH).ending == "interrupted"
-
-
-def test_only_node_0_exits_on_success():
-    assert should_exit(LEADER, SUCCESS) and not should_exit(FOLLOWER, SUCCESS)
-
-
 @pytest.mark.parametrize(
     ("node", "signals", "error", "code"),
     [
-        (LEADER, [], Superseded(), 143),
+        (POD, [], Superseded(), 143),
         (LOCAL, [], Superseded(), 1),
-        (LEADER, [], StorageError(), 1),
-        (LEADER, [signal.SIGINT], StorageError(), 143),
+        (POD, [], StorageError(), 1),
+        (POD, [signal.SIGINT], StorageError(), 143),
         (LOCAL, [signal.SIGINT], StorageError(), 130),
-        (LEADER, [signal.SIGTERM], InputError(), 2),
+        (POD, [signal.SIGTERM], InputError(), 2),
     ],
 )
 def test_the_exit_code_after_a_supervisors_own_error(node, signals, error, code):

@@ -1,0 +1,143 @@
+"""A user's task whose steps sleep, so that two cores can stand for many nodes. Pods import this file alone.
+
+It follows the orders in the folder DRILL_ORDERS, each of which is a file:
+
+- `hurry`: steps no longer sleep.
+- `hold`: no process gets past its loading.
+- `trap-<place>`: the first process to come to that place removes the file, writes its node to `sprung`, and hangs.
+- `crash-node-<n>`, `crash-step-<n>`, `hang-node-<n>`, `refuse-node-<n>`: that node, or whoever has the first
+  micro-batch of that step, raises or hangs.
+- `steady`: the last steps sleep no longer than the others.
+- `dawdle`: holds the seconds that the next step and the next validation take.
+"""
+
+import os
+import threading
+import time
+
+import torch
+from torch import nn
+
+from train_entry import InputError, Section, Splits, Task
+from train_entry.distributed.ranks import Ranks
+from train_entry.storage import Location
+
+# A worker bears the rank that follows from its node until it joins a group.
+NODE = str(int(os.environ.get("RANK", 0)) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+_ORDERS = Location(os.environ["DRILL_ORDERS"]) if "DRILL_ORDERS" in os.environ else None
+_BALLAST_SIGN = 1000
+
+
+_known_orders = []
+
+
+def _orders():
+    return _known_orders
+
+
+def _keep_reading_orders():
+    """In a thread, so that the steps go on while the store is down."""
+    while "hurry" not in _known_orders:
+        time.sleep(0.25)
+        _known_orders[:] = _ORDERS.names()
+
+
+def _pass(place):
+    if f"trap-{place}" in _orders():
+        (_ORDERS / f"trap-{place}").remove()
+        (_ORDERS / "sprung").write(NODE)
+        time.sleep(3600)
+
+
+def _set_traps():
+    write_chunks, broadcast = Location.write_chunks, Ranks.broadcast
+
+    def trapped_write(self, chunks):
+        if self.url.endswith("/model/model.safetensors"):
+            _pass("model")
+        if self.url.endswith(".manifest.json"):
+            _pass("checkpoint")
+        write_chunks(self, chunks)
+
+    def trapped_broadcast(self, tensors, source=0):
+        tensors = list(tensors)
+        broadcast(self, tensors, source)
+        if self.rank == source and len(tensors) == 1 and tensors[0].numel() == 4 * _BALLAST_SIGN:
+            _pass("source")  # between two tensors of the state
+
+    Location.write_chunks, Ranks.broadcast = trapped_write, trapped_broadcast
+
+
+class _Model(nn.Module):
+    def __init__(self, ballast):
+        super().__init__()
+        self.sign = nn.Parameter(torch.zeros(_BALLAST_SIGN))
+        self.layers = nn.Sequential(nn.Linear(2, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Dropout(0.1), nn.Linear(8, 1))
+        self.ballast = nn.Parameter(torch.ones(ballast), requires_grad=False)
+
+    def forward(self, points):
+        return self.layers(points)[:, 0] + self.sign.mean()
+
+
+class Drilled(Task):
+    class Model(Section):
+        ballast_mb: int = 0
+        """Frozen weights, which a newcomer must copy and no step touches."""
+
+    def splits(self):
+        points = torch.rand(288, 2, generator=torch.Generator().manual_seed(0))
+        return Splits(list(points[:240]), list(points[240:]))
+
+    def build_model(self):
+        if _ORDERS:
+            _set_traps()
+            _known_orders[:] = _ORDERS.names()
+            threading.Thread(target=_keep_reading_orders, daemon=True).start()
+            while "hold" in _orders():
+                time.sleep(0.25)
+            if f"refuse-node-{NODE}" in _orders():
+                raise InputError(f"node {NODE} has no such device")
+        self.step, self.is_hurried, self.has_dawdled = None, not _ORDERS, set()
+        return _Model(self.model_keys.ballast_mb * 250_000)
+
+    def loss_weights(self, done):
+        if done and not self.is_hurried:
+            self.step, self.orders = round(done * self.experiment.train.max_steps) + 1, _orders()
+            self.is_hurried = "hurry" in self.orders
+            # The last steps are slower, so that the run outlasts its faults on a slow machine too.
+            slowness = 4 if done > 0.7 and "steady" not in self.orders else 1
+            time.sleep(slowness * float(os.environ.get("DRILL_STEP_SECONDS", 0.2)))
+        return {"loss": 1.0}
+
+    def counts(self, batch):
+        return {"loss": len(batch)}
+
+    def forward(self, model, batch):
+        if self.step and not self.is_hurried:
+            is_first = self.context.ranks.is_main
+            if f"crash-node-{NODE}" in self.orders or (is_first and f"crash-step-{self.step}" in self.orders):
+                raise RuntimeError("no luck")
+            if f"hang-node-{NODE}" in self.orders:
+                (_ORDERS / f"hang-node-{NODE}").remove()
+                time.sleep(3600)
+            if is_first and "dawdle" in self.orders and model.training not in self.has_dawdled:
+                self.has_dawdled.add(model.training)
+                time.sleep(float((_ORDERS / "dawdle").read()))
+            if is_first and not model.training:
+                _pass("validation")
+        return model(batch)
+
+    def losses(self, output, batch):
+        return {"loss": (output - batch.prod(1)).square().sum()}
+
+
+def drill_experiment(steps=600):
+    """Batch normalisation, dropout and clipping are on, and most validations find a new best model."""
+    return {
+        "task": "drill_task:Drilled",
+        "train": {"max_steps": steps, "batch_size": 48, "micro_batches": 8, "exact": True, "clip_norm": 1.0},
+        "optimizer": {"type": "adamw", "lr": 3e-4},
+        "validation": {"every_steps": 10, "batch_size": 12},
+        "checkpoint": {"every_steps": 25},
+        "logging": {"every_steps": 1},
+    }

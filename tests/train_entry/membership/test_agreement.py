@@ -1,0 +1,39 @@
+"""The agreement under seeded histories of faults. `python -m benchmarks.membership simulation` runs many more."""
+
+import pytest
+
+from tests.support.simulation import Violation, World
+from train_entry.membership.agreement import Agreement
+from train_entry.membership.messages import Beat, Rules, Standing
+from train_entry.runs.groups import JobKey, Member
+
+
+def test_2000_histories_keep_every_promise():
+    worlds = [World(seed).run() for seed in range(2000)]
+    two_against_two = [world for world in worlds if (world.rules.nodes, sum(world.side)) == (4, 2)]
+    assert len(two_against_two) > 30 and all(world.splits_that_trained for world in two_against_two)
+    assert sum(len(world.groups) > 5 for world in worlds) > 300
+
+
+def test_without_the_fence_the_history_is_spoiled():
+    def spoils_the_history(seed):
+        try:
+            World(seed, is_fenced=False).run()
+        except Violation as violation:
+            return "each step once" in str(violation)
+        return False
+
+    assert any(map(spoils_the_history, range(2000)))
+
+
+@pytest.mark.parametrize(
+    ("job", "is_answered"),
+    [(JobKey("a", "b"), True), (JobKey("namesake", "b"), False), (JobKey("a", "another version"), False)],
+)
+def test_only_a_member_of_the_same_job_and_settings_gets_an_answer(job, is_answered):
+    me = Member(0, 1, "", 0)
+    agreement = Agreement(me, JobKey("a", "b"), Rules(2, 1, 3))
+    agreement.tick(0)
+    assert (
+        bool(agreement.receive(Beat(Member(1, 1, "", 0), job, Standing("warm"), 0, 0, -1, me, False), 0)) == is_answered
+    )

@@ -1,0 +1,85 @@
+"""Forms one process group after another in a process that outlives them.
+
+Each becomes torch's default group, so that a task's own calls of `torch.distributed` work in all of them.
+"""
+
+import os
+import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from train_entry.distributed.ranks import Ranks
+from train_entry.errors import PeerLost, whole_text
+
+_GLOO = "connected_gloo"
+_RENDEZVOUS = timedelta(seconds=60)
+_connected: list[Any] = []
+"""The gloo backend that the next `init_process_group` is to take."""
+
+
+def host_store(host: str) -> dist.TCPStore:
+    """Returns a store on a free port, where the ranks meet whenever this process is rank 0."""
+    return dist.TCPStore(host, 0, is_master=True, wait_for_workers=False)
+
+
+def connect(
+    address: tuple[str, int],
+    number: int,
+    place: Ranks,
+    device: torch.device,
+    timeout_seconds: float,
+    is_called_off: Callable[[], bool],
+) -> Ranks:
+    """Joins the group of that `number` at the store's `address`, with the ranks and the size of `place`.
+
+    gloo waits for all its peers, and cannot be interrupted. So it connects in a thread, which is left behind if the
+    group is called off.
+    """
+    timeout = timedelta(seconds=timeout_seconds)
+    connecting: Future[tuple[Any, Any]] = Future()
+
+    def connect_gloo() -> None:
+        try:
+            store = dist.PrefixStore(f"group-{number}", dist.TCPStore(*address, timeout=_RENDEZVOUS))
+            gloo = dist.ProcessGroupGloo(store, place.rank, place.world_size, _RENDEZVOUS)
+            gloo._set_default_timeout(timeout)
+            connecting.set_result((store, gloo))
+        except RuntimeError as error:
+            connecting.set_exception(PeerLost(f"the group did not form ({whole_text(error)})"))
+
+    threading.Thread(target=connect_gloo, name="podtrain-connect", daemon=True).start()
+    while not wait([connecting], timeout=0.05).done:
+        if is_called_off():
+            raise PeerLost("the group was called off before it had formed")
+    store, gloo = connecting.result()
+    _make_default(store, gloo, place, device, timeout)
+    os.environ.update(RANK=str(place.rank), WORLD_SIZE=str(place.world_size))
+    return Ranks(place.rank, place.world_size, place.local_rank, timeout_seconds=timeout_seconds)
+
+
+def disconnect(ranks: Ranks) -> None:
+    """Frees the last group's connections, threads and unfinished collectives."""
+    ranks.abort()
+    dist.destroy_process_group()
+
+
+def _make_default(store: Any, gloo: Any, place: Ranks, device: torch.device, timeout: timedelta) -> None:
+    if _GLOO not in dist.Backend.backend_list:
+        dist.Backend.register_backend(_GLOO, lambda *_: _connected.pop(), devices=["cpu"])
+    backend, options = _GLOO, None
+    if device.type == "cuda":
+        # NCCL connects at its first collective. Only a communicator that does not block can be aborted meanwhile.
+        backend, options = f"cpu:{_GLOO},cuda:nccl", dist.ProcessGroupNCCL.Options()
+        options.config.blocking = 0
+    _connected.append(gloo)
+    excepthook = sys.excepthook  # torch wraps it once more for each group
+    dist.init_process_group(
+        backend, store=store, rank=place.rank, world_size=place.world_size, timeout=timeout, pg_options=options
+    )
+    sys.excepthook = excepthook

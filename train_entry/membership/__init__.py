@@ -1,0 +1,1 @@
+"""How the pods of a job agree on who trains. Nothing here imports torch or starts a process."""

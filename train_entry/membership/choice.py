@@ -1,0 +1,73 @@
+"""Chooses the next group from the members that answer, as a pure function."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from train_entry.membership.messages import Rules, Standing
+from train_entry.runs.groups import NO_POSITION, Group, JobKey, Member
+
+
+@dataclass(frozen=True)
+class Knowledge:
+    """What a coordinator knows once every member of the last group has left it or fallen silent."""
+
+    last: Group | None
+    """The job's newest group."""
+    present: Mapping[Member, Standing]
+    saved: int
+    """The position of the furthest checkpoint."""
+    failure: str | None
+    """Why the last group broke, unless it ended in order."""
+
+
+def choose_group(known: Knowledge, rules: Rules, job: JobKey, number: int) -> Group | None:
+    """Returns the group that should follow the last, or None if that one should stay."""
+    last, present = known.last, known.present
+    warm = [member for member in sorted(present) if present[member].phase == "warm"]
+    staying = [member for member in warm if not present[member].is_leaving]
+    furthest = max((present[member].position for member in warm), default=NO_POSITION)
+    holders = [member for member in warm if present[member].position == furthest]
+    is_saved = furthest <= known.saved
+    start = max(furthest, known.saved)
+    failures, reason = _count_failures(known, start)
+
+    # What only a leaving member holds must be stored first, since a new leader would cut that checkpoint off.
+    keeps_all = is_saved or any(member in staying for member in holders)
+    trains = len(staying) >= rules.min_nodes and keeps_all and failures < rules.max_failures
+    if trains:
+        candidates = staying
+    elif not is_saved:
+        candidates = [member for member in holders if member in staying] or holders
+    else:
+        candidates = [m for m in sorted(present) if present[m].phase != "gone" and not present[m].is_leaving]
+    if not candidates:
+        return None
+    leader = last.leader if last and last.leader in candidates else max(candidates, key=lambda m: present[m].position)
+    members = (leader, *(m for m in staying if m != leader)) if trains else () if is_saved else (leader,)
+    if last and not (trains or last.trains) and leader == last.leader and members in ((), last.members):
+        return None
+
+    # A state from outside the last group may be of another branch, whose history the leader's files do not hold.
+    outsiders = [present[member].position for member in set(members) - set(last.members if last else ())]
+    goes_on = last and leader == last.leader and max(outsiders, default=NO_POSITION) <= present[leader].position
+    return Group(
+        number=number,
+        job=job,
+        attempt=last.attempt if last and goes_on else "",
+        leader=leader,
+        members=members,
+        trains=trains,
+        store_port=present[leader].store_port,
+        position=start,
+        has_trained=trains or bool(last and last.has_trained),
+        failures=failures,
+        reason=reason,
+    )
+
+
+def _count_failures(known: Knowledge, start: int) -> tuple[int, str | None]:
+    """Returns how many groups in a row have broken without getting any further, and why the last did."""
+    last = known.last
+    if last is None or start > last.position:
+        return 0, known.failure
+    return (last.failures + 1, known.failure) if known.failure else (last.failures, last.reason)

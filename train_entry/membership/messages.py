@@ -1,0 +1,105 @@
+"""What goes into the agreement and what comes out of it."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from train_entry.runs.groups import NO_POSITION, Group, JobKey, Member
+from train_entry.runs.outcome import Outcome
+
+Phase = Literal["loading", "warm", "kept out", "gone"]
+
+
+@dataclass(frozen=True)
+class Rules:
+    """The job's limits, and the agreement's times in seconds. No time is ever compared between two clocks."""
+
+    nodes: int
+    min_nodes: int
+    max_failures: int
+    beat: float = 0.25
+    silence: float = 10
+    """How long a member of a working group may be silent."""
+    short_silence: float = 2
+    """The same at any other time, such as once a collective has failed."""
+    lease: float = 10
+    """How long the leader's status must stand still before others may replace a group that they cannot reach."""
+    poll: float = 1
+    """How often a coordinator that does not train reads the run folder. Those who follow it take five times as long."""
+
+
+@dataclass(frozen=True)
+class Standing:
+    """What a member's workers are doing."""
+
+    phase: Phase = "loading"
+    left: int = 0
+    """The last group that all of them have left."""
+    broken: int = 0
+    """The last group in which one of their collectives failed."""
+    position: int = NO_POSITION
+    """Where their state stood when they left that group."""
+    saved: int = NO_POSITION
+    """The position of the last checkpoint that they stored."""
+    is_leaving: bool = False
+    store_port: int = 0
+    reason: str | None = None
+    """Why the member is kept out or gone, or else why its predecessor died."""
+
+
+@dataclass(frozen=True)
+class Beat:
+    """A heartbeat. A member sends them to its coordinator, which answers each."""
+
+    sender: Member
+    job: JobKey
+    standing: Standing
+    group: int
+    """The number of the newest group that the sender has read."""
+    broken: int
+    saved: int
+    """The furthest checkpoint that the sender has heard of."""
+    follows: Member | None
+    """The sender's coordinator, once that has answered it."""
+    is_over: bool
+    """Whether the run folder says that the run has ended."""
+    is_answer: bool = False
+
+
+@dataclass(frozen=True)
+class Send:
+    to: Member
+    beat: Beat
+
+
+@dataclass(frozen=True)
+class Look:
+    """A request to read the run folder, which is answered with a `FolderView`."""
+
+    with_checkpoint: bool
+    with_seats: bool
+
+
+@dataclass(frozen=True)
+class Propose:
+    """A request to create a group, and then to look. If its `attempt` is empty, it is to get a new one."""
+
+    group: Group
+
+
+@dataclass(frozen=True)
+class FolderView:
+    """What the run folder held at one moment."""
+
+    group: Group | None
+    next_number: int
+    is_void: bool = False
+    """Whether the group belongs to a run that had ended before this pod began."""
+    lease: float | None = None
+    """A value that the group's leader changes every few seconds."""
+    is_released: bool = False
+    """Whether the leader has given up the run."""
+    verdict: Outcome | None = None
+    """How the run has ended, if it has."""
+    checkpoint: int | None = None
+    """The position of the newest checkpoint, if it was asked for."""
+    seats: tuple[Member, ...] = ()

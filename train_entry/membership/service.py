@@ -1,0 +1,149 @@
+"""Runs an `Agreement` in a thread, with a UDP socket for the heartbeats and the run folder for the groups."""
+
+import contextlib
+import queue
+import select
+import socket
+import threading
+import time
+from dataclasses import dataclass
+
+from pydantic import TypeAdapter, ValidationError
+
+from train_entry.errors import InputError
+from train_entry.membership.agreement import Agreement, Request
+from train_entry.membership.folder_access import FolderAccess
+from train_entry.membership.messages import Beat, FolderView, Look, Propose, Send, Standing
+from train_entry.runs.groups import Group
+from train_entry.runs.outcome import Outcome
+
+_TICK_SECONDS = 0.1
+_BEATS_IN_A_TICK = 4096
+_BEAT = TypeAdapter(Beat)
+
+
+@dataclass(frozen=True)
+class Situation:
+    """What the agreement knows at one moment."""
+
+    group: Group | None
+    is_foreign: bool
+    """Whether the job has a group whose settings differ from this member's."""
+    broken: int
+    paused: int
+    may_exit: bool
+    is_replaced: bool
+    verdict: Outcome | None
+    heard: list[Beat]
+    """Each other node's last heartbeat. Only a coordinator hears from all."""
+
+
+def open_socket(host: str) -> socket.socket:
+    """Returns a UDP socket on a free port of this pod's address."""
+    try:
+        family, kind, _, _, address = socket.getaddrinfo(host, 0, type=socket.SOCK_DGRAM)[0]
+        endpoint = socket.socket(family, kind)
+        endpoint.bind(address)
+    except OSError as error:
+        raise InputError(f"This pod cannot listen on its own address, {host}: {error.strerror}.") from None
+    endpoint.setblocking(False)
+    return endpoint
+
+
+class Membership:
+    """One member's running agreement. A slow store never delays its heartbeats, as each request has its own thread."""
+
+    def __init__(self, agreement: Agreement, endpoint: socket.socket, folder: FolderAccess) -> None:
+        self._agreement = agreement
+        self._endpoint = endpoint
+        self._folder = folder
+        self._lock = threading.Lock()
+        self._views: queue.SimpleQueue[FolderView | Exception] = queue.SimpleQueue()
+        self._failure: Exception | None = None
+        self._is_closed = False
+        self._waker, self._alarm = socket.socketpair()
+        self._thread = threading.Thread(target=self._run, name="podtrain-membership", daemon=True)
+        self._thread.start()
+
+    def report(self, standing: Standing) -> None:
+        with self._lock:
+            has_changed, self._agreement.standing = standing != self._agreement.standing, standing
+        if has_changed:
+            self._wake()
+
+    def situation(self) -> Situation:
+        """Returns what holds now. Raises the error of a store that has failed for good."""
+        if self._failure:
+            raise self._failure
+        with self._lock:
+            agreement, view = self._agreement, self._agreement.view
+            newest = view.group if view and not view.is_void else None
+            return Situation(
+                group=agreement.group,
+                is_foreign=bool(newest and not agreement.group and newest.job.instance == agreement.job.instance),
+                broken=agreement.broken,
+                paused=agreement.paused,
+                may_exit=agreement.may_exit,
+                is_replaced=agreement.is_replaced,
+                verdict=view.verdict if view else None,
+                heard=agreement.heard_lately(time.monotonic()),
+            )
+
+    def announce_end(self) -> None:
+        with self._lock:
+            self._agreement.announce_end()
+        self._wake()
+
+    def close(self) -> None:
+        """Sends the last news, and falls silent."""
+        self._is_closed = True
+        self._wake()
+        self._thread.join()
+        for each in (self._endpoint, self._waker, self._alarm):
+            each.close()
+
+    def _wake(self) -> None:
+        with contextlib.suppress(OSError):  # a store's answer may come after `close`
+            self._waker.send(b".")
+
+    def _run(self) -> None:
+        try:
+            is_last = False
+            while not is_last:
+                if self._alarm in select.select([self._endpoint, self._alarm], [], [], _TICK_SECONDS)[0]:
+                    self._alarm.recv(4096)
+                is_last = self._is_closed
+                with self._lock:
+                    requests = self._take_in(time.monotonic())
+                for request in requests:
+                    if isinstance(request, Send):
+                        self._send(request)
+                    elif not is_last:
+                        threading.Thread(target=self._ask_folder, args=[request], daemon=True).start()
+        except Exception as error:
+            self._failure = error
+
+    def _take_in(self, now: float) -> list[Request]:
+        requests = []
+        with contextlib.suppress(BlockingIOError):
+            for _ in range(_BEATS_IN_A_TICK):
+                with contextlib.suppress(ValidationError):  # a stray datagram
+                    requests += self._agreement.receive(_BEAT.validate_json(self._endpoint.recv(65_536)), now)
+        while not self._views.empty():
+            view = self._views.get()
+            if isinstance(view, Exception):
+                self._failure = view
+            self._agreement.on_folder(None if isinstance(view, Exception) else view, now)
+        return requests + self._agreement.tick(now)
+
+    def _send(self, request: Send) -> None:
+        with contextlib.suppress(OSError):  # a heartbeat that cannot leave is one that is lost
+            self._endpoint.sendto(_BEAT.dump_json(request.beat), (request.to.host, request.to.port))
+
+    def _ask_folder(self, request: Look | Propose) -> None:
+        try:
+            folder = self._folder
+            self._views.put(folder.look(request) if isinstance(request, Look) else folder.propose(request.group))
+        except Exception as error:
+            self._views.put(error)
+        self._wake()

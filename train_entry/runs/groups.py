@@ -1,0 +1,135 @@
+"""The records through which the pods of a job find each other, and agree on who trains.
+
+Each group is stored under the next number by a write that fails if that file exists. So of two sides of a split network
+only one gets a number, and only that side may write to the run.
+"""
+
+import contextlib
+import re
+from dataclasses import dataclass
+
+from train_entry.errors import InputError
+from train_entry.storage import Location
+from train_entry.storage.records import Message, Record
+
+NO_POSITION = -1
+"""The position of a member that holds no trained state."""
+
+
+def position_of(step: int, validation_due: bool) -> int:
+    """Returns a number that grows with each step and each validation, by which the furthest state is known."""
+    return 2 * step + (not validation_due) if step else NO_POSITION
+
+
+@dataclass(frozen=True, order=True)
+class Member:
+    """One start of one node's workers, with the address at which its supervisor takes heartbeats."""
+
+    node: int
+    serial: int
+    """It grows with each start on this node, in the same pod or in its replacement."""
+    host: str
+    port: int
+
+
+@dataclass(frozen=True)
+class JobKey:
+    """What all members of a group have in common. It stops accidents, and is no authentication."""
+
+    instance: str
+    """A digest of the job's name, its uid and its submission."""
+    settings: str
+    """A digest of podtrain's version, the experiment, and the content of its inputs."""
+
+
+class Group(Record):
+    """The members that work together, and the one among them that writes to the run."""
+
+    format: int = 1
+    number: int
+    job: JobKey
+    attempt: str
+    """The attempt under which the leader writes. It lasts for as long as that member leads."""
+    leader: Member
+    members: tuple[Member, ...] = ()
+    """The members in the order of their ranks, with the leader first. With none, the leader only keeps the status."""
+    trains: bool = False
+    """Whether the members train. If not, they only store a checkpoint."""
+    store_port: int = 0
+    """The port of the leader's TCPStore."""
+    position: int = NO_POSITION
+    """Where the group starts."""
+    has_trained: bool = False
+    """Whether this group trains, or an earlier one of the job did."""
+    failures: int = 0
+    """How many groups in a row before this one broke without getting any further."""
+    reason: Message | None = None
+    """Why the last of them broke."""
+
+
+class Seat(Record):
+    """A node's current member, and how its predecessors fared."""
+
+    format: int = 1
+    instance: str
+    member: Member
+    failures: int = 0
+    """How many members in a row before this one died before they were proven."""
+    is_proven: bool = False
+    """Whether this member has worked for long enough, or left on notice, so that its end is no failure."""
+    reason: Message | None = None
+    """Why this member died, if its supervisor lived to tell."""
+
+
+class Groups:
+    """The groups and the seats, in the folder `attempts/members/`."""
+
+    def __init__(self, folder: Location) -> None:
+        self.folder = folder
+        self._newest_number: int | None = None
+
+    def newest(self) -> Group | None:
+        """Returns the group with the highest number. Only the first call lists the folder."""
+        if self._newest_number is None:
+            self._newest_number = max(self._numbers("group"), default=0)
+        while self._group_file(self._newest_number + 1).read_if_present() is not None:
+            self._newest_number += 1
+        return Group.read(self._group_file(self._newest_number)) if self._newest_number else None
+
+    def next_number(self) -> int:
+        """Returns the number after the highest that `newest` has found, even if that record is damaged."""
+        return (self._newest_number or 0) + 1
+
+    def create(self, group: Group, is_fenced: bool) -> None:
+        """Stores the group, unless its number is taken. Without `is_fenced`, two writers may both succeed."""
+        file = self._group_file(group.number)
+        if is_fenced:
+            file.create(group.model_dump_json(indent=1).encode())
+        elif not file.exists():
+            group.write(file)
+
+    def has_fence(self) -> bool:
+        """Returns whether the store refuses to create a file that exists. Some ignore the condition in silence."""
+        probe = self.folder / "fence"
+        with contextlib.suppress(InputError):
+            probe.create(b"first")
+            probe.create(b"second")
+            if probe.read_if_present() == b"first":
+                return True
+            probe.remove()
+        return False
+
+    def seat(self, node: int) -> Seat | None:
+        return Seat.read(self.folder / f"node-{node}.json")
+
+    def seats(self) -> list[Seat]:
+        return list(filter(None, map(self.seat, self._numbers("node"))))
+
+    def take_seat(self, seat: Seat) -> None:
+        seat.write(self.folder / f"node-{seat.member.node}.json")
+
+    def _group_file(self, number: int) -> Location:
+        return self.folder / f"group-{number:06d}.json"
+
+    def _numbers(self, kind: str) -> list[int]:
+        return [int(match[1]) for name in self.folder.names() if (match := re.fullmatch(rf"{kind}-(\d+)\.json", name))]

@@ -1,0 +1,107 @@
+"""What a supervisor does while its member leads: it holds the claim, keeps the status, and may end the run."""
+
+import time
+from collections.abc import Callable, Mapping
+
+from train_entry.config.experiment import Experiment
+from train_entry.console import log
+from train_entry.errors import Refused, Superseded
+from train_entry.membership.messages import Standing
+from train_entry.runs.attempts import Owner
+from train_entry.runs.claim import Claim
+from train_entry.runs.folder import RunRecord
+from train_entry.runs.groups import Group, Member
+from train_entry.runs.outcome import Outcome
+from train_entry.runs.status import Status
+from train_entry.supervision.member_decisions import explain_absences, ready_nodes, reason_to_give_up
+from train_entry.supervision.stats import StatusUpdater, WorkerStats
+
+_TAKEOVER_SECONDS = 10
+
+
+class Leadership:
+    """Follows the groups, and holds the claim of each attempt that this member leads."""
+
+    def __init__(
+        self,
+        experiment: Experiment,
+        owner: Owner,
+        me: Member,
+        record: RunRecord,
+        stats: Callable[[], list[WorkerStats]],
+    ) -> None:
+        self.claim: Claim | None = None
+        self._experiment = experiment
+        self._cluster = experiment.cluster_config
+        self._owner = owner
+        self._me = me
+        self._record = record
+        self._stats = stats
+        self._attempt_id: str | None = None
+        self._updater = StatusUpdater(self._cluster.nodes, stats)
+        self._state: dict[str, str | None] = {}
+        self._short_since: float | None = None
+        self._lost: tuple[float, Superseded] | None = None
+        self._reported = 0
+
+    def follow(self, group: Group | None, standings: Mapping[int, Standing]) -> Outcome | None:
+        """Opens or drops the claim as `group` requires. Returns the run's outcome if this member is to end it.
+
+        Raises `Superseded` if a writer that is no group of this job has taken the run.
+        """
+        if group is None or group.leader != self._me:
+            self.abandon()
+            return None
+        now = time.monotonic()
+        self._state = {
+            "state": "running" if group.trains else "pending",
+            "reason": explain_absences(group, standings, self._cluster),
+        }
+        if group.attempt != self._attempt_id:
+            self._open(group)
+        self._updater.nodes, self._updater.is_waiting = len(group.members) * group.trains, not group.trains
+        self._check_claim(now)
+        if self.claim and group.number != self._reported:
+            self._reported = group.number
+            self._report(group)
+            self.claim.refresh_soon()
+
+        is_short = not group.trains and ready_nodes(standings) < self._cluster.fewest_nodes
+        self._short_since = (self._short_since or now) if is_short else None
+        is_storing = bool(group.members) and standings[self._me.node].left < group.number
+        if group.trains or is_storing or not self.claim:
+            return None
+        return reason_to_give_up(group, standings, self._cluster, now - (self._short_since or now))
+
+    def abandon(self) -> None:
+        if self.claim:
+            self.claim.abandon()
+        self.claim = self._attempt_id = self._short_since = self._lost = None
+
+    def _open(self, group: Group) -> None:
+        self.abandon()
+        self._attempt_id = group.attempt
+        self._updater = updater = StatusUpdater(self._cluster.nodes, self._stats)
+
+        def refresh(status: Status) -> Status:
+            return updater(status).replace(**self._state)
+
+        try:
+            self.claim = Claim(self._experiment, self._owner, self._cluster.nodes, 0, refresh, group.attempt)
+            self.claim.folder.write_record(self._record, self._experiment.to_yaml())
+        except (Refused, Superseded) as error:
+            self._lost = time.monotonic(), Superseded(str(error))
+
+    def _check_claim(self, now: float) -> None:
+        """A claim is usually lost to the next group's leader, of which this member then hears within moments."""
+        if self.claim and self.claim.lost and not self._lost:
+            self._lost = now, self.claim.lost
+        if self._lost and now - self._lost[0] > _TAKEOVER_SECONDS:
+            raise self._lost[1]
+
+    def _report(self, group: Group) -> None:
+        if group.reason and group.has_trained:
+            limit = self._cluster.max_failures
+            log.info("Regrouping (%s). Failures in a row: %d of %d.", group.reason, group.failures, limit)
+        text = self._state["reason"] or f"all {self._cluster.nodes} nodes train"
+        log.info("Node %d leads, and %s.", self._me.node, text if group.trains else f"is {text}")

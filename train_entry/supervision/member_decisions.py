@@ -1,0 +1,143 @@
+"""What the supervisor of one pod among several decides, as pure functions."""
+
+from collections.abc import Mapping, Sequence
+
+from train_entry.config.cluster import Cluster
+from train_entry.errors import listed
+from train_entry.membership.messages import Beat, Standing
+from train_entry.runs.groups import NO_POSITION, Group, JobKey, Member, Seat
+from train_entry.runs.outcome import Outcome
+from train_entry.supervision.control import Orders, Place
+from train_entry.supervision.decisions import KILLED
+from train_entry.supervision.stats import WorkerStats
+
+STEPS_TO_BE_PROVEN = 10
+"""In an elastic job, a member that dies before it has made this many steps counts against its node."""
+_MOST_NAMED = 4
+
+
+def next_seat(previous: Seat | None, instance: str, member: Member) -> Seat:
+    """Returns the seat of a node's new member, which counts the early deaths before it."""
+    if previous is None or previous.instance != instance or previous.is_proven:
+        return Seat(instance=instance, member=member)
+    return Seat(instance=instance, member=member, failures=previous.failures + 1)
+
+
+def cause_of_death(previous: Seat | None, instance: str) -> str | None:
+    if previous is None or previous.instance != instance:
+        return None
+    return previous.reason or f"node {previous.member.node} was {KILLED}"
+
+
+def is_proven(workers: Sequence[WorkerStats], cluster: Cluster) -> bool:
+    """Returns whether a member's death would no longer count against its node.
+
+    A job of fixed size cannot do without the node, so there only the groups' own count of failures applies.
+    """
+    if cluster.is_elastic:
+        return any(worker.steps_made >= STEPS_TO_BE_PROVEN for worker in workers)
+    return any(worker.training for worker in workers)
+
+
+def standing_of(workers: Sequence[WorkerStats], processes: int, is_leaving: bool, reason: str | None) -> Standing:
+    """Returns what a node's workers are doing. They are warm once each has loaded and asked for a group."""
+    if len(workers) < processes or any(worker.left is None for worker in workers):
+        return Standing(is_leaving=is_leaving, reason=reason)
+    return Standing(
+        phase="warm",
+        left=min(worker.left or 0 for worker in workers),
+        broken=max(worker.broken for worker in workers),
+        position=max((worker.position for worker in workers), default=NO_POSITION),
+        saved=max(worker.saved for worker in workers),
+        is_leaving=is_leaving,
+        store_port=workers[0].store_port,
+        reason=reason,
+    )
+
+
+def orders_for(me: Member, processes: int, group: Group | None, broken: int, paused: int) -> Orders:
+    """Returns what a member's workers are to do. Any group before the newest is called off."""
+    if group is None:
+        return Orders()
+    place = None
+    if me in group.members:
+        place = Place(
+            group=group.number,
+            attempt_id=group.attempt,
+            first_rank=group.members.index(me) * processes,
+            world_size=len(group.members) * processes,
+            store_host=group.leader.host,
+            store_port=group.store_port,
+            trains=group.trains,
+        )
+    has_trained = group.has_trained or group.position > NO_POSITION
+    return Orders(place=place, aborted=max(broken, group.number - 1), paused=paused, job_has_trained=has_trained)
+
+
+def standings_by_node(me: Member, own: Standing, job: JobKey, heard: Sequence[Beat]) -> dict[int, Standing]:
+    """Returns each node's standing. One whose settings differ does not count as ready, whatever its workers do."""
+    standings = {}
+    for beat in heard:
+        standing = beat.standing
+        if beat.job != job and standing.phase != "kept out":
+            standing = Standing(phase="gone", reason="its podtrain version, experiment or data differ from the job's")
+        standings[beat.sender.node] = standing
+    return standings | {me.node: own}
+
+
+def ready_nodes(standings: Mapping[int, Standing]) -> int:
+    """Returns how many nodes train or will, once they have loaded."""
+    return sum(each.phase in ("loading", "warm") and not each.is_leaving for each in standings.values())
+
+
+def explain_absences(group: Group, standings: Mapping[int, Standing], cluster: Cluster) -> str | None:
+    """Returns how many nodes train and why the others do not, or None if all do."""
+    training = {member.node for member in group.members} if group.trains else set()
+    by_cause: dict[str, list[str]] = {}
+    for node in sorted(set(range(cluster.nodes)) - training):
+        by_cause.setdefault(_cause_of_absence(standings.get(node), group.trains), []).append(str(node))
+    if not by_cause:
+        return None
+    parts = [f"node {listed(nodes)} {cause}" for cause, nodes in by_cause.items()]
+    if group.trains:
+        return f"{len(training)} of {cluster.nodes} nodes train: {'; '.join(parts[:_MOST_NAMED])}"
+    return f"waiting for {cluster.fewest_nodes} of {cluster.nodes} nodes: {'; '.join(parts[:_MOST_NAMED])}"
+
+
+def _cause_of_absence(standing: Standing | None, others_train: bool) -> str:
+    if standing is None:
+        return "gives no sign of life"
+    if standing.is_leaving:
+        return "is leaving"
+    causes = {
+        "loading": "is loading",
+        "warm": "is about to join" if others_train else "is ready",
+        "kept out": f"is kept out ({standing.reason})",
+        "gone": f"is out ({standing.reason})",
+    }
+    return causes[standing.phase]
+
+
+def reason_to_give_up(
+    group: Group, standings: Mapping[int, Standing], cluster: Cluster, seconds_short: float
+) -> Outcome | None:
+    """Returns the outcome with which the leader of a group that does not train ends the run, if it is to.
+
+    `seconds_short` is for how long fewer nodes than the minimum have been there.
+    """
+    if group.failures >= cluster.max_failures:
+        reason = f"Gave up after {cluster.max_failures} attempts in a row failed. The last: {group.reason}"
+        return Outcome(ending="fatal", reason=reason)
+    kept_out = {node: each for node, each in sorted(standings.items()) if each.phase == "kept out"}
+    if cluster.nodes - len(kept_out) < cluster.fewest_nodes:
+        node, first = next(iter(kept_out.items()))
+        reason = f"Gave up, since fewer than {cluster.fewest_nodes} nodes can train. Node {node}: {first.reason}"
+        return Outcome(ending="fatal", reason=reason)
+    if cluster.max_wait_seconds and seconds_short > cluster.max_wait_seconds:
+        reason = (
+            f"Fewer than {cluster.fewest_nodes} nodes were there for {cluster.max_wait_seconds} s "
+            f"(cluster.max_wait_seconds), so the job ends. `podtrain resume` continues it. "
+            f"It was {explain_absences(group, standings, cluster)}."
+        )
+        return Outcome(ending="fatal", reason=reason)
+    return None

@@ -1,0 +1,151 @@
+"""Runs one member of a job: a torchrun whose workers go from group to group, for as long as they live."""
+
+import contextlib
+import math
+import time
+from dataclasses import dataclass, replace
+
+from train_entry.config.experiment import Experiment
+from train_entry.errors import PodtrainError, Superseded
+from train_entry.membership.messages import Standing
+from train_entry.membership.service import Membership, Situation
+from train_entry.runs.attempts import CLAIM_SECONDS, Start
+from train_entry.runs.claim import Claim
+from train_entry.runs.folder import RunFolder
+from train_entry.runs.groups import JobKey, Seat
+from train_entry.runs.outcome import Outcome
+from train_entry.runs.status import Status
+from train_entry.supervision import decisions, member_decisions
+from train_entry.supervision.attempt_log import AttemptLog
+from train_entry.supervision.control import Orders
+from train_entry.supervision.leadership import Leadership
+from train_entry.supervision.signals import Signals
+from train_entry.supervision.torchrun import Torchrun
+
+_POLL_SECONDS = 0.05
+_EVERY_GROUP = 2**62
+
+
+@dataclass
+class MemberRunner:
+    """Passes the workers' standing to the agreement, and its groups to the workers."""
+
+    experiment: Experiment
+    job: JobKey
+    seat: Seat
+    start: Start
+    membership: Membership
+    leadership: Leadership
+    signals: Signals
+    log: AttemptLog
+    torchrun: Torchrun | None
+    """None for a member that is kept out."""
+    reason: str | None
+    """Why the member is kept out, or else why its predecessor died."""
+
+    def __post_init__(self) -> None:
+        self._folder = RunFolder(self.experiment.output)
+        self._cluster = self.experiment.cluster_config
+        self._me = self.seat.member
+        self._signalled_at = self._foreign_since = math.inf
+        self._standing = Standing()
+        self.has_ranks = False
+        """Whether this member is in the newest group, or leads it."""
+        self._last_claim: Claim | None = None
+
+    @property
+    def status(self) -> Status | None:
+        """The run's status, if this member leads or has ended the run."""
+        return self._last_claim.status if self._last_claim else None
+
+    def run(self) -> tuple[Outcome, Situation]:
+        """Returns why this member ends, once its workers have, and what held at that moment."""
+        while True:
+            situation = self.membership.situation()
+            self._report(situation)
+            standings = member_decisions.standings_by_node(self._me, self._standing, self.job, situation.heard)
+            outcome = situation.verdict or self.leadership.follow(situation.group, standings)
+            self._last_claim = self.leadership.claim
+            self.has_ranks = situation.group is not None and self._me in (
+                situation.group.leader,
+                *situation.group.members,
+            )
+            if outcome := outcome or self._own_end(situation):
+                self._stop_workers(outcome)
+                return outcome, situation
+            self._give_orders(situation)
+            self._keep_records(situation)
+            time.sleep(_POLL_SECONDS)
+
+    def _report(self, situation: Situation) -> None:
+        now, is_leaving = time.monotonic(), bool(self.signals.received)
+        self._signalled_at = min(self._signalled_at, now) if is_leaving else math.inf
+        self._foreign_since = min(self._foreign_since, now) if situation.is_foreign else math.inf
+        if self.torchrun is None:
+            self._standing = Standing("kept out", is_leaving=is_leaving, reason=self.reason)
+        # For this long, the other settings may be those of a deleted job whose name this one has taken.
+        elif now - self._foreign_since > self._cluster.grace_seconds + CLAIM_SECONDS:
+            self._standing = Standing("kept out", is_leaving=is_leaving, reason=decisions.OTHER_SETTINGS)
+        else:
+            control = self.torchrun.control
+            self._standing = member_decisions.standing_of(control.stats(), control.workers, is_leaving, self.reason)
+        self.membership.report(self._standing)
+
+    def _own_end(self, situation: Situation) -> Outcome | None:
+        if situation.is_replaced:
+            raise Superseded(decisions.REPLACED)
+        if torchrun := self.torchrun:
+            self.log.relay(torchrun.new_output())
+            outcomes = torchrun.control.outcomes().values()
+            if success := next((each for each in outcomes if each.ending == "succeeded"), None):
+                return success
+            if failure := torchrun.failure():
+                return failure
+            if not self.signals.received and (torchrun.is_over() or torchrun.control.stop_requested()):
+                # A worker that got a signal of its own, as from a torchrun that lost its sibling, asks all to stop.
+                reason = torchrun.outcome().reason if torchrun.is_over() else f"a process was {decisions.KILLED}"
+                return Outcome(ending="crashed", reason=f"node {self._me.node}: {reason}")
+        # Half of the grace period is left for a checkpoint, in case the others never answer.
+        is_late = time.monotonic() - self._signalled_at > self._cluster.grace_seconds / 2
+        if self.signals.received and (situation.may_exit or is_late or self._standing.phase != "warm"):
+            return decisions.eviction(decisions.Node(self._me.node, True, 0), self.signals.received)
+        return None
+
+    def _give_orders(self, situation: Situation) -> None:
+        if self.torchrun is None:
+            return
+        control, group = self.torchrun.control, situation.group
+        orders = member_decisions.orders_for(self._me, control.workers, group, situation.broken, situation.paused)
+        if group and group.leader == self._me and not self.leadership.claim:  # its workers may not write
+            orders = orders.replace(place=None)
+        control.give_orders(orders)
+
+    def _keep_records(self, situation: Situation) -> None:
+        if situation.group and not self.log.attempt_id:
+            self._folder.attempts.record_start(situation.group.attempt, self._me.node, self.start, self._me.serial)
+            self.log.attempt_id = situation.group.attempt
+        workers = self.torchrun.control.stats() if self.torchrun else []
+        if not self.seat.is_proven and (self.signals.received or member_decisions.is_proven(workers, self._cluster)):
+            self.seat = self.seat.replace(is_proven=True, failures=0)
+            self._folder.groups.take_seat(self.seat)
+
+    def _stop_workers(self, outcome: Outcome) -> None:
+        """Lets the workers store what they hold, if this member leads. The caller kills them."""
+        # Until the end of the run is recorded, the others must not go on without this member.
+        if outcome.ending not in ("fatal", "succeeded"):
+            self.membership.report(replace(self._standing, phase="gone", reason=outcome.reason))
+        if (torchrun := self.torchrun) is None:
+            return
+        torchrun.control.give_orders(Orders(aborted=_EVERY_GROUP, must_exit=True))
+        torchrun.control.request_stop()
+        torchrun.kill_frozen()
+        claim, now = self.leadership.claim, time.monotonic()
+        deadline = min(now, self._signalled_at) + self._cluster.grace_seconds - decisions.RESERVED_SECONDS
+        while claim and torchrun.has_work_to_save() and not torchrun.first_worker_has_ended():
+            group = None
+            with contextlib.suppress(PodtrainError):
+                group = self.membership.situation().group
+            if time.monotonic() > deadline or not group or group.attempt != claim.attempt.id:
+                return
+            self.log.relay(torchrun.new_output())
+            time.sleep(_POLL_SECONDS)

@@ -1,0 +1,227 @@
+"""The first process of a pod in a job of several. It starts one member after another, until the run is over."""
+
+import contextlib
+import json
+import time
+from collections.abc import Iterator
+
+from train_entry.config.experiment import Experiment
+from train_entry.console import log
+from train_entry.errors import InputError, PodtrainError, Refused, Superseded
+from train_entry.membership.agreement import Agreement
+from train_entry.membership.folder_access import FolderAccess
+from train_entry.membership.messages import Rules
+from train_entry.membership.service import Membership, open_socket
+from train_entry.pod_contract import VERSION
+from train_entry.runs.admission import Admission, admit, check_process_count, stored_micro_batches
+from train_entry.runs.attempts import Owner, Start
+from train_entry.runs.claim import Claim, experiment_digest
+from train_entry.runs.folder import RunFolder, RunRecord
+from train_entry.runs.groups import JobKey, Member
+from train_entry.runs.outcome import Outcome
+from train_entry.runs.status import Status
+from train_entry.storage import retry_policy
+from train_entry.storage.records import digest
+from train_entry.storage.scratch import scratch_folder
+from train_entry.supervision import decisions, member_decisions
+from train_entry.supervision.attempt_log import AttemptLog
+from train_entry.supervision.control import Control, WorkerConfig
+from train_entry.supervision.exporter import Exporter
+from train_entry.supervision.leadership import Leadership
+from train_entry.supervision.member_runner import MemberRunner
+from train_entry.supervision.signals import PARTING_RETRY_SECONDS, Signals, WaitInterrupted
+from train_entry.supervision.stats import WorkerStats
+from train_entry.supervision.torchrun import Topology, Torchrun
+
+_NO_FENCE = (
+    "cluster.min_nodes: the store of {} cannot create a file only if it does not exist. Without that, both sides of a "
+    "split network could write the run. Use S3, GCS, Azure or a volume with hard links, or remove the key."
+)
+
+
+class PodSupervisor:
+    """Keeps this node in its job. Only the end of the run, or a signal, ends the pod."""
+
+    def __init__(self, experiment: Experiment, topology: Topology, owner: Owner, metrics_port: int) -> None:
+        self.signals = Signals()
+        self._experiment = experiment
+        self._cluster = experiment.cluster_config
+        self._topology = topology
+        self._owner = owner
+        self._folder = RunFolder(experiment.output)
+        self._node = decisions.Node(topology.node, True, self._cluster.grace_seconds)
+        self._start = Start(born=time.time())
+        self._runner: MemberRunner | None = None
+        self._control: Control | None = None
+        self._serial: int | None = None
+        self._kept_out: str | None = None
+        self._instance, self._is_fenced = "", False
+        self._exporter = Exporter(experiment.name, metrics_port, self._exported_stats, self._status)
+
+    def run(self) -> Outcome:
+        """Returns how this pod exits."""
+        self.signals.install()
+        try:
+            with self.signals.interruptible():
+                if self._has_succeeded():
+                    return Outcome.success("the run had finished already")
+                self._instance = self._read_instance()
+            while (outcome := self._run_member()) is None:
+                pass
+        except WaitInterrupted:
+            return decisions.eviction(self._node, self.signals.received)
+        except PodtrainError as error:
+            outcome = decisions.outcome_of_own_error(self._node, self.signals.received, error)
+            if outcome.ending == "fatal":
+                self._record_failure(outcome, may_claim=not isinstance(error, Refused))
+        # The first pod that exits may end the job. Two scrapes of any other span one of the leader's last numbers.
+        for _ in range(0 if self._control is None else 1 if self._status() else 2):
+            self._exporter.await_last_scrape(hurried=lambda: bool(self.signals.received))
+        return outcome
+
+    def _has_succeeded(self) -> bool:
+        """Returns whether this very job has finished the run, which takes no hashing of the inputs to know."""
+        last = self._folder.attempts.newest()
+        is_ours = last and last.owner.same_as(self._owner) and last.experiment == experiment_digest(self._experiment)
+        return bool(last and is_ours and last.status.state == "succeeded")
+
+    def _read_instance(self) -> str:
+        """Returns what tells this job from an earlier one of its name: its uid, and the launcher's last mark."""
+        reset = self._folder.attempts.read_reset()
+        marks = [str(self._owner.job), self._topology.job_uid, reset.after, reset.status and reset.status.updated]
+        return digest(json.dumps(marks).encode())[:16]
+
+    def _run_member(self) -> Outcome | None:
+        """Runs one member to its end. Returns how the pod exits, or None if another member is to follow."""
+        with self.signals.interruptible():
+            if self._read_instance() != self._instance:
+                raise Superseded(f"{self._folder.root} was submitted again, so this pod stops.")
+            admission = self._admit()
+        if admission and admission.finished:
+            self._folder.models.repair(self._folder.models.current())
+            return Outcome.success("the run had finished already")
+        with self._member(admission) as runner:
+            outcome, situation = runner.run()
+            group, me = situation.group, runner.seat.member
+            is_outsider = group and group.has_trained and me != group.leader and me not in group.members
+            if outcome.ending == "fatal" and outcome != situation.verdict and is_outsider and self._cluster.is_elastic:
+                log.error("Node %d is kept out, while the others train on. %s", me.node, outcome.reason)
+                self._kept_out = outcome.reason
+                return None
+            runner.log.keep(f"{outcome.ending}: {outcome.reason}" if outcome.reason else outcome.ending)
+            return self._conclude(runner, outcome, is_recorded=outcome == situation.verdict)
+
+    def _conclude(self, runner: MemberRunner, outcome: Outcome, is_recorded: bool) -> Outcome | None:
+        if outcome.ending in ("crashed", "interrupted"):
+            log.warning("Node %d starts again: %s.", self._node.index, (outcome.reason or "").rstrip("."))
+            self._folder.groups.take_seat(runner.seat.replace(reason=outcome.reason))
+            return None
+        if outcome.ending != "succeeded":
+            retry_policy.seconds = min(retry_policy.seconds, PARTING_RETRY_SECONDS)
+        if outcome.ending == "evicted" and not runner.seat.is_proven:
+            self._folder.groups.take_seat(runner.seat.replace(is_proven=True, failures=0))
+        if outcome.ending == "fatal" and not is_recorded:
+            self._record_failure(outcome)
+        if claim := runner.leadership.claim:
+            try:
+                claim.release(outcome)
+            except Superseded:
+                # The first pod that succeeds may end the job, so none may until the run is recorded as finished.
+                if outcome.ending == "succeeded":
+                    return None
+        if outcome.ending != "evicted":
+            runner.membership.announce_end()
+        return outcome
+
+    def _admit(self) -> Admission | None:
+        """Checks that this node has the run's inputs. Returns None if it is to be kept out, while others train."""
+        group = self._folder.groups.newest()
+        is_under_way = group is not None and group.job.instance == self._instance
+        try:
+            check_process_count(self._experiment, self._topology.world_size, stored_micro_batches(self._experiment))
+            admission = admit(self._experiment, self._owner, keeps_revisions=is_under_way)
+        except InputError as error:
+            if not (group and is_under_way and group.has_trained and self._cluster.is_elastic):
+                raise
+            log.error("Node %d is kept out, while the others train on. %s", self._node.index, error)
+            self._kept_out = str(error)
+            return None
+        self._is_fenced = admission.finished or self._folder.groups.has_fence()
+        if self._cluster.is_elastic and not self._is_fenced:
+            raise InputError(_NO_FENCE.format(self._folder.root))
+        return admission
+
+    @contextlib.contextmanager
+    def _member(self, admission: Admission | None) -> Iterator[MemberRunner]:
+        """Takes the node's seat, and starts a member's heartbeats and workers."""
+        topology, cluster, groups = self._topology, self._cluster, self._folder.groups
+        previous = groups.seat(topology.node)
+        if previous and self._serial and previous.member.serial > self._serial:
+            raise Superseded(decisions.REPLACED)
+        self._serial = previous.member.serial + 1 if previous else 1
+        endpoint = open_socket(topology.host)
+        me = Member(topology.node, self._serial, *endpoint.getsockname()[:2])
+        seat = member_decisions.next_seat(previous, self._instance, me)
+        cause = member_decisions.cause_of_death(previous, self._instance)
+        if seat.failures >= cluster.max_failures and not self._kept_out:
+            self._kept_out = f"It died {seat.failures} times in a row soon after its start. The last: {cause}"
+            log.error("Node %d is kept out. %s", me.node, self._kept_out)
+        groups.take_seat(seat)
+
+        record = admission.record if admission else RunRecord()
+        settings = [VERSION, experiment_digest(self._experiment), record.identity, topology.nodes, topology.procs]
+        job = JobKey(self._instance, digest(json.dumps(settings, sort_keys=True).encode())[:16])
+        rules = Rules(topology.nodes, min(cluster.fewest_nodes, topology.nodes), cluster.max_failures)
+        access = FolderAccess(RunFolder(self._folder.root), job, me.node, self._is_fenced, bool(topology.job_uid))
+        with contextlib.ExitStack() as resources:
+            attempt_log = resources.enter_context(AttemptLog(self._folder.logs, None, me.node, me.serial).kept())
+            membership = Membership(Agreement(me, job, rules), endpoint, access)
+            resources.callback(membership.close)
+            leadership = Leadership(self._experiment, self._owner, me, record, self._worker_stats)
+            resources.callback(leadership.abandon)
+            torchrun = None
+            if admission and not self._kept_out:
+                config = WorkerConfig.of(self._experiment, "", record, admission.stamps, topology, in_pod=True)
+                self._control = Control(resources.enter_context(scratch_folder()), config, topology.procs)
+                self.signals.on_signal = self._control.request_stop
+                torchrun = Torchrun(topology, self._control, self._experiment)
+                resources.callback(torchrun.end, attempt_log.relay)
+            reason = self._kept_out or cause
+            self._runner = MemberRunner(
+                self._experiment,
+                job,
+                seat,
+                self._start,
+                membership,
+                leadership,
+                self.signals,
+                attempt_log,
+                torchrun,
+                reason,
+            )
+            yield self._runner
+
+    def _record_failure(self, outcome: Outcome, may_claim: bool = True) -> None:
+        """Records a fatal outcome where `status` and the other pods read it, unless the output is not this job's."""
+        attempts = self._folder.attempts
+        retry_policy.seconds = min(retry_policy.seconds, PARTING_RETRY_SECONDS)
+        try:
+            last = attempts.newest()
+            if last and last.owner.same_as(self._owner) and last.is_live:
+                attempts.record_outcome(last.id, self._node.index, outcome)
+            elif may_claim:
+                claim = Claim(self._experiment, self._owner, self._topology.nodes)
+                attempts.record_outcome(claim.attempt.id, self._node.index, outcome)
+                claim.release(outcome)
+        except PodtrainError as error:
+            log.warning("The status was not stored. %s", error)
+
+    def _worker_stats(self) -> list[WorkerStats]:
+        return self._control.stats() if self._control else []
+
+    def _exported_stats(self) -> list[WorkerStats]:
+        """Returns the workers' numbers while their ranks are theirs, and so in no other pod's metrics."""
+        return self._worker_stats() if self._runner and self._runner.has_ranks else []
+
+    def _status(self) -> Status | None:
+        return self._runner.status if self._runner else None

@@ -1,0 +1,97 @@
+"""A worker's life in a job of several pods. It loads once, and then trains in one group after another."""
+
+import contextlib
+
+from train_entry.config.experiment import Experiment
+from train_entry.distributed.determinism import compute_settings
+from train_entry.distributed.ranks import Ranks
+from train_entry.errors import PeerLost, Stopped, Superseded
+from train_entry.runs.groups import NO_POSITION
+from train_entry.runs.outcome import Outcome
+from train_entry.supervision.control import Place
+from train_entry.tasks.registry import task_of
+from train_entry.training.ending import reporting_divergence, store_results
+from train_entry.training.join import join
+from train_entry.training.load import Loaded, context_for, load
+from train_entry.training.loop import TrainingLoop
+from train_entry.training.member_session import MemberSession
+from train_entry.training.replica import Replica, prepare
+from train_entry.training.session import keeping_first_error
+
+
+def train_as_member(experiment: Experiment, session: MemberSession) -> Outcome:
+    """Returns a success if this worker, as rank 0, has finished the run, and otherwise when it is told to exit."""
+    task, context = task_of(experiment), context_for(experiment, session)
+    with compute_settings(experiment.train, context.device), reporting_divergence(session):
+        member = _Member(load(experiment, task, task.splits(), context), session)
+        try:
+            return member.run()
+        except BaseException:
+            with keeping_first_error():
+                member.close()
+            raise
+
+
+class _Member:
+    def __init__(self, loaded: Loaded, session: MemberSession) -> None:
+        self._loaded = loaded
+        self._session = session
+        self._has_tried_to_prepare = False
+        # Once the job has trained, its cache holds what the first group computed together.
+        self._replica = prepare(loaded, Ranks(), session) if session.job_has_trained else None
+
+    def run(self) -> Outcome:
+        session = self._session
+        while place := session.next_place(self._replica.position if self._replica else NO_POSITION, self._check_writer):
+            try:
+                if outcome := self._take_part(place):
+                    return outcome
+            except Stopped:
+                pass
+            except PeerLost as error:
+                session.break_group(error)
+            except Superseded as error:
+                session.break_group(PeerLost(str(error)))
+        replica = self._replica
+        if replica and replica.state and replica.checkpointer.is_writing:
+            self.close()
+            if replica.position > session.heartbeat.stats.saved:
+                replica.checkpointer.save(replica.state.progress.step, replica.state.to_stored())
+        self.close()
+        return Outcome.of_error(Stopped())
+
+    def close(self) -> None:
+        """Stores what is still queued, unless another process leads by now."""
+        if self._replica:
+            with contextlib.closing(self._replica.trackers), contextlib.suppress(Superseded):
+                self._replica.checkpointer.flush()
+
+    def _take_part(self, place: Place) -> Outcome | None:
+        """Trains until the group ends. Returns the run's outcome if this process has finished it."""
+        ranks = self._session.connect(place, self._loaded.context.device)
+        loop = join(self._prepared(ranks), ranks, self._session)
+        with contextlib.closing(loop.loader):
+            while place.trains and not loop.finished:
+                loop.train_to_next_validation()
+        if loop.finished:
+            return self._finish(loop) if ranks.is_main else None
+        loop.checkpoint()
+        return None
+
+    def _prepared(self, ranks: Ranks) -> Replica:
+        """The ranks share out the work on the data only if all are new, since a task may remember part of it."""
+        can_share = not any(ranks.all_gather_object(self._has_tried_to_prepare or self._replica is not None))
+        if self._replica is None:
+            self._has_tried_to_prepare = True
+            self._replica = prepare(self._loaded, ranks if can_share else Ranks(), self._session)
+        return self._replica
+
+    def _finish(self, loop: TrainingLoop) -> Outcome:
+        store_results(loop, self._session.first_version)
+        loop.logger.close()
+        loop.logger.log_end()
+        return Outcome.success(loop.state.selection.ended_early)
+
+    def _check_writer(self) -> None:
+        if self._replica:
+            self._replica.checkpointer.check_writer()

@@ -1,0 +1,71 @@
+"""All that a process builds once, and keeps from one group of ranks to the next."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from train_entry.checkpointing.checkpointer import Checkpointer
+from train_entry.checkpointing.export import ModelExporter
+from train_entry.data.plan import BatchPlan, total_steps
+from train_entry.distributed.ranks import Ranks
+from train_entry.distributed.strategy import Replicated
+from train_entry.runs.groups import NO_POSITION
+from train_entry.runs.inputs import check_inputs_unchanged
+from train_entry.tracking.choice import Trackers
+from train_entry.training.evaluation import Evaluator
+from train_entry.training.load import Loaded
+from train_entry.training.progress import LoopState
+from train_entry.training.session import Session
+from train_entry.training.train_module import TrainModule
+from train_entry.training.validation import Validator
+
+
+@dataclass
+class Replica:
+    """The model with its optimizer, its data and its plan. It has no state to go on from until its first `join`."""
+
+    loaded: Loaded
+    train_data: Any
+    module: TrainModule
+    plan: BatchPlan
+    total_steps: int
+    validator: Validator | None
+    checkpointer: Checkpointer
+    trackers: Trackers
+    state: LoopState | None = None
+
+    @property
+    def position(self) -> int:
+        return self.state.progress.position if self.state else NO_POSITION
+
+    def adopt(self, state: LoopState, group: int) -> LoopState:
+        """Makes `state` this replica's. `group` is the one in which it last changed."""
+        self.state, self.module.scaler, state.group = state, state.scaler, group
+        return state
+
+
+def prepare(loaded: Loaded, ranks: Ranks, session: Session) -> Replica:
+    """Does the work on the data that `ranks` share out, and builds what depends on its result."""
+    experiment, task, context, splits = loaded.experiment, loaded.task, loaded.context, loaded.splits
+    context.ranks = ranks
+    train_data = task.precompute(loaded.train_data, splits.train, training=True)
+    val_data = None if splits.val is None else task.precompute(loaded.val_data, splits.val, training=False)
+    ranks.barrier()  # after which every rank has read all its inputs
+    if session.ranks.local_rank == 0:
+        check_inputs_unchanged(experiment, session.input_stamps)
+
+    strategy = Replicated(experiment.train.exact)
+    model = strategy.wrap(loaded.model)
+    module = TrainModule(task, model, task.used_rows(model, train_data), experiment, context, strategy)
+    plan = BatchPlan(experiment.train, experiment.seed, len(train_data), task.lengths(train_data))
+    validator = None
+    if (val_examples := splits.val) is not None:
+        evaluator = Evaluator(task, model, experiment, context)
+        validator = Validator(
+            experiment.validation, evaluator, train_data, val_data, lambda index: task.shown(val_examples[index])
+        )
+    exporter = ModelExporter(task, experiment, context)
+    checkpointer = Checkpointer(
+        experiment, model, module.optimizer, exporter, strategy, session.scratch, session.outlives_group
+    )
+    steps = total_steps(experiment.train, plan.steps_per_epoch)
+    return Replica(loaded, train_data, module, plan, steps, validator, checkpointer, Trackers(experiment))
