@@ -22,6 +22,7 @@ def _step(name: str, seconds: float) -> Step:
 STEPS = [
     _step("machine", 90),
     _step("collectives", 120),
+    _step("regrouping", 60),
     _step("two_processes", 120),
     _step("marked_tests", 210),
     _step("speed", 300),

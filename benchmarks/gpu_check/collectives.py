@@ -32,8 +32,8 @@ class GroupOfOne(Ranks):
     def all_reduce(self, tensor: torch.Tensor) -> None:
         self.as_if_two.all_reduce(tensor)
 
-    def broadcast(self, tensors: Sequence[torch.Tensor]) -> None:
-        self.as_if_two.broadcast(tensors)
+    def broadcast(self, tensors: Sequence[torch.Tensor], source: int = 0) -> None:
+        self.as_if_two.broadcast(tensors, source)
 
 
 def main(folder: Path) -> None:

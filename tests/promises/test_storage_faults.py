@@ -4,12 +4,10 @@ import contextlib
 import errno
 import os
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
-import numpy as npfrom concurrent.futures import ThreadPoolExecutor
-
+import numpy as np
 import pytest
-
-from train_entry.runs.groups import Groups
 from safetensors.numpy import load
 
 from tests.support.processes import eventually
@@ -27,6 +25,7 @@ from train_entry import InputError, Trainer, load_experiment
 from train_entry.errors import StorageError, Superseded
 from train_entry.runs import claim
 from train_entry.runs.attempts import Attempts, Owner
+from train_entry.runs.groups import Groups
 from train_entry.storage import Location
 
 

@@ -23,14 +23,11 @@ _POD = "import sys, train_entry.pod_contract as c; c.METRICS_PORT = {}; {}\nfrom
 
 
 class LocalPod:
-    def __init__(self, environment, log, prelude=""):
-        self.port, self.log_file = free_port(), log
+    def __init__(self, command, port, log, **options):
+        self.port, self.log_file = port, log
         self._steps, self._read_bytes = [], 0
-        script = _POD.format(self.port, prelude) + "; sys.exit(main())"
         with log.open("w") as stream:
-            self.process = subprocess.Popen(
-                [sys.executable, "-c", script], env=environment, stdout=stream, stderr=stream
-            )
+            self.process = subprocess.Popen(command, stdout=stream, stderr=stream, **options)
 
     @property
     def log(self):
@@ -53,7 +50,9 @@ class LocalPod:
         return []
 
     def workers(self):
-        return [process for process in self.processes() if "LOCAL_RANK" in process.environ()]
+        with contextlib.suppress(psutil.Error):
+            return [process for process in self.processes() if "LOCAL_RANK" in process.environ()]
+        return []
 
     def send_to_all(self, number):
         for process in self.processes():
@@ -84,13 +83,13 @@ class LocalJob:
         self.values = merged(drill_experiment(), values or {}) | {"name": "drill", "output": str(folder / "run")}
         self.values["cluster"] = {"kind": "job", "nodes": nodes, "code": str(code), **cluster}
         self.run = folder_of(folder / "run")
-        self.pods, self._started = {}, []
+        self.pods, self.started = {}, []
 
     def __enter__(self):
         return self
 
     def __exit__(self, *raised):
-        for pod in self._started:
+        for pod in self.started:
             pod.kill()
             if any(raised):
                 print(
@@ -112,10 +111,17 @@ class LocalJob:
                 "DRILL_ORDERS": str(self.orders),
                 "DRILL_STEP_SECONDS": str(self.step_seconds),
             }
-            log = self.folder / f"pod-{len(self._started)}-node-{node}.log"
-            self.pods[node] = LocalPod(environment | variables, log, prelude)
-            self._started.append(self.pods[node])
+            log = self.folder / f"pod-{len(self.started)}-node-{node}.log"
+            options = self.process_options(node) | {"env": environment | variables}
+            self.pods[node] = LocalPod(self.command(node, port := free_port(), prelude), port, log, **options)
+            self.started.append(self.pods[node])
         return self.pods[node]
+
+    def command(self, node, metrics_port, prelude):
+        return [sys.executable, "-c", _POD.format(metrics_port, prelude) + "; sys.exit(main())"]
+
+    def process_options(self, node):
+        return {}
 
     def order(self, name, content=""):
         (self.orders / name).write_text(content)
@@ -134,10 +140,15 @@ class LocalJob:
         return self.run.groups.newest()
 
     def printed_steps(self):
-        return sorted(step for pod in self._started for step in pod.steps())
+        return sorted(step for pod in self.started for step in pod.steps())
 
     def step(self):
-        return max((step for pod in self._started for step in pod.steps()[-1:]), default=0)
+        return max((step for pod in self.started for step in pod.steps()[-1:]), default=0)
+
+    def latest_size(self):
+        """Returns the number of nodes of the newest group if that has made a step, and else 0."""
+        group = self.group()
+        return len(group.members) if group and group.trains and self.step() > max(0, group.position // 2) else 0
 
     def training(self, *nodes, seconds=180):
         """Waits until just these nodes, by default all, have made a step together. Returns their group."""

@@ -69,10 +69,9 @@ class Ranks:
 
     def abort(self) -> None:
         """Makes every collective of this process raise `PeerLost`, those that wait included. Any thread may call it."""
-        if self._is_aborted or self.world_size == 1:
+        was_aborted, self._is_aborted, world = self._is_aborted, True, dist.group.WORLD
+        if was_aborted or world is None:
             return
-        self._is_aborted, world = True, dist.group.WORLD
-        assert world
         world.abort()
         # That frees NCCL, and not gloo. But gloo closes all its connections when a receive times out.
         for peer in set(range(self.world_size)) - {self.rank}:

@@ -4,7 +4,7 @@ import jsonschema
 import pytest
 from PIL import Image
 
-from tests.support.processes import podtrain
+from tests.support.processes import podtrain, write_experiment
 from tests.support.shared import shared_path
 from tests.support.training import fit, folder_of
 from train_entry import load_experiment

@@ -1,0 +1,95 @@
+"""The time from the leader's death until the others have a new gloo group. Each member is a process with no model."""
+
+import multiprocessing
+import os
+import time
+from multiprocessing.queues import Queue
+from pathlib import Path
+
+import torch
+
+from train_entry.distributed import process_group
+from train_entry.distributed.ranks import Ranks
+from train_entry.errors import PeerLost
+from train_entry.membership.agreement import Agreement
+from train_entry.membership.folder_access import FolderAccess
+from train_entry.membership.messages import Rules, Standing
+from train_entry.membership.service import Membership, open_socket
+from train_entry.runs.folder import RunFolder
+from train_entry.runs.groups import JobKey, Member
+from train_entry.storage import Location
+
+JOB, HOST = JobKey("benchmark", ""), "127.0.0.1"
+
+
+def member(node: int, nodes: int, folder: Path, events: "Queue[tuple[str, int, int, float]]") -> None:
+    """Joins each group, and then waits in a collective for as long as the group lasts."""
+    endpoint, store = open_socket(HOST), process_group.host_store(HOST)
+    me = Member(node, 1, *endpoint.getsockname())
+    access = FolderAccess(RunFolder(Location(str(folder))), JOB, node, is_fenced=True, has_uid=True)
+    membership = Membership(Agreement(me, JOB, Rules(nodes, nodes - 1, 1000)), endpoint, access)
+    left, broken, ranks = 0, 0, None
+    while True:
+        membership.report(Standing("warm", left=left, broken=broken, store_port=store.port))
+        group = membership.situation().group
+        if not (group and group.number > left and me in group.members):
+            time.sleep(0.05)
+            continue
+        events.put(("agreed", len(group.members), group.leader.node, time.time()))
+        left = group.number
+        try:
+            if ranks:
+                process_group.disconnect(ranks)
+            ranks, place = None, Ranks(group.members.index(me), len(group.members))
+            address = HOST, group.store_port
+            ranks = process_group.connect(address, left, place, torch.device("cpu"), 600, lambda: False)
+            ranks.barrier()
+            events.put(("connected", len(group.members), group.leader.node, time.time()))
+            while not ranks.all_reduce_numbers([_is_paused(membership, ranks, left)])[0]:
+                pass
+        except PeerLost:
+            broken = left
+            if ranks:
+                ranks.abort()
+
+
+def _is_paused(membership: Membership, ranks: Ranks, number: int) -> bool:
+    if ranks.is_main:  # it stands for a step, which the others wait for
+        time.sleep(0.5)
+    return membership.situation().paused >= number
+
+
+def measure(nodes: int, folder: Path) -> None:
+    forks = multiprocessing.get_context("fork")
+    events = forks.Queue()
+    processes = [forks.Process(target=member, args=(node, nodes, folder, events), daemon=True) for node in range(nodes)]
+    for process in processes:
+        process.start()
+
+    def all_connected(size: int) -> tuple[dict[str, float], int]:
+        times, count = {}, 0
+        while count < size:
+            kind, members, leader, at = events.get(timeout=300)
+            if members == size:
+                times[kind], count = max(at, times.get(kind, 0)), count + (kind == "connected")
+        return times, leader
+
+    try:
+        _, leader = all_connected(nodes)
+        time.sleep(2)
+        while not events.empty():
+            events.get()
+        processes[leader].kill()
+        killed_at = time.time()
+        times, _ = all_connected(nodes - 1)
+    finally:
+        for process in processes:
+            process.kill()
+    agreed, connected = times["agreed"] - killed_at, times["connected"] - killed_at
+    print(f"{nodes} members: agreed after {agreed:.1f} s, connected after {connected:.1f} s", flush=True)
+
+
+def main(folder: Path) -> None:
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    for nodes in (4, 16, 64):
+        measure(nodes, folder / str(nodes))
