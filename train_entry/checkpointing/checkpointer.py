@@ -122,6 +122,8 @@ class Checkpointer:
             state.apply(self._model, self._optimizer)
             self.backlog, self._loaded_best_model = Backlog(**sent["backlog"]), StoredModel(**sent["model"])
             self._saved_step, self._saved_at = sent["saved"][0], time.monotonic() - sent["saved"][1]
+        if self._writer and export != self._best.export:
+            self._writer.wait_for_last_model()
         # No node has the files only if the validation has just ended, and then these weights are the best.
         self._best.replace(export, folder or (self._export() if export else None))
         return sent["progress"] if state else None
@@ -162,6 +164,7 @@ class Checkpointer:
         """Exports the current weights as the run's model."""
         if self._writer:
             self._writer.wait_for_last_model()
+        self._best.replace(None, None)  # so that one model at a time lies on the local disk
         self._best.replace(Export(step, dict(metrics), self._group), self._export())
         self._store_best_model()
 

@@ -2,8 +2,9 @@
 
 import time
 
+from train_entry.errors import Superseded
 from train_entry.membership.messages import FolderView, Look
-from train_entry.runs.attempts import attempt_number, new_attempt_id
+from train_entry.runs.attempts import Reset, attempt_number, new_attempt_id
 from train_entry.runs.folder import RunFolder
 from train_entry.runs.groups import NO_POSITION, Group, JobKey
 from train_entry.runs.outcome import Outcome
@@ -21,7 +22,8 @@ class FolderAccess:
         self._node = node
         self._is_fenced = is_fenced
         self._has_uid = has_uid
-        self._has_looked = False
+        self._has_looked = self._has_had_group = False
+        self._reset: Reset | None = None
         self._void_attempt: str | None = None
 
     def look(self, request: Look) -> FolderView:
@@ -32,11 +34,13 @@ class FolderAccess:
             manifest = folder.checkpoints.newest()
             checkpoint = manifest.position if manifest else NO_POSITION
         is_first_look, self._has_looked = not self._has_looked, True
+        reset = folder.attempts.read_reset()
+        self._check_not_superseded(group, reset)
         if group is None:
             return FolderView(None, number, checkpoint=checkpoint)
 
         attempt = folder.attempts.read(group.attempt)
-        is_set_aside = attempt_number(group.attempt) <= folder.attempts.read_reset().after
+        is_set_aside = attempt_number(group.attempt) <= reset.after
         verdict = None
         if attempt and group.job.instance == self._job.instance:
             verdict = Outcome.success() if attempt.status.state == "succeeded" else folder.fatal_outcome(attempt)
@@ -69,3 +73,11 @@ class FolderAccess:
             group = group.replace(attempt=new_attempt_id(last + 1))
         self._folder.groups.create(group, self._is_fenced)
         return FolderView(self._folder.groups.newest(), self._folder.groups.next_number())
+
+    def _check_not_superseded(self, group: Group | None, reset: Reset) -> None:
+        """Keeps a pod of a deleted job, which wakes up, from taking the run back once its successor has stopped."""
+        is_ours = group is not None and group.job.instance == self._job.instance
+        self._reset = self._reset or reset
+        if reset != self._reset or (self._has_had_group and not is_ours):
+            raise Superseded(f"{self._folder.root} was removed or given to another job, so this pod stops.")
+        self._has_had_group = is_ours

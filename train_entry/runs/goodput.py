@@ -38,18 +38,21 @@ class GoodputMeter:
         self._counted_seconds = counted_seconds
         self._group: int | None = None
         self._share = 1.0
+        self._earlier_step: int | None = None
 
     def update(self, status: Status, work: Work | None, nodes: int, is_waiting: bool) -> Status:
-        """Returns the status with the time up to now, or up to the last work. `status.step` must be the old one."""
+        """Returns the status with the time up to now, or up to the last work."""
+        if self._earlier_step is None:
+            self._earlier_step = status.step
         useful, until = status.useful_seconds, status.counted_until
         lost = dict.fromkeys(CAUSES, 0.0) | status.lost_seconds
         self._share = nodes / self._asked_nodes or self._share
         if work and work.seconds > self._counted_seconds:
             busy, self._counted_seconds = work.seconds - self._counted_seconds, work.seconds
             between = max(0.0, work.until - until - busy) if until else 0.0
-            if self._group is None and status.step:
+            if self._group is None and self._earlier_step:
                 # The attempt begins after the last leader's last refresh, or before it if steps were lost.
-                gained = min(between, useful * (work.first_step / status.step - 1))
+                gained = min(between, useful * (work.first_step / self._earlier_step - 1))
                 useful, between = useful + gained, between - max(0.0, gained)
                 lost["redone"] -= min(0.0, gained)
             useful += busy * self._share

@@ -14,7 +14,7 @@ from train_entry.membership.messages import Rules
 from train_entry.membership.service import Membership, open_socket
 from train_entry.pod_contract import VERSION
 from train_entry.runs.admission import Admission, admit, check_process_count, stored_micro_batches
-from train_entry.runs.attempts import Owner, Start
+from train_entry.runs.attempts import CLAIM_SECONDS, Owner, Start
 from train_entry.runs.claim import Claim, experiment_digest
 from train_entry.runs.folder import RunFolder, RunRecord
 from train_entry.runs.groups import JobKey, Member
@@ -63,9 +63,9 @@ class PodSupervisor:
         self.signals.install()
         try:
             with self.signals.interruptible():
+                self._instance = self._read_instance()
                 if self._has_succeeded():
                     return Outcome.success("the run had finished already")
-                self._instance = self._read_instance()
             while (outcome := self._run_member()) is None:
                 pass
         except WaitInterrupted:
@@ -81,9 +81,10 @@ class PodSupervisor:
 
     def _has_succeeded(self) -> bool:
         """Returns whether this very job has finished the run, which takes no hashing of the inputs to know."""
-        last = self._folder.attempts.newest()
-        is_ours = last and last.owner.same_as(self._owner) and last.experiment == experiment_digest(self._experiment)
-        return bool(last and is_ours and last.status.state == "succeeded")
+        group = self._folder.groups.newest()
+        is_ours = group and self._topology.job_uid and group.job.instance == self._instance
+        attempt = self._folder.attempts.read(group.attempt) if group and is_ours else None
+        return attempt is not None and attempt.status.state == "succeeded"
 
     def _read_instance(self) -> str:
         """Returns what tells this job from an earlier one of its name: its uid, and the launcher's last mark."""
@@ -179,7 +180,7 @@ class PodSupervisor:
             resources.callback(membership.close)
             leadership = Leadership(self._experiment, self._owner, me, record, self._worker_stats)
             resources.callback(leadership.abandon)
-            torchrun = None
+            torchrun = self._control = None
             if admission and not self._kept_out:
                 config = WorkerConfig.of(self._experiment, "", record, admission.stamps, topology, in_pod=True)
                 self._control = Control(resources.enter_context(scratch_folder()), config, topology.procs)
@@ -207,7 +208,9 @@ class PodSupervisor:
         retry_policy.seconds = min(retry_policy.seconds, PARTING_RETRY_SECONDS)
         try:
             last = attempts.newest()
-            if last and last.owner.same_as(self._owner) and last.is_live:
+            # Another pod may just have failed the run for the same reason.
+            is_recent = last and last.status.state == "failed" and time.time() - last.status.updated < CLAIM_SECONDS
+            if last and last.owner.same_as(self._owner) and (last.is_live or (is_recent and self._runner)):
                 attempts.record_outcome(last.id, self._node.index, outcome)
             elif may_claim:
                 claim = Claim(self._experiment, self._owner, self._topology.nodes)
