@@ -58,9 +58,9 @@ def wait_for(run: subprocess.Popen[str], start_of_line: str) -> None:
 
 def end_of(output: Path) -> tuple[object, ...]:
     folder = RunFolder(Location(str(output)))
-    checkpoint = folder.checkpoints.load()
+    checkpoint = folder.checkpoints.newest_whole()
     rows = [{key: value for key, value in row.items() if key != "seconds"} for row in folder.history()]
-    return checkpoint and checkpoint.tensors, rows, (output / "model/model.safetensors").read_bytes()
+    return checkpoint and checkpoint.tensors.sha256, rows, (output / "model/model.safetensors").read_bytes()
 
 
 def main(kills: int, folder: Path) -> None:
