@@ -87,10 +87,18 @@ spec:
           value: intents-0.intents
         - name: PET_MASTER_PORT
           value: "23456"
+        - name: PODTRAIN_JOB_UID
+          valueFrom:
+            fieldRef:
+              fieldPath: metadata.labels['batch.kubernetes.io/controller-uid']
         - name: PODTRAIN_NAMESPACE
           valueFrom:
             fieldRef:
               fieldPath: metadata.namespace
+        - name: PODTRAIN_POD_IP
+          valueFrom:
+            fieldRef:
+              fieldPath: status.podIP
         - name: HOME
           value: /tmp
         - name: USER

@@ -4,10 +4,11 @@ import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, get_args
 
 from launcher.cluster.credentials import is_configured
 from launcher.manifests.names import ENDPOINT_ANNOTATION, JOB_LABEL, KIND_LABEL, OUTPUT_ANNOTATION, job_name
+from train_entry.config.cluster import KindName
 from train_entry.config.document import Document
 from train_entry.config.reading import read_document
 from train_entry.console import log
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_JOB = re.compile(r"((?P<kind>job|pytorchjob|trainjob)/(?P<namespace>[-a-z0-9]+)/)?(?P<name>\w[\w .+=-]*)")
+_JOB = re.compile(rf"((?P<kind>{'|'.join(get_args(KindName))})/(?P<namespace>[-a-z0-9]+)/)?(?P<name>\w[\w .+=-]*)")
 _WHAT_RUN_IS = "RUN is an output folder or URL, an experiment file, or a job's name."
 
 

@@ -902,6 +902,157 @@ data:
           },
           "id": 21,
           "panels": [],
+          "title": "Nodes",
+          "type": "row"
+        },
+        {
+          "datasource": {
+            "type": "prometheus",
+            "uid": "${datasource}"
+          },
+          "description": "0 while the job waits for its minimum.",
+          "fieldConfig": {
+            "defaults": {
+              "unit": "none"
+            },
+            "overrides": []
+          },
+          "gridPos": {
+            "h": 8,
+            "w": 8,
+            "x": 0,
+            "y": 39
+          },
+          "id": 22,
+          "options": {
+            "legend": {
+              "calcs": [],
+              "displayMode": "list",
+              "placement": "bottom",
+              "showLegend": true
+            },
+            "tooltip": {
+              "mode": "multi",
+              "sort": "asc"
+            }
+          },
+          "repeatDirection": "h",
+          "targets": [
+            {
+              "expr": "max by (run) (podtrain_nodes{namespace=\"$namespace\", run=~\"$run\"})",
+              "instant": false,
+              "legendFormat": "{{run}}",
+              "range": true,
+              "refId": "A"
+            }
+          ],
+          "title": "Nodes that train",
+          "transformations": [],
+          "transparent": false,
+          "type": "timeseries"
+        },
+        {
+          "datasource": {
+            "type": "prometheus",
+            "uid": "${datasource}"
+          },
+          "description": "The nodes' time that went into kept work.",
+          "fieldConfig": {
+            "defaults": {
+              "unit": "percentunit"
+            },
+            "overrides": []
+          },
+          "gridPos": {
+            "h": 8,
+            "w": 8,
+            "x": 8,
+            "y": 39
+          },
+          "id": 23,
+          "options": {
+            "legend": {
+              "calcs": [],
+              "displayMode": "list",
+              "placement": "bottom",
+              "showLegend": true
+            },
+            "tooltip": {
+              "mode": "multi",
+              "sort": "asc"
+            }
+          },
+          "repeatDirection": "h",
+          "targets": [
+            {
+              "expr": "max by (run) (podtrain_goodput{namespace=\"$namespace\", run=~\"$run\"})",
+              "instant": false,
+              "legendFormat": "{{run}}",
+              "range": true,
+              "refId": "A"
+            }
+          ],
+          "title": "Goodput",
+          "transformations": [],
+          "transparent": false,
+          "type": "timeseries"
+        },
+        {
+          "datasource": {
+            "type": "prometheus",
+            "uid": "${datasource}"
+          },
+          "description": "Since the first step.",
+          "fieldConfig": {
+            "defaults": {
+              "unit": "s"
+            },
+            "overrides": []
+          },
+          "gridPos": {
+            "h": 8,
+            "w": 8,
+            "x": 16,
+            "y": 39
+          },
+          "id": 24,
+          "options": {
+            "legend": {
+              "calcs": [],
+              "displayMode": "list",
+              "placement": "bottom",
+              "showLegend": true
+            },
+            "tooltip": {
+              "mode": "multi",
+              "sort": "asc"
+            }
+          },
+          "repeatDirection": "h",
+          "targets": [
+            {
+              "expr": "max by (run, cause) (podtrain_lost_seconds_total{namespace=\"$namespace\", run=~\"$run\"})",
+              "instant": false,
+              "legendFormat": "{{run}} {{cause}}",
+              "range": true,
+              "refId": "A"
+            }
+          ],
+          "title": "Time lost",
+          "transformations": [],
+          "transparent": false,
+          "type": "timeseries"
+        },
+        {
+          "collapsed": false,
+          "gridPos": {
+            "h": 1,
+            "w": 24,
+            "x": 0,
+            "y": 47
+          },
+          "id": 25,
+          "panels": [],
           "title": "Checkpoints",
           "type": "row"
         },
@@ -921,9 +1072,9 @@ data:
             "h": 8,
             "w": 8,
             "x": 0,
-            "y": 39
+            "y": 48
           },
-          "id": 22,
+          "id": 26,
           "options": {
             "legend": {
               "calcs": [],
@@ -967,9 +1118,9 @@ data:
             "h": 8,
             "w": 8,
             "x": 8,
-            "y": 39
+            "y": 48
           },
-          "id": 23,
+          "id": 27,
           "options": {
             "legend": {
               "calcs": [],
@@ -1013,9 +1164,9 @@ data:
             "h": 8,
             "w": 8,
             "x": 16,
-            "y": 39
+            "y": 48
           },
-          "id": 24,
+          "id": 28,
           "options": {
             "legend": {
               "calcs": [],

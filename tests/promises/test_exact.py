@@ -19,7 +19,8 @@ IN_CI = ("own_task", "text_to_pose", "masked_lm", "probe", "classification", "ta
 
 def exact(values):
     """Adds all that a last bit could change: clipping, a plateau schedule, the best model and an early stop."""
-    values["train"] = {"epochs": 6, "batch_size": 11, "micro_batches": 10, "clip_norm": 0.1, "exact": True}
+    # One and two processes take whole groups of these nine, and three and five take single micro-batches.
+    values["train"] = {"epochs": 6, "batch_size": 11, "micro_batches": 9, "clip_norm": 0.1, "exact": True}
     values["schedule"] = {"type": "plateau", "patience": 1, "factor": 0.5}
     values["validation"] = {"every_steps": 1, "batch_size": 2, "patience": 3, "on_train": True}
     values["validation"] |= {"metric": "train_loss", "mode": "max"}  # which soon stops improving
@@ -77,6 +78,26 @@ def test_running_statistics_sparse_gradients_and_any_generator_are_exact_too(tmp
         assert outcome_of(tmp_path / str(count)) == outcome_of(tmp_path / "1")
     tracked = outcome_of(tmp_path / "1")["tensors"]["model/norm.num_batches_tracked"]
     assert int.from_bytes(tracked, "little") == 4
+
+
+class Observant(Restless):
+    """Its model changes a buffer in evaluation too, as the observers of quantisation do."""
+
+    def forward(self, model, batch):
+        output = super().forward(model, batch)
+        model.norm.running_mean.add_(0 if model.training else output.mean())
+        return output
+
+
+def fit_observant(output):
+    train = {"max_steps": 2, "batch_size": 24, "micro_batches": 2, "exact": True}
+    Trainer({"name": "a", "output": output, "train": train, "validation": {"batch_size": 3}}, Observant()).fit()
+
+
+def test_a_validation_leaves_no_trace_in_the_buffers(tmp_path):
+    fit_observant(tmp_path / "1")
+    on_ranks(2, fit_observant, str(tmp_path / "2"))
+    assert outcome_of(tmp_path / "2") == outcome_of(tmp_path / "1")
 
 
 class Threads(Callback):

@@ -31,7 +31,7 @@ from train_entry.supervision.stats import Heartbeat
 class Checkpointer:
     """Saves and loads a model and its optimizer, with the best model and the metrics that go with them.
 
-    Every rank makes the same calls, and the strategy says which pieces each of them stores. Saving only copies the
+    Every rank makes the same calls, and rank 0 stores the pieces that the strategy gives it. Saving only copies the
     tensors, and a background thread uploads the copy.
 
     With `outlives_group`, the processes may form another group under another rank 0. So every rank keeps the metric
@@ -156,6 +156,7 @@ class Checkpointer:
         """Saves a checkpoint. `progress` is the loop's own state, as JSON values."""
         tensors, layout = flatten_state(self._model, self._optimizer)
         pieces = self._strategy.pieces_to_save(tensors)
+        assert self._writer or not pieces, "only rank 0 has a writer"
         if self._writer:
             self._writer.add_checkpoint(step, pieces, {"progress": progress, "optimizer": layout})
         self._saved_step, self._saved_at = step, time.monotonic()

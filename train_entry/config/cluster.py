@@ -8,6 +8,8 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_va
 from train_entry.config.section import AddedIn, CodePath, KeyProblem, Section, check_no_credentials
 from train_entry.redaction import SECRET_NAME, holds_credentials
 
+KindName = Literal["pytorchjob", "job", "trainjob"]
+
 _QUANTITY = re.compile(r"\d+(\.\d+)?([KMGTP]i|[kMGTP])")
 _OBJECT_NAME = re.compile(r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?")
 
@@ -15,7 +17,7 @@ _OBJECT_NAME = re.compile(r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?")
 class Cluster(Section):
     """The job that `submit` creates, and the resources of its pods."""
 
-    kind: Literal["pytorchjob", "job", "trainjob"] = "pytorchjob"
+    kind: KindName = "pytorchjob"
     image: str | None = None
     namespace: str | None = None
     nodes: Annotated[int, Field(ge=1, le=10_000)] = 1

@@ -131,6 +131,6 @@ class _OwnedSum:
 
 
 @unserializable_hook
-def _coalesced(gradient: Tensor) -> Tensor:
+def _coalesced(gradient: Tensor | None) -> Tensor | None:
     """Sums the repeated rows of a sparse gradient, so that the micro-batch adds to each value once."""
-    return gradient.coalesce() if gradient.is_sparse else gradient
+    return gradient.coalesce() if gradient is not None and gradient.is_sparse else gradient

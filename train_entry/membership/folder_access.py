@@ -54,7 +54,7 @@ class FolderAccess:
             group,
             number,
             is_void=is_void,
-            lease=attempt and attempt.status.updated,
+            lease=attempt.status.updated if attempt else None,
             is_released=is_set_aside or (attempt is not None and not attempt.is_open),
             verdict=None if is_void else verdict,
             checkpoint=checkpoint,

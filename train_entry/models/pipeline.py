@@ -1,6 +1,6 @@
 """The stages by which a task's model becomes the one that trains: load, freeze, recompute, place and compile.
 
-Every stage is the same in any world. The last step, `ParallelStrategy.wrap`, needs the ranks, and comes in `join`.
+Every stage is the same in any world. The last step, `ParallelStrategy.wrap`, comes in `prepare`.
 """
 
 from collections.abc import Callable

@@ -1,8 +1,8 @@
 """Scores and predictions. Every example counts once, in batches that do not depend on the process count."""
 
 import contextlib
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -10,10 +10,13 @@ from torch import nn
 
 from train_entry.config.experiment import Experiment
 from train_entry.data.plan import evaluation_batches
+from train_entry.distributed.buffers import ModelBuffers
 from train_entry.distributed.context import Context
 from train_entry.distributed.devices import map_tensors
 from train_entry.tasks.base import Draw, Statistics, Task
 from train_entry.training.losses import mean_losses
+
+T = TypeVar("T")
 
 # The global batch may be far more than one device holds, so evaluation takes it only up to these sizes.
 _MOST_EXAMPLES = 64
@@ -29,6 +32,7 @@ class Evaluator:
         self._model = model
         self._context = context
         self._is_compiled = train.compile
+        self._buffers = ModelBuffers(model) if train.exact else None
         self._batch_size = experiment.validation.batch_size or (
             train.batch_size and min(train.batch_size, _MOST_EXAMPLES)
         )
@@ -39,7 +43,7 @@ class Evaluator:
         weights = self._task.loss_weights(None)
         totals: tuple[Statistics, ...] = ({}, {}, {})
         with self._inference_mode():
-            for parts in self._context.map_distributed(self._batches(data), lambda each: self._measure(data, each)):
+            for parts in self._map_batches(self._batches(data), lambda each: self._measure(data, each)):
                 for total, part in zip(totals, parts, strict=True):
                     _merge(total, part)
         counts, sums, statistics = totals
@@ -55,9 +59,22 @@ class Evaluator:
 
         found: dict[int, dict[str, Any]] = {}
         with self._inference_mode():
-            for indices, predictions in zip(batches, self._context.map_distributed(batches, compute), strict=True):
+            for indices, predictions in zip(batches, self._map_batches(batches, compute), strict=True):
                 found.update(zip(indices.tolist(), predictions, strict=True))
         return [found[index] for index in range(len(found))]
+
+    def _map_batches(self, batches: list[np.ndarray], compute: Callable[[np.ndarray], T]) -> Iterable[T]:
+        """Shares the batches out. In an exact run none may change the buffers, since each rank gets other batches."""
+        if (buffers := self._buffers) is None:
+            return self._context.map_distributed(batches, compute)
+        before = buffers.snapshot()
+
+        def compute_and_restore(indices: np.ndarray) -> T:
+            result = compute(indices)
+            buffers.restore(before)
+            return result
+
+        return self._context.map_distributed(batches, compute_and_restore)
 
     def _measure(self, data: Any, indices: np.ndarray) -> tuple[Statistics, ...]:
         """Returns one batch's counts, loss sums and statistics."""

@@ -70,7 +70,7 @@ def join(replica: Replica, ranks: Ranks, session: Session) -> TrainingLoop:
         steps_per_epoch=plan.steps_per_epoch,
         validate_every=experiment.validation.every_steps or plan.steps_per_epoch,
         checkpoint_every=experiment.checkpoint.every_steps,
-        loader=Loader(loaded.task, replica.train_data, plan, progress.micro_batches, own, experiment),
+        loader=Loader(loaded.task, replica.train_data, plan, progress.micro_batches, own, experiment, context),
         coordinator=Coordinator(ranks, module.loss_terms, session, checkpointer),
         learning_rate=learning_rate,
         module=module,
@@ -91,7 +91,7 @@ def _take_from_peers(replica: Replica, ranks: Ranks) -> LoopState | None:
         return None
     if position < ranks.run_on_main(lambda: NO_POSITION if checkpointer.is_writing else checkpointer.stored_position()):
         return None
-    stored = checkpointer.hand_over(state and state.to_stored(), source, lacking)
+    stored = checkpointer.hand_over(state.to_stored() if state else None, source, lacking)
     if stored:
         state = replica.adopt(LoopState.from_stored(stored), holdings[source][1])
     assert state

@@ -1,6 +1,7 @@
 """Each kind of stored record has a format version of its own."""
 
 import contextlib
+import dataclasses
 import importlib
 import inspect
 import json
@@ -38,6 +39,8 @@ def sample(annotation):
         return None
     if get_origin(annotation):
         return get_origin(annotation)()
+    if dataclasses.is_dataclass(annotation):
+        return annotation(**{field.name: sample(field.type) for field in dataclasses.fields(annotation)})
     if issubclass(annotation, BaseModel):
         required = {name: field for name, field in annotation.model_fields.items() if field.is_required()}
         return annotation(**{name: sample(field.annotation) for name, field in required.items()})

@@ -96,7 +96,9 @@ class MaskedLM(MaskedLMSpec, TransformerTask):
         return {"loss": len(batch.labels)}
 
     def forward(self, model: Any, batch: Batch) -> Tensor | LazyLogits:
-        if model.training and can_pack(model) and batch.labels.is_cpu and self.context.precision == "fp32":
+        # The fused loss adds to the gradient in several parts, so the sum would depend on what that held before.
+        may_fuse = model.training and self.context.precision == "fp32" and not self.experiment.train.exact
+        if may_fuse and can_pack(model) and batch.labels.is_cpu:
             return LazyLogits(*vocabulary_head(model, last_states(model, batch.tokens, batch.positions)))
         return token_logits(model, batch.tokens, batch.positions)[0]
 
