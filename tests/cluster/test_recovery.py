@@ -140,7 +140,7 @@ def ordeal(drill):
 
 
 def listed_state(drill):
-    rows = json.loads(drill.bench.podtrain("list", "--json").finish().stdout)
+    rows = json.loads(drill.bench.podtrain("list", "--json", "-n", drill.bench.namespace).finish().stdout)
     return next(row["state"] for row in rows if row["name"] == drill.job.name)
 
 
@@ -355,14 +355,16 @@ def test_a_job_runs_and_ends_rightly_with_a_pod_that_cannot_be_placed(survivor, 
     assert seen["short"]["reason"].startswith("2 of 3 nodes train: node 0")
     assert seen["ending"] in ("Complete", "Succeeded")
     assert (status_of(drill)["state"], listed_state(drill)) == ("succeeded", "succeeded")
-    drill.bench.podtrain("wait", drill.job.name).finish()
+    drill.bench.podtrain("wait", drill.job.name, "-n", drill.bench.namespace).finish()
 
 
 @each_kind
 def test_logs_have_every_leaders_steps(survivor, kind):
     drill, _ = survivor(kind)
     lines = re.findall(
-        r"^\[(\d)\] step (\d+)/", drill.bench.podtrain("logs", drill.job.name).finish().stdout, re.MULTILINE
+        r"^\[(\d)\] step (\d+)/",
+        drill.bench.podtrain("logs", drill.job.name, "-n", drill.bench.namespace).finish().stdout,
+        re.MULTILINE,
     )
     steps = [step for _, step in lines]
     assert len({node for node, _ in lines}) > 1 and "1000" in steps

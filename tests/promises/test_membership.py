@@ -154,6 +154,18 @@ def test_a_node_that_keeps_dying_or_cannot_load_is_kept_out_while_the_others_fin
 
 
 @long
+def test_a_newcomer_that_breaks_every_group_is_kept_out_and_does_not_fail_the_run(tmp_path):
+    with LocalJob(tmp_path, 2, min_nodes=1) as job:
+        job.order("deaf-node-1")
+        job.start(0)
+        first = job.training(0)
+        job.start(1)
+        assert "no route to the others" in job.status_saying("node 1 is kept out").reason
+        assert job.training(0).members == first.members
+        assert_ends_as_if_undisturbed(job)
+
+
+@long
 def test_an_error_that_follows_the_batch_fails_the_run_and_keeps_the_steps_before_it(tmp_path):
     with LocalJob(tmp_path, 2, {"checkpoint": {"every_steps": 1000}}, min_nodes=1, max_failures=2) as job:
         job.order("crash-step-60")

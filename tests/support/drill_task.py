@@ -7,10 +7,12 @@ It follows the orders in the folder DRILL_ORDERS, each of which is a file:
 - `trap-<place>`: the first process to come to that place removes the file, writes its node to `sprung`, and hangs.
 - `crash-node-<n>`, `crash-step-<n>`, `hang-node-<n>`, `refuse-node-<n>`: that node, or whoever has the first
   micro-batch of that step, raises or hangs.
+- `deaf-node-<n>`: that node's workers cannot connect to any group.
 - `steady`: the last steps sleep no longer than the others.
 - `dawdle`: holds the seconds that the next step and the next validation take.
 """
 
+import math
 import os
 import threading
 import time
@@ -19,7 +21,9 @@ import torch
 from torch import nn
 
 from train_entry import InputError, Section, Splits, Task
+from train_entry.distributed import process_group
 from train_entry.distributed.ranks import Ranks
+from train_entry.errors import PeerLost
 from train_entry.storage import Location
 
 # A worker bears the rank that follows from its node until it joins a group.
@@ -68,6 +72,10 @@ def _set_traps():
     Location.write_chunks, Ranks.broadcast = trapped_write, trapped_broadcast
 
 
+def _fail_to_connect(*_):
+    raise PeerLost("no route to the others")
+
+
 class _Model(nn.Module):
     def __init__(self, ballast):
         super().__init__()
@@ -95,6 +103,8 @@ class Drilled(Task):
             threading.Thread(target=_keep_reading_orders, daemon=True).start()
             while "hold" in _orders():
                 time.sleep(0.25)
+            if f"deaf-node-{NODE}" in _orders():
+                process_group.connect = _fail_to_connect
             if f"refuse-node-{NODE}" in _orders():
                 raise InputError(f"node {NODE} has no such device")
         self.step, self.is_hurried, self.has_dawdled = None, not _ORDERS, set()
@@ -129,6 +139,9 @@ class Drilled(Task):
 
     def losses(self, output, batch):
         return {"loss": (output - batch.prod(1)).square().sum()}
+
+    def scores(self, statistics, losses):
+        return {"undefined": math.nan}  # as a correlation can be
 
 
 def drill_experiment(steps=600):

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 
 from train_entry.distributed.threads import background_pool
-from train_entry.errors import Superseded
+from train_entry.errors import InputError, Superseded
 from train_entry.storage import watching_failures
 from train_entry.supervision.stats import Heartbeat
 
@@ -13,8 +13,12 @@ from train_entry.supervision.stats import Heartbeat
 class BackgroundQueue:
     """Runs jobs in order, beside the loop. A job's error is raised by whichever method next looks at that job."""
 
-    def __init__(self, heartbeat: Heartbeat, defers_takeover: bool = False) -> None:
-        """With `defers_takeover`, only `wait_for_all` raises `Superseded`, so that it never cuts a step in two."""
+    def __init__(self, heartbeat: Heartbeat, check_current: Callable[[], None], defers_takeover: bool) -> None:
+        """With `defers_takeover`, only `wait_for_all` raises `Superseded`, so that it never cuts a step in two.
+
+        `check_current` raises `Superseded` if another attempt has the run.
+        """
+        self._check_current = check_current
         self._defers_takeover = defers_takeover
         self._takeover: Superseded | None = None
         self._heartbeat = heartbeat
@@ -31,7 +35,7 @@ class BackgroundQueue:
                 self._has_failed = True
                 try:
                     with watching_failures(self._count_failed_request):
-                        job()
+                        self._run_as_current(job)
                 except Superseded as error:
                     if not self._defers_takeover:
                         raise
@@ -62,6 +66,14 @@ class BackgroundQueue:
     def close(self, wait: bool = True) -> None:
         """Ends the thread. Without `wait`, the jobs that have not begun are dropped."""
         self._thread.shutdown(wait=wait, cancel_futures=not wait)
+
+    def _run_as_current(self, job: Callable[[], None]) -> None:
+        """A newer attempt prunes this one's unfinished files, which must not be taken for a fault of the store."""
+        try:
+            job()
+        except InputError:
+            self._check_current()
+            raise
 
     def _wait(self, job: Future[None]) -> None:
         if not job.done():

@@ -2,7 +2,7 @@
 
 import shutil
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from train_entry.checkpointing.handover import broadcast_folder
@@ -14,9 +14,9 @@ class Export:
     """A best model that was exported since the last checkpoint was loaded."""
 
     step: int
-    metrics: dict[str, float]
     group: int
     """The group that validated it. After a split, two branches may each have a best model at one step."""
+    metrics: dict[str, float] = field(compare=False)  # a NaN would make an export differ from its own copy
 
 
 class BestCopy:

@@ -22,7 +22,6 @@ from train_entry.distributed.strategy import ParallelStrategy
 from train_entry.runs.attempts import attempt_number
 from train_entry.runs.best_model import NO_MODEL, StoredModel
 from train_entry.runs.folder import RunFolder
-from train_entry.runs.groups import NO_POSITION
 from train_entry.runs.history import Backlog, MetricRow
 from train_entry.runs.inputs import InputsInUse
 from train_entry.supervision.stats import Heartbeat
@@ -75,12 +74,14 @@ class Checkpointer:
     def is_writing(self) -> bool:
         return self._writer is not None
 
-    def stored_position(self) -> int:
-        """Returns the position of the newest checkpoint. No tensors are checked."""
+    def has_checkpoint_beyond(self, position: int) -> bool:
+        """Returns whether a whole checkpoint is further than `position`. Tensors are read only if a manifest is."""
         manifest = self._folder.checkpoints.newest()
         if (manifest.step if manifest else 0) < self._saved_step:  # it was lost with the last leader
             self._saved_at = -math.inf
-        return manifest.position if manifest else NO_POSITION
+        if manifest and manifest.position > position:
+            manifest = self._folder.checkpoints.newest_whole()
+        return manifest is not None and manifest.position > position
 
     def load(self, knows_progress: Callable[[Mapping[str, Any]], bool]) -> dict[str, Any] | None:
         """Loads the newest whole checkpoint, and returns the `progress` that was saved with it. None if there is none.
@@ -166,7 +167,7 @@ class Checkpointer:
         if self._writer:
             self._writer.wait_for_last_model()
         self._best.replace(None, None)  # so that one model at a time lies on the local disk
-        self._best.replace(Export(step, dict(metrics), self._group), self._export())
+        self._best.replace(Export(step, self._group, dict(metrics)), self._export())
         self._store_best_model()
 
     def save_metrics(self, row: MetricRow) -> None:

@@ -40,7 +40,7 @@ class RunWriter:
         self._keep = keep
         self._inputs = inputs
         self._stats = heartbeat.stats
-        self._queue = BackgroundQueue(heartbeat, defers_takeover)
+        self._queue = BackgroundQueue(heartbeat, lambda: folder.attempts.check_current(attempt_id), defers_takeover)
         self._snapshot = Snapshot()
         self._rows: list[MetricRow] = []
         self._rows_stored_at = time.monotonic()

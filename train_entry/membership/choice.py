@@ -59,6 +59,7 @@ def choose_group(known: Knowledge, rules: Rules, job: JobKey, number: int) -> Gr
         trains=trains,
         store_port=present[leader].store_port,
         position=start,
+        furthest=max(start, last.furthest) if last else start,
         has_trained=trains or bool(last and last.has_trained),
         failures=failures,
         reason=reason,
@@ -66,8 +67,11 @@ def choose_group(known: Knowledge, rules: Rules, job: JobKey, number: int) -> Gr
 
 
 def _count_failures(known: Knowledge, start: int) -> tuple[int, str | None]:
-    """Returns how many groups in a row have broken without getting any further, and why the last did."""
+    """Returns how many groups in a row have broken without getting any further, and why the last did.
+
+    Steps that are made again after a return to the checkpoint do not count as getting further.
+    """
     last = known.last
-    if last is None or start > last.position:
+    if last is None or start > last.furthest:
         return 0, known.failure
     return (last.failures + 1, known.failure) if known.failure else (last.failures, last.reason)

@@ -59,6 +59,8 @@ class Group(Record):
     """The port of the leader's TCPStore."""
     position: int = NO_POSITION
     """Where the group starts."""
+    furthest: int = NO_POSITION
+    """The furthest position at which this group or an earlier one of the job has started."""
     has_trained: bool = False
     """Whether this group trains, or an earlier one of the job did."""
     failures: int = 0
@@ -127,6 +129,12 @@ class Groups:
 
     def take_seat(self, seat: Seat) -> None:
         seat.write(self.folder / f"node-{seat.member.node}.json")
+
+    def update_seat(self, seat: Seat) -> None:
+        """Stores a change to a seat, unless a later member has taken it."""
+        stored = self.seat(seat.member.node)
+        if stored is None or stored.member == seat.member:
+            self.take_seat(seat)
 
     def _group_file(self, number: int) -> Location:
         return self.folder / f"group-{number:06d}.json"

@@ -10,7 +10,7 @@ from train_entry.runs.folder import RunFolder
 from train_entry.runs.outcome import Outcome
 from train_entry.supervision import decisions
 from train_entry.supervision.attempt_log import AttemptLog
-from train_entry.supervision.control import Control, Orders
+from train_entry.supervision.control import Assignment, Control
 from train_entry.supervision.decisions import Action, AttemptState, Event, Node
 from train_entry.supervision.display import progress_bar
 from train_entry.supervision.signals import Signals
@@ -82,7 +82,7 @@ class AttemptRunner:
 
     def _carry_out(self, actions: list[Action]) -> None:
         if Action.FREE_SURVIVORS in actions:
-            self._control.give_orders(Orders(aborted=0))
+            self._control.assign(Assignment(aborted=0))
             self._torchrun.kill_frozen()
         if Action.REQUEST_STOP in actions:
             self._control.request_stop()

@@ -35,7 +35,7 @@ class WorkerConfig(Value):
     """The rank of the first worker in a group of all nodes. The workers bear these ranks until they join a group."""
     host: str
     is_member: bool
-    """Whether the job has several pods, so that the workers get their groups through `Orders`."""
+    """Whether the job has several pods, so that the workers get their groups through an `Assignment`."""
 
     @classmethod
     def of(
@@ -75,7 +75,7 @@ class Place(Value):
     trains: bool
 
 
-class Orders(Value):
+class Assignment(Value):
     """What a supervisor tells its workers while they run."""
 
     place: Place | None = None
@@ -88,7 +88,7 @@ class Orders(Value):
 
 
 class Control:
-    """The supervisor's end of the folder. It gives the workers their orders, and reads their numbers and outcomes."""
+    """The supervisor's end of the folder. It writes the assignment, and reads the workers' numbers and outcomes."""
 
     def __init__(self, folder: Path, config: WorkerConfig, workers: int) -> None:
         self.folder = folder
@@ -97,14 +97,14 @@ class Control:
         (folder / "config.json").write_text(config.model_dump_json(), encoding="utf-8")
         self.log = folder / "log"
         self.log.touch()
-        self._orders: Orders | None = None
-        self.give_orders(Orders())
+        self._assignment: Assignment | None = None
+        self.assign(Assignment())
 
-    def give_orders(self, orders: Orders) -> None:
-        if orders != self._orders:
-            self._orders, partial = orders, self.folder / "orders.tmp"
-            partial.write_text(orders.model_dump_json(), encoding="utf-8")
-            partial.replace(self.folder / "orders.json")
+    def assign(self, assignment: Assignment) -> None:
+        if assignment != self._assignment:
+            self._assignment, partial = assignment, self.folder / "assignment.tmp"
+            partial.write_text(assignment.model_dump_json(), encoding="utf-8")
+            partial.replace(self.folder / "assignment.json")
 
     def stop_requested(self) -> bool:
         return (self.folder / "stop").exists()
@@ -140,7 +140,7 @@ class WorkerChannel:
         self.config = WorkerConfig.model_validate_json((folder / "config.json").read_bytes())
         self.local_rank = worker
         self.stats = WorkerStats(rank=self.config.first_rank + worker, local_rank=worker, pid=os.getpid())
-        self._orders = b"", Orders()
+        self._assignment = b"", Assignment()
         self._stop = str(folder / "stop")
         self._outcome = folder / f"outcome-{worker}"
         self._stats = os.open(folder / f"stats-{worker}", os.O_WRONLY | os.O_CREAT)
@@ -158,12 +158,12 @@ class WorkerChannel:
     def stop_requested(self) -> bool:
         return os.access(self._stop, os.F_OK)
 
-    def orders(self) -> Orders:
-        content, (known, orders) = (self.folder / "orders.json").read_bytes(), self._orders
+    def assignment(self) -> Assignment:
+        content, (known, assignment) = (self.folder / "assignment.json").read_bytes(), self._assignment
         if content != known:
-            orders = Orders.model_validate_json(content)
-            self._orders = content, orders
-        return orders
+            assignment = Assignment.model_validate_json(content)
+            self._assignment = content, assignment
+        return assignment
 
     def write_stats(self, stats: WorkerStats) -> None:
         body = json.dumps(vars(stats)).encode()

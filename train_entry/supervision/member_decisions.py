@@ -7,7 +7,7 @@ from train_entry.errors import listed
 from train_entry.membership.messages import Beat, Standing
 from train_entry.runs.groups import NO_POSITION, Group, JobKey, Member, Seat
 from train_entry.runs.outcome import Outcome
-from train_entry.supervision.control import Orders, Place
+from train_entry.supervision.control import Assignment, Place
 from train_entry.supervision.decisions import KILLED
 from train_entry.supervision.stats import WorkerStats
 
@@ -55,10 +55,10 @@ def standing_of(workers: Sequence[WorkerStats], processes: int, is_leaving: bool
     )
 
 
-def orders_for(me: Member, processes: int, group: Group | None, broken: int, paused: int) -> Orders:
+def assignment_for(me: Member, processes: int, group: Group | None, broken: int, paused: int) -> Assignment:
     """Returns what a member's workers are to do. Any group before the newest is called off."""
     if group is None:
-        return Orders()
+        return Assignment()
     place = None
     if me in group.members:
         place = Place(
@@ -70,8 +70,9 @@ def orders_for(me: Member, processes: int, group: Group | None, broken: int, pau
             store_port=group.store_port,
             trains=group.trains,
         )
-    has_trained = group.has_trained or group.position > NO_POSITION
-    return Orders(place=place, aborted=max(broken, group.number - 1), paused=paused, job_has_trained=has_trained)
+    return Assignment(
+        place=place, aborted=max(broken, group.number - 1), paused=paused, job_has_trained=group.has_trained
+    )
 
 
 def standings_by_node(me: Member, own: Standing, job: JobKey, heard: Sequence[Beat]) -> dict[int, Standing]:

@@ -17,7 +17,7 @@ from train_entry.runs.outcome import Outcome
 from train_entry.runs.status import Status
 from train_entry.supervision import decisions, member_decisions
 from train_entry.supervision.attempt_log import AttemptLog
-from train_entry.supervision.control import Orders
+from train_entry.supervision.control import Assignment
 from train_entry.supervision.leadership import Leadership
 from train_entry.supervision.signals import Signals
 from train_entry.supervision.torchrun import Torchrun
@@ -73,7 +73,7 @@ class MemberRunner:
             if outcome := outcome or self._own_end(situation):
                 self._stop_workers(outcome)
                 return outcome, situation
-            self._give_orders(situation)
+            self._assign(situation)
             self._keep_records(situation)
             time.sleep(_POLL_SECONDS)
 
@@ -111,14 +111,16 @@ class MemberRunner:
             return decisions.eviction(decisions.Node(self._me.node, True, 0), self.signals.received)
         return None
 
-    def _give_orders(self, situation: Situation) -> None:
+    def _assign(self, situation: Situation) -> None:
         if self.torchrun is None:
             return
         control, group = self.torchrun.control, situation.group
-        orders = member_decisions.orders_for(self._me, control.workers, group, situation.broken, situation.paused)
+        assignment = member_decisions.assignment_for(
+            self._me, control.workers, group, situation.broken, situation.paused
+        )
         if group and group.leader == self._me and not self.leadership.claim:  # its workers may not write
-            orders = orders.replace(place=None)
-        control.give_orders(orders)
+            assignment = assignment.replace(place=None)
+        control.assign(assignment)
 
     def _keep_records(self, situation: Situation) -> None:
         if situation.group and not self.log.attempt_id:
@@ -127,7 +129,7 @@ class MemberRunner:
         workers = self.torchrun.control.stats() if self.torchrun else []
         if not self.seat.is_proven and (self.signals.received or member_decisions.is_proven(workers, self._cluster)):
             self.seat = self.seat.replace(is_proven=True, failures=0)
-            self._folder.groups.take_seat(self.seat)
+            self._folder.groups.update_seat(self.seat)
 
     def _stop_workers(self, outcome: Outcome) -> None:
         """Lets the workers store what they hold, if this member leads. The caller kills them."""
@@ -136,7 +138,7 @@ class MemberRunner:
             self.membership.report(replace(self._standing, phase="gone", reason=outcome.reason))
         if (torchrun := self.torchrun) is None:
             return
-        torchrun.control.give_orders(Orders(aborted=_EVERY_GROUP, must_exit=True))
+        torchrun.control.assign(Assignment(aborted=_EVERY_GROUP, must_exit=True))
         torchrun.control.request_stop()
         torchrun.kill_frozen()
         claim, now = self.leadership.claim, time.monotonic()

@@ -2,12 +2,13 @@
 
 import contextlib
 import json
+import signal
 import time
 from collections.abc import Iterator
 
 from train_entry.config.experiment import Experiment
 from train_entry.console import log
-from train_entry.errors import InputError, PodtrainError, Refused, Superseded
+from train_entry.errors import InputError, PodtrainError, Refused, StorageError, Superseded
 from train_entry.membership.agreement import Agreement
 from train_entry.membership.folder_access import FolderAccess
 from train_entry.membership.messages import Rules
@@ -71,6 +72,9 @@ class PodSupervisor:
         except WaitInterrupted:
             return decisions.eviction(self._node, self.signals.received)
         except PodtrainError as error:
+            if isinstance(error, StorageError) and self._cluster.is_elastic and self._runner and not self._status():
+                # Only this pod may be cut off from the store. If all are, the leader fails the job.
+                return Outcome.eviction(signal.SIGTERM, str(error))
             outcome = decisions.outcome_of_own_error(self._node, self.signals.received, error)
             if outcome.ending == "fatal":
                 self._record_failure(outcome, may_claim=not isinstance(error, Refused))
@@ -115,21 +119,21 @@ class PodSupervisor:
     def _conclude(self, runner: MemberRunner, outcome: Outcome, is_recorded: bool) -> Outcome | None:
         if outcome.ending in ("crashed", "interrupted"):
             log.warning("Node %d starts again: %s.", self._node.index, (outcome.reason or "").rstrip("."))
-            self._folder.groups.take_seat(runner.seat.replace(reason=outcome.reason))
+            self._folder.groups.update_seat(runner.seat.replace(reason=outcome.reason))
             return None
         if outcome.ending != "succeeded":
             retry_policy.seconds = min(retry_policy.seconds, PARTING_RETRY_SECONDS)
         if outcome.ending == "evicted" and not runner.seat.is_proven:
-            self._folder.groups.take_seat(runner.seat.replace(is_proven=True, failures=0))
+            self._folder.groups.update_seat(runner.seat.replace(is_proven=True, failures=0))
         if outcome.ending == "fatal" and not is_recorded:
             self._record_failure(outcome)
         if claim := runner.leadership.claim:
-            try:
+            with contextlib.suppress(Superseded):
                 claim.release(outcome)
-            except Superseded:
-                # The first pod that succeeds may end the job, so none may until the run is recorded as finished.
-                if outcome.ending == "succeeded":
-                    return None
+                is_recorded = True
+        # The first pod that succeeds may end the job, so none may until the run is recorded as finished.
+        if outcome.ending == "succeeded" and not is_recorded:
+            return None
         if outcome.ending != "evicted":
             runner.membership.announce_end()
         return outcome

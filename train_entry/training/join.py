@@ -89,7 +89,7 @@ def _take_from_peers(replica: Replica, ranks: Ranks) -> LoopState | None:
     position = holdings[source][0]
     if position == NO_POSITION:
         return None
-    if position < ranks.run_on_main(lambda: NO_POSITION if checkpointer.is_writing else checkpointer.stored_position()):
+    if ranks.run_on_main(lambda: not checkpointer.is_writing and checkpointer.has_checkpoint_beyond(position)):
         return None
     stored = checkpointer.hand_over(state.to_stored() if state else None, source, lacking)
     if stored:

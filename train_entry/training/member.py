@@ -37,8 +37,9 @@ class _Member:
         self._loaded = loaded
         self._session = session
         self._has_tried_to_prepare = False
+        self._is_newcomer, self._failed_joins = session.job_has_trained, 0
         # Once the job has trained, its cache holds what the first group computed together.
-        self._replica = prepare(loaded, Ranks(), session) if session.job_has_trained else None
+        self._replica = prepare(loaded, Ranks(), session) if self._is_newcomer else None
 
     def run(self) -> Outcome:
         session = self._session
@@ -50,6 +51,7 @@ class _Member:
                 pass
             except PeerLost as error:
                 session.break_group(error)
+                self._count_failed_join(error)
             except Superseded as error:
                 session.break_group(PeerLost(str(error)))
         replica = self._replica
@@ -65,6 +67,14 @@ class _Member:
         if self._replica:
             with contextlib.closing(self._replica.trackers), contextlib.suppress(Superseded):
                 self._replica.checkpointer.flush()
+
+    def _count_failed_join(self, error: PeerLost) -> None:
+        """Ends a newcomer whose groups all break, as they do if its network is at fault, before the job gives up."""
+        cluster, session = self._loaded.experiment.cluster_config, self._session
+        if cluster.is_elastic and self._is_newcomer and not session.heartbeat.stats.steps_made:
+            self._failed_joins += 1
+            if self._failed_joins >= max(1, cluster.max_failures - 1):
+                raise ConnectionError(f"{self._failed_joins} groups in a row broke as this node joined them: {error}")
 
     def _take_part(self, place: Place) -> Outcome | None:
         """Trains until the group ends. Returns the run's outcome if this process has finished it."""

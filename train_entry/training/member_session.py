@@ -32,21 +32,21 @@ class MemberSession(SupervisedSession):
 
     @property
     def job_has_trained(self) -> bool:
-        return self._channel.orders().job_has_trained
+        return self._channel.assignment().job_has_trained
 
     def should_pause(self) -> bool:
-        return self._channel.orders().paused >= self.group
+        return self._channel.assignment().paused >= self.group
 
     def next_place(self, position: int, meanwhile: Callable[[], None]) -> Place | None:
         """Says that this worker has left its group at `position`, and waits for the next. None means to exit."""
         stats = self.heartbeat.stats
         stats.left, stats.position, self._is_idle = self.group, position, True
         self.heartbeat.publish()
-        while not (orders := self._channel.orders()).must_exit:
-            if orders.place and orders.place.group > self.group:
+        while not (assignment := self._channel.assignment()).must_exit:
+            if assignment.place and assignment.place.group > self.group:
                 self._is_idle = False
                 self.heartbeat.publish()
-                return orders.place
+                return assignment.place
             meanwhile()
             time.sleep(_POLL_SECONDS)
         return None

@@ -22,7 +22,7 @@ from train_entry.supervision.control import WorkerChannel
 from train_entry.supervision.exporter import Exporter
 from train_entry.supervision.stats import Heartbeat, StatusUpdater, WorkerStats
 
-_ORDERS_SECONDS = 0.1
+_ASSIGNMENT_SECONDS = 0.1
 
 
 @contextlib.contextmanager
@@ -84,7 +84,7 @@ class SupervisedSession(Session):
         self.outcome: Outcome | None = None
         self.planned_processes, self._is_idle = config.processes, False
         self._channel = channel
-        threading.Thread(target=self._follow_orders, name="podtrain-orders", daemon=True).start()
+        threading.Thread(target=self._watch_assignment, name="podtrain-assignment", daemon=True).start()
 
     def should_stop(self) -> bool:
         return super().should_stop() or self._channel.stop_requested()
@@ -93,16 +93,16 @@ class SupervisedSession(Session):
         self.outcome = outcome
 
     def _is_called_off(self) -> bool:
-        return self._channel.orders().aborted >= self.group
+        return self._channel.assignment().aborted >= self.group
 
     def _abort_if_ordered(self) -> None:
         if self._is_called_off():
             self.ranks.abort()
 
-    def _follow_orders(self) -> None:
+    def _watch_assignment(self) -> None:
         """Frees the loop from a collective with a lost peer, and keeps a wait for peers from counting as a hang."""
         while True:
-            time.sleep(_ORDERS_SECONDS)
+            time.sleep(_ASSIGNMENT_SECONDS)
             self._abort_if_ordered()
             if self.ranks.is_waiting or self._is_idle:
                 self.heartbeat.publish()

@@ -8,7 +8,9 @@ from train_entry.runs.groups import Group, JobKey, Member
 
 JOB, RULES = JobKey("a", "b"), Rules(nodes=3, min_nodes=2, max_failures=2)
 A, B, C = (Member(node, 1, "", 0) for node in range(3))
-LAST = Group(number=1, job=JOB, attempt="00001-aaaaaa", leader=B, members=(B, A), trains=True, position=5, failures=1)
+LAST = Group(
+    number=1, job=JOB, attempt="00001-aaaaaa", leader=B, members=(B, A), trains=True, position=5, furthest=5, failures=1
+)
 
 
 def warm(position=-1, is_leaving=False):
@@ -53,3 +55,10 @@ def test_the_next_group(present, saved, members, trains, keeps_attempt):
 def test_failures_count_until_the_run_gets_further_and_the_last_one_only_stores(position, failure, failures):
     group = chosen({A: warm(position), B: warm(position)}, failure=failure)
     assert (group.failures, group.trains, bool(group.members)) == (failures, failures < 2, True)
+
+
+def test_steps_that_are_made_again_after_a_return_to_the_checkpoint_do_not_reset_the_failures():
+    """As when every leader is killed for memory in the first checkpoint."""
+    from_the_start = chosen({A: warm(), B: warm()})
+    again = choose_group(Knowledge(from_the_start, {A: warm(5)}, -1, "a kill"), RULES, JOB, 3)
+    assert (from_the_start.position, from_the_start.failures, again.failures) == (-1, 1, 2)
