@@ -8,10 +8,18 @@ NAMESPACE_VARIABLE = "PODTRAIN_NAMESPACE"
 JOB_UID_VARIABLE = "PODTRAIN_JOB_UID"
 """The environment variable that tells a job from a deleted namesake. A PyTorchJob's pods cannot be given it."""
 POD_IP_VARIABLE = "PODTRAIN_POD_IP"
+OWNER_VARIABLE = "PODTRAIN_OWNER"
+"""The environment variable that names who submitted the job."""
+LIMITS_VARIABLE = "PODTRAIN_POD_LIMITS"
+"""The environment variable that holds the pod's limits on time and disk, as JSON, if it has any."""
 VERSION_VARIABLE = "PODTRAIN_VERSION"
 """The environment variable that holds the version of the podtrain that rendered the manifest."""
 
+SCRATCH = {"tmp": "/tmp", "cache": "/cache", "shm": "/dev/shm"}
+"""The volumes that every pod has, and their paths."""
 METRICS_PORT = 9464
+LIVENESS_PATH = "/favicon.ico"
+"""The one path that prometheus_client answers without collecting, so that a probe is not taken for a scrape."""
 TERMINATION_LOG = "/dev/termination-log"
 
 VERSION = "0.2.0"

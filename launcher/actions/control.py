@@ -3,7 +3,9 @@
 from typing import Any
 
 from launcher.actions.advice import command_for
+from launcher.actions.guard import Guard, owner_of
 from launcher.actions.locating import LocatedRun, Locator, namespace_of
+from launcher.actions.site_changes import site_changes
 from launcher.actions.submission import Submission, submit_experiment
 from launcher.cluster.jobs import ClusterJob
 from launcher.cluster.site import read_site
@@ -12,18 +14,23 @@ from launcher.manifests.queues import kueue_queue_of
 from launcher.manifests.resources import Manifest
 from train_entry.config.reading import read_document
 from train_entry.console import log
-from train_entry.errors import InputError, PodtrainError, Refused
+from train_entry.errors import InputError, PodtrainError, Refused, listed
 from train_entry.loading import build_experiment
+from train_entry.runs.attempts import Owner
 from train_entry.runs.folder import RunFolder
+from train_entry.storage import Location
+
+_HELM_RELEASE = "meta.helm.sh/release-name"
 
 
-def suspend(locator: Locator, run: str) -> None:
+def suspend(locator: Locator, run: str, force: bool = False) -> None:
     """Stops a job at a checkpoint. A job in a Kueue queue is deleted, and any other is suspended."""
     located = locator.locate(run)
     job = _require_job(locator, located)
     manifest = job.get_if_active()
     if manifest is None:
         raise InputError(f"The job {job.reference} has ended or was deleted, so there is nothing to suspend.")
+    Guard.on_cluster(job.cluster, force).check(f"The job {job.reference}", owner_of(manifest))
     log.info("Suspending the job %s. Its pods store a checkpoint first.", job.reference)
     if queue := kueue_queue_of(manifest):
         # Kueue owns `suspend`, and would start the job again.
@@ -39,21 +46,25 @@ def suspend(locator: Locator, run: str) -> None:
         log.info("Suspended. `%s` continues it.", command_for(job, "resume"))
 
 
-def delete(locator: Locator, run: str) -> None:
+def delete(locator: Locator, run: str, force: bool = False) -> None:
     """Removes a job from the cluster, and leaves its run folder."""
     located = locator.locate(run)
     job = _require_job(locator, located)
     if not (objects := job.objects()):
         log.info("The job %s is gone already.", job.reference)
         return
+    Guard.on_cluster(job.cluster, force).check(f"The job {job.reference}", owner_of(objects[0]))
     job.remove(objects)
     log.info("Deleted the job %s. The run stays in %s.", job.reference, located.output)
 
 
-def resume(locator: Locator, run: str, nodes: int | None) -> Submission | None:
+def resume(
+    locator: Locator, run: str, nodes: int | None, force: bool = False, takes_site: bool = False
+) -> Submission | None:
     """Continues a run, and returns the submission or None if there is nothing to do.
 
-    It replaces the job, since a job's size and pods cannot be changed.
+    It replaces the job, since a job's size and pods cannot be changed. With `takes_site`, the run gets the site's
+    present image, Secrets and variables.
     """
     located = locator.locate(run)
     stored = located.stored_status()
@@ -61,7 +72,7 @@ def resume(locator: Locator, run: str, nodes: int | None) -> Submission | None:
     changes = dict(locator.overrides) | ({"cluster.nodes": nodes} if nodes else {})
     is_changed = bool(locator.overrides.keys() - {"name", "output", "storage.endpoint_url", "cluster.namespace"})
     if job and (active := job.get_if_unpaused()):
-        if is_changed or nodes not in (None, job.kind.node_count(active)):
+        if is_changed or takes_site or nodes not in (None, job.kind.node_count(active)):
             raise Refused(
                 f"The job {job.reference} is active. To change it, first run `{command_for(job, 'suspend')}`."
             )
@@ -77,9 +88,38 @@ def resume(locator: Locator, run: str, nodes: int | None) -> Submission | None:
         changes.setdefault("cluster.min_nodes", nodes)
     document, _ = read_document(values, changes | {"output": located.output.url})
     cluster = job.cluster if job else locator.cluster(namespace_of(document))
+    site, guard = read_site(cluster), Guard.on_cluster(cluster, force)
+    if job and (manifest := job.get()):
+        guard.check(f"The job {job.reference}", owner_of(manifest))
+        if _HELM_RELEASE in manifest["metadata"].get("annotations", {}):
+            if job.is_active(manifest) and not (changes or takes_site):
+                return _unsuspend(job, manifest, located.output, values, guard)
+            log.warning("Helm made this job. Render it again into the chart's values before the next `helm upgrade`.")
+    guard.check_run(RunFolder(located.output), advice="Ask them")
     if "cluster" not in values:
-        read_site(cluster).apply_defaults(document)
-    return submit_experiment(build_experiment(document, None, imports=False), cluster)
+        site.apply_defaults(document)
+    elif newer := {key: value for key, value in site_changes(site, values["cluster"]).items() if key not in changes}:
+        described = listed(key if key == "cluster.env" else f"{key} ({value})" for key, value in newer.items())
+        if takes_site:
+            log.info("Taking the site's %s.", described)
+            document, _ = read_document(values, newer | changes | {"output": located.output.url})
+        else:
+            log.warning("The site has another %s. The run keeps its own, unless you add --site-defaults.", described)
+    return submit_experiment(build_experiment(document, None, imports=False), cluster, guard=guard, keeps_owner=True)
+
+
+def _unsuspend(
+    job: ClusterJob, manifest: Manifest, output: Location, values: dict[str, Any], guard: Guard
+) -> Submission:
+    """Lets a job go on in place, so that its fields stay Helm's."""
+    if (folder := RunFolder(output)).exists():
+        guard.check_run(folder, advice="Ask them")
+        folder.attempts.check_free_for(Owner.this_process(job.reference))
+        reset = folder.attempts.read_reset()
+        folder.mark_submitted(values, job.reference, reset.owner, reset.is_guarded)
+    job.set_suspended(manifest, False)
+    log.info("The job goes on, as the chart deployed it. `%s` shows its progress.", command_for(job, "status"))
+    return Submission(job.reference, output, job.objects(), job.cluster, manifest["metadata"]["uid"])
 
 
 def _require_job(locator: Locator, located: LocatedRun) -> ClusterJob:
@@ -99,7 +139,7 @@ def _keep_experiment(located: LocatedRun, job: ClusterJob, objects: list[Manifes
             return False
         # kubectl or the chart made the job, and no pod has started yet.
         folder.check_is_ours()
-        folder.mark_submitted(values, job.reference)
+        folder.mark_submitted(values, job.reference, owner_of(objects[0]))
     except PodtrainError as error:
         log.warning("%s", error)
         return False

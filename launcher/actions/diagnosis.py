@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from launcher.actions.advice import command_for, kueue_setting_advice
+from launcher.actions.guard import owner_of
 from launcher.actions.run_state import JobPhase, ObservedJob, needs_obstacle
 from launcher.cluster.client import Kubernetes, Rejected, Unreachable
 from launcher.cluster.events import newest_warning
@@ -15,7 +16,7 @@ from launcher.cluster.logs import log_tail
 from launcher.cluster.pods import PodState, epoch_seconds
 from launcher.manifests.names import MIN_NODES_ANNOTATION
 from launcher.manifests.queues import kueue_queue_of
-from launcher.manifests.resources import Manifest
+from launcher.manifests.resources import POD_GROUP, Manifest
 from launcher.manifests.trainjob import child_job_name
 from train_entry.runs.status import Status
 
@@ -46,6 +47,7 @@ def observe(job: ClusterJob, manifest: Manifest | None, pods: Iterable[Manifest]
         created=epoch_seconds(manifest["metadata"]["creationTimestamp"]),
         is_deleting="deletionTimestamp" in manifest["metadata"],
         failure=condition.get("message") or condition.get("reason"),
+        owner=owner_of(manifest),
         resume_command=command_for(job, "resume"),
     )
 
@@ -138,9 +140,24 @@ def _why_pods_are_missing(job: ClusterJob, manifest: Manifest, pods: list[Manife
         if "quota" in cause:
             return f"The namespace's quota has no room for the pods ({cause}). Wait for other jobs, or ask for less."
         return f"The cluster refuses the job's pods: {cause}"
+    if not pods and (waits := _why_gang_is_pending(job)):
+        return waits
     if not pods and not manifest.get("status") and time.time() - epoch_seconds(since) > _NO_PODS_SECONDS:
         return f"Nothing has made the job's pods. Is {job.kind.operator or 'the Job controller'} running?"
     return None
+
+
+def _why_gang_is_pending(job: ClusterJob) -> str | None:
+    """The PyTorchJob operator makes no pod until Volcano has taken the job's PodGroup into its queue."""
+    try:
+        group = job.cluster.get(POD_GROUP, job.reference.name) if job.kind.operator else None
+    except Rejected:
+        return None
+    if group is None or (status := group.get("status", {})).get("phase", "Pending") != "Pending":
+        return None
+    said = " ".join(each["message"] for each in status.get("conditions", []) if each.get("message"))
+    advice = f"Volcano says: {said}" if said else "Is the queue open, and does Volcano's scheduler run?"
+    return f"The job waits in the Volcano queue {group['spec'].get('queue')}, which has not admitted it. {advice}"
 
 
 def _describe_outage(pod: PodState, warning: str) -> str:

@@ -49,7 +49,8 @@ def run_checks(
     document, base = read_document(file or {}, overrides)
     cluster = Kubernetes.connect(context, namespace or namespace_of(document))
     version = cluster.request("GET", "/version").get("gitVersion")
-    yield Finding("context", "ok", f"Kubernetes {version} at {cluster.host}, namespace {cluster.namespace}")
+    user = cluster.user() or "a user whom it does not name"
+    yield Finding("context", "ok", f"Kubernetes {version} at {cluster.host}, namespace {cluster.namespace}, as {user}")
     try:
         site = read_site(cluster)
         yield Finding("site", "ok", f"the ConfigMap {CONFIG_MAP}" if site.values else "no site defaults")
@@ -66,7 +67,7 @@ def run_checks(
         store = Location.parse(site.output_root, endpoint) if site.output_root else None
 
     yield _finding("kind", _check_kind, cluster, cluster_config.kind)
-    yield _finding("permissions", _check_permissions, cluster, cluster_config.kind)
+    yield _finding("permissions", _check_permissions, cluster, cluster_config)
     yield _finding("image", _check_image, cluster_config)
     for name in cluster_config.secrets:
         yield _finding("secret", _check_exists, cluster, resources.SECRET, name)
@@ -95,10 +96,12 @@ def _check_kind(cluster: Kubernetes, kind: str) -> Verdict:
     return "ok", f"the cluster serves {KINDS[kind].resource.kind}"
 
 
-def _check_permissions(cluster: Kubernetes, name: str) -> Verdict:
-    kind = KINDS[name]
+def _check_permissions(cluster: Kubernetes, cluster_config: Cluster) -> Verdict:
+    kind = KINDS[cluster_config.kind]
     wanted = [(verb, kind.resource, "") for verb in ("create", "get", "list", "patch", "delete")]
-    wanted += [(verb, resource, "") for resource in kind.companions for verb in ("create", "get", "patch", "delete")]
+    for resource in (*kind.companions, *([resources.NETWORK_POLICY] if cluster_config.network_policy else [])):
+        more = ("patch", "delete") if resource == resources.TRAINING_RUNTIME else ()  # the others go with their job
+        wanted += [(verb, resource, "") for verb in ("create", "get", *more)]
     wanted += [("list", resources.POD, ""), ("get", resources.POD, "log"), ("list", resources.EVENT, "")]
     missing = [
         f"{verb} {resource.plural}/{part}".rstrip("/")

@@ -4,6 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from launcher.actions.diagnosis import observe
+from launcher.actions.guard import owner_of
 from launcher.actions.run_state import listed_state
 from launcher.cluster.client import Kubernetes
 from launcher.cluster.jobs import find_jobs
@@ -23,6 +24,7 @@ class Entry:
     nodes: int
     created: str
     output: str | None
+    owner: str | None = None
 
 
 def list_jobs(cluster: Kubernetes) -> list[Entry]:
@@ -47,6 +49,7 @@ def list_jobs(cluster: Kubernetes) -> list[Entry]:
                 nodes=observed.nodes,
                 created=manifest["metadata"]["creationTimestamp"],
                 output=manifest["metadata"].get("annotations", {}).get(OUTPUT_ANNOTATION),
+                owner=owner_of(manifest),
             )
         )
     return entries

@@ -8,6 +8,7 @@ import sys
 from dataclasses import replace
 from typing import Any
 
+from launcher.actions.guard import Guard
 from launcher.actions.preflight import apply_restart_flags, check_restart_flags
 from train_entry.config.document import dotted
 from train_entry.config.experiment import Experiment
@@ -20,19 +21,23 @@ from train_entry.runs.attempts import Owner
 from train_entry.runs.folder import RunFolder
 from train_entry.runs.identity import input_files
 from train_entry.runs.outcome import Outcome
+from train_entry.supervision.exporter import Exporter
 from train_entry.supervision.supervisor import Supervisor
 from train_entry.supervision.topology import Topology
 from train_entry.tasks.capabilities import check_data
 from train_entry.tasks.registry import spec_of
 
 
-def run_here(experiment: Experiment, procs: int, overwrite: bool = False, from_step: int | None = None) -> Outcome:
+def run_here(
+    experiment: Experiment, procs: int, overwrite: bool = False, from_step: int | None = None, force: bool = False
+) -> Outcome:
     """Trains with `procs` processes. Every check comes first, so that a mistake writes and removes nothing."""
     check_restart_flags(overwrite, from_step)
     check_process_count(experiment, procs)
     if experiment.logging.wandb and not importlib.util.find_spec("wandb"):
         raise missing_extra("logging.wandb", "wandb")
-    owner = Owner.this_process()
+    owner, guard = Owner.this_process(), Guard.on_this_machine(force)
+    guard.check_run(RunFolder(experiment.output))
     admission = admit(experiment, owner, overwrite)
     if not (overwrite or admission.finished):
         check_process_count(experiment, procs, stored_micro_batches(experiment))
@@ -46,7 +51,8 @@ def run_here(experiment: Experiment, procs: int, overwrite: bool = False, from_s
     _read_quietly(experiment)
     if (overwrite or from_step is not None) and _needs_rehearsal(RunFolder(experiment.output), overwrite):
         _rehearse(experiment)
-    supervisor = Supervisor(experiment, Topology(procs), owner, experiment.logging.prometheus_port)
+    port = experiment.logging.prometheus_port
+    supervisor = Supervisor(experiment, Topology(procs), owner, Exporter(experiment.name, port) if port else None)
     apply_restart_flags(experiment, owner, overwrite, from_step)
     return supervisor.run(replace(admission, finished=False))
 

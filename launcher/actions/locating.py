@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar, get_args
 
+from launcher.actions.guard import Guard, owner_of
 from launcher.cluster.credentials import is_configured
 from launcher.manifests.names import ENDPOINT_ANNOTATION, JOB_LABEL, KIND_LABEL, OUTPUT_ANNOTATION, job_name
 from train_entry.config.cluster import KindName
@@ -40,6 +41,8 @@ class LocatedRun:
     """The experiment's name, if RUN was its file."""
     namespace: str | None = None
     """The experiment's `cluster.namespace`, if RUN was its file."""
+    owner: str | None = None
+    """Who submitted the job, if RUN was a job's name."""
 
     def stored_status(self) -> Status | None:
         """Returns the status in the run folder, or None if there is no run yet."""
@@ -78,13 +81,7 @@ class Locator:
 
     def locate(self, run: str) -> LocatedRun:
         """Resolves an output folder or URL, an experiment file, or a job's name."""
-        endpoint = self.overrides.get("storage.endpoint_url")
-        location = Location.parse(run, endpoint)
-        is_s3 = location.url.startswith("s3://")
-        if is_s3 and not (endpoint or os.environ.get("AWS_ENDPOINT_URL") or os.environ.get("AWS_ENDPOINT_URL_S3")):
-            site = self.if_possible(self._site)
-            if site and site.output_root and location.url.startswith(f"{site.output_root}/"):
-                location = Location(location.url, site.endpoint)
+        location = self._with_endpoint(run)
         kind = location.kind()
         if kind == "file":
             return self._locate_file(run, location)
@@ -94,6 +91,29 @@ class Locator:
         if named and self._may_ask and not is_result and not run.endswith((".yaml", ".yml")):
             return self._locate_job(named["name"], named["kind"], named["namespace"])
         return LocatedRun(location)
+
+    def root(self, root: str | None) -> Location:
+        """Resolves the ROOT argument of the verbs that work on many runs."""
+        if root is None and (site := self.if_possible(self._site)):
+            root = site.shared_root
+        return self._with_endpoint(root or "runs")
+
+    def guard(self, force: bool) -> Guard:
+        """Returns the guard of the namespace, which asks the cluster only if it must and may."""
+        return Guard(
+            lambda: self.if_possible(lambda: self.cluster().user()),
+            lambda: bool(self.if_possible(lambda: self._site().is_guarded)),
+            force,
+        )
+
+    def may_have_active_job(self, run: RunFolder, status: Status) -> bool:
+        """Returns False only if the run never had a job, or the cluster says that none would start it again."""
+
+        def is_idle() -> bool:
+            job = self.job_of(LocatedRun(run.root), status)
+            return job is not None and job.get_if_unpaused() is None
+
+        return status.job is not None and not self.if_possible(is_idle)
 
     def run_folder(self, run: str) -> RunFolder:
         return self.locate(run).existing_folder()
@@ -118,7 +138,7 @@ class Locator:
         from launcher.cluster.jobs import ClusterJob
         from launcher.manifests.kinds import KINDS
 
-        return ClusterJob(self.cluster(), stored.job) if stored.job.kind in KINDS else None
+        return ClusterJob(self.cluster(), stored.job, located.output) if stored.job.kind in KINDS else None
 
     def cluster(self, namespace: str | None = None) -> "Kubernetes":
         """Returns a client in the command line's namespace, else in `namespace`, else in the context's."""
@@ -140,6 +160,17 @@ class Locator:
             self._may_ask = False
             log.warning("Going on without the cluster. %s", error)
             return None
+
+    def _with_endpoint(self, text: str) -> Location:
+        """Gives a URL within the site's root the site's address of the store, unless the user has named one."""
+        endpoint = self.overrides.get("storage.endpoint_url")
+        location = Location.parse(text, endpoint)
+        is_s3 = location.url.startswith("s3://")
+        if is_s3 and not (endpoint or os.environ.get("AWS_ENDPOINT_URL") or os.environ.get("AWS_ENDPOINT_URL_S3")):
+            site = self.if_possible(self._site)
+            if site and site.shared_root and f"{location.url}/".startswith(f"{site.shared_root}/"):
+                return Location(location.url, site.endpoint)
+        return location
 
     def _site(self, namespace: str | None = None) -> "Site":
         from launcher.cluster.site import read_site
@@ -170,13 +201,17 @@ class Locator:
         return chosen
 
     def _locate_job(self, name: str, kind: str | None, namespace: str | None) -> LocatedRun:
-        if named := self._find_job(name, kind, namespace):
+        named = self._find_job(name, kind, namespace)
+        # A bare name means the user's own run, even when somebody else's job has taken the name since.
+        if named and (kind or named.owner is None or named.owner == self.cluster(namespace).user()):
             return named
         site, endpoint = self._site(namespace), self.overrides.get("storage.endpoint_url")
         if site.output_root:
             output = Location.parse(f"{site.output_root}/{name}", endpoint or site.endpoint)
-            if RunFolder(output).exists():
+            if not (named and named.output == output) and RunFolder(output).exists():
                 return LocatedRun(output)
+        if named:
+            return named
         raise InputError(
             f"There is no run at {Location.parse(name)}, and the namespace {self.cluster(namespace).namespace} has no "
             f"job named {name}. If the job was deleted, name its output. {_WHAT_RUN_IS}"
@@ -193,7 +228,7 @@ class Locator:
         if OUTPUT_ANNOTATION not in annotations:
             raise InputError(f"The job {job.reference} has lost its annotation {OUTPUT_ANNOTATION}. Name its output.")
         endpoint = self.overrides.get("storage.endpoint_url") or annotations.get(ENDPOINT_ANNOTATION)
-        return LocatedRun(Location.parse(annotations[OUTPUT_ANNOTATION], endpoint), job)
+        return LocatedRun(Location.parse(annotations[OUTPUT_ANNOTATION], endpoint), job, owner=owner_of(manifest))
 
 
 def output_of(document: Document, base: Location | None) -> Location:

@@ -34,6 +34,7 @@ class ObservedJob:
     is_deleting: bool = False
     failure: str | None = None
     """The cluster's own words for why the job failed."""
+    owner: str | None = None
     resume_command: str = ""
     obstacle: str | None = None
     """What events, Kueue or the pods' logs say holds the job up. It is worth fetching only if `needs_obstacle`."""
@@ -82,7 +83,7 @@ def _has_enough_pods(job: ObservedJob) -> bool:
 
 
 def _or_pending(stored: Status | None, job: ObservedJob) -> Status:
-    return stored or Status(state="pending", name=job.reference.name, job=job.reference)
+    return stored or Status(state="pending", name=job.reference.name, job=job.reference, owner=job.owner)
 
 
 def _settled_state(status: Status, job: ObservedJob, awaited: bool) -> Status | None:

@@ -1,11 +1,14 @@
 """`submit` makes every check first, then uploads local inputs, marks the run folder and creates the job."""
 
+import copy
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from launcher.actions.advice import command_for
+from launcher.actions.conflicts import check_is_a_repeat, check_name_is_free, check_no_other_job, naming_the_owner
+from launcher.actions.guard import Guard, owner_of
 from launcher.actions.locating import namespace_of
 from launcher.actions.packing import with_packed_code
 from launcher.actions.preflight import apply_restart_flags, check_restart_flags
@@ -17,9 +20,7 @@ from launcher.cluster.jobs import ClusterJob, job_reference
 from launcher.cluster.logs import LogReader
 from launcher.cluster.pods import PodState
 from launcher.cluster.site import read_site
-from launcher.manifests.kinds import KINDS
 from launcher.manifests.mounts import Mounts
-from launcher.manifests.names import DIGEST_ANNOTATION, OUTPUT_ANNOTATION
 from launcher.manifests.rendering import build_manifests, document_from, warn_of_likely_mistakes
 from launcher.manifests.resources import Manifest
 from train_entry.config.document import Document, dotted
@@ -27,10 +28,10 @@ from train_entry.config.experiment import Experiment, Unchecked
 from train_entry.config.reading import ExperimentSource
 from train_entry.config.section import DataPath
 from train_entry.console import log
-from train_entry.errors import InputError, PodtrainError, Refused
+from train_entry.errors import InputError, PodtrainError
 from train_entry.loading import build_experiment
 from train_entry.runs.admission import admit, check_process_count, stored_micro_batches
-from train_entry.runs.attempts import Owner
+from train_entry.runs.attempts import Owner, Reset
 from train_entry.runs.folder import RunFolder
 from train_entry.runs.identity import input_files
 from train_entry.runs.inputs import check_inputs_are_apart
@@ -78,13 +79,16 @@ def submit(
     from_step: int | None = None,
     context: str | None = None,
     namespace: str | None = None,
+    force: bool = False,
 ) -> Submission:
     """Does what `podtrain submit` does. Raises `InputError`, having changed nothing, if a check fails."""
     check_restart_flags(overwrite, from_step)
     document, base = document_from(source, overrides)
     cluster = Kubernetes.connect(context, namespace or namespace_of(document))
     read_site(cluster).apply_defaults(document)
-    return submit_experiment(_load(document, base), cluster, dry_run, overwrite, from_step)
+    return submit_experiment(
+        _load(document, base), cluster, dry_run, overwrite, from_step, Guard.on_cluster(cluster, force)
+    )
 
 
 def submit_experiment(
@@ -93,8 +97,11 @@ def submit_experiment(
     dry_run: bool = False,
     overwrite: bool = False,
     from_step: int | None = None,
+    guard: Guard | None = None,
+    keeps_owner: bool = False,
 ) -> Submission:
-    """Submits an experiment that has the site defaults already."""
+    """Submits an experiment that has the site defaults already. The user becomes its owner, unless `keeps_owner`."""
+    guard = guard or Guard.on_cluster(cluster)
     cluster_config, mounts = experiment.cluster_config, Mounts(experiment)
     if problem := mounts.output_problem():
         raise InputError(problem)
@@ -103,37 +110,50 @@ def submit_experiment(
     _check_inputs(experiment, mounts)
 
     reference = job_reference(experiment, cluster)
-    job, owner = ClusterJob(cluster, reference), Owner.this_process(reference)
+    job, writer = ClusterJob(cluster, reference), Owner.this_process(reference)
     job.check_kind_is_served()
     folder = _shared_folder(experiment.output, reference)
     restarts = overwrite or from_step is not None
     if folder is None:
         _check_needs_no_folder(experiment, mounts, restarts)
+    else:
+        guard.check_run(folder)
+    check_name_is_free(job, experiment.output, guard)
+    earlier = folder.attempts.read_reset() if folder and folder.root.kind() == "directory" else Reset()
+    last_owner = earlier.owner or _owner_of_job(ClusterJob(cluster, reference, experiment.output))
+    owner = last_owner if keeps_owner else guard.user
     uploads = [plan_upload(named, experiment.output) for named in mounts.local_only_inputs()]
     for_pods, archive = with_uploads(experiment, uploads), None
     if mounts.local_only_code():
         for_pods, archive = with_packed_code(for_pods)
-    submission = Submission(reference, experiment.output, build_manifests(for_pods, cluster.namespace), cluster)
+    submission = Submission(reference, experiment.output, build_manifests(for_pods, cluster.namespace, owner), cluster)
     _drop_unknown_success_policy(job, submission.manifests)
     job.check_can_create(submission.manifests)
 
     if active := job.get_if_unpaused():
-        _check_is_a_repeat(job, active, job.kind.job_in(submission.manifests), restarts)
+        check_is_a_repeat(job, active, job.kind.job_in(submission.manifests), restarts, guard)
         log.info("The job %s is active already, with this very experiment.", reference)
         if dry_run:
             return submission
         job.create_missing_companions(active, submission.manifests)
         return replace(submission, uid=active["metadata"]["uid"])
     if folder:
-        _check_no_other_job(folder, job)
-        if _is_finished(experiment, mounts, owner, overwrite) and from_step is None:
-            log.info("The run in %s has finished already. To train it again, use --overwrite.", experiment.output)
+        check_no_other_job(folder, job, guard)
+        with naming_the_owner(folder, guard):
+            is_finished = _is_finished(experiment, mounts, writer, overwrite)
+        if is_finished and from_step is None:
+            advice = "To train it again, use --overwrite."
+            if guard.is_somebody_else(last_owner):
+                advice = f"It belongs to {last_owner}. To train one of your own, give it another name."
+            log.info("The run in %s has finished already. %s", experiment.output, advice)
             return submission
         if not overwrite:
             check_process_count(experiment, cluster_config.world_size, stored_micro_batches(experiment))
         if from_step is not None:
             folder.check_step_is_kept(from_step)
     warn_of_likely_mistakes(experiment)
+    if last_owner not in (None, owner):
+        log.warning("The run in %s passes from %s to you.", experiment.output, last_owner)
     if dry_run:
         _report_dry_run(reference, uploads)
         return submission
@@ -145,8 +165,8 @@ def submit_experiment(
         code.write(archive)
     job.remove_predecessor()
     if folder:
-        apply_restart_flags(experiment, owner, overwrite, from_step)
-        _mark_submitted(folder, for_pods, reference)
+        apply_restart_flags(experiment, writer, overwrite, from_step)
+        _mark_submitted(folder, for_pods, reference, owner, guard.is_on or (keeps_owner and earlier.is_guarded))
     try:
         uid = job.create(submission.manifests)
     except PodtrainError as error:
@@ -156,6 +176,10 @@ def submit_experiment(
         raise
     log.info("Created the job. `%s` shows its progress.", command_for(job, "status"))
     return replace(submission, uid=uid)
+
+
+def _owner_of_job(job: ClusterJob) -> str | None:
+    return owner_of(manifest) if (manifest := job.get()) else None
 
 
 def _drop_unknown_success_policy(job: ClusterJob, manifests: list[Manifest]) -> None:
@@ -170,14 +194,20 @@ def _drop_unknown_success_policy(job: ClusterJob, manifests: list[Manifest]) -> 
 
 
 def _load(document: Document, base: Location | None) -> Experiment:
-    """Imports the user's code to check the experiment, unless that code is only on the pods' volume."""
+    """Imports the user's code to check the experiment, unless that code or its packages are only in the pods."""
     cluster = document.values.get("cluster")
     code = cluster.get("code") if isinstance(cluster, dict) else None
     if isinstance(code, str) and code.startswith("/") and not Path(code).exists():
         experiment = build_experiment(document, base, imports=False)
         if not Mounts(experiment).local_only_code():
             return experiment
-    return build_experiment(document, base)
+    try:
+        return build_experiment(copy.deepcopy(document), base)
+    except InputError as error:
+        if not (isinstance(cluster, dict) and cluster.get("pip") and "No module named" in str(error)):
+            raise
+        log.warning("Only the pods will check your own code, with cluster.pip. Here, %s", error)
+        return build_experiment(document, base, imports=False)
 
 
 def _shared_folder(output: Location, job: JobReference) -> RunFolder | None:
@@ -219,33 +249,6 @@ def _check_needs_no_folder(experiment: Experiment, mounts: Mounts, restarts: boo
         )
 
 
-def _check_is_a_repeat(job: ClusterJob, active: Manifest, wanted: Manifest, restarts: bool) -> None:
-    """Refuses a submission that would change an active job."""
-    theirs, ours = (each["metadata"].get("annotations", {}).get(DIGEST_ANNOTATION) for each in (active, wanted))
-    if restarts or theirs != ours:
-        raise Refused(
-            f"The job {job.reference} is still active{'' if theirs == ours else ', with a different experiment'}. "
-            f"Wait for it, or stop it at a checkpoint with `{command_for(job, 'suspend')}`."
-        )
-
-
-def _check_no_other_job(folder: RunFolder, job: ClusterJob) -> None:
-    """Refuses the output of another active job, which holds no claim while it waits for its pods."""
-    status = folder.status()
-    if not status or not status.job or status.job == job.reference or status.job.kind not in KINDS:
-        return
-    other = ClusterJob(job.cluster, status.job)
-    try:
-        active = other.get_if_active()
-    except Rejected:  # in a namespace that is closed to us, only its claim can tell
-        return
-    if active and active["metadata"].get("annotations", {}).get(OUTPUT_ANNOTATION) == folder.root.url:
-        raise Refused(
-            f"{folder.root} belongs to the job {status.job}, which is still active. "
-            f"Choose another output, or stop it with `{command_for(other, 'delete')}`."
-        )
-
-
 def _is_finished(experiment: Experiment, mounts: Mounts, owner: Owner, overwrite: bool) -> bool:
     """Returns whether the run has finished, and refuses an output that is not this experiment's to write."""
     inputs = experiment.inputs()
@@ -264,8 +267,10 @@ def _report_dry_run(job: JobReference, uploads: list[Upload]) -> None:
     log.info("The cluster accepts the job %s. Nothing was changed.", job)
 
 
-def _mark_submitted(folder: RunFolder, experiment: Experiment, job: JobReference) -> None:
-    folder.mark_submitted(experiment.to_dict(), job)
+def _mark_submitted(
+    folder: RunFolder, experiment: Experiment, job: JobReference, owner: str | None, is_guarded: bool
+) -> None:
+    folder.mark_submitted(experiment.to_dict(), job, owner, is_guarded)
     # Where the run has one, it describes the stored results until a pod has admitted the new experiment.
     if not (file := folder.root / "experiment.yaml").exists():
         file.write(experiment.to_yaml())

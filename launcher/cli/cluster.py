@@ -7,7 +7,16 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from launcher.cli.options import Assignments, ExperimentFile, FromStep, KubeContext, Namespace, Overwrite, overrides
+from launcher.cli.options import (
+    Assignments,
+    ExperimentFile,
+    Force,
+    FromStep,
+    KubeContext,
+    Namespace,
+    Overwrite,
+    overrides,
+)
 from train_entry.console import log
 from train_entry.errors import InputError
 
@@ -38,10 +47,11 @@ def submit(
     experiment: ExperimentFile,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Check all, change nothing, print the manifests.")] = False,
     wait: Wait = False,
-    follow: Annotated[bool, typer.Option("--follow", help="As --wait, and show the log of node 0.")] = False,
+    follow: Annotated[bool, typer.Option("--follow", help="As --wait, and show the pods' logs.")] = False,
     assignments: Assignments = None,
     overwrite: Overwrite = False,
     from_step: FromStep = None,
+    force: Force = False,
     context: KubeContext = None,
     namespace: Namespace = None,
 ) -> None:
@@ -59,6 +69,7 @@ def submit(
         from_step=from_step,
         context=context,
         namespace=namespace,
+        force=force,
     )
     if dry_run:
         sys.stdout.write(to_yaml(submitted.manifests))

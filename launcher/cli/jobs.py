@@ -8,28 +8,59 @@ from typing import Annotated
 import typer
 
 from launcher.cli.cluster import Wait, detach_on_interrupt, exit_with
-from launcher.cli.options import Assignments, Json, KubeContext, Namespace, RunArgument, locator, overrides
+from launcher.cli.options import (
+    Assignments,
+    Force,
+    Json,
+    KubeContext,
+    Namespace,
+    RunArgument,
+    age_in_words,
+    locator,
+    overrides,
+)
 from train_entry.console import print_columns, printable
+from train_entry.errors import InputError
 
 verbs = typer.Typer()
 
 
 @verbs.command("list")
-def list_(context: KubeContext = None, namespace: Namespace = None, as_json: Json = False) -> None:
+def list_(
+    mine: Annotated[bool, typer.Option("--mine", help="Only those that you submitted.")] = False,
+    context: KubeContext = None,
+    namespace: Namespace = None,
+    as_json: Json = False,
+) -> None:
     """List the namespace's jobs."""
     from launcher.actions.listing import list_jobs
     from launcher.cluster.client import Kubernetes
     from launcher.cluster.pods import epoch_seconds
 
-    entries = list_jobs(Kubernetes.connect(context, namespace))
+    cluster = Kubernetes.connect(context, namespace)
+    entries = list_jobs(cluster)
+    if mine:
+        if (user := cluster.user()) is None:
+            raise InputError(
+                "--mine: the cluster does not say who you are. Ask for the right to create selfsubjectreviews."
+            )
+        entries = [entry for entry in entries if entry.owner == user]
     if as_json:
         print(json.dumps(list(map(asdict, entries))))
         return
     rows = [
-        (e.name, e.kind, e.state, f"{e.running}/{e.nodes}", _age(time.time() - epoch_seconds(e.created)), e.output)
+        (
+            e.name,
+            e.kind,
+            e.state,
+            f"{e.running}/{e.nodes}",
+            age_in_words(time.time() - epoch_seconds(e.created)),
+            e.owner or "-",
+            e.output,
+        )
         for e in entries
     ]
-    print_columns([("name", "kind", "state", "pods", "age", "output"), *rows])
+    print_columns([("name", "kind", "state", "pods", "age", "owner", "output"), *rows])
 
 
 @verbs.command()
@@ -76,19 +107,27 @@ def wait(
 
 @verbs.command()
 def suspend(
-    run: RunArgument, assignments: Assignments = None, context: KubeContext = None, namespace: Namespace = None
+    run: RunArgument,
+    force: Force = False,
+    assignments: Assignments = None,
+    context: KubeContext = None,
+    namespace: Namespace = None,
 ) -> None:
     """Stop a job at a checkpoint, and free its nodes."""
     from launcher.actions import control
 
-    control.suspend(locator(assignments, context, namespace, needs_cluster=True), run)
+    control.suspend(locator(assignments, context, namespace, needs_cluster=True), run, force)
 
 
 @verbs.command()
 def resume(
     run: RunArgument,
     nodes: Annotated[int | None, typer.Option(min=1, help="Go on with this many pods.")] = None,
+    site_defaults: Annotated[
+        bool, typer.Option("--site-defaults", help="Take the site's present image, Secrets and variables.")
+    ] = False,
     wait: Wait = False,
+    force: Force = False,
     assignments: Assignments = None,
     context: KubeContext = None,
     namespace: Namespace = None,
@@ -98,7 +137,7 @@ def resume(
     from launcher.actions.following import wait_for
 
     run_locator = locator(assignments, context, namespace, needs_cluster=True)
-    submitted = control.resume(run_locator, run, nodes)
+    submitted = control.resume(run_locator, run, nodes, force, site_defaults)
     if submitted and submitted.uid:
         print(submitted.job, flush=True)
     if wait:
@@ -109,12 +148,16 @@ def resume(
 
 @verbs.command()
 def delete(
-    run: RunArgument, assignments: Assignments = None, context: KubeContext = None, namespace: Namespace = None
+    run: RunArgument,
+    force: Force = False,
+    assignments: Assignments = None,
+    context: KubeContext = None,
+    namespace: Namespace = None,
 ) -> None:
     """Remove a job from the cluster. Its run folder stays."""
     from launcher.actions import control
 
-    control.delete(locator(assignments, context, namespace, needs_cluster=True), run)
+    control.delete(locator(assignments, context, namespace, needs_cluster=True), run, force)
 
 
 @verbs.command()
@@ -135,10 +178,3 @@ def doctor(
         print_columns([(finding.result, finding.check, finding.detail) for finding in findings])
     if any(finding.result == "failed" for finding in findings):
         raise typer.Exit(2)
-
-
-def _age(seconds: float) -> str:
-    for size, unit in ((86400, "d"), (3600, "h"), (60, "m")):
-        if seconds >= 2 * size:
-            return f"{int(seconds // size)}{unit}"
-    return f"{max(0, int(seconds))}s"

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from launcher.cli.options import Assignments, ExperimentFile, FromStep, Json, Overwrite, exec_module, overrides
+from launcher.cli.options import Assignments, ExperimentFile, Force, FromStep, Json, Overwrite, exec_module, overrides
 from train_entry.console import log, print_columns, treat_stdout_as_log
 from train_entry.errors import InputError, listed, quoted, suggestion
 from train_entry.tasks.registry import BUILT_IN
@@ -51,6 +51,7 @@ def run(
     assignments: Assignments = None,
     overwrite: Overwrite = False,
     from_step: FromStep = None,
+    force: Force = False,
 ) -> None:
     """Train here. Resumes if the output holds this run."""
     from launcher.actions.local import run_here
@@ -59,7 +60,7 @@ def run(
 
     treat_stdout_as_log()
     experiment = load_experiment(file, overrides(assignments))
-    outcome = run_here(experiment, procs, overwrite, from_step)
+    outcome = run_here(experiment, procs, overwrite, from_step, force)
     if outcome.ending == "fatal":
         log.error("%s", outcome.reason)
     elif outcome.ending == "evicted":

@@ -23,6 +23,7 @@ Namespace = Annotated[
     str | None, typer.Option("--namespace", "-n", help="By default cluster.namespace, else the context's.")
 ]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Start again, removing the run's own files.")]
+Force = Annotated[bool, typer.Option("--force", help="Touch somebody else's job or run, despite the site's guard.")]
 FromStep = Annotated[int | None, typer.Option("--from-step", min=0, help="Go back to a kept checkpoint.")]
 
 
@@ -39,6 +40,13 @@ def locator(
     from launcher.actions.locating import Locator
 
     return Locator(overrides(assignments), context, namespace, needs_cluster)
+
+
+def age_in_words(seconds: float) -> str:
+    for size, unit in ((86400, "d"), (3600, "h"), (60, "m")):
+        if seconds >= 2 * size:
+            return f"{int(seconds // size)}{unit}"
+    return f"{max(0, int(seconds))}s"
 
 
 def exec_module(module: str, request: dict[str, Any]) -> NoReturn:

@@ -53,6 +53,7 @@ def status(
         "goodput": current.goodput and _goodput_in_words(current.goodput, current.lost_seconds),
         "attempts": str(current.attempts),
         "best": best and f"{best.metric} {best.value:.6g} at step {best.step}",
+        "owner": current.owner,
         "job": current.job,
         "pods": ", ".join(f"{count} {phase.lower()}" for phase, count in Counter(p["phase"] for p in pods).items()),
         "reason": current.reason,

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from launcher.cli.options import Assignments, ExperimentFile, Json, KubeContext, Namespace, overrides
+from launcher.cli.options import Assignments, ExperimentFile, Force, Json, KubeContext, Namespace, overrides
 from train_entry.console import log, print_columns
 from train_entry.errors import InputError, TrainingError
 
@@ -20,6 +20,7 @@ def sweep(
     file: ExperimentFile,
     on_cluster: Annotated[bool, typer.Option("--cluster", help="Submit each trial as a job.")] = False,
     procs: Annotated[int, typer.Option(min=1, max=1024, help="Processes for each local trial.")] = 1,
+    force: Force = False,
     assignments: Assignments = None,
     context: KubeContext = None,
     namespace: Namespace = None,
@@ -27,6 +28,7 @@ def sweep(
 ) -> None:
     """Search the experiment's `sweep.space`, and rank the trials. Continues if the output holds this sweep."""
     from launcher.actions.comparing import table_cell
+    from launcher.actions.guard import Guard
     from launcher.actions.locating import namespace_of
     from launcher.actions.sweeping.runners import ClusterRunner, LocalRunner
     from launcher.actions.sweeping.sweep import Sweeper
@@ -43,19 +45,19 @@ def sweep(
         raise InputError("--context and --namespace are for trials on a cluster. Add --cluster.")
     # Read once, so that editing the file does not change the trials still to come.
     given, base = read_document(file, overrides(assignments))
-    site = Site()
+    site, guard = Site(), Guard.on_this_machine(force)
     if on_cluster:
         cluster = Kubernetes.connect(context, namespace or namespace_of(given))
-        site = read_site(cluster)
+        site, guard = read_site(cluster), Guard.on_cluster(cluster, force)
 
     def load(more: Mapping[str, Any]) -> Experiment:
         document = with_overrides(given, more)
         site.apply_defaults(document)
         return build_experiment(document, base)
 
-    sweeper = Sweeper(load)
+    sweeper = Sweeper(load, guard)
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
-    sweeper.run(ClusterRunner(cluster) if on_cluster else LocalRunner(procs, sweeper.config.parallel))
+    sweeper.run(ClusterRunner(cluster, guard) if on_cluster else LocalRunner(procs, sweeper.config.parallel, force))
     ranking = sweeper.ranking()
     if as_json:
         print(json.dumps(ranking))

@@ -115,6 +115,17 @@ class Kubernetes:
         answer = self.request("POST", "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", review)
         return bool(answer["status"]["allowed"])
 
+    def user(self) -> str | None:
+        """Returns who the API server takes the user for, as `kubectl auth whoami` does, or None if it will not say."""
+        try:
+            answer = self.request("POST", "/apis/authentication.k8s.io/v1/selfsubjectreviews", {"metadata": {}})
+        except Rejected as error:
+            if error.status not in (403, 404):
+                raise
+            return None
+        name: str | None = answer["status"]["userInfo"].get("username")
+        return name
+
     def patch(self, resource: Resource, name: str, changes: Manifest) -> None:
         self.request("PATCH", self.path(resource, name), changes, {"fieldManager": "podtrain"})
 

@@ -8,14 +8,17 @@ from launcher.cluster.client import Kubernetes, Rejected
 from launcher.cluster.pods import PodState
 from launcher.cluster.trainer_webhooks import create_when_accepted, may_lack_runtime, wait_until_runtime_is_forgotten
 from launcher.manifests.kinds import KINDS
-from launcher.manifests.names import APP, APP_LABEL, JOB_LABEL, job_labels, job_name
+from launcher.manifests.names import APP, APP_LABEL, JOB_LABEL, OUTPUT_ANNOTATION, job_labels, job_name
 from launcher.manifests.queues import kueue_queue_of
-from launcher.manifests.resources import JOB, POD, TRAINJOB, Manifest, Resource, resource_of
+from launcher.manifests.resources import JOB, POD, SERVICE, TRAINJOB, Manifest, Resource, resource_of
 from launcher.manifests.trainjob import child_job_name
+from train_entry.config.document import merged
 from train_entry.config.experiment import Experiment
 from train_entry.console import log
 from train_entry.errors import InputError, PodtrainError, Refused, listed
+from train_entry.runs.inputs import canonical_url
 from train_entry.runs.status import JobReference
+from train_entry.storage import Location
 
 _SLACK_SECONDS = 60
 
@@ -23,8 +26,10 @@ _SLACK_SECONDS = 60
 class ClusterJob:
     """A handle on the job of one kind and name, whether or not it exists."""
 
-    def __init__(self, cluster: Kubernetes, reference: JobReference) -> None:
+    def __init__(self, cluster: Kubernetes, reference: JobReference, output: Location | None = None) -> None:
+        """With `output`, a job that has since taken the name for another run counts as absent."""
         self.reference = reference
+        self._output = output
         self.kind = KINDS[reference.kind]
         self.cluster = cluster.in_namespace(reference.namespace)
 
@@ -35,9 +40,10 @@ class ClusterJob:
     def get_if_active(self) -> Manifest | None:
         """Returns the job, unless it has ended or is being deleted."""
         manifest = self.get()
-        if manifest is None or self.kind.final_condition(manifest) or "deletionTimestamp" in manifest["metadata"]:
-            return None
-        return manifest
+        return manifest if manifest and self.is_active(manifest) else None
+
+    def is_active(self, manifest: Manifest) -> bool:
+        return not (self.kind.final_condition(manifest) or "deletionTimestamp" in manifest["metadata"])
 
     def get_if_unpaused(self) -> Manifest | None:
         """Returns the job if it is active and not paused, so that it trains or will with no help."""
@@ -92,27 +98,34 @@ class ClusterJob:
 
     def remove(self, objects: list[Manifest]) -> None:
         """Deletes objects, and waits for the pods to go too, as one may still be storing a checkpoint."""
-        for manifest in objects:
-            self.cluster.delete(resource_of(manifest), manifest)
-        self._wait_until_gone(lambda: [*self.pods(), *self.objects(), *self._child_jobs()])
+        staying = [manifest for manifest in objects if not self._delete(manifest)]
+        self._wait_until_gone(
+            lambda: [each for each in (*self.pods(), *self.objects(), *self._child_jobs()) if each not in staying]
+        )
 
     def suspend(self, manifest: Manifest) -> None:
         """Suspends the job, and waits for its pods to store a checkpoint and end."""
-        same_uid = {"metadata": {"uid": manifest["metadata"]["uid"]}}
-        self.cluster.patch(self.kind.resource, self.reference.name, same_uid | self.kind.suspension())
+        self.set_suspended(manifest, True)
         self._wait_until_gone(lambda: [pod for pod in self.pods() if PodState.of(pod).is_live])
+
+    def set_suspended(self, manifest: Manifest, suspend: bool) -> None:
+        same_uid = {"metadata": {"uid": manifest["metadata"]["uid"]}}
+        self.cluster.patch(self.kind.resource, self.reference.name, same_uid | self.kind.suspension(suspend))
 
     def create(self, manifests: list[Manifest]) -> str:
         """Creates the objects and returns the job's uid. The job owns the others, so they go with it."""
         if self.kind.resource == TRAINJOB:
             wait_until_runtime_is_forgotten(self.cluster, self.kind.job_in(manifests))
         created: list[Manifest] = []
+        after_job = manifests.index(self.kind.job_in(manifests)) + 1
         try:
-            for manifest in manifests:
+            for manifest in manifests[:after_job]:
                 created.append(create_when_accepted(self.cluster, manifest))
-            job = self.kind.job_in(created)
-            for resource in self.kind.companions:
-                self._adopt(resource, job)
+            *needed_first, job = created
+            for manifest in needed_first:
+                self.cluster.patch(resource_of(manifest), self.reference.name, _owned_by(job))
+            for manifest in manifests[after_job:]:
+                self._create_companion(manifest, job)
         except PodtrainError:
             for manifest in created:  # a job without its companions would wait for ever
                 self.cluster.delete(resource_of(manifest), manifest)
@@ -123,15 +136,30 @@ class ClusterJob:
     def create_missing_companions(self, job: Manifest, manifests: list[Manifest]) -> None:
         """Completes a job whose submission lost the API server halfway."""
         for manifest in manifests:
-            resource = resource_of(manifest)
-            if resource in self.kind.companions and self._get_if_ours(resource) is None:
-                self.cluster.create(manifest)
-                self._adopt(resource, job)
+            if resource_of(manifest) != self.kind.resource:
+                self._create_companion(manifest, job)
 
-    def _adopt(self, companion: Resource, job: Manifest) -> None:
-        owner = {key: job[key] for key in ("apiVersion", "kind")}
-        owner |= {key: job["metadata"][key] for key in ("name", "uid")}
-        self.cluster.patch(companion, self.reference.name, {"metadata": {"ownerReferences": [owner]}})
+    def _create_companion(self, manifest: Manifest, job: Manifest) -> None:
+        """Creates an object that goes with the job. One that kubectl has made is kept, since it is the same."""
+
+        def of_an_earlier_job() -> list[Manifest]:
+            found = self.cluster.get(resource_of(manifest), self.reference.name)
+            owners = {owner["uid"] for owner in found["metadata"].get("ownerReferences", [])} if found else set()
+            return [found] if found and owners - {job["metadata"]["uid"]} else []
+
+        self._wait_until_gone(of_an_earlier_job)
+        if self.cluster.get(resource_of(manifest), self.reference.name) is None:
+            self.cluster.create(merged(manifest, _owned_by(job)))
+
+    def _delete(self, manifest: Manifest) -> bool:
+        """Returns whether the object will go. The chart's Role may delete no Service, so one goes only with its job."""
+        try:
+            self.cluster.delete(resource_of(manifest), manifest)
+        except Rejected as error:
+            if error.status != 403 or resource_of(manifest) != SERVICE:
+                raise
+            return bool(manifest["metadata"].get("ownerReferences"))
+        return True
 
     def _child_jobs(self) -> list[Manifest]:
         """Returns the Job under a TrainJob. It outlives the JobSet, whose ending a successor would take for its own."""
@@ -145,7 +173,11 @@ class ClusterJob:
 
     def _get_if_ours(self, resource: Resource) -> Manifest | None:
         manifest = self.cluster.get(resource, self.reference.name)
-        return manifest if manifest and _is_ours(manifest) else None
+        if manifest is None or not _is_ours(manifest):
+            return None
+        output = output_of_job(manifest)
+        is_of_another_run = self._output and output and canonical_url(Location(output)) != canonical_url(self._output)
+        return None if is_of_another_run else manifest
 
     def _wait_until_gone(self, remaining: Callable[[], list[Manifest]]) -> None:
         started = time.monotonic()
@@ -185,6 +217,17 @@ def find_jobs(cluster: Kubernetes, labels: Mapping[str, str] | None = None) -> l
     if len(refusals) == len(KINDS):
         raise min(refusals, key=lambda error: error.status)
     return sorted(jobs, key=lambda pair: pair[1]["metadata"]["creationTimestamp"])
+
+
+def output_of_job(manifest: Manifest) -> str | None:
+    output: str | None = manifest["metadata"].get("annotations", {}).get(OUTPUT_ANNOTATION)
+    return output
+
+
+def _owned_by(job: Manifest) -> Manifest:
+    """Returns the patch that makes an object go with the job."""
+    owner = {key: job[key] for key in ("apiVersion", "kind")} | {key: job["metadata"][key] for key in ("name", "uid")}
+    return {"metadata": {"ownerReferences": [owner]}}
 
 
 def _is_ours(manifest: Manifest) -> bool:

@@ -1,5 +1,6 @@
 """Builds `kind: job`: an Indexed Job and a headless Service, which need no operator."""
 
+from launcher.manifests.names import OWNER_ANNOTATION
 from launcher.manifests.pod import RENDEZVOUS_PORT, field_variable, pod_template, training_container, variable
 from launcher.manifests.queues import VOLCANO_GANG_ANNOTATION, volcano_queue
 from launcher.manifests.resources import JOB, SERVICE, Manifest
@@ -21,7 +22,9 @@ def build(experiment: Experiment, metadata: Manifest) -> list[Manifest]:
         variable("PET_MASTER_ADDR", f"{name}-0.{name}"),
         variable("PET_MASTER_PORT", RENDEZVOUS_PORT),
     ]
-    template = pod_template(experiment, env=[*topology, *uid_variable(cluster)])
+    template = pod_template(
+        experiment, metadata["annotations"].get(OWNER_ANNOTATION), env=[*topology, *uid_variable(cluster)]
+    )
     template["spec"]["subdomain"] = name
     service = {
         "clusterIP": "None",
@@ -30,6 +33,8 @@ def build(experiment: Experiment, metadata: Manifest) -> list[Manifest]:
         "ports": [{"name": "rendezvous", "port": RENDEZVOUS_PORT}],
     }
     job = JOB.manifest(dict(metadata), job_spec(template, cluster))
+    if cluster.ttl_seconds is not None:
+        job["spec"]["ttlSecondsAfterFinished"] = cluster.ttl_seconds
     if volcano_queue(cluster):
         job["metadata"]["annotations"] = metadata["annotations"] | {VOLCANO_GANG_ANNOTATION: str(cluster.fewest_nodes)}
     return [job, SERVICE.manifest(dict(metadata), service)]

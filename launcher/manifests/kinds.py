@@ -48,9 +48,9 @@ class JobKind:
         spec = job["spec"].get(self.suspend_in, {}) if self.suspend_in else job["spec"]
         return bool(spec.get("suspend"))
 
-    def suspension(self) -> Manifest:
-        """Returns the patch that suspends a job."""
-        return {"spec": {self.suspend_in: {"suspend": True}} if self.suspend_in else {"suspend": True}}
+    def suspension(self, suspend: bool = True) -> Manifest:
+        """Returns the patch that suspends a job, or lets it go on."""
+        return {"spec": {self.suspend_in: {"suspend": suspend}} if self.suspend_in else {"suspend": suspend}}
 
 
 KINDS = {

@@ -16,6 +16,13 @@ OUTPUT_ANNOTATION = "podtrain/output"
 ENDPOINT_ANNOTATION = "podtrain/endpoint-url"
 MIN_NODES_ANNOTATION = "podtrain/min-nodes"
 """The annotation of an elastic job that has its `cluster.min_nodes`."""
+OWNER_ANNOTATION = "podtrain/owner"
+RUN_ANNOTATION = "podtrain/run"
+"""The annotation that has the experiment's name, by which alerts on kube-state-metrics' series name the run."""
+QUEUE_ANNOTATION = "podtrain/queue"
+"""The annotation that tells those alerts a job which Kueue holds from one which a person has suspended."""
+ISOLATED_LABEL = "podtrain/isolated"
+"""The label of a pod whose job has a NetworkPolicy of its own."""
 DIGEST_ANNOTATION = "podtrain/experiment-digest"
 
 # Room for the longest derived name of any kind and size, so that a job keeps its name when it is resized.

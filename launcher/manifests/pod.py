@@ -4,29 +4,45 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from launcher.manifests.names import CONTAINER, job_labels, job_name
+from launcher.manifests.names import CONTAINER, ISOLATED_LABEL, OWNER_ANNOTATION, RUN_ANNOTATION, job_labels, job_name
 from launcher.manifests.overlay import apply_overlay
 from launcher.manifests.pod_experiment import values_for_pods
-from launcher.manifests.queues import VOLCANO_ANNOTATION, volcano_queue
+from launcher.manifests.pod_limits import limits_of
+from launcher.manifests.queues import VOLCANO_ANNOTATION, kueue_queue, volcano_queue
 from launcher.manifests.resources import Manifest
 from train_entry import pod_contract as contract
 from train_entry.config.cluster import Cluster
 from train_entry.config.experiment import Experiment
 from train_entry.errors import InputError, quoted
+from train_entry.pod_contract import SCRATCH
 
 DEFAULT_IMAGE = f"podtrain:{contract.VERSION}"
 RENDEZVOUS_PORT = 23456
-SCRATCH = {"tmp": "/tmp", "cache": "/cache", "shm": "/dev/shm"}
-"""The volumes that every pod has, and their paths."""
 
-_GPU = "nvidia.com/gpu"
+# No shell: it would be the first process, and would not pass SIGTERM on.
+_COMMAND = ["python", "-m", "train_entry"]
+# A pod that is frozen whole is killed after about a minute, and replaced.
+_LIVENESS = {
+    "initialDelaySeconds": 60,
+    "timeoutSeconds": 10,
+    "failureThreshold": 6,
+    "terminationGracePeriodSeconds": 10,
+}
 _USER_ID = 1000
-_FROM_THE_POD = (contract.NAMESPACE_VARIABLE, contract.POD_IP_VARIABLE, contract.JOB_UID_VARIABLE)
+_FROM_THE_POD = (
+    contract.NAMESPACE_VARIABLE,
+    contract.POD_IP_VARIABLE,
+    contract.JOB_UID_VARIABLE,
+    contract.OWNER_VARIABLE,
+    contract.LIMITS_VARIABLE,
+)
 # Linux starts no program with a variable over 128 KiB.
 _MAX_EXPERIMENT_BYTES = 120_000
 
 
-def pod_template(experiment: Experiment, port_name: str = "rendezvous", env: Sequence[Manifest] = ()) -> Manifest:
+def pod_template(
+    experiment: Experiment, owner: str | None = None, port_name: str = "rendezvous", env: Sequence[Manifest] = ()
+) -> Manifest:
     """Returns an experiment's pod template. A kind of job gives `port_name` and `env`, for the rendezvous."""
     cluster = experiment.cluster_config
     metrics_port = experiment.logging.prometheus_port or contract.METRICS_PORT
@@ -35,13 +51,12 @@ def pod_template(experiment: Experiment, port_name: str = "rendezvous", env: Seq
     container = {
         "name": CONTAINER,
         "image": cluster.image or DEFAULT_IMAGE,
-        # No shell: it would be the first process, and would not pass SIGTERM on.
-        "command": ["python", "-m", "train_entry"],
+        "command": list(_COMMAND),
         "ports": [
             {"name": port_name, "containerPort": RENDEZVOUS_PORT},
             {"name": "metrics", "containerPort": metrics_port},
         ],
-        "env": [*env, *_environment(experiment)],
+        "env": [*env, *_environment(experiment), *([variable(contract.OWNER_VARIABLE, owner)] if owner else [])],
         "envFrom": [{"secretRef": {"name": name}} for name in cluster.secrets],
         "resources": _resources(cluster),
         "volumeMounts": [{"name": name, "mountPath": path} for name, path in SCRATCH.items()],
@@ -50,12 +65,14 @@ def pod_template(experiment: Experiment, port_name: str = "rendezvous", env: Seq
             "capabilities": {"drop": ["ALL"]},
             "readOnlyRootFilesystem": True,
         },
+        "livenessProbe": {"httpGet": {"path": contract.LIVENESS_PATH, "port": "metrics"}} | _LIVENESS,
         "terminationMessagePolicy": "FallbackToLogsOnError",
     }
     spec = {
         "restartPolicy": "Never",
         "terminationGracePeriodSeconds": cluster.grace_seconds,
         "serviceAccountName": cluster.service_account,
+        "priorityClassName": None if kueue_queue(cluster) else cluster.priority,
         "automountServiceAccountToken": False,
         "enableServiceLinks": False,
         "securityContext": {
@@ -66,7 +83,9 @@ def pod_template(experiment: Experiment, port_name: str = "rendezvous", env: Seq
             "fsGroupChangePolicy": "OnRootMismatch",
             "seccompProfile": {"type": "RuntimeDefault"},
         },
-        "tolerations": [{"key": _GPU, "operator": "Exists", "effect": "NoSchedule"}] if cluster.gpus else None,
+        "tolerations": [{"key": cluster.gpu_resource, "operator": "Exists", "effect": "NoSchedule"}]
+        if cluster.gpus
+        else None,
         "containers": [_without_blanks(container)],
         "volumes": [
             {"name": "tmp", "emptyDir": {}},
@@ -76,16 +95,37 @@ def pod_template(experiment: Experiment, port_name: str = "rendezvous", env: Seq
     }
     # Istio reads the label and, in older releases, the annotation.
     no_sidecar = {"sidecar.istio.io/inject": "false"}
+    scraping = {"prometheus.io/scrape": "true", "prometheus.io/port": str(metrics_port)}
+    isolation = {ISOLATED_LABEL: "true"} if cluster.network_policy else {}
     metadata = {
-        "labels": job_labels(job_name(experiment.name), cluster.kind) | no_sidecar,
-        "annotations": {"prometheus.io/scrape": "true", "prometheus.io/port": str(metrics_port)} | no_sidecar,
+        "labels": job_labels(job_name(experiment.name), cluster.kind) | isolation | no_sidecar | cluster.labels,
+        "annotations": scraping | no_sidecar | run_annotations(experiment, owner),
     }
     if queue := volcano_queue(cluster):
         spec["schedulerName"] = "volcano"
         metadata["annotations"][VOLCANO_ANNOTATION] = queue
     template = apply_overlay({"metadata": metadata, "spec": _without_blanks(spec)}, cluster.pod)
     _check_containers(template)
+    _fit_to_overlay(template, container["livenessProbe"])
     return template
+
+
+def run_annotations(experiment: Experiment, owner: str | None) -> dict[str, str]:
+    """Returns the annotations that a job and its pods have in common."""
+    own = {RUN_ANNOTATION: experiment.name} | ({OWNER_ANNOTATION: owner} if owner else {})
+    return experiment.cluster_config.annotations | own
+
+
+def _fit_to_overlay(template: Manifest, own_probe: Manifest) -> None:
+    """Tells the supervisor the pod's limits. A command or probe of the user's own replaces podtrain's probe."""
+    container = training_container(template)
+    if limits := limits_of(template["spec"], container):
+        container.setdefault("env", []).append(variable(contract.LIMITS_VARIABLE, json.dumps(limits)))
+    probe = container.get("livenessProbe", {})
+    if probe == own_probe and container.get("command") != _COMMAND:
+        del container["livenessProbe"]
+    elif probe.keys() & {"exec", "tcpSocket", "grpc"}:
+        probe.pop("httpGet", None)
 
 
 def training_container(template: Manifest) -> Manifest:
@@ -101,7 +141,8 @@ def variable(name: str, value: object) -> Manifest:
 
 def field_variable(name: str, field: str) -> Manifest:
     """Returns an `env` entry that takes its value from a field of the pod."""
-    return {"name": name, "valueFrom": {"fieldRef": {"fieldPath": field}}}
+    # Without the default, Helm's server-side apply would see a conflict with a job that `resume` has made again.
+    return {"name": name, "valueFrom": {"fieldRef": {"apiVersion": "v1", "fieldPath": field}}}
 
 
 def experiment_in(template: Manifest) -> dict[str, Any] | None:
@@ -157,7 +198,8 @@ def _experiment_json(experiment: Experiment) -> str:
 
 def _resources(cluster: Cluster) -> Manifest:
     # CPUs have no limit, because one throttled rank holds up all the others.
-    limits = _without_blanks({"memory": cluster.memory, _GPU: str(cluster.gpus) if cluster.gpus else None})
+    gpus = str(cluster.gpus) if cluster.gpus else None
+    limits = _without_blanks({"memory": cluster.memory, "ephemeral-storage": cluster.disk, cluster.gpu_resource: gpus})
     cpu = f"{cluster.cpu:g}" if isinstance(cluster.cpu, int | float) else cluster.cpu
     return _without_blanks({"requests": _without_blanks({"cpu": cpu}) | limits, "limits": limits})
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from launcher.manifests.names import OWNER_ANNOTATION
 from launcher.manifests.pod import field_variable, pod_template
 from launcher.manifests.queues import volcano_queue
 from launcher.manifests.resources import PYTORCHJOB, Manifest
@@ -12,7 +13,7 @@ _ELASTIC = "podtrain/elastic"
 
 
 def build(experiment: Experiment, metadata: Manifest) -> list[Manifest]:
-    cluster = experiment.cluster_config
+    cluster, owner = experiment.cluster_config, metadata["annotations"].get(OWNER_ANNOTATION)
     spec: Manifest = {
         # The default, auto, starts a process for each CPU of the node.
         "nprocPerNode": str(cluster.procs),
@@ -23,12 +24,18 @@ def build(experiment: Experiment, metadata: Manifest) -> list[Manifest]:
         # New Workers would wait for a Master that is away. With this policy, the first success ends the job.
         spec["elasticPolicy"] = {"minReplicas": cluster.fewest_nodes, "maxReplicas": cluster.nodes}
         node = field_variable("PET_NODE_RANK", f"metadata.labels['{_INDEX}']")
-        spec["pytorchReplicaSpecs"] = {"Worker": _replicas(experiment, cluster.nodes, [node])}
+        spec["pytorchReplicaSpecs"] = {"Worker": _replicas(experiment, owner, cluster.nodes, [node])}
     else:
         counts = {"Master": 1, "Worker": cluster.nodes - 1}
-        spec["pytorchReplicaSpecs"] = {role: _replicas(experiment, count) for role, count in counts.items() if count}
+        spec["pytorchReplicaSpecs"] = {
+            role: _replicas(experiment, owner, count) for role, count in counts.items() if count
+        }
     if queue := volcano_queue(cluster):
         spec["runPolicy"]["schedulingPolicy"] = {"queue": queue, "minAvailable": cluster.fewest_nodes}
+        if cluster.priority:
+            spec["runPolicy"]["schedulingPolicy"]["priorityClass"] = cluster.priority
+    if cluster.ttl_seconds is not None:
+        spec["runPolicy"]["ttlSecondsAfterFinished"] = cluster.ttl_seconds
     return [PYTORCHJOB.manifest(metadata, spec)]
 
 
@@ -47,8 +54,8 @@ def node_rank(pod: Manifest) -> int:
     return int(labels[_INDEX]) + follows_master
 
 
-def _replicas(experiment: Experiment, count: int, env: Sequence[Manifest] = ()) -> Manifest:
-    template = pod_template(experiment, port_name="pytorchjob-port", env=env)
+def _replicas(experiment: Experiment, owner: str | None, count: int, env: Sequence[Manifest] = ()) -> Manifest:
+    template = pod_template(experiment, owner, port_name="pytorchjob-port", env=env)
     if experiment.cluster_config.is_elastic:
         template["metadata"]["labels"][_ELASTIC] = "true"
     # The operator derives the pod's policy from the replica's, and warns of a template that has its own.

@@ -4,6 +4,7 @@ from launcher.manifests.resources import Manifest
 from train_entry.config.cluster import Cluster
 
 KUEUE_LABEL = "kueue.x-k8s.io/queue-name"
+KUEUE_PRIORITY_LABEL = "kueue.x-k8s.io/priority-class"
 VOLCANO_ANNOTATION = "scheduling.volcano.sh/queue-name"
 VOLCANO_GANG_ANNOTATION = "scheduling.volcano.sh/group-min-member"
 

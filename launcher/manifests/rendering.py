@@ -8,16 +8,16 @@ from urllib.parse import urlsplit
 from launcher.manifests import names
 from launcher.manifests.kinds import KINDS
 from launcher.manifests.mounts import Mounts
-from launcher.manifests.pod import DEFAULT_IMAGE, pod_template, training_container
+from launcher.manifests.pod import DEFAULT_IMAGE, pod_template, run_annotations, training_container
 from launcher.manifests.pod_experiment import values_for_pods
-from launcher.manifests.queues import KUEUE_LABEL, kueue_queue
-from launcher.manifests.resources import Manifest
+from launcher.manifests.queues import KUEUE_LABEL, KUEUE_PRIORITY_LABEL, kueue_queue
+from launcher.manifests.resources import NETWORK_POLICY, Manifest
 from launcher.manifests.site import Site
 from train_entry.config.document import Document, dotted, dump_yaml, merged
 from train_entry.config.experiment import Experiment
 from train_entry.config.reading import ExperimentSource, read_document
 from train_entry.console import log
-from train_entry.errors import InputError
+from train_entry.errors import InputError, listed
 from train_entry.loading import build_experiment
 from train_entry.redaction import MAY_BE_SECRET
 from train_entry.storage import Location
@@ -64,7 +64,7 @@ def document_from(
     return read_document(values, overrides)
 
 
-def build_manifests(experiment: Experiment, namespace: str | None) -> list[Manifest]:
+def build_manifests(experiment: Experiment, namespace: str | None, owner: str | None = None) -> list[Manifest]:
     """Returns the job and the objects that it needs, in order of creation."""
     if _has_local_only_cache(experiment):
         experiment = experiment.model_copy(update={"data": experiment.data.model_copy(update={"cache": None})})
@@ -74,19 +74,25 @@ def build_manifests(experiment: Experiment, namespace: str | None) -> list[Manif
         names.OUTPUT_ANNOTATION: experiment.output.url,
         names.ENDPOINT_ANNOTATION: experiment.storage.endpoint_url,
         names.MIN_NODES_ANNOTATION: str(cluster.min_nodes) if cluster.is_elastic else None,
+        names.QUEUE_ANNOTATION: kueue_queue(cluster),
         names.DIGEST_ANNOTATION: hashlib.sha256(dump_yaml(values_for_pods(experiment)).encode()).hexdigest()[:16],
     }
     metadata = {
         "name": name,
         **({"namespace": namespace} if namespace else {}),
-        "labels": names.job_labels(name, kind),
-        "annotations": {key: value for key, value in annotations.items() if value},
+        "labels": names.job_labels(name, kind) | cluster.labels,
+        "annotations": {key: value for key, value in annotations.items() if value} | run_annotations(experiment, owner),
     }
     manifests = KINDS[kind].build(experiment, metadata)
     if queue := kueue_queue(experiment.cluster_config):
         job = KINDS[kind].job_in(manifests)
         # Suspended from the start, so that it cannot jump the queue where Kueue does not manage its kind.
-        job.update(merged(job, {"metadata": {"labels": {KUEUE_LABEL: queue}}} | KINDS[kind].suspension()))
+        labels = {KUEUE_LABEL: queue} | ({KUEUE_PRIORITY_LABEL: cluster.priority} if cluster.priority else {})
+        job.update(merged(job, {"metadata": {"labels": labels}} | KINDS[kind].suspension()))
+    if cluster.network_policy:
+        own_pods = {"podSelector": {"matchLabels": names.job_labels(name, kind)}}
+        spec = own_pods | {"policyTypes": ["Ingress"], "ingress": [{"from": [own_pods]}]}
+        manifests.append(NETWORK_POLICY.manifest(dict(metadata), spec))
     return manifests
 
 
@@ -95,9 +101,20 @@ def to_yaml(manifests: list[Manifest]) -> str:
 
 
 def warn_of_likely_mistakes(experiment: Experiment) -> None:
-    """Warns of an image, a cache or a store's address that pods are unlikely to reach."""
-    if training_container(pod_template(experiment))["image"] == DEFAULT_IMAGE and not experiment.cluster_config.image:
+    """Warns of what pods are unlikely to reach, of missing resources, and of keys that have no effect."""
+    cluster, container = experiment.cluster_config, training_container(pod_template(experiment))
+    if container["image"] == DEFAULT_IMAGE and not cluster.image:
         log.warning("cluster.image is not set, so the pods use %s. No registry has it: name your own.", DEFAULT_IMAGE)
+    asked = {name for amounts in container.get("resources", {}).values() for name in amounts if isinstance(name, str)}
+    keys = {"cpu": "cluster.cpu", "memory": "cluster.memory", "ephemeral-storage": "cluster.disk"}
+    if cluster.asks_for_gpus and (missing := [key for name, key in keys.items() if name not in asked]):
+        log.warning(
+            "The pods ask for GPUs without %s, so they may starve, or be the first that a full node evicts. "
+            "Set that, or have the site set per_gpu.",
+            listed(missing),
+        )
+    if cluster.ttl_seconds is not None and cluster.kind == "trainjob":
+        log.warning("cluster.ttl_seconds: a TrainJob has no such field, so it stays until you delete it.")
     for name in filter(MAY_BE_SECRET.search, experiment.cluster_config.env):
         log.warning(
             "cluster.env.%s is written to the job and the run folder. If it is a secret, use cluster.secrets.", name

@@ -36,13 +36,15 @@ PYTORCHJOB = Resource("kubeflow.org/v1", "PyTorchJob", "pytorchjobs")
 # TrainJob's finalizer, and it stays for good. Deleting such a TrainJob again, in the background, frees it.
 TRAINJOB = Resource("trainer.kubeflow.org/v1alpha1", "TrainJob", "trainjobs", propagation="Background")
 TRAINING_RUNTIME = Resource("trainer.kubeflow.org/v1alpha1", "TrainingRuntime", "trainingruntimes")
+NETWORK_POLICY = Resource("networking.k8s.io/v1", "NetworkPolicy", "networkpolicies")
+POD_GROUP = Resource("scheduling.volcano.sh/v1beta1", "PodGroup", "podgroups")
 CONFIG_MAP = Resource("v1", "ConfigMap", "configmaps")
 EVENT = Resource("v1", "Event", "events")
 QUOTA = Resource("v1", "ResourceQuota", "resourcequotas")
 SECRET = Resource("v1", "Secret", "secrets")
 SERVICE_ACCOUNT = Resource("v1", "ServiceAccount", "serviceaccounts")
 
-_CREATED = (POD, SERVICE, JOB, PYTORCHJOB, TRAINJOB, TRAINING_RUNTIME)
+_CREATED = (POD, SERVICE, JOB, PYTORCHJOB, TRAINJOB, TRAINING_RUNTIME, NETWORK_POLICY)
 
 
 def resource_of(manifest: Manifest) -> Resource:

@@ -1,11 +1,17 @@
 """Reads the site defaults, which a namespace's administrator sets for every experiment that runs there."""
 
 import copy
+import re
+from collections.abc import Callable
+from decimal import Decimal
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import Field, PositiveFloat
 
 from launcher.manifests.overlay import merge_overlays
-from train_entry.config.cluster import Cluster
+from launcher.manifests.user_folder import user_folder
+from train_entry.config.cluster import QUANTITY, Cluster
 from train_entry.config.document import MAX_BYTES, Document, merged, parse_document
 from train_entry.config.loop import Storage
 from train_entry.config.problems import checked
@@ -15,10 +21,19 @@ from train_entry.errors import InputError, quoted
 CONFIG_MAP = "podtrain-site"
 KEY = "site.yaml"
 FORMAT = 1
+USER = "{user}"
+
+
+class _PerGpu(Section):
+    cpu: PositiveFloat | None = None
+    memory: Annotated[str, Field(pattern=f"^{QUANTITY.pattern}$")] | None = None
+    disk: Annotated[str, Field(pattern=f"^{QUANTITY.pattern}$")] | None = None
 
 
 class _SiteConfig(Section):
     format: int
+    guard: bool = False
+    per_gpu: _PerGpu | None = None
     output_root: PathKey | None = None
     storage: Storage | None = None
     cluster: Cluster | None = None
@@ -29,6 +44,8 @@ class Site:
 
     def __init__(self, document: Document | None = None) -> None:
         self.values = document.values if document else {}
+        self.ask_user: Callable[[], str | None] = lambda: None
+        """Returns who the user is. Only a cluster can tell."""
         if document is None:
             return
         if (found := self.values.get("format")) != FORMAT:
@@ -55,8 +72,32 @@ class Site:
         return cls.of_config_map(document.values, file) if document.values.get("kind") == "ConfigMap" else cls(document)
 
     @property
+    def is_guarded(self) -> bool:
+        return bool(self.values.get("guard"))
+
+    @property
+    def shared_root(self) -> str | None:
+        """The folder that holds everybody's runs: `output_root`, up to the part that names the user."""
+        root = self._root_template
+        return (root.partition(USER)[0].rpartition("/")[0] if USER in root else root) or None
+
+    @property
     def output_root(self) -> str | None:
-        return str(self.values.get("output_root") or "").rstrip("/") or None
+        """The folder of this user's runs."""
+        if USER not in (root := self._root_template):
+            return root or None
+        if (user := self.ask_user()) is None:
+            raise InputError(f"The site's output_root has {USER}, and no cluster says who you are. Set `output`.")
+        return root.replace(USER, user_folder(user))
+
+    @property
+    def _root_template(self) -> str:
+        return str(self.values.get("output_root") or "").rstrip("/")
+
+    @property
+    def variables(self) -> dict[str, str]:
+        """The site's `cluster.env`, as the pods get it."""
+        return Cluster(env=(self.values.get("cluster") or {}).get("env") or {}).env
 
     @property
     def endpoint(self) -> str | None:
@@ -65,8 +106,9 @@ class Site:
     def apply_defaults(self, document: Document) -> None:
         """Fills in, in place, what an experiment's document leaves out."""
         own = document.values
-        if self.output_root and "name" in own:
-            own.setdefault("output", f"{self.output_root}/{own['name']}")
+        if "name" in own and "output" not in own and (root := self.output_root):
+            own["output"] = f"{root}/{own['name']}"
+        given = set(own["cluster"]) if isinstance(own.get("cluster"), dict) else set()
         for section, defaults in self._without_removed(document).items():
             values = own.get(section, {})
             if not isinstance(values, dict):  # loading reports it, with its line
@@ -74,6 +116,10 @@ class Site:
             own[section] = merged(defaults, values)
             if isinstance(defaults.get("pod"), dict) and isinstance(values.get("pod"), dict):
                 own[section]["pod"] = merge_overlays(defaults["pod"], values["pod"])
+        gpus = own["cluster"].get("gpus") if isinstance(own.get("cluster"), dict) else None
+        for key, amount in (self.values.get("per_gpu") or {}).items() if type(gpus) is int and gpus > 0 else ():
+            if amount and key not in given and ("cluster", key) not in document.overridden:
+                own["cluster"][key] = _times(amount, gpus)
 
     def _without_removed(self, document: Document) -> dict[str, Any]:
         """Returns the site's sections, less each key that an override such as `cluster.queue=null` removed."""
@@ -88,3 +134,10 @@ class Site:
             if is_removed and isinstance(defaults, dict):
                 defaults.pop(last, None)
         return sections
+
+
+def _times(amount: float | str, count: Any) -> float | str:
+    """Multiplies a number of CPUs, or an amount with a Kubernetes unit."""
+    if isinstance(amount, str):
+        return re.sub(r"[\d.]+", lambda number: f"{Decimal(number[0]) * count:f}", amount)
+    return round(amount * int(count), 3)

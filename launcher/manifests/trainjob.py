@@ -4,7 +4,7 @@ A TrainJob cannot patch ports, `envFrom` or a failure policy into a shared runti
 """
 
 from launcher.manifests.indexed_job import job_spec, uid_variable
-from launcher.manifests.names import TRAINER_CONTAINER
+from launcher.manifests.names import OWNER_ANNOTATION, QUEUE_ANNOTATION, RUN_ANNOTATION, TRAINER_CONTAINER
 from launcher.manifests.pod import pod_template, training_container
 from launcher.manifests.queues import VOLCANO_ANNOTATION, VOLCANO_GANG_ANNOTATION, volcano_queue
 from launcher.manifests.resources import TRAINING_RUNTIME, TRAINJOB, Manifest
@@ -18,17 +18,19 @@ def build(experiment: Experiment, metadata: Manifest) -> list[Manifest]:
     cluster, name = experiment.cluster_config, metadata["name"]
     if (excess := len(f"{child_job_name(name)}-{cluster.nodes - 1}-abcde") - 63) > 0:
         raise InputError(f"name: the pods of a TrainJob need a name of at most {len(name) - excess} characters.")
-    template = pod_template(experiment, env=uid_variable(cluster))
+    template = pod_template(experiment, metadata["annotations"].get(OWNER_ANNOTATION), env=uid_variable(cluster))
     training_container(template)["name"] = TRAINER_CONTAINER
+    keys = (RUN_ANNOTATION, OWNER_ANNOTATION, QUEUE_ANNOTATION)  # kube-state-metrics sees only the Job
+    for_alerts = {key: value for key, value in metadata["annotations"].items() if key in keys}
     nodes: Manifest = {
-        "metadata": {"labels": {f"{_GROUP}/trainjob-ancestor-step": "trainer"}},
+        "metadata": {"labels": {f"{_GROUP}/trainjob-ancestor-step": "trainer"}, "annotations": for_alerts},
         "spec": job_spec(template, cluster),
     }
     job_set = {"network": {"publishNotReadyAddresses": True}, "replicatedJobs": [{"name": "node", "template": nodes}]}
     runtime: Manifest = {"mlPolicy": {"numNodes": cluster.nodes, "torch": {}}, "template": {"spec": job_set}}
     if (queue := volcano_queue(cluster)) and cluster.is_elastic:
         # Trainer's own PodGroup would hold all the pods. Volcano makes one for a Job from this annotation.
-        nodes["metadata"]["annotations"] = {VOLCANO_GANG_ANNOTATION: str(cluster.fewest_nodes)}
+        nodes["metadata"]["annotations"][VOLCANO_GANG_ANNOTATION] = str(cluster.fewest_nodes)
     elif queue:
         runtime["podGroupPolicy"] = {"volcano": {}}
         runtime["template"]["metadata"] = {"annotations": {VOLCANO_ANNOTATION: queue}}

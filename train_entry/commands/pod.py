@@ -6,13 +6,19 @@ import os
 from pathlib import Path
 
 from train_entry import pod_contract as contract
+from train_entry.config.experiment import Experiment
+from train_entry.config.reading import read_document
 from train_entry.console import log, log_to_stderr, treat_stdout_as_log
 from train_entry.errors import InputError, PodtrainError
-from train_entry.loading import load_experiment
+from train_entry.loading import build_experiment
 from train_entry.redaction import without_secrets
 from train_entry.runs.attempts import Owner
+from train_entry.runs.folder import RunFolder
 from train_entry.runs.status import JobReference
 from train_entry.storage import retry_policy
+from train_entry.supervision.exporter import Exporter
+from train_entry.supervision.limits import LimitWatcher, PodLimits, pod_start
+from train_entry.supervision.packages import install_packages
 from train_entry.supervision.pod_supervisor import PodSupervisor
 from train_entry.supervision.supervisor import Supervisor
 from train_entry.supervision.topology import Topology
@@ -40,9 +46,40 @@ def _supervise() -> tuple[int, str | None]:
     """Runs the supervisor to its end, and returns the exit code and the reason."""
     if contract.EXPERIMENT_VARIABLE not in os.environ:
         raise InputError(f"{contract.EXPERIMENT_VARIABLE} is not set. To train on this machine, use `podtrain run`.")
+    born, limits = pod_start(), PodLimits.from_environment()
     retry_policy.ride_out_outages()
+    outline = _read_experiment(imports=False)
+    port = outline.logging.prometheus_port or contract.METRICS_PORT
+    exporter = Exporter(outline.name, port, os.environ.get(contract.OWNER_VARIABLE))
+    if requirements := outline.cluster_config.pip:
+        try:
+            install_packages(requirements, RunFolder(outline.output).packages)
+        except InputError:
+            exporter.has_failed = True
+            exporter.await_last_scrape(hurried=lambda: False)
+            raise
+    experiment = _read_experiment(imports=True)
+    job = JobReference(
+        kind=os.environ.get(contract.JOB_KIND_VARIABLE, experiment.cluster_config.kind),
+        namespace=os.environ.get(contract.NAMESPACE_VARIABLE, ""),
+        name=os.environ.get(contract.JOB_NAME_VARIABLE, experiment.name),
+    )
+    topology = Topology.from_environment(os.environ)
+    kind = PodSupervisor if topology.nodes > 1 else Supervisor
+    supervisor = kind(experiment, topology, Owner.this_process(job), exporter)
+    if limits != PodLimits() or experiment.cluster_config.deadline_seconds:
+        watcher = LimitWatcher(experiment, topology.job_uid, limits, born, supervisor.signals)
+        supervisor.signals.install()
+        watcher.start()
+    outcome = supervisor.run()
+    return outcome.exit_code, outcome.reason
+
+
+def _read_experiment(imports: bool) -> Experiment:
+    """Without `imports`, none of the user's code is run, so its packages need not be there yet."""
     try:
-        experiment = load_experiment(json.loads(os.environ[contract.EXPERIMENT_VARIABLE]))
+        values = json.loads(os.environ[contract.EXPERIMENT_VARIABLE])
+        return build_experiment(*read_document(values), imports=imports)
     except (InputError, ValueError) as error:
         version = os.environ.get(contract.VERSION_VARIABLE, "of an unknown version")
         if version == contract.VERSION:
@@ -51,13 +88,3 @@ def _supervise() -> tuple[int, str | None]:
             f"This image's podtrain {contract.VERSION} cannot read the experiment that podtrain {version} rendered. "
             f"Use an image and a launcher of the same version. {error}"
         ) from None
-    job = JobReference(
-        kind=os.environ.get(contract.JOB_KIND_VARIABLE, experiment.cluster_config.kind),
-        namespace=os.environ.get(contract.NAMESPACE_VARIABLE, ""),
-        name=os.environ.get(contract.JOB_NAME_VARIABLE, experiment.name),
-    )
-    port = experiment.logging.prometheus_port or contract.METRICS_PORT
-    topology = Topology.from_environment(os.environ)
-    supervisor = PodSupervisor if topology.nodes > 1 else Supervisor
-    outcome = supervisor(experiment, topology, Owner.this_process(job), port).run()
-    return outcome.exit_code, outcome.reason

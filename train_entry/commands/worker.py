@@ -58,7 +58,7 @@ def main(folder: Path) -> None:
 def _train(channel: WorkerChannel) -> Outcome:
     """Trains on this rank, and returns how that ended. An error becomes an outcome, and is not raised."""
     # These take seconds to import, and by then the signal handlers must be set.
-    from train_entry.distributed.devices import check_gpu_works, is_out_of_memory
+    from train_entry.distributed.devices import check_gpu_works, is_device_fault, is_out_of_memory
     from train_entry.distributed.ranks import Ranks
     from train_entry.loading import load_experiment
     from train_entry.training.member import train_as_member
@@ -82,7 +82,10 @@ def _train(channel: WorkerChannel) -> Outcome:
         if (outcome := Outcome.of_error(error)).ending != "crashed":
             return outcome
         log.error("Rank %d crashed:\n%s", rank, traceback.format_exc().rstrip())
-        return outcome.replace(reason=f"rank {rank} crashed: {outcome.reason}")
+        reason = f"rank {rank} crashed: {outcome.reason}"
+        if channel.config.in_pod and is_device_fault(error):  # a new pod may get another GPU
+            return Outcome.failure_of_pod(reason)
+        return outcome.replace(reason=reason)
     assert session.outcome
     return session.outcome
 

@@ -3,14 +3,16 @@
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, ValidationInfo, field_validator, model_validator
 
+from train_entry.config.metadata import check_keys, check_label_values, is_qualified_name
 from train_entry.config.section import AddedIn, CodePath, KeyProblem, Section, check_no_credentials
+from train_entry.errors import quoted
 from train_entry.redaction import SECRET_NAME, holds_credentials
 
 KindName = Literal["pytorchjob", "job", "trainjob"]
 
-_QUANTITY = re.compile(r"\d+(\.\d+)?([KMGTP]i|[kMGTP])")
+QUANTITY = re.compile(r"\d+(\.\d+)?([KMGTP]i|[kMGTP])")
 _OBJECT_NAME = re.compile(r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?")
 
 
@@ -26,12 +28,20 @@ class Cluster(Section):
     """The fewest pods that train. The default is all of them."""
     max_wait_seconds: Annotated[PositiveInt | None, AddedIn("0.2.0")] = None
     """How long the job waits with fewer pods than that before it ends. By default it waits for ever."""
+    deadline_seconds: Annotated[PositiveInt | None, AddedIn("0.2.0")] = None
+    """How long after its first pod's start the job ends, at a checkpoint."""
+    ttl_seconds: Annotated[NonNegativeInt | None, AddedIn("0.2.0")] = None
+    """How long a job that has ended stays on the cluster. Its run folder stays for good."""
     cpu: PositiveFloat | str | None = None
     """The CPUs per pod, as 4 or 500m."""
     memory: str | None = None
     """The memory per pod, as 16Gi."""
+    disk: Annotated[str | None, AddedIn("0.2.0")] = None
+    """The local disk per pod, for /tmp and /cache, as 100Gi."""
     gpus: NonNegativeInt = 0
     """The GPUs per pod."""
+    gpu_resource: Annotated[str, AddedIn("0.2.0")] = "nvidia.com/gpu"
+    """The name of the GPUs' resource, as amd.com/gpu or nvidia.com/mig-3g.40gb."""
     procs_per_node: PositiveInt | None = None
     """The training processes per pod. The default is one per GPU, or else 1."""
     env: dict[str, str] = Field(default_factory=dict)
@@ -40,6 +50,16 @@ class Cluster(Section):
     service_account: str | None = None
     queue: str | None = None
     queue_system: Literal["kueue", "volcano"] = "kueue"
+    priority: Annotated[str | None, AddedIn("0.2.0")] = None
+    """The name of a PriorityClass or, in a Kueue queue, of a WorkloadPriorityClass."""
+    labels: Annotated[dict[str, str], AddedIn("0.2.0")] = Field(default_factory=dict)
+    """Labels for both the job and its pods."""
+    annotations: Annotated[dict[str, str], AddedIn("0.2.0")] = Field(default_factory=dict)
+    """Annotations for both the job and its pods."""
+    network_policy: Annotated[bool, AddedIn("0.2.0")] = False
+    """Whether the job gets a NetworkPolicy of its own, which lets only its own pods reach them."""
+    pip: Annotated[list[str], AddedIn("0.2.0")] = Field(default_factory=list)
+    """Packages that the pods install, each as a line of requirements.txt."""
     code: CodePath | None = None
     """A folder of your own modules, which `submit` packs for the pods."""
     grace_seconds: Annotated[int, Field(ge=10)] = 120
@@ -76,7 +96,7 @@ class Cluster(Section):
         containers = (self.pod.get("spec") or {}).get("containers") or []
         container: dict[str, Any] = next((each for each in containers if each.get("name") == "pytorch"), {})
         limits = (container.get("resources") or {}).get("limits") or {}
-        return str(limits.get("nvidia.com/gpu", self.gpus) or 0) != "0"
+        return str(limits.get(self.gpu_resource, self.gpus) or 0) != "0"
 
     @property
     def cores(self) -> float | None:
@@ -98,14 +118,14 @@ class Cluster(Section):
             raise ValueError("expected a number of CPUs, as 4, 0.5 or 500m.")
         return cpu
 
-    @field_validator("memory", mode="before")
+    @field_validator("memory", "disk", mode="before")
     @classmethod
     def _is_memory(cls, memory: Any) -> Any:
-        if memory is not None and not (isinstance(memory, str) and _QUANTITY.fullmatch(memory)):
+        if memory is not None and not (isinstance(memory, str) and QUANTITY.fullmatch(memory)):
             raise ValueError("expected an amount with a Kubernetes unit, as 512Mi or 16Gi.")
         return memory
 
-    @field_validator("namespace", "service_account", "secrets", "queue")
+    @field_validator("namespace", "service_account", "secrets", "queue", "priority")
     @classmethod
     def _is_object_name(cls, value: str | list[str] | None) -> str | list[str] | None:
         names = [value] if isinstance(value, str) else value or []
@@ -118,14 +138,50 @@ class Cluster(Section):
     def _is_environment(cls, env: Any) -> Any:
         if not isinstance(env, dict):
             return env
-        texts = {
-            name: str(value).lower() if isinstance(value, bool | int | float) else value for name, value in env.items()
-        }
+        texts = _as_texts(env)
         for name, value in texts.items():
             if not re.fullmatch(r"[A-Za-z_][\w.-]*", str(name), re.ASCII):
                 raise ValueError(f"{name!r} is not the name of an environment variable.")
             _check_not_secret(name, value)
         return texts
+
+    @field_validator("gpu_resource")
+    @classmethod
+    def _is_resource_name(cls, name: str) -> str:
+        if "/" not in name or not is_qualified_name(name):
+            raise ValueError("expected the name that the device plugin gives, as amd.com/gpu.")
+        return name
+
+    @field_validator("labels", "annotations", mode="before")
+    @classmethod
+    def _takes_numbers_as_text(cls, values: Any) -> Any:
+        return _as_texts(values) if isinstance(values, dict) else values
+
+    @field_validator("labels", "annotations")
+    @classmethod
+    def _is_metadata(cls, values: dict[str, str], info: ValidationInfo) -> dict[str, str]:
+        check_keys(values)
+        if info.field_name == "labels":
+            check_label_values(values)
+        for key, value in values.items():
+            _check_holds_no_credentials(key, value)
+        return values
+
+    @field_validator("pip")
+    @classmethod
+    def _are_requirements(cls, requirements: list[str]) -> list[str]:
+        from packaging.requirements import InvalidRequirement, Requirement
+
+        for number, requirement in enumerate(requirements, start=1):
+            _check_holds_no_credentials(f"entry {number}", requirement)
+            try:
+                Requirement(requirement)
+            except InvalidRequirement:
+                raise ValueError(
+                    f"{quoted(requirement)} is not a requirement, such as seqeval==1.2.2 or `name @ URL`. "
+                    "Give pip's options as variables, such as PIP_INDEX_URL."
+                ) from None
+        return requirements
 
     @field_validator("pod")
     @classmethod
@@ -136,9 +192,19 @@ class Cluster(Section):
         return pod
 
 
+def _as_texts(values: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: str(value).lower() if isinstance(value, bool | int | float) else value for key, value in values.items()
+    }
+
+
 def _check_not_secret(name: str, value: object) -> None:
     if SECRET_NAME.search(name):
         raise ValueError(f"{name} is a secret. Put it in a Kubernetes Secret, and name that in cluster.secrets.")
+    _check_holds_no_credentials(name, value)
+
+
+def _check_holds_no_credentials(name: str, value: object) -> None:
     check_no_credentials(str(value))
     if holds_credentials(str(value)):
         raise ValueError(f"{name} holds credentials. Put it in a Kubernetes Secret, and name that in cluster.secrets.")

@@ -62,6 +62,12 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError) or (isinstance(error, RuntimeError) and bool(said))
 
 
+def is_device_fault(error: BaseException) -> bool:
+    """Whether the GPU or its driver failed. A kernel's own assertion is a fault of the model or the data."""
+    said = re.search(r"(CUDA|HIP)( driver)? error|uncorrectable|ncclUnhandledCudaError|CUDNN_STATUS_", str(error))
+    return isinstance(error, RuntimeError) and bool(said) and "device-side assert" not in str(error)
+
+
 class DeviceTimer:
     """Times the work that is given to a device. A GPU does it later than the host's clock would say."""
 

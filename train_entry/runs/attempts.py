@@ -114,6 +114,10 @@ class Reset(Record):
     status: Status | None = None
     experiment: dict[str, Any] | None = None
     """The submitted experiment. `experiment.yaml` follows only once a pod has admitted it."""
+    owner: str | None = None
+    """Who submitted the run. The status has a copy, which a pod of the first release would drop."""
+    is_guarded: bool = False
+    """Whether the site's guard was on at that submission."""
     rewinding_to: int | None = None
     """The step of `--from-step`, until all that came after it is removed."""
 

@@ -137,6 +137,10 @@ class Checkpoints:
             self.remove(at, up_to=attempt_number(attempt_id), sparing=wanted.get(at))
         return [manifest.model for manifest in kept]
 
+    def files(self, step: int) -> list[Location]:
+        """Returns the files of the checkpoint of `step`, with the manifest first."""
+        return [self.at(step) / name for name in reversed(self.at(step).names()) if _OWN_FILE.fullmatch(name)]
+
     def remove(self, step: int, up_to: int, sparing: str | None = None) -> None:
         """Removes the checkpoint of `step`, except the files of the attempt whose id is `sparing`.
 

@@ -1,5 +1,6 @@
 """Holds a run for one writer, by opening an attempt and keeping its status fresh."""
 
+import contextlib
 import threading
 from collections.abc import Callable
 
@@ -13,6 +14,7 @@ from train_entry.runs.status import State, Status
 from train_entry.storage.records import digest
 
 REFRESH_SECONDS = 3
+_MEASURE_SECONDS = 300
 
 
 def experiment_digest(experiment: Experiment) -> str:
@@ -40,6 +42,7 @@ class Claim:
         self.folder.finish_rewind()
         earlier = self.folder.status() or Status(state="pending")
         status = earlier.replace(state="running", name=experiment.name, job=owner.job, reason=None, exit_code=None)
+        status = status.replace(stored_bytes=None)
         last = self.folder.attempts.newest()
         if not (last and last.owner.same_as(owner)):  # the time between two writers is no loss of either
             status = status.replace(counted_until=None)
@@ -61,6 +64,7 @@ class Claim:
         self._write()
         self.folder.remove_partial_writes(CLAIM_SECONDS if nodes > 1 else 0)  # other pods may be writing
         threading.Thread(target=self._keep_fresh, name="podtrain-claim", daemon=True).start()
+        threading.Thread(target=self._keep_measuring, name="podtrain-size", daemon=True).start()
 
     @property
     def status(self) -> Status:
@@ -76,6 +80,8 @@ class Claim:
 
     def release(self, outcome: Outcome) -> None:
         """Stops refreshing, and stores the final status that follows from `outcome`."""
+        if outcome.ending == "succeeded":  # any other end may be short of time, or of a store
+            self._measure()
         self._ended.set()
         self._write(state=outcome.state, reason=outcome.reason, exit_code=outcome.exit_code, seconds_left=None, nodes=0)
 
@@ -89,6 +95,17 @@ class Claim:
             if changes or not self._ended.is_set():
                 self.attempt = self.attempt.replace(status=self._refresh_status(self.attempt.status).replace(**changes))
                 self.folder.write_status(self.attempt)
+
+    def _keep_measuring(self) -> None:
+        while not self._ended.wait(_MEASURE_SECONDS):
+            self._measure()
+
+    def _measure(self) -> None:
+        """Puts the run's size in its status, so that `podtrain runs` need not list its files."""
+        with contextlib.suppress(PodtrainError):
+            size = self.folder.measure()
+            with self._lock:
+                self.attempt = self.attempt.replace(status=self.status.replace(stored_bytes=size))
 
     def _keep_fresh(self) -> None:
         while not self._ended.is_set():

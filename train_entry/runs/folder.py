@@ -26,11 +26,13 @@ LOG_PIECES_OF_A_MEMBER = 10_000
 """A piece's index, divided by this, is the serial of the member that wrote it."""
 
 _EVENTS = re.compile(rf"events\.out\.tfevents\.{ATTEMPT_ID}\.\d+")
+_WHEEL_SET = re.compile(r"[0-9a-f]{16}\.json|[0-9a-f]{32}\.whl")
 _TOP_FILES = ("best_metrics.csv", "experiment.yaml", "status.json")
 _WHOLE_FOLDERS = ("model", "checkpoints", "attempts")
 # In these folders, only the files with such names are the run's.
 _OWN_NAMES = {"metrics": PIECE, "logs": LOG_PIECE, "tensorboard": _EVENTS, "best": BLOB}
 OWN_FOLDERS = (*_WHOLE_FOLDERS, *_OWN_NAMES)
+_MEASURED_FOLDERS = (*OWN_FOLDERS, "cache", "inputs", "code", "pip")
 _PARTIAL_WRITE = re.compile(r".+\.[0-9a-f]{8}\.tmp")
 
 
@@ -64,12 +66,13 @@ class RunFolder:
         self.metrics = root / "metrics"
         self.logs = root / "logs"
         self.tensorboard = root / "tensorboard"
+        self.packages = root / "pip"
 
     @staticmethod
     def writes(relative_path: str) -> bool:
         """Returns whether a run may write or remove the file or folder at this path within its folder."""
         top, _, rest = relative_path.partition("/")
-        return top in (*_WHOLE_FOLDERS, *_TOP_FILES, "run.json") or bool(
+        return top in (*_WHOLE_FOLDERS, *_TOP_FILES, "run.json", "clock.json") or bool(
             top in _OWN_NAMES and _OWN_NAMES[top].fullmatch(rest)
         )
 
@@ -134,10 +137,10 @@ class RunFolder:
     def status(self) -> Status | None:
         """Returns the run's status from the newest attempt's records, of which `status.json` is only a copy."""
         self.record()  # refuses a newer format
-        attempt = self.attempts.newest()
+        attempt, reset = self.attempts.newest(), self.attempts.read_reset()
         if attempt is None:
-            return self.attempts.read_reset().status
-        status = attempt.status
+            return reset.status
+        status = attempt.status.replace(owner=reset.owner)
         if status.state != "succeeded" and (fatal := self.fatal_outcome(attempt)):
             return status.ended("failed", fatal.reason, fatal.exit_code)
         if attempt.is_open and not attempt.is_live:
@@ -162,16 +165,32 @@ class RunFolder:
 
         `changes` are further fields of the `Reset` record.
         """
-        status = status.replace(updated=time.time(), seconds_left=None, exit_code=None, nodes=0, counted_until=None)
+        status = status.replace(updated=time.time(), seconds_left=None, exit_code=None, nodes=0)
+        status = status.replace(counted_until=None, stored_bytes=None)
         fields = {"after": self.attempts.last_number(), "status": status, "experiment": None}
         self.attempts.write_reset(self.attempts.read_reset().replace(**fields | changes))
         status.write(self.root / "status.json")
 
-    def mark_submitted(self, experiment: dict[str, Any], job: JobReference) -> None:
+    def mark_submitted(
+        self, experiment: dict[str, Any], job: JobReference, owner: str | None = None, is_guarded: bool = False
+    ) -> None:
         """Marks the run as pending under `job`, and keeps the experiment that was submitted."""
         self.finish_rewind()
         status = self.status() or Status(state="pending")
-        self.mark(status.replace(state="pending", name=experiment["name"], job=job, reason=None), experiment=experiment)
+        status = status.replace(state="pending", name=experiment["name"], job=job, reason=None, owner=owner)
+        self.mark(status, experiment=experiment, owner=owner, is_guarded=is_guarded)
+
+    def measure(self) -> int:
+        """Returns the bytes in the run's own folders. It lists every file."""
+        return sum((self.root / name).total_size() for name in self.root.names() if name in _MEASURED_FOLDERS)
+
+    def record_size(self) -> None:
+        """Measures a run that nothing writes to, and stores its size without making it look any younger."""
+        size = self.measure()
+        if (attempt := self.attempts.newest()) and not attempt.is_open:
+            self.attempts.write(attempt.replace(status=attempt.status.replace(stored_bytes=size)))
+        if status := self.status():
+            status.replace(stored_bytes=size).write(self.root / "status.json")
 
     def latest_experiment_values(self) -> dict[str, Any]:
         """Returns the submitted experiment if no pod has started it yet, and else the stored one."""
@@ -195,7 +214,7 @@ class RunFolder:
         for name in self.models.current().files:
             (self.models.copy / name).remove()
             (self.models.copy / name).parent.remove_if_empty()
-        self.mark(Status(state="pending"), floor=last, rewinding_to=None)
+        self.mark(Status(state="pending"), floor=last, rewinding_to=None, owner=None, is_guarded=False)
         for step in self.checkpoints.steps():
             self.checkpoints.remove(step, up_to=last)
         for folder, own in _OWN_NAMES.items():
@@ -208,7 +227,9 @@ class RunFolder:
         for file in self.groups.folder.files():
             file.remove()
         self.groups.folder.remove_if_empty()
-        for name in ("best_metrics.csv", "experiment.yaml", "run.json"):
+        for name in filter(_WHEEL_SET.fullmatch, self.packages.names()):
+            (self.packages / name).remove()
+        for name in ("best_metrics.csv", "experiment.yaml", "clock.json", "run.json"):
             (self.root / name).remove()
         self.models.copy.remove_if_empty()
 

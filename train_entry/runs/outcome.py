@@ -38,6 +38,11 @@ class Outcome(Record):
         return cls(ending="evicted", reason=reason, exit_code=_FIRST_SIGNAL_CODE + signal_number)
 
     @classmethod
+    def failure_of_pod(cls, reason: str) -> Self:
+        """Returns a crash that counts as a failure, with the exit code on which Kubernetes replaces the pod."""
+        return cls(ending="crashed", reason=reason, exit_code=Stopped.exit_code)
+
+    @classmethod
     def of_error(cls, error: BaseException) -> Self:
         """Returns the outcome of an attempt that ended by raising `error`."""
         if isinstance(error, Stopped | KeyboardInterrupt):
@@ -47,6 +52,11 @@ class Outcome(Record):
         if isinstance(error, PodtrainError):
             return cls(ending="fatal", reason=str(error), exit_code=error.exit_code)
         return cls(ending="crashed", reason=f"{type(error).__name__}: {whole_text(error)}")
+
+    @property
+    def needs_new_pod(self) -> bool:
+        """Whether this is a crash that another start in the same pod would not get past."""
+        return self.ending == "crashed" and self.exit_code >= _FIRST_SIGNAL_CODE
 
     @property
     def state(self) -> State:

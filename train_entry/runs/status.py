@@ -49,6 +49,10 @@ class Status(Record):
     counted_until: float | None = None
     """Up to when those seconds are counted, as a Unix time. It is None across a stop that the user asked for."""
     job: JobReference | None = None
+    owner: str | None = None
+    """Who last submitted the run, as the API server knows them."""
+    stored_bytes: int | None = None
+    """The size of the run's files when they were last measured."""
     updated: float = 0
     """When the status was last written, in seconds since the Unix epoch."""
 

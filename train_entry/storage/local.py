@@ -39,6 +39,14 @@ class LocalStore(Store):
         with os.scandir(self.url) as found:
             return [Entry(entry.name, entry.is_dir(follow_symlinks=False)) for entry in found]
 
+    def total_size(self) -> int:
+        total = 0
+        for parent, _, names in os.walk(self.url):
+            for name in names:
+                with contextlib.suppress(FileNotFoundError):  # a live run removes files
+                    total += os.lstat(f"{parent}/{name}").st_size
+        return total
+
     def open(self) -> IO[bytes]:
         return Path(self.url).open("rb", buffering=0)
 

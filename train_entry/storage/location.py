@@ -117,6 +117,13 @@ class Location:
     def size(self) -> int:
         return self._retry("read", lambda store: int(store.filesystem().size(self.url)))
 
+    def total_size(self) -> int:
+        """Returns the bytes in all files below this folder. A missing folder has none."""
+        try:
+            return self._retry("list", lambda store: store.total_size())
+        except ABSENT:
+            return 0
+
     def version(self) -> str:
         """Returns a text that changes when the file does, without reading the file."""
         return self._retry("read", lambda store: store.version())
@@ -124,6 +131,10 @@ class Location:
     def names(self) -> list[str]:
         """Returns the sorted names of what lies directly in this folder. A missing folder is empty."""
         return sorted(entry.name for entry in self._entries())
+
+    def folders(self) -> list[Location]:
+        """Returns the folders directly in this one, hidden ones aside."""
+        return [self / name for name, is_folder in sorted(self._entries()) if is_folder and name[0] != "."]
 
     def files(self) -> list[Location]:
         """Returns the files directly in this folder, hidden ones aside."""

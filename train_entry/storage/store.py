@@ -75,6 +75,9 @@ class Store:
         found = [(info["name"].strip("/"), info["type"]) for info in fs.ls(self.url, detail=True)]
         return [Entry(posixpath.basename(path), kind == "directory") for path, kind in found if path != own]
 
+    def total_size(self) -> int:
+        return sum(info["size"] or 0 for info in self.filesystem().find(self.url, detail=True).values())
+
     def open(self) -> IO[bytes]:
         return self.filesystem().open(self.url, "rb")
 

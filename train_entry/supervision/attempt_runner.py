@@ -42,6 +42,7 @@ class AttemptRunner:
                 self._torchrun.end(self._log.relay)
             self._note(self._new_signals())
             outcome = decisions.attempt_outcome(self._node, self._state, self._torchrun.outcome())
+            outcome = self._signals.explain(outcome)
             self._log.keep(f"{outcome.ending}: {outcome.reason}" if outcome.reason else outcome.ending)
             with contextlib.suppress(PodtrainError):  # the outcome says more than a store that cannot be read
                 self._watcher.finish()
@@ -88,4 +89,4 @@ class AttemptRunner:
             self._control.request_stop()
         if Action.ANNOUNCE_EVICTION in actions:
             log.info("Stopping at the next step, with a checkpoint.")
-            self._watcher.announcement = self._state.stop_cause
+            self._watcher.announcement = self._signals.cause or self._state.stop_cause

@@ -27,6 +27,7 @@ class WorkerConfig(Value):
     show_steps: bool
     input_stamps: dict[str, list[str]]
     """The inputs' stamps from before their digests were taken."""
+    in_pod: bool
     needs_gpu: bool
     """Whether this is a pod that was given GPUs, and must not train without them."""
     processes: int
@@ -55,6 +56,7 @@ class WorkerConfig(Value):
             supervisor_pid=os.getpid(),
             show_steps=not sys.stderr.isatty(),
             input_stamps=input_stamps,
+            in_pod=in_pod,
             needs_gpu=in_pod and experiment.cluster_config.asks_for_gpus,
             processes=topology.world_size,
             first_rank=topology.node * topology.procs,

@@ -136,7 +136,7 @@ def attempt_outcome(node: Node, state: AttemptState, of_workers: Outcome) -> Out
 
 def should_exit(outcome: Outcome) -> bool:
     """Returns whether the supervisor exits after an attempt, or goes on to the next."""
-    return outcome.ending in ("fatal", "evicted", "succeeded")
+    return outcome.ending in ("fatal", "evicted", "succeeded") or outcome.needs_new_pod
 
 
 def outcome_of_own_error(node: Node, signals: Sequence[int], error: PodtrainError) -> Outcome:

@@ -5,6 +5,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import psutil
 from prometheus_client import CollectorRegistry, start_http_server
@@ -41,16 +42,20 @@ _OF_EACH_RANK = [
 ]
 
 
+class NodeCounts(NamedTuple):
+    ready: int
+    fewest: int
+
+
 class Exporter:
     """Serves the workers' numbers at /metrics."""
 
-    def __init__(
-        self, run: str, port: int, stats: Callable[[], Sequence[WorkerStats]], status: Callable[[], Status | None]
-    ) -> None:
-        """`status` gives the run's status while this node leads."""
-        self._status = status
-        self._run = run
-        self._stats = stats
+    def __init__(self, run: str, port: int, owner: str | None = None) -> None:
+        """It listens at once, so that a pod's liveness probe gets its answer while the pod still loads."""
+        self.has_failed = False
+        """Whether this node ends the run as failed."""
+        self._labels = {"run": run} | ({"owner": owner} if owner else {})
+        self.watch(list, lambda: None)
         self._scraped = threading.Event()
         self._started = time.monotonic()
         registry = CollectorRegistry(auto_describe=False)
@@ -60,8 +65,21 @@ class Exporter:
         except OSError as error:
             raise InputError(f"logging.prometheus_port: cannot listen on {port}: {error.strerror}.") from None
 
+    def watch(
+        self,
+        stats: Callable[[], Sequence[WorkerStats]],
+        status: Callable[[], Status | None],
+        node_counts: Callable[[], NodeCounts | None] = lambda: None,
+    ) -> None:
+        """Names the sources of the numbers. `status` and `node_counts` give theirs only while this node leads."""
+        self._stats, self._status, self._node_counts = stats, status, node_counts
+
     def collect(self) -> Iterator[Metric]:
         workers = self._stats()
+        yield self._metric("failed", "1 once this pod ends the run as failed.", "", {"": int(self.has_failed)})
+        if counts := self._node_counts():
+            yield self._metric("ready_nodes", "Nodes that train, or load in order to.", "", {"": counts.ready})
+            yield self._metric("min_nodes", "The fewest nodes that train.", "", {"": counts.fewest})
         if status := self._status():
             yield self._metric("restarts_total", "Attempts after the first.", "", {"": status.attempts - 1})
             yield self._metric("nodes", "Nodes that train now.", "", {"": status.nodes})
@@ -101,7 +119,7 @@ class Exporter:
         metric = Metric(f"podtrain_{name}".removesuffix("_total"), text, kind)
         for key, value in values.items():
             if value is not None:
-                metric.add_sample(f"podtrain_{name}", {"run": self._run} | ({label: key} if label else {}), value)
+                metric.add_sample(f"podtrain_{name}", self._labels | ({label: key} if label else {}), value)
         return metric
 
 

@@ -31,6 +31,8 @@ class Leadership:
         stats: Callable[[], list[WorkerStats]],
     ) -> None:
         self.claim: Claim | None = None
+        self.ready_nodes: int | None = None
+        """How many nodes train or load, while this member leads."""
         self._experiment = experiment
         self._cluster = experiment.cluster_config
         self._owner = owner
@@ -66,7 +68,8 @@ class Leadership:
             self._report(group)
             self.claim.refresh_soon()
 
-        is_short = not group.trains and ready_nodes(standings) < self._cluster.fewest_nodes
+        self.ready_nodes = ready_nodes(standings)
+        is_short = not group.trains and self.ready_nodes < self._cluster.fewest_nodes
         self._short_since = (self._short_since or now) if is_short else None
         is_storing = bool(group.members) and standings[self._me.node].left < group.number
         if group.trains or is_storing or not self.claim:
@@ -76,7 +79,7 @@ class Leadership:
     def abandon(self) -> None:
         if self.claim:
             self.claim.abandon()
-        self.claim = self._attempt_id = self._short_since = self._lost = None
+        self.claim = self._attempt_id = self._short_since = self._lost = self.ready_nodes = None
 
     def _open(self, group: Group) -> None:
         self.abandon()

@@ -108,7 +108,9 @@ class MemberRunner:
         # Half of the grace period is left for a checkpoint, in case the others never answer.
         is_late = time.monotonic() - self._signalled_at > self._cluster.grace_seconds / 2
         if self.signals.received and (situation.may_exit or is_late or self._standing.phase != "warm"):
-            return decisions.eviction(decisions.Node(self._me.node, True, 0), self.signals.received)
+            return self.signals.explain(
+                decisions.eviction(decisions.Node(self._me.node, True, 0), self.signals.received)
+            )
         return None
 
     def _assign(self, situation: Situation) -> None:
@@ -127,7 +129,9 @@ class MemberRunner:
             self._folder.attempts.record_start(situation.group.attempt, self._me.node, self.start, self._me.serial)
             self.log.attempt_id = situation.group.attempt
         workers = self.torchrun.control.stats() if self.torchrun else []
-        if not self.seat.is_proven and (self.signals.received or member_decisions.is_proven(workers, self._cluster)):
+        if not self.seat.is_proven and (
+            self.signals.is_hurried() or member_decisions.is_proven(workers, self._cluster)
+        ):
             self.seat = self.seat.replace(is_proven=True, failures=0)
             self._folder.groups.update_seat(self.seat)
 

@@ -27,7 +27,7 @@ from train_entry.storage.scratch import scratch_folder
 from train_entry.supervision import decisions, member_decisions
 from train_entry.supervision.attempt_log import AttemptLog
 from train_entry.supervision.control import Control, WorkerConfig
-from train_entry.supervision.exporter import Exporter
+from train_entry.supervision.exporter import Exporter, NodeCounts
 from train_entry.supervision.leadership import Leadership
 from train_entry.supervision.member_runner import MemberRunner
 from train_entry.supervision.signals import PARTING_RETRY_SECONDS, Signals, WaitInterrupted
@@ -43,7 +43,7 @@ _NO_FENCE = (
 class PodSupervisor:
     """Keeps this node in its job. Only the end of the run, or a signal, ends the pod."""
 
-    def __init__(self, experiment: Experiment, topology: Topology, owner: Owner, metrics_port: int) -> None:
+    def __init__(self, experiment: Experiment, topology: Topology, owner: Owner, exporter: Exporter) -> None:
         self.signals = Signals()
         self._experiment = experiment
         self._cluster = experiment.cluster_config
@@ -57,7 +57,8 @@ class PodSupervisor:
         self._serial: int | None = None
         self._kept_out: str | None = None
         self._instance, self._is_fenced = "", False
-        self._exporter = Exporter(experiment.name, metrics_port, self._exported_stats, self._status)
+        self._exporter = exporter
+        exporter.watch(self._exported_stats, self._status, self._node_counts)
 
     def run(self) -> Outcome:
         """Returns how this pod exits."""
@@ -70,7 +71,7 @@ class PodSupervisor:
             while (outcome := self._run_member()) is None:
                 pass
         except WaitInterrupted:
-            return decisions.eviction(self._node, self.signals.received)
+            return self.signals.explain(decisions.eviction(self._node, self.signals.received))
         except PodtrainError as error:
             if isinstance(error, StorageError) and self._cluster.is_elastic and self._runner and not self._status():
                 # Only this pod may be cut off from the store. If all are, the leader fails the job.
@@ -78,9 +79,11 @@ class PodSupervisor:
             outcome = decisions.outcome_of_own_error(self._node, self.signals.received, error)
             if outcome.ending == "fatal":
                 self._record_failure(outcome, may_claim=not isinstance(error, Refused))
-        # The first pod that exits may end the job. Two scrapes of any other span one of the leader's last numbers.
-        for _ in range(0 if self._control is None else 1 if self._status() else 2):
-            self._exporter.await_last_scrape(hurried=lambda: bool(self.signals.received))
+        self._exporter.has_failed = outcome.ending == "fatal" and self._runner is not None
+        if (self._control or self._exporter.has_failed) and not outcome.needs_new_pod:
+            # The first pod that exits may end the job. Two scrapes of any other span one of the leader's last numbers.
+            for _ in range(1 if self._status() else 2):
+                self._exporter.await_last_scrape(self.signals.is_hurried)
         return outcome
 
     def _has_succeeded(self) -> bool:
@@ -109,7 +112,8 @@ class PodSupervisor:
             outcome, situation = runner.run()
             group, me = situation.group, runner.seat.member
             is_outsider = group and group.has_trained and me != group.leader and me not in group.members
-            if outcome.ending == "fatal" and outcome != situation.verdict and is_outsider and self._cluster.is_elastic:
+            is_own_fault = outcome.ending == "fatal" and outcome not in (situation.verdict, self.signals.cause)
+            if is_own_fault and is_outsider and self._cluster.is_elastic:
                 log.error("Node %d is kept out, while the others train on. %s", me.node, outcome.reason)
                 self._kept_out = outcome.reason
                 return None
@@ -118,8 +122,10 @@ class PodSupervisor:
 
     def _conclude(self, runner: MemberRunner, outcome: Outcome, is_recorded: bool) -> Outcome | None:
         if outcome.ending in ("crashed", "interrupted"):
-            log.warning("Node %d starts again: %s.", self._node.index, (outcome.reason or "").rstrip("."))
             self._folder.groups.update_seat(runner.seat.replace(reason=outcome.reason))
+            if outcome.needs_new_pod:
+                return outcome
+            log.warning("Node %d starts again: %s.", self._node.index, (outcome.reason or "").rstrip("."))
             return None
         if outcome.ending != "succeeded":
             retry_policy.seconds = min(retry_policy.seconds, PARTING_RETRY_SECONDS)
@@ -229,6 +235,10 @@ class PodSupervisor:
     def _exported_stats(self) -> list[WorkerStats]:
         """Returns the workers' numbers while their ranks are theirs, and so in no other pod's metrics."""
         return self._worker_stats() if self._runner and self._runner.has_ranks else []
+
+    def _node_counts(self) -> NodeCounts | None:
+        ready = self._runner.leadership.ready_nodes if self._runner else None
+        return None if ready is None else NodeCounts(ready, self._cluster.fewest_nodes)
 
     def _status(self) -> Status | None:
         return self._runner.status if self._runner else None

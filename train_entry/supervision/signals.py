@@ -2,9 +2,11 @@
 
 import contextlib
 import signal
+import threading
 from collections.abc import Callable, Iterator
 from types import FrameType
 
+from train_entry.runs.outcome import Outcome
 from train_entry.storage import retry_policy
 from train_entry.supervision.decisions import is_urgent
 
@@ -22,7 +24,23 @@ class Signals:
     def __init__(self) -> None:
         self.received: list[int] = []
         self.on_signal: Callable[[], None] = lambda: None
+        self.cause: Outcome | None = None
+        """Why the supervisor has signalled itself, if it has."""
         self._is_interruptible = False
+
+    def stop_for(self, cause: Outcome) -> None:
+        """Stops the node as an eviction would, but with this outcome. Any thread may call it."""
+        if not self.received:
+            self.cause = cause
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+
+    def explain(self, outcome: Outcome) -> Outcome:
+        """Returns the true cause in place of an eviction that `stop_for` began."""
+        return self.cause if self.cause and outcome.ending == "evicted" else outcome
+
+    def is_hurried(self) -> bool:
+        """Returns whether anybody else has asked the node to stop."""
+        return len(self.received) > bool(self.cause)
 
     def install(self) -> None:
         """Handles SIGTERM, SIGINT and, unless nohup has it ignored, SIGHUP."""

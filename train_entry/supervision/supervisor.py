@@ -28,7 +28,7 @@ from train_entry.supervision.torchrun import Torchrun
 class Supervisor:
     """The process behind `podtrain run`, and the first process of a job's only pod."""
 
-    def __init__(self, experiment: Experiment, topology: Topology, owner: Owner, metrics_port: int | None) -> None:
+    def __init__(self, experiment: Experiment, topology: Topology, owner: Owner, exporter: Exporter | None) -> None:
         self.signals = Signals()
         self._experiment = experiment
         self._topology = topology
@@ -37,9 +37,9 @@ class Supervisor:
         self._control: Control | None = None
         self._attempts: SingleNode | None = None
         self._has_run_workers = False
-        self._exporter = None
-        if metrics_port:
-            self._exporter = Exporter(experiment.name, metrics_port, self._worker_stats, self._status)
+        self._exporter = exporter
+        if exporter:
+            exporter.watch(self._worker_stats, self._status)
 
     def run(self, admission: Admission | None = None) -> Outcome:
         """Returns how this node exits. `admission` is the launcher's check of the output, if it has made one."""
@@ -55,6 +55,7 @@ class Supervisor:
             outcome = decisions.outcome_of_own_error(self._node, self.signals.received, error)
             if isinstance(error, Superseded):  # the run is another writer's, so nothing may be recorded
                 return outcome
+        outcome = self.signals.explain(outcome)
         self._leave(attempts, outcome)
         return outcome
 
@@ -90,8 +91,10 @@ class Supervisor:
             pass
         except PodtrainError as error:
             log.warning("The status was not stored. %s", error)
-        if self._exporter and self._node.in_pod and self._has_run_workers:
-            self._exporter.await_last_scrape(hurried=lambda: bool(self.signals.received))
+        if self._exporter and self._node.in_pod:
+            self._exporter.has_failed = outcome.ending == "fatal" and attempts.claim is not None
+            if (self._has_run_workers or self._exporter.has_failed) and not outcome.needs_new_pod:
+                self._exporter.await_last_scrape(self.signals.is_hurried)
 
     def _worker_stats(self) -> list[WorkerStats]:
         return self._control.stats() if self._control else []

@@ -16,6 +16,7 @@ from train_entry.runs.outcome import Outcome, most_telling
 from train_entry.supervision.activity import ActivityMonitor
 from train_entry.supervision.control import Control
 from train_entry.supervision.decisions import KILLED
+from train_entry.supervision.nccl_log import NcclLog
 from train_entry.supervision.topology import Topology
 
 FROZEN_SECONDS = 10
@@ -35,6 +36,7 @@ class Torchrun:
         self._log = control.log.open("rb")
         self._unfinished_line = b""
         self._own_output = control.folder / "torchrun.log"
+        self._nccl = NcclLog(control.folder) if topology.nodes > 1 else None
         command = [sys.executable, "-P", "-m", "torch.distributed.run", "--max-restarts=0", "--rdzv-backend=static"]
         # Each torchrun knows only its own node, so that it stops no worker when another node goes.
         command += ["--nnodes=1", f"--nproc-per-node={topology.procs}"]
@@ -48,11 +50,12 @@ class Torchrun:
             "train_entry.commands.worker",
             str(control.folder),
         ]
+        nccl_variables = self._nccl.variables(os.environ) if self._nccl else {}
         with self._own_output.open("wb") as output:
             # In a session of its own, so that Ctrl-C reaches only the supervisor.
             self._process = subprocess.Popen(
                 command,
-                env=_environment(topology, experiment.train.thread_count),
+                env=_environment(topology, experiment.train.thread_count) | nccl_variables,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
@@ -62,7 +65,7 @@ class Torchrun:
     def new_output(self) -> str:
         """Returns the whole lines that the workers wrote since the last call."""
         lines, end, self._unfinished_line = (self._unfinished_line + self._log.read()).rpartition(b"\n")
-        return (lines + end).decode(errors="replace")
+        return (lines + end).decode(errors="replace") + (self._nccl.new_line() if self._nccl else "")
 
     def is_over(self) -> bool:
         return self._process.poll() is not None or len(self.control.outcomes()) == self.control.workers

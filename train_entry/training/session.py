@@ -148,7 +148,8 @@ class StandaloneSession(Session):
         if admission.finished:  # a Trainer still loads the last weights
             check_can_resume(RunFolder(experiment.output))
         if port := experiment.logging.prometheus_port:
-            self._resources.callback(Exporter(experiment.name, port, lambda: [stats], self._status).close)
+            exporter = self._resources.enter_context(contextlib.closing(Exporter(experiment.name, port)))
+            exporter.watch(lambda: [stats], self._status)
         self._claim = Claim(experiment, owner, refresh_status=StatusUpdater(1, lambda: [stats]))
         record = self._claim.folder.write_record(admission.record, experiment.to_yaml())
         return self._claim.attempt.id, record.revisions, record.first_version

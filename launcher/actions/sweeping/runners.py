@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Protocol
 
 from launcher.actions.advice import command_for
+from launcher.actions.guard import Guard
 from launcher.actions.outages import OutageTimer
 from launcher.actions.submission import submit_experiment
 from launcher.cluster.client import Kubernetes, Unreachable
@@ -44,8 +45,8 @@ class Runner(Protocol):
 class LocalRunner:
     """A runner that starts each trial as a `podtrain run` process."""
 
-    def __init__(self, procs: int, parallel: int) -> None:
-        self._procs = procs
+    def __init__(self, procs: int, parallel: int, force: bool = False) -> None:
+        self._flags = [f"--procs={procs}", *(["--force"] if force else [])]
         self._threads = threads_for_each(procs * parallel)
         self._resources = contextlib.ExitStack()
         self._scratch = self._resources.enter_context(scratch_folder())
@@ -58,7 +59,7 @@ class LocalRunner:
         file.write_text(experiment.to_yaml(), encoding="utf-8")
         with file.with_suffix(".log").open("wb") as stderr:
             self._processes[experiment.name] = subprocess.Popen(
-                [sys.executable, "-P", "-m", "launcher", "run", str(file), f"--procs={self._procs}"],
+                [sys.executable, "-P", "-m", "launcher", "run", str(file), *self._flags],
                 env={"OMP_NUM_THREADS": str(self._threads), **os.environ},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
@@ -99,8 +100,9 @@ class ClusterRunner:
     counts as running, and the submission or deletion that failed is tried again at the next call of `poll`.
     """
 
-    def __init__(self, cluster: Kubernetes) -> None:
+    def __init__(self, cluster: Kubernetes, guard: Guard | None = None) -> None:
         self._cluster = cluster
+        self._guard = guard
         self._jobs: dict[str, ClusterJob] = {}
         self._to_delete: list[ClusterJob] = []
         self._outage = OutageTimer(OUTAGE_SECONDS, "The trials' jobs go on. Run the sweep again to continue it.")
@@ -120,7 +122,7 @@ class ClusterRunner:
 
     def stop(self, experiment: Experiment) -> None:
         # A submission that got no answer may still have made the job.
-        self._to_delete.append(ClusterJob(self._cluster, job_reference(experiment, self._cluster)))
+        self._to_delete.append(ClusterJob(self._cluster, job_reference(experiment, self._cluster), experiment.output))
         with self._riding_out_outages():
             self._delete_stopped()
 
@@ -133,7 +135,8 @@ class ClusterRunner:
             )
 
     def _submit(self, experiment: Experiment) -> ClusterJob:
-        job = self._jobs[experiment.name] = ClusterJob(self._cluster, submit_experiment(experiment, self._cluster).job)
+        reference = submit_experiment(experiment, self._cluster, guard=self._guard).job
+        job = self._jobs[experiment.name] = ClusterJob(self._cluster, reference, experiment.output)
         return job
 
     def _delete_stopped(self) -> None:

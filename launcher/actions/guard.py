@@ -1,0 +1,71 @@
+"""The site's guard, which keeps people from touching each other's jobs and runs by accident."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import TYPE_CHECKING, Self
+
+from launcher.cluster.credentials import is_configured
+from launcher.manifests.names import OWNER_ANNOTATION
+from launcher.manifests.resources import Manifest
+from train_entry.errors import Refused
+from train_entry.runs.folder import RunFolder
+
+if TYPE_CHECKING:
+    from launcher.cluster.client import Kubernetes
+
+
+def owner_of(job: Manifest) -> str | None:
+    owner: str | None = job["metadata"].get("annotations", {}).get(OWNER_ANNOTATION)
+    return owner
+
+
+class Guard:
+    """Knows who the user is. It asks the cluster only once something has an owner."""
+
+    def __init__(self, ask_user: Callable[[], str | None], ask_site: Callable[[], bool], force: bool) -> None:
+        self._ask_user = ask_user
+        self._ask_site = ask_site
+        self.force = force
+
+    @classmethod
+    def on_cluster(cls, cluster: "Kubernetes", force: bool = False) -> Self:
+        from launcher.cluster.site import read_site
+
+        return cls(cluster.user, lambda: read_site(cluster).is_guarded, force)
+
+    @classmethod
+    def on_this_machine(cls, force: bool = False) -> Self:
+        """Returns the guard of a verb that needs no cluster. It covers what was submitted under a site's guard."""
+
+        def ask_user() -> str | None:
+            from launcher.cluster.client import Kubernetes
+
+            return Kubernetes.connect().user() if is_configured() else None
+
+        return cls(ask_user, lambda: False, force)
+
+    @cached_property
+    def user(self) -> str | None:
+        """The user's name, as the API server knows it."""
+        return self._ask_user()
+
+    @cached_property
+    def is_on(self) -> bool:
+        return self._ask_site()
+
+    def is_somebody_else(self, owner: str | None) -> bool:
+        return owner is not None and owner != self.user
+
+    def forbids(self, owner: str | None, was_guarded: bool = False) -> bool:
+        """`was_guarded` says that the guard was on when the owner submitted the thing."""
+        return owner is not None and not self.force and (was_guarded or self.is_on) and owner != self.user
+
+    def check(self, what: str, owner: str | None, was_guarded: bool = False, advice: str = "Ask them") -> None:
+        if self.forbids(owner, was_guarded):
+            you = f"you are {self.user}" if self.user else "no cluster says who you are"
+            raise Refused(f"{what} belongs to {owner}, and {you}. {advice}, or add --force.")
+
+    def check_run(self, folder: RunFolder, advice: str = "Give your experiment another name or output") -> None:
+        if folder.root.kind() == "directory":
+            reset = folder.attempts.read_reset()
+            self.check(f"The run in {folder.root}", reset.owner, reset.is_guarded, advice)

@@ -1,0 +1,90 @@
+"""Stops a pod that has passed its job's deadline or one of its own limits, and gives the cause."""
+
+import contextlib
+import json
+import os
+import threading
+import time
+from collections.abc import Iterable
+from pathlib import Path
+
+from train_entry import pod_contract as contract
+from train_entry.config.experiment import Experiment
+from train_entry.runs.clock import submission_start
+from train_entry.runs.folder import RunFolder
+from train_entry.runs.outcome import Outcome
+from train_entry.storage.records import Value
+from train_entry.supervision.signals import Signals
+
+_POLL_SECONDS = 2
+_HEAD_START_SECONDS = 5
+
+
+class PodLimits(Value):
+    """The limits in a pod's template that the kubelet enforces with a signal, which looks like any eviction's."""
+
+    seconds: int | None = None
+    """The pod's `activeDeadlineSeconds`."""
+    disk: list[tuple[list[str], int]] = []
+    """Sets of folders, each with the most bytes that they may hold together."""
+
+    @classmethod
+    def from_environment(cls) -> "PodLimits":
+        return cls(**json.loads(os.environ.get(contract.LIMITS_VARIABLE, "{}")))
+
+
+def pod_start() -> float:
+    """Returns when the kubelet made the pod's scratch folders, which it does before it pulls the image.
+
+    Call it before anything is written there.
+    """
+    made = [Path(folder).stat().st_mtime for folder in contract.SCRATCH.values() if os.path.ismount(folder)]
+    return min(made, default=time.time())
+
+
+class LimitWatcher(threading.Thread):
+    """Acts before the kubelet would, so that passing a limit counts as a failure and has its cause."""
+
+    def __init__(self, experiment: Experiment, job_uid: str, limits: PodLimits, born: float, signals: Signals) -> None:
+        """The job's clock starts here, unless an earlier pod has started it."""
+        super().__init__(name="podtrain-limits", daemon=True)
+        self._limits = limits
+        self._born = born
+        self._signals = signals
+        self._deadline_seconds = experiment.cluster_config.deadline_seconds
+        self._job_start = submission_start(RunFolder(experiment.output), job_uid) if self._deadline_seconds else 0
+
+    def run(self) -> None:
+        while not (cause := self.passed_limit(time.time())):
+            time.sleep(_POLL_SECONDS)
+        self._signals.stop_for(cause)
+
+    def passed_limit(self, now: float) -> Outcome | None:
+        """Returns the outcome with which the pod must stop, if it must."""
+        if self._deadline_seconds and now - self._job_start >= self._deadline_seconds:
+            reason = f"The job reached its deadline of {self._deadline_seconds} s (cluster.deadline_seconds)."
+            return Outcome(ending="fatal", reason=f"{reason} `podtrain resume` continues it for as long again.")
+        if (seconds := self._limits.seconds) and now - self._born >= seconds - _HEAD_START_SECONDS:
+            return Outcome.failure_of_pod(
+                f"a pod reached its activeDeadlineSeconds of {seconds}. Use cluster.deadline_seconds"
+            )
+        for folders, most in self._limits.disk:
+            if (used := _bytes_in(folders)) > most:
+                where = " and ".join(folders)
+                return Outcome.failure_of_pod(
+                    f"a pod has {used / 2**20:,.0f} MiB in {where}, and its limit is {most / 2**20:,.0f} MiB. "
+                    "Raise cluster.disk, or the limit in cluster.pod"
+                )
+        return None
+
+
+def _bytes_in(folders: Iterable[str]) -> int:
+    """Counts blocks on the disk, as the kubelet does. Another volume that is mounted within a folder is left out."""
+    total = 0
+    for folder in folders:
+        for parent, children, files in os.walk(folder):
+            children[:] = [name for name in children if not os.path.ismount(f"{parent}/{name}")]
+            for name in files:
+                with contextlib.suppress(OSError):
+                    total += os.lstat(f"{parent}/{name}").st_blocks * 512
+    return total
