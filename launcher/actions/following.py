@@ -4,12 +4,12 @@ Modules that need the Kubernetes client are imported where they are used, so tha
 """
 
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from launcher.actions.locating import LocatedRun, Locator
 from launcher.actions.run_state import ObservedJob, is_in_progress, run_state, with_exit_code
-from launcher.cluster.pods import PodState, epoch_seconds
+from launcher.cluster.pods import PodState, lifetime_of
 from launcher.manifests.resources import Manifest
 from train_entry.console import log
 from train_entry.errors import InputError, listed
@@ -109,8 +109,8 @@ def _show_logs_of_job(
     from launcher.cluster.logs import LogReader
 
     reader, pods = LogReader(job.cluster), job.pods()
-    oldest = {job.kind.node_rank(pod): epoch_seconds(pod["metadata"]["creationTimestamp"]) for pod in reversed(pods)}
-    for rank, line in StoredLogReader(RunFolder(located.output), node).new_lines(started_before=oldest):
+    lifetimes = [(job.kind.node_rank(pod), *lifetime_of(pod)) for pod in pods]
+    for rank, line in StoredLogReader(RunFolder(located.output), node).new_lines(lifetimes):
         show(rank, line)
 
     def show_pod(pod: Manifest) -> None:
@@ -137,21 +137,22 @@ class StoredLogReader:
         self._node = node
         self._bytes_read: dict[str, int] = {}
 
-    def new_lines(self, started_before: Mapping[int, float] | None = None) -> Iterator[tuple[int, str]]:
+    def new_lines(self, present_pods: Sequence[tuple[int, float, float]] = ()) -> Iterator[tuple[int, str]]:
         """Yields each new line with its node's rank, by attempt and then by node.
 
-        `started_before` maps a node to a Unix time. The logs of its supervisors that started from then on are left out.
+        `present_pods` has the node, start and end of each pod that has its own log. Its stored copy is left out.
         """
         folder, floor = self._folder, self._folder.attempts.read_reset().floor
-        cutoffs = started_before or {}
         pieces = filter(None, map(LOG_PIECE.fullmatch, folder.logs.names()))
         order = sorted((attempt_number(p[0]), int(p["node"]), int(p["index"]), p["attempt"], p[0]) for p in pieces)
         for number, node, index, attempt, name in order:
             if number <= floor or self._node not in (None, node):
                 continue
             serial = index // LOG_PIECES_OF_A_MEMBER
-            if node in cutoffs and folder.attempts.read_start(attempt, node, serial).born >= cutoffs[node]:
-                continue
+            if lifetimes := [(start, end) for rank, start, end in present_pods if rank == node]:
+                born = folder.attempts.read_start(attempt, node, serial).born
+                if any(start <= born < end for start, end in lifetimes):
+                    continue
             file = folder.logs / name
             if name in self._bytes_read and file.size() == self._bytes_read[name]:
                 continue

@@ -1,5 +1,6 @@
 """Reads a pod's status into plain words."""
 
+import math
 import re
 import time
 from dataclasses import dataclass
@@ -57,6 +58,15 @@ class PodState:
 def epoch_seconds(timestamp: str) -> float:
     """Returns the Unix time of a Kubernetes timestamp."""
     return datetime.fromisoformat(timestamp).timestamp()
+
+
+def lifetime_of(pod: Manifest) -> tuple[float, float]:
+    """Returns the Unix times of the pod's creation and of its end, which is infinite while it lasts."""
+    states = [each["state"] for each in pod.get("status", {}).get("containerStatuses", [])]
+    ends = [state.get("terminated", {}).get("finishedAt") for state in states]
+    # A timestamp is rounded down to the second.
+    end = max(map(epoch_seconds, ends)) + 1 if ends and all(ends) else math.inf
+    return epoch_seconds(pod["metadata"]["creationTimestamp"]), end
 
 
 def _cause_of_end(status: Manifest, ended: Manifest) -> str | None:

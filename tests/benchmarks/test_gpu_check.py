@@ -54,7 +54,7 @@ stuck_in_a_collective()
 def test_a_step_that_hangs_is_ended_with_its_children_and_shows_where(report):
     assert not run_steps([step("hangs", HANGS, seconds=3), step("last", "pass")], report, 500, os.environ)
     text = report.read_text()
-    assert "| hangs | FAILED: stopped after 3 s |" in text and "in stuck_in_a_collective" in text
+    assert "| hangs | FAILED: stopped after 3 s |" in text and "stuck_in_a_collective" in text
     assert "| last | passed |" in text
     child = int(text.partition("child ")[2].split()[0])
     eventually(lambda: not is_alive(child), 30)

@@ -85,7 +85,8 @@ class Observant(Restless):
 
     def forward(self, model, batch):
         output = super().forward(model, batch)
-        model.norm.running_mean.add_(0 if model.training else output.mean())
+        if not model.training:
+            model.norm.running_mean.add_(output.mean())
         return output
 
 

@@ -69,7 +69,9 @@ class Agreement:
         self._beats[beat.sender] = now, beat
         if beat.job != self.job:
             return []
-        self._learn_of(beat.sender)
+        # A follower of a follower would be counted by nobody, so it must get to know the one at the head.
+        for member in filter(None, (beat.sender, beat.follows)):
+            self._learn_of(member)
         self.broken, self._saved = max(self.broken, beat.broken), max(self._saved, beat.saved)
         if beat.group > self._number_heard or (beat.is_over and not self._is_over):
             self._number_heard, self._next_look = max(self._number_heard, beat.group), -math.inf
@@ -224,7 +226,8 @@ class Agreement:
             return None
         self._next_look = now + self.rules.poll * (1 if coordinates or is_behind else 5)
         is_shut_out = coordinates and group is not None and not group.trains and group.leader != self.me
-        return Look(with_checkpoint=False, with_seats=is_shut_out)
+        # A leaving member waits for a checkpoint, which a leader that it cannot reach may have stored.
+        return Look(with_checkpoint=self.standing.is_leaving, with_seats=is_shut_out)
 
     def _propose(self, view: FolderView, present: dict[Member, Standing], now: float) -> Group | None:
         last = self.group

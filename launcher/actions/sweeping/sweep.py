@@ -70,7 +70,7 @@ class Sweeper:
             while any(trial.state == "running" for trial in self.trials) or self.search.wants_more(self.trials):
                 before = list(self.trials)
                 for number, experiment in list(self._running.items()):
-                    self._poll_trial(runner, self.trials[number], experiment)
+                    self._update_trial(runner, self.trials[number], experiment, runner.poll(experiment))
                 self._start_trials(runner)
                 if self.trials != before or time.time() - self._record.updated > CLAIM_SECONDS / 6:
                     self._save()
@@ -157,6 +157,10 @@ class Sweeper:
             except InputError as error:  # values that are each right may clash
                 self._end(trial.replace(state="failed", reason=str(error)))
                 continue
+            status = RunFolder(experiment.output).status()
+            if status and status.state in ("succeeded", "failed"):  # while no sweep was watching
+                self._update_trial(runner, trial, experiment, "")
+                continue
             self._starts[trial.number] = self._starts.get(trial.number, 0) + 1
             runner.start(experiment)
             self._running[trial.number] = experiment
@@ -165,8 +169,8 @@ class Sweeper:
         """Returns whether the first trial must still run alone, so that the others find what it cached."""
         return bool(self._shared_overrides) and not any(trial.scores for trial in self.trials)
 
-    def _poll_trial(self, runner: Runner, trial: Trial, experiment: Experiment) -> None:
-        failure = runner.poll(experiment)  # first, so that what is read below is no older
+    def _update_trial(self, runner: Runner, trial: Trial, experiment: Experiment, failure: str | None) -> None:
+        """`failure` is what the runner's `poll` gave. It comes first, so that what is read here is no older."""
         folder = RunFolder(experiment.output)
         status = folder.status()
         ended = status is not None and status.state in ("succeeded", "failed")

@@ -7,8 +7,10 @@ from launcher.actions.following import show_logs, status_of, wait_for
 from launcher.actions.listing import list_jobs
 from launcher.actions.locating import Locator
 from launcher.cluster.client import Kubernetes
+from launcher.cluster.pods import epoch_seconds
 from launcher.manifests.names import job_labels
 from tests.launcher.mock_api import STAMP, pod
+from train_entry.runs.attempts import Start
 from train_entry.runs.folder import RunFolder
 from train_entry.runs.status import JobReference, Status
 from train_entry.storage import Location
@@ -53,6 +55,17 @@ def test_a_followed_log_has_each_line_once_across_a_drop_and_a_replaced_pod(api,
 
     show_logs(Locator({}), run, show, node=None, follow=True)
     assert shown == ["line 1", "line 2", "line 3"] and api.faults == []
+
+
+def test_the_log_of_a_deleted_pod_is_shown_though_an_older_one_of_its_node_is_still_there(api, run):
+    folder, created, shown = RunFolder(Location(run)), epoch_seconds(STAMP), []
+    for serial, text in ((1, "killed"), (2, "evicted")):
+        folder.attempts.record_start("00001-aaaaaa", 0, Start(born=created + 100 * serial - 90), serial)
+        (folder.logs / f"00001-aaaaaa-node-0-{serial}0000.log").write(f"{text}\n")
+    ended = {"terminated": {"exitCode": 137, "finishedAt": "2026-01-01T00:01:00Z"}}
+    api.pods, api.logs = [pod("a", ended, "Failed")], {"a": "2026-01-01T00:00:10.000000000Z killed\n"}
+    show_logs(Locator({}), run, lambda node, line: shown.append(line), node=None, follow=False)
+    assert sorted(shown) == ["evicted", "killed"]
 
 
 def test_waiting_blames_a_pod_that_is_gone_by_the_time_its_job_fails(api, run):

@@ -15,6 +15,11 @@ def test_2000_histories_keep_every_promise():
     assert sum(len(world.groups) > 5 for world in worlds) > 300
 
 
+@pytest.mark.parametrize("seed", [2121, 5407, 6897])
+def test_an_evicted_pod_learns_of_a_checkpoint_from_the_other_side_of_a_split(seed):
+    assert World(seed).run().furthest_checkpoint > 0
+
+
 def test_without_the_fence_the_history_is_spoiled():
     def spoils_the_history(seed):
         try:
