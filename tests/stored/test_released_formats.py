@@ -2,6 +2,7 @@
 
 Each holds runs that were stopped at step 4 of 9, their inputs, and the losses that they had when left to finish.
 `sweeps/` has a sweep that was stopped in its second trial, and `shared-cache/` a filled `data.cache`.
+`members/` has only the records of a job of two pods, whose leader was killed and whose other pod was then evicted.
 """
 
 import json
@@ -15,6 +16,7 @@ from tests.support.processes import podtrain
 from tests.support.sweeps import InProcess
 from tests.support.training import fit, folder_of, history
 from train_entry import load_experiment
+from train_entry.runs.history import Lineage
 
 STORED = Path(__file__).parent
 
@@ -29,6 +31,16 @@ def test_a_stopped_run_is_read_and_resumed(file, tmp_path, messages):
     fit(root / file.name)
     assert [row["loss"] for row in history(run)] == pytest.approx(expected, rel=1e-3)
     assert "Computing the logits" not in messages.text and "Embedding" not in messages.text  # the caches were read
+
+
+def test_the_records_of_a_job_of_several_pods_are_read():
+    run = folder_of(STORED / "format-2/members")
+    status, group = run.status(), run.groups.newest()
+    assert (status.state, status.attempts, group.number, group.leader.node) == ("stopped", 3, 5, 1)
+    assert 0 < status.goodput < 1 and status.lost_seconds["recovery"] > 0
+    assert [(seat.member.node, seat.is_proven) for seat in run.groups.seats()] == [(0, False), (1, True)]
+    assert Lineage.required(run.attempts.folder / group.attempt / "lineage.json").parent == 1
+    assert [row["step"] for row in run.history()] == list(range(1, status.step + 1)) != []
 
 
 def test_a_half_done_sweep_goes_on(tmp_path, messages):

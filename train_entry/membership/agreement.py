@@ -222,9 +222,10 @@ class Agreement:
                 return Propose(proposal)
             return Look(with_checkpoint=True, with_seats=False)
         is_training = self._is_working(self.me, self.standing) and group and self.broken < group.number
-        if now < self._next_look or (is_training and not is_behind and self._next_look > -math.inf):
+        # Of a group that trains, only the leader looks. Nobody else would tell it that outsiders have replaced it.
+        if now < self._next_look or (is_training and not (coordinates or is_behind) and self._next_look > -math.inf):
             return None
-        self._next_look = now + self.rules.poll * (1 if coordinates or is_behind else 5)
+        self._next_look = now + self.rules.poll * (1 if (coordinates and not is_training) or is_behind else 5)
         is_shut_out = coordinates and group is not None and not group.trains and group.leader != self.me
         # A leaving member waits for a checkpoint, which a leader that it cannot reach may have stored.
         return Look(with_checkpoint=self.standing.is_leaving, with_seats=is_shut_out)

@@ -24,7 +24,7 @@ class Rules:
     lease: float = 10
     """How long the leader's status must stand still before others may replace a group that they cannot reach."""
     poll: float = 1
-    """How often a coordinator that does not train reads the run folder. Those who follow it take five times as long."""
+    """How often a coordinator that does not train reads the run folder. Others take five times as long."""
 
 
 @dataclass(frozen=True)

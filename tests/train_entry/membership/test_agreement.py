@@ -4,8 +4,8 @@ import pytest
 
 from tests.support.simulation import Violation, World
 from train_entry.membership.agreement import Agreement
-from train_entry.membership.messages import Beat, Rules, Standing
-from train_entry.runs.groups import JobKey, Member
+from train_entry.membership.messages import Beat, FolderView, Rules, Send, Standing
+from train_entry.runs.groups import Group, JobKey, Member
 
 
 def test_2000_histories_keep_every_promise():
@@ -13,11 +13,6 @@ def test_2000_histories_keep_every_promise():
     two_against_two = [world for world in worlds if (world.rules.nodes, sum(world.side)) == (4, 2)]
     assert len(two_against_two) > 30 and all(world.splits_that_trained for world in two_against_two)
     assert sum(len(world.groups) > 5 for world in worlds) > 300
-
-
-@pytest.mark.parametrize("seed", [2121, 5407, 6897])
-def test_an_evicted_pod_learns_of_a_checkpoint_from_the_other_side_of_a_split(seed):
-    assert World(seed).run().furthest_checkpoint > 0
 
 
 def test_without_the_fence_the_history_is_spoiled():
@@ -42,3 +37,27 @@ def test_only_a_member_of_the_same_job_and_settings_gets_an_answer(job, is_answe
     assert (
         bool(agreement.receive(Beat(Member(1, 1, "", 0), job, Standing("warm"), 0, 0, -1, me, False), 0)) == is_answered
     )
+
+
+def looks_of(me, group, standing):
+    """Returns what a member that hears from nobody asks of the run folder in its first 8 s."""
+    agreement, looks = Agreement(me, group.job, Rules(2, 1, 3)), []
+    agreement.standing = standing
+    for now in range(9):
+        for request in agreement.tick(now):
+            if not isinstance(request, Send):
+                looks.append(request)
+                agreement.on_folder(FolderView(group, 2, lease=now), now)
+    return looks
+
+
+def test_a_leader_that_trains_alone_keeps_looking_for_a_group_that_has_replaced_its_own():
+    me = Member(0, 1, "", 0)
+    group = Group(number=1, job=JobKey("a", "b"), attempt="00001-aaaaaa", leader=me, members=(me,), trains=True)
+    assert len(looks_of(me, group, Standing("warm"))) > 1
+
+
+def test_an_evicted_member_looks_for_a_checkpoint_from_the_other_side_of_a_split():
+    me, leader = Member(0, 1, "", 0), Member(1, 1, "", 0)
+    group = Group(number=1, job=JobKey("a", "b"), attempt="00001-aaaaaa", leader=leader, members=(leader,))
+    assert looks_of(me, group, Standing("warm", position=9, is_leaving=True))[-1].with_checkpoint
