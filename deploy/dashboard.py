@@ -53,6 +53,31 @@ _MEMORY = " or ".join(
     for name, metric in (("host", "memory_bytes"), ("GPU", "gpu_memory_bytes"))
 )
 
+# DCGM's exporter names the pod that has each GPU. Prometheus renames those labels unless it is told to honour them.
+_GPU_USE = (
+    'avg by (namespace, pod) (label_replace(label_replace(DCGM_FI_DEV_GPU_UTIL, "pod", "$1", "exported_pod", "(.+)"), '
+    '"namespace", "$1", "exported_namespace", "(.+)")) / 100 '
+    f"* on (namespace, pod) group_left (run) group by (namespace, pod, run) ({_selected('failed')})"
+)
+GPU_PANEL = Panel(
+    "GPU use", f"avg by (run, pod) ({_GPU_USE})", "percentunit", "{{run}} {{pod}}", "Needs DCGM's exporter."
+)
+
+
+def _of_every_run(metric: str) -> str:
+    return f'max by (run, owner) (podtrain_{metric}{{namespace="$namespace"}})'
+
+
+_OVERVIEW = [
+    Panel(
+        "Progress of every run",
+        f"{_of_every_run('step')} / {_of_every_run('planned_steps')}",
+        "percentunit",
+        "{{run}} {{owner}}",
+    ),
+    Panel("Nodes that train, by owner", f"sum by (owner) ({_of_every_run('nodes')})", "none", "{{owner}}"),
+    Panel("Goodput of every run", _of_every_run("goodput"), "percentunit", "{{run}} {{owner}}"),
+]
 _HEADLINES = [
     Panel("Progress", f"{_latest('step')} / {_latest('planned_steps')}", "percentunit"),
     Panel("Step", _latest("step"), "locale"),
@@ -82,6 +107,7 @@ _ROWS = {
         Panel("Nodes that train", _latest("nodes"), "none", description="0 while the job waits for its minimum."),
         Panel("Goodput", _latest("goodput"), "percentunit", description="The nodes' time that went into kept work."),
         Panel("Time lost", _latest("lost_seconds_total", "cause"), "s", "{{run}} {{cause}}", "Since the first step."),
+        GPU_PANEL,
     ],
     "Checkpoints": [
         Panel("Checkpoint age", _latest("checkpoint_age_seconds"), "s", description="What a crash would lose."),
@@ -104,6 +130,10 @@ def dashboard_json() -> str:
         .with_variable(_label_variable("namespace", "podtrain_restarts_total"))
         .with_variable(_label_variable("run", 'podtrain_restarts_total{namespace="$namespace"}').multi(True))
     )
+    board.with_row(dashboard.Row("All runs in the namespace"))
+    for panel in _OVERVIEW:
+        board.with_panel(_graph(panel))
+    board.with_row(dashboard.Row("The chosen runs"))
     for panel in _HEADLINES:
         board.with_panel(_headline(panel))
     for title, panels in _ROWS.items():

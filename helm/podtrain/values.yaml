@@ -1,7 +1,12 @@
 # What the launcher lays under every experiment that is submitted to this namespace. Never a secret.
 site:
   # A URL such as s3://bucket/runs. A run with no `output` goes to <output_root>/<name>.
+  # {user} in it stands for whoever submits.
   output_root: ""
+  # Whether touching somebody else's job or run needs --force.
+  guard: false
+  # What a pod gets for each of its GPUs, as in {cpu: 8, memory: 64Gi, disk: 100Gi}.
+  per_gpu: {}
   # `endpoint_url`, for an S3-compatible store.
   storage: {}
   # Any keys of an experiment's `cluster` section: image, kind, secrets, queue, env, pod and so on.
@@ -17,9 +22,13 @@ serviceAccount:
 
 # Who gets the Role podtrain-submitter, as in [{kind: Group, name: nlp}].
 submitters: []
+# Whether that Role may also patch and delete any Service, as the `podtrain` command of 0.1.0 needs.
+oldLaunchers: false
 
 networkPolicy:
   enabled: true
+  # Whether each job gets a policy of its own, which keeps other jobs out. The Role may then create NetworkPolicies.
+  perJob: false
   # NetworkPolicy peers that may read the metrics port. If there are none, anyone may.
   metricsFrom: []
   # More ingress rules, for example for a sidecar.
@@ -44,6 +53,12 @@ monitoring:
     checkpointStaleSeconds: 3600
     restartsPerHour: 3
     stragglerRatio: 1.5
+    belowMinimumSeconds: 600
+    lowGoodput: 0.7
+    lowGoodputSeconds: 1800
+    # The next two need kube-state-metrics.
+    unscheduledSeconds: 1800
+    queuedSeconds: 21600
   dashboard:
     enabled: true
     # By which Grafana's sidecar finds the ConfigMap.

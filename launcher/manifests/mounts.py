@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
-from launcher.manifests.pod import SCRATCH, pod_template, training_container
+from launcher.manifests.pod import pod_template, training_container
 from train_entry.config.experiment import Experiment
 from train_entry.config.section import ModelPath, NamedPath
+from train_entry.pod_contract import SCRATCH
 from train_entry.storage import Location
 
 _EPHEMERAL_VOLUMES = {"emptyDir", "ephemeral", "configMap", "secret", "downwardAPI", "projected", "image"}

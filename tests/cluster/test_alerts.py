@@ -7,6 +7,7 @@ import pytest
 import yaml
 
 from deploy.chart import rendered
+from deploy.dashboard import GPU_PANEL
 
 pytestmark = pytest.mark.cluster
 
@@ -26,8 +27,37 @@ def ranks(*values: str) -> list[dict]:
     return [series("compute_duration_seconds", text, pod=f"p{rank}", rank=rank) for rank, text in enumerate(values)]
 
 
+def nodes(ready: str) -> list[dict]:
+    return [series("ready_nodes", ready), series("min_nodes", "2x90")]
+
+
+def kube(metric: str, values: str, **labels: str) -> dict:
+    """A series as kube-state-metrics documents it. That exporter does not run here."""
+    text = ",".join(f'{name}="{value}"' for name, value in ({"namespace": "nlp"} | labels).items())
+    return {"series": f"kube_{metric}{{{text}}}", "values": values}
+
+
+def kube_job(metric: str, values: str, queue: str = "", run: str = "intents", **labels: str) -> list[dict]:
+    annotations = {"annotation_podtrain_run": run, "annotation_podtrain_queue": queue}
+    return [kube("job_annotations", "1x400", job_name="j", **annotations), kube(metric, values, job_name="j", **labels)]
+
+
+def kube_pod(pending: str, run: str = "intents") -> list[dict]:
+    named = kube("pod_annotations", "1x90", pod="p", annotation_podtrain_run=run, annotation_podtrain_owner="ada")
+    return [named, kube("pod_status_phase", pending, pod="p", phase="Pending")]
+
+
 # Each case is its series, and the minute at which to look.
 FIRES = {
+    "RunFailed": {"one scrape of a pod that has since ended": ([series("failed", "0x5 1 stale")], 15)},
+    "BelowMinimum": {
+        "and is not taken for a hung rank": ([*nodes("1x90"), series("last_progress_timestamp_seconds", "0x90")], 30),
+        "nor for a slow start": ([*nodes("1x90"), series("restarts_total", "0x90")], 70),
+    },
+    "LowGoodput": {"for half an hour": ([series("goodput", "0.9x5 0.5x40")], 40)},
+    "JobFailed": {"with no word from a pod": (kube_job("job_failed", "_x20 1x90", condition="true"), 25)},
+    "Unscheduled": {"for half an hour": (kube_pod("1x90"), 35)},
+    "Queued": {"for six hours": (kube_job("job_status_suspended", "1x400", queue="team"), 365)},
     "Stalled": {"no step for 20 minutes": ([series("last_progress_timestamp_seconds", "0+60x10 600x30")], 30)},
     "NotTraining": {"an hour of waiting": ([series("restarts_total", "0x70")], 65)},
     "LossNotFinite": {
@@ -54,6 +84,15 @@ FIRES = {
     },
 }
 QUIET = {
+    "RunFailed": {"long ago": ([series("failed", "0x5 1 stale")], 30), "evicted": ([series("failed", "0x5 stale")], 8)},
+    "BelowMinimum": {"trains on": (nodes("3x5 2x60"), 40), "soon replaced": (nodes("2x5 1x3 2x60"), 17)},
+    "LowGoodput": {"a dip": ([series("goodput", "0.9x5 0.5x10 0.8x40")], 40)},
+    "JobFailed": {
+        "long ago": (kube_job("job_failed", "_x20 1x90", condition="true"), 60),
+        "not of podtrain": (kube_job("job_failed", "_x20 1x90", run="", condition="true"), 25),
+    },
+    "Unscheduled": {"placed": (kube_pod("1x10 0x60"), 35), "not of podtrain": (kube_pod("1x90", run=""), 35)},
+    "Queued": {"suspended by a person": (kube_job("job_status_suspended", "1x400"), 365)},
     "Stalled": {
         "steps go on": ([series("last_progress_timestamp_seconds", "0+60x40")], 30),
         "the run has ended": ([series("last_progress_timestamp_seconds", "0+60x10 stale")], 30),
@@ -128,8 +167,25 @@ def test_the_alert_does_not_fire(play, rules, alert, inputs, minute):
 
 
 def test_every_alert_has_both_kinds_of_case(rules):
-    (group,) = yaml.safe_load(rules)["groups"]
-    assert {rule["alert"].removeprefix("Podtrain") for rule in group["rules"]} == set(FIRES) == set(QUIET)
+    alerts = {rule["alert"] for group in yaml.safe_load(rules)["groups"] for rule in group["rules"]}
+    assert {alert.removeprefix("Podtrain") for alert in alerts} == set(FIRES) == set(QUIET)
+
+
+def test_a_failure_raises_one_alert_and_each_kind_of_series_gives_the_owner(play, rules):
+    inputs = [series("failed", "0x20 1 stale", owner="ada"), *kube_job("job_failed", "_x21 1x90", condition="true")]
+    samples = [
+        {"labels": f'{{alertname="Podtrain{name}",owner="ada"}}', "value": 1} for name in ("RunFailed", "Unscheduled")
+    ]
+    query = {"expr": 'count by (alertname, owner) (ALERTS{alertstate="firing"})', "eval_time": "31m"}
+    assert play(rules, inputs + kube_pod("1x90"), promql_expr_test=[query | {"exp_samples": samples}]) == "passed"
+
+
+@pytest.mark.parametrize("labels", ['namespace="nlp",pod="a"', 'pod="dcgm",exported_namespace="nlp",exported_pod="a"'])
+def test_the_dashboard_gives_each_pods_gpu_use_from_made_up_series_of_dcgm(play, rules, labels):
+    gpus = [{"series": f'DCGM_FI_DEV_GPU_UTIL{{gpu="{use}",{labels}}}', "values": f"{use}x5"} for use in (40, 60)]
+    query = GPU_PANEL.query.replace("$namespace", "nlp").replace("$run", "intents")
+    expected = {"expr": query, "eval_time": "1m", "exp_samples": [{"labels": '{run="intents",pod="a"}', "value": 0.5}]}
+    assert play(rules, [series("failed", "0x5"), *gpus], promql_expr_test=[expected]) == "passed"
 
 
 def test_the_operator_gets_the_same_rules(rules):

@@ -14,12 +14,14 @@ from deploy.dashboard import dashboard_json
 from deploy.manifests import FOLDER, manifest_files
 from launcher import render
 from launcher.manifests.resources import Resource
+from launcher.manifests.site import Site
 from tests.cluster.harness.bench import Bench
 from tests.cluster.harness.helm import Release
 from tests.cluster.harness.polling import eventually
 from tests.cluster.sandbox.__main__ import FOLDER_VARIABLE
 from tests.cluster.sandbox.control_plane import CRDS
 from train_entry.config.cluster import Cluster
+from train_entry.config.document import parse_document
 from train_entry.pod_contract import VERSION
 
 pytestmark = [pytest.mark.cluster, pytest.mark.usefixtures("settings")]
@@ -185,6 +187,29 @@ def test_the_network_policy_and_the_pod_monitor_match_the_rendered_pod():
     assert [port["containerPort"] for port in pod["spec"]["containers"][0]["ports"] if port["name"] in opened] == [9464]
 
 
+def test_with_a_policy_for_each_job_only_its_own_pods_reach_it():
+    """This too only compares the objects, by the rules that a network plugin would apply."""
+    objects = rendered({"networkPolicy": {"perJob": True}})
+    assert site_of(objects["ConfigMap/podtrain-site"])["cluster"]["network_policy"] is True
+    job, _, own = yaml.safe_load_all(job_text(network_policy=True))
+    ours = job["spec"]["template"]["metadata"]["labels"]
+    older = next(yaml.safe_load_all(job_text()))["spec"]["template"]["metadata"]["labels"] | {"podtrain/job": "older"}
+    policies = [each["spec"] for each in (own, *objects.values()) if each["kind"] == "NetworkPolicy"]
+
+    def selects(selector: dict, labels: dict) -> bool:
+        absent = [term["key"] for term in selector.get("matchExpressions", []) if term["operator"] == "DoesNotExist"]
+        return selector["matchLabels"].items() <= labels.items() and not labels.keys() & absent
+
+    def reaches(source: dict, target: dict) -> bool:
+        rules = [rule for policy in policies if selects(policy["podSelector"], target) for rule in policy["ingress"]]
+        return any(
+            selects(peer["podSelector"], source) for rule in rules if "ports" not in rule for peer in rule["from"]
+        )
+
+    assert reaches(ours, ours) and reaches(older, older)
+    assert not any([reaches(ours | {"podtrain/job": "other"}, ours), reaches(older, ours), reaches(ours, older)])
+
+
 @pytest.mark.parametrize("crds", [True, False], ids=["with the monitoring CRDs", "without"])
 def test_helm_and_kustomize_install_upgrade_and_remove_it(empty, crds):
     expected, folder = (WITH_OPERATOR, FOLDER / "prometheus-operator") if crds else (WITHOUT_OPERATOR, FOLDER)
@@ -228,8 +253,9 @@ def test_the_role_allows_submitting_and_no_more(empty):
     eventually(lambda: may("get", "configmaps", name="podtrain-site"), "the binding to take effect")
     for resource, group in (("jobs", "batch"), ("pytorchjobs", "kubeflow.org"), ("trainjobs", "trainer.kubeflow.org")):
         assert all(may(verb, resource, group) for verb in ("create", "get", "list", "watch", "patch", "delete"))
-    for resource, group in (("services", ""), ("trainingruntimes", "trainer.kubeflow.org")):
-        assert all(may(verb, resource, group) for verb in ("create", "get", "patch", "delete"))
+    assert all(may(verb, "trainingruntimes", "trainer.kubeflow.org") for verb in ("create", "get", "patch", "delete"))
+    assert [may(verb, "services") for verb in ("create", "get", "patch", "delete")] == [True, True, False, False]
+    assert not may("create", "networkpolicies", "networking.k8s.io")
     assert may("watch", "pods") and may("watch", "events") and may("list", "resourcequotas")
     assert may("get", "pods", subresource="log")
     for resource in ("workloads", "localqueues"):
@@ -250,6 +276,7 @@ def test_the_manuals_values_are_accepted_by_the_chart_and_by_experiments():
     for values in examples:
         site = site_of(rendered(values)["ConfigMap/podtrain-site"])
         assert Cluster.model_validate(site["cluster"]).service_account == "podtrain"
+        assert Site(parse_document(json.dumps(site).encode(), "site")).values == site
 
 
 def test_the_manuals_overlay_sets_the_sites_defaults(bench, tmp_path):

@@ -16,17 +16,19 @@ import pytest
 import yaml
 
 from deploy.chart import CHART, rendered
+from deploy.dashboard import GPU_PANEL
 from launcher import render
 from tests.cluster.harness.bench import Bench, Job
 from tests.cluster.harness.helm import Release
 from tests.cluster.harness.polling import eventually
-from tests.cluster.harness.prometheus import Prometheus, prometheus_with
+from tests.cluster.harness.prometheus import Prometheus, prometheus_of_the_chart
 from tests.support.cases import text_to_pose
 
 pytestmark = pytest.mark.cluster
 
 DASHBOARD = json.loads((CHART / "files/dashboard.json").read_text())
 QUERIES = {panel["title"]: target["expr"] for panel in DASHBOARD["panels"] for target in panel.get("targets", [])}
+del QUERIES[GPU_PANEL.title]  # which test_alerts.py gives made-up series
 MONITORING = {"operator": False, "scrapeSeconds": 1}
 # Enough for several scrapes, since a rate needs two.
 STEPS = 300
@@ -64,16 +66,10 @@ def bench(settings, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def by_the_chart(bench, tmp_path_factory):
-    """Prometheus with the chart's plain config, to which only the way into the cluster is added."""
     if bench.settings.prometheus:
         pytest.skip("These tests need a Prometheus of their own, which can reach the pods.")
-    files = rendered({"monitoring": MONITORING}, bench.namespace)["ConfigMap/podtrain-prometheus"]["data"]
-    config = yaml.safe_load(files["scrape.yaml"])
-    config["scrape_configs"][0]["kubernetes_sd_configs"][0]["kubeconfig_file"] = bench.settings.kubeconfig
-    config |= {"global": {"evaluation_interval": "1s"}, "rule_files": ["alerts.yaml"]}
     folder = tmp_path_factory.mktemp("prometheus")
-    (folder / "alerts.yaml").write_text(files["alerts.yaml"])
-    with prometheus_with(config, folder) as prometheus:
+    with prometheus_of_the_chart(MONITORING, bench.namespace, bench.settings.kubeconfig, folder) as prometheus:
         yield prometheus
 
 
@@ -148,7 +144,7 @@ def test_the_query_returns_data_with_the_labels_of_its_legend(watched, title):
     curves = watched.curves(target["expr"])
     assert curves
     for labels, values in curves:
-        assert set(labels) == set(re.findall(r"{{(\w+)}}", target["legendFormat"]))
+        assert set(labels) == set(re.findall(r"{{(\w+)}}", target["legendFormat"])) - {"owner"}  # these have none
         assert all(map(math.isfinite, values))
 
 
@@ -176,13 +172,13 @@ def test_the_panels_agree_with_the_run_folder(watched):
 
 def test_the_alerts_read_only_metrics_that_pods_serve(bench, watched):
     rules = rendered({"monitoring": {"operator": True}})["PrometheusRule/podtrain"]["spec"]
-    read = set(re.findall(r"podtrain_\w+", json.dumps(rules)))
+    read = set(re.findall(r"\bpodtrain_\w+", json.dumps(rules)))
     assert read and all(watched.curves(f'{metric}{{run="$run"}}') for metric in read)
 
 
 def test_only_the_diverging_run_raises_an_alert(watched):
     assert "not finite" in watched.diverging.run.status().reason
-    alerts = eventually(lambda: watched.prometheus.query('ALERTS{alertstate="firing"}'), "an alert", 20)
-    assert [(alert["metric"]["alertname"], alert["metric"]["run"]) for alert in alerts] == [
-        ("PodtrainLossNotFinite", "diverging")
-    ]
+    firing = 'ALERTS{alertstate="firing"}'
+    eventually(lambda: len(watched.prometheus.query(firing)) > 1, "two alerts", 20)
+    alerts = {(alert["metric"]["alertname"], alert["metric"]["run"]) for alert in watched.prometheus.query(firing)}
+    assert alerts == {("PodtrainLossNotFinite", "diverging"), ("PodtrainRunFailed", "diverging")}

@@ -8,12 +8,11 @@ its manifest restarts and fails pods rightly, unless the `long` tests are select
 """
 
 import contextlib
+import functools
 import json
 import re
-import threading
 import time
 import urllib.parse
-from concurrent.futures import Future
 from dataclasses import dataclass
 
 import pytest
@@ -21,6 +20,7 @@ import pytest
 from launcher import submit
 from tests.cluster.harness.drill import Drill, numbers
 from tests.cluster.harness.polling import eventually
+from tests.cluster.harness.side_by_side import side_by_side
 from tests.support.drill_task import drill_experiment
 from tests.support.shared import unavailable
 from tests.support.training import fit, outcome_of
@@ -177,20 +177,6 @@ def kill_each_time(drill):
     return drill.job.ending()
 
 
-def in_background(scenario, drill):
-    """Not in a pool, whose threads would keep pytest from exiting after a failure."""
-    seen = Future()
-
-    def run():
-        try:
-            seen.set_result(scenario(drill))
-        except Exception as error:
-            seen.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return seen
-
-
 def selected_tests(request, fixture):
     """Returns the selected tests of this module that use a fixture."""
     return [item for item in request.session.items if item.module is request.module and fixture in item.fixturenames]
@@ -210,8 +196,8 @@ def play(bench, request):
         kinds = sorted({item.callspec.params["kind"] for item in selected_tests(request, name)})
         started = {kind: Drill(bench, f"{name}-{kind}".replace("_", "-"), kind=kind, **options) for kind in kinds}
         drills.extend(started.values())
-        seen = {kind: in_background(scenario, drill) for kind, drill in started.items()}
-        return lambda kind: (started[kind], seen[kind].result())
+        seen = side_by_side({kind: functools.partial(scenario, drill) for kind, drill in started.items()})
+        return lambda kind: (started[kind], seen(kind))
 
     yield start
     for drill in drills:
@@ -253,7 +239,7 @@ def bad_row(bench):
 
 
 @pytest.fixture(scope="module", autouse=True)
-def side_by_side(request):
+def all_scenarios(request):
     """Starts the scenarios of all the tests that were selected."""
     for name in ("survivor", "pairs", "evicted", "killed", "crashing", "bad_row"):
         if selected_tests(request, name):

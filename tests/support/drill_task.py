@@ -3,19 +3,23 @@
 It follows the orders in the folder DRILL_ORDERS, each of which is a file:
 
 - `hurry`: steps no longer sleep.
+- `fill-disk`: each process writes 30 MiB to the pod's disk.
 - `hold`: no process gets past its loading.
 - `trap-<place>`: the first process to come to that place removes the file, writes its node to `sprung`, and hangs.
 - `crash-node-<n>`, `crash-step-<n>`, `hang-node-<n>`, `refuse-node-<n>`: that node, or whoever has the first
   micro-batch of that step, raises or hangs.
 - `deaf-node-<n>`: that node's workers cannot connect to any group.
+- `gpu-error-node-<n>`: that node raises what torch does for a broken GPU.
 - `steady`: the last steps sleep no longer than the others.
 - `dawdle`: holds the seconds that the next step and the next validation take.
 """
 
 import math
 import os
+import tempfile
 import threading
 import time
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -101,6 +105,8 @@ class Drilled(Task):
             _set_traps()
             _known_orders[:] = _ORDERS.names()
             threading.Thread(target=_keep_reading_orders, daemon=True).start()
+            if "fill-disk" in _orders():
+                Path(tempfile.gettempdir(), "ballast").write_bytes(os.urandom(30 << 20))
             while "hold" in _orders():
                 time.sleep(0.25)
             if f"deaf-node-{NODE}" in _orders():
@@ -127,6 +133,8 @@ class Drilled(Task):
             is_first = self.context.ranks.is_main
             if f"crash-node-{NODE}" in self.orders or (is_first and f"crash-step-{self.step}" in self.orders):
                 raise RuntimeError("no luck")
+            if f"gpu-error-node-{NODE}" in self.orders:
+                raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
             if f"hang-node-{NODE}" in self.orders:
                 (_ORDERS / f"hang-node-{NODE}").remove()
                 time.sleep(3600)

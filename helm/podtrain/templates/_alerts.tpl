@@ -1,6 +1,8 @@
 {{/* Alerts are per run and not per pod, so that they outlast a replaced pod and a run that is scraped twice. */}}
 {{- define "podtrain.alerts" -}}
 {{- $here := ternary "" (printf "{namespace=%q}" .Release.Namespace) .Values.monitoring.allNamespaces -}}
+{{- $andHere := ternary "" (printf ", namespace=%q" .Release.Namespace) .Values.monitoring.allNamespaces -}}
+{{- $short := printf "max by (namespace, run, owner) (podtrain_ready_nodes%s)\n  < max by (namespace, run, owner) (podtrain_min_nodes%s)" $here $here -}}
 {{- $run := "{{ $labels.namespace }}/{{ $labels.run }}" -}}
 {{- with .Values.monitoring.alerts -}}
 {{- $warning := merge (dict) (.labels | default dict) (dict "severity" "warning") | toJson -}}
@@ -9,7 +11,9 @@ groups:
   - name: podtrain
     rules:
       - alert: PodtrainStalled
-        expr: time() - max by (namespace, run) (podtrain_last_progress_timestamp_seconds{{ $here }}) > {{ int .stalledSeconds }}
+        expr: |-
+          time() - max by (namespace, run, owner) (podtrain_last_progress_timestamp_seconds{{ $here }}) > {{ int .stalledSeconds }}
+            unless {{ $short | indent 12 | trim }}
         for: 2m
         labels: {{ $critical }}
         annotations:
@@ -17,22 +21,23 @@ groups:
           description: A rank may hang, or wait for its data. Read `podtrain logs`.
       - alert: PodtrainNotTraining
         expr: |-
-          count by (namespace, run) (podtrain_restarts_total{{ $here }})
-            unless on (namespace, run) podtrain_step{{ $here }}
+          count by (namespace, run, owner) (podtrain_restarts_total{{ $here }})
+            unless on (namespace, run, owner) podtrain_step{{ $here }}
+            unless {{ $short | indent 12 | trim }}
         for: {{ int .notTrainingSeconds }}s
         labels: {{ $warning }}
         annotations:
           summary: "{{ $run }} holds a pod but is not training."
-          description: It waits for its other pods, or still prepares its data. Ask `podtrain status`.
+          description: It still prepares its data, or cannot form its group. Ask `podtrain status`.
       - alert: PodtrainLossNotFinite
         # x * 0 is NaN for NaN and for both infinities. The range keeps the alert up after the pods have ended.
-        expr: count by (namespace, run) (last_over_time(podtrain_loss{{ $here }}[15m]) * 0 != 0)
+        expr: count by (namespace, run, owner) (last_over_time(podtrain_loss{{ $here }}[15m]) * 0 != 0)
         labels: {{ $critical }}
         annotations:
           summary: "The loss of {{ $run }} is not finite."
           description: The run stops, and keeps its last good checkpoint. Lower the learning rate, or check the data.
       - alert: PodtrainCheckpointStale
-        expr: max by (namespace, run) (podtrain_checkpoint_age_seconds{{ $here }}) > {{ int .checkpointStaleSeconds }}
+        expr: max by (namespace, run, owner) (podtrain_checkpoint_age_seconds{{ $here }}) > {{ int .checkpointStaleSeconds }}
         for: 2m
         labels: {{ $warning }}
         annotations:
@@ -41,8 +46,8 @@ groups:
       - alert: PodtrainCheckpointFailing
         # Failures that a retry has mended are followed by a checkpoint, which resets the age.
         expr: |-
-          sum by (namespace, run) (increase(podtrain_checkpoint_failures_total{{ $here }}[5m])) > 0
-            and max by (namespace, run) (podtrain_checkpoint_age_seconds{{ $here }}) > 300
+          sum by (namespace, run, owner) (increase(podtrain_checkpoint_failures_total{{ $here }}[5m])) > 0
+            and max by (namespace, run, owner) (podtrain_checkpoint_age_seconds{{ $here }}) > 300
         for: 1m
         labels: {{ $critical }}
         annotations:
@@ -51,22 +56,80 @@ groups:
       - alert: PodtrainRestartLoop
         # The count is the run's, but each new pod starts a new series, within which increase() would see no change.
         expr: |-
-          max by (namespace, run) (podtrain_restarts_total{{ $here }})
-            - min by (namespace, run) (min_over_time(podtrain_restarts_total{{ $here }}[1h])) >= {{ int .restartsPerHour }}
+          max by (namespace, run, owner) (podtrain_restarts_total{{ $here }})
+            - min by (namespace, run, owner) (min_over_time(podtrain_restarts_total{{ $here }}[1h])) >= {{ int .restartsPerHour }}
         labels: {{ $warning }}
         annotations:
           summary: "{{ $run }} keeps restarting."
           description: Its pods crash or are evicted. `podtrain status` gives the last reason.
+      - alert: PodtrainRunFailed
+        # A pod that fails its run waits for one more scrape. The range keeps the alert up after it has ended.
+        expr: max by (namespace, run, owner) (max_over_time(podtrain_failed{{ $here }}[15m])) > 0
+        labels: {{ $critical }}
+        annotations:
+          summary: "{{ $run }} has failed."
+          description: "`podtrain status` gives the reason, and `podtrain resume` continues it from its last checkpoint."
+      - alert: PodtrainBelowMinimum
+        expr: |-
+          {{- $short | nindent 10 }}
+        for: {{ int .belowMinimumSeconds }}s
+        labels: {{ $critical }}
+        annotations:
+          summary: "{{ $run }} has fewer nodes than it needs, and holds the others idle."
+          description: A pod is lost, frozen or cannot be placed. `podtrain status` names it.
+      - alert: PodtrainLowGoodput
+        expr: max by (namespace, run, owner) (podtrain_goodput{{ $here }}) < {{ .lowGoodput }}
+        for: {{ int .lowGoodputSeconds }}s
+        labels: {{ $warning }}
+        annotations:
+          summary: "{{ $run }} loses much of its nodes' time."
+          description: "`podtrain status` and the dashboard's panel Time lost give the causes."
       - alert: PodtrainStraggler
         # Step time would not do: every rank waits for the slowest. The lower quartile is nearer the fast one of two.
         expr: |-
-          max by (namespace, run, rank) (avg_over_time(podtrain_compute_duration_seconds{{ $here }}[5m]))
-            > on (namespace, run) group_left () {{ .stragglerRatio }} * quantile by (namespace, run) (
+          max by (namespace, run, owner, rank) (avg_over_time(podtrain_compute_duration_seconds{{ $here }}[5m]))
+            > on (namespace, run, owner) group_left () {{ .stragglerRatio }} * quantile by (namespace, run, owner) (
               0.25, avg_over_time(podtrain_compute_duration_seconds{{ $here }}[5m]) > 0)
         for: 10m
         labels: {{ $warning }}
         annotations:
           summary: "Rank {{ "{{ $labels.rank }}" }} holds up {{ $run }}."
           description: Its node may be throttled or shared, or it has more of the micro-batches than the others.
+  # These hold while no pod runs. kube-state-metrics must be allowed to export podtrain's annotations.
+  - name: podtrain-jobs
+    rules:
+      {{- $pods := printf "kube_pod_annotations{annotation_podtrain_run!=\"\"%s}" $andHere }}
+      {{- $jobs := printf "kube_job_annotations{annotation_podtrain_run!=\"\"%s}" $andHere }}
+      - alert: PodtrainJobFailed
+        expr: |-
+          {{- include "podtrain.byRun" (printf "%s\nand on (namespace, job_name) (kube_job_failed{condition=\"true\"} == 1 unless kube_job_failed offset 10m == 1)" $jobs) | nindent 10 }}
+            unless on (namespace, run) max_over_time(podtrain_failed{{ $here }}[15m]) > 0
+        labels: {{ $critical }}
+        annotations:
+          summary: "The job of {{ $run }} has failed before any pod could tell why."
+          description: "`podtrain status` gives the reason."
+      - alert: PodtrainUnscheduled
+        expr: |-
+          {{- include "podtrain.byRun" (printf "%s\nand on (namespace, pod) kube_pod_status_phase{phase=\"Pending\"} == 1" $pods) | nindent 10 }}
+        for: {{ int .unscheduledSeconds }}s
+        labels: {{ $warning }}
+        annotations:
+          summary: "A pod of {{ $run }} has long waited to start."
+          description: No node has room for it, or its image or Secret is missing. Ask `podtrain status`.
+      - alert: PodtrainQueued
+        expr: |-
+          {{- include "podtrain.byRun" (printf "kube_job_annotations{annotation_podtrain_queue!=\"\"%s}\nand on (namespace, job_name) kube_job_status_suspended == 1" $andHere) | nindent 10 }}
+        for: {{ int .queuedSeconds }}s
+        labels: {{ $warning }}
+        annotations:
+          summary: "{{ $run }} has long waited in its queue."
+          description: "`podtrain status` gives Kueue's reason."
 {{- end }}
+{{- end }}
+
+{{/* Gives the annotations in kube-state-metrics' series the names of podtrain's own labels. */}}
+{{- define "podtrain.byRun" -}}
+count by (namespace, run, owner) (label_replace(label_replace(
+  {{- . | nindent 2 }},
+  "run", "$1", "annotation_podtrain_run", "(.*)"), "owner", "$1", "annotation_podtrain_owner", "(.*)"))
 {{- end }}

@@ -21,7 +21,12 @@ rules:
     verbs: [create, get, patch, delete]
   - apiGroups: [""]
     resources: [services]
-    verbs: [create, get, patch, delete]
+    verbs: [create, get{{ if .Values.oldLaunchers }}, patch, delete{{ end }}]
+  {{- if and .Values.networkPolicy.enabled .Values.networkPolicy.perJob }}
+  - apiGroups: [networking.k8s.io]
+    resources: [networkpolicies]
+    verbs: [create, get]
+  {{- end }}
   - apiGroups: [""]
     resources: [pods, events]
     verbs: [get, list, watch]
@@ -34,3 +39,6 @@ rules:
   - apiGroups: [kueue.x-k8s.io]
     resources: [workloads, localqueues]
     verbs: [get, list, watch]
+  - apiGroups: [scheduling.volcano.sh]
+    resources: [podgroups]
+    verbs: [get]

@@ -3,8 +3,11 @@
 {{- if and .Values.serviceAccount.name (not $cluster.service_account) }}
 {{- $_ := set $cluster "service_account" .Values.serviceAccount.name }}
 {{- end }}
+{{- if and .Values.networkPolicy.enabled .Values.networkPolicy.perJob }}
+{{- $_ := set $cluster "network_policy" true }}
+{{- end }}
 {{- $site := dict "format" 1 }}
-{{- range $key, $value := dict "output_root" .Values.site.output_root "storage" .Values.site.storage "cluster" $cluster }}
+{{- range $key, $value := dict "output_root" .Values.site.output_root "guard" .Values.site.guard "per_gpu" .Values.site.per_gpu "storage" .Values.site.storage "cluster" $cluster }}
 {{- if $value }}{{ $_ := set $site $key $value }}{{ end }}
 {{- end }}
 apiVersion: v1

@@ -7,6 +7,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+import launcher
 import train_entry
 from launcher.cluster.client import Kubernetes
 from launcher.cluster.jobs import ClusterJob
@@ -62,6 +63,7 @@ class Bench:
         *,
         script: str | None = None,
         config_map: tuple[str, str] | None = None,
+        container: Manifest | None = None,
         **cluster: object,
     ) -> "Job":
         """Writes an experiment whose pods can run here.
@@ -71,7 +73,7 @@ class Bench:
         env = {"AWS_EC2_METADATA_DISABLED": "true", "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
         if self.settings.pod_endpoint:
             env["AWS_ENDPOINT_URL"] = self.settings.pod_endpoint
-        container: Manifest = {"name": "pytorch"} | ({"command": ["python", "-c", script]} if script else {})
+        container = {"name": "pytorch"} | (container or {}) | ({"command": ["python", "-c", script]} if script else {})
         spec: Manifest = {"containers": [container]}
         if self.settings.host_mounts:
             paths = {f"host-{index}": path for index, path in enumerate(_host_paths())}
@@ -153,6 +155,11 @@ class Job:
 
 
 def _host_paths() -> list[str]:
-    """All that `python -m train_entry` needs of this machine."""
-    paths = {Path("/usr"), Path(sys.base_prefix), Path(sys.prefix), Path(train_entry.__file__).parent}
+    """All that `python -m train_entry` and the `podtrain` command need of this machine."""
+    paths = {
+        Path("/usr"),
+        Path(sys.base_prefix),
+        Path(sys.prefix),
+        *(Path(each.__file__).parent for each in (train_entry, launcher)),
+    }
     return sorted(str(path) for path in paths if paths.isdisjoint(path.parents))

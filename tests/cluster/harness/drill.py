@@ -5,6 +5,7 @@ import random
 import re
 import shutil
 import subprocess
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
@@ -23,6 +24,7 @@ from train_entry.storage import Location
 
 PATIENCE_SECONDS = 300
 
+_SUBMITTING = threading.Lock()
 _FINALIZER = "podtrain.test/exit-code"
 
 
@@ -59,21 +61,32 @@ class Drill:
     """A job of the task in `tests/support/drill_task.py`."""
 
     def __init__(
-        self, bench: Bench, name: str, orders: Sequence[str] = (), steps: int = 1000, **cluster: object
+        self,
+        bench: Bench,
+        name: str,
+        orders: Sequence[str] = (),
+        steps: int = 1000,
+        spec: dict | None = None,
+        container: dict | None = None,
+        **cluster: object,
     ) -> None:
+        """`spec` and `container` are laid over the pod's."""
         self.bench = bench
         self.orders = bench.store / f"{name}-orders"
         for order in orders:
             (self.orders / order).write("")
         (code := bench.folder / "drill").mkdir(exist_ok=True)
-        shutil.copy(drill_task.__file__, code)
+        with _SUBMITTING:
+            shutil.copy(drill_task.__file__, code)
         self.values = drill_task.drill_experiment(steps) | {"cluster": {"code": str(code)}}
         self._room = f"podtrain.test/{bench.namespace}-{name}"
         self.make_room(True)
         env = {"DRILL_ORDERS": self.orders.url, "DRILL_STEP_SECONDS": "0.5"}
-        self.job = bench.job(name, self.values, env=env, pod={"spec": {"nodeSelector": {self._room: "yes"}}}, **cluster)
+        pod = {"spec": {"nodeSelector": {self._room: "yes"}} | (spec or {})}
+        self.job = bench.job(name, self.values, env=env, pod=pod, container=container, **cluster)
         self.run = self.job.run
-        submit(self.job.file)
+        with _SUBMITTING:  # loading an experiment changes sys.path
+            submit(self.job.file)
 
     def hurry(self) -> None:
         (self.orders / "hurry").write("")

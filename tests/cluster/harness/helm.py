@@ -1,6 +1,7 @@
 """The chart, as a release in a bench's namespace."""
 
 import json
+from pathlib import Path
 
 from deploy.chart import CHART
 from tests.cluster.harness.bench import Bench
@@ -11,8 +12,8 @@ class Release:
     def __init__(self, bench: Bench) -> None:
         self._bench = bench
 
-    def install(self, values: dict, *flags: str) -> Command:
-        return self._helm("install", "podtrain", CHART, "--values=-", *flags, stdin=json.dumps(values))
+    def install(self, values: dict, *flags: str, chart: Path = CHART) -> Command:
+        return self._helm("install", "podtrain", chart, "--values=-", *flags, stdin=json.dumps(values))
 
     def upgrade(self, values: dict) -> Command:
         return self._helm("upgrade", "podtrain", CHART, "--values=-", "--reset-values", stdin=json.dumps(values))

@@ -8,6 +8,9 @@ import urllib.request
 from collections.abc import Iterator
 from pathlib import Path
 
+import yaml
+
+from deploy.chart import rendered
 from tests.cluster.harness.commands import Command
 from tests.cluster.harness.polling import eventually
 from train_entry.config.document import dump_yaml
@@ -48,6 +51,17 @@ def running_prometheus(kubeconfig: str, folder: Path) -> contextlib.AbstractCont
         ],
     }
     return prometheus_with({"scrape_configs": [scrape]}, folder)
+
+
+def prometheus_of_the_chart(
+    monitoring: dict, namespace: str, kubeconfig: str, folder: Path
+) -> contextlib.AbstractContextManager[Prometheus]:
+    """Has the chart's plain config and its alerts, to which only the way into the cluster is added."""
+    files = rendered({"monitoring": monitoring}, namespace)["ConfigMap/podtrain-prometheus"]["data"]
+    config = yaml.safe_load(files["scrape.yaml"])
+    config["scrape_configs"][0]["kubernetes_sd_configs"][0]["kubeconfig_file"] = kubeconfig
+    (folder / "alerts.yaml").write_text(files["alerts.yaml"])
+    return prometheus_with(config | {"global": {"evaluation_interval": "1s"}, "rule_files": ["alerts.yaml"]}, folder)
 
 
 @contextlib.contextmanager

@@ -18,20 +18,29 @@ from tests.cluster.harness.polling import eventually
 from tests.cluster.harness.relay import Relay, relay_to
 
 
-def install_chart(bench: Bench, **cluster: object) -> Path:
-    """Installs the chart with these site defaults. Returns the user's kubeconfig, whose context has the namespace."""
+def chart_values(bench: Bench, **cluster: object) -> dict:
+    """Returns values with these site defaults, which bind the Role to the service accounts `ada` and `bo`."""
     defaults = yaml.safe_load(bench.job("site", {}, **cluster).file.read_text())["cluster"]
     del defaults["namespace"]
-    site = {"output_root": bench.store.url, "cluster": defaults}
-    Release(bench).install({"site": site, "submitters": [{"kind": "ServiceAccount", "name": "ada"}]}).finish()
+    submitters = [{"kind": "ServiceAccount", "name": name} for name in ("ada", "bo")]
+    return {"site": {"output_root": bench.store.url, "cluster": defaults}, "submitters": submitters}
 
+
+def install_chart(bench: Bench, **cluster: object) -> Path:
+    """Installs the chart with these site defaults, and returns the kubeconfig of `ada`."""
+    Release(bench).install(chart_values(bench, **cluster)).finish()
+    return kubeconfig_of(bench, "ada")
+
+
+def kubeconfig_of(bench: Bench, name: str) -> Path:
+    """Makes a submitter's service account. Returns its kubeconfig, whose context has the namespace."""
     admin = bench.cluster
-    admin.request("POST", admin.path(SERVICE_ACCOUNT), {"metadata": {"name": "ada"}})
-    token = admin.request("POST", f"{admin.path(SERVICE_ACCOUNT, 'ada')}/token", {"spec": {}})["status"]["token"]
+    admin.request("POST", admin.path(SERVICE_ACCOUNT), {"metadata": {"name": name}})
+    token = admin.request("POST", f"{admin.path(SERVICE_ACCOUNT, name)}/token", {"spec": {}})["status"]["token"]
     config = _current_kubeconfig(bench)
-    config["users"] = [{"name": "ada", "user": {"token": token}}]
-    config["contexts"][0]["context"] |= {"user": "ada", "namespace": bench.namespace}
-    (file := bench.folder / "ada.kubeconfig").write_text(json.dumps(config))
+    config["users"] = [{"name": name, "user": {"token": token}}]
+    config["contexts"][0]["context"] |= {"user": name, "namespace": bench.namespace}
+    (file := bench.folder / f"{name}.kubeconfig").write_text(json.dumps(config))
     with acting_as(file):
         eventually(lambda: Kubernetes.connect().allows("create", JOB), "the binding to take effect")
     return file

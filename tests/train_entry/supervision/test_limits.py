@@ -1,0 +1,67 @@
+"""The job's clock, the pod's limits, and what the log says of NCCL."""
+
+import os
+import time
+
+import pytest
+
+from train_entry import load_experiment
+from train_entry.distributed.devices import is_device_fault
+from train_entry.runs.folder import RunFolder
+from train_entry.runs.status import JobReference
+from train_entry.supervision.limits import LimitWatcher, PodLimits
+from train_entry.supervision.nccl_log import NcclLog
+from train_entry.supervision.signals import Signals
+
+
+def watcher(make, limits=None, uid="a", **cluster):
+    return LimitWatcher(load_experiment(make("probe") | {"cluster": cluster}), uid, limits or PodLimits(), 0, Signals())
+
+
+def test_the_deadlines_clock_outlasts_a_pod_and_starts_again_with_each_submission(make, monkeypatch):
+    start = time.time()
+    first = watcher(make, deadline_seconds=100)
+    monkeypatch.setattr(time, "time", lambda: start + 90)
+    replacement = watcher(make, deadline_seconds=100)
+    assert first.passed_limit(start + 95) is replacement.passed_limit(start + 95) is None
+    assert replacement.passed_limit(start + 110).ending == "fatal"
+    assert watcher(make, uid="namesake", deadline_seconds=100).passed_limit(start + 110) is None
+
+    monkeypatch.setattr(time, "time", lambda: start + 200)
+    folder = RunFolder(load_experiment(make("probe")).output)
+    folder.mark_submitted({"name": "a"}, JobReference(kind="job", namespace="a", name="a"))
+    assert watcher(make, uid="namesake", deadline_seconds=100).passed_limit(start + 290) is None
+
+
+def test_a_limit_on_time_or_disk_is_a_failure_that_needs_a_new_pod(make, tmp_path):
+    folders = [tmp_path / name for name in "ab"]
+    limited = watcher(make, PodLimits(seconds=60, disk=[(list(map(str, folders)), 3 << 19)]))
+    for folder in folders:
+        assert limited.passed_limit(50) is None
+        (folder / "deep").mkdir(parents=True)
+        (folder / "deep/file").write_bytes(os.urandom(1 << 20))
+    assert (
+        "has 2 MiB in" in limited.passed_limit(50).reason and "activeDeadlineSeconds" in limited.passed_limit(58).reason
+    )
+    assert limited.passed_limit(50).needs_new_pod
+
+
+@pytest.mark.parametrize(
+    ("message", "is_fault"),
+    [
+        ("CUDA error: uncorrectable ECC error encountered", True),
+        ("CUDA error: unspecified launch failure", True),
+        ("CUDA error: device-side assert triggered", False),
+        ("mat1 and mat2 shapes cannot be multiplied", False),
+    ],
+)
+def test_only_a_fault_of_the_gpu_asks_for_another(message, is_fault):
+    assert is_device_fault(RuntimeError(message)) == is_fault
+
+
+def test_the_log_names_nccls_network_once_from_a_stand_in_for_its_file(tmp_path):
+    log = NcclLog(tmp_path)
+    assert log.variables({"NCCL_DEBUG": "WARN"}) == {} and log.new_line() == ""
+    file = tmp_path / log.variables({})["NCCL_DEBUG_FILE"].replace("%p", "7")
+    file.write_text("pod:7:7 [0] NCCL INFO NET/IB : No device found.\npod:7:7 [0] NCCL INFO Using network Socket\n")
+    assert [log.new_line(), log.new_line()] == ["NCCL uses the network Socket (plain TCP) between nodes.\n", ""]
