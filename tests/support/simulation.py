@@ -177,6 +177,7 @@ class World:
             pod.leave(is_broken=pod.group == group)
         if not pod.group and group and pod.member in group.members and agreement.standing.left < group.number:
             pod.group, pod.has_joined = group, False
+            pod.report(entered=group.number)
         if agreement.standing.is_leaving and agreement.may_exit:
             is_safe = len(pod.steps) <= self.furthest_checkpoint or (group and group.trains)
             check(is_safe, "an evicted pod leaves only once its work is stored or handed on")

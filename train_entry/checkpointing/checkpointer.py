@@ -48,6 +48,8 @@ class Checkpointer:
         outlives_group: bool,
     ) -> None:
         self.backlog = Backlog()
+        self.writes_since_group = 0
+        """The group in which this rank began to write, or 0 if it does not."""
         self._experiment = experiment
         self._folder = RunFolder(experiment.output)
         self._model = model
@@ -68,7 +70,7 @@ class Checkpointer:
         self._ranks, self._group = ranks, group
         if self._writer and not (ranks.is_main and self._writer.attempt_id == attempt_id):
             self._writer.abandon()
-            self._writer = None
+            self._writer, self.writes_since_group = None, 0
 
     @property
     def is_writing(self) -> bool:
@@ -140,6 +142,7 @@ class Checkpointer:
             inputs = InputsInUse(self._experiment, self._exporter.attachments().values())
             keep, defers = self._experiment.checkpoint.keep, self._outlives_group
             self._writer = RunWriter(self._folder, attempt_id, keep, inputs, heartbeat, defers_takeover=defers)
+            self.writes_since_group = self._group
             self._writer.begin(self.backlog, None if self._best.export else self._loaded_best_model)
             if not self._is_from_peers:  # a store that refuses us must not cost a step
                 self._writer.flush()

@@ -49,7 +49,8 @@ class Agreement:
     @property
     def may_exit(self) -> bool:
         """Whether no work would be lost with this member: its state is stored, or a group trains on without it."""
-        if self._is_working(self.me, self.standing) or (self._request and isinstance(self._request[1], Propose)):
+        is_proposing = self._request is not None and isinstance(self._request[1], Propose)
+        if is_proposing or self._is_working(self.me, self.standing) or self.standing.left < self.standing.entered:
             return False
         is_handed_on = self.group is not None and self.group.trains and self.me not in self.group.members
         return is_handed_on or self.standing.position <= self._saved
@@ -169,6 +170,10 @@ class Agreement:
                 at, beat = self._beats[member]
                 if now - at <= limit and beat.follows == self.me and beat.job == self.job and beat.group >= number:
                     present[member] = beat.standing
+        # An outsider whose workers are still in an earlier group does not know yet how far they have come.
+        for member in present.keys() - set(self.group.members if self.group else ()):
+            if present[member].phase == "warm" and present[member].left < present[member].entered:
+                present[member] = replace(present[member], phase="loading")
         return present
 
     def _is_lost(self, member: Member, present: dict[Member, Standing], now: float) -> bool:
@@ -245,7 +250,7 @@ class Agreement:
         if last is None and self.standing.phase == "kept out":
             return None
         is_leader_dead = last is not None and self._newest_of_node[last.leader.node] != last.leader
-        is_better = last is not None and group.trains and not last.trains
+        is_better = last is not None and not last.trains and (group.trains or group.position > last.position)
         return group if view.is_released or self._has_lapsed or is_leader_dead or is_better else None
 
     def _failure(self, view: FolderView, present: dict[Member, Standing]) -> str | None:

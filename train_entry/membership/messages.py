@@ -32,6 +32,8 @@ class Standing:
     """What a member's workers are doing."""
 
     phase: Phase = "loading"
+    entered: int = 0
+    """The last group that any of them has entered."""
     left: int = 0
     """The last group that all of them have left."""
     broken: int = 0

@@ -45,6 +45,7 @@ def standing_of(workers: Sequence[WorkerStats], processes: int, is_leaving: bool
         return Standing(is_leaving=is_leaving, reason=reason)
     return Standing(
         phase="warm",
+        entered=max(worker.entered for worker in workers),
         left=min(worker.left or 0 for worker in workers),
         broken=max(worker.broken for worker in workers),
         position=max((worker.position for worker in workers), default=NO_POSITION),

@@ -54,6 +54,8 @@ class WorkerStats:
     group: int = 0
     """The group in which it last began to train."""
     first_step: int = 0
+    entered: int = 0
+    """The last group that this worker has entered."""
     left: int | None = None
     """In a job of several pods, the last group that it has left. It is 0 once it has loaded, and None until then."""
     broken: int = 0

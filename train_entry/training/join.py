@@ -85,7 +85,7 @@ def _take_from_peers(replica: Replica, ranks: Ranks) -> LoopState | None:
     """Returns the state of the rank that is furthest, or None if no rank has one that is as far as the checkpoint."""
     checkpointer, state = replica.checkpointer, replica.state
     holdings = ranks.all_gather_object((replica.position, state.group if state else 0))
-    source, lacking = choose_source(holdings)
+    source, lacking = choose_source(holdings, ranks.run_on_main(lambda: checkpointer.writes_since_group))
     position = holdings[source][0]
     if position == NO_POSITION:
         return None

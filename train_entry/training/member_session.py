@@ -44,7 +44,7 @@ class MemberSession(SupervisedSession):
         self.heartbeat.publish()
         while not (assignment := self._channel.assignment()).must_exit:
             if assignment.place and assignment.place.group > self.group:
-                self._is_idle = False
+                stats.entered, self._is_idle = assignment.place.group, False
                 self.heartbeat.publish()
                 return assignment.place
             meanwhile()

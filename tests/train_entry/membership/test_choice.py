@@ -4,6 +4,7 @@ import pytest
 
 from train_entry.membership.choice import Knowledge, choose_group
 from train_entry.membership.messages import Rules, Standing
+from train_entry.membership.source import choose_source
 from train_entry.runs.groups import Group, JobKey, Member
 
 JOB, RULES = JobKey("a", "b"), Rules(nodes=3, min_nodes=2, max_failures=2)
@@ -62,3 +63,8 @@ def test_steps_that_are_made_again_after_a_return_to_the_checkpoint_do_not_reset
     from_the_start = chosen({A: warm(), B: warm()})
     again = choose_group(Knowledge(from_the_start, {A: warm(5)}, -1, "a kill"), RULES, JOB, 3)
     assert (from_the_start.position, from_the_start.failures, again.failures) == (-1, 1, 2)
+
+
+def test_a_leader_that_writes_on_passes_over_a_further_state_of_another_branch():
+    holdings = [(5, 3), (7, 4), (9, 2)]
+    assert (choose_source(holdings), choose_source(holdings, oldest_group=3)) == ((2, [0, 1]), (1, [0, 2]))
