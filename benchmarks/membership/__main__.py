@@ -11,7 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.membership import faults, regrouping, simulation, soak, steps_kept
+from benchmarks.membership import faults, regrouping, simulation, soak, steps_kept, store_requests
 
 MEASUREMENTS = {
     "faults": faults.next_step_after_each,
@@ -22,6 +22,7 @@ MEASUREMENTS = {
     "soak": soak.main,
     "regrouping": regrouping.main,
     "simulation": simulation.main,
+    "requests": store_requests.main,
 }
 _IS_ISOLATED = "PODTRAIN_BENCHMARK_NAMESPACE"
 

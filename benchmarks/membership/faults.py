@@ -95,7 +95,9 @@ def pause_for_a_newcomer(folder: Path, repeats: int = 3) -> None:
     """The state is 100 MB of weights, and the newcomer copies a best model of the same size too."""
     values = ENDLESS | {"model": {"ballast_mb": 100}, "checkpoint": {}, "validation": {"every_steps": 10**5}}
     for has_best_model in (False, True):
-        values["validation"] = {"every_steps": 5, "mode": "max"} if has_best_model else values["validation"]
+        values["validation"] = (
+            {"every_steps": 5, "metric": "constant", "mode": "max"} if has_best_model else values["validation"]
+        )
         with LocalJob(folder / str(has_best_model), 3, values, STEP_SECONDS, min_nodes=2, max_failures=1000) as job:
             job.start(0, 1)
             pauses = []

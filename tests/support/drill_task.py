@@ -141,7 +141,7 @@ class Drilled(Task):
         return {"loss": (output - batch.prod(1)).square().sum()}
 
     def scores(self, statistics, losses):
-        return {"undefined": math.nan}  # as a correlation can be
+        return {"undefined": math.nan, "constant": 1.0}  # a correlation can be undefined
 
 
 def drill_experiment(steps=600):
