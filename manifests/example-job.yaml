@@ -10,6 +10,7 @@ metadata:
   annotations:
     podtrain/output: s3://my-bucket/runs/intents
     podtrain/experiment-digest: ecf3a24a78d62104
+    podtrain/run: intents
 spec:
   completionMode: Indexed
   completions: 2
@@ -48,6 +49,7 @@ spec:
         prometheus.io/scrape: "true"
         prometheus.io/port: "9464"
         sidecar.istio.io/inject: "false"
+        podtrain/run: intents
     spec:
       restartPolicy: Never
       terminationGracePeriodSeconds: 120
@@ -80,6 +82,7 @@ spec:
         - name: PET_NODE_RANK
           valueFrom:
             fieldRef:
+              apiVersion: v1
               fieldPath: metadata.annotations['batch.kubernetes.io/job-completion-index']
         - name: PET_NPROC_PER_NODE
           value: "1"
@@ -90,14 +93,17 @@ spec:
         - name: PODTRAIN_JOB_UID
           valueFrom:
             fieldRef:
+              apiVersion: v1
               fieldPath: metadata.labels['batch.kubernetes.io/controller-uid']
         - name: PODTRAIN_NAMESPACE
           valueFrom:
             fieldRef:
+              apiVersion: v1
               fieldPath: metadata.namespace
         - name: PODTRAIN_POD_IP
           valueFrom:
             fieldRef:
+              apiVersion: v1
               fieldPath: status.podIP
         - name: HOME
           value: /tmp
@@ -141,6 +147,14 @@ spec:
             drop:
             - ALL
           readOnlyRootFilesystem: true
+        livenessProbe:
+          httpGet:
+            path: /favicon.ico
+            port: metrics
+          initialDelaySeconds: 60
+          timeoutSeconds: 10
+          failureThreshold: 6
+          terminationGracePeriodSeconds: 10
         terminationMessagePolicy: FallbackToLogsOnError
       volumes:
       - name: tmp
@@ -164,6 +178,7 @@ metadata:
   annotations:
     podtrain/output: s3://my-bucket/runs/intents
     podtrain/experiment-digest: ecf3a24a78d62104
+    podtrain/run: intents
 spec:
   clusterIP: None
   publishNotReadyAddresses: true

@@ -48,7 +48,7 @@ def pod_template(
     metrics_port = experiment.logging.prometheus_port or contract.METRICS_PORT
     if metrics_port == RENDEZVOUS_PORT:
         raise InputError(f"logging.prometheus_port: the pods meet on port {RENDEZVOUS_PORT}. Choose another.")
-    container = {
+    container: Manifest = {
         "name": CONTAINER,
         "image": cluster.image or DEFAULT_IMAGE,
         "command": list(_COMMAND),

@@ -15,6 +15,170 @@ data:
       "graphTooltip": 1,
       "panels": [
         {
+          "collapsed": false,
+          "gridPos": {
+            "h": 1,
+            "w": 24,
+            "x": 0,
+            "y": 0
+          },
+          "id": 1,
+          "panels": [],
+          "title": "All runs in the namespace",
+          "type": "row"
+        },
+        {
+          "datasource": {
+            "type": "prometheus",
+            "uid": "${datasource}"
+          },
+          "description": "",
+          "fieldConfig": {
+            "defaults": {
+              "unit": "percentunit"
+            },
+            "overrides": []
+          },
+          "gridPos": {
+            "h": 8,
+            "w": 8,
+            "x": 0,
+            "y": 1
+          },
+          "id": 2,
+          "options": {
+            "legend": {
+              "calcs": [],
+              "displayMode": "list",
+              "placement": "bottom",
+              "showLegend": true
+            },
+            "tooltip": {
+              "mode": "multi",
+              "sort": "asc"
+            }
+          },
+          "repeatDirection": "h",
+          "targets": [
+            {
+              "expr": "max by (run, owner) (podtrain_step{namespace=\"$namespace\"}) / max by (run, owner) (podtrain_planned_steps{namespace=\"$namespace\"})",
+              "instant": false,
+              "legendFormat": "{{run}} {{owner}}",
+              "range": true,
+              "refId": "A"
+            }
+          ],
+          "title": "Progress of every run",
+          "transformations": [],
+          "transparent": false,
+          "type": "timeseries"
+        },
+        {
+          "datasource": {
+            "type": "prometheus",
+            "uid": "${datasource}"
+          },
+          "description": "",
+          "fieldConfig": {
+            "defaults": {
+              "unit": "none"
+            },
+            "overrides": []
+          },
+          "gridPos": {
+            "h": 8,
+            "w": 8,
+            "x": 8,
+            "y": 1
+          },
+          "id": 3,
+          "options": {
+            "legend": {
+              "calcs": [],
+              "displayMode": "list",
+              "placement": "bottom",
+              "showLegend": true
+            },
+            "tooltip": {
+              "mode": "multi",
+              "sort": "asc"
+            }
+          },
+          "repeatDirection": "h",
+          "targets": [
+            {
+              "expr": "sum by (owner) (max by (run, owner) (podtrain_nodes{namespace=\"$namespace\"}))",
+              "instant": false,
+              "legendFormat": "{{owner}}",
+              "range": true,
+              "refId": "A"
+            }
+          ],
+          "title": "Nodes that train, by owner",
+          "transformations": [],
+          "transparent": false,
+          "type": "timeseries"
+        },
+        {
+          "datasource": {
+            "type": "prometheus",
+            "uid": "${datasource}"
+          },
+          "description": "",
+          "fieldConfig": {
+            "defaults": {
+              "unit": "percentunit"
+            },
+            "overrides": []
+          },
+          "gridPos": {
+            "h": 8,
+            "w": 8,
+            "x": 16,
+            "y": 1
+          },
+          "id": 4,
+          "options": {
+            "legend": {
+              "calcs": [],
+              "displayMode": "list",
+              "placement": "bottom",
+              "showLegend": true
+            },
+            "tooltip": {
+              "mode": "multi",
+              "sort": "asc"
+            }
+          },
+          "repeatDirection": "h",
+          "targets": [
+            {
+              "expr": "max by (run, owner) (podtrain_goodput{namespace=\"$namespace\"})",
+              "instant": false,
+              "legendFormat": "{{run}} {{owner}}",
+              "range": true,
+              "refId": "A"
+            }
+          ],
+          "title": "Goodput of every run",
+          "transformations": [],
+          "transparent": false,
+          "type": "timeseries"
+        },
+        {
+          "collapsed": false,
+          "gridPos": {
+            "h": 1,
+            "w": 24,
+            "x": 0,
+            "y": 9
+          },
+          "id": 5,
+          "panels": [],
+          "title": "The chosen runs",
+          "type": "row"
+        },
+        {
           "datasource": {
             "type": "prometheus",
             "uid": "${datasource}"
@@ -34,9 +198,9 @@ data:
             "h": 4,
             "w": 4,
             "x": 0,
-            "y": 0
+            "y": 10
           },
-          "id": 1,
+          "id": 6,
           "options": {
             "colorMode": "value",
             "graphMode": "none",
@@ -84,9 +248,9 @@ data:
             "h": 4,
             "w": 4,
             "x": 4,
-            "y": 0
+            "y": 10
           },
-          "id": 2,
+          "id": 7,
           "options": {
             "colorMode": "value",
             "graphMode": "none",
@@ -134,9 +298,9 @@ data:
             "h": 4,
             "w": 4,
             "x": 8,
-            "y": 0
+            "y": 10
           },
-          "id": 3,
+          "id": 8,
           "options": {
             "colorMode": "value",
             "graphMode": "none",
@@ -184,9 +348,9 @@ data:
             "h": 4,
             "w": 4,
             "x": 12,
-            "y": 0
+            "y": 10
           },
-          "id": 4,
+          "id": 9,
           "options": {
             "colorMode": "value",
             "graphMode": "none",
@@ -234,9 +398,9 @@ data:
             "h": 4,
             "w": 4,
             "x": 16,
-            "y": 0
+            "y": 10
           },
-          "id": 5,
+          "id": 10,
           "options": {
             "colorMode": "value",
             "graphMode": "none",
@@ -284,9 +448,9 @@ data:
             "h": 4,
             "w": 4,
             "x": 20,
-            "y": 0
+            "y": 10
           },
-          "id": 6,
+          "id": 11,
           "options": {
             "colorMode": "value",
             "graphMode": "none",
@@ -320,9 +484,9 @@ data:
             "h": 1,
             "w": 24,
             "x": 0,
-            "y": 4
+            "y": 14
           },
-          "id": 7,
+          "id": 12,
           "panels": [],
           "title": "Learning",
           "type": "row"
@@ -343,9 +507,9 @@ data:
             "h": 8,
             "w": 8,
             "x": 0,
-            "y": 5
+            "y": 15
           },
-          "id": 8,
+          "id": 13,
           "options": {
             "legend": {
               "calcs": [],
@@ -389,9 +553,9 @@ data:
             "h": 8,
             "w": 8,
             "x": 8,
-            "y": 5
+            "y": 15
           },
-          "id": 9,
+          "id": 14,
           "options": {
             "legend": {
               "calcs": [],
@@ -435,9 +599,9 @@ data:
             "h": 8,
             "w": 8,
             "x": 16,
-            "y": 5
+            "y": 15
           },
-          "id": 10,
+          "id": 15,
           "options": {
             "legend": {
               "calcs": [],
@@ -481,9 +645,9 @@ data:
             "h": 8,
             "w": 8,
             "x": 0,
-            "y": 13
+            "y": 23
           },
-          "id": 11,
+          "id": 16,
           "options": {
             "legend": {
               "calcs": [],
@@ -527,9 +691,9 @@ data:
             "h": 8,
             "w": 8,
             "x": 8,
-            "y": 13
+            "y": 23
           },
-          "id": 12,
+          "id": 17,
           "options": {
             "legend": {
               "calcs": [],
@@ -573,9 +737,9 @@ data:
             "h": 8,
             "w": 8,
             "x": 16,
-            "y": 13
+            "y": 23
           },
-          "id": 13,
+          "id": 18,
           "options": {
             "legend": {
               "calcs": [],
@@ -609,9 +773,9 @@ data:
             "h": 1,
             "w": 24,
             "x": 0,
-            "y": 21
+            "y": 31
           },
-          "id": 14,
+          "id": 19,
           "panels": [],
           "title": "Speed",
           "type": "row"
@@ -632,9 +796,9 @@ data:
             "h": 8,
             "w": 8,
             "x": 0,
-            "y": 22
+            "y": 32
           },
-          "id": 15,
+          "id": 20,
           "options": {
             "legend": {
               "calcs": [],
@@ -678,9 +842,9 @@ data:
             "h": 8,
             "w": 8,
             "x": 8,
-            "y": 22
+            "y": 32
           },
-          "id": 16,
+          "id": 21,
           "options": {
             "legend": {
               "calcs": [],
@@ -724,9 +888,9 @@ data:
             "h": 8,
             "w": 8,
             "x": 16,
-            "y": 22
+            "y": 32
           },
-          "id": 17,
+          "id": 22,
           "options": {
             "legend": {
               "calcs": [],
@@ -770,9 +934,9 @@ data:
             "h": 8,
             "w": 8,
             "x": 0,
-            "y": 30
+            "y": 40
           },
-          "id": 18,
+          "id": 23,
           "options": {
             "legend": {
               "calcs": [],
@@ -816,9 +980,9 @@ data:
             "h": 8,
             "w": 8,
             "x": 8,
-            "y": 30
+            "y": 40
           },
-          "id": 19,
+          "id": 24,
           "options": {
             "legend": {
               "calcs": [],
@@ -862,9 +1026,9 @@ data:
             "h": 8,
             "w": 8,
             "x": 16,
-            "y": 30
+            "y": 40
           },
-          "id": 20,
+          "id": 25,
           "options": {
             "legend": {
               "calcs": [],
@@ -898,9 +1062,9 @@ data:
             "h": 1,
             "w": 24,
             "x": 0,
-            "y": 38
+            "y": 48
           },
-          "id": 21,
+          "id": 26,
           "panels": [],
           "title": "Nodes",
           "type": "row"
@@ -921,9 +1085,9 @@ data:
             "h": 8,
             "w": 8,
             "x": 0,
-            "y": 39
+            "y": 49
           },
-          "id": 22,
+          "id": 27,
           "options": {
             "legend": {
               "calcs": [],
@@ -967,9 +1131,9 @@ data:
             "h": 8,
             "w": 8,
             "x": 8,
-            "y": 39
+            "y": 49
           },
-          "id": 23,
+          "id": 28,
           "options": {
             "legend": {
               "calcs": [],
@@ -1013,9 +1177,9 @@ data:
             "h": 8,
             "w": 8,
             "x": 16,
-            "y": 39
+            "y": 49
           },
-          "id": 24,
+          "id": 29,
           "options": {
             "legend": {
               "calcs": [],
@@ -1044,14 +1208,60 @@ data:
           "type": "timeseries"
         },
         {
+          "datasource": {
+            "type": "prometheus",
+            "uid": "${datasource}"
+          },
+          "description": "Needs DCGM's exporter.",
+          "fieldConfig": {
+            "defaults": {
+              "unit": "percentunit"
+            },
+            "overrides": []
+          },
+          "gridPos": {
+            "h": 8,
+            "w": 8,
+            "x": 0,
+            "y": 57
+          },
+          "id": 30,
+          "options": {
+            "legend": {
+              "calcs": [],
+              "displayMode": "list",
+              "placement": "bottom",
+              "showLegend": true
+            },
+            "tooltip": {
+              "mode": "multi",
+              "sort": "asc"
+            }
+          },
+          "repeatDirection": "h",
+          "targets": [
+            {
+              "expr": "avg by (run, pod) (avg by (namespace, pod) (label_replace(label_replace(DCGM_FI_DEV_GPU_UTIL, \"pod\", \"$1\", \"exported_pod\", \"(.+)\"), \"namespace\", \"$1\", \"exported_namespace\", \"(.+)\")) / 100 * on (namespace, pod) group_left (run) group by (namespace, pod, run) (podtrain_failed{namespace=\"$namespace\", run=~\"$run\"}))",
+              "instant": false,
+              "legendFormat": "{{run}} {{pod}}",
+              "range": true,
+              "refId": "A"
+            }
+          ],
+          "title": "GPU use",
+          "transformations": [],
+          "transparent": false,
+          "type": "timeseries"
+        },
+        {
           "collapsed": false,
           "gridPos": {
             "h": 1,
             "w": 24,
             "x": 0,
-            "y": 47
+            "y": 65
           },
-          "id": 25,
+          "id": 31,
           "panels": [],
           "title": "Checkpoints",
           "type": "row"
@@ -1072,9 +1282,9 @@ data:
             "h": 8,
             "w": 8,
             "x": 0,
-            "y": 48
+            "y": 66
           },
-          "id": 26,
+          "id": 32,
           "options": {
             "legend": {
               "calcs": [],
@@ -1118,9 +1328,9 @@ data:
             "h": 8,
             "w": 8,
             "x": 8,
-            "y": 48
+            "y": 66
           },
-          "id": 27,
+          "id": 33,
           "options": {
             "legend": {
               "calcs": [],
@@ -1164,9 +1374,9 @@ data:
             "h": 8,
             "w": 8,
             "x": 16,
-            "y": 48
+            "y": 66
           },
-          "id": 28,
+          "id": 34,
           "options": {
             "legend": {
               "calcs": [],

@@ -63,8 +63,6 @@ rules:
   verbs:
   - create
   - get
-  - patch
-  - delete
 - apiGroups:
   - ''
   resources:
@@ -95,3 +93,9 @@ rules:
   - get
   - list
   - watch
+- apiGroups:
+  - scheduling.volcano.sh
+  resources:
+  - podgroups
+  verbs:
+  - get

@@ -28,7 +28,10 @@ data:
       - name: podtrain
         rules:
           - alert: PodtrainStalled
-            expr: time() - max by (namespace, run) (podtrain_last_progress_timestamp_seconds) > 900
+            expr: |-
+              time() - max by (namespace, run, owner) (podtrain_last_progress_timestamp_seconds) > 900
+                unless max by (namespace, run, owner) (podtrain_ready_nodes)
+                  < max by (namespace, run, owner) (podtrain_min_nodes)
             for: 2m
             labels: {"severity":"critical"}
             annotations:
@@ -36,22 +39,24 @@ data:
               description: A rank may hang, or wait for its data. Read `podtrain logs`.
           - alert: PodtrainNotTraining
             expr: |-
-              count by (namespace, run) (podtrain_restarts_total)
-                unless on (namespace, run) podtrain_step
+              count by (namespace, run, owner) (podtrain_restarts_total)
+                unless on (namespace, run, owner) podtrain_step
+                unless max by (namespace, run, owner) (podtrain_ready_nodes)
+                  < max by (namespace, run, owner) (podtrain_min_nodes)
             for: 3600s
             labels: {"severity":"warning"}
             annotations:
               summary: "{{ $labels.namespace }}/{{ $labels.run }} holds a pod but is not training."
-              description: It waits for its other pods, or still prepares its data. Ask `podtrain status`.
+              description: It still prepares its data, or cannot form its group. Ask `podtrain status`.
           - alert: PodtrainLossNotFinite
             # x * 0 is NaN for NaN and for both infinities. The range keeps the alert up after the pods have ended.
-            expr: count by (namespace, run) (last_over_time(podtrain_loss[15m]) * 0 != 0)
+            expr: count by (namespace, run, owner) (last_over_time(podtrain_loss[15m]) * 0 != 0)
             labels: {"severity":"critical"}
             annotations:
               summary: "The loss of {{ $labels.namespace }}/{{ $labels.run }} is not finite."
               description: The run stops, and keeps its last good checkpoint. Lower the learning rate, or check the data.
           - alert: PodtrainCheckpointStale
-            expr: max by (namespace, run) (podtrain_checkpoint_age_seconds) > 3600
+            expr: max by (namespace, run, owner) (podtrain_checkpoint_age_seconds) > 3600
             for: 2m
             labels: {"severity":"warning"}
             annotations:
@@ -60,8 +65,8 @@ data:
           - alert: PodtrainCheckpointFailing
             # Failures that a retry has mended are followed by a checkpoint, which resets the age.
             expr: |-
-              sum by (namespace, run) (increase(podtrain_checkpoint_failures_total[5m])) > 0
-                and max by (namespace, run) (podtrain_checkpoint_age_seconds) > 300
+              sum by (namespace, run, owner) (increase(podtrain_checkpoint_failures_total[5m])) > 0
+                and max by (namespace, run, owner) (podtrain_checkpoint_age_seconds) > 300
             for: 1m
             labels: {"severity":"critical"}
             annotations:
@@ -70,20 +75,79 @@ data:
           - alert: PodtrainRestartLoop
             # The count is the run's, but each new pod starts a new series, within which increase() would see no change.
             expr: |-
-              max by (namespace, run) (podtrain_restarts_total)
-                - min by (namespace, run) (min_over_time(podtrain_restarts_total[1h])) >= 3
+              max by (namespace, run, owner) (podtrain_restarts_total)
+                - min by (namespace, run, owner) (min_over_time(podtrain_restarts_total[1h])) >= 3
             labels: {"severity":"warning"}
             annotations:
               summary: "{{ $labels.namespace }}/{{ $labels.run }} keeps restarting."
               description: Its pods crash or are evicted. `podtrain status` gives the last reason.
+          - alert: PodtrainRunFailed
+            # A pod that fails its run waits for one more scrape. The range keeps the alert up after it has ended.
+            expr: max by (namespace, run, owner) (max_over_time(podtrain_failed[15m])) > 0
+            labels: {"severity":"critical"}
+            annotations:
+              summary: "{{ $labels.namespace }}/{{ $labels.run }} has failed."
+              description: "`podtrain status` gives the reason, and `podtrain resume` continues it from its last checkpoint."
+          - alert: PodtrainBelowMinimum
+            expr: |-
+              max by (namespace, run, owner) (podtrain_ready_nodes)
+                < max by (namespace, run, owner) (podtrain_min_nodes)
+            for: 600s
+            labels: {"severity":"critical"}
+            annotations:
+              summary: "{{ $labels.namespace }}/{{ $labels.run }} has fewer nodes than it needs, and holds the others idle."
+              description: A pod is lost, frozen or cannot be placed. `podtrain status` names it.
+          - alert: PodtrainLowGoodput
+            expr: max by (namespace, run, owner) (podtrain_goodput) < 0.7
+            for: 1800s
+            labels: {"severity":"warning"}
+            annotations:
+              summary: "{{ $labels.namespace }}/{{ $labels.run }} loses much of its nodes' time."
+              description: "`podtrain status` and the dashboard's panel Time lost give the causes."
           - alert: PodtrainStraggler
             # Step time would not do: every rank waits for the slowest. The lower quartile is nearer the fast one of two.
             expr: |-
-              max by (namespace, run, rank) (avg_over_time(podtrain_compute_duration_seconds[5m]))
-                > on (namespace, run) group_left () 1.5 * quantile by (namespace, run) (
+              max by (namespace, run, owner, rank) (avg_over_time(podtrain_compute_duration_seconds[5m]))
+                > on (namespace, run, owner) group_left () 1.5 * quantile by (namespace, run, owner) (
                   0.25, avg_over_time(podtrain_compute_duration_seconds[5m]) > 0)
             for: 10m
             labels: {"severity":"warning"}
             annotations:
               summary: "Rank {{ $labels.rank }} holds up {{ $labels.namespace }}/{{ $labels.run }}."
               description: Its node may be throttled or shared, or it has more of the micro-batches than the others.
+      # These hold while no pod runs. kube-state-metrics must be allowed to export podtrain's annotations.
+      - name: podtrain-jobs
+        rules:
+          - alert: PodtrainJobFailed
+            expr: |-
+              count by (namespace, run, owner) (label_replace(label_replace(
+                kube_job_annotations{annotation_podtrain_run!=""}
+                and on (namespace, job_name) (kube_job_failed{condition="true"} == 1 unless kube_job_failed offset 10m == 1),
+                "run", "$1", "annotation_podtrain_run", "(.*)"), "owner", "$1", "annotation_podtrain_owner", "(.*)"))
+                unless on (namespace, run) max_over_time(podtrain_failed[15m]) > 0
+            labels: {"severity":"critical"}
+            annotations:
+              summary: "The job of {{ $labels.namespace }}/{{ $labels.run }} has failed before any pod could tell why."
+              description: "`podtrain status` gives the reason."
+          - alert: PodtrainUnscheduled
+            expr: |-
+              count by (namespace, run, owner) (label_replace(label_replace(
+                kube_pod_annotations{annotation_podtrain_run!=""}
+                and on (namespace, pod) kube_pod_status_phase{phase="Pending"} == 1,
+                "run", "$1", "annotation_podtrain_run", "(.*)"), "owner", "$1", "annotation_podtrain_owner", "(.*)"))
+            for: 1800s
+            labels: {"severity":"warning"}
+            annotations:
+              summary: "A pod of {{ $labels.namespace }}/{{ $labels.run }} has long waited to start."
+              description: No node has room for it, or its image or Secret is missing. Ask `podtrain status`.
+          - alert: PodtrainQueued
+            expr: |-
+              count by (namespace, run, owner) (label_replace(label_replace(
+                kube_job_annotations{annotation_podtrain_queue!=""}
+                and on (namespace, job_name) kube_job_status_suspended == 1,
+                "run", "$1", "annotation_podtrain_run", "(.*)"), "owner", "$1", "annotation_podtrain_owner", "(.*)"))
+            for: 21600s
+            labels: {"severity":"warning"}
+            annotations:
+              summary: "{{ $labels.namespace }}/{{ $labels.run }} has long waited in its queue."
+              description: "`podtrain status` gives Kueue's reason."

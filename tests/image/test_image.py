@@ -78,6 +78,15 @@ def test_a_pod_builds_c_against_python_as_triton_does_and_looks_for_the_driver_w
     assert job.log(job.pods()[0]).split() == ["3", "/usr/local/nvidia/lib64"]
 
 
+def test_a_pod_can_load_what_nccl_needs_for_infiniband_and_run_pip(bench, probe):
+    script = (
+        "import ctypes, pip; print(ctypes.CDLL('libibverbs.so.1').ibv_get_device_list, ctypes.CDLL('libmlx5.so.1'))"
+    )
+    job = bench.job("verbs", probe, script=script, kind="job")
+    job.submit().finish()
+    assert job.ending()["type"] == "Complete", bench.describe()
+
+
 def test_a_pod_says_that_it_cannot_read_a_newer_launchers_experiment(bench, probe):
     job = bench.job("newer", probe, kind="job")
     newer = render(job.file).replace('"seed":', '"a_later_key":1,"seed":')

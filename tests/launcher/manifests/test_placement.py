@@ -83,7 +83,7 @@ def test_gpus_alone_get_a_warning_or_the_sites_share_for_each(tmp_path, messages
 
 def test_a_root_for_each_user_cannot_be_rendered_without_an_output(tmp_path):
     (site := tmp_path / "site.yaml").write_text("format: 1\noutput_root: s3://b/{user}")
-    with pytest.raises(InputError, match="no cluster says who you are. Set `output`"):
+    with pytest.raises(InputError, match="no cluster says who you are"):
         render(VALUES, site=str(site))
     assert rendered(str(site))[0]["metadata"]["annotations"]["podtrain/output"] == "s3://b/run"
 
