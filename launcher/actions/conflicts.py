@@ -10,11 +10,12 @@ from launcher.cluster.jobs import ClusterJob, find_jobs, output_of_job
 from launcher.manifests.kinds import KINDS
 from launcher.manifests.names import DIGEST_ANNOTATION, JOB_LABEL
 from launcher.manifests.resources import Manifest
+from train_entry.console import log
 from train_entry.errors import Refused
 from train_entry.runs.folder import RunFolder
 from train_entry.storage import Location
 
-_ANOTHER_NAME = "Give your experiment another name"
+_ANOTHER_NAME = "Give your experiment another name (--set name=NAME)"
 
 
 def check_name_is_free(job: ClusterJob, output: Location, guard: Guard) -> None:
@@ -26,6 +27,13 @@ def check_name_is_free(job: ClusterJob, output: Location, guard: Guard) -> None:
             holder = f"{owner}'s job" if owner else "the job"
             raise Refused(f"The name is taken by {holder} {other.reference}, which is still active. {_ANOTHER_NAME}.")
         guard.check(f"The job {other.reference}", owner, advice=_ANOTHER_NAME)
+
+
+def warn_of_a_replaced_run(job: ClusterJob, output: Location) -> None:
+    """Says so if the job that is about to be replaced was suspended in another run, which this one does not go on."""
+    manifest = job.get_if_active()
+    if manifest and (theirs := output_of_job(manifest)) not in (None, output.url):
+        log.warning("The suspended job of this name has another output, %s. That run stays as it is.", theirs)
 
 
 def check_is_a_repeat(job: ClusterJob, active: Manifest, wanted: Manifest, restarts: bool, guard: Guard) -> None:

@@ -100,6 +100,10 @@ def resume(
         site.apply_defaults(document)
     elif newer := {key: value for key, value in site_changes(site, values["cluster"]).items() if key not in changes}:
         described = listed(key if key == "cluster.env" else f"{key} ({value})" for key, value in newer.items())
+        if dropped := set(values["cluster"].get("secrets") or ()) - set(
+            newer.get("cluster.secrets", values["cluster"].get("secrets") or ())
+        ):
+            described += f", without the run's Secret {listed(sorted(dropped))}"
         if takes_site:
             log.info("Taking the site's %s.", described)
             document, _ = read_document(values, newer | changes | {"output": located.output.url})

@@ -1,10 +1,10 @@
 """The site's guard, which keeps people from touching each other's jobs and runs by accident."""
 
+import json
 from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING, Self
 
-from launcher.cluster.credentials import is_configured
 from launcher.manifests.names import OWNER_ANNOTATION
 from launcher.manifests.resources import Manifest
 from train_entry.errors import Refused
@@ -33,17 +33,6 @@ class Guard:
 
         return cls(cluster.user, lambda: read_site(cluster).is_guarded, force)
 
-    @classmethod
-    def on_this_machine(cls, force: bool = False) -> Self:
-        """Returns the guard of a verb that needs no cluster. It covers what was submitted under a site's guard."""
-
-        def ask_user() -> str | None:
-            from launcher.cluster.client import Kubernetes
-
-            return Kubernetes.connect().user() if is_configured() else None
-
-        return cls(ask_user, lambda: False, force)
-
     @cached_property
     def user(self) -> str | None:
         """The user's name, as the API server knows it."""
@@ -69,3 +58,13 @@ class Guard:
         if folder.root.kind() == "directory":
             reset = folder.attempts.read_reset()
             self.check(f"The run in {folder.root}", reset.owner, reset.is_guarded, advice)
+            self.check(f"The sweep in {folder.root}", _guarded_sweeper(folder), True, advice)
+
+
+def _guarded_sweeper(folder: RunFolder) -> str | None:
+    """Returns who began a sweep in this folder under a site's guard, if anybody did."""
+    try:
+        owner: str | None = json.loads((folder.root / "sweep.json").read_if_present() or "{}").get("guarded_for")
+    except (ValueError, AttributeError):  # `sweep` reports a damaged file
+        return None
+    return owner

@@ -8,7 +8,7 @@ import sys
 from dataclasses import replace
 from typing import Any
 
-from launcher.actions.guard import Guard
+from launcher.actions.locating import Locator
 from launcher.actions.preflight import apply_restart_flags, check_restart_flags
 from train_entry.config.document import dotted
 from train_entry.config.experiment import Experiment
@@ -36,7 +36,7 @@ def run_here(
     check_process_count(experiment, procs)
     if experiment.logging.wandb and not importlib.util.find_spec("wandb"):
         raise missing_extra("logging.wandb", "wandb")
-    owner, guard = Owner.this_process(), Guard.on_this_machine(force)
+    owner, guard = Owner.this_process(), Locator({}).guard(force)
     guard.check_run(RunFolder(experiment.output))
     admission = admit(experiment, owner, overwrite)
     if not (overwrite or admission.finished):

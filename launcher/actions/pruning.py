@@ -57,7 +57,7 @@ class Plan:
 
 def plan_pruning(root: Location, selection: Selection, guard: Guard) -> list[Plan]:
     """Returns a plan for each run below `root` that has something to free. Nothing is changed."""
-    runs = [run for run, _ in find_runs(root)]
+    runs = [run for run, _ in find_runs(root, within_runs=True)]
     with ThreadPoolExecutor(_THREADS) as pool:
         users: dict[str, set[str]] = {}
         for run, paths in zip(runs, pool.map(_paths_used_by, runs), strict=True):

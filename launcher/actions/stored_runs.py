@@ -32,8 +32,11 @@ class StoredRun:
     bytes: int
 
 
-def find_runs(root: Location) -> list[tuple[RunFolder, Status | None]]:
-    """Returns the runs at or below `root`, in the order of their paths. A status is None if it cannot be read."""
+def find_runs(root: Location, within_runs: bool = False) -> list[tuple[RunFolder, Status | None]]:
+    """Returns the runs at or below `root`, in the order of their paths. A status is None if it cannot be read.
+
+    `within_runs` also finds those that lie in another run's folder, for one more request each.
+    """
     if root.kind() != "directory":
         raise InputError(f"{root} is not a folder. Name a run, or the folder that holds the runs.")
     found, level, seen = [], [root], 0
@@ -47,6 +50,7 @@ def find_runs(root: Location) -> list[tuple[RunFolder, Status | None]]:
                     level += result
                 else:
                     found.append(result)
+                    level += result[0].foreign_folders() if within_runs else []
     return sorted(found, key=lambda pair: pair[0].root.url)
 
 

@@ -7,7 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from launcher.actions.advice import command_for
-from launcher.actions.conflicts import check_is_a_repeat, check_name_is_free, check_no_other_job, naming_the_owner
+from launcher.actions.conflicts import (
+    check_is_a_repeat,
+    check_name_is_free,
+    check_no_other_job,
+    naming_the_owner,
+    warn_of_a_replaced_run,
+)
 from launcher.actions.guard import Guard, owner_of
 from launcher.actions.locating import namespace_of
 from launcher.actions.packing import with_packed_code
@@ -152,6 +158,7 @@ def submit_experiment(
         if from_step is not None:
             folder.check_step_is_kept(from_step)
     warn_of_likely_mistakes(experiment)
+    warn_of_a_replaced_run(job, experiment.output)
     if last_owner not in (None, owner):
         log.warning("The run in %s passes from %s to you.", experiment.output, last_owner)
     if dry_run:
@@ -163,6 +170,9 @@ def submit_experiment(
     if archive and (code := for_pods.cluster_config.code) and not code.exists():
         log.info("Uploading cluster.code (%.1f MB) to %s", len(archive) / 1e6, code)
         code.write(archive)
+    if folder:  # the uploads may have taken minutes
+        guard.check_run(folder)
+    check_name_is_free(job, experiment.output, guard)
     job.remove_predecessor()
     if folder:
         apply_restart_flags(experiment, writer, overwrite, from_step)

@@ -29,7 +29,7 @@ def sweep(
     """Search the experiment's `sweep.space`, and rank the trials. Continues if the output holds this sweep."""
     from launcher.actions.comparing import table_cell
     from launcher.actions.guard import Guard
-    from launcher.actions.locating import namespace_of
+    from launcher.actions.locating import Locator, namespace_of
     from launcher.actions.sweeping.runners import ClusterRunner, LocalRunner
     from launcher.actions.sweeping.sweep import Sweeper
     from launcher.cluster.client import Kubernetes
@@ -38,6 +38,7 @@ def sweep(
     from train_entry.config.experiment import Experiment
     from train_entry.config.reading import read_document, with_overrides
     from train_entry.loading import build_experiment
+    from train_entry.runs.folder import RunFolder
 
     if on_cluster and procs > 1:
         raise InputError("--procs is for trials on this machine. With --cluster, set cluster.procs_per_node.")
@@ -45,7 +46,7 @@ def sweep(
         raise InputError("--context and --namespace are for trials on a cluster. Add --cluster.")
     # Read once, so that editing the file does not change the trials still to come.
     given, base = read_document(file, overrides(assignments))
-    site, guard = Site(), Guard.on_this_machine(force)
+    site, guard = Site(), Locator({}).guard(force)
     if on_cluster:
         cluster = Kubernetes.connect(context, namespace or namespace_of(given))
         site, guard = read_site(cluster), Guard.on_cluster(cluster, force)
@@ -55,7 +56,8 @@ def sweep(
         site.apply_defaults(document)
         return build_experiment(document, base)
 
-    sweeper = Sweeper(load, guard)
+    guard.check_run(RunFolder(load({}).output))
+    sweeper = Sweeper(load, guard.user if site.is_guarded else None)
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     sweeper.run(ClusterRunner(cluster, guard) if on_cluster else LocalRunner(procs, sweeper.config.parallel, force))
     ranking = sweeper.ranking()

@@ -134,3 +134,4 @@ def test_a_package_that_is_not_there_fails_the_job_once_with_pips_reason(bench, 
     job = job_of(bench, "no-package", None, nodes=2, pip=["absent"])
     said = job.submit("--wait").finish(2).stderr
     assert said.count("No matching distribution found for absent") == 1
+    assert job.run.status().state == "failed" and "absent" in job.run.status().reason

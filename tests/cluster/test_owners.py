@@ -157,6 +157,14 @@ def test_with_no_guard_a_second_person_is_told_whose_run_it_is_and_not_to_overwr
             bo("submit", file)
     for said in (refusal, caplog.messages[-1]):
         assert ada.name in said and "another name" in said and "overwrite" not in said
+    # The guard is on again, and covers what was submitted without it.
+    assert ada.name in bo.refusal("run", file, "--overwrite", "--set", f"output={bench.store}/reused")
+
+
+def test_the_folder_of_a_guarded_sweep_is_its_owners(bench, people):
+    ada, bo = people
+    (ada.root / "swept/sweep.json").write(json.dumps({"guarded_for": ada.name}))
+    assert ada.name in bo.refusal("submit", experiment(bench, "swept", output=f"{ada.root}/swept"))
 
 
 def test_resume_tells_of_a_changed_site_and_a_flag_takes_it(bench, people, values, caplog):

@@ -13,7 +13,9 @@ from train_entry.errors import InputError, PodtrainError
 from train_entry.loading import build_experiment
 from train_entry.redaction import without_secrets
 from train_entry.runs.attempts import Owner
+from train_entry.runs.claim import Claim
 from train_entry.runs.folder import RunFolder
+from train_entry.runs.outcome import Outcome
 from train_entry.runs.status import JobReference
 from train_entry.storage import retry_policy
 from train_entry.supervision.exporter import Exporter
@@ -51,19 +53,14 @@ def _supervise() -> tuple[int, str | None]:
     outline = _read_experiment(imports=False)
     port = outline.logging.prometheus_port or contract.METRICS_PORT
     exporter = Exporter(outline.name, port, os.environ.get(contract.OWNER_VARIABLE))
-    if requirements := outline.cluster_config.pip:
-        try:
-            install_packages(requirements, RunFolder(outline.output).packages)
-        except InputError:
-            exporter.has_failed = True
-            exporter.await_last_scrape(hurried=lambda: False)
-            raise
-    experiment = _read_experiment(imports=True)
     job = JobReference(
-        kind=os.environ.get(contract.JOB_KIND_VARIABLE, experiment.cluster_config.kind),
+        kind=os.environ.get(contract.JOB_KIND_VARIABLE, outline.cluster_config.kind),
         namespace=os.environ.get(contract.NAMESPACE_VARIABLE, ""),
-        name=os.environ.get(contract.JOB_NAME_VARIABLE, experiment.name),
+        name=os.environ.get(contract.JOB_NAME_VARIABLE, outline.name),
     )
+    if outline.cluster_config.pip:
+        _install_packages(outline, job, exporter)
+    experiment = _read_experiment(imports=True)
     topology = Topology.from_environment(os.environ)
     kind = PodSupervisor if topology.nodes > 1 else Supervisor
     supervisor = kind(experiment, topology, Owner.this_process(job), exporter)
@@ -73,6 +70,20 @@ def _supervise() -> tuple[int, str | None]:
         watcher.start()
     outcome = supervisor.run()
     return outcome.exit_code, outcome.reason
+
+
+def _install_packages(experiment: Experiment, job: JobReference, exporter: Exporter) -> None:
+    """A failure is told to Prometheus, and to the run folder if that still waits for the job's first attempt."""
+    folder = RunFolder(experiment.output)
+    try:
+        install_packages(experiment.cluster_config.pip, folder.packages)
+    except InputError as error:
+        with contextlib.suppress(PodtrainError):
+            if folder.exists() and folder.attempts.newest() is None:
+                Claim(experiment, Owner.this_process(job)).release(Outcome.of_error(error))
+        exporter.has_failed = True
+        exporter.await_last_scrape(hurried=lambda: False)
+        raise
 
 
 def _read_experiment(imports: bool) -> Experiment:

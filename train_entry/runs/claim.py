@@ -42,7 +42,6 @@ class Claim:
         self.folder.finish_rewind()
         earlier = self.folder.status() or Status(state="pending")
         status = earlier.replace(state="running", name=experiment.name, job=owner.job, reason=None, exit_code=None)
-        status = status.replace(stored_bytes=None)
         last = self.folder.attempts.newest()
         if not (last and last.owner.same_as(owner)):  # the time between two writers is no loss of either
             status = status.replace(counted_until=None)

@@ -165,8 +165,7 @@ class RunFolder:
 
         `changes` are further fields of the `Reset` record.
         """
-        status = status.replace(updated=time.time(), seconds_left=None, exit_code=None, nodes=0)
-        status = status.replace(counted_until=None, stored_bytes=None)
+        status = status.replace(updated=time.time(), seconds_left=None, exit_code=None, nodes=0, counted_until=None)
         fields = {"after": self.attempts.last_number(), "status": status, "experiment": None}
         self.attempts.write_reset(self.attempts.read_reset().replace(**fields | changes))
         status.write(self.root / "status.json")
@@ -179,6 +178,10 @@ class RunFolder:
         status = self.status() or Status(state="pending")
         status = status.replace(state="pending", name=experiment["name"], job=job, reason=None, owner=owner)
         self.mark(status, experiment=experiment, owner=owner, is_guarded=is_guarded)
+
+    def foreign_folders(self) -> list[Location]:
+        """Returns the folders in the run's own that it did not make, such as a sweep's `trials/`."""
+        return [folder for folder in self.root.folders() if folder.name not in _MEASURED_FOLDERS]
 
     def measure(self) -> int:
         """Returns the bytes in the run's own folders. It lists every file."""
@@ -214,7 +217,7 @@ class RunFolder:
         for name in self.models.current().files:
             (self.models.copy / name).remove()
             (self.models.copy / name).parent.remove_if_empty()
-        self.mark(Status(state="pending"), floor=last, rewinding_to=None, owner=None, is_guarded=False)
+        self.mark(Status(state="pending", owner=self.attempts.read_reset().owner), floor=last, rewinding_to=None)
         for step in self.checkpoints.steps():
             self.checkpoints.remove(step, up_to=last)
         for folder, own in _OWN_NAMES.items():

@@ -77,6 +77,8 @@ class Seat(Record):
     member: Member
     failures: int = 0
     """How many members in a row before this one died before they were proven."""
+    limits_passed: int = 0
+    """How many of the node's pods in this job have passed a limit of their own."""
     is_proven: bool = False
     """Whether this member has worked for long enough, or left on notice, so that its end is no failure."""
     reason: Message | None = None

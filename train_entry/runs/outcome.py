@@ -27,6 +27,8 @@ class Outcome(Record):
     ending: Ending
     reason: Message | None = None
     exit_code: int = 1
+    is_at_limit: bool = False
+    """Whether the pod passed a limit of its own. The next would too, so a new checkpoint does not forgive it."""
 
     @classmethod
     def success(cls, reason: str | None = None) -> Self:
@@ -38,9 +40,9 @@ class Outcome(Record):
         return cls(ending="evicted", reason=reason, exit_code=_FIRST_SIGNAL_CODE + signal_number)
 
     @classmethod
-    def failure_of_pod(cls, reason: str) -> Self:
+    def failure_of_pod(cls, reason: str, is_at_limit: bool = False) -> Self:
         """Returns a crash that counts as a failure, with the exit code on which Kubernetes replaces the pod."""
-        return cls(ending="crashed", reason=reason, exit_code=Stopped.exit_code)
+        return cls(ending="crashed", reason=reason, exit_code=Stopped.exit_code, is_at_limit=is_at_limit)
 
     @classmethod
     def of_error(cls, error: BaseException) -> Self:

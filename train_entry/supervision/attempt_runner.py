@@ -3,6 +3,7 @@
 import contextlib
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 
 from train_entry.console import log
 from train_entry.errors import PodtrainError
@@ -58,7 +59,8 @@ class AttemptRunner:
                 self._log.relay(self._torchrun.new_output())
                 redraw(next(iter(self._control.stats()), None))
                 for event in self._events():
-                    self._state, actions = decisions.decide(self._node, self._state, event, time.monotonic())
+                    node = replace(self._node, grace_seconds=self._signals.grace_seconds(self._node.grace_seconds))
+                    self._state, actions = decisions.decide(node, self._state, event, time.monotonic())
                     if Action.KILL_WORKERS in actions:
                         return
                     self._carry_out(actions)

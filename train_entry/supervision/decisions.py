@@ -162,6 +162,6 @@ class FailureCount:
 def count_failures(last: Attempt, outcomes: Collection[Outcome], newest_checkpoint: int) -> FailureCount:
     """Returns the count after the attempt `last`, whose nodes ended with `outcomes`. An eviction is no failure."""
     verdict = most_telling(outcomes or [Outcome(ending="crashed", reason=KILLED)])
-    if newest_checkpoint > last.checkpoint_step:
+    if newest_checkpoint > last.checkpoint_step and not verdict.is_at_limit:
         return FailureCount(0, verdict.reason)
     return FailureCount(last.failures + (verdict.ending in ("crashed", "interrupted")), verdict.reason)

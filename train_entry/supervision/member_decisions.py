@@ -18,9 +18,18 @@ _MOST_NAMED = 4
 
 def next_seat(previous: Seat | None, instance: str, member: Member) -> Seat:
     """Returns the seat of a node's new member, which counts the early deaths before it."""
-    if previous is None or previous.instance != instance or previous.is_proven:
+    if previous is None or previous.instance != instance:
         return Seat(instance=instance, member=member)
-    return Seat(instance=instance, member=member, failures=previous.failures + 1)
+    failures = 0 if previous.is_proven else previous.failures + 1
+    return Seat(instance=instance, member=member, failures=failures, limits_passed=previous.limits_passed)
+
+
+def reason_to_keep_out(seat: Seat, cluster: Cluster) -> str | None:
+    if seat.limits_passed >= cluster.max_failures:
+        return f"Its pods passed a limit {seat.limits_passed} times."
+    if seat.failures >= cluster.max_failures:
+        return f"It died {seat.failures} times in a row soon after its start."
+    return None
 
 
 def cause_of_death(previous: Seat | None, instance: str) -> str | None:

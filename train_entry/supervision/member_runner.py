@@ -58,6 +58,10 @@ class MemberRunner:
         """The run's status, if this member leads or has ended the run."""
         return self._last_claim.status if self._last_claim else None
 
+    @property
+    def _grace_seconds(self) -> float:
+        return self.signals.grace_seconds(self._cluster.grace_seconds)
+
     def run(self) -> tuple[Outcome, Situation]:
         """Returns why this member ends, once its workers have, and what held at that moment."""
         while True:
@@ -106,7 +110,7 @@ class MemberRunner:
                 reason = torchrun.outcome().reason if torchrun.is_over() else f"a process was {decisions.KILLED}"
                 return Outcome(ending="crashed", reason=f"node {self._me.node}: {reason}")
         # Half of the grace period is left for a checkpoint, in case the others never answer.
-        is_late = time.monotonic() - self._signalled_at > self._cluster.grace_seconds / 2
+        is_late = time.monotonic() - self._signalled_at > self._grace_seconds / 2
         if self.signals.received and (situation.may_exit or is_late or self._standing.phase != "warm"):
             return self.signals.explain(
                 decisions.eviction(decisions.Node(self._me.node, True, 0), self.signals.received)
@@ -146,7 +150,7 @@ class MemberRunner:
         torchrun.control.request_stop()
         torchrun.kill_frozen()
         claim, now = self.leadership.claim, time.monotonic()
-        deadline = min(now, self._signalled_at) + self._cluster.grace_seconds - decisions.RESERVED_SECONDS
+        deadline = min(now, self._signalled_at) + self._grace_seconds - decisions.RESERVED_SECONDS
         while claim and torchrun.has_work_to_save() and not torchrun.first_worker_has_ended():
             group = None
             with contextlib.suppress(PodtrainError):

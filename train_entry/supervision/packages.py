@@ -25,6 +25,7 @@ from train_entry.storage.records import Record, StoredFile, digest, file_digest
 from train_entry.storage.scratch import scratch_folder
 
 _RESOLVING_SECONDS = 600
+_PIP_SECONDS = 1800
 _POLL_SECONDS = 3
 
 
@@ -123,11 +124,16 @@ def _fetch(stored: StoredFile, folder: Location, target: Path) -> str:
 
 def _pip(verb: str, *arguments: str) -> None:
     command = [sys.executable, "-P", "-m", "pip", verb, "--no-input", "--disable-pip-version-check", *arguments]
-    done = subprocess.run(
-        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace", check=False
-    )
+    try:
+        done = subprocess.run(
+            command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, timeout=_PIP_SECONDS, check=False
+        )
+    except subprocess.TimeoutExpired:
+        raise InputError(
+            f"cluster.pip: pip {verb} took over {_PIP_SECONDS} s. Build the package into the image."
+        ) from None
     if done.returncode:
-        raise InputError(f"cluster.pip: pip failed. {_reason_in(done.stdout)}")
+        raise InputError(f"cluster.pip: pip failed. {_reason_in(done.stdout.decode(errors='replace'))}")
 
 
 def _reason_in(output: str) -> str:

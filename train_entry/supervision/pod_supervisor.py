@@ -122,7 +122,8 @@ class PodSupervisor:
 
     def _conclude(self, runner: MemberRunner, outcome: Outcome, is_recorded: bool) -> Outcome | None:
         if outcome.ending in ("crashed", "interrupted"):
-            self._folder.groups.update_seat(runner.seat.replace(reason=outcome.reason))
+            limits_passed = runner.seat.limits_passed + outcome.is_at_limit
+            self._folder.groups.update_seat(runner.seat.replace(reason=outcome.reason, limits_passed=limits_passed))
             if outcome.needs_new_pod:
                 return outcome
             log.warning("Node %d starts again: %s.", self._node.index, (outcome.reason or "").rstrip("."))
@@ -174,8 +175,8 @@ class PodSupervisor:
         me = Member(topology.node, self._serial, *endpoint.getsockname()[:2])
         seat = member_decisions.next_seat(previous, self._instance, me)
         cause = member_decisions.cause_of_death(previous, self._instance)
-        if seat.failures >= cluster.max_failures and not self._kept_out:
-            self._kept_out = f"It died {seat.failures} times in a row soon after its start. The last: {cause}"
+        if not self._kept_out and (verdict := member_decisions.reason_to_keep_out(seat, cluster)):
+            self._kept_out = f"{verdict} The last: {cause}"
             log.error("Node %d is kept out. %s", me.node, self._kept_out)
         groups.take_seat(seat)
 

@@ -12,6 +12,7 @@ from train_entry.supervision.decisions import is_urgent
 
 PARTING_RETRY_SECONDS = 20
 """How long a supervisor that is about to exit retries the store."""
+_DEADLINE_GRACE_SECONDS = 3600
 
 
 class WaitInterrupted(BaseException):
@@ -37,6 +38,10 @@ class Signals:
     def explain(self, outcome: Outcome) -> Outcome:
         """Returns the true cause in place of an eviction that `stop_for` began."""
         return self.cause if self.cause and outcome.ending == "evicted" else outcome
+
+    def grace_seconds(self, of_an_eviction: float) -> float:
+        """Returns how long the workers have to store a checkpoint. At the job's deadline no kubelet counts it."""
+        return max(of_an_eviction, _DEADLINE_GRACE_SECONDS if self.cause and self.cause.ending == "fatal" else 0)
 
     def is_hurried(self) -> bool:
         """Returns whether anybody else has asked the node to stop."""

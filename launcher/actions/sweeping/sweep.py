@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from launcher.actions.guard import Guard
 from launcher.actions.sweeping.runners import Runner
 from launcher.actions.sweeping.search import Search, Trial
 from train_entry.config.experiment import Experiment
@@ -44,9 +43,9 @@ class SweepRecord(Record):
 class Sweeper:
     """The driver of one sweep. Creating it checks the space, the data and the output."""
 
-    def __init__(self, load: Load, guard: Guard | None = None) -> None:
+    def __init__(self, load: Load, guarded_for: str | None = None) -> None:
         self.load = load
-        self._guard = guard or Guard.on_this_machine()
+        self._guarded_for = guarded_for
         self.base = load({})
         if self.base.sweep is None:
             raise InputError("The experiment has no `sweep` section. Add one, with a `space`.")
@@ -121,17 +120,12 @@ class Sweeper:
             raise Refused(f"{self._file} is missing or damaged. Restore it, or choose another output.")
         if stored is None and (best := self.base.output / "best.yaml").exists():
             raise Refused(f"{best} is not from a sweep, and this one would replace it. Choose another output.")
-        self._guard.check_run(RunFolder(self.base.output))
-        if stored:
-            advice = "Give your experiment another name or output"
-            self._guard.check(f"The sweep in {self.base.output}", stored.guarded_for, True, advice)
         base = identify(self.base, stored.base.revisions if stored else {})
         base.identity.update(
             {"sweep.space": json.dumps(self.config.model_dump()["space"]), "sweep.sampler": self.config.sampler}
         )
         if stored is None:
-            user = self._guard.user if self._guard.is_on else None
-            return SweepRecord(base=base, trials=[], owner=None, updated=0, guarded_for=user)
+            return SweepRecord(base=base, trials=[], owner=None, updated=0, guarded_for=self._guarded_for)
         if stored.owner and time.time() - stored.updated < CLAIM_SECONDS and not stored.owner.is_dead():
             raise Refused(f"{self.base.output} is being swept by {stored.owner}. Stop that first.")
         if changed := changed_keys(stored.base, base):

@@ -111,6 +111,12 @@ def test_what_another_run_uses_stays(root, path, keeps_cache, kept_checkpoints):
     assert (cache_files == 0, 2 - len(steps)) == (keeps_cache, kept_checkpoints)
 
 
+def test_the_cache_of_a_sweep_that_shares_the_runs_folder_stays(root):
+    trial = {"name": "a", "data": {"cache": f"{root}/ada/done/cache"}}
+    folder_of(root / "ada/done/trials/000").mark_submitted(trial, JOB)
+    assert planned(root)["done"].cache_files == 0
+
+
 @pytest.mark.parametrize("change", ["damaged", "started again"])
 def test_a_run_that_needs_its_files_after_all_is_left(root, change, messages):
     plan, run = planned(root)["done"], folder_of(root / "ada/done")

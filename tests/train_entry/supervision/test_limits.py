@@ -6,10 +6,16 @@ import time
 import pytest
 
 from train_entry import load_experiment
+from train_entry.config.cluster import Cluster
 from train_entry.distributed.devices import is_device_fault
+from train_entry.runs.attempts import Attempt, Owner
 from train_entry.runs.folder import RunFolder
-from train_entry.runs.status import JobReference
+from train_entry.runs.groups import Member, Seat
+from train_entry.runs.outcome import Outcome
+from train_entry.runs.status import JobReference, Status
+from train_entry.supervision.decisions import count_failures
 from train_entry.supervision.limits import LimitWatcher, PodLimits
+from train_entry.supervision.member_decisions import next_seat, reason_to_keep_out
 from train_entry.supervision.nccl_log import NcclLog
 from train_entry.supervision.signals import Signals
 
@@ -65,3 +71,16 @@ def test_the_log_names_nccls_network_once_from_a_stand_in_for_its_file(tmp_path)
     file = tmp_path / log.variables({})["NCCL_DEBUG_FILE"].replace("%p", "7")
     file.write_text("pod:7:7 [0] NCCL INFO NET/IB : No device found.\npod:7:7 [0] NCCL INFO Using network Socket\n")
     assert [log.new_line(), log.new_line()] == ["NCCL uses the network Socket (plain TCP) between nodes.\n", ""]
+
+
+@pytest.mark.parametrize(("is_at_limit", "failures"), [(True, 2), (False, 0)])
+def test_a_new_checkpoint_forgives_a_broken_gpu_and_not_a_limit(is_at_limit, failures):
+    last = Attempt(id="00001-aaaaaa", owner=Owner.this_process(), status=Status(state="stopped"), failures=1)
+    assert count_failures(last, [Outcome.failure_of_pod("a", is_at_limit)], newest_checkpoint=5).failures == failures
+
+
+def test_of_several_nodes_one_that_keeps_passing_a_limit_is_kept_out_though_it_trains():
+    member = Member(0, 1, "", 0)
+    seat = next_seat(Seat(instance="a", member=member, is_proven=True, limits_passed=3), "a", member)
+    assert reason_to_keep_out(seat, Cluster(max_failures=4)) is None
+    assert reason_to_keep_out(seat, Cluster(max_failures=3)) == "Its pods passed a limit 3 times."
