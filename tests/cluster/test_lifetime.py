@@ -1,5 +1,7 @@
 """Deadlines, limits, frozen pods, broken GPUs and alerts, in real pods. The scenarios run side by side."""
 
+import contextlib
+import functools
 import json
 
 import pytest
@@ -16,7 +18,7 @@ from tests.support.shared import unavailable
 pytestmark = [pytest.mark.cluster, pytest.mark.timeout(1800)]
 
 long = pytest.mark.long
-ALERTS = {"belowMinimumSeconds": 5, "lowGoodput": 0.5, "lowGoodputSeconds": 15}
+ALERTS = {"belowMinimumSeconds": 5, "lowGoodput": 0.4, "lowGoodputSeconds": 20}
 NEW_ALERTS = 'ALERTS{alertstate="firing", run="watched", alertname=~"Podtrain(RunFailed|BelowMinimum|LowGoodput)"}'
 
 
@@ -34,13 +36,24 @@ def watcher(bench, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def seen(bench, watcher, request):
-    """Starts the scenario of each selected test, and returns a function that waits for what one saw."""
-    names = {
-        item.callspec.params["scenario"]
-        for item in request.session.items
-        if item.module is request.module and "scenario" in item.fixturenames
-    }
-    return side_by_side({scenario: lambda scenario=scenario: scenario(bench, watcher) for scenario in names})
+    """Starts the scenarios of the selected tests, and returns a function that waits for what one saw.
+
+    Those of the `long` tests follow the others, since two cores cannot start all their pods in time.
+    """
+    items = [item for item in request.session.items if item.module is request.module]
+
+    @functools.cache
+    def wave(is_long):
+        scenarios = [
+            item.callspec.params["scenario"] for item in items if bool(item.get_closest_marker("long")) == is_long
+        ]
+        results = side_by_side({scenario: functools.partial(scenario, bench, watcher) for scenario in scenarios})
+        for scenario in scenarios:
+            with contextlib.suppress(Exception):  # which its own test reports
+                results(scenario)
+        return dict.fromkeys(scenarios, results)
+
+    return lambda scenario: (wave(False).get(scenario) or wave(True)[scenario])(scenario)
 
 
 def first_steps(drill, after=0):
@@ -52,7 +65,7 @@ def first_steps(drill, after=0):
 def frozen_and_then_out_of_time(bench, watcher):
     probe = {"initialDelaySeconds": 20, "periodSeconds": 2, "timeoutSeconds": 2, "terminationGracePeriodSeconds": 1}
     container = {"name": "pytorch", "livenessProbe": probe}
-    drill = Drill(bench, "deadline", kind="job", deadline_seconds=130, ttl_seconds=0, container=container)
+    drill = Drill(bench, "deadline", kind="job", deadline_seconds=180, ttl_seconds=0, container=container)
     first_steps(drill)
     frozen = drill.job.running_pod(0)
     started = json.loads((drill.job.output / "clock.json").read())["started"]
@@ -68,7 +81,7 @@ def frozen_and_then_out_of_time(bench, watcher):
 
 
 def out_of_time_together(bench, watcher):
-    drill = Drill(bench, "together", kind="pytorchjob", nodes=2, min_nodes=1, deadline_seconds=90)
+    drill = Drill(bench, "together", kind="pytorchjob", nodes=2, min_nodes=1, deadline_seconds=150)
     drill.job.ending()
     return drill.run.status(), drill.run.checkpoints.newest_step(), drill.run.history()[-1]["step"]
 
@@ -85,6 +98,7 @@ def broken_gpu(bench, watcher):
 def broken_gpu_of_one_node(bench, watcher):
     drill = Drill(bench, "gpus", ["gpu-error-node-1"], kind="job", nodes=2, max_failures=3)
     pod = drill.job.running_pod(1)
+    drill.group(lambda group: group.has_trained, "a first step")
     code = drill.exit_code(pod)
     (drill.orders / "gpu-error-node-1").remove()
     group = drill.training(0, 1)
@@ -97,7 +111,7 @@ def full_disk(bench, watcher):
 
 
 def pod_deadline(bench, watcher):
-    spec = {"activeDeadlineSeconds": 30}
+    spec = {"activeDeadlineSeconds": 90}
     return until_it_gives_up(Drill(bench, "pod-deadline", ["hold"], kind="job", spec=spec, max_failures=1))
 
 
@@ -127,7 +141,7 @@ def test_a_frozen_pod_is_replaced_and_the_deadline_outlasts_it_and_ends_the_job_
     ended, saved, seconds, resumed = seen(scenario)
     assert (ended.state, ended.attempts, ended.step) == ("failed", 2, saved) and saved > 0
     assert "cluster.deadline_seconds" in ended.reason and "podtrain resume" in ended.reason
-    assert seconds >= 130 and resumed.attempts == 3
+    assert seconds >= 180 and resumed.attempts == 3
 
 
 @long
@@ -141,7 +155,7 @@ def test_several_pods_meet_the_deadline_with_every_step_stored(seen, scenario):
     ("scenario", "cause", "pods"),
     [
         (full_disk, "Raise cluster.disk", 2),
-        pytest.param(pod_deadline, "activeDeadlineSeconds of 30", 2, marks=long),
+        pytest.param(pod_deadline, "activeDeadlineSeconds of 90", 2, marks=long),
         pytest.param(broken_gpu, "uncorrectable ECC error", 3, marks=long),
     ],
 )

@@ -59,16 +59,19 @@ class Signals:
         # An outage must not hold up the exit. The workers, which have the checkpoint to store, go on retrying.
         retry_policy.seconds = 0 if is_urgent(self.received) else min(retry_policy.seconds, PARTING_RETRY_SECONDS)
         self.on_signal()
-        if self._is_interruptible:
+        if self._is_interruptible and self.is_hurried():
             self._is_interruptible = False
             raise WaitInterrupted
 
     @contextlib.contextmanager
     def interruptible(self) -> Iterator[None]:
-        """Raises `WaitInterrupted` if a signal has come already, or comes within the block."""
+        """Raises `WaitInterrupted` if a signal has come already, or comes within the block.
+
+        That of `stop_for` does not count, so that the start goes on until there is an attempt to record its cause in.
+        """
         self._is_interruptible = True
         try:
-            if self.received:
+            if self.is_hurried():
                 raise WaitInterrupted
             yield
         finally:

@@ -1,7 +1,9 @@
 """The job's clock, the pod's limits, and what the log says of NCCL."""
 
 import os
+import signal
 import time
+from unittest import mock
 
 import pytest
 
@@ -13,11 +15,14 @@ from train_entry.runs.folder import RunFolder
 from train_entry.runs.groups import Member, Seat
 from train_entry.runs.outcome import Outcome
 from train_entry.runs.status import JobReference, Status
+from train_entry.storage import retry_policy
 from train_entry.supervision.decisions import count_failures
 from train_entry.supervision.limits import LimitWatcher, PodLimits
 from train_entry.supervision.member_decisions import next_seat, reason_to_keep_out
 from train_entry.supervision.nccl_log import NcclLog
 from train_entry.supervision.signals import Signals
+from train_entry.supervision.supervisor import Supervisor
+from train_entry.supervision.topology import Topology
 
 
 def watcher(make, limits=None, uid="a", **cluster):
@@ -37,6 +42,18 @@ def test_the_deadlines_clock_outlasts_a_pod_and_starts_again_with_each_submissio
     folder = RunFolder(load_experiment(make("probe")).output)
     folder.mark_submitted({"name": "a"}, JobReference(kind="job", namespace="a", name="a"))
     assert watcher(make, uid="namesake", deadline_seconds=100).passed_limit(start + 290) is None
+
+
+def test_a_deadline_that_passes_before_the_first_attempt_is_recorded(make):
+    experiment = load_experiment(make("probe"))
+    job = JobReference(kind="job", namespace="a", name="a")
+    supervisor = Supervisor(experiment, Topology(1), Owner.this_process(job), None)
+    supervisor.signals.cause = Outcome(ending="fatal", reason="the deadline")
+    supervisor.signals.received.append(signal.SIGTERM)
+    with mock.patch("signal.signal"), mock.patch.object(retry_policy, "seconds", 5):
+        assert supervisor.run().exit_code == 1
+    status = RunFolder(experiment.output).status()
+    assert (status.state, status.reason) == ("failed", "the deadline")
 
 
 def test_a_limit_on_time_or_disk_is_a_failure_that_needs_a_new_pod(make, tmp_path):
