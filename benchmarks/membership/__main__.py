@@ -1,7 +1,7 @@
 """Prints the figures of docs/membership.md.
 
 Usage: python -m benchmarks.membership MEASUREMENT [NUMBER]
-`faults` and `soak` cut pods off with nftables. They need root, and run in a network namespace of their own.
+It needs root, and runs in a network namespace of its own, where `faults` and `soak` cut pods off with nftables.
 """
 
 import argparse
@@ -32,11 +32,10 @@ def main() -> None:
     parser.add_argument("measurement", choices=MEASUREMENTS)
     parser.add_argument("number", type=int, nargs="?", help="The minutes, faults, repeats or histories.")
     arguments = parser.parse_args()
-    if arguments.measurement.endswith(("faults", "soak")):
-        if _IS_ISOLATED not in os.environ:
-            command = ["unshare", "--net", sys.executable, "-m", "benchmarks.membership", *sys.argv[1:]]
-            os.execvpe(command[0], command, os.environ | {_IS_ISOLATED: "1"})
-        subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+    if _IS_ISOLATED not in os.environ:
+        command = ["unshare", "--net", sys.executable, "-m", "benchmarks.membership", *sys.argv[1:]]
+        os.execvpe(command[0], command, os.environ | {_IS_ISOLATED: "1"})
+    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
     os.environ["OMP_NUM_THREADS"] = "1"
     with tempfile.TemporaryDirectory() as scratch:
         MEASUREMENTS[arguments.measurement](Path(scratch), *filter(None, [arguments.number]))

@@ -49,6 +49,7 @@ def member(node: int, nodes: int, folder: Path, events: "Queue[tuple[str, int, i
                 pass
         except PeerLost:
             broken = left
+            membership.report(Standing("warm", left=left - 1, broken=broken, store_port=store.port))
             if ranks:
                 ranks.abort()
 

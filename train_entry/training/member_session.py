@@ -72,6 +72,7 @@ class MemberSession(SupervisedSession):
         if not self._is_called_off():
             log.info("Leaving the group: %s.", str(error)[:300])
         self.heartbeat.stats.broken = self.group
+        self.heartbeat.publish()
         with self._connection:
             if self._is_connected:
                 self.ranks.abort()
