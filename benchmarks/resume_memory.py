@@ -15,7 +15,7 @@ from pathlib import Path
 
 import psutil
 
-FEATURES, HIDDEN, PROCESSES = 1000, 24_000, 2
+FEATURES, HIDDEN, PROCESSES, STEPS = 1000, 24_000, 2, 30
 
 
 def peaks_of_run(file: Path, steps: int) -> dict[int, float]:
@@ -46,10 +46,10 @@ def main(folder: Path) -> None:
         "model": {"type": "double_linear", "dim_hidden": HIDDEN},
         "data": {"train": "data.csv", "features": names, "targets": "y"},
         "optimizer": {"lr": 1e-6},
-        "validation": {"every_steps": 3},
+        "validation": {"every_steps": STEPS},
     }
     (folder / "experiment.yaml").write_text(json.dumps(values))
-    first, resumed = (peaks_of_run(folder / "experiment.yaml", steps) for steps in (3, 6))
+    first, resumed = (peaks_of_run(folder / "experiment.yaml", steps) for steps in (STEPS, 2 * STEPS))
     size = max(file.stat().st_size for file in folder.glob("run/checkpoints/*/*.safetensors"))
     print(f"checkpoint: {size / 1e6:.0f} MB")
     for rank in sorted(first):

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import threading
 import time
 from multiprocessing.queues import Queue
 from pathlib import Path
@@ -29,6 +30,15 @@ def member(node: int, nodes: int, folder: Path, events: "Queue[tuple[str, int, i
     access = FolderAccess(RunFolder(Location(str(folder))), JOB, node, is_fenced=True, has_uid=True)
     membership = Membership(Agreement(me, JOB, Rules(nodes, nodes - 1, 1000)), endpoint, access)
     left, broken, ranks = 0, 0, None
+
+    def abort_if_broken() -> None:
+        """As a worker's own thread does, when its supervisor calls the group off."""
+        while True:
+            time.sleep(0.1)
+            if (connected := ranks) and membership.situation().broken >= left and connected is ranks:
+                connected.abort()
+
+    threading.Thread(target=abort_if_broken, daemon=True).start()
     while True:
         membership.report(Standing("warm", left=left, broken=broken, store_port=store.port))
         group = membership.situation().group
@@ -36,11 +46,11 @@ def member(node: int, nodes: int, folder: Path, events: "Queue[tuple[str, int, i
             time.sleep(0.05)
             continue
         events.put(("agreed", len(group.members), group.leader.node, time.time()))
-        left = group.number
+        earlier, ranks, left = ranks, None, group.number
         try:
-            if ranks:
-                process_group.disconnect(ranks)
-            ranks, place = None, Ranks(group.members.index(me), len(group.members))
+            if earlier:
+                process_group.disconnect(earlier)
+            place = Ranks(group.members.index(me), len(group.members))
             address = HOST, group.store_port
             ranks = process_group.connect(address, left, place, torch.device("cpu"), 600, lambda: False)
             ranks.barrier()

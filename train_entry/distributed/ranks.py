@@ -73,11 +73,8 @@ class Ranks:
         if was_aborted or world is None:
             return
         world.abort()
-        # That frees NCCL, and not gloo. But gloo closes a connection when a receive on it times out, in about 10 ms.
-        # Its collectives wait in a ring, so the neighbours come first, and pass the failure on.
-        size = self.world_size
-        for offset in sorted(range(1, size), key=lambda offset: min(offset, size - offset)):
-            peer = (self.rank + offset) % size
+        # That frees NCCL, and not gloo. But gloo closes all its connections when a receive times out.
+        for peer in set(range(self.world_size)) - {self.rank}:
             with contextlib.suppress(RuntimeError):
                 (self._cpu_group or world).recv([torch.empty(1)], peer, _ABORT_TAG).wait(timedelta(milliseconds=1))
 

@@ -102,6 +102,7 @@ class Agreement:
 
     def tick(self, now: float) -> list[Request]:
         """Returns what is to be done now. Call it often, and after any other call."""
+        is_first_to_know = self.standing.broken > self.broken
         self.broken, self._saved = max(self.broken, self.standing.broken), max(self._saved, self.standing.saved)
         coordinator, asked = self._find_coordinator(now)
         coordinates = coordinator == self.me
@@ -109,6 +110,9 @@ class Agreement:
         if self.group and self.me in self.group.members:
             self._watch_group(self.group, coordinator, present, now)
         requests: list[Request] = list(self._heartbeats(coordinator, asked, now))
+        if is_first_to_know and self.group:
+            # The coordinator may be the one that is lost, and gloo passes a failure round its ring one peer at a time.
+            requests += [Send(member, self._answer) for member in self.group.members if member != self.me]
         if self._request is None and (request := self._next_request(coordinates, present, now)):
             self._request = now, request
             requests.append(request)

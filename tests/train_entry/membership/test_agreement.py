@@ -61,3 +61,14 @@ def test_an_evicted_member_looks_for_a_checkpoint_from_the_other_side_of_a_split
     me, leader = Member(0, 1, "", 0), Member(1, 1, "", 0)
     group = Group(number=1, job=JobKey("a", "b"), attempt="00001-aaaaaa", leader=leader, members=(leader,))
     assert looks_of(me, group, Standing("warm", position=9, is_leaving=True))[-1].with_checkpoint
+
+
+def test_the_first_to_see_a_collective_fail_tells_every_member_once():
+    leader, me, *others = (Member(node, 1, "", 0) for node in range(5))
+    group = Group(number=1, job=JobKey("a", "b"), attempt="00001-aaaaaa", leader=leader, members=(leader, me, *others))
+    agreement = Agreement(me, group.job, Rules(5, 4, 3))
+    agreement.tick(0)
+    agreement.on_folder(FolderView(group, 2), 0)
+    agreement.standing = Standing("warm", broken=1)
+    told = [{each.to for each in agreement.tick(now) if isinstance(each, Send) and each.beat.broken} for now in (0, 1)]
+    assert told == [{leader, *others}, {leader}]
