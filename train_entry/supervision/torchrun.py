@@ -19,7 +19,12 @@ from train_entry.supervision.decisions import KILLED
 from train_entry.supervision.topology import Topology
 
 FROZEN_SECONDS = 10
-ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(256 << 20), "MALLOC_TRIM_THRESHOLD_": str(512 << 20)}
+ALLOCATOR = {
+    "MALLOC_MMAP_THRESHOLD_": str(256 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(512 << 20),
+    # These caches would hold the scraps beside an aligned block, without which it is too small to be used again.
+    "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0",
+}
 """Variables that make glibc keep a step's freed tensors for the next, since fresh pages are costly."""
 
 
