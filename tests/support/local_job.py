@@ -1,6 +1,7 @@
 """A job whose pods are real supervisors, torchruns and workers on this machine. Only Kubernetes is left out."""
 
 import contextlib
+import http.client
 import json
 import os
 import re
@@ -64,7 +65,8 @@ class LocalPod:
         self.process.wait()
 
     def metrics(self):
-        with contextlib.suppress(OSError), urllib.request.urlopen(f"http://127.0.0.1:{self.port}/metrics") as answer:
+        gone = contextlib.suppress(OSError, http.client.HTTPException)  # the pod may exit halfway through its answer
+        with gone, urllib.request.urlopen(f"http://127.0.0.1:{self.port}/metrics") as answer:
             return answer.read().decode()
         return ""
 
