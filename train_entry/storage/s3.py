@@ -33,7 +33,9 @@ class S3Store(Store):
 
     def options(self) -> dict[str, Any]:
         limits = {"connect_timeout": CONNECT_SECONDS, "read_timeout": READ_SECONDS}
-        return {"endpoint_url": self.endpoint, "config_kwargs": limits | {"retries": {"total_max_attempts": 1}}}
+        config = limits | {"retries": {"total_max_attempts": 1}}
+        # With more concurrency, s3fs asks for a file's size before each read, which doubles the requests.
+        return {"endpoint_url": self.endpoint, "config_kwargs": config, "max_concurrency": 1}
 
     def filesystem(self) -> Any:
         fs = super().filesystem()
