@@ -158,7 +158,11 @@ class ClusterJob:
         except Rejected as error:
             if error.status != 403 or resource_of(manifest) != SERVICE:
                 raise
-            return bool(manifest["metadata"].get("ownerReferences"))
+            if not manifest["metadata"].get("ownerReferences"):
+                log.info(
+                    "You may not delete the Service %s. It stays, for the next job of its name.", self.reference.name
+                )
+                return False
         return True
 
     def _child_jobs(self) -> list[Manifest]:

@@ -228,7 +228,7 @@ def test_of_writers_that_race_to_create_a_file_one_wins(root):
 
     def race(number):
         file.create(b"%d" % number)
-        return file.read()
+        return eventually(file.read_if_present, 10)  # the stand-in for GCS refuses the others before it has the file
 
     with ThreadPoolExecutor(6) as pool:
         assert len(set(pool.map(race, range(6)))) == 1

@@ -19,6 +19,7 @@ class Request:
     path: str
     headers: Message
     size: int
+    start_of_body: bytes
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self) -> None:
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        request = Request(self.command, self.path, self.headers, len(body))
+        request = Request(self.command, self.path, self.headers, len(body), body[:1000])
         self.server.requests.append(request)
         fault = self.server.fault(request)
         self.server.faults_dealt += fault is not None

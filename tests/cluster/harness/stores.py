@@ -9,6 +9,7 @@ import contextlib
 import functools
 import json
 import os
+import re
 import secrets
 import shutil
 import socket
@@ -58,7 +59,7 @@ class Servers:
                 root = Location(f"{os.environ['PODTRAIN_TEST_STORE']}/{name}")
                 yield Store(root, gateway, {"AWS_ENDPOINT_URL": gateway.url}, {"AWS_SECRET_ACCESS_KEY": "wrong"})
         elif scheme == "gs":
-            with self._running_gcs_stand_in() as address, gateway_to(address, _check_google_token) as gateway:
+            with self._running_gcs_stand_in() as address, gateway_to(address, _GoogleFront()) as gateway:
                 right, wrong = (self._google_credentials(f"{gateway.url}/token/{who}") for who in ("known", "revoked"))
                 environment = _QUIET | right | {"STORAGE_EMULATOR_HOST": gateway.url}
                 yield Store(Location(f"gs://{BUCKET}/{name}"), gateway, environment, wrong)
@@ -117,6 +118,23 @@ class Servers:
 def _azure_credentials(endpoint: str, key: str) -> dict[str, str]:
     connection = f"DefaultEndpointsProtocol=http;AccountName={ACCOUNT};AccountKey={key};"
     return {"AZURE_STORAGE_CONNECTION_STRING": f"{connection}BlobEndpoint={endpoint}/{ACCOUNT}"}
+
+
+class _GoogleFront:
+    """Stands in for the check of an upload that must create its object, which the emulator would let overwrite one."""
+
+    def __init__(self) -> None:
+        self._first_request_for: dict[bytes, Request] = {}
+
+    def __call__(self, request: Request) -> Answer | None:
+        if answer := _check_google_token(request):
+            return answer
+        named = (
+            re.search(rb'"name": "([^"]+)"', request.start_of_body) if "ifGenerationMatch=0" in request.path else None
+        )
+        if named and self._first_request_for.setdefault(named[1], request) is not request:
+            return Answer(412, json.dumps({"error": {"code": 412, "message": "A precondition did not hold."}}))
+        return None
 
 
 def _check_google_token(request: Request) -> Answer | None:
