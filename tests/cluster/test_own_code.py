@@ -25,6 +25,7 @@ def test_an_own_task_trains_in_two_pods_from_its_packed_code(bench, prometheus):
     assert len((job.output / "code").names()) == 1
 
 
+@pytest.mark.long
 def test_a_killed_sweep_adopts_its_jobs_and_repeats_none(bench, prometheus):
     (bench.folder / "line.csv").write_text("x,y\n" + "".join(f"{n / 50},{n / 25}\n" for n in range(50)))
     values = {"task": "probe", "data": {"train": "line.csv", "features": "x", "targets": "y"}}

@@ -49,6 +49,7 @@ for snippet in sys.argv[2:]:
 """
 
 
+@pytest.mark.long
 def test_asha_tunes_a_probe_on_emobank_and_a_paused_trial_equals_an_unbroken_one(tmp_path, tiny):
     """With a tiny language model, for speed. The snippets of the docs run in the same Ray."""
     if os.geteuid():

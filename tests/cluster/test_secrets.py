@@ -36,6 +36,6 @@ def test_no_secret_is_kept_or_shown(bench, tmp_path, monkeypatch):
         message = pod["status"]["containerStatuses"][0]["state"]["terminated"]["message"]
         assert "<PLANTED_SECRET_ACCESS_KEY>" in message
         shown = [json.dumps([pod, job.on_cluster.objects()]), job.log(job.pods()[0]), submit.stderr]
-        shown += [bench.podtrain(verb, job.name).finish().stdout for verb in ("status", "logs")]
+        shown += [bench.podtrain(verb, job.output).finish().stdout for verb in ("status", "logs")]
         assert [text for text in shown if "canary" in text] == []
         assert files_with("canary", job.output) == []
