@@ -58,6 +58,7 @@ def build_transformer(
                     f"model.pretrained: {source.name} has no weights of the right shape for {listed(missing, 2)}. "
                     "Check model.config and model.class."
                 )
+            _zero_new_head_biases(model, _unloaded_names(loading_info))
             if "id2label" in head_config:
                 fit_head(model, stored_hf_config, _unloaded_names(loading_info), str(config.pretrained))
     vocabulary_size = model.get_input_embeddings().weight.shape[0]
@@ -124,6 +125,13 @@ def _named_class(path: str | None, key: str) -> Any:
         return path and import_object(path if "." in path or ":" in path else f"transformers:{path}")
     except InputError as error:
         raise InputError(f"{key}: {error}") from None
+
+
+def _zero_new_head_biases(model: Any, unloaded: set[str]) -> None:
+    """transformers leaves a new head's own bias as uninitialised memory where the model, as Longformer, has no rule."""
+    for name, module in model.named_modules():
+        if f"{name}.bias" in unloaded and any(True for _ in module.children()):
+            torch.nn.init.zeros_(module.bias)
 
 
 def _unloaded_names(loading_info: Mapping[str, Any]) -> set[str]:

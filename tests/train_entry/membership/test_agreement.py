@@ -12,7 +12,7 @@ def test_2000_histories_keep_every_promise():
     worlds = [World(seed).run() for seed in range(2000)]
     two_against_two = [world for world in worlds if (world.rules.nodes, sum(world.side)) == (4, 2)]
     assert len(two_against_two) > 30 and all(world.splits_that_trained for world in two_against_two)
-    assert sum(len(world.groups) > 5 for world in worlds) > 300
+    assert sum(len(world.groups) > 2 for world in worlds) > 1000  # so most histories regroup
 
 
 def test_without_the_fence_the_history_is_spoiled():
@@ -60,7 +60,7 @@ def test_a_leader_that_trains_alone_keeps_looking_for_a_group_that_has_replaced_
 def test_an_evicted_member_looks_for_a_checkpoint_from_the_other_side_of_a_split():
     me, leader = Member(0, 1, "", 0), Member(1, 1, "", 0)
     group = Group(number=1, job=JobKey("a", "b"), attempt="00001-aaaaaa", leader=leader, members=(leader,))
-    assert looks_of(me, group, Standing("warm", position=9, is_leaving=True))[-1].with_checkpoint
+    assert looks_of(me, group, Standing("warm", position=9, is_leaving=True))[0].with_checkpoint
 
 
 def test_the_first_to_see_a_collective_fail_tells_every_member_once():

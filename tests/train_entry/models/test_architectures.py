@@ -100,6 +100,16 @@ def test_a_model_that_cannot_run_without_layers_refuses_layer_0(tmp_path, pretra
         fit(case("tagging", tmp_path, pretrained(name)), {"model.layer": 0})
 
 
+def test_no_weight_of_a_new_head_is_uninitialised_memory(tmp_path, pretrained):
+    values = case("masked_lm", tmp_path, pretrained("longformer"))
+    torch.use_deterministic_algorithms(True)  # which fills such memory with NaN
+    try:
+        with Trainer(load_experiment(values, SHORT)) as trainer:
+            assert all(weight.isfinite().all() for weight in trainer.model.parameters())
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
 @pytest.mark.parametrize("name", mostly_long(MASKED_LMS))
 def test_masked_lm(tmp_path, pretrained, name):
     values = case("masked_lm", tmp_path, pretrained(name))
