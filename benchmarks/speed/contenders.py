@@ -13,7 +13,9 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.speed.turns import Runner
+from launcher.manifests.pod_experiment import values_for_pods
 from train_entry import Draw, Experiment, Trainer, load_experiment
+from train_entry.config.document import dump_yaml
 from train_entry.data.plan import BatchPlan, total_steps
 from train_entry.optim.schedules import warmup_steps
 from train_entry.runs.folder import RunFolder
@@ -55,7 +57,7 @@ class Contender:
 def podtrain(experiment: Experiment, procs: int = 1, environment: Mapping[str, str] | None = None) -> Contender:
     """The real command, with its supervisor and torchrun."""
     file = experiment.output.path.with_suffix(".yaml")
-    file.write_text(experiment.to_yaml())
+    file.write_text(dump_yaml(values_for_pods(experiment)))  # which an earlier checkout can read too
     command = [sys.executable, "-P", "-m", "launcher", "run", file, "--procs", procs]
     return Contender(Runner(command, environment), experiment.output.path, is_podtrain=True)
 
