@@ -19,6 +19,14 @@ def assert_ends_as_if_undisturbed(job):
     assert outcome_of(job.run.root) == job.undisturbed()
 
 
+def assert_prints_no_step_twice(job, last):
+    """Steps may be missing between two leaders, since a killed pod takes the lines that it had yet to relay."""
+    printed = job.printed_steps()
+    assert printed == sorted(set(printed)) and (printed[0], printed[-1]) == (1, last)
+    for steps in filter(None, (pod.steps() for pod in job.started)):
+        assert steps == list(range(steps[0], steps[-1] + 1))
+
+
 def lose(job, node, fault):
     """Returns the group that trains on, after checking that it lost no step and restarted no process."""
     before, step = job.group(), job.step()
@@ -47,7 +55,7 @@ def test_the_leader_is_killed_in_a_validation_and_the_job_ends_without_it(tmp_pa
         assert (status.state, status.nodes) == ("running", 1)
         eventually(lambda: 'podtrain_lost_seconds_total{cause="recovery"' in job.pods[1 - leader].metrics())
         assert_ends_as_if_undisturbed(job)
-        assert job.printed_steps() == list(range(1, 201))
+        assert_prints_no_step_twice(job, last=200)
 
         status = json.loads(podtrain("status", job.run.root, "--json").stdout)
         assert status["nodes"] == 0 and 0 < status["goodput"] < 1 and status["lost_seconds"]["absent_nodes"] > 0
@@ -71,7 +79,7 @@ def test_the_leader_is_killed_in_each_upload_and_a_source_while_it_sends(tmp_pat
         job.training()
         lose(job, job.spring("checkpoint"), kill)
         assert_ends_as_if_undisturbed(job)
-        assert job.printed_steps() == list(range(1, 1001))
+        assert_prints_no_step_twice(job, last=1000)
 
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 

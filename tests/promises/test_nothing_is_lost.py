@@ -111,7 +111,9 @@ def test_preprocess_replaces_no_file_without_overwrite(tmp_path, name):
 @contextlib.contextmanager
 def running(values, folder, output):
     """Starts `podtrain run` with both its streams going to the descriptor `output`, and waits for a step."""
+    inherited = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # under nohup, the command would ignore it too
     process = subprocess.Popen([*PODTRAIN, "run", write_experiment(folder, values)], stdout=output, stderr=output)
+    signal.signal(signal.SIGHUP, inherited)
     os.close(output)
     try:
         eventually(lambda: getattr(folder_of(values["output"]).status(), "step", 0))
