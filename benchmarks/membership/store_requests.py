@@ -30,7 +30,7 @@ def main(folder: Path) -> None:
 
         start(0)
         start(1)
-        job.status_saying("0, 1 is ready")
+        job.status_saying("0, 1 are ready")
         report("waiting")
         start(2)
         job.training()

@@ -1,6 +1,7 @@
 """Every verb, used by somebody who holds only the chart's Role, on an experiment with no `cluster` section."""
 
 import json
+import re
 import sys
 from pathlib import Path
 
@@ -91,7 +92,8 @@ def test_submit_follow_suspend_resume_on_fewer_nodes_and_get_the_model(bench, li
     assert "first run `podtrain suspend" in ada("resume", "line", "--nodes", 1).finish(2).stderr
 
     ada("suspend", "line.yaml").finish()
-    assert "was suspended" in following.finish().stderr and "[0] " in following.stdout
+    assert "was suspended" in following.finish().stderr
+    assert re.search(r"(?m)^\[[01]\] step ", following.stdout)  # either node may lead
     status = read(ada("status", "line.yaml", "--json"))
     assert status["state"] == "stopped" and "suspended" in status["reason"]
     assert 0 < status["step"] < STEPS and status["step"] in line.run.checkpoints.committed()

@@ -1,6 +1,7 @@
 """Every verb on a `trainjob` that trains, under the stand-ins, as a user who holds only the chart's Role."""
 
 import json
+import re
 
 import pytest
 
@@ -40,7 +41,8 @@ def test_every_verb_works_in_turn(bench, ada, webhooks, prometheus):
     assert (listed["kind"], listed["state"], listed["running"]) == ("trainjob", "running", 2)
 
     ada("suspend", "v2")
-    assert "was suspended" in following.finish().stderr and "[0] step 1/" in following.stdout
+    assert "was suspended" in following.finish().stderr
+    assert re.search(r"(?m)^\[[01]\] step 1/", following.stdout)  # either node may lead
     stopped = json.loads(ada("status", "v2", "--json").stdout)
     assert stopped["state"] == "stopped" and 0 < stopped["step"] < steps
     assert stopped["step"] in job.run.checkpoints.committed()

@@ -14,6 +14,7 @@ from train_entry.supervision.stats import WorkerStats
 STEPS_TO_BE_PROVEN = 10
 """In an elastic job, a member that dies before it has made this many steps counts against its node."""
 _MOST_NAMED = 4
+_PLURALS = {"is": "are", "gives": "give"}
 
 
 def next_seat(previous: Seat | None, instance: str, member: Member) -> Seat:
@@ -109,10 +110,17 @@ def explain_absences(group: Group, standings: Mapping[int, Standing], cluster: C
         by_cause.setdefault(_cause_of_absence(standings.get(node), group.trains), []).append(str(node))
     if not by_cause:
         return None
-    parts = [f"node {listed(nodes)} {cause}" for cause, nodes in by_cause.items()]
+    parts = [_in_one_clause(nodes, cause) for cause, nodes in by_cause.items()]
     if group.trains:
         return f"{len(training)} of {cluster.nodes} nodes train: {'; '.join(parts[:_MOST_NAMED])}"
     return f"waiting for {cluster.fewest_nodes} of {cluster.nodes} nodes: {'; '.join(parts[:_MOST_NAMED])}"
+
+
+def _in_one_clause(nodes: list[str], cause: str) -> str:
+    if len(nodes) == 1:
+        return f"node {nodes[0]} {cause}"
+    verb, rest = cause.split(" ", 1)
+    return f"nodes {listed(nodes)} {_PLURALS[verb]} {rest}"
 
 
 def _cause_of_absence(standing: Standing | None, others_train: bool) -> str:
