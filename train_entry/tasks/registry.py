@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from train_entry.errors import InputError, quoted, suggestion
 from train_entry.importing import import_object
-from train_entry.tasks.base import Task, TaskSpec
 
 if TYPE_CHECKING:
     from train_entry.config.experiment import Experiment
+    from train_entry.tasks.base import Task, TaskSpec
 
 T = TypeVar("T")
 
@@ -62,6 +62,8 @@ def _built_in_class(name: str, module: str, suffix: str) -> Any:
 
 
 def _user_class(name: str) -> type[Task]:
+    from train_entry.tasks.base import Task  # here, so that `--help` lists the tasks without importing pydantic
+
     found = import_object(name)
     if not (isinstance(found, type) and issubclass(found, Task)):
         raise InputError(f"{name} is not a subclass of train_entry.Task.")

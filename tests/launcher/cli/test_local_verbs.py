@@ -118,6 +118,13 @@ def test_validate_counts_rows_and_labels_without_torch(make, tmp_path):
     assert "pydantic" in imported and "torch" not in imported
 
 
+def test_the_help_imports_no_slow_library():
+    command = [sys.executable, "-X", "importtime", "-m", "launcher", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+    assert "typer" in imported and not imported & {"pydantic", "yaml", "fsspec", "kubernetes", "numpy", "torch"}
+
+
 def test_labels_cannot_steer_the_terminal(make, tmp_path):
     values = make()
     Path(values["data"]["val"]).write_text("text,label\na,\x1b[2Jx\n")
