@@ -23,6 +23,7 @@ from tests.support.training import fit
 from train_entry import load_experiment
 from train_entry.config.document import merged
 from train_entry.storage import Location
+from train_entry.storage.retries import retry
 
 JOBS, USERS, RUNS_OF_A_USER, REPEATS = 500, 50, 20, 3
 
@@ -38,7 +39,7 @@ def report(bench: Bench, count: int, *arguments: object) -> None:
 
 
 def requests_of_runs(root: Location) -> int:
-    with mock.patch.object(Location, "_retry", autospec=True, side_effect=Location._retry) as request:
+    with mock.patch("train_entry.storage.location.retry", wraps=retry) as request:
         list_runs(root)
     return len(request.call_args_list)
 

@@ -7,9 +7,9 @@ from benchmarks.membership.faults import ENDLESS
 from tests.support.local_job import LocalJob
 
 _COUNTING = """
-from train_entry.storage import Location
-retry, count = Location._retry, open({file!r}, "ab", buffering=0)
-Location._retry = lambda self, *request: ("/orders" in self.url or count.write(b".")) and retry(self, *request)
+from train_entry.storage import location
+retry, count = location.retry, open({file!r}, "ab", buffering=0)
+location.retry = lambda store, *request: ("/orders" in store.url or count.write(b".")) and retry(store, *request)
 """
 _SECONDS = 30
 

@@ -13,6 +13,7 @@ from tests.support.processes import podtrain
 from tests.support.training import fit, folder_of, outcome_of, stop_at
 from train_entry.runs.status import JobReference
 from train_entry.storage import Location
+from train_entry.storage.retries import retry
 
 JOB = JobReference(kind="job", namespace="nlp", name="a")
 
@@ -59,9 +60,10 @@ def test_runs_lists_each_run_at_any_depth_with_its_size(root):
 
 
 def test_a_finished_run_costs_one_request(root):
-    with mock.patch.object(Location, "_retry", autospec=True, side_effect=Location._retry) as request:
+    with mock.patch("train_entry.storage.location.retry", wraps=retry) as request:
         list_runs(Location(str(root / "ada")))
-    assert [call.args[0].name for call in request.call_args_list if "/done" in call.args[0].url] == ["status.json"]
+    urls = [call.args[0].url for call in request.call_args_list]
+    assert [Location(url).name for url in urls if "/done" in url] == ["status.json"]
 
 
 def test_prune_shows_first_and_leaves_a_run_that_goes_on_as_an_unpruned_one(root, make, tmp_path):
