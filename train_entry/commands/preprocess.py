@@ -13,7 +13,7 @@ from train_entry.commands.requests import serve_request
 from train_entry.config.section import ModelPath
 from train_entry.console import log, print_columns
 from train_entry.data.documents import read_documents
-from train_entry.data.text import data_files
+from train_entry.data.files import data_files
 from train_entry.data.token_files import TokenNotes
 from train_entry.data.token_writer import TokenWriter
 from train_entry.errors import InputError, StorageError

@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from train_entry.config.loop import FileData
 from train_entry.console import log
 from train_entry.data.cells import as_label
+from train_entry.data.files import data_files
 from train_entry.data.json_lines import read_json_lines
 from train_entry.data.rows import Row
 from train_entry.data.tables import is_json_lines, with_split
-from train_entry.data.text import data_files, extension, read_lines
+from train_entry.data.text import extension, read_lines
 from train_entry.errors import InputError, quoted
 from train_entry.storage import Location
 

@@ -9,9 +9,10 @@ from pydantic import Field
 from train_entry.config.loop import FileData
 from train_entry.console import log
 from train_entry.data.delimited import read_delimited
+from train_entry.data.files import data_files
 from train_entry.data.json_lines import read_json_lines
 from train_entry.data.rows import Row, find_columns
-from train_entry.data.text import data_files, extension, read_lines
+from train_entry.data.text import extension, read_lines
 from train_entry.errors import InputError, first_line, quoted
 from train_entry.storage import Location
 

@@ -31,16 +31,6 @@ _NOT_TEXT = {
 _NAME_THE_ENCODING = "Save it as UTF-8, or name its encoding in data.encoding (such as cp1252, cp1251 or utf-16)."
 
 
-def data_files(path: Location) -> list[Location]:
-    """Returns the files that a path or glob names. Raises `InputError` if there are none."""
-    files = path.glob()
-    if not files or files[0].kind() is None:
-        raise InputError(f"{path} does not exist.")
-    if files[0].kind() == "directory":
-        raise InputError(f"{path} is a folder. Name a file, or a pattern such as {path.name}/*.csv.")
-    return files
-
-
 def extension(file: Location) -> str:
     """Returns the file's extension in lower case, without its dot and without a final `.gz`."""
     return file.name.lower().removesuffix(".gz").rpartition(".")[2]

@@ -7,7 +7,8 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from train_entry import InputError
-from train_entry.data.text import data_files, read_lines
+from train_entry.data.files import data_files
+from train_entry.data.text import read_lines
 from train_entry.storage import Location
 
 

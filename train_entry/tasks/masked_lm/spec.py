@@ -38,7 +38,7 @@ class MaskedLMSpec(TransformerSpec):
     def read(self, path: DataPath, labelled: bool = True) -> Examples:
         """Returns a `Corpus` if the path names token files, and otherwise a list of documents."""
         from train_entry.data.documents import read_documents
-        from train_entry.data.text import data_files
+        from train_entry.data.files import data_files
         from train_entry.data.token_files import Corpus, TokenFile, token_prefixes
 
         if prefixes := token_prefixes(path):

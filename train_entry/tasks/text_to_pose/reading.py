@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from train_entry.data.files import data_files
 from train_entry.data.json_lines import read_json_lines
 from train_entry.data.rows import Row, folded
 from train_entry.data.tables import is_json_lines, with_split
-from train_entry.data.text import data_files, read_lines
+from train_entry.data.text import read_lines
 from train_entry.errors import InputError, quoted
 from train_entry.storage import Location
 

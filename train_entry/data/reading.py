@@ -1,0 +1,94 @@
+"""One pass over data files: what the readers found worth saying, and which files they have open.
+
+A file is read several times, and by every process. So readers report through the functions here and not through the
+log, and their notes are shown once.
+"""
+
+import contextlib
+import contextvars
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from train_entry.console import log
+from train_entry.errors import InputError
+from train_entry.storage import Location
+from train_entry.storage.reader import changed_while_read
+
+T = TypeVar("T")
+
+
+@dataclass
+class Reading:
+    """The record of one pass. `versions` has each file's version, by URL, from before it was hashed."""
+
+    versions: Mapping[str, str] = field(default_factory=dict)
+    notes: list[tuple[int, str]] = field(default_factory=list)
+    """Messages, each with its log level."""
+    corrections: list[str] = field(default_factory=list)
+    """How this reading differs from that of the first release."""
+    label_names: list[str] | None = None
+    open_files: list[Location] = field(default_factory=list)
+
+    def of(self, items: Iterator[T]) -> Iterator[T]:
+        """Yields the items of a reader, whose reports come to this record."""
+        context = contextvars.copy_context()
+        context.run(_current.set, self)
+        try:
+            while True:
+                yield context.run(next, items)
+        except StopIteration:
+            return
+
+    def check_unchanged(self, files: Sequence[Location] | None = None) -> None:
+        """Raises `InputError` if one of the files, by default the open ones, was written since it was hashed."""
+        for file in self.open_files if files is None else files:
+            if file.url in self.versions and not (file.exists() and file.version() == self.versions[file.url]):
+                raise changed_while_read(file.url)
+
+
+_current: contextvars.ContextVar[Reading | None] = contextvars.ContextVar("reading", default=None)
+
+
+def warn(message: str) -> None:
+    """Reports something in the data that is probably a mistake."""
+    _note(logging.WARNING, message)
+
+
+def inform(message: str) -> None:
+    """Reports how something in the data was understood."""
+    _note(logging.INFO, message)
+
+
+def corrected(message: str) -> None:
+    """Reports that the first release read this file differently. Only a run that it began shows the message."""
+    if reading := _current.get():
+        reading.corrections.append(message)
+
+
+def declare_labels(file: Location, names: Sequence[str]) -> None:
+    """Reports the names that a file's metadata gives to its integer labels."""
+    if reading := _current.get():
+        if reading.label_names not in (None, list(names)):
+            raise InputError(f"{file} names its labels differently from the files before it. Give all the same names.")
+        reading.label_names = list(names)
+
+
+@contextlib.contextmanager
+def watching(file: Location) -> Iterator[None]:
+    """Wraps the reading of a file, so that nothing is cached from one that changes meanwhile."""
+    reading = _current.get() or Reading()
+    reading.open_files.append(file)
+    try:
+        yield
+        reading.check_unchanged([file])
+    finally:
+        reading.open_files.remove(file)
+
+
+def _note(level: int, message: str) -> None:
+    if reading := _current.get():
+        reading.notes.append((level, message))
+    else:
+        log.log(level, "%s", message)
