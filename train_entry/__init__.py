@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from train_entry.errors import InputError, PodtrainError, TrainingError
     from train_entry.loading import load_experiment
     from train_entry.tasks.base import Draw, Splits, Task
+    from train_entry.tasks.streaming_task import StreamingTask
     from train_entry.training.callbacks import Callback, Result
     from train_entry.training.trainer import Trainer
 
@@ -26,6 +27,7 @@ __all__ = [
     "Result",
     "Section",
     "Splits",
+    "StreamingTask",
     "Task",
     "Trainer",
     "TrainingError",
@@ -39,6 +41,7 @@ _MODULES = {
     "config.loop": ["DataSection"],
     "errors": ["InputError", "PodtrainError", "TrainingError"],
     "tasks.base": ["Draw", "Splits", "Task"],
+    "tasks.streaming_task": ["StreamingTask"],
     "training.callbacks": ["Callback", "Result"],
     "training.trainer": ["Trainer"],
 }

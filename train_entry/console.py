@@ -5,6 +5,7 @@ import logging
 import os
 import re
 import sys
+import time
 from collections.abc import Sequence
 from typing import Any, TextIO
 
@@ -13,13 +14,28 @@ from train_entry.redaction import without_secrets
 log = logging.getLogger("podtrain")
 steps_log = logging.getLogger("podtrain.steps")
 """The logger of the lines about single steps, which is turned off while a progress bar shows them."""
+progress_log = logging.getLogger("podtrain.progress")
+"""The logger of the lines about long work on the data."""
 
+_PROGRESS_SECONDS = 10
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 def printable(text: str) -> str:
     """Returns `text` with its control characters written as escapes. Tabs and line feeds stay."""
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+class ProgressLog:
+    """Logs a line now and then, so that short work says nothing."""
+
+    def __init__(self) -> None:
+        self._logged = time.monotonic()
+
+    def update(self, message: str, *values: object) -> None:
+        if time.monotonic() - self._logged >= _PROGRESS_SECONDS:
+            self._logged = time.monotonic()
+            progress_log.info(message, *values)
 
 
 class _StderrHandler(logging.Handler):

@@ -1,7 +1,11 @@
 """Imports the classes that an experiment names by their import path."""
 
+import hashlib
 import importlib
+import inspect
+import secrets
 import traceback
+from pathlib import Path
 from typing import Any
 
 from train_entry.errors import InputError, first_line, quoted
@@ -21,3 +25,18 @@ def import_object(path: str) -> Any:
         hint = " Put it beside the experiment file, or in cluster.code." if was_not_found else ""
         raise InputError(f"cannot import {quoted(path)}: {first_line(error)}{place}.{hint}") from None
     return found
+
+
+def source_digest(cls: type) -> str:
+    """Returns a digest of the files that define a class and its bases.
+
+    For a class that has no file, as in a notebook, each call gives another, so that nothing stale is used.
+    """
+    hasher = hashlib.sha256()
+    for each in cls.__mro__:
+        if each.__module__.partition(".")[0] not in ("builtins", "abc", "typing", "transformers", "train_entry"):
+            try:
+                hasher.update(Path(inspect.getfile(each)).read_bytes())
+            except (OSError, TypeError):
+                return secrets.token_hex(32)
+    return hasher.hexdigest()

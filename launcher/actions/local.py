@@ -6,7 +6,6 @@ import math
 import subprocess
 import sys
 from dataclasses import replace
-from typing import Any
 
 from launcher.actions.locating import Locator
 from launcher.actions.preflight import apply_restart_flags, check_restart_flags
@@ -26,6 +25,7 @@ from train_entry.supervision.supervisor import Supervisor
 from train_entry.supervision.topology import Topology
 from train_entry.tasks.capabilities import check_data
 from train_entry.tasks.registry import spec_of
+from train_entry.tasks.streaming import training_splits
 
 
 def run_here(
@@ -69,17 +69,6 @@ def check_local_inputs(experiment: Experiment) -> None:
                 log.warning("%s Pods must find it on a volume.", error)
 
 
-def describe_data(experiment: Experiment) -> dict[str, dict[str, Any]]:
-    """Reads the data, and returns the counts of each split."""
-    spec = spec_of(experiment)
-    read = spec.splits()
-    check_data(spec, read)
-    splits = dict(vars(read))
-    if experiment.data.test:
-        splits["test"] = spec.read(experiment.data.test, labelled=False)
-    return {name: {"rows": len(examples)} | spec.describe(examples) for name, examples in splits.items() if examples}
-
-
 def speed_by_size(experiment: Experiment) -> dict[int, float]:
     """Returns an elastic job's share of its full speed at each number of nodes, from its busiest process's load."""
     from train_entry.data.plan import default_micro_batches  # which imports numpy
@@ -113,10 +102,10 @@ def _rehearse(experiment: Experiment) -> None:
 
 
 def _read_quietly(experiment: Experiment) -> None:
-    """Checks the data with the log off. The workers read it again, and give its warnings then."""
+    """Checks the data with the log off. The workers find its counts in the cache, and give its warnings then."""
     log.disabled = True
     try:
         spec = spec_of(experiment)
-        check_data(spec, spec.splits())
+        check_data(spec, training_splits(spec))
     finally:
         log.disabled = False

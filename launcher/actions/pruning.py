@@ -19,6 +19,8 @@ from train_entry.runs.status import Status
 from train_entry.storage import Location
 
 _CACHE_FILE = re.compile(r"[0-9a-f]{32}\.safetensors")
+_CACHE_FOLDER = re.compile(r"[0-9a-f]{32}")
+_SHARD_OR_MEMO = re.compile(r"\d{5}\.safetensors|[a-z]+-[0-9a-f]{12}\.json")
 _THREADS = 16
 
 
@@ -113,12 +115,20 @@ def _plan(run: RunFolder, selection: Selection, users: dict[str, set[str]]) -> P
     going = {step: files for step, files in older.items() if files and all(map(is_free, files))}
     staying = [manifest for step, manifest in committed.items() if manifest and step not in going]
     blobs = _blobs_named_by_none(run, staying) if going else []
-    cache = [run.root / "cache" / name for name in filter(_CACHE_FILE.fullmatch, (run.root / "cache").names())]
-    cache = list(filter(is_free, cache))
+    cache = list(filter(is_free, _cache_files(run.root / "cache")))
     files = [*(file for step in going for file in going[step]), *filter(is_free, blobs), *cache]
     return (
         Plan(run, status, kept_step, list(going), len(cache), files, sum(map(Location.size, files))) if files else None
     )
+
+
+def _cache_files(cache: Location) -> Iterator[Location]:
+    """Yields the files in a cache that podtrain wrote."""
+    for name in cache.names():
+        if _CACHE_FILE.fullmatch(name):
+            yield cache / name
+        elif _CACHE_FOLDER.fullmatch(name):
+            yield from (cache / name / each for each in filter(_SHARD_OR_MEMO.fullmatch, (cache / name).names()))
 
 
 def _blobs_named_by_none(run: RunFolder, staying: Iterable[Manifest]) -> list[Location]:

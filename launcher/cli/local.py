@@ -14,6 +14,9 @@ from train_entry.tasks.registry import BUILT_IN
 
 verbs = typer.Typer()
 
+_SAID_ELSEWHERE = {"sample", "also_in_train", "median", "longest", "cut", "split", "max_length"}
+_SHOWN_CHARACTERS = 300
+
 
 @verbs.command()
 def init(
@@ -76,12 +79,15 @@ def run(
 @verbs.command()
 def validate(
     file: ExperimentFile,
-    data: Annotated[bool, typer.Option("--data", help="Read the data too, and print its counts.")] = False,
+    data: Annotated[
+        bool, typer.Option("--data", help="Read the data too: show its counts, lengths and first rows.")
+    ] = False,
     assignments: Assignments = None,
     as_json: Json = False,
 ) -> None:
     """Check an experiment file."""
-    from launcher.actions.local import check_local_inputs, describe_data, speed_by_size
+    from launcher.actions.local import check_local_inputs, speed_by_size
+    from launcher.actions.previewing import describe_data
     from train_entry.loading import load_experiment
     from train_entry.runs.admission import check_process_count
 
@@ -93,16 +99,19 @@ def validate(
     speeds = speed_by_size(experiment)
     if as_json:
         result = {"valid": True, "name": experiment.name, "task": experiment.task, "data": splits}
-        print(json.dumps(result | ({"speed": speeds} if speeds else {})))
+        print(json.dumps(result | ({"speed": speeds} if speeds else {}), default=str))
     else:
         print_columns([(f"{file} is valid.",)])
         print_columns([(split, _in_words(facts)) for split, facts in splits.items()])
+        for number, example in enumerate(filter(None, splits.get("train", {}).get("sample", [])), start=1):
+            print(f"\nTraining example {number}")
+            print_columns([(f"  {name}", _shortened(value)) for name, value in example.items()])
         print_columns(_speeds_in_words(speeds))
 
 
 @verbs.command()
 def preprocess(
-    inputs: Annotated[list[str], typer.Argument(metavar="FILE...", help="Text or JSON Lines: paths, globs or URLs.")],
+    inputs: Annotated[list[str], typer.Argument(metavar="FILE...", help="Text files or tables: paths, globs or URLs.")],
     output: Annotated[str, typer.Option("--output", "-o", metavar="PREFIX", help="Writes PREFIX.bin and PREFIX.idx.")],
     tokenizer: Annotated[str | None, typer.Option(help="A hub name, folder or URL.")] = None,
     vocabulary_size: Annotated[
@@ -110,7 +119,7 @@ def preprocess(
         typer.Option("--train-tokenizer", metavar="SIZE", min=261, help="Train a byte-level BPE, as PREFIX-tokenizer."),
     ] = None,
     max_length: Annotated[int, typer.Option(min=4, max=1 << 24, help="Longer documents are split.")] = 512,
-    field: Annotated[str, typer.Option("--text", help="The field of the text, in JSON Lines.")] = "text",
+    field: Annotated[str, typer.Option("--text", help="The column of the text, in a table.")] = "text",
     encoding: Annotated[str | None, typer.Option(help="As data.encoding.")] = None,
     workers: Annotated[int | None, typer.Option(min=1, help="Tokenizer threads. By default one per core.")] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace existing token files.")] = False,
@@ -143,4 +152,16 @@ def _in_words(facts: dict[str, Any]) -> str:
             return f"{len(value):,} {name}: {listed((f'{key} ({count:,})' for key, count in value.items()), 20)}"
         return f"{value:,} {name}" if isinstance(value, int) else f"{name} {value}"
 
-    return "; ".join(phrase(name, value) for name, value in facts.items())
+    phrases = [phrase(name, value) for name, value in facts.items() if name not in _SAID_ELSEWHERE]
+    if "median" in facts:
+        phrases.append(f"median length {facts['median']:,}, longest {facts['longest']:,}")
+        split = f", {facts['split']:,} split" if facts["split"] else ""
+        phrases.append(f"{facts['cut']:,} cut{split} at {facts['max_length']:,} tokens")
+    elif "longest" in facts:
+        phrases.append(phrase("longest", facts["longest"]))
+    return "; ".join(phrases)
+
+
+def _shortened(value: Any) -> str:
+    text = " ".join(map(str, value)) if isinstance(value, list) else str(value)
+    return text if len(text) <= _SHOWN_CHARACTERS else f"{text[: _SHOWN_CHARACTERS - 3]}..."

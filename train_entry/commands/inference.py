@@ -43,9 +43,9 @@ class Request(Value):
 
 
 def serve(request: Request, scratch: Path) -> None:
-    """Loads the model, and prints its scores or its predictions. A run's model is fetched into `scratch`."""
+    """Loads the model, and prints its scores or its predictions. `scratch` takes a run's model and the shards."""
     experiment, card, folder = (
-        _find_pretrained_model(request) if request.model else _find_trained_model(request, scratch)
+        _find_pretrained_model(request) if request.model else _find_trained_model(request, scratch / "model")
     )
     data = DataPath(request.data).resolved(None, experiment.storage.endpoint_url) if request.data else None
     examples = examples_of(spec_of(experiment), data, request.split, request.verb == "evaluate")
@@ -59,7 +59,11 @@ def serve(request: Request, scratch: Path) -> None:
     device = choose_device(request.overrides.get("train.device") or "auto", 0, 1)
     precision = experiment.train.precision if device.type == "cuda" else "fp32"
     task.context = context = Context(
-        device=device, precision=precision, revisions=card.revisions, first_version=card.first_version
+        device=device,
+        precision=precision,
+        cache_folder=Location(str(scratch / "cache")),  # on disk, so that the data need not fit in memory
+        revisions=card.revisions,
+        first_version=card.first_version,
     )
     if isinstance(folder, ModelPath):
         assert isinstance(task, LoadsPretrained)
@@ -69,7 +73,7 @@ def serve(request: Request, scratch: Path) -> None:
     evaluator = Evaluator(task, model.to(device), experiment, context)
     encoded = encode_split(task, examples, training=False)
     if request.verb == "predict":
-        predictions = evaluator.predict(encoded)
+        predictions = evaluator.predictions(encoded)
         for number, (example, prediction) in enumerate(zip(examples, predictions, strict=True), start=1):
             if request.gif:
                 if not isinstance(task, Animates):

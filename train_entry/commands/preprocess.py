@@ -12,7 +12,7 @@ from typing import Any
 from train_entry.commands.requests import serve_request
 from train_entry.config.section import ModelPath
 from train_entry.console import log, print_columns
-from train_entry.data.documents import read_documents
+from train_entry.data.documents import CorpusData, read_documents
 from train_entry.data.files import data_files
 from train_entry.data.token_files import TokenNotes
 from train_entry.data.token_writer import TokenWriter
@@ -48,8 +48,10 @@ def preprocess(request: Request) -> TokenNotes:
     if request.workers:
         os.environ["RAYON_NUM_THREADS"] = str(request.workers)
 
+    config = CorpusData.model_construct(text=request.field, encoding=request.encoding)
+
     def documents() -> Iterator[str]:
-        return (document for file in files for document in read_documents(file, request.field, request.encoding))
+        return (document for file in files for document in read_documents(file, config))
 
     tokenizer = _load_tokenizer(request.tokenizer) if request.tokenizer else _train_tokenizer(documents(), request)
     try:

@@ -38,7 +38,7 @@ class DataSection(Section):
     workers: Annotated[int, Field(ge=0, le=64)] = 0
     """The threads per process that prepare batches ahead of the loop."""
     cache: PathKey | None = None
-    """A folder or URL for embeddings and teacher logits, which runs may share."""
+    """A folder or URL for tokens, embeddings and teacher logits, which runs may share."""
 
     @field_validator("encoding")
     @classmethod

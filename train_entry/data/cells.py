@@ -1,12 +1,14 @@
 """Reads a row's cells as text, labels and numbers. A cell of the wrong kind is refused with its line."""
 
+import itertools
 import math
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from decimal import Decimal
 from typing import Any
 
+from train_entry.data.reading import unreported
 from train_entry.data.rows import Row
 from train_entry.errors import quoted
 
@@ -18,6 +20,8 @@ _NUMBER = {mark: re.compile(_PLAIN.format(mark=mark, group=group), re.ASCII) for
 def text_of(row: Row, column: str) -> str:
     """Returns a cell as stripped text. A null is an error, except in a row that is read without labels."""
     value = row[column]
+    if type(value) is str:
+        return value.strip()
     if not row.is_labelled and (value is None or (isinstance(value, float) and math.isnan(value))):
         return ""  # this is how JSON and Parquet hold an empty cell, and the row still needs its prediction
     if not isinstance(value, str | int | float) or (isinstance(value, float) and not math.isfinite(value)):
@@ -28,6 +32,11 @@ def text_of(row: Row, column: str) -> str:
 def label_of(row: Row, column: str) -> str:
     """Returns a cell as a label, and refuses one that is empty or cannot be a label."""
     label = as_label(row[column])
+    if label is None and isinstance(row[column], float):
+        raise row.error(
+            f"{column} is the number {row[column]}, and a label is a string or an integer. "
+            "For a regression, use task: probe with data.targets."
+        )
     if not label:
         problem = "is empty" if label == "" else f"must be a string or an integer, not {quoted(row[column])}"
         raise row.error(f"{column} {problem}. Give the row a label, or remove it.")
@@ -43,30 +52,41 @@ def as_label(value: Any) -> str | None:
     if not isinstance(value, str | int):
         return None
     label = unicodedata.normalize("NFC", str(value).strip())
-    return label.removesuffix(".0") if re.fullmatch(r"-?\d+\.0", label) else label
+    return label[:-2] if label.endswith(".0") and re.fullmatch(r"-?\d+\.0", label) else label
 
 
-def numbers_of(
-    rows: Sequence[Row], columns: Sequence[str], decimal: str | None, beside: Sequence[str] = ()
-) -> list[list[float]]:
-    """Returns the cells of `columns` as numbers, one list for each row.
+class Numbers:
+    """Reads the numbers in streamed rows. Unless `decimal` is given, each file's own numbers show its decimal mark.
 
-    Unless `decimal` is given, each file's decimal mark is detected from its cells in `columns` and in `beside`.
+    `columns` are all that hold numbers. `reread` gives the rows again, to look ahead for one that settles the mark.
     """
-    marks: dict[str, str] = {}
-    by_file: dict[str, list[Row]] = {}
-    for row in rows:
-        by_file.setdefault(row.file, []).append(row)
-    for file, its_rows in by_file.items():
-        marks[file] = decimal or _decimal_mark(its_rows, [*columns, *beside])
-    return [[_number(row, column, marks[row.file]) for column in columns] for row in rows]
+
+    def __init__(self, decimal: str | None, columns: Sequence[str], reread: Callable[[], Iterable[Row]]) -> None:
+        self._decimal = decimal
+        self._columns = columns
+        self._reread = reread
+        self._marks: dict[str, str] = {}
+        self._ahead: Iterator[tuple[str, Iterator[Row]]] | None = None
+
+    def of(self, row: Row, columns: Sequence[str]) -> list[float]:
+        """Returns the row's cells in `columns` as numbers."""
+        mark = self._decimal or self._marks.get(row.file) or self._find_mark(row, columns)
+        return [_number(row, column, mark) for column in columns]
+
+    def _find_mark(self, row: Row, columns: Sequence[str]) -> str:
+        if not any(isinstance(row[column], str) and not row[column].isdecimal() for column in columns):
+            return "."  # either would do
+        self._ahead = self._ahead or itertools.groupby(unreported(self._reread()), lambda each: each.file)
+        rows = next((rows for file, rows in self._ahead if file == row.file), iter([row]))
+        self._marks[row.file] = _decimal_mark(rows, self._columns)
+        return self._marks[row.file]
 
 
 def _normalised(cell: str) -> str:
     return cell.strip().replace("\u2212", "-").replace("\xa0", " ").replace("\u202f", " ")
 
 
-def _decimal_mark(rows: Sequence[Row], columns: Sequence[str]) -> str:
+def _decimal_mark(rows: Iterable[Row], columns: Sequence[str]) -> str:
     """Returns the mark of the first number that can be read in only one way, or "." if no comma is in doubt."""
     ambiguity = None
     for row in rows:

@@ -1,27 +1,106 @@
 """A task's set of labels."""
 
+import functools
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from decimal import Decimal
 
 from train_entry.console import log
 from train_entry.errors import InputError, listed, quoted
+
+_NUMBER = re.compile(r"[-+]?\d{1,30}(\.\d{1,30})?", re.ASCII)
+_INDEX = re.compile(r"\d{1,9}", re.ASCII)
+
+
+def number_of(label: str) -> Decimal | None:
+    """Returns the value of a label that is written as a decimal number."""
+    return Decimal(label) if _NUMBER.fullmatch(label) else None
+
+
+@dataclass(frozen=True)
+class LabelSet:
+    """The labels of one split."""
+
+    written: Mapping[str, int]
+    """How often each label occurs, as the files spell it."""
+    names: Mapping[str, str]
+    """The name that each spelling stands for."""
+    declared: Sequence[str] | None = None
+    """All names in order, if `data.label_names` or the data's own metadata gives them."""
+    is_closed: bool = False
+    """Whether training data may have no label but the declared ones."""
+
+    @classmethod
+    def as_written(cls, written: Mapping[str, int]) -> "LabelSet":
+        return cls(written, {label: label for label in written})
+
+    @classmethod
+    def with_equal_numbers_merged(cls, written: Mapping[str, int]) -> "LabelSet":
+        """Takes 2.6 and 2.60 for one label, under its shortest spelling. Codes such as 01 and 001 stay apart."""
+        if not all(map(_NUMBER.fullmatch, written)) or not any("." in label for label in written):
+            return cls.as_written(written)
+        shortest = {Decimal(label): label for label in sorted(written, key=lambda each: (-len(each), each))}
+        return cls(written, {label: shortest[Decimal(label)] for label in written})
+
+    @classmethod
+    def with_stored_names(cls, written: Mapping[str, int], declared: Sequence[str]) -> "LabelSet":
+        """Reads integers as indices of the names in a data set's metadata."""
+        return cls(written, {label: _at_index(label, declared) for label in written}, declared)
+
+    @classmethod
+    def with_given_names(cls, written: Mapping[str, int], declared: Sequence[str]) -> "LabelSet":
+        """Reads integers as indices of `data.label_names`, unless some of those names are integers themselves."""
+        if any(map(_INDEX.fullmatch, declared)):
+            return cls(written, {label: label for label in written}, declared, is_closed=True)
+        return cls(written, {label: _at_index(label, declared) for label in written}, declared, is_closed=True)
+
+    @functools.cached_property
+    def counts(self) -> dict[str, int]:
+        """How often each name occurs."""
+        counts: Counter[str] = Counter()
+        for label, count in self.written.items():
+            counts[self.names[label]] += count
+        return dict(counts)
+
+    @property
+    def undeclared(self) -> list[str]:
+        """The names that occur, and are not among the declared ones."""
+        return sorted(self.counts.keys() - set(self.declared or ()))
+
+    def check_all_are_declared(self) -> None:
+        if self.is_closed and self.declared and self.undeclared:
+            raise InputError(
+                f"data.label_names has {len(self.declared)} names, and none for the label {quoted(self.undeclared[0])} "
+                "of data.train. Labels count from 0. Add its name or, if it marks no label, set data.unlabelled."
+            )
+
+
+def _at_index(label: str, names: Sequence[str]) -> str:
+    return names[int(label)] if _INDEX.fullmatch(label) and int(label) < len(names) else label
 
 
 class Labels:
     """The names of a model's labels, in the order of its outputs."""
 
-    def __init__(self, names: Sequence[str]) -> None:
+    def __init__(self, names: Sequence[str], are_declared: bool = False) -> None:
         self.names = list(names)
+        self.are_declared = are_declared
+        """Whether the data gave them this order, so that a file may name them by their numbers."""
         self.ids: dict[str | None, int] = {name: index for index, name in enumerate(self.names)}
         self._integers = all(re.fullmatch(r"0|-?[1-9]\d{0,17}", name, re.ASCII) for name in self.names)
 
     @classmethod
-    def of_training_data(cls, labels: Iterable[str]) -> "Labels":
-        """Returns the distinct labels, sorted: by value if all are integers, and else as text."""
-        found = cls(sorted(set(labels)))
-        if len(found) < 2:
-            raise InputError(f"data.train has only the label {listed(map(quoted, found.names))}. It needs two or more.")
+    def of_training_data(cls, labels: LabelSet) -> "Labels":
+        """Returns the declared labels, or else the distinct ones, sorted: by value if all are integers."""
+        if len(labels.counts) < 2:
+            raise InputError(
+                f"data.train has only the label {listed(map(quoted, labels.counts))}. It needs two or more."
+            )
+        if labels.declared:
+            return cls([*labels.declared, *labels.undeclared], are_declared=True)
+        found = cls(sorted(labels.counts))
         if found._integers:
             return cls(sorted(found.names, key=int))
         spellings = Counter(name.casefold() for name in found.names)
@@ -39,28 +118,31 @@ class Labels:
             self.ids[label] if label in self.ids else unknown.setdefault(label, -1 - len(unknown)) for label in labels
         ]
 
-    def matching(self, labels: Collection[str], by_index: bool = True) -> dict[str, str]:
-        """Maps each of a file's labels to the model's: by name, by name in any letter case, or else by index.
+    def matching(self, labels: LabelSet, by_index: bool) -> dict[str, str]:
+        """Maps each of a file's labels, as written, to the model's: by name, by a like name, or else by index.
 
         Pass `by_index=False` for labels that podtrain found in training data, whose order means nothing to the user.
         """
-        by_folded = {name.casefold(): name for name in self.names}
-        if len(by_folded) < len(self.names):
-            by_folded = {}
-        names = {label: label if label in self.ids else by_folded.get(label.casefold(), label) for label in labels}
-        if not labels or any(name in self.ids for name in names.values()):
-            return names
-        are_indices = all(re.fullmatch(r"\d{1,9}", label) and int(label) < len(self) for label in labels)
+        for names in (labels.names, {label: label for label in labels.names}):
+            like = self._like(set(names.values()))
+            if not names or any(name in self.ids for name in like.values()):
+                return {label: like[name] for label, name in names.items()}
+        by_index = by_index or self.are_declared
+        are_indices = all(_INDEX.fullmatch(label) and int(label) < len(self) for label in labels.names)
         if by_index and are_indices and not self._integers:
-            return {label: self.names[int(label)] for label in labels}
+            return {label: self.names[int(label)] for label in labels.names}
         raise InputError(
-            f"None of the data's labels ({listed(sorted(labels))}) is one of the model's ({listed(self.names)}). "
-            f"Use the model's names{f', or their numbers from 0 to {len(self) - 1}' if by_index else ''}."
+            f"None of the data's labels ({listed(sorted(labels.counts))}) is one of the model's "
+            f"({listed(self.names)}). Use the model's names"
+            f"{f', or their numbers from 0 to {len(self) - 1}' if by_index else ''}."
         )
 
-    def report_unseen(self, labels: Iterable[str | None]) -> None:
-        """Warns of the labels that the model does not know, with their counts."""
-        unseen = Counter(label for label in labels if label is not None and label not in self.ids)
+    def report_unseen(self, labels: LabelSet, names: Mapping[str, str]) -> None:
+        """Warns of the labels that the model does not know, with their counts. `names` is what `matching` gave."""
+        unseen: Counter[str] = Counter()
+        for label, count in labels.written.items():
+            if names[label] not in self.ids:
+                unseen[names[label]] += count
         if unseen:
             counts = listed(f"{quoted(label)} ({count}x)" for label, count in unseen.most_common())
             log.warning("Labels that were not seen in training count as errors, and add no loss: %s.", counts)
@@ -69,7 +151,14 @@ class Labels:
         """Returns the label at `index` as a prediction shows it, which is an integer if all labels are."""
         return int(self.names[index]) if self._integers else self.names[index]
 
+    def _like(self, labels: Collection[str]) -> dict[str, str]:
+        """Maps each label to the model's that differs from it at most in letter case, or in a number's spelling."""
+        are_decimals = any("." in name for name in (*self.names, *labels))
 
-def label_counts(labels: Iterable[str]) -> dict[str, int]:
-    """Returns how often each label occurs, the most common first."""
-    return dict(Counter(labels).most_common())
+        def folded(name: str) -> object:
+            return Decimal(name) if are_decimals and _NUMBER.fullmatch(name) else name.casefold()
+
+        by_folded = {folded(name): name for name in self.names}
+        if len(by_folded) < len(self.names):
+            by_folded = {}
+        return {label: label if label in self.ids else by_folded.get(folded(label), label) for label in labels}

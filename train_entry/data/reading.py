@@ -7,7 +7,7 @@ log, and their notes are shown once.
 import contextlib
 import contextvars
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -49,6 +49,11 @@ class Reading:
 
 
 _current: contextvars.ContextVar[Reading | None] = contextvars.ContextVar("reading", default=None)
+
+
+def unreported(items: Iterable[T]) -> Iterator[T]:
+    """Yields the items of a reader that only looks ahead, and drops its notes."""
+    return Reading().of(iter(items))
 
 
 def warn(message: str) -> None:

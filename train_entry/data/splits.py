@@ -1,14 +1,17 @@
 """Makes the training, validation and test splits from separate files, a column or a fraction."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from train_entry.config.loop import DataSection
 from train_entry.data.examples import Examples
+from train_entry.data.streams import Division, Stream
 from train_entry.errors import InputError
 from train_entry.randomness import permutation
+
+_SPLITS = ("train", "val", "test")
 
 
 class Subset(Sequence[Any]):
@@ -37,9 +40,7 @@ def split(config: DataSection, read: Callable[[Any], Examples]) -> tuple[Example
     if config.val_fraction is not None:
         train, val = _by_fraction(train, config.val_fraction, config.split_seed)
     elif config.split_column is not None:
-        if getattr(getattr(train[0], "row", None), "split", None) is None:
-            raise InputError("data.split_column: this data has no named columns. Use data.val or data.val_fraction.")
-        train, val, test = ([each for each in train if each.row.split == name] for name in ("train", "val", "test"))
+        train, val, test = _by_column(train)
     for name, examples in (("train", train), ("val", val)):
         if examples is not None and not len(examples):
             if config.split_column:
@@ -48,9 +49,30 @@ def split(config: DataSection, read: Callable[[Any], Examples]) -> tuple[Example
     return train, val, test or None
 
 
+def _by_column(examples: Examples) -> list[Examples]:
+    def split_of(example: Any) -> str:
+        if (name := getattr(getattr(example, "row", None), "split", None)) is None:
+            raise InputError("data.split_column: this data has no named columns. Use data.val or data.val_fraction.")
+        return str(name)
+
+    if not isinstance(examples, Stream):
+        return [[each for each in examples if split_of(each) == name] for name in _SPLITS]
+    division = Division("column", lambda rows: ((split_of(each), each) for each in rows))
+    return [Stream(examples.source, division, name) for name in _SPLITS]
+
+
 def _by_fraction(examples: Examples, fraction: float, seed: int) -> tuple[Examples, Examples]:
     if len(examples) < 2:
         raise InputError("data.val_fraction: data.train has too few examples to hold some out.")
     held_out = min(max(round(len(examples) * fraction), 1), len(examples) - 1)
-    order = permutation(len(examples), seed)
-    return Subset(examples, np.sort(order[held_out:])), Subset(examples, np.sort(order[:held_out]))
+    if not isinstance(examples, Stream):
+        order = permutation(len(examples), seed)
+        return Subset(examples, np.sort(order[held_out:])), Subset(examples, np.sort(order[:held_out]))
+
+    def assign(rows: Iterator[Any]) -> Iterator[tuple[str, Any]]:
+        is_held_out = np.zeros(len(examples), bool)
+        is_held_out[permutation(len(examples), seed)[:held_out]] = True
+        return zip(map(_SPLITS.__getitem__, is_held_out.tobytes()), rows, strict=False)
+
+    division = Division(["fraction", held_out, seed], assign)
+    return Stream(examples.source, division, "train"), Stream(examples.source, division, "val")

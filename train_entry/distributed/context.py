@@ -35,10 +35,17 @@ class Context:
     """The version of podtrain that began the run, or the run that the loaded model came from."""
     exact_platform: str | None = None
     """With `train.exact`, the hardware, torch and thread count that this process computes with."""
+    planned_place: tuple[int, int] = (0, 1)
+    """This process's rank and the process count at the job's full size, which divide work done outside a group."""
 
     @property
     def cache(self) -> TensorCache:
         return TensorCache(self.cache_folder, self.ranks, self.exact_platform)
+
+    def check_not_stopped(self) -> None:
+        """Raises `Stopped` if this process was asked to stop."""
+        if self.should_stop():
+            raise Stopped("stopped on request")
 
     def seed(self, *purpose: int | str) -> None:
         """Seeds the random numbers from what they are for."""
@@ -63,6 +70,8 @@ class Context:
 
         Raises `Stopped` on all ranks if any was asked to stop.
         """
+        if self.ranks.world_size == 1:
+            return self._map_alone(batches, compute)
         own: list[T] = []
         for index in self.ranks.own_indices(len(batches)):
             if self.should_stop():
@@ -72,3 +81,9 @@ class Context:
         if sum(map(len, by_rank)) < len(batches):
             raise Stopped("stopped on request")
         return (by_rank[index % len(by_rank)][index // len(by_rank)] for index in range(len(batches)))
+
+    def _map_alone(self, batches: Sequence[np.ndarray], compute: Callable[[np.ndarray], T]) -> Iterator[T]:
+        """Yields each result as it is computed, so that they never pile up."""
+        for batch in batches:
+            self.check_not_stopped()
+            yield compute(batch)

@@ -1,4 +1,4 @@
-"""`data.cache`: tensors that are costly to compute, such as embeddings, stored under a digest of their sources."""
+"""Single tensors in `data.cache`: small facts about a model, and the first release's embeddings and logits."""
 
 import contextlib
 import json

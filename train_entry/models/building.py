@@ -47,8 +47,7 @@ def build_transformer(
         stored_hf_config = source and stored_config(cls, source)
         hf_config = build_config(config, cls, stored_hf_config, tokenizer, head_config, as_first_release)
         if source is None:
-            is_auto = hasattr(cls, "from_config")
-            model = cls.from_config(hf_config, **without_remote_code(cls)) if is_auto else cls(hf_config)
+            model = _from_config(cls, hf_config)
         else:
             model, loading_info = source.load_model(
                 cls, config=hf_config, dtype=torch.float32, ignore_mismatched_sizes=True, output_loading_info=True
@@ -73,6 +72,15 @@ def build_transformer(
         if config.dropout is not None and isinstance(module, torch.nn.Dropout):
             module.p = config.dropout
     return model.train()
+
+
+def build_without_weights(config: TransformerModel, auto_class: Any, source: ModelSource | None, tokenizer: Any) -> Any:
+    """Returns the model on the meta device, which shows its shapes and limits and costs no memory."""
+    cls = _named_class(config.model_class, "model.class") or auto_class
+    with loading("model.pretrained" if source else "model.config", source.name if source else "the model"):
+        hf_config = build_config(config, cls, source and stored_config(cls, source), tokenizer, {}, False)
+        with torch.device("meta"):
+            return _from_config(cls, hf_config)
 
 
 def load_fine_tuned(config: TransformerModel, auto_class: Any, source: ModelSource, task: str) -> Any:
@@ -117,6 +125,10 @@ def max_length(model: Any, tokenizer: Any, requested: int | None, ignore_tokeniz
     # A tokenizer without a limit states a huge one.
     limits = [limit for limit in (positions, tokenizer_limit) if 0 < limit < 10**9]
     return requested or min(limits, default=DEFAULT_MAX_LENGTH)
+
+
+def _from_config(cls: Any, hf_config: Any) -> Any:
+    return cls.from_config(hf_config, **without_remote_code(cls)) if hasattr(cls, "from_config") else cls(hf_config)
 
 
 def _named_class(path: str | None, key: str) -> Any:

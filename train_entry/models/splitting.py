@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from train_entry.models.tokenizing import forget_last_call
 from train_entry.models.tokens import Sequences, concat_ranges, special_tokens_around
 from train_entry.storage.records import digest
 
@@ -19,20 +20,33 @@ def vocabulary_digest(tokenizer: Any) -> str:
     return digest(json.dumps(sorted(tokenizer.get_vocab().items())).encode())
 
 
+class DocumentSplitter:
+    """Tokenizes documents into sequences of at most `max_length` tokens. Several threads may use it at once."""
+
+    def __init__(self, tokenizer: Any, max_length: int) -> None:
+        self._tokenizer = tokenizer
+        self._before, self._after = special_tokens_around(tokenizer)
+        self._max_tokens = max_length - len(self._before) - len(self._after)
+        forget_last_call(tokenizer)
+        self._backend = copy.deepcopy(getattr(tokenizer, "backend_tokenizer", None))
+
+    def sequences(self, texts: list[str]) -> tuple[Sequences, int]:
+        """Returns the documents' sequences, and the number of documents that had to be split."""
+        if self._backend:
+            ids = [encoding.ids for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+        else:
+            ids = self._tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
+        documents = Sequences.from_lists(ids)
+        split = int((documents.lengths > self._max_tokens).sum())
+        return _split(documents, self._before, self._after, self._max_tokens), split
+
+
 def tokenize_documents(tokenizer: Any, documents: Iterable[str], max_length: int) -> Iterator[tuple[int, Sequences]]:
     """Yields the number of documents and their sequences, one chunk of documents at a time."""
-    before, after = special_tokens_around(tokenizer)
-    backend = copy.deepcopy(getattr(tokenizer, "backend_tokenizer", None))
-    if backend:
-        backend.no_truncation()
-        backend.no_padding()
+    splitter = DocumentSplitter(tokenizer, max_length)
 
     def sequences_of(texts: list[str]) -> tuple[int, Sequences]:
-        if backend:
-            ids = [encoding.ids for encoding in backend.encode_batch_fast(texts, add_special_tokens=False)]
-        else:
-            ids = tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
-        return len(texts), _split(Sequences.from_lists(ids), before, after, max_length - len(before) - len(after))
+        return len(texts), splitter.sequences(texts)[0]
 
     # Two chunks at a time: the tokenizer's own threads work on one while Python reads and converts the other.
     with ThreadPoolExecutor(2) as pool:

@@ -1,7 +1,7 @@
 """Packed token sequences, which lie end to end with no padding."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,9 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from train_entry.console import log
-
-_CHUNK_TEXTS = 4096
+from train_entry.data.columns import Table
 
 
 @dataclass(frozen=True)
@@ -31,35 +29,17 @@ class Tokens:
         return np.cumsum(self.lengths) - self.lengths
 
 
+@dataclass(frozen=True)
 class Sequences:
-    """The packed sequences of a whole split, from which batches are taken."""
+    """Sequences of ids on the host: `ids` is (tokens,), and `lengths` is (sequences,)."""
 
-    def __init__(self, ids: np.ndarray, lengths: np.ndarray, types: np.ndarray | None = None) -> None:
-        self.ids = ids
-        self.lengths = lengths
-        self.types = types
-        self.starts = np.cumsum(lengths, dtype=np.int64) - lengths
+    ids: np.ndarray
+    lengths: np.ndarray
 
     @classmethod
-    def from_lists(cls, ids: Sequence[Sequence[int]], types: Sequence[Sequence[int]] | None = None) -> "Sequences":
-        return cls(
-            _concatenate(ids),
-            np.array([len(each) for each in ids], dtype=np.int32),
-            _concatenate(types) if types else None,
-        )
-
-    def __len__(self) -> int:
-        return len(self.lengths)
-
-    def __getitem__(self, index: int) -> np.ndarray:
-        return self.ids[self.starts[index] : self.starts[index] + self.lengths[index]]
-
-    def take(self, indices: np.ndarray) -> Tokens:
-        """Returns the sequences at `indices` as a batch."""
-        lengths = self.lengths[indices].astype(np.int64)
-        positions = concat_ranges(self.starts[indices], lengths)
-        types = None if self.types is None else torch.from_numpy(self.types[positions].astype(np.int64))
-        return Tokens(torch.from_numpy(self.ids[positions].astype(np.int64)), lengths, types)
+    def from_lists(cls, ids: Sequence[Sequence[int]]) -> "Sequences":
+        lengths = np.fromiter(map(len, ids), np.int32, len(ids))
+        return cls(np.fromiter(itertools.chain.from_iterable(ids), np.int32, lengths.sum()), lengths)
 
 
 def array_to_device(array: np.ndarray, device: torch.device) -> Tensor:
@@ -72,35 +52,11 @@ def concat_ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     return np.arange(lengths.sum()) + np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
 
 
-def tokenize(tokenizer: Any, texts: Sequence[str], pairs: Sequence[str] | None, max_length: int) -> Sequences:
-    """Tokenizes texts, or pairs of texts. It truncates them to `max_length`, and warns of how many it cut."""
-    ids: list[list[int]] = []
-    types: list[list[int]] = []
-
-    def encode(indices: Sequence[int], limit: int) -> Any:
-        second = pairs and [pairs[index] for index in indices]
-        return tokenizer(
-            [texts[i] for i in indices], second, truncation=True, max_length=limit, return_attention_mask=False
-        )
-
-    for start in range(0, len(texts), _CHUNK_TEXTS):
-        encoded = encode(range(start, min(start + _CHUNK_TEXTS, len(texts))), max_length)
-        ids += encoded["input_ids"]
-        if pairs:
-            types += encoded.get("token_type_ids", [])
-    at_limit = [index for index, each in enumerate(ids) if len(each) == max_length]
-    # A text that fills the limit was cut only if it also fills a higher one.
-    with_more_room = encode(at_limit, max_length + 1)["input_ids"] if at_limit else []
-    if cut := sum(len(each) > max_length for each in with_more_room):
-        log.warning(
-            "%s of %s texts are over %d tokens (data.max_length), and are cut.",
-            f"{cut:,}",
-            f"{len(texts):,}",
-            max_length,
-        )
-    # A tokenizer without special tokens makes nothing of an empty text, and a model needs something.
-    filler = next((id_ for id_ in (tokenizer.eos_token_id, tokenizer.unk_token_id) if id_ is not None), 0)
-    return Sequences.from_lists([each or [filler] for each in ids], [each or [0] for each in types])
+def take_tokens(table: Table, indices: np.ndarray) -> Tokens:
+    """Returns the sequences at `indices` as a batch, from the columns `ids` and, if there is one, `types`."""
+    ids = table["ids"]
+    types = torch.from_numpy(table["types"].take(indices)) if "types" in table.columns else None
+    return Tokens(torch.from_numpy(ids.take(indices)), ids.lengths[indices].astype(np.int64), types)
 
 
 def special_tokens_around(tokenizer: Any) -> tuple[list[int], list[int]]:
@@ -108,7 +64,3 @@ def special_tokens_around(tokenizer: Any) -> tuple[list[int], list[int]]:
     bare, with_special = (tokenizer("a", add_special_tokens=special)["input_ids"] for special in (False, True))
     start = next(index for index in range(len(with_special) + 1) if with_special[index : index + len(bare)] == bare)
     return with_special[:start], with_special[start + len(bare) :]
-
-
-def _concatenate(rows: Iterable[Sequence[int]]) -> np.ndarray:
-    return np.fromiter(itertools.chain.from_iterable(rows), dtype=np.int32)

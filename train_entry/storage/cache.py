@@ -1,11 +1,16 @@
-"""Local copies of remote files, fetched once for all processes of a node."""
+"""Local copies of remote files, and digests of large ones, made once for all processes of a node."""
 
 import hashlib
 import os
+import time
 from pathlib import Path
 
 from train_entry.storage import Location
 from train_entry.storage.reader import changed_while_read
+from train_entry.storage.records import digest, file_digest
+
+_REMEMBERED_ABOVE = 8 << 20
+_SETTLED_SECONDS = 3
 
 
 def cache_root() -> Path:
@@ -23,6 +28,29 @@ def local_file(file: Location) -> Path:
 def local_folder(folder: Location) -> Path:
     """Returns a local folder with the files that lie directly in `folder`. Remote ones go into the cache."""
     return folder.path if folder.is_local else _fetch(folder.files())
+
+
+def remembered_digest(file: Location) -> str:
+    """Returns the SHA-256 of all a file's bytes. A large file is read once for each node, until it is written again."""
+    from filelock import FileLock
+
+    # A web server need not tell one version from the next, and a disk's clock may not show two writes in one tick.
+    is_fresh = file.is_local and time.time() - file.path.stat().st_mtime < _SETTLED_SECONDS
+    if file.url.startswith("http") or is_fresh or file.size() < _REMEMBERED_ABOVE:
+        return file_digest(file)
+    version = file.version()
+    memo = cache_root() / "digests" / digest(f"{file.url} {version}".encode())[:32]
+    try:
+        memo.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(memo.with_suffix(".lock")):
+            found, _, checksum = (memo.read_text(errors="replace") if memo.exists() else "").partition(" ")
+            if checksum != digest(found.encode()):
+                found = file_digest(file)
+                if file.version() == version:
+                    memo.write_text(f"{found} {digest(found.encode())}")
+            return found
+    except OSError:  # this machine has no cache that can be written
+        return file_digest(file)
 
 
 def _fetch(files: list[Location]) -> Path:

@@ -209,7 +209,9 @@ def examples_of(spec: TaskSpec, data: DataPath | None, split: str, labelled: boo
     data_config = spec.experiment.data
     split_paths = {"val": data_config.val, "test": data_config.test}
     if path := data or split_paths.get(split):
-        return spec.read(path, labelled)
+        found = spec.read(path, labelled)
+        len(found)  # for which a stream checks every row, before any is used
+        return found
     examples: Examples | None = getattr(spec.splits(), split)
     if not examples:
         raise InputError(f"The experiment has no {split} data. Name a file with --data, or another --split.")

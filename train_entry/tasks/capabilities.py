@@ -37,6 +37,15 @@ class LoadsPretrained(Protocol):
         """Returns a trained model that need not come from podtrain, for `--model`."""
 
 
+@runtime_checkable
+class Tokenizes(Protocol):
+    def prepare_preview(self) -> None:
+        """Loads the task's `tokenizer` and sets its `max_length`, and loads no weights."""
+
+    def tokenized(self, examples: list[Any]) -> Any:
+        """Returns the examples as a shard, which has the column `ids`."""
+
+
 def check_data(task: object, splits: Any) -> None:
     """Lets the task refuse the splits, if it has such a check."""
     if isinstance(task, ChecksData):

@@ -1,7 +1,7 @@
 """What classification and tagging share: each unit, a text or a word, gets one label, perhaps from a teacher."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,72 +12,70 @@ from torch import Tensor
 
 from train_entry.config.section import ModelPath
 from train_entry.console import log
-from train_entry.data.labels import Labels
+from train_entry.data.columns import Column, Table
+from train_entry.data.labels import Labels, LabelSet
+from train_entry.distributed.encoding import Encoding
 from train_entry.errors import InputError, listed, quoted
 from train_entry.models.forward import padding_id
 from train_entry.models.heads import label_names
 from train_entry.models.packed_bert.encoder import is_stock_bert
 from train_entry.models.sources import ModelSource, source_of
-from train_entry.models.tokens import concat_ranges
 from train_entry.tasks import label_metrics
 from train_entry.tasks.base import Draw, Examples, Splits
 from train_entry.tasks.criteria import check_takes_labels, own_criterion
 from train_entry.tasks.distillation import distillation_sum
+from train_entry.tasks.labelled import LabelledSpec
 from train_entry.tasks.teacher import TEACHER_KEY, Teacher
 from train_entry.tasks.transformer_task import TransformerTask
 
+_DECLARED = "labels_are_declared"
 _FOR_NUMBERS = "To predict numbers, use task: probe with data.targets."
 
 
 @dataclass(frozen=True)
 class Encoded:
-    """A tokenized split, with the labels of its units."""
+    """A tokenized split. Its column `labels` has a code for each unit, which does not depend on the model."""
 
-    inputs: Any
-    """The tokenized examples, which have `ids`, `lengths` and `take(indices)`."""
-    unit_counts: np.ndarray
-    """The number of units in each example, (examples,)."""
-    unit_starts: np.ndarray
-    """The index of each example's first unit, (examples,)."""
+    encoding: Encoding
     gold: np.ndarray
-    """Each unit's label name, or None, (units,)."""
-    labels: Tensor
-    """Each unit's label id, (units,). It is negative where the model has no such label."""
-    teacher: Tensor | None = None
-    """The teacher's logits, (units, labels), in a student's training data."""
+    """For each code, the label's name, or None."""
+    label_ids: np.ndarray
+    """For each code, the label's id. It is negative where the model has no such label."""
+    teacher: Column | None = None
+    """The teacher's logits, one row for each unit, in a student's training data."""
+
+    @property
+    def table(self) -> Table:
+        return self.encoding.table
 
     def __len__(self) -> int:
-        return len(self.unit_counts)
+        return len(self.table)
 
 
 @dataclass(frozen=True)
 class Batch:
-    """The fields of `Encoded` for the examples of one batch."""
+    """The examples of one batch, with the labels of their units."""
 
     inputs: Any
     unit_counts: np.ndarray
+    """The number of units in each example, (examples,)."""
     gold: np.ndarray
+    """Each unit's label name, or None, (units,)."""
     labels: Tensor
+    """Each unit's label id, (units,)."""
     teacher: Tensor | None
+    """The teacher's logits, (units, labels)."""
 
 
-class LabellingTask(TransformerTask):
+class LabellingTask(LabelledSpec, TransformerTask):
     """A transformer task that chooses one label for each unit of an example."""
 
     labels: Labels
     is_external = False
     """Whether the model came through `--model` or is a teacher, so that the data may give its labels by index."""
 
-    def gold(self, example: Any) -> Sequence[str | None]:
-        """Returns the label of each of an example's units."""
-        raise NotImplementedError
-
-    def content(self, example: Any) -> Any:
-        """Returns what the model sees of an example, as JSON values."""
-        raise NotImplementedError
-
-    def tokenized(self, examples: Examples) -> Any:
-        """Returns the examples as `Encoded.inputs`."""
+    def inputs(self, table: Table, indices: np.ndarray) -> Any:
+        """Returns the tokenized examples at `indices`, as `logits` takes them."""
         raise NotImplementedError
 
     def logits(self, model: Any, inputs: Any) -> Tensor:
@@ -90,7 +88,7 @@ class LabellingTask(TransformerTask):
 
     def setup(self, splits: Splits) -> None:
         self._check_keys()
-        found = {label for example in splits.train for label in self.gold(example) if label is not None}
+        found = self.training_labels(splits, self.as_first_release)
         if distill := self.experiment.distill:
             teacher = source_of(distill.teacher, self.context.revisions, TEACHER_KEY)
             self._adopt_labels(teacher, found, TEACHER_KEY, "Choose a teacher for these labels.")
@@ -106,11 +104,13 @@ class LabellingTask(TransformerTask):
             )
 
     def head_config(self) -> dict[str, Any]:
-        return {"id2label": dict(enumerate(self.labels.names)), "label2id": self.labels.ids}
+        order = {_DECLARED: True} if self.labels.are_declared else {}
+        return {"id2label": dict(enumerate(self.labels.names)), "label2id": self.labels.ids} | order
 
     def load_pretrained(self, path: ModelPath) -> Any:
         model = super().load_pretrained(path)
-        self.labels, self.is_external = Labels(label_names(model.config)), True
+        self.labels = Labels(label_names(model.config), getattr(model.config, _DECLARED, False))
+        self.is_external = True
         if len(self.labels) < 2:
             raise InputError(f"{path} gives one number, and chooses no label. Name a model with two labels or more.")
         if model.config.problem_type not in (None, "single_label_classification"):
@@ -127,39 +127,39 @@ class LabellingTask(TransformerTask):
         return model
 
     def encode(self, examples: Examples, training: bool) -> Encoded:
-        per_example = [self.gold(example) for example in examples]
-        found = {label for labels in per_example for label in labels if label is not None}
+        stream = self.as_stream(examples)
+        found = self.label_set(stream, self.as_first_release)
         names = self.labels.matching(found, self.is_external or bool(self.experiment.distill))
-        gold = [label and names[label] for labels in per_example for label in labels]
-        self.labels.report_unseen(gold)
-        unit_counts = np.array([len(labels) for labels in per_example])
-        ids = torch.tensor(self.labels.encode(gold))
-        unit_starts = unit_counts.cumsum() - unit_counts
-        return Encoded(self.tokenized(examples), unit_counts, unit_starts, np.array(gold, dtype=object), ids)
+        self.labels.report_unseen(found, names)
+        gold = [*(names[label] for label in found.written), None]
+        encoding = self.tokenizing(stream, self.label_coder(stream))
+        return Encoded(encoding, np.array(gold, dtype=object), np.array(self.labels.encode(gold)))
 
     def precompute(self, data: Encoded, examples: Examples, training: bool) -> Encoded:
-        """Adds the teacher's logits to the training data of a student."""
+        """Tokenizes the split, and adds the teacher's logits to the training data of a student."""
+        data.encoding.run(self.context.ranks)
         distill = self.experiment.distill
         if not training or distill is None:
             return data
-        contents = [self.content(example) for example in examples]
         corrections = self.teacher_corrections(source_of(distill.teacher, self.context.revisions, TEACHER_KEY))
         teacher = Teacher(type(self), self.experiment, self.context)
-        return replace(data, teacher=teacher.logits(examples, contents, corrections))
+        logits = teacher.logits(self.as_stream(examples), data.table["labels"].lengths, corrections)
+        return replace(data, teacher=logits)
 
     def lengths(self, data: Encoded) -> np.ndarray:
-        return np.asarray(data.inputs.lengths)
+        return data.table["ids"].lengths
 
     def batch(self, data: Encoded, draw: Draw) -> Batch:
-        unit_counts = data.unit_counts[draw.indices]
-        rows = concat_ranges(data.unit_starts[draw.indices], unit_counts)
-        teacher = None if data.teacher is None else data.teacher[rows]
-        return Batch(data.inputs.take(draw.indices), unit_counts, data.gold[rows], data.labels[rows], teacher)
+        column = data.table["labels"]
+        codes, unit_counts = column.take(draw.indices), column.lengths[draw.indices].astype(np.int64)
+        teacher = None if data.teacher is None else torch.from_numpy(data.teacher.take(draw.indices))
+        labels = torch.from_numpy(data.label_ids[codes])
+        return Batch(self.inputs(data.table, draw.indices), unit_counts, data.gold[codes], labels, teacher)
 
     def used_rows(self, model: Any, data: Encoded) -> dict[torch.nn.Embedding, np.ndarray]:
         if not is_stock_bert(model):  # another model may look up ids of its own, or tie the table to a head
             return {}
-        return {model.get_input_embeddings(): np.append(data.inputs.ids, padding_id(model))}
+        return {model.get_input_embeddings(): np.append(data.table["ids"].distinct(), padding_id(model))}
 
     def loss_weights(self, done: float | None) -> dict[str, float]:
         distill = self.experiment.distill
@@ -207,7 +207,7 @@ class LabellingTask(TransformerTask):
         for name in sorted({"id2label", "label2id"} & model_config.config.keys()):
             log.warning("model.config.%s has no effect, because the labels are named in the data. Remove it.", name)
 
-    def _adopt_labels(self, source: ModelSource, found: set[str], key: str, advice: str) -> None:
+    def _adopt_labels(self, source: ModelSource, found: LabelSet, key: str, advice: str) -> None:
         """Takes the labels of a trained model, which must know all that were `found` in the training data."""
         hf_config = source.read_json()
         if not hf_config:
@@ -215,13 +215,13 @@ class LabellingTask(TransformerTask):
         id2label = hf_config.get("id2label") or {
             index: f"LABEL_{index}" for index in range(hf_config.get("num_labels", 2))
         }
-        self.labels = Labels([str(id2label[index]) for index in sorted(id2label, key=int)])
+        self.labels = Labels([str(id2label[index]) for index in sorted(id2label, key=int)], _DECLARED in hf_config)
         try:
             names = self.labels.matching(found, by_index=key == TEACHER_KEY)
         except InputError:
             if key == TEACHER_KEY:  # the message names the indices that would do
                 raise
-            names = {label: label for label in found}
+            names = dict(found.names)
         if unknown := sorted(label for label, name in names.items() if name not in self.labels.ids):
             raise InputError(
                 f"{key}: its labels are {listed(self.labels.names)}; data.train has {quoted(unknown[0])}. {advice}"

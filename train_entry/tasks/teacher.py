@@ -1,21 +1,22 @@
 """The teacher in distillation: a fine-tuned model whose logits for the training data are computed once and cached."""
 
-import json
+import functools
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from train_entry.config.experiment import Experiment
 from train_entry.console import log
-from train_entry.data.examples import Examples
+from train_entry.data.columns import Arrays, Column, Table, counts_of, ragged
 from train_entry.data.plan import evaluation_batches
+from train_entry.data.streams import Stream
 from train_entry.distributed.context import Context
+from train_entry.distributed.encoding import MODEL_BLOCKS, Encoder, Encoding
+from train_entry.models.tokenizing import report_cut_texts
 from train_entry.models.tokens import concat_ranges
 from train_entry.pod_contract import FIRST_RELEASE
 from train_entry.runs.identity import model_identity
-from train_entry.storage.records import digest
 
 TEACHER_KEY = "distill.teacher"
 _BATCH_TOKENS = 2048
@@ -28,21 +29,20 @@ class Teacher:
         """`task_class` is the student's, a subclass of `LabellingTask`. The model is loaded only on a cache miss."""
         assert student.distill
         self._path = student.distill.teacher
-        self._task_class = task_class
         self._context = context
         # The student's model keys and length limit say nothing about the teacher, which has its own stored with it.
         data_config = student.data.model_copy(update={"max_length": None})
-        self._experiment = student.model_copy(
-            update={"distill": None, "model": task_class.Model(), "data": data_config}
-        )
+        experiment = student.model_copy(update={"distill": None, "model": task_class.Model(), "data": data_config})
+        self._task = task_class().bound_to(experiment)
+        self._task.context = context
 
-    def logits(self, examples: Examples, contents: list[Any], corrections: list[str]) -> Tensor:
-        """Returns the logits of all the examples' units, (units, labels). This is a collective.
+    def logits(self, examples: Stream, unit_counts: np.ndarray, corrections: list[str]) -> Column:
+        """Returns the logits of each example, (units, labels). This is a collective.
 
-        The cache key holds `contents`, which is what the model sees of each example, and `corrections`, which names
-        what makes these logits differ from those of the first release.
+        The cache key holds what the model sees of each example, and `corrections`, which names what makes these logits
+        differ from those of the first release.
         """
-        context = self._context
+        context, task = self._context, self._task
         identity = context.ranks.run_on_main(lambda: model_identity(self._path, context.revisions, TEACHER_KEY))
         if corrections and context.first_version == FIRST_RELEASE:
             log.info(
@@ -50,24 +50,38 @@ class Teacher:
                 FIRST_RELEASE,
                 self._path,
             )
-        key = ["teacher", self._experiment.task, identity, digest(json.dumps(contents).encode()), *corrections]
-        return context.cache.get_or_compute(key, lambda: self._compute(examples))
+        key = ["teacher", task.experiment.task, identity, examples.content_digest(task.content), *corrections]
 
-    def _compute(self, examples: Examples) -> Tensor:
-        log.info("Computing the logits of %s for %s examples.", self._path, f"{len(examples):,}")
-        task = self._task_class().bound_to(self._experiment)
-        task.context = context = self._context
+        def stored_whole() -> Table | None:
+            logits = context.cache.get(key)
+            return None if logits is None else Table([ragged("logits", logits.numpy(), unit_counts)])
+
+        encoder = Encoder(
+            cache_keys=lambda: [[key, context.exact_platform]],
+            encode=lambda chunk: [self._compute(chunk)],
+            activity=f"Computing the logits of {{}} examples with {self._path}",
+            blocks=MODEL_BLOCKS,
+            report=functools.partial(report_cut_texts, what="the teacher's limit"),
+            stored_whole=stored_whole,
+        )
+        return Encoding(examples, encoder, context).run(context.ranks)["logits"]
+
+    @functools.cached_property
+    def _model(self) -> Any:
         # Whether the model is loaded must not shift the random numbers that follow.
         with torch.random.fork_rng(devices=[]):
-            model = task.load_pretrained(self._path).eval().to(context.device)
-        data = task.encode(examples, training=False)
-        batches = evaluation_batches(len(data), task.lengths(data), None, _BATCH_TOKENS)
+            return self._task.load_pretrained(self._path).eval().to(self._context.device)
 
-        def batch_logits(indices: np.ndarray) -> np.ndarray:
+    def _compute(self, examples: list[Any]) -> Arrays:
+        model, task, context = self._model, self._task, self._context
+        table = Table([tokenized := task.tokenized(examples)])
+        batches = evaluation_batches(len(examples), table["ids"].lengths, None, _BATCH_TOKENS)
+        parts = []
+        for indices in batches:
+            context.check_not_stopped()
             with torch.no_grad():
-                return task.logits(model, context.to_device(data.inputs.take(indices))).cpu().numpy()
-
-        logits = np.concatenate(list(context.map_distributed(batches, batch_logits)))
-        example_order = np.concatenate(batches)
-        unit_order = concat_ranges(data.unit_starts[example_order], data.unit_counts[example_order])
-        return torch.from_numpy(logits[np.argsort(unit_order)])
+                parts.append(task.logits(model, context.to_device(task.inputs(table, indices))).cpu().numpy())
+        unit_counts = np.array([len(task.gold(example)) for example in examples])
+        order = np.concatenate(batches)
+        unit_order = concat_ranges((unit_counts.cumsum() - unit_counts)[order], unit_counts[order])
+        return ragged("logits", np.concatenate(parts)[np.argsort(unit_order)], unit_counts) | counts_of(tokenized)

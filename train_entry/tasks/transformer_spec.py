@@ -4,14 +4,18 @@ from typing import ClassVar
 
 from train_entry.config.section import KeyProblem, Section
 from train_entry.models.config import TransformerModel
-from train_entry.tasks.base import TaskSpec
+from train_entry.tasks.streaming import StreamingSpec
 
 
-class TransformerSpec(TaskSpec):
+class TransformerSpec(StreamingSpec):
     """The spec of a task whose model is a pretrained one or is built from a transformers config."""
 
     Model: ClassVar[type[Section]] = TransformerModel
     defaults = {"optimizer": {"lr": 5e-5}}
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return True
 
     def check(self) -> None:
         model_config = self.model_keys

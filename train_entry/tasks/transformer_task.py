@@ -1,21 +1,33 @@
 """The part of a task that builds, saves and loads a transformers model with its tokenizer."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
 from train_entry.config.section import ModelPath
 from train_entry.console import log
-from train_entry.models.building import build_transformer, load_fine_tuned, load_tokenizer, max_length
+from train_entry.data.columns import Arrays, Table
+from train_entry.data.streams import Stream
+from train_entry.distributed.encoding import Encoder, Encoding
+from train_entry.models.building import (
+    build_transformer,
+    build_without_weights,
+    load_fine_tuned,
+    load_tokenizer,
+    max_length,
+)
+from train_entry.models.config import TransformerModel
 from train_entry.models.padding import sees_padding
-from train_entry.models.sources import ModelSource, source_of
+from train_entry.models.sources import ModelSource, model_folder, source_of
+from train_entry.models.tokenizing import forget_last_call, tokenizer_digest
 from train_entry.pod_contract import FIRST_RELEASE
 from train_entry.runs.model_card import experiment_behind
 from train_entry.storage import Location
 from train_entry.tasks.base import Splits, Task
+from train_entry.tasks.streaming import StreamingSpec
 
 
-class TransformerTask(Task):
+class TransformerTask(StreamingSpec, Task):
     """A task whose model is a transformers one, which is saved and loaded together with its tokenizer."""
 
     auto_class: ClassVar[Any]
@@ -44,25 +56,43 @@ class TransformerTask(Task):
         """Tells whether padding on the right would change this task's logits."""
         return sees_padding(hf_config)
 
+    def tokenized(self, examples: list[Any]) -> Arrays:
+        """Returns the examples as a shard, which has the column `ids`."""
+        raise NotImplementedError
+
+    def report_lengths(self, table: Table) -> None:
+        """Logs what `tokenized` did with the examples that were too long."""
+
+    def tokenizing_keys(self) -> list[Any]:
+        """Returns all that `tokenized` depends on, besides the examples."""
+        return [tokenizer_digest(self.tokenizer), self.max_length]
+
+    def tokenizing(self, examples: Stream, more_columns: Callable[[list[Any]], Arrays] = lambda _: {}) -> Encoding:
+        """Returns the work of tokenizing a split. `more_columns` must depend on the examples alone."""
+        encoder = Encoder(
+            cache_keys=lambda: [["tokens", examples.key, *self.tokenizing_keys()]],
+            encode=lambda chunk: [self.tokenized(chunk) | more_columns(chunk)],
+            activity="Tokenizing {} examples",
+            report=self.report_lengths,
+        )
+        return Encoding(examples, encoder, self.context)
+
     def build_model(self) -> Any:
-        model_config, revisions = self.model_keys, self.context.revisions
-        if self.origin:
-            model_config = model_config.model_copy(
-                update={"pretrained": ModelPath(self.origin.name), "tokenizer": None}
-            )
-        source = model_config.pretrained and source_of(model_config.pretrained, revisions, "model.pretrained")
-        key = "model.tokenizer" if model_config.tokenizer else "model.pretrained"
-        tokenizer_source = source_of(model_config.tokenizer, revisions, key) if model_config.tokenizer else source
-        params = self.tokenizer_defaults | model_config.tokenizer_params
-        self.tokenizer = load_tokenizer(tokenizer_source, key, model_config.tokenizer_class, **params)
-        head_config = self.head_config()
+        model_config, source, ignore_tokenizer_limit = self._load_tokenizer()
         model = build_transformer(
-            model_config, self.auto_class, source, self.tokenizer, head_config, self.as_first_release
+            model_config, self.auto_class, source, self.tokenizer, self.head_config(), self.as_first_release
         )
         self.add_parts(model, source)
-        limit_is_from_a_run = tokenizer_source.card() is not None and "model_max_length" not in params
-        self._record_limits(model, ignore_tokenizer_limit=limit_is_from_a_run and not self.as_first_release)
+        self._record_limits(model, ignore_tokenizer_limit)
         return model
+
+    def prepare_preview(self) -> None:
+        """Loads all that `tokenized` needs, and no weights."""
+        if path := self.experiment.train.init_from:
+            self.origin = ModelSource(str(model_folder(path)))
+        model_config, source, ignore_tokenizer_limit = self._load_tokenizer()
+        model = build_without_weights(model_config, self.auto_class, source, self.tokenizer)
+        self._record_limits(model, ignore_tokenizer_limit)
 
     def continue_from(self, folder: Path, splits: Splits) -> Any:
         self.origin = ModelSource(str(folder))
@@ -73,6 +103,7 @@ class TransformerTask(Task):
     def save(self, model: Any, folder: Path) -> None:
         model.save_pretrained(folder, max_shard_size="1000GB")
         self.tokenizer.model_max_length = self.max_length  # so that a pipeline cuts where training did
+        forget_last_call(self.tokenizer)
         self.tokenizer.save_pretrained(folder)
 
     def load(self, folder: Path) -> Any:
@@ -86,6 +117,21 @@ class TransformerTask(Task):
         self.add_parts(model, source)
         self._record_limits(model, ignore_tokenizer_limit=False)
         return model
+
+    def _load_tokenizer(self) -> tuple[TransformerModel, ModelSource | None, bool]:
+        """Returns the model's keys and source, and whether the tokenizer's limit is only where an earlier run cut."""
+        model_config, revisions = self.model_keys, self.context.revisions
+        if self.origin:
+            model_config = model_config.model_copy(
+                update={"pretrained": ModelPath(self.origin.name), "tokenizer": None}
+            )
+        source = model_config.pretrained and source_of(model_config.pretrained, revisions, "model.pretrained")
+        key = "model.tokenizer" if model_config.tokenizer else "model.pretrained"
+        tokenizer_source = source_of(model_config.tokenizer, revisions, key) if model_config.tokenizer else source
+        params = self.tokenizer_defaults | model_config.tokenizer_params
+        self.tokenizer = load_tokenizer(tokenizer_source, key, model_config.tokenizer_class, **params)
+        limit_is_from_a_run = tokenizer_source.card() is not None and "model_max_length" not in params
+        return model_config, source, limit_is_from_a_run and not self.as_first_release
 
     def _record_limits(self, model: Any, ignore_tokenizer_limit: bool) -> None:
         self.max_length = max_length(model, self.tokenizer, self.data_keys.max_length, ignore_tokenizer_limit)

@@ -21,6 +21,8 @@ T = TypeVar("T")
 # The global batch may be far more than one device holds, so evaluation takes it only up to these sizes.
 _MOST_EXAMPLES = 64
 _MOST_TOKENS = 16_384
+# Predictions are batched by length within so many examples.
+_WINDOW = 4096
 
 
 class Evaluator:
@@ -52,8 +54,20 @@ class Evaluator:
 
     def predict(self, data: Any, first: int | None = None) -> list[dict[str, Any]]:
         """Returns a prediction for each example, or for the `first` few, in the data's order."""
-        batches = self._batches(data) if first is None else [np.arange(min(first, len(data)))]
+        if first is not None:
+            return self._predict(data, [np.arange(min(first, len(data)))])
+        return list(self.predictions(data))
 
+    def predictions(self, data: Any) -> Iterator[dict[str, Any]]:
+        """Yields a prediction for each example, in the data's order, and holds only a window of them at a time."""
+        lengths = self._task.lengths(data)
+        for start in range(0, len(data), _WINDOW):
+            end = min(start + _WINDOW, len(data))
+            within = None if lengths is None else lengths[start:end]
+            batches = evaluation_batches(end - start, within, self._batch_size, self._max_tokens)
+            yield from self._predict(data, [start + indices for indices in batches])
+
+    def _predict(self, data: Any, batches: list[np.ndarray]) -> list[dict[str, Any]]:
         def compute(indices: np.ndarray) -> list[dict[str, Any]]:
             return self._task.predictions(self._model, self._context.to_device(self._collate(data, indices)))
 
@@ -61,7 +75,7 @@ class Evaluator:
         with self._inference_mode():
             for indices, predictions in zip(batches, self._map_batches(batches, compute), strict=True):
                 found.update(zip(indices.tolist(), predictions, strict=True))
-        return [found[index] for index in range(len(found))]
+        return [found[index] for index in sorted(found)]
 
     def _map_batches(self, batches: list[np.ndarray], compute: Callable[[np.ndarray], T]) -> Iterable[T]:
         """Shares the batches out. In an exact run none may change the buffers, since each rank gets other batches."""

@@ -10,6 +10,7 @@ from train_entry.runs.groups import NO_POSITION
 from train_entry.runs.outcome import Outcome
 from train_entry.supervision.control import Place
 from train_entry.tasks.registry import task_of
+from train_entry.tasks.streaming import training_splits
 from train_entry.training.ending import reporting_divergence, store_results
 from train_entry.training.join import join
 from train_entry.training.load import Loaded, context_for, load
@@ -23,7 +24,7 @@ def train_as_member(experiment: Experiment, session: MemberSession) -> Outcome:
     """Returns a success if this worker, as rank 0, has finished the run, and otherwise when it is told to exit."""
     task, context = task_of(experiment), context_for(experiment, session)
     with compute_settings(experiment.train, context.device), reporting_divergence(session):
-        member = _Member(load(experiment, task, task.splits(), context), session)
+        member = _Member(load(experiment, task, training_splits(task), context), session)
         try:
             return member.run()
         except BaseException:

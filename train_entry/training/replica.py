@@ -49,6 +49,8 @@ def prepare(loaded: Loaded, ranks: Ranks, session: Session) -> Replica:
     context.ranks = ranks
     train_data = task.precompute(loaded.train_data, splits.train, training=True)
     val_data = None if splits.val is None else task.precompute(loaded.val_data, splits.val, training=False)
+    logged = range(min(experiment.validation.examples or 0, len(splits.val or ())))
+    shown = [task.shown(splits.val[index]) for index in logged] if splits.val else []
     ranks.barrier()  # after which every rank has read all its inputs
     if session.ranks.local_rank == 0:
         check_inputs_unchanged(experiment, session.input_stamps)
@@ -58,11 +60,9 @@ def prepare(loaded: Loaded, ranks: Ranks, session: Session) -> Replica:
     module = TrainModule(task, model, task.used_rows(model, train_data), experiment, context, strategy)
     plan = BatchPlan(experiment.train, experiment.seed, len(train_data), task.lengths(train_data))
     validator = None
-    if (val_examples := splits.val) is not None:
+    if splits.val is not None:
         evaluator = Evaluator(task, model, experiment, context)
-        validator = Validator(
-            experiment.validation, evaluator, train_data, val_data, lambda index: task.shown(val_examples[index])
-        )
+        validator = Validator(experiment.validation, evaluator, train_data, val_data, shown)
     exporter = ModelExporter(task, experiment, context)
     checkpointer = Checkpointer(
         experiment, model, module.optimizer, exporter, strategy, session.scratch, session.outlives_group

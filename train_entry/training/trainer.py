@@ -2,13 +2,11 @@
 
 import contextlib
 import math
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 from train_entry.config.experiment import Experiment
 from train_entry.config.reading import ExperimentSource, read_document
-from train_entry.config.section import DataPath
 from train_entry.distributed.determinism import compute_settings
 from train_entry.distributed.ranks import Ranks
 from train_entry.errors import InputError, PeerLost, Stopped
@@ -16,17 +14,17 @@ from train_entry.loading import build_experiment
 from train_entry.runs.admission import check_process_count
 from train_entry.runs.inputs import input_stamps
 from train_entry.runs.outcome import Outcome
-from train_entry.tasks.base import Examples, Task, encode_split, examples_of
+from train_entry.tasks.base import Task, encode_split
 from train_entry.tasks.registry import task_of
+from train_entry.tasks.streaming import training_splits
 from train_entry.training.callbacks import Callback, Result
 from train_entry.training.ending import reporting_divergence, store_results
 from train_entry.training.evaluation import Evaluator
+from train_entry.training.given_data import Data, given_examples
 from train_entry.training.join import join
 from train_entry.training.load import context_for, load
 from train_entry.training.replica import prepare
 from train_entry.training.session import Session, StandaloneSession, keeping_first_error
-
-Data = str | os.PathLike[str] | Examples
 
 
 class Trainer:
@@ -52,7 +50,7 @@ class Trainer:
         self.task = task.bound_to(experiment) if task else task_of(experiment)
         self._callbacks = list(callbacks)
         stamps = {} if _session else input_stamps(experiment)
-        splits = self.task.splits()  # before the run is claimed, so that bad data writes nothing
+        splits = training_splits(self.task)  # before the run is claimed, so that bad data writes nothing
         ranks = _session.ranks if _session else Ranks.from_environment(2 * experiment.cluster_config.stall_seconds)
         check_process_count(experiment, ranks.world_size)
         self._session = _session or StandaloneSession(ranks, experiment, stamps)
@@ -99,14 +97,14 @@ class Trainer:
         return self._result()
 
     def evaluate(self, data: Data = "val") -> dict[str, float]:
-        """Scores the current weights on "train", "val" or "test", on a file, or on the task's own examples."""
-        with self._computing():
-            return self._evaluator.evaluate(self._encoded(data, labelled=True))
+        """Scores the current weights on "train", "val" or "test", a file, a table, or the task's own examples."""
+        with self._computing(), given_examples(self.task, data, labelled=True) as examples:
+            return self._evaluator.evaluate(encode_split(self.task, examples, training=False))
 
     def predict(self, data: Data) -> list[dict[str, Any]]:
-        """Returns the current weights' predictions for what `evaluate` takes. No labels are needed."""
-        with self._computing():
-            return self._evaluator.predict(self._encoded(data, labelled=False))
+        """Returns the current weights' predictions for what `evaluate` takes, or for a list of texts."""
+        with self._computing(), given_examples(self.task, data, labelled=False) as examples:
+            return self._evaluator.predict(encode_split(self.task, examples, training=False)) if len(examples) else []
 
     def checkpoint(self) -> None:
         """Stores a checkpoint now, and waits until it is whole."""
@@ -152,14 +150,6 @@ class Trainer:
         metrics = {name: math.nan if value is None else value for name, value in progress.last_metrics.items()}
         epoch = progress.step / self._loop.steps_per_epoch
         return Result(progress.step, epoch, progress.last_train_loss, metrics.get("loss"), metrics)
-
-    def _encoded(self, data: Data, labelled: bool) -> Any:
-        if isinstance(data, str) and data in ("train", "val", "test"):
-            data = examples_of(self.task, None, data, labelled)
-        elif isinstance(data, str | os.PathLike):
-            path = DataPath(os.fspath(data)).resolved(None, self.experiment.storage.endpoint_url)
-            data = self.task.read(path, labelled)
-        return encode_split(self.task, data, training=False)
 
     def _finish(self) -> None:
         store_results(self._loop, self._session.first_version)

@@ -1,7 +1,6 @@
 """One validation: the scores of the current weights, and a few predictions to log."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,8 +18,8 @@ class Validator:
     evaluator: Evaluator
     train_data: Any
     val_data: Any
-    show_example: Callable[[int], dict[str, Any]]
-    """Returns the input to print beside the prediction for a validation example."""
+    shown: list[dict[str, Any]]
+    """The inputs of the first validation examples, to print beside their predictions."""
 
     def scores(self, step: int) -> dict[str, float]:
         """Returns the metrics, which include a finite `loss` and the one that chooses the best model."""
@@ -38,4 +37,4 @@ class Validator:
         if not self.config.examples:
             return []
         predictions = self.evaluator.predict(self.val_data, self.config.examples)
-        return [{**self.show_example(index), **prediction} for index, prediction in enumerate(predictions)]
+        return [shown | prediction for shown, prediction in zip(self.shown, predictions, strict=False)]

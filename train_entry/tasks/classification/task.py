@@ -3,14 +3,17 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import transformers
 from torch import Tensor
 
+from train_entry.data.columns import Arrays, Table
 from train_entry.models.forward import sequence_logits
 from train_entry.models.padding import head_reads_padding
-from train_entry.models.tokens import Sequences, Tokens, tokenize
+from train_entry.models.tokenizing import report_cut_texts, tokenize
+from train_entry.models.tokens import Tokens, take_tokens
 from train_entry.tasks import label_metrics
-from train_entry.tasks.base import Examples, Statistics
+from train_entry.tasks.base import Statistics
 from train_entry.tasks.classification.spec import ClassificationSpec, Example
 from train_entry.tasks.labelling import Batch, LabellingTask
 
@@ -20,21 +23,21 @@ class Classification(ClassificationSpec, LabellingTask):
 
     auto_class = transformers.AutoModelForSequenceClassification
 
-    def gold(self, example: Example) -> list[str | None]:
-        return [example.label]
-
-    def content(self, example: Example) -> list[str | None]:
-        return [example.text, example.pair]
-
     def head_config(self) -> dict[str, Any]:
         return super().head_config() | {"problem_type": "single_label_classification"}
 
     def depends_on_padding(self, hf_config: Mapping[str, Any]) -> bool:
         return super().depends_on_padding(hf_config) or head_reads_padding(hf_config)
 
-    def tokenized(self, examples: Examples) -> Sequences:
-        pairs = [example.pair for example in examples] if self.data_keys.text_pair else None
+    def tokenized(self, examples: list[Example]) -> Arrays:
+        pairs = [example.pair or "" for example in examples] if self.data_keys.text_pair else None
         return tokenize(self.tokenizer, [example.text for example in examples], pairs, self.max_length)
+
+    def report_lengths(self, table: Table) -> None:
+        report_cut_texts(table)
+
+    def inputs(self, table: Table, indices: np.ndarray) -> Tokens:
+        return take_tokens(table, indices)
 
     def logits(self, model: Any, inputs: Tokens) -> Tensor:
         return sequence_logits(model, inputs)

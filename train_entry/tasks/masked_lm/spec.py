@@ -1,19 +1,20 @@
 """The masked-LM task's keys and data."""
 
+from collections.abc import Iterator
 from typing import Annotated, Any
 
 from pydantic import Field
 
-from train_entry.config.loop import FileData, Mode
+from train_entry.config.loop import Mode
 from train_entry.config.section import DataPath, KeyProblem
+from train_entry.data.documents import CorpusData, read_documents
+from train_entry.data.files import data_files
 from train_entry.models.config import MaxLength
 from train_entry.tasks.base import Examples
 from train_entry.tasks.transformer_spec import TransformerSpec
 
 
-class MaskedData(FileData):
-    text: str = "text"
-    """The field that holds the text, in JSON Lines."""
+class MaskedData(CorpusData):
     max_length: MaxLength | None = None
     mask_probability: Annotated[float, Field(gt=0, le=1)] = 0.15
 
@@ -36,19 +37,21 @@ class MaskedLMSpec(TransformerSpec):
         super().check()
 
     def read(self, path: DataPath, labelled: bool = True) -> Examples:
-        """Returns a `Corpus` if the path names token files, and otherwise a list of documents."""
-        from train_entry.data.documents import read_documents
-        from train_entry.data.files import data_files
+        """Returns a `Corpus` if the path names token files, and otherwise a stream of documents."""
         from train_entry.data.token_files import Corpus, TokenFile, token_prefixes
 
         if prefixes := token_prefixes(path):
             return Corpus([TokenFile(prefix) for prefix in prefixes])
-        data_config = self.data_keys
-        return [
-            document
-            for file in data_files(path)
-            for document in read_documents(file, data_config.text, data_config.encoding)
-        ]
+        return super().read(path, labelled)
+
+    def stream(self, path: DataPath, labelled: bool) -> Iterator[str]:
+        return (document for file in data_files(path) for document in read_documents(file, self.data_keys))
+
+    def size(self, example: Any) -> int:
+        return len(example)
+
+    def sample(self, example: Any) -> dict[str, Any]:
+        return {"text": example} if isinstance(example, str) else {}
 
     def describe(self, examples: Examples) -> dict[str, Any]:
         from train_entry.data.splits import Subset

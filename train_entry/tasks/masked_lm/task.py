@@ -11,13 +11,15 @@ import transformers
 from torch import Tensor
 
 from train_entry.console import log
+from train_entry.data.columns import Arrays, counted, ragged
 from train_entry.data.splits import Subset
 from train_entry.data.token_files import Corpus, TokenFile
+from train_entry.distributed.encoding import Encoding
 from train_entry.errors import InputError
 from train_entry.models.forward import token_logits
 from train_entry.models.packed_bert.encoder import can_pack, last_states, vocabulary_head
-from train_entry.models.splitting import tokenize_documents, vocabulary_digest
-from train_entry.models.tokens import Sequences, Tokens
+from train_entry.models.splitting import DocumentSplitter, vocabulary_digest
+from train_entry.models.tokens import Tokens
 from train_entry.randomness import seed_for
 from train_entry.tasks import label_metrics
 from train_entry.tasks.base import Draw, Examples, Statistics
@@ -29,11 +31,26 @@ from train_entry.tasks.transformer_task import TransformerTask
 
 @dataclass(frozen=True)
 class Encoded:
-    """A split as token sequences, with the length of each."""
+    """A split as token sequences, which come from documents or from token files."""
 
-    sequences: Any
-    """The sequences, of which indexing gives one's ids."""
-    lengths: np.ndarray
+    documents: Encoding | None = None
+    corpus: tuple[Examples, np.ndarray] | None = None
+    """The sequences of token files, and their lengths."""
+
+    @property
+    def sequences(self) -> Examples:
+        return self._sequences_and_lengths[0]
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return self._sequences_and_lengths[1]
+
+    @property
+    def _sequences_and_lengths(self) -> tuple[Examples, np.ndarray]:
+        if self.corpus:
+            return self.corpus
+        assert self.documents
+        return self.documents.table["ids"], self.documents.table["ids"].lengths
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -62,20 +79,26 @@ class MaskedLM(MaskedLMSpec, TransformerTask):
             self.data_keys.mask_probability, tokenizer.mask_token_id, tokenizer.all_special_ids, len(tokenizer)
         )
 
+    def tokenized(self, examples: list[str]) -> Arrays:
+        sequences, split = self._splitter.sequences(examples)
+        return ragged("ids", sequences.ids, sequences.lengths) | counted("split", split)
+
     def encode(self, examples: Examples, training: bool) -> Encoded:
-        corpus = _corpus_of(examples)
-        data = self._encode_documents(examples) if corpus is None else self._encode_corpus(corpus, examples)
-        if not len(data):
-            raise InputError("The data has no tokens.")
-        if not training and not self._masks_any_token(data):
-            raise InputError("The validation data is so small that no token is masked. Give it more text.")
-        return data
+        if (corpus := _corpus_of(examples)) is None:
+            return Encoded(documents=self.tokenizing(self.as_stream(examples)))
+        return self._encode_corpus(corpus, examples)
 
     def precompute(self, data: Encoded, examples: Examples, training: bool) -> Encoded:
-        """Checks the ids in token files, which one rank reads for all."""
+        """Tokenizes documents, or checks the ids in token files, which one rank reads for all."""
+        if data.documents:
+            data.documents.run(self.context.ranks)
+        if not len(data):
+            raise InputError("The data has no tokens.")
         if (corpus := _corpus_of(examples)) is not None:
             for file in corpus.files:
                 self._check_ids(file)
+        if not training and not self._masks_any_token(data):
+            raise InputError("The validation data is so small that no token is masked. Give it more text.")
         return data
 
     def lengths(self, data: Encoded) -> np.ndarray:
@@ -121,12 +144,9 @@ class MaskedLM(MaskedLMSpec, TransformerTask):
     def _masks_any_token(self, data: Encoded) -> bool:
         return any(len(self.batch(data, Draw(np.array([index]))).labels) for index in range(len(data)))
 
-    def _encode_documents(self, documents: Examples) -> Encoded:
-        chunks = [sequences for _, sequences in tokenize_documents(self.tokenizer, documents, self.max_length)]
-        sequences = Sequences(
-            np.concatenate([chunk.ids for chunk in chunks]), np.concatenate([chunk.lengths for chunk in chunks])
-        )
-        return Encoded(sequences, sequences.lengths)
+    @functools.cached_property
+    def _splitter(self) -> DocumentSplitter:
+        return DocumentSplitter(self.tokenizer, self.max_length)
 
     def _encode_corpus(self, corpus: Corpus, examples: Examples) -> Encoded:
         """Checks the token files against the model, and leaves out their empty sequences."""
@@ -135,9 +155,9 @@ class MaskedLM(MaskedLMSpec, TransformerTask):
         chosen = examples.indices if isinstance(examples, Subset) else None
         lengths = corpus.lengths if chosen is None else corpus.lengths[chosen]
         if lengths.all():
-            return Encoded(examples, lengths)
+            return Encoded(corpus=(examples, lengths))
         log.warning("%d sequences have no tokens, and are left out.", len(lengths) - np.count_nonzero(lengths))
-        return Encoded(Subset(examples, np.flatnonzero(lengths)), lengths[lengths > 0])
+        return Encoded(corpus=(Subset(examples, np.flatnonzero(lengths)), lengths[lengths > 0]))
 
     def _check_fits_model(self, file: TokenFile) -> None:
         if file.lengths.max(initial=0) > self.max_length:

@@ -1,8 +1,6 @@
 """Embeds texts with a frozen language model. The ranks divide the work, and `data.cache` keeps the result."""
 
 import functools
-import json
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,17 +10,20 @@ from torch import Tensor
 
 from train_entry.config.section import ModelPath
 from train_entry.console import log
+from train_entry.data.columns import Arrays, Column, Table, counts_of
 from train_entry.data.plan import evaluation_batches
+from train_entry.data.streams import Stream
 from train_entry.distributed.context import Context
+from train_entry.distributed.encoding import MODEL_BLOCKS, Encoder, Encoding
 from train_entry.errors import InputError, listed
-from train_entry.models.config import DEFAULT_MAX_LENGTH
+from train_entry.models.config import DEFAULT_MAX_LENGTH, TransformerModel
 from train_entry.models.forward import layer_states
 from train_entry.models.padding import sees_padding
 from train_entry.models.sources import ModelSource, loading, model_folder, source_of
-from train_entry.models.tokens import Tokens, tokenize
+from train_entry.models.tokenizing import report_cut_texts, tokenize
+from train_entry.models.tokens import Tokens, take_tokens
 from train_entry.pod_contract import FIRST_RELEASE
 from train_entry.runs.identity import model_identity
-from train_entry.storage.records import digest
 from train_entry.tasks.probe.spec import ProbeModel, View
 
 _KEY = "model.language_model"
@@ -40,16 +41,48 @@ class Embedder:
         self.config = config
         self.max_length = max_length
         self.context = context
-        self._by_content: dict[str, Tensor] = {}
+        self._has_embedded = False
+        self._views_with_width: set[View] = set()
 
-    def embed(self, texts: Sequence[str]) -> Tensor:
-        """Returns the texts' vectors, (texts, width). This is a collective."""
-        content = digest(json.dumps(texts).encode())
-        if not self._by_content and self.config.pooling == "cls":
+    def embed(self, examples: Stream) -> Column:
+        """Returns the vectors of the examples' texts, (texts, width). This is a collective."""
+        if not self._has_embedded and self.config.pooling == "cls":
             self._warn_if_causal()
-        if content not in self._by_content:
-            self._by_content[content] = self._cached_or_computed(texts, content)
-        return self._by_content[content]
+        self._has_embedded = True
+        context, identity, corrections = self.context, self._identity, self._corrections
+        content = examples.content_digest(lambda example: example.input)
+        requested = View(layer=self.config.layer, pooling=self.config.pooling)
+        others = self.config.also_cache if context.cache_folder and examples.key else []
+        views = list(dict.fromkeys([requested, *others]))
+
+        def key(view: View) -> list[Any]:
+            return ["embeddings", content, identity, self.max_length, view.layer, view.pooling, *corrections]
+
+        def stored_whole() -> Table | None:
+            vectors = context.cache.get(key(requested))
+            return None if vectors is None else Table([{"vectors": vectors.numpy()}])
+
+        encoder = Encoder(
+            cache_keys=lambda: [[key(view), context.exact_platform] for view in views],
+            encode=lambda chunk: self._compute([example.input for example in chunk], views),
+            activity=f"Embedding {{}} texts with {self.path}",
+            blocks=MODEL_BLOCKS,
+            report=report_cut_texts,
+            stored_whole=stored_whole,
+        )
+        vectors = Encoding(examples, encoder, context).run(context.ranks)["vectors"]
+        context.cache.get_or_compute(self._width_key(requested), lambda: torch.tensor([len(vectors[0])]))
+        return vectors
+
+    def tokenizer_alone(self) -> tuple[Any, int]:
+        """Returns the tokenizer and the most tokens in a text, and loads no weights."""
+        import transformers
+
+        from train_entry.models.building import build_without_weights, load_tokenizer, max_length
+
+        tokenizer = load_tokenizer(self._source, _KEY)
+        model = build_without_weights(TransformerModel(), transformers.AutoModel, self._source, tokenizer)
+        return tokenizer, max_length(model, tokenizer, self.max_length, _WHOLE_TEXTS in self._corrections)
 
     def width(self) -> int:
         """Returns the number of values in an embedding.
@@ -60,9 +93,7 @@ class Embedder:
         if (cached := self.context.cache.get(self._width_key(view))) is not None:
             return int(cached)
         encoder, tokenizer, _ = self._language_model
-        tokens = self.context.to_device(
-            tokenize(tokenizer, [_SAMPLE_TEXT], None, DEFAULT_MAX_LENGTH).take(np.arange(1))
-        )
+        tokens = self._batch_of(tokenizer, [_SAMPLE_TEXT], DEFAULT_MAX_LENGTH)
         with torch.no_grad():
             return int(layer_states(encoder, tokens, self._layers([view]))[0].shape[1])
 
@@ -132,7 +163,7 @@ class Embedder:
 
         def is_causal() -> Tensor:
             encoder, tokenizer, limit = self._language_model
-            tokens = self.context.to_device(tokenize(tokenizer, ["a b", "a c"], None, limit).take(np.arange(2)))
+            tokens = self._batch_of(tokenizer, ["a b", "a c"], limit)
             with torch.no_grad():
                 (states,) = layer_states(encoder, tokens, [encoder.config.num_hidden_layers])
             first, second = tokens.ids.split(tokens.lengths.tolist())
@@ -149,8 +180,9 @@ class Embedder:
     def _width_key(self, view: View) -> list[Any]:
         return ["width", self._source.read_json(), view.layer]
 
-    def _store_width(self, view: View, vectors: Tensor) -> None:
-        self.context.cache.get_or_compute(self._width_key(view), lambda: torch.tensor([vectors.shape[1]]))
+    def _batch_of(self, tokenizer: Any, texts: list[str], limit: int) -> Tokens:
+        table = Table([tokenize(tokenizer, texts, None, limit)])
+        return self.context.to_device(take_tokens(table, np.arange(len(texts))))
 
     def _layers(self, views: list[View]) -> list[int]:
         """Returns the number of each view's layer, and refuses one that the language model lacks."""
@@ -160,42 +192,26 @@ class Embedder:
             raise InputError(f"model.layer: {self.path} has layers 0 to {depth}, and no layer {max(layers)}.")
         return layers
 
-    def _cached_or_computed(self, texts: Sequence[str], content: str) -> Tensor:
-        corrections = self._corrections
-
-        def key(view: View) -> list[Any]:
-            return ["embeddings", content, self._identity, self.max_length, view.layer, view.pooling, *corrections]
-
-        requested = View(layer=self.config.layer, pooling=self.config.pooling)
-        cached = self.context.cache.get(key(requested))
-        if cached is not None:
-            self._store_width(requested, cached)
-            return cached
-        depth = self._language_model[0].config.num_hidden_layers
-        others = [view for view in self.config.also_cache if self.context.cache_folder and (view.layer or 0) <= depth]
-        views = list(dict.fromkeys([requested, *others]))
-        vectors = self._compute(texts, views)
-        for view, view_vectors in zip(views, vectors, strict=True):
-            self.context.cache.put(key(view), view_vectors)
-            self._store_width(view, view_vectors)
-        return vectors[0].clone()
-
-    def _compute(self, texts: Sequence[str], views: list[View]) -> Tensor:
-        """Returns the vectors of all views, (views, texts, width), from one pass over the texts."""
+    def _compute(self, texts: list[str], views: list[View]) -> list[Arrays | None]:
+        """Returns a shard for each view, from one pass over the texts. Only the first view's layer must exist."""
         encoder, tokenizer, limit = self._language_model
-        layers = self._layers(views)
-        log.info("Embedding %s texts with %s.", f"{len(texts):,}", self.path)
-        sequences = tokenize(tokenizer, texts, None, limit)
-        batches = evaluation_batches(len(sequences), sequences.lengths, None, _BATCH_TOKENS)
-
-        def compute(indices: np.ndarray) -> np.ndarray:
-            tokens = self.context.to_device(sequences.take(indices))
+        depth = encoder.config.num_hidden_layers
+        possible = [view for view in views if view is views[0] or (view.layer or 0) <= depth]
+        layers = self._layers(possible)
+        table = Table([tokenized := tokenize(tokenizer, texts, None, limit)])
+        batches = evaluation_batches(len(texts), table["ids"].lengths, None, _BATCH_TOKENS)
+        parts: dict[View, list[np.ndarray]] = {view: [] for view in possible}
+        for indices in batches:
+            self.context.check_not_stopped()
+            tokens = self.context.to_device(take_tokens(table, indices))
             with torch.no_grad():
-                pairs = zip(layer_states(encoder, tokens, layers), views, strict=True)
-                return torch.stack([_pool(states, tokens, view.pooling) for states, view in pairs]).cpu().numpy()
-
-        vectors = np.concatenate(list(self.context.map_distributed(batches, compute)), axis=1)
-        return torch.from_numpy(vectors[:, np.argsort(np.concatenate(batches))])
+                for states, view in zip(layer_states(encoder, tokens, layers), possible, strict=True):
+                    parts[view].append(_pool(states, tokens, view.pooling).cpu().numpy())
+        for view in set(possible[1:]) - self._views_with_width:
+            self.context.cache.put(self._width_key(view), torch.tensor([parts[view][0].shape[1]]))
+            self._views_with_width.add(view)
+        order, counts = np.argsort(np.concatenate(batches)), counts_of(tokenized)
+        return [{"vectors": np.concatenate(parts[view])[order]} | counts if view in parts else None for view in views]
 
 
 def _pool(states: Tensor, tokens: Tokens, pooling: str) -> Tensor:

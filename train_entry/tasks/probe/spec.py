@@ -1,7 +1,7 @@
 """The probe task's keys and data."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
@@ -9,13 +9,15 @@ from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, model_
 
 from train_entry.config.loop import Mode
 from train_entry.config.section import DataPath, ImportPath, KeyProblem, ModelPath, Section
-from train_entry.data.cells import label_of, numbers_of, text_of
-from train_entry.data.labels import label_counts
+from train_entry.data.cells import Numbers, label_of, text_of
+from train_entry.data.label_keys import RowLabelKeys, without_unlabelled
 from train_entry.data.rows import Row
 from train_entry.data.tables import TableData, read_table
 from train_entry.errors import InputError, quoted
 from train_entry.models.config import MaxLength
-from train_entry.tasks.base import Examples, Splits, TaskSpec
+from train_entry.tasks.base import Splits
+from train_entry.tasks.given import given_row
+from train_entry.tasks.labelled import LabelledSpec
 
 _ONE_OR_MORE = BeforeValidator(lambda v: [v] if isinstance(v, str) else v, json_schema_input_type=list[str] | str)
 Columns = Annotated[list[str], Field(min_length=1), _ONE_OR_MORE]
@@ -51,7 +53,7 @@ class ProbeModel(Section):
     """Other embeddings to put in the cache during the same pass."""
 
 
-class ProbeData(TableData):
+class ProbeData(RowLabelKeys, TableData):
     text: str | None = None
     features: Columns | None = None
     """Numeric columns, in place of text and a language model."""
@@ -68,7 +70,7 @@ class ProbeData(TableData):
         return self
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Example:
     """A text or its features, with a label or target numbers, and the row that they were read from."""
 
@@ -77,7 +79,7 @@ class Example:
     target: str | list[float] | None
 
 
-class ProbeSpec(TaskSpec):
+class ProbeSpec(LabelledSpec):
     """The keys, metrics and tables of a probe."""
 
     Model = ProbeModel
@@ -114,29 +116,51 @@ class ProbeSpec(TaskSpec):
             raise KeyProblem("model.language_model", "has no use beside data.features. Remove one of them.")
         if self.classifies and len(self.data_keys.targets) > 1:
             raise KeyProblem("data.targets", "cross_entropy takes one column of labels.")
+        if self.data_keys.label_names is not None and not self.classifies:
+            raise KeyProblem("data.label_names", "this probe predicts numbers. Set model.criterion: cross_entropy.")
         if self.experiment.train.max_tokens:
             raise KeyProblem("train.max_tokens", "a probe trains on vectors, not tokens. Use train.batch_size.")
         super().check()
 
-    def read(self, path: DataPath, labelled: bool = True) -> list[Example]:
+    @property
+    def has_tokenizer(self) -> bool:
+        return self.model_keys.language_model is not None
+
+    def label_column(self) -> str | None:
+        return self.data_keys.targets[0] if self.classifies else None
+
+    def reading_keys(self) -> Any:
+        return self.classifies
+
+    def stream(self, path: DataPath, labelled: bool) -> Iterator[Example]:
         config = self.data_keys
-        rows = read_table(path, config, config.features or [str(config.text)], config.targets, labelled)
-        numeric = [] if self.classifies or not labelled else config.targets
-        inputs: list[Any] = (
-            numbers_of(rows, config.features, config.decimal, numeric)
-            if config.features
-            else [text_of(row, str(config.text)) for row in rows]
-        )
-        labelled_rows = [row for row in rows if row.is_labelled]
-        targets: Iterator[Any] = iter(
-            [label_of(row, config.targets[0]) for row in labelled_rows]
-            if self.classifies
-            else numbers_of(labelled_rows, config.targets, config.decimal, config.features or ())
-        )
-        return [
-            Example(row, each, next(targets) if row.is_labelled else None)
-            for row, each in zip(rows, inputs, strict=True)
-        ]
+
+        def rows() -> Iterable[Row]:
+            table = read_table(path, config, self._input_columns(), config.targets, labelled)
+            return without_unlabelled(table, config.targets[0], config)
+
+        numeric_targets = config.targets if labelled and not self.classifies else []
+        numbers = Numbers(config.decimal, [*(config.features or ()), *numeric_targets], rows)
+        return (self._example(row, numbers) for row in rows())
+
+    def example_of(self, value: Any, number: int) -> Example:
+        if isinstance(value, Example):
+            return value
+        row = given_row(value, self._input_columns(), number)
+        return self._example(row, Numbers(self.data_keys.decimal, self._input_columns(), lambda: [row]))
+
+    def gold(self, example: Example) -> list[str | None]:
+        return [example.target if isinstance(example.target, str) else None]
+
+    def content(self, example: Example) -> str | list[float]:
+        return example.input
+
+    def size(self, example: Example) -> int:
+        return len(example.input)
+
+    def sample(self, example: Example) -> dict[str, Any]:
+        targets = {"targets": example.target} if isinstance(example.target, list) else {}
+        return {"features" if self.data_keys.features else "text": example.input} | targets
 
     def check_data(self, splits: Splits) -> None:
         """Refuses a metric that divides by the variance of a target column, where that column is constant."""
@@ -144,15 +168,27 @@ class ProbeSpec(TaskSpec):
         split, examples = ("training", splits.train) if metric.startswith("train_") else ("validation", splits.val)
         for index, column in enumerate(targets):
             needs_variance = metric.removeprefix("train_") in ("r2", "pearson", f"pearson_{column}")
-            if examples and needs_variance and len({example.target[index] for example in examples}) == 1:
+            if examples and needs_variance and _is_constant(example.target[index] for example in examples):
                 raise InputError(
                     f"validation.metric: {metric} is undefined, because the column {quoted(column)} has the same "
                     f"value in every {split} row. Choose another metric, such as mse, or remove the column."
                 )
 
-    def describe(self, examples: Examples) -> dict[str, Any]:
-        labels = (example.target for example in examples if example.target is not None)
-        return {"labels": label_counts(labels)} if self.classifies else {}
-
     def shown(self, example: Example) -> dict[str, Any]:
         return example.row.cells
+
+    def _input_columns(self) -> list[str]:
+        return self.data_keys.features or [str(self.data_keys.text)]
+
+    def _example(self, row: Row, numbers: Numbers) -> Example:
+        config = self.data_keys
+        given = numbers.of(row, config.features) if config.features else text_of(row, str(config.text))
+        if not row.is_labelled:
+            return Example(row, given, None)
+        target = label_of(row, config.targets[0]) if self.classifies else numbers.of(row, config.targets)
+        return Example(row, given, target)
+
+
+def _is_constant(values: Iterator[float]) -> bool:
+    first = next(values)
+    return all(value == first for value in values)

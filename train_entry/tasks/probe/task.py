@@ -2,16 +2,22 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from train_entry.config.section import ModelPath
-from train_entry.data.labels import Labels
+from train_entry.data.columns import Arrays, Column
+from train_entry.data.labels import Labels, LabelSet
+from train_entry.distributed.encoding import Encoder, Encoding
 from train_entry.errors import InputError, quoted
+from train_entry.models.tokenizing import tokenize
+from train_entry.pod_contract import FIRST_RELEASE
 from train_entry.storage import Location
 from train_entry.storage.records import Record
 from train_entry.tasks import label_metrics
@@ -19,7 +25,7 @@ from train_entry.tasks.base import Draw, Examples, Splits, Statistics, Task, loa
 from train_entry.tasks.criteria import check_takes_labels, own_criterion
 from train_entry.tasks.probe.embedding import Embedder
 from train_entry.tasks.probe.regression import moments, regression_scores
-from train_entry.tasks.probe.spec import ProbeModel, ProbeSpec
+from train_entry.tasks.probe.spec import Example, ProbeModel, ProbeSpec
 
 Batch = tuple[Tensor, Tensor]
 """The input vectors, (examples, width), and their targets."""
@@ -34,6 +40,20 @@ class Shape(Record):
     format: int = 1
     inputs: int
     labels: list[str]
+    labels_are_declared: bool = False
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """A split as a table with the targets, and the input vectors, (examples, width)."""
+
+    encoding: Encoding
+    label_ids: np.ndarray
+    """For each code in the column `labels`, the label's id."""
+    vectors: Column | None = None
+
+    def __len__(self) -> int:
+        return len(self.encoding.table)
 
 
 class Head(nn.Module):
@@ -70,12 +90,23 @@ class Probe(ProbeSpec, Task):
         config = self.model_keys
         return own_criterion(config.criterion, config.criterion_params) if ":" in config.criterion else None
 
+    @property
+    def _as_first_release(self) -> bool:
+        return self.context.first_version == FIRST_RELEASE
+
     def setup(self, splits: Splits) -> None:
         if self.classifies and ":" in self.model_keys.criterion:
             check_takes_labels(self.model_keys.criterion, "To predict numbers, remove model.classifies.")
         if self.classifies:
-            self.labels = Labels.of_training_data(example.target for example in splits.train)
-        self.inputs = self.embedder.width() if self.embedder else len(splits.train[0].input)
+            self.labels = Labels.of_training_data(self.training_labels(splits, self._as_first_release))
+        self.inputs = self.embedder.width() if self.embedder else len(self.data_keys.features or ())
+
+    def prepare_preview(self) -> None:
+        assert self.embedder
+        self.tokenizer, self.max_length = self.embedder.tokenizer_alone()
+
+    def tokenized(self, examples: list[Example]) -> Arrays:
+        return tokenize(self.tokenizer, [str(example.input) for example in examples], None, self.max_length)
 
     def build_model(self) -> Head:
         return Head(self.model_keys, self.inputs, len(self.labels) or len(self.data_keys.targets))
@@ -83,22 +114,35 @@ class Probe(ProbeSpec, Task):
     def hidden_size(self, model: Head) -> int:
         return model.output.in_features
 
-    def encode(self, examples: Examples, training: bool) -> Tensor:
-        """Returns the targets: (examples,) label ids, or (examples, columns) numbers."""
-        targets = [example.target for example in examples]
-        if self.classifies:
-            self.labels.report_unseen(targets)
-            return torch.tensor(self.labels.encode(targets))
-        return torch.tensor([target or [0.0] * len(self.data_keys.targets) for target in targets])
+    def encode(self, examples: Examples, training: bool) -> Encoded:
+        stream, config = self.as_stream(examples), self.data_keys
+        found = self.label_set(stream, self._as_first_release)
+        names = self._names_of(found)
+        self.labels.report_unseen(found, names)
+        label_column = self.label_coder(stream)
 
-    def precompute(self, data: Tensor, examples: Examples, training: bool) -> torch.utils.data.TensorDataset:
-        """Pairs the targets with the input vectors, (examples, width). The ranks divide the embedding of texts."""
-        inputs = [example.input for example in examples]
-        vectors = self.embedder.embed(inputs) if self.embedder else torch.tensor(inputs)
-        return torch.utils.data.TensorDataset(vectors, data)
+        def columns(chunk: list[Example]) -> list[Arrays]:
+            targets = (example.target or [0.0] * len(config.targets) for example in chunk)
+            arrays = label_column(chunk) if self.classifies else {"targets": np.array(list(targets), np.float32)}
+            if config.features:
+                arrays["features"] = np.array([example.input for example in chunk], np.float32)
+            return [arrays]
 
-    def batch(self, data: torch.utils.data.TensorDataset, draw: Draw) -> Any:
-        return data[torch.from_numpy(draw.indices)]
+        encoder = Encoder(lambda: [["probe", stream.key]], columns, "Encoding {} rows")
+        label_ids = self.labels.encode([*(names[label] for label in found.written), None])
+        return Encoded(Encoding(stream, encoder, self.context), np.array(label_ids))
+
+    def precompute(self, data: Encoded, examples: Examples, training: bool) -> Encoded:
+        """Adds the input vectors. The ranks divide the embedding of texts."""
+        table = data.encoding.run(self.context.ranks)
+        vectors = self.embedder.embed(self.as_stream(examples)) if self.embedder else table["features"]
+        return replace(data, vectors=vectors)
+
+    def batch(self, data: Encoded, draw: Draw) -> Batch:
+        assert data.vectors is not None
+        column = data.encoding.table["labels" if self.classifies else "targets"].take(draw.indices)
+        targets = data.label_ids[column] if self.classifies else column
+        return torch.from_numpy(data.vectors.take(draw.indices)), torch.from_numpy(targets)
 
     def counts(self, batch: Batch) -> dict[str, int]:
         return {"loss": label_metrics.count_known(batch[1]) if self.classifies else batch[1].numel()}
@@ -132,14 +176,15 @@ class Probe(ProbeSpec, Task):
 
     def save(self, model: Head, folder: Path) -> None:
         super().save(model, folder)
-        Shape(inputs=self.inputs, labels=list(self.labels.names)).write(Location(str(folder / _SHAPE)))
+        shape = Shape(inputs=self.inputs, labels=self.labels.names, labels_are_declared=self.labels.are_declared)
+        shape.write(Location(str(folder / _SHAPE)))
 
     def attachments(self) -> dict[str, Path]:
         return {f"{_LANGUAGE_MODEL}/{file.name}": file for file in (self.embedder.files() if self.embedder else [])}
 
     def load(self, folder: Path) -> Head:
         shape = Shape.required(Location(str(folder / _SHAPE)))
-        self.inputs, self.labels = shape.inputs, Labels(shape.labels)
+        self.inputs, self.labels = shape.inputs, Labels(shape.labels, shape.labels_are_declared)
         if self.embedder and (folder / _LANGUAGE_MODEL).is_dir():
             self.embedder.path = ModelPath(str(folder / _LANGUAGE_MODEL))
         return load_weights(self.build_model(), folder)
@@ -148,13 +193,22 @@ class Probe(ProbeSpec, Task):
         if not (folder / _SHAPE).exists():
             raise InputError("train.init_from: that run is no probe. To probe its model, use model.language_model.")
         self.setup(splits)
-        earlier = Labels(Shape.required(Location(str(folder / _SHAPE))).labels)
+        shape = Shape.required(Location(str(folder / _SHAPE)))
+        earlier = Labels(shape.labels, shape.labels_are_declared)
         if bool(earlier.names) != self.classifies:
             raise InputError("train.init_from: one of the two probes predicts labels, and the other numbers.")
-        if new := [name for name in self.labels.names if name not in earlier.ids]:
+        self.labels = earlier
+        names = self._names_of(self.label_set(splits.train, self._as_first_release))
+        if new := sorted(name for name in names.values() if name not in earlier.ids):
             raise InputError(
                 f"train.init_from: that run does not know the label {quoted(new[0])} of data.train. "
                 "A probe is only its head, so remove train.init_from to train a new one."
             )
-        self.labels = earlier
         return load_weights(self.build_model(), folder)
+
+    def _names_of(self, found: LabelSet) -> dict[str, str]:
+        """Maps a split's labels to the probe's. If none is known, all count as errors."""
+        try:
+            return self.labels.matching(found, by_index=False)
+        except InputError:
+            return dict(found.names)

@@ -1,5 +1,6 @@
 """The tagging task's keys and data."""
 
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
 from pydantic import NonNegativeInt
@@ -7,10 +8,12 @@ from pydantic import NonNegativeInt
 from train_entry.config.loop import Mode
 from train_entry.config.section import DataPath
 from train_entry.data.conll import Sentence, TaggedData, read_sentences
-from train_entry.data.labels import label_counts
+from train_entry.data.label_keys import LabelKeys
+from train_entry.data.rows import Row
 from train_entry.errors import InputError, quoted
 from train_entry.models.config import LabellingModel, MaxLength
 from train_entry.tasks.base import Examples, Splits
+from train_entry.tasks.labelled import LabelledSpec
 from train_entry.tasks.tagging.entities import marks_entities, unknown_prefixes
 from train_entry.tasks.transformer_spec import TransformerSpec
 
@@ -24,11 +27,11 @@ class TaggingModel(LabellingModel):
     """The layer that the head reads; those above it are dropped. 0 is the embeddings."""
 
 
-class TaggingData(TaggedData):
+class TaggingData(LabelKeys, TaggedData):
     max_length: MaxLength | None = None
 
 
-class TaggingSpec(TransformerSpec):
+class TaggingSpec(TransformerSpec, LabelledSpec):
     """The keys, metrics and files of word tagging."""
 
     Model = TaggingModel
@@ -40,23 +43,48 @@ class TaggingSpec(TransformerSpec):
     def metrics(self) -> dict[str, Mode]:
         return dict.fromkeys(("accuracy", *_ENTITY_METRICS), "max")
 
-    def read(self, path: DataPath, labelled: bool = True) -> list[Sentence]:
+    def label_column(self) -> str:
+        return self.data_keys.tags
+
+    def stream(self, path: DataPath, labelled: bool) -> Iterable[Sentence]:
         return read_sentences(path, self.data_keys, labelled)
+
+    def example_of(self, value: Any, number: int) -> Sentence:
+        if isinstance(value, Sentence):
+            return value
+        words = value.split() if isinstance(value, str) else value
+        if not (isinstance(words, list | tuple) and all(isinstance(word, str) for word in words)):
+            raise InputError(f"Item {number} of the list is {quoted(value)}, and must be a text or a list of words.")
+        return Sentence(Row("the list", number, {"tokens": list(words)}, {}), list(words), None)
+
+    def gold(self, example: Sentence) -> Sequence[str | None]:
+        return example.tags or [None] * len(example.words)
+
+    def content(self, example: Sentence) -> list[str]:
+        return example.words
+
+    def size(self, example: Sentence) -> int:
+        return 6 * len(example.words)
+
+    def sample(self, example: Sentence) -> dict[str, Any]:
+        return {"words": example.words}
 
     def splits(self) -> Splits:
         splits = super().splits()
-        metric = self.experiment.validation.metric
-        tags = {tag for sentence in splits.train for tag in sentence.tags}
-        by_index = self.experiment.distill and all(map(str.isdecimal, tags))  # then the teacher names them
+        metric, tags = self.experiment.validation.metric, self.label_set(splits.train).counts
+        are_numbers = all(map(str.isdecimal, tags))
+        by_index = self.experiment.distill and are_numbers  # then the teacher names them
         if metric.removeprefix("train_") in _ENTITY_METRICS and not (marks_entities(tags) or by_index):
-            raise InputError(f"validation.metric: {metric} counts entities, and the tags are not BIO. Use accuracy.")
+            advice = "Name them in data.label_names, or use accuracy." if are_numbers else "Use accuracy."
+            raise InputError(f"validation.metric: {metric} counts entities, and the tags are not BIO. {advice}")
         return splits
 
     def describe(self, examples: Examples) -> dict[str, Any]:
-        labels = label_counts(tag for sentence in examples for tag in sentence.tags or ())
-        if marks_entities(labels) and (unknown := unknown_prefixes(labels)):
-            raise unknown_prefix_error(examples, unknown)
-        return {"words": sum(len(sentence.words) for sentence in examples), "labels": labels}
+        stream = self.as_stream(examples)
+        tags = self.label_set(stream)
+        if marks_entities(tags.counts) and (unknown := unknown_prefixes(tags.counts)):
+            raise unknown_prefix_error(examples, {tag for tag, name in tags.names.items() if name in unknown})
+        return {"words": sum(tags.written.values()) + stream.survey.unlabelled} | super().describe(stream)
 
     def shown(self, example: Sentence) -> dict[str, Any]:
         return example.row.cells

@@ -1,6 +1,6 @@
 """The tagging task's model."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import numpy as np
@@ -11,7 +11,9 @@ from torch import Tensor, nn
 
 from train_entry.config.section import ModelPath
 from train_entry.console import log
+from train_entry.data.columns import Arrays, Table
 from train_entry.data.conll import Sentence
+from train_entry.data.streams import Stream
 from train_entry.errors import listed
 from train_entry.models.building import load_tokenizer
 from train_entry.models.forward import token_logits
@@ -28,7 +30,7 @@ from train_entry.tasks.tagging.entities import (
     unknown_prefixes,
 )
 from train_entry.tasks.tagging.spec import TaggingSpec, unknown_prefix_error
-from train_entry.tasks.tagging.windows import Windows, Words, drops_spaces
+from train_entry.tasks.tagging.windows import Words, WordTokenizer, drops_spaces, take_words
 
 T = TypeVar("T")
 
@@ -45,14 +47,24 @@ class Tagging(TaggingSpec, LabellingTask):
     adds_spaces = False
     """Whether the task puts a space before each word, because the tokenizer does not."""
 
-    def gold(self, example: Sentence) -> Sequence[str | None]:
-        return example.tags or [None] * len(example.words)
+    def tokenized(self, examples: list[Sentence]) -> Arrays:
+        return self._word_tokenizer.windows([sentence.words for sentence in examples])
 
-    def content(self, example: Sentence) -> list[str]:
-        return example.words
+    def tokenizing_keys(self) -> list[Any]:
+        return [*super().tokenizing_keys(), self.adds_spaces]
 
-    def tokenized(self, examples: Examples) -> Windows:
-        return Windows(self.tokenizer, [sentence.words for sentence in examples], self.max_length, self.adds_spaces)
+    def report_lengths(self, table: Table) -> None:
+        if cut := table.total("cut"):
+            log.warning("%d words are too long for one window of %d tokens, and are cut.", cut, self.max_length)
+        if long := table.total("split"):
+            log.info("%d sentences are over %d tokens, and go through in windows.", long, self.max_length)
+
+    def inputs(self, table: Table, indices: np.ndarray) -> Words:
+        return take_words(table, indices)
+
+    def prepare_preview(self) -> None:
+        super().prepare_preview()
+        self._choose_spacing(learned_without=False)
 
     def build_model(self) -> Any:
         model = super().build_model()
@@ -83,6 +95,7 @@ class Tagging(TaggingSpec, LabellingTask):
         return corrections
 
     def encode(self, examples: Examples, training: bool) -> Encoded:
+        examples = self.as_stream(examples)
         data = super().encode(examples, training)
         if marks_entities(self.labels.names):
             self._check_tags(examples, data.gold, training)
@@ -148,6 +161,7 @@ class Tagging(TaggingSpec, LabellingTask):
         """Gives words their leading spaces, unless the model has learned from words without them."""
         are_dropped = drops_spaces(self.tokenizer)
         self.adds_spaces = are_dropped and not learned_without
+        self._word_tokenizer = WordTokenizer(self.tokenizer, self.max_length, self.adds_spaces)
         if are_dropped and learned_without:
             log.info(
                 "Notice: podtrain %s gave this tokenizer words without their leading space, and this run or model "
@@ -155,14 +169,13 @@ class Tagging(TaggingSpec, LabellingTask):
                 FIRST_RELEASE,
             )
 
-    def _check_tags(self, examples: Examples, gold: np.ndarray, training: bool) -> None:
+    def _check_tags(self, examples: Stream, gold: np.ndarray, training: bool) -> None:
         """Reports the tags that entity scores would take for O. `gold` has them as the model spells them."""
         tags = set(gold) - {None}
         unknown = unknown_prefixes(tags | set(self.labels.names)) & tags
         if unknown and not self.as_first_release:
-            written = (tag for sentence in examples for tag in self.gold(sentence))
-            pairs = zip(written, gold, strict=True)
-            raise unknown_prefix_error(examples, {tag for tag, name in pairs if tag and name in unknown})
+            pairs = zip(examples.survey.labels, gold, strict=False)
+            raise unknown_prefix_error(examples, {tag for tag, name in pairs if name in unknown})
         if unprefixed := sorted(tag for tag in tags - {"O"} if is_outside(tag)):
             log.warning(
                 "These tags have no prefix such as B-, so entity scores take them for O: %s.", listed(unprefixed)

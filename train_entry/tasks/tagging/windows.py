@@ -1,5 +1,6 @@
 """Turns sentences into token sequences in which every word has at least one token."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,8 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from train_entry.console import log
+from train_entry.data.columns import Arrays, Table, counted, ragged
 from train_entry.models.tokens import Sequences, Tokens, concat_ranges, special_tokens_around
+
+_MOST_KNOWN_WORDS = 100_000
 
 
 @dataclass(frozen=True)
@@ -23,58 +26,82 @@ class Words:
     """The number of tokens in each word, (words,)."""
 
 
-class Windows:
-    """The tokenized sentences of a split. One that is too long for the model is cut into windows, between words.
+class WordTokenizer:
+    """Tokenizes sentences word by word. One that is too long for the model is cut into windows, between words.
 
     With `add_spaces`, each word but a sentence's first is tokenized with a space before it, as in running text.
     """
 
-    def __init__(self, tokenizer: Any, sentences: Sequence[Sequence[str]], max_length: int, add_spaces: bool) -> None:
-        if add_spaces:
+    def __init__(self, tokenizer: Any, max_length: int, add_spaces: bool) -> None:
+        self._tokenizer = tokenizer
+        self._add_spaces = add_spaces
+        self._before, self._after = special_tokens_around(tokenizer)
+        self._max_tokens = max_length - len(self._before) - len(self._after)
+        self._unknown = tokenizer.unk_token_id or 0
+        self._known: dict[str, list[int]] = {}
+
+    def windows(self, sentences: Sequence[Sequence[str]]) -> Arrays:
+        """Returns a shard with each sentence's `ids` and `window_lengths`, and its `word_starts` and `word_lengths`.
+
+        A word's start counts from the first token of its sentence.
+        """
+        if self._add_spaces:
             sentences = [[*words[:1], *(f" {word}" for word in words[1:])] for words in sentences]
-        before, after = special_tokens_around(tokenizer)
-        max_tokens = max_length - len(before) - len(after)
-        ids_of_word = _tokenize_words(tokenizer, sentences, max_tokens)
-        all_windows: list[list[int]] = []
-        window_counts, lengths, word_offsets, word_lengths = [], [], [], []
-        for words in sentences:
-            windows = [list(before)]
-            window_offset = 0  # the tokens in the sentence's earlier windows
-            for word in words:
-                ids = ids_of_word[word]
-                if len(windows[-1]) - len(before) + len(ids) > max_tokens:
-                    window_offset += len(windows[-1]) + len(after)
-                    windows.append(list(before))
-                word_offsets.append(window_offset + len(windows[-1]))
-                word_lengths.append(len(ids))
-                windows[-1] += ids
-            if not (windows[-1] or after):  # a sentence without words must still give the model a token
-                windows[-1].append(tokenizer.unk_token_id or 0)
-            all_windows += [window + after for window in windows]
-            window_counts.append(len(windows))
-            lengths.append(window_offset + len(windows[-1]) + len(after))
-        if long := sum(count > 1 for count in window_counts):
-            log.info("%d sentences are over %d tokens, and go through in windows.", long, max_length)
+        pieces = Sequences.from_lists(self._pieces(list(itertools.chain.from_iterable(sentences))))
+        word_lengths = np.minimum(pieces.lengths, self._max_tokens).astype(np.int64)
+        word_ids = pieces.ids[concat_ranges(np.cumsum(pieces.lengths) - pieces.lengths, word_lengths)]
+        word_counts = np.fromiter(map(len, sentences), np.int64, len(sentences))
+        first_words, tokens_before = np.cumsum(word_counts) - word_counts, np.append(0, np.cumsum(word_lengths))
 
-        self._windows = Sequences.from_lists(all_windows)
-        self.ids = self._windows.ids
-        # These have a value for each sentence.
-        self.lengths = np.array(lengths)
-        self._window_counts = np.array(window_counts)
-        self._first_windows = np.cumsum(self._window_counts) - self._window_counts
-        self._word_counts = np.array([len(words) for words in sentences])
-        self._first_words = np.cumsum(self._word_counts) - self._word_counts
-        # These have a value for each word. An offset counts from the first token of the word's sentence.
-        self._word_offsets = np.array(word_offsets, np.int64)
-        self._word_lengths = np.array(word_lengths, np.int64)
+        # The windows' first words, and the number of windows in each sentence.
+        is_long = tokens_before[first_words + word_counts] - tokens_before[first_words] > self._max_tokens
+        breaks, window_counts = [], np.ones(len(sentences), np.int64)
+        for sentence in np.flatnonzero(is_long).tolist():
+            word, end = first_words[sentence], first_words[sentence] + word_counts[sentence]
+            while (word := np.searchsorted(tokens_before, tokens_before[word] + self._max_tokens, "right") - 1) < end:
+                breaks.append(word)
+                window_counts[sentence] += 1
+        window_words = np.sort(np.append(first_words, np.array(breaks, np.int64)))
+        sizes = np.diff(tokens_before[np.append(window_words, len(word_lengths))])
 
-    def take(self, indices: np.ndarray) -> Words:
-        """Returns the sentences at `indices` as a batch, in which each window is a sequence."""
-        tokens = self._windows.take(concat_ranges(self._first_windows[indices], self._window_counts[indices]))
-        word_counts, lengths = self._word_counts[indices], self.lengths[indices]
-        words = concat_ranges(self._first_words[indices], word_counts)
-        starts = self._word_offsets[words] + np.repeat(np.cumsum(lengths) - lengths, word_counts)
-        return Words(tokens, torch.from_numpy(starts), torch.from_numpy(self._word_lengths[words]))
+        # A sentence without words must still give the model a token.
+        window_lengths = np.maximum(sizes + len(self._before) + len(self._after), 1)
+        window_starts = np.cumsum(window_lengths) - window_lengths
+        ids = np.full(window_lengths.sum(), self._unknown, np.int64)
+        positions = concat_ranges(window_starts + len(self._before), sizes)
+        ids[positions] = word_ids
+        for offset, token in enumerate(self._before):
+            ids[window_starts + offset] = token
+        for offset, token in enumerate(self._after):
+            ids[window_starts + len(self._before) + sizes + offset] = token
+
+        sentence_starts = window_starts[np.cumsum(window_counts) - window_counts]
+        word_starts = positions[tokens_before[:-1]] - np.repeat(sentence_starts, word_counts)
+        return {
+            **ragged("ids", ids, np.diff(np.append(sentence_starts, len(ids)))),
+            **ragged("window_lengths", window_lengths, window_counts),
+            **ragged("word_starts", word_starts, word_counts),
+            **ragged("word_lengths", word_lengths, word_counts),
+            **counted("split", int(is_long.sum())),
+            **counted("cut", int((pieces.lengths > self._max_tokens).sum())),
+        }
+
+    def _pieces(self, words: list[str]) -> list[list[int]]:
+        """Returns each word's ids, of which it has at least one."""
+        if len(self._known) > _MOST_KNOWN_WORDS:
+            self._known = dict(itertools.islice(self._known.items(), _MOST_KNOWN_WORDS // 2))
+        new = [word for word in dict.fromkeys(words) if word not in self._known]
+        for word, ids in zip(new, _word_ids(self._tokenizer, new), strict=True):
+            self._known[word] = ids or [self._unknown]
+        return list(map(self._known.__getitem__, words))
+
+
+def take_words(table: Table, indices: np.ndarray) -> Words:
+    """Returns the sentences at `indices` as a batch, in which each window is a sequence."""
+    tokens = Tokens(torch.from_numpy(table["ids"].take(indices)), table["window_lengths"].take(indices))
+    word_counts, lengths = table["word_starts"].lengths[indices], table["ids"].lengths[indices]
+    starts = table["word_starts"].take(indices) + np.repeat(np.cumsum(lengths) - lengths, word_counts)
+    return Words(tokens, torch.from_numpy(starts), torch.from_numpy(table["word_lengths"].take(indices)))
 
 
 def drops_spaces(tokenizer: Any) -> bool:
@@ -92,13 +119,3 @@ def _word_ids(tokenizer: Any, words: list[str]) -> list[list[int]]:
         return []
     encoded = tokenizer([[word] for word in words], is_split_into_words=True, add_special_tokens=False, verbose=False)
     return list(encoded["input_ids"])
-
-
-def _tokenize_words(tokenizer: Any, sentences: Sequence[Sequence[str]], max_tokens: int) -> dict[str, list[int]]:
-    """Returns the ids of each distinct word: at least one, and at most `max_tokens`."""
-    words = list(dict.fromkeys(word for sentence in sentences for word in sentence))
-    ids = _word_ids(tokenizer, words)
-    if cut := sum(len(pieces) > max_tokens for pieces in ids):
-        log.warning("%d words have more than %d pieces each, and are cut.", cut, max_tokens)
-    unknown = [tokenizer.unk_token_id or 0]
-    return {word: pieces[:max_tokens] or unknown for word, pieces in zip(words, ids, strict=True)}

@@ -1,12 +1,17 @@
 """The text-to-pose task's keys."""
 
+from collections import Counter
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
 from train_entry.config.loop import FileData, Mode
 from train_entry.config.section import DataPath, KeyProblem, Section, check_regex
-from train_entry.tasks.base import Examples, Splits, TaskSpec
+from train_entry.data.cells import text_of
+from train_entry.tasks.base import Examples, Splits
+from train_entry.tasks.given import given_row
+from train_entry.tasks.streaming import StreamingSpec
 
 
 class LossWeights(Section):
@@ -70,7 +75,7 @@ class PoseData(FileData):
         return self
 
 
-class TextToPoseSpec(TaskSpec):
+class TextToPoseSpec(StreamingSpec):
     """The keys, metrics and files of text-to-pose."""
 
     Model = PoseModel
@@ -96,7 +101,10 @@ class TextToPoseSpec(TaskSpec):
             modes |= {"generation_loss": "min", "dtw": "min"}
         return modes
 
-    def read(self, path: Any, labelled: bool = True) -> Examples:
+    def reading_keys(self) -> Any:
+        return [self.translates, self.generates]
+
+    def stream(self, path: Any, labelled: bool) -> Iterable[Any]:
         from train_entry.tasks.text_to_pose.reading import Reader
 
         wanted = [field for field, on in (("gloss", self.translates), ("pose", self.generates)) if on]
@@ -104,18 +112,42 @@ class TextToPoseSpec(TaskSpec):
         reader = Reader(data_config, wanted, labelled, data_config.split_column_for(path, labelled))
         return reader.parallel(dict(path)) if isinstance(path, ParallelFiles) else reader.single(path)
 
+    def example_of(self, value: Any, number: int) -> Any:
+        from train_entry.tasks.text_to_pose.reading import MAX_LENGTH, Example
+
+        if isinstance(value, Example):
+            return value
+        row = given_row(value, ["text"], number)
+        if len(words := text_of(row, "text").split()) > MAX_LENGTH:
+            raise row.error(f"the text is over the limit of {MAX_LENGTH:,} words.")
+        return Example(row, words, None, None, "")
+
+    def content(self, example: Any) -> list[str]:
+        return list(example.words)
+
+    def size(self, example: Any) -> int:
+        # Parsed numbers take less memory than tokenized characters do.
+        return len(example.words) + (0 if example.pose is None else example.pose.size // 4)
+
+    def sample(self, example: Any) -> dict[str, Any]:
+        parts = {"words": example.words, "glosses": example.glosses}
+        frames = {} if example.pose is None else {"frames": len(example.pose)}
+        return {name: part for name, part in parts.items() if part is not None} | frames
+
     def splits(self) -> Splits:
         from train_entry.tasks.text_to_pose.reading import check_pose_dim
 
         splits = super().splits()
-        if self.generates:
-            check_pose_dim(splits.val or [], splits.train[0].pose.shape[1])
+        if self.generates and splits.val:  # the reader has checked that all poses of one split are alike
+            check_pose_dim([splits.val[0]], splits.train[0].pose.shape[1])
         return splits
 
     def describe(self, examples: Examples) -> dict[str, Any]:
-        sizes = {"words": "words", "glosses": "glosses", "frames": "pose"}
-        parts = {name: [getattr(example, field) for example in examples] for name, field in sizes.items()}
-        return {name: total for name, each in parts.items() if (total := sum(len(x) for x in each if x is not None))}
+        totals: Counter[str] = Counter()
+        for example in examples:
+            parts = {"words": example.words, "glosses": example.glosses, "frames": example.pose}
+            totals.update({name: len(part) for name, part in parts.items() if part is not None})
+        return dict(+totals)
 
     def shown(self, example: Any) -> dict[str, Any]:
         return dict(example.row.cells)

@@ -10,33 +10,21 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from train_entry.distributed.encoding import Encoder, Encoding
 from train_entry.errors import InputError
 from train_entry.storage import Location
-from train_entry.storage.records import Record
 from train_entry.tasks import label_metrics
 from train_entry.tasks.base import Draw, Examples, Splits, Statistics, Task, load_weights
 from train_entry.tasks.text_to_pose.drawing import animation
+from train_entry.tasks.text_to_pose.lexicon import COLUMNS, Lexicon
 from train_entry.tasks.text_to_pose.losses import pose_sums
 from train_entry.tasks.text_to_pose.metrics import dtw, gloss_scores
-from train_entry.tasks.text_to_pose.model import END, SPECIAL_TOKENS, UNKNOWN, Signer
-from train_entry.tasks.text_to_pose.reading import Example, check_pose_dim
+from train_entry.tasks.text_to_pose.model import SPECIAL_TOKENS, Signer
+from train_entry.tasks.text_to_pose.reading import Example
 from train_entry.tasks.text_to_pose.spec import TextToPoseSpec
 from train_entry.tasks.text_to_pose.transformer import length_mask
 
 _LEXICON = "lexicon.json"
-
-
-class Lexicon(Record):
-    """The vocabularies and pose statistics of the training data, which are saved with the model."""
-
-    format: int = 1
-    words: list[str]
-    glosses: list[str]
-    pose_mean: list[float]
-    pose_spread: list[float]
-    """The standard deviation of each value of a frame, or 1 where that value is constant."""
-    most_frames: int
-    """The most frames that are generated for one text."""
 
 
 @dataclass(frozen=True)
@@ -48,30 +36,38 @@ class Padded:
 
     @classmethod
     def from_sequences(cls, sequences: Sequence[Any]) -> "Padded | None":
-        """Pads the sequences. It returns None if any of them is None."""
-        if any(sequence is None for sequence in sequences):
+        """Pads the sequences. It returns None if any of them is empty, which stands for absent."""
+        if not all(map(len, sequences)):
             return None
         return cls(pad_sequence(list(sequences), batch_first=True), torch.tensor([len(each) for each in sequences]))
 
 
 @dataclass(frozen=True)
 class Encoded:
-    """One example as word ids, gloss ids that end in `END`, and standardised frames, (frames, dim)."""
+    """A split whose table has the columns that `Lexicon.encoded` makes."""
 
-    words: Tensor
-    glosses: Tensor | None
-    pose: Tensor | None
-    example: Example
+    encoding: Encoding
+
+    def __len__(self) -> int:
+        return len(self.encoding.table)
+
+
+@dataclass(frozen=True)
+class Reference:
+    """An example's glosses as they were written, and its pose in the data's units."""
+
+    glosses: list[str]
+    pose: np.ndarray
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Padded tensors for the model, with the examples that decoded output is scored against."""
+    """Padded tensors for the model, with the glosses and poses that decoded output is scored against."""
 
     words: Padded
     glosses: Padded | None
     pose: Padded | None
-    examples: np.ndarray
+    references: np.ndarray
 
 
 class TextToPose(TextToPoseSpec, Task):
@@ -80,21 +76,8 @@ class TextToPose(TextToPoseSpec, Task):
     lexicon: Lexicon
 
     def setup(self, splits: Splits) -> None:
-        words = sorted({word for example in splits.train for word in example.words})
-        glosses = sorted({gloss for example in splits.train for gloss in example.glosses or ()})
-        poses = [example.pose for example in splits.train if example.pose is not None]
-        mean, std = np.zeros(0), np.zeros(0)
-        if frames := sum(map(len, poses)):
-            mean = np.sum([pose.sum(0, dtype=np.float64) for pose in poses], 0) / frames
-            std = np.sqrt(np.sum([np.square(pose - mean).sum(0) for pose in poses], 0) / frames)
-        most_frames = 3 * max(map(len, poses), default=0) // 2
-        self.lexicon = Lexicon(
-            words=words,
-            glosses=glosses,
-            pose_mean=mean.tolist(),
-            pose_spread=np.where(std > 1e-6, std, 1).tolist(),
-            most_frames=most_frames,
-        )
+        train = self.as_stream(splits.train)
+        self.lexicon = Lexicon.model_validate(train.remembered("lexicon", lambda: Lexicon.of(train).model_dump()))
 
     def build_model(self) -> Signer:
         lexicon, penalties = self.lexicon, self.model_keys.pose_penalties
@@ -107,34 +90,37 @@ class TextToPose(TextToPoseSpec, Task):
     def hidden_size(self, model: Signer) -> int:
         return self.model_keys.hidden_size
 
-    def encode(self, examples: Examples, training: bool) -> list[Encoded]:
-        lexicon = self.lexicon
-        check_pose_dim(examples, len(lexicon.pose_mean))
-        word_ids = {word: index for index, word in enumerate(lexicon.words, SPECIAL_TOKENS)}
-        gloss_ids = {gloss: index for index, gloss in enumerate(lexicon.glosses, SPECIAL_TOKENS)}
-        mean, std = torch.tensor(lexicon.pose_mean), torch.tensor(lexicon.pose_spread)
+    def encode(self, examples: Examples, training: bool) -> Encoded:
+        stream = self.as_stream(examples)
+        encoder = Encoder(
+            cache_keys=lambda: [["signs", stream.key, self.lexicon.model_dump()]],
+            encode=lambda chunk: [self.lexicon.encoded(chunk)],
+            activity="Encoding {} examples",
+        )
+        return Encoded(Encoding(stream, encoder, self.context))
 
-        def encode_example(example: Example) -> Encoded:
-            words = torch.tensor([word_ids.get(word, UNKNOWN) for word in example.words] or [UNKNOWN])
-            glosses = pose = None
-            if example.glosses is not None:
-                glosses = torch.tensor([*(gloss_ids.get(gloss, UNKNOWN) for gloss in example.glosses), END])
-            if example.pose is not None:
-                pose = (torch.from_numpy(example.pose) - mean) / std
-            return Encoded(words, glosses, pose, example)
+    def precompute(self, data: Encoded, examples: Examples, training: bool) -> Encoded:
+        data.encoding.run(self.context.ranks)
+        return data
 
-        return [encode_example(example) for example in examples]
+    def lengths(self, data: Encoded) -> np.ndarray:
+        table = data.encoding.table
+        return np.asarray(table["words"].lengths + table["glosses"].lengths + table["pose"].lengths)
 
-    def lengths(self, data: list[Encoded]) -> np.ndarray:
-        return np.array([sum(len(x) for x in (each.words, each.glosses, each.pose) if x is not None) for each in data])
-
-    def batch(self, data: list[Encoded], draw: Draw) -> Batch:
-        chosen = [data[index] for index in draw.indices.tolist()]
-        words = Padded.from_sequences([each.words for each in chosen])
-        glosses = Padded.from_sequences([each.glosses for each in chosen])
-        pose = Padded.from_sequences([each.pose for each in chosen])
-        assert words
-        return Batch(words, glosses, pose, np.array([each.example for each in chosen], dtype=object))
+    def batch(self, data: Encoded, draw: Draw) -> Batch:
+        table, indices = data.encoding.table, draw.indices.tolist()
+        words, glosses, poses, texts = ([table[name][index] for index in indices] for name in COLUMNS)
+        mean, std = torch.tensor(self.lexicon.pose_mean), torch.tensor(self.lexicon.pose_spread)
+        written = [text.astype(np.uint8).tobytes().decode().split() for text in texts]
+        references = np.array(list(map(Reference, written, poses)), dtype=object)
+        padded_words = Padded.from_sequences(list(map(torch.from_numpy, words)))
+        assert padded_words
+        return Batch(
+            padded_words,
+            Padded.from_sequences(list(map(torch.from_numpy, glosses))),
+            Padded.from_sequences([(torch.from_numpy(pose) - mean) / std for pose in poses]),
+            references,
+        )
 
     def loss_weights(self, done: float | None) -> dict[str, float]:
         weights = self.model_keys.loss_weights.model_dump()
@@ -148,7 +134,7 @@ class TextToPose(TextToPoseSpec, Task):
         if batch.pose:
             frames = int(batch.pose.lengths.sum())
             counts |= dict.fromkeys(("generation", "stop", "variance", "rotation"), frames)
-            counts["continuity"] = frames - len(batch.examples)
+            counts["continuity"] = frames - len(batch.references)
         return counts
 
     def forward(self, model: Signer, batch: Batch) -> tuple[Any, Any]:
@@ -171,8 +157,8 @@ class TextToPose(TextToPoseSpec, Task):
 
     def statistics(self, model: Signer, output: Any, batch: Batch) -> Statistics:
         glosses, poses = self._decode(model, batch.words)
-        statistics = {"hypotheses": glosses, "references": [each.glosses for each in batch.examples]}
-        return statistics | {"dtw": [dtw(pose, each.pose) for pose, each in zip(poses, batch.examples, strict=False)]}
+        statistics = {"hypotheses": glosses, "references": [each.glosses for each in batch.references]}
+        return statistics | {"dtw": [dtw(pose, each.pose) for pose, each in zip(poses, batch.references, strict=False)]}
 
     def scores(self, statistics: Statistics, losses: Any) -> dict[str, float]:
         scores = gloss_scores(statistics["hypotheses"], statistics["references"]) if self.translates else {}
@@ -181,7 +167,9 @@ class TextToPose(TextToPoseSpec, Task):
     def predictions(self, model: Signer, batch: Batch) -> list[dict[str, Any]]:
         glosses, poses = self._decode(model, batch.words)
         columns = {"gloss": [" ".join(each) for each in glosses], "pose": [pose.tolist() for pose in poses]}
-        return [{name: column[row] for name, column in columns.items() if column} for row in range(len(batch.examples))]
+        return [
+            {name: column[row] for name, column in columns.items() if column} for row in range(len(batch.references))
+        ]
 
     def animate(self, example: Example, prediction: dict[str, Any]) -> bytes:
         if not self.generates:

@@ -1,0 +1,92 @@
+"""Tokenizes the data for `validate --data`, in a process of its own, since the launcher imports no torch."""
+
+import itertools
+import json
+import logging
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from train_entry.commands.requests import serve_request
+from train_entry.config.experiment import Experiment
+from train_entry.console import ProgressLog, log, progress_log
+from train_entry.data.columns import Table
+from train_entry.data.examples import Examples
+from train_entry.data.streams import Stream
+from train_entry.distributed.context import Context
+from train_entry.distributed.encoding import TOKEN_BLOCKS
+from train_entry.errors import PodtrainError
+from train_entry.loading import load_experiment
+from train_entry.storage.hub import hub_commit
+from train_entry.tasks.capabilities import Tokenizes
+from train_entry.tasks.description import SAMPLES, all_splits
+from train_entry.tasks.registry import task_of
+
+
+def preview(values: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """Returns, for each split, the pieces of its first examples and the lengths of all. It loads no weights."""
+    experiment = load_experiment(values)
+    task = task_of(experiment)
+    assert isinstance(task, Tokenizes)
+    task.context = Context(revisions=_hub_commits(experiment))
+    task.prepare_preview()
+    return {name: _facts(task, name, examples) for name, examples in all_splits(task).items()}
+
+
+def _hub_commits(experiment: Experiment) -> dict[str, str]:
+    """Returns the commit that `model.revision` names. Any other hub model is taken at its newest."""
+    keys = dict(experiment.model)
+    path, revision = keys.get("pretrained") or keys.get("language_model"), keys.get("revision")
+    return {path.url: hub_commit(path.url, revision, "model.revision")} if revision and path and path.on_hub else {}
+
+
+def _facts(task: Any, name: str, examples: Examples) -> dict[str, Any]:
+    if not isinstance(examples, Stream):  # token files
+        first = [examples[index] for index in range(min(SAMPLES, len(examples)))]
+        return {"pieces": [_pieces(task, ids) for ids in first]}
+    lengths: Counter[int] = Counter()
+    cut = split = rows = 0
+    progress = ProgressLog()
+    for chunk in examples.chunks(TOKEN_BLOCKS):
+        table = Table([task.tokenized(chunk)])
+        lengths.update(table["ids"].lengths.tolist())
+        cut, split, rows = cut + table.total("cut"), split + table.total("split"), rows + len(chunk)
+        progress.update("Tokenizing %s: %s of %s rows.", name, f"{rows:,}", f"{len(examples):,}")
+    tables = (Table([task.tokenized([example])]) for example in itertools.islice(examples, SAMPLES))
+    return {
+        "tokens": sum(length * count for length, count in lengths.items()),
+        "median": _median(lengths),
+        "longest": max(lengths, default=0),
+        "max_length": task.max_length,
+        "cut": cut,
+        "split": split,
+        "pieces": [_pieces(task, table["ids"][0]) if len(table) else [] for table in tables],
+    }
+
+
+def _pieces(task: Any, ids: np.ndarray) -> list[str]:
+    """An id that the tokenizer lacks, which a token file may hold, is shown as its number."""
+    known = range(len(task.tokenizer))
+    return [task.tokenizer.convert_ids_to_tokens(id_) if id_ in known else str(id_) for id_ in ids.tolist()]
+
+
+def _median(lengths: Counter[int]) -> int:
+    ordered = sorted(lengths)
+    totals = itertools.accumulate(lengths[length] for length in ordered)
+    return next((length for length, total in zip(ordered, totals, strict=True) if 2 * total >= lengths.total()), 0)
+
+
+def _serve(values: dict[str, Any]) -> None:
+    # The launcher has read the data, and has given its warnings.
+    log.setLevel(logging.CRITICAL)
+    progress_log.setLevel(logging.INFO)
+    try:
+        result: dict[str, Any] = {"splits": preview(values)}
+    except PodtrainError as error:
+        result = {"error": str(error)}
+    print(json.dumps(result))
+
+
+if __name__ == "__main__":
+    serve_request(_serve)

@@ -1,0 +1,104 @@
+"""Encoded examples as columns of arrays, which lie in shards and may be memory-mapped."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+Arrays = dict[str, np.ndarray]
+"""One shard. A column has a row for each example, unless `<column>.offsets` says which rows each example has.
+
+A name that starts with `count.` holds one number about the whole shard.
+"""
+
+
+def ragged(name: str, values: np.ndarray, lengths: np.ndarray) -> Arrays:
+    """Returns a column in which example i has the next `lengths[i]` rows of `values`."""
+    return {name: compact(values), f"{name}.offsets": compact(np.append(0, np.cumsum(lengths, dtype=np.int64)))}
+
+
+def counted(name: str, count: int) -> Arrays:
+    """Returns a number about a shard, which `Table.total` adds up."""
+    return {f"count.{name}": np.array([count], np.int64)}
+
+
+def counts_of(shard: Arrays) -> Arrays:
+    """Returns only the numbers about a shard, to carry them over to one that is computed from it."""
+    return {name: count for name, count in shard.items() if name.startswith("count.")}
+
+
+def compact(values: np.ndarray) -> np.ndarray:
+    """Returns integers in the smallest type that holds them, and other values as they are."""
+    if values.dtype.kind != "i" or values.min(initial=0) < 0 or (highest := values.max(initial=0)) >= 2**31:
+        return values
+    return values.astype(np.uint8 if highest < 2**8 else np.uint16 if highest < 2**16 else np.int32)
+
+
+class Column(Sequence[np.ndarray]):
+    """One column over all shards. Integers come out as int64, however they are stored."""
+
+    def __init__(self, shards: Sequence[Arrays], name: str) -> None:
+        self._values = [shard[name] for shard in shards]
+        self._offsets = [shard[f"{name}.offsets"] for shard in shards if f"{name}.offsets" in shard]
+        sizes = [len(offsets) - 1 for offsets in self._offsets] or [len(values) for values in self._values]
+        self._ends = np.cumsum(sizes, dtype=np.int64)
+        self._starts = self._ends - sizes
+        dtype = self._values[0].dtype
+        self._dtype = np.dtype(np.int64) if dtype.kind in "iu" else dtype
+
+    def __len__(self) -> int:
+        return int(self._ends[-1])
+
+    def __getitem__(self, index: Any) -> Any:
+        rows = self.take(np.array([range(len(self))[index]]))
+        return rows if self._offsets else rows[0]
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        return (self[index] for index in range(len(self)))
+
+    @functools.cached_property
+    def lengths(self) -> np.ndarray:
+        """The number of rows that each example has, (examples,)."""
+        return np.concatenate([np.diff(offsets).astype(np.int32) for offsets in self._offsets])
+
+    def take(self, indices: np.ndarray) -> np.ndarray:
+        """Returns the rows of the examples at `indices`, end to end, as a new array."""
+        shards = np.searchsorted(self._ends, indices, side="right")
+        within = indices - self._starts[shards]
+        if self._offsets:
+            values, offsets = self._values, self._offsets
+            places = zip(shards.tolist(), within.tolist(), strict=True)
+            parts = [values[shard][offsets[shard][at] : offsets[shard][at + 1]] for shard, at in places]
+            return np.concatenate(parts, dtype=self._dtype)
+        rows = np.empty((len(indices), *self._values[0].shape[1:]), self._dtype)
+        for shard in set(shards.tolist()):
+            is_there = shards == shard
+            rows[is_there] = self._values[shard][within[is_there]]
+        return rows
+
+    def distinct(self) -> np.ndarray:
+        """Returns the values that occur in a column of ids, sorted."""
+        occurs = np.zeros(1 + max(int(values.max(initial=0)) for values in self._values), bool)
+        for values in self._values:
+            occurs[values] = True
+        return np.flatnonzero(occurs)
+
+
+class Table:
+    """The columns of one or more shards."""
+
+    def __init__(self, shards: Sequence[Arrays]) -> None:
+        self._shards = shards
+        self.shard_count = len(shards)
+        self.columns = {name: Column(shards, name) for name in sorted(shards[0]) if "." not in name}
+
+    def __len__(self) -> int:
+        return len(next(iter(self.columns.values())))
+
+    def __getitem__(self, name: str) -> Column:
+        return self.columns[name]
+
+    def total(self, name: str) -> int:
+        """Returns the sum over the shards of what `counted` stored."""
+        return sum(int(shard[f"count.{name}"][0]) for shard in self._shards if f"count.{name}" in shard)

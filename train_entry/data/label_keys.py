@@ -1,0 +1,76 @@
+"""The keys of `data` that say what the labels in a file mean."""
+
+import json
+from collections.abc import Iterable, Iterator
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field
+
+from train_entry.config.loop import FileData
+from train_entry.config.section import AddedIn, DataPath
+from train_entry.data.cells import as_label
+from train_entry.data.files import data_files
+from train_entry.data.reading import inform
+from train_entry.data.rows import Row
+from train_entry.data.text import read_lines
+from train_entry.errors import InputError, quoted
+
+_ONE_OR_MORE = BeforeValidator(
+    lambda value: [value] if isinstance(value, str | int) else value, json_schema_input_type=list[str | int] | str | int
+)
+
+
+class LabelKeys(FileData):
+    label_names: Annotated[Annotated[list[str | int], Field(min_length=2)] | DataPath | None, AddedIn("0.2.0")] = None
+    """The labels in the order of their numbers, as a list, or as a file with one on each line or a JSON list."""
+
+
+class RowLabelKeys(LabelKeys):
+    unlabelled: Annotated[Annotated[list[str | int], _ONE_OR_MORE] | None, AddedIn("0.2.0")] = None
+    """The values that mark a row as having no label, such as -1. Training and scoring leave such rows out."""
+
+
+def read_label_names(config: LabelKeys) -> list[str]:
+    """Returns the names in `data.label_names`, which must be set."""
+    values: Any = config.label_names
+    if isinstance(values, DataPath):
+        values = _names_in_file(values, config.encoding)
+    names = [as_label(value) or "" for value in values]
+    if "" in names or len(names) < 2:
+        raise InputError("data.label_names: it needs two or more names, each a string or an integer, with no gaps.")
+    if len(set(names)) < len(names):
+        repeated = next(name for index, name in enumerate(names) if name in names[:index])
+        raise InputError(f"data.label_names: {quoted(repeated)} is there twice. Give each label its own name.")
+    return names
+
+
+def without_unlabelled(rows: Iterable[Row], column: str, config: RowLabelKeys) -> Iterable[Row]:
+    """Leaves out the rows that `data.unlabelled` marks. A split column's test rows stay, without their labels."""
+    marks = set(map(as_label, config.unlabelled or ()))
+
+    def kept() -> Iterator[Row]:
+        count, file = 0, ""
+        for row in rows:
+            if not row.is_labelled or as_label(row[column]) not in marks:
+                yield row
+            elif row.split == "test":
+                yield Row(row.file, row.line, row.cells, row.names, is_labelled=False, split=row.split)
+            else:
+                count, file = count + 1, file or f"{row.file}:{row.line}"
+        if count:
+            inform(f"{count:,} rows have no label (data.unlabelled), and are left out; the first is {file}.")
+
+    return kept() if marks else rows
+
+
+def _names_in_file(path: DataPath, encoding: str | None) -> list[Any]:
+    text = "\n".join(line for file in data_files(path) for line in read_lines(file, encoding)).strip()
+    if not (text.startswith(("[", "{")) and path.name.lower().endswith(".json")):
+        return text.split("\n")
+    try:
+        values = json.loads(text)
+    except (ValueError, RecursionError):
+        values = None
+    if not isinstance(values, list):
+        raise InputError(f"data.label_names: {path} is not a JSON list. Write the names in order, as a list.")
+    return values

@@ -1,0 +1,72 @@
+"""Finds what is almost surely a mistake in data that can be read."""
+
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from train_entry.data.labels import LabelSet, number_of
+from train_entry.data.streams import Stream
+from train_entry.errors import listed, quoted
+
+_FEWEST_ROWS_TO_JUDGE = 10
+_BETWEEN_LABELS = re.compile(r"\s*[,;|]\s*")
+_NO_LABEL_MARKS = ("-1", "-", "-100")
+
+
+def label_mistakes(labels: LabelSet, rows: int, are_of_rows: bool) -> Iterator[str]:
+    """Yields a warning for each sign that the training labels are not classes. `are_of_rows` is false for tags."""
+    names = list(labels.counts)
+    merged = [f"{written} as {name}" for written, name in labels.names.items() if written != name]
+    if merged and not labels.declared:
+        yield (
+            f"Labels that are the same number count as one: {listed(merged, 4)}. "
+            "To keep them apart, list them in data.label_names."
+        )
+    if not are_of_rows or not names:
+        return
+    numbers = list(map(number_of, names))
+    if not labels.declared and None not in numbers and any("." in name for name in labels.names):
+        yield (
+            f"The labels are numbers such as {listed(names, 3)}, and each counts as a class. "
+            "If they are scores, train a regression: task: probe, with data.targets."
+        )
+    elif rows >= _FEWEST_ROWS_TO_JUDGE and len(names) > 0.8 * rows:
+        yield (
+            f"The {rows:,} training rows have {len(names):,} different labels, so nearly every row has its own. "
+            "Check that the key names the column of labels."
+        )
+    if not labels.declared and (combined := [name for name in names if _is_combination(name, labels)]):
+        yield (
+            f"Labels such as {quoted(combined[0])} seem to hold several, and each combination counts as one class. "
+            "There is no data.multi_label yet: keep one label a row, or train a model for each label."
+        )
+    for mark in filter(labels.counts.__contains__, _NO_LABEL_MARKS):
+        others = set(names) - {mark}
+        is_on_a_scale = mark == "-1" and (others <= {"0", "1"} or "-2" in others)
+        if mark not in (labels.declared or ()) and (labels.declared or not is_on_a_scale):
+            yield (
+                f"{labels.counts[mark]:,} training rows have the label {quoted(mark)}, which counts as a class. "
+                f"If it marks rows that have no label, set data.unlabelled: [{quoted(mark)}]."
+            )
+
+
+def rows_also_in(train: Stream, held_out: Stream, content: Callable[[Any], Any]) -> int:
+    """Counts the held-out examples whose content is also in training. It holds 9 bytes for each held-out one."""
+    import numpy as np
+
+    def hashes(examples: Any) -> np.ndarray:
+        return np.fromiter((hash(repr(content(example))) for example in examples), np.int64)
+
+    sought = np.sort(hashes(held_out))
+    is_found = np.zeros(len(sought), bool)
+    for chunk in train.chunks(32):
+        found = hashes(chunk)
+        places = np.searchsorted(sought, found).clip(max=len(sought) - 1)
+        is_found[places[sought[places] == found]] = True
+    # Only the first of equal hashes is marked.
+    return int(is_found[np.searchsorted(sought, sought)].sum())
+
+
+def _is_combination(name: str, labels: LabelSet) -> bool:
+    parts = [part.strip("'\" ") for part in _BETWEEN_LABELS.split(name.strip("[]()"))]
+    return len(parts) > 1 and (all(map(str.isdecimal, parts)) or all(part in labels.counts for part in parts))

@@ -1,0 +1,229 @@
+"""Examples that are read from their files each time that they are needed, so that no process holds them all."""
+
+import functools
+import hashlib
+import itertools
+import json
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any, Protocol
+
+from train_entry.console import ProgressLog, log
+from train_entry.data.memos import Memos, cache_key
+from train_entry.data.reading import Reading
+from train_entry.storage import Location
+from train_entry.storage.cache import remembered_digest
+
+# A block ends at either limit. Shards are made of whole blocks, so their borders depend on the examples alone.
+_BLOCK_ROWS = 256
+_BLOCK_SIZE = 128_000
+_WHOLE = "all"
+
+
+class Measures(Protocol):
+    """What a survey asks of the task."""
+
+    def gold(self, example: Any) -> Sequence[str | None]: ...
+
+    def size(self, example: Any) -> int: ...
+
+
+@dataclass
+class Survey:
+    """What one pass over a split has found."""
+
+    blocks: list[int] = field(default_factory=list)
+    """The number of examples in each block."""
+    labels: dict[str, int] = field(default_factory=dict)
+    """How often each label occurs, as the files spell it, in the order of first appearance."""
+    unlabelled: int = 0
+    """The number of texts or words that have no label."""
+
+
+@dataclass(frozen=True)
+class Division:
+    """A rule that gives each example to a split. `settings` are JSON values that tell it from other rules."""
+
+    settings: Any
+    assign: Callable[[Iterator[Any]], Iterable[tuple[str | None, Any]]]
+
+
+_UNDIVIDED = Division(None, lambda examples: zip(itertools.repeat(_WHOLE), examples))
+
+
+class Source:
+    """Some files, with a way to read them. `settings` are JSON values that name all else that the examples depend on.
+
+    Without files, the examples are in memory, and nothing about them is cached.
+    """
+
+    def __init__(
+        self,
+        read: Callable[[], Iterable[Any]],
+        measures: Measures,
+        files: Sequence[Location] = (),
+        settings: Any = None,
+        cache: Location | None = None,
+        label_names: list[str] | None = None,
+    ) -> None:
+        self._read = read
+        self._measures = measures
+        self._files = files
+        self._versions = {file.url: file.version() for file in files}
+        contents = [(file.name, remembered_digest(file)) for file in files]
+        self.key = cache_key("examples", contents, settings) if files else None
+        self.memos = Memos(self.key, cache)
+        self.label_names = label_names
+        """The names that the data's own metadata gives to its integer labels."""
+        self.corrections: list[str] = []
+        self._is_surveyed = False
+
+    def start(self) -> tuple[Reading, Iterator[Any]]:
+        """Starts a pass over the examples."""
+        reading = Reading(self._versions)
+        return reading, reading.of(iter(self._read()))
+
+    def remembered(self, name: str, compute: Callable[[], Any]) -> Any:
+        """Returns a JSON value that depends only on the examples and on `name`. It is computed once."""
+
+        def of_unchanged_files() -> Any:
+            value = compute()
+            Reading(self._versions).check_unchanged(self._files)
+            return value
+
+        return self.memos.get(name, of_unchanged_files)
+
+    def surveys(self, division: Division) -> dict[str, Survey]:
+        """Returns the survey of each split, for which every row is checked. The readers' notes are logged once."""
+        found = self.remembered(f"survey-{cache_key(division.settings)[:12]}", lambda: self._survey(division))
+        if not self._is_surveyed:
+            self._is_surveyed, self.label_names = True, found["label_names"] or self.label_names
+            self.corrections = [self._with_paths(text) for text in found["corrections"]]
+            for level, text in found["notes"]:
+                log.log(level, "%s", self._with_paths(text))
+        return {name: Survey(**values) for name, values in found["splits"].items()}
+
+    def _survey(self, division: Division) -> dict[str, Any]:
+        reading, examples = self.start()
+        tallies: dict[str | None, _Tally] = defaultdict(_Tally)
+        progress, gold, size = ProgressLog(), self._measures.gold, self._measures.size
+        for count, (split, example) in enumerate(division.assign(examples), start=1):
+            tallies[split].add(size(example), gold(example))
+            if count % _BLOCK_ROWS == 0 and self._files:
+                progress.update("Reading %s: %s rows so far.", self._files[0].name, f"{count:,}")
+        return {
+            "splits": {split: asdict(tally.survey()) for split, tally in tallies.items() if split},
+            "notes": [[level, self._without_paths(text)] for level, text in reading.notes],
+            "corrections": list(map(self._without_paths, reading.corrections)),
+            "label_names": reading.label_names,
+        }
+
+    def _without_paths(self, text: str) -> str:
+        """Puts numbers in place of the files' paths, since the same files may lie elsewhere at the next start."""
+        for number, file in enumerate(self._files):
+            text = text.replace(str(file), f"\0{number}\0")
+        return text
+
+    def _with_paths(self, text: str) -> str:
+        for number, file in enumerate(self._files if "\0" in text else ()):
+            text = text.replace(f"\0{number}\0", str(file))
+        return text
+
+
+class Stream(Sequence[Any]):
+    """The examples of one split of a source. Iterating holds none of them; indexing loads all up to that index."""
+
+    def __init__(self, source: Source, division: Division = _UNDIVIDED, split: str = _WHOLE) -> None:
+        self.source = source
+        self._division = division
+        self._split = split
+        self._name = cache_key(division.settings, split)[:12]
+        self._loaded: list[Any] = []
+
+    @property
+    def key(self) -> str | None:
+        """A digest of all that the examples depend on, or None if they do not come from files."""
+        return self.source.key and cache_key(self.source.key, self._name)
+
+    @functools.cached_property
+    def survey(self) -> Survey:
+        return self.source.surveys(self._division).get(self._split, Survey())
+
+    @functools.cached_property
+    def _count(self) -> int:
+        return sum(self.survey.blocks)
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.start()[1]
+
+    def __getitem__(self, index: Any) -> Any:
+        chosen = range(len(self))[index]
+        needed = 1 + (max(chosen, default=-1) if isinstance(chosen, range) else chosen)
+        if needed > len(self._loaded):
+            self._loaded = list(itertools.islice(self, 2 * needed))
+        return [self._loaded[each] for each in chosen] if isinstance(chosen, range) else self._loaded[chosen]
+
+    def start(self) -> tuple[Reading, Iterator[Any]]:
+        """Starts a pass over the examples."""
+        reading, examples = self.source.start()
+        if self._division is _UNDIVIDED:
+            return reading, examples
+        return reading, (example for split, example in self._division.assign(examples) if split == self._split)
+
+    def remembered(self, name: str, compute: Callable[[], Any]) -> Any:
+        """Returns a JSON value that depends only on the examples and on `name`. It is computed once."""
+        return self.source.remembered(f"{name}-{self._name}", compute)
+
+    def content_digest(self, content: Callable[[Any], Any]) -> str:
+        """Returns the SHA-256 of the JSON list that holds the `content` of each example."""
+
+        def compute() -> str:
+            hasher = hashlib.sha256(b"[")
+            for number, chunk in enumerate(self.chunks(1)):
+                hasher.update((", " if number else "").encode() + json.dumps(list(map(content, chunk)))[1:-1].encode())
+            hasher.update(b"]")
+            return hasher.hexdigest()
+
+        return str(self.remembered("content", compute))
+
+    def chunk_sizes(self, blocks: int) -> list[int]:
+        """Returns the number of examples in each chunk of so many blocks."""
+        sizes = self.survey.blocks
+        return [sum(sizes[start : start + blocks]) for start in range(0, len(sizes), blocks)]
+
+    def chunks(self, blocks: int) -> Iterator[list[Any]]:
+        """Yields the examples in chunks of so many blocks."""
+        sizes, examples = self.chunk_sizes(blocks), iter(self)
+        return (list(itertools.islice(examples, size)) for size in sizes)
+
+
+class _Tally:
+    """Adds up the survey of one split."""
+
+    def __init__(self) -> None:
+        self._blocks: list[int] = []
+        self._labels: Counter[Any] = Counter()
+        self._block_labels: list[str | None] = []
+        self._block_rows = self._block_size = 0
+
+    def add(self, size: int, labels: Sequence[str | None]) -> None:
+        self._block_labels += labels
+        self._block_rows += 1
+        self._block_size += size
+        if self._block_rows == _BLOCK_ROWS or self._block_size >= _BLOCK_SIZE:
+            self._end_block()
+
+    def survey(self) -> Survey:
+        if self._block_rows:
+            self._end_block()
+        unlabelled = self._labels.pop(None, 0)
+        return Survey(self._blocks, dict(self._labels), unlabelled)
+
+    def _end_block(self) -> None:
+        self._blocks.append(self._block_rows)
+        self._labels.update(self._block_labels)
+        self._block_labels, self._block_rows, self._block_size = [], 0, 0

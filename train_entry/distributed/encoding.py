@@ -1,0 +1,132 @@
+"""Encodes a split once. The processes divide its shards, and share them through `data.cache`."""
+
+import collections
+import itertools
+import math
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from train_entry.console import ProgressLog, log
+from train_entry.data.columns import Arrays, Table
+from train_entry.data.memos import cache_key
+from train_entry.data.streams import Stream
+from train_entry.distributed.context import Context
+from train_entry.distributed.ranks import Ranks
+from train_entry.distributed.shard_files import ShardFiles
+from train_entry.errors import Stopped, StorageError
+from train_entry.storage.reader import changed_while_read
+
+TOKEN_BLOCKS = 32
+"""The blocks of examples in a shard that a tokenizer makes."""
+MODEL_BLOCKS = 4
+"""The same for a shard that a model makes, which takes far longer."""
+# Each shard is a mapping of its own, and a process may have only so many.
+_MOST_SHARDS = 4096
+
+
+@dataclass(frozen=True)
+class Encoder:
+    """A way to turn examples into arrays. One pass may make a shard for several keys, of which the first is wanted."""
+
+    cache_keys: Callable[[], Sequence[Any]]
+    """Returns, for each result, JSON values that name all that it depends on, the examples included."""
+    encode: Callable[[list[Any]], Sequence[Arrays | None]]
+    """Returns a shard for each key, or None for a further one that cannot be made."""
+    activity: str
+    """What the log calls the work, with {} for the number of examples."""
+    blocks: int = TOKEN_BLOCKS
+    report: Callable[[Table], None] = lambda table: None
+    """Logs what the user should know of the result."""
+    stored_whole: Callable[[], Table | None] = lambda: None
+    """Returns the result if the cache has it as the first release stored it. This may be a collective."""
+
+
+class Encoding:
+    """A split on its way to becoming a `Table`. Examples that come from no file are encoded in memory."""
+
+    def __init__(self, examples: Stream, encoder: Encoder, context: Context) -> None:
+        self._examples = examples
+        self._encoder = encoder
+        self._context = context
+        self._blocks = max(encoder.blocks, math.ceil(len(examples.survey.blocks) / _MOST_SHARDS))
+        self._sizes = examples.chunk_sizes(self._blocks)
+        self._table: Table | None = None
+        self._progress: ProgressLog | None = None
+
+    @property
+    def table(self) -> Table:
+        """The encoded examples. Unless `run` came first, this process does all the missing work."""
+        return self.run(Ranks()) if self._table is None else self._table
+
+    def run(self, ranks: Ranks) -> Table:
+        """Encodes the shards that the cache lacks, and maps them all. This is a collective.
+
+        Raises `Stopped` on all ranks if any was asked to stop. The finished shards stay.
+        """
+        cache = self._context.cache_folder
+        if cache is None or self._examples.key is None:
+            table = Table([self._encoder.encode(chunk)[0] or {} for chunk in self._examples.chunks(self._blocks)])
+        else:
+            files = [ShardFiles(cache, cache_key(key, self._sizes)) for key in self._encoder.cache_keys()]
+            if ranks.is_main:
+                self._examples.source.memos.publish(cache)
+            table = self._from_cache(files, ranks)
+        self._encoder.report(table)
+        self._table = table
+        return table
+
+    def _from_cache(self, files: list[ShardFiles], ranks: Ranks) -> Table:
+        wanted, count = files[0], len(self._sizes)
+        shards = {number: arrays for number in wanted.numbers() if (arrays := self._read(wanted, number))}
+        missing = [number for number in range(count) if number not in shards]
+        if not any(ranks.all_gather_object(bool(missing))):
+            return Table([shards[number] for number in range(count)])
+        if (whole := self._encoder.stored_whole()) is not None:
+            return whole
+
+        rank, processes = (ranks.rank, ranks.world_size) if ranks.world_size > 1 else self._context.planned_place
+        is_stopped = False
+        try:
+            self._encode_shards(files, {number for number in missing if number % processes == rank})
+        except Stopped:
+            is_stopped = True
+        if any(ranks.all_gather_object(is_stopped)):
+            raise Stopped("stopped on request")
+
+        # A peer's shards are still missing if it was lost, or if its cache is a disk of its own.
+        shards |= {number: arrays for number in missing if (arrays := self._read(wanted, number))}
+        if missing := [number for number in missing if number not in shards]:
+            self._encode_shards(files, set(missing))
+            shards |= {number: arrays for number in missing if (arrays := self._read(wanted, number))}
+        if any(number not in shards for number in missing):
+            raise StorageError(f"{self._context.cache_folder} did not keep what was written to it. Check data.cache.")
+        return Table([shards[number] for number in range(count)])
+
+    def _read(self, files: ShardFiles, number: int) -> Arrays | None:
+        self._context.should_stop()  # a sign of progress
+        return files.read(number)
+
+    def _encode_shards(self, files: list[ShardFiles], numbers: Collection[int]) -> None:
+        """Encodes and stores those of the shards that no other process stores first."""
+        if not numbers:
+            return
+        activity = self._encoder.activity.replace("{}", f"{len(self._examples):,}", 1)
+        if self._progress is None:
+            log.info("%s.", activity)
+            self._progress = ProgressLog()
+        reading, examples = self._examples.start()
+        for number, size in enumerate(self._sizes[: max(numbers) + 1]):
+            self._context.check_not_stopped()
+            if number not in numbers or files[0].has(number):
+                collections.deque(itertools.islice(examples, size), maxlen=0)
+                continue
+            chunk = list(itertools.islice(examples, size))
+            reading.check_unchanged()
+            if len(chunk) < size:
+                raise changed_while_read("The data")
+            # The wanted shard is stored last, so that it stands for the others too.
+            for each, arrays in reversed(list(zip(files, self._encoder.encode(chunk), strict=True))):
+                if arrays:
+                    each.write(number, arrays)
+            self._progress.update("%s: shard %d of %d.", activity, number + 1, len(self._sizes))

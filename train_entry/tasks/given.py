@@ -1,0 +1,17 @@
+"""Turns the plain values that a program gives to `Trainer.predict` into rows."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from train_entry.data.rows import Row
+from train_entry.errors import InputError, listed, quoted
+
+
+def given_row(value: Any, columns: Sequence[str], number: int) -> Row:
+    """Returns an unlabelled row for item `number` of a list: one cell, or a tuple or list with one for each column."""
+    cells = value.tolist() if hasattr(value, "tolist") else value
+    cells = cells if isinstance(cells, list | tuple) else [cells]
+    if len(cells) != len(columns):
+        raise InputError(f"Item {number} of the list is {quoted(value)}, and must have a value for {listed(columns)}.")
+    names = {column: column for column in columns}
+    return Row("the list", number, dict(zip(columns, cells, strict=True)), names, is_labelled=False)

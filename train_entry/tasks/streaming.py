@@ -1,0 +1,103 @@
+"""The spec of a task whose data is streamed, and not held in memory. This module imports no torch."""
+
+import functools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from train_entry.config.experiment import cache_of
+from train_entry.config.section import DataPath, paths_in
+from train_entry.data.examples import Examples
+from train_entry.data.files import data_files
+from train_entry.data.streams import Source, Stream
+from train_entry.importing import source_digest
+from train_entry.pod_contract import VERSION
+from train_entry.storage import Location
+from train_entry.storage.cache import remembered_digest
+from train_entry.tasks.base import Splits, TaskSpec
+
+READER_VERSION = 1
+"""Part of every cache key. Raise it with any change to the examples that a file gives, or to how they are encoded."""
+
+_SPLIT_KEYS = {"train", "val", "test", "split_column", "val_fraction", "split_seed"}
+_KEYS_AFTER_READING = {"workers", "cache"}
+_KEYS_AFTER_READING_OF_BUILT_IN_TASKS = {"max_length", "mask_probability", "label_names", "joint_dim"}
+
+
+class StreamingSpec(TaskSpec):
+    """A task whose `read` gives a `Stream`. Its counts are cached, so that only a first start reads the files."""
+
+    survey_cache: Location | None = None
+    """`data.cache`, in a process that trains. A mere check of the data must not need the run's store."""
+
+    @property
+    def has_tokenizer(self) -> bool:
+        """Whether the task `Tokenizes`, so that `validate --data` can show pieces and lengths."""
+        return False
+
+    def stream(self, path: Any, labelled: bool) -> Iterable[Any]:
+        """Yields the examples at a `DataPath`, the same ones at every call."""
+        raise NotImplementedError(f"{type(self).__name__} must define stream().")
+
+    def gold(self, example: Any) -> Sequence[str | None]:
+        """Returns an example's labels as its file spells them: one for a text, or one for each word."""
+        return ()
+
+    def content(self, example: Any) -> Any:
+        """Returns what the model sees of an example, as JSON values."""
+        return example
+
+    def sample(self, example: Any) -> dict[str, Any]:
+        """Returns an example's input as `validate --data` shows it."""
+        return self.shown(example)
+
+    def size(self, example: Any) -> int:
+        """Returns roughly how many characters or numbers an example holds, which keeps shards small."""
+        return 0
+
+    def reading_keys(self) -> Any:
+        """Returns the values outside the `data` section that `stream` depends on."""
+        return [source_digest(type(self)), self.model_keys.model_dump(mode="json")] if self._is_own else None
+
+    def stored_label_names(self, path: Any) -> list[str] | None:
+        """Returns the names that a data set's description gives to its integer labels."""
+        return None
+
+    def example_of(self, value: Any, number: int) -> Any:
+        """Returns the example for item `number` of a list that a program has given, such as a plain text."""
+        return value
+
+    def read(self, path: Any, labelled: bool = True) -> Examples:
+        config = self.data_keys
+        ignored = _SPLIT_KEYS | _KEYS_AFTER_READING | (set() if self._is_own else _KEYS_AFTER_READING_OF_BUILT_IN_TASKS)
+        keys = config.model_dump(mode="json", exclude=ignored)
+        for named in paths_in(config):
+            if isinstance(named.path, DataPath) and named.key[0] not in ignored:
+                keys[str(named.key)] = list(map(remembered_digest, data_files(named.path)))
+        files = {str(named.key): data_files(named.path) for named in paths_in(path)}
+        split_column = config.split_column_for(path, labelled)
+        counts = {key: len(each) for key, each in files.items()}
+        settings = [VERSION, READER_VERSION, self.experiment.task, keys, self.reading_keys(), labelled, split_column]
+        source = Source(
+            functools.partial(self.stream, path, labelled),
+            self,
+            [file for each in files.values() for file in each],
+            [*settings, counts],
+            self.survey_cache,
+            self.stored_label_names(path) if labelled else None,
+        )
+        return Stream(source)
+
+    def as_stream(self, examples: Examples) -> Stream:
+        """Returns the examples as a stream, which those of a list become without being cached."""
+        return examples if isinstance(examples, Stream) else Stream(Source(lambda: examples, self))
+
+    @property
+    def _is_own(self) -> bool:
+        return self.experiment.has_own_task
+
+
+def training_splits(spec: TaskSpec) -> Splits:
+    """Returns the splits for a start of the run, which may find their counts in `data.cache`."""
+    if isinstance(spec, StreamingSpec):
+        spec.survey_cache = cache_of(spec.experiment)
+    return spec.splits()

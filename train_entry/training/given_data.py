@@ -1,0 +1,45 @@
+"""Turns what a program gives to `Trainer.evaluate` or `Trainer.predict` into the task's examples."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from train_entry.config.section import DataPath
+from train_entry.data.examples import Examples
+from train_entry.data.frames import is_frame, write_frame
+from train_entry.data.streams import Stream
+from train_entry.errors import InputError
+from train_entry.storage.scratch import scratch_folder
+from train_entry.tasks.base import Task, examples_of
+from train_entry.tasks.streaming import StreamingSpec
+
+Data = str | os.PathLike[str] | Examples | Any
+"""The name of a split, a path, a list, a pandas DataFrame or a `datasets.Dataset`."""
+
+
+@contextlib.contextmanager
+def given_examples(task: Task, data: Data, labelled: bool) -> Iterator[Examples]:
+    """Yields the examples in `data`. Whatever is given to a task of the user's own is taken for its examples."""
+    if isinstance(data, str) and data in ("train", "val", "test"):
+        yield examples_of(task, None, data, labelled)
+    elif isinstance(data, str | os.PathLike):
+        path = DataPath(os.fspath(data)).resolved(None, task.experiment.storage.endpoint_url)
+        yield examples_of(task, path, "", labelled)
+    elif task.experiment.has_own_task or not isinstance(task, StreamingSpec) or isinstance(data, Stream):
+        yield data
+    elif is_frame(data) or (len(data) and isinstance(next(iter(data)), Mapping)):
+        with scratch_folder() as folder:
+            yield examples_of(task, DataPath(write_frame(data, folder).url), "", labelled)
+    else:
+        yield _of_values(task, data, labelled)
+
+
+def _of_values(task: StreamingSpec, values: Any, labelled: bool) -> Examples:
+    if isinstance(values, Mapping):
+        raise InputError("A dict is not a list of examples. Give one dict for each row, or make it a DataFrame.")
+    examples = [task.example_of(value, number) for number, value in enumerate(values, start=1)]
+    are_plain = any(example is not value for example, value in zip(examples, values, strict=True))
+    if labelled and (are_plain or not examples):
+        raise InputError("Scores need examples with labels. Give a table, or one dict for each row, or call predict.")
+    return examples
