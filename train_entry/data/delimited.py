@@ -1,177 +1,273 @@
 """Reads CSV and TSV files, detecting the separator, the header's line and the quoting."""
 
+import contextlib
 import csv
+import itertools
+import operator
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from train_entry.console import log
-from train_entry.data.rows import Row, find_columns, folded
-from train_entry.data.text import MAX_ROW_CHARACTERS
+from train_entry.data import headers
+from train_entry.data.reading import inform, warn
+from train_entry.data.rows import Request, Row, Tally
+from train_entry.data.text import MAX_ROW_CHARACTERS, read_line_batches, read_text, row_too_long
 from train_entry.errors import InputError
+from train_entry.storage import Location
 
-HEADER_WITHIN = 50
-"""How many lines with text are searched for the header."""
+LOOK_AHEAD_LINES = 1000
 
 _SEPARATORS = ",\t;|"
 _ONE_COLUMN = "\0"
+_RULE = re.compile(r"\s*(:?-{3,}:?)?\s*")
 
 csv.field_size_limit(max(MAX_ROW_CHARACTERS, csv.field_size_limit()))
 
 
 @dataclass(frozen=True)
-class _Header:
+class Header:
+    """The headings of a text table, and how its lines are divided."""
+
     line: int
+    """The header's line, or 0 if the file has none."""
     separator: str
     names: list[str]
-    padded: bool
+    padded: bool = False
     """Whether a space follows each separator."""
+    unnamed: int = 0
+    """How many columns without a heading follow the named ones."""
 
 
-def read_delimited(
-    file: str, lines: list[str], wanted: Sequence[str], separator: str | None, quoting: bool | None, every_row: bool
-) -> list[Row]:
-    """Reads the rows under the header. With `every_row`, none is left out for being empty or looking like a heading."""
-    header = _find_header(file, lines, wanted, separator)
-    lines = lines[: max(number for number, line in enumerate(lines, start=1) if line)]
-    names = find_columns(wanted, header.names, f"{file}:{header.line}")
-    if any(line.strip() for line in lines[: header.line - 1]):
-        log.warning("%s: line %d is taken for the header, and what is above it for a title.", file, header.line)
+def read_delimited(file: Location, opening: list[str], request: Request) -> Iterator[Row]:
+    """Streams the rows under the header. `opening` holds the file's first lines."""
+    header = _find_header(file, opening, request)
+    names = headers.wanted_columns(request, header.names, f"{file}:{header.line or 1}")
+    if header.line and any(map(str.strip, opening[: header.line - 1])):
+        headers.warn_of_title(file, header.line)
+    table = _Table(file, request, header, names)
+    if request.quoting is None and header.separator in ("\t", _ONE_COLUMN):
+        return table.rows(_detect_quoting(table))
+    return table.rows(request.quoting is not False)
 
-    def parse(quotes: bool) -> list[Row]:
-        return list(_rows(file, header, names, _records(file, lines, header, quotes), every_row))
 
-    if quoting is not None or header.separator not in ("\t", _ONE_COLUMN):
-        rows = parse(quoting is not False)
-        if spanning := [row.line for row in rows if any("\n" in cell for cell in row.cells.values())]:
-            log.info(
-                "%s: %d rows have a quoted cell that spans lines; the first is line %d.",
-                file,
-                len(spanning),
-                spanning[0],
+def possible_headers(opening: list[str], request: Request) -> Iterator[Header]:
+    """Yields each of the first lines with text as a header, once for each separator that it may have."""
+    if not request.header:
+        if any(map(str.strip, opening)):
+            yield _numbered_header(opening, request)
+        return
+    filled = [(number, line) for number, line in enumerate(opening, start=1) if line.strip()]
+    for number, line in filled[: headers.HEADER_WITHIN]:
+        for mark in request.separator or _SEPARATORS:
+            cells = next(csv.reader([line], delimiter=mark, skipinitialspace=True))
+            names = headers.header_names(cells)
+            padded = len(names) > 1 and line.count(f"{mark} ") >= len(names) - 1
+            separator = mark if len(cells) > 1 else request.separator or _ONE_COLUMN
+            yield Header(number, separator, names, padded, len(cells) - len(names))
+
+
+def _find_header(file: Location, opening: list[str], request: Request) -> Header:
+    candidates = list(possible_headers(opening, request))
+    if not candidates:
+        raise InputError(f"{file} is empty.")
+
+    def rank(header: Header) -> tuple[int, ...]:
+        key = headers.header_rank(header.names, request.columns, header.line, candidates[0].line)
+        # Where no name is found the line is probably a row, in which commas are more often text than tabs are.
+        return *key, key[0] == 0 and header.separator == "\t", len(header.names)
+
+    return max(candidates, key=rank)
+
+
+def _numbered_header(opening: list[str], request: Request) -> Header:
+    """Returns numbers for names, with the separator that divides the most lines into one count of cells."""
+    lines = [line + "\n" for line in opening if line.strip()]
+    best, best_share = Header(0, request.separator or _ONE_COLUMN, ["0"]), 0.0 if request.separator else 0.5
+    for mark in request.separator or "\t;|,":  # a tie goes to the mark that is rarer in text
+        for quoting in (csv.QUOTE_MINIMAL, csv.QUOTE_NONE):
+            if quoting == csv.QUOTE_NONE and mark != "\t" and request.quoting is not False:
+                continue
+            widths: Counter[int] = Counter()
+            with contextlib.suppress(csv.Error):
+                widths.update(map(len, csv.reader(lines, delimiter=mark, quoting=quoting)))
+            for width, count in widths.most_common(1):
+                if width > 1 and count / widths.total() > best_share:
+                    best, best_share = Header(0, mark, headers.numbered(width)), count / widths.total()
+    return best
+
+
+class _Table:
+    """A text table whose header is known. Each call of `rows` reads the file anew."""
+
+    def __init__(self, file: Location, request: Request, header: Header, names: dict[str, str]) -> None:
+        self.file, self.request, self.header, self.names = file, request, header, names
+        self.columns = headers.distinct(header.names)
+        self.ends_with_text = any(names[column] == self.columns[-1] for column in request.inputs)
+        self._start_pass()
+
+    def _start_pass(self) -> None:
+        self.short, self.spilled, self.repeats, self.spanning = Tally(), Tally(), Tally(), Tally()
+
+    def rows(self, quotes: bool, quiet: bool = False) -> Iterator[Row]:
+        """Streams the rows. Unless `quiet`, what was odd about them is reported at the end."""
+        self._start_pass()
+        file, header, columns, names = str(self.file), self.header, self.columns, self.names
+        width, first_name, above = len(columns), header.names[0], header.line
+        line = above + 1
+
+        def batches() -> Iterator[list[str]]:
+            # The csv module limits a cell, but not a record of many cells that span lines.
+            record_line, size = 0, 0
+            for batch in read_line_batches(self.file, self.request.encoding, quiet):
+                record_line = line
+                yield batch
+                size = size + sum(map(len, batch)) + len(batch) if line == record_line else 0
+                if size > MAX_ROW_CHARACTERS:
+                    raise row_too_long(file, line)
+
+        lines = itertools.islice(itertools.chain.from_iterable(batches()), above, None)
+        reader = csv.reader(
+            map(operator.add, lines, itertools.repeat("\n")),
+            delimiter=header.separator,
+            quoting=csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE,
+            skipinitialspace=header.padded,
+            strict=True,
+        )
+        keeps_blank_lines = self.request.every_row and width == 1
+        blank_lines = 0
+        try:
+            for cells in reader:
+                if not cells:
+                    blank_lines += keeps_blank_lines
+                else:
+                    # A blank line is an empty cell in a file of one column, unless no row follows.
+                    while blank_lines:
+                        yield Row(file, line - blank_lines, {columns[0]: ""}, names)
+                        blank_lines -= 1
+                    first = cells[0].strip()
+                    is_ordinary = len(cells) == width and first and first != first_name and line != above + 1
+                    if is_ordinary or self._mend(line, cells):
+                        yield Row(file, line, dict(zip(columns, cells)), names)  # noqa: B905 (a keyword slows zip)
+                line += 1
+                if line != above + reader.line_num + 1:
+                    self.spanning.add(line - 1)
+                    line = above + reader.line_num + 1
+        except csv.Error as error:
+            if "field limit" in str(error):
+                raise row_too_long(file, line) from None
+            raise InputError(
+                f"{file}:{line}: a quoted cell is not closed, or has text after its closing mark. Double the quotation "
+                "marks inside it, or set data.quoting: false if they are plain text in this file."
+            ) from None
+        if not quiet:
+            self._report()
+
+    def _mend(self, line: int, cells: list[str]) -> bool:
+        """Fits an unusual record to the header, in place, and returns whether it is a row."""
+        header, width, every_row = self.header, len(self.columns), self.request.every_row
+        if not "".join(cells).strip():
+            is_row = every_row and (width == 1 or len(cells) > 1)
+            cells[:] = [""] * width
+            return is_row
+        if len(cells) < width:
+            if not set(self.names.values()).issubset(self.columns[: len(cells)]):
+                raise self._wrong_width(line, cells)
+            cells += [""] * (width - len(cells))  # some writers leave out empty cells at the end
+            self.short.add(line)
+        elif len(cells) > width and "".join(cells[width:]).strip():
+            if "".join(cells[width + header.unnamed :]).strip():
+                raise self._wrong_width(line, cells)
+            self.spilled.add(line)
+            if self.ends_with_text:
+                while not cells[-1].strip():
+                    cells.pop()
+                cells[width - 1 :] = [header.separator.join(cells[width - 1 :])]
+        if not header.line:
+            return True
+        if width > 1 and cells[0].strip() == header.names[0] and headers.header_names(cells) == header.names:
+            self.repeats.add(line)
+            return every_row
+        is_rule = line == header.line + 1 and all(map(_RULE.fullmatch, cells))
+        # Only a Markdown table surely has a rule under its header.
+        return not is_rule or (every_row and header.separator != "|")
+
+    def _wrong_width(self, line: int, cells: Sequence[str]) -> InputError:
+        mark = "a tab" if self.header.separator == "\t" else repr(self.header.separator)
+        others = f"the header on line {self.header.line} has" if self.header.line else "most have"
+        return InputError(
+            f"{self.file}:{line}: the row has {len(cells)} cells, and {others} {len(self.columns)}. "
+            f"Put quotation marks around a cell that holds {mark}, or set data.separator."
+        )
+
+    def _report(self) -> None:
+        headers.warn_of_repeats(self.file, self.repeats, self.request.every_row)
+        if self.short:
+            warn(
+                f"{self.file}:{self.short.first_line}: {self.short.count} rows lack the last cells. "
+                "Check that no separator in a text hides that in others."
             )
-        return rows
-    return _detect_quoting(file, header, parse)
+        if self.spilled:
+            fate = f"joined to {self.columns[-1]}" if self.ends_with_text else "left out"
+            warn(
+                f"{self.file}:{self.spilled.first_line}: {self.spilled.count} rows have cells in columns without a "
+                f"name, which are {fate}; the first is line {self.spilled.first_line}. "
+                "If a text holds the separator, put quotation marks around it."
+            )
+        if self.spanning:
+            inform(
+                f"{self.file}: {self.spanning.count} rows have a quoted cell that spans lines; "
+                f"the first is line {self.spanning.first_line}."
+            )
 
 
-def _detect_quoting(file: str, header: _Header, parse: Callable[..., list[Row]]) -> list[Row]:
-    """Parses the rows with and without quoting, and returns the reading that fits the file.
+def _detect_quoting(table: _Table) -> bool:
+    """Returns whether quotation marks enclose cells, after trying both readings if they can differ.
 
     Spreadsheets quote the cells of a TSV file, while most research data leaves quotation marks as they are.
     """
+    if not _may_have_quoted_cell(table):
+        return False
+    quoted_rows, quoted_line, quoted_fails = 0, 0, False
     try:
-        as_plain_text = parse(quotes=False)
+        for row in table.rows(quotes=True, quiet=True):
+            quoted_rows, quoted_line = quoted_rows + 1, row.line
     except InputError:
-        return parse(quotes=True)
-    cells = [cell.strip() for row in as_plain_text for cell in row.cells.values() if '"' in cell]
+        quoted_fails = True
+    spanning = table.spanning
+    plain_rows, all_open, any_enclosed = 0, True, False
     try:
-        as_quoted = parse(quotes=True) if cells else as_plain_text
+        for row in table.rows(quotes=False, quiet=True):
+            if quoted_fails and row.line > quoted_line:
+                return False  # the plain reading gets further
+            plain_rows += 1
+            for cell in row.cells.values():
+                if '"' in cell:
+                    cell = cell.strip()
+                    all_open = all_open and cell[0] == '"'
+                    any_enclosed = any_enclosed or cell[0] == cell[-1] == '"'
     except InputError:
-        return as_plain_text
-    if len(as_quoted) == len(as_plain_text):
-        return as_quoted if all(cell.startswith('"') for cell in cells) else as_plain_text
-    if header.separator == _ONE_COLUMN and any(cell.startswith('"') and cell.endswith('"') for cell in cells):
-        return as_quoted
-    kept = {row.line for row in as_quoted}
-    line = next(row.line for row in as_plain_text if row.line not in kept)
+        return True
+    if quoted_fails or (spanning and table.request.single_line):
+        return False
+    if quoted_rows == plain_rows:
+        return all_open
+    if table.header.separator == _ONE_COLUMN and any_enclosed:
+        return True
+    both = itertools.zip_longest(table.rows(quotes=False, quiet=True), table.rows(quotes=True, quiet=True))
+    line = next((plain or kept).line for plain, kept in both if not (plain and kept and plain.line == kept.line))
     raise InputError(
-        f"{file}:{line}: this line is a row of its own, or part of a quoted cell that starts above. "
+        f"{table.file}:{line}: this line is a row of its own, or part of a quoted cell that starts above. "
         "Set data.quoting: false if quotation marks are plain text here, or true if they enclose cells."
     )
 
 
-def _find_header(file: str, lines: list[str], wanted: Sequence[str], separator: str | None) -> _Header:
-    """Returns the header: the first line with the most of the wanted columns, under the separator that fits best."""
-    sought = set(map(folded, wanted))
-    candidates = []
-    filled = [(number, line) for number, line in enumerate(lines[:1000], start=1) if line.strip()][:HEADER_WITHIN]
-    first = filled[0][0] if filled else 0
-    for number, line in filled:
-        for mark in separator or _SEPARATORS:
-            cells = next(csv.reader([line], delimiter=mark, skipinitialspace=True))
-            names = [cell.strip() for cell in cells]
-            while names and not names[-1]:
-                names.pop()
-            found = len(sought & set(map(folded, names)))
-            padded = len(names) > 1 and line.count(f"{mark} ") >= len(names) - 1
-            header = _Header(number, mark if len(cells) > 1 else separator or _ONE_COLUMN, names, padded)
-            # A lone name may be a title, unless it is all that is wanted and comes first.
-            plausible = len(names) > 1 or (found == len(sought) and number == first)
-            candidates.append(((found, plausible, -number, len(names)), header))
-    if not candidates:
-        raise InputError(f"{file} is empty.")
-    return max(candidates, key=lambda candidate: candidate[0])[1]
-
-
-def _records(file: str, lines: list[str], header: _Header, quotes: bool) -> Iterator[tuple[int, list[str]]]:
-    """Yields the cells of each record after the header, with the line where it starts."""
-    reader = csv.reader(
-        (line + "\n" for line in lines[header.line :]),
-        delimiter=header.separator,
-        quoting=csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE,
-        skipinitialspace=header.padded,
-        strict=True,
-    )
-    start = header.line + 1
-    try:
-        for cells in reader:
-            yield start, cells
-            start = header.line + reader.line_num + 1
-    except csv.Error as error:
-        if "field limit" in str(error):
-            raise InputError(
-                f"{file}:{start}: the row is over the limit of {MAX_ROW_CHARACTERS:,} characters."
-            ) from None
-        raise InputError(
-            f"{file}:{start}: a quoted cell is not closed, or has text after its closing mark. Double the quotation "
-            "marks inside it, or set data.quoting: false if they are plain text in this file."
-        ) from None
-
-
-def _rows(
-    file: str, header: _Header, names: dict[str, str], records: Iterator[tuple[int, list[str]]], every_row: bool
-) -> Iterator[Row]:
-    columns = _distinct(header.names)
-    width = len(columns)
-    short: list[int] = []
-    for line, cells in records:
-        if not any(cell.strip() for cell in cells):
-            # A blank line is an empty cell in a file of one column. Among wider rows it is no row.
-            if every_row and (width == 1 or len(cells) > 1):
-                yield Row(file, line, dict.fromkeys(columns, ""), names)
-            continue
-        if len(cells) < width and all(name in columns[: len(cells)] for name in names.values()):
-            cells += [""] * (width - len(cells))  # some writers leave out empty cells at the end
-            short.append(line)
-        if len(cells) < width or any(cell.strip() for cell in cells[width:]):
-            mark = "a tab" if header.separator == "\t" else repr(header.separator)
-            raise InputError(
-                f"{file}:{line}: the row has {len(cells)} cells, and the header on line {header.line} has {width}. "
-                f"Put quotation marks around a cell that holds {mark}, or set data.separator."
-            )
-        starts_like_header = width > 1 and cells[0].strip() == header.names[0]
-        if starts_like_header and [cell.strip() for cell in cells[:width]] == header.names:
-            log.warning(
-                "%s:%d repeats the header, and is %s.", file, line, "kept as a row" if every_row else "left out"
-            )
-            if not every_row:
-                continue
-        is_rule = line == header.line + 1 and all(re.fullmatch(r"\s*(:?-{3,}:?)?\s*", cell) for cell in cells)
-        # Only a Markdown table surely has a rule under its header.
-        if not is_rule or (every_row and header.separator != "|"):
-            yield Row(file, line, dict(zip(columns, cells, strict=False)), names)
-    if short:
-        log.warning(
-            "%s:%d: %d rows lack the last cells. Check that no separator in a text hides that in others.",
-            file,
-            short[0],
-            len(short),
-        )
-
-
-def _distinct(names: list[str]) -> list[str]:
-    """Returns the headings with a number added to each empty or repeated one, so that no cell is lost."""
-    seen: dict[str, None] = {}
-    for position, name in enumerate(names, start=1):
-        seen[name if name and name not in seen else f"{name or 'column'}_{position}"] = None
-    return list(seen)
+def _may_have_quoted_cell(table: _Table) -> bool:
+    """Returns whether a quotation mark starts a cell. If none does, both readings are the same."""
+    openings = ('\n"', '\t"', '\ufeff"', ' "') if table.header.padded else ('\n"', '\t"', '\ufeff"')
+    last = "\n"
+    for text in read_text(table.file, table.request.encoding, quiet=True):
+        if '"' in text and any(map((last + text).__contains__, openings)):
+            return True
+        last = text[-1:] or last
+    return False

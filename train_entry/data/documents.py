@@ -1,23 +1,49 @@
-"""Reads documents for language modelling: each line of a text file, or a field of each JSON line."""
+"""Reads documents for language modelling: each line of a text file, or a column of a table."""
 
-import itertools
 from collections.abc import Iterator
 
 from train_entry.data.cells import text_of
-from train_entry.data.json_lines import read_json_lines
-from train_entry.data.tables import is_json_lines
-from train_entry.data.text import read_lines
+from train_entry.data.formats import detect_format
+from train_entry.data.reading import corrected
+from train_entry.data.rows import Request
+from train_entry.data.tables import TableData, read_rows
+from train_entry.data.text import extension, read_lines, read_text
 from train_entry.storage import Location
 
 
-def read_documents(file: Location, field: str, encoding: str | None) -> Iterator[str]:
+class CorpusData(TableData):
+    """The keys that say where a file has its documents."""
+
+    text: str = "text"
+    """The column or field that holds the text, where the file is a table."""
+
+
+def read_documents(file: Location, config: CorpusData) -> Iterator[str]:
     """Streams the file's documents, stripped, and leaves out blank ones."""
-    lines = read_lines(file, encoding)
-    blank = 0
-    while (first_line := next(lines, None)) is not None and not first_line.strip():
-        blank += 1
-    # The lines that were read go back, so that errors give the right line numbers.
-    lines = itertools.chain(itertools.repeat("", blank), [first_line or ""], lines)
-    if is_json_lines(file, first_line or ""):
-        lines = (text_of(row, field) for row in read_json_lines(str(file), lines, [field]))
-    return filter(None, map(str.strip, lines))
+    kind = detect_format(file, config.encoding)
+    # Prose is full of commas, so only its name or data.separator makes a text file a table.
+    if kind == "text" and extension(file) not in ("csv", "tsv") and config.separator is None:
+        yield from filter(None, map(str.strip, read_lines(file, config.encoding)))
+        return
+    if kind == "text" or (kind.startswith("json") and not _was_always_json(file, config.encoding)):
+        corrected(f"{file} is now read by its column {config.text}, where each whole line was a document.")
+    request = Request(
+        [config.text],
+        encoding=config.encoding,
+        separator=config.separator,
+        quoting=config.quoting,
+        header=config.header,
+        sheet=config.sheet,
+    )
+    for row in read_rows(file, kind, request):
+        text = row[config.text]
+        if text is None and kind in ("parquet", "arrow"):  # this is how they hold an empty cell
+            continue
+        if document := text.strip() if type(text) is str else text_of(row, config.text):
+            yield document
+
+
+def _was_always_json(file: Location, encoding: str | None) -> bool:
+    """Returns whether the first release also took the file for JSON."""
+    opening = next(read_text(file, encoding, quiet=True)).lstrip("\ufeff").lstrip()
+    return extension(file) in ("jsonl", "ndjson", "json") or opening.startswith('{"')

@@ -1,14 +1,16 @@
-"""The row of a table, and the search for a wanted column among a file's."""
+"""The row of a table, what is asked of its reader, and the search for a wanted column among a file's."""
 
+import datetime
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Any
 
 from train_entry.errors import InputError, listed, quoted, suggestion
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Row:
     """One record of a data file, with its place there. `row[column]` gives the cell of a wanted column."""
 
@@ -30,13 +32,73 @@ class Row:
         return InputError(f"{self.file}:{self.line}: {problem}")
 
 
+@dataclass(frozen=True)
+class Request:
+    """What is wanted from a table, and the keys that say how its file is laid out."""
+
+    inputs: Sequence[str]
+    labels: Sequence[str] = ()
+    others: Sequence[str] = ()
+    every_row: bool = False
+    """Whether rows are kept that are empty or look like a heading."""
+    single_line: bool = False
+    """Whether a cell cannot span lines, as that of a single word cannot."""
+    encoding: str | None = None
+    separator: str | None = None
+    quoting: bool | None = None
+    header: bool = True
+    sheet: str | None = None
+
+    @property
+    def columns(self) -> list[str]:
+        """Every column that the file must have."""
+        return [*self.inputs, *self.labels, *self.others]
+
+
+@dataclass(slots=True)
+class Tally:
+    """A count of the rows that have something in common, so that one note can speak for all."""
+
+    count: int = 0
+    first_line: int = 0
+
+    def add(self, line: int) -> None:
+        """Counts the row on this line."""
+        self.count += 1
+        self.first_line = self.first_line or line
+
+    def __bool__(self) -> bool:
+        return self.count > 0
+
+
+def printable(value: Any) -> Any:
+    """Returns a cell of a binary format as a value that JSON can hold."""
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, list | tuple):
+        return [printable(item) for item in value]
+    if isinstance(value, dict):
+        return {key: printable(item) for key, item in value.items()}
+    if isinstance(value, Decimal):
+        return int(value) if value == value.to_integral_value() else float(value)
+    if isinstance(value, bytes):
+        try:
+            return value.decode()
+        except UnicodeDecodeError:
+            return {"bytes": len(value)}  # not a string, so that it cannot pass for a text or a label
+    return value.isoformat() if isinstance(value, datetime.date | datetime.time) else str(value)
+
+
 def folded(name: str) -> str:
     """Returns a column's name as names are compared: without letter case, and with spaces for underscores."""
     return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
 
 
-def find_columns(wanted: Sequence[str], header: Sequence[str], place: str) -> dict[str, str]:
-    """Returns the header's name for each wanted column. An exact match wins, and else `folded` names count."""
+def find_columns(wanted: Sequence[str], header: Sequence[str], place: str, advice: str = "") -> dict[str, str]:
+    """Returns the header's name for each wanted column. An exact match wins, and else `folded` names count.
+
+    `advice` ends the message about a missing column.
+    """
     names = {}
     for column in wanted:
         found = [name for name in header if name == column]
@@ -47,7 +109,7 @@ def find_columns(wanted: Sequence[str], header: Sequence[str], place: str) -> di
             hint = suggestion(column, named)
             hint = f"{hint} " if hint.startswith("Did") else ""
             raise InputError(
-                f"{place}: there is no column {quoted(column)}. {hint}The columns are: {listed(named, 30)}."
+                f"{place}: there is no column {quoted(column)}. {hint}The columns are: {listed(named, 30)}.{advice}"
             )
         if len(found) > 1:
             raise InputError(f"{place}: {len(found)} columns are named {quoted(column)}. Rename all but one.")

@@ -1,125 +1,189 @@
 """Reads lines of text from a file as people save it: compressed or not, in any common encoding, with any line ends."""
 
 import codecs
-import gzip
+import io
+import itertools
 import re
-import zlib
 from collections.abc import Iterator
-from typing import IO
+from typing import Any
 
-from train_entry.console import log
-from train_entry.errors import InputError, first_line
+from train_entry.data.compression import CHUNK, read_chunks
+from train_entry.data.reading import warn
+from train_entry.errors import InputError, quoted
 from train_entry.storage import Location
 
 MAX_ROW_CHARACTERS = 8_000_000
 
-_CHUNK = 1 << 20
-_BOMS = [
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8"),
-]
+_LOOK_AHEAD_CHARACTERS = 1_000_000
+_BOMS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8",
+}
 _NOT_TEXT = {
-    b"PK\x03\x04": "a zip archive or an Excel workbook",
-    b"\xd0\xcf\x11\xe0": "an Excel workbook",
-    b"\xfd7zXZ": "an xz archive",
-    b"\x28\xb5\x2f\xfd": "a zstd archive",
-    b"PAR1\x15": "a Parquet file",
+    b"PK\x03\x04": "a zip archive or an Excel workbook, and not text. Unpack it, or save it as text",
+    b"\xd0\xcf\x11\xe0": "an old (.xls) or encrypted Excel workbook. Save it as .xlsx without a password, or as CSV",
+    b"PAR1\x15": "a Parquet file, and not text. If it is compressed as a whole, unpack it",
+    b"ARROW1\0\0": "an Arrow file, and not text. If it is compressed as a whole, unpack it",
+    b"FEA1\0": "a Feather file of version 1. Save it as version 2, or as Parquet",
 }
 _NAME_THE_ENCODING = "Save it as UTF-8, or name its encoding in data.encoding (such as cp1252, cp1251 or utf-16)."
 
+# A decoding error has no line number. So bad bytes become a lone surrogate, which no text holds, and are found later.
+_UNDECODABLE = "\udfff"
+_MARK_ERRORS = "podtrain.mark"
+
+
+def _mark(error: Any) -> tuple[str, int]:
+    return _UNDECODABLE, error.end
+
+
+codecs.register_error(_MARK_ERRORS, _mark)
+
 
 def extension(file: Location) -> str:
-    """Returns the file's extension in lower case, without its dot and without a final `.gz`."""
-    return file.name.lower().removesuffix(".gz").rpartition(".")[2]
+    """Returns the file's extension in lower case, without its dot and without that of a compression."""
+    return re.sub(r"\.(gz|bz2|xz|zstd?)$", "", file.name.lower()).rpartition(".")[2]
+
+
+def row_too_long(file: object, line: int) -> InputError:
+    """Returns the error for a row of over `MAX_ROW_CHARACTERS`."""
+    return InputError(f"{file}:{line}: the row is over the limit of {MAX_ROW_CHARACTERS:,} characters. Split it.")
 
 
 def read_lines(file: Location, encoding: str | None = None) -> Iterator[str]:
     """Streams the lines, without their ends. Only CR, LF and CRLF end a line."""
-    decoder = _Decoder(file, encoding)
+    return itertools.chain.from_iterable(read_line_batches(file, encoding))
+
+
+def first_lines(file: Location, encoding: str | None, count: int) -> list[str]:
+    """Returns up to `count` lines from the start, or fewer if they are long, for detecting a format."""
+    lines: list[str] = []
+    size = 0
+    for batch in read_line_batches(file, encoding, quiet=True):
+        lines += batch[: count - len(lines)]
+        size += sum(map(len, batch))
+        if len(lines) == count or size > _LOOK_AHEAD_CHARACTERS:
+            break
+    return lines
+
+
+def read_line_batches(file: Location, encoding: str | None, quiet: bool = False) -> Iterator[list[str]]:
+    """Streams the lines in lists, so that callers can pay for a check once a list and not once a line."""
     count, rest = 0, ""
-    for chunk in _chunks(file):
-        text = rest + decoder.decode(chunk, line=count + 1)
-        held = "\r" if chunk and text.endswith("\r") else ""  # its LF may start the next chunk
-        if "\r" in text:
-            text = re.sub(r"\r*\n|\r", "\n", text.removesuffix(held))
-        *lines, rest = text.split("\n")
-        rest += held
-        if len(lines[0] if lines else rest) > MAX_ROW_CHARACTERS:
-            raise InputError(f"{file}:{count + 1}: the row is over the limit of {MAX_ROW_CHARACTERS:,} characters.")
-        for line in lines:
-            count += 1
-            yield line.removeprefix("\ufeff")  # files that were joined end to end have a BOM on later lines too
+    for text in read_text(file, encoding, quiet):
+        text = rest + text
+        lines = text.split("\n")
+        if len(lines[0]) > MAX_ROW_CHARACTERS:
+            raise row_too_long(file, count + 1)
+        rest = lines.pop()
+        count += len(lines)
+        if "\ufeff" in text:  # files that were joined end to end have a BOM on later lines too
+            lines = [line.removeprefix("\ufeff") for line in lines]
+        yield lines
     if rest := rest.removeprefix("\ufeff").removesuffix("\x1a"):
-        yield rest
+        yield [rest]
 
 
-def _chunks(file: Location) -> Iterator[bytes]:
-    """Yields the file's content, decompressed, and then one empty chunk to mark the end."""
-    with file.open() as raw:
-        compressed = raw.read(2) == b"\x1f\x8b"
-        raw.seek(0)
-        stream: IO[bytes] | gzip.GzipFile = gzip.GzipFile(fileobj=raw) if compressed else raw
-        try:
-            yield from iter(lambda: stream.read(_CHUNK), b"")
-        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-            raise InputError(f"{file}: the gzip file is cut short or damaged ({first_line(error)}).") from None
-    yield b""
+def read_text(file: Location, encoding: str | None, quiet: bool = False) -> Iterator[str]:
+    """Streams the text in pieces, with LF for every line end. A pass that only looks ahead is `quiet`."""
+    line, held = 1, ""
+    must_warn = not quiet and encoding is None
+    for piece, read_as in itertools.chain(_decoded(file, encoding), [("", "")]):
+        text, held = held + piece, ""
+        if "\r" in text:
+            if piece and text.endswith("\r"):  # its LF may start the next piece
+                cut = -2 if text.endswith("\r\r") else -1
+                text, held = text[:cut], text[cut:]
+            if "\r\r\n" in text:  # CRLF that was written through a text-mode file on Windows
+                text = re.sub(r"\r{2,8}\n", "\n", text)
+            text = text.replace("\r\n", "\n").replace("\r", "\n")
+        for mark, problem in (
+            (_UNDECODABLE, f"this is not {read_as} text"),
+            ("\0", "a NUL byte; this is not text, or is damaged"),
+        ):
+            if mark in text:
+                line += text.count("\n", 0, text.index(mark))
+                raise InputError(f"{file}:{line}: {problem}. {_NAME_THE_ENCODING}")
+        if must_warn and read_as == "cp1252" and not text.isascii():
+            must_warn = False
+            _warn_of_windows_text(file, line, text)
+        line += text.count("\n")
+        yield text
 
 
-class _Decoder:
-    """An incremental text decoder that detects the encoding at the first bytes that are not ASCII."""
+def _warn_of_windows_text(file: Location, first_number: int, text: str) -> None:
+    number, line = next(pair for pair in enumerate(text.split("\n"), first_number) if not pair[1].isascii())
+    position = next(position for position, character in enumerate(line) if not character.isascii())
+    warn(
+        f"{file} is not UTF-8, and is read as Windows-1252. Line {number} then has "
+        f"{quoted(line[max(position - 40, 0) :])}. If wrong, set data.encoding."
+    )
 
-    def __init__(self, file: Location, encoding: str | None) -> None:
-        self.file = file
-        self.encoding = encoding
-        self.decoder: codecs.IncrementalDecoder | None = None
-        self.at_start = True
 
-    def decode(self, chunk: bytes, line: int) -> str:
-        if self.at_start:
-            self.at_start = False
-            self.encoding = self._encoding_from_start(chunk)
-        if self.encoding is None and not chunk.isascii():
-            self.encoding = self._guess_encoding(chunk)
-        if self.encoding and self.decoder is None:
-            try:
-                self.decoder = codecs.getincrementaldecoder(self.encoding)()
-            except LookupError:
-                raise InputError(f"There is no encoding {self.encoding!r}. {_NAME_THE_ENCODING}") from None
-        try:
-            text = self.decoder.decode(chunk, final=not chunk) if self.decoder else chunk.decode()
-        except UnicodeError as error:
-            line += chunk.count(b"\n", 0, getattr(error, "start", 0))
-            raise InputError(f"{self.file}:{line}: this is not {self.encoding} text. {_NAME_THE_ENCODING}") from None
-        if "\0" in text:
-            line += text.count("\n", 0, text.index("\0"))
-            raise InputError(f"{self.file}:{line}: a NUL byte; this is not text, or is damaged. {_NAME_THE_ENCODING}")
-        return text
+class _ChunkStream(io.RawIOBase):
+    """A binary file that reads from an iterator of chunks."""
 
-    def _encoding_from_start(self, chunk: bytes) -> str | None:
-        for magic, what in _NOT_TEXT.items():
-            if chunk.startswith(magic):
-                raise InputError(f"{self.file} is {what}. Save it as text; gzip is the only compression that is read.")
-        for bom, encoding in _BOMS:
-            if chunk.startswith(bom):
-                return encoding
-        head = chunk[:2000]
-        for encoding, high_bytes in (("utf-16-le", head[1::2]), ("utf-16-be", head[::2])):
-            if self.encoding in (None, "utf-16") and high_bytes.count(0) > len(head) / 4:
-                return encoding
-        return self.encoding
+    def __init__(self, chunks: Iterator[bytes]) -> None:
+        self._chunks = filter(None, chunks)
+        self._rest = memoryview(b"")
 
-    def _guess_encoding(self, chunk: bytes) -> str:
-        try:
-            codecs.getincrementaldecoder("utf-8")().decode(chunk)
-        except UnicodeDecodeError:
-            # Western text has its accents singly among ASCII letters. Long runs are another script, and
-            # valid UTF-8 beside invalid is a damaged or mixed file: neither can be read without being told.
-            is_western = not re.search(rb"[\xc0-\xff]{4}|[\x81\x8d\x8f\x90\x9d]|[a-z][\xb1\xb3\xb9\xbf][a-z]", chunk)
-            if is_western and chunk.decode("utf-8", "ignore").isascii():
-                log.warning("%s is not UTF-8, and is read as Windows-1252. If wrong, set data.encoding.", self.file)
-                return "cp1252"
-        return "utf-8"
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        self._rest = self._rest or memoryview(next(self._chunks, b""))
+        size = min(len(buffer), len(self._rest))
+        buffer[:size], self._rest = self._rest[:size], self._rest[size:]
+        return size
+
+
+def _decoded(file: Location, encoding: str | None) -> Iterator[tuple[str, str]]:
+    """Yields pieces of the text, none of them empty, each with the encoding that it was read in."""
+    stream = io.BufferedReader(_ChunkStream(read_chunks(file)), CHUNK)
+    chunk = stream.read(CHUNK)
+    for magic, what in _NOT_TEXT.items():
+        if chunk.startswith(magic):
+            raise InputError(f"{file} is {what}.")
+    if bom := next(filter(chunk.startswith, _BOMS), None):
+        encoding = _BOMS[bom]
+    elif encoding in (None, "utf-16") and b"\0" in chunk:
+        # The chunk may end between the halves of a surrogate pair.
+        whole = len(chunk) - len(chunk) % 2
+        while whole and re.search(rb"[\xd8-\xdb]", chunk[whole - 2 : whole]):
+            whole -= 2
+        encoding = _detect_encoding(chunk[:whole], ["utf_8", "utf_16_le", "utf_16_be"])
+    elif encoding is None:
+        while chunk and chunk.isascii():
+            yield chunk.decode("ascii"), "ascii"
+            chunk = stream.read(CHUNK)
+        chunk += stream.readline(CHUNK)
+        encoding = "utf-8" if _is_utf8(chunk) else _detect_encoding(chunk, ["cp1252"])
+    rest = _ChunkStream(itertools.chain([chunk], iter(lambda: stream.read(CHUNK), b"")))
+    try:
+        text = io.TextIOWrapper(io.BufferedReader(rest, CHUNK), encoding, _MARK_ERRORS, newline="")
+        while piece := text.read(CHUNK):
+            yield piece, encoding
+    except LookupError:
+        raise InputError(f"There is no encoding {encoding!r}. {_NAME_THE_ENCODING}") from None
+    except UnicodeError:
+        raise InputError(f"{file}:1: this is not {encoding} text. {_NAME_THE_ENCODING}") from None
+
+
+def _is_utf8(chunk: bytes) -> bool:
+    # charset-normalizer ranks by how tidy a text looks, and so prefers other encodings for valid UTF-8 such as "£5,1".
+    try:
+        codecs.utf_8_decode(chunk, "strict", len(chunk) < CHUNK)
+    except UnicodeDecodeError:
+        return False
+    return True
+
+
+def _detect_encoding(sample: bytes, candidates: list[str]) -> str:
+    """Returns charset-normalizer's choice. If it has none, reading as UTF-8 shows the line to complain about."""
+    import charset_normalizer
+
+    match = charset_normalizer.from_bytes(sample, cp_isolation=candidates, preemptive_behaviour=False).best()
+    return codecs.lookup(match.encoding).name if match else "utf-8"

@@ -55,7 +55,7 @@ def test_what_only_looks_like_a_comment_a_word_or_columns(tmp_path):
     assert read(tmp_path, "#love=life\tO\na\tO\n")[0][0] == ["#love=life", "a"]
     assert read(tmp_path, "id\tword\ttag\n1\ta\tX\n", token_column=1) == [(["a"], ["X"])]
     with pytest.raises(InputError, match="may be sentences or columns"):
-        read(tmp_path, "John lives in Paris\n", labelled=False)
+        read(tmp_path, "John lives here\nMary left early\n", labelled=False)
 
 
 def test_chosen_columns_and_bare_words(tmp_path):

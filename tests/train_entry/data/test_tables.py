@@ -31,7 +31,7 @@ def json_lines(rows=ROWS):
 
 def read(path, **keys):
     keys = TableData(train=str(path), **keys)
-    rows = read_table(Location.parse(path), keys, ["text"], ["label", "score"], labelled=True)
+    rows = list(read_table(Location.parse(path), keys, ["text"], ["label", "score"], labelled=True))
     scores = numbers_of(rows, ["score"], keys.decimal)
     return [(text_of(row, "text"), label_of(row, "label"), score) for row, (score,) in zip(rows, scores, strict=True)]
 
@@ -97,7 +97,7 @@ def test_a_tsv_whose_quotation_marks_are_plain_text(tmp_path):
         ('text\tlabel\tscore\n"a\tx\t1\nb"\ty\t2\n', r"t.csv:3: .*data.quoting", {"quoting": False}, ('"a', "x", 1)),
         ('text,label,score\na,x,"1,234"\n', r"t.csv:2: .*data.decimal", {"decimal": "."}, ("a", "x", 1234)),
         (
-            "text,label,score\nпривет,x,1".encode("cp1251"),
+            "text,label,score\nпривет,x,1\nэто очень хороший фильм,y,2".encode("cp1251"),
             r"t.csv:2: .*data.encoding",
             {"encoding": "cp1251"},
             ("привет", "x", 1),
@@ -155,4 +155,4 @@ def test_what_the_csv_module_writes_comes_back(texts, separator):
 @pytest.mark.parametrize(("name", "rows"), [("emobank/emobank.csv", 10_062), ("banking77/train.csv", 10_003)])
 def test_public_tables_have_their_published_sizes(name, rows):
     path = shared_path(f"data/{name}")
-    assert len(read_table(Location(str(path)), TableData(train=str(path)), ["text"], [], True)) == rows
+    assert len(list(read_table(Location(str(path)), TableData(train=str(path)), ["text"], [], True))) == rows

@@ -1,0 +1,39 @@
+"""Tells a data file's format from its first bytes and its name."""
+
+import re
+from typing import Literal
+
+from train_entry.data.reading import watching
+from train_entry.data.text import extension, read_text
+from train_entry.storage import Location
+
+Format = Literal["parquet", "arrow", "xlsx", "json array", "json lines", "text"]
+
+_JSON_EXTENSIONS = ("jsonl", "ndjson", "json")
+_OPENING_CHARACTERS = 1000
+
+
+def detect_format(file: Location, encoding: str | None) -> Format:
+    """Returns the file's format. CSV, CoNLL and plain lines are all "text", which each reader tells apart itself."""
+    with watching(file), file.open() as raw:
+        start = raw.read(8)
+    suffix = file.name.lower().rpartition(".")[2]
+    if start.startswith(b"PAR1\x15") or suffix in ("parquet", "pq"):
+        return "parquet"
+    if start.startswith((b"ARROW1\0\0", b"\xff\xff\xff\xff")):
+        return "arrow"
+    if start.startswith(b"PK\x03\x04"):
+        return "xlsx"
+    opening = ""
+    for text in read_text(file, encoding, quiet=True):
+        opening = (opening + text).lstrip("\ufeff").lstrip()
+        if len(opening) >= _OPENING_CHARACTERS:
+            break
+    if re.match(r'\[\s*\{\s*"', opening) or (opening.startswith("[") and extension(file) in _JSON_EXTENSIONS):
+        return "json array"
+    return "json lines" if is_json_lines(file, opening) else "text"
+
+
+def is_json_lines(file: Location, opening: str) -> bool:
+    """Returns whether a file is JSON Lines, by its name or by `opening`, its first line with text."""
+    return extension(file) in _JSON_EXTENSIONS or bool(re.match(r'\s*\{("| +"[^"\n]*" *:)', opening))
