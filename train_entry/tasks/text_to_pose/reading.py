@@ -1,23 +1,41 @@
-"""Reads texts with their glosses and poses, from JSON Lines or from parallel files."""
+"""Streams texts with their glosses and poses, from tables or from parallel files."""
 
 import itertools
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from train_entry.data.files import data_files
 from train_entry.data.json_lines import read_json_lines
 from train_entry.data.rows import Row, folded
-from train_entry.data.tables import is_json_lines, with_split
-from train_entry.data.text import read_lines
+from train_entry.data.tables import TableData, is_json_lines, read_table, with_split
+from train_entry.data.text import extension, read_lines
 from train_entry.errors import InputError, quoted
 from train_entry.storage import Location
+from train_entry.tasks.text_to_pose.frames import MAX_LENGTH, parse_frames, parse_skeletons
+from train_entry.tasks.text_to_pose.pairing import FilesByName, in_line_order
+from train_entry.tasks.text_to_pose.pose_files import PoseFileReader, is_pose_file
 
-MAX_LENGTH = 10_000
-"""The most words, glosses or frames in one example. Attention's cost grows with the square of that number."""
+_BINARY_TABLES = ("parquet", "pq", "arrow", "feather")
+_FLAT_TABLES = ("csv", "tsv", "xlsx")
+_JSON_ARRAY = re.compile(r'\s*\[\s*(\{\s*("|$)|$)')
+
+_PoseOfCell = Callable[[Any, str], np.ndarray]
+
+
+class _Line(NamedTuple):
+    """One line of a parallel file."""
+
+    file: str
+    number: int
+    text: str
+
+    @property
+    def location(self) -> str:
+        return f"{self.file}:{self.number}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,65 +71,121 @@ class Reader:
     """Whether every example must have the wanted fields. If not, they are read where they are present."""
     split_column: str | None
 
-    def single(self, path: Location) -> list[Example]:
-        """Reads JSON Lines, or plain lines of text when no labels are needed."""
-        examples: list[Example] = []
+    def single(self, path: Location) -> Iterator[Example]:
+        """Yields the examples of JSON, Parquet or Arrow files, or plain lines of text when no labels are needed."""
+        return self._checked(self._single(path), path)
+
+    def parallel(self, paths: Mapping[str, Location | None]) -> Iterator[Example]:
+        """Yields the examples of one path for each field, in which line n, or `.pose` file n, belongs to example n.
+
+        Beside `.pose` files, `text` may also be a table whose rows name them.
+        """
+        return self._checked(self._parallel(paths), paths["text"])
+
+    def _single(self, path: Location) -> Iterator[Example]:
         for file in data_files(path):
-            lines = list(read_lines(file, self.config.encoding))
-            if is_json_lines(file, next(filter(str.strip, lines), "")):
-                required = ["text", *(self.wanted if self.labelled else []), *filter(None, [self.split_column])]
-                examples += map(self._from_json, read_json_lines(str(file), lines, required))
+            if (rows := self._rows(file)) is not None:
+                yield from (self._from_row(row, parse_frames) for row in rows)
             elif self.labelled:
                 raise InputError(
                     f"{file} is not JSON Lines. Name parallel files as {{text: ..., gloss: ..., pose: ...}}."
                 )
             else:
-                examples += self.parallel({"text": file})
-        return self._checked(examples, path)
+                yield from self.parallel({"text": file})
 
-    def parallel(self, paths: Mapping[str, Location | None]) -> list[Example]:
-        """Reads one file for each field, in which line n belongs to example n."""
-        columns: dict[str, list[tuple[str, int, str]]] = {}
+    def _parallel(self, paths: Mapping[str, Location | None]) -> Iterator[Example]:
+        text, pose = paths["text"], paths.get("pose")
+        assert text
+        # The name is enough to tell, so a model without a pose decoder needs none of these files.
+        if pose and is_pose_file(pose) and self._is_table(data_files(text)[0]):
+            if paths.get("gloss"):
+                raise InputError(f"{text} is a table, so the glosses belong in it. Remove the key gloss.")
+            yield from self._with_named_poses(text, pose)
+        else:
+            yield from self._line_by_line({field: path for field, path in paths.items() if path})
+
+    def _is_table(self, file: Location) -> bool:
+        return extension(file) in _FLAT_TABLES or self._rows(file) is not None
+
+    def _rows(self, file: Location) -> Iterator[Row] | None:
+        """Returns the rows of a file whose cells can hold lists, and None for any other file."""
+        if extension(file) in _BINARY_TABLES:
+            return self._table_rows(file)
+        opening = next(filter(str.strip, read_lines(file, self.config.encoding)), "")
+        if _JSON_ARRAY.match(opening):
+            return self._table_rows(file)
+        if not is_json_lines(file, opening):
+            return None
+        required = ["text", *(self.wanted if self.labelled else []), *filter(None, [self.split_column])]
+        return read_json_lines(str(file), read_lines(file, self.config.encoding), required)
+
+    def _table_rows(self, file: Location) -> Iterator[Row]:
+        config = TableData(train=file.url, encoding=self.config.encoding)  # type: ignore[arg-type]
+        inputs = ["text", *filter(None, [self.split_column])]
+        yield from read_table(file, config, inputs, self.wanted, self.labelled)
+
+    def _with_named_poses(self, text: Location, pose: Location) -> Iterator[Example]:
+        files, reader = FilesByName(pose, data_files(pose) if "pose" in self.wanted else []), PoseFileReader()
+        for file in data_files(text):
+            for row in self._rows(file) or self._table_rows(file):
+                yield self._from_row(row, lambda name, location: reader.read(files.find(name, location)))
+
+    def _line_by_line(self, paths: Mapping[str, Location]) -> Iterator[Example]:
+        files = {}
         for field in ("text", *self.wanted):
-            if path := paths.get(field):
-                columns[field] = [line for file in data_files(path) for line in self._numbered_lines(file)]
+            if field in paths:
+                files[field] = data_files(paths[field])
             elif self.labelled:
                 weight = "translation" if field == "gloss" else "generation"
                 raise InputError(
                     f"No {field} file goes with {paths['text']}. Name one, or set model.loss_weights.{weight}: 0."
                 )
-        shortest, longest = (pick(columns, key=lambda field: len(columns[field])) for pick in (min, max))
-        if (count := len(columns[shortest])) < len(columns[longest]):
-            file, line, _ = columns[longest][count]
-            raise InputError(
-                f"{file}:{line}: this line has no partner, because {paths[shortest]} has only {count} lines."
-            )
-        rows = (dict(zip(columns, lines, strict=True)) for lines in zip(*columns.values(), strict=True))
-        if self.labelled:  # otherwise a blank line needs its prediction too, so that the output lines up
-            rows = (row for row in rows if any(text.strip() for _, _, text in row.values()))
-        return self._checked([self._from_lines(row) for row in rows], paths["text"])
+        columns: dict[str, Iterator[Any]] = {field: self._lines(each) for field, each in files.items()}
+        if has_pose_files := any(map(is_pose_file, files.get("pose", []))):
+            columns["pose"] = iter(in_line_order(paths["pose"], files["pose"], files["text"]))
+        reader = PoseFileReader()
+        for count, items in enumerate(itertools.zip_longest(*columns.values())):
+            row = dict(zip(columns, items, strict=True))
+            if ended := next((field for field, item in row.items() if item is None), None):
+                extra = next(item for item in items if item is not None)
+                place, kind = (extra.location, "line") if isinstance(extra, _Line) else (extra, "file")
+                unit = "files" if ended == "pose" and has_pose_files else "lines"
+                raise InputError(
+                    f"{place}: this {kind} has no partner, because {paths[ended]} has only {count} {unit}."
+                )
+            if has_pose_files:
+                file = row.pop("pose")
+                yield replace(self._from_lines(row), pose=reader.read(file), pose_location=str(file))
+            # Without labels a blank line needs its prediction too, so that the output lines up.
+            elif not self.labelled or any(line.text.strip() for line in items):
+                yield self._from_lines(row)
 
-    def _numbered_lines(self, file: Location) -> list[tuple[str, int, str]]:
-        lines = list(read_lines(file, self.config.encoding))
-        while lines and not lines[-1].strip():
-            lines.pop()
-        return list(zip(itertools.repeat(str(file)), itertools.count(1), lines, strict=False))
+    def _lines(self, files: Iterable[Location]) -> Iterator[_Line]:
+        """Yields each file's lines, up to its last one that is not blank."""
+        for file in files:
+            last = 0
+            for number, text in enumerate(read_lines(file, self.config.encoding), start=1):
+                if text.strip():
+                    yield from (_Line(str(file), blank, "") for blank in range(last + 1, number))
+                    yield _Line(str(file), number, text)
+                    last = number
 
-    def _from_lines(self, lines: dict[str, tuple[str, int, str]]) -> Example:
-        locations = {field: f"{file}:{number}" for field, (file, number, _) in lines.items()}
-        texts = {field: text for field, (_, _, text) in lines.items() if field != "pose"}
-        present = [field for field, (_, _, text) in lines.items() if self.labelled or text.strip()]
-        glosses = self._glosses(texts["gloss"], locations["gloss"]) if "gloss" in present else None
-        pose = self._parse_skeletons(lines["pose"][2], locations["pose"]) if "pose" in present else None
-        row = Row(*lines["text"][:2], texts, {})
-        return Example(row, self._words(texts["text"], locations["text"]), glosses, pose, locations.get("pose", ""))
+    def _from_lines(self, lines: dict[str, _Line]) -> Example:
+        text, gloss, pose = lines["text"], lines.get("gloss"), lines.get("pose")
+        glosses = frames = None
+        if gloss and (self.labelled or gloss.text):
+            glosses = self._glosses(gloss.text, gloss.location)
+        if pose and (self.labelled or pose.text):
+            frames = parse_skeletons(pose.text, self.config.pose_dim, pose.location)
+        row = Row(text.file, text.number, {field: line.text for field, line in lines.items() if field != "pose"}, {})
+        return Example(row, self._words(text.text, text.location), glosses, frames, pose.location if pose else "")
 
-    def _from_json(self, row: Row) -> Example:
+    def _from_row(self, row: Row, pose_of: _PoseOfCell) -> Example:
         row = with_split(row, self.split_column, self.wanted) if self.split_column else row
         location, cells = f"{row.file}:{row.line}", {folded(name): value for name, value in row.cells.items()}
         present = [f for f in self.wanted if (self.labelled and row.is_labelled) or cells.get(f) not in (None, "", [])]
         glosses = self._glosses(cells["gloss"], location) if "gloss" in present else None
-        pose = _parse_frames(cells["pose"], location) if "pose" in present else None
+        pose = pose_of(cells["pose"], location) if "pose" in present else None
         shown = {name: value for name, value in row.cells.items() if folded(name) != "pose"}
         return Example(replace(row, cells=shown), self._words(row["text"], location), glosses, pose, location)
 
@@ -123,31 +197,16 @@ class Reader:
         ignore = self.config.gloss_ignore
         return [token for token in _tokens(value, "gloss", location) if not (ignore and re.search(ignore, token))]
 
-    def _parse_skeletons(self, line: str, location: str) -> np.ndarray:
-        """Returns the pose, (frames, dim), on a line of a .skels file, where a counter follows each frame."""
-        dim = self.config.pose_dim
-        if dim is None:
-            raise InputError(f"{location}: set data.pose_dim to the number of values in a frame, without its counter.")
-        try:
-            values = np.array(line.split(), dtype=np.float64)
-        except ValueError as error:
-            raise InputError(f"{location}: expected numbers with spaces between them ({str(error)[:100]}).") from None
-        if len(values) % (dim + 1):
-            raise InputError(
-                f"{location}: {len(values)} numbers are not whole frames of {dim} (data.pose_dim) and a counter."
-            )
-        frames = values.reshape(-1, dim + 1)
-        pose, counter = _checked_frames(frames[:, :-1], location), frames[:, -1]
-        if not (counter.min() >= 0 and counter.max() <= 1 and (np.diff(counter) >= 0).all()):
-            raise InputError(f"{location}: the number after each frame is no counter from 0 to 1. Check data.pose_dim.")
-        return pose
-
-    def _checked(self, examples: list[Example], path: object) -> list[Example]:
-        if not examples:
+    def _checked(self, examples: Iterator[Example], path: object) -> Iterator[Example]:
+        dim, is_empty = self.config.pose_dim, True
+        for example in examples:
+            if example.pose is not None:
+                dim = dim or example.pose.shape[1]
+                check_pose_dim([example], dim)
+            is_empty = False
+            yield example
+        if is_empty:
             raise InputError(f"{path} has no examples.")
-        dims = (example.pose.shape[1] for example in examples if example.pose is not None)
-        check_pose_dim(examples, self.config.pose_dim or next(dims, 0))
-        return examples
 
 
 def _tokens(value: Any, field: str, location: str) -> list[str]:
@@ -158,22 +217,3 @@ def _tokens(value: Any, field: str, location: str) -> list[str]:
     if len(tokens := value.split()) > MAX_LENGTH:
         raise InputError(f"{location}: the {field} is over the limit of {MAX_LENGTH:,} words.")
     return tokens
-
-
-def _parse_frames(value: Any, location: str) -> np.ndarray:
-    if not (isinstance(value, list) and value and all(isinstance(frame, list) and frame for frame in value)):
-        raise InputError(f"{location}: the pose must be a list of frames, each a list of numbers, not {quoted(value)}.")
-    for number, frame in enumerate(value, start=1):
-        if len(frame) != len(value[0]):
-            raise InputError(f"{location}: frame {number} has {len(frame)} values, and frame 1 has {len(value[0])}.")
-        if not all(type(each) in (int, float) and abs(each) < 1e300 for each in frame):
-            raise InputError(f"{location}: frame {number} has a value that is not a finite number.")
-    return _checked_frames(np.array(value, dtype=np.float64), location)
-
-
-def _checked_frames(frames: np.ndarray, location: str) -> np.ndarray:
-    if not 0 < len(frames) <= MAX_LENGTH:
-        raise InputError(f"{location}: the pose has {len(frames):,} frames, and must have 1 to {MAX_LENGTH:,}.")
-    if len(bad := np.flatnonzero(~(np.abs(frames) < np.finfo(np.float32).max).all(1))):
-        raise InputError(f"{location}: frame {bad[0] + 1} has a value that is not a finite number.")
-    return frames.astype(np.float32)
