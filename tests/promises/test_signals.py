@@ -116,7 +116,7 @@ def test_a_run_that_dies_every_time_gives_up_and_says_why(long_run, tmp_path, st
 def test_a_hang_is_noticed(long_run, tmp_path, start):
     fifo = tmp_path / "run/cache"
     fit(long_run, {"train.max_steps": 3, "output": tmp_path / "first", "data.cache": fifo})
-    for file in list(fifo.iterdir()):  # reading these now blocks for ever
+    for file in list(fifo.glob("*.safetensors")):  # reading these now blocks for ever
         file.unlink()
         os.mkfifo(file)
     run = start(write_experiment(tmp_path, long_run | {"cluster": {"max_failures": 1, "stall_seconds": 15}}), 1)
@@ -140,7 +140,7 @@ def test_sigterm_during_embedding_does_not_wait_for_its_end(long_run, tmp_path, 
     run.process.terminate()
     assert run.end() == 143
     folder = folder_of(long_run["output"])
-    assert folder.status().state == "stopped" and (folder.root / "cache").names() == []
+    assert folder.status().state == "stopped" and "Plan:" not in run.said
 
 
 def test_sigterm_during_validation_keeps_the_steps_and_does_not_wait_for_its_end(long_run, tmp_path, start):

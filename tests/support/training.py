@@ -4,10 +4,11 @@ import contextlib
 import os
 from unittest import mock
 
+import numpy as np
 from safetensors import deserialize
 from safetensors.numpy import load
 
-from train_entry import Callback, Trainer, load_experiment
+from train_entry import Callback, Draw, Trainer, load_experiment
 from train_entry.data.plan import BatchPlan
 from train_entry.errors import Stopped
 from train_entry.runs.folder import RunFolder
@@ -59,6 +60,12 @@ def _train_until(values, step, overrides):
     with contextlib.suppress(Stopped):
         trainer.fit()
     return trainer, seen.last
+
+
+def teacher_logits(trainer):
+    """Returns a student's targets for all units of its training data, (units, labels)."""
+    data = encoded(trainer, "train")
+    return trainer.task.batch(data, Draw(np.arange(len(data)))).teacher
 
 
 class Steps(Callback):

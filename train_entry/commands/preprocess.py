@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from train_entry.commands.requests import serve_request
-from train_entry.config.section import ModelPath
+from train_entry.config.section import DataPath, ModelPath
 from train_entry.console import log, print_columns
 from train_entry.data.documents import CorpusData, read_documents
 from train_entry.data.files import data_files
@@ -48,7 +48,7 @@ def preprocess(request: Request) -> TokenNotes:
     if request.workers:
         os.environ["RAYON_NUM_THREADS"] = str(request.workers)
 
-    config = CorpusData.model_construct(text=request.field, encoding=request.encoding)
+    config = CorpusData.model_construct(train=DataPath(files[0].url), text=request.field, encoding=request.encoding)
 
     def documents() -> Iterator[str]:
         return (document for file in files for document in read_documents(file, config))

@@ -45,6 +45,8 @@ def label_of(row: Row, column: str) -> str:
 
 def as_label(value: Any) -> str | None:
     """Returns a label's one spelling, whichever format held it: "" if it is empty, None if it cannot be a label."""
+    if type(value) is int or (type(value) is str and value.isascii() and value.isalnum()):
+        return str(value)
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return ""
     if isinstance(value, float):

@@ -21,15 +21,16 @@ T = TypeVar("T")
 
 @dataclass
 class Reading:
-    """The record of one pass. `versions` has each file's version, by URL, from before it was hashed."""
+    """The record of one pass. `versions` has each of the files with its version from before it was hashed."""
 
-    versions: Mapping[str, str] = field(default_factory=dict)
+    versions: Mapping[Location, str] = field(default_factory=dict)
     notes: list[tuple[int, str]] = field(default_factory=list)
     """Messages, each with its log level."""
     corrections: list[str] = field(default_factory=list)
     """How this reading differs from that of the first release."""
     label_names: list[str] | None = None
-    open_files: list[Location] = field(default_factory=list)
+    open_urls: list[str] | None = None
+    """The files that are being read. It stays None for a reader that does not tell, such as a user's own."""
 
     def of(self, items: Iterator[T]) -> Iterator[T]:
         """Yields the items of a reader, whose reports come to this record."""
@@ -41,10 +42,11 @@ class Reading:
         except StopIteration:
             return
 
-    def check_unchanged(self, files: Sequence[Location] | None = None) -> None:
-        """Raises `InputError` if one of the files, by default the open ones, was written since it was hashed."""
-        for file in self.open_files if files is None else files:
-            if file.url in self.versions and not (file.exists() and file.version() == self.versions[file.url]):
+    def check_unchanged(self, urls: Sequence[str] | None = None) -> None:
+        """Raises `InputError` if one of these files, by default any that may be open, has changed since its hash."""
+        urls = self.open_urls if urls is None else urls
+        for file, version in self.versions.items():
+            if (urls is None or file.url in urls) and not (file.exists() and file.version() == version):
                 raise changed_while_read(file.url)
 
 
@@ -84,12 +86,13 @@ def declare_labels(file: Location, names: Sequence[str]) -> None:
 def watching(file: Location) -> Iterator[None]:
     """Wraps the reading of a file, so that nothing is cached from one that changes meanwhile."""
     reading = _current.get() or Reading()
-    reading.open_files.append(file)
+    reading.open_urls = urls = reading.open_urls or []
+    urls.append(file.url)
     try:
         yield
-        reading.check_unchanged([file])
+        reading.check_unchanged([file.url])
     finally:
-        reading.open_files.remove(file)
+        urls.remove(file.url)
 
 
 def _note(level: int, message: str) -> None:

@@ -16,7 +16,7 @@ from tests.support.architectures import ARCHITECTURES, save_model
 from tests.support.cases import case, sentences
 from tests.support.inference import printed
 from tests.support.shared import CHECKOUT
-from tests.support.training import encoded, fit, weights_of
+from tests.support.training import fit, teacher_logits, weights_of
 from train_entry import InputError, Trainer, load_experiment
 from train_entry.config.section import DataPath
 from train_entry.tasks.base import Draw
@@ -178,7 +178,7 @@ def test_a_fine_tuned_decoder_without_a_padding_token_teaches(tmp_path, pretrain
     values = case("classification", tmp_path, pretrained("bert")) | {"distill": {"teacher": str(teacher)}}
     with Trainer(load_experiment(values)) as trainer:
         examples = trainer.task.splits().train
-        found = encoded(trainer, "train").teacher
+        found = teacher_logits(trainer)
     stock = transformers.AutoModelForSequenceClassification.from_pretrained(teacher)
     tokenizer = transformers.AutoTokenizer.from_pretrained(teacher)
     expected = torch.cat([stock(**tokenizer(each.text, return_tensors="pt")).logits for each in examples])

@@ -16,7 +16,7 @@ from tests.support.architectures import ARCHITECTURES, save_model
 from tests.support.cases import case
 from tests.support.inference import printed
 from tests.support.processes import write_experiment
-from tests.support.training import encoded, fit, history, stop_at
+from tests.support.training import fit, history, stop_at, teacher_logits
 from train_entry import Trainer, load_experiment
 
 WORDS = ["ada", "runs", "in", "paris"]
@@ -89,13 +89,13 @@ def test_a_run_with_tags_that_were_misread_resumes_with_a_notice(make, messages)
 
 
 @pytest.mark.parametrize(("name", "files"), [("modernbert", 2), ("bert", 1)])
-def test_only_a_teacher_whose_words_changed_gets_a_new_place_in_the_cache(make, tmp_path, name, files):
+def test_only_a_teacher_whose_words_changed_gets_a_new_place_in_the_cache(make, tmp_path, messages, name, files):
     tags = dict(enumerate(["O", "B-place", "B-person", "I-person"]))
     teacher = save_model(tmp_path / "teacher", name, "ForTokenClassification", id2label=tags)
     values, logits = make("tagging") | {"distill": {"teacher": str(teacher)}}, []
     for output, version in (("old", first_release()), ("new", contextlib.nullcontext())):
         overrides = {"output": tmp_path / output, "data.cache": tmp_path / "cache"}
         with version, Trainer(load_experiment(values, overrides)) as trainer:
-            logits.append(encoded(trainer, "train").teacher)
-    assert len(list((tmp_path / "cache").iterdir())) == files
+            logits.append(teacher_logits(trainer))
+    assert messages.text.count("Computing the logits") == files
     assert torch.equal(*logits) == (files == 1)

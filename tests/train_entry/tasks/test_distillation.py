@@ -2,7 +2,7 @@ import pytest
 import torch
 import transformers
 
-from tests.support.training import encoded, fit, history
+from tests.support.training import fit, history, teacher_logits
 from train_entry import InputError, Trainer, load_experiment
 from train_entry.config.distill import Distill
 from train_entry.tasks.distillation import distillation_sum, temperatures
@@ -46,7 +46,7 @@ def test_the_hard_weight_anneals_and_the_teacher_runs_once(make, messages):
         "text-classification", values["distill"]["teacher"], top_k=None, function_to_apply="none"
     )
     assert trainer.model.config.id2label == {0: "dog", 1: "cat", 2: "bird"}
-    for example, logits in zip(trainer.task.splits().train, encoded(trainer, "train").teacher.tolist(), strict=True):
+    for example, logits in zip(trainer.task.splits().train, teacher_logits(trainer).tolist(), strict=True):
         expected = {each["label"]: each["score"] for each in teacher([example.text])[0]}
         assert dict(zip(["dog", "cat", "bird"], logits, strict=True)) == pytest.approx(expected, abs=1e-5)
 

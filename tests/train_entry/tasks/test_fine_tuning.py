@@ -13,7 +13,7 @@ from tests.support.tiny import ARCHITECTURES
 from tests.support.training import checkpoint_tensors, fit, weights_of
 from train_entry import InputError, Trainer, load_experiment
 from train_entry.config.section import ModelPath
-from train_entry.data.labels import Labels
+from train_entry.data.labels import Labels, LabelSet
 from train_entry.models.device_map import apply_device_map, has_device_map
 from train_entry.models.packed_bert.encoder import can_pack
 
@@ -103,13 +103,17 @@ def test_init_from_refuses_labels_that_the_earlier_run_lacks_with_advice_that_wo
     assert len(fit(values, other | {"model.pretrained": values["output"]})["classifier.bias"]) == 2
 
 
+def written(labels):
+    return LabelSet.as_written(dict.fromkeys(labels, 1))
+
+
 def test_a_files_labels_match_a_models_by_name_case_or_index():
     labels = Labels(["NEGATIVE", "POSITIVE"])
-    assert labels.matching({"positive", "mixed"}) == {"positive": "POSITIVE", "mixed": "mixed"}
-    assert labels.matching({"1"}) == {"1": "POSITIVE"}
-    assert Labels(["1", "2", "3"]).matching({"1", "2"}) == {"1": "1", "2": "2"}
+    assert labels.matching(written({"positive", "mixed"}), by_index=True) == {"positive": "POSITIVE", "mixed": "mixed"}
+    assert labels.matching(written({"1"}), by_index=True) == {"1": "POSITIVE"}
+    assert Labels(["1", "2", "3"]).matching(written({"1", "2"}), by_index=True) == {"1": "1", "2": "2"}
     with pytest.raises(InputError, match="None of the data's labels"):
-        labels.matching({"1", "2"})
+        labels.matching(written({"1", "2"}), by_index=True)
 
 
 def test_indices_mean_nothing_for_labels_that_training_found(make, tmp_path):

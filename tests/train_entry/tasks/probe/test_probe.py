@@ -51,7 +51,7 @@ def test_a_second_run_takes_its_embeddings_from_the_cache_unless_that_is_damaged
     np.testing.assert_equal(fit(values, {"output": tmp_path / "second"}), first)
     assert messages.text.count("Embedding") == 2
 
-    file = max((tmp_path / "cache").iterdir(), key=lambda each: each.stat().st_size)
+    file = max((tmp_path / "cache").rglob("*.safetensors"), key=lambda each: each.stat().st_size)
     file.write_bytes(file.read_bytes()[:-1] + b"x")
     np.testing.assert_equal(fit(values, {"output": tmp_path / "third"}), first)
     fit(values, {"output": tmp_path / "fourth", "model.layer": 1})

@@ -64,9 +64,9 @@ def test_padding_changes_no_loss_and_no_prediction(trained):
 @torch.no_grad()
 def test_one_beam_with_a_cache_equals_greedy_decoding_without_one(trained):
     model = trained.model.eval()
-    for each in encoded(trained, "val"):
-        memory, greedy = model.encode(each.words[None], torch.tensor([len(each.words)])), []
-        while END not in greedy and len(greedy) < 2 * len(each.words) + 10:
+    for words in map(torch.from_numpy, encoded(trained, "val").encoding.table["words"]):
+        memory, greedy = model.encode(words[None], torch.tensor([len(words)])), []
+        while END not in greedy and len(greedy) < 2 * len(words) + 10:
             greedy.append(END + int(model.gloss(torch.tensor([[*greedy, 0]]), memory)[0, -1, END:].argmax()))
         assert model.gloss.search(memory, 1) == [[token for token in greedy if token != END]]
         (pose,) = model.pose.generate(memory, 20)

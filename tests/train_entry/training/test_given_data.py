@@ -1,0 +1,44 @@
+"""`Trainer.evaluate` and `Trainer.predict` give the same results for a file and for what a program holds."""
+
+import datasets
+import pandas
+import pytest
+
+from train_entry import InputError, Trainer, load_experiment
+
+
+def started(values, overrides=None):
+    trainer = Trainer(load_experiment(values, overrides))
+    trainer.close()
+    return trainer
+
+
+@pytest.mark.parametrize("task", ["classification", "probe"])
+def test_tables_and_texts(make, task):
+    values = make(task)
+    trainer, frame = started(values), pandas.read_csv(values["data"]["val"])
+    scores, predictions = trainer.evaluate("val"), trainer.predict("val")
+    for table in (frame, datasets.Dataset.from_pandas(frame), frame.to_dict("records")):
+        assert trainer.evaluate(table) == scores and trainer.predict(table) == predictions
+    assert trainer.predict(list(frame["text"])) == trainer.predict(frame["text"]) == predictions
+    assert trainer.predict([]) == []
+    with pytest.raises(InputError, match="need examples with labels"):
+        trainer.evaluate(["a cat"])
+
+
+def test_pairs_and_features(make):
+    values = make()
+    trainer, frame = started(values, {"data.text_pair": "label"}), pandas.read_csv(values["data"]["val"])
+    assert trainer.predict(list(zip(frame["text"], frame["label"], strict=True))) == trainer.predict("val")
+    with pytest.raises(InputError, match=r"Item 2 of the list is 'a', and must have a value for text, label"):
+        trainer.predict([("a", "b"), "a"])
+    keys = {"model.language_model": None, "data.text": None, "data.features": ["size", "reds"]}
+    probe = started(make("probe"), keys | {"output": values["output"] + "-probe"})
+    assert probe.predict(frame[["size", "reds"]].to_numpy()) == probe.predict("val")
+
+
+@pytest.mark.parametrize("task", ["tagging", "text_to_pose"])
+def test_sentences(make, task):
+    trainer = started(make(task))
+    texts = [" ".join(example.words) for example in trainer.task.splits().val]
+    assert trainer.predict(texts) == trainer.predict("val")
