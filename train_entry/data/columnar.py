@@ -16,6 +16,8 @@ from train_entry.storage import Location
 
 _BATCH_ROWS = 1024
 _BATCH_BYTES = 128_000_000
+_PYTHON_BYTES = 4_000_000
+"""How much of a batch becomes Python objects at once, which are several times as large."""
 _ARROW_FILE = b"ARROW1\0\0"
 
 
@@ -29,12 +31,13 @@ def read_columnar(file: Location, is_parquet: bool, request: Request) -> Iterato
         unprintable = [field.name for field in schema if not _is_printable(field.type)]
         number, unpacked = 0, 0
         for batch in batches:
-            for start in range(0, batch.num_rows, _BATCH_ROWS):
-                part = batch.slice(start, _BATCH_ROWS)
-                part_size = _unpacked_size(part)
-                unpacked += part_size
-                check_unpacked_size(file, unpacked, size)
-                if part_size > MAX_ROW_CHARACTERS:
+            batch_size = _unpacked_size(batch)
+            unpacked += batch_size
+            check_unpacked_size(file, unpacked, size)
+            step = _rows_within(_PYTHON_BYTES, batch_size // max(batch.num_rows, 1))
+            for start in range(0, batch.num_rows, step):
+                part = batch.slice(start, step)
+                if batch_size > MAX_ROW_CHARACTERS and _unpacked_size(part) > MAX_ROW_CHARACTERS:
                     _check_row_sizes(file, part.select(list(set(names.values()))), number)
                 for cells in part.to_pylist():
                     number += 1
@@ -79,13 +82,20 @@ def _open_parquet(file: Location, raw: IO[bytes], size: int) -> tuple[Any, Itera
                 largest_dictionary = max(largest_dictionary, int(share * chunk.total_uncompressed_size))
     check_unpacked_size(file, unpacked, size)
     # Every row of a batch may repeat one value that fills a dictionary.
-    batch_rows = min(max(_BATCH_BYTES // largest_dictionary, 1), _BATCH_ROWS)
+    batch_rows = min(
+        _rows_within(_BATCH_BYTES, largest_dictionary),
+        _rows_within(_PYTHON_BYTES, unpacked // max(parquet.metadata.num_rows, 1)),
+    )
 
     def batches() -> Iterator[Any]:
         for group in range(parquet.num_row_groups):  # one reader for all groups would hold on to each one's buffers
             yield from parquet.iter_batches(batch_rows, row_groups=[group], use_threads=False)
 
     return parquet.schema_arrow, batches()
+
+
+def _rows_within(size: int, row_size: int) -> int:
+    return min(max(size // max(row_size, 1), 1), _BATCH_ROWS)
 
 
 def _open_arrow(file: Location, raw: IO[bytes], size: int) -> tuple[Any, Iterator[Any]]:

@@ -35,7 +35,8 @@ class Layout:
         filled = list(filter(str.strip, opening))
         rows = [line for line in filled if not line.startswith(("#", DOCUMENT_START))]
         voters = [line for line in filled if "\t" in line or not _COMMENT.match(line)]
-        tabbed = 2 * sum("\t" in line.strip(" ") for line in voters) > len(voters)
+        tabbed = 2 * sum("\t" in line for line in filled) > len(filled)
+        tabbed = tabbed or 2 * sum("\t" in line.strip() for line in voters) > len(voters)  # despite many comments
         widths = Counter(map(len, map(cls(tabbed, 0).cells, rows or voters)))
         if not rows and not tabbed:
             return cls(tabbed, min(widths, default=1))

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from train_entry.data import headers
 from train_entry.data.reading import inform, warn
 from train_entry.data.rows import Request, Row, Tally
-from train_entry.data.text import MAX_ROW_CHARACTERS, read_line_batches, read_text, row_too_long
+from train_entry.data.text import MAX_ROW_CHARACTERS, read_line_batches, row_too_long
 from train_entry.errors import InputError
 from train_entry.storage import Location
 
@@ -171,6 +171,8 @@ class _Table:
             cells[:] = [""] * width
             return is_row
         if len(cells) < width:
+            if header.line > 1 and cells == ["```"]:  # the end of a Markdown fence, whose start passed for a title
+                return False
             if not set(self.names.values()).issubset(self.columns[: len(cells)]):
                 raise self._wrong_width(line, cells)
             cells += [""] * (width - len(cells))  # some writers leave out empty cells at the end
@@ -226,8 +228,8 @@ def _detect_quoting(table: _Table) -> bool:
 
     Spreadsheets quote the cells of a TSV file, while most research data leaves quotation marks as they are.
     """
-    if not _may_have_quoted_cell(table):
-        return False
+    if (evident := _evident_quoting(table)) is not None:
+        return evident
     quoted_rows, quoted_line, quoted_fails = 0, 0, False
     try:
         for row in table.rows(quotes=True, quiet=True):
@@ -262,12 +264,18 @@ def _detect_quoting(table: _Table) -> bool:
     )
 
 
-def _may_have_quoted_cell(table: _Table) -> bool:
-    """Returns whether a quotation mark starts a cell. If none does, both readings are the same."""
-    openings = ('\n"', '\t"', '\ufeff"', ' "') if table.header.padded else ('\n"', '\t"', '\ufeff"')
-    last = "\n"
-    for text in read_text(table.file, table.request.encoding, quiet=True):
-        if '"' in text and any(map((last + text).__contains__, openings)):
-            return True
-        last = text[-1:] or last
-    return False
+def _evident_quoting(table: _Table) -> bool | None:
+    """Returns False if no cell starts with a quotation mark, and True if every mark is in a simple quoted cell."""
+    separator = table.header.separator
+    openings = ('\n"', f'{separator}"', ' "') if table.header.padded else ('\n"', f'{separator}"')
+    inside = f'[^"\n{separator}]*+'
+    simple_cell = re.compile(f'"(?<=[\n{separator}]"){inside}(?:""{inside})*+"(?=[\n{separator}])')
+    any_open, all_simple = False, True
+    for batch in read_line_batches(table.file, table.request.encoding, quiet=True):
+        text = "\n".join(["", *batch, ""])
+        if '"' in text:
+            any_open = any_open or any(map(text.__contains__, openings))
+            all_simple = all_simple and '"' not in simple_cell.sub("", text)
+            if any_open and not all_simple:
+                return None
+    return any_open

@@ -22,7 +22,8 @@ def read_documents(file: Location, config: CorpusData) -> Iterator[str]:
     """Streams the file's documents, stripped, and leaves out blank ones."""
     kind = detect_format(file, config.encoding)
     # Prose is full of commas, so only its name or data.separator makes a text file a table.
-    if kind == "text" and extension(file) not in ("csv", "tsv") and config.separator is None:
+    is_table = extension(file) in ("csv", "tsv") or (config.separator is not None and extension(file) != "txt")
+    if kind == "text" and not is_table:
         yield from filter(None, map(str.strip, read_lines(file, config.encoding)))
         return
     if kind == "text" or (kind.startswith("json") and not _was_always_json(file, config.encoding)):

@@ -10,6 +10,7 @@ from train_entry.data.text import MAX_ROW_CHARACTERS, row_too_long
 from train_entry.errors import InputError, quoted
 
 _NOT_SPACE = re.compile(r"[^\s\ufeff\x1a]")
+_BETWEEN_OBJECTS = re.compile(r",\s*+(?=\{)")
 
 
 def read_json_lines(file: str, lines: Iterable[str], wanted: Sequence[str]) -> Iterator[Row]:
@@ -76,6 +77,12 @@ class _Scanner:
         self.position += is_next
         return is_next
 
+    def skip_to_next_object(self) -> bool:
+        """Moves past a comma that an object follows in the text at hand, which is the usual case and is quick."""
+        if found := _BETWEEN_OBJECTS.match(self.text, self.position):
+            self.move_to(found.end())
+        return found is not None
+
     def value(self) -> Any:
         """Returns the value that starts here, and moves past it."""
         while True:
@@ -120,6 +127,8 @@ def _array_objects(file: str, pieces: Iterator[str]) -> Iterator[tuple[int, Any]
             raise scanner.error("text outside the array")
         while not scanner.skip("]"):
             yield scanner.line, scanner.value()
+            while scanner.skip_to_next_object():
+                yield scanner.line, scanner.value()
             if not scanner.skip(",") and scanner.peek() != "]":
                 raise scanner.error("expected a comma or ]" if scanner.peek() else "the array is not closed")
 

@@ -1,0 +1,102 @@
+"""Bytes become lines, whatever the compression, the encoding and the line ends."""
+
+import bz2
+import codecs
+import gzip
+import lzma
+
+import pytest
+import zstandard
+from hypothesis import given
+from hypothesis import strategies as st
+
+from train_entry import InputError
+from train_entry.data.compression import CHUNK
+from train_entry.data.reading import Reading
+from train_entry.data.text import read_lines
+from train_entry.storage import Location
+
+LINES = ["text,label", "the café is shut,0", "", "it costs £5,1"]
+TEXT = "\n".join(LINES) + "\n"
+PACKERS = {"gzip": gzip.compress, "bzip2": bz2.compress, "xz": lzma.compress, "zstd": zstandard.compress}
+
+
+def read(content, encoding=None):
+    (file := Location("memory://text/f.txt")).write(content)
+    return list(read_lines(file, encoding))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r", "\r\r\n"])
+def test_encodings_and_line_ends_are_detected(encoding, end):
+    assert read(TEXT.replace("\n", end).encode(encoding)) == LINES
+
+
+def test_a_bom_wins_over_the_key_and_may_start_later_lines():
+    assert read(2 * (codecs.BOM_UTF8 + TEXT.encode()), "cp1251") == 2 * LINES
+    assert read(TEXT.encode("utf-16-be"), "utf-16") == LINES
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+@pytest.mark.parametrize("before_border", [-70_000, 0, 1, 2, 3])
+def test_the_first_accent_and_a_line_end_may_lie_anywhere(encoding, before_border):
+    filler = ("some plain words " * 20_000)[: CHUNK - before_border]
+    assert read(f"{filler}é\r\nvoilà\r\n".encode(encoding)) == [f"{filler}é", "voilà"]
+    assert read(f"{filler}\r\r\nb".encode()) == [filler, "b"]
+
+
+def test_utf_16_may_be_cut_inside_a_surrogate_pair():
+    text = ("some plain words " * 10_000)[: CHUNK // 2 - 1] + "😊"
+    assert read(text.encode("utf-16-le")) == [text]
+
+
+@given(st.lists(st.text(st.characters(codec="utf-8", exclude_characters="\0\r\n\ufeff"), max_size=6), max_size=4))
+def test_utf_8_is_never_taken_for_another_encoding(lines):
+    lines = ["£5,1", *lines]
+    assert read("".join(f"{line}\n" for line in lines)) == lines
+    assert read("£5,1\n") == ["£5,1"]
+
+
+def test_the_warning_about_windows_text_quotes_its_first_line():
+    (file := Location("memory://text/w.csv")).write((TEXT + "CAFÉ’S MENU,1\n").encode("cp1252"))
+    reading = Reading()
+    assert list(reading.of(read_lines(file)))[-1] == "CAFÉ’S MENU,1"
+    [(_, note)] = reading.notes
+    assert "Windows-1252. Line 2 then has 'the café is shut,0'" in note and "data.encoding" in note
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"), [("zażółć gęślą jaźń\nbyło miło", "cp1250"), ("это очень хороший фильм", "cp1251")]
+)
+def test_other_encodings_must_be_named(text, encoding):
+    with pytest.raises(InputError, match=r"f.txt:2: .*data.encoding"):
+        read(f"text\n{text}".encode(encoding))
+    assert read(text.encode(encoding), encoding) == text.split("\n")
+
+
+@pytest.mark.parametrize(("damage", "problem"), [(b"\xff", "this is not utf-8 text"), (b"\0", "a NUL byte")])
+def test_late_damage_has_its_line(damage, problem):
+    with pytest.raises(InputError, match=f"f.txt:80001: {problem}"):
+        read(TEXT.encode() * 20_000 + damage)
+
+
+@pytest.mark.parametrize("kind", PACKERS)
+def test_compression_is_told_by_content_and_may_have_several_frames(kind):
+    assert read(2 * PACKERS[kind](TEXT.encode())) == 2 * LINES
+
+
+@pytest.mark.parametrize("kind", PACKERS)
+def test_a_cut_or_damaged_last_frame_is_refused(kind):
+    frame = PACKERS[kind](TEXT.encode())
+    for last in (frame[:-5], frame[:11], b"?" + frame[1:]):
+        with pytest.raises(InputError, match=f"the {kind} file is cut short or damaged"):
+            read(frame + last)
+
+
+def test_a_large_window_is_refused():
+    parameters = zstandard.ZstdCompressionParameters(window_log=20)
+    packer = zstandard.ZstdCompressor(compression_params=parameters).compressobj()
+    frame = bytearray(packer.compress(TEXT.encode()) + packer.flush())
+    frame[5] = (31 - 10) << 3  # the window descriptor of RFC 8878, for 2 GiB
+    with pytest.raises(InputError, match="zstd window is over the limit of 128 MiB"):
+        read(bytes(frame))
