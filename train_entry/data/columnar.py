@@ -15,7 +15,7 @@ from train_entry.errors import InputError, first_line
 from train_entry.storage import Location
 
 _BATCH_ROWS = 1024
-_BATCH_BYTES = 128_000_000
+_BATCH_BYTES = 64_000_000
 _PYTHON_BYTES = 4_000_000
 """How much of a batch becomes Python objects at once, which are several times as large."""
 _ARROW_FILE = b"ARROW1\0\0"
@@ -62,6 +62,8 @@ def _opened(file: Location, is_parquet: bool) -> Iterator[tuple[Any, Iterator[An
         raw.seek(0)
         try:
             yield *(_open_parquet if is_parquet else _open_arrow)(file, raw, size), size
+        except MemoryError:  # pyarrow's is an ArrowException too, and says nothing about the file
+            raise
         except (pyarrow.ArrowException, OSError, ValueError, OverflowError, struct.error) as error:
             kind = "Parquet" if is_parquet else "Arrow"
             raise InputError(

@@ -29,6 +29,9 @@ _NOT_TEXT = {
     b"ARROW1\0\0": "an Arrow file, and not text. If it is compressed as a whole, unpack it",
     b"FEA1\0": "a Feather file of version 1. Save it as version 2, or as Parquet",
 }
+# charset-normalizer's default of 0.2 calls Finnish or French a mess, for their many accents.
+_WESTERN_MESS = 0.5
+_WIDE_MESS = 2.0
 _NAME_THE_ENCODING = "Save it as UTF-8, or name its encoding in data.encoding (such as cp1252, cp1251 or utf-16)."
 
 # A decoding error has no line number. So bad bytes become a lone surrogate, which no text holds, and are found later.
@@ -154,13 +157,13 @@ def _decoded(file: Location, encoding: str | None) -> Iterator[tuple[str, str]]:
         whole = len(chunk) - len(chunk) % 2
         while whole and re.search(rb"[\xd8-\xdb]", chunk[whole - 2 : whole]):
             whole -= 2
-        encoding = _detect_encoding(chunk[:whole], ["utf_8", "utf_16_le", "utf_16_be"])
+        encoding = _detect_encoding(chunk[:whole], ["utf_8", "utf_16_le", "utf_16_be"], _WIDE_MESS)
     elif encoding is None:
         while chunk and chunk.isascii():
             yield chunk.decode("ascii"), "ascii"
             chunk = stream.read(CHUNK)
         chunk += stream.readline(CHUNK)
-        encoding = "utf-8" if _is_utf8(chunk) else _detect_encoding(chunk, ["cp1252"])
+        encoding = "utf-8" if _is_utf8(chunk) else _detect_encoding(chunk, ["cp1252"], _WESTERN_MESS)
     rest = _ChunkStream(itertools.chain([chunk], iter(lambda: stream.read(CHUNK), b"")))
     try:
         text = io.TextIOWrapper(io.BufferedReader(rest, CHUNK), encoding, _MARK_ERRORS, newline="")
@@ -181,9 +184,11 @@ def _is_utf8(chunk: bytes) -> bool:
     return True
 
 
-def _detect_encoding(sample: bytes, candidates: list[str]) -> str:
+def _detect_encoding(sample: bytes, candidates: list[str], threshold: float) -> str:
     """Returns charset-normalizer's choice. If it has none, reading as UTF-8 shows the line to complain about."""
     import charset_normalizer
 
-    match = charset_normalizer.from_bytes(sample, cp_isolation=candidates, preemptive_behaviour=False).best()
+    match = charset_normalizer.from_bytes(
+        sample, threshold=threshold, cp_isolation=candidates, preemptive_behaviour=False
+    ).best()
     return codecs.lookup(match.encoding).name if match else "utf-8"

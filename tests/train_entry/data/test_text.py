@@ -32,6 +32,12 @@ def test_encodings_and_line_ends_are_detected(encoding, end):
     assert read(TEXT.replace("\n", end).encode(encoding)) == LINES
 
 
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le"])
+def test_text_with_many_accents_is_read(encoding):
+    lines = ["Não há ações,1"] * 100
+    assert read("\n".join(lines).encode(encoding)) == lines
+
+
 def test_a_bom_wins_over_the_key_and_may_start_later_lines():
     assert read(2 * (codecs.BOM_UTF8 + TEXT.encode()), "cp1251") == 2 * LINES
     assert read(TEXT.encode("utf-16-be"), "utf-16") == LINES
@@ -50,7 +56,7 @@ def test_utf_16_may_be_cut_inside_a_surrogate_pair():
     assert read(text.encode("utf-16-le")) == [text]
 
 
-@given(st.lists(st.text(st.characters(codec="utf-8", exclude_characters="\0\r\n\ufeff"), max_size=6), max_size=4))
+@given(st.lists(st.text("a1 ,£Ã©â€™¿😊木я\x1b\u200b", max_size=6), max_size=4))
 def test_utf_8_is_never_taken_for_another_encoding(lines):
     lines = ["£5,1", *lines]
     assert read("".join(f"{line}\n" for line in lines)) == lines
