@@ -64,10 +64,11 @@ def find_word_columns(
         if sentence is not None:
             return _columns(file, kind, names, sentence, config, labelled)
     if kind == "xlsx" or (kind == "text" and labelled and config.sentence is not None):
+        headings = max(candidates[:4], key=len) if candidates else []
         problem = f"there is no column {quoted(config.sentence)}" if config.sentence else "no column numbers sentences"
         raise InputError(
             f"{file}: {problem}. Write one word a row, and name the column that tells the sentences apart in "
-            f"data.sentence. The columns are: {listed(max(candidates[:4], key=len, default=[]), 30)}. "
+            f"data.sentence. The columns are: {listed(headings, 30)}. "
             'If the file has no header, set data.header: false and give that column by number, from "0".'
         )
     return None
