@@ -3,6 +3,7 @@
 import inspect
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, TypeVar, cast
 
 from train_entry.config.cluster import Cluster
@@ -14,11 +15,14 @@ from train_entry.config.optimization import OPTIMIZERS, SCHEDULES, OwnOptimizer,
 from train_entry.config.plugins import check_own_classes
 from train_entry.config.problems import checked
 from train_entry.config.reading import ExperimentSource, read_document, with_defaults
-from train_entry.config.section import IMPORT_PATH, KeyProblem, ModelPath, PathKey, Section, with_paths
+from train_entry.config.section import IMPORT_PATH, DataPath, KeyProblem, ModelPath, PathKey, Section, with_paths
+from train_entry.data.frames import is_frame, write_frame
 from train_entry.errors import InputError, quoted, suggestion
 from train_entry.runs.inheritance import inherited_keys
 from train_entry.storage import Location
+from train_entry.storage.cache import cache_root
 from train_entry.storage.code_archive import inherited_folders, make_importable
+from train_entry.storage.data_sets.address import HubAddress
 from train_entry.tasks.base import TaskSpec
 from train_entry.tasks.registry import BUILT_IN, spec_class
 
@@ -26,6 +30,7 @@ S = TypeVar("S", bound=Section)
 
 # The keys whose value may be the import path of a user's class.
 _CLASS_KEYS = ("task", "optimizer.type", "schedule.type", "model.criterion", "model.class", "model.tokenizer_class")
+_SPLIT_KEYS = ("train", "val", "test")
 _SET_MICRO_BATCHES = (
     "this task's loss depends on which examples share a micro-batch, and the default follows the process count. "
     "Set it, to at least the most processes that you will use."
@@ -36,7 +41,8 @@ def load_experiment(source: ExperimentSource, overrides: Mapping[str, Any] | Non
     """Reads and checks an experiment: a YAML file's path or URL, or its content as a dict.
 
     `overrides` maps dotted keys to values; None removes a key. Paths in a file are relative to the file, and all
-    others to the working directory. Raises `InputError` for any mistake.
+    others to the working directory. `data.train`, `data.val` and `data.test` may also be a pandas DataFrame, a
+    `datasets.Dataset` or a pyarrow Table. Raises `InputError` for any mistake.
     """
     return build_experiment(*read_document(source, overrides))
 
@@ -57,11 +63,13 @@ def build_experiment(
     if "task" not in document.values:
         raise document.error(("task",), f"this key is required. {suggestion('', BUILT_IN)}")
 
+    _store_frames(document)
     values = document.values
     endpoint = checked(Storage, values.get("storage", {}), document, ("storage",)).endpoint_url
 
     def absolute(key: Key, path: PathKey) -> PathKey:
-        return path.resolved(base if _comes_from_file(document, key) else None, endpoint)
+        path = path.resolved(base if _comes_from_file(document, key) else None, endpoint)
+        return _with_split_of_key(path, key, document) if isinstance(path, DataPath) else path
 
     if imports and _names_a_class(values):
         code = checked(Cluster, values.get("cluster", {}), document, ("cluster",)).code
@@ -99,6 +107,31 @@ class _UncheckedSpec(TaskSpec):
 
     def check(self) -> None:
         pass
+
+
+def _store_frames(document: Document) -> None:
+    """Replaces each table in memory with the path of a file that holds it."""
+    data = document.values.get("data")
+    if not isinstance(data, dict):
+        return
+    for name in _SPLIT_KEYS:
+        value = data.get(name)
+        if isinstance(value, dict) and value and all(map(is_frame, value.values())):
+            raise document.error(("data", name), f"give one table, such as the item {quoted(next(iter(value)))}.")
+        if is_frame(value):
+            try:
+                data[name] = write_frame(value, cache_root() / "tables").escaped()
+            except InputError as error:
+                raise document.error(("data", name), str(error)) from None
+
+
+def _with_split_of_key(path: DataPath, key: Key, document: Document) -> DataPath:
+    """Returns the path with the split that its key picks, should it name a data set. Refuses a malformed hub URL."""
+    try:
+        HubAddress.of(path)
+    except InputError as error:
+        raise document.error(key, str(error)) from None
+    return replace(path, split=str(key[1])) if key[0] == "data" and key[1] in _SPLIT_KEYS else path
 
 
 def _comes_from_file(document: Document, key: Key) -> bool:

@@ -1,6 +1,5 @@
 """`submit` makes every check first, then uploads local inputs, marks the run folder and creates the job."""
 
-import copy
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -212,7 +211,7 @@ def _load(document: Document, base: Location | None) -> Experiment:
         if not Mounts(experiment).local_only_code():
             return experiment
     try:
-        return build_experiment(copy.deepcopy(document), base)
+        return build_experiment(document.copy(), base)
     except InputError as error:
         if not (isinstance(cluster, dict) and cluster.get("pip") and "No module named" in str(error)):
             raise

@@ -3,7 +3,7 @@
 import json
 import posixpath
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from train_entry.config.document import Key, dotted
 from train_entry.config.experiment import Experiment
@@ -14,6 +14,7 @@ from train_entry.runs.best_model import StoredModel
 from train_entry.runs.folder import RunFolder
 from train_entry.runs.identity import input_files
 from train_entry.storage import Location
+from train_entry.storage.data_sets.splits import find_split
 from train_entry.storage.records import digest, file_digest
 
 
@@ -51,6 +52,7 @@ def plan_upload(named: NamedPath, output: Location) -> Upload:
     """Returns the upload of one input. It reads the input, and writes nothing."""
     path = named.path
     origin: Location | StoredModel
+    split = None
     if isinstance(path, ModelPath) and RunFolder(path).exists():
         origin = RunFolder(path).models.current()
         stored = origin.files
@@ -60,14 +62,22 @@ def plan_upload(named: NamedPath, output: Location) -> Upload:
         content = "".join(stored[name].sha256 for name in sizes)
     else:
         files = input_files(path, dotted(named.key))
-        origin = path if isinstance(path, ModelPath) else _common_folder(path, files)
+        if isinstance(path, ModelPath):
+            origin = path
+        else:
+            split = find_split(path)
+            origin = split.repository.root if split else _common_folder(path, files)
         sizes = {posixpath.relpath(file.url, origin.url): file.size() for file in files}
         # Every byte counts here, where a run's identity only samples a very large file.
         content = digest("".join(map(file_digest, files)).encode())
     folder = output / "inputs" / digest(json.dumps([content, *sizes]).encode())[:16]
     # The files keep their relative paths, so a glob or a prefix names the same ones, in the same order.
-    is_whole_folder = isinstance(origin, StoredModel) or origin is path
-    target = folder if is_whole_folder else folder.as_literal() / posixpath.relpath(path.url, str(origin))
+    if isinstance(origin, StoredModel) or origin is path:
+        target = folder
+    elif split:
+        target = folder.as_literal().suffixed(path.url.removeprefix(origin.url).lstrip("/."))  # its #choice, if any
+    else:
+        target = folder.as_literal() / posixpath.relpath(path.url, origin.url)
     return Upload(named.key, path, folder, sizes, origin, target)
 
 
@@ -77,7 +87,9 @@ def with_uploads(experiment: Experiment, uploads: Iterable[Upload]) -> Experimen
 
     def moved(key: Key, path: PathKey) -> PathKey:
         target = targets.get(key)
-        return type(path)(target.url, target.endpoint, target.literal_parts) if target else path
+        if target is None:
+            return path
+        return replace(path, url=target.url, endpoint=target.endpoint, literal_parts=target.literal_parts)
 
     return with_paths(experiment, moved)
 

@@ -8,6 +8,7 @@ from train_entry.config.experiment import Experiment
 from train_entry.config.section import ModelPath, NamedPath
 from train_entry.pod_contract import SCRATCH
 from train_entry.storage import Location
+from train_entry.storage.data_sets.address import folder_and_choice
 
 _EPHEMERAL_VOLUMES = {"emptyDir", "ephemeral", "configMap", "secret", "downwardAPI", "projected", "image"}
 _UNUSABLE_SCHEMES = ("memory://", "local://", "http://", "https://")
@@ -40,7 +41,7 @@ class Mounts:
 
     def contains(self, path: Location) -> bool:
         """Returns whether the path lies on a volume that the experiment mounts."""
-        mount = self._mount_of(path)
+        mount = self._mount_of(path) or self._mount_of(folder_and_choice(path)[0])
         return mount is not None and not mount.is_scratch
 
     def local_only_inputs(self) -> list[NamedPath]:

@@ -31,6 +31,10 @@ class Document:
     lines: dict[Key, int] = field(default_factory=dict)
     overridden: set[Key] = field(default_factory=set)
 
+    def copy(self) -> "Document":
+        """Returns a copy that can be changed freely. Only maps and lists are copied, and not a table in memory."""
+        return Document(self.source, _copied(self.values), dict(self.lines), set(self.overridden))
+
     def is_overridden(self, key: Key) -> bool:
         """Returns whether `key`, or a section that holds it, was overridden."""
         return any(key[:length] in self.overridden for length in range(1, len(key) + 1))
@@ -114,6 +118,12 @@ def flattened(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, A
             yield from flattened(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value
+
+
+def _copied(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _copied(item) for key, item in value.items()}
+    return [_copied(item) for item in value] if isinstance(value, list) else value
 
 
 def _decode(content: bytes, source: str) -> str:

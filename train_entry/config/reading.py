@@ -1,6 +1,5 @@
 """Reads an experiment's file or dict into a `Document`, and combines it with overrides and defaults."""
 
-import copy
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -37,7 +36,7 @@ def read_document(
 
 def with_overrides(document: Document, overrides: Mapping[str, Any]) -> Document:
     """Returns a copy of `document` in which each dotted key of `overrides` is set, or removed if its value is None."""
-    document = copy.deepcopy(document)
+    document = document.copy()
     for name, value in overrides.items():
         document.override(name, _plain(value))
     for section, group in _EXCLUSIVE_KEYS:

@@ -10,6 +10,7 @@ from pydantic_core import core_schema
 
 from train_entry.config.document import Key
 from train_entry.storage import Location
+from train_entry.storage.data_sets.address import DataLocation
 
 S = TypeVar("S", bound=BaseModel)
 
@@ -92,15 +93,15 @@ class InputPath(PathKey):
     """A path that training reads. Its content is part of the run's identity, and `submit` uploads it."""
 
 
-class DataPath(InputPath):
-    """A data file, a glob of them, or the prefix of a pair of token files.
+class DataPath(InputPath, DataLocation):
+    """A data file, a glob of them, the prefix of a pair of token files, or a Hugging Face data set.
 
     The folder that it is relative to is never a pattern, so an experiment that is written out has it escaped.
     """
 
     def resolved(self, base: Location | None, endpoint: str | None) -> Self:
         found = Location.parse(self.escaped(), base=base).unescaped()
-        return type(self)(found.url, endpoint, found.literal_parts)
+        return type(self)(found.url, endpoint, found.literal_parts, self.split, self.commit)
 
 
 class ModelPath(InputPath):

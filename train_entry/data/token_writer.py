@@ -6,7 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from train_entry.data.token_files import DTYPES, HEADER, MAPPED_MAGIC, TokenNotes
+from train_entry.data.token_files import TokenNotes
+from train_entry.data.token_index import DTYPES, HEADER, MAPPED_MAGIC
 from train_entry.errors import InputError
 from train_entry.storage import Location
 

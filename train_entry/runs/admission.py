@@ -25,7 +25,7 @@ class Admission:
 def admit(experiment: Experiment, owner: Owner, overwrite: bool = False, keeps_revisions: bool = False) -> Admission:
     """Checks that the inputs exist, and that the output is free and holds this run or none.
 
-    With `keeps_revisions`, hub models keep their stored commits even if the run has no results yet.
+    With `keeps_revisions`, hub models and data sets keep their stored commits even if the run has no results yet.
     """
     folder = RunFolder(experiment.output)
     check_inputs_are_apart(experiment)

@@ -1,8 +1,9 @@
 """Tells whether a start is the same run as before, by its keys and by the content (never the paths) of its inputs."""
 
+import contextlib
 import hashlib
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from train_entry.config.document import dotted, flattened
@@ -12,7 +13,11 @@ from train_entry.console import log
 from train_entry.errors import InputError, Refused, quoted
 from train_entry.pod_contract import VERSION
 from train_entry.runs.folder import RunFolder, RunRecord
+from train_entry.runs.pinning import data_commits, with_pinned_data
 from train_entry.storage import Location
+from train_entry.storage.data_sets.address import is_hub_data
+from train_entry.storage.data_sets.repository import HubRepository
+from train_entry.storage.data_sets.splits import DataSplit, fetched, find_split
 from train_entry.storage.hub import hub_commit
 from train_entry.storage.records import NewerFormat, digest, file_digest
 
@@ -31,12 +36,19 @@ _NOT_FOR_TORCH = (".h5", ".msgpack", ".onnx", ".ot", ".md")
 
 
 def input_files(path: Location, key: str) -> list[Location]:
-    """Returns the files that an input key names. Raises `InputError` when there are none."""
+    """Returns the files that an input key names. Raises `InputError` when there are none.
+
+    Those of a data set are the files of its split, and then the files that describe it.
+    """
     if isinstance(path, ModelPath):
         files = [file for file in path.files() if not file.name.endswith(_NOT_FOR_TORCH)]
         if not files:
             raise InputError(f"{key}: {path} is not a folder with a model in it.")
         return files
+    with _blaming(key):
+        if split := find_split(path):
+            return split.repository.files([*split.data, *split.descriptions])
+        path = fetched(path)
     files = path.glob()
     if files == [path] and path.kind() != "file":
         files = [file for file in (path.suffixed(".bin"), path.suffixed(".idx")) if file.exists()]
@@ -53,22 +65,32 @@ def input_files(path: Location, key: str) -> list[Location]:
     return files
 
 
+def data_identity(path: Location, key: str) -> dict[str, str]:
+    """Returns the digest of an input's content or, for a data set on the hub, its commit and which files are read."""
+    if (split := _hub_split(path, key)) and isinstance(split.repository, HubRepository):
+        return {"commit": split.repository.commit, "files": digest("\n".join(split.data).encode())}
+    return {"content": content_digest(input_files(path, key))}
+
+
 def content_digest(files: list[Location]) -> str:
     """Returns one hash of the files' content, in their order. Their names play no part."""
     return digest("".join(map(_fingerprint, files)).encode())
 
 
 def identify(experiment: Experiment, pinned: Mapping[str, str]) -> RunRecord:
-    """Returns the experiment's run record, for which it hashes the inputs and resolves hub models to commits.
+    """Returns the experiment's run record, for which it hashes the inputs and resolves hub names to commits.
 
-    A hub model keeps its `pinned` commit, unless the experiment asks for a revision.
+    A hub model keeps its `pinned` commit, unless the experiment asks for a revision. A data set keeps its commit for
+    as long as the experiment names the same revision.
     """
+    experiment = with_pinned_data(experiment, pinned)
     identity = {key: value for key, value in flattened(experiment.to_dict()) if not is_free(key, experiment)}
-    revisions = {}
+    revisions = data_commits(experiment)
     for named in experiment.inputs():
         key, path = dotted(named.key), named.path
         if is_free(key, experiment):
-            input_files(path, key)  # it is no part of the identity, but it must exist
+            if not _hub_split(path, key):  # it is no part of the identity, but it must exist
+                input_files(path, key)
         elif isinstance(path, ModelPath):
             if path.on_hub and key == "train.init_from":
                 raise InputError(f"{key}: there is no run at {path}. For a hub model, use model.pretrained.")
@@ -78,7 +100,7 @@ def identify(experiment: Experiment, pinned: Mapping[str, str]) -> RunRecord:
                 revisions[path.url] = kept or hub_commit(path.url, asked, key)
             identity[key] = model_identity(path, revisions, key)
         else:
-            identity[key] = {"content": content_digest(input_files(path, key))}
+            identity[key] = data_identity(path, key)
     chosen = dict(flattened(experiment.model_dump(mode="json", exclude_defaults=True)))
     defaulted = identity.keys() - chosen.keys()
     return RunRecord(identity=identity, revisions=revisions, first_version=VERSION, defaulted=defaulted)
@@ -123,13 +145,26 @@ def check_same_run(output: Location, old: RunRecord, new: RunRecord) -> bool:
     return longer
 
 
+def _hub_split(path: Location, key: str) -> DataSplit | None:
+    with _blaming(key):
+        return find_split(path) if is_hub_data(path) else None
+
+
+@contextlib.contextmanager
+def _blaming(key: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{key}: {error}") from None
+
+
 def _version_numbers(version: str) -> list[int]:
     return [int(number) for number in re.findall(r"\d+", version)]
 
 
 def _describe_change(key: str, before: Any, after: Any) -> str:
     if isinstance(before, dict) and isinstance(after, dict):
-        if "commit" in before and "commit" in after:
+        if "commit" in before and "commit" in after and before["commit"] != after["commit"]:
             return f"{key} was at commit {before['commit'][:12]} and is at {after['commit'][:12]}"
         return f"the content of {key} has changed"
     return f"{key} was {_describe_value(before)} and is {_describe_value(after)}"

@@ -13,6 +13,7 @@ from train_entry.errors import InputError, Refused
 from train_entry.runs.folder import OWN_FOLDERS, RunFolder
 from train_entry.runs.identity import input_files, is_free
 from train_entry.storage import Location
+from train_entry.storage.data_sets.address import is_hub_data
 
 _SCHEME_ALIASES = {"s3a": "s3", "gcs": "gs", "abfs": "az", "abfss": "az"}
 
@@ -95,7 +96,12 @@ def file_stamp(file: Location) -> str | None:
 
 
 def _stored_inputs(experiment: Experiment) -> list[NamedPath]:
-    return [named for named in experiment.inputs() if not (isinstance(named.path, ModelPath) and named.path.on_hub)]
+    """Returns the inputs that can be written to. A commit on the hub cannot."""
+    return [
+        named
+        for named in experiment.inputs()
+        if not (named.path.on_hub if isinstance(named.path, ModelPath) else is_hub_data(named.path))
+    ]
 
 
 def _files_if_any(named: NamedPath) -> list[Location]:

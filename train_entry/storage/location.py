@@ -140,6 +140,12 @@ class Location:
         """Returns the files directly in this folder, hidden ones aside."""
         return [self / name for name in self.names() if name[0] != "." and (self / name).kind() == "file"]
 
+    def walk(self) -> Iterator[str]:
+        """Yields the relative paths of all files below this folder, hidden files and folders aside."""
+        for name, is_folder in self._entries():
+            if name[0] != ".":
+                yield from (f"{name}/{below}" for below in (self / name).walk()) if is_folder else [name]
+
     def glob(self) -> list[Location]:
         """Returns the files that this pattern matches, sorted. A file that has the very name wins."""
         parts = self.url.split("/")

@@ -1,0 +1,1 @@
+"""Hugging Face data sets: saved folders, clones of repositories, and repositories on the hub."""
