@@ -74,6 +74,14 @@ def test_the_key_or_the_path_picks_the_split_of_a_saved_data_set(saved):
         data_files(DataPath(str(saved)))
 
 
+def test_rows_get_the_names_of_their_labels(saved, tmp_path):
+    card = {"dataset_info": {"features": [{"name": "label", "dtype": {"class_label": {"names": ["zero", "one"]}}}]}}
+    clone = write_repository(tmp_path / "clone", ["train.csv"], card)
+    for data, labels in ((saved, ["no", "yes", "1"]), (rows("t", 2), ["no", "yes", "1"]), (clone, ["zero", "one"])):
+        spec = spec_of(experiment_on(train=data))
+        assert list(spec.label_set(spec.read(spec.data_keys.train)).names) == labels
+
+
 def test_the_state_gives_the_shards_and_their_order(saved):
     rows("left over", 1).save_to_disk(saved / "other")
     (saved / "other/data-00000-of-00001.arrow").rename(saved / "train/cache-1.arrow")

@@ -92,6 +92,22 @@ def start(folder, data):
     return record, [example.row["text"] for example in spec_of(pinned).splits().train]
 
 
+def train(values):
+    """Trains to the next validation, as a script does. Returns the step, and the commits in run.json."""
+    from train_entry import Trainer
+
+    with Trainer(with_pinned_data(load_experiment(values))) as trainer:
+        step = trainer.step().step
+    return step, RunFolder(Location(values["output"])).record().revisions
+
+
+def test_a_trainer_resumes_on_its_first_commit(hub, node, make, tmp_path):
+    values = make() | {"train": {"epochs": 3, "device": "cpu"}, "data": {"train": hub.address, "val": hub.address}}
+    assert node(train, values) == (1, {hub.address: hub.commit})
+    hub.publish(hub.name, write_repository(tmp_path / "second", ["other.csv"]))
+    assert node(train, values) == (2, {hub.address: hub.commit})
+
+
 def test_only_the_keys_split_is_fetched_and_a_commit_then_costs_no_request(hub, node):
     pinned = f"{hub.address}@{hub.commit}"
     assert node(texts, pinned, "val") == [FILES[1]]

@@ -9,19 +9,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from train_entry.data.files import data_files
-from train_entry.data.json_lines import read_json_lines
-from train_entry.data.rows import Row, folded
-from train_entry.data.tables import TableData, is_json_lines, read_table, with_split
+from train_entry.data.formats import Format, detect_format
+from train_entry.data.rows import Request, Row, folded
+from train_entry.data.tables import read_rows, with_split
 from train_entry.data.text import extension, read_lines
 from train_entry.errors import InputError, quoted
 from train_entry.storage import Location
 from train_entry.tasks.text_to_pose.frames import MAX_LENGTH, parse_frames, parse_skeletons
 from train_entry.tasks.text_to_pose.pairing import FilesByName, in_line_order
 from train_entry.tasks.text_to_pose.pose_files import PoseFileReader, is_pose_file
-
-_BINARY_TABLES = ("parquet", "pq", "arrow", "feather")
-_FLAT_TABLES = ("csv", "tsv", "xlsx")
-_JSON_ARRAY = re.compile(r'\s*\[\s*(\{\s*("|$)|$)')
 
 _PoseOfCell = Callable[[Any, str], np.ndarray]
 
@@ -84,8 +80,8 @@ class Reader:
 
     def _single(self, path: Location) -> Iterator[Example]:
         for file in data_files(path):
-            if (rows := self._rows(file)) is not None:
-                yield from (self._from_row(row, parse_frames) for row in rows)
+            if (kind := detect_format(file, self.config.encoding)) != "text":
+                yield from (self._from_row(row, parse_frames) for row in self._rows(file, kind))
             elif self.labelled:
                 raise InputError(
                     f"{file} is not JSON Lines. Name parallel files as {{text: ..., gloss: ..., pose: ...}}."
@@ -105,29 +101,22 @@ class Reader:
             yield from self._line_by_line({field: path for field, path in paths.items() if path})
 
     def _is_table(self, file: Location) -> bool:
-        return extension(file) in _FLAT_TABLES or self._rows(file) is not None
+        return extension(file) in ("csv", "tsv") or detect_format(file, self.config.encoding) != "text"
 
-    def _rows(self, file: Location) -> Iterator[Row] | None:
-        """Returns the rows of a file whose cells can hold lists, and None for any other file."""
-        if extension(file) in _BINARY_TABLES:
-            return self._table_rows(file)
-        opening = next(filter(str.strip, read_lines(file, self.config.encoding)), "")
-        if _JSON_ARRAY.match(opening):
-            return self._table_rows(file)
-        if not is_json_lines(file, opening):
-            return None
-        required = ["text", *(self.wanted if self.labelled else []), *filter(None, [self.split_column])]
-        return read_json_lines(str(file), read_lines(file, self.config.encoding), required)
-
-    def _table_rows(self, file: Location) -> Iterator[Row]:
-        config = TableData(train=file.url, encoding=self.config.encoding)  # type: ignore[arg-type]
-        inputs = ["text", *filter(None, [self.split_column])]
-        yield from read_table(file, config, inputs, self.wanted, self.labelled)
+    def _rows(self, file: Location, kind: Format) -> Iterator[Row]:
+        request = Request(
+            ["text"],
+            self.wanted if self.labelled else [],
+            [self.split_column] if self.split_column else [],
+            every_row=not self.labelled,
+            encoding=self.config.encoding,
+        )
+        return read_rows(file, kind, request)
 
     def _with_named_poses(self, text: Location, pose: Location) -> Iterator[Example]:
         files, reader = FilesByName(pose, data_files(pose) if "pose" in self.wanted else []), PoseFileReader()
         for file in data_files(text):
-            for row in self._rows(file) or self._table_rows(file):
+            for row in self._rows(file, detect_format(file, self.config.encoding)):
                 yield self._from_row(row, lambda name, location: reader.read(files.find(name, location)))
 
     def _line_by_line(self, paths: Mapping[str, Location]) -> Iterator[Example]:

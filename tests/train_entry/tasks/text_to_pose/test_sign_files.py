@@ -68,9 +68,10 @@ def test_files_as_people_save_them(tmp_path, encoding, end):
     assert contents(reader().single(Location(f"{tmp_path}/all"))) == EXPECTED
 
 
-def test_parquet(tmp_path):
+def test_parquet_and_json_arrays(tmp_path):
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS), tmp_path / "a.parquet")
-    assert contents(reader().single(Location(f"{tmp_path}/a.parquet"))) == EXPECTED
+    (tmp_path / "b.json").write_text(json.dumps(ROWS, indent=2), "utf-8-sig")
+    assert contents(reader().single(Location(f"{tmp_path}/*"))) == 2 * EXPECTED
 
 
 def test_blank_lines_keep_their_places_only_for_predictions(tmp_path):
