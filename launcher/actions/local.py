@@ -20,6 +20,7 @@ from train_entry.runs.attempts import Owner
 from train_entry.runs.folder import RunFolder
 from train_entry.runs.identity import input_files
 from train_entry.runs.outcome import Outcome
+from train_entry.runs.pinning import with_pinned_data
 from train_entry.supervision.exporter import Exporter
 from train_entry.supervision.supervisor import Supervisor
 from train_entry.supervision.topology import Topology
@@ -48,7 +49,7 @@ def run_here(
         return Outcome(ending="succeeded", exit_code=0)
     if from_step is not None:
         RunFolder(experiment.output).check_step_is_kept(from_step)
-    _read_quietly(experiment)
+    _read_quietly(with_pinned_data(experiment, admission.record.revisions))
     if (overwrite or from_step is not None) and _needs_rehearsal(RunFolder(experiment.output), overwrite):
         _rehearse(experiment)
     port = experiment.logging.prometheus_port

@@ -15,8 +15,9 @@ from train_entry.models.config import TransformerModel
 from train_entry.pod_contract import VERSION
 from train_entry.runs.folder import RunFolder
 from train_entry.runs.history import json_line
-from train_entry.runs.identity import content_digest, input_files, model_identity
+from train_entry.runs.identity import data_identity, model_identity
 from train_entry.runs.model_card import CARD, ModelCard
+from train_entry.runs.pinning import with_pinned_data
 from train_entry.storage import Location
 from train_entry.storage.cache import local_folder
 from train_entry.storage.hub import hub_commit
@@ -118,7 +119,7 @@ def _find_trained_model(request: Request, scratch: Path) -> tuple[Experiment, Mo
     values = run.experiment_values() if run.exists() else card.experiment
     # A job stored its pods' address of the store, which need not be ours.
     endpoint_override = {"storage.endpoint_url": request.endpoint} if request.endpoint or "cluster" in values else {}
-    experiment = load_experiment(values, endpoint_override | request.overrides)
+    experiment = with_pinned_data(load_experiment(values, endpoint_override | request.overrides), card.revisions)
     if experiment.data.val_fraction and request.verb == "evaluate" and not request.data:
         _check_split_is_the_same(run, experiment.data.train)
     return experiment, card, folder
@@ -132,7 +133,7 @@ def _check_split_is_the_same(run: RunFolder, train: object) -> None:
     record = run.record()
     if record is None or not isinstance(train, DataPath):
         return
-    if record.identity.get("data.train") != {"content": content_digest(input_files(train, "data.train"))}:
+    if record.identity.get("data.train") != data_identity(train, "data.train"):
         raise InputError(f"{train} has changed since training, so its held-out share is lost. Name a file with --data.")
 
 

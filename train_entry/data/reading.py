@@ -21,9 +21,9 @@ T = TypeVar("T")
 
 @dataclass
 class Reading:
-    """The record of one pass. `versions` has each of the files with its version from before it was hashed."""
+    """The record of one pass. `versions` has each file, by its URL, with its version from before it was hashed."""
 
-    versions: Mapping[Location, str] = field(default_factory=dict)
+    versions: Mapping[str, tuple[Location, str]] = field(default_factory=dict)
     notes: list[tuple[int, str]] = field(default_factory=list)
     """Messages, each with its log level."""
     corrections: list[str] = field(default_factory=list)
@@ -45,9 +45,10 @@ class Reading:
     def check_unchanged(self, urls: Sequence[str] | None = None) -> None:
         """Raises `InputError` if one of these files, by default any that may be open, has changed since its hash."""
         urls = self.open_urls if urls is None else urls
-        for file, version in self.versions.items():
-            if (urls is None or file.url in urls) and not (file.exists() and file.version() == version):
-                raise changed_while_read(file.url)
+        for url in self.versions if urls is None else filter(self.versions.__contains__, urls):
+            file, version = self.versions[url]
+            if not (file.exists() and file.version() == version):
+                raise changed_while_read(url)
 
 
 _current: contextvars.ContextVar[Reading | None] = contextvars.ContextVar("reading", default=None)

@@ -70,7 +70,7 @@ class Source:
         self._read = read
         self._measures = measures
         self._files = files
-        self._versions = {file: file.version() for file in files}
+        self._versions = {file.url: (file, file.version()) for file in files}
         contents = [(file.name, remembered_digest(file)) for file in files]
         self.key = cache_key("examples", contents, settings) if files else None
         self.memos = Memos(self.key, cache)

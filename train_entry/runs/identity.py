@@ -15,11 +15,12 @@ from train_entry.pod_contract import VERSION
 from train_entry.runs.folder import RunFolder, RunRecord
 from train_entry.runs.pinning import data_commits, with_pinned_data
 from train_entry.storage import Location
+from train_entry.storage.cache import remembered_digest
 from train_entry.storage.data_sets.address import is_hub_data
 from train_entry.storage.data_sets.repository import HubRepository
 from train_entry.storage.data_sets.splits import DataSplit, fetched, find_split
 from train_entry.storage.hub import hub_commit
-from train_entry.storage.records import NewerFormat, digest, file_digest
+from train_entry.storage.records import NewerFormat, digest
 
 SAMPLED_ABOVE = 4 << 30
 """The size in bytes above which only samples of a file are hashed."""
@@ -201,7 +202,7 @@ def _fingerprint(file: Location) -> str:
     """
     size = file.size()
     if size <= SAMPLED_ABOVE:
-        return file_digest(file)
+        return remembered_digest(file)
     hasher = hashlib.sha256(str(size).encode())
     for index in range(256):
         start = (size - (1 << 20)) * index // 255

@@ -58,6 +58,10 @@ class StreamingSpec(TaskSpec):
         """Returns the values outside the `data` section that `stream` depends on."""
         return [source_digest(type(self)), self.model_keys.model_dump(mode="json")] if self._is_own else None
 
+    def paths_read(self, path: Any) -> dict[str, Location]:
+        """Returns, by name, the paths that `stream` reads for the value of a data key."""
+        return {"": path}
+
     def stored_label_names(self, path: Any) -> list[str] | None:
         """Returns the names that a data set's description gives to its integer labels."""
         return None
@@ -73,7 +77,7 @@ class StreamingSpec(TaskSpec):
         for named in paths_in(config):
             if isinstance(named.path, DataPath) and named.key[0] not in ignored:
                 keys[str(named.key)] = list(map(remembered_digest, data_files(named.path)))
-        files = {str(named.key): data_files(named.path) for named in paths_in(path)}
+        files = {key: data_files(each) for key, each in self.paths_read(path).items()}
         split_column = config.split_column_for(path, labelled)
         counts = {key: len(each) for key, each in files.items()}
         settings = [VERSION, READER_VERSION, self.experiment.task, keys, self.reading_keys(), labelled, split_column]

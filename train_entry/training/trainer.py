@@ -14,6 +14,7 @@ from train_entry.loading import build_experiment
 from train_entry.runs.admission import check_process_count
 from train_entry.runs.inputs import input_stamps
 from train_entry.runs.outcome import Outcome
+from train_entry.runs.pinning import with_pinned_data
 from train_entry.tasks.base import Task, encode_split
 from train_entry.tasks.registry import task_of
 from train_entry.tasks.streaming import training_splits
@@ -46,7 +47,7 @@ class Trainer:
             experiment = experiment.to_dict()
         if not isinstance(experiment, Experiment):
             experiment = build_experiment(*read_document(experiment), task)
-        self.experiment = experiment
+        self.experiment = experiment = with_pinned_data(experiment, _session.revisions if _session else None)
         self.task = task.bound_to(experiment) if task else task_of(experiment)
         self._callbacks = list(callbacks)
         stamps = {} if _session else input_stamps(experiment)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from tests.support.shared import shared_path
 from train_entry import InputError
-from train_entry.data.cells import label_of, numbers_of, text_of
+from train_entry.data.cells import Numbers, label_of, text_of
 from train_entry.data.tables import TableData, read_table
 from train_entry.data.text import MAX_ROW_CHARACTERS
 from train_entry.storage import Location
@@ -32,7 +32,8 @@ def json_lines(rows=ROWS):
 def read(path, **keys):
     keys = TableData(train=str(path), **keys)
     rows = list(read_table(Location.parse(path), keys, ["text"], ["label", "score"], labelled=True))
-    scores = numbers_of(rows, ["score"], keys.decimal)
+    numbers = Numbers(keys.decimal, ["score"], lambda: rows)
+    scores = [numbers.of(row, ["score"]) for row in rows]
     return [(text_of(row, "text"), label_of(row, "label"), score) for row, (score,) in zip(rows, scores, strict=True)]
 
 

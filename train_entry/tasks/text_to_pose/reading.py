@@ -152,19 +152,19 @@ class Reader:
     def _lines(self, files: Iterable[Location]) -> Iterator[_Line]:
         """Yields each file's lines, up to its last one that is not blank."""
         for file in files:
-            last = 0
+            held: list[str] = []
             for number, text in enumerate(read_lines(file, self.config.encoding), start=1):
+                held.append(text)
                 if text.strip():
-                    yield from (_Line(str(file), blank, "") for blank in range(last + 1, number))
-                    yield _Line(str(file), number, text)
-                    last = number
+                    yield from (_Line(str(file), *each) for each in enumerate(held, start=number + 1 - len(held)))
+                    held.clear()
 
     def _from_lines(self, lines: dict[str, _Line]) -> Example:
         text, gloss, pose = lines["text"], lines.get("gloss"), lines.get("pose")
         glosses = frames = None
-        if gloss and (self.labelled or gloss.text):
+        if gloss and (self.labelled or gloss.text.strip()):
             glosses = self._glosses(gloss.text, gloss.location)
-        if pose and (self.labelled or pose.text):
+        if pose and (self.labelled or pose.text.strip()):
             frames = parse_skeletons(pose.text, self.config.pose_dim, pose.location)
         row = Row(text.file, text.number, {field: line.text for field, line in lines.items() if field != "pose"}, {})
         return Example(row, self._words(text.text, text.location), glosses, frames, pose.location if pose else "")

@@ -9,6 +9,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model
 from train_entry.config.loop import FileData, Mode
 from train_entry.config.section import DataPath, KeyProblem, Section, check_regex
 from train_entry.data.cells import text_of
+from train_entry.storage import Location
 from train_entry.tasks.base import Examples, Splits
 from train_entry.tasks.given import given_row
 from train_entry.tasks.streaming import StreamingSpec
@@ -103,6 +104,12 @@ class TextToPoseSpec(StreamingSpec):
 
     def reading_keys(self) -> Any:
         return [self.translates, self.generates]
+
+    def paths_read(self, path: Any) -> dict[str, Location]:
+        if not isinstance(path, ParallelFiles):
+            return super().paths_read(path)
+        is_read = {"text": True, "gloss": self.translates, "pose": self.generates}
+        return {field: each for field, each in path if each and is_read[field]}
 
     def stream(self, path: Any, labelled: bool) -> Iterable[Any]:
         from train_entry.tasks.text_to_pose.reading import Reader
