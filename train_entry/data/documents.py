@@ -6,7 +6,7 @@ from train_entry.data.cells import text_of
 from train_entry.data.formats import detect_format
 from train_entry.data.reading import corrected
 from train_entry.data.rows import Request
-from train_entry.data.tables import TableData, read_rows
+from train_entry.data.tables import ColumnName, TableData, read_rows
 from train_entry.data.text import extension, read_lines, read_text
 from train_entry.storage import Location
 
@@ -14,7 +14,7 @@ from train_entry.storage import Location
 class CorpusData(TableData):
     """The keys that say where a file has its documents."""
 
-    text: str = "text"
+    text: ColumnName = "text"
     """The column or field that holds the text, where the file is a table."""
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from train_entry.config.loop import FileData
 from train_entry.config.section import AddedIn
@@ -20,9 +20,13 @@ from train_entry.data.workbooks import read_workbook
 from train_entry.errors import InputError, quoted
 from train_entry.storage import Location
 
-__all__ = ["Separator", "TableData", "is_json_lines", "read_rows", "read_table", "with_split"]
+__all__ = ["ColumnName", "Separator", "TableData", "is_json_lines", "read_rows", "read_table", "with_split"]
 
 Separator = Annotated[str, Field(pattern=r'^[^"\r\n]$')]
+ColumnName = Annotated[
+    str, BeforeValidator(lambda name: str(name) if type(name) is int else name, json_schema_input_type=str | int)
+]
+"""A column's heading or, in a table without a header, its number."""
 
 _SPLITS = {"train": "train", "val": "val", "dev": "val", "valid": "val", "validation": "val", "test": "test"}
 

@@ -10,7 +10,6 @@ from train_entry.data.examples import Examples
 from train_entry.data.files import data_files
 from train_entry.data.streams import Source, Stream
 from train_entry.importing import source_digest
-from train_entry.pod_contract import VERSION
 from train_entry.storage import Location
 from train_entry.storage.cache import remembered_digest
 from train_entry.tasks.base import Splits, TaskSpec
@@ -73,14 +72,14 @@ class StreamingSpec(TaskSpec):
     def read(self, path: Any, labelled: bool = True) -> Examples:
         config = self.data_keys
         ignored = _SPLIT_KEYS | _KEYS_AFTER_READING | (set() if self._is_own else _KEYS_AFTER_READING_OF_BUILT_IN_TASKS)
-        keys = config.model_dump(mode="json", exclude=ignored)
+        keys = config.model_dump(mode="json", exclude=ignored, exclude_defaults=True)
         for named in paths_in(config):
             if isinstance(named.path, DataPath) and named.key[0] not in ignored:
                 keys[str(named.key)] = list(map(remembered_digest, data_files(named.path)))
         files = {key: data_files(each) for key, each in self.paths_read(path).items()}
         split_column = config.split_column_for(path, labelled)
         counts = {key: len(each) for key, each in files.items()}
-        settings = [VERSION, READER_VERSION, self.experiment.task, keys, self.reading_keys(), labelled, split_column]
+        settings = [READER_VERSION, self.experiment.task, keys, self.reading_keys(), labelled, split_column]
         source = Source(
             functools.partial(self.stream, path, labelled),
             self,

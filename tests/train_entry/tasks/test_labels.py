@@ -126,6 +126,12 @@ def test_a_model_whose_labels_are_numbers_still_takes_a_file_that_names_them(mak
     assert printed("evaluate", values["output"], named)[0]["accuracy"] == 1
 
 
+def test_columns_are_named_by_number_without_a_header(tmp_path):
+    (tmp_path / "t.tsv").write_text("a\t1\tgood soup\nb\t0\tbad soup\n")
+    found = described(train=str(tmp_path / "t.tsv"), header=False, text=2, label=1)["train"]
+    assert found["sample"] == [{"text": "good soup", "labels": ["1"]}, {"text": "bad soup", "labels": ["0"]}]
+
+
 def test_held_out_rows_that_are_also_in_training_are_counted(tmp_path, messages):
     (tmp_path / "val.csv").write_text("text,label\ncat 1,a\ndog,b\ncat 1,b\ncat 0,a\n")
     found = described(train=rows_file(tmp_path, ["a", "b", "a"]), val=str(tmp_path / "val.csv"))

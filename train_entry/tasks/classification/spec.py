@@ -9,7 +9,7 @@ from train_entry.config.section import DataPath
 from train_entry.data.cells import label_of, text_of
 from train_entry.data.label_keys import RowLabelKeys, without_unlabelled
 from train_entry.data.rows import Row
-from train_entry.data.tables import TableData, read_table
+from train_entry.data.tables import ColumnName, TableData, read_table
 from train_entry.models.config import LabellingModel, MaxLength
 from train_entry.tasks.given import given_row
 from train_entry.tasks.labelled import LabelledSpec
@@ -17,9 +17,9 @@ from train_entry.tasks.transformer_spec import TransformerSpec
 
 
 class ClassificationData(RowLabelKeys, TableData):
-    text: str = "text"
-    text_pair: str | None = None
-    label: str = "label"
+    text: ColumnName = "text"
+    text_pair: ColumnName | None = None
+    label: ColumnName = "label"
     max_length: MaxLength | None = None
 
 

@@ -12,15 +12,15 @@ from train_entry.config.section import DataPath, ImportPath, KeyProblem, ModelPa
 from train_entry.data.cells import Numbers, label_of, text_of
 from train_entry.data.label_keys import RowLabelKeys, without_unlabelled
 from train_entry.data.rows import Row
-from train_entry.data.tables import TableData, read_table
+from train_entry.data.tables import ColumnName, TableData, read_table
 from train_entry.errors import InputError, quoted
 from train_entry.models.config import MaxLength
 from train_entry.tasks.base import Splits
 from train_entry.tasks.given import given_row
 from train_entry.tasks.labelled import LabelledSpec
 
-_ONE_OR_MORE = BeforeValidator(lambda v: [v] if isinstance(v, str) else v, json_schema_input_type=list[str] | str)
-Columns = Annotated[list[str], Field(min_length=1), _ONE_OR_MORE]
+_ONE_OR_MORE = BeforeValidator(lambda v: [v] if isinstance(v, str | int) else v, json_schema_input_type=list[str | int] | str | int)
+Columns = Annotated[list[ColumnName], Field(min_length=1), _ONE_OR_MORE]
 
 
 Pooling = Literal["mean", "cls", "last"]
@@ -54,7 +54,7 @@ class ProbeModel(Section):
 
 
 class ProbeData(RowLabelKeys, TableData):
-    text: str | None = None
+    text: ColumnName | None = None
     features: Columns | None = None
     """Numeric columns, in place of text and a language model."""
     targets: Columns
