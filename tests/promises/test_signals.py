@@ -133,14 +133,21 @@ def test_sigterm_during_start_up_stops_without_a_failure(long_run, tmp_path, sta
 
 
 @pytest.mark.long
-def test_sigterm_during_embedding_does_not_wait_for_its_end(long_run, tmp_path, start):
+def test_sigterm_during_embedding_does_not_wait_for_its_end_and_keeps_the_finished_shards(long_run, tmp_path, start):
+    def shards():
+        return {file: file.stat().st_ino for file in (tmp_path / "run/cache").glob("*/*.safetensors")}
+
     write_table(Path(long_run["data"]["train"]), 60_000, 1)
     run = start(write_experiment(tmp_path, long_run), 1)
     run.until("^Embedding 60,000 texts")
+    eventually(lambda: len(shards()) > 20)
     run.process.terminate()
     assert run.end() == 143
     folder = folder_of(long_run["output"])
     assert folder.status().state == "stopped" and "Plan:" not in run.said
+    finished = shards()
+    start(write_experiment(tmp_path, long_run), 2).until_training()
+    assert finished.items() < shards().items()
 
 
 def test_sigterm_during_validation_keeps_the_steps_and_does_not_wait_for_its_end(long_run, tmp_path, start):

@@ -2,6 +2,7 @@
 
 Each holds runs that were stopped at step 4 of 9, their inputs, and the losses that they had when left to finish.
 `sweeps/` has a sweep that was stopped in its second trial, and `shared-cache/` a filled `data.cache`.
+`shard-cache/` is a `data.cache` of shards and counts, which the probe of `format-1` has filled.
 `members/` has only the records of a job of two pods, whose leader was killed and whose other pod was then evicted.
 """
 
@@ -31,6 +32,16 @@ def test_a_stopped_run_is_read_and_resumed(file, tmp_path, messages):
     fit(root / file.name)
     assert [row["loss"] for row in history(run)] == pytest.approx(expected, rel=1e-3)
     assert "Computing the logits" not in messages.text and "Embedding" not in messages.text  # the caches were read
+
+
+def test_a_cache_of_shards_is_used_as_it_is(tmp_path, monkeypatch, messages):
+    monkeypatch.setenv("PODTRAIN_CACHE", str(tmp_path / "node"))
+    cache = shutil.copytree(STORED / "format-2/shard-cache", tmp_path / "cache")
+    files = sorted(cache.rglob("*"))
+    fit(STORED / "format-1/probe.yaml", {"output": tmp_path / "run", "data.cache": cache})
+    expected = json.loads((STORED / "format-1/losses.json").read_text())["probe"]
+    assert [row["loss"] for row in history(tmp_path / "run")] == pytest.approx(expected, rel=1e-3)
+    assert "Embedding" not in messages.text and "Encoding" not in messages.text and sorted(cache.rglob("*")) == files
 
 
 def test_the_records_of_a_job_of_several_pods_are_read():
