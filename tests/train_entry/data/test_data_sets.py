@@ -77,9 +77,9 @@ def test_the_key_or_the_path_picks_the_split_of_a_saved_data_set(saved):
 def test_rows_get_the_names_of_their_labels(saved, tmp_path):
     card = {"dataset_info": {"features": [{"name": "label", "dtype": {"class_label": {"names": ["zero", "one"]}}}]}}
     clone = write_repository(tmp_path / "clone", ["train.csv"], card)
-    for data, labels in ((saved, ["no", "yes", "1"]), (rows("t", 2), ["no", "yes", "1"]), (clone, ["zero", "one"])):
+    for data, counts in ((saved, {"yes": 4}), (rows("t", 2), {"yes": 2}), (clone, {"zero": 1})):
         spec = spec_of(experiment_on(train=data))
-        assert list(spec.label_set(spec.read(spec.data_keys.train)).names) == labels
+        assert spec.label_set(spec.read(spec.data_keys.train)).counts == counts
 
 
 def test_the_state_gives_the_shards_and_their_order(saved):

@@ -96,12 +96,13 @@ def train(values):
     """Trains to the next validation, as a script does. Returns the step, and the commits in run.json."""
     from train_entry import Trainer
 
-    with Trainer(with_pinned_data(load_experiment(values))) as trainer:
+    with Trainer(values) as trainer:
         step = trainer.step().step
     return step, RunFolder(Location(values["output"])).record().revisions
 
 
 def test_a_trainer_resumes_on_its_first_commit(hub, node, make, tmp_path):
+    (tmp_path / "first" / FILES[0]).write_text("text,label\ngood,0\nbad,1\n")
     values = make() | {"train": {"epochs": 3, "device": "cpu"}, "data": {"train": hub.address, "val": hub.address}}
     assert node(train, values) == (1, {hub.address: hub.commit})
     hub.publish(hub.name, write_repository(tmp_path / "second", ["other.csv"]))
