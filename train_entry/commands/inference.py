@@ -17,7 +17,7 @@ from train_entry.runs.folder import RunFolder
 from train_entry.runs.history import json_line
 from train_entry.runs.identity import data_identity, model_identity
 from train_entry.runs.model_card import CARD, ModelCard
-from train_entry.runs.pinning import with_pinned_data
+from train_entry.runs.pinning import pinned_path, with_pinned_data
 from train_entry.storage import Location
 from train_entry.storage.cache import local_folder
 from train_entry.storage.hub import hub_commit
@@ -49,6 +49,7 @@ def serve(request: Request, scratch: Path) -> None:
         _find_pretrained_model(request) if request.model else _find_trained_model(request, scratch / "model")
     )
     data = DataPath(request.data).resolved(None, experiment.storage.endpoint_url) if request.data else None
+    data = data and pinned_path(data, dict(card.revisions))
     examples = examples_of(spec_of(experiment), data, request.split, request.verb == "evaluate")
 
     # Only now, so that a mistake above is reported without the wait for torch.

@@ -4,6 +4,7 @@ import functools
 import hashlib
 import itertools
 import json
+import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
@@ -71,7 +72,9 @@ class Source:
         self._measures = measures
         self._files = files
         self._versions = {file.url: (file, file.version()) for file in files}
-        contents = [(file.name, remembered_digest(file)) for file in files]
+        # A name may decide a file's format, or which row it belongs to. Where the files lie plays no part.
+        shared = len(os.path.commonprefix([file.parent.url + "/" for file in files]).rpartition("/")[0]) + 1
+        contents = [(file.url[shared:], remembered_digest(file)) for file in files]
         self.key = cache_key("examples", contents, settings) if files else None
         self.memos = Memos(self.key, cache)
         self.label_names = label_names

@@ -11,7 +11,7 @@ from train_entry.config.experiment import Experiment
 from train_entry.config.section import ModelPath
 from train_entry.console import log
 from train_entry.errors import InputError, Refused, quoted
-from train_entry.pod_contract import VERSION
+from train_entry.pod_contract import FIRST_RELEASE, VERSION
 from train_entry.runs.folder import RunFolder, RunRecord
 from train_entry.runs.pinning import data_commits, with_pinned_data
 from train_entry.storage import Location
@@ -130,7 +130,7 @@ def check_same_run(output: Location, old: RunRecord, new: RunRecord) -> bool:
         if key in _LENGTH_KEYS and before and after and after > before:
             longer = True
             notices.append(f"{change}. Warm-up steps stay, and later steps follow the new length")
-        elif key in _KEYS_CHANGED_WITH_NOTICE:
+        elif key in _KEYS_CHANGED_WITH_NOTICE or _names_the_first_releases_guess(key, before, after, old):
             notices.append(change)
         else:
             refused.append(change)
@@ -144,6 +144,11 @@ def check_same_run(output: Location, old: RunRecord, new: RunRecord) -> bool:
     for notice in notices:
         log.info("Notice: %s. The result may differ from that of a run with this setting from the start.", notice)
     return longer
+
+
+def _names_the_first_releases_guess(key: str, before: Any, after: Any, old: RunRecord) -> bool:
+    """The first release took some files for Windows-1252 that are no longer recognised, and their runs must resume."""
+    return (key, before, after, old.first_version) == ("data.encoding", None, "cp1252", FIRST_RELEASE)
 
 
 def _hub_split(path: Location, key: str) -> DataSplit | None:

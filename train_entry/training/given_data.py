@@ -10,6 +10,7 @@ from train_entry.data.examples import Examples
 from train_entry.data.frames import is_frame, write_frame
 from train_entry.data.streams import Stream
 from train_entry.errors import InputError
+from train_entry.runs.pinning import pinned_path
 from train_entry.storage.scratch import scratch_folder
 from train_entry.tasks.base import Task, examples_of
 from train_entry.tasks.streaming import StreamingSpec
@@ -25,7 +26,7 @@ def given_examples(task: Task, data: Data, labelled: bool) -> Iterator[Examples]
         yield examples_of(task, None, data, labelled)
     elif isinstance(data, str | os.PathLike):
         path = DataPath(os.fspath(data)).resolved(None, task.experiment.storage.endpoint_url)
-        yield examples_of(task, path, "", labelled)
+        yield examples_of(task, pinned_path(path, dict(task.context.revisions)), "", labelled)
     elif task.experiment.has_own_task or not isinstance(task, StreamingSpec) or isinstance(data, Stream):
         yield data
     elif is_frame(data) or (len(data) and isinstance(next(iter(data)), Mapping)):

@@ -19,7 +19,9 @@ from train_entry.tasks.base import Splits
 from train_entry.tasks.given import given_row
 from train_entry.tasks.labelled import LabelledSpec
 
-_ONE_OR_MORE = BeforeValidator(lambda v: [v] if isinstance(v, str | int) else v, json_schema_input_type=list[str | int] | str | int)
+_ONE_OR_MORE = BeforeValidator(
+    lambda v: [v] if isinstance(v, str | int) else v, json_schema_input_type=list[str | int] | str | int
+)
 Columns = Annotated[list[ColumnName], Field(min_length=1), _ONE_OR_MORE]
 
 
