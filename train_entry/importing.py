@@ -4,11 +4,15 @@ import hashlib
 import importlib
 import inspect
 import secrets
+import sys
 import traceback
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from train_entry.errors import InputError, first_line, quoted
+
+_NOT_HASHED = {*sys.stdlib_module_names, "transformers", "train_entry"}
 
 
 def import_object(path: str) -> Any:
@@ -28,15 +32,29 @@ def import_object(path: str) -> Any:
 
 
 def source_digest(cls: type) -> str:
-    """Returns a digest of the files that define a class and its bases.
+    """Returns a digest of the files that define a class and its bases, and of the user's modules that those import.
 
     For a class that has no file, as in a notebook, each call gives another, so that nothing stale is used.
     """
-    hasher = hashlib.sha256()
-    for each in cls.__mro__:
-        if each.__module__.partition(".")[0] not in ("builtins", "abc", "typing", "transformers", "train_entry"):
-            try:
-                hasher.update(Path(inspect.getfile(each)).read_bytes())
-            except (OSError, TypeError):
-                return secrets.token_hex(32)
-    return hasher.hexdigest()
+    names = {each.__module__ for each in cls.__mro__}
+    modules = [sys.modules.get(name) for name in sorted(names) if name.partition(".")[0] not in _NOT_HASHED]
+    try:
+        files = [Path(inspect.getfile(module)) for module in modules]  # type: ignore[arg-type]
+        for module in modules:  # which grows meanwhile
+            for used in map(inspect.getmodule, list(vars(module).values())):
+                if (file := _own_file(used)) and file not in files:
+                    files.append(file)
+                    modules.append(used)
+        return hashlib.sha256(
+            b"".join(sorted(hashlib.sha256(file.read_bytes()).digest() for file in files))
+        ).hexdigest()
+    except (OSError, TypeError):
+        return secrets.token_hex(32)
+
+
+def _own_file(module: ModuleType | None) -> Path | None:
+    """Returns the file of a module that is not an installed one."""
+    file = vars(module).get("__file__") if module else None
+    if module is None or file is None or module.__name__.partition(".")[0] in _NOT_HASHED:
+        return None
+    return None if {"site-packages", "dist-packages"} & set(Path(file).parts) else Path(file)

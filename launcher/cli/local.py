@@ -14,7 +14,7 @@ from train_entry.tasks.registry import BUILT_IN
 
 verbs = typer.Typer()
 
-_SAID_ELSEWHERE = {"sample", "also_in_train", "median", "longest", "cut", "split", "max_length"}
+_LENGTHS = ("median", "longest", "cut", "split", "max_length")
 _SHOWN_CHARACTERS = 300
 
 
@@ -102,10 +102,8 @@ def validate(
         print(json.dumps(result | ({"speed": speeds} if speeds else {}), default=str))
     else:
         print_columns([(f"{file} is valid.",)])
-        print_columns([(split, _in_words(facts)) for split, facts in splits.items()])
-        for number, example in enumerate(filter(None, splits.get("train", {}).get("sample", [])), start=1):
-            print(f"\nTraining example {number}")
-            print_columns([(f"  {name}", _shortened(value)) for name, value in example.items()])
+        print_columns([(split, _in_words(facts, experiment.has_own_task)) for split, facts in splits.items()])
+        _print_sample(splits.get("train", {}).get("sample"))
         print_columns(_speeds_in_words(speeds))
 
 
@@ -146,19 +144,28 @@ def _speeds_in_words(speeds: dict[int, float]) -> list[tuple[str, str]]:
     return rows
 
 
-def _in_words(facts: dict[str, Any]) -> str:
+def _print_sample(sample: Any) -> None:
+    examples = [each for each in sample if each and isinstance(each, dict)] if isinstance(sample, list) else []
+    for number, example in enumerate(examples, start=1):
+        print(f"\nTraining example {number}")
+        print_columns([(f"  {name}", _shortened(value)) for name, value in example.items()])
+
+
+def _in_words(facts: dict[str, Any], are_a_users: bool) -> str:
     def phrase(name: str, value: Any) -> str:
         if isinstance(value, dict):
             return f"{len(value):,} {name}: {listed((f'{key} ({count:,})' for key, count in value.items()), 20)}"
         return f"{value:,} {name}" if isinstance(value, int) else f"{name} {value}"
 
-    phrases = [phrase(name, value) for name, value in facts.items() if name not in _SAID_ELSEWHERE]
-    if "median" in facts:
+    has_lengths = "median" in facts and not are_a_users
+    left_out = {"also_in_train", *(_LENGTHS if has_lengths else ())}
+    if isinstance(facts["sample"], list):
+        left_out.add("sample")
+    phrases = [phrase(name, value) for name, value in facts.items() if name not in left_out]
+    if has_lengths:
         phrases.append(f"median length {facts['median']:,}, longest {facts['longest']:,}")
         split = f", {facts['split']:,} split" if facts["split"] else ""
         phrases.append(f"{facts['cut']:,} cut{split} at {facts['max_length']:,} tokens")
-    elif "longest" in facts:
-        phrases.append(phrase("longest", facts["longest"]))
     return "; ".join(phrases)
 
 

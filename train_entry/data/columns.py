@@ -44,7 +44,7 @@ class Column(Sequence[np.ndarray]):
         sizes = [len(offsets) - 1 for offsets in self._offsets] or [len(values) for values in self._values]
         self._ends = np.cumsum(sizes, dtype=np.int64)
         self._starts = self._ends - sizes
-        dtype = self._values[0].dtype
+        dtype = np.result_type(*{values.dtype for values in self._values if len(values)} or [self._values[0].dtype])
         self._dtype = np.dtype(np.int64) if dtype.kind in "iu" else dtype
 
     def __len__(self) -> int:
@@ -70,7 +70,10 @@ class Column(Sequence[np.ndarray]):
             values, offsets = self._values, self._offsets
             places = zip(shards.tolist(), within.tolist(), strict=True)
             parts = [values[shard][offsets[shard][at] : offsets[shard][at + 1]] for shard, at in places]
-            return np.concatenate(parts, dtype=self._dtype)
+            # A shard in which this column is empty need not have its type and shape.
+            return np.concatenate(
+                [part for part in parts if len(part)] or parts[:1], dtype=self._dtype, casting="unsafe"
+            )
         rows = np.empty((len(indices), *self._values[0].shape[1:]), self._dtype)
         for shard in set(shards.tolist()):
             is_there = shards == shard

@@ -50,11 +50,18 @@ class LabelSet:
         return cls(written, {label: _at_index(label, declared) for label in written}, declared)
 
     @classmethod
-    def with_given_names(cls, written: Mapping[str, int], declared: Sequence[str]) -> "LabelSet":
-        """Reads integers as indices of `data.label_names`, unless some of those names are integers themselves."""
-        if any(map(_INDEX.fullmatch, declared)):
-            return cls(written, {label: label for label in written}, declared, is_closed=True)
-        return cls(written, {label: _at_index(label, declared) for label in written}, declared, is_closed=True)
+    def with_given_names(
+        cls, written: Mapping[str, int], declared: Sequence[str], stored: Sequence[str] | None
+    ) -> "LabelSet":
+        """Reads integers as indices of `data.label_names`, unless some of those names are integers themselves.
+
+        A file whose own `stored` names are among the declared ones has its integers read by those.
+        """
+        spelling = {name.casefold(): name for name in declared} | {name: name for name in declared}
+        order = [spelling.get(name, spelling.get(name.casefold(), name)) for name in stored or ()]
+        if not set(order) & set(declared):
+            order = [] if any(map(_INDEX.fullmatch, declared)) else list(declared)
+        return cls(written, {label: _at_index(label, order) for label in written}, declared, is_closed=True)
 
     @functools.cached_property
     def counts(self) -> dict[str, int]:
@@ -123,14 +130,25 @@ class Labels:
 
         Pass `by_index=False` for labels that podtrain found in training data, whose order means nothing to the user.
         """
+        are_indices = all(_INDEX.fullmatch(label) and int(label) < len(self) for label in labels.names)
+        at_indices = {label: _at_index(label, self.names) for label in labels.names}
+        # Declared names may be integers too, such as 1 and 2 for the numbers 0 and 1.
+        if self.are_declared and are_indices and not labels.declared:
+            if any(label not in self.ids for label in labels.names):
+                return at_indices
+            if any(label != name for label, name in at_indices.items()):
+                raise InputError(
+                    f"The labels {listed(sorted(labels.names))} may be names of the model's ({listed(self.names)}), or "
+                    "their numbers from 0. For names, list the model's in data.label_names; for numbers, give a file "
+                    "that has the ClassLabel names."
+                )
         for names in (labels.names, {label: label for label in labels.names}):
             like = self._like(set(names.values()))
             if not names or any(name in self.ids for name in like.values()):
                 return {label: like[name] for label, name in names.items()}
         by_index = by_index or self.are_declared
-        are_indices = all(_INDEX.fullmatch(label) and int(label) < len(self) for label in labels.names)
         if by_index and are_indices and not self._integers:
-            return {label: self.names[int(label)] for label in labels.names}
+            return at_indices
         raise InputError(
             f"None of the data's labels ({listed(sorted(labels.counts))}) is one of the model's "
             f"({listed(self.names)}). Use the model's names"

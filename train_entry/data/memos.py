@@ -31,9 +31,10 @@ class Memos:
     That way a check of the data writes nothing to a run folder that it has not claimed. With no key, nothing is stored.
     """
 
-    def __init__(self, key: str | None, cache: Location | None) -> None:
+    def __init__(self, key: str | None, cache: Location | None, is_kept_on_node: bool) -> None:
         self._key = key
-        self._cache = cache
+        self._on_node = node_folder(key) if key and is_kept_on_node else None
+        self._in_cache = cache / key if key and cache else None
         self._values: dict[str, Any] = {}
 
     def get(self, name: str, compute: Callable[[], Any]) -> Any:
@@ -42,9 +43,9 @@ class Memos:
             value = self._stored(name)
             if value is None:
                 value = compute()
-                if self._key:
+                if self._on_node:
                     with contextlib.suppress(PodtrainError):  # a machine without a cache only does the work again
-                        (node_folder(self._key) / f"{name}.json").write(_serialized(value))
+                        (self._on_node / f"{name}.json").write(_serialized(value))
             self._values[name] = value
         return self._values[name]
 
@@ -58,9 +59,7 @@ class Memos:
                         file.write(content)
 
     def _stored(self, name: str) -> Any:
-        if self._key is None:
-            return None
-        for folder in filter(None, [node_folder(self._key), self._cache and self._cache / self._key]):
+        for folder in filter(None, [self._on_node, self._in_cache]):
             file, content = folder / f"{name}.json", None
             with contextlib.suppress(InputError, ValueError, KeyError, TypeError, RecursionError):
                 if (content := file.read_if_present()) and _serialized(

@@ -4,7 +4,7 @@ import functools
 import hashlib
 import itertools
 import json
-import os
+import posixpath
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
@@ -67,16 +67,21 @@ class Source:
         settings: Any = None,
         cache: Location | None = None,
         label_names: list[str] | None = None,
+        is_kept_on_node: bool = True,
     ) -> None:
         self._read = read
         self._measures = measures
         self._files = files
         self._versions = {file.url: (file, file.version()) for file in files}
         # A name may decide a file's format, or which row it belongs to. Where the files lie plays no part.
-        shared = len(os.path.commonprefix([file.parent.url + "/" for file in files]).rpartition("/")[0]) + 1
-        contents = [(file.url[shared:], remembered_digest(file)) for file in files]
+        paths = [f"/{file.url}" for file in files]
+        folder = posixpath.commonpath(list(map(posixpath.dirname, paths))) if files else ""
+        contents, progress = [], ProgressLog()
+        for file, path in zip(files, paths, strict=True):
+            contents.append((posixpath.relpath(path, folder), remembered_digest(file)))
+            progress.update("Hashing the data: %s of %s files.", f"{len(contents):,}", f"{len(files):,}")
         self.key = cache_key("examples", contents, settings) if files else None
-        self.memos = Memos(self.key, cache)
+        self.memos = Memos(self.key, cache, is_kept_on_node)
         self.label_names = label_names
         """The names that the data's own metadata gives to its integer labels."""
         self.corrections: list[str] = []
@@ -185,9 +190,10 @@ class Stream(Sequence[Any]):
         """Returns the SHA-256 of the JSON list that holds the `content` of each example."""
 
         def compute() -> str:
-            hasher = hashlib.sha256(b"[")
+            hasher, progress = hashlib.sha256(b"["), ProgressLog()
             for number, chunk in enumerate(self.chunks(1)):
                 hasher.update((", " if number else "").encode() + json.dumps(list(map(content, chunk)))[1:-1].encode())
+                progress.update("Hashing the texts: %d%%.", 100 * number // len(self.survey.blocks))
             hasher.update(b"]")
             return hasher.hexdigest()
 

@@ -19,6 +19,7 @@ from train_entry.storage import Location
 
 _EXCEL_ROWS = 1_048_576
 _SMALLEST_ZIP = 100
+_ERROR_VALUES = ("#NULL!", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!", "#N/A")
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ def read_workbook(file: Location, request: Request) -> Iterator[Row]:
         if header.has_title:
             headers.warn_of_title(file, header.line)
         name, columns = str(file), headers.distinct(header.names)
-        repeats, unnamed, previous = Tally(), Tally(), header.line
+        repeats, unnamed, empty_inputs, previous = Tally(), Tally(), Tally(), header.line
         for line, cells in _filled_rows(file, header.sheet):
             if line <= header.line:
                 continue
@@ -54,7 +55,17 @@ def read_workbook(file: Location, request: Request) -> Iterator[Row]:
                     continue
             if len(cells) > len(columns):
                 unnamed.add(line)
-            yield Row(name, line, dict(zip(columns, cells + [""] * len(columns), strict=False)), names)
+            row = Row(name, line, dict(zip(columns, cells + [""] * len(columns), strict=False)), names)
+            if failed := next((column for column in request.columns if row[column] in _ERROR_VALUES), None):
+                raise row.error(f"{failed} holds the error {row[failed]}. Mend the formula, or remove the row.")
+            if not request.every_row and any(row[column] == "" for column in request.inputs):
+                empty_inputs.add(line)
+            yield row
+    if empty_inputs:
+        warn(
+            f"{file}:{empty_inputs.first_line}: {empty_inputs.count} rows have an empty input. If that is a formula, "
+            "no value was saved with it: open the workbook in a spreadsheet program, and save it again."
+        )
     headers.warn_of_repeats(file, repeats, request.every_row)
     if unnamed:
         warn(f"{file}:{unnamed.first_line}: {unnamed.count} rows have cells in columns without a name, left out here.")

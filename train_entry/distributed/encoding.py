@@ -14,8 +14,7 @@ from train_entry.data.streams import Stream
 from train_entry.distributed.context import Context
 from train_entry.distributed.ranks import Ranks
 from train_entry.distributed.shard_files import ShardFiles
-from train_entry.errors import Stopped, StorageError
-from train_entry.storage.reader import changed_while_read
+from train_entry.errors import InputError, Stopped, StorageError
 
 TOKEN_BLOCKS = 32
 """The blocks of examples in a shard that a tokenizer makes."""
@@ -80,26 +79,29 @@ class Encoding:
         wanted, count = files[0], len(self._sizes)
         shards = {number: arrays for number in wanted.numbers() if (arrays := self._read(wanted, number))}
         missing = [number for number in range(count) if number not in shards]
-        if not any(ranks.all_gather_object(bool(missing))):
+        lacking = sorted({number for each in ranks.all_gather_object(missing) for number in each})
+        if not lacking:
             return Table([shards[number] for number in range(count)])
         if (whole := self._encoder.stored_whole()) is not None:
             return whole
 
-        rank, processes = (ranks.rank, ranks.world_size) if ranks.world_size > 1 else self._context.planned_place
-        is_stopped = False
-        try:
-            self._encode_shards(files, {number for number in missing if number % processes == rank})
-        except Stopped:
-            is_stopped = True
-        if any(ranks.all_gather_object(is_stopped)):
-            raise Stopped("stopped on request")
-
-        # A peer's shards are still missing if it was lost, or if its cache is a disk of its own.
-        shards |= {number: arrays for number in missing if (arrays := self._read(wanted, number))}
-        if missing := [number for number in missing if number not in shards]:
-            self._encode_shards(files, set(missing))
+        if ranks.world_size > 1:
+            own = lacking[ranks.rank :: ranks.world_size]
+        else:  # peers outside a group may have seen other shards missing, so the share must not depend on that
+            rank, processes = self._context.planned_place
+            own = [number for number in missing if number % processes == rank]
+        # In the second round, a peer's shards are still missing if it was lost, or if its cache is a disk of its own.
+        for is_first_round in (True, False):
+            is_stopped = False
+            try:
+                self._encode_shards(files, set(own if is_first_round else missing))
+            except Stopped:
+                is_stopped = True
+            if any(ranks.all_gather_object(is_stopped)):
+                raise Stopped("stopped on request")
             shards |= {number: arrays for number in missing if (arrays := self._read(wanted, number))}
-        if any(number not in shards for number in missing):
+            missing = [number for number in missing if number not in shards]
+        if missing:
             raise StorageError(f"{self._context.cache_folder} did not keep what was written to it. Check data.cache.")
         return Table([shards[number] for number in range(count)])
 
@@ -123,8 +125,12 @@ class Encoding:
                 continue
             chunk = list(itertools.islice(examples, size))
             reading.check_unchanged()
-            if len(chunk) < size:
-                raise changed_while_read("The data")
+            is_last = number == len(self._sizes) - 1
+            if len(chunk) < size or (is_last and list(itertools.islice(examples, 1))):
+                raise InputError(
+                    "The data gave another number of examples than when it was counted. If a task of your own reads "
+                    "it, stream() must give the same ones each time, or stream_key() must name what they depend on."
+                )
             # The wanted shard is stored last, so that it stands for the others too.
             for each, arrays in reversed(list(zip(files, self._encoder.encode(chunk), strict=True))):
                 if arrays:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from train_entry.console import log
 from train_entry.distributed.ranks import Ranks
+from train_entry.errors import InputError
 from train_entry.storage import Location
 from train_entry.storage.records import digest
 
@@ -40,7 +41,8 @@ class TensorCache:
         if self.folder is not None and self._ranks.is_main:
             values = values.contiguous()
             metadata = {"format": str(CACHE_FORMAT), "sha256": digest(values.numpy().data.cast("B"))}
-            self._file(self.folder, key).write(safetensors.torch.save({"values": values}, metadata))
+            with contextlib.suppress(InputError):  # the cache may be read-only
+                self._file(self.folder, key).write(safetensors.torch.save({"values": values}, metadata))
 
     def get_or_compute(self, key: Key, compute: Callable[[], Tensor]) -> Tensor:
         """Returns the stored tensor, or else stores the one that all ranks `compute` together."""

@@ -30,6 +30,7 @@ _FREE_KEYS |= {"data.workers", "data.cache", "data.test", "sweep"}
 _FREE_KEYS_OF_BUILT_IN_TASKS = {"model.revision", "model.also_cache"}
 _KEYS_CHANGED_WITH_NOTICE = {"train.micro_batches", "train.gradient_checkpointing", "train.compile"}
 _KEYS_CHANGED_WITH_NOTICE |= {"train.exact", "train.threads"}
+_FIRST_RELEASES_GUESSES = [("data.encoding", "cp1252"), ("data.token_column", 0), ("data.tag_column", -1)]
 _LENGTH_KEYS = ("train.epochs", "train.max_steps")
 _KEYS_WITH_REVISION = ("model.pretrained", "model.language_model")
 _OTHER_OF_PAIR = {".bin": "idx", ".idx": "bin"}
@@ -147,8 +148,8 @@ def check_same_run(output: Location, old: RunRecord, new: RunRecord) -> bool:
 
 
 def _names_the_first_releases_guess(key: str, before: Any, after: Any, old: RunRecord) -> bool:
-    """The first release took some files for Windows-1252 that are no longer recognised, and their runs must resume."""
-    return (key, before, after, old.first_version) == ("data.encoding", None, "cp1252", FIRST_RELEASE)
+    """Some files that the first release read are now refused until a key names that reading. Their runs must resume."""
+    return old.first_version == FIRST_RELEASE and before is None and (key, after) in _FIRST_RELEASES_GUESSES
 
 
 def _hub_split(path: Location, key: str) -> DataSplit | None:

@@ -11,6 +11,7 @@ from train_entry.storage.records import digest, file_digest
 
 _REMEMBERED_ABOVE = 8 << 20
 _SETTLED_SECONDS = 3
+_VERSIONED_STORES = ("s3", "gs:", "gcs:", "az:", "abfs")
 
 
 def cache_root() -> Path:
@@ -31,12 +32,13 @@ def local_folder(folder: Location) -> Path:
 
 
 def remembered_digest(file: Location) -> str:
-    """Returns the SHA-256 of all a file's bytes. A large file is read once for each node, until it is written again."""
+    """Returns the SHA-256 of all a file's bytes. A large or remote file is read once a node, until it changes."""
     from filelock import FileLock
 
     # A web server need not tell one version from the next, and a disk's clock may not show two writes in one tick.
-    is_fresh = file.is_local and time.time() - file.path.stat().st_mtime < _SETTLED_SECONDS
-    if file.url.startswith("http") or is_fresh or file.size() < _REMEMBERED_ABOVE:
+    stat = file.path.stat() if file.is_local else None
+    is_fresh_or_small = stat and (time.time() - stat.st_ctime < _SETTLED_SECONDS or stat.st_size < _REMEMBERED_ABOVE)
+    if is_fresh_or_small or not (stat or file.url.startswith(_VERSIONED_STORES)):
         return file_digest(file)
     version = file.version()
     memo = cache_root() / "digests" / digest(f"{file.url} {version}".encode())[:32]

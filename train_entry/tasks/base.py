@@ -210,7 +210,9 @@ def examples_of(spec: TaskSpec, data: DataPath | None, split: str, labelled: boo
     split_paths = {"val": data_config.val, "test": data_config.test}
     if path := data or split_paths.get(split):
         found = spec.read(path, labelled)
-        len(found)  # for which a stream checks every row, before any is used
+        if not len(found):  # for which a stream checks every row, before any is used
+            advice = " If data.unlabelled marks all its rows, use predict." if labelled else ""
+            raise InputError(f"{path} has no examples.{advice}")
         return found
     examples: Examples | None = getattr(spec.splits(), split)
     if not examples:

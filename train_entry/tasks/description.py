@@ -42,7 +42,7 @@ def describe_splits(spec: TaskSpec) -> dict[str, dict[str, Any]]:
                     f"{len(examples):,}",
                     name,
                 )
-        described[name] = facts | {"sample": _sample(spec, examples)}
+        described[name] = facts | {"sample": facts.get("sample", _sample(spec, examples))}
     return described
 
 

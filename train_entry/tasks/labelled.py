@@ -35,7 +35,7 @@ class LabelledSpec(StreamingSpec):
         if as_first_release or not counts:
             return LabelSet.as_written(counts)
         if self.data_keys.label_names is not None:
-            return LabelSet.with_given_names(counts, read_label_names(self.data_keys))
+            return LabelSet.with_given_names(counts, read_label_names(self.data_keys), stream.source.label_names)
         if stream.source.label_names:
             return LabelSet.with_stored_names(counts, stream.source.label_names)
         return LabelSet.with_equal_numbers_merged(counts)

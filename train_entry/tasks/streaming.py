@@ -55,7 +55,9 @@ class StreamingSpec(TaskSpec):
 
     def reading_keys(self) -> Any:
         """Returns the values outside the `data` section that `stream` depends on."""
-        return [source_digest(type(self)), self.model_keys.model_dump(mode="json")] if self._is_own else None
+        if not self._is_own:
+            return None
+        return [source_digest(type(self)), self.model_keys.model_dump(mode="json"), self.experiment.seed]
 
     def paths_read(self, path: Any) -> dict[str, Location]:
         """Returns, by name, the paths that `stream` reads for the value of a data key."""
@@ -87,6 +89,7 @@ class StreamingSpec(TaskSpec):
             [*settings, counts],
             self.survey_cache,
             self.stored_label_names(path) if labelled else None,
+            is_kept_on_node=not self._is_own,  # an object's attributes may differ between runs of one class
         )
         return Stream(source)
 

@@ -40,6 +40,13 @@ class StreamingTask(StreamingSpec, Task):
         """Returns JSON values that name what `encode_chunk` depends on besides the keys, such as a vocabulary."""
         raise NotImplementedError(f"{type(self).__name__} must define encoding_key().")
 
+    def stream_key(self) -> Any:
+        """Returns JSON values that name what `stream` depends on besides the keys, such as the object's attributes."""
+        return None
+
+    def reading_keys(self) -> Any:
+        return [super().reading_keys(), self.stream_key()]
+
     def encode(self, examples: Examples, training: bool) -> EncodedExamples:
         stream = self.as_stream(examples)
         encoder = Encoder(

@@ -8,7 +8,9 @@ from typing import Any
 from train_entry.config.section import DataPath
 from train_entry.data.examples import Examples
 from train_entry.data.frames import is_frame, write_frame
+from train_entry.data.splits import Subset
 from train_entry.data.streams import Stream
+from train_entry.data.token_files import Corpus
 from train_entry.errors import InputError
 from train_entry.runs.pinning import pinned_path
 from train_entry.storage.scratch import scratch_folder
@@ -27,18 +29,24 @@ def given_examples(task: Task, data: Data, labelled: bool) -> Iterator[Examples]
     elif isinstance(data, str | os.PathLike):
         path = DataPath(os.fspath(data)).resolved(None, task.experiment.storage.endpoint_url)
         yield examples_of(task, pinned_path(path, dict(task.context.revisions)), "", labelled)
-    elif task.experiment.has_own_task or not isinstance(task, StreamingSpec) or isinstance(data, Stream):
+    elif (
+        task.experiment.has_own_task
+        or not isinstance(task, StreamingSpec)
+        or isinstance(data, Stream | Subset | Corpus)
+    ):
         yield data
-    elif is_frame(data) or (len(data) and isinstance(next(iter(data)), Mapping)):
-        with scratch_folder() as folder:
-            yield examples_of(task, DataPath(write_frame(data, folder).url), "", labelled)
+    elif isinstance(data, Mapping):
+        raise InputError("A dict is not a list of examples. Give one dict for each row, or make it a DataFrame.")
     else:
-        yield _of_values(task, data, labelled)
+        rows = data if is_frame(data) else list(data)
+        if is_frame(rows) or (rows and isinstance(rows[0], Mapping)):
+            with scratch_folder() as folder:
+                yield examples_of(task, DataPath(write_frame(rows, folder).url), "", labelled)
+        else:
+            yield _of_values(task, rows, labelled)
 
 
 def _of_values(task: StreamingSpec, values: Any, labelled: bool) -> Examples:
-    if isinstance(values, Mapping):
-        raise InputError("A dict is not a list of examples. Give one dict for each row, or make it a DataFrame.")
     examples = [task.example_of(value, number) for number, value in enumerate(values, start=1)]
     are_plain = any(example is not value for example, value in zip(examples, values, strict=True))
     if labelled and (are_plain or not examples):

@@ -113,7 +113,10 @@ def test_a_missing_run(tmp_path, verb):
 def test_validate_counts_rows_and_labels_without_torch(make, tmp_path):
     command = [sys.executable, "-X", "importtime", "-m", "launcher", "validate", "--data", "--json"]
     done = subprocess.run([*command, write_experiment(tmp_path, make())], capture_output=True, text=True, check=True)
-    assert json.loads(done.stdout)["data"]["train"] == {"rows": 22, "labels": {"cat": 8, "dog": 7, "bird": 7}}
+    train = json.loads(done.stdout)["data"]["train"]
+    assert (train["rows"], train["labels"]) == (22, {"cat": 8, "dog": 7, "bird": 7})
+    pieces = ["[CLS]", "dog", "sings", "sleeps", "[SEP]"]
+    assert train["sample"][1] == {"text": "dog sings sleeps", "labels": ["dog"], "pieces": pieces}
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
     assert "pydantic" in imported and "torch" not in imported
 

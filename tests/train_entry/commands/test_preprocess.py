@@ -25,7 +25,7 @@ TEXTS = [" ".join(words) for words in sentences(40, 0, longest=60)]
 def test_long_documents_are_split_and_no_token_is_dropped(documents, max_length):
     tokenizer = tiny_tokenizer("bert")
     ((count, sequences),) = tokenize_documents(tokenizer, documents, max_length)
-    pieces = [sequences[index].tolist() for index in range(len(sequences))]
+    pieces = [ids.tolist() for ids in np.split(sequences.ids, sequences.lengths.cumsum())[:-1]]
     assert count == len(documents) and all(p[0] == 2 and p[-1] == 3 and 3 <= len(p) <= max_length for p in pieces)
     expected = [token for ids in tokenizer(documents, add_special_tokens=False)["input_ids"] for token in ids]
     assert [token for piece in pieces for token in piece[1:-1]] == expected

@@ -13,6 +13,8 @@ from tests.support.cases import write_table
 from tests.support.processes import on_ranks
 from tests.support.training import encoded, fit
 from train_entry import Draw, InputError, StreamingTask, Trainer, load_experiment
+from train_entry.data.columns import Table, ragged
+from train_entry.importing import import_object, source_digest
 from train_entry.storage import Location
 
 ROWS, SHARD = 3500, 1024
@@ -82,9 +84,8 @@ def shard_files(values):
 ALL = list(range(0, ROWS, SHARD))
 
 
-def test_another_machine_reads_no_row_and_encodes_nothing(values, tmp_path):
+def test_a_second_start_reads_no_row_and_encodes_nothing(values, tmp_path):
     assert start(values) == (2, ALL)
-    shutil.rmtree(tmp_path / "node")
     assert start(values) == (0, [])
     assert start(values | {"output": str(tmp_path / "other")}, offset=1) == (1, ALL)
 
@@ -138,6 +139,52 @@ def test_nothing_is_cached_from_a_file_that_changes_meanwhile(values, tmp_path):
     assert start(values)[1] == ALL[1:]
 
 
+class From(Counting):
+    def __init__(self, least, names_it):
+        super().__init__()
+        self.least, self.names_it = least, names_it
+
+    def stream(self, path, labelled):
+        return (number for number in super().stream(path, labelled) if number >= self.least)
+
+    def stream_key(self):
+        return self.least if self.names_it else None
+
+
+@pytest.mark.parametrize(("cache", "names_it"), [(None, False), ("shared", True)])
+def test_another_object_of_a_class_gets_its_own_examples(values, tmp_path, cache, names_it):
+    values["data"]["cache"] = cache and str(tmp_path / cache)
+    for least in (3000, 0):
+        with Trainer(values | {"output": str(tmp_path / str(least))}, From(least, names_it)) as trainer:
+            assert len(encoded(trainer, "train")) == ROWS - least
+
+
+def test_a_stream_that_gives_more_than_was_counted_is_refused(values):
+    task = From(3000, names_it=False)
+    task.setup = lambda splits: setattr(task, "least", 0)
+    with pytest.raises(InputError, match="another number of examples"):
+        Trainer(values, task)
+
+
+def test_a_change_to_an_imported_module_of_the_user_changes_the_key(tmp_path, monkeypatch):
+    (tmp_path / "own_cleaning.py").write_text("def clean(text): return text")
+    (tmp_path / "own_task.py").write_text("import numpy\nfrom own_cleaning import clean\nclass Mine: pass")
+    monkeypatch.syspath_prepend(tmp_path)
+    mine = import_object("own_task:Mine")
+    before = source_digest(mine)
+    assert source_digest(mine) == before
+    (tmp_path / "own_cleaning.py").write_text("def clean(text): return text.lower()")
+    assert source_digest(mine) != before
+
+
+def test_a_column_keeps_the_values_of_shards_of_different_types():
+    whole = {"y": np.array([3])} | ragged("x", np.zeros(0, np.int64), np.array([0]))
+    table = Table([whole, {"y": np.array([2.75])} | ragged("x", np.full((1, 2), 0.5), np.array([1]))])
+    assert table["y"].take(np.arange(2)).tolist() == [3, 2.75] and table["x"].take(np.arange(2)).tolist() == [
+        [0.5, 0.5]
+    ]
+
+
 def start_on_a_node(values, node, alone=False):
     os.environ["PODTRAIN_CACHE"] = node
     if alone:
@@ -170,9 +217,11 @@ def test_a_remote_cache_is_fetched_once_a_node(values, tmp_path, monkeypatch):
     assert start(values) == start(values) == (0, []) and len(fetched) == len(ALL)
 
 
-def test_a_cache_that_cannot_be_written_does_not_stop_the_run(values, tmp_path, messages):
+def test_a_cache_that_cannot_be_written_does_not_stop_the_run(make, tmp_path, messages):
     (tmp_path / "cache").write_text("a file")
-    assert start(values)[1] == ALL and "own cache is used instead" in messages.text
+    found = fit(make("probe"), {"data.cache": tmp_path / "cache"})
+    assert "own cache is used instead" in messages.text
+    np.testing.assert_equal(found, fit(make("probe"), {"output": tmp_path / "other"}))
 
 
 def test_only_what_changes_the_tokens_misses_the_cache(make, tiny, tmp_path, messages):
@@ -225,11 +274,13 @@ def test_batches_from_several_shards_hold_what_the_tokenizer_gives(make, tiny, t
 
 
 @pytest.mark.parametrize("name", ["classification", "tagging", "masked_lm", "probe", "distillation", "text_to_pose"])
-def test_a_second_run_of_each_task_finds_all_the_work_done(make, tmp_path, messages, name):
+def test_a_run_of_each_task_on_another_machine_finds_all_the_work_done(make, tmp_path, monkeypatch, name):
     values = make(name) | {"train": {"max_steps": 3}}
     values["data"]["cache"] = str(tmp_path / "cache")
     first = fit(values)
     stored = {file: file.stat().st_mtime_ns for file in (tmp_path / "cache").rglob("*.*")}
+    monkeypatch.setenv("PODTRAIN_CACHE", str(tmp_path / "another node"))
     np.testing.assert_equal(fit(values, {"output": tmp_path / "second"}), first)
+    assert not (tmp_path / "another node/encoded").exists()  # where it would have put any counts of its own
     assert len(shard_files(values)) >= 2
     assert stored == {file: file.stat().st_mtime_ns for file in (tmp_path / "cache").rglob("*.*")}

@@ -2,6 +2,7 @@
 
 import json
 
+import openpyxl
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -9,6 +10,7 @@ import pytest
 from tests.support.inference import printed
 from tests.support.training import fit
 from train_entry import InputError, Trainer, load_experiment
+from train_entry.data.labels import Labels, LabelSet
 from train_entry.tasks.description import describe_splits
 from train_entry.tasks.registry import spec_of
 
@@ -124,6 +126,42 @@ def test_a_model_whose_labels_are_numbers_still_takes_a_file_that_names_them(mak
     fit(values, {"data.train": tmp_path / "numbers.csv", "data.val": None})
     named = with_class_labels(tmp_path / "t.parquet", [0, 1], ["worse", "better"])
     assert printed("evaluate", values["output"], named)[0]["accuracy"] == 1
+
+
+@pytest.mark.parametrize(
+    ("stored", "counts"), [(["neg", "Pos"], {"pos": 2, "neg": 1}), (["class_0", "class_1"], {"neg": 2, "pos": 1})]
+)
+def test_given_names_rename_a_files_own_but_never_swap_them(tmp_path, stored, counts):
+    train = with_class_labels(tmp_path / "t.parquet", [0, 1, 1], stored)
+    assert described(train=str(train), label_names=["pos", "neg"])["train"]["labels"] == counts
+
+
+def test_numbers_are_not_taken_for_declared_names_that_are_integers():
+    labels = Labels(["1", "2"], are_declared=True)
+    assert labels.matching(LabelSet.as_written({"0": 1, "1": 1}), False) == {"0": "1", "1": "2"}
+    assert labels.matching(LabelSet.as_written({"1": 1, "2": 1}), False) == {"1": "1", "2": "2"}
+    with pytest.raises(InputError, match="may be names of the model's"):
+        labels.matching(LabelSet.as_written({"1": 1}), False)
+
+
+def test_a_file_with_only_marked_rows_cannot_be_scored(make, tmp_path):
+    with Trainer(load_experiment(make(), {"data.unlabelled": -1})) as trainer:
+        with pytest.raises(InputError, match="marks all its rows, use predict"):
+            trainer.evaluate(rows_file(tmp_path, [-1, -1]))
+        assert len(trainer.predict(rows_file(tmp_path, [-1, -1]))) == 2
+
+
+def test_a_workbooks_formulas_without_a_value_are_not_trained_on_in_silence(tmp_path, messages):
+    book = openpyxl.Workbook()
+    for row in (["text", "label"], ["good", "a"], ['=A2&"!"', "b"]):
+        book.active.append(row)
+    book.save(tmp_path / "t.xlsx")
+    described(train=str(tmp_path / "t.xlsx"))
+    assert "t.xlsx:3: 1 rows have an empty input" in messages.text
+    book.active.append(["bad", "#N/A"])
+    book.save(tmp_path / "t.xlsx")
+    with pytest.raises(InputError, match=r"t\.xlsx:4: label holds the error #N/A"):
+        described(train=str(tmp_path / "t.xlsx"))
 
 
 def test_columns_are_named_by_number_without_a_header(tmp_path):

@@ -5,6 +5,7 @@ import pandas
 import pytest
 
 from train_entry import InputError, Trainer, load_experiment
+from train_entry.commands.preprocess import Request, preprocess
 
 
 def started(values, overrides=None):
@@ -20,7 +21,7 @@ def test_tables_and_texts(make, task):
     scores, predictions = trainer.evaluate("val"), trainer.predict("val")
     for table in (frame, datasets.Dataset.from_pandas(frame), frame.to_dict("records")):
         assert trainer.evaluate(table) == scores and trainer.predict(table) == predictions
-    assert trainer.predict(list(frame["text"])) == trainer.predict(frame["text"]) == predictions
+    assert trainer.predict(list(frame["text"])) == trainer.predict(iter(frame["text"])) == predictions
     assert trainer.predict([]) == []
     with pytest.raises(InputError, match="need examples with labels"):
         trainer.evaluate(["a cat"])
@@ -42,3 +43,10 @@ def test_sentences(make, task):
     trainer = started(make(task))
     texts = [" ".join(example.words) for example in trainer.task.splits().val]
     assert trainer.predict(texts) == trainer.predict("val")
+
+
+def test_the_sequences_of_token_files(make, tiny, tmp_path):
+    values = make("masked_lm")
+    preprocess(Request(inputs=[values["data"]["val"]], output=str(tmp_path / "t"), tokenizer=str(tiny())))
+    trainer = started(values, {"data.val": tmp_path / "t"})
+    assert trainer.evaluate(trainer.task.splits().val) == trainer.evaluate("val")
