@@ -62,9 +62,9 @@ class Memos:
         for folder in filter(None, [self._on_node, self._in_cache]):
             file, content = folder / f"{name}.json", None
             with contextlib.suppress(InputError, ValueError, KeyError, TypeError, RecursionError):
-                if (content := file.read_if_present()) and _serialized(
-                    value := json.loads(content)["value"]
-                ) == content:
+                content = file.read_if_present()
+                value = json.loads(content or b"")["value"]
+                if _serialized(value) == content:
                     return value
             if content is not None:
                 log.warning("The cache file %s is damaged, and is computed again.", file)
