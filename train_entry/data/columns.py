@@ -18,6 +18,12 @@ def ragged(name: str, values: np.ndarray, lengths: np.ndarray) -> Arrays:
     return {name: compact(values), f"{name}.offsets": compact(np.append(0, np.cumsum(lengths, dtype=np.int64)))}
 
 
+def text_column(name: str, texts: Sequence[str]) -> Arrays:
+    """Returns a column that holds a text for each example, which `Column.texts` gives back."""
+    encoded = [text.encode() for text in texts]
+    return ragged(name, np.frombuffer(b"".join(encoded), np.uint8), np.array(list(map(len, encoded))))
+
+
 def counted(name: str, count: int) -> Arrays:
     """Returns a number about a shard, which `Table.total` adds up."""
     return {f"count.{name}": np.array([count], np.int64)}
@@ -79,6 +85,10 @@ class Column(Sequence[np.ndarray]):
             is_there = shards == shard
             rows[is_there] = self._values[shard][within[is_there]]
         return rows
+
+    def texts(self, indices: np.ndarray) -> list[str]:
+        """Returns the texts at `indices` of a `text_column`."""
+        return [self[index].astype(np.uint8).tobytes().decode() for index in indices.tolist()]
 
     def distinct(self) -> np.ndarray:
         """Returns the values that occur in a column of ids, sorted."""

@@ -21,6 +21,8 @@ BUILT_IN = {
     "classification": "Classification",
     "tagging": "Tagging",
     "masked_lm": "MaskedLM",
+    "causal_lm": "CausalLM",
+    "seq2seq": "Seq2Seq",
     "text_to_pose": "TextToPose",
 }
 

@@ -52,6 +52,10 @@ class TransformerTask(StreamingSpec, Task):
     def add_parts(self, model: Any, source: ModelSource | None) -> None:
         """Gives the model the weights that a stock one lacks."""
 
+    def untrained_tokens(self, model: Any) -> list[int]:
+        """Returns the ids that the targets hold and that the pretrained model has not learnt, which LoRA must train."""
+        return []
+
     def depends_on_padding(self, hf_config: Mapping[str, Any]) -> bool:
         """Tells whether padding on the right would change this task's logits."""
         return sees_padding(hf_config)

@@ -1,0 +1,1 @@
+"""Fine-tuning and pretraining of decoders, on raw text, completions and chats."""

@@ -1,0 +1,1 @@
+"""Fine-tuning of encoder-decoder models, such as T5 and BART."""
