@@ -32,6 +32,19 @@ _SIZES = {
         for name, size in (("layers", 2), ("attention_heads", 2), ("ffn_dim", 32))
     },
 }
+_SIZES |= dict.fromkeys(("mbart", "marian", "m2m_100"), _SIZES["bart"]) | {"mt5": _SIZES["t5"]}
+_SIZES |= dict.fromkeys(("phi3", "starcoder2"), _SIZES["mistral"])
+_SIZES |= {
+    "mixtral": _SIZES["mistral"] | {"num_local_experts": 3},
+    "qwen2": _DECODER_SIZES | {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1},
+    "qwen3_moe": _DECODER_SIZES | {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 8},
+    "granite": _DECODER_SIZES | {"logits_scaling": 0.5, "attention_multiplier": 0.3},
+    "cohere": _DECODER_SIZES | {"logit_scale": 2.0},
+    "opt": _DECODER_SIZES | {"ffn_dim": 32, "word_embed_proj_dim": 8},
+    "lfm2": _DECODER_SIZES | {"layer_types": ["conv", "full_attention"]},
+    "falcon_h1": _DECODER_SIZES
+    | {"mamba_d_ssm": 16, "mamba_n_heads": 2, "mamba_d_state": 4, "mamba_chunk_size": 8, "lm_head_multiplier": 0.5},
+}
 
 
 def byte_tokenizer(around="<s> $A", chat_template=CHAT_TEMPLATE):

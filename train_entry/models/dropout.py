@@ -13,11 +13,14 @@ def is_active(module: nn.Dropout | None) -> bool:
 
 def dropout(values: Tensor, module: nn.Dropout | None) -> Tensor:
     """Applies the module's dropout, if there is a module."""
-    if module is None or not is_active(module):
+    return dropped(values, module.p) if module is not None and is_active(module) else values
+
+
+def dropped(values: Tensor, p: float) -> Tensor:
+    """Returns the values after dropout with probability `p`."""
+    if not p:
         return values
-    if _draws_own_mask(values):
-        return values * _mask_like(values, module.p)
-    return functional.dropout(values, module.p)
+    return values * _mask_like(values, p) if _draws_own_mask(values) else functional.dropout(values, p)
 
 
 def add_dropped(residual: Tensor, values: Tensor, module: nn.Dropout | None) -> Tensor:

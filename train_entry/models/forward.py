@@ -27,9 +27,9 @@ def sequence_logits(model: Any, tokens: Tokens) -> Tensor:
     if getattr(model.config, "pad_token_id", 0) is None:  # a decoder then refuses a batch of several sequences
         layout = make_layout(list(np.arange(len(tokens.lengths))[:, None]), tokens.lengths, tokens.ids.device)
     else:
-        layout = _layout(model, tokens, may_pad=pad_left or not head_reads_padding(hf_config))
+        layout = padded_layout(model, tokens, may_pad=pad_left or not head_reads_padding(hf_config))
     logits = []
-    for inputs in _padded_inputs(model, tokens, layout):
+    for inputs in padded_inputs(model, tokens, layout):
         logits.append(model(**(_pad_left(inputs) if pad_left else inputs)).logits)
     return torch.cat(logits)[np.argsort(np.concatenate(layout.groups))]
 
@@ -43,11 +43,11 @@ def token_logits(model: Any, tokens: Tokens, rows: Tensor) -> tuple[Tensor, Tens
         states = last_states(model, tokens, rows)
         return packed_head(model, states), states
 
-    layout = _layout(model, tokens)
+    layout = padded_layout(model, tokens)
     positions, order = layout.unpad_index[rows].sort()
     kept_states: list[Tensor] = []
     logits, start = [], 0
-    for inputs in _padded_inputs(model, tokens, layout):
+    for inputs in padded_inputs(model, tokens, layout):
         end = start + inputs["input_ids"].numel()
         in_group = positions[(start <= positions) & (positions < end)] - start
         start = end
@@ -66,9 +66,9 @@ def layer_states(encoder: Any, tokens: Tokens, layers: Sequence[int]) -> list[Te
     if can_pack(encoder):
         states = list(itertools.islice(packed_states(encoder, tokens), max(layers) + 1))
         return [states[layer] for layer in layers]
-    layout = _layout(encoder, tokens)
+    layout = padded_layout(encoder, tokens)
     outputs = [
-        encoder(**inputs, output_hidden_states=True).hidden_states for inputs in _padded_inputs(encoder, tokens, layout)
+        encoder(**inputs, output_hidden_states=True).hidden_states for inputs in padded_inputs(encoder, tokens, layout)
     ]
     return [layout.unpad([output[layer] for output in outputs]) for layer in layers]
 
@@ -83,7 +83,7 @@ def _padding_config(model: Any) -> dict[str, Any]:
     return {name: getattr(model.config, name, None) for name in ("model_type", "summary_type")}
 
 
-def _layout(model: Any, tokens: Tokens, may_pad: bool = True) -> PaddedLayout:
+def padded_layout(model: Any, tokens: Tokens, may_pad: bool = True) -> PaddedLayout:
     """Groups the sequences by length. A model that would see padding gets groups of one length each."""
     device = tokens.ids.device
     max_padding = _MAX_PADDING[device.type] if may_pad and not sees_padding(_padding_config(model)) else 0
@@ -96,7 +96,7 @@ def _pad_left(inputs: dict[str, Tensor]) -> dict[str, Tensor]:
     return {name: values.gather(1, order) for name, values in inputs.items()}
 
 
-def _padded_inputs(model: Any, tokens: Tokens, layout: PaddedLayout) -> Iterator[dict[str, Tensor]]:
+def padded_inputs(model: Any, tokens: Tokens, layout: PaddedLayout) -> Iterator[dict[str, Tensor]]:
     """Yields the model's keyword arguments for each group, as tensors of (sequences, longest)."""
     types = [] if tokens.types is None else layout.pad(tokens.types)
     for index, (ids, mask) in enumerate(zip(layout.pad(tokens.ids), layout.masks, strict=True)):

@@ -1,17 +1,148 @@
-"""Scores a decoder's predictions of the next token."""
+"""Scores a decoder's predictions of the next token: packed where that is known to be safe, and otherwise padded."""
 
+import functools
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from train_entry.models.language.scores import TargetScores, scores_of_logits
-from train_entry.models.tokens import Tokens
+from train_entry.console import log
+from train_entry.models.device_map import has_device_map
+from train_entry.models.forward import padded_inputs, padded_layout
+from train_entry.models.language.attention import PACKED, SequenceAttention, SharedRows, attention_implementation
+from train_entry.models.language.early_gradients import EarlyGradients
+from train_entry.models.language.head import has_separable_head, head_inputs, head_scores
+from train_entry.models.language.scores import TargetScores, scores_of_logits, total_scores
+from train_entry.models.language.training_kernels import use_training_kernels
+from train_entry.models.tokens import Tokens, array_to_device, concat_ranges
+
+PACKED_DECODERS = (
+    "cohere",
+    "gemma",
+    "gemma2",
+    "gemma3_text",
+    "gpt2",
+    "gpt_neox",
+    "granite",
+    "llama",
+    "mistral",
+    "mixtral",
+    "olmo2",
+    "phi",
+    "phi3",
+    "qwen2",
+    "qwen3",
+    "qwen3_moe",
+    "smollm3",
+    "starcoder2",
+)
+"""The model types whose tokens meet in attention alone, and which tell the attention function all about their mask."""
+
+CPU_PASS_TOKENS = 640
+"""On CPU, an adapter trains on so many tokens at a time. More are no faster, and their activations fill the memory."""
+_MOST_TRAINED_SHARE = 0.1
 
 
 def next_token_scores(model: Any, tokens: Tokens, is_target: np.ndarray) -> TargetScores:
     """Scores the tokens where `is_target`, (tokens,), is true, which it never is for a sequence's first token."""
-    sequences = tokens.ids.split(tokens.lengths.tolist())
-    logits = torch.cat([model(input_ids=ids[None], use_cache=False).logits[0] for ids in sequences])
-    targets = np.flatnonzero(is_target)
-    return scores_of_logits(logits[targets - 1], tokens.ids[targets])
+    use_training_kernels(model)
+    if _has_length_dependent_positions(model.config):
+        alone = np.arange(len(tokens.lengths))[:, None]
+        return total_scores(_scores(model, *_subset(tokens, is_target, each)) for each in alone)
+    if torch.is_grad_enabled() and tokens.ids.is_cpu and len(passes := _passes(tokens.lengths)) > 1:
+        trained = [weight for weight in model.parameters() if weight.requires_grad]
+        # The passes need a second copy of the gradients.
+        if sum(weight.numel() for weight in trained) < _MOST_TRAINED_SHARE * model.num_parameters():
+            early, losses = EarlyGradients(trained), []
+            for sequences in passes:
+                loss = _scores(model, *_subset(tokens, is_target, sequences)).loss
+                early.add(loss)
+                losses.append(loss.detach())
+            return TargetScores(early.attach(torch.stack(losses).sum()), tokens.ids.new_zeros(()))
+    return _scores(model, tokens, is_target)
+
+
+def can_pack_decoder(model: Any) -> bool:
+    """Tells whether packed sequences give this model's own results."""
+    config = model.config
+    is_causal = getattr(config, "is_causal", True) and not getattr(config, "use_bidirectional_attention", False)
+    is_stock = type(model).__module__.startswith("transformers.") and config.model_type in PACKED_DECODERS
+    return is_stock and is_causal and not has_device_map(model)
+
+
+def _scores(model: Any, tokens: Tokens, is_target: np.ndarray) -> TargetScores:
+    targets = array_to_device(np.flatnonzero(is_target), tokens.ids.device)
+    labels, options = tokens.ids[targets], {"use_cache": False}
+    if getattr(model.config, "output_router_logits", False):
+        _warn_of_router_loss()
+        options["output_router_logits"] = False
+    if can_pack_decoder(model):
+        return head_scores(model, _packed_features(model, tokens, targets - 1, options), labels)
+    layout = padded_layout(model, tokens)
+    positions = layout.unpad_index[targets - 1]
+    groups: Iterator[dict[str, Any]] = (inputs | options for inputs in padded_inputs(model, tokens, layout))
+    if has_separable_head(model):
+        return head_scores(model, torch.cat([head_inputs(model, **each) for each in groups])[positions], labels)
+    return scores_of_logits(torch.cat([model(**each).logits.flatten(0, 1) for each in groups])[positions], labels)
+
+
+def _packed_features(model: Any, tokens: Tokens, wanted: Tensor, options: dict[str, bool]) -> Tensor:
+    """Returns the head's inputs for the tokens at `wanted`, as (wanted, hidden_size)."""
+    ids, device = tokens.ids, tokens.ids.device
+    positions = array_to_device(concat_ranges(np.zeros_like(tokens.lengths), tokens.lengths), device)
+    if shared := _shared_rows(tokens):
+        ids, positions, wanted = ids[shared.token_of_row], positions[shared.token_of_row], shared.row_of_token[wanted]
+    attention = SequenceAttention(tokens.lengths, tokens.lengths, device, shared)
+    with attention_implementation([model.config], PACKED):
+        features = head_inputs(
+            model, input_ids=ids[None], position_ids=positions[None], causal_attention=attention, **options
+        )
+    return features.index_select(0, wanted)
+
+
+def _shared_rows(tokens: Tokens) -> SharedRows | None:
+    """Gives one row to each token that all the sequences begin with, such as those of a system prompt."""
+    lengths, device = tokens.lengths, tokens.ids.device
+    if len(lengths) < 2:
+        return None
+    openings = tokens.ids[array_to_device(tokens.starts[:, None] + np.arange(lengths.min()), device)]
+    common = int((openings == openings[0]).all(0).cumprod(0).sum())
+    if common < 2:
+        return None
+    offsets = concat_ranges(np.zeros_like(lengths), lengths)
+    has_own_row = offsets >= common
+    has_own_row[:common] = True
+    row_of_token = np.where(has_own_row, has_own_row.cumsum() - 1, offsets)
+    return SharedRows(array_to_device(row_of_token, device), array_to_device(np.flatnonzero(has_own_row), device))
+
+
+def _passes(lengths: np.ndarray) -> list[np.ndarray]:
+    """Deals the sequences, longest first, to the first pass that has room. A longer one than fits goes alone."""
+    passes: list[list[int]] = []
+    room = np.full(len(lengths), CPU_PASS_TOKENS)
+    for index in np.argsort(-lengths, kind="stable").tolist():
+        number = int(np.argmax((room >= lengths[index]) | (room == CPU_PASS_TOKENS)))
+        if number == len(passes):
+            passes.append([])
+        passes[number].append(index)
+        room[number] -= lengths[index]
+    return [np.array(each) for each in passes]
+
+
+def _subset(tokens: Tokens, is_target: np.ndarray, sequences: np.ndarray) -> tuple[Tokens, np.ndarray]:
+    chosen = concat_ranges(tokens.starts[sequences], tokens.lengths[sequences])
+    return Tokens(tokens.ids[array_to_device(chosen, tokens.ids.device)], tokens.lengths[sequences]), is_target[chosen]
+
+
+def _has_length_dependent_positions(config: Any) -> bool:
+    """Tells whether the rotary frequencies follow a batch's longest sequence, so that each must run alone."""
+    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    kinds = [each.get("rope_type", "") for each in (rope, *rope.values()) if isinstance(each, dict)]
+    return any("dynamic" in kind or kind == "longrope" for kind in kinds)
+
+
+@functools.cache
+def _warn_of_router_loss() -> None:
+    log.warning("The model's config has output_router_logits, but podtrain adds no loss that balances the experts.")

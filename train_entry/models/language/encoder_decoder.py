@@ -1,15 +1,101 @@
-"""Scores an encoder-decoder's predictions of the target."""
+"""Scores an encoder-decoder's predictions of the target: packed for T5 and BART, and otherwise padded."""
 
 from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor
 
+from train_entry.models.device_map import has_device_map
+from train_entry.models.dropout import dropped
+from train_entry.models.forward import padded_inputs, padded_layout
+from train_entry.models.grouping import make_layout
+from train_entry.models.language.attention import PACKED, SequenceAttention, attention_implementation
+from train_entry.models.language.head import has_separable_head, head_inputs, head_scores
 from train_entry.models.language.scores import TargetScores, scores_of_logits
-from train_entry.models.tokens import Tokens
+from train_entry.models.language.training_kernels import use_training_kernels
+from train_entry.models.tokens import Tokens, array_to_device, concat_ranges
+
+PACKED_ENCODER_DECODERS = ("t5", "mt5", "bart", "mbart")
 
 
 def target_scores(model: Any, sources: Tokens, targets: Tokens, label_smoothing: float = 0.0) -> TargetScores:
     """Scores every token of `targets`, which are the `labels` that the stock model takes."""
-    pairs = zip(sources.ids.split(sources.lengths.tolist()), targets.ids.split(targets.lengths.tolist()), strict=True)
-    logits = [model(input_ids=source[None], labels=target[None], use_cache=False).logits[0] for source, target in pairs]
-    return scores_of_logits(torch.cat(logits), targets.ids, label_smoothing)
+    use_training_kernels(model)
+    decoder_inputs = Tokens(_shifted(model, targets), targets.lengths)
+    if can_pack_encoder_decoder(model):
+        return head_scores(model, _packed_features(model, sources, decoder_inputs), targets.ids, label_smoothing)
+
+    layout = padded_layout(model, sources)
+    target_layout = make_layout(layout.groups, targets.lengths, targets.ids.device)
+    pairs = zip(padded_inputs(model, sources, layout), padded_inputs(model, decoder_inputs, target_layout), strict=True)
+    groups = [
+        source | {f"decoder_{name}": value for name, value in target.items()} | {"use_cache": False}
+        for source, target in pairs
+    ]
+    if has_separable_head(model):
+        features = torch.cat([head_inputs(model, **each) for each in groups])[target_layout.unpad_index]
+        return head_scores(model, features, targets.ids, label_smoothing)
+    logits = target_layout.unpad([model(**each).logits for each in groups])
+    return scores_of_logits(logits, targets.ids, label_smoothing)
+
+
+def can_pack_encoder_decoder(model: Any) -> bool:
+    """Tells whether packed sequences give this model's own results."""
+    is_stock = type(model).__module__.startswith("transformers.") and model.config.model_type in PACKED_ENCODER_DECODERS
+    return is_stock and not has_device_map(model)
+
+
+def _shifted(model: Any, targets: Tokens) -> Tensor:
+    """Returns the decoder's input ids, packed: each target after a first token, which differs between models."""
+    device = targets.ids.device
+    if not hasattr(model, "prepare_decoder_input_ids_from_labels"):
+        starts = array_to_device(targets.starts, device)
+        return targets.ids.roll(1).index_fill_(0, starts, model.config.decoder_start_token_id)
+    layout = make_layout([np.arange(len(targets.lengths))], targets.lengths, device)
+    labels = layout.pad(targets.ids)[0].where(layout.masks[0], -100)
+    return layout.unpad([model.prepare_decoder_input_ids_from_labels(labels=labels)])
+
+
+def _packed_features(model: Any, sources: Tokens, decoder_inputs: Tokens) -> Tensor:
+    """Returns the head's inputs, as (target tokens, hidden_size)."""
+    encoder, decoder = model.get_encoder(), model.get_decoder()
+    is_t5 = hasattr(encoder, "block")
+    run = _t5_stack if is_t5 else _bart_stack
+    with attention_implementation([encoder.config, decoder.config], PACKED):
+        memory = run(encoder, sources, None, None)
+        to_sources = SequenceAttention(decoder_inputs.lengths, sources.lengths, sources.ids.device)
+        states = run(decoder, decoder_inputs, memory, to_sources).squeeze(0)
+    # mT5 lacks the key, and never scales.
+    return states * model.model_dim**-0.5 if getattr(model.config, "scale_decoder_outputs", False) else states
+
+
+def _t5_stack(stack: Any, tokens: Tokens, memory: Tensor | None, to_sources: SequenceAttention | None) -> Tensor:
+    """Runs the encoder or, given its output as `memory`, the decoder. Returns (1, tokens, hidden_size)."""
+    first = stack.block[0].layer[0].SelfAttention
+    own = SequenceAttention(tokens.lengths, tokens.lengths, tokens.ids.device, bias=lambda n: first.compute_bias(n, n))
+    states = stack.dropout(stack.embed_tokens(tokens.ids[None]))
+    # Without one, a block would make a bias for all pairs of tokens in the batch.
+    unused_bias = states.new_zeros(())
+    for block in stack.block:
+        states = block(states, None, unused_bias, memory, None, unused_bias, **_attentions(own, to_sources))[0]
+    output: Tensor = stack.dropout(stack.final_layer_norm(states))
+    return output
+
+
+def _bart_stack(stack: Any, tokens: Tokens, memory: Tensor | None, to_sources: SequenceAttention | None) -> Tensor:
+    """Does for BART what `_t5_stack` does."""
+    ids, lengths = tokens.ids, tokens.lengths
+    own = SequenceAttention(lengths, lengths, ids.device)
+    positions = array_to_device(concat_ranges(np.zeros_like(lengths), lengths), ids.device)
+    states = stack.embed_tokens(ids[None]) + stack.embed_positions(ids, position_ids=positions)
+    states = dropped(stack.layernorm_embedding(states), stack.dropout if stack.training else 0.0)
+    for layer in stack.layers:
+        if not (stack.training and stack.layerdrop and torch.rand([]) < stack.layerdrop):
+            states = layer(states, None, *(() if memory is None else (memory,)), **_attentions(own, to_sources))
+    output: Tensor = stack.layer_norm(states) if hasattr(stack, "layer_norm") else states  # mBART has one
+    return output
+
+
+def _attentions(own: SequenceAttention, to_sources: SequenceAttention | None) -> dict[str, SequenceAttention]:
+    return {"causal_attention": own, "full_attention": to_sources} if to_sources else {"full_attention": own}

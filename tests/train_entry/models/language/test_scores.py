@@ -1,0 +1,256 @@
+"""A batch's loss and gradients, against those of the stock model run on one example at a time."""
+
+import copy
+
+import numpy as np
+import peft
+import pytest
+import torch
+from torch.nn import functional
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from tests.support.language_models import DECODERS, ENCODER_DECODERS, language_model
+from train_entry.models.language import decoder, scores
+from train_entry.models.language.attention import same_attention_when_recomputing
+from train_entry.models.language.decoder import PACKED_DECODERS, can_pack_decoder, next_token_scores
+from train_entry.models.language.encoder_decoder import PACKED_ENCODER_DECODERS, can_pack_encoder_decoder, target_scores
+from train_entry.models.packed_bert import attention
+from train_entry.models.tokens import Tokens
+
+LENGTHS, TARGET_LENGTHS = np.array([9, 23, 4, 17, 12]), np.array([7, 2, 15, 1, 9])
+VOCABULARY = 101
+PADDED_DECODERS = ["bloom", "opt", "mamba", "lfm2", "falcon_h1"]
+PADDED_ENCODER_DECODERS = ["marian", "m2m_100"]
+
+
+def long_unless(names, in_ci):
+    return [pytest.param(name, marks=() if name in in_ci else pytest.mark.long) for name in names]
+
+
+@pytest.fixture(autouse=True)
+def several_groups_and_chunks(monkeypatch):
+    monkeypatch.setitem(attention.MAX_PADDING, "cpu", 6)
+    monkeypatch.setitem(scores.CHUNK_LOGITS, "cpu", 7 * VOCABULARY)
+    monkeypatch.setattr(scores, "FEWEST_CHUNK_ROWS", 1)
+
+
+def model_of(architecture, lora=None, dropout=False, **config):
+    """Returns a model in training mode whose norms and adapters are not at their neutral first values."""
+    model = language_model(architecture, VOCABULARY, **config)
+    if lora:
+        peft.inject_adapter_in_model(peft.LoraConfig(r=2, lora_alpha=6, **lora), model)
+    for name, weight in model.named_parameters():
+        if "norm" in name or "lora_B" in name or "bias" in name:
+            weight.detach().add_(torch.randn_like(weight), alpha=0.1)
+    if hasattr(model, "final_logits_bias"):
+        model.final_logits_bias.normal_()
+    for module in model.modules() if not dropout else ():
+        for name, value in vars(module).items():
+            if (name == "p" or "drop" in name) and type(value) is float:
+                setattr(module, name, 0.0)
+    return model.train()
+
+
+def random_tokens(lengths, common=0, device="cpu"):
+    """The sequences begin with the same `common` tokens."""
+    generator = torch.Generator().manual_seed(int(lengths.sum()))
+    opening = torch.randint(3, VOCABULARY, (common,), generator=generator)
+    rests = [torch.randint(3, VOCABULARY, (length - common,), generator=generator) for length in lengths]
+    return Tokens(torch.cat([part for rest in rests for part in (opening, rest)]).to(device), lengths)
+
+
+def targets_of(tokens):
+    is_target = np.random.default_rng(0).random(len(tokens.ids)) < 0.7
+    is_target[tokens.starts] = False
+    is_target[tokens.starts + 1] = True
+    return is_target
+
+
+def split(tokens, values=None):
+    return [each[None] for each in (tokens.ids if values is None else values).split(tokens.lengths.tolist())]
+
+
+def stock_loss(model, tokens, targets=None):
+    """Returns the sum of the model's own loss over the examples, each run alone."""
+    if targets is not None:
+        pairs = zip(split(tokens), split(targets), strict=True)
+        return sum(model(input_ids=ids, labels=labels).loss * labels.numel() for ids, labels in pairs)
+    labels = tokens.ids.where(torch.from_numpy(targets_of(tokens)).to(tokens.ids.device), -100)
+    pairs = zip(split(tokens), split(tokens, labels), strict=True)
+    return sum(model(input_ids=ids, labels=own, use_cache=False).loss * (own >= 0).sum() for ids, own in pairs)
+
+
+def our_scores(model, tokens, targets=None):
+    if targets is not None:
+        return target_scores(model, tokens, targets)
+    return next_token_scores(model, tokens, targets_of(tokens))
+
+
+def gradients(model, loss):
+    model.zero_grad()
+    loss.backward()
+    trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    return {name: torch.zeros_like(each) if each.grad is None else each.grad.clone() for name, each in trained.items()}
+
+
+def check_equals_stock(model, common=0, recompute=False, tolerance=1e-5):
+    stock, device = copy.deepcopy(model), model.device
+    tokens = random_tokens(LENGTHS, common, device)
+    targets = random_tokens(TARGET_LENGTHS, device=device) if model.config.is_encoder_decoder else None
+    count = len(targets.ids) if targets else targets_of(tokens).sum()
+    if recompute:
+        options = {"use_reentrant": False, "context_fn": same_attention_when_recomputing(model)}
+        model.activation_checkpointing_enable(options)
+    found, expected = our_scores(model, tokens, targets).loss / count, stock_loss(stock, tokens, targets) / count
+    torch.testing.assert_close(found, expected, atol=tolerance, rtol=0)
+    found_gradients, expected_gradients = gradients(model, found), gradients(stock, expected)
+    torch.testing.assert_close(found_gradients, expected_gradients, atol=tolerance, rtol=0)
+    assert max(each.abs().max() for each in expected_gradients.values()) > 100 * min(tolerance, 1e-4)
+    with torch.no_grad():  # a model makes a cache outside training, unless it is told not to
+        validation = our_scores(model.eval(), tokens, targets).loss / count
+    torch.testing.assert_close(validation, expected, atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize("common", [0, 4], ids=["apart", "with a shared opening"])
+@pytest.mark.parametrize("architecture", long_unless(PACKED_DECODERS, [*DECODERS, "cohere", "granite"]))
+def test_packed_examples_give_the_loss_and_gradients_of_each_alone(architecture, common):
+    model = model_of(architecture)
+    assert can_pack_decoder(model)
+    check_equals_stock(model, common)
+
+
+@pytest.mark.parametrize("architecture", long_unless(PACKED_ENCODER_DECODERS, ENCODER_DECODERS))
+def test_packed_pairs_give_the_loss_and_gradients_of_each_alone(architecture):
+    model = model_of(architecture)
+    assert can_pack_encoder_decoder(model)
+    check_equals_stock(model)
+
+
+@pytest.mark.parametrize("architecture", long_unless(PADDED_DECODERS + PADDED_ENCODER_DECODERS, ["mamba", "marian"]))
+def test_an_architecture_that_cannot_be_packed_is_padded(architecture):
+    model = model_of(architecture)
+    assert not can_pack_decoder(model) and not can_pack_encoder_decoder(model)
+    check_equals_stock(model)
+
+
+def test_a_head_of_an_unknown_kind_runs_inside_the_model(messages):
+    class Sharpened(type(stock := model_of("llama"))):
+        def forward(self, labels=None, **inputs):
+            output = super().forward(**inputs)
+            output.logits = output.logits * 3
+            output.loss = None if labels is None else self.loss_function(output.logits, labels, VOCABULARY)
+            return output
+
+    check_equals_stock(Sharpened(stock.config))
+    assert "computes all its logits" in messages.text
+
+
+def test_positions_that_follow_the_longest_sequence_do_not_depend_on_the_batch():
+    rope = {"rope_type": "longrope", "original_max_position_embeddings": 10, "rope_theta": 100.0, "factor": 2.0}
+    rope |= {"short_factor": [1.0] * 4, "long_factor": [3.0] * 4}
+    check_equals_stock(model_of("llama", rope_parameters=rope))
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize("architecture", ["qwen2", "gemma2", "t5", "bart"])
+def test_adapters_on_the_layers_and_the_head_get_the_stock_gradients(architecture, recompute, monkeypatch):
+    monkeypatch.setattr(decoder, "CPU_PASS_TOKENS", 22)
+    targets = ["q", "wo"] if architecture == "t5" else ["q_proj", "v_proj"]
+    model = model_of(architecture, {"target_modules": [*targets, "lm_head"]}, tie_word_embeddings=False)
+    check_equals_stock(model, 3, recompute)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gpt2", "t5", "bart"])
+def test_with_dropout_the_gradient_is_that_of_the_loss(architecture):
+    """A central difference along the gradient, with the same masks on both sides."""
+    lora = {"target_modules": "all-linear", "lora_dropout": 0.3} if architecture == "llama" else None
+    model = model_of(architecture, lora, dropout=True)
+    batch = random_tokens(LENGTHS, 3), random_tokens(TARGET_LENGTHS) if model.config.is_encoder_decoder else None
+
+    def loss(seed=1):
+        torch.manual_seed(seed)
+        return our_scores(model, *batch).loss
+
+    assert loss() == loss() != loss(seed=2)
+    direction, weights = gradients(model, loss()), dict(model.named_parameters())
+    norm, step, ends = torch.cat([each.flatten() for each in direction.values()]).norm(), 1e-3, []
+    for distance in (step, -2 * step):
+        for name, gradient in direction.items():
+            weights[name].detach().add_(gradient / norm, alpha=distance)
+        ends.append(loss().item())
+    assert (ends[0] - ends[1]) / (2 * step) == pytest.approx(norm.item(), rel=0.02)
+
+
+def test_label_smoothing_and_accuracy_are_torchs():
+    model, sources, targets = model_of("t5"), random_tokens(LENGTHS), random_tokens(TARGET_LENGTHS)
+    pairs = zip(split(sources), split(targets), strict=True)
+    logits = torch.cat([model(input_ids=ids, labels=labels).logits[0] for ids, labels in pairs])
+    expected = functional.cross_entropy(logits, targets.ids, reduction="sum", label_smoothing=0.2)
+    found = target_scores(model, sources, targets, 0.2).loss
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(gradients(model, found / 34), gradients(model, expected / 34), atol=1e-5, rtol=0)
+
+    model, ids = model_of("llama").eval(), torch.tensor([[5]])
+    with torch.no_grad():
+        ids = model.generate(ids, do_sample=False, max_new_tokens=6, eos_token_id=None)[0]
+        ids[-1] = (ids[-1] + 1) % VOCABULARY
+        assert next_token_scores(model, Tokens(ids, np.array([7])), np.arange(7) > 0).correct == 5
+
+
+@pytest.mark.parametrize("architecture", ["gemma2", "mamba", "t5"])
+def test_only_a_chunk_of_logits_exists_at_a_time(architecture):
+    class Widest(TorchDispatchMode):
+        rows = 0
+
+        def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+            result = function(*arguments, **keywords or {})
+            # A weight that is multiplied in is (hidden_size, vocabulary).
+            if isinstance(result, torch.Tensor) and result.shape[-1:] == (VOCABULARY,) and result.is_contiguous():
+                self.rows = max(self.rows, result.numel() // VOCABULARY)
+            return result
+
+    model = model_of(architecture)
+    with Widest() as widest:
+        targets = random_tokens(TARGET_LENGTHS) if architecture == "t5" else None
+        our_scores(model, random_tokens(LENGTHS), targets).loss.backward()
+    assert 0 < widest.rows <= 7
+
+
+@pytest.mark.parametrize("architecture", ["mistral", "bart"])
+def test_the_variable_length_call_fits_torchs_schema_on_a_stand_in_kernel(architecture, monkeypatch):
+    def stand_in(query, key, value, cu_q, cu_k, max_q, max_k, p, is_causal, debug, scale=None, **window):
+        calls.append(cu_q.dtype)
+        assert (max_q, max_k, p) == (cu_q.diff().max(), cu_k.diff().max(), 0)
+        outputs, sizes = [], [ends.diff().tolist() for ends in (cu_q, cu_k, cu_k)]
+        parts = (each.transpose(0, 1).split(size, 1) for each, size in zip((query, key, value), sizes, strict=True))
+        for q, k, v in zip(*parts, strict=True):
+            behind = torch.arange(q.shape[1])[:, None] - torch.arange(k.shape[1])
+            mask = (behind >= 0) & (behind <= window.get("window_size_left", 1000)) if is_causal else None
+            outputs.append(functional.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True))
+        return torch.cat(outputs, 1).transpose(0, 1), *torch.zeros(4, 1)
+
+    calls, model = [], model_of(architecture).eval()
+    batch = random_tokens(LENGTHS, 3), random_tokens(TARGET_LENGTHS) if architecture == "bart" else None
+    monkeypatch.setattr(attention, "has_flash_kernel", lambda queries: True)
+    with torch.no_grad(), torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("_flash_attention_forward", stand_in, "CPU")
+        torch.testing.assert_close(our_scores(model, *batch).loss, stock_loss(model, *batch))
+    assert set(calls) == {torch.int32}
+
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+@pytest.mark.parametrize("architecture", ["mistral", "gemma2", "gpt2", "t5", "bart"])
+@pytest.mark.parametrize("device", DEVICES)
+def test_in_bf16_the_loss_and_gradients_are_near_those_in_fp32(device, architecture):
+    """On a GPU this takes the variable-length kernel, except with Gemma's cap and T5's bias."""
+    model = model_of(architecture).to(device)
+    targets = random_tokens(TARGET_LENGTHS, device=device) if model.config.is_encoder_decoder else None
+    batch = random_tokens(LENGTHS, 3, device), targets
+    expected = stock_loss(model, *batch)
+    with torch.autocast(device, torch.bfloat16):
+        found = our_scores(model, *batch).loss
+    assert found.item() == pytest.approx(expected.item(), rel=0.01)
+    flat = [torch.cat([each.flatten() for each in gradients(model, loss).values()]) for loss in (found, expected)]
+    assert (flat[0] - flat[1]).norm() < 0.15 * flat[1].norm()

@@ -1,0 +1,185 @@
+"""Attention within the sequences of a packed batch, as an implementation for transformers' attention interface."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor, nn
+from torch.nn import functional
+
+from train_entry.models import dropout as fast_dropout
+from train_entry.models.grouping import PaddedLayout, group_by_length, make_layout
+from train_entry.models.packed_bert import attention as kernels
+from train_entry.models.tokens import array_to_device
+
+PACKED = "podtrain_packed"
+
+
+@dataclass(frozen=True)
+class SharedRows:
+    """A packing in which tokens that several sequences begin with have one row for all."""
+
+    row_of_token: Tensor
+    token_of_row: Tensor
+
+
+@dataclass(frozen=True)
+class _Options:
+    is_causal: bool
+    dropout: float
+    scaling: float | None
+    window: int | None
+    softcap: float | None
+
+
+class SequenceAttention:
+    """The attention of packed queries to the packed keys of the same example. All layers share its layouts.
+
+    `bias` gives T5's relative position bias for a length, as (1, heads, length, length).
+    """
+
+    def __init__(
+        self,
+        query_lengths: np.ndarray,
+        key_lengths: np.ndarray,
+        device: torch.device,
+        shared: SharedRows | None = None,
+        bias: Callable[[int], Tensor] | None = None,
+    ) -> None:
+        self._query_lengths, self._key_lengths = query_lengths, key_lengths
+        self._device = device
+        self._shared = shared
+        self._bias = bias and bias(int(key_lengths.max()))
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, options: _Options) -> Tensor:
+        """Returns the output, (rows, heads, head_dim). Keys and values may have fewer heads than the queries."""
+        # Under autocast, the rotary embedding leaves queries and keys in 32 bits.
+        query, key = query.to(value.dtype), key.to(value.dtype)
+        if self._bias is None and options.softcap is None and kernels.has_flash_kernel(query):
+            return self._flash(query, key, value, options)
+        query_layout, key_layout = self._layouts
+        groups = zip(query_layout.pad(query), key_layout.pad(key), key_layout.pad(value), key_layout.masks, strict=True)
+        return query_layout.unpad([self._padded(*group, options) for group in groups])
+
+    def _flash(self, query: Tensor, key: Tensor, value: Tensor, options: _Options) -> Tensor:
+        if shared := self._shared:
+            query, key, value = (each.index_select(0, shared.row_of_token) for each in (query, key, value))
+        window = {"window_size_left": options.window - 1, "window_size_right": 0} if options.window else {}
+        longest = int(self._query_lengths.max()), int(self._key_lengths.max())
+        settings = options.dropout, options.is_causal, False
+        # torch's public `varlen_attn` calls this too, but offers no dropout.
+        output: Tensor = torch.ops.aten._flash_attention_forward(
+            query, key, value, *self._cu_seqlens, *longest, *settings, scale=options.scaling, **window
+        )[0]
+        return output.index_select(0, shared.token_of_row) if shared else output
+
+    def _padded(self, query: Tensor, key: Tensor, value: Tensor, is_real: Tensor, options: _Options) -> Tensor:
+        """Attends within one group. The inputs and the output are (sequences, longest, heads, head_dim)."""
+        query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+        length = key.shape[2]
+        is_windowed = options.window is not None and options.window < length
+        # The fused kernel on CPU has no dropout, and no gradient for a bias.
+        is_fused = options.softcap is None and not (query.is_cpu and (options.dropout or self._bias is not None))
+        if is_fused and options.is_causal and not is_windowed and self._bias is None:
+            is_grouped = query.is_cpu and key.shape[1] != query.shape[1]
+            key, value = (key, value) if is_grouped else _with_all_heads(query, key, value)
+            return functional.scaled_dot_product_attention(
+                query, key, value, None, options.dropout, True, scale=options.scaling, enable_gqa=is_grouped
+            ).transpose(1, 2)
+
+        if options.is_causal:  # the padding lies behind every real token
+            allowed = is_real.new_ones(length, length).tril().triu(1 - (options.window or length))
+        else:
+            allowed = is_real[:, None, None]
+        bias = query.new_zeros(()) if self._bias is None else self._bias[..., :length, :length].to(query.dtype)
+        mask = bias.where(allowed, -torch.inf)
+        key, value = _with_all_heads(query, key, value)
+        if is_fused:
+            output = functional.scaled_dot_product_attention(
+                query, key, value, mask, options.dropout, scale=options.scaling
+            )
+            return output.transpose(1, 2)
+        scores = query @ key.mT * (options.scaling or query.shape[3] ** -0.5)
+        if options.softcap:
+            scores = (scores / options.softcap).tanh() * options.softcap
+        weights = (scores + mask).softmax(-1, dtype=torch.float32).to(value.dtype)
+        return (fast_dropout.dropped(weights, options.dropout) @ value).transpose(1, 2)
+
+    @functools.cached_property
+    def _cu_seqlens(self) -> list[Tensor]:
+        ends = (np.append(0, lengths.cumsum()) for lengths in (self._query_lengths, self._key_lengths))
+        return [array_to_device(each.astype(np.int32), self._device) for each in ends]
+
+    @functools.cached_property
+    def _layouts(self) -> tuple[PaddedLayout, PaddedLayout]:
+        """The padded layouts of the queries and of the keys, which have the same examples in each group."""
+        layout = group_by_length(self._query_lengths, kernels.MAX_PADDING[self._device.type], self._device)
+        if shared := self._shared:
+            pad_index, unpad_index = shared.row_of_token[layout.pad_index], layout.unpad_index[shared.token_of_row]
+            layout = replace(layout, pad_index=pad_index, unpad_index=unpad_index)
+        if self._key_lengths is self._query_lengths:
+            return layout, layout
+        return layout, make_layout(layout.groups, self._key_lengths, self._device)
+
+
+@contextlib.contextmanager
+def attention_implementation(configs: Sequence[Any], name: str) -> Iterator[None]:
+    """Has the layers that read these transformers configs use another attention for a while."""
+    before = [config._attn_implementation for config in configs]
+    try:
+        for config in configs:
+            config._attn_implementation = name
+        yield
+    finally:
+        for config, earlier in zip(configs, before, strict=True):
+            config._attn_implementation = earlier
+
+
+def same_attention_when_recomputing(model: nn.Module) -> Callable[[], tuple[Any, Any]]:
+    """Returns a `context_fn` for activation checkpointing, since the backward pass comes after packing has ended."""
+    configs = {
+        id(each.config): each.config for each in model.modules() if isinstance(each, transformers.PreTrainedModel)
+    }
+
+    def contexts() -> tuple[Any, Any]:
+        packed = [config for config in configs.values() if config._attn_implementation == PACKED]
+        return contextlib.nullcontext(), attention_implementation(packed, PACKED)
+
+    return contexts
+
+
+def _with_all_heads(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+    repeats = query.shape[1] // key.shape[1]
+    return (key, value) if repeats == 1 else (key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1))
+
+
+@torch.compiler.disable
+def _packed_attention(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: None,
+    *,
+    causal_attention: SequenceAttention | None = None,
+    full_attention: SequenceAttention | None = None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    """Takes (1, heads, rows, head_dim). The two kinds of attention are keywords that the caller gave the model."""
+    attention = causal_attention if module.is_causal else full_attention
+    assert attention, f"{type(module).__name__} did not pass the packed layout on"
+    options = _Options(module.is_causal, dropout, scaling, sliding_window, softcap)
+    rows = (each.squeeze(0).transpose(0, 1) for each in (query, key, value))
+    return attention.attend(*rows, options)[None], None  # type: ignore[call-arg]
+
+
+transformers.AttentionInterface.register(PACKED, _packed_attention)

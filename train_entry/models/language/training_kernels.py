@@ -1,0 +1,127 @@
+"""Faster forward passes for a language model's dropout, RMS norms and LoRA layers, for training in fp32 on CPU.
+
+Each makes fewer passes over the activations than the module's own, which still serves in every other case.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from train_entry.models.dropout import dropout
+
+_RMS_NORMS = {f"{family}RMSNorm" for family in ("Llama", "Mistral", "Mixtral", "Qwen2", "Qwen3", "Phi3", "SmolLM3")}
+_RMS_NORMS |= {"T5LayerNorm", "MT5LayerNorm"}
+_CHANGED_MODELS: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+
+
+def use_training_kernels(model: nn.Module) -> None:
+    """Gives the model's modules the faster passes, unless they have them already."""
+    if model in _CHANGED_MODELS:
+        return
+    _CHANGED_MODELS.add(model)
+    for module in model.modules():
+        if (kernel := _kernel_for(module)) and "forward" not in vars(module):
+            vars(module)["forward"] = functools.partial(_forward, kernel, module)
+
+
+def _kernel_for(module: Any) -> Callable[[Any, Tensor], Tensor] | None:
+    kind = type(module)
+    if kind is nn.Dropout:
+        return _dropout
+    if kind.__name__ in _RMS_NORMS and kind.__module__.startswith("transformers."):
+        return _rms_norm if module.weight.dtype == torch.float32 else None
+    if (kind.__module__, kind.__name__) == ("peft.tuners.lora.layer", "Linear"):
+        base = module.base_layer
+        is_frozen = type(base) is nn.Linear and not any(weight.requires_grad for weight in base.parameters())
+        is_plain = len(module.lora_A) == 1 and not module.lora_variant and not any(module.lora_bias.values())
+        return _lora if is_frozen and is_plain and base.weight.dtype == torch.float32 else None
+    return None
+
+
+def _forward(kernel: Callable[[Any, Tensor], Tensor], module: nn.Module, values: Tensor) -> Any:
+    is_plain = not (torch.is_autocast_enabled("cpu") or torch.compiler.is_compiling())
+    if module.training and values.is_cpu and values.dtype == torch.float32 and is_plain:
+        return kernel(module, values)
+    return type(module).forward(module, values)
+
+
+def _dropout(module: nn.Dropout, values: Tensor) -> Tensor:
+    return dropout(values, module)
+
+
+def _rms_norm(module: Any, values: Tensor) -> Tensor:
+    output: Tensor = _RMSNorm.apply(values, module.weight, module.variance_epsilon)
+    return output
+
+
+def _lora(module: Any, values: Tensor) -> Tensor:
+    if module.disable_adapters or module.merged:
+        stock: Tensor = type(module).forward(module, values)
+        return stock
+    (name,) = module.lora_A
+    base, inputs = module.base_layer, values.flatten(0, -2)
+    weights = base.weight, base.bias, module.lora_A[name].weight, module.lora_B[name].weight
+    adapter_inputs = module.lora_dropout[name](inputs)
+    output: Tensor = _LoRA.apply(
+        inputs, None if adapter_inputs is inputs else adapter_inputs, *weights, module.scaling[name]
+    )
+    return output.unflatten(0, values.shape[:-1])
+
+
+class _RMSNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        squares = torch.linalg.vector_norm(values, dim=-1, keepdim=True).square_()
+        scale = squares.div_(values.shape[-1]).add_(epsilon).rsqrt_()
+        normalized = values * scale
+        ctx.save_for_backward(normalized, scale, weight)
+        return normalized * weight
+
+    @staticmethod
+    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        (grad,) = grad_outputs
+        normalized, scale, weight = ctx.saved_tensors
+        products = grad * normalized
+        grad_weight = products.flatten(0, -2).sum(0) if ctx.needs_input_grad[1] else None
+        along_input = (products @ weight).unsqueeze(-1)
+        grad_values = torch.mul(grad, weight, out=products).addcmul_(normalized, along_input, value=-1 / len(weight))
+        return grad_values.mul_(scale), grad_weight, None
+
+
+class _LoRA(torch.autograd.Function):
+    """x W' + bias + scaling (x A') B', with the adapter's term added in place. `dropped` is its x after dropout."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        inputs: Tensor,
+        dropped: Tensor | None,
+        weight: Tensor,
+        bias: Tensor | None,
+        a: Tensor,
+        b: Tensor,
+        scaling: float,
+    ) -> Tensor:
+        ctx.has_dropout, ctx.scaling = dropped is not None, scaling
+        adapter_inputs = inputs if dropped is None else dropped
+        low_rank = (adapter_inputs @ a.T).mul_(scaling)
+        ctx.save_for_backward(adapter_inputs, low_rank, weight, a, b)
+        return nn.functional.linear(inputs, weight, bias).addmm_(low_rank, b.T)
+
+    @staticmethod
+    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
+        grad = grad_outputs[0].contiguous()
+        adapter_inputs, low_rank, weight, a, b = ctx.saved_tensors
+        grad_low_rank = (grad @ b).mul_(ctx.scaling)
+        grad_inputs = grad_dropped = None
+        if ctx.needs_input_grad[0]:
+            grad_inputs = grad @ weight
+            if ctx.has_dropout:
+                grad_dropped = grad_low_rank @ a
+            else:
+                grad_inputs.addmm_(grad_low_rank, a)
+        return grad_inputs, grad_dropped, None, None, grad_low_rank.T @ adapter_inputs, (low_rank.T @ grad).T, None
