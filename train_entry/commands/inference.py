@@ -27,6 +27,8 @@ from train_entry.tasks.base import encode_split, examples_of
 from train_entry.tasks.capabilities import Animates, LoadsPretrained
 from train_entry.tasks.registry import spec_class, spec_of, task_of
 
+_KEYS_FOR_ANY_MODEL = ("generation",)
+
 
 class Request(Value):
     """The arguments of `evaluate` or `predict`, as the launcher passes them."""
@@ -93,12 +95,15 @@ def serve(request: Request, scratch: Path) -> None:
 def _find_pretrained_model(request: Request) -> tuple[Experiment, ModelCard, ModelPath]:
     """Returns the experiment, card and path for `--model`, a model that podtrain need not have trained.
 
-    The experiment only describes the data. The card is made up, to carry the commit of a hub model.
+    The experiment only describes the data, and how to generate. The card is made up, to carry the commit of a hub
+    model.
     """
     document, base = read_document(request.run, request.overrides)
     if not issubclass(spec_class(str(document.values.get("task"))).Model, TransformerModel):
         raise InputError("--model is for tasks that fine-tune a transformer. Name a run as RUN instead.")
-    for key, value in {"model": {"pretrained": request.model}, "distill": None}.items():
+    keys = document.values.get("model")
+    kept = {key: keys[key] for key in _KEYS_FOR_ANY_MODEL if isinstance(keys, dict) and key in keys}
+    for key, value in {"model": {"pretrained": request.model} | kept, "distill": None}.items():
         document.override(key, value)
     experiment = build_experiment(document, base)
     path = spec_of(experiment).model_keys.pretrained

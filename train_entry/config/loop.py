@@ -163,6 +163,13 @@ class Validation(Section):
     """Whether to score the training set too, as train_<metric>."""
     examples: NonNegativeInt | None = None
     """How many predictions to log at each validation."""
+    answer_pattern: Annotated[Annotated[str, Field(min_length=1)] | None, AddedIn("0.2.0")] = None
+    """A regex that finds the answer in a generated text and in its reference, for `exact_match`."""
+
+    @model_validator(mode="after")
+    def _has_a_valid_regex(self) -> Self:
+        check_regex("answer_pattern", self.answer_pattern or "")
+        return self
 
 
 class Checkpoint(Section):

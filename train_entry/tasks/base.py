@@ -87,12 +87,18 @@ class TaskSpec:
         """Returns the fields of an example that are printed beside its prediction."""
         return {}
 
+    def logged_predictions(self, examples: Examples) -> int:
+        """Returns for how many of these validation examples a prediction is logged."""
+        return self.experiment.validation.examples or 0
+
     def check(self) -> None:
         """Raises `KeyProblem` for keys that do not fit together."""
         if self.experiment.distill and not self.can_distill:
             raise KeyProblem("distill", "this task cannot learn from a teacher. A classifier or a tagger can.")
         validation = self.experiment.validation
         known = ["loss", *self.metrics()]
+        if validation.answer_pattern and "exact_match" not in known:
+            raise KeyProblem("validation.answer_pattern", "this task has no metric exact_match. Remove the key.")
         if validation.on_train:
             known += [f"train_{name}" for name in known]
         if validation.metric not in known and not (validation.mode and self.experiment.has_own_task):

@@ -1,20 +1,25 @@
 """The keys and metrics of the tasks that generate text. This module imports no torch."""
 
-from typing import Any, ClassVar
-
-from pydantic import Field
+from typing import ClassVar
 
 from train_entry.config.loop import Mode
 from train_entry.config.section import Section
+from train_entry.data.examples import Examples
+from train_entry.errors import InputError
 from train_entry.models.config import TransformerModel
+from train_entry.models.language.generation_keys import Generation
+from train_entry.tasks.base import Splits
 from train_entry.tasks.transformer_spec import TransformerSpec
+
+GENERATION_METRICS = ("exact_match", "bleu", "chrf", "rouge1", "rouge2", "rougeL")
+_LOGGED_GENERATIONS = 3
 
 
 class GenerativeModel(TransformerModel):
     """A transformers model that generates text."""
 
-    generation: dict[str, Any] = Field(default_factory=dict)
-    """The keys of transformers' `GenerationConfig`."""
+    generation: Generation | None = None
+    """The keys of transformers' `GenerationConfig`. Without them, the search is greedy."""
 
 
 class GenerativeSpec(TransformerSpec):
@@ -22,5 +27,33 @@ class GenerativeSpec(TransformerSpec):
 
     Model: ClassVar[type[Section]] = GenerativeModel
 
+    @property
+    def scores_generations(self) -> bool:
+        """Whether validation generates for every example, which takes far longer than the loss does."""
+        return self.model_keys.generation is not None or self._key_that_needs_references() is not None
+
+    def has_references(self, examples: Examples) -> bool:
+        """Tells whether the examples are prompts with answers, and not raw text."""
+        return True
+
     def metrics(self) -> dict[str, Mode]:
-        return {"perplexity": "min", "token_accuracy": "max"}
+        modes: dict[str, Mode] = {"perplexity": "min", "token_accuracy": "max"}
+        return modes | dict.fromkeys(GENERATION_METRICS, "max")
+
+    def logged_predictions(self, examples: Examples) -> int:
+        if self.experiment.validation.examples is None and self.has_references(examples):
+            return _LOGGED_GENERATIONS
+        return super().logged_predictions(examples)
+
+    def check_data(self, splits: Splits) -> None:
+        if (key := self._key_that_needs_references()) and splits.val and not self.has_references(splits.val):
+            raise InputError(
+                f"{key}: the validation data is raw text, and has no answers to compare generations with. "
+                "Remove the key, or validate on prompts with completions, or on chats."
+            )
+
+    def _key_that_needs_references(self) -> str | None:
+        validation = self.experiment.validation
+        if validation.metric.removeprefix("train_") in GENERATION_METRICS:
+            return "validation.metric"
+        return None if validation.answer_pattern is None else "validation.answer_pattern"

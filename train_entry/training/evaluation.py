@@ -1,7 +1,7 @@
 """Scores and predictions. Every example counts once, in batches that do not depend on the process count."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,6 +13,7 @@ from train_entry.data.plan import evaluation_batches
 from train_entry.distributed.buffers import ModelBuffers
 from train_entry.distributed.context import Context
 from train_entry.distributed.devices import map_tensors
+from train_entry.errors import Stopped
 from train_entry.tasks.base import Draw, Statistics, Task
 from train_entry.training.losses import mean_losses
 
@@ -77,18 +78,28 @@ class Evaluator:
                 found.update(zip(indices.tolist(), predictions, strict=True))
         return [found[index] for index in sorted(found)]
 
-    def _map_batches(self, batches: list[np.ndarray], compute: Callable[[np.ndarray], T]) -> Iterable[T]:
-        """Shares the batches out. In an exact run none may change the buffers, since each rank gets other batches."""
-        if (buffers := self._buffers) is None:
-            return self._context.map_distributed(batches, compute)
-        before = buffers.snapshot()
+    def _map_batches(self, batches: list[np.ndarray], compute: Callable[[np.ndarray], T]) -> Iterator[T]:
+        """Shares the batches out. In an exact run none may change the buffers, since each rank gets other batches.
 
-        def compute_and_restore(indices: np.ndarray) -> T:
-            result = compute(indices)
-            buffers.restore(before)
-            return result
+        A task may raise `Stopped` within a long batch. That rank must still take part in the gathering, after which
+        all raise it.
+        """
+        buffers = self._buffers
+        before = buffers.snapshot() if buffers else []
 
-        return self._context.map_distributed(batches, compute_and_restore)
+        def compute_unless_stopped(indices: np.ndarray) -> T | None:
+            try:
+                return compute(indices)
+            except Stopped:
+                return None
+            finally:
+                if buffers:
+                    buffers.restore(before)
+
+        for result in self._context.map_distributed(batches, compute_unless_stopped):
+            if result is None:
+                raise Stopped("stopped on request")
+            yield result
 
     def _measure(self, data: Any, indices: np.ndarray) -> tuple[Statistics, ...]:
         """Returns one batch's counts, loss sums and statistics."""

@@ -8,10 +8,17 @@ from train_entry.errors import InputError, TrainingError
 class NotFinite(TrainingError):
     """A loss or a gradient is NaN or infinite."""
 
-    def __init__(self, what: str, step: int) -> None:
+    def __init__(self, what: str, step: int, precision: str) -> None:
+        remedies = "a lower optimizer.lr, warm-up, or train.clip_norm"
+        advice = f"Try {remedies}."
+        if precision == "fp16":
+            advice = (
+                "fp16 holds no number above 65,504, which the activations of models such as T5 pass. "
+                f"Set train.precision: bf16. If that fails too, try {remedies}."
+            )
         super().__init__(
             f"The {what} is not finite at step {step}, so training stopped and the last good checkpoint is kept. "
-            "Try a lower optimizer.lr, warm-up, or train.clip_norm."
+            + advice
         )
 
 

@@ -49,8 +49,8 @@ def prepare(loaded: Loaded, ranks: Ranks, session: Session) -> Replica:
     context.ranks = ranks
     train_data = task.precompute(loaded.train_data, splits.train, training=True)
     val_data = None if splits.val is None else task.precompute(loaded.val_data, splits.val, training=False)
-    logged = range(min(experiment.validation.examples or 0, len(splits.val or ())))
-    shown = [task.shown(splits.val[index]) for index in logged] if splits.val else []
+    val = splits.val
+    shown = [task.shown(val[index]) for index in range(min(task.logged_predictions(val), len(val)))] if val else []
     ranks.barrier()  # after which every rank has read all its inputs
     if session.ranks.local_rank == 0:
         check_inputs_unchanged(experiment, session.input_stamps)
@@ -62,7 +62,7 @@ def prepare(loaded: Loaded, ranks: Ranks, session: Session) -> Replica:
     validator = None
     if splits.val is not None:
         evaluator = Evaluator(task, model, experiment, context)
-        validator = Validator(experiment.validation, evaluator, train_data, val_data, shown)
+        validator = Validator(experiment.validation, evaluator, train_data, val_data, shown, experiment.train.precision)
     exporter = ModelExporter(task, experiment, context)
     checkpointer = Checkpointer(
         experiment, model, module.optimizer, exporter, strategy, session.scratch, session.outlives_group

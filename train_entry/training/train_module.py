@@ -83,10 +83,10 @@ class TrainModule:
         unscale = 1 / scale
         norm = scaled_norm * unscale
         if not math.isfinite(losses["loss"]):
-            raise NotFinite("loss", step + 1)
+            raise NotFinite("loss", step + 1, self._config.precision)
         is_fp16, overflowed = self._config.precision == "fp16", not math.isfinite(norm)
         if overflowed and not (is_fp16 and self.scaler.can_shrink):
-            raise NotFinite("gradient", step + 1)
+            raise NotFinite("gradient", step + 1, self._config.precision)
         if is_fp16:
             self.scaler.update(overflowed)
 

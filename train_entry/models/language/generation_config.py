@@ -1,0 +1,77 @@
+"""Combines `model.generation` with the tokens that the model and the task name."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import transformers
+
+from train_entry.errors import InputError
+from train_entry.models.language.generation_keys import DEFAULT_MAX_NEW_TOKENS, Generation
+
+# These describe a model's vocabulary. Its other settings are advice on searching, for the model before it was tuned.
+_INHERITED = (
+    "bos_token_id",
+    "pad_token_id",
+    "decoder_start_token_id",
+    "forced_bos_token_id",
+    "bad_words_ids",
+    "suppress_tokens",
+    "begin_suppress_tokens",
+)
+
+
+def generation_settings(
+    model: Any, keys: Generation, stop_ids: Sequence[int], start_tokens: Mapping[str, int]
+) -> dict[str, Any]:
+    """Returns the values of the `GenerationConfig` that a run generates with, and that it exports.
+
+    `stop_ids` end the task's targets, and `start_tokens` are the keys that make a generation begin as they do.
+    """
+    own, given = model.generation_config, keys.in_effect()
+    settings = {name: getattr(own, name, None) for name in _INHERITED} | dict(start_tokens)
+    # A pipeline samples, at a temperature of its own, unless the model's config says otherwise.
+    settings |= {"do_sample": False} | ({"temperature": 1.0, "top_k": 50} if keys.do_sample else {}) | given
+    if keys.max_length is None:
+        settings["max_new_tokens"] = keys.max_new_tokens or DEFAULT_MAX_NEW_TOKENS
+        if model.config.is_encoder_decoder and (positions := decoder_positions(model.config)):
+            settings["max_new_tokens"] = min(settings["max_new_tokens"], positions - 1)
+    ends = list(dict.fromkeys([*stop_ids, *as_list(own.eos_token_id), *as_list(keys.eos_token_id)]))
+    settings["eos_token_id"] = ends
+    if settings["pad_token_id"] is None or settings["pad_token_id"] < 0:
+        settings["pad_token_id"] = ends[0] if ends else None
+    return {name: value for name, value in settings.items() if value is not None and value != []}
+
+
+@contextlib.contextmanager
+def generating_with(model: Any, settings: Mapping[str, Any]) -> Iterator[None]:
+    """Gives the model these settings in place of its own, which `generate` would use for every key that is unset."""
+    own, model.generation_config = model.generation_config, transformers.GenerationConfig(**settings)
+    try:
+        yield
+    finally:
+        model.generation_config = own
+
+
+def decoder_positions(hf_config: Any) -> int | None:
+    """Returns the most tokens that the decoder takes, or None if its config states no limit."""
+    decoder = getattr(hf_config, "decoder", None) or getattr(hf_config, "text_config", None) or hf_config
+    names = ("max_decoder_position_embeddings", "max_position_embeddings", "max_seq_len")
+    limits = (getattr(decoder, name, None) for name in names)
+    return next((limit for limit in limits if limit and limit > 0), None)
+
+
+def check_token_ids(keys: Generation, vocabulary_size: int) -> None:
+    """Refuses keys that name a token which the model lacks."""
+    for key, ids in keys.token_ids().items():
+        if (highest := max(ids, default=0)) >= vocabulary_size:
+            raise InputError(
+                f"model.generation.{key}: the model has no token {highest}. Use ids below {vocabulary_size:,}."
+            )
+
+
+def as_list(value: Any) -> list[Any]:
+    """Returns the value of a key that takes one item or several."""
+    if value is None:
+        return []
+    return list(value) if isinstance(value, list | tuple) else [value]

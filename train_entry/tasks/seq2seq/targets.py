@@ -1,0 +1,57 @@
+"""Tokenizes targets, which some tokenizers treat differently from sources."""
+
+from typing import Any
+
+from train_entry.errors import InputError, quoted
+
+_SET_LANGUAGES = "Set model.tokenizer_params: {src_lang: ..., tgt_lang: ...} to codes from the model's card."
+
+
+class TargetTokenizer:
+    """Gives the `labels` that the stock tokenizer gives, with an end token even where it adds none."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        self.languages = _languages(tokenizer)
+        """The codes of the source and the target, for a multilingual model such as mBART."""
+        bare, whole = (self._ids(["a"], add_special_tokens=special)[0] for special in (False, True))
+        start = next(index for index in range(len(whole) + 1) if whole[index : index + len(bare)] == bare)
+        after = whole[start + len(bare) :]
+        if not after and tokenizer.eos_token_id is None:
+            raise InputError(
+                "model.tokenizer: it has no token to end a target with. Name one in model.tokenizer_params.eos_token."
+            )
+        self._added = [] if after else [tokenizer.eos_token_id]
+        self.before: list[int] = whole[:start]
+        """The special tokens before each target."""
+        self.after: list[int] = after or self._added
+        """Those after it. The first one ends a generation."""
+
+    def encode(self, texts: list[str], limit: int) -> tuple[list[list[int]], int]:
+        """Returns the ids of each text, cut to `limit`, and the number of texts that were cut."""
+        ids, room = self._ids(texts), limit - len(self._added)
+        too_long = [index for index, each in enumerate(ids) if len(each) > room]
+        shortened = self._ids([texts[index] for index in too_long], truncation=True, max_length=room)
+        for index, each in zip(too_long, shortened, strict=True):
+            ids[index] = each
+        return [each + self._added for each in ids], len(too_long)
+
+    def _ids(self, texts: list[str], **options: Any) -> list[list[int]]:
+        if not texts:
+            return []
+        return list(self._tokenizer(text_target=texts, return_attention_mask=False, verbose=False, **options).input_ids)
+
+
+def _languages(tokenizer: Any) -> tuple[str, str] | None:
+    """Refuses missing and unknown codes. The tokenizer would silently take English for one, and <unk> for the other."""
+    if not hasattr(tokenizer, "tgt_lang") or not hasattr(tokenizer, "set_tgt_lang_special_tokens"):
+        return None
+    for key in ("src_lang", "tgt_lang"):
+        if (code := tokenizer.init_kwargs.get(key)) is None:
+            raise InputError(f"model.tokenizer_params: this model needs {key}, a language's code. {_SET_LANGUAGES}")
+        token = getattr(tokenizer, "lang_code_to_token", {}).get(code, getattr(tokenizer, key))
+        if tokenizer.convert_tokens_to_ids(token) in (None, tokenizer.unk_token_id):
+            raise InputError(
+                f"model.tokenizer_params.{key}: the model has no language {quoted(code)}. {_SET_LANGUAGES}"
+            )
+    return tokenizer.src_lang, tokenizer.tgt_lang
