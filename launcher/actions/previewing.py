@@ -7,6 +7,7 @@ from typing import Any
 
 from train_entry.config.experiment import Experiment
 from train_entry.console import log
+from train_entry.errors import InputError
 from train_entry.tasks.description import describe_splits
 from train_entry.tasks.registry import spec_of
 from train_entry.tasks.streaming import StreamingSpec
@@ -19,8 +20,13 @@ def describe_data(experiment: Experiment) -> dict[str, dict[str, Any]]:
     if isinstance(spec, StreamingSpec) and spec.has_tokenizer:
         for name, facts in _tokenized(experiment).items():
             sample = splits[name].pop("sample")
-            for example, pieces in zip(sample, facts.pop("pieces"), strict=True):
-                example["pieces"] = pieces
+            for key in ("pieces", "target_pieces"):
+                for example, pieces in zip(sample, facts.pop(key, ()), strict=False):
+                    example[key] = pieces
+            if "rendered" in facts:
+                sample[0]["rendered"] = facts.pop("rendered")
+            for warning in facts.pop("warnings", ()):
+                log.warning("%s", warning)
             splits[name] |= facts | {"sample": sample}
     return splits
 
@@ -32,6 +38,8 @@ def _tokenized(experiment: Experiment) -> dict[str, dict[str, Any]]:
     result: dict[str, Any] = (
         {"error": "tokenizing failed."} if done.returncode else json.loads(done.stdout.splitlines()[-1])
     )
+    if "bad_data" in result:
+        raise InputError(result["bad_data"])
     if "error" in result:
         log.warning("Pieces and lengths are not shown: %s", result["error"])
     return dict(result.get("splits", {}))

@@ -103,7 +103,7 @@ def validate(
     else:
         print_columns([(f"{file} is valid.",)])
         print_columns([(split, _in_words(facts, experiment.has_own_task)) for split, facts in splits.items()])
-        _print_sample(splits.get("train", {}).get("sample"))
+        _print_sample(splits.get("train", {}).get("sample"), experiment.has_own_task)
         print_columns(_speeds_in_words(speeds))
 
 
@@ -122,7 +122,7 @@ def preprocess(
     workers: Annotated[int | None, typer.Option(min=1, help="Tokenizer threads. By default one per core.")] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace existing token files.")] = False,
 ) -> None:
-    """Turn text into token files for masked_lm. Each line is a document."""
+    """Turn text into token files for masked_lm or causal_lm. Each line is a document."""
     if (tokenizer is None) == (vocabulary_size is None):
         raise InputError("Give either --tokenizer NAME or --train-tokenizer SIZE.")
     request = {"inputs": inputs, "output": output, "tokenizer": tokenizer, "vocabulary_size": vocabulary_size}
@@ -144,17 +144,29 @@ def _speeds_in_words(speeds: dict[int, float]) -> list[tuple[str, str]]:
     return rows
 
 
-def _print_sample(sample: Any) -> None:
+def _print_sample(sample: Any, is_a_users: bool) -> None:
     examples = [each for each in sample if each and isinstance(each, dict)] if isinstance(sample, list) else []
+    rendered = examples[0].pop("rendered", []) if examples and not is_a_users else []
     for number, example in enumerate(examples, start=1):
         print(f"\nTraining example {number}")
         print_columns([(f"  {name}", _shortened(value)) for name, value in example.items()])
+    if rendered:
+        print("\nTraining example 1, as the model gets it")
+        print_columns([("  trained" if run["trained"] else "  context", _both_ends(run["text"])) for run in rendered])
+
+
+def _both_ends(text: str) -> str:
+    """Returns a text in quotation marks, which show its spaces. A long one loses its middle."""
+    parts = [text] if len(text) <= 3 * _SHOWN_CHARACTERS else [text[:_SHOWN_CHARACTERS], text[-_SHOWN_CHARACTERS:]]
+    return " ... ".join(json.dumps(part, ensure_ascii=False) for part in parts)
 
 
 def _in_words(facts: dict[str, Any], are_a_users: bool) -> str:
     def phrase(name: str, value: Any) -> str:
         if isinstance(value, dict):
             return f"{len(value):,} {name}: {listed((f'{key} ({count:,})' for key, count in value.items()), 20)}"
+        if name == "target_tokens" and not are_a_users:
+            name = "target tokens"
         return f"{value:,} {name}" if isinstance(value, int) else f"{name} {value}"
 
     has_lengths = "median" in facts and not are_a_users

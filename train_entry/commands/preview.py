@@ -13,15 +13,20 @@ from train_entry.config.experiment import Experiment
 from train_entry.console import ProgressLog, log, progress_log
 from train_entry.data.columns import Table
 from train_entry.data.examples import Examples
+from train_entry.data.notes import Notes
 from train_entry.data.streams import Stream
 from train_entry.distributed.context import Context
 from train_entry.distributed.encoding import TOKEN_BLOCKS
-from train_entry.errors import PodtrainError
+from train_entry.errors import InputError, PodtrainError
 from train_entry.loading import load_experiment
 from train_entry.storage.hub import hub_commit
-from train_entry.tasks.capabilities import Tokenizes
+from train_entry.tasks.capabilities import CountsTargets, Tokenizes
 from train_entry.tasks.description import SAMPLES, all_splits
 from train_entry.tasks.registry import task_of
+
+
+class _BadData(InputError):
+    """The tokenizer was loaded, and the data cannot be trained on with it."""
 
 
 def preview(values: dict[str, Any]) -> dict[str, dict[str, Any]]:
@@ -31,7 +36,10 @@ def preview(values: dict[str, Any]) -> dict[str, dict[str, Any]]:
     assert isinstance(task, Tokenizes)
     task.context = Context(revisions=_hub_commits(experiment))
     task.prepare_preview()
-    return {name: _facts(task, name, examples) for name, examples in all_splits(task).items()}
+    try:
+        return {name: _facts(task, name, examples) for name, examples in all_splits(task).items()}
+    except InputError as error:
+        raise _BadData(str(error)) from None
 
 
 def _hub_commits(experiment: Experiment) -> dict[str, str]:
@@ -44,25 +52,59 @@ def _hub_commits(experiment: Experiment) -> dict[str, str]:
 def _facts(task: Any, name: str, examples: Examples) -> dict[str, Any]:
     if not isinstance(examples, Stream):  # token files
         first = [examples[index] for index in range(min(SAMPLES, len(examples)))]
-        return {"pieces": [_pieces(task, ids) for ids in first]}
+        counts = {"target_tokens": task.count_targets(examples)} if isinstance(task, CountsTargets) else {}
+        return counts | {"pieces": [_pieces(task, ids) for ids in first]}
     lengths: Counter[int] = Counter()
+    targets: Counter[str] = Counter()
     cut = split = rows = 0
-    progress = ProgressLog()
+    progress, notes = ProgressLog(), Notes()
     for chunk in examples.chunks(TOKEN_BLOCKS):
-        table = Table([task.tokenized(chunk)])
+        shard = task.tokenized(chunk)
+        table = Table([shard])
         lengths.update(table["ids"].lengths.tolist())
+        if "target_counts" in shard:
+            targets["target_tokens"] += int(shard["target_counts"].sum())
+        notes.add_table(table)
         cut, split, rows = cut + table.total("cut"), split + table.total("split"), rows + len(chunk)
         progress.update("Tokenizing %s: %s of %s rows.", name, f"{rows:,}", f"{len(examples):,}")
-    tables = (Table([task.tokenized([example])]) for example in itertools.islice(examples, SAMPLES))
-    return {
+    if targets and not targets.total() and name != "test":
+        raise InputError(
+            f"No {name} example has a target within its first {task.max_length:,} tokens, so there is no loss. "
+            "Raise data.max_length, or shorten the prompts."
+        )
+    tables = [Table([task.tokenized([example])]) for example in itertools.islice(examples, SAMPLES)]
+    facts = {
         "tokens": sum(length * count for length, count in lengths.items()),
+        **targets,
         "median": _median(lengths),
         "longest": max(lengths, default=0),
         "max_length": task.max_length,
         "cut": cut,
         "split": split,
         "pieces": [_pieces(task, table["ids"][0]) if len(table) else [] for table in tables],
+        "target_pieces": [_pieces(task, table["target_ids"][0]) for table in tables if "target_ids" in table.columns],
+        "rendered": _rendered(task, tables[0]),
+        "warnings": notes.warnings(len(examples)),
     }
+    return {key: value for key, value in facts.items() if value != []}
+
+
+def _rendered(task: Any, table: Table) -> list[dict[str, Any]]:
+    """Returns the first sequence as text, in runs of tokens that are all trained or all not."""
+
+    def decoded(ids: np.ndarray) -> str:
+        return str(task.tokenizer.decode(ids.tolist(), clean_up_tokenization_spaces=False))
+
+    if "target_ids" in table.columns:
+        texts = [decoded(table["ids"][0]), decoded(table["target_ids"][0])]
+    elif "target_spans" in table.columns:
+        ids = table["ids"][0]
+        # A run that is decoded alone may lose its first space, so each is what it adds to the text before it.
+        prefixes = [decoded(ids[:end]) for end in (0, *table["target_spans"][0].tolist(), len(ids))]
+        texts = [longer[len(shorter) :] for shorter, longer in itertools.pairwise(prefixes)]
+    else:
+        return []
+    return [{"text": text, "trained": number % 2 == 1} for number, text in enumerate(texts) if text]
 
 
 def _pieces(task: Any, ids: np.ndarray) -> list[str]:
@@ -83,6 +125,8 @@ def _serve(values: dict[str, Any]) -> None:
     progress_log.setLevel(logging.INFO)
     try:
         result: dict[str, Any] = {"splits": preview(values)}
+    except _BadData as error:
+        result = {"bad_data": str(error)}
     except PodtrainError as error:
         result = {"error": str(error)}
     print(json.dumps(result))

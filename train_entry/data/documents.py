@@ -21,9 +21,7 @@ class CorpusData(TableData):
 def read_documents(file: Location, config: CorpusData) -> Iterator[str]:
     """Streams the file's documents, stripped, and leaves out blank ones."""
     kind = detect_format(file, config.encoding)
-    # Prose is full of commas, so only its name or data.separator makes a text file a table.
-    is_table = extension(file) in ("csv", "tsv") or (config.separator is not None and extension(file) != "txt")
-    if kind == "text" and not is_table:
+    if kind == "text" and not is_named_a_table(file, config):
         yield from filter(None, map(str.strip, read_lines(file, config.encoding)))
         return
     if kind == "text" or (kind.startswith("json") and not _was_always_json(file, config.encoding)):
@@ -42,6 +40,11 @@ def read_documents(file: Location, config: CorpusData) -> Iterator[str]:
             continue
         if document := text.strip() if type(text) is str else text_of(row, config.text):
             yield document
+
+
+def is_named_a_table(file: Location, config: TableData) -> bool:
+    """Tells whether a text file is a table. Prose is full of commas, so only its name or `data.separator` says so."""
+    return extension(file) in ("csv", "tsv") or (config.separator is not None and extension(file) != "txt")
 
 
 def _was_always_json(file: Location, encoding: str | None) -> bool:

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from train_entry.data.examples import Examples
+from train_entry.data.splits import Subset
 from train_entry.data.token_index import cut_short, read_index
 from train_entry.errors import InputError
 from train_entry.storage import CHUNK, Location
@@ -110,6 +112,17 @@ class Corpus(Sequence[np.ndarray]):
 
     def __iter__(self) -> Iterator[np.ndarray]:
         return (self[index] for index in range(len(self)))
+
+
+def corpus_of(examples: Examples) -> Corpus | None:
+    """Returns the token files behind the examples, or None if they are of another kind."""
+    whole = examples.whole if isinstance(examples, Subset) else examples
+    return whole if isinstance(whole, Corpus) else None
+
+
+def sequence_lengths(corpus: Corpus, examples: Examples) -> np.ndarray:
+    """Returns the lengths of the examples, which are the corpus or a subset of it."""
+    return corpus.lengths[examples.indices] if isinstance(examples, Subset) else corpus.lengths
 
 
 def _mapped(path: Path) -> mmap.mmap | bytes:

@@ -21,11 +21,16 @@ def vocabulary_digest(tokenizer: Any) -> str:
 
 
 class DocumentSplitter:
-    """Tokenizes documents into sequences of at most `max_length` tokens. Several threads may use it at once."""
+    """Tokenizes documents into sequences of at most `max_length` tokens. Several threads may use it at once.
 
-    def __init__(self, tokenizer: Any, max_length: int) -> None:
+    With `end_id`, that token ends each document, in place of those that the tokenizer puts after each sequence.
+    """
+
+    def __init__(self, tokenizer: Any, max_length: int, end_id: int | None = None) -> None:
         self._tokenizer = tokenizer
-        self._before, self._after = special_tokens_around(tokenizer)
+        self._end_id = end_id
+        self._before, after = special_tokens_around(tokenizer)
+        self._after = after if end_id is None else []
         self._max_tokens = max_length - len(self._before) - len(self._after)
         forget_last_call(tokenizer)
         self._backend = copy.deepcopy(getattr(tokenizer, "backend_tokenizer", None))
@@ -36,6 +41,8 @@ class DocumentSplitter:
             ids = [encoding.ids for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
         else:
             ids = self._tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
+        if self._end_id is not None:
+            ids = [each if each[-1:] == [self._end_id] else [*each, self._end_id] for each in ids]
         documents = Sequences.from_lists(ids)
         split = int((documents.lengths > self._max_tokens).sum())
         return _split(documents, self._before, self._after, self._max_tokens), split
@@ -60,6 +67,18 @@ def tokenize_documents(tokenizer: Any, documents: Iterable[str], max_length: int
             yield previous.result()
 
 
+def piece_sizes(lengths: np.ndarray, max_tokens: int) -> tuple[np.ndarray, np.ndarray]:
+    """Returns each document's fewest pieces of at most `max_tokens`, (documents,), and their sizes, (pieces,).
+
+    The pieces of a document have equal lengths, so that none is a stub without context.
+    """
+    counts = (lengths.astype(np.int64) + max_tokens - 1) // max_tokens
+    document_lengths, piece_counts = np.repeat(lengths, counts), np.repeat(counts, counts)
+    piece_numbers = concat_ranges(np.zeros_like(counts), counts)
+    # A document's first pieces take one token each of the remainder.
+    return counts, document_lengths // piece_counts + (piece_numbers < document_lengths % piece_counts)
+
+
 def _chunks(documents: Iterable[str]) -> Iterator[list[str]]:
     chunk: list[str] = []
     size = 0
@@ -74,15 +93,8 @@ def _chunks(documents: Iterable[str]) -> Iterator[list[str]]:
 
 
 def _split(documents: Sequences, before: list[int], after: list[int], max_tokens: int) -> Sequences:
-    """Splits each document into the fewest pieces of at most `max_tokens`, and puts the special tokens around each.
-
-    The pieces of a document have equal lengths, so that none is a stub without context.
-    """
-    counts = (documents.lengths.astype(np.int64) + max_tokens - 1) // max_tokens
-    document_lengths, piece_counts = np.repeat(documents.lengths, counts), np.repeat(counts, counts)
-    piece_numbers = concat_ranges(np.zeros_like(counts), counts)
-    # A document's first pieces take one token each of the remainder.
-    sizes = document_lengths // piece_counts + (piece_numbers < document_lengths % piece_counts)
+    """Splits each document into pieces of at most `max_tokens`, and puts the special tokens around each."""
+    _, sizes = piece_sizes(documents.lengths, max_tokens)
     lengths = sizes + len(before) + len(after)
     starts = lengths.cumsum() - lengths
     ids = np.empty(lengths.sum(), np.int32)

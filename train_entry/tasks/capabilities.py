@@ -43,7 +43,16 @@ class Tokenizes(Protocol):
         """Loads the task's `tokenizer` and sets its `max_length`, and loads no weights."""
 
     def tokenized(self, examples: list[Any]) -> Any:
-        """Returns the examples as a shard, which has the column `ids`."""
+        """Returns the examples as a shard, which has the column `ids`.
+
+        `validate --data` also reads `target_counts`, `target_ids`, `target_spans` and `notes`, if the shard has them.
+        """
+
+
+@runtime_checkable
+class CountsTargets(Protocol):
+    def count_targets(self, sequences: Any) -> int:
+        """Returns the number of target tokens in the sequences of token files, for `validate --data`."""
 
 
 def check_data(task: object, splits: Any) -> None:

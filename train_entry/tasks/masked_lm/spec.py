@@ -10,7 +10,7 @@ from train_entry.config.section import DataPath, KeyProblem
 from train_entry.data.documents import CorpusData, read_documents
 from train_entry.data.files import data_files
 from train_entry.models.config import MaxLength
-from train_entry.tasks.base import Examples
+from train_entry.tasks.corpus_spec import CorpusSpec
 from train_entry.tasks.transformer_spec import TransformerSpec
 
 
@@ -19,7 +19,7 @@ class MaskedData(CorpusData):
     mask_probability: Annotated[float, Field(gt=0, le=1)] = 0.15
 
 
-class MaskedLMSpec(TransformerSpec):
+class MaskedLMSpec(TransformerSpec, CorpusSpec):
     """The keys, metrics and files of masked-LM pretraining."""
 
     Data = MaskedData
@@ -36,14 +36,6 @@ class MaskedLMSpec(TransformerSpec):
             raise KeyProblem("validation.examples", "this task makes no predictions to log.")
         super().check()
 
-    def read(self, path: DataPath, labelled: bool = True) -> Examples:
-        """Returns a `Corpus` if the path names token files, and otherwise a stream of documents."""
-        from train_entry.data.token_files import Corpus, TokenFile, token_prefixes
-
-        if prefixes := token_prefixes(path):
-            return Corpus([TokenFile(prefix) for prefix in prefixes])
-        return super().read(path, labelled)
-
     def stream(self, path: DataPath, labelled: bool) -> Iterator[str]:
         return (document for file in data_files(path) for document in read_documents(file, self.data_keys))
 
@@ -52,10 +44,3 @@ class MaskedLMSpec(TransformerSpec):
 
     def sample(self, example: Any) -> dict[str, Any]:
         return {"text": example} if isinstance(example, str) else {}
-
-    def describe(self, examples: Examples) -> dict[str, Any]:
-        from train_entry.data.splits import Subset
-
-        corpus, chosen = (examples.whole, examples.indices) if isinstance(examples, Subset) else (examples, slice(None))
-        lengths = getattr(corpus, "lengths", None)
-        return {} if lengths is None else {"tokens": int(lengths[chosen].sum()), "longest": int(lengths[chosen].max())}

@@ -13,16 +13,17 @@ from torch import Tensor
 from train_entry.console import log
 from train_entry.data.columns import Arrays, counted, ragged
 from train_entry.data.splits import Subset
-from train_entry.data.token_files import Corpus, TokenFile
+from train_entry.data.token_files import Corpus, TokenFile, corpus_of, sequence_lengths
 from train_entry.distributed.encoding import Encoding
 from train_entry.errors import InputError
 from train_entry.models.forward import token_logits
 from train_entry.models.packed_bert.encoder import can_pack, last_states, vocabulary_head
-from train_entry.models.splitting import DocumentSplitter, vocabulary_digest
+from train_entry.models.splitting import DocumentSplitter
 from train_entry.models.tokens import Tokens
 from train_entry.randomness import seed_for
 from train_entry.tasks import label_metrics
 from train_entry.tasks.base import Draw, Examples, Statistics
+from train_entry.tasks.corpus_checks import check_ids, check_vocabulary
 from train_entry.tasks.masked_lm.loss import LazyLogits
 from train_entry.tasks.masked_lm.masking import Masker
 from train_entry.tasks.masked_lm.spec import MaskedLMSpec
@@ -84,7 +85,7 @@ class MaskedLM(MaskedLMSpec, TransformerTask):
         return ragged("ids", sequences.ids, sequences.lengths) | counted("split", split)
 
     def encode(self, examples: Examples, training: bool) -> Encoded:
-        if (corpus := _corpus_of(examples)) is None:
+        if (corpus := corpus_of(examples)) is None:
             return Encoded(documents=self.tokenizing(self.as_stream(examples)))
         return self._encode_corpus(corpus, examples)
 
@@ -94,9 +95,9 @@ class MaskedLM(MaskedLMSpec, TransformerTask):
             data.documents.run(self.context.ranks)
         if not len(data):
             raise InputError("The data has no tokens.")
-        if (corpus := _corpus_of(examples)) is not None:
+        if (corpus := corpus_of(examples)) is not None:
             for file in corpus.files:
-                self._check_ids(file)
+                check_ids(file, self.vocabulary_size, self.context)
         if not training and not self._masks_any_token(data):
             raise InputError("The validation data is so small that no token is masked. Give it more text.")
         return data
@@ -152,8 +153,7 @@ class MaskedLM(MaskedLMSpec, TransformerTask):
         """Checks the token files against the model, and leaves out their empty sequences."""
         for file in corpus.files:
             self._check_fits_model(file)
-        chosen = examples.indices if isinstance(examples, Subset) else None
-        lengths = corpus.lengths if chosen is None else corpus.lengths[chosen]
+        lengths = sequence_lengths(corpus, examples)
         if lengths.all():
             return Encoded(corpus=(examples, lengths))
         log.warning("%d sequences have no tokens, and are left out.", len(lengths) - np.count_nonzero(lengths))
@@ -166,24 +166,4 @@ class MaskedLM(MaskedLMSpec, TransformerTask):
                 f"model's positions or data.max_length allow {self.max_length}. "
                 "Raise those, or preprocess with a lower --max-length."
             )
-        if file.notes and file.notes.vocabulary != vocabulary_digest(self.tokenizer):
-            raise InputError(f"{file.data} was made with another tokenizer than this model's. Set model.tokenizer.")
-
-    def _check_ids(self, file: TokenFile) -> None:
-        """Refuses ids beyond the vocabulary. The whole file is read only at the run's first start."""
-        ranks = self.context.ranks
-        key = ["id range", file.data.url, ranks.run_on_main(file.data.version)]
-        lowest, highest = self.context.cache.get_or_compute(
-            key, lambda: torch.tensor(ranks.run_on_main(file.id_range))
-        ).tolist()
-        if lowest < 0 or highest >= self.vocabulary_size:
-            raise InputError(
-                f"{file.data} holds the token id {lowest if lowest < 0 else highest}, beyond the vocabulary of "
-                f"{self.vocabulary_size:,}. Set model.tokenizer to the one that made the file."
-            )
-
-
-def _corpus_of(examples: Examples) -> Corpus | None:
-    """Returns the token files behind the examples, or None if they are documents."""
-    whole = examples.whole if isinstance(examples, Subset) else examples
-    return whole if isinstance(whole, Corpus) else None
+        check_vocabulary(file, self.tokenizer)

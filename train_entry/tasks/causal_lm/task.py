@@ -1,0 +1,183 @@
+"""The causal-LM task's model and batches."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import transformers
+
+from train_entry.config.section import ModelPath
+from train_entry.console import log
+from train_entry.data.chats import Chat
+from train_entry.data.columns import Arrays, Table
+from train_entry.data.language_examples import Completion, Example
+from train_entry.data.notes import Notes
+from train_entry.data.streams import Stream
+from train_entry.data.token_files import Corpus, corpus_of, sequence_lengths
+from train_entry.distributed.encoding import Encoder, Encoding
+from train_entry.errors import InputError
+from train_entry.models.config import TransformerModel
+from train_entry.models.language.decoder import next_token_scores
+from train_entry.models.language.scores import TargetScores
+from train_entry.models.sources import ModelSource
+from train_entry.models.tokens import Tokens
+from train_entry.tasks import generative_task
+from train_entry.tasks.base import Draw, Examples, Splits
+from train_entry.tasks.causal_lm.spec import DEFAULT_MAX_LENGTH, CausalLMSpec
+from train_entry.tasks.causal_lm.splits import CorpusSplit, ShardSplit
+from train_entry.tasks.causal_lm.template import ChatTemplate
+from train_entry.tasks.causal_lm.template_source import alpaca_template, read_template
+from train_entry.tasks.causal_lm.tokenizing import ExampleTokenizer
+from train_entry.tasks.corpus_checks import check_ids, check_vocabulary
+from train_entry.tasks.generative_task import GenerativeTask
+
+Split = ShardSplit | CorpusSplit
+
+_TRAINED_ON = "podtrain_trained_on"
+"""The entry of the exported tokenizer's config that says how a plain prompt is to be written for the model."""
+
+
+@dataclass(frozen=True)
+class Batch(generative_task.Batch):
+    """Packed sequences, and whether each of their tokens is a target, (tokens,)."""
+
+    tokens: Tokens
+    is_target: np.ndarray
+
+
+class CausalLM(CausalLMSpec, GenerativeTask):
+    """Trains a decoder to predict the next token: of all raw text, of completions, and of the assistant's turns."""
+
+    auto_class = transformers.AutoModelForCausalLM
+    _first_example: Any = None
+    """The first training example, whose shape stands for that of the training data."""
+    _has_new_template = False
+    _template: ChatTemplate
+    _example_tokenizer: ExampleTokenizer | None = None
+
+    def setup(self, splits: Splits) -> None:
+        self._first_example = next(iter(splits.train))
+
+    def prepare_preview(self) -> None:
+        self.setup(self.splits())
+        super().prepare_preview()
+
+    def load_pretrained(self, path: ModelPath) -> Any:
+        model = super().load_pretrained(path)
+        self._start_using_tokenizer()
+        return model
+
+    def stop_ids(self) -> list[int]:
+        of_turns = self._template.stop_ids if self._writes_chats() else []
+        return list(dict.fromkeys([*of_turns, *super().stop_ids()]))
+
+    def untrained_tokens(self, model: Any) -> list[int]:
+        if not self._writes_chats():
+            return []
+        stored = None if self._has_new_template else model.generation_config.eos_token_id
+        known = [stored] if isinstance(stored, int) else stored or []
+        return [id_ for id_ in self._template.stop_ids if id_ not in known]
+
+    def tokenizing_keys(self) -> list[Any]:
+        params = self.model_keys.model_dump(mode="json")["chat_template_params"]
+        return [*super().tokenizing_keys(), self._prompts_as_chats(), params]
+
+    def tokenized(self, examples: list[Example], with_prompts: bool = False) -> Arrays:
+        if self._example_tokenizer is None:
+            alpaca_as_chats = self.data_keys.use_chat_template is not False
+            self._example_tokenizer = ExampleTokenizer(
+                self.tokenizer, self._template, self.max_length, self._prompts_as_chats(), alpaca_as_chats
+            )
+        return self._example_tokenizer.shard(examples, with_prompts)
+
+    def encode(self, examples: Examples, training: bool) -> Split:
+        if (corpus := corpus_of(examples)) is not None:
+            return self._encode_corpus(corpus, examples)
+        stream, with_prompts = self.as_stream(examples), not training or self.experiment.validation.on_train
+        encoder = Encoder(
+            cache_keys=lambda: [["tokens", stream.key, *self.tokenizing_keys(), with_prompts]],
+            encode=lambda chunk: [self.tokenized(chunk, with_prompts)],
+            activity="Tokenizing {} examples",
+            report=lambda table: _report(table, stream),
+        )
+        return ShardSplit(Encoding(stream, encoder, self.context), training)
+
+    def precompute(self, data: Split, examples: Examples, training: bool) -> Split:
+        """Tokenizes the examples, or checks the ids in token files, which one rank reads for all."""
+        if isinstance(data, ShardSplit):
+            data.encoding.run(self.context.ranks)
+            if not data.has_targets.any() and (row := next(iter(examples)).row).is_labelled:
+                raise row.error(
+                    f"neither this example nor any other has a token of its answer within the first "
+                    f"{self.max_length:,} tokens, so there is no loss. Raise data.max_length, or shorten the prompts."
+                )
+        elif corpus := corpus_of(examples):
+            for file in corpus.files:
+                check_ids(file, self.vocabulary_size, self.context)
+        return data
+
+    def count_targets(self, sequences: Examples) -> int:
+        data = self.encode(sequences, training=True)
+        return int(data.lengths.sum()) - len(data)
+
+    def lengths(self, data: Split) -> np.ndarray:
+        return data.lengths
+
+    def batch(self, data: Split, draw: Draw) -> Batch:
+        tokens, is_target = data.take(draw.indices)
+        prompts = data.prompts(draw.indices) if draw.epoch is None else None
+        return Batch(target_count=int(is_target.sum()), prompts=prompts, tokens=tokens, is_target=is_target)
+
+    def forward(self, model: Any, batch: Batch) -> TargetScores:
+        return next_token_scores(model, batch.tokens, batch.is_target)
+
+    def _load_tokenizer(self) -> tuple[TransformerModel, ModelSource | None, bool]:
+        loaded = super()._load_tokenizer()
+        first, named, wish = self._first_example, self.model_keys.chat_template, self.data_keys.use_chat_template
+        is_alpaca = isinstance(first, Chat) and first.is_alpaca
+        if named:
+            self.tokenizer.chat_template = read_template(named, self.context.revisions)
+            self._has_new_template = True
+        elif is_alpaca and wish is not False and not self.tokenizer.chat_template:
+            log.info('The model has no chat template, so "### Instruction:" and "### Response:" head the turns.')
+            self.tokenizer.chat_template = alpaca_template(self.tokenizer)
+        if isinstance(first, Chat):
+            on_chats = not is_alpaca or wish is not False
+        else:
+            on_chats = isinstance(first, Completion) and (bool(named) if wish is None else wish)
+        self.tokenizer.init_kwargs[_TRAINED_ON] = "chats" if on_chats else "text"
+        self._start_using_tokenizer()
+        return loaded
+
+    def _record_limits(self, model: Any, ignore_tokenizer_limit: bool) -> None:
+        super()._record_limits(model, ignore_tokenizer_limit)
+        self.max_length = self.data_keys.max_length or min(self.max_length, DEFAULT_MAX_LENGTH)
+
+    def _start_using_tokenizer(self) -> None:
+        self._template = ChatTemplate(self.tokenizer, self.model_keys.chat_template_params)
+        self._example_tokenizer = None
+
+    def _writes_chats(self) -> bool:
+        """Tells whether the model is trained on chats. One from elsewhere is taken to be, if it has a template."""
+        return bool(self.tokenizer.chat_template) and self.tokenizer.init_kwargs.get(_TRAINED_ON) != "text"
+
+    def _prompts_as_chats(self) -> bool:
+        wish = self.data_keys.use_chat_template
+        return self._writes_chats() if wish is None else wish
+
+    def _encode_corpus(self, corpus: Corpus, examples: Examples) -> CorpusSplit:
+        for file in corpus.files:
+            check_vocabulary(file, self.tokenizer)
+        lengths = sequence_lengths(corpus, examples)
+        if lengths.max() < 2:
+            raise InputError(f"{corpus.files[0].data} has no sequence of two tokens or more, so there is no loss.")
+        if short := int((lengths < 2).sum()):
+            log.warning("%s sequences have fewer than two tokens, and are left out.", f"{short:,}")
+        return CorpusSplit(examples, lengths, self.max_length)
+
+
+def _report(table: Table, examples: Stream) -> None:
+    notes = Notes()
+    notes.add_table(table)
+    for warning in notes.warnings(len(examples)):
+        log.warning("%s", warning)

@@ -1,0 +1,41 @@
+"""Where a chat template comes from, if it is not the model's own."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from train_entry.config.section import InputPath, ModelPath
+from train_entry.errors import InputError
+from train_entry.models.building import load_tokenizer
+from train_entry.models.sources import source_of
+from train_entry.models.tokens import special_tokens_around
+from train_entry.runs.identity import input_files
+
+_KEY = "model.chat_template"
+_HEADINGS = (
+    "{% for message in messages %}"
+    "{% if message.role == 'system' %}{{ message.content }}\n\n"
+    "{% elif message.role == 'user' %}### Instruction:\n{{ message.content }}\n\n"
+    "{% elif message.role == 'assistant' %}### Response:\n{{ message.content }}{{ eos_token }}\n\n"
+    "{% endif %}{% endfor %}"
+    "{% if add_generation_prompt %}### Response:\n{% endif %}"
+)
+
+
+def read_template(path: InputPath, revisions: Mapping[str, str]) -> str | dict[str, str]:
+    """Returns the template in a file, or that of a tokenizer, which may have several by name."""
+    if isinstance(path, ModelPath):
+        template: str | dict[str, str] = load_tokenizer(source_of(path, revisions, _KEY), _KEY).chat_template
+    else:
+        try:
+            template = input_files(path, _KEY)[0].read().decode("utf-8-sig")
+        except UnicodeDecodeError:
+            raise InputError(f"{_KEY}: {path} is not UTF-8 text. Save it as that.") from None
+    if not template:
+        raise InputError(f"{_KEY}: {path} has no chat template. Name a chat model, or a .jinja file.")
+    return template
+
+
+def alpaca_template(tokenizer: Any) -> str:
+    """Returns a template that puts Alpaca's headings before the turns, and needs no tokens of its own."""
+    adds_bos = tokenizer.bos_token_id in special_tokens_around(tokenizer)[0]
+    return "{{ bos_token }}" + _HEADINGS if adds_bos else _HEADINGS
