@@ -10,6 +10,7 @@ from train_entry.config.experiment import Experiment
 from train_entry.config.section import ModelPath, NamedPath, PathKey, with_paths
 from train_entry.console import log
 from train_entry.errors import InputError
+from train_entry.runs.base_model import BASE_RECORD, copy_base_along
 from train_entry.runs.best_model import StoredModel
 from train_entry.runs.folder import RunFolder
 from train_entry.runs.identity import input_files
@@ -37,8 +38,12 @@ class Upload:
         """Copies the files that the destination lacks."""
         # A write is whole or absent, so a file of the right size is the right file.
         missing = [name for name, size in self.sizes.items() if _size(self.folder / name) != size]
-        if not missing:
-            return
+        if missing:
+            self._copy(missing)
+        if BASE_RECORD in self.sizes:
+            copy_base_along(self.source, self.folder)
+
+    def _copy(self, missing: list[str]) -> None:
         megabytes = sum(self.sizes[name] for name in missing) / 1e6
         log.info("Uploading %s (%.1f MB) to %s", dotted(self.key), megabytes, self.target)
         if isinstance(self.origin, StoredModel):

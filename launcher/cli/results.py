@@ -145,6 +145,9 @@ def predict(
 def download(
     run: RunArgument,
     target: Annotated[str, typer.Argument(metavar="DIR", help="A folder that is new, empty, or an earlier download.")],
+    merge: Annotated[
+        bool, typer.Option("--merge", help="Add a LoRA adapter into its base, for a plain model.")
+    ] = False,
     assignments: Assignments = None,
     context: KubeContext = None,
     namespace: Namespace = None,
@@ -153,9 +156,10 @@ def download(
     from launcher.actions.downloading import download_model
     from train_entry.storage import Location
 
-    source = locator(assignments, context, namespace).run_folder(run)
+    run_locator = locator(assignments, context, namespace)
+    source = run_locator.run_folder(run)
     folder = Location.parse(target, source.root.endpoint)
-    download_model(source, folder)
+    download_model(source, folder, merge, run_locator.overrides)
     print_columns([(folder,)])
 
 

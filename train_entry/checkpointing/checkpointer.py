@@ -19,6 +19,8 @@ from train_entry.checkpointing.writer import RunWriter
 from train_entry.config.experiment import Experiment
 from train_entry.distributed.ranks import Ranks
 from train_entry.distributed.strategy import ParallelStrategy
+from train_entry.errors import InputError
+from train_entry.models.lora import adapter_of
 from train_entry.runs.attempts import attempt_number
 from train_entry.runs.best_model import NO_MODEL, StoredModel
 from train_entry.runs.folder import RunFolder
@@ -53,6 +55,7 @@ class Checkpointer:
         self._experiment = experiment
         self._folder = RunFolder(experiment.output)
         self._model = model
+        self._base = adapter.base if (adapter := adapter_of(model)) else None
         self._optimizer = optimizer
         self._exporter = exporter
         self._strategy = strategy
@@ -71,6 +74,13 @@ class Checkpointer:
         if self._writer and not (ranks.is_main and self._writer.attempt_id == attempt_id):
             self._writer.abandon()
             self._writer, self.writes_since_group = None, 0
+        if self._base:  # its weights are not sent, so nothing else would show a difference
+            record = self._base.record
+            if len(set(ranks.all_gather_object(record.commit or record.content))) > 1:
+                raise InputError(
+                    f"The processes have loaded different versions of the base model, {record.name}. "
+                    "Start again once it is the same on every node."
+                )
 
     @property
     def is_writing(self) -> bool:
@@ -141,7 +151,7 @@ class Checkpointer:
         if self._writer is None:
             inputs = InputsInUse(self._experiment, self._exporter.attachments().values())
             keep, defers = self._experiment.checkpoint.keep, self._outlives_group
-            self._writer = RunWriter(self._folder, attempt_id, keep, inputs, heartbeat, defers_takeover=defers)
+            self._writer = RunWriter(self._folder, attempt_id, keep, inputs, heartbeat, defers, self._base)
             self.writes_since_group = self._group
             self._writer.begin(self.backlog, None if self._best.export else self._loaded_best_model)
             if not self._is_from_peers:  # a store that refuses us must not cost a step

@@ -11,11 +11,13 @@ from torch import Tensor
 from train_entry.checkpointing.background import BackgroundQueue
 from train_entry.checkpointing.tensor_file import Snapshot
 from train_entry.errors import StorageError, TrainingError
+from train_entry.models.sources import Base
 from train_entry.runs.best_model import NO_MODEL, StoredModel
 from train_entry.runs.folder import RunFolder
 from train_entry.runs.groups import position_of
 from train_entry.runs.history import Backlog, HistoryWriter, MetricRow
 from train_entry.runs.inputs import InputsInUse
+from train_entry.storage import Location
 from train_entry.supervision.stats import Heartbeat
 
 METRICS_EVERY_SECONDS = 5
@@ -32,7 +34,10 @@ class RunWriter:
         inputs: InputsInUse,
         heartbeat: Heartbeat,
         defers_takeover: bool = False,
+        base: Base | None = None,
     ) -> None:
+        """`base` is the frozen model under an adapter, of which the folder keeps one copy unless it is on the hub."""
+        self._unstored_base = base if base and base.record.content else None
         self.attempt_id = attempt_id
         self.stored_step = 0
         """The last step whose row is stored."""
@@ -72,6 +77,7 @@ class RunWriter:
         return missing
 
     def add_row(self, row: MetricRow) -> None:
+        self._queue_base()
         self._rows.append(row)
         self._last_row = _order_of(row)
         if self._queue.is_idle() and time.monotonic() - self._rows_stored_at > METRICS_EVERY_SECONDS:
@@ -83,6 +89,7 @@ class RunWriter:
 
     def add_best_model(self, files: Mapping[str, Path], step: int, metrics: Mapping[str, float]) -> None:
         """Queues the model's files, which must stay until `wait_for_last_model` returns."""
+        self._queue_base()
         scores = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
         self._queue.submit("model", lambda: self._store_model(files, step, scores))
 
@@ -114,6 +121,17 @@ class RunWriter:
     def abandon(self) -> None:
         """Drops what is still queued, as another attempt has the run."""
         self._queue.close(wait=False)
+
+    def _queue_base(self) -> None:
+        """It waits for the first result, so that a start which trains nothing, such as a rehearsal, copies nothing."""
+        base, self._unstored_base = self._unstored_base, None
+        if base and not base.record.is_uploaded_to(self._folder.root):
+            self._queue.submit("base", lambda: self._store_base(base))
+
+    def _store_base(self, base: Base) -> None:
+        self._folder.attempts.check_current(self.attempt_id)
+        base.record.store(Location(base.source.name), self._folder.root)
+        self._folder.remove_base_models(but=base.record.copy_in(self._folder.root))
 
     def _queue_rows(self) -> None:
         rows, self._rows, self._rows_stored_at = self._rows, [], time.monotonic()

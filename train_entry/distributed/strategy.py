@@ -1,6 +1,7 @@
 """How a model and its gradients are laid out over the ranks."""
 
 import contextlib
+import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Protocol
 
@@ -13,6 +14,8 @@ from train_entry.distributed.gradients import GradientBuffer
 from train_entry.distributed.ranks import Ranks
 from train_entry.distributed.reduction import AllReduce, Reduction
 from train_entry.errors import PeerLost
+
+_WITHOUT_FROZEN_WEIGHTS: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 class ParallelStrategy(Protocol):
@@ -156,9 +159,19 @@ class Replicated:
             raise
 
 
+def leave_out_frozen_weights(model: nn.Module) -> None:
+    """Declares that every process loads the same frozen weights by itself, so that they are never stored or sent."""
+    _WITHOUT_FROZEN_WEIGHTS.add(model)
+
+
 def model_tensors(model: nn.Module) -> dict[str, Tensor]:
-    """Returns the parameters and stored buffers by name. A tied weight comes once, under its first name."""
+    """Returns the parameters and stored buffers by name. A tied weight comes once, under its first name.
+
+    These make up the model's state, of which the frozen parameters are no part after `leave_out_frozen_weights`.
+    """
     unique: dict[int, tuple[str, Tensor]] = {}
     for name, tensor in model.state_dict(keep_vars=True).items():
-        unique.setdefault(id(tensor), (name, tensor))
+        is_frozen = isinstance(tensor, nn.Parameter) and not tensor.requires_grad
+        if not (is_frozen and model in _WITHOUT_FROZEN_WEIGHTS):
+            unique.setdefault(id(tensor), (name, tensor))
     return dict(unique.values())

@@ -11,8 +11,9 @@ from train_entry.errors import InputError, listed
 from train_entry.importing import import_object
 from train_entry.models.config import DEFAULT_MAX_LENGTH, TransformerModel
 from train_entry.models.heads import fit_head, is_for_another_task
-from train_entry.models.sources import ModelSource, loading, without_remote_code
+from train_entry.models.sources import Base, ModelSource, loading, without_remote_code
 from train_entry.models.transformers_config import build_config, stored_config
+from train_entry.models.vocabulary import grow_vocabulary, vocabulary_size
 
 
 def load_tokenizer(source: ModelSource, key: str, class_path: str | None = None, **params: Any) -> Any:
@@ -37,41 +38,43 @@ def build_transformer(
     tokenizer: Any,
     head_config: dict[str, Any],
     as_first_release: bool,
-) -> Any:
-    """Returns the model to train, from `source` or else from scratch.
+    base: Base | None = None,
+) -> tuple[Any, set[str]]:
+    """Returns the model to train, from `source` or else from scratch, and the names of the weights that `source` lacks.
 
-    `auto_class` is transformers' Auto class for the task, and `head_config` holds values such as the labels.
+    `auto_class` is transformers' Auto class for the task, and `head_config` holds values such as the labels. If
+    `source` is an adapter, the weights are those of its `base`.
     """
     cls = _named_class(config.model_class, "model.class") or auto_class
     with loading("model.pretrained" if source else "model.config", source.name if source else "the model"):
         stored_hf_config = source and stored_config(cls, source)
         hf_config = build_config(config, cls, stored_hf_config, tokenizer, head_config, as_first_release)
+        dtype = torch.bfloat16 if config.dtype == "bf16" else torch.float32
+        unloaded: set[str] = set()
         if source is None:
             model = _from_config(cls, hf_config)
+        elif base and source.is_adapter:
+            model = _load_base(cls, base, source, hf_config, dtype)
         else:
-            model, loading_info = source.load_model(
-                cls, config=hf_config, dtype=torch.float32, ignore_mismatched_sizes=True, output_loading_info=True
-            )
-            if missing := unloaded_weights(model, model.base_model, loading_info):
-                raise InputError(
-                    f"model.pretrained: {source.name} has no weights of the right shape for {listed(missing, 2)}. "
-                    "Check model.config and model.class."
-                )
-            _zero_new_head_biases(model, _unloaded_names(loading_info))
+            model, unloaded = _load_pretrained(cls, source, hf_config, dtype)
             if "id2label" in head_config:
-                fit_head(model, stored_hf_config, _unloaded_names(loading_info), str(config.pretrained))
-    vocabulary_size = model.get_input_embeddings().weight.shape[0]
-    if len(tokenizer) > vocabulary_size:
-        raise InputError(
-            f"model.tokenizer: it has {len(tokenizer):,} tokens, and the model knows only {vocabulary_size:,}."
-        )
+                fit_head(model, stored_hf_config, unloaded, str(config.pretrained))
+        known = vocabulary_size(model)
+        if set(range(known, len(tokenizer))) - set(added_ids(config, tokenizer)):
+            raise InputError(f"model.tokenizer: it has {len(tokenizer):,} tokens, and the model knows only {known:,}.")
+        grow_vocabulary(model, len(tokenizer))
     padding = getattr(hf_config, "pad_token_id", None)
     if tokenizer.pad_token_id is None and padding in tokenizer.all_special_ids:
         tokenizer.pad_token = tokenizer.convert_ids_to_tokens(padding)  # so that a pipeline can batch
     for module in model.modules():
         if config.dropout is not None and isinstance(module, torch.nn.Dropout):
             module.p = config.dropout
-    return model.train()
+    return model.train(), unloaded
+
+
+def added_ids(config: TransformerModel, tokenizer: Any) -> list[int]:
+    """Returns the ids of `model.added_tokens`, which the tokenizer has been given."""
+    return [tokenizer.convert_tokens_to_ids(token) for token in config.added_tokens or ()]
 
 
 def build_without_weights(config: TransformerModel, auto_class: Any, source: ModelSource | None, tokenizer: Any) -> Any:
@@ -90,6 +93,18 @@ def load_fine_tuned(config: TransformerModel, auto_class: Any, source: ModelSour
         model, loading_info = source.load_model(cls, dtype=torch.float32, output_loading_info=True)
     if loading_info["missing_keys"] or is_for_another_task(model, model.config):
         raise InputError(f"{source.name} has no trained head for {task}. Name a model that was fine-tuned for it.")
+    return model
+
+
+def load_under_adapter(config: TransformerModel, auto_class: Any, adapter: ModelSource, base: Base, task: str) -> Any:
+    """Returns an adapter's base as it was in training, and refuses an adapter that was not trained for `task`."""
+    with loading("model", base.source.name):
+        cls = _named_class(config.model_class, "model.class") or auto_class
+        hf_config = stored_config(cls, adapter)
+        trained_as = list(hf_config.architectures or ())
+        model = _load_base(cls, base, adapter, hf_config, hf_config.dtype or torch.float32)
+    if type(model).__name__ not in trained_as:
+        raise InputError(f"{adapter.place} has no trained head for {task}. Name a model that was fine-tuned for it.")
     return model
 
 
@@ -125,6 +140,32 @@ def max_length(model: Any, tokenizer: Any, requested: int | None, ignore_tokeniz
     # A tokenizer without a limit states a huge one.
     limits = [limit for limit in (positions, tokenizer_limit) if 0 < limit < 10**9]
     return requested or min(limits, default=DEFAULT_MAX_LENGTH)
+
+
+def _load_pretrained(cls: Any, source: ModelSource, hf_config: Any, dtype: torch.dtype) -> tuple[Any, set[str]]:
+    """Returns the model, and the names of the weights that are new. Those of the encoder must all be stored."""
+    model, loading_info = source.load_model(
+        cls, config=hf_config, dtype=dtype, ignore_mismatched_sizes=True, output_loading_info=True
+    )
+    if missing := unloaded_weights(model, model.base_model, loading_info):
+        raise InputError(
+            f"model.pretrained: {source.name} has no weights of the right shape for {listed(missing, 2)}. "
+            "Check model.config and model.class."
+        )
+    _zero_new_head_biases(model, _unloaded_names(loading_info))
+    return model, _unloaded_names(loading_info)
+
+
+def _load_base(cls: Any, base: Base, adapter: ModelSource, hf_config: Any, dtype: torch.dtype) -> Any:
+    """Loads the base under the adapter's config and generation settings, with room for the tokens that were added."""
+    text_config = hf_config.get_text_config()
+    size = text_config.vocab_size
+    text_config.vocab_size = stored_config(cls, base.source).get_text_config().vocab_size
+    model, _ = _load_pretrained(cls, base.source, hf_config, dtype)
+    grow_vocabulary(model, size)
+    if model.can_generate() and adapter.read_json("generation_config.json"):
+        model.generation_config = adapter.load(transformers.GenerationConfig)
+    return model
 
 
 def _from_config(cls: Any, hf_config: Any) -> Any:

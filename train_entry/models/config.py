@@ -1,17 +1,19 @@
 """The `model` section that transformer tasks share. This module imports no torch."""
 
 import re
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, field_validator, model_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
 
-from train_entry.config.section import ImportPath, ModelPath, Section
+from train_entry.config.section import AddedIn, ImportPath, KeyProblem, ModelPath, Section, check_regex
 from train_entry.errors import quoted, suggestion
 
 MaxLength = Annotated[int, Field(ge=4)]
 DEFAULT_MAX_LENGTH = 512
 """The most tokens in a sequence, for a model that states no limit."""
+ALL_LINEAR = "all-linear"
 
+_Name = Annotated[str, Field(min_length=1)]
 _FLAGS = ("encoder", "embeddings", "bitfit")
 
 
@@ -33,6 +35,28 @@ class Freeze(Section):
         return [value] if type(value) is int else value
 
 
+class Lora(Section):
+    """Low-rank adapters, which train while the pretrained weights stay frozen."""
+
+    rank: PositiveInt = 8
+    alpha: PositiveFloat | None = None
+    """The update is scaled by alpha / rank. The default is twice the rank."""
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    targets: _Name | Annotated[list[_Name], Field(min_length=1)] = ALL_LINEAR
+    """The linear layers to adapt: `all-linear`, a list of names, or one name or regular expression."""
+
+    @property
+    def effective_alpha(self) -> float:
+        alpha = self.alpha or 2 * self.rank
+        return int(alpha) if alpha == int(alpha) else alpha  # servers of adapters read it as an integer
+
+    @model_validator(mode="after")
+    def _targets_compile(self) -> Self:
+        if isinstance(self.targets, str):
+            check_regex("targets", self.targets)
+        return self
+
+
 class TransformerModel(Section):
     """A transformers model and its tokenizer."""
 
@@ -47,6 +71,11 @@ class TransformerModel(Section):
     tokenizer_params: dict[str, Any] = Field(default_factory=dict)
     dropout: Annotated[float, Field(ge=0, lt=1)] | None = None
     freeze: Freeze = Field(default_factory=Freeze)
+    lora: Annotated[Lora | None, AddedIn("0.2.0")] = None
+    dtype: Annotated[Literal["fp32", "bf16"] | None, AddedIn("0.2.0")] = None
+    """The type of the weights that LoRA leaves frozen. The default is fp32, which what trains always has."""
+    added_tokens: Annotated[list[_Name] | None, AddedIn("0.2.0")] = None
+    """Tokens to add to the tokenizer and to the model."""
 
     @field_validator("freeze", mode="before", json_schema_input_type=Freeze | list[str] | str)
     @classmethod
@@ -57,6 +86,17 @@ class TransformerModel(Section):
         if unknown := [name for name in names if name not in _FLAGS]:
             raise ValueError(f"cannot freeze {quoted(unknown[0])}. {suggestion(unknown[0], _FLAGS)}")
         return dict.fromkeys(names, True)
+
+    @model_validator(mode="after")
+    def _fits_lora(self) -> Self:
+        if self.lora and self.freeze != Freeze():
+            raise KeyProblem("freeze", "LoRA freezes all pretrained weights. Remove it, and narrow model.lora.targets.")
+        if self.dtype == "bf16" and not self.lora:
+            raise KeyProblem(
+                "dtype",
+                "it is the type of the weights that LoRA leaves frozen. Add model.lora, or use train.precision: bf16.",
+            )
+        return self
 
     @model_validator(mode="after")
     def _holds_no_secret(self) -> Self:

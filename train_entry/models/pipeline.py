@@ -1,4 +1,4 @@
-"""The stages by which a task's model becomes the one that trains: load, freeze, recompute, place and compile.
+"""The stages by which a task's model becomes the one that trains: load, adapt, freeze, recompute, place and compile.
 
 Every stage is the same in any world. The last step, `ParallelStrategy.wrap`, comes in `prepare`.
 """
@@ -16,6 +16,7 @@ from train_entry.models.compiling import compile_blocks
 from train_entry.models.config import TransformerModel
 from train_entry.models.device_map import apply_device_map
 from train_entry.models.freezing import freeze
+from train_entry.models.lora import adapt
 
 
 def build_model(load: Callable[[], nn.Module], experiment: Experiment, device: torch.device) -> nn.Module:
@@ -24,6 +25,8 @@ def build_model(load: Callable[[], nn.Module], experiment: Experiment, device: t
     seed_generators(device, experiment.seed, "weights", exact=train.exact)
     model = load()
     if isinstance(experiment.model, TransformerModel):
+        if experiment.model.lora:
+            adapt(model, experiment.model.lora)
         freeze(model, experiment.model.freeze)
     if train.gradient_checkpointing:
         _recompute_activations(model)

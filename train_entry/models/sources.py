@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 from train_entry.config.section import ModelPath
 from train_entry.errors import InputError, PodtrainError, first_line
 from train_entry.pod_contract import FIRST_RELEASE
+from train_entry.runs.base_model import ADAPTER_CONFIG, BASE_RECORD, MODEL_CONFIG, BaseRecord, base_in_folder
 from train_entry.runs.folder import RunFolder
 from train_entry.runs.model_card import CARD, ModelCard
 from train_entry.storage import Location
@@ -30,6 +31,39 @@ class ModelSource:
     commit: str | None = None
     key: str = "model"
     """The experiment key that an error names when the hub does not give the model."""
+    path: Location | None = None
+    """The folder, URL or run that a local folder's files came from."""
+
+    @property
+    def place(self) -> Location:
+        """Where the user knows a model that is not on the hub to be."""
+        return self.path or Location(self.name)
+
+    @property
+    def is_adapter(self) -> bool:
+        """Whether the files are those of a LoRA adapter, and so no whole model."""
+        folder = self._config_folder
+        return (folder / BASE_RECORD).exists() or (
+            (folder / ADAPTER_CONFIG).exists() and not (folder / "config.json").exists()
+        )
+
+    def check_is_no_adapter(self) -> None:
+        """Refuses an adapter where a whole model is needed."""
+        if self.is_adapter:
+            self.base_record()
+            raise InputError(
+                f"{self.key}: {self.place} is a LoRA adapter. For a whole model, run `podtrain download --merge` on "
+                "its run. To go on training it, name it in train.init_from, with the same task and model.lora."
+            )
+
+    def base_record(self) -> BaseRecord:
+        """Returns the record of this adapter's base."""
+        if record := BaseRecord.read(Location(str(self._config_folder / BASE_RECORD))):
+            return record
+        raise InputError(
+            f"{self.key}: {self.place} is an adapter without the {BASE_RECORD} by which podtrain knows its base. "
+            "Merge it with peft's merge_and_unload, and name the merged model."
+        )
 
     def folder(self, weights: bool = False, subfolder: str = "") -> Path:
         """Returns the local folder, after fetching a hub model's files. Weights are fetched only on request."""
@@ -42,6 +76,7 @@ class ModelSource:
 
     def load_model(self, cls: Any, **options: Any) -> Any:
         """Loads the model with its weights, through `cls.from_pretrained`."""
+        self.check_is_no_adapter()
         # On a GPU, transformers would swap layers for unpinned code from the hub, and fail where that is out of reach.
         options = {"use_kernels": False, **without_remote_code(cls), **options}
         return cls.from_pretrained(str(self.folder(weights=True)), **options)
@@ -51,6 +86,8 @@ class ModelSource:
 
         It is empty if the file is absent or damaged, which transformers reports later.
         """
+        if file == "config.json" and self.is_adapter:
+            file = MODEL_CONFIG
         try:
             return dict(json.loads((self._config_folder / file).read_bytes()))
         except (FileNotFoundError, NotADirectoryError, ValueError, TypeError):
@@ -69,11 +106,35 @@ class ModelSource:
         return self.folder()
 
 
+@dataclass(frozen=True)
+class Base:
+    """The frozen model under an adapter."""
+
+    source: ModelSource
+    record: BaseRecord
+
+
+def as_base(source: ModelSource) -> Base:
+    """Returns a whole model as the base of a new adapter."""
+    if source.commit:
+        return Base(source, BaseRecord(name=source.name, commit=source.commit))
+    return Base(source, base_in_folder(source.place, Location(source.name)))
+
+
+def base_of(adapter: ModelSource, near: Sequence[Location]) -> Base:
+    """Returns the very model that an adapter was trained on. `near` has further folders in which it may lie."""
+    record = adapter.base_record()
+    if record.commit:
+        return Base(ModelSource(record.name, record.commit, adapter.key), record)
+    found = record.find([adapter.place, *near])
+    return Base(ModelSource(str(local_folder(found)), key=adapter.key, path=found), record)
+
+
 def source_of(path: ModelPath, revisions: Mapping[str, str], key: str = "model") -> ModelSource:
     """Returns the source that `path` names. `revisions` has the commit of each hub model that the run has pinned."""
     if path.on_hub:
         return ModelSource(path.url, hub_commit(path.url, revisions.get(path.url), key), key)
-    return ModelSource(str(model_folder(path)))
+    return ModelSource(str(model_folder(path)), key=key, path=path)
 
 
 def without_remote_code(cls: Any) -> dict[str, bool]:

@@ -9,7 +9,8 @@ import transformers
 
 from train_entry.errors import InputError, quoted, suggestion
 from train_entry.models.config import TransformerModel
-from train_entry.models.sources import ModelSource
+from train_entry.models.sources import ModelSource, without_remote_code
+from train_entry.runs.base_model import MODEL_CONFIG
 
 _DEPTH = "num_hidden_layers"
 _PER_LAYER = re.compile(r"layer|attention_window")
@@ -18,7 +19,11 @@ _NEED_A_LAYER = ("deberta-v2", "longformer", "modernbert")
 
 def stored_config(model_class: Any, source: ModelSource) -> Any:
     """Returns the transformers config that a pretrained model comes with."""
-    return source.load(getattr(model_class, "config_class", None) or transformers.AutoConfig)
+    config_class = getattr(model_class, "config_class", None) or transformers.AutoConfig
+    if source.is_adapter:
+        source.base_record()  # refuses an adapter that podtrain did not save
+        return config_class.from_pretrained(str(source.folder() / MODEL_CONFIG), **without_remote_code(config_class))
+    return source.load(config_class)
 
 
 def build_config(

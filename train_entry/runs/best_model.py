@@ -182,4 +182,4 @@ class BestModelStore:
 
 def _weights_last(names: Iterable[str]) -> list[str]:
     """Returns the names sorted with the weights last, so that a folder with weights in it is loadable."""
-    return sorted(names, key=lambda name: (name == "model.safetensors", name))
+    return sorted(names, key=lambda name: (name in ("model.safetensors", "adapter_model.safetensors"), name))

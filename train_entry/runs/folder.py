@@ -24,14 +24,17 @@ from train_entry.storage.records import Record
 LOG_PIECE = re.compile(rf"(?P<attempt>{ATTEMPT_ID})-node-(?P<node>\d+)-(?P<index>\d+)\.log")
 LOG_PIECES_OF_A_MEMBER = 10_000
 """A piece's index, divided by this, is the serial of the member that wrote it."""
+BASE_MODELS = "base_model"
+"""The folder in which a LoRA run keeps its base model, in a subfolder that is named after the content."""
 
+_BASE_MODEL = re.compile(r"[0-9a-f]{16}(/.*)?")
 _EVENTS = re.compile(rf"events\.out\.tfevents\.{ATTEMPT_ID}\.\d+")
 _WHEEL_SET = re.compile(r"[0-9a-f]{16}\.json|[0-9a-f]{32}\.whl")
 _TOP_FILES = ("best_metrics.csv", "experiment.yaml", "status.json")
 _WHOLE_FOLDERS = ("model", "checkpoints", "attempts")
 # In these folders, only the files with such names are the run's.
 _OWN_NAMES = {"metrics": PIECE, "logs": LOG_PIECE, "tensorboard": _EVENTS, "best": BLOB}
-OWN_FOLDERS = (*_WHOLE_FOLDERS, *_OWN_NAMES)
+OWN_FOLDERS = (*_WHOLE_FOLDERS, *_OWN_NAMES, BASE_MODELS)
 _MEASURED_FOLDERS = (*OWN_FOLDERS, "cache", "inputs", "code", "pip")
 _PARTIAL_WRITE = re.compile(r".+\.[0-9a-f]{8}\.tmp")
 
@@ -72,6 +75,8 @@ class RunFolder:
     def writes(relative_path: str) -> bool:
         """Returns whether a run may write or remove the file or folder at this path within its folder."""
         top, _, rest = relative_path.partition("/")
+        if top == BASE_MODELS:
+            return bool(_BASE_MODEL.fullmatch(rest))
         return top in (*_WHOLE_FOLDERS, *_TOP_FILES, "run.json", "clock.json") or bool(
             top in _OWN_NAMES and _OWN_NAMES[top].fullmatch(rest)
         )
@@ -232,9 +237,19 @@ class RunFolder:
         self.groups.folder.remove_if_empty()
         for name in filter(_WHEEL_SET.fullmatch, self.packages.names()):
             (self.packages / name).remove()
+        self.remove_base_models()
         for name in ("best_metrics.csv", "experiment.yaml", "clock.json", "run.json"):
             (self.root / name).remove()
         self.models.copy.remove_if_empty()
+
+    def remove_base_models(self, but: Location | None = None) -> None:
+        """Removes the run's copies of base models, except the one in the folder `but`."""
+        for folder in (self.root / BASE_MODELS).folders():
+            if _BASE_MODEL.fullmatch(folder.name) and not (but and folder.name == but.name):
+                for file in folder.files():
+                    file.remove()
+                folder.remove_if_empty()
+        (self.root / BASE_MODELS).remove_if_empty()
 
     def rewind(self, owner: Owner, step: int) -> None:
         """Goes back to the checkpoint of `step`, dropping all that came after it."""

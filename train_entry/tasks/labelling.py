@@ -18,6 +18,7 @@ from train_entry.distributed.encoding import Encoding
 from train_entry.errors import InputError, listed, quoted
 from train_entry.models.forward import padding_id
 from train_entry.models.heads import label_names
+from train_entry.models.lora import adapter_of
 from train_entry.models.packed_bert.encoder import is_stock_bert
 from train_entry.models.sources import ModelSource, source_of
 from train_entry.tasks import label_metrics
@@ -159,6 +160,8 @@ class LabellingTask(LabelledSpec, TransformerTask):
     def used_rows(self, model: Any, data: Encoded) -> dict[torch.nn.Embedding, np.ndarray]:
         if not is_stock_bert(model):  # another model may look up ids of its own, or tie the table to a head
             return {}
+        if adapter_of(model):  # the table is frozen
+            return {}
         return {model.get_input_embeddings(): np.append(data.table["ids"].distinct(), padding_id(model))}
 
     def loss_weights(self, done: float | None) -> dict[str, float]:
@@ -209,6 +212,8 @@ class LabellingTask(LabelledSpec, TransformerTask):
 
     def _adopt_labels(self, source: ModelSource, found: LabelSet, key: str, advice: str) -> None:
         """Takes the labels of a trained model, which must know all that were `found` in the training data."""
+        if source.is_adapter:
+            source.base_record()  # refuses an adapter that podtrain did not save
         hf_config = source.read_json()
         if not hf_config:
             raise InputError(f"{key}: {source.name} has no config.json that can be read. Name a fine-tuned model.")

@@ -20,8 +20,12 @@ class TransformerSpec(StreamingSpec):
     def check(self) -> None:
         model_config = self.model_keys
         if model_config.pretrained is None and self.experiment.train.init_from is None:
+            if model_config.lora:
+                raise KeyProblem("model.lora", "it adapts a pretrained model. Name one in model.pretrained.")
             if "model_type" not in model_config.config:
                 raise KeyProblem("model.pretrained", "name a model, or give model.config.model_type for a new one.")
             if model_config.tokenizer is None:
                 raise KeyProblem("model.tokenizer", "a model from scratch needs a tokenizer. Name one.")
+        if model_config.dtype == "bf16" and self.experiment.train.precision == "fp16":
+            raise KeyProblem("model.dtype", "bf16 weights cannot be used with train.precision: fp16. Use bf16 there.")
         super().check()

@@ -10,21 +10,27 @@ from train_entry.data.columns import Arrays, Table
 from train_entry.data.streams import Stream
 from train_entry.distributed.encoding import Encoder, Encoding
 from train_entry.models.building import (
+    added_ids,
     build_transformer,
     build_without_weights,
     load_fine_tuned,
     load_tokenizer,
+    load_under_adapter,
     max_length,
 )
 from train_entry.models.config import TransformerModel
+from train_entry.models.lora import Adapter, adapter_of, load_adapter, save_adapter
+from train_entry.models.lora_targets import head_modules, modules_with
 from train_entry.models.padding import sees_padding
-from train_entry.models.sources import ModelSource, model_folder, source_of
+from train_entry.models.sources import Base, ModelSource, as_base, base_of, model_folder, source_of
 from train_entry.models.tokenizing import forget_last_call, tokenizer_digest
 from train_entry.pod_contract import FIRST_RELEASE
 from train_entry.runs.model_card import experiment_behind
 from train_entry.storage import Location
 from train_entry.tasks.base import Splits, Task
 from train_entry.tasks.streaming import StreamingSpec
+
+_INIT_FROM = "train.init_from"
 
 
 class TransformerTask(StreamingSpec, Task):
@@ -83,29 +89,39 @@ class TransformerTask(StreamingSpec, Task):
 
     def build_model(self) -> Any:
         model_config, source, ignore_tokenizer_limit = self._load_tokenizer()
-        model = build_transformer(
-            model_config, self.auto_class, source, self.tokenizer, self.head_config(), self.as_first_release
+        base, head_config = self._base_for_training(source), self.head_config()
+        model, unloaded = build_transformer(
+            model_config, self.auto_class, source, self.tokenizer, head_config, self.as_first_release, base
         )
         self.add_parts(model, source)
+        if source and base:
+            heads = head_modules(model) if "id2label" in head_config else []
+            new = [name for name in modules_with(model, unloaded) if name.partition(".")[0] not in heads]
+            added = added_ids(model_config, self.tokenizer)
+            origin = source.folder() if source.is_adapter else None
+            Adapter(base, self.auto_class, [*heads, *new], added, self.untrained_tokens, origin).attach_to(model)
         self._record_limits(model, ignore_tokenizer_limit)
         return model
 
     def prepare_preview(self) -> None:
         """Loads all that `tokenized` needs, and no weights."""
         if path := self.experiment.train.init_from:
-            self.origin = ModelSource(str(model_folder(path)))
+            self.origin = ModelSource(str(model_folder(path)), key=_INIT_FROM, path=path)
         model_config, source, ignore_tokenizer_limit = self._load_tokenizer()
         model = build_without_weights(model_config, self.auto_class, source, self.tokenizer)
         self._record_limits(model, ignore_tokenizer_limit)
 
     def continue_from(self, folder: Path, splits: Splits) -> Any:
-        self.origin = ModelSource(str(folder))
+        self.origin = ModelSource(str(folder), key=_INIT_FROM, path=self.experiment.train.init_from)
         self.origin_task = (experiment_behind(Location(str(folder))) or {}).get("task")
         self.setup(splits)
         return self.build_model()
 
     def save(self, model: Any, folder: Path) -> None:
-        model.save_pretrained(folder, max_shard_size="1000GB")
+        if adapter := adapter_of(model):
+            save_adapter(model, adapter, folder)
+        else:
+            model.save_pretrained(folder, max_shard_size="1000GB")
         self.tokenizer.model_max_length = self.max_length  # so that a pipeline cuts where training did
         forget_last_call(self.tokenizer)
         self.tokenizer.save_pretrained(folder)
@@ -117,8 +133,14 @@ class TransformerTask(StreamingSpec, Task):
         """Returns a model that was fine-tuned for this task, by podtrain or not, and loads its tokenizer."""
         source, model_config = source_of(path, self.context.revisions), self.model_keys
         self.tokenizer = load_tokenizer(source, "model", model_config.tokenizer_class, **self.tokenizer_defaults)
-        model = load_fine_tuned(model_config, self.auto_class, source, self.experiment.task)
-        self.add_parts(model, source)
+        if source.is_adapter:
+            base = self._base_of(source)
+            model = load_under_adapter(model_config, self.auto_class, source, base, self.experiment.task)
+            self.add_parts(model, source)
+            load_adapter(model, base, source.folder(), "model")
+        else:
+            model = load_fine_tuned(model_config, self.auto_class, source, self.experiment.task)
+            self.add_parts(model, source)
         self._record_limits(model, ignore_tokenizer_limit=False)
         return model
 
@@ -129,13 +151,31 @@ class TransformerTask(StreamingSpec, Task):
             model_config = model_config.model_copy(
                 update={"pretrained": ModelPath(self.origin.name), "tokenizer": None}
             )
-        source = model_config.pretrained and source_of(model_config.pretrained, revisions, "model.pretrained")
+        source = self.origin or (
+            model_config.pretrained and source_of(model_config.pretrained, revisions, "model.pretrained")
+        )
+        if source and not (self.origin and model_config.lora):
+            source.check_is_no_adapter()
         key = "model.tokenizer" if model_config.tokenizer else "model.pretrained"
         tokenizer_source = source_of(model_config.tokenizer, revisions, key) if model_config.tokenizer else source
         params = self.tokenizer_defaults | model_config.tokenizer_params
         self.tokenizer = load_tokenizer(tokenizer_source, key, model_config.tokenizer_class, **params)
+        if model_config.added_tokens:
+            self.tokenizer.add_tokens(model_config.added_tokens)
         limit_is_from_a_run = tokenizer_source.card() is not None and "model_max_length" not in params
         return model_config, source, limit_is_from_a_run and not self.as_first_release
+
+    def _base_for_training(self, source: ModelSource | None) -> Base | None:
+        """Returns the model that LoRA leaves frozen, or None in a run without LoRA."""
+        if not (source and self.model_keys.lora):
+            return None
+        if source.is_adapter and self.origin_task != self.experiment.task:
+            source.check_is_no_adapter()
+        return self._base_of(source) if source.is_adapter else as_base(source)
+
+    def _base_of(self, adapter: ModelSource) -> Base:
+        named = self.model_keys.pretrained
+        return base_of(adapter, [self.experiment.output, *([named] if named and not named.on_hub else [])])
 
     def _record_limits(self, model: Any, ignore_tokenizer_limit: bool) -> None:
         self.max_length = max_length(model, self.tokenizer, self.data_keys.max_length, ignore_tokenizer_limit)

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
@@ -33,7 +34,7 @@ def is_stock_bert(model: Any) -> bool:
 
 def can_pack(model: Any) -> bool:
     """Tells whether the packed forward pass may replace the model's own. It would skip the hooks of a device map."""
-    return is_stock_bert(model) and not has_device_map(model)
+    return is_stock_bert(model) and not has_device_map(model) and _has_plain_projection(model)
 
 
 def packed_states(encoder: Any, tokens: Tokens, rows: Tensor | None = None) -> Iterator[Tensor]:
@@ -70,7 +71,7 @@ def packed_head(model: Any, states: Tensor) -> Tensor:
     if not hasattr(model, "classifier"):  # a masked LM
         features, projection = vocabulary_head(model, states)
         return projection(features)
-    if not isinstance(model.classifier, nn.Linear):  # RoBERTa's sequence classifier
+    if hasattr(model.classifier, "out_proj"):  # RoBERTa's sequence classifier
         return model.classifier(states[:, None])
     if hasattr(model, "pre_classifier"):  # DistilBERT's
         states = model.pre_classifier(states).relu()
@@ -88,6 +89,12 @@ def vocabulary_head(model: Any, states: Tensor) -> tuple[Tensor, nn.Linear]:
     return model.vocab_layer_norm(model.activation(model.vocab_transform(states))), model.vocab_projector
 
 
+def _has_plain_projection(model: Any) -> bool:
+    """The callers of `vocabulary_head` compute with the projection's weights, so it must be a bare layer in fp32."""
+    projection = model.get_output_embeddings()
+    return projection is None or (type(projection) is nn.Linear and projection.weight.dtype != torch.bfloat16)
+
+
 def _embed(embeddings: Any, tokens: Tokens) -> Tensor:
     """Returns the output of the embedding block, as (tokens, hidden_size)."""
     ids, padding_idx = tokens.ids, embeddings.position_embeddings.padding_idx
@@ -99,9 +106,12 @@ def _embed(embeddings: Any, tokens: Tokens) -> Tensor:
         starts = array_to_device(np.repeat(tokens.starts, tokens.lengths), ids.device)
         positions = (running_count - (running_count - counted.long())[starts]) * counted + padding_idx
     table = embeddings.word_embeddings
-    # A sparse gradient is added to the step's dense one row by row, with no table-sized temporary.
-    sparse = table.sparse or (ids.is_cpu and table.weight.grad is not None)
-    states = functional.embedding(ids, table.weight, table.padding_idx, sparse=sparse)
+    if isinstance(table, nn.Embedding):
+        # A sparse gradient is added to the step's dense one row by row, with no table-sized temporary.
+        sparse = table.sparse or (ids.is_cpu and table.weight.grad is not None)
+        states = functional.embedding(ids, table.weight, table.padding_idx, sparse=sparse)
+    else:  # peft's wrapper, in which some rows train
+        states = table(ids)
     if type_embeddings := getattr(embeddings, "token_type_embeddings", None):
         states = states + (type_embeddings.weight[0] if tokens.types is None else type_embeddings(tokens.types))
     return dropout(embeddings.LayerNorm(states + embeddings.position_embeddings(positions)), embeddings.dropout)
