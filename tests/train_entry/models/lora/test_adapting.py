@@ -208,7 +208,7 @@ def test_init_from_goes_on_training_the_same_adapter(make, tmp_path):
     ]:
         with pytest.raises(InputError, match=message):
             fit(values, again | {"output": tmp_path / "refused"} | overrides)
-    with pytest.raises(InputError, match="train.init_from: .*/run is a LoRA adapter.*the same task"):
+    with pytest.raises(InputError, match=r"train.init_from: .*/run is a LoRA adapter.*the same task"):
         fit(with_lora(make()), again | {"output": tmp_path / "refused"})
     with pytest.raises(InputError, match=r"model\.language_model: .*/run is a LoRA adapter"):
         fit(make("probe"), {"model.language_model": tmp_path / "run", "output": tmp_path / "refused"})
