@@ -1,4 +1,4 @@
-"""Counted warnings about encoded examples. They lie in the shards, so a start that finds those cached gives them too."""
+"""Counted warnings about encoded examples. They lie in the shards, so a start from the cache gives them too."""
 
 import json
 import posixpath

@@ -4,7 +4,6 @@ import bisect
 import copy
 import itertools
 import operator
-import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -195,7 +194,7 @@ class ExampleTokenizer:
     def _encoded_without_offsets(self, text: MarkedText) -> tuple[list[int], list[Span]]:
         """A tokenizer that is written in Python tells no offsets, so the text before each border is tokenized."""
         ids, *prefixes = self._ids([text.text, *(text.text[:border] for span in text.spans for border in span)])
-        borders = [len(os.path.commonprefix([ids, prefix])) for prefix in prefixes]
+        borders = [sum(itertools.takewhile(bool, map(operator.eq, ids, prefix))) for prefix in prefixes]
         return ids, list(zip(borders[::2], borders[1::2], strict=True))
 
     def _ids(self, texts: list[str]) -> list[list[int]]:
