@@ -13,6 +13,7 @@ from benchmarks.speed.baseline import BaselineBench
 from benchmarks.speed.workloads import Bench
 
 NAMES = ["wnut-ner", "wikitext-mlm", "banking77-classify", "emobank-probe", "distillation", "scaling", "start-up"]
+NAMES += ["gsm8k-lora", "phoenix-t5"]
 FOR_GPUS = ["bert-base"]
 
 

@@ -79,11 +79,10 @@ class Workload:
         self._plan = BatchPlan(experiment.train, experiment.seed, len(self._train), self.task.lengths(self._train))
         self._steps = total_steps(experiment.train, self._plan.steps_per_epoch)
         self.start = fresh_output(scratch)
+        self.start.mkdir()
         self.task.save(trainer.model, self.start)
         (self.start / "experiment.yaml").write_text(trainer.experiment.to_yaml())
-        examples = [self._example(index) for index in range(len(self._train))]
-        given = {"task": trainer.experiment.task, "arguments": self._arguments(), "examples": examples}
-        (self.start / "peer.json").write_text(json.dumps(given))
+        (self.start / "peer.json").write_text(json.dumps(self._given()))
 
     def podtrain(
         self, overrides: Mapping[str, Any] | None = None, procs: int = 1, environment: Mapping[str, str] | None = None
@@ -109,11 +108,11 @@ class Workload:
         scores = Evaluator(self.task, model, self.task.experiment, self.task.context).evaluate(self._val)
         return f"{self.metric} {scores[self.metric]:.3f}"
 
-    def flops_per_token(self) -> float:
+    def flops_per_token(self, steps: int = 10) -> float:
         """Of the matrix products in podtrain's forward and backward pass, so padding is no credit to a peer."""
         tokens = 0
         with FlopCounterMode(display=False, custom_mapping=_IN_PLACE) as counter:
-            for step in range(min(10, self._steps)):
+            for step in range(min(steps, self._steps)):
                 indices = self._plan.batch(step)
                 batch = self.task.context.to_device(self.task.batch(self._train, Draw(indices, 0)))
                 self.task.losses(self.task.forward(self._model.train(), batch), batch)["loss"].backward()
@@ -122,6 +121,10 @@ class Workload:
 
     def _experiment(self, overrides: Mapping[str, Any]) -> Experiment:
         return load_experiment(self.file, self.overrides | {"output": fresh_output(self.scratch), **overrides})
+
+    def _given(self) -> dict[str, Any]:
+        examples = [self._example(index) for index in range(len(self._train))]
+        return {"task": self.task.experiment.task, "arguments": self._arguments(), "examples": examples}
 
     def _example(self, index: int) -> dict[str, Any]:
         task, data = self.task, self._train

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.speed.contenders import STEP, Contender, Workload, fresh_output, podtrain
+from benchmarks.speed.language_models import GROUPED, LanguageWorkload
 from benchmarks.speed.report import Measured, Report
 from benchmarks.speed.turns import Runner, run_in_turn
 from train_entry import Trainer, load_experiment
@@ -43,6 +44,19 @@ class Bench:
 
     def banking77_classify(self) -> None:
         self._against_trainers("banking77-classify", self.workload("banking77-classify"))
+
+    def gsm8k_lora(self) -> None:
+        work = self.language_workload("gsm8k-lora")
+        peers = {"TRL, grouped": work.trainer(**GROUPED), "TRL, 4 x 2": work.trainer_in_parts(2)}
+        results = self._train(work, {_OURS: (ours := work.podtrain()), **peers}, counted_steps=2)
+        self.report.add("gsm8k-lora", results, *((_OURS, name) for name in peers))
+        stored = sum(file.stat().st_size for file in ours.output.rglob("*") if file.is_file())
+        print(f"The run folder of gsm8k-lora has {stored / 1e6:.0f} MB.")
+
+    def phoenix_t5(self) -> None:
+        work = self.language_workload("phoenix-t5")
+        results = self._train(work, {_OURS: work.podtrain(), _TUNED: work.trainer(**GROUPED)})
+        self.report.add("phoenix-t5", results, (_OURS, _TUNED))
 
     def bert_base(self) -> None:
         keys = {"model.pretrained": "google-bert/bert-base-uncased", "train.precision": "bf16", "optimizer.lr": 5e-5}
@@ -108,16 +122,20 @@ class Bench:
     def workload(self, name: str, overrides: Mapping[str, Any] | None = None) -> Workload:
         return Workload(self.experiments / f"{name}.yaml", self.scratch, {**(overrides or {}), **self.overrides})
 
+    def language_workload(self, name: str) -> LanguageWorkload:
+        file = self.experiments.with_name("experiments-next") / f"{name}.yaml"
+        return LanguageWorkload(file, self.scratch, self.overrides)
+
     def _against_trainers(self, name: str, work: Workload) -> None:
         results = self._train(work, {_OURS: work.podtrain(), **_trainers(work)})
         self.report.add(name, results, (_OURS, _DEFAULT), (_OURS, _TUNED))
 
-    def _train(self, work: Workload, contenders: dict[str, Contender]) -> dict[str, Measured]:
+    def _train(self, work: Workload, contenders: dict[str, Contender], counted_steps: int = 10) -> dict[str, Measured]:
         """The yardstick takes its turns among the contenders, so that it meets the same machine."""
         yardstick = work.yardstick()
         run_in_turn([each.runner for each in (*contenders.values(), yardstick)], STEP)
         self.matmul_rates.append(statistics.median(yardstick.rates()))
-        cost = work.flops_per_token() / self.matmul_rates[-1]
+        cost = work.flops_per_token(counted_steps) / self.matmul_rates[-1]
         return {
             name: Measured(
                 each.rates(), "tokens/s", each.runner, work.quality(each), statistics.median(each.rates()) * cost

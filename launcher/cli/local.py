@@ -82,11 +82,15 @@ def validate(
     data: Annotated[
         bool, typer.Option("--data", help="Read the data too: show its counts, lengths and first rows.")
     ] = False,
+    gpu_memory: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="One GPU's memory, as 80Gi, to check the estimate against.")
+    ] = None,
     assignments: Assignments = None,
     as_json: Json = False,
 ) -> None:
     """Check an experiment file."""
     from launcher.actions.local import check_local_inputs, speed_by_size
+    from launcher.actions.memory import estimate_memory
     from launcher.actions.previewing import describe_data
     from train_entry.loading import load_experiment
     from train_entry.runs.admission import check_process_count
@@ -96,15 +100,19 @@ def validate(
         check_process_count(experiment, experiment.cluster_config.world_size)
     check_local_inputs(experiment)
     splits = describe_data(experiment) if data else {}
-    speeds = speed_by_size(experiment)
+    speeds, memory = speed_by_size(experiment), estimate_memory(experiment, splits.get("train", {}), gpu_memory)
     if as_json:
         result = {"valid": True, "name": experiment.name, "task": experiment.task, "data": splits}
-        print(json.dumps(result | ({"speed": speeds} if speeds else {}), default=str))
+        result |= ({"speed": speeds} if speeds else {}) | ({"memory": memory.as_json()} if memory else {})
+        print(json.dumps(result, default=str))
     else:
         print_columns([(f"{file} is valid.",)])
         print_columns([(split, _in_words(facts, experiment.has_own_task)) for split, facts in splits.items()])
         _print_sample(splits.get("train", {}).get("sample"), experiment.has_own_task)
         print_columns(_speeds_in_words(speeds))
+        print_columns(memory.in_words() if memory else [])
+    for advice in memory.advice if memory else ():
+        log.warning("%s", advice)
 
 
 @verbs.command()

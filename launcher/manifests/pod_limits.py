@@ -18,16 +18,16 @@ def limits_of(spec: Manifest, container: Manifest) -> dict[str, Any]:
         for mount in container.get("volumeMounts", [])
         if mount["name"] in on_disk
     }
-    disk = [([path], _bytes(limit)) for path, limit in mounts.items() if limit]
+    disk = [([path], quantity_bytes(limit)) for path, limit in mounts.items() if limit]
     if limit := container.get("resources", {}).get("limits", {}).get("ephemeral-storage"):
-        disk.append((list(mounts), _bytes(limit)))
+        disk.append((list(mounts), quantity_bytes(limit)))
     seconds = spec.get("activeDeadlineSeconds")
     if not isinstance(seconds, int | None):
         raise InputError(f"cluster.pod.spec.activeDeadlineSeconds: expected a whole number, not {quoted(seconds)}.")
     return {name: value for name, value in {"seconds": seconds, "disk": disk}.items() if value}
 
 
-def _bytes(quantity: object) -> int:
+def quantity_bytes(quantity: object) -> int:
     from kubernetes.utils import parse_quantity  # which is slow to import
 
     try:

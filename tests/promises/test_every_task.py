@@ -16,7 +16,7 @@ def for_tasks(*in_ci):
 
 
 for_every_task = for_tasks(
-    "own_task", "text_to_pose", "masked_lm", "probe", "classification", "tagging", "distillation"
+    "own_task", "text_to_pose", "masked_lm", "probe", "classification", "tagging", "distillation", "causal_lm_with_lora"
 )
 # These test the loop more than the task.
 for_two_tasks = for_tasks("own_task", "tagging")

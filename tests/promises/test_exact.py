@@ -15,6 +15,7 @@ from train_entry import Callback, Trainer, load_experiment
 from train_entry.errors import InputError
 
 IN_CI = ("own_task", "text_to_pose", "masked_lm", "probe", "classification", "tagging", "distillation")
+IN_CI += ("causal_lm_with_lora", "seq2seq")
 
 
 def exact(values):
@@ -234,7 +235,7 @@ def test_the_command_gives_one_hash_whatever_the_cores(make, tmp_path):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-@pytest.mark.parametrize("task", ["classification", "tagging", "masked_lm", "text_to_pose", "probe", "distillation"])
+@pytest.mark.parametrize("task", [*IN_CI[1:], "causal_lm"])
 def test_on_a_gpu_a_resumed_run_has_the_bits_of_an_unbroken_one(make, tmp_path, task, precision):
     values = make(task)
     values["train"] |= {"exact": True, "micro_batches": 6, "device": "cuda", "precision": precision}

@@ -64,6 +64,23 @@ def test_the_leader_is_killed_in_a_validation_and_the_job_ends_without_it(tmp_pa
 
 
 @long
+@pytest.mark.parametrize("task", ["causal_lm", "causal_lm_with_lora", "seq2seq"])
+def test_a_language_model_trains_on_without_its_leader_and_a_newcomer_gets_its_state(make, tmp_path, task):
+    values = {key: value for key, value in make(task).items() if key in ("task", "model", "data")}
+    values |= {"train": {"max_steps": 300, "batch_size": 8, "micro_batches": 6}, "checkpoint": {"every_steps": 1000}}
+    with LocalJob(tmp_path / "job", 3, values, min_nodes=2) as job:
+        job.start()
+        first = job.training().leader.node
+        second, last = (member.node for member in lose(job, first, kill).members)
+        kill(job.pods[second])
+        step = job.step()
+        job.start(first)
+        assert job.training(first, last).position // 2 >= step - 1
+        assert_ends_as_if_undisturbed(job)
+        assert_prints_no_step_twice(job, last=300)
+
+
+@long
 def test_the_leader_is_killed_in_each_upload_and_a_source_while_it_sends(tmp_path):
     values = {"logging": {"tensorboard": True}, "train": {"max_steps": 1000}}
     with LocalJob(tmp_path, 3, values, min_nodes=2) as job:

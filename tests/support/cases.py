@@ -5,6 +5,7 @@ import functools
 import json
 import random
 
+from tests.support.language_models import tiny_language_model
 from tests.support.shared import CHECKOUT
 from tests.support.tiny import WORDS
 
@@ -106,6 +107,41 @@ def text_to_pose(folder, model, val, **weights):
     return {"task": "text_to_pose", "model": keys, "data": data}
 
 
+def write_chats(path, count, seed):
+    """Every third chat has two answers."""
+    with path.open("w") as file:
+        for index, words in enumerate(sentences(count, seed)):
+            texts = [words, words[::-1], ["not"], words[:1]][: 2 if index % 3 else 4]
+            turns = zip(["user", "assistant"] * 2, map(" ".join, texts), strict=False)
+            print(json.dumps({"messages": [{"role": role, "content": text} for role, text in turns]}), file=file)
+    return str(path)
+
+
+def causal_lm(folder, model, val, architecture="llama", **keys):
+    pretrained = str(tiny_language_model(folder / "decoder", architecture))
+    data = {
+        "train": write_chats(folder / "train.jsonl", TRAIN_EXAMPLES, 1),
+        "val": write_chats(folder / "val.jsonl", val, 2),
+    }
+    keys = {"pretrained": pretrained, "dropout": 0.1, "generation": {"max_new_tokens": 4}} | keys
+    return {"task": "causal_lm", "model": keys, "data": data}
+
+
+def seq2seq(folder, model, val, architecture="t5", **keys):
+    pretrained = str(tiny_language_model(folder / "encoder-decoder", architecture))
+    keys = {"pretrained": pretrained, "label_smoothing": 0.1, "generation": {"max_new_tokens": 4}} | keys
+    return {"task": "seq2seq", "model": keys, "data": tables(folder, val) | {"source": "label", "target": "text"}}
+
+
+def with_lora(plain, **keys):
+    def values(folder, model, val):
+        found = plain(folder, model, val)
+        found["model"] |= {"lora": {"rank": 2, "dropout": 0.1}} | keys
+        return found
+
+    return values
+
+
 def own_task(folder, model, val):
     data = {"limit": TRAIN_EXAMPLES + val, "val_fraction": val / (TRAIN_EXAMPLES + val)}
     return {
@@ -126,6 +162,14 @@ CASES = {
     "classification": classification,
     "tagging": tagging,
     "distillation": distillation,
+    "causal_lm": causal_lm,
+    "seq2seq": seq2seq,
+    "causal_lm_with_lora": with_lora(causal_lm, added_tokens=["london"]),
+    "causal_lm_with_lora_in_bf16": with_lora(functools.partial(causal_lm, architecture="gpt2"), dtype="bf16"),
+    "seq2seq_with_lora": with_lora(functools.partial(seq2seq, architecture="bart")),
+    "classification_with_lora": with_lora(classification),
+    "tagging_with_lora": with_lora(tagging),
+    "masked_lm_with_lora": with_lora(masked_lm),
 }
 
 

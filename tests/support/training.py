@@ -123,6 +123,12 @@ def last_checkpoint(output):
     return {name: bytes(tensor["data"]) for name, tensor in deserialize(content)}
 
 
+def weights_file(output):
+    """The best model's weights or, with LoRA, its adapter's."""
+    (file,) = (folder_of(output).root / "model/*model.safetensors").glob()
+    return file
+
+
 def outcome_of(output):
     """All that interruptions must leave untouched."""
     folder = folder_of(output)
@@ -131,6 +137,6 @@ def outcome_of(output):
         "state": (status.state, status.step, status.best),
         "history": history(output),
         "tensors": last_checkpoint(output),
-        "best model": (folder.root / "model/model.safetensors").read(),
+        "best model": weights_file(output).read(),
         "best metrics": (folder.root / "best_metrics.csv").read_if_present(),
     }

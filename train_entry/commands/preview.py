@@ -34,7 +34,7 @@ def preview(values: dict[str, Any]) -> dict[str, dict[str, Any]]:
     experiment = load_experiment(values)
     task = task_of(experiment)
     assert isinstance(task, Tokenizes)
-    task.context = Context(revisions=_hub_commits(experiment))
+    task.context = Context(revisions=hub_commits(experiment))
     task.prepare_preview()
     try:
         return {name: _facts(task, name, examples) for name, examples in all_splits(task).items()}
@@ -42,7 +42,7 @@ def preview(values: dict[str, Any]) -> dict[str, dict[str, Any]]:
         raise _BadData(str(error)) from None
 
 
-def _hub_commits(experiment: Experiment) -> dict[str, str]:
+def hub_commits(experiment: Experiment) -> dict[str, str]:
     """Returns the commit that `model.revision` names. Any other hub model is taken at its newest."""
     keys = dict(experiment.model)
     path, revision = keys.get("pretrained") or keys.get("language_model"), keys.get("revision")

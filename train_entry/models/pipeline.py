@@ -41,5 +41,9 @@ def build_model(load: Callable[[], nn.Module], experiment: Experiment, device: t
 def _recompute_activations(model: Any) -> None:
     if not getattr(model, "supports_gradient_checkpointing", False):
         raise InputError(f"train.gradient_checkpointing: {type(model).__name__} does not support it.")
+    from train_entry.models.language.attention import same_attention_when_recomputing  # which imports transformers
+
     # The re-entrant kind gives no gradients behind frozen embeddings.
-    model.activation_checkpointing_enable({"use_reentrant": False})
+    model.activation_checkpointing_enable(
+        {"use_reentrant": False, "context_fn": same_attention_when_recomputing(model)}
+    )

@@ -105,11 +105,16 @@ class TransformerTask(StreamingSpec, Task):
 
     def prepare_preview(self) -> None:
         """Loads all that `tokenized` needs, and no weights."""
+        self.model_without_weights()
+
+    def model_without_weights(self) -> Any:
+        """Loads the tokenizer, and returns the model on the meta device."""
         if path := self.experiment.train.init_from:
             self.origin = ModelSource(str(model_folder(path)), key=_INIT_FROM, path=path)
         model_config, source, ignore_tokenizer_limit = self._load_tokenizer()
         model = build_without_weights(model_config, self.auto_class, source, self.tokenizer)
         self._record_limits(model, ignore_tokenizer_limit)
+        return model
 
     def continue_from(self, folder: Path, splits: Splits) -> Any:
         self.origin = ModelSource(str(folder), key=_INIT_FROM, path=self.experiment.train.init_from)

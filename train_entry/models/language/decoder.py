@@ -15,6 +15,7 @@ from train_entry.models.language.attention import PACKED, SequenceAttention, Sha
 from train_entry.models.language.early_gradients import EarlyGradients
 from train_entry.models.language.head import has_separable_head, head_inputs, head_scores
 from train_entry.models.language.scores import TargetScores, scores_of_logits, total_scores
+from train_entry.models.language.sizes import CPU_PASS_TOKENS, MOST_TRAINED_SHARE_FOR_PASSES
 from train_entry.models.language.training_kernels import use_training_kernels
 from train_entry.models.tokens import Tokens, array_to_device, concat_ranges
 
@@ -40,10 +41,6 @@ PACKED_DECODERS = (
 )
 """The model types whose tokens meet in attention alone, and which tell the attention function all about their mask."""
 
-CPU_PASS_TOKENS = 640
-"""On CPU, an adapter trains on so many tokens at a time. More are no faster, and their activations fill the memory."""
-_MOST_TRAINED_SHARE = 0.1
-
 
 def next_token_scores(model: Any, tokens: Tokens, is_target: np.ndarray) -> TargetScores:
     """Scores the tokens where `is_target`, (tokens,), is true, which it never is for a sequence's first token."""
@@ -53,8 +50,7 @@ def next_token_scores(model: Any, tokens: Tokens, is_target: np.ndarray) -> Targ
         return total_scores(_scores(model, *_subset(tokens, is_target, each)) for each in alone)
     if torch.is_grad_enabled() and tokens.ids.is_cpu and len(passes := _passes(tokens.lengths)) > 1:
         trained = [weight for weight in model.parameters() if weight.requires_grad]
-        # The passes need a second copy of the gradients.
-        if sum(weight.numel() for weight in trained) < _MOST_TRAINED_SHARE * model.num_parameters():
+        if sum(weight.numel() for weight in trained) < MOST_TRAINED_SHARE_FOR_PASSES * model.num_parameters():
             early, losses = EarlyGradients(trained), []
             for sequences in passes:
                 loss = _scores(model, *_subset(tokens, is_target, sequences)).loss

@@ -8,10 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from train_entry.models.language.early_gradients import EarlyGradients
-
-CHUNK_LOGITS = {"cpu": 2**23, "cuda": 2**28}
-"""The most logits that exist at once."""
-FEWEST_CHUNK_ROWS = 128
+from train_entry.models.language.sizes import chunk_rows
 
 
 @dataclass(frozen=True)
@@ -49,8 +46,7 @@ def chunked_scores(
     `features` is (targets, hidden_size). In training each chunk's gradients are computed with its loss, so the logits
     are neither kept nor computed twice.
     """
-    rows = max(FEWEST_CHUNK_ROWS, CHUNK_LOGITS[features.device.type] // vocabulary_size)
-    count = max(1, -(-len(labels) // rows))
+    count = max(1, -(-len(labels) // chunk_rows(vocabulary_size, features.device.type)))
     chunks = zip(features.detach().tensor_split(count), labels.tensor_split(count), strict=True)
     if not torch.is_grad_enabled():
         return total_scores(scores_of_logits(head(chunk), wanted, label_smoothing) for chunk, wanted in chunks)

@@ -30,8 +30,7 @@ def long_unless(names, in_ci):
 @pytest.fixture(autouse=True)
 def several_groups_and_chunks(monkeypatch):
     monkeypatch.setitem(attention.MAX_PADDING, "cpu", 6)
-    monkeypatch.setitem(scores.CHUNK_LOGITS, "cpu", 7 * VOCABULARY)
-    monkeypatch.setattr(scores, "FEWEST_CHUNK_ROWS", 1)
+    monkeypatch.setattr(scores, "chunk_rows", lambda vocabulary, device: 7)
 
 
 def model_of(architecture, lora=None, dropout=False, **config):
@@ -134,7 +133,9 @@ def test_an_architecture_that_cannot_be_packed_is_padded(architecture):
 
 
 def test_a_head_of_an_unknown_kind_runs_inside_the_model(messages):
-    class Sharpened(type(stock := model_of("llama"))):
+    stock = model_of("llama")
+
+    class Sharpened(type(stock)):
         def forward(self, labels=None, **inputs):
             output = super().forward(**inputs)
             output.logits = output.logits * 3

@@ -1,0 +1,51 @@
+"""A language model's experiment, set up so that podtrain, TRL and Hugging Face Trainer train on the same tokens."""
+
+import json
+import sys
+from typing import Any
+
+import numpy as np
+
+from benchmarks.speed.contenders import Contender, Workload, fresh_output
+from benchmarks.speed.turns import Runner
+from train_entry import Draw
+from train_entry.models.sources import source_of
+from train_entry.training.evaluation import Evaluator
+
+GROUPED = {"train_sampling_strategy": "group_by_length"}
+
+
+class LanguageWorkload(Workload):
+    def trainer(self, **settings: Any) -> Contender:
+        """Returns TRL's SFTTrainer for a decoder, and else Trainer. `settings` are its further arguments."""
+        output = fresh_output(self.scratch)
+        module = "benchmarks.speed.peers.language_models"
+        command = [sys.executable, "-m", module, self.start, output, json.dumps(settings)]
+        return Contender(Runner(command), output, is_podtrain=False)
+
+    def trainer_in_parts(self, size: int) -> Contender:
+        """The same step as several smaller batches of similar lengths, which have less padding."""
+        parts = self.task.experiment.train.batch_size // size
+        return self.trainer(per_device_train_batch_size=size, gradient_accumulation_steps=parts, **GROUPED)
+
+    def quality(self, contender: Contender) -> str:
+        """Returns the scores of the final weights. transformers loads an adapter together with its base."""
+        if contender.is_podtrain:
+            scores = [row for row in contender.folder().history() if row["split"] == "val"][-1]
+        else:
+            model = self.task.auto_class.from_pretrained(contender.output, dtype="float32").to(self.task.context.device)
+            scores = Evaluator(self.task, model, self.task.experiment, self.task.context).evaluate(self._val)
+        return ", ".join(f"{name} {scores[name]:.3f}" for name in dict.fromkeys(("loss", self.metric)))
+
+    def _given(self) -> dict[str, Any]:
+        keys, context = self.task.model_keys, self.task.context
+        folder = source_of(keys.pretrained, context.revisions).folder(weights=True)
+        lora = keys.lora and {"r": keys.lora.rank, "lora_alpha": keys.lora.alpha, "target_modules": keys.lora.targets}
+        return super()._given() | {"model": str(folder), "lora": lora}
+
+    def _example(self, index: int) -> dict[str, Any]:
+        batch = self.task.batch(self._train, Draw(np.array([index]), 0))
+        if self.task.experiment.task == "seq2seq":
+            return {"input_ids": batch.sources.ids.tolist(), "labels": batch.targets.ids.tolist()}
+        ids = batch.tokens.ids.numpy()
+        return {"input_ids": ids.tolist(), "labels": np.where(batch.is_target, ids, -100).tolist()}

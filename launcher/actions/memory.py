@@ -1,0 +1,224 @@
+"""`validate` estimates the memory that a training process needs, and says what to change if a pod has too little."""
+
+import json
+import math
+import subprocess
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from launcher.manifests.pod_limits import quantity_bytes
+from train_entry.config.cluster import QUANTITY
+from train_entry.config.experiment import Experiment
+from train_entry.console import log
+from train_entry.errors import InputError
+from train_entry.models.language.sizes import CPU_PASS_TOKENS, MOST_TRAINED_SHARE_FOR_PASSES, ModelSizes, chunk_rows
+from train_entry.tasks.generative_spec import GenerativeSpec
+from train_entry.tasks.registry import spec_class
+
+_GIB = 1 << 30
+_LIBRARIES = {"cpu": 0.5 * _GIB, "cuda": 2.0 * _GIB}
+_CUDA_CONTEXT = 1.0 * _GIB
+_SUPERVISOR = 0.3 * _GIB
+# Freed blocks that the allocator keeps, and the gradients that are on their way through a layer.
+_ACTIVATION_OVERHEAD = 1.25
+
+
+@dataclass(frozen=True)
+class Setup:
+    """All that the estimate depends on."""
+
+    sizes: ModelSizes
+    device: str
+    has_lora: bool
+    frozen_bytes: int
+    activation_bytes: int
+    optimizer_states: int
+    is_exact: bool
+    recomputes: bool
+    batch_size: int | None
+    max_tokens: int | None
+    micro_batches: int
+    mean_length: float
+    longest: int
+
+    @property
+    def tokens(self) -> int:
+        """The tokens of a large micro-batch: the longest example, and others that are a fifth above the mean."""
+        if self.batch_size is None:
+            return max(self.longest, math.ceil((self.max_tokens or 0) / self.micro_batches))
+        others = math.ceil(self.batch_size / self.micro_batches) - 1
+        return self.longest + round(others * min(1.2 * self.mean_length, self.longest))
+
+    def on_device(self) -> dict[str, float]:
+        """Returns the bytes of each part that lies where the model does."""
+        sizes, tokens, trained = self.sizes, self.tokens, self._trained
+        is_small_adapter = trained < MOST_TRAINED_SHARE_FOR_PASSES * sizes.weights
+        if self.device == "cpu" and is_small_adapter and not sizes.is_encoder_decoder:
+            tokens = min(tokens, max(CPU_PASS_TOKENS, self.longest))
+        per_token = sizes.activations * self.activation_bytes * _ACTIVATION_OVERHEAD
+        if self.recomputes:
+            per_token = per_token / sizes.layers + 4 * sizes.hidden_size * sizes.layers
+        logits = 2 * 4 * sizes.vocabulary * min(tokens, chunk_rows(sizes.vocabulary, self.device))
+        head_gradients = 0 if self.has_lora else 3 * 4 * sizes.vocabulary * sizes.hidden_size
+        # Autocast keeps a 16-bit copy of each 32-bit weight for the backward pass.
+        casts = 2 * (sizes.weights if self.activation_bytes < self.frozen_bytes else 0)
+        return {
+            "weights": 4 * trained + (self.frozen_bytes * sizes.weights if self.has_lora else 0) + casts,
+            "gradients": 4 * trained * (2 if self.is_exact else 1),
+            "optimizer": 4 * trained * self.optimizer_states,
+            "activations": tokens * per_token + logits + head_gradients,
+        }
+
+    def process(self) -> dict[str, float]:
+        """Returns the bytes of each part of a process's memory on its GPU, or on the host without one."""
+        libraries = _CUDA_CONTEXT if self.device == "cuda" else _LIBRARIES["cpu"]
+        return self.on_device() | {"libraries": libraries}
+
+    def pod(self, processes: int) -> float:
+        """Returns the bytes of a pod's host memory. One process also holds the copy of a checkpoint."""
+        checkpoint = 4 * self._trained * (1 + self.optimizer_states)
+        if self.device == "cpu":
+            return processes * sum(self.process().values()) + checkpoint + _SUPERVISOR
+        # Each process loads the weights on the host before it moves them.
+        loading = processes * self.sizes.weights * self.frozen_bytes
+        return processes * _LIBRARIES["cuda"] + max(loading, checkpoint) + _SUPERVISOR
+
+    @property
+    def _trained(self) -> int:
+        return self.sizes.adapter_weights if self.has_lora else self.sizes.weights
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """The memory of a setup, with advice for each limit that it exceeds."""
+
+    setup: Setup
+    processes: int
+    knows_lengths: bool
+    advice: list[str]
+
+    def as_json(self) -> dict[str, Any]:
+        parts = {name: round(size) for name, size in self.setup.process().items()}
+        totals = {"process": sum(parts.values()), "pod": round(self.setup.pod(self.processes))}
+        return {
+            "device": self.setup.device,
+            "tokens": self.setup.tokens,
+            "parts": parts,
+            "advice": self.advice,
+        } | totals
+
+    def in_words(self) -> list[tuple[str, str]]:
+        parts = self.setup.process()
+        listing = ", ".join(f"{name} {size / _GIB:.1f}" for name, size in parts.items())
+        place = "on its GPU" if self.setup.device == "cuda" else "on CPU"
+        basis = "" if self.knows_lengths else ", if every example is at the length limit (--data measures them)"
+        return [
+            ("a process", f"needs about {_in_gib(sum(parts.values()))} {place}: {listing}"),
+            ("a pod", f"needs about {_in_gib(self.setup.pod(self.processes))} of host memory"),
+            ("a micro-batch", f"has up to {self.setup.tokens:,} tokens{basis}"),
+        ]
+
+
+def estimate_memory(experiment: Experiment, facts: Mapping[str, Any], gpu_memory: str | None) -> Estimate | None:
+    """Returns the estimate for a language model or a LoRA run. `facts` describe the training data, if it was read."""
+    if gpu_memory and not QUANTITY.fullmatch(gpu_memory):
+        raise InputError("--gpu-memory: expected an amount with a Kubernetes unit, as 24Gi or 80Gi.")
+    if not (issubclass(spec_class(experiment.task), GenerativeSpec) or getattr(experiment.model, "lora", None)):
+        if gpu_memory:
+            raise InputError("--gpu-memory: memory is estimated for causal_lm, seq2seq and runs with model.lora.")
+        return None
+    if (sizes := _measured(experiment)) is None:
+        return None
+    cluster, setup = experiment.cluster_config, setup_of(experiment, sizes, facts, has_gpu=bool(gpu_memory))
+    advice = []
+    if gpu_memory:
+        advice += advice_for(setup, lambda each: sum(each.process().values()), gpu_memory, "--gpu-memory")
+    if cluster.memory:
+        advice += advice_for(setup, lambda each: each.pod(cluster.procs), cluster.memory, "cluster.memory")
+    return Estimate(setup, cluster.procs, "longest" in facts, advice)
+
+
+def setup_of(experiment: Experiment, sizes: ModelSizes, facts: Mapping[str, Any], has_gpu: bool = False) -> Setup:
+    from train_entry.data.plan import default_micro_batches  # which imports numpy
+
+    train, cluster, keys = experiment.train, experiment.cluster_config, dict(experiment.model)
+    mean_length, longest = float(sizes.longest_example), sizes.longest_example
+    if facts.get("tokens"):
+        # An encoder-decoder's targets are counted apart, and are taken to vary as its sources do.
+        with_targets = 1 + facts.get("target_tokens", 0) / facts["tokens"] if sizes.is_encoder_decoder else 1
+        longest = min(longest, round(facts["longest"] * with_targets))
+        mean_length = min(longest, facts["tokens"] / facts["rows"] * with_targets)
+    is_bf16 = keys.get("dtype") == "bf16"
+    return Setup(
+        sizes=sizes,
+        device="cuda" if has_gpu or cluster.asks_for_gpus or "cuda" in str(train.device) else "cpu",
+        has_lora=bool(keys.get("lora")),
+        frozen_bytes=2 if is_bf16 else 4,
+        activation_bytes=4 if train.precision == "fp32" else 3,  # norms and residuals stay in 32 bits
+        optimizer_states=_optimizer_states(dict(experiment.optimizer)),
+        is_exact=train.exact,
+        recomputes=train.gradient_checkpointing,
+        batch_size=train.batch_size,
+        max_tokens=train.max_tokens,
+        micro_batches=train.micro_batches or default_micro_batches(experiment, cluster.world_size),
+        mean_length=mean_length,
+        longest=longest,
+    )
+
+
+def advice_for(setup: Setup, need: Callable[[Setup], float], limit: str, key: str) -> list[str]:
+    """Returns nothing if the setup fits in `limit`, and otherwise the mildest changes with which it would."""
+    available = quantity_bytes(limit)
+    if need(setup) <= available:
+        return []
+    problem = f"{key} is {limit}, and training needs about {_in_gib(need(setup))}."
+    larger = f"Raise {key}" if key.startswith("cluster") else "Choose a larger GPU"
+    for changes, changed in _remedies(setup):
+        if need(changed) <= available:
+            settings = " and ".join(f"`{name}: {value}`" for name, value in changes.items())
+            return [f"{problem} {larger}, or set {settings}, which needs about {_in_gib(need(changed))}."]
+    return [f"{problem} {larger}, lower data.max_length, or train a smaller model."]
+
+
+def _remedies(setup: Setup) -> Iterator[tuple[dict[str, object], Setup]]:
+    """Yields ever stronger changes. Those that leave the trained model as it is come first."""
+    stages: list[tuple[dict[str, object], Setup]] = [({}, setup)]
+    if not setup.has_lora:
+        stages.append(({"model.lora": "{rank: 8}"}, replace(setup, has_lora=True)))
+    if setup.frozen_bytes > 2:
+        stages.append((stages[-1][0] | {"model.dtype": "bf16"}, replace(stages[-1][1], frozen_bytes=2)))
+    most = setup.batch_size or math.ceil((setup.max_tokens or 0) / setup.longest)
+    for changes, stage in stages:
+        for recomputes in dict.fromkeys((setup.recomputes, True)):
+            recompute: dict[str, object] = (
+                {"train.gradient_checkpointing": "true"} if recomputes != setup.recomputes else {}
+            )
+            yield changes | recompute, replace(stage, recomputes=recomputes)
+            count = setup.micro_batches
+            while count < most:
+                count = min(2 * count, most)
+                split = replace(stage, recomputes=recomputes, micro_batches=count)
+                yield changes | recompute | {"train.micro_batches": count}, split
+
+
+def _optimizer_states(keys: Mapping[str, Any]) -> int:
+    """Returns how many numbers the optimizer keeps for each weight. One of the user's own is taken to be like Adam."""
+    always = {"sgd": 0, "adagrad": 1, "rmsprop": 1}.get(keys["type"], 2)
+    return always + sum(bool(keys.get(name)) for name in ("momentum", "amsgrad", "centered"))
+
+
+def _measured(experiment: Experiment) -> ModelSizes | None:
+    """Returns the model's sizes. A model that cannot be reached from here may still be within the pods' reach."""
+    command = [sys.executable, "-P", "-m", "train_entry.commands.measuring", json.dumps(experiment.to_dict())]
+    done = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False)
+    result = {"error": "building the model failed."} if done.returncode else json.loads(done.stdout.splitlines()[-1])
+    if "error" in result:
+        log.warning("Memory is not estimated: %s", result["error"])
+        return None
+    return ModelSizes.model_validate(result["sizes"])
+
+
+def _in_gib(size: float) -> str:
+    return f"{size / _GIB:,.1f} GiB"
