@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, Field
 
 from train_entry.config.section import DataPath, InputPath, ModelPath, check_no_credentials
 from train_entry.data.chats import Chat
+from train_entry.data.examples import Examples
 from train_entry.data.language_examples import Completion, Document, Example, given_chat, read_examples
 from train_entry.data.language_shapes import LanguageData
 from train_entry.data.rows import Row
@@ -65,6 +66,9 @@ class CausalLMSpec(GenerativeSpec, CorpusSpec):
             return given_chat(Row("the list", number, {"messages": messages}, {}, is_labelled=False), messages)
         raise InputError(f"Item {number} of the list is {quoted(value)}, and must be a text or a list of messages.")
 
+    def has_references(self, examples: Examples) -> bool:
+        return isinstance(next(iter(examples)), Completion | Chat)
+
     def content(self, example: Example) -> Any:
         return self.sample(example)
 
@@ -84,4 +88,5 @@ class CausalLMSpec(GenerativeSpec, CorpusSpec):
         return {"text": example.text} if isinstance(example, Document) else {}
 
     def shown(self, example: Any) -> dict[str, Any]:
-        return example.row.cells if isinstance(example, Example) else {}
+        """Raw text has no fields to show. It is split, and each prediction has the opening that it continues."""
+        return example.row.cells if isinstance(example, Completion | Chat) else {}

@@ -17,8 +17,10 @@ from train_entry.tasks.generative_task import Prompts
 class ShardSplit:
     """Tokenized examples. Training leaves out those that have no target, so that no step is without one."""
 
-    def __init__(self, encoding: Encoding, training: bool) -> None:
+    def __init__(self, encoding: Encoding, example_count: int, is_raw_text: bool, training: bool) -> None:
         self.encoding = encoding
+        self.example_count = example_count
+        self.is_raw_text = is_raw_text
         self._training = training
 
     @property
@@ -70,8 +72,11 @@ class ShardSplit:
 class CorpusSplit:
     """The sequences of token files. A long one is split, and one of under two tokens, which has no target, left out."""
 
+    is_raw_text = True
+
     def __init__(self, sequences: Examples, lengths: np.ndarray, max_length: int) -> None:
         self._sequences = sequences
+        self.example_count = len(sequences)
         self.lengths = lengths
         self._pieces: tuple[np.ndarray, np.ndarray] | None = None
         """The sequence of each piece and its start there, unless every sequence is one piece."""

@@ -43,6 +43,9 @@ class Batch(generative_task.Batch):
 
     tokens: Tokens
     is_target: np.ndarray
+    is_raw_text: bool
+    ends_uneven_split: bool
+    """Whether this has the last sequence of a split that has more or fewer sequences than examples."""
 
 
 class CausalLM(CausalLMSpec, GenerativeTask):
@@ -64,6 +67,8 @@ class CausalLM(CausalLMSpec, GenerativeTask):
 
     def load_pretrained(self, path: ModelPath) -> Any:
         model = super().load_pretrained(path)
+        if (named := self.model_keys.chat_template) and _TRAINED_ON not in self.tokenizer.init_kwargs:
+            self.tokenizer.chat_template = read_template(named, self.context.revisions)
         self._start_using_tokenizer()
         return model
 
@@ -100,7 +105,7 @@ class CausalLM(CausalLMSpec, GenerativeTask):
             activity="Tokenizing {} examples",
             report=lambda table: _report(table, stream),
         )
-        return ShardSplit(Encoding(stream, encoder, self.context), training)
+        return ShardSplit(Encoding(stream, encoder, self.context), len(stream), not self.has_references(stream), training)
 
     def precompute(self, data: Split, examples: Examples, training: bool) -> Split:
         """Tokenizes the examples, or checks the ids in token files, which one rank reads for all."""
@@ -126,10 +131,24 @@ class CausalLM(CausalLMSpec, GenerativeTask):
     def batch(self, data: Split, draw: Draw) -> Batch:
         tokens, is_target = data.take(draw.indices)
         prompts = data.prompts(draw.indices) if draw.epoch is None else None
-        return Batch(target_count=int(is_target.sum()), prompts=prompts, tokens=tokens, is_target=is_target)
+        ends_uneven_split = len(data) != data.example_count and len(data) - 1 in draw.indices
+        return Batch(int(is_target.sum()), prompts, tokens, is_target, data.is_raw_text, ends_uneven_split)
 
     def forward(self, model: Any, batch: Batch) -> TargetScores:
         return next_token_scores(model, batch.tokens, batch.is_target)
+
+    def predictions(self, model: Any, batch: Any) -> list[dict[str, Any]]:
+        if not batch.is_raw_text:
+            return super().predictions(model, batch)
+        if batch.ends_uneven_split:
+            raise InputError(
+                "This split is raw text whose documents are split or left out, so its rows cannot have one "
+                "prediction each. Give the prompts as a file of text, with --data."
+            )
+        tokens = batch.prompts.tokens
+        openings = [self.tokenizer.decode(ids.tolist()) for ids in tokens.ids.split(tokens.lengths.tolist())]
+        predictions = super().predictions(model, batch)
+        return [{"prompt": opening} | each for opening, each in zip(openings, predictions, strict=True)]
 
     def _load_tokenizer(self) -> tuple[TransformerModel, ModelSource | None, bool]:
         loaded = super()._load_tokenizer()

@@ -86,6 +86,9 @@ class ChatTemplate:
         # What follows only the last turn, as Phi's end of text does, is no part of the turn.
         closing = last[: shared_length(between, 0, last)]
         if tokens := self._tokens_in(closing):
+            # Some templates always end with the assistant's header, whose start is also that of the user's.
+            if last != closing and self._render([_QUESTION], as_prompt=True).endswith(f"QUESTION{last}"):
+                tokens, closing = tokens[:1], closing[: closing.index(tokens[0]) + len(tokens[0])]
             return TurnEnds(tokens[-1], self._call_end(last[len(closing) :], True) or tokens[-1], tokens[-1], True)
         if markers := re.findall(TAG, closing):
             raise InputError(
