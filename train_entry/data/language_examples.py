@@ -117,10 +117,12 @@ def _of_rows(
     rows: Iterator[Row], config: LanguageData, labelled: bool, split_column: str | None, fills_nulls: bool
 ) -> Iterator[Example]:
     empty, file = Tally(), ""
-    for columns, alike in itertools.groupby(rows, lambda row: list(row.cells)):
+    groups = itertools.groupby(rows, lambda row: list(row.cells))
+    for columns, alike in groups:
         first = next(alike)
         if not labelled and {"role", "content"} <= set(columns):  # each row is a message of one chat
-            messages = [without_nulls(row.cells) for row in (first, *alike, *rows)]
+            all_rows = [first, *alike, *(row for _, later in groups for row in later)]
+            messages = [without_nulls(row.cells) for row in all_rows]
             yield given_chat(Row(first.file, first.line, {"messages": messages}, {}, is_labelled=False), messages)
             return
         shape, file = shape_of(columns, config, labelled, f"{first.file}:{first.line}"), first.file

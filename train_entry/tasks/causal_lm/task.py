@@ -105,7 +105,9 @@ class CausalLM(CausalLMSpec, GenerativeTask):
             activity="Tokenizing {} examples",
             report=lambda table: _report(table, stream),
         )
-        return ShardSplit(Encoding(stream, encoder, self.context), len(stream), not self.has_references(stream), training)
+        return ShardSplit(
+            Encoding(stream, encoder, self.context), len(stream), not self.has_references(stream), training
+        )
 
     def precompute(self, data: Split, examples: Examples, training: bool) -> Split:
         """Tokenizes the examples, or checks the ids in token files, which one rank reads for all."""
@@ -169,8 +171,10 @@ class CausalLM(CausalLMSpec, GenerativeTask):
         return loaded
 
     def _record_limits(self, model: Any, ignore_tokenizer_limit: bool) -> None:
-        super()._record_limits(model, ignore_tokenizer_limit)
-        self.max_length = self.data_keys.max_length or min(self.max_length, DEFAULT_MAX_LENGTH)
+        # Without data.max_length, the limit is the lower of the tokenizer's and the model's.
+        if ignore_tokenizer_limit or self.tokenizer.model_max_length > DEFAULT_MAX_LENGTH:
+            self.tokenizer.model_max_length = DEFAULT_MAX_LENGTH
+        super()._record_limits(model, ignore_tokenizer_limit=False)
 
     def _start_using_tokenizer(self) -> None:
         self._template = ChatTemplate(self.tokenizer, self.model_keys.chat_template_params)
