@@ -85,8 +85,8 @@ class ExampleTokenizer:
         """
         notes, split = Notes(), 0
         sequences: list[_Sequence] = []
+        alike: Iterator[Any]
         for are_documents, alike in itertools.groupby(examples, lambda example: isinstance(example, Document)):
-            group: list[Any]
             while group := list(itertools.islice(alike, _TEXTS_AT_ONCE)):
                 if are_documents:
                     pieces, count = self._of_documents(group)

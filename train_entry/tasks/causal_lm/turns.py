@@ -160,7 +160,7 @@ class _Layout:
             for token in filter(None, (ends.call, ends.earlier)):
                 if (place := self._text.rfind(token, after_text, limit)) >= 0:
                     return place + len(token)
-        tokens = filter(None, (ends.answer, ends.earlier, has_calls and ends.call))
+        tokens = filter(None, (ends.answer, ends.earlier, ends.call if has_calls else None))
         places = [(self._text.find(token, after_text, limit), len(token)) for token in tokens]
         if found := [place + length for place, length in places if place >= 0]:
             return min(found)
@@ -170,7 +170,7 @@ class _Layout:
 
     def _omissions(self) -> list[str]:
         """Returns what the template leaves out of the chat. Raises `InputError` if that is a question or a result."""
-        left_out = {}
+        left_out: dict[str, None] = {}
         for number, mark in enumerate(self._marks):
             if number not in self._places:
                 role = self._chat.turns[mark.turn].role
