@@ -13,7 +13,7 @@ import numpy as np
 
 from train_entry.data.chats import Chat, Turn
 from train_entry.data.columns import Arrays, counted, ragged, text_column
-from train_entry.data.language_examples import Completion, Document, Example
+from train_entry.data.language_examples import Completion, Document
 from train_entry.data.notes import Notes
 from train_entry.errors import InputError, first_line
 from train_entry.models.splitting import DocumentSplitter
@@ -78,14 +78,13 @@ class ExampleTokenizer:
         special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
         self._special = re.compile("|".join(map(re.escape, sorted(special))) or "(?!)")
 
-    def shard(self, examples: list[Example], with_prompts: bool) -> Arrays:
+    def shard(self, examples: list[Any], with_prompts: bool) -> Arrays:
         """Returns the columns `ids`, `target_spans` and `target_counts`, and on request those for generation.
 
         `target_spans` has a start and an end for each run of targets. A long document takes several rows.
         """
         notes, split = Notes(), 0
         sequences: list[_Sequence] = []
-        alike: Iterator[Any]
         for are_documents, alike in itertools.groupby(examples, lambda example: isinstance(example, Document)):
             while group := list(itertools.islice(alike, _TEXTS_AT_ONCE)):
                 if are_documents:
