@@ -45,7 +45,7 @@ class BaseRecord(Record):
         problem = "has changed since training" if _digest_if_any(named) else "is no longer there"
         raise InputError(
             f"The adapter's base model, {self.name}, {problem}, and no copy of it lies with the adapter. Put it back, "
-            f"or name the run, which keeps a copy in {BASE_MODELS}/."
+            "or fetch the adapter with `podtrain download`, which brings its run's copy along."
         )
 
     def is_uploaded_to(self, root: Location) -> bool:

@@ -16,7 +16,9 @@ class Printer(transformers.TrainerCallback):
     tokens = 0
 
     def count(self, inputs: dict[str, Any], has_own_targets: bool) -> None:
-        self.tokens += int(inputs["attention_mask"].sum()) if "attention_mask" in inputs else inputs["input_ids"].numel()
+        self.tokens += (
+            int(inputs["attention_mask"].sum()) if "attention_mask" in inputs else inputs["input_ids"].numel()
+        )
         self.tokens += int((inputs["labels"] >= 0).sum()) if has_own_targets else 0
 
     def on_train_begin(self, *arguments: Any, **others: Any) -> None:

@@ -66,6 +66,7 @@ def test_an_added_token_is_learnt_and_survives_in_the_adapter_and_the_merged_mod
     [
         name if name in ("gpt2", "t5") else pytest.param(name, marks=pytest.mark.long)
         for name in [*DECODERS, *ENCODER_DECODERS]
+        if name != "qwen2"  # transformers adds a token of its own to this one's tokenizer
     ],
 )
 def test_the_exports_of_each_architecture_give_the_trained_logits(tmp_path, architecture, dtype):
