@@ -5,6 +5,8 @@ from typing import ClassVar
 from train_entry.config.loop import Mode
 from train_entry.config.section import Section
 from train_entry.data.examples import Examples
+from train_entry.data.language_examples import Document
+from train_entry.data.streams import Stream
 from train_entry.errors import InputError
 from train_entry.models.config import TransformerModel
 from train_entry.models.language.generation_keys import Generation
@@ -32,21 +34,17 @@ class GenerativeSpec(TransformerSpec):
         """Whether validation generates for every example, which takes far longer than the loss does."""
         return self.model_keys.generation is not None or self._key_that_needs_references() is not None
 
-    def has_references(self, examples: Examples) -> bool:
-        """Tells whether the examples are prompts with answers, and not raw text."""
-        return True
-
     def metrics(self) -> dict[str, Mode]:
         modes: dict[str, Mode] = {"perplexity": "min", "token_accuracy": "max"}
         return modes | dict.fromkeys(GENERATION_METRICS, "max")
 
     def logged_predictions(self, examples: Examples) -> int:
-        if self.experiment.validation.examples is None and self.has_references(examples):
+        if self.experiment.validation.examples is None and _has_references(examples):
             return _LOGGED_GENERATIONS
         return super().logged_predictions(examples)
 
     def check_data(self, splits: Splits) -> None:
-        if (key := self._key_that_needs_references()) and splits.val and not self.has_references(splits.val):
+        if (key := self._key_that_needs_references()) and splits.val and not _has_references(splits.val):
             raise InputError(
                 f"{key}: the validation data is raw text, and has no answers to compare generations with. "
                 "Remove the key, or validate on prompts with completions, or on chats."
@@ -57,3 +55,8 @@ class GenerativeSpec(TransformerSpec):
         if validation.metric.removeprefix("train_") in GENERATION_METRICS:
             return "validation.metric"
         return None if validation.answer_pattern is None else "validation.answer_pattern"
+
+
+def _has_references(examples: Examples) -> bool:
+    """Tells whether the examples are prompts with answers, and neither raw text nor the sequences of token files."""
+    return isinstance(examples, Stream) and not isinstance(examples[0], Document)

@@ -115,7 +115,7 @@ class GenerativeTask(GenerativeSpec, TransformerTask):
     def _check_kind_of_model(self, source: ModelSource | None, key: str) -> None:
         """Refuses a model for the other task. Given BART as a decoder, transformers would silently drop its encoder."""
         hf_config = (source.read_json() if source else {}) | self.model_keys.config
-        if self.model_keys.model_class or (model_type := hf_config.get("model_type")) not in CONFIG_MAPPING:
+        if self.model_keys.model_class or (model_type := str(hf_config.get("model_type"))) not in CONFIG_MAPPING:
             return
         has_encoder = hf_config.get("is_encoder_decoder", model_type in MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES)
         needs_encoder = self.auto_class is AutoModelForSeq2SeqLM

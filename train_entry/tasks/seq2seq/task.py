@@ -60,7 +60,11 @@ class Seq2Seq(Seq2SeqSpec, GenerativeTask):
     max_target_length: int
 
     def add_parts(self, model: Any, source: ModelSource | None) -> None:
-        """Gives a new model a start token. Its config's default is none, or an id in another vocabulary."""
+        # Loading makes Marian's fixed position tables trainable, and saving would drop what they had learnt.
+        for name, parameter in model.named_parameters():
+            if name in (getattr(model, "_keys_to_ignore_on_save", None) or ()):
+                parameter.requires_grad_(False)
+        # A new model's default start token is none, or an id in another vocabulary.
         hf_config = model.config
         if source is None and "decoder_start_token_id" not in self.model_keys.config:
             start = getattr(hf_config, "decoder_start_token_id", None)
@@ -142,6 +146,8 @@ class Seq2Seq(Seq2SeqSpec, GenerativeTask):
             )
         self.max_target_length = requested or positions or DEFAULT_MAX_LENGTH
         self.target_tokenizer = TargetTokenizer(self.tokenizer)
+        if languages := self.target_tokenizer.languages:
+            log.info("The sources are in %s, and the targets in %s (model.tokenizer_params).", *languages)
 
     def _warn_of_unknown_tokens(self, side: str, share: float, examples: Examples) -> None:
         texts = (getattr(example, side) or "" for example in itertools.islice(examples, _EXAMPLES_TO_SEARCH))
