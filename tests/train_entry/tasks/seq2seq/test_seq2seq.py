@@ -164,13 +164,13 @@ def scores_and_predictions(values, overrides):
         return trainer.evaluate(), [row["prediction"] for row in trainer.predict("val")]
 
 
-@pytest.mark.parametrize("search", [{"num_beams": 2, "min_new_tokens": 8}, {"do_sample": True}], ids=["beams", "sampling"])
+@pytest.mark.parametrize("search", [{"num_beams": 2}, {"do_sample": True}], ids=["beams", "sampling"])
 def test_scores_of_uneven_lengths_on_two_ranks_equal_sacrebleus_on_the_files_own_references(tmp_path, models, search):
     draw = random.Random(0)
     texts = [" ".join(draw.choices(WORDS[:4], k=draw.randint(1, 12))) for _ in range(22)]
     pairs = [(source, f"{target}  Ж") for source, target in zip(texts[:11], texts[11:], strict=True)]
     values = experiment(tmp_path, models("bart"), pairs)
-    fit(values, {"train.max_steps": 15, "validation.every_steps": 15, "optimizer.lr": 2e-2})
+    fit(values, OVERFIT)
     keys = {"model.pretrained": f"{values['output']}/model", "data.max_target_length": 8}
     keys |= {f"model.generation.{key}": value for key, value in search.items()}
 
