@@ -29,7 +29,7 @@ def generation_settings(
     `stop_ids` end the task's targets, and `start_tokens` are the keys that make a generation begin as they do.
     """
     own, given = model.generation_config, keys.in_effect()
-    settings = {name: getattr(own, name, None) for name in _INHERITED} | dict(start_tokens)
+    settings: dict[str, Any] = {name: getattr(own, name, None) for name in _INHERITED} | dict(start_tokens)
     # A pipeline samples, at a temperature of its own, unless the model's config says otherwise.
     settings |= {"do_sample": False} | ({"temperature": 1.0, "top_k": 50} if keys.do_sample else {}) | given
     if keys.max_length is None:
