@@ -124,7 +124,7 @@ class Bench:
 
     def language_workload(self, name: str) -> LanguageWorkload:
         file = self.experiments.with_name("experiments-next") / f"{name}.yaml"
-        return LanguageWorkload(file, self.scratch, self.overrides)
+        return LanguageWorkload(file, self.scratch, {"validation.examples": 0} | self.overrides)
 
     def _against_trainers(self, name: str, work: Workload) -> None:
         results = self._train(work, {_OURS: work.podtrain(), **_trainers(work)})

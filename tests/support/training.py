@@ -21,7 +21,8 @@ def folder_of(output):
 
 
 def weights_of(model):
-    return {name: tensor.detach().cpu().numpy().copy() for name, tensor in model.named_parameters()}
+    weights = ((name, each.float() if each.element_size() == 2 else each) for name, each in model.named_parameters())
+    return {name: tensor.detach().cpu().numpy().copy() for name, tensor in weights}
 
 
 def fit(values, overrides=None):

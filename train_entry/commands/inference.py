@@ -27,7 +27,7 @@ from train_entry.tasks.base import encode_split, examples_of
 from train_entry.tasks.capabilities import Animates, LoadsPretrained
 from train_entry.tasks.registry import spec_class, spec_of, task_of
 
-_KEYS_FOR_ANY_MODEL = ("generation",)
+_KEYS_FOR_ANY_MODEL = ("generation", "chat_template", "chat_template_params")
 
 
 class Request(Value):
@@ -125,7 +125,9 @@ def _find_trained_model(request: Request, scratch: Path) -> tuple[Experiment, Mo
     values = run.experiment_values() if run.exists() else card.experiment
     # A job stored its pods' address of the store, which need not be ours.
     endpoint_override = {"storage.endpoint_url": request.endpoint} if request.endpoint or "cluster" in values else {}
-    experiment = with_pinned_data(load_experiment(values, endpoint_override | request.overrides), card.revisions)
+    # The folder may have moved, and an adapter's base is looked for in it.
+    overrides = endpoint_override | request.overrides | {"output": root.url}
+    experiment = with_pinned_data(load_experiment(values, overrides), card.revisions)
     if experiment.data.val_fraction and request.verb == "evaluate" and not request.data:
         _check_split_is_the_same(run, experiment.data.train)
     return experiment, card, folder

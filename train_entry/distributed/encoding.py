@@ -3,7 +3,8 @@
 import collections
 import itertools
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ from train_entry.data.streams import Stream
 from train_entry.distributed.context import Context
 from train_entry.distributed.ranks import Ranks
 from train_entry.distributed.shard_files import ShardFiles
+from train_entry.distributed.threads import background_pool
 from train_entry.errors import InputError, Stopped, StorageError
 
 TOKEN_BLOCKS = 32
@@ -22,6 +24,8 @@ MODEL_BLOCKS = 4
 """The same for a shard that a model makes, which takes far longer."""
 # Each shard is a mapping of its own, and a process may have only so many.
 _MOST_SHARDS = 4096
+
+_Chunk = tuple[int, list[Any] | None]
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,8 @@ class Encoder:
     """Logs what the user should know of the result."""
     stored_whole: Callable[[], Table | None] = lambda: None
     """Returns the result if the cache has it as the first release stored it. This may be a collective."""
+    reads_ahead: bool = False
+    """Whether a thread reads the next chunk meanwhile. That pays if `encode` leaves Python, as a tokenizer does."""
 
 
 class Encoding:
@@ -117,11 +123,25 @@ class Encoding:
         if self._progress is None:
             log.info("%s.", activity)
             self._progress = ProgressLog()
+        chunks = self._chunks(files[0], numbers)
+        with background_pool(1, "podtrain-reader") as pool:
+            for number, chunk in _read_ahead(chunks, pool) if self._encoder.reads_ahead else chunks:
+                self._context.check_not_stopped()
+                if chunk is None:
+                    continue
+                # The wanted shard is stored last, so that it stands for the others too.
+                for each, arrays in reversed(list(zip(files, self._encoder.encode(chunk), strict=True))):
+                    if arrays:
+                        each.write(number, arrays)
+                self._progress.update("%s: shard %d of %d.", activity, number + 1, len(self._sizes))
+
+    def _chunks(self, files: ShardFiles, numbers: Collection[int]) -> Iterator[_Chunk]:
+        """Yields each shard's number with its examples, or with None if it is not to be encoded here."""
         reading, examples = self._examples.start()
         for number, size in enumerate(self._sizes[: max(numbers) + 1]):
-            self._context.check_not_stopped()
-            if number not in numbers or files[0].has(number):
+            if number not in numbers or files.has(number):
                 collections.deque(itertools.islice(examples, size), maxlen=0)
+                yield number, None
                 continue
             chunk = list(itertools.islice(examples, size))
             reading.check_unchanged()
@@ -131,8 +151,11 @@ class Encoding:
                     "The data gave another number of examples than when it was counted. If a task of your own reads "
                     "it, stream() must give the same ones each time, or stream_key() must name what they depend on."
                 )
-            # The wanted shard is stored last, so that it stands for the others too.
-            for each, arrays in reversed(list(zip(files, self._encoder.encode(chunk), strict=True))):
-                if arrays:
-                    each.write(number, arrays)
-            self._progress.update("%s: shard %d of %d.", activity, number + 1, len(self._sizes))
+            yield number, chunk
+
+
+def _read_ahead(chunks: Iterator[_Chunk], pool: Executor) -> Iterator[_Chunk]:
+    coming = pool.submit(next, chunks, None)
+    while chunk := coming.result():
+        coming = pool.submit(next, chunks, None)
+        yield chunk

@@ -84,6 +84,7 @@ class TransformerTask(StreamingSpec, Task):
             encode=lambda chunk: [self.tokenized(chunk) | more_columns(chunk)],
             activity="Tokenizing {} examples",
             report=self.report_lengths,
+            reads_ahead=not self.experiment.has_own_task,
         )
         return Encoding(examples, encoder, self.context)
 

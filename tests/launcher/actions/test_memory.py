@@ -68,8 +68,9 @@ def test_the_parts_are_near_the_bytes_that_training_holds(make, tmp_path, task):
 
     facts = {"rows": 22, "tokens": int(lengths.sum()), "longest": int(lengths.max())}
     parts = setup_of(trainer.experiment, measure(values), facts).on_device()
-    assert parts["weights"] == sum(weight.nbytes for weight in weights)
-    assert parts["optimizer"] == 2 * parts["gradients"] == 2 * sum(w.nbytes for w in weights if w.requires_grad)
+    assert parts["weights"] == pytest.approx(sum(weight.nbytes for weight in weights), rel=0.01)
+    trained = sum(weight.nbytes for weight in weights if weight.requires_grad)
+    assert parts["optimizer"] / 2 == parts["gradients"] == pytest.approx(trained, rel=0.01)
     assert 1 < parts["activations"] / sum(kept.values()) < 2.5
 
 

@@ -178,8 +178,8 @@ def _packed_attention(
     attention = causal_attention if module.is_causal else full_attention
     assert attention, f"{type(module).__name__} did not pass the packed layout on"
     options = _Options(module.is_causal, dropout, scaling, sliding_window, softcap)
-    rows = (each.squeeze(0).transpose(0, 1) for each in (query, key, value))
-    return attention.attend(*rows, options)[None], None  # type: ignore[call-arg]
+    query, key, value = (each.squeeze(0).transpose(0, 1) for each in (query, key, value))
+    return attention.attend(query, key, value, options)[None], None
 
 
 transformers.AttentionInterface.register(PACKED, _packed_attention)

@@ -51,7 +51,8 @@ def chunked_scores(
     if not torch.is_grad_enabled():
         return total_scores(scores_of_logits(head(chunk), wanted, label_smoothing) for chunk, wanted in chunks)
 
-    early, losses, feature_gradients = EarlyGradients(weights), [], []
+    early, losses = EarlyGradients(weights), []
+    feature_gradients: list[Tensor] = []
     for chunk, wanted in chunks:
         logits = head(chunk.requires_grad_())
         loss, grad_logits = _cross_entropy_in_place(logits.detach().float(), wanted, label_smoothing)
