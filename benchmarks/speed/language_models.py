@@ -23,10 +23,10 @@ class LanguageWorkload(Workload):
         command = [sys.executable, "-m", module, self.start, output, json.dumps(settings)]
         return Contender(Runner(command), output, is_podtrain=False)
 
-    def trainer_in_parts(self, size: int) -> Contender:
-        """The same step as several smaller batches of similar lengths, which have less padding."""
+    def trainer_in_parts(self, size: int, **settings: Any) -> Contender:
+        """The same step as several smaller batches, which have less padding."""
         parts = self.task.experiment.train.batch_size // size
-        return self.trainer(per_device_train_batch_size=size, gradient_accumulation_steps=parts, **GROUPED)
+        return self.trainer(per_device_train_batch_size=size, gradient_accumulation_steps=parts, **settings)
 
     def quality(self, contender: Contender) -> str:
         """Returns the scores of the final weights. transformers loads an adapter together with its base."""
@@ -41,7 +41,10 @@ class LanguageWorkload(Workload):
         keys, context = self.task.model_keys, self.task.context
         folder = source_of(keys.pretrained, context.revisions).folder(weights=True)
         lora = keys.lora and {"r": keys.lora.rank, "lora_alpha": keys.lora.alpha, "target_modules": keys.lora.targets}
-        return super()._given() | {"model": str(folder), "lora": lora}
+        # Only the examples of podtrain's steps, so that a peer's order of batches cannot give it other tokens.
+        examples = [self._example(index) for step in range(self._steps) for index in self._plan.batch(step)]
+        given = {"task": self.task.experiment.task, "arguments": self._arguments(), "examples": examples}
+        return given | {"model": str(folder), "lora": lora}
 
     def _example(self, index: int) -> dict[str, Any]:
         batch = self.task.batch(self._train, Draw(np.array([index]), 0))

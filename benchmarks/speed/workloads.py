@@ -47,7 +47,10 @@ class Bench:
 
     def gsm8k_lora(self) -> None:
         work = self.language_workload("gsm8k-lora")
-        peers = {"TRL, grouped": work.trainer(**GROUPED), "TRL, 4 x 2": work.trainer_in_parts(2)}
+        peers = {
+            "TRL, grouped": work.trainer_in_parts(4, **GROUPED),
+            "TRL, one by one": work.trainer_in_parts(1, train_sampling_strategy="sequential"),
+        }
         results = self._train(work, {_OURS: (ours := work.podtrain()), **peers}, counted_steps=2)
         self.report.add("gsm8k-lora", results, *((_OURS, name) for name in peers))
         stored = sum(file.stat().st_size for file in ours.output.rglob("*") if file.is_file())

@@ -18,6 +18,7 @@ from train_entry.models.packed_bert import attention as kernels
 from train_entry.models.tokens import array_to_device
 
 PACKED = "podtrain_packed"
+_MOST_PADDED_SCORES = 4096
 
 
 @dataclass(frozen=True)
@@ -118,7 +119,10 @@ class SequenceAttention:
     @functools.cached_property
     def _layouts(self) -> tuple[PaddedLayout, PaddedLayout]:
         """The padded layouts of the queries and of the keys, which have the same examples in each group."""
-        layout = group_by_length(self._query_lengths, kernels.MAX_PADDING[self._device.type], self._device)
+        max_padding = kernels.MAX_PADDING[self._device.type]
+        if self._device.type == "cpu":  # a padded position costs more in a longer sequence, and a group does not
+            max_padding = min(max_padding, _MOST_PADDED_SCORES // int(self._key_lengths.mean()))
+        layout = group_by_length(self._query_lengths, max_padding, self._device)
         if shared := self._shared:
             pad_index, unpad_index = shared.row_of_token[layout.pad_index], layout.unpad_index[shared.token_of_row]
             layout = replace(layout, pad_index=pad_index, unpad_index=unpad_index)

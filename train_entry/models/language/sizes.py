@@ -2,12 +2,12 @@
 
 from train_entry.storage.records import Value
 
-CPU_PASS_TOKENS = 640
+CPU_PASS_TOKENS = 1024
 """On CPU, a decoder's adapter trains on so many tokens at a time. More are no faster, and only fill the memory."""
 MOST_TRAINED_SHARE_FOR_PASSES = 0.1
 """The passes need a second copy of the gradients, so they are made only if few of the weights train."""
 
-_CHUNK_LOGITS = {"cpu": 2**23, "cuda": 2**28}
+_CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**28}
 _FEWEST_CHUNK_ROWS = 128
 
 
