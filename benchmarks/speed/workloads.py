@@ -135,10 +135,13 @@ class Bench:
 
     def _train(self, work: Workload, contenders: dict[str, Contender], counted_steps: int = 10) -> dict[str, Measured]:
         """The yardstick takes its turns among the contenders, so that it meets the same machine."""
-        yardstick = work.yardstick()
+        yardstick, flops = work.yardstick(), work.flops_per_token(counted_steps)
         run_in_turn([each.runner for each in (*contenders.values(), yardstick)], STEP)
+        for name, each in contenders.items():
+            seconds, tokens = each.steps()
+            print(f"{name}: {tokens.sum():,} tokens in {seconds.sum():.1f} s.", file=sys.stderr, flush=True)
         self.matmul_rates.append(statistics.median(yardstick.rates()))
-        cost = work.flops_per_token(counted_steps) / self.matmul_rates[-1]
+        cost = flops / self.matmul_rates[-1]
         return {
             name: Measured(
                 each.rates(), "tokens/s", each.runner, work.quality(each), statistics.median(each.rates()) * cost

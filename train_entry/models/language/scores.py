@@ -54,7 +54,8 @@ def chunked_scores(
     early, losses = EarlyGradients(weights), []
     feature_gradients: list[Tensor] = []
     for chunk, wanted in chunks:
-        logits = head(chunk.requires_grad_())
+        chunk = chunk.requires_grad_().view_as(chunk)  # the hooks of torch's profilers fail on a leaf here
+        logits = head(chunk)
         loss, grad_logits = _cross_entropy_in_place(logits.detach().float(), wanted, label_smoothing)
         feature_gradients += early.add(logits, grad_logits.to(logits.dtype), [chunk])
         losses.append(loss)
