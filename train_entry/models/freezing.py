@@ -12,7 +12,8 @@ def freeze(model: Any, config: Freeze) -> None:
     """Turns off `requires_grad` for every weight that any of the config's keys names."""
     if config == Freeze():  # a subclass of a built-in task may build a model that has no `base_model`
         return
-    encoder = model.base_model
+    is_seq2seq = model.config.is_encoder_decoder and model.can_generate()
+    encoder = model.get_encoder() if is_seq2seq else model.base_model
     if config.encoder:
         encoder.requires_grad_(False)
     if config.embeddings:
@@ -29,7 +30,8 @@ def freeze(model: Any, config: Freeze) -> None:
 
 def encoder_layers(encoder: Any) -> nn.ModuleList:
     """Returns the encoder's list of layers, which is found by its length."""
-    for module in encoder.modules():
-        if isinstance(module, nn.ModuleList) and len(module) == encoder.config.num_hidden_layers:
+    text_model = getattr(encoder, "language_model", encoder)  # a model that also takes images has two such lists
+    for module in text_model.modules():
+        if isinstance(module, nn.ModuleList) and len(module) == getattr(text_model.config, "num_hidden_layers", None):
             return module
     raise InputError(f"model.freeze.layers: a {encoder.config.model_type} model has no list of separate layers.")

@@ -8,7 +8,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 from transformers import CONFIG_MAPPING, AutoModelForSeq2SeqLM
-from transformers.models.auto.modeling_auto import MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_MASKED_LM_MAPPING_NAMES,
+    MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
+)
 
 from train_entry.config.section import ModelPath
 from train_entry.console import log
@@ -126,6 +129,11 @@ class GenerativeTask(GenerativeSpec, TransformerTask):
                 f"{key}: a {model_type} model is no encoder-decoder, as T5 and BART are. "
                 "For a decoder, use task: causal_lm."
             )
+        if not needs_encoder and _attends_to_later_tokens(hf_config):
+            raise InputError(
+                f"{key}: this {model_type} model attends to later tokens too, so it would see each token that it is to "
+                "predict. Choose a decoder, or use task: masked_lm."
+            )
 
     def _generation_settings(self, model: Any) -> dict[str, Any]:
         keys = self.model_keys.generation or Generation()
@@ -135,6 +143,14 @@ class GenerativeTask(GenerativeSpec, TransformerTask):
         generator = Generator(model, self.tokenizer, self._generation_settings(model), self.context.check_not_stopped)
         seeds = [seed_for(self.experiment.seed, "samples", row) for row in prompts.rows.tolist()]
         return generator.generate(prompts.tokens, seeds)
+
+
+def _attends_to_later_tokens(hf_config: dict[str, Any]) -> bool:
+    """transformers loads such models for causal LM too, and their loss falls without their learning to write."""
+    if hf_config["model_type"] in MODEL_FOR_MASKED_LM_MAPPING_NAMES:
+        return not (hf_config.get("is_decoder") or hf_config.get("causal"))  # the second is XLM's name for it
+    is_bidirectional = hf_config.get("use_bidirectional_attention") in (True, "all")
+    return hf_config["model_type"] == "xlnet" or is_bidirectional or hf_config.get("is_causal") is False
 
 
 def _report_generations(statistics: Statistics) -> None:

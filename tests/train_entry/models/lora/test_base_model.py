@@ -47,6 +47,13 @@ def submitted(values, overrides, key):
     return with_uploads(experiment, [upload])
 
 
+def test_a_run_that_was_moved_finds_its_copy_of_the_base(values, tmp_path):
+    fit(values)
+    expected = printed("evaluate", tmp_path / "run")
+    shutil.rmtree(tmp_path / "base")
+    assert printed("evaluate", (tmp_path / "run").rename(tmp_path / "elsewhere")) == expected
+
+
 def test_a_local_base_is_stored_once_and_serves_when_the_original_has_changed(values, tmp_path):
     run, base = tmp_path / "run", tmp_path / "base"
     stop_at(values, 1)
