@@ -151,7 +151,7 @@ def test_the_preview_shows_the_target_of_an_encoder_decoder(experiment, tmp_path
 def test_validate_marks_the_trained_text_and_warns(experiment, tmp_path):
     messages = [{"role": "user", "content": "a\x1b[2J\x9b"}, {"role": "assistant", "content": "b <s>"}]
     done = podtrain("validate", write_experiment(tmp_path, experiment([{"messages": messages}])), "--data")
-    assert done.stdout.splitlines()[-3:] == [
+    assert [line for line in done.stdout.splitlines() if line.startswith(("  context ", "  trained "))][-3:] == [
         r'  context  "<s><|start|>user\na\u001b[2J\x9b<|end|>\n<|start|>assistant\n"',
         r'  trained  "b <s><|end|>"',
         r'  context  "\n"',
