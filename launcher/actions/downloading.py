@@ -1,6 +1,7 @@
 """`download` copies a run's best model to a folder, as it is or with its adapter merged into the base."""
 
 import json
+import re
 import subprocess
 import sys
 from collections.abc import Iterable, Mapping
@@ -17,6 +18,7 @@ from train_entry.storage import Location
 from train_entry.storage.scratch import scratch_folder
 
 _PLAIN_FILES = ("config.json", "model.safetensors")
+_WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
 
 def download_model(
@@ -25,7 +27,7 @@ def download_model(
     """Copies the best model to `target`, where it replaces only an earlier download that the run does not need."""
     present, names = target.names(), list(run.models.current().files)
     is_adapter = BASE_RECORD in names
-    guarded = [*names, *_PLAIN_FILES] if is_adapter else names
+    guarded = dict.fromkeys([*names, *_PLAIN_FILES] if is_adapter or "config.json" in names else names)
     if CARD not in present and (clashes := [name for name in guarded if name in present]):
         raise InputError(f"{target} already holds {listed(clashes)}. Choose another folder.")
     if CARD in present:
@@ -37,6 +39,8 @@ def download_model(
     # An adapter's files beside a plain model's would have each loaded as a part of the other.
     if CARD in present:
         _remove(target, _PLAIN_FILES if is_adapter and not merge else ADAPTER_FILES)
+        current = _PLAIN_FILES if is_adapter and merge else names
+        _remove(target, [name for name in present if _WEIGHTS.fullmatch(name) and name not in current])
     copy_base_along(run.root, target)
 
 

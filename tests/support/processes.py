@@ -47,10 +47,11 @@ def eventually(condition, seconds=180):
     return value
 
 
-def on_ranks(count, function, *arguments):
+def on_ranks(count, function, *arguments, per_node=None):
     """Calls `function` in `count` processes that see torchrun's variables. Returns each one's result."""
     port, results = free_port(), _FORKS.Queue()
-    ranks = [_FORKS.Process(target=_rank, args=(r, count, port, results, function, arguments)) for r in range(count)]
+    shared = count, per_node or count, port, results, function, arguments
+    ranks = [_FORKS.Process(target=_rank, args=(rank, *shared)) for rank in range(count)]
     for rank in ranks:
         rank.start()
     try:
@@ -66,8 +67,9 @@ def on_ranks(count, function, *arguments):
             rank.join()
 
 
-def _rank(rank, count, port, results, function, arguments):
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count))
+def _rank(rank, count, per_node, port, results, function, arguments):
+    os.environ.update(RANK=str(rank), WORLD_SIZE=str(count))
+    os.environ.update(LOCAL_RANK=str(rank % per_node), LOCAL_WORLD_SIZE=str(per_node))
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo")
     try:
         results.put((rank, function(*arguments), None))

@@ -25,6 +25,11 @@ def weights_of(model):
     return {name: tensor.detach().cpu().numpy().copy() for name, tensor in weights}
 
 
+def train(values, overrides=None):
+    """Trains to the end. Unlike `fit`, it serves a sharded run too."""
+    Trainer(load_experiment(values, overrides)).fit()
+
+
 def fit(values, overrides=None):
     """Returns the final weights."""
     trainer = Trainer(load_experiment(values, overrides))
@@ -114,14 +119,19 @@ def history(output, split=None):
 def checkpoint_tensors(output):
     """Returns the newest checkpoint's tensors by name, as the safetensors library reads them."""
     checkpoints = folder_of(output).checkpoints
-    return load(checkpoints.tensor_file(checkpoints.newest_whole()).read())
+    return load(checkpoints.tensor_files(checkpoints.newest_whole())[0].read())
 
 
 def last_checkpoint(output):
-    """Weights and optimizer state, as bytes by name."""
-    checkpoints = folder_of(output).checkpoints
-    content = checkpoints.tensor_file(checkpoints.newest_whole()).read()
-    return {name: bytes(tensor["data"]) for name, tensor in deserialize(content)}
+    """Weights and optimizer state, as bytes by name. The pieces of a sharded checkpoint are put together."""
+    checkpoints, pieces, whole = folder_of(output).checkpoints, [], {}
+    for file in checkpoints.tensor_files(checkpoints.newest_whole()):
+        for stored_name, tensor in deserialize(file.read()):
+            name, _, start = stored_name.partition("@")
+            pieces.append((name, int(start or 0), bytes(tensor["data"])))
+    for name, _, content in sorted(pieces):
+        whole[name] = whole.get(name, b"") + content
+    return whole
 
 
 def weights_file(output):
@@ -138,6 +148,6 @@ def outcome_of(output):
         "state": (status.state, status.step, status.best),
         "history": history(output),
         "tensors": last_checkpoint(output),
-        "best model": weights_file(output).read(),
+        "best model": {name: bytes(tensor["data"]) for name, tensor in deserialize(weights_file(output).read())},
         "best metrics": (folder.root / "best_metrics.csv").read_if_present(),
     }

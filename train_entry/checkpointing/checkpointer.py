@@ -1,6 +1,7 @@
 """The one way in which a run's state is saved, loaded, and handed to another process."""
 
 import math
+import shutil
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
@@ -13,13 +14,14 @@ from torch import nn
 from train_entry.checkpointing.best_copy import BestCopy, Export
 from train_entry.checkpointing.export import ModelExporter
 from train_entry.checkpointing.handover import broadcast_state
+from train_entry.checkpointing.pieces import Pieces, PieceWriter, pieces_to_store
 from train_entry.checkpointing.restore import restore_newest
-from train_entry.checkpointing.state import flatten_state
+from train_entry.checkpointing.state import cuts_in, flatten_state
 from train_entry.checkpointing.writer import RunWriter
 from train_entry.config.experiment import Experiment
 from train_entry.distributed.ranks import Ranks
 from train_entry.distributed.strategy import ParallelStrategy
-from train_entry.errors import InputError
+from train_entry.errors import InputError, PeerLost
 from train_entry.models.lora import adapter_of
 from train_entry.runs.attempts import attempt_number
 from train_entry.runs.best_model import NO_MODEL, StoredModel
@@ -32,7 +34,7 @@ from train_entry.supervision.stats import Heartbeat
 class Checkpointer:
     """Saves and loads a model and its optimizer, with the best model and the metrics that go with them.
 
-    Every rank makes the same calls, and rank 0 stores the pieces that the strategy gives it. Saving only copies the
+    Every rank makes the same calls, and those that hold the first copy of the model store it. Saving only copies the
     tensors, and a background thread uploads the copy.
 
     With `outlives_group`, the processes may form another group under another rank 0. So every rank keeps the metric
@@ -60,11 +62,13 @@ class Checkpointer:
         self._exporter = exporter
         self._strategy = strategy
         self._outlives_group = outlives_group
+        self._hands_over = outlives_group and strategy.survives_loss_of_peer
         self._ranks, self._group = Ranks(), 0
         self._loaded_best_model = NO_MODEL
         self._best = BestCopy(scratch)
         self._saved_step, self._saved_at = 0, time.monotonic()
         self._writer: RunWriter | None = None
+        self._piece_writer: PieceWriter | None = None
         self._export_of_writer: Export | None = None
         self._is_from_peers = False
 
@@ -74,6 +78,9 @@ class Checkpointer:
         if self._writer and not (ranks.is_main and self._writer.attempt_id == attempt_id):
             self._writer.abandon()
             self._writer, self.writes_since_group = None, 0
+        if self._piece_writer and not (self._strategy.replicas.is_main and self._piece_writer.attempt_id == attempt_id):
+            self._piece_writer.queue.close(wait=False)
+            self._piece_writer = None
         if self._base:  # its weights are not sent, so nothing else would show a difference
             record = self._base.record
             if len(set(ranks.all_gather_object(record.commit or record.content))) > 1:
@@ -85,6 +92,11 @@ class Checkpointer:
     @property
     def is_writing(self) -> bool:
         return self._writer is not None
+
+    @property
+    def has_writer(self) -> bool:
+        """Whether this rank stores the checkpoints, or a piece of each."""
+        return bool(self._writer or self._piece_writer)
 
     def has_checkpoint_beyond(self, position: int) -> bool:
         """Returns whether a whole checkpoint is further than `position`. Tensors are read only if a manifest is."""
@@ -100,46 +112,61 @@ class Checkpointer:
 
         A checkpoint whose progress fails `knows_progress` is refused as that of a later release.
         """
+        if self._writer:  # its history would have two rows for a step
+            raise ConnectionError("the pods that had the whole state were lost while they handed it over")
         manifest = restore_newest(
             self._folder.checkpoints, self._model, self._optimizer, self._ranks, self._strategy, knows_progress
         )
         self._best.replace(None, None)
         self._is_from_peers, self._saved_at = False, time.monotonic()
         if manifest is None:
+            self._saved_step, self._loaded_best_model, self.backlog = 0, NO_MODEL, Backlog()
             return None
         self._saved_step, self._loaded_best_model = manifest.step, manifest.model
         self.backlog = Backlog(attempt_number(manifest.attempt), manifest.step)
         return dict(manifest.state["progress"])
 
     def hand_over(self, progress: dict[str, Any] | None, source: int, lacking: list[int]) -> dict[str, Any] | None:
-        """Gives the `lacking` ranks all that the source holds, and returns its `progress` on those.
+        """Gives the `lacking` ranks all that the source's copy holds, and returns its `progress` on those.
 
         If a peer is lost meanwhile, this rank is left as it was.
         """
-        ranks, export = self._ranks, self._best.export
-        self._is_from_peers = True
-        own = {
-            "progress": progress,
-            "backlog": asdict(self.backlog),
-            "export": export and asdict(export),
-            "model": self._loaded_best_model.model_dump(),
-            "saved": [self._saved_step, time.monotonic() - self._saved_at],
-        }
-        sent = ranks.broadcast_json(own, source)
+        ranks, shards = self._ranks, self._strategy.shards
+        sent = ranks.broadcast_json(self.records(progress), source)
         is_lacking, export = ranks.rank in lacking, sent["export"] and Export(**sent["export"])
+        self._is_from_peers = True
         folder = self._best.fetch(export, ranks)
-        state = broadcast_state(self._model, self._optimizer, ranks, source, is_lacking) if lacking else None
+        copy, replicas = source // shards.world_size, self._strategy.replicas
+        state = broadcast_state(self._model, self._optimizer, replicas, copy, is_lacking) if lacking else None
         ranks.barrier()  # no rank may count on a node that has yet to receive the best model
 
         if state:
             state.apply(self._model, self._optimizer)
-            self.backlog, self._loaded_best_model = Backlog(**sent["backlog"]), StoredModel(**sent["model"])
-            self._saved_step, self._saved_at = sent["saved"][0], time.monotonic() - sent["saved"][1]
-        if self._writer and export != self._best.export:
-            self._writer.wait_for_last_model()
-        # No node has the files only if the validation has just ended, and then these weights are the best.
-        self._best.replace(export, folder or (self._export() if export else None))
+            self.adopt_records(sent)
+        self._replace_best(export, folder)
         return sent["progress"] if state else None
+
+    def export_best_if_missing(self) -> None:
+        """No node has the best model's files only if its validation has just ended, and then these weights are it."""
+        if self._best.export and self._strategy.shards.broadcast_json(self._best.folder is None):
+            self._best.replace(self._best.export, self._export())
+
+    def records(self, progress: dict[str, Any] | None) -> dict[str, Any]:
+        """Returns all that a peer needs besides tensors and files, as JSON values."""
+        return {
+            "progress": progress,
+            "backlog": asdict(self.backlog),
+            "export": self._best.export and asdict(self._best.export),
+            "model": self._loaded_best_model.model_dump(),
+            "saved": [self._saved_step, time.monotonic() - self._saved_at],
+        }
+
+    def adopt_records(self, sent: dict[str, Any]) -> None:
+        """Takes a peer's `records`."""
+        self.backlog, self._loaded_best_model = Backlog(**sent["backlog"]), StoredModel(**sent["model"])
+        self._saved_step, self._saved_at = sent["saved"][0], time.monotonic() - sent["saved"][1]
+        if (export := sent["export"] and Export(**sent["export"])) != self._best.export:
+            self._replace_best(export, None)
 
     def begin_attempt(self, attempt_id: str, heartbeat: Heartbeat) -> list[MetricRow]:
         """Has rank 0 write on from where the state stands. Returns the rows that were new to its writer.
@@ -147,6 +174,9 @@ class Checkpointer:
         Until this call, nothing in the folder is changed.
         """
         if not self._ranks.is_main:
+            if self._strategy.replicas.is_main and self._piece_writer is None:
+                index, defers = self._strategy.shards.rank, self._outlives_group
+                self._piece_writer = PieceWriter(self._folder, attempt_id, index, heartbeat, defers)
             return []
         if self._writer is None:
             inputs = InputsInUse(self._experiment, self._exporter.attachments().values())
@@ -169,23 +199,27 @@ class Checkpointer:
     def save(self, step: int, progress: dict[str, Any]) -> None:
         """Saves a checkpoint. `progress` is the loop's own state, as JSON values."""
         tensors, layout = flatten_state(self._model, self._optimizer)
-        pieces = self._strategy.pieces_to_save(tensors)
-        assert self._writer or not pieces, "only rank 0 has a writer"
+        cuts = cuts_in(tensors, layout)
+        own = pieces_to_store(tensors, cuts, self._ranks.is_main)
         if self._writer:
-            self._writer.add_checkpoint(step, pieces, {"progress": progress, "optimizer": layout})
+            shapes = {name: cut.shape for name, cut in cuts.items()}
+            timeout = 2 * self._experiment.cluster_config.stall_seconds
+            pieces = Pieces(self._strategy.shards.world_size, shapes, timeout, self._has_lost_a_piece) if cuts else None
+            self._writer.add_checkpoint(step, own, {"progress": progress, "optimizer": layout}, pieces)
+        elif self._piece_writer:
+            self._piece_writer.add_checkpoint(step, own)
         self._saved_step, self._saved_at = step, time.monotonic()
 
     def save_best_model(self, step: int, metrics: Mapping[str, float]) -> None:
         """Exports the current weights as the run's model."""
-        if self._writer:
-            self._writer.wait_for_last_model()
-        self._best.replace(None, None)  # so that one model at a time lies on the local disk
-        self._best.replace(Export(step, self._group, dict(metrics)), self._export())
+        export = Export(step, self._group, dict(metrics))
+        self._replace_best(export, None)  # first, so that one model at a time lies on the local disk
+        self._best.replace(export, self._export())
         self._store_best_model()
 
     def save_metrics(self, row: MetricRow) -> None:
         """Adds a row to the run's history. It is stored within seconds, and before the next checkpoint."""
-        if self._outlives_group:
+        if self._hands_over:
             self.backlog.rows.append(row)
         if self._writer:
             self._writer.add_row(row)
@@ -198,11 +232,15 @@ class Checkpointer:
         """Raises the error of an upload that has failed, without waiting for any."""
         if self._writer:
             self._writer.is_idle()
+        if self._piece_writer:
+            self._piece_writer.queue.is_idle()
 
     def flush(self) -> None:
         """Waits until all that was saved is stored."""
         if self._writer:
             self._writer.flush()
+        if self._piece_writer:
+            self._piece_writer.queue.wait_for_all()
 
     def check_model_is_stored(self) -> None:
         """Raises unless the folder holds the whole best model. Call `flush` first."""
@@ -213,14 +251,32 @@ class Checkpointer:
     def close(self) -> None:
         if self._writer:
             self._writer.close()
+        if self._piece_writer:
+            self._piece_writer.queue.close()
+
+    def _has_lost_a_piece(self) -> bool:
+        """In a job of several pods, a broken group need not have lost a process of the pod that writes."""
+        return self._ranks.is_aborted and not self._hands_over
+
+    def _replace_best(self, export: Export | None, folder: Path | None) -> None:
+        if self._writer and (export, folder) != (self._best.export, self._best.folder):
+            self._writer.wait_for_last_model()
+        self._best.replace(export, folder)
 
     def _export(self) -> Path | None:
-        """Writes the current weights to a new folder, on the ranks that keep one."""
-        model = self._strategy.model_to_export()
-        if model is None or not (self._ranks.is_main or self._outlives_group):
+        """Writes the current weights to a new folder, on the ranks that keep one. The rest of their copy assists."""
+        keeps_one = self._ranks.local_rank == 0 if self._hands_over else self._ranks.is_main
+        if not (keeps_one or self._hands_over or self._strategy.replicas.is_main):
             return None
-        folder = self._best.new_folder()
-        self._exporter.export(model, folder)
+        folder = self._best.new_folder() if keeps_one else None
+        try:
+            with self._strategy.readable_weights():
+                if folder:
+                    self._exporter.export(self._model, folder)
+        except PeerLost:
+            if folder:
+                shutil.rmtree(folder)
+            raise
         return folder
 
     def _store_best_model(self) -> None:

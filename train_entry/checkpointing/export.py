@@ -1,5 +1,6 @@
 """Writes the files of `model/` to a local folder."""
 
+import contextlib
 import errno
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,10 +10,11 @@ from torch import nn
 
 from train_entry.config.experiment import Experiment
 from train_entry.distributed.context import Context
+from train_entry.distributed.sharding.weights import sharding_of
 from train_entry.errors import StorageError, first_line
 from train_entry.runs.model_card import CARD, ModelCard
 from train_entry.tasks.base import Task
-from train_entry.tasks.capabilities import HasAttachments
+from train_entry.tasks.capabilities import HasAttachments, StreamsWeights
 
 _NOT_ON_THE_CARD = ("output", "cluster", "storage", "logging", "checkpoint", "sweep")
 
@@ -34,7 +36,10 @@ class ModelExporter:
     def export(self, model: nn.Module, folder: Path) -> None:
         """Writes the model to an empty folder."""
         try:
-            self._task.save(model, folder)
+            # Any other task's `save` may need all the weights at once, as ordinary tensors.
+            sharding = None if isinstance(self._task, StreamsWeights) else sharding_of(model)
+            with sharding.whole_on_host() if sharding else contextlib.nullcontext():
+                self._task.save(model, folder)
             (folder / CARD).write_text(self._card.model_dump_json(indent=1), encoding="utf-8")
         except (OSError, safetensors.SafetensorError) as error:
             if getattr(error, "errno", None) != errno.ENOSPC and "No space" not in str(error):

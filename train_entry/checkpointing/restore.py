@@ -1,6 +1,11 @@
-"""Loads the newest whole checkpoint into a model and its optimizer, with no copy of the file in memory."""
+"""Loads the newest whole checkpoint into a model and its optimizer, however either is sharded.
 
-import re
+The ranks that hold the first copy of the model read the files, so that the store serves them once for all copies. They
+read straight into the model, and learn only at a file's end whether it was whole. If any was not, an older checkpoint
+overwrites every tensor on all of them, or the run is refused.
+"""
+
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from typing import Any
@@ -8,12 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from train_entry.checkpointing.state import MODEL_PREFIX, named_weights, unflatten_state
-from train_entry.checkpointing.tensor_file import DamagedFile, TensorReader, TensorSpec
+from train_entry.checkpointing.pieces import split_name
+from train_entry.checkpointing.state import MODEL_PREFIX, named_weights, unflatten_state, weight_of_state
+from train_entry.checkpointing.tensor_file import DamagedFile, TensorReader, TensorSpec, read_specs
 from train_entry.distributed.ranks import Ranks
+from train_entry.distributed.sharding.layout import Cut, cut_of
 from train_entry.distributed.strategy import ParallelStrategy
 from train_entry.errors import InputError
-from train_entry.runs.checkpoints import Checkpoints, Manifest, written_by_later_release
+from train_entry.runs.checkpoints import Checkpoints, Manifest, manifest_from, written_by_later_release
 
 
 def restore_newest(
@@ -26,70 +33,154 @@ def restore_newest(
 ) -> Manifest | None:
     """Returns the manifest of what it loaded, or None if the run has no checkpoint. This is a collective.
 
-    Rank 0 alone reads, so that the store serves the file once. It reads straight into the model, and learns only at
-    the file's end whether that was whole. If not, an older checkpoint overwrites every tensor, or the run is refused.
     `knows_progress` tells whether this release understands all of the loop's stored state.
     """
-    weights = named_weights(model)
-    tensors: dict[str, Tensor] = {}
-    specs: dict[str, TensorSpec] = {}
+    shards, replicas = strategy.shards, strategy.replicas
+    state = _State(model, ranks)
 
-    def allocate() -> None:
-        tensors.clear()
-        tensors.update(weights | _empty_optimizer_state(specs, model, ranks))
-
-    def read(manifest: Manifest) -> bool:
+    def lead(manifest: Manifest) -> bool:
         if manifest.state.keys() != {"progress", "optimizer"} or not knows_progress(manifest.state["progress"]):
             raise written_by_later_release(checkpoints.at(manifest.step))
+        shards.broadcast_json(manifest.model_dump(mode="json"))
+        return _read(checkpoints, manifest, state, shards)
+
+    found: dict[str, Any] | None = None
+    if ranks.is_main:
         try:
-            reader = TensorReader(checkpoints.tensor_file(manifest), manifest.tensors.size)
-            misfit = _first_misfit(reader.specs, weights)
-            if misfit is None:
-                specs.clear()
-                specs.update(reader.specs)
-                allocate()
-                reader.read_into(tensors)
-            is_whole = reader.sha256() == manifest.tensors.sha256
-        except (DamagedFile, FileNotFoundError):
-            return False
-        if is_whole and misfit:
-            raise InputError(
-                f"The checkpoint does not fit the model at {misfit}. Restore the code, or use --overwrite."
-            )
-        return is_whole
+            if manifest := checkpoints.newest_whole(read=lead):
+                specs = {name: asdict(spec) for name, spec in state.specs.items()}
+                found = {"manifest": manifest.model_dump(mode="json"), "specs": specs}
+        except InputError as error:
+            shards.broadcast_json(str(error))
+            raise
+        shards.broadcast_json(None)
+    elif replicas.is_main:
+        while order := shards.broadcast_json(None):
+            if isinstance(order, str):
+                raise InputError(order)
+            _read(checkpoints, manifest_from(order), state, shards)
 
-    def read_newest() -> dict[str, Any] | None:
-        manifest = checkpoints.newest_whole(read=read)
-        described = {name: asdict(spec) for name, spec in specs.items()}
-        return {"manifest": manifest.model_dump(mode="json"), "specs": described} if manifest else None
-
-    if (found := ranks.run_on_main(read_newest)) is None:
+    if (found := ranks.broadcast_json(found)) is None:
         return None
-    if not ranks.is_main:
-        specs.update({name: TensorSpec(**spec) for name, spec in found["specs"].items()})
-        allocate()
-    strategy.distribute(tensors)
-    manifest = Manifest.model_validate(found["manifest"])
-    optimizer.load_state_dict(unflatten_state(manifest.state["optimizer"], tensors))
+    manifest = manifest_from(found["manifest"])
+    if replicas.is_main:
+        shards.broadcast(state.tensors[name] for name in sorted(state.tensors.keys() - state.cuts.keys()))
+    else:
+        state.allocate({name: TensorSpec(**spec) for name, spec in found["specs"].items()}, manifest)
+    replicas.broadcast(state.tensors[name] for name in sorted(state.tensors) if state.tensors[name].numel())
+    state.update_strided_weights()
+    optimizer.load_state_dict(unflatten_state(manifest.state["optimizer"], state.tensors))
     return manifest
 
 
-def _first_misfit(specs: Mapping[str, TensorSpec], weights: Mapping[str, Tensor]) -> str | None:
-    """Returns the name of a weight that the file or the model lacks, or whose shapes differ."""
-    stored = {name: spec.shape for name, spec in specs.items() if name.startswith(MODEL_PREFIX)}
-    own = {name: list(weight.shape) for name, weight in weights.items()}
-    return next((name for name in sorted(stored | own) if stored.get(name) != own.get(name)), None)
+class _State:
+    """The tensors that this rank is to hold of a checkpoint: the model's own, and new ones for the optimizer."""
+
+    def __init__(self, model: nn.Module, ranks: Ranks) -> None:
+        self.specs: dict[str, TensorSpec] = {}
+        """The checkpoint's tensors, as they are when whole."""
+        self.tensors: dict[str, Tensor] = {}
+        self.cuts: dict[str, Cut] = {}
+        self._weights = named_weights(model)
+        self._weight_cuts = {name: cut for name, weight in self._weights.items() if (cut := cut_of(weight))}
+        # With several ranks, only one may have room for the state on the host. One process may have a device map, so
+        # there the optimizer moves each tensor to its weight.
+        self._device = next(model.parameters()).device if ranks.world_size > 1 else "cpu"
+
+    def first_misfit(self, specs: Mapping[str, TensorSpec]) -> str | None:
+        """Returns the name of a weight that the checkpoint or the model lacks, or whose shapes differ."""
+        stored = {name: spec.shape for name, spec in specs.items() if name.startswith(MODEL_PREFIX)}
+        own = {name: list(weight.shape) for name, weight in self._weights.items()}
+        own |= {name: cut.shape for name, cut in self._weight_cuts.items()}
+        return next((name for name in sorted(stored | own) if stored.get(name) != own.get(name)), None)
+
+    def allocate(self, specs: dict[str, TensorSpec], manifest: Manifest) -> None:
+        self.specs, self.cuts = specs, dict(self._weight_cuts)
+        # Pieces are read into ranges of a tensor's memory, so one in another layout gets its values afterwards.
+        self.tensors = {name: weight.detach().contiguous() for name, weight in self._weights.items()}
+        layout = dict(manifest.state["optimizer"]["dict"])
+        with_rows = {name for name, _ in layout["rows"]["dict"]}  # the optimizer itself spreads and cuts their state
+        for name, spec in specs.items():
+            if name.startswith(MODEL_PREFIX):
+                continue
+            weight = weight_of_state(name, layout["names"])
+            if weight not in with_rows and (cut := self._weight_cuts.get(f"{MODEL_PREFIX}{weight}")):
+                self.cuts[name] = cut
+                spec = TensorSpec(spec.dtype, [self._weights[f"{MODEL_PREFIX}{weight}"].numel()])
+            self.tensors[name] = spec.empty(self._device if weight and spec.shape else "cpu")
+
+    def update_strided_weights(self) -> None:
+        for name, weight in self._weights.items():
+            if not weight.is_contiguous():
+                weight.detach().copy_(self.tensors[name])
 
 
-def _empty_optimizer_state(specs: Mapping[str, TensorSpec], model: nn.Module, ranks: Ranks) -> dict[str, Tensor]:
-    """Allocates the tensors that the optimizer will keep.
+def _read(checkpoints: Checkpoints, manifest: Manifest, state: _State, shards: Ranks) -> bool:
+    """Fills the state, and returns on all `shards` whether every file was whole. Each reads those that it needs."""
+    files = [(checkpoints.at(manifest.step) / file.name, file) for file in manifest.files]
 
-    With several ranks, each weight's state goes straight to the model's device, since only rank 0 has room for it on
-    the host. One process may have a device map, so there the optimizer moves each tensor to its weight.
-    """
-    device = next(model.parameters()).device if ranks.world_size > 1 else "cpu"
-    return {
-        name: spec.empty(device if spec.shape and re.match(r"optimizer/state/\d+/", name) else "cpu")
-        for name, spec in specs.items()
-        if not name.startswith(MODEL_PREFIX)
-    }
+    def specs_of(index: int) -> dict[str, TensorSpec] | None:
+        try:
+            return read_specs(files[index][0], files[index][1].size)
+        except (DamagedFile, FileNotFoundError):
+            return None
+
+    by_rank = shards.all_gather_object({index: specs_of(index) for index in shards.own_indices(len(files))})
+    headers = {index: specs for each in by_rank for index, specs in each.items() if specs is not None}
+    if len(headers) < len(files) or (specs := _whole_specs(list(headers.values()), manifest)) is None:
+        return False
+    if (misfit := state.first_misfit(specs)) is None:
+        state.allocate(specs, manifest)
+
+    def read_file(index: int) -> bool:
+        targets = {} if misfit else _targets(headers[index], state, shards.is_main)
+        if not targets and index * shards.world_size // len(files) != shards.rank:  # so that each is checked by one
+            return True
+        try:
+            reader = TensorReader(files[index][0], files[index][1].size)
+            if reader.specs != headers[index]:
+                return False
+            reader.read_ranges(targets)
+            return reader.sha256() == files[index][1].sha256
+        except (DamagedFile, FileNotFoundError):
+            return False
+
+    is_whole = all(shards.all_gather_object(all(map(read_file, range(len(files))))))
+    if is_whole and misfit:
+        raise InputError(f"The checkpoint does not fit the model at {misfit}. Restore the code, or use --overwrite.")
+    return is_whole
+
+
+def _whole_specs(headers: list[dict[str, TensorSpec]], manifest: Manifest) -> dict[str, TensorSpec] | None:
+    """Returns each tensor's type and whole shape, or None unless the pieces make up exactly the manifest's tensors."""
+    shapes, specs = manifest.cut_shapes, {}
+    ranges: dict[str, list[tuple[int, int]]] = {name: [] for name in shapes}
+    for stored_name, spec in (entry for header in headers for entry in header.items()):
+        name, start = split_name(stored_name) if shapes else (stored_name, None)
+        if (start is None) == (name in shapes):
+            return None
+        specs[name] = TensorSpec(spec.dtype, shapes.get(name, spec.shape))
+        if start is not None:
+            ranges[name].append((start, start + math.prod(spec.shape)))
+    for name, pieces in ranges.items():
+        starts, ends = sorted(start for start, _ in pieces), sorted(end for _, end in pieces)
+        if [*starts, math.prod(shapes[name])] != [0, *ends]:
+            return None
+    return specs
+
+
+def _targets(header: Mapping[str, TensorSpec], state: _State, is_first: bool) -> dict[str, tuple[int, Tensor]]:
+    """Returns, for each stored tensor that this rank needs, how many values to skip and where the next go."""
+    targets = {}
+    for stored_name, spec in header.items():
+        name, start = (stored_name, None) if stored_name in state.specs else split_name(stored_name)
+        tensor, cut = state.tensors[name], state.cuts.get(name)
+        if cut is None and start is None:
+            if is_first:
+                targets[stored_name] = 0, tensor
+        elif cut or is_first:
+            stored, own = start or 0, cut.start if cut else 0
+            first, end = max(stored, own), min(stored + math.prod(spec.shape), own + tensor.numel())
+            if first < end:
+                targets[stored_name] = first - stored, tensor.view(-1)[first - own : end - own]
+    return targets

@@ -1,25 +1,44 @@
 """The state of a model and its optimizer as named tensors, with a JSON layout for all that is no tensor."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from train_entry.distributed.sharding.layout import Cut, cut_of
+from train_entry.distributed.sharding.weights import held_part
 from train_entry.distributed.strategy import model_tensors
 
 MODEL_PREFIX = "model/"
 
 
 def named_weights(model: nn.Module) -> dict[str, Tensor]:
-    """Returns the model's own tensors, under their names in a checkpoint."""
-    return {MODEL_PREFIX + name: tensor for name, tensor in model_tensors(model).items()}
+    """Returns the model's own tensors, or this rank's pieces of them, under their names in a checkpoint."""
+    return {MODEL_PREFIX + name: held_part(tensor) for name, tensor in model_tensors(model).items()}
 
 
 def flatten_state(model: nn.Module, optimizer: torch.optim.Optimizer) -> tuple[dict[str, Tensor], Any]:
     """Returns every tensor by its name, and the optimizer's `state_dict` with names in place of its tensors."""
     tensors = named_weights(model)
     return tensors, _flatten(optimizer.state_dict(), "optimizer", tensors)
+
+
+def weight_of_state(name: str, weights: Sequence[str]) -> str | None:
+    """Returns the weight for whose every value an optimizer's tensor has one. `weights` has them in its order."""
+    match = re.fullmatch(r"optimizer/state/(\d+)/(?!step$).+", name)
+    return weights[int(match[1])] if match and int(match[1]) < len(weights) else None
+
+
+def cuts_in(tensors: Mapping[str, Tensor], layout: Any) -> dict[str, Cut]:
+    """Returns where each piece lies, among the tensors that `flatten_state` gave with that layout."""
+    cuts = {name: cut for name, tensor in tensors.items() if (cut := cut_of(tensor))}
+    if not cuts:
+        return {}
+    weights = dict(layout["dict"])["names"]
+    owners = {name: weight_of_state(name, weights) for name in tensors}
+    return cuts | {name: cuts[MODEL_PREFIX + weight] for name, weight in owners.items() if weight}
 
 
 def unflatten_state(layout: Any, tensors: Mapping[str, Tensor]) -> Any:

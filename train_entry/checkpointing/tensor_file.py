@@ -1,7 +1,7 @@
 """A checkpoint's safetensors file, written and read with no spare copy of its tensors.
 
 The safetensors library would copy every tensor once more to write a file, and can read one only from a local disk or
-from memory as a whole. The format is an 8-byte length, a JSON header of that length, and the tensors' bytes.
+from memory as a whole.
 """
 
 import hashlib
@@ -15,21 +15,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from train_entry.distributed.tensor_header import DTYPE_NAMES, header_for
 from train_entry.storage import Location
 
-_DTYPE_NAMES = {
-    torch.float64: "F64",
-    torch.int64: "I64",
-    torch.float32: "F32",
-    torch.int32: "I32",
-    torch.float16: "F16",
-    torch.bfloat16: "BF16",
-    torch.int16: "I16",
-    torch.int8: "I8",
-    torch.uint8: "U8",
-    torch.bool: "BOOL",
-}
-_DTYPES = {name: dtype for dtype, name in _DTYPE_NAMES.items()}
+_DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 _LONGEST_HEADER = 100_000_000
 
 
@@ -42,14 +31,8 @@ class Snapshot:
 
     def take(self, tensors: Mapping[str, Tensor]) -> memoryview:
         """Copies the tensors, and returns the file's content. That is valid until the next call."""
-        entries, end = {}, 0
-        for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].element_size()):  # keeps all aligned
-            offsets = [end, end := end + tensor.nbytes]
-            entries[name] = {"dtype": _DTYPE_NAMES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": offsets}
-        header = json.dumps(entries).encode()
-        header += b" " * (-len(header) % 8)
-        header = len(header).to_bytes(8, "little") + header
-
+        header, places = header_for(tensors)
+        end = sum(tensor.nbytes for tensor in tensors.values())
         self._trained_weights = []
         if len(self._buffer) != len(header) + end:
             self._buffer = torch.empty(0, dtype=torch.uint8)  # frees the old one first
@@ -58,9 +41,9 @@ class Snapshot:
         file = self._buffer.numpy().data
         file[: len(header)] = header
         data = self._buffer[len(header) :]
-        for name, entry in entries.items():
+        for name, place in places.items():
             source = tensors[name].detach()
-            copy = data[slice(*entry["data_offsets"])].view(source.dtype).view(source.shape).copy_(source)
+            copy = data[place].view(source.dtype).view(source.shape).copy_(source)
             if tensors[name].requires_grad:
                 self._trained_weights.append(copy)
         return file
@@ -81,7 +64,7 @@ class TensorSpec:
 
     @classmethod
     def of(cls, tensor: Tensor) -> Self:
-        return cls(_DTYPE_NAMES[tensor.dtype], list(tensor.shape))
+        return cls(DTYPE_NAMES[tensor.dtype], list(tensor.shape))
 
     @property
     def nbytes(self) -> int:
@@ -95,6 +78,34 @@ class DamagedFile(Exception):
     """The file is no whole safetensors file."""
 
 
+def read_specs(file: Location, size: int) -> dict[str, TensorSpec]:
+    """Returns a file's tensors, of which it reads none. Raises `DamagedFile` unless they make up `size` bytes."""
+    if file.size() != size:
+        raise DamagedFile
+    return _parse_header(file.read(8, 8 + _header_length(file.read(0, 8), size)), size)
+
+
+def _header_length(first_bytes: bytes, size: int) -> int:
+    length = int.from_bytes(first_bytes, "little")
+    if length > min(size, _LONGEST_HEADER):
+        raise DamagedFile
+    return length
+
+
+def _parse_header(header: bytes, size: int) -> dict[str, TensorSpec]:
+    """Returns the tensors in the order of their bytes."""
+    try:
+        entries = sorted(json.loads(header).items(), key=lambda item: item[1]["data_offsets"])
+        specs = {name: TensorSpec(entry["dtype"], entry["shape"]) for name, entry in entries}
+        are_sizes = all(type(n) is int and n >= 0 for spec in specs.values() for n in spec.shape)
+        is_whole = are_sizes and 8 + len(header) + sum(spec.nbytes for spec in specs.values()) == size
+    except (ValueError, KeyError, TypeError, AttributeError):
+        is_whole = False
+    if not is_whole:
+        raise DamagedFile
+    return specs
+
+
 class TensorReader:
     """Reads a file once, from its start to its end, into tensors that exist already, and hashes it on the way."""
 
@@ -103,32 +114,25 @@ class TensorReader:
         self._chunks = file.chunks()
         self._unread = memoryview(b"")
         self._hasher = hashlib.sha256()
-        header_length = int.from_bytes(b"".join(self._take(8)), "little")
-        if header_length > min(size, _LONGEST_HEADER):
-            raise DamagedFile
-        header = b"".join(self._take(header_length))
-        try:
-            entries = sorted(json.loads(header).items(), key=lambda item: item[1]["data_offsets"])
-            self.specs = {name: TensorSpec(entry["dtype"], entry["shape"]) for name, entry in entries}
-            """The file's tensors, in the order of their bytes."""
-            are_sizes = all(type(n) is int and n >= 0 for spec in self.specs.values() for n in spec.shape)
-            is_whole = are_sizes and 8 + header_length + sum(spec.nbytes for spec in self.specs.values()) == size
-        except (ValueError, KeyError, TypeError, AttributeError):
-            is_whole = False
-        if not is_whole:
-            raise DamagedFile
+        header_length = _header_length(b"".join(self._take(8)), size)
+        self.specs = _parse_header(b"".join(self._take(header_length)), size)
 
-    def read_into(self, targets: Mapping[str, Tensor]) -> None:
-        """Overwrites each target, on any device, with the stored tensor of its name and shape."""
+    def read_ranges(self, targets: Mapping[str, tuple[int, Tensor]]) -> None:
+        """Fills each target, on any device, from the stored tensor of its name, after skipping that many values."""
         for name, spec in self.specs.items():
-            target = targets[name].detach()
-            is_same_layout = target.is_contiguous() and target.dtype == _DTYPES[spec.dtype]
-            stored = target if is_same_layout and target.is_cpu else spec.empty("cpu")
-            if spec.nbytes:
+            if name not in targets:
+                self._skip(spec.nbytes)
+                continue
+            (skipped, target), dtype = targets[name], _DTYPES[spec.dtype]
+            is_direct = target.is_contiguous() and target.dtype == dtype and target.is_cpu
+            stored = target if is_direct else torch.empty(target.shape, dtype=dtype)
+            self._skip(skipped * dtype.itemsize)
+            if stored.nbytes:
                 destination, start = stored.view(-1).view(torch.uint8).numpy().data, 0
-                for piece in self._take(spec.nbytes):
+                for piece in self._take(stored.nbytes):
                     destination[start : start + len(piece)] = piece
                     start += len(piece)
+            self._skip(spec.nbytes - skipped * dtype.itemsize - stored.nbytes)
             if stored is not target:
                 target.copy_(stored)
 
@@ -137,6 +141,10 @@ class TensorReader:
         for chunk in self._chunks:
             self._hasher.update(chunk)
         return self._hasher.hexdigest()
+
+    def _skip(self, count: int) -> None:
+        for _ in self._take(count):
+            pass
 
     def _take(self, count: int) -> Iterator[memoryview]:
         """Yields the next `count` bytes, in pieces."""

@@ -9,10 +9,13 @@ from typing import Any
 from torch import Tensor
 
 from train_entry.checkpointing.background import BackgroundQueue
+from train_entry.checkpointing.pieces import Pieces, check_is_finite
 from train_entry.checkpointing.tensor_file import Snapshot
-from train_entry.errors import StorageError, TrainingError
+from train_entry.console import log
+from train_entry.errors import StorageError
 from train_entry.models.sources import Base
 from train_entry.runs.best_model import NO_MODEL, StoredModel
+from train_entry.runs.checkpoints import ShardedManifest
 from train_entry.runs.folder import RunFolder
 from train_entry.runs.groups import position_of
 from train_entry.runs.history import Backlog, HistoryWriter, MetricRow
@@ -93,13 +96,18 @@ class RunWriter:
         scores = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
         self._queue.submit("model", lambda: self._store_model(files, step, scores))
 
-    def add_checkpoint(self, step: int, tensors: Mapping[str, Tensor], state: dict[str, Any]) -> None:
-        """Copies the tensors, and queues the copy. It waits for the last checkpoint, whose memory it reuses."""
+    def add_checkpoint(
+        self, step: int, tensors: Mapping[str, Tensor], state: dict[str, Any], pieces: Pieces | None
+    ) -> None:
+        """Copies the tensors, and queues the copy. It waits for the last checkpoint, whose memory it reuses.
+
+        With `pieces`, the checkpoint is committed only once the other ranks have stored theirs.
+        """
         started = time.monotonic()
         self._queue.wait_for("checkpoint")
         content = self._snapshot.take(tensors)
         self._queue_rows()
-        self._queue.submit("checkpoint", lambda: self._store_checkpoint(step, content, state))
+        self._queue.submit("checkpoint", lambda: self._store_checkpoint(step, content, state, pieces))
         self._stats.checkpoint_stall_seconds = time.monotonic() - started
 
     def flush(self) -> None:
@@ -156,17 +164,26 @@ class RunWriter:
             self._models_of_checkpoints = [manifest.model for manifest in manifests if manifest]
         models.prune(attempt, [model, *self._models_of_checkpoints])
 
-    def _store_checkpoint(self, step: int, content: memoryview, state: dict[str, Any]) -> None:
-        if not self._snapshot.is_finite():
-            raise TrainingError(f"The weights are not finite after step {step}. Lower optimizer.lr.")
-        attempt, started = self.attempt_id, time.monotonic()
+    def _store_checkpoint(self, step: int, content: memoryview, state: dict[str, Any], pieces: Pieces | None) -> None:
+        check_is_finite(self._snapshot, step)
+        attempt, checkpoints, started = self.attempt_id, self._folder.checkpoints, time.monotonic()
         self._inputs.check_unchanged()
         self._check_output_exists()
-        self._folder.checkpoints.store(attempt, step, content, state, self._best_model)
+        if pieces:
+            first = checkpoints.store_piece(attempt, step, 0, content)
+            if (others := pieces.wait_for_others(self._folder, attempt, step)) is None:
+                log.warning("The checkpoint of step %d is dropped, since a process was lost with its piece.", step)
+                return
+            files: dict[str, Any] = {"tensors": first, "pieces": others, "shapes": pieces.shapes}
+            checkpoints.commit(
+                ShardedManifest(step=step, attempt=attempt, state=state, model=self._best_model, **files)
+            )
+        else:
+            checkpoints.store(attempt, step, content, state, self._best_model)
         self._stats.checkpoint_step, self._stats.checkpoint_time = step, time.time()
         self._stats.saved = position_of(step, state["progress"]["validation_due"])
         self._stats.checkpoint_seconds = time.monotonic() - started
-        self._models_of_checkpoints = self._folder.checkpoints.prune(attempt, step, self._keep)
+        self._models_of_checkpoints = checkpoints.prune(attempt, step, self._keep)
         self._folder.models.prune(attempt, [self._best_model, *self._models_of_checkpoints])
 
     def _check_output_exists(self) -> None:

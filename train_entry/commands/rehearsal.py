@@ -3,11 +3,16 @@
 import logging
 from typing import Any
 
+from train_entry.commands.preview import hub_commits
 from train_entry.commands.requests import serve_request
-from train_entry.config.experiment import cache_of
+from train_entry.config.experiment import Experiment, cache_of
 from train_entry.console import log
+from train_entry.distributed.context import Context
 from train_entry.loading import load_experiment
 from train_entry.storage.scratch import scratch_folder
+from train_entry.tasks.registry import task_of
+from train_entry.tasks.streaming import training_splits
+from train_entry.training.load import load
 from train_entry.training.trainer import Trainer
 
 
@@ -17,7 +22,18 @@ def _serve(values: dict[str, Any]) -> None:
     with scratch_folder() as scratch:
         # The real cache, so that the run does not embed its texts a second time.
         overrides = {"output": scratch, "logging": None, "data.cache": cache_of(experiment)}
-        Trainer(load_experiment(values, overrides)).close()
+        rehearsed = load_experiment(values, overrides)
+        if experiment.train.shard == "none":
+            Trainer(rehearsed).close()
+        else:
+            _load_without_weights(rehearsed)
+
+
+def _load_without_weights(experiment: Experiment) -> None:
+    """Makes only the first half of a start, since the model may be too large for one process."""
+    context = Context(cache_folder=cache_of(experiment), revisions=hub_commits(experiment), is_sharded=True)
+    task = task_of(experiment)
+    load(experiment, task, training_splits(task), context)
 
 
 if __name__ == "__main__":

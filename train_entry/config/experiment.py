@@ -10,7 +10,7 @@ from train_entry.config.cluster import Cluster
 from train_entry.config.distill import Distill
 from train_entry.config.document import dump_yaml
 from train_entry.config.loop import Checkpoint, DataSection, Logging, Storage, Train, Validation
-from train_entry.config.optimization import Optimizer, Plateau, Schedule
+from train_entry.config.optimization import FUSED_OPTIMIZERS, OPTIMIZERS, Optimizer, Plateau, Schedule
 from train_entry.config.section import InputPath, KeyProblem, NamedPath, PathKey, Section, paths_in
 from train_entry.config.sweep import Sweep
 from train_entry.storage import Location
@@ -74,7 +74,24 @@ class Experiment(Section):
                 raise KeyProblem(key, "needs validation data. Set data.val, data.split_column or data.val_fraction.")
         if self.schedule.type != "noam" and self.schedule.min_lr > self.optimizer.lr:
             raise KeyProblem("schedule.min_lr", f"is above optimizer.lr ({self.optimizer.lr:g}). Lower it.")
+        if self.train.shard != "none":
+            self._check_optimizer_takes_pieces()
         return self
+
+    def _check_optimizer_takes_pieces(self) -> None:
+        name = self.optimizer.type
+        if name not in OPTIMIZERS:
+            raise KeyProblem(
+                "train.shard",
+                f"an optimizer then sees flat pieces of the weights, and {name} may need their shapes or norms. "
+                "Choose a built-in optimizer, or remove the key.",
+            )
+        if self.train.exact and self.train.thread_count != 1 and name not in FUSED_OPTIMIZERS:
+            raise KeyProblem(
+                "train.shard",
+                f"on several threads, the bits of {name} depend on where the weights are cut. With train.exact, "
+                f"remove train.threads, or choose one of {', '.join(FUSED_OPTIMIZERS)}.",
+            )
 
     @property
     def has_own_task(self) -> bool:

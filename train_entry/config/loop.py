@@ -105,6 +105,8 @@ class Train(Section):
     """Whether runs with one value of `micro_batches` and `threads` have the same bits at any process count."""
     threads: Annotated[Annotated[int, Field(ge=1, le=1024)] | None, AddedIn("0.2.0")] = None
     """The CPU threads of each process. The default is 1 with `exact`, and otherwise its share of the cores."""
+    shard: Annotated[Literal["none", "node", "all"], AddedIn("0.2.0")] = "none"
+    """Whether each process holds the whole model, or those of a node share one copy, or all do."""
     shuffle: bool = True
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
     clip_norm: PositiveFloat | None = None
@@ -136,6 +138,8 @@ class Train(Section):
                 "cannot go with train.exact, since the compiler chooses its kernels by the shapes that each process "
                 "has seen. Remove one of the two.",
             )
+        if self.shard != "none" and isinstance(self.device, dict):
+            raise KeyProblem("shard", "cannot go with a map in train.device, which is for one process. Remove the map.")
         self.at_most_one("epochs", "max_steps")
         self.at_most_one("batch_size", "max_tokens")
         self.at_most_one("clip_norm", "clip_value")

@@ -66,6 +66,7 @@ class OwnOptimizer(Optimizer):
     model_config = ConfigDict(extra="allow")
 
 
+FUSED_OPTIMIZERS = ("sgd", "adam", "adamw")
 OPTIMIZERS: dict[str, type[Optimizer]] = {
     "sgd": Sgd,
     "adam": Adam,

@@ -7,9 +7,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from torch import nn
 
 from train_entry.distributed.devices import seed_generators, to_device
 from train_entry.distributed.ranks import Ranks
+from train_entry.distributed.sharding.weights import sharding_of
 from train_entry.distributed.tensor_cache import TensorCache
 from train_entry.errors import Stopped
 from train_entry.pod_contract import VERSION
@@ -37,10 +39,16 @@ class Context:
     """With `train.exact`, the hardware, torch and thread count that this process computes with."""
     planned_place: tuple[int, int] = (0, 1)
     """This process's rank and the process count at the job's full size, which divide work done outside a group."""
+    is_sharded: bool = False
+    """Whether the model is to lie in pieces on several processes, so that none should load all of it."""
 
     @property
     def cache(self) -> TensorCache:
         return TensorCache(self.cache_folder, self.ranks, self.exact_platform)
+
+    @property
+    def autocast_dtype(self) -> torch.dtype | None:
+        return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(self.precision)
 
     def check_not_stopped(self) -> None:
         """Raises `Stopped` if this process was asked to stop."""
@@ -52,9 +60,8 @@ class Context:
         seed_generators(self.device, *purpose, exact=self.exact_platform is not None)
 
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
-        if self.precision == "fp32":
-            return contextlib.nullcontext()
-        return torch.autocast(self.device.type, torch.bfloat16 if self.precision == "bf16" else torch.float16)
+        dtype = self.autocast_dtype
+        return torch.autocast(self.device.type, dtype) if dtype else contextlib.nullcontext()
 
     def collate(self, examples: list[Any]) -> Any:
         """Applies torch's `default_collate`. It serves `Task.batch`, whose module must not import torch."""
@@ -65,18 +72,23 @@ class Context:
         moved: T = batch if self.device.type == "cpu" else to_device(batch, self.device)
         return moved
 
-    def map_distributed(self, batches: Sequence[np.ndarray], compute: Callable[[np.ndarray], T]) -> Iterator[T]:
+    def map_distributed(
+        self, batches: Sequence[np.ndarray], compute: Callable[[np.ndarray], T], model: nn.Module | None = None
+    ) -> Iterator[T]:
         """Computes each batch on one rank, and gives every rank all the results, in order.
 
-        Raises `Stopped` on all ranks if any was asked to stop.
+        `model` is the one that `compute` runs, if that may be sharded. Raises `Stopped` on all ranks if any was asked
+        to stop.
         """
-        if self.ranks.world_size == 1:
+        sharding = None if model is None else sharding_of(model)
+        if self.ranks.world_size == 1 and not sharding:
             return self._map_alone(batches, compute)
         own: list[T] = []
-        for index in self.ranks.own_indices(len(batches)):
-            if self.should_stop():
-                break
-            own.append(compute(batches[index]))
+        with sharding.in_use() if sharding else contextlib.nullcontext():
+            for index in self.ranks.own_indices(len(batches)):
+                if self.should_stop():
+                    break
+                own.append(compute(batches[index]))
         by_rank = self.ranks.all_gather_object(own)
         if sum(map(len, by_rank)) < len(batches):
             raise Stopped("stopped on request")

@@ -14,6 +14,7 @@ from train_entry.config.loop import Train
 from train_entry.console import log
 from train_entry.errors import InputError, listed
 
+_ALIGNMENT = 64
 _NO_DETERMINISTIC_KERNEL = re.compile(r"(.+) does not have a deterministic implementation")
 
 
@@ -51,14 +52,21 @@ def _deterministic_kernels() -> Iterator[None]:
         torch.backends.cudnn.benchmark = benchmark
 
 
-def check_weights_rest_in_forward(model: nn.Module) -> None:
+def check_weights_rest_in_forward(model: nn.Module, key: str = "train.exact") -> None:
     """Refuses an embedding that rescales the rows which it looks up, since each rank would rescale others."""
     for name, module in model.named_modules():
         if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
             raise InputError(
-                f"train.exact: {name or 'the model'} has max_norm, which changes its weights in the forward pass. "
+                f"{key}: {name or 'the model'} has max_norm, which changes its weights in the forward pass. "
                 "Normalise its output instead, or remove the key."
             )
+
+
+def align_weights(model: nn.Module) -> None:
+    """Copies the weights that lie where a mapped file has them, since a product's bits depend on their alignment."""
+    for weight in model.parameters():
+        if weight.data_ptr() % _ALIGNMENT:
+            weight.data = weight.data.clone()
 
 
 def describe_platform(device: torch.device) -> str:

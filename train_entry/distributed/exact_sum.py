@@ -53,7 +53,12 @@ class ExactSum:
         self._ranks = ranks
         self._rounds = plan_rounds(micro_batches, ranks.world_size)
         self.own_micro_batches: Sequence[int] = [number for shares in self._rounds for number in self._own(shares)]
-        self._sums = [_OwnedSum(bucket.values, ranks.world_size, micro_batches) for bucket in buffer.buckets]
+        alone = ranks.world_size == 1
+        self._received = [each.values if alone else torch.empty_like(each.values) for each in buffer.buckets]
+        """For each bucket, what the ranks computed for this one's range in the last round, one after the other."""
+        self._sums = [
+            OrderedSum(each.new_empty(len(each) // ranks.world_size), micro_batches, alone) for each in self._received
+        ]
         self._overlap = BucketOverlap(buffer, self._start_exchange)
         self._hooks = [gradient.parameter.register_hook(_coalesced) for gradient in buffer.gradients]
         self._exchanges: list[Pending] = []
@@ -85,12 +90,12 @@ class ExactSum:
         return shares[self._ranks.rank] if self._ranks.rank < len(shares) else range(0)
 
     def _start_exchange(self, index: int) -> Pending:
-        return self._ranks.start_all_to_all(self._sums[index].received, self._buffer.buckets[index].values)
+        return self._ranks.start_all_to_all(self._received[index], self._buffer.buckets[index].values)
 
     def _add_round(self, shares: list[range]) -> None:
-        for exchange, owned in zip(self._exchanges, self._sums, strict=True):
+        for exchange, owned, received in zip(self._exchanges, self._sums, self._received, strict=True):
             exchange.wait()
-            owned.add_received(shares)
+            owned.add(shares, received.view(self._ranks.world_size, -1))
 
     def _check_single_gradients(self) -> None:
         """Refuses a weight that got two gradients, since adding them one by one to a group's sum gives other bits."""
@@ -102,20 +107,18 @@ class ExactSum:
         self._buffer.attach()
 
 
-class _OwnedSum:
-    """The sum over the micro-batches of this rank's range of one bucket."""
+class OrderedSum:
+    """The sum over a step's micro-batches of one range of the gradient, in the fixed order."""
 
-    def __init__(self, bucket: Tensor, world_size: int, micro_batches: int) -> None:
-        self.received = bucket if world_size == 1 else torch.empty_like(bucket)
-        """What each rank computed for this range in the last round, one after the other."""
-        self._by_rank = self.received.view(world_size, -1)
-        self.total = torch.empty_like(self._by_rank[0])
-        self._group_sum = self.total if world_size == 1 else torch.zeros_like(self.total)
+    def __init__(self, total: Tensor, micro_batches: int, takes_whole_groups: bool = False) -> None:
+        self.total = total
+        has_partial_groups = micro_batches > GROUP_SIZE and not takes_whole_groups
+        self._group_sum = torch.zeros_like(total) if has_partial_groups else total
         self._micro_batches = micro_batches
 
-    def add_received(self, shares: list[range]) -> None:
-        """Adds the round's results in their order. The first micro-batch of a step begins a new sum."""
-        for share, values in zip(shares, self._by_rank, strict=False):
+    def add(self, shares: Sequence[range], by_rank: Tensor) -> None:
+        """Adds what each rank computed in a round. The first micro-batch of a step begins a new sum."""
+        for share, values in zip(shares, by_rank, strict=False):
             is_first_group = share.start < GROUP_SIZE
             begins_group = share.start % GROUP_SIZE == 0
             ends_group = share.stop % GROUP_SIZE == 0 or share.stop == self._micro_batches

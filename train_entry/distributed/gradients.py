@@ -14,10 +14,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from train_entry.distributed.norm import exact_norm, sum_of_squares
+from train_entry.distributed.ranks import Ranks
+
 BUCKET_BYTES = 16 << 20
 _ALIGNMENT = 16
-# CUDA's `dot` takes fewer than 2**31 values.
-_MOST_VALUES_IN_A_DOT = 2**30
 
 
 @dataclass(frozen=True)
@@ -93,13 +94,9 @@ class GradientBuffer:
             if gradient.grad is not gradient.total:
                 gradient.grad.copy_(gradient.total)
 
-    def norm(self) -> float:
-        """Returns the L2 norm of all the gradients together."""
-        chunks = [chunk for values in self._values for chunk in values.split(_MOST_VALUES_IN_A_DOT)]
-        squares = sum(float(chunk.dot(chunk)) for chunk in chunks)
-        if math.isinf(squares):  # large finite gradients overflow when squared in 32 bits
-            return math.hypot(*(float(torch.linalg.vector_norm(chunk, dtype=torch.float64)) for chunk in chunks))
-        return math.sqrt(squares)
+    def norm(self, exact: bool = False) -> float:
+        """Returns the L2 norm of all the gradients together. With `exact`, it has the bits of a sharded run's."""
+        return exact_norm(self._values, Ranks()) if exact else math.sqrt(sum_of_squares(self._values))
 
     def scale(self, factor: float) -> None:
         if factor != 1:

@@ -17,6 +17,7 @@ from train_entry.errors import PeerLost, whole_text
 T = TypeVar("T")
 
 _ABORT_TAG = 0x7AB0
+_CONNECTING = timedelta(seconds=60)
 
 
 class Pending:
@@ -49,6 +50,10 @@ class Ranks:
         """Whether this process waits in a collective, and so is not the one that holds the others up."""
         self._timeout = timedelta(seconds=timeout_seconds)
         self._is_aborted = False
+        self._group: Any = None
+        self._world = self
+        """The ranks that these are a subgroup of, or else themselves."""
+        self._subgroups: list[Ranks] = []
 
     @classmethod
     def from_environment(cls, timeout_seconds: float) -> "Ranks":
@@ -67,16 +72,43 @@ class Ranks:
     def is_main(self) -> bool:
         return self.rank == 0
 
+    @property
+    def process_group(self) -> Any:
+        return self._group or dist.group.WORLD
+
+    @property
+    def is_aborted(self) -> bool:
+        return self._world._is_aborted
+
+    def split(self, groups: Sequence[Sequence[int]]) -> "Ranks":
+        """Returns this rank's place in the one of `groups` that it is in. This is a collective."""
+        (own,) = [list(each) for each in groups if self.rank in each]
+        if len(own) == self.world_size:
+            return self
+        subgroup = Ranks(own.index(self.rank), len(own), self.local_rank, None, self._timeout.total_seconds())
+        subgroup._world = self
+        if len(own) > 1:
+            backend = "cpu:gloo,cuda:nccl" if "nccl" in dist.get_backend() else "gloo"
+            self.barrier()  # connecting cannot be called off, so it begins only once all are there
+            with self._waiting():
+                subgroup._group, _ = dist.new_subgroups_by_enumeration(groups, _CONNECTING, backend)
+            subgroup._group.set_timeout(self._timeout)
+            subgroup._cpu_group = subgroup._group
+            self._subgroups.append(subgroup)
+        return subgroup
+
     def abort(self) -> None:
         """Makes every collective of this process raise `PeerLost`, those that wait included. Any thread may call it."""
-        was_aborted, self._is_aborted, world = self._is_aborted, True, dist.group.WORLD
-        if was_aborted or world is None:
+        was_aborted, self._is_aborted, group = self._is_aborted, True, self.process_group
+        if was_aborted or group is None:
             return
-        world.abort()
+        group.abort()
         # That frees NCCL, and not gloo. But gloo closes all its connections when a receive times out.
         for peer in set(range(self.world_size)) - {self.rank}:
             with contextlib.suppress(RuntimeError):
-                (self._cpu_group or world).recv([torch.empty(1)], peer, _ABORT_TAG).wait(timedelta(milliseconds=1))
+                (self._cpu_group or group).recv([torch.empty(1)], peer, _ABORT_TAG).wait(timedelta(milliseconds=1))
+        for subgroup in self._subgroups:
+            subgroup.abort()
 
     def own_indices(self, count: int) -> range:
         """Returns this rank's share of `count` items: rank r of W takes r, r + W, and so on."""
@@ -109,6 +141,12 @@ class Ranks:
         self.all_reduce(tensor)
         return tensor.tolist()
 
+    def minimum(self, number: int) -> int:
+        """Returns the lowest of the ranks' numbers."""
+        tensor = torch.tensor([number])
+        self._start(functools.partial(dist.all_reduce, op=dist.ReduceOp.MIN), tensor).wait()
+        return int(tensor)
+
     def barrier(self) -> None:
         """Returns once every rank has called it. It does not wait for a GPU."""
         self.all_reduce_numbers([0])
@@ -116,7 +154,7 @@ class Ranks:
     def broadcast(self, tensors: Iterable[torch.Tensor], source: int = 0) -> None:
         """Overwrites each tensor with the source's."""
         for tensor in tensors:
-            self._start(functools.partial(dist.broadcast, src=source), tensor.detach()).wait()
+            self._start(functools.partial(dist.broadcast, group_src=source), tensor.detach()).wait()
 
     def broadcast_bytes(self, content: bytes, source: int = 0) -> bytes:
         """Returns the source's `content`."""
@@ -162,23 +200,23 @@ class Ranks:
     @contextlib.contextmanager
     def _waiting(self) -> Iterator[None]:
         """Wraps a call that may wait for peers. After `abort`, not even one that returns is trusted."""
-        self.is_waiting = True
+        self._world.is_waiting = True
         try:
             with _detecting_lost_peers():
-                if not self._is_aborted:
+                if not self.is_aborted:
                     yield
-                    if not self._is_aborted:
+                    if not self.is_aborted:
                         return
                 raise PeerLost("the group was called off")
         except RuntimeError as error:
-            if self._is_aborted:
+            if self.is_aborted:
                 raise PeerLost("the group was called off") from error
             raise
         finally:
-            self.is_waiting = False
+            self._world.is_waiting = False
 
     def _group_for(self, tensor: torch.Tensor) -> Any:
-        return self._cpu_group if tensor.is_cpu else None
+        return self._cpu_group if tensor.is_cpu else self._group
 
 
 @contextlib.contextmanager

@@ -2,24 +2,30 @@
 
 import contextlib
 import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Protocol
 
 from torch import Tensor, nn
 
 from train_entry.distributed.buffers import ModelBuffers
-from train_entry.distributed.determinism import check_weights_rest_in_forward
+from train_entry.distributed.determinism import align_weights, check_weights_rest_in_forward
 from train_entry.distributed.exact_sum import ExactSum
 from train_entry.distributed.gradients import GradientBuffer
 from train_entry.distributed.ranks import Ranks
 from train_entry.distributed.reduction import AllReduce, Reduction
-from train_entry.errors import PeerLost
 
 _WITHOUT_FROZEN_WEIGHTS: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 class ParallelStrategy(Protocol):
     """All that depends on which rank holds which weights. Every rank makes the same calls, in the same order."""
+
+    shards: Ranks
+    """The ranks that together hold one copy of the model."""
+    replicas: Ranks
+    """The ranks that hold the same part of it as this one."""
+    survives_loss_of_peer: bool
+    """Whether one node holds a whole copy."""
 
     def wrap(self, model: nn.Module) -> nn.Module:
         """Returns the model to train."""
@@ -51,14 +57,8 @@ class ParallelStrategy(Protocol):
     def finalise_gradients(self, factor: float, clip_value: float | None) -> None:
         """Scales and then clips the reduced gradient, and leaves it in each parameter's `grad`."""
 
-    def pieces_to_save(self, state: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-        """Returns the part of the model's and optimizer's tensors that this rank writes to a checkpoint."""
-
-    def distribute(self, state: Mapping[str, Tensor]) -> None:
-        """Fills this rank's tensors in place, after rank 0 has read a checkpoint into its own."""
-
-    def model_to_export(self) -> nn.Module | None:
-        """Returns the model with whole weights on each node's first rank, and None on the others."""
+    def readable_weights(self) -> contextlib.AbstractContextManager[None]:
+        """Lets any of `shards` read the model's whole weights, for an export. All of them must enter it."""
 
     def close(self) -> None:
         """Removes what it added to the model."""
@@ -70,18 +70,20 @@ class Replicated:
     With `exact`, neither the sums nor the buffers depend on the number of ranks.
     """
 
+    survives_loss_of_peer = True
     _model: nn.Module
     _buffers: ModelBuffers
     _gradients: GradientBuffer
 
     def __init__(self, exact: bool = False) -> None:
-        self._ranks = Ranks()
+        self.shards = self.replicas = Ranks()
         self._reduction: Reduction | None = None
         self._exact = exact
 
     def wrap(self, model: nn.Module) -> nn.Module:
         if self._exact:
             check_weights_rest_in_forward(model)
+            align_weights(model)
         self._model, self._buffers = model, ModelBuffers(model)
         return model
 
@@ -91,33 +93,21 @@ class Replicated:
             for gradient in self._gradients.gradients:
                 gradient.parameter.grad = None
             del self._gradients, self._loss_sums
-        self._ranks = ranks
+        self.replicas = ranks
 
     def share_first_weights(self) -> None:
-        self._ranks.broadcast(model_tensors(self._model).values())
+        self.replicas.broadcast(model_tensors(self._model).values())
 
     def track_gradients(self, parameters: Iterable[nn.Parameter], loss_terms: int, micro_batches: int) -> Sequence[int]:
-        self._gradients = GradientBuffer(parameters, loss_terms + 1, self._ranks.world_size)
+        self._gradients = GradientBuffer(parameters, loss_terms + 1, self.replicas.world_size)
         self._loss_sums = self._gradients.scalars[:loss_terms]
-        self._reduction = (ExactSum if self._exact else AllReduce)(self._gradients, self._ranks, micro_batches)
+        self._reduction = (ExactSum if self._exact else AllReduce)(self._gradients, self.replicas, micro_batches)
         return self._reduction.own_micro_batches
 
     def accumulate(self, numbers: Collection[int], forward_backward: Callable[[int], None]) -> None:
         assert self._reduction
-        before = after = self._buffers_before_step = self._buffers.snapshot()
-
-        # Every micro-batch starts from the step's buffers, and those of micro-batch 0, on rank 0, are kept.
-        def from_the_same_buffers(number: int) -> None:
-            nonlocal after
-            self._buffers.restore(before)
-            forward_backward(number)
-            if number == 0:
-                after = self._buffers.snapshot()
-
-        with self._undoing_step_if_peer_is_lost():
-            self._reduction.accumulate(numbers, from_the_same_buffers if self._exact else forward_backward)
-        if self._exact:
-            self._buffers.restore(after)
+        with self._buffers.during_step(forward_backward, self._exact) as compute:
+            self._reduction.accumulate(numbers, compute)
 
     def add_loss(self, term: int, value: Tensor) -> None:
         # Rounded to the sum's type first, so that a group's sum is the same wherever it is made.
@@ -125,10 +115,10 @@ class Replicated:
 
     def finish_backward(self) -> tuple[list[float], float]:
         assert self._reduction
-        with self._undoing_step_if_peer_is_lost():
+        with self._buffers.undoing_step_if_peer_is_lost():
             self._reduction.finish()
-            self._buffers.broadcast(self._ranks)  # so that any rank's state can be the one that goes on
-        return self._loss_sums.tolist(), self._gradients.norm()
+            self._buffers.broadcast(self.replicas)  # so that any rank's state can be the one that goes on
+        return self._loss_sums.tolist(), self._gradients.norm(self._exact)
 
     def finalise_gradients(self, factor: float, clip_value: float | None) -> None:
         self._gradients.scale(factor)
@@ -136,32 +126,23 @@ class Replicated:
             self._gradients.clamp(clip_value)
         self._gradients.before_optimizer_step()
 
-    def pieces_to_save(self, state: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-        return state if self._ranks.is_main else {}
-
-    def distribute(self, state: Mapping[str, Tensor]) -> None:
-        self._ranks.broadcast(state[name] for name in sorted(state))
-
-    def model_to_export(self) -> nn.Module | None:
-        return self._model if self._ranks.local_rank == 0 else None
+    def readable_weights(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
 
     def close(self) -> None:
         if self._reduction:
             self._reduction.close()
             self._reduction = None
 
-    @contextlib.contextmanager
-    def _undoing_step_if_peer_is_lost(self) -> Iterator[None]:
-        try:
-            yield
-        except PeerLost:
-            self._buffers.restore(self._buffers_before_step)
-            raise
-
 
 def leave_out_frozen_weights(model: nn.Module) -> None:
     """Declares that every process loads the same frozen weights by itself, so that they are never stored or sent."""
     _WITHOUT_FROZEN_WEIGHTS.add(model)
+
+
+def is_left_out(model: nn.Module, tensor: Tensor) -> bool:
+    """Tells whether one of the model's tensors is a frozen weight that is no part of its state."""
+    return isinstance(tensor, nn.Parameter) and not tensor.requires_grad and model in _WITHOUT_FROZEN_WEIGHTS
 
 
 def model_tensors(model: nn.Module) -> dict[str, Tensor]:
@@ -171,7 +152,6 @@ def model_tensors(model: nn.Module) -> dict[str, Tensor]:
     """
     unique: dict[int, tuple[str, Tensor]] = {}
     for name, tensor in model.state_dict(keep_vars=True).items():
-        is_frozen = isinstance(tensor, nn.Parameter) and not tensor.requires_grad
-        if not (is_frozen and model in _WITHOUT_FROZEN_WEIGHTS):
+        if not is_left_out(model, tensor):
             unique.setdefault(id(tensor), (name, tensor))
     return dict(unique.values())

@@ -50,6 +50,7 @@ def choose_group(known: Knowledge, rules: Rules, job: JobKey, number: int) -> Gr
     # A state from outside the last group may be of another branch, whose history the leader's files do not hold.
     outsiders = [present[member].position for member in set(members) - set(last.members if last else ())]
     goes_on = last and leader == last.leader and max(outsiders, default=NO_POSITION) <= present[leader].position
+    goes_on = goes_on and not (trains and rules.starts_from_checkpoint)
     return Group(
         number=number,
         job=job,

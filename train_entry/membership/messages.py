@@ -16,6 +16,8 @@ class Rules:
     nodes: int
     min_nodes: int
     max_failures: int
+    starts_from_checkpoint: bool = False
+    """Whether the members hold only pieces of one state, so that each group goes back to what is stored."""
     beat: float = 0.25
     silence: float = 10
     """How long a member of a working group may be silent."""

@@ -1,5 +1,6 @@
 """Builds a tokenizer and a transformers model from the `model` section."""
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 import transformers
 
 from train_entry.console import log
+from train_entry.distributed.deferred import deferring_weights
 from train_entry.errors import InputError, listed
 from train_entry.importing import import_object
 from train_entry.models.config import DEFAULT_MAX_LENGTH, TransformerModel
@@ -39,11 +41,12 @@ def build_transformer(
     head_config: dict[str, Any],
     as_first_release: bool,
     base: Base | None = None,
+    defers: bool = False,
 ) -> tuple[Any, set[str]]:
     """Returns the model to train, from `source` or else from scratch, and the names of the weights that `source` lacks.
 
     `auto_class` is transformers' Auto class for the task, and `head_config` holds values such as the labels. If
-    `source` is an adapter, the weights are those of its `base`.
+    `source` is an adapter, the weights are those of its `base`. With `defers`, the matrices take no memory.
     """
     cls = _named_class(config.model_class, "model.class") or auto_class
     with loading("model.pretrained" if source else "model.config", source.name if source else "the model"):
@@ -51,14 +54,15 @@ def build_transformer(
         hf_config = build_config(config, cls, stored_hf_config, tokenizer, head_config, as_first_release)
         dtype = torch.bfloat16 if config.dtype == "bf16" else torch.float32
         unloaded: set[str] = set()
-        if source is None:
-            model = _from_config(cls, hf_config)
-        elif base and source.is_adapter:
-            model = _load_base(cls, base, source, hf_config, dtype)
-        else:
-            model, unloaded = _load_pretrained(cls, source, hf_config, dtype)
-            if "id2label" in head_config:
-                fit_head(model, stored_hf_config, unloaded, str(config.pretrained))
+        with deferring_weights() if defers else contextlib.nullcontext():
+            if source is None:
+                model = _from_config(cls, hf_config)
+            elif base and source.is_adapter:
+                model = _load_base(cls, base, source, hf_config, dtype)
+            else:
+                model, unloaded = _load_pretrained(cls, source, hf_config, dtype)
+                if "id2label" in head_config:
+                    fit_head(model, stored_hf_config, unloaded, str(config.pretrained))
         known = vocabulary_size(model)
         if set(range(known, len(tokenizer))) - set(added_ids(config, tokenizer)):
             raise InputError(f"model.tokenizer: it has {len(tokenizer):,} tokens, and the model knows only {known:,}.")

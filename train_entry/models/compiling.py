@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from train_entry.distributed.sharding.weights import own_forward
 from train_entry.errors import InputError
 
 
@@ -28,7 +29,7 @@ def compile_blocks(model: nn.Module, device: torch.device) -> None:
 
 def is_compiled(block: nn.Module) -> bool:
     """Tells whether `compile_blocks` replaced this block's forward pass."""
-    return isinstance(block.forward, _CompiledForward)
+    return isinstance(own_forward(block), _CompiledForward)
 
 
 def _call(forward: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from train_entry.distributed.sharding.weights import sharding_of
 from train_entry.models.grouping import PaddedLayout, group_by_length, make_layout
 from train_entry.models.packed_bert.encoder import can_pack, last_states, packed_head, packed_states
 from train_entry.models.padding import head_reads_padding, sees_padding
@@ -86,8 +87,12 @@ def _padding_config(model: Any) -> dict[str, Any]:
 def padded_layout(model: Any, tokens: Tokens, may_pad: bool = True) -> PaddedLayout:
     """Groups the sequences by length. A model that would see padding gets groups of one length each."""
     device = tokens.ids.device
-    max_padding = _MAX_PADDING[device.type] if may_pad and not sees_padding(_padding_config(model)) else 0
-    return group_by_length(tokens.lengths, max_padding, device)
+    if not may_pad or sees_padding(_padding_config(model)):
+        return group_by_length(tokens.lengths, 0, device)
+    # A sharded model would be gathered again for each group, and would hold its whole gradient until the last.
+    if (sharding := sharding_of(model)) and not sharding.is_exact:
+        return make_layout([np.arange(len(tokens.lengths))], tokens.lengths, device)
+    return group_by_length(tokens.lengths, _MAX_PADDING[device.type], device)
 
 
 def _pad_left(inputs: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -15,6 +15,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
+from train_entry.distributed.deferred import values_of
 from train_entry.distributed.strategy import leave_out_frozen_weights
 from train_entry.errors import InputError, listed
 from train_entry.models.config import Lora
@@ -103,7 +104,9 @@ def load_adapter(model: Any, base: Base, folder: Path, key: str) -> None:
 def save_adapter(model: Any, adapter: Adapter, folder: Path) -> None:
     """Writes the adapter as peft does, with the model's config, its generation settings and the record of its base."""
     record, model_class = adapter.base.record, type(model)
-    weights = {name: weight.detach().cpu().contiguous() for name, weight in _weights(adapter).items()}
+    weights = {
+        name: values_of(weight).detach().to("cpu", copy=True).contiguous() for name, weight in _weights(adapter).items()
+    }
     save_file(weights, folder / ADAPTER_WEIGHTS, metadata={"format": "pt"})
     values = adapter.wrapper.active_peft_config.to_dict()
     values |= {"base_model_name_or_path": record.name, "revision": record.commit, "inference_mode": True}

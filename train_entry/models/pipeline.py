@@ -6,10 +6,10 @@ Every stage is the same in any world. The last step, `ParallelStrategy.wrap`, co
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import nn
 
 from train_entry.config.experiment import Experiment
+from train_entry.distributed.context import Context
 from train_entry.distributed.devices import seed_generators
 from train_entry.errors import InputError
 from train_entry.models.compiling import compile_blocks
@@ -19,9 +19,9 @@ from train_entry.models.freezing import freeze
 from train_entry.models.lora import adapt
 
 
-def build_model(load: Callable[[], nn.Module], experiment: Experiment, device: torch.device) -> nn.Module:
+def build_model(load: Callable[[], nn.Module], experiment: Experiment, context: Context) -> nn.Module:
     """Returns the model that `load` gives, after the stages that the experiment asks for."""
-    train = experiment.train
+    train, device = experiment.train, context.device
     seed_generators(device, experiment.seed, "weights", exact=train.exact)
     model = load()
     if isinstance(experiment.model, TransformerModel):
@@ -30,7 +30,8 @@ def build_model(load: Callable[[], nn.Module], experiment: Experiment, device: t
         freeze(model, experiment.model.freeze)
     if train.gradient_checkpointing:
         _recompute_activations(model)
-    model.to(device)
+    if not context.is_sharded:  # of which only pieces go to the device
+        model.to(device)
     if isinstance(train.device, dict):
         apply_device_map(model, train.device, device)
     if train.compile:

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from train_entry.distributed.sharding.layout import cut_of
+from train_entry.distributed.sharding.weights import held_part
 from train_entry.errors import InputError
 from train_entry.optim.trainable_rows import TrainableRows
 
@@ -16,7 +18,7 @@ from train_entry.optim.trainable_rows import TrainableRows
 def store_by_name(optimizer: torch.optim.Optimizer, model: nn.Module, tables: Sequence[TrainableRows]) -> None:
     """Registers hooks that add the weights' names and trained rows to the state dict, and follow them on loading."""
     weights = dict(model.named_parameters())
-    name_of = {id(weight): name for name, weight in weights.items()}
+    name_of = {id(held_part(weight)): name for name, weight in weights.items()}
     name_of |= {id(table.weight): name_of[id(table.embedding.weight)] for table in tables}
     in_order = [weight for group in optimizer.param_groups for weight in group["params"]]
     names = [name_of.get(id(weight), str(position)) for position, weight in enumerate(in_order)]
@@ -40,7 +42,7 @@ def store_by_name(optimizer: torch.optim.Optimizer, model: nn.Module, tables: Se
                 if name in rows or name in old_rows:
                     table_rows = len(weights[name])
                     state = {
-                        k: _remap_rows(value, old_rows.get(name), rows.get(name), table_rows)
+                        k: _own_piece(_remap_rows(value, old_rows.get(name), rows.get(name), table_rows), weights[name])
                         for k, value in state.items()
                     }
                 key = positions[name]
@@ -50,6 +52,14 @@ def store_by_name(optimizer: torch.optim.Optimizer, model: nn.Module, tables: Se
 
     optimizer.register_state_dict_post_hook(on_store)
     optimizer.register_load_state_dict_pre_hook(on_load)
+
+
+def _own_piece(value: Any, table: Tensor) -> Any:
+    """Returns this rank's piece of a table's whole state, if the table is sharded."""
+    piece = held_part(table)
+    if not ((cut := cut_of(piece)) and isinstance(value, Tensor) and value.ndim == 2):
+        return value
+    return value.flatten()[cut.start : cut.start + len(piece)].clone()
 
 
 def _remap_rows(value: Any, old_rows: Tensor | None, new_rows: Tensor | None, table_rows: int) -> Any:

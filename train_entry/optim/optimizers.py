@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from train_entry.config.optimization import Optimizer
+from train_entry.config.optimization import FUSED_OPTIMIZERS, Optimizer
 from train_entry.config.plugins import section_arguments
+from train_entry.distributed.sharding.weights import held_part
 from train_entry.errors import InputError
 from train_entry.importing import import_object
 from train_entry.optim.optimizer_state import store_by_name
@@ -22,7 +23,6 @@ _CLASSES: dict[str, type[torch.optim.Optimizer]] = {
     "adadelta": torch.optim.Adadelta,
     "rmsprop": torch.optim.RMSprop,
 }
-_FUSED = ("sgd", "adam", "adamw")
 
 
 def build_optimizer(config: Optimizer, model: nn.Module, tables: Sequence[TrainableRows] = ()) -> torch.optim.Optimizer:
@@ -33,7 +33,7 @@ def build_optimizer(config: Optimizer, model: nn.Module, tables: Sequence[Traina
     arguments: dict[str, Any] = config.model_dump(exclude={"type", "weight_decay"})
     if "betas" in arguments:
         arguments["betas"] = tuple(arguments["betas"])
-    if config.type in _FUSED:
+    if config.type in FUSED_OPTIMIZERS:
         arguments["fused"] = True
     no_decay, trainable = _biases_and_norm_weights(model), trained_weights(model, tables)
     groups = [
@@ -52,9 +52,12 @@ def build_optimizer(config: Optimizer, model: nn.Module, tables: Sequence[Traina
 
 
 def trained_weights(model: nn.Module, tables: Sequence[TrainableRows]) -> list[nn.Parameter]:
-    """Returns the parameters that the optimizer updates, with trainable rows in place of their whole tables."""
+    """Returns the parameters that the optimizer updates, with trainable rows in place of their whole tables.
+
+    Of a sharded weight, that is this rank's piece.
+    """
     replacements = {id(table.embedding.weight): table.weight for table in tables}
-    return [replacements.get(id(weight), weight) for weight in model.parameters() if weight.requires_grad]
+    return [replacements.get(id(weight), held_part(weight)) for weight in model.parameters() if weight.requires_grad]
 
 
 def only_decays_unused_rows(config: Optimizer) -> bool:
@@ -64,7 +67,7 @@ def only_decays_unused_rows(config: Optimizer) -> bool:
 
 def _biases_and_norm_weights(model: nn.Module) -> set[int]:
     return {
-        id(parameter)
+        id(held_part(parameter))
         for module in model.modules()
         for name, parameter in module.named_parameters(recurse=False)
         if "bias" in name or "norm" in type(module).__name__.lower()

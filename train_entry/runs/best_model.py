@@ -76,6 +76,8 @@ class BestModelStore:
         for name in _weights_last(model.files):
             if previous.files.get(name) != model.files[name] or not (self.copy / name).exists():
                 (self.copy / name).copy_from(Location(str(files[name])))
+        for name in previous.files.keys() - model.files.keys():  # one file of weights would hide several
+            (self.copy / name).remove()
         self._write_scores(model)
 
     def restore(self, attempt_id: str, model: StoredModel) -> None:
@@ -182,4 +184,5 @@ class BestModelStore:
 
 def _weights_last(names: Iterable[str]) -> list[str]:
     """Returns the names sorted with the weights last, so that a folder with weights in it is loadable."""
-    return sorted(names, key=lambda name: (name in ("model.safetensors", "adapter_model.safetensors"), name))
+    last = ("model.safetensors", "model.safetensors.index.json", "adapter_model.safetensors")
+    return sorted(names, key=lambda name: (name in last, name))

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, Self
 
 from pydantic import ValidationError
@@ -19,7 +19,8 @@ from train_entry.storage import Bytes, Location
 from train_entry.storage.records import NewerFormat, Record, StoredFile, digest
 
 _FOLDER = re.compile(r"step-(\d{8,})")
-_OWN_FILE = re.compile(rf"({ATTEMPT_ID}\.(state\.safetensors|manifest\.json)|manifest\.json)(\.\w+\.tmp)?")
+_OF_ATTEMPT = r"state\.safetensors|manifest\.json|piece-\d+\.(safetensors|json)"
+_OWN_FILE = re.compile(rf"({ATTEMPT_ID}\.({_OF_ATTEMPT})|manifest\.json)(\.\w+\.tmp)?")
 
 
 class Manifest(Record):
@@ -36,6 +37,16 @@ class Manifest(Record):
     checksum: str = ""
 
     @property
+    def files(self) -> list[StoredFile]:
+        """The files with the tensors."""
+        return [self.tensors]
+
+    @property
+    def cut_shapes(self) -> dict[str, list[int]]:
+        """The whole shape of each tensor that is stored in pieces."""
+        return {}
+
+    @property
     def best(self) -> Best | None:
         """The best validation up to this checkpoint."""
         stored = self.state["progress"]["best"]
@@ -48,6 +59,35 @@ class Manifest(Record):
     def with_checksum(self) -> Self:
         """Returns a copy whose `checksum` covers all its other fields."""
         return self.replace(checksum=_checksum(json.loads(self.model_dump_json())))
+
+
+class ShardedManifest(Manifest):
+    """The manifest of a checkpoint that several ranks wrote. `tensors` is the first rank's file."""
+
+    format: int = 2
+    pieces: list[StoredFile]
+    """The files of the other ranks."""
+    shapes: dict[str, list[int]]
+
+    @property
+    def files(self) -> list[StoredFile]:
+        return [self.tensors, *self.pieces]
+
+    @property
+    def cut_shapes(self) -> dict[str, list[int]]:
+        return self.shapes
+
+
+class Receipt(Record):
+    """The record that a rank has stored its piece of a checkpoint."""
+
+    format: int = 1
+    file: StoredFile
+
+
+def manifest_from(values: dict[str, Any]) -> Manifest:
+    """Returns the manifest of either format."""
+    return (Manifest if values.get("format") == 1 else ShardedManifest).model_validate(values)
 
 
 def _checksum(values: dict[str, Any]) -> str:
@@ -92,18 +132,20 @@ class Checkpoints:
         manifest = self.newest()
         return manifest.step if manifest else 0
 
-    def tensor_file(self, manifest: Manifest) -> Location:
-        return self.at(manifest.step) / manifest.tensors.name
+    def tensor_files(self, manifest: Manifest) -> list[Location]:
+        return [self.at(manifest.step) / file.name for file in manifest.files]
 
     def newest_whole(self, step: int | None = None, read: Callable[[Manifest], bool] | None = None) -> Manifest | None:
         """Returns the newest checkpoint that is whole, or that of `step`. Returns None if there never was one.
 
-        `read` gets each candidate in turn, and tells whether its tensor file was whole. By default that is only hashed.
+        `read` gets each candidate in turn, and tells whether its files were whole. By default they are only hashed.
         """
         committed = {at: manifest for at, manifest in self.committed().items() if step in (None, at)}
         damaged = [at for at, manifest in committed.items() if manifest is None]
         for manifest in _newest_first(committed):
-            has_tensors = read(manifest) if read else manifest.tensors.matches(self.tensor_file(manifest))
+            has_tensors = (
+                read(manifest) if read else all(map(StoredFile.matches, manifest.files, self.tensor_files(manifest)))
+            )
             if has_tensors and self.models.is_whole(manifest.model):
                 for at in damaged:
                     log.warning("The checkpoint %s is damaged, and is passed over.", self.at(at))
@@ -118,13 +160,30 @@ class Checkpoints:
 
     def store(self, attempt_id: str, step: int, tensors: Bytes, state: dict[str, Any], model: StoredModel) -> None:
         """Writes a checkpoint's tensor file, then its manifest. Raises `Superseded` if the run was taken over."""
-        file = StoredFile(name=f"{attempt_id}.state.safetensors", size=len(tensors), sha256=digest(tensors))
-        manifest = Manifest(step=step, attempt=attempt_id, tensors=file, state=state, model=model).with_checksum()
-        self.attempts.check_current(attempt_id)
-        (self.at(step) / file.name).write(tensors)
-        manifest.write(self.at(step) / f"{attempt_id}.manifest.json")
-        self.attempts.check_current(attempt_id)
-        manifest.write(self.at(step) / "manifest.json")
+        file = self._store_tensors(attempt_id, step, "state", tensors)
+        self.commit(Manifest(step=step, attempt=attempt_id, tensors=file, state=state, model=model))
+
+    def store_piece(self, attempt_id: str, step: int, index: int, tensors: Bytes) -> StoredFile:
+        """Writes one rank's file of a sharded checkpoint, and then a receipt for rank 0, which needs none itself."""
+        file = self._store_tensors(attempt_id, step, f"piece-{index:05d}", tensors)
+        if index:
+            Receipt(file=file).write(self.at(step) / f"{attempt_id}.piece-{index:05d}.json")
+        return file
+
+    def receipts(self, attempt_id: str, step: int, known: Collection[int]) -> dict[int, StoredFile]:
+        """Returns the pieces that are stored by now, by their ranks, apart from the `known` ones."""
+        matches = filter(
+            None, (re.fullmatch(rf"{attempt_id}\.piece-(\d+)\.json", name) for name in self.at(step).names())
+        )
+        found = {int(each[1]): Receipt.read(self.at(step) / each[0]) for each in matches if int(each[1]) not in known}
+        return {index: receipt.file for index, receipt in found.items() if receipt}
+
+    def commit(self, manifest: Manifest) -> None:
+        """Writes the manifest, once all its files are stored. Raises `Superseded` if the run was taken over."""
+        manifest = manifest.with_checksum()
+        manifest.write(self.at(manifest.step) / f"{manifest.attempt}.manifest.json")
+        self.attempts.check_current(manifest.attempt)
+        manifest.write(self.at(manifest.step) / "manifest.json")
 
     def prune(self, attempt_id: str, step: int, keep: int) -> list[StoredModel]:
         """Keeps the checkpoint of `step` and those just before it. Returns the models that they name."""
@@ -134,7 +193,8 @@ class Checkpoints:
         kept = [manifest for manifest in _newest_first(committed) if manifest.step <= step][:keep]
         wanted = {manifest.step: manifest.attempt for manifest in kept}
         for at in steps:
-            self.remove(at, up_to=attempt_number(attempt_id), sparing=wanted.get(at))
+            # Other ranks may be storing their pieces of a later step already.
+            self.remove(at, up_to=attempt_number(attempt_id) - (at > step), sparing=wanted.get(at))
         return [manifest.model for manifest in kept]
 
     def files(self, step: int) -> list[Location]:
@@ -153,6 +213,12 @@ class Checkpoints:
             if not (sparing and (name == "manifest.json" or name.startswith(sparing))):
                 (self.at(step) / name).remove()
         self.at(step).remove_if_empty()
+
+    def _store_tensors(self, attempt_id: str, step: int, kind: str, tensors: Bytes) -> StoredFile:
+        file = StoredFile(name=f"{attempt_id}.{kind}.safetensors", size=len(tensors), sha256=digest(tensors))
+        self.attempts.check_current(attempt_id)
+        (self.at(step) / file.name).write(tensors)
+        return file
 
     def _manifest(self, step: int, names: list[str]) -> Manifest | None:
         manifest = _read_manifest(self.at(step) / "manifest.json")
@@ -179,7 +245,7 @@ def _read_manifest(file: Location) -> Manifest | None:
     if not isinstance(values, dict) or values.get("checksum") != _checksum(values):
         return None
     with contextlib.suppress(ValidationError):
-        if (manifest := Manifest.model_validate(values)).format <= Manifest.current_format():
+        if (manifest := manifest_from(values)).format <= ShardedManifest.current_format():
             return manifest
     raise written_by_later_release(file.parent)
 

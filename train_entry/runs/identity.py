@@ -26,7 +26,7 @@ SAMPLED_ABOVE = 4 << 30
 """The size in bytes above which only samples of a file are hashed."""
 
 _FREE_KEYS = {"name", "output", "cluster", "storage", "logging", "checkpoint", "validation.examples", "train.device"}
-_FREE_KEYS |= {"data.workers", "data.cache", "data.test", "sweep"}
+_FREE_KEYS |= {"data.workers", "data.cache", "data.test", "sweep", "train.shard"}
 _FREE_KEYS_OF_BUILT_IN_TASKS = {"model.revision", "model.also_cache"}
 _KEYS_CHANGED_WITH_NOTICE = {"train.micro_batches", "train.gradient_checkpointing", "train.compile"}
 _KEYS_CHANGED_WITH_NOTICE |= {"train.exact", "train.threads"}

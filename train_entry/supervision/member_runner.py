@@ -109,8 +109,11 @@ class MemberRunner:
                 # A worker that got a signal of its own, as from a torchrun that lost its sibling, asks all to stop.
                 reason = torchrun.outcome().reason if torchrun.is_over() else f"a process was {decisions.KILLED}"
                 return Outcome(ending="crashed", reason=f"node {self._me.node}: {reason}")
-        # Half of the grace period is left for a checkpoint, in case the others never answer.
-        is_late = time.monotonic() - self._signalled_at > self._grace_seconds / 2
+        # Half of the grace period is left for a checkpoint, in case the others never answer. With one copy in all, a
+        # checkpoint needs the others anyway.
+        is_one_copy, grace = self.experiment.train.shard == "all", self._grace_seconds
+        patience = max(grace / 2, grace - decisions.RESERVED_SECONDS) if is_one_copy else grace / 2
+        is_late = time.monotonic() - self._signalled_at > patience
         if self.signals.received and (situation.may_exit or is_late or self._standing.phase != "warm"):
             return self.signals.explain(
                 decisions.eviction(decisions.Node(self._me.node, True, 0), self.signals.received)

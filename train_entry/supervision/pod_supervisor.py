@@ -183,7 +183,8 @@ class PodSupervisor:
         record = admission.record if admission else RunRecord()
         settings = [VERSION, experiment_digest(self._experiment), record.identity, topology.nodes, topology.procs]
         job = JobKey(self._instance, digest(json.dumps(settings, sort_keys=True).encode())[:16])
-        rules = Rules(topology.nodes, min(cluster.fewest_nodes, topology.nodes), cluster.max_failures)
+        fewest, is_one_copy = min(cluster.fewest_nodes, topology.nodes), self._experiment.train.shard == "all"
+        rules = Rules(topology.nodes, fewest, cluster.max_failures, starts_from_checkpoint=is_one_copy)
         access = FolderAccess(RunFolder(self._folder.root), job, me.node, self._is_fenced, bool(topology.job_uid))
         with contextlib.ExitStack() as resources:
             attempt_log = resources.enter_context(AttemptLog(self._folder.logs, None, me.node, me.serial).kept())

@@ -26,6 +26,12 @@ class HasAttachments(Protocol):
 
 
 @runtime_checkable
+class StreamsWeights(Protocol):
+    def save_weights(self, model: Any, folder: Path) -> None:
+        """Writes a model that may be sharded, for `save`, without ever holding all its weights."""
+
+
+@runtime_checkable
 class Animates(Protocol):
     def animate(self, example: Any, prediction: dict[str, Any]) -> bytes:
         """Returns a GIF of a prediction, for `podtrain predict --gif`."""

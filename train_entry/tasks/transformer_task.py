@@ -9,6 +9,7 @@ from train_entry.console import log
 from train_entry.data.columns import Arrays, Table
 from train_entry.data.streams import Stream
 from train_entry.distributed.encoding import Encoder, Encoding
+from train_entry.distributed.sharding.weights import sharding_of
 from train_entry.models.building import (
     added_ids,
     build_transformer,
@@ -22,6 +23,7 @@ from train_entry.models.config import TransformerModel
 from train_entry.models.lora import Adapter, adapter_of, load_adapter, save_adapter
 from train_entry.models.lora_targets import head_modules, modules_with
 from train_entry.models.padding import sees_padding
+from train_entry.models.sharded_export import save_sharded
 from train_entry.models.sources import Base, ModelSource, as_base, base_of, model_folder, source_of
 from train_entry.models.tokenizing import forget_last_call, tokenizer_digest
 from train_entry.pod_contract import FIRST_RELEASE
@@ -92,7 +94,14 @@ class TransformerTask(StreamingSpec, Task):
         model_config, source, ignore_tokenizer_limit = self._load_tokenizer()
         base, head_config = self._base_for_training(source), self.head_config()
         model, unloaded = build_transformer(
-            model_config, self.auto_class, source, self.tokenizer, head_config, self.as_first_release, base
+            model_config,
+            self.auto_class,
+            source,
+            self.tokenizer,
+            head_config,
+            self.as_first_release,
+            base,
+            self.context.is_sharded,
         )
         self.add_parts(model, source)
         if source and base:
@@ -123,11 +132,16 @@ class TransformerTask(StreamingSpec, Task):
         self.setup(splits)
         return self.build_model()
 
-    def save(self, model: Any, folder: Path) -> None:
+    def save_weights(self, model: Any, folder: Path) -> None:
         if adapter := adapter_of(model):
             save_adapter(model, adapter, folder)
+        elif sharding_of(model):
+            save_sharded(model, folder)
         else:
             model.save_pretrained(folder, max_shard_size="1000GB")
+
+    def save(self, model: Any, folder: Path) -> None:
+        self.save_weights(model, folder)
         self.tokenizer.model_max_length = self.max_length  # so that a pipeline cuts where training did
         forget_last_call(self.tokenizer)
         self.tokenizer.save_pretrained(folder)

@@ -96,7 +96,7 @@ class Evaluator:
                 if buffers:
                     buffers.restore(before)
 
-        for result in self._context.map_distributed(batches, compute_unless_stopped):
+        for result in self._context.map_distributed(batches, compute_unless_stopped, self._model):
             if result is None:
                 raise Stopped("stopped on request")
             yield result

@@ -7,11 +7,9 @@ from train_entry.data.plan import default_micro_batches
 from train_entry.distributed.determinism import describe_platform, warn_of_other_platforms
 from train_entry.distributed.ranks import Ranks
 from train_entry.errors import InputError
-from train_entry.membership.source import choose_source
 from train_entry.optim.schedules import LearningRate, warmup_steps
 from train_entry.runs.admission import check_process_count
 from train_entry.runs.folder import RunFolder
-from train_entry.runs.groups import NO_POSITION
 from train_entry.tasks.base import mode_of
 from train_entry.tasks.capabilities import check_data
 from train_entry.training.coordinator import Coordinator
@@ -19,10 +17,12 @@ from train_entry.training.load import Loaded
 from train_entry.training.loader import Loader
 from train_entry.training.loop import TrainingLoop
 from train_entry.training.metrics_logger import MetricsLogger
+from train_entry.training.peers import take_from_peers
 from train_entry.training.progress import LoopState, Progress
 from train_entry.training.replica import Replica
 from train_entry.training.selection import ModelSelection, SelectionRules
 from train_entry.training.session import Session
+from train_entry.training.train_module import Update
 
 
 def join(replica: Replica, ranks: Ranks, session: Session) -> TrainingLoop:
@@ -30,10 +30,11 @@ def join(replica: Replica, ranks: Ranks, session: Session) -> TrainingLoop:
     loaded, module, checkpointer, plan = replica.loaded, replica.module, replica.checkpointer, replica.plan
     experiment, context = loaded.experiment, loaded.context
     context.ranks = ranks
+    module.group = session.group
     module.strategy.join(ranks)
     checkpointer.join(ranks, session.group, session.attempt_id)
     platforms = ranks.all_gather_object(describe_platform(context.device)) if experiment.train.exact else []
-    state = _take_from_peers(replica, ranks) or _resume(replica, ranks, session)
+    state = take_from_peers(replica, ranks) or _resume(replica, ranks, session)
 
     progress = state.progress
     _fit_micro_batches(progress, experiment, ranks)
@@ -81,28 +82,13 @@ def join(replica: Replica, ranks: Ranks, session: Session) -> TrainingLoop:
     )
 
 
-def _take_from_peers(replica: Replica, ranks: Ranks) -> LoopState | None:
-    """Returns the state of the rank that is furthest, or None if no rank has one that is as far as the checkpoint."""
-    checkpointer, state = replica.checkpointer, replica.state
-    holdings = ranks.all_gather_object((replica.position, state.group if state else 0))
-    source, lacking = choose_source(holdings, ranks.run_on_main(lambda: checkpointer.writes_since_group))
-    position = holdings[source][0]
-    if position == NO_POSITION:
-        return None
-    if ranks.run_on_main(lambda: not checkpointer.is_writing and checkpointer.has_checkpoint_beyond(position)):
-        return None
-    stored = checkpointer.hand_over(state.to_stored() if state else None, source, lacking)
-    if stored:
-        state = replica.adopt(LoopState.from_stored(stored), holdings[source][1])
-    assert state
-    state.saved_position = None  # a checkpoint of it may have been lost with the last leader
-    return state
-
-
 def _resume(replica: Replica, ranks: Ranks, session: Session) -> LoopState:
     """Returns the loop's state from the newest checkpoint, or else that of a first start."""
     experiment, module = replica.loaded.experiment, replica.module
     replica.state = None  # the weights are overwritten in place
+    module.take_weights_of(None)
+    if replica.loaded.context.is_sharded:  # its state is that of other pieces, or of a step that is undone
+        module.optimizer.state.clear()
     if stored := replica.checkpointer.load(LoopState.can_read):
         state = LoopState.from_stored(stored)
         log.info("Resuming from step %d.", state.progress.step)
@@ -116,6 +102,7 @@ def _resume(replica: Replica, ranks: Ranks, session: Session) -> LoopState:
     if experiment.train.exact and not experiment.train.micro_batches:
         count = state.progress.micro_batches
         log.info("train.exact: to get these bits in another run, set train.micro_batches: %d.", count)
+    module.take_weights_of(Update.start_of(session.group))
     return replica.adopt(state, session.group)
 
 
@@ -169,3 +156,5 @@ def _log_summary(replica: Replica, progress: Progress) -> None:
         context.device.type,
         context.precision,
     )
+    if context.is_sharded:
+        log.info("Each copy of the model is sharded over %d processes.", replica.module.strategy.shards.world_size)

@@ -1,5 +1,7 @@
 """The first half of a start: what is slow, and the same in any world. It has no collective in it."""
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,6 +31,8 @@ class Loaded:
     model: nn.Module
     train_data: Any
     val_data: Any | None
+    rebuild: Callable[[], nn.Module]
+    """Returns another model with the same first weights."""
 
 
 def load(experiment: Experiment, task: Task, splits: Splits, context: Context) -> Loaded:
@@ -43,10 +47,11 @@ def load(experiment: Experiment, task: Task, splits: Splits, context: Context) -
         task.setup(splits)
         return task.build_model()
 
-    model = build_model(first_model, experiment, context.device)
+    build = functools.partial(build_model, first_model, experiment, context)
+    model = build()
     train_data = task.encode(splits.train, training=True)
     val_data = None if splits.val is None else task.encode(splits.val, training=False)
-    return Loaded(experiment, task, context, splits, model, train_data, val_data)
+    return Loaded(experiment, task, context, splits, model, train_data, val_data, build)
 
 
 def _log_corrections(splits: Splits) -> None:
@@ -72,4 +77,5 @@ def context_for(experiment: Experiment, session: Session) -> Context:
         should_stop=session.should_stop,
         first_version=session.first_version,
         planned_place=(session.heartbeat.stats.rank, session.planned_processes),
+        is_sharded={"none": 1, "node": session.node.world_size, "all": session.planned_processes}[train.shard] > 1,
     )

@@ -46,7 +46,7 @@ class _Member:
 
     def run(self) -> Outcome:
         session = self._session
-        while place := session.next_place(self._replica.position if self._replica else NO_POSITION, self._check_writer):
+        while place := session.next_place(self._position(), self._check_writer):
             try:
                 if outcome := self._take_part(place):
                     return outcome
@@ -58,7 +58,7 @@ class _Member:
             except Superseded as error:
                 session.break_group(PeerLost(str(error)))
         replica = self._replica
-        if replica and replica.state and replica.checkpointer.is_writing:
+        if replica and replica.state and self._position() != NO_POSITION and replica.checkpointer.has_writer:
             self.close()
             if replica.position > session.heartbeat.stats.saved:
                 replica.checkpointer.save(replica.state.progress.step, replica.state.to_stored())
@@ -84,12 +84,22 @@ class _Member:
         ranks = self._session.connect(place, self._loaded.context.device)
         loop = join(self._prepared(ranks), ranks, self._session)
         with contextlib.closing(loop.loader):
-            while place.trains and not loop.finished:
-                loop.train_to_next_validation()
-        if loop.finished:
-            return self._finish(loop) if ranks.is_main else None
+            try:
+                while place.trains and not loop.finished:
+                    loop.train_to_next_validation()
+            except Stopped:
+                _store_if_only_copy(loop, ranks)
+                raise
+        _store_if_only_copy(loop, ranks)
+        if loop.finished and ranks.is_main:
+            return self._finish(loop)
         loop.checkpoint()
         return None
+
+    def _position(self) -> int:
+        """Returns how far the state is that this pod could go on from. A piece of the only copy is none."""
+        replica = self._replica
+        return replica.position if replica and replica.module.strategy.survives_loss_of_peer else NO_POSITION
 
     def _prepared(self, ranks: Ranks) -> Replica:
         """The ranks share out the work on the data only if all are new, since a task may remember part of it."""
@@ -108,3 +118,11 @@ class _Member:
     def _check_writer(self) -> None:
         if self._replica:
             self._replica.checkpointer.check_writer()
+
+
+def _store_if_only_copy(loop: TrainingLoop, ranks: Ranks) -> None:
+    """Keeps all ranks in the group until a checkpoint is whole, if the next group can start from nothing else."""
+    if not loop.module.strategy.survives_loss_of_peer:
+        loop.checkpoint()
+        loop.checkpointer.flush()
+        ranks.barrier()

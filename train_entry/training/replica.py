@@ -5,9 +5,11 @@ from typing import Any
 
 from train_entry.checkpointing.checkpointer import Checkpointer
 from train_entry.checkpointing.export import ModelExporter
+from train_entry.console import log
 from train_entry.data.plan import BatchPlan, total_steps
 from train_entry.distributed.ranks import Ranks
-from train_entry.distributed.strategy import Replicated
+from train_entry.distributed.sharding.strategy import Sharded
+from train_entry.distributed.strategy import ParallelStrategy, Replicated
 from train_entry.runs.groups import NO_POSITION
 from train_entry.runs.inputs import check_inputs_unchanged
 from train_entry.tracking.choice import Trackers
@@ -55,9 +57,10 @@ def prepare(loaded: Loaded, ranks: Ranks, session: Session) -> Replica:
     if session.ranks.local_rank == 0:
         check_inputs_unchanged(experiment, session.input_stamps)
 
-    strategy = Replicated(experiment.train.exact)
+    strategy = _strategy_for(loaded, session)
     model = strategy.wrap(loaded.model)
-    module = TrainModule(task, model, task.used_rows(model, train_data), experiment, context, strategy)
+    used_rows = {} if context.is_sharded else task.used_rows(model, train_data)
+    module = TrainModule(task, model, used_rows, experiment, context, strategy)
     plan = BatchPlan(experiment.train, experiment.seed, len(train_data), task.lengths(train_data))
     validator = None
     if splits.val is not None:
@@ -69,3 +72,12 @@ def prepare(loaded: Loaded, ranks: Ranks, session: Session) -> Replica:
     )
     steps = total_steps(experiment.train, plan.steps_per_epoch)
     return Replica(loaded, train_data, module, plan, steps, validator, checkpointer, Trackers(experiment))
+
+
+def _strategy_for(loaded: Loaded, session: Session) -> ParallelStrategy:
+    train = loaded.experiment.train
+    if loaded.context.is_sharded:
+        return Sharded(loaded.context, session.node if train.shard == "node" else None, train.exact, loaded.rebuild)
+    if train.shard != "none":
+        log.info("train.shard: one process holds each copy of the model, so nothing is sharded.")
+    return Replicated(train.exact)

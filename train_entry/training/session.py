@@ -57,6 +57,11 @@ class Session:
         self.planned_processes = ranks.world_size
         self._stop_requested = False
 
+    @property
+    def node(self) -> Ranks:
+        """This process's place among those of its node. It serves for no collective."""
+        return Ranks(self.ranks.local_rank, int(os.environ.get("LOCAL_WORLD_SIZE", self.planned_processes)))
+
     def request_stop(self) -> None:
         self._stop_requested = True
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from torch import autograd, nn
@@ -32,6 +32,22 @@ class StepResult:
     """This rank's forward and backward time, without its wait for the others."""
 
 
+@dataclass(frozen=True)
+class Update:
+    """What turns a step's reduced gradient into new weights."""
+
+    group: int
+    step: int
+    factor: float | None
+    """What the gradient is multiplied by. It is None if the gradient overflowed, and so is not applied."""
+    lr: float
+
+    @classmethod
+    def start_of(cls, group: int) -> Self:
+        """Returns what stands for the weights that a group has loaded or begun with."""
+        return cls(group, -1, None, 0.0)
+
+
 class TrainModule:
     """Runs forward and backward over this rank's micro-batches, reduces once, and steps the optimizer."""
 
@@ -51,6 +67,10 @@ class TrainModule:
         self.strategy = strategy
         self.loss_terms = list(task.loss_weights(0.0))
         self.scaler = LossScaler.for_precision(experiment.train.precision)
+        self.group = 0
+        self.last_update: Update | None = None
+        """The one that gave these weights, by which two ranks know that theirs belong together."""
+        self._begun: tuple[int, int] | None = None
         self._task = task
         self._context = context
         self._config, self._seed = experiment.train, experiment.seed
@@ -64,14 +84,14 @@ class TrainModule:
 
     def track_gradients(self, micro_batches: int) -> Sequence[int]:
         """Prepares for steps of so many micro-batches, and returns the numbers of those that this rank computes."""
-        weights = trained_weights(self.model, self._tables)
+        weights, self._begun = trained_weights(self.model, self._tables), None
         return self.strategy.track_gradients(weights, len(self.loss_terms), micro_batches)
 
     def train_step(
         self, batch: RankBatch, counts: Mapping[str, float], step: int, done: float, lr: float
     ) -> StepResult:
         """Updates the weights. `counts` are over all ranks. `step` steps, the share `done` of the run, lie behind."""
-        timer = DeviceTimer(self._context.device)
+        timer, self._begun = DeviceTimer(self._context.device), (self.group, step)
         weights = self._loss_weights(done)
         scale = self.scaler.loss_scale
         factors = {term: weights[term] * scale / counts[term] for term in self.loss_terms if counts[term]}
@@ -90,14 +110,32 @@ class TrainModule:
         if is_fp16:
             self.scaler.update(overflowed)
 
-        if not overflowed:
-            clip_norm = self._config.clip_norm
-            factor = unscale * min(1.0, clip_norm / (norm + 1e-6)) if clip_norm else unscale
-            self.strategy.finalise_gradients(factor, self._config.clip_value)
-            if self._config.exact:  # each rank's generators are where its own last micro-batch left them
-                self._context.seed(self._seed, "update", step)
-            self._step_optimizer(lr)
+        clip_norm = self._config.clip_norm
+        factor = unscale * min(1.0, clip_norm / (norm + 1e-6)) if clip_norm else unscale
+        self._apply(Update(self.group, step, None if overflowed else factor, lr))
         return StepResult(losses, norm, lr, timer.seconds())
+
+    def catch_up(self, update: Update | None) -> bool:
+        """Makes a sharded model's update that another rank has made, if this one was cut off just before it.
+
+        The gradient of a step is whole on every rank before any applies it. Returns whether the weights are now those
+        of that update.
+        """
+        if update and self._begun == (update.group, update.step):
+            self._apply(update)
+        return update is not None and update == self.last_update
+
+    def take_weights_of(self, update: Update | None) -> None:
+        """Notes which update the weights are now from. None means that they are not to be trusted."""
+        self.last_update, self._begun = update, None
+
+    def _apply(self, update: Update) -> None:
+        if update.factor is not None:
+            self.strategy.finalise_gradients(update.factor, self._config.clip_value)
+            if self._config.exact:  # each rank's generators are where its own last micro-batch left them
+                self._context.seed(self._seed, "update", update.step)
+            self._step_optimizer(update.lr)
+        self.take_weights_of(update)
 
     def _loss_weights(self, done: float) -> dict[str, float]:
         weights = self._task.loss_weights(done)

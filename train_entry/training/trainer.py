@@ -162,9 +162,11 @@ class Trainer:
             with reporting_divergence(self._session):
                 yield
         except (Stopped, PeerLost) as error:
-            # Both arise before an update, so the weights are whole.
             with self._closing_on_error():
-                self._loop.checkpoint()
+                if isinstance(error, PeerLost) and self._context.is_sharded:
+                    self._context.ranks.abort()  # its piece is gone, and no upload may wait for it
+                else:  # both arise before an update, so the weights are whole
+                    self._loop.checkpoint()
                 self._close(error)
             raise
         except BaseException as error:

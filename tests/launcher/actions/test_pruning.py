@@ -123,7 +123,7 @@ def test_the_cache_of_a_sweep_that_shares_the_runs_folder_stays(root):
 def test_a_run_that_needs_its_files_after_all_is_left(root, change, messages):
     plan, run = planned(root)["done"], folder_of(root / "ada/done")
     if change == "damaged":
-        run.checkpoints.tensor_file(run.checkpoints.newest()).write("short")
+        run.checkpoints.tensor_files(run.checkpoints.newest())[0].write("short")
     else:
         run.mark_submitted({"name": "a"}, JOB)
     before = sizes(root)

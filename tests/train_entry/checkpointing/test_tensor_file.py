@@ -41,7 +41,7 @@ def test_the_librarys_file_is_read_into_tensors_of_any_layout(device):
     reader = reader_of(content)
     targets = {name: spec.empty(device) for name, spec in reader.specs.items()}
     targets |= {"matrix": torch.empty(4, 3, device=device).T, "narrow": torch.empty(3, device=device)}
-    reader.read_into(targets)
+    reader.read_ranges({name: (0, target) for name, target in targets.items()})
     torch.testing.assert_close(targets, TENSORS, rtol=0, atol=0, check_dtype=False, check_device=False)
     assert reader.sha256() == hashlib.sha256(content).hexdigest()
 
@@ -56,7 +56,7 @@ def test_any_damage_is_noticed_and_raises_nothing_else(data):
         content[place] ^= data.draw(st.integers(1, 255))
     try:
         reader = reader_of(bytes(content))
-        reader.read_into({name: spec.empty("cpu") for name, spec in reader.specs.items()})
+        reader.read_ranges({name: (0, spec.empty("cpu")) for name, spec in reader.specs.items()})
     except DamagedFile:
         return
     assert reader.sha256() == hashlib.sha256(content).hexdigest() != hashlib.sha256(whole).hexdigest()

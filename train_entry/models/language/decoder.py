@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from train_entry.console import log
+from train_entry.distributed.sharding.weights import differentiable
 from train_entry.models.device_map import has_device_map
 from train_entry.models.forward import padded_inputs, padded_layout
 from train_entry.models.language.attention import PACKED, SequenceAttention, SharedRows, attention_implementation
@@ -51,7 +52,7 @@ def next_token_scores(model: Any, tokens: Tokens, is_target: np.ndarray) -> Targ
     if torch.is_grad_enabled() and tokens.ids.is_cpu and len(passes := _passes(tokens.lengths)) > 1:
         trained = [weight for weight in model.parameters() if weight.requires_grad]
         if sum(weight.numel() for weight in trained) < MOST_TRAINED_SHARE_FOR_PASSES * model.num_parameters():
-            early, losses = EarlyGradients(trained), []
+            early, losses = EarlyGradients([differentiable(weight) for weight in trained]), []
             for sequences in passes:
                 loss = _scores(model, *_subset(tokens, is_target, sequences)).loss
                 early.add(loss)

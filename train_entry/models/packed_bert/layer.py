@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from train_entry.distributed.sharding.weights import call_in_block
 from train_entry.models.compiling import is_compiled
 from train_entry.models.dropout import add_dropped
 from train_entry.models.packed_bert.attention import PackedAttention
@@ -17,6 +18,7 @@ from train_entry.models.packed_bert.attention import PackedAttention
 class PackedLayer:
     """The modules of a BERT or DistilBERT layer under common names, and the forward pass through them."""
 
+    block: nn.Module
     q_proj: nn.Linear
     k_proj: nn.Linear
     v_proj: nn.Linear
@@ -35,6 +37,9 @@ class PackedLayer:
 
     def __call__(self, hidden_states: Tensor, attention: PackedAttention, rows: Tensor | None) -> Tensor:
         """Maps (tokens, hidden_size) to the same shape, or with `rows` to (rows, hidden_size) for those tokens."""
+        return call_in_block(self.block, self._forward, hidden_states, attention, rows)
+
+    def _forward(self, hidden_states: Tensor, attention: PackedAttention, rows: Tensor | None) -> Tensor:
         residual = hidden_states if rows is None else hidden_states.index_select(0, rows)
         all_tokens_query = attention.query_rows is None
         by_head = (self.heads, -1)
@@ -71,6 +76,7 @@ def _compiled_after_attention() -> Callable[[PackedLayer, Tensor, Tensor], Tenso
 def _from_bert(layer: Any, heads: int) -> PackedLayer:
     self_attention, attention_output = layer.attention.self, layer.attention.output
     return PackedLayer(
+        block=layer,
         q_proj=self_attention.query,
         k_proj=self_attention.key,
         v_proj=self_attention.value,
@@ -92,6 +98,7 @@ def _from_bert(layer: Any, heads: int) -> PackedLayer:
 def _from_distilbert(layer: Any, heads: int) -> PackedLayer:
     attention, mlp = layer.attention, layer.ffn
     return PackedLayer(
+        block=layer,
         q_proj=attention.q_lin,
         k_proj=attention.k_lin,
         v_proj=attention.v_lin,

@@ -110,7 +110,7 @@ class Tagging(TaggingSpec, LabellingTask):
             return
         model.word_attention = nn.Linear(model.config.hidden_size, 1, bias=False)
         weight = model.word_attention.weight.detach().zero_()  # so that it starts as the mean
-        if source and (file := source.folder(weights=True) / "model.safetensors").exists():
+        for file in source.folder(weights=True).glob("model*.safetensors") if source else ():
             with safe_open(file, "pt") as stored:
                 if "word_attention.weight" in list(stored.keys()):
                     weight.copy_(stored.get_tensor("word_attention.weight"))

@@ -1,0 +1,162 @@
+"""The `ParallelStrategy` of `train.shard`."""
+
+import contextlib
+import gc
+import math
+from collections.abc import Callable, Collection, Iterable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from train_entry.distributed.buffers import ModelBuffers
+from train_entry.distributed.context import Context
+from train_entry.distributed.deferred import values_of
+from train_entry.distributed.determinism import check_weights_rest_in_forward
+from train_entry.distributed.exact_sum import OrderedSum
+from train_entry.distributed.norm import exact_norm, sum_of_squares
+from train_entry.distributed.ranks import Ranks
+from train_entry.distributed.sharding.reduction import ShardedSum
+from train_entry.distributed.sharding.weights import ShardedWeights, held_part, move_buffers
+from train_entry.distributed.strategy import is_left_out, model_tensors
+from train_entry.errors import InputError
+
+
+class Sharded:
+    """Data parallelism in which each rank keeps only a piece of the weights, the gradient and the optimizer's state.
+
+    With a `node`, which is this process's place in its pod, each pod holds a copy. Otherwise all ranks share one, and
+    it is cut anew for each group. `rebuild` returns the model with its first weights once more.
+    """
+
+    _model: nn.Module
+    _weights: ShardedWeights
+    _buffers: ModelBuffers
+
+    def __init__(self, context: Context, node: Ranks | None, exact: bool, rebuild: Callable[[], nn.Module]) -> None:
+        self.shards = self.replicas = self._ranks = Ranks()
+        self.survives_loss_of_peer = node is not None
+        self._context = context
+        self._node = node
+        self._exact = exact
+        self._rebuild = rebuild
+        self._first: dict[str, Tensor] = {}
+        """The first weights and buffers, whole or deferred, for as long as they may be needed soon."""
+        self._place: tuple[int, int] | None = None
+        self._reduction: ShardedSum | None = None
+        self._buffers_after_step: list[Tensor] = []
+
+    def wrap(self, model: nn.Module) -> nn.Module:
+        check_weights_rest_in_forward(model, "train.shard")
+        self._model, self._first = model, _tensors_of(model)
+        move_buffers(model, self._context.device)
+        self._weights = ShardedWeights(model, self._context.device, self._context.autocast_dtype, self._exact)
+        self._buffers = ModelBuffers(model)
+        if self._node:  # a newcomer reads a frozen base while the others still train
+            self._cut(self._node)
+        return model
+
+    def join(self, ranks: Ranks) -> None:
+        """The last step's gradient is kept, since a sibling may have applied it. See `TrainModule.catch_up`."""
+        size = self._node.world_size if self._node else ranks.world_size
+        if ranks.world_size % size or (self._node and ranks.rank % size != self._node.rank):
+            raise InputError("train.shard: node needs the same number of processes on every node.")
+        copies = [range(first, first + size) for first in range(0, ranks.world_size, size)]
+        self._ranks, self.shards = ranks, ranks.split(copies)
+        self.replicas = ranks.split(list(zip(*copies, strict=True)))
+        self._cut(self.shards)
+        self._weights.join(self.shards)
+        gc.collect()  # FSDP2's objects for the last group refer to each other, and to its pieces
+
+    def share_first_weights(self) -> None:
+        first = self._first_tensors()
+        for name, parameter in self._model.named_parameters():
+            if not is_left_out(self._model, parameter):
+                self._weights.by_name[name].fill_from(first[name])
+        for name, buffer in self._model.named_buffers():
+            buffer.copy_(values_of(first[name]))
+        self.replicas.broadcast(piece for piece in map(held_part, model_tensors(self._model).values()) if piece.numel())
+        self._buffers.broadcast(self._ranks)
+
+    def track_gradients(self, parameters: Iterable[nn.Parameter], loss_terms: int, micro_batches: int) -> Sequence[int]:
+        self._first = {}
+        self._drop_gradients()
+        self._reduction = ShardedSum(self._weights, self._ranks, self.shards, self.replicas, micro_batches)
+        self._losses = self._reduction.gradients[0].total.new_zeros(micro_batches, loss_terms)
+        return self._reduction.own_micro_batches
+
+    def accumulate(self, numbers: Collection[int], forward_backward: Callable[[int], None]) -> None:
+        assert self._reduction
+
+        def noting_number(number: int) -> None:
+            self._number = number
+            forward_backward(number)
+
+        self._losses.zero_()
+        with self._buffers.during_step(noting_number, self._exact) as compute:
+            self._reduction.accumulate(numbers, compute)
+
+    def add_loss(self, term: int, value: Tensor) -> None:
+        self._losses[self._number, term].add_(value.detach().to(self._losses))
+
+    def finish_backward(self) -> tuple[list[float], float]:
+        """Its last collective spans all ranks. So once it has returned on any, each has its whole gradient."""
+        assert self._reduction
+        with self._buffers.undoing_step_if_peer_is_lost():
+            self._reduction.finish()
+            self._ranks.all_reduce(self._losses)  # each row is zero on all ranks but one
+            self._buffers.broadcast(self._ranks)
+            self._buffers_after_step = self._buffers.snapshot()
+            totals = [gradient.total for gradient in self._reduction.gradients] if self.replicas.is_main else []
+            if self._exact:
+                norm = exact_norm(totals, self._ranks)
+            else:
+                norm = math.sqrt(self._ranks.all_reduce_numbers([sum_of_squares(totals)])[0])
+        losses = self._losses.cpu()
+        sums = OrderedSum(torch.empty_like(losses[0]), len(losses))
+        sums.add([range(number, number + 1) for number in range(len(losses))], losses)
+        return sums.total.tolist(), norm
+
+    def finalise_gradients(self, factor: float, clip_value: float | None) -> None:
+        assert self._reduction
+        self._buffers.restore(self._buffers_after_step)
+        for gradient in self._reduction.gradients:
+            flat, total = gradient.flat, gradient.total
+            if factor != 1:
+                total.mul_(factor)
+            if clip_value:
+                total.clamp_(-clip_value, clip_value)
+            for weight, piece in zip(flat.weights, flat.pieces_in(total.to(flat.local.dtype)), strict=True):
+                weight.piece.grad = piece
+
+    def readable_weights(self) -> contextlib.AbstractContextManager[None]:
+        return self._weights.readable()
+
+    def close(self) -> None:
+        self._drop_gradients()
+
+    def _cut(self, shards: Ranks) -> None:
+        """Allocates the pieces for this place, unless it has them, and loads those that no checkpoint or peer gives."""
+        if self._place == (shards.rank, shards.world_size):
+            return
+        self._drop_gradients()
+        for flat in self._weights.flats:
+            flat.cut(shards)
+        for name, parameter in self._model.named_parameters():
+            if is_left_out(self._model, parameter):
+                self._weights.by_name[name].fill_from(self._first_tensors()[name])
+        self._place = shards.rank, shards.world_size
+
+    def _first_tensors(self) -> dict[str, Tensor]:
+        self._first = self._first or _tensors_of(self._rebuild())
+        return self._first
+
+    def _drop_gradients(self) -> None:
+        if self._reduction:
+            self._reduction.close()
+            self._reduction = None
+        for weight in self._weights.by_name.values():
+            weight.piece.grad = None
+
+
+def _tensors_of(model: nn.Module) -> dict[str, Tensor]:
+    return {**dict(model.named_parameters()), **dict(model.named_buffers())}

@@ -1,0 +1,177 @@
+"""A model whose weights lie in pieces on several ranks, and are whole only while they are in use."""
+
+import contextlib
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from train_entry.distributed.deferred import Deferred, Recipe, values_of
+from train_entry.distributed.ranks import Ranks
+from train_entry.distributed.sharding.layout import FlatWeights, Weight, divide
+from train_entry.distributed.sharding.lockstep import Lockstep
+from train_entry.distributed.sharding.reader import WeightReader
+from train_entry.distributed.sharding.unit import Caller, Unit, apply_fsdp
+from train_entry.errors import InputError
+
+T = TypeVar("T")
+
+_ATTRIBUTE = "podtrain_sharding"
+
+
+class ShardedWeights:
+    """Takes the weights out of a model. What it leaves there has their shapes and types, and refuses to be used."""
+
+    _lockstep: Lockstep
+    _root: Caller
+
+    def __init__(self, model: nn.Module, device: torch.device, dtype: torch.dtype | None, exact: bool) -> None:
+        """Blocks are gathered in `dtype`, which is that of autocast, if there is one."""
+        self.is_exact = exact
+        self._device = device
+        self._reader: WeightReader | None = None
+        self._shards = Ranks()
+        places: dict[nn.Parameter, list[tuple[nn.Module, str]]] = defaultdict(list)
+        for module in model.modules():
+            for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+                places[parameter].append((module, name))
+        self.by_name = {name: Weight(each, places[each], device) for name, each in model.named_parameters()}
+        for name, parameter in model.named_parameters():
+            if parameter.requires_grad:
+                parameter.register_hook(functools.partial(_refuse_stale_weight, name))
+        self._placeholders = {weight: self._placeholder(name, weight) for name, weight in self.by_name.items()}
+        self._put_placeholders()
+
+        of_blocks, rest = divide(model, list(self.by_name.values()))
+        self.blocks = [Unit(weights, dtype) for weights in of_blocks.values()]
+        self.rest = [Unit(rest)] if rest else []
+        self.units = [*self.rest, *self.blocks]
+        for block, unit in zip(of_blocks, self.blocks, strict=True):
+            vars(block)["forward"] = _BlockForward(unit.call, block.forward)
+        vars(model)[_ATTRIBUTE] = self
+
+    @property
+    def flats(self) -> list[FlatWeights]:
+        return [flat for unit in self.units for flat in unit.flats]
+
+    def join(self, shards: Ranks) -> None:
+        """Has FSDP2 gather the pieces, which must be cut already, from these ranks."""
+        self._shards = shards
+        self._lockstep = Lockstep(shards, lambda number: self.units[number].serve())
+        for number, unit in enumerate(self.units):
+            unit.shard(shards, functools.partial(self._lockstep.wait_for_turn, number))
+        # Under one root the blocks share their streams, and each prefetches the next. The rest stays apart, since
+        # FSDP2 would free it at the end of any backward pass, even one inside the loss.
+        self._root = Caller()
+        self._root.blocks = nn.ModuleList(unit.module for unit in self.blocks)
+        apply_fsdp(self._root, shards, self._device)
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Wraps passes through the model, of which each rank may make any number. This is a collective."""
+        with contextlib.ExitStack() as stack:
+            for unit in self.rest:
+                stack.enter_context(unit.gathered())
+            yield
+            self.serve_others()
+
+    def run_pass(self, forward_backward: Callable[[], None]) -> None:
+        """Runs one micro-batch, inside `in_use`."""
+        self._root(forward_backward)
+
+    def serve_others(self) -> None:
+        self._lockstep.serve_others()
+
+    @contextlib.contextmanager
+    def readable(self) -> Iterator[None]:
+        """Lets any rank read any weight, in its own type. This is a collective."""
+        self._reader = WeightReader(self.flats, self._shards)
+        try:
+            yield
+            self._reader.serve_others()
+        finally:
+            self._reader = None
+
+    @contextlib.contextmanager
+    def whole_on_host(self) -> Iterator[None]:
+        """Gives this rank's model all its weights as ordinary tensors, inside `readable`."""
+        assert self._reader
+        for weight in (weight for flat in self.flats for weight in flat.weights):
+            values = self._reader.read(weight).to("cpu", copy=True)
+            weight.put_in_model(nn.Parameter(values, weight.piece.requires_grad))
+        try:
+            yield
+        finally:
+            self._put_placeholders()
+
+    def _put_placeholders(self) -> None:
+        for weight, placeholder in self._placeholders.items():
+            weight.put_in_model(placeholder)
+
+    def _placeholder(self, name: str, weight: Weight) -> Tensor:
+        refusal = InputError(
+            f"train.shard: the weight {name} is used while it is sharded. A matrix in a ModuleList or Sequential is "
+            "whole only in the forward pass of that list's member, and the other weights only in a pass of the model."
+        )
+
+        def read() -> Tensor:
+            if self._reader is None:
+                raise refusal
+            return self._reader.read(weight)
+
+        meta = torch.empty(weight.shape, dtype=weight.piece.dtype, device="meta")
+        placeholder = nn.Parameter(
+            Deferred(meta, self._device, Recipe(read, None, refusal)), weight.piece.requires_grad
+        )
+        vars(placeholder)[_ATTRIBUTE] = weight
+        return placeholder
+
+
+class _BlockForward(functools.partial[Any]):
+    """A block's `forward`, called through its unit."""
+
+
+def _refuse_stale_weight(name: str, gradient: Tensor) -> None:
+    raise InputError(
+        f"train.shard: the weight {name} is used through a reference from before it was sharded, and so would not "
+        "train. Look it up in its module at each use."
+    )
+
+
+def sharding_of(model: nn.Module) -> ShardedWeights | None:
+    return vars(model).get(_ATTRIBUTE)
+
+
+def call_in_block(block: nn.Module, function: Callable[..., T], *arguments: Any) -> T:
+    """Calls a function that uses a block's weights in place of the block's own forward pass."""
+    forward = block.forward
+    result: T = forward.func(function, *arguments) if isinstance(forward, _BlockForward) else function(*arguments)
+    return result
+
+
+def own_forward(block: nn.Module) -> Callable[..., Any]:
+    """Returns the `forward` that a block had before it was sharded."""
+    return block.forward.args[0] if isinstance(block.forward, _BlockForward) else block.forward
+
+
+def held_part(tensor: T) -> T:
+    """Returns what this rank holds of one of a model's tensors: its piece if it is sharded, or else itself."""
+    weight = vars(tensor).get(_ATTRIBUTE)
+    return weight.piece if weight else tensor
+
+
+def differentiable(parameter: nn.Parameter) -> nn.Parameter:
+    """Returns the tensor that stands for a parameter in the graph of a forward pass."""
+    weight = vars(parameter).get(_ATTRIBUTE)
+    return weight.whole if weight else parameter
+
+
+def move_buffers(model: nn.Module, device: torch.device) -> None:
+    """Gives the model's buffers, which every rank holds whole, their values on the device."""
+    moved = {buffer: values_of(buffer).to(device) for buffer in model.buffers()}
+    for module in model.modules():
+        for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
+            setattr(module, name, moved[buffer])
