@@ -30,7 +30,10 @@ def cut_of(tensor: Tensor) -> Cut | None:
 
 
 class Weight:
-    """One parameter of the model. Its two tensors stay the same objects however the model is cut."""
+    """One parameter of the model. Its tensors stay the same objects however the model is cut."""
+
+    placeholder: Tensor
+    """What the model has while the weight is not gathered."""
 
     def __init__(self, parameter: nn.Parameter, places: Sequence[tuple[nn.Module, str]], device: torch.device) -> None:
         self.shape = parameter.shape

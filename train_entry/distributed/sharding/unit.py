@@ -13,40 +13,54 @@ from torch import Tensor, nn
 
 from train_entry.distributed.devices import map_tensors
 from train_entry.distributed.ranks import Ranks
-from train_entry.distributed.sharding.layout import Weight, flatten
+from train_entry.distributed.sharding.layout import FlatWeights, Weight, flatten
 
 
-class Caller(nn.Module):
-    """A module whose forward pass is the function that it is given. FSDP2's hooks then surround that function."""
+class Holder(nn.Module):
+    """The module that FSDP2 manages. Its forward pass is whatever function it is given."""
+
+    def __init__(self, shards: Ranks, device: torch.device, flats: Sequence[FlatWeights] = ()) -> None:
+        super().__init__()
+        self._shards, self._device = shards, device
+        self._flats = {f"flat{index}": flat for index, flat in enumerate(flats)}
+        self._seen: set[str] = set()
 
     def forward(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
-        return function(*arguments, **keywords)
+        return map_tensors(function(*arguments, **keywords), _own_memory)
 
+    def shard(self, dtype: torch.dtype | None = None) -> None:
+        """Hands this rank's parts to FSDP2, without a copy. They are gathered in `dtype`, or else in their own."""
+        from torch.distributed.device_mesh import DeviceMesh
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+        from torch.distributed.tensor import DTensor, Shard
 
-def apply_fsdp(
-    module: Caller, shards: Ranks, device: torch.device, parts: Sequence[Tensor] = (), dtype: torch.dtype | None = None
-) -> None:
-    """Gives the module a flat parameter for each of this rank's `parts`, which are not copied, and shards it."""
-    from torch.distributed.device_mesh import DeviceMesh
-    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-    from torch.distributed.tensor import DTensor, Shard
+        mesh, parts = DeviceMesh.from_group(self._shards.process_group, self._device.type), {}
+        for name, flat in self._flats.items():
+            empty = torch.empty(flat.size, dtype=flat.local.dtype, device="meta")
+            self.register_parameter(name, nn.Parameter(empty, requires_grad=False))
+            parts[name] = DTensor.from_local(flat.local, mesh, [Shard(0)], run_check=False)
+        policy = MixedPrecisionPolicy(param_dtype=dtype, cast_forward_inputs=False)
+        fully_shard(self, mesh=mesh, reshard_after_forward=True, mp_policy=policy)
+        if parts:
+            self.load_state_dict(parts, assign=True)
 
-    mesh, sharded = DeviceMesh.from_group(shards.process_group, device.type), {}
-    for index, part in enumerate(parts):
-        empty = torch.empty(len(part) * shards.world_size, dtype=part.dtype, device="meta")
-        module.register_parameter(f"flat{index}", nn.Parameter(empty, requires_grad=False))
-        sharded[f"flat{index}"] = DTensor.from_local(part, mesh, [Shard(0)], run_check=False)
-    policy = MixedPrecisionPolicy(param_dtype=dtype, cast_forward_inputs=False)
-    fully_shard(module, mesh=mesh, reshard_after_forward=True, mp_policy=policy)
-    if parts:
-        module.load_state_dict(sharded, assign=True)
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Passes on to the model that FSDP2 has gathered a parameter, or has freed it and set a `DTensor`."""
+        super().__setattr__(name, value)
+        if isinstance(value, Tensor) and (flat := self._flats.get(name)):
+            is_whole = type(value) is nn.Parameter
+            if is_whole and name not in self._seen:  # it gathers into the same storage each time, and only resizes it
+                self._seen.add(name)
+                for weight, view in zip(flat.weights, flat.wholes_in(value.detach()), strict=True):
+                    weight.whole.data = view
+            for weight in flat.weights:
+                weight.put_in_model(weight.whole if is_whole else weight.placeholder)
 
 
 class Unit:
     """A block's matrices, or all the weights that belong to no block."""
 
-    module: Any
-    """The `Caller` that FSDP2 manages."""
+    holder: Any
 
     def __init__(self, weights: Sequence[Weight], dtype: torch.dtype | None = None) -> None:
         """The weights are gathered in `dtype`, or else in their own."""
@@ -56,59 +70,34 @@ class Unit:
         """Whether it has been part of a forward pass since this was last reset."""
         self._dtype = dtype
         self._shards = Ranks()
-        self._has_views = False
 
     def shard(self, shards: Ranks, wait_for_turn: Callable[[], None]) -> None:
-        """Hands this rank's parts to FSDP2. `wait_for_turn` is called before each gather."""
-        self._shards, self._has_views, self.module = shards, False, Caller()
-        parts = [flat.local for flat in self.flats]
-        apply_fsdp(self.module, shards, parts[0].device, parts, self._dtype)
-        self.module.set_custom_all_gather(_AllGather(shards, wait_for_turn))
+        """Has FSDP2 gather the weights from these ranks. `wait_for_turn` is called before each gather."""
+        self._shards, self.holder = shards, Holder(shards, self.flats[0].local.device, self.flats)
+        self.holder.shard(self._dtype)
+        self.holder.set_custom_all_gather(_AllGather(shards, wait_for_turn))
 
     def call(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
         """Calls `function` with the whole weights in the model. They are gathered again for its backward pass."""
         self.has_run = True
-        if not torch.is_grad_enabled():  # FSDP2 would note each such call until the next backward pass
-            with self.gathered():
-                return function(*arguments, **keywords)
-
-        def with_weights(*arguments: Any, **keywords: Any) -> Any:
-            with self._in_model():
-                return map_tensors(function(*arguments, **keywords), _own_memory)
-
-        return self.module(with_weights, *arguments, **keywords)
+        if torch.is_grad_enabled():
+            return self.holder(function, *arguments, **keywords)
+        with self.gathered():  # FSDP2 would remember each call until the next backward pass
+            return function(*arguments, **keywords)
 
     @contextlib.contextmanager
     def gathered(self) -> Iterator[None]:
         """Puts the whole weights in the model for the block's duration."""
-        self.module.unshard()
-        try:
-            with self._in_model():
-                yield
-        finally:
-            self.module.reshard()
-
-    def serve(self) -> None:
-        """Takes part in a gather that only other ranks need."""
-        parts = [flat.local.to(self._dtype or flat.local.dtype).view(torch.uint8) for flat in self.flats]
-        own = torch.cat(parts)
-        self._shards.start_all_gather(own.new_empty(len(own) * self._shards.world_size), own).wait()
-
-    @contextlib.contextmanager
-    def _in_model(self) -> Iterator[None]:
-        if not self._has_views:  # FSDP2 gathers into the same storage each time, which it only resizes
-            self._has_views = True
-            for flat, gathered in zip(self.flats, self.module.parameters(), strict=True):
-                for weight, view in zip(flat.weights, flat.wholes_in(gathered.detach()), strict=True):
-                    weight.whole.data = view
-        before = [getattr(*weight.places[0]) for weight in self.weights]
-        for weight in self.weights:
-            weight.put_in_model(weight.whole)
+        self.holder.unshard()
         try:
             yield
         finally:
-            for weight, tensor in zip(self.weights, before, strict=True):
-                weight.put_in_model(tensor)
+            self.holder.reshard()
+
+    def serve(self) -> None:
+        """Takes part in a gather that only other ranks need."""
+        own = torch.cat([flat.local.to(self._dtype or flat.local.dtype).view(torch.uint8) for flat in self.flats])
+        self._shards.start_all_gather(own.new_empty(len(own) * self._shards.world_size), own).wait()
 
 
 class _AllGather:

@@ -14,7 +14,7 @@ from train_entry.distributed.ranks import Ranks
 from train_entry.distributed.sharding.layout import FlatWeights, Weight, divide
 from train_entry.distributed.sharding.lockstep import Lockstep
 from train_entry.distributed.sharding.reader import WeightReader
-from train_entry.distributed.sharding.unit import Caller, Unit, apply_fsdp
+from train_entry.distributed.sharding.unit import Holder, Unit
 from train_entry.errors import InputError
 
 T = TypeVar("T")
@@ -26,7 +26,7 @@ class ShardedWeights:
     """Takes the weights out of a model. What it leaves there has their shapes and types, and refuses to be used."""
 
     _lockstep: Lockstep
-    _root: Caller
+    _root: Holder
 
     def __init__(self, model: nn.Module, device: torch.device, dtype: torch.dtype | None, exact: bool) -> None:
         """Blocks are gathered in `dtype`, which is that of autocast, if there is one."""
@@ -42,7 +42,7 @@ class ShardedWeights:
         for name, parameter in model.named_parameters():
             if parameter.requires_grad:
                 parameter.register_hook(functools.partial(_refuse_stale_weight, name))
-        self._placeholders = {weight: self._placeholder(name, weight) for name, weight in self.by_name.items()}
+            self.by_name[name].placeholder = self._placeholder(name, self.by_name[name])
         self._put_placeholders()
 
         of_blocks, rest = divide(model, list(self.by_name.values()))
@@ -65,18 +65,20 @@ class ShardedWeights:
             unit.shard(shards, functools.partial(self._lockstep.wait_for_turn, number))
         # Under one root the blocks share their streams, and each prefetches the next. The rest stays apart, since
         # FSDP2 would free it at the end of any backward pass, even one inside the loss.
-        self._root = Caller()
-        self._root.blocks = nn.ModuleList(unit.module for unit in self.blocks)
-        apply_fsdp(self._root, shards, self._device)
+        self._root = Holder(shards, self._device)
+        self._root.blocks = nn.ModuleList(unit.holder for unit in self.blocks)
+        self._root.shard()
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
         """Wraps passes through the model, of which each rank may make any number. This is a collective."""
-        with contextlib.ExitStack() as stack:
-            for unit in self.rest:
-                stack.enter_context(unit.gathered())
-            yield
-            self.serve_others()
+        try:
+            with self.rest[0].gathered() if self.rest else contextlib.nullcontext():
+                yield
+                self.serve_others()
+        except BaseException:
+            self._put_placeholders()  # a pass that fails leaves its block gathered
+            raise
 
     def run_pass(self, forward_backward: Callable[[], None]) -> None:
         """Runs one micro-batch, inside `in_use`."""
@@ -108,8 +110,8 @@ class ShardedWeights:
             self._put_placeholders()
 
     def _put_placeholders(self) -> None:
-        for weight, placeholder in self._placeholders.items():
-            weight.put_in_model(placeholder)
+        for weight in self.by_name.values():
+            weight.put_in_model(weight.placeholder)
 
     def _placeholder(self, name: str, weight: Weight) -> Tensor:
         refusal = InputError(
