@@ -18,9 +18,10 @@ import psutil
 FEATURES, HIDDEN, PROCESSES, STEPS = 1000, 24_000, 2, 30
 
 
-def peaks_of_run(file: Path, steps: int) -> dict[int, float]:
+def peaks_of_run(file: Path, steps: int, processes: int = PROCESSES, *settings: str) -> dict[int, float]:
     """Trains to `steps`, and returns each rank's peak resident memory in MB, as the kernel counts it."""
-    command = [sys.executable, "-P", "-m", "launcher", "run", str(file), f"--procs={PROCESSES}"]
+    command = [sys.executable, "-P", "-m", "launcher", "run", str(file), f"--procs={processes}"]
+    command += [f"--set={setting}" for setting in settings]
     peaks: dict[int, float] = {}
     with subprocess.Popen([*command, f"--set=train.max_steps={steps}"], stdout=subprocess.DEVNULL) as run:
         while run.poll() is None:

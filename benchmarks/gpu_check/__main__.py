@@ -24,6 +24,7 @@ STEPS = [
     _step("collectives", 120),
     _step("regrouping", 60),
     _step("two_processes", 120),
+    _step("sharding", 120),
     _step("marked_tests", 210),
     _step("language_model", 90),
     _step("speed", 300),

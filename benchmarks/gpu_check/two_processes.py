@@ -27,7 +27,7 @@ def main(folder: Path) -> None:
     peer = multiprocessing.get_context("spawn").Process(target=_train_together, args=(1, file), daemon=True)
     peer.start()
     for precision in TOLERANCES:
-        Trainer(_experiment(file, precision, "one")).fit()
+        Trainer(experiment_in(file, precision, "one")).fit()
     _train_together(0, file)
     peer.join()
     for precision, tolerance in TOLERANCES.items():
@@ -42,7 +42,7 @@ def _train_together(rank: int, file: Path) -> None:
     store = f"file://{file.parent}/store"
     dist.init_process_group("gloo", init_method=store, rank=rank, world_size=2, timeout=timedelta(seconds=100))
     for precision in TOLERANCES:
-        experiment = _experiment(file, precision, "two")
+        experiment = experiment_in(file, precision, "two")
         with Trainer(experiment) as stopped:
             assert stopped.step().step == TINY.steps // 2
         trainer = Trainer(experiment)
@@ -54,9 +54,9 @@ def _train_together(rank: int, file: Path) -> None:
     dist.destroy_process_group()
 
 
-def _experiment(file: Path, precision: str, name: str) -> Experiment:
+def experiment_in(file: Path, precision: str, name: str, changes: dict[str, Any] | None = None) -> Experiment:
     keys = {"train.precision": precision, "train.micro_batches": 2, "validation.every_steps": TINY.steps // 2}
-    return load_experiment(file, keys | {"output": file.with_name(f"{name}-{precision}")})
+    return load_experiment(file, keys | (changes or {}) | {"output": file.with_name(f"{name}-{precision}")})
 
 
 def _digest(model: torch.nn.Module) -> str:

@@ -11,8 +11,10 @@ from typing import Any
 from launcher.manifests.pod_limits import quantity_bytes
 from train_entry.config.cluster import QUANTITY
 from train_entry.config.experiment import Experiment
+from train_entry.config.optimization import OPTIMIZERS
 from train_entry.console import log
 from train_entry.errors import InputError
+from train_entry.models.config import TransformerModel
 from train_entry.models.language.sizes import CPU_PASS_TOKENS, MOST_TRAINED_SHARE_FOR_PASSES, ModelSizes, chunk_rows
 from train_entry.tasks.generative_spec import GenerativeSpec
 from train_entry.tasks.registry import spec_class
@@ -42,6 +44,10 @@ class Setup:
     micro_batches: int
     mean_length: float
     longest: int
+    shards: int
+    """The processes that share one copy of the model, at the job's smallest size."""
+    wider_shardings: Mapping[str, int]
+    """Each value of `train.shard` that would spread a copy over more processes, with their number."""
 
     @property
     def tokens(self) -> int:
@@ -63,13 +69,15 @@ class Setup:
         logits = 2 * 4 * sizes.vocabulary * min(tokens, chunk_rows(sizes.vocabulary, self.device))
         head_gradients = 0 if self.has_lora else 3 * 4 * sizes.vocabulary * sizes.hidden_size
         # Autocast keeps a 16-bit copy of each 32-bit weight for the backward pass.
-        casts = 2 * (sizes.weights if self.activation_bytes < self.frozen_bytes else 0)
+        cast = sizes.weights if self.shards == 1 else sizes.weights_outside_blocks
+        casts = 2 * (cast if self.activation_bytes < self.frozen_bytes else 0)
         return {
-            "weights": 4 * trained + (self.frozen_bytes * sizes.weights if self.has_lora else 0) + casts,
-            "gradients": 4 * trained * (2 if self.is_exact else 1),
-            "optimizer": 4 * trained * self.optimizer_states,
+            "weights": (4 * trained + (self.frozen_bytes * sizes.weights if self.has_lora else 0)) / self.shards
+            + casts,
+            "gradients": 4 * trained * (2 if self.is_exact and self.shards == 1 else 1) / self.shards,
+            "optimizer": 4 * trained * self.optimizer_states / self.shards,
             "activations": tokens * per_token + logits + head_gradients,
-        }
+        } | ({"gathered": self._gathered} if self.shards > 1 else {})
 
     def process(self) -> dict[str, float]:
         """Returns the bytes of each part of a process's memory on its GPU, or on the host without one."""
@@ -77,13 +85,24 @@ class Setup:
         return self.on_device() | {"libraries": libraries}
 
     def pod(self, processes: int) -> float:
-        """Returns the bytes of a pod's host memory. One process also holds the copy of a checkpoint."""
-        checkpoint = 4 * self._trained * (1 + self.optimizer_states)
+        """Returns the bytes of a pod's host memory, with the copy of a checkpoint or of the pod's pieces of one."""
+        checkpoint = 4 * self._trained * (1 + self.optimizer_states) * min(1, processes / self.shards)
         if self.device == "cpu":
             return processes * sum(self.process().values()) + checkpoint + _SUPERVISOR
-        # Each process loads the weights on the host before it moves them.
-        loading = processes * self.sizes.weights * self.frozen_bytes
+        # Each process loads the weights on the host before it moves them, all at once unless they are sharded.
+        at_once = self.sizes.weights if self.shards == 1 else self.sizes.weights_outside_blocks
+        loading = processes * at_once * self.frozen_bytes
         return processes * _LIBRARIES["cuda"] + max(loading, checkpoint) + _SUPERVISOR
+
+    @property
+    def _gathered(self) -> float:
+        """The bytes of the weights that a sharded model has whole at one time, and of their gradients."""
+        block, rest = self.sizes.block_weights, self.sizes.weights_outside_blocks
+        adapter = self.sizes.adapter_weights if self.has_lora else 0
+        # One block is in use, and the next is on its way through a buffer.
+        weights = 3 * block * (self.frozen_bytes if self.activation_bytes == 4 else 2) + rest * self.frozen_bytes
+        # A gradient is copied to be sent, and as much is received.
+        return weights + 4 * (3 * adapter if self.has_lora else 3 * block + rest)
 
     @property
     def _trained(self) -> int:
@@ -122,12 +141,20 @@ class Estimate:
 
 
 def estimate_memory(experiment: Experiment, facts: Mapping[str, Any], gpu_memory: str | None) -> Estimate | None:
-    """Returns the estimate for a language model or a LoRA run. `facts` describe the training data, if it was read."""
+    """Returns the estimate for a language model, or for a transformer that has LoRA or is sharded.
+
+    `facts` describe the training data, if it was read.
+    """
     if gpu_memory and not QUANTITY.fullmatch(gpu_memory):
         raise InputError("--gpu-memory: expected an amount with a Kubernetes unit, as 24Gi or 80Gi.")
-    if not (issubclass(spec_class(experiment.task), GenerativeSpec) or getattr(experiment.model, "lora", None)):
+    model, is_sharded = experiment.model, experiment.train.shard != "none"
+    is_large = isinstance(model, TransformerModel) and (model.lora or is_sharded)
+    if not (is_large or issubclass(spec_class(experiment.task), GenerativeSpec)):
         if gpu_memory:
-            raise InputError("--gpu-memory: memory is estimated for causal_lm, seq2seq and runs with model.lora.")
+            raise InputError(
+                "--gpu-memory: memory is estimated for causal_lm, seq2seq, and transformers with model.lora or "
+                "train.shard."
+            )
         return None
     if (sizes := _measured(experiment)) is None:
         return None
@@ -151,6 +178,8 @@ def setup_of(experiment: Experiment, sizes: ModelSizes, facts: Mapping[str, Any]
         longest = min(longest, round(facts["longest"] * with_targets))
         mean_length = min(longest, facts["tokens"] / facts["rows"] * with_targets)
     is_bf16 = keys.get("dtype") == "bf16"
+    shards = {"none": 1, "node": cluster.procs, "all": cluster.procs * cluster.fewest_nodes}
+    can_shard = experiment.optimizer.type in OPTIMIZERS
     return Setup(
         sizes=sizes,
         device="cuda" if has_gpu or cluster.asks_for_gpus or "cuda" in str(train.device) else "cpu",
@@ -165,6 +194,8 @@ def setup_of(experiment: Experiment, sizes: ModelSizes, facts: Mapping[str, Any]
         micro_batches=train.micro_batches or default_micro_batches(experiment, cluster.world_size),
         mean_length=mean_length,
         longest=longest,
+        shards=shards[train.shard],
+        wider_shardings={name: count for name, count in shards.items() if can_shard and count > shards[train.shard]},
     )
 
 
@@ -179,7 +210,9 @@ def advice_for(setup: Setup, need: Callable[[Setup], float], limit: str, key: st
         if need(changed) <= available:
             settings = " and ".join(f"`{name}: {value}`" for name, value in changes.items())
             return [f"{problem} {larger}, or set {settings}, which needs about {_in_gib(need(changed))}."]
-    return [f"{problem} {larger}, lower data.max_length, or train a smaller model."]
+    return [
+        f"{problem} {larger}, set train.shard over more processes, lower data.max_length, or train a smaller model."
+    ]
 
 
 def _remedies(setup: Setup) -> Iterator[tuple[dict[str, object], Setup]]:
@@ -190,6 +223,11 @@ def _remedies(setup: Setup) -> Iterator[tuple[dict[str, object], Setup]]:
     if setup.frozen_bytes > 2:
         stages.append((stages[-1][0] | {"model.dtype": "bf16"}, replace(stages[-1][1], frozen_bytes=2)))
     most = setup.batch_size or math.ceil((setup.max_tokens or 0) / setup.longest)
+    stages = [
+        (changes | ({"train.shard": name} if name else {}), replace(stage, shards=count))
+        for changes, stage in stages
+        for name, count in {None: setup.shards, **setup.wider_shardings}.items()
+    ]
     for changes, stage in stages:
         for recomputes in dict.fromkeys((setup.recomputes, True)):
             recompute: dict[str, object] = (

@@ -10,6 +10,7 @@ It follows the orders in the folder DRILL_ORDERS, each of which is a file:
   micro-batch of that step, raises or hangs.
 - `deaf-node-<n>`: that node's workers cannot connect to any group.
 - `gpu-error-node-<n>`: that node raises what torch does for a broken GPU.
+- `cut-off-update`: once, the second process of a pod loses its group between a step's reduction and its update.
 - `steady`: the last steps sleep no longer than the others.
 - `dawdle`: holds the seconds that the next step and the next validation take.
 """
@@ -27,6 +28,7 @@ from torch import nn
 from train_entry import InputError, Section, Splits, Task
 from train_entry.distributed import process_group
 from train_entry.distributed.ranks import Ranks
+from train_entry.distributed.sharding.strategy import Sharded
 from train_entry.errors import PeerLost
 from train_entry.storage import Location
 
@@ -58,7 +60,8 @@ def _pass(place):
 
 
 def _set_traps():
-    write_chunks, broadcast = Location.write_chunks, Ranks.broadcast
+    write_chunks, broadcast, finish_backward = Location.write_chunks, Ranks.broadcast, Sharded.finish_backward
+    has_cut_off = []
 
     def trapped_write(self, chunks):
         if self.url.endswith("/model/model.safetensors"):
@@ -73,7 +76,15 @@ def _set_traps():
         if self.rank == source and len(tensors) == 1 and tensors[0].numel() == 4 * _BALLAST_SIGN:
             _pass("source")  # between two tensors of the state
 
-    Location.write_chunks, Ranks.broadcast = trapped_write, trapped_broadcast
+    def trapped_finish(self):
+        reduced = finish_backward(self)
+        if "cut-off-update" in _orders() and NODE == "0" and self.shards.rank == 1 and not has_cut_off:
+            has_cut_off.append(True)
+            (_ORDERS / "cut-off-update").remove()
+            raise PeerLost("the last collective of a step failed on this process alone")
+        return reduced
+
+    Location.write_chunks, Ranks.broadcast, Sharded.finish_backward = trapped_write, trapped_broadcast, trapped_finish
 
 
 def _fail_to_connect(*_):

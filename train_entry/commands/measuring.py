@@ -4,6 +4,7 @@ import json
 import logging
 from typing import Any
 
+import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
@@ -11,6 +12,7 @@ from train_entry.commands.preview import hub_commits
 from train_entry.commands.requests import serve_request
 from train_entry.console import log
 from train_entry.distributed.context import Context
+from train_entry.distributed.sharding.layout import divide, weights_of
 from train_entry.errors import PodtrainError
 from train_entry.loading import load_experiment
 from train_entry.models.config import Lora
@@ -41,9 +43,12 @@ def measure(values: dict[str, Any]) -> ModelSizes:
     if any(isinstance(module, nn.Dropout) and module.p for module in model.modules()) or lora.dropout:
         activations *= _DROPOUT_FACTOR
     adapted = [model.get_submodule(name) for name in adapted_layers(model, lora.targets, [])]
+    blocks, rest = divide(model, list(weights_of(model, torch.device("meta")).values()))
     return ModelSizes(
         weights=model.num_parameters(),
         adapter_weights=lora.rank * sum(sum(layer.weight.shape) for layer in adapted),
+        block_weights=max((sum(each.shape.numel() for each in block) for block in blocks.values()), default=0),
+        weights_outside_blocks=sum(each.shape.numel() for each in rest),
         vocabulary=vocabulary,
         hidden_size=hidden_size,
         layers=getattr(config, "num_hidden_layers", None) or 1,

@@ -1,11 +1,14 @@
 """A namespace and a folder of the store, and the experiments that tests run there."""
 
+import contextlib
 import json
 import os
 import secrets
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+
+import psutil
 
 import launcher
 import train_entry
@@ -17,6 +20,7 @@ from launcher.manifests.resources import JOB, POD, Manifest, Resource
 from tests.cluster.harness.commands import Command
 from tests.cluster.harness.polling import eventually
 from tests.cluster.harness.settings import Settings
+from train_entry import pod_contract as contract
 from train_entry.config.document import dump_yaml, merged
 from train_entry.runs.folder import RunFolder
 from train_entry.runs.status import JobReference
@@ -140,6 +144,16 @@ class Job:
     def log(self, pod: PodState) -> str:
         cluster = self.bench.cluster
         return cluster.send("GET", f"{cluster.path(POD, pod.name)}/log", query={"container": pod.container}).decode()
+
+    def processes(self, node: int) -> list[psutil.Process]:
+        """Returns those of a node's only container, its first process first, if they are on this machine."""
+        own = {contract.NAMESPACE_VARIABLE: self.bench.namespace, contract.JOB_NAME_VARIABLE: self.name}
+        own["PET_NODE_RANK"] = str(node)
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                if process.cmdline()[1:] == ["-m", "train_entry"] and own.items() <= process.environ().items():
+                    return [process, *process.children(recursive=True)]
+        return []
 
     def evict(self, pod: PodState) -> None:
         """As `kubectl drain` does."""

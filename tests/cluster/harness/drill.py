@@ -18,7 +18,7 @@ from launcher.manifests.resources import POD
 from tests.cluster.harness.bench import Bench
 from tests.cluster.harness.polling import eventually
 from tests.support import drill_task
-from train_entry import pod_contract as contract
+from train_entry.config.document import merged
 from train_entry.runs.groups import Group
 from train_entry.storage import Location
 
@@ -68,9 +68,10 @@ class Drill:
         steps: int = 1000,
         spec: dict | None = None,
         container: dict | None = None,
+        shard: str | None = None,
         **cluster: object,
     ) -> None:
-        """`spec` and `container` are laid over the pod's."""
+        """`spec` and `container` are laid over the pod's. `values` stay those of an unsharded run."""
         self.bench = bench
         self.orders = bench.store / f"{name}-orders"
         for order in orders:
@@ -83,7 +84,8 @@ class Drill:
         self.make_room(True)
         env = {"DRILL_ORDERS": self.orders.url, "DRILL_STEP_SECONDS": "0.5"}
         pod = {"spec": {"nodeSelector": {self._room: "yes"}} | (spec or {})}
-        self.job = bench.job(name, self.values, env=env, pod=pod, container=container, **cluster)
+        values = merged(self.values, {"train": {"shard": shard}} if shard else {})
+        self.job = bench.job(name, values, env=env, pod=pod, container=container, **cluster)
         self.run = self.job.run
         with _SUBMITTING:  # loading an experiment changes sys.path
             submit(self.job.file)
@@ -160,13 +162,9 @@ class Drill:
 
     def processes(self, node: int) -> list[psutil.Process]:
         """Of a node's only container, its first process first. The cluster must be on this machine."""
-        own = {contract.NAMESPACE_VARIABLE: self.bench.namespace, contract.JOB_NAME_VARIABLE: self.job.name}
-        own["PET_NODE_RANK"] = str(node)
-        for process in psutil.process_iter():
-            with contextlib.suppress(psutil.Error):
-                if process.cmdline()[1:] == ["-m", "train_entry"] and own.items() <= process.environ().items():
-                    return [process, *process.children(recursive=True)]
-        raise AssertionError(f"Node {node} of {self.job.name} has no process on this machine.")
+        processes = self.job.processes(node)
+        assert processes, f"Node {node} of {self.job.name} has no process on this machine."
+        return processes
 
     def remove(self) -> None:
         with contextlib.suppress(Rejected):

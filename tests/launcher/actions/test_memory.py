@@ -41,6 +41,16 @@ def large(tmp_path, make):
 def test_the_sizes_are_the_published_ones(large):
     sizes = measure(large | {"model": large["model"] | {"lora": {"rank": 16}}})
     assert (sizes.weights, sizes.adapter_weights) == (8_030_261_248, 41_943_040)
+    assert sizes.weights == 32 * sizes.block_weights + sizes.weights_outside_blocks
+    assert sizes.weights_outside_blocks == (2 * 128_256 + 2 * 32 + 1) * 4096
+
+
+@pytest.mark.parametrize(("shard", "shards"), [("node", 8), ("all", 16)])
+def test_a_sharded_state_is_divided_among_the_fewest_processes_that_may_hold_a_copy(large, shard, shards):
+    experiment = load_experiment(large, {"train.shard": shard, "cluster": {"gpus": 8, "nodes": 4, "min_nodes": 2}})
+    parts = setup_of(experiment, measure(large), {}).on_device()
+    assert 2 * parts["gradients"] == parts["optimizer"] == 8 * 8_030_261_248 / shards
+    assert parts["gathered"] > 8 * 2 * 128_256 * 4096  # the table and the head, and their gradients
 
 
 @pytest.mark.parametrize("task", ["causal_lm", "causal_lm_with_lora", "seq2seq"])
@@ -75,16 +85,19 @@ def test_the_parts_are_near_the_bytes_that_training_holds(make, tmp_path, task):
 
 
 @pytest.mark.parametrize(
-    ("limit", "keys"),
+    ("limit", "gpus", "keys"),
     [
-        ("1000Gi", None),
-        ("200Gi", ["train.micro_batches"]),
-        ("80Gi", ["model.lora", "train.micro_batches"]),
-        ("24Gi", ["model.lora", "model.dtype", "train.gradient_checkpointing", "train.micro_batches"]),
-        ("8Gi", []),
+        ("1000Gi", 1, None),
+        ("200Gi", 1, ["train.micro_batches"]),
+        ("80Gi", 8, ["train.shard"]),
+        ("80Gi", 1, ["model.lora", "train.micro_batches"]),
+        ("24Gi", 1, ["model.lora", "model.dtype", "train.gradient_checkpointing", "train.micro_batches"]),
+        ("8Gi", 1, []),
     ],
 )
-def test_the_advice_names_the_mildest_keys_and_following_it_fits(large, limit, keys):
+def test_the_advice_names_the_mildest_keys_and_following_it_fits(large, limit, gpus, keys):
+    large["cluster"] = {"gpus": gpus}
+
     def advice(overrides):
         setup = setup_of(load_experiment(large, overrides), sizes, {}, has_gpu=True)
         return advice_for(setup, lambda each: sum(each.process().values()), limit, "--gpu-memory")

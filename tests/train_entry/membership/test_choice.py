@@ -1,5 +1,7 @@
 """Which group follows, for each thing that its coordinator can know."""
 
+from dataclasses import replace
+
 import pytest
 
 from train_entry.membership.choice import Knowledge, choose_group
@@ -50,6 +52,12 @@ def chosen(present, saved=-1, failure=None):
 def test_the_next_group(present, saved, members, trains, keeps_attempt):
     group = chosen(present, saved)
     assert (group.members, group.trains, group.attempt == LAST.attempt) == (members, trains, keeps_attempt)
+
+
+def test_members_that_hold_pieces_of_one_copy_train_under_a_new_attempt_since_they_go_back_to_a_checkpoint():
+    known = Knowledge(LAST, {A: warm(), B: warm()}, -1, None)
+    assert choose_group(known, RULES, JOB, 2).attempt == LAST.attempt
+    assert choose_group(known, replace(RULES, starts_from_checkpoint=True), JOB, 2).attempt != LAST.attempt
 
 
 @pytest.mark.parametrize(("position", "failure", "failures"), [(5, "a crash", 2), (5, None, 1), (7, "a crash", 0)])

@@ -90,6 +90,15 @@ class FlatWeights:
             yield flat[offset : offset + weight.shape.numel()].view(weight.shape)
 
 
+def weights_of(model: nn.Module, device: torch.device) -> dict[str, Weight]:
+    """Returns a `Weight` with no memory for each parameter. A tied one comes once, under its first name."""
+    places: dict[nn.Parameter, list[tuple[nn.Module, str]]] = defaultdict(list)
+    for module in model.modules():
+        for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+            places[parameter].append((module, name))
+    return {name: Weight(each, places[each], device) for name, each in model.named_parameters()}
+
+
 def flatten(weights: Sequence[Weight]) -> list[FlatWeights]:
     kinds: dict[tuple[torch.dtype, bool], list[Weight]] = defaultdict(list)
     for weight in weights:

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 
 from train_entry.distributed.deferred import Deferred, Recipe, values_of
 from train_entry.distributed.ranks import Ranks
-from train_entry.distributed.sharding.layout import FlatWeights, Weight, divide
+from train_entry.distributed.sharding.layout import FlatWeights, Weight, divide, weights_of
 from train_entry.distributed.sharding.lockstep import Lockstep
 from train_entry.distributed.sharding.reader import WeightReader
 from train_entry.distributed.sharding.unit import Holder, Unit
@@ -34,11 +33,7 @@ class ShardedWeights:
         self._device = device
         self._reader: WeightReader | None = None
         self._shards = Ranks()
-        places: dict[nn.Parameter, list[tuple[nn.Module, str]]] = defaultdict(list)
-        for module in model.modules():
-            for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
-                places[parameter].append((module, name))
-        self.by_name = {name: Weight(each, places[each], device) for name, each in model.named_parameters()}
+        self.by_name = weights_of(model, device)
         for name, parameter in model.named_parameters():
             if parameter.requires_grad:
                 parameter.register_hook(functools.partial(_refuse_stale_weight, name))

@@ -22,6 +22,10 @@ class ModelSizes(Value):
     weights: int
     adapter_weights: int
     """Those that `model.lora` adds, or would add with its defaults."""
+    block_weights: int
+    """The matrices of the largest block, which a sharded model gathers together."""
+    weights_outside_blocks: int
+    """All but the blocks' matrices. A sharded model has them whole throughout a step."""
     vocabulary: int
     hidden_size: int
     layers: int

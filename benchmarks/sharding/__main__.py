@@ -1,0 +1,87 @@
+"""Measures `train.shard` on a Llama of 341 million weights. It needs 20 GB of memory."""
+
+import argparse
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from itertools import pairwise
+from pathlib import Path
+
+from benchmarks.resume_memory import peaks_of_run
+from benchmarks.sharding.workload import write_workload
+from benchmarks.speed.turns import Runner, run_in_turn
+from train_entry.supervision.torchrun import ALLOCATOR
+
+STEPS = 7
+_STEP = r"step \d+/"
+_AS_IN_A_WORKER = ALLOCATOR | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+_IDLE = "import train_entry.tasks.causal_lm.task, train_entry.training.trainer; print(open('/proc/self/status').read())"
+
+
+def measure_memory(file: Path) -> None:
+    """Each run loads the model, trains on one example for each process, exports, and stores a checkpoint."""
+    status = subprocess.check_output([sys.executable, "-c", _IDLE], text=True)
+    idle = int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
+    print(f"an idle process: {idle:,.0f} MB, which the following leave out")
+
+    def report(name: str, processes: int, steps: int, shard: str) -> None:
+        peaks = peaks_of_run(file, steps, processes, f"train.shard={shard}", f"train.batch_size={processes}")
+        print(f"{name}: {', '.join(f'{peaks[rank] - idle:,.0f}' for rank in sorted(peaks))} MB", flush=True)
+
+    report("4 processes, sharded", 4, 2, "all")
+    report("the same, resumed", 4, 3, "all")
+    shutil.rmtree(file.with_name("run"))
+    report("2 processes, unsharded", 2, 2, "none")  # a process's memory is the same at any count
+    shutil.rmtree(file.with_name("run"))
+
+
+def measure_speed(file: Path) -> None:
+    ours = [sys.executable, "-m", "launcher", "run", file, "--procs=2", "--set=train.batch_size=2"]
+    runners = {
+        "podtrain": Runner([*ours, f"--set=train.max_steps={STEPS}"], _AS_IN_A_WORKER),
+        "bare FSDP2": _under_torchrun("bare_fsdp2", file.parent, STEPS),
+    }
+    run_in_turn(list(runners.values()), _STEP)
+    for name, runner in runners.items():
+        seconds = [end - start for start, end in pairwise(runner.times_of(_STEP)[1:])]
+        print(f"{name}: {statistics.median(seconds):.1f} s a step, from {min(seconds):.1f} to {max(seconds):.1f}")
+    shutil.rmtree(file.with_name("run"))
+
+
+def measure_stall(file: Path, url: str) -> None:
+    for runner in (
+        _under_torchrun("stall", file, f"{url}/podtrain"),
+        _under_torchrun("bare_fsdp2", file.parent, 1, f"{url}/torch"),
+    ):
+        runner.run_alone()
+        print(*(line for _, line in runner.lines if line.startswith("stall of")), sep="\n", flush=True)
+
+
+def _under_torchrun(module: str, *arguments: object) -> Runner:
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    return Runner([*torchrun, "-m", f"{__package__}.{module}", *arguments], _AS_IN_A_WORKER)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.sharding", description=__doc__)
+    parser.add_argument("--memory", action="store_true", help="Each process's peak, sharded and not.")
+    parser.add_argument("--speed", action="store_true", help="Seconds a step, beside a bare FSDP2 loop.")
+    parser.add_argument("--stall", metavar="URL", help="The stop for a checkpoint there, beside torch's own.")
+    arguments = parser.parse_args()
+    if not any(vars(arguments).values()):
+        parser.error("choose at least one measure")
+    with tempfile.TemporaryDirectory() as scratch:
+        file = write_workload(Path(scratch))
+        if arguments.memory:
+            measure_memory(file)
+        if arguments.speed:
+            measure_speed(file)
+        if arguments.stall:
+            measure_stall(file, f"{arguments.stall}/{int(time.time())}")
+
+
+if __name__ == "__main__":
+    main()
