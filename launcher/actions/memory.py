@@ -226,7 +226,7 @@ def _remedies(setup: Setup) -> Iterator[tuple[dict[str, object], Setup]]:
     stages = [
         (changes | ({"train.shard": name} if name else {}), replace(stage, shards=count))
         for changes, stage in stages
-        for name, count in {None: setup.shards, **setup.wider_shardings}.items()
+        for name, count in [("", setup.shards), *setup.wider_shardings.items()]
     ]
     for changes, stage in stages:
         for recomputes in dict.fromkeys((setup.recomputes, True)):

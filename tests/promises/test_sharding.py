@@ -150,7 +150,7 @@ def error_of(values, overrides):
 
 def test_all_ranks_fall_back_together_if_one_piece_is_damaged(make, tmp_path):
     """A rank that kept its own whole piece of the newer checkpoint would end with other bits."""
-    values = exact(make("classification")) | {"checkpoint": {"every_steps": 2}}
+    values = exact(make("masked_lm")) | {"checkpoint": {"every_steps": 2}}
     values["validation"]["patience"] = None
     values["train"]["epochs"] = 2
     train(values, {"output": tmp_path / "whole"})

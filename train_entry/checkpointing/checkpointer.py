@@ -112,7 +112,7 @@ class Checkpointer:
 
         A checkpoint whose progress fails `knows_progress` is refused as that of a later release.
         """
-        if self._writer:  # its history would have two rows for a step
+        if self._writer and self._writer.has_history:  # which would get two rows for a step
             raise ConnectionError("the pods that had the whole state were lost while they handed it over")
         manifest = restore_newest(
             self._folder.checkpoints, self._model, self._optimizer, self._ranks, self._strategy, knows_progress

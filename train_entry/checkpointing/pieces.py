@@ -24,7 +24,9 @@ _SECONDS_AFTER_LOSS = 10
 def pieces_to_store(tensors: Mapping[str, Tensor], cuts: Mapping[str, Cut], is_first: bool) -> dict[str, Tensor]:
     """Returns what a rank writes, by its names in the file. The first rank also writes the tensors that are whole."""
     whole = {name: tensor for name, tensor in tensors.items() if is_first and name not in cuts}
-    return whole | {f"{name}@{cut.start}": tensors[name] for name, cut in cuts.items() if tensors[name].numel()}
+    # A tensor without any values must still have its type in some file.
+    own = {name: cut for name, cut in cuts.items() if tensors[name].numel() or (is_first and 0 in cut.shape)}
+    return whole | {f"{name}@{cut.start}": tensors[name] for name, cut in own.items()}
 
 
 def split_name(stored_name: str) -> tuple[str, int | None]:

@@ -72,6 +72,11 @@ class RunWriter:
 
         self._queue.submit("begin", restore)
 
+    @property
+    def has_history(self) -> bool:
+        """Whether the run has made a step. A group may be ended, to take in a newcomer, before its first."""
+        return self._last_row > (0, "train")
+
     def add_missing_rows(self, rows: list[MetricRow]) -> list[MetricRow]:
         """Adds those of `rows` that come after the last that was added, and returns them."""
         missing = [row for row in rows if _order_of(row) > self._last_row]

@@ -45,15 +45,15 @@ class Deferred(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
     meta: Tensor
     recipe: Recipe
-    select: Callable[[Tensor], Tensor]
+    take_view: Callable[[Tensor], Tensor]
     """Takes this view from what the recipe makes."""
 
     @staticmethod
-    def __new__(cls, meta: Tensor, device: torch.device, recipe: Recipe, select: Any = _whole) -> "Deferred":
-        tensor: Deferred = Tensor._make_wrapper_subclass(  # type: ignore[assignment]
+    def __new__(cls, meta: Tensor, device: torch.device, recipe: Recipe, take_view: Any = _whole) -> "Deferred":
+        tensor: Deferred = Tensor._make_wrapper_subclass(
             cls, meta.shape, meta.stride(), meta.storage_offset(), dtype=meta.dtype, device=device
         )
-        tensor.meta, tensor.recipe, tensor.select = meta, recipe, select
+        tensor.meta, tensor.recipe, tensor.take_view = meta, recipe, take_view
         return tensor
 
     def __init__(self, *_: Any) -> None:
@@ -66,7 +66,7 @@ class Deferred(Tensor):
         values = values_of(self).clone()
         return torch.nn.Parameter(values, self.requires_grad) if isinstance(self, torch.nn.Parameter) else values
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> Tensor:
         return self.detach()
 
@@ -78,7 +78,7 @@ class Deferred(Tensor):
         if not isinstance(values, Deferred):
             values = Deferred(_meta_of(values), values.device, Recipe(values.detach().clone))
         Tensor.data.__set__(self, values)  # type: ignore[attr-defined]
-        self.meta, self.recipe, self.select = values.meta, values.recipe, values.select
+        self.meta, self.recipe, self.take_view = values.meta, values.recipe, values.take_view
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -96,12 +96,12 @@ class Deferred(Tensor):
 
 def values_of(tensor: Tensor) -> Tensor:
     """Returns an ordinary tensor with the values of any."""
-    return tensor.select(tensor.recipe.make()) if isinstance(tensor, Deferred) else tensor
+    return tensor.take_view(tensor.recipe.make()) if isinstance(tensor, Deferred) else tensor
 
 
 def flat_range(tensor: Tensor, start: int, end: int) -> Tensor:
     """Returns the values from `start` up to `end` of the flattened tensor. Of a stored one, only those are read."""
-    if isinstance(tensor, Deferred) and tensor.select is _whole and tensor.recipe.stored is not None:
+    if isinstance(tensor, Deferred) and tensor.take_view is _whole and tensor.recipe.stored is not None:
         return tensor.recipe.stored.reshape(-1)[start:end].to(tensor.dtype)
     return values_of(tensor).detach().reshape(-1)[start:end]
 
@@ -134,11 +134,11 @@ class _DeferringMode(TorchDispatchMode):
 
 def _view(func: Any, base: Deferred, arguments: Any, keywords: Any) -> Any:
     if func.overloadpacket in (aten.detach, aten.alias):
-        return Deferred(base.meta, base.device, base.recipe, base.select)
-    select, metas = base.select, func(base.meta, *arguments, **keywords)
+        return Deferred(base.meta, base.device, base.recipe, base.take_view)
+    take_view, metas = base.take_view, func(base.meta, *arguments, **keywords)
 
     def apply(values: Tensor) -> Any:
-        return func(select(values), *arguments, **keywords)
+        return func(take_view(values), *arguments, **keywords)
 
     if isinstance(metas, Tensor):
         return Deferred(metas, base.device, base.recipe, apply)
@@ -158,21 +158,21 @@ def _copy(func: Any, arguments: Any, keywords: Any) -> Deferred:
 
 def _change(func: Any, tensor: Deferred, arguments: Any, keywords: Any) -> Deferred:
     """Records an operation in place. A random one also runs now, so that the generator moves on as it would have."""
-    recipe, select, meta = tensor.recipe, tensor.select, tensor.meta
+    recipe, take_view, meta = tensor.recipe, tensor.take_view, tensor.meta
     if recipe.refusal:
         raise recipe.refusal
     frozen, before = map_tensors(arguments, _as_it_is_now), recipe.make
-    if select is _whole and func.overloadpacket in _OVERWRITES:
+    if take_view is _whole and func.overloadpacket in _OVERWRITES:
         before = functools.partial(torch.empty_like, meta, device="cpu")
     state = None
     if torch.Tag.nondeterministic_seeded in func.tags:
         state = (keywords.get("generator") or torch.default_generator).get_state()
-        func(select(before()), *map_tensors(frozen, values_of), **keywords)
+        func(take_view(before()), *map_tensors(frozen, values_of), **keywords)
 
     def make() -> Tensor:
         values = before()
         generator = {} if state is None else {"generator": torch.Generator().set_state(state)}
-        func(select(values), *map_tensors(frozen, values_of), **keywords | generator)
+        func(take_view(values), *map_tensors(frozen, values_of), **keywords | generator)
         return values
 
     recipe.make, recipe.stored = make, None
@@ -182,7 +182,7 @@ def _change(func: Any, tensor: Deferred, arguments: Any, keywords: Any) -> Defer
 def _as_it_is_now(tensor: Tensor) -> Tensor:
     """Returns a tensor that later changes to this one do not reach."""
     if isinstance(tensor, Deferred):
-        return Deferred(tensor.meta, tensor.device, Recipe(tensor.recipe.make), tensor.select)
+        return Deferred(tensor.meta, tensor.device, Recipe(tensor.recipe.make), tensor.take_view)
     return tensor if _is_mapped_matrix(tensor) else tensor.detach().clone()
 
 

@@ -156,5 +156,5 @@ def _log_summary(replica: Replica, progress: Progress) -> None:
         context.device.type,
         context.precision,
     )
-    if context.is_sharded:
-        log.info("Each copy of the model is sharded over %d processes.", replica.module.strategy.shards.world_size)
+    if (shards := replica.module.strategy.shards.world_size) > 1:
+        log.info("Each copy of the model is sharded over %d processes.", shards)

@@ -30,7 +30,7 @@ def short(values):
 def test_each_architecture_trains_and_is_exported_as_it_is_unsharded(make, tmp_path, architecture):
     if architecture in LANGUAGE_MODELS:
         values = short(make("seq2seq" if architecture in ENCODER_DECODERS else "causal_lm"))
-        values["model"]["pretrained"] = str(tiny_language_model(tmp_path / "base", architecture))
+        values["model"]["pretrained"] = str(tiny_language_model(tmp_path / "base", architecture, vocab_size=350))
     else:
         values = short(make("classification"))
         values["model"]["pretrained"] = str(save_model(tmp_path / "base", architecture))

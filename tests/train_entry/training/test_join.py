@@ -48,6 +48,7 @@ def test_a_step_that_is_done_again_restores_the_buffers_and_calls_on_step_once(t
     assert (steps, state["norm.num_batches_tracked"]) == ([1, 2, 3], forward_passes)
 
 
-def test_it_leaves_no_trace_in_an_exact_run(tmp_path):
-    broken, whole = train(tmp_path / "broken", True, broken_step=2), train(tmp_path / "whole", True)
+@pytest.mark.parametrize("broken_step", [1, 2])
+def test_it_leaves_no_trace_in_an_exact_run(tmp_path, broken_step):
+    broken, whole = train(tmp_path / "broken", True, broken_step), train(tmp_path / "whole", True)
     torch.testing.assert_close(broken, whole, rtol=0, atol=0)

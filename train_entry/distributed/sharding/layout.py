@@ -120,7 +120,7 @@ def divide(model: nn.Module, weights: Sequence[Weight]) -> tuple[dict[nn.Module,
     adapters = {module for name, module in model.named_modules() if "lora_" in name}
 
     of_blocks: dict[nn.Module, list[Weight]] = defaultdict(list)
-    rest = []
+    rest: list[Weight] = []
     for weight in weights:
         modules = [module for module, _ in weight.places]
         first, *others = {block for module in modules for block in blocks_with[module]}

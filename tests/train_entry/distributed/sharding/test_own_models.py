@@ -11,7 +11,7 @@ from train_entry import InputError, Splits, Task, Trainer
 
 
 class Model(nn.Module):
-    """Its blocks share a matrix, one is frozen, and one never runs."""
+    """Its blocks share a matrix, one is frozen, and one never runs. One weight has no values."""
 
     def __init__(self, habit):
         super().__init__()
@@ -20,6 +20,7 @@ class Model(nn.Module):
         self.blocks = nn.ModuleList(nn.Sequential(nn.Linear(40, 40), nn.Tanh(), nn.Linear(40, 40)) for _ in range(5))
         self.blocks[1][0].weight = self.blocks[0][0].weight
         self.blocks[3].requires_grad_(False)
+        self.empty = nn.Parameter(torch.zeros(0, 3))
         self.kept = [self.first.weight]
 
     def forward(self, points):
@@ -61,7 +62,10 @@ class Product(Task):
 def fit(habit, output, shard):
     train = {"epochs": 2, "batch_size": 8, "micro_batches": 5, "shard": shard}
     values = {"name": "own", "output": str(output), "train": train, "validation": {"batch_size": 2}}
-    trainer = Trainer(values | {"optimizer": {"type": "adamw", "lr": 0.01, "weight_decay": 0.1}}, Product(habit))
+    values["optimizer"] = {"type": "adamw", "lr": 0.01, "weight_decay": 0.1}
+    with Trainer(values, Product(habit)) as stopped:
+        stopped.step()
+    trainer = Trainer(values, Product(habit))
     trainer.fit()
     return trainer.evaluate()
 
