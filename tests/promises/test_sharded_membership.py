@@ -11,8 +11,10 @@ from tests.support.processes import eventually
 pytestmark = pytest.mark.long
 
 
-def sharded(shard, checkpoint_every=1000):
-    return {"train": {"shard": shard}, "checkpoint": {"every_steps": checkpoint_every}}
+def sharded(shard, **checkpoint):
+    """A sharded step has many collectives, which are slow when the processes outnumber the cores."""
+    train = {"shard": shard, "max_steps": 250, "micro_batches": 4}
+    return {"train": train, "checkpoint": {"every_steps": 1000} | checkpoint}
 
 
 def test_with_a_copy_in_each_pod_the_job_loses_no_step_and_a_newcomer_gets_its_pieces_from_a_peer(tmp_path):
@@ -43,6 +45,16 @@ def test_a_pod_that_is_left_alone_stores_all_the_pieces_of_its_copy(tmp_path):
         assert job.pods[1 - leader].exit_code() == 143
         job.start()
         assert_ends_as_if_undisturbed(job)
+
+
+def test_a_checkpoint_that_only_one_process_of_the_pod_came_to_is_dropped(tmp_path):
+    with LocalJob(tmp_path, 2, sharded("node", every_steps=1), procs_per_node=2, min_nodes=1) as job:
+        pod = job.start(0)
+        job.training(0)
+        job.order("cut-off-update")
+        eventually(lambda: "is dropped, since a process was lost" in pod.log)
+        step = job.step()
+        eventually(lambda: job.run.checkpoints.newest_step() > step)
 
 
 def test_a_frozen_pod_is_left_behind(tmp_path):

@@ -1,5 +1,6 @@
 """The one way in which a run's state is saved, loaded, and handed to another process."""
 
+import functools
 import math
 import shutil
 import time
@@ -71,6 +72,8 @@ class Checkpointer:
         self._piece_writer: PieceWriter | None = None
         self._export_of_writer: Export | None = None
         self._is_from_peers = False
+        self._last_queued = self._never_whole = (0, 0)
+        """The group and the step of the last checkpoint, and of one that some rank of the copy has not queued."""
 
     def join(self, ranks: Ranks, group: int, attempt_id: str) -> None:
         """Takes its place in a group. A writer goes on only if this process leads under the same attempt."""
@@ -81,6 +84,9 @@ class Checkpointer:
         if self._piece_writer and not (self._strategy.replicas.is_main and self._piece_writer.attempt_id == attempt_id):
             self._piece_writer.queue.close(wait=False)
             self._piece_writer = None
+        # A group may break when only some of a copy's ranks have come to a checkpoint.
+        if len(set(self._strategy.shards.all_gather_object(self._last_queued))) > 1:
+            self._never_whole = self._last_queued
         if self._base:  # its weights are not sent, so nothing else would show a difference
             record = self._base.record
             if len(set(ranks.all_gather_object(record.commit or record.content))) > 1:
@@ -97,6 +103,11 @@ class Checkpointer:
     def has_writer(self) -> bool:
         """Whether this rank stores the checkpoints, or a piece of each."""
         return bool(self._writer or self._piece_writer)
+
+    @property
+    def lacks_best_model(self) -> bool:
+        """Whether the export of a new best model was cut off, so that no checkpoint may count on it."""
+        return bool(self._writer and self._best.export and self._best.folder is None)
 
     def has_checkpoint_beyond(self, position: int) -> bool:
         """Returns whether a whole checkpoint is further than `position`. Tensors are read only if a manifest is."""
@@ -201,10 +212,12 @@ class Checkpointer:
         tensors, layout = flatten_state(self._model, self._optimizer)
         cuts = cuts_in(tensors, layout)
         own = pieces_to_store(tensors, cuts, self._ranks.is_main)
+        self._last_queued = self._group, step
         if self._writer:
+            is_lost = functools.partial(self._has_lost_a_piece, self._last_queued)
             shapes = {name: cut.shape for name, cut in cuts.items()}
             timeout = 2 * self._experiment.cluster_config.stall_seconds
-            pieces = Pieces(self._strategy.shards.world_size, shapes, timeout, self._has_lost_a_piece) if cuts else None
+            pieces = Pieces(self._strategy.shards.world_size, shapes, timeout, is_lost) if cuts else None
             self._writer.add_checkpoint(step, own, {"progress": progress, "optimizer": layout}, pieces)
         elif self._piece_writer:
             self._piece_writer.add_checkpoint(step, own)
@@ -223,6 +236,8 @@ class Checkpointer:
             self.backlog.rows.append(row)
         if self._writer:
             self._writer.add_row(row)
+        elif self._piece_writer:
+            self.check_writer()
 
     def stored_step(self) -> int:
         """Returns the step up to which this rank has stored the history, or 0 if it has stored none."""
@@ -254,9 +269,9 @@ class Checkpointer:
         if self._piece_writer:
             self._piece_writer.queue.close()
 
-    def _has_lost_a_piece(self) -> bool:
+    def _has_lost_a_piece(self, checkpoint: tuple[int, int]) -> bool:
         """In a job of several pods, a broken group need not have lost a process of the pod that writes."""
-        return self._ranks.is_aborted and not self._hands_over
+        return checkpoint == self._never_whole or (self._ranks.is_aborted and not self._hands_over)
 
     def _replace_best(self, export: Export | None, folder: Path | None) -> None:
         if self._writer and (export, folder) != (self._best.export, self._best.folder):

@@ -37,7 +37,8 @@ class ModelExporter:
         """Writes the model to an empty folder."""
         try:
             # Any other task's `save` may need all the weights at once, as ordinary tensors.
-            sharding = None if isinstance(self._task, StreamsWeights) else sharding_of(model)
+            is_built_in = self._task.save.__module__.startswith("train_entry.")
+            sharding = None if is_built_in and isinstance(self._task, StreamsWeights) else sharding_of(model)
             with sharding.whole_on_host() if sharding else contextlib.nullcontext():
                 self._task.save(model, folder)
             (folder / CARD).write_text(self._card.model_dump_json(indent=1), encoding="utf-8")

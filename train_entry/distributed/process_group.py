@@ -14,7 +14,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from train_entry.distributed.ranks import Ranks
+from train_entry.distributed.ranks import Ranks, abortable_nccl
 from train_entry.errors import PeerLost, whole_text
 
 _GLOO = "connected_gloo"
@@ -74,9 +74,7 @@ def _make_default(store: Any, gloo: Any, place: Ranks, device: torch.device, tim
         dist.Backend.register_backend(_GLOO, lambda *_: _connected.pop(), devices=["cpu"])
     backend, options = _GLOO, None
     if device.type == "cuda":
-        # NCCL connects at its first collective. Only a communicator that does not block can be aborted meanwhile.
-        backend, options = f"cpu:{_GLOO},cuda:nccl", dist.ProcessGroupNCCL.Options()
-        options.config.blocking = 0
+        backend, options = f"cpu:{_GLOO},cuda:nccl", abortable_nccl()
     _connected.append(gloo)
     excepthook = sys.excepthook  # torch wraps it once more for each group
     dist.init_process_group(

@@ -88,10 +88,12 @@ class Ranks:
         subgroup = Ranks(own.index(self.rank), len(own), self.local_rank, None, self._timeout.total_seconds())
         subgroup._world = self
         if len(own) > 1:
-            backend = "cpu:gloo,cuda:nccl" if "nccl" in dist.get_backend() else "gloo"
+            backend, options = (
+                ("cpu:gloo,cuda:nccl", abortable_nccl()) if "nccl" in dist.get_backend() else ("gloo", None)
+            )
             self.barrier()  # connecting cannot be called off, so it begins only once all are there
             with self._waiting():
-                subgroup._group, _ = dist.new_subgroups_by_enumeration(groups, _CONNECTING, backend)
+                subgroup._group, _ = dist.new_subgroups_by_enumeration(groups, _CONNECTING, backend, options)
             subgroup._group.set_timeout(self._timeout)
             subgroup._cpu_group = subgroup._group
             self._subgroups.append(subgroup)
@@ -217,6 +219,13 @@ class Ranks:
 
     def _group_for(self, tensor: torch.Tensor) -> Any:
         return self._cpu_group if tensor.is_cpu else self._group
+
+
+def abortable_nccl() -> Any:
+    """NCCL connects at its first collective. Only a communicator that does not block can be aborted meanwhile."""
+    options = dist.ProcessGroupNCCL.Options()
+    options.config.blocking = 0
+    return options
 
 
 @contextlib.contextmanager

@@ -25,6 +25,6 @@ def inherited_keys(teacher: ModelPath, student: dict[str, Any]) -> dict[str, Any
         if section in keys and chosen not in (None, keys[section].get("type")):
             shared = ("lr", "weight_decay", "warmup_steps", "warmup_fraction", "min_lr")
             keys[section] = {key: value for key, value in keys[section].items() if key in shared}
-    for key in ("init_from", "device"):  # these are about the teacher's own model
+    for key in ("init_from", "device", "shard"):  # these are about the teacher's own model
         keys.get("train", {}).pop(key, None)
     return keys if teacher_values.get("task") == student.get("task") else {}

@@ -14,6 +14,7 @@ from train_entry.distributed.ranks import Ranks
 ALIGNMENT = 1024
 """Weights are cut only at multiples of this. An optimizer's kernel rounds the end of any other piece differently."""
 _CUT = "podtrain_cut"
+_PRODUCTS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.MultiheadAttention)
 
 
 @dataclass(frozen=True)
@@ -129,8 +130,14 @@ def divide(model: nn.Module, weights: Sequence[Weight]) -> tuple[dict[nn.Module,
     return dict(of_blocks), rest
 
 
+def are_rounded_by_autocast(weights: Sequence[Weight]) -> bool:
+    """Tells whether gathering these weights in 16 bits changes nothing. Mamba's decay, say, is used in 32."""
+    modules = (module for weight in weights for module, _ in weight.places)
+    return all(isinstance(each, _PRODUCTS) or type(each).__name__ == "Conv1D" for each in modules)
+
+
 def _multiplies(module: nn.Module) -> bool:
-    """Tells whether the module is one whose matrices autocast would round to 16 bits anyway."""
+    """Tells whether the module's matrices are used only in its own forward pass, as tables often are not."""
     return not (isinstance(module, nn.Embedding | nn.EmbeddingBag | nn.RNNBase) or "Norm" in type(module).__name__)
 
 

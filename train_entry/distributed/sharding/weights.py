@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from train_entry.distributed.deferred import Deferred, Recipe, values_of
 from train_entry.distributed.ranks import Ranks
-from train_entry.distributed.sharding.layout import FlatWeights, Weight, divide, weights_of
+from train_entry.distributed.sharding.layout import FlatWeights, Weight, are_rounded_by_autocast, divide, weights_of
 from train_entry.distributed.sharding.lockstep import Lockstep
 from train_entry.distributed.sharding.reader import WeightReader
 from train_entry.distributed.sharding.unit import Holder, Unit
@@ -28,7 +28,7 @@ class ShardedWeights:
     _root: Holder
 
     def __init__(self, model: nn.Module, device: torch.device, dtype: torch.dtype | None, exact: bool) -> None:
-        """Blocks are gathered in `dtype`, which is that of autocast, if there is one."""
+        """`dtype` is that of autocast, if there is one. Blocks of plain matrix products are gathered in it."""
         self.is_exact = exact
         self._device = device
         self._reader: WeightReader | None = None
@@ -41,7 +41,9 @@ class ShardedWeights:
         self._put_placeholders()
 
         of_blocks, rest = divide(model, list(self.by_name.values()))
-        self.blocks = [Unit(weights, dtype) for weights in of_blocks.values()]
+        self.blocks = [
+            Unit(weights, dtype if are_rounded_by_autocast(weights) else None) for weights in of_blocks.values()
+        ]
         self.rest = [Unit(rest)] if rest else []
         self.units = [*self.rest, *self.blocks]
         for block, unit in zip(of_blocks, self.blocks, strict=True):

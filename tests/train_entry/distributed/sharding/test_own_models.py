@@ -38,6 +38,16 @@ class Model(nn.Module):
         return hidden.mean(1)
 
 
+class Scaled(nn.Linear):
+    def __init__(self):
+        super().__init__(40, 40)
+        self.inner = nn.Module()
+        self.inner.scale = nn.Parameter(torch.rand(1, 40))
+
+    def forward(self, hidden):
+        return super().forward(hidden).float() * self.inner.scale
+
+
 class Product(Task):
     def __init__(self, habit):
         self.habit = habit
@@ -47,6 +57,8 @@ class Product(Task):
         return Splits(list(points[:25]), list(points[25:]))
 
     def build_model(self):
+        if self.habit == "scales":
+            return nn.Sequential(nn.Linear(2, 40), Scaled(), nn.Linear(40, 1), nn.Flatten(0))
         return Model(self.habit)
 
     def counts(self, batch):
@@ -59,8 +71,8 @@ class Product(Task):
         return {"loss": (output - batch.prod(1)).square().sum()}
 
 
-def fit(habit, output, shard):
-    train = {"epochs": 2, "batch_size": 8, "micro_batches": 5, "shard": shard}
+def fit(habit, output, shard, **keys):
+    train = {"epochs": 2, "batch_size": 8, "micro_batches": 5, "shard": shard} | keys
     values = {"name": "own", "output": str(output), "train": train, "validation": {"batch_size": 2}}
     values["optimizer"] = {"type": "adamw", "lr": 0.01, "weight_decay": 0.1}
     with Trainer(values, Product(habit)) as stopped:
@@ -80,6 +92,15 @@ def test_blocks_that_are_shared_frozen_unused_repeated_or_skipped_on_one_rank_tr
         assert scores == pytest.approx(fit(habit, tmp_path / habit, "none"), abs=1e-5)
         found, expected = ([row["loss"] for row in history(tmp_path / name)] for name in (f"{habit}-sharded", habit))
         assert found == pytest.approx(expected, abs=1e-5)
+
+
+def fit_exactly_in_bf16(output, shard):
+    return fit("scales", output, shard, exact=True, precision="bf16")
+
+
+def test_a_matrix_that_autocast_leaves_in_32_bits_is_not_rounded(tmp_path):
+    sharded = on_ranks(2, fit_exactly_in_bf16, tmp_path / "sharded", "all")
+    assert sharded[0] == fit_exactly_in_bf16(tmp_path / "whole", "none")
 
 
 def error_of(habit, folder):
