@@ -2,12 +2,14 @@
 
 import ast
 import csv
+import itertools
 import sys
 import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 
 PACKAGES = ["asyncio", "email", "http", "importlib", "logging", "multiprocessing", "unittest", "urllib", "xml"]
+SPLITS = ["train", "train", "val", "train", "train", "test", "train"]
 
 
 def docstrings(package: str) -> Iterator[str]:
@@ -24,7 +26,8 @@ def main(target: Path) -> None:
     rows = {text: package for package in PACKAGES for text in docstrings(package) if len(text.split()) >= 5}
     target.parent.mkdir(parents=True, exist_ok=True)
     with target.open("w", newline="", encoding="utf-8") as file:
-        csv.writer(file).writerows([("text", "package"), *rows.items()])
+        csv.writer(file).writerow(["text", "package", "split"])
+        csv.writer(file).writerows((*row, split) for row, split in zip(rows.items(), itertools.cycle(SPLITS)))
     print(f"Wrote {len(rows):,} docstrings to {target}.", file=sys.stderr)
 
 

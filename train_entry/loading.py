@@ -18,6 +18,7 @@ from train_entry.config.reading import ExperimentSource, read_document, with_def
 from train_entry.config.section import IMPORT_PATH, DataPath, KeyProblem, ModelPath, PathKey, Section, with_paths
 from train_entry.data.frames import is_frame, write_frame
 from train_entry.errors import InputError, quoted, suggestion
+from train_entry.models.config import Controls
 from train_entry.runs.inheritance import inherited_keys
 from train_entry.storage import Location
 from train_entry.storage.cache import cache_root
@@ -83,6 +84,8 @@ def build_experiment(
         values["distill"] = distill.model_copy(update={"inherit": False})
     values = with_defaults(values, spec.defaults)
     values["model"] = checked(spec.Model, values.get("model", {}), document, ("model",))
+    if isinstance(values["model"], Controls) and values["model"].is_constant:
+        values = _as_one_step(values)
     values["data"] = checked(spec.Data, values.get("data", {}), document, ("data",))
     values["optimizer"] = _checked_by_type(OPTIMIZERS, "optimizer", "adamw", values, document)
     values["schedule"] = _checked_by_type(SCHEDULES, "schedule", "constant", values, document)
@@ -107,6 +110,14 @@ class _UncheckedSpec(TaskSpec):
 
     def check(self) -> None:
         pass
+
+
+def _as_one_step(values: dict[str, Any]) -> dict[str, Any]:
+    """Shortens a run whose model is a constant, which has nothing to learn."""
+    train = values.get("train", {})
+    if isinstance(train, dict):
+        train = {key: value for key, value in train.items() if key != "epochs"} | {"max_steps": 1}
+    return values | {"train": train, "schedule": {}}
 
 
 def _store_frames(document: Document) -> None:
@@ -138,8 +149,9 @@ def _comes_from_file(document: Document, key: Key) -> bool:
     """Returns whether the value of `key` was written in the experiment file, and not given as an override."""
     is_in_file = key in document.lines and not document.is_overridden(key)
     # A trial's values come as overrides, from the file's `sweep` section, which they remove.
-    is_swept = ("sweep",) in document.overridden and ("sweep", "space", dotted(key)) in document.lines
-    return is_in_file or is_swept
+    in_variants = (dotted(line[3:]) for line in document.lines if line[:2] == ("sweep", "variants"))
+    is_swept = ("sweep", "space", dotted(key)) in document.lines or dotted(key) in in_variants
+    return is_in_file or (("sweep",) in document.overridden and is_swept)
 
 
 def _names_a_class(values: dict[str, Any]) -> bool:

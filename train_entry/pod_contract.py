@@ -2,6 +2,8 @@
 
 EXPERIMENT_VARIABLE = "PODTRAIN_EXPERIMENT"
 """The environment variable that holds the resolved experiment, as JSON."""
+PREDICTION_VARIABLE = "PODTRAIN_PREDICTION"
+"""The environment variable that tells the pods of `predict --cluster` their model, data and output, as JSON."""
 JOB_KIND_VARIABLE = "PODTRAIN_JOB_KIND"
 JOB_NAME_VARIABLE = "PODTRAIN_JOB_NAME"
 NAMESPACE_VARIABLE = "PODTRAIN_NAMESPACE"

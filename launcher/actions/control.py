@@ -10,6 +10,7 @@ from launcher.actions.submission import Submission, submit_experiment
 from launcher.cluster.jobs import ClusterJob
 from launcher.cluster.site import read_site
 from launcher.manifests.pod import experiment_in
+from launcher.manifests.prediction import is_prediction_job
 from launcher.manifests.queues import kueue_queue_of
 from launcher.manifests.resources import Manifest
 from train_entry.config.reading import read_document
@@ -83,6 +84,8 @@ def resume(
         return None
     # The job's own copy is the newer one when its pods never started.
     values = (job and _experiment_in(job, job.objects())) or located.existing_folder().latest_experiment_values()
+    if is_prediction_job(values):
+        raise InputError("This job predicts. To continue it, run the same `podtrain predict` command again.")
     _use_our_endpoint(values, located.output.endpoint)
     if nodes and (values.get("cluster", {}).get("min_nodes") or 0) > nodes:
         changes.setdefault("cluster.min_nodes", nodes)
@@ -139,7 +142,7 @@ def _keep_experiment(located: LocatedRun, job: ClusterJob, objects: list[Manifes
     try:
         if folder.exists():
             return True
-        if located.output.is_local or not (values := _experiment_in(job, objects)):
+        if located.output.is_local or not (values := _experiment_in(job, objects)) or is_prediction_job(values):
             return False
         # kubectl or the chart made the job, and no pod has started yet.
         folder.check_is_ours()

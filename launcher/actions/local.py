@@ -48,7 +48,7 @@ def run_here(
         log.info("%s is already finished. To train it again, add --overwrite.", experiment.output)
         return Outcome(ending="succeeded", exit_code=0)
     if from_step is not None:
-        RunFolder(experiment.output).check_step_is_kept(from_step)
+        RunFolder(experiment.output).kept_step(from_step)
     _read_quietly(with_pinned_data(experiment, admission.record.revisions))
     if (overwrite or from_step is not None) and _needs_rehearsal(RunFolder(experiment.output), overwrite):
         _rehearse(experiment)

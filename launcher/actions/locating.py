@@ -81,7 +81,7 @@ class Locator:
 
     def locate(self, run: str) -> LocatedRun:
         """Resolves an output folder or URL, an experiment file, or a job's name."""
-        location = self._with_endpoint(run)
+        location = self.with_endpoint(run)
         kind = location.kind()
         if kind == "file":
             return self._locate_file(run, location)
@@ -96,7 +96,7 @@ class Locator:
         """Resolves the ROOT argument of the verbs that work on many runs."""
         if root is None and (site := self.if_possible(self._site)):
             root = site.shared_root
-        return self._with_endpoint(root or "runs")
+        return self.with_endpoint(root or "runs")
 
     def guard(self, force: bool) -> Guard:
         """Returns the guard of the namespace, which asks the cluster only if it must and may."""
@@ -161,7 +161,7 @@ class Locator:
             log.warning("Going on without the cluster. %s", error)
             return None
 
-    def _with_endpoint(self, text: str) -> Location:
+    def with_endpoint(self, text: str) -> Location:
         """Gives a URL within the site's root the site's address of the store, unless the user has named one."""
         endpoint = self.overrides.get("storage.endpoint_url")
         location = Location.parse(text, endpoint)

@@ -155,7 +155,7 @@ def submit_experiment(
         if not overwrite:
             check_process_count(experiment, cluster_config.world_size, stored_micro_batches(experiment))
         if from_step is not None:
-            folder.check_step_is_kept(from_step)
+            folder.kept_step(from_step)
     warn_of_likely_mistakes(experiment)
     warn_of_a_replaced_run(job, experiment.output)
     if last_owner not in (None, owner):

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from launcher.cli import cluster, jobs, local, results, store, sweep
+from launcher.cli import cluster, compare, jobs, local, models, results, store, sweep
 from train_entry.console import discard_stdout, log, log_to_stderr
 from train_entry.errors import PodtrainError
 from train_entry.gc_settings import collect_garbage_rarely
@@ -15,7 +15,16 @@ from train_entry.pod_contract import VERSION
 app = typer.Typer(
     name="podtrain", no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-for verbs in (local.verbs, cluster.verbs, jobs.verbs, results.verbs, store.verbs, sweep.verbs):
+for verbs in (
+    local.verbs,
+    cluster.verbs,
+    jobs.verbs,
+    results.verbs,
+    compare.verbs,
+    models.verbs,
+    store.verbs,
+    sweep.verbs,
+):
     app.add_typer(verbs)
 
 

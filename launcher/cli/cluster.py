@@ -21,6 +21,7 @@ from train_entry.console import log
 from train_entry.errors import InputError
 
 if TYPE_CHECKING:
+    from launcher.actions.submission import Submission
     from train_entry.runs.status import Status
 
 verbs = typer.Typer()
@@ -73,6 +74,11 @@ def submit(
     )
     if dry_run:
         sys.stdout.write(to_yaml(submitted.manifests))
+    wait_if_asked(submitted, wait, follow)
+
+
+def wait_if_asked(submitted: "Submission", wait: bool, follow: bool) -> None:
+    """Prints the job, if one was made, and with `wait` or `follow` exits with the run's code."""
     if submitted.uid is None:
         return
     print(submitted.job, flush=True)

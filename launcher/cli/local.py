@@ -3,7 +3,7 @@
 import itertools
 import json
 import sys
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
 
@@ -11,6 +11,9 @@ from launcher.cli.options import Assignments, ExperimentFile, Force, FromStep, J
 from train_entry.console import log, print_columns, treat_stdout_as_log
 from train_entry.errors import InputError, listed, quoted, suggestion
 from train_entry.tasks.registry import BUILT_IN
+
+if TYPE_CHECKING:
+    from train_entry.config.experiment import Experiment
 
 verbs = typer.Typer()
 
@@ -57,12 +60,20 @@ def run(
     force: Force = False,
 ) -> None:
     """Train here. Resumes if the output holds this run."""
-    from launcher.actions.local import run_here
     from train_entry.loading import load_experiment
+
+    treat_stdout_as_log()
+    train_here(load_experiment(file, overrides(assignments)), procs, overwrite, from_step, force)
+
+
+def train_here(
+    experiment: "Experiment", procs: int, overwrite: bool = False, from_step: int | None = None, force: bool = False
+) -> NoReturn:
+    """Trains, prints how that ended, and exits with the run's code."""
+    from launcher.actions.local import run_here
     from train_entry.runs.folder import RunFolder
 
     treat_stdout_as_log()
-    experiment = load_experiment(file, overrides(assignments))
     outcome = run_here(experiment, procs, overwrite, from_step, force)
     if outcome.ending == "fatal":
         log.error("%s", outcome.reason)

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
+from launcher.cli.compare import TableFormat, print_table
 from launcher.cli.options import Assignments, ExperimentFile, Force, Json, KubeContext, Namespace, overrides
 from train_entry.console import log, print_columns
 from train_entry.errors import InputError, TrainingError
@@ -26,8 +27,10 @@ def sweep(
     namespace: Namespace = None,
     as_json: Json = False,
 ) -> None:
-    """Search the experiment's `sweep.space`, and rank the trials. Continues if the output holds this sweep."""
-    from launcher.actions.comparing import table_cell
+    """Run the trials of the `sweep` section, and rank them. Continues if the output holds this sweep."""
+    from launcher.actions.comparing.runs import table_cell
+    from launcher.actions.comparing.scores import score_settings
+    from launcher.actions.comparing.settings import settings_of_sweep
     from launcher.actions.guard import Guard
     from launcher.actions.locating import Locator, namespace_of
     from launcher.actions.sweeping.runners import ClusterRunner, LocalRunner
@@ -63,9 +66,12 @@ def sweep(
     ranking = sweeper.ranking()
     if as_json:
         print(json.dumps(ranking))
-    else:
-        rows = [[row["trial"], row["state"], row["score"], *row["keys"].values()] for row in ranking]
-        cells = [[table_cell(value, digits=6) for value in row] for row in rows]
+    elif sweeper.config.repeats and ranking[0]["state"] == "succeeded":
+        rows = score_settings(settings_of_sweep(sweeper.base.output), [sweeper.base.validation.metric], "val", None, {})
+        print_table(rows, "variant", TableFormat.text)
+    elif not sweeper.config.repeats:
+        lines = [[row["trial"], row["state"], row["score"], *row["keys"].values()] for row in ranking]
+        cells = [[table_cell(value, digits=6) for value in line] for line in lines]
         print_columns([["trial", "state", sweeper.base.validation.metric, *sweeper.config.space], *cells])
     if ranking[0]["state"] != "succeeded":
         raise TrainingError(f"No trial succeeded. Trial {ranking[0]['trial']}: {ranking[0]['reason']}")

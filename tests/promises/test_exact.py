@@ -15,7 +15,7 @@ from train_entry import Callback, Trainer, load_experiment
 from train_entry.errors import InputError
 
 IN_CI = ("own_task", "text_to_pose", "masked_lm", "probe", "classification", "tagging", "distillation")
-IN_CI += ("causal_lm_with_lora", "seq2seq")
+IN_CI += ("causal_lm_with_lora", "seq2seq", "regression", "multi_label")
 
 
 def exact(values):

@@ -47,6 +47,35 @@ def classification(folder, model, val):
     return {"task": "classification", "model": {"pretrained": str(model), "dropout": 0.1}, "data": tables(folder, val)}
 
 
+def regression(folder, model, val):
+    data = tables(folder, val) | {"text_pair": "label", "targets": ["size", "reds"]}
+    return {"task": "regression", "model": {"pretrained": str(model), "dropout": 0.1}, "data": data}
+
+
+def write_label_lists(path, count, seed):
+    """A row's labels are the animals that it names, of which it may have none."""
+    with path.open("w") as file:
+        for words in sentences(count, seed):
+            labels = [animal for animal in ("cat", "dog", "bird") if animal in words]
+            print(json.dumps({"text": " ".join(words), "label": labels}), file=file)
+    return str(path)
+
+
+def multi_label(folder, model, val):
+    data = {
+        "train": write_label_lists(folder / "train.jsonl", TRAIN_EXAMPLES, 1),
+        "val": write_label_lists(folder / "val.jsonl", val, 5),
+        "multi_label": True,
+    }
+    keys = {"pretrained": str(model), "dropout": 0.1, "class_weights": "balanced"}
+    return {"task": "classification", "model": keys, "data": data}
+
+
+def multi_label_probe(folder, model, val):
+    data = multi_label(folder, model, val)["data"] | {"text": "text", "text_pair": "text", "targets": "label"}
+    return {"task": "probe", "model": {"language_model": str(model), "dropout": 0.1}, "data": data}
+
+
 def write_conll(path, count, seed):
     tags = {"ada": "B-person", "alan": "I-person", "paris": "B-place", "london": "B-place"}
     blocks = [
@@ -160,6 +189,9 @@ CASES = {
     "masked_lm": masked_lm,
     "probe": probe,
     "classification": classification,
+    "regression": regression,
+    "multi_label": multi_label,
+    "multi_label_probe": multi_label_probe,
     "tagging": tagging,
     "distillation": distillation,
     "causal_lm": causal_lm,
@@ -168,6 +200,7 @@ CASES = {
     "causal_lm_with_lora_in_bf16": with_lora(functools.partial(causal_lm, architecture="gpt2"), dtype="bf16"),
     "seq2seq_with_lora": with_lora(functools.partial(seq2seq, architecture="bart")),
     "classification_with_lora": with_lora(classification),
+    "regression_with_lora": with_lora(regression),
     "tagging_with_lora": with_lora(tagging),
     "masked_lm_with_lora": with_lora(masked_lm),
 }

@@ -1,14 +1,9 @@
 """What the tests of LoRA share."""
 
-import contextlib
-import json
-import subprocess
-from pathlib import Path
-from unittest import mock
-
 import torch
 
 from launcher.actions.downloading import download_model
+from tests.support.inference import exporting_here
 from tests.support.training import folder_of
 from train_entry import Trainer, load_experiment
 from train_entry.storage import Location
@@ -33,14 +28,8 @@ def logits_of(model, ids):
         return model.eval()(**inputs).logits.float()
 
 
-def downloaded(run, target, merge=False):
-    """Runs `download`, with the merge in this process, which has imported transformers already."""
-    from train_entry.commands.merge import write_merged
-
-    def merge_here(command, **options):
-        write_merged(folder_of(run), Path(json.loads(command[-1])["folder"]), {})
-        return subprocess.CompletedProcess(command, 0)
-
-    with mock.patch("subprocess.run", merge_here) if merge else contextlib.nullcontext():
-        download_model(folder_of(run), Location(str(target)), merge)
+def downloaded(run, target, merge=False, step=None):
+    """Runs `download`, with the export in this process, which has imported transformers already."""
+    with exporting_here():
+        download_model(folder_of(run), Location(str(target)), merge, step=step)
     return target

@@ -73,10 +73,19 @@ def restore_newest(
     return manifest
 
 
+def restore_weights(checkpoints: Checkpoints, step: int, model: nn.Module) -> None:
+    """Loads the weights of a kept step into a whole model, in this process alone."""
+    state = _State(model, Ranks(), has_optimizer=False)
+    if checkpoints.newest_whole(step, lambda manifest: _read(checkpoints, manifest, state, Ranks())) is None:
+        raise InputError(f"{checkpoints.at(step)} was removed while it was being read. Choose a later step.")
+    state.update_strided_weights()
+
+
 class _State:
     """The tensors that this rank is to hold of a checkpoint: the model's own, and new ones for the optimizer."""
 
-    def __init__(self, model: nn.Module, ranks: Ranks) -> None:
+    def __init__(self, model: nn.Module, ranks: Ranks, has_optimizer: bool = True) -> None:
+        self._has_optimizer = has_optimizer
         self.specs: dict[str, TensorSpec] = {}
         """The checkpoint's tensors, as they are when whole."""
         self.tensors: dict[str, Tensor] = {}
@@ -101,7 +110,7 @@ class _State:
         layout = dict(manifest.state["optimizer"]["dict"])
         with_rows = {name for name, _ in layout["rows"]["dict"]}  # the optimizer itself spreads and cuts their state
         for name, spec in specs.items():
-            if name.startswith(MODEL_PREFIX):
+            if name.startswith(MODEL_PREFIX) or not self._has_optimizer:
                 continue
             weight = weight_of_state(name, layout["names"])
             if weight not in with_rows and (cut := self._weight_cuts.get(f"{MODEL_PREFIX}{weight}")):
@@ -174,6 +183,8 @@ def _targets(header: Mapping[str, TensorSpec], state: _State, is_first: bool) ->
     targets = {}
     for stored_name, spec in header.items():
         name, start = (stored_name, None) if stored_name in state.specs else split_name(stored_name)
+        if name not in state.tensors:
+            continue
         tensor, cut = state.tensors[name], state.cuts.get(name)
         if cut is None and start is None:
             if is_first:

@@ -8,7 +8,6 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from train_entry.commands.preview import hub_commits
 from train_entry.commands.requests import serve_request
 from train_entry.console import log
 from train_entry.distributed.context import Context
@@ -18,6 +17,7 @@ from train_entry.loading import load_experiment
 from train_entry.models.config import Lora
 from train_entry.models.language.sizes import ModelSizes
 from train_entry.models.lora_targets import adapted_layers
+from train_entry.models.sources import hub_commits
 from train_entry.tasks.registry import task_of
 from train_entry.tasks.transformer_task import TransformerTask
 

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from train_entry.commands.requests import serve_request
-from train_entry.config.experiment import Experiment
 from train_entry.console import ProgressLog, log, progress_log
 from train_entry.data.columns import Table
 from train_entry.data.examples import Examples
@@ -19,7 +18,7 @@ from train_entry.distributed.context import Context
 from train_entry.distributed.encoding import TOKEN_BLOCKS
 from train_entry.errors import InputError, PodtrainError
 from train_entry.loading import load_experiment
-from train_entry.storage.hub import hub_commit
+from train_entry.models.sources import hub_commits
 from train_entry.tasks.capabilities import CountsTargets, Tokenizes
 from train_entry.tasks.description import SAMPLES, all_splits
 from train_entry.tasks.registry import task_of
@@ -40,13 +39,6 @@ def preview(values: dict[str, Any]) -> dict[str, dict[str, Any]]:
         return {name: _facts(task, name, examples) for name, examples in all_splits(task).items()}
     except InputError as error:
         raise _BadData(str(error)) from None
-
-
-def hub_commits(experiment: Experiment) -> dict[str, str]:
-    """Returns the commit that `model.revision` names. Any other hub model is taken at its newest."""
-    keys = dict(experiment.model)
-    path, revision = keys.get("pretrained") or keys.get("language_model"), keys.get("revision")
-    return {path.url: hub_commit(path.url, revision, "model.revision")} if revision and path and path.on_hub else {}
 
 
 def _facts(task: Any, name: str, examples: Examples) -> dict[str, Any]:

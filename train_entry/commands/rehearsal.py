@@ -3,16 +3,12 @@
 import logging
 from typing import Any
 
-from train_entry.commands.preview import hub_commits
 from train_entry.commands.requests import serve_request
-from train_entry.config.experiment import Experiment, cache_of
+from train_entry.config.experiment import cache_of
 from train_entry.console import log
-from train_entry.distributed.context import Context
 from train_entry.loading import load_experiment
 from train_entry.storage.scratch import scratch_folder
-from train_entry.tasks.registry import task_of
-from train_entry.tasks.streaming import training_splits
-from train_entry.training.load import load
+from train_entry.training.load import rehearse
 from train_entry.training.trainer import Trainer
 
 
@@ -26,14 +22,7 @@ def _serve(values: dict[str, Any]) -> None:
         if experiment.train.shard == "none":
             Trainer(rehearsed).close()
         else:
-            _load_without_weights(rehearsed)
-
-
-def _load_without_weights(experiment: Experiment) -> None:
-    """Makes only the first half of a start, since the model may be too large for one process."""
-    context = Context(cache_folder=cache_of(experiment), revisions=hub_commits(experiment), is_sharded=True)
-    task = task_of(experiment)
-    load(experiment, task, training_splits(task), context)
+            rehearse(rehearsed)  # the model may be too large for one process
 
 
 if __name__ == "__main__":

@@ -191,6 +191,9 @@ class Wandb(Section):
     name: str | None = None
     """The run's name in W&B. The default is the experiment's."""
     entity: str | None = None
+    group: Annotated[str | None, AddedIn("0.2.0")] = None
+    """The group that the run belongs to. The trials of a sweep default to the sweep's name."""
+    tags: Annotated[list[Annotated[str, Field(min_length=1, max_length=64)]] | None, AddedIn("0.2.0")] = None
 
 
 class Logging(Section):

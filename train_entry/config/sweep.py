@@ -2,15 +2,22 @@
 
 import json
 import math
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
-from train_entry.config.section import KeyProblem, Section
+from train_entry.config.section import AddedIn, KeyProblem, Section
 
 MAX_TRIALS = 10_000
+CONSTANT_CONTROLS = ("majority", "mean")
+"""The values of `model.control` that make the model a constant, on which no key but the data's has an effect."""
 
 _HOW_TRIALS_ARE_RANKED = ("validation", "validation.metric", "validation.mode")
+_SECTIONS = ("model", "data", "train", "optimizer", "schedule", "validation", "checkpoint", "logging", "cluster")
+
+Seed = Annotated[int, Field(ge=0, lt=2**63)]
+_Name = Annotated[str, Field(min_length=1, max_length=64)]
 
 
 class Range(Section):
@@ -32,29 +39,68 @@ class Range(Section):
 class Sweep(Section):
     """The settings to try, and how to search among them."""
 
-    space: Annotated[dict[str, Range | Annotated[list[Any], Field(min_length=1)]], Field(min_length=1)]
+    space: dict[str, Range | Annotated[list[Any], Field(min_length=1)]] = Field(default_factory=dict)
     """A map from each dotted key to a list of its choices, or to a range."""
+    seeds: Annotated[Annotated[list[Seed], Field(min_length=1)] | None, AddedIn("0.2.0")] = None
+    """The seeds that each setting runs with."""
+    variants: Annotated[Annotated[dict[_Name, dict[str, Any]], Field(min_length=1)] | None, AddedIn("0.2.0")] = None
+    """A map from each variant's name to the dotted keys that it sets."""
     sampler: Literal["grid", "random", "tpe"] = "tpe"
     trials: Annotated[int, Field(ge=1, le=MAX_TRIALS)] | None = None
-    """The number of trials. The default is the whole grid, or 20 for another sampler."""
+    """The number of settings to draw from the space. The default is the whole grid, or 20 for another sampler."""
     parallel: Annotated[int, Field(ge=1, le=256)] = 1
     prune: bool = False
     """Whether to end a trial whose best score is worse than the finished trials' median at that validation."""
 
+    @field_validator("variants", mode="before")
+    @classmethod
+    def _as_dotted_keys(cls, variants: Any) -> Any:
+        """A variant may be left empty, or be written in sections, which would otherwise replace the file's."""
+        if not isinstance(variants, dict):
+            return variants
+        return {str(name): _dotted(keys) if isinstance(keys, dict) else keys or {} for name, keys in variants.items()}
+
+    @model_validator(mode="after")
+    def _can_be_repeated(self) -> Self:
+        if not (self.space or self.repeats):
+            raise KeyProblem("space", "a sweep needs a space, seeds or variants. Add one of them.")
+        if self.prune and self.repeats:
+            raise KeyProblem("prune", "a mean over seeds or a table of variants needs every trial whole. Remove it.")
+        variants = list((self.variants or {}).values())
+        for keys in variants:
+            _check_may_differ("variants", keys)
+        if self.seeds and len(set(self.seeds)) < len(self.seeds):
+            raise KeyProblem("seeds", "a seed is there twice, and would give the same run. Keep one.")
+        if self.seeds and any("seed" in keys for keys in (self.space, *variants)):
+            raise KeyProblem("seeds", "the space or a variant sets seed too. Remove it there.")
+        takes_space = (
+            keys.keys().isdisjoint(self.space) and keys.get("model.control") not in CONSTANT_CONTROLS
+            for keys in variants
+        )
+        if self.space and variants and not any(takes_space):
+            raise KeyProblem(
+                "variants", "none leaves all the keys of the space to vary. Add one that does, as `main: {}`."
+            )
+        return self
+
     @model_validator(mode="after")
     def _can_be_searched(self) -> Self:
+        _check_may_differ("space", self.space)
         for key, choices in self.space.items():
-            if key.split(".")[0] in ("name", "task", "output", "sweep", "storage") or key in _HOW_TRIALS_ARE_RANKED:
-                raise KeyProblem("space", f"{key} must be the same in every trial.")
             if self.sampler == "grid" and isinstance(choices, Range):
                 raise KeyProblem("space", f"a grid needs a list for {key}, not a range.")
-        if self.count > MAX_TRIALS:
+        if self.count * len(self.seeds or [0]) * len(self.variants or [0]) > MAX_TRIALS:
             raise KeyProblem("space", f"the grid is over the limit of {MAX_TRIALS:,} trials. Use another sampler.")
         return self
 
     @property
+    def repeats(self) -> bool:
+        """Whether each setting of the space is run for several seeds or variants."""
+        return bool(self.seeds or self.variants)
+
+    @property
     def count(self) -> int:
-        """The number of trials that will run: `trial_limit`, unless the space has fewer settings."""
+        """The number of settings that will be drawn: `trial_limit`, unless the space has fewer settings."""
         return min(self.combinations or MAX_TRIALS, self.trial_limit)
 
     @property
@@ -76,3 +122,17 @@ class Sweep(Section):
             else:
                 return None
         return math.prod(sizes)
+
+
+def _dotted(keys: dict[Any, Any]) -> dict[Any, Any]:
+    found: dict[Any, Any] = {}
+    for key, value in keys.items():
+        is_section = key in _SECTIONS and isinstance(value, dict)
+        found |= {f"{key}.{name}": each for name, each in value.items()} if is_section else {key: value}
+    return found
+
+
+def _check_may_differ(blamed: str, keys: Iterable[str]) -> None:
+    for key in keys:
+        if key.split(".")[0] in ("name", "task", "output", "sweep", "storage") or key in _HOW_TRIALS_ARE_RANKED:
+            raise KeyProblem(blamed, f"{key} must be the same in every trial.")

@@ -35,8 +35,10 @@ def label_of(row: Row, column: str) -> str:
     if label is None and isinstance(row[column], float):
         raise row.error(
             f"{column} is the number {row[column]}, and a label is a string or an integer. "
-            "For a regression, use task: probe with data.targets."
+            "For a score, use task: regression with data.targets."
         )
+    if label is None and isinstance(row[column], list):
+        raise row.error(f"{column} is the list {quoted(row[column])}. For several labels a row, set data.multi_label.")
     if not label:
         problem = "is empty" if label == "" else f"must be a string or an integer, not {quoted(row[column])}"
         raise row.error(f"{column} {problem}. Give the row a label, or remove it.")

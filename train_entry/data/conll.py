@@ -10,6 +10,7 @@ from train_entry.data.conll_columns import read_columns
 from train_entry.data.conllu import is_conllu, read_conllu
 from train_entry.data.files import data_files
 from train_entry.data.formats import Format, detect_format
+from train_entry.data.plain_texts import has_column_of_texts, read_column_of_texts
 from train_entry.data.reading import warn
 from train_entry.data.rows import Row
 from train_entry.data.sentences import Sentence, TaggedData, table_request
@@ -37,9 +38,9 @@ def read_sentences(path: Location, config: TaggedData, labelled: bool) -> Iterat
         sample: list[str] = []
         count = 0
         for sentence in _read_file(file, config, labelled, split_column):
-            if prefix:
+            if prefix and sentence.text is None:
                 sentence.words[:] = map(_without_prefix, sentence.words, itertools.repeat(prefix))
-            if len(sample) < _SAMPLE_WORDS:
+            if len(sample) < _SAMPLE_WORDS and sentence.text is None:
                 sample += sentence.words[:_SAMPLE_WORDS]
             count += 1
             yield sentence
@@ -53,6 +54,8 @@ def _read_file(file: Location, config: TaggedData, labelled: bool, split_column:
     opening = first_lines(file, config.encoding, _LOOK_AHEAD_LINES) if kind == "text" else []
     if kind == "text" and config.sentence is None and is_conllu(file, opening):
         return read_conllu(file, config, labelled)
+    if not labelled and config.sentence is None and has_column_of_texts(file, kind, config):
+        return read_column_of_texts(file, kind, config)
     if columns := find_word_columns(file, kind, opening, config, labelled):
         return read_word_table(file, kind, columns, config, split_column)
     if kind != "text":

@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 
 from train_entry.data.conll_layout import DOCUMENT_START, Layout, choose_columns, is_header, is_prose
-from train_entry.data.reading import inform, warn
+from train_entry.data.plain_texts import read_lines_as_texts
+from train_entry.data.reading import warn
 from train_entry.data.sentences import Sentence, TaggedData, check_length, missing_tag, sentence_at
-from train_entry.data.text import read_line_batches, read_lines
+from train_entry.data.text import read_line_batches
 from train_entry.errors import InputError, quoted
 from train_entry.storage import Location
 
@@ -14,17 +15,9 @@ def read_columns(file: Location, opening: list[str], config: TaggedData, labelle
     """Returns the stream of a text file's sentences. `opening` holds its first lines."""
     layout = Layout.of(opening)
     if not labelled and is_prose(str(file), opening, layout, config):
-        return _prose(file, config.encoding)
+        return read_lines_as_texts(file, config)
     word_at, tag_at = choose_columns(str(file), opening, layout, config, labelled)
     return _columns(file, config.encoding, layout, word_at, tag_at, labelled)
-
-
-def _prose(file: Location, encoding: str | None) -> Iterator[Sentence]:
-    name = str(file)
-    inform(f"{name}: each line is read as a sentence, whose words are separated by spaces.")
-    for number, line in enumerate(read_lines(file, encoding), start=1):
-        if words := line.split():
-            yield sentence_at(name, number, words, None)
 
 
 def _columns(

@@ -1,23 +1,20 @@
 """The keys of `data` that say what the labels in a file mean."""
 
 import json
-from collections.abc import Iterable, Iterator
-from typing import Annotated, Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field, model_validator
 
 from train_entry.config.loop import FileData
-from train_entry.config.section import AddedIn, DataPath
+from train_entry.config.section import AddedIn, DataPath, KeyProblem
 from train_entry.data.cells import as_label
 from train_entry.data.files import data_files
 from train_entry.data.reading import inform
 from train_entry.data.rows import Row
+from train_entry.data.tables import ONE_OR_MORE
 from train_entry.data.text import read_lines
 from train_entry.errors import InputError, quoted
-
-_ONE_OR_MORE = BeforeValidator(
-    lambda value: [value] if isinstance(value, str | int) else value, json_schema_input_type=list[str | int] | str | int
-)
 
 
 class LabelKeys(FileData):
@@ -26,8 +23,18 @@ class LabelKeys(FileData):
 
 
 class RowLabelKeys(LabelKeys):
-    unlabelled: Annotated[Annotated[list[str | int], _ONE_OR_MORE] | None, AddedIn("0.2.0")] = None
+    unlabelled: Annotated[Annotated[list[str | int], ONE_OR_MORE] | None, AddedIn("0.2.0")] = None
     """The values that mark a row as having no label, such as -1. Training and scoring leave such rows out."""
+    multi_label: Annotated[bool, AddedIn("0.2.0")] = False
+    """Whether a row may have any number of labels."""
+    label_separator: Annotated[Annotated[str, Field(min_length=1)] | None, AddedIn("0.2.0")] = None
+    """What stands between the labels in a cell. By default it is a comma, a semicolon or a vertical bar."""
+
+    @model_validator(mode="after")
+    def _separates_several(self) -> Self:
+        if self.label_separator and not self.multi_label:
+            raise KeyProblem("label_separator", "it separates a row's several labels. Set data.multi_label: true.")
+        return self
 
 
 def read_label_names(config: LabelKeys) -> list[str]:
@@ -44,14 +51,14 @@ def read_label_names(config: LabelKeys) -> list[str]:
     return names
 
 
-def without_unlabelled(rows: Iterable[Row], column: str, config: RowLabelKeys) -> Iterable[Row]:
+def without_unlabelled(rows: Iterable[Row], columns: Sequence[str], config: RowLabelKeys) -> Iterable[Row]:
     """Leaves out the rows that `data.unlabelled` marks. A split column's test rows stay, without their labels."""
     marks = set(map(as_label, config.unlabelled or ()))
 
     def kept() -> Iterator[Row]:
         count, file = 0, ""
         for row in rows:
-            if not row.is_labelled or as_label(row[column]) not in marks:
+            if not row.is_labelled or marks.isdisjoint(as_label(row[column]) for column in columns):
                 yield row
             elif row.split == "test":
                 yield Row(row.file, row.line, row.cells, row.names, is_labelled=False, split=row.split)

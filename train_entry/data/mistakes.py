@@ -28,7 +28,7 @@ def label_mistakes(labels: LabelSet, rows: int, are_of_rows: bool) -> Iterator[s
     if not labels.declared and None not in numbers and any("." in name for name in labels.names):
         yield (
             f"The labels are numbers such as {listed(names, 3)}, and each counts as a class. "
-            "If they are scores, train a regression: task: probe, with data.targets."
+            "If they are scores, use task: regression, with data.targets."
         )
     elif rows >= _FEWEST_ROWS_TO_JUDGE and len(names) > 0.8 * rows:
         yield (
@@ -38,7 +38,7 @@ def label_mistakes(labels: LabelSet, rows: int, are_of_rows: bool) -> Iterator[s
     if not labels.declared and (combined := [name for name in names if _is_combination(name, labels)]):
         yield (
             f"Labels such as {quoted(combined[0])} seem to hold several, and each combination counts as one class. "
-            "There is no data.multi_label yet: keep one label a row, or train a model for each label."
+            "To read them as several, set data.multi_label: true."
         )
     for mark in filter(labels.counts.__contains__, _NO_LABEL_MARKS):
         others = set(names) - {mark}
@@ -48,6 +48,19 @@ def label_mistakes(labels: LabelSet, rows: int, are_of_rows: bool) -> Iterator[s
                 f"{labels.counts[mark]:,} training rows have the label {quoted(mark)}, which counts as a class. "
                 f"If it marks rows that have no label, set data.unlabelled: [{quoted(mark)}]."
             )
+
+
+def multi_label_mistakes(labels: LabelSet) -> Iterator[str]:
+    """Yields a warning if some of the labels of rows that may have several are themselves several."""
+    for name in labels.undeclared:
+        separator = next((each for each in ",;| /+" if each in name), None)
+        parts = name.split(separator) if separator else []
+        if parts and (all(map(str.isdecimal, parts)) or all(part.strip() in labels.counts for part in parts)):
+            yield (
+                f"Labels such as {quoted(name)} seem to hold several, and each counts as one. "
+                f'To part them, set data.label_separator: "{separator}".'
+            )
+            return
 
 
 def rows_also_in(train: Stream, held_out: Stream, content: Callable[[Any], Any]) -> int:

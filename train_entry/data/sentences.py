@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from train_entry.config.loop import FileData
 from train_entry.config.section import AddedIn, check_regex
 from train_entry.data.rows import Request, Row
-from train_entry.data.tables import Separator
+from train_entry.data.tables import ColumnName, Separator
 from train_entry.errors import InputError
 
 MAX_SENTENCE_WORDS = 1_000_000
@@ -33,6 +33,10 @@ class TaggedData(FileData):
     """The column that tells the sentences apart, in a table with one word a row."""
     word_prefix: Annotated[str | None, AddedIn("0.2.0")] = None
     """A regex for what is dropped from the start of each word, such as `en:`."""
+    text: Annotated[ColumnName, AddedIn("0.2.0")] = "text"
+    """The column of a table whose texts are to be tagged, and are not split into words."""
+    word_pattern: Annotated[Annotated[str, Field(min_length=1)] | None, AddedIn("0.2.0")] = None
+    """A regex that finds the words of such a text. The default parts punctuation from words."""
     separator: Annotated[Separator | None, AddedIn("0.2.0")] = None
     """The separator of a table with one word a row."""
     quoting: Annotated[bool | None, AddedIn("0.2.0")] = None
@@ -43,8 +47,9 @@ class TaggedData(FileData):
     """The sheet of an Excel workbook. The default is the one that has the wanted columns."""
 
     @model_validator(mode="after")
-    def _prefix_is_a_regex(self) -> Self:
+    def _has_valid_regexes(self) -> Self:
         check_regex("word_prefix", self.word_prefix or "")
+        check_regex("word_pattern", self.word_pattern or "")
         return self
 
 
@@ -55,6 +60,8 @@ class Sentence:
     row: Row
     words: list[str]
     tags: list[str] | None
+    text: str | None = None
+    """The plain text that the words were found in, if the file has no words of its own."""
 
 
 def table_request(

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, Field
 
 from train_entry.config.loop import FileData
-from train_entry.config.section import AddedIn
+from train_entry.config.section import AddedIn, KeyProblem
 from train_entry.data.columnar import read_columnar
 from train_entry.data.delimited import LOOK_AHEAD_LINES, read_delimited
 from train_entry.data.files import data_files
@@ -20,13 +20,27 @@ from train_entry.data.workbooks import read_workbook
 from train_entry.errors import InputError, quoted
 from train_entry.storage import Location
 
-__all__ = ["ColumnName", "Separator", "TableData", "is_json_lines", "read_rows", "read_table", "with_split"]
+__all__ = [
+    "ColumnName",
+    "Columns",
+    "Separator",
+    "TableData",
+    "check_are_distinct",
+    "is_json_lines",
+    "read_rows",
+    "read_table",
+    "with_split",
+]
 
 Separator = Annotated[str, Field(pattern=r'^[^"\r\n]$')]
 ColumnName = Annotated[
     str, BeforeValidator(lambda name: str(name) if type(name) is int else name, json_schema_input_type=str | int)
 ]
 """A column's heading or, in a table without a header, its number."""
+ONE_OR_MORE = BeforeValidator(
+    lambda value: [value] if isinstance(value, str | int) else value, json_schema_input_type=list[str | int] | str | int
+)
+Columns = Annotated[list[ColumnName], Field(min_length=1), ONE_OR_MORE]
 
 _SPLITS = {"train": "train", "val": "val", "dev": "val", "valid": "val", "validation": "val", "test": "test"}
 
@@ -42,6 +56,11 @@ class TableData(FileData):
     """Whether a text table or a sheet has a header. Without one, its columns are named "0", "1" and so on."""
     sheet: Annotated[str | None, AddedIn("0.2.0")] = None
     """The sheet of an Excel workbook. The default is the one that has the wanted columns."""
+
+
+def check_are_distinct(key: str, columns: Sequence[str]) -> None:
+    if len(set(columns)) < len(columns):
+        raise KeyProblem(key, "a column is named twice. Keep one.")
 
 
 def read_table(
@@ -69,6 +88,8 @@ def read_table(
         for row in read_rows(file, detect_format(file, config.encoding), request):
             if split_column:
                 with_split(row, split_column, labels)
+                if len(labels) == 1 and getattr(config, "multi_label", False):  # an empty cell then means no label
+                    row.is_labelled = True
             elif not labelled:
                 row.is_labelled = False
                 for column in inputs:

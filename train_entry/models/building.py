@@ -57,6 +57,9 @@ def build_transformer(
         with deferring_weights() if defers else contextlib.nullcontext():
             if source is None:
                 model = _from_config(cls, hf_config)
+            elif getattr(config, "control", None) == "random_encoder":
+                hf_config.dtype = dtype  # a stored config names the type of its own weights
+                model = _from_config(cls, hf_config)
             elif base and source.is_adapter:
                 model = _load_base(cls, base, source, hf_config, dtype)
             else:

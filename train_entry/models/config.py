@@ -3,15 +3,25 @@
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from train_entry.config.section import AddedIn, ImportPath, KeyProblem, ModelPath, Section, check_regex
+from train_entry.config.sweep import CONSTANT_CONTROLS
 from train_entry.errors import quoted, suggestion
 
 MaxLength = Annotated[int, Field(ge=4)]
 DEFAULT_MAX_LENGTH = 512
 """The most tokens in a sequence, for a model that states no limit."""
 ALL_LINEAR = "all-linear"
+DEFAULT_THRESHOLD = 0.5
 
 _Name = Annotated[str, Field(min_length=1)]
 _FLAGS = ("encoder", "embeddings", "bitfit")
@@ -106,7 +116,52 @@ class TransformerModel(Section):
         return self
 
 
-class LabellingModel(TransformerModel):
+class Controls(Section):
+    """The key that turns a run into a control for another."""
+
+    control: Annotated[Literal["majority", "mean", "shuffled_labels", "random_encoder"] | None, AddedIn("0.2.0")] = None
+    """A constant guess, training on shuffled labels, or an encoder with random weights."""
+
+    @property
+    def is_constant(self) -> bool:
+        return self.control in CONSTANT_CONTROLS
+
+    def check_control_fits(self, has_labels: bool) -> None:
+        fitting = "majority" if has_labels else "mean"
+        if self.is_constant and self.control != fitting:
+            raise KeyProblem(
+                "model.control", f"this run predicts {'labels' if has_labels else 'numbers'}. Use {fitting}."
+            )
+        if self.control == "random_encoder" and getattr(self, "lora", None):
+            raise KeyProblem("model.control", "an adapter is stored without its base, which must not be random.")
+
+
+class LabelLoss(Controls):
+    """The keys of a head that chooses labels."""
+
+    class_weights: Annotated[Literal["balanced"] | dict[str, NonNegativeFloat] | None, AddedIn("0.2.0")] = None
+    """How much each label counts in the training loss: `balanced`, or a map in which the default is 1."""
+    threshold: Annotated[Annotated[float, Field(gt=0, lt=1)] | None, AddedIn("0.2.0")] = None
+    """With `data.multi_label`, the probability from which a label is chosen. The default is 0.5."""
+
+    @field_validator("class_weights", mode="before")
+    @classmethod
+    def _labels_as_text(cls, value: Any) -> Any:
+        if isinstance(value, list):
+            raise ValueError("give `balanced`, or a map from labels to weights, as {spam: 5}.")
+        return {str(label): weight for label, weight in value.items()} if isinstance(value, dict) else value
+
+    def check_loss_fits(self, has_labels: bool, is_multi_label: bool) -> None:
+        self.check_control_fits(has_labels)
+        if self.threshold and not is_multi_label:
+            raise KeyProblem("model.threshold", "it chooses among several labels a row. Set data.multi_label: true.")
+        if self.class_weights and not has_labels:
+            raise KeyProblem("model.class_weights", "this run predicts numbers. Remove the key.")
+        if self.class_weights and ":" in (getattr(self, "criterion", None) or ""):
+            raise KeyProblem("model.class_weights", "a criterion of your own takes them in model.criterion_params.")
+
+
+class LabellingModel(LabelLoss, TransformerModel):
     """A transformers model with a head that chooses labels."""
 
     criterion: ImportPath | None = None

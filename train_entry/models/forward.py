@@ -6,11 +6,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from train_entry.data.columns import Column
 from train_entry.distributed.sharding.weights import sharding_of
 from train_entry.models.grouping import PaddedLayout, group_by_length, make_layout
-from train_entry.models.packed_bert.encoder import can_pack, last_states, packed_head, packed_states
+from train_entry.models.lora import adapter_of
+from train_entry.models.packed_bert.encoder import can_pack, is_stock_bert, last_states, packed_head, packed_states
 from train_entry.models.padding import head_reads_padding, sees_padding
 from train_entry.models.tokens import Tokens, array_to_device
 
@@ -77,6 +79,14 @@ def layer_states(encoder: Any, tokens: Tokens, layers: Sequence[int]) -> list[Te
 def padding_id(model: Any) -> int:
     """Returns the token id that this module pads the model's inputs with."""
     return getattr(model.config, "pad_token_id", 0) or 0
+
+
+def used_embedding_rows(model: Any, ids: Column) -> dict[nn.Embedding, np.ndarray]:
+    """Returns the rows of the input embeddings that these ids can train, for `Task.used_rows`."""
+    # Another model may look up ids of its own, or tie the table to a head.
+    if not is_stock_bert(model) or adapter_of(model):
+        return {}
+    return {model.get_input_embeddings(): np.append(ids.distinct(), padding_id(model))}
 
 
 def _padding_config(model: Any) -> dict[str, Any]:

@@ -53,6 +53,15 @@ def fit_head(model: Any, stored_config: Any, unloaded: set[str], origin: str) ->
                 parameter.copy_(parameter[rows])
 
 
+def new_output_layer(model: Any, or_trained: bool = False) -> nn.Linear | None:
+    """Returns the layer that gives the logits, if it is new. A new layer is known by its bias of zero."""
+    layers = [module for module in model.modules() if _gives_logits(module, model.config.num_labels)]
+    if not layers or not (or_trained or (layers[-1].bias is not None and not layers[-1].bias.any())):
+        return None
+    layer: nn.Linear = layers[-1]
+    return layer
+
+
 def _gives_logits(module: nn.Module, label_count: int) -> bool:
     return isinstance(module, nn.Linear) and module.out_features == label_count
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from train_entry.config.experiment import Experiment
 from train_entry.config.section import ModelPath
 from train_entry.errors import InputError, PodtrainError, first_line
 from train_entry.pod_contract import FIRST_RELEASE
@@ -135,6 +136,13 @@ def source_of(path: ModelPath, revisions: Mapping[str, str], key: str = "model")
     if path.on_hub:
         return ModelSource(path.url, hub_commit(path.url, revisions.get(path.url), key), key)
     return ModelSource(str(model_folder(path)), key=key, path=path)
+
+
+def hub_commits(experiment: Experiment) -> dict[str, str]:
+    """Returns the commit that `model.revision` names. Any other hub model is taken at its newest."""
+    keys = dict(experiment.model)
+    path, revision = keys.get("pretrained") or keys.get("language_model"), keys.get("revision")
+    return {path.url: hub_commit(path.url, revision, "model.revision")} if revision and path and path.on_hub else {}
 
 
 def without_remote_code(cls: Any) -> dict[str, bool]:

@@ -1,7 +1,7 @@
 """Packed token sequences, which lie end to end with no padding."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,6 +27,15 @@ class Tokens:
     def starts(self) -> np.ndarray:
         """The index of each sequence's first token, (sequences,)."""
         return np.cumsum(self.lengths) - self.lengths
+
+    def parts(self, most_tokens: int) -> Iterator[tuple["Tokens", int]]:
+        """Yields runs of whole sequences with about so many tokens, each with the index of its first token."""
+        starts = self.starts
+        borders = np.flatnonzero(np.diff(starts // most_tokens)) + 1
+        for run in np.split(np.arange(len(starts)), borders) if len(starts) else ():
+            first, end = int(starts[run[0]]), int(starts[run[-1]] + self.lengths[run[-1]])
+            types = None if self.types is None else self.types[first:end]
+            yield Tokens(self.ids[first:end], self.lengths[run], types), first
 
 
 @dataclass(frozen=True)

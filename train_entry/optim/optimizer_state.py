@@ -15,8 +15,13 @@ from train_entry.errors import InputError
 from train_entry.optim.trainable_rows import TrainableRows
 
 
-def store_by_name(optimizer: torch.optim.Optimizer, model: nn.Module, tables: Sequence[TrainableRows]) -> None:
-    """Registers hooks that add the weights' names and trained rows to the state dict, and follow them on loading."""
+def store_by_name(
+    optimizer: torch.optim.Optimizer, model: nn.Module, tables: Sequence[TrainableRows], keeps_settings: bool
+) -> None:
+    """Registers hooks that add the weights' names and trained rows to the state dict, and follow them on loading.
+
+    With `keeps_settings`, values such as the weight decay stay those of the experiment, which a fork may change.
+    """
     weights = dict(model.named_parameters())
     name_of = {id(held_part(weight)): name for name, weight in weights.items()}
     name_of |= {id(table.weight): name_of[id(table.embedding.weight)] for table in tables}
@@ -47,7 +52,8 @@ def store_by_name(optimizer: torch.optim.Optimizer, model: nn.Module, tables: Se
                     }
                 key = positions[name]
             states[key] = state
-        groups = [old | {"params": new["params"]} for old, new in zip(stored["param_groups"], groups, strict=True)]
+        if not keeps_settings:
+            groups = [old | {"params": new["params"]} for old, new in zip(stored["param_groups"], groups, strict=True)]
         return stored | {"state": states, "param_groups": groups}
 
     optimizer.register_state_dict_post_hook(on_store)

@@ -47,7 +47,7 @@ def build_optimizer(config: Optimizer, model: nn.Module, tables: Sequence[Traina
         optimizer = import_object(config.type)(groups, lr=config.lr, **section_arguments(config))
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise InputError(f"optimizer.type: {config.type} is not a subclass of torch.optim.Optimizer.")
-    store_by_name(optimizer, model, tables)
+    store_by_name(optimizer, model, tables, keeps_settings=config.type in _CLASSES)
     return optimizer
 
 

@@ -4,7 +4,7 @@ import contextlib
 import re
 import secrets
 import time
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import Field
 
@@ -205,13 +205,15 @@ class RunFolder:
         submitted = self.attempts.read_reset().experiment
         return submitted if submitted and self.attempts.newest() is None else self.experiment_values()
 
-    def check_step_is_kept(self, step: int) -> None:
-        """Raises `InputError` unless the run has a checkpoint of `step` to go back to."""
+    def kept_step(self, step: int | Literal["last"], flag: str = "--from-step") -> int:
+        """Returns the step, or the newest one. Raises `InputError` unless the run has a checkpoint of it."""
         rewinding_to = self.attempts.read_reset().rewinding_to
         kept = [at for at in self.checkpoints.committed() if rewinding_to is None or at <= rewinding_to]
-        if step not in kept:
+        chosen = min(self.checkpoints.newest_step(), max(kept, default=0)) if step == "last" else step
+        if chosen not in kept:
             steps = listed(map(str, kept), 20) or "none"
-            raise InputError(f"--from-step: {self.root} has no checkpoint of step {step}. Kept steps: {steps}.")
+            raise InputError(f"{flag}: {self.root} has no checkpoint of step {step}. Kept steps: {steps}.")
+        return chosen
 
     def overwrite(self, owner: Owner) -> None:
         """Removes the run's own files and no others. Attempt numbers go on, so that old pods stay fenced."""
@@ -254,7 +256,7 @@ class RunFolder:
     def rewind(self, owner: Owner, step: int) -> None:
         """Goes back to the checkpoint of `step`, dropping all that came after it."""
         self.attempts.check_free_for(owner)
-        self.check_step_is_kept(step)
+        self.kept_step(step)
         manifest = self.checkpoints.newest_whole(step)
         assert manifest
         status = self.status() or Status(state="stopped")

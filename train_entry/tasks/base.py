@@ -11,6 +11,7 @@ from train_entry.config.loop import DataSection, Mode
 from train_entry.config.section import DataPath, KeyProblem, Section
 from train_entry.data.examples import Examples
 from train_entry.errors import InputError, quoted, suggestion
+from train_entry.tasks.capabilities import EncodesForPrediction
 
 if TYPE_CHECKING:
     import numpy as np
@@ -188,6 +189,10 @@ class Task(TaskSpec):
         """Returns one JSON object for each example of the batch."""
         raise InputError(f"The task {self.experiment.task} makes no predictions.")
 
+    def complete_prediction(self, example: Any, prediction: dict[str, Any]) -> dict[str, Any]:
+        """Returns the prediction with what only the example itself can tell, such as offsets in its text."""
+        return prediction
+
     def hidden_size(self, model: Any) -> int | None:
         """Returns the model's width, which the noam schedule scales by."""
         return getattr(getattr(model, "config", None), "hidden_size", None)
@@ -208,6 +213,15 @@ class Task(TaskSpec):
 def encode_split(task: Task, examples: Examples, training: bool) -> Any:
     """Returns the examples as `Task.batch` draws from them. This is a collective."""
     return task.precompute(task.encode(examples, training=training), examples, training)
+
+
+def encode_for_prediction(task: Task, examples: Examples) -> Any:
+    """Returns the examples as `Task.batch` draws from them for `predictions`. This is a collective."""
+    return (
+        task.encode_for_prediction(examples)
+        if isinstance(task, EncodesForPrediction)
+        else encode_split(task, examples, False)
+    )
 
 
 def examples_of(spec: TaskSpec, data: DataPath | None, split: str, labelled: bool) -> Examples:

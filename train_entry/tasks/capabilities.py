@@ -32,6 +32,18 @@ class StreamsWeights(Protocol):
 
 
 @runtime_checkable
+class Reports(Protocol):
+    def report(self, statistics: Any) -> dict[str, Any]:
+        """Returns each label's scores as `report`, and perhaps a matrix as `confusion`, for `evaluate --report`."""
+
+
+@runtime_checkable
+class EncodesForPrediction(Protocol):
+    def encode_for_prediction(self, examples: Any) -> Any:
+        """Returns examples that are to be predicted as `batch` draws from them, where training takes another form."""
+
+
+@runtime_checkable
 class Animates(Protocol):
     def animate(self, example: Any, prediction: dict[str, Any]) -> bytes:
         """Returns a GIF of a prediction, for `podtrain predict --gif`."""

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from train_entry.console import log
@@ -10,8 +10,10 @@ from train_entry.data.examples import Examples
 from train_entry.data.files import class_labels
 from train_entry.data.label_keys import read_label_names
 from train_entry.data.labels import LabelSet
-from train_entry.data.mistakes import label_mistakes
+from train_entry.data.mistakes import label_mistakes, multi_label_mistakes
 from train_entry.data.streams import Stream
+from train_entry.errors import InputError, quoted, suggestion
+from train_entry.models.config import LabelLoss
 from train_entry.pod_contract import FIRST_RELEASE
 from train_entry.tasks.base import Splits
 from train_entry.tasks.streaming import StreamingSpec
@@ -19,6 +21,15 @@ from train_entry.tasks.streaming import StreamingSpec
 
 class LabelledSpec(StreamingSpec):
     """The spec of a task whose `data` section has `LabelKeys`."""
+
+    @property
+    def is_multi_label(self) -> bool:
+        return False
+
+    def check(self) -> None:
+        if isinstance(keys := self.model_keys, LabelLoss):
+            keys.check_loss_fits(self.label_column() is not None, self.is_multi_label)
+        super().check()
 
     def label_column(self) -> str | None:
         """Returns the name of the column that holds the labels, or None if this experiment has no labels."""
@@ -51,6 +62,11 @@ class LabelledSpec(StreamingSpec):
             )
         return labels
 
+    def label_counts(self, examples: Examples, names: Mapping[str, str]) -> tuple[dict[str, int], int]:
+        """Returns how many units have each label, by the `names` of their spellings, and how many units there are."""
+        written = self.as_stream(examples).survey.labels
+        return LabelSet(written, names).counts, len(examples) if self.is_multi_label else sum(written.values())
+
     def label_coder(self, examples: Stream) -> Callable[[list[Any]], Any]:
         """Returns what makes a shard's column `labels`. A code is a label's place in the survey, and None is last."""
         import numpy as np
@@ -70,8 +86,14 @@ class LabelledSpec(StreamingSpec):
         splits = super().splits()
         labels = self.label_set(splits.train)
         labels.check_all_are_declared()
-        for mistake in label_mistakes(labels, len(splits.train), "unlabelled" in type(self.data_keys).model_fields):
+        mistakes = label_mistakes(labels, len(splits.train), "unlabelled" in type(self.data_keys).model_fields)
+        for mistake in multi_label_mistakes(labels) if self.is_multi_label else mistakes:
             log.warning("%s", mistake)
+        weights = getattr(self.model_keys, "class_weights", None)
+        known = [*labels.counts, *(labels.declared or ())]
+        if unknown := [name for name in (weights if isinstance(weights, dict) else ()) if name not in known]:
+            hint = suggestion(unknown[0], known)
+            raise InputError(f"model.class_weights: data.train has no label {quoted(unknown[0])}. {hint}")
         return splits
 
     def describe(self, examples: Examples) -> dict[str, Any]:

@@ -1,7 +1,5 @@
 """What classification and tagging share: each unit, a text or a word, gets one label, perhaps from a teacher."""
 
-import functools
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -16,21 +14,20 @@ from train_entry.data.columns import Column, Table
 from train_entry.data.labels import Labels, LabelSet
 from train_entry.distributed.encoding import Encoding
 from train_entry.errors import InputError, listed, quoted
-from train_entry.models.forward import padding_id
-from train_entry.models.heads import label_names
-from train_entry.models.lora import adapter_of
-from train_entry.models.packed_bert.encoder import is_stock_bert
+from train_entry.models.forward import used_embedding_rows
+from train_entry.models.heads import label_names, new_output_layer
 from train_entry.models.sources import ModelSource, source_of
-from train_entry.tasks import label_metrics
-from train_entry.tasks.base import Draw, Examples, Splits
+from train_entry.tasks.base import Draw, Examples, Splits, Statistics
+from train_entry.tasks.controls import shuffled_labels, start_head
 from train_entry.tasks.criteria import check_takes_labels, own_criterion
 from train_entry.tasks.distillation import distillation_sum
+from train_entry.tasks.label_choice import AnyLabels, OneLabel
 from train_entry.tasks.labelled import LabelledSpec
 from train_entry.tasks.teacher import TEACHER_KEY, Teacher
 from train_entry.tasks.transformer_task import TransformerTask
 
 _DECLARED = "labels_are_declared"
-_FOR_NUMBERS = "To predict numbers, use task: probe with data.targets."
+_FOR_NUMBERS = "To predict numbers, use task: regression with data.targets."
 
 
 @dataclass(frozen=True)
@@ -44,6 +41,8 @@ class Encoded:
     """For each code, the label's id. It is negative where the model has no such label."""
     teacher: Column | None = None
     """The teacher's logits, one row for each unit, in a student's training data."""
+    shuffled: Column | None = None
+    """What takes the place of the column `labels`, with `model.control: shuffled_labels`."""
 
     @property
     def table(self) -> Table:
@@ -63,7 +62,7 @@ class Batch:
     gold: np.ndarray
     """Each unit's label name, or None, (units,)."""
     labels: Tensor
-    """Each unit's label id, (units,)."""
+    """Each unit's label id, (units,), or with `data.multi_label` a 0 or a 1 for each label, (examples, labels)."""
     teacher: Tensor | None
     """The teacher's logits, (units, labels)."""
 
@@ -72,8 +71,14 @@ class LabellingTask(LabelledSpec, TransformerTask):
     """A transformer task that chooses one label for each unit of an example."""
 
     labels: Labels
+    choice: OneLabel
     is_external = False
     """Whether the model came through `--model` or is a teacher, so that the data may give its labels by index."""
+
+    @property
+    def problem_type(self) -> str:
+        """What transformers calls this kind of head."""
+        return "multi_label_classification" if self.is_multi_label else "single_label_classification"
 
     def inputs(self, table: Table, indices: np.ndarray) -> Any:
         """Returns the tokenized examples at `indices`, as `logits` takes them."""
@@ -103,6 +108,17 @@ class LabellingTask(LabelledSpec, TransformerTask):
                 f"model.config.num_labels: it is {quoted(count)}, and the task has {len(self.labels)} labels. "
                 f"Remove the key. {_FOR_NUMBERS}"
             )
+        counts = self.label_counts(splits.train, self._names_of(found))
+        self.choice = self._new_choice()
+        self.choice.weigh(*counts)
+        self._first_bias = self.choice.first_bias(*counts)
+
+    def build_model(self) -> Any:
+        model, is_constant = super().build_model(), self.model_keys.is_constant
+        # Most labels are absent from most rows, and a head that starts at even odds spends epochs on learning that.
+        if self.is_multi_label or is_constant:
+            start_head(new_output_layer(model, or_trained=is_constant), self._first_bias, is_constant)
+        return model
 
     def head_config(self) -> dict[str, Any]:
         order = {_DECLARED: True} if self.labels.are_declared else {}
@@ -111,14 +127,18 @@ class LabellingTask(LabelledSpec, TransformerTask):
     def load_pretrained(self, path: ModelPath) -> Any:
         model = super().load_pretrained(path)
         self.labels = Labels(label_names(model.config), getattr(model.config, _DECLARED, False))
-        self.is_external = True
+        self.is_external, self.choice = True, self._new_choice()
         if len(self.labels) < 2:
             raise InputError(f"{path} gives one number, and chooses no label. Name a model with two labels or more.")
-        if model.config.problem_type not in (None, "single_label_classification"):
+        if model.config.problem_type not in (None, self.problem_type):
+            reading = (
+                "any labels, each by itself" if self.is_multi_label else "one label: the one with the highest logit"
+            )
             log.warning(
-                "%s was trained for %s, and is read as choosing one label: the one with the highest logit.",
+                "%s was trained for %s, and is read as choosing %s. See data.multi_label.",
                 path,
                 model.config.problem_type,
+                reading,
             )
         return model
 
@@ -130,7 +150,7 @@ class LabellingTask(LabelledSpec, TransformerTask):
     def encode(self, examples: Examples, training: bool) -> Encoded:
         stream = self.as_stream(examples)
         found = self.label_set(stream, self.as_first_release)
-        names = self.labels.matching(found, self.is_external or bool(self.experiment.distill))
+        names = self._names_of(found)
         self.labels.report_unseen(found, names)
         gold = [*(names[label] for label in found.written), None]
         encoding = self.tokenizing(stream, self.label_coder(stream))
@@ -139,6 +159,10 @@ class LabellingTask(LabelledSpec, TransformerTask):
     def precompute(self, data: Encoded, examples: Examples, training: bool) -> Encoded:
         """Tokenizes the split, and adds the teacher's logits to the training data of a student."""
         data.encoding.run(self.context.ranks)
+        if training and self.model_keys.control == "shuffled_labels":
+            data = replace(
+                data, shuffled=shuffled_labels(data.table["labels"], self.experiment.seed, self.is_multi_label)
+            )
         distill = self.experiment.distill
         if not training or distill is None:
             return data
@@ -151,18 +175,14 @@ class LabellingTask(LabelledSpec, TransformerTask):
         return data.table["ids"].lengths
 
     def batch(self, data: Encoded, draw: Draw) -> Batch:
-        column = data.table["labels"]
+        column = data.table["labels"] if data.shuffled is None else data.shuffled
         codes, unit_counts = column.take(draw.indices), column.lengths[draw.indices].astype(np.int64)
         teacher = None if data.teacher is None else torch.from_numpy(data.teacher.take(draw.indices))
-        labels = torch.from_numpy(data.label_ids[codes])
+        labels = self.choice.targets(data.label_ids[codes], unit_counts, data.label_ids[-1])
         return Batch(self.inputs(data.table, draw.indices), unit_counts, data.gold[codes], labels, teacher)
 
     def used_rows(self, model: Any, data: Encoded) -> dict[torch.nn.Embedding, np.ndarray]:
-        if not is_stock_bert(model):  # another model may look up ids of its own, or tie the table to a head
-            return {}
-        if adapter_of(model):  # the table is frozen
-            return {}
-        return {model.get_input_embeddings(): np.append(data.table["ids"].distinct(), padding_id(model))}
+        return used_embedding_rows(model, data.table["ids"])
 
     def loss_weights(self, done: float | None) -> dict[str, float]:
         distill = self.experiment.distill
@@ -172,14 +192,15 @@ class LabellingTask(LabelledSpec, TransformerTask):
         return {"hard": hard, "distillation": 1 - hard}
 
     def counts(self, batch: Batch) -> dict[str, int]:
-        known = label_metrics.count_known(batch.labels)
+        known = self.choice.count(batch.labels)
         return {"loss": known, "hard": known, "distillation": len(batch.labels)}
 
     def forward(self, model: Any, batch: Batch) -> Tensor:
-        return self.logits(model, batch.inputs).to(batch.labels.device)
+        logits = self.logits(model, batch.inputs).to(batch.labels.device)
+        return logits.detach() if self.model_keys.is_constant else logits
 
     def losses(self, output: Tensor, batch: Batch) -> dict[str, Tensor]:
-        hard = self._criterion(output, batch.labels)
+        hard = self.choice.loss_sum(output, batch.labels)
         if batch.teacher is None or self.experiment.distill is None:
             return {"loss": hard}
         return {
@@ -188,23 +209,29 @@ class LabellingTask(LabelledSpec, TransformerTask):
             "distillation": distillation_sum(self.experiment.distill, output, batch.teacher),
         }
 
-    @functools.cached_property
-    def _criterion(self) -> Callable[[Tensor, Tensor], Tensor]:
-        model_config = self.model_keys
-        if model_config.criterion:
-            return own_criterion(model_config.criterion, model_config.criterion_params)
-        return label_metrics.cross_entropy_sum
+    def report(self, statistics: Statistics) -> dict[str, Any]:
+        return self.choice.report(statistics)
+
+    def _new_choice(self) -> OneLabel:
+        keys = self.model_keys
+        criterion = own_criterion(keys.criterion, keys.criterion_params) if keys.criterion else None
+        return (AnyLabels if self.is_multi_label else OneLabel)(self.labels, keys, criterion)
+
+    def _names_of(self, found: LabelSet) -> dict[str, str]:
+        return self.labels.matching(found, self.is_external or bool(self.experiment.distill))
 
     def _check_keys(self) -> None:
-        """Refuses the keys that ask for another task than one label for each unit."""
+        """Refuses the keys that ask for another kind of head."""
         model_config = self.model_keys
-        if model_config.criterion:
+        if model_config.criterion and not self.is_multi_label:
             check_takes_labels(model_config.criterion, f"Remove the key. {_FOR_NUMBERS}")
         problem_type = model_config.config.get("problem_type")
-        if problem_type not in (None, "single_label_classification") and not self.as_first_release:
-            advice = _FOR_NUMBERS if problem_type == "regression" else "Train one classifier for each label."
+        if problem_type not in (None, self.problem_type) and not self.as_first_release:
+            advice = (
+                _FOR_NUMBERS if problem_type == "regression" else "data.multi_label decides how many labels a row has."
+            )
             raise InputError(
-                f"model.config.problem_type: {self.experiment.task} chooses exactly one label, and cannot train for "
+                f"model.config.problem_type: this run is a {self.problem_type}, and cannot train for "
                 f"{quoted(problem_type)}. Remove the key. {advice}"
             )
         for name in sorted({"id2label", "label2id"} & model_config.config.keys()):

@@ -19,6 +19,7 @@ T = TypeVar("T")
 BUILT_IN = {
     "probe": "Probe",
     "classification": "Classification",
+    "regression": "Regression",
     "tagging": "Tagging",
     "masked_lm": "MaskedLM",
     "causal_lm": "CausalLM",

@@ -24,6 +24,8 @@ class WeightsAndBiases:
             project=config.project,
             entity=config.entity,
             name=config.name or experiment.name,
+            group=config.group,
+            tags=config.tags,
             id=(record and record.id) or digest(experiment.output.url.encode())[:16],
             resume="allow",
             config=experiment.to_dict(),

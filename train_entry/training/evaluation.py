@@ -15,9 +15,12 @@ from train_entry.distributed.context import Context
 from train_entry.distributed.devices import map_tensors
 from train_entry.errors import Stopped
 from train_entry.tasks.base import Draw, Statistics, Task
+from train_entry.training.bootstrap import example_groups, resampled
 from train_entry.training.losses import mean_losses
 
 T = TypeVar("T")
+Totals = tuple[Statistics, ...]
+"""The counts of the loss terms, their sums, and the task's statistics."""
 
 # The global batch may be far more than one device holds, so evaluation takes it only up to these sizes.
 _MOST_EXAMPLES = 64
@@ -43,15 +46,30 @@ class Evaluator:
 
     def evaluate(self, data: Any) -> dict[str, float]:
         """Returns the losses and the task's metrics."""
-        weights = self._task.loss_weights(None)
-        totals: tuple[Statistics, ...] = ({}, {}, {})
+        return self.scores(self.totals(data))
+
+    def totals(self, data: Any, indices: np.ndarray | None = None) -> Totals:
+        """Measures all the examples, or those at `indices`."""
+        totals: Totals = ({}, {}, {})
         with self._inference_mode():
-            for parts in self._map_batches(self._batches(data), lambda each: self._measure(data, each)):
+            for parts in self._map_batches(self._batches(data, indices), lambda each: self._measure(data, each)):
                 for total, part in zip(totals, parts, strict=True):
                     _merge(total, part)
+        return totals
+
+    def scores(self, totals: Totals) -> dict[str, float]:
         counts, sums, statistics = totals
-        losses = mean_losses(weights, sums, counts)
+        losses = mean_losses(self._task.loss_weights(None), sums, counts)
         return losses | {name: float(value) for name, value in self._task.scores(statistics, losses).items()}
+
+    def bootstrap(self, data: Any) -> tuple[dict[str, float], list[dict[str, float]]]:
+        """Returns the scores on all the examples, and on each resample of them."""
+        by_group = [self.totals(data, indices) for indices in example_groups(len(data))]
+        samples = list(map(self.scores, zip(*map(resampled, zip(*by_group, strict=True)), strict=True)))
+        for totals in by_group[1:]:
+            for total, part in zip(by_group[0], totals, strict=True):
+                _merge(total, part)
+        return self.scores(by_group[0]), samples
 
     def predict(self, data: Any, first: int | None = None) -> list[dict[str, Any]]:
         """Returns a prediction for each example, or for the `first` few, in the data's order."""
@@ -59,14 +77,11 @@ class Evaluator:
             return self._predict(data, [np.arange(min(first, len(data)))])
         return list(self.predictions(data))
 
-    def predictions(self, data: Any) -> Iterator[dict[str, Any]]:
-        """Yields a prediction for each example, in the data's order, and holds only a window of them at a time."""
-        lengths = self._task.lengths(data)
-        for start in range(0, len(data), _WINDOW):
-            end = min(start + _WINDOW, len(data))
-            within = None if lengths is None else lengths[start:end]
-            batches = evaluation_batches(end - start, within, self._batch_size, self._max_tokens)
-            yield from self._predict(data, [start + indices for indices in batches])
+    def predictions(self, data: Any, rows: range | None = None) -> Iterator[dict[str, Any]]:
+        """Yields a prediction for each example, or each of `rows`, in order. It holds a window of them at a time."""
+        rows = range(len(data)) if rows is None else rows
+        for start in rows[::_WINDOW]:
+            yield from self._predict(data, self._batches(data, np.arange(start, min(start + _WINDOW, rows.stop))))
 
     def _predict(self, data: Any, batches: list[np.ndarray]) -> list[dict[str, Any]]:
         def compute(indices: np.ndarray) -> list[dict[str, Any]]:
@@ -101,7 +116,7 @@ class Evaluator:
                 raise Stopped("stopped on request")
             yield result
 
-    def _measure(self, data: Any, indices: np.ndarray) -> tuple[Statistics, ...]:
+    def _measure(self, data: Any, indices: np.ndarray) -> Totals:
         """Returns one batch's counts, loss sums and statistics."""
         task, batch = self._task, self._collate(data, indices)
         counts = {term: int(count) for term, count in task.counts(batch).items()}
@@ -114,8 +129,12 @@ class Evaluator:
         self._context.seed("evaluation", int(indices[0]))  # for a task that samples even here
         return self._task.batch(data, Draw(indices))
 
-    def _batches(self, data: Any) -> list[np.ndarray]:
-        return evaluation_batches(len(data), self._task.lengths(data), self._batch_size, self._max_tokens)
+    def _batches(self, data: Any, indices: np.ndarray | None) -> list[np.ndarray]:
+        lengths = self._task.lengths(data)
+        if indices is None:
+            return evaluation_batches(len(data), lengths, self._batch_size, self._max_tokens)
+        within = None if lengths is None else lengths[indices]
+        return [indices[each] for each in evaluation_batches(len(indices), within, self._batch_size, self._max_tokens)]
 
     @contextlib.contextmanager
     def _inference_mode(self) -> Iterator[None]:

@@ -116,13 +116,17 @@ class SupervisedSession(Session):
 class StandaloneSession(Session):
     """The session of a `Trainer` in a user's program, where rank 0 holds the claim itself."""
 
-    def __init__(self, ranks: Ranks, experiment: Experiment, input_stamps: Mapping[str, list[str]]) -> None:
+    def __init__(
+        self, ranks: Ranks, experiment: Experiment, input_stamps: Mapping[str, list[str]], overwrite: bool = False
+    ) -> None:
         super().__init__(ranks, Heartbeat(WorkerStats(rank=ranks.rank, pid=os.getpid())))
         self.input_stamps = input_stamps
         self._claim: Claim | None = None
         self._resources = contextlib.ExitStack()
         try:
-            self.attempt_id, self.revisions, self.first_version = ranks.run_on_main(lambda: self._open(experiment))
+            self.attempt_id, self.revisions, self.first_version = ranks.run_on_main(
+                lambda: self._open(experiment, overwrite)
+            )
             self.scratch = self._resources.enter_context(scratch_folder())
         except BaseException as error:
             with keeping_first_error():
@@ -146,10 +150,12 @@ class StandaloneSession(Session):
     def _status(self) -> Status | None:
         return self._claim.status if self._claim else None
 
-    def _open(self, experiment: Experiment) -> tuple[str, Mapping[str, str], str]:
+    def _open(self, experiment: Experiment, overwrite: bool) -> tuple[str, Mapping[str, str], str]:
         """Claims the run. Returns the attempt's id, the hub commits, and the version that began the run."""
         owner, stats = Owner.this_process(), self.heartbeat.stats
-        admission = admit(experiment, owner)
+        admission = admit(experiment, owner, overwrite)
+        if overwrite:
+            RunFolder(experiment.output).overwrite(owner)
         if admission.finished:  # a Trainer still loads the last weights
             check_can_resume(RunFolder(experiment.output))
         if port := experiment.logging.prometheus_port:

@@ -11,11 +11,13 @@ from train_entry.distributed.determinism import compute_settings
 from train_entry.distributed.ranks import Ranks
 from train_entry.errors import InputError, PeerLost, Stopped
 from train_entry.loading import build_experiment
+from train_entry.models.sources import model_folder
 from train_entry.runs.admission import check_process_count
+from train_entry.runs.folder import RunFolder
 from train_entry.runs.inputs import input_stamps
 from train_entry.runs.outcome import Outcome
 from train_entry.runs.pinning import with_pinned_data
-from train_entry.tasks.base import Task, encode_split
+from train_entry.tasks.base import Task, encode_for_prediction, encode_split
 from train_entry.tasks.registry import task_of
 from train_entry.tasks.streaming import training_splits
 from train_entry.training.callbacks import Callback, Result
@@ -23,7 +25,7 @@ from train_entry.training.ending import reporting_divergence, store_results
 from train_entry.training.evaluation import Evaluator
 from train_entry.training.given_data import Data, given_examples
 from train_entry.training.join import join
-from train_entry.training.load import context_for, load
+from train_entry.training.load import context_for, load, rehearse
 from train_entry.training.replica import prepare
 from train_entry.training.session import Session, StandaloneSession, keeping_first_error
 
@@ -32,7 +34,8 @@ class Trainer:
     """Trains an experiment, or resumes it if its output holds checkpoints.
 
     `experiment` is an `Experiment`, or what `load_experiment` takes. `task` is a ready task, which may hold your own
-    model and data; the experiment then needs no `task` key. Under torchrun, every process makes the same calls.
+    model and data; the experiment then needs no `task` key. With `overwrite`, it starts again, and removes the
+    run's own files. Under torchrun, every process makes the same calls.
     """
 
     def __init__(
@@ -41,6 +44,7 @@ class Trainer:
         task: Task | None = None,
         callbacks: Sequence[Callback] = (),
         *,
+        overwrite: bool = False,
         _session: Session | None = None,
     ) -> None:
         if task and isinstance(experiment, Experiment):  # its keys were checked for another task
@@ -54,7 +58,9 @@ class Trainer:
         splits = training_splits(self.task)  # before the run is claimed, so that bad data writes nothing
         ranks = _session.ranks if _session else Ranks.from_environment(2 * experiment.cluster_config.stall_seconds)
         check_process_count(experiment, ranks.world_size)
-        self._session = _session or StandaloneSession(ranks, experiment, stamps)
+        if overwrite and task is None and RunFolder(experiment.output).has_results():
+            rehearse(experiment)
+        self._session = _session or StandaloneSession(ranks, experiment, stamps, overwrite)
         try:
             self._context = context = context_for(experiment, self._session)
             with self._computing():
@@ -105,7 +111,17 @@ class Trainer:
     def predict(self, data: Data) -> list[dict[str, Any]]:
         """Returns the current weights' predictions for what `evaluate` takes, or for a list of texts."""
         with self._computing(), given_examples(self.task, data, labelled=False) as examples:
-            return self._evaluator.predict(encode_split(self.task, examples, training=False)) if len(examples) else []
+            predictions = self._evaluator.predict(encode_for_prediction(self.task, examples)) if len(examples) else []
+            return list(map(self.task.complete_prediction, examples, predictions))
+
+    def load_best(self) -> None:
+        """Makes the run's best model the one that `model`, `evaluate` and `predict` use. Training must be over."""
+        if not self._closed:
+            raise InputError("load_best() would replace the weights that still train. Call fit() or close() first.")
+        self._context.ranks.barrier()  # after which the first rank has stored it
+        folder = model_folder(self.experiment.output)
+        self.model = self.task.load(folder).to(self._context.device)
+        self._evaluator = Evaluator(self.task, self.model, self.experiment, self._context)
 
     def checkpoint(self) -> None:
         """Stores a checkpoint now, and waits until it is whole."""

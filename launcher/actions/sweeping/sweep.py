@@ -1,22 +1,22 @@
 """Runs a sweep's trials until all are done. `sweep.json` in the output is all that it needs to go on."""
 
-import json
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from launcher.actions.sweeping.record import SWEEP_FILE, SweepRecord, identity_of, trial_output
+from launcher.actions.sweeping.repeats import RepeatedSearch
 from launcher.actions.sweeping.runners import Runner
-from launcher.actions.sweeping.search import Search, Trial
+from launcher.actions.sweeping.search import Trial
 from train_entry.config.experiment import Experiment
 from train_entry.config.sweep import Range
 from train_entry.console import log
 from train_entry.errors import InputError, Refused, listed
 from train_entry.pod_contract import FIRST_RELEASE
 from train_entry.runs.attempts import CLAIM_SECONDS, Owner
-from train_entry.runs.folder import RunFolder, RunRecord
+from train_entry.runs.folder import RunFolder
 from train_entry.runs.identity import changed_keys, identify
 from train_entry.storage import Location
-from train_entry.storage.records import Record
 from train_entry.tasks.base import mode_of
 from train_entry.tasks.capabilities import SharesSweepCache, check_data
 from train_entry.tasks.registry import spec_of
@@ -28,18 +28,6 @@ POLL_SECONDS = 0.5
 _MAX_STARTS = 3
 
 
-class SweepRecord(Record):
-    """The content of `sweep.json`: what makes this the same sweep, its trials, and who runs it now."""
-
-    format: int = 1
-    base: RunRecord
-    trials: list[Trial]
-    owner: Owner | None
-    updated: float
-    guarded_for: str | None = None
-    """Who began the sweep, if a site's guard was on."""
-
-
 class Sweeper:
     """The driver of one sweep. Creating it checks the space, the data and the output."""
 
@@ -48,20 +36,25 @@ class Sweeper:
         self._guarded_for = guarded_for
         self.base = load({})
         if self.base.sweep is None:
-            raise InputError("The experiment has no `sweep` section. Add one, with a `space`.")
+            raise InputError("The experiment has no `sweep` section. Add one, with a `space`, `seeds` or `variants`.")
         self.config, spec = self.base.sweep, spec_of(self.base)
-        self.search = Search(self.config, mode_of(spec), self.base.seed)
+        self.search = RepeatedSearch(self.config, mode_of(spec), self.base.seed)
         for key, choices in self.config.space.items():
             for value in (choices.min, choices.max) if isinstance(choices, Range) else choices:
                 try:
                     load({key: value})
                 except InputError as error:
                     raise InputError(f"sweep.space: {str(error).removeprefix('--set: ')}") from None
+        for name, keys in (self.config.variants or {}).items():
+            try:
+                load(keys)
+            except InputError as error:
+                raise InputError(f"sweep.variants.{name}: {str(error).removeprefix('--set: ')}") from None
         countable = {key: values for key, choices in self.config.space.items() if (values := _countable(choices))}
         self._shared_overrides = spec.sweep_overrides(countable) if isinstance(spec, SharesSweepCache) else {}
         check_data(spec, spec.splits())
 
-        self._file = self.base.output / "sweep.json"
+        self._file = self.base.output / SWEEP_FILE
         self._record = self._admit()
         self.trials = list(self._record.trials)
         self._running: dict[int, Experiment] = {}
@@ -84,19 +77,14 @@ class Sweeper:
 
     def ranking(self) -> list[dict[str, Any]]:
         """Returns a row for each trial, finished ones first and by score, and writes the best to `best.yaml`."""
-
-        def rank(trial: Trial) -> tuple[bool, bool, float]:
-            score = self.search.best_score(trial)
-            sign = -1 if self.search.mode == "max" else 1
-            return trial.state != "succeeded", score is None, sign * (score or 0)
-
-        ranked = sorted(self.trials, key=rank)
+        ranked = self.search.ranked(self.trials)
         if ranked[0].state == "succeeded":
             naming = {"sweep": None, "output": self.base.output / "best-run", "data.cache": self._cache}
             (self.base.output / "best.yaml").write(self.load(self.search.values(ranked[0]) | naming).to_yaml())
         return [
             {
                 "trial": trial.number,
+                "variant": self.search.variant(trial),
                 "state": trial.state,
                 "score": self.search.best_score(trial),
                 "keys": self.search.values(trial),
@@ -111,7 +99,7 @@ class Sweeper:
         return self.base.data.cache or self.base.output / "cache"
 
     def _output(self, trial: Trial) -> Location:
-        return self.base.output / "trials" / f"{trial.number:03d}"
+        return trial_output(self.base.output, trial)
 
     def _admit(self) -> SweepRecord:
         """Returns the stored record or a new one, and refuses an output that is not this sweep's."""
@@ -121,13 +109,12 @@ class Sweeper:
         if stored is None and (best := self.base.output / "best.yaml").exists():
             raise Refused(f"{best} is not from a sweep, and this one would replace it. Choose another output.")
         base = identify(self.base, stored.base.revisions if stored else {})
-        base.identity.update(
-            {"sweep.space": json.dumps(self.config.model_dump()["space"]), "sweep.sampler": self.config.sampler}
-        )
+        base.identity.update(identity_of(self.config))
         if stored is None:
             return SweepRecord(base=base, trials=[], owner=None, updated=0, guarded_for=self._guarded_for)
         if stored.owner and time.time() - stored.updated < CLAIM_SECONDS and not stored.owner.is_dead():
             raise Refused(f"{self.base.output} is being swept by {stored.owner}. Stop that first.")
+        stored = stored.extended_to(base)
         if changed := changed_keys(stored.base, base):
             raise Refused(f"{self.base.output} holds a sweep that differs in {listed(changed)}. Choose another output.")
         if stored.base.first_version == FIRST_RELEASE and self.search.wants_more(stored.trials):
@@ -153,6 +140,7 @@ class Sweeper:
                 self.trials.append(trial := self.search.next_trial(self.trials))
             self._save()
             own = {"name": f"{self.base.name}-{trial.number:03d}", "output": self._output(trial), "sweep": None}
+            own |= self._place_in_wandb(trial)
             try:
                 experiment = self.load(
                     {"data.cache": self._cache} | self._shared_overrides | self.search.values(trial) | own
@@ -167,6 +155,15 @@ class Sweeper:
             self._starts[trial.number] = self._starts.get(trial.number, 0) + 1
             runner.start(experiment)
             self._running[trial.number] = experiment
+
+    def _place_in_wandb(self, trial: Trial) -> dict[str, Any]:
+        """Returns the keys that make the sweep one group there, and tag a trial with its variant."""
+        if (wandb := self.base.logging.wandb) is None:
+            return {}
+        tags = [*(wandb.tags or ()), *filter(None, [self.search.variant(trial)])]
+        name = wandb.name and f"{wandb.name}-{trial.number:03d}"
+        keys = {"group": wandb.group or self.base.name, "tags": tags or None, "name": name}
+        return {f"logging.wandb.{key}": value for key, value in keys.items()}
 
     def _cache_is_filling(self) -> bool:
         """Returns whether the first trial must still run alone, so that the others find what it cached."""
@@ -200,7 +197,9 @@ class Sweeper:
         detail = (
             trial.reason if trial.state == "failed" or score is None else f"{self.base.validation.metric} {score:.6g}"
         )
-        log.info("Trial %d %s: %s", trial.number, trial.state, detail)
+        seed = self.search.seed_of(trial)
+        place = listed(filter(None, [self.search.variant(trial), "" if seed is None else f"seed {seed}"]))
+        log.info("Trial %d%s %s: %s", trial.number, f" ({place})" if place else "", trial.state, detail)
 
 
 def _countable(choices: Range | list[Any]) -> Sequence[Any]:

@@ -57,7 +57,7 @@ def test_wandb_records_both_attempts_as_one_run(make, tmp_path, monkeypatch):
 
     for name in ("DIR", "CACHE_DIR", "CONFIG_DIR", "DATA_DIR"):
         monkeypatch.setenv(f"WANDB_{name}", str(tmp_path))
-    values = make("probe") | {"logging": {"wandb": {"project": "tests"}}}
+    values = make("probe") | {"logging": {"wandb": {"project": "tests", "group": "study", "tags": ["a b"]}}}
     stop_at(values, 4)
     fit(values)
 
@@ -66,6 +66,7 @@ def test_wandb_records_both_attempts_as_one_run(make, tmp_path, monkeypatch):
     ]
     runs = {(record.run.project, record.run.run_id) for record in records if record.HasField("run")}
     assert runs == {("tests", folder_of(values["output"]).record().id)}
+    assert {(each.run.run_group, *each.run.tags) for each in records if each.HasField("run")} == {("study", "a b")}
     rows = [
         {item.key or "/".join(item.nested_key): json.loads(item.value_json) for item in r.history.item} for r in records
     ]

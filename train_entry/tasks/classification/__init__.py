@@ -1,1 +1,1 @@
-"""One label for a text or a pair of texts, from a fine-tuned transformer."""
+"""Labels for a text or a pair of texts, from a fine-tuned transformer."""

@@ -6,34 +6,27 @@ from typing import Any
 
 from train_entry.config.loop import Mode
 from train_entry.config.section import DataPath
-from train_entry.data.cells import label_of, text_of
 from train_entry.data.label_keys import RowLabelKeys, without_unlabelled
 from train_entry.data.rows import Row
-from train_entry.data.tables import ColumnName, TableData, read_table
-from train_entry.models.config import LabellingModel, MaxLength
+from train_entry.data.tables import ColumnName, Columns, read_table
+from train_entry.models.config import LabellingModel
 from train_entry.tasks.given import given_row
-from train_entry.tasks.labelled import LabelledSpec
-from train_entry.tasks.transformer_spec import TransformerSpec
+from train_entry.tasks.row_labels import RowLabelsSpec
+from train_entry.tasks.text_rows import TextData, TextExample, TextRowsSpec
 
 
-class ClassificationData(RowLabelKeys, TableData):
-    text: ColumnName = "text"
-    text_pair: ColumnName | None = None
-    label: ColumnName = "label"
-    max_length: MaxLength | None = None
+class ClassificationData(RowLabelKeys, TextData):
+    label: ColumnName | Columns = "label"
+    """The column of the labels or, with `multi_label`, a list of columns that each hold 0 or 1 for one label."""
 
 
 @dataclass(slots=True)
-class Example:
-    """A text or a pair of texts, with its label and the row that it was read from."""
-
-    row: Row
-    text: str
-    pair: str | None
-    label: str | None
+class Example(TextExample):
+    label: str | list[str] | None
+    """A list with `data.multi_label`."""
 
 
-class ClassificationSpec(TransformerSpec, LabelledSpec):
+class ClassificationSpec(TextRowsSpec, RowLabelsSpec):
     """The keys, metrics and tables of text classification."""
 
     Model = LabellingModel
@@ -42,39 +35,28 @@ class ClassificationSpec(TransformerSpec, LabelledSpec):
     data_keys: ClassificationData
 
     def metrics(self) -> dict[str, Mode]:
-        return {"accuracy": "max", "f1": "max"}
+        return self.label_metric_modes()
 
-    def label_column(self) -> str:
-        return self.data_keys.label
+    def check(self) -> None:
+        self.check_label_keys("data.label")
+        super().check()
+
+    def label_columns(self) -> list[str]:
+        label = self.data_keys.label
+        return [label] if isinstance(label, str) else label
 
     def stream(self, path: DataPath, labelled: bool) -> Iterator[Example]:
-        config = self.data_keys
-        rows = read_table(path, config, self._text_columns(), [config.label], labelled)
-        return map(self._example, without_unlabelled(rows, config.label, config))
+        config, columns = self.data_keys, self.label_columns()
+        rows = read_table(path, config, config.text_columns, columns, labelled)
+        return map(self._example, without_unlabelled(rows, columns, config))
 
     def example_of(self, value: Any, number: int) -> Example:
-        return value if isinstance(value, Example) else self._example(given_row(value, self._text_columns(), number))
+        if isinstance(value, Example):
+            return value
+        return self._example(given_row(value, self.data_keys.text_columns, number))
 
-    def gold(self, example: Example) -> list[str | None]:
-        return [example.label]
-
-    def content(self, example: Example) -> list[str | None]:
-        return [example.text, example.pair]
-
-    def size(self, example: Example) -> int:
-        return len(example.text) + len(example.pair or "")
-
-    def sample(self, example: Example) -> dict[str, Any]:
-        return {"text": example.text} | ({} if example.pair is None else {"text_pair": example.pair})
-
-    def shown(self, example: Example) -> dict[str, Any]:
-        return example.row.cells
-
-    def _text_columns(self) -> list[str]:
-        config = self.data_keys
-        return [config.text, config.text_pair] if config.text_pair else [config.text]
+    def gold(self, example: Example) -> list[str] | list[str | None]:
+        return example.label if isinstance(example.label, list) else [example.label]
 
     def _example(self, row: Row) -> Example:
-        config = self.data_keys
-        pair = text_of(row, config.text_pair) if config.text_pair else None
-        return Example(row, text_of(row, config.text), pair, label_of(row, config.label) if row.is_labelled else None)
+        return Example(row, *self.data_keys.texts_of(row), self.labels_of(row) if row.is_labelled else None)

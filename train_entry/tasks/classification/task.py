@@ -12,7 +12,6 @@ from train_entry.models.forward import sequence_logits
 from train_entry.models.padding import head_reads_padding
 from train_entry.models.tokenizing import report_cut_texts, tokenize
 from train_entry.models.tokens import Tokens, take_tokens
-from train_entry.tasks import label_metrics
 from train_entry.tasks.base import Statistics
 from train_entry.tasks.classification.spec import ClassificationSpec, Example
 from train_entry.tasks.labelling import Batch, LabellingTask
@@ -24,14 +23,13 @@ class Classification(ClassificationSpec, LabellingTask):
     auto_class = transformers.AutoModelForSequenceClassification
 
     def head_config(self) -> dict[str, Any]:
-        return super().head_config() | {"problem_type": "single_label_classification"}
+        return super().head_config() | {"problem_type": self.problem_type}
 
     def depends_on_padding(self, hf_config: Mapping[str, Any]) -> bool:
         return super().depends_on_padding(hf_config) or head_reads_padding(hf_config)
 
     def tokenized(self, examples: list[Example]) -> Arrays:
-        pairs = [example.pair or "" for example in examples] if self.data_keys.text_pair else None
-        return tokenize(self.tokenizer, [example.text for example in examples], pairs, self.max_length)
+        return tokenize(self.tokenizer, *self.texts_and_pairs(examples), self.max_length)
 
     def report_lengths(self, table: Table) -> None:
         report_cut_texts(table)
@@ -43,10 +41,10 @@ class Classification(ClassificationSpec, LabellingTask):
         return sequence_logits(model, inputs)
 
     def statistics(self, model: Any, output: Tensor, batch: Batch) -> Statistics:
-        return label_metrics.class_statistics(output, batch.labels)
+        return self.choice.statistics(output, batch.labels)
 
     def scores(self, statistics: Statistics, losses: Any) -> dict[str, float]:
-        return label_metrics.class_scores(statistics)
+        return self.choice.scores(statistics)
 
     def predictions(self, model: Any, batch: Batch) -> list[dict[str, Any]]:
-        return label_metrics.class_predictions(self.forward(model, batch), self.labels)
+        return self.choice.predictions(self.forward(model, batch))

@@ -1,22 +1,36 @@
 """The masked-LM task's keys and data."""
 
 from collections.abc import Iterator
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from pydantic import Field
 
 from train_entry.config.loop import Mode
 from train_entry.config.section import DataPath, KeyProblem
-from train_entry.data.documents import CorpusData, read_documents
+from train_entry.data.cells import text_of
+from train_entry.data.documents import CorpusData, read_documents, read_text_rows
 from train_entry.data.files import data_files
 from train_entry.models.config import MaxLength
 from train_entry.tasks.corpus_spec import CorpusSpec
+from train_entry.tasks.given import given_row
 from train_entry.tasks.transformer_spec import TransformerSpec
 
 
 class MaskedData(CorpusData):
     max_length: MaxLength | None = None
     mask_probability: Annotated[float, Field(gt=0, le=1)] = 0.15
+
+
+class TextInRow(str):
+    """A text whose masks are to be filled, with the other cells of its row."""
+
+    cells: dict[str, Any]
+
+    @classmethod
+    def of(cls, text: str, cells: dict[str, Any]) -> Self:
+        found = cls(text)
+        found.cells = cells
+        return found
 
 
 class MaskedLMSpec(TransformerSpec, CorpusSpec):
@@ -33,11 +47,21 @@ class MaskedLMSpec(TransformerSpec, CorpusSpec):
         if self.data_keys.split_column:
             raise KeyProblem("data.split_column", "this task's data has no columns. Use data.val or data.val_fraction.")
         if self.experiment.validation.examples:
-            raise KeyProblem("validation.examples", "this task makes no predictions to log.")
+            raise KeyProblem("validation.examples", "this task logs no predictions. `podtrain predict` fills masks.")
         super().check()
 
     def stream(self, path: DataPath, labelled: bool) -> Iterator[str]:
-        return (document for file in data_files(path) for document in read_documents(file, self.data_keys))
+        files, config = data_files(path), self.data_keys
+        if labelled:
+            return (document for file in files for document in read_documents(file, config))
+        return (TextInRow.of(text, row.cells) for file in files for row, text in read_text_rows(file, config))
+
+    def example_of(self, value: Any, number: int) -> str:
+        text_of(given_row(value, ["text"], number), "text")  # refuses what is no text
+        return str(value)
+
+    def shown(self, example: Any) -> dict[str, Any]:
+        return example.cells if isinstance(example, TextInRow) else self.sample(example)
 
     def size(self, example: Any) -> int:
         return len(example)

@@ -1,6 +1,7 @@
 """The masked-LM task's model and loss."""
 
 import functools
+import itertools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +15,7 @@ from train_entry.console import log
 from train_entry.data.columns import Arrays, counted, ragged
 from train_entry.data.splits import Subset
 from train_entry.data.token_files import Corpus, TokenFile, corpus_of, sequence_lengths
-from train_entry.distributed.encoding import Encoding
+from train_entry.distributed.encoding import Encoder, Encoding
 from train_entry.errors import InputError
 from train_entry.models.forward import token_logits
 from train_entry.models.packed_bert.encoder import can_pack, last_states, vocabulary_head
@@ -24,10 +25,13 @@ from train_entry.randomness import seed_for
 from train_entry.tasks import label_metrics
 from train_entry.tasks.base import Draw, Examples, Statistics
 from train_entry.tasks.corpus_checks import check_ids, check_vocabulary
+from train_entry.tasks.masked_lm.filling import MaskedTexts, MaskFiller, TextsToFill
 from train_entry.tasks.masked_lm.loss import LazyLogits
 from train_entry.tasks.masked_lm.masking import Masker
 from train_entry.tasks.masked_lm.spec import MaskedLMSpec
 from train_entry.tasks.transformer_task import TransformerTask
+
+_MOST_TOKENS_AT_ONCE = 4096
 
 
 @dataclass(frozen=True)
@@ -102,10 +106,12 @@ class MaskedLM(MaskedLMSpec, TransformerTask):
             raise InputError("The validation data is so small that no token is masked. Give it more text.")
         return data
 
-    def lengths(self, data: Encoded) -> np.ndarray:
+    def lengths(self, data: Encoded | TextsToFill) -> np.ndarray:
         return data.lengths
 
-    def batch(self, data: Encoded, draw: Draw) -> Batch:
+    def batch(self, data: Encoded | TextsToFill, draw: Draw) -> Any:
+        if isinstance(data, TextsToFill):
+            return data.take(draw.indices)
         ids = np.concatenate([data.sequences[index] for index in draw.indices.tolist()], dtype=np.int64)
         lengths = data.lengths[draw.indices].astype(np.int64)
         if draw.epoch is None:
@@ -139,8 +145,34 @@ class MaskedLM(MaskedLMSpec, TransformerTask):
         # A higher loss would overflow a float.
         return {"perplexity": math.exp(min(losses["loss"], 700)), "accuracy": accuracy}
 
-    def predictions(self, model: Any, batch: Batch) -> list[dict[str, Any]]:
-        raise InputError("masked_lm makes no predictions. Load its model/ folder in a fill-mask pipeline.")
+    def encode_for_prediction(self, examples: Examples) -> TextsToFill:
+        if corpus_of(examples) is not None:
+            raise InputError("Token files have no masks to fill. Name a file of texts with --data.")
+        stream, key = self.as_stream(examples), self.tokenizing_keys()
+        encoder = Encoder(
+            lambda: [["masks", stream.key, *key]], lambda chunk: [self._filler.windows(chunk)], "Tokenizing {} texts"
+        )
+        table = Encoding(stream, encoder, self.context).run(self.context.ranks)
+        if (unmasked := table.total("without masks")) == len(table):
+            raise InputError(f"No text has a mask to fill. Write {self.tokenizer.mask_token} in place of a word.")
+        if unmasked:
+            log.warning("%s of %s texts have no mask, and stay as they are.", f"{unmasked:,}", f"{len(table):,}")
+        return TextsToFill(table)
+
+    def predictions(self, model: Any, batch: MaskedTexts) -> list[dict[str, Any]]:
+        masks = []
+        for tokens, first in batch.tokens.parts(_MOST_TOKENS_AT_ONCE):
+            rows = batch.positions[(first <= batch.positions) & (batch.positions < first + len(tokens.ids))] - first
+            masks += self._filler.candidates(token_logits(model, tokens, rows)[0])
+        ends = batch.mask_counts.cumsum().tolist()
+        return [{"masks": masks[start:end]} for start, end in itertools.pairwise([0, *ends])]
+
+    def complete_prediction(self, example: str, prediction: dict[str, Any]) -> dict[str, Any]:
+        return {"prediction": self._filler.filled(example, prediction["masks"])} | prediction
+
+    @functools.cached_property
+    def _filler(self) -> MaskFiller:
+        return MaskFiller(self.tokenizer, self.max_length)
 
     def _masks_any_token(self, data: Encoded) -> bool:
         return any(len(self.batch(data, Draw(np.array([index]))).labels) for index in range(len(data)))

@@ -23,6 +23,7 @@ from train_entry.models.sources import ModelSource, loading, model_folder, sourc
 from train_entry.models.tokenizing import report_cut_texts, tokenize
 from train_entry.models.tokens import Tokens, take_tokens
 from train_entry.pod_contract import FIRST_RELEASE
+from train_entry.randomness import seed_for
 from train_entry.runs.identity import model_identity
 from train_entry.tasks.probe.spec import ProbeModel, View
 
@@ -36,7 +37,16 @@ _SAMPLE_TEXT = "a b c d e f"
 class Embedder:
     """The frozen language model of a probe. It is loaded only when the cache lacks something."""
 
-    def __init__(self, path: ModelPath, config: ProbeModel, max_length: int | None, context: Context) -> None:
+    def __init__(
+        self,
+        path: ModelPath,
+        config: ProbeModel,
+        max_length: int | None,
+        context: Context,
+        random_seed: int | None = None,
+    ) -> None:
+        """With `random_seed`, the model has the architecture at `path` and weights that are drawn from that seed."""
+        self._random_seed = random_seed
         self.path = path
         self.config = config
         self.max_length = max_length
@@ -45,11 +55,13 @@ class Embedder:
         self._views_with_width: set[View] = set()
 
     def embed(self, examples: Stream) -> Column:
-        """Returns the vectors of the examples' texts, (texts, width). This is a collective."""
+        """Returns the vectors of the texts, (texts, width), or of the pairs, (pairs, 2, width). It is a collective."""
         if not self._has_embedded and self.config.pooling == "cls":
             self._warn_if_causal()
         self._has_embedded = True
         context, identity, corrections = self.context, self._identity, self._corrections
+        if self._random_seed is not None:
+            identity = [identity, "random", self._random_seed]
         content = examples.content_digest(lambda example: example.input)
         requested = View(layer=self.config.layer, pooling=self.config.pooling)
         others = self.config.also_cache if context.cache_folder and examples.key else []
@@ -71,7 +83,7 @@ class Embedder:
             stored_whole=stored_whole,
         )
         vectors = Encoding(examples, encoder, context).run(context.ranks)["vectors"]
-        context.cache.get_or_compute(self._width_key(requested), lambda: torch.tensor([len(vectors[0])]))
+        context.cache.get_or_compute(self._width_key(requested), lambda: torch.tensor([vectors[0].shape[-1]]))
         return vectors
 
     def tokenizer_alone(self) -> tuple[Any, int]:
@@ -149,6 +161,9 @@ class Embedder:
             model, loading_info = source.load_model(
                 transformers.AutoModel, dtype=torch.float32, output_loading_info=True
             )
+            if self._random_seed is not None:
+                torch.default_generator.manual_seed(seed_for(self._random_seed, "random encoder"))
+                model = type(model)(model.config)
         limit = max_length(model, tokenizer, self.max_length, _WHOLE_TEXTS in self._corrections)
         encoder = model.get_encoder() if model.config.is_encoder_decoder else model
         if missing := unloaded_weights(model, encoder, loading_info):
@@ -192,8 +207,10 @@ class Embedder:
             raise InputError(f"model.layer: {self.path} has layers 0 to {depth}, and no layer {max(layers)}.")
         return layers
 
-    def _compute(self, texts: list[str], views: list[View]) -> list[Arrays | None]:
+    def _compute(self, inputs: list[Any], views: list[View]) -> list[Arrays | None]:
         """Returns a shard for each view, from one pass over the texts. Only the first view's layer must exist."""
+        are_pairs = isinstance(inputs[0], tuple)
+        texts = [text for pair in inputs for text in pair] if are_pairs else inputs
         encoder, tokenizer, limit = self._language_model
         depth = encoder.config.num_hidden_layers
         possible = [view for view in views if view is views[0] or (view.layer or 0) <= depth]
@@ -211,6 +228,7 @@ class Embedder:
             self.context.cache.put(self._width_key(view), torch.tensor([parts[view][0].shape[1]]))
             self._views_with_width.add(view)
         order, counts = np.argsort(np.concatenate(batches)), counts_of(tokenized)
+        order = order.reshape(-1, 2) if are_pairs else order
         return [{"vectors": np.concatenate(parts[view])[order]} | counts if view in parts else None for view in views]
 
 

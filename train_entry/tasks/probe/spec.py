@@ -5,25 +5,19 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from train_entry.config.loop import Mode
-from train_entry.config.section import DataPath, ImportPath, KeyProblem, ModelPath, Section
-from train_entry.data.cells import Numbers, label_of, text_of
+from train_entry.config.section import AddedIn, DataPath, ImportPath, KeyProblem, ModelPath, Section
+from train_entry.data.cells import Numbers, text_of
 from train_entry.data.label_keys import RowLabelKeys, without_unlabelled
 from train_entry.data.rows import Row
-from train_entry.data.tables import ColumnName, TableData, read_table
-from train_entry.errors import InputError, quoted
-from train_entry.models.config import MaxLength
+from train_entry.data.tables import ColumnName, Columns, TableData, check_are_distinct, read_table
+from train_entry.models.config import LabelLoss, MaxLength
 from train_entry.tasks.base import Splits
 from train_entry.tasks.given import given_row
-from train_entry.tasks.labelled import LabelledSpec
-
-_ONE_OR_MORE = BeforeValidator(
-    lambda v: [v] if isinstance(v, str | int) else v, json_schema_input_type=list[str | int] | str | int
-)
-Columns = Annotated[list[ColumnName], Field(min_length=1), _ONE_OR_MORE]
-
+from train_entry.tasks.number_targets import check_targets_vary, number_metric_modes
+from train_entry.tasks.row_labels import RowLabelsSpec
 
 Pooling = Literal["mean", "cls", "last"]
 
@@ -35,7 +29,7 @@ class View(Section):
     pooling: Pooling = "mean"
 
 
-class ProbeModel(Section):
+class ProbeModel(LabelLoss):
     type: Literal["single_linear", "double_linear"] = "single_linear"
     dim_hidden: PositiveInt = 512
     """The width of the hidden layer of double_linear."""
@@ -57,6 +51,8 @@ class ProbeModel(Section):
 
 class ProbeData(RowLabelKeys, TableData):
     text: ColumnName | None = None
+    text_pair: Annotated[ColumnName | None, AddedIn("0.2.0")] = None
+    """A second text, which is embedded by itself."""
     features: Columns | None = None
     """Numeric columns, in place of text and a language model."""
     targets: Columns
@@ -67,21 +63,22 @@ class ProbeData(RowLabelKeys, TableData):
         self.at_most_one("text", "features")
         if self.text is None and self.features is None:
             raise KeyProblem("text", "name the text column, or numeric columns in data.features.")
-        if len(set(self.targets)) < len(self.targets):
-            raise KeyProblem("targets", "a column is named twice. Keep one.")
+        self.at_most_one("features", "text_pair")
+        check_are_distinct("targets", self.targets)
         return self
 
 
 @dataclass(slots=True)
 class Example:
-    """A text or its features, with a label or target numbers, and the row that they were read from."""
+    """A text, a pair of texts or features, with a label or target numbers, and the row that they were read from."""
 
     row: Row
-    input: str | list[float]
-    target: str | list[float] | None
+    input: str | tuple[str, str] | list[float]
+    target: Any
+    """A label, a list of labels, a list of numbers, or None."""
 
 
-class ProbeSpec(LabelledSpec):
+class ProbeSpec(RowLabelsSpec):
     """The keys, metrics and tables of a probe."""
 
     Model = ProbeModel
@@ -92,15 +89,16 @@ class ProbeSpec(LabelledSpec):
 
     @property
     def classifies(self) -> bool:
-        """Whether the probe chooses a label. Otherwise it predicts numbers."""
+        """Whether the probe chooses labels. Otherwise it predicts numbers."""
         config = self.model_keys
-        return config.criterion == "cross_entropy" or (config.classifies and ":" in config.criterion)
+        return (
+            self.is_multi_label
+            or config.criterion == "cross_entropy"
+            or (config.classifies and ":" in config.criterion)
+        )
 
     def metrics(self) -> dict[str, Mode]:
-        if self.classifies:
-            return {"accuracy": "max", "f1": "max"}
-        maximized = ["r2", "pearson", *(f"pearson_{column}" for column in self.data_keys.targets)]
-        return {"mse": "min", **dict.fromkeys(maximized, "max")}
+        return self.label_metric_modes() if self.classifies else number_metric_modes(self.data_keys.targets)
 
     def sweep_overrides(self, space: Mapping[str, Sequence[Any]]) -> dict[str, Any]:
         config = self.model_keys
@@ -116,8 +114,11 @@ class ProbeSpec(LabelledSpec):
             raise KeyProblem("model.language_model", "name the model that embeds data.text.")
         if self.data_keys.features and self.model_keys.language_model:
             raise KeyProblem("model.language_model", "has no use beside data.features. Remove one of them.")
-        if self.classifies and len(self.data_keys.targets) > 1:
-            raise KeyProblem("data.targets", "cross_entropy takes one column of labels.")
+        if self.data_keys.features and self.model_keys.control == "random_encoder":
+            raise KeyProblem("model.control", "a probe on data.features has no encoder.")
+        if self.is_multi_label and self.model_keys.criterion == "l1":
+            raise KeyProblem("model.criterion", "labels are trained by cross-entropy. Remove the key.")
+        self.check_label_keys("data.targets")
         if self.data_keys.label_names is not None and not self.classifies:
             raise KeyProblem("data.label_names", "this probe predicts numbers. Set model.criterion: cross_entropy.")
         if self.experiment.train.max_tokens:
@@ -128,8 +129,8 @@ class ProbeSpec(LabelledSpec):
     def has_tokenizer(self) -> bool:
         return self.model_keys.language_model is not None
 
-    def label_column(self) -> str | None:
-        return self.data_keys.targets[0] if self.classifies else None
+    def label_columns(self) -> list[str]:
+        return self.data_keys.targets if self.classifies else []
 
     def reading_keys(self) -> Any:
         return self.classifies
@@ -139,7 +140,7 @@ class ProbeSpec(LabelledSpec):
 
         def rows() -> Iterable[Row]:
             table = read_table(path, config, self._input_columns(), config.targets, labelled)
-            return without_unlabelled(table, config.targets[0], config)
+            return without_unlabelled(table, self.label_columns() or config.targets[:1], config)
 
         numeric_targets = config.targets if labelled and not self.classifies else []
         numbers = Numbers(config.decimal, [*(config.features or ()), *numeric_targets], rows)
@@ -152,45 +153,38 @@ class ProbeSpec(LabelledSpec):
         return self._example(row, Numbers(self.data_keys.decimal, self._input_columns(), lambda: [row]))
 
     def gold(self, example: Example) -> list[str | None]:
-        return [example.target if isinstance(example.target, str) else None]
+        if self.is_multi_label and example.target is not None:
+            return list(example.target)
+        return [example.target if self.classifies else None]
 
-    def content(self, example: Example) -> str | list[float]:
+    def content(self, example: Example) -> Any:
         return example.input
 
     def size(self, example: Example) -> int:
-        return len(example.input)
+        return sum(map(len, example.input)) if isinstance(example.input, tuple) else len(example.input)
 
     def sample(self, example: Example) -> dict[str, Any]:
-        targets = {"targets": example.target} if isinstance(example.target, list) else {}
+        targets = {"targets": example.target} if example.target and not self.classifies else {}
+        if isinstance(example.input, tuple):
+            return dict(zip(("text", "text_pair"), example.input, strict=True)) | targets
         return {"features" if self.data_keys.features else "text": example.input} | targets
 
     def check_data(self, splits: Splits) -> None:
-        """Refuses a metric that divides by the variance of a target column, where that column is constant."""
-        metric, targets = self.experiment.validation.metric, self.data_keys.targets
-        split, examples = ("training", splits.train) if metric.startswith("train_") else ("validation", splits.val)
-        for index, column in enumerate(targets):
-            needs_variance = metric.removeprefix("train_") in ("r2", "pearson", f"pearson_{column}")
-            if examples and needs_variance and _is_constant(example.target[index] for example in examples):
-                raise InputError(
-                    f"validation.metric: {metric} is undefined, because the column {quoted(column)} has the same "
-                    f"value in every {split} row. Choose another metric, such as mse, or remove the column."
-                )
+        if not self.classifies:
+            check_targets_vary(self.experiment.validation.metric, self.data_keys.targets, splits)
 
     def shown(self, example: Example) -> dict[str, Any]:
         return example.row.cells
 
     def _input_columns(self) -> list[str]:
-        return self.data_keys.features or [str(self.data_keys.text)]
+        config = self.data_keys
+        return config.features or [column for column in (config.text, config.text_pair) if column]
 
     def _example(self, row: Row, numbers: Numbers) -> Example:
         config = self.data_keys
-        given = numbers.of(row, config.features) if config.features else text_of(row, str(config.text))
+        given: Any = numbers.of(row, config.features) if config.features else text_of(row, str(config.text))
+        if config.text_pair:
+            given = given, text_of(row, config.text_pair)
         if not row.is_labelled:
             return Example(row, given, None)
-        target = label_of(row, config.targets[0]) if self.classifies else numbers.of(row, config.targets)
-        return Example(row, given, target)
-
-
-def _is_constant(values: Iterator[float]) -> bool:
-    first = next(values)
-    return all(value == first for value in values)
+        return Example(row, given, self.labels_of(row) if self.classifies else numbers.of(row, config.targets))

@@ -20,11 +20,13 @@ from train_entry.models.tokenizing import tokenize
 from train_entry.pod_contract import FIRST_RELEASE
 from train_entry.storage import Location
 from train_entry.storage.records import Record
-from train_entry.tasks import label_metrics
+from train_entry.tasks import number_metrics
 from train_entry.tasks.base import Draw, Examples, Splits, Statistics, Task, load_weights
+from train_entry.tasks.controls import shuffled_examples, start_head
 from train_entry.tasks.criteria import check_takes_labels, own_criterion
+from train_entry.tasks.label_choice import AnyLabels, OneLabel
+from train_entry.tasks.number_targets import target_means
 from train_entry.tasks.probe.embedding import Embedder
-from train_entry.tasks.probe.regression import moments, regression_scores
 from train_entry.tasks.probe.spec import Example, ProbeModel, ProbeSpec
 
 Batch = tuple[Tensor, Tensor]
@@ -32,6 +34,7 @@ Batch = tuple[Tensor, Tensor]
 
 _LANGUAGE_MODEL = "language_model"
 _SHAPE = "probe.json"
+_PAIR_FEATURES = 4
 
 
 class Shape(Record):
@@ -50,6 +53,8 @@ class Encoded:
     encoding: Encoding
     label_ids: np.ndarray
     """For each code in the column `labels`, the label's id."""
+    donors: np.ndarray | None
+    """With shuffled labels, the example whose targets each one gets."""
     vectors: Column | None = None
 
     def __len__(self) -> int:
@@ -79,11 +84,15 @@ class Probe(ProbeSpec, Task):
 
     labels = Labels([])
     inputs: int
+    choice: OneLabel
+    _first_bias: list[float] | None = None
 
     @functools.cached_property
     def embedder(self) -> Embedder | None:
-        path = self.model_keys.language_model
-        return Embedder(path, self.model_keys, self.data_keys.max_length, self.context) if path else None
+        config = self.model_keys
+        random_seed = self.experiment.seed if config.control == "random_encoder" else None
+        path = config.language_model
+        return Embedder(path, config, self.data_keys.max_length, self.context, random_seed) if path else None
 
     @functools.cached_property
     def _own_criterion(self) -> Callable[[Tensor, Tensor], Tensor] | None:
@@ -95,21 +104,30 @@ class Probe(ProbeSpec, Task):
         return self.context.first_version == FIRST_RELEASE
 
     def setup(self, splits: Splits) -> None:
-        if self.classifies and ":" in self.model_keys.criterion:
+        if self.classifies and ":" in self.model_keys.criterion and not self.is_multi_label:
             check_takes_labels(self.model_keys.criterion, "To predict numbers, remove model.classifies.")
         if self.classifies:
-            self.labels = Labels.of_training_data(self.training_labels(splits, self._as_first_release))
+            self._use_labels(Labels.of_training_data(self.training_labels(splits, self._as_first_release)), splits)
+        elif self.model_keys.is_constant:
+            self._first_bias = target_means(self.as_stream(splits.train))
         self.inputs = self.embedder.width() if self.embedder else len(self.data_keys.features or ())
+        if self.data_keys.text_pair:
+            self.inputs *= _PAIR_FEATURES
 
     def prepare_preview(self) -> None:
         assert self.embedder
         self.tokenizer, self.max_length = self.embedder.tokenizer_alone()
 
     def tokenized(self, examples: list[Example]) -> Arrays:
-        return tokenize(self.tokenizer, [str(example.input) for example in examples], None, self.max_length)
+        """A pair's texts are embedded apart, so the longer one stands for its row."""
+        texts = [max(each.input, key=len) if isinstance(each.input, tuple) else str(each.input) for each in examples]
+        return tokenize(self.tokenizer, texts, None, self.max_length)
 
     def build_model(self) -> Head:
-        return Head(self.model_keys, self.inputs, len(self.labels) or len(self.data_keys.targets))
+        head = Head(self.model_keys, self.inputs, len(self.labels) or len(self.data_keys.targets))
+        if self._first_bias and (self.is_multi_label or self.model_keys.is_constant):
+            start_head(head.output, self._first_bias, self.model_keys.is_constant)
+        return head
 
     def hidden_size(self, model: Head) -> int:
         return model.output.in_features
@@ -130,7 +148,9 @@ class Probe(ProbeSpec, Task):
 
         encoder = Encoder(lambda: [["probe", stream.key]], columns, "Encoding {} rows")
         label_ids = self.labels.encode([*(names[label] for label in found.written), None])
-        return Encoded(Encoding(stream, encoder, self.context), np.array(label_ids))
+        shuffles = training and self.model_keys.control == "shuffled_labels"
+        donors = shuffled_examples(len(stream), self.experiment.seed) if shuffles else None
+        return Encoded(Encoding(stream, encoder, self.context), np.array(label_ids), donors)
 
     def precompute(self, data: Encoded, examples: Examples, training: bool) -> Encoded:
         """Adds the input vectors. The ranks divide the embedding of texts."""
@@ -140,39 +160,50 @@ class Probe(ProbeSpec, Task):
 
     def batch(self, data: Encoded, draw: Draw) -> Batch:
         assert data.vectors is not None
-        column = data.encoding.table["labels" if self.classifies else "targets"].take(draw.indices)
-        targets = data.label_ids[column] if self.classifies else column
-        return torch.from_numpy(data.vectors.take(draw.indices)), torch.from_numpy(targets)
+        vectors = torch.from_numpy(data.vectors.take(draw.indices))
+        if self.data_keys.text_pair:
+            first, second = vectors.unbind(1)
+            vectors = torch.cat([first, second, (first - second).abs(), first * second], dim=1)
+        table, rows = data.encoding.table, draw.indices if data.donors is None else data.donors[draw.indices]
+        if not self.classifies:
+            return vectors, torch.from_numpy(table["targets"].take(rows))
+        ids = data.label_ids[table["labels"].take(rows)]
+        return vectors, self.choice.targets(ids, table["labels"].lengths[rows], data.label_ids[-1])
 
     def counts(self, batch: Batch) -> dict[str, int]:
-        return {"loss": label_metrics.count_known(batch[1]) if self.classifies else batch[1].numel()}
+        return {"loss": self.choice.count(batch[1]) if self.classifies else batch[1].numel()}
 
     def forward(self, model: Head, batch: Batch) -> Any:
-        return model(batch[0])
+        output = model(batch[0])
+        return output.detach() if self.model_keys.is_constant else output
 
     def losses(self, output: Tensor, batch: Batch) -> dict[str, Tensor]:
+        if self.classifies:
+            return {"loss": self.choice.loss_sum(output, batch[1])}
         if self._own_criterion:
             return {"loss": self._own_criterion(output, batch[1])}
-        if self.classifies:
-            return {"loss": label_metrics.cross_entropy_sum(output, batch[1])}
-        criterion = functional.mse_loss if self.model_keys.criterion == "mse" else functional.l1_loss
-        return {"loss": criterion(output.float(), batch[1], reduction="sum")}
+        return {"loss": number_metrics.LOSSES[self.model_keys.criterion](output.float(), batch[1], reduction="sum")}
 
     def statistics(self, model: Head, output: Tensor, batch: Batch) -> Statistics:
         if self.classifies:
-            return label_metrics.class_statistics(output, batch[1])
-        return {"moments": moments(output, batch[1])}
+            return self.choice.statistics(output, batch[1])
+        return number_metrics.number_statistics(output, batch[1])
 
     def scores(self, statistics: Statistics, losses: Any) -> dict[str, float]:
         if self.classifies:
-            return label_metrics.class_scores(statistics)
-        return regression_scores(statistics["moments"], self.data_keys.targets)
+            return self.choice.scores(statistics)
+        return number_metrics.number_scores(statistics, self.data_keys.targets)
+
+    def report(self, statistics: Statistics) -> dict[str, Any]:
+        if not self.classifies:
+            raise InputError("--report: this probe predicts numbers, so there are no labels to report on.")
+        return self.choice.report(statistics)
 
     def predictions(self, model: Head, batch: Batch) -> list[dict[str, Any]]:
         output = model(batch[0])
         if self.classifies:
-            return label_metrics.class_predictions(output, self.labels)
-        return [{"prediction": dict(zip(self.data_keys.targets, row, strict=True))} for row in output.tolist()]
+            return self.choice.predictions(output)
+        return number_metrics.number_predictions(output, self.data_keys.targets)
 
     def save(self, model: Head, folder: Path) -> None:
         super().save(model, folder)
@@ -185,6 +216,7 @@ class Probe(ProbeSpec, Task):
     def load(self, folder: Path) -> Head:
         shape = Shape.required(Location(str(folder / _SHAPE)))
         self.inputs, self.labels = shape.inputs, Labels(shape.labels, shape.labels_are_declared)
+        self.choice = self._new_choice()
         if self.embedder and (folder / _LANGUAGE_MODEL).is_dir():
             self.embedder.path = ModelPath(str(folder / _LANGUAGE_MODEL))
         return load_weights(self.build_model(), folder)
@@ -204,7 +236,19 @@ class Probe(ProbeSpec, Task):
                 f"train.init_from: that run does not know the label {quoted(new[0])} of data.train. "
                 "A probe is only its head, so remove train.init_from to train a new one."
             )
+        if self.classifies:
+            self._use_labels(earlier, splits)
         return load_weights(self.build_model(), folder)
+
+    def _use_labels(self, labels: Labels, splits: Splits) -> None:
+        self.labels = labels
+        self.choice = self._new_choice()
+        counts = self.label_counts(splits.train, self._names_of(self.label_set(splits.train, self._as_first_release)))
+        self.choice.weigh(*counts)
+        self._first_bias = self.choice.first_bias(*counts)
+
+    def _new_choice(self) -> OneLabel:
+        return (AnyLabels if self.is_multi_label else OneLabel)(self.labels, self.model_keys, self._own_criterion)
 
     def _names_of(self, found: LabelSet) -> dict[str, str]:
         """Maps a split's labels to the probe's. If none is known, all count as errors."""

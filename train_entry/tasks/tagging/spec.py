@@ -9,10 +9,12 @@ from train_entry.config.loop import Mode
 from train_entry.config.section import DataPath
 from train_entry.data.conll import Sentence, TaggedData, read_sentences
 from train_entry.data.label_keys import LabelKeys
+from train_entry.data.plain_texts import sentence_of_text
 from train_entry.data.rows import Row
 from train_entry.errors import InputError, quoted
 from train_entry.models.config import LabellingModel, MaxLength
 from train_entry.tasks.base import Examples, Splits
+from train_entry.tasks.given import given_row
 from train_entry.tasks.labelled import LabelledSpec
 from train_entry.tasks.tagging.entities import marks_entities, unknown_prefixes
 from train_entry.tasks.transformer_spec import TransformerSpec
@@ -52,10 +54,11 @@ class TaggingSpec(TransformerSpec, LabelledSpec):
     def example_of(self, value: Any, number: int) -> Sentence:
         if isinstance(value, Sentence):
             return value
-        words = value.split() if isinstance(value, str) else value
-        if not (isinstance(words, list | tuple) and all(isinstance(word, str) for word in words)):
+        if isinstance(value, str):
+            return sentence_of_text(given_row(value, ["text"], number), value, self.data_keys)
+        if not (isinstance(value, list | tuple) and all(isinstance(word, str) for word in value)):
             raise InputError(f"Item {number} of the list is {quoted(value)}, and must be a text or a list of words.")
-        return Sentence(Row("the list", number, {"tokens": list(words)}, {}), list(words), None)
+        return Sentence(Row("the list", number, {"tokens": list(value)}, {}), list(value), None)
 
     def gold(self, example: Sentence) -> Sequence[str | None]:
         return example.tags or [None] * len(example.words)

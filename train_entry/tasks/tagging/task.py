@@ -1,5 +1,6 @@
 """The tagging task's model."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
@@ -19,7 +20,6 @@ from train_entry.models.building import load_tokenizer
 from train_entry.models.forward import token_logits
 from train_entry.models.sources import ModelSource, source_of
 from train_entry.pod_contract import FIRST_RELEASE
-from train_entry.tasks import label_metrics
 from train_entry.tasks.base import Examples, Statistics
 from train_entry.tasks.labelling import Batch, Encoded, LabellingTask
 from train_entry.tasks.tagging.entities import (
@@ -29,10 +29,14 @@ from train_entry.tasks.tagging.entities import (
     marks_entities,
     unknown_prefixes,
 )
+from train_entry.tasks.tagging.spans import with_spans
 from train_entry.tasks.tagging.spec import TaggingSpec, unknown_prefix_error
 from train_entry.tasks.tagging.windows import Words, WordTokenizer, drops_spaces, take_words
 
 T = TypeVar("T")
+
+_MOST_TOKENS_AT_ONCE = 8192
+_marks_entities = functools.cache(marks_entities)
 
 
 class Tagging(TaggingSpec, LabellingTask):
@@ -140,6 +144,7 @@ class Tagging(TaggingSpec, LabellingTask):
         gold = [tag or "" for tag in batch.gold]
         correct = sum(tag == choice for tag, choice in zip(gold, predicted, strict=True))
         statistics: Statistics = {"words": len(gold), "correct": correct}
+        statistics |= self.choice.statistics(output, batch.labels)
         if marks_entities(self.labels.names):
             statistics.update(entity_counts(_by_sentence(gold, batch), _by_sentence(predicted, batch)))
         return statistics
@@ -149,10 +154,13 @@ class Tagging(TaggingSpec, LabellingTask):
         return accuracy | (entity_scores(statistics) if marks_entities(self.labels.names) else {})
 
     def predictions(self, model: Any, batch: Batch) -> list[dict[str, Any]]:
-        has_words = batch.unit_counts.any()
-        words = label_metrics.class_predictions(self.forward(model, batch), self.labels) if has_words else []
+        parts = (part for part in batch.inputs.parts(_MOST_TOKENS_AT_ONCE) if len(part.starts))
+        words = [word for part in parts for word in self.choice.predictions(self.logits(model, part))]
         keys = ("prediction", "probability")
         return [{key: [word[key] for word in sentence] for key in keys} for sentence in _by_sentence(words, batch)]
+
+    def complete_prediction(self, example: Sentence, prediction: dict[str, Any]) -> dict[str, Any]:
+        return with_spans(example, prediction, _marks_entities(tuple(self.labels.names)))
 
     def _learned_without_spaces(self, source: ModelSource) -> bool:
         return self.as_first_release or source.is_from_first_release()

@@ -1,7 +1,7 @@
 """Turns sentences into token sequences in which every word has at least one token."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +24,12 @@ class Words:
     """The index of each word's first token, (words,)."""
     lengths: Tensor
     """The number of tokens in each word, (words,)."""
+
+    def parts(self, most_tokens: int) -> Iterator["Words"]:
+        """Yields the batch in runs of whole windows, so that a text of any length fits in memory."""
+        for tokens, first in self.tokens.parts(most_tokens):
+            is_inside = (first <= self.starts) & (self.starts < first + len(tokens.ids))
+            yield Words(tokens, self.starts[is_inside] - first, self.lengths[is_inside])
 
 
 class WordTokenizer:

@@ -1,4 +1,4 @@
-"""`compare` sets runs side by side: their best scores, and the keys in which they differ."""
+"""Sets runs side by side: their best scores, and the keys in which they differ."""
 
 import json
 from collections.abc import Mapping

@@ -1,0 +1,68 @@
+"""The rows of a comparison. Each is one setting, with a run for each of its seeds."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from launcher.actions.comparing.runs import compare, table_cell
+from launcher.actions.sweeping.record import SWEEP_FILE, SweepRecord, trial_output
+from launcher.actions.sweeping.repeats import RepeatedSearch
+from train_entry.console import log
+from train_entry.errors import InputError, listed, quoted, suggestion
+from train_entry.runs.folder import RunFolder
+from train_entry.storage import Location
+
+
+@dataclass(frozen=True)
+class Setting:
+    """A variant at one point of the space, or a single run."""
+
+    name: str | None
+    """The variant's name, or the run's."""
+    keys: dict[str, Any]
+    """The swept keys that apply to it, or those in which the runs differ."""
+    runs: list[RunFolder]
+    """The runs that have a score to give."""
+    planned: int
+
+    @property
+    def label(self) -> str:
+        keys = [f"{key}={table_cell(value, digits=4)}" for key, value in self.keys.items()]
+        return ", ".join([self.name, *keys] if self.name else keys)
+
+
+def settings_of_sweep(output: Location) -> list[Setting]:
+    """Returns the settings in the order of the experiment file. Only trials that have succeeded count."""
+    record = SweepRecord.required(output / SWEEP_FILE)
+    search, settings = RepeatedSearch(record.config, "min", 0), []
+    for group in search.groups(record.trials):
+        runs = [RunFolder(trial_output(output, trial)) for trial in group if trial.state == "succeeded"]
+        planned = len(record.config.seeds or group)
+        settings.append(Setting(search.variant(group[0]), search.setting(group[0]), runs, planned))
+    if not any(setting.runs for setting in settings):
+        raise InputError(f"No trial of the sweep in {output} has succeeded yet.")
+    if short := [setting.label for setting in settings if len(setting.runs) < setting.planned]:
+        log.warning("Trials that failed, were pruned or have not ended are left out, for: %s.", listed(short, 4))
+    return settings
+
+
+def settings_of_runs(runs: Mapping[str, RunFolder]) -> list[Setting]:
+    rows = compare(runs)
+    if unfinished := [row["run"] for row in rows if row["state"] != "succeeded"]:
+        log.warning("These runs have not finished, so their best model may still change: %s.", listed(unfinished))
+    return [Setting(row["run"], row["keys"], [runs[row["run"]]] if row["best"] else [], 1) for row in rows]
+
+
+def baselines_of(settings: list[Setting], name: str) -> list[Setting | None]:
+    """Returns, for each setting, the one of that name that it is compared with: at its own point of the space."""
+    named = [setting for setting in settings if name in (setting.name, setting.label)]
+    if not named:
+        names = dict.fromkeys(setting.name or setting.label for setting in settings)
+        raise InputError(f"--baseline: there is no row {quoted(name)}. {suggestion(name, names)}")
+
+    def baseline_of(setting: Setting) -> Setting | None:
+        fitting = [each for each in named if all(setting.keys.get(key) == value for key, value in each.keys.items())]
+        found = named[0] if len(named) == 1 else next(iter(fitting), None)
+        return None if found is setting else found
+
+    return list(map(baseline_of, settings))

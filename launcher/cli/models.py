@@ -1,0 +1,209 @@
+"""Defines the verbs that use a run's model or one of its checkpoints."""
+
+import signal
+import sys
+from enum import StrEnum
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from launcher.cli.cluster import Wait, detach_on_interrupt, exit_with, wait_if_asked
+from launcher.cli.local import train_here
+from launcher.cli.options import Assignments, Force, Json, KubeContext, Namespace, RunArgument, exec_module, locator
+from train_entry.console import log, print_columns
+from train_entry.errors import InputError, quoted
+
+if TYPE_CHECKING:
+    from launcher.actions.locating import Locator
+
+verbs = typer.Typer()
+
+
+class Split(StrEnum):
+    train = "train"
+    val = "val"
+    test = "test"
+
+
+DataFile = Annotated[str | None, typer.Option("--data", metavar="FILE", help="A data file, in place of a split.")]
+Model = Annotated[
+    str | None, typer.Option("--model", help="A fine-tuned model's hub name or folder. RUN is then an experiment file.")
+]
+Step = Annotated[
+    str | None,
+    typer.Option("--step", metavar="N", help="A kept checkpoint's step, or `last`, in place of the best model."),
+]
+Procs = Annotated[int, typer.Option(min=1, max=1024, help="Processes on this machine.")]
+
+
+@verbs.command()
+def evaluate(
+    run: RunArgument,
+    data: DataFile = None,
+    model: Model = None,
+    split: Annotated[Split, typer.Option(help="Which of the experiment's data to score.")] = Split.val,
+    step: Step = None,
+    report: Annotated[
+        bool, typer.Option("--report", help="Add each label's scores, and the confusion matrix.")
+    ] = False,
+    assignments: Assignments = None,
+    context: KubeContext = None,
+    namespace: Namespace = None,
+    as_json: Json = False,
+) -> None:
+    """Score the best model."""
+    request = _request(run, locator(assignments, context, namespace), data, model, split, step)
+    exec_module("train_entry.commands.inference", request | {"verb": "evaluate", "as_json": as_json, "report": report})
+
+
+@verbs.command()
+def predict(
+    run: RunArgument,
+    data: DataFile = None,
+    model: Model = None,
+    split: Annotated[Split, typer.Option(help="Which of the experiment's data to use without --data.")] = Split.test,
+    step: Step = None,
+    gif: Annotated[
+        str | None, typer.Option(metavar="DIR", help="Draw each predicted pose, beside its reference.")
+    ] = None,
+    output: Annotated[
+        str | None,
+        typer.Option("--output", "-o", metavar="URL", help="A .jsonl, .csv, .tsv or .parquet file to write."),
+    ] = None,
+    procs: Procs = 1,
+    on_cluster: Annotated[bool, typer.Option("--cluster", help="Predict in a job.")] = False,
+    wait: Annotated[bool, typer.Option("--wait", help="Wait for the job.")] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the output.")] = False,
+    force: Force = False,
+    assignments: Assignments = None,
+    context: KubeContext = None,
+    namespace: Namespace = None,
+    as_json: Json = False,
+) -> None:
+    """Print each input beside the best model's prediction, as JSON Lines, or write them to a file."""
+    _check_flags_of_cluster(on_cluster, procs, wait)
+    if output is None and (on_cluster or overwrite or procs > 1):
+        raise InputError("--procs, --cluster and --overwrite are for a file. Name one with --output.")
+    if output and gif:
+        raise InputError("--gif draws what is printed. Leave out --output.")
+    run_locator = locator(assignments, context, namespace, needs_cluster=on_cluster)
+    request = _request(run, run_locator, data, model, split, step)
+    if output is None:
+        exec_module("train_entry.commands.inference", request | {"verb": "predict", "as_json": True, "gif": gif})
+
+    from train_entry.commands.models import ModelRequest, find_model
+    from train_entry.commands.prediction.joining import format_of
+    from train_entry.commands.prediction.node import predict_here
+    from train_entry.commands.prediction.work import Work, plan_prediction
+    from train_entry.storage.scratch import scratch_folder
+
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    file = run_locator.with_endpoint(output)
+    format_of(file)
+    if endpoint := file.endpoint or request["endpoint"]:
+        request["endpoint"], file = endpoint, type(file)(file.url, endpoint)
+    with scratch_folder() as scratch:
+        found = find_model(ModelRequest.model_validate(request), scratch / "model", labelled=False)
+        plan = plan_prediction(found, file, overwrite)
+        if not on_cluster:
+            work = Work.of(found, file, plan, run_locator.overrides.get("train.device"))
+            predict_here(work, found.experiment.to_dict(), file, plan, procs)
+            print_columns([(file,)])
+            return
+        from launcher.actions.predicting import submit_prediction
+
+        submitted = submit_prediction(found, file, plan, run_locator, force)
+    print(submitted.job, flush=True)
+    if wait:
+        with detach_on_interrupt():
+            exit_with(submitted.wait())
+        log.info("The predictions are in %s.", file)
+
+
+@verbs.command()
+def download(
+    run: RunArgument,
+    target: Annotated[str, typer.Argument(metavar="DIR", help="A folder that is new, empty, or an earlier download.")],
+    merge: Annotated[
+        bool, typer.Option("--merge", help="Add a LoRA adapter into its base, for a plain model.")
+    ] = False,
+    step: Step = None,
+    assignments: Assignments = None,
+    context: KubeContext = None,
+    namespace: Namespace = None,
+) -> None:
+    """Fetch the best model, checked against its hashes."""
+    from launcher.actions.downloading import download_model
+    from train_entry.storage import Location
+
+    run_locator = locator(assignments, context, namespace)
+    source = run_locator.run_folder(run)
+    folder = Location.parse(target, source.root.endpoint)
+    download_model(source, folder, merge, run_locator.overrides, _step(step))
+    print_columns([(folder,)])
+
+
+@verbs.command()
+def fork(
+    run: RunArgument,
+    name: Annotated[str, typer.Argument(metavar="NAME", help="The new run's name. Its output lies beside RUN's.")],
+    step: Annotated[str, typer.Option(metavar="N", help="A kept checkpoint's step, or `last`.")] = "last",
+    weights_only: Annotated[
+        bool, typer.Option("--weights-only", help="Start at step 0 with a new optimizer, so that any key may change.")
+    ] = False,
+    procs: Procs = 1,
+    on_cluster: Annotated[bool, typer.Option("--cluster", help="Submit the new run as a job.")] = False,
+    wait: Wait = False,
+    assignments: Assignments = None,
+    context: KubeContext = None,
+    namespace: Namespace = None,
+) -> None:
+    """Train a new run on from a checkpoint, with the keys of --set changed."""
+    from launcher.actions import forking
+    from launcher.actions.locating import Locator
+
+    _check_flags_of_cluster(on_cluster, procs, wait)
+    changes = locator(assignments, context, namespace).overrides
+    # The other keys are the new run's, and must not change which run RUN is.
+    for_parent = {key: value for key, value in changes.items() if key == "storage.endpoint_url"}
+    parent = Locator(for_parent, context, namespace, on_cluster).run_folder(run)
+    experiment = forking.fork(parent, name, _step(step), changes, weights_only)
+    if not on_cluster:
+        train_here(experiment, procs)
+
+    from launcher.actions.submission import submit
+
+    wait_if_asked(submit(experiment, context=context, namespace=namespace), wait, follow=False)
+
+
+def _check_flags_of_cluster(on_cluster: bool, procs: int, wait: bool) -> None:
+    if on_cluster and procs > 1:
+        raise InputError("--procs is for this machine. With --cluster, set cluster.nodes and cluster.procs_per_node.")
+    if wait and not on_cluster:
+        raise InputError("--wait is for a job. Add --cluster.")
+
+
+def _step(text: str | None) -> Any:
+    if text is None or text == "last":
+        return text
+    if not (text.isascii() and text.isdecimal() and len(text) < 20):
+        raise InputError(f"--step: expected a step's number or `last`, not {quoted(text)}.")
+    return int(text)
+
+
+def _request(
+    run: str, run_locator: "Locator", data: str | None, model: str | None, split: Split, step: str | None
+) -> dict[str, Any]:
+    """Returns the values of a `ModelRequest`."""
+    from train_entry.storage import Location
+
+    root = Location(run) if model else run_locator.model(run)
+    return {
+        "run": root.url,
+        "endpoint": root.endpoint,
+        "overrides": run_locator.overrides,
+        "data": data and Location.parse(data).escaped(),
+        "model": model,
+        "split": str(split),
+        "step": _step(step),
+    }

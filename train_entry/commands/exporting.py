@@ -1,0 +1,75 @@
+"""Writes a checkpoint's model, or merges an adapter into its base, in a process of its own, since it needs torch."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+
+from train_entry.checkpointing.export import ModelExporter
+from train_entry.checkpointing.restore import restore_weights
+from train_entry.commands.requests import serve_request
+from train_entry.config.experiment import Experiment
+from train_entry.distributed.context import Context
+from train_entry.errors import InputError, StorageError, first_line, listed
+from train_entry.loading import load_experiment
+from train_entry.models.lora import adapter_of, merged
+from train_entry.runs.base_model import ADAPTER_FILES, BASE_RECORD
+from train_entry.runs.folder import RunFolder, RunRecord
+from train_entry.runs.identity import changed_keys, identify
+from train_entry.runs.model_card import CARD, ModelCard
+from train_entry.runs.pinning import with_pinned_data
+from train_entry.storage import Location
+from train_entry.storage.scratch import scratch_folder
+from train_entry.tasks.registry import task_of
+from train_entry.training.load import load
+
+
+def write_step(run: RunFolder, experiment: Experiment, step: int, folder: Path) -> None:
+    """Builds the model as training did, gives it the weights of a checkpoint, and saves it as it would a best one."""
+    record = RunRecord.required(run.root / "run.json")
+    experiment = with_pinned_data(experiment, record.revisions)
+    changed = changed_keys(record, identify(experiment, record.revisions))
+    if inputs := [key for key in changed if isinstance(record.identity.get(key), dict)]:
+        raise InputError(f"--step: a checkpoint needs the run's inputs as they were, and {listed(inputs)} has changed.")
+    task, context = task_of(experiment), Context(revisions=record.revisions, first_version=record.first_version)
+    on_one_cpu = experiment.train.model_copy(update={"device": "cpu", "compile": False})
+    model = load(experiment.model_copy(update={"train": on_one_cpu}), task, task.splits(), context).model
+    restore_weights(run.checkpoints, step, model)
+    exporter = ModelExporter(task, experiment, context)
+    exporter.export(model, folder)
+    for name, file in exporter.attachments().items():
+        Location(str(folder / name)).copy_from(Location(str(file)))
+
+
+def write_merged(experiment: Experiment, adapter_folder: Path, folder: Path) -> None:
+    """Writes an adapter and its base, as a plain model, to an empty folder."""
+    card, task = ModelCard.required(Location(str(adapter_folder / CARD))), task_of(experiment)
+    task.context = Context(revisions=card.revisions, first_version=card.first_version)
+    model = task.load(adapter_folder)
+    adapter = adapter_of(model)
+    assert adapter
+    try:
+        merged(model, adapter).save_pretrained(folder, max_shard_size="1000GB")
+        shutil.copytree(adapter_folder, folder, ignore=shutil.ignore_patterns(*ADAPTER_FILES), dirs_exist_ok=True)
+    except (OSError, SafetensorError) as error:
+        raise StorageError(f"Cannot write the merged model: {first_line(error)}.") from error
+
+
+def _serve(values: dict[str, Any]) -> None:
+    run, folder = RunFolder(Location(values["run"], values["endpoint"])), Path(values["folder"])
+    # The run may have moved, and a job stored its pods' address of the store.
+    place = {"output": run.root.url, "storage.endpoint_url": run.root.endpoint}
+    experiment = load_experiment(run.experiment_values(), values["overrides"] | place)
+    with scratch_folder() as scratch:
+        merges = values["merge"] and getattr(experiment.model, "lora", None)
+        if values["step"] is None:
+            run.models.fetch(Location(str(scratch)))
+        else:
+            write_step(run, experiment, values["step"], scratch if merges else folder)
+        if (scratch / BASE_RECORD).exists():
+            write_merged(experiment, scratch, folder)
+
+
+if __name__ == "__main__":
+    serve_request(_serve)

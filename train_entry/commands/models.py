@@ -1,0 +1,145 @@
+"""Finds the model that `evaluate`, `predict` or `download` means, and fetches its files. It imports no torch."""
+
+import json
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from train_entry.config.experiment import Experiment
+from train_entry.config.reading import read_document
+from train_entry.config.section import DataPath, ModelPath
+from train_entry.data.examples import Examples
+from train_entry.errors import InputError, PodtrainError
+from train_entry.loading import build_experiment, load_experiment
+from train_entry.models.config import TransformerModel
+from train_entry.pod_contract import VERSION
+from train_entry.runs.folder import RunFolder
+from train_entry.runs.identity import data_identity, model_identity
+from train_entry.runs.model_card import CARD, ModelCard
+from train_entry.runs.pinning import pinned_path, with_pinned_data
+from train_entry.storage import Location
+from train_entry.storage.cache import local_folder
+from train_entry.storage.hub import hub_commit
+from train_entry.storage.records import Value
+from train_entry.tasks.base import examples_of
+from train_entry.tasks.registry import spec_class, spec_of
+
+Step = int | Literal["last"]
+
+_KEYS_FOR_ANY_MODEL = ("generation", "chat_template", "chat_template_params", "threshold")
+
+
+class ModelRequest(Value):
+    """The arguments that choose a model and its data, as the launcher passes them."""
+
+    run: str
+    """A run folder, or a model folder that was downloaded from one. With `model`, it is an experiment file."""
+    model: str | None = None
+    step: Step | None = None
+    endpoint: str | None = None
+    overrides: dict[str, Any] = {}
+    data: str | None = None
+    split: str = "val"
+
+
+@dataclass(frozen=True)
+class FoundModel:
+    """A trained model, with the experiment that describes its data."""
+
+    experiment: Experiment
+    card: ModelCard
+    source: Path | ModelPath
+    """A local folder that a run has saved, or the model of `--model`."""
+    data: DataPath | None
+    """The file of `--data`."""
+    split: str
+
+    def examples(self, labelled: bool) -> Examples:
+        return examples_of(spec_of(self.experiment), self.data, self.split, labelled)
+
+
+def find_model(request: ModelRequest, scratch: Path, labelled: bool) -> FoundModel:
+    """Returns the model. That of a run is copied to the folder `scratch`, since the run may replace it."""
+    experiment, card, source = _pretrained(request) if request.model else _trained(request, scratch, labelled)
+    data = DataPath(request.data).resolved(None, experiment.storage.endpoint_url) if request.data else None
+    return FoundModel(experiment, card, source, data and pinned_path(data, dict(card.revisions)), request.split)
+
+
+def export_model(run: RunFolder, folder: Path, overrides: dict[str, Any], step: Step | None, merge: bool) -> None:
+    """Has another process write a checkpoint's model, or a merged one, to an empty folder."""
+    request: dict[str, Any] = {
+        "run": run.root.url,
+        "endpoint": run.root.endpoint,
+        "folder": str(folder),
+        "overrides": overrides,
+    }
+    request |= {"step": None if step is None else run.kept_step(step, "--step"), "merge": merge}
+    command = [sys.executable, "-P", "-m", "train_entry.commands.exporting", json.dumps(request)]
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    if done.returncode < 0:
+        raise PodtrainError("The export was killed. It needs about 4 bytes of memory for each of the model's weights.")
+    if done.returncode:
+        last_line = done.stderr.strip().rpartition("\n")[2].removeprefix("error: ")
+        raise (InputError if done.returncode == InputError.exit_code else PodtrainError)(last_line)
+
+
+def _pretrained(request: ModelRequest) -> tuple[Experiment, ModelCard, ModelPath]:
+    """Returns the experiment, card and path for `--model`, a model that podtrain need not have trained.
+
+    The experiment only describes the data, and how to generate. The card is made up, to carry the commit of a hub
+    model.
+    """
+    if request.step is not None:
+        raise InputError("--step chooses a checkpoint of a run, and --model another model. Give only one of them.")
+    document, base = read_document(request.run, request.overrides)
+    if not issubclass(spec_class(str(document.values.get("task"))).Model, TransformerModel):
+        raise InputError("--model is for tasks that fine-tune a transformer. Name a run as RUN instead.")
+    keys = document.values.get("model")
+    kept = {key: keys[key] for key in _KEYS_FOR_ANY_MODEL if isinstance(keys, dict) and key in keys}
+    for key, value in {"model": {"pretrained": request.model} | kept, "distill": None}.items():
+        document.override(key, value)
+    experiment = build_experiment(document, base)
+    path = spec_of(experiment).model_keys.pretrained
+    revision = request.overrides.get("model.revision")
+    revisions = {path.url: hub_commit(path.url, revision, "--model")} if path.on_hub else {}
+    model_identity(path, revisions, "--model")  # refuses a folder with no model in it
+    return experiment, ModelCard(experiment={}, revisions=revisions, first_version=VERSION), path
+
+
+def _trained(request: ModelRequest, scratch: Path, labelled: bool) -> tuple[Experiment, ModelCard, Path]:
+    """Returns the experiment, card and local folder of a run's model, or of a downloaded one."""
+    root = Location(request.run, request.endpoint)
+    run = RunFolder(root)
+    if request.step is not None:
+        if not run.exists():
+            raise InputError(f"--step: {root} is a model, and has no checkpoints. Name its run.")
+        scratch.mkdir(parents=True)
+        export_model(run, scratch, request.overrides, request.step, merge=False)
+    elif run.exists():
+        run.models.fetch(Location(str(scratch)))
+    folder = scratch if run.exists() else local_folder(root)
+    card = ModelCard.required(Location(str(folder / CARD)))
+    # The run's own file has the paths of its latest start, and the card those of the start that found the best.
+    values = run.experiment_values() if run.exists() else card.experiment
+    # A job stored its pods' address of the store, which need not be ours.
+    endpoint_override = {"storage.endpoint_url": request.endpoint} if request.endpoint or "cluster" in values else {}
+    # The folder may have moved, and an adapter's base is looked for in it.
+    overrides = endpoint_override | request.overrides | {"output": root.url}
+    experiment = with_pinned_data(load_experiment(values, overrides), card.revisions)
+    if experiment.data.val_fraction and labelled and not request.data:
+        _check_split_is_the_same(run, experiment.data.train)
+    return experiment, card, folder
+
+
+def _check_split_is_the_same(run: RunFolder, train: object) -> None:
+    """Raises `InputError` if `data.train` has changed since training.
+
+    Drawn again from other rows, the held-out fraction would hold some that were trained on.
+    """
+    record = run.record()
+    if record is None or not isinstance(train, DataPath):
+        return
+    if record.identity.get("data.train") != data_identity(train, "data.train"):
+        raise InputError(f"{train} has changed since training, so its held-out share is lost. Name a file with --data.")

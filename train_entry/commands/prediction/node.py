@@ -1,0 +1,82 @@
+"""Runs one node's share of a prediction. The first node also waits for the others, and writes the output."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import time
+from typing import Any
+
+from train_entry.commands.prediction.joining import join_parts
+from train_entry.commands.prediction.parts import Parts, Plan
+from train_entry.commands.prediction.work import Work
+from train_entry.console import ProgressLog, log
+from train_entry.errors import InputError, PodtrainError
+from train_entry.storage import Location
+from train_entry.storage.scratch import scratch_folder
+from train_entry.supervision.topology import Topology
+from train_entry.supervision.torchrun import ALLOCATOR, threads_for_each
+
+_POLL_SECONDS = 0.05
+_LISTING_SECONDS = 2
+
+
+def predict_share(
+    work: Work, values: dict[str, Any], parts: Parts, plan: Plan, topology: Topology, is_pod: bool
+) -> None:
+    """Predicts the parts that fall to this node and are missing. `values` are the experiment's."""
+    missing = parts.missing(plan)
+    if done := plan.count - len(missing):
+        log.info("%s of the %s parts are finished already.", f"{done:,}", f"{plan.count:,}")
+    first = topology.node * topology.procs
+    busy = {number % topology.world_size for number in missing}
+    with scratch_folder() as scratch, contextlib.ExitStack() as running:
+        # Pods share the encoded data through the store, where it also outlives them.
+        cache = parts.folder / "cache" if is_pod else scratch / "cache"
+        (scratch / "work.json").write_text(json.dumps({"work": work.model_dump(), "experiment": values}))
+        workers = []
+        for rank in sorted(busy.intersection(range(first, first + topology.procs))):
+            place = {"rank": rank, "local_rank": rank - first, "processes": topology.world_size}
+            workers.append(_start(place | {"file": str(scratch / "work.json"), "cache": str(cache)}, topology.procs))
+            running.callback(workers[-1].wait)
+            running.callback(workers[-1].kill)
+        _wait(workers, parts, plan, for_all_parts=topology.node == 0)
+    if topology.node == 0:
+        join_parts(lambda: parts.contents(plan), parts.output)
+        parts.remove()
+        log.info("Wrote %s rows to %s.", f"{plan.rows:,}", parts.output)
+
+
+def predict_here(work: Work, values: dict[str, Any], output: Location, plan: Plan, processes: int) -> None:
+    parts = Parts(output)
+    parts.begin(plan)
+    predict_share(work, values, parts, plan, Topology(processes), is_pod=False)
+
+
+def _start(request: dict[str, Any], processes: int) -> "subprocess.Popen[bytes]":
+    threads = os.environ.get("OMP_NUM_THREADS") or str(threads_for_each(processes))
+    environment = ALLOCATOR | {"OMP_NUM_THREADS": threads, "RAYON_NUM_THREADS": threads} | os.environ
+    command = [sys.executable, "-P", "-m", "train_entry.commands.prediction.worker", json.dumps(request)]
+    return subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL)
+
+
+def _wait(workers: "list[subprocess.Popen[bytes]]", parts: Parts, plan: Plan, for_all_parts: bool) -> None:
+    progress, listed_at = ProgressLog(), time.monotonic()
+    while True:
+        codes = [worker.poll() for worker in workers]
+        if code := next(filter(None, codes), None):
+            cause = "was killed, perhaps for lack of memory" if code < 0 else "failed"
+            kind = InputError if code == InputError.exit_code else PodtrainError
+            raise kind(f"A process that predicts {cause}. The finished parts stay in {parts.folder}.")
+        is_busy = None in codes
+        if not is_busy or time.monotonic() - listed_at > _LISTING_SECONDS:
+            if parts.plan() != plan:
+                if for_all_parts:
+                    raise PodtrainError(f"{parts.folder} was removed, or taken for another prediction.")
+                return
+            missing, listed_at = parts.missing(plan), time.monotonic()
+            if not is_busy and not (for_all_parts and missing):
+                return
+            progress.update("%s of %s parts are finished.", f"{plan.count - len(missing):,}", f"{plan.count:,}")
+        time.sleep(_POLL_SECONDS if is_busy else _LISTING_SECONDS)

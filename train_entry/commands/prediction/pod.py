@@ -1,0 +1,44 @@
+"""The first process of a pod that predicts. An eviction costs the parts that were under way."""
+
+import json
+import os
+from typing import Any
+
+from train_entry import pod_contract as contract
+from train_entry.commands.prediction.node import predict_share
+from train_entry.commands.prediction.parts import Parts
+from train_entry.commands.prediction.work import Work
+from train_entry.commands.requests import serve_request
+from train_entry.config.reading import read_document
+from train_entry.console import log
+from train_entry.errors import InputError
+from train_entry.loading import build_experiment
+from train_entry.storage import Location, retry_policy
+from train_entry.supervision.exporter import Exporter
+from train_entry.supervision.packages import install_packages
+from train_entry.supervision.topology import Topology
+
+
+def _serve(_: dict[str, Any]) -> None:
+    retry_policy.ride_out_outages()
+    values = json.loads(os.environ[contract.EXPERIMENT_VARIABLE])
+    work = Work.model_validate_json(os.environ[contract.PREDICTION_VARIABLE])
+    outline, topology = build_experiment(*read_document(values), imports=False), Topology.from_environment(os.environ)
+    # It has no series to give, but the pod's port must answer Prometheus.
+    Exporter(outline.name, outline.logging.prometheus_port or contract.METRICS_PORT)
+    parts = Parts(Location(work.output, outline.storage.endpoint_url))
+    plan = parts.plan()
+    if plan is None and parts.output.exists():
+        if topology.node == 0:
+            parts.remove()
+        log.info("The prediction had finished already.")
+        return
+    if plan is None or plan.work != work.work:
+        raise InputError(f"{parts.folder} was removed, or taken for another prediction. Run `podtrain predict` again.")
+    if outline.cluster_config.pip:
+        install_packages(outline.cluster_config.pip, parts.folder / "pip")
+    predict_share(work, values, parts, plan, topology, is_pod=True)
+
+
+if __name__ == "__main__":
+    serve_request(_serve)

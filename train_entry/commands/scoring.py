@@ -1,0 +1,63 @@
+"""Scores several runs for `compare`, in a process of its own, since the launcher imports no torch."""
+
+import hashlib
+import json
+import logging
+import shutil
+from pathlib import Path
+from typing import Any
+
+from train_entry.commands.loaded_model import LoadedModel
+from train_entry.commands.models import ModelRequest, find_model
+from train_entry.commands.requests import serve_request
+from train_entry.console import ProgressLog, log, progress_log
+from train_entry.data.examples import Examples
+from train_entry.errors import InputError
+from train_entry.gc_settings import collect_garbage_rarely
+from train_entry.storage import Location
+from train_entry.tasks.base import Task, encode_split
+from train_entry.tasks.streaming import StreamingSpec
+
+
+def score(request: ModelRequest, resampled_metrics: list[str], scratch: Path) -> dict[str, Any]:
+    """Returns a run's scores, those of `resampled_metrics` on each resample, and a digest of the examples."""
+    shutil.rmtree(scratch / "model", ignore_errors=True)
+    found = find_model(request, scratch / "model", labelled=True)
+    examples = found.examples(labelled=True)
+    loaded = LoadedModel(found, Location(str(scratch / "cache")), request.overrides.get("train.device"))
+    data = encode_split(loaded.task, examples, training=False)
+    if not resampled_metrics:
+        return {"scores": loaded.evaluator.evaluate(data)}
+    scores, samples = loaded.evaluator.bootstrap(data)
+    return {
+        "scores": scores,
+        "samples": {name: [each.get(name) for each in samples] for name in resampled_metrics},
+        "examples": [len(data), _digest(loaded.task, examples)],
+    }
+
+
+def _digest(task: Task, examples: Examples) -> str:
+    hasher = hashlib.sha256()
+    for example in examples if isinstance(task, StreamingSpec) else ():
+        hasher.update(json.dumps(task.sample(example), default=str).encode())  # type: ignore[attr-defined]
+    return hasher.hexdigest()
+
+
+def _serve(values: dict[str, Any]) -> None:
+    """The folder has the requests, and takes the results."""
+    collect_garbage_rarely()
+    log.setLevel(logging.ERROR)  # each run would repeat what its training has said
+    progress_log.setLevel(logging.INFO)
+    folder, progress, results = Path(values["folder"]), ProgressLog(), []
+    requests = json.loads((folder / "requests.json").read_text())
+    for number, request in enumerate(map(ModelRequest.model_validate, requests), start=1):
+        progress.update("Scoring run %d of %d.", number, len(requests))
+        try:
+            results.append(score(request, values["resampled_metrics"], folder))
+        except InputError as error:
+            raise InputError(f"{request.run}: {error}") from None
+    (folder / "results.json").write_text(json.dumps(results))
+
+
+if __name__ == "__main__":
+    serve_request(_serve)

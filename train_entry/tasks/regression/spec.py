@@ -1,0 +1,75 @@
+"""The regression task's keys and data."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from train_entry.config.loop import Mode
+from train_entry.config.section import DataPath, ImportPath
+from train_entry.data.cells import Numbers
+from train_entry.data.rows import Row
+from train_entry.data.tables import Columns, check_are_distinct, read_table
+from train_entry.models.config import Controls, TransformerModel
+from train_entry.tasks.base import Splits
+from train_entry.tasks.given import given_row
+from train_entry.tasks.number_targets import check_targets_vary, number_metric_modes
+from train_entry.tasks.text_rows import TextData, TextExample, TextRowsSpec
+
+
+class RegressionModel(Controls, TransformerModel):
+    criterion: Literal["mse", "l1"] | ImportPath = "mse"
+    criterion_params: dict[str, Any] = Field(default_factory=dict)
+
+
+class RegressionData(TextData):
+    targets: Columns
+
+    @model_validator(mode="after")
+    def _has_distinct_targets(self) -> Self:
+        check_are_distinct("targets", self.targets)
+        return self
+
+
+@dataclass(slots=True)
+class Example(TextExample):
+    target: list[float] | None
+
+
+class RegressionSpec(TextRowsSpec):
+    """The keys, metrics and tables of a regression on texts."""
+
+    Model = RegressionModel
+    Data = RegressionData
+    model_keys: RegressionModel
+    data_keys: RegressionData
+
+    def metrics(self) -> dict[str, Mode]:
+        return number_metric_modes(self.data_keys.targets)
+
+    def check(self) -> None:
+        self.model_keys.check_control_fits(has_labels=False)
+        super().check()
+
+    def check_data(self, splits: Splits) -> None:
+        check_targets_vary(self.experiment.validation.metric, self.data_keys.targets, splits)
+
+    def stream(self, path: DataPath, labelled: bool) -> Iterator[Example]:
+        config = self.data_keys
+
+        def rows() -> Iterator[Row]:
+            return read_table(path, config, config.text_columns, config.targets, labelled)
+
+        numbers = Numbers(config.decimal, config.targets, rows)
+        for row in rows():
+            yield Example(row, *config.texts_of(row), numbers.of(row, config.targets) if row.is_labelled else None)
+
+    def example_of(self, value: Any, number: int) -> Example:
+        if isinstance(value, Example):
+            return value
+        row = given_row(value, self.data_keys.text_columns, number)
+        return Example(row, *self.data_keys.texts_of(row), None)
+
+    def sample(self, example: Any) -> dict[str, Any]:
+        return super().sample(example) | ({"targets": example.target} if example.target else {})
