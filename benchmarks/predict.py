@@ -12,7 +12,6 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.speed.turns import Runner, run_in_turn
-
 from train_entry import Trainer
 from train_entry.supervision.torchrun import ALLOCATOR
 

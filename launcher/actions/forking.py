@@ -17,12 +17,13 @@ from train_entry.runs.claim import Claim
 from train_entry.runs.folder import RunFolder, RunRecord
 from train_entry.runs.history import HistoryWriter
 from train_entry.runs.identity import changed_keys, identify
-from train_entry.runs.inputs import canonical_url
 from train_entry.runs.outcome import Outcome
 from train_entry.storage import Location
 from train_entry.storage.records import StoredFile
 from train_entry.storage.scratch import scratch_folder
 
+_UNFINISHED = "unfinished-fork"
+"""An empty file that marks a folder as one which `fork` may empty and fill again."""
 # The keys under which the weights, the optimizer's state and the best score so far keep their meaning.
 _CHANGEABLE = {
     "train": "epochs max_steps batch_size max_tokens micro_batches shuffle clip_norm clip_value exact threads compile "
@@ -41,7 +42,8 @@ def fork(parent: RunFolder, name: str, step: Step, changes: dict[str, Any], weig
         own["storage.endpoint_url"] = parent.root.endpoint
     experiment = load_experiment(values, own | changes)
     child = RunFolder(experiment.output)
-    if child.record() or canonical_url(child.root) == canonical_url(parent.root):
+    unfinished = child.root / _UNFINISHED
+    if child.exists() and (child.record() or not unfinished.exists()):
         raise Refused(
             f"{child.root} holds a run already. Choose another name, or continue that one with "
             f"`podtrain run {child.root}/experiment.yaml`."
@@ -53,19 +55,42 @@ def fork(parent: RunFolder, name: str, step: Step, changes: dict[str, Any], weig
 
     stored = RunRecord.required(parent.root / "run.json")
     record = identify(experiment, stored.revisions)
-    if fixed := [key for key in changed_keys(stored, record) if not _may_change(key, experiment)]:
+    changed = changed_keys(stored, record)
+    if fixed := [key for key in changed if not _may_change(key, experiment)]:
         raise InputError(
             f"A fork goes on with the optimizer and the scores of step {number}, so {listed(fixed)} cannot change. "
             "To start from those weights alone, add --weights-only."
         )
     manifest = parent.checkpoints.newest_whole(number)
     assert manifest
+    if changed:
+        _check_has_steps_left(parent, stored, experiment, changed, number)
+        manifest = manifest.replace(
+            state=manifest.state | {"progress": manifest.state["progress"] | {"ended_early": None}}
+        )
+    unfinished.write("")
     _copy_state(parent, manifest, experiment)
     # Last, so that a fork which was cut off is no run, and can be made again.
     record = record.replace(first_version=stored.first_version, processes=stored.processes)
     child.write_record(record, experiment.to_yaml())
+    unfinished.remove()
     log.info("%s goes on from step %d of %s.", child.root, number, parent.root)
     return experiment
+
+
+def _check_has_steps_left(
+    parent: RunFolder, stored: RunRecord, experiment: Experiment, changed: list[str], step: int
+) -> None:
+    """A step is also a place in the data, so with other batches a count of epochs no longer says where the run ends."""
+    train, status, epochs = experiment.train, parent.status(), stored.identity.get("train.epochs")
+    if train.max_steps:
+        total = train.max_steps
+    elif epochs and status and status.total_steps and {"train.batch_size", "train.max_tokens"}.isdisjoint(changed):
+        total = status.total_steps // epochs * (train.epochs or 1)
+    else:
+        raise InputError(f"This fork goes on from step {step} with other batches. Give its end in train.max_steps.")
+    if total <= step:
+        raise InputError(f"This fork would end at step {total}, and begins at {step}. Make it longer, or lower --step.")
 
 
 def _may_change(key: str, experiment: Experiment) -> bool:
@@ -115,8 +140,7 @@ def _copy_state(parent: RunFolder, manifest: Manifest, experiment: Experiment) -
             return file.replace(name=name)
 
         first, *others = map(copied, manifest.files)
-        state = manifest.state | {"progress": progress | {"ended_early": None}}
-        manifest = manifest.replace(attempt=attempt, tensors=first, model=model, state=state)
+        manifest = manifest.replace(attempt=attempt, tensors=first, model=model)
         child.checkpoints.commit(manifest.replace(pieces=others) if isinstance(manifest, ShardedManifest) else manifest)
     finally:
         claim.release(Outcome.of_error(Stopped(f"forked from step {step} of {parent.root}")))

@@ -37,7 +37,14 @@ def submit_prediction(found: FoundModel, output: Location, plan: Plan, locator: 
     parts = Parts(output)
     document, _ = document_from(found.experiment, None)
     name = f"{found.experiment.name[:_NAME_ROOM]}-predict-{digest(output.url.encode())[:6]}"
-    changes = {"name": name, "output": parts.folder.url, "cluster.min_nodes": None, "distill": None, "sweep": None}
+    changes = {
+        "name": name,
+        "output": parts.folder.url,
+        "cluster.min_nodes": None,
+        "distill": None,
+        "storage.endpoint_url": output.endpoint,
+        "sweep": None,
+    }
     cluster = locator.cluster(namespace_of(document))
     read_site(cluster).apply_defaults(document)
     experiment = build_experiment(with_overrides(document, changes), None)

@@ -2,6 +2,7 @@
 
 import signal
 import sys
+from dataclasses import replace
 from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -9,7 +10,17 @@ import typer
 
 from launcher.cli.cluster import Wait, detach_on_interrupt, exit_with, wait_if_asked
 from launcher.cli.local import train_here
-from launcher.cli.options import Assignments, Force, Json, KubeContext, Namespace, RunArgument, exec_module, locator
+from launcher.cli.options import (
+    Assignments,
+    Force,
+    Json,
+    KubeContext,
+    Namespace,
+    RunArgument,
+    exec_module,
+    locator,
+    overrides,
+)
 from train_entry.console import log, print_columns
 from train_entry.errors import InputError, quoted
 
@@ -100,10 +111,9 @@ def predict(
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     file = run_locator.with_endpoint(output)
     format_of(file)
-    if endpoint := file.endpoint or request["endpoint"]:
-        request["endpoint"], file = endpoint, type(file)(file.url, endpoint)
     with scratch_folder() as scratch:
         found = find_model(ModelRequest.model_validate(request), scratch / "model", labelled=False)
+        file = replace(file, endpoint=file.endpoint or found.experiment.storage.endpoint_url)
         plan = plan_prediction(found, file, overwrite)
         if not on_cluster:
             work = Work.of(found, file, plan, run_locator.overrides.get("train.device"))
@@ -163,7 +173,7 @@ def fork(
     from launcher.actions.locating import Locator
 
     _check_flags_of_cluster(on_cluster, procs, wait)
-    changes = locator(assignments, context, namespace).overrides
+    changes = overrides(assignments)
     # The other keys are the new run's, and must not change which run RUN is.
     for_parent = {key: value for key, value in changes.items() if key == "storage.endpoint_url"}
     parent = Locator(for_parent, context, namespace, on_cluster).run_folder(run)

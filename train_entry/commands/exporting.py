@@ -59,8 +59,9 @@ def write_merged(experiment: Experiment, adapter_folder: Path, folder: Path) -> 
 def _serve(values: dict[str, Any]) -> None:
     run, folder = RunFolder(Location(values["run"], values["endpoint"])), Path(values["folder"])
     # The run may have moved, and a job stored its pods' address of the store.
-    place = {"output": run.root.url, "storage.endpoint_url": run.root.endpoint}
-    experiment = load_experiment(run.experiment_values(), values["overrides"] | place)
+    stored = run.experiment_values()
+    place = {"storage.endpoint_url": run.root.endpoint} if run.root.endpoint or "cluster" in stored else {}
+    experiment = load_experiment(stored, place | values["overrides"] | {"output": run.root.url})
     with scratch_folder() as scratch:
         merges = values["merge"] and getattr(experiment.model, "lora", None)
         if values["step"] is None:

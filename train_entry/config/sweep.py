@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -74,7 +74,7 @@ class Sweep(Section):
         if self.seeds and any("seed" in keys for keys in (self.space, *variants)):
             raise KeyProblem("seeds", "the space or a variant sets seed too. Remove it there.")
         takes_space = (
-            keys.keys().isdisjoint(self.space) and keys.get("model.control") not in CONSTANT_CONTROLS
+            not any(sets(keys, key) for key in self.space) and keys.get("model.control") not in CONSTANT_CONTROLS
             for keys in variants
         )
         if self.space and variants and not any(takes_space):
@@ -122,6 +122,15 @@ class Sweep(Section):
             else:
                 return None
         return math.prod(sizes)
+
+
+def sets(variant: Mapping[str, Any], key: str) -> bool:
+    """Tells whether a variant decides a dotted key: by its name, within a map, or by replacing that map."""
+    for name, value in variant.items():
+        is_above = key.startswith(f"{name}.")
+        if name == key or (is_above and (not isinstance(value, dict) or sets(value, key.removeprefix(f"{name}.")))):
+            return True
+    return False
 
 
 def _dotted(keys: dict[Any, Any]) -> dict[Any, Any]:

@@ -24,7 +24,7 @@ def labels_in_cell(row: Row, column: str, separator: str | None) -> list[str]:
         raise row.error(f"{column} must hold labels that are strings or integers, not {quoted(value)}.")
     names = [str(label) for label in labels if label]
     # Numbers of labels do not repeat, so this is a 0 or a 1 for each label.
-    if set(names) <= {"0", "1", "True", "False"} and len(set(names)) < len(names):
+    if {name.lower() for name in names} <= {"0", "1", "true", "false"} and len(set(names)) < len(names):
         if len(names) == 2:
             raise row.error(
                 f"{column} is {quoted(value)}, a 0 or a 1 for each of two labels, which other rows cannot be told "

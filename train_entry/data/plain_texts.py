@@ -1,6 +1,7 @@
 """Reads texts that are to be tagged and are not yet split into words."""
 
 import functools
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -32,10 +33,10 @@ _WORD = "|".join(
 
 def sentence_of_text(row: Row, text: str, config: TaggedData) -> Sentence:
     """Splits a text into words. Punctuation is parted from them, as it is in tagged corpora."""
-    words = [match[0] for match in _pattern(config.word_pattern).finditer(text) if match[0]]
-    if len(words) > MAX_SENTENCE_WORDS:
+    offsets = [match.span() for match in _pattern(config.word_pattern).finditer(text) if match[0]]
+    if len(offsets) > MAX_SENTENCE_WORDS:
         raise row.error(f"the text is over the limit of {MAX_SENTENCE_WORDS:,} words. Cut it into several.")
-    return Sentence(row, words, None, text)
+    return Sentence(row, [text[start:end] for start, end in offsets], None, text, offsets)
 
 
 def read_lines_as_texts(file: Location, config: TaggedData) -> Iterator[Sentence]:
@@ -77,4 +78,4 @@ def _request(config: TaggedData, column: str) -> Request:
 def _pattern(own: str | None) -> Any:
     import regex  # Python's own \w leaves out the vowel signs of scripts such as Devanagari
 
-    return regex.compile(own) if own else regex.compile(_WORD, regex.VERSION1)
+    return re.compile(own) if own else regex.compile(_WORD, regex.VERSION1)

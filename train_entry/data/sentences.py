@@ -62,6 +62,8 @@ class Sentence:
     tags: list[str] | None
     text: str | None = None
     """The plain text that the words were found in, if the file has no words of its own."""
+    offsets: list[tuple[int, int]] | None = None
+    """Where each word starts and ends in `text`."""
 
 
 def table_request(

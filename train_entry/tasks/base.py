@@ -11,7 +11,7 @@ from train_entry.config.loop import DataSection, Mode
 from train_entry.config.section import DataPath, KeyProblem, Section
 from train_entry.data.examples import Examples
 from train_entry.errors import InputError, quoted, suggestion
-from train_entry.tasks.capabilities import EncodesForPrediction
+from train_entry.tasks.capabilities import ChecksLabels, EncodesForPrediction
 
 if TYPE_CHECKING:
     import numpy as np
@@ -229,15 +229,15 @@ def examples_of(spec: TaskSpec, data: DataPath | None, split: str, labelled: boo
     data_config = spec.experiment.data
     split_paths = {"val": data_config.val, "test": data_config.test}
     if path := data or split_paths.get(split):
-        found = spec.read(path, labelled)
-        if not len(found):  # for which a stream checks every row, before any is used
+        examples = spec.read(path, labelled)
+        if not len(examples):  # for which a stream checks every row, before any is used
             advice = " If data.unlabelled marks all its rows, use predict." if labelled else ""
             raise InputError(f"{path} has no examples.{advice}")
-        return found
-    examples: Examples | None = getattr(spec.splits(), split)
-    if not examples:
+    elif not (examples := getattr(spec.splits(), split)):
         raise InputError(f"The experiment has no {split} data. Name a file with --data, or another --split.")
-    if labelled and split == "test":
+    if labelled and isinstance(spec, ChecksLabels):
+        spec.check_can_be_scored(examples)
+    if labelled and split == "test" and not path:
         rows = (getattr(example, "row", None) for example in examples)
         if unlabelled := next((row for row in rows if row and not row.is_labelled), None):
             raise unlabelled.error("this row has no label, so it cannot be scored. Use `podtrain predict`.")

@@ -14,6 +14,12 @@ class ChecksData(Protocol):
 
 
 @runtime_checkable
+class ChecksLabels(Protocol):
+    def check_can_be_scored(self, examples: Any) -> None:
+        """Raises `InputError` for examples whose labels seem to be withheld."""
+
+
+@runtime_checkable
 class SharesSweepCache(Protocol):
     def sweep_overrides(self, space: Mapping[str, Sequence[Any]]) -> dict[str, Any]:
         """Returns keys that let the first trial of a sweep fill `data.cache` for all the others."""

@@ -12,6 +12,7 @@ from train_entry.data.labels import LabelSet
 from train_entry.data.rows import Row
 from train_entry.data.tables import check_are_distinct
 from train_entry.errors import InputError
+from train_entry.tasks.base import Splits
 from train_entry.tasks.labelled import LabelledSpec
 
 
@@ -52,13 +53,21 @@ class RowLabelsSpec(LabelledSpec):
             return labels_in_columns(row, columns)
         return labels_in_cell(row, columns[0], self.data_keys.label_separator)
 
-    def label_set(self, examples: Examples, as_first_release: bool = False) -> LabelSet:
-        survey, columns = self.as_stream(examples).survey, self.label_columns()
-        if self.is_multi_label and survey.blocks and not (survey.labels or survey.unlabelled):
+    def splits(self) -> Splits:
+        splits = super().splits()
+        for examples in filter(None, (splits.train, splits.val)):
+            self.check_can_be_scored(examples)
+        return splits
+
+    def check_can_be_scored(self, examples: Examples) -> None:
+        if self.is_multi_label and not self.as_stream(examples).survey.labels:
             raise InputError(
-                f"No row has a label in {columns[0]}. Check that the key names the right column. "
+                f"No row has a label in {self.label_column()}. Check that the key names the right column. "
                 "If the labels are withheld, use `podtrain predict`."
             )
+
+    def label_set(self, examples: Examples, as_first_release: bool = False) -> LabelSet:
+        survey, columns = self.as_stream(examples).survey, self.label_columns()
         if len(columns) < 2:
             return super().label_set(examples, as_first_release)
         names = columns if self.data_keys.label_names is None else read_label_names(self.data_keys)

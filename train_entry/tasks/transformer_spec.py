@@ -26,6 +26,8 @@ class TransformerSpec(StreamingSpec):
                 raise KeyProblem("model.pretrained", "name a model, or give model.config.model_type for a new one.")
             if model_config.tokenizer is None:
                 raise KeyProblem("model.tokenizer", "a model from scratch needs a tokenizer. Name one.")
+        if getattr(model_config, "control", None) == "random_encoder" and self.experiment.train.init_from:
+            raise KeyProblem("model.control", "random weights would replace those of train.init_from. Remove one key.")
         if model_config.dtype == "bf16" and self.experiment.train.precision == "fp16":
             raise KeyProblem("model.dtype", "bf16 weights cannot be used with train.precision: fp16. Use bf16 there.")
         super().check()

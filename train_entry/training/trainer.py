@@ -112,6 +112,8 @@ class Trainer:
         """Returns the current weights' predictions for what `evaluate` takes, or for a list of texts."""
         with self._computing(), given_examples(self.task, data, labelled=False) as examples:
             predictions = self._evaluator.predict(encode_for_prediction(self.task, examples)) if len(examples) else []
+            if type(self.task).complete_prediction is Task.complete_prediction:  # its examples may only be indexed
+                return predictions
             return list(map(self.task.complete_prediction, examples, predictions))
 
     def load_best(self) -> None:

@@ -38,7 +38,7 @@ def score_settings(
     """Returns a row for each setting. Each run is scored by the model that its validation chose."""
     baselines = baselines_of(settings, baseline) if baseline else [None] * len(settings)
     runs = [run for setting in settings for run in setting.runs]
-    if split == "val" and not overrides.keys() - {"name", "output", "storage.endpoint_url"} and not baseline:
+    if split == "val" and not baseline:
         results: list[Scored] = [{"scores": run.models.current().metrics} for run in runs]
     else:
         results = _evaluated(runs, split, metrics if baseline else [], overrides)

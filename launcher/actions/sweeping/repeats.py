@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from launcher.actions.sweeping.search import Search, Trial
-from train_entry.config.sweep import CONSTANT_CONTROLS
+from train_entry.config.sweep import CONSTANT_CONTROLS, sets
 
 _VARIANT, _SEED = "sweep.variants", "sweep.seeds"
 """The draws that hold a trial's variant, by its place, and its seed. No key of a space can have these names."""
@@ -30,12 +30,15 @@ class RepeatedSearch(Search):
         return {
             key: value
             for key, value in drawn.items()
-            if key not in own and (key.startswith("data.") or not is_constant)
+            if not sets(own, key) and (key.startswith("data.") or not is_constant)
         }
 
     def values(self, trial: Trial) -> dict[str, Any]:
+        """A map comes before the keys inside it, which it would otherwise replace."""
         seed = self.seed_of(trial)
-        return self.setting(trial) | self._keys_of_variant(trial) | ({} if seed is None else {"seed": seed})
+        values = self.setting(trial) | self._keys_of_variant(trial) | ({} if seed is None else {"seed": seed})
+        maps = {key: value for key, value in values.items() if any(other.startswith(f"{key}.") for other in values)}
+        return dict(sorted(maps.items())) | values
 
     def is_control(self, trial: Trial) -> bool:
         return bool(self.values(trial).get("model.control"))
@@ -58,7 +61,7 @@ class RepeatedSearch(Search):
         def rank(group: Sequence[Trial]) -> tuple[Any, ...]:
             score, sign = self.mean_score(group), -1 if self.mode == "max" else 1
             succeeded = [trial.state == "succeeded" for trial in group]
-            order = not any(succeeded), self.is_control(group[0]), not all(succeeded), score is None
+            order = self.is_control(group[0]), not any(succeeded), not all(succeeded), score is None
             return *order, sign * (score or 0), group[0].number
 
         groups = sorted(self.groups(trials), key=rank)

@@ -79,6 +79,13 @@ def test_a_fork_goes_on_with_its_own_keys(make, tmp_path):
     assert decayed < plain / 3
     with pytest.raises(InputError, match="holds a run already"):
         fork(parent, "hot", 6, {}, False)
+    (tmp_path / "hot/run.json").write_text("damaged")
+    with pytest.raises(InputError, match="holds a run already"):
+        fork(parent, "hot", 6, {}, False)
+    with pytest.raises(InputError, match="would end at step 9, and begins at 9"):
+        fork(parent, "idle", "last", {"optimizer.lr": 0.1}, False)
+    with pytest.raises(InputError, match=r"Give its end in train\.max_steps"):
+        fork(parent, "idle", 6, {"train.batch_size": 16}, False)
 
 
 def test_other_keys_need_weights_only(make, tmp_path):

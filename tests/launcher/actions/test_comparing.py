@@ -128,6 +128,24 @@ def test_the_sampler_draws_settings_and_each_gets_all_its_seeds():
     assert [[search.seed_of(trial) for trial in group] for group in search.groups(trials)] == [[5, 6]] * 12
 
 
+def test_a_swept_key_inside_a_variants_map_holds_unless_the_variant_decides_it(make):
+    variants = {"a": {"model.lora": {"alpha": 3}}, "b": {"model.lora": {"rank": 9}}, "full": {"model.lora": None}}
+    search, trials = (
+        RepeatedSearch(Sweep(space={"model.lora.rank": [2, 4]}, sampler="grid", variants=variants), "min", 0),
+        [],
+    )
+    while search.wants_more(trials):
+        trials.append(search.next_trial(trials))
+    loras = [load_experiment(make(), search.values(trial)).model.lora for trial in trials]
+    assert [lora and (lora.rank, lora.alpha) for lora in loras] == [(2, 3), (9, None), None, (4, 3)]
+
+
+def test_a_control_is_not_the_best_even_if_all_else_fails(make, tmp_path):
+    variants = {"wild": {"optimizer": {"type": "sgd", "lr": 1e20}}, "mean": {"model.control": "mean"}}
+    assert [row["state"] for row in swept(make("probe"), {"variants": variants})] == ["failed", "succeeded"]
+    assert not (tmp_path / "run/best.yaml").exists()
+
+
 def test_a_sweep_is_one_group_in_wandb_and_its_variants_are_tags(make):
     values, runner = make("probe") | {"logging": {"wandb": {"tags": ["paper"]}}}, mock.Mock()
     runner.start.side_effect = KeyboardInterrupt

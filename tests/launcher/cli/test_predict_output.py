@@ -76,7 +76,7 @@ def run(tmp_path_factory, tiny):
     folder = tmp_path_factory.mktemp("predict")
     values = case("classification", folder, tiny())
     fit(values)
-    lines = (json_line({"id": number, "text": " ".join(words)}) for number, words in enumerate(sentences(20_000, 4)))
+    lines = (json_line({"id": number, "text": " ".join(words)}) for number, words in enumerate(sentences(6400, 4)))
     (folder / "new.jsonl").write_text("".join(lines))
     return values["output"], folder / "new.jsonl"
 
@@ -92,8 +92,8 @@ def test_a_prediction_that_was_stopped_goes_on_with_other_processes_and_keeps_th
 
     assert "parts are finished already" in podtrain(*arguments, "--procs", 2).stderr
     rows, expected = list(map(json.loads, file.read_text().splitlines())), printed("predict", output, data)
-    assert [row["id"] for row in rows] == list(range(20_000))
-    assert [row["id"] for row in rows if "kept" in row] == list(range(312, 624))
+    assert [row["id"] for row in rows] == list(range(6400))
+    assert [row["id"] for row in rows if "kept" in row] == list(range(100, 200))
     assert [row["probability"] for row in rows] == pytest.approx([row["probability"] for row in expected], abs=1e-5)
     assert [each.name for each in tmp_path.iterdir()] == ["out.jsonl"]
     assert "exists. Choose another name" in podtrain(*arguments, code=2).stderr

@@ -29,7 +29,7 @@ SHAPES = {
     "pandas.csv": ("text,label\na,\"['cat', 'dog']\"\nb,[]\nc,['bird']\nd,['dog']\n", {}),
     "numpy.csv": ("text,label\na,['cat' 'dog']\nb,[]\nc,['bird']\nd,[dog]\n", {}),
     "numbers.csv": ('text,label\na,[0 1]\nb,[]\nc,2\nd,"[1]"\n', NAMES),
-    "flags.csv": ('text,label\na,[1. 1. 0.]\nb,"[0, 0, 0]"\nc,"0,0,1"\nd,"[False, True, False]"\n', NAMES),
+    "flags.csv": ('text,label\na,[1. 1. 0.]\nb,"[0, 0, 0]"\nc,"0,0,1"\nd,"[false, true, false]"\n', NAMES),
     "columns.csv": ("text,cat,dog,bird\na,1,TRUE,0\nb,0,0,no\nc,0,0,1.0\nd,0,1,0\n", {"label": ["cat", "dog", "bird"]}),
     "numbered.csv": ("a,1,1,0\nb,0,0,0\nc,0,0,1\nd,0,1,0\n", {"header": False, "text": 0, "label": [1, 2, 3]} | NAMES),
     "lists.jsonl": ("".join(json.dumps({"text": "a", "label": each or None}) + "\n" for each in EXPECTED), {}),
@@ -84,6 +84,17 @@ def test_what_is_unclear_is_refused(make, tmp_path, content, keys, message):
     (tmp_path / "a.tsv").write_text(content)
     with pytest.raises(InputError, match=message):
         labels_read(make, tmp_path / "a.tsv", **keys)
+
+
+def test_test_rows_whose_labels_are_withheld_are_predicted_and_not_scored(make, tmp_path):
+    (tmp_path / "a.csv").write_text("text,label,split\na,cat|dog,train\nb,,train\nc,dog,val\nd,,test\n")
+    values = make("multi_label")
+    values["data"] = {"train": str(tmp_path / "a.csv"), "multi_label": True, "split_column": "split"}
+    trainer = Trainer(values)
+    trainer.fit()
+    assert len(trainer.predict("test")) == 1
+    with pytest.raises(InputError, match="No row has a label"):
+        trainer.evaluate("test")
 
 
 def test_labels_that_spaces_separate_get_a_warning(make, tmp_path, messages):

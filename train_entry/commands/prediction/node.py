@@ -32,8 +32,8 @@ def predict_share(
     first = topology.node * topology.procs
     busy = {number % topology.world_size for number in missing}
     with scratch_folder() as scratch, contextlib.ExitStack() as running:
-        # Pods share the encoded data through the store, where it also outlives them.
-        cache = parts.folder / "cache" if is_pod else scratch / "cache"
+        # Beside the parts, the encoded data outlives an interruption, and pods can share it.
+        cache = parts.folder / "cache" if is_pod or parts.folder.is_local else scratch / "cache"
         (scratch / "work.json").write_text(json.dumps({"work": work.model_dump(), "experiment": values}))
         workers = []
         for rank in sorted(busy.intersection(range(first, first + topology.procs))):
@@ -41,7 +41,7 @@ def predict_share(
             workers.append(_start(place | {"file": str(scratch / "work.json"), "cache": str(cache)}, topology.procs))
             running.callback(workers[-1].wait)
             running.callback(workers[-1].kill)
-        _wait(workers, parts, plan, for_all_parts=topology.node == 0)
+        _wait(workers, parts, plan, topology)
     if topology.node == 0:
         join_parts(lambda: parts.contents(plan), parts.output)
         parts.remove()
@@ -61,7 +61,8 @@ def _start(request: dict[str, Any], processes: int) -> "subprocess.Popen[bytes]"
     return subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL)
 
 
-def _wait(workers: "list[subprocess.Popen[bytes]]", parts: Parts, plan: Plan, for_all_parts: bool) -> None:
+def _wait(workers: "list[subprocess.Popen[bytes]]", parts: Parts, plan: Plan, topology: Topology) -> None:
+    for_all_parts = topology.node == 0
     progress, listed_at = ProgressLog(), time.monotonic()
     while True:
         codes = [worker.poll() for worker in workers]
@@ -76,6 +77,10 @@ def _wait(workers: "list[subprocess.Popen[bytes]]", parts: Parts, plan: Plan, fo
                     raise PodtrainError(f"{parts.folder} was removed, or taken for another prediction.")
                 return
             missing, listed_at = parts.missing(plan), time.monotonic()
+            if not is_busy and any(
+                number % topology.world_size // topology.procs == topology.node for number in missing
+            ):
+                raise PodtrainError(f"A process ended before it had written its parts to {parts.folder}.")
             if not is_busy and not (for_all_parts and missing):
                 return
             progress.update("%s of %s parts are finished.", f"{plan.count - len(missing):,}", f"{plan.count:,}")

@@ -26,7 +26,8 @@ def _serve(_: dict[str, Any]) -> None:
     outline, topology = build_experiment(*read_document(values), imports=False), Topology.from_environment(os.environ)
     # It has no series to give, but the pod's port must answer Prometheus.
     Exporter(outline.name, outline.logging.prometheus_port or contract.METRICS_PORT)
-    parts = Parts(Location(work.output, outline.storage.endpoint_url))
+    work = work.replace(endpoint=outline.storage.endpoint_url)
+    parts = Parts(Location(work.output, work.endpoint))
     plan = parts.plan()
     if plan is None and parts.output.exists():
         if topology.node == 0:

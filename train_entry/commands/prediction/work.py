@@ -7,10 +7,11 @@ from typing import Any, Self
 from train_entry.commands.models import FoundModel
 from train_entry.commands.prediction.joining import format_of
 from train_entry.commands.prediction.parts import Parts, Plan
-from train_entry.config.document import flattened
+from train_entry.config.document import dotted, flattened
 from train_entry.config.section import DataPath, ModelPath
 from train_entry.data.files import data_files
 from train_entry.errors import InputError
+from train_entry.importing import source_digest
 from train_entry.loading import load_experiment
 from train_entry.runs.identity import content_digest, data_identity, model_identity
 from train_entry.runs.inputs import canonical_url
@@ -18,12 +19,17 @@ from train_entry.runs.model_card import ModelCard
 from train_entry.storage import Location
 from train_entry.storage.cache import local_folder
 from train_entry.storage.records import Value
+from train_entry.tasks.registry import spec_class
+
+_SPLITS = ("train", "val", "test")
 
 
 class Work(Value):
     """A `FoundModel` without its experiment, and the output, as values that reach another process."""
 
     output: str
+    endpoint: str | None
+    """The address of the output's store. Pods have their own, in the experiment."""
     work: str
     """The digest in the plan."""
     card: ModelCard
@@ -37,6 +43,7 @@ class Work(Value):
     def of(cls, found: FoundModel, output: Location, plan: Plan, device: Any) -> Self:
         return cls(
             output=output.url,
+            endpoint=output.endpoint,
             work=plan.work,
             card=found.card.replace(experiment={}),
             model=str(found.source),
@@ -69,9 +76,18 @@ def plan_prediction(found: FoundModel, output: Location, overwrite: bool) -> Pla
     else:
         model = content_digest([Location(str(file)) for file in sorted(source.iterdir()) if file.is_file()])
     sections = {name: values.get(name) for name in ("seed", "model", "data", "validation")}
-    paths = {".".join(map(str, named.key)) for named in found.experiment.inputs()} | {"data.cache"}
+    paths = {dotted(named.key) for named in found.experiment.inputs()} | {"data.cache"}
     keys = {key: value for key, value in flattened(sections) if key not in paths}
     identity = [model, path and data_identity(path, "--data"), not found.data and found.split, keys]
+    identity.append(found.experiment.train.precision)
+    if found.experiment.has_own_task:
+        others = [
+            each for each in found.experiment.inputs() if isinstance(each.path, DataPath) and each.key[1] not in _SPLITS
+        ]
+        identity += [
+            source_digest(spec_class(found.experiment.task)),
+            *(data_identity(each.path, dotted(each.key)) for each in others),
+        ]
     plan = Plan.of(json.loads(json.dumps(identity)), len(found.examples(labelled=False)))
     Parts(output).check_can_begin(plan, overwrite)
     return plan

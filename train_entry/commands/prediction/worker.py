@@ -24,7 +24,7 @@ def _serve(request: dict[str, Any]) -> None:
     given, rank, processes = json.loads(Path(request["file"]).read_text()), request["rank"], request["processes"]
     work = Work.model_validate(given["work"])
     found = work.found(given["experiment"])
-    endpoint = found.experiment.storage.endpoint_url
+    endpoint = work.endpoint
     parts = Parts(Location(work.output, endpoint))
     if (plan := parts.plan()) is None or plan.work != work.work:
         return

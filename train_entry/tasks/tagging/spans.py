@@ -1,5 +1,6 @@
 """Finds a prediction's words and entities in the text."""
 
+import itertools
 import statistics
 from typing import Any
 
@@ -12,11 +13,10 @@ def with_spans(sentence: Sentence, prediction: dict[str, Any], has_entities: boo
 
     A sentence that came as words has the text that they make with single spaces between them.
     """
-    text, offsets = " ".join(sentence.words) if sentence.text is None else sentence.text, [(0, 0)]
-    for word in sentence.words:
-        start = text.index(word, offsets[-1][1])
-        offsets.append((start, start + len(word)))
-    del offsets[0]
+    text, offsets = sentence.text or " ".join(sentence.words), sentence.offsets
+    if offsets is None:
+        starts = itertools.accumulate((len(word) + 1 for word in sentence.words), initial=0)
+        offsets = [(start, start + len(word)) for start, word in zip(starts, sentence.words, strict=False)]
     words = {} if sentence.text is None else {"tokens": sentence.words, "offsets": list(map(list, offsets))}
     if not has_entities:
         return words | prediction
