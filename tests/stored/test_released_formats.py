@@ -4,6 +4,7 @@ Each holds runs that were stopped at step 4 of 9, their inputs, and the losses t
 `sweeps/` has a sweep that was stopped in its second trial, and `shared-cache/` a filled `data.cache`.
 `shard-cache/` is a `data.cache` of shards and counts, which the probe of `format-1` has filled.
 `members/` has only the records of a job of two pods, whose leader was killed and whose other pod was then evicted.
+`study/` has only the record of a sweep with seeds and variants, and `predictions.csv.parts/` is a half-done prediction.
 """
 
 import json
@@ -12,12 +13,16 @@ from pathlib import Path
 
 import pytest
 
+from launcher.actions.sweeping.record import SweepRecord
+from launcher.actions.sweeping.repeats import RepeatedSearch
 from launcher.actions.sweeping.sweep import Sweeper
 from tests.support.processes import podtrain
 from tests.support.sweeps import InProcess
 from tests.support.training import fit, folder_of, history, stop_at
 from train_entry import InputError, load_experiment
+from train_entry.commands.prediction.parts import Parts, Plan
 from train_entry.runs.history import Lineage
+from train_entry.storage import Location
 
 STORED = Path(__file__).parent
 
@@ -84,6 +89,20 @@ def test_a_half_done_sweep_goes_on(tmp_path, messages):
     assert [folder_of(root / f"layers/trials/00{number}").status().attempts for number in range(3)] == [1, 2, 1]
     assert "0.1.0 began this sweep" in messages.text
     assert "Resuming from step 4" in messages.text and "Embedding" not in messages.text
+
+
+def test_the_record_of_a_sweep_with_seeds_and_variants_is_read():
+    record = SweepRecord.required(Location(str(STORED / "format-2/study/sweep.json")))
+    search = RepeatedSearch(record.config, "min", 0)
+    assert [[search.values(trial) for trial in group] for group in search.groups(record.trials)] == [
+        [keys | {"seed": seed} for seed in (1, 2)]
+        for keys in ({"optimizer.lr": 0.1}, {"optimizer.lr": 0.2}, {"model.control": "mean"})
+    ]
+
+
+def test_the_parts_of_a_half_done_prediction_are_found():
+    parts = Parts(Location(str(STORED / "format-2/predictions.csv")))
+    assert parts.plan() == Plan.of("sample", 66) and parts.missing(parts.plan()) == [0]
 
 
 @pytest.mark.parametrize(("task", "data"), [("probe", "val.csv"), ("text_to_pose", "val.jsonl")])
