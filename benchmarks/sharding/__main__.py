@@ -13,29 +13,28 @@ from pathlib import Path
 from benchmarks.resume_memory import peaks_of_run
 from benchmarks.sharding.workload import write_workload
 from benchmarks.speed.turns import Runner, run_in_turn
-from train_entry.supervision.torchrun import ALLOCATOR
+from train_entry.supervision.torchrun import SHARDED_ALLOCATOR
 
-STEPS = 7
+STEPS = 6
 _STEP = r"step \d+/"
-_AS_IN_A_WORKER = ALLOCATOR | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+_AS_IN_A_WORKER = SHARDED_ALLOCATOR | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 _IDLE = "import train_entry.tasks.causal_lm.task, train_entry.training.trainer; print(open('/proc/self/status').read())"
 
 
 def measure_memory(file: Path) -> None:
-    """Each run loads the model, trains on one example for each process, exports, and stores a checkpoint."""
+    """Each run loads the model, makes two steps with a checkpoint after each, and exports."""
     status = subprocess.check_output([sys.executable, "-c", _IDLE], text=True)
     idle = int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
     print(f"an idle process: {idle:,.0f} MB, which the following leave out")
 
-    def report(name: str, processes: int, steps: int, shard: str) -> None:
-        peaks = peaks_of_run(file, steps, processes, f"train.shard={shard}", f"train.batch_size={processes}")
+    def report(name: str, processes: int, shard: str) -> None:
+        keys = [f"train.shard={shard}", f"train.batch_size={processes}", "checkpoint.every_steps=1"]
+        peaks = peaks_of_run(file, 2, processes, *keys)
+        shutil.rmtree(file.with_name("run"))
         print(f"{name}: {', '.join(f'{peaks[rank] - idle:,.0f}' for rank in sorted(peaks))} MB", flush=True)
 
-    report("4 processes, sharded", 4, 2, "all")
-    report("the same, resumed", 4, 3, "all")
-    shutil.rmtree(file.with_name("run"))
-    report("2 processes, unsharded", 2, 2, "none")  # a process's memory is the same at any count
-    shutil.rmtree(file.with_name("run"))
+    report("4 processes, sharded", 4, "all")
+    report("2 processes, unsharded", 2, "none")  # a process's memory is the same at any count
 
 
 def measure_speed(file: Path) -> None:

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from train_entry import Trainer, load_experiment
 
-ROUNDS = 3
+ROUNDS = 2
 
 
 def report_stall(name: str, seconds: float) -> None:

@@ -46,7 +46,9 @@ def test_a_model_that_two_pods_share_trains_through_an_eviction_and_transformers
 def test_two_pods_of_two_processes_train_on_through_a_sigkill_and_take_the_pod_back(bench):
     if not bench.settings.host_mounts:
         unavailable("This test signals the processes of pods, so the cluster must be on this machine.")
-    drill = Drill(bench, "copies", steps=300, shard="node", kind="job", nodes=2, min_nodes=1, procs_per_node=2, max_failures=1)
+    drill = Drill(
+        bench, "copies", steps=300, shard="node", kind="job", nodes=2, min_nodes=1, procs_per_node=2, max_failures=1
+    )
     loss = lose(drill, None, sigkill, nodes=(0, 1))
     loss.check()
     again = drill.training(0, 1)

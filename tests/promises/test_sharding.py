@@ -40,7 +40,7 @@ def assert_follows(output, expected, tolerance=1e-4):
         assert numbers(row) == pytest.approx(numbers(same), rel=10 * tolerance, abs=tolerance)
 
 
-@for_tasks("tagging")
+@for_tasks()  # in CI, the exact language model makes such a move
 def test_a_run_that_moves_from_three_shards_to_two_and_to_none_follows_an_unsharded_one(make, tmp_path, task):
     values = without_dropout(make(task, val=2))  # fewer examples than processes
     values["train"] = {"max_steps": 50, "batch_size": 5, "micro_batches": 3, "clip_norm": 1.0}  # 22 = 4 * 5 + 2
@@ -150,7 +150,7 @@ def error_of(values, overrides):
 
 def test_all_ranks_fall_back_together_if_one_piece_is_damaged(make, tmp_path):
     """A rank that kept its own whole piece of the newer checkpoint would end with other bits."""
-    values = exact(make("masked_lm")) | {"checkpoint": {"every_steps": 2}}
+    values = exact(make("causal_lm")) | {"checkpoint": {"every_steps": 2}}
     values["validation"]["patience"] = None
     values["train"]["epochs"] = 2
     train(values, {"output": tmp_path / "whole"})

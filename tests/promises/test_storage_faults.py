@@ -18,6 +18,7 @@ from tests.support.training import (
     history,
     outcome_of,
     stop_at,
+    tensors_in,
     train_until,
     weights_of,
 )
@@ -159,7 +160,7 @@ def test_a_damaged_model_folder_is_repaired(values, whole, tmp_path):
     folder = folder_of(values["output"])
     (folder.root / "model/model.safetensors").write(b"torn")
     folder.models.fetch(Location(str(tmp_path / "download")))
-    assert (tmp_path / "download/model.safetensors").read_bytes() == whole["best model"]
+    assert tensors_in((tmp_path / "download/model.safetensors").read_bytes()) == whole["best model"]
     fit(values)
     assert outcome_of(values["output"]) == whole
 
@@ -209,7 +210,7 @@ def test_an_old_pod_that_wakes_up_cannot_undo_newer_work(values, tmp_path, monke
         old.close()
 
     folder.models.fetch(Location(str(tmp_path / "download")))
-    assert (tmp_path / "download/model.safetensors").read_bytes() == expected["best model"]
+    assert tensors_in((tmp_path / "download/model.safetensors").read_bytes()) == expected["best model"]
     assert folder.checkpoints.newest_whole().attempt != old_id
     folder.models.repair(folder.models.current())
     assert outcome_of(values["output"]) == expected

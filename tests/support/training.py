@@ -140,6 +140,11 @@ def weights_file(output):
     return file
 
 
+def tensors_in(content):
+    """The bytes of each tensor in a safetensors file, whose header depends on who wrote it."""
+    return {name: bytes(tensor["data"]) for name, tensor in deserialize(content)}
+
+
 def outcome_of(output):
     """All that interruptions must leave untouched."""
     folder = folder_of(output)
@@ -148,6 +153,6 @@ def outcome_of(output):
         "state": (status.state, status.step, status.best),
         "history": history(output),
         "tensors": last_checkpoint(output),
-        "best model": {name: bytes(tensor["data"]) for name, tensor in deserialize(weights_file(output).read())},
+        "best model": tensors_in(weights_file(output).read()),
         "best metrics": (folder.root / "best_metrics.csv").read_if_present(),
     }

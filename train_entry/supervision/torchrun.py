@@ -12,6 +12,7 @@ from collections.abc import Callable
 import psutil
 
 from train_entry.config.experiment import Experiment
+from train_entry.config.loop import Train
 from train_entry.runs.outcome import Outcome, most_telling
 from train_entry.supervision.activity import ActivityMonitor
 from train_entry.supervision.control import Control
@@ -27,6 +28,11 @@ ALLOCATOR = {
     "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0",
 }
 """Variables that make glibc keep a step's freed tensors for the next, since fresh pages are costly."""
+SHARDED_ALLOCATOR = ALLOCATOR | {
+    "MALLOC_MMAP_THRESHOLD_": str(16 << 20),
+    "GLIBC_TUNABLES": ALLOCATOR["GLIBC_TUNABLES"] + ":glibc.malloc.hugetlb=1",
+}
+"""Gathered blocks would leave large holes in the heap. So they go back to the kernel, and come in huge pages."""
 
 
 class Torchrun:
@@ -60,7 +66,7 @@ class Torchrun:
             # In a session of its own, so that Ctrl-C reaches only the supervisor.
             self._process = subprocess.Popen(
                 command,
-                env=_environment(topology, experiment.train.thread_count) | nccl_variables,
+                env=_environment(topology, experiment.train) | nccl_variables,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
@@ -176,8 +182,9 @@ def _free_port() -> int:
         return int(probe.getsockname()[1])
 
 
-def _environment(topology: Topology, threads: int | None) -> dict[str, str]:
-    environment = ALLOCATOR | {name: value for name, value in os.environ.items() if not name.startswith("PET_")}
+def _environment(topology: Topology, train: Train) -> dict[str, str]:
+    allocator, threads = ALLOCATOR if train.shard == "none" else SHARDED_ALLOCATOR, train.thread_count
+    environment = allocator | {name: value for name, value in os.environ.items() if not name.startswith("PET_")}
     cores = environment.setdefault("OMP_NUM_THREADS", str(threads_for_each(topology.procs)))
     environment.setdefault("RAYON_NUM_THREADS", cores)
     if threads:  # NumPy's libraries read these too

@@ -62,6 +62,7 @@ def test_a_sharded_checkpoint_is_forked_and_downloaded(make, tmp_path):
     assert all((stored[f"model/{name}"] == weight).all() for name, weight in weights.items())
 
 
+@pytest.mark.long
 def test_a_fork_goes_on_with_its_own_keys(make, tmp_path):
     values = make("probe") | KEPT | {"schedule": {}}
     fit(values)

@@ -50,6 +50,7 @@ def train_with_small_files(values):
     train(values, ALL)
 
 
+@pytest.mark.long
 def test_a_large_model_is_exported_in_several_files_which_leave_no_stale_one_behind(make, tmp_path):
     values = short(make("causal_lm"))
     values["model"] = {"config": {"model_type": "gpt2", "n_embd": 16, "n_layer": 2, "n_head": 2}} | {

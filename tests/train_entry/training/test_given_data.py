@@ -42,7 +42,8 @@ def test_pairs_and_features(make):
 def test_sentences(make, task):
     trainer = started(make(task))
     texts = [" ".join(example.words) for example in trainer.task.splits().val]
-    assert trainer.predict(texts) == trainer.predict("val")
+    for of_text, of_words in zip(trainer.predict(texts), trainer.predict("val"), strict=True):
+        assert of_words.items() <= of_text.items()  # a plain text also gets its words and their offsets
 
 
 def test_the_sequences_of_token_files(make, tiny, tmp_path):

@@ -167,7 +167,7 @@ def test_a_merge_that_fails_leaves_the_earlier_download_as_it_was(values, tmp_pa
         return subprocess.CompletedProcess(command, -9)
 
     monkeypatch.setattr(subprocess, "run", killed_halfway)
-    with pytest.raises(PodtrainError, match="The merge was killed"):
+    with pytest.raises(PodtrainError, match="The export was killed"):
         download_model(folder_of(tmp_path / "run"), Location(str(tmp_path / "download")), merge=True)
     assert files_in(tmp_path / "download") == before
 
