@@ -70,6 +70,7 @@ THE_REST = [
     ("submit line.yaml --wait", "Finished"),
     ("evaluate line", "loss"),
     ("predict line --data line.csv", "x"),
+    ("fork line longer --step 4 --set train.max_steps=8 --cluster --wait", "Finished"),
     ("compare line here", "succeeded"),
     ("metrics line --plot curves.png", ""),
     ("preprocess text.txt --tokenizer tokenizer --output tokens", "tokens"),
