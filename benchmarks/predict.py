@@ -55,24 +55,27 @@ def with_podtrain(run: Path, data: Path, output: Path, processes: int = 1) -> Ru
     )
 
 
-def main(folder: Path) -> None:
+def measure_speed(folder: Path) -> None:
     run, data = trained(folder, "speed"), texts(folder, TIMED_ROWS)
     runners = {
         f"podtrain, --procs {count}": with_podtrain(run, data, folder / f"ours-{count}.jsonl", count)
         for count in (1, 2)
     }
     for size in BATCH_SIZES:
-        command = [sys.executable, "-m", "benchmarks.predict", run / "model", data, folder / "theirs.jsonl", size]
+        output = folder / f"theirs-{size}.jsonl"
+        command = [sys.executable, "-m", "benchmarks.predict", run / "model", data, output, size]
         runners[f"pipeline, batches of {size}"] = Runner(command, ALLOCATOR)
     run_in_turn(list(runners.values()))
     for name, runner in runners.items():
         print(f"{name}: {runner.seconds:.1f} s for {TIMED_ROWS:,} rows, with its start", flush=True)
     ours, theirs = (
-        map(json.loads, (folder / name).read_text().splitlines()) for name in ("ours-2.jsonl", "theirs.jsonl")
+        map(json.loads, (folder / name).read_text().splitlines()) for name in ("ours-2.jsonl", "theirs-16.jsonl")
     )
     differences = [abs(one["probability"] - other["probability"]) for one, other in zip(ours, theirs, strict=True)]
     print(f"the largest difference of a probability: {max(differences):.1e}")
 
+
+def measure_memory(folder: Path) -> None:
     run = trained(folder, "memory")
     for count in MEMORY_ROWS:
         runner = with_podtrain(run, texts(folder, count), folder / f"{count}.parquet")
@@ -86,4 +89,5 @@ if __name__ == "__main__":
         with_pipeline(*sys.argv[1:])
     else:
         with tempfile.TemporaryDirectory() as scratch:
-            main(Path(scratch))
+            measure_speed(Path(scratch))
+            measure_memory(Path(scratch))

@@ -55,12 +55,11 @@ def measure_stall(file: Path, url: str) -> None:
         _under_torchrun("stall", file, f"{url}/podtrain"),
         _under_torchrun("bare_fsdp2", file.parent, 1, f"{url}/torch"),
     ):
-        runner.run_alone()
-        print(*(line for _, line in runner.lines if line.startswith("stall of")), sep="\n", flush=True)
+        subprocess.run(runner.command, env=runner.environment, check=True)
 
 
 def _under_torchrun(module: str, *arguments: object) -> Runner:
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
     return Runner([*torchrun, "-m", f"{__package__}.{module}", *arguments], _AS_IN_A_WORKER)
 
 
