@@ -2,7 +2,7 @@
 name: layers
 task: probe
 model:
-  language_model: sentence-transformers/all-MiniLM-L6-v2
+  language_model: google/bert_uncased_L-2_H-128_A-2
   criterion: cross_entropy
 data:
   train: ../runs/data/docstrings.csv  # from: python examples/docstrings.py runs/data/docstrings.csv
@@ -15,7 +15,7 @@ schedule: {type: linear}
 validation: {metric: accuracy, every_steps: 100}
 sweep:
   space:
-    model.layer: [0, 1, 2, 3, 4, 5, 6]
+    model.layer: [0, 1, 2]  # 0 is the embeddings
   sampler: grid
   variants:
     probe: {}
