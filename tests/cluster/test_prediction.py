@@ -53,5 +53,6 @@ def test_a_job_that_is_evicted_twice_writes_each_row_once_and_in_order(bench):
         writers = [row["pod"] for row in rows if row["number"] // 64 % 2 == node]
         assert len(set(writers[:128])) == 1 and len(set(writers)) == 2
     assert not list(parts.walk())
-    assert json.loads(bench.podtrain("status", name, "--json").finish(0).stdout)["state"] == "succeeded"
-    assert "podtrain predict" in bench.podtrain("resume", name).finish(2).stderr
+    status = bench.podtrain("status", name, "-n", namespace, "--json").finish(0)
+    assert json.loads(status.stdout)["state"] == "succeeded"
+    assert "podtrain predict" in bench.podtrain("resume", name, "-n", namespace).finish(2).stderr
