@@ -16,7 +16,7 @@ from train_entry import Trainer
 from train_entry.supervision.torchrun import ALLOCATOR
 
 SHARED = Path(os.environ.get("PODTRAIN_SHARED", "../shared")).absolute()
-TIMED_ROWS, MEMORY_ROWS = 10_000, (20_000, 200_000)
+TIMED_ROWS, MEMORY_ROWS = 10_000, (10_000, 100_000)
 MODELS = {"speed": "sentence-transformers/all-MiniLM-L6-v2", "memory": "google/bert_uncased_L-2_H-128_A-2"}
 BATCH_SIZES = (16, 64)
 
