@@ -1,5 +1,6 @@
 """Faults of a real S3 server and a real file system. The tests of the local folder run here again, on S3."""
 
+import gc
 import os
 import secrets
 import shutil
@@ -127,6 +128,7 @@ def small_disk(tmp_path):
     (tmp_path / "disk").mkdir()
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", tmp_path / "disk"], check=True)
     yield tmp_path / "disk"
+    gc.collect()  # a trainer maps the run's encoded data for as long as it exists
     subprocess.run(["umount", tmp_path / "disk"], check=True)
 
 
