@@ -39,9 +39,17 @@ from tests.promises.test_storage_faults import (  # noqa: F401
 from tests.support.processes import PODTRAIN, podtrain, write_experiment
 from tests.support.shared import unavailable
 from tests.support.training import fit, folder_of, outcome_of, stop_at
-from train_entry.storage import Location
+from train_entry.errors import StorageError
+from train_entry.storage import Location, retry_policy
 
 pytestmark = pytest.mark.cluster
+
+
+def relay_to_store():
+    store = urllib.parse.urlsplit(os.environ.get("AWS_ENDPOINT_URL", ""))
+    if store.scheme != "http":
+        unavailable("Only a store at an http:// AWS_ENDPOINT_URL can be relayed.")
+    return relay_to(store.hostname, store.port or 80)
 
 
 def fresh_folder(settings):
@@ -55,12 +63,9 @@ def root(settings):
 
 def through_a_relay(settings, folder, scenario):
     """Calls `scenario` once `podtrain run` trains. Returns the experiment, and the command when it has ended."""
-    store = urllib.parse.urlsplit(os.environ.get("AWS_ENDPOINT_URL", ""))
-    if store.scheme != "http":
-        unavailable("Only a store at an http:// AWS_ENDPOINT_URL can be relayed.")
     experiment = numbers(Location.parse(folder / "numbers.csv")) | {"name": "relayed"}
     experiment["output"] = str(fresh_folder(settings))
-    with relay_to(store.hostname, store.port or 80) as relay:
+    with relay_to_store() as relay:
         file = write_experiment(folder, experiment | {"storage": {"endpoint_url": relay.url}})
         command = Command(*PODTRAIN, "run", file, folder=folder)
         try:
@@ -158,3 +163,15 @@ def test_an_outage_of_a_minute_is_ridden_out(outage, tmp_path):
     assert folder_of(experiment["output"]).status().attempts == 1
     fit(experiment, {"output": tmp_path / "whole"})
     assert outcome_of(experiment["output"]) == outcome_of(tmp_path / "whole")
+
+
+@pytest.mark.parametrize("method, before", [("write", b"old rows"), ("create", None)])
+def test_a_writer_that_dies_between_headers_and_body_changes_nothing(settings, monkeypatch, method, before):
+    monkeypatch.setattr(retry_policy, "seconds", 0)
+    file = fresh_folder(settings) / "piece.jsonl"
+    if before:
+        file.write(before)
+    with relay_to_store() as relay, pytest.raises(StorageError):
+        relay.state = "headers alone"
+        getattr(Location(file.url, relay.url), method)(b"old rows and new rows")
+    assert file.read_if_present() == before

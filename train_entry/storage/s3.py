@@ -1,7 +1,9 @@
 """Amazon S3 and the stores that speak its protocol, through s3fs."""
 
+import base64
 import contextlib
 import functools
+import hashlib
 import itertools
 import os
 import secrets
@@ -33,7 +35,8 @@ class S3Store(Store):
 
     def options(self) -> dict[str, Any]:
         limits = {"connect_timeout": CONNECT_SECONDS, "read_timeout": READ_SECONDS}
-        config = limits | {"retries": {"total_max_attempts": 1}}
+        # Each body has its MD5 instead, and some stores refuse a request with two checksums.
+        config = limits | {"retries": {"total_max_attempts": 1}, "request_checksum_calculation": "when_required"}
         # With more concurrency, s3fs asks for a file's size before each read, which doubles the requests.
         return {"endpoint_url": self.endpoint, "config_kwargs": config, "max_concurrency": 1}
 
@@ -46,7 +49,7 @@ class S3Store(Store):
         parts = parts_of(pieces)
         first = next(parts)
         if len(first) < part_size(0):
-            self._call("put_object", Body=first)
+            self._call("put_object", **_checked_body(first))
             return
         parts = itertools.chain(iter([first]), parts)
         del first  # so that it is freed once it is sent
@@ -62,14 +65,15 @@ class S3Store(Store):
 
     def create(self, content: bytes) -> None:
         try:
-            self._call("put_object", Body=content, IfNoneMatch="*")
+            self._call("put_object", IfNoneMatch="*", **_checked_body(content))
         except Exception as error:
             if http_status(error) == 412:
                 raise FileExistsError(self.url) from None
             raise
 
     def _send_part(self, upload: str, number: int, part: bytes) -> dict[str, Any]:
-        answer = self.retry_part(lambda: self._call("upload_part", UploadId=upload, PartNumber=number, Body=part))
+        body = _checked_body(part)
+        answer = self.retry_part(lambda: self._call("upload_part", UploadId=upload, PartNumber=number, **body))
         return {"PartNumber": number} | {key: answer[key] for key in ("ETag", "ChecksumSHA256") if key in answer}
 
     def _complete(self, upload: str, parts: list[dict[str, Any]], mark: dict[str, str]) -> None:
@@ -117,6 +121,12 @@ class S3Store(Store):
         if isinstance(error, boto.BotoCoreError) and not isinstance(error, unreached + garbled):
             return InputError(" ".join(str(error).split())[:200])
         return None
+
+
+def _checked_body(content: bytes) -> dict[str, Any]:
+    """Without the MD5, SeaweedFS stores an empty file if the writer dies between a request's headers and its body."""
+    digest = hashlib.md5(content, usedforsecurity=False).digest()
+    return {"Body": content, "ContentMD5": base64.b64encode(digest).decode()}
 
 
 def _error_code(error: Exception) -> str | None:

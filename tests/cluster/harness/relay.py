@@ -17,7 +17,7 @@ class Relay(socketserver.ThreadingTCPServer):
         super().__init__(("127.0.0.1", 0), _Connection)
         self.target = target
         self.url = f"http://127.0.0.1:{self.server_address[1]}"
-        self.state: Literal["open", "silent", "cut"] = "open"
+        self.state: Literal["open", "silent", "cut", "headers alone"] = "open"
 
 
 class _Connection(socketserver.BaseRequestHandler):
@@ -32,6 +32,12 @@ class _Connection(socketserver.BaseRequestHandler):
                         return
                     if self.server.state == "open":
                         other[source].sendall(data)
+                    elif self.server.state == "headers alone":  # as of a client that is killed before the body
+                        upstream.sendall(b"".join(data.partition(b"\r\n\r\n")[:2]))
+                        upstream.shutdown(socket.SHUT_WR)
+                        while upstream.recv(1 << 16):
+                            pass
+                        return
 
 
 @contextlib.contextmanager
