@@ -24,6 +24,7 @@ from train_entry.runs.pinning import with_pinned_data
 from train_entry.supervision.exporter import Exporter
 from train_entry.supervision.supervisor import Supervisor
 from train_entry.supervision.topology import Topology
+from train_entry.supervision.torchrun import Torchrun
 from train_entry.tasks.capabilities import check_data
 from train_entry.tasks.registry import spec_of
 from train_entry.tasks.streaming import training_splits
@@ -37,25 +38,26 @@ def run_here(
     check_process_count(experiment, procs)
     if experiment.logging.wandb and not importlib.util.find_spec("wandb"):
         raise missing_extra("logging.wandb", "wandb")
-    owner, guard = Owner.this_process(), Locator({}).guard(force)
-    guard.check_run(RunFolder(experiment.output))
-    admission = admit(experiment, owner, overwrite)
-    if not (overwrite or admission.finished):
-        check_process_count(experiment, procs, stored_micro_batches(experiment))
-    if admission.finished and from_step is None:
-        models = RunFolder(experiment.output).models
-        models.repair(models.current())
-        log.info("%s is already finished. To train it again, add --overwrite.", experiment.output)
-        return Outcome(ending="succeeded", exit_code=0)
-    if from_step is not None:
-        RunFolder(experiment.output).kept_step(from_step)
-    _read_quietly(with_pinned_data(experiment, admission.record.revisions))
-    if (overwrite or from_step is not None) and _needs_rehearsal(RunFolder(experiment.output), overwrite):
-        _rehearse(experiment)
-    port = experiment.logging.prometheus_port
-    supervisor = Supervisor(experiment, Topology(procs), owner, Exporter(experiment.name, port) if port else None)
-    apply_restart_flags(experiment, owner, overwrite, from_step)
-    return supervisor.run(replace(admission, finished=False))
+    owner, guard, topology = Owner.this_process(), Locator({}).guard(force), Topology(procs)
+    with Torchrun(topology, experiment) as torchrun:
+        guard.check_run(RunFolder(experiment.output))
+        admission = admit(experiment, owner, overwrite)
+        if not (overwrite or admission.finished):
+            check_process_count(experiment, procs, stored_micro_batches(experiment))
+        if admission.finished and from_step is None:
+            models = RunFolder(experiment.output).models
+            models.repair(models.current())
+            log.info("%s is already finished. To train it again, add --overwrite.", experiment.output)
+            return Outcome(ending="succeeded", exit_code=0)
+        if from_step is not None:
+            RunFolder(experiment.output).kept_step(from_step)
+        _read_quietly(with_pinned_data(experiment, admission.record.revisions))
+        if (overwrite or from_step is not None) and _needs_rehearsal(RunFolder(experiment.output), overwrite):
+            _rehearse(experiment)
+        port = experiment.logging.prometheus_port
+        supervisor = Supervisor(experiment, topology, owner, Exporter(experiment.name, port) if port else None)
+        apply_restart_flags(experiment, owner, overwrite, from_step)
+        return supervisor.run(replace(admission, finished=False), torchrun)
 
 
 def check_local_inputs(experiment: Experiment) -> None:

@@ -36,6 +36,8 @@ def main(folder: Path) -> None:
 
     signal.signal(signal.SIGTERM, on_signal)
     signal.signal(signal.SIGINT, on_signal)
+    for number in (signal.SIGHUP, signal.SIGQUIT):  # a forked worker has torchrun's handlers
+        signal.signal(number, signal.SIG_DFL)
     channel.send_output_to_supervisor()
     channel.stats.beat = time.monotonic()
     channel.write_stats(channel.stats)
@@ -58,6 +60,8 @@ def main(folder: Path) -> None:
 def _train(channel: WorkerChannel) -> Outcome:
     """Trains on this rank, and returns how that ended. An error becomes an outcome, and is not raised."""
     # These take seconds to import, and by then the signal handlers must be set.
+    import numpy as np
+
     from train_entry.distributed.devices import check_gpu_works, is_device_fault, is_out_of_memory
     from train_entry.distributed.ranks import Ranks
     from train_entry.loading import load_experiment
@@ -66,6 +70,7 @@ def _train(channel: WorkerChannel) -> Outcome:
     from train_entry.training.session import SupervisedSession
     from train_entry.training.trainer import Trainer
 
+    np.random.seed()  # or forked workers would all draw the same numbers
     try:
         experiment = load_experiment(channel.config.experiment)
         if channel.config.needs_gpu and experiment.train.device != "cpu":

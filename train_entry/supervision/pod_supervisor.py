@@ -23,7 +23,6 @@ from train_entry.runs.outcome import Outcome
 from train_entry.runs.status import Status
 from train_entry.storage import retry_policy
 from train_entry.storage.records import digest
-from train_entry.storage.scratch import scratch_folder
 from train_entry.supervision import decisions, member_decisions
 from train_entry.supervision.attempt_log import AttemptLog
 from train_entry.supervision.control import Control, WorkerConfig
@@ -68,8 +67,10 @@ class PodSupervisor:
                 self._instance = self._read_instance()
                 if self._has_succeeded():
                     return Outcome.success("the run had finished already")
-            while (outcome := self._run_member()) is None:
-                pass
+            outcome = None
+            while outcome is None:
+                with Torchrun(self._topology, self._experiment) as torchrun:
+                    outcome = self._run_member(torchrun)
         except WaitInterrupted:
             return self.signals.explain(decisions.eviction(self._node, self.signals.received))
         except PodtrainError as error:
@@ -99,7 +100,7 @@ class PodSupervisor:
         marks = [str(self._owner.job), self._topology.job_uid, reset.after, reset.status and reset.status.updated]
         return digest(json.dumps(marks).encode())[:16]
 
-    def _run_member(self) -> Outcome | None:
+    def _run_member(self, torchrun: Torchrun) -> Outcome | None:
         """Runs one member to its end. Returns how the pod exits, or None if another member is to follow."""
         with self.signals.interruptible():
             if self._read_instance() != self._instance:
@@ -108,7 +109,7 @@ class PodSupervisor:
         if admission and admission.finished:
             self._folder.models.repair(self._folder.models.current())
             return Outcome.success("the run had finished already")
-        with self._member(admission) as runner:
+        with self._member(admission, torchrun) as runner:
             outcome, situation = runner.run()
             group, me = situation.group, runner.seat.member
             is_outsider = group and group.has_trained and me != group.leader and me not in group.members
@@ -164,7 +165,7 @@ class PodSupervisor:
         return admission
 
     @contextlib.contextmanager
-    def _member(self, admission: Admission | None) -> Iterator[MemberRunner]:
+    def _member(self, admission: Admission | None, torchrun: Torchrun) -> Iterator[MemberRunner]:
         """Takes the node's seat, and starts a member's heartbeats and workers."""
         topology, cluster, groups = self._topology, self._cluster, self._folder.groups
         previous = groups.seat(topology.node)
@@ -192,13 +193,14 @@ class PodSupervisor:
             resources.callback(membership.close)
             leadership = Leadership(self._experiment, self._owner, me, record, self._worker_stats)
             resources.callback(leadership.abandon)
-            torchrun = self._control = None
+            self._control = None
             if admission and not self._kept_out:
                 config = WorkerConfig.of(self._experiment, "", record, admission.stamps, topology, in_pod=True)
-                self._control = Control(resources.enter_context(scratch_folder()), config, topology.procs)
+                self._control = torchrun.start(config)
                 self.signals.on_signal = self._control.request_stop
-                torchrun = Torchrun(topology, self._control, self._experiment)
                 resources.callback(torchrun.end, attempt_log.relay)
+            else:
+                torchrun.close()
             reason = self._kept_out or cause
             self._runner = MemberRunner(
                 self._experiment,
@@ -209,7 +211,7 @@ class PodSupervisor:
                 leadership,
                 self.signals,
                 attempt_log,
-                torchrun,
+                torchrun if self._control else None,
                 reason,
             )
             yield self._runner

@@ -13,7 +13,6 @@ from train_entry.runs.folder import RunRecord
 from train_entry.runs.outcome import Outcome
 from train_entry.runs.status import Status
 from train_entry.storage import retry_policy
-from train_entry.storage.scratch import scratch_folder
 from train_entry.supervision import decisions
 from train_entry.supervision.attempt_runner import AttemptRunner
 from train_entry.supervision.control import Control, WorkerConfig
@@ -41,14 +40,14 @@ class Supervisor:
         if exporter:
             exporter.watch(self._worker_stats, self._status)
 
-    def run(self, admission: Admission | None = None) -> Outcome:
-        """Returns how this node exits. `admission` is the launcher's check of the output, if it has made one."""
+    def run(self, admission: Admission | None = None, torchrun: Torchrun | None = None) -> Outcome:
+        """Returns how this node exits. The launcher gives its check of the output, and the first attempt's torchrun."""
         self.signals.install()
         self._attempts = attempts = SingleNode(
             self._experiment, self._topology.procs, self._owner, self.signals, admission, self._worker_stats
         )
         try:
-            outcome = self._run_attempts(attempts)
+            outcome = self._run_attempts(attempts, torchrun)
         except WaitInterrupted:
             outcome = decisions.eviction(self._node, self.signals.received)
         except PodtrainError as error:
@@ -59,28 +58,29 @@ class Supervisor:
         self._leave(attempts, outcome)
         return outcome
 
-    def _run_attempts(self, attempts: SingleNode) -> Outcome:
-        while isinstance(attempt_id := attempts.next_attempt(), str):
-            with self.signals.interruptible():
-                record = attempts.folder.record() or RunRecord()
-            outcome = self._run_workers(attempts, attempt_id, record)
+    def _run_attempts(self, attempts: SingleNode, first_torchrun: Torchrun | None) -> Outcome:
+        while True:
+            with first_torchrun or Torchrun(self._topology, self._experiment) as torchrun:
+                attempt_id, first_torchrun = attempts.next_attempt(), None
+                if isinstance(attempt_id, Outcome):
+                    return attempt_id
+                with self.signals.interruptible():
+                    record = attempts.folder.record() or RunRecord()
+                outcome = self._run_workers(attempts, attempt_id, record, torchrun)
             if decisions.should_exit(outcome):
                 return outcome
             attempts.end_attempt(outcome)
             self._control = None  # its numbers are not the next attempt's
-        return attempt_id
 
-    def _run_workers(self, attempts: SingleNode, attempt_id: str, record: RunRecord) -> Outcome:
+    def _run_workers(self, attempts: SingleNode, attempt_id: str, record: RunRecord, torchrun: Torchrun) -> Outcome:
         experiment, topology, self._has_run_workers = self._experiment, self._topology, True
         config = WorkerConfig.of(experiment, attempt_id, record, attempts.input_stamps, topology, self._node.in_pod)
-        with scratch_folder() as folder:
-            self._control = control = Control(folder, config, topology.procs)
-            # The runner asks too, but it may be blocked in writing to a terminal or pipe that nobody reads.
-            self.signals.on_signal = control.request_stop
-            torchrun = Torchrun(topology, control, experiment)
-            outcome = AttemptRunner(self._node, attempts.folder, attempt_id, torchrun, self.signals).run()
-            control.stats()  # the last numbers, before their files go
-            return outcome
+        self._control = control = torchrun.start(config)
+        # The runner asks too, but it may be blocked in writing to a terminal or pipe that nobody reads.
+        self.signals.on_signal = control.request_stop
+        outcome = AttemptRunner(self._node, attempts.folder, attempt_id, torchrun, self.signals).run()
+        control.stats()  # the last numbers, before their files go
+        return outcome
 
     def _leave(self, attempts: SingleNode, outcome: Outcome) -> None:
         if outcome.ending != "succeeded":

@@ -3,19 +3,20 @@
 import contextlib
 import os
 import re
-import socket
 import subprocess
 import sys
 import time
 from collections.abc import Callable
+from typing import Self
 
 import psutil
 
 from train_entry.config.experiment import Experiment
 from train_entry.config.loop import Train
 from train_entry.runs.outcome import Outcome, most_telling
+from train_entry.storage.scratch import scratch_folder
 from train_entry.supervision.activity import ActivityMonitor
-from train_entry.supervision.control import Control
+from train_entry.supervision.control import Control, WorkerConfig
 from train_entry.supervision.decisions import KILLED
 from train_entry.supervision.nccl_log import NcclLog
 from train_entry.supervision.topology import Topology
@@ -36,42 +37,60 @@ SHARDED_ALLOCATOR = ALLOCATOR | {
 
 
 class Torchrun:
-    """Starts torchrun with this node's workers, and tells how they are doing."""
+    """Runs torchrun with this node's workers, and tells how they are doing.
 
-    def __init__(self, topology: Topology, control: Control, experiment: Experiment) -> None:
-        self.control = control
+    Its imports take seconds, so they begin at once, and go on while the caller checks the run. The workers wait for
+    `start`. Use it in a `with` block, which kills what still runs.
+    """
+
+    control: Control
+
+    def __init__(self, topology: Topology, experiment: Experiment) -> None:
+        self._workers = topology.procs
         self._stall_seconds = experiment.cluster_config.stall_seconds
-        self._started = self._last_busy = time.monotonic()
         self._activity = ActivityMonitor()
         self._stopped_since: dict[int, float] = {}
-        self._log = control.log.open("rb")
         self._unfinished_line = b""
-        self._own_output = control.folder / "torchrun.log"
-        self._nccl = NcclLog(control.folder) if topology.nodes > 1 else None
-        command = [sys.executable, "-P", "-m", "torch.distributed.run", "--max-restarts=0", "--rdzv-backend=static"]
-        # Each torchrun knows only its own node, so that it stops no worker when another node goes.
-        command += ["--nnodes=1", f"--nproc-per-node={topology.procs}"]
-        command += ["--master-addr=127.0.0.1", f"--master-port={_free_port()}"]
-        command += [
-            f"--log-dir={control.folder / 'torchrun'}",
-            "--no-python",
-            sys.executable,
-            "-uP",
-            "-m",
-            "train_entry.commands.worker",
-            str(control.folder),
-        ]
-        nccl_variables = self._nccl.variables(os.environ) if self._nccl else {}
-        with self._own_output.open("wb") as output:
-            # In a session of its own, so that Ctrl-C reaches only the supervisor.
-            self._process = subprocess.Popen(
-                command,
-                env=_environment(topology, experiment.train) | nccl_variables,
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                start_new_session=True,
-            )
+        with contextlib.ExitStack() as resources:
+            self._folder = folder = resources.enter_context(scratch_folder())
+            self._own_output = folder / "torchrun.log"
+            self._nccl = NcclLog(folder) if topology.nodes > 1 else None
+            nccl_variables = self._nccl.variables(os.environ) if self._nccl else {}
+            with self._own_output.open("wb") as output:
+                # In a session of its own, so that Ctrl-C reaches only the supervisor.
+                process = subprocess.Popen(
+                    [sys.executable, "-uP", "-m", "train_entry.commands.torchrun", folder, experiment.task],
+                    env=_environment(topology, experiment.train) | nccl_variables,
+                    stdin=subprocess.PIPE,
+                    stdout=output,
+                    stderr=output,
+                    bufsize=0,
+                    start_new_session=True,
+                )
+            self._process = resources.enter_context(process)
+            resources.callback(self._process.kill)
+            self._resources = resources.pop_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Kills what still runs, and removes its folder. It is safe to call again."""
+        self._resources.close()
+
+    def start(self, config: WorkerConfig) -> Control:
+        """Lets torchrun start the workers, and returns the way to talk to them."""
+        self.control = Control(self._folder, config, self._workers)
+        self._log = self._resources.enter_context(self.control.log.open("rb"))
+        self._resources.callback(self.kill)
+        self._started = self._last_busy = time.monotonic()
+        assert self._process.stdin
+        with contextlib.suppress(BrokenPipeError), self._process.stdin as go_ahead:  # `outcome` tells why it died
+            go_ahead.write(str(self._workers).encode())
+        return self.control
 
     def new_output(self) -> str:
         """Returns the whole lines that the workers wrote since the last call."""
@@ -122,7 +141,7 @@ class Torchrun:
                 psutil.Process(pid).kill()
 
     def kill(self) -> None:
-        """Kills torchrun and each worker, since workers have sessions of their own and would outlive it."""
+        """Kills torchrun and each worker, since the workers would outlive it."""
         processes, pids = [], [worker.pid for worker in self.control.stats()]
         if self._process.poll() is None:
             pids.append(self._process.pid)
@@ -150,7 +169,8 @@ class Torchrun:
         if len(outcomes) < self.control.workers:
             said = self._own_output.read_text(errors="replace")
             errors = re.findall(r"^[\w.]*(?:Error|Exception): .+", said, re.MULTILINE)
-            cause = next((error for error in errors if "ChildFailedError" not in error), f"a process was {KILLED}")
+            causes = (error for error in errors if not re.search("ChildFailedError|ProcessExitedException", error))
+            cause = next(causes, f"a process was {KILLED}")
             # torchrun sends SIGTERM to the siblings of a worker that died, which is no eviction.
             outcomes = [outcome for outcome in outcomes if outcome.ending != "evicted"]
             outcomes.append(Outcome(ending="crashed", reason=cause[:400]))
@@ -160,7 +180,6 @@ class Torchrun:
         """Kills what still runs, and relays the last output."""
         self.kill()
         relay(self.new_output())
-        self._log.close()
 
 
 def threads_for_each(processes: int) -> int:
@@ -174,12 +193,6 @@ def _state(pid: int) -> str:
         return str(psutil.Process(pid).status())
     except psutil.Error:
         return psutil.STATUS_ZOMBIE
-
-
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
 
 
 def _environment(topology: Topology, train: Train) -> dict[str, str]:

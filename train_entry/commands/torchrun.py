@@ -1,0 +1,59 @@
+"""Runs torchrun for a node's workers. Without a GPU it forks them, so that the node imports torch only once.
+
+Usage: python -m train_entry.commands.torchrun FOLDER TASK. It makes its imports, and then reads the number of workers
+from stdin. If that is closed with none, it exits.
+"""
+
+import gc
+import importlib
+import os
+import socket
+import sys
+from pathlib import Path
+
+from train_entry.commands import worker
+from train_entry.console import log_to_stderr, treat_stdout_as_log
+from train_entry.gc_settings import collect_garbage_rarely
+from train_entry.tasks.registry import BUILT_IN, task_class
+
+
+def main(folder: Path, task: str) -> None:
+    """Runs until the workers have ended. `folder` is the one through which the supervisor talks to them."""
+    collect_garbage_rarely()
+    log_to_stderr()  # first, since libraries keep the stream that they find when they are imported
+    treat_stdout_as_log()
+    import torch.distributed.run
+
+    # torchrun itself wakes CUDA, which a forked process could then not use.
+    if sys.platform == "linux" and os.environ.get("PODTRAIN_FORK") != "0" and not torch.cuda.is_available():
+        _import_for_workers(task)
+        gc.freeze()  # or each worker's collector would touch, and so copy, the pages that they share
+        program = ["--start-method=fork", "--run-path", worker.__file__]
+    else:
+        program = ["--no-python", sys.executable, "-uP", "-m", worker.__name__]
+    if workers := sys.stdin.read():
+        # Each torchrun knows only its own node, so that it stops no worker when another node goes.
+        options = ["--nnodes=1", f"--nproc-per-node={workers}", "--max-restarts=0", f"--log-dir={folder / 'torchrun'}"]
+        options += ["--rdzv-backend=static", "--master-addr=127.0.0.1", f"--master-port={_free_port()}"]
+        torch.distributed.run.main([*options, *program, str(folder)])
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+def _import_for_workers(task: str) -> None:
+    """Leaves out the user's own code, which may read its rank or start threads when it is imported."""
+    importlib.import_module("train_entry.training.member")
+    importlib.import_module("train_entry.training.trainer")
+    importlib.import_module("torch._dynamo")  # every optimizer of torch's imports it
+    if task in BUILT_IN:
+        task_class(task)
+    if "transformers" in sys.modules:
+        importlib.import_module("transformers.modeling_utils")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), sys.argv[2])
