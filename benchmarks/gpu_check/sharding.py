@@ -4,11 +4,8 @@ NCCL refuses two processes on one GPU, so their collectives go over gloo. A grou
 collectives through NCCL.
 """
 
-import multiprocessing
-import os
 import sys
 import tempfile
-from datetime import timedelta
 from pathlib import Path
 from unittest import mock
 
@@ -17,8 +14,8 @@ import torch.distributed as dist
 import transformers
 
 from benchmarks.gpu_check.device import announce_device
-from benchmarks.gpu_check.experiments import TINY, compare_runs, write_experiment
-from benchmarks.gpu_check.two_processes import TOLERANCES, experiment_in
+from benchmarks.gpu_check.experiments import TINY
+from benchmarks.gpu_check.two_processes import TOLERANCES, compare_with_one_process, experiment_in
 from train_entry import Trainer
 from train_entry.distributed.ranks import Ranks
 from train_entry.distributed.sharding.weights import held_part
@@ -26,28 +23,16 @@ from train_entry.distributed.sharding.weights import held_part
 
 def main(folder: Path) -> None:
     device = announce_device()
-    file = write_experiment(folder, TINY, device)
-    peer = multiprocessing.get_context("spawn").Process(target=_train_sharded, args=(1, file), daemon=True)
-    peer.start()
-    for precision in TOLERANCES:
-        Trainer(experiment_in(file, precision, "one")).fit()
-    _train_sharded(0, file)
-    peer.join()
-    for precision, tolerance in TOLERANCES.items():
-        print(f"Two shards, stopped and resumed, against one process in {precision}:")
-        compare_runs(folder / f"sharded-{precision}", folder / f"one-{precision}", tolerance)
+    exit_code = compare_with_one_process(folder, device, _train_sharded, "sharded")
     load = transformers.AutoModelForSequenceClassification.from_pretrained
     exports = [load(folder / f"{name}-fp32/model").state_dict() for name in ("sharded", "one")]
     torch.testing.assert_close(*exports, rtol=0, atol=TINY.lr)
     print("transformers loads the sharded export, and its weights are those of the other.")
     _check_collectives(folder, device)
-    sys.exit(peer.exitcode)
+    sys.exit(exit_code)
 
 
-def _train_sharded(rank: int, file: Path) -> None:
-    os.environ["LOCAL_RANK"] = "0"
-    store = f"file://{file.parent}/store"
-    dist.init_process_group("gloo", init_method=store, rank=rank, world_size=2, timeout=timedelta(seconds=100))
+def _train_sharded(file: Path) -> None:
     for precision in TOLERANCES:
         experiment = experiment_in(file, precision, "sharded", {"train.shard": "all"})
         with Trainer(experiment) as stopped:
@@ -57,7 +42,6 @@ def _train_sharded(rank: int, file: Path) -> None:
         pieces = [held_part(weight) for weight in trainer.model.parameters()]
         assert {piece.device.type for piece in pieces} == {experiment.train.device}
         assert sum(piece.numel() for piece in pieces) < 0.6 * trainer.model.num_parameters()
-    dist.destroy_process_group()
 
 
 def _check_collectives(folder: Path, device: str) -> None:

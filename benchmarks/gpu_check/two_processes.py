@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import sys
 import tempfile
+from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -21,26 +22,38 @@ TOLERANCES = {"fp32": 1e-3, "bf16": 3e-2}
 
 
 def main(folder: Path) -> None:
-    device = announce_device()
+    sys.exit(compare_with_one_process(folder, announce_device(), _train_together, "two"))
+
+
+def compare_with_one_process(folder: Path, device: str, train: Callable[[Path], None], name: str) -> int | None:
+    """Runs `train` on the experiment's file in two processes, and compares its runs of that `name` with those of one.
+
+    Returns the exit code of the second process.
+    """
     file = write_experiment(folder, TINY, device)
     # A process that has used CUDA cannot be forked.
-    peer = multiprocessing.get_context("spawn").Process(target=_train_together, args=(1, file), daemon=True)
+    peer = multiprocessing.get_context("spawn").Process(target=_train_in_group, args=(train, 1, file), daemon=True)
     peer.start()
     for precision in TOLERANCES:
         Trainer(experiment_in(file, precision, "one")).fit()
-    _train_together(0, file)
+    _train_in_group(train, 0, file)
     peer.join()
     for precision, tolerance in TOLERANCES.items():
         print(f"Two processes, stopped and resumed, against one process in {precision}:")
-        compare_runs(folder / f"two-{precision}", folder / f"one-{precision}", tolerance)
-    sys.exit(peer.exitcode)
+        compare_runs(folder / f"{name}-{precision}", folder / f"one-{precision}", tolerance)
+    return peer.exitcode
 
 
-def _train_together(rank: int, file: Path) -> None:
+def _train_in_group(train: Callable[[Path], None], rank: int, file: Path) -> None:
     # podtrain uses a group that exists already, and takes each process's GPU from LOCAL_RANK.
     os.environ["LOCAL_RANK"] = "0"
     store = f"file://{file.parent}/store"
     dist.init_process_group("gloo", init_method=store, rank=rank, world_size=2, timeout=timedelta(seconds=100))
+    train(file)
+    dist.destroy_process_group()
+
+
+def _train_together(file: Path) -> None:
     for precision in TOLERANCES:
         experiment = experiment_in(file, precision, "two")
         with Trainer(experiment) as stopped:
@@ -51,7 +64,6 @@ def _train_together(rank: int, file: Path) -> None:
         digests: list[Any] = [None, None]
         dist.all_gather_object(digests, _digest(trainer.model))
         assert digests[0] == digests[1], f"The two processes end with different weights in {precision}."
-    dist.destroy_process_group()
 
 
 def experiment_in(file: Path, precision: str, name: str, changes: dict[str, Any] | None = None) -> Experiment:
