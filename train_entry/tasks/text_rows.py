@@ -1,6 +1,5 @@
 """What the tasks share whose input is a text, or a pair of texts, in a table's row. This module imports no torch."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,7 +46,3 @@ class TextRowsSpec(TransformerSpec):
 
     def shown(self, example: TextExample) -> dict[str, Any]:
         return example.row.cells
-
-    def texts_and_pairs(self, examples: Sequence[TextExample]) -> tuple[list[str], list[str] | None]:
-        pairs = [example.pair or "" for example in examples] if self.data_keys.text_pair else None
-        return [example.text for example in examples], pairs

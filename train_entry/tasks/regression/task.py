@@ -1,23 +1,19 @@
 """The regression task's model and loss."""
 
 import functools
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-import transformers
 from torch import Tensor, nn
 
 from train_entry.config.section import ModelPath
-from train_entry.data.columns import Arrays, Table
+from train_entry.data.columns import Arrays
 from train_entry.distributed.encoding import Encoding
 from train_entry.errors import InputError, listed
 from train_entry.models.forward import sequence_logits, used_embedding_rows
 from train_entry.models.heads import label_names, new_output_layer
-from train_entry.models.padding import head_reads_padding
-from train_entry.models.tokenizing import report_cut_texts, tokenize
 from train_entry.models.tokens import Tokens, take_tokens
 from train_entry.tasks import number_metrics
 from train_entry.tasks.base import Draw, Examples, Splits, Statistics
@@ -25,7 +21,7 @@ from train_entry.tasks.controls import shuffled_examples, start_head
 from train_entry.tasks.criteria import own_criterion
 from train_entry.tasks.number_targets import target_means
 from train_entry.tasks.regression.spec import Example, RegressionSpec
-from train_entry.tasks.transformer_task import TransformerTask
+from train_entry.tasks.sequence_head import SequenceHeadTask
 
 
 @dataclass(frozen=True)
@@ -47,10 +43,9 @@ class Batch:
     """(examples, columns)."""
 
 
-class Regression(RegressionSpec, TransformerTask):
+class Regression(RegressionSpec, SequenceHeadTask):
     """Fine-tunes a transformer to predict one number for each target column."""
 
-    auto_class = transformers.AutoModelForSequenceClassification
     _means: list[float]
 
     def setup(self, splits: Splits) -> None:
@@ -72,15 +67,6 @@ class Regression(RegressionSpec, TransformerTask):
         if len(outputs) != len(targets) or (set(outputs) == set(targets) and outputs != targets):
             raise InputError(f"data.targets: {path} gives {listed(outputs)}. Name one column for each, in that order.")
         return model
-
-    def depends_on_padding(self, hf_config: Mapping[str, Any]) -> bool:
-        return super().depends_on_padding(hf_config) or head_reads_padding(hf_config)
-
-    def tokenized(self, examples: list[Example]) -> Arrays:
-        return tokenize(self.tokenizer, *self.texts_and_pairs(examples), self.max_length)
-
-    def report_lengths(self, table: Table) -> None:
-        report_cut_texts(table)
 
     def encode(self, examples: Examples, training: bool) -> Encoded:
         unknown = [0.0] * len(self.data_keys.targets)
