@@ -12,7 +12,6 @@ from train_entry.config.section import ModelPath
 from train_entry.console import log
 from train_entry.data.columns import Column, Table
 from train_entry.data.labels import Labels, LabelSet
-from train_entry.distributed.encoding import Encoding
 from train_entry.errors import InputError, listed, quoted
 from train_entry.models.forward import used_embedding_rows
 from train_entry.models.heads import label_names, new_output_layer
@@ -21,6 +20,7 @@ from train_entry.tasks.base import Draw, Examples, Splits, Statistics
 from train_entry.tasks.controls import shuffled_labels, start_head
 from train_entry.tasks.criteria import check_takes_labels, own_criterion
 from train_entry.tasks.distillation import distillation_sum
+from train_entry.tasks.encoded import EncodedSplit
 from train_entry.tasks.label_choice import AnyLabels, OneLabel
 from train_entry.tasks.labelled import LabelledSpec
 from train_entry.tasks.teacher import TEACHER_KEY, Teacher
@@ -31,10 +31,9 @@ _FOR_NUMBERS = "To predict numbers, use task: regression with data.targets."
 
 
 @dataclass(frozen=True)
-class Encoded:
+class Encoded(EncodedSplit):
     """A tokenized split. Its column `labels` has a code for each unit, which does not depend on the model."""
 
-    encoding: Encoding
     gold: np.ndarray
     """For each code, the label's name, or None."""
     label_ids: np.ndarray
@@ -43,13 +42,6 @@ class Encoded:
     """The teacher's logits, one row for each unit, in a student's training data."""
     shuffled: Column | None = None
     """What takes the place of the column `labels`, with `model.control: shuffled_labels`."""
-
-    @property
-    def table(self) -> Table:
-        return self.encoding.table
-
-    def __len__(self) -> int:
-        return len(self.table)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from train_entry.config.section import ModelPath
 from train_entry.data.columns import Arrays
-from train_entry.distributed.encoding import Encoding
 from train_entry.errors import InputError, listed
 from train_entry.models.forward import sequence_logits, used_embedding_rows
 from train_entry.models.heads import label_names, new_output_layer
@@ -19,21 +18,18 @@ from train_entry.tasks import number_metrics
 from train_entry.tasks.base import Draw, Examples, Splits, Statistics
 from train_entry.tasks.controls import shuffled_examples, start_head
 from train_entry.tasks.criteria import own_criterion
+from train_entry.tasks.encoded import EncodedSplit
 from train_entry.tasks.number_targets import target_means
 from train_entry.tasks.regression.spec import Example, RegressionSpec
 from train_entry.tasks.sequence_head import SequenceHeadTask
 
 
 @dataclass(frozen=True)
-class Encoded:
+class Encoded(EncodedSplit):
     """A tokenized split, with the column `targets`."""
 
-    encoding: Encoding
     donors: np.ndarray | None
     """With shuffled labels, the example whose targets each one gets."""
-
-    def __len__(self) -> int:
-        return len(self.encoding.table)
 
 
 @dataclass(frozen=True)
@@ -83,15 +79,15 @@ class Regression(RegressionSpec, SequenceHeadTask):
         return data
 
     def lengths(self, data: Encoded) -> np.ndarray:
-        return data.encoding.table["ids"].lengths
+        return data.table["ids"].lengths
 
     def batch(self, data: Encoded, draw: Draw) -> Batch:
-        table = data.encoding.table
+        table = data.table
         targets = table["targets"].take(draw.indices if data.donors is None else data.donors[draw.indices])
         return Batch(take_tokens(table, draw.indices), torch.from_numpy(targets))
 
     def used_rows(self, model: Any, data: Encoded) -> dict[nn.Embedding, np.ndarray]:
-        return used_embedding_rows(model, data.encoding.table["ids"])
+        return used_embedding_rows(model, data.table["ids"])
 
     def counts(self, batch: Batch) -> dict[str, int]:
         return {"loss": batch.targets.numel()}

@@ -11,7 +11,6 @@ import transformers
 
 from train_entry.console import log
 from train_entry.data.columns import Arrays, Table, counted, ragged, text_column
-from train_entry.distributed.encoding import Encoding
 from train_entry.errors import InputError, listed, quoted
 from train_entry.models.config import DEFAULT_MAX_LENGTH
 from train_entry.models.language.encoder_decoder import target_scores
@@ -21,6 +20,7 @@ from train_entry.models.sources import ModelSource
 from train_entry.models.tokenizing import tokenize
 from train_entry.models.tokens import Sequences, Tokens, take_tokens
 from train_entry.tasks.base import Draw, Examples
+from train_entry.tasks.encoded import EncodedSplit
 from train_entry.tasks.generative_task import Batch, GenerativeTask, Prompts
 from train_entry.tasks.seq2seq.reading import Example
 from train_entry.tasks.seq2seq.spec import Seq2SeqSpec
@@ -31,17 +31,8 @@ _EXAMPLES_TO_SEARCH = 1000
 
 
 @dataclass(frozen=True)
-class Encoded:
+class Encoded(EncodedSplit):
     """A tokenized split, with the columns `ids` of the sources, `target_ids`, `target_counts` and `references`."""
-
-    encoding: Encoding
-
-    @property
-    def table(self) -> Table:
-        return self.encoding.table
-
-    def __len__(self) -> int:
-        return len(self.table)
 
 
 @dataclass(frozen=True)

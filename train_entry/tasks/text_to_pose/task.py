@@ -15,6 +15,7 @@ from train_entry.errors import InputError
 from train_entry.storage import Location
 from train_entry.tasks import label_metrics
 from train_entry.tasks.base import Draw, Examples, Splits, Statistics, Task, load_weights
+from train_entry.tasks.encoded import EncodedSplit
 from train_entry.tasks.text_to_pose.drawing import animation
 from train_entry.tasks.text_to_pose.lexicon import COLUMNS, Lexicon
 from train_entry.tasks.text_to_pose.losses import pose_sums
@@ -43,13 +44,8 @@ class Padded:
 
 
 @dataclass(frozen=True)
-class Encoded:
+class Encoded(EncodedSplit):
     """A split whose table has the columns that `Lexicon.encoded` makes."""
-
-    encoding: Encoding
-
-    def __len__(self) -> int:
-        return len(self.encoding.table)
 
 
 @dataclass(frozen=True)
@@ -104,11 +100,11 @@ class TextToPose(TextToPoseSpec, Task):
         return data
 
     def lengths(self, data: Encoded) -> np.ndarray:
-        table = data.encoding.table
+        table = data.table
         return np.asarray(table["words"].lengths + table["glosses"].lengths + table["pose"].lengths)
 
     def batch(self, data: Encoded, draw: Draw) -> Batch:
-        table, indices = data.encoding.table, draw.indices.tolist()
+        table, indices = data.table, draw.indices.tolist()
         words, glosses, poses, texts = ([table[name][index] for index in indices] for name in COLUMNS)
         mean, std = torch.tensor(self.lexicon.pose_mean), torch.tensor(self.lexicon.pose_spread)
         written = [text.astype(np.uint8).tobytes().decode().split() for text in texts]
