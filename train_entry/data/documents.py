@@ -7,7 +7,7 @@ from train_entry.data.cells import text_of
 from train_entry.data.formats import detect_format
 from train_entry.data.reading import corrected
 from train_entry.data.rows import Request, Row
-from train_entry.data.tables import ColumnName, TableData, read_rows
+from train_entry.data.tables import ColumnName, TableData, layout_keys, read_rows
 from train_entry.data.text import extension, read_lines, read_text
 from train_entry.storage import Location
 
@@ -48,7 +48,7 @@ def read_text_rows(file: Location, config: CorpusData) -> Iterator[tuple[Row, st
 
 
 def _request(config: CorpusData) -> Request:
-    return Request([config.text], **config.model_dump(include={"encoding", "separator", "quoting", "header", "sheet"}))
+    return Request([config.text], **layout_keys(config))
 
 
 def is_named_a_table(file: Location, config: TableData) -> bool:

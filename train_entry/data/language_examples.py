@@ -15,7 +15,7 @@ from train_entry.data.formats import Format, detect_format
 from train_entry.data.language_shapes import USUAL_COLUMNS, LanguageData, Shape, shape_of
 from train_entry.data.reading import warn
 from train_entry.data.rows import Request, Row, Tally, folded
-from train_entry.data.tables import read_rows, with_split
+from train_entry.data.tables import layout_keys, read_rows, with_split
 from train_entry.data.text import first_lines, read_lines
 from train_entry.data.workbooks import possible_headings
 from train_entry.errors import quoted
@@ -69,16 +69,7 @@ def _request(
     file: Location, kind: Format, config: LanguageData, labelled: bool, split_column: str | None
 ) -> Request | None:
     """Returns what to ask of a table's reader, or None if the file is plain lines."""
-    request = Request(
-        [],
-        others=[split_column] if split_column else [],
-        every_row=not labelled,
-        encoding=config.encoding,
-        separator=config.separator,
-        quoting=config.quoting,
-        header=config.header,
-        sheet=config.sheet,
-    )
+    request = Request([], others=[split_column] if split_column else [], every_row=not labelled, **layout_keys(config))
     if kind not in ("text", "xlsx"):
         return request
     named = config.named_columns

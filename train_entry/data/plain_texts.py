@@ -10,7 +10,7 @@ from train_entry.data.formats import Format
 from train_entry.data.reading import inform, unreported
 from train_entry.data.rows import Request, Row
 from train_entry.data.sentences import MAX_SENTENCE_WORDS, Sentence, TaggedData
-from train_entry.data.tables import read_rows
+from train_entry.data.tables import layout_keys, read_rows
 from train_entry.data.text import extension, read_lines
 from train_entry.errors import InputError
 from train_entry.storage import Location
@@ -70,8 +70,7 @@ def read_column_of_texts(file: Location, kind: Format, config: TaggedData) -> It
 
 
 def _request(config: TaggedData, column: str) -> Request:
-    layout = config.model_dump(include={"encoding", "separator", "quoting", "header", "sheet"})
-    return Request([column], every_row=True, **layout)
+    return Request([column], every_row=True, **layout_keys(config))
 
 
 @functools.cache

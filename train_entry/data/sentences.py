@@ -9,7 +9,7 @@ from pydantic import Field, model_validator
 from train_entry.config.loop import FileData
 from train_entry.config.section import AddedIn, check_regex
 from train_entry.data.rows import Request, Row
-from train_entry.data.tables import ColumnName, Separator
+from train_entry.data.tables import ColumnName, Separator, layout_keys
 from train_entry.errors import InputError
 
 MAX_SENTENCE_WORDS = 1_000_000
@@ -70,17 +70,7 @@ def table_request(
     config: TaggedData, words: Sequence[str], tags: Sequence[str] = (), others: Sequence[str] = ()
 ) -> Request:
     """Returns the request for these columns of a table of words or sentences."""
-    return Request(
-        words,
-        tags,
-        others,
-        single_line=True,
-        encoding=config.encoding,
-        separator=config.separator,
-        quoting=config.quoting,
-        header=config.header,
-        sheet=config.sheet,
-    )
+    return Request(words, tags, others, single_line=True, **layout_keys(config))
 
 
 def sentence_at(file: str, line: int, words: list[str], tags: list[str] | None) -> Sentence:

@@ -1,7 +1,7 @@
 """Reads tables from CSV, TSV, JSON, Parquet, Arrow and Excel files, and from lines that start with a label."""
 
 from collections.abc import Iterator, Sequence
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
@@ -10,7 +10,7 @@ from train_entry.config.section import AddedIn, KeyProblem
 from train_entry.data.columnar import read_columnar
 from train_entry.data.delimited import LOOK_AHEAD_LINES, read_delimited
 from train_entry.data.files import data_files
-from train_entry.data.formats import Format, detect_format, is_json_lines
+from train_entry.data.formats import Format, detect_format
 from train_entry.data.json_lines import read_json_array, read_json_lines
 from train_entry.data.label_lines import has_label_lines, read_label_lines
 from train_entry.data.reading import warn
@@ -19,18 +19,6 @@ from train_entry.data.text import first_lines, read_lines, read_text
 from train_entry.data.workbooks import read_workbook
 from train_entry.errors import InputError, quoted
 from train_entry.storage import Location
-
-__all__ = [
-    "ColumnName",
-    "Columns",
-    "Separator",
-    "TableData",
-    "check_are_distinct",
-    "is_json_lines",
-    "read_rows",
-    "read_table",
-    "with_split",
-]
 
 Separator = Annotated[str, Field(pattern=r'^[^"\r\n]$')]
 ColumnName = Annotated[
@@ -58,6 +46,11 @@ class TableData(FileData):
     """The sheet of an Excel workbook. The default is the one that has the wanted columns."""
 
 
+def layout_keys(config: FileData) -> dict[str, Any]:
+    """Returns the keys of a `data` section that say how a table is laid out, as arguments of a `Request`."""
+    return {key: getattr(config, key) for key in ("encoding", "separator", "quoting", "header", "sheet")}
+
+
 def check_are_distinct(key: str, columns: Sequence[str]) -> None:
     if len(set(columns)) < len(columns):
         raise KeyProblem(key, "a column is named twice. Keep one.")
@@ -77,11 +70,7 @@ def read_table(
         labels if labelled else (),
         [split_column] if split_column else (),
         every_row=not labelled,
-        encoding=config.encoding,
-        separator=config.separator,
-        quoting=config.quoting,
-        header=config.header,
-        sheet=config.sheet,
+        **layout_keys(config),
     )
     row, first_empty, empty = None, "", 0
     for file in data_files(path):
