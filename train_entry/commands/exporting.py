@@ -8,11 +8,11 @@ from safetensors import SafetensorError
 
 from train_entry.checkpointing.export import ModelExporter
 from train_entry.checkpointing.restore import restore_weights
+from train_entry.commands.models import stored_experiment
 from train_entry.commands.requests import serve_request
 from train_entry.config.experiment import Experiment
 from train_entry.distributed.context import Context
 from train_entry.errors import InputError, StorageError, first_line, listed
-from train_entry.loading import load_experiment
 from train_entry.models.lora import adapter_of, merged
 from train_entry.runs.base_model import ADAPTER_FILES, BASE_RECORD
 from train_entry.runs.folder import RunFolder, RunRecord
@@ -58,10 +58,7 @@ def write_merged(experiment: Experiment, adapter_folder: Path, folder: Path) -> 
 
 def _serve(values: dict[str, Any]) -> None:
     run, folder = RunFolder(Location(values["run"], values["endpoint"])), Path(values["folder"])
-    # The run may have moved, and a job stored its pods' address of the store.
-    stored = run.experiment_values()
-    place = {"storage.endpoint_url": run.root.endpoint} if run.root.endpoint or "cluster" in stored else {}
-    experiment = load_experiment(stored, place | values["overrides"] | {"output": run.root.url})
+    experiment = stored_experiment(run.experiment_values(), run.root, values["overrides"])
     with scratch_folder() as scratch:
         merges = values["merge"] and getattr(experiment.model, "lora", None)
         if values["step"] is None:

@@ -85,6 +85,14 @@ def export_model(run: RunFolder, folder: Path, overrides: dict[str, Any], step: 
         raise (InputError if done.returncode == InputError.exit_code else PodtrainError)(last_line)
 
 
+def stored_experiment(values: dict[str, Any], root: Location, overrides: dict[str, Any]) -> Experiment:
+    """Loads the experiment that was stored in the folder `root`, which is a run or a model."""
+    # A job stored its pods' address of the store, which need not be ours.
+    endpoint = {"storage.endpoint_url": root.endpoint} if root.endpoint or "cluster" in values else {}
+    # The folder may have moved, and an adapter's base is looked for in it.
+    return load_experiment(values, endpoint | overrides | {"output": root.url})
+
+
 def _pretrained(request: ModelRequest) -> tuple[Experiment, ModelCard, ModelPath]:
     """Returns the experiment, card and path for `--model`, a model that podtrain need not have trained.
 
@@ -123,11 +131,7 @@ def _trained(request: ModelRequest, scratch: Path, labelled: bool) -> tuple[Expe
     card = ModelCard.required(Location(str(folder / CARD)))
     # The run's own file has the paths of its latest start, and the card those of the start that found the best.
     values = run.experiment_values() if run.exists() else card.experiment
-    # A job stored its pods' address of the store, which need not be ours.
-    endpoint_override = {"storage.endpoint_url": request.endpoint} if request.endpoint or "cluster" in values else {}
-    # The folder may have moved, and an adapter's base is looked for in it.
-    overrides = endpoint_override | request.overrides | {"output": root.url}
-    experiment = with_pinned_data(load_experiment(values, overrides), card.revisions)
+    experiment = with_pinned_data(stored_experiment(values, root, request.overrides), card.revisions)
     if experiment.data.val_fraction and labelled and not request.data:
         _check_split_is_the_same(run, experiment.data.train)
     return experiment, card, folder
