@@ -36,8 +36,8 @@ class RunWriter:
         keep: int,
         inputs: InputsInUse,
         heartbeat: Heartbeat,
-        defers_takeover: bool = False,
-        base: Base | None = None,
+        defers_takeover: bool,
+        base: Base | None,
     ) -> None:
         """`base` is the frozen model under an adapter, of which the folder keeps one copy unless it is on the hub."""
         self._unstored_base = base if base and base.record.content else None

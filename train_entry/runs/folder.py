@@ -46,7 +46,7 @@ class RunRecord(Record):
     identity: dict[str, Any] = {}
     """The dotted keys and their values, with a digest of the content in place of each path."""
     revisions: dict[str, str] = {}
-    """The commit of each hub model."""
+    """The commit of each model and data set on the hub."""
     processes: int | None = None
     """The number of processes at the first start."""
     id: str | None = None
@@ -280,7 +280,7 @@ class RunFolder:
         cut_history(self.metrics, step)
         self.attempts.write_reset(reset.replace(rewinding_to=None))
 
-    def remove_partial_writes(self, older_than_seconds: float = 0) -> None:
+    def remove_partial_writes(self, older_than_seconds: float) -> None:
         """Removes the temporary files of writers that were killed. Only a file system has any."""
         if self.root.is_local:
             folders = (*OWN_FOLDERS, "cache")

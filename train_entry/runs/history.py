@@ -88,7 +88,7 @@ class HistoryWriter:
             self._index, self._lines = self._index + 1, []
 
 
-def read_history(folder: Location, floor: int = 0) -> list[MetricRow]:
+def read_history(folder: Location, floor: int) -> list[MetricRow]:
     """Returns one row for each step and validation, from the attempts with numbers above `floor`."""
     pieces: dict[int, list[re.Match[str]]] = {}
     for name in folder.names():

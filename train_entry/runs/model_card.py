@@ -17,7 +17,7 @@ class ModelCard(Record):
     experiment: dict[str, Any]
     """The sections that say how the model was made."""
     revisions: dict[str, str]
-    """The commit of each hub model."""
+    """The commit of each model and data set on the hub."""
     first_version: str = FIRST_RELEASE
     """The version of podtrain that began the run."""
 

@@ -1,6 +1,5 @@
 """Local copies of remote files, and digests of large ones, made once for all processes of a node."""
 
-import hashlib
 import os
 import time
 from pathlib import Path
@@ -60,7 +59,7 @@ def _fetch(files: list[Location]) -> Path:
     from filelock import FileLock
 
     versions = {file: file.version() for file in files}
-    key = hashlib.sha256(repr([(file.name, versions[file]) for file in files]).encode()).hexdigest()[:32]
+    key = digest(repr([(file.name, versions[file]) for file in files]).encode())[:32]
     target = cache_root() / "files" / key
     target.mkdir(parents=True, exist_ok=True)
     with FileLock(target.with_suffix(".lock")):

@@ -46,7 +46,7 @@ def hub_commit(name: str, revision: str | None, key: str) -> str:
     return _with_retries(resolve, name, revision, key)
 
 
-def hub_folder(name: str, commit: str, key: str, weights: bool, subfolder: str = "") -> Path:
+def hub_folder(name: str, commit: str, key: str, weights: bool, subfolder: str) -> Path:
     """Returns a commit's folder in the hub's cache, with its config and tokenizer, and its weights if they are wanted.
 
     The first process of a node lists and fetches the files. The others, and later runs, make no request.
