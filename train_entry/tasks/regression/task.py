@@ -1,43 +1,35 @@
 """The regression task's model and loss."""
 
 import functools
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-import transformers
 from torch import Tensor, nn
 
 from train_entry.config.section import ModelPath
-from train_entry.data.columns import Arrays, Table
-from train_entry.distributed.encoding import Encoding
+from train_entry.data.columns import Arrays
 from train_entry.errors import InputError, listed
 from train_entry.models.forward import sequence_logits, used_embedding_rows
 from train_entry.models.heads import label_names, new_output_layer
-from train_entry.models.padding import head_reads_padding
-from train_entry.models.tokenizing import report_cut_texts, tokenize
 from train_entry.models.tokens import Tokens, take_tokens
 from train_entry.tasks import number_metrics
 from train_entry.tasks.base import Draw, Examples, Splits, Statistics
 from train_entry.tasks.controls import shuffled_examples, start_head
 from train_entry.tasks.criteria import own_criterion
+from train_entry.tasks.encoded import EncodedSplit
 from train_entry.tasks.number_targets import target_means
 from train_entry.tasks.regression.spec import Example, RegressionSpec
-from train_entry.tasks.transformer_task import TransformerTask
+from train_entry.tasks.sequence_head import SequenceHeadTask
 
 
 @dataclass(frozen=True)
-class Encoded:
+class Encoded(EncodedSplit):
     """A tokenized split, with the column `targets`."""
 
-    encoding: Encoding
     donors: np.ndarray | None
     """With shuffled labels, the example whose targets each one gets."""
-
-    def __len__(self) -> int:
-        return len(self.encoding.table)
 
 
 @dataclass(frozen=True)
@@ -47,10 +39,9 @@ class Batch:
     """(examples, columns)."""
 
 
-class Regression(RegressionSpec, TransformerTask):
+class Regression(RegressionSpec, SequenceHeadTask):
     """Fine-tunes a transformer to predict one number for each target column."""
 
-    auto_class = transformers.AutoModelForSequenceClassification
     _means: list[float]
 
     def setup(self, splits: Splits) -> None:
@@ -73,15 +64,6 @@ class Regression(RegressionSpec, TransformerTask):
             raise InputError(f"data.targets: {path} gives {listed(outputs)}. Name one column for each, in that order.")
         return model
 
-    def depends_on_padding(self, hf_config: Mapping[str, Any]) -> bool:
-        return super().depends_on_padding(hf_config) or head_reads_padding(hf_config)
-
-    def tokenized(self, examples: list[Example]) -> Arrays:
-        return tokenize(self.tokenizer, *self.texts_and_pairs(examples), self.max_length)
-
-    def report_lengths(self, table: Table) -> None:
-        report_cut_texts(table)
-
     def encode(self, examples: Examples, training: bool) -> Encoded:
         unknown = [0.0] * len(self.data_keys.targets)
 
@@ -97,15 +79,15 @@ class Regression(RegressionSpec, TransformerTask):
         return data
 
     def lengths(self, data: Encoded) -> np.ndarray:
-        return data.encoding.table["ids"].lengths
+        return data.table["ids"].lengths
 
     def batch(self, data: Encoded, draw: Draw) -> Batch:
-        table = data.encoding.table
+        table = data.table
         targets = table["targets"].take(draw.indices if data.donors is None else data.donors[draw.indices])
         return Batch(take_tokens(table, draw.indices), torch.from_numpy(targets))
 
     def used_rows(self, model: Any, data: Encoded) -> dict[nn.Embedding, np.ndarray]:
-        return used_embedding_rows(model, data.encoding.table["ids"])
+        return used_embedding_rows(model, data.table["ids"])
 
     def counts(self, batch: Batch) -> dict[str, int]:
         return {"loss": batch.targets.numel()}
