@@ -103,9 +103,8 @@ def resume(
         site.apply_defaults(document)
     elif newer := {key: value for key, value in site_changes(site, values["cluster"]).items() if key not in changes}:
         described = listed(key if key == "cluster.env" else f"{key} ({value})" for key, value in newer.items())
-        if dropped := set(values["cluster"].get("secrets") or ()) - set(
-            newer.get("cluster.secrets", values["cluster"].get("secrets") or ())
-        ):
+        own_secrets = set(values["cluster"].get("secrets") or ())
+        if dropped := own_secrets - set(newer.get("cluster.secrets", own_secrets)):
             described += f", without the run's Secret {listed(sorted(dropped))}"
         if takes_site:
             log.info("Taking the site's %s.", described)

@@ -7,8 +7,8 @@ from launcher.actions.diagnosis import observe
 from launcher.actions.guard import owner_of
 from launcher.actions.run_state import listed_state
 from launcher.cluster.client import Kubernetes
-from launcher.cluster.jobs import find_jobs
-from launcher.manifests.names import APP, APP_LABEL, JOB_LABEL, KIND_LABEL, OUTPUT_ANNOTATION
+from launcher.cluster.jobs import find_jobs, output_of_job
+from launcher.manifests.names import APP, APP_LABEL, JOB_LABEL, KIND_LABEL
 from launcher.manifests.resources import POD
 
 
@@ -48,7 +48,7 @@ def list_jobs(cluster: Kubernetes) -> list[Entry]:
                 running=len(observed.pods),
                 nodes=observed.nodes,
                 created=manifest["metadata"]["creationTimestamp"],
-                output=manifest["metadata"].get("annotations", {}).get(OUTPUT_ANNOTATION),
+                output=output_of_job(manifest),
                 owner=owner_of(manifest),
             )
         )
