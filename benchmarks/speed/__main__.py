@@ -13,7 +13,7 @@ from benchmarks.speed.baseline import BaselineBench
 from benchmarks.speed.workloads import Bench
 
 NAMES = ["wnut-ner", "wikitext-mlm", "banking77-classify", "emobank-probe", "distillation", "scaling", "start-up"]
-NAMES += ["gsm8k-lora", "phoenix-t5"]
+NAMES += ["first-step", "gsm8k-lora", "phoenix-t5"]
 FOR_GPUS = ["bert-base"]
 
 
@@ -25,6 +25,12 @@ def main() -> None:
     arguments = parser.parse_args()
     if unknown := set(arguments.workloads) - {*NAMES, *FOR_GPUS}:
         parser.error(f"there is no workload {min(unknown)}")
+    names = arguments.workloads or NAMES + FOR_GPUS * torch.cuda.is_available()
+    if arguments.baseline:
+        comparable = [name for name in names if hasattr(BaselineBench, name.replace("-", "_"))]
+        if arguments.workloads and (others := set(names) - set(comparable)):
+            parser.error(f"--baseline has no workload {min(others)}")
+        names = comparable
     if arguments.baseline and not (arguments.baseline / "launcher").is_dir():
         parser.error(f"{arguments.baseline} is no checkout of podtrain")
     experiments = Path(os.environ.get("PODTRAIN_SHARED", "../shared"), "experiments").absolute()
@@ -36,7 +42,7 @@ def main() -> None:
         bench = Bench(experiments, Path(scratch), {"train.max_steps": arguments.steps} if arguments.steps else {})
         measurer = BaselineBench(bench, arguments.baseline.absolute()) if arguments.baseline else bench
         try:
-            for name in arguments.workloads or NAMES + FOR_GPUS * has_gpu:
+            for name in names:
                 print(f"Measuring {name}.", file=sys.stderr, flush=True)
                 getattr(measurer, name.replace("-", "_"))()
         finally:  # what was measured is not lost to a later failure

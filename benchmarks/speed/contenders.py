@@ -20,6 +20,7 @@ from train_entry.data.plan import BatchPlan, total_steps
 from train_entry.optim.schedules import warmup_steps
 from train_entry.runs.folder import RunFolder
 from train_entry.storage import Location
+from train_entry.supervision.torchrun import ALLOCATOR
 from train_entry.tasks.base import encode_split
 from train_entry.training.evaluation import Evaluator
 
@@ -91,10 +92,10 @@ class Workload:
         timed = {"logging.every_steps": 1, "validation.every_steps": self._steps}
         return podtrain(self._experiment(timed | dict(overrides or {})), procs, environment)
 
-    def peer(self, module: str, variant: str, environment: Mapping[str, str] | None = None) -> Contender:
+    def peer(self, module: str, variant: str) -> Contender:
         output = fresh_output(self.scratch)
         command = [sys.executable, "-m", f"benchmarks.speed.peers.{module}", self.start, output, variant]
-        return Contender(Runner(command, environment), output, is_podtrain=False)
+        return Contender(Runner(command, ALLOCATOR), output, is_podtrain=False)
 
     def yardstick(self) -> Contender:
         precision = {"fp32": "float32", "bf16": "bfloat16"}[self.task.experiment.train.precision]

@@ -10,6 +10,7 @@ from benchmarks.speed.contenders import Contender, Workload, fresh_output
 from benchmarks.speed.turns import Runner
 from train_entry import Draw
 from train_entry.models.sources import source_of
+from train_entry.supervision.torchrun import ALLOCATOR
 from train_entry.training.evaluation import Evaluator
 
 GROUPED = {"train_sampling_strategy": "group_by_length"}
@@ -21,7 +22,7 @@ class LanguageWorkload(Workload):
         output = fresh_output(self.scratch)
         module = "benchmarks.speed.peers.language_models"
         command = [sys.executable, "-m", module, self.start, output, json.dumps(settings)]
-        return Contender(Runner(command), output, is_podtrain=False)
+        return Contender(Runner(command, ALLOCATOR), output, is_podtrain=False)
 
     def trainer_in_parts(self, size: int, **settings: Any) -> Contender:
         """The same step as several smaller batches, which have less padding."""

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.speed.contenders import STEP, Contender, Workload, fresh_output, podtrain
+from benchmarks.speed.first_step import TINY_BERT, script_for, tiny_experiment
 from benchmarks.speed.language_models import GROUPED, LanguageWorkload
 from benchmarks.speed.report import Measured, Report
 from benchmarks.speed.turns import Runner, run_in_turn
@@ -34,7 +35,7 @@ class Bench:
     def wnut_ner(self) -> None:
         work, port = self.workload("wnut-ner"), _free_port()
         ours = work.podtrain({"checkpoint.every_steps": 100, "logging.prometheus_port": port})
-        bare = work.peer("plain_loop", "bare", ALLOCATOR)
+        bare = work.peer("plain_loop", "bare")
         with _scraping(port):
             results = self._train(work, {_OURS: ours, **_trainers(work), "bare loop": bare})
         self.report.add("wnut-ner", results, (_OURS, _DEFAULT), (_OURS, _TUNED), (_OURS, "bare loop"))
@@ -99,7 +100,7 @@ class Bench:
                 keys = {"model.type": head, "data.cache": cache, "output": fresh_output(self.scratch)}
                 experiment = load_experiment(self.experiments / "emobank-probe.yaml", keys)
                 script = [sys.executable, "-m", "benchmarks.speed.peers.sentence_probe"]
-                rounds.append((podtrain(experiment), Runner([*script, json.dumps(experiment.to_dict())])))
+                rounds.append((podtrain(experiment), Runner([*script, json.dumps(experiment.to_dict())], ALLOCATOR)))
                 run_in_turn([rounds[-1][0].runner, rounds[-1][1]])
             ours, peer = rounds[0]
             errors = ours.folder().status().best.value, float(peer.lines[-1][1].split()[1])
@@ -121,6 +122,15 @@ class Bench:
             run_in_turn(list(runners.values()))
         results = {name: Measured([each[name].seconds for each in rounds], "s") for name in commands}
         self.report.add("start-up", results, ("`--help`", "`import torch`"), ("`render`", "`import torch`"))
+
+    def first_step(self) -> None:
+        values, rounds = tiny_experiment(self.experiments.with_name("data") / "banking77", self.scratch, TINY_BERT), []
+        for _ in range(2 * ROUNDS + 1):
+            experiment = load_experiment(values, {"name": "first-step", "output": fresh_output(self.scratch)})
+            rounds.append({_OURS: podtrain(experiment).runner, "script": script_for(values)})
+            run_in_turn(list(rounds[-1].values()))
+        results = {name: Measured([each[name].times_of(STEP)[0] for each in rounds], "s") for name in rounds[0]}
+        self.report.add("first step", results, (_OURS, "script"))
 
     def workload(self, name: str, overrides: Mapping[str, Any] | None = None) -> Workload:
         return Workload(self.experiments / f"{name}.yaml", self.scratch, {**(overrides or {}), **self.overrides})
