@@ -21,6 +21,7 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.speed", description=__doc__)
     parser.add_argument("workloads", nargs="*", help=f"By default all: {', '.join(NAMES)}, and on a GPU bert-base.")
     parser.add_argument("--steps", type=int, help="Shortens the transformers' runs. Use a multiple of 150.")
+    parser.add_argument("--rounds", type=int, default=3, help="How often a whole command is timed.")
     parser.add_argument("--baseline", type=Path, metavar="CHECKOUT", help="Another podtrain, in place of the peers.")
     arguments = parser.parse_args()
     if unknown := set(arguments.workloads) - {*NAMES, *FOR_GPUS}:
@@ -39,7 +40,8 @@ def main() -> None:
 
     has_gpu = torch.cuda.is_available()
     with tempfile.TemporaryDirectory() as scratch:
-        bench = Bench(experiments, Path(scratch), {"train.max_steps": arguments.steps} if arguments.steps else {})
+        overrides = {"train.max_steps": arguments.steps} if arguments.steps else {}
+        bench = Bench(experiments, Path(scratch), overrides, arguments.rounds)
         measurer = BaselineBench(bench, arguments.baseline.absolute()) if arguments.baseline else bench
         try:
             for name in names:

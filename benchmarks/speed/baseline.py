@@ -7,7 +7,7 @@ from pathlib import Path
 from benchmarks.speed.contenders import STEP, Contender, fresh_output, podtrain
 from benchmarks.speed.report import Measured
 from benchmarks.speed.turns import Runner, run_in_turn
-from benchmarks.speed.workloads import ROUNDS, Bench
+from benchmarks.speed.workloads import Bench
 from train_entry import Trainer, load_experiment
 
 _OURS, _BASELINE = "podtrain", "baseline"
@@ -45,7 +45,8 @@ class BaselineBench:
     def emobank_probe(self) -> None:
         """Times the whole command, once to fill each version's cache, and then for further heads."""
         caches = {name: fresh_output(self.bench.scratch) for name in self._environments()}
-        for workload, head, count in (("emobank-probe", "single_linear", 1), ("second head", "double_linear", ROUNDS)):
+        heads = ("emobank-probe", "single_linear", 1), ("second head", "double_linear", self.bench.rounds)
+        for workload, head, count in heads:
             rounds = []
             for _ in range(count):
                 contenders = {}

@@ -135,7 +135,7 @@ class Workload:
         if task.experiment.task == "classification":
             return {"input_ids": batch.inputs.ids.tolist(), "labels": int(batch.labels)}
         labels = np.full(len(batch.inputs.tokens.ids), -100)
-        labels[batch.inputs.starts.numpy()] = batch.labels
+        labels[batch.inputs.starts] = batch.labels
         return {"input_ids": batch.inputs.tokens.ids.tolist(), "labels": labels.tolist()}
 
     def _arguments(self) -> dict[str, Any]:

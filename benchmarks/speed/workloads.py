@@ -20,8 +20,7 @@ from benchmarks.speed.turns import Runner, run_in_turn
 from train_entry import Trainer, load_experiment
 from train_entry.supervision.torchrun import ALLOCATOR
 
-ROUNDS = 3
-_OURS, _DEFAULT, _TUNED = "podtrain", "Trainer", "Trainer, tuned"
+_OURS, _TUNED = "podtrain", "Trainer, tuned"
 
 
 @dataclass
@@ -29,6 +28,7 @@ class Bench:
     experiments: Path
     scratch: Path
     overrides: dict[str, Any]
+    rounds: int
     report: Report = field(default_factory=Report)
     matmul_rates: list[float] = field(default_factory=list)
 
@@ -37,14 +37,14 @@ class Bench:
         ours = work.podtrain({"checkpoint.every_steps": 100, "logging.prometheus_port": port})
         bare = work.peer("plain_loop", "bare")
         with _scraping(port):
-            results = self._train(work, {_OURS: ours, **_trainers(work), "bare loop": bare})
-        self.report.add("wnut-ner", results, (_OURS, _DEFAULT), (_OURS, _TUNED), (_OURS, "bare loop"))
+            results = self._train(work, {_OURS: ours, _TUNED: _tuned_trainer(work), "bare loop": bare})
+        self.report.add("wnut-ner", results, (_OURS, _TUNED), (_OURS, "bare loop"))
 
     def wikitext_mlm(self) -> None:
-        self._against_trainers("wikitext-mlm", self.workload("wikitext-mlm"))
+        self._against_trainer("wikitext-mlm", self.workload("wikitext-mlm"))
 
     def banking77_classify(self) -> None:
-        self._against_trainers("banking77-classify", self.workload("banking77-classify"))
+        self._against_trainer("banking77-classify", self.workload("banking77-classify"))
 
     def gsm8k_lora(self) -> None:
         work = self.language_workload("gsm8k-lora")
@@ -64,7 +64,7 @@ class Bench:
 
     def bert_base(self) -> None:
         keys = {"model.pretrained": "google-bert/bert-base-uncased", "train.precision": "bf16", "optimizer.lr": 5e-5}
-        self._against_trainers("bert-base", self.workload("wnut-ner", keys))
+        self._against_trainer("bert-base", self.workload("wnut-ner", keys))
 
     def scaling(self) -> None:
         work = self.workload("wnut-ner", {"train.max_steps": 75, "train.device": "cpu"})
@@ -81,7 +81,8 @@ class Bench:
         Trainer(load_experiment(self.experiments / "banking77-classify.yaml", teacher)).fit()
         work = self.workload("banking77-distill", {"distill.teacher": teacher["output"]})
         rounds = [
-            {_OURS: work.podtrain(), "teacher at every step": work.peer("plain_loop", "teacher")} for _ in range(ROUNDS)
+            {_OURS: work.podtrain(), "teacher at every step": work.peer("plain_loop", "teacher")}
+            for _ in range(self.rounds)
         ]
         for contenders in rounds:
             run_in_turn([each.runner for each in contenders.values()], STEP)
@@ -93,7 +94,7 @@ class Bench:
 
     def emobank_probe(self) -> None:
         """The second head finds the first one's embeddings in the cache."""
-        caches = [fresh_output(self.scratch) for _ in range(ROUNDS)]
+        caches = [fresh_output(self.scratch) for _ in range(self.rounds)]
         for name, head in (("emobank-probe", "single_linear"), ("second head", "double_linear")):
             rounds = []
             for cache in caches:
@@ -117,7 +118,7 @@ class Bench:
             "`render`": [command, "render", Path(__file__).parents[2] / "deploy/example.yaml"],
             "`import torch`": [sys.executable, "-c", "import torch"],
         }
-        rounds = [{name: Runner(words) for name, words in commands.items()} for _ in range(5 * ROUNDS)]
+        rounds = [{name: Runner(words) for name, words in commands.items()} for _ in range(5 * self.rounds)]
         for runners in rounds:
             run_in_turn(list(runners.values()))
         results = {name: Measured([each[name].seconds for each in rounds], "s") for name in commands}
@@ -125,7 +126,7 @@ class Bench:
 
     def first_step(self) -> None:
         values, rounds = tiny_experiment(self.experiments.with_name("data") / "banking77", self.scratch, TINY_BERT), []
-        for _ in range(2 * ROUNDS + 1):
+        for _ in range(5 * self.rounds):
             experiment = load_experiment(values, {"name": "first-step", "output": fresh_output(self.scratch)})
             rounds.append({_OURS: podtrain(experiment).runner, "script": script_for(values)})
             run_in_turn(list(rounds[-1].values()))
@@ -139,9 +140,9 @@ class Bench:
         file = self.experiments.with_name("experiments-next") / f"{name}.yaml"
         return LanguageWorkload(file, self.scratch, {"validation.examples": 0} | self.overrides)
 
-    def _against_trainers(self, name: str, work: Workload) -> None:
-        results = self._train(work, {_OURS: work.podtrain(), **_trainers(work)})
-        self.report.add(name, results, (_OURS, _DEFAULT), (_OURS, _TUNED))
+    def _against_trainer(self, name: str, work: Workload) -> None:
+        results = self._train(work, {_OURS: work.podtrain(), _TUNED: _tuned_trainer(work)})
+        self.report.add(name, results, (_OURS, _TUNED))
 
     def _train(self, work: Workload, contenders: dict[str, Contender], counted_steps: int = 10) -> dict[str, Measured]:
         """The yardstick takes its turns among the contenders, so that it meets the same machine."""
@@ -160,8 +161,9 @@ class Bench:
         }
 
 
-def _trainers(work: Workload) -> dict[str, Contender]:
-    return {_DEFAULT: work.peer("hugging_face", "random"), _TUNED: work.peer("hugging_face", "group_by_length")}
+def _tuned_trainer(work: Workload) -> Contender:
+    """Trainer's default, batches that are not grouped by length, is slower on every workload."""
+    return work.peer("hugging_face", "group_by_length")
 
 
 def _free_port() -> int:

@@ -109,7 +109,7 @@ def seed_generators(device: torch.device, *purpose: int | str, exact: bool = Fal
 
 def to_device(value: Any, device: torch.device) -> Any:
     """Returns `value` with all its tensors on the device. A copy to a GPU does not block."""
-    return map_tensors(value, lambda tensor: tensor.to(device, non_blocking=device.type == "cuda"))
+    return map_tensors(value, lambda tensor: tensor.to(device, non_blocking=device.type != "cpu"))
 
 
 def map_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:

@@ -22,6 +22,8 @@ class Tokens:
     """The length of each sequence, (sequences,). It stays on the host."""
     types: Tensor | None = None
     """The token type ids, (tokens,), for pairs of texts."""
+    host_ids: np.ndarray | None = None
+    """The ids as an array that stays on the host, for code that reads them and would otherwise wait for a GPU."""
 
     @property
     def starts(self) -> np.ndarray:

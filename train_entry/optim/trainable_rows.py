@@ -42,19 +42,28 @@ class TrainableRows:
             table.grad = torch.sparse_coo_tensor(self.rows[None], self.weight.grad, table.shape, is_coalesced=True)
 
     def collect_gradient(self) -> None:
-        """Moves the table's sparse gradient into the dense gradient of the rows."""
+        """Moves the table's gradient into the dense gradient of the rows."""
         gradient, self.embedding.weight.grad = self.embedding.weight.grad, None
-        if gradient is not None and self.weight.grad is not None:
+        if gradient is None or self.weight.grad is None:
+            return
+        if gradient.is_sparse:
             gradient = gradient.coalesce()  # so that a micro-batch adds to each row once, in a fixed order
             self.weight.grad.index_add_(0, self._row_of_id[gradient.indices()[0]], gradient.values())
+        else:
+            of_rows = gradient.index_select(0, self.rows)
+            torch._assert_async(of_rows.count_nonzero() == gradient.count_nonzero(), "used_rows() left out an id")
+            self.weight.grad.add_(of_rows)
 
 
 @contextlib.contextmanager
 def collecting_gradients(tables: Sequence[TrainableRows]) -> Iterator[None]:
-    """Makes the tables' gradients sparse for one forward and backward pass, and then adds them to the rows'."""
+    """Wraps one forward and backward pass, after which it adds the tables' gradients to the rows'.
+
+    They are sparse only on CPU. On a GPU the size of a sparse tensor is something that the host must wait for.
+    """
     were_sparse = [table.embedding.sparse for table in tables]
     for table in tables:
-        table.embedding.sparse, table.embedding.weight.grad = True, None
+        table.embedding.sparse, table.embedding.weight.grad = table.weight.is_cpu, None
     try:
         yield
     finally:

@@ -104,8 +104,9 @@ def _shared_rows(tokens: Tokens) -> SharedRows | None:
     lengths, device = tokens.lengths, tokens.ids.device
     if len(lengths) < 2:
         return None
-    openings = tokens.ids[array_to_device(tokens.starts[:, None] + np.arange(lengths.min()), device)]
-    common = int((openings == openings[0]).all(0).cumprod(0).sum())
+    ids = tokens.ids.cpu().numpy() if tokens.host_ids is None else tokens.host_ids
+    openings = ids[tokens.starts[:, None] + np.arange(lengths.min())]
+    common = int((openings == openings[0]).all(0).cumprod().sum())
     if common < 2:
         return None
     offsets = concat_ranges(np.zeros_like(lengths), lengths)

@@ -1,6 +1,9 @@
 """Self-attention within each sequence of a packed batch."""
 
+import copy
 import functools
+from collections.abc import Callable
+from typing import Self
 
 import numpy as np
 import torch
@@ -17,16 +20,28 @@ MAX_PADDING = {"cpu": 160, "cuda": 4096}
 
 
 class PackedAttention:
-    """Attention over one packed batch. It keeps the batch's layouts, so that all layers share them.
+    """Attention over one packed batch. It keeps the batch's layouts, so that all layers share them."""
 
-    With `query_rows`, only the tokens at those indices have queries, in that order. All tokens have keys and values.
-    """
-
-    def __init__(self, lengths: np.ndarray, device: torch.device, query_rows: Tensor | None = None) -> None:
+    def __init__(self, lengths: np.ndarray, device: torch.device) -> None:
         self.lengths = lengths
         self.device = device
-        self.query_rows = query_rows
-        self._head_layouts: tuple[HeadLayout, HeadLayout] | None = None
+        self.query_rows: Tensor | None = None
+        self._keys = _Layouts(lambda: group_by_length(lengths, MAX_PADDING[device.type], device))
+        self._queries = self._keys
+
+    def with_queries_at(self, rows: Tensor) -> Self:
+        """Returns the attention in which only the tokens at `rows` have queries, in that order. All have keys."""
+
+        def layout() -> PaddedLayout:
+            """Has the same sequences in each group as that of the keys."""
+            sequence_of_query = np.searchsorted(self.lengths.cumsum(), rows.cpu().numpy(), side="right")
+            counts = np.bincount(sequence_of_query, minlength=len(self.lengths))
+            order = np.argsort(sequence_of_query, kind="stable")
+            return make_layout(self._keys.padded.groups, counts, self.device, order)
+
+        attention = copy.copy(self)
+        attention.query_rows, attention._queries = rows, _Layouts(layout)
+        return attention
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, dropout: nn.Dropout) -> Tensor:
         """Returns the attention output, in the shape of `query`. Each input is (tokens, heads, head_dim)."""
@@ -34,7 +49,8 @@ class PackedAttention:
         if self.query_rows is None and has_flash_kernel(query):
             return self._flash(query, key, value, dropout_p)
         if dropout_p and query.is_cpu:
-            return self._cpu_with_dropout(query, key, value, dropout_p)
+            layouts = self._queries.by_head(query), self._keys.by_head(query)
+            return attention_with_dropout(query, key, value, *layouts, dropout_p)
         return self._padded(query, key, value, dropout_p)
 
     def _flash(self, query: Tensor, key: Tensor, value: Tensor, dropout_p: float) -> Tensor:
@@ -46,17 +62,8 @@ class PackedAttention:
         )[0]
         return output
 
-    def _cpu_with_dropout(self, query: Tensor, key: Tensor, value: Tensor, dropout_p: float) -> Tensor:
-        if self._head_layouts is None:
-            heads = query.shape[1]
-            query_layout = key_layout = HeadLayout.from_padded(self._key_layout, heads, query.dtype)
-            if self.query_rows is not None:
-                query_layout = HeadLayout.from_padded(self._query_layout, heads, query.dtype)
-            self._head_layouts = query_layout, key_layout
-        return attention_with_dropout(query, key, value, *self._head_layouts, dropout_p)
-
     def _padded(self, query: Tensor, key: Tensor, value: Tensor, dropout_p: float) -> Tensor:
-        query_layout, key_layout = self._query_layout, self._key_layout
+        query_layout, key_layout = self._queries.padded, self._keys.padded
         groups = zip(query_layout.pad(query), key_layout.pad(key), key_layout.pad(value), key_layout.masks, strict=True)
         outputs = []
         for q, k, v, mask in groups:
@@ -70,18 +77,21 @@ class PackedAttention:
     def _cu_seqlens(self) -> Tensor:
         return array_to_device(np.append(0, self.lengths.cumsum()).astype(np.int32), self.device)
 
-    @functools.cached_property
-    def _key_layout(self) -> PaddedLayout:
-        return group_by_length(self.lengths, MAX_PADDING[self.device.type], self.device)
+
+class _Layouts:
+    """The padded forms of some tokens, each made when it is first needed."""
+
+    def __init__(self, make: Callable[[], PaddedLayout]) -> None:
+        self._make = make
+        self._by_head: HeadLayout | None = None
 
     @functools.cached_property
-    def _query_layout(self) -> PaddedLayout:
-        """The layout of the queries, which has the same sequences in each group as that of the keys."""
-        if self.query_rows is None:
-            return self._key_layout
-        sequence_of_query = np.searchsorted(self.lengths.cumsum(), self.query_rows.cpu().numpy(), side="right")
-        counts = np.bincount(sequence_of_query, minlength=len(self.lengths))
-        return make_layout(self._key_layout.groups, counts, self.device, np.argsort(sequence_of_query, kind="stable"))
+    def padded(self) -> PaddedLayout:
+        return self._make()
+
+    def by_head(self, like: Tensor) -> HeadLayout:
+        self._by_head = self._by_head or HeadLayout.from_padded(self.padded, like.shape[1], like.dtype)
+        return self._by_head
 
 
 def has_flash_kernel(query: Tensor) -> bool:

@@ -45,7 +45,7 @@ def packed_states(encoder: Any, tokens: Tokens, rows: Tensor | None = None) -> I
     attention = last_attention = PackedAttention(tokens.lengths, tokens.ids.device)
     # On a GPU all tokens keep their queries: sorting the rows into sequences would make the host wait.
     if rows is not None and rows.is_cpu and len(rows):
-        last_attention = PackedAttention(tokens.lengths, tokens.ids.device, rows)
+        last_attention = attention.with_queries_at(rows)
     states = _embed(encoder.embeddings, tokens)
     layers = packed_layers(encoder)
     yield states if layers or rows is None else states[rows]

@@ -66,7 +66,8 @@ class ShardSplit:
 
     def _tokens(self, name: str, rows: np.ndarray) -> Tokens:
         column = self.table[name]
-        return Tokens(torch.from_numpy(column.take(rows)), column.lengths[rows].astype(np.int64))
+        ids = column.take(rows)
+        return Tokens(torch.from_numpy(ids), column.lengths[rows].astype(np.int64), host_ids=ids)
 
 
 class CorpusSplit:
@@ -92,7 +93,7 @@ class CorpusSplit:
     def take(self, indices: np.ndarray) -> tuple[Tokens, np.ndarray]:
         """Returns the sequences at `indices`, and whether each of their tokens is a target, (tokens,)."""
         ids = np.concatenate(list(map(self.ids, indices.tolist())), dtype=np.int64)
-        tokens = Tokens(torch.from_numpy(ids), self.lengths[indices].astype(np.int64))
+        tokens = Tokens(torch.from_numpy(ids), self.lengths[indices].astype(np.int64), host_ids=ids)
         is_target = np.ones(len(ids), bool)
         is_target[tokens.starts] = False
         return tokens, is_target

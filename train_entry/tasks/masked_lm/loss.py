@@ -48,13 +48,14 @@ class _CrossEntropy(torch.autograd.Function):
         if weight.requires_grad and weight.grad is None:
             weight.grad = torch.zeros_like(weight)
         grad_features, grad_bias = weight[labels] * -grad_loss, torch.empty_like(bias)
-        # A block times its scale is its probabilities times `grad_loss`. The labels' terms are added apart.
+        # A block times its scale is its probabilities times `grad_loss`. The scale goes on the products' other
+        # factors, which are smaller, and the labels' terms are added apart.
         for number, (block, scale) in enumerate(zip(blocks, block_scales * grad_loss, strict=True)):
             rows = slice(number * BLOCK_SIZE, (number + 1) * BLOCK_SIZE)
-            grad_features.addmm_(block.mul_(scale), weight[rows])
-            torch.sum(block, 0, out=grad_bias[rows])
+            grad_features.addcmul_(block @ weight[rows], scale)
+            torch.mv(block.T, scale[:, 0], out=grad_bias[rows])
             if weight.requires_grad:
-                weight.grad[rows].addmm_(block.T, features)
+                weight.grad[rows].addmm_(block.T, features * scale)
         if weight.requires_grad:
             weight.grad.index_add_(0, labels, features * -grad_loss)
         return grad_features, None, grad_bias.index_add_(0, labels, -grad_loss.expand(len(labels))), None

@@ -19,6 +19,7 @@ from train_entry.errors import listed
 from train_entry.models.building import load_tokenizer
 from train_entry.models.forward import token_logits
 from train_entry.models.sources import ModelSource, source_of
+from train_entry.models.tokens import array_to_device, concat_ranges
 from train_entry.pod_contract import FIRST_RELEASE
 from train_entry.tasks.base import Examples, Statistics
 from train_entry.tasks.labelling import Batch, Encoded, LabellingTask
@@ -121,15 +122,15 @@ class Tagging(TaggingSpec, LabellingTask):
 
     def logits(self, model: Any, inputs: Words) -> Tensor:
         pooling = getattr(model.config, "word_pooling", "first")
-        if pooling == "first":
-            return token_logits(model, inputs.tokens, inputs.starts)[0]
-        if pooling == "last":
-            return token_logits(model, inputs.tokens, inputs.starts + inputs.lengths - 1)[0]
+        device, starts, lengths = inputs.tokens.ids.device, inputs.starts, inputs.lengths
+        if pooling in ("first", "last"):
+            rows = starts if pooling == "first" else starts + lengths - 1
+            return token_logits(model, inputs.tokens, array_to_device(rows, device))[0]
 
         # For each token of a word: the index of that word, and the token's offset within it.
-        word = torch.repeat_interleave(inputs.lengths)
-        offset = torch.arange(len(word), device=word.device) - (inputs.lengths.cumsum(0) - inputs.lengths)[word]
-        logits, states = token_logits(model, inputs.tokens, inputs.starts[word] + offset)
+        word = array_to_device(np.repeat(np.arange(len(lengths)), lengths), device)
+        offset = array_to_device(concat_ranges(np.zeros_like(lengths), lengths), device)
+        logits, states = token_logits(model, inputs.tokens, array_to_device(concat_ranges(starts, lengths), device))
         if pooling == "attention":
             scores = model.word_attention(states)[:, 0].float()
         else:

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from train_entry.data.columns import Arrays, Table, counted, ragged
 from train_entry.models.tokens import Sequences, Tokens, concat_ranges, special_tokens_around
@@ -20,9 +19,9 @@ class Words:
     """A batch of packed sequences, and where the words lie among its tokens."""
 
     tokens: Tokens
-    starts: Tensor
+    starts: np.ndarray
     """The index of each word's first token, (words,)."""
-    lengths: Tensor
+    lengths: np.ndarray
     """The number of tokens in each word, (words,)."""
 
     def parts(self, most_tokens: int) -> Iterator["Words"]:
@@ -107,7 +106,7 @@ def take_words(table: Table, indices: np.ndarray) -> Words:
     tokens = Tokens(torch.from_numpy(table["ids"].take(indices)), table["window_lengths"].take(indices))
     word_counts, lengths = table["word_starts"].lengths[indices], table["ids"].lengths[indices]
     starts = table["word_starts"].take(indices) + np.repeat(np.cumsum(lengths) - lengths, word_counts)
-    return Words(tokens, torch.from_numpy(starts), torch.from_numpy(table["word_lengths"].take(indices)))
+    return Words(tokens, starts, table["word_lengths"].take(indices))
 
 
 def drops_spaces(tokenizer: Any) -> bool:

@@ -17,6 +17,11 @@ def inputs(queries=None, width=3, **options):
     return [torch.randn(count, 2, width, requires_grad=True, **options) for count in counts]
 
 
+def attention_at(rows):
+    attend = PackedAttention(LENGTHS, torch.device("cpu"))
+    return attend.with_queries_at(torch.tensor(rows)) if rows else attend
+
+
 def one_by_one(queries, keys, values, lengths):
     parts = zip(*(each.transpose(0, 1).split(list(lengths), 1) for each in (queries, keys, values)), strict=True)
     return torch.cat([functional.scaled_dot_product_attention(*part) for part in parts], 1).transpose(0, 1)
@@ -35,8 +40,7 @@ def block_diagonal(query, key, value):
 def test_outputs_equal_the_formula(monkeypatch, rows, dropout_p):
     monkeypatch.setitem(attention.MAX_PADDING, "cpu", 2)
     query, key, value = inputs()
-    attend = PackedAttention(LENGTHS, torch.device("cpu"), rows and torch.tensor(rows))
-    found = attend(query[rows or slice(None)], key, value, torch.nn.Dropout(dropout_p))
+    found = attention_at(rows)(query[rows or slice(None)], key, value, torch.nn.Dropout(dropout_p))
     torch.testing.assert_close(found, block_diagonal(query, key, value)[rows or slice(None)])
 
 
@@ -46,9 +50,7 @@ def test_gradients_with_dropout_equal_finite_differences(rows, monkeypatch):
 
     def attend(*tensors):
         torch.manual_seed(1)
-        return PackedAttention(LENGTHS, torch.device("cpu"), rows and torch.tensor(rows))(
-            *tensors, torch.nn.Dropout(0.3)
-        )
+        return attention_at(rows)(*tensors, torch.nn.Dropout(0.3))
 
     assert torch.autograd.gradcheck(attend, inputs(rows and len(rows), dtype=torch.float64))
 
