@@ -3,19 +3,15 @@
 Usage: python -m tests.cluster.sandbox python -m benchmarks.first_step_in_pod
 """
 
-import contextlib
 import os
 import statistics
-import tempfile
 import time
-from pathlib import Path
 
 from benchmarks.speed.contenders import STEP
 from benchmarks.speed.first_step import script_for, tiny_experiment
-from tests.cluster.harness.bench import Bench, Job
+from tests.cluster.harness.bench import Bench, Job, bench_of_environment
 from tests.cluster.harness.polling import eventually
 from tests.cluster.harness.pretrained import download
-from tests.cluster.harness.settings import Settings
 from tests.support.shared import shared_path
 
 ROUNDS = 5
@@ -50,7 +46,5 @@ def main(bench: Bench) -> None:
 
 if __name__ == "__main__":
     os.environ["HF_HUB_OFFLINE"] = "1"  # the cluster has no route out
-    settings = Settings.from_environment()
-    os.environ["KUBECONFIG"] = settings.kubeconfig
-    with tempfile.TemporaryDirectory() as scratch, contextlib.closing(Bench(settings, Path(scratch))) as opened:
+    with bench_of_environment() as opened:
         main(opened)

@@ -3,21 +3,16 @@
 Usage: python -m tests.cluster.sandbox python -m benchmarks.listing
 """
 
-import contextlib
 import json
-import os
 import statistics
-import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from unittest import mock
 
 from launcher.actions.stored_runs import list_runs
 from launcher.manifests.kinds import KINDS
 from launcher.manifests.rendering import build_manifests
-from tests.cluster.harness.bench import Bench
-from tests.cluster.harness.settings import Settings
+from tests.cluster.harness.bench import Bench, bench_of_environment
 from tests.cluster.harness.verbs import job_of
 from tests.support.training import fit
 from train_entry import load_experiment
@@ -65,7 +60,5 @@ def main(bench: Bench) -> None:
 
 
 if __name__ == "__main__":
-    settings = Settings.from_environment()
-    os.environ["KUBECONFIG"] = settings.kubeconfig
-    with tempfile.TemporaryDirectory() as scratch, contextlib.closing(Bench(settings, Path(scratch))) as opened:
+    with bench_of_environment() as opened:
         main(opened)

@@ -5,6 +5,7 @@ Usage: python benchmarks/resume_memory.py
 
 import contextlib
 import json
+import os
 import random
 import re
 import subprocess
@@ -21,9 +22,11 @@ FEATURES, HIDDEN, PROCESSES, STEPS = 1000, 24_000, 2, 30
 def peaks_of_run(file: Path, steps: int, processes: int = PROCESSES, *settings: str) -> dict[int, float]:
     """Trains to `steps`, and returns each rank's peak resident memory in MB, as the kernel counts it."""
     command = [sys.executable, "-P", "-m", "launcher", "run", str(file), f"--procs={processes}"]
-    command += [f"--set={setting}" for setting in settings]
+    command += [f"--set={setting}" for setting in (*settings, f"train.max_steps={steps}")]
     peaks: dict[int, float] = {}
-    with subprocess.Popen([*command, f"--set=train.max_steps={steps}"], stdout=subprocess.DEVNULL) as run:
+    # A forked worker's peak would leave out the libraries that only torchrun has touched.
+    environment = os.environ | {"PODTRAIN_FORK": "0"}
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, env=environment) as run:
         while run.poll() is None:
             with contextlib.suppress(psutil.Error, OSError, TypeError):
                 for process in psutil.Process(run.pid).children(recursive=True):

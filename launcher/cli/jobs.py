@@ -101,7 +101,7 @@ def wait(
     with detach_on_interrupt():
         status = wait_for(locator(assignments, context, namespace), run, timeout)
     if as_json:
-        print(json.dumps(status.model_dump(mode="json", exclude={"format"})))
+        print(json.dumps(status.public_fields()))
     exit_with(status)
 
 

@@ -26,7 +26,7 @@ def status(
 
     current, pods = status_of(locator(assignments, context, namespace), run)
     if as_json:
-        print(json.dumps(current.model_dump(mode="json", exclude={"format"}) | {"pods": pods}))
+        print(json.dumps(current.public_fields() | {"pods": pods}))
         return
     best = current.best
     rows = {

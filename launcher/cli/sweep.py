@@ -74,7 +74,8 @@ def sweep(
         cells = [[table_cell(value, digits=6) for value in line] for line in lines]
         print_columns([["trial", "state", sweeper.base.validation.metric, *sweeper.config.space], *cells])
     if ranking[0]["state"] != "succeeded":
-        raise TrainingError(f"No trial succeeded. Trial {ranking[0]['trial']}: {ranking[0]['reason']}")
+        others = " but the controls" if any(row["state"] == "succeeded" for row in ranking) else ""
+        raise TrainingError(f"No trial{others} succeeded. Trial {ranking[0]['trial']}: {ranking[0]['reason']}")
     log.info(
         "The best model is in %s/model, and its experiment in %s.",
         ranking[0]["output"],

@@ -4,13 +4,15 @@ import os
 import re
 import signal
 import subprocess
+import time
 from pathlib import Path
 
 import psutil
 import pytest
+import torch
 
 from tests.support.cases import write_table
-from tests.support.processes import PODTRAIN, eventually, on_ranks, podtrain, write_experiment
+from tests.support.processes import PODTRAIN, eventually, on_ranks, podtrain, workers_of, write_experiment
 from tests.support.training import fit, folder_of, outcome_of
 from tests.support.troubled_task import line_experiment
 
@@ -34,8 +36,7 @@ class Running:
         return int(self.until(r"^step (\d+)/")[1])
 
     def workers(self):
-        family = psutil.Process(self.process.pid).children(recursive=True)
-        return {int(member.environ()["RANK"]): member for member in family if "RANK" in member.environ()}
+        return workers_of(self.process.pid)
 
     def end(self):
         self.said += self.process.stderr.read()
@@ -78,7 +79,7 @@ def test_every_kind_of_interruption_on_three_processes_leaves_no_trace(long_run,
     run = start(file, 3)
     run.until_training()
     assert "is being written by process" in podtrain("run", file, code=2).stderr
-    workers = run.workers().values()
+    workers = run.workers()
     run.process.kill()
     eventually(lambda: not any(w.is_running() and w.status() != psutil.STATUS_ZOMBIE for w in workers))
 
@@ -100,6 +101,18 @@ def test_a_frozen_rank_is_noticed_and_no_step_is_lost(long_run, tmp_path, start)
     run.workers()[1].suspend()
     run.until("Starting again .*rank 1 was frozen")
     assert int(run.until(r"Resuming from step (\d+)")[1]) >= step
+
+
+def test_a_killed_torchrun_is_started_again(long_run, tmp_path, start):
+    run = start(write_experiment(tmp_path, long_run), 1)
+    run.until_training()
+    (worker,) = run.workers()
+    supervisor = psutil.Process(run.process.pid)
+    supervisor.suspend()  # so that the worker has time to end by itself
+    worker.parent().kill()
+    time.sleep(2)
+    supervisor.resume()
+    run.until_training()
 
 
 def test_a_run_that_dies_every_time_gives_up_and_says_why(long_run, tmp_path, start):
@@ -182,3 +195,16 @@ def test_loading_that_outlasts_the_stall_limit_is_no_hang(tmp_path):
     values = line_experiment(tmp_path, "load slowly", 9, cluster={"max_failures": 1, "stall_seconds": 6})
     podtrain("run", write_experiment(tmp_path, values))
     assert folder_of(values["output"]).status().attempts == 1
+
+
+def test_workers_that_are_forked_and_workers_that_are_started_train_alike(make, tmp_path, start, monkeypatch):
+    """Beside a GPU, they are always started."""
+    values = make("probe") | {"logging": {"every_steps": 1}, "train": {"max_steps": 300, "batch_size": 8}}
+    for setting in ("1", "0"):
+        monkeypatch.setenv("PODTRAIN_FORK", setting)
+        run = start(write_experiment(tmp_path, values | {"output": str(tmp_path / setting)}), 2)
+        run.until_training()
+        is_forked = setting == "1" and not torch.cuda.is_available()
+        assert [worker.cmdline() == worker.parent().cmdline() for worker in run.workers()] == [is_forked] * 2
+        assert run.end() == 0, run.said
+    assert outcome_of(tmp_path / "1") == outcome_of(tmp_path / "0")

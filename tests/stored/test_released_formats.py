@@ -20,6 +20,7 @@ from tests.support.processes import podtrain
 from tests.support.sweeps import InProcess
 from tests.support.training import fit, folder_of, history, stop_at
 from train_entry import InputError, load_experiment
+from train_entry.commands.models import ModelRequest, find_model
 from train_entry.commands.prediction.parts import Parts, Plan
 from train_entry.runs.history import Lineage
 from train_entry.storage import Location
@@ -120,3 +121,11 @@ def test_going_back_in_a_released_run_is_not_refused_for_what_only_a_new_run_may
     (root / "classification/run.json").write_text(json.dumps(record))
     flags = ["--from-step", 4, "--set", f"{key}=multi_label_classification"]
     assert "Resuming from step 4" in podtrain("run", root / "classification.yaml", *flags).stderr
+
+
+def test_a_released_run_with_a_variable_that_now_counts_as_a_secret_still_gives_its_model(tmp_path):
+    run = shutil.copytree(STORED / "format-1", tmp_path / "stored") / "probe"
+    values = folder_of(run).experiment_values() | {"cluster": {"env": {"PGPASSWORD": "hunter2", "TZ": "UTC"}}}
+    (run / "experiment.yaml").write_text(json.dumps(values))
+    found = find_model(ModelRequest(run=str(run)), tmp_path / "model", labelled=False)
+    assert found.experiment.cluster_config.env == {"TZ": "UTC"}

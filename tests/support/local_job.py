@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 
 from tests.support.drill_task import drill_experiment
-from tests.support.processes import eventually, free_port
+from tests.support.processes import eventually, free_port, workers_of
 from tests.support.training import fit, folder_of, outcome_of
 from train_entry.config.document import merged
 
@@ -52,7 +52,7 @@ class LocalPod:
 
     def workers(self):
         with contextlib.suppress(psutil.Error):
-            return [process for process in self.processes() if "LOCAL_RANK" in process.environ()]
+            return workers_of(self.process.pid)
         return []
 
     def send_to_all(self, number):

@@ -12,6 +12,8 @@ import time
 import traceback
 import urllib.request
 
+import psutil
+
 from train_entry.config.document import dump_yaml
 
 PODTRAIN = [sys.executable, "-m", "launcher"]
@@ -45,6 +47,18 @@ def eventually(condition, seconds=180):
         assert time.monotonic() < deadline, "gave up waiting"
         time.sleep(0.05)
     return value
+
+
+def workers_of(supervisor_pid):
+    """Returns the children of a supervisor's torchrun, in the order of their ranks."""
+    children = psutil.Process(supervisor_pid).children()
+    workers = [
+        worker
+        for child in children
+        if "train_entry.commands.torchrun" in child.cmdline()
+        for worker in child.children()
+    ]
+    return sorted(workers, key=lambda worker: (worker.create_time(), worker.pid))
 
 
 def on_ranks(count, function, *arguments, per_node=None):

@@ -14,6 +14,7 @@ from pathlib import Path
 from train_entry.commands import worker
 from train_entry.console import log_to_stderr, treat_stdout_as_log
 from train_entry.gc_settings import collect_garbage_rarely
+from train_entry.storage.code_archive import inherited_folders
 from train_entry.tasks.registry import BUILT_IN, task_class
 
 
@@ -49,7 +50,7 @@ def _import_for_workers(task: str) -> None:
     importlib.import_module("train_entry.training.member")
     importlib.import_module("train_entry.training.trainer")
     importlib.import_module("torch._dynamo")  # every optimizer of torch's imports it
-    if task in BUILT_IN:
+    if task in BUILT_IN and not inherited_folders():  # which may hold the user's own copy of a library
         task_class(task)
     if "transformers" in sys.modules:
         importlib.import_module("transformers.modeling_utils")

@@ -29,9 +29,11 @@ def main(folder: Path) -> None:
     if channel.config.is_member:  # its torchrun knows only this node
         os.environ.update(RANK=str(rank), WORLD_SIZE=str(channel.config.processes))
     signals: list[int] = []
+    torchrun_pid = os.getppid()
 
     def on_signal(number: int, frame: object) -> None:
-        signals.append(number)
+        if os.getppid() == torchrun_pid:  # a forked worker gets SIGINT when torchrun dies, which is no eviction
+            signals.append(number)
         channel.request_stop()
 
     signal.signal(signal.SIGTERM, on_signal)

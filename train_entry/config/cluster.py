@@ -198,6 +198,11 @@ def _as_texts(values: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def refused_variables(env: dict[str, Any]) -> list[str]:
+    """Returns the names in a stored `cluster.env` that now count as secrets. The first release allowed more."""
+    return [name for name, value in env.items() if SECRET_NAME.search(name) or holds_credentials(str(value))]
+
+
 def _check_not_secret(name: str, value: object) -> None:
     if SECRET_NAME.search(name):
         raise ValueError(f"{name} is a secret. Put it in a Kubernetes Secret, and name that in cluster.secrets.")

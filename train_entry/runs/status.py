@@ -1,6 +1,6 @@
 """A run's status, as its attempts store it and `podtrain status` shows it."""
 
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from train_entry.storage.records import Message, Record, Value
 
@@ -55,6 +55,10 @@ class Status(Record):
     """The size of the run's files when they were last measured."""
     updated: float = 0
     """When the status was last written, in seconds since the Unix epoch."""
+
+    def public_fields(self) -> dict[str, Any]:
+        """Returns what `--json` prints, which leaves out the record's own bookkeeping."""
+        return self.model_dump(mode="json", exclude={"format", "useful_seconds", "counted_until", "stored_bytes"})
 
     def ended(self, state: State, reason: str | None, exit_code: int | None) -> Self:
         """Returns the status of this run once nothing trains any more."""

@@ -5,6 +5,8 @@ import json
 import os
 import secrets
 import sys
+import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -166,6 +168,15 @@ class Job:
         return eventually(
             lambda: job.kind.final_condition(job.get() or {}), f"the end of {self.name}", seconds, pause=1
         )
+
+
+@contextlib.contextmanager
+def bench_of_environment() -> Iterator[Bench]:
+    """Serves a benchmark, which has no fixtures."""
+    settings = Settings.from_environment()
+    os.environ["KUBECONFIG"] = settings.kubeconfig
+    with tempfile.TemporaryDirectory() as scratch, contextlib.closing(Bench(settings, Path(scratch))) as bench:
+        yield bench
 
 
 def _host_paths() -> list[str]:

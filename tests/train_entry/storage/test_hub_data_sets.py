@@ -12,6 +12,10 @@ import pytest
 from tests.support.data_sets import experiment_on, write_repository
 from tests.support.hub import StandInHub
 from train_entry import InputError, load_experiment
+from train_entry.commands.models import FoundModel
+from train_entry.commands.prediction.parts import Plan
+from train_entry.commands.prediction.work import Work
+from train_entry.config.section import DataPath
 from train_entry.data.files import class_labels, data_files
 from train_entry.data.token_files import TokenFile, token_prefixes
 from train_entry.errors import StorageError
@@ -19,7 +23,8 @@ from train_entry.runs.admission import admit
 from train_entry.runs.attempts import Owner
 from train_entry.runs.folder import RunFolder
 from train_entry.runs.identity import check_same_run, content_digest
-from train_entry.runs.pinning import with_pinned_data
+from train_entry.runs.model_card import ModelCard
+from train_entry.runs.pinning import pinned_path, with_pinned_data
 from train_entry.storage import Location, retry_policy
 from train_entry.tasks.registry import spec_of
 
@@ -99,6 +104,26 @@ def train(values):
     with Trainer(values) as trainer:
         step = trainer.step().step
     return step, RunFolder(Location(values["output"])).record().revisions
+
+
+def planned_prediction(folder, address, is_flag):
+    """Returns what the launcher hands to the processes of `predict --output`, for --data or for the run's split."""
+    experiment = with_pinned_data(experiment_on(folder / "run", train=folder / "first" if is_flag else address), {})
+    data = pinned_path(DataPath(address), {}) if is_flag else None
+    card = ModelCard(experiment={}, revisions={}, first_version="0.2.0")
+    work = Work.of(FoundModel(experiment, card, folder, data, "train"), Location("out.csv"), Plan.of([], 1), None)
+    return work.model_dump(mode="json"), experiment.to_dict()
+
+
+def texts_to_predict(work, values):
+    return [example.row["text"] for example in Work.model_validate(work).found(values).examples(labelled=False)]
+
+
+@pytest.mark.parametrize("is_flag", [False, True])
+def test_a_prediction_keeps_the_commit_that_it_was_planned_on(hub, node, tmp_path, is_flag):
+    planned = node(planned_prediction, tmp_path, f"{hub.address}#train", is_flag)
+    hub.publish(hub.name, write_repository(tmp_path / "second", ["data/train-new.csv"]))
+    assert node(texts_to_predict, *planned) == [FILES[0]]
 
 
 def test_a_trainer_resumes_on_its_first_commit(hub, node, make, tmp_path):

@@ -16,6 +16,7 @@ from train_entry.loading import load_experiment
 from train_entry.runs.identity import content_digest, data_identity, model_identity
 from train_entry.runs.inputs import canonical_url
 from train_entry.runs.model_card import ModelCard
+from train_entry.runs.pinning import data_commits, pinned_path, with_pinned_data
 from train_entry.storage import Location
 from train_entry.storage.cache import local_folder
 from train_entry.storage.records import Value
@@ -38,9 +39,14 @@ class Work(Value):
     data: str | None
     split: str
     device: Any = None
+    data_commits: dict[str, str] = {}
+    """The commit of each data set on the hub that the plan was made from."""
 
     @classmethod
     def of(cls, found: FoundModel, output: Location, plan: Plan, device: Any) -> Self:
+        commits = data_commits(found.experiment)
+        if found.data:
+            pinned_path(found.data, commits)
         return cls(
             output=output.url,
             endpoint=output.endpoint,
@@ -51,14 +57,15 @@ class Work(Value):
             data=found.data and found.data.escaped(),
             split=found.split,
             device=device,
+            data_commits=commits,
         )
 
     def found(self, values: dict[str, Any]) -> FoundModel:
         """Returns the model and its data again. `values` are the experiment's."""
-        experiment = load_experiment(values)
+        experiment = with_pinned_data(load_experiment(values), self.data_commits)
         endpoint = experiment.storage.endpoint_url
         source = ModelPath(self.model, endpoint) if self.is_pretrained else _local_model(Location(self.model, endpoint))
-        data = DataPath(self.data).resolved(None, endpoint) if self.data else None
+        data = pinned_path(DataPath(self.data).resolved(None, endpoint), dict(self.data_commits)) if self.data else None
         return FoundModel(experiment, self.card, source, data, self.split)
 
 
@@ -74,7 +81,7 @@ def plan_prediction(found: FoundModel, output: Location, overwrite: bool) -> Pla
     if isinstance(source, ModelPath):
         model: Any = model_identity(source, found.card.revisions, "--model")
     else:
-        model = content_digest([Location(str(file)) for file in sorted(source.iterdir()) if file.is_file()])
+        model = content_digest([Location(str(file)) for file in sorted(source.rglob("*")) if file.is_file()])
     sections = {name: values.get(name) for name in ("seed", "model", "data", "validation")}
     paths = {dotted(named.key) for named in found.experiment.inputs()} | {"data.cache"}
     keys = {key: value for key, value in flattened(sections) if key not in paths}

@@ -24,6 +24,7 @@ from train_entry.tasks import number_metrics
 from train_entry.tasks.base import Draw, Examples, Splits, Statistics, Task, load_weights
 from train_entry.tasks.controls import shuffled_examples, start_head
 from train_entry.tasks.criteria import check_takes_labels, own_criterion
+from train_entry.tasks.encoded import EncodedSplit
 from train_entry.tasks.label_choice import AnyLabels, OneLabel
 from train_entry.tasks.number_targets import target_means
 from train_entry.tasks.probe.embedding import Embedder
@@ -47,18 +48,14 @@ class Shape(Record):
 
 
 @dataclass(frozen=True)
-class Encoded:
+class Encoded(EncodedSplit):
     """A split as a table with the targets, and the input vectors, (examples, width)."""
 
-    encoding: Encoding
     label_ids: np.ndarray
     """For each code in the column `labels`, the label's id."""
     donors: np.ndarray | None
     """With shuffled labels, the example whose targets each one gets."""
     vectors: Column | None = None
-
-    def __len__(self) -> int:
-        return len(self.encoding.table)
 
 
 class Head(nn.Module):
@@ -164,7 +161,7 @@ class Probe(ProbeSpec, Task):
         if self.data_keys.text_pair:
             first, second = vectors.unbind(1)
             vectors = torch.cat([first, second, (first - second).abs(), first * second], dim=1)
-        table, rows = data.encoding.table, draw.indices if data.donors is None else data.donors[draw.indices]
+        table, rows = data.table, draw.indices if data.donors is None else data.donors[draw.indices]
         if not self.classifies:
             return vectors, torch.from_numpy(table["targets"].take(rows))
         ids = data.label_ids[table["labels"].take(rows)]
