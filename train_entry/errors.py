@@ -1,6 +1,8 @@
 """The failures that are reported as one message, without a traceback, and the functions that word such messages."""
 
 import difflib
+import signal
+import sys
 from collections.abc import Iterable
 
 from train_entry.redaction import without_secrets
@@ -81,3 +83,8 @@ def whole_text(error: BaseException) -> str:
 def missing_extra(what: str, extra: str) -> InputError:
     """Returns the error that says that `what` needs one of podtrain's optional extras, and how to install it."""
     return InputError(f'{what} needs an extra package. In a podtrain checkout, run: pip install ".[{extra}]"')
+
+
+def exit_on_sigterm() -> None:
+    """Makes SIGTERM leave through every `with` block, so that temporary files and child processes go."""
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))

@@ -1,7 +1,5 @@
 """Defines the verbs that use a run's model or one of its checkpoints."""
 
-import signal
-import sys
 from dataclasses import replace
 from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated, Any
@@ -22,7 +20,7 @@ from launcher.cli.options import (
     overrides,
 )
 from train_entry.console import log, print_columns
-from train_entry.errors import InputError, quoted
+from train_entry.errors import InputError, exit_on_sigterm, quoted
 
 if TYPE_CHECKING:
     from launcher.actions.locating import Locator
@@ -108,7 +106,7 @@ def predict(
     from train_entry.commands.prediction.work import Work, plan_prediction
     from train_entry.storage.scratch import scratch_folder
 
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    exit_on_sigterm()
     file = run_locator.with_endpoint(output)
     format_of(file)
     with scratch_folder() as scratch:

@@ -1,8 +1,6 @@
 """Defines the `sweep` verb."""
 
 import json
-import signal
-import sys
 from collections.abc import Mapping
 from typing import Annotated, Any
 
@@ -11,7 +9,7 @@ import typer
 from launcher.cli.compare import TableFormat, print_table
 from launcher.cli.options import Assignments, ExperimentFile, Force, Json, KubeContext, Namespace, overrides
 from train_entry.console import log, print_columns
-from train_entry.errors import InputError, TrainingError
+from train_entry.errors import InputError, TrainingError, exit_on_sigterm
 
 verbs = typer.Typer()
 
@@ -61,7 +59,7 @@ def sweep(
 
     guard.check_run(RunFolder(load({}).output))
     sweeper = Sweeper(load, guard.user if site.is_guarded else None)
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    exit_on_sigterm()
     sweeper.run(ClusterRunner(cluster, guard) if on_cluster else LocalRunner(procs, sweeper.config.parallel, force))
     ranking = sweeper.ranking()
     if as_json:

@@ -137,9 +137,18 @@ def test_a_hang_is_noticed(long_run, tmp_path, start):
     assert "no progress for 15 s" in run.said
 
 
+def test_sigterm_during_the_checks_leaves_no_process_and_no_temporary_folder(long_run, tmp_path, start):
+    run = start(write_experiment(tmp_path, long_run), 2)
+    (torchrun,) = eventually(lambda: psutil.Process(run.process.pid).children())
+    folder = Path(eventually(lambda: "train_entry.commands.torchrun" in (words := torchrun.cmdline()) and words)[-2])
+    run.process.terminate()
+    assert run.end() == 143
+    assert not torchrun.is_running() and not folder.exists()
+
+
 def test_sigterm_during_start_up_stops_without_a_failure(long_run, tmp_path, start):
     run = start(write_experiment(tmp_path, long_run), 2)
-    eventually(lambda: psutil.Process(run.process.pid).children())
+    eventually(lambda: folder_of(long_run["output"]).status())
     run.process.terminate()
     assert run.end() == 143
     assert "Plan:" not in run.said and folder_of(long_run["output"]).status().state == "stopped"

@@ -1,19 +1,18 @@
 """The main function of the verbs that need torch, which the launcher starts as processes of their own."""
 
 import json
-import signal
 import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 from train_entry.console import discard_stdout, log, log_to_stderr
-from train_entry.errors import PodtrainError
+from train_entry.errors import PodtrainError, exit_on_sigterm
 
 
 def serve_request(serve: Callable[[dict[str, Any]], None]) -> NoReturn:
     """Calls `serve` with the JSON request in the first argument, and exits with the code of any error."""
     log_to_stderr()
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))  # so that temporary files go
+    exit_on_sigterm()
     try:
         serve(json.loads(sys.argv[1]))
         sys.stdout.flush()
