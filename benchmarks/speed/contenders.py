@@ -92,10 +92,10 @@ class Workload:
         timed = {"logging.every_steps": 1, "validation.every_steps": self._steps}
         return podtrain(self._experiment(timed | dict(overrides or {})), procs, environment)
 
-    def peer(self, module: str, variant: str) -> Contender:
+    def peer(self, module: str, variant: str, environment: Mapping[str, str] | None = None) -> Contender:
         output = fresh_output(self.scratch)
         command = [sys.executable, "-m", f"benchmarks.speed.peers.{module}", self.start, output, variant]
-        return Contender(Runner(command, ALLOCATOR), output, is_podtrain=False)
+        return Contender(Runner(command, {**ALLOCATOR, **(environment or {})}), output, is_podtrain=False)
 
     def yardstick(self) -> Contender:
         precision = {"fp32": "float32", "bf16": "bfloat16"}[self.task.experiment.train.precision]

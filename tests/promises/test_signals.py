@@ -17,6 +17,13 @@ from tests.support.training import fit, folder_of, outcome_of
 from tests.support.troubled_task import line_experiment
 
 
+def has_ended(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
 class Running:
     def __init__(self, file, procs):
         command = [*PODTRAIN, "run", file, "--procs", str(procs)]
@@ -81,7 +88,7 @@ def test_every_kind_of_interruption_on_three_processes_leaves_no_trace(long_run,
     assert "is being written by process" in podtrain("run", file, code=2).stderr
     workers = run.workers()
     run.process.kill()
-    eventually(lambda: not any(w.is_running() and w.status() != psutil.STATUS_ZOMBIE for w in workers))
+    eventually(lambda: all(map(has_ended, workers)))
 
     run = start(file, 3)  # takes over the dead run's claim at once
     run.until_training()
@@ -113,6 +120,26 @@ def test_a_killed_torchrun_is_started_again(long_run, tmp_path, start):
     time.sleep(2)
     supervisor.resume()
     run.until_training()
+
+
+def test_torchrun_does_not_outlive_a_supervisor_that_is_killed_after_the_workers_have_ended(long_run, tmp_path, start):
+    run = start(write_experiment(tmp_path, long_run), 1)
+    run.until_training()
+    (worker,), supervisor = run.workers(), psutil.Process(run.process.pid)
+    torchrun = worker.parent()
+    supervisor.suspend()
+    worker.terminate()
+    eventually(lambda: has_ended(worker))
+    supervisor.kill()
+    eventually(lambda: has_ended(torchrun), seconds=20)
+
+
+@pytest.mark.long
+def test_workers_are_not_forked_for_an_experiment_that_asks_for_gpus(long_run, tmp_path, start):
+    """A forked worker could not say why a GPU does not work."""
+    run = start(write_experiment(tmp_path, long_run | {"cluster": {"gpus": 1}}), 1)
+    run.until_training()
+    assert "train_entry.commands.worker" in run.workers()[0].cmdline()
 
 
 def test_a_run_that_dies_every_time_gives_up_and_says_why(long_run, tmp_path, start):

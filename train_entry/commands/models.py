@@ -113,6 +113,8 @@ def _pretrained(request: ModelRequest) -> tuple[Experiment, ModelCard, ModelPath
     for key, value in {"model": {"pretrained": request.model} | kept, "distill": None}.items():
         document.override(key, value)
     experiment = build_experiment(document, base)
+    if not request.data:
+        experiment = with_pinned_data(experiment, {})
     path = spec_of(experiment).model_keys.pretrained
     revision = request.overrides.get("model.revision")
     revisions = {path.url: hub_commit(path.url, revision, "--model")} if path.on_hub else {}

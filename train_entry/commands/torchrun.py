@@ -9,6 +9,8 @@ import importlib
 import os
 import socket
 import sys
+import threading
+import time
 from pathlib import Path
 
 from train_entry.commands import worker
@@ -21,6 +23,7 @@ from train_entry.tasks.registry import BUILT_IN, task_class
 def main(folder: Path, task: str) -> None:
     """Runs until the workers have ended. `folder` is the one through which the supervisor talks to them."""
     collect_garbage_rarely()
+    threading.Thread(target=_exit_with_supervisor, args=[os.getppid()], daemon=True).start()
     log_to_stderr()  # first, since libraries keep the stream that they find when they are imported
     treat_stdout_as_log()
     import torch.distributed.run
@@ -37,6 +40,13 @@ def main(folder: Path, task: str) -> None:
         options = ["--nnodes=1", f"--nproc-per-node={workers}", "--max-restarts=0", f"--log-dir={folder / 'torchrun'}"]
         options += ["--rdzv-backend=static", "--master-addr=127.0.0.1", f"--master-port={_free_port()}"]
         torch.distributed.run.main([*options, *program, str(folder)])
+
+
+def _exit_with_supervisor(supervisor_pid: int) -> None:
+    """torchrun does not notice that forked workers have ended well, and would stay if no supervisor killed it."""
+    while os.getppid() == supervisor_pid:
+        time.sleep(1)
+    os._exit(1)
 
 
 def _free_port() -> int:

@@ -12,7 +12,6 @@ from typing import Self
 import psutil
 
 from train_entry.config.experiment import Experiment
-from train_entry.config.loop import Train
 from train_entry.runs.outcome import Outcome, most_telling
 from train_entry.storage.scratch import scratch_folder
 from train_entry.supervision.activity import ActivityMonitor
@@ -60,7 +59,7 @@ class Torchrun:
                 # In a session of its own, so that Ctrl-C reaches only the supervisor.
                 process = subprocess.Popen(
                     [sys.executable, "-uP", "-m", "train_entry.commands.torchrun", folder, experiment.task],
-                    env=_environment(topology, experiment.train) | nccl_variables,
+                    env=_environment(topology, experiment) | nccl_variables,
                     stdin=subprocess.PIPE,
                     stdout=output,
                     stderr=output,
@@ -195,7 +194,8 @@ def _state(pid: int) -> str:
         return psutil.STATUS_ZOMBIE
 
 
-def _environment(topology: Topology, train: Train) -> dict[str, str]:
+def _environment(topology: Topology, experiment: Experiment) -> dict[str, str]:
+    train = experiment.train
     allocator, threads = ALLOCATOR if train.shard == "none" else SHARDED_ALLOCATOR, train.thread_count
     environment = allocator | {name: value for name, value in os.environ.items() if not name.startswith("PET_")}
     cores = environment.setdefault("OMP_NUM_THREADS", str(threads_for_each(topology.procs)))
@@ -205,6 +205,8 @@ def _environment(topology: Topology, train: Train) -> dict[str, str]:
     # NCCL's watchdog would end a process whose peer has died. Its collective raises instead, and podtrain aborts it.
     environment.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0")
     environment.setdefault("TORCH_NCCL_RETHROW_CUDA_ERRORS", "0")
+    if experiment.cluster_config.asks_for_gpus:  # if they do not work, a forked worker would blame the fork
+        environment["PODTRAIN_FORK"] = "0"
     if topology.nodes == 1 and sys.platform == "linux":
         environment.setdefault("GLOO_SOCKET_IFNAME", "lo")
     return environment

@@ -6,16 +6,17 @@ import os
 import struct
 import time
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
 import pytest
 
 from tests.support.data_sets import experiment_on, write_repository
 from tests.support.hub import StandInHub
+from tests.support.processes import write_experiment
 from train_entry import InputError, load_experiment
-from train_entry.commands.models import FoundModel
+from train_entry.commands.models import ModelRequest, find_model
 from train_entry.commands.prediction.parts import Plan
 from train_entry.commands.prediction.work import Work
-from train_entry.config.section import DataPath
 from train_entry.data.files import class_labels, data_files
 from train_entry.data.token_files import TokenFile, token_prefixes
 from train_entry.errors import StorageError
@@ -23,8 +24,7 @@ from train_entry.runs.admission import admit
 from train_entry.runs.attempts import Owner
 from train_entry.runs.folder import RunFolder
 from train_entry.runs.identity import check_same_run, content_digest
-from train_entry.runs.model_card import ModelCard
-from train_entry.runs.pinning import pinned_path, with_pinned_data
+from train_entry.runs.pinning import with_pinned_data
 from train_entry.storage import Location, retry_policy
 from train_entry.tasks.registry import spec_of
 
@@ -107,12 +107,13 @@ def train(values):
 
 
 def planned_prediction(folder, address, is_flag):
-    """Returns what the launcher hands to the processes of `predict --output`, for --data or for the run's split."""
-    experiment = with_pinned_data(experiment_on(folder / "run", train=folder / "first" if is_flag else address), {})
-    data = pinned_path(DataPath(address), {}) if is_flag else None
-    card = ModelCard(experiment={}, revisions={}, first_version="0.2.0")
-    work = Work.of(FoundModel(experiment, card, folder, data, "train"), Location("out.csv"), Plan.of([], 1), None)
-    return work.model_dump(mode="json"), experiment.to_dict()
+    """Returns what the launcher hands to the processes of `predict --output`, for --data or for the file's split."""
+    file = write_experiment(folder, experiment_on(train=folder / "first" if is_flag else address).to_dict())
+    model = Path(__file__).parents[2] / "stored/format-1/bert"
+    request = ModelRequest(run=str(file), model=str(model), data=address if is_flag else None, split="train")
+    found = find_model(request, folder / "model", labelled=False)
+    work = Work.of(found, Location("out.csv"), Plan.of([], 1), None)
+    return work.model_dump(mode="json"), found.experiment.to_dict()
 
 
 def texts_to_predict(work, values):
