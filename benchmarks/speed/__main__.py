@@ -20,7 +20,7 @@ FOR_GPUS = ["bert-base"]
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.speed", description=__doc__)
     parser.add_argument("workloads", nargs="*", help=f"By default all: {', '.join(NAMES)}, and on a GPU bert-base.")
-    parser.add_argument("--steps", type=int, help="Shortens the transformers' runs. The tables use 150 and 12.")
+    parser.add_argument("--steps", type=int, help="Shortens the runs: a multiple of 150, or 12 for gsm8k-lora.")
     parser.add_argument("--rounds", type=int, default=3, help="How often a whole command is timed.")
     parser.add_argument("--baseline", type=Path, metavar="CHECKOUT", help="Another podtrain, in place of the peers.")
     arguments = parser.parse_args()
