@@ -9,7 +9,7 @@ optimizer: {type: adamw, lr: 1e-3}
 validation: {metric: accuracy}
 cluster:
   kind: job
-  image: registry.example.org/podtrain:0.2.0
+  image: registry.example.org/podtrain:0.3.0
   nodes: 2
   cpu: 2
   memory: 4Gi

@@ -24,6 +24,6 @@ LIVENESS_PATH = "/favicon.ico"
 """The one path that prometheus_client answers without collecting, so that a probe is not taken for a scrape."""
 TERMINATION_LOG = "/dev/termination-log"
 
-VERSION = "0.2.0"
+VERSION = "0.3.0"
 FIRST_RELEASE = "0.1.0"
 """The version that is assumed for a stored record that names none."""
