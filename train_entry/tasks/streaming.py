@@ -14,7 +14,7 @@ from train_entry.storage import Location
 from train_entry.storage.cache import remembered_digest
 from train_entry.tasks.base import Splits, TaskSpec
 
-READER_VERSION = 1
+READER_VERSION = 2
 """Part of every cache key. Raise it with any change to the examples that a file gives, or to how they are encoded."""
 
 _SPLIT_KEYS = {"train", "val", "test", "split_column", "val_fraction", "split_seed"}
