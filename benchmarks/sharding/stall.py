@@ -6,6 +6,7 @@ Usage: torchrun -m benchmarks.sharding.stall EXPERIMENT URL
 import sys
 import time
 
+import torch
 import torch.distributed as dist
 
 from train_entry import Trainer, load_experiment
@@ -15,10 +16,10 @@ ROUNDS = 2
 
 def report_stall(name: str, seconds: float) -> None:
     """Prints the longest of the ranks' times, since the next step waits for all of them."""
-    each = [0.0] * dist.get_world_size()
-    dist.all_gather_object(each, seconds)
+    longest = torch.tensor(seconds)
+    dist.all_reduce(longest, dist.ReduceOp.MAX)
     if dist.get_rank() == 0:
-        print(f"stall of {name}: {max(each):.2f} s", flush=True)
+        print(f"stall of {name}: {float(longest):.2f} s", flush=True)
 
 
 def main(file: str, url: str) -> None:

@@ -44,7 +44,7 @@ class BestCopy:
             return None
         own = self.folder if self.export == export else None
         lacks = ranks.local_rank == 0 and own is None
-        states = ranks.all_gather_object((own is not None, lacks))
+        states = ranks.all_gather_values((own is not None, lacks))
         holders = [rank for rank, (has, _) in enumerate(states) if has]
         if not holders or not any(lacks for _, lacks in states):
             return own

@@ -85,11 +85,11 @@ class Checkpointer:
             self._piece_writer.queue.close(wait=False)
             self._piece_writer = None
         # A group may break when only some of a copy's ranks have come to a checkpoint.
-        if len(set(self._strategy.shards.all_gather_object(self._last_queued))) > 1:
+        if len(set(self._strategy.shards.all_gather_values(self._last_queued))) > 1:
             self._never_whole = self._last_queued
         if self._base:  # its weights are not sent, so nothing else would show a difference
             record = self._base.record
-            if len(set(ranks.all_gather_object(record.commit or record.content))) > 1:
+            if len(set(ranks.all_gather_values(record.commit or record.content))) > 1:
                 raise InputError(
                     f"The processes have loaded different versions of the base model, {record.name}. "
                     "Start again once it is the same on every node."

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from train_entry.checkpointing.state import flatten_state, named_weights, unflatten_state
 from train_entry.checkpointing.tensor_file import TensorSpec
 from train_entry.distributed.ranks import Ranks
+from train_entry.errors import PeerLost, quoted
 
 _FILE_CHUNK = 64 << 20
 
@@ -50,6 +51,8 @@ def broadcast_folder(source_folder: Path | None, target: Path | None, ranks: Ran
     files = sorted(path for path in source_folder.rglob("*") if path.is_file()) if source_folder else []
     sizes = {file.relative_to(source_folder or "").as_posix(): file.stat().st_size for file in files}
     for name, size in ranks.broadcast_json(sizes, source).items():
+        if Path(name).is_absolute() or ".." in Path(name).parts:
+            raise PeerLost(f"rank {source} sent the file {quoted(name)}, which lies outside the model's folder")
         if target:
             (target / name).parent.mkdir(parents=True, exist_ok=True)
             (target / name).touch()

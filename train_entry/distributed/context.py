@@ -89,7 +89,7 @@ class Context:
                 if self.should_stop():
                     break
                 own.append(compute(batches[index]))
-        by_rank = self.ranks.all_gather_object(own)
+        by_rank = self.ranks.all_gather_values(own)
         if sum(map(len, by_rank)) < len(batches):
             raise Stopped("stopped on request")
         return (by_rank[index % len(by_rank)][index // len(by_rank)] for index in range(len(batches)))

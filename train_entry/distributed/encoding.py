@@ -85,7 +85,7 @@ class Encoding:
         wanted, count = files[0], len(self._sizes)
         shards = {number: arrays for number in wanted.numbers() if (arrays := self._read(wanted, number))}
         missing = [number for number in range(count) if number not in shards]
-        lacking = sorted({number for each in ranks.all_gather_object(missing) for number in each})
+        lacking = sorted({number for each in ranks.all_gather_values(missing) for number in each})
         if not lacking:
             return Table([shards[number] for number in range(count)])
         if (whole := self._encoder.stored_whole()) is not None:
@@ -103,7 +103,7 @@ class Encoding:
                 self._encode_shards(files, set(own if is_first_round else missing))
             except Stopped:
                 is_stopped = True
-            if any(ranks.all_gather_object(is_stopped)):
+            if any(ranks.all_gather_values(is_stopped)):
                 raise Stopped("stopped on request")
             shards |= {number: arrays for number in missing if (arrays := self._read(wanted, number))}
             missing = [number for number in missing if number not in shards]

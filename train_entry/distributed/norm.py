@@ -32,7 +32,7 @@ def exact_norm(tensors: Sequence[Tensor], ranks: Ranks) -> float:
     """
     tensors = [values for values in tensors if values.numel()]
     bounds = [abs(float(bound)) for values in tensors for bound in values.aminmax()]
-    largest = _largest(ranks.all_gather_object(_largest(bounds)))
+    largest = _largest(ranks.all_gather_values(_largest(bounds)))
     if not (largest and math.isfinite(largest)):
         return largest
     scale = 2.0 ** min(_HALF_BITS - math.frexp(largest)[1], 126)
@@ -40,7 +40,7 @@ def exact_norm(tensors: Sequence[Tensor], ranks: Ranks) -> float:
     for values in tensors:
         sums = [(chunk * scale).square_().round_().long().sum() for chunk in values.split(_CHUNK[values.device.type])]
         total += sum(torch.stack(sums).tolist())
-    return math.sqrt(sum(ranks.all_gather_object(total))) / scale
+    return math.sqrt(sum(ranks.all_gather_values(total))) / scale
 
 
 def _largest(numbers: Sequence[float]) -> float:

@@ -12,12 +12,14 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from train_entry.distributed import values
 from train_entry.errors import PeerLost, whole_text
 
 T = TypeVar("T")
 
 _ABORT_TAG = 0x7AB0
 _CONNECTING = timedelta(seconds=60)
+_SHORT_BYTES = 248
 
 
 class Pending:
@@ -176,14 +178,25 @@ class Ranks:
         """Runs `action` on rank 0 alone, and returns its result, as JSON values, on every rank."""
         return self.broadcast_json(action() if self.is_main else None)
 
-    def all_gather_object(self, value: T) -> list[T]:
-        """Returns every rank's value, in the order of the ranks."""
+    def all_gather_values(self, value: T) -> list[T]:
+        """Returns every rank's value, in the order of the ranks. It may hold only what `values.encode` takes."""
         if self.world_size == 1:
             return [value]
-        values: list[Any] = [None] * self.world_size
-        with self._waiting():
-            dist.all_gather_object(values, value, group=self._cpu_group)
-        return values
+        content = values.encode(value)
+        # A short value travels with its length, and so takes one collective.
+        heads = self._all_gather_padded(len(content).to_bytes(8) + content[:_SHORT_BYTES], 8 + _SHORT_BYTES)
+        lengths, contents = [int.from_bytes(head[:8]) for head in heads], [head[8:] for head in heads]
+        if max(lengths) > _SHORT_BYTES:
+            contents = self._all_gather_padded(content, max(lengths))
+        return [values.decode(each[:length]) for each, length in zip(contents, lengths, strict=True)]
+
+    all_gather_object = all_gather_values
+
+    def _all_gather_padded(self, content: bytes, size: int) -> list[bytes]:
+        part = torch.frombuffer(bytearray(content.ljust(size)), dtype=torch.uint8)
+        whole = part.new_empty(self.world_size, size)
+        self.start_all_gather(whole, part).wait()
+        return [row.tobytes() for row in whole.numpy()]
 
     def _start(self, collective: Callable[..., Any], *tensors: Any) -> Pending:
         if self.world_size == 1:

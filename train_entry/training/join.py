@@ -33,7 +33,7 @@ def join(replica: Replica, ranks: Ranks, session: Session) -> TrainingLoop:
     module.group = session.group
     module.strategy.join(ranks)
     checkpointer.join(ranks, session.group, session.attempt_id)
-    platforms = ranks.all_gather_object(describe_platform(context.device)) if experiment.train.exact else []
+    platforms = ranks.all_gather_values(describe_platform(context.device)) if experiment.train.exact else []
     state = take_from_peers(replica, ranks) or _resume(replica, ranks, session)
 
     progress = state.progress

@@ -103,7 +103,7 @@ class _Member:
 
     def _prepared(self, ranks: Ranks) -> Replica:
         """The ranks share out the work on the data only if all are new, since a task may remember part of it."""
-        can_share = not any(ranks.all_gather_object(self._has_tried_to_prepare or self._replica is not None))
+        can_share = not any(ranks.all_gather_values(self._has_tried_to_prepare or self._replica is not None))
         if self._replica is None:
             self._has_tried_to_prepare = True
             self._replica = prepare(self._loaded, ranks if can_share else Ranks(), self._session)
