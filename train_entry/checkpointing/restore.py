@@ -134,7 +134,7 @@ def _read(checkpoints: Checkpoints, manifest: Manifest, state: _State, shards: R
         except (DamagedFile, FileNotFoundError):
             return None
 
-    by_rank = shards.all_gather_object({index: specs_of(index) for index in shards.own_indices(len(files))})
+    by_rank = shards.all_gather_values({index: specs_of(index) for index in shards.own_indices(len(files))})
     headers = {index: specs for each in by_rank for index, specs in each.items() if specs is not None}
     if len(headers) < len(files) or (specs := _whole_specs(list(headers.values()), manifest)) is None:
         return False
@@ -154,7 +154,7 @@ def _read(checkpoints: Checkpoints, manifest: Manifest, state: _State, shards: R
         except (DamagedFile, FileNotFoundError):
             return False
 
-    is_whole = all(shards.all_gather_object(all(map(read_file, range(len(files))))))
+    is_whole = all(shards.all_gather_values(all(map(read_file, range(len(files))))))
     if is_whole and misfit:
         raise InputError(f"The checkpoint does not fit the model at {misfit}. Restore the code, or use --overwrite.")
     return is_whole
