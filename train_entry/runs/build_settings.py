@@ -1,0 +1,20 @@
+"""The choices in building a model that decide which tensors a run's checkpoints hold."""
+
+from train_entry.storage.records import Value
+
+
+class BuildSettings(Value):
+    """How a run builds its model. Its first start stores them in `run.json`, since its checkpoints fit no others."""
+
+    gives_untied_head_own_rows: bool = True
+    """Whether, under LoRA, a head that is tied only by its config trains tokens' rows apart from the embeddings."""
+    trains_untrained_targets: bool = True
+    """Whether LoRA trains the row of every target token that the base never learnt."""
+    keeps_other_parts: bool = True
+    """Whether a decoder keeps its parts for images or sound, frozen, and with them its own class and names."""
+
+
+FORMAT_1_SETTINGS = BuildSettings(
+    gives_untied_head_own_rows=False, trains_untrained_targets=False, keeps_other_parts=False
+)
+"""The settings of a run whose `run.json` has format 1, which did not store them."""
