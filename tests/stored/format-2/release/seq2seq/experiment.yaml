@@ -1,0 +1,58 @@
+name: seq2seq
+task: seq2seq
+seed: 3
+output: /srv/example/seq2seq
+model:
+  pretrained: /srv/example/bases/t5
+  config: {}
+  tokenizer_params: {}
+  freeze:
+    encoder: false
+    embeddings: false
+    layers: []
+    bitfit: false
+  generation:
+    max_new_tokens: 3
+  label_smoothing: 0.1
+data:
+  train: /srv/example/data/table-train.csv
+  val: /srv/example/data/table-val.csv
+  split_seed: 42
+  workers: 0
+  header: true
+  source: text
+  target: answer
+  prefix: 'see: '
+storage: {}
+train:
+  epochs: 3
+  batch_size: 8
+  exact: false
+  shard: none
+  shuffle: true
+  precision: fp32
+  device: auto
+  gradient_checkpointing: false
+  compile: false
+optimizer:
+  type: adamw
+  lr: 0.03
+  weight_decay: 0.0
+  betas:
+  - 0.9
+  - 0.999
+  eps: 1.0e-08
+  amsgrad: false
+schedule:
+  type: linear
+  warmup_steps: 2
+  min_lr: 0.0
+validation:
+  metric: loss
+  on_train: false
+checkpoint:
+  every_seconds: 600.0
+  keep: 1
+logging:
+  every_steps: 50
+  tensorboard: false

@@ -1,0 +1,54 @@
+name: sharded
+task: causal_lm
+seed: 3
+output: /srv/example/sharded
+model:
+  pretrained: /srv/example/bases/tied
+  config: {}
+  tokenizer_params: {}
+  freeze:
+    encoder: false
+    embeddings: false
+    layers: []
+    bitfit: false
+  chat_template_params: {}
+data:
+  train: /srv/example/data/text-train.txt
+  val: /srv/example/data/text-val.txt
+  split_seed: 42
+  workers: 0
+  header: true
+storage: {}
+train:
+  epochs: 3
+  batch_size: 8
+  micro_batches: 2
+  exact: false
+  shard: all
+  shuffle: true
+  precision: fp32
+  device: auto
+  gradient_checkpointing: false
+  compile: false
+optimizer:
+  type: adamw
+  lr: 0.03
+  weight_decay: 0.0
+  betas:
+  - 0.9
+  - 0.999
+  eps: 1.0e-08
+  amsgrad: false
+schedule:
+  type: linear
+  warmup_steps: 2
+  min_lr: 0.0
+validation:
+  metric: loss
+  on_train: false
+checkpoint:
+  every_seconds: 600.0
+  keep: 1
+logging:
+  every_steps: 50
+  tensorboard: false
