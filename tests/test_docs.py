@@ -7,9 +7,10 @@ import pytest
 
 from tests.support.shared import CHECKOUT
 
+PAGES = [CHECKOUT / "README.md", CHECKOUT / "CHANGELOG.md", *sorted((CHECKOUT / "docs").glob("*.md"))]
 SNIPPETS = {
     f"{page.name}:{number}": code
-    for page in [CHECKOUT / "README.md", *sorted((CHECKOUT / "docs").glob("*.md"))]
+    for page in PAGES
     for number, code in enumerate(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE), 1)
 }
 WITH_RAY = [name for name, code in SNIPPETS.items() if "from ray import" in code]
@@ -24,7 +25,7 @@ def test_snippet(name, tmp_path, monkeypatch):
 
 
 def test_links_lead_somewhere():
-    for page in [CHECKOUT / "README.md", *(CHECKOUT / "docs").glob("*.md")]:
+    for page in PAGES:
         for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)(?:#([^)]*))?\)", page.read_text()):
             file = page.parent / target if target else page
             assert file.exists(), f"{page.name}: {target}"
