@@ -15,6 +15,7 @@ from train_entry.distributed.sharding.weights import sharding_of
 from train_entry.distributed.tensor_cache import TensorCache
 from train_entry.errors import Stopped
 from train_entry.pod_contract import VERSION
+from train_entry.runs.build_settings import BuildSettings
 from train_entry.storage import Location
 
 T = TypeVar("T")
@@ -41,6 +42,8 @@ class Context:
     """This process's rank and the process count at the job's full size, which divide work done outside a group."""
     is_sharded: bool = False
     """Whether the model is to lie in pieces on several processes, so that none should load all of it."""
+    build: BuildSettings = field(default_factory=BuildSettings)
+    """How the run builds its model, which its first start fixed."""
 
     @property
     def cache(self) -> TensorCache:
