@@ -13,6 +13,7 @@ from train_entry.distributed.context import Context
 from train_entry.distributed.sharding.weights import sharding_of
 from train_entry.errors import StorageError, first_line
 from train_entry.runs.model_card import CARD, ModelCard
+from train_entry.storage.modes import give_usual_mode
 from train_entry.tasks.base import Task
 from train_entry.tasks.capabilities import HasAttachments, StreamsWeights
 
@@ -42,6 +43,7 @@ class ModelExporter:
             with sharding.whole_on_host() if sharding else contextlib.nullcontext():
                 self._task.save(model, folder)
             (folder / CARD).write_text(self._card.model_dump_json(indent=1), encoding="utf-8")
+            give_usual_mode(folder, like=folder / CARD)
         except (OSError, safetensors.SafetensorError) as error:
             if getattr(error, "errno", None) != errno.ENOSPC and "No space" not in str(error):
                 raise

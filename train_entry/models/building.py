@@ -13,6 +13,7 @@ from train_entry.errors import InputError, listed
 from train_entry.importing import import_object
 from train_entry.models.config import DEFAULT_MAX_LENGTH, TransformerModel
 from train_entry.models.heads import fit_head, is_for_another_task
+from train_entry.models.other_parts import class_with_all_parts
 from train_entry.models.sources import Base, ModelSource, loading, without_remote_code
 from train_entry.models.transformers_config import build_config, stored_config
 from train_entry.models.vocabulary import grow_vocabulary, vocabulary_size
@@ -42,6 +43,7 @@ def build_transformer(
     as_first_release: bool,
     base: Base | None = None,
     defers: bool = False,
+    keeps_other_parts: bool = True,
 ) -> tuple[Any, set[str]]:
     """Returns the model to train, from `source` or else from scratch, and the names of the weights that `source` lacks.
 
@@ -52,6 +54,8 @@ def build_transformer(
     with loading("model.pretrained" if source else "model.config", source.name if source else "the model"):
         stored_hf_config = source and stored_config(cls, source)
         hf_config = build_config(config, cls, stored_hf_config, tokenizer, head_config, as_first_release)
+        if keeps_other_parts:
+            cls = class_with_all_parts(cls, hf_config)
         dtype = torch.bfloat16 if config.dtype == "bf16" else torch.float32
         unloaded: set[str] = set()
         with deferring_weights() if defers else contextlib.nullcontext():
@@ -90,7 +94,7 @@ def build_without_weights(config: TransformerModel, auto_class: Any, source: Mod
     with loading("model.pretrained" if source else "model.config", source.name if source else "the model"):
         hf_config = build_config(config, cls, source and stored_config(cls, source), tokenizer, {}, False)
         with torch.device("meta"):
-            return _from_config(cls, hf_config)
+            return _from_config(class_with_all_parts(cls, hf_config), hf_config)
 
 
 def load_fine_tuned(config: TransformerModel, auto_class: Any, source: ModelSource, task: str) -> Any:
@@ -109,6 +113,7 @@ def load_under_adapter(config: TransformerModel, auto_class: Any, adapter: Model
         cls = _named_class(config.model_class, "model.class") or auto_class
         hf_config = stored_config(cls, adapter)
         trained_as = list(hf_config.architectures or ())
+        cls = class_with_all_parts(cls, hf_config)
         model = _load_base(cls, base, adapter, hf_config, hf_config.dtype or torch.float32)
     if type(model).__name__ not in trained_as:
         raise InputError(f"{adapter.place} has no trained head for {task}. Name a model that was fine-tuned for it.")
@@ -129,7 +134,8 @@ def max_length(model: Any, tokenizer: Any, requested: int | None, ignore_tokeniz
 
     An exported tokenizer's limit is only where its run cut the texts, which `ignore_tokenizer_limit` sets aside.
     """
-    positions = getattr(model.config, "max_position_embeddings", None) or 0
+    config = getattr(model.config, "text_config", None) or model.config
+    positions = getattr(config, "max_position_embeddings", None) or 0
     table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
     if positions > 0 and getattr(table, "padding_idx", None) is not None:
         positions -= table.padding_idx + 1  # type: ignore[union-attr]  # RoBERTa starts after its padding id

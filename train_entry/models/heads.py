@@ -17,8 +17,7 @@ def label_names(config: Any) -> list[str]:
 
 def is_for_another_task(model: Any, stored_config: Any) -> bool:
     """Tells whether a classifier's weights were loaded into a tagger, or the reverse. Their last layers are alike."""
-    kinds = re.findall(r"For(Sequence|Token)Classification", f"{stored_config.architectures} {type(model)}")
-    return len(set(kinds)) > 1
+    return len(_head_kinds([stored_config.architectures, type(model)])) > 1
 
 
 def fit_head(model: Any, stored_config: Any, unloaded: set[str], origin: str) -> None:
@@ -33,7 +32,7 @@ def fit_head(model: Any, stored_config: Any, unloaded: set[str], origin: str) ->
     name, layer = layers[-1]
     is_named = not all(label.startswith("LABEL_") for label in stored_labels)
     if f"{name}.weight" in unloaded:
-        if is_named:
+        if is_named or _head_kinds(stored_config.architectures):
             _announce_new_head(origin, stored_labels, labels)
         return
     rows = _stored_rows(labels, stored_labels)
@@ -62,6 +61,10 @@ def new_output_layer(model: Any, or_trained: bool = False) -> nn.Linear | None:
     return layer
 
 
+def _head_kinds(classes: object) -> set[str]:
+    return set(re.findall(r"For(Sequence|Token)Classification", str(classes)))
+
+
 def _gives_logits(module: nn.Module, label_count: int) -> bool:
     return isinstance(module, nn.Linear) and module.out_features == label_count
 
@@ -76,6 +79,14 @@ def _stored_rows(labels: list[str], stored_labels: list[str]) -> list[int] | Non
 
 
 def _announce_new_head(origin: str, stored_labels: list[str], labels: list[str]) -> None:
+    if len(stored_labels) == 1 and len(labels) > 1:
+        log.warning(
+            "The head of %s gives one score, as a reranker's or a reward model's does, so this run has a new head for "
+            "%s. To keep the head, use task: regression with one column in data.targets.",
+            origin,
+            listed(labels),
+        )
+        return
     log.warning(
         "The head of %s is for another task or other labels (%s), so this run has a new head for %s. "
         "To keep a head, give the data its labels.",

@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -21,8 +21,18 @@ from train_entry.errors import InputError, listed
 from train_entry.models.config import Lora
 from train_entry.models.mixed_dtypes import keep_trained_weights_in_fp32
 from train_entry.models.sources import Base, loading
+from train_entry.models.token_rows import (
+    TokenRows,
+    declare_untied,
+    falsely_tied_head,
+    rows_in,
+    take_stored_rows,
+    with_whole_tables,
+    without_rows,
+)
 from train_entry.runs.base_model import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_RECORD, MODEL_CONFIG
 from train_entry.storage import Location
+from train_entry.storage.modes import give_usual_mode
 
 _ATTRIBUTE = "podtrain_adapter"
 _TASK_TYPES = {
@@ -45,6 +55,11 @@ class Adapter:
     untrained_tokens: Callable[[Any], list[int]] = lambda model: []
     origin: Path | None = None
     """The folder of the adapter that this one continues."""
+    unused_modules: Sequence[str] = ()
+    """The modules that the task's data does not pass through, which get no adapter."""
+    gives_untied_head_own_rows: bool = True
+    falsely_tied_head: str | None = field(default=None, init=False)
+    """The name of a head that has weights of its own, although the config ties it to the embeddings."""
     wrapper: Any = field(default=None, init=False)
     """peft's `PeftModel`, once the layers are in place."""
 
@@ -67,14 +82,15 @@ def adapt(model: Any, keys: Lora) -> None:
     adapter = adapter_of(model)
     if adapter is None:
         raise InputError("model.lora: the task's build_model() must return the model that its parent class builds.")
-    whole, tokens = list(adapter.whole_modules), {*adapter.added_tokens, *adapter.untrained_tokens(model)}
-    if adapter.origin:
-        stored = _stored_config(adapter.origin, "train.init_from")
-        _check_continues(stored, keys)
-        whole = stored.modules_to_save or []
-        tokens.update(*(stored.trainable_token_indices or {}).values())
-    layers = adapted_layers(model, keys.targets, whole)
-    tables = token_tables(model, whole, layers, bool(adapter.added_tokens)) if tokens else []
+    whole, unused = list(adapter.whole_modules), list(adapter.unused_modules)
+    tokens = {*adapter.added_tokens, *adapter.untrained_tokens(model)}
+    if stored := adapter.origin and _StoredAdapter.read(adapter.origin, "train.init_from"):
+        _check_continues(stored.config, keys)
+        whole = stored.config.modules_to_save or []
+        unused = [name for name in unused if not any(f".{name}." in weight for weight in stored.weights)]
+        tokens.update(stored.rows.ids)
+    layers = adapted_layers(model, keys.targets, [*whole, *unused])
+    tables = token_tables(model, [*whole, *unused], layers, bool(adapter.added_tokens)) if tokens else []
     config = peft.LoraConfig(
         task_type=_TASK_TYPES.get(adapter.auto_class.__name__.removeprefix("AutoModelFor")),
         r=keys.rank,
@@ -86,41 +102,56 @@ def adapt(model: Any, keys: Lora) -> None:
         trainable_token_indices={name: sorted(tokens) for name in tables} or None,
     )
     _inject(model, adapter, config, "model.lora")
-    if adapter.origin:
-        advice = "Give model.lora.targets and model.added_tokens the values that it was trained with."
-        _load_weights(adapter, adapter.origin, "train.init_from", advice)
+    if stored:
+        advice = "Give model.lora.targets the value that it was trained with."
+        _load_weights(model, adapter, stored, "train.init_from", advice)
     leave_out_frozen_weights(model)
 
 
 def load_adapter(model: Any, base: Base, folder: Path, key: str) -> None:
     """Adds the adapter that was saved in `folder` to its base model."""
-    adapter = Adapter(base)
+    adapter, stored = Adapter(base), _StoredAdapter.read(folder, key)
     adapter.attach_to(model)
-    _inject(model, adapter, _stored_config(folder, key), key)
-    _load_weights(adapter, folder, key, "Its files are damaged, or come from different runs.")
+    _inject(model, adapter, stored.config, key)
+    _load_weights(model, adapter, stored, key, "Its files are damaged, or come from different runs.")
     model.eval()
 
 
 def save_adapter(model: Any, adapter: Adapter, folder: Path) -> None:
     """Writes the adapter as peft does, with the model's config, its generation settings and the record of its base."""
-    record, model_class = adapter.base.record, type(model)
-    weights = {
-        name: values_of(weight).detach().to("cpu", copy=True).contiguous() for name, weight in _weights(adapter).items()
-    }
+    from train_entry.models.other_parts import class_with_all_parts
+
+    record, model_class, config = adapter.base.record, type(model), adapter.wrapper.active_peft_config
+    values, weights = config.to_dict(), _weights(adapter)
+    if adapter.falsely_tied_head and config.trainable_token_indices:
+        values, weights = with_whole_tables(model, rows_in(model, config), values, weights)
+    weights = {name: values_of(weight).detach().to("cpu", copy=True).contiguous() for name, weight in weights.items()}
     save_file(weights, folder / ADAPTER_WEIGHTS, metadata={"format": "pt"})
-    values = adapter.wrapper.active_peft_config.to_dict()
-    values |= {"base_model_name_or_path": record.name, "revision": record.commit, "inference_mode": True}
-    values["modules_to_save"] = set(values["modules_to_save"] or ()) or None
-    if values["task_type"] is None:  # `AutoPeftModel` then needs the class
-        values["auto_mapping"] = {"base_model_class": model_class.__name__, "parent_library": model_class.__module__}
-    # peft writes its sets in an order that differs between processes.
-    (folder / ADAPTER_CONFIG).write_text(json.dumps(values, default=sorted, indent=2, sort_keys=True) + "\n")
+
     hf_config = copy.deepcopy(model.config)
     hf_config.architectures = [model_class.__name__]
     hf_config.to_json_file(folder / MODEL_CONFIG)
     record.write(Location(str(folder / BASE_RECORD)))
     if model.can_generate():
         model.generation_config.save_pretrained(folder)
+
+    values |= {"base_model_name_or_path": record.name, "revision": record.commit, "inference_mode": True}
+    values["modules_to_save"] = set(values["modules_to_save"] or ()) or None
+    if class_with_all_parts(adapter.auto_class, hf_config) is model_class:
+        values["task_type"] = None  # by which peft would load the text part alone, under other names
+    if values["task_type"] is None:  # `AutoPeftModel` then needs the class
+        values["auto_mapping"] = {"base_model_class": model_class.__name__, "parent_library": model_class.__module__}
+    # peft writes its sets in an order that differs between processes.
+    (folder / ADAPTER_CONFIG).write_text(json.dumps(values, default=sorted, indent=2, sort_keys=True) + "\n")
+
+
+def save_merged(model: Any, adapter: Adapter, folder: Path) -> None:
+    """Writes the config and the weights of the `merged` model. Its generation settings are the adapter's file."""
+    plain = merged(model, adapter)
+    if plain.can_generate():  # `save_pretrained` refuses settings that many models come with
+        plain.generation_config = type(plain.generation_config)()
+    plain.save_pretrained(folder, max_shard_size="1000GB")
+    give_usual_mode(folder, like=folder / "config.json")
 
 
 def merged(model: Any, adapter: Adapter) -> Any:
@@ -142,22 +173,36 @@ def merged(model: Any, adapter: Adapter) -> Any:
     return plain
 
 
+@dataclass(frozen=True)
+class _StoredAdapter:
+    """A saved adapter: peft's config, the tokens' rows, and the other weights."""
+
+    config: Any
+    rows: TokenRows
+    weights: dict[str, Tensor]
+
+    @classmethod
+    def read(cls, folder: Path, key: str) -> Self:
+        import peft
+
+        with loading(key, ADAPTER_CONFIG):
+            config = peft.LoraConfig.from_pretrained(str(folder))
+        config.inference_mode = False  # so that `requires_grad` marks what was trained
+        with loading(key, ADAPTER_WEIGHTS):
+            weights = load_file(folder / ADAPTER_WEIGHTS)
+        return cls(config, take_stored_rows(config, weights), weights)
+
+
 def _inject(model: Any, adapter: Adapter, config: Any, key: str) -> None:
     import peft
 
+    adapter.falsely_tied_head = falsely_tied_head(model)
+    if adapter.falsely_tied_head and adapter.gives_untied_head_own_rows:
+        declare_untied(model, adapter.falsely_tied_head)
     config.base_model_name_or_path = None  # peft replaces it with the local folder, and warns if that differs
     with loading(key, "the adapter"):
         adapter.wrapper = peft.get_peft_model(model, config)
     keep_trained_weights_in_fp32(model)
-
-
-def _stored_config(folder: Path, key: str) -> Any:
-    import peft
-
-    with loading(key, ADAPTER_CONFIG):
-        config = peft.LoraConfig.from_pretrained(str(folder))
-    config.inference_mode = False  # so that `requires_grad` marks what was trained
-    return config
 
 
 def _check_continues(stored: Any, keys: Lora) -> None:
@@ -176,21 +221,32 @@ def _weights(adapter: Adapter) -> dict[str, Tensor]:
     return dict(peft.get_peft_model_state_dict(adapter.wrapper, save_embedding_layers=False))
 
 
-def _load_weights(adapter: Adapter, folder: Path, key: str, advice: str) -> None:
-    """Loads the stored weights, which must be exactly the adapter's. peft itself would pass over any that differ."""
+def _load_weights(model: Any, adapter: Adapter, stored: _StoredAdapter, key: str, advice: str) -> None:
+    """Loads the stored weights, which must be exactly the adapter's. peft itself would pass over any that differ.
+
+    The adapter may have rows for further tokens, which stay as they are.
+    """
     import peft
 
-    with loading(key, ADAPTER_WEIGHTS):
-        stored = load_file(folder / ADAPTER_WEIGHTS)
-    own = _weights(adapter)
+    own_weights, own_rows = _weights(adapter), rows_in(model, adapter.wrapper.active_peft_config)
+    rows = dict(stored.rows.by_table)
+    if rows and adapter.falsely_tied_head in own_rows.by_table:  # one that has none was trained with the embeddings'
+        rows.setdefault(adapter.falsely_tied_head, next(iter(rows.values())))
+    expected = {name: weight.shape for name, weight in without_rows(own_weights).items()}
+    if stored.rows.ids:
+        expected |= {name: (len(stored.rows.ids), each.shape[1]) for name, each in own_rows.by_table.items()}
+    found = {name: weight.shape for name, weight in (stored.weights | rows).items()}
     problems = {
-        "lacks": own.keys() - stored.keys(),
-        "has the unexpected": stored.keys() - own.keys(),
-        "has another shape for": {name for name in own.keys() & stored.keys() if own[name].shape != stored[name].shape},
+        "lacks": expected.keys() - found.keys(),
+        "has the unexpected": found.keys() - expected.keys(),
+        "has another shape for": {name for name in expected.keys() & found.keys() if expected[name] != found[name]},
     }
     for problem, names in problems.items():
         if names:
             shown = listed(sorted(name.removeprefix("base_model.model.") for name in names), 2)
             raise InputError(f"{key}: the adapter {problem} {shown}. {advice}")
+    places = torch.tensor([own_rows.ids.index(token) for token in stored.rows.ids])
     with torch.no_grad():
-        peft.set_peft_model_state_dict(adapter.wrapper, stored)
+        peft.set_peft_model_state_dict(adapter.wrapper, own_weights | stored.weights)
+        for name, values in rows.items():
+            own_rows.by_table[name].index_copy_(0, places, values)

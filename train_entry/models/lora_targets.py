@@ -67,12 +67,12 @@ def adapted_layers(model: Any, targets: str | Sequence[str], whole: Sequence[str
 def token_tables(model: Any, whole: Sequence[str], adapted: Sequence[str], has_new_rows: bool) -> list[str]:
     """Names the modules in which a token's row trains. peft itself extends that to those that are tied to them."""
     table, head = model.get_input_embeddings(), model.get_output_embeddings()
-    names = []
+    names, others = [], tuple(f"{name}." for name in (*whole, *adapted))
     for name, module in model.named_modules():
         is_table = module is head or (isinstance(module, type(table)) and module.weight.shape == table.weight.shape)
         is_untied = is_table and module.weight is not table.weight
         if is_untied and name in adapted and has_new_rows:
             raise InputError(f"{_KEY}: {name} cannot have an adapter while it learns model.added_tokens. Leave it out.")
-        if module is table or (is_untied and name not in (*whole, *adapted)):
+        if module is table or (is_untied and not f"{name}.".startswith(others)):
             names.append(name)
     return names

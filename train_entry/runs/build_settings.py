@@ -1,4 +1,4 @@
-"""The choices in building a model that decide which tensors a run's checkpoints hold."""
+"""The choices in building a model that decide which tensors a run's checkpoints hold, and how they train."""
 
 from train_entry.storage.records import Value
 
@@ -12,9 +12,11 @@ class BuildSettings(Value):
     """Whether LoRA trains the row of every target token that the base never learnt."""
     keeps_other_parts: bool = True
     """Whether a decoder keeps its parts for images or sound, frozen, and with them its own class and names."""
+    adds_balancing_loss: bool = True
+    """Whether a mixture of experts trains with the balancing loss that its config asks for."""
 
 
 FORMAT_1_SETTINGS = BuildSettings(
-    gives_untied_head_own_rows=False, trains_untrained_targets=False, keeps_other_parts=False
+    gives_untied_head_own_rows=False, trains_untrained_targets=False, keeps_other_parts=False, adds_balancing_loss=False
 )
 """The settings of a run whose `run.json` has format 1, which did not store them."""

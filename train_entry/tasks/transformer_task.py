@@ -45,6 +45,10 @@ class TransformerTask(StreamingSpec, Task):
     vocabulary_size: int
     origin: ModelSource | None = None
     """The model of `train.init_from`."""
+    source: ModelSource | None = None
+    """The model that this task builds on or has loaded. A model from scratch has none."""
+    tokenizer_limit: int
+    """The `model_max_length` that the tokenizer came with."""
     origin_task: str | None = None
     """The task that `origin` was trained for."""
 
@@ -67,6 +71,10 @@ class TransformerTask(StreamingSpec, Task):
     def depends_on_padding(self, hf_config: Mapping[str, Any]) -> bool:
         """Tells whether padding on the right would change this task's logits."""
         return sees_padding(hf_config)
+
+    def exported_max_length(self) -> int:
+        """Returns the limit of the exported tokenizer. By default a pipeline cuts texts where training did."""
+        return self.max_length
 
     def tokenized(self, examples: list[Any]) -> Arrays:
         """Returns the examples as a shard, which has the column `ids`."""
@@ -102,6 +110,7 @@ class TransformerTask(StreamingSpec, Task):
             self.as_first_release,
             base,
             self.context.is_sharded,
+            self.context.build.keeps_other_parts,
         )
         self.add_parts(model, source)
         if source and base:
@@ -109,7 +118,9 @@ class TransformerTask(StreamingSpec, Task):
             new = [name for name in modules_with(model, unloaded) if name.partition(".")[0] not in heads]
             added = added_ids(model_config, self.tokenizer)
             origin = source.folder() if source.is_adapter else None
-            Adapter(base, self.auto_class, [*heads, *new], added, self.untrained_tokens, origin).attach_to(model)
+            adapter = Adapter(base, self.auto_class, [*heads, *new], added, self.untrained_tokens, origin)
+            adapter.gives_untied_head_own_rows = self.context.build.gives_untied_head_own_rows
+            adapter.attach_to(model)
         self._record_limits(model, ignore_tokenizer_limit)
         return model
 
@@ -142,7 +153,7 @@ class TransformerTask(StreamingSpec, Task):
 
     def save(self, model: Any, folder: Path) -> None:
         self.save_weights(model, folder)
-        self.tokenizer.model_max_length = self.max_length  # so that a pipeline cuts where training did
+        self.tokenizer.model_max_length = self.exported_max_length()
         forget_last_call(self.tokenizer)
         self.tokenizer.save_pretrained(folder)
 
@@ -153,6 +164,7 @@ class TransformerTask(StreamingSpec, Task):
         """Returns a model that was fine-tuned for this task, by podtrain or not, and loads its tokenizer."""
         source, model_config = source_of(path, self.context.revisions), self.model_keys
         self.tokenizer = load_tokenizer(source, "model", model_config.tokenizer_class, **self.tokenizer_defaults)
+        self.source, self.tokenizer_limit = source, self.tokenizer.model_max_length
         if source.is_adapter:
             base = self._base_of(source)
             model = load_under_adapter(model_config, self.auto_class, source, base, self.experiment.task)
@@ -180,6 +192,7 @@ class TransformerTask(StreamingSpec, Task):
         tokenizer_source = source_of(model_config.tokenizer, revisions, key) if model_config.tokenizer else source
         params = self.tokenizer_defaults | model_config.tokenizer_params
         self.tokenizer = load_tokenizer(tokenizer_source, key, model_config.tokenizer_class, **params)
+        self.source, self.tokenizer_limit = source, self.tokenizer.model_max_length
         if model_config.added_tokens:
             self.tokenizer.add_tokens(model_config.added_tokens)
         limit_is_from_a_run = tokenizer_source.card() is not None and "model_max_length" not in params

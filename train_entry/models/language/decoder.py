@@ -1,18 +1,18 @@
 """Scores a decoder's predictions of the next token: packed where that is known to be safe, and otherwise padded."""
 
-import functools
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from train_entry.console import log
 from train_entry.distributed.sharding.weights import differentiable
 from train_entry.models.device_map import has_device_map
 from train_entry.models.forward import padded_inputs, padded_layout
 from train_entry.models.language.attention import PACKED, SequenceAttention, SharedRows, attention_implementation
+from train_entry.models.language.balancing import balancing_of, recording_routers
 from train_entry.models.language.early_gradients import EarlyGradients
 from train_entry.models.language.head import has_separable_head, head_inputs, head_scores
 from train_entry.models.language.scores import TargetScores, scores_of_logits, total_scores
@@ -49,7 +49,9 @@ def next_token_scores(model: Any, tokens: Tokens, is_target: np.ndarray) -> Targ
     if _has_length_dependent_positions(model.config):
         alone = np.arange(len(tokens.lengths))[:, None]
         return total_scores(_scores(model, *_subset(tokens, is_target, each)) for each in alone)
-    if torch.is_grad_enabled() and tokens.ids.is_cpu and len(passes := _passes(tokens.lengths)) > 1:
+    # A pass is differentiated at once, which suits a loss of one term.
+    may_split = torch.is_grad_enabled() and tokens.ids.is_cpu and not balancing_of(model)
+    if may_split and len(passes := _passes(tokens.lengths)) > 1:
         trained = [weight for weight in model.parameters() if weight.requires_grad]
         if sum(weight.numel() for weight in trained) < MOST_TRAINED_SHARE_FOR_PASSES * model.num_parameters():
             early, losses = EarlyGradients([differentiable(weight) for weight in trained]), []
@@ -71,32 +73,47 @@ def can_pack_decoder(model: Any) -> bool:
 
 def _scores(model: Any, tokens: Tokens, is_target: np.ndarray) -> TargetScores:
     targets = array_to_device(np.flatnonzero(is_target), tokens.ids.device)
-    labels, options = tokens.ids[targets], {"use_cache": False}
-    if getattr(model.config, "output_router_logits", False):
-        _warn_of_router_loss()
-        options["output_router_logits"] = False
-    if can_pack_decoder(model):
-        return head_scores(model, _packed_features(model, tokens, targets - 1, options), labels)
+    run = _packed_scores if can_pack_decoder(model) else _padded_scores
+    balancing, options = balancing_of(model) if model.training else None, {"use_cache": False}
+    if getattr(model.config.get_text_config(decoder=True), "output_router_logits", False):
+        options["output_router_logits"] = balancing is not None
+    if balancing is None:
+        return run(model, tokens, targets, options)[0]
+    with recording_routers(model) as passes:
+        scores, positions = run(model, tokens, targets, options)
+    by_layer = [torch.cat(groups) for groups in zip(*passes, strict=True)]
+    return replace(scores, routing=balancing.routing(by_layer, positions))
+
+
+def _padded_scores(
+    model: Any, tokens: Tokens, targets: Tensor, options: dict[str, bool]
+) -> tuple[TargetScores, Tensor]:
+    """Returns the scores of the tokens at `targets`, and each token's position among all that the model computed."""
     layout = padded_layout(model, tokens)
-    positions = layout.unpad_index[targets - 1]
+    labels, wanted = tokens.ids[targets], layout.unpad_index[targets - 1]
     groups: Iterator[dict[str, Any]] = (inputs | options for inputs in padded_inputs(model, tokens, layout))
     if has_separable_head(model):
-        return head_scores(model, torch.cat([head_inputs(model, **each) for each in groups])[positions], labels)
-    return scores_of_logits(torch.cat([model(**each).logits.flatten(0, 1) for each in groups])[positions], labels)
+        scores = head_scores(model, torch.cat([head_inputs(model, **each) for each in groups])[wanted], labels)
+    else:
+        scores = scores_of_logits(torch.cat([model(**each).logits.flatten(0, 1) for each in groups])[wanted], labels)
+    return scores, layout.unpad_index
 
 
-def _packed_features(model: Any, tokens: Tokens, wanted: Tensor, options: dict[str, bool]) -> Tensor:
-    """Returns the head's inputs for the tokens at `wanted`, as (wanted, hidden_size)."""
+def _packed_scores(
+    model: Any, tokens: Tokens, targets: Tensor, options: dict[str, bool]
+) -> tuple[TargetScores, Tensor]:
+    """Does for packed sequences what `_padded_scores` does."""
     ids, device = tokens.ids, tokens.ids.device
     positions = array_to_device(concat_ranges(np.zeros_like(tokens.lengths), tokens.lengths), device)
+    rows = torch.arange(len(ids), device=device)
     if shared := _shared_rows(tokens):
-        ids, positions, wanted = ids[shared.token_of_row], positions[shared.token_of_row], shared.row_of_token[wanted]
+        ids, positions, rows = ids[shared.token_of_row], positions[shared.token_of_row], shared.row_of_token
     attention = SequenceAttention(tokens.lengths, tokens.lengths, device, shared)
     with attention_implementation([model.config], PACKED):
         features = head_inputs(
             model, input_ids=ids[None], position_ids=positions[None], causal_attention=attention, **options
         )
-    return features.index_select(0, wanted)
+    return head_scores(model, features.index_select(0, rows[targets - 1]), tokens.ids[targets]), rows
 
 
 def _shared_rows(tokens: Tokens) -> SharedRows | None:
@@ -139,8 +156,3 @@ def _has_length_dependent_positions(config: Any) -> bool:
     rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
     kinds = [each.get("rope_type", "") for each in (rope, *rope.values()) if isinstance(each, dict)]
     return any("dynamic" in kind or kind == "longrope" for kind in kinds)
-
-
-@functools.cache
-def _warn_of_router_loss() -> None:
-    log.warning("The model's config has output_router_logits, but podtrain adds no loss that balances the experts.")

@@ -2,12 +2,14 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import transformers
+from transformers.utils import GENERATION_CONFIG_NAME
 
 from train_entry.errors import InputError
-from train_entry.models.language.generation_keys import DEFAULT_MAX_NEW_TOKENS, Generation
+from train_entry.models.language.generation_keys import BEAM_KEYS, DEFAULT_MAX_NEW_TOKENS, SAMPLING_KEYS, Generation
 
 # These describe a model's vocabulary. Its other settings are advice on searching, for the model before it was tuned.
 _INHERITED = (
@@ -19,18 +21,18 @@ _INHERITED = (
     "suppress_tokens",
     "begin_suppress_tokens",
 )
+_LENGTH_KEYS = (("max_length", "max_new_tokens"), ("min_length", "min_new_tokens"))
 
 
 def generation_settings(
     model: Any, keys: Generation, stop_ids: Sequence[int], start_tokens: Mapping[str, int]
 ) -> dict[str, Any]:
-    """Returns the values of the `GenerationConfig` that a run generates with, and that it exports.
+    """Returns the values of the `GenerationConfig` that a run generates with.
 
     `stop_ids` end the task's targets, and `start_tokens` are the keys that make a generation begin as they do.
     """
     own, given = model.generation_config, keys.in_effect()
     settings: dict[str, Any] = {name: getattr(own, name, None) for name in _INHERITED} | dict(start_tokens)
-    # A pipeline samples, at a temperature of its own, unless the model's config says otherwise.
     settings |= {"do_sample": False} | ({"temperature": 1.0, "top_k": 50} if keys.do_sample else {}) | given
     if keys.max_length is None:
         settings["max_new_tokens"] = keys.max_new_tokens or DEFAULT_MAX_NEW_TOKENS
@@ -41,6 +43,30 @@ def generation_settings(
     if settings["pad_token_id"] is None or settings["pad_token_id"] < 0:
         settings["pad_token_id"] = ends[0] if ends else None
     return {name: value for name, value in settings.items() if value is not None and value != []}
+
+
+def exported_settings(
+    model: Any, keys: Generation, stop_ids: Sequence[int], start_tokens: Mapping[str, int]
+) -> dict[str, Any]:
+    """Returns the model's own settings, with the tokens of `generation_settings` and the keys that the experiment set.
+
+    The defaults with which a run validates are left out. A server would take their limit for that of every request.
+    """
+    given, of_run = keys.in_effect(), generation_settings(model, keys, stop_ids, start_tokens)
+    replaced = {"_from_model_config", "transformers_version", *_INHERITED, *given}
+    replaced.update(name for pair in _LENGTH_KEYS if given.keys() & pair for name in pair)
+    # The experiment's kind of search replaces the model's, with the keys that belong to it.
+    if keys.do_sample is False or (keys.num_beams or 1) > 1:
+        replaced.update(("do_sample", *SAMPLING_KEYS))
+    if keys.do_sample or keys.num_beams == 1:
+        replaced.update(("num_beams", *BEAM_KEYS))
+    own = {name: value for name, value in model.generation_config.to_diff_dict().items() if name not in replaced}
+    return own | {name: value for name, value in of_run.items() if name in replaced or name == "eos_token_id"}
+
+
+def write_settings(settings: Mapping[str, Any], folder: Path) -> None:
+    """Writes `generation_config.json`. `save_pretrained` refuses what many models come with, such as a lone `top_p`."""
+    transformers.GenerationConfig(**settings).to_json_file(folder / GENERATION_CONFIG_NAME)
 
 
 @contextlib.contextmanager

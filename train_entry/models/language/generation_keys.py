@@ -8,8 +8,8 @@ from train_entry.config.section import KeyProblem, Section
 
 DEFAULT_MAX_NEW_TOKENS = 256
 SAMPLING_KEYS = ("temperature", "top_h", "top_k", "top_p", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff")
+BEAM_KEYS = ("length_penalty", "early_stopping")
 
-_BEAM_KEYS = ("length_penalty", "early_stopping")
 _REFUSED = {
     "max_time": "a limit in seconds would give other texts on another machine. Use max_new_tokens.",
     "num_return_sequences": "each row gets one prediction. For several samples, repeat the row.",
@@ -114,7 +114,7 @@ class Generation(Section):
         if self.do_sample and (self.num_beams or 1) > 1:
             raise KeyProblem("num_beams", "beam search cannot sample. Set do_sample to false, or num_beams to 1.")
         # With the switch written out as off, its keys may stay, so that one --set turns it off.
-        for switch, example, keys in (("do_sample", "true", SAMPLING_KEYS), ("num_beams", "4", _BEAM_KEYS)):
+        for switch, example, keys in (("do_sample", "true", SAMPLING_KEYS), ("num_beams", "4", BEAM_KEYS)):
             for key in keys if getattr(self, switch) is None else ():
                 if getattr(self, key) is not None:
                     raise KeyProblem(key, f"has no effect without {switch}. Add {switch}: {example}, or remove it.")
@@ -130,7 +130,7 @@ class Generation(Section):
 
     def in_effect(self) -> dict[str, Any]:
         """Returns the keys that are set, without those of a kind of search that is turned off."""
-        unused = {*(() if self.do_sample else SAMPLING_KEYS), *(() if (self.num_beams or 1) > 1 else _BEAM_KEYS)}
+        unused = {*(() if self.do_sample else SAMPLING_KEYS), *(() if (self.num_beams or 1) > 1 else BEAM_KEYS)}
         return self.model_dump(exclude_none=True, exclude=unused)
 
     def token_ids(self) -> dict[str, list[int]]:

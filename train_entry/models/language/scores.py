@@ -19,11 +19,14 @@ class TargetScores:
     """The cross entropy."""
     correct: Tensor
     """The number of targets that had the highest logit. It is counted only outside training."""
+    routing: Tensor | None = None
+    """What `Balancing.routing` gives for all the batch's tokens, for a mixture of experts in training."""
 
 
 def total_scores(parts: Iterable[TargetScores]) -> TargetScores:
-    losses, correct = zip(*((part.loss, part.correct) for part in parts), strict=True)
-    return TargetScores(torch.stack(losses).sum(), torch.stack(correct).sum())
+    losses, correct, routings = zip(*((part.loss, part.correct, part.routing) for part in parts), strict=True)
+    routing = None if routings[0] is None else torch.stack(routings).sum(0)
+    return TargetScores(torch.stack(losses).sum(), torch.stack(correct).sum(), routing)
 
 
 def scores_of_logits(logits: Tensor, labels: Tensor, label_smoothing: float = 0.0) -> TargetScores:
