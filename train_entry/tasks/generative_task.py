@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,7 +17,7 @@ from train_entry.console import log
 from train_entry.errors import InputError
 from train_entry.models.config import TransformerModel
 from train_entry.models.language.generation import Generated, Generator
-from train_entry.models.language.generation_config import check_token_ids, generating_with, generation_settings
+from train_entry.models.language.generation_config import check_token_ids, generation_settings
 from train_entry.models.language.generation_keys import Generation
 from train_entry.models.language.scores import TargetScores
 from train_entry.models.sources import ModelSource, source_of
@@ -96,10 +95,6 @@ class GenerativeTask(GenerativeSpec, TransformerTask):
             | {"finish_reason": generated.finish_reason}
             for generated in self._generate(model, batch.prompts)
         ]
-
-    def save(self, model: Any, folder: Path) -> None:
-        with generating_with(model, self._generation_settings(model)):
-            super().save(model, folder)
 
     def load_pretrained(self, path: ModelPath) -> Any:
         self._check_kind_of_model(source_of(path, self.context.revisions), "model")

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import transformers
+from torch import Tensor
 
 from train_entry.config.section import ModelPath
 from train_entry.console import log
@@ -29,7 +30,7 @@ from train_entry.tasks.causal_lm.template import ChatTemplate
 from train_entry.tasks.causal_lm.template_source import alpaca_template, read_template
 from train_entry.tasks.causal_lm.tokenizing import ExampleTokenizer
 from train_entry.tasks.corpus_checks import check_ids, check_vocabulary
-from train_entry.tasks.generative_task import GenerativeTask
+from train_entry.tasks.language_model_task import LanguageModelTask
 
 Split = ShardSplit | CorpusSplit
 
@@ -48,7 +49,7 @@ class Batch(generative_task.Batch):
     """Whether this has the last sequence of a split that has more or fewer sequences than examples."""
 
 
-class CausalLM(CausalLMSpec, GenerativeTask):
+class CausalLM(CausalLMSpec, LanguageModelTask):
     """Trains a decoder to predict the next token: of all raw text, of completions, and of the assistant's turns."""
 
     auto_class = transformers.AutoModelForCausalLM
@@ -59,6 +60,7 @@ class CausalLM(CausalLMSpec, GenerativeTask):
     _example_tokenizer: ExampleTokenizer | None = None
 
     def setup(self, splits: Splits) -> None:
+        super().setup(splits)
         self._first_example = next(iter(splits.train))
 
     def prepare_preview(self) -> None:
@@ -77,11 +79,12 @@ class CausalLM(CausalLMSpec, GenerativeTask):
         return list(dict.fromkeys([*of_turns, *super().stop_ids()]))
 
     def untrained_tokens(self, model: Any) -> list[int]:
+        of_targets = super().untrained_tokens(model)
         if not self._writes_chats():
-            return []
+            return of_targets
         stored = None if self._has_new_template else model.generation_config.eos_token_id
         known = [stored] if isinstance(stored, int) else stored or []
-        return [id_ for id_ in self._template.stop_ids if id_ not in known]
+        return list(dict.fromkeys([*of_targets, *(id_ for id_ in self._template.stop_ids if id_ not in known)]))
 
     def tokenizing_keys(self) -> list[Any]:
         params = self.model_keys.model_dump(mode="json")["chat_template_params"]
@@ -135,6 +138,9 @@ class CausalLM(CausalLMSpec, GenerativeTask):
         prompts = data.prompts(draw.indices) if draw.epoch is None else None
         ends_uneven_split = len(data) != data.example_count and len(data) - 1 in draw.indices
         return Batch(int(is_target.sum()), prompts, tokens, is_target, data.is_raw_text, ends_uneven_split)
+
+    def target_ids(self, batch: Batch) -> Tensor:
+        return batch.tokens.ids[batch.is_target]
 
     def forward(self, model: Any, batch: Batch) -> TargetScores:
         return next_token_scores(model, batch.tokens, batch.is_target)

@@ -21,7 +21,8 @@ from train_entry.models.tokenizing import tokenize
 from train_entry.models.tokens import Sequences, Tokens, take_tokens
 from train_entry.tasks.base import Draw, Examples
 from train_entry.tasks.encoded import EncodedSplit
-from train_entry.tasks.generative_task import Batch, GenerativeTask, Prompts
+from train_entry.tasks.generative_task import Batch, Prompts
+from train_entry.tasks.language_model_task import LanguageModelTask
 from train_entry.tasks.seq2seq.reading import Example
 from train_entry.tasks.seq2seq.spec import Seq2SeqSpec
 from train_entry.tasks.seq2seq.targets import TargetTokenizer
@@ -43,7 +44,7 @@ class PairBatch(Batch):
     targets: Tokens
 
 
-class Seq2Seq(Seq2SeqSpec, GenerativeTask):
+class Seq2Seq(Seq2SeqSpec, LanguageModelTask):
     """Trains an encoder-decoder to write each source's target."""
 
     auto_class = transformers.AutoModelForSeq2SeqLM
@@ -123,6 +124,9 @@ class Seq2Seq(Seq2SeqSpec, GenerativeTask):
         if draw.epoch is None:
             prompts = Prompts(sources, indices, [text or None for text in table["references"].texts(indices)])
         return PairBatch(len(targets.ids), prompts, sources, targets)
+
+    def target_ids(self, batch: PairBatch) -> torch.Tensor:
+        return batch.targets.ids
 
     def forward(self, model: Any, batch: PairBatch) -> TargetScores:
         smoothing = self.model_keys.label_smoothing if model.training else 0.0
