@@ -73,7 +73,6 @@ def plan_upload(named: NamedPath, output: Location) -> Upload:
             split = find_split(path)
             origin = split.repository.root if split else _common_folder(path, files)
         sizes = {posixpath.relpath(file.url, origin.url): file.size() for file in files}
-        # Every byte counts here, where a run's identity only samples a very large file.
         content = digest("".join(map(file_digest, files)).encode())
     folder = output / "inputs" / digest(json.dumps([content, *sizes]).encode())[:16]
     # The files keep their relative paths, so a glob or a prefix names the same ones, in the same order.

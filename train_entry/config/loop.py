@@ -72,6 +72,8 @@ class FileData(DataSection):
     """The `data` section of a task that needs a `train` file."""
 
     train: DataPath
+    lenient: bool | None = None
+    """Whether data that looks like a mistake is read as it stands, with a warning. By default it is refused."""
 
 
 class Storage(Section):

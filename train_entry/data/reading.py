@@ -24,11 +24,16 @@ class Reading:
     """The record of one pass. `versions` has each file, by its URL, with its version from before it was hashed."""
 
     versions: Mapping[str, tuple[Location, str]] = field(default_factory=dict)
+    is_lenient: bool = False
+    """Whether a `doubt` is only a warning."""
+    described_labels: list[str] | None = None
+    """The names that a data set's description gives to its integer labels."""
     notes: list[tuple[int, str]] = field(default_factory=list)
     """Messages, each with its log level."""
     corrections: list[str] = field(default_factory=list)
     """How this reading differs from that of the first release."""
     label_names: list[str] | None = None
+    """The names that the files' own metadata gives to them."""
     open_urls: list[str] | None = None
     """The files that are being read. It stays None for a reader that does not tell, such as a user's own."""
 
@@ -56,11 +61,29 @@ _current: contextvars.ContextVar[Reading | None] = contextvars.ContextVar("readi
 
 def unreported(items: Iterable[T]) -> Iterator[T]:
     """Yields the items of a reader that only looks ahead, and drops its notes."""
-    return Reading().of(iter(items))
+    return Reading(is_lenient=True).of(iter(items))
+
+
+def doubt(message: str, is_lenient: bool | None = None) -> None:
+    """Refuses data whose reading would be a guess that may spoil the result. With `data.lenient`, it only warns.
+
+    The message names the key that decides. `is_lenient` is for a caller outside a pass over the files.
+    """
+    if is_lenient is None:
+        is_lenient = reads_leniently()
+    if not is_lenient:
+        raise InputError(f"{message} To read the data as it stands, set data.lenient: true.")
+    warn(message)
+
+
+def reads_leniently() -> bool:
+    """Returns whether the present pass is one with `data.lenient`."""
+    reading = _current.get()
+    return reading is not None and reading.is_lenient
 
 
 def warn(message: str) -> None:
-    """Reports something in the data that is probably a mistake."""
+    """Reports something odd in the data that has only one sensible reading."""
     _note(logging.WARNING, message)
 
 
@@ -81,6 +104,12 @@ def declare_labels(file: Location, names: Sequence[str]) -> None:
         if reading.label_names not in (None, list(names)):
             raise InputError(f"{file} names its labels differently from the files before it. Give all the same names.")
         reading.label_names = list(names)
+
+
+def declared_labels() -> list[str] | None:
+    """Returns the ClassLabel names of the column of labels that is being read, if it has any."""
+    reading = _current.get()
+    return reading.label_names or reading.described_labels if reading else None
 
 
 @contextlib.contextmanager

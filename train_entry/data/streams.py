@@ -68,19 +68,22 @@ class Source:
         cache: Location | None = None,
         label_names: list[str] | None = None,
         is_kept_on_node: bool = True,
+        is_lenient: bool = False,
     ) -> None:
         self._read = read
         self._measures = measures
         self._files = files
+        self._is_lenient = is_lenient
+        self._described_labels = label_names
         self._versions = {file.url: (file, file.version()) for file in files}
         # A name may decide a file's format, or which row it belongs to. Where the files lie plays no part.
         paths = [f"/{file.url}" for file in files]
         folder = posixpath.commonpath(list(map(posixpath.dirname, paths))) if files else ""
         contents, progress = [], ProgressLog()
         for file, path in zip(files, paths, strict=True):
-            contents.append((posixpath.relpath(path, folder), remembered_digest(file)))
+            contents.append((posixpath.relpath(path, folder), remembered_digest(file, cache)))
             progress.update("Hashing the data: %s of %s files.", f"{len(contents):,}", f"{len(files):,}")
-        self.key = cache_key("examples", contents, settings) if files else None
+        self.key = cache_key("examples", contents, settings, label_names) if files else None
         self.memos = Memos(self.key, cache, is_kept_on_node)
         self.label_names = label_names
         """The names that the data's own metadata gives to its integer labels."""
@@ -89,7 +92,7 @@ class Source:
 
     def start(self) -> tuple[Reading, Iterator[Any]]:
         """Starts a pass over the examples."""
-        reading = Reading(self._versions)
+        reading = Reading(self._versions, self._is_lenient, self._described_labels)
         return reading, reading.of(iter(self._read()))
 
     def remembered(self, name: str, compute: Callable[[], Any]) -> Any:

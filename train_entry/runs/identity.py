@@ -2,20 +2,22 @@
 
 import contextlib
 import hashlib
-import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from pydantic import Field
+
 from train_entry.config.document import dotted, flattened
-from train_entry.config.experiment import Experiment
+from train_entry.config.experiment import Experiment, cache_of
 from train_entry.config.section import ModelPath
 from train_entry.console import log
 from train_entry.errors import InputError, Refused, quoted
 from train_entry.pod_contract import FIRST_RELEASE, VERSION
 from train_entry.runs.folder import RunFolder, RunRecord
 from train_entry.runs.pinning import data_commits, with_pinned_data
+from train_entry.runs.releases import version_numbers, was_lenient
 from train_entry.storage import Location
-from train_entry.storage.cache import remembered_digest
+from train_entry.storage.cache import remembered_digest, share_digest
 from train_entry.storage.data_sets.address import is_hub_data
 from train_entry.storage.data_sets.repository import HubRepository
 from train_entry.storage.data_sets.splits import DataSplit, fetched, find_split
@@ -23,18 +25,26 @@ from train_entry.storage.hub import hub_commit
 from train_entry.storage.records import NewerFormat, digest
 
 SAMPLED_ABOVE = 4 << 30
-"""The size in bytes above which only samples of a file are hashed."""
+"""The size in bytes above which releases before 0.3.0 hashed only samples of a file."""
 
 _FREE_KEYS = {"name", "output", "cluster", "storage", "logging", "checkpoint", "validation.examples", "train.device"}
 _FREE_KEYS |= {"data.workers", "data.cache", "data.test", "sweep", "train.shard"}
 _FREE_KEYS_OF_BUILT_IN_TASKS = {"model.revision", "model.also_cache"}
 _KEYS_CHANGED_WITH_NOTICE = {"train.micro_batches", "train.gradient_checkpointing", "train.compile"}
-_KEYS_CHANGED_WITH_NOTICE |= {"train.exact", "train.threads"}
+_KEYS_CHANGED_WITH_NOTICE |= {"train.exact", "train.threads", "validation.batch_size"}
+_KEYS_OF_VALIDATION = ("validation.", "model.generation.")
 _FIRST_RELEASES_GUESSES = [("data.encoding", "cp1252"), ("data.token_column", 0), ("data.tag_column", -1)]
 _LENGTH_KEYS = ("train.epochs", "train.max_steps")
 _KEYS_WITH_REVISION = ("model.pretrained", "model.language_model")
 _OTHER_OF_PAIR = {".bin": "idx", ".idx": "bin"}
 _NOT_FOR_TORCH = (".h5", ".msgpack", ".onnx", ".ot", ".md")
+
+
+class NewRecord(RunRecord):
+    """The record of a start, which also knows the files behind its digests."""
+
+    files: dict[str, Any] = Field(default_factory=dict, exclude=True)
+    """The `Location`s that were hashed for each key."""
 
 
 def input_files(path: Location, key: str) -> list[Location]:
@@ -69,17 +79,39 @@ def input_files(path: Location, key: str) -> list[Location]:
 
 def data_identity(path: Location, key: str) -> dict[str, str]:
     """Returns the digest of an input's content or, for a data set on the hub, its commit and which files are read."""
-    if (split := _hub_split(path, key)) and isinstance(split.repository, HubRepository):
-        return {"commit": split.repository.commit, "files": digest("\n".join(split.data).encode())}
-    return {"content": content_digest(input_files(path, key))}
+    return _identify_data(path, key)[0]
 
 
-def content_digest(files: list[Location]) -> str:
-    """Returns one hash of the files' content, in their order. Their names play no part."""
-    return digest("".join(map(_fingerprint, files)).encode())
+def is_same_data(stored: Any, path: Location, key: str) -> bool:
+    """Returns whether `stored`, a `data_identity` from this release or an earlier one, is that of the input."""
+    return _is_same(stored, *_identify_data(path, key))
 
 
-def identify(experiment: Experiment, pinned: Mapping[str, str]) -> RunRecord:
+def content_digest(files: list[Location], cache: Location | None = None) -> str:
+    """Returns one hash of all the files' bytes, in their order. Their names play no part.
+
+    `cache` is a run's, where `share_digests` may have left the hashes of the largest.
+    """
+    return digest("".join(remembered_digest(file, cache) for file in files).encode())
+
+
+def has_content(files: list[Location], stored: str | None) -> bool:
+    """Returns whether `stored` is the files' `content_digest`, as this release or an earlier one computed it."""
+    return bool(files) and _is_same({"content": stored}, {"content": content_digest(files)}, files)
+
+
+def sampled_digest(files: list[Location]) -> str | None:
+    """Returns the digest that a release before 0.3.0 stored for the files, or None if that is `content_digest`."""
+    are_sampled = [file.size() > SAMPLED_ABOVE for file in files]
+    if not any(are_sampled):
+        return None
+    pairs = zip(files, are_sampled, strict=True)
+    return digest(
+        "".join(_hash_samples(file) if is_large else remembered_digest(file) for file, is_large in pairs).encode()
+    )
+
+
+def identify(experiment: Experiment, pinned: Mapping[str, str]) -> NewRecord:
     """Returns the experiment's run record, for which it hashes the inputs and resolves hub names to commits.
 
     A hub model keeps its `pinned` commit, unless the experiment asks for a revision. A data set keeps its commit for
@@ -87,7 +119,7 @@ def identify(experiment: Experiment, pinned: Mapping[str, str]) -> RunRecord:
     """
     experiment = with_pinned_data(experiment, pinned)
     identity = {key: value for key, value in flattened(experiment.to_dict()) if not is_free(key, experiment)}
-    revisions = data_commits(experiment)
+    revisions, files, cache = data_commits(experiment), {}, cache_of(experiment)
     for named in experiment.inputs():
         key, path = dotted(named.key), named.path
         if is_free(key, experiment):
@@ -100,26 +132,36 @@ def identify(experiment: Experiment, pinned: Mapping[str, str]) -> RunRecord:
                 asked = getattr(experiment.model, "revision", None) if key in _KEYS_WITH_REVISION else None
                 kept = None if asked else pinned.get(path.url)
                 revisions[path.url] = kept or hub_commit(path.url, asked, key)
-            identity[key] = model_identity(path, revisions, key)
+            identity[key], files[key] = _identify_model(path, revisions, key, cache)
         else:
-            identity[key] = data_identity(path, key)
+            identity[key], files[key] = _identify_data(path, key, cache)
     chosen = dict(flattened(experiment.model_dump(mode="json", exclude_defaults=True)))
     defaulted = identity.keys() - chosen.keys()
-    return RunRecord(identity=identity, revisions=revisions, first_version=VERSION, defaulted=defaulted)
+    return NewRecord(identity=identity, revisions=revisions, first_version=VERSION, defaulted=defaulted, files=files)
+
+
+def share_digests(experiment: Experiment) -> None:
+    """Leaves the digests of very large inputs in the run's cache, so that no later start or pod hashes them again."""
+    for named in experiment.inputs():
+        key, path = dotted(named.key), named.path
+        is_hashed = not (path.on_hub or RunFolder(path).exists() if isinstance(path, ModelPath) else is_hub_data(path))
+        if is_hashed and not is_free(key, experiment):
+            for file in input_files(path, key):
+                share_digest(file, cache_of(experiment))
 
 
 def model_identity(path: ModelPath, revisions: Mapping[str, str], key: str) -> dict[str, str]:
     """Returns a hub model's commit or a folder's digest. Raises `InputError` for a folder with no model."""
-    if path.on_hub:
-        return {"commit": revisions[path.url]}
-    run = RunFolder(path)
-    return {"content": _run_digest(run, key) if run.exists() else content_digest(input_files(path, key))}
+    return _identify_model(path, revisions, key)[0]
 
 
 def changed_keys(old: RunRecord, new: RunRecord) -> list[str]:
     """Returns the keys that differ. One that did not exist when `old` was stored may have its default."""
     keys = old.identity.keys() | (new.identity.keys() - new.defaulted)
-    return [key for key in sorted(keys) if old.identity.get(key) != new.identity.get(key)]
+    if was_lenient(old.first_version):  # such a run always is, whether or not its experiment says so
+        keys.discard("data.lenient")
+    files = new.files if isinstance(new, NewRecord) else {}
+    return [key for key in sorted(keys) if not _is_same(old.identity.get(key), new.identity.get(key), files.get(key))]
 
 
 def check_same_run(output: Location, old: RunRecord, new: RunRecord) -> bool:
@@ -133,9 +175,11 @@ def check_same_run(output: Location, old: RunRecord, new: RunRecord) -> bool:
             notices.append(f"{change}. Warm-up steps stay, and later steps follow the new length")
         elif key in _KEYS_CHANGED_WITH_NOTICE or _names_the_first_releases_guess(key, before, after, old):
             notices.append(change)
+        elif key.startswith(_KEYS_OF_VALIDATION) and not RunFolder(output).models.current().files:
+            notices.append(change)  # no validation has succeeded, so there is no score that a later one must match
         else:
             refused.append(change)
-    if refused and _version_numbers(old.first_version) > _version_numbers(VERSION):
+    if refused and version_numbers(old.first_version) > version_numbers(VERSION):
         raise NewerFormat(f"{output} was begun by podtrain {old.first_version}, and this is {VERSION}. Upgrade it.")
     if refused:
         raise Refused(
@@ -145,6 +189,34 @@ def check_same_run(output: Location, old: RunRecord, new: RunRecord) -> bool:
     for notice in notices:
         log.info("Notice: %s. The result may differ from that of a run with this setting from the start.", notice)
     return longer
+
+
+def _identify_data(path: Location, key: str, cache: Location | None = None) -> tuple[dict[str, str], list[Location]]:
+    """Returns the `data_identity`, and the files that were hashed for it."""
+    if (split := _hub_split(path, key)) and isinstance(split.repository, HubRepository):
+        return {"commit": split.repository.commit, "files": digest("\n".join(split.data).encode())}, []
+    files = input_files(path, key)
+    return {"content": content_digest(files, cache)}, files
+
+
+def _identify_model(
+    path: ModelPath, revisions: Mapping[str, str], key: str, cache: Location | None = None
+) -> tuple[dict[str, str], list[Location]]:
+    """Returns the `model_identity`, and the files that were hashed for it."""
+    if path.on_hub:
+        return {"commit": revisions[path.url]}, []
+    if (run := RunFolder(path)).exists():
+        return {"content": _run_digest(run, key)}, []
+    files = input_files(path, key)
+    return {"content": content_digest(files, cache)}, files
+
+
+def _is_same(stored: Any, value: Any, files: list[Location] | None) -> bool:
+    """Returns whether a key's stored value is its present one. `files` were hashed for that, if it is a digest."""
+    if stored == value:
+        return True
+    sampled = sampled_digest(files) if files else None
+    return sampled is not None and stored == {"content": sampled}
 
 
 def _names_the_first_releases_guess(key: str, before: Any, after: Any, old: RunRecord) -> bool:
@@ -163,10 +235,6 @@ def _blaming(key: str) -> Iterator[None]:
         yield
     except InputError as error:
         raise InputError(f"{key}: {error}") from None
-
-
-def _version_numbers(version: str) -> list[int]:
-    return [int(number) for number in re.findall(r"\d+", version)]
 
 
 def _describe_change(key: str, before: Any, after: Any) -> str:
@@ -192,7 +260,7 @@ def is_free(key: str, experiment: Experiment) -> bool:
 def _run_digest(run: RunFolder, key: str) -> str:
     """Returns the digest of a run's best model, from the hashes that the run has stored.
 
-    It equals the `content_digest` of the downloaded model, if no file of that is large enough to be sampled.
+    It equals the `content_digest` of the downloaded model.
     """
     files = run.models.current().files
     if not files:
@@ -201,14 +269,9 @@ def _run_digest(run: RunFolder, key: str) -> str:
     return digest("".join(files[name].sha256 for name in names).encode())
 
 
-def _fingerprint(file: Location) -> str:
-    """Returns a file's hash.
-
-    Of a very large file it covers only the size and 256 evenly spread MiB, so that a start need not read it all.
-    """
+def _hash_samples(file: Location) -> str:
+    """Returns the hash of a file's size and of 256 evenly spread MiB."""
     size = file.size()
-    if size <= SAMPLED_ABOVE:
-        return remembered_digest(file)
     hasher = hashlib.sha256(str(size).encode())
     for index in range(256):
         start = (size - (1 << 20)) * index // 255

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from train_entry.config.experiment import cache_of
+from train_entry.config.loop import FileData
 from train_entry.config.section import DataPath, paths_in
 from train_entry.data.examples import Examples
 from train_entry.data.files import data_files
@@ -32,6 +33,11 @@ class StreamingSpec(TaskSpec):
     def has_tokenizer(self) -> bool:
         """Whether the task `Tokenizes`, so that `validate --data` can show pieces and lengths."""
         return False
+
+    @property
+    def is_lenient(self) -> bool:
+        """Whether doubtful data is read with a warning, and not refused."""
+        return isinstance(self.data_keys, FileData) and bool(self.data_keys.lenient)
 
     def stream(self, path: Any, labelled: bool) -> Iterable[Any]:
         """Yields the examples at a `DataPath`, the same ones at every call."""
@@ -77,7 +83,7 @@ class StreamingSpec(TaskSpec):
         keys = config.model_dump(mode="json", exclude=ignored, exclude_defaults=True)
         for named in paths_in(config):
             if isinstance(named.path, DataPath) and named.key[0] not in ignored:
-                keys[str(named.key)] = list(map(remembered_digest, data_files(named.path)))
+                keys[str(named.key)] = [remembered_digest(file, self.survey_cache) for file in data_files(named.path)]
         files = {key: data_files(each) for key, each in self.paths_read(path).items()}
         split_column = config.split_column_for(path, labelled)
         counts = {key: len(each) for key, each in files.items()}
@@ -90,6 +96,7 @@ class StreamingSpec(TaskSpec):
             self.survey_cache,
             self.stored_label_names(path) if labelled else None,
             is_kept_on_node=not self._is_own,  # an object's attributes may differ between runs of one class
+            is_lenient=self.is_lenient,
         )
         return Stream(source)
 

@@ -91,14 +91,11 @@ def test_of_an_earlier_run_only_the_model_is_uploaded(folder, output):
     assert model_identity(remote, {}, "key") == model_identity(local, {}, "key")
 
 
-def test_an_edit_that_the_samples_of_a_very_large_file_miss_is_uploaded(folder, output, monkeypatch):
-    monkeypatch.setattr("train_entry.runs.identity.SAMPLED_ABOVE", 1 << 20)
+def test_an_edit_that_keeps_the_size_of_a_file_is_uploaded(folder, output):
     file, path = folder / "large.txt", DataPath(f"{folder}/large.txt")
-    with file.open("wb") as stream:
-        stream.truncate(300 << 20)
-    first, sampled = plan_upload(NamedPath(("key",), path), output), content_digest([path])
+    file.write_bytes(bytes(3 << 20))
+    first = plan_upload(NamedPath(("key",), path), output)
     with file.open("r+b") as stream:
-        stream.seek((1 << 20) + 10)  # between the first two samples
+        stream.seek((1 << 20) + 10)
         stream.write(b"edited")
-    assert content_digest([path]) == sampled
     assert plan_upload(NamedPath(("key",), path), output).target != first.target
