@@ -28,14 +28,16 @@ class Subset(Sequence[Any]):
         return self.whole[int(self.indices[index])]
 
 
-def split(config: DataSection, read: Callable[[Any], Examples]) -> tuple[Examples, Examples | None, Examples | None]:
-    """Returns the training, validation and test examples. `read` gives the examples of one path.
+def split(
+    config: DataSection, read: Callable[[Any, bool], Examples]
+) -> tuple[Examples, Examples | None, Examples | None]:
+    """Returns the training, validation and test examples. `read` is the task's method of that name.
 
     Test examples come only from a split column. `data.test` is not read here: it may have no labels, and training does
     not need it.
     """
-    train = read(config.train)
-    val = read(config.val) if config.val else None
+    train = read(config.train, True)
+    val = read(config.val, True) if config.val else None
     test = None
     if config.val_fraction is not None:
         train, val = _by_fraction(train, config.val_fraction, config.split_seed)

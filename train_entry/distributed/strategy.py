@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Protocol
 
+import torch
 from torch import Tensor, nn
 
 from train_entry.distributed.buffers import ModelBuffers
@@ -13,6 +14,8 @@ from train_entry.distributed.exact_sum import ExactSum
 from train_entry.distributed.gradients import GradientBuffer
 from train_entry.distributed.ranks import Ranks
 from train_entry.distributed.reduction import AllReduce, Reduction
+from train_entry.distributed.tensor_header import check_can_be_stored
+from train_entry.errors import InputError
 
 _WITHOUT_FROZEN_WEIGHTS: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
@@ -96,7 +99,12 @@ class Replicated:
         self.replicas = ranks
 
     def share_first_weights(self) -> None:
-        self.replicas.broadcast(model_tensors(self._model).values())
+        if self.replicas.world_size > 1:
+            for tensor in model_tensors(self._model).values():
+                # It travels as bytes, since gloo and NCCL know only the common types.
+                values = tensor.detach().resolve_conj().contiguous()
+                self.replicas.broadcast([values.view(-1).view(torch.uint8)] if values.numel() else [])
+                tensor.detach().copy_(values)
 
     def track_gradients(self, parameters: Iterable[nn.Parameter], loss_terms: int, micro_batches: int) -> Sequence[int]:
         self._gradients = GradientBuffer(parameters, loss_terms + 1, self.replicas.world_size)
@@ -155,3 +163,14 @@ def model_tensors(model: nn.Module) -> dict[str, Tensor]:
         if not is_left_out(model, tensor):
             unique.setdefault(id(tensor), (name, tensor))
     return dict(unique.values())
+
+
+def check_tensor_types(model: nn.Module) -> None:
+    """Refuses a model with a tensor that no checkpoint can hold, or with a weight whose gradient cannot be summed."""
+    for name, tensor in model_tensors(model).items():
+        check_can_be_stored(f"The model's {name}", tensor)
+        if tensor.requires_grad and (tensor.is_complex() or tensor.element_size() == 1):
+            advice = "Keep it as real numbers, and use torch.view_as_complex" if tensor.is_complex() else "Widen it"
+            raise InputError(
+                f"The weight {name} is of type {tensor.dtype}, which cannot train. {advice}, or freeze it."
+            )

@@ -9,10 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from train_entry.console import log
 from train_entry.distributed.sharding.layout import cut_of
 from train_entry.distributed.sharding.weights import held_part
-from train_entry.errors import InputError
+from train_entry.errors import InputError, listed
 from train_entry.optim.trainable_rows import TrainableRows
+
+LR_RATIO = "podtrain_lr_ratio"
+"""The key of a parameter group that holds its own learning rate over `optimizer.lr`, where the two differ."""
 
 
 def store_by_name(
@@ -53,11 +57,22 @@ def store_by_name(
                 key = positions[name]
             states[key] = state
         if not keeps_settings:
+            _report_other_rates(stored["param_groups"], groups)
             groups = [old | {"params": new["params"]} for old, new in zip(stored["param_groups"], groups, strict=True)]
         return stored | {"state": states, "param_groups": groups}
 
     optimizer.register_state_dict_post_hook(on_store)
     optimizer.register_load_state_dict_pre_hook(on_load)
+
+
+def _report_other_rates(stored: Sequence[dict[str, Any]], built: Sequence[dict[str, Any]]) -> None:
+    kept, asked = ([f"{group.get(LR_RATIO, 1.0):g}" for group in groups] for groups in (stored, built))
+    if kept != asked:
+        log.info(
+            "Notice: the optimizer's groups go on at %s times optimizer.lr, as in the checkpoint. A new run gets %s.",
+            listed(kept),
+            listed(asked),
+        )
 
 
 def _own_piece(value: Any, table: Tensor) -> Any:

@@ -11,7 +11,7 @@ from train_entry.config.plugins import section_arguments
 from train_entry.distributed.sharding.weights import held_part
 from train_entry.errors import InputError
 from train_entry.importing import import_object
-from train_entry.optim.optimizer_state import store_by_name
+from train_entry.optim.optimizer_state import LR_RATIO, store_by_name
 from train_entry.optim.trainable_rows import TrainableRows
 
 _CLASSES: dict[str, type[torch.optim.Optimizer]] = {
@@ -47,8 +47,15 @@ def build_optimizer(config: Optimizer, model: nn.Module, tables: Sequence[Traina
         optimizer = import_object(config.type)(groups, lr=config.lr, **section_arguments(config))
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise InputError(f"optimizer.type: {config.type} is not a subclass of torch.optim.Optimizer.")
+    _note_own_rates(optimizer, config.lr)
     store_by_name(optimizer, model, tables, keeps_settings=config.type in _CLASSES)
     return optimizer
+
+
+def set_learning_rate(optimizer: torch.optim.Optimizer, lr: float) -> None:
+    """Gives the optimizer the schedule's rate. A group with a rate of its own keeps its ratio to `optimizer.lr`."""
+    for group in optimizer.param_groups:
+        group["lr"] = lr * group.get(LR_RATIO, 1.0)
 
 
 def trained_weights(model: nn.Module, tables: Sequence[TrainableRows]) -> list[nn.Parameter]:
@@ -63,6 +70,13 @@ def trained_weights(model: nn.Module, tables: Sequence[TrainableRows]) -> list[n
 def only_decays_unused_rows(config: Optimizer) -> bool:
     """Tells whether a weight that never has a gradient is just multiplied by 1 - lr * weight_decay at each step."""
     return config.type == "adamw" or (config.type in _CLASSES and not config.weight_decay)
+
+
+def _note_own_rates(optimizer: torch.optim.Optimizer, lr: float) -> None:
+    """Keeps each ratio in its group, and so in the checkpoints, which hold only the scheduled rates otherwise."""
+    for group in optimizer.param_groups:
+        if (own := group.get("lr")) is not None and float(own) != lr:
+            group[LR_RATIO] = float(own) / lr
 
 
 def _biases_and_norm_weights(model: nn.Module) -> set[int]:

@@ -165,8 +165,8 @@ class Task(TaskSpec):
         """Returns the weight of each loss term. `done` is the fraction of the run so far, or None in validation."""
         return {"loss": 1.0}
 
-    def counts(self, batch: Any) -> Mapping[str, int]:
-        """Returns the number that each loss term's sum is divided by, computed from the batch alone."""
+    def counts(self, batch: Any) -> Mapping[str, float]:
+        """Returns what each loss term's sum is divided by: a count or a sum of weights, from the batch alone."""
         raise NotImplementedError(f"{type(self).__name__} must define counts().")
 
     def forward(self, model: Any, batch: Any) -> Any:
@@ -231,7 +231,7 @@ def examples_of(spec: TaskSpec, data: DataPath | None, split: str, labelled: boo
     if path := data or split_paths.get(split):
         examples = spec.read(path, labelled)
         if not len(examples):  # for which a stream checks every row, before any is used
-            advice = " If data.unlabelled marks all its rows, use predict." if labelled else ""
+            advice = " If its rows are all marked as having no label, use predict." if labelled else ""
             raise InputError(f"{path} has no examples.{advice}")
     elif not (examples := getattr(spec.splits(), split)):
         raise InputError(f"The experiment has no {split} data. Name a file with --data, or another --split.")

@@ -38,7 +38,7 @@ class Coordinator:
         """Returns the totals of the batch. Raises `Stopped` on all ranks if any was asked to stop or to pause."""
         session, checkpointer = self._session, self._checkpointer
         news = [session.should_stop() or session.should_pause(), checkpointer.is_overdue(), checkpointer.stored_step()]
-        sizes = [batch.examples, batch.tokens, *(batch.counts[term] for term in self._loss_terms)]
+        sizes = [batch.examples, batch.tokens, *(batch.counts.get(term, 0) for term in self._loss_terms)]
         stop, due, stored_step, examples, tokens, *counts = self._ranks.all_reduce_numbers([*news, *sizes])
         if stored_step:
             checkpointer.backlog.confirm(self._attempt, int(stored_step))

@@ -13,10 +13,10 @@ from train_entry.data.plan import evaluation_batches
 from train_entry.distributed.buffers import ModelBuffers
 from train_entry.distributed.context import Context
 from train_entry.distributed.devices import map_tensors
-from train_entry.errors import Stopped
+from train_entry.errors import PeerLost, Stopped, first_line
 from train_entry.tasks.base import Draw, Statistics, Task
 from train_entry.training.bootstrap import example_groups, resampled
-from train_entry.training.losses import mean_losses
+from train_entry.training.losses import mean_losses, real_counts
 
 T = TypeVar("T")
 Totals = tuple[Statistics, ...]
@@ -27,6 +27,10 @@ _MOST_EXAMPLES = 64
 _MOST_TOKENS = 16_384
 # Predictions are batched by length within so many examples.
 _WINDOW = 4096
+
+
+class FailedElsewhere(PeerLost):
+    """Another rank has failed in an evaluation. It has told the others, so the group is still whole."""
 
 
 class Evaluator:
@@ -96,30 +100,39 @@ class Evaluator:
     def _map_batches(self, batches: list[np.ndarray], compute: Callable[[np.ndarray], T]) -> Iterator[T]:
         """Shares the batches out. In an exact run none may change the buffers, since each rank gets other batches.
 
-        A task may raise `Stopped` within a long batch. That rank must still take part in the gathering, after which
-        all raise it.
+        A rank whose batch fails, or is `Stopped`, must still take part in the gathering, after which all raise.
         """
         buffers = self._buffers
         before = buffers.snapshot() if buffers else []
+        errors: list[Exception] = []
 
-        def compute_unless_stopped(indices: np.ndarray) -> T | None:
+        def result_or_failure(indices: np.ndarray) -> T | str | None:
+            """Returns None for a stop, and the text of an error for that and for each batch after it."""
             try:
-                return compute(indices)
+                if not errors:
+                    return compute(indices)
             except Stopped:
                 return None
+            except PeerLost:
+                raise
+            except Exception as error:
+                errors.append(error)
             finally:
                 if buffers:
                     buffers.restore(before)
+            return f"rank {self._context.ranks.rank} failed in an evaluation ({first_line(errors[0])})"
 
-        for result in self._context.map_distributed(batches, compute_unless_stopped, self._model):
+        for result in self._context.map_distributed(batches, result_or_failure, self._model):
             if result is None:
                 raise Stopped("stopped on request")
+            if isinstance(result, str):
+                raise errors.pop() if errors else FailedElsewhere(result)
             yield result
 
     def _measure(self, data: Any, indices: np.ndarray) -> Totals:
         """Returns one batch's counts, loss sums and statistics."""
         task, batch = self._task, self._collate(data, indices)
-        counts = {term: int(count) for term, count in task.counts(batch).items()}
+        counts = real_counts(task.counts(batch))
         batch = self._context.to_device(batch)
         output = task.forward(self._model, batch)
         sums = {term: float(value) for term, value in task.losses(output, batch).items()}

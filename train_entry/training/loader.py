@@ -1,7 +1,7 @@
 """This rank's micro-batches of each step, prepared ahead of the loop when `data.workers` allows."""
 
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -13,6 +13,7 @@ from train_entry.distributed.context import Context
 from train_entry.distributed.devices import map_tensors
 from train_entry.distributed.threads import background_pool
 from train_entry.tasks.base import Draw, Task
+from train_entry.training.losses import real_counts
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class RankBatch:
 
     micro_batches: dict[int, Any]
     """The micro-batches that are not empty, by their numbers within the whole batch."""
-    counts: Counter[str]
+    counts: dict[str, float]
     """What each loss term is divided by, summed over these micro-batches."""
     examples: int
     tokens: int
@@ -75,14 +76,15 @@ class Loader:
     def _collate(self, step: int) -> RankBatch:
         plan = self._plan
         batches, examples, tokens = {}, 0, 0
-        counts: Counter[str] = Counter()
+        counts: dict[str, float] = defaultdict(float)
         for number, indices in zip(self._own, plan.micro_batches(step, self._micro_batches, self._own), strict=True):
             if len(indices):
                 if self._seeds_batches:
                     self._context.seed(plan.seed, "batch", step, number)
                 batch = self._task.batch(self._data, Draw(indices, plan.epoch_of(step)))
-                counts.update({term: int(count) for term, count in self._task.counts(batch).items()})
+                for term, count in real_counts(self._task.counts(batch)).items():
+                    counts[term] += count
                 batches[number] = map_tensors(batch, lambda tensor: tensor.pin_memory()) if self._pin_memory else batch
                 examples += len(indices)
                 tokens += 0 if plan.lengths is None else int(plan.lengths[indices].sum())
-        return RankBatch(batches, counts, examples, tokens)
+        return RankBatch(batches, dict(counts), examples, tokens)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from train_entry.checkpointing.checkpointer import Checkpointer
 from train_entry.optim.schedules import LearningRate
 from train_entry.training.coordinator import Coordinator
+from train_entry.training.failed_validation import RestorePoint
 from train_entry.training.loader import Loader
 from train_entry.training.metrics_logger import MetricsLogger
 from train_entry.training.progress import LoopState
@@ -66,20 +67,28 @@ class TrainingLoop:
             self._checkpoint_if_scheduled()
 
     def validate(self) -> None:
+        """Validates and keeps the best model. An error in that leaves a checkpoint of this step."""
         progress, selection, started = self.state.progress, self.state.selection, time.perf_counter()
+        before = RestorePoint(self.state, self.checkpointer, self.coordinator)
         metrics: dict[str, float] = {}
         keep_model = progress.step >= self.total_steps  # without validation data, the last model is the best
         if self.validator:
-            metrics, examples = self.validator.scores(progress.step), self.validator.examples()
+            with before.saved_on_error():
+                metrics = self.validator.scores(progress.step)
+            with before.saved_on_error():
+                examples = self.validator.examples()
             is_best = selection.observe(self.rules, progress.step, metrics[self.rules.metric])
             self.logger.log_validation(metrics, is_best, examples, time.perf_counter() - started)
             keep_model = is_best or selection.best is None  # the metric may have been undefined so far
         progress.after_validation(metrics)
         self.state.group = self.coordinator.group
         if keep_model:
-            self.checkpointer.save_best_model(progress.step, metrics)
+            with before.saved_on_error():
+                self.checkpointer.save_best_model(progress.step, metrics)
 
-        if self.coordinator.any(self.on_validation()) and not self.finished:
+        with RestorePoint(self.state, self.checkpointer, self.coordinator).saved_on_error():
+            wishes_to_end = self.on_validation()
+        if self.coordinator.any(wishes_to_end) and not self.finished:
             selection.ended_early = "a callback ended the run"
             if not self.validator:
                 self.checkpointer.save_best_model(progress.step, metrics)

@@ -1,6 +1,10 @@
 """From the sums and counts of a task's loss terms to the losses that are reported."""
 
+import math
 from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
 
 from train_entry.errors import InputError, TrainingError
 
@@ -22,6 +26,16 @@ class NotFinite(TrainingError):
         )
 
 
+def real_counts(counts: Mapping[str, Any]) -> dict[str, float]:
+    """Returns what a task's `counts` gave as plain numbers, and refuses one that no sum can be divided by."""
+    numbers = {term: float(count) for term, count in counts.items()}
+    for term, count in numbers.items():
+        if not 0 <= count < math.inf:
+            raise InputError(f"The task's counts() gives {count} for {term!r}. Give a finite number, 0 or more.")
+    # Fractions of 32 bits add up in 64 without rounding, so their total does not depend on the process count.
+    return {term: count if count.is_integer() else float(np.float32(count)) for term, count in numbers.items()}
+
+
 def mean_losses(
     weights: Mapping[str, float], sums: Mapping[str, float], counts: Mapping[str, float]
 ) -> dict[str, float]:
@@ -39,3 +53,10 @@ def check_terms(terms: Collection[str], **given: Collection[str]) -> None:
                 f"The task's {method}() gives the terms {list(names)}, and its loss_weights() {list(terms)}. "
                 "Use the same names in counts(), losses() and loss_weights()."
             )
+
+
+def check_terms_are_counted(terms: Collection[str], sums: Mapping[str, Any], counts: Collection[str]) -> None:
+    """Refuses a term that has a loss and no count, since nothing would be learnt from it."""
+    for term in terms:
+        if term in sums and term not in counts and sums[term] != 0:
+            raise InputError(f"The task's losses() gives the term {term!r}, and its counts() does not. Add it there.")

@@ -9,8 +9,9 @@ from train_entry.console import log
 from train_entry.data.plan import BatchPlan, total_steps
 from train_entry.distributed.ranks import Ranks
 from train_entry.distributed.sharding.strategy import Sharded
-from train_entry.distributed.strategy import ParallelStrategy, Replicated
+from train_entry.distributed.strategy import ParallelStrategy, Replicated, check_tensor_types
 from train_entry.runs.groups import NO_POSITION
+from train_entry.runs.identity import share_digests
 from train_entry.runs.inputs import check_inputs_unchanged
 from train_entry.tracking.choice import Trackers
 from train_entry.training.evaluation import Evaluator
@@ -56,7 +57,10 @@ def prepare(loaded: Loaded, ranks: Ranks, session: Session) -> Replica:
     ranks.barrier()  # after which every rank has read all its inputs
     if session.ranks.local_rank == 0:
         check_inputs_unchanged(experiment, session.input_stamps)
+    if session.ranks.is_main:
+        share_digests(experiment)
 
+    check_tensor_types(loaded.model)
     strategy = _strategy_for(loaded, session)
     model = strategy.wrap(loaded.model)
     used_rows = {} if context.is_sharded else task.used_rows(model, train_data)

@@ -14,11 +14,11 @@ from train_entry.distributed.devices import DeviceTimer
 from train_entry.distributed.strategy import ParallelStrategy
 from train_entry.errors import InputError
 from train_entry.optim.loss_scaler import LossScaler
-from train_entry.optim.optimizers import build_optimizer, only_decays_unused_rows, trained_weights
+from train_entry.optim.optimizers import build_optimizer, only_decays_unused_rows, set_learning_rate, trained_weights
 from train_entry.optim.trainable_rows import TrainableRows, collecting_gradients
 from train_entry.tasks.base import Task
 from train_entry.training.loader import RankBatch
-from train_entry.training.losses import NotFinite, check_terms, mean_losses
+from train_entry.training.losses import NotFinite, check_terms, check_terms_are_counted, mean_losses
 
 
 @dataclass(frozen=True)
@@ -161,6 +161,7 @@ class TrainModule:
         with self._context.autocast():
             sums = self._task.losses(self._task.forward(self.model, micro_batch), micro_batch)
         check_terms(self.loss_terms, losses=sums, counts=batch.counts)
+        check_terms_are_counted(self.loss_terms, sums, batch.counts)
         for index, term in enumerate(self.loss_terms):
             if term in sums:
                 self.strategy.add_loss(index, sums[term])
@@ -169,8 +170,7 @@ class TrainModule:
             autograd.backward(scaled)
 
     def _step_optimizer(self, lr: float) -> None:
-        for group in self.optimizer.param_groups:
-            group["lr"] = lr
+        set_learning_rate(self.optimizer, lr)
         for table in self._tables:
             table.copy_from_table()
         self.optimizer.step()

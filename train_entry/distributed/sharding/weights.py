@@ -14,7 +14,7 @@ from train_entry.distributed.sharding.layout import FlatWeights, Weight, are_rou
 from train_entry.distributed.sharding.lockstep import Lockstep
 from train_entry.distributed.sharding.reader import WeightReader
 from train_entry.distributed.sharding.unit import Holder, Unit
-from train_entry.errors import InputError
+from train_entry.errors import InputError, PeerLost
 
 T = TypeVar("T")
 
@@ -89,7 +89,12 @@ class ShardedWeights:
         """Lets any rank read any weight, in its own type. This is a collective."""
         self._reader = WeightReader(self.flats, self._shards)
         try:
-            yield
+            try:
+                yield
+            except Exception as error:
+                if not isinstance(error, PeerLost):  # the others wait for this rank, and may yet store a checkpoint
+                    self._reader.serve_others()
+                raise
             self._reader.serve_others()
         finally:
             self._reader = None
