@@ -49,7 +49,10 @@ def distinct(names: Sequence[str]) -> list[str]:
     """Returns the headings with a number added to each empty or repeated one, so that no cell is lost."""
     seen: dict[str, None] = {}
     for position, name in enumerate(names, start=1):
-        seen[name if name and name not in seen else f"{name or 'column'}_{position}"] = None
+        free = name
+        while not free or free in seen:
+            free = f"{free or 'column'}_{position}"
+        seen[free] = None
     return list(seen)
 
 

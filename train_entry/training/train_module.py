@@ -17,6 +17,7 @@ from train_entry.optim.loss_scaler import LossScaler
 from train_entry.optim.optimizers import build_optimizer, only_decays_unused_rows, set_learning_rate, trained_weights
 from train_entry.optim.trainable_rows import TrainableRows, collecting_gradients
 from train_entry.tasks.base import Task
+from train_entry.tasks.capabilities import PreviewsSteps
 from train_entry.training.loader import RankBatch
 from train_entry.training.losses import NotFinite, check_terms, check_terms_are_counted, mean_losses
 
@@ -150,11 +151,16 @@ class TrainModule:
         if not self.model.training:
             self.model.train()
 
-        def forward_backward(number: int) -> None:
+        def seeded(number: int) -> Any:
             self._context.seed(self._seed, "dropout", step, number)
-            with collecting_gradients(self._tables):
-                self._forward_backward(self._context.to_device(batch.micro_batches[number]), batch, factors)
+            return self._context.to_device(batch.micro_batches[number])
 
+        def forward_backward(number: int) -> None:
+            with collecting_gradients(self._tables):
+                self._forward_backward(seeded(number), batch, factors)
+
+        if isinstance(self._task, PreviewsSteps):
+            self._task.preview_step(self.model, map(seeded, batch.micro_batches))
         self.strategy.accumulate(batch.micro_batches.keys(), forward_backward)
 
     def _forward_backward(self, micro_batch: Any, batch: RankBatch, factors: Mapping[str, float]) -> None:
