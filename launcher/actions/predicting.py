@@ -1,8 +1,6 @@
 """`predict --cluster` copies the model and the local data beside the output, and creates a job that predicts."""
 
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from launcher.actions.advice import command_for
 from launcher.actions.conflicts import check_name_is_free
@@ -17,11 +15,12 @@ from launcher.manifests.mounts import Mounts
 from launcher.manifests.prediction import as_prediction_job
 from launcher.manifests.rendering import build_manifests, document_from, warn_of_likely_mistakes
 from train_entry.commands.models import FoundModel
+from train_entry.commands.prediction.inputs import SPLITS, paths_to_predict
 from train_entry.commands.prediction.parts import Parts, Plan
-from train_entry.commands.prediction.work import Work, path_to_predict
+from train_entry.commands.prediction.work import Work
 from train_entry.config.experiment import Experiment
 from train_entry.config.reading import with_overrides
-from train_entry.config.section import DataPath, ModelPath, NamedPath
+from train_entry.config.section import ModelPath, NamedPath
 from train_entry.console import log
 from train_entry.errors import InputError, Refused
 from train_entry.loading import build_experiment
@@ -32,7 +31,9 @@ from train_entry.storage.records import digest
 _NAME_ROOM = 150
 
 
-def submit_prediction(found: FoundModel, output: Location, plan: Plan, locator: Locator, force: bool) -> Submission:
+def submit_prediction(
+    found: FoundModel, output: Location, plan: Plan, work: Work, locator: Locator, force: bool
+) -> Submission:
     """Makes every check first. The parts that an earlier job has finished are kept."""
     parts = Parts(output)
     document, _ = document_from(found.experiment, None)
@@ -58,7 +59,8 @@ def submit_prediction(found: FoundModel, output: Location, plan: Plan, locator: 
     experiment, archive = with_uploads(experiment, uploads), None
     if mounts.local_only_code():
         experiment, archive = with_packed_code(experiment)
-    work = _work_for_pods(found, parts, plan, uploads, locator.overrides.get("train.device"))
+    model_copy = parts.folder / "model" / plan.work if isinstance(found.source, Path) else None
+    work = _work_for_pods(work, uploads, model_copy)
     experiment = as_prediction_job(experiment, work.model_dump_json())
     job = ClusterJob(cluster, job_reference(experiment, cluster))
     manifests = build_manifests(experiment, cluster.namespace, guard.user)
@@ -72,14 +74,14 @@ def submit_prediction(found: FoundModel, output: Location, plan: Plan, locator: 
         return Submission(job.reference, parts.folder, manifests, cluster, active["metadata"]["uid"])
 
     warn_of_likely_mistakes(experiment)
-    job.remove_predecessor()
-    parts.begin(plan)
     for upload in uploads:
         upload.execute()
     if archive and (code := experiment.cluster_config.code):
         code.write(archive)
-    if isinstance(found.source, Path):
-        _upload_model(found, parts.folder / "model")
+    if model_copy:
+        _upload_model(found, model_copy)
+    job.remove_predecessor()
+    parts.begin(plan)
     uid = job.create(manifests)
     log.info("Created the job. `%s` shows its progress.", command_for(job, "logs"))
     return Submission(job.reference, parts.folder, manifests, cluster, uid)
@@ -87,14 +89,14 @@ def submit_prediction(found: FoundModel, output: Location, plan: Plan, locator: 
 
 def _local_inputs(found: FoundModel, experiment: Experiment, mounts: Mounts) -> list[NamedPath]:
     """Returns the inputs that pods need and cannot reach. A task of the user's own may read any when it loads."""
-    wanted = path_to_predict(found)
-    splits_from_train = found.data is None and wanted is found.experiment.data.train
+    wanted = [] if found.data else paths_to_predict(found)
+    splits_from_train = not found.data and (found.split == "train" or not getattr(found.experiment.data, found.split))
 
     def is_needed(named: NamedPath) -> bool:
         if isinstance(named.path, ModelPath) and not experiment.has_own_task:
             return isinstance(found.source, ModelPath) and named.key == ("model", "pretrained")
-        is_split = named.key[1] in ("train", "val", "test")
-        return experiment.has_own_task or not is_split or splits_from_train or (named.path == wanted and not found.data)
+        is_split = named.key[1] in SPLITS
+        return experiment.has_own_task or not is_split or splits_from_train or named.path in wanted
 
     inputs = list(filter(is_needed, mounts.local_only_inputs()))
     if found.data and found.data.is_local and not mounts.contains(found.data):
@@ -102,12 +104,11 @@ def _local_inputs(found: FoundModel, experiment: Experiment, mounts: Mounts) -> 
     return inputs
 
 
-def _work_for_pods(found: FoundModel, parts: Parts, plan: Plan, uploads: list[Upload], device: Any) -> Work:
+def _work_for_pods(work: Work, uploads: list[Upload], model_copy: Location | None) -> Work:
     targets = {upload.key: upload.target for upload in uploads}
     if data := targets.get(("--data",)):
-        found = replace(found, data=DataPath(data.url, data.endpoint, data.literal_parts))
-    model = parts.folder / "model" if isinstance(found.source, Path) else targets.get(("model", "pretrained"))
-    work = Work.of(found, parts.output, plan, device)
+        work = work.replace(data=data.escaped())
+    model = model_copy or targets.get(("model", "pretrained"))
     return work.replace(model=model.url) if model else work
 
 

@@ -103,7 +103,7 @@ def predict(
     from train_entry.commands.models import ModelRequest, find_model
     from train_entry.commands.prediction.joining import format_of
     from train_entry.commands.prediction.node import predict_here
-    from train_entry.commands.prediction.work import Work, plan_prediction
+    from train_entry.commands.prediction.work import plan_prediction
     from train_entry.storage.scratch import scratch_folder
 
     exit_on_sigterm()
@@ -112,15 +112,14 @@ def predict(
     with scratch_folder() as scratch:
         found = find_model(ModelRequest.model_validate(request), scratch / "model", labelled=False)
         file = replace(file, endpoint=file.endpoint or found.experiment.storage.endpoint_url)
-        plan = plan_prediction(found, file, overwrite)
+        plan, work = plan_prediction(found, file, overwrite, run_locator.overrides.get("train.device"))
         if not on_cluster:
-            work = Work.of(found, file, plan, run_locator.overrides.get("train.device"))
             predict_here(work, found.experiment.to_dict(), file, plan, procs)
             print_columns([(file,)])
             return
         from launcher.actions.predicting import submit_prediction
 
-        submitted = submit_prediction(found, file, plan, run_locator, force)
+        submitted = submit_prediction(found, file, plan, work, run_locator, force)
     print(submitted.job, flush=True)
     if wait:
         with detach_on_interrupt():

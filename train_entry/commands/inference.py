@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from train_entry.commands.models import ModelRequest, find_model
+from train_entry.commands.prediction.columns import RowMaker
 from train_entry.commands.requests import serve_request
 from train_entry.console import print_columns
 from train_entry.data.examples import Examples
@@ -50,7 +51,8 @@ def serve(request: Request, scratch: Path) -> None:
     predictions = evaluator.predictions(encode_for_prediction(task, examples))
     if request.gif:
         predictions = _with_gifs(task, examples, predictions, Location.parse(request.gif, request.endpoint))
-    sys.stdout.writelines(map(json_line, loaded.rows(examples, predictions)))
+    maker = RowMaker(task, examples)
+    sys.stdout.writelines(json_line(maker.row(*pair)) for pair in zip(examples, predictions, strict=True))
 
 
 def _print_scores(scores: dict[str, float], report: dict[str, Any], as_json: bool) -> None:

@@ -1,6 +1,5 @@
 """Loads a trained model, to score it or to predict with it."""
 
-from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -38,9 +37,3 @@ class LoadedModel:
         else:
             model = task.load(Path(source))
         self.evaluator = Evaluator(task, model.to(chosen), experiment, task.context)
-
-    def rows(self, examples: Iterable[Any], predictions: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
-        """Yields each example's input and its prediction as one row. An input named as an output gets `input_`."""
-        for example, bare in zip(examples, predictions, strict=True):
-            prediction, shown = self.task.complete_prediction(example, bare), self.task.shown(example)
-            yield {f"input_{name}" if name in prediction else name: value for name, value in shown.items()} | prediction

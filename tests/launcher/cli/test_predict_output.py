@@ -34,7 +34,7 @@ ROWS = [
 
 
 def joined(file):
-    join_parts(lambda: ("".join(map(json_line, part)).encode() for part in ROWS), Location(str(file)))
+    join_parts(lambda: ("".join(map(json_line, part)).encode() for part in ROWS), Location(str(file)), False)
     return file
 
 
@@ -56,12 +56,13 @@ def test_parquet_gets_the_types_that_hold_all_the_parts(tmp_path):
 def test_nothing_is_replaced_without_overwrite_and_only_own_files_are_removed(tmp_path):
     parts, plan, other = Parts(Location(str(tmp_path / "a.csv"))), Plan.of("a", 200), Plan.of("b", 200)
     parts.begin(plan)
-    parts.file(plan, 0).write("{}\n" * 63)
+    parts.write(plan, 0, "{}\n" * 63)
     parts.check_can_begin(plan, overwrite=False)
     with pytest.raises(InputError, match="another model, other data or other keys"):
         parts.check_can_begin(other, overwrite=False)
-    with pytest.raises(PodtrainError, match="was damaged"):
+    with pytest.raises(PodtrainError, match="is damaged"):
         list(parts.contents(plan))
+    parts.begin(plan)
     assert parts.missing(plan) == [0, 1, 2, 3]
 
     (parts.folder / "mine.txt").write("mine")
@@ -88,7 +89,9 @@ def test_a_prediction_that_was_stopped_goes_on_with_other_processes_and_keeps_th
         part = eventually(lambda: next(tmp_path.glob("out.jsonl.parts/part-*-000001.jsonl"), None))
         first.terminate()
     assert first.returncode == 143 and not file.exists()
-    part.write_text(part.read_text().replace('"id"', '"kept": true, "id"'))
+    parts = Parts(Location(str(file)))
+    *lines, _ = part.read_text().splitlines(keepends=True)
+    parts.write(parts.plan(), 1, "".join(lines).replace('"id"', '"kept": true, "id"'))
 
     assert "parts are finished already" in podtrain(*arguments, "--procs", 2).stderr
     rows, expected = list(map(json.loads, file.read_text().splitlines())), printed("predict", output, data)

@@ -6,8 +6,11 @@ import json
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from train_entry.commands.prediction.columns import free_names
+from train_entry.commands.prediction.parts import output_exists
 from train_entry.errors import InputError
 from train_entry.storage import Location
+from train_entry.storage.records import file_digest
 from train_entry.storage.scratch import scratch_folder
 from train_entry.storage.spreadsheets import csv_text
 
@@ -24,16 +27,20 @@ def format_of(output: Location) -> str:
     return kind
 
 
-def join_parts(contents: Contents, output: Location) -> None:
-    """Writes the output whole, or leaves it as it was."""
+def join_parts(contents: Contents, output: Location, overwrite: bool) -> None:
+    """Writes the output whole, or leaves it as it was. A file may have appeared there since the prediction began."""
     kind = format_of(output)
     with scratch_folder() as scratch:
-        with (scratch / "joined").open("wb") as file:
+        joined = Location(str(scratch / "joined"))
+        with joined.path.open("wb") as file:
             if kind == "parquet":
                 _write_parquet(contents, file)
             else:
                 file.writelines(_as_csv(contents, "," if kind == "csv" else "\t") if "sv" in kind else contents())
-        output.copy_from(Location(str(scratch / "joined")))
+        if overwrite or not output.exists():
+            output.copy_from(joined)
+        elif file_digest(output) != file_digest(joined):  # a pod may have been evicted just after it wrote the file
+            raise output_exists(output)
 
 
 def _rows_in(content: bytes) -> list[dict[str, Any]]:
@@ -41,19 +48,24 @@ def _rows_in(content: bytes) -> list[dict[str, Any]]:
 
 
 def _as_csv(contents: Contents, separator: str) -> Iterator[bytes]:
-    columns = list(dict.fromkeys(name for part in contents() for row in _rows_in(part) for name in _flat(row)))
-    yield csv_text([columns], separator).encode(errors="replace")
+    columns = list(dict.fromkeys(column for part in contents() for row in _rows_in(part) for column in _flat(row)))
+    # An earlier prediction's CSV, as the input, has columns such as `prediction.score` of its own.
+    names = [".".join(column) for column in columns]
+    clashing = {".".join(column) for column in columns if len(column) > 1}.intersection(column[0] for column in columns)
+    renamed = free_names(clashing, names)
+    header = [renamed.get(column[0], name) for column, name in zip(columns, names, strict=True)]
+    yield csv_text([header], separator).encode(errors="backslashreplace")
     for part in contents():
-        rows = ([row.get(name) for name in columns] for row in map(_flat, _rows_in(part)))
-        yield csv_text(rows, separator).encode(errors="replace")
+        rows = ([row.get(column) for column in columns] for row in map(_flat, _rows_in(part)))
+        yield csv_text(rows, separator).encode(errors="backslashreplace")
 
 
-def _flat(row: dict[str, Any]) -> dict[str, Any]:
+def _flat(row: dict[str, Any]) -> dict[tuple[str, ...], Any]:
     """Gives each target of a regression, and each label's probability, a column of its own."""
-    cells: dict[str, Any] = {}
+    cells: dict[tuple[str, ...], Any] = {}
     for name, value in row.items():
         is_spread = name in ("prediction", "probabilities") and isinstance(value, dict)
-        cells |= {f"{name}.{key}": each for key, each in value.items()} if is_spread else {name: value}
+        cells |= {(name, key): each for key, each in value.items()} if is_spread else {(name,): value}
     return cells
 
 
@@ -63,14 +75,22 @@ def _write_parquet(contents: Contents, file: io.BufferedWriter) -> None:
     import pyarrow.parquet as pq
 
     types: dict[str, Any] = {}
-    for rows in map(_rows_in, contents()):
+    has_long_integers = set()
+    for rows in map(_rows_for_parquet, contents()):
         for name in dict.fromkeys(name for row in rows for name in row):
-            types[name] = _common_type(types.get(name, pa.null()), [row.get(name) for row in rows])
-    as_text = {name for name, kind in types.items() if kind is None or "struct<>" in str(kind)}
+            values = [row.get(name) for row in rows]
+            types[name] = _common_type(types.get(name, pa.null()), values)
+            if _has_long_integer(values):
+                has_long_integers.add(name)
+    as_text = {
+        name
+        for name, kind in types.items()
+        if kind is None or "struct<>" in str(kind) or (name in has_long_integers and "double" in str(kind))
+    }
     schema = pa.schema((name, pa.string() if name in as_text else kind) for name, kind in types.items())
     with pq.ParquetWriter(file, schema) as writer:
         tables = []
-        for rows in map(_rows_in, contents()):
+        for rows in map(_rows_for_parquet, contents()):
             for row in rows:
                 row.update({name: _as_text(row.get(name)) for name in as_text})
             tables.append(pa.Table.from_pylist(rows, schema))
@@ -79,6 +99,25 @@ def _write_parquet(contents: Contents, file: io.BufferedWriter) -> None:
                 tables.clear()
         if tables:
             writer.write_table(pa.concat_tables(tables))
+
+
+def _rows_for_parquet(content: bytes) -> list[dict[str, Any]]:
+    """A tool call's arguments become JSON text, since a struct would give each call the arguments of all tools."""
+    rows = _rows_in(content)
+    for row in rows:
+        calls = row.get("tool_calls")
+        for call in calls if isinstance(calls, list) else ():
+            function = call.get("function", call) if isinstance(call, dict) else None
+            if isinstance(function, dict) and "arguments" in function:
+                function["arguments"] = _as_text(function["arguments"])
+    return rows
+
+
+def _has_long_integer(value: Any) -> bool:
+    """Returns whether a JSON value holds an integer that a double cannot."""
+    if isinstance(value, list | dict):
+        return any(map(_has_long_integer, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, int) and abs(value) > 2**53
 
 
 def _common_type(so_far: Any, values: list[Any]) -> Any:

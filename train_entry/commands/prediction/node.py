@@ -15,6 +15,7 @@ from train_entry.console import ProgressLog, log
 from train_entry.errors import InputError, PodtrainError
 from train_entry.storage import Location
 from train_entry.storage.scratch import scratch_folder
+from train_entry.supervision.exit_status import how_it_ended
 from train_entry.supervision.topology import Topology
 from train_entry.supervision.torchrun import ALLOCATOR, threads_for_each
 
@@ -33,7 +34,7 @@ def predict_share(
     busy = {number % topology.world_size for number in missing}
     with scratch_folder() as scratch, contextlib.ExitStack() as running:
         # Beside the parts, the encoded data outlives an interruption, and pods can share it.
-        cache = parts.folder / "cache" if is_pod or parts.folder.is_local else scratch / "cache"
+        cache = parts.folder / "cache" / plan.work if is_pod or parts.folder.is_local else scratch / "cache"
         (scratch / "work.json").write_text(json.dumps({"work": work.model_dump(), "experiment": values}))
         workers = []
         for rank in sorted(busy.intersection(range(first, first + topology.procs))):
@@ -43,7 +44,7 @@ def predict_share(
             running.callback(workers[-1].kill)
         _wait(workers, parts, plan, topology)
     if topology.node == 0:
-        join_parts(lambda: parts.contents(plan), parts.output)
+        join_parts(lambda: parts.contents(plan), parts.output, work.overwrite)
         parts.remove()
         log.info("Wrote %s rows to %s.", f"{plan.rows:,}", parts.output)
 
@@ -67,7 +68,7 @@ def _wait(workers: "list[subprocess.Popen[bytes]]", parts: Parts, plan: Plan, to
     while True:
         codes = [worker.poll() for worker in workers]
         if code := next(filter(None, codes), None):
-            cause = "was killed, perhaps for lack of memory" if code < 0 else "failed"
+            cause = how_it_ended(code) if code < 0 else "failed"
             kind = InputError if code == InputError.exit_code else PodtrainError
             raise kind(f"A process that predicts {cause}. The finished parts stay in {parts.folder}.")
         is_busy = None in codes

@@ -2,18 +2,17 @@
 
 import json
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from train_entry.commands.models import FoundModel
+from train_entry.commands.prediction.inputs import files_to_predict, input_identities
 from train_entry.commands.prediction.joining import format_of
 from train_entry.commands.prediction.parts import Parts, Plan
 from train_entry.config.document import dotted, flattened
 from train_entry.config.section import DataPath, ModelPath
-from train_entry.data.files import data_files
 from train_entry.errors import InputError
 from train_entry.importing import source_digest
 from train_entry.loading import load_experiment
-from train_entry.runs.identity import content_digest, data_identity, model_identity
 from train_entry.runs.inputs import canonical_url
 from train_entry.runs.model_card import ModelCard
 from train_entry.runs.pinning import data_commits, pinned_path, with_pinned_data
@@ -22,8 +21,6 @@ from train_entry.storage.cache import local_folder
 from train_entry.storage.records import Value
 from train_entry.tasks.registry import spec_class
 
-_SPLITS = ("train", "val", "test")
-
 
 class Work(Value):
     """A `FoundModel` without its experiment, and the output, as values that reach another process."""
@@ -31,8 +28,11 @@ class Work(Value):
     output: str
     endpoint: str | None
     """The address of the output's store. Pods have their own, in the experiment."""
+    overwrite: bool
     work: str
     """The digest in the plan."""
+    inputs: dict[str, Any]
+    """The identities of the model and the data that the plan was made for."""
     card: ModelCard
     model: str
     is_pretrained: bool
@@ -41,24 +41,6 @@ class Work(Value):
     device: Any = None
     data_commits: dict[str, str] = {}
     """The commit of each data set on the hub that the plan was made from."""
-
-    @classmethod
-    def of(cls, found: FoundModel, output: Location, plan: Plan, device: Any) -> Self:
-        commits = data_commits(found.experiment)
-        if found.data:
-            pinned_path(found.data, commits)
-        return cls(
-            output=output.url,
-            endpoint=output.endpoint,
-            work=plan.work,
-            card=found.card.replace(experiment={}),
-            model=str(found.source),
-            is_pretrained=isinstance(found.source, ModelPath),
-            data=found.data and found.data.escaped(),
-            split=found.split,
-            device=device,
-            data_commits=commits,
-        )
 
     def found(self, values: dict[str, Any]) -> FoundModel:
         """Returns the model and its data again. `values` are the experiment's."""
@@ -69,41 +51,39 @@ class Work(Value):
         return FoundModel(experiment, self.card, source, data, self.split)
 
 
-def plan_prediction(found: FoundModel, output: Location, overwrite: bool) -> Plan:
-    """Checks every row and the output, and returns the plan. It writes nothing."""
+def plan_prediction(found: FoundModel, output: Location, overwrite: bool, device: Any) -> tuple[Plan, Work]:
+    """Checks every row and the output, and returns the plan and the work for its processes. It writes nothing."""
     format_of(output)
-    path = path_to_predict(found)
-    inputs = [named.path for named in found.experiment.inputs() if named.path == path or named.path == output]
-    files = [*(data_files(path) if path else ()), *inputs]
+    experiment = found.experiment
+    files = [*files_to_predict(found), *(named.path for named in experiment.inputs() if named.path == output)]
     if canonical_url(output) in map(canonical_url, files):
         raise InputError(f"--output: {output} is an input, which it would replace. Choose another name.")
-    source, values = found.source, found.experiment.to_dict()
-    if isinstance(source, ModelPath):
-        model: Any = model_identity(source, found.card.revisions, "--model")
-    else:
-        model = content_digest([Location(str(file)) for file in sorted(source.rglob("*")) if file.is_file()])
+    values, inputs = experiment.to_dict(), input_identities(found)
     sections = {name: values.get(name) for name in ("seed", "model", "data", "validation")}
-    paths = {dotted(named.key) for named in found.experiment.inputs()} | {"data.cache"}
+    paths = {dotted(named.key) for named in experiment.inputs()} | {"data.cache"}
     keys = {key: value for key, value in flattened(sections) if key not in paths}
-    identity = [model, path and data_identity(path, "--data"), not found.data and found.split, keys]
-    identity.append(found.experiment.train.precision)
-    if found.experiment.has_own_task:
-        others = [
-            each for each in found.experiment.inputs() if isinstance(each.path, DataPath) and each.key[1] not in _SPLITS
-        ]
-        identity += [
-            source_digest(spec_class(found.experiment.task)),
-            *(data_identity(each.path, dotted(each.key)) for each in others),
-        ]
+    identity = [inputs, not found.data and found.split, keys, experiment.train.precision]
+    if experiment.has_own_task:
+        identity.append(source_digest(spec_class(experiment.task)))
     plan = Plan.of(json.loads(json.dumps(identity)), len(found.examples(labelled=False)))
     Parts(output).check_can_begin(plan, overwrite)
-    return plan
-
-
-def path_to_predict(found: FoundModel) -> DataPath | None:
-    """Returns the path that holds the rows. A task of the user's own may have none."""
-    config = found.experiment.data
-    return found.data or getattr(config, found.split) or config.train
+    commits = data_commits(experiment)
+    if found.data:
+        pinned_path(found.data, commits)
+    return plan, Work(
+        output=output.url,
+        endpoint=output.endpoint,
+        overwrite=overwrite,
+        work=plan.work,
+        inputs=inputs,
+        card=found.card.replace(experiment={}),
+        model=str(found.source),
+        is_pretrained=isinstance(found.source, ModelPath),
+        data=found.data and found.data.escaped(),
+        split=found.split,
+        device=device,
+        data_commits=commits,
+    )
 
 
 def _local_model(folder: Location) -> Path:

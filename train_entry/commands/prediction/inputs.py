@@ -1,0 +1,93 @@
+"""Ties a prediction to the bytes of its model and data, from the plan to the last part."""
+
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from train_entry.commands.models import FoundModel
+from train_entry.config.document import dotted
+from train_entry.config.section import DataPath, ModelPath, paths_in
+from train_entry.data.files import data_files
+from train_entry.data.reading import Reading
+from train_entry.data.streams import Stream
+from train_entry.errors import InputError
+from train_entry.runs.folder import BASE_MODELS
+from train_entry.runs.identity import content_digest, data_identity, input_files, model_identity
+from train_entry.storage import Location
+from train_entry.storage.data_sets.address import is_hub_data
+
+SPLITS = ("train", "val", "test")
+# An adapter's own files hold the digest of its base. And people keep predictions and logs in a downloaded folder.
+_NOT_THE_MODELS = re.compile(rf"{BASE_MODELS}/.*|.*\.parts/.*|.*\.(jsonl|ndjson|csv|tsv|parquet|log|out|err)")
+
+
+def paths_to_predict(found: FoundModel) -> list[DataPath]:
+    """Returns the paths that hold the rows. Parallel files have several, and a task of the user's own may have none."""
+    config = found.experiment.data
+    value = found.data or getattr(config, found.split) or config.train
+    return [named.path for named in paths_in(value) if isinstance(named.path, DataPath)]
+
+
+def files_to_predict(found: FoundModel) -> list[Location]:
+    return [file for path in paths_to_predict(found) for file in data_files(path)]
+
+
+def input_identities(found: FoundModel) -> dict[str, Any]:
+    """Returns the digests of the model and the data, by what a message calls each. No path plays a part."""
+    identities = {
+        "The model": _model_identity(found),
+        "The data": [data_identity(path, "--data") for path in paths_to_predict(found)],
+    }
+    for named in found.experiment.inputs() if found.experiment.has_own_task else ():
+        if isinstance(named.path, DataPath) and named.key[1] not in SPLITS:
+            identities[dotted(named.key)] = data_identity(named.path, dotted(named.key))
+    return identities
+
+
+class PlannedExamples:
+    """The examples to predict, in a process that must give no row from other bytes than the plan was made for."""
+
+    def __init__(self, found: FoundModel) -> None:
+        self._found = found
+        paths = [path for path in paths_to_predict(found) if not is_hub_data(path)]
+        # The versions come before the reading and the digests, so a file that is changed and put back shows too.
+        self._reading = Reading(
+            {file.url: (file, file.version()) for path in paths for file in input_files(path, "--data")}
+        )
+        self.examples = found.examples(labelled=False)
+        self._count = len(self.examples)
+
+    def check_are_those_of(self, planned: dict[str, Any], rows: int) -> None:
+        """Raises `InputError` unless the inputs have the `planned` identities, and give so many rows."""
+        advice = "Put it back to go on, or start again with --overwrite."
+        for name, identity in input_identities(self._found).items():
+            if identity != planned.get(name):
+                raise InputError(f"{name} is not what it was when this prediction began. {advice}")
+        self._reading.check_unchanged()
+        if self._count != rows:
+            raise InputError(f"The data now has {self._count:,} rows, and had {rows:,}. {advice}")
+
+    def in_ranges(self, ranges: Iterable[range]) -> Iterator[list[Any]]:
+        """Yields the examples of each range, in one pass. The ranges must rise."""
+        # A stream knows which of its files are open, and has checked each of the others as it closed it.
+        if isinstance(self.examples, Stream) and self.examples.key:
+            self._reading, unread = self.examples.start()
+        else:
+            unread = iter(self.examples)
+        passed = 0
+        for rows in ranges:
+            yield list(itertools.islice(unread, rows.start - passed, rows.stop - passed))
+            passed = rows.stop
+
+    def check_unchanged(self) -> None:
+        """Raises `InputError` if an example that was read so far may have come from a file that was written since."""
+        self._reading.check_unchanged()
+
+
+def _model_identity(found: FoundModel) -> dict[str, str]:
+    if isinstance(found.source, ModelPath):
+        return model_identity(found.source, found.card.revisions, "--model")
+    folder = Location(str(found.source))
+    names = sorted(name for name in folder.walk() if not _NOT_THE_MODELS.fullmatch(name))
+    return {"content": content_digest([folder / name for name in names])}
