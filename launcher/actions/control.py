@@ -7,6 +7,7 @@ from launcher.actions.guard import Guard, owner_of
 from launcher.actions.locating import LocatedRun, Locator, namespace_of
 from launcher.actions.site_changes import site_changes
 from launcher.actions.submission import Submission, submit_experiment
+from launcher.actions.sweeping.suspension import hold_place, release_place
 from launcher.cluster.jobs import ClusterJob
 from launcher.cluster.site import read_site
 from launcher.manifests.pod import experiment_in
@@ -33,6 +34,7 @@ def suspend(locator: Locator, run: str, force: bool = False) -> None:
         raise InputError(f"The job {job.reference} has ended or was deleted, so there is nothing to suspend.")
     Guard.on_cluster(job.cluster, force).check(f"The job {job.reference}", owner_of(manifest))
     log.info("Suspending the job %s. Its pods store a checkpoint first.", job.reference)
+    hold_place(located.output)
     if queue := kueue_queue_of(manifest):
         # Kueue owns `suspend`, and would start the job again.
         objects = job.objects()
@@ -52,9 +54,11 @@ def delete(locator: Locator, run: str, force: bool = False) -> None:
     located = locator.locate(run)
     job = _require_job(locator, located)
     if not (objects := job.objects()):
+        release_place(located.output)
         log.info("The job %s is gone already.", job.reference)
         return
     Guard.on_cluster(job.cluster, force).check(f"The job {job.reference}", owner_of(objects[0]))
+    release_place(located.output)
     job.remove(objects)
     log.info("Deleted the job %s. The run stays in %s.", job.reference, located.output)
 
@@ -111,7 +115,10 @@ def resume(
             document, _ = read_document(values, newer | changes | {"output": located.output.url})
         else:
             log.warning("The site has another %s. The run keeps its own, unless you add --site-defaults.", described)
-    return submit_experiment(build_experiment(document, None, imports=False), cluster, guard=guard, keeps_owner=True)
+    experiment = build_experiment(document, None, imports=False)
+    submitted = submit_experiment(experiment, cluster, guard=guard, keeps_owner=True)
+    release_place(located.output)
+    return submitted
 
 
 def _unsuspend(

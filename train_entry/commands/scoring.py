@@ -9,27 +9,31 @@ from typing import Any
 
 from train_entry.commands.loaded_model import LoadedModel
 from train_entry.commands.models import ModelRequest, find_model
+from train_entry.commands.prediction.inputs import paths_to_predict
 from train_entry.commands.requests import serve_request
 from train_entry.console import ProgressLog, log, progress_log
 from train_entry.data.examples import Examples
 from train_entry.errors import InputError
 from train_entry.gc_settings import collect_garbage_rarely
+from train_entry.runs.identity import data_identity
 from train_entry.storage import Location
 from train_entry.tasks.base import Task, encode_split
 from train_entry.tasks.streaming import StreamingSpec
 
 
 def score(request: ModelRequest, resampled_metrics: list[str], scratch: Path) -> dict[str, Any]:
-    """Returns a run's scores, those of `resampled_metrics` on each resample, and a digest of the examples."""
+    """Returns a run's scores, those of `resampled_metrics` on each resample, and digests of what was scored."""
     shutil.rmtree(scratch / "model", ignore_errors=True)
     found = find_model(request, scratch / "model", labelled=True)
     examples = found.examples(labelled=True)
     loaded = LoadedModel(found, Location(str(scratch / "cache")), request.overrides.get("train.device"))
     data = encode_split(loaded.task, examples, training=False)
+    identities = [data_identity(path, f"data.{request.split}") for path in paths_to_predict(found)]
     if not resampled_metrics:
-        return {"scores": loaded.evaluator.evaluate(data)}
+        return {"scores": loaded.evaluator.evaluate(data), "data": identities}
     scores, samples = loaded.evaluator.bootstrap(data)
     return {
+        "data": identities,
         "scores": scores,
         "samples": {name: [each.get(name) for each in samples] for name in resampled_metrics},
         "examples": [len(data), _digest(loaded.task, examples)],

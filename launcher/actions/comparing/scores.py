@@ -16,11 +16,15 @@ from train_entry.errors import InputError, PodtrainError, listed, quoted, sugges
 from train_entry.randomness import uniform
 from train_entry.runs.folder import RunFolder
 from train_entry.storage.scratch import scratch_folder
+from train_entry.supervision.exit_status import how_it_ended
 
 CONFIDENCE = 0.95
 
 Scored = Mapping[str, Any]
-"""One run's `scores` and, for a bootstrap, their `samples` and a digest of the `examples`."""
+"""One run's `scores`. If they are computed anew, it also has the identity of their `data`.
+
+For a bootstrap it has their `samples` too, and a digest of the `examples`.
+"""
 
 
 def chosen_metrics(settings: Sequence[Setting], given: Sequence[str]) -> list[str]:
@@ -44,6 +48,7 @@ def score_settings(
         results = _evaluated(runs, split, metrics if baseline else [], overrides)
     _check_are_known(metrics, [result["scores"] for result in results])
     by_run = {run.root.url: result for run, result in zip(runs, results, strict=True)}
+    _check_share_their_data(settings, by_run, split)
 
     def scored(setting: Setting) -> list[Scored]:
         return [by_run[run.root.url] for run in setting.runs]
@@ -98,6 +103,23 @@ def _resampled_means(metric: str, runs: Sequence[Scored]) -> np.ndarray:
     return means
 
 
+def _check_share_their_data(settings: Sequence[Setting], by_run: Mapping[str, Scored], split: str) -> None:
+    """Refuses a sweep's trials that were scored on different versions of a file, of which each job keeps its copy."""
+    first: dict[str, tuple[RunFolder, Any]] = {}
+    for setting in settings:
+        if setting.overrides is None:
+            continue
+        keys = {key: value for key, value in setting.overrides.items() if key.startswith(("data", "distill"))}
+        for run in setting.runs:
+            data = by_run[run.root.url].get("data")
+            other, theirs = first.setdefault(json.dumps(keys, sort_keys=True), (run, data))
+            if data != theirs:
+                raise InputError(
+                    f"{other.root} and {run.root} have different {split} data, so their scores cannot be compared. "
+                    f"Name one file for all with --set data.{split}=FILE."
+                )
+
+
 def _check_are_known(metrics: Sequence[str], scores: Sequence[Mapping[str, Any]]) -> None:
     known = dict.fromkeys(name for each in scores for name in each)
     if unknown := [metric for metric in metrics if metric not in known]:
@@ -116,6 +138,6 @@ def _evaluated(
         if code := subprocess.run(command, stdout=sys.stderr, check=False).returncode:
             if code in (PodtrainError.exit_code, InputError.exit_code):  # it has said why
                 sys.exit(code)
-            raise PodtrainError(f"Scoring {listed((run.root.url for run in runs), 2)} was killed.")
+            raise PodtrainError(f"Scoring {listed((run.root.url for run in runs), 2)} {how_it_ended(code)}.")
         results: list[Scored] = json.loads((scratch / "results.json").read_text())
     return results

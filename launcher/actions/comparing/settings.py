@@ -5,8 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from launcher.actions.comparing.runs import compare, table_cell
-from launcher.actions.sweeping.record import SWEEP_FILE, SweepRecord, trial_output
+from launcher.actions.sweeping import SWEEP_FILE
+from launcher.actions.sweeping.inputs import SharedInputs
+from launcher.actions.sweeping.record import SweepRecord, trial_output
 from launcher.actions.sweeping.repeats import RepeatedSearch
+from launcher.actions.sweeping.search import Trial
+from launcher.actions.sweeping.trial_states import with_state_of
 from train_entry.console import log
 from train_entry.errors import InputError, listed, quoted, suggestion
 from train_entry.runs.folder import RunFolder
@@ -24,6 +28,8 @@ class Setting:
     runs: list[RunFolder]
     """The runs that have a score to give."""
     planned: int
+    overrides: dict[str, Any] | None = None
+    """For a sweep, all the keys that the setting's trials change."""
 
     @property
     def label(self) -> str:
@@ -35,15 +41,23 @@ def settings_of_sweep(output: Location) -> list[Setting]:
     """Returns the settings in the order of the experiment file. Only trials that have succeeded count."""
     record = SweepRecord.required(output / SWEEP_FILE)
     search, settings = RepeatedSearch(record.config, "min", 0), []
+    inputs = SharedInputs(record.base)
     for group in search.groups(record.trials):
-        runs = [RunFolder(trial_output(output, trial)) for trial in group if trial.state == "succeeded"]
-        planned = len(record.config.seeds or group)
-        settings.append(Setting(search.variant(group[0]), search.setting(group[0]), runs, planned))
+        folders = [RunFolder(trial_output(output, trial)) for trial in group]
+        runs = [run for trial, run in zip(group, folders, strict=True) if _has_succeeded(trial, run)]
+        overrides, planned = search.values(group[0]), len(record.config.seeds or group)
+        for run in runs:
+            inputs.add_run(overrides, run)
+        settings.append(Setting(search.variant(group[0]), search.setting(group[0]), runs, planned, overrides))
     if not any(setting.runs for setting in settings):
         raise InputError(f"No trial of the sweep in {output} has succeeded yet.")
     if short := [setting.label for setting in settings if len(setting.runs) < setting.planned]:
-        log.warning("Trials that failed, were pruned or have not ended are left out, for: %s.", listed(short, 4))
+        log.warning("Trials that failed, were pruned or removed, or still run are left out, for: %s.", listed(short, 4))
     return settings
+
+
+def _has_succeeded(trial: Trial, run: RunFolder) -> bool:
+    return with_state_of(trial, run.status()).state == "succeeded"
 
 
 def settings_of_runs(runs: Mapping[str, RunFolder]) -> list[Setting]:

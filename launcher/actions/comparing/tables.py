@@ -60,7 +60,7 @@ def as_csv(rows: Sequence[Row], heading: str) -> str:
         for line, each in zip(lines, scores, strict=True):
             low, high = each.get("interval") or (None, None)
             line += [(each | {"low": low, "high": high}).get(column) for column in columns]
-    return csv_text([header, *lines])
+    return csv_text([map(_printable_cell, line) for line in (header, *lines)])
 
 
 def as_markdown(rows: Sequence[Row], heading: str) -> str:
@@ -91,6 +91,13 @@ def _one_line(value: Any) -> str:
         json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict | bool) else table_cell(value, digits=4)
     )
     return printable(re.sub(r"\s+", " ", str(text)))
+
+
+def _printable_cell(value: Any) -> Any:
+    """The table goes to stdout, which may be a terminal."""
+    if isinstance(value, list | dict):
+        value = json.dumps(value, ensure_ascii=False)
+    return printable(value) if isinstance(value, str) else value
 
 
 def _count(row: Row) -> str:

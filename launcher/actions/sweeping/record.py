@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from launcher.actions.sweeping import TRIALS
 from launcher.actions.sweeping.search import Trial
 from train_entry.config.sweep import Sweep
 from train_entry.runs.attempts import Owner
@@ -10,7 +11,6 @@ from train_entry.runs.folder import RunRecord
 from train_entry.storage import Location
 from train_entry.storage.records import Record
 
-SWEEP_FILE = "sweep.json"
 _MAY_GROW = ("sweep.seeds", "sweep.variants")
 
 
@@ -51,4 +51,4 @@ def identity_of(config: Sweep) -> dict[str, Any]:
 
 
 def trial_output(sweep: Location, trial: Trial) -> Location:
-    return sweep / "trials" / f"{trial.number:03d}"
+    return sweep / TRIALS / f"{trial.number:03d}"

@@ -14,10 +14,12 @@ from launcher.actions.advice import command_for
 from launcher.actions.guard import Guard
 from launcher.actions.outages import OutageTimer
 from launcher.actions.submission import submit_experiment
+from launcher.actions.sweeping.suspension import holds_its_place, release_place
 from launcher.cluster.client import Kubernetes, Unreachable
 from launcher.cluster.jobs import ClusterJob, job_reference
 from train_entry.config.experiment import Experiment
 from train_entry.console import log
+from train_entry.errors import Refused
 from train_entry.runs.folder import RunFolder
 from train_entry.storage.scratch import scratch_folder
 from train_entry.supervision.torchrun import threads_for_each
@@ -105,6 +107,7 @@ class ClusterRunner:
         self._guard = guard
         self._jobs: dict[str, ClusterJob] = {}
         self._to_delete: list[ClusterJob] = []
+        self._suspended: set[str] = set()
         self._outage = OutageTimer(OUTAGE_SECONDS, "The trials' jobs go on. Run the sweep again to continue it.")
 
     def start(self, experiment: Experiment) -> None:
@@ -116,7 +119,11 @@ class ClusterRunner:
         with self._riding_out_outages():
             self._delete_stopped()
             job = self._jobs.get(experiment.name) or self._submit(experiment)
-            if not job.get_if_active():
+            if job.get_if_active():
+                self._suspended.discard(experiment.name)
+            elif holds_its_place(experiment.output):
+                self._report_suspension(job, experiment)
+            elif not job.get_if_active():  # `resume` may have created it just now
                 return f"its job {job.reference} ended or was deleted"
         return None
 
@@ -135,9 +142,23 @@ class ClusterRunner:
             )
 
     def _submit(self, experiment: Experiment) -> ClusterJob:
-        reference = submit_experiment(experiment, self._cluster, guard=self._guard).job
-        job = self._jobs[experiment.name] = ClusterJob(self._cluster, reference, experiment.output)
+        job = ClusterJob(self._cluster, job_reference(experiment, self._cluster), experiment.output)
+        try:
+            submit_experiment(experiment, self._cluster, guard=self._guard)
+        except Refused:
+            # A trial that was resumed by hand may have other cluster keys, or run elsewhere.
+            writer = RunFolder(experiment.output).attempts.newest()
+            if not (job.get_if_unpaused() or (writer and writer.is_live)):
+                raise
+        release_place(experiment.output)
+        self._jobs[experiment.name] = job
         return job
+
+    def _report_suspension(self, job: ClusterJob, experiment: Experiment) -> None:
+        if experiment.name not in self._suspended:
+            self._suspended.add(experiment.name)
+            resume, delete = (command_for(job, verb, experiment.output) for verb in ("resume", "delete"))
+            log.info("%s is suspended, and holds its place until `%s` or `%s`.", experiment.name, resume, delete)
 
     def _delete_stopped(self) -> None:
         for job in list(self._to_delete):

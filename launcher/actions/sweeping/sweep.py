@@ -1,21 +1,25 @@
-"""Runs a sweep's trials until all are done. `sweep.json` in the output is all that it needs to go on."""
+"""Runs a sweep's trials until all are done. It goes on from `sweep.json` and the trials' run folders."""
 
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from launcher.actions.sweeping.record import SWEEP_FILE, SweepRecord, identity_of, trial_output
+from launcher.actions.sweeping import SWEEP_FILE, TRIALS
+from launcher.actions.sweeping.inputs import SharedInputs
+from launcher.actions.sweeping.record import SweepRecord, identity_of, trial_output
 from launcher.actions.sweeping.repeats import RepeatedSearch
 from launcher.actions.sweeping.runners import Runner
 from launcher.actions.sweeping.search import Trial
+from launcher.actions.sweeping.trial_states import NEVER_FINITE, has_diverged, scores_in, with_state_of
 from train_entry.config.experiment import Experiment
 from train_entry.config.sweep import Range
 from train_entry.console import log
 from train_entry.errors import InputError, Refused, listed
-from train_entry.pod_contract import FIRST_RELEASE
+from train_entry.pod_contract import VERSION
 from train_entry.runs.attempts import CLAIM_SECONDS, Owner
-from train_entry.runs.folder import RunFolder
-from train_entry.runs.identity import changed_keys, identify
+from train_entry.runs.folder import RunFolder, RunRecord
+from train_entry.runs.identity import changed_keys, check_same_run, identify
+from train_entry.runs.status import Status
 from train_entry.storage import Location
 from train_entry.tasks.base import mode_of
 from train_entry.tasks.capabilities import SharesSweepCache, check_data
@@ -56,14 +60,22 @@ class Sweeper:
 
         self._file = self.base.output / SWEEP_FILE
         self._record = self._admit()
-        self.trials = list(self._record.trials)
+        self._inputs = SharedInputs(self._record.base)
         self._running: dict[int, Experiment] = {}
         self._starts: dict[int, int] = {}
+        self._earlier_failures: dict[int, Status] = {}
+        self.trials = [self._as_stored(trial) for trial in self._record.trials]
+        self._check_swept_inputs()
+        self._warn_of_other_releases()
 
     def run(self, runner: Runner) -> None:
-        """Starts and polls trials until none runs and the search wants no more."""
+        """Starts and polls trials until none runs and the search wants no more. Earlier failures get another start."""
+        for trial in self.trials:
+            if trial.state == "failed" and not has_diverged(trial):
+                log.info("Trial %d starts again. It had failed: %s", trial.number, trial.reason)
+                self.trials[trial.number] = trial.replace(state="running", reason=None)
         try:
-            while any(trial.state == "running" for trial in self.trials) or self.search.wants_more(self.trials):
+            while self._has_work():
                 before = list(self.trials)
                 for number, experiment in list(self._running.items()):
                     self._update_trial(runner, self.trials[number], experiment, runner.poll(experiment))
@@ -104,7 +116,7 @@ class Sweeper:
     def _admit(self) -> SweepRecord:
         """Returns the stored record or a new one, and refuses an output that is not this sweep's."""
         stored = SweepRecord.read(self._file)
-        if stored is None and (self._file.exists() or (self.base.output / "trials").names()):
+        if stored is None and (self._file.exists() or (self.base.output / TRIALS).names()):
             raise Refused(f"{self._file} is missing or damaged. Restore it, or choose another output.")
         if stored is None and (best := self.base.output / "best.yaml").exists():
             raise Refused(f"{best} is not from a sweep, and this one would replace it. Choose another output.")
@@ -117,14 +129,65 @@ class Sweeper:
         stored = stored.extended_to(base)
         if changed := changed_keys(stored.base, base):
             raise Refused(f"{self.base.output} holds a sweep that differs in {listed(changed)}. Choose another output.")
-        if stored.base.first_version == FIRST_RELEASE and self.search.wants_more(stored.trials):
-            log.warning(
-                "podtrain %s began this sweep, and its trials keep the scores that it gave them. That release was "
-                "wrong for some tag schemes, tokenizers and architectures. To rank like with like, "
-                "sweep again into another output.",
-                FIRST_RELEASE,
-            )
         return stored
+
+    def _as_stored(self, trial: Trial) -> Trial:
+        """Returns a trial as its run folder has it, and refuses one that cannot be ranked with the others."""
+        folder = RunFolder(self._output(trial))
+        status = folder.status()
+        found = with_state_of(trial, status)
+        if trial.state == "succeeded" and status is None:
+            log.info("Trial %d is no longer in %s, and runs again.", trial.number, folder.root)
+        if status and (status.best or folder.has_results()):
+            self._inputs.add_run(self.search.values(trial), folder)
+            if found.state != trial.state or (status.best and status.best.value not in trial.scores):
+                found = found.replace(scores=scores_in(folder, self.base.validation.metric))
+                if found.state == "succeeded":
+                    self._check_is_the_trial(trial, folder)
+        return found
+
+    def _check_is_the_trial(self, trial: Trial, folder: RunFolder) -> None:
+        """Refuses a run that was finished by hand with other keys than the trial's."""
+        stored = folder.record() or RunRecord()
+        experiment = self._inputs.add_experiment(self.search.values(trial), self._experiment_of(trial))
+        try:
+            expected = identify(experiment, stored.revisions)
+        except InputError:  # an input that only the pods can read
+            return
+        try:
+            check_same_run(folder.root, stored, expected)
+        except Refused:
+            raise Refused(
+                f"The run in {folder.root} differs from trial {trial.number} in "
+                f"{listed(changed_keys(stored, expected))}. Move it away, and the sweep runs the trial again."
+            ) from None
+
+    def _check_swept_inputs(self) -> None:
+        """Refuses a variant or a choice whose files are not those that earlier trials had."""
+        lists = {key: choices for key, choices in self.config.space.items() if isinstance(choices, list)}
+        choices = [{key: value} for key, values in lists.items() for value in values if isinstance(value, str | dict)]
+        for keys in [*(self.config.variants or {}).values(), *choices]:
+            self._inputs.add_experiment(keys, self.load(keys | {"sweep": None}))
+
+    def _warn_of_other_releases(self) -> None:
+        if not self._is_unfinished():
+            return
+        records = (RunFolder(self._output(trial)).record() for trial in self.trials if trial.scores)
+        if versions := {record.first_version for record in records if record} - {VERSION}:
+            log.warning(
+                "podtrain %s began this sweep, and its trials keep the scores that it gave them. If the changelog "
+                "names a change to this task's training or metrics, remove those trials' folders, and they run again.",
+                min(versions),
+            )
+
+    def _is_unfinished(self) -> bool:
+        return any(trial.state == "running" for trial in self.trials) or self.search.wants_more(self.trials)
+
+    def _has_work(self) -> bool:
+        """Before it answers no, it looks for failed trials that somebody has resumed meanwhile."""
+        if not self._is_unfinished():
+            self.trials = [self._as_stored(trial) if trial.state == "failed" else trial for trial in self.trials]
+        return self._is_unfinished()
 
     def _save(self, done: bool = False) -> None:
         owner = None if done else Owner.this_process()
@@ -139,22 +202,23 @@ class Sweeper:
             if trial is None:
                 self.trials.append(trial := self.search.next_trial(self.trials))
             self._save()
-            own = {"name": f"{self.base.name}-{trial.number:03d}", "output": self._output(trial), "sweep": None}
-            own |= self._place_in_wandb(trial)
             try:
-                experiment = self.load(
-                    {"data.cache": self._cache} | self._shared_overrides | self.search.values(trial) | own
-                )
+                experiment = self._experiment_of(trial)
             except InputError as error:  # values that are each right may clash
                 self._end(trial.replace(state="failed", reason=str(error)))
                 continue
+            experiment = self._inputs.add_experiment(self.search.values(trial), experiment)
             status = RunFolder(experiment.output).status()
-            if status and status.state in ("succeeded", "failed"):  # while no sweep was watching
-                self._update_trial(runner, trial, experiment, "")
-                continue
+            if status and status.state == "failed":
+                self._earlier_failures[trial.number] = status
             self._starts[trial.number] = self._starts.get(trial.number, 0) + 1
             runner.start(experiment)
             self._running[trial.number] = experiment
+
+    def _experiment_of(self, trial: Trial) -> Experiment:
+        own = {"name": f"{self.base.name}-{trial.number:03d}", "output": self._output(trial), "sweep": None}
+        own |= self._place_in_wandb(trial)
+        return self.load({"data.cache": self._cache} | self._shared_overrides | self.search.values(trial) | own)
 
     def _place_in_wandb(self, trial: Trial) -> dict[str, Any]:
         """Returns the keys that make the sweep one group there, and tag a trial with its variant."""
@@ -173,14 +237,20 @@ class Sweeper:
         """`failure` is what the runner's `poll` gave. It comes first, so that what is read here is no older."""
         folder = RunFolder(experiment.output)
         status = folder.status()
+        if status == self._earlier_failures.get(trial.number):  # this start has stored none of its own yet
+            status = None
         ended = status is not None and status.state in ("succeeded", "failed")
         if ended or self.config.prune or not trial.scores:
-            scores = [row.get(experiment.validation.metric) for row in folder.history() if row["split"] == "val"]
-            trial = self.trials[trial.number] = trial.replace(scores=[score for score in scores if score is not None])
+            scores = scores_in(folder, experiment.validation.metric)
+            if scores and (ended or not trial.scores):
+                self._inputs.add_run(self.search.values(trial), folder)
+            trial = self.trials[trial.number] = trial.replace(scores=scores)
         if status and ended:
             succeeded = status.state == "succeeded" and trial.scores
-            reason = status.reason or (None if succeeded else "its metric was never finite")
+            reason = status.reason or (None if succeeded else NEVER_FINITE)
             self._end(trial.replace(state="succeeded" if succeeded else "failed", reason=reason))
+        elif failure is not None and (writer := folder.attempts.newest()) and writer.is_live:
+            pass  # somebody has resumed it by hand, or its pods are storing their last checkpoint
         elif failure is None:
             if self.search.should_prune(trial, self.trials):
                 runner.stop(experiment)

@@ -220,13 +220,8 @@ ROWS = [
 
 def test_names_stay_text_in_csv_and_markdown():
     lines = list(csv.reader(io.StringIO(tables.as_csv(ROWS, "variant"), newline="")))
-    assert [line[0] for line in lines[1:]] == ["'=1+1", *NAMES[1:]] and lines[1][3:] == [
-        "0.5",
-        "0.01",
-        "-0.1",
-        "-0.2",
-        "0.0",
-    ]
+    assert [line[0] for line in lines[1:]] == ["'=1+1", *NAMES[1:3], "two\nlines -- \\x1b[31m"]
+    assert lines[1][3:] == ["0.5", "0.01", "-0.1", "-0.2", "0.0"]
     tokens = MarkdownIt().enable("table").parse(tables.as_markdown(ROWS, "variant"))
     cells = [token.children for token in tokens if token.type == "inline"]
     assert {child.type for cell in cells for child in cell} == {"text"}

@@ -3,6 +3,7 @@
 import itertools
 import multiprocessing
 import os
+import shutil
 import struct
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -15,8 +16,7 @@ from tests.support.hub import StandInHub
 from tests.support.processes import write_experiment
 from train_entry import InputError, load_experiment
 from train_entry.commands.models import ModelRequest, find_model
-from train_entry.commands.prediction.parts import Plan
-from train_entry.commands.prediction.work import Work
+from train_entry.commands.prediction.work import Work, plan_prediction
 from train_entry.data.files import class_labels, data_files
 from train_entry.data.token_files import TokenFile, token_prefixes
 from train_entry.errors import StorageError
@@ -112,7 +112,7 @@ def planned_prediction(folder, address, is_flag):
     model = Path(__file__).parents[2] / "stored/format-1/bert"
     request = ModelRequest(run=str(file), model=str(model), data=address if is_flag else None, split="train")
     found = find_model(request, folder / "model", labelled=False)
-    work = Work.of(found, Location("out.csv"), Plan.of([], 1), None)
+    _, work = plan_prediction(found, Location(str(folder / "out.csv")), overwrite=False, device=None)
     return work.model_dump(mode="json"), found.experiment.to_dict()
 
 
@@ -125,6 +125,26 @@ def test_a_prediction_keeps_the_commit_that_it_was_planned_on(hub, node, tmp_pat
     planned = node(planned_prediction, tmp_path, f"{hub.address}#train", is_flag)
     hub.publish(hub.name, write_repository(tmp_path / "second", ["data/train-new.csv"]))
     assert node(texts_to_predict, *planned) == [FILES[0]]
+
+
+def swept_commits(values, trials):
+    """Runs a sweep up to so many trials. Returns the commit that each trial has trained on."""
+    from launcher.actions.sweeping.sweep import Sweeper
+    from tests.support.sweeps import InProcess
+
+    keys = {"space": {"seed": [1, 2]}, "sampler": "grid", "trials": trials}
+    sweeper = Sweeper(lambda more: load_experiment(values | {"sweep": keys}, more))
+    sweeper.run(InProcess())
+    records = [RunFolder(Location(row["output"])).record() for row in sweeper.ranking() if row["state"] == "succeeded"]
+    return [record.identity["data.train"]["commit"] for record in records]
+
+
+def test_a_sweeps_later_trials_keep_its_first_commit(hub, node, make, tmp_path):
+    (tmp_path / "first" / FILES[0]).write_text("text,label\ngood,0\nbad,1\n")
+    values = make() | {"train": {"epochs": 3, "device": "cpu"}, "data": {"train": hub.address, "val": hub.address}}
+    assert node(swept_commits, values, 1) == [hub.commit]
+    hub.publish(hub.name, shutil.copytree(tmp_path / "first", tmp_path / "second"))
+    assert node(swept_commits, values, 2) == [hub.commit] * 2
 
 
 def test_a_trainer_resumes_on_its_first_commit(hub, node, make, tmp_path):
