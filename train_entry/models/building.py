@@ -58,6 +58,7 @@ def build_transformer(
             cls = class_with_all_parts(cls, hf_config)
         dtype = torch.bfloat16 if config.dtype == "bf16" else torch.float32
         unloaded: set[str] = set()
+        adapters_size = hf_config.get_text_config().vocab_size if base and source and source.is_adapter else 0
         with deferring_weights() if defers else contextlib.nullcontext():
             if source is None:
                 model = _from_config(cls, hf_config)
@@ -70,6 +71,8 @@ def build_transformer(
                 model, unloaded = _load_pretrained(cls, source, hf_config, dtype)
                 if "id2label" in head_config:
                     fit_head(model, stored_hf_config, unloaded, str(config.pretrained))
+        # Not while weights are deferred: transformers would put the new table into one that is mapped from a file.
+        grow_vocabulary(model, adapters_size)
         known = vocabulary_size(model)
         if set(range(known, len(tokenizer))) - set(added_ids(config, tokenizer)):
             raise InputError(f"model.tokenizer: it has {len(tokenizer):,} tokens, and the model knows only {known:,}.")
@@ -113,8 +116,9 @@ def load_under_adapter(config: TransformerModel, auto_class: Any, adapter: Model
         cls = _named_class(config.model_class, "model.class") or auto_class
         hf_config = stored_config(cls, adapter)
         trained_as = list(hf_config.architectures or ())
-        cls = class_with_all_parts(cls, hf_config)
+        cls, size = class_with_all_parts(cls, hf_config), hf_config.get_text_config().vocab_size
         model = _load_base(cls, base, adapter, hf_config, hf_config.dtype or torch.float32)
+        grow_vocabulary(model, size)
     if type(model).__name__ not in trained_as:
         raise InputError(f"{adapter.place} has no trained head for {task}. Name a model that was fine-tuned for it.")
     return model
@@ -170,12 +174,9 @@ def _load_pretrained(cls: Any, source: ModelSource, hf_config: Any, dtype: torch
 
 
 def _load_base(cls: Any, base: Base, adapter: ModelSource, hf_config: Any, dtype: torch.dtype) -> Any:
-    """Loads the base under the adapter's config and generation settings, with room for the tokens that were added."""
-    text_config = hf_config.get_text_config()
-    size = text_config.vocab_size
-    text_config.vocab_size = stored_config(cls, base.source).get_text_config().vocab_size
+    """Loads the base under the adapter's config and generation settings, but with its own size of vocabulary."""
+    hf_config.get_text_config().vocab_size = stored_config(cls, base.source).get_text_config().vocab_size
     model, _ = _load_pretrained(cls, base.source, hf_config, dtype)
-    grow_vocabulary(model, size)
     if model.can_generate() and adapter.read_json("generation_config.json"):
         model.generation_config = adapter.load(transformers.GenerationConfig)
     return model

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
@@ -26,8 +27,8 @@ from train_entry.models.token_rows import (
     declare_untied,
     falsely_tied_head,
     rows_in,
+    store_tables_whole,
     take_stored_rows,
-    with_whole_tables,
     without_rows,
 )
 from train_entry.runs.base_model import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_RECORD, MODEL_CONFIG
@@ -122,11 +123,11 @@ def save_adapter(model: Any, adapter: Adapter, folder: Path) -> None:
     from train_entry.models.other_parts import class_with_all_parts
 
     record, model_class, config = adapter.base.record, type(model), adapter.wrapper.active_peft_config
-    values, weights = config.to_dict(), _weights(adapter)
+    values, weights, metadata = config.to_dict(), _weights(adapter), {"format": "pt"}
     if adapter.falsely_tied_head and config.trainable_token_indices:
-        values, weights = with_whole_tables(model, rows_in(model, config), values, weights)
+        metadata = store_tables_whole(model, rows_in(model, config), values, weights)
     weights = {name: values_of(weight).detach().to("cpu", copy=True).contiguous() for name, weight in weights.items()}
-    save_file(weights, folder / ADAPTER_WEIGHTS, metadata={"format": "pt"})
+    save_file(weights, folder / ADAPTER_WEIGHTS, metadata=metadata)
 
     hf_config = copy.deepcopy(model.config)
     hf_config.architectures = [model_class.__name__]
@@ -188,9 +189,9 @@ class _StoredAdapter:
         with loading(key, ADAPTER_CONFIG):
             config = peft.LoraConfig.from_pretrained(str(folder))
         config.inference_mode = False  # so that `requires_grad` marks what was trained
-        with loading(key, ADAPTER_WEIGHTS):
+        with loading(key, ADAPTER_WEIGHTS), safe_open(folder / ADAPTER_WEIGHTS, "pt") as file:
             weights = load_file(folder / ADAPTER_WEIGHTS)
-        return cls(config, take_stored_rows(config, weights), weights)
+            return cls(config, take_stored_rows(config, weights, file.metadata() or {}), weights)
 
 
 def _inject(model: Any, adapter: Adapter, config: Any, key: str) -> None:

@@ -5,25 +5,28 @@ weights of its own. peft would then give that head the embeddings' rows, and add
 embeddings. So the adapter of such a model holds the whole head, which peft loads whatever the config says.
 """
 
-from dataclasses import dataclass, field
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from train_entry.distributed.deferred import values_of
+
 _PEFT_PREFIX = "base_model.model."
 _ROWS = "token_adapter.trainable_tokens_delta"
-# peft passes over these keys, which hold the rows of an adapter that has whole tables.
-_OWN_IDS = "podtrain.token_ids"
-_OWN_ROWS = "podtrain.token_rows."
+_TABLES = "podtrain_token_tables"
+"""The entry in the metadata of an adapter with whole tables that names each table's trained tokens."""
 
 
 @dataclass(frozen=True)
 class TokenRows:
     """Some tokens' ids, and their rows, (ids, hidden_size), in each table by its name."""
 
-    ids: list[int] = field(default_factory=list)
-    by_table: dict[str, Tensor] = field(default_factory=dict)
+    ids: list[int]
+    by_table: dict[str, Tensor]
 
 
 def falsely_tied_head(model: Any) -> str | None:
@@ -54,28 +57,25 @@ def without_rows(weights: dict[str, Tensor]) -> dict[str, Tensor]:
     return {name: weight for name, weight in weights.items() if not name.endswith(_ROWS)}
 
 
-def take_stored_rows(config: Any, weights: dict[str, Tensor]) -> TokenRows:
+def take_stored_rows(config: Any, weights: dict[str, Tensor], metadata: Mapping[str, str]) -> TokenRows:
     """Removes the rows and any whole tables from a stored adapter's `weights`, and has its `config` name the rows."""
-    if _OWN_IDS not in weights:
-        tables = config.trainable_token_indices or {}
-        keys = {name: f"{_PEFT_PREFIX}{name}.{_ROWS}" for name in tables}
-        by_table = {name: weights.pop(key) for name, key in keys.items() if key in weights}
-        return TokenRows(next(iter(tables.values()), []), by_table)
-
-    ids = weights.pop(_OWN_IDS).tolist()
-    by_table = {key.removeprefix(_OWN_ROWS): weights.pop(key) for key in list(weights) if key.startswith(_OWN_ROWS)}
-    of_tables = tuple(f"{_PEFT_PREFIX}{name}." for name in by_table)
-    for key in [key for key in weights if key.startswith(of_tables) or key.endswith(_ROWS)]:
-        del weights[key]
-    config.modules_to_save = [name for name in config.modules_to_save or () if name not in by_table] or None
-    config.trainable_token_indices = dict.fromkeys(by_table, ids)
-    return TokenRows(ids, by_table)
+    if _TABLES in metadata:
+        tables, whole = json.loads(metadata[_TABLES]), set(config.modules_to_save)
+        config.trainable_token_indices, config.modules_to_save = tables, sorted(whole - tables.keys()) or None
+        of_lookups = [weights.pop(key) for key in list(weights) if key.endswith(_ROWS)]
+        for name, ids in tables.items():
+            rows = weights.pop(f"{_PEFT_PREFIX}{name}.weight")[ids] if name in whole else of_lookups[0]
+            weights.pop(f"{_PEFT_PREFIX}{name}.bias", None)
+            weights[_rows_key(name)] = rows
+    tables = config.trainable_token_indices or {}
+    by_table = {name: weights.pop(_rows_key(name)) for name in tables if _rows_key(name) in weights}
+    return TokenRows(next(iter(tables.values()), []), by_table)
 
 
-def with_whole_tables(
+def store_tables_whole(
     model: Any, rows: TokenRows, config: dict[str, Any], weights: dict[str, Tensor]
-) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """Returns the config and the weights of an adapter in a form in which peft leaves a falsely tied head apart.
+) -> dict[str, str]:
+    """Changes an adapter's config and weights so that peft leaves a falsely tied head apart. Returns their metadata.
 
     peft ties the head to the module of `get_input_embeddings` if that has rows. T5 and BART look their tokens up in
     further modules, which get the rows instead. Any other model's embeddings are stored whole.
@@ -87,17 +87,21 @@ def with_whole_tables(
     lookups = [name for name in wrapped if name not in rows.by_table]
     whole = [name for name in rows.by_table if not (lookups and name == embeddings)]
 
-    weights = without_rows(weights) | {_OWN_IDS: torch.tensor(rows.ids)}
-    weights |= {f"{_OWN_ROWS}{name}": values for name, values in rows.by_table.items()}
-    weights |= {f"{_PEFT_PREFIX}{name}.{_ROWS}": rows.by_table[embeddings] for name in lookups}
+    for name in rows.by_table:
+        weights.pop(_rows_key(name), None)
+    weights |= {_rows_key(name): rows.by_table[embeddings] for name in lookups}
     for name in whole:
-        table = model.get_submodule(name)
-        parameters = dict(table.original_module.named_parameters()) | {"weight": table.weight}
-        weights |= {f"{_PEFT_PREFIX}{name}.{part}": values for part, values in parameters.items()}
+        for part, frozen in model.get_submodule(name).original_module.named_parameters():
+            weights[f"{_PEFT_PREFIX}{name}.{part}"] = values_of(frozen).detach().to("cpu", torch.float32, copy=True)
+        weights[f"{_PEFT_PREFIX}{name}.weight"][rows.ids] = values_of(rows.by_table[name]).detach().cpu()
+    config["modules_to_save"] = [*(config["modules_to_save"] or ()), *whole]
     # Given the full names of several tied modules, peft would leave them to follow the embeddings.
-    indices = {name.rpartition(".")[2]: rows.ids for name in lookups}
-    saved = [*(config["modules_to_save"] or ()), *whole]
-    return config | {"modules_to_save": saved, "trainable_token_indices": indices or None}, weights
+    config["trainable_token_indices"] = {name.rpartition(".")[2]: rows.ids for name in lookups} or None
+    return {_TABLES: json.dumps(dict.fromkeys(rows.by_table, rows.ids))}
+
+
+def _rows_key(table: str) -> str:
+    return f"{_PEFT_PREFIX}{table}.{_ROWS}"
 
 
 def _name_of(model: Any, module: Any) -> str:
