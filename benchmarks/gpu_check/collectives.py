@@ -10,10 +10,12 @@ import os
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import torch
 import torch.distributed as dist
+from torch.distributed import distributed_c10d
 
 from benchmarks.gpu_check.device import announce_device
 from benchmarks.gpu_check.experiments import TINY, compare_runs, write_experiment
@@ -52,7 +54,8 @@ def main(folder: Path) -> None:
         assert count_collectives() - before >= 3
     assert ranks.as_if_two.all_reduce_numbers([1.5, 2]) == [1.5, 2]
     assert ranks.as_if_two.run_on_main(lambda: {"step": 3}) == {"step": 3}
-    assert ranks.as_if_two.all_gather_object("value")[0] == "value"
+    with mock.patch.object(dist, "all_gather", _all_gather_twice):
+        assert ranks.as_if_two.all_gather_values("value") == ["value", "value"]
     print("Small messages pass through the same group.")
 
     file = write_experiment(folder, TINY, device)
@@ -65,6 +68,12 @@ def main(folder: Path) -> None:
     assert count_collectives() - before >= TINY.steps
     compare_runs(folder / "reduced", folder / "plain", tolerance=1e-3)
     dist.destroy_process_group()
+
+
+def _all_gather_twice(parts: list[torch.Tensor], own: torch.Tensor, **options: Any) -> Any:
+    """Fills the places of two ranks from a group of one."""
+    distributed_c10d.all_gather(parts[:1], own, **options).wait()
+    return distributed_c10d.all_gather(parts[1:], own, **options)
 
 
 def _join_group(folder: Path) -> Ranks:

@@ -18,9 +18,9 @@ from train_entry.errors import PeerLost
 def main() -> None:
     os.environ.update(TORCH_NCCL_ASYNC_ERROR_HANDLING="0", TORCH_NCCL_RETHROW_CUDA_ERRORS="0", GLOO_SOCKET_IFNAME="lo")
     device = torch.device(announce_device())
-    store = process_group.host_store("127.0.0.1")
+    store = process_group.host_store()
     for number in range(1, 4):
-        ranks = process_group.connect(("127.0.0.1", store.port), number, Ranks(), device, 30, lambda: False)
+        ranks = process_group.connect(store.port, number, Ranks(), device, 30, lambda: False)
         ranks.world_size = 2  # so that it makes the calls which it skips when it is alone
         values = torch.randn(1 << 20, device=device)
         received = torch.zeros_like(values)

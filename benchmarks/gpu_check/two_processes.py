@@ -16,6 +16,7 @@ import torch.distributed as dist
 from benchmarks.gpu_check.device import announce_device
 from benchmarks.gpu_check.experiments import TINY, compare_runs, write_experiment
 from train_entry import Experiment, Trainer, load_experiment
+from train_entry.distributed.ranks import Ranks
 
 # On a GPU, bf16 goes through FlashAttention, whose backward pass adds in no fixed order.
 TOLERANCES = {"fp32": 1e-3, "bf16": 3e-2}
@@ -61,8 +62,7 @@ def _train_together(file: Path) -> None:
         trainer = Trainer(experiment)
         trainer.fit()
         assert {weight.device.type for weight in trainer.model.parameters()} == {experiment.train.device}
-        digests: list[Any] = [None, None]
-        dist.all_gather_object(digests, _digest(trainer.model))
+        digests = Ranks.from_environment(100).all_gather_values(_digest(trainer.model))
         assert digests[0] == digests[1], f"The two processes end with different weights in {precision}."
 
 

@@ -14,8 +14,10 @@ from train_entry.distributed.ranks import Ranks
 from train_entry.errors import PeerLost
 from train_entry.membership.agreement import Agreement
 from train_entry.membership.folder_access import FolderAccess
+from train_entry.membership.keys import KeyRing
 from train_entry.membership.messages import Rules, Standing
 from train_entry.membership.service import Membership, open_socket
+from train_entry.membership.tunnel import RendezvousTunnel
 from train_entry.runs.folder import RunFolder
 from train_entry.runs.groups import JobKey, Member
 from train_entry.storage import Location
@@ -25,10 +27,13 @@ JOB, HOST = JobKey("benchmark", ""), "127.0.0.1"
 
 def member(node: int, nodes: int, folder: Path, events: "Queue[tuple[str, int, int, float]]") -> None:
     """Joins each group, and then waits in a collective for as long as the group lasts."""
-    endpoint, store = open_socket(HOST), process_group.host_store(HOST)
-    me = Member(node, 1, *endpoint.getsockname())
-    access = FolderAccess(RunFolder(Location(str(folder))), JOB, node, is_fenced=True, has_uid=True)
-    membership = Membership(Agreement(me, JOB, Rules(nodes, nodes - 1, 1000)), endpoint, access)
+    run, endpoint, store = RunFolder(Location(str(folder))), open_socket(HOST), process_group.host_store()
+    keys = KeyRing(run.groups.public_keys)
+    run.groups.add_public_key(keys.public_key)
+    me, tunnel = Member(node, 1, HOST, endpoint.getsockname()[1], keys.public_key), RendezvousTunnel(keys, HOST)
+    tunnel.store_port = store.port
+    access = FolderAccess(run, JOB, node, is_fenced=True, has_uid=True)
+    membership = Membership(Agreement(me, JOB, Rules(nodes, nodes - 1, 1000)), endpoint, access, keys)
     left, broken, ranks = 0, 0, None
 
     def abort_if_broken() -> None:
@@ -40,7 +45,7 @@ def member(node: int, nodes: int, folder: Path, events: "Queue[tuple[str, int, i
 
     threading.Thread(target=abort_if_broken, daemon=True).start()
     while True:
-        membership.report(Standing("warm", left=left, broken=broken, store_port=store.port))
+        membership.report(Standing("warm", left=left, broken=broken, store_port=tunnel.gate_port))
         group = membership.situation().group
         if not (group and group.number > left and me in group.members):
             time.sleep(0.05)
@@ -51,15 +56,15 @@ def member(node: int, nodes: int, folder: Path, events: "Queue[tuple[str, int, i
             if earlier:
                 process_group.disconnect(earlier)
             place = Ranks(group.members.index(me), len(group.members))
-            address = HOST, group.store_port
-            ranks = process_group.connect(address, left, place, torch.device("cpu"), 600, lambda: False)
+            tunnel.leader_gate = group.leader, group.store_port
+            ranks = process_group.connect(tunnel.entrance_port, left, place, torch.device("cpu"), 600, lambda: False)
             ranks.barrier()
             events.put(("connected", len(group.members), group.leader.node, time.time()))
             while not ranks.all_reduce_numbers([_is_paused(membership, ranks, left)])[0]:
                 pass
         except PeerLost:
             broken = left
-            membership.report(Standing("warm", left=left - 1, broken=broken, store_port=store.port))
+            membership.report(Standing("warm", left=left - 1, broken=broken, store_port=tunnel.gate_port))
             if ranks:
                 ranks.abort()
 

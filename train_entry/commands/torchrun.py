@@ -7,7 +7,6 @@ from stdin. If that is closed with none, it exits.
 import gc
 import importlib
 import os
-import socket
 import sys
 import threading
 import time
@@ -17,16 +16,20 @@ from train_entry.commands import worker
 from train_entry.console import log_to_stderr, treat_stdout_as_log
 from train_entry.gc_settings import collect_garbage_rarely
 from train_entry.storage.code_archive import inherited_folders
+from train_entry.supervision.exit_status import record_returncodes
 from train_entry.tasks.registry import BUILT_IN, task_class
 
 
 def main(folder: Path, task: str) -> None:
     """Runs until the workers have ended. `folder` is the one through which the supervisor talks to them."""
+    record_returncodes(folder)
     collect_garbage_rarely()
     threading.Thread(target=_exit_with_supervisor, args=[os.getppid()], daemon=True).start()
     log_to_stderr()  # first, since libraries keep the stream that they find when they are imported
     treat_stdout_as_log()
     import torch.distributed.run
+
+    from train_entry.distributed.process_group import host_store
 
     # torchrun itself wakes CUDA, which a forked process could then not use.
     if sys.platform == "linux" and os.environ.get("PODTRAIN_FORK") != "0" and not torch.cuda.is_available():
@@ -38,7 +41,9 @@ def main(folder: Path, task: str) -> None:
     if workers := sys.stdin.read():
         # Each torchrun knows only its own node, so that it stops no worker when another node goes.
         options = ["--nnodes=1", f"--nproc-per-node={workers}", "--max-restarts=0", f"--log-dir={folder / 'torchrun'}"]
-        options += ["--rdzv-backend=static", "--master-addr=127.0.0.1", f"--master-port={_free_port()}"]
+        # The static rendezvous stores only JSON, where the others unpickle what they find in the store.
+        store = host_store()
+        options += ["--rdzv-backend=static", f"--master-addr={store.host}", f"--master-port={store.port}"]
         torch.distributed.run.main([*options, *program, str(folder)])
 
 
@@ -47,12 +52,6 @@ def _exit_with_supervisor(supervisor_pid: int) -> None:
     while os.getppid() == supervisor_pid:
         time.sleep(1)
     os._exit(1)
-
-
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
 
 
 def _import_for_workers(task: str) -> None:

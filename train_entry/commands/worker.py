@@ -1,5 +1,6 @@
 """Runs one rank, as torchrun starts it. It tells its supervisor how it ended, since torchrun's exit code cannot."""
 
+import faulthandler
 import logging
 import os
 import signal
@@ -40,7 +41,9 @@ def main(folder: Path) -> None:
     signal.signal(signal.SIGINT, on_signal)
     for number in (signal.SIGHUP, signal.SIGQUIT):  # a forked worker has torchrun's handlers
         signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])  # which torchrun's process blocks
     channel.send_output_to_supervisor()
+    faulthandler.enable(2, all_threads=False)  # so that the log shows where a crash in native code happened
     channel.stats.beat = time.monotonic()
     channel.write_stats(channel.stats)
     threading.Thread(target=_exit_with_supervisor, args=[channel.config.supervisor_pid], daemon=True).start()

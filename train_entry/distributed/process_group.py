@@ -4,6 +4,7 @@ Each becomes torch's default group, so that a task's own calls of `torch.distrib
 """
 
 import os
+import socket
 import sys
 import threading
 from collections.abc import Callable
@@ -17,26 +18,35 @@ import torch.distributed as dist
 from train_entry.distributed.ranks import Ranks, abortable_nccl
 from train_entry.errors import PeerLost, whole_text
 
+_LOOPBACK = "127.0.0.1"
 _GLOO = "connected_gloo"
 _RENDEZVOUS = timedelta(seconds=60)
 _connected: list[Any] = []
 """The gloo backend that the next `init_process_group` is to take."""
 
 
-def host_store(host: str) -> dist.TCPStore:
-    """Returns a store on a free port, where the ranks meet whenever this process is rank 0."""
-    return dist.TCPStore(host, 0, is_master=True, wait_for_workers=False)
+def host_store() -> dist.TCPStore:
+    """Returns a store on a free port of loopback, where ranks can meet.
+
+    Left to itself, a TCPStore listens on every interface, whatever host it is given. Any other server that this process
+    asks torch for on that port, as torchrun does, is this one.
+    """
+    listener = socket.create_server((_LOOPBACK, 0), backlog=socket.SOMAXCONN)
+    port = listener.getsockname()[1]
+    return dist.TCPStore(
+        _LOOPBACK, port, is_master=True, wait_for_workers=False, multi_tenant=True, master_listen_fd=listener.detach()
+    )
 
 
 def connect(
-    address: tuple[str, int],
+    store_port: int,
     number: int,
     place: Ranks,
     device: torch.device,
     timeout_seconds: float,
     is_called_off: Callable[[], bool],
 ) -> Ranks:
-    """Joins the group of that `number` at the store's `address`, with the ranks and the size of `place`.
+    """Joins the group of that `number` through that loopback port, with the ranks and the size of `place`.
 
     gloo waits for all its peers, and cannot be interrupted. So it connects in a thread, which is left behind if the
     group is called off.
@@ -46,7 +56,7 @@ def connect(
 
     def connect_gloo() -> None:
         try:
-            store = dist.PrefixStore(f"group-{number}", dist.TCPStore(*address, timeout=_RENDEZVOUS))
+            store = dist.PrefixStore(f"group-{number}", dist.TCPStore(_LOOPBACK, store_port, timeout=_RENDEZVOUS))
             gloo = dist.ProcessGroupGloo(store, place.rank, place.world_size, _RENDEZVOUS)
             gloo._set_default_timeout(timeout)
             connecting.set_result((store, gloo))

@@ -190,8 +190,6 @@ class Ranks:
             contents = self._all_gather_padded(content, max(lengths))
         return [values.decode(each[:length]) for each, length in zip(contents, lengths, strict=True)]
 
-    all_gather_object = all_gather_values
-
     def _all_gather_padded(self, content: bytes, size: int) -> list[bytes]:
         part = torch.frombuffer(bytearray(content.ljust(size)), dtype=torch.uint8)
         whole = part.new_empty(self.world_size, size)

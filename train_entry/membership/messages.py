@@ -46,6 +46,7 @@ class Standing:
     """The position of the last checkpoint that they stored."""
     is_leaving: bool = False
     store_port: int = 0
+    """The port of the member's gate, through which the others reach its TCPStore if it leads."""
     reason: str | None = None
     """Why the member is kept out or gone, or else why its predecessor died."""
 

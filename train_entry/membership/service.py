@@ -8,18 +8,17 @@ import threading
 import time
 from dataclasses import dataclass
 
-from pydantic import TypeAdapter, ValidationError
-
 from train_entry.errors import InputError
 from train_entry.membership.agreement import Agreement, Request
 from train_entry.membership.folder_access import FolderAccess
+from train_entry.membership.keys import KeyRing
 from train_entry.membership.messages import Beat, FolderView, Look, Propose, Send, Standing
+from train_entry.membership.signing import BeatSigner
 from train_entry.runs.groups import Group
 from train_entry.runs.outcome import Outcome
 
 _TICK_SECONDS = 0.1
 _BEATS_IN_A_TICK = 4096
-_BEAT = TypeAdapter(Beat)
 
 
 @dataclass(frozen=True)
@@ -53,10 +52,11 @@ def open_socket(host: str) -> socket.socket:
 class Membership:
     """One member's running agreement. A slow store never delays its heartbeats, as each request has its own thread."""
 
-    def __init__(self, agreement: Agreement, endpoint: socket.socket, folder: FolderAccess) -> None:
+    def __init__(self, agreement: Agreement, endpoint: socket.socket, folder: FolderAccess, keys: KeyRing) -> None:
         self._agreement = agreement
         self._endpoint = endpoint
         self._folder = folder
+        self._keys, self._signer = keys, BeatSigner(keys)
         self._lock = threading.Lock()
         self._views: queue.SimpleQueue[FolderView | Exception] = queue.SimpleQueue()
         self._failure: Exception | None = None
@@ -127,18 +127,22 @@ class Membership:
         requests = []
         with contextlib.suppress(BlockingIOError):
             for _ in range(_BEATS_IN_A_TICK):
-                with contextlib.suppress(ValidationError):  # a stray datagram
-                    requests += self._agreement.receive(_BEAT.validate_json(self._endpoint.recv(65_536)), now)
+                if beat := self._signer.verify(self._endpoint.recv(65_536)):
+                    requests += self._agreement.receive(beat, now)
         while not self._views.empty():
             view = self._views.get()
             if isinstance(view, Exception):
                 self._failure = view
+            else:
+                in_group = (view.group.leader, *view.group.members) if view.group else ()
+                self._keys.trust(member.public_key for member in (*in_group, *view.seats))
             self._agreement.on_folder(None if isinstance(view, Exception) else view, now)
         return requests + self._agreement.tick(now)
 
     def _send(self, request: Send) -> None:
-        with contextlib.suppress(OSError):  # a heartbeat that cannot leave is one that is lost
-            self._endpoint.sendto(_BEAT.dump_json(request.beat), (request.to.host, request.to.port))
+        self._keys.trust([request.to.public_key])  # the agreement knows it from the run folder or a signed heartbeat
+        with contextlib.suppress(OSError, ValueError):  # a heartbeat that cannot be signed or sent is one that is lost
+            self._endpoint.sendto(self._signer.sign(request.beat, request.to), (request.to.host, request.to.port))
 
     def _ask_folder(self, request: Look | Propose) -> None:
         try:

@@ -30,11 +30,13 @@ class Member:
     """It grows with each start on this node, in the same pod or in its replacement."""
     host: str
     port: int
+    public_key: str = ""
+    """The key by which the others know its messages, in hex. Records of format 1 have none."""
 
 
 @dataclass(frozen=True)
 class JobKey:
-    """What all members of a group have in common. It stops accidents, and is no authentication."""
+    """What all members of a group have in common. It keeps pods of another submission or image out."""
 
     instance: str
     """A digest of the job's name, its uid and its submission."""
@@ -45,7 +47,7 @@ class JobKey:
 class Group(Record):
     """The members that work together, and the one among them that writes to the run."""
 
-    format: int = 1
+    format: int = 2
     number: int
     job: JobKey
     attempt: str
@@ -56,7 +58,7 @@ class Group(Record):
     trains: bool = False
     """Whether the members train. If not, they only store a checkpoint."""
     store_port: int = 0
-    """The port of the leader's TCPStore."""
+    """The port at which the leader's supervisor lets the members reach its TCPStore."""
     position: int = NO_POSITION
     """Where the group starts."""
     furthest: int = NO_POSITION
@@ -72,7 +74,7 @@ class Group(Record):
 class Seat(Record):
     """A node's current member, and how its predecessors fared."""
 
-    format: int = 1
+    format: int = 2
     instance: str
     member: Member
     failures: int = 0
@@ -86,7 +88,7 @@ class Seat(Record):
 
 
 class Groups:
-    """The groups and the seats, in the folder `attempts/members/`."""
+    """The groups, the seats and the members' public keys, in the folder `attempts/members/`."""
 
     def __init__(self, folder: Location) -> None:
         self.folder = folder
@@ -137,6 +139,13 @@ class Groups:
         stored = self.seat(seat.member.node)
         if stored is None or stored.member == seat.member:
             self.take_seat(seat)
+
+    def add_public_key(self, public_key: str) -> None:
+        """Stores a key as a file's name, so that one listing gives them all, and no pod overwrites another's."""
+        (self.folder / f"key-{public_key}").write(b"")
+
+    def public_keys(self) -> list[str]:
+        return [match[1] for name in self.folder.names() if (match := re.fullmatch(r"key-([0-9a-f]{64})", name))]
 
     def _group_file(self, number: int) -> Location:
         return self.folder / f"group-{number:06d}.json"

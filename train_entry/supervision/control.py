@@ -34,7 +34,6 @@ class WorkerConfig(Value):
     """The processes of the whole job, at its full size."""
     first_rank: int
     """The rank of the first worker in a group of all nodes. The workers bear these ranks until they join a group."""
-    host: str
     is_member: bool
     """Whether the job has several pods, so that the workers get their groups through an `Assignment`."""
 
@@ -60,7 +59,6 @@ class WorkerConfig(Value):
             needs_gpu=in_pod and experiment.cluster_config.asks_for_gpus,
             processes=topology.world_size,
             first_rank=topology.node * topology.procs,
-            host=topology.host,
             is_member=topology.nodes > 1,
         )
 
@@ -72,8 +70,8 @@ class Place(Value):
     attempt_id: str
     first_rank: int
     world_size: int
-    store_host: str
     store_port: int
+    """The loopback port that leads to the leader's TCPStore."""
     trains: bool
 
 

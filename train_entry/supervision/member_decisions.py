@@ -49,7 +49,9 @@ def is_proven(workers: Sequence[WorkerStats], cluster: Cluster) -> bool:
     return any(worker.training for worker in workers)
 
 
-def standing_of(workers: Sequence[WorkerStats], processes: int, is_leaving: bool, reason: str | None) -> Standing:
+def standing_of(
+    workers: Sequence[WorkerStats], processes: int, is_leaving: bool, reason: str | None, gate_port: int
+) -> Standing:
     """Returns what a node's workers are doing. They are warm once each has loaded and asked for a group."""
     if len(workers) < processes or any(worker.left is None for worker in workers):
         return Standing(is_leaving=is_leaving, reason=reason)
@@ -61,12 +63,14 @@ def standing_of(workers: Sequence[WorkerStats], processes: int, is_leaving: bool
         position=max((worker.position for worker in workers), default=NO_POSITION),
         saved=max(worker.saved for worker in workers),
         is_leaving=is_leaving,
-        store_port=workers[0].store_port,
+        store_port=gate_port,
         reason=reason,
     )
 
 
-def assignment_for(me: Member, processes: int, group: Group | None, broken: int, paused: int) -> Assignment:
+def assignment_for(
+    me: Member, processes: int, group: Group | None, broken: int, paused: int, entrance_port: int
+) -> Assignment:
     """Returns what a member's workers are to do. Any group before the newest is called off."""
     if group is None:
         return Assignment()
@@ -77,8 +81,7 @@ def assignment_for(me: Member, processes: int, group: Group | None, broken: int,
             attempt_id=group.attempt,
             first_rank=group.members.index(me) * processes,
             world_size=len(group.members) * processes,
-            store_host=group.leader.host,
-            store_port=group.store_port,
+            store_port=entrance_port,
             trains=group.trains,
         )
     return Assignment(

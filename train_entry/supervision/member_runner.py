@@ -9,6 +9,7 @@ from train_entry.config.experiment import Experiment
 from train_entry.errors import PodtrainError, Superseded
 from train_entry.membership.messages import Standing
 from train_entry.membership.service import Membership, Situation
+from train_entry.membership.tunnel import RendezvousTunnel
 from train_entry.runs.attempts import CLAIM_SECONDS, Start
 from train_entry.runs.claim import Claim
 from train_entry.runs.folder import RunFolder
@@ -35,6 +36,7 @@ class MemberRunner:
     seat: Seat
     start: Start
     membership: Membership
+    tunnel: RendezvousTunnel
     leadership: Leadership
     signals: Signals
     log: AttemptLog
@@ -91,8 +93,11 @@ class MemberRunner:
         elif now - self._foreign_since > self._cluster.grace_seconds + CLAIM_SECONDS:
             self._standing = Standing("kept out", is_leaving=is_leaving, reason=decisions.OTHER_SETTINGS)
         else:
-            control = self.torchrun.control
-            self._standing = member_decisions.standing_of(control.stats(), control.workers, is_leaving, self.reason)
+            workers, count = self.torchrun.control.stats(), self.torchrun.control.workers
+            self.tunnel.store_port = workers[0].store_port if workers else 0
+            self._standing = member_decisions.standing_of(
+                workers, count, is_leaving, self.reason, self.tunnel.gate_port
+            )
         self.membership.report(self._standing)
 
     def _own_end(self, situation: Situation) -> Outcome | None:
@@ -107,7 +112,7 @@ class MemberRunner:
                 return failure
             if not self.signals.received and (torchrun.is_over() or torchrun.control.stop_requested()):
                 # A worker that got a signal of its own, as from a torchrun that lost its sibling, asks all to stop.
-                reason = torchrun.outcome().reason if torchrun.is_over() else f"a process was {decisions.KILLED}"
+                reason = torchrun.outcome().reason if torchrun.is_over() else "a process got SIGTERM or SIGINT"
                 return Outcome(ending="crashed", reason=f"node {self._me.node}: {reason}")
         # Half of the grace period is left for a checkpoint, in case the others never answer. With one copy in all, a
         # checkpoint needs the others anyway.
@@ -124,8 +129,9 @@ class MemberRunner:
         if self.torchrun is None:
             return
         control, group = self.torchrun.control, situation.group
+        self.tunnel.leader_gate = (group.leader, group.store_port) if group else None
         assignment = member_decisions.assignment_for(
-            self._me, control.workers, group, situation.broken, situation.paused
+            self._me, control.workers, group, situation.broken, situation.paused, self.tunnel.entrance_port
         )
         if group and group.leader == self._me and not self.leadership.claim:  # its workers may not write
             assignment = assignment.replace(place=None)

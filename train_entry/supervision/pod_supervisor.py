@@ -11,8 +11,10 @@ from train_entry.console import log
 from train_entry.errors import InputError, PodtrainError, Refused, StorageError, Superseded
 from train_entry.membership.agreement import Agreement
 from train_entry.membership.folder_access import FolderAccess
+from train_entry.membership.keys import KeyRing
 from train_entry.membership.messages import Rules
 from train_entry.membership.service import Membership, open_socket
+from train_entry.membership.tunnel import RendezvousTunnel
 from train_entry.pod_contract import VERSION
 from train_entry.runs.admission import Admission, admit, check_process_count, stored_micro_batches
 from train_entry.runs.attempts import CLAIM_SECONDS, Owner, Start
@@ -109,7 +111,8 @@ class PodSupervisor:
         if admission and admission.finished:
             self._folder.models.repair(self._folder.models.current())
             return Outcome.success("the run had finished already")
-        with self._member(admission, torchrun) as runner:
+        keys = KeyRing(self._folder.groups.public_keys)
+        with contextlib.closing(keys), self._member(admission, torchrun, keys) as runner:
             outcome, situation = runner.run()
             group, me = situation.group, runner.seat.member
             is_outsider = group and group.has_trained and me != group.leader and me not in group.members
@@ -165,7 +168,7 @@ class PodSupervisor:
         return admission
 
     @contextlib.contextmanager
-    def _member(self, admission: Admission | None, torchrun: Torchrun) -> Iterator[MemberRunner]:
+    def _member(self, admission: Admission | None, torchrun: Torchrun, keys: KeyRing) -> Iterator[MemberRunner]:
         """Takes the node's seat, and starts a member's heartbeats and workers."""
         topology, cluster, groups = self._topology, self._cluster, self._folder.groups
         previous = groups.seat(topology.node)
@@ -173,12 +176,14 @@ class PodSupervisor:
             raise Superseded(decisions.REPLACED)
         self._serial = previous.member.serial + 1 if previous else 1
         endpoint = open_socket(topology.host)
-        me = Member(topology.node, self._serial, *endpoint.getsockname()[:2])
+        host, port = endpoint.getsockname()[:2]
+        me = Member(topology.node, self._serial, host, port, keys.public_key)
         seat = member_decisions.next_seat(previous, self._instance, me)
         cause = member_decisions.cause_of_death(previous, self._instance)
         if not self._kept_out and (verdict := member_decisions.reason_to_keep_out(seat, cluster)):
             self._kept_out = f"{verdict} The last: {cause}"
             log.error("Node %d is kept out. %s", me.node, self._kept_out)
+        groups.add_public_key(me.public_key)
         groups.take_seat(seat)
 
         record = admission.record if admission else RunRecord()
@@ -189,8 +194,9 @@ class PodSupervisor:
         access = FolderAccess(RunFolder(self._folder.root), job, me.node, self._is_fenced, bool(topology.job_uid))
         with contextlib.ExitStack() as resources:
             attempt_log = resources.enter_context(AttemptLog(self._folder.logs, None, me.node, me.serial).kept())
-            membership = Membership(Agreement(me, job, rules), endpoint, access)
+            membership = Membership(Agreement(me, job, rules), endpoint, access, keys)
             resources.callback(membership.close)
+            tunnel = resources.enter_context(contextlib.closing(RendezvousTunnel(keys, host)))
             leadership = Leadership(self._experiment, self._owner, me, record, self._worker_stats)
             resources.callback(leadership.abandon)
             self._control = None
@@ -208,6 +214,7 @@ class PodSupervisor:
                 seat,
                 self._start,
                 membership,
+                tunnel,
                 leadership,
                 self.signals,
                 attempt_log,

@@ -63,6 +63,7 @@ class WorkerStats:
     saved: int = NO_POSITION
     """The position of the last checkpoint that it has stored."""
     store_port: int = 0
+    """The loopback port of the TCPStore that a pod's first worker holds."""
 
     def add_work(self, seconds: float, steps: int = 0) -> None:
         self.work_seconds, self.work_until = self.work_seconds + seconds, time.time()

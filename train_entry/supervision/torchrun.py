@@ -6,7 +6,7 @@ import re
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Self
 
 import psutil
@@ -16,11 +16,13 @@ from train_entry.runs.outcome import Outcome, most_telling
 from train_entry.storage.scratch import scratch_folder
 from train_entry.supervision.activity import ActivityMonitor
 from train_entry.supervision.control import Control, WorkerConfig
-from train_entry.supervision.decisions import KILLED
+from train_entry.supervision.exit_status import how_it_ended, recorded_returncode
 from train_entry.supervision.nccl_log import NcclLog
+from train_entry.supervision.stats import WorkerStats
 from train_entry.supervision.topology import Topology
 
 FROZEN_SECONDS = 10
+_RETURNCODE_SECONDS = 2
 ALLOCATOR = {
     "MALLOC_MMAP_THRESHOLD_": str(256 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(512 << 20),
@@ -49,6 +51,7 @@ class Torchrun:
         self._stall_seconds = experiment.cluster_config.stall_seconds
         self._activity = ActivityMonitor()
         self._stopped_since: dict[int, float] = {}
+        self._first_death: str | None = None
         self._unfinished_line = b""
         with contextlib.ExitStack() as resources:
             self._folder = folder = resources.enter_context(scratch_folder())
@@ -115,9 +118,9 @@ class Torchrun:
         if failed := [outcome for outcome in outcomes.values() if outcome.ending in ("fatal", "crashed")]:
             return most_telling(failed)
         working = [worker for worker in workers if worker.local_rank not in outcomes]
+        if dead := [worker for worker in working if states[worker.pid] == psutil.STATUS_ZOMBIE]:
+            return Outcome(ending="crashed", reason=self._cause_of_death(dead))
         for worker in working:
-            if states[worker.pid] == psutil.STATUS_ZOMBIE:
-                return Outcome(ending="crashed", reason=f"rank {worker.rank} was {KILLED}")
             if states[worker.pid] != psutil.STATUS_STOPPED:
                 self._stopped_since.pop(worker.pid, None)
             elif now - self._stopped_since.setdefault(worker.pid, now) > FROZEN_SECONDS:
@@ -132,6 +135,19 @@ class Torchrun:
                 ending="crashed", reason=f"no progress for {self._stall_seconds:g} s (cluster.stall_seconds)"
             )
         return None
+
+    def _cause_of_death(self, dead: Sequence[WorkerStats]) -> str:
+        """Returns how the first of the workers that said nothing has ended. Its return code comes a moment later."""
+        deadline = time.monotonic() + _RETURNCODE_SECONDS
+        while self._first_death is None:
+            codes = ((worker.rank, recorded_returncode(self._folder, worker.pid)) for worker in dead)
+            if known := [f"rank {rank} {how_it_ended(code)}" for rank, code in codes if code is not None]:
+                self._first_death = known[0]
+            elif self._process.poll() is not None or time.monotonic() > deadline:
+                self._first_death = f"rank {dead[0].rank} ended without saying why"
+            else:
+                time.sleep(0.01)
+        return self._first_death
 
     def kill_frozen(self) -> None:
         """Kills the frozen workers. That frees the others from their collective, so that they can still save."""
@@ -166,14 +182,20 @@ class Torchrun:
         """Returns what the workers said of their end or, where one said nothing, what torchrun did."""
         outcomes = list(self.control.outcomes().values())
         if len(outcomes) < self.control.workers:
-            said = self._own_output.read_text(errors="replace")
-            errors = re.findall(r"^[\w.]*(?:Error|Exception): .+", said, re.MULTILINE)
-            causes = (error for error in errors if not re.search("ChildFailedError|ProcessExitedException", error))
-            cause = next(causes, f"a process was {KILLED}")
             # torchrun sends SIGTERM to the siblings of a worker that died, which is no eviction.
             outcomes = [outcome for outcome in outcomes if outcome.ending != "evicted"]
-            outcomes.append(Outcome(ending="crashed", reason=cause[:400]))
+            outcomes.append(Outcome(ending="crashed", reason=self._cause_of_silence()[:400]))
         return most_telling(outcomes)
+
+    def _cause_of_silence(self) -> str:
+        """Returns why a worker left no outcome: an error before it had begun, or its own or torchrun's death."""
+        said = self._own_output.read_text(errors="replace")
+        for error in re.findall(r"^[\w.]*(?:Error|Exception): .+", said, re.MULTILINE):
+            if not re.search("ChildFailedError|ProcessExitedException", error):
+                return str(error)
+        if failed := re.search(r"failed \(exitcode: (-?\d+)\)", said):
+            return f"a process {how_it_ended(int(failed[1]))}"
+        return f"torchrun {how_it_ended(self._process.wait())}"
 
     def end(self, relay: Callable[[str], None]) -> None:
         """Kills what still runs, and relays the last output."""
@@ -207,6 +229,7 @@ def _environment(topology: Topology, experiment: Experiment) -> dict[str, str]:
     environment.setdefault("TORCH_NCCL_RETHROW_CUDA_ERRORS", "0")
     if experiment.cluster_config.asks_for_gpus:  # if they do not work, a forked worker would blame the fork
         environment["PODTRAIN_FORK"] = "0"
-    if topology.nodes == 1 and sys.platform == "linux":
-        environment.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    if topology.nodes == 1:  # also where a site has named an interface for its larger jobs
+        loopback = "lo" if sys.platform == "linux" else "lo0"
+        environment |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
     return environment

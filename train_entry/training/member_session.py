@@ -27,7 +27,7 @@ class MemberSession(SupervisedSession):
         self._is_connected = False
         self._connection = threading.Lock()
         super().__init__(Ranks(local_rank=channel.local_rank), channel)
-        self._store = process_group.host_store(channel.config.host) if channel.local_rank == 0 else None
+        self._store = process_group.host_store() if channel.local_rank == 0 else None
         self.heartbeat.stats.store_port = self._store.port if self._store else 0
 
     @property
@@ -59,8 +59,8 @@ class MemberSession(SupervisedSession):
                 process_group.disconnect(self.ranks)
             self._is_connected, self.group, self.attempt_id = False, place.group, place.attempt_id
         wanted = Ranks(place.first_rank + local_rank, place.world_size, local_rank)
-        address, timeout = (place.store_host, place.store_port), self._timeout_seconds
-        ranks = process_group.connect(address, place.group, wanted, device, timeout, self._is_called_off)
+        timeout = self._timeout_seconds
+        ranks = process_group.connect(place.store_port, place.group, wanted, device, timeout, self._is_called_off)
         with self._connection:
             self.ranks, self._is_connected = ranks, True
         self.heartbeat.stats.rank = ranks.rank

@@ -19,9 +19,9 @@ CPU = torch.device("cpu")
 
 
 def regroup_beside_a_silent_peer(port):
-    rank, address = int(os.environ["RANK"]), ("127.0.0.1", port)
-    store = dist.TCPStore(*address, is_master=True, wait_for_workers=False) if rank == 0 else None
-    ranks = process_group.connect(address, 1, Ranks(rank, 3), CPU, 600, lambda: False)
+    rank = int(os.environ["RANK"])
+    store = dist.TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False) if rank == 0 else None
+    ranks = process_group.connect(port, 1, Ranks(rank, 3), CPU, 600, lambda: False)
     ranks.barrier()
     if rank == 2:  # its connections stay open, as a frozen pod's do
         return None
@@ -32,7 +32,7 @@ def regroup_beside_a_silent_peer(port):
     open_files, sums = [], []
     for number in range(2, 7):
         process_group.disconnect(ranks)
-        ranks = process_group.connect(address, number, Ranks(1 - rank, 2), CPU, 600, lambda: False)
+        ranks = process_group.connect(port, number, Ranks(1 - rank, 2), CPU, 600, lambda: False)
         dist.all_reduce(value := torch.tensor(dist.get_rank() + 1))  # as a task of the user's may
         sums.append(int(value))
         open_files.append(psutil.Process().num_fds())
@@ -50,9 +50,9 @@ def test_an_abort_frees_a_collective_with_a_silent_peer_and_later_groups_leak_no
 
 
 def test_a_group_that_is_called_off_before_all_have_come_holds_nobody():
-    store, deadline = process_group.host_store("127.0.0.1"), time.monotonic() + 0.3
+    store, deadline = process_group.host_store(), time.monotonic() + 0.3
     with pytest.raises(PeerLost, match="called off"):
-        process_group.connect(("127.0.0.1", store.port), 1, Ranks(0, 2), CPU, 600, lambda: time.monotonic() > deadline)
+        process_group.connect(store.port, 1, Ranks(0, 2), CPU, 600, lambda: time.monotonic() > deadline)
 
 
 class NcclWork:
