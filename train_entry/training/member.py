@@ -9,6 +9,7 @@ from train_entry.errors import PeerLost, Stopped, Superseded
 from train_entry.runs.groups import NO_POSITION
 from train_entry.runs.outcome import Outcome
 from train_entry.runs.pinning import with_pinned_data
+from train_entry.runs.releases import with_stored_reading
 from train_entry.supervision.control import Place
 from train_entry.tasks.registry import task_of
 from train_entry.tasks.streaming import training_splits
@@ -23,7 +24,7 @@ from train_entry.training.session import keeping_first_error
 
 def train_as_member(experiment: Experiment, session: MemberSession) -> Outcome:
     """Returns a success if this worker, as rank 0, has finished the run, and otherwise when it is told to exit."""
-    experiment = with_pinned_data(experiment, session.revisions)
+    experiment = with_stored_reading(with_pinned_data(experiment, session.revisions), session.first_version)
     task, context = task_of(experiment), context_for(experiment, session)
     with compute_settings(experiment.train, context.device), reporting_divergence(session):
         member = _Member(load(experiment, task, training_splits(task), context), session)

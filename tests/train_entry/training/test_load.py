@@ -11,7 +11,7 @@ from train_entry.training import trainer
 def count_collectives_in_load(values):
     """Returns the number of collectives within `load` and those of the whole start."""
     load, counts, calls = trainer.load, [], []
-    for name in ("all_reduce", "broadcast", "all_gather_values"):
+    for name in ("all_reduce", "broadcast", "all_gather"):
         real = getattr(dist, name)
         setattr(dist, name, lambda *arguments, real=real, **options: (calls.append(1), real(*arguments, **options))[1])
 
