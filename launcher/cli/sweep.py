@@ -58,7 +58,7 @@ def sweep(
         return build_experiment(document, base)
 
     guard.check_run(RunFolder(load({}).output))
-    sweeper = Sweeper(load, guard.user if site.is_guarded else None)
+    sweeper = Sweeper(load, guard.user if on_cluster and site.is_guarded else None)
     exit_on_sigterm()
     sweeper.run(ClusterRunner(cluster, guard) if on_cluster else LocalRunner(procs, sweeper.config.parallel, force))
     ranking = sweeper.ranking()
