@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from unittest import mock
 
 import pytest
 
@@ -9,10 +10,14 @@ from launcher import render, submit
 from launcher.actions import control
 from launcher.actions.doctor import run_checks
 from launcher.actions.following import wait_for
+from launcher.actions.sweeping.runners import ClusterRunner
+from launcher.cluster.client import Kubernetes
+from launcher.cluster.jobs import ClusterJob
 from tests.cluster.harness.kueue_stand_in import LOCAL_QUEUE, PRIORITY_CLASSES, create_queue
 from tests.cluster.harness.polling import eventually
 from tests.cluster.harness.researcher import acting_as, install_chart
 from tests.cluster.harness.verbs import STAY, explained, job_of, locator
+from train_entry import load_experiment
 
 pytestmark = [pytest.mark.cluster, pytest.mark.usefixtures("ada")]
 
@@ -115,6 +120,33 @@ def test_suspend_prints_a_command_that_resumes_a_queued_job(bench, messages, mad
     bench.podtrain(*shlex.split(command), "--set", "cluster.queue=team", "--nodes", 2).finish()
     assert wait_for(locator(bench), job.name, 120).exit_code == 0
     assert len(job.pods()) == 2
+
+
+@pytest.mark.parametrize("queue", ["absent", pytest.param(None, marks=pytest.mark.long)])
+def test_a_suspended_trial_holds_its_place_until_it_is_deleted(bench, queue):
+    job = job_of(bench, f"trial-{queue}".lower(), queue=queue, cpu=5000)
+    (job.output / "sweep.json").write("{}")
+    trial = load_experiment(job.file, {"output": job.output / "trials/000"})
+    runner, run = ClusterRunner(Kubernetes.connect(namespace=bench.namespace)), trial.output.url
+    runner.start(trial)
+    control.suspend(locator(bench), run)
+    assert runner.poll(trial) is None
+
+    polled, create = [], ClusterJob.create
+
+    def poll_then_create(*arguments):
+        polled.append(runner.poll(trial))
+        return create(*arguments)
+
+    with mock.patch.object(ClusterJob, "create", poll_then_create):
+        control.resume(locator(bench), run, nodes=2)
+    assert polled == [None] and runner.poll(trial) is None
+    runner.start(trial)  # as a later sweep does, which adopts the larger job
+    assert job.on_cluster.kind.node_count(job.on_cluster.get()) == 2
+
+    control.suspend(locator(bench), run)
+    control.delete(locator(bench), run)
+    assert "ended or was deleted" in runner.poll(trial)
 
 
 def test_suspend_promises_no_resume_for_a_run_on_the_pods_volume(bench, messages):

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 
 import pytest
 
@@ -12,6 +13,7 @@ from tests.cluster.harness.polling import eventually
 from tests.cluster.harness.researcher import acting_as, install_chart, through_relay
 from tests.cluster.harness.webhook_stand_ins import KUEUE
 from train_entry.config.document import dump_yaml
+from train_entry.runs.folder import RunFolder
 
 pytestmark = pytest.mark.cluster
 
@@ -72,3 +74,20 @@ def test_a_sweep_of_queued_trainjobs_outlasts_an_api_outage(bench, ada, webhooks
         relay.state = "open"
         [trial] = json.loads(sweep.finish().stdout)
     assert trial["state"] == "succeeded" and bench.cluster.get(TRAINJOB, "search-000")
+
+
+@pytest.mark.long
+def test_a_queued_trial_that_is_suspended_and_resumed_can_be_the_best(bench, ada, prometheus):
+    keys = {"sampler": "grid", "space": {"optimizer.lr": [0.1, 1e-6]}}
+    (bench.folder / "held.yaml").write_text(dump_yaml(paced_numbers(bench) | {"name": "held", "sweep": keys}))
+    settings = ["--set=cluster.queue=team", "--set=cluster.env.PACED=yes", "--set=train.max_steps=30"]
+    sweep = bench.podtrain("sweep", "held.yaml", "--cluster", "--json", *settings)
+    first = RunFolder(bench.store / "held/trials/000")
+    eventually(lambda: (status := first.status()) and status.step, "the first trial's steps", 300, 1)
+    ada("suspend", "held-000")
+    [command] = eventually(lambda: re.findall(r"until `podtrain (resume.*?)`", sweep.stderr), "the sweep to say so")
+    assert first.status().step < 30 and not (bench.store / "held/trials/001").exists()
+    ada(*shlex.split(command))
+    ranking = json.loads(sweep.finish().stdout)
+    assert [(row["trial"], row["state"]) for row in ranking] == [(0, "succeeded"), (1, "succeeded")]
+    assert ranking[0]["score"] == first.status().best.value

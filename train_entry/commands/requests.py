@@ -2,10 +2,11 @@
 
 import json
 import sys
+import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from train_entry.console import discard_stdout, log, log_to_stderr
+from train_entry.console import discard_stdout, log, log_to_stderr, printable
 from train_entry.errors import PodtrainError, exit_on_sigterm
 
 
@@ -23,4 +24,7 @@ def serve_request(serve: Callable[[dict[str, Any]], None]) -> NoReturn:
         discard_stdout()
     except KeyboardInterrupt:
         sys.exit(130)
+    except Exception:  # its message may quote a row of the data
+        sys.stderr.write(printable(traceback.format_exc()))
+        sys.exit(1)
     sys.exit(0)

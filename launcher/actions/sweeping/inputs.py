@@ -1,16 +1,17 @@
 """Holds a sweep's trials to the same data and models, except where their own keys name others."""
 
+import contextlib
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from train_entry.config.document import Key, dotted
+from train_entry.config.document import Key, dotted, flattened
 from train_entry.config.experiment import Experiment
-from train_entry.config.section import PathKey, with_paths
+from train_entry.config.section import DataPath, ModelPath, PathKey, with_paths
 from train_entry.errors import InputError, Refused
 from train_entry.runs.folder import RunFolder, RunRecord
-from train_entry.runs.identity import changed_keys, identify
+from train_entry.runs.identity import NewRecord, has_content, identify, input_files
 from train_entry.storage import Location
 from train_entry.storage.data_sets.address import HubAddress
 
@@ -20,25 +21,27 @@ Overrides = Mapping[str, Any]
 
 @dataclass(frozen=True)
 class _Seen:
-    """An input's digest or commit, and the trial that was first seen with it, if that has run."""
+    """An input's digest or commit, with the trial that has run on it or else the files that have it now."""
 
     identity: dict[str, str]
-    trial: Location | None
+    trial: RunFolder | None = None
+    files: Sequence[Location] = ()
 
 
 class SharedInputs:
-    """The content that each input had when the sweep first met it. The trials' own records are its only source."""
+    """The content that each input had when the sweep first met it. It needs no record but the trials' own."""
 
     def __init__(self, base: RunRecord) -> None:
-        self._seen = {_origin(key, {}): _Seen(identity, None) for key, identity in _inputs_of(base).items()}
+        self._seen = {_origin(key, {}): [_Seen(identity)] for key, identity in _inputs_of(base).items()}
 
     def add_run(self, overrides: Overrides, run: RunFolder) -> None:
         """Raises `Refused` if a trial has trained on other content than the others."""
         for key, identity in _inputs_of(run.record() or RunRecord()).items():
-            if first := self._conflict(key, overrides, _Seen(identity, run.root)):
+            if first := self._conflict(key, overrides, _Seen(identity, trial=run)):
+                other = first.trial.root if first.trial else "its sweep"
                 raise Refused(
-                    f"The trial {run.root} had another {key} than {first.trial or 'its sweep'}, so their scores cannot "
-                    "be compared. Remove the folder of the trial that had the wrong one, and the sweep runs it again."
+                    f"The trial {run.root} had another {key} than {other}, so their scores cannot be compared. "
+                    "Remove the folder of the trial that had the wrong one, and the sweep runs it again."
                 )
 
     def add_experiment(self, overrides: Overrides, experiment: Experiment) -> Experiment:
@@ -46,10 +49,10 @@ class SharedInputs:
         try:
             record = identify(self._pinned(overrides, experiment), {})
         except InputError:  # the trial itself reports a missing input, unless its pods find it on a volume
-            record = RunRecord()
+            record = NewRecord()
         for key, identity in _inputs_of(record).items():
-            if first := self._conflict(key, overrides, _Seen(identity, None)):
-                since = f"the trial {first.trial} ran" if first.trial else "the sweep began"
+            if first := self._conflict(key, overrides, _Seen(identity, files=record.files.get(key, ()))):
+                since = f"the trial {first.trial.root} ran" if first.trial else "the sweep began"
                 raise Refused(
                     f"The content of {key} has changed since {since}, so later scores could not be compared with "
                     "earlier ones. Put it back to go on, or choose another output."
@@ -57,16 +60,22 @@ class SharedInputs:
         return self._pinned(overrides, experiment)
 
     def _conflict(self, key: str, overrides: Overrides, seen: _Seen) -> _Seen | None:
-        first = self._seen.setdefault(_origin(key, overrides), seen)
-        old, new = (RunRecord(identity={key: each.identity}) for each in (first, seen))
-        return first if changed_keys(old, new) else None
+        """Returns the first content of this input, if `seen` is another."""
+        known = self._seen.setdefault(_origin(key, overrides), [seen])
+        if all(each.identity != seen.identity for each in known):
+            # Before 0.3.0, a very large file had another digest. Only the file can show that the two are one.
+            files = list(seen.files or _files_of(seen.trial, key))
+            if not all(has_content(files, each.identity.get("content")) for each in (known[0], seen)):
+                return known[0]
+            known.append(seen)
+        return None
 
     def _pinned(self, overrides: Overrides, experiment: Experiment) -> Experiment:
         """Names the commits in the experiment itself, since its run resolves a branch only when it starts."""
         data_commits, model = {}, experiment.model
         for named in experiment.inputs():
-            seen = self._seen.get(_origin(key := dotted(named.key), overrides))
-            if seen is None or not (commit := seen.identity.get("commit")):
+            known = self._seen.get(_origin(key := dotted(named.key), overrides))
+            if known is None or not (commit := known[0].identity.get("commit")):
                 continue
             if address := HubAddress.of(named.path):
                 data_commits[address.repository] = commit
@@ -87,6 +96,15 @@ class SharedInputs:
 def _inputs_of(record: RunRecord) -> dict[str, dict[str, str]]:
     """In an identity, only an input's value is a map."""
     return {key: value for key, value in record.identity.items() if isinstance(value, dict)}
+
+
+def _files_of(trial: RunFolder | None, key: str) -> list[Location]:
+    """Returns the files that a trial's experiment names for a key, as far as they are still there."""
+    with contextlib.suppress(InputError):
+        if trial and (text := dict(flattened(trial.experiment_values())).get(key)):
+            kind = DataPath if key.startswith("data.") else ModelPath
+            return input_files(kind(text).resolved(None, trial.root.endpoint), key)
+    return []
 
 
 def _origin(key: str, overrides: Overrides) -> str:

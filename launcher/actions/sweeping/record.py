@@ -17,7 +17,7 @@ _MAY_GROW = ("sweep.seeds", "sweep.variants")
 class SweepRecord(Record):
     """What makes this the same sweep, its trials, and who runs it now."""
 
-    format: int = 1
+    format: int = 2
     base: RunRecord
     trials: list[Trial]
     owner: Owner | None

@@ -19,6 +19,7 @@ from train_entry.pod_contract import VERSION
 from train_entry.runs.attempts import CLAIM_SECONDS, Owner
 from train_entry.runs.folder import RunFolder, RunRecord
 from train_entry.runs.identity import changed_keys, check_same_run, identify
+from train_entry.runs.releases import with_stored_reading
 from train_entry.runs.status import Status
 from train_entry.storage import Location
 from train_entry.tasks.base import mode_of
@@ -36,9 +37,12 @@ class Sweeper:
     """The driver of one sweep. Creating it checks the space, the data and the output."""
 
     def __init__(self, load: Load, guarded_for: str | None = None) -> None:
-        self.load = load
+        self._load = load
         self._guarded_for = guarded_for
-        self.base = load({})
+        self._file = load({}).output / SWEEP_FILE
+        stored = SweepRecord.read(self._file)
+        self._first_version = stored.base.first_version if stored else VERSION
+        self.base = self.load({})
         if self.base.sweep is None:
             raise InputError("The experiment has no `sweep` section. Add one, with a `space`, `seeds` or `variants`.")
         self.config, spec = self.base.sweep, spec_of(self.base)
@@ -58,7 +62,6 @@ class Sweeper:
         self._shared_overrides = spec.sweep_overrides(countable) if isinstance(spec, SharesSweepCache) else {}
         check_data(spec, spec.splits())
 
-        self._file = self.base.output / SWEEP_FILE
         self._record = self._admit()
         self._inputs = SharedInputs(self._record.base)
         self._running: dict[int, Experiment] = {}
@@ -67,6 +70,10 @@ class Sweeper:
         self.trials = [self._as_stored(trial) for trial in self._record.trials]
         self._check_swept_inputs()
         self._warn_of_other_releases()
+
+    def load(self, overrides: Mapping[str, Any]) -> Experiment:
+        """Returns the sweep's experiment with more overrides. It reads its data as the first trials did."""
+        return with_stored_reading(self._load(overrides), self._first_version)
 
     def run(self, runner: Runner) -> None:
         """Starts and polls trials until none runs and the search wants no more. Earlier failures get another start."""

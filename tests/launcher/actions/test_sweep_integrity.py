@@ -18,6 +18,8 @@ from tests.support.processes import write_experiment
 from tests.support.sweeps import InProcess
 from tests.support.training import fit, folder_of
 from train_entry import InputError, load_experiment
+from train_entry.runs import identity
+from train_entry.storage import Location
 from train_entry.storage.local import LocalStore
 
 RATES = {"sampler": "grid", "space": {"optimizer.lr": [0.001, 0.2]}}
@@ -133,6 +135,17 @@ def test_a_swept_file_may_differ_from_the_others_and_not_from_itself(study, keys
     assert study.files() == before
     write_line(study.folder / "small.csv", slope=3)
     assert [row["state"] for row in study.sweep(keys | {"seeds": [1, 2]})] == ["succeeded"] * 4
+
+
+def test_a_digest_of_samples_from_an_earlier_release_is_the_same_data(study, monkeypatch):
+    study.sweep({"seeds": [1]})
+    monkeypatch.setattr(identity, "SAMPLED_ABOVE", 0)
+    monkeypatch.setattr(identity, "_hash_samples", lambda file: f"samples of {file.read()}")
+    files = [Location(str(study.folder / "train.csv"))]
+    for record in (study.output / "sweep.json", study.trial(0) / "run.json"):
+        record.write_text(record.read_text().replace(identity.content_digest(files), identity.sampled_digest(files)))
+    assert states(study.sweep({"seeds": [1, 2]})) == [(0, "succeeded"), (1, "succeeded")]
+    assert [row["runs"] for row in csv.DictReader(io.StringIO(study.compare()))] == ["2"]
 
 
 def test_test_scores_on_two_versions_of_a_file_are_not_averaged(study):

@@ -4,6 +4,8 @@ import contextlib
 import csv
 import json
 import shutil
+import subprocess
+import sys
 from unittest import mock
 
 import pyarrow.parquet
@@ -171,6 +173,13 @@ def test_parquet_changes_no_argument_of_a_call_and_no_long_number(run, tmp_path)
     rows = pyarrow.parquet.read_table(predicted(run, file, tmp_path / "out.parquet")).to_pylist()[-2:]
     assert [json.loads(row["tool_calls"][0]["function"]["arguments"]) for row in rows] == arguments
     assert [json.loads(row["id"]) for row in rows] == [2**60 + 1, 0.5]
+
+
+def test_a_row_that_a_crash_quotes_cannot_steer_the_terminal():
+    script = "from train_entry.commands.requests import serve_request\ndef serve(row): raise ValueError(row['text'])\n"
+    command = [sys.executable, "-c", f"{script}serve_request(serve)", json.dumps({"text": "a\x1b[2J"})]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert done.returncode == 1 and done.stderr.endswith("ValueError: a\\x1b[2J\n")
 
 
 @pytest.mark.long

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.data_sets import experiment_on, write_repository
-from tests.support.hub import StandInHub
+from tests.support.hub import COMMIT, StandInHub
 from tests.support.processes import write_experiment
 from train_entry import InputError, load_experiment
 from train_entry.commands.models import ModelRequest, find_model
@@ -127,24 +127,28 @@ def test_a_prediction_keeps_the_commit_that_it_was_planned_on(hub, node, tmp_pat
     assert node(texts_to_predict, *planned) == [FILES[0]]
 
 
-def swept_commits(values, trials):
-    """Runs a sweep up to so many trials. Returns the commit that each trial has trained on."""
+def swept(values, trials):
+    """Runs a sweep up to so many trials. Returns the commit of each one's data, and the revision of its model."""
     from launcher.actions.sweeping.sweep import Sweeper
     from tests.support.sweeps import InProcess
 
     keys = {"space": {"seed": [1, 2]}, "sampler": "grid", "trials": trials}
     sweeper = Sweeper(lambda more: load_experiment(values | {"sweep": keys}, more))
     sweeper.run(InProcess())
-    records = [RunFolder(Location(row["output"])).record() for row in sweeper.ranking() if row["state"] == "succeeded"]
-    return [record.identity["data.train"]["commit"] for record in records]
+    runs = [RunFolder(Location(row["output"])) for row in sweeper.ranking() if row["state"] == "succeeded"]
+    return [
+        (run.record().identity["data.train"]["commit"], run.experiment_values()["model"]["revision"]) for run in runs
+    ]
 
 
-def test_a_sweeps_later_trials_keep_its_first_commit(hub, node, make, tmp_path):
+def test_a_sweeps_later_trials_keep_its_first_commits(hub, node, make, tiny, tmp_path):
     (tmp_path / "first" / FILES[0]).write_text("text,label\ngood,0\nbad,1\n")
+    hub.models["someone/swept"] = tiny()
     values = make() | {"train": {"epochs": 3, "device": "cpu"}, "data": {"train": hub.address, "val": hub.address}}
-    assert node(swept_commits, values, 1) == [hub.commit]
+    values["model"] = {"pretrained": "someone/swept"}
+    assert node(swept, values, 1) == [(hub.commit, COMMIT)]
     hub.publish(hub.name, shutil.copytree(tmp_path / "first", tmp_path / "second"))
-    assert node(swept_commits, values, 2) == [hub.commit] * 2
+    assert node(swept, values, 2) == [(hub.commit, COMMIT)] * 2
 
 
 def test_a_trainer_resumes_on_its_first_commit(hub, node, make, tmp_path):
