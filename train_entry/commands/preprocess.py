@@ -14,6 +14,7 @@ from train_entry.config.section import DataPath, ModelPath
 from train_entry.console import log, print_columns
 from train_entry.data.documents import CorpusData, read_documents
 from train_entry.data.files import data_files
+from train_entry.data.loader_options import check_loader_options
 from train_entry.data.token_files import TokenNotes
 from train_entry.data.token_writer import TokenWriter
 from train_entry.errors import InputError, StorageError
@@ -44,6 +45,8 @@ def preprocess(request: Request) -> TokenNotes:
     """Tokenises the input files into one pair of token files, and returns their counts."""
     prefix = Location.parse(request.output)
     files = [file for pattern in request.inputs for file in data_files(Location.parse(pattern))]
+    for pattern in request.inputs:
+        check_loader_options(Location.parse(pattern), ["encoding"] if request.encoding else [])
     _check_output(prefix, files, request)
     if request.workers:
         os.environ["RAYON_NUM_THREADS"] = str(request.workers)

@@ -10,9 +10,10 @@ from train_entry.data.conll_columns import read_columns
 from train_entry.data.conllu import is_conllu, read_conllu
 from train_entry.data.files import data_files
 from train_entry.data.formats import Format, detect_format
+from train_entry.data.label_keys import lacks_class_label
 from train_entry.data.plain_texts import has_column_of_texts, read_column_of_texts
-from train_entry.data.reading import warn
-from train_entry.data.rows import Row
+from train_entry.data.reading import doubt, inform, warn
+from train_entry.data.rows import Row, Tally
 from train_entry.data.sentences import Sentence, TaggedData, table_request
 from train_entry.data.tables import read_rows, with_split
 from train_entry.data.text import first_lines
@@ -36,15 +37,25 @@ def read_sentences(path: Location, config: TaggedData, labelled: bool) -> Iterat
     sentence = None
     for file in data_files(path):
         sample: list[str] = []
-        count = 0
+        count, untagged = 0, Tally()
         for sentence in _read_file(file, config, labelled, split_column):
+            if sentence.tags and lacks_class_label(sentence.tags):
+                if sentence.row.split != "test":
+                    untagged.add(sentence.row.line)
+                    continue
+                sentence.tags, sentence.row.is_labelled = None, False
             if prefix and sentence.text is None:
                 sentence.words[:] = map(_without_prefix, sentence.words, itertools.repeat(prefix))
             if len(sample) < _SAMPLE_WORDS and sentence.text is None:
                 sample += sentence.words[:_SAMPLE_WORDS]
             count += 1
             yield sentence
-        _warn_of_odd_words(file, sample, count)
+        if untagged:
+            inform(
+                f"{untagged.count:,} sentences lack tags (-1 in a ClassLabel column), and are left out; "
+                f"the first is {file}:{untagged.first_line}."
+            )
+        _report_odd_words(file, sample, count, config)
     if sentence is None:
         raise InputError(f"{path} has no sentences.")
 
@@ -110,7 +121,7 @@ def _without_prefix(word: str, prefix: re.Pattern[str]) -> str:
     return (word[found.end() :] or word) if found else word
 
 
-def _warn_of_odd_words(file: Location, sample: list[str], sentences: int) -> None:
+def _report_odd_words(file: Location, sample: list[str], sentences: int, config: TaggedData) -> None:
     if sentences == 1 and len(sample) > _LONG_SENTENCE:
         warn(
             f"{file} is read as one sentence. Put a blank line after each sentence, "
@@ -121,9 +132,9 @@ def _warn_of_odd_words(file: Location, sample: list[str], sentences: int) -> Non
     if all(map(str.isdecimal, sample)):
         warn(f"{file}: the words are all numbers. If they are in another column, set data.token_column or data.tokens.")
     prefixes = [found[0] for word in sample if (found := _LANGUAGE_PREFIX.match(word))]
-    if len(prefixes) >= 0.9 * len(sample):
+    if config.word_prefix is None and len(prefixes) >= 0.9 * len(sample):
         pattern = prefixes[0] if len(set(prefixes)) == 1 else "[a-z-]+:"
-        warn(
+        doubt(
             f"{file}: the words start with a language code, as {quoted(sample[0])} does. "
-            f'To drop it, set data.word_prefix: "{pattern}".'
+            f'To drop it, set data.word_prefix: "{pattern}"; to keep it, "".'
         )

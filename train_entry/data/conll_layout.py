@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from train_entry.data.reading import corrected, inform, warn
+from train_entry.data.reading import corrected, doubt, inform
 from train_entry.data.sentences import TAG_HEADINGS, WORD_HEADINGS, TaggedData, check_column
 from train_entry.errors import InputError, listed, quoted
 
@@ -16,6 +16,7 @@ _COMMENT = re.compile(r"# +(new(doc|par)\b|[\w.:-]+( id)? *= *\S)")
 _SPACES = re.compile("[ \t]+")
 _SPAN_TAG = re.compile(r"O|[BIESLUM]-\S+")
 _ANY_TAG = re.compile(r"O|[BIESLUM]-\S+|[A-Z][A-Z\d$_+|:-]*|\d{1,2}")
+_CHUNK_TAG = re.compile(r"O|[BIES]-(NP|VP|PP|ADJP|ADVP|SBAR|PRT|CONJP|INTJ|LST|UCP|NC|VC|PC)")
 _PLACEHOLDERS = {"-", "_", "--", ""}
 
 Rows = list[list[str]]
@@ -128,10 +129,14 @@ def choose_columns(
         )
     words, tags = set(columns[word_at]), set(columns[tag_at])
     if config.token_column is None and len(tags) > len(words) > 1 and all(map(_ANY_TAG.match, words - {".", ","})):
-        warn(
+        doubt(
             f"{place}: the words look like tags ({listed(map(quoted, sorted(words)), 4)}). "
-            "If the columns are in another order, set data.token_column and data.tag_column."
+            "Say which column is which in data.token_column and data.tag_column."
         )
+    elif config.token_column is None and width > 2 and words and all(map(str.isdecimal, words)):
+        others = (column for at, column in enumerate(columns) if at not in (word_at, tag_at))
+        if any(cell.isalpha() for column in others for cell in column):
+            doubt(f"{place}: the words are all numbers. Name the column that has them in data.token_column.")
     return word_at, tag_at
 
 
@@ -139,25 +144,33 @@ def _check_last_column(
     place: str, blocks: list[Rows], columns: Sequence[Sequence[str]], other_spans: list[int], word_at: int
 ) -> None:
     """Objects to reading the tags from the last column where an earlier one more likely has them."""
-    if not other_spans:
-        return
-    last, other = columns[-1], columns[other_spans[0]]
+    last = columns[-1]
     shown = listed(map(quoted, dict.fromkeys(last)), 4)
-    advice = f"Column {other_spans[0]} has tags such as {quoted(next(tag for tag in other if tag != 'O'))}."
-    if all(map(_SPAN_TAG.fullmatch, last)):
-        kinds, other_kinds = ({tag[2:] for tag in column if tag != "O"} for column in (last, other))
-        if last.count("O") > other.count("O") and (not kinds or kinds & other_kinds):
-            warn(f"{place}: the last column is read, and may hold only nested entities. {advice} See data.tag_column.")
+    has_spans = all(map(_SPAN_TAG.fullmatch, last))
+    if has_spans and not _has_chunks(last):  # CoNLL-2003 has chunks, and then its entities
+        other_spans = [at for at in other_spans if not _has_chunks(columns[at])]
+    other_spans = [at for at in other_spans if columns[at] != last]
+    if not other_spans:
+        pairs = [(word.casefold(), cell.casefold()) for word, cell in zip(columns[word_at], last, strict=True)]
+        repeats = {word for word, cell in pairs if word == cell and word.isalpha()}
+        if len(columns) > 2 and word_at != len(columns) - 1 and 3 * len(repeats) > len(set(pairs)):
+            doubt(f"{place}: the last column repeats the words, as lemmas do ({shown}). Set data.tag_column.")
         return
+    other = columns[other_spans[0]]
+    advice = f"Column {other_spans[0]} has tags such as {quoted(next(tag for tag in other if tag != 'O'))}."
     # An annotator's or a source's name stays the same through a sentence.
     is_constant = all(len({row[-1] for row in rows} - _PLACEHOLDERS) <= 1 for rows in blocks)
-    if len(last) > len(blocks) and (is_constant or 2 * sum(cell in _PLACEHOLDERS for cell in last) > len(last)):
+    is_no_tag = is_constant or 2 * sum(cell in _PLACEHOLDERS for cell in last) > len(last)
+    if not has_spans and len(last) > len(blocks) and is_no_tag:
         raise InputError(
             f"{place}: the last column holds {shown}, which do not look like tags. {advice} "
             "Set data.tag_column to the one that is meant."
         )
     if word_at != len(columns) - 1:
-        warn(f"{place}: the tags are read from the last column ({shown}). {advice} To choose, set data.tag_column.")
+        doubt(
+            f"{place}: two columns hold tags. {advice} The last, column {len(columns) - 1}, has {shown}. "
+            "Choose one in data.tag_column."
+        )
 
 
 def _sample(opening: list[str], layout: Layout, ragged: bool = False) -> list[Rows]:
@@ -178,6 +191,11 @@ def _has_spans(column: Sequence[str]) -> bool:
     """Returns whether a column holds BIO tags or their like, of which at least one marks a span."""
     values = set(column)
     return bool(values - {"O"}) and all(map(_SPAN_TAG.fullmatch, values))
+
+
+def _has_chunks(column: Sequence[str]) -> bool:
+    """Returns whether a column marks phrases, such as noun phrases."""
+    return _has_spans(column) and all(map(_CHUNK_TAG.fullmatch, set(column)))
 
 
 def _counts_up(blocks: list[Rows]) -> bool:

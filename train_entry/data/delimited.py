@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from train_entry.data import headers
-from train_entry.data.reading import inform, warn
+from train_entry.data.reading import doubt, inform, warn
 from train_entry.data.rows import Request, Row, Tally
 from train_entry.data.text import MAX_ROW_CHARACTERS, read_line_batches, row_too_long
 from train_entry.errors import InputError
@@ -210,12 +210,17 @@ class _Table:
                 "Check that no separator in a text hides that in others."
             )
         if self.spilled:
-            fate = f"joined to {self.columns[-1]}" if self.ends_with_text else "left out"
-            warn(
-                f"{self.file}:{self.spilled.first_line}: {self.spilled.count} rows have cells in columns without a "
-                f"name, which are {fate}; the first is line {self.spilled.first_line}. "
-                "If a text holds the separator, put quotation marks around it."
+            found = (
+                f"{self.file}:{self.spilled.first_line}: {self.spilled.count} rows have cells in columns without a name"
             )
+            if self.ends_with_text:
+                warn(
+                    f"{found}, which are joined to {self.columns[-1]}. If they are no part of it, give them a heading."
+                )
+            else:  # a text may have pushed a piece of itself into the column of the labels
+                doubt(
+                    f"{found}. If a text holds the separator, put quotation marks around it; else give them a heading."
+                )
         if self.spanning:
             inform(
                 f"{self.file}: {self.spanning.count} rows have a quoted cell that spans lines; "

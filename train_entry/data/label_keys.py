@@ -10,7 +10,7 @@ from train_entry.config.loop import FileData
 from train_entry.config.section import AddedIn, DataPath, KeyProblem
 from train_entry.data.cells import as_label
 from train_entry.data.files import data_files
-from train_entry.data.reading import inform
+from train_entry.data.reading import declared_labels, inform, reads_leniently, unreported
 from train_entry.data.rows import Row
 from train_entry.data.tables import ONE_OR_MORE
 from train_entry.data.text import read_lines
@@ -41,7 +41,7 @@ def read_label_names(config: LabelKeys) -> list[str]:
     """Returns the names in `data.label_names`, which must be set."""
     values: Any = config.label_names
     if isinstance(values, DataPath):
-        values = _names_in_file(values, config.encoding)
+        values = _names_in_file(values, config)
     names = [as_label(value) or "" for value in values]
     if "" in names or len(names) < 2:
         raise InputError("data.label_names: it needs two or more names, each a string or an integer, with no gaps.")
@@ -51,27 +51,39 @@ def read_label_names(config: LabelKeys) -> list[str]:
     return names
 
 
-def without_unlabelled(rows: Iterable[Row], columns: Sequence[str], config: RowLabelKeys) -> Iterable[Row]:
-    """Leaves out the rows that `data.unlabelled` marks. A split column's test rows stay, without their labels."""
-    marks = set(map(as_label, config.unlabelled or ()))
+def without_unlabelled(rows: Iterable[Row], columns: Sequence[str], config: FileData) -> Iterator[Row]:
+    """Leaves out the rows that `data.unlabelled` marks, and those with -1 in a ClassLabel column.
 
-    def kept() -> Iterator[Row]:
-        count, file = 0, ""
-        for row in rows:
-            if not row.is_labelled or marks.isdisjoint(as_label(row[column]) for column in columns):
-                yield row
-            elif row.split == "test":
-                yield Row(row.file, row.line, row.cells, row.names, is_labelled=False, split=row.split)
-            else:
-                count, file = count + 1, file or f"{row.file}:{row.line}"
-        if count:
-            inform(f"{count:,} rows have no label (data.unlabelled), and are left out; the first is {file}.")
+    A split column's test rows stay, without their labels.
+    """
+    marks = set(map(as_label, getattr(config, "unlabelled", None) or ()))
+    count, first = 0, ""
+    for row in rows:
+        cells = [row[column] for column in columns] if row.is_labelled else []
+        if not ((marks and not marks.isdisjoint(map(as_label, cells))) or (cells and lacks_class_label(cells[0]))):
+            yield row
+        elif row.split == "test":
+            yield Row(row.file, row.line, row.cells, row.names, is_labelled=False, split=row.split)
+        else:
+            count, first = count + 1, first or f"{row.file}:{row.line}"
+    if count:
+        why = "data.unlabelled" if marks else "-1 in a ClassLabel column"
+        inform(f"{count:,} rows have no label ({why}), and are left out; the first is {first}.")
 
-    return kept() if marks else rows
+
+def lacks_class_label(cell: Any) -> bool:
+    """Returns whether a cell of the column being read is, or holds, the -1 that a ClassLabel has for no label."""
+    names = declared_labels()
+    if not names or reads_leniently():
+        return False
+    values = cell if isinstance(cell, list) else [cell]
+    # A text table may hold the names themselves, and one of those may be -1.
+    return -1 in values or ("-1" not in names and "-1" in map(as_label, values))
 
 
-def _names_in_file(path: DataPath, encoding: str | None) -> list[Any]:
-    text = "\n".join(line for file in data_files(path) for line in read_lines(file, encoding)).strip()
+def _names_in_file(path: DataPath, config: FileData) -> list[Any]:
+    lines = (line for file in data_files(path) for line in read_lines(file, config.encoding))
+    text = "\n".join(unreported(lines) if config.lenient else lines).strip()
     if not (text.startswith(("[", "{")) and path.name.lower().endswith(".json")):
         return text.split("\n")
     try:

@@ -8,7 +8,11 @@ from dataclasses import dataclass
 from decimal import Decimal
 
 from train_entry.console import log
+from train_entry.data.reading import doubt
 from train_entry.errors import InputError, listed, quoted
+
+NO_LABEL_MARKS = ("-1", "-", "-100")
+"""What data sets write in place of a label that is withheld or unknown."""
 
 _NUMBER = re.compile(r"[-+]?\d{1,30}(\.\d{1,30})?", re.ASCII)
 _INDEX = re.compile(r"\d{1,9}", re.ASCII)
@@ -108,12 +112,7 @@ class Labels:
         if labels.declared:
             return cls([*labels.declared, *labels.undeclared], are_declared=True)
         found = cls(sorted(labels.counts))
-        if found._integers:
-            return cls(sorted(found.names, key=int))
-        spellings = Counter(name.casefold() for name in found.names)
-        if alike := [name for name in found.names if spellings[name.casefold()] > 1]:
-            log.warning("These labels differ only in letter case, and count as different: %s.", listed(alike))
-        return found
+        return cls(sorted(found.names, key=int)) if found._integers else found
 
     def __len__(self) -> int:
         return len(self.names)
@@ -155,12 +154,18 @@ class Labels:
             f"{f', or their numbers from 0 to {len(self) - 1}' if by_index else ''}."
         )
 
-    def report_unseen(self, labels: LabelSet, names: Mapping[str, str]) -> None:
+    def report_unseen(self, labels: LabelSet, names: Mapping[str, str], is_lenient: bool) -> None:
         """Warns of the labels that the model does not know, with their counts. `names` is what `matching` gave."""
         unseen: Counter[str] = Counter()
         for label, count in labels.written.items():
             if names[label] not in self.ids:
                 unseen[names[label]] += count
+        for mark in filter(unseen.__contains__, NO_LABEL_MARKS):
+            doubt(
+                f"The label {quoted(mark)} was not seen in training, and would count as an error ({unseen[mark]}x). "
+                "If it marks rows that have no label, remove them, or name it in data.unlabelled.",
+                is_lenient,
+            )
         if unseen:
             counts = listed(f"{quoted(label)} ({count}x)" for label, count in unseen.most_common())
             log.warning("Labels that were not seen in training count as errors, and add no loss: %s.", counts)

@@ -69,9 +69,10 @@ def doubt(message: str, is_lenient: bool | None = None) -> None:
 
     The message names the key that decides. `is_lenient` is for a caller outside a pass over the files.
     """
-    if is_lenient is None:
-        is_lenient = reads_leniently()
-    if not is_lenient:
+    reading = _current.get()
+    if is_lenient is None and reading is None:  # a verb such as `preprocess`, which has no such key
+        raise InputError(message)
+    if not (reads_leniently() if is_lenient is None else is_lenient):
         raise InputError(f"{message} To read the data as it stands, set data.lenient: true.")
     warn(message)
 

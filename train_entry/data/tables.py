@@ -13,11 +13,11 @@ from train_entry.data.files import data_files
 from train_entry.data.formats import Format, detect_format
 from train_entry.data.json_lines import read_json_array, read_json_lines
 from train_entry.data.label_lines import has_label_lines, read_label_lines
-from train_entry.data.reading import warn
+from train_entry.data.reading import doubt, warn
 from train_entry.data.rows import Request, Row
 from train_entry.data.text import first_lines, read_lines, read_text
 from train_entry.data.workbooks import read_workbook
-from train_entry.errors import InputError, quoted
+from train_entry.errors import InputError, listed, quoted
 from train_entry.storage import Location
 
 Separator = Annotated[str, Field(pattern=r'^[^"\r\n]$')]
@@ -72,9 +72,13 @@ def read_table(
         every_row=not labelled,
         **layout_keys(config),
     )
-    row, first_empty, empty = None, "", 0
+    has_rows, first_empty, empty = False, "", 0
     for file in data_files(path):
+        row, unfilled = None, list(inputs)
         for row in read_rows(file, detect_format(file, config.encoding), request):
+            has_rows = True
+            if unfilled:
+                unfilled = [column for column in unfilled if isinstance(row[column], str) and not row[column].strip()]
             if split_column:
                 with_split(row, split_column, labels)
                 if len(labels) == 1 and getattr(config, "multi_label", False):  # an empty cell then means no label
@@ -87,7 +91,13 @@ def read_table(
                 else:
                     first_empty, empty = first_empty or f"{row.file}:{row.line}", empty + 1
             yield row
-    if row is None:
+        if labelled and row and unfilled:
+            others = [name for name in row.cells if name != row.names[unfilled[0]]]
+            doubt(
+                f"{file}: the column {quoted(unfilled[0])} is empty in every row. "
+                f"Fill it, or name another. The other columns are: {listed(others)}."
+            )
+    if not has_rows:
         raise InputError(f"{path} has no rows.")
     if empty:
         warn(f"{first_empty}: {empty} rows are empty, and are kept in their places.")

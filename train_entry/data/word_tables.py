@@ -8,7 +8,7 @@ from train_entry.data import columnar, workbooks
 from train_entry.data.cells import as_label
 from train_entry.data.delimited import possible_headers
 from train_entry.data.formats import Format
-from train_entry.data.reading import corrected, inform
+from train_entry.data.reading import corrected, doubt, inform
 from train_entry.data.rows import Row, folded
 from train_entry.data.sentences import (
     MAX_SENTENCE_WORDS,
@@ -27,6 +27,8 @@ from train_entry.errors import InputError, listed, quoted
 from train_entry.storage import Location
 
 _SENTENCE_HEADING = re.compile(r"sent(ence)? ?(#|id|idx|index|no\.?|nr|num|number)?")
+# Parts of speech often stand beside the tags that a corpus was made for.
+_HEADINGS_OF_A_TASK = [heading for heading in TAG_HEADINGS if heading not in ("upos", "pos")]
 
 
 @dataclass(frozen=True)
@@ -95,6 +97,9 @@ def _columns(
 
     word = choose("token_column", "tokens", WORD_HEADINGS, 0)
     tag = choose("tag_column", "tags", TAG_HEADINGS, -1) if labelled else None
+    rivals = [name for name in names if folded(name) in map(folded, _HEADINGS_OF_A_TASK)]
+    if tag and len(rivals) > 1 and config.tag_column is None and config.tags == "tags" and folded(tag) != "tags":
+        doubt(f"{file}: the columns {listed(map(quoted, rivals))} may each hold the tags. Choose one in data.tags.")
     if len({sentence, word, tag}) < 3:
         raise InputError(f"{file}: data.sentence, data.token_column and data.tag_column must be three columns.")
     if config.sentence is None:

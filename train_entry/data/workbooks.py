@@ -11,7 +11,7 @@ from typing import Any
 
 from train_entry.data import headers
 from train_entry.data.compression import check_unpacked_size
-from train_entry.data.reading import inform, warn, watching
+from train_entry.data.reading import doubt, inform, warn, watching
 from train_entry.data.rows import Request, Row, Tally, printable
 from train_entry.data.text import MAX_ROW_CHARACTERS, row_too_long
 from train_entry.errors import InputError, PodtrainError, first_line, listed, quoted, suggestion
@@ -62,10 +62,8 @@ def read_workbook(file: Location, request: Request) -> Iterator[Row]:
                 empty_inputs.add(line)
             yield row
     if empty_inputs:
-        warn(
-            f"{file}:{empty_inputs.first_line}: {empty_inputs.count} rows have an empty input. If that is a formula, "
-            "no value was saved with it: open the workbook in a spreadsheet program, and save it again."
-        )
+        _check_formulas(file, header.sheet.title, header.line, [columns.index(names[each]) for each in request.inputs])
+        warn(f"{file}:{empty_inputs.first_line}: {empty_inputs.count} rows have an empty input.")
     headers.warn_of_repeats(file, repeats, request.every_row)
     if unnamed:
         warn(f"{file}:{unnamed.first_line}: {unnamed.count} rows have cells in columns without a name, left out here.")
@@ -78,8 +76,29 @@ def possible_headings(file: Location, request: Request) -> list[list[str]]:
         return [header.names for sheet in sheets for header in _possible_headers(file, sheet, request)]
 
 
+def _check_formulas(file: Location, title: str, header_line: int, positions: list[int]) -> None:
+    """Refuses a formula with no saved value in these columns. Only a second reading tells it from an empty cell."""
+    with _opened(file) as saved, _opened(file, keeps_formulas=True) as written:
+        for book in (saved, written):
+            book[title].reset_dimensions()
+        sheets = (
+            book[title].iter_rows(min_row=header_line + 1, max_col=max(positions) + 1) for book in (saved, written)
+        )
+        for line, (values, formulas) in enumerate(zip(*sheets, strict=True), start=header_line + 1):
+            # A saved empty text has the type "str".
+            if any(
+                formulas[at].data_type == "f" and values[at].value is None and values[at].data_type == "n"
+                for at in positions
+            ):
+                doubt(
+                    f"{file}:{line}: an input is a formula, and no value was saved with it. "
+                    "Open the workbook in a spreadsheet program, and save it again."
+                )
+                return
+
+
 @contextlib.contextmanager
-def _opened(file: Location) -> Iterator[Any]:
+def _opened(file: Location, keeps_formulas: bool = False) -> Iterator[Any]:
     import openpyxl
 
     with watching(file), file.open() as raw:
@@ -93,7 +112,7 @@ def _opened(file: Location) -> Iterator[Any]:
                 if "xl/workbook.xml" not in archive.namelist():
                     raise InputError(f"{file} is a zip archive, and no Excel workbook. Unpack it, or save it as .xlsx.")
             with warnings.catch_warnings(action="ignore"):  # they are about styles and drawings
-                book = openpyxl.load_workbook(raw, read_only=True, data_only=True, keep_links=False)
+                book = openpyxl.load_workbook(raw, read_only=True, data_only=not keeps_formulas, keep_links=False)
             with contextlib.closing(book):
                 yield book
         except (PodtrainError, MemoryError):

@@ -1,8 +1,8 @@
-"""What the specs of tasks with labels share: naming the labels, and warning of those that look wrong."""
+"""What the specs of tasks with labels share: naming the labels, and refusing those that look wrong."""
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from train_entry.console import log
@@ -10,7 +10,13 @@ from train_entry.data.examples import Examples
 from train_entry.data.files import class_labels
 from train_entry.data.label_keys import read_label_names
 from train_entry.data.labels import LabelSet
-from train_entry.data.mistakes import label_mistakes, multi_label_mistakes
+from train_entry.data.mistakes import (
+    case_mistakes,
+    label_mistakes,
+    merged_labels,
+    multi_label_mistakes,
+)
+from train_entry.data.reading import doubt
 from train_entry.data.streams import Stream
 from train_entry.errors import InputError, quoted, suggestion
 from train_entry.models.config import LabelLoss
@@ -86,9 +92,10 @@ class LabelledSpec(StreamingSpec):
         splits = super().splits()
         labels = self.label_set(splits.train)
         labels.check_all_are_declared()
-        mistakes = label_mistakes(labels, len(splits.train), "unlabelled" in type(self.data_keys).model_fields)
-        for mistake in multi_label_mistakes(labels) if self.is_multi_label else mistakes:
-            log.warning("%s", mistake)
+        if merged := merged_labels(labels):
+            log.warning("%s", merged)
+        for mistake in self._mistakes(labels, splits):
+            doubt(mistake, self.is_lenient)
         weights = getattr(self.model_keys, "class_weights", None)
         known = [*labels.counts, *(labels.declared or ())]
         if unknown := [name for name in (weights if isinstance(weights, dict) else ()) if name not in known]:
@@ -98,3 +105,12 @@ class LabelledSpec(StreamingSpec):
 
     def describe(self, examples: Examples) -> dict[str, Any]:
         return {"labels": dict(Counter(self.label_set(examples).counts).most_common())} if self.label_column() else {}
+
+    def _mistakes(self, labels: LabelSet, splits: Splits) -> Iterator[str]:
+        are_of_rows = "unlabelled" in type(self.data_keys).model_fields
+        if not self.is_multi_label:
+            yield from label_mistakes(labels, len(splits.train), are_of_rows)
+        elif not self.data_keys.label_separator:
+            yield from multi_label_mistakes(labels)
+        if not self.experiment.distill:  # a teacher's labels are matched in any letter case
+            yield from case_mistakes(labels)

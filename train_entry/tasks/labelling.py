@@ -12,6 +12,7 @@ from train_entry.config.section import ModelPath
 from train_entry.console import log
 from train_entry.data.columns import Column, Table
 from train_entry.data.labels import Labels, LabelSet
+from train_entry.data.reading import doubt
 from train_entry.errors import InputError, listed, quoted
 from train_entry.models.forward import used_embedding_rows
 from train_entry.models.heads import label_names, new_output_layer
@@ -126,12 +127,9 @@ class LabellingTask(LabelledSpec, TransformerTask):
             reading = (
                 "any labels, each by itself" if self.is_multi_label else "one label: the one with the highest logit"
             )
-            log.warning(
-                "%s was trained for %s, and is read as choosing %s. See data.multi_label.",
-                path,
-                model.config.problem_type,
-                reading,
-            )
+            trained_for = model.config.problem_type
+            advice = _FOR_NUMBERS if trained_for == "regression" else "Set data.multi_label to fit it."
+            doubt(f"{path} was trained for {trained_for}, and is read as choosing {reading}. {advice}", self.is_lenient)
         return model
 
     def load(self, folder: Path) -> Any:
@@ -143,7 +141,7 @@ class LabellingTask(LabelledSpec, TransformerTask):
         stream = self.as_stream(examples)
         found = self.label_set(stream, self.as_first_release)
         names = self._names_of(found)
-        self.labels.report_unseen(found, names)
+        self.labels.report_unseen(found, names, self.is_lenient)
         gold = [*(names[label] for label in found.written), None]
         encoding = self.tokenizing(stream, self.label_coder(stream))
         return Encoded(encoding, np.array(gold, dtype=object), np.array(self.labels.encode(gold)))

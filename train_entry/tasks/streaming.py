@@ -9,6 +9,7 @@ from train_entry.config.loop import FileData
 from train_entry.config.section import DataPath, paths_in
 from train_entry.data.examples import Examples
 from train_entry.data.files import data_files
+from train_entry.data.loader_options import check_loader_options
 from train_entry.data.streams import Source, Stream
 from train_entry.importing import source_digest
 from train_entry.storage import Location
@@ -85,6 +86,8 @@ class StreamingSpec(TaskSpec):
             if isinstance(named.path, DataPath) and named.key[0] not in ignored:
                 keys[str(named.key)] = [remembered_digest(file, self.survey_cache) for file in data_files(named.path)]
         files = {key: data_files(each) for key, each in self.paths_read(path).items()}
+        for each in self.paths_read(path).values() if isinstance(config, FileData) else ():
+            check_loader_options(each, config.model_dump(exclude_defaults=True), self.is_lenient)
         split_column = config.split_column_for(path, labelled)
         counts = {key: len(each) for key, each in files.items()}
         settings = [READER_VERSION, self.experiment.task, keys, self.reading_keys(), labelled, split_column]

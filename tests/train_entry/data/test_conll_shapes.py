@@ -47,9 +47,9 @@ def table(header, rows, separator=","):
     return text.getvalue()
 
 
-def read_with_warnings(content, labelled=True, **keys):
+def read_with_warnings(content, labelled=True, lenient=False, **keys):
     (file := Location("memory://shapes/f")).write(content)
-    reading = Reading()
+    reading = Reading(is_lenient=lenient)
     found = [
         (each.words, each.tags) for each in reading.of(read_sentences(file, TaggedData(train="x", **keys), labelled))
     ]
@@ -86,24 +86,47 @@ def test_a_last_column_of_annotators_is_refused():
 
 
 @pytest.mark.parametrize(
-    ("content", "keys", "warning"),
+    ("content", "problem", "keys"),
     [
-        (columns("{n}\t{word}\t{tag}\tO"), {}, "may hold only nested entities"),
-        (columns("{word}\t{tag}\tx{n}"), {}, "the tags are read from the last column"),
-        (columns("{s}\t{word}\t{tag}"), {}, "the words are all numbers"),
-        ("DT\tthe\nNN\tkiln\n\nDT\ta\nNN\tpot\n", {}, "the words look like tags"),
-        (columns("{s}\t{word}\t{tag}", "") * 20, {"token_column": 1}, "is read as one sentence"),
+        ("#\tsource\n" + columns("{n}\t{word}\t{tag}\tO"), "f:2: two columns hold tags", {"tag_column": 2}),
+        (columns("{word}\t{tag}\tB-part"), "two columns hold tags", {"tag_column": 1}),
+        (columns("{word}\t{tag}\tB-NP"), "two columns hold tags", {"tag_column": 1}),
+        (columns("{word}\t{tag}\tx{n}"), "two columns hold tags", {"tag_column": 1}),
+        (columns("{s}\t{word}\t{tag}"), "the words", {"token_column": 1}),
+        (columns("hu:{word}\t{tag}"), "start with a language code", {"word_prefix": "hu:"}),
+        (columns("hu:{word}\t{tag}"), "start with a language code", {"word_prefix": "[a-z-]+:"}),
+        (table(["sent_id", "word", "tag", "ner"], word_rows(True)), "may each hold the tags", {"tags": "ner"}),
     ],
+    ids=range(8),
 )
-def test_a_likely_mistake_is_warned_of(content, keys, warning):
-    assert warning in read_with_warnings(content, **keys)[1]
+def test_a_guess_that_may_be_wrong_is_refused_until_its_key_decides(content, problem, keys):
+    with pytest.raises(InputError, match=f"{problem}.*data.{next(iter(keys))}"):
+        read(content)
+    assert read(content, **keys) == SENTENCES
+    assert read_with_warnings(content, lenient=True)[1]
 
 
-def test_a_language_prefix_is_warned_of_and_dropped_by_its_key():
-    content = columns("hu:{word}\t{tag}")
-    found, warning = read_with_warnings(content)
-    assert found[0][0][0] == "hu:Ines" and 'data.word_prefix: "hu:"' in warning
-    assert read(content, word_prefix="hu:") == read(content, word_prefix="[a-z-]+:") == SENTENCES
+@pytest.mark.parametrize(
+    ("content", "problem", "keys"),
+    [
+        ("DT\tthe\nNN\tkiln\n\nDT\ta\nNN\tpots\n", "the words look like tags", {"token_column": 1, "tag_column": 0}),
+        ("the\tDT\tthe\nkiln\tNN\tkiln\n\na\tDT\ta\npots\tNN\tpot\n", "as lemmas do", {"tag_column": 1}),
+        ("7\tthe\tDT\n3\tkiln\tNN\n\n9\ta\tDT\n5\tpots\tNN\n", "all numbers", {"token_column": 1}),
+    ],
+    ids=range(3),
+)
+def test_parts_of_speech_in_an_unusual_column_are_refused_until_a_key_names_it(content, problem, keys):
+    with pytest.raises(InputError, match=problem):
+        read(content)
+    assert read(content, **keys) == [(["the", "kiln"], ["DT", "NN"]), (["a", "pots"], ["DT", "NN"])]
+
+
+def test_the_chunks_of_conll_2003_are_no_rival_to_its_entities():
+    assert read(columns("{word} NN B-NP {tag}")) == SENTENCES
+
+
+def test_a_file_of_one_long_sentence_is_warned_of():
+    assert "is read as one sentence" in read_with_warnings(columns("{s}\t{word}\t{tag}", "") * 20, token_column=1)[1]
 
 
 def test_a_table_of_words_with_other_headings_names_its_keys():

@@ -177,8 +177,10 @@ def test_a_file_without_a_header(content, text, label, expected):
 def test_cells_that_spill_into_unnamed_columns():
     rows, [warning] = warnings_of(rows_of("label,text,,\na,plain,,\nb,clay, sand,\n"))
     assert [row["text"] for row in rows] == ["plain", "clay, sand"] and "t:3: 1 rows" in warning
-    rows, [warning] = warnings_of(rows_of("text,label,\nplain,a,check this\n"))
-    assert rows[0].cells == {"text": "plain", "label": "a"} and "left out" in warning
+    with pytest.raises(InputError, match="t:3: 1 rows have cells in columns without a name"):
+        read("text,label,\nplain,a,\nclay, sand,b\n")
+    [row] = Reading(is_lenient=True).of(rows_of("text,label,\nplain,a,check this\n"))
+    assert row.cells == {"text": "plain", "label": "a"}
 
 
 def test_notes_do_not_grow_with_the_file():

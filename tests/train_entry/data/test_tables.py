@@ -148,7 +148,7 @@ def test_a_row_past_the_limit_is_refused_even_when_compressed(tmp_path):
 
 @given(st.lists(st.text(" ab,;|\t\n'\"é"), min_size=1, max_size=5), st.sampled_from(",;|"))
 def test_what_the_csv_module_writes_comes_back(texts, separator):
-    rows = [(text, "x", 1.0) for text in texts]
+    rows = [(text, "x", 1.0) for text in [*texts, "a"]]
     Location("memory://any.csv").write(table(separator, rows=rows))
     assert read("memory://any.csv") == [(text.strip(), label, score) for text, label, score in rows]
 

@@ -1,4 +1,4 @@
-"""What the labels in a file stand for, and the warnings about those that are probably no classes."""
+"""What the labels in a file stand for, and the refusal of those that are probably no classes."""
 
 import json
 
@@ -40,16 +40,25 @@ def described(task="classification", **data):
         (["joy|fear", "joy", "fear"], {"joy|fear": 1, "joy": 1, "fear": 1}, ["data.multi_label"]),
         ([0, 1, 2, -1], {"0": 1, "1": 1, "2": 1, "-1": 1}, ["data.unlabelled"]),
         (list(range(12)), dict.fromkeys(map(str, range(12)), 1), ["nearly every row has its own"]),
+        (["Good", "good", "bad"], {"Good": 1, "good": 1, "bad": 1}, ["differ only in letter case"]),
+        (["+", "-"], {"+": 1, "-": 1}, []),
         ([-1, 0, 1, 1], {"1": 2, "-1": 1, "0": 1}, []),
         ([-2, -1, 0, 1, 2], dict.fromkeys(["-2", "-1", "0", "1", "2"], 1), []),
         (["01", "001", "1"], {"01": 1, "001": 1, "1": 1}, []),
         (["Arts, culture", "Sport"], {"Arts, culture": 1, "Sport": 1}, []),
     ],
 )
-def test_labels_are_counted_and_suspect_ones_are_warned_of(tmp_path, messages, labels, counts, warnings):
-    assert described(train=rows_file(tmp_path, labels))["train"]["labels"] == counts
+def test_labels_are_counted_and_suspect_ones_are_refused_until_they_are_listed(
+    tmp_path, messages, labels, counts, warnings
+):
+    file = rows_file(tmp_path, labels)
+    assert described(train=file, lenient=bool(warnings))["train"]["labels"] == counts
     assert len(messages.messages) == len(warnings)
     assert all(warning in message for warning, message in zip(warnings, messages.messages, strict=True))
+    if warnings:
+        with pytest.raises(InputError, match=f"{warnings[-1]}.*data.label_names"):
+            described(train=file)
+        assert len(described(train=file, label_names=list(map(str, labels)))["train"]["labels"]) == len(labels)
 
 
 def test_marked_rows_are_left_out_of_training_and_kept_for_predicting(tmp_path, messages):
@@ -146,9 +155,15 @@ def test_numbers_are_not_taken_for_declared_names_that_are_integers():
 
 def test_a_file_with_only_marked_rows_cannot_be_scored(make, tmp_path):
     with Trainer(load_experiment(make(), {"data.unlabelled": -1})) as trainer:
-        with pytest.raises(InputError, match="marks all its rows, use predict"):
+        with pytest.raises(InputError, match="all marked as having no label, use predict"):
             trainer.evaluate(rows_file(tmp_path, [-1, -1]))
         assert len(trainer.predict(rows_file(tmp_path, [-1, -1]))) == 2
+
+
+def test_a_mark_of_no_label_is_not_scored_as_an_error(make, tmp_path):
+    files = {"data.train": rows_file(tmp_path, [0, 1]), "data.val": rows_file(tmp_path, [0, -1], "val.jsonl")}
+    with pytest.raises(InputError, match=r"'-1' was not seen in training.*data\.unlabelled"):
+        fit(make(), files)
 
 
 def test_a_workbooks_formulas_without_a_value_are_not_trained_on_in_silence(tmp_path, messages):
@@ -156,7 +171,11 @@ def test_a_workbooks_formulas_without_a_value_are_not_trained_on_in_silence(tmp_
     for row in (["text", "label"], ["good", "a"], ['=A2&"!"', "b"]):
         book.active.append(row)
     book.save(tmp_path / "t.xlsx")
-    described(train=str(tmp_path / "t.xlsx"))
+    with pytest.raises(InputError, match=r"t\.xlsx:3: an input is a formula, and no value was saved"):
+        described(train=str(tmp_path / "t.xlsx"))
+    book.active["A3"] = None
+    book.save(tmp_path / "t.xlsx")
+    assert described(train=str(tmp_path / "t.xlsx"))["train"]["rows"] == 2
     assert "t.xlsx:3: 1 rows have an empty input" in messages.text
     book.active.append(["bad", "#N/A"])
     book.save(tmp_path / "t.xlsx")

@@ -97,10 +97,10 @@ def test_test_rows_whose_labels_are_withheld_are_predicted_and_not_scored(make, 
         trainer.evaluate("test")
 
 
-def test_labels_that_spaces_separate_get_a_warning(make, tmp_path, messages):
+def test_labels_that_spaces_separate_are_refused(make, tmp_path):
     (tmp_path / "a.csv").write_text(SHAPES["spaces.csv"][0] + "e,cat\n")
-    labels_read(make, tmp_path / "a.csv")
-    assert 'data.label_separator: " "' in messages.text
+    with pytest.raises(InputError, match=r'data\.label_separator: " "'):
+        labels_read(make, tmp_path / "a.csv")
 
 
 def scores_on_ranks(values):

@@ -5,7 +5,7 @@ import re
 from typing import Annotated, Any, TypeVar
 
 import yaml
-from pydantic import BaseModel, BeforeValidator, Field, TypeAdapter, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError
 
 from train_entry.errors import InputError, first_line
 from train_entry.storage.data_sets.repository import Repository
@@ -28,7 +28,12 @@ class SplitFiles(BaseModel):
 
 
 class Config(BaseModel):
-    """One of the subsets that a card lists. Without `data_files`, the files' names give its splits."""
+    """One of the subsets that a card lists. Without `data_files`, the files' names give its splits.
+
+    Its other keys are options for the loader of the `datasets` library.
+    """
+
+    model_config = ConfigDict(extra="allow")
 
     config_name: str
     data_dir: str = ""

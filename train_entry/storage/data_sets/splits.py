@@ -3,7 +3,8 @@
 import glob
 import posixpath
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from train_entry.errors import InputError, listed, quoted
 from train_entry.storage import Location
@@ -38,6 +39,8 @@ class DataSplit:
     """The other files that were needed to find those, or that name the labels."""
     class_labels: dict[str, list[str]]
     """The names of the labels, by column."""
+    loader_options: dict[str, Any] = field(default_factory=dict)
+    """What the card's config tells the loader of the `datasets` library, such as `filters` or `sep`."""
 
 
 def find_split(location: Location) -> DataSplit | None:
@@ -138,7 +141,8 @@ class _Search:
             (info,) = infos.values()
         # An uploaded copy needs one mark, by which it is known for a data set.
         descriptions = [mark for mark in marks if mark != ".gitattributes"] or marks
-        return DataSplit(self.repository, in_one_format(splits[name]), descriptions, (info or Info()).class_labels())
+        labels, options = (info or Info()).class_labels(), config.model_extra or {}
+        return DataSplit(self.repository, in_one_format(splits[name]), descriptions, labels, options)
 
     def _converted_configs(self) -> list[Config]:
         """Returns the configs of the hub's own Parquet copy, which has no card, and a folder config/split for each."""

@@ -9,6 +9,7 @@ from train_entry.config.section import DataPath
 from train_entry.data.label_keys import RowLabelKeys, without_unlabelled
 from train_entry.data.rows import Row
 from train_entry.data.tables import ColumnName, Columns, read_table
+from train_entry.data.totals import refusing_total
 from train_entry.models.config import LabellingModel
 from train_entry.tasks.given import given_row
 from train_entry.tasks.row_labels import RowLabelsSpec
@@ -48,7 +49,7 @@ class ClassificationSpec(TextRowsSpec, RowLabelsSpec):
     def stream(self, path: DataPath, labelled: bool) -> Iterator[Example]:
         config, columns = self.data_keys, self.label_columns()
         rows = read_table(path, config, config.text_columns, columns, labelled)
-        return map(self._example, without_unlabelled(rows, columns, config))
+        return map(self._example, refusing_total(without_unlabelled(rows, columns, config), columns[0]))
 
     def example_of(self, value: Any, number: int) -> Example:
         if isinstance(value, Example):

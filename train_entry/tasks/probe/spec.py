@@ -13,6 +13,7 @@ from train_entry.data.cells import Numbers, text_of
 from train_entry.data.label_keys import RowLabelKeys, without_unlabelled
 from train_entry.data.rows import Row
 from train_entry.data.tables import ColumnName, Columns, TableData, check_are_distinct, read_table
+from train_entry.data.totals import Totals, refusing_total
 from train_entry.models.config import LabelLoss, MaxLength
 from train_entry.tasks.base import Splits
 from train_entry.tasks.given import given_row
@@ -144,7 +145,13 @@ class ProbeSpec(RowLabelsSpec):
 
         numeric_targets = config.targets if labelled and not self.classifies else []
         numbers = Numbers(config.decimal, [*(config.features or ()), *numeric_targets], rows)
-        return (self._example(row, numbers) for row in rows())
+        totals = Totals([] if config.features else self._input_columns())
+        for row in rows() if numeric_targets else refusing_total(rows(), config.targets[0]):
+            example = self._example(row, numbers)
+            if numeric_targets and row.is_labelled:
+                totals.add(row, example.target)
+            yield example
+        totals.end_file()
 
     def example_of(self, value: Any, number: int) -> Example:
         if isinstance(value, Example):

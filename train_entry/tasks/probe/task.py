@@ -133,7 +133,7 @@ class Probe(ProbeSpec, Task):
         stream, config = self.as_stream(examples), self.data_keys
         found = self.label_set(stream, self._as_first_release)
         names = self._names_of(found)
-        self.labels.report_unseen(found, names)
+        self.labels.report_unseen(found, names, self.is_lenient)
         label_column = self.label_coder(stream)
 
         def columns(chunk: list[Example]) -> list[Arrays]:

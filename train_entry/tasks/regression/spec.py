@@ -9,8 +9,10 @@ from pydantic import Field, model_validator
 from train_entry.config.loop import Mode
 from train_entry.config.section import DataPath, ImportPath
 from train_entry.data.cells import Numbers
+from train_entry.data.label_keys import without_unlabelled
 from train_entry.data.rows import Row
 from train_entry.data.tables import Columns, check_are_distinct, read_table
+from train_entry.data.totals import Totals
 from train_entry.models.config import Controls, TransformerModel
 from train_entry.tasks.base import Splits
 from train_entry.tasks.given import given_row
@@ -59,11 +61,17 @@ class RegressionSpec(TextRowsSpec):
         config = self.data_keys
 
         def rows() -> Iterator[Row]:
-            return read_table(path, config, config.text_columns, config.targets, labelled)
+            table = read_table(path, config, config.text_columns, config.targets, labelled)
+            return without_unlabelled(table, config.targets[:1], config)
 
         numbers = Numbers(config.decimal, config.targets, rows)
+        totals = Totals(config.text_columns)
         for row in rows():
-            yield Example(row, *config.texts_of(row), numbers.of(row, config.targets) if row.is_labelled else None)
+            example = Example(row, *config.texts_of(row), numbers.of(row, config.targets) if row.is_labelled else None)
+            if example.target:
+                totals.add(row, example.target)
+            yield example
+        totals.end_file()
 
     def example_of(self, value: Any, number: int) -> Example:
         if isinstance(value, Example):
