@@ -9,7 +9,7 @@ metadata:
     podtrain/kind: job
   annotations:
     podtrain/output: s3://my-bucket/runs/intents
-    podtrain/experiment-digest: ecf3a24a78d62104
+    podtrain/experiment-digest: ba79ae589e96f7ab
     podtrain/run: intents
 spec:
   completionMode: Indexed
@@ -177,7 +177,7 @@ metadata:
     podtrain/kind: job
   annotations:
     podtrain/output: s3://my-bucket/runs/intents
-    podtrain/experiment-digest: ecf3a24a78d62104
+    podtrain/experiment-digest: ba79ae589e96f7ab
     podtrain/run: intents
 spec:
   clusterIP: None

@@ -7,18 +7,27 @@ import re
 from collections.abc import Iterator
 from urllib.parse import quote, unquote
 
-SECRET_NAME = re.compile(
+_SECRET_NAME = re.compile(
     r"((^|_)(SECRET|TOKEN|(API|ACCESS|ACCOUNT|PRIVATE|SECRET|STORAGE)_?KEY(_ID)?|CONNECTION_STRING)"
     r"|PASSWORD|PASSWD|PASSPHRASE)$",
     re.IGNORECASE,
 )
-"""The names of variables that are surely secrets, which an experiment may not set."""
+"""The names of variables that are surely secrets."""
 
-MAY_BE_SECRET = re.compile(
-    rf"{SECRET_NAME.pattern}|SECRET|TOKEN$|PASSWORD|API_?KEY|ACCOUNT_?KEY|CREDENTIAL|_(KEY|PASS|PWD|SAS|AUTH)$",
+_MAY_BE_SECRET = re.compile(
+    rf"{_SECRET_NAME.pattern}|SECRET|PASSWORD|API_?KEY|ACCOUNT_?KEY|CREDENTIAL|WEBHOOK"
+    r"|(TOKEN|(^|_)KEYS?|_(PASS|PAT|PWD|SAS|AUTH))(_?\d+)?$",
     re.IGNORECASE,
 )
-"""The names of variables whose values are hidden. It is wider than `SECRET_NAME`, since hiding costs little."""
+"""The names of variables that are taken for secrets, unless their values are evidently none."""
+
+_NO_SECRET = re.compile(r"(?i:true|false)|\d?|\$\(\w+\)|/[a-z0-9_/-]+|/[\w/@-]*\.[\w./@-]*")
+"""A flag, a reference to another variable, or a path. A key in base64 may begin with a slash, and is none of them."""
+_PLACE_OF_A_SECRET = re.compile(r"_(FILE|PATH|DIR|URI|NAME|ARN)$", re.IGNORECASE)
+_KNOWN_TOKEN = re.compile(
+    r"\b(sk-[\w-]{32}|(hf|gh[opsu]|github_pat)_[A-Za-z0-9]{20}|(glpat|xox[abp])-[\w-]{20}|A[KS]IA[A-Z0-9]{16}\b)"
+    r"|-----BEGIN [A-Z ]*PRIVATE KEY"
+)
 
 # A shorter value, such as `true`, would match ordinary words.
 _SHORTEST_SECRET = 8
@@ -45,6 +54,13 @@ def without_secrets(text: str) -> str:
     return text
 
 
+def is_secret_variable(name: str, value: str) -> bool:
+    """Returns whether a variable's name or value is that of a secret, which an experiment may not set."""
+    if _SECRET_NAME.search(name) or _KNOWN_TOKEN.search(value):
+        return True
+    return bool(_MAY_BE_SECRET.search(name)) and not (_PLACE_OF_A_SECRET.search(name) or _NO_SECRET.fullmatch(value))
+
+
 def holds_credentials(value: str) -> bool:
     """Returns whether a URL or connection string has a password, token or signature in it."""
     return any(pattern.search(value) for pattern in (*_IN_CONTEXT, _PASSWORD_WITH_SLASH))
@@ -67,7 +83,7 @@ def _secrets_in(name: str, value: str) -> Iterator[str]:
     # GOOGLE_APPLICATION_CREDENTIALS only names a file, and SORT_KEY may be a word that the log is full of.
     is_plain = re.fullmatch(r"/[^+=]*|[a-z_]{1,15}", value) and not re.search("SECRET|PASS|PWD", name, re.IGNORECASE)
     found = [match[2] for pattern in (*_IN_CONTEXT, _PASSWORD_WITH_SLASH) for match in pattern.finditer(value)]
-    if SECRET_NAME.search(name) or (MAY_BE_SECRET.search(name) and not is_plain):
+    if _SECRET_NAME.search(name) or _KNOWN_TOKEN.search(value) or (_MAY_BE_SECRET.search(name) and not is_plain):
         found += [value, *(match[2] for match in _JSON_SECRET.finditer(value))]
     for secret in found:
         yield from (secret, unquote(secret))

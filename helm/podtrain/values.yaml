@@ -4,7 +4,7 @@ site:
   # {user} in it stands for whoever submits.
   output_root: ""
   # Whether touching somebody else's job or run needs --force.
-  guard: false
+  guard: true
   # What a pod gets for each of its GPUs, as in {cpu: 8, memory: 64Gi, disk: 100Gi}.
   per_gpu: {}
   # `endpoint_url`, for an S3-compatible store.

@@ -98,6 +98,13 @@ class Locator:
             root = site.shared_root
         return self.with_endpoint(root or "runs")
 
+    def own_root(self, root: str | None) -> Location | None:
+        """Returns the folder in which a run with no owner counts as the user's. All users share the site's root."""
+        if root is None and (site := self.if_possible(self._site)) and site.shared_root:
+            own = self.if_possible(lambda: site.own_root)
+            return self.with_endpoint(own) if own else None
+        return self.with_endpoint(root or "runs")
+
     def guard(self, force: bool) -> Guard:
         """Returns the guard of the namespace, which asks the cluster only if it must and may."""
         return Guard(

@@ -9,16 +9,16 @@ from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
+from launcher.actions.secret_files import holds_secrets
 from train_entry.config.experiment import Experiment
 from train_entry.config.section import CodePath
-from train_entry.errors import InputError
+from train_entry.console import log
+from train_entry.errors import InputError, listed
 from train_entry.storage.code_archive import MAX_BYTES, SUFFIX, archive_name
 
 MAX_FILES = 10_000
 
-_NEVER_PACKED = GitIgnoreSpec.from_lines(
-    [".git", ".env", ".env.*", "*.env", ".envrc", ".netrc", ".aws/", ".ssh/", "__pycache__/"]
-)
+_NEVER_PACKED = GitIgnoreSpec.from_lines([".git", "__pycache__/"])
 Rules = list[tuple[Path, GitIgnoreSpec]]
 
 
@@ -38,7 +38,8 @@ def pack(folder: Path) -> bytes:
     if not folder.is_dir():
         raise InputError(f"cluster.code: {folder} is not a folder.")
     folder, sizes = folder.resolve(), {}
-    for file in _files(folder, folder, _rules_above(folder)):
+    secrets: list[str] = []
+    for file in _files(folder, folder, _rules_above(folder), secrets):
         sizes[file] = file.stat().st_size
         if len(sizes) > MAX_FILES or (len(sizes) % 100 == 0 and sum(sizes.values()) > MAX_BYTES):
             break
@@ -47,6 +48,8 @@ def pack(folder: Path) -> bytes:
             f"cluster.code: {folder} is over the limit of {MAX_BYTES // 10**6} MB and {MAX_FILES:,} files; the largest "
             f"is {max(sizes, key=lambda file: sizes[file])}. List what pods do not need in .gitignore."
         )
+    if secrets:
+        log.info("cluster.code: left out %s, as credentials. Give pods theirs in cluster.secrets.", listed(secrets, 20))
     if not sizes:
         raise InputError(f"cluster.code: {folder} has no files, or a .gitignore lists them all.")
     content = io.BytesIO()
@@ -74,17 +77,21 @@ def _own_rules(folder: Path) -> Rules:
     return [(folder, GitIgnoreSpec.from_lines(lines))] if lines else []
 
 
-def _files(root: Path, folder: Path, rules: Rules) -> Iterator[Path]:
+def _files(root: Path, folder: Path, rules: Rules, secrets: list[str]) -> Iterator[Path]:
+    """Yields the files to pack, and adds to `secrets` the paths that are left out for holding credentials."""
     rules = rules + _own_rules(folder)
     for entry in sorted(folder.iterdir()):
         if _is_ignored(entry, rules):
             continue
-        if entry.is_symlink():
-            target = entry.resolve()
-            if not (target.is_file() and target.is_relative_to(root)) or _is_ignored(target, []):
-                raise InputError(f"cluster.code: {entry} is a link, and not to a file of the code. Copy or ignore it.")
-        if entry.is_dir():
-            yield from _files(root, entry, rules)
+        target = entry.resolve()
+        is_inside = target.is_relative_to(root)
+        is_code = is_inside and target.is_file() and not _NEVER_PACKED.match_file(target.relative_to(root))
+        if holds_secrets(entry, root) or (entry.is_symlink() and is_inside and holds_secrets(target, root)):
+            secrets.append(entry.relative_to(root).as_posix())
+        elif entry.is_symlink() and not is_code:
+            raise InputError(f"cluster.code: {entry} is a link, and not to a file of the code. Copy or ignore it.")
+        elif entry.is_dir():
+            yield from _files(root, entry, rules, secrets)
         elif entry.is_file():
             yield entry
 

@@ -48,6 +48,7 @@ class Plan:
 
     run: RunFolder
     status: Status
+    owner: str | None
     kept_step: int | None
     """The step of the newest checkpoint."""
     steps: list[int]
@@ -57,8 +58,11 @@ class Plan:
     bytes: int
 
 
-def plan_pruning(root: Location, selection: Selection, guard: Guard) -> list[Plan]:
-    """Returns a plan for each run below `root` that has something to free. Nothing is changed."""
+def plan_pruning(root: Location, selection: Selection, guard: Guard, own_root: Location | None) -> list[Plan]:
+    """Returns a plan for each of the user's runs below `root` that has something to free. Nothing is changed.
+
+    A run with no owner is the user's if it lies in `own_root`. With `guard.force`, everybody's runs are taken.
+    """
     runs = [run for run, _ in find_runs(root, within_runs=True)]
     with ThreadPoolExecutor(_THREADS) as pool:
         users: dict[str, set[str]] = {}
@@ -66,14 +70,15 @@ def plan_pruning(root: Location, selection: Selection, guard: Guard) -> list[Pla
             for path in paths:
                 users.setdefault(path, set()).add(run.root.url)
         plans = list(filter(None, pool.map(lambda run: _plan(run, selection, users), runs)))
-    resets = [plan.run.attempts.read_reset() for plan in plans]
-    allowed = [
-        plan for plan, reset in zip(plans, resets, strict=True) if not guard.forbids(reset.owner, reset.is_guarded)
-    ]
-    if len(allowed) < len(plans):
-        log.info(
-            "Left out %d of the runs, which belong to other people. --force takes them too.", len(plans) - len(allowed)
-        )
+
+    def is_own(plan: Plan) -> bool:
+        if plan.owner:
+            return plan.owner == guard.user
+        return own_root is not None and f"{plan.run.root.url}/".startswith(f"{own_root.url.rstrip('/')}/")
+
+    allowed = [plan for plan in plans if guard.force or is_own(plan)]
+    if left_out := len(plans) - len(allowed):
+        log.info("Left out %d of the runs, which are not known to be yours. --force takes them too.", left_out)
     return allowed
 
 
@@ -102,8 +107,8 @@ def _is_unchanged(plan: Plan) -> bool:
 
 
 def _plan(run: RunFolder, selection: Selection, users: dict[str, set[str]]) -> Plan | None:
-    status = run.status()
-    if status is None or not selection.takes(run, status) or run.attempts.read_reset().rewinding_to is not None:
+    status, reset = run.status(), run.attempts.read_reset()
+    if status is None or not selection.takes(run, status) or reset.rewinding_to is not None:
         return None
 
     def is_free(file: Location) -> bool:
@@ -117,9 +122,9 @@ def _plan(run: RunFolder, selection: Selection, users: dict[str, set[str]]) -> P
     blobs = _blobs_named_by_none(run, staying) if going else []
     cache = list(filter(is_free, _cache_files(run.root / "cache")))
     files = [*(file for step in going for file in going[step]), *filter(is_free, blobs), *cache]
-    return (
-        Plan(run, status, kept_step, list(going), len(cache), files, sum(map(Location.size, files))) if files else None
-    )
+    if not files:
+        return None
+    return Plan(run, status, reset.owner, kept_step, list(going), len(cache), files, sum(map(Location.size, files)))
 
 
 def _cache_files(cache: Location) -> Iterator[Location]:

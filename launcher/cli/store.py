@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from launcher.cli.options import Assignments, Force, Json, KubeContext, Namespace, age_in_words, locator
+from launcher.cli.options import Assignments, Json, KubeContext, Namespace, age_in_words, locator
 from train_entry.console import log, print_columns
 
 verbs = typer.Typer()
@@ -53,34 +53,41 @@ def prune(
     yes: Annotated[bool, typer.Option("--yes", help="Remove it. Without this, nothing is changed.")] = False,
     unfinished: Annotated[bool, typer.Option("--unfinished", help="Take stopped and failed runs too.")] = False,
     older_than: Annotated[float, typer.Option(min=0, metavar="DAYS", help="Only runs that are idle for so long.")] = 0,
-    force: Force = False,
+    force: Annotated[bool, typer.Option("--force", help="Take other people's runs too.")] = False,
     assignments: Assignments = None,
     context: KubeContext = None,
     namespace: Namespace = None,
     as_json: Json = False,
 ) -> None:
-    """Show the older checkpoints and the caches of runs that succeeded, and with --yes remove them."""
+    """Show the older checkpoints and the caches of your runs that succeeded, and with --yes remove them."""
     from launcher.actions.pruning import Selection, carry_out, plan_pruning
 
     run_locator = locator(assignments, context, namespace)
     location = run_locator.root(root)
     selection = Selection(unfinished, older_than * 86400, run_locator.may_have_active_job)
-    plans = plan_pruning(location, selection, run_locator.guard(force))
+    plans = plan_pruning(location, selection, run_locator.guard(force), run_locator.own_root(root))
     if plans and not as_json:
         rows = [
             (
                 plan.run.root.url.removeprefix(f"{location.url}/"),
+                plan.owner or "-",
                 ", ".join(map(str, plan.steps)) or "-",
                 plan.cache_files,
                 _size_in_words(plan.bytes),
             )
             for plan in plans
         ]
-        print_columns([("run", "checkpoints", "cache files", "size"), *rows])
+        print_columns([("run", "owner", "checkpoints", "cache files", "size"), *rows])
     done = [yes and carry_out(plan) for plan in plans]
     if as_json:
         fields = [
-            {"run": plan.run.root.url, "checkpoints": plan.steps, "cache_files": plan.cache_files, "bytes": plan.bytes}
+            {
+                "run": plan.run.root.url,
+                "owner": plan.owner,
+                "checkpoints": plan.steps,
+                "cache_files": plan.cache_files,
+                "bytes": plan.bytes,
+            }
             for plan in plans
         ]
         print(json.dumps([row | {"removed": removed} for row, removed in zip(fields, done, strict=True)]))

@@ -19,7 +19,6 @@ from train_entry.config.reading import ExperimentSource, read_document
 from train_entry.console import log
 from train_entry.errors import InputError, listed
 from train_entry.loading import build_experiment
-from train_entry.redaction import MAY_BE_SECRET
 from train_entry.storage import Location
 
 
@@ -115,10 +114,6 @@ def warn_of_likely_mistakes(experiment: Experiment) -> None:
         )
     if cluster.ttl_seconds is not None and cluster.kind == "trainjob":
         log.warning("cluster.ttl_seconds: a TrainJob has no such field, so it stays until you delete it.")
-    for name in filter(MAY_BE_SECRET.search, experiment.cluster_config.env):
-        log.warning(
-            "cluster.env.%s is written to the job and the run folder. If it is a secret, use cluster.secrets.", name
-        )
     if _has_local_only_cache(experiment):
         log.warning("data.cache: pods will not see %s, so they run without it. Use a URL.", experiment.data.cache)
     endpoint = experiment.cluster_config.env.get("AWS_ENDPOINT_URL") or experiment.storage.endpoint_url

@@ -32,7 +32,7 @@ class _PerGpu(Section):
 
 class _SiteConfig(Section):
     format: int
-    guard: bool = False
+    guard: bool = True
     per_gpu: _PerGpu | None = None
     output_root: PathKey | None = None
     storage: Storage | None = None
@@ -73,13 +73,18 @@ class Site:
 
     @property
     def is_guarded(self) -> bool:
-        return bool(self.values.get("guard"))
+        return bool(self.values.get("guard", True))
 
     @property
     def shared_root(self) -> str | None:
         """The folder that holds everybody's runs: `output_root`, up to the part that names the user."""
         root = self._root_template
         return (root.partition(USER)[0].rpartition("/")[0] if USER in root else root) or None
+
+    @property
+    def own_root(self) -> str | None:
+        """The folder that holds this user's runs and nobody else's, if the site gives each user one."""
+        return self.output_root if USER in self._root_template and self.ask_user() else None
 
     @property
     def output_root(self) -> str | None:

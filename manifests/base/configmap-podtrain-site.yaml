@@ -10,3 +10,4 @@ data:
     cluster:
       service_account: podtrain
     format: 1
+    guard: true

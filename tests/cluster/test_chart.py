@@ -20,6 +20,7 @@ from tests.cluster.harness.helm import Release
 from tests.cluster.harness.polling import eventually
 from tests.cluster.sandbox.__main__ import FOLDER_VARIABLE
 from tests.cluster.sandbox.control_plane import CRDS
+from tests.support.variables import HARMLESS_VARIABLES, SECRET_VARIABLES
 from train_entry.config.cluster import Cluster
 from train_entry.config.document import parse_document
 from train_entry.pod_contract import VERSION
@@ -148,6 +149,18 @@ def test_bad_values_are_refused(values, message):
     assert "hidden" not in str(refusal.value)
 
 
+def test_the_chart_refuses_the_variables_that_an_experiment_may_not_set():
+    rendered({"site": {"cluster": {"env": HARMLESS_VARIABLES}}})
+    for name, value in SECRET_VARIABLES.items():
+        with pytest.raises(ChartError, match=f"{name} is a secret"):
+            rendered({"site": {"cluster": {"env": {name: value}}}})
+
+
+@pytest.mark.parametrize(("site", "is_on"), [({}, True), ({"guard": False}, False)])
+def test_the_guard_is_on_unless_it_is_turned_off(site, is_on):
+    assert Site.of_config_map(rendered({"site": site})["ConfigMap/podtrain-site"], "the chart").is_guarded == is_on
+
+
 def test_a_job_for_another_namespace_is_refused():
     with pytest.raises(ChartError, match="rendered for the namespace other"):
         rendered({"jobs": {"line": job_text(namespace="other")}}, "nlp")
@@ -169,7 +182,7 @@ def test_the_optional_parts_can_be_left_out():
     monitoring = {"operator": True, "alerts": off, "dashboard": off}
     objects = rendered({"serviceAccount": {"name": ""}, "networkPolicy": off, "monitoring": monitoring})
     assert set(objects) == {"ConfigMap/podtrain-site", "Role/podtrain-submitter", "PodMonitor/podtrain"}
-    assert site_of(objects["ConfigMap/podtrain-site"]) == {"format": 1}
+    assert site_of(objects["ConfigMap/podtrain-site"]) == {"format": 1, "guard": True}
 
 
 def test_the_network_policy_and_the_pod_monitor_match_the_rendered_pod():
@@ -219,7 +232,7 @@ def test_helm_and_kustomize_install_upgrade_and_remove_it(empty, crds):
         objects = installed(empty, crds)
         assert set(objects) == expected
         cluster = SITE["cluster"] | {"service_account": "podtrain"}
-        assert site_of(objects["ConfigMap/podtrain-site"]) == SITE | {"format": 1, "cluster": cluster}
+        assert site_of(objects["ConfigMap/podtrain-site"]) == SITE | {"format": 1, "guard": True, "cluster": cluster}
         assert objects["ConfigMap/podtrain-dashboard"]["data"]["podtrain.json"] == dashboard_json()
 
         release.upgrade({"site": {"cluster": {"image": "example.test/podtrain:2"}}}).finish()

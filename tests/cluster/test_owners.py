@@ -55,7 +55,7 @@ class Person:
 
 @pytest.fixture(scope="module")
 def values(bench):
-    own = {"site": {"guard": True, "output_root": f"{bench.store}/{{user}}"}, "networkPolicy": {"perJob": True}}
+    own = {"site": {"output_root": f"{bench.store}/{{user}}"}, "networkPolicy": {"perJob": True}}
     return merged(chart_values(bench, kind="job", script=STAY, grace_seconds=10), own)
 
 

@@ -4,11 +4,15 @@ from urllib.parse import quote, unquote
 import pytest
 
 from launcher import render
+from tests.support.variables import HARMLESS_VARIABLES, SECRET_VARIABLES
 from train_entry import InputError, load_experiment
+from train_entry.config.cluster import without_secret_variables
 from train_entry.errors import first_line, listed, quoted
 from train_entry.redaction import without_secrets
 
 SECRET = "not/for+the'log=="
+EXPERIMENT = {"name": "line", "task": "probe", "output": "s3://bucket/line"}
+EXPERIMENT["data"] = {"train": "s3://bucket/line.csv", "features": "x", "targets": "y"}
 
 
 @pytest.mark.parametrize(
@@ -48,9 +52,32 @@ def test_a_secret_that_looks_partly_like_a_url_or_json_goes_whole(monkeypatch):
     assert without_secrets("first-part&token=abc&second-part abcdefghijkl") == "<APP_SECRET> <CREDENTIALS_JSON>"
 
 
-def test_a_variable_that_may_be_a_secret_gets_a_warning(make, messages):
-    render(make("probe"), {"cluster.env": {"OPENAI_KEY": "value"}})
-    assert "cluster.env.OPENAI_KEY is written to the job" in messages.text
+def as_env_and_in_pod(name, value):
+    container = {"name": "pytorch", "env": [{"name": name, "value": value}]}
+    return [{"env": {name: value}}, {"pod": {"spec": {"containers": [container]}}}]
+
+
+@pytest.mark.parametrize(("name", "value"), SECRET_VARIABLES.items())
+def test_a_variable_that_may_be_a_secret_is_refused_and_not_shown(name, value):
+    for cluster in as_env_and_in_pod(name, value):
+        with pytest.raises(InputError, match=f"{name} is a secret") as refusal:
+            render(EXPERIMENT | {"cluster": cluster})
+        assert value not in str(refusal.value)
+
+
+@pytest.mark.parametrize(("name", "value"), HARMLESS_VARIABLES.items())
+def test_a_variable_that_only_names_or_switches_a_secret_is_taken(name, value):
+    for cluster in as_env_and_in_pod(name, value):
+        assert name in render(EXPERIMENT | {"cluster": cluster})
+
+
+def test_a_stored_experiment_opens_without_the_secrets_that_it_once_was_allowed(messages):
+    env, in_pod = as_env_and_in_pod("OPENAI_KEY", "hidden")
+    stored = EXPERIMENT | {"cluster": {"env": env["env"] | {"SEED": "1"}, **in_pod, "nodes": 2}}
+    cluster = load_experiment(without_secret_variables(stored)).cluster_config
+    assert (cluster.env, cluster.nodes) == ({"SEED": "1"}, 2)
+    assert cluster.pod == {"spec": {"containers": [{"name": "pytorch", "env": []}]}}
+    assert "Left out OPENAI_KEY, which" in messages.text and "hidden" not in messages.text
 
 
 def test_each_line_of_a_private_key_is_removed(monkeypatch):

@@ -7,8 +7,9 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, Validati
 
 from train_entry.config.metadata import check_keys, check_label_values, is_qualified_name
 from train_entry.config.section import AddedIn, CodePath, KeyProblem, Section, check_no_credentials
-from train_entry.errors import quoted
-from train_entry.redaction import SECRET_NAME, holds_credentials
+from train_entry.console import log
+from train_entry.errors import listed, quoted
+from train_entry.redaction import holds_credentials, is_secret_variable
 
 KindName = Literal["pytorchjob", "job", "trainjob"]
 
@@ -199,12 +200,47 @@ def _as_texts(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def refused_variables(env: dict[str, Any]) -> list[str]:
-    """Returns the names in a stored `cluster.env` that now count as secrets. The first release allowed more."""
-    return [name for name, value in env.items() if SECRET_NAME.search(name) or holds_credentials(str(value))]
+    return [name for name, value in env.items() if _is_refused(name, value)]
+
+
+def without_secret_variables(values: dict[str, Any]) -> dict[str, Any]:
+    """Returns a stored experiment less the variables that are refused as secrets. Earlier releases allowed more."""
+    dropped: list[str] = []
+
+    def is_kept(name: object, value: object) -> bool:
+        if _is_refused(str(name), value):
+            dropped.append(str(name))
+            return False
+        return True
+
+    def cleaned(part: Any) -> Any:
+        if isinstance(part, list):
+            return [cleaned(item) for item in part if not _is_variable(item) or is_kept(item["name"], item["value"])]
+        return {key: cleaned(item) for key, item in part.items()} if isinstance(part, dict) else part
+
+    cluster = cleaned(values.get("cluster") or {})
+    if env := cluster.get("env"):
+        cluster["env"] = {name: value for name, value in env.items() if is_kept(name, value)}
+    if not dropped:
+        return values
+    log.warning(
+        "Left out %s, which this run stored though it is a secret. Revoke it, and give pods a new one in "
+        "cluster.secrets.",
+        listed(dict.fromkeys(dropped)),
+    )
+    return values | {"cluster": cluster}
+
+
+def _is_refused(name: str, value: object) -> bool:
+    return is_secret_variable(name, str(value)) or holds_credentials(str(value))
+
+
+def _is_variable(value: Any) -> bool:
+    return isinstance(value, dict) and "name" in value and "value" in value
 
 
 def _check_not_secret(name: str, value: object) -> None:
-    if SECRET_NAME.search(name):
+    if is_secret_variable(name, str(value)):
         raise ValueError(f"{name} is a secret. Put it in a Kubernetes Secret, and name that in cluster.secrets.")
     _check_holds_no_credentials(name, value)
 
@@ -217,7 +253,7 @@ def _check_holds_no_credentials(name: str, value: object) -> None:
 
 def _check_no_secret_values(value: Any) -> None:
     """Refuses each `{name, value}` pair in a pod template that looks like a secret."""
-    if isinstance(value, dict) and "name" in value and "value" in value:
+    if _is_variable(value):
         _check_not_secret(str(value["name"]), value["value"])
     if isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:

@@ -28,7 +28,8 @@ class WeightsAndBiases:
             tags=config.tags,
             id=(record and record.id) or digest(experiment.output.url.encode())[:16],
             resume="allow",
-            config=experiment.to_dict(),
+            # The cluster's section may hold anything that a pod is given, and says nothing of the model.
+            config={key: value for key, value in experiment.to_dict().items() if key != "cluster"},
             reinit="create_new",
             settings=wandb.Settings(console="off", silent=True, disable_git=True, save_code=False),
         )

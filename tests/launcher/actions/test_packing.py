@@ -1,9 +1,13 @@
+import base64
 import io
+import json
 import os
 import sys
 import tarfile
 
 import pytest
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
 from launcher.actions.packing import pack
 from train_entry import InputError
@@ -26,6 +30,20 @@ def test_what_is_packed(tmp_path):
         assert archive.getnames() == list(packed)
     os.utime(tmp_path / "code/m.py", (0, 0))
     assert pack(tmp_path / "code") == content != pack(tree(tmp_path / "code", {"m.py": "changed"}))
+
+
+def test_credentials_are_left_out_and_a_line_names_them(tmp_path, messages):
+    pem = Ed25519PrivateKey.generate().private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()).decode()
+    by_name = [".git-credentials", ".pypirc", ".kube/config", "sub/id_ed25519", "sub/.docker/config.json", "A.P12"]
+    by_content = {"deploy_key": pem, "sub/account.json": json.dumps({"private_key": pem})}
+    by_content["lab.yaml"] = "users:\n- user:\n    client-key-data: " + base64.b64encode(pem.encode()).decode()
+    code = {"credentials.py": "", "huggingface/tokenizer.json": "", "keys.py": f'HEAD = "{pem.splitlines()[0]}"\n'}
+    tree(tmp_path, code | by_content | dict.fromkeys(by_name, "hidden"))
+    (tmp_path / "settings").symlink_to(tmp_path / ".kube/config")
+    with tarfile.open(fileobj=io.BytesIO(pack(tmp_path))) as archive:
+        assert archive.getnames() == list(code)
+    (line,) = messages.messages
+    assert all(name.removesuffix("/config") in line for name in [*by_name, *by_content, "settings"])
 
 
 def test_too_much_and_links_that_lead_outside_are_refused(tmp_path):

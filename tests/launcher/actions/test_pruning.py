@@ -5,10 +5,13 @@ import shutil
 from unittest import mock
 
 import pytest
+from typer.testing import CliRunner
 
 from launcher.actions.guard import Guard
 from launcher.actions.pruning import Selection, carry_out, plan_pruning
 from launcher.actions.stored_runs import list_runs
+from launcher.cli import app
+from launcher.cluster.client import Kubernetes
 from tests.support.processes import podtrain
 from tests.support.training import fit, folder_of, outcome_of, stop_at
 from train_entry.runs.status import JobReference
@@ -37,7 +40,7 @@ def planned(root, unfinished=False, days=0, is_active=False, user="ada", force=F
     selection = Selection(unfinished, days * 86400, lambda run, status: is_active)
     return {
         plan.run.root.name: plan
-        for plan in plan_pruning(Location(str(root)), selection, Guard(lambda: user, bool, force))
+        for plan in plan_pruning(Location(str(root)), selection, Guard(lambda: user, bool, force), Location(str(root)))
     }
 
 
@@ -98,6 +101,36 @@ def test_which_runs_are_taken(root):
     attempts = folder_of(root / "ada/done").attempts
     attempts.write_reset(attempts.read_reset().replace(owner="ada", is_guarded=True))
     assert planned(root) and planned(root, user="bo", force=True) and not planned(root, user="bo")
+
+
+def test_a_bare_prune_takes_only_ones_own_runs_even_without_the_guard_and_shows_owners(root, api, monkeypatch):
+    """The API server is a mock, and who it takes the user for is a stand-in."""
+    monkeypatch.setattr(Kubernetes, "user", lambda _: "ada")
+    for name, owner in {"ada/rendered": None, "bo/done": "bo", "bo/rendered": None, "ada/done": "ada"}.items():
+        if name != "ada/done":
+            shutil.copytree(root / "ada/done", root / name)
+        attempts = folder_of(root / name).attempts
+        attempts.write_reset(attempts.read_reset().replace(owner=owner))
+
+    def prune(output_root, *flags):
+        site = json.dumps({"format": 1, "guard": False, "output_root": output_root})
+        api.others["podtrain-site"] = 200, {"data": {"site.yaml": site}}
+        return CliRunner().invoke(app, ["prune", *flags], catch_exceptions=False).stdout
+
+    def taken(*arguments):
+        return [row["run"].removeprefix(f"{root}/") for row in json.loads(prune(*arguments, "--json"))]
+
+    assert taken(str(root)) == ["ada/done"]
+    assert taken(str(root), str(root / "bo")) == ["bo/rendered"]
+    assert [line.split()[:2] for line in prune(str(root), "--force").splitlines()[1:]] == [
+        ["ada/done", "ada"],
+        ["ada/rendered", "-"],
+        ["bo/done", "bo"],
+        ["bo/rendered", "-"],
+    ]
+    of_bo = sizes(root / "bo")
+    assert taken(f"{root}/{{user}}", "--yes") == ["ada/done", "ada/rendered"]
+    assert sizes(root / "bo") == of_bo and len(folder_of(root / "ada/done").checkpoints.steps()) == 1
 
 
 @pytest.mark.parametrize(

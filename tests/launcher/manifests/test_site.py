@@ -6,8 +6,9 @@ import pytest
 import yaml
 
 from launcher import render
+from launcher.manifests.site import Site
 from train_entry import load_experiment
-from train_entry.config.document import dump_yaml
+from train_entry.config.document import dump_yaml, parse_document
 from train_entry.errors import InputError
 
 EXPERIMENT = {"name": "line", "task": "probe", "data": {"train": "s3://b/a.csv", "features": "x", "targets": "y"}}
@@ -95,3 +96,8 @@ def test_render_imports_no_task_and_warns_of_local_code(rendered, tmp_path, mess
     env = {item["name"]: item.get("value") for item in job["spec"]["template"]["spec"]["containers"][0]["env"]}
     assert json.loads(env["PODTRAIN_EXPERIMENT"])["task"] == "mine:Task"
     assert f"cluster.code: pods will not see {tmp_path}" in messages.text
+
+
+def test_the_guard_is_on_unless_the_site_turns_it_off():
+    sites = [Site(parse_document(text, "site.yaml")) for text in (b"format: 1", b"{format: 1, guard: false}")]
+    assert [site.is_guarded for site in (Site(), *sites)] == [True, True, False]

@@ -58,6 +58,7 @@ def test_wandb_records_both_attempts_as_one_run(make, tmp_path, monkeypatch):
     for name in ("DIR", "CACHE_DIR", "CONFIG_DIR", "DATA_DIR"):
         monkeypatch.setenv(f"WANDB_{name}", str(tmp_path))
     values = make("probe") | {"logging": {"wandb": {"project": "tests", "group": "study", "tags": ["a b"]}}}
+    values["cluster"] = {"env": {"TEAM": "only-for-the-pods"}}
     stop_at(values, 4)
     fit(values)
 
@@ -67,6 +68,9 @@ def test_wandb_records_both_attempts_as_one_run(make, tmp_path, monkeypatch):
     runs = {(record.run.project, record.run.run_id) for record in records if record.HasField("run")}
     assert runs == {("tests", folder_of(values["output"]).record().id)}
     assert {(each.run.run_group, *each.run.tags) for each in records if each.HasField("run")} == {("study", "a b")}
+    sections = {item.key for each in records if each.HasField("run") for item in each.run.config.update}
+    assert {"train", "optimizer"} <= sections and "cluster" not in sections
+    assert not any(b"only-for-the-pods" in each.SerializeToString() for each in records)
     rows = [
         {item.key or "/".join(item.nested_key): json.loads(item.value_json) for item in r.history.item} for r in records
     ]
