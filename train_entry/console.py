@@ -1,14 +1,16 @@
 """Prints messages for people. They go to stderr without secrets, and users' text in them cannot steer the terminal."""
 
+import contextlib
 import io
 import logging
 import os
 import re
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TextIO
 
+from train_entry.errors import PodtrainError
 from train_entry.redaction import without_secrets
 
 log = logging.getLogger("podtrain")
@@ -24,6 +26,29 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
 def printable(text: str) -> str:
     """Returns `text` with its control characters written as escapes. Tabs and line feeds stay."""
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+@contextlib.contextmanager
+def advising_in_python(arguments: Mapping[str, str]) -> Iterator[None]:
+    """Has the block's errors and log lines name Python's arguments. `arguments` gives one for each flag."""
+    flag = re.compile(rf"(?<![^ (])({'|'.join(map(re.escape, arguments))})(?![\w-])")
+
+    def reworded(text: str) -> str:
+        return flag.sub(lambda match: arguments[match[0]], text)
+
+    def reword_line(record: logging.LogRecord) -> bool:
+        if flag.search(message := record.getMessage()):
+            record.msg, record.args = reworded(message), None
+        return True
+
+    log.addFilter(reword_line)
+    try:
+        yield
+    except PodtrainError as error:
+        error.args = (reworded(str(error)),)
+        raise
+    finally:
+        log.removeFilter(reword_line)
 
 
 class ProgressLog:

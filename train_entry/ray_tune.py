@@ -10,7 +10,7 @@ from train_entry.config.experiment import cache_of
 from train_entry.errors import missing_extra
 from train_entry.loading import load_experiment
 from train_entry.runs.folder import RunFolder
-from train_entry.storage import Location
+from train_entry.storage import Location, retry_policy
 from train_entry.storage.scratch import scratch_folder
 from train_entry.training.trainer import Trainer
 
@@ -32,7 +32,7 @@ class ExperimentTrainable(tune.Trainable):
     def setup(self, config: dict[str, Any]) -> None:
         overrides = dict(flattened({key: value for key, value in config.items() if key != "experiment"}))
         # Ray has moved this process to the trial's own folder, and relative paths mean the user's.
-        with contextlib.chdir(os.environ.get("TUNE_ORIG_WORKING_DIR", ".")):
+        with contextlib.chdir(os.environ.get("TUNE_ORIG_WORKING_DIR", ".")), retry_policy.unattended():
             experiment = load_experiment(config["experiment"], overrides)
             self._resources = contextlib.ExitStack()
             self._scratch = self._resources.enter_context(scratch_folder())

@@ -115,10 +115,21 @@ def resume(
             document, _ = read_document(values, newer | changes | {"output": located.output.url})
         else:
             log.warning("The site has another %s. The run keeps its own, unless you add --site-defaults.", described)
+    overwrite, from_step = _pending_flags(RunFolder(located.output))
     experiment = build_experiment(document, None, imports=False)
-    submitted = submit_experiment(experiment, cluster, guard=guard, keeps_owner=True)
+    submitted = submit_experiment(experiment, cluster, False, overwrite, from_step, guard, keeps_owner=True)
     release_place(located.output)
     return submitted
+
+
+def _pending_flags(folder: RunFolder) -> tuple[bool, int | None]:
+    """Returns the `--overwrite` and the `--from-step` of a job that ended before its first step, which still hold."""
+    restart = folder.attempts.pending_restart() if folder.exists() else None
+    if restart is None or restart.owner.job is None:
+        return False, None
+    flag = "--overwrite" if restart.step is None else f"--from-step {restart.step}"
+    log.info("The job was submitted with %s, which takes effect at its first step.", flag)
+    return restart.step is None, restart.step
 
 
 def _unsuspend(

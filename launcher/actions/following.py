@@ -142,7 +142,7 @@ class StoredLogReader:
 
         `present_pods` has the node, start and end of each pod that has its own log. Its stored copy is left out.
         """
-        folder, floor = self._folder, self._folder.attempts.read_reset().floor
+        folder, floor = self._folder, self._folder.attempts.floor_of_latest_start()
         pieces = filter(None, map(LOG_PIECE.fullmatch, folder.logs.names()))
         order = sorted((attempt_number(p[0]), int(p["node"]), int(p["index"]), p["attempt"], p[0]) for p in pieces)
         for number, node, index, attempt, name in order:

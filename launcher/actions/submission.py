@@ -16,7 +16,6 @@ from launcher.actions.conflicts import (
 from launcher.actions.guard import Guard, owner_of
 from launcher.actions.locating import namespace_of
 from launcher.actions.packing import with_packed_code
-from launcher.actions.preflight import apply_restart_flags, check_restart_flags
 from launcher.actions.run_state import run_state, with_exit_code
 from launcher.actions.uploads import Upload, plan_upload, with_uploads
 from launcher.actions.waiting import JobWatcher
@@ -32,7 +31,7 @@ from train_entry.config.document import Document, dotted
 from train_entry.config.experiment import Experiment, Unchecked
 from train_entry.config.reading import ExperimentSource
 from train_entry.config.section import DataPath
-from train_entry.console import log
+from train_entry.console import advising_in_python, log
 from train_entry.errors import InputError, PodtrainError
 from train_entry.loading import build_experiment
 from train_entry.runs.admission import admit, check_process_count, stored_micro_batches
@@ -40,6 +39,7 @@ from train_entry.runs.attempts import Owner, Reset
 from train_entry.runs.folder import RunFolder
 from train_entry.runs.identity import input_files
 from train_entry.runs.inputs import check_inputs_are_apart
+from train_entry.runs.restarts import cancel_restart, check_restart_flags, request_restart
 from train_entry.runs.status import JobReference, Status
 from train_entry.storage import Location
 from train_entry.tasks.capabilities import check_data
@@ -75,7 +75,7 @@ class Submission:
         return with_exit_code(run_state(folder.status() if folder else None, ended, awaited=True))
 
 
-def submit(
+def submit_source(
     source: ExperimentSource | Experiment,
     overrides: Mapping[str, Any] | None = None,
     *,
@@ -94,6 +94,11 @@ def submit(
     return submit_experiment(
         _load(document, base), cluster, dry_run, overwrite, from_step, Guard.on_cluster(cluster, force)
     )
+
+
+_ARGUMENTS = {"--overwrite": "overwrite=True", "--from-step": "from_step", "--force": "force=True"}
+_ARGUMENTS |= {"--context": "context", "--namespace": "namespace", "--set": "the override"}
+submit = advising_in_python(_ARGUMENTS)(submit_source)
 
 
 def submit_experiment(
@@ -147,6 +152,8 @@ def submit_experiment(
         with naming_the_owner(folder, guard):
             is_finished = _is_finished(experiment, mounts, writer, overwrite)
         if is_finished and from_step is None:
+            if not dry_run:
+                cancel_restart(folder)
             advice = "To train it again, use --overwrite."
             if guard.is_somebody_else(last_owner):
                 advice = f"It belongs to {last_owner}. To train one of your own, give it another name."
@@ -174,13 +181,15 @@ def submit_experiment(
     check_name_is_free(job, experiment.output, guard)
     job.remove_predecessor()
     if folder:
-        apply_restart_flags(experiment, writer, overwrite, from_step)
+        request_restart(folder, writer, overwrite, from_step)
         _mark_submitted(folder, for_pods, reference, owner, guard.is_on or (keeps_owner and earlier.is_guarded))
     try:
         uid = job.create(submission.manifests)
     except PodtrainError as error:
         lost_race = isinstance(error, Rejected) and error.status == 409
-        if folder and (status := folder.status()) and not lost_race:
+        if folder and not lost_race and folder.attempts.pending_restart():
+            cancel_restart(folder)
+        elif folder and not lost_race and (status := folder.status()):
             folder.mark(status.replace(state="stopped", reason=f"its job was not created. {error}"))
         raise
     log.info("Created the job. `%s` shows its progress.", command_for(job, "status"))

@@ -62,7 +62,7 @@ def submit(
 
     if dry_run and (wait or follow):
         raise InputError("--dry-run creates no job to wait for. Leave out --wait and --follow.")
-    submitted = submission.submit(
+    submitted = submission.submit_source(
         experiment,
         overrides(assignments),
         dry_run=dry_run,

@@ -178,9 +178,9 @@ def fork(
     if not on_cluster:
         train_here(experiment, procs)
 
-    from launcher.actions.submission import submit
+    from launcher.actions.submission import submit_source
 
-    wait_if_asked(submit(experiment, context=context, namespace=namespace), wait, follow=False)
+    wait_if_asked(submit_source(experiment, context=context, namespace=namespace), wait, follow=False)
 
 
 def _check_flags_of_cluster(on_cluster: bool, procs: int, wait: bool) -> None:

@@ -119,6 +119,6 @@ def test_paths_on_a_volume_are_left_to_the_pods(bench, banking):
         submit(job.file, on_volume | {"output": "/team/run"})
     all_on_volume = on_volume | {"output": "/team/run", "model.pretrained": "/team/bert"}
     assert submit(job.file, all_on_volume, dry_run=True).output.url == "/team/run"
-    with pytest.raises(InputError, match="--overwrite"):
+    with pytest.raises(InputError, match="overwrite=True"):
         submit(job.file, all_on_volume, overwrite=True)
     assert_nothing_was_made(job)

@@ -14,6 +14,7 @@ from train_entry.runs import identity
 from train_entry.runs.admission import admit
 from train_entry.runs.attempts import CLAIM_SECONDS, Attempts, Owner
 from train_entry.runs.claim import Claim
+from train_entry.runs.restarts import carry_out_restart, request_restart
 from train_entry.runs.status import JobReference
 
 
@@ -29,7 +30,7 @@ def files_of(output):
 def test_a_changed_experiment_is_refused_with_what_differs(values):
     stop_at(values, 2)
     before = files_of(values["output"])
-    with pytest.raises(InputError, match=r"optimizer.lr was 0.01 and is 0.5; seed was 3 and is 0.*--overwrite"):
+    with pytest.raises(InputError, match=r"optimizer.lr was 0.01 and is 0.5; seed was 3 and is 0.*overwrite=True"):
         fit(values, {"optimizer.lr": 0.5, "seed": 0})
     with pytest.raises(InputError, match=r"train.epochs was 3 and is 2"):
         fit(values, {"train.epochs": 2})
@@ -97,10 +98,8 @@ def test_overwrite_and_from_step(values, tmp_path):
     expected, file = outcome_of(values["output"]), write_experiment(tmp_path, values)
     assert "Kept steps: 6, 8, 9" in podtrain("run", file, "--from-step", 5, code=2).stderr
     podtrain("run", file, "--overwrite", "--set", "data.text=missing", code=2)
-    assert (
-        "no layer 9. Nothing was removed"
-        in podtrain("run", file, "--overwrite", "--set", "model.layer=9", code=2).stderr
-    )
+    said = podtrain("run", file, "--overwrite", "--set", "model.layer=9", code=2).stderr
+    assert "no layer 9." in said and "Nothing was removed" in said
     assert outcome_of(values["output"]) == expected
 
     assert "Resuming from step 6" in podtrain("run", file, "--from-step", 6).stderr
@@ -126,7 +125,9 @@ def test_going_back_drops_later_metrics_and_models(values):
     values["checkpoint"] = {"every_steps": 4}
     fit(values)
     folder = folder_of(values["output"])
-    folder.rewind(Owner.this_process(), 4)
+    request_restart(folder, Owner.this_process(), False, 4)
+    (claim := Claim(load_experiment(values), Owner.this_process())).abandon()
+    carry_out_restart(folder, claim.attempt.id)
     assert (folder.history()[-1]["step"], folder.models.current().step, folder.status().best.step) == (4, 3, 3)
 
 

@@ -23,6 +23,8 @@ from tests.support.troubled_task import Line, line_experiment
 from train_entry import Callback, InputError, PodtrainError, Trainer, load_experiment
 from train_entry.commands.preprocess import Request, preprocess
 from train_entry.runs.attempts import Owner
+from train_entry.runs.claim import Claim
+from train_entry.runs.restarts import carry_out_restart, request_restart
 from train_entry.storage import Location
 
 
@@ -253,11 +255,14 @@ class Killed(BaseException):
     pass
 
 
-@pytest.mark.parametrize("removals", [0, 2, 4])
+@pytest.mark.parametrize("removals", [3, 5, 7])
 def test_going_back_is_finished_by_the_next_start_if_it_is_killed(make, monkeypatch, messages, removals):
     values = make("probe") | {"checkpoint": {"every_steps": 4}}
     fit(values)
     folder, expected, remove, done = folder_of(values["output"]), outcome_of(values["output"]), Location.remove, []
+
+    request_restart(folder, Owner.this_process(), False, 4)
+    (claim := Claim(load_experiment(values), Owner.this_process())).abandon()
 
     def die_in_time(file):
         if len(done) == removals:
@@ -266,7 +271,7 @@ def test_going_back_is_finished_by_the_next_start_if_it_is_killed(make, monkeypa
 
     with monkeypatch.context() as patch, pytest.raises(Killed):
         patch.setattr(Location, "remove", die_in_time)
-        folder.rewind(Owner.this_process(), 4)
+        carry_out_restart(folder, claim.attempt.id)
     assert (folder.status().step, folder.history()[-1]["step"], folder.models.current().step) == (4, 4, 3)
     fit(values)
     assert "Resuming from step 4" in messages.text and outcome_of(values["output"]) == expected

@@ -110,7 +110,7 @@ def test_with_no_whole_checkpoint_it_refuses_to_start_over(values):
     for step in (3, 4):
         tensors_file(folder, step).write(b"")
     before = history(values["output"])
-    with pytest.raises(InputError, match=r"No whole checkpoint.*--overwrite"):
+    with pytest.raises(InputError, match=r"No whole checkpoint.*overwrite=True"):
         fit(values)
     assert history(values["output"]) == before and folder.checkpoints.steps() == [3, 4]
 

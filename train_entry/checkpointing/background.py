@@ -6,7 +6,7 @@ from concurrent.futures import Future, wait
 
 from train_entry.distributed.threads import background_pool
 from train_entry.errors import InputError, Superseded
-from train_entry.storage import watching_failures
+from train_entry.storage import retry_policy, watching_failures
 from train_entry.supervision.stats import Heartbeat
 
 
@@ -34,7 +34,7 @@ class BackgroundQueue:
             if not self._has_failed:
                 self._has_failed = True
                 try:
-                    with watching_failures(self._count_failed_request):
+                    with retry_policy.unattended(), watching_failures(self._count_failed_request):
                         self._run_as_current(job)
                 except Superseded as error:
                     if not self._defers_takeover:

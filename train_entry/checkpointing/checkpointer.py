@@ -111,11 +111,12 @@ class Checkpointer:
 
     def has_checkpoint_beyond(self, position: int) -> bool:
         """Returns whether a whole checkpoint is further than `position`. Tensors are read only if a manifest is."""
-        manifest = self._folder.checkpoints.newest()
+        checkpoints = self._folder.checkpoints.to_resume()
+        manifest = checkpoints.newest()
         if (manifest.step if manifest else 0) < self._saved_step:  # it was lost with the last leader
             self._saved_at = -math.inf
         if manifest and manifest.position > position:
-            manifest = self._folder.checkpoints.newest_whole()
+            manifest = checkpoints.newest_whole()
         return manifest is not None and manifest.position > position
 
     def load(self, knows_progress: Callable[[Mapping[str, Any]], bool]) -> dict[str, Any] | None:
@@ -125,8 +126,9 @@ class Checkpointer:
         """
         if self._writer and self._writer.has_history:  # which would get two rows for a step
             raise ConnectionError("the pods that had the whole state were lost while they handed it over")
+        checkpoints = self._folder.checkpoints.to_resume()
         manifest = restore_newest(
-            self._folder.checkpoints, self._model, self._optimizer, self._ranks, self._strategy, knows_progress
+            checkpoints, self._model, self._optimizer, self._ranks, self._strategy, knows_progress
         )
         self._best.replace(None, None)
         self._is_from_peers, self._saved_at = False, time.monotonic()

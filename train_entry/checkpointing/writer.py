@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from train_entry.runs.folder import RunFolder
 from train_entry.runs.groups import position_of
 from train_entry.runs.history import Backlog, HistoryWriter, MetricRow
 from train_entry.runs.inputs import InputsInUse
+from train_entry.runs.restarts import carry_out_restart
 from train_entry.storage import Location
 from train_entry.supervision.stats import Heartbeat
 
@@ -40,7 +41,10 @@ class RunWriter:
         base: Base | None,
     ) -> None:
         """`base` is the frozen model under an adapter, of which the folder keeps one copy unless it is on the hub."""
-        self._unstored_base = base if base and base.record.content else None
+        self._base = base if base and base.record.content else None
+        self._has_result = False
+        self._restart: Callable[[], None] | None = None
+        """Under a pending restart, the job that removes the earlier results. Nothing is stored before it."""
         self.attempt_id = attempt_id
         self.stored_step = 0
         """The last step whose row is stored."""
@@ -57,7 +61,8 @@ class RunWriter:
     def begin(self, backlog: Backlog, best_model: StoredModel | None) -> None:
         """Takes the folder back to where the attempt starts. What earlier attempts did after that no longer counts.
 
-        `best_model` is None if its files follow through `add_best_model`.
+        Under a pending restart, that waits for the first result. `best_model` is None if its files follow through
+        `add_best_model`.
         """
         self._best_model = best_model or NO_MODEL
         self._history = HistoryWriter(self._folder.metrics, self.attempt_id, backlog.after)
@@ -70,7 +75,17 @@ class RunWriter:
             self._history.record_parent(parent)
             self._history.store(rows)
 
-        self._queue.submit("begin", restore)
+        def restart() -> None:
+            base_model = self._base.record.copy_in(self._folder.root) if self._base else None
+            carry_out_restart(self._folder, self.attempt_id, base_model)
+            restore()
+
+        if self._folder.attempts.pending_restart():
+            self._restart = restart
+        else:
+            self._queue.submit("begin", restore)
+        if rows:  # the last leader was lost after the first step
+            self._before_first_result()
 
     @property
     def has_history(self) -> bool:
@@ -85,7 +100,7 @@ class RunWriter:
         return missing
 
     def add_row(self, row: MetricRow) -> None:
-        self._queue_base()
+        self._before_first_result()
         self._rows.append(row)
         self._last_row = _order_of(row)
         if self._queue.is_idle() and time.monotonic() - self._rows_stored_at > METRICS_EVERY_SECONDS:
@@ -97,7 +112,7 @@ class RunWriter:
 
     def add_best_model(self, files: Mapping[str, Path], step: int, metrics: Mapping[str, float]) -> None:
         """Queues the model's files, which must stay until `wait_for_last_model` returns."""
-        self._queue_base()
+        self._before_first_result()
         scores = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
         self._queue.submit("model", lambda: self._store_model(files, step, scores))
 
@@ -108,6 +123,8 @@ class RunWriter:
 
         With `pieces`, the checkpoint is committed only once the other ranks have stored theirs.
         """
+        if self._restart:  # nothing has been trained
+            return
         started = time.monotonic()
         self._queue.wait_for("checkpoint")
         content = self._snapshot.take(tensors)
@@ -125,6 +142,8 @@ class RunWriter:
 
     def check_model_is_stored(self, reads_all: bool = False) -> None:
         """Mends `model/` if files were removed from it during the run, or raises if they are lost."""
+        self._before_first_result()  # a fork or a restart may have had no step left to train
+        self.flush()
         self._check_output_exists()
         (self._folder.models.repair if reads_all else self._folder.models.restore_missing)(self._best_model)
 
@@ -135,10 +154,17 @@ class RunWriter:
         """Drops what is still queued, as another attempt has the run."""
         self._queue.close(wait=False)
 
-    def _queue_base(self) -> None:
-        """It waits for the first result, so that a start which trains nothing, such as a rehearsal, copies nothing."""
-        base, self._unstored_base = self._unstored_base, None
-        if base and not base.record.is_uploaded_to(self._folder.root):
+    def _before_first_result(self) -> None:
+        """Does what has waited until the start was known to work. Only the first call does anything."""
+        if self._has_result:
+            return
+        self._has_result = True
+        if self._restart:
+            self._queue.submit("begin", self._restart)
+            self._queue.wait_for("begin")  # the trackers read the new run.json next
+            self._restart = None
+        self._queue.submit("fork", self._folder.confirm_fork)
+        if (base := self._base) and not base.record.is_uploaded_to(self._folder.root):
             self._queue.submit("base", lambda: self._store_base(base))
 
     def _store_base(self, base: Base) -> None:

@@ -31,7 +31,7 @@ class FolderAccess:
         group, number = folder.groups.newest(), folder.groups.next_number()
         checkpoint = None
         if request.with_checkpoint:
-            manifest = folder.checkpoints.newest()
+            manifest = folder.checkpoints.to_resume().newest()
             checkpoint = manifest.position if manifest else NO_POSITION
         is_first_look, self._has_looked = not self._has_looked, True
         reset = folder.attempts.read_reset()
@@ -78,6 +78,8 @@ class FolderAccess:
         """Keeps a pod of a deleted job, which wakes up, from taking the run back once its successor has stopped."""
         is_ours = group is not None and group.job.instance == self._job.instance
         self._reset = self._reset or reset
-        if reset != self._reset or (self._has_had_group and not is_ours):
+        # The launcher changes these two fields. The run's own writer changes others, when it carries out a restart.
+        is_marked_anew = (reset.after, reset.status) != (self._reset.after, self._reset.status)
+        if is_marked_anew or (self._has_had_group and not is_ours):
             raise Superseded(f"{self._folder.root} was removed or given to another job, so this pod stops.")
         self._has_had_group = is_ours

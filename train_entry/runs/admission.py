@@ -1,6 +1,6 @@
 """Decides whether an experiment may use its output. Nothing here writes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from train_entry.config.experiment import Experiment
 from train_entry.errors import Refused
@@ -8,6 +8,7 @@ from train_entry.runs.attempts import Owner
 from train_entry.runs.folder import RunFolder, RunRecord
 from train_entry.runs.identity import check_same_run, identify
 from train_entry.runs.inputs import check_inputs_are_apart, input_stamps
+from train_entry.runs.status import Status
 
 
 @dataclass(frozen=True)
@@ -34,17 +35,28 @@ def admit(experiment: Experiment, owner: Owner, overwrite: bool = False, keeps_r
     stored, stamps = folder.record(), input_stamps(experiment)
     # Without results there is nothing to lose, so a run that failed at once can be corrected in place.
     if overwrite or not folder.has_results():
-        pinned = stored.revisions if stored and keeps_revisions else {}
+        started = folder.record_of_latest_start() if keeps_revisions else None
+        pinned = started.revisions if started else {}
         return Admission(identify(experiment, pinned), finished=False, stamps=stamps)
     if stored is None:
         raise Refused(f"{folder.root}/run.json is missing or damaged. Restore it, or start again with --overwrite.")
     record = identify(experiment, stored.revisions).replace(first_version=stored.first_version)
     longer = check_same_run(folder.root, stored, record)
-    status = folder.status()
+    status = _status_of_results(folder)
     finished = not longer and status is not None and status.state == "succeeded"
     if not finished:
         check_can_resume(folder)
     return Admission(record, finished, stamps)
+
+
+def admit_as_requested(experiment: Experiment, owner: Owner, keeps_revisions: bool = False) -> Admission:
+    """Does what `admit` does for a supervisor, with the `--overwrite` or `--from-step` that its launcher stored."""
+    folder = RunFolder(experiment.output)
+    folder.check_is_ours()
+    restart = folder.attempts.pending_restart()
+    if restart is None or not restart.owner.same_as(owner):
+        return admit(experiment, owner, keeps_revisions=keeps_revisions)
+    return replace(admit(experiment, owner, restart.step is None, keeps_revisions), finished=False)
 
 
 def check_can_resume(folder: RunFolder) -> None:
@@ -52,8 +64,9 @@ def check_can_resume(folder: RunFolder) -> None:
 
     A run that crashed before its first checkpoint may start again.
     """
-    last = folder.attempts.newest()
-    if last and (last.checkpoint_step or last.status.state == "succeeded") and not folder.checkpoints.committed():
+    last, status = folder.attempts.newest(), _status_of_results(folder)
+    had_checkpoint = (last and last.checkpoint_step) or (status and status.state == "succeeded")
+    if had_checkpoint and not folder.checkpoints.committed():
         raise Refused(
             f"{folder.checkpoints.folder} has no checkpoint left, and starting over would replace the model. "
             "Restore one, go on from the model through train.init_from, or start again with --overwrite."
@@ -80,5 +93,10 @@ def check_process_count(experiment: Experiment, processes: int, fixed_count: int
 
 def stored_micro_batches(experiment: Experiment) -> int | None:
     """Returns the number of micro-batches in the newest checkpoint of an exact run, if there is one."""
-    manifest = RunFolder(experiment.output).checkpoints.newest() if experiment.train.exact else None
+    manifest = RunFolder(experiment.output).checkpoints.to_resume().newest() if experiment.train.exact else None
     return manifest.state["progress"]["micro_batches"] if manifest else None
+
+
+def _status_of_results(folder: RunFolder) -> Status | None:
+    restart = folder.attempts.pending_restart()
+    return restart.earlier if restart else folder.status()

@@ -119,7 +119,23 @@ class Reset(Record):
     is_guarded: bool = False
     """Whether the site's guard was on at that submission."""
     rewinding_to: int | None = None
-    """The step of `--from-step`, until all that came after it is removed."""
+    """The step of a decided `--from-step`, until all that came after it is removed."""
+
+
+class Restart(Record):
+    """The record that a start with `--overwrite` or `--from-step` is to replace results, once it has made a step."""
+
+    format: int = 1
+    step: int | None
+    """The checkpoint to go back to, or None to start from the beginning."""
+    after: int
+    """The attempts up to this number made the earlier results."""
+    owner: Owner
+    """The writer that asked. For any other, the earlier results stay."""
+    earlier: Status
+    """The status that goes with the earlier results."""
+    wheel_sets: dict[str, str] = {}
+    """The records of `cluster.pip` by their names, which are set aside so that the new run resolves its own."""
 
 
 class Attempts:
@@ -127,6 +143,9 @@ class Attempts:
 
     def __init__(self, folder: Location) -> None:
         self.folder = folder
+        self.staging = folder / "restart"
+        """The folder of a pending restart, with the `run.json` and `experiment.yaml` that it will put in place."""
+        self.restart_file = self.staging / "request.json"
 
     def ids(self) -> list[str]:
         """Returns the ids of all attempts, oldest first."""
@@ -141,6 +160,19 @@ class Attempts:
 
     def write_reset(self, reset: Reset) -> None:
         reset.write(self.folder / "reset.json")
+
+    def pending_restart(self) -> Restart | None:
+        """Returns the restart that has been asked for and has removed nothing yet, if there is one."""
+        if (restart := Restart.read(self.restart_file)) is None:
+            return None
+        reset = self.read_reset()
+        is_decided = reset.floor >= restart.after if restart.step is None else reset.rewinding_to == restart.step
+        return None if is_decided else restart
+
+    def floor_of_latest_start(self) -> int:
+        """Returns the number up to which attempts belong to a run that is overwritten, or is about to be."""
+        restart = self.pending_restart()
+        return restart.after if restart and restart.step is None else self.read_reset().floor
 
     def last_number(self) -> int:
         """Returns the highest attempt number that was used, even if an overwrite removed its record."""
@@ -169,7 +201,7 @@ class Attempts:
         """Stores `attempt`, or raises `Refused` if another writer has the run. With no id, it gets the next number."""
         number = attempt.number if attempt.id else self.last_number() + 1
         self.check_free_for(attempt.owner)
-        status = attempt.status.replace(attempts=number - self.read_reset().floor, updated=time.time())
+        status = attempt.status.replace(attempts=number - self.floor_of_latest_start(), updated=time.time())
         attempt = attempt.replace(id=attempt.id or new_attempt_id(number), status=status)
         self.write(attempt)
         # Not every store can create a file exclusively. Of two that race, at least the later sees the other.

@@ -90,6 +90,14 @@ class BestModelStore:
             (self.root / "best_metrics.csv").remove()
         self.repair(model)
 
+    def remove_copy(self, attempt_ids: Iterable[str]) -> None:
+        """Removes the scores, and the files in `model/` that any of these attempts put there."""
+        models = filter(None, (StoredModel.read(self._record_file(attempt_id)) for attempt_id in attempt_ids))
+        for name in reversed(_weights_last({name for model in models for name in model.files})):
+            (self.copy / name).remove()
+            (self.copy / name).parent.remove_if_empty()
+        (self.root / "best_metrics.csv").remove()
+
     def repair(self, model: StoredModel) -> None:
         """Mends each file in `best/` and `model/` from its twin."""
         for name in _weights_last(model.files):

@@ -98,10 +98,20 @@ def _checksum(values: dict[str, Any]) -> str:
 class Checkpoints:
     """The `checkpoints/` folder, which has one folder for each stored step."""
 
-    def __init__(self, folder: Location, attempts: Attempts, models: BestModelStore) -> None:
+    def __init__(
+        self, folder: Location, attempts: Attempts, models: BestModelStore, only: list[int] | None = None
+    ) -> None:
+        """With `only`, the checkpoints of all other steps are left out."""
         self.folder = folder
         self.attempts = attempts
         self.models = models
+        self._only = only
+
+    def to_resume(self) -> "Checkpoints":
+        """Returns the checkpoints that the run's writer may go on from, which a pending restart narrows down."""
+        if (restart := self.attempts.pending_restart()) is None:
+            return self
+        return Checkpoints(self.folder, self.attempts, self.models, [] if restart.step is None else [restart.step])
 
     def at(self, step: int) -> Location:
         """Returns the folder of the checkpoint of `step`, which need not exist."""
@@ -109,6 +119,8 @@ class Checkpoints:
 
     def steps(self) -> list[int]:
         """Returns the sorted steps of all checkpoint folders, whole or not."""
+        if self._only is not None:
+            return self._only
         return sorted(int(match[1]) for name in self.folder.names() if (match := _FOLDER.fullmatch(name)))
 
     def committed(self) -> dict[int, Manifest | None]:
@@ -202,15 +214,22 @@ class Checkpoints:
         return [self.at(step) / name for name in reversed(self.at(step).names()) if _OWN_FILE.fullmatch(name)]
 
     def remove(self, step: int, up_to: int, sparing: str | None = None) -> None:
-        """Removes the checkpoint of `step`, except the files of the attempt whose id is `sparing`.
+        """Removes the checkpoint of `step`, except that of the attempt whose id is `sparing`.
 
         Nothing is removed if an attempt with a number above `up_to` has written there.
         """
+        self._remove_files(step, up_to, (sparing, "manifest.json") if sparing else ())
+
+    def discard(self, step: int, up_to: int, writer: str | None) -> None:
+        """Does what `remove` does, but leaves the pieces that the attempt `writer` has yet to commit."""
+        self._remove_files(step, up_to, (writer,) if writer else ())
+
+    def _remove_files(self, step: int, up_to: int, spared_prefixes: tuple[str, ...]) -> None:
         names = [name for name in self.at(step).names() if _OWN_FILE.fullmatch(name)]
         if any(name[0].isdigit() and attempt_number(name) > up_to for name in names):
             return
         for name in reversed(names):  # the manifest first, so that what is left is no checkpoint
-            if not (sparing and (name == "manifest.json" or name.startswith(sparing))):
+            if not name.startswith(spared_prefixes):
                 (self.at(step) / name).remove()
         self.at(step).remove_if_empty()
 

@@ -10,6 +10,7 @@ from train_entry.errors import PodtrainError, Superseded
 from train_entry.runs.attempts import CLAIM_SECONDS, Attempt, Owner
 from train_entry.runs.folder import RunFolder
 from train_entry.runs.outcome import Outcome
+from train_entry.runs.restarts import drop_restart, finish_restart
 from train_entry.runs.status import State, Status
 from train_entry.storage.records import digest
 
@@ -39,8 +40,12 @@ class Claim:
     ) -> None:
         """`attempt_id` is the one that a job's pods have agreed on. By default the attempt gets the next number."""
         self.folder = RunFolder(experiment.output)
-        self.folder.finish_rewind()
+        self.folder.attempts.check_free_for(owner)
+        finish_restart(self.folder)
         earlier = self.folder.status() or Status(state="pending")
+        if (restart := self.folder.attempts.pending_restart()) and not restart.owner.same_as(owner):
+            earlier = restart.earlier
+            drop_restart(self.folder, restart)
         status = earlier.replace(state="running", name=experiment.name, job=owner.job, reason=None, exit_code=None)
         last = self.folder.attempts.newest()
         if not (last and last.owner.same_as(owner)):  # the time between two writers is no loss of either
@@ -52,7 +57,7 @@ class Claim:
                 status=status,
                 nodes=nodes,
                 experiment=experiment_digest(experiment),
-                checkpoint_step=self.folder.checkpoints.newest_step(),
+                checkpoint_step=self.folder.checkpoints.to_resume().newest_step(),
                 failures=failures,
             )
         )

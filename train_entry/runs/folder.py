@@ -15,7 +15,7 @@ from train_entry.runs.attempts import ATTEMPT_ID, Attempt, Attempts, Owner, atte
 from train_entry.runs.best_model import BLOB, BestModelStore
 from train_entry.runs.checkpoints import Checkpoints
 from train_entry.runs.groups import Groups
-from train_entry.runs.history import PIECE, MetricRow, cut_history, read_history
+from train_entry.runs.history import PIECE, MetricRow, read_history
 from train_entry.runs.outcome import Outcome
 from train_entry.runs.status import JobReference, Status
 from train_entry.storage import Location
@@ -26,10 +26,12 @@ LOG_PIECES_OF_A_MEMBER = 10_000
 """A piece's index, divided by this, is the serial of the member that wrote it."""
 BASE_MODELS = "base_model"
 """The folder in which a LoRA run keeps its base model, in a subfolder that is named after the content."""
+WHEEL_SET = re.compile(r"[0-9a-f]{16}\.json")
+"""The name of a record in `pip/`, which lists the wheels of one set of requirements."""
 
 _BASE_MODEL = re.compile(r"[0-9a-f]{16}(/.*)?")
 _EVENTS = re.compile(rf"events\.out\.tfevents\.{ATTEMPT_ID}\.\d+")
-_WHEEL_SET = re.compile(r"[0-9a-f]{16}\.json|[0-9a-f]{32}\.whl")
+_WHEEL = re.compile(r"[0-9a-f]{32}\.whl")
 _TOP_FILES = ("best_metrics.csv", "experiment.yaml", "status.json")
 _WHOLE_FOLDERS = ("model", "checkpoints", "attempts")
 # In these folders, only the files with such names are the run's.
@@ -70,6 +72,8 @@ class RunFolder:
         self.logs = root / "logs"
         self.tensorboard = root / "tensorboard"
         self.packages = root / "pip"
+        self.fork_mark = root / "unfinished-fork"
+        """An empty file that marks a fork which has trained nothing yet, and which `fork` may therefore make again."""
 
     @staticmethod
     def writes(relative_path: str) -> bool:
@@ -102,16 +106,21 @@ class RunFolder:
         """Returns the record in `run.json`, or None if it is absent or damaged."""
         return RunRecord.read(self.root / "run.json")
 
+    def record_of_latest_start(self) -> RunRecord | None:
+        """Returns the record that the run's writer goes by, which under a pending restart is not yet `record`."""
+        return RunRecord.read(self._records_folder() / "run.json")
+
     def write_record(self, record: RunRecord, experiment_yaml: str) -> RunRecord:
         """Stores the record of this start, with what the first start fixed, and returns it."""
-        stored = self.record()
+        folder = self._records_folder()
+        stored = RunRecord.read(folder / "run.json")
         if stored and (stored.identity == record.identity or self.has_results()):
             record = record.replace(processes=stored.processes, id=stored.id)
         if stored and self.has_results():
             record = record.replace(first_version=stored.first_version)
         record = record.replace(id=record.id or secrets.token_hex(8))
-        record.write(self.root / "run.json")
-        (self.root / "experiment.yaml").write(experiment_yaml)
+        record.write(folder / "run.json")
+        (folder / "experiment.yaml").write(experiment_yaml)
         return record
 
     def experiment_values(self) -> dict[str, Any]:
@@ -124,10 +133,16 @@ class RunFolder:
 
     def first_process_count(self, current: int) -> int:
         """Returns the process count of the run's first start. At that start, it stores `current`."""
-        record = self.record() or RunRecord()
+        file = self._records_folder() / "run.json"
+        record = RunRecord.read(file) or RunRecord()
         if record.processes is None:
-            record.replace(processes=current).write(self.root / "run.json")
+            record.replace(processes=current).write(file)
         return record.processes or current
+
+    def confirm_fork(self) -> None:
+        """Makes a fork a run of its own. Any other run is left as it is."""
+        if self.fork_mark.exists():
+            self.fork_mark.remove()
 
     def has_results(self) -> bool:
         """Returns whether the run has a checkpoint or a best model."""
@@ -143,6 +158,11 @@ class RunFolder:
         """Returns the run's status from the newest attempt's records, of which `status.json` is only a copy."""
         self.record()  # refuses a newer format
         attempt, reset = self.attempts.newest(), self.attempts.read_reset()
+        # A local start that was killed could not take its restart back. A job's stays, for its next pod or `resume`.
+        if (restart := self.attempts.pending_restart()) and not restart.owner.job:
+            is_silent = attempt is not None and attempt.is_open and not attempt.is_live
+            if is_silent or restart.owner.is_dead():
+                return restart.earlier
         if attempt is None:
             return reset.status
         status = attempt.status.replace(owner=reset.owner)
@@ -170,7 +190,9 @@ class RunFolder:
 
         `changes` are further fields of the `Reset` record.
         """
-        status = status.replace(updated=time.time(), seconds_left=None, exit_code=None, nodes=0, counted_until=None)
+        status = status.replace(updated=time.time(), seconds_left=None, nodes=0, counted_until=None)
+        if status.state not in ("succeeded", "failed"):
+            status = status.replace(exit_code=None)
         fields = {"after": self.attempts.last_number(), "status": status, "experiment": None}
         self.attempts.write_reset(self.attempts.read_reset().replace(**fields | changes))
         status.write(self.root / "status.json")
@@ -179,7 +201,6 @@ class RunFolder:
         self, experiment: dict[str, Any], job: JobReference, owner: str | None = None, is_guarded: bool = False
     ) -> None:
         """Marks the run as pending under `job`, and keeps the experiment that was submitted."""
-        self.finish_rewind()
         status = self.status() or Status(state="pending")
         status = status.replace(state="pending", name=experiment["name"], job=job, reason=None, owner=owner)
         self.mark(status, experiment=experiment, owner=owner, is_guarded=is_guarded)
@@ -201,9 +222,10 @@ class RunFolder:
             status.replace(stored_bytes=size).write(self.root / "status.json")
 
     def latest_experiment_values(self) -> dict[str, Any]:
-        """Returns the submitted experiment if no pod has started it yet, and else the stored one."""
+        """Returns the submitted experiment if no pod has put it in `experiment.yaml` yet, and else the stored one."""
         submitted = self.attempts.read_reset().experiment
-        return submitted if submitted and self.attempts.newest() is None else self.experiment_values()
+        is_newer = self.attempts.newest() is None or self.attempts.pending_restart()
+        return submitted if submitted and is_newer else self.experiment_values()
 
     def kept_step(self, step: int | Literal["last"], flag: str = "--from-step") -> int:
         """Returns the step, or the newest one. Raises `InputError` unless the run has a checkpoint of it."""
@@ -216,33 +238,41 @@ class RunFolder:
         return chosen
 
     def overwrite(self, owner: Owner) -> None:
-        """Removes the run's own files and no others. Attempt numbers go on, so that old pods stay fenced."""
+        """Removes the run's own files at once. Attempt numbers go on, so that old pods stay fenced."""
         if not self.exists():
             return
         self.attempts.check_free_for(owner)
-        last = self.attempts.last_number()
-        for name in self.models.current().files:
-            (self.models.copy / name).remove()
-            (self.models.copy / name).parent.remove_if_empty()
-        self.mark(Status(state="pending", owner=self.attempts.read_reset().owner), floor=last, rewinding_to=None)
+        status = Status(state="pending", owner=self.attempts.read_reset().owner)
+        self.mark(status, floor=self.attempts.last_number(), rewinding_to=None)
+        self.remove_overwritten()
+        for name in ("experiment.yaml", "run.json"):
+            (self.root / name).remove()
+
+    def remove_overwritten(self, attempt_id: str | None = None, base_model: Location | None = None) -> None:
+        """Removes the files of the attempts up to the floor, and no others. It is safe to repeat.
+
+        The files of the writer `attempt_id` stay, and so does the copy of a base model in the folder `base_model`.
+        """
+        floor = self.attempts.read_reset().floor
+        earlier = [each for each in self.attempts.ids() if attempt_number(each) <= floor]
+        if not earlier:
+            return
+        committed = self.checkpoints.committed()
         for step in self.checkpoints.steps():
-            self.checkpoints.remove(step, up_to=last)
+            if not committed.get(step):
+                self.checkpoints.discard(step, attempt_number(attempt_id) if attempt_id else floor, attempt_id)
+        if not self.has_results():  # or else these files are the new run's
+            self.models.remove_copy(earlier)
+            self.remove_base_models(but=base_model)
         for folder, own in _OWN_NAMES.items():
             for name in filter(own.fullmatch, (self.root / folder).names()):
-                (self.root / folder / name).remove()
-        for attempt_id in self.attempts.ids():
-            for file in [*(self.attempts.folder / attempt_id).files(), self.attempts.folder / f"{attempt_id}.json"]:
+                if attempt_number(name.removeprefix("events.out.tfevents.")) <= floor:
+                    (self.root / folder / name).remove()
+        self._remove_unlisted_wheels()
+        for each in earlier:  # last, since they show that the removal is not done
+            for file in [*(self.attempts.folder / each).files(), self.attempts.folder / f"{each}.json"]:
                 file.remove()
-            (self.attempts.folder / attempt_id).remove_if_empty()
-        for file in self.groups.folder.files():
-            file.remove()
-        self.groups.folder.remove_if_empty()
-        for name in filter(_WHEEL_SET.fullmatch, self.packages.names()):
-            (self.packages / name).remove()
-        self.remove_base_models()
-        for name in ("best_metrics.csv", "experiment.yaml", "clock.json", "run.json"):
-            (self.root / name).remove()
-        self.models.copy.remove_if_empty()
+            (self.attempts.folder / each).remove_if_empty()
 
     def remove_base_models(self, but: Location | None = None) -> None:
         """Removes the run's copies of base models, except the one in the folder `but`."""
@@ -252,33 +282,6 @@ class RunFolder:
                     file.remove()
                 folder.remove_if_empty()
         (self.root / BASE_MODELS).remove_if_empty()
-
-    def rewind(self, owner: Owner, step: int) -> None:
-        """Goes back to the checkpoint of `step`, dropping all that came after it."""
-        self.attempts.check_free_for(owner)
-        self.kept_step(step)
-        manifest = self.checkpoints.newest_whole(step)
-        assert manifest
-        status = self.status() or Status(state="stopped")
-        status = status.replace(state="stopped", step=step, best=manifest.best, reason="went back to this step")
-        # This one write decides it. If the process is killed after it, the next start removes the rest.
-        self.mark(status, rewinding_to=step)
-        self.finish_rewind()
-
-    def finish_rewind(self) -> None:
-        """Removes what came after the step of a `rewind`, unless that is done. It is safe to repeat."""
-        reset = self.attempts.read_reset()
-        if (step := reset.rewinding_to) is None:
-            return
-        if (target := self.checkpoints.committed().get(step)) is None:
-            raise InputError(f"{self.checkpoints.at(step)} is missing or damaged. Go back to another with --from-step.")
-        self.models.restore(max([target.attempt, *self.attempts.ids()]), target.model)
-        chosen = attempt_number(target.attempt)
-        for at, manifest in self.checkpoints.committed().items():
-            if at > step or (manifest and attempt_number(manifest.attempt) > chosen):
-                self.checkpoints.remove(at, up_to=self.attempts.last_number())
-        cut_history(self.metrics, step)
-        self.attempts.write_reset(reset.replace(rewinding_to=None))
 
     def remove_partial_writes(self, older_than_seconds: float) -> None:
         """Removes the temporary files of writers that were killed. Only a file system has any."""
@@ -290,3 +293,14 @@ class RunFolder:
                         is_old = not older_than_seconds or time.time() - file.stat().st_mtime > older_than_seconds
                         if is_old and _PARTIAL_WRITE.fullmatch(file.name):
                             file.unlink()
+
+    def _records_folder(self) -> Location:
+        """Returns where a start keeps its `run.json` and `experiment.yaml`."""
+        return self.attempts.staging if self.attempts.pending_restart() else self.root
+
+    def _remove_unlisted_wheels(self) -> None:
+        names = self.packages.names()
+        wheel_sets = b"".join((self.packages / name).read() for name in filter(WHEEL_SET.fullmatch, names))
+        for name in filter(_WHEEL.fullmatch, names):
+            if name.encode() not in wheel_sets:
+                (self.packages / name).remove()

@@ -176,7 +176,7 @@ def _with_retries(request: Callable[[], T], name: str, revision: str | None, key
                 if key is None:
                     raise _lasting_failure_of_data(error, name, revision) from error
                 raise _lasting_failure(error, name, revision, key) from error
-            if time.monotonic() - started + delay > retry_policy.seconds:
+            if not retry_policy.allows(time.monotonic() - started + delay):
                 subject = f"{key}: {name} is no folder, and" if key else f"hf://datasets/{name}:"
                 raise StorageError(
                     f"{subject} the Hugging Face hub is not available ({first_line(outage)}). "

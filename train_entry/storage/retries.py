@@ -4,7 +4,6 @@ import contextlib
 import time
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeVar
 
 from train_entry.console import log
@@ -17,17 +16,34 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _WARN_AFTER_SECONDS = 1.5
+_INTERACTIVE_SECONDS = 5.0
+_UNATTENDED_SECONDS = 900.0
 
 
-@dataclass
 class RetryPolicy:
     """How long this process retries a request after its first failure. The default suits a person who waits."""
 
-    seconds: float = 5.0
+    def __init__(self) -> None:
+        self.seconds = _INTERACTIVE_SECONDS
+        self._unattended_blocks: list[None] = []  # a list, since threads enter and leave blocks at once
 
     def ride_out_outages(self) -> None:
         """Switches to the long wait that suits an unattended job."""
-        self.seconds = 900.0
+        self.seconds = _UNATTENDED_SECONDS
+
+    @contextlib.contextmanager
+    def unattended(self) -> Iterator[None]:
+        """Replaces the default with a job's long wait, in all threads, for as long as the block runs."""
+        self._unattended_blocks.append(None)
+        try:
+            yield
+        finally:
+            self._unattended_blocks.pop()
+
+    def allows(self, seconds: float) -> bool:
+        """Returns whether a request may be tried again, this long after its first failure."""
+        is_unattended = self._unattended_blocks and self.seconds == _INTERACTIVE_SECONDS
+        return seconds <= (_UNATTENDED_SECONDS if is_unattended else self.seconds)
 
 
 retry_policy = RetryPolicy()
@@ -60,7 +76,7 @@ def retry(store: "Store", verb: str, request: Callable[[], T]) -> T:
                 raise type(lasting)(f"Cannot {verb} {store.url}: {lasting}") from error
             now = time.monotonic()
             first_failure = first_failure or now
-            if now - first_failure + delay > retry_policy.seconds:
+            if not retry_policy.allows(now - first_failure + delay):
                 raise StorageError(f"Cannot {verb} {store.url}: {describe(error)}. {store.outage_advice}") from error
             if not has_warned and now - started >= _WARN_AFTER_SECONDS:
                 # `podtrain status` looks for this sentence in the pods' logs.

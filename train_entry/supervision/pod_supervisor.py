@@ -16,7 +16,7 @@ from train_entry.membership.messages import Rules
 from train_entry.membership.service import Membership, open_socket
 from train_entry.membership.tunnel import RendezvousTunnel
 from train_entry.pod_contract import VERSION
-from train_entry.runs.admission import Admission, admit, check_process_count, stored_micro_batches
+from train_entry.runs.admission import Admission, admit_as_requested, check_process_count, stored_micro_batches
 from train_entry.runs.attempts import CLAIM_SECONDS, Owner, Start
 from train_entry.runs.claim import Claim, experiment_digest
 from train_entry.runs.folder import RunFolder, RunRecord
@@ -155,7 +155,7 @@ class PodSupervisor:
         is_under_way = group is not None and group.job.instance == self._instance
         try:
             check_process_count(self._experiment, self._topology.world_size, stored_micro_batches(self._experiment))
-            admission = admit(self._experiment, self._owner, keeps_revisions=is_under_way)
+            admission = admit_as_requested(self._experiment, self._owner, keeps_revisions=is_under_way)
         except InputError as error:
             if not (group and is_under_way and group.has_trained and self._cluster.is_elastic):
                 raise

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from train_entry.config.experiment import Experiment
 from train_entry.console import log
 from train_entry.errors import InputError, PodtrainError, Refused, Superseded
-from train_entry.runs.admission import Admission, admit, check_process_count
+from train_entry.runs.admission import Admission, admit_as_requested, check_process_count
 from train_entry.runs.attempts import Owner, Start
 from train_entry.runs.claim import Claim, experiment_digest
 from train_entry.runs.folder import RunFolder
@@ -84,7 +84,8 @@ class SingleNode:
                 self._attempts.record_outcome(last.id, 0, Outcome(ending="crashed", reason=f"node 0 was {KILLED}"))
         if last.experiment != experiment_digest(self._experiment) or last.status.state in ("succeeded", "failed"):
             return FailureCount()
-        return count_failures(last, self._attempts.outcomes(last.id).values(), self.folder.checkpoints.newest_step())
+        saved_step = self.folder.checkpoints.to_resume().newest_step()
+        return count_failures(last, self._attempts.outcomes(last.id).values(), saved_step)
 
     def end_attempt(self, outcome: Outcome) -> None:
         """Records how the attempt ended, when another is to follow."""
@@ -121,7 +122,7 @@ class SingleNode:
         check_process_count(self._experiment, self._processes)
         # Only the first attempt may trust the launcher's check, since a file can change between attempts.
         with self._signals.interruptible():
-            admission, self._admission = self._admission or admit(self._experiment, self._owner), None
+            admission, self._admission = self._admission or admit_as_requested(self._experiment, self._owner), None
         return admission
 
     def _open_attempt(self, failures: int) -> str:

@@ -65,7 +65,7 @@ class Supervisor:
                 if isinstance(attempt_id, Outcome):
                     return attempt_id
                 with self.signals.interruptible():
-                    record = attempts.folder.record() or RunRecord()
+                    record = attempts.folder.record_of_latest_start() or RunRecord()
                 outcome = self._run_workers(attempts, attempt_id, record, torchrun)
             if decisions.should_exit(outcome):
                 return outcome

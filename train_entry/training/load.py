@@ -14,11 +14,9 @@ from train_entry.distributed.context import Context
 from train_entry.distributed.determinism import describe_platform
 from train_entry.distributed.devices import choose_device
 from train_entry.models.pipeline import build_model
-from train_entry.models.sources import hub_commits, model_folder
+from train_entry.models.sources import model_folder
 from train_entry.pod_contract import FIRST_RELEASE
 from train_entry.tasks.base import Splits, Task
-from train_entry.tasks.registry import task_of
-from train_entry.tasks.streaming import training_splits
 from train_entry.training.session import Session
 
 
@@ -54,13 +52,6 @@ def load(experiment: Experiment, task: Task, splits: Splits, context: Context) -
     train_data = task.encode(splits.train, training=True)
     val_data = None if splits.val is None else task.encode(splits.val, training=False)
     return Loaded(experiment, task, context, splits, model, train_data, val_data, build)
-
-
-def rehearse(experiment: Experiment) -> None:
-    """Makes only the first half of a start, to find the mistakes that the model shows. Its weights take no memory."""
-    context = Context(cache_folder=cache_of(experiment), revisions=hub_commits(experiment), is_sharded=True)
-    task = task_of(experiment)
-    load(experiment, task, training_splits(task), context)
 
 
 def _log_corrections(splits: Splits) -> None:

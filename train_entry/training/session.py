@@ -16,6 +16,7 @@ from train_entry.runs.attempts import Owner
 from train_entry.runs.claim import Claim
 from train_entry.runs.folder import RunFolder
 from train_entry.runs.outcome import Outcome
+from train_entry.runs.restarts import restarting
 from train_entry.runs.status import Status
 from train_entry.storage.scratch import scratch_folder
 from train_entry.supervision.control import WorkerChannel
@@ -152,15 +153,14 @@ class StandaloneSession(Session):
 
     def _open(self, experiment: Experiment, overwrite: bool) -> tuple[str, Mapping[str, str], str]:
         """Claims the run. Returns the attempt's id, the hub commits, and the version that began the run."""
-        owner, stats = Owner.this_process(), self.heartbeat.stats
+        owner, stats, folder = Owner.this_process(), self.heartbeat.stats, RunFolder(experiment.output)
         admission = admit(experiment, owner, overwrite)
-        if overwrite:
-            RunFolder(experiment.output).overwrite(owner)
         if admission.finished:  # a Trainer still loads the last weights
-            check_can_resume(RunFolder(experiment.output))
+            check_can_resume(folder)
         if port := experiment.logging.prometheus_port:
             exporter = self._resources.enter_context(contextlib.closing(Exporter(experiment.name, port)))
             exporter.watch(lambda: [stats], self._status)
+        self._resources.enter_context(restarting(folder, owner, overwrite))
         self._claim = Claim(experiment, owner, refresh_status=StatusUpdater(1, lambda: [stats]))
         record = self._claim.folder.write_record(admission.record, experiment.to_yaml())
         return self._claim.attempt.id, record.revisions, record.first_version

@@ -7,16 +7,17 @@ from typing import Any, Self
 
 from train_entry.config.experiment import Experiment
 from train_entry.config.reading import ExperimentSource, read_document
+from train_entry.console import advising_in_python
 from train_entry.distributed.determinism import compute_settings
 from train_entry.distributed.ranks import Ranks
 from train_entry.errors import InputError, PeerLost, Stopped
 from train_entry.loading import build_experiment
 from train_entry.models.sources import model_folder
 from train_entry.runs.admission import check_process_count
-from train_entry.runs.folder import RunFolder
 from train_entry.runs.inputs import input_stamps
 from train_entry.runs.outcome import Outcome
 from train_entry.runs.pinning import with_pinned_data
+from train_entry.storage import retry_policy
 from train_entry.tasks.base import Task, encode_for_prediction, encode_split
 from train_entry.tasks.registry import task_of
 from train_entry.tasks.streaming import training_splits
@@ -25,9 +26,11 @@ from train_entry.training.ending import reporting_divergence, store_results
 from train_entry.training.evaluation import Evaluator
 from train_entry.training.given_data import Data, given_examples
 from train_entry.training.join import join
-from train_entry.training.load import context_for, load, rehearse
+from train_entry.training.load import context_for, load
 from train_entry.training.replica import prepare
 from train_entry.training.session import Session, StandaloneSession, keeping_first_error
+
+_ARGUMENTS = {"--overwrite": "overwrite=True", "--from-step": "`podtrain run --from-step`"}
 
 
 class Trainer:
@@ -35,7 +38,7 @@ class Trainer:
 
     `experiment` is an `Experiment`, or what `load_experiment` takes. `task` is a ready task, which may hold your own
     model and data; the experiment then needs no `task` key. With `overwrite`, it starts again, and removes the
-    run's own files. Under torchrun, every process makes the same calls.
+    run's own files once it has made its first step. Under torchrun, every process makes the same calls.
     """
 
     def __init__(
@@ -47,36 +50,9 @@ class Trainer:
         overwrite: bool = False,
         _session: Session | None = None,
     ) -> None:
-        if task and isinstance(experiment, Experiment):  # its keys were checked for another task
-            experiment = experiment.to_dict()
-        if not isinstance(experiment, Experiment):
-            experiment = build_experiment(*read_document(experiment), task)
-        self.experiment = experiment = with_pinned_data(experiment, _session.revisions if _session else None)
-        self.task = task.bound_to(experiment) if task else task_of(experiment)
-        self._callbacks = list(callbacks)
-        stamps = {} if _session else input_stamps(experiment)
-        splits = training_splits(self.task)  # before the run is claimed, so that bad data writes nothing
-        ranks = _session.ranks if _session else Ranks.from_environment(2 * experiment.cluster_config.stall_seconds)
-        check_process_count(experiment, ranks.world_size)
-        if overwrite and task is None and RunFolder(experiment.output).has_results():
-            rehearse(experiment)
-        self._session = _session or StandaloneSession(ranks, experiment, stamps, overwrite)
-        try:
-            self._context = context = context_for(experiment, self._session)
-            with self._computing():
-                replica = prepare(load(experiment, self.task, splits, context), ranks, self._session)
-                self._loop = join(replica, ranks, self._session)
-        except BaseException as error:
-            with keeping_first_error():
-                self._session.close(Outcome.of_error(error))
-            raise
-        self._loop.on_step, self._loop.on_validation = self._after_step, self._after_validation
-        self.model = self._loop.module.model
-        self._evaluator = Evaluator(self.task, self.model, experiment, context)
-        self._closed = False
-        if self.finished:  # nothing may call `step`, and the run must not stay claimed
-            with self._closing_on_error():
-                self._finish()
+        self._is_standalone = _session is None
+        with self._serving_call():
+            self._start(experiment, task, callbacks, overwrite, _session)
 
     @property
     def finished(self) -> bool:
@@ -95,7 +71,7 @@ class Trainer:
         if self._closed and not self.finished:
             raise InputError("This trainer is closed. A new one resumes from the last checkpoint.")
         if not self._closed:
-            with self._closing_on_error(), self._computing():
+            with self._serving_call(), self._closing_on_error(), self._computing():
                 self._loop.train_to_next_validation()
                 if self.finished:
                     self._finish()
@@ -105,12 +81,12 @@ class Trainer:
 
     def evaluate(self, data: Data = "val") -> dict[str, float]:
         """Scores the current weights on "train", "val" or "test", a file, a table, or the task's own examples."""
-        with self._computing(), given_examples(self.task, data, labelled=True) as examples:
+        with self._serving_call(), self._computing(), given_examples(self.task, data, labelled=True) as examples:
             return self._evaluator.evaluate(encode_split(self.task, examples, training=False))
 
     def predict(self, data: Data) -> list[dict[str, Any]]:
         """Returns the current weights' predictions for what `evaluate` takes, or for a list of texts."""
-        with self._computing(), given_examples(self.task, data, labelled=False) as examples:
+        with self._serving_call(), self._computing(), given_examples(self.task, data, labelled=False) as examples:
             predictions = self._evaluator.predict(encode_for_prediction(self.task, examples)) if len(examples) else []
             if type(self.task).complete_prediction is Task.complete_prediction:  # its examples may only be indexed
                 return predictions
@@ -121,14 +97,14 @@ class Trainer:
         if not self._closed:
             raise InputError("load_best() would replace the weights that still train. Call fit() or close() first.")
         self._context.ranks.barrier()  # after which the first rank has stored it
-        folder = model_folder(self.experiment.output)
-        self.model = self.task.load(folder).to(self._context.device)
+        with self._serving_call():
+            self.model = self.task.load(model_folder(self.experiment.output)).to(self._context.device)
         self._evaluator = Evaluator(self.task, self.model, self.experiment, self._context)
 
     def checkpoint(self) -> None:
         """Stores a checkpoint now, and waits until it is whole."""
         if not self._closed:
-            with self._closing_on_error():
+            with self._serving_call(), self._closing_on_error():
                 self._loop.checkpoint()
                 self._loop.checkpointer.flush()
 
@@ -142,7 +118,7 @@ class Trainer:
     def close(self) -> None:
         """Stores a checkpoint and gives up the output, so that the run can be resumed elsewhere."""
         if not self._closed:
-            with self._closing_on_error():
+            with self._serving_call(), self._closing_on_error():
                 self._loop.checkpoint()
                 self._close(None if self.finished else Stopped("closed"))
 
@@ -152,6 +128,51 @@ class Trainer:
     def __exit__(self, *exception: object) -> None:
         with keeping_first_error() if any(exception) else contextlib.nullcontext():
             self.close()
+
+    def _start(
+        self,
+        experiment: Experiment | ExperimentSource,
+        task: Task | None,
+        callbacks: Sequence[Callback],
+        overwrite: bool,
+        session: Session | None,
+    ) -> None:
+        if task and isinstance(experiment, Experiment):  # its keys were checked for another task
+            experiment = experiment.to_dict()
+        if not isinstance(experiment, Experiment):
+            experiment = build_experiment(*read_document(experiment), task)
+        revisions = session.revisions if session else {} if overwrite else None
+        self.experiment = experiment = with_pinned_data(experiment, revisions)
+        self.task = task.bound_to(experiment) if task else task_of(experiment)
+        self._callbacks = list(callbacks)
+        stamps = {} if session else input_stamps(experiment)
+        splits = training_splits(self.task)  # before the run is claimed, so that bad data writes nothing
+        ranks = session.ranks if session else Ranks.from_environment(2 * experiment.cluster_config.stall_seconds)
+        check_process_count(experiment, ranks.world_size)
+        self._session = session or StandaloneSession(ranks, experiment, stamps, overwrite)
+        try:
+            self._context = context = context_for(experiment, self._session)
+            with self._computing():
+                replica = prepare(load(experiment, self.task, splits, context), ranks, self._session)
+                self._loop = join(replica, ranks, self._session)
+        except BaseException as error:
+            with keeping_first_error():
+                self._session.close(Outcome.of_error(error))
+            raise
+        self._loop.on_step, self._loop.on_validation = self._after_step, self._after_validation
+        self.model = self._loop.module.model
+        self._evaluator = Evaluator(self.task, self.model, experiment, context)
+        self._closed = False
+        if self.finished:  # nothing may call `step`, and the run must not stay claimed
+            with self._closing_on_error():
+                self._finish()
+
+    @contextlib.contextmanager
+    def _serving_call(self) -> Iterator[None]:
+        """Waits for a store as long as a job does, and gives a program its advice in Python's terms."""
+        advising = advising_in_python(_ARGUMENTS) if self._is_standalone else contextlib.nullcontext()
+        with retry_policy.unattended(), advising:
+            yield
 
     def _computing(self) -> contextlib.AbstractContextManager[None]:
         return compute_settings(self.experiment.train, self._context.device)
