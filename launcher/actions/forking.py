@@ -71,7 +71,7 @@ def fork(parent: RunFolder, name: str, step: Step, changes: dict[str, Any], weig
     unfinished.write("")
     _copy_state(parent, manifest, experiment)
     # Last, so that a fork which was cut off is no run, and can be made again.
-    record = record.replace(first_version=stored.first_version, processes=stored.processes)
+    record = record.begun_as(stored).replace(processes=stored.processes)
     child.write_record(record, experiment.to_yaml())
     unfinished.remove()
     log.info("%s goes on from step %d of %s.", child.root, number, parent.root)

@@ -165,8 +165,8 @@ def test_a_key_that_did_not_exist_when_the_run_began_may_have_its_default(values
 def test_a_later_format_is_refused(values):
     stop_at(values, 1)
     record = Path(values["output"], "run.json")
-    record.write_text(json.dumps(json.loads(record.read_text()) | {"format": 2}))
-    with pytest.raises(InputError, match=r"has format 2.*Upgrade"):
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"format": 3}))
+    with pytest.raises(InputError, match=r"has format 3.*Upgrade"):
         fit(values)
 
 

@@ -13,7 +13,7 @@ from train_entry.commands.requests import serve_request
 from train_entry.config.experiment import Experiment
 from train_entry.distributed.context import Context
 from train_entry.errors import InputError, StorageError, first_line, listed
-from train_entry.models.lora import adapter_of, merged
+from train_entry.models.lora import adapter_of, save_merged
 from train_entry.runs.base_model import ADAPTER_FILES, BASE_RECORD
 from train_entry.runs.folder import RunFolder, RunRecord
 from train_entry.runs.identity import changed_keys, identify
@@ -32,7 +32,8 @@ def write_step(run: RunFolder, experiment: Experiment, step: int, folder: Path) 
     changed = changed_keys(record, identify(experiment, record.revisions))
     if inputs := [key for key in changed if isinstance(record.identity.get(key), dict)]:
         raise InputError(f"--step: a checkpoint needs the run's inputs as they were, and {listed(inputs)} has changed.")
-    task, context = task_of(experiment), Context(revisions=record.revisions, first_version=record.first_version)
+    task = task_of(experiment)
+    context = Context(revisions=record.revisions, first_version=record.first_version, build=record.build)
     on_one_cpu = experiment.train.model_copy(update={"device": "cpu", "compile": False})
     model = load(experiment.model_copy(update={"train": on_one_cpu}), task, task.splits(), context).model
     restore_weights(run.checkpoints, step, model)
@@ -50,7 +51,7 @@ def write_merged(experiment: Experiment, adapter_folder: Path, folder: Path) -> 
     adapter = adapter_of(model)
     assert adapter
     try:
-        merged(model, adapter).save_pretrained(folder, max_shard_size="1000GB")
+        save_merged(model, adapter, folder)
         shutil.copytree(adapter_folder, folder, ignore=shutil.ignore_patterns(*ADAPTER_FILES), dirs_exist_ok=True)
     except (OSError, SafetensorError) as error:
         raise StorageError(f"Cannot write the merged model: {first_line(error)}.") from error

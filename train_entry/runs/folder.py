@@ -4,7 +4,7 @@ import contextlib
 import re
 import secrets
 import time
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from pydantic import Field
 
@@ -13,6 +13,7 @@ from train_entry.errors import InputError, Refused, listed
 from train_entry.pod_contract import FIRST_RELEASE
 from train_entry.runs.attempts import ATTEMPT_ID, Attempt, Attempts, Owner, attempt_number
 from train_entry.runs.best_model import BLOB, BestModelStore
+from train_entry.runs.build_settings import FORMAT_1_SETTINGS, BuildSettings
 from train_entry.runs.checkpoints import Checkpoints
 from train_entry.runs.groups import Groups
 from train_entry.runs.history import PIECE, MetricRow, read_history
@@ -44,7 +45,7 @@ _PARTIAL_WRITE = re.compile(r".+\.[0-9a-f]{8}\.tmp")
 class RunRecord(Record):
     """The record in `run.json`, by which a later start is known to be the same run."""
 
-    format: int = 1
+    format: int = 2
     identity: dict[str, Any] = {}
     """The dotted keys and their values, with a digest of the content in place of each path."""
     revisions: dict[str, str] = {}
@@ -55,8 +56,20 @@ class RunRecord(Record):
     """A random id, which is kept until the run is overwritten. Trackers know the run by it."""
     first_version: str = FIRST_RELEASE
     """The version of podtrain that began the run."""
+    build: BuildSettings = BuildSettings()
+    """How the run builds its model, which its first start fixed."""
     defaulted: set[str] = Field(default_factory=set, exclude=True)
     """The keys of `identity` that have their default. A run that began before such a key existed is still the same."""
+
+    @classmethod
+    def from_stored(cls, values: dict[str, Any]) -> Self:
+        if values["format"] == 1:
+            values = values | {"format": 2, "build": FORMAT_1_SETTINGS}
+        return cls.model_validate(values)
+
+    def begun_as(self, first: "RunRecord") -> Self:
+        """Returns this record with what the start that made the run's first results has fixed."""
+        return self.replace(first_version=first.first_version, build=first.build)
 
 
 class RunFolder:
@@ -117,7 +130,7 @@ class RunFolder:
         if stored and (stored.identity == record.identity or self.has_results()):
             record = record.replace(processes=stored.processes, id=stored.id)
         if stored and self.has_results():
-            record = record.replace(first_version=stored.first_version)
+            record = record.begun_as(stored)
         record = record.replace(id=record.id or secrets.token_hex(8))
         record.write(folder / "run.json")
         (folder / "experiment.yaml").write(experiment_yaml)

@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _CONFIG_AND_TOKENIZER = re.compile(
-    r"((generation_)?config(\.[\d.]+)?|podtrain|tekken|emoji|normalizer|byte_maps|word_\w+)\.json"
+    r"((generation_|(video_)?(pre)?processor_)?config(\.[\d.]+)?|podtrain|tekken|emoji|normalizer|byte_maps|word_\w+)\.json"
     r"|[\w.-]*(token|vocab|merges|dict|chat_template)[\w.-]*\.(json|txt|jinja)"
     r"|[\w.-]+\.(model|spm|codes|tokenizer|tiktoken|py)"
 )

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from train_entry.config.experiment import Experiment
+from train_entry.runs.build_settings import BuildSettings
 from train_entry.runs.folder import RunRecord
 from train_entry.runs.outcome import Outcome
 from train_entry.storage.records import Value
@@ -23,6 +24,7 @@ class WorkerConfig(Value):
     attempt_id: str
     revisions: dict[str, str]
     first_version: str
+    build: BuildSettings
     supervisor_pid: int
     show_steps: bool
     input_stamps: dict[str, list[str]]
@@ -52,6 +54,7 @@ class WorkerConfig(Value):
             attempt_id=attempt_id,
             revisions=record.revisions,
             first_version=record.first_version,
+            build=record.build,
             supervisor_pid=os.getpid(),
             show_steps=not sys.stderr.isatty(),
             input_stamps=input_stamps,

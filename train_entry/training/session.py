@@ -13,8 +13,9 @@ from train_entry.distributed.ranks import Ranks
 from train_entry.errors import PodtrainError, Superseded, whole_text
 from train_entry.runs.admission import admit, check_can_resume
 from train_entry.runs.attempts import Owner
+from train_entry.runs.build_settings import BuildSettings
 from train_entry.runs.claim import Claim
-from train_entry.runs.folder import RunFolder
+from train_entry.runs.folder import RunFolder, RunRecord
 from train_entry.runs.outcome import Outcome
 from train_entry.runs.restarts import restarting
 from train_entry.runs.status import Status
@@ -43,6 +44,7 @@ class Session:
     """The commit of each hub model."""
     first_version: str
     """The version of podtrain that began the run."""
+    build: BuildSettings
     scratch: Path
     """A local folder that is removed when the attempt ends."""
     input_stamps: Mapping[str, list[str]]
@@ -86,7 +88,7 @@ class SupervisedSession(Session):
         super().__init__(ranks, Heartbeat(channel.stats, channel.write_stats))
         config = channel.config
         self.attempt_id, self.revisions, self.first_version = config.attempt_id, config.revisions, config.first_version
-        self.scratch, self.input_stamps = channel.folder, config.input_stamps
+        self.build, self.scratch, self.input_stamps = config.build, channel.folder, config.input_stamps
         self.outcome: Outcome | None = None
         self.planned_processes, self._is_idle = config.processes, False
         self._channel = channel
@@ -125,9 +127,9 @@ class StandaloneSession(Session):
         self._claim: Claim | None = None
         self._resources = contextlib.ExitStack()
         try:
-            self.attempt_id, self.revisions, self.first_version = ranks.run_on_main(
-                lambda: self._open(experiment, overwrite)
-            )
+            self.attempt_id, stored = ranks.run_on_main(lambda: self._open(experiment, overwrite))
+            record = RunRecord.model_validate_json(stored)
+            self.revisions, self.first_version, self.build = record.revisions, record.first_version, record.build
             self.scratch = self._resources.enter_context(scratch_folder())
         except BaseException as error:
             with keeping_first_error():
@@ -151,8 +153,8 @@ class StandaloneSession(Session):
     def _status(self) -> Status | None:
         return self._claim.status if self._claim else None
 
-    def _open(self, experiment: Experiment, overwrite: bool) -> tuple[str, Mapping[str, str], str]:
-        """Claims the run. Returns the attempt's id, the hub commits, and the version that began the run."""
+    def _open(self, experiment: Experiment, overwrite: bool) -> tuple[str, str]:
+        """Claims the run. Returns the attempt's id, and the run's record as JSON."""
         owner, stats, folder = Owner.this_process(), self.heartbeat.stats, RunFolder(experiment.output)
         admission = admit(experiment, owner, overwrite)
         if admission.finished:  # a Trainer still loads the last weights
@@ -163,4 +165,4 @@ class StandaloneSession(Session):
         self._resources.enter_context(restarting(folder, owner, overwrite))
         self._claim = Claim(experiment, owner, refresh_status=StatusUpdater(1, lambda: [stats]))
         record = self._claim.folder.write_record(admission.record, experiment.to_yaml())
-        return self._claim.attempt.id, record.revisions, record.first_version
+        return self._claim.attempt.id, record.model_dump_json()
