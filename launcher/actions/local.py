@@ -16,6 +16,7 @@ from train_entry.runs.folder import RunFolder
 from train_entry.runs.identity import input_files
 from train_entry.runs.outcome import Outcome
 from train_entry.runs.pinning import with_pinned_data
+from train_entry.runs.releases import with_stored_reading
 from train_entry.runs.restarts import cancel_restart, check_restart_flags, restarting
 from train_entry.supervision.exporter import Exporter
 from train_entry.supervision.supervisor import Supervisor
@@ -48,7 +49,8 @@ def run_here(
             return Outcome(ending="succeeded", exit_code=0)
         if from_step is not None:
             folder.kept_step(from_step)
-        _read_quietly(with_pinned_data(experiment, admission.record.revisions))
+        record = admission.record
+        _read_quietly(with_stored_reading(with_pinned_data(experiment, record.revisions), record.first_version))
         port = experiment.logging.prometheus_port
         supervisor = Supervisor(experiment, topology, owner, Exporter(experiment.name, port) if port else None)
         with restarting(folder, owner, overwrite, from_step):
@@ -57,6 +59,8 @@ def run_here(
 
 def check_local_inputs(experiment: Experiment) -> None:
     """Checks that the local inputs exist. With a `cluster.pod`, a missing one may lie on a volume."""
+    if (origin := experiment.train.init_from) and origin.on_hub:
+        raise InputError(f"train.init_from: there is no run at {origin}. For a hub model, use model.pretrained.")
     for named in experiment.inputs():
         if named.path.is_local and not (isinstance(named.path, ModelPath) and named.path.on_hub):
             try:

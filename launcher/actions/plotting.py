@@ -3,8 +3,10 @@
 import contextlib
 import importlib.util
 import io
+import itertools
 import math
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from train_entry.errors import InputError, missing_extra
@@ -13,6 +15,23 @@ from train_entry.storage import Location
 
 _FORMATS = ("png", "svg", "pdf")
 _NOT_CURVES = ("step", "split", "examples", "tokens", "seconds")
+_MOST_POINTS = 20_000
+
+
+class Curve:
+    """The points of one line. A very long one keeps the lowest and highest of each stretch, and so its spikes."""
+
+    def __init__(self) -> None:
+        self.points: list[tuple[int, float]] = []
+
+    def add(self, step: int, value: float) -> None:
+        if len(self.points) == _MOST_POINTS:
+            first, last = self.points[0][0], self.points[-1][0]
+            width = (last - first) // (_MOST_POINTS // 4) + 1
+            stretches = [list(each) for _, each in itertools.groupby(self.points, lambda point: point[0] // width)]
+            extremes = (choose(each, key=lambda point: point[1]) for each in stretches for choose in (min, max))
+            self.points = sorted({self.points[0], *extremes})
+        self.points.append((step, value))
 
 
 def check_can_plot(file: Location) -> None:
@@ -34,21 +53,24 @@ def figure_for(file: Location, inches: tuple[float, float]) -> Iterator[Any]:
     file.write(picture.getvalue())
 
 
-def plot(rows: list[MetricRow], file: Location) -> None:
+def plot(rows: Iterable[MetricRow], file: Location) -> None:
     """Writes a picture with a panel for each metric, with training and validation together where both have it."""
     check_can_plot(file)
-    if not rows:
+    panels: defaultdict[str, defaultdict[str, Curve]] = defaultdict(lambda: defaultdict(Curve))
+    for row in rows:
+        for name, value in row.items():
+            if name not in _NOT_CURVES and "/" not in name:
+                curves = panels[name]
+                if value is not None:
+                    curves[row["split"]].add(row["step"], value)
+    if not panels:
         raise InputError("The run has no metrics to plot yet.")
-    names = list(dict.fromkeys(name for row in rows for name in row if name not in _NOT_CURVES and "/" not in name))
-    height = math.ceil(len(names) / 3)
+    height = math.ceil(len(panels) / 3)
     with figure_for(file, (13, 3.2 * height)) as figure:
-        for position, name in enumerate(names, start=1):
+        for position, (name, curves) in enumerate(panels.items(), start=1):
             axes = figure.add_subplot(height, 3, position, xlabel="step")
             axes.set_title(name, parse_math=False)
             for split, style in (("train", "C0-"), ("val", "C1o-")):
-                points = [
-                    (row["step"], row[name]) for row in rows if row["split"] == split and row.get(name) is not None
-                ]
-                if points:
-                    axes.plot(*zip(*points, strict=True), style, label=split, linewidth=1, markersize=4)
+                if split in curves:
+                    axes.plot(*zip(*curves[split].points, strict=True), style, label=split, linewidth=1, markersize=4)
                     axes.legend()

@@ -5,19 +5,30 @@ import subprocess
 import sys
 from typing import Any
 
+from train_entry.config.document import dotted
 from train_entry.config.experiment import Experiment
+from train_entry.config.section import ModelPath
 from train_entry.console import log
-from train_entry.errors import InputError
+from train_entry.errors import InputError, PodtrainError
+from train_entry.runs.folder import RunFolder
+from train_entry.runs.identity import input_files, model_identity
+from train_entry.storage.hub import hub_commit
+from train_entry.supervision.exit_status import how_it_ended
 from train_entry.tasks.description import describe_splits
 from train_entry.tasks.registry import spec_of
 from train_entry.tasks.streaming import StreamingSpec
 
+_NOT_SHOWN = "Pieces and lengths are not shown, and the model is not checked: %s"
+
 
 def describe_data(experiment: Experiment) -> dict[str, dict[str, Any]]:
-    """Reads the data, and returns the counts, the lengths and the first examples of each split."""
+    """Reads the data, and returns the counts, the lengths and the first examples of each split.
+
+    It refuses what `run` would, as far as that shows without the model's weights.
+    """
     spec = spec_of(experiment)
     splits = describe_splits(spec)
-    if isinstance(spec, StreamingSpec) and spec.has_tokenizer:
+    if _can_reach_models(experiment) and isinstance(spec, StreamingSpec) and spec.has_tokenizer:
         for name, facts in _tokenized(experiment).items():
             sample = splits[name].pop("sample")
             for key in ("pieces", "target_pieces"):
@@ -28,18 +39,51 @@ def describe_data(experiment: Experiment) -> dict[str, dict[str, Any]]:
             for warning in facts.pop("warnings", ()):
                 log.warning("%s", warning)
             splits[name] |= facts | {"sample": sample}
+        if longest := splits["train"].get("longest"):
+            _check_fits_a_batch(experiment, min(longest, splits["train"]["max_length"]))
     return splits
 
 
+def _can_reach_models(experiment: Experiment) -> bool:
+    """Refuses a model that does not exist. Returns False, with a warning, for one that only the pods may reach."""
+    cluster = experiment.cluster_config
+    for named in experiment.inputs():
+        if isinstance(path := named.path, ModelPath):
+            key = dotted(named.key)
+            try:
+                if path.on_hub:
+                    hub_commit(path.url, None, key)
+                elif RunFolder(path).exists():
+                    model_identity(path, {}, key)
+                else:
+                    input_files(path, key)
+            except PodtrainError as error:
+                pods_have_more = cluster.pod if path.is_local and not path.on_hub else cluster.secrets
+                if isinstance(error, InputError) and not pods_have_more:
+                    raise
+                log.warning(_NOT_SHOWN, error)
+                return False
+    return True
+
+
+def _check_fits_a_batch(experiment: Experiment, longest: int) -> None:
+    import numpy as np  # which is slow to import
+
+    from train_entry.data.plan import BatchPlan
+
+    BatchPlan(experiment.train, experiment.seed, 1, np.array([longest]))
+
+
 def _tokenized(experiment: Experiment) -> dict[str, dict[str, Any]]:
-    """Returns what only the tokenizer can tell. One that cannot be loaded here may still be within the pods' reach."""
+    """Returns what only the tokenizer can tell, and nothing if that is out of reach."""
     command = [sys.executable, "-P", "-m", "train_entry.commands.preview", json.dumps(experiment.to_dict())]
     done = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False)
-    result: dict[str, Any] = (
-        {"error": "tokenizing failed."} if done.returncode else json.loads(done.stdout.splitlines()[-1])
-    )
-    if "bad_data" in result:
-        raise InputError(result["bad_data"])
-    if "error" in result:
-        log.warning("Pieces and lengths are not shown: %s", result["error"])
+    if done.returncode:
+        raise PodtrainError(f"The process that tokenizes the data {how_it_ended(done.returncode)}.")
+    result = json.loads(done.stdout.splitlines()[-1])
+    # A user's task may build another model than the stock one that was refused.
+    if mistake := result.get("bad_data") or (not experiment.has_own_task and result.get("bad_model")):
+        raise InputError(mistake)
+    if problem := result.get("error") or result.get("bad_model"):
+        log.warning(_NOT_SHOWN, problem)
     return dict(result.get("splits", {}))

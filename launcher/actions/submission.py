@@ -39,6 +39,7 @@ from train_entry.runs.attempts import Owner, Reset
 from train_entry.runs.folder import RunFolder
 from train_entry.runs.identity import input_files
 from train_entry.runs.inputs import check_inputs_are_apart
+from train_entry.runs.releases import with_stored_reading
 from train_entry.runs.restarts import cancel_restart, check_restart_flags, request_restart
 from train_entry.runs.status import JobReference, Status
 from train_entry.storage import Location
@@ -117,7 +118,7 @@ def submit_experiment(
         raise InputError(problem)
     check_process_count(experiment, cluster_config.world_size)
     check_inputs_are_apart(experiment)
-    _check_inputs(experiment, mounts)
+    _check_inputs(experiment, mounts, overwrite)
 
     reference = job_reference(experiment, cluster)
     job, writer = ClusterJob(cluster, reference), Owner.this_process(reference)
@@ -240,7 +241,7 @@ def _shared_folder(output: Location, job: JobReference) -> RunFolder | None:
     return folder if status and status.job == job else None
 
 
-def _check_inputs(experiment: Experiment, mounts: Mounts) -> None:
+def _check_inputs(experiment: Experiment, mounts: Mounts, overwrite: bool) -> None:
     """Reads local data, so that a bad row costs no time on the cluster. Mounted paths are the pods' to check."""
     local_only = mounts.local_only_inputs()
     for named in local_only:
@@ -248,7 +249,7 @@ def _check_inputs(experiment: Experiment, mounts: Mounts) -> None:
             input_files(named.path, dotted(named.key))
     is_local = all(named in local_only for named in experiment.inputs() if isinstance(named.path, DataPath))
     if is_local and not isinstance(experiment.model, Unchecked):
-        spec = spec_of(experiment)
+        spec = spec_of(experiment if overwrite else with_stored_reading(experiment))
         check_data(spec, spec.splits())
 
 

@@ -8,7 +8,7 @@ import typer
 
 from launcher.cli import cluster, compare, jobs, local, models, results, store, sweep
 from train_entry.console import discard_stdout, log, log_to_stderr
-from train_entry.errors import PodtrainError
+from train_entry.errors import PodtrainError, exit_on_sigterm
 from train_entry.gc_settings import collect_garbage_rarely
 from train_entry.pod_contract import VERSION
 
@@ -48,6 +48,7 @@ def main() -> None:
     collect_garbage_rarely()
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "true")  # the search for them reads every installed package
     log_to_stderr()
+    exit_on_sigterm()
     try:
         app(prog_name="podtrain")
     except PodtrainError as error:

@@ -174,13 +174,14 @@ def fork(
     # The other keys are the new run's, and must not change which run RUN is.
     for_parent = {key: value for key, value in changes.items() if key == "storage.endpoint_url"}
     parent = Locator(for_parent, context, namespace, on_cluster).run_folder(run)
-    experiment = forking.fork(parent, name, _step(step), changes, weights_only)
-    if not on_cluster:
-        train_here(experiment, procs)
+    with forking.starting_fork(parent, name, _step(step), changes, weights_only) as experiment:
+        if not on_cluster:
+            train_here(experiment, procs)
 
-    from launcher.actions.submission import submit_source
+        from launcher.actions.submission import submit_source
 
-    wait_if_asked(submit_source(experiment, context=context, namespace=namespace), wait, follow=False)
+        submitted = submit_source(experiment, context=context, namespace=namespace)
+    wait_if_asked(submitted, wait, follow=False)
 
 
 def _check_flags_of_cluster(on_cluster: bool, procs: int, wait: bool) -> None:

@@ -64,7 +64,7 @@ def metrics(
     from train_entry.runs.history import json_line
     from train_entry.storage import Location
 
-    rows = locator(assignments, context, namespace).run_folder(run).history()
+    rows = locator(assignments, context, namespace).run_folder(run).iter_history()
     if plot:
         plotting.plot(rows, Location.parse(plot))
     else:

@@ -21,6 +21,7 @@ from train_entry.runs.groups import position_of
 from train_entry.runs.history import Backlog, HistoryWriter, MetricRow
 from train_entry.runs.inputs import InputsInUse
 from train_entry.runs.restarts import carry_out_restart
+from train_entry.runs.retention import Retention
 from train_entry.storage import Location
 from train_entry.supervision.stats import Heartbeat
 
@@ -49,14 +50,13 @@ class RunWriter:
         self.stored_step = 0
         """The last step whose row is stored."""
         self._folder = folder
-        self._keep = keep
+        self._retention = Retention(folder, attempt_id, keep)
         self._inputs = inputs
         self._stats = heartbeat.stats
         self._queue = BackgroundQueue(heartbeat, lambda: folder.attempts.check_current(attempt_id), defers_takeover)
         self._snapshot = Snapshot()
         self._rows: list[MetricRow] = []
         self._rows_stored_at = time.monotonic()
-        self._models_of_checkpoints: list[StoredModel] | None = None
 
     def begin(self, backlog: Backlog, best_model: StoredModel | None) -> None:
         """Takes the folder back to where the attempt starts. What earlier attempts did after that no longer counts.
@@ -190,10 +190,7 @@ class RunWriter:
         self._folder.attempts.check_current(attempt)
         models.publish(attempt, model, self._best_model, files)
         self._best_model = model
-        if self._models_of_checkpoints is None:
-            manifests = self._folder.checkpoints.committed().values()
-            self._models_of_checkpoints = [manifest.model for manifest in manifests if manifest]
-        models.prune(attempt, [model, *self._models_of_checkpoints])
+        self._retention.after_best_model(model)
 
     def _store_checkpoint(self, step: int, content: memoryview, state: dict[str, Any], pieces: Pieces | None) -> None:
         check_is_finite(self._snapshot, step)
@@ -214,8 +211,7 @@ class RunWriter:
         self._stats.checkpoint_step, self._stats.checkpoint_time = step, time.time()
         self._stats.saved = position_of(step, state["progress"]["validation_due"])
         self._stats.checkpoint_seconds = time.monotonic() - started
-        self._models_of_checkpoints = checkpoints.prune(attempt, step, self._keep)
-        self._folder.models.prune(attempt, [self._best_model, *self._models_of_checkpoints])
+        self._retention.after_checkpoint(step, self._best_model)
 
     def _check_output_exists(self) -> None:
         if not (self._folder.root / "run.json").exists():

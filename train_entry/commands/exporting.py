@@ -19,6 +19,7 @@ from train_entry.runs.folder import RunFolder, RunRecord
 from train_entry.runs.identity import changed_keys, identify
 from train_entry.runs.model_card import CARD, ModelCard
 from train_entry.runs.pinning import with_pinned_data
+from train_entry.runs.releases import with_stored_reading
 from train_entry.storage import Location
 from train_entry.storage.scratch import scratch_folder
 from train_entry.tasks.registry import task_of
@@ -28,7 +29,7 @@ from train_entry.training.load import load
 def write_step(run: RunFolder, experiment: Experiment, step: int, folder: Path) -> None:
     """Builds the model as training did, gives it the weights of a checkpoint, and saves it as it would a best one."""
     record = RunRecord.required(run.root / "run.json")
-    experiment = with_pinned_data(experiment, record.revisions)
+    experiment = with_stored_reading(with_pinned_data(experiment, record.revisions), record.first_version)
     changed = changed_keys(record, identify(experiment, record.revisions))
     if inputs := [key for key in changed if isinstance(record.identity.get(key), dict)]:
         raise InputError(f"--step: a checkpoint needs the run's inputs as they were, and {listed(inputs)} has changed.")

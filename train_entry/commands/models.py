@@ -1,6 +1,8 @@
 """Finds the model that `evaluate`, `predict` or `download` means, and fetches its files. It imports no torch."""
 
 import json
+import os
+import signal
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -17,13 +19,16 @@ from train_entry.loading import build_experiment, load_experiment
 from train_entry.models.config import TransformerModel
 from train_entry.pod_contract import VERSION
 from train_entry.runs.folder import RunFolder
-from train_entry.runs.identity import data_identity, model_identity
+from train_entry.runs.identity import is_same_data, model_identity
 from train_entry.runs.model_card import CARD, ModelCard
 from train_entry.runs.pinning import pinned_path, with_pinned_data
+from train_entry.runs.releases import with_stored_reading
 from train_entry.storage import Location
 from train_entry.storage.cache import local_folder
 from train_entry.storage.hub import hub_commit
 from train_entry.storage.records import Value
+from train_entry.storage.scratch import scratch_folder
+from train_entry.supervision.exit_status import how_it_ended
 from train_entry.tasks.base import examples_of
 from train_entry.tasks.registry import spec_class, spec_of
 
@@ -78,9 +83,13 @@ def export_model(run: RunFolder, folder: Path, overrides: dict[str, Any], step: 
     }
     request |= {"step": None if step is None else run.kept_step(step, "--step"), "merge": merge}
     command = [sys.executable, "-P", "-m", "train_entry.commands.exporting", json.dumps(request)]
-    done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    # The process is killed if this one is stopped, so its temporary files lie in a folder that this one removes.
+    with scratch_folder() as temporary:
+        environment = os.environ | {"TMPDIR": str(temporary)}
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace", env=environment, check=False)
     if done.returncode < 0:
-        raise PodtrainError("The export was killed. It needs about 4 bytes of memory for each of the model's weights.")
+        advice = " It needs about 4 bytes for each of the model's weights." * (done.returncode == -signal.SIGKILL)
+        raise PodtrainError(f"The export {how_it_ended(done.returncode)}.{advice}")
     if done.returncode:
         last_line = done.stderr.strip().rpartition("\n")[2].removeprefix("error: ")
         raise (InputError if done.returncode == InputError.exit_code else PodtrainError)(last_line)
@@ -138,6 +147,7 @@ def _trained(request: ModelRequest, scratch: Path, labelled: bool) -> tuple[Expe
     # The run's own file has the paths of its latest start, and the card those of the start that found the best.
     values = run.experiment_values() if run.exists() else card.experiment
     experiment = with_pinned_data(stored_experiment(values, root, request.overrides), card.revisions)
+    experiment = with_stored_reading(experiment, card.first_version)
     if experiment.data.val_fraction and labelled and not request.data:
         _check_split_is_the_same(run, experiment.data.train)
     return experiment, card, folder
@@ -151,5 +161,5 @@ def _check_split_is_the_same(run: RunFolder, train: object) -> None:
     record = run.record()
     if record is None or not isinstance(train, DataPath):
         return
-    if record.identity.get("data.train") != data_identity(train, "data.train"):
+    if not is_same_data(record.identity.get("data.train"), train, "data.train"):
         raise InputError(f"{train} has changed since training, so its held-out share is lost. Name a file with --data.")

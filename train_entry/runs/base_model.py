@@ -7,7 +7,7 @@ from pydantic import Field
 from train_entry.config.section import ModelPath
 from train_entry.errors import InputError
 from train_entry.runs.folder import BASE_MODELS, RunFolder
-from train_entry.runs.identity import content_digest, input_files
+from train_entry.runs.identity import content_digest, has_content, input_files
 from train_entry.storage import Location
 from train_entry.storage.records import Record
 
@@ -40,9 +40,9 @@ class BaseRecord(Record):
         named = Location(self.name, next((place.endpoint for place in near if place.endpoint), None))
         places = dict.fromkeys([named, *(place for root in near for place in self._places_near(root))])
         for place in sorted(places, key=lambda place: not place.is_local):
-            if _digest_if_any(place) == self.content:
+            if has_content(_model_files(place), self.content):
                 return place
-        problem = "has changed since training" if _digest_if_any(named) else "is no longer there"
+        problem = "has changed since training" if _model_files(named) else "is no longer there"
         raise InputError(
             f"The adapter's base model, {self.name}, {problem}, and no copy of it lies with the adapter. Put it back, "
             "or fetch the adapter with `podtrain download`, which brings its run's copy along."
@@ -60,7 +60,7 @@ class BaseRecord(Record):
         missing = [file for file in files if _size_if_any(target / file.name) != file.size()]
         for file in missing:
             (target / file.name).copy_from(file)
-        if not files or (missing and _digest_if_any(target) != self.content):
+        if not files or (missing and not has_content(_model_files(target), self.content)):
             for file in missing:
                 (target / file.name).remove()
             raise InputError(f"The base model {source} changed before it was copied to {target}. Put it back.")
@@ -68,6 +68,7 @@ class BaseRecord(Record):
     def _places_near(self, root: Location) -> Iterator[Location]:
         for folder in (root, root.parent) if root.name == "model" else (root,):
             yield from (self.copy_in(folder), self._upload_in(folder))
+            yield from (folder / BASE_MODELS).folders()  # a later release may have named the copy by another digest
         yield root
 
     def _upload_in(self, root: Location) -> Location:

@@ -73,7 +73,7 @@ class BestModelStore:
     def publish(self, attempt_id: str, model: StoredModel, previous: StoredModel, files: Mapping[str, Path]) -> None:
         """Makes `model` the current one, where `model/` holds `previous`."""
         model.write(self._record_file(attempt_id))
-        for name in _weights_last(model.files):
+        for name in weights_last(model.files):
             if previous.files.get(name) != model.files[name] or not (self.copy / name).exists():
                 (self.copy / name).copy_from(Location(str(files[name])))
         for name in previous.files.keys() - model.files.keys():  # one file of weights would hide several
@@ -93,14 +93,14 @@ class BestModelStore:
     def remove_copy(self, attempt_ids: Iterable[str]) -> None:
         """Removes the scores, and the files in `model/` that any of these attempts put there."""
         models = filter(None, (StoredModel.read(self._record_file(attempt_id)) for attempt_id in attempt_ids))
-        for name in reversed(_weights_last({name for model in models for name in model.files})):
+        for name in reversed(weights_last({name for model in models for name in model.files})):
             (self.copy / name).remove()
             (self.copy / name).parent.remove_if_empty()
         (self.root / "best_metrics.csv").remove()
 
     def repair(self, model: StoredModel) -> None:
         """Mends each file in `best/` and `model/` from its twin."""
-        for name in _weights_last(model.files):
+        for name in weights_last(model.files):
             file = model.files[name]
             twins = [self.blobs / file.name, self.copy / name]
             damaged = [twin for twin in twins if not file.matches(twin)]
@@ -128,7 +128,7 @@ class BestModelStore:
             if target.is_local:
                 target.path.mkdir(parents=True, exist_ok=True)
             with scratch_folder(target.path if target.is_local else None) as staging:
-                for name in _weights_last(self._stage(Location(str(staging)), model).files):
+                for name in weights_last(self._stage(Location(str(staging)), model).files):
                     if target.is_local:
                         (target / name).parent.path.mkdir(parents=True, exist_ok=True)
                         (staging / name).replace((target / name).path)
@@ -190,7 +190,7 @@ class BestModelStore:
             (self.root / "best_metrics.csv").write(table.getvalue())
 
 
-def _weights_last(names: Iterable[str]) -> list[str]:
+def weights_last(names: Iterable[str]) -> list[str]:
     """Returns the names sorted with the weights last, so that a folder with weights in it is loadable."""
     last = ("model.safetensors", "model.safetensors.index.json", "adapter_model.safetensors")
     return sorted(names, key=lambda name: (name in last, name))

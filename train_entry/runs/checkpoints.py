@@ -137,7 +137,7 @@ class Checkpoints:
 
     def newest(self) -> Manifest | None:
         """Returns the manifest of the newest committed checkpoint. No tensors are checked."""
-        return next(iter(_newest_first(self.committed())), None)
+        return next(iter(newest_first(self.committed())), None)
 
     def newest_step(self) -> int:
         """Returns the step of the newest committed checkpoint, or 0 if there is none."""
@@ -154,7 +154,7 @@ class Checkpoints:
         """
         committed = {at: manifest for at, manifest in self.committed().items() if step in (None, at)}
         damaged = [at for at, manifest in committed.items() if manifest is None]
-        for manifest in _newest_first(committed):
+        for manifest in newest_first(committed):
             has_tensors = (
                 read(manifest) if read else all(map(StoredFile.matches, manifest.files, self.tensor_files(manifest)))
             )
@@ -196,18 +196,6 @@ class Checkpoints:
         manifest.write(self.at(manifest.step) / f"{manifest.attempt}.manifest.json")
         self.attempts.check_current(manifest.attempt)
         manifest.write(self.at(manifest.step) / "manifest.json")
-
-    def prune(self, attempt_id: str, step: int, keep: int) -> list[StoredModel]:
-        """Keeps the checkpoint of `step` and those just before it. Returns the models that they name."""
-        steps, committed = self.steps(), self.committed()
-        # After the listing, so that a pod that froze and woke up cannot act on what a newer attempt wrote.
-        self.attempts.check_current(attempt_id)
-        kept = [manifest for manifest in _newest_first(committed) if manifest.step <= step][:keep]
-        wanted = {manifest.step: manifest.attempt for manifest in kept}
-        for at in steps:
-            # Other ranks may be storing their pieces of a later step already.
-            self.remove(at, up_to=attempt_number(attempt_id) - (at > step), sparing=wanted.get(at))
-        return [manifest.model for manifest in kept]
 
     def files(self, step: int) -> list[Location]:
         """Returns the files of the checkpoint of `step`, with the manifest first."""
@@ -274,6 +262,7 @@ def written_by_later_release(checkpoint: Location) -> NewerFormat:
     return NewerFormat(f"The checkpoint {checkpoint} was written by a later podtrain than {VERSION}. Upgrade this one.")
 
 
-def _newest_first(committed: dict[int, Manifest | None]) -> list[Manifest]:
+def newest_first(committed: dict[int, Manifest | None]) -> list[Manifest]:
+    """Returns the manifests that are not damaged, by their attempts and then by their steps."""
     manifests = [manifest for manifest in committed.values() if manifest]
     return sorted(manifests, key=lambda manifest: (attempt_number(manifest.attempt), manifest.step), reverse=True)

@@ -4,6 +4,7 @@ import contextlib
 import re
 import secrets
 import time
+from collections.abc import Iterator
 from typing import Any, Literal, Self
 
 from pydantic import Field
@@ -16,7 +17,7 @@ from train_entry.runs.best_model import BLOB, BestModelStore
 from train_entry.runs.build_settings import FORMAT_1_SETTINGS, BuildSettings
 from train_entry.runs.checkpoints import Checkpoints
 from train_entry.runs.groups import Groups
-from train_entry.runs.history import PIECE, MetricRow, read_history
+from train_entry.runs.history import PIECE, MetricRow, read_history, rows_up_to
 from train_entry.runs.outcome import Outcome
 from train_entry.runs.status import JobReference, Status
 from train_entry.storage import Location
@@ -86,7 +87,7 @@ class RunFolder:
         self.tensorboard = root / "tensorboard"
         self.packages = root / "pip"
         self.fork_mark = root / "unfinished-fork"
-        """An empty file that marks a fork which has trained nothing yet, and which `fork` may therefore make again."""
+        """A file with the step of a fork that has trained nothing yet, and that `fork` may therefore make again."""
 
     @staticmethod
     def writes(relative_path: str) -> bool:
@@ -163,9 +164,13 @@ class RunFolder:
 
     def history(self) -> list[MetricRow]:
         """Returns the metric rows of every step and validation, in the order of their steps."""
+        return list(self.iter_history())
+
+    def iter_history(self) -> Iterator[MetricRow]:
+        """Yields the rows of `history`, in memory that does not grow with the run."""
         reset = self.attempts.read_reset()
         rows = read_history(self.metrics, reset.floor)
-        return rows if reset.rewinding_to is None else [row for row in rows if row["step"] <= reset.rewinding_to]
+        return rows if reset.rewinding_to is None else rows_up_to(reset.rewinding_to, rows)
 
     def status(self) -> Status | None:
         """Returns the run's status from the newest attempt's records, of which `status.json` is only a copy."""

@@ -1,11 +1,15 @@
 """Stores the metrics of every step and validation as JSON Lines, in many files since object stores cannot append."""
 
+import io
+import itertools
 import json
 import math
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
+
+from pydantic_core import from_json
 
 from train_entry.console import log
 from train_entry.runs.attempts import ATTEMPT_ID, attempt_number
@@ -18,11 +22,13 @@ ROWS_PER_PIECE = 2000
 PIECE = re.compile(rf"(?P<attempt>{ATTEMPT_ID})-after-(?P<after>\d+)-(?P<index>\d+)\.jsonl")
 """The name of one file of the history: its attempt, the step that the attempt resumed after, and its index."""
 
+_STRICT_JSON = json.JSONEncoder(allow_nan=False, default=str)
+
 
 def json_line(row: MetricRow) -> str:
     """Returns the row as one line of JSON. NaN and infinity, which JSON lacks, become null."""
     try:
-        return json.dumps(row, allow_nan=False, default=str) + "\n"
+        return _STRICT_JSON.encode(row) + "\n"
     except ValueError:
         return json.dumps(json.loads(json.dumps(row, default=str), parse_constant=lambda _: None)) + "\n"
 
@@ -62,7 +68,7 @@ class AttemptHistory:
 
     parent: int
     after: int
-    rows: Sequence[MetricRow]
+    rows: Iterable[MetricRow]
 
 
 class HistoryWriter:
@@ -81,15 +87,21 @@ class HistoryWriter:
         if self._after_step and parent != self._number - 1:
             Lineage(parent=parent).write(self._lineage_file)
 
-    def store(self, rows: list[MetricRow]) -> None:
-        self._lines += map(json_line, rows)
+    def store(self, rows: Iterable[MetricRow]) -> None:
+        """Adds the rows. Even none leave a piece, whose name says after which step this attempt goes on."""
+        for row in rows:
+            if len(self._lines) == ROWS_PER_PIECE:
+                self._write_piece()
+                self._index, self._lines = self._index + 1, []
+            self._lines.append(json_line(row))
+        self._write_piece()
+
+    def _write_piece(self) -> None:
         self._prefix.suffixed(f"-{self._index:06d}.jsonl").write("".join(self._lines))
-        if len(self._lines) >= ROWS_PER_PIECE:
-            self._index, self._lines = self._index + 1, []
 
 
-def read_history(folder: Location, floor: int) -> list[MetricRow]:
-    """Returns one row for each step and validation, from the attempts with numbers above `floor`."""
+def read_history(folder: Location, floor: int) -> Iterator[MetricRow]:
+    """Yields one row for each step and validation, from the attempts above `floor`. It holds one piece at a time."""
     pieces: dict[int, list[re.Match[str]]] = {}
     for name in folder.names():
         if (piece := PIECE.fullmatch(name)) and attempt_number(name) > floor:
@@ -98,22 +110,30 @@ def read_history(folder: Location, floor: int) -> list[MetricRow]:
     def read(number: int) -> AttemptHistory:
         first = pieces[number][0]
         lineage = Lineage.read(_lineage_file(folder, first["attempt"]))
-        rows = [row for piece in pieces[number] for row in _read_piece(folder / piece[0])]
+        rows = (row for piece in pieces[number] for row in _read_piece(folder / piece[0]))
         return AttemptHistory(lineage.parent if lineage else number - 1, int(first["after"]), rows)
 
     return kept_rows(pieces.keys(), read)
 
 
-def kept_rows(attempts: Iterable[int], read: Callable[[int], AttemptHistory]) -> list[MetricRow]:
-    """Returns the newest attempt's rows, after those of its parent up to the step where it went on, and so on back."""
-    rows: dict[tuple[int, str], MetricRow] = {}
+def kept_rows(attempts: Iterable[int], read: Callable[[int], AttemptHistory]) -> Iterator[MetricRow]:
+    """Yields the newest attempt's rows, after those of its parent up to the step where it went on, and so on back."""
+    lineage: list[Iterator[MetricRow]] = []
     parent = last_step = math.inf
     for number in sorted(attempts, reverse=True):
         if number <= parent and last_step > 0:
             history = read(number)
-            rows = {(row["step"], row["split"]): row for row in history.rows if row["step"] <= last_step} | rows
+            lineage.append(rows_up_to(last_step, history.rows))
             parent, last_step = history.parent, min(last_step, history.after)
-    return [rows[key] for key in sorted(rows)]
+    # Two attempts may both have rows of the step at which one took over, and the later one's count.
+    for _, rows in itertools.groupby(itertools.chain(*reversed(lineage)), lambda row: row["step"]):
+        by_split = {row["split"]: row for row in rows}
+        yield from (by_split[split] for split in sorted(by_split))
+
+
+def rows_up_to(step: float, rows: Iterable[MetricRow]) -> Iterator[MetricRow]:
+    """Yields the rows up to `step`, and reads no further. They must be in the order of their steps."""
+    return itertools.takewhile(lambda row: row["step"] <= step, rows)
 
 
 def _lineage_file(folder: Location, attempt_id: str) -> Location:
@@ -123,17 +143,15 @@ def _lineage_file(folder: Location, attempt_id: str) -> Location:
 def cut_history(folder: Location, step: int) -> None:
     """Removes the rows after `step`."""
     for name in filter(PIECE.fullmatch, folder.names()):
-        rows = _read_piece(folder / name)
+        rows = list(_read_piece(folder / name))
         if any(row["step"] > step for row in rows):
             (folder / name).write("".join(json_line(row) for row in rows if row["step"] <= step))
 
 
-def _read_piece(piece: Location) -> list[MetricRow]:
-    rows = []
-    for number, line in enumerate((piece.read_if_present() or b"").splitlines(), start=1):
+def _read_piece(piece: Location) -> Iterator[MetricRow]:
+    for number, line in enumerate(io.BytesIO(piece.read_if_present() or b""), start=1):
         try:
-            row = json.loads(line)
-            rows.append({"step": int(row["step"]), "split": str(row["split"])} | row)
+            row = from_json(line)
+            yield {"step": int(row["step"]), "split": str(row["split"])} | row
         except (ValueError, KeyError, TypeError):
             log.warning("%s:%d is damaged, and is left out.", piece, number)
-    return rows

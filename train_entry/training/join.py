@@ -37,6 +37,11 @@ def join(replica: Replica, ranks: Ranks, session: Session) -> TrainingLoop:
     state = take_from_peers(replica, ranks) or _resume(replica, ranks, session)
 
     progress = state.progress
+    if progress.step > replica.total_steps and RunFolder(experiment.output).fork_mark.exists():
+        raise InputError(
+            f"This fork would end at step {replica.total_steps}, and begins at {progress.step}. "
+            "Make it longer, or lower --step."
+        )
     _fit_micro_batches(progress, experiment, ranks)
     progress.platform = (progress.platform or platforms[0]) if platforms else None
     if progress.platform:

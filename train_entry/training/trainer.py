@@ -17,6 +17,7 @@ from train_entry.runs.admission import check_process_count
 from train_entry.runs.inputs import input_stamps
 from train_entry.runs.outcome import Outcome
 from train_entry.runs.pinning import with_pinned_data
+from train_entry.runs.releases import with_stored_reading
 from train_entry.storage import retry_policy
 from train_entry.tasks.base import Task, encode_for_prediction, encode_split
 from train_entry.tasks.registry import task_of
@@ -141,8 +142,13 @@ class Trainer:
             experiment = experiment.to_dict()
         if not isinstance(experiment, Experiment):
             experiment = build_experiment(*read_document(experiment), task)
-        revisions = session.revisions if session else {} if overwrite else None
-        self.experiment = experiment = with_pinned_data(experiment, revisions)
+        if session:
+            experiment = with_stored_reading(with_pinned_data(experiment, session.revisions), session.first_version)
+        elif overwrite:  # a new run takes nothing from the one that it replaces
+            experiment = with_pinned_data(experiment, {})
+        else:
+            experiment = with_stored_reading(with_pinned_data(experiment))
+        self.experiment = experiment
         self.task = task.bound_to(experiment) if task else task_of(experiment)
         self._callbacks = list(callbacks)
         stamps = {} if session else input_stamps(experiment)

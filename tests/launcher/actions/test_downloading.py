@@ -1,0 +1,71 @@
+"""A download's folder holds one model, whatever it held before."""
+
+import shutil
+import signal
+import subprocess
+from pathlib import Path
+
+import psutil
+import pytest
+import transformers
+
+from tests.support.lora import downloaded, with_lora
+from tests.support.processes import PODTRAIN, eventually
+from tests.support.training import fit
+from tests.support.troubled_task import Line, line_experiment
+from train_entry import InputError, Trainer
+
+ONE_STEP = {"train": {"max_steps": 1}, "schedule": {}}
+
+
+def files_in(folder):
+    return {str(path.relative_to(folder)): path.is_dir() or path.read_bytes() for path in folder.rglob("*")}
+
+
+def test_nothing_of_an_earlier_model_stays_and_the_users_files_do(make, tmp_path):
+    values = make() | ONE_STEP
+    chatty = shutil.copytree(values["model"]["pretrained"], tmp_path / "chatty")
+    (chatty / "chat_template.jinja").write_text("{{ messages }}")
+    fit(with_lora(values, pretrained=str(chatty)), {"output": tmp_path / "adapter"})
+    fit(values)
+    folder = downloaded(tmp_path / "adapter", tmp_path / "folder")
+    assert transformers.AutoTokenizer.from_pretrained(folder).chat_template and (folder / "base_model").exists()
+    (folder / "README.md").write_bytes(b"mine")
+
+    downloaded(values["output"], folder)
+    assert files_in(folder) == files_in(Path(values["output"], "model")) | {"README.md": b"mine"}
+    assert transformers.AutoTokenizer.from_pretrained(folder).chat_template is None
+
+    (tmp_path / "other").mkdir()
+    shutil.copy(chatty / "chat_template.jinja", tmp_path / "other")
+    with pytest.raises(InputError, match=r"already holds chat_template\.jinja"):
+        downloaded(values["output"], tmp_path / "other")
+
+
+class LineWithNotes(Line):
+    def save(self, model, folder):
+        super().save(model, folder)
+        (folder / "scale.txt").write_text("2")
+
+
+def test_the_files_of_an_earlier_model_of_ones_own_task_go_too(tmp_path):
+    values = line_experiment(tmp_path)
+    fit(values)
+    fit(values, {"task": f"{__name__}:LineWithNotes", "output": tmp_path / "notes"})
+    assert (downloaded(tmp_path / "notes", tmp_path / "folder") / "scale.txt").exists()
+    assert files_in(downloaded(values["output"], tmp_path / "folder")) == files_in(tmp_path / "run/model")
+
+
+def test_sigterm_to_a_merge_leaves_no_process_and_no_folder(make, tmp_path, monkeypatch):
+    Trainer(values := with_lora(make()) | ONE_STEP).fit()
+    (temporary := tmp_path / "tmp").mkdir()
+    monkeypatch.setenv("TMPDIR", str(temporary))
+    with subprocess.Popen([*PODTRAIN, "download", values["output"], tmp_path / "merged", "--merge"]) as process:
+        (export,) = eventually(psutil.Process(process.pid).children)
+        eventually(lambda: "train_entry.commands.exporting" in export.cmdline())
+        process.send_signal(signal.SIGTERM)
+    is_left_running = export.is_running()
+    if is_left_running:
+        export.kill()
+    assert process.returncode == 143 and not is_left_running
+    assert not (tmp_path / "merged").exists() and not list(temporary.iterdir())
