@@ -14,6 +14,8 @@ OWNER_VARIABLE = "PODTRAIN_OWNER"
 """The environment variable that names who submitted the job."""
 LIMITS_VARIABLE = "PODTRAIN_POD_LIMITS"
 """The environment variable that holds the pod's limits on time and disk, as JSON, if it has any."""
+OUTPUT_PROBLEM_VARIABLE = "PODTRAIN_OUTPUT_PROBLEM"
+"""The environment variable that says why the output would end with the pod, which the pod itself cannot see."""
 VERSION_VARIABLE = "PODTRAIN_VERSION"
 """The environment variable that holds the version of the podtrain that rendered the manifest."""
 

@@ -76,6 +76,11 @@ class Mounts:
             "Use a URL such as s3://bucket/run, or a folder on a persistent volume that cluster.pod mounts."
         )
 
+    def would_lose_output(self) -> bool:
+        """Returns whether the output lies on a volume of the pod, such as /tmp, that does not keep it."""
+        mount = self._mount_of(self._experiment.output)
+        return mount is not None and not mount.keeps_files
+
     def _mount_of(self, path: Location) -> Mount | None:
         above = [mount for mount in self._mounts if PurePosixPath(path.url).is_relative_to(mount.path)]
         return max(above, key=lambda mount: len(mount.path.parts), default=None)

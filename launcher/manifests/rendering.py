@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 from launcher.manifests import names
 from launcher.manifests.kinds import KINDS
 from launcher.manifests.mounts import Mounts
-from launcher.manifests.pod import DEFAULT_IMAGE, pod_template, run_annotations, training_container
+from launcher.manifests.pod import DEFAULT_IMAGE, pod_template, run_annotations, training_container, variable
 from launcher.manifests.pod_experiment import values_for_pods
 from launcher.manifests.queues import KUEUE_LABEL, KUEUE_PRIORITY_LABEL, kueue_queue
 from launcher.manifests.resources import NETWORK_POLICY, Manifest
@@ -19,6 +19,7 @@ from train_entry.config.reading import ExperimentSource, read_document
 from train_entry.console import log
 from train_entry.errors import InputError, listed
 from train_entry.loading import build_experiment
+from train_entry.pod_contract import OUTPUT_PROBLEM_VARIABLE
 from train_entry.storage import Location
 
 
@@ -83,6 +84,11 @@ def build_manifests(experiment: Experiment, namespace: str | None, owner: str | 
         "annotations": {key: value for key, value in annotations.items() if value} | run_annotations(experiment, owner),
     }
     manifests = KINDS[kind].build(experiment, metadata)
+    mounts, template = Mounts(experiment), KINDS[kind].find_pod_template(manifests)
+    if template and mounts.would_lose_output():  # `render` only warns, and the job would succeed and leave nothing
+        training_container(template).setdefault("env", []).append(
+            variable(OUTPUT_PROBLEM_VARIABLE, mounts.output_problem())
+        )
     if queue := kueue_queue(experiment.cluster_config):
         job = KINDS[kind].job_in(manifests)
         # Suspended from the start, so that it cannot jump the queue where Kueue does not manage its kind.

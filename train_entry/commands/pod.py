@@ -48,6 +48,8 @@ def _supervise() -> tuple[int, str | None]:
     """Runs the supervisor to its end, and returns the exit code and the reason."""
     if contract.EXPERIMENT_VARIABLE not in os.environ:
         raise InputError(f"{contract.EXPERIMENT_VARIABLE} is not set. To train on this machine, use `podtrain run`.")
+    if problem := os.environ.get(contract.OUTPUT_PROBLEM_VARIABLE):
+        raise InputError(problem)
     born, limits = pod_start(), PodLimits.from_environment()
     retry_policy.ride_out_outages()
     outline = _read_experiment(imports=False)
