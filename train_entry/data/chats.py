@@ -17,13 +17,17 @@ _ROLES = {
     "user": "user",
     "assistant": "assistant",
     "tool": "tool",
+    "developer": "system",
+    "ipython": "tool",
+    "function": "tool",
+    "model": "assistant",
     "human": "user",
     "gpt": "assistant",
     "function_call": "assistant",
     "observation": "tool",
 }
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
-_TRAINING_FLAGS = ("train", "training", "weight", "masked")
+_TRAINING_FLAGS = ("train", "training", "weight", "masked", "loss", "loss_scale", "loss_mask", "step_loss_mask")
 _TEXT_PARTS = ("text", "input_text", "output_text")
 
 
@@ -59,10 +63,14 @@ class Chat:
 
     @property
     def answer_index(self) -> int | None:
-        """The index of the turn that generation stands in for. It is None if the chat still waits for its answer."""
+        """The index of the turn that generation stands in for: the last that is trained, or else the assistant's last.
+
+        It is None if the chat still waits for its answer.
+        """
         if not self.row.is_labelled and self.turns[-1].role != "assistant":
             return None
-        return max((index for index, turn in enumerate(self.turns) if turn.role == "assistant"), default=None)
+        answers = [(turn.is_trained, index) for index, turn in enumerate(self.turns) if turn.role == "assistant"]
+        return max(answers)[1] if answers else None
 
 
 def is_absent(value: Any) -> bool:
@@ -94,7 +102,11 @@ def read_turns(row: Row, column: str, value: Any) -> list[Turn]:
     messages = parsed(row, column, value) if not is_absent(value) else []
     if not isinstance(messages, list) or not messages:
         raise row.error(f"{column} must be a list of messages, each with a role and content, not {quoted(value)}.")
-    return [_turn(row, f"turn {number} of {column}", each) for number, each in enumerate(messages, start=1)]
+    turns = [_turn(row, f"turn {number} of {column}", each) for number, each in enumerate(messages, start=1)]
+    # Most templates take one system prompt.
+    if len(turns) > 1 and turns[0].role == turns[1].role == "system" and "developer" in map(_role_name, messages[:2]):
+        turns[:2] = [Turn.of("system", "\n\n".join(turn.message["content"] for turn in turns[:2]))]
+    return turns
 
 
 def read_tools(row: Row, value: Any) -> list[dict[str, Any]] | None:
@@ -106,6 +118,10 @@ def read_tools(row: Row, value: Any) -> list[dict[str, Any]] | None:
     if not all(isinstance(tool, dict) for tool in tools):
         raise row.error(f"tools must be a list of objects, not {quoted(value)}.")
     return [_tool(row, tool) for tool in tools]
+
+
+def _role_name(message: dict[str, Any]) -> str:
+    return str(message.get("role") or message.get("from")).strip().lower()
 
 
 def _literal(text: str) -> Any:
@@ -136,7 +152,7 @@ def _turn(row: Row, place: str, given: Any) -> Turn:
     content = fields.pop("content" if "content" in fields else "value", None)
     if written_role is None:
         raise row.error(f'{place} has no role. Give it "role" and "content", or "from" and "value".')
-    name = str(written_role).strip().lower()
+    name = _role_name(given)
     if name not in _ROLES:
         raise row.error(f"{place} has the unknown role {quoted(written_role)}. {suggestion(name, _ROLES)}")
     role = _ROLES[name]

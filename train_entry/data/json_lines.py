@@ -23,6 +23,19 @@ def read_json_array(file: str, pieces: Iterator[str], wanted: Sequence[str]) -> 
     return _rows(file, _array_objects(file, pieces), wanted)
 
 
+def read_message_lists(file: str, pieces: Iterator[str], wanted: Sequence[str]) -> Iterator[Row]:
+    """Yields a row with the cell `messages` for each array, where arrays follow each other or lie in an outer one."""
+    return _rows(file, ((line, {"messages": value}) for line, value in _arrays(_Scanner(file, pieces))), wanted)
+
+
+def first_item(file: str, pieces: Iterator[str]) -> Any:
+    """Returns the first value in an array, or in nested arrays, that is no array itself, or None."""
+    scanner = _Scanner(file, pieces)
+    while scanner.skip("["):
+        pass
+    return None if scanner.peek() in ("]", "") else scanner.value()
+
+
 def _rows(file: str, objects: Iterator[tuple[int, Any]], wanted: Sequence[str]) -> Iterator[Row]:
     keys: list[str] | None = None
     names: dict[str, str] = {}
@@ -123,14 +136,31 @@ class _Scanner:
 def _array_objects(file: str, pieces: Iterator[str]) -> Iterator[tuple[int, Any]]:
     scanner = _Scanner(file, pieces)
     while scanner.peek():  # files that were joined end to end hold several arrays
-        if not scanner.skip("["):
-            raise scanner.error("text outside the array")
-        while not scanner.skip("]"):
+        yield from _items(scanner)
+
+
+def _items(scanner: _Scanner) -> Iterator[tuple[int, Any]]:
+    """Yields the values of the array that comes next, each with the line where it starts."""
+    if not scanner.skip("["):
+        raise scanner.error("text outside the array")
+    while not scanner.skip("]"):
+        yield scanner.line, scanner.value()
+        while scanner.skip_to_next_object():
             yield scanner.line, scanner.value()
-            while scanner.skip_to_next_object():
-                yield scanner.line, scanner.value()
-            if not scanner.skip(",") and scanner.peek() != "]":
-                raise scanner.error("expected a comma or ]" if scanner.peek() else "the array is not closed")
+        if not scanner.skip(",") and scanner.peek() != "]":
+            raise scanner.error("expected a comma or ]" if scanner.peek() else "the array is not closed")
+
+
+def _arrays(scanner: _Scanner) -> Iterator[tuple[int, Any]]:
+    while scanner.peek():
+        line, messages = scanner.line, []
+        for item_line, item in _items(scanner):
+            if isinstance(item, list):
+                yield item_line, item
+            else:
+                messages.append(item)
+        if messages:
+            yield line, messages
 
 
 def _check_surrogates(text: str, value: Any) -> None:

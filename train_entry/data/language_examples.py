@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from train_entry.data.chats import Chat, Turn, is_absent, parsed, read_tools, read_turns, without_nulls
@@ -12,11 +12,13 @@ from train_entry.data.delimited import LOOK_AHEAD_LINES, possible_headers
 from train_entry.data.documents import is_named_a_table
 from train_entry.data.files import data_files
 from train_entry.data.formats import Format, detect_format
+from train_entry.data.json_lines import first_item, read_message_lists
+from train_entry.data.language_feedback import FeedbackFinder, pairs_refusal
 from train_entry.data.language_shapes import USUAL_COLUMNS, LanguageData, Shape, shape_of
-from train_entry.data.reading import warn
+from train_entry.data.reading import doubt, unreported, warn
 from train_entry.data.rows import Request, Row, Tally, folded
 from train_entry.data.tables import layout_keys, read_rows, with_split
-from train_entry.data.text import first_lines, read_lines
+from train_entry.data.text import first_lines, read_lines, read_text
 from train_entry.data.workbooks import possible_headings
 from train_entry.errors import quoted
 from train_entry.storage import Location
@@ -39,6 +41,15 @@ class Completion:
     row: Row
     prompt: str
     completion: str | None
+    system: str | None = None
+    tools: list[dict[str, Any]] | None = None
+    template_params: dict[str, Any] = field(default_factory=dict)
+
+    def as_chat(self) -> Chat:
+        """Returns the example as a user's turn and its answer."""
+        texts = {"system": self.system, "user": self.prompt, "assistant": self.completion}
+        turns = [Turn.of(role, text) for role, text in texts.items() if text is not None]
+        return Chat(self.row, turns, self.tools, self.template_params)
 
 
 Example = Document | Completion | Chat
@@ -55,6 +66,9 @@ def read_examples(path: Location, config: LanguageData, labelled: bool) -> Itera
         request = _request(file, kind, config, labelled, split_column)
         if request is None:
             yield from _of_lines(file, config, labelled)
+        elif kind == "json array" and _has_bare_messages(file, config):
+            rows = read_message_lists(str(file), read_text(file, config.encoding), request.columns)
+            yield from _of_rows(rows, config, labelled, split_column, fills_nulls=False)
         else:
             rows = read_rows(file, kind, request)
             yield from _of_rows(rows, config, labelled, split_column, fills_nulls=kind in ("parquet", "arrow"))
@@ -91,6 +105,13 @@ def _request(
     return request if is_surely_a_table or labelled else None
 
 
+def _has_bare_messages(file: Location, config: LanguageData) -> bool:
+    """Tells whether a file's arrays hold messages, and not the rows of a table."""
+    first = first_item(str(file), unreported(read_text(file, config.encoding, quiet=True)))
+    keys = set(first) if isinstance(first, dict) else set()
+    return ({"role", "content"} <= keys or {"from", "value"} <= keys) and not keys & set(config.named_columns)
+
+
 def _of_lines(file: Location, config: LanguageData, labelled: bool) -> Iterator[Example]:
     name, names, blank = str(file), {"text": "text"}, 0
     for number, line in enumerate(read_lines(file, config.encoding), start=1):
@@ -108,6 +129,7 @@ def _of_rows(
     rows: Iterator[Row], config: LanguageData, labelled: bool, split_column: str | None, fills_nulls: bool
 ) -> Iterator[Example]:
     empty, file = Tally(), ""
+    doubts = _Doubts(config)
     groups = itertools.groupby(rows, lambda row: list(row.cells))
     for columns, alike in groups:
         first = next(alike)
@@ -128,11 +150,46 @@ def _of_rows(
             answer = _answer(example)
             if row.split == "test":
                 row.is_labelled = answer is not None
+            doubts.check(example, shape)
             if row.is_labelled and answer == "":
                 empty.add(row.line)
             yield example
     if empty:
         warn(f"{file}:{empty.first_line}: {empty.count} rows have an empty answer, and teach the model to say nothing.")
+
+
+class _Doubts:
+    """Refuses the rows of a file that can be read, and most likely do not mean what they are read as."""
+
+    def __init__(self, config: LanguageData) -> None:
+        self._has_named_columns = bool(config.named_columns)
+        self._feedback = FeedbackFinder()
+        self._first_rows: dict[str, Row] = {}
+        self._reported: set[str] = set()
+
+    def check(self, example: Example, shape: Shape) -> None:
+        row = example.row
+        if shape.kind == "alpaca" or (shape.kind == "pair" and folded(shape.column) == "input"):
+            self._first_rows.setdefault(shape.kind, row)
+        if len(self._first_rows) > 1:
+            self._report(
+                self._first_rows["pair"],
+                f"the row has no instruction, and the one on line {self._first_rows['alpaca'].line} has, so they "
+                'would be written in different ways. Give it one, which may be "", or remove the row.',
+            )
+        if not row.is_labelled:
+            return
+        lacks_answer = isinstance(example, Document) or (isinstance(example, Chat) and example.turns[-1].role == "user")
+        if lacks_answer and not self._has_named_columns:
+            self._report(row, pairs_refusal(list(row.cells)))
+        if not isinstance(example, Document):
+            prompt = example.messages[: example.answer_index] if isinstance(example, Chat) else example.prompt
+            self._report(row, self._feedback.problem(row, prompt, _answer(example)))
+
+    def _report(self, row: Row, problem: str | None) -> None:
+        if problem and problem not in self._reported:
+            self._reported.add(problem)
+            doubt(f"{row.file}:{row.line}: {problem}")
 
 
 def _answer(example: Example) -> Any:
@@ -159,8 +216,15 @@ def _example(row: Row, cells: dict[str, Any], shape: Shape) -> Example | None:
         raise row.error("the row has an image, and only text can be read. Remove the row, or the column.")
     answer = cells.get(shape.answer) if shape.answer else None
     has_answer = row.is_labelled or not is_absent(answer)
+    params = parsed(row, "chat_template_kwargs", optional.get("chat_template_kwargs", {}))
+    if not isinstance(params, dict):
+        raise row.error(f"chat_template_kwargs must be an object, not {quoted(params)}.")
+    tools = read_tools(row, optional.get("tools")) or read_tools(row, optional.get("functions"))
+    system = _text(row, "system", optional["system"]) if "system" in optional else None
     if shape.kind == "messages":
         turns = read_turns(row, shape.column, value)
+        if row.is_labelled and not any(turn.is_trained for turn in turns) and (refusal := pairs_refusal(list(cells))):
+            raise row.error(refusal)
     elif shape.kind == "alpaca":
         turns = _alpaca_turns(row, shape, value, optional)
         turns += [Turn.of("assistant", _text(row, str(shape.answer), answer))] if has_answer else []
@@ -169,13 +233,8 @@ def _example(row: Row, cells: dict[str, Any], shape: Shape) -> Example | None:
         turns += _turns_or_text(row, str(shape.answer), answer, "assistant") if has_answer else []
     else:
         completion = _text(row, str(shape.answer), answer) if has_answer else None
-        return Completion(row, _text(row, shape.column, value), completion)
-
-    params = parsed(row, "chat_template_kwargs", optional.get("chat_template_kwargs", {}))
-    if not isinstance(params, dict):
-        raise row.error(f"chat_template_kwargs must be an object, not {quoted(params)}.")
-    tools = read_tools(row, optional.get("tools"))
-    return _checked(Chat(row, _with_system(row, turns, optional.get("system")), tools, params, shape.kind == "alpaca"))
+        return Completion(row, _text(row, shape.column, value), completion, system, tools, params)
+    return _checked(Chat(row, _with_system(row, turns, system), tools, params, shape.kind == "alpaca"))
 
 
 def _text(row: Row, name: str, value: Any) -> str:
@@ -208,10 +267,10 @@ def _alpaca_turns(row: Row, shape: Shape, instruction: Any, optional: dict[str, 
     return [*turns, Turn.of("user", "\n".join(filter(None, parts)))]
 
 
-def _with_system(row: Row, turns: list[Turn], system: Any) -> list[Turn]:
+def _with_system(row: Row, turns: list[Turn], system: str | None) -> list[Turn]:
     if system is None:
         return turns
-    turn = Turn.of("system", _text(row, "system", system))
+    turn = Turn.of("system", system)
     if turns[0].role != "system":
         return [turn, *turns]
     if turns[0].message["content"] != turn.message["content"]:

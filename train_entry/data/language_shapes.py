@@ -6,6 +6,7 @@ from typing import Literal, Self
 
 from pydantic import model_validator
 
+from train_entry.data.language_feedback import pairs_refusal
 from train_entry.data.rows import find_columns, folded
 from train_entry.data.tables import ColumnName, TableData
 from train_entry.errors import InputError, listed
@@ -14,7 +15,7 @@ Kind = Literal["text", "messages", "pair", "alpaca"]
 
 _CHAT_COLUMNS = ("messages", "conversations", "conversation")
 _PAIRS = (("prompt", "completion"), ("instruction", "output"), ("input", "output"))
-_OPTIONAL_COLUMNS = ("input", "system", "history", "tools", "chat_template_kwargs", "image", "images")
+_OPTIONAL_COLUMNS = ("input", "system", "history", "tools", "functions", "chat_template_kwargs", "image", "images")
 USUAL_COLUMNS = ("text", *_CHAT_COLUMNS, "prompt", "completion", "instruction", "input", "output")
 
 
@@ -60,6 +61,9 @@ def shape_of(columns: Sequence[str], config: LanguageData, labelled: bool, place
         return find_columns([name], columns, place, " data.text, data.prompt and the like name others.")[name]
 
     found = _named_shape(config, present)
+    has_answers = present & {"text", *_CHAT_COLUMNS, *(answer for _, answer in _PAIRS)}
+    if labelled and not (found or has_answers) and (refusal := pairs_refusal(columns)):
+        raise InputError(f"{place}: {refusal}")
     if found is None or not (labelled or folded(found[1]) in present):
         found = _usual_shape(present, columns, place)
     kind, column, answer = found

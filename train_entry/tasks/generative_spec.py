@@ -44,10 +44,14 @@ class GenerativeSpec(TransformerSpec):
         return super().logged_predictions(examples)
 
     def check_data(self, splits: Splits) -> None:
-        if (key := self._key_that_needs_references()) and splits.val and not _has_references(splits.val):
+        """Refuses a metric of generations for a split that has no answers."""
+        key = self._key_that_needs_references()
+        on_train = key == "validation.metric" and self.experiment.validation.metric.startswith("train_")
+        name, examples = ("training", splits.train) if on_train else ("validation", splits.val)
+        if key and splits.val and not (isinstance(examples, Stream) and any(map(_has_reference, examples))):
             raise InputError(
-                f"{key}: the validation data is raw text, and has no answers to compare generations with. "
-                "Remove the key, or validate on prompts with completions, or on chats."
+                f"{key}: the {name} data is raw text, and has no answers to compare generations with. "
+                "Remove the key, or use prompts with completions, or chats."
             )
 
     def _key_that_needs_references(self) -> str | None:
@@ -59,4 +63,8 @@ class GenerativeSpec(TransformerSpec):
 
 def _has_references(examples: Examples) -> bool:
     """Tells whether the examples are prompts with answers, and neither raw text nor the sequences of token files."""
-    return isinstance(examples, Stream) and not isinstance(examples[0], Document)
+    return isinstance(examples, Stream) and _has_reference(examples[0])
+
+
+def _has_reference(example: object) -> bool:
+    return not isinstance(example, Document)

@@ -1,6 +1,7 @@
 """What causal LM and seq2seq share: a loss over target tokens, generation, and its metrics."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,18 +15,22 @@ from transformers.models.auto.modeling_auto import (
 
 from train_entry.config.section import ModelPath
 from train_entry.console import log
+from train_entry.data.columns import Table
+from train_entry.data.notes import Notes
 from train_entry.errors import InputError
 from train_entry.models.config import TransformerModel
 from train_entry.models.language.generation import Generated, Generator
-from train_entry.models.language.generation_config import check_token_ids, generation_settings
+from train_entry.models.language.generation_config import as_list, check_token_ids, generation_settings
 from train_entry.models.language.generation_keys import Generation
 from train_entry.models.language.scores import TargetScores
 from train_entry.models.sources import ModelSource, source_of
 from train_entry.models.tokens import Tokens
 from train_entry.randomness import seed_for
 from train_entry.tasks.base import Statistics
-from train_entry.tasks.generative_spec import GenerativeSpec
-from train_entry.tasks.text_metrics import answer_in, text_scores, text_statistics
+from train_entry.tasks.generative_spec import GENERATION_METRICS, GenerativeSpec
+from train_entry.tasks.responses import Response, ResponseFormat, ResponseParser
+from train_entry.tasks.text_metrics import answer_in, response_statistics, text_scores
+from train_entry.tasks.tool_calls import Tools
 from train_entry.tasks.transformer_task import TransformerTask
 
 
@@ -37,7 +42,14 @@ class Prompts:
     rows: np.ndarray
     """Each example's number in its split, (examples,), which seeds its samples."""
     references: list[str | None]
-    """The text that each should give, as the data has it. An example with None is left out of the metrics."""
+    """The text that each should give, as it is written for training. An example with None has no answer."""
+    tools: Sequence[Tools] | None = None
+    """The tools that each may call."""
+
+    def contexts(self) -> list[tuple[list[int], Tools]]:
+        """Returns each example's prompt and tools, which a `ResponseParser` takes beside a response."""
+        ids = [each.tolist() for each in self.tokens.ids.cpu().split(self.tokens.lengths.tolist())]
+        return list(zip(ids, self.tools or [()] * len(ids), strict=True))
 
 
 @dataclass(frozen=True)
@@ -45,6 +57,8 @@ class Batch:
     """A batch of a generative task. A task adds the tensors that its `forward` takes."""
 
     target_count: int
+    target_rows: int
+    """The number of sequences that have a target."""
     prompts: Prompts | None
     """None in training."""
 
@@ -60,6 +74,31 @@ class GenerativeTask(GenerativeSpec, TransformerTask):
         """Returns the keys of `GenerationConfig` that make a generation begin as this task's targets do."""
         return {}
 
+    def response_format(self) -> ResponseFormat:
+        """Returns the markers with which this task's targets are written."""
+        return ResponseFormat()
+
+    def hidden_ids(self) -> list[int]:
+        """Returns the tokens that the tokenizer itself puts into each target, and that are no part of its text."""
+        return []
+
+    def can_reason(self) -> bool:
+        """Tells whether reasoning is to be expected, so that every prediction has a field for it."""
+        return False
+
+    def response_parser(self, model: Any) -> ResponseParser:
+        """Returns the parser of what the model generates, and of the references."""
+        settings = self._generation_settings(model)
+        stop_ids, stop_strings = (as_list(settings.get(key)) for key in ("eos_token_id", "stop_strings"))
+        return ResponseParser(self.tokenizer, self.response_format(), stop_ids, stop_strings, self.hidden_ids())
+
+    def rules_version(self, train_data: Any, val_data: Any) -> int:
+        """Returns the version of the rules by which this run is trained and scored. See `training/rules_version.py`."""
+        validation = self.experiment.validation
+        scored = train_data if validation.metric.startswith("train_") else val_data
+        is_parsed = validation.metric.removeprefix("train_") in GENERATION_METRICS and self._total(scored, "parsed")
+        return 2 if is_parsed or self._total(train_data, "revised") or self._total(val_data, "revised") else 1
+
     def counts(self, batch: Batch) -> dict[str, int]:
         return {"loss": batch.target_count}
 
@@ -67,33 +106,36 @@ class GenerativeTask(GenerativeSpec, TransformerTask):
         return {"loss": output.loss}
 
     def statistics(self, model: Any, output: TargetScores, batch: Batch) -> Statistics:
-        statistics = {"targets": batch.target_count, "correct": int(output.correct)}
+        statistics = {"targets": batch.target_count, "target_rows": batch.target_rows, "correct": int(output.correct)}
         prompts = batch.prompts
         if not (self.scores_generations and prompts and any(text is not None for text in prompts.references)):
             return statistics
-        pairs = zip(self._generate(model, prompts), prompts.references, strict=True)
-        scored = [(generated, reference) for generated, reference in pairs if reference is not None]
-        texts, references = [generated.text for generated, _ in scored], [reference for _, reference in scored]
-        statistics["cut"] = sum(generated.finish_reason == "length" for generated, _ in scored)
-        return statistics | text_statistics(texts, references, self.experiment.validation.answer_pattern)
+        parser, responses, references, cut = self.response_parser(model), [], [], 0
+        generations = self._generate(model, prompts)
+        for generated, reference, context in zip(generations, prompts.references, prompts.contexts(), strict=True):
+            if reference is not None:
+                responses.append(parser.parse(generated.ids, *context))
+                references.append(parser.parse_reference(reference, *context))
+                cut += generated.finish_reason == "length"
+        pattern = self.experiment.validation.answer_pattern
+        return statistics | {"cut": cut} | response_statistics(responses, references, pattern)
 
     def scores(self, statistics: Statistics, losses: Any) -> dict[str, float]:
         accuracy = statistics["correct"] / max(1, statistics["targets"])
         # A higher loss would overflow a float.
         scores = {"perplexity": math.exp(min(losses["loss"], 700)), "token_accuracy": accuracy}
+        scores["target_rows"] = statistics["target_rows"]
         if "texts" not in statistics:
             return scores
         _report_generations(statistics)
-        return scores | text_scores(statistics)
+        return scores | text_scores(statistics) | {"generation_rows": statistics["texts"]}
 
     def predictions(self, model: Any, batch: Batch) -> list[dict[str, Any]]:
         assert batch.prompts
-        pattern = self.experiment.validation.answer_pattern
+        parser = self.response_parser(model)
         return [
-            {"prediction": generated.text}
-            | ({} if pattern is None else {"answer": answer_in(generated.text, pattern)})
-            | {"finish_reason": generated.finish_reason}
-            for generated in self._generate(model, batch.prompts)
+            self._fields(parser.parse(generated.ids, *context)) | {"finish_reason": generated.finish_reason}
+            for generated, context in zip(self._generate(model, batch.prompts), batch.prompts.contexts(), strict=True)
         ]
 
     def load_pretrained(self, path: ModelPath) -> Any:
@@ -130,6 +172,20 @@ class GenerativeTask(GenerativeSpec, TransformerTask):
                 "predict. Choose a decoder, or use task: masked_lm."
             )
 
+    def _total(self, data: Any, count: str) -> int:
+        """Returns a count in the shards of an encoded split. Token files have no shards, and a split may be None."""
+        return int(data.table.total(count)) if hasattr(data, "table") else 0
+
+    def _fields(self, response: Response) -> dict[str, Any]:
+        fields: dict[str, Any] = {"prediction": response.answer}
+        if response.reasoning or self.can_reason():
+            fields["reasoning"] = response.reasoning
+        if self.response_format().calls:
+            fields["tool_calls"] = [call.as_json() for call in response.tool_calls]
+        if (pattern := self.experiment.validation.answer_pattern) is not None:
+            fields["answer"] = answer_in(response.answer, pattern)
+        return fields
+
     def _generation_settings(self, model: Any) -> dict[str, Any]:
         keys = self.model_keys.generation or Generation()
         return generation_settings(model, keys, self.stop_ids(), self.start_tokens(model))
@@ -138,6 +194,14 @@ class GenerativeTask(GenerativeSpec, TransformerTask):
         generator = Generator(model, self.tokenizer, self._generation_settings(model), self.context.check_not_stopped)
         seeds = [seed_for(self.experiment.seed, "samples", row) for row in prompts.rows.tolist()]
         return generator.generate(prompts.tokens, seeds)
+
+
+def report_notes(table: Table, examples: int) -> None:
+    """Logs the warnings that the shards of a split hold."""
+    notes = Notes()
+    notes.add_table(table)
+    for warning in notes.warnings(examples):
+        log.warning("%s", warning)
 
 
 def _attends_to_later_tokens(hf_config: dict[str, Any]) -> bool:

@@ -10,23 +10,27 @@ from typing import Any
 import numpy as np
 
 from train_entry.tasks.base import Statistics
+from train_entry.tasks.responses import Response
 
 _ROUGE = ("rouge1", "rouge2", "rougeL")
 _KANA_AND_HAN = re.compile(r"[\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003134f]")
 
 
-def text_statistics(predictions: Sequence[str], references: Sequence[str], pattern: str | None) -> Statistics:
-    """Returns what `text_scores` needs of one or more texts. `pattern` finds the answer that must match exactly."""
-    pairs = list(zip(predictions, references, strict=True))
-    rouge = [_rouge_scorer().score(reference, prediction) for prediction, reference in pairs]
+def response_statistics(
+    responses: Sequence[Response], references: Sequence[Response], pattern: str | None
+) -> Statistics:
+    """Returns what `text_scores` needs of one or more responses. `pattern` finds the answer that must match exactly."""
+    predictions, targets = ([each.scored_text() for each in side] for side in (responses, references))
+    rouge = list(map(_rouge_scorer().score, targets, predictions))
+    answers = [reference.answer for reference in references if not reference.tool_calls]
     statistics: Statistics = {
-        "texts": len(pairs),
-        "exact_match": sum(_matches(*pair, pattern) for pair in pairs),
-        "references_without_answer": sum(answer_in(reference, pattern) is None for reference in references),
+        "texts": len(responses),
+        "exact_match": sum(is_exact_match(*pair, pattern) for pair in zip(responses, references, strict=True)),
+        "references_without_answer": sum(answer_in(answer, pattern) is None for answer in answers),
     }
     for name, scorer in _corpus_scorers().items():
         # sacreBLEU has no public way to the counts behind chrF.
-        statistics[name] = np.sum(scorer._extract_corpus_statistics(predictions, [references]), 0, np.int64)
+        statistics[name] = np.sum(scorer._extract_corpus_statistics(predictions, [targets]), 0, np.int64)
     # A sum of floats would depend on how the texts were batched.
     return statistics | {name: sum(Fraction(each[name].fmeasure) for each in rouge) for name in _ROUGE}
 
@@ -47,10 +51,14 @@ def answer_in(text: str, pattern: str | None) -> str | None:
     return next((group for group in matches[-1].groups() if group is not None), matches[-1][0]).strip()
 
 
-def _matches(prediction: str, reference: str, pattern: str | None) -> bool:
-    if (expected := answer_in(reference, pattern)) is None:  # the reference may be the bare answer
-        return reference.strip() in (answer_in(prediction, pattern), prediction.strip())
-    return answer_in(prediction, pattern) == expected
+def is_exact_match(response: Response, reference: Response, pattern: str | None = None) -> bool:
+    """Tells whether a response has the reference's answer and its calls, in their order. Reasoning plays no part."""
+    if [call.canonical() for call in response.tool_calls] != [call.canonical() for call in reference.tool_calls]:
+        return False
+    found = answer_in(response.answer, pattern)
+    if (expected := answer_in(reference.answer, pattern)) is None:  # the reference may be the bare answer
+        return reference.answer.strip() in (found, response.answer.strip())
+    return found == expected
 
 
 class _Words:

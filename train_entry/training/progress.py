@@ -69,6 +69,8 @@ class LoopState:
         stored = asdict(self.progress) | asdict(self.selection) | asdict(self.scaler)
         if self.progress.platform is None:
             del stored["platform"]
+        if self.selection.rules_version == 1:
+            del stored["rules_version"]
         return stored
 
     @staticmethod

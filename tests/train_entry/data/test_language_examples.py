@@ -230,3 +230,87 @@ def test_a_damaged_chat_is_refused_or_has_only_texts(tmp_path_factory, damage, c
     path = write(tmp_path_factory.mktemp("chats"), [{"messages": [USER, ASSISTANT | damage]} | columns])
     with contextlib.suppress(InputError):
         assert all(isinstance(message["content"], str) for message in read(path)[0].messages)
+
+
+@pytest.mark.parametrize("flag", [{"loss": False}, {"loss_scale": 0}, {"step_loss_mask": 0}])
+def test_a_turn_without_loss_is_neither_trained_nor_the_answer(tmp_path, flag):
+    (chat,) = read(write(tmp_path, [{"messages": [USER, ASSISTANT | {"loss": True}, USER, ASSISTANT | flag]}]))
+    assert [turn.is_trained for turn in chat.turns] == [False, True, False, False]
+    assert chat.messages == [USER, ASSISTANT] * 2 and chat.answer_index == 1
+
+
+def test_functions_are_tools(tmp_path):
+    (chat,) = read(write(tmp_path, [{"messages": [USER, ASSISTANT], "functions": [FUNCTION]}]))
+    assert chat.tools == [{"type": "function", "function": FUNCTION}]
+
+
+def test_the_roles_of_other_programs_are_read(tmp_path):
+    roles = ["developer", "user", "model", "ipython", "function", "assistant"]
+    rows = [
+        [{"role": role, "content": "a"} for role in roles],
+        [SYSTEM, SYSTEM | {"role": "developer"}, USER, ASSISTANT],
+    ]
+    first, second = read(write(tmp_path, [{"messages": messages} for messages in rows]))
+    assert [turn.role for turn in first.turns] == ["system", "user", "assistant", "tool", "tool", "assistant"]
+    assert second.messages == [SYSTEM | {"content": "be good\n\nbe good"}, USER, ASSISTANT]
+
+
+@pytest.mark.parametrize("labelled", [True, False])
+@pytest.mark.parametrize("layout", ["{}\n{}\n", "[\n{},\n{}\n]"])
+def test_a_bare_list_of_messages_is_a_chat(tmp_path, labelled, layout):
+    chats = [[USER, ASSISTANT], [SYSTEM, USER, ASSISTANT]]
+    (path := tmp_path / "chats.jsonl").write_text(layout.format(*map(json.dumps, chats)))
+    examples = read(path, labelled)
+    assert list(map(plain, examples)) == chats and examples[1].row.line == 2 + layout.startswith("[")
+
+
+def judged(*rows):
+    return [dict(zip(("prompt", "completion", "label"), row, strict=True)) for row in rows]
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "csv"])
+@pytest.mark.parametrize(
+    "rows",
+    [
+        judged(("1+1", "2", True), ("2+2", "5", False)),
+        judged(("2+2", "4", 1), ("2+2", "5", 0)),
+        judged(("1+1", "3", 0), ("2+2", "5", 0)),
+        [{"messages": [USER, ASSISTANT], "kto_tag": verdict} for verdict in (True, False)],
+    ],
+)
+def test_a_file_of_feedback_is_refused_for_training(tmp_path, rows, suffix):
+    path = write(tmp_path, rows, suffix)
+    with pytest.raises(InputError, match=rf"rows.{suffix}:{2 + (suffix == 'csv')}: the column .* good and bad answers"):
+        read(path)
+    assert len(read(path, labelled=False)) == 2
+
+
+def test_a_column_of_classes_or_of_good_answers_alone_is_no_feedback(tmp_path):
+    assert len(read(write(tmp_path, judged(("dull", "bad", 0), ("fun", "good", 1), ("slow", "bad", 0))))) == 3
+    assert len(read(write(tmp_path, judged(("1+1", "2", True), ("2+2", "4", True))))) == 2
+
+
+@pytest.mark.parametrize(
+    "row",
+    [{"prompt": "red?"}, {}, {"text": "red?"}, {"messages": [USER]}, {"messages": [USER, ASSISTANT, USER]}],
+)
+def test_a_file_of_pairs_is_refused(tmp_path, row):
+    with pytest.raises(
+        InputError, match=r"rows.jsonl:1: this is a file of preference pairs .* data.completion: chosen"
+    ):
+        read(write(tmp_path, [row | {"chosen": "no", "rejected": "yes"}]))
+
+
+def test_the_better_answers_of_pairs_are_read_on_request(tmp_path):
+    path = write(tmp_path, [{"prompt": "red?", "chosen": "no", "rejected": "yes"}])
+    assert list(map(plain, read(path, completion="chosen"))) == [("red?", "no")]
+
+
+@pytest.mark.parametrize("line", [1, 2])
+def test_an_alpaca_row_without_an_instruction_is_refused(tmp_path, line):
+    rows = [{"instruction": "add", "input": "1 1", "output": "2"}]
+    rows.insert(line - 1, {"input": "2 2", "output": "4"})
+    with pytest.raises(
+        InputError, match=f"rows.jsonl:{line}: the row has no instruction, and the one on line {3 - line}"
+    ):
+        read(write(tmp_path, rows))

@@ -69,9 +69,9 @@ def test_the_export_stops_where_the_answer_ends_in_plain_generate_and_in_a_pipel
     fit(values, overfit | {"validation.metric": "exact_match"})
     assert history(values["output"], "val")[-1]["exact_match"] == 1
     folder, answers = f"{values['output']}/model", [answer for _, answer in TURNS]
-    assert plain_generate(folder) == answers
+    assert plain_generate(folder, do_sample=False) == answers
     pipeline = transformers.pipeline("text-generation", folder)
-    assert [pipeline(chat[:1])[0]["generated_text"][-1]["content"] for chat in CHATS] == answers
+    assert [pipeline(chat[:1], do_sample=False)[0]["generated_text"][-1]["content"] for chat in CHATS] == answers
 
 
 def test_the_export_has_the_experiments_settings_and_predict_takes_others(values, tmp_path, capsys):
@@ -119,7 +119,8 @@ def test_a_resumed_run_generates_as_one_that_exported_before(values, tmp_path):
 def test_a_decoder_generates_for_all_validation_data_only_on_request(values, messages, overrides, is_scored):
     fit(values, overrides)
     scores = history(values["output"], "val")[0].keys() - {"step", "split"}
-    assert scores == {"loss", "perplexity", "token_accuracy", *(GENERATION_METRICS if is_scored else ())}
+    of_generations = {*GENERATION_METRICS, "generation_rows"} if is_scored else set()
+    assert scores == {"loss", "perplexity", "token_accuracy", "target_rows", *of_generations}
     assert messages.text.count("prediction: ") == 3
 
 
@@ -141,6 +142,14 @@ def test_raw_text_logs_no_generations_and_has_no_scores_of_them(values, raw_text
 def test_a_metric_of_generations_on_raw_text_is_refused_before_training(values, raw_text, key, value):
     with pytest.raises(InputError, match=f"{key}: the validation data is raw text"):
         Trainer(load_experiment(values, raw_text | {key: value}))
+
+
+def test_a_metric_of_the_training_data_is_judged_by_that_data(values, raw_text):
+    keys = {"validation.metric": "train_bleu", "validation.on_train": True, "model.generation.max_new_tokens": 2}
+    with pytest.raises(InputError, match=r"validation\.metric: the training data is raw text"):
+        Trainer(load_experiment(values, keys | {"data.train": raw_text["data.train"]}))
+    fit(values, keys | {"data.val": raw_text["data.val"]})
+    assert history(values["output"], "val")[0]["train_generation_rows"] == len(CHATS)
 
 
 def test_an_answer_pattern_must_be_a_regex_and_belong_to_a_task_that_generates(values):

@@ -26,9 +26,10 @@ _MASKED_LAYERS = {"full_attention", "sliding_attention"}
 
 @dataclass(frozen=True)
 class Generated:
-    """A generated text, without the prompt and without special tokens."""
+    """What a model has generated after a prompt. A `ResponseParser` makes text of it."""
 
-    text: str
+    ids: list[int]
+    """The new tokens, which end with the stop token if the model chose one."""
     finish_reason: Literal["stop", "length"]
     """Whether the text ended by itself, or at the length limit."""
 
@@ -44,12 +45,12 @@ class Generator:
     """Is called after each step of a search, which it may end by raising."""
 
     def generate(self, prompts: Tokens, seeds: Sequence[int]) -> list[Generated]:
-        """Returns a text for each prompt. `seeds` has one for each, which decides its samples."""
+        """Returns a generation for each prompt. `seeds` has one for each, which decides its samples."""
         sequences = prompts.ids.split(prompts.lengths.tolist())
         found: dict[int, Generated] = {}
         for group in self._groups(prompts.lengths.tolist()):
-            texts = self._generate_group([sequences[index] for index in group], [seeds[index] for index in group])
-            found.update(zip(group, texts, strict=True))
+            results = self._generate_group([sequences[index] for index in group], [seeds[index] for index in group])
+            found.update(zip(group, results, strict=True))
         return [found[index] for index in range(len(sequences))]
 
     def _groups(self, lengths: list[int]) -> list[list[int]]:
@@ -80,7 +81,7 @@ class Generator:
     def _generate_group(self, sequences: list[Tensor], seeds: list[int]) -> list[Generated]:
         fewest, most = self._limits(len(sequences[0]))
         if not most:
-            return [Generated("", "length")] * len(sequences)
+            return [Generated([], "length")] * len(sequences)
         is_encoder_decoder = self.model.config.is_encoder_decoder
         side = "right" if is_encoder_decoder else "left"
         ids = pad_sequence(sequences, True, self.settings.get("pad_token_id", 0), side)
@@ -100,16 +101,18 @@ class Generator:
                 stopping_criteria=transformers.StoppingCriteriaList([_AfterEachStep(self.on_token)]),
                 tokenizer=self.tokenizer,
             )
-        return [self._decoded(row, most) for row in output[:, 1 if is_encoder_decoder else ids.shape[1] :].tolist()]
+        return [self._ended(row, most) for row in output[:, 1 if is_encoder_decoder else ids.shape[1] :].tolist()]
 
-    def _decoded(self, ids: list[int], most: int) -> Generated:
+    def _ended(self, ids: list[int], most: int) -> Generated:
+        """Returns a row of `generate`'s output without its padding."""
         ends = self.settings.get("eos_token_id", ())
         length = next((index for index, token in enumerate(ids) if token in ends), len(ids))
-        text = self.tokenizer.decode(ids[:length], skip_special_tokens=True, clean_up_tokenization_spaces=False)
-        if stops := [text.index(stop) for stop in as_list(self.settings.get("stop_strings")) if stop in text]:
-            return Generated(text[: min(stops)], "stop")
+        if stops := as_list(self.settings.get("stop_strings")):
+            text = self.tokenizer.decode(ids[:length], clean_up_tokenization_spaces=False)
+            if any(stop in text for stop in stops):
+                return Generated(ids[:length], "stop")
         is_cut = length >= most - ("forced_eos_token_id" in self.settings)
-        return Generated(text, "length" if is_cut else "stop")
+        return Generated(ids[:length], "length") if is_cut else Generated(ids[: length + 1], "stop")
 
 
 class _AfterEachStep(transformers.StoppingCriteria):

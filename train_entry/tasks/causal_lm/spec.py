@@ -84,7 +84,8 @@ class CausalLMSpec(GenerativeSpec, CorpusSpec):
             return {"messages": example.messages} | ({"tools": example.tools} if example.tools else {})
         if isinstance(example, Completion):
             answer = {} if example.completion is None else {"completion": example.completion}
-            return {"prompt": example.prompt} | answer
+            system = {} if example.system is None else {"system": example.system}
+            return system | {"prompt": example.prompt} | answer
         return {"text": example.text} if isinstance(example, Document) else {}
 
     def shown(self, example: Any) -> dict[str, Any]:

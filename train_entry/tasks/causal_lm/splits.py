@@ -1,6 +1,7 @@
 """An encoded split of the causal-LM task, which batches are drawn from: shards, or token files."""
 
 import functools
+import json
 
 import numpy as np
 import torch
@@ -55,7 +56,8 @@ class ShardSplit:
         rows = self._rows(indices)
         texts, are_known = self.table["references"].texts(rows), self.table["has_reference"].take(rows)
         references = [text if is_known else None for text, is_known in zip(texts, are_known, strict=True)]
-        return Prompts(self._tokens("prompt_ids", rows), rows, references)
+        tools = [json.loads(text or "[]") for text in self.table["tools"].texts(rows)]
+        return Prompts(self._tokens("prompt_ids", rows), rows, references, tools)
 
     @functools.cached_property
     def _kept(self) -> np.ndarray | None:

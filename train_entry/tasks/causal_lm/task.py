@@ -1,5 +1,6 @@
 """The causal-LM task's model and batches."""
 
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,10 +11,8 @@ from torch import Tensor
 from train_entry.config.section import ModelPath
 from train_entry.console import log
 from train_entry.data.chats import Chat
-from train_entry.data.columns import Arrays, Table
+from train_entry.data.columns import Arrays
 from train_entry.data.language_examples import Completion, Example
-from train_entry.data.notes import Notes
-from train_entry.data.streams import Stream
 from train_entry.data.token_files import Corpus, corpus_of, sequence_lengths
 from train_entry.distributed.encoding import Encoder, Encoding
 from train_entry.errors import InputError
@@ -24,18 +23,24 @@ from train_entry.models.sources import ModelSource
 from train_entry.models.tokens import Tokens
 from train_entry.tasks import generative_task
 from train_entry.tasks.base import Draw, Examples, Splits
+from train_entry.tasks.causal_lm.response_format import infer_response_format, reasoning_switch
 from train_entry.tasks.causal_lm.spec import DEFAULT_MAX_LENGTH, CausalLMSpec
 from train_entry.tasks.causal_lm.splits import CorpusSplit, ShardSplit
 from train_entry.tasks.causal_lm.template import ChatTemplate
-from train_entry.tasks.causal_lm.template_source import alpaca_template, read_template
+from train_entry.tasks.causal_lm.template_source import alpaca_template, read_template, with_defaults
 from train_entry.tasks.causal_lm.tokenizing import ExampleTokenizer
 from train_entry.tasks.corpus_checks import check_ids, check_vocabulary
+from train_entry.tasks.generative_task import report_notes
 from train_entry.tasks.language_model_task import LanguageModelTask
+from train_entry.tasks.responses import THINK, ResponseFormat, ResponseParser
 
 Split = ShardSplit | CorpusSplit
 
 _TRAINED_ON = "podtrain_trained_on"
 """The entry of the exported tokenizer's config that says how a plain prompt is to be written for the model."""
+_REASONS = "podtrain_reasons"
+"""The entry there that says that the model was trained on reasoning."""
+_EXAMPLES_TO_SEARCH = 1000
 
 
 @dataclass(frozen=True)
@@ -56,12 +61,17 @@ class CausalLM(CausalLMSpec, LanguageModelTask):
     _first_example: Any = None
     """The first training example, whose shape stands for that of the training data."""
     _has_new_template = False
+    _data_has_reasoning = False
+    _has_switched_reasoning_on = False
+    _response_format: ResponseFormat | None = None
     _template: ChatTemplate
     _example_tokenizer: ExampleTokenizer | None = None
 
     def setup(self, splits: Splits) -> None:
         super().setup(splits)
         self._first_example = next(iter(splits.train))
+        if isinstance(self._first_example, Chat | Completion):
+            self._data_has_reasoning = any(map(_has_reasoning, itertools.islice(splits.train, _EXAMPLES_TO_SEARCH)))
 
     def prepare_preview(self) -> None:
         self.setup(self.splits())
@@ -86,15 +96,29 @@ class CausalLM(CausalLMSpec, LanguageModelTask):
         known = [stored] if isinstance(stored, int) else stored or []
         return list(dict.fromkeys([*of_targets, *(id_ for id_ in self._template.stop_ids if id_ not in known)]))
 
+    def response_format(self) -> ResponseFormat:
+        if self._response_format is None:
+            has_turns = self.tokenizer.chat_template and (self._writes_chats() or self._prompts_as_chats())
+            self._response_format = infer_response_format(self._template) if has_turns else ResponseFormat()
+        return self._response_format
+
+    def can_reason(self) -> bool:
+        knows_tags = self._writes_chats() and THINK.opening in str(self.tokenizer.chat_template)
+        return bool(self.response_format().reasoning or knows_tags or self.tokenizer.init_kwargs.get(_REASONS))
+
+    def rules_version(self, train_data: Any, val_data: Any) -> int:
+        return 2 if self._has_switched_reasoning_on else super().rules_version(train_data, val_data)
+
     def tokenizing_keys(self) -> list[Any]:
         params = self.model_keys.model_dump(mode="json")["chat_template_params"]
-        return [*super().tokenizing_keys(), self._prompts_as_chats(), params]
+        return [*super().tokenizing_keys(), self._prompts_as_chats(), self._writes_chats(), params]
 
     def tokenized(self, examples: list[Example], with_prompts: bool = False) -> Arrays:
         if self._example_tokenizer is None:
             alpaca_as_chats = self.data_keys.use_chat_template is not False
+            parser = ResponseParser(self.tokenizer, self.response_format(), self.stop_ids())
             self._example_tokenizer = ExampleTokenizer(
-                self.tokenizer, self._template, self.max_length, self._prompts_as_chats(), alpaca_as_chats
+                self.tokenizer, self._template, parser, self.max_length, self._prompts_as_chats(), alpaca_as_chats
             )
         return self._example_tokenizer.shard(examples, with_prompts)
 
@@ -106,7 +130,7 @@ class CausalLM(CausalLMSpec, LanguageModelTask):
             cache_keys=lambda: [["tokens", stream.key, *self.tokenizing_keys(), with_prompts]],
             encode=lambda chunk: [self.tokenized(chunk, with_prompts)],
             activity="Tokenizing {} examples",
-            report=lambda table: _report(table, stream),
+            report=lambda table: report_notes(table, len(stream)),
         )
         return ShardSplit(
             Encoding(stream, encoder, self.context), len(stream), not self.has_references(stream), training
@@ -137,7 +161,8 @@ class CausalLM(CausalLMSpec, LanguageModelTask):
         tokens, is_target = data.take(draw.indices)
         prompts = data.prompts(draw.indices) if draw.epoch is None else None
         ends_uneven_split = len(data) != data.example_count and len(data) - 1 in draw.indices
-        return Batch(int(is_target.sum()), prompts, tokens, is_target, data.is_raw_text, ends_uneven_split)
+        target_rows = int(np.logical_or.reduceat(is_target, tokens.starts).sum())
+        return Batch(int(is_target.sum()), target_rows, prompts, tokens, is_target, data.is_raw_text, ends_uneven_split)
 
     def target_ids(self, batch: Batch) -> Tensor:
         return batch.tokens.ids[batch.is_target]
@@ -173,8 +198,22 @@ class CausalLM(CausalLMSpec, LanguageModelTask):
         else:
             on_chats = isinstance(first, Completion) and (bool(named) if wish is None else wish)
         self.tokenizer.init_kwargs[_TRAINED_ON] = "chats" if on_chats else "text"
+        if self._data_has_reasoning:
+            self.tokenizer.init_kwargs[_REASONS] = True
+        if self._writes_chats():
+            self._write_variables_into_template()
         self._start_using_tokenizer()
         return loaded
+
+    def _write_variables_into_template(self) -> None:
+        """Makes the training's variables the template's defaults, so that the export has the same prompt anywhere."""
+        params, switch = self.model_keys.model_dump(mode="json")["chat_template_params"], {}
+        if self._data_has_reasoning:
+            switch = reasoning_switch(ChatTemplate(self.tokenizer, params))
+        for name in switch.keys() - params.keys():
+            log.info("The data has reasoning, so the chat template gets %s: true (model.chat_template_params).", name)
+            self._has_switched_reasoning_on = True
+        self.tokenizer.chat_template = with_defaults(self.tokenizer.chat_template, switch | params)
 
     def _record_limits(self, model: Any, ignore_tokenizer_limit: bool) -> None:
         # Without data.max_length, the limit is the lower of the tokenizer's and the model's.
@@ -184,7 +223,7 @@ class CausalLM(CausalLMSpec, LanguageModelTask):
 
     def _start_using_tokenizer(self) -> None:
         self._template = ChatTemplate(self.tokenizer, self.model_keys.chat_template_params)
-        self._example_tokenizer = None
+        self._example_tokenizer = self._response_format = None
 
     def _writes_chats(self) -> bool:
         """Tells whether the model is trained on chats. One from elsewhere is taken to be, if it has a template."""
@@ -205,8 +244,8 @@ class CausalLM(CausalLMSpec, LanguageModelTask):
         return CorpusSplit(examples, lengths, self.max_length)
 
 
-def _report(table: Table, examples: Stream) -> None:
-    notes = Notes()
-    notes.add_table(table)
-    for warning in notes.warnings(len(examples)):
-        log.warning("%s", warning)
+def _has_reasoning(example: Any) -> bool:
+    if isinstance(example, Chat):
+        answers = (turn.message for turn in example.turns if turn.is_trained)
+        return any("reasoning_content" in each or THINK.closing in each["content"] for each in answers)
+    return isinstance(example, Completion) and THINK.closing in (example.completion or "")

@@ -10,13 +10,18 @@ from typing import Any
 
 from train_entry.data.chats import Chat, Message
 from train_entry.errors import InputError, first_line, listed
+from train_entry.tasks.causal_lm import samples
+from train_entry.tasks.causal_lm.dialect import Dialect, infer_dialect
+from train_entry.tasks.causal_lm.samples import ANSWER, QUESTION
+from train_entry.tasks.responses import Markers
 
 PINNED_TIME = datetime.datetime(2025, 1, 1, 12, tzinfo=datetime.UTC)
 """What a template reads from the clock, so that a run has the same tokens on whichever day it is resumed."""
 TAG = r"<[^<>\s]{1,60}>"
 """The pattern of a marker such as <|end|> or </think>, which need not be a token."""
 
-_PIECE = re.compile(rf"{TAG}|.", re.DOTALL)
+_ANY_TAG = re.compile(rf"{TAG}|\[/?[A-Z_]+]")
+_PIECE = re.compile(rf"{_ANY_TAG.pattern}|.", re.DOTALL)
 _MARKER = re.compile(r"<[|\uff5c][^<>\s]+>|<[^<>\s]+\|>|<\w+_of_\w+>|</?s>")
 # transformers hands a template no functions, so a macro takes the place of its clock.
 _CLOCK = (
@@ -25,16 +30,6 @@ _CLOCK = (
     "{{ clock.text }}{% endmacro %}\n"
 )
 _TIME_CODES = [f"%{flag}{letter}" for flag in ("", "-") for letter in string.ascii_letters if letter != "s"]
-
-_QUESTION: Message = {"role": "user", "content": "QUESTION"}
-_ANSWER: Message = {"role": "assistant", "content": "ANSWER"}
-_FUNCTION = {"name": "lookup", "arguments": {"word": "WORD"}}
-_CALL: Message = {
-    "role": "assistant",
-    "content": "",
-    "tool_calls": [{"id": "call00001", "type": "function", "function": _FUNCTION}],
-}
-_RESULT: Message = {"role": "tool", "name": "lookup", "tool_call_id": "call00001", "content": "RESULT"}
 
 
 @dataclass(frozen=True)
@@ -79,15 +74,40 @@ class ChatTemplate:
             ) from None
 
     @functools.cached_property
+    def dialect(self) -> Dialect:
+        return infer_dialect(lambda messages: self._try_to_apply(messages, {}))
+
+    @functools.cached_property
+    def reasoning_markers(self) -> Markers | None:
+        """What stands around a turn's reasoning, if the template writes reasoning and sets it apart from the answer."""
+
+        def after_question(*turns: Message) -> str:
+            messages = list(map(self.dialect.spelled, [QUESTION, *turns]))
+            return self._try_to_apply(messages, samples.REASONING_ON).partition("QUESTION")[2]
+
+        prompt, plain = after_question(), after_question(ANSWER).partition("ANSWER")[0]
+        before, found, after = after_question(samples.REASONED_ANSWER).partition("REASONING")
+        if found:
+            between, answer_opening = after.partition("ANSWER")[0], plain[shared_length(plain, 0, prompt) :]
+            closing = between.removesuffix(answer_opening) if between.strip() != answer_opening.strip() else between
+        else:  # some write reasoning only before a call
+            before, found, after = after_question(samples.REASONED_CALL).partition("REASONING")
+            closing = after[: tag.end()] if (tag := _ANY_TAG.search(after)) else ""
+        opening = before[shared_length(before, 0, prompt) :]
+        if not opening.strip():  # the prompt has it
+            opening = before[max((tag.start() for tag in _ANY_TAG.finditer(before)), default=0) :]
+        return Markers(opening, closing) if opening.strip() and closing.strip() else None
+
+    @functools.cached_property
     def ends(self) -> TurnEnds:
         """The ends of turns, as a few short chats show them."""
-        last = self._sample([_QUESTION, _ANSWER]).rpartition("ANSWER")[2]
+        last = self._sample([QUESTION, ANSWER]).rpartition("ANSWER")[2]
         between = self._between_answer_and_question
         # What follows only the last turn, as Phi's end of text does, is no part of the turn.
         closing = last[: shared_length(between, 0, last)]
         if tokens := self._tokens_in(closing):
             # Some templates always end with the assistant's header, whose start is also that of the user's.
-            if last != closing and self._render([_QUESTION], as_prompt=True).endswith(f"QUESTION{last}"):
+            if last != closing and self._render([QUESTION], as_prompt=True).endswith(f"QUESTION{last}"):
                 tokens, closing = tokens[:1], closing[: closing.index(tokens[0]) + len(tokens[0])]
             return TurnEnds(tokens[-1], self._call_end(last[len(closing) :], True) or tokens[-1], tokens[-1], True)
         if markers := re.findall(TAG, closing):
@@ -106,6 +126,11 @@ class ChatTemplate:
         call = self._call_end("", bool(written)) if earlier else None
         return TurnEnds(answer, call or answer, earlier, bool(written))
 
+    def without_end(self, turn: str) -> str:
+        """Returns the text of an assistant's turn without the token that ends it."""
+        tokens = filter(None, (self.ends.answer, self.ends.call, self.ends.earlier))
+        return turn.removesuffix(next(filter(turn.endswith, tokens), ""))
+
     @property
     def stop_ids(self) -> list[int]:
         return list(self._tokenizer.convert_tokens_to_ids(list(dict.fromkeys([self.ends.answer, self.ends.call]))))
@@ -114,7 +139,7 @@ class ChatTemplate:
     def problems(self) -> list[str]:
         """What is amiss with the template for this tokenizer, and still lets a model train."""
         problems = []
-        markers = dict.fromkeys(_MARKER.findall(self._sample([_QUESTION, _ANSWER])))
+        markers = dict.fromkeys(_MARKER.findall(self._sample([QUESTION, ANSWER])))
         if unknown := [marker for marker in markers if marker not in self._tokens]:
             problems.append(
                 f"the chat template writes {listed(unknown)}, which the tokenizer splits into pieces. "
@@ -129,14 +154,15 @@ class ChatTemplate:
 
     @functools.cached_property
     def _between_answer_and_question(self) -> str:
-        text = self._sample([_QUESTION, _ANSWER, _QUESTION | {"content": "AGAIN"}, _ANSWER | {"content": "DONE"}])
+        text = self._sample([QUESTION, ANSWER, QUESTION | {"content": "AGAIN"}, ANSWER | {"content": "DONE"}])
         return text.rpartition("ANSWER")[2].partition("AGAIN")[0]
 
     def _call_end(self, after_last_turn: str, is_written: bool) -> str | None:
         """Returns the token after a tool call, or None if the template writes no tool calls."""
         try:
-            alone = self._render([_QUESTION, _CALL]).removesuffix(after_last_turn).partition("WORD")[2]
-            answered = "" if is_written else self._render([_QUESTION, _CALL, _RESULT]).partition("WORD")[2]
+            chat = [QUESTION, samples.ONE_CALL]
+            alone = self._render(chat).removesuffix(after_last_turn).partition("second_value")[2]
+            answered = "" if is_written else self._render([*chat, samples.RESULT]).partition("second_value")[2]
         except Exception:
             return None
         tokens = self._tokens_in(alone)[-1:] if is_written else self._tokens_in(answered[len(alone) :])
@@ -166,11 +192,28 @@ class ChatTemplate:
         tools: list[dict[str, Any]] | None = None,
         params: Mapping[str, Any] | None = None,
     ) -> str:
+        return self._apply(list(map(self.dialect.spelled, messages)), as_prompt, tools, params)
+
+    def _try_to_apply(self, messages: list[Message], params: Mapping[str, Any]) -> str:
+        """Returns the text of sample messages, as a prompt if they end with the question, or "" if that fails."""
+        tools = samples.TOOLS if "tool_calls" in messages[-1] else None
+        try:
+            return self._apply(messages, messages[-1]["role"] == "user", tools, params)
+        except Exception:
+            return ""
+
+    def _apply(
+        self,
+        messages: list[Message],
+        as_prompt: bool,
+        tools: list[dict[str, Any]] | None,
+        params: Mapping[str, Any] | None,
+    ) -> str:
         source, variables = self._tokenizer.get_chat_template(tools=tools), {**self._params, **(params or {})}
         if "strftime_now" in source:
             source, variables["pinned_time"] = _CLOCK + source, _pinned_time_codes()
         text: str = self._tokenizer.apply_chat_template(
-            list(messages), tools, chat_template=source, add_generation_prompt=as_prompt, tokenize=False, **variables
+            messages, tools, chat_template=source, add_generation_prompt=as_prompt, tokenize=False, **variables
         )
         return text
 

@@ -35,6 +35,16 @@ def read_template(path: InputPath, revisions: Mapping[str, str]) -> str | dict[s
     return template
 
 
+def with_defaults(template: str | dict[str, str], params: Mapping[str, Any]) -> str | dict[str, str]:
+    """Returns a template that has these values for variables that it is not given, also in other programs."""
+    if isinstance(template, dict):
+        return {name: str(with_defaults(each, params)) for name, each in template.items()}
+    named = {name: value for name, value in params.items() if name.isidentifier()}
+    # The first default that is set wins, so a run's own come before those of a run that it started from.
+    defaults = (f"{{% set {name} = {name} | default({value!r}) %}}" for name, value in named.items())
+    return "".join(each for each in defaults if not template.startswith(each)) + template
+
+
 def alpaca_template(tokenizer: Any) -> str:
     """Returns a template that puts Alpaca's headings before the turns, and needs no tokens of its own."""
     adds_bos = tokenizer.bos_token_id in special_tokens_around(tokenizer)[0]

@@ -2,7 +2,9 @@
 
 import bisect
 import copy
+import dataclasses
 import itertools
+import json
 import operator
 import re
 from collections.abc import Iterator, Sequence
@@ -11,22 +13,35 @@ from typing import Any
 
 import numpy as np
 
-from train_entry.data.chats import Chat, Turn
+from train_entry.data.chats import Chat
 from train_entry.data.columns import Arrays, counted, ragged, text_column
 from train_entry.data.language_examples import Completion, Document
 from train_entry.data.notes import Notes
+from train_entry.data.rows import folded
 from train_entry.errors import InputError, first_line
 from train_entry.models.splitting import DocumentSplitter
 from train_entry.models.tokenizing import forget_last_call
 from train_entry.models.tokens import Sequences, special_tokens_around
+from train_entry.tasks.causal_lm.answers import WrittenChat, written_chat
 from train_entry.tasks.causal_lm.template import ChatTemplate
-from train_entry.tasks.causal_lm.turns import MarkedText, marked_chat
+from train_entry.tasks.causal_lm.turns import MarkedText
+from train_entry.tasks.responses import CHANGED_BY_TOKENIZER, ResponseParser, special_token_pattern
 
 Span = tuple[int, int]
 
 # Encodings with offsets are many times as large as their ids, so only so many are held at once.
 _TEXTS_AT_ONCE = 512
 _OPENING_TOKENS = 32
+_LOSS_FLAG = re.compile(r"""loss(_scale|_mask)?["']:""")
+_SPLIT_TOKEN = (
+    "the prompt ends within a token of the joined text, so generation starts from other tokens than training has. "
+    "If it ends with a space, move that to the start of the completion."
+)
+_UNREADABLE_CALL = (
+    "a tool call cannot be read back from the text that the chat template makes of it, "
+    "so it is compared and predicted as that text."
+)
+_TOOLS_LEFT_OUT = "the row has tools, which only a chat template can show the model. Set data.use_chat_template: true."
 
 
 @dataclass(frozen=True)
@@ -38,6 +53,12 @@ class _Sequence:
     prompt: Sequence[int] = ()
     reference: str | None = None
     is_cut: bool = False
+    tools: str = ""
+    """The descriptions of the tools, as JSON."""
+    is_revised: bool = False
+    """Whether version 2 of the rules decides its tokens or its targets."""
+    is_parsed: bool = False
+    """Whether its reference is anything but a plain answer."""
 
 
 @dataclass(frozen=True)
@@ -45,9 +66,9 @@ class _Written:
     """A completion or a chat as text, after the tokens `before`. Without an answer, that text is the prompt."""
 
     before: list[int]
-    marked: MarkedText
-    prompt: str
-    reference: str | None
+    chat: Chat
+    text: WrittenChat
+    has_template: bool
 
 
 def opening_length(length: int) -> int:
@@ -62,10 +83,17 @@ class ExampleTokenizer:
     """
 
     def __init__(
-        self, tokenizer: Any, template: ChatTemplate, max_length: int, prompts_as_chats: bool, alpaca_as_chats: bool
+        self,
+        tokenizer: Any,
+        template: ChatTemplate,
+        parser: ResponseParser,
+        max_length: int,
+        prompts_as_chats: bool,
+        alpaca_as_chats: bool,
     ) -> None:
         self._tokenizer = tokenizer
         self._template = template
+        self._parser = parser
         self._max_length = max_length
         self._prompts_as_chats = prompts_as_chats
         self._alpaca_as_chats = alpaca_as_chats
@@ -75,8 +103,7 @@ class ExampleTokenizer:
         self._backend = copy.deepcopy(getattr(tokenizer, "backend_tokenizer", None))
         if self._backend:
             self._backend.post_processor = None  # which would trim the spaces from the tokens' offsets
-        special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
-        self._special = re.compile("|".join(map(re.escape, sorted(special))) or "(?!)")
+        self._special = special_token_pattern(tokenizer)
 
     def shard(self, examples: list[Any], with_prompts: bool) -> Arrays:
         """Returns the columns `ids`, `target_spans` and `target_counts`, and on request those for generation.
@@ -97,9 +124,12 @@ class ExampleTokenizer:
         shard = _ragged("ids", [each.ids for each in sequences]) | {"target_counts": np.array(counts, np.int32)}
         shard |= _ragged("target_spans", [list(itertools.chain(*each.spans)) for each in sequences])
         shard |= counted("cut", sum(each.is_cut for each in sequences)) | counted("split", split)
+        shard |= counted("revised", sum(each.is_revised for each in sequences))
         if with_prompts:
             shard |= _ragged("prompt_ids", [each.prompt for each in sequences])
             shard |= text_column("references", [each.reference or "" for each in sequences])
+            shard |= text_column("tools", [each.tools for each in sequences])
+            shard |= counted("parsed", sum(each.is_parsed for each in sequences))
             shard["has_reference"] = np.array([each.reference is not None for each in sequences], np.uint8)
         return shard | notes.column(len(sequences))
 
@@ -110,70 +140,134 @@ class ExampleTokenizer:
         return [_Sequence(ids, [(1, len(ids))], ids[: opening_length(len(ids))]) for ids in each_ids], split
 
     def _of_answers(self, examples: list[Completion | Chat], with_prompts: bool, notes: Notes) -> Iterator[_Sequence]:
-        written = [self._written(example, with_prompts) for example in examples]
+        written = list(map(self._written, examples))
         try:
-            encoded = self._encoded([each.marked for each in written])
-            prompts = self._ids([each.prompt for each in written])
+            encoded = self._encoded([each.text.marked for each in written])
+            prompts = self._ids([each.text.prompt for each in written])
         except (TypeError, UnicodeError) as error:  # only a program can give such text, since the readers refuse it
             raise InputError(f"A text has half of a character, such as \\ud83d ({first_line(error)}).") from None
-        limit = f"{self._max_length:,} tokens (data.max_length)"
-        for example, text, (ids, spans), prompt in zip(examples, written, encoded, prompts, strict=True):
-            problems, shift = list(text.marked.problems), len(text.before)
-            ids, prompt = text.before + ids or self._filler(), text.before + prompt or self._filler()
-            spans = [(max(start + shift, 1), min(end + shift, self._max_length)) for start, end in spans]
-            spans = [(start, end) for start, end in spans if start < end]
-            is_cut = len(ids) > self._max_length
-            if example.row.is_labelled and not spans:
-                cause = f"no token of the answer is within the first {limit}" if is_cut else "the row is empty"
-                problems.append(f"{cause}, so the example counts for nothing in the loss.")
-            elif example.row.is_labelled and is_cut:
-                problems.append(f"the example is over {limit}, and its end is cut off.")
-            if with_prompts and len(prompt) >= self._max_length:
-                problems.append(f"the prompt fills all {limit}, and its start is left out for generation.")
-                prompt = self._end_of_prompt(prompt)
-            if isinstance(example, Chat) and any(self._special.search(each["content"]) for each in example.messages):
+        for example, each, (ids, spans), prompt in zip(examples, written, encoded, prompts, strict=True):
+            problems, is_fitted = list(each.text.marked.problems), each.text.is_fitted
+            if spans and ids[: len(prompt)] != prompt:
+                if each.has_template:
+                    (ids, spans), is_fitted = self._with_answer_apart(each.text, prompt, spans), True
+                else:
+                    problems.append(_SPLIT_TOKEN)
+            if spans:
+                problems += self._scoring_problems(each, ids[spans[-1][0] : spans[-1][1]], prompt)
+            if isinstance(example, Chat) and any(self._special.search(turn["content"]) for turn in example.messages):
                 problems.append("a turn's text spells a special token, and the model reads it as that token.")
+            sequence = self._within_limit(each, ids, spans, prompt, with_prompts, problems)
             for problem in problems:
                 notes.add(problem, example.row)
-            yield _Sequence(ids[: self._max_length], spans, prompt, text.reference, is_cut)
+            yield dataclasses.replace(
+                sequence,
+                tools=json.dumps(each.chat.tools) if with_prompts and each.chat.tools else "",
+                is_revised=is_fitted or self._is_revised(example, each),
+                is_parsed=with_prompts and self._is_parsed(each, prompt),
+            )
 
-    def _written(self, example: Completion | Chat, with_prompt: bool) -> _Written:
-        if isinstance(example, Completion):
-            answer = [] if example.completion is None else [Turn.of("assistant", example.completion)]
-            chat = Chat(example.row, [Turn.of("user", example.prompt), *answer])
-            if not self._prompts_as_chats:
-                return self._joined(chat, "", with_prompt)
-        else:
-            chat = example
-            if chat.is_alpaca and not self._alpaca_as_chats:
-                return self._joined(chat, "\n", with_prompt)
+    def _within_limit(
+        self,
+        written: _Written,
+        ids: list[int],
+        spans: list[Span],
+        prompt: list[int],
+        with_prompt: bool,
+        problems: list[str],
+    ) -> _Sequence:
+        """Returns an example's sequence, cut to the limit, and adds to `problems` what that costs."""
+        limit, shift = f"{self._max_length:,} tokens (data.max_length)", len(written.before)
+        ids, prompt = written.before + ids or self._filler(), written.before + prompt or self._filler()
+        spans = [(max(start + shift, 1), min(end + shift, self._max_length)) for start, end in spans]
+        spans = [(start, end) for start, end in spans if start < end]
+        is_cut, is_labelled = len(ids) > self._max_length, written.chat.row.is_labelled
+        if is_labelled and not spans:
+            cause = f"no token of the answer is within the first {limit}" if is_cut else "the row is empty"
+            problems.append(f"{cause}, so the example counts for nothing in the loss.")
+        elif is_labelled and is_cut:
+            problems.append(f"the example is over {limit}, and its end is cut off.")
+        if with_prompt and len(prompt) >= self._max_length:
+            problems.append(f"the prompt fills all {limit}, and its start is left out for generation.")
+            prompt = self._end_of_prompt(prompt)
+        return _Sequence(ids[: self._max_length], spans, prompt if with_prompt else (), written.text.reference, is_cut)
+
+    def _with_answer_apart(
+        self, text: WrittenChat, prompt: list[int], spans: list[Span]
+    ) -> tuple[list[int], list[Span]]:
+        """Tokenizes the answer by itself, where a token of the whole text would lie across the end of the prompt.
+
+        Qwen's prompt ends with a line break, and an answer without reasoning starts with another.
+        """
+        whole, border, end = text.marked.text, len(text.prompt), text.marked.spans[-1][1]
+        ((ids, [(_, length)]),) = self._encoded([MarkedText(whole[border:], [(0, end - border)])])
+        return prompt + ids, [*spans[:-1], (len(prompt), len(prompt) + length)]
+
+    def _scoring_problems(self, written: _Written, answer_ids: list[int], prompt: list[int]) -> list[str]:
+        """Returns what keeps a model that writes an answer's tokens from being read as giving that answer."""
+        reference, chat, problems = written.text.reference or "", written.chat, []
+        if not self._parser.survives_tokenizer(reference, answer_ids, prompt):
+            problems.append(CHANGED_BY_TOKENIZER)
+        calls = chat.messages[chat.answer_index or 0].get("tool_calls")
+        if calls and len(self._parser.parse_reference(reference, prompt).tool_calls) < len(calls):
+            problems.append(_UNREADABLE_CALL)
+        return problems
+
+    def _is_revised(self, example: Completion | Chat, written: _Written) -> bool:
+        chat = written.chat
+        has_untrained_answer = any(turn.role == "assistant" and not turn.is_trained for turn in chat.turns)
+        return (
+            "functions" in map(folded, chat.row.cells)
+            or (has_untrained_answer and bool(_LOSS_FLAG.search(str(chat.row.cells))))
+            or (isinstance(example, Completion) and bool(example.system or example.tools or example.template_params))
+            or (written.has_template and list(map(self._template.dialect.spelled, chat.messages)) != chat.messages)
+        )
+
+    def _is_parsed(self, written: _Written, prompt: list[int]) -> bool:
+        if (reference := written.text.reference) is None:
+            return False
+        # Version 1 compared the text of the assistant's last turn.
+        content = next(turn.message["content"] for turn in reversed(written.chat.turns) if turn.role == "assistant")
+        return reference.strip() != content.strip() or not self._parser.is_plain(reference, prompt)
+
+    def _written(self, example: Completion | Chat) -> _Written:
+        chat = example.as_chat() if isinstance(example, Completion) else example
+        if isinstance(example, Completion) and not self._prompts_as_chats:
+            return self._joined(chat, "")
+        if chat.is_alpaca and not self._alpaca_as_chats:
+            return self._joined(chat, "\n")
         if not self._tokenizer.chat_template:
             raise chat.row.error(
                 "this chat needs a chat template, and the model has none. "
                 "Set model.chat_template to a .jinja file, or to a chat model whose template is to be used."
             )
-        needs_prompt = with_prompt or not chat.row.is_labelled
-        prompt = self._template.render(chat, chat.messages[: chat.answer_index], True) if needs_prompt else ""
-        marked = marked_chat(self._template, chat) if chat.row.is_labelled else MarkedText(prompt, [])
-        return _Written([], marked, prompt, _reference(chat))
+        if chat.row.is_labelled:
+            return _Written([], chat, written_chat(self._template, chat), True)
+        prompt = self._template.render(chat, chat.messages[: chat.answer_index], True)
+        return _Written([], chat, WrittenChat(MarkedText(prompt, []), prompt, None), True)
 
-    def _joined(self, chat: Chat, separator: str, with_prompt: bool) -> _Written:
-        """Writes the turns one after another. The end-of-text token follows each answer, and `separator` the rest."""
-        text, prompt, spans, index = "", None, [], chat.answer_index
+    def _joined(self, chat: Chat, separator: str) -> _Written:
+        """Writes the turns one after another.
+
+        The end-of-text token follows each answer, a line break the system prompt, and `separator` each question.
+        """
+        text, prompt, reference, spans, index = "", None, None, [], chat.answer_index
         for number, turn in enumerate(chat.turns):
             content = turn.message["content"]
             if turn.role != "assistant":
-                text += content + separator
+                text += content + ("\n" if turn.role == "system" else separator)
                 continue
+            content = content.removesuffix(self._end_of_text())
             if number == index:
-                prompt = text
-            answer = content.removesuffix(self._end_of_text()) + self._end_of_text()
+                prompt, reference = text, content
+            answer = content + self._end_of_text()
             spans.append((len(text), len(text) + len(answer)))
             text += answer
         prompt = text if prompt is None else prompt
-        marked = MarkedText(text, spans) if chat.row.is_labelled else MarkedText(prompt, [])
+        problems = [_TOOLS_LEFT_OUT] if chat.tools else []
+        marked = MarkedText(text, spans, problems) if chat.row.is_labelled else MarkedText(prompt, [], problems)
         has_own_start = self._before and text.startswith(self._tokenizer.decode(self._before))
-        return _Written([] if has_own_start else self._before, marked, prompt if with_prompt else "", _reference(chat))
+        return _Written([] if has_own_start else self._before, chat, WrittenChat(marked, prompt, reference), False)
 
     def _encoded(self, texts: list[MarkedText]) -> list[tuple[list[int], list[Span]]]:
         """Returns each text's ids, and the ranges of the tokens that have a character in one of its spans."""
@@ -215,13 +309,6 @@ class ExampleTokenizer:
         if self._tokenizer.eos_token is None:
             raise InputError("model.tokenizer: it has no end-of-text token. Set model.tokenizer_params.eos_token.")
         return str(self._tokenizer.eos_token)
-
-
-def _reference(chat: Chat) -> str | None:
-    """Returns the text of the last answer. A tool call has none that generated text could be compared with."""
-    if (index := chat.answer_index) is None or "tool_calls" in chat.turns[index].message:
-        return None
-    return str(chat.turns[index].message["content"])
 
 
 def _ragged(name: str, rows: Sequence[Sequence[int]]) -> Arrays:

@@ -8,12 +8,16 @@ generation prompt would end, and ends with the template's end-of-turn token.
 import bisect
 import itertools
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from train_entry.data.chats import Chat, Message
 from train_entry.errors import InputError
 from train_entry.tasks.causal_lm.template import TAG, ChatTemplate, shared_length
+
+REASONING = "the reasoning of a turn"
+"""How `Layout.omissions` names reasoning that is left out."""
 
 _FIELDS = ("reasoning_content", "content")
 # Templates trim a text, and look for tags at its ends. The marks stand inside of both, so that they change nothing.
@@ -41,24 +45,19 @@ class _Mark:
     outside: str
 
 
-def marked_chat(template: ChatTemplate, chat: Chat) -> MarkedText:
-    """Returns the chat's text with its trained turns. Raises `InputError` if they cannot be told with certainty."""
-    return _Layout(template, chat).marked_text()
+class Layout:
+    """The places of one chat's turns in its `text`. Raises `InputError` if they cannot be told with certainty."""
 
-
-class _Layout:
-    """The places of one chat's turns in its text."""
-
-    def __init__(self, template: ChatTemplate, chat: Chat) -> None:
+    def __init__(self, template: ChatTemplate, chat: Chat, as_prompt: bool = False) -> None:
         self._template = template
         self._chat = chat
-        self._text = template.render(chat, chat.messages)
+        self.text = template.render(chat, chat.messages, as_prompt)
         self._ends = template.ends
-        self._sign = next(sign for sign in map(chr, itertools.count(_PRIVATE_USE)) if sign not in self._text)
+        self._sign = next(sign for sign in map(chr, itertools.count(_PRIVATE_USE)) if sign not in self.text)
         self._marks: list[_Mark] = []
         self._marked_messages = [self._with_marks(index, message) for index, message in enumerate(chat.messages)]
-        text, self._places = self._without_marks(template.render(chat, self._marked_messages))
-        if text != self._text:
+        text, self._places = self._without_marks(template.render(chat, self._marked_messages, as_prompt))
+        if text != self.text:
             raise self._refusal("rewrites this chat in a way that hides where the assistant's turns are")
         self._found: dict[int, list[int]] = defaultdict(list)
         """The numbers of each turn's marks that the text has, in their order there."""
@@ -66,12 +65,25 @@ class _Layout:
             self._found[self._marks[number].turn].append(number)
         self._borders = sorted((self._outer_place(number), self._marks[number].turn) for number in self._places)
         self._openings: dict[tuple[str, str], tuple[str, int]] = {}
+        self._prompts: dict[int, tuple[str, dict[int, int]]] = {}
+        last = chat.turns[-1]
+        if last.role == "assistant" and not (as_prompt or self._ends.are_written):
+            self.text += self._ends.call if "tool_calls" in last.message else self._ends.answer
+        self._check_questions_are_written()
 
-    def marked_text(self) -> MarkedText:
-        problems = [*self._template.problems, *self._omissions()]
-        turns, ends, spans, end = self._chat.turns, self._ends, [], 0
-        if turns[-1].role == "assistant" and not ends.are_written:
-            self._text += ends.call if "tool_calls" in turns[-1].message else ends.answer
+    def prompt_before(self, index: int) -> str:
+        """Returns the prompt from which a turn is generated."""
+        return self._marked_prompt(index)[0]
+
+    def problems(self, more_omissions: Sequence[str] = ()) -> list[str]:
+        """Returns what the user should know about the text."""
+        omissions = dict.fromkeys([*self.omissions(), *more_omissions])
+        notes = [f"the chat template leaves out {what}, so the model does not see that." for what in omissions]
+        return [*self._template.problems, *notes]
+
+    def trained_spans(self) -> list[tuple[int, int]]:
+        """Returns the range of characters of each turn that is trained."""
+        turns, spans, end = self._chat.turns, [], 0
         for index, turn in enumerate(turns):
             if turn.role != "assistant":
                 continue
@@ -79,12 +91,18 @@ class _Layout:
             if start < end:
                 raise self._refusal(f"does not set turn {index + 1} apart from the turn before it")
             end = self._end(index, start)
-            names = [call["function"]["name"] for call in turn.message.get("tool_calls", ())]
-            if not all(name in self._text[start:end] for name in names):
+            names = Counter(call["function"]["name"] for call in turn.message.get("tool_calls", ()))
+            if any(self.text.count(name, start, end) < count for name, count in names.items()):
                 raise self._refusal(f"leaves out a tool call of turn {index + 1}")
             if turn.is_trained:
                 spans.append((start, end))
-        return MarkedText(self._text, spans, problems)
+        return spans
+
+    def _marked_prompt(self, index: int) -> tuple[str, dict[int, int]]:
+        if index not in self._prompts:
+            marked = self._template.render(self._chat, self._marked_messages[:index], True)
+            self._prompts = {index: self._without_marks(marked)}
+        return self._prompts[index]
 
     def _with_marks(self, index: int, message: Message) -> Message:
         marked = dict(message)
@@ -112,9 +130,9 @@ class _Layout:
         mark, place = self._marks[number], self._places[number]
         if mark.is_start:
             lead = mark.outside.lstrip()
-            return place - len(lead) if self._text.endswith(lead, 0, place) else place
+            return place - len(lead) if self.text.endswith(lead, 0, place) else place
         trail = mark.outside.rstrip()
-        return place + len(trail) if self._text.startswith(trail, place) else place
+        return place + len(trail) if self.text.startswith(trail, place) else place
 
     def _start(self, index: int) -> int:
         """Returns where the model's own part of an assistant's turn starts."""
@@ -126,10 +144,10 @@ class _Layout:
             return self._outer_place(own[0])
         anchor = self._found[before][-1]
         place = self._places[anchor]
-        latest = self._places[own[0]] if own else len(self._text)
+        latest = self._places[own[0]] if own else len(self.text)
 
         def length_of(opening: str) -> int:
-            return min(shared_length(self._text, place, opening), max(latest - place, 0))
+            return min(shared_length(self.text, place, opening), max(latest - place, 0))
 
         # Rendering the prompt of every turn would take quadratic time, and most turns open as an earlier one did.
         previous = self._chat.turns[index - 1]
@@ -139,7 +157,7 @@ class _Layout:
             opening, known_length = self._openings[key]
             if (length := length_of(opening)) in (known_length, len(opening)):
                 return place + length
-        prompt, places = self._without_marks(self._template.render(self._chat, self._marked_messages[:index], True))
+        prompt, places = self._marked_prompt(index)
         if anchor not in places:
             raise self._refusal(f"leaves turn {before + 1} out of the prompt for turn {index + 1}")
         opening = prompt[places[anchor] :]
@@ -153,36 +171,39 @@ class _Layout:
         after_text = max(start, self._outer_place(own[-1])) if own else start
         following = bisect.bisect_right(self._borders, (start, index))
         others = (self._borders[at] for at in range(following, len(self._borders)))
-        limit = next((place for place, turn in others if turn != index), len(self._text))
+        limit = next((place for place, turn in others if turn != index), len(self.text))
         has_calls = "tool_calls" in turns[index].message
         is_continued = index + 1 < len(turns) and turns[index + 1].role == "assistant"
         if has_calls and not is_continued:  # its arguments have no marks, and may spell the token
             for token in filter(None, (ends.call, ends.earlier)):
-                if (place := self._text.rfind(token, after_text, limit)) >= 0:
+                if (place := self.text.rfind(token, after_text, limit)) >= 0:
                     return place + len(token)
         tokens = filter(None, (ends.answer, ends.earlier, ends.call if has_calls else None))
-        places = [(self._text.find(token, after_text, limit), len(token)) for token in tokens]
+        places = [(self.text.find(token, after_text, limit), len(token)) for token in tokens]
         if found := [place + length for place, length in places if place >= 0]:
             return min(found)
         if after_text <= limit and not has_calls and (is_continued or ends.earlier is None):
             return after_text
         raise self._refusal(f"does not show where turn {index + 1} ends")
 
-    def _omissions(self) -> list[str]:
-        """Returns what the template leaves out of the chat. Raises `InputError` if that is a question or a result."""
+    def omissions(self, of_last_turn: bool = False) -> list[str]:
+        """Returns what the template leaves out of the chat. Questions and results are never among that."""
         left_out: dict[str, None] = {}
         for number, mark in enumerate(self._marks):
-            if number not in self._places:
+            if number not in self._places and not (of_last_turn and mark.turn < len(self._chat.turns) - 1):
                 role = self._chat.turns[mark.turn].role
-                if role in ("user", "tool"):
-                    raise self._refusal(f"leaves out turn {mark.turn + 1}, which has the role {role}")
                 is_reasoning = mark.field != "content" or (mark.is_start and number + 1 in self._places)
-                what = "the reasoning of a turn" if is_reasoning else "the text of an assistant's turn"
+                what = REASONING if is_reasoning else "the text of an assistant's turn"
                 left_out["the system prompt" if role == "system" else what] = None
         names = (str(tool["function"].get("name", "")) for tool in self._chat.tools or () if "function" in tool)
-        if not all(name in self._text for name in names):
+        if not (of_last_turn or all(name in self.text for name in names)):
             left_out["the descriptions of the tools"] = None
-        return [f"the chat template leaves out {what}, so the model does not see that." for what in left_out]
+        return list(left_out)
+
+    def _check_questions_are_written(self) -> None:
+        for number, mark in enumerate(self._marks):
+            if number not in self._places and (role := self._chat.turns[mark.turn].role) in ("user", "tool"):
+                raise self._refusal(f"leaves out turn {mark.turn + 1}, which has the role {role}")
 
     def _refusal(self, what_it_does: str) -> InputError:
         return self._chat.row.error(f"the chat template {what_it_does}. Remove the row, or set model.chat_template.")

@@ -11,6 +11,7 @@ import transformers
 
 from train_entry.console import log
 from train_entry.data.columns import Arrays, Table, counted, ragged, text_column
+from train_entry.data.notes import Notes
 from train_entry.errors import InputError, listed, quoted
 from train_entry.models.config import DEFAULT_MAX_LENGTH
 from train_entry.models.language.encoder_decoder import target_scores
@@ -21,8 +22,9 @@ from train_entry.models.tokenizing import tokenize
 from train_entry.models.tokens import Sequences, Tokens, take_tokens
 from train_entry.tasks.base import Draw, Examples
 from train_entry.tasks.encoded import EncodedSplit
-from train_entry.tasks.generative_task import Batch, Prompts
+from train_entry.tasks.generative_task import Batch, Prompts, report_notes
 from train_entry.tasks.language_model_task import LanguageModelTask
+from train_entry.tasks.responses import CHANGED_BY_TOKENIZER, ResponseParser
 from train_entry.tasks.seq2seq.reading import Example
 from train_entry.tasks.seq2seq.spec import Seq2SeqSpec
 from train_entry.tasks.seq2seq.targets import TargetTokenizer
@@ -66,6 +68,9 @@ class Seq2Seq(Seq2SeqSpec, LanguageModelTask):
     def stop_ids(self) -> list[int]:
         return self.target_tokenizer.after[:1]
 
+    def hidden_ids(self) -> list[int]:
+        return self.target_tokenizer.before + self.target_tokenizer.after
+
     def start_tokens(self, model: Any) -> dict[str, int]:
         targets = self.target_tokenizer
         start = getattr(model.config, "decoder_start_token_id", None)
@@ -84,7 +89,9 @@ class Seq2Seq(Seq2SeqSpec, LanguageModelTask):
         texts = [example.target for example in examples if example.target is not None]
         ids, cut = self.target_tokenizer.encode(texts, self.max_target_length)
         remaining = iter(ids)
-        targets = Sequences.from_lists([[] if example.target is None else next(remaining) for example in examples])
+        each_ids = [[] if example.target is None else next(remaining) for example in examples]
+        targets = Sequences.from_lists(each_ids)
+        arrays |= self._checked_targets(examples, each_ids)
         arrays |= ragged("target_ids", targets.ids, targets.lengths) | {"target_counts": targets.lengths}
         arrays |= text_column("references", [example.target or "" for example in examples])
         for side, side_ids in (("source", arrays["ids"]), ("target", targets.ids)):
@@ -101,6 +108,7 @@ class Seq2Seq(Seq2SeqSpec, LanguageModelTask):
             if count:
                 total = f"{len(table):,}"
                 log.warning("%s of %s %s are over %d tokens (%s), and are cut.", f"{count:,}", total, what, limit, key)
+        report_notes(table, len(table))
 
     def encode(self, examples: Examples, training: bool) -> Encoded:
         return Encoded(self.tokenizing(self.as_stream(examples)))
@@ -123,7 +131,7 @@ class Seq2Seq(Seq2SeqSpec, LanguageModelTask):
         prompts = None
         if draw.epoch is None:
             prompts = Prompts(sources, indices, [text or None for text in table["references"].texts(indices)])
-        return PairBatch(len(targets.ids), prompts, sources, targets)
+        return PairBatch(len(targets.ids), int(np.count_nonzero(targets.lengths)), prompts, sources, targets)
 
     def target_ids(self, batch: PairBatch) -> torch.Tensor:
         return batch.targets.ids
@@ -143,6 +151,18 @@ class Seq2Seq(Seq2SeqSpec, LanguageModelTask):
         self.target_tokenizer = TargetTokenizer(self.tokenizer)
         if languages := self.target_tokenizer.languages:
             log.info("The sources are in %s, and the targets in %s (model.tokenizer_params).", *languages)
+
+    def _checked_targets(self, examples: list[Example], each_ids: list[list[int]]) -> Arrays:
+        """Returns notes on the targets that their own tokens do not give back, and counts those with markers."""
+        parser = ResponseParser(self.tokenizer, self.response_format(), self.stop_ids(), hidden_ids=self.hidden_ids())
+        notes, parsed = Notes(), 0
+        for example, ids in zip(examples, each_ids, strict=True):
+            if example.target is None:
+                continue
+            parsed += not parser.is_plain(example.target)
+            if len(ids) < self.max_target_length and not parser.survives_tokenizer(example.target, ids):
+                notes.add(CHANGED_BY_TOKENIZER, example.row)
+        return notes.column(len(examples)) | counted("parsed", parsed)
 
     def _warn_of_unknown_tokens(self, side: str, share: float, examples: Examples) -> None:
         texts = (getattr(example, side) or "" for example in itertools.islice(examples, _EXAMPLES_TO_SEARCH))

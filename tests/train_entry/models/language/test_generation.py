@@ -1,6 +1,6 @@
 import copy
 import functools
-from collections import Counter
+from collections import Counter, namedtuple
 
 import numpy as np
 import pytest
@@ -10,9 +10,10 @@ import transformers
 from tests.support.language_models import DECODERS, ENCODER_DECODERS, byte_tokenizer, language_model
 from train_entry import InputError, load_experiment
 from train_entry.models.language.generation import Generator
-from train_entry.models.language.generation_config import generation_settings
+from train_entry.models.language.generation_config import as_list, generation_settings
 from train_entry.models.language.generation_keys import Generation
 from train_entry.models.tokens import Tokens
+from train_entry.tasks.responses import ResponseFormat, ResponseParser
 
 VOCABULARY = 24
 END = 2
@@ -38,8 +39,16 @@ OTHER_DECODERS = {
 class Numbers:
     """A tokenizer's stand-in whose text shows every id."""
 
+    bos_token_id = eos_token_id = pad_token_id = unk_token_id = None
+
     def decode(self, ids, **options):
         return " ".join(map(str, ids))
+
+    def convert_ids_to_tokens(self, ids):
+        return list(map(str, ids))
+
+
+Text = namedtuple("Text", ["text", "finish_reason"])
 
 
 @functools.cache
@@ -50,7 +59,12 @@ def model_of(architecture):
 def generate(model, keys, prompts=PROMPTS, seeds=None, tokenizer=None, **options):
     settings = generation_settings(model, Generation(**keys), [END], {})
     tokens = Tokens(torch.tensor([each for ids in prompts for each in ids]), np.array(list(map(len, prompts))))
-    return Generator(model, tokenizer or Numbers(), settings, **options).generate(tokens, seeds or range(len(prompts)))
+    tokenizer = tokenizer or Numbers()
+    parser = ResponseParser(
+        tokenizer, ResponseFormat(), settings["eos_token_id"], as_list(settings.get("stop_strings"))
+    )
+    found = Generator(model, tokenizer, settings, **options).generate(tokens, seeds or range(len(prompts)))
+    return [Text(parser.parse(each.ids).answer, each.finish_reason) for each in found]
 
 
 def stock(model, keys, prompt):

@@ -10,6 +10,7 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.support.chat_templates import OWN_TEMPLATES, ROWS, tokenizer_for
 from tests.support.language_models import CHAT_TEMPLATE, byte_tokenizer, tiny_language_model
 from tests.support.tiny import WORDS
 from train_entry import Draw, InputError, load_experiment
@@ -21,8 +22,8 @@ from train_entry.distributed.context import Context
 from train_entry.models.splitting import vocabulary_digest
 from train_entry.storage import Location
 from train_entry.tasks.base import encode_split
+from train_entry.tasks.causal_lm.answers import written_chat
 from train_entry.tasks.causal_lm.template import ChatTemplate
-from train_entry.tasks.causal_lm.turns import marked_chat
 from train_entry.tasks.registry import task_of
 
 PROMPT = "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
@@ -168,7 +169,7 @@ def test_no_text_shifts_the_turns(tokenizer, name, pairs):
     bracketed = tokenizer.apply_chat_template(messages, chat_template=TEMPLATES[name], tokenize=False)
     tokenizer.chat_template = unmarked(TEMPLATES[name])
     turns = [Turn.of(**message) for message in messages]
-    marked = marked_chat(ChatTemplate(tokenizer, {}), Chat(Row("rows", 1, {}, {}), turns))
+    marked = written_chat(ChatTemplate(tokenizer, {}), Chat(Row("rows", 1, {}, {}), turns)).marked
     borders = [match.start() - 2 * number for number, match in enumerate(re.finditer(r"\[\[|]]", bracketed))]
     assert marked.text == unmarked(bracketed) and list(itertools.chain(*marked.spans)) == borders
 
@@ -200,6 +201,84 @@ def test_what_the_prompt_already_holds_is_not_trained(experiment):
         "<b>red<|end|>",
         "hm</think>green<|end|>",
     ]
+
+
+@pytest.mark.parametrize(
+    ("name", "answer", "expected"),
+    [
+        ("opens reasoning", {}, "<think>\n[[\n</think>\n\nb<|end|>"),
+        ("opens reasoning", {"reasoning_content": "hm"}, "<think>\n[[hm\n</think>\n\nb<|end|>"),
+        ("opens reasoning", {"content": "<think>hm</think>\nb"}, "<think>\n[[hm\n</think>\n\nb<|end|>"),
+        ("closes reasoning", {}, "<think>\n\n</think>\n[[b<|end|>"),
+        ("closes reasoning", {"reasoning_content": "hm"}, "<think>\n[[hm\n</think>\nb<|end|>"),
+    ],
+)
+def test_the_answer_is_trained_after_the_prompt_for_generation(experiment, tmp_path, name, answer, expected):
+    model = tiny_language_model(tmp_path / "model", tokenizer=tokenizer_for(OWN_TEMPLATES[name]))
+    question, plain = chat("a", "b")
+    task, batch = whole_batch(experiment([{"messages": [question, plain | answer]}], model))
+    prompt = task.tokenizer.apply_chat_template([question], add_generation_prompt=True)["input_ids"]
+    assert batch.tokens.ids[~batch.is_target].tolist() == batch.prompts.tokens.ids.tolist() == prompt
+    texts = (task.tokenizer.decode(ids) for ids in (prompt, batch.tokens.ids[batch.is_target]))
+    assert "[[".join(texts) == f"<|user|>a<|end|><|assistant|>{expected}"
+
+
+def test_reasoning_that_the_experiment_turns_off_is_left_out(experiment, tmp_path, messages):
+    model = tiny_language_model(tmp_path / "model", tokenizer=tokenizer_for(OWN_TEMPLATES["closes reasoning"]))
+    values = experiment([ROWS["reasoning"]], model)
+    values["model"]["chat_template_params"] = {"enable_thinking": False}
+    assert trained_texts(values) == ["green<|end|>"] and "leaves out the reasoning of a turn" in messages.text
+
+
+def test_a_system_prompt_that_only_the_prompt_has_is_trained_with(experiment):
+    template = "{% if add_generation_prompt %}{{ messages[0].content }}{% endif %}" + CHAT_TEMPLATE.replace(
+        "in messages", "in messages if message.role != 'system'"
+    )
+    values = experiment([{"messages": chat("a", "b", "c", "d"), "system": "be good"}], template=template)
+    task, batch = whole_batch(values)
+    assert task.tokenizer.decode(batch.tokens.ids).startswith("be good<s>")
+    assert trained_texts(values) == ["b<|end|>", "d<|end|>"]
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    ["{{ '' + call.function.arguments }}", "{{ call.function.arguments }}", "{{ call.function.arguments | tojson }}"],
+)
+def test_a_template_gets_a_call_in_the_form_that_it_takes(experiment, arguments):
+    template = WITH_TOOLS.replace("{{ call.function | tojson }}", "{{ call.function.name }} " + arguments)
+    assert trained_texts(experiment([{"messages": [*chat("a"), CALL]}], template=template)) == [
+        'look {"for": "</s>"}</s>'
+    ]
+
+
+def test_a_template_gets_content_in_parts_if_it_takes_no_other(experiment):
+    template = CHAT_TEMPLATE.replace("message.content", "message.content[0].text")
+    assert trained_texts(experiment([{"messages": chat("a", "b")}], template=template)) == ["b<|end|>"]
+
+
+def test_a_second_call_of_one_tool_is_not_dropped(experiment):
+    rows = [{"messages": [*chat("a"), CALL | {"tool_calls": CALL["tool_calls"] * 2}]}]
+    with pytest.raises(InputError, match="leaves out a tool call of turn 2"):
+        whole_batch(experiment(rows, template=WITH_TOOLS.replace("in m.tool_calls", "in (m.tool_calls or [])[:1]")))
+
+
+@pytest.mark.parametrize(
+    ("as_chat", "expected"),
+    [
+        (False, "<s>be good\na"),
+        (True, "<s><|start|>system\nbe good<|end|>\n<|start|>user\na<|end|>\n<|start|>assistant\n"),
+    ],
+)
+def test_a_system_prompt_beside_a_prompt_is_used(experiment, as_chat, expected):
+    row = {"system": "be good", "prompt": "a", "completion": " cat"}
+    task, batch = whole_batch(experiment([row], use_chat_template=as_chat))
+    assert task.tokenizer.decode(batch.prompts.tokens.ids) == expected
+    assert task.tokenizer.decode(batch.tokens.ids).startswith(f"{expected} cat")
+
+
+def test_a_plain_prompt_that_ends_within_a_token_is_counted(experiment, messages):
+    whole_batch(experiment([{"prompt": "red", "completion": " cat"}, {"prompt": "red ", "completion": "cat"}]))
+    assert re.search(r"rows.jsonl:2: the prompt ends within a token.* 1 of 2 examples", messages.text)
 
 
 def test_tool_calls_are_trained_and_their_results_are_not(experiment):

@@ -36,6 +36,19 @@ def experiment(folder, model, pairs=PAIRS):
     }
 
 
+def test_a_special_token_in_a_target_is_predicted_and_scored(tmp_path):
+    values = experiment(tmp_path, tiny_language_model(tmp_path / "bart", "bart"), [("a cat", "<|start|> good")])
+    trainer = Trainer(load_experiment(values, OVERFIT | {"train.max_steps": 20}))
+    assert trainer.fit().metrics["exact_match"] == 1 and trainer.predict(["a cat"])[0]["prediction"] == "<|start|> good"
+
+
+def test_targets_that_the_tokenizer_changes_are_counted(tmp_path, messages):
+    model = tiny_language_model(tmp_path / "t5", "t5", tokenizer=tiny_tokenizer("xlm-roberta"))
+    values = experiment(tmp_path, model, [("a", "red cat"), ("b", "x<y"), ("c", "two\nlines")])
+    Trainer(load_experiment(values, {"model.added_tokens": ["<"]})).close()
+    assert "pairs.csv:3: the tokenizer changes the target" in messages.text and "2 of 3 examples" in messages.text
+
+
 def save_marian(folder):
     """Saves a Marian model, whose tokenizer cuts sources and targets into different pieces."""
     sentencepiece = pytest.importorskip("sentencepiece")

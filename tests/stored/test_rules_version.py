@@ -1,0 +1,51 @@
+"""A best score that earlier rules gave is not compared with scores by today's."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.support.chat_templates import OWN_TEMPLATES, ROWS, tokenizer_for
+from tests.support.language_models import tiny_language_model
+from tests.support.training import fit, folder_of, stop_at
+from train_entry.tasks.causal_lm.task import CausalLM
+from train_entry.training.progress import LoopState
+
+
+def values_for(tmp_path, template, metric):
+    (tmp_path / "rows.jsonl").write_text(json.dumps(ROWS["answer"]))
+    model = tiny_language_model(tmp_path / "model", tokenizer=tokenizer_for(OWN_TEMPLATES[template]))
+    return {
+        "name": "e",
+        "task": "causal_lm",
+        "output": str(tmp_path / "run"),
+        "model": {"pretrained": str(model), "generation": {"max_new_tokens": 1}},
+        "data": dict.fromkeys(("train", "val"), str(tmp_path / "rows.jsonl")),
+        "train": {"max_steps": 4, "batch_size": 1, "device": "cpu"},
+        "optimizer": {"lr": 1e-30},  # so that no later validation is better than the first
+        "validation": {"every_steps": 1, "metric": metric, "examples": 0},
+    }
+
+
+@pytest.mark.parametrize(
+    ("template", "metric", "best_step"),
+    [("blocks", "exact_match", 2), ("blocks", "loss", 1), ("opens reasoning", "loss", 2)],
+)
+def test_a_run_forgets_its_best_score_once_if_the_rules_change_it(
+    tmp_path, monkeypatch, messages, template, metric, best_step
+):
+    values = values_for(tmp_path, template, metric)
+    with monkeypatch.context() as patch:  # a stand-in for release 0.2.0, which stored no version
+        patch.setattr(CausalLM, "rules_version", lambda *_: 1)
+        stop_at(values, 2)
+    assert "rules_version" not in folder_of(tmp_path / "run").checkpoints.newest().state["progress"]
+    stop_at(values, 3)
+    fit(values)
+    assert folder_of(tmp_path / "run").status().best.step == best_step
+    assert messages.text.count("cannot be compared with later ones") == (best_step == 2)
+
+
+def test_a_stored_state_with_a_version_of_the_rules_opens():
+    stored = json.loads((Path(__file__).parent / "format-3/loop-state.json").read_text())
+    state = LoopState.from_stored(stored)
+    assert LoopState.can_read(stored) and state.selection.rules_version == 2 and state.selection.best["step"] == 2

@@ -1,0 +1,103 @@
+"""With any chat template, a model that has learnt its rows scores perfectly, or the row is refused with the reason."""
+
+import re
+
+import numpy as np
+import pytest
+
+from tests.support.chat_templates import HARDER_ROWS, OWN_TEMPLATES, ROWS, tokenizer_for, trl_templates
+from tests.support.language_models import tiny_language_model
+from train_entry import InputError, Trainer, load_experiment
+from train_entry.commands.preview import preview
+from train_entry.data.chats import Chat, read_turns
+from train_entry.data.columns import Table
+from train_entry.data.rows import Row
+from train_entry.tasks.causal_lm.response_format import infer_response_format, reasoning_switch
+from train_entry.tasks.causal_lm.template import ChatTemplate
+from train_entry.tasks.causal_lm.template_source import with_defaults
+from train_entry.tasks.causal_lm.tokenizing import ExampleTokenizer
+from train_entry.tasks.responses import ResponseParser
+
+TRL = [pytest.param(file.read_text(), id=file.stem, marks=pytest.mark.long) for file in trl_templates()]
+OWN = [pytest.param(template, id=name) for name, template in OWN_TEMPLATES.items()]
+SIZES = {"hidden_size": 32, "intermediate_size": 64, "initializer_range": 0.05, "max_position_embeddings": 2048}
+
+
+def writes_calls(template):
+    """Tells from transformers alone whether a template writes a call and ends its turn, with any type of arguments."""
+    tokenizer, row = tokenizer_for(template), ROWS["call"]
+    question, answer = row["messages"]
+    (call,) = answer["tool_calls"]
+    for arguments in (call["function"]["arguments"], '{"port": "Brill"}'):
+        turn = answer | {"tool_calls": [call | {"function": {"name": "tide", "arguments": arguments}}]}
+        try:
+            if "Brill" in tokenizer.apply_chat_template([question, turn], row["tools"], tokenize=False):
+                return True
+        except Exception:
+            continue
+    return False
+
+
+def expected_fields(row, keeps_reasoning=True):
+    answer = row["messages"][-1]
+    inline, content = re.fullmatch(r"(?:<think>\n(.*)\n</think>\n\n)?(.*)", answer["content"]).groups()
+    calls = [{"type": "function", "function": call["function"]} for call in answer.get("tool_calls", ())]
+    return content, answer.get("reasoning_content", inline) if keeps_reasoning else None, calls
+
+
+@pytest.mark.long
+def test_trl_is_installed_with_its_templates():
+    assert len(TRL) > 100
+
+
+@pytest.mark.parametrize("template", OWN + TRL)
+def test_a_model_that_knows_its_rows_by_heart_scores_one(experiment, tmp_path, messages, template):
+    model = tiny_language_model(tmp_path / "model", tokenizer=tokenizer_for(template), **SIZES)
+    rows = dict(ROWS)
+    if not writes_calls(template):
+        with pytest.raises(InputError, match=r"rows.jsonl:1: the chat template (leaves out a tool call|refuses this)"):
+            preview(experiment([rows.pop("call")], model))
+    keys = {"train.max_steps": 1000, "train.batch_size": len(rows), "schedule.type": "constant"}
+    keys |= {"validation.every_steps": 5, "model.generation.max_new_tokens": 150}
+    with Trainer(load_experiment(experiment(rows.values(), model, val=None), keys)) as trainer:
+        while trainer.step().train_loss > 0.05 or (scores := trainer.evaluate("train"))["token_accuracy"] < 1:
+            assert not trainer.finished
+        questions = [row | {"messages": row["messages"][:1]} for row in rows.values()]
+        predictions = trainer.predict(questions)
+    assert (scores["exact_match"], scores["chrf"], scores["generation_rows"]) == (1, 100, len(rows))
+    keeps_reasoning = "leaves out the reasoning" not in messages.text
+    assert keeps_reasoning or template not in OWN_TEMPLATES.values()
+    for prediction, row in zip(predictions, rows.values(), strict=True):
+        found = prediction["prediction"].strip(), prediction["reasoning"], prediction.get("tool_calls", [])
+        assert found == expected_fields(row, keeps_reasoning)
+
+
+@pytest.mark.parametrize("template", OWN + TRL)
+def test_every_kind_of_turn_follows_the_prompt_and_is_read_back(template):
+    tokenizer = tokenizer_for(template)
+    tokenizer.chat_template = with_defaults(template, reasoning_switch(ChatTemplate(tokenizer, {})))
+    chat_template = ChatTemplate(tokenizer, {})
+    parser = ResponseParser(tokenizer, infer_response_format(chat_template), chat_template.stop_ids)
+    encoder = ExampleTokenizer(tokenizer, chat_template, parser, 8192, True, True)
+    is_own = template in OWN_TEMPLATES.values()
+    for name, cells in (ROWS | HARDER_ROWS).items():
+        row = Row("rows", 1, cells, {})
+        chat = Chat(row, read_turns(row, "messages", cells["messages"]), cells.get("tools"))
+        try:
+            table = Table([encoder.shard([chat], with_prompts=True)])
+        except InputError as error:
+            assert not is_own and name not in ("answer", "reasoning") and "the chat template" in str(error)
+            continue
+        ids, (start, end) = table["ids"][0].tolist(), table["target_spans"][0][-2:]
+        prompt = chat_template.render(chat, chat.messages[:-1], as_prompt=True)
+        assert ids[:start] == table["prompt_ids"][0].tolist() == tokenizer.encode(prompt, add_special_tokens=False)
+        response = parser.parse(ids[start:end], ids[:start], chat.tools or ())
+        (reference,), (notes,) = (table[column].texts(np.arange(1)) for column in ("references", "notes"))
+        assert response == parser.parse_reference(reference, ids[:start], chat.tools or ()), name
+        answer, reasoning, calls = expected_fields(cells, keeps_reasoning="leaves out the reasoning" not in notes)
+        if "cannot be read back" in notes:  # LFM 2.5 does not escape a line break
+            assert name == "typed arguments" and not is_own and not response.tool_calls
+            continue
+        assert [call.as_json() for call in response.tool_calls] == calls, name
+        if "leaves out the text" not in notes and response.reasoning != answer:  # gpt-oss makes reasoning of that text
+            assert (response.answer.strip(), response.reasoning) == (answer, reasoning), name
