@@ -8,6 +8,7 @@ from typing import Any
 
 from launcher.actions.run_state import FATAL_EXIT_CODES
 from train_entry.commands.models import Step, export_model
+from train_entry.config.cluster import without_secret_variables
 from train_entry.config.document import flattened
 from train_entry.config.experiment import Experiment
 from train_entry.config.optimization import OPTIMIZERS
@@ -99,7 +100,7 @@ def fork(parent: RunFolder, name: str, step: Step, changes: dict[str, Any], weig
 
 
 def _experiment_of(parent: RunFolder, name: str, changes: dict[str, Any]) -> Experiment:
-    values = parent.experiment_values()
+    values = without_secret_variables(parent.experiment_values())
     own = {"name": name, "output": (parent.root.parent / name).url, "sweep": None}
     if parent.root.endpoint or "cluster" in values:  # a job stored its pods' address of the store
         own["storage.endpoint_url"] = parent.root.endpoint

@@ -10,9 +10,9 @@ from train_entry.config.experiment import Experiment
 from train_entry.config.section import ModelPath
 from train_entry.console import log
 from train_entry.errors import InputError, PodtrainError
+from train_entry.models.sources import hub_commits, source_of
 from train_entry.runs.folder import RunFolder
 from train_entry.runs.identity import input_files, model_identity
-from train_entry.storage.hub import hub_commit
 from train_entry.supervision.exit_status import how_it_ended
 from train_entry.tasks.description import describe_splits
 from train_entry.tasks.registry import spec_of
@@ -52,7 +52,7 @@ def _can_reach_models(experiment: Experiment) -> bool:
             key = dotted(named.key)
             try:
                 if path.on_hub:
-                    hub_commit(path.url, None, key)
+                    source_of(path, hub_commits(experiment), key).folder()
                 elif RunFolder(path).exists():
                     model_identity(path, {}, key)
                 else:

@@ -93,14 +93,15 @@ def test_a_finished_run_is_known_by_its_inputs_content_and_not_submitted_again(b
 
 
 @pytest.mark.parametrize(("flags", "kept"), [({"from_step": 50}, [50]), ({"overwrite": True}, [])])
-def test_restart_flags_act_once_in_the_launcher(bench, banking, trained, flags, kept):
+def test_restart_flags_remove_nothing_before_a_pod_has_trained(bench, banking, trained, flags, kept):
     job = bench.job(f"restart-{len(kept)}", banking, kind="job", nodes=2, script="pass")
     original = trained["job"][0].output
     store, root = fsspec.url_to_fs(original.url, use_listings_cache=False)
     for path in store.find(root):
         (job.output / path.removeprefix(f"{root}/")).copy_from(Location(f"s3://{path}"))
     submission = submit(job.file, **flags)
-    assert list(job.run.checkpoints.committed()) == kept
+    assert list(job.run.checkpoints.committed()) == [50, 100]
+    assert list(job.run.checkpoints.to_resume().committed()) == kept
     assert (job.run.status().state, job.run.status().job) == ("pending", submission.job)
     assert job.on_cluster.get()["metadata"]["uid"] == submission.uid
 

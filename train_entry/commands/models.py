@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from train_entry.config.cluster import refused_variables
+from train_entry.config.cluster import without_secret_variables
 from train_entry.config.experiment import Experiment
 from train_entry.config.reading import read_document
 from train_entry.config.section import DataPath, ModelPath
@@ -99,11 +99,8 @@ def stored_experiment(values: dict[str, Any], root: Location, overrides: dict[st
     """Loads the experiment that was stored in the folder `root`, which is a run or a model."""
     # A job stored its pods' address of the store, which need not be ours.
     endpoint = {"storage.endpoint_url": root.endpoint} if root.endpoint or "cluster" in values else {}
-    if refused := refused_variables(values.get("cluster", {}).get("env", {})):
-        env = {name: value for name, value in values["cluster"]["env"].items() if name not in refused}
-        values = values | {"cluster": values["cluster"] | {"env": env}}
     # The folder may have moved, and an adapter's base is looked for in it.
-    return load_experiment(values, endpoint | overrides | {"output": root.url})
+    return load_experiment(without_secret_variables(values), endpoint | overrides | {"output": root.url})
 
 
 def _pretrained(request: ModelRequest) -> tuple[Experiment, ModelCard, ModelPath]:

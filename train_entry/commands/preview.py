@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from train_entry.commands.model_checks import check_model_keys
 from train_entry.commands.requests import serve_request
 from train_entry.console import ProgressLog, log, progress_log
 from train_entry.data.columns import Table
@@ -35,6 +36,7 @@ def preview(values: dict[str, Any]) -> dict[str, dict[str, Any]]:
     assert isinstance(task, Tokenizes)
     task.context = Context(revisions=hub_commits(experiment))
     task.prepare_preview()
+    check_model_keys(task)
     try:
         return {name: _facts(task, name, examples) for name, examples in all_splits(task).items()}
     except InputError as error:
@@ -119,6 +121,8 @@ def _serve(values: dict[str, Any]) -> None:
         result: dict[str, Any] = {"splits": preview(values)}
     except _BadData as error:
         result = {"bad_data": str(error)}
+    except InputError as error:
+        result = {"bad_model": str(error)}
     except PodtrainError as error:
         result = {"error": str(error)}
     print(json.dumps(result))

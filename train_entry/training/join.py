@@ -20,6 +20,7 @@ from train_entry.training.metrics_logger import MetricsLogger
 from train_entry.training.peers import take_from_peers
 from train_entry.training.progress import LoopState, Progress
 from train_entry.training.replica import Replica
+from train_entry.training.rules_version import follow_current_rules
 from train_entry.training.selection import ModelSelection, SelectionRules
 from train_entry.training.session import Session
 from train_entry.training.train_module import Update
@@ -70,7 +71,7 @@ def join(replica: Replica, ranks: Ranks, session: Session) -> TrainingLoop:
     logger.log_start(session.group)
 
     own = module.track_gradients(progress.micro_batches)
-    return TrainingLoop(
+    loop = TrainingLoop(
         state=state,
         total_steps=replica.total_steps,
         steps_per_epoch=plan.steps_per_epoch,
@@ -85,6 +86,8 @@ def join(replica: Replica, ranks: Ranks, session: Session) -> TrainingLoop:
         checkpointer=checkpointer,
         logger=logger,
     )
+    follow_current_rules(loop, replica)
+    return loop
 
 
 def _resume(replica: Replica, ranks: Ranks, session: Session) -> LoopState:

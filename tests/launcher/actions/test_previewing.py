@@ -1,11 +1,18 @@
+import contextlib
+import io
 import json
+import subprocess
+from unittest import mock
 
 import pytest
 import transformers
 
+from launcher.cli import app
 from tests.support.processes import podtrain, write_experiment
-from train_entry import load_experiment
-from train_entry.commands.preview import preview
+from tests.support.training import fit
+from train_entry import InputError, load_experiment
+from train_entry.commands.preview import _serve, preview
+from train_entry.console import log
 
 
 def test_validate_shows_the_rows_as_the_model_gets_them(make, tmp_path):
@@ -24,12 +31,45 @@ def test_validate_shows_the_rows_as_the_model_gets_them(make, tmp_path):
 
 
 @pytest.mark.long
-def test_the_counts_do_not_need_a_tokenizer(make, tmp_path):
-    (tmp_path / "model").mkdir()
-    (tmp_path / "model/config.json").write_text("{}")
-    file = write_experiment(tmp_path, make() | {"model": {"pretrained": "./model"}})
+def test_the_counts_do_not_need_a_model_that_only_the_pods_can_reach(make, tmp_path):
+    pod = {"spec": {"volumes": [{"name": "models", "hostPath": {"path": "/models"}}]}}
+    file = write_experiment(tmp_path, make() | {"model": {"pretrained": "/models/bert"}, "cluster": {"pod": pod}})
     done = podtrain("validate", file, "--data", "--json")
     assert json.loads(done.stdout)["data"]["train"]["rows"] == 22 and "Pieces and lengths are not shown" in done.stderr
+
+
+def previewing_here():
+    """Has the process that tokenizes run in this one, which has imported transformers already."""
+
+    def run(command, **options):
+        level = log.level
+        with contextlib.redirect_stdout(io.StringIO()) as output:
+            _serve(json.loads(command[-1]))
+        log.setLevel(level)
+        return subprocess.CompletedProcess(command, 0, output.getvalue())
+
+    return mock.patch("launcher.actions.previewing.subprocess", mock.Mock(run=run))
+
+
+@pytest.mark.parametrize(
+    ("task", "keys", "cause"),
+    [
+        ("classification", {"data.max_length": 2048}, "data.max_length"),
+        ("classification", {"model.pretrained": None, "train.init_from": "runs/typo"}, "no run at runs/typo"),
+        ("seq2seq", {"model.pretrained": "BERT"}, "model.pretrained"),
+        ("classification", {"model.freeze.layers": [7]}, "no layer 7"),
+        ("classification", {"model.lora.targets": ["absent"]}, "absent"),
+        ("classification", {"train.max_tokens": 4}, "train.max_tokens"),
+    ],
+)
+def test_validate_refuses_what_run_refuses(make, tiny, tmp_path, task, keys, cause):
+    keys = {key: str(tiny()) if value == "BERT" else value for key, value in keys.items()}
+    file = write_experiment(tmp_path, make(task))
+    with pytest.raises(InputError, match=cause):
+        fit(file, keys)
+    assignments = [f"--set={key}={json.dumps(value)}" for key, value in keys.items()]
+    with previewing_here(), pytest.raises(InputError, match=cause):
+        app(["validate", str(file), "--data", *assignments], standalone_mode=False)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,25 @@
+"""`submit --overwrite` with a mistake that only a pod can find."""
+
+import pytest
+
+from launcher import submit
+from tests.support.training import fit, outcome_of
+
+pytestmark = pytest.mark.long
+
+
+def test_a_job_that_cannot_start_removes_nothing_and_resume_keeps_its_flag(bench, tmp_path):
+    (table := bench.store / "line.csv").write("x,y\n" + "".join(f"{x},{2 * x}\n" for x in range(16)))
+    values = {"task": "probe", "data": {"train": table, "features": ["x"], "targets": "y"}, "train": {"max_steps": 6}}
+    job = bench.job("overwritten", values, kind="job")
+    fit(job.file, {"output": job.output.url, "cluster": None})
+    before, experiment = outcome_of(job.output), job.run.experiment_values()
+
+    ended = submit(job.file, {"train.max_steps": 3, "train.max_tokens": 4}, overwrite=True).wait()
+    assert (ended.state, ended.exit_code) == ("failed", 2) and "train.max_tokens" in ended.reason
+    assert outcome_of(job.output) | {"state": None} == before | {"state": None}
+    assert job.run.experiment_values() == experiment
+
+    resumed = bench.podtrain("resume", job.file, "--set", "train.batch_size=4", "--wait").finish()
+    assert "submitted with --overwrite" in resumed.stderr
+    assert [row["examples"] for row in job.run.history()] == [4, 4, 4] and job.run.checkpoints.steps() == [3]
