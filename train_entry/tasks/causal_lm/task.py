@@ -29,6 +29,7 @@ from train_entry.tasks.causal_lm.splits import CorpusSplit, ShardSplit
 from train_entry.tasks.causal_lm.template import ChatTemplate
 from train_entry.tasks.causal_lm.template_source import alpaca_template, read_template, with_defaults
 from train_entry.tasks.causal_lm.tokenizing import ExampleTokenizer
+from train_entry.tasks.causal_lm.writing import ExampleWriter
 from train_entry.tasks.corpus_checks import check_ids, check_vocabulary
 from train_entry.tasks.generative_task import report_notes
 from train_entry.tasks.language_model_task import LanguageModelTask
@@ -117,9 +118,8 @@ class CausalLM(CausalLMSpec, LanguageModelTask):
         if self._example_tokenizer is None:
             alpaca_as_chats = self.data_keys.use_chat_template is not False
             parser = ResponseParser(self.tokenizer, self.response_format(), self.stop_ids())
-            self._example_tokenizer = ExampleTokenizer(
-                self.tokenizer, self._template, parser, self.max_length, self._prompts_as_chats(), alpaca_as_chats
-            )
+            writer = ExampleWriter(self.tokenizer, self._template, self._prompts_as_chats(), alpaca_as_chats)
+            self._example_tokenizer = ExampleTokenizer(self.tokenizer, writer, parser, self.max_length)
         return self._example_tokenizer.shard(examples, with_prompts)
 
     def encode(self, examples: Examples, training: bool) -> Split:

@@ -6,7 +6,6 @@ import dataclasses
 import itertools
 import json
 import operator
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,14 +16,14 @@ from train_entry.data.chats import Chat
 from train_entry.data.columns import Arrays, counted, ragged, text_column
 from train_entry.data.language_examples import Completion, Document
 from train_entry.data.notes import Notes
-from train_entry.data.rows import folded
 from train_entry.errors import InputError, first_line
 from train_entry.models.splitting import DocumentSplitter
 from train_entry.models.tokenizing import forget_last_call
-from train_entry.models.tokens import Sequences, special_tokens_around
-from train_entry.tasks.causal_lm.answers import WrittenChat, written_chat
-from train_entry.tasks.causal_lm.template import ChatTemplate
+from train_entry.models.tokens import Sequences
+from train_entry.tasks.causal_lm.answers import WrittenChat
+from train_entry.tasks.causal_lm.revisions import is_read_differently, is_scored_differently
 from train_entry.tasks.causal_lm.turns import MarkedText
+from train_entry.tasks.causal_lm.writing import ExampleWriter, Written
 from train_entry.tasks.responses import CHANGED_BY_TOKENIZER, ResponseParser, special_token_pattern
 
 Span = tuple[int, int]
@@ -32,7 +31,6 @@ Span = tuple[int, int]
 # Encodings with offsets are many times as large as their ids, so only so many are held at once.
 _TEXTS_AT_ONCE = 512
 _OPENING_TOKENS = 32
-_LOSS_FLAG = re.compile(r"""loss(_scale|_mask)?["']:""")
 _SPLIT_TOKEN = (
     "the prompt ends within a token of the joined text, so generation starts from other tokens than training has. "
     "If it ends with a space, move that to the start of the completion."
@@ -41,7 +39,6 @@ _UNREADABLE_CALL = (
     "a tool call cannot be read back from the text that the chat template makes of it, "
     "so it is compared and predicted as that text."
 )
-_TOOLS_LEFT_OUT = "the row has tools, which only a chat template can show the model. Set data.use_chat_template: true."
 
 
 @dataclass(frozen=True)
@@ -61,43 +58,19 @@ class _Sequence:
     """Whether its reference is anything but a plain answer."""
 
 
-@dataclass(frozen=True)
-class _Written:
-    """A completion or a chat as text, after the tokens `before`. Without an answer, that text is the prompt."""
-
-    before: list[int]
-    chat: Chat
-    text: WrittenChat
-    has_template: bool
-
-
 def opening_length(length: int) -> int:
     """Returns how many of the first tokens of raw text are its prompt."""
     return max(1, min(_OPENING_TOKENS, length // 2))
 
 
 class ExampleTokenizer:
-    """Tokenizes examples into a shard. Each is tokenized whole, so its ids are those that the model meets later.
+    """Tokenizes examples into a shard. Each is tokenized whole, so its ids are those that the model meets later."""
 
-    `prompts_as_chats` and `alpaca_as_chats` say whether those go through the template, as chats always do.
-    """
-
-    def __init__(
-        self,
-        tokenizer: Any,
-        template: ChatTemplate,
-        parser: ResponseParser,
-        max_length: int,
-        prompts_as_chats: bool,
-        alpaca_as_chats: bool,
-    ) -> None:
+    def __init__(self, tokenizer: Any, writer: ExampleWriter, parser: ResponseParser, max_length: int) -> None:
         self._tokenizer = tokenizer
-        self._template = template
+        self._writer = writer
         self._parser = parser
         self._max_length = max_length
-        self._prompts_as_chats = prompts_as_chats
-        self._alpaca_as_chats = alpaca_as_chats
-        self._before = special_tokens_around(tokenizer)[0]
         self._splitter = DocumentSplitter(tokenizer, max_length, tokenizer.eos_token_id)
         forget_last_call(tokenizer)
         self._backend = copy.deepcopy(getattr(tokenizer, "backend_tokenizer", None))
@@ -134,13 +107,13 @@ class ExampleTokenizer:
         return shard | notes.column(len(sequences))
 
     def _of_documents(self, documents: list[Document]) -> tuple[list[_Sequence], int]:
-        self._end_of_text()
+        self._writer.end_of_text()
         pieces, split = self._splitter.sequences([document.text for document in documents])
         each_ids = [ids.tolist() for ids in np.split(pieces.ids, pieces.lengths.cumsum()[:-1])]
         return [_Sequence(ids, [(1, len(ids))], ids[: opening_length(len(ids))]) for ids in each_ids], split
 
     def _of_answers(self, examples: list[Completion | Chat], with_prompts: bool, notes: Notes) -> Iterator[_Sequence]:
-        written = list(map(self._written, examples))
+        written = list(map(self._writer.write, examples))
         try:
             encoded = self._encoded([each.text.marked for each in written])
             prompts = self._ids([each.text.prompt for each in written])
@@ -163,13 +136,13 @@ class ExampleTokenizer:
             yield dataclasses.replace(
                 sequence,
                 tools=json.dumps(each.chat.tools) if with_prompts and each.chat.tools else "",
-                is_revised=is_fitted or self._is_revised(example, each),
-                is_parsed=with_prompts and self._is_parsed(each, prompt),
+                is_revised=is_fitted or is_read_differently(example, each, self._writer.template),
+                is_parsed=with_prompts and is_scored_differently(each, prompt, self._parser),
             )
 
     def _within_limit(
         self,
-        written: _Written,
+        written: Written,
         ids: list[int],
         spans: list[Span],
         prompt: list[int],
@@ -203,7 +176,7 @@ class ExampleTokenizer:
         ((ids, [(_, length)]),) = self._encoded([MarkedText(whole[border:], [(0, end - border)])])
         return prompt + ids, [*spans[:-1], (len(prompt), len(prompt) + length)]
 
-    def _scoring_problems(self, written: _Written, answer_ids: list[int], prompt: list[int]) -> list[str]:
+    def _scoring_problems(self, written: Written, answer_ids: list[int], prompt: list[int]) -> list[str]:
         """Returns what keeps a model that writes an answer's tokens from being read as giving that answer."""
         reference, chat, problems = written.text.reference or "", written.chat, []
         if not self._parser.survives_tokenizer(reference, answer_ids, prompt):
@@ -212,62 +185,6 @@ class ExampleTokenizer:
         if calls and len(self._parser.parse_reference(reference, prompt).tool_calls) < len(calls):
             problems.append(_UNREADABLE_CALL)
         return problems
-
-    def _is_revised(self, example: Completion | Chat, written: _Written) -> bool:
-        chat = written.chat
-        has_untrained_answer = any(turn.role == "assistant" and not turn.is_trained for turn in chat.turns)
-        return (
-            "functions" in map(folded, chat.row.cells)
-            or (has_untrained_answer and bool(_LOSS_FLAG.search(str(chat.row.cells))))
-            or (isinstance(example, Completion) and bool(example.system or example.tools or example.template_params))
-            or (written.has_template and list(map(self._template.dialect.spelled, chat.messages)) != chat.messages)
-        )
-
-    def _is_parsed(self, written: _Written, prompt: list[int]) -> bool:
-        if (reference := written.text.reference) is None:
-            return False
-        # Version 1 compared the text of the assistant's last turn.
-        content = next(turn.message["content"] for turn in reversed(written.chat.turns) if turn.role == "assistant")
-        return reference.strip() != content.strip() or not self._parser.is_plain(reference, prompt)
-
-    def _written(self, example: Completion | Chat) -> _Written:
-        chat = example.as_chat() if isinstance(example, Completion) else example
-        if isinstance(example, Completion) and not self._prompts_as_chats:
-            return self._joined(chat, "")
-        if chat.is_alpaca and not self._alpaca_as_chats:
-            return self._joined(chat, "\n")
-        if not self._tokenizer.chat_template:
-            raise chat.row.error(
-                "this chat needs a chat template, and the model has none. "
-                "Set model.chat_template to a .jinja file, or to a chat model whose template is to be used."
-            )
-        if chat.row.is_labelled:
-            return _Written([], chat, written_chat(self._template, chat), True)
-        prompt = self._template.render(chat, chat.messages[: chat.answer_index], True)
-        return _Written([], chat, WrittenChat(MarkedText(prompt, []), prompt, None), True)
-
-    def _joined(self, chat: Chat, separator: str) -> _Written:
-        """Writes the turns one after another.
-
-        The end-of-text token follows each answer, a line break the system prompt, and `separator` each question.
-        """
-        text, prompt, reference, spans, index = "", None, None, [], chat.answer_index
-        for number, turn in enumerate(chat.turns):
-            content = turn.message["content"]
-            if turn.role != "assistant":
-                text += content + ("\n" if turn.role == "system" else separator)
-                continue
-            content = content.removesuffix(self._end_of_text())
-            if number == index:
-                prompt, reference = text, content
-            answer = content + self._end_of_text()
-            spans.append((len(text), len(text) + len(answer)))
-            text += answer
-        prompt = text if prompt is None else prompt
-        problems = [_TOOLS_LEFT_OUT] if chat.tools else []
-        marked = MarkedText(text, spans, problems) if chat.row.is_labelled else MarkedText(prompt, [], problems)
-        has_own_start = self._before and text.startswith(self._tokenizer.decode(self._before))
-        return _Written([] if has_own_start else self._before, chat, WrittenChat(marked, prompt, reference), False)
 
     def _encoded(self, texts: list[MarkedText]) -> list[tuple[list[int], list[Span]]]:
         """Returns each text's ids, and the ranges of the tokens that have a character in one of its spans."""
@@ -304,11 +221,6 @@ class ExampleTokenizer:
         """Returns what stands for an empty text, since a model needs something."""
         known = (self._tokenizer.bos_token_id, self._tokenizer.eos_token_id)
         return [next((id_ for id_ in known if id_ is not None), 0)]
-
-    def _end_of_text(self) -> str:
-        if self._tokenizer.eos_token is None:
-            raise InputError("model.tokenizer: it has no end-of-text token. Set model.tokenizer_params.eos_token.")
-        return str(self._tokenizer.eos_token)
 
 
 def _ragged(name: str, rows: Sequence[Sequence[int]]) -> Arrays:

@@ -16,6 +16,7 @@ from train_entry.tasks.causal_lm.response_format import infer_response_format, r
 from train_entry.tasks.causal_lm.template import ChatTemplate
 from train_entry.tasks.causal_lm.template_source import with_defaults
 from train_entry.tasks.causal_lm.tokenizing import ExampleTokenizer
+from train_entry.tasks.causal_lm.writing import ExampleWriter
 from train_entry.tasks.responses import ResponseParser
 
 TRL = [pytest.param(file.read_text(), id=file.stem, marks=pytest.mark.long) for file in trl_templates()]
@@ -78,7 +79,7 @@ def test_every_kind_of_turn_follows_the_prompt_and_is_read_back(template):
     tokenizer.chat_template = with_defaults(template, reasoning_switch(ChatTemplate(tokenizer, {})))
     chat_template = ChatTemplate(tokenizer, {})
     parser = ResponseParser(tokenizer, infer_response_format(chat_template), chat_template.stop_ids)
-    encoder = ExampleTokenizer(tokenizer, chat_template, parser, 8192, True, True)
+    encoder = ExampleTokenizer(tokenizer, ExampleWriter(tokenizer, chat_template, True, True), parser, 8192)
     is_own = template in OWN_TEMPLATES.values()
     for name, cells in (ROWS | HARDER_ROWS).items():
         row = Row("rows", 1, cells, {})
