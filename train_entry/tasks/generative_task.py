@@ -21,7 +21,7 @@ from train_entry.errors import InputError
 from train_entry.models.config import TransformerModel
 from train_entry.models.language.generation import Generated, Generator
 from train_entry.models.language.generation_config import as_list, check_token_ids, generation_settings
-from train_entry.models.language.generation_keys import Generation
+from train_entry.models.language.generation_keys import DEFAULT_MAX_NEW_TOKENS, Generation
 from train_entry.models.language.scores import TargetScores
 from train_entry.models.sources import ModelSource, source_of
 from train_entry.models.tokens import Tokens
@@ -94,10 +94,10 @@ class GenerativeTask(GenerativeSpec, TransformerTask):
 
     def rules_version(self, train_data: Any, val_data: Any) -> int:
         """Returns the version of the rules by which this run is trained and scored. See `training/rules_version.py`."""
-        validation = self.experiment.validation
-        scored = train_data if validation.metric.startswith("train_") else val_data
-        is_parsed = validation.metric.removeprefix("train_") in GENERATION_METRICS and self._total(scored, "parsed")
-        return 2 if is_parsed or self._total(train_data, "revised") or self._total(val_data, "revised") else 1
+        metric = self.experiment.validation.metric
+        is_parsed = self.can_reason() or _total(train_data if metric.startswith("train_") else val_data, "parsed")
+        is_revised = _total(train_data, "revised") or _total(val_data, "revised")
+        return 2 if is_revised or (is_parsed and metric.removeprefix("train_") in GENERATION_METRICS) else 1
 
     def counts(self, batch: Batch) -> dict[str, int]:
         return {"loss": batch.target_count}
@@ -172,10 +172,6 @@ class GenerativeTask(GenerativeSpec, TransformerTask):
                 "predict. Choose a decoder, or use task: masked_lm."
             )
 
-    def _total(self, data: Any, count: str) -> int:
-        """Returns a count in the shards of an encoded split. Token files have no shards, and a split may be None."""
-        return int(data.table.total(count)) if hasattr(data, "table") else 0
-
     def _fields(self, response: Response) -> dict[str, Any]:
         fields: dict[str, Any] = {"prediction": response.answer}
         if response.reasoning or self.can_reason():
@@ -188,6 +184,8 @@ class GenerativeTask(GenerativeSpec, TransformerTask):
 
     def _generation_settings(self, model: Any) -> dict[str, Any]:
         keys = self.model_keys.generation or Generation()
+        if self.can_reason() and not (keys.max_new_tokens or keys.max_length):  # the answer comes only after it
+            keys = keys.model_copy(update={"max_new_tokens": max(DEFAULT_MAX_NEW_TOKENS, self.max_length)})
         return generation_settings(model, keys, self.stop_ids(), self.start_tokens(model))
 
     def _generate(self, model: Any, prompts: Prompts) -> list[Generated]:
@@ -202,6 +200,11 @@ def report_notes(table: Table, examples: int) -> None:
     notes.add_table(table)
     for warning in notes.warnings(examples):
         log.warning("%s", warning)
+
+
+def _total(data: Any, count: str) -> int:
+    """Returns a count in the shards of an encoded split. Token files have no shards, and a split may be None."""
+    return int(data.table.total(count)) if hasattr(data, "table") else 0
 
 
 def _attends_to_later_tokens(hf_config: dict[str, Any]) -> bool:

@@ -40,8 +40,9 @@ def with_defaults(template: str | dict[str, str], params: Mapping[str, Any]) -> 
     if isinstance(template, dict):
         return {name: str(with_defaults(each, params)) for name, each in template.items()}
     named = {name: value for name, value in params.items() if name.isidentifier()}
+    # Jinja drops the line break after a tag, which would otherwise be one that the template starts with.
     # The first default that is set wins, so a run's own come before those of a run that it started from.
-    defaults = (f"{{% set {name} = {name} | default({value!r}) %}}" for name, value in named.items())
+    defaults = (f"{{% set {name} = {name} | default({value!r}) %}}\n" for name, value in named.items())
     return "".join(each for each in defaults if not template.startswith(each)) + template
 
 

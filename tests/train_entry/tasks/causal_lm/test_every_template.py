@@ -21,7 +21,7 @@ from train_entry.tasks.responses import ResponseParser
 
 TRL = [pytest.param(file.read_text(), id=file.stem, marks=pytest.mark.long) for file in trl_templates()]
 OWN = [pytest.param(template, id=name) for name, template in OWN_TEMPLATES.items()]
-SIZES = {"hidden_size": 32, "intermediate_size": 64, "initializer_range": 0.05, "max_position_embeddings": 2048}
+SIZES = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "max_position_embeddings": 2048}
 
 
 def writes_calls(template):

@@ -44,6 +44,18 @@ def test_the_loss_covers_only_the_rows_that_keep_a_target(experiment):
     assert (scores["target_rows"], scores["generation_rows"]) == (1, 2)
 
 
+def test_long_reasoning_is_not_cut_off_before_its_answer(experiment, tmp_path):
+    tokenizer = tokenizer_for(OWN_TEMPLATES["opens reasoning"])
+    model = tiny_language_model(
+        tmp_path / "model", tokenizer=tokenizer, max_position_embeddings=300, num_hidden_layers=1
+    )
+    others = [id_ for id_ in range(len(tokenizer)) if id_ != tokenizer.convert_tokens_to_ids("a")]
+    values = experiment([ROWS["answer"]], model)
+    with Trainer(load_experiment(values, {"model.generation.suppress_tokens": others})) as trainer:
+        (row,) = trainer.predict(["sky"])
+    assert len(row["reasoning"]) > 256 and (row["prediction"], row["finish_reason"]) == ("", "length")
+
+
 def test_a_special_token_can_be_the_answer(experiment, base_model):
     rows = [{"prompt": "red", "completion": "<|start|>"}, {"prompt": "blue", "completion": "<|end|>"}]
     trainer = Trainer(load_experiment(experiment(rows, base_model), overfit(30) | {"validation.metric": "exact_match"}))
