@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from train_entry.data.labels import NO_LABEL_MARKS, LabelSet, number_of
+from train_entry.data.rows import folded
 from train_entry.data.streams import Stream
 from train_entry.errors import listed, quoted
 
@@ -57,12 +58,16 @@ def label_mistakes(labels: LabelSet, rows: int, are_of_rows: bool) -> Iterator[s
         )
 
 
-def case_mistakes(labels: LabelSet) -> Iterator[str]:
+def spelling_mistakes(labels: LabelSet) -> Iterator[str]:
     """Yields a message if some labels seem to be one, in several spellings."""
-    spellings = Counter(name.casefold() for name in labels.counts)
-    alike = sorted(name for name in labels.counts if spellings[name.casefold()] > 1)
+    words = {name: folded(name).rstrip(".") for name in labels.counts if any(map(str.isalpha, name))}
+    spellings = Counter(words.values())
+    alike = sorted(name for name, word in words.items() if spellings[word] > 1)
     if alike and not labels.declared:
-        yield f"These labels differ only in letter case: {listed(alike)}. Spell them alike. {_IF_CLASSES}"
+        yield (
+            f"These labels differ only in letter case, spacing or a full stop: {listed(map(quoted, alike))}. "
+            f"Spell them alike. {_IF_CLASSES}"
+        )
 
 
 def multi_label_mistakes(labels: LabelSet) -> Iterator[str]:

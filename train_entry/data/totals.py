@@ -18,11 +18,11 @@ _MOST_LABELS = 1000
 
 
 def refusing_total(rows: Iterable[Row], label: str) -> Iterator[Row]:
-    """Yields the rows of a table of classes, and refuses a "Total" whose `label` is a count, and no earlier row's."""
+    """Yields the rows of a table of classes, and refuses a "Total" whose `label` is empty or a count, and no earlier row's."""
     seen: set[str] = set()
     for row in rows:
         if row.is_labelled and len(seen) < _MOST_LABELS and (value := str(row[label]).strip()) not in seen:
-            if len(seen) > 1 and value.isdecimal() and _is_named_total(row):
+            if len(seen) > 1 and (value.isdecimal() or not value) and _is_named_total(row):
                 _refuse(row)
             seen.add(value)
         yield row
@@ -44,7 +44,7 @@ class Totals:
             self._sums = [a + b for a, b in zip(self._sums, above, strict=True)] if self._rows else list(above)
             self._largest, self._rows = max(self._largest, *map(abs, above)), self._rows + 1
         self._last = row, numbers
-        if self._rows > 1 and self._is_summary(row, numbers):
+        if self._rows > 1 and self._is_sum(numbers) and self._has_summary_name(row):
             _refuse(row)
             self._start_file()
 
@@ -52,8 +52,10 @@ class Totals:
         """Checks the last row, where a total may have any name, or count only the rows that a filter shows."""
         if self._last and self._rows:
             row, numbers = self._last
+            has_no_text = bool(self._texts) and not any(str(row[column]).strip() for column in self._texts)
             stands_out = self._rows >= _FEWEST_ROWS_ABOVE and max(map(abs, numbers)) > 2 * self._largest
-            if _is_named_total(row) or (stands_out and self._matches(numbers, 1)):
+            is_total = _is_named_total(row) or ((has_no_text or stands_out) and self._is_sum(numbers))
+            if is_total or (self._matches(numbers, self._rows) and self._has_summary_name(row)):
                 _refuse(row)
         self._start_file()
 
@@ -68,15 +70,12 @@ class Totals:
             math.isclose(number, total / divisor, rel_tol=_ROUNDING, abs_tol=_ROUNDING) for number, total in pairs
         )
 
-    def _is_summary(self, row: Row, numbers: Sequence[float]) -> bool:
-        """A word such as "Total" or "Average" may be a text like any other, so the numbers must bear it out."""
-        is_sum = self._matches(numbers, 1)
-        if not (is_sum or self._matches(numbers, self._rows)):
-            return False
-        texts = [str(row[column]).strip() for column in self._texts]
-        if texts and not any(texts):
-            return is_sum and max(map(abs, numbers)) > self._largest
-        return _is_named_total(row, _SUMMARY) or any(map(_SUMMARY.fullmatch, texts))
+    def _is_sum(self, numbers: Sequence[float]) -> bool:
+        return max(map(abs, numbers)) > self._largest and self._matches(numbers, 1)
+
+    def _has_summary_name(self, row: Row) -> bool:
+        """A word such as "Average" may be a text like any other, so the row's numbers must bear it out."""
+        return _is_named_total(row, _SUMMARY) or any(_SUMMARY.fullmatch(str(row[text]).strip()) for text in self._texts)
 
 
 def _is_named_total(row: Row, pattern: re.Pattern[str] = _LAST_ROW) -> bool:

@@ -11,10 +11,10 @@ from train_entry.data.files import class_labels
 from train_entry.data.label_keys import read_label_names
 from train_entry.data.labels import LabelSet
 from train_entry.data.mistakes import (
-    case_mistakes,
     label_mistakes,
     merged_labels,
     multi_label_mistakes,
+    spelling_mistakes,
 )
 from train_entry.data.reading import doubt
 from train_entry.data.streams import Stream
@@ -113,4 +113,4 @@ class LabelledSpec(StreamingSpec):
         elif not self.data_keys.label_separator:
             yield from multi_label_mistakes(labels)
         if not self.experiment.distill:  # a teacher's labels are matched in any letter case
-            yield from case_mistakes(labels)
+            yield from spelling_mistakes(labels)

@@ -89,7 +89,9 @@ def test_a_row_of_totals_is_refused(tmp_path, task, ending):
         texts(saved(tmp_path, SCORES + ending), task, text="text", targets="score")
 
 
-@pytest.mark.parametrize("ending", ["total,3\nnice,3\n", "average,2\n", "total rubbish,1\n", "superb,15\n"])
+@pytest.mark.parametrize(
+    "ending", ["total,3\nnice,3\n", "average,2\n", "Average,2.67\nnice,3\n", "total rubbish,1\n", "superb,15\n"]
+)
 def test_a_text_that_only_looks_like_a_total_is_an_example(tmp_path, ending):
     content = SCORES + ending
     assert len(texts(saved(tmp_path, content), "regression", targets="score")) == content.count("\n") - 1

@@ -41,6 +41,7 @@ def described(task="classification", **data):
         ([0, 1, 2, -1], {"0": 1, "1": 1, "2": 1, "-1": 1}, ["data.unlabelled"]),
         (list(range(12)), dict.fromkeys(map(str, range(12)), 1), ["nearly every row has its own"]),
         (["Good", "good", "bad"], {"Good": 1, "good": 1, "bad": 1}, ["differ only in letter case"]),
+        (["good.", "good", "bad"], {"good.": 1, "good": 1, "bad": 1}, ["a full stop"]),
         (["+", "-"], {"+": 1, "-": 1}, []),
         ([-1, 0, 1, 1], {"1": 2, "-1": 1, "0": 1}, []),
         ([-2, -1, 0, 1, 2], dict.fromkeys(["-2", "-1", "0", "1", "2"], 1), []),
