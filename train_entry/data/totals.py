@@ -18,7 +18,7 @@ _MOST_LABELS = 1000
 
 
 def refusing_total(rows: Iterable[Row], label: str) -> Iterator[Row]:
-    """Yields the rows of a table of classes, and refuses a "Total" whose `label` is empty or a count, and no earlier row's."""
+    """Yields the rows of a table of classes. It refuses a "Total" whose `label` is new, and empty or a count."""
     seen: set[str] = set()
     for row in rows:
         if row.is_labelled and len(seen) < _MOST_LABELS and (value := str(row[label]).strip()) not in seen:

@@ -9,7 +9,8 @@ import torch
 from tests.support.training import StopAt, folder_of
 from train_entry import InputError, PodtrainError, Task, Trainer
 from train_entry.runs import identity
-from train_entry.storage import cache
+from train_entry.runs.base_model import BaseRecord
+from train_entry.storage import Location, cache
 
 MIB = 1 << 20
 
@@ -74,13 +75,23 @@ def test_any_edit_is_noticed_and_a_new_machine_hashes_nothing_until_then(large, 
     assert reads_before_the_edit == 1
 
 
-def test_a_run_that_stored_the_digest_of_samples_resumes_and_then_counts_every_byte(large):
-    train_until(large, 1)
+def digest_of_samples(large):
+    """Returns what release 0.2.0 stored for this file of zeros."""
     samples = hashlib.sha256(str(large.stat().st_size).encode())
     for _ in range(256):
         samples.update(bytes(MIB))
+    return hashlib.sha256(samples.hexdigest().encode()).hexdigest()
+
+
+def test_a_stored_adapter_finds_its_base_by_the_digest_of_samples(large):
+    folder = Location(str(large.parent))
+    assert BaseRecord(name=folder.url, content=digest_of_samples(large)).find([]) == folder
+
+
+def test_a_run_that_stored_the_digest_of_samples_resumes_and_then_counts_every_byte(large):
+    train_until(large, 1)
     record = json.loads((file := large.parent / "run/run.json").read_text())
-    record["identity"]["data.train"] = {"content": hashlib.sha256(samples.hexdigest().encode()).hexdigest()}
+    record["identity"]["data.train"] = {"content": digest_of_samples(large)}
     file.write_text(json.dumps(record | {"first_version": "0.2.0"}))
     train_until(large, 2)
     edit_between_samples(large)
