@@ -14,6 +14,7 @@ from launcher.manifests.pod import experiment_in
 from launcher.manifests.prediction import is_prediction_job
 from launcher.manifests.queues import kueue_queue_of
 from launcher.manifests.resources import Manifest
+from train_entry.config.cluster import without_secret_variables
 from train_entry.config.reading import read_document
 from train_entry.console import log
 from train_entry.errors import InputError, PodtrainError, Refused, listed
@@ -88,6 +89,7 @@ def resume(
         return None
     # The job's own copy is the newer one when its pods never started.
     values = (job and _experiment_in(job, job.objects())) or located.existing_folder().latest_experiment_values()
+    values = without_secret_variables(values)
     if is_prediction_job(values):
         raise InputError("This job predicts. To continue it, run the same `podtrain predict` command again.")
     _use_our_endpoint(values, located.output.endpoint)

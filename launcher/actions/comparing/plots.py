@@ -16,7 +16,7 @@ _LOG_SCALE_FROM = 50
 
 def plot_curves(settings: Sequence[Setting], metrics: Sequence[str], file: Location) -> None:
     """Draws each setting's mean over its runs at each validation, with a band of one standard deviation."""
-    histories = [[row for run in each.runs for row in run.history() if row["split"] == "val"] for each in settings]
+    histories = [[row for run in each.runs for row in run.iter_history() if row["split"] == "val"] for each in settings]
     are_named = len({setting.name for setting in settings}) == len(settings) and settings[0].name is not None
     with figure_for(file, (_PANEL_INCHES[0] * len(metrics), _PANEL_INCHES[1])) as figure:
         for axes, metric in zip(figure.subplots(1, len(metrics), squeeze=False)[0], metrics, strict=True):

@@ -35,5 +35,5 @@ def has_diverged(trial: Trial) -> bool:
 
 def scores_in(folder: RunFolder, metric: str) -> list[float]:
     """Returns the metric at each of a run's validations."""
-    scores = (row.get(metric) for row in folder.history() if row["split"] == "val")
+    scores = (row.get(metric) for row in folder.iter_history() if row["split"] == "val")
     return [score for score in scores if score is not None]

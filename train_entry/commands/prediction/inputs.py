@@ -58,9 +58,9 @@ class PlannedExamples:
         self.examples = found.examples(labelled=False)
         self._count = len(self.examples)
 
-    def check_are_those_of(self, planned: dict[str, Any], rows: int) -> None:
+    def check_are_those_of(self, planned: dict[str, Any], rows: int, parts_folder: Location) -> None:
         """Raises `InputError` unless the inputs have the `planned` identities, and give so many rows."""
-        advice = "Put it back to go on, or start again with --overwrite."
+        advice = f"Put it back to go on, or remove {parts_folder} to start again."
         for name, identity in input_identities(self._found).items():
             if identity != planned.get(name):
                 raise InputError(f"{name} is not what it was when this prediction began. {advice}")

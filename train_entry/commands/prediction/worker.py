@@ -35,7 +35,8 @@ def _serve(request: dict[str, Any]) -> None:
     loaded = LoadedModel(
         found, Location(request["cache"], endpoint), work.device, request["local_rank"], (rank, processes)
     )
-    planned.check_are_those_of(work.inputs, plan.rows)  # only now, so that it covers the model that was loaded
+    # Only now, so that it covers the model that was loaded.
+    planned.check_are_those_of(work.inputs, plan.rows, parts.folder)
     data, maker = encode_for_prediction(loaded.task, planned.examples), RowMaker(loaded.task, planned.examples)
     numbers = [number for number in parts.missing(plan) if number % processes == rank]
     for number, examples in zip(numbers, planned.in_ranges(map(plan.rows_of, numbers)), strict=True):
