@@ -233,8 +233,8 @@ def test_the_first_loss_is_the_stock_models_and_the_exports_give_the_trained_log
 
     (ids, first_logits, masked), (_, last_logits, _) = results
     assert history(tmp_path / "still")[0]["loss"] == pytest.approx(stock_loss(case.task, stock, masked), rel=1e-4)
-    # A new row is drawn close to the mean.
-    np.testing.assert_allclose(first_logits, logits_of(with_transformers(stock), ids), atol=2e-3)
-    assert np.abs(last_logits - first_logits).max() > 0.02
+    tolerance = 1e-2 if (case.tokens, case.start) == ("grown", "pretrained") else 1e-4  # new rows are drawn at random
+    np.testing.assert_allclose(first_logits, logits_of(with_transformers(stock), ids), atol=tolerance)
+    assert np.abs(last_logits - first_logits).max() > 0.05
     check_exports(tmp_path / "still", ids, first_logits)
     check_exports(tmp_path / "moved", ids, last_logits)

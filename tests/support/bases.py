@@ -40,6 +40,7 @@ def give_own_head(folder):
 def vision_model(folder, spare_rows=0):
     """Saves a Qwen3.5 with a vision part, of which `AutoModelForCausalLM` loads only the text part."""
     tokenizer = byte_tokenizer()
+    tokenizer.add_special_tokens({"unk_token": "<|endoftext|>"})  # which transformers adds to this model's tokenizer
     rope = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]}
     text = {"vocab_size": len(tokenizer) + spare_rows, "hidden_size": 16, "intermediate_size": 32, "head_dim": 16}
     text |= {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1, "initializer_range": 0.2}

@@ -17,6 +17,7 @@ from train_entry.models.other_parts import class_with_all_parts
 from train_entry.models.sources import Base, ModelSource, loading, without_remote_code
 from train_entry.models.transformers_config import build_config, stored_config
 from train_entry.models.vocabulary import grow_vocabulary, vocabulary_size
+from train_entry.runs.build_settings import BuildSettings
 
 
 def load_tokenizer(source: ModelSource, key: str, class_path: str | None = None, **params: Any) -> Any:
@@ -41,9 +42,9 @@ def build_transformer(
     tokenizer: Any,
     head_config: dict[str, Any],
     as_first_release: bool,
-    base: Base | None = None,
-    defers: bool = False,
-    keeps_other_parts: bool = True,
+    base: Base | None,
+    defers: bool,
+    settings: BuildSettings,
 ) -> tuple[Any, set[str]]:
     """Returns the model to train, from `source` or else from scratch, and the names of the weights that `source` lacks.
 
@@ -54,7 +55,7 @@ def build_transformer(
     with loading("model.pretrained" if source else "model.config", source.name if source else "the model"):
         stored_hf_config = source and stored_config(cls, source)
         hf_config = build_config(config, cls, stored_hf_config, tokenizer, head_config, as_first_release)
-        if keeps_other_parts:
+        if settings.keeps_other_parts:
             cls = class_with_all_parts(cls, hf_config)
         dtype = torch.bfloat16 if config.dtype == "bf16" else torch.float32
         unloaded: set[str] = set()
@@ -72,11 +73,11 @@ def build_transformer(
                 if "id2label" in head_config:
                     fit_head(model, stored_hf_config, unloaded, str(config.pretrained))
         # Not while weights are deferred: transformers would put the new table into one that is mapped from a file.
-        grow_vocabulary(model, adapters_size)
+        grow_vocabulary(model, adapters_size, settings.keeps_tables_apart)
         known = vocabulary_size(model)
         if set(range(known, len(tokenizer))) - set(added_ids(config, tokenizer)):
             raise InputError(f"model.tokenizer: it has {len(tokenizer):,} tokens, and the model knows only {known:,}.")
-        grow_vocabulary(model, len(tokenizer))
+        grow_vocabulary(model, len(tokenizer), settings.keeps_tables_apart)
     padding = getattr(hf_config, "pad_token_id", None)
     if tokenizer.pad_token_id is None and padding in tokenizer.all_special_ids:
         tokenizer.pad_token = tokenizer.convert_ids_to_tokens(padding)  # so that a pipeline can batch

@@ -58,7 +58,8 @@ class Adapter:
     """The folder of the adapter that this one continues."""
     unused_modules: Sequence[str] = ()
     """The modules that the task's data does not pass through, which get no adapter."""
-    gives_untied_head_own_rows: bool = True
+    keeps_tables_apart: bool = True
+    """Whether a falsely tied head has rows of its own for the tokens that train."""
     falsely_tied_head: str | None = field(default=None, init=False)
     """The name of a head that has weights of its own, although the config ties it to the embeddings."""
     wrapper: Any = field(default=None, init=False)
@@ -124,7 +125,8 @@ def save_adapter(model: Any, adapter: Adapter, folder: Path) -> None:
 
     record, model_class, config = adapter.base.record, type(model), adapter.wrapper.active_peft_config
     values, weights, metadata = config.to_dict(), _weights(adapter), {"format": "pt"}
-    if adapter.falsely_tied_head and config.trainable_token_indices:
+    tables = config.trainable_token_indices or {}
+    if len(tables) > 2 or (tables and adapter.falsely_tied_head):  # which peft would tie, on loading or on resizing
         metadata = store_tables_whole(model, rows_in(model, config), values, weights)
     weights = {name: values_of(weight).detach().to("cpu", copy=True).contiguous() for name, weight in weights.items()}
     save_file(weights, folder / ADAPTER_WEIGHTS, metadata=metadata)
@@ -163,6 +165,7 @@ def merged(model: Any, adapter: Adapter) -> Any:
     from peft.tuners.lora import LoraLayer
 
     model.float()
+    is_tied = getattr(model.config, "tie_word_embeddings", False)
     for layer in model.modules():
         if isinstance(layer, LoraLayer):
             layer.double().merge()
@@ -170,6 +173,9 @@ def merged(model: Any, adapter: Adapter) -> Any:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that those layers are merged already
         plain = adapter.wrapper.merge_and_unload()
+    # peft clears the key for a head that has its own weights, but BART's also ties its encoder and its decoder.
+    if is_tied and model.config.is_encoder_decoder:
+        model.config.tie_word_embeddings = True
     del vars(model)[_ATTRIBUTE]
     return plain
 
@@ -198,7 +204,7 @@ def _inject(model: Any, adapter: Adapter, config: Any, key: str) -> None:
     import peft
 
     adapter.falsely_tied_head = falsely_tied_head(model)
-    if adapter.falsely_tied_head and adapter.gives_untied_head_own_rows:
+    if adapter.falsely_tied_head and adapter.keeps_tables_apart:
         declare_untied(model, adapter.falsely_tied_head)
     config.base_model_name_or_path = None  # peft replaces it with the local folder, and warns if that differs
     with loading(key, "the adapter"):

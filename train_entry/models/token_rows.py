@@ -3,6 +3,7 @@
 peft and transformers take a head to be tied wherever the config says so. Flan-T5's config does, although its head has
 weights of its own. peft would then give that head the embeddings' rows, and adding tokens would replace it by the
 embeddings. So the adapter of such a model holds the whole head, which peft loads whatever the config says.
+The same goes for an encoder and a decoder whose embeddings are apart.
 """
 
 import json
@@ -75,7 +76,7 @@ def take_stored_rows(config: Any, weights: dict[str, Tensor], metadata: Mapping[
 def store_tables_whole(
     model: Any, rows: TokenRows, config: dict[str, Any], weights: dict[str, Tensor]
 ) -> dict[str, str]:
-    """Changes an adapter's config and weights so that peft leaves a falsely tied head apart. Returns their metadata.
+    """Changes an adapter's config and weights so that peft leaves its tables apart. Returns their metadata.
 
     peft ties the head to the module of `get_input_embeddings` if that has rows. T5 and BART look their tokens up in
     further modules, which get the rows instead. Any other model's embeddings are stored whole.

@@ -6,8 +6,8 @@ from train_entry.storage.records import Value
 class BuildSettings(Value):
     """How a run builds its model. Its first start stores them in `run.json`, since its checkpoints fit no others."""
 
-    gives_untied_head_own_rows: bool = True
-    """Whether, under LoRA, a head that is tied only by its config trains tokens' rows apart from the embeddings."""
+    keeps_tables_apart: bool = True
+    """Whether embeddings and a head that came with weights of their own each have their own rows for new tokens."""
     trains_untrained_targets: bool = True
     """Whether LoRA trains the row of every target token that the base never learnt."""
     keeps_other_parts: bool = True
@@ -17,6 +17,6 @@ class BuildSettings(Value):
 
 
 FORMAT_1_SETTINGS = BuildSettings(
-    gives_untied_head_own_rows=False, trains_untrained_targets=False, keeps_other_parts=False, adds_balancing_loss=False
+    keeps_tables_apart=False, trains_untrained_targets=False, keeps_other_parts=False, adds_balancing_loss=False
 )
 """The settings of a run whose `run.json` has format 1, which did not store them."""

@@ -110,7 +110,7 @@ class TransformerTask(StreamingSpec, Task):
             self.as_first_release,
             base,
             self.context.is_sharded,
-            self.context.build.keeps_other_parts,
+            self.context.build,
         )
         self.add_parts(model, source)
         if source and base:
@@ -119,7 +119,7 @@ class TransformerTask(StreamingSpec, Task):
             added = added_ids(model_config, self.tokenizer)
             origin = source.folder() if source.is_adapter else None
             adapter = Adapter(base, self.auto_class, [*heads, *new], added, self.untrained_tokens, origin)
-            adapter.gives_untied_head_own_rows = self.context.build.gives_untied_head_own_rows
+            adapter.keeps_tables_apart = self.context.build.keeps_tables_apart
             adapter.attach_to(model)
         self._record_limits(model, ignore_tokenizer_limit)
         return model

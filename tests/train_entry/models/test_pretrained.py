@@ -66,6 +66,25 @@ def test_other_labels_get_a_new_head_and_are_told(tmp_path, name, head, labels, 
     assert f"other labels ({', '.join(labels)}), so this run has a new head for bird, cat, dog" in messages.text
 
 
+def test_a_rerankers_head_is_not_replaced_in_silence_and_the_task_that_is_named_keeps_it(tmp_path, messages):
+    stock = classifier(tmp_path / "ranker", "bert", ["LABEL_0"])
+    Trainer(load_experiment(case("classification", tmp_path, tmp_path / "ranker"))).close()
+    (warning,) = (record.message for record in messages.records if record.levelname == "WARNING")
+    assert "gives one score" in warning and "To keep the head, use task: regression" in warning
+
+    keys = {"data.targets": "size", "output": tmp_path / "kept"}
+    with Trainer(load_experiment(case("regression", tmp_path, tmp_path / "ranker"), keys)) as trainer:
+        found = logits_by_label(trainer.model, tmp_path / "ranker")
+    assert found == pytest.approx({"size": logits_by_label(stock, tmp_path / "ranker")["label_0"]}, abs=1e-5)
+
+
+@pytest.mark.parametrize("task", ["classification", "tagging"])
+def test_a_head_without_label_names_is_not_replaced_in_silence(tmp_path, task, messages):
+    classifier(tmp_path / "tuned", "roberta", ["LABEL_0", "LABEL_1"])
+    Trainer(load_experiment(case(task, tmp_path, tmp_path / "tuned"))).close()
+    assert "other labels (LABEL_0, LABEL_1), so this run has a new head" in messages.text
+
+
 def test_a_model_that_gives_one_number_is_no_classifier(make, tmp_path):
     save_model(tmp_path / "ranker", "bert", "ForSequenceClassification", id2label={0: "cat"})
     with pytest.raises(InputError, match="gives one number"):

@@ -1,0 +1,96 @@
+"""Under LoRA, the rows of target tokens that the base never learnt train, and no others."""
+
+import json
+
+import pytest
+import torch
+import transformers
+
+from tests.support.bases import edit_weights, with_peft
+from tests.support.inference import printed
+from tests.support.language_models import byte_tokenizer, tiny_language_model
+from tests.support.lora import logits_of, trained
+from train_entry import Trainer, load_experiment
+from train_entry.models.language.untrained import untrained_among
+
+RESERVED = ["<spare>", "<yes>", "<no>", "<stop>", "<other>"]
+COLUMNS = {"llama": ("prompt", "completion"), "t5": ("source", "target")}
+
+
+def write_rows(path, architecture, answers):
+    rows = (dict(zip(COLUMNS[architecture], pair, strict=True)) for pair in answers.items())
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(path)
+
+
+def experiment(folder, answers, architecture="llama", **config):
+    """The base has the same row for all of `RESERVED`, as pretraining leaves the tokens that it never sees."""
+    tokenizer = byte_tokenizer("$A </s>" if architecture == "t5" else "<s> $A", None)
+    tokenizer.add_tokens(RESERVED)
+    base = tiny_language_model(folder / "base", architecture, tokenizer, **config)
+
+    def make_alike(weights):
+        for table in (tensor for tensor in weights.values() if len(tensor) == len(tokenizer)):
+            table[-len(RESERVED) :] = table[-1].clone()
+
+    edit_weights(base, make_alike)
+    return {
+        "name": "tiny",
+        "task": "causal_lm" if architecture == "llama" else "seq2seq",
+        "output": str(folder / "run"),
+        "model": {"pretrained": str(base), "lora": {}, "generation": {"max_new_tokens": 6}},
+        "data": {"train": write_rows(folder / "train.jsonl", architecture, answers)},
+        "train": {"max_steps": 50, "batch_size": 2},
+        "optimizer": {"lr": 0.03},
+    }
+
+
+def trained_tokens(run):
+    tables = json.loads((run / "model/adapter_config.json").read_text())["trainable_token_indices"] or {}
+    tokenizer = transformers.AutoTokenizer.from_pretrained(run / "model")
+    return {name: tokenizer.convert_ids_to_tokens(ids) for name, ids in tables.items()}
+
+
+def test_a_model_learns_to_write_such_tokens_and_to_stop_on_one(tmp_path):
+    answers = {"red <other>": "<yes>", "blue": "<no>"}
+    trained(experiment(tmp_path, answers), {"model.tokenizer_params.eos_token": "<stop>"})
+    rows = printed("predict", tmp_path / "run", tmp_path / "train.jsonl")
+    assert [(row["prediction"], row["finish_reason"]) for row in rows] == [("<yes>", "stop"), ("<no>", "stop")]
+    assert trained_tokens(tmp_path / "run") == dict.fromkeys(("lm_head", "model.embed_tokens"), RESERVED[1:4])
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("architecture", ["llama", "t5"])
+def test_a_tied_head_learns_them_too(tmp_path, architecture):
+    answers = {"red": "<yes>", "blue": "<no>"}
+    trained(experiment(tmp_path, answers, architecture, tie_word_embeddings=True), {"train.max_steps": 150})
+    rows = printed("predict", tmp_path / "run", tmp_path / "train.jsonl")
+    assert [row["prediction"] for row in rows] == ["<yes>", "<no>"]
+
+
+def test_targets_that_the_base_knows_train_no_row(tmp_path):
+    trained(experiment(tmp_path, {"red <other>": " cat"}), {"train.max_steps": 1})
+    assert trained_tokens(tmp_path / "run") == {}
+
+
+def test_training_on_from_an_adapter_keeps_its_rows_and_adds_those_of_the_new_data(tmp_path):
+    values, ids = experiment(tmp_path, {"red": "<no>"}), list(range(335, 345))
+    values["train"]["max_steps"] = 2
+    before = logits_of(trained(values).model, ids)
+    again = {"output": tmp_path / "again", "train.init_from": tmp_path / "run", "model.added_tokens": ["<new>"]}
+    again["data.train"] = write_rows(tmp_path / "more.jsonl", "llama", {"blue": "<yes>"})
+    with Trainer(load_experiment(values, again)) as trainer:
+        torch.testing.assert_close(logits_of(trainer.model, ids)[..., :-1], before)
+        trainer.fit()
+    assert trained_tokens(tmp_path / "again")["lm_head"] == ["<yes>", "<no>", "<new>"]
+    torch.testing.assert_close(logits_of(with_peft(tmp_path / "again/model"), ids), logits_of(trainer.model, ids))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("suffix", "expected"), [("", ["<|im_end|>"]), ("-Instruct", [])])
+def test_smollm2_has_learnt_the_end_of_a_turn_only_once_it_is_tuned_on_chats(suffix, expected):
+    name = f"HuggingFaceTB/SmolLM2-135M{suffix}"
+    model = transformers.AutoModelForCausalLM.from_pretrained(name)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    ids = set(tokenizer("Three apples cost $4.50, so one is 4.5 / 3.\n<|im_end|><|endoftext|>").input_ids)
+    assert tokenizer.convert_ids_to_tokens(untrained_among(ids, model, tokenizer)) == expected
