@@ -18,7 +18,7 @@ from tests.support.bases import edit_weights, give_own_head, vision_model, with_
 from tests.support.language_models import byte_tokenizer, language_model
 from tests.support.lora import downloaded, logits_of
 from tests.support.processes import on_ranks
-from tests.support.training import encoded, history
+from tests.support.training import encoded, history, train
 from train_entry import Draw, Trainer, load_experiment
 from train_entry.distributed.sharding.weights import sharding_of
 
@@ -238,3 +238,33 @@ def test_the_first_loss_is_the_stock_models_and_the_exports_give_the_trained_log
     assert np.abs(last_logits - first_logits).max() > 0.05
     check_exports(tmp_path / "still", ids, first_logits)
     check_exports(tmp_path / "moved", ids, last_logits)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("token_count", [2, 30])  # it has rows for 28 more tokens than its tokenizer has
+def test_flan_t5_with_lora_and_added_tokens_still_translates(tmp_path, token_count):
+    name, row = (
+        "google/flan-t5-small",
+        {"source": "Translate to German: The dog is old.", "target": "Der Hund ist alt."},
+    )
+    (tmp_path / "train.jsonl").write_text(json.dumps(row) + "\n")
+    values = {
+        "name": "flan",
+        "task": "seq2seq",
+        "output": str(tmp_path / "run"),
+        "model": {"pretrained": name, "lora": {}, "added_tokens": [f"[T{number}]" for number in range(token_count)]},
+        "data": {"train": str(tmp_path / "train.jsonl"), "val": str(tmp_path / "train.jsonl")},
+        "train": {"max_steps": 1, "batch_size": 1},
+        "optimizer": {"lr": 1e-12},
+    }
+    train(values)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    inputs = tokenizer(row["source"], text_target=row["target"], return_tensors="pt")
+    stock = transformers.AutoModelForSeq2SeqLM.from_pretrained(name)
+    loss, text = stock(**inputs).loss.item(), stock.generate(input_ids=inputs.input_ids, max_new_tokens=12)
+
+    assert history(tmp_path / "run", "val")[0]["loss"] == pytest.approx(loss, rel=1e-3)
+    merged = with_transformers(downloaded(tmp_path / "run", tmp_path / "merged", merge=True))
+    for model in (with_peft(tmp_path / "run/model"), merged):
+        assert model(**inputs).loss.item() == pytest.approx(loss, rel=1e-3)
+        assert model.generate(input_ids=inputs.input_ids, max_new_tokens=12).tolist() == text.tolist()

@@ -47,7 +47,7 @@ def test_every_export_has_the_bases_settings_and_length_and_the_usual_file_modes
     (base / "generation_config.json").write_text(json.dumps(own))
     edit_json(base / "tokenizer_config.json", model_max_length=8192)
     values["model"] |= {"lora": lora, "generation": None}
-    values["train"] = {"max_steps": 1}
+    values["train"], values["schedule"] = {"max_steps": 1}, {}
     train(values, {"data.max_length": 16, "validation.examples": 0})
 
     run = tmp_path / "run"

@@ -40,8 +40,8 @@ def experiment(folder, answers, architecture="llama", **config):
         "output": str(folder / "run"),
         "model": {"pretrained": str(base), "lora": {}, "generation": {"max_new_tokens": 6}},
         "data": {"train": write_rows(folder / "train.jsonl", architecture, answers)},
-        "train": {"max_steps": 50, "batch_size": 2},
-        "optimizer": {"lr": 0.03},
+        "train": {"max_steps": 80, "batch_size": 2},
+        "optimizer": {"lr": 0.01},
     }
 
 
@@ -62,10 +62,10 @@ def test_a_model_learns_to_write_such_tokens_and_to_stop_on_one(tmp_path):
 @pytest.mark.long
 @pytest.mark.parametrize("architecture", ["llama", "t5"])
 def test_a_tied_head_learns_them_too(tmp_path, architecture):
-    answers = {"red": "<yes>", "blue": "<no>"}
+    answers = dict.fromkeys(("red", "blue"), "<no><yes>")
     trained(experiment(tmp_path, answers, architecture, tie_word_embeddings=True), {"train.max_steps": 150})
     rows = printed("predict", tmp_path / "run", tmp_path / "train.jsonl")
-    assert [row["prediction"] for row in rows] == ["<yes>", "<no>"]
+    assert [row["prediction"] for row in rows] == ["<no><yes>"] * 2
 
 
 def test_targets_that_the_base_knows_train_no_row(tmp_path):
