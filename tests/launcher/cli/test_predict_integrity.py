@@ -12,8 +12,10 @@ import pyarrow.parquet
 import pytest
 
 from launcher.cli.models import predict
+from tests.support import chat_templates
 from tests.support.cases import case
 from tests.support.inference import printed
+from tests.support.language_models import tiny_language_model
 from tests.support.training import fit
 from train_entry import InputError
 from train_entry.commands.prediction import node, worker
@@ -191,3 +193,42 @@ def test_a_split_in_parallel_files_is_predicted(tmp_path, tiny):
     fit(values | {"train": {"max_steps": 1}})
     rows = rows_in(predicted(values["output"], None, tmp_path / "out.jsonl"))
     assert len(rows) == 2 and rows == printed("predict", values["output"], split="test")
+
+
+@pytest.mark.long
+def test_reasoning_and_tool_calls_come_out_in_every_format(tmp_path):
+    """The model has learnt its rows by heart. The first part has no reasoning and no call."""
+    tokenizer = chat_templates.tokenizer_for(next(iter(chat_templates.OWN_TEMPLATES.values())))
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "max_position_embeddings": 2048}
+    model = tiny_language_model(tmp_path / "model", tokenizer=tokenizer, **sizes)
+    rows = list(chat_templates.ROWS.values())
+    (train := tmp_path / "train.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    values = {"name": "chat", "task": "causal_lm", "output": str(tmp_path / "run"), "data": {"train": str(train)}}
+    values["model"] = {"pretrained": str(model), "generation": {"max_new_tokens": 100}}
+    fit(values | {"train": {"max_steps": 200, "batch_size": 3}, "optimizer": {"lr": 0.01}})
+    questions = [row | {"messages": row["messages"][:1], "reasoning": "mine"} for row in rows[:1] * 63 + rows]
+    (file := tmp_path / "in.jsonl").write_text("".join(json.dumps(row) + "\n" for row in questions))
+
+    def fields(rows, arguments_of):
+        return [
+            (row["input_reasoning"], row["prediction"].strip(), row["reasoning"] or None, arguments_of(row))
+            for row in rows[-3:]
+        ]
+
+    def arguments(calls):
+        return [call["function"]["arguments"] for call in calls]
+
+    lines, table, columns = (
+        predicted(tmp_path / "run", file, tmp_path / f"out.{kind}") for kind in ("jsonl", "csv", "parquet")
+    )
+    table, columns = list(csv.DictReader(table.read_text().splitlines())), pyarrow.parquet.read_table(columns)
+    assert (
+        fields(rows_in(lines), lambda row: arguments(row["tool_calls"]))
+        == fields(table, lambda row: arguments(json.loads(row["tool_calls"])))
+        == fields(columns.to_pylist(), lambda row: list(map(json.loads, arguments(row["tool_calls"]))))
+        == [
+            ("mine", "blue", None, []),
+            ("mine", "green", "it grows", []),
+            ("mine", "", None, [{"port": "Brill", "days": 2}]),
+        ]
+    )
