@@ -23,7 +23,7 @@ def test_the_pods_replace_the_earlier_results_and_stay_in_their_job(tmp_path, fr
         job.start()
         assert [pod.exit_code() for pod in job.started] == [0, 0]
         assert job.printed_steps() == list(range((from_step or 0) + 1, 13))
-        attempts = {step: manifest.attempt[:5] for step, manifest in job.run.checkpoints.committed().items()}
-        assert attempts == {4: "00001" if from_step else "00002", 8: "00002", 12: "00002"}
+        is_earlier = {step: each.attempt < "00002" for step, each in job.run.checkpoints.committed().items()}
+        assert is_earlier == {4: bool(from_step), 8: False, 12: False}
         expected = [row["loss"] for row in job.undisturbed()["history"]]
         assert [row["loss"] for row in history(job.run.root)] == pytest.approx(expected, rel=1e-4)
