@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 from pathlib import Path
@@ -12,9 +13,11 @@ import pytest
 
 from tests.support.cases import case
 from tests.support.tiny import tiny_model
+from train_entry.gc_settings import collect_garbage_rarely
 
 _NEED_A_CLUSTER = [Path(__file__).parent / name for name in ("cluster", "image")]
 
+collect_garbage_rarely()
 hypothesis.settings.register_profile("quick", derandomize=True, max_examples=50, deadline=None, database=None)
 hypothesis.settings.load_profile("quick")
 
@@ -51,6 +54,10 @@ def make(tmp_path, tiny):
 def messages(caplog):
     caplog.set_level(logging.INFO, "podtrain")
     return caplog
+
+
+def pytest_collection_finish():
+    gc.freeze()  # so that no collection searches the libraries again
 
 
 def pytest_runtest_setup(item):

@@ -1,12 +1,22 @@
-"""What the fork server imports once for all ranks."""
+"""What the fork server imports once, for all ranks and commands."""
 
-import sklearn.datasets  # noqa: F401
-import torch._dynamo
-import torch.distributed.fsdp  # noqa: F401
-from transformers import BertModel, DistilBertModel, RobertaModel, XLMRobertaModel  # noqa: F401
+import gc
+import importlib
 
-from tests.support import training  # noqa: F401
+from train_entry.gc_settings import collect_garbage_rarely
 from train_entry.tasks.registry import BUILT_IN, task_class
 
+_MODELS = ("bert", "distilbert", "gpt2", "llama", "roberta", "t5", "xlm_roberta")
+_MODULES = [
+    *("launcher.cli", "train_entry.training.trainer", "tests.support.training", "pytest"),
+    *("peft", "pose_format", "rouge_score.rouge_scorer", "sacrebleu", "sklearn.datasets", "sklearn.metrics"),
+    *("torch._dynamo", "torch.distributed.fsdp", "transformers.models.auto.tokenization_auto"),
+    *(f"transformers.models.{model}.modeling_{model}" for model in _MODELS),
+]
+
+collect_garbage_rarely()
+for module in _MODULES:
+    importlib.import_module(module)
 for name in BUILT_IN:
     task_class(name)
+gc.freeze()  # or each fork's collector would touch, and so copy, the pages that they share

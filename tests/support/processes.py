@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import multiprocessing
 import os
 import socket
 import subprocess
@@ -14,17 +13,19 @@ import urllib.request
 
 import psutil
 
+from tests.support.forks import FORKS, can_fork_commands, run_module, start_fork
 from train_entry.config.document import dump_yaml
 
 PODTRAIN = [sys.executable, "-m", "launcher"]
 
-# Forked from a server that has done the imports, a rank starts in a moment.
-_FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["tests.support.preload"])
 
-
-def podtrain(*arguments, code=0, **options):
-    done = subprocess.run([*PODTRAIN, *map(str, arguments)], capture_output=True, text=True, check=False, **options)
+def podtrain(*arguments, code=0, cwd=None, env=None):
+    """Runs the command in a process of its own, and checks its exit code."""
+    arguments = list(map(str, arguments))
+    if env is None and can_fork_commands():
+        done = run_module("launcher", arguments, cwd)
+    else:
+        done = subprocess.run([*PODTRAIN, *arguments], capture_output=True, text=True, check=False, cwd=cwd, env=env)
     assert done.returncode == code, done.stderr
     return done
 
@@ -63,11 +64,9 @@ def workers_of(supervisor_pid):
 
 def on_ranks(count, function, *arguments, per_node=None):
     """Calls `function` in `count` processes that see torchrun's variables. Returns each one's result."""
-    port, results = free_port(), _FORKS.Queue()
+    port, results = free_port(), FORKS.Queue()
     shared = count, per_node or count, port, results, function, arguments
-    ranks = [_FORKS.Process(target=_rank, args=(rank, *shared)) for rank in range(count)]
-    for rank in ranks:
-        rank.start()
+    ranks = [start_fork(_rank, rank, *shared) for rank in range(count)]
     try:
         found = {}
         while len(found) < count:

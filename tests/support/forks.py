@@ -1,0 +1,81 @@
+"""Processes forked from a server that has done the imports, so that each starts in a moment and not in seconds."""
+
+import atexit
+import multiprocessing
+import multiprocessing.forkserver
+import os
+import runpy
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(["tests.support.preload"])
+
+_SERVERS_ENVIRONMENT = dict(os.environ)
+_READ_AT_START = ("CUDA_", "HF_", "LANG", "LC_", "OMP_", "PYTHON", "TMPDIR", "TRANSFORMERS_")
+
+
+def start_fork(function, *arguments):
+    """Calls `function` in a new process, which has this one's variables. Returns the process."""
+    with mock.patch.dict(os.environ, _SERVERS_ENVIRONMENT, clear=True):
+        multiprocessing.forkserver.ensure_running()
+    process = FORKS.Process(target=_with_environment, args=(dict(os.environ), function, arguments))
+    process.start()
+    return process
+
+
+def can_fork_commands():
+    """Returns False if a test has changed a variable that the server has already read, or forks are turned off."""
+
+    def read_at_start(environment):
+        return {name: value for name, value in environment.items() if name.startswith(_READ_AT_START)}
+
+    is_current = read_at_start(os.environ) == read_at_start(_SERVERS_ENVIRONMENT)
+    return is_current and os.environ.get("PODTRAIN_TEST_FORK") != "0"
+
+
+def run_module(module, arguments, cwd=None):
+    """Runs `python -m module arguments` in a fork. The processes that the module starts are ordinary ones."""
+    with tempfile.TemporaryDirectory() as folder:
+        stdout, stderr = Path(folder, "stdout"), Path(folder, "stderr")
+        process = start_fork(_as_main, module, arguments, cwd or Path.cwd(), stdout, stderr)
+        try:
+            process.join()
+        finally:
+            process.kill()
+        return subprocess.CompletedProcess(arguments, process.exitcode, stdout.read_text(), stderr.read_text())
+
+
+def _with_environment(environment, function, arguments):
+    os.environ.clear()
+    os.environ.update(environment)
+    function(*arguments)
+
+
+class _Exec(BaseException):
+    """Stands in for `os.execv` of another module, which would lose the server's imports."""
+
+
+def _raise_exec(program, command):
+    raise _Exec(command[command.index("-m") + 1 :])
+
+
+def _as_main(module, arguments, cwd, stdout, stderr):
+    os.chdir(cwd)
+    for descriptor, file in ((1, stdout), (2, stderr)):
+        os.dup2(os.open(file, os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
+    os.execv = _raise_exec
+    atexit._clear()
+    try:
+        while True:
+            sys.argv = [module, *arguments]
+            try:
+                runpy.run_module(module, run_name="__main__", alter_sys=True)
+                break
+            except _Exec as replacement:
+                module, *arguments = replacement.args[0]
+    finally:
+        atexit._run_exitfuncs()  # which multiprocessing would skip
