@@ -2,12 +2,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 BUILDER ?= docker
+CLUSTERS ?= 3
 IMAGE ?= podtrain:$(shell sed -n 's/^VERSION = "\(.*\)"/\1/p' train_entry/pod_contract.py)
 
 export AWS_EC2_METADATA_DISABLED := true
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: install demo test test-cluster test-long bench gpu-check lint pins manifests image test-image
+.PHONY: install cluster-tools demo test test-cluster test-long bench gpu-check lint pins manifests image test-image
 
 install: $(INSTALLED)
 
@@ -26,16 +27,17 @@ demo: install
 	$(BIN)/podtrain evaluate runs/docstrings
 
 test: install
-	$(BIN)/pytest -m "not cluster and not long" --ignore tests/cluster --numprocesses 2 --dist loadfile
+	$(BIN)/pytest -m "not cluster and not long" --ignore tests/cluster --numprocesses 2 --dist loadfile --durations 10
 
-test-cluster: install
+cluster-tools:
 	tests/cluster/install
-	tests/cluster/run
 
-# Every test, with those that are too slow for CI.
-test-long: install
-	$(BIN)/pytest -m "not cluster" --ignore tests/cluster --numprocesses 2 --dist loadfile
-	tests/cluster/install
+test-cluster: install cluster-tools
+	PODTRAIN_TEST_CLUSTERS=$(CLUSTERS) tests/cluster/run --durations 10
+
+# Every test, with those that are too slow for CI. Each command starts in a fresh interpreter.
+test-long: install cluster-tools gpu-check
+	PODTRAIN_TEST_FORK=0 $(BIN)/pytest -m "not cluster" --ignore tests/cluster --numprocesses 2 --dist loadfile
 	tests/cluster/run -m cluster
 
 bench: install

@@ -19,6 +19,9 @@ from tests.cluster.sandbox.__main__ import FOLDER_VARIABLE
 from tests.support.shared import shared_path
 
 INTENTS = 8
+# Slow modules begin first, so that several clusters end together. `lifetime` has deadlines, and so does not begin while
+# `recovery` starts its many pods.
+FIRST = ["recovery", "object_stores", "storage", "lifetime", "researcher", "trainjob_verbs", "training", "sharding"]
 
 
 @pytest.fixture(scope="session")
@@ -71,8 +74,9 @@ def webhooks(trainer_and_kueue):
     return trainer_and_kueue
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def prometheus(settings, tmp_path_factory):
+    """It ends with its module, or it would take the last scrape of a pod that another Prometheus watches."""
     if settings.prometheus:
         yield Prometheus(settings.prometheus)
         return
@@ -107,10 +111,12 @@ def banking(settings, tmp_path_factory):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """The tests that train again and again run on S3 in CI. On the slow servers for GCS and Azure they are `long`."""
+    """Puts the slow modules first. Tests that train again and again are `long` on the slow GCS and Azure servers."""
     for item in items:
         if item.path.name == "test_object_stores.py" and "values" in item.fixturenames:
             item.add_marker(pytest.mark.long)
+    places = {Path(__file__).with_name(f"test_{name}.py"): place for place, name in enumerate(FIRST)}
+    items.sort(key=lambda item: places.get(item.path, len(FIRST)))
 
 
 @pytest.hookimpl(wrapper=True)

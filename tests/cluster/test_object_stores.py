@@ -112,7 +112,7 @@ def bytes_sent(store):
     return sum(request.size for request in store.gateway.requests if is_part(request))
 
 
-@on("gs", "az", "abfs")
+@on("gs", "az", pytest.param("abfs", marks=pytest.mark.long))
 def test_a_run_stops_and_resumes_with_its_data_in_the_store(root, tmp_path):
     experiment = numbers(root / "data/part-0.csv") | {"name": "resumed", "output": str(root / "run")}
     experiment["data"]["train"], experiment["train"]["max_steps"] = f"{root}/data/part-*.csv", 20

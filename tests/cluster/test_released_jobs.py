@@ -65,6 +65,7 @@ def test_a_stored_manifest_is_listed_explained_and_resumed(bench, webhooks, stem
     explained(bench, name, reason)
 
 
+@pytest.mark.long
 def test_a_suspended_job_whose_pods_run_the_release_is_resumed_to_its_end(bench, prometheus):
     if not bench.settings.host_mounts:
         pytest.skip("The release's code reaches the pods as a host mount.")

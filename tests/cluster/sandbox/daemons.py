@@ -35,7 +35,8 @@ class Daemons:
 
     def run(self, *command: object) -> bool:
         with (self.folder / "commands.log").open("ab") as log:
-            return not subprocess.run(list(map(str, command)), cwd=self.folder, stdout=log, stderr=log).returncode
+            streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+            return not subprocess.run(list(map(str, command)), cwd=self.folder, **streams).returncode
 
     def until(self, what: str, is_ready: Callable[[], bool]) -> None:
         deadline = time.monotonic() + PATIENCE_SECONDS
