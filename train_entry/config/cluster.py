@@ -199,10 +199,6 @@ def _as_texts(values: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def refused_variables(env: dict[str, Any]) -> list[str]:
-    return [name for name, value in env.items() if _is_refused(name, value)]
-
-
 def without_secret_variables(values: dict[str, Any]) -> dict[str, Any]:
     """Returns a stored experiment less the variables that are refused as secrets. Earlier releases allowed more."""
     dropped: list[str] = []
