@@ -139,7 +139,7 @@ def max_length(model: Any, tokenizer: Any, requested: int | None, ignore_tokeniz
 
     An exported tokenizer's limit is only where its run cut the texts, which `ignore_tokenizer_limit` sets aside.
     """
-    config = getattr(model.config, "text_config", None) or model.config
+    config = getattr(model.config, "text_config", model.config) if model.can_generate() else model.config
     positions = getattr(config, "max_position_embeddings", None) or 0
     table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
     if positions > 0 and getattr(table, "padding_idx", None) is not None:

@@ -237,8 +237,8 @@ def _load_weights(model: Any, adapter: Adapter, stored: _StoredAdapter, key: str
 
     own_weights, own_rows = _weights(adapter), rows_in(model, adapter.wrapper.active_peft_config)
     rows = dict(stored.rows.by_table)
-    if rows and adapter.falsely_tied_head in own_rows.by_table:  # one that has none was trained with the embeddings'
-        rows.setdefault(adapter.falsely_tied_head, next(iter(rows.values())))
+    if rows and (head := adapter.falsely_tied_head) and head in own_rows.by_table:
+        rows.setdefault(head, next(iter(rows.values())))  # a head that has none was trained with the embeddings' rows
     expected = {name: weight.shape for name, weight in without_rows(own_weights).items()}
     if stored.rows.ids:
         expected |= {name: (len(stored.rows.ids), each.shape[1]) for name, each in own_rows.by_table.items()}

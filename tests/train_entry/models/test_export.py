@@ -14,6 +14,7 @@ from tests.support.bases import edit_json, vision_model, with_transformers
 from tests.support.inference import printed
 from tests.support.language_models import language_model
 from tests.support.lora import downloaded, logits_of, trained
+from tests.support.processes import podtrain, write_experiment
 from tests.support.training import history, train
 from train_entry.models.language.generation_config import exported_settings
 from train_entry.models.language.generation_keys import Generation
@@ -107,3 +108,16 @@ def test_a_model_with_a_vision_part_keeps_its_class_its_names_and_that_part(make
         torch.testing.assert_close(logits_of(model, ids), expected, atol=1e-4, rtol=1e-4)
     predictions = [printed("predict", folder, tmp_path / "val.jsonl") for folder in (tmp_path / "run", plain)]
     assert predictions[0] == predictions[1]
+
+
+@pytest.mark.long
+def test_the_files_of_the_other_verbs_have_the_usual_modes(make, tmp_path, tiny, umask):
+    values, run = make("masked_lm"), tmp_path / "out/run"
+    values |= {"output": str(run), "logging": {"tensorboard": True}}
+    podtrain("run", write_experiment(tmp_path, values), "--procs", 2, "--set", "train.shard=all")
+    podtrain("fork", run, "fork", "--weights-only", "--set", "train.epochs=1")
+    podtrain("download", run, tmp_path / "out/download", "--step", 9)
+    (tmp_path / "masks.txt").write_text("the [MASK] runs\n")
+    podtrain("predict", run, "--data", tmp_path / "masks.txt", "--output", tmp_path / "out/filled.jsonl")
+    podtrain("preprocess", tmp_path / "train.txt", "--tokenizer", tiny(), "--output", tmp_path / "out/tokens")
+    assert modes_in(tmp_path / "out") == {(True, 0o750), (False, 0o640)}

@@ -24,7 +24,9 @@ def untrained_among(ids: Collection[int], model: Any, tokenizer: Any) -> list[in
 
     Untrained tokens are known among the reserved ones: the tokenizer's added tokens, and the rows beyond its last.
     """
-    head = values_of(model.get_output_embeddings().weight).detach()
+    if (projection := model.get_output_embeddings()) is None:
+        return []
+    head = values_of(projection.weight).detach()
     sample = head[:: max(1, len(head) // _SAMPLED_ROWS)].float()
     mean = sample.mean(0)
     radius = _SAME_ROW * float((sample - mean).norm(dim=1).median())

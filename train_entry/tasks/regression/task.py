@@ -20,6 +20,7 @@ from train_entry.tasks.controls import shuffled_examples, start_head
 from train_entry.tasks.criteria import own_criterion
 from train_entry.tasks.encoded import EncodedSplit
 from train_entry.tasks.number_targets import target_means
+from train_entry.tasks.regression.scale import head_scales
 from train_entry.tasks.regression.spec import Example, RegressionSpec
 from train_entry.tasks.sequence_head import SequenceHeadTask
 
@@ -43,9 +44,11 @@ class Regression(RegressionSpec, SequenceHeadTask):
     """Fine-tunes a transformer to predict one number for each target column."""
 
     _means: list[float]
+    _scales: list[float]
 
     def setup(self, splits: Splits) -> None:
-        self._means = target_means(self.as_stream(splits.train))
+        examples = self.as_stream(splits.train)
+        self._means, self._scales = target_means(examples), head_scales(examples)
 
     def head_config(self) -> dict[str, Any]:
         targets = self.data_keys.targets
@@ -54,7 +57,10 @@ class Regression(RegressionSpec, SequenceHeadTask):
 
     def build_model(self) -> Any:
         model, is_constant = super().build_model(), self.model_keys.is_constant
-        start_head(new_output_layer(model, or_trained=is_constant), self._means, is_constant)
+        layer = new_output_layer(model, or_trained=is_constant)
+        start_head(layer, self._means, is_constant)
+        if layer is not None:
+            layer.weight.detach().mul_(torch.tensor(self._scales)[:, None])
         return model
 
     def load_pretrained(self, path: ModelPath) -> Any:
