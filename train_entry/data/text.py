@@ -32,9 +32,19 @@ _NOT_TEXT = {
 # charset-normalizer's default of 0.2 calls Finnish or French a mess, for their many accents.
 _WESTERN_MESS = 0.5
 _WIDE_MESS = 2.0
-# It cannot tell Czech or Turkish from them, but in Windows-1252 those get letters that no one language has together.
-_WESTERN_ALPHABETS = ("àâæçéèêëîïôœùûüÿ", "áéíñóúüºª", "àáâãçéêíóôõúºª", "àèéìíîòóùú", "àçéèíïòóúü", "äöüßéà")
-_WESTERN_ALPHABETS += ("åäöæøéšž", "áéèëíïóöúü", "áæðéíóöþúý")
+# Nor can it tell Czech or Turkish from Western text. Read as Windows-1252, those have letters that no language mixes.
+_WESTERN_ALPHABETS = {
+    "French": "àâæçéèêëîïôœùûüÿ",
+    "Spanish": "áéíñóúüºª",
+    "Portuguese": "àáâãçéêíóôõúºª",
+    "Italian": "àèéìíîòóùú",
+    "Catalan": "àçéèíïòóúü",
+    "German": "äöüßéà",
+    "Dutch": "áéèëíïóöúü",
+    "Nordic": "åäöæøéšž",
+    "Icelandic": "áæðéíóöþúý",
+}
+_SIGNS = set("²½¼µ")
 _NAME_THE_ENCODING = "Save it as UTF-8, or name its encoding in data.encoding (such as cp1252, cp1251 or utf-16)."
 
 # A decoding error has no line number. So bad bytes become a lone surrogate, which no text holds, and are found later.
@@ -115,8 +125,8 @@ def read_text(file: Location, encoding: str | None, quiet: bool = False) -> Iter
                 line += text.count("\n", 0, text.index(mark))
                 raise InputError(f"{file}:{line}: {problem}. {_NAME_THE_ENCODING}")
         if is_guess and read_as == "cp1252" and not text.isascii():
-            letters |= {each.lower() for each in set(text) if each.isalnum() and not each.isascii()} - set("²½¼µ")
-            if not any(map(letters.issubset, _WESTERN_ALPHABETS)):
+            letters |= {each.lower() for each in set(text) if each.isalnum() and not each.isascii()} - _SIGNS
+            if not any(map(letters.issubset, _WESTERN_ALPHABETS.values())):
                 is_guess = False
                 doubt(f"{_as_windows_text(file, line, text)} It may be in another code page. {_NAME_THE_ENCODING}")
             elif must_warn:

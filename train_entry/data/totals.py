@@ -31,6 +31,12 @@ def refusing_total(rows: Iterable[Row], label: str) -> Iterator[Row]:
 class Totals:
     """Watches the numbers of a table's rows go by, and refuses a row that is their sum or their mean."""
 
+    _last: tuple[Row, Sequence[float]] | None
+    _sums: list[float]
+    """Each column's sum over the `_rows` rows above the last. `_largest` is the greatest magnitude in them."""
+    _rows: int
+    _largest: float
+
     def __init__(self, texts: Sequence[str]) -> None:
         """`texts` names the columns of the inputs that are text."""
         self._texts = texts
@@ -60,9 +66,7 @@ class Totals:
         self._start_file()
 
     def _start_file(self) -> None:
-        self._last: tuple[Row, Sequence[float]] | None = None
-        self._sums: list[float] = []
-        self._largest, self._rows = 0.0, 0
+        self._last, self._sums, self._largest, self._rows = None, [], 0.0, 0
 
     def _matches(self, numbers: Sequence[float], divisor: int) -> bool:
         pairs = zip(numbers, self._sums, strict=True)
