@@ -23,7 +23,7 @@ _MODEL_FILE = re.compile(
     rf"{_WEIGHTS.pattern}|((adapter|model|generation|tokenizer|(video_)?(pre)?processor)_)?config\.json"
     r"|(podtrain|base_model|probe|lexicon|tokenizer|tekken|special_tokens_map|added_tokens)\.json"
     r"|chat_template\.(jinja|json)|additional_chat_templates/.+\.jinja|(target_)?vocab\.(txt|json)|merges\.txt"
-    r"|(spiece|spm|sentencepiece\.bpe|tokenizer)\.model|(source|target)\.spm"
+    r"|(spiece|spm|sentencepiece\.bpe|tokenizer)\.model|(source|target)\.spm|language_model/[^/]+"
 )
 _OTHER_FILES = ".podtrain-files.json"
 """The list of a download's files that have none of those names, so that the next download can remove them."""

@@ -34,6 +34,7 @@ from train_entry.config.section import DataPath
 from train_entry.console import advising_in_python, log
 from train_entry.errors import InputError, PodtrainError
 from train_entry.loading import build_experiment
+from train_entry.pod_contract import FIRST_RELEASE
 from train_entry.runs.admission import admit, check_process_count, stored_micro_batches
 from train_entry.runs.attempts import Owner, Reset
 from train_entry.runs.folder import RunFolder
@@ -98,7 +99,7 @@ def submit_source(
 
 
 _ARGUMENTS = {"--overwrite": "overwrite=True", "--from-step": "from_step", "--force": "force=True"}
-_ARGUMENTS |= {"--context": "context", "--namespace": "namespace", "--set": "the override"}
+_ARGUMENTS |= {"--context": "context", "--namespace": "namespace"}
 submit = advising_in_python(_ARGUMENTS)(submit_source)
 
 
@@ -248,9 +249,24 @@ def _check_inputs(experiment: Experiment, mounts: Mounts, overwrite: bool) -> No
         if isinstance(named.path, DataPath) or not RunFolder(named.path).exists():
             input_files(named.path, dotted(named.key))
     is_local = all(named in local_only for named in experiment.inputs() if isinstance(named.path, DataPath))
-    if is_local and not isinstance(experiment.model, Unchecked):
-        spec = spec_of(experiment if overwrite else with_stored_reading(experiment))
+    if not is_local or isinstance(experiment.model, Unchecked):
+        return
+    if (mistake := _mistake_in_data(experiment)) is None:
+        return
+    # A run that an earlier release began keeps its way of reading. The store is asked only if that would help.
+    if overwrite or _mistake_in_data(with_stored_reading(experiment, FIRST_RELEASE)):
+        raise mistake
+    if with_stored_reading(experiment) is experiment:
+        raise mistake
+
+
+def _mistake_in_data(experiment: Experiment) -> InputError | None:
+    try:
+        spec = spec_of(experiment)
         check_data(spec, spec.splits())
+    except InputError as error:
+        return error
+    return None
 
 
 def _check_needs_no_folder(experiment: Experiment, mounts: Mounts, restarts: bool) -> None:

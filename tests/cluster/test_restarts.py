@@ -15,11 +15,11 @@ def test_a_job_that_cannot_start_removes_nothing_and_resume_keeps_its_flag(bench
     fit(job.file, {"output": job.output.url, "cluster": None})
     before, experiment = outcome_of(job.output), job.run.experiment_values()
 
-    ended = submit(job.file, {"train.max_steps": 3, "train.max_tokens": 4}, overwrite=True).wait()
-    assert (ended.state, ended.exit_code) == ("failed", 2) and "train.max_tokens" in ended.reason
+    ended = submit(job.file, {"train.max_steps": 1, "schedule.warmup_steps": 1}, overwrite=True).wait()
+    assert (ended.state, ended.exit_code) == ("failed", 2) and "schedule.warmup_steps" in ended.reason
     assert outcome_of(job.output) | {"state": None} == before | {"state": None}
     assert job.run.experiment_values() == experiment
 
-    resumed = bench.podtrain("resume", job.file, "--set", "train.batch_size=4", "--wait").finish()
+    resumed = bench.podtrain("resume", job.file, "--set", "train.max_steps=3", "--wait").finish()
     assert "submitted with --overwrite" in resumed.stderr
-    assert [row["examples"] for row in job.run.history()] == [4, 4, 4] and job.run.checkpoints.steps() == [3]
+    assert [row["step"] for row in job.run.history()] == [1, 2, 3] and job.run.checkpoints.steps() == [3]
