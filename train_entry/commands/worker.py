@@ -33,8 +33,7 @@ def main(folder: Path) -> None:
     torchrun_pid = os.getppid()
 
     def on_signal(number: int, frame: object) -> None:
-        if os.getppid() == torchrun_pid:  # a forked worker gets SIGINT when torchrun dies, which is no eviction
-            signals.append(number)
+        signals.append(number)
         channel.request_stop()
 
     signal.signal(signal.SIGTERM, on_signal)
@@ -53,8 +52,9 @@ def main(folder: Path) -> None:
     retry_policy.ride_out_outages()
 
     outcome = _train(channel)
-    if signals and outcome.ending == "interrupted":
-        outcome = Outcome.eviction(signals[0], f"rank {rank} was stopped by {signal.Signals(signals[0]).name}")
+    # A forked worker gets SIGINT when torchrun dies, which is no eviction.
+    if signals and outcome.ending == "interrupted" and _is_alive(torchrun_pid):
+        outcome = Outcome.eviction(signals[0], f"stopped by a {signal.Signals(signals[0]).name} to rank {rank}")
     sys.stdout.flush()
     sys.stderr.flush()
     channel.write_stats(channel.stats)
@@ -98,6 +98,14 @@ def _train(channel: WorkerChannel) -> Outcome:
         return outcome.replace(reason=reason)
     assert session.outcome
     return session.outcome
+
+
+def _is_alive(parent_pid: int) -> bool:
+    """Returns whether the parent lives. A killed one stays the parent, as a zombie, until its last thread ends."""
+    try:
+        return os.getppid() == parent_pid and psutil.Process(parent_pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
 def _exit_with_supervisor(supervisor_pid: int) -> None:
