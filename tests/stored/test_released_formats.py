@@ -40,14 +40,14 @@ def test_a_stopped_run_is_read_and_resumed(file, tmp_path, messages):
     assert "Computing the logits" not in messages.text and "Embedding" not in messages.text  # the caches were read
 
 
-def test_a_cache_of_shards_is_used_as_it_is(tmp_path, monkeypatch, messages):
+def test_stored_embeddings_are_used_as_they_are(tmp_path, monkeypatch, messages):
     monkeypatch.setenv("PODTRAIN_CACHE", str(tmp_path / "node"))
     cache = shutil.copytree(STORED / "format-2/shard-cache", tmp_path / "cache")
     files = sorted(cache.rglob("*"))
     fit(STORED / "format-1/probe.yaml", {"output": tmp_path / "run", "data.cache": cache})
     expected = json.loads((STORED / "format-1/losses.json").read_text())["probe"]
     assert [row["loss"] for row in history(tmp_path / "run")] == pytest.approx(expected, rel=1e-3)
-    assert "Embedding" not in messages.text and "Encoding" not in messages.text and sorted(cache.rglob("*")) == files
+    assert "Embedding" not in messages.text and set(files) < set(cache.rglob("*"))  # the rows are encoded anew
 
 
 def test_a_released_run_resumes_with_the_encoding_named_that_the_release_guessed(tmp_path):

@@ -39,10 +39,13 @@ def test_a_run_forgets_its_best_score_once_if_the_rules_change_it(
         patch.setattr(CausalLM, "rules_version", lambda *_: 1)
         stop_at(values, 2)
     assert "rules_version" not in folder_of(tmp_path / "run").checkpoints.newest().state["progress"]
+    earlier = (tmp_path / "run/model/model.safetensors").read_bytes()
     stop_at(values, 3)
     fit(values)
     assert folder_of(tmp_path / "run").status().best.step == best_step
     assert messages.text.count("cannot be compared with later ones") == (best_step == 2)
+    kept = [file.read_bytes() for file in tmp_path.glob("run/model-of-step-1/model.safetensors")]
+    assert kept == [earlier] * (best_step == 2)
 
 
 def test_a_stored_state_with_a_version_of_the_rules_opens():

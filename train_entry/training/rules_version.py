@@ -7,6 +7,7 @@ version of them that gives the run's numbers, so a run that a change does not co
 from typing import Any, Protocol, runtime_checkable
 
 from train_entry.console import log
+from train_entry.runs.folder import RunFolder
 from train_entry.training.loop import TrainingLoop
 from train_entry.training.replica import Replica
 
@@ -18,7 +19,7 @@ class HasVersionedRules(Protocol):
 
 
 def follow_current_rules(loop: TrainingLoop, replica: Replica) -> None:
-    """Starts the choice of the best model anew, with a notice, if the checkpoint was made under other rules."""
+    """Sets the best model aside and starts its choice anew, if the checkpoint was made under other rules."""
     task, selection = replica.loaded.task, loop.state.selection
     if loop.finished or not isinstance(task, HasVersionedRules):
         return
@@ -31,9 +32,12 @@ def follow_current_rules(loop: TrainingLoop, replica: Replica) -> None:
             "checkpoint (see CHANGELOG.md). Train it anew for a run that follows one set of rules."
         )
     if best := selection.best:
+        folder = RunFolder(replica.loaded.experiment.output)
+        copy = folder.root / f"model-of-step-{best['step']}"
+        replica.loaded.context.ranks.run_on_main(lambda: folder.models.fetch(copy))
         log.warning(
-            "The best %s so far, %.4g at step %d, cannot be compared with later ones, so the next validation replaces "
-            "the best model.",
-            *(best[key] for key in ("metric", "value", "step")),
+            "The best %s so far, %.4g, cannot be compared with later ones, so the next validation chooses the best "
+            "model anew. The best model so far is kept in %s.",
+            *(best["metric"], best["value"], copy),
         )
     selection.start_anew(version)
