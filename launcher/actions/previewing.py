@@ -10,9 +10,9 @@ from train_entry.config.experiment import Experiment
 from train_entry.config.section import ModelPath
 from train_entry.console import log
 from train_entry.errors import InputError, PodtrainError
-from train_entry.models.sources import hub_commits, source_of
 from train_entry.runs.folder import RunFolder
 from train_entry.runs.identity import input_files, model_identity
+from train_entry.storage.hub import hub_commit, hub_folder
 from train_entry.supervision.exit_status import how_it_ended
 from train_entry.tasks.description import describe_splits
 from train_entry.tasks.registry import spec_of
@@ -52,7 +52,9 @@ def _can_reach_models(experiment: Experiment) -> bool:
             key = dotted(named.key)
             try:
                 if path.on_hub:
-                    source_of(path, hub_commits(experiment), key).folder()
+                    is_own_model = key in ("model.pretrained", "model.language_model")
+                    revision = getattr(experiment.model, "revision", None) if is_own_model else None
+                    hub_folder(path.url, hub_commit(path.url, revision, key), key, False, "")
                 elif RunFolder(path).exists():
                     model_identity(path, {}, key)
                 else:

@@ -52,6 +52,7 @@ class Trainer:
         _session: Session | None = None,
     ) -> None:
         self._is_standalone = _session is None
+        self._closed = False
         with self._serving_call():
             self._start(experiment, task, callbacks, overwrite, _session)
 
@@ -168,7 +169,6 @@ class Trainer:
         self._loop.on_step, self._loop.on_validation = self._after_step, self._after_validation
         self.model = self._loop.module.model
         self._evaluator = Evaluator(self.task, self.model, experiment, context)
-        self._closed = False
         if self.finished:  # nothing may call `step`, and the run must not stay claimed
             with self._closing_on_error():
                 self._finish()
