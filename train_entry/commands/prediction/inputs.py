@@ -18,8 +18,9 @@ from train_entry.storage import Location
 from train_entry.storage.data_sets.address import is_hub_data
 
 SPLITS = ("train", "val", "test")
-# An adapter's own files hold the digest of its base. And people keep predictions and logs in a downloaded folder.
-_NOT_THE_MODELS = re.compile(rf"{BASE_MODELS}/.*|.*\.parts/.*|.*\.(jsonl|ndjson|csv|tsv|parquet|log|out|err)")
+# An adapter's own files hold the digest of its base. People keep predictions and logs in a downloaded folder, and a
+# peer in the same pod may still be fetching a file.
+_NOT_THE_MODELS = re.compile(rf"{BASE_MODELS}/.*|.*\.parts/.*|.*\.(jsonl|ndjson|csv|tsv|parquet|log|out|err|tmp)")
 
 
 def paths_to_predict(found: FoundModel) -> list[DataPath]:
