@@ -1,13 +1,18 @@
 """A best score that earlier rules gave is not compared with scores by today's."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
 
+from launcher.actions.sweeping.sweep import Sweeper
 from tests.support.chat_templates import OWN_TEMPLATES, ROWS, tokenizer_for
 from tests.support.language_models import tiny_language_model
+from tests.support.sweeps import InProcess
 from tests.support.training import fit, folder_of, stop_at
+from train_entry import InputError, load_experiment
+from train_entry.pod_contract import VERSION
 from train_entry.tasks.causal_lm.task import CausalLM
 from train_entry.training.progress import LoopState
 
@@ -46,6 +51,29 @@ def test_a_run_forgets_its_best_score_once_if_the_rules_change_it(
     assert messages.text.count("cannot be compared with later ones") == (best_step == 2)
     kept = [file.read_bytes() for file in tmp_path.glob("run/model-of-step-1/model.safetensors")]
     assert kept == [earlier] * (best_step == 2)
+
+
+def test_a_sweep_does_not_rank_scores_of_two_rules_together(tmp_path, monkeypatch):
+    values = values_for(tmp_path, "blocks", "exact_match") | {"sweep": {"seeds": [1, 2]}}
+
+    def sweep():
+        sweeper = Sweeper(lambda overrides: load_experiment(values, overrides))
+        sweeper.run(InProcess())
+        return sweeper.ranking()
+
+    with monkeypatch.context() as patch:  # a stand-in for release 0.2.0
+        patch.setattr(CausalLM, "rules_version", lambda *_: 1)
+        sweep()
+    for file in tmp_path.glob("run/**/*.json"):
+        if file.name in ("run.json", "sweep.json"):
+            file.write_text(file.read_text().replace(f'"{VERSION}"', '"0.2.0"'))
+    assert len(sweep()) == 2
+    shutil.rmtree(tmp_path / "run/trials/001")
+    for _ in range(2):  # when the trial ends, and when the sweep is given again
+        with pytest.raises(InputError, match=r"trained \S*trials/000, so the scores cannot be compared"):
+            sweep()
+    shutil.rmtree(tmp_path / "run/trials/000")
+    assert [row["state"] for row in sweep()] == ["succeeded"] * 2
 
 
 def test_a_stored_state_with_a_version_of_the_rules_opens():

@@ -8,6 +8,7 @@ from launcher.actions.sweeping import SWEEP_FILE, TRIALS
 from launcher.actions.sweeping.inputs import SharedInputs
 from launcher.actions.sweeping.record import SweepRecord, identity_of, trial_output
 from launcher.actions.sweeping.repeats import RepeatedSearch
+from launcher.actions.sweeping.rules import check_same_rules
 from launcher.actions.sweeping.runners import Runner
 from launcher.actions.sweeping.search import Trial
 from launcher.actions.sweeping.trial_states import NEVER_FINITE, has_diverged, scores_in, with_state_of
@@ -69,6 +70,7 @@ class Sweeper:
         self._earlier_failures: dict[int, Status] = {}
         self.trials = [self._as_stored(trial) for trial in self._record.trials]
         self._check_swept_inputs()
+        self._check_same_rules()
         self._warn_of_other_releases()
 
     def load(self, overrides: Mapping[str, Any]) -> Experiment:
@@ -176,6 +178,10 @@ class Sweeper:
         for keys in [*(self.config.variants or {}).values(), *choices]:
             self._inputs.add_experiment(keys, self.load(keys | {"sweep": None}))
 
+    def _check_same_rules(self) -> None:
+        if self._first_version != VERSION:
+            check_same_rules(RunFolder(self._output(trial)) for trial in self.trials if trial.state == "succeeded")
+
     def _warn_of_other_releases(self) -> None:
         if not self._is_unfinished():
             return
@@ -256,6 +262,7 @@ class Sweeper:
             succeeded = status.state == "succeeded" and trial.scores
             reason = status.reason or (None if succeeded else NEVER_FINITE)
             self._end(trial.replace(state="succeeded" if succeeded else "failed", reason=reason))
+            self._check_same_rules()
         elif failure is not None and (writer := folder.attempts.newest()) and writer.is_live:
             pass  # somebody has resumed it by hand, or its pods are storing their last checkpoint
         elif failure is None:
