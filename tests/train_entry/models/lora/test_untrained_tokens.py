@@ -94,3 +94,14 @@ def test_smollm2_has_learnt_the_end_of_a_turn_only_once_it_is_tuned_on_chats(suf
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     ids = set(tokenizer("Three apples cost $4.50, so one is 4.5 / 3.\n<|im_end|><|endoftext|>").input_ids)
     assert tokenizer.convert_ids_to_tokens(untrained_among(ids, model, tokenizer)) == expected
+
+
+def test_a_run_that_trains_on_from_an_adapter_with_added_tokens_can_be_overwritten(tmp_path):
+    values = experiment(tmp_path, {"red": "<new>"})
+    values["train"]["max_steps"], values["model"]["added_tokens"] = 1, ["<new>"]
+    trained(values)
+    again = {"output": tmp_path / "again", "train.init_from": tmp_path / "run"}
+    expected = logits_of(trained(values, again).model, [1, 7, 9])
+    with Trainer(load_experiment(values, again), overwrite=True) as trainer:
+        trainer.fit()
+    assert torch.equal(logits_of(trainer.model, [1, 7, 9]), expected)
