@@ -51,6 +51,8 @@ def connect(
     gloo waits for all its peers, and cannot be interrupted. So it connects in a thread, which is left behind if the
     group is called off.
     """
+    # gloo then reads all its peers' addresses in one request. Otherwise it makes three for each peer.
+    os.environ.setdefault("GLOO_ENABLE_STORE_V2_API", "1")
     timeout = timedelta(seconds=timeout_seconds)
     connecting: Future[tuple[Any, Any]] = Future()
 
