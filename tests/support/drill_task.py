@@ -8,6 +8,7 @@ It follows the orders in the folder DRILL_ORDERS, each of which is a file:
 - `trap-<place>`: the first process to come to that place removes the file, writes its node to `sprung`, and hangs.
 - `crash-node-<n>`, `crash-step-<n>`, `hang-node-<n>`, `refuse-node-<n>`: that node, or whoever has the first
   micro-batch of that step, raises or hangs.
+- `crash-validation`: the first rank raises in every validation.
 - `deaf-node-<n>`: that node's workers cannot connect to any group.
 - `gpu-error-node-<n>`: that node raises what torch does for a broken GPU.
 - `cut-off-update`: once, the second process of a pod loses its group between a step's reduction and its update.
@@ -140,6 +141,8 @@ class Drilled(Task):
         return {"loss": len(batch)}
 
     def forward(self, model, batch):
+        if _ORDERS and not model.training and self.context.ranks.is_main and (_ORDERS / "crash-validation").exists():
+            raise RuntimeError("no luck")
         if self.step and not self.is_hurried:
             is_first = self.context.ranks.is_main
             if f"crash-node-{NODE}" in self.orders or (is_first and f"crash-step-{self.step}" in self.orders):

@@ -6,6 +6,7 @@ import os
 import pytest
 import torch
 
+from tests.support.local_job import LocalJob
 from tests.support.processes import on_ranks
 from tests.support.training import folder_of, outcome_of
 from train_entry import Callback, InputError, Splits, Task, Trainer, TrainingError
@@ -136,3 +137,13 @@ def test_an_error_on_one_of_two_ranks_leaves_a_checkpoint(tmp_path, unbroken, ca
     fit(tmp_path)
     losses = [[row["loss"] for row in outcome["history"]] for outcome in (outcome_of(tmp_path), unbroken)]
     assert losses[0] == pytest.approx(losses[1])
+
+
+@pytest.mark.long
+def test_a_job_of_two_pods_whose_validation_always_fails_keeps_its_steps(tmp_path):
+    with LocalJob(tmp_path, 2, {"checkpoint": {"every_steps": 1000}}, min_nodes=1, max_failures=2) as job:
+        job.order("crash-validation")
+        job.start()
+        assert [pod.exit_code(300) for pod in job.pods.values()] == [1, 1]
+        assert "RuntimeError: no luck" in job.run.status().reason
+        assert job.run.checkpoints.newest_step() == 10
