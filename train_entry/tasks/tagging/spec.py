@@ -1,6 +1,6 @@
 """The tagging task's keys and data."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, Literal
 
 from pydantic import NonNegativeInt
@@ -74,13 +74,17 @@ class TaggingSpec(TransformerSpec, LabelledSpec):
 
     def splits(self) -> Splits:
         splits = super().splits()
-        metric, tags = self.experiment.validation.metric, self.label_set(splits.train).counts
-        are_numbers = all(map(str.isdecimal, tags))
-        by_index = self.experiment.distill and are_numbers  # then the teacher names them
-        if metric.removeprefix("train_") in _ENTITY_METRICS and not (marks_entities(tags) or by_index):
+        tags = self.label_set(splits.train).counts
+        if not (self.experiment.distill and all(map(str.isdecimal, tags))):  # numbers get their names from the teacher
+            self.check_metric_fits(tags)
+        return splits
+
+    def check_metric_fits(self, tags: Collection[str]) -> None:
+        """Refuses a `validation.metric` that counts entities, if these tags mark none."""
+        metric, are_numbers = self.experiment.validation.metric, all(map(str.isdecimal, tags))
+        if metric.removeprefix("train_") in _ENTITY_METRICS and not marks_entities(tags):
             advice = "Name them in data.label_names, or use accuracy." if are_numbers else "Use accuracy."
             raise InputError(f"validation.metric: {metric} counts entities, and the tags are not BIO. {advice}")
-        return splits
 
     def describe(self, examples: Examples) -> dict[str, Any]:
         stream = self.as_stream(examples)

@@ -21,7 +21,7 @@ from train_entry.models.forward import token_logits
 from train_entry.models.sources import ModelSource, source_of
 from train_entry.models.tokens import array_to_device, concat_ranges
 from train_entry.pod_contract import FIRST_RELEASE
-from train_entry.tasks.base import Examples, Statistics
+from train_entry.tasks.base import Examples, Splits, Statistics
 from train_entry.tasks.labelling import Batch, Encoded, LabellingTask
 from train_entry.tasks.tagging.entities import (
     entity_counts,
@@ -70,6 +70,10 @@ class Tagging(TaggingSpec, LabellingTask):
     def prepare_preview(self) -> None:
         super().prepare_preview()
         self._choose_spacing(learned_without=False)
+
+    def setup(self, splits: Splits) -> None:
+        super().setup(splits)
+        self.check_metric_fits(self.labels.names)
 
     def build_model(self) -> Any:
         model = super().build_model()

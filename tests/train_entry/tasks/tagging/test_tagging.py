@@ -87,6 +87,16 @@ def test_f1_needs_entity_tags(make, tmp_path):
         fit(make("tagging"), {"data.train": tmp_path / "pos.conll", "validation.metric": "f1"})
 
 
+def test_f1_is_refused_at_the_start_if_the_teacher_names_numbers_with_other_tags(make, tmp_path):
+    (tmp_path / "pos.conll").write_text("a\tDET\ncat\tNOUN\n")
+    (tmp_path / "ids.conll").write_text("a\t0\ncat\t1\n")
+    values = make("tagging") | {"train": {"max_steps": 1}, "schedule": {}}
+    fit(values, dict.fromkeys(("data.train", "data.val"), tmp_path / "pos.conll"))
+    student = {"output": tmp_path / "student", "distill.teacher": values["output"], "validation.metric": "f1"}
+    with pytest.raises(InputError, match="the tags are not BIO"):
+        Trainer(load_experiment(values, student | dict.fromkeys(("data.train", "data.val"), tmp_path / "ids.conll")))
+
+
 def test_any_fine_tuned_tagger_is_scored_with_labels_by_index(make, tmp_path):
     values = make("tagging")
     fit(values)
