@@ -138,7 +138,7 @@ FILES = {
     "metrics --plot": (plot, ("data",)),
     "init": (init, ("output",)),
 }
-IN_CI = {("sharded Trainer", "batches"), ("run --from-step", "device"), ("download", "base")}
+IN_CI = {("sharded Trainer", "batches"), ("download", "base")}
 
 
 @pytest.fixture
