@@ -1,14 +1,19 @@
 import json
+from pathlib import Path
 from urllib.parse import quote, unquote
 
 import pytest
 
 from launcher import render
+from tests.support.planted import files_with
+from tests.support.processes import podtrain
+from tests.support.training import fit
 from tests.support.variables import HARMLESS_VARIABLES, SECRET_VARIABLES
 from train_entry import InputError, load_experiment
 from train_entry.config.cluster import without_secret_variables
 from train_entry.errors import first_line, listed, quoted
 from train_entry.redaction import without_secrets
+from train_entry.storage import Location
 
 SECRET = "not/for+the'log=="
 EXPERIMENT = {"name": "line", "task": "probe", "output": "s3://bucket/line"}
@@ -78,6 +83,17 @@ def test_a_stored_experiment_opens_without_the_secrets_that_it_once_was_allowed(
     assert (cluster.env, cluster.nodes) == ({"SEED": "1"}, 2)
     assert cluster.pod == {"spec": {"containers": [{"name": "pytorch", "env": []}]}}
     assert "Left out OPENAI_KEY, which" in messages.text and "hidden" not in messages.text
+
+
+@pytest.mark.long
+def test_a_run_that_stored_such_a_secret_is_evaluated_and_forked_without_it(make):
+    values = make("probe") | {"cluster": {"env": {"PLACEHOLDER": "hidden"}}}
+    fit(values)
+    stored = Path(values["output"], "experiment.yaml")
+    stored.write_text(stored.read_text().replace("PLACEHOLDER", "OPENAI_KEY"))  # as release 0.2.0 would have written it
+    assert "loss" in podtrain("evaluate", values["output"]).stdout
+    assert "Left out OPENAI_KEY" in podtrain("fork", values["output"], "child").stderr
+    assert files_with("OPENAI_KEY", Location(values["output"]).parent / "child") == []
 
 
 def test_each_line_of_a_private_key_is_removed(monkeypatch):
