@@ -241,7 +241,7 @@ def _load_weights(model: Any, adapter: Adapter, stored: _StoredAdapter, key: str
         rows.setdefault(head, next(iter(rows.values())))  # a head that has none was trained with the embeddings' rows
     expected = {name: weight.shape for name, weight in without_rows(own_weights).items()}
     if stored.rows.ids:
-        expected |= {name: (len(stored.rows.ids), each.shape[1]) for name, each in own_rows.by_table.items()}
+        expected |= {name: each[: len(stored.rows.ids)].shape for name, each in own_rows.by_table.items()}
     found = {name: weight.shape for name, weight in (stored.weights | rows).items()}
     problems = {
         "lacks": expected.keys() - found.keys(),
