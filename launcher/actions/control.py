@@ -21,6 +21,7 @@ from train_entry.errors import InputError, PodtrainError, Refused, listed
 from train_entry.loading import build_experiment
 from train_entry.runs.attempts import Owner
 from train_entry.runs.folder import RunFolder
+from train_entry.runs.restarts import cancel_restart
 from train_entry.storage import Location
 
 _HELM_RELEASE = "meta.helm.sh/release-name"
@@ -56,11 +57,13 @@ def delete(locator: Locator, run: str, force: bool = False) -> None:
     job = _require_job(locator, located)
     if not (objects := job.objects()):
         release_place(located.output)
+        _cancel_restart_of(job, located.output)
         log.info("The job %s is gone already.", job.reference)
         return
     Guard.on_cluster(job.cluster, force).check(f"The job {job.reference}", owner_of(objects[0]))
     release_place(located.output)
     job.remove(objects)
+    _cancel_restart_of(job, located.output)
     log.info("Deleted the job %s. The run stays in %s.", job.reference, located.output)
 
 
@@ -122,6 +125,13 @@ def resume(
     submitted = submit_experiment(experiment, cluster, False, overwrite, from_step, guard, keeps_owner=True)
     release_place(located.output)
     return submitted
+
+
+def _cancel_restart_of(job: ClusterJob, output: Location) -> None:
+    """Withdraws the `--overwrite` of a job that made no step, or a later job of that name would carry it out."""
+    folder = RunFolder(output)
+    if folder.exists() and (restart := folder.attempts.pending_restart()) and restart.owner.job == job.reference:
+        cancel_restart(folder)
 
 
 def _pending_flags(folder: RunFolder) -> tuple[bool, int | None]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from train_entry.commands.models import Step, export_model
 from train_entry.config.document import flattened
-from train_entry.errors import InputError, listed
+from train_entry.errors import InputError, StorageError, listed
 from train_entry.runs.base_model import BASE_RECORD, BaseRecord
 from train_entry.runs.best_model import weights_last
 from train_entry.runs.folder import RunFolder
@@ -25,6 +25,7 @@ _MODEL_FILE = re.compile(
     r"|chat_template\.(jinja|json)|additional_chat_templates/.+\.jinja|(target_)?vocab\.(txt|json)|merges\.txt"
     r"|(spiece|spm|sentencepiece\.bpe|tokenizer)\.model|(source|target)\.spm|language_model/[^/]+"
 )
+_UPLOADS = ".podtrain-uploads"
 _OTHER_FILES = ".podtrain-files.json"
 """The list of a download's files that have none of those names, so that the next download can remove them."""
 
@@ -54,7 +55,8 @@ def download_model(
             base.store(base.find([run.root, target]), target)  # under its own digest, so beside any earlier base
             base_copy = base.copy_in(target)
         had_model = (target / CARD).exists()
-        _replace_files(target, staging, names)
+        with _beside(target, staging, names) as ready:
+            _replace_files(target, ready, names)
     if had_model:
         RunFolder(target).remove_base_models(but=base_copy)
 
@@ -75,6 +77,23 @@ def _staging_for(target: Location) -> Iterator[Location]:
             target.remove_if_empty()
 
 
+@contextlib.contextmanager
+def _beside(target: Location, staging: Location, names: list[str]) -> Iterator[Location]:
+    """Yields a folder with the staged files on the target's own store, so that the slow upload comes first."""
+    if target.is_local:
+        yield staging
+        return
+    uploaded = target / _UPLOADS
+    try:
+        for name in names:
+            (uploaded / name).copy_from(staging / name)
+        yield uploaded
+    finally:
+        with contextlib.suppress(StorageError):  # the next download removes them
+            for name in list(uploaded.walk()):
+                (uploaded / name).remove()
+
+
 def _replace_files(target: Location, staging: Location, names: list[str]) -> None:
     """Puts the staged files in the place of the earlier download.
 
@@ -92,11 +111,7 @@ def _replace_files(target: Location, staging: Location, names: list[str]) -> Non
     else:
         (target / _OTHER_FILES).remove()
     for name in sorted(weights_last(names), key=lambda name: name != CARD):
-        if target.is_local:
-            (target / name).parent.path.mkdir(parents=True, exist_ok=True)
-            (staging / name).path.replace((target / name).path)
-        else:
-            (target / name).copy_from(staging / name)
+        (staging / name).move_to(target / name)
 
 
 def _earlier_files(target: Location) -> list[str]:

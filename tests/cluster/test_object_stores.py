@@ -16,6 +16,7 @@ import pytest
 from tests.cluster.harness.drill import numbers
 from tests.cluster.harness.gateway import Answer, gateway_to
 from tests.cluster.harness.stores import ACCOUNT, BUCKET, Servers
+from tests.launcher.actions.test_downloading import test_an_upload_that_fails_leaves_the_earlier_download_on_a_store  # noqa: F401
 from tests.promises.test_storage_faults import (  # noqa: F401
     test_a_damaged_checkpoint_falls_back_with_a_warning,
     test_a_damaged_model_folder_is_repaired,

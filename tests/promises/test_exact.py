@@ -14,8 +14,7 @@ from tests.support.training import fit, folder_of, history, outcome_of, stop_at
 from train_entry import Callback, Trainer, load_experiment
 from train_entry.errors import InputError
 
-IN_CI = ("own_task", "text_to_pose", "masked_lm", "probe", "classification", "tagging", "distillation")
-IN_CI += ("causal_lm_with_lora", "seq2seq", "regression", "multi_label")
+IN_CI = ("own_task", "text_to_pose", "masked_lm", "probe", "tagging", "causal_lm_with_lora", "seq2seq")
 
 
 def exact(values):

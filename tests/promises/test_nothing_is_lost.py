@@ -126,7 +126,8 @@ def running(values, folder, output):
 
 
 @pytest.mark.parametrize(
-    ("connect", "number", "code"), [(pty.openpty, signal.SIGHUP, 143), (os.pipe, signal.SIGINT, 130)]
+    ("connect", "number", "code"),
+    [(pty.openpty, signal.SIGHUP, 143), pytest.param(os.pipe, signal.SIGINT, 130, marks=pytest.mark.long)],
 )
 def test_a_terminal_or_pipe_that_goes_away_costs_no_checkpoint(tmp_path, connect, number, code):
     values = line_experiment(tmp_path, "step slowly", 0.5, train={"max_steps": 1000, "batch_size": 8})

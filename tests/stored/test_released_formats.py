@@ -113,6 +113,7 @@ def test_a_model_with_records_of_its_own_is_scored(task, data):
     assert scores["loss"] == pytest.approx(json.loads((root / "losses.json").read_text())[task][3], rel=1e-3)
 
 
+@pytest.mark.long
 def test_going_back_in_a_released_run_is_not_refused_for_what_only_a_new_run_may_not_do(tmp_path):
     """The key is written into the stored identity, as the release accepted it and ignored it."""
     root = shutil.copytree(STORED / "format-1", tmp_path / "stored")

@@ -1,11 +1,13 @@
 """A best score that earlier rules gave is not compared with scores by today's."""
 
+import contextlib
 import json
 import shutil
 from pathlib import Path
 
 import pytest
 
+from launcher.actions.comparing.settings import settings_of_sweep
 from launcher.actions.sweeping.sweep import Sweeper
 from tests.support.chat_templates import OWN_TEMPLATES, ROWS, tokenizer_for
 from tests.support.language_models import tiny_language_model
@@ -13,6 +15,9 @@ from tests.support.sweeps import InProcess
 from tests.support.training import fit, folder_of, stop_at
 from train_entry import InputError, load_experiment
 from train_entry.pod_contract import VERSION
+from train_entry.runs.attempts import Owner
+from train_entry.runs.restarts import request_restart
+from train_entry.storage import Location
 from train_entry.tasks.causal_lm.task import CausalLM
 from train_entry.training.progress import LoopState
 
@@ -53,7 +58,24 @@ def test_a_run_forgets_its_best_score_once_if_the_rules_change_it(
     assert kept == [earlier] * (best_step == 2)
 
 
+def test_going_back_keeps_the_best_model_of_that_step(tmp_path, monkeypatch):
+    values = values_for(tmp_path, "opens reasoning", "loss")
+    values |= {"optimizer": {"lr": 0.01}, "checkpoint": {"every_steps": 1, "keep": 9}}
+    with monkeypatch.context() as patch:
+        patch.setattr(CausalLM, "rules_version", lambda *_: 1)
+        fit(values)
+    run = folder_of(values["output"])
+    then = run.checkpoints.committed()[2].model
+    assert then.step == 2 < run.models.current().step
+    request_restart(run, Owner.this_process(), overwrite=False, from_step=2)
+    with monkeypatch.context() as patch:  # only `podtrain run` has the flag, and this process is to carry it out
+        patch.setattr("train_entry.training.session.restarting", lambda *_: contextlib.nullcontext())
+        fit(values)
+    assert then.files["model.safetensors"].matches(run.root / "model-of-step-2/model.safetensors")
+
+
 def test_a_sweep_does_not_rank_scores_of_two_rules_together(tmp_path, monkeypatch):
+    monkeypatch.setattr("launcher.actions.sweeping.sweep.POLL_SECONDS", 0)
     values = values_for(tmp_path, "blocks", "exact_match") | {"sweep": {"seeds": [1, 2]}}
 
     def sweep():
@@ -72,6 +94,8 @@ def test_a_sweep_does_not_rank_scores_of_two_rules_together(tmp_path, monkeypatc
     for _ in range(2):  # when the trial ends, and when the sweep is given again
         with pytest.raises(InputError, match=r"trained \S*trials/000, so the scores cannot be compared"):
             sweep()
+    with pytest.raises(InputError, match="cannot be compared"):
+        settings_of_sweep(Location(values["output"]))
     shutil.rmtree(tmp_path / "run/trials/000")
     assert [row["state"] for row in sweep()] == ["succeeded"] * 2
 

@@ -100,6 +100,11 @@ class Checkpointer:
         return self._writer is not None
 
     @property
+    def loaded_best_model(self) -> StoredModel:
+        """The best model as of the checkpoint that was loaded."""
+        return self._loaded_best_model
+
+    @property
     def has_writer(self) -> bool:
         """Whether this rank stores the checkpoints, or a piece of each."""
         return bool(self._writer or self._piece_writer)

@@ -106,7 +106,8 @@ class Start(Record):
 class Reset(Record):
     """The record of what the launcher did between attempts, such as a submit, an overwrite or a rewind."""
 
-    format: int = 1
+    format: int = 2
+    """Format 2 says that a `Restart` lies beside it, which a reader of format 1 would pass over."""
     after: int = 0
     """Attempts up to this number count as no failures, and `status` replaces theirs."""
     floor: int = 0
@@ -159,7 +160,7 @@ class Attempts:
         return Reset.read(self.folder / "reset.json") or Reset()
 
     def write_reset(self, reset: Reset) -> None:
-        reset.write(self.folder / "reset.json")
+        reset.replace(format=2 if self.restart_file.exists() else 1).write(self.folder / "reset.json")
 
     def pending_restart(self) -> Restart | None:
         """Returns the restart that has been asked for and has removed nothing yet, if there is one."""

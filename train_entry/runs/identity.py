@@ -43,6 +43,8 @@ _NOT_FOR_TORCH = (".h5", ".msgpack", ".onnx", ".ot", ".md")
 class NewRecord(RunRecord):
     """The record of a start, which also knows the files behind its digests."""
 
+    format: int = RunRecord.current_format()
+    """It is stored as a `RunRecord`."""
     files: dict[str, Any] = Field(default_factory=dict, exclude=True)
     """The `Location`s that were hashed for each key."""
 

@@ -200,6 +200,15 @@ class Location:
 
         self.write_chunks(chunks)
 
+    def move_to(self, target: Location) -> None:
+        """Puts this file in the place of `target`, which is on the same store. No byte passes through this machine."""
+        if self.is_local:
+            target.parent.path.mkdir(parents=True, exist_ok=True)
+            self.path.replace(target.path)
+        else:
+            self._retry("copy", lambda store: store.filesystem().cp_file(self.url, target.url))
+            self.remove()
+
     def write_chunks(self, chunks: Callable[[], Iterable[Bytes]]) -> None:
         """Writes the file whole from the chunks that `chunks()` yields. `write` and `copy_from` both go through here.
 

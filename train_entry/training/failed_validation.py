@@ -37,14 +37,28 @@ class RestorePoint:
             self._save(has_diverged=False)
             raise FailedElsewhere("the validation failed in another process")
 
+    @contextlib.contextmanager
+    def saved_alone_on_error(self, holds_all_weights: bool) -> Iterator[None]:
+        """Wraps the user's callbacks. A rank that fails waits for no other, since they may be in any collective."""
+        try:
+            yield
+        except Exception as error:
+            if holds_all_weights and not isinstance(error, Stopped | PeerLost | Superseded):
+                self._store(is_wanted=True)
+            raise
+
     def _save(self, has_diverged: bool) -> None:
         state = self._state
         has_earlier = state.saved_position is not None and state.saved_position[0] > position_of(0, False)
         # Weights that have diverged must not push the last good checkpoint out.
         keeps_earlier = self._coordinator.any(has_diverged and has_earlier)
+        self._store(is_wanted=not keeps_earlier)
+        self._coordinator.any(False)  # the first rank to exit ends the others, so all wait for the upload
+
+    def _store(self, is_wanted: bool) -> None:
+        state = self._state
         with keeping_first_error():
-            if not keeps_earlier and state.saved_position != self._position:
+            if is_wanted and state.saved_position != self._position:
                 self._checkpointer.save(self._step, self._stored)
             self._checkpointer.flush()
         state.saved_position = state.position_and_end  # so that no later save takes the validation for done
-        self._coordinator.any(False)  # the first rank to exit ends the others, so all wait for the upload

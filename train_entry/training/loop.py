@@ -86,7 +86,8 @@ class TrainingLoop:
             with before.saved_on_error():
                 self.checkpointer.save_best_model(progress.step, metrics)
 
-        with RestorePoint(self.state, self.checkpointer, self.coordinator).saved_on_error():
+        after = RestorePoint(self.state, self.checkpointer, self.coordinator)
+        with after.saved_alone_on_error(holds_all_weights=self.module.strategy.shards.world_size == 1):
             wishes_to_end = self.on_validation()
         if self.coordinator.any(wishes_to_end) and not self.finished:
             selection.ended_early = "a callback ended the run"

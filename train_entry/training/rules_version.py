@@ -34,7 +34,7 @@ def follow_current_rules(loop: TrainingLoop, replica: Replica) -> None:
     if best := selection.best:
         folder = RunFolder(replica.loaded.experiment.output)
         copy = folder.root / f"model-of-step-{best['step']}"
-        replica.loaded.context.ranks.run_on_main(lambda: folder.models.fetch(copy))
+        replica.loaded.context.ranks.run_on_main(lambda: folder.models.fetch(copy, loop.checkpointer.loaded_best_model))
         log.warning(
             "The best %s so far, %.4g, cannot be compared with later ones, so the next validation chooses the best "
             "model anew. The best model so far is kept in %s.",

@@ -9,13 +9,22 @@ import psutil
 import pytest
 import transformers
 
+from launcher.actions.downloading import download_model
 from tests.support.lora import downloaded, with_lora
 from tests.support.processes import PODTRAIN, eventually
-from tests.support.training import fit
+from tests.support.training import fit, folder_of
 from tests.support.troubled_task import Line, line_experiment
 from train_entry import InputError, Trainer
+from train_entry.errors import StorageError
+from train_entry.storage import Location
 
 ONE_STEP = {"train": {"max_steps": 1}, "schedule": {}}
+
+
+@pytest.fixture
+def root(tmp_path):
+    """fsspec's memory is a stand-in here. The cluster tests give real servers."""
+    return Location.parse(f"memory://{tmp_path.name}")
 
 
 def files_in(folder):
@@ -54,6 +63,29 @@ def test_the_files_of_an_earlier_model_of_ones_own_task_go_too(tmp_path):
     fit(values, {"task": f"{__name__}:LineWithNotes", "output": tmp_path / "notes"})
     assert (downloaded(tmp_path / "notes", tmp_path / "folder") / "scale.txt").exists()
     assert files_in(downloaded(values["output"], tmp_path / "folder")) == files_in(tmp_path / "run/model")
+
+
+def test_an_upload_that_fails_leaves_the_earlier_download_on_a_store(tmp_path, root, monkeypatch):
+    values, target = line_experiment(tmp_path), root / "served"
+    fit(values)
+    fit(values, {"seed": 5, "output": tmp_path / "later"})
+
+    def contents(folder):
+        return {name: (folder / name).read() for name in folder.walk()}
+
+    def copy_all_but_weights(self, source, copy=Location.copy_from):
+        if self.url.startswith(target.url) and self.name == "model.safetensors":
+            raise StorageError("the store is away")
+        copy(self, source)
+
+    download_model(folder_of(values["output"]), target)
+    with monkeypatch.context() as patch, pytest.raises(StorageError):
+        patch.setattr(Location, "copy_from", copy_all_but_weights)
+        download_model(folder_of(tmp_path / "later"), target)
+    earlier = contents(Location.parse(tmp_path / "run/model"))
+    assert contents(target) == earlier
+    download_model(folder_of(tmp_path / "later"), target)
+    assert contents(target) == contents(Location.parse(tmp_path / "later/model")) != earlier
 
 
 def test_sigterm_to_a_merge_leaves_no_process_and_no_folder(make, tmp_path, monkeypatch):

@@ -134,6 +134,7 @@ def test_labels_cannot_steer_the_terminal(make, tmp_path):
     assert "\\x1b[2Jx" in podtrain("validate", "--data", write_experiment(tmp_path, values)).stdout
 
 
+@pytest.mark.long
 def test_a_label_that_the_terminal_cannot_show(make, tmp_path):
     values = make()
     Path(values["data"]["val"]).write_text("text,label\na,caf\u00e9\nb,cafe\u0301\n")

@@ -41,7 +41,7 @@ def before_and_after(values, variants):
 
 @pytest.mark.parametrize(
     "architecture",
-    [pytest.param(name, marks=pytest.mark.long) if "roberta" in name else name for name in ARCHITECTURES],
+    [name if name == "bert" else pytest.param(name, marks=pytest.mark.long) for name in ARCHITECTURES],
 )
 def test_frozen_weights_stay_and_the_others_move_on_two_processes(make, tmp_path, architecture):
     values = make("classification", architecture) | {"schedule": {}, "train": {"max_steps": 3, "batch_size": 8}}

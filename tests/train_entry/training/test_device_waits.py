@@ -26,6 +26,7 @@ META = torch.device("meta")
 SHAPED_BY_VALUES = {aten.nonzero, aten.masked_select, aten._unique2, aten._coalesce, aten.equal}
 TASKS = ["classification", "regression", "multi_label", "tagging", "distillation", "masked_lm", "probe"]
 TASKS += ["causal_lm", "causal_lm_with_lora", "seq2seq", "seq2seq_with_lora", "classification_with_lora"]
+IN_CI = ("classification", "tagging", "masked_lm", "probe", "causal_lm_with_lora", "seq2seq")
 
 
 class Waits(TorchDispatchMode):
@@ -72,7 +73,9 @@ def on_meta(request, monkeypatch):
     monkeypatch.setattr(torch, "autocast", lambda *arguments, **options: contextlib.nullcontext())  # it has none
 
 
-@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize(
+    "task", [pytest.param(task, marks=() if task in IN_CI else pytest.mark.long) for task in TASKS]
+)
 def test_a_step_of_four_micro_batches_reads_only_its_losses_and_its_norm(make, on_meta, task):
     values = values_of(make, task)
     values["optimizer"] = {"type": "rmsprop", "lr": 0.01}  # the fused ones refuse the meta device

@@ -126,7 +126,7 @@ def _fail(folder, hook, rank, shard):
         ("forward", 1, "all"),
         *(
             pytest.param((hook, rank, shard), marks=pytest.mark.long)
-            for hook, rank in [("forward", 0), ("scores", 1), ("predictions", 0), ("save", 0), ("callback", 1)]
+            for hook, rank in [("forward", 0), ("scores", 1), ("predictions", 0), ("save", 0)]
             for shard in ("none", "all")
         ),
     ],
@@ -137,6 +137,27 @@ def test_an_error_on_one_of_two_ranks_leaves_a_checkpoint(tmp_path, unbroken, ca
     fit(tmp_path)
     losses = [[row["loss"] for row in outcome["history"]] for outcome in (outcome_of(tmp_path), unbroken)]
     assert losses[0] == pytest.approx(losses[1])
+
+
+class ScoresAgain(Callback):
+    def on_validation(self, trainer, result):
+        trainer.evaluate()
+
+
+def _fail_before_a_collective(folder):
+    keys, task = (
+        {"name": "fragile", "output": str(folder), "train": {"epochs": 2, "batch_size": 4}},
+        Fragile("callback", 0),
+    )
+    with pytest.raises((ZeroDivisionError, PeerLost)) as error:
+        Trainer(keys, task, [task, ScoresAgain()]).fit()
+    torch.distributed.destroy_process_group()  # as the end of the program would
+    return error.type is ZeroDivisionError
+
+
+def test_a_callback_that_fails_on_one_rank_does_not_wait_for_those_in_a_collective(tmp_path):
+    assert on_ranks(2, _fail_before_a_collective, tmp_path) == [True, False]
+    assert steps_kept(tmp_path) == [3]
 
 
 @pytest.mark.long
