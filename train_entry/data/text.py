@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from train_entry.data.compression import CHUNK, read_chunks
-from train_entry.data.reading import doubt, warn
+from train_entry.data.reading import warn
 from train_entry.errors import InputError, quoted
 from train_entry.storage import Location
 
@@ -32,19 +32,6 @@ _NOT_TEXT = {
 # charset-normalizer's default of 0.2 calls Finnish or French a mess, for their many accents.
 _WESTERN_MESS = 0.5
 _WIDE_MESS = 2.0
-# Nor can it tell Czech or Turkish from Western text. Read as Windows-1252, those have letters that no language mixes.
-_WESTERN_ALPHABETS = {
-    "French": "àâæçéèêëîïôœùûüÿ",
-    "Spanish": "áéíñóúüºª",
-    "Portuguese": "àáâãçéêíóôõúºª",
-    "Italian": "àèéìíîòóùú",
-    "Catalan": "àçéèíïòóúü",
-    "German": "äöüßéà",
-    "Dutch": "áéèëíïóöúü",
-    "Nordic": "åäöæøéšž",
-    "Icelandic": "áæðéíóöþúý",
-}
-_SIGNS = set("²½¼µ")
 _NAME_THE_ENCODING = "Save it as UTF-8, or name its encoding in data.encoding (such as cp1252, cp1251 or utf-16)."
 
 # A decoding error has no line number. So bad bytes become a lone surrogate, which no text holds, and are found later.
@@ -106,8 +93,7 @@ def read_line_batches(file: Location, encoding: str | None, quiet: bool = False)
 def read_text(file: Location, encoding: str | None, quiet: bool = False) -> Iterator[str]:
     """Streams the text in pieces, with LF for every line end. A pass that only looks ahead is `quiet`."""
     line, held = 1, ""
-    is_guess, letters = not quiet and encoding is None, set[str]()
-    must_warn = is_guess
+    must_warn = not quiet and encoding is None
     for piece, read_as in itertools.chain(_decoded(file, encoding), [("", "")]):
         text, held = held + piece, ""
         if "\r" in text:
@@ -124,23 +110,20 @@ def read_text(file: Location, encoding: str | None, quiet: bool = False) -> Iter
             if mark in text:
                 line += text.count("\n", 0, text.index(mark))
                 raise InputError(f"{file}:{line}: {problem}. {_NAME_THE_ENCODING}")
-        if is_guess and read_as == "cp1252" and not text.isascii():
-            letters |= {each.lower() for each in set(text) if each.isalnum() and not each.isascii()} - _SIGNS
-            if not any(map(letters.issubset, _WESTERN_ALPHABETS.values())):
-                is_guess = False
-                doubt(f"{_as_windows_text(file, line, text)} It may be in another code page. {_NAME_THE_ENCODING}")
-            elif must_warn:
-                must_warn = False
-                warn(f"{_as_windows_text(file, line, text)} If wrong, set data.encoding.")
+        if must_warn and read_as == "cp1252" and not text.isascii():
+            must_warn = False
+            _warn_of_windows_text(file, line, text)
         line += text.count("\n")
         yield text
 
 
-def _as_windows_text(file: Location, first_number: int, text: str) -> str:
+def _warn_of_windows_text(file: Location, first_number: int, text: str) -> None:
     number, line = next(pair for pair in enumerate(text.split("\n"), first_number) if not pair[1].isascii())
     position = next(position for position, character in enumerate(line) if not character.isascii())
-    shown = quoted(line[max(position - 40, 0) :])
-    return f"{file} is not UTF-8, and looks like Windows-1252. Line {number} then has {shown}."
+    warn(
+        f"{file} is not UTF-8, and is read as Windows-1252. Line {number} then has "
+        f"{quoted(line[max(position - 40, 0) :])}. If wrong, set data.encoding."
+    )
 
 
 class _ChunkStream(io.RawIOBase):

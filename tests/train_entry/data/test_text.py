@@ -72,31 +72,12 @@ def test_the_warning_about_windows_text_quotes_its_first_line():
 
 
 @pytest.mark.parametrize(
-    ("text", "encoding"),
-    [
-        ("zażółć gęślą jaźń\nbyło miło", "cp1250"),
-        ("это очень хороший фильм", "cp1251"),
-    ],
+    ("text", "encoding"), [("zażółć gęślą jaźń\nbyło miło", "cp1250"), ("это очень хороший фильм", "cp1251")]
 )
 def test_other_encodings_must_be_named(text, encoding):
     with pytest.raises(InputError, match=r"f.txt:2: .*data.encoding"):
         read(f"text\n{text}".encode(encoding))
     assert read(text.encode(encoding), encoding) == text.split("\n")
-
-
-@pytest.mark.parametrize(
-    ("text", "encoding"),
-    [
-        ("Dnes je krásné počasí a děti si hrají venku na hřišti.", "cp1250"),
-        ("Dzisiaj jest piękna pogoda i wieczorem pójdziemy coś zjeść.", "cp1250"),
-        ("Bugün hava çok güzel ve çocuklar dışarıda oynuyor.", "cp1254"),
-        ("They all said привет to the new neighbours on that day.", "cp1251"),
-    ],
-)
-def test_another_code_page_does_not_pass_for_western_text(text, encoding):
-    with pytest.raises(InputError, match=r"data\.encoding"):
-        read(text.encode(encoding))
-    assert read(text.encode(encoding), encoding) == [text]
 
 
 @pytest.mark.parametrize(("damage", "problem"), [(b"\xff", "this is not utf-8 text"), (b"\0", "a NUL byte")])
