@@ -23,6 +23,11 @@ _MAY_BE_SECRET = re.compile(
 
 _NO_SECRET = re.compile(r"(?i:true|false)|\d?|\$\(\w+\)|/[a-z0-9_/-]+|/[\w/@-]*\.[\w./@-]*")
 """A flag, a reference to another variable, or a path. A key in base64 may begin with a slash, and is none of them."""
+_ORDINARY = re.compile(
+    r"[A-Za-z][a-z_]{0,14}\d{0,2}(, ?[A-Za-z][a-z_]{0,14}\d{0,2})*|\d{1,4}|[\w.][\w./-]*\.[a-z]{1,11}\d?"
+)
+"""Short plain words, a small number, or a relative path with an extension. No key looks so, but a password may."""
+_PASSWORD_NAME = re.compile("PASS|PWD", re.IGNORECASE)
 _PLACE_OF_A_SECRET = re.compile(r"_(FILE|PATH|DIR|URI|NAME|ARN)$", re.IGNORECASE)
 _KNOWN_TOKEN = re.compile(
     r"\b(sk-[\w-]{32}|(hf|gh[opsu]|github_pat)_[A-Za-z0-9]{20}|(glpat|xox[abp])-[\w-]{20}|A[KS]IA[A-Z0-9]{16}\b)"
@@ -58,7 +63,8 @@ def is_secret_variable(name: str, value: str) -> bool:
     """Returns whether a variable's name or value is that of a secret, which an experiment may not set."""
     if _SECRET_NAME.search(name) or _KNOWN_TOKEN.search(value):
         return True
-    return bool(_MAY_BE_SECRET.search(name)) and not (_PLACE_OF_A_SECRET.search(name) or _NO_SECRET.fullmatch(value))
+    is_plain = _NO_SECRET.fullmatch(value) or (_ORDINARY.fullmatch(value) and not _PASSWORD_NAME.search(name))
+    return bool(_MAY_BE_SECRET.search(name)) and not (_PLACE_OF_A_SECRET.search(name) or is_plain)
 
 
 def holds_credentials(value: str) -> bool:

@@ -77,17 +77,17 @@ def test_a_variable_that_only_names_or_switches_a_secret_is_taken(name, value):
 
 
 def test_a_stored_experiment_opens_without_the_secrets_that_it_once_was_allowed(messages):
-    env, in_pod = as_env_and_in_pod("OPENAI_KEY", "hidden")
-    stored = EXPERIMENT | {"cluster": {"env": env["env"] | {"SEED": "1"}, **in_pod, "nodes": 2}}
+    env, in_pod = as_env_and_in_pod("OPENAI_KEY", "hidden-7Hx2")
+    stored = EXPERIMENT | {"cluster": {"env": env["env"] | {"SORT_KEY": "length"}, **in_pod, "nodes": 2}}
     cluster = load_experiment(without_secret_variables(stored)).cluster_config
-    assert (cluster.env, cluster.nodes) == ({"SEED": "1"}, 2)
+    assert (cluster.env, cluster.nodes) == ({"SORT_KEY": "length"}, 2)
     assert cluster.pod == {"spec": {"containers": [{"name": "pytorch", "env": []}]}}
     assert "Left out OPENAI_KEY, which" in messages.text and "hidden" not in messages.text
 
 
 @pytest.mark.long
 def test_a_run_that_stored_such_a_secret_is_evaluated_and_forked_without_it(make):
-    values = make("probe") | {"cluster": {"env": {"PLACEHOLDER": "hidden"}}}
+    values = make("probe") | {"cluster": {"env": {"PLACEHOLDER": "hidden-7Hx2"}}}
     fit(values)
     stored = Path(values["output"], "experiment.yaml")
     stored.write_text(stored.read_text().replace("PLACEHOLDER", "OPENAI_KEY"))  # as release 0.2.0 would have written it

@@ -19,7 +19,8 @@
   {{- $mayBe := regexMatch `(?i)SECRET|PASSWORD|API_?KEY|ACCOUNT_?KEY|CREDENTIAL|WEBHOOK|(TOKEN|(^|_)KEYS?|_(PASS|PAT|PWD|SAS|AUTH))(_?\d+)?$` $name -}}
   {{- $isPlace := regexMatch `(?i)_(FILE|PATH|DIR|URI|NAME|ARN)$` $name -}}
   {{- $isPlain := regexMatch `^((?i:true|false)|\d?|\$\(\w+\)|/[a-z0-9_/-]+|/[\w/@-]*\.[\w./@-]*)$` $value -}}
-  {{- if or $isSure $isToken (and $mayBe (not (or $isPlace $isPlain))) -}}
+  {{- $isOrdinary := and (regexMatch `^([A-Za-z][a-z_]{0,14}\d{0,2}(, ?[A-Za-z][a-z_]{0,14}\d{0,2})*|\d{1,4}|[\w.][\w./-]*\.[a-z]{1,11}\d?)$` $value) (not (regexMatch `(?i)PASS|PWD` $name)) -}}
+  {{- if or $isSure $isToken (and $mayBe (not (or $isPlace $isPlain $isOrdinary))) -}}
     {{- fail (printf "site.cluster: %s is a secret. Put it in a Kubernetes Secret, and name that in site.cluster.secrets." $name) -}}
   {{- end -}}
 {{- end -}}
