@@ -34,6 +34,11 @@ def labels_in_cell(row: Row, column: str, separator: str | None) -> list[str]:
     return list(dict.fromkeys(names))
 
 
+def is_list(cell: Any) -> bool:
+    """Tells whether a cell is a list, also as pandas and NumPy write one into a CSV file."""
+    return isinstance(cell, list) or (isinstance(cell, str) and cell.strip()[:1] + cell.strip()[-1:] == "[]")
+
+
 def labels_in_columns(row: Row, columns: Sequence[str]) -> list[str]:
     """Returns the place in `columns`, as text, of each one that is marked in this row."""
     marked = []
@@ -47,7 +52,7 @@ def labels_in_columns(row: Row, columns: Sequence[str]) -> list[str]:
 
 def _split(row: Row, column: str, separator: str | None) -> list[Any]:
     text = row[column].strip()
-    if text.startswith("[") and text.endswith("]"):  # as pandas and NumPy write a list into a CSV file
+    if is_list(text):
         if _ARRAY.fullmatch(text):
             return [number.rstrip(".") for number in text[1:-1].split()]
         try:

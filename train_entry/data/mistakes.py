@@ -75,7 +75,9 @@ def multi_label_mistakes(labels: LabelSet) -> Iterator[str]:
     for name in labels.undeclared:
         separator = next((each for each in ",;| /+" if each in name), None)
         parts = name.split(separator) if separator else []
-        if parts and (all(map(str.isdecimal, parts)) or all(part.strip() in labels.counts for part in parts)):
+        # Science Fiction is a label of its own, also beside Science and Fiction.
+        are_labels = separator != " " and all(part.strip() in labels.counts for part in parts)
+        if parts and (all(map(str.isdecimal, parts)) or are_labels):
             yield (
                 f"Labels such as {quoted(name)} seem to hold several. "
                 f'To part them, set data.label_separator: "{separator}". {_IF_CLASSES}'

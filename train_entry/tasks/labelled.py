@@ -9,6 +9,7 @@ from train_entry.console import log
 from train_entry.data.examples import Examples
 from train_entry.data.files import class_labels
 from train_entry.data.label_keys import read_label_names
+from train_entry.data.label_lists import is_list
 from train_entry.data.labels import LabelSet
 from train_entry.data.mistakes import (
     label_mistakes,
@@ -111,6 +112,12 @@ class LabelledSpec(StreamingSpec):
         if not self.is_multi_label:
             yield from label_mistakes(labels, len(splits.train), are_of_rows)
         elif not self.data_keys.label_separator:
-            yield from multi_label_mistakes(labels)
+            yield from (each for each in multi_label_mistakes(labels) if not self._has_lists(splits.train))
         if not self.experiment.distill:  # a teacher's labels are matched in any letter case
             yield from spelling_mistakes(labels)
+
+    def _has_lists(self, examples: Examples) -> bool:
+        """Tells whether every row that has labels gives them as a list, which leaves no doubt where one ends."""
+        stream, column = self.as_stream(examples), self.label_column()
+        cells = (example.row[column] for example in stream if self.gold(example))
+        return bool(stream.remembered("lists", lambda: all(map(is_list, cells))))

@@ -97,10 +97,20 @@ def test_test_rows_whose_labels_are_withheld_are_predicted_and_not_scored(make, 
         trainer.evaluate("test")
 
 
-def test_labels_that_spaces_separate_are_refused(make, tmp_path):
-    (tmp_path / "a.csv").write_text(SHAPES["spaces.csv"][0] + "e,cat\n")
+def test_numbers_that_spaces_separate_are_refused(make, tmp_path):
+    (tmp_path / "a.csv").write_text("text,label\na,3 7\nb,2\n")
     with pytest.raises(InputError, match=r'data\.label_separator: " "'):
         labels_read(make, tmp_path / "a.csv")
+
+
+@pytest.mark.parametrize(
+    ("write", "names"),
+    [("|".join, ["Science", "Fiction", "Science Fiction"]), (repr, ["C", "C++", "C/C++", "24 7"])],
+)
+def test_a_label_may_be_made_of_others(make, tmp_path, write, names):
+    rows = [names[:2], names[2:]]
+    (tmp_path / "a.tsv").write_text("text\tlabel\n" + "".join(f"a\t{write(row)}\n" for row in rows))
+    assert labels_read(make, tmp_path / "a.tsv") == rows
 
 
 def scores_on_ranks(values):
