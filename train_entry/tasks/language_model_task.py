@@ -11,16 +11,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from train_entry.console import log
+from train_entry.console import ProgressLog, log
+from train_entry.data.splits import Subset
+from train_entry.data.token_files import corpus_of
 from train_entry.distributed.sharding.weights import sharding_of
 from train_entry.errors import listed, quoted
 from train_entry.models.language.balancing import Balancing, asks_for_balancing, configured_balancing
 from train_entry.models.language.generation_config import as_list, exported_settings, generating_with, write_settings
 from train_entry.models.language.generation_keys import Generation
 from train_entry.models.language.scores import TargetScores
-from train_entry.models.language.untrained import untrained_among
+from train_entry.models.language.untrained import UntrainedRows
 from train_entry.models.lora import adapter_of
 from train_entry.models.other_parts import other_parts, processor_files
+from train_entry.storage.records import digest
 from train_entry.tasks.base import Draw, Examples, Splits, encode_split
 from train_entry.tasks.generative_task import GenerativeTask
 
@@ -60,7 +63,10 @@ class LanguageModelTask(GenerativeTask):
         if self._train_examples is None or not self.context.build.trains_untrained_targets:
             return []
         new_ends = set(self.stop_ids()) - set(as_list(model.generation_config.eos_token_id))
-        ids = sorted({*untrained_among(self._distinct_targets, model, self.tokenizer), *new_ends})
+        projection = model.get_output_embeddings()
+        rows = None if projection is None else UntrainedRows(projection.weight, self.tokenizer)
+        untrained = rows.among(self._distinct_targets) if rows and rows.exist() else []
+        ids = sorted({*untrained, *new_ends})
         if ids := [id_ for id_ in ids if id_ in self._distinct_targets]:
             tokens = listed(map(quoted, self.tokenizer.convert_ids_to_tokens(ids)))
             log.info("The base has not learnt to write %s, so those rows train beside the adapter.", tokens)
@@ -110,16 +116,37 @@ class LanguageModelTask(GenerativeTask):
 
     @functools.cached_property
     def _distinct_targets(self) -> set[int]:
-        """The ids in the targets of all the training data. The processes share its encoding through `data.cache`."""
+        """The ids in the targets of all the training data. They are kept in `data.cache`."""
         assert self._train_examples is not None
+        find = functools.partial(self._target_mask, self._train_examples)
+        if key := self._examples_key(self._train_examples):
+            is_target = self.context.cache.get_or_compute(["target ids", key, *self.tokenizing_keys()], find)
+        else:
+            is_target = find()
+        return set(is_target.nonzero().flatten().tolist())
+
+    def _examples_key(self, examples: Examples) -> Any:
+        """Returns JSON values that tell these examples from others, or None if they come from no file."""
+        if (corpus := corpus_of(examples)) is None:
+            return self.as_stream(examples).key
+        files = [[file.data.url, self.context.ranks.run_on_main(file.data.version)] for file in corpus.files]
+        chosen = digest(examples.indices.tobytes()) if isinstance(examples, Subset) else None
+        return [files, digest(corpus.lengths.tobytes()), chosen]
+
+    def _target_mask(self, examples: Examples) -> Tensor:
+        """Reads all the examples, and returns whether each id is among their targets, (vocabulary,)."""
         with _without_warnings():  # which the run gives when it encodes the data for training
-            data = encode_split(self, self._train_examples, training=True)
-        ids: set[int] = set()
+            data = encode_split(self, examples, training=True)
+        is_target, progress = np.zeros(len(self.tokenizer), bool), ProgressLog()
         for start in range(0, len(data), _EXAMPLES_AT_ONCE):
             self.context.check_not_stopped()
             batch = self.batch(data, Draw(np.arange(start, min(start + _EXAMPLES_AT_ONCE, len(data))), 0))
-            ids.update(self.target_ids(batch).unique().tolist())
-        return ids
+            ids = self.target_ids(batch).numpy()
+            # A model may have more rows than its tokenizer has tokens.
+            is_target = np.pad(is_target, (0, max(0, int(ids.max(initial=0)) + 1 - len(is_target))))
+            is_target[ids] = True
+            progress.update("Looking for tokens that the base has not learnt: %d%%.", 100 * start // len(data))
+        return torch.from_numpy(is_target)
 
 
 @contextlib.contextmanager

@@ -19,30 +19,37 @@ _SAMPLED_ROWS = 4096
 _ROWS_AT_ONCE = 1024
 
 
-def untrained_among(ids: Collection[int], model: Any, tokenizer: Any) -> list[int]:
-    """Returns those of `ids` whose row in the head is nearly that of an untrained token, the mean row, or zero.
+class UntrainedRows:
+    """The rows of a model's head that are nearly that of an untrained token, the mean row, or zero.
 
     Untrained tokens are known among the reserved ones: the tokenizer's added tokens, and the rows beyond its last.
     """
-    if (projection := model.get_output_embeddings()) is None:
-        return []
-    head = values_of(projection.weight).detach()
-    sample = head[:: max(1, len(head) // _SAMPLED_ROWS)].float()
-    mean = sample.mean(0)
-    radius = _SAME_ROW * float((sample - mean).norm(dim=1).median())
-    reserved = {*tokenizer.added_tokens_decoder, *range(len(tokenizer), len(head))}
-    reserved_ids = torch.tensor(sorted(id_ for id_ in reserved if id_ < len(head)), dtype=torch.long)
 
-    def near(candidates: Tensor, others: Tensor) -> Tensor:
+    def __init__(self, head: Tensor, tokenizer: Any) -> None:
+        self._head = values_of(head).detach()
+        sample = self._head[:: max(1, len(head) // _SAMPLED_ROWS)].float()
+        self._mean = sample.mean(0)
+        self._radius = _SAME_ROW * float((sample - self._mean).norm(dim=1).median())
+        reserved = {*tokenizer.added_tokens_decoder, *range(len(tokenizer), len(head))}
+        reserved_ids = torch.tensor(sorted(id_ for id_ in reserved if id_ < len(head)), dtype=torch.long)
+        self._untrained = self._near(reserved_ids, reserved_ids)
+
+    def exist(self) -> bool:
+        """Tells whether the head has any. All rows are compared only with the mean and zero, so this is quick."""
+        return bool(len(self._untrained) or self.among(range(len(self._head))))
+
+    def among(self, ids: Collection[int]) -> list[int]:
+        """Returns those of `ids` that have such a row."""
+        found: list[int] = self._near(torch.tensor(sorted(ids), dtype=torch.long), self._untrained).tolist()
+        return found
+
+    def _near(self, candidates: Tensor, others: Tensor) -> Tensor:
+        head, mean = self._head, self._mean
         # The mean is taken off, because `cdist` loses digits on long vectors.
         rows = torch.cat([head[others].float(), mean[None], torch.zeros_like(mean)[None]]) - mean
         found = []
         for part in candidates.split(_ROWS_AT_ONCE):
-            is_near = torch.cdist(head[part].float() - mean, rows) < radius
+            is_near = torch.cdist(head[part].float() - mean, rows) < self._radius
             is_near[:, : len(others)] &= part[:, None] != others
             found.append(part[is_near.any(1)])
         return torch.cat(found)
-
-    untrained = near(reserved_ids, reserved_ids)
-    found: list[int] = near(torch.tensor(sorted(ids), dtype=torch.long), untrained).tolist()
-    return found

@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -11,7 +12,12 @@ from tests.support.inference import printed
 from tests.support.language_models import byte_tokenizer, tiny_language_model
 from tests.support.lora import logits_of, trained
 from train_entry import Trainer, load_experiment
-from train_entry.models.language.untrained import untrained_among
+from train_entry.data.token_files import TokenNotes
+from train_entry.data.token_writer import TokenWriter
+from train_entry.models.language.untrained import UntrainedRows
+from train_entry.models.splitting import vocabulary_digest
+from train_entry.storage import Location
+from train_entry.tasks.language_model_task import LanguageModelTask
 
 RESERVED = ["<spare>", "<yes>", "<no>", "<stop>", "<other>"]
 COLUMNS = {"llama": ("prompt", "completion"), "t5": ("source", "target")}
@@ -73,6 +79,44 @@ def test_targets_that_the_base_knows_train_no_row(tmp_path):
     assert trained_tokens(tmp_path / "run") == {}
 
 
+@pytest.fixture
+def walks(monkeypatch):
+    """Has an item for each walk through the training data."""
+    walk, seen = LanguageModelTask._target_mask, []
+    monkeypatch.setattr(LanguageModelTask, "_target_mask", lambda *given: seen.append(1) or walk(*given))
+    return seen
+
+
+def test_the_same_data_is_walked_once(tmp_path, walks):
+    values = experiment(tmp_path, {"red": "<no>"})
+    keys = {"train.max_steps": 1, "data.cache": tmp_path / "cache"}
+    for run, answer, count in [("first", "<no>", 1), ("same", "<no>", 1), ("other", "<yes>", 2)]:
+        write_rows(tmp_path / "train.jsonl", "llama", {"red": answer})
+        trained(values, keys | {"output": tmp_path / run})
+        assert (trained_tokens(tmp_path / run)["lm_head"], len(walks)) == ([answer], count)
+
+
+def test_so_are_the_same_token_files(tmp_path, walks):
+    values = experiment(tmp_path, {})
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "base")
+    (tmp_path / "scratch").mkdir()
+    writer = TokenWriter(tmp_path / "scratch", len(tokenizer))
+    writer.add(np.array([10, tokenizer.convert_tokens_to_ids("<no>")] * 4), np.array([2] * 4))
+    notes = TokenNotes(vocabulary=vocabulary_digest(tokenizer), documents=4, sequences=4, tokens=8)
+    writer.commit(Location(str(tmp_path / "corpus")), notes)
+    values["data"] = {"train": str(tmp_path / "corpus"), "val_fraction": 0.25, "cache": str(tmp_path / "cache")}
+    for run in ("first", "same"):
+        trained(values, {"train.max_steps": 1, "output": tmp_path / run})
+        assert (trained_tokens(tmp_path / run)["lm_head"], len(walks)) == (["<no>"], 1)
+
+
+def test_the_data_is_not_walked_for_a_base_without_such_rows(tmp_path, walks):
+    values = experiment(tmp_path, {"red": " cat"})
+    edit_weights(tmp_path / "base", lambda weights: weights["lm_head.weight"].normal_(generator=torch.manual_seed(0)))
+    trained(values, {"train.max_steps": 1})
+    assert (trained_tokens(tmp_path / "run"), walks) == ({}, [])
+
+
 def test_training_on_from_an_adapter_keeps_its_rows_and_adds_those_of_the_new_data(tmp_path):
     values, ids = experiment(tmp_path, {"red": "<no>"}), list(range(335, 345))
     values["train"]["max_steps"] = 2
@@ -93,7 +137,7 @@ def test_smollm2_has_learnt_the_end_of_a_turn_only_once_it_is_tuned_on_chats(suf
     model = transformers.AutoModelForCausalLM.from_pretrained(name)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     ids = set(tokenizer("Three apples cost $4.50, so one is 4.5 / 3.\n<|im_end|><|endoftext|>").input_ids)
-    assert tokenizer.convert_ids_to_tokens(untrained_among(ids, model, tokenizer)) == expected
+    assert tokenizer.convert_ids_to_tokens(UntrainedRows(model.lm_head.weight, tokenizer).among(ids)) == expected
 
 
 def test_a_run_that_trains_on_from_an_adapter_with_added_tokens_can_be_overwritten(tmp_path):
