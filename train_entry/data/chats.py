@@ -7,8 +7,9 @@ import warnings
 from dataclasses import dataclass, field
 from typing import Any
 
+from train_entry.data.reading import doubt_once
 from train_entry.data.rows import Row
-from train_entry.errors import quoted, suggestion
+from train_entry.errors import InputError, quoted, suggestion
 
 Message = dict[str, Any]
 
@@ -27,7 +28,10 @@ _ROLES = {
     "observation": "tool",
 }
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
-_TRAINING_FLAGS = ("train", "training", "weight", "masked", "loss", "loss_scale", "loss_mask", "step_loss_mask")
+_TRAINING_FLAGS = ("train", "training", "weight", "masked")
+_LOSS_FLAGS = ("loss", "loss_scale", "loss_mask", "step_loss_mask")
+"""Fields that may also mean something else, such as a measured loss."""
+_FLAGS = _TRAINING_FLAGS + _LOSS_FLAGS
 _TEXT_PARTS = ("text", "input_text", "output_text")
 
 
@@ -37,6 +41,8 @@ class Turn:
 
     message: Message
     is_trained: bool = False
+    has_loss_off: bool = False
+    """Whether only a field such as `loss` keeps it from being trained on."""
 
     @classmethod
     def of(cls, role: str, content: str) -> "Turn":
@@ -109,14 +115,14 @@ def read_turns(row: Row, column: str, value: Any) -> list[Turn]:
     return turns
 
 
-def read_tools(row: Row, value: Any) -> list[dict[str, Any]] | None:
+def read_tools(row: Row, column: str, value: Any) -> list[dict[str, Any]] | None:
     """Returns the descriptions of the tools, each with `type` and, for a function, `function`."""
-    tools = None if is_absent(value) else parsed(row, "tools", value)
+    tools = None if is_absent(value) else parsed(row, column, value)
     if not tools:
         return None
     tools = [parsed(row, "a tool", tool) for tool in (tools if isinstance(tools, list) else [tools])]
     if not all(isinstance(tool, dict) for tool in tools):
-        raise row.error(f"tools must be a list of objects, not {quoted(value)}.")
+        raise row.error(f"{column} must be a list of objects, not {quoted(value)}.")
     return [_tool(row, tool) for tool in tools]
 
 
@@ -170,13 +176,17 @@ def _turn(row: Row, place: str, given: Any) -> Turn:
         raise row.error(f"{place} has no content. Give it some, or remove it.")
 
     text, parts = _text(row, place, role, "" if content is None else content)
-    is_trained = _is_trained(row, place, role, fields, parts)
-    message = {"role": role, "content": text} | {key: fields[key] for key in fields if key not in _TRAINING_FLAGS}
+    is_trained = is_otherwise_trained = _is_trained(row, place, role, fields, parts, _TRAINING_FLAGS)
+    try:
+        is_trained = _is_trained(row, place, role, fields, parts, _FLAGS)
+    except InputError as error:
+        doubt_once("a turn's loss", f"{error} As it stands, the turn's fields for the loss are ignored.")
+    message = {"role": role, "content": text} | {key: fields[key] for key in fields if key not in _FLAGS}
     if reasoning:
         message["reasoning_content"] = reasoning
     if calls:
         message["tool_calls"] = calls
-    return Turn(message, is_trained)
+    return Turn(message, is_trained, is_otherwise_trained and not is_trained)
 
 
 def _text(row: Row, place: str, role: str, content: Any) -> tuple[str, list[dict[str, Any]]]:
@@ -201,11 +211,13 @@ def _text(row: Row, place: str, role: str, content: Any) -> tuple[str, list[dict
     return "".join(texts), content
 
 
-def _is_trained(row: Row, place: str, role: str, fields: dict[str, Any], parts: list[dict[str, Any]]) -> bool:
+def _is_trained(
+    row: Row, place: str, role: str, fields: dict[str, Any], parts: list[dict[str, Any]], names: tuple[str, ...]
+) -> bool:
     """Follows the flags on a turn and on its parts, as far as they train a whole assistant's turn or none of it."""
 
     def wishes(holder: dict[str, Any]) -> set[bool]:
-        flags = {name: holder[name] for name in _TRAINING_FLAGS if holder.get(name) is not None}
+        flags = {name: holder[name] for name in names if holder.get(name) is not None}
         for name, value in flags.items():
             if value not in (0, 1):
                 raise row.error(f"{name} is {quoted(value)} in {place}, and can only be true, false, 1 or 0.")

@@ -3,9 +3,9 @@
 import dataclasses
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from train_entry.data.chats import Chat, Turn, is_absent, parsed, read_tools, read_turns, without_nulls
 from train_entry.data.delimited import LOOK_AHEAD_LINES, possible_headers
@@ -15,13 +15,15 @@ from train_entry.data.formats import Format, detect_format
 from train_entry.data.json_lines import first_item, read_message_lists
 from train_entry.data.language_feedback import FeedbackFinder, pairs_refusal
 from train_entry.data.language_shapes import USUAL_COLUMNS, LanguageData, Shape, shape_of
-from train_entry.data.reading import doubt, unreported, warn
+from train_entry.data.reading import doubt, doubt_once, unreported, warn
 from train_entry.data.rows import Request, Row, Tally, folded
 from train_entry.data.tables import layout_keys, read_rows, with_split
 from train_entry.data.text import first_lines, read_lines, read_text
 from train_entry.data.workbooks import possible_headings
-from train_entry.errors import quoted
+from train_entry.errors import InputError, quoted
 from train_entry.storage import Location
+
+T = TypeVar("T")
 
 _MESSAGES_IN_A_CELL = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 
@@ -154,6 +156,7 @@ def _of_rows(
             if row.is_labelled and answer == "":
                 empty.add(row.line)
             yield example
+    doubts.end_file()
     if empty:
         warn(f"{file}:{empty.first_line}: {empty.count} rows have an empty answer, and teach the model to say nothing.")
 
@@ -184,7 +187,11 @@ class _Doubts:
             self._report(row, pairs_refusal(list(row.cells)))
         if not isinstance(example, Document):
             prompt = example.messages[: example.answer_index] if isinstance(example, Chat) else example.prompt
-            self._report(row, self._feedback.problem(row, prompt, _answer(example)))
+            self._feedback.add(row, prompt, _answer(example))
+
+    def end_file(self) -> None:
+        if refusal := self._feedback.refusal():
+            doubt(refusal)
 
     def _report(self, row: Row, problem: str | None) -> None:
         if problem and problem not in self._reported:
@@ -216,11 +223,8 @@ def _example(row: Row, cells: dict[str, Any], shape: Shape) -> Example | None:
         raise row.error("the row has an image, and only text can be read. Remove the row, or the column.")
     answer = cells.get(shape.answer) if shape.answer else None
     has_answer = row.is_labelled or not is_absent(answer)
-    params = parsed(row, "chat_template_kwargs", optional.get("chat_template_kwargs", {}))
-    if not isinstance(params, dict):
-        raise row.error(f"chat_template_kwargs must be an object, not {quoted(params)}.")
-    tools = read_tools(row, optional.get("tools")) or read_tools(row, optional.get("functions"))
-    system = _text(row, "system", optional["system"]) if "system" in optional else None
+    is_plain = shape.kind == "pair" and not (_holds_messages(value) or isinstance(answer, list))
+    system, tools, params = _settings(row, optional, is_plain)
     if shape.kind == "messages":
         turns = read_turns(row, shape.column, value)
         if row.is_labelled and not any(turn.is_trained for turn in turns) and (refusal := pairs_refusal(list(cells))):
@@ -228,13 +232,40 @@ def _example(row: Row, cells: dict[str, Any], shape: Shape) -> Example | None:
     elif shape.kind == "alpaca":
         turns = _alpaca_turns(row, shape, value, optional)
         turns += [Turn.of("assistant", _text(row, str(shape.answer), answer))] if has_answer else []
-    elif _holds_messages(value) or isinstance(answer, list):
+    elif not is_plain:
         turns = [Turn(turn.message) for turn in _turns_or_text(row, shape.column, value, "user")]
         turns += _turns_or_text(row, str(shape.answer), answer, "assistant") if has_answer else []
     else:
         completion = _text(row, str(shape.answer), answer) if has_answer else None
         return Completion(row, _text(row, shape.column, value), completion, system, tools, params)
     return _checked(Chat(row, _with_system(row, turns, system), tools, params, shape.kind == "alpaca"))
+
+
+def _settings(
+    row: Row, optional: dict[str, Any], is_plain: bool
+) -> tuple[str | None, list[dict[str, Any]] | None, dict[str, Any]]:
+    """Returns a row's system prompt, tools and template variables.
+
+    Beside a plain prompt, a column of such a name may hold something else, and `functions` may beside any row.
+    """
+
+    def read(column: str, reader: Callable[[Row, str, Any], T]) -> T | None:
+        try:
+            return reader(row, column, optional[column]) if column in optional else None
+        except InputError as error:
+            if not (is_plain or column == "functions"):
+                raise
+            doubt_once(column, f"{error} As it stands, the cell is ignored. If {column} is something else, rename it.")
+            return None
+
+    tools = read("tools", read_tools) or read("functions", read_tools)
+    return read("system", _text), tools, read("chat_template_kwargs", _object) or {}
+
+
+def _object(row: Row, name: str, value: Any) -> dict[str, Any]:
+    if not isinstance(found := parsed(row, name, value), dict):
+        raise row.error(f"{name} must be an object, not {quoted(found)}.")
+    return found
 
 
 def _text(row: Row, name: str, value: Any) -> str:
@@ -280,7 +311,11 @@ def _with_system(row: Row, turns: list[Turn], system: str | None) -> list[Turn]:
 
 def _checked(chat: Chat) -> Chat:
     if chat.row.is_labelled and not any(turn.is_trained for turn in chat.turns):
-        raise chat.row.error("the chat has no assistant turn to train on. Add the answer, or remove the row.")
+        error = chat.row.error("the chat has no assistant turn to train on. Add the answer, or remove the row.")
+        if not any(turn.has_loss_off for turn in chat.turns):
+            raise error
+        doubt_once("a chat's loss", f"{error} As it stands, its fields for the loss are ignored, and it is trained on.")
+        chat.turns = [Turn(turn.message, turn.has_loss_off) for turn in chat.turns]
     if chat.answer_index == 0:
         raise chat.row.error("the chat has nothing before its only answer. Add the question, or remove the row.")
     return chat

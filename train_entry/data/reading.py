@@ -36,6 +36,8 @@ class Reading:
     """The names that the files' own metadata gives to them."""
     open_urls: list[str] | None = None
     """The files that are being read. It stays None for a reader that does not tell, such as a user's own."""
+    doubted: set[str] = field(default_factory=set)
+    """The topics of `doubt_once` so far."""
 
     def of(self, items: Iterator[T]) -> Iterator[T]:
         """Yields the items of a reader, whose reports come to this record."""
@@ -75,6 +77,14 @@ def doubt(message: str, is_lenient: bool | None = None) -> None:
     if not (reads_leniently() if is_lenient is None else is_lenient):
         raise InputError(f"{message} To read the data as it stands, set data.lenient: true.")
     warn(message)
+
+
+def doubt_once(topic: str, message: str) -> None:
+    """Is `doubt` for what many rows may have. With `data.lenient`, only the first of them gets a warning."""
+    reading = _current.get() or Reading()
+    if topic not in reading.doubted:
+        doubt(message)
+        reading.doubted.add(topic)
 
 
 def reads_leniently() -> bool:

@@ -1,5 +1,6 @@
 import contextlib
 import csv
+import itertools
 import json
 import re
 
@@ -15,6 +16,7 @@ from train_entry.config.section import DataPath
 from train_entry.data.chats import Chat
 from train_entry.data.language_examples import Completion, read_examples
 from train_entry.data.language_shapes import LanguageData
+from train_entry.data.reading import Reading
 
 FORMATS = ["jsonl", "csv", "parquet", "xlsx", *(pytest.param(name, marks=pytest.mark.long) for name in ("json", "tsv"))]
 USER, ASSISTANT = {"role": "user", "content": "red?"}, {"role": "assistant", "content": "no"}
@@ -274,7 +276,8 @@ def judged(*rows):
     [
         judged(("1+1", "2", True), ("2+2", "5", False)),
         judged(("2+2", "4", 1), ("2+2", "5", 0)),
-        judged(("1+1", "3", 0), ("2+2", "5", 0)),
+        judged(("1+1", "2", 1.0), ("2+2", "5", 0.0)),
+        judged(("1+1", "2", 1), ("2+2", "5", -1)),
         [{"messages": [USER, ASSISTANT], "kto_tag": verdict} for verdict in (True, False)],
     ],
 )
@@ -283,6 +286,24 @@ def test_a_file_of_feedback_is_refused_for_training(tmp_path, rows, suffix):
     with pytest.raises(InputError, match=rf"rows.{suffix}:{2 + (suffix == 'csv')}: the column .* good and bad answers"):
         read(path)
     assert len(read(path, labelled=False)) == 2
+
+
+@pytest.mark.parametrize(
+    ("rows", "is_feedback"),
+    [
+        ([("a", "3", 0), ("b", "5", 0)], True),
+        ([("a", "2", True), ("a", "pass", False), ("b", "4", True), ("b", "pass", False)], True),
+        ([("a", "no", False), ("b", "yes", True), ("c", "no", False)], False),
+        ([("a", "no", False), ("b", "yes", True), ("c", "yes", True)], False),
+        ([("a", "a lie", "false"), ("b", "wrong", "false"), ("c", "partly", "half-true")], False),
+        ([("a", "it follows", 0), ("b", "so it is", 0), ("c", "it cannot", 2)], False),
+        ([("a", "dull", -1), ("b", "slow", -1), ("c", "fair", 0)], False),
+    ],
+)
+def test_feedback_is_told_from_classes_in_any_order(tmp_path, rows, is_feedback):
+    for order in itertools.permutations(rows):
+        with pytest.raises(InputError, match="good and bad answers") if is_feedback else contextlib.nullcontext():
+            assert len(read(write(tmp_path, judged(*order)))) == len(rows)
 
 
 def test_a_column_of_classes_or_of_good_answers_alone_is_no_feedback(tmp_path):
@@ -314,3 +335,28 @@ def test_an_alpaca_row_without_an_instruction_is_refused(tmp_path, line):
         InputError, match=f"rows.jsonl:{line}: the row has no instruction, and the one on line {3 - line}"
     ):
         read(write(tmp_path, rows))
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"messages": [USER, ASSISTANT], "functions": ["main", "parse"]}, "If functions is something else"),
+        ({"prompt": "red?", "completion": "no", "tools": "hammer, saw"}, "tools is not valid JSON"),
+        ({"prompt": "red?", "completion": "no", "system": {"os": "linux"}}, "system must be text"),
+        ({"prompt": "red?", "completion": "no", "chat_template_kwargs": 3}, "must be an object"),
+        ({"messages": [USER, ASSISTANT | {"loss_scale": 2.0}]}, "loss_scale is 2.0"),
+        ({"messages": [USER | {"loss": True}, ASSISTANT]}, "only an assistant's turns"),
+        ({"messages": [USER, ASSISTANT | {"loss": False}]}, "no assistant turn to train on"),
+    ],
+)
+def test_a_doubtful_field_is_refused_or_else_ignored_with_one_warning(tmp_path, row, message):
+    config = LanguageData(train=DataPath(str(write(tmp_path, [row, row]))))
+    with pytest.raises(InputError, match=f"rows.jsonl:1: .*{message}.*data.lenient"):
+        list(Reading().of(read_examples(config.train, config, True)))
+    reading = Reading(is_lenient=True)
+    for example in reading.of(read_examples(config.train, config, True)):
+        chat = example if isinstance(example, Chat) else example.as_chat()
+        assert (chat.messages, chat.tools, chat.template_params) == ([USER, ASSISTANT], None, {})
+        assert [turn.is_trained for turn in chat.turns] == [False, True]
+    ((_, warning),) = reading.notes
+    assert message in warning

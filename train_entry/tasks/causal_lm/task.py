@@ -222,7 +222,7 @@ class CausalLM(CausalLMSpec, LanguageModelTask):
         super()._record_limits(model, ignore_tokenizer_limit=False)
 
     def _start_using_tokenizer(self) -> None:
-        self._template = ChatTemplate(self.tokenizer, self.model_keys.chat_template_params)
+        self._template = ChatTemplate(self.tokenizer, self.model_keys.chat_template_params, self.is_lenient)
         self._example_tokenizer = self._response_format = None
 
     def _writes_chats(self) -> bool:

@@ -58,7 +58,9 @@ def shared_length(text: str, start: int, other: str) -> int:
 class ChatTemplate:
     """Renders chats in transformers' sandbox. `params` are further variables of the template."""
 
-    def __init__(self, tokenizer: Any, params: Mapping[str, Any]) -> None:
+    def __init__(self, tokenizer: Any, params: Mapping[str, Any], is_lenient: bool = False) -> None:
+        self.is_lenient = is_lenient
+        """Whether a row is taken without a repeated call, or a prompt's further columns, that cannot be written."""
         self._tokenizer = tokenizer
         self._params = dict(params)
         self._tokens = [token for token in tokenizer.get_added_vocab() if token.strip()]

@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from train_entry.data.chats import Chat, Message
+from train_entry.data.reading import doubt
 from train_entry.errors import InputError
 from train_entry.tasks.causal_lm.template import TAG, ChatTemplate, shared_length
 
@@ -66,6 +67,7 @@ class Layout:
         self._borders = sorted((self._outer_place(number), self._marks[number].turn) for number in self._places)
         self._openings: dict[tuple[str, str], tuple[str, int]] = {}
         self._prompts: dict[int, tuple[str, dict[int, int]]] = {}
+        self._drops_repeated_call = False
         last = chat.turns[-1]
         if last.role == "assistant" and not (as_prompt or self._ends.are_written):
             self.text += self._ends.call if "tool_calls" in last.message else self._ends.answer
@@ -93,7 +95,12 @@ class Layout:
             end = self._end(index, start)
             names = Counter(call["function"]["name"] for call in turn.message.get("tool_calls", ()))
             if any(self.text.count(name, start, end) < count for name, count in names.items()):
-                raise self._refusal(f"leaves out a tool call of turn {index + 1}")
+                refusal = self._refusal(f"leaves out a tool call of turn {index + 1}")
+                if not all(name in self.text[start:end] for name in names):
+                    raise refusal
+                if not self._template.is_lenient:
+                    doubt(str(refusal), is_lenient=False)
+                self._drops_repeated_call = True
             if turn.is_trained:
                 spans.append((start, end))
         return spans
@@ -198,6 +205,8 @@ class Layout:
         names = (str(tool["function"].get("name", "")) for tool in self._chat.tools or () if "function" in tool)
         if not (of_last_turn or all(name in self.text for name in names)):
             left_out["the descriptions of the tools"] = None
+        if self._drops_repeated_call:
+            left_out["a repeated call of a tool"] = None
         return list(left_out)
 
     def _check_questions_are_written(self) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 
 from train_entry.data.chats import Chat
 from train_entry.data.language_examples import Completion
+from train_entry.data.reading import doubt
 from train_entry.errors import InputError
 from train_entry.models.tokens import special_tokens_around
 from train_entry.tasks.causal_lm.answers import WrittenChat, written_chat
@@ -12,6 +13,7 @@ from train_entry.tasks.causal_lm.template import ChatTemplate
 from train_entry.tasks.causal_lm.turns import MarkedText
 
 _TOOLS_LEFT_OUT = "the row has tools, which only a chat template can show the model. Set data.use_chat_template: true."
+_SETTINGS_LEFT_OUT = "the chat template refuses the row's system, tools or chat_template_kwargs, which are left out."
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,18 @@ class ExampleWriter:
         self._before = special_tokens_around(tokenizer)[0]
 
     def write(self, example: Completion | Chat) -> Written:
+        try:
+            return self._written(example)
+        except InputError as error:
+            if not (isinstance(example, Completion) and (example.system or example.tools or example.template_params)):
+                raise
+            bare = self._written(Completion(example.row, example.prompt, example.completion))
+            if not self.template.is_lenient:
+                doubt(str(error), is_lenient=False)
+            bare.text.marked.problems.append(_SETTINGS_LEFT_OUT)
+            return bare
+
+    def _written(self, example: Completion | Chat) -> Written:
         chat = example.as_chat() if isinstance(example, Completion) else example
         if isinstance(example, Completion) and not self._prompts_as_chats:
             return self._joined(chat, "")

@@ -256,10 +256,23 @@ def test_a_template_gets_content_in_parts_if_it_takes_no_other(experiment):
     assert trained_texts(experiment([{"messages": chat("a", "b")}], template=template)) == ["b<|end|>"]
 
 
-def test_a_second_call_of_one_tool_is_not_dropped(experiment):
+def test_a_second_call_of_one_tool_is_not_dropped(experiment, messages):
     rows = [{"messages": [*chat("a"), CALL | {"tool_calls": CALL["tool_calls"] * 2}]}]
-    with pytest.raises(InputError, match="leaves out a tool call of turn 2"):
-        whole_batch(experiment(rows, template=WITH_TOOLS.replace("in m.tool_calls", "in (m.tool_calls or [])[:1]")))
+    values = experiment(rows, template=WITH_TOOLS.replace("in m.tool_calls", "in (m.tool_calls or [])[:1]"))
+    with pytest.raises(InputError, match=r"leaves out a tool call of turn 2.*data\.lenient"):
+        whole_batch(values)
+    values["data"]["lenient"] = True
+    (text,) = trained_texts(values)
+    assert text.count("arguments") == 1 and "leaves out a repeated call of a tool" in messages.text
+
+
+def test_a_system_column_that_the_template_refuses_is_left_out_on_request(experiment, messages):
+    template = "{% if messages[0].role == 'system' %}{{ raise_exception('No system.') }}{% endif %}" + CHAT_TEMPLATE
+    values = experiment([{"system": "linux", "prompt": "a", "completion": "b"}], template=template)
+    with pytest.raises(InputError, match=r"No system.*data\.lenient"):
+        whole_batch(values)
+    values["data"]["lenient"] = True
+    assert trained_texts(values) == ["b<|end|>"] and "which are left out" in messages.text
 
 
 @pytest.mark.parametrize(
