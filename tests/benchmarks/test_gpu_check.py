@@ -1,4 +1,4 @@
-"""The runner of `make gpu-check`, on small programs in place of its steps. CI runs the real steps with the command."""
+"""The runner of `make gpu-check`, on small programs in place of its steps. `make gpu-check` runs the real steps."""
 
 import os
 import subprocess

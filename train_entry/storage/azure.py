@@ -3,6 +3,7 @@
 import itertools
 import re
 import secrets
+import time
 from collections.abc import Iterable
 from typing import Any
 
@@ -63,18 +64,27 @@ class AzureStore(Store):
         except ResourceExistsError:
             raise FileExistsError(self.url) from None
 
+    def copy_to(self, url: str) -> None:
+        super().copy_to(url)  # which only starts the copy
+        target = AzureStore(url, self.endpoint)
+        while (copy := target._call("get_blob_properties").copy).status == "pending":
+            time.sleep(0.5)
+        if copy.status != "success":
+            raise ConnectionError(f"the copy ended as {copy.status}: {copy.status_description}")
+
     def _stage(self, part: bytes) -> str:
         block = secrets.token_hex(16)
         self.retry_part(lambda: self._call("stage_block", block, part))
         return block
 
-    def _call(self, method: str, *arguments: Any, **options: Any) -> None:
+    def _call(self, method: str, *arguments: Any, **options: Any) -> Any:
         from fsspec.asyn import sync
 
         fs = self.filesystem()
         container, name, _ = fs.split_path(self.url)
         try:
-            sync(fs.loop, getattr(fs.service_client.get_blob_client(container, name), method), *arguments, **options)
+            blob = fs.service_client.get_blob_client(container, name)
+            return sync(fs.loop, getattr(blob, method), *arguments, **options)
         except Exception as error:
             # Staged blocks are dropped when another writer replaces the blob.
             if getattr(error, "error_code", None) in ("ContainerNotFound", "InvalidBlockList"):

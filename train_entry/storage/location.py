@@ -206,7 +206,7 @@ class Location:
             target.parent.path.mkdir(parents=True, exist_ok=True)
             self.path.replace(target.path)
         else:
-            self._retry("copy", lambda store: store.filesystem().cp_file(self.url, target.url))
+            self._retry("copy", lambda store: store.copy_to(target.url))
             self.remove()
 
     def write_chunks(self, chunks: Callable[[], Iterable[Bytes]]) -> None:

@@ -88,6 +88,10 @@ class Store:
         """Writes a small file, or raises `FileExistsError` if there is one."""
         self.filesystem().pipe_file(self.url, content, mode="create")
 
+    def copy_to(self, url: str) -> None:
+        """Has the store copy this file to another of its places, and returns once the copy is whole."""
+        self.filesystem().cp_file(self.url, url)
+
     def retry_part(self, request: Callable[[], T]) -> T:
         """Retries one request of an upload that has begun, so that the earlier parts need not be sent again."""
         try:
