@@ -35,4 +35,4 @@ def test_a_chat_model_trains_in_two_pods_and_is_merged_without_its_local_base(be
     bench.podtrain("download", job.output, bench.folder / "merged", "--merge").finish(0)
     assert not (bench.folder / "merged/adapter_config.json").exists()
     pipeline = transformers.pipeline("text-generation", str(bench.folder / "merged"), device="cpu")
-    assert [pipeline(chat[:1])[0]["generated_text"] for chat in chats] == chats
+    assert [pipeline(chat[:1], do_sample=False)[0]["generated_text"] for chat in chats] == chats

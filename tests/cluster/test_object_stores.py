@@ -16,7 +16,7 @@ import pytest
 from tests.cluster.harness.drill import numbers
 from tests.cluster.harness.gateway import Answer, gateway_to
 from tests.cluster.harness.stores import ACCOUNT, BUCKET, Servers
-from tests.launcher.actions.test_downloading import test_an_upload_that_fails_leaves_the_earlier_download_on_a_store  # noqa: F401
+from tests.launcher.actions import test_downloading
 from tests.promises.test_storage_faults import (  # noqa: F401
     test_a_damaged_checkpoint_falls_back_with_a_warning,
     test_a_damaged_model_folder_is_repaired,
@@ -121,6 +121,11 @@ def test_a_run_stops_and_resumes_with_its_data_in_the_store(root, tmp_path):
     assert "Resuming from step 7" in podtrain("run", write_experiment(tmp_path, experiment)).stderr
     fit(experiment, {"output": tmp_path / "whole"})
     assert outcome_of(root / "run") == outcome_of(tmp_path / "whole")
+
+
+@pytest.mark.long
+def test_a_download_to_the_store_replaces_an_earlier_one_whole(tmp_path, root, monkeypatch):
+    test_downloading.test_an_upload_that_fails_leaves_the_earlier_download_on_a_store(tmp_path, root, monkeypatch)
 
 
 @on("abfs", "abfss")
