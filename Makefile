@@ -26,9 +26,8 @@ demo: install
 	@echo "... The whole PyTorchJob is in runs/docstrings-job.yaml."
 	$(BIN)/podtrain evaluate runs/docstrings
 
-# Three workers keep two cores busy, since some tests only wait.
 test: install
-	$(BIN)/pytest -m "not cluster and not long" --ignore tests/cluster --numprocesses 3 --dist loadfile --durations 10
+	$(BIN)/pytest -m "not cluster and not long" --ignore tests/cluster --numprocesses 2 --dist loadfile --durations 10
 
 cluster-tools:
 	tests/cluster/install

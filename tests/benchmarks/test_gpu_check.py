@@ -67,6 +67,7 @@ def is_alive(pid):
         return False
 
 
+@pytest.mark.long
 def test_the_total_time_limits_a_step_and_those_left_out_do_not_pass(report):
     steps = [step("slow", "import time; time.sleep(500)"), step("last", "pass")]
     assert not run_steps(steps, report, 1, os.environ)

@@ -27,7 +27,9 @@ def test_a_job_that_cannot_start_removes_nothing_and_resume_keeps_its_flag(bench
 
     resumed = bench.podtrain("resume", job.file, "--set", "train.max_steps=3", "--wait").finish()
     assert "submitted with --overwrite" in resumed.stderr
-    assert [row["step"] for row in job.run.history()] == [1, 2, 3] and job.run.checkpoints.steps() == [3]
+    rows = [(row["step"], row["split"]) for row in job.run.history()]
+    assert rows == [(step, split) for step in (1, 2, 3) for split in ("train", "val")]
+    assert job.run.checkpoints.steps() == [3]
 
 
 def test_deleting_a_job_that_made_no_step_withdraws_its_flag(bench):

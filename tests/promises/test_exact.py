@@ -53,7 +53,7 @@ def test_without_it_they_differ(make, tmp_path):
         assert_same_bits_at([3], values, tmp_path)
 
 
-@for_tasks("tagging")
+@for_tasks()  # in CI, the cluster tests resize an exact job
 def test_resizes_leave_no_trace(make, tmp_path, task):
     values = make(task)
     values["train"] |= {"micro_batches": 8, "exact": True, "threads": 2}

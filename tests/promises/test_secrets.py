@@ -11,6 +11,7 @@ from tests.support.troubled_task import line_experiment
 from train_entry.storage import Location
 
 
+@pytest.mark.long
 def test_a_crash_that_prints_the_environment(tmp_path):
     values = line_experiment(tmp_path, "leak in a crash", cluster={"max_failures": 2})
     done = podtrain("run", write_experiment(tmp_path, values), code=1, env=os.environ | PLANTED)

@@ -75,16 +75,16 @@ def test_two_nodes_that_each_shard_a_copy_follow_an_unsharded_run(make, tmp_path
     ("task", "changes"),
     [
         ("causal_lm", {}),
-        pytest.param("causal_lm_with_lora", {"train.gradient_checkpointing": True}, marks=long),
-        pytest.param("causal_lm", {"train.precision": "bf16", "train.gradient_checkpointing": True}, marks=long),
-        pytest.param("causal_lm", {"train.precision": "fp16"}, marks=long),
-        pytest.param("causal_lm", {"train.threads": 2}, marks=long),
-        pytest.param("causal_lm", {"model.freeze": {"layers": [0], "embeddings": True}}, marks=long),
-        pytest.param("causal_lm", {"train.clip_norm": None, "train.clip_value": 0.001}, marks=long),
-        pytest.param("causal_lm_with_lora", {"train.precision": "bf16"}, marks=long),
-        pytest.param("causal_lm_with_lora_in_bf16", {}, marks=long),
+        ("causal_lm_with_lora", {"train.gradient_checkpointing": True}),
+        ("causal_lm", {"train.precision": "bf16", "train.gradient_checkpointing": True}),
+        ("causal_lm", {"train.precision": "fp16"}),
+        ("causal_lm", {"train.threads": 2}),
+        ("causal_lm", {"model.freeze": {"layers": [0], "embeddings": True}}),
+        ("causal_lm", {"train.clip_norm": None, "train.clip_value": 0.001}),
+        ("causal_lm_with_lora", {"train.precision": "bf16"}),
+        ("causal_lm_with_lora_in_bf16", {}),
         *(
-            pytest.param("causal_lm", {"optimizer": {"type": name, "lr": 0.01} | keys}, marks=long)
+            ("causal_lm", {"optimizer": {"type": name, "lr": 0.01} | keys})
             for name, keys in {
                 "sgd": {"momentum": 0.9},
                 "adam": {},
@@ -97,6 +97,7 @@ def test_two_nodes_that_each_shard_a_copy_follow_an_unsharded_run(make, tmp_path
     ],
     ids=str,
 )
+@pytest.mark.long
 def test_an_exact_language_model_has_the_same_bits_however_it_is_sharded(make, tmp_path, task, changes):
     values = exact(with_wide_matrices(make(task), tmp_path))
     values["validation"]["patience"] = None

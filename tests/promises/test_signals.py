@@ -142,6 +142,7 @@ def test_workers_are_not_forked_for_an_experiment_that_asks_for_gpus(long_run, t
     assert "train_entry.commands.worker" in run.workers()[0].cmdline()
 
 
+@pytest.mark.long
 def test_a_run_that_dies_every_time_gives_up_and_says_why(long_run, tmp_path, start):
     run = start(write_experiment(tmp_path, long_run | {"checkpoint": {}, "cluster": {"max_failures": 2}}), 1)
     for _ in range(2):

@@ -82,6 +82,7 @@ def run(tmp_path_factory, tiny):
     return values["output"], folder / "new.jsonl"
 
 
+@pytest.mark.long
 def test_a_prediction_that_was_stopped_goes_on_with_other_processes_and_keeps_the_order(run, tmp_path):
     (output, data), file = run, tmp_path / "out.jsonl"
     arguments = ["predict", output, "--data", data, "--output", file]
