@@ -15,8 +15,8 @@ import numpy as np
 import psutil
 
 from train_entry.config.loop import Train
-from train_entry.data.token_files import TokenFile, TokenNotes
-from train_entry.data.token_writer import TokenWriter
+from train_entry.data.token_files.reader import TokenFile, TokenNotes
+from train_entry.data.token_files.writer import TokenWriter
 from train_entry.storage import Location
 
 TOKENIZER = "google/bert_uncased_L-2_H-128_A-2"
@@ -44,7 +44,7 @@ def watched(*arguments: object) -> dict[str, float]:
 def generate(prefix: Path, tokens: int) -> None:
     import transformers
 
-    from train_entry.models.splitting import vocabulary_digest
+    from train_entry.models.text.splitting import vocabulary_digest
 
     generator, writer = np.random.default_rng(0), TokenWriter(prefix.parent, 30_522)
     while writer.tokens < tokens:
@@ -76,7 +76,8 @@ def first_step(prefix: str, leave_at: str, started: str) -> dict[str, float]:
 
 def preprocess_rate(text: str, prefix: str, started: str) -> dict[str, float]:
     from train_entry.commands.preprocess import Request, preprocess
-    from train_entry.models import building, splitting  # noqa: F401  (imports are not what is timed)
+    from train_entry.models import building  # noqa: F401  (imports are not what is timed)
+    from train_entry.models.text import splitting  # noqa: F401  (imports are not what is timed)
 
     begun = time.perf_counter()
     notes = preprocess(Request(inputs=[text], output=prefix, tokenizer=TOKENIZER))

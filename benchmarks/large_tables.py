@@ -89,7 +89,7 @@ def measured(*command: object) -> dict[str, float]:
 def encode_with_podtrain(file: str) -> float:
     """Times hashing, checking, tokenizing, storing and mapping. Imports and the model are left out, as for the peer."""
     from train_entry import load_experiment
-    from train_entry.distributed.context import Context
+    from train_entry.context import Context
     from train_entry.gc_settings import collect_garbage_rarely
     from train_entry.storage import Location
     from train_entry.tasks.base import encode_split

@@ -9,8 +9,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
-from launcher.actions.stored_runs import list_runs
-from launcher.manifests.kinds import KINDS
+from launcher.actions.runs.listing import list_runs
+from launcher.manifests.kinds.registry import KINDS
 from launcher.manifests.rendering import build_manifests
 from tests.cluster.harness.bench import Bench, bench_of_environment
 from tests.cluster.harness.verbs import job_of

@@ -12,7 +12,7 @@ from datetime import datetime
 
 import numpy as np
 
-from launcher.actions.plotting import figure_for
+from launcher.actions.runs.plotting import figure_for
 from launcher.cluster.client import Rejected
 from launcher.manifests.resources import POD
 from tests.cluster.harness.bench import Bench, Job, bench_of_environment

@@ -4,12 +4,16 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from launcher.actions.submission import Submission, submit
+    from launcher.actions.submitting.submission import Submission, submit
     from launcher.manifests.rendering import render
 
 __all__ = ["Submission", "render", "submit"]
 
-_MODULES = {"render": "manifests.rendering", "submit": "actions.submission", "Submission": "actions.submission"}
+_MODULES = {
+    "render": "manifests.rendering",
+    "submit": "actions.submitting.submission",
+    "Submission": "actions.submitting.submission",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -12,7 +12,7 @@ import hypothesis
 import pytest
 
 from tests.support.cases import case
-from tests.support.tiny import tiny_model
+from tests.support.models.tiny import tiny_model
 from train_entry.gc_settings import collect_garbage_rarely
 
 _NEED_A_CLUSTER = [Path(__file__).parent / name for name in ("cluster", "image")]

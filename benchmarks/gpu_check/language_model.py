@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from benchmarks.gpu_check.device import announce_device
 from train_entry.models.language.decoder import next_token_scores
 from train_entry.models.packed_bert.attention import has_flash_kernel
-from train_entry.models.tokens import Tokens, concat_ranges
+from train_entry.models.text.tokens import Tokens, concat_ranges
 
 _SIZES = {
     "cuda": {"hidden_size": 1024, "num_hidden_layers": 8, "vocab_size": 128_256, "examples": 32, "longest": 1024},

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.membership.torchrun_job import TorchrunJob
-from tests.support.local_job import LocalJob
+from tests.support.jobs.local_job import LocalJob
 from tests.support.processes import eventually
 
 STEP_SECONDS = 0.2

@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from tests.support.simulation import Violation, World
+from tests.support.jobs.simulation import Violation, World
 
 
 def main(folder: Path, histories: int = 100_000) -> None:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from benchmarks.membership.faults import ENDLESS
 from benchmarks.membership.torchrun_job import TorchrunJob
-from tests.support.local_job import LocalJob
+from tests.support.jobs.local_job import LocalJob
 from tests.support.processes import eventually
 
 MEMBERS, STEP_SECONDS, UNDISTURBED_SECONDS = 8, 0.5, 60

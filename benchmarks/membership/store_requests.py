@@ -4,7 +4,7 @@ import time
 from pathlib import Path
 
 from benchmarks.membership.faults import ENDLESS
-from tests.support.local_job import LocalJob
+from tests.support.jobs.local_job import LocalJob
 
 _COUNTING = """
 from train_entry.storage import location

@@ -4,7 +4,7 @@ import re
 import sys
 from pathlib import Path
 
-from tests.support.local_job import LocalJob
+from tests.support.jobs.local_job import LocalJob
 from tests.support.processes import free_port
 
 

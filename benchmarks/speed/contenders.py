@@ -22,7 +22,7 @@ from train_entry.runs.folder import RunFolder
 from train_entry.storage import Location
 from train_entry.supervision.torchrun import ALLOCATOR
 from train_entry.tasks.base import encode_split
-from train_entry.training.evaluation import Evaluator
+from train_entry.training.evaluation.scoring import Evaluator
 
 STEP = "step "
 _START = "start$|Plan: |Computing the logits"

@@ -11,7 +11,7 @@ from benchmarks.speed.turns import Runner
 from train_entry import Draw
 from train_entry.models.sources import source_of
 from train_entry.supervision.torchrun import ALLOCATOR
-from train_entry.training.evaluation import Evaluator
+from train_entry.training.evaluation.scoring import Evaluator
 
 GROUPED = {"train_sampling_strategy": "group_by_length"}
 

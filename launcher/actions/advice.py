@@ -3,7 +3,7 @@
 import shlex
 
 from launcher.cluster.jobs import ClusterJob
-from launcher.manifests.kinds import JobKind
+from launcher.manifests.kinds.registry import JobKind
 from train_entry.storage import Location
 
 

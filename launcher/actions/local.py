@@ -10,15 +10,15 @@ from train_entry.config.experiment import Experiment
 from train_entry.config.section import ModelPath
 from train_entry.console import log
 from train_entry.errors import InputError, missing_extra
-from train_entry.runs.admission import admit, check_process_count, stored_micro_batches
 from train_entry.runs.attempts import Owner
 from train_entry.runs.folder import RunFolder
-from train_entry.runs.identity import input_files
 from train_entry.runs.outcome import Outcome
-from train_entry.runs.pinning import with_pinned_data
 from train_entry.runs.releases import with_stored_reading
-from train_entry.runs.restarts import cancel_restart, check_restart_flags, restarting
-from train_entry.supervision.exporter import Exporter
+from train_entry.runs.starting.admission import admit, check_process_count, stored_micro_batches
+from train_entry.runs.starting.identity import input_files
+from train_entry.runs.starting.pinning import with_pinned_data
+from train_entry.runs.starting.restarts import cancel_restart, check_restart_flags, restarting
+from train_entry.supervision.reporting.exporter import Exporter
 from train_entry.supervision.supervisor import Supervisor
 from train_entry.supervision.topology import Topology
 from train_entry.supervision.torchrun import Torchrun

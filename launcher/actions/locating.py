@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar, get_args
 
-from launcher.actions.guard import Guard, owner_of
+from launcher.actions.jobs.guard import Guard, owner_of
 from launcher.cluster.credentials import is_configured
 from launcher.manifests.names import ENDPOINT_ANNOTATION, JOB_LABEL, KIND_LABEL, OUTPUT_ANNOTATION, job_name
 from train_entry.config.cluster import KindName
@@ -15,8 +15,8 @@ from train_entry.config.reading import read_document
 from train_entry.console import log
 from train_entry.errors import InputError, PodtrainError
 from train_entry.runs.folder import RunFolder
-from train_entry.runs.model_card import CARD
 from train_entry.runs.status import Status
+from train_entry.runs.weights.model_card import CARD
 from train_entry.storage import Location
 
 if TYPE_CHECKING:
@@ -143,7 +143,7 @@ class Locator:
         if stored is None or stored.job is None:
             return None
         from launcher.cluster.jobs import ClusterJob
-        from launcher.manifests.kinds import KINDS
+        from launcher.manifests.kinds.registry import KINDS
 
         return ClusterJob(self.cluster(), stored.job, located.output) if stored.job.kind in KINDS else None
 

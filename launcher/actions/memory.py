@@ -16,7 +16,7 @@ from train_entry.console import log
 from train_entry.errors import InputError
 from train_entry.models.config import TransformerModel
 from train_entry.models.language.sizes import CPU_PASS_TOKENS, MOST_TRAINED_SHARE_FOR_PASSES, ModelSizes, chunk_rows
-from train_entry.tasks.generative_spec import GenerativeSpec
+from train_entry.tasks.language.generative_spec import GenerativeSpec
 from train_entry.tasks.registry import spec_class
 
 _GIB = 1 << 30
@@ -249,7 +249,7 @@ def _optimizer_states(keys: Mapping[str, Any]) -> int:
 
 def _measured(experiment: Experiment) -> ModelSizes | None:
     """Returns the model's sizes. A model that cannot be reached from here may still be within the pods' reach."""
-    command = [sys.executable, "-P", "-m", "train_entry.commands.measuring", json.dumps(experiment.to_dict())]
+    command = [sys.executable, "-P", "-m", "train_entry.commands.checks.measuring", json.dumps(experiment.to_dict())]
     done = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False)
     result = {"error": "building the model failed."} if done.returncode else json.loads(done.stdout.splitlines()[-1])
     if "error" in result:

@@ -11,7 +11,7 @@ from train_entry.config.section import ModelPath
 from train_entry.console import log
 from train_entry.errors import InputError, PodtrainError
 from train_entry.runs.folder import RunFolder
-from train_entry.runs.identity import input_files, model_identity
+from train_entry.runs.starting.identity import input_files, model_identity
 from train_entry.storage.hub import hub_commit, hub_folder
 from train_entry.supervision.exit_status import how_it_ended
 from train_entry.tasks.description import describe_splits
@@ -78,7 +78,7 @@ def _check_fits_a_batch(experiment: Experiment, longest: int) -> None:
 
 def _tokenized(experiment: Experiment) -> dict[str, dict[str, Any]]:
     """Returns what only the tokenizer can tell, and nothing if that is out of reach."""
-    command = [sys.executable, "-P", "-m", "train_entry.commands.preview", json.dumps(experiment.to_dict())]
+    command = [sys.executable, "-P", "-m", "train_entry.commands.checks.preview", json.dumps(experiment.to_dict())]
     done = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False)
     if done.returncode:
         raise PodtrainError(f"The process that tokenizes the data {how_it_ended(done.returncode)}.")

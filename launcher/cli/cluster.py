@@ -21,7 +21,7 @@ from train_entry.console import log
 from train_entry.errors import InputError
 
 if TYPE_CHECKING:
-    from launcher.actions.submission import Submission
+    from launcher.actions.submitting.submission import Submission
     from train_entry.runs.status import Status
 
 verbs = typer.Typer()
@@ -57,7 +57,7 @@ def submit(
     namespace: Namespace = None,
 ) -> None:
     """Upload the experiment's local files, and create its job on the cluster."""
-    from launcher.actions import submission
+    from launcher.actions.submitting import submission
     from launcher.manifests.rendering import to_yaml
 
     if dry_run and (wait or follow):

@@ -75,7 +75,7 @@ def compare(
     from launcher.actions.comparing import plots
     from launcher.actions.comparing.scores import chosen_metrics, score_settings
     from launcher.actions.comparing.settings import settings_of_runs, settings_of_sweep
-    from launcher.actions.plotting import check_can_plot
+    from launcher.actions.runs.plotting import check_can_plot
     from train_entry.storage import Location
 
     settings = settings_of_sweep(sweep) if sweep else settings_of_runs(folders)

@@ -33,7 +33,7 @@ def list_(
     as_json: Json = False,
 ) -> None:
     """List the namespace's jobs."""
-    from launcher.actions.listing import list_jobs
+    from launcher.actions.jobs.listing import list_jobs
     from launcher.cluster.client import Kubernetes
     from launcher.cluster.pods import epoch_seconds
 
@@ -74,7 +74,7 @@ def logs(
     as_json: Json = False,
 ) -> None:
     """Print the log of every node, across replaced pods."""
-    from launcher.actions.following import show_logs
+    from launcher.actions.jobs.following import show_logs
 
     def show(rank: int, line: str) -> None:
         text = printable(line if node is not None else f"[{rank}] {line}")
@@ -96,7 +96,7 @@ def wait(
     as_json: Json = False,
 ) -> None:
     """Wait for a run to end or stop, and exit with its code."""
-    from launcher.actions.following import wait_for
+    from launcher.actions.jobs.following import wait_for
 
     with detach_on_interrupt():
         status = wait_for(locator(assignments, context, namespace), run, timeout)
@@ -114,7 +114,7 @@ def suspend(
     namespace: Namespace = None,
 ) -> None:
     """Stop a job at a checkpoint, and free its nodes."""
-    from launcher.actions import control
+    from launcher.actions.jobs import control
 
     control.suspend(locator(assignments, context, namespace, needs_cluster=True), run, force)
 
@@ -133,8 +133,8 @@ def resume(
     namespace: Namespace = None,
 ) -> None:
     """Continue a suspended, failed or deleted job from its newest checkpoint."""
-    from launcher.actions import control
-    from launcher.actions.following import wait_for
+    from launcher.actions.jobs import control
+    from launcher.actions.jobs.following import wait_for
 
     run_locator = locator(assignments, context, namespace, needs_cluster=True)
     submitted = control.resume(run_locator, run, nodes, force, site_defaults)
@@ -155,7 +155,7 @@ def delete(
     namespace: Namespace = None,
 ) -> None:
     """Remove a job from the cluster. Its run folder stays."""
-    from launcher.actions import control
+    from launcher.actions.jobs import control
 
     control.delete(locator(assignments, context, namespace, needs_cluster=True), run, force)
 
@@ -169,7 +169,7 @@ def doctor(
     as_json: Json = False,
 ) -> None:
     """Check the context, the kind of job, permissions, secrets and storage."""
-    from launcher.actions.doctor import run_checks
+    from launcher.actions.jobs.doctor import run_checks
 
     findings = list(run_checks(experiment, overrides(assignments), context, namespace))
     if as_json:

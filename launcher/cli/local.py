@@ -105,7 +105,7 @@ def validate(
     from launcher.actions.memory import estimate_memory
     from launcher.actions.previewing import describe_data
     from train_entry.loading import load_experiment
-    from train_entry.runs.admission import check_process_count
+    from train_entry.runs.starting.admission import check_process_count
 
     experiment = load_experiment(file, overrides(assignments))
     if experiment.train.exact or experiment.cluster_config.is_elastic:  # any other file may be for a smaller run

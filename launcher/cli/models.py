@@ -117,7 +117,7 @@ def predict(
             predict_here(work, found.experiment.to_dict(), file, plan, procs)
             print_columns([(file,)])
             return
-        from launcher.actions.predicting import submit_prediction
+        from launcher.actions.submitting.predicting import submit_prediction
 
         submitted = submit_prediction(found, file, plan, work, run_locator, force)
     print(submitted.job, flush=True)
@@ -140,7 +140,7 @@ def download(
     namespace: Namespace = None,
 ) -> None:
     """Fetch the best model, checked against its hashes."""
-    from launcher.actions.downloading import download_model
+    from launcher.actions.runs.downloading import download_model
     from train_entry.storage import Location
 
     run_locator = locator(assignments, context, namespace)
@@ -166,8 +166,8 @@ def fork(
     namespace: Namespace = None,
 ) -> None:
     """Train a new run on from a checkpoint, with the keys of --set changed."""
-    from launcher.actions import forking
     from launcher.actions.locating import Locator
+    from launcher.actions.runs import forking
 
     _check_flags_of_cluster(on_cluster, procs, wait)
     changes = overrides(assignments)
@@ -178,7 +178,7 @@ def fork(
         if not on_cluster:
             train_here(experiment, procs)
 
-        from launcher.actions.submission import submit_source
+        from launcher.actions.submitting.submission import submit_source
 
         submitted = submit_source(experiment, context=context, namespace=namespace)
     wait_if_asked(submitted, wait, follow=False)

@@ -22,7 +22,7 @@ def status(
     as_json: Json = False,
 ) -> None:
     """Show a run's state, step and best score, and why it waits or failed."""
-    from launcher.actions.following import status_of
+    from launcher.actions.jobs.following import status_of
 
     current, pods = status_of(locator(assignments, context, namespace), run)
     if as_json:
@@ -60,7 +60,7 @@ def metrics(
     as_json: Json = False,
 ) -> None:
     """Print every step and validation, as JSON Lines."""
-    from launcher.actions import plotting
+    from launcher.actions.runs import plotting
     from train_entry.runs.history import json_line
     from train_entry.storage import Location
 

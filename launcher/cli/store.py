@@ -25,7 +25,7 @@ def runs(
     as_json: Json = False,
 ) -> None:
     """List the runs that are stored below a folder."""
-    from launcher.actions.stored_runs import list_runs
+    from launcher.actions.runs.listing import list_runs
 
     location = locator(assignments, context, namespace).root(root)
     found = list_runs(location)
@@ -60,7 +60,7 @@ def prune(
     as_json: Json = False,
 ) -> None:
     """Show the older checkpoints and the caches of your runs that succeeded, and with --yes remove them."""
-    from launcher.actions.pruning import Selection, carry_out, plan_pruning
+    from launcher.actions.runs.pruning import Selection, carry_out, plan_pruning
 
     run_locator = locator(assignments, context, namespace)
     location = run_locator.root(root)

@@ -7,16 +7,16 @@ from collections.abc import Callable, Mapping
 from launcher.cluster.client import Kubernetes, Rejected
 from launcher.cluster.pods import PodState
 from launcher.cluster.trainer_webhooks import create_when_accepted, may_lack_runtime, wait_until_runtime_is_forgotten
-from launcher.manifests.kinds import KINDS
+from launcher.manifests.kinds.registry import KINDS
+from launcher.manifests.kinds.trainjob import child_job_name
 from launcher.manifests.names import APP, APP_LABEL, JOB_LABEL, OUTPUT_ANNOTATION, job_labels, job_name
 from launcher.manifests.queues import kueue_queue_of
 from launcher.manifests.resources import JOB, POD, SERVICE, TRAINJOB, Manifest, Resource, resource_of
-from launcher.manifests.trainjob import child_job_name
 from train_entry.config.document import merged
 from train_entry.config.experiment import Experiment
 from train_entry.console import log
 from train_entry.errors import InputError, PodtrainError, Refused, listed
-from train_entry.runs.inputs import canonical_url
+from train_entry.runs.starting.inputs import canonical_url
 from train_entry.runs.status import JobReference
 from train_entry.storage import Location
 

@@ -6,7 +6,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from launcher.manifests import names
-from launcher.manifests.kinds import KINDS
+from launcher.manifests.kinds.registry import KINDS
 from launcher.manifests.mounts import Mounts
 from launcher.manifests.pod import DEFAULT_IMAGE, pod_template, run_annotations, training_container, variable
 from launcher.manifests.pod_experiment import values_for_pods

@@ -8,13 +8,13 @@ import pytest
 
 from launcher.cluster.client import Kubernetes
 from tests.cluster.harness.bench import Bench
-from tests.cluster.harness.kueue_stand_in import KueueStandIn
 from tests.cluster.harness.pretrained import pretrained_for
 from tests.cluster.harness.prometheus import Prometheus, running_prometheus
 from tests.cluster.harness.settings import Settings
-from tests.cluster.harness.stand_in import StandIn
-from tests.cluster.harness.trainer_stand_in import RuntimeCache, TrainerStandIn
-from tests.cluster.harness.webhook_stand_ins import running_webhooks
+from tests.cluster.harness.stand_ins.kueue import KueueStandIn
+from tests.cluster.harness.stand_ins.trainer import RuntimeCache, TrainerStandIn
+from tests.cluster.harness.stand_ins.training_operator import StandIn
+from tests.cluster.harness.stand_ins.webhooks import running_webhooks
 from tests.cluster.sandbox.__main__ import FOLDER_VARIABLE
 from tests.support.shared import shared_path
 

@@ -5,7 +5,7 @@ import contextlib
 import pytest
 
 from launcher import submit
-from launcher.actions import control
+from launcher.actions.jobs import control
 from launcher.cluster.jobs import ClusterJob
 from launcher.manifests.resources import POD_GROUP, QUOTA
 from tests.cluster.harness.bench import Bench

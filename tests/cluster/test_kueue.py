@@ -7,15 +7,15 @@ from unittest import mock
 import pytest
 
 from launcher import render, submit
-from launcher.actions import control
-from launcher.actions.doctor import run_checks
-from launcher.actions.following import wait_for
+from launcher.actions.jobs import control
+from launcher.actions.jobs.doctor import run_checks
+from launcher.actions.jobs.following import wait_for
 from launcher.actions.sweeping.runners import ClusterRunner
 from launcher.cluster.client import Kubernetes
 from launcher.cluster.jobs import ClusterJob
-from tests.cluster.harness.kueue_stand_in import LOCAL_QUEUE, PRIORITY_CLASSES, create_queue
 from tests.cluster.harness.polling import eventually
 from tests.cluster.harness.researcher import acting_as, install_chart
+from tests.cluster.harness.stand_ins.kueue import LOCAL_QUEUE, PRIORITY_CLASSES, create_queue
 from tests.cluster.harness.verbs import STAY, explained, job_of, locator
 from train_entry import load_experiment
 

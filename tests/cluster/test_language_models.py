@@ -6,7 +6,7 @@ import shutil
 import pytest
 import transformers
 
-from tests.support.language_models import tiny_language_model
+from tests.support.models.language_models import tiny_language_model
 
 pytestmark = pytest.mark.cluster
 

@@ -6,7 +6,7 @@ import json
 
 import pytest
 
-from launcher.actions import control
+from launcher.actions.jobs import control
 from launcher.manifests.resources import JOB
 from tests.cluster.harness.drill import Drill
 from tests.cluster.harness.polling import eventually

@@ -8,7 +8,7 @@ import pytest
 from launcher.cluster.jobs import ClusterJob
 from tests.cluster.harness.bench import Job
 from tests.cluster.harness.polling import eventually
-from tests.support import slow_predictions
+from tests.support.tasks import slow_predictions
 from tests.support.training import fit
 from train_entry.runs.status import JobReference
 

@@ -21,8 +21,8 @@ from launcher import submit
 from tests.cluster.harness.drill import Drill, numbers
 from tests.cluster.harness.polling import eventually
 from tests.cluster.harness.side_by_side import side_by_side
-from tests.support.drill_task import drill_experiment
 from tests.support.shared import unavailable
+from tests.support.tasks.drill_task import drill_experiment
 from tests.support.training import fit, outcome_of
 from train_entry.runs.groups import Group
 

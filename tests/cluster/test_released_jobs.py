@@ -9,10 +9,10 @@ import pytest
 import yaml
 
 import train_entry
-from launcher.actions import control
-from launcher.actions.following import show_logs, wait_for
-from launcher.actions.listing import list_jobs
-from launcher.manifests.kinds import KINDS
+from launcher.actions.jobs import control
+from launcher.actions.jobs.following import show_logs, wait_for
+from launcher.actions.jobs.listing import list_jobs
+from launcher.manifests.kinds.registry import KINDS
 from tests.cluster.harness.commands import Command
 from tests.cluster.harness.drill import paced_numbers
 from tests.cluster.harness.polling import eventually

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from launcher import submit
-from launcher.actions import control
+from launcher.actions.jobs import control
 from tests.cluster.harness.verbs import STAY, job_of, locator
 from tests.support.training import fit, outcome_of
 

@@ -6,8 +6,8 @@ import shutil
 import pytest
 
 from tests.cluster.harness.bench import SECRET
-from tests.support import troubled_task
 from tests.support.planted import PLANTED, files_with
+from tests.support.tasks import troubled_task
 
 pytestmark = pytest.mark.cluster
 

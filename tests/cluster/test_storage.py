@@ -16,7 +16,7 @@ import pytest
 from tests.cluster.harness.commands import Command
 from tests.cluster.harness.drill import numbers
 from tests.cluster.harness.polling import eventually
-from tests.cluster.harness.relay import relay_to
+from tests.cluster.harness.storage.relay import relay_to
 from tests.cluster.sandbox.__main__ import FOLDER_VARIABLE
 from tests.launcher.actions.test_downloading import test_an_upload_that_fails_leaves_the_earlier_download_on_a_store  # noqa: F401
 from tests.promises.test_storage_faults import (  # noqa: F401

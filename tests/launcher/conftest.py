@@ -6,7 +6,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from launcher.actions import waiting
+from launcher.actions.jobs import waiting
 from launcher.manifests.names import job_labels
 from tests.launcher.mock_api import STAMP, TOKEN, JobHandler
 

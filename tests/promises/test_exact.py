@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from tests.promises.test_every_task import for_tasks
-from tests.support.own_tasks import Restless
 from tests.support.processes import on_ranks, podtrain, write_experiment
+from tests.support.tasks.own_tasks import Restless
 from tests.support.training import fit, folder_of, history, outcome_of, stop_at
 from train_entry import Callback, Trainer, load_experiment
 from train_entry.errors import InputError
@@ -70,7 +70,7 @@ def fit_restless(values, output):
 
 @pytest.mark.parametrize("counts", [[3], pytest.param([2, 5], marks=pytest.mark.long)])
 def test_running_statistics_sparse_gradients_and_any_generator_are_exact_too(tmp_path, counts):
-    values = {"name": "a", "optimizer": {"type": "tests.support.own_tasks:NoisySgd", "lr": 0.1}}
+    values = {"name": "a", "optimizer": {"type": "tests.support.tasks.own_tasks:NoisySgd", "lr": 0.1}}
     values["train"] = {"max_steps": 4, "batch_size": 24, "micro_batches": 8, "exact": True}
     fit_restless(values, tmp_path / "1")
     for count in counts:

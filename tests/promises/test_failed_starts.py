@@ -10,15 +10,15 @@ from types import SimpleNamespace
 import pytest
 
 from launcher.cli import app
-from tests.support.failing_task import failing_experiment
 from tests.support.inference import exporting_here
-from tests.support.lora import with_lora
+from tests.support.models.lora import with_lora
 from tests.support.processes import PODTRAIN, as_pod, on_ranks, write_experiment
+from tests.support.tasks.failing_task import failing_experiment
 from tests.support.training import fit, folder_of, outcome_of
 from train_entry import PodtrainError, Trainer, load_experiment
 from train_entry.commands.preprocess import Request, preprocess
 from train_entry.runs.attempts import Owner
-from train_entry.runs.restarts import request_restart
+from train_entry.runs.starting.restarts import request_restart
 from train_entry.runs.status import JobReference
 from train_entry.storage import Location
 

@@ -10,11 +10,11 @@ import pytest
 from tests.support.processes import on_ranks, podtrain, write_experiment
 from tests.support.training import fit, folder_of, history, outcome_of, stop_at
 from train_entry import InputError, TrainingError, load_experiment
-from train_entry.runs import identity
-from train_entry.runs.admission import admit
 from train_entry.runs.attempts import CLAIM_SECONDS, Attempts, Owner
 from train_entry.runs.claim import Claim
-from train_entry.runs.restarts import carry_out_restart, request_restart
+from train_entry.runs.starting import identity
+from train_entry.runs.starting.admission import admit
+from train_entry.runs.starting.restarts import carry_out_restart, request_restart
 from train_entry.runs.status import JobReference
 
 

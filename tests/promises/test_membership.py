@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from tests.support.local_job import LocalJob
+from tests.support.jobs.local_job import LocalJob
 from tests.support.processes import eventually, podtrain
 from tests.support.training import outcome_of
 

@@ -15,10 +15,10 @@ from unittest import mock
 import psutil
 import pytest
 
-from tests.support.drill_task import drill_experiment
 from tests.support.processes import PODTRAIN, eventually, free_port, on_ranks, workers_of, write_experiment
+from tests.support.tasks.drill_task import drill_experiment
+from tests.support.tasks.troubled_task import line_experiment
 from tests.support.training import folder_of, stop_at, train
-from tests.support.troubled_task import line_experiment
 
 ROOT = Path(__file__).parents[2]
 UNPICKLERS = {"pickle", "_pickle", "cloudpickle", "dill", "joblib", "marshal", "shelve", "multiprocessing.managers"}

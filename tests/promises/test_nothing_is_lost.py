@@ -13,18 +13,18 @@ from pathlib import Path
 
 import pytest
 
-from launcher.actions.submission import submit_experiment
+from launcher.actions.submitting.submission import submit_experiment
 from launcher.actions.sweeping.sweep import Sweeper
 from launcher.cli import app
 from launcher.cluster.client import Kubernetes
 from tests.support.processes import PODTRAIN, eventually, podtrain, write_experiment
+from tests.support.tasks.troubled_task import Line, line_experiment
 from tests.support.training import fit, folder_of, history, outcome_of, stop_at
-from tests.support.troubled_task import Line, line_experiment
 from train_entry import Callback, InputError, PodtrainError, Trainer, load_experiment
 from train_entry.commands.preprocess import Request, preprocess
 from train_entry.runs.attempts import Owner
 from train_entry.runs.claim import Claim
-from train_entry.runs.restarts import carry_out_restart, request_restart
+from train_entry.runs.starting.restarts import carry_out_restart, request_restart
 from train_entry.storage import Location
 
 

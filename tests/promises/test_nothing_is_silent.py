@@ -10,8 +10,8 @@ import torch.distributed as dist
 
 from launcher.actions.previewing import describe_data
 from tests.support.processes import as_pod, free_port, podtrain, write_experiment
+from tests.support.tasks.troubled_task import Line, line_experiment
 from tests.support.training import fit, folder_of, history
-from tests.support.troubled_task import Line, line_experiment
 from train_entry import Callback, InputError, Trainer, TrainingError, load_experiment
 from train_entry.distributed.ranks import Ranks
 from train_entry.errors import PeerLost

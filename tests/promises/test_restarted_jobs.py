@@ -2,10 +2,10 @@
 
 import pytest
 
-from tests.support.local_job import LocalJob
+from tests.support.jobs.local_job import LocalJob
 from tests.support.training import fit, history
 from train_entry.runs.attempts import Owner
-from train_entry.runs.restarts import request_restart
+from train_entry.runs.starting.restarts import request_restart
 from train_entry.runs.status import JobReference
 
 pytestmark = pytest.mark.long

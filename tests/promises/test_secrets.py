@@ -6,8 +6,8 @@ import pytest
 
 from tests.support.planted import PLANTED, files_with
 from tests.support.processes import as_pod, podtrain, write_experiment
+from tests.support.tasks.troubled_task import line_experiment
 from tests.support.training import fit, folder_of
-from tests.support.troubled_task import line_experiment
 from train_entry.storage import Location
 
 

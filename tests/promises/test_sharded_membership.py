@@ -5,7 +5,7 @@ import signal
 import pytest
 
 from tests.promises.test_membership import assert_ends_as_if_undisturbed, evict, kill, lose
-from tests.support.local_job import LocalJob
+from tests.support.jobs.local_job import LocalJob
 from tests.support.processes import eventually
 
 pytestmark = pytest.mark.long

@@ -7,12 +7,12 @@ import pytest
 
 from tests.promises.test_every_task import for_tasks, numbers
 from tests.promises.test_exact import exact
-from tests.support.language_models import tiny_language_model
+from tests.support.models.language_models import tiny_language_model
 from tests.support.processes import on_ranks
 from tests.support.shared import CHECKOUT
 from tests.support.training import folder_of, history, outcome_of, stop_at, train
 from train_entry import InputError, PodtrainError, load_experiment
-from train_entry.runs.checkpoints import Receipt
+from train_entry.runs.weights.checkpoints import Receipt
 
 ALL, NODE = {"train.shard": "all"}, {"train.shard": "node"}
 long = pytest.mark.long

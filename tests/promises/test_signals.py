@@ -13,8 +13,8 @@ import torch
 
 from tests.support.cases import write_table
 from tests.support.processes import PODTRAIN, eventually, on_ranks, podtrain, workers_of, write_experiment
+from tests.support.tasks.troubled_task import line_experiment
 from tests.support.training import fit, folder_of, outcome_of
-from tests.support.troubled_task import line_experiment
 
 
 def has_ended(process):

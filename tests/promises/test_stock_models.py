@@ -14,9 +14,9 @@ import pytest
 import torch
 import transformers
 
-from tests.support.bases import edit_weights, give_own_head, vision_model, with_peft, with_transformers
-from tests.support.language_models import byte_tokenizer, language_model
-from tests.support.lora import downloaded, logits_of
+from tests.support.models.bases import edit_weights, give_own_head, vision_model, with_peft, with_transformers
+from tests.support.models.language_models import byte_tokenizer, language_model
+from tests.support.models.lora import downloaded, logits_of
 from tests.support.processes import on_ranks
 from tests.support.training import encoded, history, train
 from train_entry import Draw, Trainer, load_experiment

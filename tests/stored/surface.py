@@ -24,8 +24,8 @@ import yaml
 
 import launcher
 import train_entry
-from launcher.actions.doctor import Finding
-from launcher.actions.listing import Entry
+from launcher.actions.jobs.doctor import Finding
+from launcher.actions.jobs.listing import Entry
 from launcher.actions.schema import experiment_schema
 from launcher.cli import app
 from launcher.manifests.names import job_labels

@@ -6,8 +6,8 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
-from tests.support.bases import with_peft
-from tests.support.lora import logits_of
+from tests.support.models.bases import with_peft
+from tests.support.models.lora import logits_of
 from train_entry import Trainer, load_experiment
 from train_entry.runs.build_settings import FORMAT_1_SETTINGS, BuildSettings
 from train_entry.runs.folder import RunRecord

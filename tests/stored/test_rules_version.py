@@ -9,14 +9,14 @@ import pytest
 
 from launcher.actions.comparing.settings import settings_of_sweep
 from launcher.actions.sweeping.sweep import Sweeper
-from tests.support.chat_templates import OWN_TEMPLATES, ROWS, tokenizer_for
-from tests.support.language_models import tiny_language_model
+from tests.support.models.chat_templates import OWN_TEMPLATES, ROWS, tokenizer_for
+from tests.support.models.language_models import tiny_language_model
 from tests.support.sweeps import InProcess
 from tests.support.training import fit, folder_of, stop_at
 from train_entry import InputError, load_experiment
 from train_entry.pod_contract import VERSION
 from train_entry.runs.attempts import Owner
-from train_entry.runs.restarts import request_restart
+from train_entry.runs.starting.restarts import request_restart
 from train_entry.storage import Location
 from train_entry.tasks.causal_lm.task import CausalLM
 from train_entry.training.progress import LoopState
@@ -69,7 +69,7 @@ def test_going_back_keeps_the_best_model_of_that_step(tmp_path, monkeypatch):
     assert then.step == 2 < run.models.current().step
     request_restart(run, Owner.this_process(), overwrite=False, from_step=2)
     with monkeypatch.context() as patch:  # only `podtrain run` has the flag, and this process is to carry it out
-        patch.setattr("train_entry.training.session.restarting", lambda *_: contextlib.nullcontext())
+        patch.setattr("train_entry.training.starting.session.restarting", lambda *_: contextlib.nullcontext())
         fit(values)
     assert then.files["model.safetensors"].matches(run.root / "model-of-step-2/model.safetensors")
 

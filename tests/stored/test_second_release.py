@@ -17,7 +17,7 @@ from safetensors.torch import load_file
 
 from launcher.actions.sweeping.sweep import Sweeper
 from tests.support.inference import printed
-from tests.support.lora import downloaded, logits_of
+from tests.support.models.lora import downloaded, logits_of
 from tests.support.processes import podtrain
 from tests.support.sweeps import InProcess
 from tests.support.training import folder_of, history, train

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.inference import printed
-from tests.support.lora import downloaded
+from tests.support.models.lora import downloaded
 from tests.support.training import fit, history
 
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from tests.support.failing_task import failing_experiment
+from tests.support.tasks.failing_task import failing_experiment
 from tests.support.training import fit, folder_of
 
 

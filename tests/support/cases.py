@@ -5,9 +5,9 @@ import functools
 import json
 import random
 
-from tests.support.language_models import tiny_language_model
+from tests.support.models.language_models import tiny_language_model
+from tests.support.models.tiny import WORDS
 from tests.support.shared import CHECKOUT
-from tests.support.tiny import WORDS
 
 TRAIN_EXAMPLES = 22
 VAL_EXAMPLES = 7

@@ -7,7 +7,7 @@ from concurrent.futures import Future, wait
 from train_entry.distributed.threads import background_pool
 from train_entry.errors import InputError, Superseded
 from train_entry.storage import retry_policy, watching_failures
-from train_entry.supervision.stats import Heartbeat
+from train_entry.supervision.reporting.stats import Heartbeat
 
 
 class BackgroundQueue:

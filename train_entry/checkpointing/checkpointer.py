@@ -23,13 +23,13 @@ from train_entry.config.experiment import Experiment
 from train_entry.distributed.ranks import Ranks
 from train_entry.distributed.strategy import ParallelStrategy
 from train_entry.errors import InputError, PeerLost
-from train_entry.models.lora import adapter_of
+from train_entry.models.lora.adapter import adapter_of
 from train_entry.runs.attempts import attempt_number
-from train_entry.runs.best_model import NO_MODEL, StoredModel
 from train_entry.runs.folder import RunFolder
 from train_entry.runs.history import Backlog, MetricRow
-from train_entry.runs.inputs import InputsInUse
-from train_entry.supervision.stats import Heartbeat
+from train_entry.runs.starting.inputs import InputsInUse
+from train_entry.runs.weights.best_model import NO_MODEL, StoredModel
+from train_entry.supervision.reporting.stats import Heartbeat
 
 
 class Checkpointer:

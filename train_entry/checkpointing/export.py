@@ -9,10 +9,10 @@ import safetensors
 from torch import nn
 
 from train_entry.config.experiment import Experiment
-from train_entry.distributed.context import Context
+from train_entry.context import Context
 from train_entry.distributed.sharding.weights import sharding_of
 from train_entry.errors import StorageError, first_line
-from train_entry.runs.model_card import CARD, ModelCard
+from train_entry.runs.weights.model_card import CARD, ModelCard
 from train_entry.storage.modes import give_usual_mode
 from train_entry.tasks.base import Task
 from train_entry.tasks.capabilities import HasAttachments, StreamsWeights

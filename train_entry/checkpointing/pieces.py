@@ -15,7 +15,7 @@ from train_entry.distributed.sharding.layout import Cut
 from train_entry.errors import StorageError, TrainingError
 from train_entry.runs.folder import RunFolder
 from train_entry.storage.records import StoredFile
-from train_entry.supervision.stats import Heartbeat
+from train_entry.supervision.reporting.stats import Heartbeat
 
 _SECONDS_AFTER_LOSS = 10
 """How long the ranks that are left get to finish their uploads, once one is known to be lost."""

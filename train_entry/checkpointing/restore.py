@@ -20,7 +20,7 @@ from train_entry.distributed.ranks import Ranks
 from train_entry.distributed.sharding.layout import Cut, cut_of
 from train_entry.distributed.strategy import ParallelStrategy
 from train_entry.errors import InputError
-from train_entry.runs.checkpoints import Checkpoints, Manifest, manifest_from, written_by_later_release
+from train_entry.runs.weights.checkpoints import Checkpoints, Manifest, manifest_from, written_by_later_release
 
 
 def restore_newest(

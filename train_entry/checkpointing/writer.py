@@ -14,16 +14,16 @@ from train_entry.checkpointing.tensor_file import Snapshot
 from train_entry.console import log
 from train_entry.errors import StorageError
 from train_entry.models.sources import Base
-from train_entry.runs.best_model import NO_MODEL, StoredModel
-from train_entry.runs.checkpoints import ShardedManifest
 from train_entry.runs.folder import RunFolder
 from train_entry.runs.groups import position_of
 from train_entry.runs.history import Backlog, HistoryWriter, MetricRow
-from train_entry.runs.inputs import InputsInUse
-from train_entry.runs.restarts import carry_out_restart
-from train_entry.runs.retention import Retention
+from train_entry.runs.starting.inputs import InputsInUse
+from train_entry.runs.starting.restarts import carry_out_restart
+from train_entry.runs.weights.best_model import NO_MODEL, StoredModel
+from train_entry.runs.weights.checkpoints import ShardedManifest
+from train_entry.runs.weights.retention import Retention
 from train_entry.storage import Location
-from train_entry.supervision.stats import Heartbeat
+from train_entry.supervision.reporting.stats import Heartbeat
 
 METRICS_EVERY_SECONDS = 5
 

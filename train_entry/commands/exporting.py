@@ -11,19 +11,19 @@ from train_entry.checkpointing.restore import restore_weights
 from train_entry.commands.models import stored_experiment
 from train_entry.commands.requests import serve_request
 from train_entry.config.experiment import Experiment
-from train_entry.distributed.context import Context
+from train_entry.context import Context
 from train_entry.errors import InputError, StorageError, first_line, listed
-from train_entry.models.lora import adapter_of, save_merged
-from train_entry.runs.base_model import ADAPTER_FILES, BASE_RECORD
+from train_entry.models.lora.adapter import adapter_of, save_merged
 from train_entry.runs.folder import RunFolder, RunRecord
-from train_entry.runs.identity import changed_keys, identify
-from train_entry.runs.model_card import CARD, ModelCard
-from train_entry.runs.pinning import with_pinned_data
 from train_entry.runs.releases import with_stored_reading
+from train_entry.runs.starting.identity import changed_keys, identify
+from train_entry.runs.starting.pinning import with_pinned_data
+from train_entry.runs.weights.base_model import ADAPTER_FILES, BASE_RECORD
+from train_entry.runs.weights.model_card import CARD, ModelCard
 from train_entry.storage import Location
 from train_entry.storage.scratch import scratch_folder
 from train_entry.tasks.registry import task_of
-from train_entry.training.load import load
+from train_entry.training.starting.load import load
 
 
 def write_step(run: RunFolder, experiment: Experiment, step: int, folder: Path) -> None:

@@ -5,12 +5,12 @@ from typing import Any
 
 from train_entry.commands.models import FoundModel
 from train_entry.config.section import ModelPath
-from train_entry.distributed.context import Context
+from train_entry.context import Context
 from train_entry.distributed.devices import choose_device
 from train_entry.storage import Location
 from train_entry.tasks.capabilities import LoadsPretrained
 from train_entry.tasks.registry import task_of
-from train_entry.training.evaluation import Evaluator
+from train_entry.training.evaluation.scoring import Evaluator
 
 
 class LoadedModel:

@@ -19,10 +19,10 @@ from train_entry.loading import build_experiment, load_experiment
 from train_entry.models.config import TransformerModel
 from train_entry.pod_contract import VERSION
 from train_entry.runs.folder import RunFolder
-from train_entry.runs.identity import is_same_data, model_identity
-from train_entry.runs.model_card import CARD, ModelCard
-from train_entry.runs.pinning import pinned_path, with_pinned_data
 from train_entry.runs.releases import with_stored_reading
+from train_entry.runs.starting.identity import is_same_data, model_identity
+from train_entry.runs.starting.pinning import pinned_path, with_pinned_data
+from train_entry.runs.weights.model_card import CARD, ModelCard
 from train_entry.storage import Location
 from train_entry.storage.cache import local_folder
 from train_entry.storage.hub import hub_commit

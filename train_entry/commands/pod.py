@@ -18,10 +18,10 @@ from train_entry.runs.folder import RunFolder
 from train_entry.runs.outcome import Outcome
 from train_entry.runs.status import JobReference
 from train_entry.storage import retry_policy
-from train_entry.supervision.exporter import Exporter
 from train_entry.supervision.limits import LimitWatcher, PodLimits, pod_start
 from train_entry.supervision.packages import install_packages
 from train_entry.supervision.pod_supervisor import PodSupervisor
+from train_entry.supervision.reporting.exporter import Exporter
 from train_entry.supervision.supervisor import Supervisor
 from train_entry.supervision.topology import Topology
 

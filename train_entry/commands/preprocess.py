@@ -12,14 +12,14 @@ from typing import Any
 from train_entry.commands.requests import serve_request
 from train_entry.config.section import DataPath, ModelPath
 from train_entry.console import log, print_columns
-from train_entry.data.documents import CorpusData, read_documents
 from train_entry.data.files import data_files
+from train_entry.data.language.documents import CorpusData, read_documents
 from train_entry.data.loader_options import check_loader_options
-from train_entry.data.token_files import TokenNotes
-from train_entry.data.token_writer import TokenWriter
+from train_entry.data.token_files.reader import TokenNotes
+from train_entry.data.token_files.writer import TokenWriter
 from train_entry.errors import InputError, StorageError
-from train_entry.runs.identity import model_identity
-from train_entry.runs.inputs import canonical_url
+from train_entry.runs.starting.identity import model_identity
+from train_entry.runs.starting.inputs import canonical_url
 from train_entry.storage import Location
 from train_entry.storage.hub import hub_commit
 from train_entry.storage.records import Value
@@ -82,7 +82,7 @@ def _check_output(prefix: Location, inputs: list[Location], request: Request) ->
 def _write_token_files(
     documents: Iterator[str], tokenizer: Any, request: Request, prefix: Location, scratch: Path
 ) -> TokenNotes:
-    from train_entry.models.splitting import tokenize_documents, vocabulary_digest
+    from train_entry.models.text.splitting import tokenize_documents, vocabulary_digest
 
     writer, count = TokenWriter(scratch, len(tokenizer)), 0
     with _progress() as show:

@@ -15,7 +15,7 @@ from train_entry.console import ProgressLog, log, progress_log
 from train_entry.data.examples import Examples
 from train_entry.errors import InputError
 from train_entry.gc_settings import collect_garbage_rarely
-from train_entry.runs.identity import data_identity
+from train_entry.runs.starting.identity import data_identity
 from train_entry.storage import Location
 from train_entry.tasks.base import Task, encode_split
 from train_entry.tasks.streaming import StreamingSpec

@@ -70,9 +70,9 @@ def _train(channel: WorkerChannel) -> Outcome:
     from train_entry.distributed.devices import check_gpu_works, is_device_fault, is_out_of_memory
     from train_entry.distributed.ranks import Ranks
     from train_entry.loading import load_experiment
-    from train_entry.training.member import train_as_member
-    from train_entry.training.member_session import MemberSession
-    from train_entry.training.session import SupervisedSession
+    from train_entry.training.starting.member import train_as_member
+    from train_entry.training.starting.member_session import MemberSession
+    from train_entry.training.starting.session import SupervisedSession
     from train_entry.training.trainer import Trainer
 
     np.random.seed()  # or forked workers would all draw the same numbers

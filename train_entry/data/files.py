@@ -1,6 +1,6 @@
 """Finds the files that a data key names."""
 
-from train_entry.data.rows import folded
+from train_entry.data.tables.rows import folded
 from train_entry.errors import InputError
 from train_entry.storage import Location
 from train_entry.storage.data_sets.repository import check_is_no_pointer

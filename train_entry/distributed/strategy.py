@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from train_entry.distributed.buffers import ModelBuffers
 from train_entry.distributed.determinism import align_weights, check_weights_rest_in_forward
-from train_entry.distributed.exact_sum import ExactSum
-from train_entry.distributed.gradients import GradientBuffer
+from train_entry.distributed.gradients.buffer import GradientBuffer
+from train_entry.distributed.gradients.exact_sum import ExactSum
+from train_entry.distributed.gradients.reduction import AllReduce, Reduction
 from train_entry.distributed.ranks import Ranks
-from train_entry.distributed.reduction import AllReduce, Reduction
 from train_entry.distributed.tensor_header import check_can_be_stored
 from train_entry.errors import InputError
 

@@ -13,7 +13,7 @@ from train_entry.errors import InputError, listed
 from train_entry.importing import import_object
 from train_entry.models.config import DEFAULT_MAX_LENGTH, TransformerModel
 from train_entry.models.heads import fit_head, is_for_another_task
-from train_entry.models.other_parts import class_with_all_parts
+from train_entry.models.language.other_parts import class_with_all_parts
 from train_entry.models.sources import Base, ModelSource, loading, without_remote_code
 from train_entry.models.transformers_config import build_config, stored_config
 from train_entry.models.vocabulary import grow_vocabulary, vocabulary_size

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from train_entry.data.columns import Column
+from train_entry.data.encoded.columns import Column
 from train_entry.distributed.sharding.weights import sharding_of
 from train_entry.models.grouping import PaddedLayout, group_by_length, make_layout
-from train_entry.models.lora import adapter_of
+from train_entry.models.lora.adapter import adapter_of
 from train_entry.models.packed_bert.encoder import can_pack, is_stock_bert, last_states, packed_head, packed_states
 from train_entry.models.padding import head_reads_padding, sees_padding
-from train_entry.models.tokens import Tokens, array_to_device
+from train_entry.models.text.tokens import Tokens, array_to_device
 
 # The padded positions that a group may have. More than in attention, since each group costs a pass through the model.
 _MAX_PADDING = {"cpu": 256, "cuda": 4096}

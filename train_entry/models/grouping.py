@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from train_entry.models.tokens import array_to_device
+from train_entry.models.text.tokens import array_to_device
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,9 @@ from train_entry.config.experiment import Experiment
 from train_entry.config.section import ModelPath
 from train_entry.errors import InputError, PodtrainError, first_line
 from train_entry.pod_contract import FIRST_RELEASE
-from train_entry.runs.base_model import ADAPTER_CONFIG, BASE_RECORD, MODEL_CONFIG, BaseRecord, base_in_folder
 from train_entry.runs.folder import RunFolder
-from train_entry.runs.model_card import CARD, ModelCard
+from train_entry.runs.weights.base_model import ADAPTER_CONFIG, BASE_RECORD, MODEL_CONFIG, BaseRecord, base_in_folder
+from train_entry.runs.weights.model_card import CARD, ModelCard
 from train_entry.storage import Location
 from train_entry.storage.cache import cache_root, local_folder
 from train_entry.storage.hub import hub_commit, hub_folder

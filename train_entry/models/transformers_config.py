@@ -10,7 +10,7 @@ import transformers
 from train_entry.errors import InputError, quoted, suggestion
 from train_entry.models.config import TransformerModel
 from train_entry.models.sources import ModelSource, without_remote_code
-from train_entry.runs.base_model import MODEL_CONFIG
+from train_entry.runs.weights.base_model import MODEL_CONFIG
 
 _DEPTH = "num_hidden_layers"
 _PER_LAYER = re.compile(r"layer|attention_window")

@@ -10,7 +10,7 @@ from train_entry.errors import PodtrainError, Superseded
 from train_entry.runs.attempts import CLAIM_SECONDS, Attempt, Owner
 from train_entry.runs.folder import RunFolder
 from train_entry.runs.outcome import Outcome
-from train_entry.runs.restarts import drop_restart, finish_restart
+from train_entry.runs.starting.restarts import drop_restart, finish_restart
 from train_entry.runs.status import State, Status
 from train_entry.storage.records import digest
 

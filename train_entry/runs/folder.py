@@ -13,13 +13,13 @@ from train_entry.config.document import parse_document
 from train_entry.errors import InputError, Refused, listed
 from train_entry.pod_contract import FIRST_RELEASE
 from train_entry.runs.attempts import ATTEMPT_ID, Attempt, Attempts, Owner, attempt_number
-from train_entry.runs.best_model import BLOB, BestModelStore
 from train_entry.runs.build_settings import FORMAT_1_SETTINGS, BuildSettings
-from train_entry.runs.checkpoints import Checkpoints
 from train_entry.runs.groups import Groups
 from train_entry.runs.history import PIECE, MetricRow, read_history, rows_up_to
 from train_entry.runs.outcome import Outcome
 from train_entry.runs.status import JobReference, Status
+from train_entry.runs.weights.best_model import BLOB, BestModelStore
+from train_entry.runs.weights.checkpoints import Checkpoints
 from train_entry.storage import Location
 from train_entry.storage.records import Record
 

@@ -2,6 +2,6 @@
 
 from train_entry.storage.location import Location
 from train_entry.storage.retries import RetryPolicy, retry_policy, watching_failures
-from train_entry.storage.store import CHUNK, Bytes
+from train_entry.storage.stores.base import CHUNK, Bytes
 
 __all__ = ["CHUNK", "Bytes", "Location", "RetryPolicy", "retry_policy", "watching_failures"]

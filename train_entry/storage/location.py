@@ -15,13 +15,13 @@ from pathlib import Path, PurePosixPath
 from typing import IO, TypeVar
 
 from train_entry.errors import InputError, first_line
-from train_entry.storage.azure import AzureStore
-from train_entry.storage.gcs import GcsStore
-from train_entry.storage.local import LocalStore
 from train_entry.storage.reader import RetryingReader
 from train_entry.storage.retries import retry
-from train_entry.storage.s3 import S3Store
-from train_entry.storage.store import ABSENT, CHUNK, Bytes, Entry, Store
+from train_entry.storage.stores.azure import AzureStore
+from train_entry.storage.stores.base import ABSENT, CHUNK, Bytes, Entry, Store
+from train_entry.storage.stores.gcs import GcsStore
+from train_entry.storage.stores.local import LocalStore
+from train_entry.storage.stores.s3 import S3Store
 
 T = TypeVar("T")
 

@@ -8,7 +8,7 @@ from typing import IO, Any, TypeVar
 
 from train_entry.errors import InputError
 from train_entry.storage.retries import retry
-from train_entry.storage.store import ABSENT, Store
+from train_entry.storage.stores.base import ABSENT, Store
 
 T = TypeVar("T")
 

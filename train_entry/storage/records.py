@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, ValidationEr
 from train_entry.errors import InputError, Refused
 from train_entry.redaction import without_secrets
 from train_entry.storage.location import Location
-from train_entry.storage.store import Bytes
+from train_entry.storage.stores.base import Bytes
 
 Message = Annotated[str, PlainSerializer(without_secrets)]
 """Free text, such as an error's. It loses its secrets whenever it is stored or printed as JSON."""

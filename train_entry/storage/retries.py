@@ -11,7 +11,7 @@ from train_entry.errors import PodtrainError, StorageError
 from train_entry.storage.failures import describe
 
 if TYPE_CHECKING:
-    from train_entry.storage.store import Store
+    from train_entry.storage.stores.base import Store
 
 T = TypeVar("T")
 

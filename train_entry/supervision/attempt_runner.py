@@ -10,10 +10,10 @@ from train_entry.errors import PodtrainError
 from train_entry.runs.folder import RunFolder
 from train_entry.runs.outcome import Outcome
 from train_entry.supervision import decisions
-from train_entry.supervision.attempt_log import AttemptLog
 from train_entry.supervision.control import Assignment, Control
 from train_entry.supervision.decisions import Action, AttemptState, Event, Node
-from train_entry.supervision.display import progress_bar
+from train_entry.supervision.reporting.attempt_log import AttemptLog
+from train_entry.supervision.reporting.display import progress_bar
 from train_entry.supervision.signals import Signals
 from train_entry.supervision.takeover_watcher import TakeoverWatcher
 from train_entry.supervision.torchrun import Torchrun

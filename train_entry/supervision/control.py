@@ -13,7 +13,7 @@ from train_entry.runs.build_settings import BuildSettings
 from train_entry.runs.folder import RunRecord
 from train_entry.runs.outcome import Outcome
 from train_entry.storage.records import Value
-from train_entry.supervision.stats import WorkerStats
+from train_entry.supervision.reporting.stats import WorkerStats
 from train_entry.supervision.topology import Topology
 
 

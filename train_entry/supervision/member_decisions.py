@@ -9,7 +9,7 @@ from train_entry.runs.groups import NO_POSITION, Group, JobKey, Member, Seat
 from train_entry.runs.outcome import Outcome
 from train_entry.supervision.control import Assignment, Place
 from train_entry.supervision.decisions import KILLED
-from train_entry.supervision.stats import WorkerStats
+from train_entry.supervision.reporting.stats import WorkerStats
 
 STEPS_TO_BE_PROVEN = 10
 """In an elastic job, a member that dies before it has made this many steps counts against its node."""

@@ -17,9 +17,9 @@ from train_entry.runs.groups import JobKey, Seat
 from train_entry.runs.outcome import Outcome
 from train_entry.runs.status import Status
 from train_entry.supervision import decisions, member_decisions
-from train_entry.supervision.attempt_log import AttemptLog
 from train_entry.supervision.control import Assignment
 from train_entry.supervision.leadership import Leadership
+from train_entry.supervision.reporting.attempt_log import AttemptLog
 from train_entry.supervision.signals import Signals
 from train_entry.supervision.torchrun import Torchrun
 

@@ -16,23 +16,23 @@ from train_entry.membership.messages import Rules
 from train_entry.membership.service import Membership, open_socket
 from train_entry.membership.tunnel import RendezvousTunnel
 from train_entry.pod_contract import VERSION
-from train_entry.runs.admission import Admission, admit_as_requested, check_process_count, stored_micro_batches
 from train_entry.runs.attempts import CLAIM_SECONDS, Owner, Start
 from train_entry.runs.claim import Claim, experiment_digest
 from train_entry.runs.folder import RunFolder, RunRecord
 from train_entry.runs.groups import JobKey, Member
 from train_entry.runs.outcome import Outcome
+from train_entry.runs.starting.admission import Admission, admit_as_requested, check_process_count, stored_micro_batches
 from train_entry.runs.status import Status
 from train_entry.storage import retry_policy
 from train_entry.storage.records import digest
 from train_entry.supervision import decisions, member_decisions
-from train_entry.supervision.attempt_log import AttemptLog
 from train_entry.supervision.control import Control, WorkerConfig
-from train_entry.supervision.exporter import Exporter, NodeCounts
 from train_entry.supervision.leadership import Leadership
 from train_entry.supervision.member_runner import MemberRunner
+from train_entry.supervision.reporting.attempt_log import AttemptLog
+from train_entry.supervision.reporting.exporter import Exporter, NodeCounts
+from train_entry.supervision.reporting.stats import WorkerStats
 from train_entry.supervision.signals import PARTING_RETRY_SECONDS, Signals, WaitInterrupted
-from train_entry.supervision.stats import WorkerStats
 from train_entry.supervision.torchrun import Topology, Torchrun
 
 _NO_FENCE = (

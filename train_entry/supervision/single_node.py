@@ -6,15 +6,15 @@ from collections.abc import Callable
 from train_entry.config.experiment import Experiment
 from train_entry.console import log
 from train_entry.errors import InputError, PodtrainError, Refused, Superseded
-from train_entry.runs.admission import Admission, admit_as_requested, check_process_count
 from train_entry.runs.attempts import Owner, Start
 from train_entry.runs.claim import Claim, experiment_digest
 from train_entry.runs.folder import RunFolder
 from train_entry.runs.outcome import Outcome
+from train_entry.runs.starting.admission import Admission, admit_as_requested, check_process_count
 from train_entry.storage import retry_policy
 from train_entry.supervision.decisions import KILLED, REPLACED, FailureCount, count_failures
+from train_entry.supervision.reporting.stats import StatusUpdater, WorkerStats
 from train_entry.supervision.signals import Signals
-from train_entry.supervision.stats import StatusUpdater, WorkerStats
 
 
 class SingleNode:

@@ -7,19 +7,19 @@ So each attempt gets a fresh torchrun, and the workers are told to stop by a fla
 from train_entry.config.experiment import Experiment
 from train_entry.console import log
 from train_entry.errors import PodtrainError, Superseded
-from train_entry.runs.admission import Admission
 from train_entry.runs.attempts import Owner
 from train_entry.runs.folder import RunRecord
 from train_entry.runs.outcome import Outcome
+from train_entry.runs.starting.admission import Admission
 from train_entry.runs.status import Status
 from train_entry.storage import retry_policy
 from train_entry.supervision import decisions
 from train_entry.supervision.attempt_runner import AttemptRunner
 from train_entry.supervision.control import Control, WorkerConfig
-from train_entry.supervision.exporter import Exporter
+from train_entry.supervision.reporting.exporter import Exporter
+from train_entry.supervision.reporting.stats import WorkerStats
 from train_entry.supervision.signals import PARTING_RETRY_SECONDS, Signals, WaitInterrupted
 from train_entry.supervision.single_node import SingleNode
-from train_entry.supervision.stats import WorkerStats
 from train_entry.supervision.topology import Topology
 from train_entry.supervision.torchrun import Torchrun
 

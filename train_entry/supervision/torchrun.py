@@ -17,8 +17,8 @@ from train_entry.storage.scratch import scratch_folder
 from train_entry.supervision.activity import ActivityMonitor
 from train_entry.supervision.control import Control, WorkerConfig
 from train_entry.supervision.exit_status import how_it_ended, recorded_returncode
-from train_entry.supervision.nccl_log import NcclLog
-from train_entry.supervision.stats import WorkerStats
+from train_entry.supervision.reporting.nccl_log import NcclLog
+from train_entry.supervision.reporting.stats import WorkerStats
 from train_entry.supervision.topology import Topology
 
 FROZEN_SECONDS = 10

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
 
     from train_entry.config.experiment import Experiment
-    from train_entry.distributed.context import Context
+    from train_entry.context import Context
 
 M = TypeVar("M", bound="nn.Module")
 Statistics = dict[str, Any]

@@ -9,7 +9,7 @@ from train_entry.data.mistakes import rows_also_in
 from train_entry.data.streams import Stream
 from train_entry.tasks.base import TaskSpec
 from train_entry.tasks.capabilities import check_data
-from train_entry.tasks.labelled import LabelledSpec
+from train_entry.tasks.labels.labelled import LabelledSpec
 from train_entry.tasks.streaming import StreamingSpec
 
 SAMPLES = 3

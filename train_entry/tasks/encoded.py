@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from train_entry.data.columns import Table
-from train_entry.distributed.encoding import Encoding
+from train_entry.cache.cached_map import Encoding
+from train_entry.data.encoded.columns import Table
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from train_entry.data.columns import Arrays, ragged
-from train_entry.distributed.encoding import MODEL_BLOCKS, Encoder, Encoding
+from train_entry.cache.cached_map import MODEL_BLOCKS, Encoder, Encoding
+from train_entry.data.encoded.columns import Arrays, ragged
 from train_entry.errors import InputError
 from train_entry.tasks.base import Examples, Task
 from train_entry.tasks.streaming import StreamingSpec

@@ -8,7 +8,7 @@ from train_entry.distributed.ranks import Ranks
 from train_entry.errors import Stopped
 from train_entry.runs.attempts import attempt_number
 from train_entry.training.loader import RankBatch
-from train_entry.training.session import Session
+from train_entry.training.starting.session import Session
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from train_entry.errors import TrainingError
 from train_entry.pod_contract import FIRST_RELEASE
 from train_entry.training.loop import TrainingLoop
 from train_entry.training.losses import NotFinite
-from train_entry.training.session import Session
+from train_entry.training.starting.session import Session
 
 
 def store_results(loop: TrainingLoop, first_version: str) -> None:

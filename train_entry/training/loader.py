@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from train_entry.config.experiment import Experiment
+from train_entry.context import Context
 from train_entry.data.plan import BatchPlan
-from train_entry.distributed.context import Context
 from train_entry.distributed.devices import map_tensors
 from train_entry.distributed.threads import background_pool
 from train_entry.tasks.base import Draw, Task

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from train_entry.checkpointing.checkpointer import Checkpointer
 from train_entry.optim.schedules import LearningRate
 from train_entry.training.coordinator import Coordinator
-from train_entry.training.failed_validation import RestorePoint
+from train_entry.training.evaluation.failed_validation import RestorePoint
+from train_entry.training.evaluation.selection import SelectionRules
+from train_entry.training.evaluation.validation import Validator
 from train_entry.training.loader import Loader
 from train_entry.training.metrics_logger import MetricsLogger
 from train_entry.training.progress import LoopState
-from train_entry.training.selection import SelectionRules
 from train_entry.training.train_module import TrainModule
-from train_entry.training.validation import Validator
 
 
 @dataclass

@@ -11,7 +11,7 @@ import torch
 from train_entry.console import log, steps_log
 from train_entry.errors import listed
 from train_entry.runs.history import MetricRow
-from train_entry.supervision.stats import Heartbeat
+from train_entry.supervision.reporting.stats import Heartbeat
 from train_entry.tracking.choice import Trackers
 from train_entry.training.coordinator import BatchTotals
 from train_entry.training.progress import LoopState

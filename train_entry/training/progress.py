@@ -8,7 +8,7 @@ from typing import Any, Self
 from train_entry.data.plan import PLANNER_VERSION
 from train_entry.optim.loss_scaler import LossScaler
 from train_entry.runs.groups import position_of
-from train_entry.training.selection import ModelSelection
+from train_entry.training.evaluation.selection import ModelSelection
 
 
 @dataclass

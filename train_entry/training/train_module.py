@@ -9,7 +9,7 @@ import numpy as np
 from torch import autograd, nn
 
 from train_entry.config.experiment import Experiment
-from train_entry.distributed.context import Context
+from train_entry.context import Context
 from train_entry.distributed.devices import DeviceTimer
 from train_entry.distributed.strategy import ParallelStrategy
 from train_entry.errors import InputError

@@ -13,23 +13,23 @@ from train_entry.distributed.ranks import Ranks
 from train_entry.errors import InputError, PeerLost, Stopped
 from train_entry.loading import build_experiment
 from train_entry.models.sources import model_folder
-from train_entry.runs.admission import check_process_count
-from train_entry.runs.inputs import input_stamps
 from train_entry.runs.outcome import Outcome
-from train_entry.runs.pinning import with_pinned_data
 from train_entry.runs.releases import with_stored_reading
+from train_entry.runs.starting.admission import check_process_count
+from train_entry.runs.starting.inputs import input_stamps
+from train_entry.runs.starting.pinning import with_pinned_data
 from train_entry.storage import retry_policy
 from train_entry.tasks.base import Task, encode_for_prediction, encode_split
 from train_entry.tasks.registry import task_of
 from train_entry.tasks.streaming import training_splits
 from train_entry.training.callbacks import Callback, Result
 from train_entry.training.ending import reporting_divergence, store_results
-from train_entry.training.evaluation import Evaluator
-from train_entry.training.given_data import Data, given_examples
-from train_entry.training.join import join
-from train_entry.training.load import context_for, load
-from train_entry.training.replica import prepare
-from train_entry.training.session import Session, StandaloneSession, keeping_first_error
+from train_entry.training.evaluation.given_data import Data, given_examples
+from train_entry.training.evaluation.scoring import Evaluator
+from train_entry.training.starting.join import join
+from train_entry.training.starting.load import context_for, load
+from train_entry.training.starting.replica import prepare
+from train_entry.training.starting.session import Session, StandaloneSession, keeping_first_error
 
 _ARGUMENTS = {"--overwrite": "overwrite=True", "--from-step": "`podtrain run --from-step`"}
 

@@ -16,12 +16,12 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from train_entry import Draw, Experiment, load_experiment
+from train_entry.context import Context
 from train_entry.data.plan import BatchPlan, total_steps
-from train_entry.distributed.context import Context
 from train_entry.distributed.devices import choose_device
 from train_entry.models.sources import model_folder
 from train_entry.optim.schedules import warmup_steps
-from train_entry.tasks.distillation import distillation_sum
+from train_entry.tasks.labels.distillation import distillation_sum
 from train_entry.tasks.registry import task_of
 
 

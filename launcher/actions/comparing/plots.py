@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from launcher.actions.comparing.settings import Setting
-from launcher.actions.plotting import figure_for
+from launcher.actions.runs.plotting import figure_for
 from train_entry.console import printable
 from train_entry.errors import InputError, quoted, suggestion
 from train_entry.storage import Location

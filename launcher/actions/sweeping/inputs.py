@@ -11,7 +11,7 @@ from train_entry.config.experiment import Experiment
 from train_entry.config.section import DataPath, ModelPath, PathKey, with_paths
 from train_entry.errors import InputError, Refused
 from train_entry.runs.folder import RunFolder, RunRecord
-from train_entry.runs.identity import NewRecord, has_content, identify, input_files
+from train_entry.runs.starting.identity import NewRecord, has_content, identify, input_files
 from train_entry.storage import Location
 from train_entry.storage.data_sets.address import HubAddress
 

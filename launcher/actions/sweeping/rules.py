@@ -10,7 +10,7 @@ from train_entry.runs.folder import RunFolder
 def check_same_rules(finished: Iterable[RunFolder]) -> None:
     """Raises `Refused` if a trial shows that this release writes or scores the data otherwise than an earlier one did.
 
-    `train_entry/training/rules_version.py` says what the rules are.
+    `train_entry/training/evaluation/rules_version.py` says what the rules are.
     """
     versions = {run: _rules_version(run) for run in finished}
     newest = max(versions.values(), default=1)

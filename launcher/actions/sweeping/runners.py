@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Protocol
 
 from launcher.actions.advice import command_for
-from launcher.actions.guard import Guard
-from launcher.actions.outages import OutageTimer
-from launcher.actions.submission import submit_experiment
+from launcher.actions.jobs.guard import Guard
+from launcher.actions.jobs.outages import OutageTimer
+from launcher.actions.submitting.submission import submit_experiment
 from launcher.actions.sweeping.suspension import holds_its_place, release_place
 from launcher.cluster.client import Kubernetes, Unreachable
 from launcher.cluster.jobs import ClusterJob, job_reference

@@ -19,8 +19,8 @@ from train_entry.errors import InputError, Refused, listed
 from train_entry.pod_contract import VERSION
 from train_entry.runs.attempts import CLAIM_SECONDS, Owner
 from train_entry.runs.folder import RunFolder, RunRecord
-from train_entry.runs.identity import changed_keys, check_same_run, identify
 from train_entry.runs.releases import with_stored_reading
+from train_entry.runs.starting.identity import changed_keys, check_same_run, identify
 from train_entry.runs.status import Status
 from train_entry.storage import Location
 from train_entry.tasks.base import mode_of

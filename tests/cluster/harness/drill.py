@@ -17,7 +17,7 @@ from launcher.cluster.pods import PodState
 from launcher.manifests.resources import POD
 from tests.cluster.harness.bench import Bench
 from tests.cluster.harness.polling import eventually
-from tests.support import drill_task
+from tests.support.tasks import drill_task
 from train_entry.config.document import merged
 from train_entry.runs.groups import Group
 from train_entry.storage import Location
@@ -58,7 +58,7 @@ def paced_numbers(bench: Bench) -> dict:
 
 
 class Drill:
-    """A job of the task in `tests/support/drill_task.py`."""
+    """A job of the task in `tests/support/tasks/drill_task.py`."""
 
     def __init__(
         self,

@@ -15,7 +15,7 @@ from launcher.manifests.resources import JOB, SERVICE_ACCOUNT
 from tests.cluster.harness.bench import Bench
 from tests.cluster.harness.helm import Release
 from tests.cluster.harness.polling import eventually
-from tests.cluster.harness.relay import Relay, relay_to
+from tests.cluster.harness.storage.relay import Relay, relay_to
 
 
 def chart_values(bench: Bench, **cluster: object) -> dict:

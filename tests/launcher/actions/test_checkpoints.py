@@ -7,10 +7,10 @@ from unittest import mock
 import pytest
 from safetensors.numpy import load_file
 
-from launcher.actions.forking import fork
+from launcher.actions.runs.forking import fork
 from tests.promises.test_every_task import for_tasks
 from tests.support.inference import exporting_here, printed
-from tests.support.lora import downloaded
+from tests.support.models.lora import downloaded
 from tests.support.processes import on_ranks, podtrain
 from tests.support.training import checkpoint_tensors, fit, folder_of, history, outcome_of, train
 from train_entry import InputError, Trainer, load_experiment

@@ -9,11 +9,11 @@ import psutil
 import pytest
 import transformers
 
-from launcher.actions.downloading import download_model
-from tests.support.lora import downloaded, with_lora
+from launcher.actions.runs.downloading import download_model
+from tests.support.models.lora import downloaded, with_lora
 from tests.support.processes import PODTRAIN, eventually
+from tests.support.tasks.troubled_task import Line, line_experiment
 from tests.support.training import fit, folder_of
-from tests.support.troubled_task import Line, line_experiment
 from train_entry import InputError, Trainer
 from train_entry.errors import StorageError
 from train_entry.storage import Location

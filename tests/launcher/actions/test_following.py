@@ -2,9 +2,9 @@
 
 import pytest
 
-from launcher.actions import waiting
-from launcher.actions.following import show_logs, status_of, wait_for
-from launcher.actions.listing import list_jobs
+from launcher.actions.jobs import waiting
+from launcher.actions.jobs.following import show_logs, status_of, wait_for
+from launcher.actions.jobs.listing import list_jobs
 from launcher.actions.locating import Locator
 from launcher.cluster.client import Kubernetes
 from launcher.cluster.pods import epoch_seconds

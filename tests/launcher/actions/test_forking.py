@@ -4,10 +4,10 @@ import shutil
 
 import pytest
 
-from launcher.actions.forking import fork
-from tests.support.failing_task import failing_experiment
+from launcher.actions.runs.forking import fork
 from tests.support.inference import exporting_here
-from tests.support.lora import downloaded, with_lora
+from tests.support.models.lora import downloaded, with_lora
+from tests.support.tasks.failing_task import failing_experiment
 from tests.support.training import fit, folder_of, history, stop_at
 from train_entry import InputError, Trainer
 

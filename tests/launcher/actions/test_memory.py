@@ -9,11 +9,11 @@ import torch
 import yaml
 
 from launcher.actions.memory import advice_for, setup_of
-from tests.support.language_models import byte_tokenizer, tiny_language_model
+from tests.support.models.language_models import byte_tokenizer, tiny_language_model
 from tests.support.processes import podtrain, write_experiment
 from tests.support.training import encoded
 from train_entry import Draw, Trainer, load_experiment
-from train_entry.commands.measuring import measure
+from train_entry.commands.checks.measuring import measure
 
 GIB = 1 << 30
 LLAMA_3_8B = {

@@ -9,7 +9,7 @@ import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
-from launcher.actions.packing import pack
+from launcher.actions.submitting.packing import pack
 from train_entry import InputError
 from train_entry.storage import Location
 from train_entry.storage.code_archive import MAX_BYTES, archive_name, make_importable

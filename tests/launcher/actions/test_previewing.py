@@ -11,7 +11,7 @@ from launcher.cli import app
 from tests.support.processes import podtrain, write_experiment
 from tests.support.training import fit
 from train_entry import InputError, load_experiment
-from train_entry.commands.preview import _serve, preview
+from train_entry.commands.checks.preview import _serve, preview
 from train_entry.console import log
 
 

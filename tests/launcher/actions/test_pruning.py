@@ -7,9 +7,9 @@ from unittest import mock
 import pytest
 from typer.testing import CliRunner
 
-from launcher.actions.guard import Guard
-from launcher.actions.pruning import Selection, carry_out, plan_pruning
-from launcher.actions.stored_runs import list_runs
+from launcher.actions.jobs.guard import Guard
+from launcher.actions.runs.listing import list_runs
+from launcher.actions.runs.pruning import Selection, carry_out, plan_pruning
 from launcher.cli import app
 from launcher.cluster.client import Kubernetes
 from tests.support.processes import podtrain

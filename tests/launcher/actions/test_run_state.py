@@ -5,7 +5,7 @@ from typing import get_args
 
 import pytest
 
-from launcher.actions.run_state import (
+from launcher.actions.jobs.run_state import (
     JobPhase,
     ObservedJob,
     is_in_progress,

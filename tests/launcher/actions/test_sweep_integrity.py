@@ -18,9 +18,9 @@ from tests.support.processes import write_experiment
 from tests.support.sweeps import InProcess
 from tests.support.training import fit, folder_of
 from train_entry import InputError, load_experiment
-from train_entry.runs import identity
+from train_entry.runs.starting import identity
 from train_entry.storage import Location
-from train_entry.storage.local import LocalStore
+from train_entry.storage.stores.local import LocalStore
 
 RATES = {"sampler": "grid", "space": {"optimizer.lr": [0.001, 0.2]}}
 

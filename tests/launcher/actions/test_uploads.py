@@ -4,13 +4,13 @@ import secrets
 
 import pytest
 
-from launcher.actions.uploads import plan_upload
+from launcher.actions.submitting.uploads import plan_upload
 from train_entry.config.section import DataPath, ModelPath, NamedPath
 from train_entry.runs.attempts import Attempt, Owner
-from train_entry.runs.best_model import NO_MODEL, StoredModel
 from train_entry.runs.folder import RunFolder
-from train_entry.runs.identity import content_digest, input_files, model_identity
+from train_entry.runs.starting.identity import content_digest, input_files, model_identity
 from train_entry.runs.status import Status
+from train_entry.runs.weights.best_model import NO_MODEL, StoredModel
 from train_entry.storage import Location
 
 FILES = ["b/2.csv", "a/10.csv", "a/9.csv", "a/notes.txt", "set [1].csv", "tokens.bin", "tokens.idx"]

@@ -12,10 +12,10 @@ import pyarrow.parquet
 import pytest
 
 from launcher.cli.models import predict
-from tests.support import chat_templates
 from tests.support.cases import case
 from tests.support.inference import printed
-from tests.support.language_models import tiny_language_model
+from tests.support.models import chat_templates
+from tests.support.models.language_models import tiny_language_model
 from tests.support.training import fit
 from train_entry import InputError
 from train_entry.commands.prediction import node, worker

@@ -4,7 +4,7 @@ import pytest
 import yaml
 
 from launcher import render
-from launcher.manifests.kinds import KINDS
+from launcher.manifests.kinds.registry import KINDS
 from launcher.manifests.pod import experiment_in
 from tests.support.shared import CHECKOUT
 

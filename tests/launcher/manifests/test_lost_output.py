@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from launcher import render
-from launcher.manifests.kinds import KINDS
+from launcher.manifests.kinds.registry import KINDS
 from launcher.manifests.pod import training_container
 from train_entry import InputError
 from train_entry.commands import pod

@@ -9,7 +9,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from launcher import render
-from launcher.manifests.kinds import KINDS
+from launcher.manifests.kinds.registry import KINDS
 from launcher.manifests.user_folder import user_folder
 from train_entry.errors import InputError
 

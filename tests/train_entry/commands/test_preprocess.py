@@ -9,13 +9,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.cases import sentences
+from tests.support.models.tiny import tiny_tokenizer
 from tests.support.processes import podtrain
-from tests.support.tiny import tiny_tokenizer
 from tests.support.training import fit
 from tests.train_entry.data.test_token_files import read
 from train_entry import InputError
 from train_entry.commands.preprocess import Request, preprocess
-from train_entry.models.splitting import tokenize_documents
+from train_entry.models.text.splitting import tokenize_documents
 from train_entry.storage import Location
 
 TEXTS = [" ".join(words) for words in sentences(40, 0, longest=60)]

@@ -10,15 +10,15 @@ import pyarrow
 import pytest
 from datasets.data_files import DataFilesDict, get_data_patterns
 
-from launcher.actions.uploads import plan_upload, with_uploads
+from launcher.actions.submitting.uploads import plan_upload, with_uploads
 from launcher.manifests.mounts import Mounts
 from tests.support.data_sets import datasets, experiment_on, write_repository
 from train_entry import InputError, load_experiment
 from train_entry.config.section import DataPath
 from train_entry.data.files import class_labels, data_files
-from train_entry.data.token_files import token_prefixes
-from train_entry.runs.identity import data_identity, input_files
-from train_entry.runs.inputs import input_stamps
+from train_entry.data.token_files.reader import token_prefixes
+from train_entry.runs.starting.identity import data_identity, input_files
+from train_entry.runs.starting.inputs import input_stamps
 from train_entry.storage import Location
 from train_entry.tasks.registry import spec_of
 

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.data_sets import datasets, experiment_on
 from train_entry import InputError, load_experiment
-from train_entry.data.frames import is_frame, write_frame
+from train_entry.data.tables.frames import is_frame, write_frame
 from train_entry.storage.cache import cache_root
 from train_entry.tasks.registry import spec_of
 

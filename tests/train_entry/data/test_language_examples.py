@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 
 from train_entry import InputError
 from train_entry.config.section import DataPath
-from train_entry.data.chats import Chat
-from train_entry.data.language_examples import Completion, read_examples
-from train_entry.data.language_shapes import LanguageData
+from train_entry.data.language.chats import Chat
+from train_entry.data.language.examples import Completion, read_examples
+from train_entry.data.language.shapes import LanguageData
 from train_entry.data.reading import Reading
 
 FORMATS = ["jsonl", "csv", "parquet", "xlsx", *(pytest.param(name, marks=pytest.mark.long) for name in ("json", "tsv"))]

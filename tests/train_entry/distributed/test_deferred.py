@@ -4,8 +4,8 @@ import pytest
 import torch
 import transformers
 
-from tests.support.architectures import ARCHITECTURES, save_model
-from tests.support.language_models import DECODERS, ENCODER_DECODERS, language_model
+from tests.support.models.architectures import ARCHITECTURES, save_model
+from tests.support.models.language_models import DECODERS, ENCODER_DECODERS, language_model
 from train_entry.distributed.deferred import Deferred, deferring_weights, flat_range, values_of
 
 

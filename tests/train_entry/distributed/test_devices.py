@@ -5,7 +5,7 @@ import torch
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.processes import free_port
-from tests.support.troubled_task import Line, line_experiment
+from tests.support.tasks.troubled_task import Line, line_experiment
 from train_entry import Trainer
 from train_entry.distributed.devices import check_gpu_works, is_out_of_memory
 

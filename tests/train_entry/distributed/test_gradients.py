@@ -11,7 +11,7 @@ import transformers
 from tests.support.processes import on_ranks
 from tests.support.training import drawn_batches, first_gradients, fit, history, weights_of
 from train_entry import Splits, Task, Trainer, load_experiment
-from train_entry.distributed.gradients import GradientBuffer
+from train_entry.distributed.gradients.buffer import GradientBuffer
 
 
 def plain_loss(model, values, indices):

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from train_entry.distributed.norm import exact_norm, sum_of_squares
+from train_entry.distributed.gradients.norm import exact_norm, sum_of_squares
 from train_entry.distributed.ranks import Ranks
 
 

@@ -14,8 +14,8 @@ from torch.utils.checkpoint import checkpoint
 from tests.support.processes import on_ranks
 from tests.support.training import history
 from train_entry import Splits, Task, Trainer
-from train_entry.distributed import gradients
-from train_entry.distributed.exact_sum import plan_rounds
+from train_entry.distributed.gradients import buffer as gradients
+from train_entry.distributed.gradients.exact_sum import plan_rounds
 from train_entry.distributed.ranks import Ranks
 from train_entry.distributed.strategy import Replicated
 from train_entry.errors import TrainingError

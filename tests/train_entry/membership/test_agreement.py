@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.simulation import Violation, World
+from tests.support.jobs.simulation import Violation, World
 from train_entry.membership.agreement import Agreement
 from train_entry.membership.messages import Beat, FolderView, Rules, Send, Standing
 from train_entry.runs.groups import Group, JobKey, Member

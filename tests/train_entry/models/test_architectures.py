@@ -12,9 +12,9 @@ import torch
 import transformers
 from safetensors.numpy import load_file
 
-from tests.support.architectures import ARCHITECTURES, save_model
 from tests.support.cases import case, sentences
 from tests.support.inference import printed
+from tests.support.models.architectures import ARCHITECTURES, save_model
 from tests.support.shared import CHECKOUT
 from tests.support.training import fit, teacher_logits, weights_of
 from train_entry import InputError, Trainer, load_experiment

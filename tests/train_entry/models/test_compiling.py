@@ -4,7 +4,7 @@ import torch
 
 from tests.support.training import fit, history
 from train_entry import InputError
-from train_entry.models.compiling import compile_blocks, is_compiled
+from train_entry.models.stages.compiling import compile_blocks, is_compiled
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

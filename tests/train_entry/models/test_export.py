@@ -10,14 +10,14 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from tests.support.bases import edit_json, vision_model, with_transformers
 from tests.support.inference import printed
-from tests.support.language_models import language_model
-from tests.support.lora import downloaded, logits_of, trained
+from tests.support.models.bases import edit_json, vision_model, with_transformers
+from tests.support.models.language_models import language_model
+from tests.support.models.lora import downloaded, logits_of, trained
 from tests.support.processes import podtrain, write_experiment
 from tests.support.training import history, train
-from train_entry.models.language.generation_config import exported_settings
-from train_entry.models.language.generation_keys import Generation
+from train_entry.models.generation.config import exported_settings
+from train_entry.models.generation.keys import Generation
 
 SAMPLING = {"do_sample": True, "temperature": 0.6, "top_p": 0.95}
 BEAMS = {"num_beams": 4, "length_penalty": 2.0}

@@ -12,9 +12,9 @@ import pytest
 import torch
 import transformers
 
-from tests.support.architectures import ARCHITECTURES, save_model
 from tests.support.cases import case
 from tests.support.inference import printed
+from tests.support.models.architectures import ARCHITECTURES, save_model
 from tests.support.processes import write_experiment
 from tests.support.training import fit, history, stop_at, teacher_logits
 from train_entry import Trainer, load_experiment
@@ -23,7 +23,7 @@ WORDS = ["ada", "runs", "in", "paris"]
 
 
 def first_release():
-    return mock.patch("train_entry.runs.identity.VERSION", "0.1.0")
+    return mock.patch("train_entry.runs.starting.identity.VERSION", "0.1.0")
 
 
 def begun_by_the_first_release(values, overrides=None):

@@ -6,10 +6,10 @@ import torch
 import transformers
 from torch.nn.utils.rnn import pad_sequence
 
-from tests.support.tiny import ARCHITECTURES
+from tests.support.models.tiny import ARCHITECTURES
 from train_entry.models import dropout, forward
 from train_entry.models.packed_bert.encoder import can_pack
-from train_entry.models.tokens import Tokens
+from train_entry.models.text.tokens import Tokens
 
 LENGTHS = np.array([5, 120, 1, 17, 17, 100, 3, 40, 2, 9])
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]

@@ -8,9 +8,9 @@ import pytest
 import torch
 import transformers
 
-from tests.support.architectures import save_model
 from tests.support.cases import case
 from tests.support.inference import printed
+from tests.support.models.architectures import save_model
 from tests.support.processes import write_experiment
 from tests.support.training import fit, history, weights_of
 from train_entry import Draw, InputError, Trainer, load_experiment

@@ -5,8 +5,8 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from tests.support.architectures import ARCHITECTURES, save_model
-from tests.support.language_models import DECODERS, ENCODER_DECODERS, tiny_language_model
+from tests.support.models.architectures import ARCHITECTURES, save_model
+from tests.support.models.language_models import DECODERS, ENCODER_DECODERS, tiny_language_model
 from tests.support.processes import on_ranks, podtrain
 from tests.support.training import history, train
 from train_entry.models import sharded_export

@@ -10,7 +10,7 @@ from train_entry import InputError, Trainer, load_experiment
 from train_entry.config.optimization import OPTIMIZERS, SCHEDULES
 from train_entry.optim.optimizers import build_optimizer
 from train_entry.optim.schedules import LearningRate
-from train_entry.training.selection import ModelSelection, SelectionRules
+from train_entry.training.evaluation.selection import ModelSelection, SelectionRules
 
 
 def rates(kind, warmup=5, **options):

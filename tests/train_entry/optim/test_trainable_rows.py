@@ -7,7 +7,7 @@ import torch
 from tests.support.training import checkpoint_tensors, encoded, fit, stop_at
 from train_entry import Trainer, load_experiment
 from train_entry.config.optimization import OPTIMIZERS
-from train_entry.tasks.labelling import LabellingTask
+from train_entry.tasks.labels.labelling import LabellingTask
 
 TABLE = "bert.embeddings.word_embeddings.weight"
 

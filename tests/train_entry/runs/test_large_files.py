@@ -8,8 +8,8 @@ import torch
 
 from tests.support.training import StopAt, folder_of
 from train_entry import InputError, PodtrainError, Task, Trainer
-from train_entry.runs import identity
-from train_entry.runs.base_model import BaseRecord
+from train_entry.runs.starting import identity
+from train_entry.runs.weights.base_model import BaseRecord
 from train_entry.storage import Location, cache
 
 MIB = 1 << 20

@@ -7,13 +7,13 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.failing_task import failing_experiment
+from tests.support.tasks.failing_task import failing_experiment
 from tests.support.training import fit, folder_of, history, outcome_of
 from train_entry import Trainer, load_experiment
-from train_entry.runs.admission import admit, admit_as_requested
 from train_entry.runs.attempts import Owner
 from train_entry.runs.claim import Claim
-from train_entry.runs.restarts import cancel_restart, carry_out_restart, request_restart
+from train_entry.runs.starting.admission import admit, admit_as_requested
+from train_entry.runs.starting.restarts import cancel_restart, carry_out_restart, request_restart
 from train_entry.runs.status import JobReference
 from train_entry.storage import Location
 

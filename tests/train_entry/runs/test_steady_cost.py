@@ -7,10 +7,10 @@ from collections import Counter
 
 import pytest
 
-from launcher.actions import plotting
+from launcher.actions.runs import plotting
 from launcher.cli import app
+from tests.support.tasks.troubled_task import line_experiment
 from tests.support.training import fit, folder_of
-from tests.support.troubled_task import line_experiment
 from train_entry import Callback, Trainer
 from train_entry.runs import history
 from train_entry.storage import Location

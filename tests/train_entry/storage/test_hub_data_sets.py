@@ -18,13 +18,13 @@ from train_entry import InputError, load_experiment
 from train_entry.commands.models import ModelRequest, find_model
 from train_entry.commands.prediction.work import Work, plan_prediction
 from train_entry.data.files import class_labels, data_files
-from train_entry.data.token_files import TokenFile, token_prefixes
+from train_entry.data.token_files.reader import TokenFile, token_prefixes
 from train_entry.errors import StorageError
-from train_entry.runs.admission import admit
 from train_entry.runs.attempts import Owner
 from train_entry.runs.folder import RunFolder
-from train_entry.runs.identity import check_same_run, content_digest
-from train_entry.runs.pinning import with_pinned_data
+from train_entry.runs.starting.admission import admit
+from train_entry.runs.starting.identity import check_same_run, content_digest
+from train_entry.runs.starting.pinning import with_pinned_data
 from train_entry.storage import Location, retry_policy
 from train_entry.tasks.registry import spec_of
 

@@ -2,7 +2,7 @@ import hypothesis.strategies as st
 import pytest
 from hypothesis import given
 
-from train_entry.storage import parts
+from train_entry.storage.stores import parts
 
 
 def test_the_parts_stay_within_the_limits_of_s3_for_a_file_of_5_tib():

@@ -4,11 +4,11 @@ import json
 
 import pytest
 
-from launcher.actions.uploads import plan_upload, with_uploads
+from launcher.actions.submitting.uploads import plan_upload, with_uploads
 from tests.support.processes import podtrain, write_experiment
 from train_entry import InputError, load_experiment
 from train_entry.data.files import data_files
-from train_entry.runs.identity import input_files
+from train_entry.runs.starting.identity import input_files
 from train_entry.storage import Location
 
 VALUES = {"name": "study", "task": "probe", "model": {"type": "single_linear"}, "train": {"epochs": 1}}

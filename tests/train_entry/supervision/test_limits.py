@@ -19,7 +19,7 @@ from train_entry.storage import retry_policy
 from train_entry.supervision.decisions import count_failures
 from train_entry.supervision.limits import LimitWatcher, PodLimits
 from train_entry.supervision.member_decisions import next_seat, reason_to_keep_out
-from train_entry.supervision.nccl_log import NcclLog
+from train_entry.supervision.reporting.nccl_log import NcclLog
 from train_entry.supervision.signals import Signals
 from train_entry.supervision.supervisor import Supervisor
 from train_entry.supervision.topology import Topology

@@ -9,9 +9,9 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from tests.support.architectures import save_model
 from tests.support.cases import case
 from tests.support.inference import printed
+from tests.support.models.architectures import save_model
 from tests.support.training import fit
 
 TEXTS = ["---", "good cat", "", "text", " ", "# not", "None", "\u200b", "a\u2028b", "a, b; c", "bad dog", ""]

@@ -7,12 +7,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support.chat_templates import OWN_TEMPLATES, TOOLS, tokenizer_for
-from train_entry.tasks.causal_lm.response_format import infer_response_format
-from train_entry.tasks.causal_lm.template import ChatTemplate
-from train_entry.tasks.responses import Response, ResponseParser
-from train_entry.tasks.text_metrics import is_exact_match
-from train_entry.tasks.tool_calls import ToolCall, infer_call_syntax
+from tests.support.models.chat_templates import OWN_TEMPLATES, TOOLS, tokenizer_for
+from train_entry.tasks.chats.response_format import infer_response_format
+from train_entry.tasks.chats.responses import Response, ResponseParser
+from train_entry.tasks.chats.template import ChatTemplate
+from train_entry.tasks.chats.tool_calls import ToolCall, infer_call_syntax
+from train_entry.tasks.language.text_metrics import is_exact_match
 
 TIDE = ToolCall("tide", {"port": "Ash", "days": 2})
 

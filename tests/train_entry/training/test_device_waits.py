@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 from tests.support.training import encoded
 from train_entry import Trainer, load_experiment
-from train_entry.distributed.context import Context
+from train_entry.context import Context
 from train_entry.distributed.strategy import Replicated
 from train_entry.models.language import sizes
 from train_entry.models.packed_bert import attention

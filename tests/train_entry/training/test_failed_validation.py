@@ -6,7 +6,7 @@ import os
 import pytest
 import torch
 
-from tests.support.local_job import LocalJob
+from tests.support.jobs.local_job import LocalJob
 from tests.support.processes import on_ranks
 from tests.support.training import folder_of, outcome_of
 from train_entry import Callback, InputError, Splits, Task, Trainer, TrainingError

@@ -11,17 +11,17 @@ from train_entry.distributed.ranks import Ranks
 from train_entry.errors import PeerLost
 from train_entry.runs.outcome import Outcome
 from train_entry.tasks.registry import task_of
-from train_entry.training.join import join
-from train_entry.training.load import context_for, load
-from train_entry.training.replica import prepare
-from train_entry.training.session import StandaloneSession
+from train_entry.training.starting.join import join
+from train_entry.training.starting.load import context_for, load
+from train_entry.training.starting.replica import prepare
+from train_entry.training.starting.session import StandaloneSession
 
 
 def train(output, exact, broken_step=None):
     """Returns the model's state after three steps, and the steps that `on_step` was called for."""
     keys = {"max_steps": 3, "batch_size": 24, "micro_batches": 2, "exact": exact}
     experiment = load_experiment(
-        {"name": "a", "task": "tests.support.own_tasks:Restless", "output": output, "train": keys}
+        {"name": "a", "task": "tests.support.tasks.own_tasks:Restless", "output": output, "train": keys}
     )
     task, ranks, steps = task_of(experiment), Ranks(), []
     session = StandaloneSession(ranks, experiment, {})

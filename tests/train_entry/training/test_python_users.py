@@ -9,11 +9,11 @@ import pytest
 
 import launcher
 from tests.support.processes import eventually
+from tests.support.tasks.troubled_task import line_experiment
 from tests.support.training import fit, folder_of, history
-from tests.support.troubled_task import line_experiment
 from train_entry import InputError, PodtrainError, Trainer
 from train_entry.storage import Location, retries, retry_policy
-from train_entry.storage.local import LocalStore
+from train_entry.storage.stores.local import LocalStore
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from train_entry.data.reading import Reading
 from train_entry.data.streams import Stream
 from train_entry.errors import InputError
 from train_entry.runs.folder import BASE_MODELS
-from train_entry.runs.identity import content_digest, data_identity, input_files, model_identity
+from train_entry.runs.starting.identity import content_digest, data_identity, input_files, model_identity
 from train_entry.storage import Location
 from train_entry.storage.data_sets.address import is_hub_data
 

@@ -14,8 +14,8 @@ from train_entry.console import log
 from train_entry.errors import InputError
 from train_entry.loading import build_experiment
 from train_entry.storage import Location, retry_policy
-from train_entry.supervision.exporter import Exporter
 from train_entry.supervision.packages import install_packages
+from train_entry.supervision.reporting.exporter import Exporter
 from train_entry.supervision.topology import Topology
 
 

@@ -13,9 +13,9 @@ from train_entry.config.section import DataPath, ModelPath
 from train_entry.errors import InputError
 from train_entry.importing import source_digest
 from train_entry.loading import load_experiment
-from train_entry.runs.inputs import canonical_url
-from train_entry.runs.model_card import ModelCard
-from train_entry.runs.pinning import data_commits, pinned_path, with_pinned_data
+from train_entry.runs.starting.inputs import canonical_url
+from train_entry.runs.starting.pinning import data_commits, pinned_path, with_pinned_data
+from train_entry.runs.weights.model_card import ModelCard
 from train_entry.storage import Location
 from train_entry.storage.cache import local_folder
 from train_entry.storage.records import Value

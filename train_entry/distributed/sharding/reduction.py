@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from train_entry.distributed.exact_sum import OrderedSum
+from train_entry.distributed.gradients.exact_sum import OrderedSum
 from train_entry.distributed.ranks import Ranks
 from train_entry.distributed.sharding.layout import FlatWeights
 from train_entry.distributed.sharding.unit import Unit

@@ -4,21 +4,24 @@ import contextlib
 import gc
 import math
 from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 
 from train_entry.distributed.buffers import ModelBuffers
-from train_entry.distributed.context import Context
 from train_entry.distributed.deferred import values_of
 from train_entry.distributed.determinism import check_weights_rest_in_forward
-from train_entry.distributed.exact_sum import OrderedSum
-from train_entry.distributed.norm import exact_norm, sum_of_squares
+from train_entry.distributed.gradients.exact_sum import OrderedSum
+from train_entry.distributed.gradients.norm import exact_norm, sum_of_squares
 from train_entry.distributed.ranks import Ranks
 from train_entry.distributed.sharding.reduction import ShardedSum
 from train_entry.distributed.sharding.weights import ShardedWeights, held_part, move_buffers
 from train_entry.distributed.strategy import is_left_out, model_tensors
 from train_entry.errors import InputError
+
+if TYPE_CHECKING:
+    from train_entry.context import Context
 
 
 class Sharded:
@@ -32,7 +35,7 @@ class Sharded:
     _weights: ShardedWeights
     _buffers: ModelBuffers
 
-    def __init__(self, context: Context, node: Ranks | None, exact: bool, rebuild: Callable[[], nn.Module]) -> None:
+    def __init__(self, context: "Context", node: Ranks | None, exact: bool, rebuild: Callable[[], nn.Module]) -> None:
         self.shards = self.replicas = self._ranks = Ranks()
         self.survives_loss_of_peer = node is not None
         self._context = context

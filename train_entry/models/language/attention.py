@@ -15,7 +15,7 @@ from torch.nn import functional
 from train_entry.models import dropout as fast_dropout
 from train_entry.models.grouping import PaddedLayout, group_by_length, make_layout
 from train_entry.models.packed_bert import attention as kernels
-from train_entry.models.tokens import array_to_device
+from train_entry.models.text.tokens import array_to_device
 
 PACKED = "podtrain_packed"
 _MOST_PADDED_SCORES = 4096

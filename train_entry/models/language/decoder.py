@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from train_entry.distributed.sharding.weights import differentiable
-from train_entry.models.device_map import has_device_map
 from train_entry.models.forward import padded_inputs, padded_layout
 from train_entry.models.language.attention import PACKED, SequenceAttention, SharedRows, attention_implementation
 from train_entry.models.language.balancing import balancing_of, recording_routers
@@ -18,7 +17,8 @@ from train_entry.models.language.head import has_separable_head, head_inputs, he
 from train_entry.models.language.scores import TargetScores, scores_of_logits, total_scores
 from train_entry.models.language.sizes import CPU_PASS_TOKENS, MOST_TRAINED_SHARE_FOR_PASSES
 from train_entry.models.language.training_kernels import use_training_kernels
-from train_entry.models.tokens import Tokens, array_to_device, concat_ranges
+from train_entry.models.stages.device_map import has_device_map
+from train_entry.models.text.tokens import Tokens, array_to_device, concat_ranges
 
 PACKED_DECODERS = (
     "cohere",

@@ -6,7 +6,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from train_entry.models.device_map import has_device_map
 from train_entry.models.dropout import dropped
 from train_entry.models.forward import padded_inputs, padded_layout
 from train_entry.models.grouping import make_layout
@@ -14,7 +13,8 @@ from train_entry.models.language.attention import PACKED, SequenceAttention, att
 from train_entry.models.language.head import has_separable_head, head_inputs, head_scores
 from train_entry.models.language.scores import TargetScores, scores_of_logits
 from train_entry.models.language.training_kernels import use_training_kernels
-from train_entry.models.tokens import Tokens, array_to_device, concat_ranges
+from train_entry.models.stages.device_map import has_device_map
+from train_entry.models.text.tokens import Tokens, array_to_device, concat_ranges
 
 PACKED_ENCODER_DECODERS = ("t5", "mt5", "bart", "mbart")
 

@@ -13,7 +13,7 @@ from torch.nn import functional
 from train_entry.models.dropout import is_active
 from train_entry.models.grouping import PaddedLayout, group_by_length, make_layout
 from train_entry.models.packed_bert.cpu_attention import HeadLayout, attention_with_dropout
-from train_entry.models.tokens import array_to_device
+from train_entry.models.text.tokens import array_to_device
 
 MAX_PADDING = {"cpu": 160, "cuda": 4096}
 """The padded positions that a group may have. On a GPU, the kernel launches of one more group cost more than these."""

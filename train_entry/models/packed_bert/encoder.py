@@ -14,11 +14,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from train_entry.models.device_map import has_device_map
 from train_entry.models.dropout import dropout
 from train_entry.models.packed_bert.attention import PackedAttention
 from train_entry.models.packed_bert.layer import packed_layers
-from train_entry.models.tokens import Tokens, array_to_device, concat_ranges
+from train_entry.models.stages.device_map import has_device_map
+from train_entry.models.text.tokens import Tokens, array_to_device, concat_ranges
 
 _FAMILIES = ("Bert", "Roberta", "XLMRoberta", "DistilBert")
 _HEADS = ("Model", "ForSequenceClassification", "ForTokenClassification", "ForMaskedLM")

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from train_entry.distributed.sharding.weights import call_in_block
-from train_entry.models.compiling import is_compiled
 from train_entry.models.dropout import add_dropped
 from train_entry.models.packed_bert.attention import PackedAttention
+from train_entry.models.stages.compiling import is_compiled
 
 
 @dataclass(frozen=True)

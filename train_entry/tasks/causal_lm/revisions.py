@@ -1,14 +1,14 @@
-"""Tells which examples version 2 of the rules treats differently from version 1. See `training/rules_version.py`."""
+"""Tells which examples version 2 of the rules treats differently from version 1."""
 
 import re
 from collections.abc import Sequence
 
-from train_entry.data.chats import Chat
-from train_entry.data.language_examples import Completion
-from train_entry.data.rows import folded
-from train_entry.tasks.causal_lm.template import ChatTemplate
-from train_entry.tasks.causal_lm.writing import Written
-from train_entry.tasks.responses import ResponseParser
+from train_entry.data.language.chats import Chat
+from train_entry.data.language.examples import Completion
+from train_entry.data.tables.rows import folded
+from train_entry.tasks.chats.responses import ResponseParser
+from train_entry.tasks.chats.template import ChatTemplate
+from train_entry.tasks.chats.writing import Written
 
 _LOSS_FLAG = re.compile(r"""loss(_scale|_mask)?["']:""")
 

@@ -6,16 +6,16 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field
 
 from train_entry.config.section import DataPath, InputPath, ModelPath, check_no_credentials
-from train_entry.data.chats import Chat
 from train_entry.data.examples import Examples
-from train_entry.data.language_examples import Completion, Document, Example, given_chat, read_examples
-from train_entry.data.language_shapes import LanguageData
-from train_entry.data.rows import Row
+from train_entry.data.language.chats import Chat
+from train_entry.data.language.examples import Completion, Document, Example, given_chat, read_examples
+from train_entry.data.language.shapes import LanguageData
+from train_entry.data.tables.rows import Row
 from train_entry.errors import InputError, quoted
 from train_entry.models.config import MaxLength
-from train_entry.tasks.corpus_spec import CorpusSpec
-from train_entry.tasks.generative_spec import GenerativeModel, GenerativeSpec
 from train_entry.tasks.given import given_row
+from train_entry.tasks.language.corpus_spec import CorpusSpec
+from train_entry.tasks.language.generative_spec import GenerativeModel, GenerativeSpec
 
 DEFAULT_MAX_LENGTH = 2048
 """The most tokens in a sequence by default, however many more the model could take."""

@@ -8,32 +8,32 @@ import numpy as np
 import transformers
 from torch import Tensor
 
+from train_entry.cache.cached_map import Encoder, Encoding
 from train_entry.config.section import ModelPath
 from train_entry.console import log
-from train_entry.data.chats import Chat
-from train_entry.data.columns import Arrays
-from train_entry.data.language_examples import Completion, Example
-from train_entry.data.token_files import Corpus, corpus_of, sequence_lengths
-from train_entry.distributed.encoding import Encoder, Encoding
+from train_entry.data.encoded.columns import Arrays
+from train_entry.data.language.chats import Chat
+from train_entry.data.language.examples import Completion, Example
+from train_entry.data.token_files.reader import Corpus, corpus_of, sequence_lengths
 from train_entry.errors import InputError
 from train_entry.models.config import TransformerModel
 from train_entry.models.language.decoder import next_token_scores
 from train_entry.models.language.scores import TargetScores
 from train_entry.models.sources import ModelSource
-from train_entry.models.tokens import Tokens
-from train_entry.tasks import generative_task
+from train_entry.models.text.tokens import Tokens
 from train_entry.tasks.base import Draw, Examples, Splits
-from train_entry.tasks.causal_lm.response_format import infer_response_format, reasoning_switch
 from train_entry.tasks.causal_lm.spec import DEFAULT_MAX_LENGTH, CausalLMSpec
-from train_entry.tasks.causal_lm.splits import CorpusSplit, ShardSplit
-from train_entry.tasks.causal_lm.template import ChatTemplate
-from train_entry.tasks.causal_lm.template_source import alpaca_template, read_template, with_defaults
-from train_entry.tasks.causal_lm.tokenizing import ExampleTokenizer
-from train_entry.tasks.causal_lm.writing import ExampleWriter
-from train_entry.tasks.corpus_checks import check_ids, check_vocabulary
-from train_entry.tasks.generative_task import report_notes
-from train_entry.tasks.language_model_task import LanguageModelTask
-from train_entry.tasks.responses import THINK, ResponseFormat, ResponseParser
+from train_entry.tasks.chats.response_format import infer_response_format, reasoning_switch
+from train_entry.tasks.chats.responses import THINK, ResponseFormat, ResponseParser
+from train_entry.tasks.chats.template import ChatTemplate
+from train_entry.tasks.chats.template_source import alpaca_template, read_template, with_defaults
+from train_entry.tasks.chats.writing import ExampleWriter
+from train_entry.tasks.language import generative_task
+from train_entry.tasks.language.corpus_checks import check_ids, check_vocabulary
+from train_entry.tasks.language.generative_task import report_notes
+from train_entry.tasks.language.language_model_task import LanguageModelTask
+from train_entry.tasks.language.splits import CorpusSplit, ShardSplit
+from train_entry.tasks.language.tokenizing import ExampleTokenizer
 
 Split = ShardSplit | CorpusSplit
 

@@ -6,14 +6,14 @@ from typing import Any
 
 from train_entry.config.loop import Mode
 from train_entry.config.section import DataPath
-from train_entry.data.label_keys import RowLabelKeys, without_unlabelled
-from train_entry.data.rows import Row
-from train_entry.data.tables import ColumnName, Columns, read_table
-from train_entry.data.totals import refusing_total
+from train_entry.data.labels.keys import RowLabelKeys, without_unlabelled
+from train_entry.data.tables.reader import ColumnName, Columns, read_table
+from train_entry.data.tables.rows import Row
+from train_entry.data.tables.totals import refusing_total
 from train_entry.models.config import LabellingModel
 from train_entry.tasks.given import given_row
-from train_entry.tasks.row_labels import RowLabelsSpec
-from train_entry.tasks.text_rows import TextData, TextExample, TextRowsSpec
+from train_entry.tasks.labels.row_labels import RowLabelsSpec
+from train_entry.tasks.transformer.text_rows import TextData, TextExample, TextRowsSpec
 
 
 class ClassificationData(RowLabelKeys, TextData):

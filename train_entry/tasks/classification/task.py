@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from train_entry.data.columns import Table
+from train_entry.data.encoded.columns import Table
 from train_entry.models.forward import sequence_logits
-from train_entry.models.tokens import Tokens, take_tokens
+from train_entry.models.text.tokens import Tokens, take_tokens
 from train_entry.tasks.base import Statistics
 from train_entry.tasks.classification.spec import ClassificationSpec
-from train_entry.tasks.labelling import Batch, LabellingTask
-from train_entry.tasks.sequence_head import SequenceHeadTask
+from train_entry.tasks.labels.labelling import Batch, LabellingTask
+from train_entry.tasks.transformer.sequence_head import SequenceHeadTask
 
 
 class Classification(ClassificationSpec, SequenceHeadTask, LabellingTask):

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 import numpy as np
 
-from train_entry.models.tokens import concat_ranges
+from train_entry.models.text.tokens import concat_ranges
 from train_entry.randomness import uniform
 
 

@@ -11,25 +11,25 @@ import torch
 import transformers
 from torch import Tensor
 
+from train_entry.cache.cached_map import Encoder, Encoding
 from train_entry.console import log
-from train_entry.data.columns import Arrays, counted, ragged
+from train_entry.data.encoded.columns import Arrays, counted, ragged
 from train_entry.data.splits import Subset
-from train_entry.data.token_files import Corpus, TokenFile, corpus_of, sequence_lengths
-from train_entry.distributed.encoding import Encoder, Encoding
+from train_entry.data.token_files.reader import Corpus, TokenFile, corpus_of, sequence_lengths
 from train_entry.errors import InputError
 from train_entry.models.forward import token_logits
 from train_entry.models.packed_bert.encoder import can_pack, last_states, vocabulary_head
-from train_entry.models.splitting import DocumentSplitter
-from train_entry.models.tokens import Tokens
+from train_entry.models.text.splitting import DocumentSplitter
+from train_entry.models.text.tokens import Tokens
 from train_entry.randomness import seed_for
-from train_entry.tasks import label_metrics
 from train_entry.tasks.base import Draw, Examples, Statistics
-from train_entry.tasks.corpus_checks import check_ids, check_vocabulary
+from train_entry.tasks.labels import metrics as label_metrics
+from train_entry.tasks.language.corpus_checks import check_ids, check_vocabulary
 from train_entry.tasks.masked_lm.filling import MaskedTexts, MaskFiller, TextsToFill
 from train_entry.tasks.masked_lm.loss import LazyLogits
 from train_entry.tasks.masked_lm.masking import Masker
 from train_entry.tasks.masked_lm.spec import MaskedLMSpec
-from train_entry.tasks.transformer_task import TransformerTask
+from train_entry.tasks.transformer.task import TransformerTask
 
 _MOST_TOKENS_AT_ONCE = 4096
 

@@ -8,23 +8,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from train_entry.cache.cached_map import MODEL_BLOCKS, Encoder, Encoding
 from train_entry.config.section import ModelPath
 from train_entry.console import log
-from train_entry.data.columns import Arrays, Column, Table, counts_of
+from train_entry.context import Context
+from train_entry.data.encoded.columns import Arrays, Column, Table, counts_of
 from train_entry.data.plan import evaluation_batches
 from train_entry.data.streams import Stream
-from train_entry.distributed.context import Context
-from train_entry.distributed.encoding import MODEL_BLOCKS, Encoder, Encoding
 from train_entry.errors import InputError, listed
 from train_entry.models.config import DEFAULT_MAX_LENGTH, TransformerModel
 from train_entry.models.forward import layer_states
 from train_entry.models.padding import sees_padding
 from train_entry.models.sources import ModelSource, loading, model_folder, source_of
-from train_entry.models.tokenizing import report_cut_texts, tokenize
-from train_entry.models.tokens import Tokens, take_tokens
+from train_entry.models.text.tokenizing import report_cut_texts, tokenize
+from train_entry.models.text.tokens import Tokens, take_tokens
 from train_entry.pod_contract import FIRST_RELEASE
 from train_entry.randomness import seed_for
-from train_entry.runs.identity import model_identity
+from train_entry.runs.starting.identity import model_identity
 from train_entry.tasks.probe.spec import ProbeModel, View
 
 _KEY = "model.language_model"

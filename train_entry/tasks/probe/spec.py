@@ -9,16 +9,16 @@ from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from train_entry.config.loop import Mode
 from train_entry.config.section import AddedIn, DataPath, ImportPath, KeyProblem, ModelPath, Section
-from train_entry.data.cells import Numbers, text_of
-from train_entry.data.label_keys import RowLabelKeys, without_unlabelled
-from train_entry.data.rows import Row
-from train_entry.data.tables import ColumnName, Columns, TableData, check_are_distinct, read_table
-from train_entry.data.totals import Totals, refusing_total
+from train_entry.data.labels.keys import RowLabelKeys, without_unlabelled
+from train_entry.data.tables.cells import Numbers, text_of
+from train_entry.data.tables.reader import ColumnName, Columns, TableData, check_are_distinct, read_table
+from train_entry.data.tables.rows import Row
+from train_entry.data.tables.totals import Totals, refusing_total
 from train_entry.models.config import LabelLoss, MaxLength
 from train_entry.tasks.base import Splits
 from train_entry.tasks.given import given_row
-from train_entry.tasks.number_targets import check_targets_vary, number_metric_modes
-from train_entry.tasks.row_labels import RowLabelsSpec
+from train_entry.tasks.labels.row_labels import RowLabelsSpec
+from train_entry.tasks.numbers.targets import check_targets_vary, number_metric_modes
 
 Pooling = Literal["mean", "cls", "last"]
 

@@ -11,24 +11,24 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from train_entry.cache.cached_map import Encoder, Encoding
 from train_entry.config.section import ModelPath
-from train_entry.data.columns import Arrays, Column
-from train_entry.data.labels import Labels, LabelSet
-from train_entry.distributed.encoding import Encoder, Encoding
+from train_entry.data.encoded.columns import Arrays, Column
+from train_entry.data.labels.label_set import Labels, LabelSet
 from train_entry.errors import InputError, quoted
-from train_entry.models.tokenizing import tokenize
+from train_entry.models.text.tokenizing import tokenize
 from train_entry.pod_contract import FIRST_RELEASE
 from train_entry.storage import Location
 from train_entry.storage.records import Record
-from train_entry.tasks import number_metrics
 from train_entry.tasks.base import Draw, Examples, Splits, Statistics, Task, load_weights
-from train_entry.tasks.controls import shuffled_examples, start_head
-from train_entry.tasks.criteria import check_takes_labels, own_criterion
 from train_entry.tasks.encoded import EncodedSplit
-from train_entry.tasks.label_choice import AnyLabels, OneLabel
-from train_entry.tasks.number_targets import target_means
+from train_entry.tasks.labels.choice import AnyLabels, OneLabel
+from train_entry.tasks.numbers import metrics as number_metrics
+from train_entry.tasks.numbers.targets import target_means
 from train_entry.tasks.probe.embedding import Embedder
 from train_entry.tasks.probe.spec import Example, ProbeModel, ProbeSpec
+from train_entry.tasks.transformer.controls import shuffled_examples, start_head
+from train_entry.tasks.transformer.criteria import check_takes_labels, own_criterion
 
 Batch = tuple[Tensor, Tensor]
 """The input vectors, (examples, width), and their targets."""

@@ -3,7 +3,7 @@
 import math
 
 from train_entry.data.streams import Stream
-from train_entry.tasks.number_targets import target_means
+from train_entry.tasks.numbers.targets import target_means
 
 _USUAL_SPREADS = (0.1, 3.0)
 """The standard deviations that a head of the usual size learns well."""

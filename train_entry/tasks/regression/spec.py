@@ -8,16 +8,16 @@ from pydantic import Field, model_validator
 
 from train_entry.config.loop import Mode
 from train_entry.config.section import DataPath, ImportPath
-from train_entry.data.cells import Numbers
-from train_entry.data.label_keys import without_unlabelled
-from train_entry.data.rows import Row
-from train_entry.data.tables import Columns, check_are_distinct, read_table
-from train_entry.data.totals import Totals
+from train_entry.data.labels.keys import without_unlabelled
+from train_entry.data.tables.cells import Numbers
+from train_entry.data.tables.reader import Columns, check_are_distinct, read_table
+from train_entry.data.tables.rows import Row
+from train_entry.data.tables.totals import Totals
 from train_entry.models.config import Controls, TransformerModel
 from train_entry.tasks.base import Splits
 from train_entry.tasks.given import given_row
-from train_entry.tasks.number_targets import check_targets_vary, number_metric_modes
-from train_entry.tasks.text_rows import TextData, TextExample, TextRowsSpec
+from train_entry.tasks.numbers.targets import check_targets_vary, number_metric_modes
+from train_entry.tasks.transformer.text_rows import TextData, TextExample, TextRowsSpec
 
 
 class RegressionModel(Controls, TransformerModel):

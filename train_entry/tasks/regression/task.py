@@ -9,20 +9,20 @@ import torch
 from torch import Tensor, nn
 
 from train_entry.config.section import ModelPath
-from train_entry.data.columns import Arrays
+from train_entry.data.encoded.columns import Arrays
 from train_entry.errors import InputError, listed
 from train_entry.models.forward import sequence_logits, used_embedding_rows
 from train_entry.models.heads import label_names, new_output_layer
-from train_entry.models.tokens import Tokens, take_tokens
-from train_entry.tasks import number_metrics
+from train_entry.models.text.tokens import Tokens, take_tokens
 from train_entry.tasks.base import Draw, Examples, Splits, Statistics
-from train_entry.tasks.controls import shuffled_examples, start_head
-from train_entry.tasks.criteria import own_criterion
 from train_entry.tasks.encoded import EncodedSplit
-from train_entry.tasks.number_targets import target_means
+from train_entry.tasks.numbers import metrics as number_metrics
+from train_entry.tasks.numbers.targets import target_means
 from train_entry.tasks.regression.scale import head_scales
 from train_entry.tasks.regression.spec import Example, RegressionSpec
-from train_entry.tasks.sequence_head import SequenceHeadTask
+from train_entry.tasks.transformer.controls import shuffled_examples, start_head
+from train_entry.tasks.transformer.criteria import own_criterion
+from train_entry.tasks.transformer.sequence_head import SequenceHeadTask
 
 
 @dataclass(frozen=True)

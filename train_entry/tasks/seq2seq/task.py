@@ -10,21 +10,21 @@ import torch
 import transformers
 
 from train_entry.console import log
-from train_entry.data.columns import Arrays, Table, counted, ragged, text_column
-from train_entry.data.notes import Notes
+from train_entry.data.encoded.columns import Arrays, Table, counted, ragged, text_column
+from train_entry.data.encoded.notes import Notes
 from train_entry.errors import InputError, listed, quoted
 from train_entry.models.config import DEFAULT_MAX_LENGTH
+from train_entry.models.generation.config import decoder_positions
 from train_entry.models.language.encoder_decoder import target_scores
-from train_entry.models.language.generation_config import decoder_positions
 from train_entry.models.language.scores import TargetScores
 from train_entry.models.sources import ModelSource
-from train_entry.models.tokenizing import tokenize
-from train_entry.models.tokens import Sequences, Tokens, take_tokens
+from train_entry.models.text.tokenizing import tokenize
+from train_entry.models.text.tokens import Sequences, Tokens, take_tokens
 from train_entry.tasks.base import Draw, Examples
+from train_entry.tasks.chats.responses import CHANGED_BY_TOKENIZER, ResponseParser
 from train_entry.tasks.encoded import EncodedSplit
-from train_entry.tasks.generative_task import Batch, Prompts, report_notes
-from train_entry.tasks.language_model_task import LanguageModelTask
-from train_entry.tasks.responses import CHANGED_BY_TOKENIZER, ResponseParser
+from train_entry.tasks.language.generative_task import Batch, Prompts, report_notes
+from train_entry.tasks.language.language_model_task import LanguageModelTask
 from train_entry.tasks.seq2seq.reading import Example
 from train_entry.tasks.seq2seq.spec import Seq2SeqSpec
 from train_entry.tasks.seq2seq.targets import TargetTokenizer

@@ -7,17 +7,17 @@ from pydantic import NonNegativeInt
 
 from train_entry.config.loop import Mode
 from train_entry.config.section import DataPath
-from train_entry.data.conll import Sentence, TaggedData, read_sentences
-from train_entry.data.label_keys import LabelKeys
-from train_entry.data.plain_texts import sentence_of_text
-from train_entry.data.rows import Row
+from train_entry.data.labels.keys import LabelKeys
+from train_entry.data.tables.rows import Row
+from train_entry.data.tagged.plain_texts import sentence_of_text
+from train_entry.data.tagged.reader import Sentence, TaggedData, read_sentences
 from train_entry.errors import InputError, quoted
 from train_entry.models.config import LabellingModel, MaxLength
 from train_entry.tasks.base import Examples, Splits
 from train_entry.tasks.given import given_row
-from train_entry.tasks.labelled import LabelledSpec
+from train_entry.tasks.labels.labelled import LabelledSpec
 from train_entry.tasks.tagging.entities import marks_entities, unknown_prefixes
-from train_entry.tasks.transformer_spec import TransformerSpec
+from train_entry.tasks.transformer.spec import TransformerSpec
 
 _ENTITY_METRICS = ("precision", "recall", "f1")
 

@@ -12,17 +12,17 @@ from torch import Tensor, nn
 
 from train_entry.config.section import ModelPath
 from train_entry.console import log
-from train_entry.data.columns import Arrays, Table
-from train_entry.data.conll import Sentence
+from train_entry.data.encoded.columns import Arrays, Table
 from train_entry.data.streams import Stream
+from train_entry.data.tagged.reader import Sentence
 from train_entry.errors import listed
 from train_entry.models.building import load_tokenizer
 from train_entry.models.forward import token_logits
 from train_entry.models.sources import ModelSource, source_of
-from train_entry.models.tokens import array_to_device, concat_ranges
+from train_entry.models.text.tokens import array_to_device, concat_ranges
 from train_entry.pod_contract import FIRST_RELEASE
 from train_entry.tasks.base import Examples, Splits, Statistics
-from train_entry.tasks.labelling import Batch, Encoded, LabellingTask
+from train_entry.tasks.labels.labelling import Batch, Encoded, LabellingTask
 from train_entry.tasks.tagging.entities import (
     entity_counts,
     entity_scores,

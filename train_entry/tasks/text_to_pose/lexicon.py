@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from train_entry.data.columns import Arrays, ragged
-from train_entry.models.tokens import Sequences
+from train_entry.data.encoded.columns import Arrays, ragged
+from train_entry.models.text.tokens import Sequences
 from train_entry.storage.records import Record
 from train_entry.tasks.text_to_pose.model import END, SPECIAL_TOKENS, UNKNOWN
 from train_entry.tasks.text_to_pose.reading import Example, check_pose_dim

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from train_entry.distributed.encoding import Encoder, Encoding
+from train_entry.cache.cached_map import Encoder, Encoding
 from train_entry.errors import InputError
 from train_entry.storage import Location
-from train_entry.tasks import label_metrics
 from train_entry.tasks.base import Draw, Examples, Splits, Statistics, Task, load_weights
 from train_entry.tasks.encoded import EncodedSplit
+from train_entry.tasks.labels import metrics as label_metrics
 from train_entry.tasks.text_to_pose.drawing import animation
 from train_entry.tasks.text_to_pose.lexicon import COLUMNS, Lexicon
 from train_entry.tasks.text_to_pose.losses import pose_sums

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import transformers
 
-from tests.support.bases import with_transformers
-from tests.support.language_models import byte_tokenizer, tiny_language_model
+from tests.support.models.bases import with_transformers
+from tests.support.models.language_models import byte_tokenizer, tiny_language_model
 from tests.support.processes import on_ranks
 from tests.support.training import first_gradients, history, last_checkpoint, train
 from train_entry import InputError

@@ -7,13 +7,13 @@ import pytest
 import torch
 import transformers
 
-from tests.support.language_models import DECODERS, ENCODER_DECODERS, byte_tokenizer, language_model
+from tests.support.models.language_models import DECODERS, ENCODER_DECODERS, byte_tokenizer, language_model
 from train_entry import InputError, load_experiment
-from train_entry.models.language.generation import Generator
-from train_entry.models.language.generation_config import as_list, generation_settings
-from train_entry.models.language.generation_keys import Generation
-from train_entry.models.tokens import Tokens
-from train_entry.tasks.responses import ResponseFormat, ResponseParser
+from train_entry.models.generation.config import as_list, generation_settings
+from train_entry.models.generation.generate import Generator
+from train_entry.models.generation.keys import Generation
+from train_entry.models.text.tokens import Tokens
+from train_entry.tasks.chats.responses import ResponseFormat, ResponseParser
 
 VOCABULARY = 24
 END = 2

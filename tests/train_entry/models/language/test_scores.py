@@ -9,13 +9,13 @@ import torch
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.support.language_models import DECODERS, ENCODER_DECODERS, language_model
+from tests.support.models.language_models import DECODERS, ENCODER_DECODERS, language_model
 from train_entry.models.language import decoder, scores
 from train_entry.models.language.attention import same_attention_when_recomputing
 from train_entry.models.language.decoder import PACKED_DECODERS, can_pack_decoder, next_token_scores
 from train_entry.models.language.encoder_decoder import PACKED_ENCODER_DECODERS, can_pack_encoder_decoder, target_scores
 from train_entry.models.packed_bert import attention
-from train_entry.models.tokens import Tokens
+from train_entry.models.text.tokens import Tokens
 
 LENGTHS, TARGET_LENGTHS = np.array([9, 23, 4, 17, 12]), np.array([7, 2, 15, 1, 9])
 VOCABULARY = 101

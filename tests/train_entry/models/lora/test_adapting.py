@@ -10,7 +10,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from tests.support.inference import printed
-from tests.support.lora import downloaded, logits_of, trained, with_lora
+from tests.support.models.lora import downloaded, logits_of, trained, with_lora
 from tests.support.processes import on_ranks, write_experiment
 from tests.support.training import (
     checkpoint_tensors,

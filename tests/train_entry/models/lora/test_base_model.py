@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file, save_file
 
-from launcher.actions.downloading import download_model
-from launcher.actions.uploads import plan_upload, with_uploads
+from launcher.actions.runs.downloading import download_model
+from launcher.actions.submitting.uploads import plan_upload, with_uploads
 from tests.support.inference import printed
-from tests.support.lora import downloaded, with_lora
+from tests.support.models.lora import downloaded, with_lora
 from tests.support.processes import on_ranks, podtrain
 from tests.support.training import fit, folder_of, stop_at
 from train_entry import InputError, Trainer, load_experiment

@@ -10,8 +10,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from tests.support.inference import printed
-from tests.support.language_models import DECODERS, ENCODER_DECODERS, tiny_language_model
-from tests.support.lora import downloaded, logits_of, trained
+from tests.support.models.language_models import DECODERS, ENCODER_DECODERS, tiny_language_model
+from tests.support.models.lora import downloaded, logits_of, trained
 from tests.support.training import first_gradients, history
 
 ANSWERS = {"red": "the <animal> runs", "blue": "<animal> sleeps in paris"}

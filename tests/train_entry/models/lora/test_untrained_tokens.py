@@ -7,17 +7,17 @@ import pytest
 import torch
 import transformers
 
-from tests.support.bases import edit_weights, with_peft
 from tests.support.inference import printed
-from tests.support.language_models import byte_tokenizer, tiny_language_model
-from tests.support.lora import logits_of, trained
+from tests.support.models.bases import edit_weights, with_peft
+from tests.support.models.language_models import byte_tokenizer, tiny_language_model
+from tests.support.models.lora import logits_of, trained
 from train_entry import Trainer, load_experiment
-from train_entry.data.token_files import TokenNotes
-from train_entry.data.token_writer import TokenWriter
+from train_entry.data.token_files.reader import TokenNotes
+from train_entry.data.token_files.writer import TokenWriter
 from train_entry.models.language.untrained import UntrainedRows
-from train_entry.models.splitting import vocabulary_digest
+from train_entry.models.text.splitting import vocabulary_digest
 from train_entry.storage import Location
-from train_entry.tasks.language_model_task import LanguageModelTask
+from train_entry.tasks.language.language_model_task import LanguageModelTask
 
 RESERVED = ["<spare>", "<yes>", "<no>", "<stop>", "<other>"]
 COLUMNS = {"llama": ("prompt", "completion"), "t5": ("source", "target")}

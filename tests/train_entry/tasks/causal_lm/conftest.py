@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from tests.support.language_models import byte_tokenizer, tiny_language_model
+from tests.support.models.language_models import byte_tokenizer, tiny_language_model
 
 
 @pytest.fixture(scope="module")

@@ -6,15 +6,15 @@ import shutil
 import pytest
 import transformers
 
-from launcher.actions.uploads import plan_upload, with_uploads
+from launcher.actions.submitting.uploads import plan_upload, with_uploads
 from tests.support.inference import printed
-from tests.support.language_models import CHAT_TEMPLATE, tiny_language_model
+from tests.support.models.language_models import CHAT_TEMPLATE, tiny_language_model
 from tests.support.processes import podtrain, write_experiment
 from tests.support.training import fit, history, stop_at
 from train_entry import InputError, Trainer, load_experiment
-from train_entry.commands.preview import preview
-from train_entry.distributed.context import Context
-from train_entry.runs.identity import changed_keys, identify
+from train_entry.commands.checks.preview import preview
+from train_entry.context import Context
+from train_entry.runs.starting.identity import changed_keys, identify
 from train_entry.tasks.registry import task_of
 
 ANSWERS = {"red cat": "runs in paris", "blue bird": "sings"}

@@ -5,19 +5,19 @@ import re
 import numpy as np
 import pytest
 
-from tests.support.chat_templates import HARDER_ROWS, OWN_TEMPLATES, ROWS, tokenizer_for, trl_templates
-from tests.support.language_models import tiny_language_model
+from tests.support.models.chat_templates import HARDER_ROWS, OWN_TEMPLATES, ROWS, tokenizer_for, trl_templates
+from tests.support.models.language_models import tiny_language_model
 from train_entry import InputError, Trainer, load_experiment
-from train_entry.commands.preview import preview
-from train_entry.data.chats import Chat, read_turns
-from train_entry.data.columns import Table
-from train_entry.data.rows import Row
-from train_entry.tasks.causal_lm.response_format import infer_response_format, reasoning_switch
-from train_entry.tasks.causal_lm.template import ChatTemplate
-from train_entry.tasks.causal_lm.template_source import with_defaults
-from train_entry.tasks.causal_lm.tokenizing import ExampleTokenizer
-from train_entry.tasks.causal_lm.writing import ExampleWriter
-from train_entry.tasks.responses import ResponseParser
+from train_entry.commands.checks.preview import preview
+from train_entry.data.encoded.columns import Table
+from train_entry.data.language.chats import Chat, read_turns
+from train_entry.data.tables.rows import Row
+from train_entry.tasks.chats.response_format import infer_response_format, reasoning_switch
+from train_entry.tasks.chats.responses import ResponseParser
+from train_entry.tasks.chats.template import ChatTemplate
+from train_entry.tasks.chats.template_source import with_defaults
+from train_entry.tasks.chats.writing import ExampleWriter
+from train_entry.tasks.language.tokenizing import ExampleTokenizer
 
 TRL = [pytest.param(file.read_text(), id=file.stem, marks=pytest.mark.long) for file in trl_templates()]
 OWN = [pytest.param(template, id=name) for name, template in OWN_TEMPLATES.items()]

@@ -5,9 +5,9 @@ import json
 import pytest
 import transformers
 
-from tests.support.chat_templates import OWN_TEMPLATES, ROWS, asked, calls, tokenizer_for
 from tests.support.inference import printed
-from tests.support.language_models import tiny_language_model
+from tests.support.models.chat_templates import OWN_TEMPLATES, ROWS, asked, calls, tokenizer_for
+from tests.support.models.language_models import tiny_language_model
 from tests.support.training import fit, history
 from train_entry import Trainer, load_experiment
 

@@ -10,20 +10,20 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support.chat_templates import OWN_TEMPLATES, ROWS, tokenizer_for
-from tests.support.language_models import CHAT_TEMPLATE, byte_tokenizer, tiny_language_model
-from tests.support.tiny import WORDS
+from tests.support.models.chat_templates import OWN_TEMPLATES, ROWS, tokenizer_for
+from tests.support.models.language_models import CHAT_TEMPLATE, byte_tokenizer, tiny_language_model
+from tests.support.models.tiny import WORDS
 from train_entry import Draw, InputError, load_experiment
-from train_entry.data.chats import Chat, Turn
-from train_entry.data.rows import Row
-from train_entry.data.token_files import TokenNotes
-from train_entry.data.token_writer import TokenWriter
-from train_entry.distributed.context import Context
-from train_entry.models.splitting import vocabulary_digest
+from train_entry.context import Context
+from train_entry.data.language.chats import Chat, Turn
+from train_entry.data.tables.rows import Row
+from train_entry.data.token_files.reader import TokenNotes
+from train_entry.data.token_files.writer import TokenWriter
+from train_entry.models.text.splitting import vocabulary_digest
 from train_entry.storage import Location
 from train_entry.tasks.base import encode_split
-from train_entry.tasks.causal_lm.answers import written_chat
-from train_entry.tasks.causal_lm.template import ChatTemplate
+from train_entry.tasks.chats.answers import written_chat
+from train_entry.tasks.chats.template import ChatTemplate
 from train_entry.tasks.registry import task_of
 
 PROMPT = "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"

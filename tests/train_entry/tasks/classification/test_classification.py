@@ -5,7 +5,7 @@ import pytest
 import sklearn.metrics
 import transformers
 
-from tests.support.tiny import ARCHITECTURES
+from tests.support.models.tiny import ARCHITECTURES
 from tests.support.training import fit, folder_of, history
 from train_entry import InputError
 

@@ -5,8 +5,8 @@ import pytest
 import torch
 import transformers
 
+from tests.support.models.tiny import ARCHITECTURES
 from tests.support.processes import on_ranks
-from tests.support.tiny import ARCHITECTURES
 from tests.support.training import encoded, fit, history, weights_of
 from tests.train_entry.data.test_token_files import write_pair
 from train_entry import InputError, Trainer, load_experiment

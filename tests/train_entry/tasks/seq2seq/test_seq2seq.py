@@ -10,9 +10,9 @@ import torch
 import transformers
 
 from tests.support.inference import printed
-from tests.support.language_models import byte_tokenizer, language_model, tiny_language_model
+from tests.support.models.language_models import byte_tokenizer, language_model, tiny_language_model
+from tests.support.models.tiny import WORDS, tiny_tokenizer
 from tests.support.processes import on_ranks
-from tests.support.tiny import WORDS, tiny_tokenizer
 from tests.support.training import fit, history
 from train_entry import InputError, Trainer, load_experiment
 from train_entry.errors import TrainingError

@@ -4,8 +4,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support.tiny import tiny_tokenizer
-from train_entry.data.columns import Table
+from tests.support.models.tiny import tiny_tokenizer
+from train_entry.data.encoded.columns import Table
 from train_entry.tasks.tagging.windows import WordTokenizer, take_words
 
 tokenizer = functools.cache(lambda: tiny_tokenizer("bert"))

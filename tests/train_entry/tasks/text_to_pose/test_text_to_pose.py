@@ -25,7 +25,7 @@ from train_entry.tasks.registry import spec_of
 from train_entry.tasks.text_to_pose.losses import pose_sums
 from train_entry.tasks.text_to_pose.metrics import dtw, gloss_scores
 from train_entry.tasks.text_to_pose.model import END
-from train_entry.training.evaluation import Evaluator
+from train_entry.training.evaluation.scoring import Evaluator
 
 
 @pytest.fixture

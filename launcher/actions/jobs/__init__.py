@@ -1,0 +1,1 @@
+"""The verbs that watch and steer jobs on a cluster."""

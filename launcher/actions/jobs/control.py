@@ -1,0 +1,193 @@
+"""`suspend`, `resume` and `delete` steer a job that was submitted."""
+
+from typing import Any
+
+from launcher.actions.advice import command_for
+from launcher.actions.jobs.guard import Guard, owner_of
+from launcher.actions.locating import LocatedRun, Locator, namespace_of
+from launcher.actions.submitting.site_changes import site_changes
+from launcher.actions.submitting.submission import Submission, submit_experiment
+from launcher.actions.sweeping.suspension import hold_place, release_place
+from launcher.cluster.jobs import ClusterJob
+from launcher.cluster.site import read_site
+from launcher.manifests.pod import experiment_in
+from launcher.manifests.prediction import is_prediction_job
+from launcher.manifests.queues import kueue_queue_of
+from launcher.manifests.resources import Manifest
+from train_entry.config.cluster import without_secret_variables
+from train_entry.config.reading import read_document
+from train_entry.console import log
+from train_entry.errors import InputError, PodtrainError, Refused, listed
+from train_entry.loading import build_experiment
+from train_entry.runs.attempts import Owner
+from train_entry.runs.folder import RunFolder
+from train_entry.runs.starting.restarts import cancel_restart
+from train_entry.storage import Location
+
+_HELM_RELEASE = "meta.helm.sh/release-name"
+
+
+def suspend(locator: Locator, run: str, force: bool = False) -> None:
+    """Stops a job at a checkpoint. A job in a Kueue queue is deleted, and any other is suspended."""
+    located = locator.locate(run)
+    job = _require_job(locator, located)
+    manifest = job.get_if_active()
+    if manifest is None:
+        raise InputError(f"The job {job.reference} has ended or was deleted, so there is nothing to suspend.")
+    Guard.on_cluster(job.cluster, force).check(f"The job {job.reference}", owner_of(manifest))
+    log.info("Suspending the job %s. Its pods store a checkpoint first.", job.reference)
+    hold_place(located.output)
+    if queue := kueue_queue_of(manifest):
+        # Kueue owns `suspend`, and would start the job again.
+        objects = job.objects()
+        job.remove(objects)
+        log.info("Deleted the job, to take it out of the queue %s.", queue)
+        if _keep_experiment(located, job, objects):
+            log.info("`%s` queues it again.", command_for(job, "resume", located.output))
+        else:
+            log.info("This machine cannot see the run in %s. To continue it, submit it again.", located.output)
+    else:
+        job.suspend(manifest)
+        log.info("Suspended. `%s` continues it.", command_for(job, "resume"))
+
+
+def delete(locator: Locator, run: str, force: bool = False) -> None:
+    """Removes a job from the cluster, and leaves its run folder."""
+    located = locator.locate(run)
+    job = _require_job(locator, located)
+    if not (objects := job.objects()):
+        release_place(located.output)
+        _cancel_restart_of(job, located.output)
+        log.info("The job %s is gone already.", job.reference)
+        return
+    Guard.on_cluster(job.cluster, force).check(f"The job {job.reference}", owner_of(objects[0]))
+    release_place(located.output)
+    job.remove(objects)
+    _cancel_restart_of(job, located.output)
+    log.info("Deleted the job %s. The run stays in %s.", job.reference, located.output)
+
+
+def resume(
+    locator: Locator, run: str, nodes: int | None, force: bool = False, takes_site: bool = False
+) -> Submission | None:
+    """Continues a run, and returns the submission or None if there is nothing to do.
+
+    It replaces the job, since a job's size and pods cannot be changed. With `takes_site`, the run gets the site's
+    present image, Secrets and variables.
+    """
+    located = locator.locate(run)
+    stored = located.stored_status()
+    job = locator.job_of(located, stored)
+    changes = dict(locator.overrides) | ({"cluster.nodes": nodes} if nodes else {})
+    is_changed = bool(locator.overrides.keys() - {"name", "output", "storage.endpoint_url", "cluster.namespace"})
+    if job and (active := job.get_if_unpaused()):
+        if is_changed or takes_site or nodes not in (None, job.kind.node_count(active)):
+            raise Refused(
+                f"The job {job.reference} is active. To change it, first run `{command_for(job, 'suspend')}`."
+            )
+        log.info("The job %s is active already.", job.reference)
+        return None
+    if stored and stored.state == "succeeded" and not is_changed:
+        log.info("The run in %s has finished already.", located.output)
+        return None
+    # The job's own copy is the newer one when its pods never started.
+    values = (job and _experiment_in(job, job.objects())) or located.existing_folder().latest_experiment_values()
+    values = without_secret_variables(values)
+    if is_prediction_job(values):
+        raise InputError("This job predicts. To continue it, run the same `podtrain predict` command again.")
+    _use_our_endpoint(values, located.output.endpoint)
+    if nodes and (values.get("cluster", {}).get("min_nodes") or 0) > nodes:
+        changes.setdefault("cluster.min_nodes", nodes)
+    document, _ = read_document(values, changes | {"output": located.output.url})
+    cluster = job.cluster if job else locator.cluster(namespace_of(document))
+    site, guard = read_site(cluster), Guard.on_cluster(cluster, force)
+    if job and (manifest := job.get()):
+        guard.check(f"The job {job.reference}", owner_of(manifest))
+        if _HELM_RELEASE in manifest["metadata"].get("annotations", {}):
+            if job.is_active(manifest) and not (changes or takes_site):
+                return _unsuspend(job, manifest, located.output, values, guard)
+            log.warning("Helm made this job. Render it again into the chart's values before the next `helm upgrade`.")
+    guard.check_run(RunFolder(located.output), advice="Ask them")
+    if "cluster" not in values:
+        site.apply_defaults(document)
+    elif newer := {key: value for key, value in site_changes(site, values["cluster"]).items() if key not in changes}:
+        described = listed(key if key == "cluster.env" else f"{key} ({value})" for key, value in newer.items())
+        own_secrets = set(values["cluster"].get("secrets") or ())
+        if dropped := own_secrets - set(newer.get("cluster.secrets", own_secrets)):
+            described += f", without the run's Secret {listed(sorted(dropped))}"
+        if takes_site:
+            log.info("Taking the site's %s.", described)
+            document, _ = read_document(values, newer | changes | {"output": located.output.url})
+        else:
+            log.warning("The site has another %s. The run keeps its own, unless you add --site-defaults.", described)
+    overwrite, from_step = _pending_flags(RunFolder(located.output))
+    experiment = build_experiment(document, None, imports=False)
+    submitted = submit_experiment(experiment, cluster, False, overwrite, from_step, guard, keeps_owner=True)
+    release_place(located.output)
+    return submitted
+
+
+def _cancel_restart_of(job: ClusterJob, output: Location) -> None:
+    """Withdraws the `--overwrite` of a job that made no step, or a later job of that name would carry it out."""
+    folder = RunFolder(output)
+    if folder.exists() and (restart := folder.attempts.pending_restart()) and restart.owner.job == job.reference:
+        cancel_restart(folder)
+
+
+def _pending_flags(folder: RunFolder) -> tuple[bool, int | None]:
+    """Returns the `--overwrite` and the `--from-step` of a job that ended before its first step, which still hold."""
+    restart = folder.attempts.pending_restart() if folder.exists() else None
+    if restart is None or restart.owner.job is None:
+        return False, None
+    flag = "--overwrite" if restart.step is None else f"--from-step {restart.step}"
+    log.info("The job was submitted with %s, which takes effect at its first step.", flag)
+    return restart.step is None, restart.step
+
+
+def _unsuspend(
+    job: ClusterJob, manifest: Manifest, output: Location, values: dict[str, Any], guard: Guard
+) -> Submission:
+    """Lets a job go on in place, so that its fields stay Helm's."""
+    if (folder := RunFolder(output)).exists():
+        guard.check_run(folder, advice="Ask them")
+        folder.attempts.check_free_for(Owner.this_process(job.reference))
+        reset = folder.attempts.read_reset()
+        folder.mark_submitted(values, job.reference, reset.owner, reset.is_guarded)
+    job.set_suspended(manifest, False)
+    log.info("The job goes on, as the chart deployed it. `%s` shows its progress.", command_for(job, "status"))
+    return Submission(job.reference, output, job.objects(), job.cluster, manifest["metadata"]["uid"])
+
+
+def _require_job(locator: Locator, located: LocatedRun) -> ClusterJob:
+    job = located.job or locator.job_of(located, located.stored_status())
+    if job is None:
+        raise InputError(f"No job writes to {located.output}. `podtrain list` shows the jobs.")
+    return job
+
+
+def _keep_experiment(located: LocatedRun, job: ClusterJob, objects: list[Manifest]) -> bool:
+    """Makes sure that `resume` finds a deleted job's experiment in its run folder. Returns False if it cannot."""
+    folder = RunFolder(located.output)
+    try:
+        if folder.exists():
+            return True
+        if located.output.is_local or not (values := _experiment_in(job, objects)) or is_prediction_job(values):
+            return False
+        # kubectl or the chart made the job, and no pod has started yet.
+        folder.check_is_ours()
+        folder.mark_submitted(values, job.reference, owner_of(objects[0]))
+    except PodtrainError as error:
+        log.warning("%s", error)
+        return False
+    return True
+
+
+def _experiment_in(job: ClusterJob, objects: list[Manifest]) -> dict[str, Any] | None:
+    template = job.kind.find_pod_template(objects)
+    return experiment_in(template) if template else None
+
+
+def _use_our_endpoint(values: dict[str, Any], endpoint: str | None) -> None:
+    """Puts this machine's address of the store in place of the one that the pods got and stored."""
+    if endpoint or values.get("cluster", {}).get("env", {}).get("AWS_ENDPOINT_URL"):
+        values["storage"] = {"endpoint_url": endpoint}

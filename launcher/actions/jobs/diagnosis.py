@@ -1,0 +1,169 @@
+"""Observes a job for `run_state`, and finds what holds it up in events, Kueue's Workloads and the pods' logs."""
+
+import re
+import time
+from collections.abc import Iterable
+from dataclasses import replace
+
+from launcher.actions.advice import command_for, kueue_setting_advice
+from launcher.actions.jobs.guard import owner_of
+from launcher.actions.jobs.run_state import JobPhase, ObservedJob, needs_obstacle
+from launcher.cluster.client import Kubernetes, Rejected, Unreachable
+from launcher.cluster.events import newest_warning
+from launcher.cluster.jobs import ClusterJob
+from launcher.cluster.kueue import find_workloads, workload_messages
+from launcher.cluster.logs import log_tail
+from launcher.cluster.pods import PodState, epoch_seconds
+from launcher.manifests.kinds.trainjob import child_job_name
+from launcher.manifests.names import MIN_NODES_ANNOTATION
+from launcher.manifests.queues import kueue_queue_of
+from launcher.manifests.resources import POD_GROUP, Manifest
+from train_entry.runs.status import Status
+
+_NO_PODS_SECONDS = 30
+_WORKLOAD_DELAY_SECONDS = 10
+# Words of Kueue's messages, and what to do about them. A message that has none of them is still shown.
+_KUEUE_ADVICE = {
+    "doesn't exist": "Check cluster.queue.",
+    "maximum capacity": "The job is larger than the queue's whole quota: ask for less, or use another queue.",
+}
+_RETRY_WARNING = re.compile(r"warning: (Cannot \w+ .+ \(.*\)); retrying\.")
+_TAIL_LINES = 100
+# Each log costs a request, and pods that share a store mostly lose it together.
+_MAX_LOGS_READ = 8
+
+
+def observe(job: ClusterJob, manifest: Manifest | None, pods: Iterable[Manifest]) -> ObservedJob:
+    """Returns the plain values in a job's and its pods' manifests. It makes no request."""
+    if manifest is None:
+        return ObservedJob(job.reference, "absent")
+    condition = job.kind.final_condition(manifest) or {}
+    return ObservedJob(
+        reference=job.reference,
+        phase=_phase(job, manifest),
+        pods=tuple(map(PodState.of, pods)),
+        nodes=job.kind.node_count(manifest),
+        min_nodes=_min_nodes(manifest),
+        created=epoch_seconds(manifest["metadata"]["creationTimestamp"]),
+        is_deleting="deletionTimestamp" in manifest["metadata"],
+        failure=condition.get("message") or condition.get("reason"),
+        owner=owner_of(manifest),
+        resume_command=command_for(job, "resume"),
+    )
+
+
+def diagnose(stored: Status | None, job: ClusterJob, manifest: Manifest | None, pods: list[Manifest]) -> ObservedJob:
+    """Returns what `observe` does, with the job's obstacle if the run's state depends on one."""
+    observed = observe(job, manifest, pods)
+    if manifest is None or not needs_obstacle(stored, observed):
+        return observed
+    obstacle = cluster_obstacle(job, manifest, pods)
+    is_training = stored is not None and stored.state == "running"
+    if not obstacle and not is_training:
+        obstacle = store_outage(job.cluster, observed.pods, since=stored.updated if stored else 0)
+    return replace(observed, obstacle=obstacle)
+
+
+def cluster_obstacle(job: ClusterJob, manifest: Manifest, pods: list[Manifest]) -> str | None:
+    """Returns why an active job lacks running pods, where no pod's status shows it: a queue, a volume or a quota."""
+    if (queue := kueue_queue_of(manifest)) and job.kind.is_suspended(manifest):
+        return _why_queued(job, manifest, queue)
+    live = [pod for pod in map(PodState.of, pods) if pod.is_live]
+    starting = [pod for pod in live if pod.phase == "Pending" and not pod.detail]
+    if starting and (warning := newest_warning(job.cluster, {"involvedObject.uid": starting[0].uid}, "FailedMount")):
+        return f"Pod {starting[0].name} cannot mount a volume: {warning}"
+    if len(live) >= job.kind.node_count(manifest):
+        return None
+    return _why_pods_are_missing(job, manifest, pods)
+
+
+def store_outage(cluster: Kubernetes, pods: Iterable[PodState], since: float) -> str | None:
+    """Returns a sentence on a running pod that cannot reach the store or the hub, which only its log can tell.
+
+    A warning counts if it is the log's last line, or if it was written after the Unix time `since`.
+    """
+    running = [pod for pod in pods if pod.phase == "Running"]
+    for pod in running[:_MAX_LOGS_READ]:
+        try:
+            lines = log_tail(cluster, pod, _TAIL_LINES)
+        except (Rejected, Unreachable):  # the status is still useful without the log
+            return None
+        for timestamp, line in reversed(lines):
+            warning = _RETRY_WARNING.fullmatch(line)
+            if warning and (timestamp == lines[-1][0] or epoch_seconds(timestamp) > since):
+                return _describe_outage(pod, warning[1])
+    return None
+
+
+def _min_nodes(manifest: Manifest) -> int | None:
+    return int(manifest["metadata"].get("annotations", {}).get(MIN_NODES_ANNOTATION, 0)) or None
+
+
+def _phase(job: ClusterJob, manifest: Manifest) -> JobPhase:
+    if condition := job.kind.final_condition(manifest):
+        return "failed" if condition["type"] == "Failed" else "succeeded"
+    # Before Kubernetes 1.31 there is no success policy, and an elastic Job stays open until its missing pods have run.
+    if _min_nodes(manifest) and manifest.get("status", {}).get("succeeded"):
+        return "succeeded"
+    if job.is_paused(manifest):
+        return "suspended"
+    return "queued" if job.kind.is_suspended(manifest) else "active"
+
+
+def _why_queued(job: ClusterJob, manifest: Manifest, queue: str) -> str:
+    """Returns the reason why a suspended job with a queue's label has not started."""
+    waits = f"The job waits in the Kueue queue {queue}"
+    not_yet = f"{waits}, which has not admitted it yet."
+    try:
+        workloads = find_workloads(job.cluster, manifest)
+    except Rejected:
+        return f"{not_yet} To see why, you need the right to list workloads, which the Role podtrain-submitter gives."
+    if workloads is None:
+        return f"The job names the Kueue queue {queue}, but the cluster has no Kueue. Remove cluster.queue."
+    if not workloads:
+        if time.time() - epoch_seconds(manifest["metadata"]["creationTimestamp"]) < _WORKLOAD_DELAY_SECONDS:
+            return not_yet
+        return f"Kueue has not taken the job: it has no Workload. {kueue_setting_advice(job.kind)}"
+    messages = " ".join(workload_messages(workloads[0]))
+    advice = [text for words, text in _KUEUE_ADVICE.items() if words in messages]
+    return " ".join([f"{waits}. Kueue says: {messages}", *advice]) if messages else not_yet
+
+
+def _why_pods_are_missing(job: ClusterJob, manifest: Manifest, pods: list[Manifest]) -> str | None:
+    since = max(each["metadata"]["creationTimestamp"] for each in (manifest, *pods))
+    if job.reference.kind == "trainjob":
+        pod_owner = {"involvedObject.kind": "Job", "involvedObject.name": child_job_name(job.reference.name)}
+    else:
+        pod_owner = {"involvedObject.uid": manifest["metadata"]["uid"]}
+    if warning := newest_warning(job.cluster, pod_owner, "FailedCreate", since):
+        cause = warning.partition("is forbidden: ")[2] or warning
+        if "quota" in cause:
+            return f"The namespace's quota has no room for the pods ({cause}). Wait for other jobs, or ask for less."
+        return f"The cluster refuses the job's pods: {cause}"
+    if not pods and (waits := _why_gang_is_pending(job)):
+        return waits
+    if not pods and not manifest.get("status") and time.time() - epoch_seconds(since) > _NO_PODS_SECONDS:
+        return f"Nothing has made the job's pods. Is {job.kind.operator or 'the Job controller'} running?"
+    return None
+
+
+def _why_gang_is_pending(job: ClusterJob) -> str | None:
+    """The PyTorchJob operator makes no pod until Volcano has taken the job's PodGroup into its queue."""
+    try:
+        group = job.cluster.get(POD_GROUP, job.reference.name) if job.kind.operator else None
+    except Rejected:
+        return None
+    if group is None or (status := group.get("status", {})).get("phase", "Pending") != "Pending":
+        return None
+    said = " ".join(each["message"] for each in status.get("conditions", []) if each.get("message"))
+    advice = f"Volcano says: {said}" if said else "Is the queue open, and does Volcano's scheduler run?"
+    return f"The job waits in the Volcano queue {group['spec'].get('queue')}, which has not admitted it. {advice}"
+
+
+def _describe_outage(pod: PodState, warning: str) -> str:
+    if " from the hub (" in warning:
+        return f"Pod {pod.name} cannot reach the Hugging Face hub, and keeps trying. {warning}."
+    return (
+        f"Pod {pod.name} cannot reach the store, and keeps trying. {warning}. "
+        "Check the store, and its address for pods (storage.endpoint_url, or cluster.env.AWS_ENDPOINT_URL)."
+    )

@@ -1,0 +1,91 @@
+"""Waits for a job to end, and logs what its pods do meanwhile."""
+
+import time
+from collections.abc import Callable
+
+from launcher.actions.jobs.diagnosis import cluster_obstacle, observe, store_outage
+from launcher.actions.jobs.outages import OutageTimer
+from launcher.actions.jobs.run_state import FATAL_EXIT_CODES, ObservedJob, is_in_progress, run_state
+from launcher.cluster.client import Unreachable
+from launcher.cluster.jobs import ClusterJob
+from launcher.cluster.pods import PodState
+from launcher.manifests.resources import Manifest
+from train_entry.console import log
+from train_entry.errors import PodtrainError
+
+POLL_SECONDS = 1.0
+OUTAGE_SECONDS = 300
+_DIAGNOSIS_SECONDS = 5
+
+
+class TimedOut(PodtrainError):
+    """The run had not ended when the time to wait was up."""
+
+    exit_code = 124
+
+
+class JobWatcher:
+    """A watcher of the job with one uid, which calls `on_pod` with each pod at each poll.
+
+    It polls, so it holds no connection that could drop and no resource version that could expire.
+    """
+
+    def __init__(self, job: ClusterJob, uid: str, on_pod: Callable[[Manifest], None] | None = None) -> None:
+        self._job = job
+        self._uid = uid
+        self._on_pod = on_pod
+        self._seen_pods: dict[str, Manifest] = {}
+        self._obstacle: str | None = None
+        self._began = time.time()
+        self._next_diagnosis = time.monotonic() + _DIAGNOSIS_SECONDS
+
+    def until_ended(self, timeout: float | None = None) -> ObservedJob:
+        """Returns the job as it is once it has ended, been suspended or been deleted."""
+        started = time.monotonic()
+        outage = OutageTimer(OUTAGE_SECONDS, f"The job {self._job.reference} may still be running.")
+        while True:
+            try:
+                observed = self._poll()
+            except Unreachable as error:
+                outage.record_failure(error)
+            else:
+                if not is_in_progress(run_state(None, observed, awaited=True)):
+                    return observed
+                outage.record_success()
+            if timeout is not None and time.monotonic() - started >= timeout:
+                raise TimedOut(f"The job {self._job.reference} has not ended after {timeout:g} s. It goes on.")
+            time.sleep(POLL_SECONDS)
+
+    def _poll(self) -> ObservedJob:
+        job = self._job
+        manifest = job.get()
+        if manifest is None or manifest["metadata"]["uid"] != self._uid:
+            return observe(job, None, [])
+        pods = job.pods()  # read after the job, so that an ended job's log is whole
+        for pod in pods:
+            self._report_pod(pod)
+        if job.kind.final_condition(manifest):  # the pod that is to blame may be gone by now
+            return observe(job, manifest, self._seen_pods.values())
+        if not job.is_paused(manifest) and time.monotonic() >= self._next_diagnosis:
+            self._next_diagnosis = time.monotonic() + _DIAGNOSIS_SECONDS
+            self._report_obstacle(manifest, pods)
+        return observe(job, manifest, pods)
+
+    def _report_obstacle(self, manifest: Manifest, pods: list[Manifest]) -> None:
+        obstacle = cluster_obstacle(self._job, manifest, pods)
+        obstacle = obstacle or store_outage(self._job.cluster, map(PodState.of, pods), since=self._began)
+        if obstacle and obstacle != self._obstacle:
+            log.info("%s", obstacle)
+        self._obstacle = obstacle
+
+    def _report_pod(self, pod: Manifest) -> None:
+        state = PodState.of(pod)
+        before = self._seen_pods.get(state.uid)
+        self._seen_pods[state.uid] = pod
+        if self._on_pod:
+            self._on_pod(pod)
+        has_changed = before is None or str(state) != str(PodState.of(before))
+        is_just_starting = state.phase == "Pending" and not state.detail
+        # The reason for a fatal exit is told once, as the job's.
+        if has_changed and not is_just_starting and state.exit_code not in FATAL_EXIT_CODES:
+            log.info("Pod %s", state)

@@ -1,0 +1,1 @@
+"""Checks, packs and uploads an experiment, and creates its job."""

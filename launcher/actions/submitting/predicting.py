@@ -1,0 +1,121 @@
+"""`predict --cluster` copies the model and the local data beside the output, and creates a job that predicts."""
+
+from pathlib import Path
+
+from launcher.actions.advice import command_for
+from launcher.actions.jobs.guard import Guard
+from launcher.actions.locating import Locator, namespace_of
+from launcher.actions.submitting.conflicts import check_name_is_free
+from launcher.actions.submitting.packing import with_packed_code
+from launcher.actions.submitting.submission import Submission
+from launcher.actions.submitting.uploads import Upload, plan_upload, with_uploads
+from launcher.cluster.jobs import ClusterJob, job_reference
+from launcher.cluster.site import read_site
+from launcher.manifests.mounts import Mounts
+from launcher.manifests.prediction import as_prediction_job
+from launcher.manifests.rendering import build_manifests, document_from, warn_of_likely_mistakes
+from train_entry.commands.models import FoundModel
+from train_entry.commands.prediction.inputs import SPLITS, paths_to_predict
+from train_entry.commands.prediction.parts import Parts, Plan
+from train_entry.commands.prediction.work import Work
+from train_entry.config.experiment import Experiment
+from train_entry.config.reading import with_overrides
+from train_entry.config.section import ModelPath, NamedPath
+from train_entry.console import log
+from train_entry.errors import InputError, Refused
+from train_entry.loading import build_experiment
+from train_entry.runs.weights.base_model import copy_base_along
+from train_entry.storage import Location
+from train_entry.storage.records import digest
+
+_NAME_ROOM = 150
+
+
+def submit_prediction(
+    found: FoundModel, output: Location, plan: Plan, work: Work, locator: Locator, force: bool
+) -> Submission:
+    """Makes every check first. The parts that an earlier job has finished are kept."""
+    parts = Parts(output)
+    document, _ = document_from(found.experiment, None)
+    name = f"{found.experiment.name[:_NAME_ROOM]}-predict-{digest(output.url.encode())[:6]}"
+    changes = {
+        "name": name,
+        "output": parts.folder.url,
+        "cluster.min_nodes": None,
+        "distill": None,
+        "storage.endpoint_url": output.endpoint,
+        "sweep": None,
+    }
+    cluster = locator.cluster(namespace_of(document))
+    read_site(cluster).apply_defaults(document)
+    experiment = build_experiment(with_overrides(document, changes), None)
+    mounts, guard = Mounts(experiment), Guard.on_cluster(cluster, force)
+    if output.is_local or mounts.output_problem():
+        raise InputError(
+            f"--output: both this machine and the pods must reach {output}. Use a URL, as s3://bucket/a.csv."
+        )
+
+    uploads = [plan_upload(named, parts.folder) for named in _local_inputs(found, experiment, mounts)]
+    experiment, archive = with_uploads(experiment, uploads), None
+    if mounts.local_only_code():
+        experiment, archive = with_packed_code(experiment)
+    model_copy = parts.folder / "model" / plan.work if isinstance(found.source, Path) else None
+    work = _work_for_pods(work, uploads, model_copy)
+    experiment = as_prediction_job(experiment, work.model_dump_json())
+    job = ClusterJob(cluster, job_reference(experiment, cluster))
+    manifests = build_manifests(experiment, cluster.namespace, guard.user)
+    job.check_kind_is_served()
+    check_name_is_free(job, parts.folder, guard)
+    job.check_can_create(manifests)
+    if active := job.get_if_unpaused():
+        if parts.plan() != plan:
+            raise Refused(f"The job {job.reference} is writing {output}. Stop it with `{command_for(job, 'delete')}`.")
+        log.info("The job %s is active already.", job.reference)
+        return Submission(job.reference, parts.folder, manifests, cluster, active["metadata"]["uid"])
+
+    warn_of_likely_mistakes(experiment)
+    for upload in uploads:
+        upload.execute()
+    if archive and (code := experiment.cluster_config.code):
+        code.write(archive)
+    if model_copy:
+        _upload_model(found, model_copy)
+    job.remove_predecessor()
+    parts.begin(plan)
+    uid = job.create(manifests)
+    log.info("Created the job. `%s` shows its progress.", command_for(job, "logs"))
+    return Submission(job.reference, parts.folder, manifests, cluster, uid)
+
+
+def _local_inputs(found: FoundModel, experiment: Experiment, mounts: Mounts) -> list[NamedPath]:
+    """Returns the inputs that pods need and cannot reach. A task of the user's own may read any when it loads."""
+    wanted = [] if found.data else paths_to_predict(found)
+    splits_from_train = not found.data and (found.split == "train" or not getattr(found.experiment.data, found.split))
+
+    def is_needed(named: NamedPath) -> bool:
+        if isinstance(named.path, ModelPath) and not experiment.has_own_task:
+            return isinstance(found.source, ModelPath) and named.key == ("model", "pretrained")
+        is_split = named.key[1] in SPLITS
+        return experiment.has_own_task or not is_split or splits_from_train or named.path in wanted
+
+    inputs = list(filter(is_needed, mounts.local_only_inputs()))
+    if found.data and found.data.is_local and not mounts.contains(found.data):
+        inputs.append(NamedPath(("--data",), found.data))
+    return inputs
+
+
+def _work_for_pods(work: Work, uploads: list[Upload], model_copy: Location | None) -> Work:
+    targets = {upload.key: upload.target for upload in uploads}
+    if data := targets.get(("--data",)):
+        work = work.replace(data=data.escaped())
+    model = model_copy or targets.get(("model", "pretrained"))
+    return work.replace(model=model.url) if model else work
+
+
+def _upload_model(found: FoundModel, target: Location) -> None:
+    """The pods get a copy, since a run may replace its model while they still need it."""
+    source = Location(str(found.source))
+    for name in source.walk():
+        if not (target / name).exists():
+            (target / name).copy_from(source / name)
+    copy_base_along(found.experiment.output, target)

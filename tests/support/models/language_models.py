@@ -1,0 +1,88 @@
+"""Tiny language models with random weights and real tokenizers."""
+
+from tests.support.models.tiny import WORDS
+
+DECODERS = ["llama", "qwen2", "qwen3", "gemma2", "gemma3_text", "mistral", "gpt2"]
+ENCODER_DECODERS = ["t5", "bart"]
+CHAT_TEMPLATE = (
+    "{{ bos_token }}{% for message in messages %}<|start|>{{ message.role }}\n{{ message.content }}<|end|>\n"
+    "{% endfor %}{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+
+_DECODER_SIZES = {
+    "hidden_size": 16,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "intermediate_size": 32,
+    "max_position_embeddings": 256,
+    "initializer_range": 0.2,
+}
+_SIZES = {
+    "mistral": _DECODER_SIZES | {"sliding_window": 5},
+    "gemma2": _DECODER_SIZES | {"sliding_window": 5, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
+    "gemma3_text": _DECODER_SIZES | {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]},
+    "gpt2": {"n_embd": 16, "n_layer": 2, "n_head": 2, "n_positions": 256, "initializer_range": 0.2},
+    "t5": {"d_model": 16, "d_kv": 8, "d_ff": 32, "num_layers": 2, "num_heads": 2, "decoder_start_token_id": 0},
+    "bart": {"d_model": 16, "max_position_embeddings": 256, "init_std": 0.2, "decoder_start_token_id": 2}
+    | {
+        f"{side}_{name}": size
+        for side in ("encoder", "decoder")
+        for name, size in (("layers", 2), ("attention_heads", 2), ("ffn_dim", 32))
+    },
+}
+_SIZES |= dict.fromkeys(("mbart", "marian", "m2m_100"), _SIZES["bart"]) | {"mt5": _SIZES["t5"]}
+_SIZES |= dict.fromkeys(("phi3", "starcoder2"), _SIZES["mistral"])
+_SIZES |= {
+    "mixtral": _SIZES["mistral"] | {"num_local_experts": 3},
+    "qwen2": _DECODER_SIZES | {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1},
+    "qwen3_moe": _DECODER_SIZES | {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 8},
+    "granite": _DECODER_SIZES | {"logits_scaling": 0.5, "attention_multiplier": 0.3},
+    "cohere": _DECODER_SIZES | {"logit_scale": 2.0},
+    "opt": _DECODER_SIZES | {"ffn_dim": 32, "word_embed_proj_dim": 8},
+    "lfm2": _DECODER_SIZES | {"layer_types": ["conv", "full_attention"]},
+    "falcon_h1": _DECODER_SIZES
+    | {"mamba_d_ssm": 16, "mamba_n_heads": 2, "mamba_d_state": 4, "mamba_chunk_size": 8, "lm_head_multiplier": 0.5},
+}
+
+
+def byte_tokenizer(around="<s> $A", chat_template=CHAT_TEMPLATE):
+    """Returns a byte-level BPE that knows `WORDS`, and puts the special tokens of `around` around a text."""
+    import tokenizers
+    import transformers
+
+    special = ["<pad>", "<s>", "</s>", "<|start|>", "<|end|>"]
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE())
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    alphabet = tokenizers.pre_tokenizers.ByteLevel.alphabet()
+    trainer = tokenizers.trainers.BpeTrainer(special_tokens=special, initial_alphabet=alphabet, show_progress=False)
+    backend.train_from_iterator([" ".join([*WORDS, *WORDS]), "user\nassistant\nsystem"], trainer)
+    backend.post_processor = tokenizers.processors.TemplateProcessing(around, special_tokens=[("<s>", 1), ("</s>", 2)])
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, pad_token="<pad>", bos_token="<s>", eos_token="</s>", chat_template=chat_template
+    )
+
+
+def language_model(architecture, vocabulary_size=400, **config):
+    """Returns a model of two layers with random weights. `config` overrides its sizes."""
+    import torch
+    import transformers
+
+    special = {"vocab_size": vocabulary_size, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+    values = special | _SIZES.get(architecture, _DECODER_SIZES) | config
+    hf_config = transformers.AutoConfig.for_model(architecture, **values)
+    auto = transformers.AutoModelForSeq2SeqLM if hf_config.is_encoder_decoder else transformers.AutoModelForCausalLM
+    torch.manual_seed(0)
+    return auto.from_config(hf_config)
+
+
+def tiny_language_model(folder, architecture="llama", tokenizer=None, **config):
+    """Saves a `language_model` and its tokenizer. Returns the folder."""
+    if tokenizer is None:
+        around = {"t5": "$A </s>", "bart": "<s> $A </s>"}.get(architecture)
+        tokenizer = byte_tokenizer(around, None) if around else byte_tokenizer()
+    language_model(architecture, len(tokenizer), **config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder

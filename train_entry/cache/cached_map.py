@@ -1,0 +1,162 @@
+"""Encodes a split once. The processes divide its shards, and share them through `data.cache`."""
+
+import collections
+import itertools
+import math
+from collections.abc import Callable, Collection, Iterator, Sequence
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from train_entry.cache.shard_files import ShardFiles
+from train_entry.console import ProgressLog, log
+from train_entry.data.encoded.columns import Arrays, Table
+from train_entry.data.memos import cache_key
+from train_entry.data.streams import Stream
+from train_entry.distributed.ranks import Ranks
+from train_entry.distributed.threads import background_pool
+from train_entry.errors import InputError, Stopped, StorageError
+
+if TYPE_CHECKING:
+    from train_entry.context import Context
+TOKEN_BLOCKS = 32
+"""The blocks of examples in a shard that a tokenizer makes."""
+MODEL_BLOCKS = 4
+"""The same for a shard that a model makes, which takes far longer."""
+# Each shard is a mapping of its own, and a process may have only so many.
+_MOST_SHARDS = 4096
+
+_Chunk = tuple[int, list[Any] | None]
+
+
+@dataclass(frozen=True)
+class Encoder:
+    """A way to turn examples into arrays. One pass may make a shard for several keys, of which the first is wanted."""
+
+    cache_keys: Callable[[], Sequence[Any]]
+    """Returns, for each result, JSON values that name all that it depends on, the examples included."""
+    encode: Callable[[list[Any]], Sequence[Arrays | None]]
+    """Returns a shard for each key, or None for a further one that cannot be made."""
+    activity: str
+    """What the log calls the work, with {} for the number of examples."""
+    blocks: int = TOKEN_BLOCKS
+    report: Callable[[Table], None] = lambda table: None
+    """Logs what the user should know of the result."""
+    stored_whole: Callable[[], Table | None] = lambda: None
+    """Returns the result if the cache has it as the first release stored it. This may be a collective."""
+    reads_ahead: bool = False
+    """Whether a thread reads the next chunk meanwhile. That pays if `encode` leaves Python, as a tokenizer does."""
+
+
+class Encoding:
+    """A split on its way to becoming a `Table`. Examples that come from no file are encoded in memory."""
+
+    def __init__(self, examples: Stream, encoder: Encoder, context: "Context") -> None:
+        self._examples = examples
+        self._encoder = encoder
+        self._context = context
+        self._blocks = max(encoder.blocks, math.ceil(len(examples.survey.blocks) / _MOST_SHARDS))
+        self._sizes = examples.chunk_sizes(self._blocks)
+        self._table: Table | None = None
+        self._progress: ProgressLog | None = None
+
+    @property
+    def table(self) -> Table:
+        """The encoded examples. Unless `run` came first, this process does all the missing work."""
+        return self.run(Ranks()) if self._table is None else self._table
+
+    def run(self, ranks: Ranks) -> Table:
+        """Encodes the shards that the cache lacks, and maps them all. This is a collective.
+
+        Raises `Stopped` on all ranks if any was asked to stop. The finished shards stay.
+        """
+        cache = self._context.cache_folder
+        if cache is None or self._examples.key is None:
+            table = Table([self._encoder.encode(chunk)[0] or {} for chunk in self._examples.chunks(self._blocks)])
+        else:
+            files = [ShardFiles(cache, cache_key(key, self._sizes)) for key in self._encoder.cache_keys()]
+            if ranks.is_main:
+                self._examples.source.memos.publish(cache)
+            table = self._from_cache(files, ranks)
+        self._encoder.report(table)
+        self._table = table
+        return table
+
+    def _from_cache(self, files: list[ShardFiles], ranks: Ranks) -> Table:
+        wanted, count = files[0], len(self._sizes)
+        shards = {number: arrays for number in wanted.numbers() if (arrays := self._read(wanted, number))}
+        missing = [number for number in range(count) if number not in shards]
+        lacking = sorted({number for each in ranks.all_gather_values(missing) for number in each})
+        if not lacking:
+            return Table([shards[number] for number in range(count)])
+        if (whole := self._encoder.stored_whole()) is not None:
+            return whole
+
+        if ranks.world_size > 1:
+            own = lacking[ranks.rank :: ranks.world_size]
+        else:  # peers outside a group may have seen other shards missing, so the share must not depend on that
+            rank, processes = self._context.planned_place
+            own = [number for number in missing if number % processes == rank]
+        # In the second round, a peer's shards are still missing if it was lost, or if its cache is a disk of its own.
+        for is_first_round in (True, False):
+            is_stopped = False
+            try:
+                self._encode_shards(files, set(own if is_first_round else missing))
+            except Stopped:
+                is_stopped = True
+            if any(ranks.all_gather_values(is_stopped)):
+                raise Stopped("stopped on request")
+            shards |= {number: arrays for number in missing if (arrays := self._read(wanted, number))}
+            missing = [number for number in missing if number not in shards]
+        if missing:
+            raise StorageError(f"{self._context.cache_folder} did not keep what was written to it. Check data.cache.")
+        return Table([shards[number] for number in range(count)])
+
+    def _read(self, files: ShardFiles, number: int) -> Arrays | None:
+        self._context.should_stop()  # a sign of progress
+        return files.read(number)
+
+    def _encode_shards(self, files: list[ShardFiles], numbers: Collection[int]) -> None:
+        """Encodes and stores those of the shards that no other process stores first."""
+        if not numbers:
+            return
+        activity = self._encoder.activity.replace("{}", f"{len(self._examples):,}", 1)
+        if self._progress is None:
+            log.info("%s.", activity)
+            self._progress = ProgressLog()
+        chunks = self._chunks(files[0], numbers)
+        with background_pool(1, "podtrain-reader") as pool:
+            for number, chunk in _read_ahead(chunks, pool) if self._encoder.reads_ahead else chunks:
+                self._context.check_not_stopped()
+                if chunk is None:
+                    continue
+                # The wanted shard is stored last, so that it stands for the others too.
+                for each, arrays in reversed(list(zip(files, self._encoder.encode(chunk), strict=True))):
+                    if arrays:
+                        each.write(number, arrays)
+                self._progress.update("%s: shard %d of %d.", activity, number + 1, len(self._sizes))
+
+    def _chunks(self, files: ShardFiles, numbers: Collection[int]) -> Iterator[_Chunk]:
+        """Yields each shard's number with its examples, or with None if it is not to be encoded here."""
+        reading, examples = self._examples.start()
+        for number, size in enumerate(self._sizes[: max(numbers) + 1]):
+            if number not in numbers or files.has(number):
+                collections.deque(itertools.islice(examples, size), maxlen=0)
+                yield number, None
+                continue
+            chunk = list(itertools.islice(examples, size))
+            reading.check_unchanged()
+            is_last = number == len(self._sizes) - 1
+            if len(chunk) < size or (is_last and list(itertools.islice(examples, 1))):
+                raise InputError(
+                    "The data gave another number of examples than when it was counted. If a task of your own reads "
+                    "it, stream() must give the same ones each time, or stream_key() must name what they depend on."
+                )
+            yield number, chunk
+
+
+def _read_ahead(chunks: Iterator[_Chunk], pool: Executor) -> Iterator[_Chunk]:
+    coming = pool.submit(next, chunks, None)
+    while chunk := coming.result():
+        coming = pool.submit(next, chunks, None)
+        yield chunk

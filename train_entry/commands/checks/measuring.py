@@ -1,0 +1,72 @@
+"""Measures a model for `validate`, in a process of its own, since the launcher imports no torch. No weights load."""
+
+import json
+import logging
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from train_entry.commands.requests import serve_request
+from train_entry.console import log
+from train_entry.context import Context
+from train_entry.distributed.sharding.layout import divide, weights_of
+from train_entry.errors import PodtrainError
+from train_entry.loading import load_experiment
+from train_entry.models.config import Lora
+from train_entry.models.language.sizes import ModelSizes
+from train_entry.models.lora.targets import adapted_layers
+from train_entry.models.sources import hub_commits
+from train_entry.tasks.registry import task_of
+from train_entry.tasks.transformer.task import TransformerTask
+
+# With dropout, a layer also keeps its masks, and its values both before and after them.
+_DROPOUT_FACTOR = 1.4
+
+
+def measure(values: dict[str, Any]) -> ModelSizes:
+    """Returns the sizes of the experiment's model."""
+    experiment = load_experiment(values)
+    task = task_of(experiment)
+    assert isinstance(task, TransformerTask)
+    task.context = Context(revisions=hub_commits(experiment))
+    model, lora = task.model_without_weights(), task.model_keys.lora or Lora()
+    config, head = model.config.get_text_config(decoder=True), model.get_output_embeddings()
+    vocabulary, hidden_size = model.get_input_embeddings().weight.shape
+
+    # A linear layer's input is kept for its gradient, and its output by the operation that follows.
+    layers = [each for each in model.modules() if isinstance(each, nn.Linear | Conv1D) and each is not head]
+    activations = sum(sum(layer.weight.shape) for layer in layers)
+    of_experts = sum(sum(weight.shape[1:]) for weight in model.parameters() if weight.ndim == 3)
+    activations += of_experts * (getattr(config, "num_experts_per_tok", None) or 0)
+    if any(isinstance(module, nn.Dropout) and module.p for module in model.modules()) or lora.dropout:
+        activations *= _DROPOUT_FACTOR
+    adapted = [model.get_submodule(name) for name in adapted_layers(model, lora.targets, [])]
+    blocks, rest = divide(model, list(weights_of(model, torch.device("meta")).values()))
+    return ModelSizes(
+        weights=model.num_parameters(),
+        adapter_weights=lora.rank * sum(sum(layer.weight.shape) for layer in adapted),
+        block_weights=max((sum(each.shape.numel() for each in block) for block in blocks.values()), default=0),
+        weights_outside_blocks=sum(each.shape.numel() for each in rest),
+        vocabulary=vocabulary,
+        hidden_size=hidden_size,
+        layers=getattr(config, "num_hidden_layers", None) or 1,
+        # A token passes through the encoder or the decoder, and not both.
+        activations=int(activations / 2 if model.config.is_encoder_decoder else activations),
+        longest_example=task.max_length + getattr(task, "max_target_length", 0),
+        is_encoder_decoder=model.config.is_encoder_decoder,
+    )
+
+
+def _serve(values: dict[str, Any]) -> None:
+    log.setLevel(logging.CRITICAL)
+    try:
+        result: dict[str, Any] = {"sizes": measure(values).model_dump()}
+    except PodtrainError as error:
+        result = {"error": str(error)}
+    print(json.dumps(result))
+
+
+if __name__ == "__main__":
+    serve_request(_serve)

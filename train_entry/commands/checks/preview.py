@@ -1,0 +1,132 @@
+"""Tokenizes the data for `validate --data`, in a process of its own, since the launcher imports no torch."""
+
+import itertools
+import json
+import logging
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from train_entry.cache.cached_map import TOKEN_BLOCKS
+from train_entry.commands.checks.model_checks import check_model_keys
+from train_entry.commands.requests import serve_request
+from train_entry.console import ProgressLog, log, progress_log
+from train_entry.context import Context
+from train_entry.data.encoded.columns import Table
+from train_entry.data.encoded.notes import Notes
+from train_entry.data.examples import Examples
+from train_entry.data.streams import Stream
+from train_entry.errors import InputError, PodtrainError
+from train_entry.loading import load_experiment
+from train_entry.models.sources import hub_commits
+from train_entry.tasks.capabilities import CountsTargets, Tokenizes
+from train_entry.tasks.description import SAMPLES, all_splits
+from train_entry.tasks.registry import task_of
+
+
+class _BadData(InputError):
+    """The tokenizer was loaded, and the data cannot be trained on with it."""
+
+
+def preview(values: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """Returns, for each split, the pieces of its first examples and the lengths of all. It loads no weights."""
+    experiment = load_experiment(values)
+    task = task_of(experiment)
+    assert isinstance(task, Tokenizes)
+    task.context = Context(revisions=hub_commits(experiment))
+    task.prepare_preview()
+    check_model_keys(task)
+    try:
+        return {name: _facts(task, name, examples) for name, examples in all_splits(task).items()}
+    except InputError as error:
+        raise _BadData(str(error)) from None
+
+
+def _facts(task: Any, name: str, examples: Examples) -> dict[str, Any]:
+    if not isinstance(examples, Stream):  # token files
+        first = [examples[index] for index in range(min(SAMPLES, len(examples)))]
+        counts = {"target_tokens": task.count_targets(examples)} if isinstance(task, CountsTargets) else {}
+        return counts | {"pieces": [_pieces(task, ids) for ids in first]}
+    lengths: Counter[int] = Counter()
+    targets: Counter[str] = Counter()
+    cut = split = rows = 0
+    progress, notes = ProgressLog(), Notes()
+    for chunk in examples.chunks(TOKEN_BLOCKS):
+        shard = task.tokenized(chunk)
+        table = Table([shard])
+        lengths.update(table["ids"].lengths.tolist())
+        if "target_counts" in shard:
+            targets["target_tokens"] += int(shard["target_counts"].sum())
+        notes.add_table(table)
+        cut, split, rows = cut + table.total("cut"), split + table.total("split"), rows + len(chunk)
+        progress.update("Tokenizing %s: %s of %s rows.", name, f"{rows:,}", f"{len(examples):,}")
+    if targets and not targets.total() and name != "test":
+        raise InputError(
+            f"No {name} example has a target within its first {task.max_length:,} tokens, so there is no loss. "
+            "Raise data.max_length, or shorten the prompts."
+        )
+    tables = [Table([task.tokenized([example])]) for example in itertools.islice(examples, SAMPLES)]
+    facts = {
+        "tokens": sum(length * count for length, count in lengths.items()),
+        **targets,
+        "median": _median(lengths),
+        "longest": max(lengths, default=0),
+        "max_length": task.max_length,
+        "cut": cut,
+        "split": split,
+        "pieces": [_pieces(task, table["ids"][0]) if len(table) else [] for table in tables],
+        "target_pieces": [_pieces(task, table["target_ids"][0]) for table in tables if "target_ids" in table.columns],
+        "rendered": _rendered(task, tables[0]),
+        "warnings": notes.warnings(len(examples)),
+    }
+    return {key: value for key, value in facts.items() if value != []}
+
+
+def _rendered(task: Any, table: Table) -> list[dict[str, Any]]:
+    """Returns the first sequence as text, in runs of tokens that are all trained or all not."""
+
+    def decoded(ids: np.ndarray) -> str:
+        return str(task.tokenizer.decode(ids.tolist(), clean_up_tokenization_spaces=False))
+
+    if "target_ids" in table.columns:
+        texts = [decoded(table["ids"][0]), decoded(table["target_ids"][0])]
+    elif "target_spans" in table.columns:
+        ids = table["ids"][0]
+        # A run that is decoded alone may lose its first space, so each is what it adds to the text before it.
+        prefixes = [decoded(ids[:end]) for end in (0, *table["target_spans"][0].tolist(), len(ids))]
+        texts = [longer[len(shorter) :] for shorter, longer in itertools.pairwise(prefixes)]
+    else:
+        return []
+    return [{"text": text, "trained": number % 2 == 1} for number, text in enumerate(texts) if text]
+
+
+def _pieces(task: Any, ids: np.ndarray) -> list[str]:
+    """An id that the tokenizer lacks, which a token file may hold, is shown as its number."""
+    known = range(len(task.tokenizer))
+    return [task.tokenizer.convert_ids_to_tokens(id_) if id_ in known else str(id_) for id_ in ids.tolist()]
+
+
+def _median(lengths: Counter[int]) -> int:
+    ordered = sorted(lengths)
+    totals = itertools.accumulate(lengths[length] for length in ordered)
+    return next((length for length, total in zip(ordered, totals, strict=True) if 2 * total >= lengths.total()), 0)
+
+
+def _serve(values: dict[str, Any]) -> None:
+    # The launcher has read the data, and has given its warnings.
+    log.setLevel(logging.CRITICAL)
+    progress_log.setLevel(logging.INFO)
+    try:
+        result: dict[str, Any] = {"splits": preview(values)}
+    except _BadData as error:
+        result = {"bad_data": str(error)}
+    except InputError as error:
+        result = {"bad_model": str(error)}
+    except PodtrainError as error:
+        result = {"error": str(error)}
+    print(json.dumps(result))
+
+
+if __name__ == "__main__":
+    serve_request(_serve)

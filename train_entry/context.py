@@ -1,0 +1,104 @@
+"""What a task may use of the run around it."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import nn
+
+from train_entry.cache.tensor_cache import TensorCache
+from train_entry.distributed.devices import seed_generators, to_device
+from train_entry.distributed.ranks import Ranks
+from train_entry.distributed.sharding.weights import sharding_of
+from train_entry.errors import Stopped
+from train_entry.pod_contract import VERSION
+from train_entry.runs.build_settings import BuildSettings
+from train_entry.storage import Location
+
+T = TypeVar("T")
+
+
+@dataclass
+class Context:
+    """The device, the precision, the ranks and the cache."""
+
+    ranks: Ranks = field(default_factory=Ranks)
+    """A group of this process alone until the run joins its peers, so that loading has no collective in it."""
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    precision: str = "fp32"
+    cache_folder: Location | None = None
+    revisions: Mapping[str, str] = field(default_factory=dict)
+    """The commit of each hub model."""
+    should_stop: Callable[[], bool] = lambda: False
+    """Returns whether this process was asked to stop. A call also tells the supervisor that it is making progress."""
+    first_version: str = VERSION
+    """The version of podtrain that began the run, or the run that the loaded model came from."""
+    exact_platform: str | None = None
+    """With `train.exact`, the hardware, torch and thread count that this process computes with."""
+    planned_place: tuple[int, int] = (0, 1)
+    """This process's rank and the process count at the job's full size, which divide work done outside a group."""
+    is_sharded: bool = False
+    """Whether the model is to lie in pieces on several processes, so that none should load all of it."""
+    build: BuildSettings = field(default_factory=BuildSettings)
+    """How the run builds its model, which its first start fixed."""
+
+    @property
+    def cache(self) -> TensorCache:
+        return TensorCache(self.cache_folder, self.ranks, self.exact_platform)
+
+    @property
+    def autocast_dtype(self) -> torch.dtype | None:
+        return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(self.precision)
+
+    def check_not_stopped(self) -> None:
+        """Raises `Stopped` if this process was asked to stop."""
+        if self.should_stop():
+            raise Stopped("stopped on request")
+
+    def seed(self, *purpose: int | str) -> None:
+        """Seeds the random numbers from what they are for."""
+        seed_generators(self.device, *purpose, exact=self.exact_platform is not None)
+
+    def autocast(self) -> contextlib.AbstractContextManager[Any]:
+        dtype = self.autocast_dtype
+        return torch.autocast(self.device.type, dtype) if dtype else contextlib.nullcontext()
+
+    def collate(self, examples: list[Any]) -> Any:
+        """Applies torch's `default_collate`. It serves `Task.batch`, whose module must not import torch."""
+        return torch.utils.data.default_collate(examples)
+
+    def to_device(self, batch: T) -> T:
+        """Returns the batch with all its tensors on this process's device."""
+        moved: T = batch if self.device.type == "cpu" else to_device(batch, self.device)
+        return moved
+
+    def map_distributed(
+        self, batches: Sequence[np.ndarray], compute: Callable[[np.ndarray], T], model: nn.Module | None = None
+    ) -> Iterator[T]:
+        """Computes each batch on one rank, and gives every rank all the results, in order.
+
+        `model` is the one that `compute` runs, if that may be sharded. Raises `Stopped` on all ranks if any was asked
+        to stop.
+        """
+        sharding = None if model is None else sharding_of(model)
+        if self.ranks.world_size == 1 and not sharding:
+            return self._map_alone(batches, compute)
+        own: list[T] = []
+        with sharding.in_use() if sharding else contextlib.nullcontext():
+            for index in self.ranks.own_indices(len(batches)):
+                if self.should_stop():
+                    break
+                own.append(compute(batches[index]))
+        by_rank = self.ranks.all_gather_values(own)
+        if sum(map(len, by_rank)) < len(batches):
+            raise Stopped("stopped on request")
+        return (by_rank[index % len(by_rank)][index // len(by_rank)] for index in range(len(batches)))
+
+    def _map_alone(self, batches: Sequence[np.ndarray], compute: Callable[[np.ndarray], T]) -> Iterator[T]:
+        """Yields each result as it is computed, so that they never pile up."""
+        for batch in batches:
+            self.check_not_stopped()
+            yield compute(batch)

@@ -1,0 +1,1 @@
+"""Encoded examples, as columns of arrays."""

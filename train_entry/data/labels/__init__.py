@@ -1,0 +1,1 @@
+"""The labels of examples, and the keys that say what they mean."""

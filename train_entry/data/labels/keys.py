@@ -1,0 +1,95 @@
+"""The keys of `data` that say what the labels in a file mean."""
+
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Annotated, Any, Self
+
+from pydantic import Field, model_validator
+
+from train_entry.config.loop import FileData
+from train_entry.config.section import AddedIn, DataPath, KeyProblem
+from train_entry.data.files import data_files
+from train_entry.data.reading import declared_labels, inform, reads_leniently, unreported
+from train_entry.data.tables.cells import as_label
+from train_entry.data.tables.reader import ONE_OR_MORE
+from train_entry.data.tables.rows import Row
+from train_entry.data.text import read_lines
+from train_entry.errors import InputError, quoted
+
+
+class LabelKeys(FileData):
+    label_names: Annotated[Annotated[list[str | int], Field(min_length=2)] | DataPath | None, AddedIn("0.2.0")] = None
+    """The labels in the order of their numbers, as a list, or as a file with one on each line or a JSON list."""
+
+
+class RowLabelKeys(LabelKeys):
+    unlabelled: Annotated[Annotated[list[str | int], ONE_OR_MORE] | None, AddedIn("0.2.0")] = None
+    """The values that mark a row as having no label, such as -1. Training and scoring leave such rows out."""
+    multi_label: Annotated[bool, AddedIn("0.2.0")] = False
+    """Whether a row may have any number of labels."""
+    label_separator: Annotated[Annotated[str, Field(min_length=1)] | None, AddedIn("0.2.0")] = None
+    """What stands between the labels in a cell. By default it is a comma, a semicolon or a vertical bar."""
+
+    @model_validator(mode="after")
+    def _separates_several(self) -> Self:
+        if self.label_separator and not self.multi_label:
+            raise KeyProblem("label_separator", "it separates a row's several labels. Set data.multi_label: true.")
+        return self
+
+
+def read_label_names(config: LabelKeys) -> list[str]:
+    """Returns the names in `data.label_names`, which must be set."""
+    values: Any = config.label_names
+    if isinstance(values, DataPath):
+        values = _names_in_file(values, config)
+    names = [as_label(value) or "" for value in values]
+    if "" in names or len(names) < 2:
+        raise InputError("data.label_names: it needs two or more names, each a string or an integer, with no gaps.")
+    if len(set(names)) < len(names):
+        repeated = next(name for index, name in enumerate(names) if name in names[:index])
+        raise InputError(f"data.label_names: {quoted(repeated)} is there twice. Give each label its own name.")
+    return names
+
+
+def without_unlabelled(rows: Iterable[Row], columns: Sequence[str], config: FileData) -> Iterator[Row]:
+    """Leaves out the rows that `data.unlabelled` marks, and those with -1 in a ClassLabel column.
+
+    A split column's test rows stay, without their labels.
+    """
+    marks = set(map(as_label, getattr(config, "unlabelled", None) or ()))
+    count, first = 0, ""
+    for row in rows:
+        cells = [row[column] for column in columns] if row.is_labelled else []
+        if not ((marks and not marks.isdisjoint(map(as_label, cells))) or (cells and lacks_class_label(cells[0]))):
+            yield row
+        elif row.split == "test":
+            yield Row(row.file, row.line, row.cells, row.names, is_labelled=False, split=row.split)
+        else:
+            count, first = count + 1, first or f"{row.file}:{row.line}"
+    if count:
+        why = "data.unlabelled" if marks else "-1 in a ClassLabel column"
+        inform(f"{count:,} rows have no label ({why}), and are left out; the first is {first}.")
+
+
+def lacks_class_label(cell: Any) -> bool:
+    """Returns whether a cell of the column being read is, or holds, the -1 that a ClassLabel has for no label."""
+    names = declared_labels()
+    if not names or reads_leniently():
+        return False
+    values = cell if isinstance(cell, list) else [cell]
+    # A text table may hold the names themselves, and one of those may be -1.
+    return -1 in values or ("-1" not in names and "-1" in map(as_label, values))
+
+
+def _names_in_file(path: DataPath, config: FileData) -> list[Any]:
+    lines = (line for file in data_files(path) for line in read_lines(file, config.encoding))
+    text = "\n".join(unreported(lines) if config.lenient else lines).strip()
+    if not (text.startswith(("[", "{")) and path.name.lower().endswith(".json")):
+        return text.split("\n")
+    try:
+        values = json.loads(text)
+    except (ValueError, RecursionError):
+        values = None
+    if not isinstance(values, list):
+        raise InputError(f"data.label_names: {path} is not a JSON list. Write the names in order, as a list.")
+    return values

@@ -1,0 +1,1 @@
+"""Reads the data of language models: documents, completions and chats."""

@@ -1,0 +1,62 @@
+"""Reads documents for language modelling: each line of a text file, or a column of a table."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from train_entry.data.formats import detect_format
+from train_entry.data.reading import corrected
+from train_entry.data.tables.cells import text_of
+from train_entry.data.tables.reader import ColumnName, TableData, layout_keys, read_rows
+from train_entry.data.tables.rows import Request, Row
+from train_entry.data.text import extension, read_lines, read_text
+from train_entry.storage import Location
+
+
+class CorpusData(TableData):
+    """The keys that say where a file has its documents."""
+
+    text: ColumnName = "text"
+    """The column or field that holds the text, where the file is a table."""
+
+
+def read_documents(file: Location, config: CorpusData) -> Iterator[str]:
+    """Streams the file's documents, stripped, and leaves out blank ones."""
+    kind = detect_format(file, config.encoding)
+    if kind == "text" and not is_named_a_table(file, config):
+        yield from filter(None, map(str.strip, read_lines(file, config.encoding)))
+        return
+    if kind == "text" or (kind.startswith("json") and not _was_always_json(file, config.encoding)):
+        corrected(f"{file} is now read by its column {config.text}, where each whole line was a document.")
+    for row in read_rows(file, kind, _request(config)):
+        text = row[config.text]
+        if text is None and kind in ("parquet", "arrow"):  # this is how they hold an empty cell
+            continue
+        if document := text.strip() if type(text) is str else text_of(row, config.text):
+            yield document
+
+
+def read_text_rows(file: Location, config: CorpusData) -> Iterator[tuple[Row, str]]:
+    """Streams each row or line with its text, blank ones too, so that predictions line up with the file."""
+    kind = detect_format(file, config.encoding)
+    if kind == "text" and not is_named_a_table(file, config):
+        lines = enumerate(read_lines(file, config.encoding), start=1)
+        yield from ((Row(str(file), number, {"text": line}, {}), line.strip()) for number, line in lines)
+        return
+    for row in read_rows(file, kind, replace(_request(config), every_row=True)):
+        row.is_labelled = False
+        yield row, text_of(row, config.text)
+
+
+def _request(config: CorpusData) -> Request:
+    return Request([config.text], **layout_keys(config))
+
+
+def is_named_a_table(file: Location, config: TableData) -> bool:
+    """Tells whether a text file is a table. Prose is full of commas, so only its name or `data.separator` says so."""
+    return extension(file) in ("csv", "tsv") or (config.separator is not None and extension(file) != "txt")
+
+
+def _was_always_json(file: Location, encoding: str | None) -> bool:
+    """Returns whether the first release also took the file for JSON."""
+    opening = next(read_text(file, encoding, quiet=True)).lstrip("\ufeff").lstrip()
+    return extension(file) in ("jsonl", "ndjson", "json") or opening.startswith('{"')

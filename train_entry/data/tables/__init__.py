@@ -1,0 +1,1 @@
+"""Reads tables: CSV, TSV, JSON, Parquet, Arrow and Excel."""

@@ -1,0 +1,177 @@
+"""Reads a sheet of an Excel workbook (.xlsx) as a table."""
+
+import contextlib
+import itertools
+import os
+import warnings
+import zipfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from train_entry.data.compression import check_unpacked_size
+from train_entry.data.reading import doubt, inform, warn, watching
+from train_entry.data.tables import headers
+from train_entry.data.tables.rows import Request, Row, Tally, printable
+from train_entry.data.text import MAX_ROW_CHARACTERS, row_too_long
+from train_entry.errors import InputError, PodtrainError, first_line, listed, quoted, suggestion
+from train_entry.storage import Location
+
+_EXCEL_ROWS = 1_048_576
+_SMALLEST_ZIP = 100
+_ERROR_VALUES = ("#NULL!", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!", "#N/A")
+
+
+@dataclass(frozen=True)
+class _Header:
+    sheet: Any
+    line: int
+    names: list[str]
+    has_title: bool = False
+
+
+def read_workbook(file: Location, request: Request) -> Iterator[Row]:
+    """Streams the rows of the sheet that has the wanted columns. Numbers stay numbers, and an empty cell is ""."""
+    with _opened(file) as book:
+        sheets = _sheets(file, book, request.sheet)
+        header = _find_header(file, sheets, request)
+        names = headers.wanted_columns(request, header.names, f"{file}:{header.line or 1}")
+        if len(sheets) > 1:
+            inform(f"{file}: the sheet {quoted(header.sheet.title)} is read. To read another, set data.sheet.")
+        if header.has_title:
+            headers.warn_of_title(file, header.line)
+        name, columns = str(file), headers.distinct(header.names)
+        repeats, unnamed, empty_inputs, previous = Tally(), Tally(), Tally(), header.line
+        for line, cells in _filled_rows(file, header.sheet):
+            if line <= header.line:
+                continue
+            if request.every_row:
+                for empty in range(previous + 1, line):
+                    yield Row(name, empty, dict.fromkeys(columns, ""), names)
+            previous = line
+            if header.line and len(columns) > 1 and headers.header_names(cells) == header.names:
+                repeats.add(line)
+                if not request.every_row:
+                    continue
+            if len(cells) > len(columns):
+                unnamed.add(line)
+            row = Row(name, line, dict(zip(columns, cells + [""] * len(columns), strict=False)), names)
+            if failed := next((column for column in request.columns if row[column] in _ERROR_VALUES), None):
+                raise row.error(f"{failed} holds the error {row[failed]}. Mend the formula, or remove the row.")
+            if not request.every_row and any(row[column] == "" for column in request.inputs):
+                empty_inputs.add(line)
+            yield row
+    if empty_inputs:
+        _check_formulas(file, header.sheet.title, header.line, [columns.index(names[each]) for each in request.inputs])
+        warn(f"{file}:{empty_inputs.first_line}: {empty_inputs.count} rows have an empty input.")
+    headers.warn_of_repeats(file, repeats, request.every_row)
+    if unnamed:
+        warn(f"{file}:{unnamed.first_line}: {unnamed.count} rows have cells in columns without a name, left out here.")
+
+
+def possible_headings(file: Location, request: Request) -> list[list[str]]:
+    """Returns each of the first rows of each sheet as a list of headings."""
+    with _opened(file) as book:
+        sheets = _sheets(file, book, request.sheet)
+        return [header.names for sheet in sheets for header in _possible_headers(file, sheet, request)]
+
+
+def _check_formulas(file: Location, title: str, header_line: int, positions: list[int]) -> None:
+    """Refuses a formula with no saved value in these columns. Only a second reading tells it from an empty cell."""
+    with _opened(file) as saved, _opened(file, keeps_formulas=True) as written:
+        for book in (saved, written):
+            book[title].reset_dimensions()
+        sheets = (
+            book[title].iter_rows(min_row=header_line + 1, max_col=max(positions) + 1) for book in (saved, written)
+        )
+        for line, (values, formulas) in enumerate(zip(*sheets, strict=True), start=header_line + 1):
+            # A saved empty text has the type "str".
+            if any(
+                formulas[at].data_type == "f" and values[at].value is None and values[at].data_type == "n"
+                for at in positions
+            ):
+                doubt(
+                    f"{file}:{line}: an input is a formula, and no value was saved with it. "
+                    "Open the workbook in a spreadsheet program, and save it again."
+                )
+                return
+
+
+@contextlib.contextmanager
+def _opened(file: Location, keeps_formulas: bool = False) -> Iterator[Any]:
+    import openpyxl
+
+    with watching(file), file.open() as raw:
+        try:
+            size = raw.seek(0, os.SEEK_END)
+            if size < _SMALLEST_ZIP:  # zipfile would seek before the start, which looks like a failing store
+                raise EOFError("it is cut short")
+            with zipfile.ZipFile(raw) as archive:
+                # zipfile never unpacks more than a member declares.
+                check_unpacked_size(file, sum(member.file_size for member in archive.infolist()), size)
+                if "xl/workbook.xml" not in archive.namelist():
+                    raise InputError(f"{file} is a zip archive, and no Excel workbook. Unpack it, or save it as .xlsx.")
+            with warnings.catch_warnings(action="ignore"):  # they are about styles and drawings
+                book = openpyxl.load_workbook(raw, read_only=True, data_only=not keeps_formulas, keep_links=False)
+            with contextlib.closing(book):
+                yield book
+        except (PodtrainError, MemoryError):
+            raise
+        except Exception as error:  # openpyxl passes on whatever its zip, XML and number parsers raise
+            raise InputError(
+                f"{file} is not a whole Excel workbook ({first_line(error)}). Save it again as .xlsx, or as CSV."
+            ) from None
+
+
+def _sheets(file: Location, book: Any, name: str | None) -> list[Any]:
+    if name is None:
+        return [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
+    if found := [sheet for sheet in book.worksheets if sheet.title.strip().casefold() == name.strip().casefold()]:
+        return found[:1]
+    raise InputError(f"{file} has no sheet {quoted(name)} (data.sheet). {suggestion(name, book.sheetnames)}")
+
+
+def _filled_rows(file: Location, sheet: Any) -> Iterator[tuple[int, list[Any]]]:
+    """Yields the number and the cells of each row that is not empty, up to its last filled cell."""
+    from openpyxl.utils.escape import unescape
+
+    sheet.reset_dimensions()  # some writers state a wrong size, which would cut the sheet
+    for line, values in enumerate(sheet.iter_rows(values_only=True), start=1):
+        if line > _EXCEL_ROWS:
+            raise InputError(f"{file}: the sheet is over Excel's limit of {_EXCEL_ROWS:,} rows. Save it as CSV.")
+        cells: list[Any] = []
+        size = 0
+        for value in values:
+            if isinstance(value, str):
+                size += len(value)
+                if size > MAX_ROW_CHARACTERS:
+                    raise row_too_long(file, line)
+                cells.append((unescape(value) if "_x00" in value else value).replace("\r\n", "\n"))
+            else:
+                cells.append("" if value is None else printable(value))
+        while cells and not str(cells[-1]).strip():
+            cells.pop()
+        if cells:
+            yield line, cells
+
+
+def _possible_headers(file: Location, sheet: Any, request: Request) -> list[_Header]:
+    rows = list(itertools.islice(_filled_rows(file, sheet), headers.HEADER_WITHIN))
+    if rows and not request.header:
+        return [_Header(sheet, 0, headers.numbered(max(len(cells) for _, cells in rows)))]
+    return [_Header(sheet, line, headers.header_names(cells), line != rows[0][0]) for line, cells in rows]
+
+
+def _find_header(file: Location, sheets: list[Any], request: Request) -> _Header:
+    """Returns the header of the one sheet that has the wanted columns, or else the nearest miss."""
+
+    def rank(header: _Header) -> tuple[int, bool, int]:
+        return headers.header_rank(header.names, request.columns, header.line, 0 if header.has_title else header.line)
+
+    by_sheet = [max(found, key=rank) for sheet in sheets if (found := _possible_headers(file, sheet, request))]
+    if not by_sheet:
+        raise InputError(f"{file} is empty.")
+    complete = [header.sheet.title for header in by_sheet if rank(header)[0] == len(set(request.columns))]
+    if len(complete) > 1:
+        raise InputError(f"{file}: the sheets {listed(map(quoted, complete))} all have the columns. Set data.sheet.")
+    return max(by_sheet, key=rank)

@@ -1,0 +1,1 @@
+"""Reads sentences whose words have tags."""

@@ -1,0 +1,1 @@
+"""Reads and writes token files, which hold a corpus that is already tokenized."""

@@ -1,0 +1,1 @@
+"""Sums the gradients of a step over micro-batches and ranks."""

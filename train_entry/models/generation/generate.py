@@ -1,0 +1,141 @@
+"""Generates text in batches, so that each prompt gets what it would get alone."""
+
+import inspect
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+import transformers
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from train_entry.models.generation.config import as_list, decoder_positions, generating_with
+from train_entry.models.generation.keys import SAMPLING_KEYS
+from train_entry.models.generation.sampling import SeededSampling
+from train_entry.models.padding import sees_padding
+from train_entry.models.text.tokens import Tokens
+
+_LENGTH_KEYS = ("max_length", "max_new_tokens", "min_length", "min_new_tokens")
+# With these, a batch's rows affect each other: by their padding, or under beam search by their order.
+_KEYS_THAT_READ_THE_PROMPT = ("encoder_repetition_penalty", "encoder_no_repeat_ngram_size")
+_KEYS_THAT_SEE_LEFT_PADDING = ("no_repeat_ngram_size", "forced_bos_token_id", "bad_words_ids", "sequence_bias")
+_MASKED_LAYERS = {"full_attention", "sliding_attention"}
+
+
+@dataclass(frozen=True)
+class Generated:
+    """What a model has generated after a prompt. A `ResponseParser` makes text of it."""
+
+    ids: list[int]
+    """The new tokens, which end with the stop token if the model chose one."""
+    finish_reason: Literal["stop", "length"]
+    """Whether the text ended by itself, or at the length limit."""
+
+
+@dataclass(frozen=True)
+class Generator:
+    """Generates through the model's `generate`, with the `settings` that `generation_settings` gave."""
+
+    model: Any
+    tokenizer: Any
+    settings: Mapping[str, Any]
+    on_token: Callable[[], None] = lambda: None
+    """Is called after each step of a search, which it may end by raising."""
+
+    def generate(self, prompts: Tokens, seeds: Sequence[int]) -> list[Generated]:
+        """Returns a generation for each prompt. `seeds` has one for each, which decides its samples."""
+        sequences = prompts.ids.split(prompts.lengths.tolist())
+        found: dict[int, Generated] = {}
+        for group in self._groups(prompts.lengths.tolist()):
+            results = self._generate_group([sequences[index] for index in group], [seeds[index] for index in group])
+            found.update(zip(group, results, strict=True))
+        return [found[index] for index in range(len(sequences))]
+
+    def _groups(self, lengths: list[int]) -> list[list[int]]:
+        """Divides the prompts into batches that have the same limits, and no padding where it would matter."""
+        if any(key in self.settings for key in _KEYS_THAT_READ_THE_PROMPT):
+            return [[index] for index in range(len(lengths))]
+        may_pad = self._may_pad()
+        groups: dict[Any, list[int]] = defaultdict(list)
+        for index, length in enumerate(lengths):
+            groups[self._limits(length), None if may_pad else length].append(index)
+        return list(groups.values())
+
+    def _may_pad(self) -> bool:
+        if self.model.config.is_encoder_decoder:
+            return not sees_padding(self.model.config.to_dict())
+        return _takes_left_padding(self.model) and not any(key in self.settings for key in _KEYS_THAT_SEE_LEFT_PADDING)
+
+    def _limits(self, prompt_length: int) -> tuple[int, int]:
+        """Returns the fewest and the most new tokens for a prompt. transformers would count its padding too."""
+        settings, hf_config = self.settings, self.model.config
+        before = 1 if hf_config.is_encoder_decoder else prompt_length
+        most = settings.get("max_new_tokens") or settings["max_length"] - before
+        if positions := decoder_positions(hf_config):
+            most = min(most, positions - before)
+        fewest = settings.get("min_new_tokens", settings.get("min_length", 0) - before)
+        return max(0, min(fewest, most)), max(0, most)
+
+    def _generate_group(self, sequences: list[Tensor], seeds: list[int]) -> list[Generated]:
+        fewest, most = self._limits(len(sequences[0]))
+        if not most:
+            return [Generated([], "length")] * len(sequences)
+        is_encoder_decoder = self.model.config.is_encoder_decoder
+        side = "right" if is_encoder_decoder else "left"
+        ids = pad_sequence(sequences, True, self.settings.get("pad_token_id", 0), side)
+        mask = pad_sequence([torch.ones_like(each) for each in sequences], True, 0, side)
+
+        search = {key: value for key, value in self.settings.items() if key not in (*_LENGTH_KEYS, *SAMPLING_KEYS)}
+        search |= {"do_sample": False, "min_new_tokens": fewest, "max_new_tokens": most}
+        if ends := self.settings.get("eos_token_id"):
+            search["pad_token_id"] = ends[0]  # so that a row that a stop string has ended is followed by an end token
+        sampling = [SeededSampling(self.settings, seeds)] if self.settings["do_sample"] else []
+        with generating_with(self.model, search):
+            output = self.model.generate(
+                input_ids=ids,
+                attention_mask=mask,
+                generation_config=self.model.generation_config,
+                logits_processor=transformers.LogitsProcessorList(sampling),
+                stopping_criteria=transformers.StoppingCriteriaList([_AfterEachStep(self.on_token)]),
+                tokenizer=self.tokenizer,
+            )
+        return [self._ended(row, most) for row in output[:, 1 if is_encoder_decoder else ids.shape[1] :].tolist()]
+
+    def _ended(self, ids: list[int], most: int) -> Generated:
+        """Returns a row of `generate`'s output without its padding."""
+        ends = self.settings.get("eos_token_id", ())
+        length = next((index for index, token in enumerate(ids) if token in ends), len(ids))
+        if stops := as_list(self.settings.get("stop_strings")):
+            text = self.tokenizer.decode(ids[:length], clean_up_tokenization_spaces=False)
+            if any(stop in text for stop in stops):
+                return Generated(ids[:length], "stop")
+        is_cut = length >= most - ("forced_eos_token_id" in self.settings)
+        return Generated(ids[:length], "length") if is_cut else Generated(ids[: length + 1], "stop")
+
+
+class _AfterEachStep(transformers.StoppingCriteria):
+    """A stopping criterion that ends no row, and only makes a call."""
+
+    def __init__(self, call: Callable[[], None]) -> None:
+        self._call = call
+
+    def __call__(self, input_ids: Tensor, scores: Any, **keywords: Any) -> Tensor:
+        self._call()
+        return input_ids.new_zeros(len(input_ids), dtype=torch.bool)
+
+
+def _takes_left_padding(model: Any) -> bool:
+    """Tells whether a decoder surely ignores padding before its prompt.
+
+    It must take positions and a mask, and have no recurrent or convolutional layer. LongRoPE chooses its frequencies
+    by the longest row of the batch.
+    """
+    hf_config = model.config.get_text_config()
+    return (
+        {"position_ids", "attention_mask"} <= inspect.signature(model.forward).parameters.keys()
+        and not getattr(model, "_is_stateful", False)
+        and set(getattr(hf_config, "layer_types", None) or ()) <= _MASKED_LAYERS
+        and "longrope" not in str(getattr(hf_config, "rope_parameters", None))
+    )

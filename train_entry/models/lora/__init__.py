@@ -1,0 +1,1 @@
+"""LoRA: which layers get an adapter, and how it is saved, loaded and merged."""

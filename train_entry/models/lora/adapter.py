@@ -1,0 +1,259 @@
+"""The pipeline's stage "adapt", and the saving, loading and merging of the adapter that it adds.
+
+peft puts its layers into the transformers model, which stays the object that trains. Its `PeftModel` is kept aside.
+"""
+
+import copy
+import json
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from train_entry.distributed.deferred import values_of
+from train_entry.distributed.strategy import leave_out_frozen_weights
+from train_entry.errors import InputError, listed
+from train_entry.models.config import Lora
+from train_entry.models.lora.mixed_dtypes import keep_trained_weights_in_fp32
+from train_entry.models.lora.token_rows import (
+    TokenRows,
+    declare_untied,
+    falsely_tied_head,
+    rows_in,
+    store_tables_whole,
+    take_stored_rows,
+    without_rows,
+)
+from train_entry.models.sources import Base, loading
+from train_entry.runs.weights.base_model import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_RECORD, MODEL_CONFIG
+from train_entry.storage import Location
+from train_entry.storage.modes import give_usual_mode
+
+_ATTRIBUTE = "podtrain_adapter"
+_TASK_TYPES = {
+    "SequenceClassification": "SEQ_CLS",
+    "TokenClassification": "TOKEN_CLS",
+    "CausalLM": "CAUSAL_LM",
+    "Seq2SeqLM": "SEQ_2_SEQ_LM",
+}
+
+
+@dataclass
+class Adapter:
+    """What a model's adapter needs besides `model.lora`. The task attaches it to the model that it has loaded."""
+
+    base: Base
+    auto_class: Any = None
+    whole_modules: Sequence[str] = ()
+    """The modules that train whole, such as a new head."""
+    added_tokens: Sequence[int] = ()
+    untrained_tokens: Callable[[Any], list[int]] = lambda model: []
+    origin: Path | None = None
+    """The folder of the adapter that this one continues."""
+    unused_modules: Sequence[str] = ()
+    """The modules that the task's data does not pass through, which get no adapter."""
+    keeps_tables_apart: bool = True
+    """Whether a falsely tied head has rows of its own for the tokens that train."""
+    falsely_tied_head: str | None = field(default=None, init=False)
+    """The name of a head that has weights of its own, although the config ties it to the embeddings."""
+    wrapper: Any = field(default=None, init=False)
+    """peft's `PeftModel`, once the layers are in place."""
+
+    def attach_to(self, model: nn.Module) -> None:
+        vars(model)[_ATTRIBUTE] = self
+
+
+def adapter_of(model: nn.Module) -> Adapter | None:
+    """Returns the model's adapter, or None for a model without LoRA."""
+    return vars(model).get(_ATTRIBUTE)
+
+
+def adapt(model: Any, keys: Lora) -> None:
+    """Freezes the model, and adds the LoRA layers and the other weights that train."""
+    import peft
+    from transformers.pytorch_utils import Conv1D
+
+    from train_entry.models.lora.targets import adapted_layers, token_tables
+
+    adapter = adapter_of(model)
+    if adapter is None:
+        raise InputError("model.lora: the task's build_model() must return the model that its parent class builds.")
+    whole, unused = list(adapter.whole_modules), list(adapter.unused_modules)
+    tokens = {*adapter.added_tokens, *adapter.untrained_tokens(model)}
+    if stored := adapter.origin and _StoredAdapter.read(adapter.origin, "train.init_from"):
+        _check_continues(stored.config, keys)
+        whole = stored.config.modules_to_save or []
+        unused = [name for name in unused if not any(f".{name}." in weight for weight in stored.weights)]
+        tokens.update(stored.rows.ids)
+    layers = adapted_layers(model, keys.targets, [*whole, *unused])
+    tables = token_tables(model, [*whole, *unused], layers, bool(adapter.added_tokens)) if tokens else []
+    config = peft.LoraConfig(
+        task_type=_TASK_TYPES.get(adapter.auto_class.__name__.removeprefix("AutoModelFor")),
+        r=keys.rank,
+        lora_alpha=keys.effective_alpha,
+        lora_dropout=keys.dropout,
+        target_modules=layers,
+        fan_in_fan_out=any(isinstance(model.get_submodule(name), Conv1D) for name in layers),
+        modules_to_save=whole or None,
+        trainable_token_indices={name: sorted(tokens) for name in tables} or None,
+    )
+    _inject(model, adapter, config, "model.lora")
+    if stored:
+        advice = "Give model.lora.targets the value that it was trained with."
+        _load_weights(model, adapter, stored, "train.init_from", advice)
+    leave_out_frozen_weights(model)
+
+
+def load_adapter(model: Any, base: Base, folder: Path, key: str) -> None:
+    """Adds the adapter that was saved in `folder` to its base model."""
+    adapter, stored = Adapter(base), _StoredAdapter.read(folder, key)
+    adapter.attach_to(model)
+    _inject(model, adapter, stored.config, key)
+    _load_weights(model, adapter, stored, key, "Its files are damaged, or come from different runs.")
+    model.eval()
+
+
+def save_adapter(model: Any, adapter: Adapter, folder: Path) -> None:
+    """Writes the adapter as peft does, with the model's config, its generation settings and the record of its base."""
+    from train_entry.models.language.other_parts import class_with_all_parts
+
+    record, model_class, config = adapter.base.record, type(model), adapter.wrapper.active_peft_config
+    values, weights, metadata = config.to_dict(), _weights(adapter), {"format": "pt"}
+    tables = config.trainable_token_indices or {}
+    if len(tables) > 2 or (tables and adapter.falsely_tied_head):  # which peft would tie, on loading or on resizing
+        metadata = store_tables_whole(model, rows_in(model, config), values, weights)
+    weights = {name: values_of(weight).detach().to("cpu", copy=True).contiguous() for name, weight in weights.items()}
+    save_file(weights, folder / ADAPTER_WEIGHTS, metadata=metadata)
+
+    hf_config = copy.deepcopy(model.config)
+    hf_config.architectures = [model_class.__name__]
+    hf_config.to_json_file(folder / MODEL_CONFIG)
+    record.write(Location(str(folder / BASE_RECORD)))
+    if model.can_generate():
+        model.generation_config.save_pretrained(folder)
+
+    values |= {"base_model_name_or_path": record.name, "revision": record.commit, "inference_mode": True}
+    values["modules_to_save"] = set(values["modules_to_save"] or ()) or None
+    if class_with_all_parts(adapter.auto_class, hf_config) is model_class:
+        values["task_type"] = None  # by which peft would load the text part alone, under other names
+    if values["task_type"] is None:  # `AutoPeftModel` then needs the class
+        values["auto_mapping"] = {"base_model_class": model_class.__name__, "parent_library": model_class.__module__}
+    # peft writes its sets in an order that differs between processes.
+    (folder / ADAPTER_CONFIG).write_text(json.dumps(values, default=sorted, indent=2, sort_keys=True) + "\n")
+
+
+def save_merged(model: Any, adapter: Adapter, folder: Path) -> None:
+    """Writes the config and the weights of the `merged` model. Its generation settings are the adapter's file."""
+    plain = merged(model, adapter)
+    if plain.can_generate():  # `save_pretrained` refuses settings that many models come with
+        plain.generation_config = type(plain.generation_config)()
+    plain.save_pretrained(folder, max_shard_size="1000GB")
+    give_usual_mode(folder, like=folder / "config.json")
+
+
+def merged(model: Any, adapter: Adapter) -> Any:
+    """Returns the plain model in fp32, with the adapter added into its weights. `model` itself is changed.
+
+    A small update would be rounded away in bf16. Each sum is made in float64, and so is rounded only once.
+    """
+    from peft.tuners.lora import LoraLayer
+
+    model.float()
+    is_tied = getattr(model.config, "tie_word_embeddings", False)
+    for layer in model.modules():
+        if isinstance(layer, LoraLayer):
+            layer.double().merge()
+            layer.float()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that those layers are merged already
+        plain = adapter.wrapper.merge_and_unload()
+    # peft clears the key for a head that has its own weights, but BART's also ties its encoder and its decoder.
+    if is_tied and model.config.is_encoder_decoder:
+        model.config.tie_word_embeddings = True
+    del vars(model)[_ATTRIBUTE]
+    return plain
+
+
+@dataclass(frozen=True)
+class _StoredAdapter:
+    """A saved adapter: peft's config, the tokens' rows, and the other weights."""
+
+    config: Any
+    rows: TokenRows
+    weights: dict[str, Tensor]
+
+    @classmethod
+    def read(cls, folder: Path, key: str) -> Self:
+        import peft
+
+        with loading(key, ADAPTER_CONFIG):
+            config = peft.LoraConfig.from_pretrained(str(folder))
+        config.inference_mode = False  # so that `requires_grad` marks what was trained
+        with loading(key, ADAPTER_WEIGHTS), safe_open(folder / ADAPTER_WEIGHTS, "pt") as file:
+            weights = load_file(folder / ADAPTER_WEIGHTS)
+            return cls(config, take_stored_rows(config, weights, file.metadata() or {}), weights)
+
+
+def _inject(model: Any, adapter: Adapter, config: Any, key: str) -> None:
+    import peft
+
+    adapter.falsely_tied_head = falsely_tied_head(model)
+    if adapter.falsely_tied_head and adapter.keeps_tables_apart:
+        declare_untied(model, adapter.falsely_tied_head)
+    config.base_model_name_or_path = None  # peft replaces it with the local folder, and warns if that differs
+    with loading(key, "the adapter"):
+        adapter.wrapper = peft.get_peft_model(model, config)
+    keep_trained_weights_in_fp32(model)
+
+
+def _check_continues(stored: Any, keys: Lora) -> None:
+    for name, before, now in (("rank", stored.r, keys.rank), ("alpha", stored.lora_alpha, keys.effective_alpha)):
+        if before != now:
+            raise InputError(
+                f"model.lora.{name}: it is {now:g}, and the adapter of train.init_from has {before:g}. "
+                f"Set it to {before:g}."
+            )
+
+
+def _weights(adapter: Adapter) -> dict[str, Tensor]:
+    import peft
+
+    # Left to decide about the embeddings, peft would ask the hub, and store whole tables.
+    return dict(peft.get_peft_model_state_dict(adapter.wrapper, save_embedding_layers=False))
+
+
+def _load_weights(model: Any, adapter: Adapter, stored: _StoredAdapter, key: str, advice: str) -> None:
+    """Loads the stored weights, which must be exactly the adapter's. peft itself would pass over any that differ.
+
+    The adapter may have rows for further tokens, which stay as they are.
+    """
+    import peft
+
+    own_weights, own_rows = _weights(adapter), rows_in(model, adapter.wrapper.active_peft_config)
+    rows = dict(stored.rows.by_table)
+    if rows and (head := adapter.falsely_tied_head) and head in own_rows.by_table:
+        rows.setdefault(head, next(iter(rows.values())))  # a head that has none was trained with the embeddings' rows
+    expected = {name: weight.shape for name, weight in without_rows(own_weights).items()}
+    if stored.rows.ids:
+        expected |= {name: each[: len(stored.rows.ids)].shape for name, each in own_rows.by_table.items()}
+    found = {name: weight.shape for name, weight in (stored.weights | rows).items()}
+    problems = {
+        "lacks": expected.keys() - found.keys(),
+        "has the unexpected": found.keys() - expected.keys(),
+        "has another shape for": {name for name in expected.keys() & found.keys() if expected[name] != found[name]},
+    }
+    for problem, names in problems.items():
+        if names:
+            shown = listed(sorted(name.removeprefix("base_model.model.") for name in names), 2)
+            raise InputError(f"{key}: the adapter {problem} {shown}. {advice}")
+    places = torch.tensor([own_rows.ids.index(token) for token in stored.rows.ids])
+    with torch.no_grad():
+        peft.set_peft_model_state_dict(adapter.wrapper, own_weights | stored.weights)
+        for name, values in rows.items():
+            own_rows.by_table[name].index_copy_(0, places, values)

@@ -1,0 +1,1 @@
+"""The stages by which a task's model becomes the one that trains."""

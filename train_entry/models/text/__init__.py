@@ -1,0 +1,1 @@
+"""Turns text into the token sequences that models take."""

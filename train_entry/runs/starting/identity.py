@@ -1,0 +1,281 @@
+"""Tells whether a start is the same run as before, by its keys and by the content (never the paths) of its inputs."""
+
+import contextlib
+import hashlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from pydantic import Field
+
+from train_entry.config.document import dotted, flattened
+from train_entry.config.experiment import Experiment, cache_of
+from train_entry.config.section import ModelPath
+from train_entry.console import log
+from train_entry.errors import InputError, Refused, quoted
+from train_entry.pod_contract import FIRST_RELEASE, VERSION
+from train_entry.runs.folder import RunFolder, RunRecord
+from train_entry.runs.releases import version_numbers, was_lenient
+from train_entry.runs.starting.pinning import data_commits, with_pinned_data
+from train_entry.storage import Location
+from train_entry.storage.cache import remembered_digest, share_digest
+from train_entry.storage.data_sets.address import is_hub_data
+from train_entry.storage.data_sets.repository import HubRepository
+from train_entry.storage.data_sets.splits import DataSplit, fetched, find_split
+from train_entry.storage.hub import hub_commit
+from train_entry.storage.records import NewerFormat, digest
+
+SAMPLED_ABOVE = 4 << 30
+"""The size in bytes above which releases before 0.3.0 hashed only samples of a file."""
+
+_FREE_KEYS = {"name", "output", "cluster", "storage", "logging", "checkpoint", "validation.examples", "train.device"}
+_FREE_KEYS |= {"data.workers", "data.cache", "data.test", "sweep", "train.shard"}
+_FREE_KEYS_OF_BUILT_IN_TASKS = {"model.revision", "model.also_cache"}
+_KEYS_CHANGED_WITH_NOTICE = {"train.micro_batches", "train.gradient_checkpointing", "train.compile"}
+_KEYS_CHANGED_WITH_NOTICE |= {"train.exact", "train.threads", "validation.batch_size"}
+_KEYS_OF_VALIDATION = ("validation.", "model.generation.")
+_FIRST_RELEASES_GUESSES = [("data.encoding", "cp1252"), ("data.token_column", 0), ("data.tag_column", -1)]
+_LENGTH_KEYS = ("train.epochs", "train.max_steps")
+_KEYS_WITH_REVISION = ("model.pretrained", "model.language_model")
+_OTHER_OF_PAIR = {".bin": "idx", ".idx": "bin"}
+_NOT_FOR_TORCH = (".h5", ".msgpack", ".onnx", ".ot", ".md")
+
+
+class NewRecord(RunRecord):
+    """The record of a start, which also knows the files behind its digests."""
+
+    format: int = RunRecord.current_format()
+    """It is stored as a `RunRecord`."""
+    files: dict[str, Any] = Field(default_factory=dict, exclude=True)
+    """The `Location`s that were hashed for each key."""
+
+
+def input_files(path: Location, key: str) -> list[Location]:
+    """Returns the files that an input key names. Raises `InputError` when there are none.
+
+    Those of a data set are the files of its split, and then the files that describe it.
+    """
+    if isinstance(path, ModelPath):
+        files = [file for file in path.files() if not file.name.endswith(_NOT_FOR_TORCH)]
+        if not files:
+            raise InputError(f"{key}: {path} is not a folder with a model in it.")
+        return files
+    with _blaming(key):
+        if split := find_split(path):
+            return split.repository.files([*split.data, *split.descriptions])
+        path = fetched(path)
+    files = path.glob()
+    if files == [path] and path.kind() != "file":
+        files = [file for file in (path.suffixed(".bin"), path.suffixed(".idx")) if file.exists()]
+    # Either file of a pair of token files stands for both.
+    others = [
+        Location(file.url[:-3] + other, file.endpoint)
+        for file in files
+        if (other := _OTHER_OF_PAIR.get(file.name[-4:]))
+    ]
+    files = sorted({*files, *filter(Location.exists, others)}, key=str)
+    if not files:
+        problem = "is a folder. Name a file, or a pattern such as folder/*.csv" if path.exists() else "does not exist"
+        raise InputError(f"{key}: {path} {problem}.")
+    return files
+
+
+def data_identity(path: Location, key: str) -> dict[str, str]:
+    """Returns the digest of an input's content or, for a data set on the hub, its commit and which files are read."""
+    return _identify_data(path, key)[0]
+
+
+def is_same_data(stored: Any, path: Location, key: str) -> bool:
+    """Returns whether `stored`, a `data_identity` from this release or an earlier one, is that of the input."""
+    return _is_same(stored, *_identify_data(path, key))
+
+
+def content_digest(files: list[Location], cache: Location | None = None) -> str:
+    """Returns one hash of all the files' bytes, in their order. Their names play no part.
+
+    `cache` is a run's, where `share_digests` may have left the hashes of the largest.
+    """
+    return digest("".join(remembered_digest(file, cache) for file in files).encode())
+
+
+def has_content(files: list[Location], stored: str | None) -> bool:
+    """Returns whether `stored` is the files' `content_digest`, as this release or an earlier one computed it."""
+    return bool(files) and _is_same({"content": stored}, {"content": content_digest(files)}, files)
+
+
+def sampled_digest(files: list[Location]) -> str | None:
+    """Returns the digest that a release before 0.3.0 stored for the files, or None if that is `content_digest`."""
+    are_sampled = [file.size() > SAMPLED_ABOVE for file in files]
+    if not any(are_sampled):
+        return None
+    pairs = zip(files, are_sampled, strict=True)
+    return digest(
+        "".join(_hash_samples(file) if is_large else remembered_digest(file) for file, is_large in pairs).encode()
+    )
+
+
+def identify(experiment: Experiment, pinned: Mapping[str, str]) -> NewRecord:
+    """Returns the experiment's run record, for which it hashes the inputs and resolves hub names to commits.
+
+    A hub model keeps its `pinned` commit, unless the experiment asks for a revision. A data set keeps its commit for
+    as long as the experiment names the same revision.
+    """
+    experiment = with_pinned_data(experiment, pinned)
+    identity = {key: value for key, value in flattened(experiment.to_dict()) if not is_free(key, experiment)}
+    revisions, files, cache = data_commits(experiment), {}, cache_of(experiment)
+    for named in experiment.inputs():
+        key, path = dotted(named.key), named.path
+        if is_free(key, experiment):
+            if not _hub_split(path, key):  # it is no part of the identity, but it must exist
+                input_files(path, key)
+        elif isinstance(path, ModelPath):
+            if path.on_hub and key == "train.init_from":
+                raise InputError(f"{key}: there is no run at {path}. For a hub model, use model.pretrained.")
+            if path.on_hub and path.url not in revisions:
+                asked = getattr(experiment.model, "revision", None) if key in _KEYS_WITH_REVISION else None
+                kept = None if asked else pinned.get(path.url)
+                revisions[path.url] = kept or hub_commit(path.url, asked, key)
+            identity[key], files[key] = _identify_model(path, revisions, key, cache)
+        else:
+            identity[key], files[key] = _identify_data(path, key, cache)
+    chosen = dict(flattened(experiment.model_dump(mode="json", exclude_defaults=True)))
+    defaulted = identity.keys() - chosen.keys()
+    return NewRecord(identity=identity, revisions=revisions, first_version=VERSION, defaulted=defaulted, files=files)
+
+
+def share_digests(experiment: Experiment) -> None:
+    """Leaves the digests of very large inputs in the run's cache, so that no later start or pod hashes them again."""
+    for named in experiment.inputs():
+        key, path = dotted(named.key), named.path
+        is_hashed = not (path.on_hub or RunFolder(path).exists() if isinstance(path, ModelPath) else is_hub_data(path))
+        if is_hashed and not is_free(key, experiment):
+            for file in input_files(path, key):
+                share_digest(file, cache_of(experiment))
+
+
+def model_identity(path: ModelPath, revisions: Mapping[str, str], key: str) -> dict[str, str]:
+    """Returns a hub model's commit or a folder's digest. Raises `InputError` for a folder with no model."""
+    return _identify_model(path, revisions, key)[0]
+
+
+def changed_keys(old: RunRecord, new: RunRecord) -> list[str]:
+    """Returns the keys that differ. One that did not exist when `old` was stored may have its default."""
+    keys = old.identity.keys() | (new.identity.keys() - new.defaulted)
+    if was_lenient(old.first_version):  # such a run always is, whether or not its experiment says so
+        keys.discard("data.lenient")
+    files = new.files if isinstance(new, NewRecord) else {}
+    return [key for key in sorted(keys) if not _is_same(old.identity.get(key), new.identity.get(key), files.get(key))]
+
+
+def check_same_run(output: Location, old: RunRecord, new: RunRecord) -> bool:
+    """Refuses changes that would make a different run. Returns whether it was lengthened."""
+    refused, notices, longer = [], [], False
+    for key in changed_keys(old, new):
+        before, after = old.identity.get(key), new.identity.get(key)
+        change = _describe_change(key, before, after)
+        if key in _LENGTH_KEYS and before and after and after > before:
+            longer = True
+            notices.append(f"{change}. Warm-up steps stay, and later steps follow the new length")
+        elif key in _KEYS_CHANGED_WITH_NOTICE or _names_the_first_releases_guess(key, before, after, old):
+            notices.append(change)
+        elif key.startswith(_KEYS_OF_VALIDATION) and not RunFolder(output).models.current().files:
+            notices.append(change)  # no validation has succeeded, so there is no score that a later one must match
+        else:
+            refused.append(change)
+    if refused and version_numbers(old.first_version) > version_numbers(VERSION):
+        raise NewerFormat(f"{output} was begun by podtrain {old.first_version}, and this is {VERSION}. Upgrade it.")
+    if refused:
+        raise Refused(
+            f"{output} holds a different experiment: {'; '.join(refused)}. "
+            "Choose another output, or start again with --overwrite."
+        )
+    for notice in notices:
+        log.info("Notice: %s. The result may differ from that of a run with this setting from the start.", notice)
+    return longer
+
+
+def _identify_data(path: Location, key: str, cache: Location | None = None) -> tuple[dict[str, str], list[Location]]:
+    """Returns the `data_identity`, and the files that were hashed for it."""
+    if (split := _hub_split(path, key)) and isinstance(split.repository, HubRepository):
+        return {"commit": split.repository.commit, "files": digest("\n".join(split.data).encode())}, []
+    files = input_files(path, key)
+    return {"content": content_digest(files, cache)}, files
+
+
+def _identify_model(
+    path: ModelPath, revisions: Mapping[str, str], key: str, cache: Location | None = None
+) -> tuple[dict[str, str], list[Location]]:
+    """Returns the `model_identity`, and the files that were hashed for it."""
+    if path.on_hub:
+        return {"commit": revisions[path.url]}, []
+    if (run := RunFolder(path)).exists():
+        return {"content": _run_digest(run, key)}, []
+    files = input_files(path, key)
+    return {"content": content_digest(files, cache)}, files
+
+
+def _is_same(stored: Any, value: Any, files: list[Location] | None) -> bool:
+    """Returns whether a key's stored value is its present one. `files` were hashed for that, if it is a digest."""
+    if stored == value:
+        return True
+    sampled = sampled_digest(files) if files else None
+    return sampled is not None and stored == {"content": sampled}
+
+
+def _names_the_first_releases_guess(key: str, before: Any, after: Any, old: RunRecord) -> bool:
+    """Some files that the first release read are now refused until a key names that reading. Their runs must resume."""
+    return old.first_version == FIRST_RELEASE and before is None and (key, after) in _FIRST_RELEASES_GUESSES
+
+
+def _hub_split(path: Location, key: str) -> DataSplit | None:
+    with _blaming(key):
+        return find_split(path) if is_hub_data(path) else None
+
+
+@contextlib.contextmanager
+def _blaming(key: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{key}: {error}") from None
+
+
+def _describe_change(key: str, before: Any, after: Any) -> str:
+    if isinstance(before, dict) and isinstance(after, dict):
+        if "commit" in before and "commit" in after and before["commit"] != after["commit"]:
+            return f"{key} was at commit {before['commit'][:12]} and is at {after['commit'][:12]}"
+        return f"the content of {key} has changed"
+    return f"{key} was {_describe_value(before)} and is {_describe_value(after)}"
+
+
+def _describe_value(value: Any) -> str:
+    if value is None:
+        return "unset"
+    return "set" if isinstance(value, dict) else quoted(value)
+
+
+def is_free(key: str, experiment: Experiment) -> bool:
+    """Returns whether a key may change without making a different run."""
+    keys = _FREE_KEYS if experiment.has_own_task else _FREE_KEYS | _FREE_KEYS_OF_BUILT_IN_TASKS
+    return any(key == free or key.startswith(f"{free}.") for free in keys)
+
+
+def _run_digest(run: RunFolder, key: str) -> str:
+    """Returns the digest of a run's best model, from the hashes that the run has stored.
+
+    It equals the `content_digest` of the downloaded model.
+    """
+    files = run.models.current().files
+    if not files:
+        raise InputError(f"{key}: the run {run.root} has no model yet.")
+    names = [name for name in sorted(files) if "/" not in name and not name.endswith(_NOT_FOR_TORCH)]
+    return digest("".join(files[name].sha256 for name in names).encode())
+
+
+def _hash_samples(file: Location) -> str:
+    """Returns the hash of a file's size and of 256 evenly spread MiB."""
+    size = file.size()
+    hasher = hashlib.sha256(str(size).encode())
+    for index in range(256):
+        start = (size - (1 << 20)) * index // 255
+        hasher.update(file.read(start, start + (1 << 20)))
+    return hasher.hexdigest()

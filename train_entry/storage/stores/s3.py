@@ -1,0 +1,156 @@
+"""Amazon S3 and the stores that speak its protocol, through s3fs."""
+
+import base64
+import contextlib
+import functools
+import hashlib
+import itertools
+import os
+import secrets
+from collections.abc import Iterable
+from typing import Any
+
+from train_entry.errors import InputError, PodtrainError
+from train_entry.storage.failures import causes, has_cause, http_status
+from train_entry.storage.stores.base import CONNECT_SECONDS, READ_SECONDS, Bytes, Store, unusable_file
+from train_entry.storage.stores.parts import part_size, parts_of
+
+# AWS answers these with status 400. The answer to HEAD has no body, so its code is only the status.
+_BAD_SESSION_CODES = {"400", "ExpiredToken", "ExpiredTokenException", "InvalidToken", "TokenRefreshRequired"}
+_BAD_SESSION_CODES |= {"InvalidIdentityToken", "AuthorizationHeaderMalformed"}
+_PASSING_CODES = {"RequestTimeout", "IncompleteBody", "BadDigest", "XAmzContentSHA256Mismatch", "SlowDown"}
+_PASSING_CODES |= {"Throttling", "ThrottlingException", "IDPCommunicationError", "KMS.ThrottlingException"}
+
+
+class S3Store(Store):
+    outage_advice = "Check the store and storage.endpoint_url."
+    credentials_advice = "for S3, AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and any AWS_SESSION_TOKEN, which expires; "
+    certificate_variable = "AWS_CA_BUNDLE"
+    credential_file_variables = (
+        "AWS_WEB_IDENTITY_TOKEN_FILE",
+        "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE",
+        "AWS_SHARED_CREDENTIALS_FILE",
+        "AWS_CONFIG_FILE",
+    )
+
+    def options(self) -> dict[str, Any]:
+        limits = {"connect_timeout": CONNECT_SECONDS, "read_timeout": READ_SECONDS}
+        # Each body has its MD5 instead, and some stores refuse a request with two checksums.
+        config = limits | {"retries": {"total_max_attempts": 1}, "request_checksum_calculation": "when_required"}
+        # With more concurrency, s3fs asks for a file's size before each read, which doubles the requests.
+        return {"endpoint_url": self.endpoint, "config_kwargs": config, "max_concurrency": 1}
+
+    def filesystem(self) -> Any:
+        fs = super().filesystem()
+        fs.retries = 1  # s3fs counts the first try. Its retries would hide an outage for minutes.
+        return fs
+
+    def write(self, pieces: Iterable[Bytes]) -> None:
+        parts = parts_of(pieces)
+        first = next(parts)
+        if len(first) < part_size(0):
+            self._call("put_object", **_checked_body(first))
+            return
+        parts = itertools.chain(iter([first]), parts)
+        del first  # so that it is freed once it is sent
+        mark = {"podtrain-upload": secrets.token_hex(8)}
+        upload = self._call("create_multipart_upload", Metadata=mark)["UploadId"]
+        try:
+            sent = [self._send_part(upload, number, part) for number, part in enumerate(parts, start=1)]
+            self.retry_part(functools.partial(self._complete, upload, sent, mark))
+        except BaseException:
+            with contextlib.suppress(Exception):
+                self._call("abort_multipart_upload", UploadId=upload)
+            raise
+
+    def create(self, content: bytes) -> None:
+        try:
+            self._call("put_object", IfNoneMatch="*", **_checked_body(content))
+        except Exception as error:
+            if http_status(error) == 412:
+                raise FileExistsError(self.url) from None
+            raise
+
+    def _send_part(self, upload: str, number: int, part: bytes) -> dict[str, Any]:
+        body = _checked_body(part)
+        answer = self.retry_part(lambda: self._call("upload_part", UploadId=upload, PartNumber=number, **body))
+        return {"PartNumber": number} | {key: answer[key] for key in ("ETag", "ChecksumSHA256") if key in answer}
+
+    def _complete(self, upload: str, parts: list[dict[str, Any]], mark: dict[str, str]) -> None:
+        try:
+            self._call("complete_multipart_upload", UploadId=upload, MultipartUpload={"Parts": parts})
+        except Exception:
+            # If only the answer was lost, the upload is gone and the object bears its mark.
+            with contextlib.suppress(FileNotFoundError):
+                stored = self._call("head_object").get("Metadata", {})
+                if mark.items() <= {name.lower(): value for name, value in stored.items()}.items():
+                    return
+            raise
+
+    def _call(self, method: str, **arguments: Any) -> Any:
+        fs = self.filesystem()
+        bucket, key, _ = fs.split_path(self.url)
+        return fs.call_s3(method, fs.req_kw, Bucket=bucket, Key=key, **arguments)
+
+    def refuses_credentials(self, error: Exception) -> bool:
+        from botocore import exceptions as boto
+
+        if isinstance(error, boto.CredentialRetrievalError):
+            return error.kwargs["provider"] != "container-role"  # that one asks an agent, which may be restarting
+        never_sent = (boto.NoCredentialsError, boto.PartialCredentialsError, boto.ProfileNotFound)
+        logged_out = (boto.SSOError, boto.TokenRetrievalError, boto.NoAuthTokenError)
+        return (
+            super().refuses_credentials(error)
+            or _error_code(error) in _BAD_SESSION_CODES
+            or isinstance(error, never_sent + logged_out)
+            or (isinstance(error, RuntimeError) and "still expired" in str(error))
+        )
+
+    def lasting_failure(self, error: Exception) -> PodtrainError | None:
+        from botocore import exceptions as boto
+
+        if _error_code(error) in _PASSING_CODES:
+            return None
+        if has_cause(error, boto.HTTPClientError) and (unusable := _unusable_bundle()):
+            return unusable
+        if (lasting := super().lasting_failure(error)) or http_status(error):
+            return lasting
+        # The rest of botocore's own errors are about the request or the configuration.
+        unreached = (boto.ConnectionError, boto.CredentialRetrievalError, boto.MetadataRetrievalError)
+        garbled = (boto.HTTPClientError, boto.IncompleteReadError, boto.ChecksumError, boto.FlexibleChecksumError)
+        if isinstance(error, boto.BotoCoreError) and not isinstance(error, unreached + garbled):
+            return InputError(" ".join(str(error).split())[:200])
+        return None
+
+
+def _checked_body(content: bytes) -> dict[str, Any]:
+    """Without the MD5, SeaweedFS stores an empty file if the writer dies between a request's headers and its body."""
+    digest = hashlib.md5(content, usedforsecurity=False).digest()
+    return {"Body": content, "ContentMD5": base64.b64encode(digest).decode()}
+
+
+def _error_code(error: Exception) -> str | None:
+    responses = (getattr(cause, "response", None) for cause in causes(error))
+    return next((found.get("Error", {}).get("Code") for found in responses if isinstance(found, dict)), None)
+
+
+def _unusable_bundle() -> InputError | None:
+    """Checks the certificates that botocore loads before its first request. Its own error names no file."""
+    import ssl
+
+    import botocore.session
+
+    bundles = {
+        "AWS_CA_BUNDLE": os.environ.get("AWS_CA_BUNDLE"),
+        "ca_bundle in the AWS profile": botocore.session.Session().get_config_variable("ca_bundle"),
+        "REQUESTS_CA_BUNDLE": os.environ.get("REQUESTS_CA_BUNDLE"),
+    }
+    if not (setting := next(filter(bundles.get, bundles), None)):
+        return None
+    try:
+        ssl.create_default_context(cafile=bundles[setting])
+    except FileNotFoundError:
+        return unusable_file(setting, str(bundles[setting]), "does not exist")
+    except OSError:
+        return unusable_file(setting, str(bundles[setting]), "is not a readable file of PEM certificates")
+    return None

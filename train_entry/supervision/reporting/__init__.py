@@ -1,0 +1,1 @@
+"""What a supervisor tells of its workers: the log, the progress bar and Prometheus."""

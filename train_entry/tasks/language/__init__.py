@@ -1,0 +1,1 @@
+"""What language tasks share: target tokens, token files, generation and its metrics."""

@@ -1,0 +1,113 @@
+"""An encoded split of the causal-LM task, which batches are drawn from: shards, or token files."""
+
+import functools
+import json
+
+import numpy as np
+import torch
+
+from train_entry.cache.cached_map import Encoding
+from train_entry.data.encoded.columns import Table
+from train_entry.data.examples import Examples
+from train_entry.models.text.splitting import piece_sizes
+from train_entry.models.text.tokens import Sequences, Tokens, concat_ranges
+from train_entry.tasks.language.generative_task import Prompts
+from train_entry.tasks.language.tokenizing import opening_length
+
+
+class ShardSplit:
+    """Tokenized examples. Training leaves out those that have no target, so that no step is without one."""
+
+    def __init__(self, encoding: Encoding, example_count: int, is_raw_text: bool, training: bool) -> None:
+        self.encoding = encoding
+        self.example_count = example_count
+        self.is_raw_text = is_raw_text
+        self._training = training
+
+    @property
+    def table(self) -> Table:
+        return self.encoding.table
+
+    @functools.cached_property
+    def has_targets(self) -> np.ndarray:
+        """Whether each row of the table has a target, (rows,)."""
+        return self.table["target_spans"].lengths > 0
+
+    @functools.cached_property
+    def lengths(self) -> np.ndarray:
+        lengths = self.table["ids"].lengths
+        return lengths if self._kept is None else lengths[self._kept]
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def take(self, indices: np.ndarray) -> tuple[Tokens, np.ndarray]:
+        """Returns the sequences at `indices`, and whether each of their tokens is a target, (tokens,)."""
+        rows, spans = self._rows(indices), self.table["target_spans"]
+        tokens = self._tokens("ids", rows)
+        starts, ends = (spans.take(rows) + np.repeat(tokens.starts, spans.lengths[rows])).reshape(-1, 2).T
+        is_target = np.zeros(len(tokens.ids), bool)
+        is_target[concat_ranges(starts, ends - starts)] = True
+        return tokens, is_target
+
+    def prompts(self, indices: np.ndarray) -> Prompts | None:
+        if "prompt_ids" not in self.table.columns:
+            return None
+        rows = self._rows(indices)
+        texts, are_known = self.table["references"].texts(rows), self.table["has_reference"].take(rows)
+        references = [text if is_known else None for text, is_known in zip(texts, are_known, strict=True)]
+        tools = [json.loads(text or "[]") for text in self.table["tools"].texts(rows)]
+        return Prompts(self._tokens("prompt_ids", rows), rows, references, tools)
+
+    @functools.cached_property
+    def _kept(self) -> np.ndarray | None:
+        return np.flatnonzero(self.has_targets) if self._training and not self.has_targets.all() else None
+
+    def _rows(self, indices: np.ndarray) -> np.ndarray:
+        return indices if self._kept is None else self._kept[indices]
+
+    def _tokens(self, name: str, rows: np.ndarray) -> Tokens:
+        column = self.table[name]
+        ids = column.take(rows)
+        return Tokens(torch.from_numpy(ids), column.lengths[rows].astype(np.int64), host_ids=ids)
+
+
+class CorpusSplit:
+    """The sequences of token files. A long one is split, and one of under two tokens, which has no target, left out."""
+
+    is_raw_text = True
+
+    def __init__(self, sequences: Examples, lengths: np.ndarray, max_length: int) -> None:
+        self._sequences = sequences
+        self.example_count = len(sequences)
+        self.lengths = lengths
+        self._pieces: tuple[np.ndarray, np.ndarray] | None = None
+        """The sequence of each piece and its start there, unless every sequence is one piece."""
+        if lengths.min() < 2 or lengths.max() > max_length:
+            usable = np.where(lengths < 2, 0, lengths)
+            counts, self.lengths = piece_sizes(usable, max_length)
+            starts = self.lengths.cumsum() - self.lengths - np.repeat(usable.cumsum(dtype=np.int64) - usable, counts)
+            self._pieces = np.repeat(np.arange(len(lengths)), counts), starts
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def take(self, indices: np.ndarray) -> tuple[Tokens, np.ndarray]:
+        """Returns the sequences at `indices`, and whether each of their tokens is a target, (tokens,)."""
+        ids = np.concatenate(list(map(self.ids, indices.tolist())), dtype=np.int64)
+        tokens = Tokens(torch.from_numpy(ids), self.lengths[indices].astype(np.int64), host_ids=ids)
+        is_target = np.ones(len(ids), bool)
+        is_target[tokens.starts] = False
+        return tokens, is_target
+
+    def prompts(self, indices: np.ndarray) -> Prompts:
+        each_ids = map(self.ids, indices.tolist())
+        openings = Sequences.from_lists([ids[: opening_length(len(ids))].tolist() for ids in each_ids])
+        tokens = Tokens(torch.from_numpy(openings.ids.astype(np.int64)), openings.lengths.astype(np.int64))
+        return Prompts(tokens, indices, [None] * len(indices))
+
+    def ids(self, index: int) -> np.ndarray:
+        if self._pieces is None:
+            return np.asarray(self._sequences[index])
+        sequence, start = (int(each[index]) for each in self._pieces)
+        return np.asarray(self._sequences[sequence][start : start + self.lengths[index]])

@@ -1,0 +1,1 @@
+"""What the tasks share whose model is a transformers one."""

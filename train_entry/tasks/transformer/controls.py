@@ -1,0 +1,40 @@
+"""Applies `model.control`, which shows what a score is worth by taking away what it should depend on."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import nn
+
+from train_entry.data.encoded.columns import Column, ragged
+from train_entry.errors import InputError
+from train_entry.randomness import permutation
+
+_ROWS_AT_ONCE = 65_536
+
+
+def start_head(layer: nn.Linear | None, bias: Sequence[float], is_constant: bool) -> None:
+    """Starts a new head at the best guess that needs no input. With `is_constant`, it gives nothing else."""
+    if layer is None or layer.bias is None:
+        if is_constant:
+            raise InputError("model.control: this model's head has no bias to hold a constant. Use task: probe.")
+        return
+    with torch.no_grad():
+        layer.bias.copy_(torch.tensor(bias))
+        if is_constant:
+            layer.weight.zero_()
+
+
+def shuffled_examples(count: int, seed: int) -> np.ndarray:
+    """Returns, for each training example, the one whose targets it gets."""
+    return permutation(count, seed, "shuffled labels")
+
+
+def shuffled_labels(labels: Column, seed: int, keeps_rows_together: bool) -> Column:
+    """Returns a column in which each unit has the label of any unit of the split, or each row those of any row."""
+    order = shuffled_examples(len(labels), seed) if keeps_rows_together else np.arange(len(labels))
+    parts = np.split(order, range(_ROWS_AT_ONCE, len(order), _ROWS_AT_ONCE))
+    codes = np.concatenate([labels.take(part).astype(np.int32) for part in parts])
+    if not keeps_rows_together:
+        codes = codes[shuffled_examples(len(codes), seed)]
+    return Column([ragged("labels", codes, labels.lengths[order])], "labels")

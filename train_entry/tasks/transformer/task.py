@@ -1,0 +1,222 @@
+"""The part of a task that builds, saves and loads a transformers model with its tokenizer."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, ClassVar
+
+from train_entry.cache.cached_map import Encoder, Encoding
+from train_entry.config.section import ModelPath
+from train_entry.console import log
+from train_entry.data.encoded.columns import Arrays, Table
+from train_entry.data.streams import Stream
+from train_entry.distributed.sharding.weights import sharding_of
+from train_entry.models.building import (
+    added_ids,
+    build_transformer,
+    build_without_weights,
+    load_fine_tuned,
+    load_tokenizer,
+    load_under_adapter,
+    max_length,
+)
+from train_entry.models.config import TransformerModel
+from train_entry.models.lora.adapter import Adapter, adapter_of, load_adapter, save_adapter
+from train_entry.models.lora.targets import head_modules, modules_with
+from train_entry.models.padding import sees_padding
+from train_entry.models.sharded_export import save_sharded
+from train_entry.models.sources import Base, ModelSource, as_base, base_of, model_folder, source_of
+from train_entry.models.text.tokenizing import forget_last_call, tokenizer_digest
+from train_entry.pod_contract import FIRST_RELEASE
+from train_entry.runs.weights.model_card import experiment_behind
+from train_entry.storage import Location
+from train_entry.tasks.base import Splits, Task
+from train_entry.tasks.streaming import StreamingSpec
+
+_INIT_FROM = "train.init_from"
+
+
+class TransformerTask(StreamingSpec, Task):
+    """A task whose model is a transformers one, which is saved and loaded together with its tokenizer."""
+
+    auto_class: ClassVar[Any]
+    tokenizer_defaults: ClassVar[dict[str, Any]] = {}
+    tokenizer: Any
+    max_length: int
+    vocabulary_size: int
+    origin: ModelSource | None = None
+    """The model of `train.init_from`."""
+    source: ModelSource | None = None
+    """The model that this task builds on or has loaded. A model from scratch has none."""
+    tokenizer_limit: int
+    """The `model_max_length` that the tokenizer came with."""
+    origin_task: str | None = None
+    """The task that `origin` was trained for."""
+
+    @property
+    def as_first_release(self) -> bool:
+        """Tells whether the first release began this run, whose checkpoints and model must keep their meaning."""
+        return self.context.first_version == FIRST_RELEASE
+
+    def head_config(self) -> dict[str, Any]:
+        """Returns the values of the transformers config that come from the data or the task's own keys."""
+        return {}
+
+    def add_parts(self, model: Any, source: ModelSource | None) -> None:
+        """Gives the model the weights that a stock one lacks."""
+
+    def untrained_tokens(self, model: Any) -> list[int]:
+        """Returns the ids that the targets hold and that the pretrained model has not learnt, which LoRA must train."""
+        return []
+
+    def depends_on_padding(self, hf_config: Mapping[str, Any]) -> bool:
+        """Tells whether padding on the right would change this task's logits."""
+        return sees_padding(hf_config)
+
+    def exported_max_length(self) -> int:
+        """Returns the limit of the exported tokenizer. By default a pipeline cuts texts where training did."""
+        return self.max_length
+
+    def tokenized(self, examples: list[Any]) -> Arrays:
+        """Returns the examples as a shard, which has the column `ids`."""
+        raise NotImplementedError
+
+    def report_lengths(self, table: Table) -> None:
+        """Logs what `tokenized` did with the examples that were too long."""
+
+    def tokenizing_keys(self) -> list[Any]:
+        """Returns all that `tokenized` depends on, besides the examples."""
+        return [tokenizer_digest(self.tokenizer), self.max_length]
+
+    def tokenizing(self, examples: Stream, more_columns: Callable[[list[Any]], Arrays] = lambda _: {}) -> Encoding:
+        """Returns the work of tokenizing a split. `more_columns` must depend on the examples alone."""
+        encoder = Encoder(
+            cache_keys=lambda: [["tokens", examples.key, *self.tokenizing_keys()]],
+            encode=lambda chunk: [self.tokenized(chunk) | more_columns(chunk)],
+            activity="Tokenizing {} examples",
+            report=self.report_lengths,
+            reads_ahead=not self.experiment.has_own_task,
+        )
+        return Encoding(examples, encoder, self.context)
+
+    def build_model(self) -> Any:
+        model_config, source, ignore_tokenizer_limit = self._load_tokenizer()
+        base, head_config = self._base_for_training(source), self.head_config()
+        model, unloaded = build_transformer(
+            model_config,
+            self.auto_class,
+            source,
+            self.tokenizer,
+            head_config,
+            self.as_first_release,
+            base,
+            self.context.is_sharded,
+            self.context.build,
+        )
+        self.add_parts(model, source)
+        if source and base:
+            heads = head_modules(model) if "id2label" in head_config else []
+            new = [name for name in modules_with(model, unloaded) if name.partition(".")[0] not in heads]
+            added = added_ids(model_config, self.tokenizer)
+            origin = source.folder() if source.is_adapter else None
+            adapter = Adapter(base, self.auto_class, [*heads, *new], added, self.untrained_tokens, origin)
+            adapter.keeps_tables_apart = self.context.build.keeps_tables_apart
+            adapter.attach_to(model)
+        self._record_limits(model, ignore_tokenizer_limit)
+        return model
+
+    def prepare_preview(self) -> None:
+        """Loads all that `tokenized` needs, and no weights."""
+        self.model_without_weights()
+
+    def model_without_weights(self) -> Any:
+        """Loads the tokenizer, and returns the model on the meta device."""
+        if path := self.experiment.train.init_from:
+            self.origin = ModelSource(str(model_folder(path)), key=_INIT_FROM, path=path)
+        model_config, source, ignore_tokenizer_limit = self._load_tokenizer()
+        model = build_without_weights(model_config, self.auto_class, source, self.tokenizer)
+        self._record_limits(model, ignore_tokenizer_limit)
+        return model
+
+    def continue_from(self, folder: Path, splits: Splits) -> Any:
+        self.origin = ModelSource(str(folder), key=_INIT_FROM, path=self.experiment.train.init_from)
+        self.origin_task = (experiment_behind(Location(str(folder))) or {}).get("task")
+        self.setup(splits)
+        return self.build_model()
+
+    def save_weights(self, model: Any, folder: Path) -> None:
+        if adapter := adapter_of(model):
+            save_adapter(model, adapter, folder)
+        elif sharding_of(model):
+            save_sharded(model, folder)
+        else:
+            model.save_pretrained(folder, max_shard_size="1000GB")
+
+    def save(self, model: Any, folder: Path) -> None:
+        self.save_weights(model, folder)
+        self.tokenizer.model_max_length = self.exported_max_length()
+        forget_last_call(self.tokenizer)
+        self.tokenizer.save_pretrained(folder)
+
+    def load(self, folder: Path) -> Any:
+        return self.load_pretrained(ModelPath(str(folder)))
+
+    def load_pretrained(self, path: ModelPath) -> Any:
+        """Returns a model that was fine-tuned for this task, by podtrain or not, and loads its tokenizer."""
+        source, model_config = source_of(path, self.context.revisions), self.model_keys
+        self.tokenizer = load_tokenizer(source, "model", model_config.tokenizer_class, **self.tokenizer_defaults)
+        self.source, self.tokenizer_limit = source, self.tokenizer.model_max_length
+        if source.is_adapter:
+            base = self._base_of(source)
+            model = load_under_adapter(model_config, self.auto_class, source, base, self.experiment.task)
+            self.add_parts(model, source)
+            load_adapter(model, base, source.folder(), "model")
+        else:
+            model = load_fine_tuned(model_config, self.auto_class, source, self.experiment.task)
+            self.add_parts(model, source)
+        self._record_limits(model, ignore_tokenizer_limit=False)
+        return model
+
+    def _load_tokenizer(self) -> tuple[TransformerModel, ModelSource | None, bool]:
+        """Returns the model's keys and source, and whether the tokenizer's limit is only where an earlier run cut."""
+        model_config, revisions = self.model_keys, self.context.revisions
+        if self.origin:
+            model_config = model_config.model_copy(
+                update={"pretrained": ModelPath(self.origin.name), "tokenizer": None}
+            )
+        source = self.origin or (
+            model_config.pretrained and source_of(model_config.pretrained, revisions, "model.pretrained")
+        )
+        if source and not (self.origin and model_config.lora):
+            source.check_is_no_adapter()
+        key = "model.tokenizer" if model_config.tokenizer else "model.pretrained"
+        tokenizer_source = source_of(model_config.tokenizer, revisions, key) if model_config.tokenizer else source
+        params = self.tokenizer_defaults | model_config.tokenizer_params
+        self.tokenizer = load_tokenizer(tokenizer_source, key, model_config.tokenizer_class, **params)
+        self.source, self.tokenizer_limit = source, self.tokenizer.model_max_length
+        if model_config.added_tokens:
+            self.tokenizer.add_tokens(model_config.added_tokens)
+        limit_is_from_a_run = tokenizer_source.card() is not None and "model_max_length" not in params
+        return model_config, source, limit_is_from_a_run and not self.as_first_release
+
+    def _base_for_training(self, source: ModelSource | None) -> Base | None:
+        """Returns the model that LoRA leaves frozen, or None in a run without LoRA."""
+        if not (source and self.model_keys.lora):
+            return None
+        if source.is_adapter and self.origin_task != self.experiment.task:
+            source.check_is_no_adapter()
+        return self._base_of(source) if source.is_adapter else as_base(source)
+
+    def _base_of(self, adapter: ModelSource) -> Base:
+        named = self.model_keys.pretrained
+        return base_of(adapter, [self.experiment.output, *([named] if named and not named.on_hub else [])])
+
+    def _record_limits(self, model: Any, ignore_tokenizer_limit: bool) -> None:
+        self.max_length = max_length(model, self.tokenizer, self.data_keys.max_length, ignore_tokenizer_limit)
+        self.vocabulary_size = len(model.get_input_embeddings().weight)
+        if self.as_first_release and self.depends_on_padding(model.config.to_dict()):
+            log.info(
+                "Notice: podtrain %s let padding change the results of a %s model. It no longer does, so losses and "
+                "scores differ from the stored ones. Train again with --overwrite for a model that never saw padding.",
+                FIRST_RELEASE,
+                model.config.model_type,
+            )

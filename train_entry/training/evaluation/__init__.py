@@ -1,0 +1,1 @@
+"""Validation, scoring and the choice of the best model."""

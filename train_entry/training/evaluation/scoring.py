@@ -1,0 +1,172 @@
+"""Scores and predictions. Every example counts once, in batches that do not depend on the process count."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import nn
+
+from train_entry.config.experiment import Experiment
+from train_entry.context import Context
+from train_entry.data.plan import evaluation_batches
+from train_entry.distributed.buffers import ModelBuffers
+from train_entry.distributed.devices import map_tensors
+from train_entry.errors import PeerLost, Stopped, first_line
+from train_entry.tasks.base import Draw, Statistics, Task
+from train_entry.training.evaluation.bootstrap import example_groups, resampled
+from train_entry.training.losses import mean_losses, real_counts
+
+T = TypeVar("T")
+Totals = tuple[Statistics, ...]
+"""The counts of the loss terms, their sums, and the task's statistics."""
+
+# The global batch may be far more than one device holds, so evaluation takes it only up to these sizes.
+_MOST_EXAMPLES = 64
+_MOST_TOKENS = 16_384
+# Predictions are batched by length within so many examples.
+_WINDOW = 4096
+
+
+class FailedElsewhere(PeerLost):
+    """Another rank has failed in an evaluation. It has told the others, so the group is still whole."""
+
+
+class Evaluator:
+    """Runs a model over encoded data, shared out over the ranks. Every rank gets the same result."""
+
+    def __init__(self, task: Task, model: nn.Module, experiment: Experiment, context: Context) -> None:
+        train = experiment.train
+        self._task = task
+        self._model = model
+        self._context = context
+        self._is_compiled = train.compile
+        self._buffers = ModelBuffers(model) if train.exact else None
+        self._batch_size = experiment.validation.batch_size or (
+            train.batch_size and min(train.batch_size, _MOST_EXAMPLES)
+        )
+        self._max_tokens = train.max_tokens and min(train.max_tokens, _MOST_TOKENS)
+
+    def evaluate(self, data: Any) -> dict[str, float]:
+        """Returns the losses and the task's metrics."""
+        return self.scores(self.totals(data))
+
+    def totals(self, data: Any, indices: np.ndarray | None = None) -> Totals:
+        """Measures all the examples, or those at `indices`."""
+        totals: Totals = ({}, {}, {})
+        with self._inference_mode():
+            for parts in self._map_batches(self._batches(data, indices), lambda each: self._measure(data, each)):
+                for total, part in zip(totals, parts, strict=True):
+                    _merge(total, part)
+        return totals
+
+    def scores(self, totals: Totals) -> dict[str, float]:
+        counts, sums, statistics = totals
+        losses = mean_losses(self._task.loss_weights(None), sums, counts)
+        return losses | {name: float(value) for name, value in self._task.scores(statistics, losses).items()}
+
+    def bootstrap(self, data: Any) -> tuple[dict[str, float], list[dict[str, float]]]:
+        """Returns the scores on all the examples, and on each resample of them."""
+        by_group = [self.totals(data, indices) for indices in example_groups(len(data))]
+        samples = list(map(self.scores, zip(*map(resampled, zip(*by_group, strict=True)), strict=True)))
+        for totals in by_group[1:]:
+            for total, part in zip(by_group[0], totals, strict=True):
+                _merge(total, part)
+        return self.scores(by_group[0]), samples
+
+    def predict(self, data: Any, first: int | None = None) -> list[dict[str, Any]]:
+        """Returns a prediction for each example, or for the `first` few, in the data's order."""
+        if first is not None:
+            return self._predict(data, [np.arange(min(first, len(data)))])
+        return list(self.predictions(data))
+
+    def predictions(self, data: Any, rows: range | None = None) -> Iterator[dict[str, Any]]:
+        """Yields a prediction for each example, or each of `rows`, in order. It holds a window of them at a time."""
+        rows = range(len(data)) if rows is None else rows
+        for start in rows[::_WINDOW]:
+            yield from self._predict(data, self._batches(data, np.arange(start, min(start + _WINDOW, rows.stop))))
+
+    def _predict(self, data: Any, batches: list[np.ndarray]) -> list[dict[str, Any]]:
+        def compute(indices: np.ndarray) -> list[dict[str, Any]]:
+            return self._task.predictions(self._model, self._context.to_device(self._collate(data, indices)))
+
+        found: dict[int, dict[str, Any]] = {}
+        with self._inference_mode():
+            for indices, predictions in zip(batches, self._map_batches(batches, compute), strict=True):
+                found.update(zip(indices.tolist(), predictions, strict=True))
+        return [found[index] for index in sorted(found)]
+
+    def _map_batches(self, batches: list[np.ndarray], compute: Callable[[np.ndarray], T]) -> Iterator[T]:
+        """Shares the batches out. In an exact run none may change the buffers, since each rank gets other batches.
+
+        A rank whose batch fails, or is `Stopped`, must still take part in the gathering, after which all raise.
+        """
+        buffers = self._buffers
+        before = buffers.snapshot() if buffers else []
+        errors: list[Exception] = []
+
+        def result_or_failure(indices: np.ndarray) -> T | str | None:
+            """Returns None for a stop, and the text of an error for that and for each batch after it."""
+            try:
+                if not errors:
+                    return compute(indices)
+            except Stopped:
+                return None
+            except PeerLost:
+                raise
+            except Exception as error:
+                errors.append(error)
+            finally:
+                if buffers:
+                    buffers.restore(before)
+            return f"rank {self._context.ranks.rank} failed in an evaluation ({first_line(errors[0])})"
+
+        for result in self._context.map_distributed(batches, result_or_failure, self._model):
+            if result is None:
+                raise Stopped("stopped on request")
+            if isinstance(result, str):
+                raise errors.pop() if errors else FailedElsewhere(result)
+            yield result
+
+    def _measure(self, data: Any, indices: np.ndarray) -> Totals:
+        """Returns one batch's counts, loss sums and statistics."""
+        task, batch = self._task, self._collate(data, indices)
+        counts = real_counts(task.counts(batch))
+        batch = self._context.to_device(batch)
+        output = task.forward(self._model, batch)
+        sums = {term: float(value) for term, value in task.losses(output, batch).items()}
+        return counts, sums, map_tensors(task.statistics(self._model, output, batch), _to_numpy)
+
+    def _collate(self, data: Any, indices: np.ndarray) -> Any:
+        self._context.seed("evaluation", int(indices[0]))  # for a task that samples even here
+        return self._task.batch(data, Draw(indices))
+
+    def _batches(self, data: Any, indices: np.ndarray | None) -> list[np.ndarray]:
+        lengths = self._task.lengths(data)
+        if indices is None:
+            return evaluation_batches(len(data), lengths, self._batch_size, self._max_tokens)
+        within = None if lengths is None else lengths[indices]
+        return [indices[each] for each in evaluation_batches(len(indices), within, self._batch_size, self._max_tokens)]
+
+    @contextlib.contextmanager
+    def _inference_mode(self) -> Iterator[None]:
+        self._model.eval()
+        # Evaluation is brief, and would need compiled graphs of its own.
+        uncompiled = torch.compiler.set_stance("force_eager") if self._is_compiled else contextlib.nullcontext()
+        with torch.no_grad(), self._context.autocast(), uncompiled:
+            yield
+
+
+def _to_numpy(tensor: torch.Tensor) -> Any:
+    return tensor.to("cpu", torch.float64).numpy()
+
+
+def _merge(total: Statistics, part: Statistics) -> None:
+    for name, value in part.items():
+        if name not in total:
+            total[name] = value
+        elif isinstance(value, np.ndarray):
+            total[name] = total[name] + value
+        else:
+            total[name] += value

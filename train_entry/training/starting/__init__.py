@@ -1,0 +1,1 @@
+"""Takes a process from its start to a loop that is ready to train."""

@@ -1,0 +1,168 @@
+"""The second half of a start: what depends on the ranks and on the attempt, up to a loop that is ready to train."""
+
+from train_entry.config.experiment import Experiment
+from train_entry.config.optimization import Plateau
+from train_entry.console import log
+from train_entry.data.plan import default_micro_batches
+from train_entry.distributed.determinism import describe_platform, warn_of_other_platforms
+from train_entry.distributed.ranks import Ranks
+from train_entry.errors import InputError
+from train_entry.optim.schedules import LearningRate, warmup_steps
+from train_entry.runs.folder import RunFolder
+from train_entry.runs.starting.admission import check_process_count
+from train_entry.tasks.base import mode_of
+from train_entry.tasks.capabilities import check_data
+from train_entry.training.coordinator import Coordinator
+from train_entry.training.evaluation.rules_version import follow_current_rules
+from train_entry.training.evaluation.selection import ModelSelection, SelectionRules
+from train_entry.training.loader import Loader
+from train_entry.training.loop import TrainingLoop
+from train_entry.training.metrics_logger import MetricsLogger
+from train_entry.training.progress import LoopState, Progress
+from train_entry.training.starting.load import Loaded
+from train_entry.training.starting.peers import take_from_peers
+from train_entry.training.starting.replica import Replica
+from train_entry.training.starting.session import Session
+from train_entry.training.train_module import Update
+
+
+def join(replica: Replica, ranks: Ranks, session: Session) -> TrainingLoop:
+    """Lays the model out over the ranks, gives all of them the furthest state, and returns the loop."""
+    loaded, module, checkpointer, plan = replica.loaded, replica.module, replica.checkpointer, replica.plan
+    experiment, context = loaded.experiment, loaded.context
+    context.ranks = ranks
+    module.group = session.group
+    module.strategy.join(ranks)
+    checkpointer.join(ranks, session.group, session.attempt_id)
+    platforms = ranks.all_gather_values(describe_platform(context.device)) if experiment.train.exact else []
+    state = take_from_peers(replica, ranks) or _resume(replica, ranks, session)
+
+    progress = state.progress
+    if progress.step > replica.total_steps and RunFolder(experiment.output).fork_mark.exists():
+        raise InputError(
+            f"This fork would end at step {replica.total_steps}, and begins at {progress.step}. "
+            "Make it longer, or lower --step."
+        )
+    _fit_micro_batches(progress, experiment, ranks)
+    progress.platform = (progress.platform or platforms[0]) if platforms else None
+    if progress.platform:
+        warn_of_other_platforms(progress.platform, platforms)
+    learning_rate = _learning_rate(loaded, progress.warmup_steps, replica.total_steps)
+    if progress.step == 0:
+        check_data(loaded.task, loaded.splits)
+        learning_rate.check_warmup_fits()
+
+    if not checkpointer.is_writing:
+        _log_summary(replica, progress)
+        replica.trackers.restart(session.attempt_id if ranks.is_main else None, checkpointer.backlog.after)
+    for row in checkpointer.begin_attempt(session.attempt_id, session.heartbeat):
+        replica.trackers.add_row(row)
+    logger = MetricsLogger(
+        state=state,
+        total_steps=replica.total_steps,
+        steps_per_epoch=plan.steps_per_epoch,
+        print_every=experiment.logging.every_steps,
+        device=context.device,
+        processes=ranks.world_size,
+        heartbeat=session.heartbeat,
+        save_row=checkpointer.save_metrics,
+        trackers=replica.trackers,
+    )
+    logger.log_start(session.group)
+
+    own = module.track_gradients(progress.micro_batches)
+    loop = TrainingLoop(
+        state=state,
+        total_steps=replica.total_steps,
+        steps_per_epoch=plan.steps_per_epoch,
+        validate_every=experiment.validation.every_steps or plan.steps_per_epoch,
+        checkpoint_every=experiment.checkpoint.every_steps,
+        loader=Loader(loaded.task, replica.train_data, plan, progress.micro_batches, own, experiment, context),
+        coordinator=Coordinator(ranks, module.loss_terms, session, checkpointer),
+        learning_rate=learning_rate,
+        module=module,
+        validator=replica.validator,
+        rules=_selection_rules(loaded, progress.warmup_steps),
+        checkpointer=checkpointer,
+        logger=logger,
+    )
+    follow_current_rules(loop, replica)
+    return loop
+
+
+def _resume(replica: Replica, ranks: Ranks, session: Session) -> LoopState:
+    """Returns the loop's state from the newest checkpoint, or else that of a first start."""
+    experiment, module = replica.loaded.experiment, replica.module
+    replica.state = None  # the weights are overwritten in place
+    module.take_weights_of(None)
+    if replica.loaded.context.is_sharded:  # its state is that of other pieces, or of a step that is undone
+        module.optimizer.state.clear()
+    if stored := replica.checkpointer.load(LoopState.can_read):
+        state = LoopState.from_stored(stored)
+        log.info("Resuming from step %d.", state.progress.step)
+    else:
+        module.strategy.share_first_weights()
+        first_count = ranks.run_on_main(lambda: RunFolder(experiment.output).first_process_count(ranks.world_size))
+        warmup = warmup_steps(experiment.schedule, replica.total_steps)
+        progress = Progress(default_micro_batches(experiment, first_count), warmup)
+        state = LoopState(progress, ModelSelection(), module.scaler)
+    state.saved_position = state.position_and_end
+    if experiment.train.exact and not experiment.train.micro_batches:
+        count = state.progress.micro_batches
+        log.info("train.exact: to get these bits in another run, set train.micro_batches: %d.", count)
+    module.take_weights_of(Update.start_of(session.group))
+    return replica.adopt(state, session.group)
+
+
+def _fit_micro_batches(progress: Progress, experiment: Experiment, ranks: Ranks) -> None:
+    if experiment.train.micro_batches:
+        progress.micro_batches = experiment.train.micro_batches
+    elif experiment.train.exact:
+        check_process_count(experiment, ranks.world_size, progress.micro_batches)
+    elif ranks.world_size > progress.micro_batches:
+        log.info(
+            "Notice: train.micro_batches rises from %d to %d, one for each process. "
+            "The batches stay the same, but whatever is per micro-batch, such as dropout, falls differently.",
+            progress.micro_batches,
+            ranks.world_size,
+        )
+        progress.micro_batches = ranks.world_size
+
+
+def _learning_rate(loaded: Loaded, warmup: int, steps: int) -> LearningRate:
+    schedule, hidden_size = loaded.experiment.schedule, None
+    if schedule.type == "noam" and (hidden_size := loaded.task.hidden_size(loaded.model)) is None:
+        raise InputError("schedule.type: noam scales by the model's width. Define hidden_size(model) in the task.")
+    return LearningRate(schedule, loaded.experiment.optimizer.lr, warmup, steps, hidden_size)
+
+
+def _selection_rules(loaded: Loaded, warmup: int) -> SelectionRules:
+    experiment = loaded.experiment
+    return SelectionRules(
+        metric=experiment.validation.metric,
+        mode=mode_of(loaded.task),
+        patience=experiment.validation.patience,
+        plateau=experiment.schedule if isinstance(experiment.schedule, Plateau) else None,
+        peak_lr=experiment.optimizer.lr,
+        warmup_steps=warmup,
+    )
+
+
+def _log_summary(replica: Replica, progress: Progress) -> None:
+    loaded, plan, steps = replica.loaded, replica.plan, replica.total_steps
+    parameters, context = list(loaded.model.parameters()), loaded.context
+    total = sum(parameter.numel() for parameter in parameters)
+    trainable = sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
+    log.info("Data: %s training and %s validation examples.", f"{plan.count:,}", f"{len(loaded.splits.val or ()):,}")
+    log.info("Model: %s trainable of %s parameters.", f"{trainable:,}", f"{total:,}")
+    log.info(
+        "Plan: %s steps, %s per epoch; micro-batches: %d; processes: %d (%s, %s).",
+        f"{steps:,}",
+        f"{plan.steps_per_epoch:,}",
+        progress.micro_batches,
+        context.ranks.world_size,
+        context.device.type,
+        context.precision,
+    )
+    if (shards := replica.module.strategy.shards.world_size) > 1:
+        log.info("Each copy of the model is sharded over %d processes.", shards)

@@ -1,0 +1,82 @@
+"""The first half of a start: what is slow, and the same in any world. It has no collective in it."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from train_entry.config.experiment import Experiment, cache_of
+from train_entry.console import log
+from train_entry.context import Context
+from train_entry.data.streams import Stream
+from train_entry.distributed.determinism import describe_platform
+from train_entry.distributed.devices import choose_device
+from train_entry.models.sources import model_folder
+from train_entry.models.stages.pipeline import build_model
+from train_entry.pod_contract import FIRST_RELEASE
+from train_entry.tasks.base import Splits, Task
+from train_entry.training.starting.session import Session
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """A task with its model built and its data encoded, ready to `join` any group of ranks."""
+
+    experiment: Experiment
+    task: Task
+    context: Context
+    splits: Splits
+    model: nn.Module
+    train_data: Any
+    val_data: Any | None
+    rebuild: Callable[[], nn.Module]
+    """Returns another model with the same first weights."""
+
+
+def load(experiment: Experiment, task: Task, splits: Splits, context: Context) -> Loaded:
+    """Builds the model and encodes the data. `context` has a group of this process alone."""
+    task.context = context
+    if context.first_version == FIRST_RELEASE:
+        _log_corrections(splits)
+
+    def first_model() -> nn.Module:
+        if experiment.train.init_from:
+            return task.continue_from(model_folder(experiment.train.init_from), splits)
+        task.setup(splits)
+        return task.build_model()
+
+    build = functools.partial(build_model, first_model, experiment, context)
+    model = build()
+    train_data = task.encode(splits.train, training=True)
+    val_data = None if splits.val is None else task.encode(splits.val, training=False)
+    return Loaded(experiment, task, context, splits, model, train_data, val_data, build)
+
+
+def _log_corrections(splits: Splits) -> None:
+    streams = [split for split in (splits.train, splits.val) if isinstance(split, Stream)]
+    for correction in dict.fromkeys(text for stream in streams for text in stream.source.corrections):
+        log.info(
+            "Notice: %s The rest of this run trains on the corrected data. Train again with --overwrite for a model "
+            "that has seen no other.",
+            correction,
+        )
+
+
+def context_for(experiment: Experiment, session: Session) -> Context:
+    """Returns the context that a process loads with."""
+    train = experiment.train
+    device = choose_device(train.device, session.ranks.local_rank, session.planned_processes)
+    return Context(
+        device=device,
+        precision=train.precision,
+        exact_platform=f"{describe_platform(device)}, {train.thread_count} threads" if train.exact else None,
+        cache_folder=cache_of(experiment),
+        revisions=session.revisions,
+        should_stop=session.should_stop,
+        first_version=session.first_version,
+        build=session.build,
+        planned_place=(session.heartbeat.stats.rank, session.planned_processes),
+        is_sharded={"none": 1, "node": session.node.world_size, "all": session.planned_processes}[train.shard] > 1,
+    )

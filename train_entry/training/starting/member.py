@@ -1,0 +1,129 @@
+"""A worker's life in a job of several pods. It loads once, and then trains in one group after another."""
+
+import contextlib
+
+from train_entry.config.experiment import Experiment
+from train_entry.distributed.determinism import compute_settings
+from train_entry.distributed.ranks import Ranks
+from train_entry.errors import PeerLost, Stopped, Superseded
+from train_entry.runs.groups import NO_POSITION
+from train_entry.runs.outcome import Outcome
+from train_entry.runs.releases import with_stored_reading
+from train_entry.runs.starting.pinning import with_pinned_data
+from train_entry.supervision.control import Place
+from train_entry.tasks.registry import task_of
+from train_entry.tasks.streaming import training_splits
+from train_entry.training.ending import reporting_divergence, store_results
+from train_entry.training.loop import TrainingLoop
+from train_entry.training.starting.join import join
+from train_entry.training.starting.load import Loaded, context_for, load
+from train_entry.training.starting.member_session import MemberSession
+from train_entry.training.starting.replica import Replica, prepare
+from train_entry.training.starting.session import keeping_first_error
+
+
+def train_as_member(experiment: Experiment, session: MemberSession) -> Outcome:
+    """Returns a success if this worker, as rank 0, has finished the run, and otherwise when it is told to exit."""
+    experiment = with_stored_reading(with_pinned_data(experiment, session.revisions), session.first_version)
+    task, context = task_of(experiment), context_for(experiment, session)
+    with compute_settings(experiment.train, context.device), reporting_divergence(session):
+        member = _Member(load(experiment, task, training_splits(task), context), session)
+        try:
+            return member.run()
+        except BaseException:
+            with keeping_first_error():
+                member.close()
+            raise
+
+
+class _Member:
+    def __init__(self, loaded: Loaded, session: MemberSession) -> None:
+        self._loaded = loaded
+        self._session = session
+        self._has_tried_to_prepare = False
+        self._is_newcomer, self._failed_joins = session.job_has_trained, 0
+        # Once the job has trained, its cache holds what the first group computed together.
+        self._replica = prepare(loaded, Ranks(), session) if self._is_newcomer else None
+
+    def run(self) -> Outcome:
+        session = self._session
+        while place := session.next_place(self._position(), self._check_writer):
+            try:
+                if outcome := self._take_part(place):
+                    return outcome
+            except Stopped:
+                pass
+            except PeerLost as error:
+                session.break_group(error)
+                self._count_failed_join(error)
+            except Superseded as error:
+                session.break_group(PeerLost(str(error)))
+        replica = self._replica
+        if replica and replica.state and self._position() != NO_POSITION and replica.checkpointer.has_writer:
+            self.close()
+            if replica.position > session.heartbeat.stats.saved and not replica.checkpointer.lacks_best_model:
+                replica.checkpointer.save(replica.state.progress.step, replica.state.to_stored())
+        self.close()
+        return Outcome.of_error(Stopped())
+
+    def close(self) -> None:
+        """Stores what is still queued, unless another process leads by now."""
+        if self._replica:
+            with contextlib.closing(self._replica.trackers), contextlib.suppress(Superseded):
+                self._replica.checkpointer.flush()
+
+    def _count_failed_join(self, error: PeerLost) -> None:
+        """Ends a newcomer whose groups all break, as they do if its network is at fault, before the job gives up."""
+        cluster, session = self._loaded.experiment.cluster_config, self._session
+        if cluster.is_elastic and self._is_newcomer and not session.heartbeat.stats.steps_made:
+            self._failed_joins += 1
+            if self._failed_joins >= max(1, cluster.max_failures - 1):
+                raise ConnectionError(f"{self._failed_joins} groups in a row broke as this node joined them: {error}")
+
+    def _take_part(self, place: Place) -> Outcome | None:
+        """Trains until the group ends. Returns the run's outcome if this process has finished it."""
+        ranks = self._session.connect(place, self._loaded.context.device)
+        loop = join(self._prepared(ranks), ranks, self._session)
+        with contextlib.closing(loop.loader):
+            try:
+                while place.trains and not loop.finished:
+                    loop.train_to_next_validation()
+            except Stopped:
+                _store_if_only_copy(loop, ranks)
+                raise
+        _store_if_only_copy(loop, ranks)
+        if loop.finished and ranks.is_main:
+            return self._finish(loop)
+        loop.checkpoint()
+        return None
+
+    def _position(self) -> int:
+        """Returns how far the state is that this pod could go on from. A piece of the only copy is none."""
+        replica = self._replica
+        return replica.position if replica and replica.module.strategy.survives_loss_of_peer else NO_POSITION
+
+    def _prepared(self, ranks: Ranks) -> Replica:
+        """The ranks share out the work on the data only if all are new, since a task may remember part of it."""
+        can_share = not any(ranks.all_gather_values(self._has_tried_to_prepare or self._replica is not None))
+        if self._replica is None:
+            self._has_tried_to_prepare = True
+            self._replica = prepare(self._loaded, ranks if can_share else Ranks(), self._session)
+        return self._replica
+
+    def _finish(self, loop: TrainingLoop) -> Outcome:
+        store_results(loop, self._session.first_version)
+        loop.logger.close()
+        loop.logger.log_end()
+        return Outcome.success(loop.state.selection.ended_early)
+
+    def _check_writer(self) -> None:
+        if self._replica:
+            self._replica.checkpointer.check_writer()
+
+
+def _store_if_only_copy(loop: TrainingLoop, ranks: Ranks) -> None:
+    """Keeps all ranks in the group until a checkpoint is whole, if the next group can start from nothing else."""
+    if not loop.module.strategy.survives_loss_of_peer:
+        loop.checkpoint()
+        loop.checkpointer.flush()
+        ranks.barrier()

@@ -1,0 +1,54 @@
+"""Gives all the ranks of a new group the state of the one that is furthest."""
+
+from typing import Any
+
+from train_entry.distributed.ranks import Ranks
+from train_entry.membership.source import choose_source
+from train_entry.runs.groups import NO_POSITION
+from train_entry.training.progress import LoopState
+from train_entry.training.starting.replica import Replica
+
+
+def take_from_peers(replica: Replica, ranks: Ranks) -> LoopState | None:
+    """Returns the state of the rank that is furthest, or None if no rank has one that is as far as the checkpoint."""
+    checkpointer, module = replica.checkpointer, replica.module
+    if not module.strategy.survives_loss_of_peer:
+        return None
+    oldest_group = ranks.run_on_main(lambda: checkpointer.writes_since_group)
+    if replica.loaded.context.is_sharded:
+        _make_copies_whole(replica, ranks, oldest_group)
+    holdings, state = ranks.all_gather_values(_holding(replica)), replica.state
+    source, lacking = choose_source(holdings, oldest_group)
+    position = holdings[source][0]
+    if position == NO_POSITION:
+        return None
+    if ranks.run_on_main(lambda: not checkpointer.is_writing and checkpointer.has_checkpoint_beyond(position)):
+        return None
+    update = ranks.all_gather_values(module.last_update)[source]
+    if stored := checkpointer.hand_over(state.to_stored() if state else None, source, lacking):
+        module.take_weights_of(update)
+        state = replica.adopt(LoopState.from_stored(stored), holdings[source][1])
+    assert state
+    state.saved_position = None  # a checkpoint of it may have been lost with the last leader
+    checkpointer.export_best_if_missing()
+    return state
+
+
+def _make_copies_whole(replica: Replica, ranks: Ranks, oldest_group: int) -> None:
+    """Brings the ranks of each pod to one state, since a group may break when only some have ended a step."""
+    checkpointer, module, state = replica.checkpointer, replica.module, replica.state
+    holdings = ranks.all_gather_values(_holding(replica))
+    source, lacking = choose_source(holdings, oldest_group)
+    own: Any = None
+    if state and ranks.rank == source:
+        own = checkpointer.records(state.to_stored()), module.last_update
+    if (sent := ranks.all_gather_values(own)[source]) and ranks.rank in lacking and module.catch_up(sent[1]):
+        checkpointer.adopt_records(sent[0])
+        replica.adopt(LoopState.from_stored(sent[0]["progress"]), holdings[source][1])
+    if len(set(module.strategy.shards.all_gather_values(_holding(replica)))) > 1:  # a handover reached only some
+        replica.state = None
+        module.take_weights_of(None)
+
+
+def _holding(replica: Replica) -> tuple[int, int]:
+    return replica.position, replica.state.group if replica.state else 0

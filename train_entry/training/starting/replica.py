@@ -1,0 +1,87 @@
+"""All that a process builds once, and keeps from one group of ranks to the next."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from train_entry.checkpointing.checkpointer import Checkpointer
+from train_entry.checkpointing.export import ModelExporter
+from train_entry.console import log
+from train_entry.data.plan import BatchPlan, total_steps
+from train_entry.distributed.ranks import Ranks
+from train_entry.distributed.sharding.strategy import Sharded
+from train_entry.distributed.strategy import ParallelStrategy, Replicated, check_tensor_types
+from train_entry.runs.groups import NO_POSITION
+from train_entry.runs.starting.identity import share_digests
+from train_entry.runs.starting.inputs import check_inputs_unchanged
+from train_entry.tracking.choice import Trackers
+from train_entry.training.evaluation.scoring import Evaluator
+from train_entry.training.evaluation.validation import Validator
+from train_entry.training.progress import LoopState
+from train_entry.training.starting.load import Loaded
+from train_entry.training.starting.session import Session
+from train_entry.training.train_module import TrainModule
+
+
+@dataclass
+class Replica:
+    """The model with its optimizer, its data and its plan. It has no state to go on from until its first `join`."""
+
+    loaded: Loaded
+    train_data: Any
+    module: TrainModule
+    plan: BatchPlan
+    total_steps: int
+    validator: Validator | None
+    checkpointer: Checkpointer
+    trackers: Trackers
+    state: LoopState | None = None
+
+    @property
+    def position(self) -> int:
+        return self.state.progress.position if self.state else NO_POSITION
+
+    def adopt(self, state: LoopState, group: int) -> LoopState:
+        """Makes `state` this replica's. `group` is the one in which it last changed."""
+        self.state, self.module.scaler, state.group = state, state.scaler, group
+        return state
+
+
+def prepare(loaded: Loaded, ranks: Ranks, session: Session) -> Replica:
+    """Does the work on the data that `ranks` share out, and builds what depends on its result."""
+    experiment, task, context, splits = loaded.experiment, loaded.task, loaded.context, loaded.splits
+    context.ranks = ranks
+    train_data = task.precompute(loaded.train_data, splits.train, training=True)
+    val_data = None if splits.val is None else task.precompute(loaded.val_data, splits.val, training=False)
+    val = splits.val
+    shown = [task.shown(val[index]) for index in range(min(task.logged_predictions(val), len(val)))] if val else []
+    ranks.barrier()  # after which every rank has read all its inputs
+    if session.ranks.local_rank == 0:
+        check_inputs_unchanged(experiment, session.input_stamps)
+    if session.ranks.is_main:
+        share_digests(experiment)
+
+    check_tensor_types(loaded.model)
+    strategy = _strategy_for(loaded, session)
+    model = strategy.wrap(loaded.model)
+    used_rows = {} if context.is_sharded else task.used_rows(model, train_data)
+    module = TrainModule(task, model, used_rows, experiment, context, strategy)
+    plan = BatchPlan(experiment.train, experiment.seed, len(train_data), task.lengths(train_data))
+    validator = None
+    if splits.val is not None:
+        evaluator = Evaluator(task, model, experiment, context)
+        validator = Validator(experiment.validation, evaluator, train_data, val_data, shown, experiment.train.precision)
+    exporter = ModelExporter(task, experiment, context)
+    checkpointer = Checkpointer(
+        experiment, model, module.optimizer, exporter, strategy, session.scratch, session.outlives_group
+    )
+    steps = total_steps(experiment.train, plan.steps_per_epoch)
+    return Replica(loaded, train_data, module, plan, steps, validator, checkpointer, Trackers(experiment))
+
+
+def _strategy_for(loaded: Loaded, session: Session) -> ParallelStrategy:
+    train = loaded.experiment.train
+    if loaded.context.is_sharded:
+        return Sharded(loaded.context, session.node if train.shard == "node" else None, train.exact, loaded.rebuild)
+    if train.shard != "none":
+        log.info("train.shard: one process holds each copy of the model, so nothing is sharded.")
+    return Replicated(train.exact)
