@@ -30,7 +30,7 @@ _Chunk = tuple[int, list[Any] | None]
 
 
 @dataclass(frozen=True)
-class Encoder:
+class MapSpec:
     """A way to turn examples into arrays. One pass may make a shard for several keys, of which the first is wanted."""
 
     cache_keys: Callable[[], Sequence[Any]]
@@ -48,10 +48,10 @@ class Encoder:
     """Whether a thread reads the next chunk meanwhile. That pays if `encode` leaves Python, as a tokenizer does."""
 
 
-class Encoding:
+class CachedMap:
     """A split on its way to becoming a `Table`. Examples that come from no file are encoded in memory."""
 
-    def __init__(self, examples: Stream, encoder: Encoder, context: "Context") -> None:
+    def __init__(self, examples: Stream, encoder: MapSpec, context: "Context") -> None:
         self._examples = examples
         self._encoder = encoder
         self._context = context

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from train_entry.checkpointing.background import BackgroundQueue
 from train_entry.checkpointing.tensor_file import Snapshot
-from train_entry.distributed.sharding.layout import Cut
+from train_entry.distributed.sharding.layout import ShardRange
 from train_entry.errors import StorageError, TrainingError
 from train_entry.runs.folder import RunFolder
 from train_entry.storage.records import StoredFile
@@ -21,7 +21,7 @@ _SECONDS_AFTER_LOSS = 10
 """How long the ranks that are left get to finish their uploads, once one is known to be lost."""
 
 
-def pieces_to_store(tensors: Mapping[str, Tensor], cuts: Mapping[str, Cut], is_first: bool) -> dict[str, Tensor]:
+def pieces_to_store(tensors: Mapping[str, Tensor], cuts: Mapping[str, ShardRange], is_first: bool) -> dict[str, Tensor]:
     """Returns what a rank writes, by its names in the file. The first rank also writes the tensors that are whole."""
     whole = {name: tensor for name, tensor in tensors.items() if is_first and name not in cuts}
     # A tensor without any values must still have its type in some file.

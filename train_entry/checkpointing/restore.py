@@ -17,7 +17,7 @@ from train_entry.checkpointing.pieces import split_name
 from train_entry.checkpointing.state import MODEL_PREFIX, named_weights, unflatten_state, weight_of_state
 from train_entry.checkpointing.tensor_file import DamagedFile, TensorReader, TensorSpec, read_specs
 from train_entry.distributed.ranks import Ranks
-from train_entry.distributed.sharding.layout import Cut, cut_of
+from train_entry.distributed.sharding.layout import ShardRange, shard_range_of
 from train_entry.distributed.strategy import ParallelStrategy
 from train_entry.errors import InputError
 from train_entry.runs.weights.checkpoints import Checkpoints, Manifest, manifest_from, written_by_later_release
@@ -89,9 +89,9 @@ class _State:
         self.specs: dict[str, TensorSpec] = {}
         """The checkpoint's tensors, as they are when whole."""
         self.tensors: dict[str, Tensor] = {}
-        self.cuts: dict[str, Cut] = {}
+        self.cuts: dict[str, ShardRange] = {}
         self._weights = named_weights(model)
-        self._weight_cuts = {name: cut for name, weight in self._weights.items() if (cut := cut_of(weight))}
+        self._weight_cuts = {name: cut for name, weight in self._weights.items() if (cut := shard_range_of(weight))}
         # With several ranks, only one may have room for the state on the host. One process may have a device map, so
         # there the optimizer moves each tensor to its weight.
         self._device = next(model.parameters()).device if ranks.world_size > 1 else "cpu"

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from train_entry.distributed.sharding.layout import Cut, cut_of
+from train_entry.distributed.sharding.layout import ShardRange, shard_range_of
 from train_entry.distributed.sharding.weights import held_part
 from train_entry.distributed.strategy import model_tensors
 
@@ -31,9 +31,9 @@ def weight_of_state(name: str, weights: Sequence[str]) -> str | None:
     return weights[int(match[1])] if match and int(match[1]) < len(weights) else None
 
 
-def cuts_in(tensors: Mapping[str, Tensor], layout: Any) -> dict[str, Cut]:
+def cuts_in(tensors: Mapping[str, Tensor], layout: Any) -> dict[str, ShardRange]:
     """Returns where each piece lies, among the tensors that `flatten_state` gave with that layout."""
-    cuts = {name: cut for name, tensor in tensors.items() if (cut := cut_of(tensor))}
+    cuts = {name: cut for name, tensor in tensors.items() if (cut := shard_range_of(tensor))}
     if not cuts:
         return {}
     weights = dict(layout["dict"])["names"]

@@ -52,7 +52,7 @@ def _deterministic_kernels() -> Iterator[None]:
         torch.backends.cudnn.benchmark = benchmark
 
 
-def check_weights_rest_in_forward(model: nn.Module, key: str = "train.exact") -> None:
+def reject_max_norm_embeddings(model: nn.Module, key: str = "train.exact") -> None:
     """Refuses an embedding that rescales the rows which it looks up, since each rank would rescale others."""
     for name, module in model.named_modules():
         if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from train_entry.distributed.buffers import ModelBuffers
-from train_entry.distributed.determinism import align_weights, check_weights_rest_in_forward
+from train_entry.distributed.determinism import align_weights, reject_max_norm_embeddings
 from train_entry.distributed.gradients.buffer import GradientBuffer
 from train_entry.distributed.gradients.exact_sum import ExactSum
 from train_entry.distributed.gradients.reduction import AllReduce, Reduction
@@ -85,7 +85,7 @@ class Replicated:
 
     def wrap(self, model: nn.Module) -> nn.Module:
         if self._exact:
-            check_weights_rest_in_forward(model)
+            reject_max_norm_embeddings(model)
             align_weights(model)
         self._model, self._buffers = model, ModelBuffers(model)
         return model

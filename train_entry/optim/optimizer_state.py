@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from train_entry.console import log
-from train_entry.distributed.sharding.layout import cut_of
+from train_entry.distributed.sharding.layout import shard_range_of
 from train_entry.distributed.sharding.weights import held_part
 from train_entry.errors import InputError, listed
 from train_entry.optim.trainable_rows import TrainableRows
@@ -78,7 +78,7 @@ def _report_other_rates(stored: Sequence[dict[str, Any]], built: Sequence[dict[s
 def _own_piece(value: Any, table: Tensor) -> Any:
     """Returns this rank's piece of a table's whole state, if the table is sharded."""
     piece = held_part(table)
-    if not ((cut := cut_of(piece)) and isinstance(value, Tensor) and value.ndim == 2):
+    if not ((cut := shard_range_of(piece)) and isinstance(value, Tensor) and value.ndim == 2):
         return value
     return value.flatten()[cut.start : cut.start + len(piece)].clone()
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from train_entry.cache.cached_map import Encoding
+from train_entry.cache.cached_map import CachedMap
 from train_entry.data.encoded.columns import Table
 
 
@@ -10,7 +10,7 @@ from train_entry.data.encoded.columns import Table
 class EncodedSplit:
     """A split as a table of columns, which can be read once `precompute` has run the encoding."""
 
-    encoding: Encoding
+    encoding: CachedMap
 
     @property
     def table(self) -> Table:

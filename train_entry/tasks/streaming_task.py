@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from train_entry.cache.cached_map import MODEL_BLOCKS, Encoder, Encoding
+from train_entry.cache.cached_map import MODEL_BLOCKS, CachedMap, MapSpec
 from train_entry.data.encoded.columns import Arrays, ragged
 from train_entry.errors import InputError
 from train_entry.tasks.base import Examples, Task
@@ -15,7 +15,7 @@ from train_entry.tasks.streaming import StreamingSpec
 class EncodedExamples(Sequence[dict[str, Any]]):
     """A split whose items are the dicts that `encode_chunk` made, with NumPy values."""
 
-    def __init__(self, encoding: Encoding) -> None:
+    def __init__(self, encoding: CachedMap) -> None:
         self.encoding = encoding
 
     def __len__(self) -> int:
@@ -49,13 +49,13 @@ class StreamingTask(StreamingSpec, Task):
 
     def encode(self, examples: Examples, training: bool) -> EncodedExamples:
         stream = self.as_stream(examples)
-        encoder = Encoder(
+        encoder = MapSpec(
             cache_keys=lambda: [[stream.key, self.encoding_key()]],
             encode=lambda chunk: [self._columns(chunk)],
             activity="Encoding {} examples",
             blocks=MODEL_BLOCKS,
         )
-        return EncodedExamples(Encoding(stream, encoder, self.context))
+        return EncodedExamples(CachedMap(stream, encoder, self.context))
 
     def precompute(self, data: EncodedExamples, examples: Examples, training: bool) -> EncodedExamples:
         data.encoding.run(self.context.ranks)

@@ -18,14 +18,14 @@ _PRODUCTS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.MultiheadAttention)
 
 
 @dataclass(frozen=True)
-class Cut:
+class ShardRange:
     """Where a flat piece lies in the tensor that it is a part of."""
 
     shape: list[int]
     start: int
 
 
-def cut_of(tensor: Tensor) -> Cut | None:
+def shard_range_of(tensor: Tensor) -> ShardRange | None:
     """Returns where a weight's piece lies, or None for a whole tensor."""
     return vars(tensor).get(_CUT)
 
@@ -51,7 +51,7 @@ class Weight:
 
     def fill_from(self, source: Tensor) -> None:
         """Copies this rank's range of a whole tensor into the piece."""
-        cut = cut_of(self.piece)
+        cut = shard_range_of(self.piece)
         if cut and (count := self.piece.numel()):
             self.piece.detach().copy_(flat_range(source, cut.start, cut.start + count))
 
@@ -77,7 +77,7 @@ class FlatWeights:
         self.local = self.weights[0].piece.new_zeros(count)
         for weight, offset, piece in zip(self.weights, self._offsets, self.pieces_in(self.local), strict=True):
             weight.piece.grad, weight.piece.data = None, piece
-            vars(weight.piece)[_CUT] = Cut(list(weight.shape), max(0, self._first - offset))
+            vars(weight.piece)[_CUT] = ShardRange(list(weight.shape), max(0, self._first - offset))
 
     def pieces_in(self, local: Tensor) -> Iterator[Tensor]:
         """Yields each weight's range of a tensor that is laid out as this rank's part. Many are empty."""
@@ -107,7 +107,9 @@ def flatten(weights: Sequence[Weight]) -> list[FlatWeights]:
     return [FlatWeights(each) for each in kinds.values()]
 
 
-def divide(model: nn.Module, weights: Sequence[Weight]) -> tuple[dict[nn.Module, list[Weight]], list[Weight]]:
+def assign_fsdp_units(
+    model: nn.Module, weights: Sequence[Weight]
+) -> tuple[dict[nn.Module, list[Weight]], list[Weight]]:
     """Returns the matrices of each block, and all the other weights.
 
     The others are small, or are used outside the forward pass of one block, as a tied table or T5's position bias is.

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from train_entry.distributed.buffers import ModelBuffers
 from train_entry.distributed.deferred import values_of
-from train_entry.distributed.determinism import check_weights_rest_in_forward
+from train_entry.distributed.determinism import reject_max_norm_embeddings
 from train_entry.distributed.gradients.exact_sum import OrderedSum
 from train_entry.distributed.gradients.norm import exact_norm, sum_of_squares
 from train_entry.distributed.ranks import Ranks
@@ -49,7 +49,7 @@ class Sharded:
         self._buffers_after_step: list[Tensor] = []
 
     def wrap(self, model: nn.Module) -> nn.Module:
-        check_weights_rest_in_forward(model, "train.shard")
+        reject_max_norm_embeddings(model, "train.shard")
         self._model, self._first = model, _tensors_of(model)
         move_buffers(model, self._context.device)
         self._weights = ShardedWeights(model, self._context.device, self._context.autocast_dtype, self._exact)

@@ -10,7 +10,13 @@ from torch import Tensor, nn
 
 from train_entry.distributed.deferred import Deferred, Recipe, values_of
 from train_entry.distributed.ranks import Ranks
-from train_entry.distributed.sharding.layout import FlatWeights, Weight, are_rounded_by_autocast, divide, weights_of
+from train_entry.distributed.sharding.layout import (
+    FlatWeights,
+    Weight,
+    are_rounded_by_autocast,
+    assign_fsdp_units,
+    weights_of,
+)
 from train_entry.distributed.sharding.lockstep import Lockstep
 from train_entry.distributed.sharding.reader import WeightReader
 from train_entry.distributed.sharding.unit import Holder, Unit
@@ -40,7 +46,7 @@ class ShardedWeights:
             self.by_name[name].placeholder = self._placeholder(name, self.by_name[name])
         self._put_placeholders()
 
-        of_blocks, rest = divide(model, list(self.by_name.values()))
+        of_blocks, rest = assign_fsdp_units(model, list(self.by_name.values()))
         self.blocks = [
             Unit(weights, dtype if are_rounded_by_autocast(weights) else None) for weights in of_blocks.values()
         ]

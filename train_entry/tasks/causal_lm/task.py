@@ -8,7 +8,7 @@ import numpy as np
 import transformers
 from torch import Tensor
 
-from train_entry.cache.cached_map import Encoder, Encoding
+from train_entry.cache.cached_map import CachedMap, MapSpec
 from train_entry.config.section import ModelPath
 from train_entry.console import log
 from train_entry.data.encoded.columns import Arrays
@@ -126,14 +126,14 @@ class CausalLM(CausalLMSpec, LanguageModelTask):
         if (corpus := corpus_of(examples)) is not None:
             return self._encode_corpus(corpus, examples)
         stream, with_prompts = self.as_stream(examples), not training or self.experiment.validation.on_train
-        encoder = Encoder(
+        encoder = MapSpec(
             cache_keys=lambda: [["tokens", stream.key, *self.tokenizing_keys(), with_prompts]],
             encode=lambda chunk: [self.tokenized(chunk, with_prompts)],
             activity="Tokenizing {} examples",
             report=lambda table: report_notes(table, len(stream)),
         )
         return ShardSplit(
-            Encoding(stream, encoder, self.context), len(stream), not self.has_references(stream), training
+            CachedMap(stream, encoder, self.context), len(stream), not self.has_references(stream), training
         )
 
     def precompute(self, data: Split, examples: Examples, training: bool) -> Split:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from train_entry.cache.cached_map import MODEL_BLOCKS, Encoder, Encoding
+from train_entry.cache.cached_map import MODEL_BLOCKS, CachedMap, MapSpec
 from train_entry.config.experiment import Experiment
 from train_entry.console import log
 from train_entry.context import Context
@@ -56,7 +56,7 @@ class Teacher:
             logits = context.cache.get(key)
             return None if logits is None else Table([ragged("logits", logits.numpy(), unit_counts)])
 
-        encoder = Encoder(
+        encoder = MapSpec(
             cache_keys=lambda: [[key, context.exact_platform]],
             encode=lambda chunk: [self._compute(chunk)],
             activity=f"Computing the logits of {{}} examples with {self._path}",
@@ -64,7 +64,7 @@ class Teacher:
             report=functools.partial(report_cut_texts, what="the teacher's limit"),
             stored_whole=stored_whole,
         )
-        return Encoding(examples, encoder, context).run(context.ranks)["logits"]
+        return CachedMap(examples, encoder, context).run(context.ranks)["logits"]
 
     @functools.cached_property
     def _model(self) -> Any:

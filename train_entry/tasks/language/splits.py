@@ -6,7 +6,7 @@ import json
 import numpy as np
 import torch
 
-from train_entry.cache.cached_map import Encoding
+from train_entry.cache.cached_map import CachedMap
 from train_entry.data.encoded.columns import Table
 from train_entry.data.examples import Examples
 from train_entry.models.text.splitting import piece_sizes
@@ -18,7 +18,7 @@ from train_entry.tasks.language.tokenizing import opening_length
 class ShardSplit:
     """Tokenized examples. Training leaves out those that have no target, so that no step is without one."""
 
-    def __init__(self, encoding: Encoding, example_count: int, is_raw_text: bool, training: bool) -> None:
+    def __init__(self, encoding: CachedMap, example_count: int, is_raw_text: bool, training: bool) -> None:
         self.encoding = encoding
         self.example_count = example_count
         self.is_raw_text = is_raw_text

@@ -11,7 +11,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from train_entry.cache.cached_map import Encoder, Encoding
+from train_entry.cache.cached_map import CachedMap, MapSpec
 from train_entry.console import log
 from train_entry.data.encoded.columns import Arrays, counted, ragged
 from train_entry.data.splits import Subset
@@ -38,7 +38,7 @@ _MOST_TOKENS_AT_ONCE = 4096
 class Encoded:
     """A split as token sequences, which come from documents or from token files."""
 
-    documents: Encoding | None = None
+    documents: CachedMap | None = None
     corpus: tuple[Examples, np.ndarray] | None = None
     """The sequences of token files, and their lengths."""
 
@@ -149,10 +149,10 @@ class MaskedLM(MaskedLMSpec, TransformerTask):
         if corpus_of(examples) is not None:
             raise InputError("Token files have no masks to fill. Name a file of texts with --data.")
         stream, key = self.as_stream(examples), self.tokenizing_keys()
-        encoder = Encoder(
+        encoder = MapSpec(
             lambda: [["masks", stream.key, *key]], lambda chunk: [self._filler.windows(chunk)], "Tokenizing {} texts"
         )
-        table = Encoding(stream, encoder, self.context).run(self.context.ranks)
+        table = CachedMap(stream, encoder, self.context).run(self.context.ranks)
         if (unmasked := table.total("without masks")) == len(table):
             raise InputError(f"No text has a mask to fill. Write {self.tokenizer.mask_token} in place of a word.")
         if unmasked:

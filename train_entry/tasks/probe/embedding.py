@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from train_entry.cache.cached_map import MODEL_BLOCKS, Encoder, Encoding
+from train_entry.cache.cached_map import MODEL_BLOCKS, CachedMap, MapSpec
 from train_entry.config.section import ModelPath
 from train_entry.console import log
 from train_entry.context import Context
@@ -74,7 +74,7 @@ class Embedder:
             vectors = context.cache.get(key(requested))
             return None if vectors is None else Table([{"vectors": vectors.numpy()}])
 
-        encoder = Encoder(
+        encoder = MapSpec(
             cache_keys=lambda: [[key(view), context.exact_platform] for view in views],
             encode=lambda chunk: self._compute([example.input for example in chunk], views),
             activity=f"Embedding {{}} texts with {self.path}",
@@ -82,7 +82,7 @@ class Embedder:
             report=report_cut_texts,
             stored_whole=stored_whole,
         )
-        vectors = Encoding(examples, encoder, context).run(context.ranks)["vectors"]
+        vectors = CachedMap(examples, encoder, context).run(context.ranks)["vectors"]
         context.cache.get_or_compute(self._width_key(requested), lambda: torch.tensor([vectors[0].shape[-1]]))
         return vectors
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from train_entry.cache.cached_map import Encoder, Encoding
+from train_entry.cache.cached_map import CachedMap, MapSpec
 from train_entry.config.section import ModelPath
 from train_entry.data.encoded.columns import Arrays, Column
 from train_entry.data.labels.label_set import Labels, LabelSet
@@ -143,11 +143,11 @@ class Probe(ProbeSpec, Task):
                 arrays["features"] = np.array([example.input for example in chunk], np.float32)
             return [arrays]
 
-        encoder = Encoder(lambda: [["probe", stream.key]], columns, "Encoding {} rows")
+        encoder = MapSpec(lambda: [["probe", stream.key]], columns, "Encoding {} rows")
         label_ids = self.labels.encode([*(names[label] for label in found.written), None])
         shuffles = training and self.model_keys.control == "shuffled_labels"
         donors = shuffled_examples(len(stream), self.experiment.seed) if shuffles else None
-        return Encoded(Encoding(stream, encoder, self.context), np.array(label_ids), donors)
+        return Encoded(CachedMap(stream, encoder, self.context), np.array(label_ids), donors)
 
     def precompute(self, data: Encoded, examples: Examples, training: bool) -> Encoded:
         """Adds the input vectors. The ranks divide the embedding of texts."""

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from train_entry.cache.cached_map import Encoder, Encoding
+from train_entry.cache.cached_map import CachedMap, MapSpec
 from train_entry.errors import InputError
 from train_entry.storage import Location
 from train_entry.tasks.base import Draw, Examples, Splits, Statistics, Task, load_weights
@@ -88,12 +88,12 @@ class TextToPose(TextToPoseSpec, Task):
 
     def encode(self, examples: Examples, training: bool) -> Encoded:
         stream = self.as_stream(examples)
-        encoder = Encoder(
+        encoder = MapSpec(
             cache_keys=lambda: [["signs", stream.key, self.lexicon.model_dump()]],
             encode=lambda chunk: [self.lexicon.encoded(chunk)],
             activity="Encoding {} examples",
         )
-        return Encoded(Encoding(stream, encoder, self.context))
+        return Encoded(CachedMap(stream, encoder, self.context))
 
     def precompute(self, data: Encoded, examples: Examples, training: bool) -> Encoded:
         data.encoding.run(self.context.ranks)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
-from train_entry.cache.cached_map import Encoder, Encoding
+from train_entry.cache.cached_map import CachedMap, MapSpec
 from train_entry.config.section import ModelPath
 from train_entry.console import log
 from train_entry.data.encoded.columns import Arrays, Table
@@ -87,16 +87,16 @@ class TransformerTask(StreamingSpec, Task):
         """Returns all that `tokenized` depends on, besides the examples."""
         return [tokenizer_digest(self.tokenizer), self.max_length]
 
-    def tokenizing(self, examples: Stream, more_columns: Callable[[list[Any]], Arrays] = lambda _: {}) -> Encoding:
+    def tokenizing(self, examples: Stream, more_columns: Callable[[list[Any]], Arrays] = lambda _: {}) -> CachedMap:
         """Returns the work of tokenizing a split. `more_columns` must depend on the examples alone."""
-        encoder = Encoder(
+        encoder = MapSpec(
             cache_keys=lambda: [["tokens", examples.key, *self.tokenizing_keys()]],
             encode=lambda chunk: [self.tokenized(chunk) | more_columns(chunk)],
             activity="Tokenizing {} examples",
             report=self.report_lengths,
             reads_ahead=not self.experiment.has_own_task,
         )
-        return Encoding(examples, encoder, self.context)
+        return CachedMap(examples, encoder, self.context)
 
     def build_model(self) -> Any:
         model_config, source, ignore_tokenizer_limit = self._load_tokenizer()
