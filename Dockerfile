@@ -37,6 +37,7 @@ RUN --mount=type=secret,id=pip,target=/etc/pip.conf \
 
 COPY pyproject.toml README.md LICENSE /tmp/source/
 COPY launcher /tmp/source/launcher
+COPY podtrain /tmp/source/podtrain
 COPY train_entry /tmp/source/train_entry
 RUN pip install --no-cache-dir --no-index --no-deps --no-build-isolation /tmp/source && rm -r /tmp/source
 

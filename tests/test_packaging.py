@@ -21,7 +21,7 @@ def run(*command, **options):
 @pytest.mark.parametrize("route", ["wheel", pytest.param("git", marks=pytest.mark.long)])
 def test_an_installed_podtrain_trains(make, tmp_path, route):
     source = tmp_path / "source"
-    for name in ("launcher", "train_entry"):
+    for name in ("launcher", "podtrain", "train_entry"):
         shutil.copytree(CHECKOUT / name, source / name)
     for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(CHECKOUT / name, source)
@@ -55,8 +55,6 @@ def test_an_installed_podtrain_trains(make, tmp_path, route):
     )
     shutil.rmtree(source)
 
-    assert run(python, "-c", "import train_entry; print(train_entry.__file__)", **options).startswith(
-        str(tmp_path / "env")
-    )
+    assert run(python, "-c", "import podtrain; print(podtrain.__file__)", **options).startswith(str(tmp_path / "env"))
     run(tmp_path / "env/bin/podtrain", "run", write_experiment(tmp_path, make()), **options)
     assert (tmp_path / "run/model/model.safetensors").exists()

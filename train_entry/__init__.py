@@ -1,4 +1,4 @@
-"""podtrain's Python API. Names load on first use, so that importing this package does not import torch."""
+"""The training half of podtrain's API. Names load on first use, so that importing this package imports no torch."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

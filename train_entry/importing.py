@@ -12,7 +12,7 @@ from typing import Any
 
 from train_entry.errors import InputError, first_line, quoted
 
-_NOT_HASHED = {*sys.stdlib_module_names, "transformers", "train_entry"}
+_NOT_HASHED = {*sys.stdlib_module_names, "transformers", "podtrain", "train_entry"}
 
 
 def import_object(path: str) -> Any:

@@ -4,7 +4,7 @@ import torch
 from sklearn.datasets import load_digits
 from torch import nn
 
-from train_entry import DataSection, Section, Task
+from podtrain import DataSection, Section, Task
 
 
 class Digits(Task):

@@ -115,8 +115,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.name == "test_object_stores.py" and "values" in item.fixturenames:
             item.add_marker(pytest.mark.long)
-    places = {Path(__file__).with_name(f"test_{name}.py"): place for place, name in enumerate(FIRST)}
-    items.sort(key=lambda item: places.get(item.path, len(FIRST)))
+    places = {f"test_{name}.py": place for place, name in enumerate(FIRST)}
+    items.sort(key=lambda item: places.get(item.path.name, len(FIRST)))
 
 
 @pytest.hookimpl(wrapper=True)

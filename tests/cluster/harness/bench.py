@@ -13,6 +13,7 @@ from pathlib import Path
 import psutil
 
 import launcher
+import podtrain
 import train_entry
 from launcher.cluster.client import Kubernetes
 from launcher.cluster.jobs import ClusterJob
@@ -185,6 +186,6 @@ def _host_paths() -> list[str]:
         Path("/usr"),
         Path(sys.base_prefix),
         Path(sys.prefix),
-        *(Path(each.__file__).parent for each in (train_entry, launcher)),
+        *(Path(each.__file__).parent for each in (podtrain, train_entry, launcher)),
     }
     return sorted(str(path) for path in paths if paths.isdisjoint(path.parents))

@@ -12,7 +12,7 @@ from tests.cluster.harness.polling import eventually
 
 pytestmark = pytest.mark.cluster
 
-STRANGER = Path(__file__).parents[1] / "support/jobs/stranger.py"
+STRANGER = Path(__file__).parents[2] / "support/jobs/stranger.py"
 
 
 def test_a_pod_without_the_secret_cannot_join_a_group_change_its_rendezvous_or_end_it(bench):

@@ -10,7 +10,7 @@ import transformers
 from launcher.manifests.pod_limits import quantity_bytes
 from tests.cluster.harness.drill import Drill
 from tests.cluster.harness.polling import eventually
-from tests.cluster.test_recovery import lose, sigkill
+from tests.cluster.training.test_recovery import lose, sigkill
 from tests.support.cases import causal_lm
 from tests.support.shared import unavailable
 from tests.support.training import outcome_of, train
