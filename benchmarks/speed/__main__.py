@@ -27,11 +27,6 @@ def main() -> None:
     if unknown := set(arguments.workloads) - {*NAMES, *FOR_GPUS}:
         parser.error(f"there is no workload {min(unknown)}")
     names = arguments.workloads or NAMES + FOR_GPUS * torch.cuda.is_available()
-    if arguments.baseline:
-        comparable = [name for name in names if hasattr(BaselineBench, name.replace("-", "_"))]
-        if arguments.workloads and (others := set(names) - set(comparable)):
-            parser.error(f"--baseline has no workload {min(others)}")
-        names = comparable
     if arguments.baseline and not (arguments.baseline / "launcher").is_dir():
         parser.error(f"{arguments.baseline} is no checkout of podtrain")
     experiments = Path(os.environ.get("PODTRAIN_SHARED", "../shared"), "experiments").absolute()

@@ -1,10 +1,12 @@
 """Compares this podtrain with another checkout of it, in the same turns."""
 
+import hashlib
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.speed.contenders import STEP, Contender, fresh_output, podtrain
+from benchmarks.speed.contenders import STEP, Contender, Workload, fresh_output, podtrain
+from benchmarks.speed.first_step import TINY_BERT, tiny_experiment
 from benchmarks.speed.report import Measured
 from benchmarks.speed.turns import Runner, run_in_turn
 from benchmarks.speed.workloads import Bench
@@ -21,26 +23,34 @@ class BaselineBench:
     checkout: Path
 
     def wnut_ner(self) -> None:
-        self._compare_training("wnut-ner", "wnut-ner", {"checkpoint.every_steps": 100})
+        self._compare_training("wnut-ner", self.bench.workload("wnut-ner", {"checkpoint.every_steps": 100}))
 
     def wikitext_mlm(self) -> None:
-        self._compare_training("wikitext-mlm", "wikitext-mlm", {})
+        self._compare_training("wikitext-mlm", self.bench.workload("wikitext-mlm"))
 
     def banking77_classify(self) -> None:
-        self._compare_training("banking77-classify", "banking77-classify", {})
+        self._compare_training("banking77-classify", self.bench.workload("banking77-classify"))
+
+    def gsm8k_lora(self) -> None:
+        self._compare_training("gsm8k-lora", self.bench.language_workload("gsm8k-lora"))
+
+    def phoenix_t5(self) -> None:
+        self._compare_training("phoenix-t5", self.bench.language_workload("phoenix-t5"))
 
     def bert_base(self) -> None:
         keys = {"model.pretrained": "google-bert/bert-base-uncased", "train.precision": "bf16", "optimizer.lr": 5e-5}
-        self._compare_training("bert-base", "wnut-ner", keys)
+        self._compare_training("bert-base", self.bench.workload("wnut-ner", keys))
 
     def scaling(self) -> None:
-        self._compare_training("scaling", "wnut-ner", {"train.max_steps": 75, "train.device": "cpu"}, procs=2)
+        work = self.bench.workload("wnut-ner", {"train.max_steps": 75, "train.device": "cpu"})
+        self._compare_training("scaling", work, procs=2)
 
     def distillation(self) -> None:
         bench = self.bench
         teacher = {"output": fresh_output(bench.scratch), **bench.overrides}
         Trainer(load_experiment(bench.experiments / "banking77-classify.yaml", teacher)).fit()
-        self._compare_training("distillation", "banking77-distill", {"distill.teacher": teacher["output"]})
+        work = bench.workload("banking77-distill", {"distill.teacher": teacher["output"]})
+        self._compare_training("distillation", work)
 
     def emobank_probe(self) -> None:
         """Times the whole command, once to fill each version's cache, and then for further heads."""
@@ -72,12 +82,26 @@ class BaselineBench:
             results = {name: Measured([each[name].seconds for each in rounds], "s") for name in rounds[0]}
             self.bench.report.add(workload, results, (_OURS, _BASELINE))
 
+    def first_step(self) -> None:
+        bench, seconds = self.bench, {_OURS: [], _BASELINE: []}
+        values = tiny_experiment(bench.experiments.with_name("data") / "banking77", bench.scratch, TINY_BERT)
+        for _ in range(5 * bench.rounds):
+            runners = {}
+            for name, environment in self._environments().items():
+                experiment = load_experiment(values, {"name": "first-step", "output": fresh_output(bench.scratch)})
+                runners[name] = podtrain(experiment, 1, environment).runner
+            run_in_turn(list(runners.values()))
+            for name, runner in runners.items():
+                seconds[name].append(runner.times_of(STEP)[0])
+        bench.report.add(
+            "first step", {name: Measured(each, "s") for name, each in seconds.items()}, (_OURS, _BASELINE)
+        )
+
     def _environments(self) -> dict[str, dict[str, str]]:
         checkouts = {_OURS: Path(__file__).parents[2], _BASELINE: self.checkout}
         return {name: {"PYTHONPATH": str(checkout)} for name, checkout in checkouts.items()}
 
-    def _compare_training(self, name: str, experiment: str, keys: dict[str, object], procs: int = 1) -> None:
-        work = self.bench.workload(experiment, keys)
+    def _compare_training(self, name: str, work: Workload, procs: int = 1) -> None:
         contenders = {
             version: work.podtrain(procs=procs, environment=environment)
             for version, environment in self._environments().items()
@@ -92,4 +116,5 @@ class BaselineBench:
 
 def _weights(contender: Contender) -> str:
     """Returns the start of the best model's hash, which is equal where the two versions give the same bits."""
-    return "weights " + contender.folder().models.current().files["model.safetensors"].sha256[:8]
+    (weights,) = (contender.output / "model").glob("*model.safetensors")  # which under LoRA is the adapter's
+    return "weights " + hashlib.sha256(weights.read_bytes()).hexdigest()[:8]
