@@ -18,7 +18,7 @@ from launcher.actions.sweeping.repeats import RepeatedSearch
 from launcher.actions.sweeping.sweep import Sweeper
 from tests.support.processes import podtrain
 from tests.support.sweeps import InProcess
-from tests.support.training import fit, folder_of, history, stop_at
+from tests.support.training import fit, folder_of, history
 from train_entry import InputError, load_experiment
 from train_entry.commands.models import ModelRequest, find_model
 from train_entry.commands.prediction.parts import Parts, Plan
@@ -56,18 +56,6 @@ def test_a_released_run_resumes_with_the_encoding_named_that_the_release_guessed
         fit(root / "probe.yaml", {"data.encoding": "cp1251"})
     fit(root / "probe.yaml", {"data.encoding": "cp1252"})
     assert folder_of(root / "probe").status().state == "succeeded"
-
-
-def test_a_released_run_is_told_when_its_data_is_now_read_otherwise(make, tmp_path, messages):
-    values = make("masked_lm")
-    (tmp_path / "corpus.csv").write_text("id,text\n" + "1,the red cat\n" * 20)
-    values["data"]["train"] = str(tmp_path / "corpus.csv")
-    stop_at(values, 2)
-    assert "Notice" not in messages.text
-    record = json.loads((tmp_path / "run/run.json").read_text())
-    (tmp_path / "run/run.json").write_text(json.dumps(record | {"first_version": "0.1.0"}))
-    fit(values)
-    assert f"Notice: {tmp_path}/corpus.csv is now read by its column text" in messages.text
 
 
 def test_the_records_of_a_job_of_several_pods_are_read():

@@ -30,8 +30,6 @@ class Reading:
     """The names that a data set's description gives to its integer labels."""
     notes: list[tuple[int, str]] = field(default_factory=list)
     """Messages, each with its log level."""
-    corrections: list[str] = field(default_factory=list)
-    """How this reading differs from that of the first release."""
     label_names: list[str] | None = None
     """The names that the files' own metadata gives to them."""
     open_urls: list[str] | None = None
@@ -101,12 +99,6 @@ def warn(message: str) -> None:
 def inform(message: str) -> None:
     """Reports how something in the data was understood."""
     _note(logging.INFO, message)
-
-
-def corrected(message: str) -> None:
-    """Reports that the first release read this file differently. Only a run that it began shows the message."""
-    if reading := _current.get():
-        reading.corrections.append(message)
 
 
 def declare_labels(file: Location, names: Sequence[str]) -> None:

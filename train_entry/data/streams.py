@@ -87,7 +87,6 @@ class Source:
         self.memos = Memos(self.key, cache, is_kept_on_node)
         self.label_names = label_names
         """The names that the data's own metadata gives to its integer labels."""
-        self.corrections: list[str] = []
         self._is_surveyed = False
 
     def start(self) -> tuple[Reading, Iterator[Any]]:
@@ -110,7 +109,6 @@ class Source:
         found = self.remembered(f"survey-{cache_key(division.settings)[:12]}", lambda: self._survey(division))
         if not self._is_surveyed:
             self._is_surveyed, self.label_names = True, found["label_names"] or self.label_names
-            self.corrections = [self._with_paths(text) for text in found["corrections"]]
             for level, text in found["notes"]:
                 log.log(level, "%s", self._with_paths(text))
         return {name: Survey(**values) for name, values in found["splits"].items()}
@@ -126,7 +124,6 @@ class Source:
         return {
             "splits": {split: asdict(tally.survey()) for split, tally in tallies.items() if split},
             "notes": [[level, self._without_paths(text)] for level, text in reading.notes],
-            "corrections": list(map(self._without_paths, reading.corrections)),
             "label_names": reading.label_names,
         }
 

@@ -98,9 +98,8 @@ def test_a_file_that_is_cut_short_is_refused(name):
 
 def test_a_corpus_is_a_table_only_by_its_name():
     content = 'id,body\n1,"clay, wet\nand cold"\n2,\n3,fired twice\n'
-    reading = Reading()
-    documents = reading.of(read_documents(saved(content, "c.csv"), CorpusData(train="x", text="body")))
-    assert list(documents) == ["clay, wet\nand cold", "fired twice"] and len(reading.corrections) == 1
+    documents = read_documents(saved(content, "c.csv"), CorpusData(train="x", text="body"))
+    assert list(documents) == ["clay, wet\nand cold", "fired twice"]
     lines = read_documents(saved(content, "c.txt"), CorpusData(train="x", text="body"))
     assert list(lines) == content.splitlines()
 

@@ -4,11 +4,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from train_entry.data.formats import detect_format
-from train_entry.data.reading import corrected
 from train_entry.data.tables.cells import text_of
 from train_entry.data.tables.reader import ColumnName, TableData, layout_keys, read_rows
 from train_entry.data.tables.rows import Request, Row
-from train_entry.data.text import extension, read_lines, read_text
+from train_entry.data.text import extension, read_lines
 from train_entry.storage import Location
 
 
@@ -25,8 +24,6 @@ def read_documents(file: Location, config: CorpusData) -> Iterator[str]:
     if kind == "text" and not is_named_a_table(file, config):
         yield from filter(None, map(str.strip, read_lines(file, config.encoding)))
         return
-    if kind == "text" or (kind.startswith("json") and not _was_always_json(file, config.encoding)):
-        corrected(f"{file} is now read by its column {config.text}, where each whole line was a document.")
     for row in read_rows(file, kind, _request(config)):
         text = row[config.text]
         if text is None and kind in ("parquet", "arrow"):  # this is how they hold an empty cell
@@ -54,9 +51,3 @@ def _request(config: CorpusData) -> Request:
 def is_named_a_table(file: Location, config: TableData) -> bool:
     """Tells whether a text file is a table. Prose is full of commas, so only its name or `data.separator` says so."""
     return extension(file) in ("csv", "tsv") or (config.separator is not None and extension(file) != "txt")
-
-
-def _was_always_json(file: Location, encoding: str | None) -> bool:
-    """Returns whether the first release also took the file for JSON."""
-    opening = next(read_text(file, encoding, quiet=True)).lstrip("\ufeff").lstrip()
-    return extension(file) in ("jsonl", "ndjson", "json") or opening.startswith('{"')

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from train_entry.data.reading import corrected, doubt, inform
+from train_entry.data.reading import doubt, inform
 from train_entry.data.tagged.sentences import TAG_HEADINGS, WORD_HEADINGS, TaggedData, check_column
 from train_entry.errors import InputError, listed, quoted
 
@@ -80,8 +80,6 @@ def is_prose(file: str, opening: list[str], layout: Layout, config: TaggedData) 
     if len(regular) < 0.9 * len(rows):
         return True
     if len(blocks) == len(rows):
-        if len(rows) > 1:
-            corrected(f"{file} is now read as one sentence a line, where only the first word of each was kept.")
         return True
     if config.token_column is not None or (len(blocks) > 1 and (layout.width == 2 or len(rows) >= 10)):
         return False
@@ -110,7 +108,6 @@ def choose_columns(
     elif tags_lead or (width == 2 and config.tag_column in (0, -2)) or (width > 1 + labelled and _counts_up(blocks)):
         word_at = 1
         inform(f"{file}: column 0 holds no words, so they are read from column 1. If wrong, set data.token_column.")
-        corrected(f"{file}: the words are now read from column 1, and not from column 0.")
     else:
         word_at = 0
     if not labelled:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from train_entry.data.formats import Format
-from train_entry.data.reading import corrected, doubt, inform
+from train_entry.data.reading import doubt, inform
 from train_entry.data.tables import columnar, workbooks
 from train_entry.data.tables.cells import as_label
 from train_entry.data.tables.delimited import possible_headers
@@ -64,7 +64,7 @@ def find_word_columns(
         else:
             sentence = None
         if sentence is not None:
-            return _columns(file, kind, names, sentence, config, labelled)
+            return _columns(file, names, sentence, config, labelled)
     if kind == "xlsx" or (kind == "text" and labelled and config.sentence is not None):
         headings = max(candidates[:4], key=len) if candidates else []
         problem = f"there is no column {quoted(config.sentence)}" if config.sentence else "no column numbers sentences"
@@ -81,9 +81,7 @@ def _first_of(names: Sequence[str], choices: Sequence[str]) -> str | None:
     return next((by_folded[folded(choice)] for choice in choices if folded(choice) in by_folded), None)
 
 
-def _columns(
-    file: Location, kind: Format, names: list[str], sentence: str, config: TaggedData, labelled: bool
-) -> WordColumns:
+def _columns(file: Location, names: list[str], sentence: str, config: TaggedData, labelled: bool) -> WordColumns:
     def choose(number_key: str, name_key: str, usual: Sequence[str], place: int) -> str:
         number, name = getattr(config, number_key), getattr(config, name_key)
         if number is not None:
@@ -108,8 +106,6 @@ def _columns(
             f"{file}: the sentences are told apart by {quoted(sentence)} (data.sentence), "
             f"and the words are read from {quoted(word)} (data.tokens){tags}."
         )
-        if kind == "text":
-            corrected(f"{file}: its sentences now end where {quoted(sentence)} changes, and not at blank lines.")
     return WordColumns(sentence, word, tag)
 
 

@@ -8,14 +8,11 @@ from typing import Any
 from torch import nn
 
 from train_entry.config.experiment import Experiment, cache_of
-from train_entry.console import log
 from train_entry.context import Context
-from train_entry.data.streams import Stream
 from train_entry.distributed.determinism import describe_platform
 from train_entry.distributed.devices import choose_device
 from train_entry.models.sources import model_folder
 from train_entry.models.stages.pipeline import build_model
-from train_entry.pod_contract import FIRST_RELEASE
 from train_entry.tasks.base import Splits, Task
 from train_entry.training.starting.session import Session
 
@@ -38,8 +35,6 @@ class Loaded:
 def load(experiment: Experiment, task: Task, splits: Splits, context: Context) -> Loaded:
     """Builds the model and encodes the data. `context` has a group of this process alone."""
     task.context = context
-    if context.first_version == FIRST_RELEASE:
-        _log_corrections(splits)
 
     def first_model() -> nn.Module:
         if experiment.train.init_from:
@@ -52,16 +47,6 @@ def load(experiment: Experiment, task: Task, splits: Splits, context: Context) -
     train_data = task.encode(splits.train, training=True)
     val_data = None if splits.val is None else task.encode(splits.val, training=False)
     return Loaded(experiment, task, context, splits, model, train_data, val_data, build)
-
-
-def _log_corrections(splits: Splits) -> None:
-    streams = [split for split in (splits.train, splits.val) if isinstance(split, Stream)]
-    for correction in dict.fromkeys(text for stream in streams for text in stream.source.corrections):
-        log.info(
-            "Notice: %s The rest of this run trains on the corrected data. Train again with --overwrite for a model "
-            "that has seen no other.",
-            correction,
-        )
 
 
 def context_for(experiment: Experiment, session: Session) -> Context:
