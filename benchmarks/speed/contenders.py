@@ -13,7 +13,6 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.speed.turns import Runner
-from launcher.manifests.pod_experiment import values_for_pods
 from train_entry import Draw, Experiment, Trainer, load_experiment
 from train_entry.config.document import dump_yaml
 from train_entry.data.plan import BatchPlan, total_steps
@@ -58,7 +57,8 @@ class Contender:
 def podtrain(experiment: Experiment, procs: int = 1, environment: Mapping[str, str] | None = None) -> Contender:
     """The real command, with its supervisor and torchrun."""
     file = experiment.output.path.with_suffix(".yaml")
-    file.write_text(dump_yaml(values_for_pods(experiment)))  # which an earlier checkout can read too
+    # Only the keys that were set, so that a checkout from before a new key can read the file too.
+    file.write_text(dump_yaml(experiment.model_dump(mode="json", exclude_unset=True)))
     command = [sys.executable, "-P", "-m", "launcher", "run", file, "--procs", procs]
     return Contender(Runner(command, environment), experiment.output.path, is_podtrain=True)
 

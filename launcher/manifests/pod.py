@@ -6,7 +6,6 @@ from typing import Any
 
 from launcher.manifests.names import CONTAINER, ISOLATED_LABEL, OWNER_ANNOTATION, RUN_ANNOTATION, job_labels, job_name
 from launcher.manifests.overlay import apply_overlay
-from launcher.manifests.pod_experiment import values_for_pods
 from launcher.manifests.pod_limits import limits_of
 from launcher.manifests.queues import VOLCANO_ANNOTATION, kueue_queue, volcano_queue
 from launcher.manifests.resources import Manifest
@@ -184,7 +183,7 @@ def _environment(experiment: Experiment) -> list[Manifest]:
 
 
 def _experiment_json(experiment: Experiment) -> str:
-    values = values_for_pods(experiment)
+    values = experiment.to_dict()
     if endpoint := experiment.cluster_config.env.get("AWS_ENDPOINT_URL"):
         values.setdefault("storage", {})["endpoint_url"] = endpoint
     text = json.dumps(values, separators=(",", ":"))

@@ -9,7 +9,6 @@ from launcher.manifests import names
 from launcher.manifests.kinds.registry import KINDS
 from launcher.manifests.mounts import Mounts
 from launcher.manifests.pod import DEFAULT_IMAGE, pod_template, run_annotations, training_container, variable
-from launcher.manifests.pod_experiment import values_for_pods
 from launcher.manifests.queues import KUEUE_LABEL, KUEUE_PRIORITY_LABEL, kueue_queue
 from launcher.manifests.resources import NETWORK_POLICY, Manifest
 from launcher.manifests.site import Site
@@ -75,7 +74,7 @@ def build_manifests(experiment: Experiment, namespace: str | None, owner: str | 
         names.ENDPOINT_ANNOTATION: experiment.storage.endpoint_url,
         names.MIN_NODES_ANNOTATION: str(cluster.min_nodes) if cluster.is_elastic else None,
         names.QUEUE_ANNOTATION: kueue_queue(cluster),
-        names.DIGEST_ANNOTATION: hashlib.sha256(dump_yaml(values_for_pods(experiment)).encode()).hexdigest()[:16],
+        names.DIGEST_ANNOTATION: hashlib.sha256(experiment.to_yaml().encode()).hexdigest()[:16],
     }
     metadata = {
         "name": name,

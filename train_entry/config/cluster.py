@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, ValidationInfo, field_validator, model_validator
 
 from train_entry.config.metadata import check_keys, check_label_values, is_qualified_name
-from train_entry.config.section import AddedIn, CodePath, KeyProblem, Section, check_no_credentials
+from train_entry.config.section import CodePath, KeyProblem, Section, check_no_credentials
 from train_entry.console import log
 from train_entry.errors import listed, quoted
 from train_entry.redaction import holds_credentials, is_secret_variable
@@ -25,23 +25,23 @@ class Cluster(Section):
     namespace: str | None = None
     nodes: Annotated[int, Field(ge=1, le=10_000)] = 1
     """The number of pods."""
-    min_nodes: Annotated[PositiveInt | None, AddedIn("0.2.0")] = None
+    min_nodes: PositiveInt | None = None
     """The fewest pods that train. The default is all of them."""
-    max_wait_seconds: Annotated[PositiveInt | None, AddedIn("0.2.0")] = None
+    max_wait_seconds: PositiveInt | None = None
     """How long the job waits with fewer pods than that before it ends. By default it waits for ever."""
-    deadline_seconds: Annotated[PositiveInt | None, AddedIn("0.2.0")] = None
+    deadline_seconds: PositiveInt | None = None
     """How long after its first pod's start the job ends, at a checkpoint."""
-    ttl_seconds: Annotated[NonNegativeInt | None, AddedIn("0.2.0")] = None
+    ttl_seconds: NonNegativeInt | None = None
     """How long a job that has ended stays on the cluster. Its run folder stays for good."""
     cpu: PositiveFloat | str | None = None
     """The CPUs per pod, as 4 or 500m."""
     memory: str | None = None
     """The memory per pod, as 16Gi."""
-    disk: Annotated[str | None, AddedIn("0.2.0")] = None
+    disk: str | None = None
     """The local disk per pod, for /tmp and /cache, as 100Gi."""
     gpus: NonNegativeInt = 0
     """The GPUs per pod."""
-    gpu_resource: Annotated[str, AddedIn("0.2.0")] = "nvidia.com/gpu"
+    gpu_resource: str = "nvidia.com/gpu"
     """The name of the GPUs' resource, as amd.com/gpu or nvidia.com/mig-3g.40gb."""
     procs_per_node: PositiveInt | None = None
     """The training processes per pod. The default is one per GPU, or else 1."""
@@ -51,15 +51,15 @@ class Cluster(Section):
     service_account: str | None = None
     queue: str | None = None
     queue_system: Literal["kueue", "volcano"] = "kueue"
-    priority: Annotated[str | None, AddedIn("0.2.0")] = None
+    priority: str | None = None
     """The name of a PriorityClass or, in a Kueue queue, of a WorkloadPriorityClass."""
-    labels: Annotated[dict[str, str], AddedIn("0.2.0")] = Field(default_factory=dict)
+    labels: dict[str, str] = Field(default_factory=dict)
     """Labels for both the job and its pods."""
-    annotations: Annotated[dict[str, str], AddedIn("0.2.0")] = Field(default_factory=dict)
+    annotations: dict[str, str] = Field(default_factory=dict)
     """Annotations for both the job and its pods."""
-    network_policy: Annotated[bool, AddedIn("0.2.0")] = False
+    network_policy: bool = False
     """Whether the job gets a NetworkPolicy of its own, which lets only its own pods reach them."""
-    pip: Annotated[list[str], AddedIn("0.2.0")] = Field(default_factory=list)
+    pip: list[str] = Field(default_factory=list)
     """Packages that the pods install, each as a line of requirements.txt."""
     code: CodePath | None = None
     """A folder of your own modules, which `submit` packs for the pods."""

@@ -6,7 +6,6 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from train_entry.config.section import (
-    AddedIn,
     DataPath,
     KeyProblem,
     ModelPath,
@@ -103,11 +102,11 @@ class Train(Section):
     """The most tokens in a step, over all processes."""
     micro_batches: Annotated[int, Field(ge=1, le=65_536)] | None = None
     """How many micro-batches each batch is cut into. Runs with one value agree at any process count."""
-    exact: Annotated[bool, AddedIn("0.2.0")] = False
+    exact: bool = False
     """Whether runs with one value of `micro_batches` and `threads` have the same bits at any process count."""
-    threads: Annotated[Annotated[int, Field(ge=1, le=1024)] | None, AddedIn("0.2.0")] = None
+    threads: Annotated[int, Field(ge=1, le=1024)] | None = None
     """The CPU threads of each process. The default is 1 with `exact`, and otherwise its share of the cores."""
-    shard: Annotated[Literal["none", "node", "all"], AddedIn("0.2.0")] = "none"
+    shard: Literal["none", "node", "all"] = "none"
     """Whether each process holds the whole model, or those of a node share one copy, or all do."""
     shuffle: bool = True
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
@@ -169,7 +168,7 @@ class Validation(Section):
     """Whether to score the training set too, as train_<metric>."""
     examples: NonNegativeInt | None = None
     """How many predictions to log at each validation."""
-    answer_pattern: Annotated[Annotated[str, Field(min_length=1)] | None, AddedIn("0.2.0")] = None
+    answer_pattern: Annotated[str, Field(min_length=1)] | None = None
     """A regex that finds the answer in a generated text and in its reference, for `exact_match`."""
 
     @model_validator(mode="after")
@@ -193,9 +192,9 @@ class Wandb(Section):
     name: str | None = None
     """The run's name in W&B. The default is the experiment's."""
     entity: str | None = None
-    group: Annotated[str | None, AddedIn("0.2.0")] = None
+    group: str | None = None
     """The group that the run belongs to. The trials of a sweep default to the sweep's name."""
-    tags: Annotated[list[Annotated[str, Field(min_length=1, max_length=64)]] | None, AddedIn("0.2.0")] = None
+    tags: list[Annotated[str, Field(min_length=1, max_length=64)]] | None = None
 
 
 class Logging(Section):

@@ -38,13 +38,6 @@ class Section(BaseModel):
             raise KeyProblem(given[1], f"cannot be used with {given[0]}. Keep one of them.")
 
 
-@dataclass(frozen=True)
-class AddedIn:
-    """The annotation of a key that the first release lacks. At its default, it is left out of what pods get."""
-
-    version: str
-
-
 class KeyProblem(ValueError):
     """The error that a section's validator or a task's `check` raises to blame a key."""
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from train_entry.config.section import AddedIn, KeyProblem, Section
+from train_entry.config.section import KeyProblem, Section
 
 MAX_TRIALS = 10_000
 CONSTANT_CONTROLS = ("majority", "mean")
@@ -41,9 +41,9 @@ class Sweep(Section):
 
     space: dict[str, Range | Annotated[list[Any], Field(min_length=1)]] = Field(default_factory=dict)
     """A map from each dotted key to a list of its choices, or to a range."""
-    seeds: Annotated[Annotated[list[Seed], Field(min_length=1)] | None, AddedIn("0.2.0")] = None
+    seeds: Annotated[list[Seed], Field(min_length=1)] | None = None
     """The seeds that each setting runs with."""
-    variants: Annotated[Annotated[dict[_Name, dict[str, Any]], Field(min_length=1)] | None, AddedIn("0.2.0")] = None
+    variants: Annotated[dict[_Name, dict[str, Any]], Field(min_length=1)] | None = None
     """A map from each variant's name to the dotted keys that it sets."""
     sampler: Literal["grid", "random", "tpe"] = "tpe"
     trials: Annotated[int, Field(ge=1, le=MAX_TRIALS)] | None = None

@@ -13,7 +13,7 @@ from pydantic import (
     model_validator,
 )
 
-from train_entry.config.section import AddedIn, ImportPath, KeyProblem, ModelPath, Section, check_regex
+from train_entry.config.section import ImportPath, KeyProblem, ModelPath, Section, check_regex
 from train_entry.config.sweep import CONSTANT_CONTROLS
 from train_entry.errors import quoted, suggestion
 
@@ -81,10 +81,10 @@ class TransformerModel(Section):
     tokenizer_params: dict[str, Any] = Field(default_factory=dict)
     dropout: Annotated[float, Field(ge=0, lt=1)] | None = None
     freeze: Freeze = Field(default_factory=Freeze)
-    lora: Annotated[Lora | None, AddedIn("0.2.0")] = None
-    dtype: Annotated[Literal["fp32", "bf16"] | None, AddedIn("0.2.0")] = None
+    lora: Lora | None = None
+    dtype: Literal["fp32", "bf16"] | None = None
     """The type of the weights that LoRA leaves frozen. The default is fp32, which what trains always has."""
-    added_tokens: Annotated[list[_Name] | None, AddedIn("0.2.0")] = None
+    added_tokens: list[_Name] | None = None
     """Tokens to add to the tokenizer and to the model."""
 
     @field_validator("freeze", mode="before", json_schema_input_type=Freeze | list[str] | str)
@@ -119,7 +119,7 @@ class TransformerModel(Section):
 class Controls(Section):
     """The key that turns a run into a control for another."""
 
-    control: Annotated[Literal["majority", "mean", "shuffled_labels", "random_encoder"] | None, AddedIn("0.2.0")] = None
+    control: Literal["majority", "mean", "shuffled_labels", "random_encoder"] | None = None
     """A constant guess, training on shuffled labels, or an encoder with random weights."""
 
     @property
@@ -139,9 +139,9 @@ class Controls(Section):
 class LabelLoss(Controls):
     """The keys of a head that chooses labels."""
 
-    class_weights: Annotated[Literal["balanced"] | dict[str, NonNegativeFloat] | None, AddedIn("0.2.0")] = None
+    class_weights: Literal["balanced"] | dict[str, NonNegativeFloat] | None = None
     """How much each label counts in the training loss: `balanced`, or a map in which the default is 1."""
-    threshold: Annotated[Annotated[float, Field(gt=0, lt=1)] | None, AddedIn("0.2.0")] = None
+    threshold: Annotated[float, Field(gt=0, lt=1)] | None = None
     """With `data.multi_label`, the probability from which a label is chosen. The default is 0.5."""
 
     @field_validator("class_weights", mode="before")

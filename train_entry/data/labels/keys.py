@@ -7,7 +7,7 @@ from typing import Annotated, Any, Self
 from pydantic import Field, model_validator
 
 from train_entry.config.loop import FileData
-from train_entry.config.section import AddedIn, DataPath, KeyProblem
+from train_entry.config.section import DataPath, KeyProblem
 from train_entry.data.files import data_files
 from train_entry.data.reading import declared_labels, inform, reads_leniently, unreported
 from train_entry.data.tables.cells import as_label
@@ -18,16 +18,16 @@ from train_entry.errors import InputError, quoted
 
 
 class LabelKeys(FileData):
-    label_names: Annotated[Annotated[list[str | int], Field(min_length=2)] | DataPath | None, AddedIn("0.2.0")] = None
+    label_names: Annotated[list[str | int], Field(min_length=2)] | DataPath | None = None
     """The labels in the order of their numbers, as a list, or as a file with one on each line or a JSON list."""
 
 
 class RowLabelKeys(LabelKeys):
-    unlabelled: Annotated[Annotated[list[str | int], ONE_OR_MORE] | None, AddedIn("0.2.0")] = None
+    unlabelled: Annotated[list[str | int], ONE_OR_MORE] | None = None
     """The values that mark a row as having no label, such as -1. Training and scoring leave such rows out."""
-    multi_label: Annotated[bool, AddedIn("0.2.0")] = False
+    multi_label: bool = False
     """Whether a row may have any number of labels."""
-    label_separator: Annotated[Annotated[str, Field(min_length=1)] | None, AddedIn("0.2.0")] = None
+    label_separator: Annotated[str, Field(min_length=1)] | None = None
     """What stands between the labels in a cell. By default it is a comma, a semicolon or a vertical bar."""
 
     @model_validator(mode="after")

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from train_entry.config.loop import FileData
-from train_entry.config.section import AddedIn, KeyProblem
+from train_entry.config.section import KeyProblem
 from train_entry.data.files import data_files
 from train_entry.data.formats import Format, detect_format
 from train_entry.data.reading import doubt, warn
@@ -40,9 +40,9 @@ class TableData(FileData):
     quoting: bool | None = None
     """Whether quotation marks enclose cells, or are plain text."""
     decimal: Literal[".", ","] | None = None
-    header: Annotated[bool, AddedIn("0.2.0")] = True
+    header: bool = True
     """Whether a text table or a sheet has a header. Without one, its columns are named "0", "1" and so on."""
-    sheet: Annotated[str | None, AddedIn("0.2.0")] = None
+    sheet: str | None = None
     """The sheet of an Excel workbook. The default is the one that has the wanted columns."""
 
 

@@ -7,7 +7,7 @@ from typing import Annotated, Self
 from pydantic import Field, model_validator
 
 from train_entry.config.loop import FileData
-from train_entry.config.section import AddedIn, check_regex
+from train_entry.config.section import check_regex
 from train_entry.data.tables.reader import ColumnName, Separator, layout_keys
 from train_entry.data.tables.rows import Request, Row
 from train_entry.errors import InputError
@@ -29,21 +29,21 @@ class TaggedData(FileData):
     tokens: str = "tokens"
     """The field or heading of the words, in a file that names its columns."""
     tags: str = "tags"
-    sentence: Annotated[str | None, AddedIn("0.2.0")] = None
+    sentence: str | None = None
     """The column that tells the sentences apart, in a table with one word a row."""
-    word_prefix: Annotated[str | None, AddedIn("0.2.0")] = None
+    word_prefix: str | None = None
     """A regex for what is dropped from the start of each word, such as `en:`."""
-    text: Annotated[ColumnName, AddedIn("0.2.0")] = "text"
+    text: ColumnName = "text"
     """The column of a table whose texts are to be tagged, and are not split into words."""
-    word_pattern: Annotated[Annotated[str, Field(min_length=1)] | None, AddedIn("0.2.0")] = None
+    word_pattern: Annotated[str, Field(min_length=1)] | None = None
     """A regex that finds the words of such a text. The default parts punctuation from words."""
-    separator: Annotated[Separator | None, AddedIn("0.2.0")] = None
+    separator: Separator | None = None
     """The separator of a table with one word a row."""
-    quoting: Annotated[bool | None, AddedIn("0.2.0")] = None
+    quoting: bool | None = None
     """Whether quotation marks enclose the cells of a table with one word a row, or are plain text."""
-    header: Annotated[bool, AddedIn("0.2.0")] = True
+    header: bool = True
     """Whether a table with one word a row has a header. Without one, its columns are named "0", "1" and so on."""
-    sheet: Annotated[str | None, AddedIn("0.2.0")] = None
+    sheet: str | None = None
     """The sheet of an Excel workbook. The default is the one that has the wanted columns."""
 
     @model_validator(mode="after")

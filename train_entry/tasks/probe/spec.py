@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from train_entry.config.loop import Mode
-from train_entry.config.section import AddedIn, DataPath, ImportPath, KeyProblem, ModelPath, Section
+from train_entry.config.section import DataPath, ImportPath, KeyProblem, ModelPath, Section
 from train_entry.data.labels.keys import RowLabelKeys, without_unlabelled
 from train_entry.data.tables.cells import Numbers, text_of
 from train_entry.data.tables.reader import ColumnName, Columns, TableData, check_are_distinct, read_table
@@ -52,7 +52,7 @@ class ProbeModel(LabelLoss):
 
 class ProbeData(RowLabelKeys, TableData):
     text: ColumnName | None = None
-    text_pair: Annotated[ColumnName | None, AddedIn("0.2.0")] = None
+    text_pair: ColumnName | None = None
     """A second text, which is embedded by itself."""
     features: Columns | None = None
     """Numeric columns, in place of text and a language model."""
