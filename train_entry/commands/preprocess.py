@@ -12,9 +12,9 @@ from typing import Any
 from train_entry.commands.requests import serve_request
 from train_entry.config.section import DataPath, ModelPath
 from train_entry.console import log, print_columns
+from train_entry.data.cards import check_loader_options
 from train_entry.data.files import data_files
 from train_entry.data.language.documents import CorpusData, read_documents
-from train_entry.data.loader_options import check_loader_options
 from train_entry.data.token_files.reader import TokenNotes
 from train_entry.data.token_files.writer import TokenWriter
 from train_entry.errors import InputError, StorageError

@@ -1,10 +1,18 @@
-"""Finds the files that a data key names."""
+"""Finds the files that a data key names, and detects the format of each."""
 
-from train_entry.data.tables.rows import folded
+import re
+from typing import Literal
+
+from train_entry.data.reading import watching
+from train_entry.data.text import extension, read_text
 from train_entry.errors import InputError
 from train_entry.storage import Location
-from train_entry.storage.data_sets.repository import check_is_no_pointer
-from train_entry.storage.data_sets.splits import fetched, find_split
+from train_entry.storage.data_sets import check_is_no_pointer, fetched, find_split
+
+Format = Literal["parquet", "arrow", "xlsx", "json array", "json lines", "text"]
+
+_JSON_EXTENSIONS = ("jsonl", "ndjson", "json")
+_OPENING_CHARACTERS = 1000
 
 
 def data_files(path: Location) -> list[Location]:
@@ -24,7 +32,27 @@ def data_files(path: Location) -> list[Location]:
     return files
 
 
-def class_labels(path: Location, column: str) -> list[str] | None:
-    """Returns the names that a data set's own description gives to the integers in a column, if it has any."""
-    labels = split.class_labels if (split := find_split(path)) else {}
-    return labels.get(column) or next((labels[name] for name in labels if folded(name) == folded(column)), None)
+def detect_format(file: Location, encoding: str | None) -> Format:
+    """Returns the file's format. CSV, CoNLL and plain lines are all "text", which each reader tells apart itself."""
+    with watching(file), file.open() as raw:
+        start = raw.read(8)
+    suffix = file.name.lower().rpartition(".")[2]
+    if start.startswith(b"PAR1\x15") or suffix in ("parquet", "pq"):
+        return "parquet"
+    if start.startswith((b"ARROW1\0\0", b"\xff\xff\xff\xff")):
+        return "arrow"
+    if start.startswith(b"PK\x03\x04"):
+        return "xlsx"
+    opening = ""
+    for text in read_text(file, encoding, quiet=True):
+        opening = (opening + text).lstrip("\ufeff").lstrip()
+        if len(opening) >= _OPENING_CHARACTERS:
+            break
+    if re.match(r'\[\s*\{\s*"', opening) or (opening.startswith("[") and extension(file) in _JSON_EXTENSIONS):
+        return "json array"
+    return "json lines" if _is_json_lines(file, opening) else "text"
+
+
+def _is_json_lines(file: Location, opening: str) -> bool:
+    """Returns whether a file is JSON Lines, by its name or by `opening`, its first line with text."""
+    return extension(file) in _JSON_EXTENSIONS or bool(re.match(r'\s*\{("| +"[^"\n]*" *:)', opening))

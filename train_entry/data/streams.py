@@ -16,6 +16,9 @@ from train_entry.data.reading import Reading
 from train_entry.storage import Location
 from train_entry.storage.cache import remembered_digest
 
+Examples = Sequence[Any]
+"""The examples of a split: anything with a length and an index. Each task chooses what one example is."""
+
 # A block ends at either limit. Shards are made of whole blocks, so their borders depend on the examples alone.
 _BLOCK_ROWS = 256
 _BLOCK_SIZE = 128_000
@@ -208,6 +211,23 @@ class Stream(Sequence[Any]):
         """Yields the examples in chunks of so many blocks."""
         sizes, examples = self.chunk_sizes(blocks), iter(self)
         return (list(itertools.islice(examples, size)) for size in sizes)
+
+
+def rows_also_in(train: Stream, held_out: Stream, content: Callable[[Any], Any]) -> int:
+    """Counts the held-out examples whose content is also in training. It holds 9 bytes for each held-out one."""
+    import numpy as np
+
+    def hashes(examples: Any) -> np.ndarray:
+        return np.fromiter((hash(repr(content(example))) for example in examples), np.int64)
+
+    sought = np.sort(hashes(held_out))
+    is_found = np.zeros(len(sought), bool)
+    for chunk in train.chunks(32):
+        found = hashes(chunk)
+        places = np.searchsorted(sought, found).clip(max=len(sought) - 1)
+        is_found[places[sought[places] == found]] = True
+    # Only the first of equal hashes is marked.
+    return int(is_found[np.searchsorted(sought, sought)].sum())
 
 
 class _Tally:

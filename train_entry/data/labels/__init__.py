@@ -1,1 +1,6 @@
-"""The labels of examples, and the keys that say what they mean."""
+"""The labels of examples. A `LabelSet` holds those of a split, and `Labels` those of a model."""
+
+from train_entry.data.labels.keys import LabelKeys, RowLabelKeys, lacks_class_label, read_label_names, without_unlabelled
+from train_entry.data.labels.label_set import Labels, LabelSet
+
+__all__ = ['LabelKeys', 'RowLabelKeys', 'lacks_class_label', 'read_label_names', 'without_unlabelled', 'Labels', 'LabelSet']

@@ -15,7 +15,7 @@ from train_entry.data.language.feedback import FeedbackFinder, pairs_refusal
 from train_entry.data.language.shapes import USUAL_COLUMNS, LanguageData, Shape, shape_of
 from train_entry.data.reading import doubt, doubt_once, unreported, warn
 from train_entry.data.tables.delimited import LOOK_AHEAD_LINES, possible_headers
-from train_entry.data.tables.json_lines import first_item, read_message_lists
+from train_entry.data.tables.json_rows import first_item, read_message_lists
 from train_entry.data.tables.reader import layout_keys, read_rows, with_split
 from train_entry.data.tables.rows import Request, Row, Tally, folded
 from train_entry.data.tables.workbooks import possible_headings

@@ -12,7 +12,7 @@ from train_entry.data.formats import Format, detect_format
 from train_entry.data.reading import doubt, warn
 from train_entry.data.tables.columnar import read_columnar
 from train_entry.data.tables.delimited import LOOK_AHEAD_LINES, read_delimited
-from train_entry.data.tables.json_lines import read_json_array, read_json_lines
+from train_entry.data.tables.json_rows import read_json_array, read_json_lines
 from train_entry.data.tables.label_lines import has_label_lines, read_label_lines
 from train_entry.data.tables.rows import Request, Row
 from train_entry.data.tables.workbooks import read_workbook

@@ -12,7 +12,7 @@ from train_entry.data.reading import doubt, inform, warn
 from train_entry.data.tables.cells import as_label
 from train_entry.data.tables.reader import read_rows, with_split
 from train_entry.data.tables.rows import Row, Tally
-from train_entry.data.tagged.conll_columns import read_columns
+from train_entry.data.tagged.conll import read_columns
 from train_entry.data.tagged.conllu import is_conllu, read_conllu
 from train_entry.data.tagged.plain_texts import has_column_of_texts, read_column_of_texts
 from train_entry.data.tagged.sentences import Sentence, TaggedData, table_request
@@ -20,8 +20,6 @@ from train_entry.data.tagged.word_tables import find_word_columns, read_word_tab
 from train_entry.data.text import first_lines
 from train_entry.errors import InputError, quoted
 from train_entry.storage import Location
-
-__all__ = ["Sentence", "TaggedData", "read_sentences"]
 
 _LOOK_AHEAD_LINES = 3000
 _SAMPLE_WORDS = 1000

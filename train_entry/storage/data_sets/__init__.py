@@ -1,1 +1,7 @@
-"""Hugging Face data sets: saved folders, clones of repositories, and repositories on the hub."""
+"""Hugging Face data sets, in folders and on the hub. `find_split` gives the files that a data key names."""
+
+from train_entry.storage.data_sets.address import DataLocation, HubAddress, folder_and_choice, is_hub_data
+from train_entry.storage.data_sets.repository import HubRepository, check_is_no_pointer
+from train_entry.storage.data_sets.splits import DataSplit, fetched, find_split
+
+__all__ = ['DataLocation', 'HubAddress', 'folder_and_choice', 'is_hub_data', 'HubRepository', 'check_is_no_pointer', 'DataSplit', 'fetched', 'find_split']

@@ -4,6 +4,7 @@ from collections.abc import Collection
 from typing import Any
 
 from train_entry.data.reading import doubt
+from train_entry.data.tables import folded
 from train_entry.errors import listed
 from train_entry.storage import Location
 from train_entry.storage.data_sets.splits import find_split
@@ -29,6 +30,12 @@ _DATA_KEYS = {
     "quoting": "quoting",
     "encoding": "encoding",
 }
+
+
+def class_labels(path: Location, column: str) -> list[str] | None:
+    """Returns the names that a data set's own description gives to the integers in a column, if it has any."""
+    labels = split.class_labels if (split := find_split(path)) else {}
+    return labels.get(column) or next((labels[name] for name in labels if folded(name) == folded(column)), None)
 
 
 def check_loader_options(path: Location, keys: Collection[str], is_lenient: bool | None = None) -> None:

@@ -1,4 +1,4 @@
-"""Finds what is almost surely a mistake in data that can be read."""
+"""Finds labels that can be read, but are almost surely a mistake."""
 
 import re
 from collections import Counter
@@ -83,23 +83,6 @@ def multi_label_mistakes(labels: LabelSet) -> Iterator[str]:
                 f'To part them, set data.label_separator: "{separator}". {_IF_CLASSES}'
             )
             return
-
-
-def rows_also_in(train: Stream, held_out: Stream, content: Callable[[Any], Any]) -> int:
-    """Counts the held-out examples whose content is also in training. It holds 9 bytes for each held-out one."""
-    import numpy as np
-
-    def hashes(examples: Any) -> np.ndarray:
-        return np.fromiter((hash(repr(content(example))) for example in examples), np.int64)
-
-    sought = np.sort(hashes(held_out))
-    is_found = np.zeros(len(sought), bool)
-    for chunk in train.chunks(32):
-        found = hashes(chunk)
-        places = np.searchsorted(sought, found).clip(max=len(sought) - 1)
-        is_found[places[sought[places] == found]] = True
-    # Only the first of equal hashes is marked.
-    return int(is_found[np.searchsorted(sought, sought)].sum())
 
 
 def _is_combination(name: str, labels: LabelSet) -> bool:

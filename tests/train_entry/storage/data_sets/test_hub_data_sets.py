@@ -17,7 +17,8 @@ from tests.support.processes import write_experiment
 from train_entry import InputError, load_experiment
 from train_entry.commands.models import ModelRequest, find_model
 from train_entry.commands.prediction.work import Work, plan_prediction
-from train_entry.data.files import class_labels, data_files
+from train_entry.data.cards import class_labels
+from train_entry.data.files import data_files
 from train_entry.data.token_files.reader import TokenFile, token_prefixes
 from train_entry.errors import StorageError
 from train_entry.runs.attempts import Owner
@@ -109,7 +110,7 @@ def train(values):
 def planned_prediction(folder, address, is_flag):
     """Returns what the launcher hands to the processes of `predict --output`, for --data or for the file's split."""
     file = write_experiment(folder, experiment_on(train=folder / "first" if is_flag else address).to_dict())
-    model = Path(__file__).parents[2] / "stored/format-1/bert"
+    model = Path(__file__).parents[3] / "stored/format-1/bert"
     request = ModelRequest(run=str(file), model=str(model), data=address if is_flag else None, split="train")
     found = find_model(request, folder / "model", labelled=False)
     _, work = plan_prediction(found, Location(str(folder / "out.csv")), overwrite=False, device=None)
