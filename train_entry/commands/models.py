@@ -13,7 +13,7 @@ from train_entry.config.cluster import without_secret_variables
 from train_entry.config.experiment import Experiment
 from train_entry.config.reading import read_document
 from train_entry.config.section import DataPath, ModelPath
-from train_entry.data.examples import Examples
+from train_entry.data.streams import Examples
 from train_entry.errors import InputError, PodtrainError
 from train_entry.loading import build_experiment, load_experiment
 from train_entry.models.config import TransformerModel

@@ -12,7 +12,7 @@ from train_entry.commands.models import ModelRequest, find_model
 from train_entry.commands.prediction.inputs import paths_to_predict
 from train_entry.commands.requests import serve_request
 from train_entry.console import ProgressLog, log, progress_log
-from train_entry.data.examples import Examples
+from train_entry.data.streams import Examples
 from train_entry.errors import InputError
 from train_entry.gc_settings import collect_garbage_rarely
 from train_entry.runs.starting.identity import data_identity

@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 
 from train_entry.config.loop import DataSection
-from train_entry.data.examples import Examples
-from train_entry.data.streams import Division, Stream
+from train_entry.data.streams import Division, Examples, Stream
 from train_entry.errors import InputError
 from train_entry.randomness import permutation
 

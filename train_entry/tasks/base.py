@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
 from train_entry.config.loop import DataSection, Mode
 from train_entry.config.section import DataPath, KeyProblem, Section
-from train_entry.data.examples import Examples
+from train_entry.data.streams import Examples
 from train_entry.errors import InputError, quoted, suggestion
 from train_entry.tasks.capabilities import ChecksLabels, EncodesForPrediction
 

@@ -4,9 +4,7 @@ import itertools
 from typing import Any
 
 from train_entry.console import log
-from train_entry.data.examples import Examples
-from train_entry.data.streams import rows_also_in
-from train_entry.data.streams import Stream
+from train_entry.data.streams import Examples, Stream, rows_also_in
 from train_entry.tasks.base import TaskSpec
 from train_entry.tasks.capabilities import check_data
 from train_entry.tasks.labels.labelled import LabelledSpec

@@ -8,9 +8,8 @@ from train_entry.config.experiment import cache_of
 from train_entry.config.loop import FileData
 from train_entry.config.section import DataPath, paths_in
 from train_entry.data.cards import check_loader_options
-from train_entry.data.examples import Examples
 from train_entry.data.files import data_files
-from train_entry.data.streams import Source, Stream
+from train_entry.data.streams import Examples, Source, Stream
 from train_entry.importing import source_digest
 from train_entry.storage import Location
 from train_entry.storage.cache import remembered_digest

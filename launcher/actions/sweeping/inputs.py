@@ -13,7 +13,7 @@ from train_entry.errors import InputError, Refused
 from train_entry.runs.folder import RunFolder, RunRecord
 from train_entry.runs.starting.identity import NewRecord, has_content, identify, input_files
 from train_entry.storage import Location
-from train_entry.storage.data_sets.address import HubAddress
+from train_entry.storage.data_sets import HubAddress
 
 Overrides = Mapping[str, Any]
 """The keys that a trial changes, which are those of its variant and its point of the space."""

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from train_entry.data.tables.reader import TableData, read_table
-from train_entry.data.tagged.reader import TaggedData, read_sentences
+from train_entry.data.tables import TableData, read_table
+from train_entry.data.tagged import TaggedData, read_sentences
 
 
 def table_rows(path, config, labelled):

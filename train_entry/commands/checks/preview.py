@@ -15,8 +15,7 @@ from train_entry.console import ProgressLog, log, progress_log
 from train_entry.context import Context
 from train_entry.data.encoded.columns import Table
 from train_entry.data.encoded.notes import Notes
-from train_entry.data.examples import Examples
-from train_entry.data.streams import Stream
+from train_entry.data.streams import Examples, Stream
 from train_entry.errors import InputError, PodtrainError
 from train_entry.loading import load_experiment
 from train_entry.models.sources import hub_commits

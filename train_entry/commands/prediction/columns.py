@@ -4,7 +4,7 @@ import functools
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from train_entry.data.examples import Examples
+from train_entry.data.streams import Examples
 from train_entry.tasks.base import Task
 
 

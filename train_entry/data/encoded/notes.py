@@ -6,7 +6,7 @@ import posixpath
 import numpy as np
 
 from train_entry.data.encoded.columns import Arrays, Table, text_column
-from train_entry.data.tables.rows import Row
+from train_entry.data.tables import Row
 
 
 class Notes:

@@ -10,9 +10,7 @@ from train_entry.config.loop import FileData
 from train_entry.config.section import DataPath, KeyProblem
 from train_entry.data.files import data_files
 from train_entry.data.reading import declared_labels, inform, reads_leniently, unreported
-from train_entry.data.tables.cells import as_label
-from train_entry.data.tables.reader import ONE_OR_MORE
-from train_entry.data.tables.rows import Row
+from train_entry.data.tables import ONE_OR_MORE, Row, as_label
 from train_entry.data.text import read_lines
 from train_entry.errors import InputError, quoted
 

@@ -2,12 +2,10 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 from train_entry.data.labels.label_set import NO_LABEL_MARKS, LabelSet, number_of
-from train_entry.data.streams import Stream
-from train_entry.data.tables.rows import folded
+from train_entry.data.tables import folded
 from train_entry.errors import listed, quoted
 
 _FEWEST_ROWS_TO_JUDGE = 10

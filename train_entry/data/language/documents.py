@@ -3,10 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from train_entry.data.formats import detect_format
-from train_entry.data.tables.cells import text_of
-from train_entry.data.tables.reader import ColumnName, TableData, layout_keys, read_rows
-from train_entry.data.tables.rows import Request, Row
+from train_entry.data.files import detect_format
+from train_entry.data.tables import ColumnName, Request, Row, TableData, layout_keys, read_rows, text_of
 from train_entry.data.text import extension, read_lines
 from train_entry.storage import Location
 

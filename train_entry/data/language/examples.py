@@ -7,17 +7,15 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from train_entry.data.files import data_files
-from train_entry.data.formats import Format, detect_format
+from train_entry.data.files import Format, data_files, detect_format
 from train_entry.data.language.chats import Chat, Turn, is_absent, parsed, read_tools, read_turns, without_nulls
 from train_entry.data.language.documents import is_named_a_table
 from train_entry.data.language.feedback import FeedbackFinder, pairs_refusal
 from train_entry.data.language.shapes import USUAL_COLUMNS, LanguageData, Shape, shape_of
 from train_entry.data.reading import doubt, doubt_once, unreported, warn
+from train_entry.data.tables import Request, Row, Tally, folded, layout_keys, read_rows, with_split
 from train_entry.data.tables.delimited import LOOK_AHEAD_LINES, possible_headers
 from train_entry.data.tables.json_rows import first_item, read_message_lists
-from train_entry.data.tables.reader import layout_keys, read_rows, with_split
-from train_entry.data.tables.rows import Request, Row, Tally, folded
 from train_entry.data.tables.workbooks import possible_headings
 from train_entry.data.text import first_lines, read_lines, read_text
 from train_entry.errors import InputError, quoted

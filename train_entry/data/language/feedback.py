@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from train_entry.data.tables.cells import as_label
-from train_entry.data.tables.rows import Row, folded
+from train_entry.data.tables import Row, as_label, folded
 
 _PAIRS = (("chosen", "rejected"), ("preferred output", "non preferred output"))
 _VERDICTS = ("label", "kto_tag")

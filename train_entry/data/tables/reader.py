@@ -7,8 +7,7 @@ from pydantic import BeforeValidator, Field
 
 from train_entry.config.loop import FileData
 from train_entry.config.section import KeyProblem
-from train_entry.data.files import data_files
-from train_entry.data.formats import Format, detect_format
+from train_entry.data.files import Format, data_files, detect_format
 from train_entry.data.reading import doubt, warn
 from train_entry.data.tables.columnar import read_columnar
 from train_entry.data.tables.delimited import LOOK_AHEAD_LINES, read_delimited

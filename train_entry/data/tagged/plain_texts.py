@@ -5,11 +5,9 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from train_entry.data.formats import Format
+from train_entry.data.files import Format
 from train_entry.data.reading import inform, unreported
-from train_entry.data.tables.cells import text_of
-from train_entry.data.tables.reader import layout_keys, read_rows
-from train_entry.data.tables.rows import Request, Row
+from train_entry.data.tables import Request, Row, layout_keys, read_rows, text_of
 from train_entry.data.tagged.sentences import MAX_SENTENCE_WORDS, Sentence, TaggedData
 from train_entry.data.text import extension, read_lines
 from train_entry.errors import InputError

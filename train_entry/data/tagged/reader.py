@@ -5,13 +5,10 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from train_entry.data.files import data_files
-from train_entry.data.formats import Format, detect_format
-from train_entry.data.labels.keys import lacks_class_label
+from train_entry.data.files import Format, data_files, detect_format
+from train_entry.data.labels import lacks_class_label
 from train_entry.data.reading import doubt, inform, warn
-from train_entry.data.tables.cells import as_label
-from train_entry.data.tables.reader import read_rows, with_split
-from train_entry.data.tables.rows import Row, Tally
+from train_entry.data.tables import Row, Tally, as_label, read_rows, with_split
 from train_entry.data.tagged.conll import read_columns
 from train_entry.data.tagged.conllu import is_conllu, read_conllu
 from train_entry.data.tagged.plain_texts import has_column_of_texts, read_column_of_texts

@@ -8,8 +8,8 @@ from pydantic import Field, model_validator
 
 from train_entry.config.loop import FileData
 from train_entry.config.section import check_regex
+from train_entry.data.tables import Request, Row
 from train_entry.data.tables.reader import ColumnName, Separator, layout_keys
-from train_entry.data.tables.rows import Request, Row
 from train_entry.errors import InputError
 
 MAX_SENTENCE_WORDS = 1_000_000

@@ -4,13 +4,10 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from train_entry.data.formats import Format
+from train_entry.data.files import Format
 from train_entry.data.reading import doubt, inform
-from train_entry.data.tables import columnar, workbooks
-from train_entry.data.tables.cells import as_label
+from train_entry.data.tables import Row, as_label, columnar, folded, read_rows, with_split, workbooks
 from train_entry.data.tables.delimited import possible_headers
-from train_entry.data.tables.reader import read_rows, with_split
-from train_entry.data.tables.rows import Row, folded
 from train_entry.data.tagged.sentences import (
     MAX_SENTENCE_WORDS,
     TAG_HEADINGS,

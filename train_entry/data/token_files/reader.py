@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from train_entry.data.examples import Examples
 from train_entry.data.splits import Subset
+from train_entry.data.streams import Examples
 from train_entry.data.token_files.index import cut_short, read_index
 from train_entry.errors import InputError
 from train_entry.storage import CHUNK, Location
 from train_entry.storage.cache import local_file
-from train_entry.storage.data_sets.splits import fetched, find_split
+from train_entry.storage.data_sets import fetched, find_split
 from train_entry.storage.records import Record
 
 

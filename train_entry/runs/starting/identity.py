@@ -18,9 +18,7 @@ from train_entry.runs.releases import version_numbers, was_lenient
 from train_entry.runs.starting.pinning import data_commits, with_pinned_data
 from train_entry.storage import Location
 from train_entry.storage.cache import remembered_digest, share_digest
-from train_entry.storage.data_sets.address import is_hub_data
-from train_entry.storage.data_sets.repository import HubRepository
-from train_entry.storage.data_sets.splits import DataSplit, fetched, find_split
+from train_entry.storage.data_sets import DataSplit, HubRepository, fetched, find_split, is_hub_data
 from train_entry.storage.hub import hub_commit
 from train_entry.storage.records import NewerFormat, digest
 

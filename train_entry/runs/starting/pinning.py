@@ -7,7 +7,7 @@ from train_entry.config.document import Key
 from train_entry.config.experiment import Experiment
 from train_entry.config.section import DataPath, PathKey, with_paths
 from train_entry.runs.folder import RunFolder
-from train_entry.storage.data_sets.address import HubAddress, is_hub_data
+from train_entry.storage.data_sets import HubAddress, is_hub_data
 from train_entry.storage.hub import data_set_commit
 
 

@@ -4,4 +4,14 @@ from train_entry.storage.data_sets.address import DataLocation, HubAddress, fold
 from train_entry.storage.data_sets.repository import HubRepository, check_is_no_pointer
 from train_entry.storage.data_sets.splits import DataSplit, fetched, find_split
 
-__all__ = ['DataLocation', 'HubAddress', 'folder_and_choice', 'is_hub_data', 'HubRepository', 'check_is_no_pointer', 'DataSplit', 'fetched', 'find_split']
+__all__ = [
+    "DataLocation",
+    "DataSplit",
+    "HubAddress",
+    "HubRepository",
+    "check_is_no_pointer",
+    "fetched",
+    "find_split",
+    "folder_and_choice",
+    "is_hub_data",
+]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from train_entry.data.language.chats import Chat
 from train_entry.data.language.examples import Completion
-from train_entry.data.tables.rows import folded
+from train_entry.data.tables import folded
 from train_entry.tasks.chats.responses import ResponseParser
 from train_entry.tasks.chats.template import ChatTemplate
 from train_entry.tasks.chats.writing import Written

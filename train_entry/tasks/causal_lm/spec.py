@@ -6,11 +6,11 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field
 
 from train_entry.config.section import DataPath, InputPath, ModelPath, check_no_credentials
-from train_entry.data.examples import Examples
 from train_entry.data.language.chats import Chat
 from train_entry.data.language.examples import Completion, Document, Example, given_chat, read_examples
 from train_entry.data.language.shapes import LanguageData
-from train_entry.data.tables.rows import Row
+from train_entry.data.streams import Examples
+from train_entry.data.tables import Row
 from train_entry.errors import InputError, quoted
 from train_entry.models.config import MaxLength
 from train_entry.tasks.given import given_row

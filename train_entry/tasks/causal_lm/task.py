@@ -14,7 +14,7 @@ from train_entry.console import log
 from train_entry.data.encoded.columns import Arrays
 from train_entry.data.language.chats import Chat
 from train_entry.data.language.examples import Completion, Example
-from train_entry.data.token_files.reader import Corpus, corpus_of, sequence_lengths
+from train_entry.data.token_files import Corpus, corpus_of, sequence_lengths
 from train_entry.errors import InputError
 from train_entry.models.config import TransformerModel
 from train_entry.models.language.decoder import next_token_scores

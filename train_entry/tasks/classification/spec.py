@@ -6,9 +6,8 @@ from typing import Any
 
 from train_entry.config.loop import Mode
 from train_entry.config.section import DataPath
-from train_entry.data.labels.keys import RowLabelKeys, without_unlabelled
-from train_entry.data.tables.reader import ColumnName, Columns, read_table
-from train_entry.data.tables.rows import Row
+from train_entry.data.labels import RowLabelKeys, without_unlabelled
+from train_entry.data.tables import ColumnName, Columns, Row, read_table
 from train_entry.data.tables.totals import refusing_total
 from train_entry.models.config import LabellingModel
 from train_entry.tasks.given import given_row

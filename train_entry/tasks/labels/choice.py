@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from train_entry.data.labels.label_set import Labels
+from train_entry.data.labels import Labels
 from train_entry.models.config import DEFAULT_THRESHOLD, LabelLoss
 from train_entry.tasks.base import Statistics
 from train_entry.tasks.labels import metrics as label_metrics

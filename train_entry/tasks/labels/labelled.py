@@ -6,10 +6,8 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from train_entry.console import log
-from train_entry.data.examples import Examples
 from train_entry.data.cards import class_labels
-from train_entry.data.labels.keys import read_label_names
-from train_entry.data.labels.label_set import LabelSet
+from train_entry.data.labels import LabelSet, read_label_names
 from train_entry.data.labels.mistakes import (
     label_mistakes,
     merged_labels,
@@ -18,7 +16,7 @@ from train_entry.data.labels.mistakes import (
 )
 from train_entry.data.labels.multi_label import is_list
 from train_entry.data.reading import doubt
-from train_entry.data.streams import Stream
+from train_entry.data.streams import Examples, Stream
 from train_entry.errors import InputError, quoted, suggestion
 from train_entry.models.config import LabelLoss
 from train_entry.pod_contract import FIRST_RELEASE

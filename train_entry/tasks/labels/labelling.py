@@ -11,7 +11,7 @@ from torch import Tensor
 from train_entry.config.section import ModelPath
 from train_entry.console import log
 from train_entry.data.encoded.columns import Column, Table
-from train_entry.data.labels.label_set import Labels, LabelSet
+from train_entry.data.labels import Labels, LabelSet
 from train_entry.data.reading import doubt
 from train_entry.errors import InputError, listed, quoted
 from train_entry.models.forward import used_embedding_rows

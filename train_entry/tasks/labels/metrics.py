@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn import functional
 
-from train_entry.data.labels.label_set import Labels
+from train_entry.data.labels import Labels
 from train_entry.tasks.base import Statistics
 
 UNSEEN = "(not in training)"

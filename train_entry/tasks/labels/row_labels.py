@@ -4,13 +4,10 @@ from typing import Any
 
 from train_entry.config.loop import Mode
 from train_entry.config.section import KeyProblem
-from train_entry.data.examples import Examples
-from train_entry.data.labels.keys import read_label_names
-from train_entry.data.labels.label_set import LabelSet
+from train_entry.data.labels import LabelSet, read_label_names
 from train_entry.data.labels.multi_label import labels_in_cell, labels_in_columns
-from train_entry.data.tables.cells import label_of
-from train_entry.data.tables.reader import check_are_distinct
-from train_entry.data.tables.rows import Row
+from train_entry.data.streams import Examples
+from train_entry.data.tables import Row, check_are_distinct, label_of
 from train_entry.errors import InputError
 from train_entry.tasks.base import Splits
 from train_entry.tasks.labels.labelled import LabelledSpec

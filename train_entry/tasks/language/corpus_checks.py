@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from train_entry.context import Context
-from train_entry.data.token_files.reader import TokenFile
+from train_entry.data.token_files import TokenFile
 from train_entry.errors import InputError
 from train_entry.models.text.splitting import vocabulary_digest
 

@@ -12,14 +12,14 @@ class CorpusSpec(StreamingSpec):
 
     def read(self, path: DataPath, labelled: bool = True) -> Examples:
         """Returns a `Corpus` if the path names token files, and otherwise a stream."""
-        from train_entry.data.token_files.reader import Corpus, TokenFile, token_prefixes
+        from train_entry.data.token_files import Corpus, TokenFile, token_prefixes
 
         if prefixes := token_prefixes(path):
             return Corpus([TokenFile(prefix) for prefix in prefixes])
         return super().read(path, labelled)
 
     def describe(self, examples: Examples) -> dict[str, Any]:
-        from train_entry.data.token_files.reader import corpus_of, sequence_lengths
+        from train_entry.data.token_files import corpus_of, sequence_lengths
 
         if (corpus := corpus_of(examples)) is None:
             return {}

@@ -4,9 +4,8 @@ from typing import ClassVar
 
 from train_entry.config.loop import Mode
 from train_entry.config.section import Section
-from train_entry.data.examples import Examples
 from train_entry.data.language.examples import Document
-from train_entry.data.streams import Stream
+from train_entry.data.streams import Examples, Stream
 from train_entry.errors import InputError
 from train_entry.models.config import TransformerModel
 from train_entry.models.generation.keys import Generation

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from train_entry.console import ProgressLog, log
 from train_entry.data.splits import Subset
-from train_entry.data.token_files.reader import corpus_of
+from train_entry.data.token_files import corpus_of
 from train_entry.distributed.sharding.weights import sharding_of
 from train_entry.errors import listed, quoted
 from train_entry.models.generation.config import as_list, exported_settings, generating_with, write_settings

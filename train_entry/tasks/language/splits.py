@@ -8,7 +8,7 @@ import torch
 
 from train_entry.cache.cached_map import CachedMap
 from train_entry.data.encoded.columns import Table
-from train_entry.data.examples import Examples
+from train_entry.data.streams import Examples
 from train_entry.models.text.splitting import piece_sizes
 from train_entry.models.text.tokens import Sequences, Tokens, concat_ranges
 from train_entry.tasks.language.generative_task import Prompts

@@ -9,10 +9,17 @@ from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from train_entry.config.loop import Mode
 from train_entry.config.section import DataPath, ImportPath, KeyProblem, ModelPath, Section
-from train_entry.data.labels.keys import RowLabelKeys, without_unlabelled
-from train_entry.data.tables.cells import Numbers, text_of
-from train_entry.data.tables.reader import ColumnName, Columns, TableData, check_are_distinct, read_table
-from train_entry.data.tables.rows import Row
+from train_entry.data.labels import RowLabelKeys, without_unlabelled
+from train_entry.data.tables import (
+    ColumnName,
+    Columns,
+    Numbers,
+    Row,
+    TableData,
+    check_are_distinct,
+    read_table,
+    text_of,
+)
 from train_entry.data.tables.totals import Totals, refusing_total
 from train_entry.models.config import LabelLoss, MaxLength
 from train_entry.tasks.base import Splits

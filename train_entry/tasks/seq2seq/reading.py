@@ -5,12 +5,9 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from train_entry.data.files import data_files
-from train_entry.data.formats import detect_format
+from train_entry.data.files import data_files, detect_format
 from train_entry.data.reading import unreported, warn
-from train_entry.data.tables.cells import text_of
-from train_entry.data.tables.reader import TableData, read_rows, read_table
-from train_entry.data.tables.rows import Request, Row, folded
+from train_entry.data.tables import Request, Row, TableData, folded, read_rows, read_table, text_of
 from train_entry.data.text import extension, first_lines, read_lines
 from train_entry.errors import InputError, listed, quoted
 from train_entry.storage import Location

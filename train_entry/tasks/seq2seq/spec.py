@@ -6,8 +6,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from train_entry.config.section import DataPath, Section
-from train_entry.data.tables.cells import text_of
-from train_entry.data.tables.reader import ColumnName, TableData
+from train_entry.data.tables import ColumnName, TableData, text_of
 from train_entry.models.config import MaxLength
 from train_entry.storage import Location
 from train_entry.tasks.given import given_row

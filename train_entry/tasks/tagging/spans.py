@@ -4,7 +4,7 @@ import itertools
 import statistics
 from typing import Any
 
-from train_entry.data.tagged.sentences import Sentence
+from train_entry.data.tagged import Sentence
 from train_entry.tasks.tagging.entities import entities
 
 

@@ -14,7 +14,7 @@ from train_entry.config.section import ModelPath
 from train_entry.console import log
 from train_entry.data.encoded.columns import Arrays, Table
 from train_entry.data.streams import Stream
-from train_entry.data.tagged.reader import Sentence
+from train_entry.data.tagged import Sentence
 from train_entry.errors import listed
 from train_entry.models.building import load_tokenizer
 from train_entry.models.forward import token_logits

@@ -8,10 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from train_entry.data.files import data_files
-from train_entry.data.formats import Format, detect_format
-from train_entry.data.tables.reader import read_rows, with_split
-from train_entry.data.tables.rows import Request, Row, folded
+from train_entry.data.files import Format, data_files, detect_format
+from train_entry.data.tables import Request, Row, folded, read_rows, with_split
 from train_entry.data.text import extension, read_lines
 from train_entry.errors import InputError, quoted
 from train_entry.storage import Location

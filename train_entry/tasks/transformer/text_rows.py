@@ -3,9 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from train_entry.data.tables.cells import text_of
-from train_entry.data.tables.reader import ColumnName, TableData
-from train_entry.data.tables.rows import Row
+from train_entry.data.tables import ColumnName, Row, TableData, text_of
 from train_entry.models.config import MaxLength
 from train_entry.tasks.transformer.spec import TransformerSpec
 

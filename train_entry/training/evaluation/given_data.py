@@ -6,11 +6,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from train_entry.config.section import DataPath
-from train_entry.data.examples import Examples
 from train_entry.data.splits import Subset
-from train_entry.data.streams import Stream
+from train_entry.data.streams import Examples, Stream
 from train_entry.data.tables.frames import is_frame, write_frame
-from train_entry.data.token_files.reader import Corpus
+from train_entry.data.token_files import Corpus
 from train_entry.errors import InputError
 from train_entry.runs.starting.pinning import pinned_path
 from train_entry.storage.scratch import scratch_folder

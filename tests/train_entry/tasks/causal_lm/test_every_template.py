@@ -11,7 +11,7 @@ from train_entry import InputError, Trainer, load_experiment
 from train_entry.commands.checks.preview import preview
 from train_entry.data.encoded.columns import Table
 from train_entry.data.language.chats import Chat, read_turns
-from train_entry.data.tables.rows import Row
+from train_entry.data.tables import Row
 from train_entry.tasks.chats.response_format import infer_response_format, reasoning_switch
 from train_entry.tasks.chats.responses import ResponseParser
 from train_entry.tasks.chats.template import ChatTemplate

@@ -16,9 +16,8 @@ from tests.support.models.tiny import WORDS
 from train_entry import Draw, InputError, load_experiment
 from train_entry.context import Context
 from train_entry.data.language.chats import Chat, Turn
-from train_entry.data.tables.rows import Row
-from train_entry.data.token_files.reader import TokenNotes
-from train_entry.data.token_files.writer import TokenWriter
+from train_entry.data.tables import Row
+from train_entry.data.token_files import TokenNotes, TokenWriter
 from train_entry.models.text.splitting import vocabulary_digest
 from train_entry.storage import Location
 from train_entry.tasks.base import encode_split
