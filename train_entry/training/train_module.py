@@ -126,7 +126,7 @@ class TrainModule:
             self._apply(update)
         return update is not None and update == self.last_update
 
-    def take_weights_of(self, update: Update | None) -> None:
+    def record_last_update(self, update: Update | None) -> None:
         """Notes which update the weights are now from. None means that they are not to be trusted."""
         self.last_update, self._begun = update, None
 
@@ -136,7 +136,7 @@ class TrainModule:
             if self._config.exact:  # each rank's generators are where its own last micro-batch left them
                 self._context.seed(self._seed, "update", update.step)
             self._step_optimizer(update.lr)
-        self.take_weights_of(update)
+        self.record_last_update(update)
 
     def _loss_weights(self, done: float) -> dict[str, float]:
         weights = self._task.loss_weights(done)

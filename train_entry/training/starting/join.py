@@ -94,7 +94,7 @@ def _resume(replica: Replica, ranks: Ranks, session: Session) -> LoopState:
     """Returns the loop's state from the newest checkpoint, or else that of a first start."""
     experiment, module = replica.loaded.experiment, replica.module
     replica.state = None  # the weights are overwritten in place
-    module.take_weights_of(None)
+    module.record_last_update(None)
     if replica.loaded.context.is_sharded:  # its state is that of other pieces, or of a step that is undone
         module.optimizer.state.clear()
     if stored := replica.checkpointer.load(LoopState.can_read):
@@ -110,7 +110,7 @@ def _resume(replica: Replica, ranks: Ranks, session: Session) -> LoopState:
     if experiment.train.exact and not experiment.train.micro_batches:
         count = state.progress.micro_batches
         log.info("train.exact: to get these bits in another run, set train.micro_batches: %d.", count)
-    module.take_weights_of(Update.start_of(session.group))
+    module.record_last_update(Update.start_of(session.group))
     return replica.adopt(state, session.group)
 
 

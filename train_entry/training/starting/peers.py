@@ -26,7 +26,7 @@ def take_from_peers(replica: Replica, ranks: Ranks) -> LoopState | None:
         return None
     update = ranks.all_gather_values(module.last_update)[source]
     if stored := checkpointer.hand_over(state.to_stored() if state else None, source, lacking):
-        module.take_weights_of(update)
+        module.record_last_update(update)
         state = replica.adopt(LoopState.from_stored(stored), holdings[source][1])
     assert state
     state.saved_position = None  # a checkpoint of it may have been lost with the last leader
@@ -47,7 +47,7 @@ def _make_copies_whole(replica: Replica, ranks: Ranks, oldest_group: int) -> Non
         replica.adopt(LoopState.from_stored(sent[0]["progress"]), holdings[source][1])
     if len(set(module.strategy.shards.all_gather_values(_holding(replica)))) > 1:  # a handover reached only some
         replica.state = None
-        module.take_weights_of(None)
+        module.record_last_update(None)
 
 
 def _holding(replica: Replica) -> tuple[int, int]:
