@@ -43,7 +43,7 @@ class Context:
     is_sharded: bool = False
     """Whether the model is to lie in pieces on several processes, so that none should load all of it."""
     build: BuildSettings = field(default_factory=BuildSettings)
-    """How the run builds its model, which its first start fixed."""
+    """The settings that the run's first start fixed, or those of the run that the loaded model came from."""
 
     @property
     def cache(self) -> TensorCache:

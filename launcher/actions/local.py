@@ -13,10 +13,9 @@ from train_entry.errors import InputError, missing_extra
 from train_entry.runs.attempts import Owner
 from train_entry.runs.folder import RunFolder
 from train_entry.runs.outcome import Outcome
-from train_entry.runs.releases import with_stored_reading
 from train_entry.runs.starting.admission import admit, check_process_count, stored_micro_batches
 from train_entry.runs.starting.identity import input_files
-from train_entry.runs.starting.pinning import with_pinned_data
+from train_entry.runs.starting.pinning import with_stored_settings
 from train_entry.runs.starting.restarts import cancel_restart, check_restart_flags, restarting
 from train_entry.supervision.reporting.exporter import Exporter
 from train_entry.supervision.supervisor import Supervisor
@@ -50,7 +49,7 @@ def run_here(
         if from_step is not None:
             folder.kept_step(from_step)
         record = admission.record
-        _read_quietly(with_stored_reading(with_pinned_data(experiment, record.revisions), record.first_version))
+        _read_quietly(with_stored_settings(experiment, record.revisions, record.build))
         port = experiment.logging.prometheus_port
         supervisor = Supervisor(experiment, topology, owner, Exporter(experiment.name, port) if port else None)
         with restarting(folder, owner, overwrite, from_step):

@@ -3,26 +3,59 @@
 import shutil
 from pathlib import Path
 
+import pytest
 import torch
 from safetensors.torch import load_file
 
+from launcher.actions.sweeping.record import SweepRecord
 from tests.support.models.bases import with_peft
 from tests.support.models.lora import logits_of
 from train_entry import Trainer, load_experiment
-from train_entry.runs.build_settings import FORMAT_1_SETTINGS, BuildSettings
+from train_entry.runs.build_settings import BuildSettings
 from train_entry.runs.folder import RunRecord
+from train_entry.runs.weights.model_card import ModelCard
 from train_entry.storage import Location
 
 STORED = Path(__file__).parent
 RELEASE = STORED / "format-2/release"
 
+CHANGED_AFTER_0_2_0 = {
+    "keeps_tables_apart": False,
+    "trains_untrained_targets": False,
+    "keeps_other_parts": False,
+    "adds_balancing_loss": False,
+    "always_lenient": True,
+}
+CHANGED_AFTER_0_1_0 = CHANGED_AFTER_0_2_0 | {
+    "labels_as_written": True,
+    "adds_word_spaces": False,
+    "derives_config_values": False,
+    "borrows_padding_id": False,
+    "inherits_max_length": True,
+}
 
-def test_a_record_has_its_stored_settings_and_one_of_format_1_those_of_its_release():
-    assert RunRecord.required(Location(str(RELEASE / "lora-t5/run.json"))).build == FORMAT_1_SETTINGS
-    stored = RunRecord.required(Location(str(STORED / "format-3/run-with-build-settings.json")))
-    assert stored.build == BuildSettings(
-        keeps_tables_apart=True, trains_untrained_targets=True, keeps_other_parts=True, adds_balancing_loss=True
-    )
+
+@pytest.mark.parametrize(
+    ("kind", "file", "expected"),
+    [
+        (RunRecord, "format-1/probe/run.json", CHANGED_AFTER_0_1_0),
+        (ModelCard, "format-1/probe/model/podtrain.json", CHANGED_AFTER_0_1_0),
+        (RunRecord, "format-2/release/lora-t5/run.json", CHANGED_AFTER_0_2_0),
+        (ModelCard, "format-2/release/lora-t5/model/podtrain.json", CHANGED_AFTER_0_2_0),
+        (RunRecord, "format-3/run-with-build-settings.json", {}),
+        (ModelCard, "format-3/card-with-build-settings.json", CHANGED_AFTER_0_1_0),
+    ],
+)
+def test_a_record_has_the_settings_of_its_run_and_keeps_them_when_stored_again(tmp_path, kind, file, expected):
+    record = kind.required(Location(str(STORED / file)))
+    assert record.build == BuildSettings(**expected)
+    record.write(copy := Location(str(tmp_path / "copy.json")))
+    assert kind.required(copy) == record
+
+
+def test_the_record_inside_a_sweeps_has_the_settings_of_its_release():
+    record = SweepRecord.required(Location(str(STORED / "format-1/sweeps/layers/sweep.json")))
+    assert record.base.build == BuildSettings(**CHANGED_AFTER_0_1_0)
 
 
 def test_a_new_run_goes_on_from_an_adapter_whose_head_shared_the_embeddings_rows(tmp_path):

@@ -26,9 +26,7 @@ class ModelExporter:
     def __init__(self, task: Task, experiment: Experiment, context: Context) -> None:
         sections = {key: value for key, value in experiment.to_dict().items() if key not in _NOT_ON_THE_CARD}
         self._task = task
-        self._card = ModelCard(
-            experiment=sections, revisions=dict(context.revisions), first_version=context.first_version
-        )
+        self._card = ModelCard(experiment=sections, revisions=dict(context.revisions), build=context.build)
 
     def attachments(self) -> Mapping[str, Path]:
         """Returns the files that belong to every export, and already exist, by their names in `model/`."""

@@ -15,9 +15,8 @@ from train_entry.context import Context
 from train_entry.errors import InputError, StorageError, first_line, listed
 from train_entry.models.lora.adapter import adapter_of, save_merged
 from train_entry.runs.folder import RunFolder, RunRecord
-from train_entry.runs.releases import with_stored_reading
 from train_entry.runs.starting.identity import changed_keys, identify
-from train_entry.runs.starting.pinning import with_pinned_data
+from train_entry.runs.starting.pinning import with_stored_settings
 from train_entry.runs.weights.base_model import ADAPTER_FILES, BASE_RECORD
 from train_entry.runs.weights.model_card import CARD, ModelCard
 from train_entry.storage import Location
@@ -29,12 +28,12 @@ from train_entry.training.starting.load import load
 def write_step(run: RunFolder, experiment: Experiment, step: int, folder: Path) -> None:
     """Builds the model as training did, gives it the weights of a checkpoint, and saves it as it would a best one."""
     record = RunRecord.required(run.root / "run.json")
-    experiment = with_stored_reading(with_pinned_data(experiment, record.revisions), record.first_version)
+    experiment = with_stored_settings(experiment, record.revisions, record.build)
     changed = changed_keys(record, identify(experiment, record.revisions))
     if inputs := [key for key in changed if isinstance(record.identity.get(key), dict)]:
         raise InputError(f"--step: a checkpoint needs the run's inputs as they were, and {listed(inputs)} has changed.")
     task = task_of(experiment)
-    context = Context(revisions=record.revisions, first_version=record.first_version, build=record.build)
+    context = Context(revisions=record.revisions, build=record.build)
     on_one_cpu = experiment.train.model_copy(update={"device": "cpu", "compile": False})
     model = load(experiment.model_copy(update={"train": on_one_cpu}), task, task.splits(), context).model
     restore_weights(run.checkpoints, step, model)
@@ -47,7 +46,7 @@ def write_step(run: RunFolder, experiment: Experiment, step: int, folder: Path) 
 def write_merged(experiment: Experiment, adapter_folder: Path, folder: Path) -> None:
     """Writes an adapter and its base, as a plain model, to an empty folder."""
     card, task = ModelCard.required(Location(str(adapter_folder / CARD))), task_of(experiment)
-    task.context = Context(revisions=card.revisions, first_version=card.first_version)
+    task.context = Context(revisions=card.revisions, build=card.build)
     model = task.load(adapter_folder)
     adapter = adapter_of(model)
     assert adapter

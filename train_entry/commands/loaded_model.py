@@ -28,7 +28,7 @@ class LoadedModel:
             precision=experiment.train.precision if chosen.type == "cuda" else "fp32",
             cache_folder=cache,
             revisions=found.card.revisions,
-            first_version=found.card.first_version,
+            build=found.card.build,
             planned_place=place,
         )
         if isinstance(source, ModelPath):

@@ -17,11 +17,9 @@ from train_entry.data.streams import Examples
 from train_entry.errors import InputError, PodtrainError
 from train_entry.loading import build_experiment, load_experiment
 from train_entry.models.config import TransformerModel
-from train_entry.pod_contract import VERSION
 from train_entry.runs.folder import RunFolder
-from train_entry.runs.releases import with_stored_reading
 from train_entry.runs.starting.identity import is_same_data, model_identity
-from train_entry.runs.starting.pinning import pinned_path, with_pinned_data
+from train_entry.runs.starting.pinning import pinned_path, with_pinned_data, with_stored_settings
 from train_entry.runs.weights.model_card import CARD, ModelCard
 from train_entry.storage import Location
 from train_entry.storage.cache import local_folder
@@ -125,7 +123,7 @@ def _pretrained(request: ModelRequest) -> tuple[Experiment, ModelCard, ModelPath
     revision = request.overrides.get("model.revision")
     revisions = {path.url: hub_commit(path.url, revision, "--model")} if path.on_hub else {}
     model_identity(path, revisions, "--model")  # refuses a folder with no model in it
-    return experiment, ModelCard(experiment={}, revisions=revisions, first_version=VERSION), path
+    return experiment, ModelCard(experiment={}, revisions=revisions), path
 
 
 def _trained(request: ModelRequest, scratch: Path, labelled: bool) -> tuple[Experiment, ModelCard, Path]:
@@ -143,8 +141,7 @@ def _trained(request: ModelRequest, scratch: Path, labelled: bool) -> tuple[Expe
     card = ModelCard.required(Location(str(folder / CARD)))
     # The run's own file has the paths of its latest start, and the card those of the start that found the best.
     values = run.experiment_values() if run.exists() else card.experiment
-    experiment = with_pinned_data(stored_experiment(values, root, request.overrides), card.revisions)
-    experiment = with_stored_reading(experiment, card.first_version)
+    experiment = with_stored_settings(stored_experiment(values, root, request.overrides), card.revisions, card.build)
     if experiment.data.val_fraction and labelled and not request.data:
         _check_split_is_the_same(run, experiment.data.train)
     return experiment, card, folder

@@ -41,7 +41,6 @@ def build_transformer(
     source: ModelSource | None,
     tokenizer: Any,
     head_config: dict[str, Any],
-    as_first_release: bool,
     base: Base | None,
     defers: bool,
     settings: BuildSettings,
@@ -54,7 +53,7 @@ def build_transformer(
     cls = _named_class(config.model_class, "model.class") or auto_class
     with loading("model.pretrained" if source else "model.config", source.name if source else "the model"):
         stored_hf_config = source and stored_config(cls, source)
-        hf_config = build_config(config, cls, stored_hf_config, tokenizer, head_config, as_first_release)
+        hf_config = build_config(config, cls, stored_hf_config, tokenizer, head_config, settings)
         if settings.keeps_other_parts:
             cls = class_with_all_parts(cls, hf_config)
         dtype = torch.bfloat16 if config.dtype == "bf16" else torch.float32

@@ -11,7 +11,7 @@ from typing import Any
 from train_entry.config.experiment import Experiment
 from train_entry.config.section import ModelPath
 from train_entry.errors import InputError, PodtrainError, first_line
-from train_entry.pod_contract import FIRST_RELEASE
+from train_entry.runs.build_settings import BuildSettings
 from train_entry.runs.folder import RunFolder
 from train_entry.runs.weights.base_model import ADAPTER_CONFIG, BASE_RECORD, MODEL_CONFIG, BaseRecord, base_in_folder
 from train_entry.runs.weights.model_card import CARD, ModelCard
@@ -98,9 +98,10 @@ class ModelSource:
         """Returns the model card, if podtrain trained this model."""
         return ModelCard.read(Location(str(self._config_folder / CARD)))
 
-    def is_from_first_release(self) -> bool:
+    def build_settings(self) -> BuildSettings:
+        """Returns the settings of the run that trained this model, or the defaults if podtrain did not."""
         card = self.card()
-        return card is not None and card.first_version == FIRST_RELEASE
+        return card.build if card else BuildSettings()
 
     @functools.cached_property
     def _config_folder(self) -> Path:

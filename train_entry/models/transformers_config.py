@@ -10,6 +10,7 @@ import transformers
 from train_entry.errors import InputError, quoted, suggestion
 from train_entry.models.config import TransformerModel
 from train_entry.models.sources import ModelSource, without_remote_code
+from train_entry.runs.build_settings import BuildSettings
 from train_entry.runs.weights.base_model import MODEL_CONFIG
 
 _DEPTH = "num_hidden_layers"
@@ -32,12 +33,12 @@ def build_config(
     stored: Any,
     tokenizer: Any,
     head_config: dict[str, Any],
-    as_first_release: bool,
+    settings: BuildSettings,
 ) -> Any:
     """Returns the config for training. `stored` is that of the pretrained model, and None for a model from scratch.
 
-    A value that the config's class derives from others, such as the size of an attention head, follows the overrides.
-    In a run that the first release began it does not, because the checkpoint's shapes came from the values before.
+    A value that the config's class derives from others, such as the size of an attention head, follows the overrides,
+    unless the run's `settings` say otherwise.
     """
     overrides = dict(model_config.config)
     model_type = overrides.pop("model_type", None)
@@ -47,7 +48,7 @@ def build_config(
         if not hasattr(base, name):
             raise InputError(f"model.config.{name}: {base.model_type} has no such key. {suggestion(name, values)}")
 
-    padding = tokenizer.pad_token_id if as_first_release else _padding_id(tokenizer)
+    padding = _padding_id(tokenizer) if settings.borrows_padding_id else tokenizer.pad_token_id
     if stored is None:
         special = {
             "pad_token_id": padding,
@@ -61,7 +62,7 @@ def build_config(
     if model_config.dropout is not None:
         overrides |= {name: model_config.dropout for name in values if _is_dropout_rate(name, values[name])}
 
-    if not as_first_release and (model_config.config or _DEPTH in head_config):
+    if settings.derives_config_values and (model_config.config or _DEPTH in head_config):
         values = _without_derived(type(base), values) if stored else {}
     depth_key = base.attribute_map.get(_DEPTH, _DEPTH)
     values |= {base.attribute_map.get(name, name): value for name, value in overrides.items()}

@@ -7,15 +7,16 @@ import time
 from collections.abc import Iterator
 from typing import Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from train_entry.config.document import parse_document
 from train_entry.errors import InputError, Refused, listed
-from train_entry.pod_contract import FIRST_RELEASE
+from train_entry.pod_contract import VERSION
 from train_entry.runs.attempts import ATTEMPT_ID, Attempt, Attempts, Owner, attempt_number
-from train_entry.runs.build_settings import FORMAT_1_SETTINGS, BuildSettings
+from train_entry.runs.build_settings import BuildSettings
 from train_entry.runs.groups import Groups
 from train_entry.runs.history import PIECE, MetricRow, read_history, rows_up_to
+from train_entry.runs.old_records import with_build_settings
 from train_entry.runs.outcome import Outcome
 from train_entry.runs.status import JobReference, Status
 from train_entry.runs.weights.best_model import BLOB, BestModelStore
@@ -55,18 +56,14 @@ class RunRecord(Record):
     """The number of processes at the first start."""
     id: str | None = None
     """A random id, which is kept until the run is overwritten. Trackers know the run by it."""
-    first_version: str = FIRST_RELEASE
+    first_version: str = VERSION
     """The version of podtrain that began the run."""
     build: BuildSettings = BuildSettings()
-    """How the run builds its model, which its first start fixed."""
     defaulted: set[str] = Field(default_factory=set, exclude=True)
     """The keys of `identity` that have their default. A run that began before such a key existed is still the same."""
 
-    @classmethod
-    def from_stored(cls, values: dict[str, Any]) -> Self:
-        if values["format"] == 1:
-            values = values | {"format": 2, "build": FORMAT_1_SETTINGS}
-        return cls.model_validate(values)
+    # A validator, and not `from_stored`, so that the record inside a sweep's is converted too.
+    _convert = model_validator(mode="before")(with_build_settings)
 
     def begun_as(self, first: "RunRecord") -> Self:
         """Returns this record with what the start that made the run's first results has fixed."""
@@ -119,6 +116,11 @@ class RunFolder:
     def record(self) -> RunRecord | None:
         """Returns the record in `run.json`, or None if it is absent or damaged."""
         return RunRecord.read(self.root / "run.json")
+
+    def record_to_continue(self) -> RunRecord:
+        """Returns the record whose settings a start must keep: the stored one if the run has results, or a new one."""
+        stored = self.record() if self.exists() and self.has_results() else None
+        return stored or RunRecord()
 
     def record_of_latest_start(self) -> RunRecord | None:
         """Returns the record that the run's writer goes by, which under a pending restart is not yet `record`."""

@@ -5,19 +5,17 @@ import math
 from collections.abc import Iterator
 
 from train_entry.errors import TrainingError
-from train_entry.pod_contract import FIRST_RELEASE
 from train_entry.training.loop import TrainingLoop
 from train_entry.training.losses import NotFinite
 from train_entry.training.starting.session import Session
 
 
-def store_results(loop: TrainingLoop, first_version: str) -> None:
+def store_results(loop: TrainingLoop) -> None:
     """Stores the last checkpoint, and raises unless the run has a best model, whole."""
     loop.checkpoint()
     loop.checkpointer.flush()
     loop.checkpointer.check_model_is_stored()
-    # The first release called such a run a success, and a finished run must stay one.
-    if loop.validator and loop.state.selection.best is None and first_version != FIRST_RELEASE:
+    if loop.validator and loop.state.selection.best is None:
         raise TrainingError(
             f"validation.metric: {loop.rules.metric} was not finite at any validation, so there is no best model; "
             f"model/ has the weights of step {loop.state.progress.step}. "

@@ -13,11 +13,11 @@ from train_entry.distributed.ranks import Ranks
 from train_entry.errors import InputError, PeerLost, Stopped
 from train_entry.loading import build_experiment
 from train_entry.models.sources import model_folder
+from train_entry.runs.folder import RunFolder, RunRecord
 from train_entry.runs.outcome import Outcome
-from train_entry.runs.releases import with_stored_reading
 from train_entry.runs.starting.admission import check_process_count
 from train_entry.runs.starting.inputs import input_stamps
-from train_entry.runs.starting.pinning import with_pinned_data
+from train_entry.runs.starting.pinning import with_stored_settings
 from train_entry.storage import retry_policy
 from train_entry.tasks.base import Task, encode_for_prediction, encode_split
 from train_entry.tasks.registry import task_of
@@ -144,11 +144,10 @@ class Trainer:
         if not isinstance(experiment, Experiment):
             experiment = build_experiment(*read_document(experiment), task)
         if session:
-            experiment = with_stored_reading(with_pinned_data(experiment, session.revisions), session.first_version)
-        elif overwrite:  # a new run takes nothing from the one that it replaces
-            experiment = with_pinned_data(experiment, {})
+            experiment = with_stored_settings(experiment, session.revisions, session.build)
         else:
-            experiment = with_stored_reading(with_pinned_data(experiment))
+            record = RunRecord() if overwrite else RunFolder(experiment.output).record_to_continue()
+            experiment = with_stored_settings(experiment, record.revisions, record.build)
         self.experiment = experiment
         self.task = task.bound_to(experiment) if task else task_of(experiment)
         self._callbacks = list(callbacks)
@@ -198,7 +197,7 @@ class Trainer:
         return Result(progress.step, epoch, progress.last_train_loss, metrics.get("loss"), metrics)
 
     def _finish(self) -> None:
-        store_results(self._loop, self._session.first_version)
+        store_results(self._loop)
         self._close(None)
 
     @contextlib.contextmanager

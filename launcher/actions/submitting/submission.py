@@ -34,13 +34,13 @@ from train_entry.config.section import DataPath
 from train_entry.console import advising_in_python, log
 from train_entry.errors import InputError, PodtrainError
 from train_entry.loading import build_experiment
-from train_entry.pod_contract import FIRST_RELEASE
 from train_entry.runs.attempts import Owner, Reset
+from train_entry.runs.build_settings import BuildSettings
 from train_entry.runs.folder import RunFolder
-from train_entry.runs.releases import with_stored_reading
 from train_entry.runs.starting.admission import admit, check_process_count, stored_micro_batches
 from train_entry.runs.starting.identity import input_files
 from train_entry.runs.starting.inputs import check_inputs_are_apart
+from train_entry.runs.starting.pinning import with_lenient_reading
 from train_entry.runs.starting.restarts import cancel_restart, check_restart_flags, request_restart
 from train_entry.runs.status import JobReference, Status
 from train_entry.storage import Location
@@ -253,10 +253,10 @@ def _check_inputs(experiment: Experiment, mounts: Mounts, overwrite: bool) -> No
         return
     if (mistake := _mistake_in_data(experiment)) is None:
         return
-    # A run that an earlier release began keeps its way of reading. The store is asked only if that would help.
-    if overwrite or _mistake_in_data(with_stored_reading(experiment, FIRST_RELEASE)):
+    # A stored run may read its data leniently. The store is asked only if that would help.
+    if overwrite or _mistake_in_data(with_lenient_reading(experiment, BuildSettings(always_lenient=True))):
         raise mistake
-    if with_stored_reading(experiment) is experiment:
+    if not RunFolder(experiment.output).record_to_continue().build.always_lenient:
         raise mistake
 
 

@@ -18,9 +18,10 @@ from train_entry.console import log
 from train_entry.errors import InputError, Refused, listed
 from train_entry.pod_contract import VERSION
 from train_entry.runs.attempts import CLAIM_SECONDS, Owner
+from train_entry.runs.build_settings import BuildSettings
 from train_entry.runs.folder import RunFolder, RunRecord
-from train_entry.runs.releases import with_stored_reading
 from train_entry.runs.starting.identity import changed_keys, check_same_run, identify
+from train_entry.runs.starting.pinning import with_lenient_reading
 from train_entry.runs.status import Status
 from train_entry.storage import Location
 from train_entry.tasks.base import mode_of
@@ -43,6 +44,7 @@ class Sweeper:
         self._file = load({}).output / SWEEP_FILE
         stored = SweepRecord.read(self._file)
         self._first_version = stored.base.first_version if stored else VERSION
+        self._build = stored.base.build if stored else BuildSettings()
         self.base = self.load({})
         if self.base.sweep is None:
             raise InputError("The experiment has no `sweep` section. Add one, with a `space`, `seeds` or `variants`.")
@@ -75,7 +77,7 @@ class Sweeper:
 
     def load(self, overrides: Mapping[str, Any]) -> Experiment:
         """Returns the sweep's experiment with more overrides. It reads its data as the first trials did."""
-        return with_stored_reading(self._load(overrides), self._first_version)
+        return with_lenient_reading(self._load(overrides), self._build)
 
     def run(self, runner: Runner) -> None:
         """Starts and polls trials until none runs and the search wants no more. Earlier failures get another start."""

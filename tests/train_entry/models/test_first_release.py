@@ -1,6 +1,6 @@
 """Runs and models of podtrain 0.1.0 keep their meaning, or say what changed.
 
-As a stand-in for that release, these runs are begun under its version number.
+As a stand-in for that release, these runs are begun with a record in its format.
 """
 
 import contextlib
@@ -18,12 +18,17 @@ from tests.support.models.architectures import ARCHITECTURES, save_model
 from tests.support.processes import write_experiment
 from tests.support.training import fit, history, stop_at, teacher_logits
 from train_entry import Trainer, load_experiment
+from train_entry.runs.folder import RunRecord
+from train_entry.runs.starting.identity import identify
 
 WORDS = ["ada", "runs", "in", "paris"]
 
 
 def first_release():
-    return mock.patch("train_entry.runs.starting.identity.VERSION", "0.1.0")
+    def identify_as_format_1(*arguments):
+        return RunRecord.model_validate(identify(*arguments).model_dump(exclude={"first_version"}) | {"format": 1})
+
+    return mock.patch("train_entry.runs.starting.admission.identify", identify_as_format_1)
 
 
 def begun_by_the_first_release(values, overrides=None):
@@ -66,16 +71,6 @@ def test_a_run_keeps_the_length_that_it_inherited(make, tmp_path):
     fit(values, {"train.init_from": tmp_path / "short"})
     assert sum(row["tokens"] for row in history(values["output"], "train")) <= 3 * 22 * 8
     assert transformers.AutoTokenizer.from_pretrained(f"{values['output']}/model").model_max_length == 8
-
-
-@pytest.mark.parametrize(("task", "name"), [("classification", "xlnet"), ("probe", "convbert")])
-def test_a_model_that_saw_padding_is_corrected_with_a_notice(tmp_path, task, name, messages):
-    values = case(task, tmp_path, save_model(tmp_path / "model", name))
-    begun_by_the_first_release(values)
-    for step in (lambda: fit(values), lambda: printed("evaluate", values["output"])):
-        messages.clear()
-        step()
-        assert "Notice: podtrain 0.1.0 let padding change" in messages.text
 
 
 def test_a_run_with_tags_that_were_misread_resumes_with_a_notice(make, messages):

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -14,7 +15,6 @@ from train_entry.console import log
 from train_entry.errors import InputError, Refused, quoted
 from train_entry.pod_contract import FIRST_RELEASE, VERSION
 from train_entry.runs.folder import RunFolder, RunRecord
-from train_entry.runs.releases import version_numbers, was_lenient
 from train_entry.runs.starting.pinning import data_commits, with_pinned_data
 from train_entry.storage import Location
 from train_entry.storage.cache import remembered_digest, share_digest
@@ -137,7 +137,7 @@ def identify(experiment: Experiment, pinned: Mapping[str, str]) -> NewRecord:
             identity[key], files[key] = _identify_data(path, key, cache)
     chosen = dict(flattened(experiment.model_dump(mode="json", exclude_defaults=True)))
     defaulted = identity.keys() - chosen.keys()
-    return NewRecord(identity=identity, revisions=revisions, first_version=VERSION, defaulted=defaulted, files=files)
+    return NewRecord(identity=identity, revisions=revisions, defaulted=defaulted, files=files)
 
 
 def share_digests(experiment: Experiment) -> None:
@@ -158,7 +158,7 @@ def model_identity(path: ModelPath, revisions: Mapping[str, str], key: str) -> d
 def changed_keys(old: RunRecord, new: RunRecord) -> list[str]:
     """Returns the keys that differ. One that did not exist when `old` was stored may have its default."""
     keys = old.identity.keys() | (new.identity.keys() - new.defaulted)
-    if was_lenient(old.first_version):  # such a run always is, whether or not its experiment says so
+    if old.build.always_lenient:
         keys.discard("data.lenient")
     files = new.files if isinstance(new, NewRecord) else {}
     return [key for key in sorted(keys) if not _is_same(old.identity.get(key), new.identity.get(key), files.get(key))]
@@ -222,6 +222,11 @@ def _is_same(stored: Any, value: Any, files: list[Location] | None) -> bool:
 def _names_the_first_releases_guess(key: str, before: Any, after: Any, old: RunRecord) -> bool:
     """Some files that the first release read are now refused until a key names that reading. Their runs must resume."""
     return old.first_version == FIRST_RELEASE and before is None and (key, after) in _FIRST_RELEASES_GUESSES
+
+
+def version_numbers(version: str) -> list[int]:
+    """Returns a release's version in a form that sorts."""
+    return [int(number) for number in re.findall(r"\d+", version)]
 
 
 def _hub_split(path: Location, key: str) -> DataSplit | None:

@@ -1,28 +1,36 @@
-"""Holds the data sets on the hub to one commit for the whole of a run."""
+"""Holds an experiment to what its run's first start fixed: the commits of hub data sets, and lenient reading."""
 
 from collections.abc import Mapping
 from dataclasses import replace
 
 from train_entry.config.document import Key
 from train_entry.config.experiment import Experiment
+from train_entry.config.loop import FileData
 from train_entry.config.section import DataPath, PathKey, with_paths
-from train_entry.runs.folder import RunFolder
+from train_entry.runs.build_settings import BuildSettings
 from train_entry.storage.data_sets import HubAddress, is_hub_data
 from train_entry.storage.hub import data_set_commit
 
 
-def with_pinned_data(experiment: Experiment, revisions: Mapping[str, str] | None = None) -> Experiment:
+def with_stored_settings(experiment: Experiment, revisions: Mapping[str, str], build: BuildSettings) -> Experiment:
+    """Returns the experiment that reads the same examples as the run or model with these `revisions` and `build`."""
+    return with_pinned_data(with_lenient_reading(experiment, build), revisions)
+
+
+def with_lenient_reading(experiment: Experiment, build: BuildSettings) -> Experiment:
+    """Returns the experiment with `data.lenient` set, if `build` says that its run always reads so."""
+    if not (build.always_lenient and isinstance(experiment.data, FileData)):
+        return experiment
+    return experiment.model_copy(update={"data": experiment.data.model_copy(update={"lenient": True})})
+
+
+def with_pinned_data(experiment: Experiment, revisions: Mapping[str, str]) -> Experiment:
     """Returns the experiment with each hub data set held to a commit. Its `to_dict` stays the same.
 
-    The commits come from `revisions`, by default those of the run in the output, if that has results. A data set that
-    they lack gets its present commit. An experiment with no hub data is returned as it is, and nothing is read.
+    A data set that `revisions` lacks gets its present commit.
     """
     if not any(is_hub_data(named.path) for named in experiment.inputs()):
         return experiment
-    if revisions is None:
-        folder = RunFolder(experiment.output)
-        record = folder.record() if folder.has_results() else None
-        revisions = record.revisions if record else {}
     commits = dict(revisions)
 
     def pin(key: Key, path: PathKey) -> PathKey:

@@ -2,8 +2,11 @@
 
 from typing import Any
 
-from train_entry.pod_contract import FIRST_RELEASE
+from pydantic import model_validator
+
+from train_entry.runs.build_settings import BuildSettings
 from train_entry.runs.folder import RunFolder
+from train_entry.runs.old_records import with_build_settings
 from train_entry.storage import Location
 from train_entry.storage.records import Record
 
@@ -13,13 +16,14 @@ CARD = "podtrain.json"
 class ModelCard(Record):
     """The record of how a saved model was made."""
 
-    format: int = 1
+    format: int = 2
     experiment: dict[str, Any]
     """The sections that say how the model was made."""
     revisions: dict[str, str]
     """The commit of each model and data set on the hub."""
-    first_version: str = FIRST_RELEASE
-    """The version of podtrain that began the run."""
+    build: BuildSettings = BuildSettings()
+
+    _convert = model_validator(mode="before")(with_build_settings)
 
 
 def experiment_behind(path: Location) -> dict[str, Any] | None:

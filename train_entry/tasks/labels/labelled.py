@@ -44,11 +44,11 @@ class LabelledSpec(StreamingSpec):
         column = self.label_column()
         return class_labels(path, column) if column else None
 
-    def label_set(self, examples: Examples, as_first_release: bool = False) -> LabelSet:
+    def label_set(self, examples: Examples, as_written: bool = False) -> LabelSet:
         """Returns the labels of a split. The first release took each spelling for a label, and knew of no names."""
         stream = self.as_stream(examples)
         counts = stream.survey.labels
-        if as_first_release or not counts:
+        if as_written or not counts:
             return LabelSet.as_written(counts)
         if self.data_keys.label_names is not None:
             return LabelSet.with_given_names(counts, read_label_names(self.data_keys), stream.source.label_names)
@@ -56,10 +56,10 @@ class LabelledSpec(StreamingSpec):
             return LabelSet.with_stored_names(counts, stream.source.label_names)
         return LabelSet.with_equal_numbers_merged(counts)
 
-    def training_labels(self, splits: Splits, as_first_release: bool) -> LabelSet:
+    def training_labels(self, splits: Splits, as_written: bool) -> LabelSet:
         """Returns the labels of the training split, with a notice if a run keeps to the first release's reading."""
-        labels = self.label_set(splits.train, as_first_release)
-        if as_first_release and labels.names != self.label_set(splits.train).names:
+        labels = self.label_set(splits.train, as_written)
+        if as_written and labels.names != self.label_set(splits.train).names:
             log.info(
                 "Notice: this run keeps its labels as podtrain %s read them. A new run takes the data's own names for "
                 "them, and counts equal numbers as one label.",

@@ -87,7 +87,7 @@ class LabellingTask(LabelledSpec, TransformerTask):
 
     def setup(self, splits: Splits) -> None:
         self._check_keys()
-        found = self.training_labels(splits, self.as_first_release)
+        found = self.training_labels(splits, self.context.build.labels_as_written)
         if distill := self.experiment.distill:
             teacher = source_of(distill.teacher, self.context.revisions, TEACHER_KEY)
             self._adopt_labels(teacher, found, TEACHER_KEY, "Choose a teacher for these labels.")
@@ -139,7 +139,7 @@ class LabellingTask(LabelledSpec, TransformerTask):
 
     def encode(self, examples: Examples, training: bool) -> Encoded:
         stream = self.as_stream(examples)
-        found = self.label_set(stream, self.as_first_release)
+        found = self.label_set(stream, self.context.build.labels_as_written)
         names = self._names_of(found)
         self.labels.report_unseen(found, names, self.is_lenient)
         gold = [*(names[label] for label in found.written), None]

@@ -63,10 +63,10 @@ class RowLabelsSpec(LabelledSpec):
                 "If the labels are withheld, use `podtrain predict`."
             )
 
-    def label_set(self, examples: Examples, as_first_release: bool = False) -> LabelSet:
+    def label_set(self, examples: Examples, as_written: bool = False) -> LabelSet:
         survey, columns = self.as_stream(examples).survey, self.label_columns()
         if len(columns) < 2:
-            return super().label_set(examples, as_first_release)
+            return super().label_set(examples, as_written)
         names = columns if self.data_keys.label_names is None else read_label_names(self.data_keys)
         if len(names) != len(columns):
             raise InputError(f"data.label_names: give one name for each of the {len(columns)} columns of labels.")

@@ -132,7 +132,7 @@ class Embedder:
         as_first_release = self.context.first_version == FIRST_RELEASE
         hf_config = self._source.read_json()
         corrections = ["unpadded"] if sees_padding(hf_config) else []
-        if self.max_length is None and not as_first_release and self._source.card():
+        if self.max_length is None and not self.context.build.inherits_max_length and self._source.card():
             positions = hf_config.get("max_position_embeddings") or hf_config.get("n_positions") or 0
             limit = self._source.read_json("tokenizer_config.json").get("model_max_length", 0)
             if limit < (positions if positions > 0 else DEFAULT_MAX_LENGTH):

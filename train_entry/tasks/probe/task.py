@@ -17,7 +17,6 @@ from train_entry.data.encoded.columns import Arrays, Column
 from train_entry.data.labels import Labels, LabelSet
 from train_entry.errors import InputError, quoted
 from train_entry.models.text.tokenizing import tokenize
-from train_entry.pod_contract import FIRST_RELEASE
 from train_entry.storage import Location
 from train_entry.storage.records import Record
 from train_entry.tasks.base import Draw, Examples, Splits, Statistics, Task, load_weights
@@ -97,14 +96,14 @@ class Probe(ProbeSpec, Task):
         return own_criterion(config.criterion, config.criterion_params) if ":" in config.criterion else None
 
     @property
-    def _as_first_release(self) -> bool:
-        return self.context.first_version == FIRST_RELEASE
+    def _as_written(self) -> bool:
+        return self.context.build.labels_as_written
 
     def setup(self, splits: Splits) -> None:
         if self.classifies and ":" in self.model_keys.criterion and not self.is_multi_label:
             check_takes_labels(self.model_keys.criterion, "To predict numbers, remove model.classifies.")
         if self.classifies:
-            self._use_labels(Labels.of_training_data(self.training_labels(splits, self._as_first_release)), splits)
+            self._use_labels(Labels.of_training_data(self.training_labels(splits, self._as_written)), splits)
         elif self.model_keys.is_constant:
             self._first_bias = target_means(self.as_stream(splits.train))
         self.inputs = self.embedder.width() if self.embedder else len(self.data_keys.features or ())
@@ -131,7 +130,7 @@ class Probe(ProbeSpec, Task):
 
     def encode(self, examples: Examples, training: bool) -> Encoded:
         stream, config = self.as_stream(examples), self.data_keys
-        found = self.label_set(stream, self._as_first_release)
+        found = self.label_set(stream, self._as_written)
         names = self._names_of(found)
         self.labels.report_unseen(found, names, self.is_lenient)
         label_column = self.label_coder(stream)
@@ -227,7 +226,7 @@ class Probe(ProbeSpec, Task):
         if bool(earlier.names) != self.classifies:
             raise InputError("train.init_from: one of the two probes predicts labels, and the other numbers.")
         self.labels = earlier
-        names = self._names_of(self.label_set(splits.train, self._as_first_release))
+        names = self._names_of(self.label_set(splits.train, self._as_written))
         if new := sorted(name for name in names.values() if name not in earlier.ids):
             raise InputError(
                 f"train.init_from: that run does not know the label {quoted(new[0])} of data.train. "
@@ -240,7 +239,7 @@ class Probe(ProbeSpec, Task):
     def _use_labels(self, labels: Labels, splits: Splits) -> None:
         self.labels = labels
         self.choice = self._new_choice()
-        counts = self.label_counts(splits.train, self._names_of(self.label_set(splits.train, self._as_first_release)))
+        counts = self.label_counts(splits.train, self._names_of(self.label_set(splits.train, self._as_written)))
         self.choice.weigh(*counts)
         self._first_bias = self.choice.first_bias(*counts)
 

@@ -77,10 +77,10 @@ class Tagging(TaggingSpec, LabellingTask):
 
     def build_model(self) -> Any:
         model = super().build_model()
-        self._choose_spacing(learned_without=self.as_first_release)
+        self._choose_spacing(learned_without=not self.context.build.adds_word_spaces)
         path, revisions = self.model_keys.pretrained, self.context.revisions
         source = self.origin or (path and source_of(path, revisions))
-        if self.adds_spaces and source and source.is_from_first_release():
+        if self.adds_spaces and source and not source.build_settings().adds_word_spaces:
             log.info(
                 "Notice: words keep their leading space here. If %s is a tagger, podtrain %s trained it without that.",
                 self.experiment.train.init_from or path,
@@ -168,7 +168,7 @@ class Tagging(TaggingSpec, LabellingTask):
         return with_spans(example, prediction, _marks_entities(tuple(self.labels.names)))
 
     def _learned_without_spaces(self, source: ModelSource) -> bool:
-        return self.as_first_release or source.is_from_first_release()
+        return not (self.context.build.adds_word_spaces and source.build_settings().adds_word_spaces)
 
     def _choose_spacing(self, learned_without: bool) -> None:
         """Gives words their leading spaces, unless the model has learned from words without them."""

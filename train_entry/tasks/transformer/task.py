@@ -107,7 +107,6 @@ class TransformerTask(StreamingSpec, Task):
             source,
             self.tokenizer,
             head_config,
-            self.as_first_release,
             base,
             self.context.is_sharded,
             self.context.build,
@@ -196,7 +195,7 @@ class TransformerTask(StreamingSpec, Task):
         if model_config.added_tokens:
             self.tokenizer.add_tokens(model_config.added_tokens)
         limit_is_from_a_run = tokenizer_source.card() is not None and "model_max_length" not in params
-        return model_config, source, limit_is_from_a_run and not self.as_first_release
+        return model_config, source, limit_is_from_a_run and not self.context.build.inherits_max_length
 
     def _base_for_training(self, source: ModelSource | None) -> Base | None:
         """Returns the model that LoRA leaves frozen, or None in a run without LoRA."""

@@ -8,8 +8,7 @@ from train_entry.distributed.ranks import Ranks
 from train_entry.errors import PeerLost, Stopped, Superseded
 from train_entry.runs.groups import NO_POSITION
 from train_entry.runs.outcome import Outcome
-from train_entry.runs.releases import with_stored_reading
-from train_entry.runs.starting.pinning import with_pinned_data
+from train_entry.runs.starting.pinning import with_stored_settings
 from train_entry.supervision.control import Place
 from train_entry.tasks.registry import task_of
 from train_entry.tasks.streaming import training_splits
@@ -24,7 +23,7 @@ from train_entry.training.starting.session import keeping_first_error
 
 def train_as_member(experiment: Experiment, session: MemberSession) -> Outcome:
     """Returns a success if this worker, as rank 0, has finished the run, and otherwise when it is told to exit."""
-    experiment = with_stored_reading(with_pinned_data(experiment, session.revisions), session.first_version)
+    experiment = with_stored_settings(experiment, session.revisions, session.build)
     task, context = task_of(experiment), context_for(experiment, session)
     with compute_settings(experiment.train, context.device), reporting_divergence(session):
         member = _Member(load(experiment, task, training_splits(task), context), session)
@@ -111,7 +110,7 @@ class _Member:
         return self._replica
 
     def _finish(self, loop: TrainingLoop) -> Outcome:
-        store_results(loop, self._session.first_version)
+        store_results(loop)
         loop.logger.close()
         loop.logger.log_end()
         return Outcome.success(loop.state.selection.ended_early)
