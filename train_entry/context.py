@@ -7,12 +7,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from torch import nn
 
 from train_entry.cache.tensor_cache import TensorCache
 from train_entry.distributed.devices import seed_generators, to_device
 from train_entry.distributed.ranks import Ranks
-from train_entry.distributed.sharding.weights import sharding_of
+from train_entry.distributed.sharding.weights import ShardedWeights
 from train_entry.errors import Stopped
 from train_entry.pod_contract import VERSION
 from train_entry.runs.build_settings import BuildSettings
@@ -76,14 +75,13 @@ class Context:
         return moved
 
     def map_distributed(
-        self, batches: Sequence[np.ndarray], compute: Callable[[np.ndarray], T], model: nn.Module | None = None
+        self, batches: Sequence[np.ndarray], compute: Callable[[np.ndarray], T], sharding: ShardedWeights | None
     ) -> Iterator[T]:
         """Computes each batch on one rank, and gives every rank all the results, in order.
 
-        `model` is the one that `compute` runs, if that may be sharded. Raises `Stopped` on all ranks if any was asked
+        `sharding` is that of the model which `compute` runs. Raises `Stopped` on all ranks if any was asked
         to stop.
         """
-        sharding = None if model is None else sharding_of(model)
         if self.ranks.world_size == 1 and not sharding:
             return self._map_alone(batches, compute)
         own: list[T] = []

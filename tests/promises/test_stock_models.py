@@ -3,7 +3,6 @@
 That holds for every transformer task, with or without LoRA, added tokens, a tied head, sharding and `train.init_from`.
 """
 
-import contextlib
 import itertools
 import json
 import shutil
@@ -20,7 +19,6 @@ from tests.support.models.lora import downloaded, logits_of
 from tests.support.processes import on_ranks
 from tests.support.training import encoded, history, train
 from train_entry import Draw, Trainer, load_experiment
-from train_entry.distributed.sharding.weights import sharding_of
 
 TOKENS = ["zebra", "yak"]
 PAIRS = [("the red cat", " zebra runs in paris"), ("a yak", " sleeps"), ("ada sings", " not very good yak dog")]
@@ -186,10 +184,10 @@ def train_each(values, variants):
     for overrides in variants:
         with Trainer(load_experiment(values, overrides)) as trainer:
             trainer.fit()
-            task, sharding, masked = trainer.task, sharding_of(trainer.model), None
-            assert bool(sharding) == ("train.shard" in overrides)
+            task, masked = trainer.task, None
+            assert bool(task.adaptations.sharding) == ("train.shard" in overrides)
             ids = task.tokenizer("the zebra sings in yak").input_ids
-            with sharding.in_use() if sharding else contextlib.nullcontext():
+            with task.adaptations.weights_in_use():
                 logits = logits_of(trainer.model, ids).numpy()
             if values["task"] == "masked_lm":
                 batch = task.batch(encoded(trainer, "train"), Draw(np.arange(len(PAIRS)), 0))

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
 from train_entry.checkpointing.best_copy import BestCopy, Export
 from train_entry.checkpointing.export import ModelExporter
@@ -23,7 +22,7 @@ from train_entry.config.experiment import Experiment
 from train_entry.distributed.ranks import Ranks
 from train_entry.distributed.strategy import ParallelStrategy
 from train_entry.errors import InputError, PeerLost
-from train_entry.models.lora.adapter import adapter_of
+from train_entry.models.sources import Base
 from train_entry.runs.attempts import attempt_number
 from train_entry.runs.folder import RunFolder
 from train_entry.runs.history import Backlog, MetricRow
@@ -45,7 +44,7 @@ class Checkpointer:
     def __init__(
         self,
         experiment: Experiment,
-        model: nn.Module,
+        base: Base | None,
         optimizer: torch.optim.Optimizer,
         exporter: ModelExporter,
         strategy: ParallelStrategy,
@@ -57,8 +56,8 @@ class Checkpointer:
         """The group in which this rank began to write, or 0 if it does not."""
         self._experiment = experiment
         self._folder = RunFolder(experiment.output)
-        self._model = model
-        self._base = adapter.base if (adapter := adapter_of(model)) else None
+        self._model = strategy.state
+        self._base = base
         self._optimizer = optimizer
         self._exporter = exporter
         self._strategy = strategy
@@ -132,9 +131,7 @@ class Checkpointer:
         if self._writer and self._writer.has_history:  # which would get two rows for a step
             raise ConnectionError("the pods that had the whole state were lost while they handed it over")
         checkpoints = self._folder.checkpoints.to_resume()
-        manifest = restore_newest(
-            checkpoints, self._model, self._optimizer, self._ranks, self._strategy, knows_progress
-        )
+        manifest = restore_newest(checkpoints, self._optimizer, self._ranks, self._strategy, knows_progress)
         self._best.replace(None, None)
         self._is_from_peers, self._saved_at = False, time.monotonic()
         if manifest is None:
@@ -217,7 +214,7 @@ class Checkpointer:
     def save(self, step: int, progress: dict[str, Any]) -> None:
         """Saves a checkpoint. `progress` is the loop's own state, as JSON values."""
         tensors, layout = flatten_state(self._model, self._optimizer)
-        cuts = cuts_in(tensors, layout)
+        cuts = cuts_in(self._model, tensors, layout)
         own = pieces_to_store(tensors, cuts, self._ranks.is_main)
         self._last_queued = self._group, step
         if self._writer:
@@ -294,7 +291,7 @@ class Checkpointer:
         try:
             with self._strategy.readable_weights():
                 if folder:
-                    self._exporter.export(self._model, folder)
+                    self._exporter.export(self._model.model, folder)
         except PeerLost:
             if folder:
                 shutil.rmtree(folder)

@@ -10,7 +10,6 @@ from torch import nn
 
 from train_entry.config.experiment import Experiment
 from train_entry.context import Context
-from train_entry.distributed.sharding.weights import sharding_of
 from train_entry.errors import StorageError, first_line
 from train_entry.runs.weights.model_card import CARD, ModelCard
 from train_entry.storage.modes import give_usual_mode
@@ -37,7 +36,9 @@ class ModelExporter:
         try:
             # Any other task's `save` may need all the weights at once, as ordinary tensors.
             is_built_in = self._task.save.__module__.startswith("train_entry.")
-            sharding = None if is_built_in and isinstance(self._task, StreamsWeights) else sharding_of(model)
+            sharding = (
+                None if is_built_in and isinstance(self._task, StreamsWeights) else self._task.adaptations.sharding
+            )
             with sharding.whole_on_host() if sharding else contextlib.nullcontext():
                 self._task.save(model, folder)
             (folder / CARD).write_text(self._card.model_dump_json(indent=1), encoding="utf-8")

@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from train_entry.checkpointing.state import flatten_state, named_weights, unflatten_state
 from train_entry.checkpointing.tensor_file import TensorSpec
+from train_entry.distributed.model_state import ModelState
 from train_entry.distributed.ranks import Ranks
 from train_entry.errors import PeerLost, quoted
 
@@ -23,14 +24,14 @@ class ReceivedState:
         self._layout = layout
         self._tensors = tensors
 
-    def apply(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+    def apply(self, model: ModelState, optimizer: torch.optim.Optimizer) -> None:
         for name, weight in named_weights(model).items():
             weight.detach().copy_(self._tensors[name])
         optimizer.load_state_dict(unflatten_state(self._layout, self._tensors))
 
 
 def broadcast_state(
-    model: nn.Module, optimizer: torch.optim.Optimizer, ranks: Ranks, source: int, wanted: bool
+    model: ModelState, optimizer: torch.optim.Optimizer, ranks: Ranks, source: int, wanted: bool
 ) -> ReceivedState | None:
     """Returns the source's state on the ranks where it is `wanted`. The others only pass each tensor on."""
     own, layout = flatten_state(model, optimizer) if ranks.rank == source else ({}, None)

@@ -11,13 +11,14 @@ from dataclasses import asdict
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from train_entry.checkpointing.pieces import split_name
-from train_entry.checkpointing.state import MODEL_PREFIX, named_weights, unflatten_state, weight_of_state
+from train_entry.checkpointing.state import MODEL_PREFIX, named_ranges, named_weights, unflatten_state, weight_of_state
 from train_entry.checkpointing.tensor_file import DamagedFile, TensorReader, TensorSpec, read_specs
+from train_entry.distributed.model_state import ModelState
 from train_entry.distributed.ranks import Ranks
-from train_entry.distributed.sharding.layout import ShardRange, shard_range_of
+from train_entry.distributed.sharding.layout import ShardRange
 from train_entry.distributed.strategy import ParallelStrategy
 from train_entry.errors import InputError
 from train_entry.runs.weights.checkpoints import Checkpoints, Manifest, manifest_from, written_by_later_release
@@ -25,7 +26,6 @@ from train_entry.runs.weights.checkpoints import Checkpoints, Manifest, manifest
 
 def restore_newest(
     checkpoints: Checkpoints,
-    model: nn.Module,
     optimizer: torch.optim.Optimizer,
     ranks: Ranks,
     strategy: ParallelStrategy,
@@ -36,7 +36,7 @@ def restore_newest(
     `knows_progress` tells whether this release understands all of the loop's stored state.
     """
     shards, replicas = strategy.shards, strategy.replicas
-    state = _State(model, ranks)
+    state = _State(strategy.state, ranks)
 
     def lead(manifest: Manifest) -> bool:
         if manifest.state.keys() != {"progress", "optimizer"} or not knows_progress(manifest.state["progress"]):
@@ -73,7 +73,7 @@ def restore_newest(
     return manifest
 
 
-def restore_weights(checkpoints: Checkpoints, step: int, model: nn.Module) -> None:
+def restore_weights(checkpoints: Checkpoints, step: int, model: ModelState) -> None:
     """Loads the weights of a kept step into a whole model, in this process alone."""
     state = _State(model, Ranks(), has_optimizer=False)
     if checkpoints.newest_whole(step, lambda manifest: _read(checkpoints, manifest, state, Ranks())) is None:
@@ -84,17 +84,17 @@ def restore_weights(checkpoints: Checkpoints, step: int, model: nn.Module) -> No
 class _State:
     """The tensors that this rank is to hold of a checkpoint: the model's own, and new ones for the optimizer."""
 
-    def __init__(self, model: nn.Module, ranks: Ranks, has_optimizer: bool = True) -> None:
+    def __init__(self, model: ModelState, ranks: Ranks, has_optimizer: bool = True) -> None:
         self._has_optimizer = has_optimizer
         self.specs: dict[str, TensorSpec] = {}
         """The checkpoint's tensors, as they are when whole."""
         self.tensors: dict[str, Tensor] = {}
         self.cuts: dict[str, ShardRange] = {}
         self._weights = named_weights(model)
-        self._weight_cuts = {name: cut for name, weight in self._weights.items() if (cut := shard_range_of(weight))}
+        self._weight_cuts = named_ranges(model)
         # With several ranks, only one may have room for the state on the host. One process may have a device map, so
         # there the optimizer moves each tensor to its weight.
-        self._device = next(model.parameters()).device if ranks.world_size > 1 else "cpu"
+        self._device = next(model.model.parameters()).device if ranks.world_size > 1 else "cpu"
 
     def first_misfit(self, specs: Mapping[str, TensorSpec]) -> str | None:
         """Returns the name of a weight that the checkpoint or the model lacks, or whose shapes differ."""

@@ -5,21 +5,25 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from train_entry.distributed.sharding.layout import ShardRange, shard_range_of
-from train_entry.distributed.sharding.weights import held_part
-from train_entry.distributed.strategy import model_tensors
+from train_entry.distributed.model_state import ModelState
+from train_entry.distributed.sharding.layout import ShardRange
 
 MODEL_PREFIX = "model/"
 
 
-def named_weights(model: nn.Module) -> dict[str, Tensor]:
+def named_weights(model: ModelState) -> dict[str, Tensor]:
     """Returns the model's own tensors, or this rank's pieces of them, under their names in a checkpoint."""
-    return {MODEL_PREFIX + name: held_part(tensor) for name, tensor in model_tensors(model).items()}
+    return {MODEL_PREFIX + name: tensor for name, tensor in model.tensors().items()}
 
 
-def flatten_state(model: nn.Module, optimizer: torch.optim.Optimizer) -> tuple[dict[str, Tensor], Any]:
+def named_ranges(model: ModelState) -> dict[str, ShardRange]:
+    """Returns where each piece among `named_weights` lies in its weight."""
+    return {MODEL_PREFIX + name: each for name, each in model.shard_ranges().items()}
+
+
+def flatten_state(model: ModelState, optimizer: torch.optim.Optimizer) -> tuple[dict[str, Tensor], Any]:
     """Returns every tensor by its name, and the optimizer's `state_dict` with names in place of its tensors."""
     tensors = named_weights(model)
     return tensors, _flatten(optimizer.state_dict(), "optimizer", tensors)
@@ -31,9 +35,9 @@ def weight_of_state(name: str, weights: Sequence[str]) -> str | None:
     return weights[int(match[1])] if match and int(match[1]) < len(weights) else None
 
 
-def cuts_in(tensors: Mapping[str, Tensor], layout: Any) -> dict[str, ShardRange]:
+def cuts_in(model: ModelState, tensors: Mapping[str, Tensor], layout: Any) -> dict[str, ShardRange]:
     """Returns where each piece lies, among the tensors that `flatten_state` gave with that layout."""
-    cuts = {name: cut for name, tensor in tensors.items() if (cut := shard_range_of(tensor))}
+    cuts = named_ranges(model)
     if not cuts:
         return {}
     weights = dict(layout["dict"])["names"]

@@ -12,8 +12,9 @@ from train_entry.commands.models import stored_experiment
 from train_entry.commands.requests import serve_request
 from train_entry.config.experiment import Experiment
 from train_entry.context import Context
+from train_entry.distributed.model_state import ModelState
 from train_entry.errors import InputError, StorageError, first_line, listed
-from train_entry.models.lora.adapter import adapter_of, save_merged
+from train_entry.models.lora.adapter import save_merged
 from train_entry.runs.folder import RunFolder, RunRecord
 from train_entry.runs.starting.identity import changed_keys, identify
 from train_entry.runs.starting.pinning import with_stored_settings
@@ -22,6 +23,7 @@ from train_entry.runs.weights.model_card import CARD, ModelCard
 from train_entry.storage import Location
 from train_entry.storage.scratch import scratch_folder
 from train_entry.tasks.registry import task_of
+from train_entry.tasks.transformer.task import TransformerTask
 from train_entry.training.starting.load import load
 
 
@@ -36,7 +38,7 @@ def write_step(run: RunFolder, experiment: Experiment, step: int, folder: Path) 
     context = Context(revisions=record.revisions, build=record.build)
     on_one_cpu = experiment.train.model_copy(update={"device": "cpu", "compile": False})
     model = load(experiment.model_copy(update={"train": on_one_cpu}), task, task.splits(), context).model
-    restore_weights(run.checkpoints, step, model)
+    restore_weights(run.checkpoints, step, ModelState(model, has_frozen_base=task.adaptations.adapter is not None))
     exporter = ModelExporter(task, experiment, context)
     exporter.export(model, folder)
     for name, file in exporter.attachments().items():
@@ -47,11 +49,10 @@ def write_merged(experiment: Experiment, adapter_folder: Path, folder: Path) -> 
     """Writes an adapter and its base, as a plain model, to an empty folder."""
     card, task = ModelCard.required(Location(str(adapter_folder / CARD))), task_of(experiment)
     task.context = Context(revisions=card.revisions, build=card.build)
-    model = task.load(adapter_folder)
-    adapter = adapter_of(model)
-    assert adapter
+    task.load(adapter_folder)
+    assert isinstance(task, TransformerTask) and task.loaded_adapter
     try:
-        save_merged(model, adapter, folder)
+        save_merged(task.loaded_adapter, folder)
         shutil.copytree(adapter_folder, folder, ignore=shutil.ignore_patterns(*ADAPTER_FILES), dirs_exist_ok=True)
     except (OSError, SafetensorError) as error:
         raise StorageError(f"Cannot write the merged model: {first_line(error)}.") from error

@@ -1,7 +1,6 @@
 """How a model and its gradients are laid out over the ranks."""
 
 import contextlib
-import weakref
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Protocol
 
@@ -13,25 +12,21 @@ from train_entry.distributed.determinism import align_weights, reject_max_norm_e
 from train_entry.distributed.gradients.buffer import GradientBuffer
 from train_entry.distributed.gradients.exact_sum import ExactSum
 from train_entry.distributed.gradients.reduction import AllReduce, Reduction
+from train_entry.distributed.model_state import ModelState
 from train_entry.distributed.ranks import Ranks
-from train_entry.distributed.tensor_header import check_can_be_stored
-from train_entry.errors import InputError
-
-_WITHOUT_FROZEN_WEIGHTS: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 class ParallelStrategy(Protocol):
     """All that depends on which rank holds which weights. Every rank makes the same calls, in the same order."""
 
+    state: ModelState
+    """The model, which the strategy has prepared for training in place."""
     shards: Ranks
     """The ranks that together hold one copy of the model."""
     replicas: Ranks
     """The ranks that hold the same part of it as this one."""
     survives_loss_of_peer: bool
     """Whether one node holds a whole copy."""
-
-    def wrap(self, model: nn.Module) -> nn.Module:
-        """Returns the model to train."""
 
     def join(self, ranks: Ranks) -> None:
         """Lays the model out over a group of ranks. Nothing that the last group's collectives may write is kept."""
@@ -74,21 +69,17 @@ class Replicated:
     """
 
     survives_loss_of_peer = True
-    _model: nn.Module
-    _buffers: ModelBuffers
     _gradients: GradientBuffer
 
-    def __init__(self, exact: bool = False) -> None:
+    def __init__(self, state: ModelState, exact: bool = False) -> None:
+        if exact:
+            reject_max_norm_embeddings(state.model)
+            align_weights(state.model)
+        self.state = state
         self.shards = self.replicas = Ranks()
+        self._buffers = ModelBuffers(state.model)
         self._reduction: Reduction | None = None
         self._exact = exact
-
-    def wrap(self, model: nn.Module) -> nn.Module:
-        if self._exact:
-            reject_max_norm_embeddings(model)
-            align_weights(model)
-        self._model, self._buffers = model, ModelBuffers(model)
-        return model
 
     def join(self, ranks: Ranks) -> None:
         if self._reduction:  # the old buffer is freed before the new one is made
@@ -100,7 +91,7 @@ class Replicated:
 
     def share_first_weights(self) -> None:
         if self.replicas.world_size > 1:
-            for tensor in model_tensors(self._model).values():
+            for tensor in self.state.tensors().values():
                 # It travels as bytes, since gloo and NCCL know only the common types.
                 values = tensor.detach().resolve_conj().contiguous()
                 self.replicas.broadcast([values.view(-1).view(torch.uint8)] if values.numel() else [])
@@ -141,36 +132,3 @@ class Replicated:
         if self._reduction:
             self._reduction.close()
             self._reduction = None
-
-
-def leave_out_frozen_weights(model: nn.Module) -> None:
-    """Declares that every process loads the same frozen weights by itself, so that they are never stored or sent."""
-    _WITHOUT_FROZEN_WEIGHTS.add(model)
-
-
-def is_left_out(model: nn.Module, tensor: Tensor) -> bool:
-    """Tells whether one of the model's tensors is a frozen weight that is no part of its state."""
-    return isinstance(tensor, nn.Parameter) and not tensor.requires_grad and model in _WITHOUT_FROZEN_WEIGHTS
-
-
-def model_tensors(model: nn.Module) -> dict[str, Tensor]:
-    """Returns the parameters and stored buffers by name. A tied weight comes once, under its first name.
-
-    These make up the model's state, of which the frozen parameters are no part after `leave_out_frozen_weights`.
-    """
-    unique: dict[int, tuple[str, Tensor]] = {}
-    for name, tensor in model.state_dict(keep_vars=True).items():
-        if not is_left_out(model, tensor):
-            unique.setdefault(id(tensor), (name, tensor))
-    return dict(unique.values())
-
-
-def check_tensor_types(model: nn.Module) -> None:
-    """Refuses a model with a tensor that no checkpoint can hold, or with a weight whose gradient cannot be summed."""
-    for name, tensor in model_tensors(model).items():
-        check_can_be_stored(f"The model's {name}", tensor)
-        if tensor.requires_grad and (tensor.is_complex() or tensor.element_size() == 1):
-            advice = "Keep it as real numbers, and use torch.view_as_complex" if tensor.is_complex() else "Widen it"
-            raise InputError(
-                f"The weight {name} is of type {tensor.dtype}, which cannot train. {advice}, or freeze it."
-            )

@@ -9,9 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from train_entry.data.encoded.columns import Column
-from train_entry.distributed.sharding.weights import sharding_of
+from train_entry.models.adaptations import UNADAPTED, Adaptations
 from train_entry.models.grouping import PaddedLayout, group_by_length, make_layout
-from train_entry.models.lora.adapter import adapter_of
 from train_entry.models.packed_bert.encoder import can_pack, is_stock_bert, last_states, packed_head, packed_states
 from train_entry.models.padding import head_reads_padding, sees_padding
 from train_entry.models.text.tokens import Tokens, array_to_device
@@ -20,33 +19,33 @@ from train_entry.models.text.tokens import Tokens, array_to_device
 _MAX_PADDING = {"cpu": 256, "cuda": 4096}
 
 
-def sequence_logits(model: Any, tokens: Tokens) -> Tensor:
+def sequence_logits(model: Any, tokens: Tokens, adaptations: Adaptations) -> Tensor:
     """Returns the logits of a model with a classification head, as (sequences, classes)."""
-    if can_pack(model):
-        return token_logits(model, tokens, array_to_device(tokens.starts, tokens.ids.device))[0]
+    if can_pack(model, adaptations):
+        return token_logits(model, tokens, array_to_device(tokens.starts, tokens.ids.device), adaptations)[0]
     hf_config = _padding_config(model)
     # XLNet's head reads the last position, and its positions are relative, so it is padded on the left.
     pad_left = hf_config["model_type"] == "xlnet" and hf_config["summary_type"] == "last"
     if getattr(model.config, "pad_token_id", 0) is None:  # a decoder then refuses a batch of several sequences
         layout = make_layout(list(np.arange(len(tokens.lengths))[:, None]), tokens.lengths, tokens.ids.device)
     else:
-        layout = padded_layout(model, tokens, may_pad=pad_left or not head_reads_padding(hf_config))
+        layout = padded_layout(model, tokens, adaptations, may_pad=pad_left or not head_reads_padding(hf_config))
     logits = []
     for inputs in padded_inputs(model, tokens, layout):
         logits.append(model(**(_pad_left(inputs) if pad_left else inputs)).logits)
     return torch.cat(logits)[np.argsort(np.concatenate(layout.groups))]
 
 
-def token_logits(model: Any, tokens: Tokens, rows: Tensor) -> tuple[Tensor, Tensor]:
+def token_logits(model: Any, tokens: Tokens, rows: Tensor, adaptations: Adaptations) -> tuple[Tensor, Tensor]:
     """Returns the logits, (rows, classes), and last states, (rows, hidden_size), of the tokens at `rows`.
 
     The head runs on those tokens alone.
     """
-    if can_pack(model):
-        states = last_states(model, tokens, rows)
+    if can_pack(model, adaptations):
+        states = last_states(model, tokens, rows, adaptations)
         return packed_head(model, states), states
 
-    layout = padded_layout(model, tokens)
+    layout = padded_layout(model, tokens, adaptations)
     positions, order = layout.unpad_index[rows].sort()
     kept_states: list[Tensor] = []
     logits, start = [], 0
@@ -65,11 +64,11 @@ def token_logits(model: Any, tokens: Tokens, rows: Tensor) -> tuple[Tensor, Tens
 
 
 def layer_states(encoder: Any, tokens: Tokens, layers: Sequence[int]) -> list[Tensor]:
-    """Returns the output of each of `layers`, as (tokens, hidden_size). Layer 0 is the embeddings."""
-    if can_pack(encoder):
-        states = list(itertools.islice(packed_states(encoder, tokens), max(layers) + 1))
+    """Returns the outputs of a plain encoder's `layers`, each (tokens, hidden_size). Layer 0 is the embeddings."""
+    if can_pack(encoder, UNADAPTED):
+        states = list(itertools.islice(packed_states(encoder, tokens, None, UNADAPTED), max(layers) + 1))
         return [states[layer] for layer in layers]
-    layout = padded_layout(encoder, tokens)
+    layout = padded_layout(encoder, tokens, UNADAPTED)
     outputs = [
         encoder(**inputs, output_hidden_states=True).hidden_states for inputs in padded_inputs(encoder, tokens, layout)
     ]
@@ -81,10 +80,10 @@ def padding_id(model: Any) -> int:
     return getattr(model.config, "pad_token_id", 0) or 0
 
 
-def used_embedding_rows(model: Any, ids: Column) -> dict[nn.Embedding, np.ndarray]:
+def used_embedding_rows(model: Any, ids: Column, adaptations: Adaptations) -> dict[nn.Embedding, np.ndarray]:
     """Returns the rows of the input embeddings that these ids can train, for `Task.used_rows`."""
     # Another model may look up ids of its own, or tie the table to a head.
-    if not is_stock_bert(model) or adapter_of(model):
+    if not is_stock_bert(model) or adaptations.adapter:
         return {}
     return {model.get_input_embeddings(): np.append(ids.distinct(), padding_id(model))}
 
@@ -94,13 +93,13 @@ def _padding_config(model: Any) -> dict[str, Any]:
     return {name: getattr(model.config, name, None) for name in ("model_type", "summary_type")}
 
 
-def padded_layout(model: Any, tokens: Tokens, may_pad: bool = True) -> PaddedLayout:
+def padded_layout(model: Any, tokens: Tokens, adaptations: Adaptations, may_pad: bool = True) -> PaddedLayout:
     """Groups the sequences by length. A model that would see padding gets groups of one length each."""
     device = tokens.ids.device
     if not may_pad or sees_padding(_padding_config(model)):
         return group_by_length(tokens.lengths, 0, device)
     # A sharded model would be gathered again for each group, and would hold its whole gradient until the last.
-    if (sharding := sharding_of(model)) and not sharding.is_exact:
+    if adaptations.sharding and not adaptations.sharding.is_exact:
         return make_layout([np.arange(len(tokens.lengths))], tokens.lengths, device)
     return group_by_length(tokens.lengths, _MAX_PADDING[device.type], device)
 

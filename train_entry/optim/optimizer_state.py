@@ -10,8 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from train_entry.console import log
-from train_entry.distributed.sharding.layout import shard_range_of
-from train_entry.distributed.sharding.weights import held_part
+from train_entry.distributed.sharding.weights import held_part, sharded_weight
 from train_entry.errors import InputError, listed
 from train_entry.optim.trainable_rows import TrainableRows
 
@@ -77,10 +76,10 @@ def _report_other_rates(stored: Sequence[dict[str, Any]], built: Sequence[dict[s
 
 def _own_piece(value: Any, table: Tensor) -> Any:
     """Returns this rank's piece of a table's whole state, if the table is sharded."""
-    piece = held_part(table)
-    if not ((cut := shard_range_of(piece)) and isinstance(value, Tensor) and value.ndim == 2):
+    weight = sharded_weight(table)
+    if not (weight and isinstance(value, Tensor) and value.ndim == 2):
         return value
-    return value.flatten()[cut.start : cut.start + len(piece)].clone()
+    return value.flatten()[weight.range.start : weight.range.start + len(weight.piece)].clone()
 
 
 def _remap_rows(value: Any, old_rows: Tensor | None, new_rows: Tensor | None, table_rows: int) -> Any:

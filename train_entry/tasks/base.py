@@ -11,6 +11,7 @@ from train_entry.config.loop import DataSection, Mode
 from train_entry.config.section import DataPath, KeyProblem, Section
 from train_entry.data.streams import Examples
 from train_entry.errors import InputError, quoted, suggestion
+from train_entry.models.adaptations import UNADAPTED, Adaptations
 from train_entry.tasks.capabilities import ChecksLabels, EncodesForPrediction
 
 if TYPE_CHECKING:
@@ -122,6 +123,8 @@ class Task(TaskSpec):
 
     context: Context
     """The ranks, the device and the cache. It is set before any method below is called."""
+    adaptations: Adaptations = UNADAPTED
+    """What podtrain has done to the model that trains, such as LoRA or sharding."""
 
     def setup(self, splits: Splits) -> None:
         """Learns what the model's shape depends on, such as labels or a vocabulary."""

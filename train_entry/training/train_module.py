@@ -61,7 +61,7 @@ class TrainModule:
         context: Context,
         strategy: ParallelStrategy,
     ) -> None:
-        """`model` has been wrapped by `strategy`, and `used_rows` is what the task's hook of that name gave."""
+        """`model` is that of `strategy`, and `used_rows` is what the task's hook of that name gave."""
         if not any(parameter.requires_grad for parameter in model.parameters()):
             raise InputError("The model has no weights to train.")
         self.model = model.train()

@@ -16,6 +16,7 @@ from tests.support.training import history
 from train_entry import Splits, Task, Trainer
 from train_entry.distributed.gradients import buffer as gradients
 from train_entry.distributed.gradients.exact_sum import plan_rounds
+from train_entry.distributed.model_state import ModelState
 from train_entry.distributed.ranks import Ranks
 from train_entry.distributed.strategy import Replicated
 from train_entry.errors import TrainingError
@@ -37,8 +38,7 @@ def test_four_micro_batches_for_each_rank_take_one_round():
 
 
 def strategy_for(model, exact, micro_batches, bucket_bytes=1000):
-    strategy = Replicated(exact)
-    strategy.wrap(model)
+    strategy = Replicated(ModelState(model), exact)
     strategy.join(Ranks.from_environment(60))
     with mock.patch.object(gradients, "BUCKET_BYTES", bucket_bytes):
         return strategy, strategy.track_gradients(model.parameters(), 1, micro_batches)

@@ -4,7 +4,7 @@ import torch
 
 from tests.support.training import fit, history
 from train_entry import InputError
-from train_entry.models.stages.compiling import compile_blocks, is_compiled
+from train_entry.models.stages.compiling import compile_blocks
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -33,7 +33,7 @@ def test_the_repeated_blocks_are_compiled_and_not_the_model_around_them():
     blocks = torch.nn.ModuleList([torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)])
     model = torch.nn.ModuleDict({"blocks": blocks, "head": torch.nn.Linear(2, 1)})
     compile_blocks(model, torch.device("cpu"))
-    assert [name for name, module in model.named_modules() if is_compiled(module)] == ["blocks.0", "blocks.1"]
+    assert [name for name, module in model.named_modules() if "forward" in vars(module)] == ["blocks.0", "blocks.1"]
 
 
 def test_a_missing_compiler_is_named_before_the_first_step(make, monkeypatch):

@@ -8,6 +8,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from tests.support.models.tiny import ARCHITECTURES
 from train_entry.models import dropout, forward
+from train_entry.models.adaptations import UNADAPTED
 from train_entry.models.packed_bert.encoder import can_pack
 from train_entry.models.text.tokens import Tokens
 
@@ -50,16 +51,19 @@ def test_outputs_and_gradients(tiny, architecture, head, training, device):
     for module in model.modules():
         if isinstance(module, torch.nn.Dropout):
             module.p = 1e-12  # takes the path with dropout, and drops nothing
-    assert can_pack(model) == (architecture != "electra")
+    assert can_pack(model, UNADAPTED) == (architecture != "electra")
     tokens, inputs = batch(model)
     expected = model(**inputs).logits
     for parameter in model.parameters():
         parameter.grad = torch.zeros_like(parameter)
     if head == "ForSequenceClassification":
-        found = forward.sequence_logits(model, tokens)
+        found = forward.sequence_logits(model, tokens, UNADAPTED)
     else:
         rows = torch.randperm(len(tokens.ids), device=device)[:50]
-        found, expected = forward.token_logits(model, tokens, rows)[0], expected[inputs["attention_mask"].bool()][rows]
+        found, expected = (
+            forward.token_logits(model, tokens, rows, UNADAPTED)[0],
+            expected[inputs["attention_mask"].bool()][rows],
+        )
     torch.testing.assert_close(found, expected, atol=2e-5, rtol=1e-4)
     torch.testing.assert_close(gradients(model, found), gradients(model, expected), atol=2e-6, rtol=1e-4)
 
@@ -84,7 +88,7 @@ def test_every_dropout_of_the_stock_model_acts_as_strongly(tiny, architecture):
             module.p = 0.3 if module is active else 0.0
         with torch.no_grad():
             found, expected = (
-                forward.sequence_logits(model, Tokens(ids.flatten(), np.full(1500, 12))),
+                forward.sequence_logits(model, Tokens(ids.flatten(), np.full(1500, 12)), UNADAPTED),
                 model(ids).logits,
             )
         assert found.std(0).mean().item() == pytest.approx(expected.std(0).mean().item(), rel=0.15), name

@@ -15,7 +15,7 @@ from train_entry import InputError, Trainer, load_experiment
 from train_entry.config.section import ModelPath
 from train_entry.data.labels import Labels, LabelSet
 from train_entry.models.packed_bert.encoder import can_pack
-from train_entry.models.stages.device_map import apply_device_map, has_device_map
+from train_entry.models.stages.device_map import apply_device_map
 
 ENCODER = r"(bert|roberta|distilbert)\."
 FROZEN = [
@@ -134,13 +134,17 @@ def test_a_device_map_places_modules_by_the_first_regex_that_matches(make):
     """With torch's meta device as a stand-in for a second GPU."""
     trainer = Trainer(load_experiment(make()))
     trainer.close()
-    assert can_pack(trainer.model) and not has_device_map(trainer.model)
+    assert can_pack(trainer.model, trainer.task.adaptations)
     apply_device_map(trainer.model, {r".*layer\.1": "meta", ".*": "cpu"}, torch.device("cpu"))
-    assert has_device_map(trainer.model) and not can_pack(trainer.model)
     for name, parameter in trainer.model.named_parameters():
         assert parameter.is_meta == (".layer.1." in name)
     with pytest.raises(InputError, match=r"'layers.9' places no module"):
         apply_device_map(trainer.model, {"layers.9": "cpu"}, torch.device("cpu"))
+
+
+def test_a_model_with_a_device_map_is_not_packed(make):
+    with Trainer(load_experiment(make(), {"train.device": {".*": "cpu"}})) as trainer:
+        assert not can_pack(trainer.model, trainer.task.adaptations)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])

@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves
 from tests.support.training import encoded
 from train_entry import Trainer, load_experiment
 from train_entry.context import Context
+from train_entry.distributed.model_state import ModelState
 from train_entry.distributed.strategy import Replicated
 from train_entry.models.language import sizes
 from train_entry.models.packed_bert import attention
@@ -83,9 +84,10 @@ def test_a_step_of_four_micro_batches_reads_only_its_losses_and_its_norm(make, o
         trainer._loop.train_step()  # what is done once in a run does not count
         batch, data = trainer._loop.loader.load(1), encoded(trainer, "train")
     trainer.model.zero_grad()
-    model, strategy = trainer.model.to(META), Replicated()
+    model = trainer.model.to(META)
+    strategy = Replicated(ModelState(model))
     used_rows, context = trainer.task.used_rows(model, data), Context(device=META)
-    module = TrainModule(trainer.task, strategy.wrap(model), used_rows, trainer.experiment, context, strategy)
+    module = TrainModule(trainer.task, model, used_rows, trainer.experiment, context, strategy)
     module.track_gradients(4)
     for step in (0, 1):
         with Waits() as waits:

@@ -13,7 +13,6 @@ from train_entry.distributed.ranks import Ranks
 
 ALIGNMENT = 1024
 """Weights are cut only at multiples of this. An optimizer's kernel rounds the end of any other piece differently."""
-_CUT = "podtrain_cut"
 _PRODUCTS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.MultiheadAttention)
 
 
@@ -23,11 +22,6 @@ class ShardRange:
 
     shape: list[int]
     start: int
-
-
-def shard_range_of(tensor: Tensor) -> ShardRange | None:
-    """Returns where a weight's piece lies, or None for a whole tensor."""
-    return vars(tensor).get(_CUT)
 
 
 class Weight:
@@ -42,6 +36,7 @@ class Weight:
         """Each module that has this weight, with the name that it has there."""
         self.piece = nn.Parameter(torch.empty(0, dtype=parameter.dtype, device=device), parameter.requires_grad)
         """This rank's range of the flattened weight, which the optimizer updates."""
+        self.range = ShardRange(list(self.shape), 0)
         self.whole = nn.Parameter(torch.empty_like(self.piece), parameter.requires_grad)
         """What the forward pass uses, and autograd gives a gradient. It has memory only while it is gathered."""
 
@@ -51,9 +46,8 @@ class Weight:
 
     def fill_from(self, source: Tensor) -> None:
         """Copies this rank's range of a whole tensor into the piece."""
-        cut = shard_range_of(self.piece)
-        if cut and (count := self.piece.numel()):
-            self.piece.detach().copy_(flat_range(source, cut.start, cut.start + count))
+        if count := self.piece.numel():
+            self.piece.detach().copy_(flat_range(source, self.range.start, self.range.start + count))
 
 
 class FlatWeights:
@@ -77,7 +71,7 @@ class FlatWeights:
         self.local = self.weights[0].piece.new_zeros(count)
         for weight, offset, piece in zip(self.weights, self._offsets, self.pieces_in(self.local), strict=True):
             weight.piece.grad, weight.piece.data = None, piece
-            vars(weight.piece)[_CUT] = ShardRange(list(weight.shape), max(0, self._first - offset))
+            weight.range = ShardRange(list(weight.shape), max(0, self._first - offset))
 
     def pieces_in(self, local: Tensor) -> Iterator[Tensor]:
         """Yields each weight's range of a tensor that is laid out as this rank's part. Many are empty."""

@@ -4,7 +4,6 @@ import contextlib
 import gc
 import math
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -14,14 +13,11 @@ from train_entry.distributed.deferred import values_of
 from train_entry.distributed.determinism import reject_max_norm_embeddings
 from train_entry.distributed.gradients.exact_sum import OrderedSum
 from train_entry.distributed.gradients.norm import exact_norm, sum_of_squares
+from train_entry.distributed.model_state import ModelState
 from train_entry.distributed.ranks import Ranks
 from train_entry.distributed.sharding.reduction import ShardedSum
-from train_entry.distributed.sharding.weights import ShardedWeights, held_part, move_buffers
-from train_entry.distributed.strategy import is_left_out, model_tensors
+from train_entry.distributed.sharding.weights import ShardedWeights, move_buffers
 from train_entry.errors import InputError
-
-if TYPE_CHECKING:
-    from train_entry.context import Context
 
 
 class Sharded:
@@ -31,32 +27,33 @@ class Sharded:
     it is cut anew for each group. `rebuild` returns the model with its first weights once more.
     """
 
-    _model: nn.Module
-    _weights: ShardedWeights
-    _buffers: ModelBuffers
-
-    def __init__(self, context: "Context", node: Ranks | None, exact: bool, rebuild: Callable[[], nn.Module]) -> None:
+    def __init__(
+        self,
+        state: ModelState,
+        device: torch.device,
+        autocast_dtype: torch.dtype | None,
+        node: Ranks | None,
+        exact: bool,
+        rebuild: Callable[[], nn.Module],
+    ) -> None:
+        reject_max_norm_embeddings(state.model, "train.shard")
+        self.state = state
         self.shards = self.replicas = self._ranks = Ranks()
         self.survives_loss_of_peer = node is not None
-        self._context = context
         self._node = node
         self._exact = exact
         self._rebuild = rebuild
-        self._first: dict[str, Tensor] = {}
+        self._first = _tensors_of(state.model)
         """The first weights and buffers, whole or deferred, for as long as they may be needed soon."""
         self._place: tuple[int, int] | None = None
         self._reduction: ShardedSum | None = None
         self._buffers_after_step: list[Tensor] = []
 
-    def wrap(self, model: nn.Module) -> nn.Module:
-        reject_max_norm_embeddings(model, "train.shard")
-        self._model, self._first = model, _tensors_of(model)
-        move_buffers(model, self._context.device)
-        self._weights = ShardedWeights(model, self._context.device, self._context.autocast_dtype, self._exact)
-        self._buffers = ModelBuffers(model)
-        if self._node:  # a newcomer reads a frozen base while the others still train
-            self._cut(self._node)
-        return model
+        move_buffers(state.model, device)
+        self.sharding = ShardedWeights(state.model, device, autocast_dtype, exact)
+        self._buffers = ModelBuffers(state.model)
+        if node:  # a newcomer reads a frozen base while the others still train
+            self._cut(node)
 
     def join(self, ranks: Ranks) -> None:
         """The last step's gradient is kept, since a sibling may have applied it. See `TrainModule.catch_up`."""
@@ -67,23 +64,23 @@ class Sharded:
         self._ranks, self.shards = ranks, ranks.split(copies)
         self.replicas = ranks.split(list(zip(*copies, strict=True)))
         self._cut(self.shards)
-        self._weights.join(self.shards)
+        self.sharding.join(self.shards)
         gc.collect()  # FSDP2's objects for the last group refer to each other, and to its pieces
 
     def share_first_weights(self) -> None:
         first = self._first_tensors()
-        for name, parameter in self._model.named_parameters():
-            if not is_left_out(self._model, parameter):
-                self._weights.by_name[name].fill_from(first[name])
-        for name, buffer in self._model.named_buffers():
+        for name, parameter in self.state.model.named_parameters():
+            if not self.state.is_base_weight(parameter):
+                self.sharding.by_name[name].fill_from(first[name])
+        for name, buffer in self.state.model.named_buffers():
             buffer.copy_(values_of(first[name]))
-        self.replicas.broadcast(piece for piece in map(held_part, model_tensors(self._model).values()) if piece.numel())
+        self.replicas.broadcast(piece for piece in self.state.tensors().values() if piece.numel())
         self._buffers.broadcast(self._ranks)
 
     def track_gradients(self, parameters: Iterable[nn.Parameter], loss_terms: int, micro_batches: int) -> Sequence[int]:
         self._first = {}
         self._drop_gradients()
-        self._reduction = ShardedSum(self._weights, self._ranks, self.shards, self.replicas, micro_batches)
+        self._reduction = ShardedSum(self.sharding, self._ranks, self.shards, self.replicas, micro_batches)
         self._losses = self._reduction.gradients[0].total.new_zeros(micro_batches, loss_terms)
         return self._reduction.own_micro_batches
 
@@ -132,7 +129,7 @@ class Sharded:
                 weight.piece.grad = piece
 
     def readable_weights(self) -> contextlib.AbstractContextManager[None]:
-        return self._weights.readable()
+        return self.sharding.readable()
 
     def close(self) -> None:
         self._drop_gradients()
@@ -142,11 +139,11 @@ class Sharded:
         if self._place == (shards.rank, shards.world_size):
             return
         self._drop_gradients()
-        for flat in self._weights.flats:
+        for flat in self.sharding.flats:
             flat.cut(shards)
-        for name, parameter in self._model.named_parameters():
-            if is_left_out(self._model, parameter):
-                self._weights.by_name[name].fill_from(self._first_tensors()[name])
+        for name, parameter in self.state.model.named_parameters():
+            if self.state.is_base_weight(parameter):
+                self.sharding.by_name[name].fill_from(self._first_tensors()[name])
         self._place = shards.rank, shards.world_size
 
     def _first_tensors(self) -> dict[str, Tensor]:
@@ -157,7 +154,7 @@ class Sharded:
         if self._reduction:
             self._reduction.close()
             self._reduction = None
-        for weight in self._weights.by_name.values():
+        for weight in self.sharding.by_name.values():
             weight.piece.grad = None
 
 

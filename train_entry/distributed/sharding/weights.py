@@ -3,12 +3,14 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from train_entry.distributed.deferred import Deferred, Recipe, values_of
+from train_entry.distributed.forward_wrapping import wrap_forward
 from train_entry.distributed.ranks import Ranks
 from train_entry.distributed.sharding.layout import (
     FlatWeights,
@@ -24,7 +26,12 @@ from train_entry.errors import InputError, PeerLost
 
 T = TypeVar("T")
 
-_ATTRIBUTE = "podtrain_sharding"
+
+@dataclass(kw_only=True)
+class _GatherRecipe(Recipe):
+    """The recipe of a placeholder, whose values are gathered from the pieces of `weight`."""
+
+    weight: Weight
 
 
 class ShardedWeights:
@@ -52,9 +59,9 @@ class ShardedWeights:
         ]
         self.rest = [Unit(rest)] if rest else []
         self.units = [*self.rest, *self.blocks]
-        for block, unit in zip(of_blocks, self.blocks, strict=True):
-            vars(block)["forward"] = _BlockForward(unit.call, block.forward)
-        vars(model)[_ATTRIBUTE] = self
+        self._unit_of = dict(zip(of_blocks, self.blocks, strict=True))
+        for block, unit in self._unit_of.items():
+            wrap_forward(block, unit.call)
 
     @property
     def flats(self) -> list[FlatWeights]:
@@ -86,6 +93,11 @@ class ShardedWeights:
     def run_pass(self, forward_backward: Callable[[], None]) -> None:
         """Runs one micro-batch, inside `in_use`."""
         self._root(forward_backward)
+
+    def call_in_block(self, block: nn.Module, function: Callable[..., T], *arguments: Any) -> T:
+        """Calls a function that uses a block's weights in place of the block's own forward pass."""
+        unit = self._unit_of.get(block)
+        return unit.call(function, *arguments) if unit else function(*arguments)
 
     def serve_others(self) -> None:
         self._lockstep.serve_others()
@@ -133,15 +145,8 @@ class ShardedWeights:
             return self._reader.read(weight)
 
         meta = torch.empty(weight.shape, dtype=weight.piece.dtype, device="meta")
-        placeholder = nn.Parameter(
-            Deferred(meta, self._device, Recipe(read, None, refusal)), weight.piece.requires_grad
-        )
-        vars(placeholder)[_ATTRIBUTE] = weight
-        return placeholder
-
-
-class _BlockForward(functools.partial[Any]):
-    """A block's `forward`, called through its unit."""
+        recipe = _GatherRecipe(read, refusal=refusal, weight=weight)
+        return nn.Parameter(Deferred(meta, self._device, recipe), weight.piece.requires_grad)
 
 
 def _refuse_stale_weight(name: str, gradient: Tensor) -> None:
@@ -151,31 +156,21 @@ def _refuse_stale_weight(name: str, gradient: Tensor) -> None:
     )
 
 
-def sharding_of(model: nn.Module) -> ShardedWeights | None:
-    return vars(model).get(_ATTRIBUTE)
-
-
-def call_in_block(block: nn.Module, function: Callable[..., T], *arguments: Any) -> T:
-    """Calls a function that uses a block's weights in place of the block's own forward pass."""
-    forward = block.forward
-    result: T = forward.func(function, *arguments) if isinstance(forward, _BlockForward) else function(*arguments)
-    return result
-
-
-def own_forward(block: nn.Module) -> Callable[..., Any]:
-    """Returns the `forward` that a block had before it was sharded."""
-    return block.forward.args[0] if isinstance(block.forward, _BlockForward) else block.forward
+def sharded_weight(tensor: object) -> Weight | None:
+    """Returns the weight for which a model's tensor is the placeholder, or None for an ordinary tensor."""
+    recipe = tensor.recipe if isinstance(tensor, Deferred) else None
+    return recipe.weight if isinstance(recipe, _GatherRecipe) else None
 
 
 def held_part(tensor: T) -> T:
     """Returns what this rank holds of one of a model's tensors: its piece if it is sharded, or else itself."""
-    weight = vars(tensor).get(_ATTRIBUTE)
+    weight = sharded_weight(tensor)
     return weight.piece if weight else tensor
 
 
 def differentiable(parameter: nn.Parameter) -> nn.Parameter:
     """Returns the tensor that stands for a parameter in the graph of a forward pass."""
-    weight = vars(parameter).get(_ATTRIBUTE)
+    weight = sharded_weight(parameter)
     return weight.whole if weight else parameter
 
 

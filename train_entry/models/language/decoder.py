@@ -1,5 +1,6 @@
 """Scores a decoder's predictions of the next token: packed where that is known to be safe, and otherwise padded."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from train_entry.distributed.sharding.weights import differentiable
+from train_entry.models.adaptations import UNADAPTED, Adaptations
 from train_entry.models.forward import padded_inputs, padded_layout
 from train_entry.models.language.attention import PACKED, SequenceAttention, SharedRows, attention_implementation
 from train_entry.models.language.balancing import balancing_of, recording_routers
@@ -16,8 +18,6 @@ from train_entry.models.language.early_gradients import EarlyGradients
 from train_entry.models.language.head import has_separable_head, head_inputs, head_scores
 from train_entry.models.language.scores import TargetScores, scores_of_logits, total_scores
 from train_entry.models.language.sizes import CPU_PASS_TOKENS, MOST_TRAINED_SHARE_FOR_PASSES
-from train_entry.models.language.training_kernels import use_training_kernels
-from train_entry.models.stages.device_map import has_device_map
 from train_entry.models.text.tokens import Tokens, array_to_device, concat_ranges
 
 PACKED_DECODERS = (
@@ -43,12 +43,13 @@ PACKED_DECODERS = (
 """The model types whose tokens meet in attention alone, and which tell the attention function all about their mask."""
 
 
-def next_token_scores(model: Any, tokens: Tokens, is_target: np.ndarray) -> TargetScores:
+def next_token_scores(
+    model: Any, tokens: Tokens, is_target: np.ndarray, adaptations: Adaptations = UNADAPTED
+) -> TargetScores:
     """Scores the tokens where `is_target`, (tokens,), is true, which it never is for a sequence's first token."""
-    use_training_kernels(model)
     if _has_length_dependent_positions(model.config):
         alone = np.arange(len(tokens.lengths))[:, None]
-        return total_scores(_scores(model, *_subset(tokens, is_target, each)) for each in alone)
+        return total_scores(_scores(model, *_subset(tokens, is_target, each), adaptations) for each in alone)
     # A pass is differentiated at once, which suits a loss of one term.
     may_split = torch.is_grad_enabled() and tokens.ids.is_cpu and not balancing_of(model)
     if may_split and len(passes := _passes(tokens.lengths)) > 1:
@@ -56,11 +57,11 @@ def next_token_scores(model: Any, tokens: Tokens, is_target: np.ndarray) -> Targ
         if sum(weight.numel() for weight in trained) < MOST_TRAINED_SHARE_FOR_PASSES * model.num_parameters():
             early, losses = EarlyGradients([differentiable(weight) for weight in trained]), []
             for sequences in passes:
-                loss = _scores(model, *_subset(tokens, is_target, sequences)).loss
+                loss = _scores(model, *_subset(tokens, is_target, sequences), adaptations).loss
                 early.add(loss)
                 losses.append(loss.detach())
             return TargetScores(early.attach(torch.stack(losses).sum()), tokens.ids.new_zeros(()))
-    return _scores(model, tokens, is_target)
+    return _scores(model, tokens, is_target, adaptations)
 
 
 def can_pack_decoder(model: Any) -> bool:
@@ -68,12 +69,13 @@ def can_pack_decoder(model: Any) -> bool:
     config = model.config
     is_causal = getattr(config, "is_causal", True) and not getattr(config, "use_bidirectional_attention", False)
     is_stock = type(model).__module__.startswith("transformers.") and config.model_type in PACKED_DECODERS
-    return is_stock and is_causal and not has_device_map(model)
+    return is_stock and is_causal
 
 
-def _scores(model: Any, tokens: Tokens, is_target: np.ndarray) -> TargetScores:
+def _scores(model: Any, tokens: Tokens, is_target: np.ndarray, adaptations: Adaptations) -> TargetScores:
     targets = array_to_device(np.flatnonzero(is_target), tokens.ids.device)
-    run = _packed_scores if can_pack_decoder(model) else _padded_scores
+    is_packed = can_pack_decoder(model) and not adaptations.has_device_map
+    run = _packed_scores if is_packed else functools.partial(_padded_scores, adaptations=adaptations)
     balancing, options = balancing_of(model) if model.training else None, {"use_cache": False}
     if getattr(model.config.get_text_config(decoder=True), "output_router_logits", False):
         options["output_router_logits"] = balancing is not None
@@ -86,10 +88,10 @@ def _scores(model: Any, tokens: Tokens, is_target: np.ndarray) -> TargetScores:
 
 
 def _padded_scores(
-    model: Any, tokens: Tokens, targets: Tensor, options: dict[str, bool]
+    model: Any, tokens: Tokens, targets: Tensor, options: dict[str, bool], adaptations: Adaptations
 ) -> tuple[TargetScores, Tensor]:
     """Returns the scores of the tokens at `targets`, and each token's position among all that the model computed."""
-    layout = padded_layout(model, tokens)
+    layout = padded_layout(model, tokens, adaptations)
     labels, wanted = tokens.ids[targets], layout.unpad_index[targets - 1]
     groups: Iterator[dict[str, Any]] = (inputs | options for inputs in padded_inputs(model, tokens, layout))
     if has_separable_head(model):

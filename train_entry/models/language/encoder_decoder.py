@@ -6,27 +6,27 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from train_entry.models.adaptations import UNADAPTED, Adaptations
 from train_entry.models.dropout import dropped
 from train_entry.models.forward import padded_inputs, padded_layout
 from train_entry.models.grouping import make_layout
 from train_entry.models.language.attention import PACKED, SequenceAttention, attention_implementation
 from train_entry.models.language.head import has_separable_head, head_inputs, head_scores
 from train_entry.models.language.scores import TargetScores, scores_of_logits
-from train_entry.models.language.training_kernels import use_training_kernels
-from train_entry.models.stages.device_map import has_device_map
 from train_entry.models.text.tokens import Tokens, array_to_device, concat_ranges
 
 PACKED_ENCODER_DECODERS = ("t5", "mt5", "bart", "mbart")
 
 
-def target_scores(model: Any, sources: Tokens, targets: Tokens, label_smoothing: float = 0.0) -> TargetScores:
+def target_scores(
+    model: Any, sources: Tokens, targets: Tokens, label_smoothing: float = 0.0, adaptations: Adaptations = UNADAPTED
+) -> TargetScores:
     """Scores every token of `targets`, which are the `labels` that the stock model takes."""
-    use_training_kernels(model)
     decoder_inputs = Tokens(_shifted(model, targets), targets.lengths)
-    if can_pack_encoder_decoder(model):
+    if can_pack_encoder_decoder(model) and not adaptations.has_device_map:
         return head_scores(model, _packed_features(model, sources, decoder_inputs), targets.ids, label_smoothing)
 
-    layout = padded_layout(model, sources)
+    layout = padded_layout(model, sources, adaptations)
     target_layout = make_layout(layout.groups, targets.lengths, targets.ids.device)
     pairs = zip(padded_inputs(model, sources, layout), padded_inputs(model, decoder_inputs, target_layout), strict=True)
     groups = [
@@ -42,8 +42,7 @@ def target_scores(model: Any, sources: Tokens, targets: Tokens, label_smoothing:
 
 def can_pack_encoder_decoder(model: Any) -> bool:
     """Tells whether packed sequences give this model's own results."""
-    is_stock = type(model).__module__.startswith("transformers.") and model.config.model_type in PACKED_ENCODER_DECODERS
-    return is_stock and not has_device_map(model)
+    return type(model).__module__.startswith("transformers.") and model.config.model_type in PACKED_ENCODER_DECODERS
 
 
 def _shifted(model: Any, targets: Tokens) -> Tensor:

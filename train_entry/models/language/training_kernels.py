@@ -4,28 +4,24 @@ Each makes fewer passes over the activations than the module's own, which still 
 """
 
 import functools
-import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from train_entry.distributed.forward_wrapping import wrap_forward
 from train_entry.models.dropout import dropout
 
 _RMS_NORMS = {f"{family}RMSNorm" for family in ("Llama", "Mistral", "Mixtral", "Qwen2", "Qwen3", "Phi3", "SmolLM3")}
 _RMS_NORMS |= {"T5LayerNorm", "MT5LayerNorm"}
-_CHANGED_MODELS: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 def use_training_kernels(model: nn.Module) -> None:
-    """Gives the model's modules the faster passes, unless they have them already."""
-    if model in _CHANGED_MODELS:
-        return
-    _CHANGED_MODELS.add(model)
+    """Gives the model's modules the faster passes. A module whose `forward` a task has replaced keeps that."""
     for module in model.modules():
         if (kernel := _kernel_for(module)) and "forward" not in vars(module):
-            vars(module)["forward"] = functools.partial(_forward, kernel, module)
+            wrap_forward(module, functools.partial(_forward, kernel, module))
 
 
 def _kernel_for(module: Any) -> Callable[[Any, Tensor], Tensor] | None:
@@ -42,11 +38,13 @@ def _kernel_for(module: Any) -> Callable[[Any, Tensor], Tensor] | None:
     return None
 
 
-def _forward(kernel: Callable[[Any, Tensor], Tensor], module: nn.Module, values: Tensor) -> Any:
+def _forward(
+    kernel: Callable[[Any, Tensor], Tensor], module: nn.Module, stock: Callable[[Tensor], Any], values: Tensor
+) -> Any:
     is_plain = not (torch.is_autocast_enabled("cpu") or torch.compiler.is_compiling())
     if module.training and values.is_cpu and values.dtype == torch.float32 and is_plain:
         return kernel(module, values)
-    return type(module).forward(module, values)
+    return stock(values)
 
 
 def _dropout(module: nn.Dropout, values: Tensor) -> Tensor:

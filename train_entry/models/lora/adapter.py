@@ -6,18 +6,17 @@ peft puts its layers into the transformers model, which stays the object that tr
 import copy
 import json
 import warnings
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
-from torch import Tensor, nn
+from torch import Tensor
 
 from train_entry.distributed.deferred import values_of
-from train_entry.distributed.strategy import leave_out_frozen_weights
 from train_entry.errors import InputError, listed
 from train_entry.models.config import Lora
 from train_entry.models.lora.mixed_dtypes import keep_trained_weights_in_fp32
@@ -35,7 +34,6 @@ from train_entry.runs.weights.base_model import ADAPTER_CONFIG, ADAPTER_WEIGHTS,
 from train_entry.storage import Location
 from train_entry.storage.modes import give_usual_mode
 
-_ATTRIBUTE = "podtrain_adapter"
 _TASK_TYPES = {
     "SequenceClassification": "SEQ_CLS",
     "TokenClassification": "TOKEN_CLS",
@@ -45,56 +43,54 @@ _TASK_TYPES = {
 
 
 @dataclass
-class Adapter:
-    """What a model's adapter needs besides `model.lora`. The task attaches it to the model that it has loaded."""
+class AdapterPlan:
+    """What a task has decided about the adapter of the model that it has built, besides the keys of `model.lora`."""
 
+    model: Any
     base: Base
-    auto_class: Any = None
-    whole_modules: Sequence[str] = ()
+    auto_class: Any
+    whole_modules: Sequence[str]
     """The modules that train whole, such as a new head."""
-    added_tokens: Sequence[int] = ()
-    untrained_tokens: Callable[[Any], list[int]] = lambda model: []
-    origin: Path | None = None
+    added_tokens: Sequence[int]
+    origin: Path | None
     """The folder of the adapter that this one continues."""
+    keeps_tables_apart: bool
+    """Whether a falsely tied head has rows of its own for the tokens that train."""
     unused_modules: Sequence[str] = ()
     """The modules that the task's data does not pass through, which get no adapter."""
-    keeps_tables_apart: bool = True
-    """Whether a falsely tied head has rows of its own for the tokens that train."""
-    falsely_tied_head: str | None = field(default=None, init=False)
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """The LoRA layers that are in `model`, with all that saving or merging them needs."""
+
+    model: Any
+    base: Base
+    auto_class: Any
+    wrapper: Any
+    """peft's `PeftModel` around `model`."""
+    falsely_tied_head: str | None
     """The name of a head that has weights of its own, although the config ties it to the embeddings."""
-    wrapper: Any = field(default=None, init=False)
-    """peft's `PeftModel`, once the layers are in place."""
-
-    def attach_to(self, model: nn.Module) -> None:
-        vars(model)[_ATTRIBUTE] = self
 
 
-def adapter_of(model: nn.Module) -> Adapter | None:
-    """Returns the model's adapter, or None for a model without LoRA."""
-    return vars(model).get(_ATTRIBUTE)
-
-
-def adapt(model: Any, keys: Lora) -> None:
-    """Freezes the model, and adds the LoRA layers and the other weights that train."""
+def add_adapter(plan: AdapterPlan, keys: Lora, untrained_tokens: Collection[int]) -> Adapter:
+    """Freezes the plan's model, and adds the LoRA layers and the other weights that train."""
     import peft
     from transformers.pytorch_utils import Conv1D
 
     from train_entry.models.lora.targets import adapted_layers, token_tables
 
-    adapter = adapter_of(model)
-    if adapter is None:
-        raise InputError("model.lora: the task's build_model() must return the model that its parent class builds.")
-    whole, unused = list(adapter.whole_modules), list(adapter.unused_modules)
-    tokens = {*adapter.added_tokens, *adapter.untrained_tokens(model)}
-    if stored := adapter.origin and _StoredAdapter.read(adapter.origin, "train.init_from"):
+    model, whole, unused = plan.model, list(plan.whole_modules), list(plan.unused_modules)
+    tokens = {*plan.added_tokens, *untrained_tokens}
+    if stored := plan.origin and _StoredAdapter.read(plan.origin, "train.init_from"):
         _check_continues(stored.config, keys)
         whole = stored.config.modules_to_save or []
         unused = [name for name in unused if not any(f".{name}." in weight for weight in stored.weights)]
         tokens.update(stored.rows.ids)
     layers = adapted_layers(model, keys.targets, [*whole, *unused])
-    tables = token_tables(model, [*whole, *unused], layers, bool(adapter.added_tokens)) if tokens else []
+    tables = token_tables(model, [*whole, *unused], layers, bool(plan.added_tokens)) if tokens else []
     config = peft.LoraConfig(
-        task_type=_TASK_TYPES.get(adapter.auto_class.__name__.removeprefix("AutoModelFor")),
+        task_type=_TASK_TYPES.get(plan.auto_class.__name__.removeprefix("AutoModelFor")),
         r=keys.rank,
         lora_alpha=keys.effective_alpha,
         lora_dropout=keys.dropout,
@@ -103,26 +99,27 @@ def adapt(model: Any, keys: Lora) -> None:
         modules_to_save=whole or None,
         trainable_token_indices={name: sorted(tokens) for name in tables} or None,
     )
-    _inject(model, adapter, config, "model.lora")
+    adapter = Adapter(model, plan.base, plan.auto_class, *_inject(model, config, "model.lora", plan.keeps_tables_apart))
     if stored:
         advice = "Give model.lora.targets the value that it was trained with."
-        _load_weights(model, adapter, stored, "train.init_from", advice)
-    leave_out_frozen_weights(model)
+        _load_weights(adapter, stored, "train.init_from", advice)
+    return adapter
 
 
-def load_adapter(model: Any, base: Base, folder: Path, key: str) -> None:
+def load_adapter(model: Any, base: Base, auto_class: Any, folder: Path, key: str) -> Adapter:
     """Adds the adapter that was saved in `folder` to its base model."""
-    adapter, stored = Adapter(base), _StoredAdapter.read(folder, key)
-    adapter.attach_to(model)
-    _inject(model, adapter, stored.config, key)
-    _load_weights(model, adapter, stored, key, "Its files are damaged, or come from different runs.")
+    stored = _StoredAdapter.read(folder, key)
+    adapter = Adapter(model, base, auto_class, *_inject(model, stored.config, key, keeps_tables_apart=True))
+    _load_weights(adapter, stored, key, "Its files are damaged, or come from different runs.")
     model.eval()
+    return adapter
 
 
-def save_adapter(model: Any, adapter: Adapter, folder: Path) -> None:
+def save_adapter(adapter: Adapter, folder: Path) -> None:
     """Writes the adapter as peft does, with the model's config, its generation settings and the record of its base."""
     from train_entry.models.language.other_parts import class_with_all_parts
 
+    model = adapter.model
     record, model_class, config = adapter.base.record, type(model), adapter.wrapper.active_peft_config
     values, weights, metadata = config.to_dict(), _weights(adapter), {"format": "pt"}
     tables = config.trainable_token_indices or {}
@@ -148,23 +145,23 @@ def save_adapter(model: Any, adapter: Adapter, folder: Path) -> None:
     (folder / ADAPTER_CONFIG).write_text(json.dumps(values, default=sorted, indent=2, sort_keys=True) + "\n")
 
 
-def save_merged(model: Any, adapter: Adapter, folder: Path) -> None:
+def save_merged(adapter: Adapter, folder: Path) -> None:
     """Writes the config and the weights of the `merged` model. Its generation settings are the adapter's file."""
-    plain = merged(model, adapter)
+    plain = merged(adapter)
     if plain.can_generate():  # `save_pretrained` refuses settings that many models come with
         plain.generation_config = type(plain.generation_config)()
     plain.save_pretrained(folder, max_shard_size="1000GB")
     give_usual_mode(folder, like=folder / "config.json")
 
 
-def merged(model: Any, adapter: Adapter) -> Any:
+def merged(adapter: Adapter) -> Any:
     """Returns the plain model in fp32, with the adapter added into its weights. `model` itself is changed.
 
     A small update would be rounded away in bf16. Each sum is made in float64, and so is rounded only once.
     """
     from peft.tuners.lora import LoraLayer
 
-    model.float()
+    model = adapter.model.float()
     is_tied = getattr(model.config, "tie_word_embeddings", False)
     for layer in model.modules():
         if isinstance(layer, LoraLayer):
@@ -176,7 +173,6 @@ def merged(model: Any, adapter: Adapter) -> Any:
     # peft clears the key for a head that has its own weights, but BART's also ties its encoder and its decoder.
     if is_tied and model.config.is_encoder_decoder:
         model.config.tie_word_embeddings = True
-    del vars(model)[_ATTRIBUTE]
     return plain
 
 
@@ -200,16 +196,18 @@ class _StoredAdapter:
             return cls(config, take_stored_rows(config, weights, file.metadata() or {}), weights)
 
 
-def _inject(model: Any, adapter: Adapter, config: Any, key: str) -> None:
+def _inject(model: Any, config: Any, key: str, keeps_tables_apart: bool) -> tuple[Any, str | None]:
+    """Has peft put its layers into the model. Returns the `PeftModel`, and the name of a falsely tied head."""
     import peft
 
-    adapter.falsely_tied_head = falsely_tied_head(model)
-    if adapter.falsely_tied_head and adapter.keeps_tables_apart:
-        declare_untied(model, adapter.falsely_tied_head)
+    head = falsely_tied_head(model)
+    if head and keeps_tables_apart:
+        declare_untied(model, head)
     config.base_model_name_or_path = None  # peft replaces it with the local folder, and warns if that differs
     with loading(key, "the adapter"):
-        adapter.wrapper = peft.get_peft_model(model, config)
+        wrapper = peft.get_peft_model(model, config)
     keep_trained_weights_in_fp32(model)
+    return wrapper, head
 
 
 def _check_continues(stored: Any, keys: Lora) -> None:
@@ -228,14 +226,14 @@ def _weights(adapter: Adapter) -> dict[str, Tensor]:
     return dict(peft.get_peft_model_state_dict(adapter.wrapper, save_embedding_layers=False))
 
 
-def _load_weights(model: Any, adapter: Adapter, stored: _StoredAdapter, key: str, advice: str) -> None:
+def _load_weights(adapter: Adapter, stored: _StoredAdapter, key: str, advice: str) -> None:
     """Loads the stored weights, which must be exactly the adapter's. peft itself would pass over any that differ.
 
     The adapter may have rows for further tokens, which stay as they are.
     """
     import peft
 
-    own_weights, own_rows = _weights(adapter), rows_in(model, adapter.wrapper.active_peft_config)
+    own_weights, own_rows = _weights(adapter), rows_in(adapter.model, adapter.wrapper.active_peft_config)
     rows = dict(stored.rows.by_table)
     if rows and (head := adapter.falsely_tied_head) and head in own_rows.by_table:
         rows.setdefault(head, next(iter(rows.values())))  # a head that has none was trained with the embeddings' rows

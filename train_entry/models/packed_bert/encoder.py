@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from train_entry.models.adaptations import Adaptations
 from train_entry.models.dropout import dropout
 from train_entry.models.packed_bert.attention import PackedAttention
 from train_entry.models.packed_bert.layer import packed_layers
-from train_entry.models.stages.device_map import has_device_map
 from train_entry.models.text.tokens import Tokens, array_to_device, concat_ranges
 
 _FAMILIES = ("Bert", "Roberta", "XLMRoberta", "DistilBert")
@@ -32,12 +32,12 @@ def is_stock_bert(model: Any) -> bool:
     return is_stock and not getattr(model.config, "is_decoder", False)
 
 
-def can_pack(model: Any) -> bool:
+def can_pack(model: Any, adaptations: Adaptations) -> bool:
     """Tells whether the packed forward pass may replace the model's own. It would skip the hooks of a device map."""
-    return is_stock_bert(model) and not has_device_map(model) and _has_plain_projection(model)
+    return is_stock_bert(model) and not adaptations.has_device_map and _has_plain_projection(model)
 
 
-def packed_states(encoder: Any, tokens: Tokens, rows: Tensor | None = None) -> Iterator[Tensor]:
+def packed_states(encoder: Any, tokens: Tokens, rows: Tensor | None, adaptations: Adaptations) -> Iterator[Tensor]:
     """Yields the embeddings and then each layer's output, as (tokens, hidden_size).
 
     With `rows`, the last of these is (rows, hidden_size), for the tokens at those indices.
@@ -47,7 +47,7 @@ def packed_states(encoder: Any, tokens: Tokens, rows: Tensor | None = None) -> I
     if rows is not None and rows.is_cpu and len(rows):
         last_attention = attention.with_queries_at(rows)
     states = _embed(encoder.embeddings, tokens)
-    layers = packed_layers(encoder)
+    layers = packed_layers(encoder, adaptations)
     yield states if layers or rows is None else states[rows]
     for layer in layers:
         arguments = (states, last_attention, rows) if layer is layers[-1] else (states, attention, None)
@@ -58,9 +58,9 @@ def packed_states(encoder: Any, tokens: Tokens, rows: Tensor | None = None) -> I
         yield states
 
 
-def last_states(model: Any, tokens: Tokens, rows: Tensor) -> Tensor:
+def last_states(model: Any, tokens: Tokens, rows: Tensor, adaptations: Adaptations) -> Tensor:
     """Returns the last layer's output for the tokens at `rows`, as (rows, hidden_size)."""
-    return collections.deque(packed_states(model.base_model, tokens, rows), maxlen=1)[0]
+    return collections.deque(packed_states(model.base_model, tokens, rows, adaptations), maxlen=1)[0]
 
 
 def packed_head(model: Any, states: Tensor) -> Tensor:

@@ -8,10 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from train_entry.distributed.sharding.weights import call_in_block
+from train_entry.models.adaptations import Adaptations
 from train_entry.models.dropout import add_dropped
 from train_entry.models.packed_bert.attention import PackedAttention
-from train_entry.models.stages.compiling import is_compiled
 
 
 @dataclass(frozen=True)
@@ -33,11 +32,13 @@ class PackedLayer:
     mlp_norm: nn.Module
     heads: int
     gradient_checkpointing: bool
-    compiled: bool
+    adaptations: Adaptations
 
     def __call__(self, hidden_states: Tensor, attention: PackedAttention, rows: Tensor | None) -> Tensor:
         """Maps (tokens, hidden_size) to the same shape, or with `rows` to (rows, hidden_size) for those tokens."""
-        return call_in_block(self.block, self._forward, hidden_states, attention, rows)
+        if sharding := self.adaptations.sharding:
+            return sharding.call_in_block(self.block, self._forward, hidden_states, attention, rows)
+        return self._forward(hidden_states, attention, rows)
 
     def _forward(self, hidden_states: Tensor, attention: PackedAttention, rows: Tensor | None) -> Tensor:
         residual = hidden_states if rows is None else hidden_states.index_select(0, rows)
@@ -49,16 +50,16 @@ class PackedLayer:
         attention_output = attention(query, key, value, self.attention_dropout).flatten(1)
         if rows is not None and all_tokens_query:
             attention_output = attention_output.index_select(0, rows)
-        after_attention = _compiled_after_attention() if self.compiled else _after_attention
+        after_attention = _compiled_after_attention() if self.adaptations.is_compiled else _after_attention
         return after_attention(self, residual, attention_output)
 
 
-def packed_layers(encoder: Any) -> list[PackedLayer]:
+def packed_layers(encoder: Any, adaptations: Adaptations) -> list[PackedLayer]:
     """Returns the encoder's layers, with their present training mode."""
     heads = encoder.config.num_attention_heads
     if hasattr(encoder, "transformer"):
-        return [_from_distilbert(layer, heads) for layer in encoder.transformer.layer]
-    return [_from_bert(layer, heads) for layer in encoder.encoder.layer]
+        return [_from_distilbert(layer, heads, adaptations) for layer in encoder.transformer.layer]
+    return [_from_bert(layer, heads, adaptations) for layer in encoder.encoder.layer]
 
 
 def _after_attention(layer: PackedLayer, residual: Tensor, attention_output: Tensor) -> Tensor:
@@ -73,7 +74,7 @@ def _compiled_after_attention() -> Callable[[PackedLayer, Tensor, Tensor], Tenso
     return torch.compile(_after_attention, dynamic=True)
 
 
-def _from_bert(layer: Any, heads: int) -> PackedLayer:
+def _from_bert(layer: Any, heads: int, adaptations: Adaptations) -> PackedLayer:
     self_attention, attention_output = layer.attention.self, layer.attention.output
     return PackedLayer(
         block=layer,
@@ -91,11 +92,11 @@ def _from_bert(layer: Any, heads: int) -> PackedLayer:
         mlp_norm=layer.output.LayerNorm,
         heads=heads,
         gradient_checkpointing=layer.gradient_checkpointing and layer.training,
-        compiled=is_compiled(layer),
+        adaptations=adaptations,
     )
 
 
-def _from_distilbert(layer: Any, heads: int) -> PackedLayer:
+def _from_distilbert(layer: Any, heads: int, adaptations: Adaptations) -> PackedLayer:
     attention, mlp = layer.attention, layer.ffn
     return PackedLayer(
         block=layer,
@@ -113,5 +114,5 @@ def _from_distilbert(layer: Any, heads: int) -> PackedLayer:
         mlp_norm=layer.output_layer_norm,
         heads=heads,
         gradient_checkpointing=layer.gradient_checkpointing and layer.training,
-        compiled=is_compiled(layer),
+        adaptations=adaptations,
     )

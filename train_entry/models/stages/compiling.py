@@ -1,6 +1,5 @@
 """Applies `train.compile` to a model."""
 
-import functools
 import os
 import shutil
 from collections.abc import Callable
@@ -9,12 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from train_entry.distributed.sharding.weights import own_forward
+from train_entry.distributed.forward_wrapping import wrap_forward
 from train_entry.errors import InputError
-
-
-class _CompiledForward(functools.partial[Any]):
-    """A block's `forward`, called through the compiler."""
 
 
 def compile_blocks(model: nn.Module, device: torch.device) -> None:
@@ -24,12 +19,7 @@ def compile_blocks(model: nn.Module, device: torch.device) -> None:
     if not shutil.which(compiler):
         raise InputError(f"train.compile: it needs the compiler {compiler}. Install that, or remove the key.")
     for block in _blocks(model) or [model]:
-        vars(block)["forward"] = _CompiledForward(torch.compile(_call, dynamic=True), block.forward)
-
-
-def is_compiled(block: nn.Module) -> bool:
-    """Tells whether `compile_blocks` replaced this block's forward pass."""
-    return isinstance(own_forward(block), _CompiledForward)
+        wrap_forward(block, torch.compile(_call, dynamic=True))
 
 
 def _call(forward: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:

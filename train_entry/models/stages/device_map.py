@@ -1,7 +1,6 @@
 """Spreads one process's model over several devices, when `train.device` is a map."""
 
 import re
-import weakref
 from collections.abc import Mapping
 
 import torch
@@ -10,15 +9,12 @@ from torch import nn
 from train_entry.distributed.devices import to_device
 from train_entry.errors import InputError, listed
 
-_MAPPED_MODELS: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-
 
 def apply_device_map(model: nn.Module, devices: Mapping[str, str], main_device: torch.device) -> None:
     """Moves each outermost module whose name matches a regex to that regex's device. The first match wins.
 
     Hooks move the module's inputs to its device, and its outputs to `main_device`.
     """
-    _MAPPED_MODELS.add(model)
     placed_prefixes: list[str] = []
     used_patterns = set()
     for name, module in list(model.named_modules())[1:]:
@@ -35,11 +31,6 @@ def apply_device_map(model: nn.Module, devices: Mapping[str, str], main_device: 
     if unused := [pattern for pattern in devices if pattern not in used_patterns]:
         names = listed(name for name, _ in model.named_modules() if name.count(".") in (1, 2))
         raise InputError(f"train.device: {unused[0]!r} places no module. It must match a whole name, such as {names}.")
-
-
-def has_device_map(model: nn.Module) -> bool:
-    """Tells whether `apply_device_map` was called on this model."""
-    return model in _MAPPED_MODELS
 
 
 def _has_matching_descendant(name: str, module: nn.Module, patterns: list[str]) -> bool:

@@ -1,32 +1,34 @@
-"""The stages by which a task's model becomes the one that trains: load, adapt, freeze, recompute, place and compile.
+"""The stages by which a task's model becomes the one that trains: adapt, freeze, recompute, place and compile.
 
-Every stage is the same in any world. The last step, `ParallelStrategy.wrap`, comes in `prepare`.
+Every stage is the same in any world. Sharding, which is not, comes in `prepare`.
 """
 
-from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 from torch import nn
 
 from train_entry.config.experiment import Experiment
 from train_entry.context import Context
-from train_entry.distributed.devices import seed_generators
 from train_entry.errors import InputError
+from train_entry.models.adaptations import Adaptations
 from train_entry.models.config import TransformerModel
-from train_entry.models.lora.adapter import adapt
+from train_entry.models.lora.adapter import Adapter
 from train_entry.models.stages.compiling import compile_blocks
 from train_entry.models.stages.device_map import apply_device_map
 from train_entry.models.stages.freezing import freeze
 
 
-def build_model(load: Callable[[], nn.Module], experiment: Experiment, context: Context) -> nn.Module:
-    """Returns the model that `load` gives, after the stages that the experiment asks for."""
+@runtime_checkable
+class AdaptsModel(Protocol):
+    def adapt_model(self, model: Any) -> Adapter | None:
+        """Puts the task's own layers into the model that it has just built. Returns the LoRA adapter, if any."""
+
+
+def adapt_model(model: nn.Module, task: object, experiment: Experiment, context: Context) -> Adaptations:
+    """Applies the stages that the experiment asks for to the model, in place. Returns what they have done."""
     train, device = experiment.train, context.device
-    seed_generators(device, experiment.seed, "weights", exact=train.exact)
-    model = load()
+    adapter = task.adapt_model(model) if isinstance(task, AdaptsModel) else None
     if isinstance(experiment.model, TransformerModel):
-        if experiment.model.lora:
-            adapt(model, experiment.model.lora)
         freeze(model, experiment.model.freeze)
     if train.gradient_checkpointing:
         _recompute_activations(model)
@@ -36,7 +38,7 @@ def build_model(load: Callable[[], nn.Module], experiment: Experiment, context: 
         apply_device_map(model, train.device, device)
     if train.compile:
         compile_blocks(model, device)
-    return model
+    return Adaptations(adapter, has_device_map=isinstance(train.device, dict), is_compiled=train.compile)
 
 
 def _recompute_activations(model: Any) -> None:

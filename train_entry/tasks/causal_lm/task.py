@@ -168,7 +168,7 @@ class CausalLM(CausalLMSpec, LanguageModelTask):
         return batch.tokens.ids[batch.is_target]
 
     def forward(self, model: Any, batch: Batch) -> TargetScores:
-        return next_token_scores(model, batch.tokens, batch.is_target)
+        return next_token_scores(model, batch.tokens, batch.is_target, self.adaptations)
 
     def predictions(self, model: Any, batch: Any) -> list[dict[str, Any]]:
         if not batch.is_raw_text:

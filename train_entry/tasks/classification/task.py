@@ -24,7 +24,7 @@ class Classification(ClassificationSpec, SequenceHeadTask, LabellingTask):
         return take_tokens(table, indices)
 
     def logits(self, model: Any, inputs: Tokens) -> Tensor:
-        return sequence_logits(model, inputs)
+        return sequence_logits(model, inputs, self.adaptations)
 
     def statistics(self, model: Any, output: Tensor, batch: Batch) -> Statistics:
         return self.choice.statistics(output, batch.labels)

@@ -172,7 +172,7 @@ class LabellingTask(LabelledSpec, TransformerTask):
         return Batch(self.inputs(data.table, draw.indices), unit_counts, data.gold[codes], labels, teacher)
 
     def used_rows(self, model: Any, data: Encoded) -> dict[torch.nn.Embedding, np.ndarray]:
-        return used_embedding_rows(model, data.table["ids"])
+        return used_embedding_rows(model, data.table["ids"], self.adaptations)
 
     def loss_weights(self, done: float | None) -> dict[str, float]:
         distill = self.experiment.distill

@@ -14,15 +14,15 @@ from torch import Tensor
 from train_entry.console import ProgressLog, log
 from train_entry.data.splits import Subset
 from train_entry.data.token_files import corpus_of
-from train_entry.distributed.sharding.weights import sharding_of
 from train_entry.errors import listed, quoted
 from train_entry.models.generation.config import as_list, exported_settings, generating_with, write_settings
 from train_entry.models.generation.keys import Generation
 from train_entry.models.language.balancing import Balancing, asks_for_balancing, configured_balancing
 from train_entry.models.language.other_parts import other_parts, processor_files
 from train_entry.models.language.scores import TargetScores
+from train_entry.models.language.training_kernels import use_training_kernels
 from train_entry.models.language.untrained import UntrainedRows
-from train_entry.models.lora.adapter import adapter_of
+from train_entry.models.lora.adapter import Adapter
 from train_entry.storage.records import digest
 from train_entry.tasks.base import Draw, Examples, Splits, encode_split
 from train_entry.tasks.language.generative_task import GenerativeTask
@@ -50,14 +50,19 @@ class LanguageModelTask(GenerativeTask):
         unused = other_parts(model) if settings.keeps_other_parts else []
         for name in unused:  # weight decay would shrink them
             model.get_submodule(name).requires_grad_(False)
-        if adapter := adapter_of(model):
-            adapter.unused_modules = unused
+        if self.adapter_plan:
+            self.adapter_plan.unused_modules = unused
         if asks_for_balancing(model) and settings.adds_balancing_loss:
             self._balancing = configured_balancing(model)
             self._balancing.attach_to(model)
         elif asks_for_balancing(model):
             log.warning("This run began without the loss that balances its experts, and goes on so. A new run adds it.")
         return model
+
+    def adapt_model(self, model: Any) -> Adapter | None:
+        adapter = super().adapt_model(model)
+        use_training_kernels(model)
+        return adapter
 
     def untrained_tokens(self, model: Any) -> list[int]:
         if self._train_examples is None or not self.context.build.trains_untrained_targets:
@@ -80,8 +85,7 @@ class LanguageModelTask(GenerativeTask):
         if not self._balancing:
             return
         choices = torch.zeros(self._balancing.experts, dtype=torch.float64, device=self.context.device)
-        sharding = sharding_of(model)
-        with sharding.in_use() if sharding else contextlib.nullcontext(), torch.no_grad():
+        with self.adaptations.weights_in_use(), torch.no_grad():
             for batch in micro_batches:
                 with self.context.autocast():
                     choices += self.forward(model, batch).routing[0].to(choices)

@@ -128,9 +128,11 @@ class MaskedLM(MaskedLMSpec, TransformerTask):
     def forward(self, model: Any, batch: Batch) -> Tensor | LazyLogits:
         # The fused loss adds to the gradient in several parts, so the sum would depend on what that held before.
         may_fuse = model.training and self.context.precision == "fp32" and not self.experiment.train.exact
-        if may_fuse and can_pack(model) and batch.labels.is_cpu:
-            return LazyLogits(*vocabulary_head(model, last_states(model, batch.tokens, batch.positions)))
-        return token_logits(model, batch.tokens, batch.positions)[0]
+        if may_fuse and can_pack(model, self.adaptations) and batch.labels.is_cpu:
+            return LazyLogits(
+                *vocabulary_head(model, last_states(model, batch.tokens, batch.positions, self.adaptations))
+            )
+        return token_logits(model, batch.tokens, batch.positions, self.adaptations)[0]
 
     def losses(self, output: Tensor | LazyLogits, batch: Batch) -> dict[str, Tensor]:
         if isinstance(output, LazyLogits):
@@ -163,7 +165,7 @@ class MaskedLM(MaskedLMSpec, TransformerTask):
         masks = []
         for tokens, first in batch.tokens.parts(_MOST_TOKENS_AT_ONCE):
             rows = batch.positions[(first <= batch.positions) & (batch.positions < first + len(tokens.ids))] - first
-            masks += self._filler.candidates(token_logits(model, tokens, rows)[0])
+            masks += self._filler.candidates(token_logits(model, tokens, rows, self.adaptations)[0])
         ends = batch.mask_counts.cumsum().tolist()
         return [{"masks": masks[start:end]} for start, end in itertools.pairwise([0, *ends])]
 

@@ -93,13 +93,13 @@ class Regression(RegressionSpec, SequenceHeadTask):
         return Batch(take_tokens(table, draw.indices), torch.from_numpy(targets))
 
     def used_rows(self, model: Any, data: Encoded) -> dict[nn.Embedding, np.ndarray]:
-        return used_embedding_rows(model, data.table["ids"])
+        return used_embedding_rows(model, data.table["ids"], self.adaptations)
 
     def counts(self, batch: Batch) -> dict[str, int]:
         return {"loss": batch.targets.numel()}
 
     def forward(self, model: Any, batch: Batch) -> Tensor:
-        output = sequence_logits(model, batch.tokens).to(batch.targets.device).float()
+        output = sequence_logits(model, batch.tokens, self.adaptations).to(batch.targets.device).float()
         return output.detach() if self.model_keys.is_constant else output
 
     def losses(self, output: Tensor, batch: Batch) -> dict[str, Tensor]:

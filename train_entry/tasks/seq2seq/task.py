@@ -138,7 +138,7 @@ class Seq2Seq(Seq2SeqSpec, LanguageModelTask):
 
     def forward(self, model: Any, batch: PairBatch) -> TargetScores:
         smoothing = self.model_keys.label_smoothing if model.training else 0.0
-        return target_scores(model, batch.sources, batch.targets, smoothing)
+        return target_scores(model, batch.sources, batch.targets, smoothing, self.adaptations)
 
     def _record_limits(self, model: Any, ignore_tokenizer_limit: bool) -> None:
         super()._record_limits(model, ignore_tokenizer_limit)

@@ -129,12 +129,14 @@ class Tagging(TaggingSpec, LabellingTask):
         device, starts, lengths = inputs.tokens.ids.device, inputs.starts, inputs.lengths
         if pooling in ("first", "last"):
             rows = starts if pooling == "first" else starts + lengths - 1
-            return token_logits(model, inputs.tokens, array_to_device(rows, device))[0]
+            return token_logits(model, inputs.tokens, array_to_device(rows, device), self.adaptations)[0]
 
         # For each token of a word: the index of that word, and the token's offset within it.
         word = array_to_device(np.repeat(np.arange(len(lengths)), lengths), device)
         offset = array_to_device(concat_ranges(np.zeros_like(lengths), lengths), device)
-        logits, states = token_logits(model, inputs.tokens, array_to_device(concat_ranges(starts, lengths), device))
+        logits, states = token_logits(
+            model, inputs.tokens, array_to_device(concat_ranges(starts, lengths), device), self.adaptations
+        )
         if pooling == "attention":
             scores = model.word_attention(states)[:, 0].float()
         else:

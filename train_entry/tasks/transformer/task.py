@@ -9,7 +9,7 @@ from train_entry.config.section import ModelPath
 from train_entry.console import log
 from train_entry.data.encoded.columns import Arrays, Table
 from train_entry.data.streams import Stream
-from train_entry.distributed.sharding.weights import sharding_of
+from train_entry.errors import InputError
 from train_entry.models.building import (
     added_ids,
     build_transformer,
@@ -20,7 +20,7 @@ from train_entry.models.building import (
     max_length,
 )
 from train_entry.models.config import TransformerModel
-from train_entry.models.lora.adapter import Adapter, adapter_of, load_adapter, save_adapter
+from train_entry.models.lora.adapter import Adapter, AdapterPlan, add_adapter, load_adapter, save_adapter
 from train_entry.models.lora.targets import head_modules, modules_with
 from train_entry.models.padding import sees_padding
 from train_entry.models.sharded_export import save_sharded
@@ -51,6 +51,10 @@ class TransformerTask(StreamingSpec, Task):
     """The `model_max_length` that the tokenizer came with."""
     origin_task: str | None = None
     """The task that `origin` was trained for."""
+    adapter_plan: AdapterPlan | None = None
+    """What `build_model` leaves for `adapt_model`, in a LoRA run."""
+    loaded_adapter: Adapter | None = None
+    """The adapter in the model that `load_pretrained` last returned."""
 
     @property
     def as_first_release(self) -> bool:
@@ -117,11 +121,18 @@ class TransformerTask(StreamingSpec, Task):
             new = [name for name in modules_with(model, unloaded) if name.partition(".")[0] not in heads]
             added = added_ids(model_config, self.tokenizer)
             origin = source.folder() if source.is_adapter else None
-            adapter = Adapter(base, self.auto_class, [*heads, *new], added, self.untrained_tokens, origin)
-            adapter.keeps_tables_apart = self.context.build.keeps_tables_apart
-            adapter.attach_to(model)
+            apart = self.context.build.keeps_tables_apart
+            self.adapter_plan = AdapterPlan(model, base, self.auto_class, [*heads, *new], added, origin, apart)
         self._record_limits(model, ignore_tokenizer_limit)
         return model
+
+    def adapt_model(self, model: Any) -> Adapter | None:
+        plan, self.adapter_plan = self.adapter_plan, None
+        if not self.model_keys.lora:
+            return None
+        if plan is None or plan.model is not model:
+            raise InputError("model.lora: the task's build_model() must return the model that its parent class builds.")
+        return add_adapter(plan, self.model_keys.lora, self.untrained_tokens(model))
 
     def prepare_preview(self) -> None:
         """Loads all that `tokenized` needs, and no weights."""
@@ -143,9 +154,10 @@ class TransformerTask(StreamingSpec, Task):
         return self.build_model()
 
     def save_weights(self, model: Any, folder: Path) -> None:
-        if adapter := adapter_of(model):
-            save_adapter(model, adapter, folder)
-        elif sharding_of(model):
+        adapters = (self.adaptations.adapter, self.loaded_adapter)
+        if adapter := next((each for each in adapters if each and each.model is model), None):
+            save_adapter(adapter, folder)
+        elif self.adaptations.sharding:
             save_sharded(model, folder)
         else:
             model.save_pretrained(folder, max_shard_size="1000GB")
@@ -168,7 +180,7 @@ class TransformerTask(StreamingSpec, Task):
             base = self._base_of(source)
             model = load_under_adapter(model_config, self.auto_class, source, base, self.experiment.task)
             self.add_parts(model, source)
-            load_adapter(model, base, source.folder(), "model")
+            self.loaded_adapter = load_adapter(model, base, self.auto_class, source.folder(), "model")
         else:
             model = load_fine_tuned(model_config, self.auto_class, source, self.experiment.task)
             self.add_parts(model, source)

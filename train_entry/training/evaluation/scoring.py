@@ -122,7 +122,7 @@ class Evaluator:
                     buffers.restore(before)
             return f"rank {self._context.ranks.rank} failed in an evaluation ({first_line(errors[0])})"
 
-        for result in self._context.map_distributed(batches, result_or_failure, self._model):
+        for result in self._context.map_distributed(batches, result_or_failure, self._task.adaptations.sharding):
             if result is None:
                 raise Stopped("stopped on request")
             if isinstance(result, str):

@@ -1,6 +1,5 @@
 """The first half of a start: what is slow, and the same in any world. It has no collective in it."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -10,9 +9,10 @@ from torch import nn
 from train_entry.config.experiment import Experiment, cache_of
 from train_entry.context import Context
 from train_entry.distributed.determinism import describe_platform
-from train_entry.distributed.devices import choose_device
+from train_entry.distributed.devices import choose_device, seed_generators
+from train_entry.models.adaptations import Adaptations
 from train_entry.models.sources import model_folder
-from train_entry.models.stages.pipeline import build_model
+from train_entry.models.stages.pipeline import adapt_model
 from train_entry.tasks.base import Splits, Task
 from train_entry.training.starting.session import Session
 
@@ -36,17 +36,19 @@ def load(experiment: Experiment, task: Task, splits: Splits, context: Context) -
     """Builds the model and encodes the data. `context` has a group of this process alone."""
     task.context = context
 
-    def first_model() -> nn.Module:
+    def build() -> tuple[nn.Module, Adaptations]:
+        seed_generators(context.device, experiment.seed, "weights", exact=experiment.train.exact)
         if experiment.train.init_from:
-            return task.continue_from(model_folder(experiment.train.init_from), splits)
-        task.setup(splits)
-        return task.build_model()
+            model = task.continue_from(model_folder(experiment.train.init_from), splits)
+        else:
+            task.setup(splits)
+            model = task.build_model()
+        return model, adapt_model(model, task, experiment, context)
 
-    build = functools.partial(build_model, first_model, experiment, context)
-    model = build()
+    model, task.adaptations = build()
     train_data = task.encode(splits.train, training=True)
     val_data = None if splits.val is None else task.encode(splits.val, training=False)
-    return Loaded(experiment, task, context, splits, model, train_data, val_data, build)
+    return Loaded(experiment, task, context, splits, model, train_data, val_data, rebuild=lambda: build()[0])
 
 
 def context_for(experiment: Experiment, session: Session) -> Context:

@@ -1,15 +1,16 @@
 """All that a process builds once, and keeps from one group of ranks to the next."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from train_entry.checkpointing.checkpointer import Checkpointer
 from train_entry.checkpointing.export import ModelExporter
 from train_entry.console import log
 from train_entry.data.plan import BatchPlan, total_steps
+from train_entry.distributed.model_state import ModelState
 from train_entry.distributed.ranks import Ranks
 from train_entry.distributed.sharding.strategy import Sharded
-from train_entry.distributed.strategy import ParallelStrategy, Replicated, check_tensor_types
+from train_entry.distributed.strategy import ParallelStrategy, Replicated
 from train_entry.runs.groups import NO_POSITION
 from train_entry.runs.starting.identity import share_digests
 from train_entry.runs.starting.inputs import check_inputs_unchanged
@@ -60,9 +61,8 @@ def prepare(loaded: Loaded, ranks: Ranks, session: Session) -> Replica:
     if session.ranks.is_main:
         share_digests(experiment)
 
-    check_tensor_types(loaded.model)
+    model, adapter = loaded.model, task.adaptations.adapter
     strategy = _strategy_for(loaded, session)
-    model = strategy.wrap(loaded.model)
     used_rows = {} if context.is_sharded else task.used_rows(model, train_data)
     module = TrainModule(task, model, used_rows, experiment, context, strategy)
     plan = BatchPlan(experiment.train, experiment.seed, len(train_data), task.lengths(train_data))
@@ -72,16 +72,28 @@ def prepare(loaded: Loaded, ranks: Ranks, session: Session) -> Replica:
         validator = Validator(experiment.validation, evaluator, train_data, val_data, shown, experiment.train.precision)
     exporter = ModelExporter(task, experiment, context)
     checkpointer = Checkpointer(
-        experiment, model, module.optimizer, exporter, strategy, session.scratch, session.outlives_group
+        experiment,
+        adapter.base if adapter else None,
+        module.optimizer,
+        exporter,
+        strategy,
+        session.scratch,
+        session.outlives_group,
     )
     steps = total_steps(experiment.train, plan.steps_per_epoch)
     return Replica(loaded, train_data, module, plan, steps, validator, checkpointer, Trackers(experiment))
 
 
 def _strategy_for(loaded: Loaded, session: Session) -> ParallelStrategy:
-    train = loaded.experiment.train
-    if loaded.context.is_sharded:
-        return Sharded(loaded.context, session.node if train.shard == "node" else None, train.exact, loaded.rebuild)
+    """Prepares the model for training on several ranks. If that shards it, the task's adaptations then say so."""
+    train, task, context = loaded.experiment.train, loaded.task, loaded.context
+    state = ModelState(loaded.model, has_frozen_base=task.adaptations.adapter is not None)
+    state.check_types()
+    if context.is_sharded:
+        node = session.node if train.shard == "node" else None
+        strategy = Sharded(state, context.device, context.autocast_dtype, node, train.exact, loaded.rebuild)
+        task.adaptations = replace(task.adaptations, sharding=strategy.sharding)
+        return strategy
     if train.shard != "none":
         log.info("train.shard: one process holds each copy of the model, so nothing is sharded.")
-    return Replicated(train.exact)
+    return Replicated(state, train.exact)

@@ -14,6 +14,7 @@ from train_entry.models.language import decoder, scores
 from train_entry.models.language.attention import same_attention_when_recomputing
 from train_entry.models.language.decoder import PACKED_DECODERS, can_pack_decoder, next_token_scores
 from train_entry.models.language.encoder_decoder import PACKED_ENCODER_DECODERS, can_pack_encoder_decoder, target_scores
+from train_entry.models.language.training_kernels import use_training_kernels
 from train_entry.models.packed_bert import attention
 from train_entry.models.text.tokens import Tokens
 
@@ -94,6 +95,7 @@ def gradients(model, loss):
 
 def check_equals_stock(model, common=0, recompute=False, tolerance=1e-5):
     stock, device = copy.deepcopy(model), model.device
+    use_training_kernels(model)
     tokens = random_tokens(LENGTHS, common, device)
     targets = random_tokens(TARGET_LENGTHS, device=device) if model.config.is_encoder_decoder else None
     count = len(targets.ids) if targets else targets_of(tokens).sum()

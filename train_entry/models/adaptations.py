@@ -1,0 +1,32 @@
+"""What podtrain has done to the model that trains. This module imports no torch, since every `Task` holds its value."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from train_entry.distributed.sharding.weights import ShardedWeights
+    from train_entry.models.lora.adapter import Adapter
+
+
+@dataclass(frozen=True)
+class Adaptations:
+    """The changes to a model that the code which runs or saves it must know of.
+
+    The build pipeline returns them with the model, and `prepare` adds the strategy's sharding.
+    """
+
+    adapter: Adapter | None = None
+    has_device_map: bool = False
+    is_compiled: bool = False
+    sharding: ShardedWeights | None = None
+
+    def weights_in_use(self) -> contextlib.AbstractContextManager[None]:
+        """Wraps passes through the model outside a training step. For a sharded model, this is a collective."""
+        return self.sharding.in_use() if self.sharding else contextlib.nullcontext()
+
+
+UNADAPTED = Adaptations()
+"""The value for a model that is as it was loaded."""
