@@ -169,7 +169,7 @@ def test_the_default_micro_batches_of_an_exact_run_never_grow(make, tmp_path, me
 def test_a_stored_run_goes_on_as_it_began_and_may_change_with_a_notice(make, messages):
     values = make("probe")
     stop_at(values, 2)
-    assert "platform" not in folder_of(values["output"]).checkpoints.newest().state["progress"]
+    assert folder_of(values["output"]).checkpoints.newest().state["progress"]["platform"] is None
     stop_at(values, 4, {"train.exact": True, "train.threads": 2})
     assert "Notice: train.exact was False and is True" in messages.text
     assert "Notice: train.threads was unset and is 2" in messages.text

@@ -32,6 +32,7 @@ CHANGED_AFTER_0_1_0 = CHANGED_AFTER_0_2_0 | {
     "derives_config_values": False,
     "borrows_padding_id": False,
     "inherits_max_length": True,
+    "guessed_keys": {"data.encoding": "cp1252", "data.token_column": 0, "data.tag_column": -1},
 }
 
 

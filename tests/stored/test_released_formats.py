@@ -76,7 +76,7 @@ def test_a_half_done_sweep_goes_on(tmp_path, messages):
     assert [(row["trial"], row["keys"]) for row in ranking] == [(row["trial"], row["keys"]) for row in expected]
     assert [row["score"] for row in ranking] == pytest.approx([row["score"] for row in expected], rel=1e-3)
     assert [folder_of(root / f"layers/trials/00{number}").status().attempts for number in range(3)] == [1, 2, 1]
-    assert "0.1.0 began this sweep" in messages.text
+    assert "Another version of podtrain began this sweep" in messages.text
     assert "Resuming from step 4" in messages.text and "Embedding" not in messages.text
 
 

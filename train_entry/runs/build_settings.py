@@ -29,3 +29,5 @@ class BuildSettings(Value):
     """Whether a model that podtrain trained passes on the length at which its run cut texts, as the default limit."""
     always_lenient: bool = False
     """Whether the run reads its data with `data.lenient`, whatever its experiment says."""
+    guessed_keys: dict[str, str | int] = {}
+    """The values that the run may have guessed for keys that were unset. A later start may set a key to its guess."""

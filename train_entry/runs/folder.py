@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from typing import Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import model_validator
 
 from train_entry.config.document import parse_document
 from train_entry.errors import InputError, Refused, listed
@@ -22,7 +22,7 @@ from train_entry.runs.status import JobReference, Status
 from train_entry.runs.weights.best_model import BLOB, BestModelStore
 from train_entry.runs.weights.checkpoints import Checkpoints
 from train_entry.storage import Location
-from train_entry.storage.records import Record
+from train_entry.storage.records import NewerFormat, Record
 
 LOG_PIECE = re.compile(rf"(?P<attempt>{ATTEMPT_ID})-node-(?P<node>\d+)-(?P<index>\d+)\.log")
 LOG_PIECES_OF_A_MEMBER = 10_000
@@ -59,15 +59,28 @@ class RunRecord(Record):
     first_version: str = VERSION
     """The version of podtrain that began the run."""
     build: BuildSettings = BuildSettings()
-    defaulted: set[str] = Field(default_factory=set, exclude=True)
-    """The keys of `identity` that have their default. A run that began before such a key existed is still the same."""
 
     # A validator, and not `from_stored`, so that the record inside a sweep's is converted too.
     _convert = model_validator(mode="before")(with_build_settings)
 
+    @property
+    def is_from_this_version(self) -> bool:
+        return self.first_version == VERSION
+
+    def check_is_not_newer(self, output: Location) -> None:
+        """Raises `NewerFormat` if a later version of podtrain began the run in `output`."""
+        if _version_numbers(self.first_version) > _version_numbers(VERSION):
+            raise NewerFormat(
+                f"{output} was begun by podtrain {self.first_version}, and this is {VERSION}. Upgrade it."
+            )
+
     def begun_as(self, first: "RunRecord") -> Self:
         """Returns this record with what the start that made the run's first results has fixed."""
         return self.replace(first_version=first.first_version, build=first.build)
+
+
+def _version_numbers(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)]
 
 
 class RunFolder:

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from train_entry.data.plan import PLANNER_VERSION
 from train_entry.optim.loss_scaler import LossScaler
+from train_entry.pod_contract import VERSION
 from train_entry.runs.groups import position_of
 from train_entry.training.evaluation.selection import ModelSelection
 
@@ -30,7 +31,9 @@ class Progress:
     last_train_loss: float | None = None
     last_metrics: dict[str, float | None] = field(default_factory=dict)
     platform: str | None = None
-    """The hardware and the torch of an exact run. Other runs do not store it, so the first release can read them."""
+    """The hardware and the torch of an exact run."""
+    version: str | None = VERSION
+    """The version of podtrain that last trained the run, if the checkpoint names one."""
 
     @property
     def position(self) -> int:
@@ -66,12 +69,7 @@ class LoopState:
         return self.progress.position, self.selection.ended_early
 
     def to_stored(self) -> dict[str, Any]:
-        stored = asdict(self.progress) | asdict(self.selection) | asdict(self.scaler)
-        if self.progress.platform is None:
-            del stored["platform"]
-        if self.selection.rules_version == 1:
-            del stored["rules_version"]
-        return stored
+        return asdict(self.progress) | asdict(self.selection) | asdict(self.scaler)
 
     @staticmethod
     def can_read(stored: Mapping[str, Any]) -> bool:
@@ -81,6 +79,8 @@ class LoopState:
 
     @classmethod
     def from_stored(cls, stored: Mapping[str, Any]) -> Self:
+        stored = {"version": None, **stored}
+
         def read(part: Any) -> Any:
             return part(**{each.name: stored[each.name] for each in fields(part) if each.name in stored})
 

@@ -14,7 +14,6 @@ from launcher.actions.sweeping.search import Trial
 from launcher.actions.sweeping.trial_states import with_state_of
 from train_entry.console import log
 from train_entry.errors import InputError, listed, quoted, suggestion
-from train_entry.pod_contract import VERSION
 from train_entry.runs.folder import RunFolder
 from train_entry.storage import Location
 
@@ -53,8 +52,8 @@ def settings_of_sweep(output: Location) -> list[Setting]:
         settings.append(Setting(search.variant(group[0]), search.setting(group[0]), runs, planned, overrides))
     if not any(setting.runs for setting in settings):
         raise InputError(f"No trial of the sweep in {output} has succeeded yet.")
-    if record.base.first_version != VERSION:
-        check_same_rules(run for setting in settings for run in setting.runs)
+    if not record.base.is_from_this_version:
+        check_same_rules([run for setting in settings for run in setting.runs], record.base.identity["task"])
     if short := [setting.label for setting in settings if len(setting.runs) < setting.planned]:
         log.warning("Trials that failed, were pruned or removed, or still run are left out, for: %s.", listed(short, 4))
     return settings

@@ -1,27 +1,16 @@
-"""Keeps a sweep that outlives an upgrade from ranking scores that different rules gave."""
-
-from collections.abc import Iterable
+"""Keeps a sweep that outlives an upgrade from ranking scores that cannot be compared."""
 
 from train_entry.errors import Refused, listed
-from train_entry.pod_contract import VERSION
 from train_entry.runs.folder import RunFolder
+from train_entry.runs.old_records import has_outdated_scores
 
 
-def check_same_rules(finished: Iterable[RunFolder]) -> None:
-    """Raises `Refused` if a trial shows that this release writes or scores the data otherwise than an earlier one did.
-
-    `train_entry/training/evaluation/rules_version.py` says what the rules are.
-    """
-    versions = {run: _rules_version(run) for run in finished}
-    newest = max(versions.values(), default=1)
-    behind = (run for run, version in versions.items() if version < newest)
-    if outdated := [str(run.root) for run in behind if (record := run.record()) and record.first_version != VERSION]:
+def check_same_rules(finished: list[RunFolder], task: str) -> None:
+    """Raises `Refused` if some of the trials have outdated scores, and others do not."""
+    manifests = {str(run.root): manifest for run in finished if (manifest := run.checkpoints.newest())}
+    outdated = [name for name, manifest in manifests.items() if has_outdated_scores(manifest.state["progress"], task)]
+    if outdated and len(outdated) < len(manifests):
         raise Refused(
-            "This release writes or scores this sweep's examples differently from the one that trained "
+            "This release may write or score this sweep's examples differently from the one that trained "
             f"{listed(outdated)}, so the scores cannot be compared. Move those away, and the sweep runs them again."
         )
-
-
-def _rules_version(run: RunFolder) -> int:
-    manifest = run.checkpoints.newest()
-    return int(manifest.state["progress"].get("rules_version", 1)) if manifest else 1

@@ -16,7 +16,6 @@ from train_entry.config.experiment import Experiment
 from train_entry.config.sweep import Range
 from train_entry.console import log
 from train_entry.errors import InputError, Refused, listed
-from train_entry.pod_contract import VERSION
 from train_entry.runs.attempts import CLAIM_SECONDS, Owner
 from train_entry.runs.build_settings import BuildSettings
 from train_entry.runs.folder import RunFolder, RunRecord
@@ -43,7 +42,6 @@ class Sweeper:
         self._guarded_for = guarded_for
         self._file = load({}).output / SWEEP_FILE
         stored = SweepRecord.read(self._file)
-        self._first_version = stored.base.first_version if stored else VERSION
         self._build = stored.base.build if stored else BuildSettings()
         self.base = self.load({})
         if self.base.sweep is None:
@@ -73,7 +71,11 @@ class Sweeper:
         self.trials = [self._as_stored(trial) for trial in self._record.trials]
         self._check_swept_inputs()
         self._check_same_rules()
-        self._warn_of_other_releases()
+        if self._is_unfinished() and not self._record.base.is_from_this_version:
+            log.warning(
+                "Another version of podtrain began this sweep, and its trials keep their scores. If CHANGELOG.md names "
+                "a change to this task's training or metrics, remove those trials' folders, and they run again."
+            )
 
     def load(self, overrides: Mapping[str, Any]) -> Experiment:
         """Returns the sweep's experiment with more overrides. It reads its data as the first trials did."""
@@ -181,19 +183,9 @@ class Sweeper:
             self._inputs.add_experiment(keys, self.load(keys | {"sweep": None}))
 
     def _check_same_rules(self) -> None:
-        if self._first_version != VERSION:
-            check_same_rules(RunFolder(self._output(trial)) for trial in self.trials if trial.state == "succeeded")
-
-    def _warn_of_other_releases(self) -> None:
-        if not self._is_unfinished():
-            return
-        records = (RunFolder(self._output(trial)).record() for trial in self.trials if trial.scores)
-        if versions := {record.first_version for record in records if record} - {VERSION}:
-            log.warning(
-                "podtrain %s began this sweep, and its trials keep the scores that it gave them. If the changelog "
-                "names a change to this task's training or metrics, remove those trials' folders, and they run again.",
-                min(versions),
-            )
+        if not self._record.base.is_from_this_version:
+            finished = [RunFolder(self._output(trial)) for trial in self.trials if trial.state == "succeeded"]
+            check_same_rules(finished, self.base.task)
 
     def _is_unfinished(self) -> bool:
         return any(trial.state == "running" for trial in self.trials) or self.search.wants_more(self.trials)

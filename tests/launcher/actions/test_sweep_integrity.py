@@ -18,6 +18,7 @@ from tests.support.processes import write_experiment
 from tests.support.sweeps import InProcess
 from tests.support.training import fit, folder_of
 from train_entry import InputError, load_experiment
+from train_entry.runs import old_records
 from train_entry.runs.starting import identity
 from train_entry.storage import Location
 from train_entry.storage.stores.local import LocalStore
@@ -139,11 +140,11 @@ def test_a_swept_file_may_differ_from_the_others_and_not_from_itself(study, keys
 
 def test_a_digest_of_samples_from_an_earlier_release_is_the_same_data(study, monkeypatch):
     study.sweep({"seeds": [1]})
-    monkeypatch.setattr(identity, "SAMPLED_ABOVE", 0)
-    monkeypatch.setattr(identity, "_hash_samples", lambda file: f"samples of {file.read()}")
+    monkeypatch.setattr(old_records, "SAMPLED_ABOVE", 0)
+    monkeypatch.setattr(old_records, "_hash_samples", lambda file: f"samples of {file.read()}")
     files = [Location(str(study.folder / "train.csv"))]
     for record in (study.output / "sweep.json", study.trial(0) / "run.json"):
-        record.write_text(record.read_text().replace(identity.content_digest(files), identity.sampled_digest(files)))
+        record.write_text(record.read_text().replace(identity.content_digest(files), old_records.sampled_digest(files)))
     assert states(study.sweep({"seeds": [1, 2]})) == [(0, "succeeded"), (1, "succeeded")]
     assert [row["runs"] for row in csv.DictReader(io.StringIO(study.compare()))] == ["2"]
 

@@ -8,7 +8,7 @@ import torch
 
 from tests.support.training import StopAt, folder_of
 from train_entry import InputError, PodtrainError, Task, Trainer
-from train_entry.runs.starting import identity
+from train_entry.runs import old_records
 from train_entry.runs.weights.base_model import BaseRecord
 from train_entry.storage import Location, cache
 
@@ -35,7 +35,7 @@ class Constant(Task):
 @pytest.fixture(params=[260 * MIB, pytest.param(4097 * MIB, marks=pytest.mark.long)], ids=["small", "real"])
 def large(request, tmp_path, monkeypatch):
     """A file of zeros over the size from which release 0.2.0 took samples. For the small one, that is lowered."""
-    monkeypatch.setattr(identity, "SAMPLED_ABOVE", min(identity.SAMPLED_ABOVE, request.param - 1))
+    monkeypatch.setattr(old_records, "SAMPLED_ABOVE", min(old_records.SAMPLED_ABOVE, request.param - 1))
     monkeypatch.setattr(cache, "_SETTLED_SECONDS", 0)
     with (tmp_path / "large").open("wb") as file:
         file.truncate(request.param)

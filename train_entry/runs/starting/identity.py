@@ -1,8 +1,6 @@
 """Tells whether a start is the same run as before, by its keys and by the content (never the paths) of its inputs."""
 
 import contextlib
-import hashlib
-import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -13,17 +11,14 @@ from train_entry.config.experiment import Experiment, cache_of
 from train_entry.config.section import ModelPath
 from train_entry.console import log
 from train_entry.errors import InputError, Refused, quoted
-from train_entry.pod_contract import FIRST_RELEASE, VERSION
 from train_entry.runs.folder import RunFolder, RunRecord
+from train_entry.runs.old_records import sampled_digest
 from train_entry.runs.starting.pinning import data_commits, with_pinned_data
 from train_entry.storage import Location
 from train_entry.storage.cache import remembered_digest, share_digest
 from train_entry.storage.data_sets import DataSplit, HubRepository, fetched, find_split, is_hub_data
 from train_entry.storage.hub import hub_commit
-from train_entry.storage.records import NewerFormat, digest
-
-SAMPLED_ABOVE = 4 << 30
-"""The size in bytes above which releases before 0.3.0 hashed only samples of a file."""
+from train_entry.storage.records import digest
 
 _FREE_KEYS = {"name", "output", "cluster", "storage", "logging", "checkpoint", "validation.examples", "train.device"}
 _FREE_KEYS |= {"data.workers", "data.cache", "data.test", "sweep", "train.shard"}
@@ -31,7 +26,6 @@ _FREE_KEYS_OF_BUILT_IN_TASKS = {"model.revision", "model.also_cache"}
 _KEYS_CHANGED_WITH_NOTICE = {"train.micro_batches", "train.gradient_checkpointing", "train.compile"}
 _KEYS_CHANGED_WITH_NOTICE |= {"train.exact", "train.threads", "validation.batch_size"}
 _KEYS_OF_VALIDATION = ("validation.", "model.generation.")
-_FIRST_RELEASES_GUESSES = [("data.encoding", "cp1252"), ("data.token_column", 0), ("data.tag_column", -1)]
 _LENGTH_KEYS = ("train.epochs", "train.max_steps")
 _KEYS_WITH_REVISION = ("model.pretrained", "model.language_model")
 _OTHER_OF_PAIR = {".bin": "idx", ".idx": "bin"}
@@ -39,10 +33,12 @@ _NOT_FOR_TORCH = (".h5", ".msgpack", ".onnx", ".ot", ".md")
 
 
 class NewRecord(RunRecord):
-    """The record of a start, which also knows the files behind its digests."""
+    """The record of a new start, with what is needed to compare it with a stored one."""
 
     format: int = RunRecord.current_format()
     """It is stored as a `RunRecord`."""
+    defaulted: set[str] = Field(default_factory=set, exclude=True)
+    """The keys of `identity` that have their default. A run that began before such a key existed is still the same."""
     files: dict[str, Any] = Field(default_factory=dict, exclude=True)
     """The `Location`s that were hashed for each key."""
 
@@ -100,17 +96,6 @@ def has_content(files: list[Location], stored: str | None) -> bool:
     return bool(files) and _is_same({"content": stored}, {"content": content_digest(files)}, files)
 
 
-def sampled_digest(files: list[Location]) -> str | None:
-    """Returns the digest that a release before 0.3.0 stored for the files, or None if that is `content_digest`."""
-    are_sampled = [file.size() > SAMPLED_ABOVE for file in files]
-    if not any(are_sampled):
-        return None
-    pairs = zip(files, are_sampled, strict=True)
-    return digest(
-        "".join(_hash_samples(file) if is_large else remembered_digest(file) for file, is_large in pairs).encode()
-    )
-
-
 def identify(experiment: Experiment, pinned: Mapping[str, str]) -> NewRecord:
     """Returns the experiment's run record, for which it hashes the inputs and resolves hub names to commits.
 
@@ -155,16 +140,15 @@ def model_identity(path: ModelPath, revisions: Mapping[str, str], key: str) -> d
     return _identify_model(path, revisions, key)[0]
 
 
-def changed_keys(old: RunRecord, new: RunRecord) -> list[str]:
+def changed_keys(old: RunRecord, new: NewRecord) -> list[str]:
     """Returns the keys that differ. One that did not exist when `old` was stored may have its default."""
     keys = old.identity.keys() | (new.identity.keys() - new.defaulted)
     if old.build.always_lenient:
         keys.discard("data.lenient")
-    files = new.files if isinstance(new, NewRecord) else {}
-    return [key for key in sorted(keys) if not _is_same(old.identity.get(key), new.identity.get(key), files.get(key))]
+    return sorted(key for key in keys if not _is_same(old.identity.get(key), new.identity.get(key), new.files.get(key)))
 
 
-def check_same_run(output: Location, old: RunRecord, new: RunRecord) -> bool:
+def check_same_run(output: Location, old: RunRecord, new: NewRecord) -> bool:
     """Refuses changes that would make a different run. Returns whether it was lengthened."""
     refused, notices, longer = [], [], False
     for key in changed_keys(old, new):
@@ -173,15 +157,14 @@ def check_same_run(output: Location, old: RunRecord, new: RunRecord) -> bool:
         if key in _LENGTH_KEYS and before and after and after > before:
             longer = True
             notices.append(f"{change}. Warm-up steps stay, and later steps follow the new length")
-        elif key in _KEYS_CHANGED_WITH_NOTICE or _names_the_first_releases_guess(key, before, after, old):
+        elif key in _KEYS_CHANGED_WITH_NOTICE or (before is None and (key, after) in old.build.guessed_keys.items()):
             notices.append(change)
         elif key.startswith(_KEYS_OF_VALIDATION) and not RunFolder(output).models.current().files:
             notices.append(change)  # no validation has succeeded, so there is no score that a later one must match
         else:
             refused.append(change)
-    if refused and version_numbers(old.first_version) > version_numbers(VERSION):
-        raise NewerFormat(f"{output} was begun by podtrain {old.first_version}, and this is {VERSION}. Upgrade it.")
     if refused:
+        old.check_is_not_newer(output)
         raise Refused(
             f"{output} holds a different experiment: {'; '.join(refused)}. "
             "Choose another output, or start again with --overwrite."
@@ -217,16 +200,6 @@ def _is_same(stored: Any, value: Any, files: list[Location] | None) -> bool:
         return True
     sampled = sampled_digest(files) if files else None
     return sampled is not None and stored == {"content": sampled}
-
-
-def _names_the_first_releases_guess(key: str, before: Any, after: Any, old: RunRecord) -> bool:
-    """Some files that the first release read are now refused until a key names that reading. Their runs must resume."""
-    return old.first_version == FIRST_RELEASE and before is None and (key, after) in _FIRST_RELEASES_GUESSES
-
-
-def version_numbers(version: str) -> list[int]:
-    """Returns a release's version in a form that sorts."""
-    return [int(number) for number in re.findall(r"\d+", version)]
 
 
 def _hub_split(path: Location, key: str) -> DataSplit | None:
@@ -272,13 +245,3 @@ def _run_digest(run: RunFolder, key: str) -> str:
         raise InputError(f"{key}: the run {run.root} has no model yet.")
     names = [name for name in sorted(files) if "/" not in name and not name.endswith(_NOT_FOR_TORCH)]
     return digest("".join(files[name].sha256 for name in names).encode())
-
-
-def _hash_samples(file: Location) -> str:
-    """Returns the hash of a file's size and of 256 evenly spread MiB."""
-    size = file.size()
-    hasher = hashlib.sha256(str(size).encode())
-    for index in range(256):
-        start = (size - (1 << 20)) * index // 255
-        hasher.update(file.read(start, start + (1 << 20)))
-    return hasher.hexdigest()

@@ -33,12 +33,10 @@ class ModelSelection:
     reduced_without_gain: bool = False
     ended_early: str | None = None
     """Why the run ends before its last step, if it does."""
-    rules_version: int = 1
-    """The version of the task's rules under which `best` was scored."""
 
-    def start_anew(self, rules_version: int) -> None:
+    def forget_best(self) -> None:
         """Forgets the best score, and the validations that have failed to beat it."""
-        self.best, self.rules_version = None, rules_version
+        self.best = None
         self.since_best = self.since_best_or_reduction = 0
         self.reduced_without_gain = False
 

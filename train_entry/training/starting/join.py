@@ -13,8 +13,8 @@ from train_entry.runs.starting.admission import check_process_count
 from train_entry.tasks.base import mode_of
 from train_entry.tasks.capabilities import check_data
 from train_entry.training.coordinator import Coordinator
-from train_entry.training.evaluation.rules_version import follow_current_rules
 from train_entry.training.evaluation.selection import ModelSelection, SelectionRules
+from train_entry.training.evaluation.upgrading import upgrade_state
 from train_entry.training.loader import Loader
 from train_entry.training.loop import TrainingLoop
 from train_entry.training.metrics_logger import MetricsLogger
@@ -86,7 +86,8 @@ def join(replica: Replica, ranks: Ranks, session: Session) -> TrainingLoop:
         checkpointer=checkpointer,
         logger=logger,
     )
-    follow_current_rules(loop, replica)
+    if not loop.finished:
+        upgrade_state(state, checkpointer.loaded_best_model, experiment, ranks)
     return loop
 
 

@@ -16,10 +16,12 @@ from tests.support.training import fit, folder_of, stop_at
 from train_entry import InputError, load_experiment
 from train_entry.pod_contract import VERSION
 from train_entry.runs.attempts import Owner
+from train_entry.runs.old_records import has_outdated_scores
 from train_entry.runs.starting.restarts import request_restart
 from train_entry.storage import Location
-from train_entry.tasks.causal_lm.task import CausalLM
 from train_entry.training.progress import LoopState
+
+STORED = Path(__file__).parent
 
 
 def values_for(tmp_path, template, metric):
@@ -37,32 +39,53 @@ def values_for(tmp_path, template, metric):
     }
 
 
-@pytest.mark.parametrize(
-    ("template", "metric", "best_step"),
-    [("blocks", "exact_match", 2), ("blocks", "loss", 1), ("opens reasoning", "loss", 2)],
-)
-def test_a_run_forgets_its_best_score_once_if_the_rules_change_it(
-    tmp_path, monkeypatch, messages, template, metric, best_step
-):
-    values = values_for(tmp_path, template, metric)
-    with monkeypatch.context() as patch:  # a stand-in for release 0.2.0, which stored no version
-        patch.setattr(CausalLM, "rules_version", lambda *_: 1)
+@contextlib.contextmanager
+def storing_no_version(monkeypatch):
+    """A stand-in for release 0.2.0, whose checkpoints name no version."""
+    to_stored = LoopState.to_stored
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            LoopState,
+            "to_stored",
+            lambda state: {key: value for key, value in to_stored(state).items() if key != "version"},
+        )
+        yield
+
+
+def test_a_run_forgets_an_outdated_best_score_once(tmp_path, monkeypatch, messages):
+    values = values_for(tmp_path, "blocks", "exact_match")
+    with storing_no_version(monkeypatch):
         stop_at(values, 2)
-    assert "rules_version" not in folder_of(tmp_path / "run").checkpoints.newest().state["progress"]
     earlier = (tmp_path / "run/model/model.safetensors").read_bytes()
     stop_at(values, 3)
     fit(values)
-    assert folder_of(tmp_path / "run").status().best.step == best_step
-    assert messages.text.count("cannot be compared with later ones") == (best_step == 2)
-    kept = [file.read_bytes() for file in tmp_path.glob("run/model-of-step-1/model.safetensors")]
-    assert kept == [earlier] * (best_step == 2)
+    assert folder_of(tmp_path / "run").status().best.step == 2
+    assert messages.text.count("cannot be compared with later ones") == 1
+    assert messages.text.count("another version of podtrain stored this checkpoint") == 1
+    assert (tmp_path / "run/model-of-step-1/model.safetensors").read_bytes() == earlier
+
+
+@pytest.mark.parametrize(
+    ("run", "task", "metric", "is_outdated"),
+    [
+        ("chats", "causal_lm", "loss", True),
+        ("chats", "mine:ChatTask", "loss", True),
+        ("seq2seq", "seq2seq", "train_bleu", True),
+        ("seq2seq", "seq2seq", "loss", False),
+        ("regression", "regression", "loss", False),
+    ],
+)
+def test_only_the_scores_of_chats_and_generations_are_outdated(run, task, metric, is_outdated):
+    progress = folder_of(STORED / "format-2/release" / run).checkpoints.newest().state["progress"]
+    progress["best"]["metric"] = metric
+    assert has_outdated_scores(progress, task) == is_outdated
+    assert not has_outdated_scores(progress | {"version": VERSION}, task)
 
 
 def test_going_back_keeps_the_best_model_of_that_step(tmp_path, monkeypatch):
     values = values_for(tmp_path, "opens reasoning", "loss")
     values |= {"optimizer": {"lr": 0.01}, "checkpoint": {"every_steps": 1, "keep": 9}}
-    with monkeypatch.context() as patch:
-        patch.setattr(CausalLM, "rules_version", lambda *_: 1)
+    with storing_no_version(monkeypatch):
         fit(values)
     run = folder_of(values["output"])
     then = run.checkpoints.committed()[2].model
@@ -83,8 +106,7 @@ def test_a_sweep_does_not_rank_scores_of_two_rules_together(tmp_path, monkeypatc
         sweeper.run(InProcess())
         return sweeper.ranking()
 
-    with monkeypatch.context() as patch:  # a stand-in for release 0.2.0
-        patch.setattr(CausalLM, "rules_version", lambda *_: 1)
+    with storing_no_version(monkeypatch):
         sweep()
     for file in tmp_path.glob("run/**/*.json"):
         if file.name in ("run.json", "sweep.json"):
@@ -100,7 +122,7 @@ def test_a_sweep_does_not_rank_scores_of_two_rules_together(tmp_path, monkeypatc
     assert [row["state"] for row in sweep()] == ["succeeded"] * 2
 
 
-def test_a_stored_state_with_a_version_of_the_rules_opens():
-    stored = json.loads((Path(__file__).parent / "format-3/loop-state.json").read_text())
+def test_a_stored_state_that_names_its_version_opens():
+    stored = json.loads((STORED / "format-3/loop-state.json").read_text())
     state = LoopState.from_stored(stored)
-    assert LoopState.can_read(stored) and state.selection.rules_version == 2 and state.selection.best["step"] == 2
+    assert LoopState.can_read(stored) and state.progress.version == "0.3.0" and state.selection.best["step"] == 2
