@@ -15,8 +15,8 @@ from train_entry.errors import PeerLost
 from train_entry.membership.agreement import Agreement
 from train_entry.membership.folder_access import FolderAccess
 from train_entry.membership.keys import KeyRing
-from train_entry.membership.messages import Rules, Standing
-from train_entry.membership.service import Membership, open_socket
+from train_entry.membership.messages import MemberState, Rules
+from train_entry.membership.service import AgreementService, open_socket
 from train_entry.membership.tunnel import RendezvousTunnel
 from train_entry.runs.folder import RunFolder
 from train_entry.runs.groups import JobKey, Member
@@ -32,21 +32,23 @@ def member(node: int, nodes: int, folder: Path, events: "Queue[tuple[str, int, i
     run.groups.add_public_key(keys.public_key)
     me, tunnel = Member(node, 1, HOST, endpoint.getsockname()[1], keys.public_key), RendezvousTunnel(keys, HOST)
     tunnel.store_port = store.port
-    access = FolderAccess(run, JOB, node, is_fenced=True, has_uid=True)
-    membership = Membership(Agreement(me, JOB, Rules(nodes, nodes - 1, 1000)), endpoint, access, keys)
+    access = FolderAccess(run, JOB, node, is_exclusive=True, has_uid=True)
+    membership = AgreementService(Agreement(me, JOB, Rules(nodes, nodes - 1, 1000)), endpoint, access, keys)
     left, broken, ranks = 0, 0, None
 
     def abort_if_broken() -> None:
         """As a worker's own thread does, when its supervisor calls the group off."""
         while True:
             time.sleep(0.1)
-            if (connected := ranks) and membership.situation().broken >= left and connected is ranks:
+            if (connected := ranks) and membership.snapshot().last_group_broken >= left and connected is ranks:
                 connected.abort()
 
     threading.Thread(target=abort_if_broken, daemon=True).start()
     while True:
-        membership.report(Standing("warm", left=left, broken=broken, store_port=tunnel.gate_port))
-        group = membership.situation().group
+        membership.report(
+            MemberState("warm", last_group_left=left, last_group_broken=broken, store_port=tunnel.gate_port)
+        )
+        group = membership.snapshot().group
         if not (group and group.number > left and me in group.members):
             time.sleep(0.05)
             continue
@@ -64,15 +66,17 @@ def member(node: int, nodes: int, folder: Path, events: "Queue[tuple[str, int, i
                 pass
         except PeerLost:
             broken = left
-            membership.report(Standing("warm", left=left - 1, broken=broken, store_port=tunnel.gate_port))
+            membership.report(
+                MemberState("warm", last_group_left=left - 1, last_group_broken=broken, store_port=tunnel.gate_port)
+            )
             if ranks:
                 ranks.abort()
 
 
-def _is_paused(membership: Membership, ranks: Ranks, number: int) -> bool:
+def _is_paused(membership: AgreementService, ranks: Ranks, number: int) -> bool:
     if ranks.is_main:  # it stands for a step, which the others wait for
         time.sleep(0.5)
-    return membership.situation().paused >= number
+    return membership.snapshot().last_group_paused >= number
 
 
 def measure(nodes: int, folder: Path) -> None:

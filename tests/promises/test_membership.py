@@ -126,7 +126,7 @@ def test_a_lost_process_takes_its_pod_and_no_other(tmp_path):
     with LocalJob(tmp_path, 2, procs_per_node=2, min_nodes=1, max_failures=1) as job:
         job.start()
         first = job.training()
-        eventually(lambda: job.run.groups.seat(first.leader.node).is_proven)
+        eventually(lambda: job.run.groups.node_record(first.leader.node).passed_probation)
         lose(job, first.leader.node, lambda pod: pod.workers()[1].kill())
         assert first.members[1] in job.training().members
         assert_ends_as_if_undisturbed(job)

@@ -25,7 +25,7 @@ def test_with_a_copy_in_each_pod_the_job_loses_no_step_and_a_newcomer_gets_its_p
         eventually(lambda: job.group() != first)
         assert job.training().members == first.members
 
-        eventually(lambda: job.run.groups.seat(first.leader.node).is_proven)
+        eventually(lambda: job.run.groups.node_record(first.leader.node).passed_probation)
         before, step = job.group(), job.step()
         kill(job.pods[before.leader.node])
         after = job.training(1 - before.leader.node)

@@ -233,7 +233,7 @@ def test_of_writers_that_race_to_create_a_file_one_wins(root):
 
     with ThreadPoolExecutor(6) as pool:
         assert len(set(pool.map(race, range(6)))) == 1
-    assert Groups(root / "race").has_fence() and Groups(root / "race").has_fence()
+    assert Groups(root / "race").has_exclusive_create() and Groups(root / "race").has_exclusive_create()
 
 
 def test_a_listing_shows_what_another_client_wrote(root):

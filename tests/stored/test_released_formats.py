@@ -63,7 +63,10 @@ def test_the_records_of_a_job_of_several_pods_are_read():
     status, group = run.status(), run.groups.newest()
     assert (status.state, status.attempts, group.number, group.leader.node) == ("stopped", 3, 5, 1)
     assert 0 < status.goodput < 1 and status.lost_seconds["recovery"] > 0
-    assert [(seat.member.node, seat.is_proven) for seat in run.groups.seats()] == [(0, False), (1, True)]
+    assert [(record.member.node, record.passed_probation) for record in run.groups.node_records()] == [
+        (0, False),
+        (1, True),
+    ]
     assert Lineage.required(run.attempts.folder / group.attempt / "lineage.json").parent == 1
     assert [row["step"] for row in run.history()] == list(range(1, status.step + 1)) != []
 

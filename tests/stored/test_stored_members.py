@@ -1,4 +1,4 @@
-"""Groups and seats of format 2, whose members have public keys, and those of format 1, whose members have none."""
+"""Groups and records of format 2, whose members have public keys, and those of format 1, whose members have none."""
 
 from pathlib import Path
 
@@ -9,9 +9,9 @@ STORED = Path(__file__).parent
 
 def test_members_are_read_with_their_public_keys():
     groups = folder_of(STORED / "format-3/members").groups
-    group, (seat,), (key,) = groups.newest(), groups.seats(), groups.public_keys()
-    assert (group.format, seat.format) == (2, 2)
-    assert group.leader == seat.member and seat.member.public_key == key
+    group, (record,), (key,) = groups.newest(), groups.node_records(), groups.public_keys()
+    assert (group.format, record.format) == (2, 2)
+    assert group.leader == record.member and record.member.public_key == key
 
 
 def test_members_of_an_earlier_release_have_no_key_that_could_be_trusted():

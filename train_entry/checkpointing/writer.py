@@ -209,7 +209,7 @@ class RunWriter:
         else:
             checkpoints.store(attempt, step, content, state, self._best_model)
         self._stats.checkpoint_step, self._stats.checkpoint_time = step, time.time()
-        self._stats.saved = position_of(step, state["progress"]["validation_due"])
+        self._stats.saved_position = position_of(step, state["progress"]["validation_due"])
         self._stats.checkpoint_seconds = time.monotonic() - started
         self._retention.after_checkpoint(step, self._best_model)
 

@@ -1,34 +1,34 @@
-"""Chooses the next group from the members that answer, as a pure function."""
+"""Chooses the next group and the rank whose state it starts from, as pure functions."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from train_entry.membership.messages import Rules, Standing
+from train_entry.membership.messages import MemberState, Rules
 from train_entry.runs.groups import NO_POSITION, Group, JobKey, Member
 
 
 @dataclass(frozen=True)
-class Knowledge:
+class GroupInputs:
     """What a coordinator knows once every member of the last group has left it or fallen silent."""
 
     last: Group | None
     """The job's newest group."""
-    present: Mapping[Member, Standing]
-    saved: int
+    present: Mapping[Member, MemberState]
+    saved_position: int
     """The position of the furthest checkpoint."""
     failure: str | None
     """Why the last group broke, unless it ended in order."""
 
 
-def choose_group(known: Knowledge, rules: Rules, job: JobKey, number: int) -> Group | None:
+def choose_group(known: GroupInputs, rules: Rules, job: JobKey, number: int) -> Group | None:
     """Returns the group that should follow the last, or None if that one should stay."""
     last, present = known.last, known.present
     warm = [member for member in sorted(present) if present[member].phase == "warm"]
     staying = [member for member in warm if not present[member].is_leaving]
     furthest = max((present[member].position for member in warm), default=NO_POSITION)
     holders = [member for member in warm if present[member].position == furthest]
-    is_saved = furthest <= known.saved
-    start = max(furthest, known.saved)
+    is_saved = furthest <= known.saved_position
+    start = max(furthest, known.saved_position)
     failures, reason = _count_failures(known, start)
 
     # What only a leaving member holds must be stored first, since a new leader would cut that checkpoint off.
@@ -49,12 +49,12 @@ def choose_group(known: Knowledge, rules: Rules, job: JobKey, number: int) -> Gr
 
     # A state from outside the last group may be of another branch, whose history the leader's files do not hold.
     outsiders = [present[member].position for member in set(members) - set(last.members if last else ())]
-    goes_on = last and leader == last.leader and max(outsiders, default=NO_POSITION) <= present[leader].position
-    goes_on = goes_on and not (trains and rules.starts_from_checkpoint)
+    keeps_attempt = last and leader == last.leader and max(outsiders, default=NO_POSITION) <= present[leader].position
+    keeps_attempt = keeps_attempt and not (trains and rules.starts_from_checkpoint)
     return Group(
         number=number,
         job=job,
-        attempt=last.attempt if last and goes_on else "",
+        attempt=last.attempt if last and keeps_attempt else "",
         leader=leader,
         members=members,
         trains=trains,
@@ -67,7 +67,7 @@ def choose_group(known: Knowledge, rules: Rules, job: JobKey, number: int) -> Gr
     )
 
 
-def _count_failures(known: Knowledge, start: int) -> tuple[int, str | None]:
+def _count_failures(known: GroupInputs, start: int) -> tuple[int, str | None]:
     """Returns how many groups in a row have broken without getting any further, and why the last did.
 
     Steps that are made again after a return to the checkpoint do not count as getting further.
@@ -76,3 +76,17 @@ def _count_failures(known: Knowledge, start: int) -> tuple[int, str | None]:
     if last is None or start > last.furthest:
         return 0, known.failure
     return (last.failures + 1, known.failure) if known.failure else (last.failures, last.reason)
+
+
+def choose_source(holdings: Sequence[tuple[int, int]], oldest_group: int = 0) -> tuple[int, list[int]]:
+    """Returns the first of the ranks that are furthest, and the ranks whose state differs from that one's.
+
+    A rank's holding is its position, and the number of the group in which its state last changed. That number tells
+    apart two states at one position that different sides of a network split have reached.
+
+    `oldest_group` is the group in which the leader began to write. An older state is passed over, since it is of
+    another branch than the history that the leader has stored.
+    """
+    eligible = [rank for rank, (_, group) in enumerate(holdings) if rank == 0 or group >= oldest_group]
+    source = max(eligible, key=lambda rank: holdings[rank][0])
+    return source, [rank for rank, holding in enumerate(holdings) if holding != holdings[source]]

@@ -33,7 +33,7 @@ class KeyRing:
         threading.Thread(target=self._list_when_wanted, name="podtrain-keys", daemon=True).start()
 
     def trust(self, public_keys: Iterable[str]) -> None:
-        """Takes keys that came from the run folder, or from a member that is trusted."""
+        """Trusts keys that came from the run folder, or from a member that is trusted."""
         self._trusted.update(public_keys)
 
     def is_trusted(self, public_key: str) -> bool:
@@ -55,7 +55,7 @@ class KeyRing:
         self._wants_listing.set()
 
     def _list_when_wanted(self) -> None:
-        """One listing finds all newcomers. So a stranger can neither crowd them out nor load the store."""
+        """Lists the stored keys at most twice a second, so that a stranger's datagrams cannot overload the store."""
         while not self._closed.is_set():
             self._wants_listing.wait()
             self._wants_listing.clear()

@@ -1,4 +1,4 @@
-"""What goes into the agreement and what comes out of it."""
+"""The agreement's inputs and outputs: heartbeats, requests to the run folder, and its answers."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -7,6 +7,7 @@ from train_entry.runs.groups import NO_POSITION, Group, JobKey, Member
 from train_entry.runs.outcome import Outcome
 
 Phase = Literal["loading", "warm", "kept out", "gone"]
+"""A member is warm once its workers have loaded the model and the data, and so can join a group."""
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class Rules:
     silence: float = 10
     """How long a member of a working group may be silent."""
     short_silence: float = 2
-    """The same at any other time, such as once a collective has failed."""
+    """How long a member may be silent at any other time, such as after a collective has failed."""
     lease: float = 10
     """How long the leader's status must stand still before others may replace a group that they cannot reach."""
     poll: float = 1
@@ -30,25 +31,29 @@ class Rules:
 
 
 @dataclass(frozen=True)
-class Standing:
+class MemberState:
     """What a member's workers are doing."""
 
     phase: Phase = "loading"
-    entered: int = 0
+    last_group_entered: int = 0
     """The last group that any of them has entered."""
-    left: int = 0
+    last_group_left: int = 0
     """The last group that all of them have left."""
-    broken: int = 0
+    last_group_broken: int = 0
     """The last group in which one of their collectives failed."""
     position: int = NO_POSITION
     """Where their state stood when they left that group."""
-    saved: int = NO_POSITION
+    saved_position: int = NO_POSITION
     """The position of the last checkpoint that they stored."""
     is_leaving: bool = False
     store_port: int = 0
     """The port of the member's gate, through which the others reach its TCPStore if it leads."""
     reason: str | None = None
     """Why the member is kept out or gone, or else why its predecessor died."""
+
+    @property
+    def is_in_a_group(self) -> bool:
+        return self.last_group_left < self.last_group_entered
 
 
 @dataclass(frozen=True)
@@ -57,11 +62,11 @@ class Beat:
 
     sender: Member
     job: JobKey
-    standing: Standing
+    state: MemberState
     group: int
     """The number of the newest group that the sender has read."""
-    broken: int
-    saved: int
+    last_group_broken: int
+    saved_position: int
     """The furthest checkpoint that the sender has heard of."""
     follows: Member | None
     """The sender's coordinator, once that has answered it."""
@@ -77,16 +82,16 @@ class Send:
 
 
 @dataclass(frozen=True)
-class Look:
+class ReadFolder:
     """A request to read the run folder, which is answered with a `FolderView`."""
 
     with_checkpoint: bool
-    with_seats: bool
+    with_nodes: bool
 
 
 @dataclass(frozen=True)
-class Propose:
-    """A request to create a group, and then to look. If its `attempt` is empty, it is to get a new one."""
+class ProposeGroup:
+    """A request to create a group, and then to read the folder. A group with no `attempt` gets a new one."""
 
     group: Group
 
@@ -97,7 +102,7 @@ class FolderView:
 
     group: Group | None
     next_number: int
-    is_void: bool = False
+    is_stale: bool = False
     """Whether the group belongs to a run that had ended before this pod began."""
     lease: float | None = None
     """A value that the group's leader changes every few seconds."""
@@ -107,4 +112,4 @@ class FolderView:
     """How the run has ended, if it has."""
     checkpoint: int | None = None
     """The position of the newest checkpoint, if it was asked for."""
-    seats: tuple[Member, ...] = ()
+    nodes: tuple[Member, ...] = ()

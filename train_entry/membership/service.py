@@ -12,9 +12,9 @@ from train_entry.errors import InputError
 from train_entry.membership.agreement import Agreement, Request
 from train_entry.membership.folder_access import FolderAccess
 from train_entry.membership.keys import KeyRing
-from train_entry.membership.messages import Beat, FolderView, Look, Propose, Send, Standing
+from train_entry.membership.messages import Beat, FolderView, MemberState, ProposeGroup, ReadFolder, Send
 from train_entry.membership.signing import BeatSigner
-from train_entry.runs.groups import Group
+from train_entry.runs.groups import Group, leader_and_members
 from train_entry.runs.outcome import Outcome
 
 _TICK_SECONDS = 0.1
@@ -22,14 +22,14 @@ _BEATS_IN_A_TICK = 4096
 
 
 @dataclass(frozen=True)
-class Situation:
+class AgreementState:
     """What the agreement knows at one moment."""
 
     group: Group | None
     is_foreign: bool
     """Whether the job has a group whose settings differ from this member's."""
-    broken: int
-    paused: int
+    last_group_broken: int
+    last_group_paused: int
     may_exit: bool
     is_replaced: bool
     verdict: Outcome | None
@@ -49,8 +49,8 @@ def open_socket(host: str) -> socket.socket:
     return endpoint
 
 
-class Membership:
-    """One member's running agreement. A slow store never delays its heartbeats, as each request has its own thread."""
+class AgreementService:
+    """Runs one member's `Agreement`. Each request to the store has its own thread, so that none delays a heartbeat."""
 
     def __init__(self, agreement: Agreement, endpoint: socket.socket, folder: FolderAccess, keys: KeyRing) -> None:
         self._agreement = agreement
@@ -65,24 +65,25 @@ class Membership:
         self._thread = threading.Thread(target=self._run, name="podtrain-membership", daemon=True)
         self._thread.start()
 
-    def report(self, standing: Standing) -> None:
+    def report(self, state: MemberState) -> None:
+        """Tells the other members what this one's workers are doing."""
         with self._lock:
-            has_changed, self._agreement.standing = standing != self._agreement.standing, standing
+            has_changed, self._agreement.state = state != self._agreement.state, state
         if has_changed:
             self._wake()
 
-    def situation(self) -> Situation:
-        """Returns what holds now. Raises the error of a store that has failed for good."""
+    def snapshot(self) -> AgreementState:
+        """Returns what the agreement knows now. Raises the error of a store that has failed for good."""
         if self._failure:
             raise self._failure
         with self._lock:
             agreement, view = self._agreement, self._agreement.view
-            newest = view.group if view and not view.is_void else None
-            return Situation(
+            newest = view.group if view and not view.is_stale else None
+            return AgreementState(
                 group=agreement.group,
                 is_foreign=bool(newest and not agreement.group and newest.job.instance == agreement.job.instance),
-                broken=agreement.broken,
-                paused=agreement.paused,
+                last_group_broken=agreement.last_group_broken,
+                last_group_paused=agreement.last_group_paused,
                 may_exit=agreement.may_exit,
                 is_replaced=agreement.is_replaced,
                 verdict=view.verdict if view else None,
@@ -95,7 +96,7 @@ class Membership:
         self._wake()
 
     def close(self) -> None:
-        """Sends the last news, and falls silent."""
+        """Sends a last heartbeat, and stops the thread."""
         self._is_closed = True
         self._wake()
         self._thread.join()
@@ -114,7 +115,7 @@ class Membership:
                     self._alarm.recv(4096)
                 is_last = self._is_closed
                 with self._lock:
-                    requests = self._take_in(time.monotonic())
+                    requests = self._process_input(time.monotonic())
                 for request in requests:
                     if isinstance(request, Send):
                         self._send(request)
@@ -123,7 +124,7 @@ class Membership:
         except Exception as error:
             self._failure = error
 
-    def _take_in(self, now: float) -> list[Request]:
+    def _process_input(self, now: float) -> list[Request]:
         requests = []
         with contextlib.suppress(BlockingIOError):
             for _ in range(_BEATS_IN_A_TICK):
@@ -134,8 +135,7 @@ class Membership:
             if isinstance(view, Exception):
                 self._failure = view
             else:
-                in_group = (view.group.leader, *view.group.members) if view.group else ()
-                self._keys.trust(member.public_key for member in (*in_group, *view.seats))
+                self._keys.trust(member.public_key for member in (*leader_and_members(view.group), *view.nodes))
             self._agreement.on_folder(None if isinstance(view, Exception) else view, now)
         return requests + self._agreement.tick(now)
 
@@ -144,10 +144,10 @@ class Membership:
         with contextlib.suppress(OSError, ValueError):  # a heartbeat that cannot be signed or sent is one that is lost
             self._endpoint.sendto(self._signer.sign(request.beat, request.to), (request.to.host, request.to.port))
 
-    def _ask_folder(self, request: Look | Propose) -> None:
+    def _ask_folder(self, request: ReadFolder | ProposeGroup) -> None:
         try:
             folder = self._folder
-            self._views.put(folder.look(request) if isinstance(request, Look) else folder.propose(request.group))
+            self._views.put(folder.read(request) if isinstance(request, ReadFolder) else folder.propose(request.group))
         except Exception as error:
             self._views.put(error)
         self._wake()

@@ -20,8 +20,8 @@ class BeatSigner:
     """Turns heartbeats into datagrams, and back.
 
     A datagram holds the sender's public key, a counter, the heartbeat, and a MAC of those under the secret that the
-    sender shares with the one receiver. It counts only there, and only if no later one has come. Keys last as long as
-    their members, so nothing from another run or an earlier start passes.
+    sender shares with the one receiver. Only that receiver accepts it, and only if no later one has come. Keys last
+    as long as their members, so nothing from another run or an earlier start is accepted.
     """
 
     def __init__(self, keys: KeyRing) -> None:
@@ -36,7 +36,7 @@ class BeatSigner:
         return content + self._mac(to.public_key, content)
 
     def verify(self, datagram: bytes) -> Beat | None:
-        """Returns the heartbeat, or None if the datagram counts for nothing. Nothing is parsed before its MAC holds."""
+        """Returns the heartbeat, or None for a datagram that is rejected. It checks the MAC before it parses."""
         content, mac = datagram[:-_MAC_BYTES], datagram[-_MAC_BYTES:]
         try:
             raw_key, count = _HEADER.unpack_from(content)

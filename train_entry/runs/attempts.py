@@ -107,7 +107,6 @@ class Reset(Record):
     """The record of what the launcher did between attempts, such as a submit, an overwrite or a rewind."""
 
     format: int = 2
-    """Format 2 says that a `Restart` lies beside it, which a reader of format 1 would pass over."""
     after: int = 0
     """Attempts up to this number count as no failures, and `status` replaces theirs."""
     floor: int = 0
@@ -116,7 +115,7 @@ class Reset(Record):
     experiment: dict[str, Any] | None = None
     """The submitted experiment. `experiment.yaml` follows only once a pod has admitted it."""
     owner: str | None = None
-    """Who submitted the run. The status has a copy, which a pod of the first release would drop."""
+    """Who submitted the run."""
     is_guarded: bool = False
     """Whether the site's guard was on at that submission."""
     rewinding_to: int | None = None
@@ -160,7 +159,7 @@ class Attempts:
         return Reset.read(self.folder / "reset.json") or Reset()
 
     def write_reset(self, reset: Reset) -> None:
-        reset.replace(format=2 if self.restart_file.exists() else 1).write(self.folder / "reset.json")
+        reset.replace(format=Reset.current_format()).write(self.folder / "reset.json")
 
     def pending_restart(self) -> Restart | None:
         """Returns the restart that has been asked for and has removed nothing yet, if there is one."""

@@ -8,6 +8,8 @@ import contextlib
 import re
 from dataclasses import dataclass
 
+from pydantic import ConfigDict, Field
+
 from train_entry.errors import InputError
 from train_entry.storage import Location
 from train_entry.storage.records import Message, Record
@@ -17,7 +19,7 @@ NO_POSITION = -1
 
 
 def position_of(step: int, validation_due: bool) -> int:
-    """Returns a number that grows with each step and each validation, by which the furthest state is known."""
+    """Returns the position of a state: a number that grows with each step and each validation."""
     return 2 * step + (not validation_due) if step else NO_POSITION
 
 
@@ -27,7 +29,7 @@ class Member:
 
     node: int
     serial: int
-    """It grows with each start on this node, in the same pod or in its replacement."""
+    """A number that grows with each start on this node, in the same pod or in its replacement."""
     host: str
     port: int
     public_key: str = ""
@@ -71,24 +73,30 @@ class Group(Record):
     """Why the last of them broke."""
 
 
-class Seat(Record):
-    """A node's current member, and how its predecessors fared."""
+def leader_and_members(group: Group | None) -> tuple[Member, ...]:
+    return (group.leader, *group.members) if group else ()
+
+
+class NodeRecord(Record):
+    """The record of a node's current member, and of the failures of the members before it."""
+
+    model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
 
     format: int = 2
     instance: str
     member: Member
     failures: int = 0
-    """How many members in a row before this one died before they were proven."""
+    """How many members in a row before this one died on probation."""
     limits_passed: int = 0
     """How many of the node's pods in this job have passed a limit of their own."""
-    is_proven: bool = False
-    """Whether this member has worked for long enough, or left on notice, so that its end is no failure."""
+    passed_probation: bool = Field(default=False, alias="is_proven")
+    """Whether this member has trained for long enough, or was evicted, so that its end counts as no failure."""
     reason: Message | None = None
-    """Why this member died, if its supervisor lived to tell."""
+    """Why this member died, unless its supervisor died with it."""
 
 
 class Groups:
-    """The groups, the seats and the members' public keys, in the folder `attempts/members/`."""
+    """The folder `attempts/members/`, which holds the groups, the nodes' records and the members' public keys."""
 
     def __init__(self, folder: Location) -> None:
         self.folder = folder
@@ -106,15 +114,15 @@ class Groups:
         """Returns the number after the highest that `newest` has found, even if that record is damaged."""
         return (self._newest_number or 0) + 1
 
-    def create(self, group: Group, is_fenced: bool) -> None:
-        """Stores the group, unless its number is taken. Without `is_fenced`, two writers may both succeed."""
+    def create(self, group: Group, is_exclusive: bool) -> None:
+        """Stores the group, unless its number is taken. Without `is_exclusive`, two writers may both succeed."""
         file = self._group_file(group.number)
-        if is_fenced:
+        if is_exclusive:
             file.create(group.model_dump_json(indent=1).encode())
         elif not file.exists():
             group.write(file)
 
-    def has_fence(self) -> bool:
+    def has_exclusive_create(self) -> bool:
         """Returns whether the store refuses to create a file that exists. Some ignore the condition in silence."""
         probe = self.folder / "fence"
         with contextlib.suppress(InputError):
@@ -125,20 +133,20 @@ class Groups:
             probe.remove()
         return False
 
-    def seat(self, node: int) -> Seat | None:
-        return Seat.read(self.folder / f"node-{node}.json")
+    def node_record(self, node: int) -> NodeRecord | None:
+        return NodeRecord.read(self.folder / f"node-{node}.json")
 
-    def seats(self) -> list[Seat]:
-        return list(filter(None, map(self.seat, self._numbers("node"))))
+    def node_records(self) -> list[NodeRecord]:
+        return list(filter(None, map(self.node_record, self._numbers("node"))))
 
-    def take_seat(self, seat: Seat) -> None:
-        seat.write(self.folder / f"node-{seat.member.node}.json")
+    def write_node_record(self, record: NodeRecord) -> None:
+        record.write(self.folder / f"node-{record.member.node}.json")
 
-    def update_seat(self, seat: Seat) -> None:
-        """Stores a change to a seat, unless a later member has taken it."""
-        stored = self.seat(seat.member.node)
-        if stored is None or stored.member == seat.member:
-            self.take_seat(seat)
+    def update_node_record(self, record: NodeRecord) -> None:
+        """Stores a change to a node's record, unless a later member has replaced it."""
+        stored = self.node_record(record.member.node)
+        if stored is None or stored.member == record.member:
+            self.write_node_record(record)
 
     def add_public_key(self, public_key: str) -> None:
         """Stores a key as a file's name, so that one listing gives them all, and no pod overwrites another's."""

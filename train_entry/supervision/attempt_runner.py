@@ -85,7 +85,7 @@ class AttemptRunner:
 
     def _carry_out(self, actions: list[Action]) -> None:
         if Action.FREE_SURVIVORS in actions:
-            self._control.assign(Assignment(aborted=0))
+            self._control.assign(Assignment(last_group_aborted=0))
             self._torchrun.kill_frozen()
         if Action.REQUEST_STOP in actions:
             self._control.request_stop()

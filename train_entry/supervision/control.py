@@ -82,9 +82,9 @@ class Assignment(Value):
     """What a supervisor tells its workers while they run."""
 
     place: Place | None = None
-    aborted: int = -1
+    last_group_aborted: int = -1
     """The groups up to this number are called off, and their collectives must not wait any longer."""
-    paused: int = -1
+    last_group_paused: int = -1
     """The group that is to end before its next step."""
     job_has_trained: bool = False
     must_exit: bool = False

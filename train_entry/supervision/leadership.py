@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from train_entry.config.experiment import Experiment
 from train_entry.console import log
 from train_entry.errors import Refused, Superseded
-from train_entry.membership.messages import Standing
+from train_entry.membership.messages import MemberState
 from train_entry.runs.attempts import Owner
 from train_entry.runs.claim import Claim
 from train_entry.runs.folder import RunRecord
@@ -46,7 +46,7 @@ class Leadership:
         self._lost: tuple[float, Superseded] | None = None
         self._reported = 0
 
-    def follow(self, group: Group | None, standings: Mapping[int, Standing]) -> Outcome | None:
+    def follow(self, group: Group | None, states: Mapping[int, MemberState]) -> Outcome | None:
         """Opens or drops the claim as `group` requires. Returns the run's outcome if this member is to end it.
 
         Raises `Superseded` if a writer that is no group of this job has taken the run.
@@ -57,7 +57,7 @@ class Leadership:
         now = time.monotonic()
         self._state = {
             "state": "running" if group.trains else "pending",
-            "reason": explain_absences(group, standings, self._cluster),
+            "reason": explain_absences(group, states, self._cluster),
         }
         if group.attempt != self._attempt_id:
             self._open(group)
@@ -68,13 +68,13 @@ class Leadership:
             self._report(group)
             self.claim.refresh_soon()
 
-        self.ready_nodes = ready_nodes(standings)
+        self.ready_nodes = ready_nodes(states)
         is_short = not group.trains and self.ready_nodes < self._cluster.fewest_nodes
         self._short_since = (self._short_since or now) if is_short else None
-        is_storing = bool(group.members) and standings[self._me.node].left < group.number
+        is_storing = bool(group.members) and states[self._me.node].last_group_left < group.number
         if group.trains or is_storing or not self.claim:
             return None
-        return reason_to_give_up(group, standings, self._cluster, now - (self._short_since or now))
+        return reason_to_give_up(group, states, self._cluster, now - (self._short_since or now))
 
     def abandon(self) -> None:
         if self.claim:

@@ -4,64 +4,64 @@ from collections.abc import Mapping, Sequence
 
 from train_entry.config.cluster import Cluster
 from train_entry.errors import listed
-from train_entry.membership.messages import Beat, Standing
-from train_entry.runs.groups import NO_POSITION, Group, JobKey, Member, Seat
+from train_entry.membership.messages import Beat, MemberState
+from train_entry.runs.groups import NO_POSITION, Group, JobKey, Member, NodeRecord
 from train_entry.runs.outcome import Outcome
 from train_entry.supervision.control import Assignment, Place
 from train_entry.supervision.decisions import KILLED
 from train_entry.supervision.reporting.stats import WorkerStats
 
-STEPS_TO_BE_PROVEN = 10
+PROBATION_STEPS = 10
 """In an elastic job, a member that dies before it has made this many steps counts against its node."""
 _MOST_NAMED = 4
 _PLURALS = {"is": "are", "gives": "give"}
 
 
-def next_seat(previous: Seat | None, instance: str, member: Member) -> Seat:
-    """Returns the seat of a node's new member, which counts the early deaths before it."""
+def next_node_record(previous: NodeRecord | None, instance: str, member: Member) -> NodeRecord:
+    """Returns the record of a node's new member, which counts the early deaths before it."""
     if previous is None or previous.instance != instance:
-        return Seat(instance=instance, member=member)
-    failures = 0 if previous.is_proven else previous.failures + 1
-    return Seat(instance=instance, member=member, failures=failures, limits_passed=previous.limits_passed)
+        return NodeRecord(instance=instance, member=member)
+    failures = 0 if previous.passed_probation else previous.failures + 1
+    return NodeRecord(instance=instance, member=member, failures=failures, limits_passed=previous.limits_passed)
 
 
-def reason_to_keep_out(seat: Seat, cluster: Cluster) -> str | None:
-    if seat.limits_passed >= cluster.max_failures:
-        return f"Its pods passed a limit {seat.limits_passed} times."
-    if seat.failures >= cluster.max_failures:
-        return f"It died {seat.failures} times in a row soon after its start."
+def reason_to_keep_out(record: NodeRecord, cluster: Cluster) -> str | None:
+    if record.limits_passed >= cluster.max_failures:
+        return f"Its pods passed a limit {record.limits_passed} times."
+    if record.failures >= cluster.max_failures:
+        return f"It died {record.failures} times in a row soon after its start."
     return None
 
 
-def cause_of_death(previous: Seat | None, instance: str) -> str | None:
+def cause_of_death(previous: NodeRecord | None, instance: str) -> str | None:
     if previous is None or previous.instance != instance:
         return None
     return previous.reason or f"node {previous.member.node} was {KILLED}"
 
 
-def is_proven(workers: Sequence[WorkerStats], cluster: Cluster) -> bool:
+def passed_probation(workers: Sequence[WorkerStats], cluster: Cluster) -> bool:
     """Returns whether a member's death would no longer count against its node.
 
     A job of fixed size cannot do without the node, so there only the groups' own count of failures applies.
     """
     if cluster.is_elastic:
-        return any(worker.steps_made >= STEPS_TO_BE_PROVEN for worker in workers)
+        return any(worker.steps_made >= PROBATION_STEPS for worker in workers)
     return any(worker.training for worker in workers)
 
 
-def standing_of(
+def member_state(
     workers: Sequence[WorkerStats], processes: int, is_leaving: bool, reason: str | None, gate_port: int
-) -> Standing:
+) -> MemberState:
     """Returns what a node's workers are doing. They are warm once each has loaded and asked for a group."""
-    if len(workers) < processes or any(worker.left is None for worker in workers):
-        return Standing(is_leaving=is_leaving, reason=reason)
-    return Standing(
+    if len(workers) < processes or any(worker.last_group_left is None for worker in workers):
+        return MemberState(is_leaving=is_leaving, reason=reason)
+    return MemberState(
         phase="warm",
-        entered=max(worker.entered for worker in workers),
-        left=min(worker.left or 0 for worker in workers),
-        broken=max(worker.broken for worker in workers),
+        last_group_entered=max(worker.last_group_entered for worker in workers),
+        last_group_left=min(worker.last_group_left or 0 for worker in workers),
+        last_group_broken=max(worker.last_group_broken for worker in workers),
         position=max((worker.position for worker in workers), default=NO_POSITION),
-        saved=max(worker.saved for worker in workers),
+        saved_position=max(worker.saved_position for worker in workers),
         is_leaving=is_leaving,
         store_port=gate_port,
         reason=reason,
@@ -85,32 +85,35 @@ def assignment_for(
             trains=group.trains,
         )
     return Assignment(
-        place=place, aborted=max(broken, group.number - 1), paused=paused, job_has_trained=group.has_trained
+        place=place,
+        last_group_aborted=max(broken, group.number - 1),
+        last_group_paused=paused,
+        job_has_trained=group.has_trained,
     )
 
 
-def standings_by_node(me: Member, own: Standing, job: JobKey, heard: Sequence[Beat]) -> dict[int, Standing]:
-    """Returns each node's standing. One whose settings differ does not count as ready, whatever its workers do."""
-    standings = {}
+def states_by_node(me: Member, own: MemberState, job: JobKey, heard: Sequence[Beat]) -> dict[int, MemberState]:
+    """Returns each node's state. One whose settings differ does not count as ready, whatever its workers do."""
+    states = {}
     for beat in heard:
-        standing = beat.standing
-        if beat.job != job and standing.phase != "kept out":
-            standing = Standing(phase="gone", reason="its podtrain version, experiment or data differ from the job's")
-        standings[beat.sender.node] = standing
-    return standings | {me.node: own}
+        state = beat.state
+        if beat.job != job and state.phase != "kept out":
+            state = MemberState(phase="gone", reason="its podtrain version, experiment or data differ from the job's")
+        states[beat.sender.node] = state
+    return states | {me.node: own}
 
 
-def ready_nodes(standings: Mapping[int, Standing]) -> int:
+def ready_nodes(states: Mapping[int, MemberState]) -> int:
     """Returns how many nodes train or will, once they have loaded."""
-    return sum(each.phase in ("loading", "warm") and not each.is_leaving for each in standings.values())
+    return sum(each.phase in ("loading", "warm") and not each.is_leaving for each in states.values())
 
 
-def explain_absences(group: Group, standings: Mapping[int, Standing], cluster: Cluster) -> str | None:
+def explain_absences(group: Group, states: Mapping[int, MemberState], cluster: Cluster) -> str | None:
     """Returns how many nodes train and why the others do not, or None if all do."""
     training = {member.node for member in group.members} if group.trains else set()
     by_cause: dict[str, list[str]] = {}
     for node in sorted(set(range(cluster.nodes)) - training):
-        by_cause.setdefault(_cause_of_absence(standings.get(node), group.trains), []).append(str(node))
+        by_cause.setdefault(_cause_of_absence(states.get(node), group.trains), []).append(str(node))
     if not by_cause:
         return None
     parts = [_in_one_clause(nodes, cause) for cause, nodes in by_cause.items()]
@@ -126,22 +129,22 @@ def _in_one_clause(nodes: list[str], cause: str) -> str:
     return f"nodes {listed(nodes)} {_PLURALS[verb]} {rest}"
 
 
-def _cause_of_absence(standing: Standing | None, others_train: bool) -> str:
-    if standing is None:
+def _cause_of_absence(state: MemberState | None, others_train: bool) -> str:
+    if state is None:
         return "gives no sign of life"
-    if standing.is_leaving:
+    if state.is_leaving:
         return "is leaving"
     causes = {
         "loading": "is loading",
         "warm": "is about to join" if others_train else "is ready",
-        "kept out": f"is kept out ({standing.reason})",
-        "gone": f"is out ({standing.reason})",
+        "kept out": f"is kept out ({state.reason})",
+        "gone": f"is out ({state.reason})",
     }
-    return causes[standing.phase]
+    return causes[state.phase]
 
 
 def reason_to_give_up(
-    group: Group, standings: Mapping[int, Standing], cluster: Cluster, seconds_short: float
+    group: Group, states: Mapping[int, MemberState], cluster: Cluster, seconds_short: float
 ) -> Outcome | None:
     """Returns the outcome with which the leader of a group that does not train ends the run, if it is to.
 
@@ -150,7 +153,7 @@ def reason_to_give_up(
     if group.failures >= cluster.max_failures:
         reason = f"Gave up after {cluster.max_failures} attempts in a row failed. The last: {group.reason}"
         return Outcome(ending="fatal", reason=reason)
-    kept_out = {node: each for node, each in sorted(standings.items()) if each.phase == "kept out"}
+    kept_out = {node: each for node, each in sorted(states.items()) if each.phase == "kept out"}
     if cluster.nodes - len(kept_out) < cluster.fewest_nodes:
         node, first = next(iter(kept_out.items()))
         reason = f"Gave up, since fewer than {cluster.fewest_nodes} nodes can train. Node {node}: {first.reason}"
@@ -159,7 +162,7 @@ def reason_to_give_up(
         reason = (
             f"Fewer than {cluster.fewest_nodes} nodes were there for {cluster.max_wait_seconds} s "
             f"(cluster.max_wait_seconds), so the job ends. `podtrain resume` continues it. "
-            f"It was {explain_absences(group, standings, cluster)}."
+            f"It was {explain_absences(group, states, cluster)}."
         )
         return Outcome(ending="fatal", reason=reason)
     return None

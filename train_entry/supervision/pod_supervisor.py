@@ -13,7 +13,7 @@ from train_entry.membership.agreement import Agreement
 from train_entry.membership.folder_access import FolderAccess
 from train_entry.membership.keys import KeyRing
 from train_entry.membership.messages import Rules
-from train_entry.membership.service import Membership, open_socket
+from train_entry.membership.service import AgreementService, open_socket
 from train_entry.membership.tunnel import RendezvousTunnel
 from train_entry.pod_contract import VERSION
 from train_entry.runs.attempts import CLAIM_SECONDS, Owner, Start
@@ -57,7 +57,7 @@ class PodSupervisor:
         self._control: Control | None = None
         self._serial: int | None = None
         self._kept_out: str | None = None
-        self._instance, self._is_fenced = "", False
+        self._instance, self._is_exclusive = "", False
         self._exporter = exporter
         exporter.watch(self._exported_stats, self._status, self._node_counts)
 
@@ -114,7 +114,7 @@ class PodSupervisor:
         keys = KeyRing(self._folder.groups.public_keys)
         with contextlib.closing(keys), self._member(admission, torchrun, keys) as runner:
             outcome, situation = runner.run()
-            group, me = situation.group, runner.seat.member
+            group, me = situation.group, runner.record.member
             is_outsider = group and group.has_trained and me != group.leader and me not in group.members
             is_own_fault = outcome.ending == "fatal" and outcome not in (situation.verdict, self.signals.cause)
             if is_own_fault and is_outsider and self._cluster.is_elastic:
@@ -126,16 +126,18 @@ class PodSupervisor:
 
     def _conclude(self, runner: MemberRunner, outcome: Outcome, is_recorded: bool) -> Outcome | None:
         if outcome.ending in ("crashed", "interrupted"):
-            limits_passed = runner.seat.limits_passed + outcome.is_at_limit
-            self._folder.groups.update_seat(runner.seat.replace(reason=outcome.reason, limits_passed=limits_passed))
+            limits_passed = runner.record.limits_passed + outcome.is_at_limit
+            self._folder.groups.update_node_record(
+                runner.record.replace(reason=outcome.reason, limits_passed=limits_passed)
+            )
             if outcome.needs_new_pod:
                 return outcome
             log.warning("Node %d starts again: %s.", self._node.index, (outcome.reason or "").rstrip("."))
             return None
         if outcome.ending != "succeeded":
             retry_policy.seconds = min(retry_policy.seconds, PARTING_RETRY_SECONDS)
-        if outcome.ending == "evicted" and not runner.seat.is_proven:
-            self._folder.groups.update_seat(runner.seat.replace(is_proven=True, failures=0))
+        if outcome.ending == "evicted" and not runner.record.passed_probation:
+            self._folder.groups.update_node_record(runner.record.replace(passed_probation=True, failures=0))
         if outcome.ending == "fatal" and not is_recorded:
             self._record_failure(outcome)
         if claim := runner.leadership.claim:
@@ -162,39 +164,39 @@ class PodSupervisor:
             log.error("Node %d is kept out, while the others train on. %s", self._node.index, error)
             self._kept_out = str(error)
             return None
-        self._is_fenced = admission.finished or self._folder.groups.has_fence()
-        if self._cluster.is_elastic and not self._is_fenced:
+        self._is_exclusive = admission.finished or self._folder.groups.has_exclusive_create()
+        if self._cluster.is_elastic and not self._is_exclusive:
             raise InputError(_NO_FENCE.format(self._folder.root))
         return admission
 
     @contextlib.contextmanager
     def _member(self, admission: Admission | None, torchrun: Torchrun, keys: KeyRing) -> Iterator[MemberRunner]:
-        """Takes the node's seat, and starts a member's heartbeats and workers."""
+        """Takes the node's record, and starts a member's heartbeats and workers."""
         topology, cluster, groups = self._topology, self._cluster, self._folder.groups
-        previous = groups.seat(topology.node)
+        previous = groups.node_record(topology.node)
         if previous and self._serial and previous.member.serial > self._serial:
             raise Superseded(decisions.REPLACED)
         self._serial = previous.member.serial + 1 if previous else 1
         endpoint = open_socket(topology.host)
         host, port = endpoint.getsockname()[:2]
         me = Member(topology.node, self._serial, host, port, keys.public_key)
-        seat = member_decisions.next_seat(previous, self._instance, me)
+        node = member_decisions.next_node_record(previous, self._instance, me)
         cause = member_decisions.cause_of_death(previous, self._instance)
-        if not self._kept_out and (verdict := member_decisions.reason_to_keep_out(seat, cluster)):
+        if not self._kept_out and (verdict := member_decisions.reason_to_keep_out(node, cluster)):
             self._kept_out = f"{verdict} The last: {cause}"
             log.error("Node %d is kept out. %s", me.node, self._kept_out)
         groups.add_public_key(me.public_key)
-        groups.take_seat(seat)
+        groups.write_node_record(node)
 
         record = admission.record if admission else RunRecord()
         settings = [VERSION, experiment_digest(self._experiment), record.identity, topology.nodes, topology.procs]
         job = JobKey(self._instance, digest(json.dumps(settings, sort_keys=True).encode())[:16])
         fewest, is_one_copy = min(cluster.fewest_nodes, topology.nodes), self._experiment.train.shard == "all"
         rules = Rules(topology.nodes, fewest, cluster.max_failures, starts_from_checkpoint=is_one_copy)
-        access = FolderAccess(RunFolder(self._folder.root), job, me.node, self._is_fenced, bool(topology.job_uid))
+        access = FolderAccess(RunFolder(self._folder.root), job, me.node, self._is_exclusive, bool(topology.job_uid))
         with contextlib.ExitStack() as resources:
             attempt_log = resources.enter_context(AttemptLog(self._folder.logs, None, me.node, me.serial).kept())
-            membership = Membership(Agreement(me, job, rules), endpoint, access, keys)
+            membership = AgreementService(Agreement(me, job, rules), endpoint, access, keys)
             resources.callback(membership.close)
             tunnel = resources.enter_context(contextlib.closing(RendezvousTunnel(keys, host)))
             leadership = Leadership(self._experiment, self._owner, me, record, self._worker_stats)
@@ -211,7 +213,7 @@ class PodSupervisor:
             self._runner = MemberRunner(
                 self._experiment,
                 job,
-                seat,
+                node,
                 self._start,
                 membership,
                 tunnel,

@@ -118,7 +118,12 @@ class Drill:
 
     def await_proof(self, node: int) -> None:
         """Waits until the node has trained for so long that its death is no failure."""
-        eventually(lambda: self.run.groups.seat(node).is_proven, f"node {node} to be proven", PATIENCE_SECONDS, pause=1)
+        eventually(
+            lambda: self.run.groups.node_record(node).passed_probation,
+            f"node {node} to be proven",
+            PATIENCE_SECONDS,
+            pause=1,
+        )
 
     def live_step(self, group: Group) -> int:
         """By the log of the leader's pod."""

@@ -172,7 +172,10 @@ def evict_once(drill):
 
 def kill_each_time(drill):
     for serial in (1, 2):
-        eventually(lambda serial=serial: (seat := drill.run.groups.seat(1)) and seat.member.serial == serial, "node 1")
+        eventually(
+            lambda serial=serial: (record := drill.run.groups.node_record(1)) and record.member.serial == serial,
+            "node 1",
+        )
         drill.processes(1)[0].kill()
     return drill.job.ending()
 

@@ -159,7 +159,7 @@ class LocalJob:
         def has_stepped():
             group = self.group()
             if group and group.trains and sorted(member.node for member in group.members) == wanted:
-                is_current = all(self.run.groups.seat(member.node).member == member for member in group.members)
+                is_current = all(self.run.groups.node_record(member.node).member == member for member in group.members)
                 return is_current and self.step() > max(0, group.position // 2) + 1 and group
             return None
 

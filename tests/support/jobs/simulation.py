@@ -10,8 +10,8 @@ from collections import defaultdict
 from dataclasses import replace
 
 from train_entry.membership.agreement import Agreement
-from train_entry.membership.messages import FolderView, Look, Rules, Send
-from train_entry.membership.source import choose_source
+from train_entry.membership.choice import choose_source
+from train_entry.membership.messages import FolderView, ReadFolder, Rules, Send
 from train_entry.runs.attempts import attempt_number
 from train_entry.runs.groups import NO_POSITION, JobKey, Member
 from train_entry.runs.history import AttemptHistory, Backlog, kept_rows
@@ -50,17 +50,21 @@ class Pod:
         return self.offset + self.rate * now
 
     def report(self, **changes):
-        self.agreement.standing = replace(self.agreement.standing, **changes)
+        self.agreement.state = replace(self.agreement.state, **changes)
 
     def leave(self, is_broken=False):
         position = len(self.steps) or NO_POSITION
-        self.report(left=self.group.number, position=position, **{"broken": self.group.number} if is_broken else {})
+        self.report(
+            last_group_left=self.group.number,
+            position=position,
+            **{"last_group_broken": self.group.number} if is_broken else {},
+        )
         self.group = None
 
 
 class World:
-    def __init__(self, seed, is_fenced=True):
-        self.random, self.is_fenced, self.now = random.Random(seed), is_fenced, 0
+    def __init__(self, seed, is_exclusive=True):
+        self.random, self.is_exclusive, self.now = random.Random(seed), is_exclusive, 0
         nodes, min_nodes = self.random.choice([(2, 1), (2, 2), (3, 2), (3, 2), (3, 3), (4, 2), (4, 2), (5, 3)])
         self.rules = Rules(nodes, min_nodes, 10**6, beat=0.85, silence=7, short_silence=4, lease=5, poll=1.7)
         self.pods, self.serials, self.returns = {}, defaultdict(int), {}
@@ -155,7 +159,7 @@ class World:
 
     def supervise(self, pod):
         agreement, now, inbox, pod.inbox = pod.agreement, pod.clock(self.now), pod.inbox, []
-        if agreement.standing.phase == "loading" and self.now >= pod.warm_at:
+        if agreement.state.phase == "loading" and self.now >= pod.warm_at:
             pod.report(phase="warm")
         requests = []
         for kind, content in inbox:
@@ -173,12 +177,12 @@ class World:
         group = agreement.group
         if group and group.leader == pod.member and self.is_current(group):
             self.leases[group.attempt] = self.now
-        if pod.group and (pod.group != group or agreement.broken >= pod.group.number):
+        if pod.group and (pod.group != group or agreement.last_group_broken >= pod.group.number):
             pod.leave(is_broken=pod.group == group)
-        if not pod.group and group and pod.member in group.members and agreement.standing.left < group.number:
+        if not pod.group and group and pod.member in group.members and agreement.state.last_group_left < group.number:
             pod.group, pod.has_joined = group, False
-            pod.report(entered=group.number)
-        if agreement.standing.is_leaving and agreement.may_exit:
+            pod.report(last_group_entered=group.number)
+        if agreement.state.is_leaving and agreement.may_exit:
             is_safe = len(pod.steps) <= self.furthest_checkpoint or (group and group.trains)
             check(is_safe, "an evicted pod leaves only once its work is stored or handed on")
             self.remove(pod)
@@ -199,21 +203,21 @@ class World:
         """A request that fails may have been carried out, with only its answer lost."""
         has_failed = self.now < self.outage_until
         group = None
-        if not isinstance(request, Look) and not (has_failed and self.random.random() < 0.7):
+        if not isinstance(request, ReadFolder) and not (has_failed and self.random.random() < 0.7):
             group = request.group
             if not group.attempt:
                 last = self.groups.get(group.number - 1)
                 group = group.replace(attempt=f"{attempt_number(last.attempt) + 1 if last else 1}-{self.now}")
-            if self.is_fenced and group.number in self.groups:
+            if self.is_exclusive and group.number in self.groups:
                 group = None
             else:
                 self.groups[group.number] = group
         group = group or self.groups.get(len(self.groups))
         view = FolderView(group, group.number + 1 if group else 1, lease=group and self.leases.get(group.attempt))
-        if isinstance(request, Look) and request.with_checkpoint:
+        if isinstance(request, ReadFolder) and request.with_checkpoint:
             view = replace(view, checkpoint=len(self.checkpoint) or NO_POSITION)
-        if isinstance(request, Look) and request.with_seats:
-            view = replace(view, seats=tuple(Member(node, serial, "", 0) for node, serial in self.serials.items()))
+        if isinstance(request, ReadFolder) and request.with_nodes:
+            view = replace(view, nodes=tuple(Member(node, serial, "", 0) for node, serial in self.serials.items()))
         pod.inbox.append(("view", None if has_failed else view))
 
     def train(self, awake):
@@ -234,9 +238,9 @@ class World:
         if not group.trains:
             if self.is_current(group):
                 self.store(leader)
-                leader.report(saved=len(leader.steps) or NO_POSITION)
+                leader.report(saved_position=len(leader.steps) or NO_POSITION)
                 leader.leave()
-        elif leader.agreement.paused >= group.number or any(pod.agreement.standing.is_leaving for pod in pods):
+        elif leader.agreement.last_group_paused >= group.number or any(pod.agreement.state.is_leaving for pod in pods):
             for pod in pods:
                 pod.leave()
         else:

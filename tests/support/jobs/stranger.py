@@ -16,7 +16,7 @@ import torch.distributed as dist
 from pydantic import TypeAdapter
 
 from train_entry.membership.keys import KeyRing
-from train_entry.membership.messages import Beat, Standing
+from train_entry.membership.messages import Beat, MemberState
 from train_entry.membership.signing import BeatSigner
 from train_entry.membership.tunnel import RendezvousTunnel
 from train_entry.runs.groups import Group
@@ -24,9 +24,13 @@ from train_entry.runs.groups import Group
 
 def claims(group, me):
     """Returns heartbeats that would take this pod in, end the leader's pod, and break the group."""
-    beat = Beat(me, group.job, Standing("warm"), group.number, 0, -1, group.leader, is_over=False)
+    beat = Beat(me, group.job, MemberState("warm"), group.number, 0, -1, group.leader, is_over=False)
     newcomer, successor = replace(me, node=len(group.members)), replace(me, node=group.leader.node, serial=99)
-    return [replace(beat, sender=newcomer), replace(beat, sender=successor), replace(beat, broken=group.number)]
+    return [
+        replace(beat, sender=newcomer),
+        replace(beat, sender=successor),
+        replace(beat, last_group_broken=group.number),
+    ]
 
 
 def count_answers(group, rings):

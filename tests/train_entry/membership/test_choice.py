@@ -4,9 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from train_entry.membership.choice import Knowledge, choose_group
-from train_entry.membership.messages import Rules, Standing
-from train_entry.membership.source import choose_source
+from train_entry.membership.choice import GroupInputs, choose_group, choose_source
+from train_entry.membership.messages import MemberState, Rules
 from train_entry.runs.groups import Group, JobKey, Member
 
 JOB, RULES = JobKey("a", "b"), Rules(nodes=3, min_nodes=2, max_failures=2)
@@ -17,11 +16,11 @@ LAST = Group(
 
 
 def warm(position=-1, is_leaving=False):
-    return Standing("warm", position=position, is_leaving=is_leaving)
+    return MemberState("warm", position=position, is_leaving=is_leaving)
 
 
 def chosen(present, saved=-1, failure=None):
-    return choose_group(Knowledge(LAST, present, saved, failure), RULES, JOB, 2)
+    return choose_group(GroupInputs(LAST, present, saved, failure), RULES, JOB, 2)
 
 
 @pytest.mark.parametrize(
@@ -31,7 +30,7 @@ def chosen(present, saved=-1, failure=None):
         ({A: warm(11), B: warm(9)}, -1, (B, A), True, True),
         ({A: warm(9), B: warm(9), C: warm(11)}, -1, (B, A, C), True, False),
         ({A: warm(9), B: warm(9, is_leaving=True), C: warm()}, -1, (A, C), True, False),
-        ({A: warm(9), C: Standing("loading")}, -1, (A,), False, False),
+        ({A: warm(9), C: MemberState("loading")}, -1, (A,), False, False),
         ({A: warm(9, is_leaving=True), B: warm(9, is_leaving=True)}, -1, (B,), False, True),
         ({A: warm(), B: warm(9, is_leaving=True), C: warm()}, -1, (B,), False, True),
         ({A: warm(), B: warm(9, is_leaving=True), C: warm()}, 9, (A, C), True, False),
@@ -55,7 +54,7 @@ def test_the_next_group(present, saved, members, trains, keeps_attempt):
 
 
 def test_members_that_hold_pieces_of_one_copy_train_under_a_new_attempt_since_they_go_back_to_a_checkpoint():
-    known = Knowledge(LAST, {A: warm(), B: warm()}, -1, None)
+    known = GroupInputs(LAST, {A: warm(), B: warm()}, -1, None)
     assert choose_group(known, RULES, JOB, 2).attempt == LAST.attempt
     assert choose_group(known, replace(RULES, starts_from_checkpoint=True), JOB, 2).attempt != LAST.attempt
 
@@ -69,7 +68,7 @@ def test_failures_count_until_the_run_gets_further_and_the_last_one_only_stores(
 def test_steps_that_are_made_again_after_a_return_to_the_checkpoint_do_not_reset_the_failures():
     """As when every leader is killed for memory in the first checkpoint."""
     from_the_start = chosen({A: warm(), B: warm()})
-    again = choose_group(Knowledge(from_the_start, {A: warm(5)}, -1, "a kill"), RULES, JOB, 3)
+    again = choose_group(GroupInputs(from_the_start, {A: warm(5)}, -1, "a kill"), RULES, JOB, 3)
     assert (from_the_start.position, from_the_start.failures, again.failures) == (-1, 1, 2)
 
 

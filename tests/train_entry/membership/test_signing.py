@@ -9,7 +9,7 @@ from pydantic import TypeAdapter
 from tests.support.processes import eventually
 from tests.support.training import folder_of
 from train_entry.membership.keys import KeyRing
-from train_entry.membership.messages import Beat, Standing
+from train_entry.membership.messages import Beat, MemberState
 from train_entry.membership.signing import BeatSigner
 from train_entry.runs.groups import JobKey, Member
 
@@ -20,7 +20,7 @@ class Party:
         self.member = Member(node, 1, "127.0.0.1", 1, keys.public_key)
 
     def beat(self, group=1):
-        return Beat(self.member, JobKey("job", "settings"), Standing("warm"), group, 0, -1, None, False)
+        return Beat(self.member, JobKey("job", "settings"), MemberState("warm"), group, 0, -1, None, False)
 
     def datagram(self, to, group=1):
         return self.signer.sign(self.beat(group), to.member)

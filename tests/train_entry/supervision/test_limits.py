@@ -12,13 +12,13 @@ from train_entry.config.cluster import Cluster
 from train_entry.distributed.devices import is_device_fault
 from train_entry.runs.attempts import Attempt, Owner
 from train_entry.runs.folder import RunFolder
-from train_entry.runs.groups import Member, Seat
+from train_entry.runs.groups import Member, NodeRecord
 from train_entry.runs.outcome import Outcome
 from train_entry.runs.status import JobReference, Status
 from train_entry.storage import retry_policy
 from train_entry.supervision.decisions import count_failures
 from train_entry.supervision.limits import LimitWatcher, PodLimits
-from train_entry.supervision.member_decisions import next_seat, reason_to_keep_out
+from train_entry.supervision.member_decisions import next_node_record, reason_to_keep_out
 from train_entry.supervision.reporting.nccl_log import NcclLog
 from train_entry.supervision.signals import Signals
 from train_entry.supervision.supervisor import Supervisor
@@ -98,6 +98,8 @@ def test_a_new_checkpoint_forgives_a_broken_gpu_and_not_a_limit(is_at_limit, fai
 
 def test_of_several_nodes_one_that_keeps_passing_a_limit_is_kept_out_though_it_trains():
     member = Member(0, 1, "", 0)
-    seat = next_seat(Seat(instance="a", member=member, is_proven=True, limits_passed=3), "a", member)
-    assert reason_to_keep_out(seat, Cluster(max_failures=4)) is None
-    assert reason_to_keep_out(seat, Cluster(max_failures=3)) == "Its pods passed a limit 3 times."
+    record = next_node_record(
+        NodeRecord(instance="a", member=member, passed_probation=True, limits_passed=3), "a", member
+    )
+    assert reason_to_keep_out(record, Cluster(max_failures=4)) is None
+    assert reason_to_keep_out(record, Cluster(max_failures=3)) == "Its pods passed a limit 3 times."

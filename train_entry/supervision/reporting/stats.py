@@ -54,13 +54,13 @@ class WorkerStats:
     group: int = 0
     """The group in which it last began to train."""
     first_step: int = 0
-    entered: int = 0
+    last_group_entered: int = 0
     """The last group that this worker has entered."""
-    left: int | None = None
+    last_group_left: int | None = None
     """In a job of several pods, the last group that it has left. It is 0 once it has loaded, and None until then."""
-    broken: int = 0
+    last_group_broken: int = 0
     position: int = NO_POSITION
-    saved: int = NO_POSITION
+    saved_position: int = NO_POSITION
     """The position of the last checkpoint that it has stored."""
     store_port: int = 0
     """The loopback port of the TCPStore that a pod's first worker holds."""

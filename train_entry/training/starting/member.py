@@ -60,7 +60,7 @@ class _Member:
         replica = self._replica
         if replica and replica.state and self._position() != NO_POSITION and replica.checkpointer.has_writer:
             self.close()
-            if replica.position > session.heartbeat.stats.saved and not replica.checkpointer.lacks_best_model:
+            if replica.position > session.heartbeat.stats.saved_position and not replica.checkpointer.lacks_best_model:
                 replica.checkpointer.save(replica.state.progress.step, replica.state.to_stored())
         self.close()
         return Outcome.of_error(Stopped())

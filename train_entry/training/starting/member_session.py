@@ -35,16 +35,16 @@ class MemberSession(SupervisedSession):
         return self._channel.assignment().job_has_trained
 
     def should_pause(self) -> bool:
-        return self._channel.assignment().paused >= self.group
+        return self._channel.assignment().last_group_paused >= self.group
 
     def next_place(self, position: int, meanwhile: Callable[[], None]) -> Place | None:
         """Says that this worker has left its group at `position`, and waits for the next. None means to exit."""
         stats = self.heartbeat.stats
-        stats.left, stats.position, self._is_idle = self.group, position, True
+        stats.last_group_left, stats.position, self._is_idle = self.group, position, True
         self.heartbeat.publish()
         while not (assignment := self._channel.assignment()).must_exit:
             if assignment.place and assignment.place.group > self.group:
-                stats.entered, self._is_idle = assignment.place.group, False
+                stats.last_group_entered, self._is_idle = assignment.place.group, False
                 self.heartbeat.publish()
                 return assignment.place
             meanwhile()
@@ -71,7 +71,7 @@ class MemberSession(SupervisedSession):
         """Closes this worker's connections, which frees the peers that wait for it, and has the supervisors told."""
         if not self._is_called_off():
             log.info("Leaving the group: %s.", str(error)[:300])
-        self.heartbeat.stats.broken = self.group
+        self.heartbeat.stats.last_group_broken = self.group
         self.heartbeat.publish()
         with self._connection:
             if self._is_connected:

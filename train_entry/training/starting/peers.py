@@ -3,7 +3,7 @@
 from typing import Any
 
 from train_entry.distributed.ranks import Ranks
-from train_entry.membership.source import choose_source
+from train_entry.membership.choice import choose_source
 from train_entry.runs.groups import NO_POSITION
 from train_entry.training.progress import LoopState
 from train_entry.training.starting.replica import Replica
