@@ -72,8 +72,6 @@ spec:
         - "-m"
         - train_entry
         ports:
-        - name: rendezvous
-          containerPort: 23456
         - name: metrics
           containerPort: 9464
         env:
@@ -86,10 +84,6 @@ spec:
               fieldPath: metadata.annotations['batch.kubernetes.io/job-completion-index']
         - name: PET_NPROC_PER_NODE
           value: "1"
-        - name: PET_MASTER_ADDR
-          value: intents-0.intents
-        - name: PET_MASTER_PORT
-          value: "23456"
         - name: PODTRAIN_JOB_UID
           valueFrom:
             fieldRef:
@@ -165,25 +159,3 @@ spec:
         emptyDir:
           medium: Memory
           sizeLimit: "4Gi"
-      subdomain: intents
----
-apiVersion: v1
-kind: Service
-metadata:
-  name: intents
-  labels:
-    app.kubernetes.io/name: podtrain
-    podtrain/job: intents
-    podtrain/kind: job
-  annotations:
-    podtrain/output: s3://my-bucket/runs/intents
-    podtrain/experiment-digest: cb74a6acc56bff6a
-    podtrain/run: intents
-spec:
-  clusterIP: None
-  publishNotReadyAddresses: true
-  selector:
-    batch.kubernetes.io/job-name: intents
-  ports:
-  - name: rendezvous
-    port: 23456

@@ -22,8 +22,6 @@ serviceAccount:
 
 # Who gets the Role podtrain-submitter, as in [{kind: Group, name: nlp}].
 submitters: []
-# Whether that Role may also patch and delete any Service, as the `podtrain` command of 0.1.0 needs.
-oldLaunchers: false
 
 networkPolicy:
   enabled: true

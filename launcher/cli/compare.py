@@ -12,7 +12,7 @@ from train_entry.console import print_columns
 from train_entry.errors import InputError
 
 if TYPE_CHECKING:
-    from launcher.actions.locating import Locator
+    from launcher.actions.runs.locating import Locator
     from train_entry.storage import Location
 
 verbs = typer.Typer()

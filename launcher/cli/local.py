@@ -45,7 +45,7 @@ def init(
 @verbs.command()
 def schema(as_json: Json = False) -> None:
     """Print the JSON Schema of the experiment file, for editors."""
-    from launcher.actions.schema import experiment_schema
+    from launcher.actions.checking.schema import experiment_schema
 
     print(json.dumps(experiment_schema(), indent=1))
 
@@ -70,7 +70,7 @@ def train_here(
     experiment: "Experiment", procs: int, overwrite: bool = False, from_step: int | None = None, force: bool = False
 ) -> NoReturn:
     """Trains, prints how that ended, and exits with the run's code."""
-    from launcher.actions.local import run_here
+    from launcher.actions.runs.local import run_here
     from train_entry.runs.folder import RunFolder
 
     treat_stdout_as_log()
@@ -101,9 +101,9 @@ def validate(
     as_json: Json = False,
 ) -> None:
     """Check an experiment file."""
-    from launcher.actions.local import check_local_inputs, speed_by_size
-    from launcher.actions.memory import estimate_memory
-    from launcher.actions.previewing import describe_data
+    from launcher.actions.checking.memory import estimate_memory
+    from launcher.actions.checking.previewing import describe_data
+    from launcher.actions.runs.local import check_local_inputs, speed_by_size
     from train_entry.loading import load_experiment
     from train_entry.runs.starting.admission import check_process_count
 

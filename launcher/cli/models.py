@@ -23,7 +23,7 @@ from train_entry.console import log, print_columns
 from train_entry.errors import InputError, exit_on_sigterm, quoted
 
 if TYPE_CHECKING:
-    from launcher.actions.locating import Locator
+    from launcher.actions.runs.locating import Locator
 
 verbs = typer.Typer()
 
@@ -166,8 +166,8 @@ def fork(
     namespace: Namespace = None,
 ) -> None:
     """Train a new run on from a checkpoint, with the keys of --set changed."""
-    from launcher.actions.locating import Locator
     from launcher.actions.runs import forking
+    from launcher.actions.runs.locating import Locator
 
     _check_flags_of_cluster(on_cluster, procs, wait)
     changes = overrides(assignments)

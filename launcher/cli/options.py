@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 import typer
 
 if TYPE_CHECKING:
-    from launcher.actions.locating import Locator
+    from launcher.actions.runs.locating import Locator
 
 ExperimentFile = Annotated[str, typer.Argument(metavar="EXP", help="An experiment file: a path or URL.")]
 RunArgument = Annotated[
@@ -37,7 +37,7 @@ def overrides(assignments: list[str] | None) -> dict[str, Any]:
 def locator(
     assignments: list[str] | None, context: str | None, namespace: str | None, needs_cluster: bool = False
 ) -> "Locator":
-    from launcher.actions.locating import Locator
+    from launcher.actions.runs.locating import Locator
 
     return Locator(overrides(assignments), context, namespace, needs_cluster)
 

@@ -30,7 +30,7 @@ def sweep(
     from launcher.actions.comparing.scores import score_settings
     from launcher.actions.comparing.settings import settings_of_sweep
     from launcher.actions.jobs.guard import Guard
-    from launcher.actions.locating import Locator, namespace_of
+    from launcher.actions.runs.locating import Locator, namespace_of
     from launcher.actions.sweeping.runners import ClusterRunner, LocalRunner
     from launcher.actions.sweeping.sweep import Sweeper
     from launcher.cluster.client import Kubernetes

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+import time
 import warnings
 from collections.abc import Mapping
 from typing import Any, Self
@@ -12,7 +13,7 @@ import kubernetes
 import urllib3
 
 from launcher.cluster.credentials import load_credentials, plugin_failures
-from launcher.manifests.resources import Manifest, Resource, resource_of
+from launcher.manifests.resources import TRAINJOB, Manifest, Resource
 from train_entry.console import log
 from train_entry.errors import InputError, PodtrainError, first_line
 
@@ -40,6 +41,25 @@ class Rejected(InputError):
         """The name of the admission webhook that refused, if one did."""
         named = _WEBHOOK_DENIAL.search(str(self))
         return named[1] if named else None
+
+
+class OutageTimer:
+    """A timer that warns once when an outage begins, and gives up with `advice` after `seconds`."""
+
+    def __init__(self, seconds: float, advice: str) -> None:
+        self._seconds = seconds
+        self._advice = advice
+        self._began: float | None = None
+
+    def record_success(self) -> None:
+        self._began = None
+
+    def record_failure(self, error: Unreachable) -> None:
+        if self._began is None:
+            self._began = time.monotonic()
+            log.warning("%s Retrying for %d s.", error, self._seconds)
+        elif time.monotonic() - self._began > self._seconds:
+            raise Unreachable(f"{error} {self._advice}") from error
 
 
 class Kubernetes:
@@ -131,11 +151,14 @@ class Kubernetes:
 
     def create(self, manifest: Manifest, dry_run: bool = False) -> Manifest:
         query = {"fieldValidation": "Strict", "fieldManager": "podtrain"} | ({"dryRun": "All"} if dry_run else {})
-        return self.request("POST", self.path(resource_of(manifest)), manifest, query)
+        return self.request("POST", self.path(Resource.of(manifest)), manifest, query)
 
     def delete(self, resource: Resource, manifest: Manifest) -> None:
         """Deletes an object and its dependents. It goes by the uid, so it spares a successor of the same name."""
-        options = {"propagationPolicy": resource.propagation, "preconditions": {"uid": manifest["metadata"]["uid"]}}
+        # Foreground deletion removes a TrainJob's runtime first. Trainer's webhook then refuses the update that would
+        # drop the job's finalizer, and it stays for good. Deleting such a job again, in the background, frees it.
+        propagation = "Background" if resource == TRAINJOB else "Foreground"
+        options = {"propagationPolicy": propagation, "preconditions": {"uid": manifest["metadata"]["uid"]}}
         try:
             self.request("DELETE", self.path(resource, manifest["metadata"]["name"]), options)
         except Rejected as error:

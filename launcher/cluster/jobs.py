@@ -1,6 +1,7 @@
-"""Creates, reads, suspends and deletes one job, with its pods and the objects that it needs."""
+"""Creates, reads, suspends and deletes one job, with its pods, its runtime and its NetworkPolicy."""
 
 import contextlib
+import shlex
 import time
 from collections.abc import Callable, Mapping
 
@@ -11,7 +12,7 @@ from launcher.manifests.kinds.registry import KINDS
 from launcher.manifests.kinds.trainjob import child_job_name
 from launcher.manifests.names import APP, APP_LABEL, JOB_LABEL, OUTPUT_ANNOTATION, job_labels, job_name
 from launcher.manifests.queues import kueue_queue_of
-from launcher.manifests.resources import JOB, POD, SERVICE, TRAINJOB, Manifest, Resource, resource_of
+from launcher.manifests.resources import JOB, NETWORK_POLICY, POD, TRAINING_RUNTIME, TRAINJOB, Manifest, Resource
 from train_entry.config.document import merged
 from train_entry.config.experiment import Experiment
 from train_entry.console import log
@@ -32,6 +33,15 @@ class ClusterJob:
         self._output = output
         self.kind = KINDS[reference.kind]
         self.cluster = cluster.in_namespace(reference.namespace)
+
+    def command(self, verb: str, output: Location | None = None) -> str:
+        """Returns the command line that applies a verb to this job. Once the job is deleted, it needs the `output`."""
+        words = ["podtrain", verb, output.url if output else self.reference.name, "-n", self.reference.namespace]
+        if self.cluster.context:
+            words += ["--context", self.cluster.context]
+        if output and output.endpoint:
+            words += ["--set", f"storage.endpoint_url={output.endpoint}"]
+        return shlex.join(words)
 
     def get(self) -> Manifest | None:
         """Returns the job, or None if it does not exist or podtrain did not make it."""
@@ -60,8 +70,9 @@ class ClusterJob:
         return sorted(pods, key=lambda pod: pod["metadata"]["creationTimestamp"])
 
     def objects(self) -> list[Manifest]:
-        """Returns the job and its companions (its Service or runtime), as far as they exist."""
-        return list(filter(None, map(self._get_if_ours, (self.kind.resource, *self.kind.companions))))
+        """Returns the job and its runtime, as far as they exist. A NetworkPolicy goes when its job does."""
+        found = (self._get_if_ours(resource) for resource in (self.kind.resource, self.kind.runtime) if resource)
+        return [manifest for manifest in found if manifest]
 
     def check_kind_is_served(self) -> None:
         if self.kind.operator and not self.cluster.serves(self.kind.resource):
@@ -73,7 +84,7 @@ class ClusterJob:
     def check_can_create(self, manifests: list[Manifest]) -> None:
         """Has the API server judge the manifests, and refuses names that somebody else's objects have."""
         for manifest in manifests:
-            existing = self.cluster.get(resource_of(manifest), self.reference.name)
+            existing = self.cluster.get(Resource.of(manifest), self.reference.name)
             if existing and not _is_ours(existing):
                 raise Refused(
                     f"The namespace {self.reference.namespace} has a {manifest['kind']} named {self.reference.name} "
@@ -98,10 +109,9 @@ class ClusterJob:
 
     def remove(self, objects: list[Manifest]) -> None:
         """Deletes objects, and waits for the pods to go too, as one may still be storing a checkpoint."""
-        staying = [manifest for manifest in objects if not self._delete(manifest)]
-        self._wait_until_gone(
-            lambda: [each for each in (*self.pods(), *self.objects(), *self._child_jobs()) if each not in staying]
-        )
+        for manifest in objects:
+            self.cluster.delete(Resource.of(manifest), manifest)
+        self._wait_until_gone(lambda: [*self.pods(), *self.objects(), *self._child_jobs()])
 
     def suspend(self, manifest: Manifest) -> None:
         """Suspends the job, and waits for its pods to store a checkpoint and end."""
@@ -114,56 +124,37 @@ class ClusterJob:
 
     def create(self, manifests: list[Manifest]) -> str:
         """Creates the objects and returns the job's uid. The job owns the others, so they go with it."""
-        if self.kind.resource == TRAINJOB:
-            wait_until_runtime_is_forgotten(self.cluster, self.kind.job_in(manifests))
+        job, runtime = self.kind.job_in(manifests), TRAINING_RUNTIME.first_in(manifests)
         created: list[Manifest] = []
-        after_job = manifests.index(self.kind.job_in(manifests)) + 1
         try:
-            for manifest in manifests[:after_job]:
-                created.append(create_when_accepted(self.cluster, manifest))
-            *needed_first, job = created
-            for manifest in needed_first:
-                self.cluster.patch(resource_of(manifest), self.reference.name, _owned_by(job))
-            for manifest in manifests[after_job:]:
-                self._create_companion(manifest, job)
+            if runtime:
+                wait_until_runtime_is_forgotten(self.cluster, job)
+                created.append(self.cluster.create(runtime))
+            job = create_when_accepted(self.cluster, job)
+            created.append(job)
+            if runtime:
+                self.cluster.patch(TRAINING_RUNTIME, self.reference.name, _owned_by(job))
+            self.add_network_policy(job, manifests)
         except PodtrainError:
-            for manifest in created:  # a job without its companions would wait for ever
-                self.cluster.delete(resource_of(manifest), manifest)
+            for manifest in created:  # a job whose pods cannot reach each other would wait for ever
+                self.cluster.delete(Resource.of(manifest), manifest)
             raise
         uid: str = job["metadata"]["uid"]
         return uid
 
-    def create_missing_companions(self, job: Manifest, manifests: list[Manifest]) -> None:
-        """Completes a job whose submission lost the API server halfway."""
-        for manifest in manifests:
-            if resource_of(manifest) != self.kind.resource:
-                self._create_companion(manifest, job)
-
-    def _create_companion(self, manifest: Manifest, job: Manifest) -> None:
-        """Creates an object that goes with the job. One that kubectl has made is kept, since it is the same."""
+    def add_network_policy(self, job: Manifest, manifests: list[Manifest]) -> None:
+        """Creates the NetworkPolicy among the manifests, if there is one and the job still lacks it."""
+        if (policy := NETWORK_POLICY.first_in(manifests)) is None:
+            return
 
         def of_an_earlier_job() -> list[Manifest]:
-            found = self.cluster.get(resource_of(manifest), self.reference.name)
+            found = self.cluster.get(NETWORK_POLICY, self.reference.name)
             owners = {owner["uid"] for owner in found["metadata"].get("ownerReferences", [])} if found else set()
             return [found] if found and owners - {job["metadata"]["uid"]} else []
 
         self._wait_until_gone(of_an_earlier_job)
-        if self.cluster.get(resource_of(manifest), self.reference.name) is None:
-            self.cluster.create(merged(manifest, _owned_by(job)))
-
-    def _delete(self, manifest: Manifest) -> bool:
-        """Returns whether the object will go. The chart's Role may delete no Service, so one goes only with its job."""
-        try:
-            self.cluster.delete(resource_of(manifest), manifest)
-        except Rejected as error:
-            if error.status != 403 or resource_of(manifest) != SERVICE:
-                raise
-            if not manifest["metadata"].get("ownerReferences"):
-                log.info(
-                    "You may not delete the Service %s. It stays, for the next job of its name.", self.reference.name
-                )
-                return False
-        return True
+        if self.cluster.get(NETWORK_POLICY, self.reference.name) is None:  # one that kubectl made is the same
+            self.cluster.create(merged(policy, _owned_by(job)))
 
     def _child_jobs(self) -> list[Manifest]:
         """Returns the Job under a TrainJob. It outlives the JobSet, whose ending a successor would take for its own."""

@@ -10,7 +10,7 @@ _JOB_UID_LABEL = f"{_GROUP}/job-uid"
 def kueue_resource(cluster: Kubernetes, kind: str) -> Resource | None:
     """Returns one of Kueue's resources in the API version that the cluster prefers, or None without Kueue."""
     version = cluster.preferred_version(_GROUP)
-    return Resource(version, kind, f"{kind.lower()}s") if version else None
+    return Resource(version, kind) if version else None
 
 
 def find_workloads(cluster: Kubernetes, job: Manifest) -> list[Manifest] | None:

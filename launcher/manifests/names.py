@@ -30,7 +30,7 @@ LONGEST_JOB_NAME = 63 - len("-worker-9998")
 
 
 def job_name(experiment_name: str) -> str:
-    """Returns the experiment's name if a Service may have it, and otherwise a slug kept distinct by a digest."""
+    """Returns the experiment's name if Kubernetes takes it, and otherwise a slug kept distinct by a digest."""
     if re.fullmatch(r"[a-z]([-a-z0-9]*[a-z0-9])?", experiment_name) and len(experiment_name) <= LONGEST_JOB_NAME:
         return experiment_name
     slug = re.sub(r"[^a-z0-9]+", "-", experiment_name.lower()).strip("-")
@@ -41,5 +41,5 @@ def job_name(experiment_name: str) -> str:
 
 
 def job_labels(name: str, kind: str) -> dict[str, str]:
-    """Returns the labels of a job, its companions and its pods."""
+    """Returns the labels of a job, its pods and the objects that go with it."""
     return {APP_LABEL: APP, JOB_LABEL: name, KIND_LABEL: kind}

@@ -16,7 +16,6 @@ from train_entry.errors import InputError, quoted
 from train_entry.pod_contract import SCRATCH
 
 DEFAULT_IMAGE = f"podtrain:{contract.VERSION}"
-RENDEZVOUS_PORT = 23456
 
 # No shell: it would be the first process, and would not pass SIGTERM on.
 _COMMAND = ["python", "-m", "train_entry"]
@@ -39,22 +38,15 @@ _FROM_THE_POD = (
 _MAX_EXPERIMENT_BYTES = 120_000
 
 
-def pod_template(
-    experiment: Experiment, owner: str | None = None, port_name: str = "rendezvous", env: Sequence[Manifest] = ()
-) -> Manifest:
-    """Returns an experiment's pod template. A kind of job gives `port_name` and `env`, for the rendezvous."""
+def pod_template(experiment: Experiment, owner: str | None = None, env: Sequence[Manifest] = ()) -> Manifest:
+    """Returns an experiment's pod template. `env` has the variables that one kind of job adds."""
     cluster = experiment.cluster_config
     metrics_port = experiment.logging.prometheus_port or contract.METRICS_PORT
-    if metrics_port == RENDEZVOUS_PORT:
-        raise InputError(f"logging.prometheus_port: the pods meet on port {RENDEZVOUS_PORT}. Choose another.")
     container: Manifest = {
         "name": CONTAINER,
         "image": cluster.image or DEFAULT_IMAGE,
         "command": list(_COMMAND),
-        "ports": [
-            {"name": port_name, "containerPort": RENDEZVOUS_PORT},
-            {"name": "metrics", "containerPort": metrics_port},
-        ],
+        "ports": [{"name": "metrics", "containerPort": metrics_port}],
         "env": [*env, *_environment(experiment), *([variable(contract.OWNER_VARIABLE, owner)] if owner else [])],
         "envFrom": [{"secretRef": {"name": name}} for name in cluster.secrets],
         "resources": _resources(cluster),
@@ -144,14 +136,17 @@ def field_variable(name: str, field: str) -> Manifest:
     return {"name": name, "valueFrom": {"fieldRef": {"apiVersion": "v1", "fieldPath": field}}}
 
 
+def variable_in(template: Manifest, name: str) -> str | None:
+    """Returns the value that a pod template gives a variable, if it has one."""
+    containers = template["spec"]["containers"]  # a webhook may have put its own container first
+    entries = (entry for container in containers for entry in container.get("env", []))
+    return next((entry["value"].replace("$$", "$") for entry in entries if entry["name"] == name), None)
+
+
 def experiment_in(template: Manifest) -> dict[str, Any] | None:
     """Returns the values of the experiment that a pod template carries, or None if it carries none."""
-    for container in template["spec"]["containers"]:  # a webhook may have put its own container first
-        for entry in container.get("env", []):
-            if entry["name"] == contract.EXPERIMENT_VARIABLE:
-                values: dict[str, Any] = json.loads(entry["value"].replace("$$", "$"))
-                return values
-    return None
+    text = variable_in(template, contract.EXPERIMENT_VARIABLE)
+    return json.loads(text) if text else None
 
 
 def _environment(experiment: Experiment) -> list[Manifest]:

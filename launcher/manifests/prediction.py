@@ -8,7 +8,6 @@ from launcher.manifests.pod import variable
 from train_entry.config.experiment import Experiment
 from train_entry.pod_contract import PREDICTION_VARIABLE
 
-# A command of its own, since an older image would ignore a variable, and train.
 _COMMAND = ["python", "-m", "train_entry.commands.prediction.pod", "{}"]
 
 

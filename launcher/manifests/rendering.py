@@ -64,7 +64,7 @@ def document_from(
 
 
 def build_manifests(experiment: Experiment, namespace: str | None, owner: str | None = None) -> list[Manifest]:
-    """Returns the job and the objects that it needs, in order of creation."""
+    """Returns the job, with its runtime and its NetworkPolicy if it has them, in order of creation."""
     if _has_local_only_cache(experiment):
         experiment = experiment.model_copy(update={"data": experiment.data.model_copy(update={"cache": None})})
     cluster = experiment.cluster_config

@@ -1,5 +1,6 @@
 """Defines the types of Kubernetes object that the launcher deals with."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,9 +13,15 @@ class Resource:
 
     api_version: str
     kind: str
-    plural: str
-    propagation: str = "Foreground"
-    """Whether deletion removes the object's dependents before it, or after it (`Background`)."""
+
+    @classmethod
+    def of(cls, manifest: Manifest) -> "Resource":
+        return cls(manifest["apiVersion"], manifest["kind"])
+
+    @property
+    def plural(self) -> str:
+        """The type's name in URLs and Roles, as jobs or networkpolicies."""
+        return re.sub("ys$", "ies", f"{self.kind.lower()}s")
 
     @property
     def api_path(self) -> str:
@@ -28,24 +35,15 @@ class Resource:
         return next((manifest for manifest in manifests if manifest["kind"] == self.kind), None)
 
 
-POD = Resource("v1", "Pod", "pods")
-SERVICE = Resource("v1", "Service", "services")
-JOB = Resource("batch/v1", "Job", "jobs")
-PYTORCHJOB = Resource("kubeflow.org/v1", "PyTorchJob", "pytorchjobs")
-# Foreground deletion removes the runtime first. Trainer's webhook then refuses the update that would drop the
-# TrainJob's finalizer, and it stays for good. Deleting such a TrainJob again, in the background, frees it.
-TRAINJOB = Resource("trainer.kubeflow.org/v1alpha1", "TrainJob", "trainjobs", propagation="Background")
-TRAINING_RUNTIME = Resource("trainer.kubeflow.org/v1alpha1", "TrainingRuntime", "trainingruntimes")
-NETWORK_POLICY = Resource("networking.k8s.io/v1", "NetworkPolicy", "networkpolicies")
-POD_GROUP = Resource("scheduling.volcano.sh/v1beta1", "PodGroup", "podgroups")
-CONFIG_MAP = Resource("v1", "ConfigMap", "configmaps")
-EVENT = Resource("v1", "Event", "events")
-QUOTA = Resource("v1", "ResourceQuota", "resourcequotas")
-SECRET = Resource("v1", "Secret", "secrets")
-SERVICE_ACCOUNT = Resource("v1", "ServiceAccount", "serviceaccounts")
-
-_CREATED = (POD, SERVICE, JOB, PYTORCHJOB, TRAINJOB, TRAINING_RUNTIME, NETWORK_POLICY)
-
-
-def resource_of(manifest: Manifest) -> Resource:
-    return next(resource for resource in _CREATED if resource.kind == manifest["kind"])
+POD = Resource("v1", "Pod")
+JOB = Resource("batch/v1", "Job")
+PYTORCHJOB = Resource("kubeflow.org/v1", "PyTorchJob")
+TRAINJOB = Resource("trainer.kubeflow.org/v1alpha1", "TrainJob")
+TRAINING_RUNTIME = Resource("trainer.kubeflow.org/v1alpha1", "TrainingRuntime")
+NETWORK_POLICY = Resource("networking.k8s.io/v1", "NetworkPolicy")
+POD_GROUP = Resource("scheduling.volcano.sh/v1beta1", "PodGroup")
+CONFIG_MAP = Resource("v1", "ConfigMap")
+EVENT = Resource("v1", "Event")
+QUOTA = Resource("v1", "ResourceQuota")
+SECRET = Resource("v1", "Secret")
+SERVICE_ACCOUNT = Resource("v1", "ServiceAccount")

@@ -1,6 +1,7 @@
 """Reads the site defaults, which a namespace's administrator sets for every experiment that runs there."""
 
 import copy
+import hashlib
 import re
 from collections.abc import Callable
 from decimal import Decimal
@@ -10,7 +11,6 @@ from typing import Annotated, Any
 from pydantic import Field, PositiveFloat
 
 from launcher.manifests.overlay import merge_overlays
-from launcher.manifests.user_folder import user_folder
 from train_entry.config.cluster import QUANTITY, Cluster
 from train_entry.config.document import MAX_BYTES, Document, merged, parse_document
 from train_entry.config.loop import Storage
@@ -22,6 +22,7 @@ CONFIG_MAP = "podtrain-site"
 KEY = "site.yaml"
 FORMAT = 1
 USER = "{user}"
+_LONGEST_FOLDER_NAME = 120
 
 
 class _PerGpu(Section):
@@ -100,11 +101,6 @@ class Site:
         return str(self.values.get("output_root") or "").rstrip("/")
 
     @property
-    def variables(self) -> dict[str, str]:
-        """The site's `cluster.env`, as the pods get it."""
-        return Cluster(env=(self.values.get("cluster") or {}).get("env") or {}).env
-
-    @property
     def endpoint(self) -> str | None:
         return (self.values.get("storage") or {}).get("endpoint_url")
 
@@ -126,6 +122,17 @@ class Site:
             if amount and key not in given and ("cluster", key) not in document.overridden:
                 own["cluster"][key] = _times(amount, gpus)
 
+    def changes_to(self, own: dict[str, Any]) -> dict[str, Any]:
+        """Returns the overrides that give a `cluster` section the site's image, account, Secrets and variables."""
+        defaults, own_env = self.values.get("cluster") or {}, own.get("env") or {}
+        keys = ("image", "service_account")
+        changes = {key: defaults[key] for key in keys if defaults.get(key) not in (None, own.get(key))}
+        if set(defaults.get("secrets") or ()) - set(own.get("secrets") or ()):  # a run may name more than the site's
+            changes["secrets"] = defaults["secrets"]
+        if (env := own_env | Cluster(env=defaults.get("env") or {}).env) != own_env:
+            changes["env"] = env
+        return {f"cluster.{key}": value for key, value in changes.items()}
+
     def _without_removed(self, document: Document) -> dict[str, Any]:
         """Returns the site's sections, less each key that an override such as `cluster.queue=null` removed."""
         sections = {name: copy.deepcopy(self.values[name]) for name in ("storage", "cluster") if self.values.get(name)}
@@ -139,6 +146,19 @@ class Site:
             if is_removed and isinstance(defaults, dict):
                 defaults.pop(last, None)
         return sections
+
+
+def user_folder(user: str) -> str:
+    """Returns the folder that `{user}` stands for. No other name gets it, even where letter case is ignored.
+
+    Each byte other than a lower-case letter, a digit, `-`, `@` or an inner dot becomes `_` and two hexadecimal digits.
+    """
+    content = user.encode(errors="surrogatepass")
+    folder = re.sub(rb"[^-a-z0-9@.]|\A\.|\.\Z", lambda match: b"_%02x" % match[0][0], content).decode()
+    if 0 < len(folder) <= _LONGEST_FOLDER_NAME:
+        return folder
+    # No escape has two underscores.
+    return f"{folder[: _LONGEST_FOLDER_NAME - 34]}__{hashlib.sha256(content).hexdigest()[:32]}"
 
 
 def _times(amount: float | str, count: Any) -> float | str:

@@ -59,13 +59,6 @@ rules:
 - apiGroups:
   - ''
   resources:
-  - services
-  verbs:
-  - create
-  - get
-- apiGroups:
-  - ''
-  resources:
   - pods
   - events
   verbs:

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from launcher.actions.previewing import describe_data
+from launcher.actions.checking.previewing import describe_data
 from tests.support.processes import as_pod, free_port, podtrain, write_experiment
 from tests.support.tasks.troubled_task import Line, line_experiment
 from tests.support.training import fit, folder_of, history

@@ -24,9 +24,9 @@ import yaml
 
 import launcher
 import train_entry
+from launcher.actions.checking.schema import experiment_schema
 from launcher.actions.jobs.doctor import Finding
 from launcher.actions.jobs.listing import Entry
-from launcher.actions.schema import experiment_schema
 from launcher.cli import app
 from launcher.manifests.names import job_labels
 from tests.support.processes import free_port

@@ -6,6 +6,8 @@ from pathlib import Path
 from tests.stored.surface import surface
 
 STORED = Path(__file__).parent
+# Each of these has an upgrade step in CHANGELOG.md.
+REMOVED = {"chart oldLaunchers"}
 
 
 def test_every_released_surface_is_a_subset_of_todays(tmp_path):
@@ -15,4 +17,4 @@ def test_every_released_surface_is_a_subset_of_todays(tmp_path):
     finally:
         signal.signal(signal.SIGTERM, handler)  # `sweep` sets its own
     for file in STORED.glob("surface-*.txt"):
-        assert sorted(set(file.read_text().splitlines()) - today) == [], file.name
+        assert sorted(set(file.read_text().splitlines()) - today - REMOVED) == [], file.name

@@ -5,7 +5,6 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, ValidationInfo, field_validator, model_validator
 
-from train_entry.config.metadata import check_keys, check_label_values, is_qualified_name
 from train_entry.config.section import CodePath, KeyProblem, Section, check_no_credentials
 from train_entry.console import log
 from train_entry.errors import listed, quoted
@@ -15,6 +14,12 @@ KindName = Literal["pytorchjob", "job", "trainjob"]
 
 QUANTITY = re.compile(r"\d+(\.\d+)?([KMGTP]i|[kMGTP])")
 _OBJECT_NAME = re.compile(r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?")
+_LABEL_VALUE = r"[A-Za-z0-9]([-\w.]{0,61}[A-Za-z0-9])?"
+_QUALIFIED_NAME = re.compile(rf"([a-z0-9]([-a-z0-9.]{{0,251}}[a-z0-9])?/)?{_LABEL_VALUE}", re.ASCII)
+_RESERVED_KEY = re.compile(
+    r"podtrain/.*|app\.kubernetes\.io/name|kueue\.x-k8s\.io/(queue-name|priority-class)"
+    r"|(batch\.kubernetes\.io|training\.kubeflow\.org|trainer\.kubeflow\.org|jobset\.sigs\.k8s\.io)/.*"
+)
 
 
 class Cluster(Section):
@@ -149,7 +154,7 @@ class Cluster(Section):
     @field_validator("gpu_resource")
     @classmethod
     def _is_resource_name(cls, name: str) -> str:
-        if "/" not in name or not is_qualified_name(name):
+        if "/" not in name or not _QUALIFIED_NAME.fullmatch(name):
             raise ValueError("expected the name that the device plugin gives, as amd.com/gpu.")
         return name
 
@@ -161,10 +166,16 @@ class Cluster(Section):
     @field_validator("labels", "annotations")
     @classmethod
     def _is_metadata(cls, values: dict[str, str], info: ValidationInfo) -> dict[str, str]:
-        check_keys(values)
-        if info.field_name == "labels":
-            check_label_values(values)
+        """Checks labels and annotations, which the API server does not do inside a PyTorchJob."""
         for key, value in values.items():
+            if not _QUALIFIED_NAME.fullmatch(key):
+                raise ValueError(f"{key!r} is not a Kubernetes key, such as team or example.org/team.")
+            if _RESERVED_KEY.fullmatch(key):
+                raise ValueError(f"{key} is set by podtrain or by the job's controller. Remove it.")
+            if info.field_name == "labels" and value and not re.fullmatch(_LABEL_VALUE, value, re.ASCII):
+                raise ValueError(
+                    f"{key}: a label has up to 63 letters, digits and - _ . Put other text in an annotation."
+                )
             _check_holds_no_credentials(key, value)
         return values
 
@@ -200,7 +211,7 @@ def _as_texts(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def without_secret_variables(values: dict[str, Any]) -> dict[str, Any]:
-    """Returns a stored experiment less the variables that are refused as secrets. Earlier releases allowed more."""
+    """Returns a stored experiment without the variables that loading it would refuse as secrets."""
     dropped: list[str] = []
 
     def is_kept(name: object, value: object) -> bool:

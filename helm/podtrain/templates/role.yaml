@@ -19,9 +19,6 @@ rules:
   - apiGroups: [trainer.kubeflow.org]
     resources: [trainingruntimes]
     verbs: [create, get, patch, delete]
-  - apiGroups: [""]
-    resources: [services]
-    verbs: [create, get{{ if .Values.oldLaunchers }}, patch, delete{{ end }}]
   {{- if and .Values.networkPolicy.enabled .Values.networkPolicy.perJob }}
   - apiGroups: [networking.k8s.io]
     resources: [networkpolicies]

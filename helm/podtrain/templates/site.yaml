@@ -6,12 +6,10 @@
 {{- if and .Values.networkPolicy.enabled .Values.networkPolicy.perJob }}
 {{- $_ := set $cluster "network_policy" true }}
 {{- end }}
-{{- $site := dict "format" 1 }}
+{{- $site := dict "format" 1 "guard" .Values.site.guard }}
 {{- range $key, $value := dict "output_root" .Values.site.output_root "per_gpu" .Values.site.per_gpu "storage" .Values.site.storage "cluster" $cluster }}
 {{- if $value }}{{ $_ := set $site $key $value }}{{ end }}
 {{- end }}
-{{- /* The `podtrain` command of 0.1.0 refuses the key, and today's is guarded without it. */}}
-{{- if not (and .Values.oldLaunchers .Values.site.guard) }}{{ $_ := set $site "guard" .Values.site.guard }}{{ end }}
 apiVersion: v1
 kind: ConfigMap
 {{ include "podtrain.metadata" (dict "root" . "name" "podtrain-site") }}

@@ -2,10 +2,8 @@
 
 from typing import Any
 
-from launcher.actions.advice import command_for
 from launcher.actions.jobs.guard import Guard, owner_of
-from launcher.actions.locating import LocatedRun, Locator, namespace_of
-from launcher.actions.submitting.site_changes import site_changes
+from launcher.actions.runs.locating import LocatedRun, Locator, namespace_of
 from launcher.actions.submitting.submission import Submission, submit_experiment
 from launcher.actions.sweeping.suspension import hold_place, release_place
 from launcher.cluster.jobs import ClusterJob
@@ -43,12 +41,12 @@ def suspend(locator: Locator, run: str, force: bool = False) -> None:
         job.remove(objects)
         log.info("Deleted the job, to take it out of the queue %s.", queue)
         if _keep_experiment(located, job, objects):
-            log.info("`%s` queues it again.", command_for(job, "resume", located.output))
+            log.info("`%s` queues it again.", job.command("resume", located.output))
         else:
             log.info("This machine cannot see the run in %s. To continue it, submit it again.", located.output)
     else:
         job.suspend(manifest)
-        log.info("Suspended. `%s` continues it.", command_for(job, "resume"))
+        log.info("Suspended. `%s` continues it.", job.command("resume"))
 
 
 def delete(locator: Locator, run: str, force: bool = False) -> None:
@@ -82,9 +80,7 @@ def resume(
     is_changed = bool(locator.overrides.keys() - {"name", "output", "storage.endpoint_url", "cluster.namespace"})
     if job and (active := job.get_if_unpaused()):
         if is_changed or takes_site or nodes not in (None, job.kind.node_count(active)):
-            raise Refused(
-                f"The job {job.reference} is active. To change it, first run `{command_for(job, 'suspend')}`."
-            )
+            raise Refused(f"The job {job.reference} is active. To change it, first run `{job.command('suspend')}`.")
         log.info("The job %s is active already.", job.reference)
         return None
     if stored and stored.state == "succeeded" and not is_changed:
@@ -110,7 +106,7 @@ def resume(
     guard.check_run(RunFolder(located.output), advice="Ask them")
     if "cluster" not in values:
         site.apply_defaults(document)
-    elif newer := {key: value for key, value in site_changes(site, values["cluster"]).items() if key not in changes}:
+    elif newer := {key: value for key, value in site.changes_to(values["cluster"]).items() if key not in changes}:
         described = listed(key if key == "cluster.env" else f"{key} ({value})" for key, value in newer.items())
         own_secrets = set(values["cluster"].get("secrets") or ())
         if dropped := own_secrets - set(newer.get("cluster.secrets", own_secrets)):
@@ -154,7 +150,7 @@ def _unsuspend(
         reset = folder.attempts.read_reset()
         folder.mark_submitted(values, job.reference, reset.owner, reset.is_guarded)
     job.set_suspended(manifest, False)
-    log.info("The job goes on, as the chart deployed it. `%s` shows its progress.", command_for(job, "status"))
+    log.info("The job goes on, as the chart deployed it. `%s` shows its progress.", job.command("status"))
     return Submission(job.reference, output, job.objects(), job.cluster, manifest["metadata"]["uid"])
 
 

@@ -2,14 +2,12 @@
 
 import re
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from launcher.actions.advice import command_for, kueue_setting_advice
 from launcher.actions.jobs.guard import owner_of
 from launcher.actions.jobs.run_state import JobPhase, ObservedJob, needs_obstacle
 from launcher.cluster.client import Kubernetes, Rejected, Unreachable
-from launcher.cluster.events import newest_warning
 from launcher.cluster.jobs import ClusterJob
 from launcher.cluster.kueue import find_workloads, workload_messages
 from launcher.cluster.logs import log_tail
@@ -17,7 +15,7 @@ from launcher.cluster.pods import PodState, epoch_seconds
 from launcher.manifests.kinds.trainjob import child_job_name
 from launcher.manifests.names import MIN_NODES_ANNOTATION
 from launcher.manifests.queues import kueue_queue_of
-from launcher.manifests.resources import POD_GROUP, Manifest
+from launcher.manifests.resources import EVENT, POD_GROUP, Manifest
 from train_entry.runs.status import Status
 
 _NO_PODS_SECONDS = 30
@@ -48,7 +46,7 @@ def observe(job: ClusterJob, manifest: Manifest | None, pods: Iterable[Manifest]
         is_deleting="deletionTimestamp" in manifest["metadata"],
         failure=condition.get("message") or condition.get("reason"),
         owner=owner_of(manifest),
-        resume_command=command_for(job, "resume"),
+        resume_command=job.command("resume"),
     )
 
 
@@ -70,7 +68,7 @@ def cluster_obstacle(job: ClusterJob, manifest: Manifest, pods: list[Manifest]) 
         return _why_queued(job, manifest, queue)
     live = [pod for pod in map(PodState.of, pods) if pod.is_live]
     starting = [pod for pod in live if pod.phase == "Pending" and not pod.detail]
-    if starting and (warning := newest_warning(job.cluster, {"involvedObject.uid": starting[0].uid}, "FailedMount")):
+    if starting and (warning := _newest_warning(job.cluster, {"involvedObject.uid": starting[0].uid}, "FailedMount")):
         return f"Pod {starting[0].name} cannot mount a volume: {warning}"
     if len(live) >= job.kind.node_count(manifest):
         return None
@@ -123,7 +121,7 @@ def _why_queued(job: ClusterJob, manifest: Manifest, queue: str) -> str:
     if not workloads:
         if time.time() - epoch_seconds(manifest["metadata"]["creationTimestamp"]) < _WORKLOAD_DELAY_SECONDS:
             return not_yet
-        return f"Kueue has not taken the job: it has no Workload. {kueue_setting_advice(job.kind)}"
+        return f"Kueue has not taken the job: it has no Workload. {job.kind.kueue_advice}"
     messages = " ".join(workload_messages(workloads[0]))
     advice = [text for words, text in _KUEUE_ADVICE.items() if words in messages]
     return " ".join([f"{waits}. Kueue says: {messages}", *advice]) if messages else not_yet
@@ -135,7 +133,7 @@ def _why_pods_are_missing(job: ClusterJob, manifest: Manifest, pods: list[Manife
         pod_owner = {"involvedObject.kind": "Job", "involvedObject.name": child_job_name(job.reference.name)}
     else:
         pod_owner = {"involvedObject.uid": manifest["metadata"]["uid"]}
-    if warning := newest_warning(job.cluster, pod_owner, "FailedCreate", since):
+    if warning := _newest_warning(job.cluster, pod_owner, "FailedCreate", since):
         cause = warning.partition("is forbidden: ")[2] or warning
         if "quota" in cause:
             return f"The namespace's quota has no room for the pods ({cause}). Wait for other jobs, or ask for less."
@@ -167,3 +165,23 @@ def _describe_outage(pod: PodState, warning: str) -> str:
         f"Pod {pod.name} cannot reach the store, and keeps trying. {warning}. "
         "Check the store, and its address for pods (storage.endpoint_url, or cluster.env.AWS_ENDPOINT_URL)."
     )
+
+
+def _newest_warning(cluster: Kubernetes, fields: Mapping[str, str], reason: str, since: str = "") -> str | None:
+    """Returns the message of the newest warning that matches the field selector and the start of a `reason`.
+
+    Returns None if there is none from the timestamp `since` on, or if the user may not list events.
+    """
+    try:
+        events = cluster.find(EVENT, fields={"type": "Warning", **fields})
+    except Rejected:
+        return None
+    warnings = [
+        (event.get("lastTimestamp") or event["metadata"]["creationTimestamp"], event.get("message", ""))
+        for event in events
+        if event.get("reason", "").startswith(reason)
+    ]
+    if not warnings:
+        return None
+    timestamp, message = max(warnings)
+    return " ".join(message.split()) if timestamp >= since else None

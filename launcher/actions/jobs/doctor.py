@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from launcher.actions.advice import kueue_setting_advice
-from launcher.actions.locating import namespace_of, output_of
+from launcher.actions.runs.locating import namespace_of, output_of
 from launcher.cluster.client import Kubernetes, Rejected
 from launcher.cluster.jobs import ClusterJob
 from launcher.cluster.kueue import kueue_resource
@@ -99,9 +98,10 @@ def _check_kind(cluster: Kubernetes, kind: str) -> Verdict:
 def _check_permissions(cluster: Kubernetes, cluster_config: Cluster) -> Verdict:
     kind = KINDS[cluster_config.kind]
     wanted = [(verb, kind.resource, "") for verb in ("create", "get", "list", "patch", "delete")]
-    for resource in (*kind.companions, *([resources.NETWORK_POLICY] if cluster_config.network_policy else [])):
-        more = ("patch", "delete") if resource == resources.TRAINING_RUNTIME else ()  # the others go with their job
-        wanted += [(verb, resource, "") for verb in ("create", "get", *more)]
+    if kind.runtime:
+        wanted += [(verb, kind.runtime, "") for verb in ("create", "get", "patch", "delete")]
+    if cluster_config.network_policy:
+        wanted += [(verb, resources.NETWORK_POLICY, "") for verb in ("create", "get")]
     wanted += [("list", resources.POD, ""), ("get", resources.POD, "log"), ("list", resources.EVENT, "")]
     missing = [
         f"{verb} {resource.plural}/{part}".rstrip("/")
@@ -144,7 +144,7 @@ def _check_kueue_queue(cluster: Kubernetes, name: str, kind: str) -> Verdict:
         if (condition["type"], condition["status"]) == ("Active", "False"):
             return "failed", f"the LocalQueue {name} admits no jobs. Kueue says: {condition.get('message')}"
     if not KINDS[kind].is_kueue_default:  # Kueue's settings are in a namespace of its own
-        return "unknown", f"the LocalQueue {name} exists. {kueue_setting_advice(KINDS[kind])}"
+        return "unknown", f"the LocalQueue {name} exists. {KINDS[kind].kueue_advice}"
     return "ok", f"the LocalQueue {name} exists"
 
 

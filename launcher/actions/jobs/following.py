@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from launcher.actions.jobs.run_state import ObservedJob, is_in_progress, run_state, with_exit_code
-from launcher.actions.locating import LocatedRun, Locator
+from launcher.actions.runs.locating import LocatedRun, Locator
 from launcher.cluster.pods import PodState, lifetime_of
 from launcher.manifests.resources import Manifest
 from train_entry.console import log

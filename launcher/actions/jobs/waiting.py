@@ -4,9 +4,8 @@ import time
 from collections.abc import Callable
 
 from launcher.actions.jobs.diagnosis import cluster_obstacle, observe, store_outage
-from launcher.actions.jobs.outages import OutageTimer
 from launcher.actions.jobs.run_state import FATAL_EXIT_CODES, ObservedJob, is_in_progress, run_state
-from launcher.cluster.client import Unreachable
+from launcher.cluster.client import OutageTimer, Unreachable
 from launcher.cluster.jobs import ClusterJob
 from launcher.cluster.pods import PodState
 from launcher.manifests.resources import Manifest

@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Iterator
 
-from launcher.actions.advice import command_for
 from launcher.actions.jobs.guard import Guard, owner_of
 from launcher.cluster.client import Rejected
 from launcher.cluster.jobs import ClusterJob, find_jobs, output_of_job
@@ -45,7 +44,7 @@ def check_is_a_repeat(job: ClusterJob, active: Manifest, wanted: Manifest, resta
         raise Refused(f"The name is taken by {owner}'s job {job.reference}, which is still active. {_ANOTHER_NAME}.")
     raise Refused(
         f"The job {job.reference} is still active{'' if theirs == ours else ', with a different experiment'}. "
-        f"Wait for it, or stop it at a checkpoint with `{command_for(job, 'suspend')}`."
+        f"Wait for it, or stop it at a checkpoint with `{job.command('suspend')}`."
     )
 
 
@@ -64,7 +63,7 @@ def check_no_other_job(folder: RunFolder, job: ClusterJob, guard: Guard) -> None
     if active:
         raise Refused(
             f"{folder.root} belongs to the job {status.job}, which is still active. "
-            f"Choose another output, or stop it with `{command_for(other, 'delete')}`."
+            f"Choose another output, or stop it with `{other.command('delete')}`."
         )
 
 

@@ -2,9 +2,8 @@
 
 from pathlib import Path
 
-from launcher.actions.advice import command_for
 from launcher.actions.jobs.guard import Guard
-from launcher.actions.locating import Locator, namespace_of
+from launcher.actions.runs.locating import Locator, namespace_of
 from launcher.actions.submitting.conflicts import check_name_is_free
 from launcher.actions.submitting.packing import with_packed_code
 from launcher.actions.submitting.submission import Submission
@@ -69,7 +68,7 @@ def submit_prediction(
     job.check_can_create(manifests)
     if active := job.get_if_unpaused():
         if parts.plan() != plan:
-            raise Refused(f"The job {job.reference} is writing {output}. Stop it with `{command_for(job, 'delete')}`.")
+            raise Refused(f"The job {job.reference} is writing {output}. Stop it with `{job.command('delete')}`.")
         log.info("The job %s is active already.", job.reference)
         return Submission(job.reference, parts.folder, manifests, cluster, active["metadata"]["uid"])
 
@@ -83,7 +82,7 @@ def submit_prediction(
     job.remove_predecessor()
     parts.begin(plan)
     uid = job.create(manifests)
-    log.info("Created the job. `%s` shows its progress.", command_for(job, "logs"))
+    log.info("Created the job. `%s` shows its progress.", job.command("logs"))
     return Submission(job.reference, parts.folder, manifests, cluster, uid)
 
 

@@ -5,11 +5,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from launcher.actions.advice import command_for
 from launcher.actions.jobs.guard import Guard, owner_of
 from launcher.actions.jobs.run_state import run_state, with_exit_code
 from launcher.actions.jobs.waiting import JobWatcher
-from launcher.actions.locating import namespace_of
+from launcher.actions.runs.locating import namespace_of
 from launcher.actions.submitting.conflicts import (
     check_is_a_repeat,
     check_name_is_free,
@@ -147,7 +146,7 @@ def submit_experiment(
         log.info("The job %s is active already, with this very experiment.", reference)
         if dry_run:
             return submission
-        job.create_missing_companions(active, submission.manifests)
+        job.add_network_policy(active, submission.manifests)
         return replace(submission, uid=active["metadata"]["uid"])
     if folder:
         check_no_other_job(folder, job, guard)
@@ -194,7 +193,7 @@ def submit_experiment(
         elif folder and not lost_race and (status := folder.status()):
             folder.mark(status.replace(state="stopped", reason=f"its job was not created. {error}"))
         raise
-    log.info("Created the job. `%s` shows its progress.", command_for(job, "status"))
+    log.info("Created the job. `%s` shows its progress.", job.command("status"))
     return replace(submission, uid=uid)
 
 

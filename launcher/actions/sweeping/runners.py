@@ -10,12 +10,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Protocol
 
-from launcher.actions.advice import command_for
 from launcher.actions.jobs.guard import Guard
-from launcher.actions.jobs.outages import OutageTimer
 from launcher.actions.submitting.submission import submit_experiment
 from launcher.actions.sweeping.suspension import holds_its_place, release_place
-from launcher.cluster.client import Kubernetes, Unreachable
+from launcher.cluster.client import Kubernetes, OutageTimer, Unreachable
 from launcher.cluster.jobs import ClusterJob, job_reference
 from train_entry.config.experiment import Experiment
 from train_entry.console import log
@@ -137,9 +135,7 @@ class ClusterRunner:
         with contextlib.suppress(Unreachable):
             self._delete_stopped()
         for job in self._to_delete:
-            log.warning(
-                "The job of a pruned trial may still be running. Stop it with `%s`.", command_for(job, "delete")
-            )
+            log.warning("The job of a pruned trial may still be running. Stop it with `%s`.", job.command("delete"))
 
     def _submit(self, experiment: Experiment) -> ClusterJob:
         job = ClusterJob(self._cluster, job_reference(experiment, self._cluster), experiment.output)
@@ -157,7 +153,7 @@ class ClusterRunner:
     def _report_suspension(self, job: ClusterJob, experiment: Experiment) -> None:
         if experiment.name not in self._suspended:
             self._suspended.add(experiment.name)
-            resume, delete = (command_for(job, verb, experiment.output) for verb in ("resume", "delete"))
+            resume, delete = (job.command(verb, experiment.output) for verb in ("resume", "delete"))
             log.info("%s is suspended, and holds its place until `%s` or `%s`.", experiment.name, resume, delete)
 
     def _delete_stopped(self) -> None:

@@ -1,9 +1,9 @@
-"""Builds `kind: job`: an Indexed Job and a headless Service, which need no operator."""
+"""Builds `kind: job`: an Indexed Job, which needs no operator."""
 
 from launcher.manifests.names import OWNER_ANNOTATION
-from launcher.manifests.pod import RENDEZVOUS_PORT, field_variable, pod_template, training_container, variable
+from launcher.manifests.pod import field_variable, pod_template, training_container, variable
 from launcher.manifests.queues import VOLCANO_GANG_ANNOTATION, volcano_queue
-from launcher.manifests.resources import JOB, SERVICE, Manifest
+from launcher.manifests.resources import JOB, Manifest
 from train_entry.config.cluster import Cluster
 from train_entry.config.experiment import Experiment
 from train_entry.pod_contract import JOB_UID_VARIABLE
@@ -14,30 +14,20 @@ _UNEXPLAINED_FAILURES_PER_NODE = 10
 
 
 def build(experiment: Experiment, metadata: Manifest) -> list[Manifest]:
-    cluster, name = experiment.cluster_config, metadata["name"]
+    cluster = experiment.cluster_config
     topology = [
         variable("PET_NNODES", cluster.nodes),
         field_variable("PET_NODE_RANK", f"metadata.annotations['{_INDEX}']"),
         variable("PET_NPROC_PER_NODE", cluster.procs),
-        variable("PET_MASTER_ADDR", f"{name}-0.{name}"),
-        variable("PET_MASTER_PORT", RENDEZVOUS_PORT),
+        *uid_variable(cluster),
     ]
-    template = pod_template(
-        experiment, metadata["annotations"].get(OWNER_ANNOTATION), env=[*topology, *uid_variable(cluster)]
-    )
-    template["spec"]["subdomain"] = name
-    service = {
-        "clusterIP": "None",
-        "publishNotReadyAddresses": True,
-        "selector": {"batch.kubernetes.io/job-name": name},
-        "ports": [{"name": "rendezvous", "port": RENDEZVOUS_PORT}],
-    }
+    template = pod_template(experiment, metadata["annotations"].get(OWNER_ANNOTATION), topology)
     job = JOB.manifest(dict(metadata), job_spec(template, cluster))
     if cluster.ttl_seconds is not None:
         job["spec"]["ttlSecondsAfterFinished"] = cluster.ttl_seconds
     if volcano_queue(cluster):
         job["metadata"]["annotations"] = metadata["annotations"] | {VOLCANO_GANG_ANNOTATION: str(cluster.fewest_nodes)}
-    return [job, SERVICE.manifest(dict(metadata), service)]
+    return [job]
 
 
 def uid_variable(cluster: Cluster) -> list[Manifest]:
@@ -77,9 +67,9 @@ def node_count(job: Manifest) -> int:
     return int(job["spec"]["completions"])
 
 
-def find_pod_template(objects: list[Manifest]) -> Manifest | None:
-    job = JOB.first_in(objects)
-    return job["spec"]["template"] if job else None
+def template_in(job: Manifest) -> Manifest:
+    template: Manifest = job["spec"]["template"]
+    return template
 
 
 def node_rank(pod: Manifest) -> int:

@@ -7,13 +7,17 @@ from launcher.manifests.pod import field_variable, pod_template
 from launcher.manifests.queues import volcano_queue
 from launcher.manifests.resources import PYTORCHJOB, Manifest
 from train_entry.config.experiment import Experiment
+from train_entry.errors import InputError
 
 _INDEX = "training.kubeflow.org/replica-index"
 _ELASTIC = "podtrain/elastic"
+_OPERATORS_PORT = 23456
 
 
 def build(experiment: Experiment, metadata: Manifest) -> list[Manifest]:
     cluster, owner = experiment.cluster_config, metadata["annotations"].get(OWNER_ANNOTATION)
+    if experiment.logging.prometheus_port == _OPERATORS_PORT:  # the pod's Service would then name it twice
+        raise InputError(f"logging.prometheus_port: the operator adds port {_OPERATORS_PORT} itself. Choose another.")
     spec: Manifest = {
         # The default, auto, starts a process for each CPU of the node.
         "nprocPerNode": str(cluster.procs),
@@ -43,9 +47,9 @@ def node_count(job: Manifest) -> int:
     return sum(role.get("replicas", 1) for role in job["spec"]["pytorchReplicaSpecs"].values())
 
 
-def find_pod_template(objects: list[Manifest]) -> Manifest | None:
-    job = PYTORCHJOB.first_in(objects)
-    return next(iter(job["spec"]["pytorchReplicaSpecs"].values()))["template"] if job else None
+def template_in(job: Manifest) -> Manifest:
+    template: Manifest = next(iter(job["spec"]["pytorchReplicaSpecs"].values()))["template"]
+    return template
 
 
 def node_rank(pod: Manifest) -> int:
@@ -55,7 +59,7 @@ def node_rank(pod: Manifest) -> int:
 
 
 def _replicas(experiment: Experiment, owner: str | None, count: int, env: Sequence[Manifest] = ()) -> Manifest:
-    template = pod_template(experiment, owner, port_name="pytorchjob-port", env=env)
+    template = pod_template(experiment, owner, env)
     if experiment.cluster_config.is_elastic:
         template["metadata"]["labels"][_ELASTIC] = "true"
     # The operator derives the pod's policy from the replica's, and warns of a template that has its own.

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from launcher.manifests.kinds import indexed_job, pytorchjob, trainjob
-from launcher.manifests.resources import JOB, PYTORCHJOB, SERVICE, TRAINING_RUNTIME, TRAINJOB, Manifest, Resource
+from launcher.manifests.resources import JOB, PYTORCHJOB, TRAINING_RUNTIME, TRAINJOB, Manifest, Resource
 from train_entry.config.experiment import Experiment
 
 
@@ -14,9 +14,9 @@ class JobKind:
 
     resource: Resource
     build: Callable[[Experiment, Manifest], list[Manifest]]
-    """Takes the experiment and the job's metadata, and returns the job and its companions in order of creation."""
-    find_pod_template: Callable[[list[Manifest]], Manifest | None]
-    """Takes the job and its companions, and returns their pod template, or None if its holder is not among them."""
+    """Takes the experiment and the job's metadata, and returns the job, after its runtime if it has one."""
+    template_in: Callable[[Manifest], Manifest]
+    """Returns the pod template in the runtime or, without one, in the job."""
     node_rank: Callable[[Manifest], int]
     """Returns a pod's node rank."""
     node_count: Callable[[Manifest], int]
@@ -29,14 +29,30 @@ class JobKind:
     """Whether Kueue manages this kind with its default settings."""
     operator: str | None = None
     """The operator that a cluster must have installed."""
-    companions: tuple[Resource, ...] = ()
-    """The types of the other objects that `build` makes. They have the job's name."""
+    runtime: Resource | None = None
+    """The type of a second object that holds the pod template. It has the job's name."""
     suspend_in: str | None = None
     """The part of the spec that has `suspend`, if not the spec itself."""
+
+    @property
+    def kueue_advice(self) -> str:
+        """A sentence that names the setting by which Kueue manages this kind."""
+        setting = f"lists {self.kueue_framework} in its setting integrations.frameworks"
+        if self.is_kueue_default:
+            return f"Ask whether Kueue runs, covers this namespace, and {setting}."
+        return (
+            f"Kueue manages a {self.resource.kind} only if it {setting}, and by default it does not. "
+            "Have that changed, or set cluster.kind to job or trainjob."
+        )
 
     def job_in(self, manifests: list[Manifest]) -> Manifest:
         """Returns the job itself from among the manifests that `build` made."""
         return next(manifest for manifest in manifests if manifest["kind"] == self.resource.kind)
+
+    def find_pod_template(self, manifests: list[Manifest]) -> Manifest | None:
+        """Returns the pod template, or None if the object that holds it is not among the manifests."""
+        holder = (self.runtime or self.resource).first_in(manifests)
+        return self.template_in(holder) if holder else None
 
     def final_condition(self, job: Manifest) -> Manifest | None:
         """Returns the condition that the job ended with, or None while it is active."""
@@ -57,7 +73,7 @@ KINDS = {
     "pytorchjob": JobKind(
         resource=PYTORCHJOB,
         build=pytorchjob.build,
-        find_pod_template=pytorchjob.find_pod_template,
+        template_in=pytorchjob.template_in,
         node_rank=pytorchjob.node_rank,
         node_count=pytorchjob.node_count,
         success_condition="Succeeded",
@@ -69,22 +85,21 @@ KINDS = {
     "job": JobKind(
         resource=JOB,
         build=indexed_job.build,
-        find_pod_template=indexed_job.find_pod_template,
+        template_in=indexed_job.template_in,
         node_rank=indexed_job.node_rank,
         node_count=indexed_job.node_count,
         success_condition="Complete",
         kueue_framework="batch/job",
-        companions=(SERVICE,),
     ),
     "trainjob": JobKind(
         resource=TRAINJOB,
         build=trainjob.build,
-        find_pod_template=trainjob.find_pod_template,
+        template_in=trainjob.template_in,
         node_rank=indexed_job.node_rank,
         node_count=trainjob.node_count,
         success_condition="Complete",
         kueue_framework="trainer.kubeflow.org/trainjob",
         operator="Kubeflow Trainer (v2.2 or later)",
-        companions=(TRAINING_RUNTIME,),
+        runtime=TRAINING_RUNTIME,
     ),
 }

@@ -48,10 +48,7 @@ def child_job_name(name: str) -> str:
     return f"{name}-node-0"
 
 
-def find_pod_template(objects: list[Manifest]) -> Manifest | None:
-    runtime = TRAINING_RUNTIME.first_in(objects)
-    if runtime is None:
-        return None
+def template_in(runtime: Manifest) -> Manifest:
     job = runtime["spec"]["template"]["spec"]["replicatedJobs"][0]["template"]
     template: Manifest = job["spec"]["template"]
     return template

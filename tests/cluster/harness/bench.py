@@ -29,8 +29,8 @@ from train_entry.runs.folder import RunFolder
 from train_entry.runs.status import JobReference
 from train_entry.storage import Location
 
-SECRET = Resource("v1", "Secret", "secrets")
-SERVICE_ACCOUNT = Resource("v1", "ServiceAccount", "serviceaccounts")
+SECRET = Resource("v1", "Secret")
+SERVICE_ACCOUNT = Resource("v1", "ServiceAccount")
 _STORE_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_DEFAULT_REGION")
 
 

@@ -1,7 +1,7 @@
 """podtrain's verbs, run in this process on jobs whose pods only run a line of Python."""
 
 from launcher.actions.jobs.following import status_of
-from launcher.actions.locating import Locator
+from launcher.actions.runs.locating import Locator
 from tests.cluster.harness.bench import Bench, Job
 from tests.cluster.harness.polling import eventually
 from train_entry.runs.status import Status

@@ -28,8 +28,8 @@ from train_entry.pod_contract import VERSION
 pytestmark = [pytest.mark.cluster, pytest.mark.usefixtures("settings")]
 
 MONITORING = [
-    Resource("monitoring.coreos.com/v1", "PodMonitor", "podmonitors"),
-    Resource("monitoring.coreos.com/v1", "PrometheusRule", "prometheusrules"),
+    Resource("monitoring.coreos.com/v1", "PodMonitor"),
+    Resource("monitoring.coreos.com/v1", "PrometheusRule"),
 ]
 ALWAYS = {
     "ConfigMap/podtrain-dashboard",
@@ -174,7 +174,7 @@ def test_values_stay_text():
     assert site_of(objects["ConfigMap/podtrain-site"])["cluster"]["env"] == env
     assert objects["ConfigMap/podtrain-site"]["metadata"]["namespace"] == "123"
     assert objects["RoleBinding/podtrain-submitter"]["subjects"][0]["name"] == "a: {{ b }}"
-    assert [objects["Job/line"], objects["Service/line"]] == list(yaml.safe_load_all(text))
+    assert [objects["Job/line"]] == list(yaml.safe_load_all(text))
 
 
 def test_the_optional_parts_can_be_left_out():
@@ -251,7 +251,7 @@ def test_helm_and_kustomize_install_upgrade_and_remove_it(empty, crds):
 def test_the_api_server_accepts_the_example_job(bench):
     check = ("apply", "--dry-run=server", "--validate=strict", "--output=name")
     accepted = bench.kubectl(*check, f"--filename={FOLDER / 'example-job.yaml'}").finish()
-    assert accepted.stdout.split() == ["job.batch/intents", "service/intents"]
+    assert accepted.stdout.split() == ["job.batch/intents"]
 
 
 def test_the_role_allows_submitting_and_no_more(empty):
@@ -267,7 +267,7 @@ def test_the_role_allows_submitting_and_no_more(empty):
     for resource, group in (("jobs", "batch"), ("pytorchjobs", "kubeflow.org"), ("trainjobs", "trainer.kubeflow.org")):
         assert all(may(verb, resource, group) for verb in ("create", "get", "list", "watch", "patch", "delete"))
     assert all(may(verb, "trainingruntimes", "trainer.kubeflow.org") for verb in ("create", "get", "patch", "delete"))
-    assert [may(verb, "services") for verb in ("create", "get", "patch", "delete")] == [True, True, False, False]
+    assert not any(may(verb, "services") for verb in ("create", "get", "patch", "delete"))
     assert not may("create", "networkpolicies", "networking.k8s.io")
     assert may("watch", "pods") and may("watch", "events") and may("list", "resourcequotas")
     assert may("get", "pods", subresource="log")

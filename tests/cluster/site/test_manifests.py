@@ -39,9 +39,9 @@ def test_the_upstream_crd_accepts_the_pytorchjob_whole(bench, size):
 
 
 @pytest.mark.parametrize("size", SIZES)
-def test_the_api_server_accepts_the_job_and_its_service(bench, size):
+def test_the_api_server_accepts_the_job(bench, size):
     accepted = bench.kubectl(*CHECK, "--output=name", stdin=manifest(kind="job", **SIZES[size])).finish()
-    assert [line.split("/")[0] for line in accepted.stdout.split()] == ["job.batch", "service"]
+    assert [line.split("/")[0] for line in accepted.stdout.split()] == ["job.batch"]
 
 
 @pytest.mark.parametrize("kind", ["pytorchjob", "job", "trainjob"])

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 from launcher import render
 from launcher.cli import app
-from launcher.manifests.resources import JOB, NETWORK_POLICY, SERVICE
+from launcher.manifests.resources import JOB, NETWORK_POLICY
 from tests.cluster.harness.bench import Bench
 from tests.cluster.harness.helm import Release
 from tests.cluster.harness.polling import eventually
@@ -93,10 +93,7 @@ def test_under_the_guard_no_verb_harms_anothers_run_without_force(bench, people)
     uid, before = bench.cluster.get(JOB, "same")["metadata"]["uid"], files_of(hers)
     assert [(row["name"], row["owner"]) for row in ada.read("list", "--mine")] == [("same", ada.name)]
     assert bo.read("list", "--mine") == [] and bo.read("status", "same")["owner"] == ada.name
-    assert all(
-        bench.cluster.get(kind, "same")["metadata"]["ownerReferences"][0]["uid"] == uid
-        for kind in (SERVICE, NETWORK_POLICY)
-    )
+    assert bench.cluster.get(NETWORK_POLICY, "same")["metadata"]["ownerReferences"][0]["uid"] == uid
 
     onto_hers = (file, *longer, "--set", f"output={hers}")
     sweep = experiment(bench, "search", output=hers.url, sweep={"space": {"optimizer.lr": [0.1]}})
@@ -124,7 +121,7 @@ def test_under_the_guard_no_verb_harms_anothers_run_without_force(bench, people)
     bo("resume", "same", "--force", "--set", "train.max_steps=9")
     assert bo.read("status", "same")["owner"] == ada.name
     bo("delete", "same", "--force")
-    eventually(lambda: not any(bench.cluster.get(kind, "same") for kind in (JOB, SERVICE, NETWORK_POLICY)), "all to go")
+    eventually(lambda: not any(bench.cluster.get(kind, "same") for kind in (JOB, NETWORK_POLICY)), "all to go")
 
 
 def test_a_job_belongs_to_a_run_only_if_its_output_says_so(bench, people, values):

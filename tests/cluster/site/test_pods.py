@@ -5,8 +5,9 @@ import json
 import pytest
 
 from launcher import submit
-from launcher.manifests.resources import PYTORCHJOB, SERVICE
+from launcher.manifests.resources import PYTORCHJOB
 from tests.cluster.harness.polling import eventually
+from tests.cluster.harness.stand_ins.controller import SERVICE
 
 pytestmark = pytest.mark.cluster
 
@@ -17,12 +18,6 @@ AWKWARD = "$(HOME) $$ 'no' \"1e-4\"\n{{ é }}"
 REPORT = """
 import getpass, json, os, signal, socket, sys, tempfile, time
 signal.signal(signal.SIGTERM, lambda *_: time.sleep(2) or sys.exit(143))
-while True:
-    try:
-        master = socket.gethostbyname(os.environ["PET_MASTER_ADDR"])
-        break
-    except OSError:
-        time.sleep(0.5)
 for folder in ("/tmp", "/dev/shm", *map(os.environ.get, ("HOME", "HF_HOME", "PODTRAIN_CACHE"))):
     os.makedirs(folder, exist_ok=True)
     tempfile.TemporaryFile(dir=folder).close()
@@ -31,7 +26,6 @@ print(json.dumps({
     "has_key": "AWS_SECRET_ACCESS_KEY" in os.environ,
     "has_token": os.path.exists("/var/run/secrets/kubernetes.io/serviceaccount/token"),
     "process": [os.getpid(), os.getuid(), getpass.getuser()],
-    "master": master,
     "address": socket.gethostbyname(socket.gethostname()),
 }))
 time.sleep(600)
@@ -70,7 +64,7 @@ def test_each_pod_knows_its_place_and_gets_users_text_unchanged(bench, jobs, kin
     for node, report in enumerate(reports):
         env = report["env"]
         assert [env["PET_NNODES"], env["PET_NODE_RANK"], env["PET_NPROC_PER_NODE"]] == ["2", str(node), "1"]
-        assert report["master"] == reports[0]["address"]
+        assert env["PODTRAIN_POD_IP"] == report["address"]
         identity = [env[f"PODTRAIN_{name}"] for name in ("JOB_KIND", "NAMESPACE", "JOB_NAME")]
         assert identity == [kind, bench.namespace, job.name]
         assert env["NOTE"] == json.loads(env["PODTRAIN_EXPERIMENT"])["data"]["text"] == AWKWARD

@@ -16,7 +16,7 @@ import pytest
 from tests.cluster.harness.drill import numbers
 from tests.cluster.harness.storage.gateway import Answer, gateway_to
 from tests.cluster.harness.storage.stores import ACCOUNT, BUCKET, Servers
-from tests.launcher.actions import test_downloading
+from tests.launcher.actions.runs import test_downloading
 from tests.promises.test_storage_faults import (  # noqa: F401
     test_a_damaged_checkpoint_falls_back_with_a_warning,
     test_a_damaged_model_folder_is_repaired,

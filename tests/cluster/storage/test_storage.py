@@ -18,7 +18,9 @@ from tests.cluster.harness.drill import numbers
 from tests.cluster.harness.polling import eventually
 from tests.cluster.harness.storage.relay import relay_to
 from tests.cluster.sandbox.__main__ import FOLDER_VARIABLE
-from tests.launcher.actions.test_downloading import test_an_upload_that_fails_leaves_the_earlier_download_on_a_store  # noqa: F401
+from tests.launcher.actions.runs.test_downloading import (
+    test_an_upload_that_fails_leaves_the_earlier_download_on_a_store,  # noqa: F401
+)
 from tests.promises.test_storage_faults import (  # noqa: F401
     test_a_damaged_checkpoint_falls_back_with_a_warning,
     test_a_damaged_model_folder_is_repaired,

@@ -113,8 +113,7 @@ def test_suspend_prints_a_command_that_resumes_a_queued_job(bench, messages, mad
         text = render(job.file, elsewhere | {"data.train": bench.store / "line.csv"})
         bench.kubectl("create", "--filename=-", stdin=text).finish()
     control.suspend(locator(bench), job.name)
-    assert [each["kind"] for each in job.on_cluster.objects()] == ([] if made_by == "submit" else ["Service"])
-    assert ("You may not delete the Service" in messages.text) == (made_by == "kubectl")
+    assert job.on_cluster.objects() == []
 
     [command] = re.findall(r"`podtrain (resume.*?)`", messages.text)
     bench.podtrain(*shlex.split(command), "--set", "cluster.queue=team", "--nodes", 2).finish()

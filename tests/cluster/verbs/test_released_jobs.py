@@ -1,28 +1,22 @@
-"""Jobs that release 0.1.0 made, in the hands of today's launcher."""
+"""Jobs that release 0.1.0 made, in the hands of today's launcher, and pods of another version."""
 
 import json
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import yaml
 
-import train_entry
+from launcher import submit
 from launcher.actions.jobs import control
 from launcher.actions.jobs.following import show_logs, wait_for
 from launcher.actions.jobs.listing import list_jobs
 from launcher.manifests.kinds.registry import KINDS
-from tests.cluster.harness.commands import Command
-from tests.cluster.harness.drill import paced_numbers
-from tests.cluster.harness.polling import eventually
-from tests.cluster.harness.verbs import explained, locator
+from tests.cluster.harness.verbs import explained, job_of, locator
 from tests.support.shared import CHECKOUT
-from train_entry.pod_contract import VERSION
+from train_entry.loading import load_experiment
+from train_entry.pod_contract import VERSION, VERSION_VARIABLE
 
 pytestmark = pytest.mark.cluster
 
-RELEASE_COMMIT = "1146122"
 STORED = CHECKOUT / "tests/stored/format-1/jobs"
 
 
@@ -44,7 +38,7 @@ def experiment_in(value) -> dict | None:
         ("queued", "job", "queued", "LocalQueue team doesn't exist"),
     ],
 )
-def test_a_stored_manifest_is_listed_explained_and_resumed(bench, webhooks, stem, kind, state, reason):
+def test_a_stored_manifest_takes_every_verb(bench, webhooks, messages, stem, kind, state, reason):
     """Its pods ask for a node that no cluster has. Only the bucket is changed, to one that exists."""
     text = (STORED / f"{stem}.yaml").read_text().replace("s3://bucket", bench.store.url)
     name, manifests = f"old-{stem}", list(yaml.safe_load_all(text))
@@ -59,42 +53,25 @@ def test_a_stored_manifest_is_listed_explained_and_resumed(bench, webhooks, stem
     assert control.resume(locator(bench), name, nodes=None) is None
 
     control.suspend(locator(bench), name)
-    resumed = control.resume(locator(bench), output.url if state == "queued" else name, nodes=None)
+    run = output.url if state == "queued" else name
+    assert explained(bench, run, "").state == "stopped"
+    show_logs(locator(bench), run, pytest.fail, node=None, follow=False)
+    resumed = control.resume(locator(bench), run, nodes=None)
     assert KINDS[kind].node_count(bench.cluster.get(KINDS[kind].resource, name)) == 2
-    assert experiment_in(resumed.manifests) == experiment_in(manifests) is not None
+    assert load_experiment(experiment_in(resumed.manifests)) == load_experiment(experiment_in(manifests))
+    # A queued job was deleted when it was suspended, and its version with it.
+    assert ("podtrain 0.1.0 submitted this job" in messages.text) == (state != "queued")
     explained(bench, name, reason)
+    control.delete(locator(bench), name)
+    assert bench.cluster.get(KINDS[kind].resource, name) is None
 
 
-@pytest.mark.long
-def test_a_suspended_job_whose_pods_run_the_release_is_resumed_to_its_end(bench, prometheus):
-    if not bench.settings.host_mounts:
-        pytest.skip("The release's code reaches the pods as a host mount.")
-    (release := bench.folder / "release").mkdir()
-    archive = subprocess.check_output(["git", "-C", CHECKOUT, "archive", RELEASE_COMMIT, "launcher", "train_entry"])
-    subprocess.run(["tar", "--extract", "--directory", release], input=archive, check=True)
-
-    values = paced_numbers(bench)
-    job = bench.job("released", values, kind="job", env={"PACED": "yes"})
-    experiment = yaml.safe_load(job.file.read_text())
-    [ours] = [
-        volume["hostPath"]
-        for volume in experiment["cluster"]["pod"]["spec"]["volumes"]
-        if Path(volume["hostPath"]["path"]) == Path(train_entry.__file__).parent
-    ]
-    ours["path"] = str(release / "train_entry")  # so that today's code is not in the pods at all
-    job.file.write_text(yaml.safe_dump(experiment))
-    Command(sys.executable, "-m", "launcher", "submit", job.file, folder=release).finish()
-    eventually(lambda: (status := job.run.status()).state == "running" and status.step, "the first steps", 300, 1)
-    Command(sys.executable, "-m", "launcher", "suspend", job.name, "-n", bench.namespace, folder=release).finish()
-    stopped, steps = explained(bench, job.name, "is suspended"), values["train"]["max_steps"]
-    assert 0 < stopped.step < steps
-
-    control.resume(locator(bench, {"cluster.env.PACED": None}), job.name, nodes=None)
-    ended = wait_for(locator(bench), job.name, 300)
-    assert (ended.state, ended.step) == ("succeeded", steps), ended.reason
-    assert [row["step"] for row in job.run.history() if row["split"] == "train"] == list(range(1, steps + 1))
-    lines = []
-    show_logs(locator(bench), job.name, lambda node, line: lines.append(line), node=0, follow=False)
-    versions = dict.fromkeys(line for line in lines if line.endswith(" rendered"))
-    assert list(versions) == [f"podtrain 0.1.0 runs what podtrain {each} rendered" for each in ("0.1.0", VERSION)]
-    assert sum(line.startswith("step 1/") for line in lines) == 1
+@pytest.mark.parametrize(
+    "kind", ["job", *(pytest.param(kind, marks=pytest.mark.long) for kind in ("pytorchjob", "trainjob"))]
+)
+def test_a_pod_of_another_version_fails_its_job_at_once_and_says_why(bench, webhooks, kind):
+    job = job_of(bench, f"mismatch-{kind}", script=None, kind=kind, nodes=2)
+    submitted = submit(job.file, {"cluster.pod.spec.containers.0.env": [{"name": VERSION_VARIABLE, "value": "0.0.1"}]})
+    for status in (submitted.wait(timeout=120), wait_for(locator(bench), job.name, 0), explained(bench, job.name, "")):
+        assert (status.state, status.exit_code, status.attempts) == ("failed", 2, 0)
+        assert "0.0.1" in status.reason and VERSION in status.reason

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 
-from launcher.manifests.resources import SERVICE
 from tests.cluster.harness.commands import Command
 from tests.cluster.harness.polling import eventually
 from tests.cluster.harness.researcher import install_chart
@@ -110,7 +109,7 @@ def test_submit_follow_suspend_resume_on_fewer_nodes_and_get_the_model(bench, li
 
     before = {file.url: file.size() for file in line.output.files()}
     ada("delete", "line").finish()
-    assert line.on_cluster.get() is None and not line.on_cluster.pods() and not bench.cluster.get(SERVICE, "line")
+    assert line.on_cluster.get() is None and not line.on_cluster.pods()
     assert {file.url: file.size() for file in line.output.files()} == before
 
     stored = [json.loads(text) for text in ada("logs", "line", "--json").finish().stdout.splitlines()]

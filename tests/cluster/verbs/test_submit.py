@@ -4,7 +4,7 @@ import pytest
 import yaml
 
 from launcher import submit
-from launcher.manifests.resources import JOB, SERVICE
+from launcher.manifests.resources import JOB, NETWORK_POLICY
 from train_entry.errors import InputError
 from train_entry.loading import load_experiment
 from train_entry.runs.attempts import Owner
@@ -23,7 +23,7 @@ def assert_nothing_was_made(job):
 def test_a_dry_run_prints_the_request_and_changes_nothing(bench, banking):
     job = bench.job("dry", banking, kind="job")
     done = job.submit("--dry-run").finish()
-    assert [manifest["kind"] for manifest in yaml.safe_load_all(done.stdout)] == ["Job", "Service"]
+    assert [manifest["kind"] for manifest in yaml.safe_load_all(done.stdout)] == ["Job"]
     assert f"{job.output}/inputs/" in done.stdout and str(banking["data"]["train"]) not in done.stdout
     assert_nothing_was_made(job)
 
@@ -43,12 +43,12 @@ def test_a_refusal_comes_before_any_write(bench, banking, cluster, options, mess
     assert_nothing_was_made(job)
 
 
-def test_somebody_elses_service_is_left_alone(bench, banking):
-    theirs = bench.cluster.create(SERVICE.manifest({"name": "web"}, {"clusterIP": "None"}))
-    job = bench.job("web", banking, kind="job")
-    with pytest.raises(InputError, match="Service named web that podtrain did not make"):
+def test_somebody_elses_network_policy_is_left_alone(bench, banking):
+    theirs = bench.cluster.create(NETWORK_POLICY.manifest({"name": "web"}, {"podSelector": {}}))
+    job = bench.job("web", banking, kind="job", network_policy=True)
+    with pytest.raises(InputError, match="NetworkPolicy named web that podtrain did not make"):
         submit(job.file)
-    assert bench.cluster.get(SERVICE, "web") == theirs
+    assert bench.cluster.get(NETWORK_POLICY, "web") == theirs
     assert_nothing_was_made(job)
 
 
@@ -72,12 +72,12 @@ def test_an_active_job_is_never_disturbed(bench, banking):
     assert job.run.status() == before
 
 
-def test_submitting_again_completes_a_job_that_was_left_without_its_service(bench, banking):
-    job = bench.job("halfway", banking, kind="job", pod=UNSCHEDULABLE)
+def test_submitting_again_completes_a_job_that_was_left_without_its_network_policy(bench, banking):
+    job = bench.job("halfway", banking, kind="job", network_policy=True, pod=UNSCHEDULABLE)
     first = submit(job.file)
-    bench.kubectl("delete", "service", job.name).finish()
+    bench.kubectl("delete", "networkpolicy", job.name).finish()
     assert submit(job.file).uid == first.uid
-    assert [owner["uid"] for owner in bench.cluster.get(SERVICE, job.name)["metadata"]["ownerReferences"]] == [
+    assert [owner["uid"] for owner in bench.cluster.get(NETWORK_POLICY, job.name)["metadata"]["ownerReferences"]] == [
         first.uid
     ]
 
@@ -95,14 +95,14 @@ def test_an_output_that_a_local_run_holds_is_refused(bench, banking):
 
 @pytest.mark.parametrize("kind", ["job", "pytorchjob"])
 def test_a_job_that_has_ended_is_replaced(bench, banking, kind):
-    job = bench.job(f"again-{kind}", banking, kind=kind, script="exit(1)")
+    job = bench.job(f"again-{kind}", banking, kind=kind, script="exit(1)", network_policy=kind == "job")
     first = submit(job.file)
     assert first.wait().exit_code == 1
     second = submit(job.file, {"cluster.pod.spec.containers.0.command": ["python", "-c", "pass"]})
     assert second.uid != first.uid
     assert second.wait().exit_code == 0
     if kind == "job":
-        [owner] = bench.cluster.get(SERVICE, job.name)["metadata"]["ownerReferences"]
+        [owner] = bench.cluster.get(NETWORK_POLICY, job.name)["metadata"]["ownerReferences"]
         assert (owner["kind"], owner["uid"]) == (JOB.kind, second.uid)
 
 

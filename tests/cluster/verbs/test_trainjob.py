@@ -10,9 +10,10 @@ from deploy.chart import rendered
 from launcher import render, submit
 from launcher.actions.jobs import control
 from launcher.actions.jobs.listing import list_jobs
-from launcher.manifests.resources import JOB, SERVICE, TRAINING_RUNTIME
+from launcher.manifests.resources import JOB, TRAINING_RUNTIME
 from tests.cluster.harness.helm import Release
 from tests.cluster.harness.polling import eventually
+from tests.cluster.harness.stand_ins.controller import SERVICE
 from tests.cluster.harness.stand_ins.webhooks import KUEUE, TRAINER, refusal_without_runtime
 from tests.cluster.harness.verbs import STAY, explained, job_of, locator
 from train_entry.errors import InputError

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from launcher import render
 from launcher.manifests.kinds.registry import KINDS
-from launcher.manifests.user_folder import user_folder
+from launcher.manifests.site import user_folder
 from train_entry.errors import InputError
 
 VALUES = {"name": "line", "task": "probe", "data": {"train": "s3://b/a.csv", "features": "x", "targets": "y"}}

@@ -65,16 +65,14 @@ def test_a_pytorchjob_has_one_master_and_never_zero_workers(nodes, replicas):
     assert {spec["restartPolicy"] for spec in roles.values()} == {"ExitCode"}
     assert job["spec"]["nprocPerNode"] == "8"
     assert job["spec"]["runPolicy"] == {"cleanPodPolicy": "Running"}
-    assert [port["name"] for port in container_of(job)["ports"]] == ["pytorchjob-port", "metrics"]
+    assert [port["name"] for port in container_of(job)["ports"]] == ["metrics"]
 
 
-def test_a_job_names_its_master_through_its_service():
-    job, service = rendered(kind="job", nodes=3, procs_per_node=2, namespace="team")
+def test_a_job_is_one_object_that_gives_each_pod_its_place():
+    [job] = rendered(kind="job", nodes=3, procs_per_node=2, namespace="team")
     env = env_of(job)
-    assert env["PET_MASTER_ADDR"] == f"intents-0.{service['metadata']['name']}"
-    assert template_of(job)["spec"]["subdomain"] == service["metadata"]["name"]
     assert (env["PET_NNODES"], env["PET_NPROC_PER_NODE"]) == ("3", "2")
-    assert job["metadata"]["namespace"] == service["metadata"]["namespace"] == "team"
+    assert job["metadata"]["namespace"] == "team"
     rules = job["spec"]["podFailurePolicy"]["rules"]
     actions = {code: rule["action"] for rule in rules for code in rule.get("onExitCodes", {}).get("values", [])}
     assert actions == {1: "FailJob", 2: "FailJob", 137: "Ignore", 143: "Ignore"}
@@ -202,7 +200,7 @@ def test_the_command_prints_only_manifests_and_imports_nothing_heavy(tmp_path):
     command = [sys.executable, "-X", "importtime", "-m", "launcher", "render", "experiment.yaml"]
     done = subprocess.run([*command, "--set", "cluster.kind=job"], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0
-    assert [manifest["kind"] for manifest in yaml.safe_load_all(done.stdout)] == ["Job", "Service"]
+    assert [manifest["kind"] for manifest in yaml.safe_load_all(done.stdout)] == ["Job"]
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "pydantic" in imported
     assert imported.isdisjoint({"torch", "transformers", "fsspec", "kubernetes"})

@@ -9,6 +9,8 @@ from launcher.cluster.client import Kubernetes
 from launcher.manifests.resources import Manifest, Resource
 from train_entry.errors import PodtrainError
 
+SERVICE = Resource("v1", "Service")
+
 
 class Controller(threading.Thread):
     """Calls `reconcile` twice a second while it is entered as a context manager."""

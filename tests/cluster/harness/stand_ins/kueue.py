@@ -14,8 +14,8 @@ from launcher.manifests.resources import JOB, TRAINING_RUNTIME, TRAINJOB, Manife
 from tests.cluster.harness.stand_ins.controller import Controller, condition, controlled_by, true_condition
 from tests.cluster.harness.stand_ins.trainer import job_spec_in
 
-WORKLOAD = Resource("kueue.x-k8s.io/v1beta2", "Workload", "workloads")
-LOCAL_QUEUE = Resource("kueue.x-k8s.io/v1beta2", "LocalQueue", "localqueues")
+WORKLOAD = Resource("kueue.x-k8s.io/v1beta2", "Workload")
+LOCAL_QUEUE = Resource("kueue.x-k8s.io/v1beta2", "LocalQueue")
 PRIORITY_CLASSES = "/apis/scheduling.k8s.io/v1/priorityclasses"
 
 _QUEUE_LABEL = "kueue.x-k8s.io/queue-name"

@@ -10,8 +10,9 @@ import time
 from collections import deque
 
 from launcher.cluster.client import Kubernetes
-from launcher.manifests.resources import JOB, SERVICE, TRAINING_RUNTIME, TRAINJOB, Manifest
+from launcher.manifests.resources import JOB, TRAINING_RUNTIME, TRAINJOB, Manifest
 from tests.cluster.harness.stand_ins.controller import (
+    SERVICE,
     Controller,
     condition,
     controlled_by,

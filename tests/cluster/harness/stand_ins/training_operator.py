@@ -11,7 +11,8 @@ import time
 from dataclasses import dataclass
 
 from launcher.cluster.client import Kubernetes, Rejected
-from launcher.manifests.resources import POD, PYTORCHJOB, SERVICE, Manifest, Resource
+from launcher.manifests.resources import POD, PYTORCHJOB, Manifest, Resource
+from tests.cluster.harness.stand_ins.controller import SERVICE
 
 _LABEL = "training.kubeflow.org"
 _CONTAINER = "pytorch"

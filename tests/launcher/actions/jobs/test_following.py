@@ -5,7 +5,7 @@ import pytest
 from launcher.actions.jobs import waiting
 from launcher.actions.jobs.following import show_logs, status_of, wait_for
 from launcher.actions.jobs.listing import list_jobs
-from launcher.actions.locating import Locator
+from launcher.actions.runs.locating import Locator
 from launcher.cluster.client import Kubernetes
 from launcher.cluster.pods import epoch_seconds
 from launcher.manifests.names import job_labels

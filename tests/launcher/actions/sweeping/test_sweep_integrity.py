@@ -13,7 +13,7 @@ import pytest
 from launcher.actions.sweeping.sweep import Sweeper
 from launcher.cli.compare import HeldOut, TableFormat, compare
 from launcher.cli.sweep import sweep
-from tests.launcher.actions.test_comparing import scoring_here
+from tests.launcher.actions.comparing.test_comparing import scoring_here
 from tests.support.processes import write_experiment
 from tests.support.sweeps import InProcess
 from tests.support.training import fit, folder_of

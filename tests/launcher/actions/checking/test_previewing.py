@@ -48,7 +48,7 @@ def previewing_here():
         log.setLevel(level)
         return subprocess.CompletedProcess(command, 0, output.getvalue())
 
-    return mock.patch("launcher.actions.previewing.subprocess", mock.Mock(run=run))
+    return mock.patch("launcher.actions.checking.previewing.subprocess", mock.Mock(run=run))
 
 
 @pytest.mark.parametrize(

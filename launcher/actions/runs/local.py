@@ -4,7 +4,7 @@ import importlib.util
 import math
 from dataclasses import replace
 
-from launcher.actions.locating import Locator
+from launcher.actions.runs.locating import Locator
 from train_entry.config.document import dotted
 from train_entry.config.experiment import Experiment
 from train_entry.config.section import ModelPath

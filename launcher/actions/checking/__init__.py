@@ -1,0 +1,1 @@
+"""What `validate` and `schema` say of an experiment before it runs."""
