@@ -17,8 +17,7 @@ from train_entry.errors import InputError
 from train_entry.gc_settings import collect_garbage_rarely
 from train_entry.runs.starting.identity import data_identity
 from train_entry.storage import Location
-from train_entry.tasks.base import Task, encode_split
-from train_entry.tasks.streaming import StreamingSpec
+from train_entry.tasks.base import StreamingSpec, Task, encode_split
 
 
 def score(request: ModelRequest, resampled_metrics: list[str], scratch: Path) -> dict[str, Any]:

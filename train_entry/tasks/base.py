@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
-from train_entry.config.loop import DataSection, Mode
+from train_entry.config.experiment import Experiment, cache_of
+from train_entry.config.loop import DataSection, FileData, Mode
 from train_entry.config.section import DataPath, KeyProblem, Section
-from train_entry.data.streams import Examples
+from train_entry.data.streams import Examples, Source, Stream
 from train_entry.errors import InputError, quoted, suggestion
+from train_entry.importing import source_digest
 from train_entry.models.adaptations import UNADAPTED, Adaptations
+from train_entry.models.config import TransformerModel
+from train_entry.storage import Location
 from train_entry.tasks.capabilities import ChecksLabels, EncodesForPrediction
+from train_entry.tasks.streaming import open_stream
 
 if TYPE_CHECKING:
     import numpy as np
     from torch import Tensor, nn
 
-    from train_entry.config.experiment import Experiment
     from train_entry.context import Context
 
 M = TypeVar("M", bound="nn.Module")
@@ -106,6 +110,75 @@ class TaskSpec:
         if validation.metric not in known and not (validation.mode and self.experiment.has_own_task):
             problem = f"this task has no metric {quoted(validation.metric)}. {suggestion(validation.metric, known)}"
             raise KeyProblem("validation.metric", problem)
+
+
+class StreamingSpec(TaskSpec):
+    """The spec of a task whose examples are streamed from files. Their counts are cached after the first start."""
+
+    survey_cache: Location | None = None
+    """`data.cache`, in a process that trains. A mere check of the data must not need the run's store."""
+
+    @property
+    def has_tokenizer(self) -> bool:
+        """Whether the task `Tokenizes`, so that `validate --data` can show pieces and lengths."""
+        return isinstance(self.model_keys, TransformerModel)
+
+    @property
+    def is_lenient(self) -> bool:
+        """Whether doubtful data is read with a warning, and not refused."""
+        return isinstance(self.data_keys, FileData) and bool(self.data_keys.lenient)
+
+    def stream(self, path: Any, labelled: bool) -> Iterable[Any]:
+        """Yields the examples at a `DataPath`, the same ones at every call."""
+        raise NotImplementedError(f"{type(self).__name__} must define stream().")
+
+    def gold(self, example: Any) -> Sequence[str | None]:
+        """Returns an example's labels as its file spells them: one for a text, or one for each word."""
+        return ()
+
+    def content(self, example: Any) -> Any:
+        """Returns what the model sees of an example, as JSON values."""
+        return example
+
+    def sample(self, example: Any) -> dict[str, Any]:
+        """Returns an example's input as `validate --data` shows it."""
+        return self.shown(example)
+
+    def size(self, example: Any) -> int:
+        """Returns roughly how many characters or numbers an example holds, which keeps shards small."""
+        return 0
+
+    def reading_keys(self) -> Any:
+        """Returns the values outside the `data` section that `stream` depends on."""
+        if not self.experiment.has_own_task:
+            return None
+        return [source_digest(type(self)), self.model_keys.model_dump(mode="json"), self.experiment.seed]
+
+    def paths_read(self, path: Any) -> dict[str, Location]:
+        """Returns, by name, the paths that `stream` reads for the value of a data key."""
+        return {"": path}
+
+    def label_columns(self) -> list[str]:
+        """Returns the columns that hold labels. There are none in an experiment that predicts no labels."""
+        return []
+
+    def example_of(self, value: Any, number: int) -> Any:
+        """Returns the example for item `number` of a list that a program has given, such as a plain text."""
+        return value
+
+    def read(self, path: Any, labelled: bool = True) -> Examples:
+        return open_stream(self, path, labelled)
+
+    def as_stream(self, examples: Examples) -> Stream:
+        """Returns the examples as a stream. Those of a list are not cached."""
+        return examples if isinstance(examples, Stream) else Stream(Source(lambda: examples, self))
+
+
+def training_splits(spec: TaskSpec) -> Splits:
+    """Returns the splits for a start of the run, which may find their counts in `data.cache`."""
+    if isinstance(spec, StreamingSpec):
+        spec.survey_cache = cache_of(spec.experiment)
+    return spec.splits()
 
 
 def mode_of(spec: TaskSpec) -> Mode:

@@ -5,10 +5,9 @@ from typing import Any
 
 from train_entry.console import log
 from train_entry.data.streams import Examples, Stream, rows_also_in
-from train_entry.tasks.base import TaskSpec
+from train_entry.tasks.base import StreamingSpec, TaskSpec
 from train_entry.tasks.capabilities import check_data
 from train_entry.tasks.labels.labelled import LabelledSpec
-from train_entry.tasks.streaming import StreamingSpec
 
 SAMPLES = 3
 """How many of each split's first examples are shown."""

@@ -8,8 +8,7 @@ import numpy as np
 from train_entry.cache.cached_map import MODEL_BLOCKS, CachedMap, MapSpec
 from train_entry.data.encoded.columns import Arrays, ragged
 from train_entry.errors import InputError
-from train_entry.tasks.base import Examples, Task
-from train_entry.tasks.streaming import StreamingSpec
+from train_entry.tasks.base import Examples, StreamingSpec, Task
 
 
 class EncodedExamples(Sequence[dict[str, Any]]):

@@ -20,9 +20,8 @@ from train_entry.runs.starting.admission import check_process_count
 from train_entry.runs.starting.inputs import input_stamps
 from train_entry.runs.starting.pinning import with_stored_settings
 from train_entry.storage import retry_policy
-from train_entry.tasks.base import Task, encode_for_prediction, encode_split
+from train_entry.tasks.base import Task, encode_for_prediction, encode_split, training_splits
 from train_entry.tasks.registry import task_of
-from train_entry.tasks.streaming import training_splits
 from train_entry.training.callbacks import Callback, Result
 from train_entry.training.ending import reporting_divergence, store_results
 from train_entry.training.evaluation.given_data import Data, given_examples

@@ -14,9 +14,9 @@ from train_entry.runs.folder import RunFolder
 from train_entry.runs.starting.identity import input_files, model_identity
 from train_entry.storage.hub import hub_commit, hub_folder
 from train_entry.supervision.exit_status import how_it_ended
+from train_entry.tasks.base import StreamingSpec
 from train_entry.tasks.description import describe_splits
 from train_entry.tasks.registry import spec_of
-from train_entry.tasks.streaming import StreamingSpec
 
 _NOT_SHOWN = "Pieces and lengths are not shown, and the model is not checked: %s"
 

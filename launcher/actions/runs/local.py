@@ -21,9 +21,9 @@ from train_entry.supervision.reporting.exporter import Exporter
 from train_entry.supervision.supervisor import Supervisor
 from train_entry.supervision.topology import Topology
 from train_entry.supervision.torchrun import Torchrun
+from train_entry.tasks.base import training_splits
 from train_entry.tasks.capabilities import check_data
 from train_entry.tasks.registry import spec_of
-from train_entry.tasks.streaming import training_splits
 
 
 def run_here(

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from train_entry.console import log
-from train_entry.data.cards import class_labels
 from train_entry.data.labels import LabelSet, read_label_names
 from train_entry.data.labels.mistakes import (
     label_mistakes,
@@ -20,8 +19,7 @@ from train_entry.data.streams import Examples, Stream
 from train_entry.errors import InputError, quoted, suggestion
 from train_entry.models.config import LabelLoss
 from train_entry.pod_contract import FIRST_RELEASE
-from train_entry.tasks.base import Splits
-from train_entry.tasks.streaming import StreamingSpec
+from train_entry.tasks.base import Splits, StreamingSpec
 
 
 class LabelledSpec(StreamingSpec):
@@ -39,10 +37,6 @@ class LabelledSpec(StreamingSpec):
     def label_column(self) -> str | None:
         """Returns the name of the column that holds the labels, or None if this experiment has no labels."""
         raise NotImplementedError
-
-    def stored_label_names(self, path: Any) -> list[str] | None:
-        column = self.label_column()
-        return class_labels(path, column) if column else None
 
     def label_set(self, examples: Examples, as_written: bool = False) -> LabelSet:
         """Returns the labels of a split. The first release took each spelling for a label, and knew of no names."""

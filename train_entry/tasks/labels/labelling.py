@@ -81,10 +81,6 @@ class LabellingTask(LabelledSpec, TransformerTask):
         """Returns the logits of a batch's units, (units, labels)."""
         raise NotImplementedError
 
-    def teacher_corrections(self, source: ModelSource) -> list[str]:
-        """Names the corrections since the first release that change this teacher's logits, for their cache key."""
-        return ["unpadded"] if self.depends_on_padding(source.read_json()) else []
-
     def setup(self, splits: Splits) -> None:
         self._check_keys()
         found = self.training_labels(splits, self.context.build.labels_as_written)
@@ -156,9 +152,8 @@ class LabellingTask(LabelledSpec, TransformerTask):
         distill = self.experiment.distill
         if not training or distill is None:
             return data
-        corrections = self.teacher_corrections(source_of(distill.teacher, self.context.revisions, TEACHER_KEY))
         teacher = Teacher(type(self), self.experiment, self.context)
-        logits = teacher.logits(self.as_stream(examples), data.table["labels"].lengths, corrections)
+        logits = teacher.logits(self.as_stream(examples))
         return replace(data, teacher=logits)
 
     def lengths(self, data: Encoded) -> np.ndarray:

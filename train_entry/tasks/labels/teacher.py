@@ -8,14 +8,12 @@ import torch
 
 from train_entry.cache.cached_map import MODEL_BLOCKS, CachedMap, MapSpec
 from train_entry.config.experiment import Experiment
-from train_entry.console import log
 from train_entry.context import Context
 from train_entry.data.encoded.columns import Arrays, Column, Table, counts_of, ragged
 from train_entry.data.plan import evaluation_batches
 from train_entry.data.streams import Stream
 from train_entry.models.text.tokenizing import report_cut_texts
 from train_entry.models.text.tokens import concat_ranges
-from train_entry.pod_contract import FIRST_RELEASE
 from train_entry.runs.starting.identity import model_identity
 
 TEACHER_KEY = "distill.teacher"
@@ -36,33 +34,17 @@ class Teacher:
         self._task = task_class().bound_to(experiment)
         self._task.context = context
 
-    def logits(self, examples: Stream, unit_counts: np.ndarray, corrections: list[str]) -> Column:
-        """Returns the logits of each example, (units, labels). This is a collective.
-
-        The cache key holds what the model sees of each example, and `corrections`, which names what makes these logits
-        differ from those of the first release.
-        """
+    def logits(self, examples: Stream) -> Column:
+        """Returns the logits of each example, (units, labels). This is a collective."""
         context, task = self._context, self._task
         identity = context.ranks.run_on_main(lambda: model_identity(self._path, context.revisions, TEACHER_KEY))
-        if corrections and context.first_version == FIRST_RELEASE:
-            log.info(
-                "Notice: podtrain %s computed the logits of %s wrongly. They are corrected, so the losses will differ.",
-                FIRST_RELEASE,
-                self._path,
-            )
-        key = ["teacher", task.experiment.task, identity, examples.content_digest(task.content), *corrections]
-
-        def stored_whole() -> Table | None:
-            logits = context.cache.get(key)
-            return None if logits is None else Table([ragged("logits", logits.numpy(), unit_counts)])
-
+        key = ["teacher logits", task.experiment.task, identity, examples.content_digest(task.content)]
         encoder = MapSpec(
             cache_keys=lambda: [[key, context.exact_platform]],
             encode=lambda chunk: [self._compute(chunk)],
             activity=f"Computing the logits of {{}} examples with {self._path}",
             blocks=MODEL_BLOCKS,
             report=functools.partial(report_cut_texts, what="the teacher's limit"),
-            stored_whole=stored_whole,
         )
         return CachedMap(examples, encoder, context).run(context.ranks)["logits"]
 

@@ -3,8 +3,7 @@
 from typing import Any
 
 from train_entry.config.section import DataPath
-from train_entry.tasks.base import Examples
-from train_entry.tasks.streaming import StreamingSpec
+from train_entry.tasks.base import Examples, StreamingSpec
 
 
 class CorpusSpec(StreamingSpec):

@@ -9,8 +9,8 @@ from train_entry.data.streams import Examples, Stream
 from train_entry.errors import InputError
 from train_entry.models.config import TransformerModel
 from train_entry.models.generation.keys import Generation
-from train_entry.tasks.base import Splits
-from train_entry.tasks.transformer.spec import TransformerSpec
+from train_entry.tasks.base import Splits, StreamingSpec
+from train_entry.tasks.transformer.keys import TRANSFORMER_DEFAULTS, check_transformer_keys
 
 GENERATION_METRICS = ("exact_match", "bleu", "chrf", "rouge1", "rouge2", "rougeL")
 _LOGGED_GENERATIONS = 3
@@ -23,10 +23,11 @@ class GenerativeModel(TransformerModel):
     """The keys of transformers' `GenerationConfig`. Without them, the search is greedy."""
 
 
-class GenerativeSpec(TransformerSpec):
+class GenerativeSpec(StreamingSpec):
     """The spec of a task that is scored on its target tokens, and on the texts that it generates."""
 
     Model: ClassVar[type[Section]] = GenerativeModel
+    defaults = TRANSFORMER_DEFAULTS
 
     @property
     def scores_generations(self) -> bool:
@@ -36,6 +37,10 @@ class GenerativeSpec(TransformerSpec):
     def metrics(self) -> dict[str, Mode]:
         modes: dict[str, Mode] = {"perplexity": "min", "token_accuracy": "max"}
         return modes | dict.fromkeys(GENERATION_METRICS, "max")
+
+    def check(self) -> None:
+        check_transformer_keys(self.experiment)
+        super().check()
 
     def logged_predictions(self, examples: Examples) -> int:
         if self.experiment.validation.examples is None and _has_references(examples):

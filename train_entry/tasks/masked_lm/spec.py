@@ -10,10 +10,10 @@ from train_entry.config.section import DataPath, KeyProblem
 from train_entry.data.files import data_files
 from train_entry.data.language.documents import CorpusData, read_documents, read_text_rows
 from train_entry.data.tables import text_of
-from train_entry.models.config import MaxLength
+from train_entry.models.config import MaxLength, TransformerModel
 from train_entry.tasks.given import given_row
 from train_entry.tasks.language.corpus_spec import CorpusSpec
-from train_entry.tasks.transformer.spec import TransformerSpec
+from train_entry.tasks.transformer.keys import TRANSFORMER_DEFAULTS, check_transformer_keys
 
 
 class MaskedData(CorpusData):
@@ -33,11 +33,12 @@ class TextInRow(str):
         return found
 
 
-class MaskedLMSpec(TransformerSpec, CorpusSpec):
+class MaskedLMSpec(CorpusSpec):
     """The keys, metrics and files of masked-LM pretraining."""
 
+    Model = TransformerModel
     Data = MaskedData
-    defaults = {**TransformerSpec.defaults, "data": {"workers": 1}}
+    defaults = {**TRANSFORMER_DEFAULTS, "data": {"workers": 1}}
     data_keys: MaskedData
 
     def metrics(self) -> dict[str, Mode]:
@@ -48,6 +49,7 @@ class MaskedLMSpec(TransformerSpec, CorpusSpec):
             raise KeyProblem("data.split_column", "this task's data has no columns. Use data.val or data.val_fraction.")
         if self.experiment.validation.examples:
             raise KeyProblem("validation.examples", "this task logs no predictions. `podtrain predict` fills masks.")
+        check_transformer_keys(self.experiment)
         super().check()
 
     def stream(self, path: DataPath, labelled: bool) -> Iterator[str]:

@@ -16,7 +16,7 @@ from train_entry.tasks.base import Examples, Splits
 from train_entry.tasks.given import given_row
 from train_entry.tasks.labels.labelled import LabelledSpec
 from train_entry.tasks.tagging.entities import marks_entities, unknown_prefixes
-from train_entry.tasks.transformer.spec import TransformerSpec
+from train_entry.tasks.transformer.keys import TRANSFORMER_DEFAULTS, check_transformer_keys
 
 _ENTITY_METRICS = ("precision", "recall", "f1")
 
@@ -32,11 +32,12 @@ class TaggingData(LabelKeys, TaggedData):
     max_length: MaxLength | None = None
 
 
-class TaggingSpec(TransformerSpec, LabelledSpec):
+class TaggingSpec(LabelledSpec):
     """The keys, metrics and files of word tagging."""
 
     Model = TaggingModel
     Data = TaggingData
+    defaults = TRANSFORMER_DEFAULTS
     can_distill = True
     model_keys: TaggingModel
     data_keys: TaggingData
@@ -44,8 +45,15 @@ class TaggingSpec(TransformerSpec, LabelledSpec):
     def metrics(self) -> dict[str, Mode]:
         return dict.fromkeys(("accuracy", *_ENTITY_METRICS), "max")
 
+    def check(self) -> None:
+        check_transformer_keys(self.experiment)
+        super().check()
+
     def label_column(self) -> str:
         return self.data_keys.tags
+
+    def label_columns(self) -> list[str]:
+        return [self.data_keys.tags]
 
     def stream(self, path: DataPath, labelled: bool) -> Iterable[Sentence]:
         return read_sentences(path, self.data_keys, labelled)

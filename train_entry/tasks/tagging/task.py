@@ -16,7 +16,6 @@ from train_entry.data.encoded.columns import Arrays, Table
 from train_entry.data.streams import Stream
 from train_entry.data.tagged import Sentence
 from train_entry.errors import listed
-from train_entry.models.building import load_tokenizer
 from train_entry.models.forward import token_logits
 from train_entry.models.sources import ModelSource, source_of
 from train_entry.models.text.tokens import array_to_device, concat_ranges
@@ -92,16 +91,6 @@ class Tagging(TaggingSpec, LabellingTask):
         model = super().load_pretrained(path)
         self._choose_spacing(self._learned_without_spaces(source_of(path, self.context.revisions)))
         return model
-
-    def teacher_corrections(self, source: ModelSource) -> list[str]:
-        corrections = super().teacher_corrections(source)
-        if not self._learned_without_spaces(source):
-            tokenizer = load_tokenizer(source, "distill.teacher", **self.tokenizer_defaults)
-            if drops_spaces(tokenizer):
-                corrections.append("spaced words")
-        if source.commit and source.read_json().get("word_pooling") == "attention":
-            corrections.append("word attention")
-        return corrections
 
     def encode(self, examples: Examples, training: bool) -> Encoded:
         examples = self.as_stream(examples)

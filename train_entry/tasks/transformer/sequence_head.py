@@ -1,12 +1,8 @@
 """What classification and regression share: a transformer with a head on a whole text, or on a pair of texts."""
 
-from collections.abc import Mapping
-from typing import Any
-
 import transformers
 
 from train_entry.data.encoded.columns import Arrays, Table
-from train_entry.models.padding import head_reads_padding
 from train_entry.models.text.tokenizing import report_cut_texts, tokenize
 from train_entry.tasks.transformer.task import TransformerTask
 from train_entry.tasks.transformer.text_rows import TextExample, TextRowsSpec
@@ -16,9 +12,6 @@ class SequenceHeadTask(TextRowsSpec, TransformerTask):
     """A transformer task whose model gives one row of outputs for each `TextExample`."""
 
     auto_class = transformers.AutoModelForSequenceClassification
-
-    def depends_on_padding(self, hf_config: Mapping[str, Any]) -> bool:
-        return super().depends_on_padding(hf_config) or head_reads_padding(hf_config)
 
     def tokenized(self, examples: list[TextExample]) -> Arrays:
         pairs = [example.pair or "" for example in examples] if self.data_keys.text_pair else None

@@ -1,12 +1,11 @@
 """The part of a task that builds, saves and loads a transformers model with its tokenizer."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ClassVar
 
 from train_entry.cache.cached_map import CachedMap, MapSpec
 from train_entry.config.section import ModelPath
-from train_entry.console import log
 from train_entry.data.encoded.columns import Arrays, Table
 from train_entry.data.streams import Stream
 from train_entry.errors import InputError
@@ -22,15 +21,13 @@ from train_entry.models.building import (
 from train_entry.models.config import TransformerModel
 from train_entry.models.lora.adapter import Adapter, AdapterPlan, add_adapter, load_adapter, save_adapter
 from train_entry.models.lora.targets import head_modules, modules_with
-from train_entry.models.padding import sees_padding
 from train_entry.models.sharded_export import save_sharded
 from train_entry.models.sources import Base, ModelSource, as_base, base_of, model_folder, source_of
 from train_entry.models.text.tokenizing import forget_last_call, tokenizer_digest
 from train_entry.pod_contract import FIRST_RELEASE
 from train_entry.runs.weights.model_card import experiment_behind
 from train_entry.storage import Location
-from train_entry.tasks.base import Splits, Task
-from train_entry.tasks.streaming import StreamingSpec
+from train_entry.tasks.base import Splits, StreamingSpec, Task
 
 _INIT_FROM = "train.init_from"
 
@@ -40,6 +37,8 @@ class TransformerTask(StreamingSpec, Task):
 
     auto_class: ClassVar[Any]
     tokenizer_defaults: ClassVar[dict[str, Any]] = {}
+    default_max_length: ClassVar[int | None] = None
+    """The most tokens in a sequence without `data.max_length`, however many more the model could take."""
     tokenizer: Any
     max_length: int
     vocabulary_size: int
@@ -61,6 +60,15 @@ class TransformerTask(StreamingSpec, Task):
         """Tells whether the first release began this run, whose checkpoints and model must keep their meaning."""
         return self.context.first_version == FIRST_RELEASE
 
+    def after_tokenizer_loaded(self, is_trained: bool) -> None:
+        """Runs once `tokenizer` and `source` are set, before the model is built.
+
+        `is_trained` says that a trained model is being loaded for use, and that no run is starting.
+        """
+
+    def after_model_loaded(self, model: Any) -> None:
+        """Runs once the model exists, perhaps without weights, and `max_length` and `vocabulary_size` are set."""
+
     def head_config(self) -> dict[str, Any]:
         """Returns the values of the transformers config that come from the data or the task's own keys."""
         return {}
@@ -71,10 +79,6 @@ class TransformerTask(StreamingSpec, Task):
     def untrained_tokens(self, model: Any) -> list[int]:
         """Returns the ids that the targets hold and that the pretrained model has not learnt, which LoRA must train."""
         return []
-
-    def depends_on_padding(self, hf_config: Mapping[str, Any]) -> bool:
-        """Tells whether padding on the right would change this task's logits."""
-        return sees_padding(hf_config)
 
     def exported_max_length(self) -> int:
         """Returns the limit of the exported tokenizer. By default a pipeline cuts texts where training did."""
@@ -153,6 +157,9 @@ class TransformerTask(StreamingSpec, Task):
         self.setup(splits)
         return self.build_model()
 
+    def hidden_size(self, model: Any) -> int | None:
+        return super().hidden_size(model) or getattr(model.config.get_text_config(decoder=True), "hidden_size", None)
+
     def save_weights(self, model: Any, folder: Path) -> None:
         adapters = (self.adaptations.adapter, self.loaded_adapter)
         if adapter := next((each for each in adapters if each and each.model is model), None):
@@ -176,6 +183,7 @@ class TransformerTask(StreamingSpec, Task):
         source, model_config = source_of(path, self.context.revisions), self.model_keys
         self.tokenizer = load_tokenizer(source, "model", model_config.tokenizer_class, **self.tokenizer_defaults)
         self.source, self.tokenizer_limit = source, self.tokenizer.model_max_length
+        self.after_tokenizer_loaded(is_trained=True)
         if source.is_adapter:
             base = self._base_of(source)
             model = load_under_adapter(model_config, self.auto_class, source, base, self.experiment.task)
@@ -206,6 +214,7 @@ class TransformerTask(StreamingSpec, Task):
         self.source, self.tokenizer_limit = source, self.tokenizer.model_max_length
         if model_config.added_tokens:
             self.tokenizer.add_tokens(model_config.added_tokens)
+        self.after_tokenizer_loaded(is_trained=False)
         limit_is_from_a_run = tokenizer_source.card() is not None and "model_max_length" not in params
         return model_config, source, limit_is_from_a_run and not self.context.build.inherits_max_length
 
@@ -222,12 +231,9 @@ class TransformerTask(StreamingSpec, Task):
         return base_of(adapter, [self.experiment.output, *([named] if named and not named.on_hub else [])])
 
     def _record_limits(self, model: Any, ignore_tokenizer_limit: bool) -> None:
+        if cap := self.default_max_length:
+            self.tokenizer.model_max_length = cap if ignore_tokenizer_limit else min(cap, self.tokenizer_limit)
+            ignore_tokenizer_limit = False
         self.max_length = max_length(model, self.tokenizer, self.data_keys.max_length, ignore_tokenizer_limit)
         self.vocabulary_size = len(model.get_input_embeddings().weight)
-        if self.as_first_release and self.depends_on_padding(model.config.to_dict()):
-            log.info(
-                "Notice: podtrain %s let padding change the results of a %s model. It no longer does, so losses and "
-                "scores differ from the stored ones. Train again with --overwrite for a model that never saw padding.",
-                FIRST_RELEASE,
-                model.config.model_type,
-            )
+        self.after_model_loaded(model)

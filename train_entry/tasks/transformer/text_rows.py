@@ -5,7 +5,8 @@ from typing import Any
 
 from train_entry.data.tables import ColumnName, Row, TableData, text_of
 from train_entry.models.config import MaxLength
-from train_entry.tasks.transformer.spec import TransformerSpec
+from train_entry.tasks.base import StreamingSpec
+from train_entry.tasks.transformer.keys import TRANSFORMER_DEFAULTS, check_transformer_keys
 
 
 class TextData(TableData):
@@ -30,8 +31,14 @@ class TextExample:
     pair: str | None
 
 
-class TextRowsSpec(TransformerSpec):
+class TextRowsSpec(StreamingSpec):
     """The spec of a task whose examples are `TextExample`s."""
+
+    defaults = TRANSFORMER_DEFAULTS
+
+    def check(self) -> None:
+        check_transformer_keys(self.experiment)
+        super().check()
 
     def content(self, example: TextExample) -> list[str | None]:
         return [example.text, example.pair]

@@ -13,8 +13,7 @@ from train_entry.data.token_files import Corpus
 from train_entry.errors import InputError
 from train_entry.runs.starting.pinning import pinned_path
 from train_entry.storage.scratch import scratch_folder
-from train_entry.tasks.base import Task, examples_of
-from train_entry.tasks.streaming import StreamingSpec
+from train_entry.tasks.base import StreamingSpec, Task, examples_of
 
 Data = str | os.PathLike[str] | Examples | Any
 """The name of a split, a path, a list, a pandas DataFrame or a `datasets.Dataset`."""
