@@ -23,7 +23,6 @@ class WorkerConfig(Value):
     experiment: dict[str, Any]
     attempt_id: str
     revisions: dict[str, str]
-    first_version: str
     build: BuildSettings
     supervisor_pid: int
     show_steps: bool
@@ -53,7 +52,6 @@ class WorkerConfig(Value):
             experiment=experiment.to_dict(),
             attempt_id=attempt_id,
             revisions=record.revisions,
-            first_version=record.first_version,
             build=record.build,
             supervisor_pid=os.getpid(),
             show_steps=not sys.stderr.isatty(),

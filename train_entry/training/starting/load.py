@@ -62,7 +62,6 @@ def context_for(experiment: Experiment, session: Session) -> Context:
         cache_folder=cache_of(experiment),
         revisions=session.revisions,
         should_stop=session.should_stop,
-        first_version=session.first_version,
         build=session.build,
         planned_place=(session.heartbeat.stats.rank, session.planned_processes),
         is_sharded={"none": 1, "node": session.node.world_size, "all": session.planned_processes}[train.shard] > 1,

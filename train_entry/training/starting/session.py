@@ -42,8 +42,6 @@ class Session:
     attempt_id: str
     revisions: Mapping[str, str]
     """The commit of each hub model."""
-    first_version: str
-    """The version of podtrain that began the run."""
     build: BuildSettings
     scratch: Path
     """A local folder that is removed when the attempt ends."""
@@ -87,7 +85,7 @@ class SupervisedSession(Session):
     def __init__(self, ranks: Ranks, channel: WorkerChannel) -> None:
         super().__init__(ranks, Heartbeat(channel.stats, channel.write_stats))
         config = channel.config
-        self.attempt_id, self.revisions, self.first_version = config.attempt_id, config.revisions, config.first_version
+        self.attempt_id, self.revisions = config.attempt_id, config.revisions
         self.build, self.scratch, self.input_stamps = config.build, channel.folder, config.input_stamps
         self.outcome: Outcome | None = None
         self.planned_processes, self._is_idle = config.processes, False
@@ -101,7 +99,7 @@ class SupervisedSession(Session):
         self.outcome = outcome
 
     def _is_called_off(self) -> bool:
-        return self._channel.assignment().aborted >= self.group
+        return self._channel.assignment().last_group_aborted >= self.group
 
     def _abort_if_ordered(self) -> None:
         if self._is_called_off():
@@ -129,7 +127,7 @@ class StandaloneSession(Session):
         try:
             self.attempt_id, stored = ranks.run_on_main(lambda: self._open(experiment, overwrite))
             record = RunRecord.model_validate_json(stored)
-            self.revisions, self.first_version, self.build = record.revisions, record.first_version, record.build
+            self.revisions, self.build = record.revisions, record.build
             self.scratch = self._resources.enter_context(scratch_folder())
         except BaseException as error:
             with keeping_first_error():
