@@ -4,7 +4,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from launcher.actions.submitting.submission import Submission, submit
+    from launcher.actions.submitting.job_plan import Submission
+    from launcher.actions.submitting.submission import submit
     from launcher.manifests.rendering import render
 
 __all__ = ["Submission", "render", "submit"]
@@ -12,7 +13,7 @@ __all__ = ["Submission", "render", "submit"]
 _MODULES = {
     "render": "manifests.rendering",
     "submit": "actions.submitting.submission",
-    "Submission": "actions.submitting.submission",
+    "Submission": "actions.submitting.job_plan",
 }
 
 

@@ -21,7 +21,7 @@ from train_entry.console import log
 from train_entry.errors import InputError
 
 if TYPE_CHECKING:
-    from launcher.actions.submitting.submission import Submission
+    from launcher.actions.submitting.job_plan import Submission
     from train_entry.runs.status import Status
 
 verbs = typer.Typer()

@@ -60,7 +60,7 @@ def sweep(
     guard.check_run(RunFolder(load({}).output))
     sweeper = Sweeper(load, guard.user if on_cluster and site.is_guarded else None)
     exit_on_sigterm()
-    sweeper.run(ClusterRunner(cluster, guard) if on_cluster else LocalRunner(procs, sweeper.config.parallel, force))
+    sweeper.run(ClusterRunner(cluster, force) if on_cluster else LocalRunner(procs, sweeper.config.parallel, force))
     ranking = sweeper.ranking()
     if as_json:
         print(json.dumps(ranking))

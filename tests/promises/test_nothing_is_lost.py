@@ -13,7 +13,8 @@ from pathlib import Path
 
 import pytest
 
-from launcher.actions.submitting.submission import submit_experiment
+from launcher.actions.jobs.guard import Guard
+from launcher.actions.submitting.planning import plan_submission
 from launcher.actions.sweeping.sweep import Sweeper
 from launcher.cli import app
 from launcher.cluster.client import Kubernetes
@@ -51,7 +52,7 @@ def test_no_verb_removes_or_replaces_its_own_input(make, tiny, tmp_path):
         mounts = {"volumes": [{"name": "v", "hostPath": {"path": "/"}}]}
         mounts["containers"] = [{"name": "pytorch", "volumeMounts": [{"name": "v", "mountPath": str(tmp_path)}]}]
         experiment = load_experiment(values, overrides | {"cluster.pod.spec": mounts})
-        submit_experiment(experiment, Kubernetes(None, "default"), **flags)
+        plan_submission(experiment, cluster := Kubernetes(None, "default"), Guard.on_cluster(cluster), **flags)
 
     def tokenize(name, **keys):
         preprocess(Request(inputs=[str(tmp_path / name)], output=str(tmp_path / "corpus"), overwrite=True, **keys))

@@ -4,19 +4,23 @@ from typing import Any
 
 from launcher.actions.jobs.guard import Guard, owner_of
 from launcher.actions.runs.locating import LocatedRun, Locator, namespace_of
-from launcher.actions.submitting.submission import Submission, submit_experiment
+from launcher.actions.submitting.job_plan import Submission
+from launcher.actions.submitting.planning import plan_submission
+from launcher.actions.submitting.submission import execute
 from launcher.actions.sweeping.suspension import hold_place, release_place
 from launcher.cluster.jobs import ClusterJob
 from launcher.cluster.site import read_site
-from launcher.manifests.pod import experiment_in
+from launcher.manifests.pod import experiment_in, variable_in
 from launcher.manifests.prediction import is_prediction_job
 from launcher.manifests.queues import kueue_queue_of
 from launcher.manifests.resources import Manifest
+from launcher.manifests.site import Site
 from train_entry.config.cluster import without_secret_variables
 from train_entry.config.reading import read_document
 from train_entry.console import log
 from train_entry.errors import InputError, PodtrainError, Refused, listed
 from train_entry.loading import build_experiment
+from train_entry.pod_contract import VERSION, VERSION_VARIABLE
 from train_entry.runs.attempts import Owner
 from train_entry.runs.folder import RunFolder
 from train_entry.runs.starting.restarts import cancel_restart
@@ -86,12 +90,7 @@ def resume(
     if stored and stored.state == "succeeded" and not is_changed:
         log.info("The run in %s has finished already.", located.output)
         return None
-    # The job's own copy is the newer one when its pods never started.
-    values = (job and _experiment_in(job, job.objects())) or located.existing_folder().latest_experiment_values()
-    values = without_secret_variables(values)
-    if is_prediction_job(values):
-        raise InputError("This job predicts. To continue it, run the same `podtrain predict` command again.")
-    _use_our_endpoint(values, located.output.endpoint)
+    values = _values_to_resume(located, job)
     if nodes and (values.get("cluster", {}).get("min_nodes") or 0) > nodes:
         changes.setdefault("cluster.min_nodes", nodes)
     document, _ = read_document(values, changes | {"output": located.output.url})
@@ -106,21 +105,50 @@ def resume(
     guard.check_run(RunFolder(located.output), advice="Ask them")
     if "cluster" not in values:
         site.apply_defaults(document)
-    elif newer := {key: value for key, value in site.changes_to(values["cluster"]).items() if key not in changes}:
-        described = listed(key if key == "cluster.env" else f"{key} ({value})" for key, value in newer.items())
-        own_secrets = set(values["cluster"].get("secrets") or ())
-        if dropped := own_secrets - set(newer.get("cluster.secrets", own_secrets)):
-            described += f", without the run's Secret {listed(sorted(dropped))}"
-        if takes_site:
-            log.info("Taking the site's %s.", described)
-            document, _ = read_document(values, newer | changes | {"output": located.output.url})
-        else:
-            log.warning("The site has another %s. The run keeps its own, unless you add --site-defaults.", described)
+    elif from_site := _changes_from_site(site, values["cluster"], changes, takes_site):
+        changes = from_site | changes
+        document, _ = read_document(values, changes | {"output": located.output.url})
+    if job and "cluster.image" not in changes:
+        _warn_of_another_version(job)
     overwrite, from_step = _pending_flags(RunFolder(located.output))
     experiment = build_experiment(document, None, imports=False)
-    submitted = submit_experiment(experiment, cluster, False, overwrite, from_step, guard, keeps_owner=True)
+    submitted = execute(plan_submission(experiment, cluster, guard, overwrite, from_step, keeps_owner=True))
     release_place(located.output)
     return submitted
+
+
+def _values_to_resume(located: LocatedRun, job: ClusterJob | None) -> dict[str, Any]:
+    """Returns the stored experiment of a run, with this machine's address of the store in place of the pods'."""
+    # The job's own copy is the newer one when its pods never started.
+    values = (job and _experiment_in(job, job.objects())) or located.existing_folder().latest_experiment_values()
+    values = without_secret_variables(values)
+    if is_prediction_job(values):
+        raise InputError("This job predicts. To continue it, run the same `podtrain predict` command again.")
+    if located.output.endpoint or values.get("cluster", {}).get("env", {}).get("AWS_ENDPOINT_URL"):
+        values["storage"] = {"endpoint_url": located.output.endpoint}
+    return values
+
+
+def _changes_from_site(site: Site, own: dict[str, Any], changes: dict[str, Any], takes_site: bool) -> dict[str, Any]:
+    """Logs where the site differs from a run's `cluster` section, and with `takes_site` returns those overrides."""
+    newer = {key: value for key, value in site.changes_to(own).items() if key not in changes}
+    described = listed(key if key == "cluster.env" else f"{key} ({value})" for key, value in newer.items())
+    own_secrets = set(own.get("secrets") or ())
+    if dropped := own_secrets - set(newer.get("cluster.secrets", own_secrets)):
+        described += f", without the run's Secret {listed(sorted(dropped))}"
+    if newer and takes_site:
+        log.info("Taking the site's %s.", described)
+    elif newer:
+        log.warning("The site has another %s. The run keeps its own, unless you add --site-defaults.", described)
+    return newer if takes_site else {}
+
+
+def _warn_of_another_version(job: ClusterJob) -> None:
+    """Warns that the job's image is likely of another version. It is no error, since a tag may have been moved."""
+    template = job.kind.find_pod_template(job.objects())
+    if template and (version := variable_in(template, VERSION_VARIABLE)) not in (None, VERSION):
+        advice = "If they fail, resume it with --site-defaults or --set cluster.image=IMAGE."
+        log.warning("podtrain %s submitted this job, and its pods need an image of %s. %s", version, VERSION, advice)
 
 
 def _cancel_restart_of(job: ClusterJob, output: Location) -> None:
@@ -181,9 +209,3 @@ def _keep_experiment(located: LocatedRun, job: ClusterJob, objects: list[Manifes
 def _experiment_in(job: ClusterJob, objects: list[Manifest]) -> dict[str, Any] | None:
     template = job.kind.find_pod_template(objects)
     return experiment_in(template) if template else None
-
-
-def _use_our_endpoint(values: dict[str, Any], endpoint: str | None) -> None:
-    """Puts this machine's address of the store in place of the one that the pods got and stored."""
-    if endpoint or values.get("cluster", {}).get("env", {}).get("AWS_ENDPOINT_URL"):
-        values["storage"] = {"endpoint_url": endpoint}

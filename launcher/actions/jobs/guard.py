@@ -14,9 +14,9 @@ if TYPE_CHECKING:
     from launcher.cluster.client import Kubernetes
 
 
-def owner_of(job: Manifest) -> str | None:
-    owner: str | None = job["metadata"].get("annotations", {}).get(OWNER_ANNOTATION)
-    return owner
+def owner_of(job: Manifest | None) -> str | None:
+    """Returns who submitted a job, or None if there is no job or it has no owner."""
+    return job["metadata"].get("annotations", {}).get(OWNER_ANNOTATION) if job else None
 
 
 class Guard:

@@ -1,1 +1,1 @@
-"""The verbs that work on stored run folders."""
+"""Finds runs, trains them on this machine, and works on their folders."""

@@ -10,6 +10,7 @@ from pathlib import Path
 from pathspec import GitIgnoreSpec
 
 from launcher.actions.submitting.secret_files import holds_secrets
+from launcher.manifests.mounts import Mounts
 from train_entry.config.experiment import Experiment
 from train_entry.config.section import CodePath
 from train_entry.console import log
@@ -23,9 +24,9 @@ Rules = list[tuple[Path, GitIgnoreSpec]]
 
 
 def with_packed_code(experiment: Experiment) -> tuple[Experiment, bytes | None]:
-    """Returns the experiment as pods get it, and the archive to store at its `cluster.code`."""
-    code = experiment.cluster_config.code
-    if code is None or not code.is_local or code.name.endswith(SUFFIX):
+    """Returns the experiment with `cluster.code` naming an archive, and that archive if the pods need one."""
+    code = Mounts(experiment).local_only_code()
+    if code is None or code.name.endswith(SUFFIX):
         return experiment, None
     content = pack(code.path)
     stored = CodePath((experiment.output / "code" / archive_name(content)).url, code.endpoint)

@@ -5,14 +5,13 @@ from pathlib import Path
 from launcher.actions.jobs.guard import Guard
 from launcher.actions.runs.locating import Locator, namespace_of
 from launcher.actions.submitting.conflicts import check_name_is_free
-from launcher.actions.submitting.packing import with_packed_code
-from launcher.actions.submitting.submission import Submission
-from launcher.actions.submitting.uploads import Upload, plan_upload, with_uploads
+from launcher.actions.submitting.job_plan import Submission, plan_job
+from launcher.actions.submitting.uploads import Upload, plan_upload
 from launcher.cluster.jobs import ClusterJob, job_reference
 from launcher.cluster.site import read_site
 from launcher.manifests.mounts import Mounts
 from launcher.manifests.prediction import as_prediction_job
-from launcher.manifests.rendering import build_manifests, document_from, warn_of_likely_mistakes
+from launcher.manifests.rendering import document_from, warn_of_likely_mistakes
 from train_entry.commands.models import FoundModel
 from train_entry.commands.prediction.inputs import SPLITS, paths_to_predict
 from train_entry.commands.prediction.parts import Parts, Plan
@@ -33,7 +32,7 @@ _NAME_ROOM = 150
 def submit_prediction(
     found: FoundModel, output: Location, plan: Plan, work: Work, locator: Locator, force: bool
 ) -> Submission:
-    """Makes every check first. The parts that an earlier job has finished are kept."""
+    """Checks and creates the job that predicts. It keeps the parts that an earlier job has finished."""
     parts = Parts(output)
     document, _ = document_from(found.experiment, None)
     name = f"{found.experiment.name[:_NAME_ROOM]}-predict-{digest(output.url.encode())[:6]}"
@@ -55,35 +54,27 @@ def submit_prediction(
         )
 
     uploads = [plan_upload(named, parts.folder) for named in _local_inputs(found, experiment, mounts)]
-    experiment, archive = with_uploads(experiment, uploads), None
-    if mounts.local_only_code():
-        experiment, archive = with_packed_code(experiment)
     model_copy = parts.folder / "model" / plan.work if isinstance(found.source, Path) else None
-    work = _work_for_pods(work, uploads, model_copy)
-    experiment = as_prediction_job(experiment, work.model_dump_json())
+    experiment = as_prediction_job(experiment, _work_for_pods(work, uploads, model_copy).model_dump_json())
     job = ClusterJob(cluster, job_reference(experiment, cluster))
-    manifests = build_manifests(experiment, cluster.namespace, guard.user)
     job.check_kind_is_served()
     check_name_is_free(job, parts.folder, guard)
-    job.check_can_create(manifests)
+    job_plan = plan_job(job, experiment, uploads, guard.user)
     if active := job.get_if_unpaused():
         if parts.plan() != plan:
             raise Refused(f"The job {job.reference} is writing {output}. Stop it with `{job.command('delete')}`.")
         log.info("The job %s is active already.", job.reference)
-        return Submission(job.reference, parts.folder, manifests, cluster, active["metadata"]["uid"])
+        return job_plan.submission(active["metadata"]["uid"])
 
     warn_of_likely_mistakes(experiment)
-    for upload in uploads:
-        upload.execute()
-    if archive and (code := experiment.cluster_config.code):
-        code.write(archive)
+    job_plan.upload()
     if model_copy:
         _upload_model(found, model_copy)
     job.remove_predecessor()
     parts.begin(plan)
-    uid = job.create(manifests)
+    uid = job.create(job_plan.manifests)
     log.info("Created the job. `%s` shows its progress.", job.command("logs"))
-    return Submission(job.reference, parts.folder, manifests, cluster, uid)
+    return job_plan.submission(uid)
 
 
 def _local_inputs(found: FoundModel, experiment: Experiment, mounts: Mounts) -> list[NamedPath]:
@@ -112,7 +103,7 @@ def _work_for_pods(work: Work, uploads: list[Upload], model_copy: Location | Non
 
 
 def _upload_model(found: FoundModel, target: Location) -> None:
-    """The pods get a copy, since a run may replace its model while they still need it."""
+    """Gives the pods a copy of the model, since a run may replace its own while they still need it."""
     source = Location(str(found.source))
     for name in source.walk():
         if not (target / name).exists():

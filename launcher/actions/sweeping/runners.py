@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Protocol
 
 from launcher.actions.jobs.guard import Guard
-from launcher.actions.submitting.submission import submit_experiment
+from launcher.actions.submitting.planning import plan_submission
+from launcher.actions.submitting.submission import execute
 from launcher.actions.sweeping.suspension import holds_its_place, release_place
 from launcher.cluster.client import Kubernetes, OutageTimer, Unreachable
 from launcher.cluster.jobs import ClusterJob, job_reference
@@ -100,9 +101,9 @@ class ClusterRunner:
     counts as running, and the submission or deletion that failed is tried again at the next call of `poll`.
     """
 
-    def __init__(self, cluster: Kubernetes, guard: Guard | None = None) -> None:
+    def __init__(self, cluster: Kubernetes, force: bool = False) -> None:
         self._cluster = cluster
-        self._guard = guard
+        self._guard = Guard.on_cluster(cluster, force)
         self._jobs: dict[str, ClusterJob] = {}
         self._to_delete: list[ClusterJob] = []
         self._suspended: set[str] = set()
@@ -140,7 +141,7 @@ class ClusterRunner:
     def _submit(self, experiment: Experiment) -> ClusterJob:
         job = ClusterJob(self._cluster, job_reference(experiment, self._cluster), experiment.output)
         try:
-            submit_experiment(experiment, self._cluster, guard=self._guard)
+            execute(plan_submission(experiment, self._cluster, self._guard))
         except Refused:
             # A trial that was resumed by hand may have other cluster keys, or run elsewhere.
             writer = RunFolder(experiment.output).attempts.newest()
