@@ -47,7 +47,7 @@ def read_delimited(file: Location, opening: list[str], request: Request) -> Iter
         headers.warn_of_title(file, header.line)
     table = _Table(file, request, header, names)
     if request.quoting is None and header.separator in ("\t", _ONE_COLUMN):
-        return table.rows(_detect_quoting(table))
+        return table.rows(table.detect_quoting())
     return table.rows(request.quoting is not False)
 
 
@@ -98,20 +98,17 @@ def _numbered_header(opening: list[str], request: Request) -> Header:
 
 
 class _Table:
-    """A text table whose header is known. Each call of `rows` reads the file anew."""
+    """A text table whose header is known."""
 
     def __init__(self, file: Location, request: Request, header: Header, names: dict[str, str]) -> None:
         self.file, self.request, self.header, self.names = file, request, header, names
         self.columns = headers.distinct(header.names)
         self.ends_with_text = any(names[column] == self.columns[-1] for column in request.inputs)
-        self._start_pass()
-
-    def _start_pass(self) -> None:
+        self.fewest_cells = 1 + max((self.columns.index(name) for name in names.values()), default=0)
         self.short, self.spilled, self.repeats, self.spanning = Tally(), Tally(), Tally(), Tally()
 
-    def rows(self, quotes: bool, quiet: bool = False) -> Iterator[Row]:
-        """Streams the rows. Unless `quiet`, what was odd about them is reported at the end."""
-        self._start_pass()
+    def rows(self, quotes: bool) -> Iterator[Row]:
+        """Streams the rows, and then reports what was odd about them. With `quotes`, quotation marks enclose cells."""
         file, header, columns, names = str(self.file), self.header, self.columns, self.names
         width, first_name, above = len(columns), header.names[0], header.line
         line = above + 1
@@ -119,7 +116,7 @@ class _Table:
         def batches() -> Iterator[list[str]]:
             # The csv module limits a cell, but not a record of many cells that span lines.
             record_line, size = 0, 0
-            for batch in read_line_batches(self.file, self.request.encoding, quiet):
+            for batch in read_line_batches(self.file, self.request.encoding):
                 record_line = line
                 yield batch
                 size = size + sum(map(len, batch)) + len(batch) if line == record_line else 0
@@ -160,8 +157,76 @@ class _Table:
                 f"{file}:{line}: a quoted cell is not closed, or has text after its closing mark. Double the quotation "
                 "marks inside it, or set data.quoting: false if they are plain text in this file."
             ) from None
-        if not quiet:
-            self._report()
+        self._report()
+
+    def detect_quoting(self) -> bool:
+        """Returns whether quotation marks enclose cells. It reads up to the first line that only one answer fits.
+
+        Spreadsheets quote the cells of a TSV file, while most research data leaves quotation marks as they are.
+        """
+        separator = self.header.separator
+        opening_mark = f'{separator}"'
+        inside = f'[^"{separator}]*+'
+        cell = f'(?:"{inside}(?:""{inside})*+"|{inside})'
+        simply_quoted_line = re.compile(f"{cell}(?:{separator}{cell})*+")
+        stray_mark = re.compile(f'(?:^|{separator})\\s*+[^"{separator}]++"')
+        batches = read_line_batches(self.file, self.request.encoding, quiet=True)
+        lines = itertools.islice(enumerate(itertools.chain.from_iterable(batches), start=1), self.header.line, None)
+        has_enclosed_cell, has_stray_mark, unclear_line = False, False, 0
+        for number, line in lines:
+            if '"' not in line:
+                continue
+            if line[0] != '"' and opening_mark not in line and not self.header.padded:
+                has_stray_mark = True
+                continue
+            if simply_quoted_line.fullmatch(line):
+                has_enclosed_cell = True
+                continue
+            cells, record = self._quoted_record(line, lines)
+            if cells is None or not self._fits(cells):
+                return not self._fits(line.split(separator))
+            if not all(self._fits(each.split(separator)) for each in record):
+                return True
+            has_stray_mark = has_stray_mark or bool(stray_mark.search(line))
+            if len(record) > 1:
+                unclear_line = unclear_line or number + 1
+        if not unclear_line:
+            return not has_stray_mark
+        if self.request.single_line or (separator == _ONE_COLUMN and has_enclosed_cell):
+            return not self.request.single_line
+        raise InputError(
+            f"{self.file}:{unclear_line}: this line is a row of its own, or part of a quoted cell that starts above. "
+            "Set data.quoting: false if quotation marks are plain text here, or true if they enclose cells."
+        )
+
+    def _quoted_record(self, line: str, following: Iterator[tuple[int, str]]) -> tuple[list[str] | None, list[str]]:
+        """Returns the cells of the record that starts with `line`, or None if it is badly quoted, and its lines."""
+        record = [line]
+
+        def lines() -> Iterator[str]:
+            yield line
+            size = 0
+            for _, each in following:
+                record.append(each)
+                if (size := size + len(each) + 1) > MAX_ROW_CHARACTERS:
+                    return
+                yield each
+
+        reader = csv.reader(lines(), delimiter=self.header.separator, skipinitialspace=self.header.padded, strict=True)
+        try:
+            return next(reader), record
+        except csv.Error:
+            return None, record
+
+    def _fits(self, cells: list[str]) -> bool:
+        """Returns whether a record is blank, or has all wanted columns and nothing beyond the header's."""
+        if len(cells) < self.fewest_cells:
+            return not "".join(cells).strip() or self._is_end_of_fence(cells)
+        return not "".join(cells[len(self.columns) + self.header.unnamed :]).strip()
+
+    def _is_end_of_fence(self, cells: list[str]) -> bool:
+        """Returns whether a record ends a Markdown code fence, whose start was taken for a title."""
+        return self.header.line > 1 and cells == ["```"]
 
     def _mend(self, line: int, cells: list[str]) -> bool:
         """Fits an unusual record to the header, in place, and returns whether it is a row."""
@@ -170,16 +235,14 @@ class _Table:
             is_row = every_row and (width == 1 or len(cells) > 1)
             cells[:] = [""] * width
             return is_row
+        if not self._fits(cells):
+            raise self._wrong_width(line, cells)
         if len(cells) < width:
-            if header.line > 1 and cells == ["```"]:  # the end of a Markdown fence, whose start passed for a title
+            if self._is_end_of_fence(cells):
                 return False
-            if not set(self.names.values()).issubset(self.columns[: len(cells)]):
-                raise self._wrong_width(line, cells)
             cells += [""] * (width - len(cells))  # some writers leave out empty cells at the end
             self.short.add(line)
         elif len(cells) > width and "".join(cells[width:]).strip():
-            if "".join(cells[width + header.unnamed :]).strip():
-                raise self._wrong_width(line, cells)
             self.spilled.add(line)
             if self.ends_with_text:
                 while not cells[-1].strip():
@@ -226,61 +289,3 @@ class _Table:
                 f"{self.file}: {self.spanning.count} rows have a quoted cell that spans lines; "
                 f"the first is line {self.spanning.first_line}."
             )
-
-
-def _detect_quoting(table: _Table) -> bool:
-    """Returns whether quotation marks enclose cells, after trying both readings if they can differ.
-
-    Spreadsheets quote the cells of a TSV file, while most research data leaves quotation marks as they are.
-    """
-    if (evident := _evident_quoting(table)) is not None:
-        return evident
-    quoted_rows, quoted_line, quoted_fails = 0, 0, False
-    try:
-        for row in table.rows(quotes=True, quiet=True):
-            quoted_rows, quoted_line = quoted_rows + 1, row.line
-    except InputError:
-        quoted_fails = True
-    spanning = table.spanning
-    plain_rows, all_open, any_enclosed = 0, True, False
-    try:
-        for row in table.rows(quotes=False, quiet=True):
-            if quoted_fails and row.line > quoted_line:
-                return False  # the plain reading gets further
-            plain_rows += 1
-            for cell in row.cells.values():
-                if '"' in cell:
-                    cell = cell.strip()
-                    all_open = all_open and cell[0] == '"'
-                    any_enclosed = any_enclosed or cell[0] == cell[-1] == '"'
-    except InputError:
-        return True
-    if quoted_fails or (spanning and table.request.single_line):
-        return False
-    if quoted_rows == plain_rows:
-        return all_open
-    if table.header.separator == _ONE_COLUMN and any_enclosed:
-        return True
-    both = itertools.zip_longest(table.rows(quotes=False, quiet=True), table.rows(quotes=True, quiet=True))
-    line = next((plain or kept).line for plain, kept in both if not (plain and kept and plain.line == kept.line))
-    raise InputError(
-        f"{table.file}:{line}: this line is a row of its own, or part of a quoted cell that starts above. "
-        "Set data.quoting: false if quotation marks are plain text here, or true if they enclose cells."
-    )
-
-
-def _evident_quoting(table: _Table) -> bool | None:
-    """Returns False if no cell starts with a quotation mark, and True if every mark is in a simple quoted cell."""
-    separator = table.header.separator
-    openings = ('\n"', f'{separator}"', ' "') if table.header.padded else ('\n"', f'{separator}"')
-    inside = f'[^"\n{separator}]*+'
-    simple_cell = re.compile(f'"(?<=[\n{separator}]"){inside}(?:""{inside})*+"(?=[\n{separator}])')
-    any_open, all_simple = False, True
-    for batch in read_line_batches(table.file, table.request.encoding, quiet=True):
-        text = "\n".join(["", *batch, ""])
-        if '"' in text:
-            any_open = any_open or any(map(text.__contains__, openings))
-            all_simple = all_simple and '"' not in simple_cell.sub("", text)
-            if any_open and not all_simple:
-                return None
-    return any_open
