@@ -39,7 +39,7 @@ def check_unpacked_size(file: Location, unpacked: int, packed: int) -> None:
 
 
 def read_chunks(file: Location) -> Iterator[bytes]:
-    """Streams the file's content, unpacked if its first bytes show that it is compressed."""
+    """Streams the content in chunks of up to `CHUNK` bytes. It is unpacked if its first bytes show a compression."""
     with watching(file), file.open() as raw:
         unpacked, is_checked = 0, False
         for chunk in _unpacked(file, raw):
@@ -90,7 +90,7 @@ def _decompressed(kind: str, raw: IO[bytes]) -> Iterator[bytes]:
 
         start_frame = zstandard.ZstdDecompressor(max_window_size=MAX_WINDOW).decompressobj
         try:
-            yield from _frames(raw, start_frame, lambda frame, piece: iter([frame.decompress(piece)]), _ZSTD_PIECE)
+            yield from _frames(raw, start_frame, _drain_zstd, _ZSTD_PIECE)
         except zstandard.ZstdError as error:
             raise OSError(str(error)) from None
 
@@ -118,3 +118,8 @@ def _drain(frame: bz2.BZ2Decompressor | lzma.LZMADecompressor, piece: bytes) -> 
     yield frame.decompress(piece, CHUNK)
     while not (frame.eof or frame.needs_input):
         yield frame.decompress(b"", CHUNK)
+
+
+def _drain_zstd(frame: Any, piece: bytes) -> Iterator[bytes]:
+    content = frame.decompress(piece)
+    return (content[start : start + CHUNK] for start in range(0, len(content), CHUNK))

@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 
 from train_entry import InputError
 from train_entry.data.compression import CHUNK
-from train_entry.data.reading import Reading
 from train_entry.data.text import read_lines
 from train_entry.storage import Location
 
@@ -26,34 +25,28 @@ def read(content, encoding=None):
     return list(read_lines(file, encoding))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r", "\r\r\n"])
 def test_encodings_and_line_ends_are_detected(encoding, end):
     assert read(TEXT.replace("\n", end).encode(encoding)) == LINES
 
 
-@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le"])
-def test_text_with_many_accents_is_read(encoding):
-    lines = ["Não há ações,1"] * 100
-    assert read("\n".join(lines).encode(encoding)) == lines
-
-
 def test_a_bom_wins_over_the_key_and_may_start_later_lines():
     assert read(2 * (codecs.BOM_UTF8 + TEXT.encode()), "cp1251") == 2 * LINES
-    assert read(TEXT.encode("utf-16-be"), "utf-16") == LINES
+    assert read(f"\ufeff{TEXT}".encode("utf-16-be"), "cp1251") == LINES
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
 @pytest.mark.parametrize("before_border", [-70_000, 0, 1, 2, 3])
 def test_the_first_accent_and_a_line_end_may_lie_anywhere(encoding, before_border):
     filler = ("some plain words " * 20_000)[: CHUNK - before_border]
-    assert read(f"{filler}é\r\nvoilà\r\n".encode(encoding)) == [f"{filler}é", "voilà"]
+    assert read(f"{filler}é\r\nvoilà\r\n".encode(encoding), encoding) == [f"{filler}é", "voilà"]
     assert read(f"{filler}\r\r\nb".encode()) == [filler, "b"]
 
 
 def test_utf_16_may_be_cut_inside_a_surrogate_pair():
-    text = ("some plain words " * 10_000)[: CHUNK // 2 - 1] + "😊"
-    assert read(text.encode("utf-16-le")) == [text]
+    text = ("some plain words " * 10_000)[: CHUNK // 2 - 2] + "😊"
+    assert read(text.encode("utf-16")) == [text]
 
 
 @given(st.lists(st.text("a1 ,£Ã©â€™¿😊木я\x1b\u200b", max_size=6), max_size=4))
@@ -63,21 +56,40 @@ def test_utf_8_is_never_taken_for_another_encoding(lines):
     assert read("£5,1\n") == ["£5,1"]
 
 
-def test_the_warning_about_windows_text_quotes_its_first_line():
-    (file := Location("memory://text/w.csv")).write((TEXT + "CAFÉ’S MENU,1\n").encode("cp1252"))
-    reading = Reading()
-    assert list(reading.of(read_lines(file)))[-1] == "CAFÉ’S MENU,1"
-    [(_, note)] = reading.notes
-    assert "Windows-1252. Line 2 then has 'the café is shut,0'" in note and "data.encoding" in note
-
-
 @pytest.mark.parametrize(
-    ("text", "encoding"), [("zażółć gęślą jaźń\nbyło miło", "cp1250"), ("это очень хороший фильм", "cp1251")]
+    ("text", "encoding"),
+    [
+        ("CAFÉ’S MENU, não há ações", "cp1252"),
+        ("zażółć gęślą jaźń\nbyło miło", "cp1250"),
+        ("это очень хороший фильм", "cp1251"),
+        ("とても良い映画です", "shift_jis"),
+        ("这部电影很好看", "gbk"),
+    ],
 )
-def test_other_encodings_must_be_named(text, encoding):
-    with pytest.raises(InputError, match=r"f.txt:2: .*data.encoding"):
+def test_other_encodings_must_be_named(text, encoding, messages):
+    with pytest.raises(InputError, match=r"f.txt:2: this is not utf-8 text.*data.encoding"):
         read(f"text\n{text}".encode(encoding))
     assert read(text.encode(encoding), encoding) == text.split("\n")
+    assert not messages.text
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf_16_without_a_bom_must_be_named_with_its_byte_order(encoding):
+    for named in (None, "utf-16"):
+        with pytest.raises(InputError, match=r"f.txt:\d: .*data.encoding .*utf-16-le"):
+            read(TEXT.encode(encoding), named)
+    assert read(TEXT.encode(encoding), encoding) == LINES
+
+
+def test_utf_8_that_the_key_garbles_gets_one_warning(messages):
+    assert read("café\n".encode() * 100_000, "cp1252")[-1] == "cafÃ©"
+    assert messages.text.count("f.txt looks like UTF-8, and is read as cp1252 (data.encoding)") == 1
+
+
+@pytest.mark.parametrize("name", ["klingon", "base64"])
+def test_an_unknown_encoding_is_refused(name):
+    with pytest.raises(InputError, match=f"There is no encoding '{name}'"):
+        read(TEXT, name)
 
 
 @pytest.mark.parametrize(("damage", "problem"), [(b"\xff", "this is not utf-8 text"), (b"\0", "a NUL byte")])

@@ -51,8 +51,6 @@ VARIANTS = {
     "crlf": table().replace("\n", "\r\n"),
     "cr": table().replace("\n", "\r"),
     "utf-16": table("\t").encode("utf-16"),
-    "utf-16 without bom": table().encode("utf-16-be"),
-    "windows": table().encode("cp1252"),
     "gzip": gzip.compress(table().encode()),
     "header case": table(header=(" Text", "LABEL ", "Score")),
     "title": "Survey of text, 2020\n\nText\n" + table(),
@@ -89,6 +87,26 @@ def test_a_text_in_a_file_of_one_column_is_not_taken_for_the_header(tmp_path):
 def test_a_tsv_whose_quotation_marks_are_plain_text(tmp_path):
     path = saved(tmp_path, 'text\tlabel\tscore\n"Oh," he said\ta\t1\n" unclosed\tb\t2\nc\td\t3\n')
     assert [row[0] for row in read(path)] == ['"Oh," he said', '" unclosed', "c"]
+
+
+@pytest.mark.parametrize(
+    ("last", "texts"),
+    [
+        ('"a\nb"', ["Hi", "a\nb"]),
+        ('"a ""b"""', ["Hi", 'a "b"']),
+        ('a 5" disk', ['"Hi"', 'a 5" disk']),
+        ('"Oh," he said', ['"Hi"', '"Oh," he said']),
+    ],
+)
+def test_the_line_that_shows_a_tsvs_quoting_may_come_late(tmp_path, last, texts):
+    rows = read(saved(tmp_path, 'text\tlabel\tscore\n"Hi"\ta\t1\n' + "c\td\t3\n" * 1100 + f"{last}\tb\t2\n"))
+    assert [rows[0][0], rows[-1][0]] == texts and len(rows) == 1102
+
+
+def test_lone_quotation_marks_swallow_no_row_of_one_column(tmp_path):
+    path = Location(str(saved(tmp_path, 'text\n"\nword\n"\n')))
+    with pytest.raises(InputError, match=r"t.csv:3: .*data.quoting"):
+        list(read_table(path, TableData(train="x"), ["text"], [], labelled=False))
 
 
 @pytest.mark.parametrize(

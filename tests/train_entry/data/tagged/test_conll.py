@@ -31,7 +31,6 @@ VARIANTS = {
     "more columns": CLEAN.replace("\t", " NN I-NP "),
     "crlf, bom, no final newline": "\ufeff" + CLEAN.replace("\n", "\r\n").rstrip(),
     "utf-16": CLEAN.encode("utf-16"),
-    "windows": CLEAN.encode("cp1252"),
     "gzip": gzip.compress(CLEAN.encode()),
     "a lone tab between sentences": CLEAN.replace("\n\n", "\n\t\n"),
     "blank lines and trailing tabs": "\n" + CLEAN.replace("\n", "\t\n") + "\n\n",
