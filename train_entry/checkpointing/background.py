@@ -1,4 +1,4 @@
-"""One thread that stores things in the order in which they were given to it."""
+"""The queue that uploads a run's results in the background."""
 
 from collections import deque
 from collections.abc import Callable
@@ -6,19 +6,17 @@ from concurrent.futures import Future, wait
 
 from train_entry.distributed.threads import background_pool
 from train_entry.errors import InputError, Superseded
+from train_entry.runs.folder import RunFolder
 from train_entry.storage import retry_policy, watching_failures
 from train_entry.supervision.reporting.stats import Heartbeat
 
 
 class BackgroundQueue:
-    """Runs jobs in order, beside the loop. A job's error is raised by whichever method next looks at that job."""
+    """Runs one attempt's uploads in order, in a thread. A job's error is raised by the next method that looks at it."""
 
-    def __init__(self, heartbeat: Heartbeat, check_current: Callable[[], None], defers_takeover: bool) -> None:
-        """With `defers_takeover`, only `wait_for_all` raises `Superseded`, so that it never cuts a step in two.
-
-        `check_current` raises `Superseded` if another attempt has the run.
-        """
-        self._check_current = check_current
+    def __init__(self, folder: RunFolder, attempt_id: str, heartbeat: Heartbeat, defers_takeover: bool) -> None:
+        """With `defers_takeover`, only `wait_for_all` raises `Superseded`, so that it never interrupts a step."""
+        self.folder, self.attempt_id, self.stats = folder, attempt_id, heartbeat.stats
         self._defers_takeover = defers_takeover
         self._takeover: Superseded | None = None
         self._heartbeat = heartbeat
@@ -35,7 +33,7 @@ class BackgroundQueue:
                 self._has_failed = True
                 try:
                     with retry_policy.unattended(), watching_failures(self._count_failed_request):
-                        self._run_as_current(job)
+                        self._run_job(job)
                 except Superseded as error:
                     if not self._defers_takeover:
                         raise
@@ -67,23 +65,23 @@ class BackgroundQueue:
         """Ends the thread. Without `wait`, the jobs that have not begun are dropped."""
         self._thread.shutdown(wait=wait, cancel_futures=not wait)
 
-    def _run_as_current(self, job: Callable[[], None]) -> None:
-        """A newer attempt prunes this one's unfinished files, which must not be taken for a fault of the store."""
+    def _run_job(self, job: Callable[[], None]) -> None:
+        """Runs a job. If it fails because a newer attempt has pruned its files, the error is `Superseded`."""
         try:
             job()
         except InputError:
-            self._check_current()
+            self.folder.attempts.check_current(self.attempt_id)
             raise
 
     def _wait(self, job: Future[None]) -> None:
         if not job.done():
-            self._heartbeat.stats.storing = True
+            self.stats.storing = True
             self._heartbeat.publish()
             wait([job])
-            self._heartbeat.stats.storing = False
+            self.stats.storing = False
             self._heartbeat.publish()
         job.result()
 
     def _count_failed_request(self) -> None:
-        self._heartbeat.stats.checkpoint_failures += 1
+        self.stats.checkpoint_failures += 1
         self._heartbeat.publish()

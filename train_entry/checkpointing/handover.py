@@ -1,6 +1,7 @@
 """Copies the state of the rank that is furthest to those that lack it, when a job's processes form a new group."""
 
-from collections.abc import Mapping
+import shutil
+import time
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -8,43 +9,99 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from train_entry.checkpointing.best_model import BestModel, Export
+from train_entry.checkpointing.checkpointer import Checkpointer
+from train_entry.checkpointing.output import RunOutput
 from train_entry.checkpointing.state import flatten_state, named_weights, unflatten_state
 from train_entry.checkpointing.tensor_file import TensorSpec
-from train_entry.distributed.model_state import ModelState
 from train_entry.distributed.ranks import Ranks
 from train_entry.errors import PeerLost, quoted
+from train_entry.runs.history import Backlog
+from train_entry.runs.weights.best_model import StoredModel
 
 _FILE_CHUNK = 64 << 20
 
 
-class ReceivedState:
-    """A peer's weights and optimizer state, on the host. The source may die halfway, so they are applied only whole."""
+def hand_over(
+    output: RunOutput, progress: dict[str, Any] | None, source: int, lacking: list[int]
+) -> dict[str, Any] | None:
+    """Gives the `lacking` ranks the state of the `source` rank, and returns its `progress` on those.
 
-    def __init__(self, layout: Any, tensors: Mapping[str, Tensor]) -> None:
-        self._layout = layout
-        self._tensors = tensors
+    Nothing is applied until all has arrived, so a rank is left as it was if a peer is lost meanwhile.
+    """
+    ranks, checkpointer, best = output.uploader.ranks, output.checkpointer, output.best_model
+    records = ranks.broadcast_json(records_of(output, progress), source)
+    is_lacking, export = ranks.rank in lacking, records["export"] and Export(**records["export"])
+    best.is_from_peers = True
+    folder = _share_export(best, export, ranks) if export else None
+    tensors, layout = _broadcast_state(checkpointer, source, is_lacking) if lacking else ({}, None)
+    ranks.barrier()  # no rank may count on a node that has yet to receive the best model
 
-    def apply(self, model: ModelState, optimizer: torch.optim.Optimizer) -> None:
-        for name, weight in named_weights(model).items():
-            weight.detach().copy_(self._tensors[name])
-        optimizer.load_state_dict(unflatten_state(self._layout, self._tensors))
+    if is_lacking:
+        for name, weight in named_weights(checkpointer.strategy.state).items():
+            weight.detach().copy_(tensors[name])
+        checkpointer.optimizer.load_state_dict(unflatten_state(layout, tensors))
+        adopt_records(output, records)
+    best.replace(export, folder)
+    return records["progress"] if is_lacking else None
 
 
-def broadcast_state(
-    model: ModelState, optimizer: torch.optim.Optimizer, ranks: Ranks, source: int, wanted: bool
-) -> ReceivedState | None:
-    """Returns the source's state on the ranks where it is `wanted`. The others only pass each tensor on."""
-    own, layout = flatten_state(model, optimizer) if ranks.rank == source else ({}, None)
+def records_of(output: RunOutput, progress: dict[str, Any] | None) -> dict[str, Any]:
+    """Returns all that a peer needs besides tensors and files, as JSON values."""
+    checkpointer, best = output.checkpointer, output.best_model
+    return {
+        "progress": progress,
+        "backlog": asdict(output.backlog),
+        "export": best.export and asdict(best.export),
+        "model": best.loaded.model_dump(),
+        "saved_step": checkpointer.saved_step,
+        "seconds_since_saved": time.monotonic() - checkpointer.saved_at,
+    }
+
+
+def adopt_records(output: RunOutput, records: dict[str, Any]) -> None:
+    """Takes over what `records_of` returned on a peer."""
+    checkpointer, best = output.checkpointer, output.best_model
+    output.backlog, best.loaded = Backlog(**records["backlog"]), StoredModel(**records["model"])
+    checkpointer.saved_step = records["saved_step"]
+    checkpointer.saved_at = time.monotonic() - records["seconds_since_saved"]
+    if (export := records["export"] and Export(**records["export"])) != best.export:
+        best.replace(export, None)
+
+
+def _broadcast_state(checkpointer: Checkpointer, source: int, is_wanted: bool) -> tuple[dict[str, Tensor], Any]:
+    """Returns `flatten_state` of the source's copy of the model, on the host. Tensors are kept only if `is_wanted`."""
+    strategy = checkpointer.strategy
+    replicas, sender = strategy.replicas, source // strategy.shards.world_size
+    own, layout = flatten_state(strategy.state, checkpointer.optimizer) if replicas.rank == sender else ({}, None)
     specs = {name: asdict(TensorSpec.of(tensor)) for name, tensor in own.items()}
-    specs, layout = ranks.broadcast_json([specs, layout], source)
+    specs, layout = replicas.broadcast_json([specs, layout], sender)
     received = {}
     for name, spec in specs.items():
         tensor = own[name].detach().cpu().contiguous() if own else TensorSpec(**spec).empty("cpu")
         if tensor.numel():
-            ranks.broadcast([tensor.view(-1).view(torch.uint8)], source)
-        if wanted:
+            replicas.broadcast([tensor.view(-1).view(torch.uint8)], sender)
+        if is_wanted:
             received[name] = tensor
-    return ReceivedState(layout, received) if wanted else None
+    return received, layout
+
+
+def _share_export(best: BestModel, export: Export, ranks: Ranks) -> Path | None:
+    """Returns a folder with the files of `export` on each node's first rank, if any node has them."""
+    own = best.folder if best.export == export else None
+    lacks = ranks.local_rank == 0 and own is None
+    states = ranks.all_gather_values((own is not None, lacks))
+    holders = [rank for rank, (has, _) in enumerate(states) if has]
+    if not holders or not any(lacks for _, lacks in states):
+        return own
+    target = best.new_folder() if lacks else None
+    try:
+        broadcast_folder(own if ranks.rank == holders[0] else None, target, ranks, holders[0])
+    except BaseException:
+        if target:
+            shutil.rmtree(target)
+        raise
+    return target or own
 
 
 def broadcast_folder(source_folder: Path | None, target: Path | None, ranks: Ranks, source: int) -> None:

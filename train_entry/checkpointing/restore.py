@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from train_entry.checkpointing.pieces import split_name
-from train_entry.checkpointing.state import MODEL_PREFIX, named_ranges, named_weights, unflatten_state, weight_of_state
+from train_entry.checkpointing.state import MODEL_PREFIX, named_ranges, named_weights, owner_of_state, unflatten_state
 from train_entry.checkpointing.tensor_file import DamagedFile, TensorReader, TensorSpec, read_specs
 from train_entry.distributed.model_state import ModelState
 from train_entry.distributed.ranks import Ranks
@@ -29,17 +29,17 @@ def restore_newest(
     optimizer: torch.optim.Optimizer,
     ranks: Ranks,
     strategy: ParallelStrategy,
-    knows_progress: Callable[[Mapping[str, Any]], bool],
+    can_read: Callable[[Mapping[str, Any]], bool],
 ) -> Manifest | None:
     """Returns the manifest of what it loaded, or None if the run has no checkpoint. This is a collective.
 
-    `knows_progress` tells whether this release understands all of the loop's stored state.
+    `can_read` tells whether this release understands all of the loop's stored state.
     """
     shards, replicas = strategy.shards, strategy.replicas
-    state = _State(strategy.state, ranks)
+    state = _LocalState(strategy.state, ranks)
 
-    def lead(manifest: Manifest) -> bool:
-        if manifest.state.keys() != {"progress", "optimizer"} or not knows_progress(manifest.state["progress"]):
+    def read_on_all_shards(manifest: Manifest) -> bool:
+        if manifest.state.keys() != {"progress", "optimizer"} or not can_read(manifest.state["progress"]):
             raise written_by_later_release(checkpoints.at(manifest.step))
         shards.broadcast_json(manifest.model_dump(mode="json"))
         return _read(checkpoints, manifest, state, shards)
@@ -47,7 +47,7 @@ def restore_newest(
     found: dict[str, Any] | None = None
     if ranks.is_main:
         try:
-            if manifest := checkpoints.newest_whole(read=lead):
+            if manifest := checkpoints.newest_whole(read=read_on_all_shards):
                 specs = {name: asdict(spec) for name, spec in state.specs.items()}
                 found = {"manifest": manifest.model_dump(mode="json"), "specs": specs}
         except InputError as error:
@@ -55,16 +55,16 @@ def restore_newest(
             raise
         shards.broadcast_json(None)
     elif replicas.is_main:
-        while order := shards.broadcast_json(None):
-            if isinstance(order, str):
-                raise InputError(order)
-            _read(checkpoints, manifest_from(order), state, shards)
+        while candidate := shards.broadcast_json(None):
+            if isinstance(candidate, str):
+                raise InputError(candidate)
+            _read(checkpoints, manifest_from(candidate), state, shards)
 
     if (found := ranks.broadcast_json(found)) is None:
         return None
     manifest = manifest_from(found["manifest"])
     if replicas.is_main:
-        shards.broadcast(state.tensors[name] for name in sorted(state.tensors.keys() - state.cuts.keys()))
+        shards.broadcast(state.tensors[name] for name in sorted(state.tensors.keys() - state.ranges.keys()))
     else:
         state.allocate({name: TensorSpec(**spec) for name, spec in found["specs"].items()}, manifest)
     replicas.broadcast(state.tensors[name] for name in sorted(state.tensors) if state.tensors[name].numel())
@@ -75,46 +75,47 @@ def restore_newest(
 
 def restore_weights(checkpoints: Checkpoints, step: int, model: ModelState) -> None:
     """Loads the weights of a kept step into a whole model, in this process alone."""
-    state = _State(model, Ranks(), has_optimizer=False)
+    state = _LocalState(model, Ranks(), has_optimizer=False)
     if checkpoints.newest_whole(step, lambda manifest: _read(checkpoints, manifest, state, Ranks())) is None:
         raise InputError(f"{checkpoints.at(step)} was removed while it was being read. Choose a later step.")
     state.update_strided_weights()
 
 
-class _State:
-    """The tensors that this rank is to hold of a checkpoint: the model's own, and new ones for the optimizer."""
+class _LocalState:
+    """The tensors into which this rank reads a checkpoint: the model's own, and new ones for the optimizer."""
 
     def __init__(self, model: ModelState, ranks: Ranks, has_optimizer: bool = True) -> None:
         self._has_optimizer = has_optimizer
         self.specs: dict[str, TensorSpec] = {}
         """The checkpoint's tensors, as they are when whole."""
         self.tensors: dict[str, Tensor] = {}
-        self.cuts: dict[str, ShardRange] = {}
+        self.ranges: dict[str, ShardRange] = {}
         self._weights = named_weights(model)
-        self._weight_cuts = named_ranges(model)
+        self._weight_ranges = named_ranges(model)
         # With several ranks, only one may have room for the state on the host. One process may have a device map, so
         # there the optimizer moves each tensor to its weight.
         self._device = next(model.model.parameters()).device if ranks.world_size > 1 else "cpu"
 
-    def first_misfit(self, specs: Mapping[str, TensorSpec]) -> str | None:
+    def first_mismatch(self, specs: Mapping[str, TensorSpec]) -> str | None:
         """Returns the name of a weight that the checkpoint or the model lacks, or whose shapes differ."""
         stored = {name: spec.shape for name, spec in specs.items() if name.startswith(MODEL_PREFIX)}
         own = {name: list(weight.shape) for name, weight in self._weights.items()}
-        own |= {name: cut.shape for name, cut in self._weight_cuts.items()}
+        own |= {name: shard.shape for name, shard in self._weight_ranges.items()}
         return next((name for name in sorted(stored | own) if stored.get(name) != own.get(name)), None)
 
     def allocate(self, specs: dict[str, TensorSpec], manifest: Manifest) -> None:
-        self.specs, self.cuts = specs, dict(self._weight_cuts)
+        """Makes room for this rank's part of each tensor in `specs`."""
+        self.specs, self.ranges = specs, dict(self._weight_ranges)
         # Pieces are read into ranges of a tensor's memory, so one in another layout gets its values afterwards.
         self.tensors = {name: weight.detach().contiguous() for name, weight in self._weights.items()}
         layout = dict(manifest.state["optimizer"]["dict"])
-        with_rows = {name for name, _ in layout["rows"]["dict"]}  # the optimizer itself spreads and cuts their state
+        with_rows = {name for name, _ in layout["rows"]["dict"]}  # the optimizer itself expands and shards their state
         for name, spec in specs.items():
             if name.startswith(MODEL_PREFIX) or not self._has_optimizer:
                 continue
-            weight = weight_of_state(name, layout["names"])
-            if weight not in with_rows and (cut := self._weight_cuts.get(f"{MODEL_PREFIX}{weight}")):
-                self.cuts[name] = cut
+            weight = owner_of_state(name, layout["names"])
+            if weight not in with_rows and (shard := self._weight_ranges.get(f"{MODEL_PREFIX}{weight}")):
+                self.ranges[name] = shard
                 spec = TensorSpec(spec.dtype, [self._weights[f"{MODEL_PREFIX}{weight}"].numel()])
             self.tensors[name] = spec.empty(self._device if weight and spec.shape else "cpu")
 
@@ -124,7 +125,7 @@ class _State:
                 weight.detach().copy_(self.tensors[name])
 
 
-def _read(checkpoints: Checkpoints, manifest: Manifest, state: _State, shards: Ranks) -> bool:
+def _read(checkpoints: Checkpoints, manifest: Manifest, state: _LocalState, shards: Ranks) -> bool:
     """Fills the state, and returns on all `shards` whether every file was whole. Each reads those that it needs."""
     files = [(checkpoints.at(manifest.step) / file.name, file) for file in manifest.files]
 
@@ -138,11 +139,11 @@ def _read(checkpoints: Checkpoints, manifest: Manifest, state: _State, shards: R
     headers = {index: specs for each in by_rank for index, specs in each.items() if specs is not None}
     if len(headers) < len(files) or (specs := _whole_specs(list(headers.values()), manifest)) is None:
         return False
-    if (misfit := state.first_misfit(specs)) is None:
+    if (mismatch := state.first_mismatch(specs)) is None:
         state.allocate(specs, manifest)
 
     def read_file(index: int) -> bool:
-        targets = {} if misfit else _targets(headers[index], state, shards.is_main)
+        targets = {} if mismatch else _destinations(headers[index], state, shards.is_main)
         if not targets and index * shards.world_size // len(files) != shards.rank:  # so that each is checked by one
             return True
         try:
@@ -155,14 +156,14 @@ def _read(checkpoints: Checkpoints, manifest: Manifest, state: _State, shards: R
             return False
 
     is_whole = all(shards.all_gather_values(all(map(read_file, range(len(files))))))
-    if is_whole and misfit:
-        raise InputError(f"The checkpoint does not fit the model at {misfit}. Restore the code, or use --overwrite.")
+    if is_whole and mismatch:
+        raise InputError(f"The checkpoint does not fit the model at {mismatch}. Restore the code, or use --overwrite.")
     return is_whole
 
 
 def _whole_specs(headers: list[dict[str, TensorSpec]], manifest: Manifest) -> dict[str, TensorSpec] | None:
     """Returns each tensor's type and whole shape, or None unless the pieces make up exactly the manifest's tensors."""
-    shapes, specs = manifest.cut_shapes, {}
+    shapes, specs = manifest.sharded_shapes, {}
     ranges: dict[str, list[tuple[int, int]]] = {name: [] for name in shapes}
     for stored_name, spec in (entry for header in headers for entry in header.items()):
         name, start = split_name(stored_name) if shapes else (stored_name, None)
@@ -178,19 +179,21 @@ def _whole_specs(headers: list[dict[str, TensorSpec]], manifest: Manifest) -> di
     return specs
 
 
-def _targets(header: Mapping[str, TensorSpec], state: _State, is_first: bool) -> dict[str, tuple[int, Tensor]]:
+def _destinations(
+    header: Mapping[str, TensorSpec], state: _LocalState, is_first: bool
+) -> dict[str, tuple[int, Tensor]]:
     """Returns, for each stored tensor that this rank needs, how many values to skip and where the next go."""
     targets = {}
     for stored_name, spec in header.items():
         name, start = (stored_name, None) if stored_name in state.specs else split_name(stored_name)
         if name not in state.tensors:
             continue
-        tensor, cut = state.tensors[name], state.cuts.get(name)
-        if cut is None and start is None:
+        tensor, shard = state.tensors[name], state.ranges.get(name)
+        if shard is None and start is None:
             if is_first:
                 targets[stored_name] = 0, tensor
-        elif cut or is_first:
-            stored, own = start or 0, cut.start if cut else 0
+        elif shard or is_first:
+            stored, own = start or 0, shard.start if shard else 0
             first, end = max(stored, own), min(stored + math.prod(spec.shape), own + tensor.numel())
             if first < end:
                 targets[stored_name] = first - stored, tensor.view(-1)[first - own : end - own]

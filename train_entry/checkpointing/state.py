@@ -29,20 +29,23 @@ def flatten_state(model: ModelState, optimizer: torch.optim.Optimizer) -> tuple[
     return tensors, _flatten(optimizer.state_dict(), "optimizer", tensors)
 
 
-def weight_of_state(name: str, weights: Sequence[str]) -> str | None:
-    """Returns the weight for whose every value an optimizer's tensor has one. `weights` has them in its order."""
+def owner_of_state(name: str, weights: Sequence[str]) -> str | None:
+    """Returns the parameter that owns the optimizer's tensor `name`, or None for a step count or any other tensor.
+
+    `weights` has the parameters' names in the optimizer's order.
+    """
     match = re.fullmatch(r"optimizer/state/(\d+)/(?!step$).+", name)
     return weights[int(match[1])] if match and int(match[1]) < len(weights) else None
 
 
-def cuts_in(model: ModelState, tensors: Mapping[str, Tensor], layout: Any) -> dict[str, ShardRange]:
-    """Returns where each piece lies, among the tensors that `flatten_state` gave with that layout."""
-    cuts = named_ranges(model)
-    if not cuts:
+def shard_ranges(model: ModelState, tensors: Mapping[str, Tensor], layout: Any) -> dict[str, ShardRange]:
+    """Returns the range of each sharded tensor, among those that `flatten_state` gave with that layout."""
+    ranges = named_ranges(model)
+    if not ranges:
         return {}
     weights = dict(layout["dict"])["names"]
-    owners = {name: weight_of_state(name, weights) for name in tensors}
-    return cuts | {name: cuts[MODEL_PREFIX + weight] for name, weight in owners.items() if weight}
+    owners = {name: owner_of_state(name, weights) for name in tensors}
+    return ranges | {name: ranges[MODEL_PREFIX + weight] for name, weight in owners.items() if weight}
 
 
 def unflatten_state(layout: Any, tensors: Mapping[str, Tensor]) -> Any:

@@ -82,10 +82,11 @@ class HistoryWriter:
         self._index = 0
         self._lines: list[str] = []
 
-    def record_parent(self, parent: int) -> None:
-        """Names the attempt that has the earlier rows. Call it before `store`."""
+    def begin(self, parent: int, rows: Iterable[MetricRow]) -> None:
+        """Stores the first rows, and which attempt has those before them."""
         if self._after_step and parent != self._number - 1:
             Lineage(parent=parent).write(self._lineage_file)
+        self.store(rows)
 
     def store(self, rows: Iterable[MetricRow]) -> None:
         """Adds the rows. Even none leave a piece, whose name says after which step this attempt goes on."""

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from train_entry.checkpointing.checkpointer import Checkpointer
+from train_entry.checkpointing.output import RunOutput
 from train_entry.distributed.ranks import Ranks
 from train_entry.errors import Stopped
 from train_entry.runs.attempts import attempt_number
@@ -26,22 +26,23 @@ class BatchTotals:
 class Coordinator:
     """Turns what each rank knows into one decision for all."""
 
-    def __init__(self, ranks: Ranks, loss_terms: Sequence[str], session: Session, checkpointer: Checkpointer) -> None:
+    def __init__(self, ranks: Ranks, loss_terms: Sequence[str], session: Session, output: RunOutput) -> None:
         self.group = session.group
         self._ranks = ranks
         self._loss_terms = loss_terms
         self._session = session
-        self._checkpointer = checkpointer
+        self._output = output
         self._attempt = attempt_number(session.attempt_id)
 
     def begin_step(self, batch: RankBatch) -> BatchTotals:
         """Returns the totals of the batch. Raises `Stopped` on all ranks if any was asked to stop or to pause."""
-        session, checkpointer = self._session, self._checkpointer
-        news = [session.should_stop() or session.should_pause(), checkpointer.is_overdue(), checkpointer.stored_step()]
+        session, output, writer = self._session, self._output, self._output.uploader.writer
+        stored_here = writer.metrics.stored_step if writer else 0
+        news = [session.should_stop() or session.should_pause(), output.checkpointer.is_overdue(), stored_here]
         sizes = [batch.examples, batch.tokens, *(batch.counts.get(term, 0) for term in self._loss_terms)]
         stop, due, stored_step, examples, tokens, *counts = self._ranks.all_reduce_numbers([*news, *sizes])
         if stored_step:
-            checkpointer.backlog.confirm(self._attempt, int(stored_step))
+            output.backlog.confirm(self._attempt, int(stored_step))
         if stop:
             raise Stopped("stopped on request")
         return BatchTotals(dict(zip(self._loss_terms, counts, strict=True)), int(examples), int(tokens), bool(due))

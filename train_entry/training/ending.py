@@ -13,8 +13,8 @@ from train_entry.training.starting.session import Session
 def store_results(loop: TrainingLoop) -> None:
     """Stores the last checkpoint, and raises unless the run has a best model, whole."""
     loop.checkpoint()
-    loop.checkpointer.flush()
-    loop.checkpointer.check_model_is_stored()
+    loop.uploader.flush()
+    loop.best_model.check_is_stored()
     if loop.validator and loop.state.selection.best is None:
         raise TrainingError(
             f"validation.metric: {loop.rules.metric} was not finite at any validation, so there is no best model; "

@@ -4,7 +4,9 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+from train_entry.checkpointing.best_model import BestModel
 from train_entry.checkpointing.checkpointer import Checkpointer
+from train_entry.checkpointing.writer import Uploader
 from train_entry.optim.schedules import LearningRate
 from train_entry.training.coordinator import Coordinator
 from train_entry.training.evaluation.failed_validation import RestorePoint
@@ -32,6 +34,8 @@ class TrainingLoop:
     validator: Validator | None
     rules: SelectionRules
     checkpointer: Checkpointer
+    best_model: BestModel
+    uploader: Uploader
     logger: MetricsLogger
     on_step: Callable[[int, Mapping[str, float]], None] = lambda step, losses: None
     on_validation: Callable[[], bool] = lambda: False
@@ -69,7 +73,7 @@ class TrainingLoop:
     def validate(self) -> None:
         """Validates and keeps the best model. An error in that leaves a checkpoint of this step."""
         progress, selection, started = self.state.progress, self.state.selection, time.perf_counter()
-        before = RestorePoint(self.state, self.checkpointer, self.coordinator)
+        before = RestorePoint(self.state, self.checkpointer, self.uploader, self.coordinator)
         metrics: dict[str, float] = {}
         keep_model = progress.step >= self.total_steps  # without validation data, the last model is the best
         if self.validator:
@@ -84,15 +88,15 @@ class TrainingLoop:
         self.state.group = self.coordinator.group
         if keep_model:
             with before.saved_on_error():
-                self.checkpointer.save_best_model(progress.step, metrics)
+                self.best_model.save(progress.step, metrics)
 
-        after = RestorePoint(self.state, self.checkpointer, self.coordinator)
+        after = RestorePoint(self.state, self.checkpointer, self.uploader, self.coordinator)
         with after.saved_alone_on_error(holds_all_weights=self.module.strategy.shards.world_size == 1):
             wishes_to_end = self.on_validation()
         if self.coordinator.any(wishes_to_end) and not self.finished:
             selection.ended_early = "a callback ended the run"
             if not self.validator:
-                self.checkpointer.save_best_model(progress.step, metrics)
+                self.best_model.save(progress.step, metrics)
         self._checkpoint_if_scheduled()
 
     def checkpoint(self) -> None:

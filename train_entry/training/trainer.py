@@ -109,7 +109,7 @@ class Trainer:
         if not self._closed:
             with self._serving_call(), self._closing_on_error():
                 self._loop.checkpoint()
-                self._loop.checkpointer.flush()
+                self._loop.uploader.flush()
 
     def request_stop(self) -> None:
         """Asks all processes to stop before the next step or validation batch. It is safe in a signal handler.
@@ -228,11 +228,11 @@ class Trainer:
         try:
             with (
                 contextlib.closing(loop.logger),
-                contextlib.closing(loop.checkpointer),
+                contextlib.closing(loop.uploader),
                 contextlib.closing(loop.loader),
                 contextlib.closing(loop.module.strategy),
             ):
-                loop.checkpointer.flush()
+                loop.uploader.flush()
         except BaseException as failure:
             # A stop whose checkpoint was not stored is a failure. Any other error stays the run's reason.
             is_first_error = error is None or isinstance(error, Stopped | PeerLost)

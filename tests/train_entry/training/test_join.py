@@ -37,7 +37,7 @@ def train(output, exact, broken_step=None):
             with mock.patch.object(ModelBuffers, "broadcast", side_effect=PeerLost("lost")), pytest.raises(PeerLost):
                 step_in_a_new_group()
         step_in_a_new_group()
-    replica.checkpointer.close()
+    replica.output.uploader.close()
     session.close(Outcome.success())
     return replica.module.model.state_dict(), steps
 

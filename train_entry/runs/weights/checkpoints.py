@@ -42,7 +42,7 @@ class Manifest(Record):
         return [self.tensors]
 
     @property
-    def cut_shapes(self) -> dict[str, list[int]]:
+    def sharded_shapes(self) -> dict[str, list[int]]:
         """The whole shape of each tensor that is stored in pieces."""
         return {}
 
@@ -74,7 +74,7 @@ class ShardedManifest(Manifest):
         return [self.tensors, *self.pieces]
 
     @property
-    def cut_shapes(self) -> dict[str, list[int]]:
+    def sharded_shapes(self) -> dict[str, list[int]]:
         return self.shapes
 
 

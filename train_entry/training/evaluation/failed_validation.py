@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 
 from train_entry.checkpointing.checkpointer import Checkpointer
+from train_entry.checkpointing.writer import Uploader
 from train_entry.errors import PeerLost, Stopped, Superseded
 from train_entry.runs.groups import position_of
 from train_entry.training.coordinator import Coordinator
@@ -16,9 +17,12 @@ from train_entry.training.starting.session import keeping_first_error
 class RestorePoint:
     """The loop's state at one moment, which becomes a checkpoint if a later stage of the validation fails."""
 
-    def __init__(self, state: LoopState, checkpointer: Checkpointer, coordinator: Coordinator) -> None:
+    def __init__(
+        self, state: LoopState, checkpointer: Checkpointer, uploader: Uploader, coordinator: Coordinator
+    ) -> None:
         self._state = state
         self._checkpointer = checkpointer
+        self._uploader = uploader
         self._coordinator = coordinator
         self._step, self._stored, self._position = state.progress.step, state.to_stored(), state.position_and_end
 
@@ -60,5 +64,5 @@ class RestorePoint:
         with keeping_first_error():
             if is_wanted and state.saved_position != self._position:
                 self._checkpointer.save(self._step, self._stored)
-            self._checkpointer.flush()
+            self._uploader.flush()
         state.saved_position = state.position_and_end  # so that no later save takes the validation for done

@@ -28,12 +28,12 @@ from train_entry.training.train_module import Update
 
 def join(replica: Replica, ranks: Ranks, session: Session) -> TrainingLoop:
     """Lays the model out over the ranks, gives all of them the furthest state, and returns the loop."""
-    loaded, module, checkpointer, plan = replica.loaded, replica.module, replica.checkpointer, replica.plan
+    loaded, module, output, plan = replica.loaded, replica.module, replica.output, replica.plan
     experiment, context = loaded.experiment, loaded.context
     context.ranks = ranks
     module.group = session.group
     module.strategy.join(ranks)
-    checkpointer.join(ranks, session.group, session.attempt_id)
+    output.join(ranks, session.group, session.attempt_id)
     platforms = ranks.all_gather_values(describe_platform(context.device)) if experiment.train.exact else []
     state = take_from_peers(replica, ranks) or _resume(replica, ranks, session)
 
@@ -52,10 +52,10 @@ def join(replica: Replica, ranks: Ranks, session: Session) -> TrainingLoop:
         check_data(loaded.task, loaded.splits)
         learning_rate.check_warmup_fits()
 
-    if not checkpointer.is_writing:
+    if output.uploader.writer is None:
         _log_summary(replica, progress)
-        replica.trackers.restart(session.attempt_id if ranks.is_main else None, checkpointer.backlog.after)
-    for row in checkpointer.begin_attempt(session.attempt_id, session.heartbeat):
+        replica.trackers.restart(session.attempt_id if ranks.is_main else None, output.backlog.after)
+    for row in output.begin_writing(session.attempt_id, session.heartbeat):
         replica.trackers.add_row(row)
     logger = MetricsLogger(
         state=state,
@@ -65,7 +65,7 @@ def join(replica: Replica, ranks: Ranks, session: Session) -> TrainingLoop:
         device=context.device,
         processes=ranks.world_size,
         heartbeat=session.heartbeat,
-        save_row=checkpointer.save_metrics,
+        save_row=output.save_metrics,
         trackers=replica.trackers,
     )
     logger.log_start(session.group)
@@ -78,16 +78,18 @@ def join(replica: Replica, ranks: Ranks, session: Session) -> TrainingLoop:
         validate_every=experiment.validation.every_steps or plan.steps_per_epoch,
         checkpoint_every=experiment.checkpoint.every_steps,
         loader=Loader(loaded.task, replica.train_data, plan, progress.micro_batches, own, experiment, context),
-        coordinator=Coordinator(ranks, module.loss_terms, session, checkpointer),
+        coordinator=Coordinator(ranks, module.loss_terms, session, output),
         learning_rate=learning_rate,
         module=module,
         validator=replica.validator,
         rules=_selection_rules(loaded, progress.warmup_steps),
-        checkpointer=checkpointer,
+        checkpointer=output.checkpointer,
+        best_model=output.best_model,
+        uploader=output.uploader,
         logger=logger,
     )
     if not loop.finished:
-        upgrade_state(state, checkpointer.loaded_best_model, experiment, ranks)
+        upgrade_state(state, output.best_model.loaded, experiment, ranks)
     return loop
 
 
@@ -98,7 +100,7 @@ def _resume(replica: Replica, ranks: Ranks, session: Session) -> LoopState:
     module.record_last_update(None)
     if replica.loaded.context.is_sharded:  # its state is that of other pieces, or of a step that is undone
         module.optimizer.state.clear()
-    if stored := replica.checkpointer.load(LoopState.can_read):
+    if stored := replica.output.resume(LoopState.can_read):
         state = LoopState.from_stored(stored)
         log.info("Resuming from step %d.", state.progress.step)
     else:

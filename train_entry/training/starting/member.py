@@ -58,10 +58,10 @@ class _Member:
             except Superseded as error:
                 session.break_group(PeerLost(str(error)))
         replica = self._replica
-        if replica and replica.state and self._position() != NO_POSITION and replica.checkpointer.has_writer:
+        if replica and replica.state and self._position() != NO_POSITION and replica.output.uploader.queue:
             self.close()
-            if replica.position > session.heartbeat.stats.saved_position and not replica.checkpointer.lacks_best_model:
-                replica.checkpointer.save(replica.state.progress.step, replica.state.to_stored())
+            if replica.position > session.heartbeat.stats.saved_position and not replica.output.best_model.lacks_files:
+                replica.output.checkpointer.save(replica.state.progress.step, replica.state.to_stored())
         self.close()
         return Outcome.of_error(Stopped())
 
@@ -69,7 +69,7 @@ class _Member:
         """Stores what is still queued, unless another process leads by now."""
         if self._replica:
             with contextlib.closing(self._replica.trackers), contextlib.suppress(Superseded):
-                self._replica.checkpointer.flush()
+                self._replica.output.uploader.flush()
 
     def _count_failed_join(self, error: PeerLost) -> None:
         """Ends a newcomer whose groups all break, as they do if its network is at fault, before the job gives up."""
@@ -117,12 +117,12 @@ class _Member:
 
     def _check_writer(self) -> None:
         if self._replica:
-            self._replica.checkpointer.check_writer()
+            self._replica.output.uploader.raise_if_failed()
 
 
 def _store_if_only_copy(loop: TrainingLoop, ranks: Ranks) -> None:
     """Keeps all ranks in the group until a checkpoint is whole, if the next group can start from nothing else."""
     if not loop.module.strategy.survives_loss_of_peer:
         loop.checkpoint()
-        loop.checkpointer.flush()
+        loop.uploader.flush()
         ranks.barrier()

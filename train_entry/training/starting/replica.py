@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from train_entry.checkpointing.checkpointer import Checkpointer
 from train_entry.checkpointing.export import ModelExporter
+from train_entry.checkpointing.output import RunOutput
 from train_entry.console import log
 from train_entry.data.plan import BatchPlan, total_steps
 from train_entry.distributed.model_state import ModelState
@@ -33,7 +33,7 @@ class Replica:
     plan: BatchPlan
     total_steps: int
     validator: Validator | None
-    checkpointer: Checkpointer
+    output: RunOutput
     trackers: Trackers
     state: LoopState | None = None
 
@@ -71,7 +71,7 @@ def prepare(loaded: Loaded, ranks: Ranks, session: Session) -> Replica:
         evaluator = Evaluator(task, model, experiment, context)
         validator = Validator(experiment.validation, evaluator, train_data, val_data, shown, experiment.train.precision)
     exporter = ModelExporter(task, experiment, context)
-    checkpointer = Checkpointer(
+    output = RunOutput(
         experiment,
         adapter.base if adapter else None,
         module.optimizer,
@@ -81,7 +81,7 @@ def prepare(loaded: Loaded, ranks: Ranks, session: Session) -> Replica:
         session.outlives_group,
     )
     steps = total_steps(experiment.train, plan.steps_per_epoch)
-    return Replica(loaded, train_data, module, plan, steps, validator, checkpointer, Trackers(experiment))
+    return Replica(loaded, train_data, module, plan, steps, validator, output, Trackers(experiment))
 
 
 def _strategy_for(loaded: Loaded, session: Session) -> ParallelStrategy:
