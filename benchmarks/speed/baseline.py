@@ -99,7 +99,11 @@ class BaselineBench:
 
     def _environments(self) -> dict[str, dict[str, str]]:
         checkouts = {_OURS: Path(__file__).parents[2], _BASELINE: self.checkout}
-        return {name: {"PYTHONPATH": str(checkout)} for name, checkout in checkouts.items()}
+        return {
+            # One version need not be able to read what another has cached.
+            name: {"PYTHONPATH": str(checkout), "PODTRAIN_CACHE": str(self.bench.scratch / f"cache-of-{name}")}
+            for name, checkout in checkouts.items()
+        }
 
     def _compare_training(self, name: str, work: Workload, procs: int = 1) -> None:
         contenders = {
