@@ -1,5 +1,6 @@
 """A run goes on with the settings by which it built its model, and an earlier adapter can start a new run."""
 
+import contextlib
 import shutil
 from pathlib import Path
 
@@ -10,9 +11,10 @@ from safetensors.torch import load_file
 from launcher.actions.sweeping.record import SweepRecord
 from tests.support.models.bases import with_peft
 from tests.support.models.lora import logits_of
-from train_entry import Trainer, load_experiment
+from train_entry import InputError, Trainer, load_experiment
 from train_entry.runs.build_settings import BuildSettings
 from train_entry.runs.folder import RunRecord
+from train_entry.runs.starting.identity import check_same_run, identify
 from train_entry.runs.weights.model_card import ModelCard
 from train_entry.storage import Location
 
@@ -32,7 +34,6 @@ CHANGED_AFTER_0_1_0 = CHANGED_AFTER_0_2_0 | {
     "derives_config_values": False,
     "borrows_padding_id": False,
     "inherits_max_length": True,
-    "guessed_keys": {"data.encoding": "cp1252", "data.token_column": 0, "data.tag_column": -1},
 }
 
 
@@ -49,14 +50,25 @@ CHANGED_AFTER_0_1_0 = CHANGED_AFTER_0_2_0 | {
 )
 def test_a_record_has_the_settings_of_its_run_and_keeps_them_when_stored_again(tmp_path, kind, file, expected):
     record = kind.required(Location(str(STORED / file)))
-    assert record.build == BuildSettings(**expected)
+    assert record.build.replace(guesses=[]) == BuildSettings(**expected)
     record.write(copy := Location(str(tmp_path / "copy.json")))
     assert kind.required(copy) == record
 
 
 def test_the_record_inside_a_sweeps_has_the_settings_of_its_release():
     record = SweepRecord.required(Location(str(STORED / "format-1/sweeps/layers/sweep.json")))
-    assert record.base.build == BuildSettings(**CHANGED_AFTER_0_1_0)
+    assert record.base.build.replace(guesses=[]) == BuildSettings(**CHANGED_AFTER_0_1_0)
+
+
+@pytest.mark.parametrize(
+    ("keys", "is_allowed"),
+    [({"data.encoding": "cp1252"}, True), ({"data.quoting": True}, True), ({"data.encoding": "cp1251"}, False)],
+)
+def test_a_stored_run_may_name_only_what_its_release_guessed(keys, is_allowed):
+    experiment = load_experiment(RELEASE / "regression.yaml", keys)
+    stored = RunRecord.required(experiment.output / "run.json")
+    with contextlib.nullcontext() if is_allowed else pytest.raises(InputError, match="was unset"):
+        check_same_run(experiment.output, stored, identify(experiment, {}))
 
 
 def test_a_new_run_goes_on_from_an_adapter_whose_head_shared_the_embeddings_rows(tmp_path):

@@ -29,5 +29,8 @@ class BuildSettings(Value):
     """Whether a model that podtrain trained passes on the length at which its run cut texts, as the default limit."""
     always_lenient: bool = False
     """Whether the run reads its data with `data.lenient`, whatever its experiment says."""
-    guessed_keys: dict[str, str | int] = {}
-    """The values that the run may have guessed for keys that were unset. A later start may set a key to its guess."""
+    guesses: list[tuple[str, str | None, str | bool | int]] = []
+    """What the run may have guessed about its files, each as a key, its stored value and the value that says so.
+
+    Today's readers refuse such files until the key has the second value, so a later start may make that change.
+    """

@@ -18,6 +18,14 @@ _SETTINGS_OF_0_2_0 = BuildSettings(
     keeps_other_parts=False,
     adds_balancing_loss=False,
     always_lenient=True,
+    guesses=[
+        ("data.encoding", None, "cp1252"),
+        ("data.encoding", None, "utf-16-le"),
+        ("data.encoding", None, "utf-16-be"),
+        ("data.encoding", "utf-16", "utf-16-le"),
+        ("data.encoding", "utf-16", "utf-16-be"),
+        ("data.quoting", None, True),
+    ],
 )
 _SETTINGS_OF_0_1_0 = _SETTINGS_OF_0_2_0.replace(
     labels_as_written=True,
@@ -25,7 +33,7 @@ _SETTINGS_OF_0_1_0 = _SETTINGS_OF_0_2_0.replace(
     derives_config_values=False,
     borrows_padding_id=False,
     inherits_max_length=True,
-    guessed_keys={"data.encoding": "cp1252", "data.token_column": 0, "data.tag_column": -1},
+    guesses=[*_SETTINGS_OF_0_2_0.guesses, ("data.token_column", None, 0), ("data.tag_column", None, -1)],
 )
 _GENERATION_METRICS_OF_0_2_0 = ("exact_match", "bleu", "chrf", "rouge1", "rouge2", "rougeL")
 

@@ -157,7 +157,7 @@ def check_same_run(output: Location, old: RunRecord, new: NewRecord) -> bool:
         if key in _LENGTH_KEYS and before and after and after > before:
             longer = True
             notices.append(f"{change}. Warm-up steps stay, and later steps follow the new length")
-        elif key in _KEYS_CHANGED_WITH_NOTICE or (before is None and (key, after) in old.build.guessed_keys.items()):
+        elif key in _KEYS_CHANGED_WITH_NOTICE or (key, before, after) in old.build.guesses:
             notices.append(change)
         elif key.startswith(_KEYS_OF_VALIDATION) and not RunFolder(output).models.current().files:
             notices.append(change)  # no validation has succeeded, so there is no score that a later one must match
