@@ -7,13 +7,20 @@ import re
 from collections.abc import Iterator
 
 from train_entry.data.compression import read_chunks
-from train_entry.data.reading import warn
+from train_entry.data.reading import reads_leniently, warn
 from train_entry.errors import InputError
 from train_entry.storage import Location
 
 MAX_ROW_CHARACTERS = 8_000_000
 
 _LOOK_AHEAD_CHARACTERS = 1_000_000
+_BOMS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8",
+}
 _NOT_TEXT = {
     b"PK\x03\x04": "a zip archive or an Excel workbook, and not text. Unpack it, or save it as text",
     b"\xd0\xcf\x11\xe0": "an old (.xls) or encrypted Excel workbook. Save it as .xlsx without a password, or as CSV",
@@ -23,7 +30,7 @@ _NOT_TEXT = {
 }
 _NAME_THE_ENCODING = (
     "Save it as UTF-8, or name its encoding in data.encoding "
-    "(such as cp1252, which Excel writes for Western languages, cp1251 or utf-16-le)."
+    "(such as cp1251, utf-16-le, or cp1252, which Excel on Windows writes for Western languages)."
 )
 
 # A decoding error has no line number. So bad bytes become a lone surrogate, which no text holds, and are found later.
@@ -82,17 +89,21 @@ def read_text(file: Location, encoding: str | None, quiet: bool = False) -> Iter
     The encoding is that of the byte order mark, or else `encoding`, or else UTF-8. It is never guessed from the text,
     because detectors confuse the Latin code pages with each other, and now and then with UTF-8.
     """
-    from charset_normalizer.utils import identify_sig_or_bom
-
     chunks = read_chunks(file)
     start = next(chunks, b"")
     for magic, what in _NOT_TEXT.items():
         if start.startswith(magic):
             raise InputError(f"{file} is {what}.")
-    encoding = _codec_name(identify_sig_or_bom(start)[0] or encoding or "utf-8")
+    bom = next(filter(start.startswith, _BOMS), None)
+    named = _BOMS[bom] if bom else encoding
+    encoding, chunks = _codec_name(named or "utf-8"), itertools.chain([start], chunks)
+    if named is None and reads_leniently():
+        pieces = _utf8_or_windows_text(file, chunks, quiet)
+    else:
+        pieces = codecs.iterdecode(chunks, encoding, _MARK_ERRORS)
     line, must_check = 1, not quiet and not encoding.startswith("utf")
     try:
-        for text in _with_line_feeds(codecs.iterdecode(itertools.chain([start], chunks), encoding, _MARK_ERRORS)):
+        for text in _with_line_feeds(pieces):
             _check_is_text(file, line, text, encoding)
             if must_check and not text.isascii():
                 must_check = False
@@ -109,6 +120,20 @@ def _codec_name(encoding: str) -> str:
     except LookupError:
         raise InputError(f"There is no encoding {encoding!r}. {_NAME_THE_ENCODING}") from None
     return codecs.lookup(encoding).name
+
+
+def _utf8_or_windows_text(file: Location, chunks: Iterator[bytes], quiet: bool) -> Iterator[str]:
+    """Decodes for `data.lenient`: as Windows-1252, if the first chunk that is not ASCII is not UTF-8 either."""
+    while (chunk := next(chunks, b"")) and chunk.isascii():
+        yield chunk.decode()
+    following, encoding = next(chunks, b""), "utf-8"
+    try:
+        codecs.utf_8_decode(chunk + following, "strict", not following)
+    except UnicodeDecodeError:
+        encoding = "cp1252"
+        if not quiet:
+            warn(f"{file} is not UTF-8, and is read as Windows-1252. If wrong, set data.encoding.")
+    yield from codecs.iterdecode(itertools.chain([chunk, following], chunks), encoding, _MARK_ERRORS)
 
 
 def _with_line_feeds(pieces: Iterator[str]) -> Iterator[str]:

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from train_entry import InputError
 from train_entry.data.compression import CHUNK
+from train_entry.data.reading import Reading
 from train_entry.data.text import read_lines
 from train_entry.storage import Location
 
@@ -23,6 +24,12 @@ PACKERS = {"gzip": gzip.compress, "bzip2": bz2.compress, "xz": lzma.compress, "z
 def read(content, encoding=None):
     (file := Location("memory://text/f.txt")).write(content)
     return list(read_lines(file, encoding))
+
+
+def read_leniently(content):
+    (file := Location("memory://text/f.txt")).write(content)
+    reading = Reading(is_lenient=True)
+    return list(reading.of(read_lines(file))), [note for _, note in reading.notes]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
@@ -41,6 +48,7 @@ def test_a_bom_wins_over_the_key_and_may_start_later_lines():
 def test_the_first_accent_and_a_line_end_may_lie_anywhere(encoding, before_border):
     filler = ("some plain words " * 20_000)[: CHUNK - before_border]
     assert read(f"{filler}é\r\nvoilà\r\n".encode(encoding), encoding) == [f"{filler}é", "voilà"]
+    assert read_leniently(f"{filler}é\r\nb".encode(encoding))[0] == [f"{filler}é", "b"]
     assert read(f"{filler}\r\r\nb".encode()) == [filler, "b"]
 
 
@@ -79,6 +87,13 @@ def test_utf_16_without_a_bom_must_be_named_with_its_byte_order(encoding):
         with pytest.raises(InputError, match=r"f.txt:\d: .*data.encoding .*utf-16-le"):
             read(TEXT.encode(encoding), named)
     assert read(TEXT.encode(encoding), encoding) == LINES
+
+
+@pytest.mark.parametrize("text", ["CAFÉ’S MENU\nnão há ações", "£5,1", "café"])
+def test_a_lenient_run_reads_windows_text_with_a_warning_and_utf_8_without(text):
+    warning = "memory://text/f.txt is not UTF-8, and is read as Windows-1252. If wrong, set data.encoding."
+    assert read_leniently(text.encode("cp1252")) == (text.split("\n"), [warning])
+    assert read_leniently(text.encode()) == (text.split("\n"), [])
 
 
 def test_utf_8_that_the_key_garbles_gets_one_warning(messages):
