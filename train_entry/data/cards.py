@@ -3,8 +3,8 @@
 from collections.abc import Collection
 from typing import Any
 
-from train_entry.data.reading import doubt
-from train_entry.data.tables import folded
+from train_entry.data.reading import refuse_or_warn
+from train_entry.data.tables import normalized_name
 from train_entry.errors import listed
 from train_entry.storage import Location
 from train_entry.storage.data_sets import find_split
@@ -35,7 +35,9 @@ _DATA_KEYS = {
 def class_labels(path: Location, column: str) -> list[str] | None:
     """Returns the names that a data set's own description gives to the integers in a column, if it has any."""
     labels = split.class_labels if (split := find_split(path)) else {}
-    return labels.get(column) or next((labels[name] for name in labels if folded(name) == folded(column)), None)
+    return labels.get(column) or next(
+        (labels[name] for name in labels if normalized_name(name) == normalized_name(column)), None
+    )
 
 
 def check_loader_options(path: Location, keys: Collection[str], is_lenient: bool | None = None) -> None:
@@ -52,7 +54,7 @@ def check_loader_options(path: Location, keys: Collection[str], is_lenient: bool
     advice = "Load it with datasets.load_dataset, write it with save_to_disk, and name that folder."
     if all(name in data_keys for name in unmet):
         advice = f"Say the same in {listed(dict.fromkeys(f'data.{data_keys[name]}' for name in unmet))}."
-    doubt(f"{path}: its README.md sets {listed(unmet)}, which podtrain does not apply. {advice}", is_lenient)
+    refuse_or_warn(f"{path}: its README.md sets {listed(unmet)}, which podtrain does not apply. {advice}", is_lenient)
 
 
 def _changes_rows(name: str, value: Any) -> bool:

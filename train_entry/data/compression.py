@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
-from train_entry.data.reading import watching
+from train_entry.data.reading import watch_for_changes
 from train_entry.errors import InputError, first_line
 from train_entry.storage import Location
 
@@ -40,7 +40,7 @@ def check_unpacked_size(file: Location, unpacked: int, packed: int) -> None:
 
 def read_chunks(file: Location) -> Iterator[bytes]:
     """Streams the content in chunks of up to `CHUNK` bytes. It is unpacked if its first bytes show a compression."""
-    with watching(file), file.open() as raw:
+    with watch_for_changes(file), file.open() as raw:
         unpacked, is_checked = 0, False
         for chunk in _unpacked(file, raw):
             unpacked += len(chunk)

@@ -3,11 +3,11 @@
 import re
 from typing import Literal
 
-from train_entry.data.reading import watching
+from train_entry.data.reading import watch_for_changes
 from train_entry.data.text import extension, read_text
 from train_entry.errors import InputError
 from train_entry.storage import Location
-from train_entry.storage.data_sets import check_is_no_pointer, fetched, find_split
+from train_entry.storage.data_sets import check_is_no_pointer, fetch_if_on_hub, find_split
 
 Format = Literal["parquet", "arrow", "xlsx", "json array", "json lines", "text"]
 
@@ -22,7 +22,7 @@ def data_files(path: Location) -> list[Location]:
     """
     if split := find_split(path):
         return split.repository.files(split.data)
-    files = fetched(path).glob()
+    files = fetch_if_on_hub(path).glob()
     if not files or (kind := files[0].kind()) is None:
         raise InputError(f"{path} does not exist.")
     if kind == "directory":
@@ -34,7 +34,7 @@ def data_files(path: Location) -> list[Location]:
 
 def detect_format(file: Location, encoding: str | None) -> Format:
     """Returns the file's format. CSV, CoNLL and plain lines are all "text", which each reader tells apart itself."""
-    with watching(file), file.open() as raw:
+    with watch_for_changes(file), file.open() as raw:
         start = raw.read(8)
     suffix = file.name.lower().rpartition(".")[2]
     if start.startswith(b"PAR1\x15") or suffix in ("parquet", "pq"):

@@ -25,7 +25,7 @@ class Reading:
 
     versions: Mapping[str, tuple[Location, str]] = field(default_factory=dict)
     is_lenient: bool = False
-    """Whether a `doubt` is only a warning."""
+    """Whether a `refuse_or_warn` is only a warning."""
     described_labels: list[str] | None = None
     """The names that a data set's description gives to its integer labels."""
     notes: list[tuple[int, str]] = field(default_factory=list)
@@ -35,7 +35,7 @@ class Reading:
     open_urls: list[str] | None = None
     """The files that are being read. It stays None for a reader that does not tell, such as a user's own."""
     doubted: set[str] = field(default_factory=set)
-    """The topics of `doubt_once` so far."""
+    """The topics of `refuse_or_warn_once` so far."""
 
     def of(self, items: Iterator[T]) -> Iterator[T]:
         """Yields the items of a reader, whose reports come to this record."""
@@ -59,12 +59,12 @@ class Reading:
 _current: contextvars.ContextVar[Reading | None] = contextvars.ContextVar("reading", default=None)
 
 
-def unreported(items: Iterable[T]) -> Iterator[T]:
+def without_notes(items: Iterable[T]) -> Iterator[T]:
     """Yields the items of a reader that only looks ahead, and drops its notes."""
     return Reading(is_lenient=True).of(iter(items))
 
 
-def doubt(message: str, is_lenient: bool | None = None) -> None:
+def refuse_or_warn(message: str, is_lenient: bool | None = None) -> None:
     """Refuses data whose reading would be a guess that may spoil the result. With `data.lenient`, it only warns.
 
     The message names the key that decides. `is_lenient` is for a caller outside a pass over the files.
@@ -77,11 +77,11 @@ def doubt(message: str, is_lenient: bool | None = None) -> None:
     warn(message)
 
 
-def doubt_once(topic: str, message: str) -> None:
-    """Is `doubt` for what many rows may have. With `data.lenient`, only the first of them gets a warning."""
+def refuse_or_warn_once(topic: str, message: str) -> None:
+    """Is `refuse_or_warn` for what many rows may have. With `data.lenient`, only the first of them gets a warning."""
     reading = _current.get() or Reading()
     if topic not in reading.doubted:
-        doubt(message)
+        refuse_or_warn(message)
         reading.doubted.add(topic)
 
 
@@ -116,7 +116,7 @@ def declared_labels() -> list[str] | None:
 
 
 @contextlib.contextmanager
-def watching(file: Location) -> Iterator[None]:
+def watch_for_changes(file: Location) -> Iterator[None]:
     """Wraps the reading of a file, so that nothing is cached from one that changes meanwhile."""
     reading = _current.get() or Reading()
     reading.open_urls = urls = reading.open_urls or []

@@ -9,7 +9,7 @@ from pydantic import Field, model_validator
 from train_entry.config.loop import FileData
 from train_entry.config.section import DataPath, KeyProblem
 from train_entry.data.files import data_files
-from train_entry.data.reading import declared_labels, inform, reads_leniently, unreported
+from train_entry.data.reading import declared_labels, inform, reads_leniently, without_notes
 from train_entry.data.tables import ONE_OR_MORE, Row, as_label
 from train_entry.data.text import read_lines
 from train_entry.errors import InputError, quoted
@@ -81,7 +81,7 @@ def lacks_class_label(cell: Any) -> bool:
 
 def _names_in_file(path: DataPath, config: FileData) -> list[Any]:
     lines = (line for file in data_files(path) for line in read_lines(file, config.encoding))
-    text = "\n".join(unreported(lines) if config.lenient else lines).strip()
+    text = "\n".join(without_notes(lines) if config.lenient else lines).strip()
     if not (text.startswith(("[", "{")) and path.name.lower().endswith(".json")):
         return text.split("\n")
     try:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 
 from train_entry.console import log
-from train_entry.data.reading import doubt
+from train_entry.data.reading import refuse_or_warn
 from train_entry.errors import InputError, listed, quoted
 
 NO_LABEL_MARKS = ("-1", "-", "-100")
@@ -161,7 +161,7 @@ class Labels:
             if names[label] not in self.ids:
                 unseen[names[label]] += count
         for mark in filter(unseen.__contains__, NO_LABEL_MARKS):
-            doubt(
+            refuse_or_warn(
                 f"The label {quoted(mark)} was not seen in training, and would count as an error ({unseen[mark]}x). "
                 "If it marks rows that have no label, remove them, or name it in data.unlabelled.",
                 is_lenient,

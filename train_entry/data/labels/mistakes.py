@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from train_entry.data.labels.label_set import NO_LABEL_MARKS, LabelSet, number_of
-from train_entry.data.tables import folded
+from train_entry.data.tables import normalized_name
 from train_entry.errors import listed, quoted
 
 _FEWEST_ROWS_TO_JUDGE = 10
@@ -58,7 +58,7 @@ def label_mistakes(labels: LabelSet, rows: int, are_of_rows: bool) -> Iterator[s
 
 def spelling_mistakes(labels: LabelSet) -> Iterator[str]:
     """Yields a message if some labels seem to be one, in several spellings."""
-    words = {name: folded(name).rstrip(".") for name in labels.counts if any(map(str.isalpha, name))}
+    words = {name: normalized_name(name).rstrip(".") for name in labels.counts if any(map(str.isalpha, name))}
     spellings = Counter(words.values())
     alike = sorted(name for name, word in words.items() if spellings[word] > 1)
     if alike and not labels.declared:

@@ -7,7 +7,7 @@ import warnings
 from dataclasses import dataclass, field
 from typing import Any
 
-from train_entry.data.reading import doubt_once
+from train_entry.data.reading import refuse_or_warn_once
 from train_entry.data.tables import Row
 from train_entry.errors import InputError, quoted, suggestion
 
@@ -180,7 +180,7 @@ def _turn(row: Row, place: str, given: Any) -> Turn:
     try:
         is_trained = _is_trained(row, place, role, fields, parts, _FLAGS)
     except InputError as error:
-        doubt_once("a turn's loss", f"{error} As it stands, the turn's fields for the loss are ignored.")
+        refuse_or_warn_once("a turn's loss", f"{error} As it stands, the turn's fields for the loss are ignored.")
     message = {"role": role, "content": text} | {key: fields[key] for key in fields if key not in _FLAGS}
     if reasoning:
         message["reasoning_content"] = reasoning

@@ -12,8 +12,8 @@ from train_entry.data.language.chats import Chat, Turn, is_absent, parsed, read_
 from train_entry.data.language.documents import is_named_a_table
 from train_entry.data.language.feedback import FeedbackFinder, pairs_refusal
 from train_entry.data.language.shapes import USUAL_COLUMNS, LanguageData, Shape, shape_of
-from train_entry.data.reading import doubt, doubt_once, unreported, warn
-from train_entry.data.tables import Request, Row, Tally, folded, layout_keys, read_rows, with_split
+from train_entry.data.reading import refuse_or_warn, refuse_or_warn_once, warn, without_notes
+from train_entry.data.tables import Request, Row, Tally, assign_split, layout_keys, normalized_name, read_rows
 from train_entry.data.tables.delimited import LOOK_AHEAD_LINES, possible_headers
 from train_entry.data.tables.json_rows import first_item, read_message_lists
 from train_entry.data.tables.workbooks import possible_headings
@@ -96,9 +96,9 @@ def _request(
     else:
         opening = first_lines(file, config.encoding, LOOK_AHEAD_LINES)
         headings = [header.names for header in possible_headers(opening, request)]
-    candidates = [set(map(folded, names)) for names in headings]
+    candidates = [set(map(normalized_name, names)) for names in headings]
     for sought in (named, USUAL_COLUMNS if is_surely_a_table else ()):
-        matches = ([name for name in sought if folded(name) in names] for names in candidates)
+        matches = ([name for name in sought if normalized_name(name) in names] for names in candidates)
         if wanted := max(matches, key=len, default=None):
             inputs = [name for name in wanted if name != "input"]  # which is often empty in Alpaca's files
             return dataclasses.replace(request, inputs=inputs or wanted)
@@ -107,7 +107,7 @@ def _request(
 
 def _has_bare_messages(file: Location, config: LanguageData) -> bool:
     """Tells whether a file's arrays hold messages, and not the rows of a table."""
-    first = first_item(str(file), unreported(read_text(file, config.encoding, quiet=True)))
+    first = first_item(str(file), without_notes(read_text(file, config.encoding, quiet=True)))
     keys = set(first) if isinstance(first, dict) else set()
     return ({"role", "content"} <= keys or {"from", "value"} <= keys) and not keys & set(config.named_columns)
 
@@ -141,7 +141,7 @@ def _of_rows(
         shape, file = shape_of(columns, config, labelled, f"{first.file}:{first.line}"), first.file
         for row in itertools.chain([first], alike):
             if split_column:
-                with_split(row, split_column, ())
+                assign_split(row, split_column, ())
             # Shared tasks often withhold the answers of their test rows.
             row.is_labelled = labelled and row.split != "test"
             example = _example(row, without_nulls(row.cells) if fills_nulls else row.cells, shape)
@@ -170,7 +170,7 @@ class _Doubts:
 
     def check(self, example: Example, shape: Shape) -> None:
         row = example.row
-        if shape.kind == "alpaca" or (shape.kind == "pair" and folded(shape.column) == "input"):
+        if shape.kind == "alpaca" or (shape.kind == "pair" and normalized_name(shape.column) == "input"):
             self._first_rows.setdefault(shape.kind, row)
         if len(self._first_rows) > 1:
             self._report(
@@ -189,12 +189,12 @@ class _Doubts:
 
     def end_file(self) -> None:
         if refusal := self._feedback.refusal():
-            doubt(refusal)
+            refuse_or_warn(refusal)
 
     def _report(self, row: Row, problem: str | None) -> None:
         if problem and problem not in self._reported:
             self._reported.add(problem)
-            doubt(f"{row.file}:{row.line}: {problem}")
+            refuse_or_warn(f"{row.file}:{row.line}: {problem}")
 
 
 def _answer(example: Example) -> Any:
@@ -253,7 +253,9 @@ def _settings(
         except InputError as error:
             if not (is_plain or column == "functions"):
                 raise
-            doubt_once(column, f"{error} As it stands, the cell is ignored. If {column} is something else, rename it.")
+            refuse_or_warn_once(
+                column, f"{error} As it stands, the cell is ignored. If {column} is something else, rename it."
+            )
             return None
 
     tools = read("tools", read_tools) or read("functions", read_tools)
@@ -312,7 +314,9 @@ def _checked(chat: Chat) -> Chat:
         error = chat.row.error("the chat has no assistant turn to train on. Add the answer, or remove the row.")
         if not any(turn.has_loss_off for turn in chat.turns):
             raise error
-        doubt_once("a chat's loss", f"{error} As it stands, its fields for the loss are ignored, and it is trained on.")
+        refuse_or_warn_once(
+            "a chat's loss", f"{error} As it stands, its fields for the loss are ignored, and it is trained on."
+        )
         chat.turns = [Turn(turn.message, turn.has_loss_off) for turn in chat.turns]
     if chat.answer_index == 0:
         raise chat.row.error("the chat has nothing before its only answer. Add the question, or remove the row.")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from train_entry.data.tables import Row, as_label, folded
+from train_entry.data.tables import Row, as_label, normalized_name
 
 _PAIRS = (("chosen", "rejected"), ("preferred output", "non preferred output"))
 _VERDICTS = ("label", "kto_tag")
@@ -15,7 +15,7 @@ _GOOD = "1"
 
 def pairs_refusal(columns: Sequence[str]) -> str | None:
     """Returns why a table is refused, if it has a better and a worse answer for each prompt."""
-    names = {folded(name): name for name in columns}
+    names = {normalized_name(name): name for name in columns}
     for better, worse in _PAIRS:
         if better in names and worse in names:
             return (

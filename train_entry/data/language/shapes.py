@@ -7,7 +7,7 @@ from typing import Literal, Self
 from pydantic import model_validator
 
 from train_entry.data.language.feedback import pairs_refusal
-from train_entry.data.tables import ColumnName, TableData, find_columns, folded
+from train_entry.data.tables import ColumnName, TableData, find_columns, normalized_name
 from train_entry.errors import InputError, listed
 
 Kind = Literal["text", "messages", "pair", "alpaca"]
@@ -54,7 +54,7 @@ def shape_of(columns: Sequence[str], config: LanguageData, labelled: bool, place
 
     Unless `labelled`, the answer may be missing, and a table without the named columns may have the usual ones.
     """
-    present = set(map(folded, columns))
+    present = set(map(normalized_name, columns))
 
     def own_name(name: str) -> str:
         return find_columns([name], columns, place, " data.text, data.prompt and the like name others.")[name]
@@ -63,19 +63,19 @@ def shape_of(columns: Sequence[str], config: LanguageData, labelled: bool, place
     has_answers = present & {"text", *_CHAT_COLUMNS, *(answer for _, answer in _PAIRS)}
     if labelled and not (found or has_answers) and (refusal := pairs_refusal(columns)):
         raise InputError(f"{place}: {refusal}")
-    if found is None or not (labelled or folded(found[1]) in present):
+    if found is None or not (labelled or normalized_name(found[1]) in present):
         found = _usual_shape(present, columns, place)
     kind, column, answer = found
-    if kind == "pair" and folded(column) == "instruction":
+    if kind == "pair" and normalized_name(column) == "instruction":
         kind = "alpaca"
-    if answer is not None and folded(answer) not in present:
+    if answer is not None and normalized_name(answer) not in present:
         if labelled and config.completion is None:
             raise InputError(
                 f"{place}: there is a column {column}, but none named {answer}. Name the column of the answers in "
                 f"data.completion. The columns are: {listed(columns, 30)}."
             )
         answer = answer if labelled else None
-    optional = {name: own_name(name) for name in _OPTIONAL_COLUMNS if folded(name) in present}
+    optional = {name: own_name(name) for name in _OPTIONAL_COLUMNS if normalized_name(name) in present}
     return Shape(kind, own_name(column), answer and own_name(answer), optional)
 
 
@@ -87,7 +87,7 @@ def _named_shape(config: LanguageData, present: set[str]) -> tuple[Kind, str, st
     if config.prompt is None and config.completion is None:
         return None
     prompt = config.prompt or next((prompt for prompt, _ in _PAIRS if prompt in present), "prompt")
-    return "pair", prompt, config.completion or dict(_PAIRS).get(folded(prompt), "completion")
+    return "pair", prompt, config.completion or dict(_PAIRS).get(normalized_name(prompt), "completion")
 
 
 def _usual_shape(present: set[str], columns: Sequence[str], place: str) -> tuple[Kind, str, str | None]:

@@ -6,13 +6,13 @@ from train_entry.data.tables.reader import (
     ColumnName,
     Columns,
     TableData,
+    assign_split,
     check_are_distinct,
     layout_keys,
     read_rows,
     read_table,
-    with_split,
 )
-from train_entry.data.tables.rows import Request, Row, Tally, find_columns, folded
+from train_entry.data.tables.rows import Request, Row, Tally, find_columns, normalized_name
 
 __all__ = [
     "ONE_OR_MORE",
@@ -24,13 +24,13 @@ __all__ = [
     "TableData",
     "Tally",
     "as_label",
+    "assign_split",
     "check_are_distinct",
     "find_columns",
-    "folded",
     "label_of",
     "layout_keys",
+    "normalized_name",
     "read_rows",
     "read_table",
     "text_of",
-    "with_split",
 ]

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from decimal import Decimal
 from typing import Any
 
-from train_entry.data.reading import unreported
+from train_entry.data.reading import without_notes
 from train_entry.data.tables.rows import Row
 from train_entry.errors import quoted
 
@@ -80,7 +80,7 @@ class Numbers:
     def _find_mark(self, row: Row, columns: Sequence[str]) -> str:
         if not any(isinstance(row[column], str) and not row[column].isdecimal() for column in columns):
             return "."  # either would do
-        self._ahead = self._ahead or itertools.groupby(unreported(self._reread()), lambda each: each.file)
+        self._ahead = self._ahead or itertools.groupby(without_notes(self._reread()), lambda each: each.file)
         rows = next((rows for file, rows in self._ahead if file == row.file), iter([row]))
         self._marks[row.file] = _decimal_mark(rows, self._columns)
         return self._marks[row.file]

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from train_entry.data.compression import check_unpacked_size
-from train_entry.data.reading import declare_labels, watching
-from train_entry.data.tables.rows import Request, Row, find_columns, printable
+from train_entry.data.reading import declare_labels, watch_for_changes
+from train_entry.data.tables.rows import Request, Row, as_json_value, find_columns
 from train_entry.data.text import MAX_ROW_CHARACTERS, row_too_long
 from train_entry.errors import InputError, first_line
 from train_entry.storage import Location
@@ -42,7 +42,7 @@ def read_columnar(file: Location, is_parquet: bool, request: Request) -> Iterato
                 for cells in part.to_pylist():
                     number += 1
                     for column in unprintable:
-                        cells[column] = printable(cells[column])
+                        cells[column] = as_json_value(cells[column])
                     yield Row(name, number, cells, names)
 
 
@@ -57,7 +57,7 @@ def _opened(file: Location, is_parquet: bool) -> Iterator[tuple[Any, Iterator[An
     """Gives the file's schema, its record batches and its size, and words the errors of reading them."""
     import pyarrow
 
-    with watching(file), file.open() as raw:
+    with watch_for_changes(file), file.open() as raw:
         size = raw.seek(0, os.SEEK_END)
         raw.seek(0)
         try:

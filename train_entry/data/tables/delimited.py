@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from train_entry.data.reading import doubt, inform, warn
+from train_entry.data.reading import inform, refuse_or_warn, warn
 from train_entry.data.tables import headers
 from train_entry.data.tables.rows import Request, Row, Tally
 from train_entry.data.text import MAX_ROW_CHARACTERS, read_line_batches, row_too_long
@@ -281,7 +281,7 @@ class _Table:
                     f"{found}, which are joined to {self.columns[-1]}. If they are no part of it, give them a heading."
                 )
             else:  # a text may have pushed a piece of itself into the column of the labels
-                doubt(
+                refuse_or_warn(
                     f"{found}. If a text holds the separator, put quotation marks around it; else give them a heading."
                 )
         if self.spanning:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from train_entry.data.reading import warn
-from train_entry.data.tables.rows import Request, Tally, find_columns, folded
+from train_entry.data.tables.rows import Request, Tally, find_columns, normalized_name
 from train_entry.errors import InputError, quoted
 
 HEADER_WITHIN = 50
@@ -20,8 +20,8 @@ def header_names(cells: Sequence[object]) -> list[str]:
 
 def header_rank(names: Sequence[str], wanted: Sequence[str], line: int, first_line: int) -> tuple[int, bool, int]:
     """Returns a key that is largest for the header: the first line with the most of the wanted columns."""
-    sought = set(map(folded, wanted))
-    found = len(sought & set(map(folded, names)))
+    sought = set(map(normalized_name, wanted))
+    found = len(sought & set(map(normalized_name, names)))
     # A lone name may be a title, unless it is all that is wanted and comes first.
     return found, len(names) > 1 or (found == len(sought) and line == first_line), -line
 

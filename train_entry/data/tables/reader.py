@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field
 from train_entry.config.loop import FileData
 from train_entry.config.section import KeyProblem
 from train_entry.data.files import Format, data_files, detect_format
-from train_entry.data.reading import doubt, warn
+from train_entry.data.reading import refuse_or_warn, warn
 from train_entry.data.tables.columnar import read_columnar
 from train_entry.data.tables.delimited import LOOK_AHEAD_LINES, read_delimited
 from train_entry.data.tables.json_rows import read_json_array, read_json_lines
@@ -79,7 +79,7 @@ def read_table(
             if unfilled:
                 unfilled = [column for column in unfilled if isinstance(row[column], str) and not row[column].strip()]
             if split_column:
-                with_split(row, split_column, labels)
+                assign_split(row, split_column, labels)
                 if len(labels) == 1 and getattr(config, "multi_label", False):  # an empty cell then means no label
                     row.is_labelled = True
             elif not labelled:
@@ -92,7 +92,7 @@ def read_table(
             yield row
         if labelled and row and unfilled:
             others = [name for name in row.cells if name != row.names[unfilled[0]]]
-            doubt(
+            refuse_or_warn(
                 f"{file}: the column {quoted(unfilled[0])} is empty in every row. "
                 f"Fill it, or name another. The other columns are: {listed(others)}."
             )
@@ -118,7 +118,7 @@ def read_rows(file: Location, kind: Format, request: Request) -> Iterator[Row]:
     return read_delimited(file, opening, request)
 
 
-def with_split(row: Row, column: str, labels: Sequence[str]) -> Row:
+def assign_split(row: Row, column: str, labels: Sequence[str]) -> Row:
     """Gives the row the split that `column` names, and returns it. A test row with empty `labels` is unlabelled."""
     row.split = _SPLITS.get(str(row[column]).strip().lower())
     if row.split is None:

@@ -71,14 +71,14 @@ class Tally:
         return self.count > 0
 
 
-def printable(value: Any) -> Any:
+def as_json_value(value: Any) -> Any:
     """Returns a cell of a binary format as a value that JSON can hold."""
     if value is None or isinstance(value, str | int | float):
         return value
     if isinstance(value, list | tuple):
-        return [printable(item) for item in value]
+        return [as_json_value(item) for item in value]
     if isinstance(value, dict):
-        return {key: printable(item) for key, item in value.items()}
+        return {key: as_json_value(item) for key, item in value.items()}
     if isinstance(value, Decimal):
         return int(value) if value == value.to_integral_value() else float(value)
     if isinstance(value, bytes):
@@ -89,13 +89,13 @@ def printable(value: Any) -> Any:
     return value.isoformat() if isinstance(value, datetime.date | datetime.time) else str(value)
 
 
-def folded(name: str) -> str:
+def normalized_name(name: str) -> str:
     """Returns a column's name as names are compared: without letter case, and with spaces for underscores."""
     return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
 
 
 def find_columns(wanted: Sequence[str], header: Sequence[str], place: str, advice: str = "") -> dict[str, str]:
-    """Returns the header's name for each wanted column. An exact match wins, and else `folded` names count.
+    """Returns the header's name for each wanted column. An exact match wins, and else `normalized_name` names count.
 
     `advice` ends the message about a missing column.
     """
@@ -103,7 +103,7 @@ def find_columns(wanted: Sequence[str], header: Sequence[str], place: str, advic
     for column in wanted:
         found = [name for name in header if name == column]
         if not found:
-            found = [name for name in header if folded(name) == folded(column)]
+            found = [name for name in header if normalized_name(name) == normalized_name(column)]
         if not found:
             named = [name for name in header if name]
             hint = suggestion(column, named)

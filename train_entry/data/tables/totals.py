@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from train_entry.data.reading import doubt
+from train_entry.data.reading import refuse_or_warn
 from train_entry.data.tables.rows import Row
 
 _TOTAL = r"((grand|sub)[ -]?)?totals?"
@@ -17,7 +17,7 @@ _ROUNDING = 0.005
 _MOST_LABELS = 1000
 
 
-def refusing_total(rows: Iterable[Row], label: str) -> Iterator[Row]:
+def checked_for_totals(rows: Iterable[Row], label: str) -> Iterator[Row]:
     """Yields the rows of a table of classes. It refuses a "Total" whose `label` is new, and empty or a count."""
     seen: set[str] = set()
     for row in rows:
@@ -91,4 +91,4 @@ def _is_named_total(row: Row, pattern: re.Pattern[str] = _LAST_ROW) -> bool:
 
 
 def _refuse(row: Row) -> None:
-    doubt(f"{row.file}:{row.line}: this row is a total of those above it, and no example. Remove it.")
+    refuse_or_warn(f"{row.file}:{row.line}: this row is a total of those above it, and no example. Remove it.")

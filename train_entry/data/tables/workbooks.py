@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from train_entry.data.compression import check_unpacked_size
-from train_entry.data.reading import doubt, inform, warn, watching
+from train_entry.data.reading import inform, refuse_or_warn, warn, watch_for_changes
 from train_entry.data.tables import headers
-from train_entry.data.tables.rows import Request, Row, Tally, printable
+from train_entry.data.tables.rows import Request, Row, Tally, as_json_value
 from train_entry.data.text import MAX_ROW_CHARACTERS, row_too_long
 from train_entry.errors import InputError, PodtrainError, first_line, listed, quoted, suggestion
 from train_entry.storage import Location
@@ -90,7 +90,7 @@ def _check_formulas(file: Location, title: str, header_line: int, positions: lis
                 formulas[at].data_type == "f" and values[at].value is None and values[at].data_type == "n"
                 for at in positions
             ):
-                doubt(
+                refuse_or_warn(
                     f"{file}:{line}: an input is a formula, and no value was saved with it. "
                     "Open the workbook in a spreadsheet program, and save it again."
                 )
@@ -101,7 +101,7 @@ def _check_formulas(file: Location, title: str, header_line: int, positions: lis
 def _opened(file: Location, keeps_formulas: bool = False) -> Iterator[Any]:
     import openpyxl
 
-    with watching(file), file.open() as raw:
+    with watch_for_changes(file), file.open() as raw:
         try:
             size = raw.seek(0, os.SEEK_END)
             if size < _SMALLEST_ZIP:  # zipfile would seek before the start, which looks like a failing store
@@ -148,7 +148,7 @@ def _filled_rows(file: Location, sheet: Any) -> Iterator[tuple[int, list[Any]]]:
                     raise row_too_long(file, line)
                 cells.append((unescape(value) if "_x00" in value else value).replace("\r\n", "\n"))
             else:
-                cells.append("" if value is None else printable(value))
+                cells.append("" if value is None else as_json_value(value))
         while cells and not str(cells[-1]).strip():
             cells.pop()
         if cells:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from train_entry.data.reading import doubt, inform
+from train_entry.data.reading import inform, refuse_or_warn
 from train_entry.data.tagged.sentences import TAG_HEADINGS, WORD_HEADINGS, TaggedData, check_column
 from train_entry.errors import InputError, listed, quoted
 
@@ -126,14 +126,14 @@ def choose_columns(
         )
     words, tags = set(columns[word_at]), set(columns[tag_at])
     if config.token_column is None and len(tags) > len(words) > 1 and all(map(_ANY_TAG.match, words - {".", ","})):
-        doubt(
+        refuse_or_warn(
             f"{place}: the words look like tags ({listed(map(quoted, sorted(words)), 4)}). "
             "Say which column is which in data.token_column and data.tag_column."
         )
     elif config.token_column is None and width > 2 and words and all(map(str.isdecimal, words)):
         others = (column for at, column in enumerate(columns) if at not in (word_at, tag_at))
         if any(cell.isalpha() for column in others for cell in column):
-            doubt(f"{place}: the words are all numbers. Name the column that has them in data.token_column.")
+            refuse_or_warn(f"{place}: the words are all numbers. Name the column that has them in data.token_column.")
     return word_at, tag_at
 
 
@@ -151,7 +151,7 @@ def _check_last_column(
         pairs = [(word.casefold(), cell.casefold()) for word, cell in zip(columns[word_at], last, strict=True)]
         repeats = {word for word, cell in pairs if word == cell and word.isalpha()}
         if len(columns) > 2 and word_at != len(columns) - 1 and 3 * len(repeats) > len(set(pairs)):
-            doubt(f"{place}: the last column repeats the words, as lemmas do ({shown}). Set data.tag_column.")
+            refuse_or_warn(f"{place}: the last column repeats the words, as lemmas do ({shown}). Set data.tag_column.")
         return
     other = columns[other_spans[0]]
     advice = f"Column {other_spans[0]} has tags such as {quoted(next(tag for tag in other if tag != 'O'))}."
@@ -164,7 +164,7 @@ def _check_last_column(
             "Set data.tag_column to the one that is meant."
         )
     if word_at != len(columns) - 1:
-        doubt(
+        refuse_or_warn(
             f"{place}: two columns hold tags. {advice} The last, column {len(columns) - 1}, has {shown}. "
             "Choose one in data.tag_column."
         )

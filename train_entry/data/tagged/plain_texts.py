@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from train_entry.data.files import Format
-from train_entry.data.reading import inform, unreported
+from train_entry.data.reading import inform, without_notes
 from train_entry.data.tables import Request, Row, layout_keys, read_rows, text_of
 from train_entry.data.tagged.sentences import MAX_SENTENCE_WORDS, Sentence, TaggedData
 from train_entry.data.text import extension, read_lines
@@ -51,7 +51,7 @@ def has_column_of_texts(file: Location, kind: Format, config: TaggedData) -> boo
 
     def has(column: str) -> bool:
         try:
-            row = next(unreported(read_rows(file, kind, _request(config, column))), None)
+            row = next(without_notes(read_rows(file, kind, _request(config, column))), None)
         except InputError:
             return False
         return row is not None

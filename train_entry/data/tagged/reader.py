@@ -7,8 +7,8 @@ from typing import Any
 
 from train_entry.data.files import Format, data_files, detect_format
 from train_entry.data.labels import lacks_class_label
-from train_entry.data.reading import doubt, inform, warn
-from train_entry.data.tables import Row, Tally, as_label, read_rows, with_split
+from train_entry.data.reading import inform, refuse_or_warn, warn
+from train_entry.data.tables import Row, Tally, as_label, assign_split, read_rows
 from train_entry.data.tagged.conll import read_columns
 from train_entry.data.tagged.conllu import is_conllu, read_conllu
 from train_entry.data.tagged.plain_texts import has_column_of_texts, read_column_of_texts
@@ -80,7 +80,7 @@ def _read_lists(
     known: dict[Any, str] = {}
     for row in read_rows(file, kind, request):
         if split_column:
-            with_split(row, split_column, tag_columns)
+            assign_split(row, split_column, tag_columns)
         words = row[config.tokens]
         if not isinstance(words, list) or (labelled and not words) or not {str}.issuperset(map(type, words)):
             advice = " If each row is one word, set data.sentence." if isinstance(words, str) else ""
@@ -129,7 +129,7 @@ def _report_odd_words(file: Location, sample: list[str], sentences: int, config:
     prefixes = [found[0] for word in sample if (found := _LANGUAGE_PREFIX.match(word))]
     if config.word_prefix is None and len(prefixes) >= 0.9 * len(sample):
         pattern = prefixes[0] if len(set(prefixes)) == 1 else "[a-z-]+:"
-        doubt(
+        refuse_or_warn(
             f"{file}: the words start with a language code, as {quoted(sample[0])} does. "
             f'To drop it, set data.word_prefix: "{pattern}"; to keep it, "".'
         )

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from train_entry.data.files import Format
-from train_entry.data.reading import doubt, inform
-from train_entry.data.tables import Row, as_label, columnar, folded, read_rows, with_split, workbooks
+from train_entry.data.reading import inform, refuse_or_warn
+from train_entry.data.tables import Row, as_label, assign_split, columnar, normalized_name, read_rows, workbooks
 from train_entry.data.tables.delimited import possible_headers
 from train_entry.data.tagged.sentences import (
     MAX_SENTENCE_WORDS,
@@ -57,7 +57,7 @@ def find_word_columns(
         if config.sentence is not None:
             sentence = _first_of(names, [config.sentence]) if len(names) > 1 else None
         elif _first_of(names, [config.tokens, *WORD_HEADINGS]) and (len(names) > 2 or not labelled):
-            sentence = next((name for name in names if _SENTENCE_HEADING.fullmatch(folded(name))), None)
+            sentence = next((name for name in names if _SENTENCE_HEADING.fullmatch(normalized_name(name))), None)
         else:
             sentence = None
         if sentence is not None:
@@ -74,8 +74,10 @@ def find_word_columns(
 
 
 def _first_of(names: Sequence[str], choices: Sequence[str]) -> str | None:
-    by_folded = {folded(name): name for name in names}
-    return next((by_folded[folded(choice)] for choice in choices if folded(choice) in by_folded), None)
+    by_folded = {normalized_name(name): name for name in names}
+    return next(
+        (by_folded[normalized_name(choice)] for choice in choices if normalized_name(choice) in by_folded), None
+    )
 
 
 def _columns(file: Location, names: list[str], sentence: str, config: TaggedData, labelled: bool) -> WordColumns:
@@ -92,9 +94,17 @@ def _columns(file: Location, names: list[str], sentence: str, config: TaggedData
 
     word = choose("token_column", "tokens", WORD_HEADINGS, 0)
     tag = choose("tag_column", "tags", TAG_HEADINGS, -1) if labelled else None
-    rivals = [name for name in names if folded(name) in map(folded, _HEADINGS_OF_A_TASK)]
-    if tag and len(rivals) > 1 and config.tag_column is None and config.tags == "tags" and folded(tag) != "tags":
-        doubt(f"{file}: the columns {listed(map(quoted, rivals))} may each hold the tags. Choose one in data.tags.")
+    rivals = [name for name in names if normalized_name(name) in map(normalized_name, _HEADINGS_OF_A_TASK)]
+    if (
+        tag
+        and len(rivals) > 1
+        and config.tag_column is None
+        and config.tags == "tags"
+        and normalized_name(tag) != "tags"
+    ):
+        refuse_or_warn(
+            f"{file}: the columns {listed(map(quoted, rivals))} may each hold the tags. Choose one in data.tags."
+        )
     if len({sentence, word, tag}) < 3:
         raise InputError(f"{file}: data.sentence, data.token_column and data.tag_column must be three columns.")
     if config.sentence is None:
@@ -137,7 +147,7 @@ def read_word_table(
 
 def _start_sentence(row: Row, tag_columns: list[str], split_column: str | None) -> Sentence:
     if split_column:
-        with_split(row, split_column, tag_columns)
+        assign_split(row, split_column, tag_columns)
     sentence = sentence_at(row.file, row.line, [], [] if tag_columns and row.is_labelled else None)
     sentence.row.split, sentence.row.is_labelled = row.split, row.is_labelled
     return sentence

@@ -13,7 +13,7 @@ from train_entry.data.token_files.index import cut_short, read_index
 from train_entry.errors import InputError
 from train_entry.storage import CHUNK, Location
 from train_entry.storage.cache import local_file
-from train_entry.storage.data_sets import fetched, find_split
+from train_entry.storage.data_sets import fetch_if_on_hub, find_split
 from train_entry.storage.records import Record
 
 
@@ -32,7 +32,7 @@ def token_prefixes(path: Location) -> list[Location]:
     """Returns the prefixes that a prefix, either file of a pair, or a glob names; none for other data."""
     if find_split(path):
         return []
-    path = fetched(path)
+    path = fetch_if_on_hub(path)
     files = path.glob()
     if files == [path] and path.kind() != "file":
         files = [file for file in (path.suffixed(".bin"), path.suffixed(".idx")) if file.exists()]

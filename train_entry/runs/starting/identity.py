@@ -16,7 +16,7 @@ from train_entry.runs.old_records import sampled_digest
 from train_entry.runs.starting.pinning import data_commits, with_pinned_data
 from train_entry.storage import Location
 from train_entry.storage.cache import remembered_digest, share_digest
-from train_entry.storage.data_sets import DataSplit, HubRepository, fetched, find_split, is_hub_data
+from train_entry.storage.data_sets import DataSplit, HubRepository, fetch_if_on_hub, find_split, is_hub_data
 from train_entry.storage.hub import hub_commit
 from train_entry.storage.records import digest
 
@@ -56,7 +56,7 @@ def input_files(path: Location, key: str) -> list[Location]:
     with _blaming(key):
         if split := find_split(path):
             return split.repository.files([*split.data, *split.descriptions])
-        path = fetched(path)
+        path = fetch_if_on_hub(path)
     files = path.glob()
     if files == [path] and path.kind() != "file":
         files = [file for file in (path.suffixed(".bin"), path.suffixed(".idx")) if file.exists()]

@@ -2,7 +2,7 @@
 
 from train_entry.storage.data_sets.address import DataLocation, HubAddress, folder_and_choice, is_hub_data
 from train_entry.storage.data_sets.repository import HubRepository, check_is_no_pointer
-from train_entry.storage.data_sets.splits import DataSplit, fetched, find_split
+from train_entry.storage.data_sets.splits import DataSplit, fetch_if_on_hub, find_split
 
 __all__ = [
     "DataLocation",
@@ -10,7 +10,7 @@ __all__ = [
     "HubAddress",
     "HubRepository",
     "check_is_no_pointer",
-    "fetched",
+    "fetch_if_on_hub",
     "find_split",
     "folder_and_choice",
     "is_hub_data",

@@ -62,7 +62,7 @@ def find_split(location: Location) -> DataSplit | None:
     return _Search(location, folder, "", key, choice).split()
 
 
-def fetched(location: Location) -> Location:
+def fetch_if_on_hub(location: Location) -> Location:
     """Fetches the files that a path or glob on the hub matches, and returns that path or glob in the hub's cache.
 
     Any other location is returned as it is. Either file of a pair of token files, or their prefix, stands for both.

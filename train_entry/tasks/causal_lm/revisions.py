@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from train_entry.data.language.chats import Chat
 from train_entry.data.language.examples import Completion
-from train_entry.data.tables import folded
+from train_entry.data.tables import normalized_name
 from train_entry.tasks.chats.responses import ResponseParser
 from train_entry.tasks.chats.template import ChatTemplate
 from train_entry.tasks.chats.writing import Written
@@ -18,7 +18,7 @@ def is_read_differently(example: Completion | Chat, written: Written, template: 
     chat = written.chat
     has_untrained_answer = any(turn.role == "assistant" and not turn.is_trained for turn in chat.turns)
     return (
-        "functions" in map(folded, chat.row.cells)
+        "functions" in map(normalized_name, chat.row.cells)
         or (has_untrained_answer and bool(_LOSS_FLAG.search(str(chat.row.cells))))
         or (isinstance(example, Completion) and bool(example.system or example.tools or example.template_params))
         or (written.has_template and list(map(template.dialect.spelled, chat.messages)) != chat.messages)

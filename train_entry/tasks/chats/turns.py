@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from train_entry.data.language.chats import Chat, Message
-from train_entry.data.reading import doubt
+from train_entry.data.reading import refuse_or_warn
 from train_entry.errors import InputError
 from train_entry.tasks.chats.template import TAG, ChatTemplate, shared_length
 
@@ -99,7 +99,7 @@ class Layout:
                 if not all(name in self.text[start:end] for name in names):
                     raise refusal
                 if not self._template.is_lenient:
-                    doubt(str(refusal), is_lenient=False)
+                    refuse_or_warn(str(refusal), is_lenient=False)
                 self._drops_repeated_call = True
             if turn.is_trained:
                 spans.append((start, end))

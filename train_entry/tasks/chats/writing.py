@@ -5,7 +5,7 @@ from typing import Any
 
 from train_entry.data.language.chats import Chat
 from train_entry.data.language.examples import Completion
-from train_entry.data.reading import doubt
+from train_entry.data.reading import refuse_or_warn
 from train_entry.errors import InputError
 from train_entry.models.text.tokens import special_tokens_around
 from train_entry.tasks.chats.answers import WrittenChat, written_chat
@@ -44,7 +44,7 @@ class ExampleWriter:
                 raise
             bare = self._written(Completion(example.row, example.prompt, example.completion))
             if not self.template.is_lenient:
-                doubt(str(error), is_lenient=False)
+                refuse_or_warn(str(error), is_lenient=False)
             bare.text.marked.problems.append(_SETTINGS_LEFT_OUT)
             return bare
 

@@ -8,7 +8,7 @@ from train_entry.config.loop import Mode
 from train_entry.config.section import DataPath
 from train_entry.data.labels import RowLabelKeys, without_unlabelled
 from train_entry.data.tables import ColumnName, Columns, Row, read_table
-from train_entry.data.tables.totals import refusing_total
+from train_entry.data.tables.totals import checked_for_totals
 from train_entry.models.config import LabellingModel
 from train_entry.tasks.given import given_row
 from train_entry.tasks.labels.row_labels import RowLabelsSpec
@@ -48,7 +48,7 @@ class ClassificationSpec(TextRowsSpec, RowLabelsSpec):
     def stream(self, path: DataPath, labelled: bool) -> Iterator[Example]:
         config, columns = self.data_keys, self.label_columns()
         rows = read_table(path, config, config.text_columns, columns, labelled)
-        return map(self._example, refusing_total(without_unlabelled(rows, columns, config), columns[0]))
+        return map(self._example, checked_for_totals(without_unlabelled(rows, columns, config), columns[0]))
 
     def example_of(self, value: Any, number: int) -> Example:
         if isinstance(value, Example):

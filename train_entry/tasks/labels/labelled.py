@@ -14,7 +14,7 @@ from train_entry.data.labels.mistakes import (
     spelling_mistakes,
 )
 from train_entry.data.labels.multi_label import is_list
-from train_entry.data.reading import doubt
+from train_entry.data.reading import refuse_or_warn
 from train_entry.data.streams import Examples, Stream
 from train_entry.errors import InputError, quoted, suggestion
 from train_entry.models.config import LabelLoss
@@ -88,7 +88,7 @@ class LabelledSpec(StreamingSpec):
         if merged := merged_labels(labels):
             log.warning("%s", merged)
         for mistake in self._mistakes(labels, splits):
-            doubt(mistake, self.is_lenient)
+            refuse_or_warn(mistake, self.is_lenient)
         weights = getattr(self.model_keys, "class_weights", None)
         known = [*labels.counts, *(labels.declared or ())]
         if unknown := [name for name in (weights if isinstance(weights, dict) else ()) if name not in known]:

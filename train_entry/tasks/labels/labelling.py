@@ -12,7 +12,7 @@ from train_entry.config.section import ModelPath
 from train_entry.console import log
 from train_entry.data.encoded.columns import Column, Table
 from train_entry.data.labels import Labels, LabelSet
-from train_entry.data.reading import doubt
+from train_entry.data.reading import refuse_or_warn
 from train_entry.errors import InputError, listed, quoted
 from train_entry.models.forward import used_embedding_rows
 from train_entry.models.heads import label_names, new_output_layer
@@ -125,7 +125,9 @@ class LabellingTask(LabelledSpec, TransformerTask):
             )
             trained_for = model.config.problem_type
             advice = _FOR_NUMBERS if trained_for == "regression" else "Set data.multi_label to fit it."
-            doubt(f"{path} was trained for {trained_for}, and is read as choosing {reading}. {advice}", self.is_lenient)
+            refuse_or_warn(
+                f"{path} was trained for {trained_for}, and is read as choosing {reading}. {advice}", self.is_lenient
+            )
         return model
 
     def load(self, folder: Path) -> Any:

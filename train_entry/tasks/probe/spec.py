@@ -20,7 +20,7 @@ from train_entry.data.tables import (
     read_table,
     text_of,
 )
-from train_entry.data.tables.totals import Totals, refusing_total
+from train_entry.data.tables.totals import Totals, checked_for_totals
 from train_entry.models.config import LabelLoss, MaxLength
 from train_entry.tasks.base import Splits
 from train_entry.tasks.given import given_row
@@ -153,7 +153,7 @@ class ProbeSpec(RowLabelsSpec):
         numeric_targets = config.targets if labelled and not self.classifies else []
         numbers = Numbers(config.decimal, [*(config.features or ()), *numeric_targets], rows)
         totals = Totals([] if config.features else self._input_columns())
-        for row in rows() if numeric_targets else refusing_total(rows(), config.targets[0]):
+        for row in rows() if numeric_targets else checked_for_totals(rows(), config.targets[0]):
             example = self._example(row, numbers)
             if numeric_targets and row.is_labelled:
                 totals.add(row, example.target)

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from train_entry.data.files import data_files, detect_format
-from train_entry.data.reading import unreported, warn
-from train_entry.data.tables import Request, Row, TableData, folded, read_rows, read_table, text_of
+from train_entry.data.reading import warn, without_notes
+from train_entry.data.tables import Request, Row, TableData, normalized_name, read_rows, read_table, text_of
 from train_entry.data.text import extension, first_lines, read_lines
 from train_entry.errors import InputError, listed, quoted
 from train_entry.storage import Location
@@ -110,7 +110,7 @@ def _is_table(path: Location, file: Location, config: TableData, source: str) ->
     if not config.header:
         return (config.separator or "\t") in line
     cells = re.split(re.escape(config.separator) if config.separator else r"[\t,;|]", line)
-    return len(cells) > 1 and folded(source) in (folded(cell.strip('" ')) for cell in cells)
+    return len(cells) > 1 and normalized_name(source) in (normalized_name(cell.strip('" ')) for cell in cells)
 
 
 def _holds_translations(file: Location, config: TableData, source: str) -> bool:
@@ -118,9 +118,9 @@ def _holds_translations(file: Location, config: TableData, source: str) -> bool:
     kind = detect_format(file, config.encoding)
     if kind == "xlsx":
         return False
-    row = next(unreported(read_rows(file, kind, Request([], every_row=True, encoding=config.encoding))), None)
-    cells = {folded(name): cell for name, cell in row.cells.items()} if row else {}
-    return isinstance(cells.get(_TRANSLATION), dict) and folded(source) not in cells
+    row = next(without_notes(read_rows(file, kind, Request([], every_row=True, encoding=config.encoding))), None)
+    cells = {normalized_name(name): cell for name, cell in row.cells.items()} if row else {}
+    return isinstance(cells.get(_TRANSLATION), dict) and normalized_name(source) not in cells
 
 
 def _of_translation(row: Row, source: str, target: str, labelled: bool) -> Example:

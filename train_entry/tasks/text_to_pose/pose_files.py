@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from train_entry.data.reading import inform, warn, watching
+from train_entry.data.reading import inform, warn, watch_for_changes
 from train_entry.errors import InputError, first_line, missing_extra
 from train_entry.storage import Location
 from train_entry.tasks.text_to_pose.frames import check_frame_count, checked_frames
@@ -62,7 +62,7 @@ def _parse(file: Location) -> Any:
     except ImportError:
         raise missing_extra(f"Reading {file}", "pose") from None
 
-    with watching(file):
+    with watch_for_changes(file):
         if file.size() > MAX_BYTES:
             raise _too_large(file)
         content = file.read()

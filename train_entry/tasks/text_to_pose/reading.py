@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from train_entry.data.files import Format, data_files, detect_format
-from train_entry.data.tables import Request, Row, folded, read_rows, with_split
+from train_entry.data.tables import Request, Row, assign_split, normalized_name, read_rows
 from train_entry.data.text import extension, read_lines
 from train_entry.errors import InputError, quoted
 from train_entry.storage import Location
@@ -168,12 +168,12 @@ class Reader:
         return Example(row, self._words(text.text, text.location), glosses, frames, pose.location if pose else "")
 
     def _from_row(self, row: Row, pose_of: _PoseOfCell) -> Example:
-        row = with_split(row, self.split_column, self.wanted) if self.split_column else row
-        location, cells = f"{row.file}:{row.line}", {folded(name): value for name, value in row.cells.items()}
+        row = assign_split(row, self.split_column, self.wanted) if self.split_column else row
+        location, cells = f"{row.file}:{row.line}", {normalized_name(name): value for name, value in row.cells.items()}
         present = [f for f in self.wanted if (self.labelled and row.is_labelled) or cells.get(f) not in (None, "", [])]
         glosses = self._glosses(cells["gloss"], location) if "gloss" in present else None
         pose = pose_of(cells["pose"], location) if "pose" in present else None
-        shown = {name: value for name, value in row.cells.items() if folded(name) != "pose"}
+        shown = {name: value for name, value in row.cells.items() if normalized_name(name) != "pose"}
         return Example(replace(row, cells=shown), self._words(row["text"], location), glosses, pose, location)
 
     def _words(self, value: Any, location: str) -> list[str]:
