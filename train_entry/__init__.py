@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from train_entry.errors import InputError, PodtrainError, TrainingError
     from train_entry.loading import load_experiment
     from train_entry.tasks.base import Draw, Splits, Task
+    from train_entry.tasks.step import Step
     from train_entry.tasks.streaming_task import StreamingTask
     from train_entry.training.callbacks import Callback, Result
     from train_entry.training.trainer import Trainer
@@ -27,6 +28,7 @@ __all__ = [
     "Result",
     "Section",
     "Splits",
+    "Step",
     "StreamingTask",
     "Task",
     "Trainer",
@@ -41,6 +43,7 @@ _MODULES = {
     "config.loop": ["DataSection"],
     "errors": ["InputError", "PodtrainError", "TrainingError"],
     "tasks.base": ["Draw", "Splits", "Task"],
+    "tasks.step": ["Step"],
     "tasks.streaming_task": ["StreamingTask"],
     "training.callbacks": ["Callback", "Result"],
     "training.trainer": ["Trainer"],

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
 
     from train_entry.context import Context
+    from train_entry.tasks.step import Step
 
 M = TypeVar("M", bound="nn.Module")
 Statistics = dict[str, Any]
@@ -191,7 +192,7 @@ class Task(TaskSpec):
     """A model, its data and its loss.
 
     Every process builds its own task, so each method must give the same result in all of them. Torch's random
-    numbers are seeded for `build_model`, `forward` and `losses`.
+    numbers are seeded for `build_model`, `prepare_step`, `forward` and `losses`.
     """
 
     context: Context
@@ -236,6 +237,14 @@ class Task(TaskSpec):
         This is only for speed. Name no table whose weight is used in another way, such as by a tied head.
         """
         return {}
+
+    def prepare_step(self, model: Any, step: Step) -> Mapping[int, Any]:
+        """Sees the whole batch, and returns what `counts`, `forward` and `losses` get for each of `step.micro_batches`.
+
+        Every process calls it, even one without a micro-batch. `step.map` runs the model without gradients, and
+        `step.gather` exchanges the results. In validation, each batch is a step of its own with one micro-batch.
+        """
+        return step.micro_batches
 
     def loss_weights(self, done: float | None) -> dict[str, float]:
         """Returns the weight of each loss term. `done` is the fraction of the run so far, or None in validation."""

@@ -1,6 +1,6 @@
 """What only some tasks can do. A task has a capability by defining its methods, and callers ask with `isinstance`."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
@@ -77,12 +77,6 @@ class Tokenizes(Protocol):
 class CountsTargets(Protocol):
     def count_targets(self, sequences: Any) -> int:
         """Returns the number of target tokens in the sequences of token files, for `validate --data`."""
-
-
-@runtime_checkable
-class PreviewsSteps(Protocol):
-    def preview_step(self, model: Any, micro_batches: Iterable[Any]) -> None:
-        """Sees this rank's micro-batches before they train, with the same dropout. It may use collectives."""
 
 
 def check_data(task: object, splits: Any) -> None:

@@ -1,10 +1,9 @@
 """This rank's micro-batches of each step, prepared ahead of the loop when `data.workers` allows."""
 
 import time
-from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from train_entry.config.experiment import Experiment
@@ -13,7 +12,6 @@ from train_entry.data.plan import BatchPlan
 from train_entry.distributed.devices import map_tensors
 from train_entry.distributed.threads import background_pool
 from train_entry.tasks.base import Draw, Task
-from train_entry.training.losses import real_counts
 
 
 @dataclass(frozen=True)
@@ -22,10 +20,10 @@ class RankBatch:
 
     micro_batches: dict[int, Any]
     """The micro-batches that are not empty, by their numbers within the whole batch."""
-    counts: dict[str, float]
-    """What each loss term is divided by, summed over these micro-batches."""
     examples: int
     tokens: int
+    counts: dict[str, float] = field(default_factory=dict)
+    """What each loss term is divided by, summed over these micro-batches. `TrainModule.prepare` fills it in."""
 
 
 class Loader:
@@ -76,15 +74,12 @@ class Loader:
     def _collate(self, step: int) -> RankBatch:
         plan = self._plan
         batches, examples, tokens = {}, 0, 0
-        counts: dict[str, float] = defaultdict(float)
         for number, indices in zip(self._own, plan.micro_batches(step, self._micro_batches, self._own), strict=True):
             if len(indices):
                 if self._seeds_batches:
                     self._context.seed(plan.seed, "batch", step, number)
                 batch = self._task.batch(self._data, Draw(indices, plan.epoch_of(step)))
-                for term, count in real_counts(self._task.counts(batch)).items():
-                    counts[term] += count
                 batches[number] = map_tensors(batch, lambda tensor: tensor.pin_memory()) if self._pin_memory else batch
                 examples += len(indices)
                 tokens += 0 if plan.lengths is None else int(plan.lengths[indices].sum())
-        return RankBatch(batches, dict(counts), examples, tokens)
+        return RankBatch(batches, examples, tokens)

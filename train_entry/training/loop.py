@@ -1,4 +1,4 @@
-"""The training loop: plan, forward, backward, step, report."""
+"""The training loop: plan, prepare, count, forward, backward, step, report."""
 
 import time
 from collections.abc import Callable, Mapping
@@ -55,6 +55,7 @@ class TrainingLoop:
     def train_step(self) -> None:
         progress, started = self.state.progress, time.perf_counter()
         batch = self.loader.load(progress.step)
+        batch = self.module.prepare(batch, progress.step)
         totals = self.coordinator.begin_step(batch)
         if totals.checkpoint_due:
             self.checkpoint()

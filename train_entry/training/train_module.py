@@ -1,8 +1,9 @@
 """The model, its optimizer and the loss scale, and one update of the weights."""
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -17,9 +18,9 @@ from train_entry.optim.loss_scaler import LossScaler
 from train_entry.optim.optimizers import build_optimizer, only_decays_unused_rows, set_learning_rate, trained_weights
 from train_entry.optim.trainable_rows import TrainableRows, collecting_gradients
 from train_entry.tasks.base import Task
-from train_entry.tasks.capabilities import PreviewsSteps
+from train_entry.tasks.step import TrainingStep, seed_dropout
 from train_entry.training.loader import RankBatch
-from train_entry.training.losses import NotFinite, check_terms, check_terms_are_counted, mean_losses
+from train_entry.training.losses import NotFinite, check_terms, check_terms_are_counted, mean_losses, real_counts
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class StepResult:
 
 @dataclass(frozen=True)
 class Update:
-    """What turns a step's reduced gradient into new weights."""
+    """The numbers that turn a step's reduced gradient into new weights."""
 
     group: int
     step: int
@@ -45,7 +46,7 @@ class Update:
 
     @classmethod
     def start_of(cls, group: int) -> Self:
-        """Returns what stands for the weights that a group has loaded or begun with."""
+        """Returns a placeholder update for the weights that a group has loaded or begun with."""
         return cls(group, -1, None, 0.0)
 
 
@@ -70,7 +71,7 @@ class TrainModule:
         self.scaler = LossScaler.for_precision(experiment.train.precision)
         self.group = 0
         self.last_update: Update | None = None
-        """The one that gave these weights, by which two ranks know that theirs belong together."""
+        """The update that gave these weights. Two ranks compare it to know whether their weights belong together."""
         self._begun: tuple[int, int] | None = None
         self._task = task
         self._context = context
@@ -88,10 +89,20 @@ class TrainModule:
         weights, self._begun = trained_weights(self.model, self._tables), None
         return self.strategy.track_gradients(weights, len(self.loss_terms), micro_batches)
 
+    def prepare(self, batch: RankBatch, step: int) -> RankBatch:
+        """Returns the batch as the task's `prepare_step` gives it, with this rank's counts."""
+        self._set_training_mode()
+        micro_batches = TrainingStep(self._task, self.model, self._context, batch.micro_batches, step).prepare()
+        counts: dict[str, float] = defaultdict(float)
+        for micro_batch in micro_batches.values():
+            for term, count in real_counts(self._task.counts(micro_batch)).items():
+                counts[term] += count
+        return replace(batch, micro_batches=micro_batches, counts=dict(counts))
+
     def train_step(
         self, batch: RankBatch, counts: Mapping[str, float], step: int, done: float, lr: float
     ) -> StepResult:
-        """Updates the weights. `counts` are over all ranks. `step` steps, the share `done` of the run, lie behind."""
+        """Updates the weights. `counts` are over all ranks, and `done` is step / total_steps."""
         timer, self._begun = DeviceTimer(self._context.device), (self.group, step)
         weights = self._loss_weights(done)
         scale = self.scaler.loss_scale
@@ -127,7 +138,7 @@ class TrainModule:
         return update is not None and update == self.last_update
 
     def record_last_update(self, update: Update | None) -> None:
-        """Notes which update the weights are now from. None means that they are not to be trusted."""
+        """Records which update the weights are now from. None means that they are not to be trusted."""
         self.last_update, self._begun = update, None
 
     def _apply(self, update: Update) -> None:
@@ -147,20 +158,17 @@ class TrainModule:
             )
         return weights
 
-    def _accumulate_gradients(self, batch: RankBatch, factors: Mapping[str, float], step: int) -> None:
-        if not self.model.training:
+    def _set_training_mode(self) -> None:
+        if not self.model.training:  # the call visits every module
             self.model.train()
 
-        def seeded(number: int) -> Any:
-            self._context.seed(self._seed, "dropout", step, number)
-            return self._context.to_device(batch.micro_batches[number])
-
+    def _accumulate_gradients(self, batch: RankBatch, factors: Mapping[str, float], step: int) -> None:
         def forward_backward(number: int) -> None:
+            seed_dropout(self._context, self._seed, step, number)
             with collecting_gradients(self._tables):
-                self._forward_backward(seeded(number), batch, factors)
+                self._forward_backward(self._context.to_device(batch.micro_batches[number]), batch, factors)
 
-        if isinstance(self._task, PreviewsSteps):
-            self._task.preview_step(self.model, map(seeded, batch.micro_batches))
+        self._set_training_mode()  # `prepare_step` may have left it
         self.strategy.accumulate(batch.micro_batches.keys(), forward_backward)
 
     def _forward_backward(self, micro_batch: Any, batch: RankBatch, factors: Mapping[str, float]) -> None:

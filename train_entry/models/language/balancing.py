@@ -5,9 +5,8 @@ both taken over the whole batch. Only the probabilities have a gradient. So once
 over tokens, which micro-batches and processes can divide in any way.
 """
 
-import contextlib
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +15,6 @@ from torch import Tensor
 
 from train_entry.errors import InputError
 
-_ATTRIBUTE = "podtrain_balancing"
 _WITH_ANOTHER_FORMULA = ("doge", "nllb-moe", "switch_transformers")
 
 
@@ -28,32 +26,20 @@ class Balancing:
     experts: int
     experts_per_token: int
 
-    def attach_to(self, model: Any) -> None:
-        """Has the model's scores in training include its `routing`."""
-        vars(model)[_ATTRIBUTE] = self
+    def choices(self, router_logits: Tensor) -> Tensor:
+        """Returns how often the routers chose each expert, (experts,), from their logits, (layers, tokens, experts)."""
+        chosen = router_logits.softmax(-1).topk(self.experts_per_token).indices
+        return torch.zeros_like(router_logits, dtype=torch.bool).scatter_(-1, chosen, True).sum((0, 1))
 
-    def routing(self, router_logits: Sequence[Tensor], rows: Tensor) -> Tensor:
-        """Returns each expert's choices and its probabilities, summed over the layers and the tokens: (2, experts).
+    def shares(self, choices: Iterable[Tensor]) -> Tensor:
+        """Returns the share of the whole batch's tokens that goes to each expert, from each micro-batch's `choices`."""
+        total = torch.stack(list(choices)).sum(0)
+        return total * self.experts_per_token / total.sum()
 
-        `router_logits` has (positions, experts) for each layer, and `rows`, (tokens,), each token's position.
-        """
-        total = torch.zeros(2, self.experts, device=rows.device)
-        for logits in router_logits:
-            probabilities = logits.to(rows.device).flatten(0, -2).index_select(0, rows).softmax(-1)
-            chosen = probabilities.topk(self.experts_per_token).indices
-            choices = torch.zeros_like(probabilities).scatter_(1, chosen, 1.0)
-            total = total + torch.stack([choices.float().sum(0), probabilities.float().sum(0)])
-        return total
-
-    def shares(self, choices: Tensor) -> Tensor:
-        """Returns the share of the whole batch's tokens that goes to each expert, from their summed choices."""
-        return choices * self.experts_per_token / choices.sum()
-
-    def loss_sum(self, routing: Tensor, shares: Tensor, token_count: int) -> Tensor:
-        """Returns the loss of some tokens with this `routing`, summed over them."""
-        choices, probabilities = routing
-        layers = choices.sum() / (self.experts_per_token * token_count)
-        return self.experts * (shares.to(probabilities) * probabilities).sum() / layers.detach()
+    def loss_sum(self, router_logits: Tensor, shares: Tensor) -> Tensor:
+        """Returns the loss of the tokens that have these logits, summed over them."""
+        probabilities = router_logits.softmax(-1).float().sum(1).mean(0)
+        return self.experts * (shares * probabilities).sum()
 
 
 def asks_for_balancing(model: Any) -> bool:
@@ -75,21 +61,3 @@ def configured_balancing(model: Any) -> Balancing:
     values = model if hasattr(model, "num_experts_per_tok") else config
     weight = values.aux_loss_coef if hasattr(values, "aux_loss_coef") else values.router_aux_loss_coef
     return Balancing(weight, values.num_experts, values.num_experts_per_tok)
-
-
-def balancing_of(model: Any) -> Balancing | None:
-    """Returns the balancing loss that the model trains with, if it has one."""
-    return vars(model).get(_ATTRIBUTE)
-
-
-@contextlib.contextmanager
-def recording_routers(model: Any) -> Iterator[list[Sequence[Tensor]]]:
-    """Yields a list that gets the routers' logits of each pass through the model that asks for them."""
-    passes: list[Sequence[Tensor]] = []
-
-    def record(module: Any, arguments: Any, keywords: dict[str, Any], output: Any) -> None:
-        if keywords.get("output_router_logits"):
-            passes.append(output.router_logits)
-
-    with model.register_forward_hook(record, with_kwargs=True):
-        yield passes

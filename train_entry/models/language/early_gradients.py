@@ -1,4 +1,4 @@
-"""A loss that is a sum over parts, each of which is differentiated at once, so that only one is in memory at a time."""
+"""Gradients that are computed during the forward pass, part by part, so that only one part's graph is in memory."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,40 +8,44 @@ from torch import Tensor
 
 
 class EarlyGradients:
-    """Sums the gradients of some weights over the parts of a loss, and hands them to the loop's backward pass.
+    """Sums the gradients of some parameters over the parts of a loss, and hands them to the loop's backward pass.
 
-    So each weight still gets one gradient in a micro-batch, which the reductions rely on.
+    So each parameter still gets one gradient in a micro-batch, which the reductions rely on.
     """
 
-    def __init__(self, weights: Sequence[Tensor]) -> None:
-        self._weights = weights
-        self._sums: list[Tensor | None] = [None] * len(weights)
+    def __init__(self, parameters: Sequence[Tensor]) -> None:
+        self._parameters = parameters
+        self._sums: list[Tensor | None] = [None] * len(parameters)
 
     def add(self, output: Tensor, grad_output: Tensor | None = None, inputs: Sequence[Tensor] = ()) -> Sequence[Tensor]:
         """Runs one part's backward pass. Returns the gradients of `inputs`, which belong to this part alone."""
         with torch.autocast(output.device.type, enabled=False):
-            gradients = torch.autograd.grad(output, [*inputs, *self._weights], grad_output, allow_unused=True)
+            gradients = torch.autograd.grad(output, [*inputs, *self._parameters], grad_output, allow_unused=True)
         for index, gradient in enumerate(gradients[len(inputs) :]):
             if gradient is not None:
                 total = self._sums[index]
                 self._sums[index] = gradient if total is None else total.add_(gradient)
         return gradients[: len(inputs)]
 
-    def attach(self, loss: Tensor, inputs: Sequence[Tensor] = (), input_gradients: Sequence[Tensor] = ()) -> Tensor:
-        """Returns `loss` as a tensor whose backward pass gives the summed gradients, and those of `inputs`."""
-        attached: Tensor = _WithGradients.apply(loss, [*input_gradients, *self._sums], *inputs, *self._weights)
+    def attach(self, value: Tensor, inputs: Sequence[Tensor] = (), input_gradients: Sequence[Tensor] = ()) -> Tensor:
+        """Returns `value` as a tensor whose backward pass gives the summed gradients, and those of `inputs`.
+
+        `value` is a scalar. If there are no parameters, it may instead have one number for each row of the inputs.
+        """
+        attached: Tensor = _WithGradients.apply(value, [*input_gradients, *self._sums], *inputs, *self._parameters)
         return attached
 
 
 class _WithGradients(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, loss: Tensor, gradients: list[Tensor | None], *tensors: Tensor) -> Tensor:
+    def forward(ctx: Any, value: Tensor, gradients: list[Tensor | None], *tensors: Tensor) -> Tensor:
         ctx.gradients = gradients
-        return loss.clone()
+        return value.clone()
 
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
-        (factor,) = grad_outputs
+        (grad,) = grad_outputs
+        factor = grad[:, None] if grad.dim() else grad
         gradients = ctx.gradients
         del ctx.gradients  # they are scaled in place, so a second pass must fail
         return None, None, *(each if each is None else each.mul_(factor.to(each.device)) for each in gradients)

@@ -1,4 +1,4 @@
-"""Scores an encoder-decoder's predictions of the target: packed for T5 and BART, and otherwise padded."""
+"""Runs an encoder-decoder up to its head: packed for T5 and BART, and otherwise padded."""
 
 from typing import Any
 
@@ -6,26 +6,33 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from train_entry.models.adaptations import UNADAPTED, Adaptations
+from train_entry.models.adaptations import Adaptations
 from train_entry.models.dropout import dropped
 from train_entry.models.forward import padded_inputs, padded_layout
 from train_entry.models.grouping import make_layout
 from train_entry.models.language.attention import PACKED, SequenceAttention, attention_implementation
-from train_entry.models.language.head import has_separable_head, head_inputs, head_scores
-from train_entry.models.language.scores import TargetScores, scores_of_logits
+from train_entry.models.language.cross_entropy import Head
+from train_entry.models.language.head import padded_features, separate_head
 from train_entry.models.text.tokens import Tokens, array_to_device, concat_ranges
 
 PACKED_ENCODER_DECODERS = ("t5", "mt5", "bart", "mbart")
 
 
-def target_scores(
-    model: Any, sources: Tokens, targets: Tokens, label_smoothing: float = 0.0, adaptations: Adaptations = UNADAPTED
-) -> TargetScores:
-    """Scores every token of `targets`, which are the `labels` that the stock model takes."""
-    decoder_inputs = Tokens(_shifted(model, targets), targets.lengths)
-    if can_pack_encoder_decoder(model) and not adaptations.has_device_map:
-        return head_scores(model, _packed_features(model, sources, decoder_inputs), targets.ids, label_smoothing)
+def encoder_decoder_features(
+    model: Any, sources: Tokens, targets: Tokens, source_of_target: np.ndarray, adaptations: Adaptations
+) -> tuple[Tensor, Tensor, Head | None]:
+    """Returns the features that the model computed, the row that predicts each token of `targets`, and their head.
 
+    `targets` are the `labels` that the stock model takes. `source_of_target` has each one's index among `sources`.
+    """
+    decoder_inputs = Tokens(_shifted(model, targets), targets.lengths)
+    lengths = sources.lengths[source_of_target]
+    repeated = array_to_device(concat_ranges(sources.starts[source_of_target], lengths), sources.ids.device)
+    if can_pack_encoder_decoder(model) and not adaptations.has_device_map:
+        features = _packed_features(model, sources, decoder_inputs, repeated, lengths)
+        return features, torch.arange(len(features), device=features.device), separate_head(model)
+
+    sources = Tokens(sources.ids[repeated], lengths)
     layout = padded_layout(model, sources, adaptations)
     target_layout = make_layout(layout.groups, targets.lengths, targets.ids.device)
     pairs = zip(padded_inputs(model, sources, layout), padded_inputs(model, decoder_inputs, target_layout), strict=True)
@@ -33,11 +40,8 @@ def target_scores(
         source | {f"decoder_{name}": value for name, value in target.items()} | {"use_cache": False}
         for source, target in pairs
     ]
-    if has_separable_head(model):
-        features = torch.cat([head_inputs(model, **each) for each in groups])[target_layout.unpad_index]
-        return head_scores(model, features, targets.ids, label_smoothing)
-    logits = target_layout.unpad([model(**each).logits for each in groups])
-    return scores_of_logits(logits, targets.ids, label_smoothing)
+    features, head = padded_features(model, groups)
+    return features, target_layout.unpad_index, head
 
 
 def can_pack_encoder_decoder(model: Any) -> bool:
@@ -56,14 +60,19 @@ def _shifted(model: Any, targets: Tokens) -> Tensor:
     return layout.unpad([model.prepare_decoder_input_ids_from_labels(labels=labels)])
 
 
-def _packed_features(model: Any, sources: Tokens, decoder_inputs: Tokens) -> Tensor:
-    """Returns the head's inputs, as (target tokens, hidden_size)."""
+def _packed_features(
+    model: Any, sources: Tokens, decoder_inputs: Tokens, memory_rows: Tensor, memory_lengths: np.ndarray
+) -> Tensor:
+    """Returns the head's inputs, as (target tokens, hidden_size).
+
+    `memory_rows` has the indices of each target's source tokens, and `memory_lengths` how many each target has.
+    """
     encoder, decoder = model.get_encoder(), model.get_decoder()
     is_t5 = hasattr(encoder, "block")
     run = _t5_stack if is_t5 else _bart_stack
     with attention_implementation([encoder.config, decoder.config], PACKED):
-        memory = run(encoder, sources, None, None)
-        to_sources = SequenceAttention(decoder_inputs.lengths, sources.lengths, sources.ids.device)
+        memory = run(encoder, sources, None, None).index_select(1, memory_rows)
+        to_sources = SequenceAttention(decoder_inputs.lengths, memory_lengths, memory.device)
         states = run(decoder, decoder_inputs, memory, to_sources).squeeze(0)
     # mT5 lacks the key, and never scales.
     return states * model.model_dim**-0.5 if getattr(model.config, "scale_decoder_outputs", False) else states

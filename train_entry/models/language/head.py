@@ -1,27 +1,24 @@
 """The vocabulary head of a language model, run apart from the model so that it sees only the target positions."""
 
-import weakref
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from train_entry.console import log
-from train_entry.models.language.scores import TargetScores, chunked_scores
+from train_entry.models.language.cross_entropy import Head
 
-_IS_SEPARABLE: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()
+_IS_SEPARABLE: dict[tuple[type, str], bool] = {}
+"""The results of `_head_matches_model`, by the model's class and config."""
 
 
-def head_scores(model: Any, features: Tensor, labels: Tensor, label_smoothing: float = 0.0) -> TargetScores:
-    """Returns the scores for the head's inputs, (targets, hidden_size), and the labels, (targets,)."""
+def separate_head(model: Any) -> Head:
+    """Returns the head that turns the result of `head_inputs` into the model's logits."""
     projection = model.get_output_embeddings()
-    weights = [weight for weight in projection.parameters() if weight.requires_grad]
+    trained = [weight for weight in projection.parameters() if weight.requires_grad]
     size = model.config.get_text_config(decoder=True).vocab_size
-
-    def head(chunk: Tensor) -> Tensor:
-        return _after_projection(model, projection(chunk))
-
-    return chunked_scores(head, weights, size, features, labels, label_smoothing)
+    return Head(lambda features: _after_projection(model, projection(features)), trained, size)
 
 
 def head_inputs(model: Any, **inputs: Any) -> Tensor:
@@ -37,13 +34,23 @@ def head_inputs(model: Any, **inputs: Any) -> Tensor:
     return found[0]
 
 
-def has_separable_head(model: Any) -> bool:
-    """Tells whether `head_scores` does to the logits what the model does. It tries that out, once."""
-    if model not in _IS_SEPARABLE:
-        _IS_SEPARABLE[model] = _tried_out(model)
-        if not _IS_SEPARABLE[model]:
+def padded_features(model: Any, groups: Iterable[dict[str, Any]]) -> tuple[Tensor, Head | None]:
+    """Runs the model on each group of padded inputs. Returns the features of all positions, and the head for them.
+
+    If the head cannot run apart, it is None, and the features are the logits.
+    """
+    if _has_separable_head(model):
+        return torch.cat([head_inputs(model, **inputs) for inputs in groups]), separate_head(model)
+    return torch.cat([model(**inputs).logits.flatten(0, 1) for inputs in groups]), None
+
+
+def _has_separable_head(model: Any) -> bool:
+    key = type(model), model.config.to_json_string(use_diff=False)
+    if key not in _IS_SEPARABLE:
+        _IS_SEPARABLE[key] = _head_matches_model(model)
+        if not _IS_SEPARABLE[key]:
             log.info("A %s model has a head of its own kind, so it computes all its logits.", model.config.model_type)
-    return _IS_SEPARABLE[model]
+    return _IS_SEPARABLE[key]
 
 
 def _after_projection(model: Any, logits: Tensor) -> Tensor:
@@ -63,8 +70,8 @@ def _after_projection(model: Any, logits: Tensor) -> Tensor:
     return logits if bias is None else logits + bias
 
 
-def _tried_out(model: Any) -> bool:
-    """Puts large logits in place of the projection's, and compares what the model makes of them."""
+def _head_matches_model(model: Any) -> bool:
+    """Tells whether `_after_projection` changes the logits as the model does. A trial pass plants large ones."""
     if (projection := model.get_output_embeddings()) is None:
         return False
     planted: list[Tensor] = []

@@ -17,8 +17,8 @@ from train_entry.data.language.examples import Completion, Example
 from train_entry.data.token_files import Corpus, corpus_of, sequence_lengths
 from train_entry.errors import InputError
 from train_entry.models.config import TransformerModel
-from train_entry.models.language.decoder import next_token_scores
-from train_entry.models.language.scores import TargetScores
+from train_entry.models.language.cross_entropy import Logprobs
+from train_entry.models.language.logprobs import token_logprobs
 from train_entry.models.sources import ModelSource
 from train_entry.models.text.tokens import Tokens
 from train_entry.tasks.base import Draw, Examples, Splits
@@ -53,6 +53,8 @@ class Batch(generative_task.Batch):
     is_raw_text: bool
     ends_uneven_split: bool
     """Whether this has the last sequence of a split that has more or fewer sequences than examples."""
+    expert_shares: Tensor | None = None
+    """The share of the whole step's tokens that goes to each expert, (experts,), for the balancing loss."""
 
 
 class CausalLM(CausalLMSpec, LanguageModelTask):
@@ -167,8 +169,11 @@ class CausalLM(CausalLMSpec, LanguageModelTask):
     def target_ids(self, batch: Batch) -> Tensor:
         return batch.tokens.ids[batch.is_target]
 
-    def forward(self, model: Any, batch: Batch) -> TargetScores:
-        return next_token_scores(model, batch.tokens, batch.is_target, self.adaptations)
+    def forward(self, model: Any, batch: Batch) -> Logprobs:
+        is_balanced = self._balancing is not None and model.training
+        return token_logprobs(
+            model, batch.tokens, batch.is_target, self.adaptations, weights=1.0, router_logits=is_balanced
+        )
 
     def predictions(self, model: Any, batch: Any) -> list[dict[str, Any]]:
         if not batch.is_raw_text:

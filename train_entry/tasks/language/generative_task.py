@@ -22,7 +22,7 @@ from train_entry.models.config import TransformerModel
 from train_entry.models.generation.config import as_list, check_token_ids, generation_settings
 from train_entry.models.generation.generate import Generated, Generator
 from train_entry.models.generation.keys import DEFAULT_MAX_NEW_TOKENS, Generation
-from train_entry.models.language.scores import TargetScores
+from train_entry.models.language.cross_entropy import Logprobs
 from train_entry.models.sources import ModelSource, source_of
 from train_entry.models.text.tokens import Tokens
 from train_entry.randomness import seed_for
@@ -64,7 +64,7 @@ class Batch:
 
 
 class GenerativeTask(GenerativeSpec, TransformerTask):
-    """A transformer task whose `forward` gives `TargetScores`, and whose batches outside training have prompts."""
+    """A transformer task whose `forward` gives `Logprobs`, and whose batches outside training have prompts."""
 
     def stop_ids(self) -> list[int]:
         """Returns the tokens with which this task's targets end. Generation stops on them, also after the export."""
@@ -102,10 +102,10 @@ class GenerativeTask(GenerativeSpec, TransformerTask):
     def counts(self, batch: Batch) -> dict[str, int]:
         return {"loss": batch.target_count}
 
-    def losses(self, output: TargetScores, batch: Batch) -> dict[str, Tensor]:
-        return {"loss": output.loss}
+    def losses(self, output: Logprobs, batch: Batch) -> dict[str, Tensor]:
+        return {"loss": -output.total}
 
-    def statistics(self, model: Any, output: TargetScores, batch: Batch) -> Statistics:
+    def statistics(self, model: Any, output: Logprobs, batch: Batch) -> Statistics:
         statistics = {"targets": batch.target_count, "target_rows": batch.target_rows, "correct": int(output.correct)}
         prompts = batch.prompts
         if not (self.scores_generations and prompts and any(text is not None for text in prompts.references)):

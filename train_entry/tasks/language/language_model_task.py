@@ -3,7 +3,8 @@
 import contextlib
 import functools
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,14 +19,15 @@ from train_entry.errors import listed, quoted
 from train_entry.models.generation.config import as_list, exported_settings, generating_with, write_settings
 from train_entry.models.generation.keys import Generation
 from train_entry.models.language.balancing import Balancing, asks_for_balancing, configured_balancing
+from train_entry.models.language.cross_entropy import Logprobs
 from train_entry.models.language.other_parts import other_parts, processor_files
-from train_entry.models.language.scores import TargetScores
 from train_entry.models.language.training_kernels import use_training_kernels
 from train_entry.models.language.untrained import UntrainedRows
 from train_entry.models.lora.adapter import Adapter
 from train_entry.storage.records import digest
 from train_entry.tasks.base import Draw, Examples, Splits, encode_split
 from train_entry.tasks.language.generative_task import GenerativeTask
+from train_entry.tasks.step import Step
 
 _EXAMPLES_AT_ONCE = 1024
 
@@ -35,8 +37,6 @@ class LanguageModelTask(GenerativeTask):
 
     _train_examples: Examples | None = None
     _balancing: Balancing | None = None
-    _expert_shares: Tensor
-    """The share of this step's tokens that goes to each expert, (experts,)."""
 
     def target_ids(self, batch: Any) -> Tensor:
         """Returns the ids of a batch's target tokens, (targets,)."""
@@ -54,7 +54,6 @@ class LanguageModelTask(GenerativeTask):
             self.adapter_plan.unused_modules = unused
         if asks_for_balancing(model) and settings.adds_balancing_loss:
             self._balancing = configured_balancing(model)
-            self._balancing.attach_to(model)
         elif asks_for_balancing(model):
             log.warning("This run began without the loss that balances its experts, and goes on so. A new run adds it.")
         return model
@@ -80,17 +79,13 @@ class LanguageModelTask(GenerativeTask):
     def hidden_size(self, model: Any) -> int | None:
         return super().hidden_size(model) or getattr(model.config.get_text_config(decoder=True), "hidden_size", None)
 
-    def preview_step(self, model: Any, micro_batches: Iterable[Any]) -> None:
-        """Counts the routers' choices over the whole batch, which the balancing loss of each of its parts needs."""
-        if not self._balancing:
-            return
-        choices = torch.zeros(self._balancing.experts, dtype=torch.float64, device=self.context.device)
-        with self.adaptations.weights_in_use(), torch.no_grad():
-            for batch in micro_batches:
-                with self.context.autocast():
-                    choices += self.forward(model, batch).routing[0].to(choices)
-        totals = self.context.ranks.all_reduce_numbers(choices.tolist())
-        self._expert_shares = self._balancing.shares(choices.new_tensor(totals))
+    def prepare_step(self, model: Any, step: Step) -> dict[int, Any]:
+        """Counts the routers' choices over the whole batch, which the balancing loss of each micro-batch needs."""
+        if not (balancing := self._balancing) or step.number is None:
+            return step.micro_batches
+        choices = step.map(lambda batch: balancing.choices(self.forward(model, batch).router_logits))
+        shares = balancing.shares(step.gather(choices).values())
+        return {number: replace(batch, expert_shares=shares) for number, batch in step.micro_batches.items()}
 
     def loss_weights(self, done: float | None) -> dict[str, float]:
         weights = super().loss_weights(done)
@@ -99,10 +94,10 @@ class LanguageModelTask(GenerativeTask):
     def counts(self, batch: Any) -> dict[str, int]:
         return super().counts(batch) | ({"balancing": len(batch.tokens.ids)} if self._balancing else {})
 
-    def losses(self, output: TargetScores, batch: Any) -> dict[str, Tensor]:
+    def losses(self, output: Logprobs, batch: Any) -> dict[str, Tensor]:
         losses = super().losses(output, batch)
-        if self._balancing and output.routing is not None:
-            losses["balancing"] = self._balancing.loss_sum(output.routing, self._expert_shares, len(batch.tokens.ids))
+        if self._balancing and output.router_logits is not None:
+            losses["balancing"] = self._balancing.loss_sum(output.router_logits, batch.expert_shares)
         return losses
 
     def exported_max_length(self) -> int:

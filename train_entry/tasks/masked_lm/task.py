@@ -18,15 +18,14 @@ from train_entry.data.splits import Subset
 from train_entry.data.token_files import Corpus, TokenFile, corpus_of, sequence_lengths
 from train_entry.errors import InputError
 from train_entry.models.forward import token_logits
+from train_entry.models.language.cross_entropy import Head, Logprobs, chunked_logprobs, logprobs_of_logits
 from train_entry.models.packed_bert.encoder import can_pack, last_states, vocabulary_head
 from train_entry.models.text.splitting import DocumentSplitter
 from train_entry.models.text.tokens import Tokens
 from train_entry.randomness import seed_for
 from train_entry.tasks.base import Draw, Examples, Statistics
-from train_entry.tasks.labels import metrics as label_metrics
 from train_entry.tasks.language.corpus_checks import check_ids, check_vocabulary
 from train_entry.tasks.masked_lm.filling import MaskedTexts, MaskFiller, TextsToFill
-from train_entry.tasks.masked_lm.loss import LazyLogits
 from train_entry.tasks.masked_lm.masking import Masker
 from train_entry.tasks.masked_lm.spec import MaskedLMSpec
 from train_entry.tasks.transformer.task import TransformerTask
@@ -125,22 +124,22 @@ class MaskedLM(MaskedLMSpec, TransformerTask):
     def counts(self, batch: Batch) -> dict[str, int]:
         return {"loss": len(batch.labels)}
 
-    def forward(self, model: Any, batch: Batch) -> Tensor | LazyLogits:
-        # The fused loss adds to the gradient in several parts, so the sum would depend on what that held before.
-        may_fuse = model.training and self.context.precision == "fp32" and not self.experiment.train.exact
-        if may_fuse and can_pack(model, self.adaptations) and batch.labels.is_cpu:
-            return LazyLogits(
-                *vocabulary_head(model, last_states(model, batch.tokens, batch.positions, self.adaptations))
-            )
-        return token_logits(model, batch.tokens, batch.positions, self.adaptations)[0]
+    def forward(self, model: Any, batch: Batch) -> Logprobs:
+        # In 16 bits, the chunks' gradients would be rounded once more than those of torch's own loss.
+        if self.context.precision != "fp32" or not can_pack(model, self.adaptations):
+            logits, _ = token_logits(model, batch.tokens, batch.positions, self.adaptations)
+            return logprobs_of_logits(logits, batch.labels)
+        states = last_states(model, batch.tokens, batch.positions, self.adaptations)
+        features, projection = vocabulary_head(model, states)
+        trained = [weight for weight in projection.parameters() if weight.requires_grad]
+        head = Head(projection, trained, projection.out_features)
+        return chunked_logprobs(head, features, batch.labels, weights=features.new_ones(len(features)))
 
-    def losses(self, output: Tensor | LazyLogits, batch: Batch) -> dict[str, Tensor]:
-        if isinstance(output, LazyLogits):
-            return {"loss": output.cross_entropy_sum(batch.labels)}
-        return {"loss": label_metrics.cross_entropy_sum(output, batch.labels)}
+    def losses(self, output: Logprobs, batch: Batch) -> dict[str, Tensor]:
+        return {"loss": -output.total}
 
-    def statistics(self, model: Any, output: Tensor, batch: Batch) -> Statistics:
-        return {"masked": len(batch.labels), "correct": int((output.argmax(-1) == batch.labels).sum())}
+    def statistics(self, model: Any, output: Logprobs, batch: Batch) -> Statistics:
+        return {"masked": len(batch.labels), "correct": int(output.correct)}
 
     def scores(self, statistics: Statistics, losses: Any) -> dict[str, float]:
         accuracy = statistics["correct"] / max(1, statistics["masked"])

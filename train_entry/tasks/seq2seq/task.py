@@ -15,8 +15,8 @@ from train_entry.data.encoded.notes import Notes
 from train_entry.errors import InputError, listed, quoted
 from train_entry.models.config import DEFAULT_MAX_LENGTH
 from train_entry.models.generation.config import decoder_positions
-from train_entry.models.language.encoder_decoder import target_scores
-from train_entry.models.language.scores import TargetScores
+from train_entry.models.language.cross_entropy import Logprobs
+from train_entry.models.language.logprobs import token_logprobs
 from train_entry.models.sources import ModelSource
 from train_entry.models.text.tokenizing import tokenize
 from train_entry.models.text.tokens import Sequences, Tokens, take_tokens
@@ -136,9 +136,18 @@ class Seq2Seq(Seq2SeqSpec, LanguageModelTask):
     def target_ids(self, batch: PairBatch) -> torch.Tensor:
         return batch.targets.ids
 
-    def forward(self, model: Any, batch: PairBatch) -> TargetScores:
+    def forward(self, model: Any, batch: PairBatch) -> Logprobs:
         smoothing = self.model_keys.label_smoothing if model.training else 0.0
-        return target_scores(model, batch.sources, batch.targets, smoothing, self.adaptations)
+        is_target = np.ones(batch.target_count, bool)
+        return token_logprobs(
+            model,
+            batch.targets,
+            is_target,
+            self.adaptations,
+            sources=batch.sources,
+            weights=1.0,
+            label_smoothing=smoothing,
+        )
 
     def _record_limits(self, model: Any, ignore_tokenizer_limit: bool) -> None:
         super()._record_limits(model, ignore_tokenizer_limit)

@@ -15,6 +15,7 @@ from train_entry.distributed.buffers import ModelBuffers
 from train_entry.distributed.devices import map_tensors
 from train_entry.errors import PeerLost, Stopped, first_line
 from train_entry.tasks.base import Draw, Statistics, Task
+from train_entry.tasks.step import Step
 from train_entry.training.evaluation.bootstrap import example_groups, resampled
 from train_entry.training.losses import mean_losses, real_counts
 
@@ -132,6 +133,9 @@ class Evaluator:
     def _measure(self, data: Any, indices: np.ndarray) -> Totals:
         """Returns one batch's counts, loss sums and statistics."""
         task, batch = self._task, self._collate(data, indices)
+        # As in training, `prepare_step` itself has gradients and no autocast.
+        with torch.enable_grad(), torch.autocast(self._context.device.type, enabled=False):
+            batch = Step(task, self._model, self._context, {0: batch}).prepare()[0]
         counts = real_counts(task.counts(batch))
         batch = self._context.to_device(batch)
         output = task.forward(self._model, batch)

@@ -10,8 +10,8 @@ from tests.support.processes import on_ranks
 from tests.support.training import encoded, fit, history, weights_of
 from tests.train_entry.data.test_token_files import write_pair
 from train_entry import InputError, Trainer, load_experiment
+from train_entry.models.language import cross_entropy
 from train_entry.tasks.base import Draw
-from train_entry.tasks.masked_lm import loss
 from train_entry.tasks.masked_lm.masking import Masker
 
 
@@ -31,7 +31,7 @@ def test_the_loss_equals_the_stock_models_with_the_head_on_masked_positions_only
     metrics = trainer.fit().metrics
     task, data = trainer.task, encoded(trainer, "val")
     batch = task.batch(data, Draw(np.arange(len(data))))
-    assert len(task.forward(trainer.model, batch)) == len(batch.labels) < len(batch.tokens.ids) / 3
+    assert len(task.forward(trainer.model, batch).values) == len(batch.labels) < len(batch.tokens.ids) / 3
     stock = transformers.AutoModelForMaskedLM.from_pretrained(f"{values['output']}/model")
     output, labels = stock_output(stock, task, batch)
     assert metrics["loss"] == pytest.approx(output.loss.item(), abs=1e-5)
@@ -42,13 +42,12 @@ def test_the_loss_equals_the_stock_models_with_the_head_on_masked_positions_only
 @pytest.mark.parametrize("frozen", [False, True])
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_the_training_loss_and_its_gradients_equal_the_stock_models(make, monkeypatch, architecture, frozen):
-    monkeypatch.setattr(loss, "BLOCK_SIZE", 24)
+    monkeypatch.setattr(cross_entropy, "chunk_rows", lambda vocabulary, device: 7)
     keys = {"model.dropout": 0.0, "model.freeze.embeddings": frozen, "train.device": "cpu", "data.max_length": 60}
     with Trainer(load_experiment(make("masked_lm", architecture), keys)) as trainer:
         task, model = trainer.task, trainer.model
     batch = task.batch(encoded(trainer, "val"), Draw(np.arange(5)))
     output = task.forward(model, batch)
-    assert isinstance(output, loss.LazyLogits)
     results = []
     for total in (task.losses(output, batch)["loss"], stock_output(model, task, batch)[0].loss * len(batch.labels)):
         model.zero_grad()

@@ -10,10 +10,11 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support.models.language_models import DECODERS, ENCODER_DECODERS, language_model
-from train_entry.models.language import decoder, scores
+from train_entry.models.language import cross_entropy, logprobs
 from train_entry.models.language.attention import same_attention_when_recomputing
-from train_entry.models.language.decoder import PACKED_DECODERS, can_pack_decoder, next_token_scores
-from train_entry.models.language.encoder_decoder import PACKED_ENCODER_DECODERS, can_pack_encoder_decoder, target_scores
+from train_entry.models.language.decoder import PACKED_DECODERS, can_pack_decoder
+from train_entry.models.language.encoder_decoder import PACKED_ENCODER_DECODERS, can_pack_encoder_decoder
+from train_entry.models.language.logprobs import token_logprobs
 from train_entry.models.language.training_kernels import use_training_kernels
 from train_entry.models.packed_bert import attention
 from train_entry.models.text.tokens import Tokens
@@ -31,7 +32,7 @@ def long_unless(names, in_ci):
 @pytest.fixture(autouse=True)
 def several_groups_and_chunks(monkeypatch):
     monkeypatch.setitem(attention.MAX_PADDING, "cpu", 6)
-    monkeypatch.setattr(scores, "chunk_rows", lambda vocabulary, device: 7)
+    monkeypatch.setattr(cross_entropy, "chunk_rows", lambda vocabulary, device: 7)
 
 
 def model_of(architecture, lora=None, dropout=False, **config):
@@ -80,10 +81,14 @@ def stock_loss(model, tokens, targets=None):
     return sum(model(input_ids=ids, labels=own, use_cache=False).loss * (own >= 0).sum() for ids, own in pairs)
 
 
-def our_scores(model, tokens, targets=None):
+def our_logprobs(model, tokens, targets=None, **options):
     if targets is not None:
-        return target_scores(model, tokens, targets)
-    return next_token_scores(model, tokens, targets_of(tokens))
+        return token_logprobs(model, targets, np.ones(len(targets.ids), bool), sources=tokens, **options)
+    return token_logprobs(model, tokens, targets_of(tokens), **options)
+
+
+def our_loss(model, tokens, targets=None, **options):
+    return -our_logprobs(model, tokens, targets, weights=1.0, **options).total
 
 
 def gradients(model, loss):
@@ -102,13 +107,13 @@ def check_equals_stock(model, common=0, recompute=False, tolerance=1e-5):
     if recompute:
         options = {"use_reentrant": False, "context_fn": same_attention_when_recomputing(model)}
         model.activation_checkpointing_enable(options)
-    found, expected = our_scores(model, tokens, targets).loss / count, stock_loss(stock, tokens, targets) / count
+    found, expected = our_loss(model, tokens, targets) / count, stock_loss(stock, tokens, targets) / count
     torch.testing.assert_close(found, expected, atol=tolerance, rtol=0)
     found_gradients, expected_gradients = gradients(model, found), gradients(stock, expected)
     torch.testing.assert_close(found_gradients, expected_gradients, atol=tolerance, rtol=0)
     assert max(each.abs().max() for each in expected_gradients.values()) > 100 * min(tolerance, 1e-4)
     with torch.no_grad():  # a model makes a cache outside training, unless it is told not to
-        validation = our_scores(model.eval(), tokens, targets).loss / count
+        validation = our_loss(model.eval(), tokens, targets) / count
     torch.testing.assert_close(validation, expected, atol=tolerance, rtol=0)
 
 
@@ -157,7 +162,7 @@ def test_positions_that_follow_the_longest_sequence_do_not_depend_on_the_batch()
 @pytest.mark.parametrize("recompute", [False, True])
 @pytest.mark.parametrize("architecture", ["qwen2", "gemma2", "t5", "bart"])
 def test_adapters_on_the_layers_and_the_head_get_the_stock_gradients(architecture, recompute, monkeypatch):
-    monkeypatch.setattr(decoder, "CPU_PASS_TOKENS", 22)
+    monkeypatch.setattr(logprobs, "CPU_PASS_TOKENS", 22)
     targets = ["q", "wo"] if architecture == "t5" else ["q_proj", "v_proj"]
     model = model_of(architecture, {"target_modules": [*targets, "lm_head"]}, tie_word_embeddings=False)
     check_equals_stock(model, 3, recompute)
@@ -172,7 +177,7 @@ def test_with_dropout_the_gradient_is_that_of_the_loss(architecture):
 
     def loss(seed=1):
         torch.manual_seed(seed)
-        return our_scores(model, *batch).loss
+        return our_loss(model, *batch)
 
     assert loss() == loss() != loss(seed=2)
     direction, weights = gradients(model, loss()), dict(model.named_parameters())
@@ -189,7 +194,7 @@ def test_label_smoothing_and_accuracy_are_torchs():
     pairs = zip(split(sources), split(targets), strict=True)
     logits = torch.cat([model(input_ids=ids, labels=labels).logits[0] for ids, labels in pairs])
     expected = functional.cross_entropy(logits, targets.ids, reduction="sum", label_smoothing=0.2)
-    found = target_scores(model, sources, targets, 0.2).loss
+    found = our_loss(model, sources, targets, label_smoothing=0.2)
     torch.testing.assert_close(found, expected)
     torch.testing.assert_close(gradients(model, found / 34), gradients(model, expected / 34), atol=1e-5, rtol=0)
 
@@ -197,7 +202,7 @@ def test_label_smoothing_and_accuracy_are_torchs():
     with torch.no_grad():
         ids = model.generate(ids, do_sample=False, max_new_tokens=6, eos_token_id=None)[0]
         ids[-1] = (ids[-1] + 1) % VOCABULARY
-        assert next_token_scores(model, Tokens(ids, np.array([7])), np.arange(7) > 0).correct == 5
+        assert token_logprobs(model, Tokens(ids, np.array([7])), np.arange(7) > 0).correct == 5
 
 
 @pytest.mark.parametrize("architecture", ["gemma2", "mamba", "t5"])
@@ -215,7 +220,7 @@ def test_only_a_chunk_of_logits_exists_at_a_time(architecture):
     model = model_of(architecture)
     with Widest() as widest:
         targets = random_tokens(TARGET_LENGTHS) if architecture == "t5" else None
-        our_scores(model, random_tokens(LENGTHS), targets).loss.backward()
+        our_loss(model, random_tokens(LENGTHS), targets).backward()
     assert 0 < widest.rows <= 7
 
 
@@ -237,7 +242,7 @@ def test_the_variable_length_call_fits_torchs_schema_on_a_stand_in_kernel(archit
     monkeypatch.setattr(attention, "has_flash_kernel", lambda queries: True)
     with torch.no_grad(), torch.library._scoped_library("aten", "IMPL") as library:
         library.impl("_flash_attention_forward", stand_in, "CPU")
-        torch.testing.assert_close(our_scores(model, *batch).loss, stock_loss(model, *batch))
+        torch.testing.assert_close(our_loss(model, *batch), stock_loss(model, *batch))
     assert set(calls) == {torch.int32}
 
 
@@ -253,7 +258,7 @@ def test_in_bf16_the_loss_and_gradients_are_near_those_in_fp32(device, architect
     batch = random_tokens(LENGTHS, 3, device), targets
     expected = stock_loss(model, *batch)
     with torch.autocast(device, torch.bfloat16):
-        found = our_scores(model, *batch).loss
+        found = our_loss(model, *batch)
     assert found.item() == pytest.approx(expected.item(), rel=0.01)
     flat = [torch.cat([each.flatten() for each in gradients(model, loss).values()]) for loss in (found, expected)]
     assert (flat[0] - flat[1]).norm() < 0.15 * flat[1].norm()

@@ -1,0 +1,149 @@
+"""`token_logprobs`, which gives each target token's log-probability. A language model's losses are functions of it."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from train_entry.distributed.sharding.weights import differentiable
+from train_entry.models.adaptations import UNADAPTED, Adaptations
+from train_entry.models.language.cross_entropy import Logprobs, chunked_logprobs, concatenated, logprobs_of_logits
+from train_entry.models.language.decoder import decoder_features, has_length_dependent_positions, recording_routers
+from train_entry.models.language.early_gradients import EarlyGradients
+from train_entry.models.language.encoder_decoder import encoder_decoder_features
+from train_entry.models.language.sizes import CPU_PASS_TOKENS, MOST_TRAINED_SHARE_FOR_PASSES
+from train_entry.models.text.tokens import Tokens, array_to_device, concat_ranges
+
+
+def token_logprobs(
+    model: Any,
+    tokens: Tokens,
+    is_target: np.ndarray,
+    adaptations: Adaptations = UNADAPTED,
+    *,
+    sources: Tokens | None = None,
+    groups: np.ndarray | None = None,
+    weights: Tensor | float | None = None,
+    label_smoothing: float = 0.0,
+    router_logits: bool = False,
+) -> Logprobs:
+    """Returns the log-probability of each of `tokens` where `is_target`, (tokens,), is true, and 0 for the others.
+
+    An encoder-decoder also takes `sources`. For a decoder, the first token of a sequence is never a target.
+
+    `groups`, (sequences,), gives the same number to the sequences that answer the same prompt, which is then computed
+    once. With `sources`, it is the index of each sequence's source. A prefix that all the sequences share needs none.
+
+    A loss that is a weighted sum of the log-probabilities should give its `weights`, one for all tokens or (tokens,),
+    and use the result's `total`. A head that trains then computes its logits once and not twice, and an adapter on
+    CPU needs less memory. Keep them near 1, since 16-bit gradients are computed before the loss is scaled.
+    """
+    if isinstance(weights, int | float):
+        weights = torch.full(tokens.ids.shape, float(weights), device=tokens.ids.device)
+    groups = np.arange(len(tokens.lengths)) if groups is None else groups
+    batch = _Batch(tokens, is_target, adaptations, sources, groups, weights, label_smoothing, router_logits)
+
+    if sources is None and has_length_dependent_positions(model.config):
+        return _in_passes(model, batch, list(np.arange(len(tokens.lengths))[:, None]))
+    if sources is None and weights is not None and torch.is_grad_enabled() and tokens.ids.is_cpu and not router_logits:
+        passes = _plan_passes(tokens.lengths, groups)
+        if len(passes) > 1 and (trained := _few_trained_parameters(model)):
+            return _in_passes(model, batch, passes, EarlyGradients(trained))
+    return _in_one_pass(model, batch)
+
+
+def sum_per_sequence(values: Tensor, tokens: Tokens) -> Tensor:
+    """Returns the sum of `values`, (tokens,), over each sequence, as (sequences,)."""
+    return torch.stack([sequence.sum() for sequence in values.split(tokens.lengths.tolist())])
+
+
+@dataclass(frozen=True)
+class _Batch:
+    """The arguments of `token_logprobs`."""
+
+    tokens: Tokens
+    is_target: np.ndarray
+    adaptations: Adaptations
+    sources: Tokens | None
+    groups: np.ndarray
+    weights: Tensor | None
+    label_smoothing: float
+    router_logits: bool
+
+    def token_indices(self, sequences: np.ndarray) -> np.ndarray:
+        return concat_ranges(self.tokens.starts[sequences], self.tokens.lengths[sequences])
+
+    def subset(self, sequences: np.ndarray) -> "_Batch":
+        indices = self.token_indices(sequences)
+        on_device = array_to_device(indices, self.tokens.ids.device)
+        return replace(
+            self,
+            tokens=Tokens(self.tokens.ids[on_device], self.tokens.lengths[sequences]),
+            is_target=self.is_target[indices],
+            groups=self.groups[sequences],
+            weights=None if self.weights is None else self.weights[on_device],
+        )
+
+
+def _in_one_pass(model: Any, batch: _Batch) -> Logprobs:
+    tokens, groups, adaptations = batch.tokens, batch.groups, batch.adaptations
+    ids, router_logits = tokens.ids, None
+    targets = array_to_device(np.flatnonzero(batch.is_target), ids.device)
+    if batch.sources is None:
+        with recording_routers(model) as recorded:
+            features, rows, head = decoder_features(model, tokens, groups, batch.router_logits, adaptations)
+        if recorded:
+            router_logits = torch.cat(recorded, 1).index_select(1, rows)
+        predicting_rows = rows[targets - 1]
+    else:
+        features, rows, head = encoder_decoder_features(model, batch.sources, tokens, groups, adaptations)
+        predicting_rows = rows[targets]
+    features = features.index_select(0, predicting_rows.to(features.device))
+    weights = None if batch.weights is None else batch.weights[targets]
+    arguments = features, ids[targets], weights, batch.label_smoothing
+    of_targets = chunked_logprobs(head, *arguments) if head else logprobs_of_logits(*arguments)
+    values = torch.zeros(len(ids), device=ids.device).index_copy(0, targets, of_targets.values.to(ids.device))
+    return replace(of_targets, values=values, router_logits=router_logits)
+
+
+def _in_passes(model: Any, batch: _Batch, passes: list[np.ndarray], early: EarlyGradients | None = None) -> Logprobs:
+    """Runs the model on each pass's sequences in turn. With `early`, each is differentiated before the next begins."""
+    parts = []
+    for sequences in passes:
+        part = _in_one_pass(model, batch.subset(sequences))
+        if early:
+            early.add(part.total)
+            part = replace(part, total=part.total.detach())
+        parts.append(part)
+    whole = concatenated(parts)
+    order = array_to_device(batch.token_indices(np.concatenate(passes)).argsort(), batch.tokens.ids.device)
+    return Logprobs(
+        values=whole.values[order],
+        total=early.attach(whole.total) if early else whole.total,
+        correct=whole.correct,
+        router_logits=None if whole.router_logits is None else whole.router_logits[:, order],
+    )
+
+
+def _plan_passes(lengths: np.ndarray, groups: np.ndarray) -> list[np.ndarray]:
+    """Deals the groups, largest first, to the first pass that has room. One that fits in none goes alone."""
+    members = [np.flatnonzero(groups == number) for number in np.unique(groups)]
+    passes: list[list[int]] = []
+    room = np.full(len(members), CPU_PASS_TOKENS)
+    for sequences in sorted(members, key=lambda each: -lengths[each].sum()):
+        size = lengths[sequences].sum()
+        number = int(np.argmax((room >= size) | (room == CPU_PASS_TOKENS)))
+        if number == len(passes):
+            passes.append([])
+        passes[number].extend(sequences)
+        room[number] -= size
+    return [np.array(each) for each in passes]
+
+
+def _few_trained_parameters(model: Any) -> list[Tensor]:
+    """Returns the parameters that train if a second copy of their gradients is cheap, and otherwise none."""
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    are_few = sum(weight.numel() for weight in trained) < MOST_TRAINED_SHARE_FOR_PASSES * model.num_parameters()
+    return [differentiable(weight) for weight in trained] if are_few else []
