@@ -12,7 +12,7 @@ from train_entry.config.experiment import Experiment
 from train_entry.context import Context
 from train_entry.errors import StorageError, first_line
 from train_entry.runs.weights.model_card import CARD, ModelCard
-from train_entry.storage.modes import give_usual_mode
+from train_entry.storage.scratch import give_usual_mode
 from train_entry.tasks.base import Task
 from train_entry.tasks.capabilities import HasAttachments, StreamsWeights
 

@@ -69,7 +69,7 @@ def retry(store: "Store", verb: str, request: Callable[[], T]) -> T:
         except PodtrainError:
             raise
         except Exception as error:
-            if store.is_about_the_path(error):
+            if store.is_missing_or_taken(error):
                 raise
             _on_failure.get()()
             if lasting := store.lasting_failure(error):

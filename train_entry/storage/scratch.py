@@ -1,4 +1,4 @@
-"""Temporary folders that do not pile up when their processes are killed."""
+"""Local folders for libraries to write into. Temporary ones do not pile up when their processes are killed."""
 
 import contextlib
 import re
@@ -28,6 +28,13 @@ def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
             yield folder
         finally:
             _remove(folder)
+
+
+def give_usual_mode(folder: Path, like: Path) -> None:
+    """Gives every file in `folder` the mode of `like`, a new file. safetensors makes its own for their owner alone."""
+    for file in folder.rglob("*"):
+        if file.is_file() and not file.is_symlink():
+            shutil.copymode(like, file)
 
 
 def _remove_abandoned(parent: Path) -> None:

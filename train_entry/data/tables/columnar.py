@@ -13,6 +13,7 @@ from train_entry.data.tables.rows import Request, Row, as_json_value, find_colum
 from train_entry.data.text import MAX_ROW_CHARACTERS, row_too_long
 from train_entry.errors import InputError, first_line
 from train_entry.storage import Location
+from train_entry.storage.data_sets import class_label_names
 
 _BATCH_ROWS = 1024
 _BATCH_BYTES = 64_000_000
@@ -28,7 +29,7 @@ def read_columnar(file: Location, is_parquet: bool, request: Request) -> Iterato
         names = find_columns(request.columns, schema.names, name)
         if len(request.labels) == 1 and (labels := _class_names(schema, names[request.labels[0]])):
             declare_labels(file, labels)
-        unprintable = [field.name for field in schema if not _is_printable(field.type)]
+        not_json = [field.name for field in schema if not _is_json_type(field.type)]
         number, unpacked = 0, 0
         for batch in batches:
             batch_size = _unpacked_size(batch)
@@ -41,7 +42,7 @@ def read_columnar(file: Location, is_parquet: bool, request: Request) -> Iterato
                     _check_row_sizes(file, part.select(list(set(names.values()))), number)
                 for cells in part.to_pylist():
                     number += 1
-                    for column in unprintable:
+                    for column in not_json:
                         cells[column] = as_json_value(cells[column])
                     yield Row(name, number, cells, names)
 
@@ -54,7 +55,7 @@ def column_names(file: Location, is_parquet: bool) -> list[str]:
 
 @contextlib.contextmanager
 def _opened(file: Location, is_parquet: bool) -> Iterator[tuple[Any, Iterator[Any], int]]:
-    """Gives the file's schema, its record batches and its size, and words the errors of reading them."""
+    """Yields the file's schema, its record batches and its size. An error in reading them becomes an `InputError`."""
     import pyarrow
 
     with watch_for_changes(file), file.open() as raw:
@@ -186,20 +187,17 @@ def _is_string(kind: Any) -> bool:
     return bool(types.is_string(kind) or types.is_large_string(kind))
 
 
-def _is_printable(kind: Any) -> bool:
+def _is_json_type(kind: Any) -> bool:
     from pyarrow import types
 
     if types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind) or types.is_dictionary(kind):
-        return _is_printable(kind.value_type)
+        return _is_json_type(kind.value_type)
     return bool(_is_string(kind) or types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind))
 
 
 def _class_names(schema: Any, column: str) -> list[str] | None:
     """Returns the names of the column's ClassLabel feature, which may lie inside a list feature."""
     try:
-        feature = json.loads((schema.metadata or {})[b"huggingface"])["info"]["features"][column]
-        while isinstance(feature, list) or "feature" in feature:
-            feature = feature[0] if isinstance(feature, list) else feature["feature"]
-        return [str(name) for name in feature["names"]] if feature["_type"] == "ClassLabel" else None
+        return class_label_names(json.loads((schema.metadata or {})[b"huggingface"])["info"]["features"][column])
     except (LookupError, TypeError, ValueError, RecursionError):
         return None

@@ -32,7 +32,7 @@ from train_entry.models.lora.token_rows import (
 from train_entry.models.sources import Base, loading
 from train_entry.runs.weights.base_model import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_RECORD, MODEL_CONFIG
 from train_entry.storage import Location
-from train_entry.storage.modes import give_usual_mode
+from train_entry.storage.scratch import give_usual_mode
 
 _TASK_TYPES = {
     "SequenceClassification": "SEQ_CLS",

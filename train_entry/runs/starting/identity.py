@@ -16,7 +16,7 @@ from train_entry.runs.old_records import sampled_digest
 from train_entry.runs.starting.pinning import data_commits, with_pinned_data
 from train_entry.storage import Location
 from train_entry.storage.cache import remembered_digest, share_digest
-from train_entry.storage.data_sets import DataSplit, HubRepository, fetch_if_on_hub, find_split, is_hub_data
+from train_entry.storage.data_sets import DataSplit, HubSnapshot, fetch_if_on_hub, find_split, is_hub_data
 from train_entry.storage.hub import hub_commit
 from train_entry.storage.records import digest
 
@@ -176,7 +176,7 @@ def check_same_run(output: Location, old: RunRecord, new: NewRecord) -> bool:
 
 def _identify_data(path: Location, key: str, cache: Location | None = None) -> tuple[dict[str, str], list[Location]]:
     """Returns the `data_identity`, and the files that were hashed for it."""
-    if (split := _hub_split(path, key)) and isinstance(split.repository, HubRepository):
+    if (split := _hub_split(path, key)) and isinstance(split.repository, HubSnapshot):
         return {"commit": split.repository.commit, "files": digest("\n".join(split.data).encode())}, []
     files = input_files(path, key)
     return {"content": content_digest(files, cache)}, files

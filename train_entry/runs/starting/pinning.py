@@ -9,7 +9,7 @@ from train_entry.config.loop import FileData
 from train_entry.config.section import DataPath, PathKey, with_paths
 from train_entry.runs.build_settings import BuildSettings
 from train_entry.storage.data_sets import HubAddress, is_hub_data
-from train_entry.storage.hub import data_set_commit
+from train_entry.storage.hub import HubRepo
 
 
 def with_stored_settings(experiment: Experiment, revisions: Mapping[str, str], build: BuildSettings) -> Experiment:
@@ -45,7 +45,7 @@ def pinned_path(path: DataPath, commits: dict[str, str]) -> DataPath:
     if address is None:
         return path
     if address.repository not in commits:
-        commits[address.repository] = path.commit or data_set_commit(address.name, address.revision)
+        commits[address.repository] = path.commit or HubRepo(address.name).commit(address.revision)
     return replace(path, commit=commits[address.repository])
 
 

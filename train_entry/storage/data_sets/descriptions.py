@@ -20,13 +20,6 @@ _AS_LIST = BeforeValidator(lambda value: value if isinstance(value, list) else [
 _Name = Annotated[str, Field(pattern=r"^[^./][^/]*$")]
 
 
-class SplitFiles(BaseModel):
-    """The patterns that a card gives for one split."""
-
-    split: str
-    path: Annotated[list[str], _AS_LIST]
-
-
 class Config(BaseModel):
     """One of the subsets that a card lists. Without `data_files`, the files' names give its splits.
 
@@ -37,20 +30,18 @@ class Config(BaseModel):
 
     config_name: str
     data_dir: str = ""
-    data_files: Annotated[list[SplitFiles | str], _AS_LIST] = []
+    data_files: Annotated[list[str | dict[str, str | list[str]]], _AS_LIST] = []
     default: bool = False
 
     def patterns(self) -> dict[str, list[str]]:
-        """Returns each split's patterns. Those that name no split are for training."""
-        patterns: dict[str, list[str]] = {}
-        for entry in self.data_files:
-            split, paths = ("train", [entry]) if isinstance(entry, str) else (entry.split, entry.path)
-            patterns.setdefault(split, []).extend(paths)
-        return patterns
+        """Returns the patterns that `data_files` gives for each split."""
+        from datasets.data_files import sanitize_patterns
+
+        return dict(sanitize_patterns(self.data_files)) if self.data_files else {}
 
 
 class Info(BaseModel):
-    """The columns of one config: a list in a card, and a map in a JSON file."""
+    """The description of one config's columns. `features` is a list in a card, and a map in a JSON file."""
 
     config_name: str | None = None
     features: Any = None
@@ -62,7 +53,7 @@ class Info(BaseModel):
             features = {str(each.get("name")): each for each in features if isinstance(each, dict)}
         if not isinstance(features, dict):
             return {}
-        return {column: names for column, feature in features.items() if (names := _label_names(feature))}
+        return {column: names for column, feature in features.items() if (names := class_label_names(feature))}
 
 
 class Card(BaseModel):
@@ -114,7 +105,7 @@ def read_card(repository: Repository) -> Card:
 
 @functools.lru_cache(maxsize=4)
 def _parsed_card(header: str) -> Card:
-    """A card with hundreds of configs takes seconds to parse, and each key asks for it several times."""
+    """Parses a card's header once. One with hundreds of configs takes seconds, and each key asks several times."""
     return Card.model_validate(yaml.load(header, _CardLoader) or {})
 
 
@@ -130,9 +121,13 @@ def _problem(error: ValidationError) -> str:
     return ": ".join(filter(None, [".".join(map(str, first["loc"])), first["msg"]]))
 
 
-def _label_names(feature: Any) -> list[str] | None:
+def class_label_names(feature: Any) -> list[str] | None:
+    """Returns the names of a ClassLabel feature, or of a sequence of them, as JSON or a card's YAML describes it.
+
+    `datasets.Features` would refuse a whole card for one column of a type that it does not know.
+    """
     if isinstance(feature, list) and len(feature) == 1:
-        return _label_names(feature[0])
+        return class_label_names(feature[0])
     if not isinstance(feature, dict):
         return None
     names = feature.get("names")
@@ -140,4 +135,4 @@ def _label_names(feature: Any) -> list[str] | None:
         names = [names.get(str(number)) for number in range(len(names))]
     if isinstance(names, list):
         return list(map(str, names)) if all(isinstance(name, str | int) for name in names) else None
-    return next((_label_names(feature[key]) for key in _WRAPPERS if key in feature), None)
+    return next((class_label_names(feature[key]) for key in _WRAPPERS if key in feature), None)

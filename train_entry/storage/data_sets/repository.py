@@ -6,7 +6,7 @@ from functools import cached_property
 from train_entry.errors import InputError
 from train_entry.storage import Location
 from train_entry.storage.data_sets.address import DataLocation, HubAddress
-from train_entry.storage.hub import data_set_commit, data_set_folder, data_set_listing
+from train_entry.storage.hub import HubRepo
 
 _MAX_DESCRIPTION_BYTES = 16 << 20
 _POINTER = b"version https://git-lfs.github.com/spec/"
@@ -60,17 +60,18 @@ class Folder(Repository):
         return files
 
 
-class HubRepository(Repository):
+class HubSnapshot(Repository):
     """One commit of a repository on the hub: the pinned one, or else the one that the address names now."""
 
     def __init__(self, location: Location, address: HubAddress) -> None:
         self.root, self.address = Location(address.repository), address
+        self._repo = HubRepo(address.name)
         pinned = location.commit if isinstance(location, DataLocation) else None
-        self.commit = pinned or data_set_commit(address.name, address.revision)
+        self.commit = pinned or self._repo.commit(address.revision)
 
     @cached_property
     def names(self) -> list[str]:
-        return data_set_listing(self.address.name, self.commit)
+        return self._repo.once_a_node(self.commit, lambda: self._repo.listing(self.commit))
 
     def has(self, name: str) -> bool:
         return name in self.names
@@ -81,7 +82,8 @@ class HubRepository(Repository):
 
     def fetch(self, names: list[str]) -> Location:
         """Returns the commit's folder in the hub's cache, once it holds these files."""
-        return Location(str(data_set_folder(self.address.name, self.commit, names).absolute())).as_literal()
+        folder = self._repo.once_a_node(self.commit, lambda: self._repo.download(self.commit, names))
+        return Location(str(folder.absolute())).as_literal()
 
 
 def check_is_no_pointer(file: Location) -> None:

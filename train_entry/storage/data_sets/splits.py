@@ -6,7 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
-from train_entry.errors import InputError, listed, quoted
+from train_entry.errors import InputError, first_line, listed, quoted
 from train_entry.storage import Location
 from train_entry.storage.data_sets.address import DataLocation, HubAddress, folder_and_choice
 from train_entry.storage.data_sets.descriptions import (
@@ -15,15 +15,14 @@ from train_entry.storage.data_sets.descriptions import (
     Info,
     SavedSplits,
     SavedState,
-    SplitFiles,
     read_card,
     read_json,
 )
 from train_entry.storage.data_sets.file_names import data_names, in_one_format, matching, splits_by_name
-from train_entry.storage.data_sets.repository import Folder, HubRepository, Repository
+from train_entry.storage.data_sets.repository import Folder, HubSnapshot, Repository
 
 _STATE, _SPLITS, _INFO, _OLD_INFOS = "state.json", "dataset_dict.json", "dataset_info.json", "dataset_infos.json"
-_MARKS_OF_A_CLONE = (CARD, _OLD_INFOS, ".gitattributes")
+_MARKER_FILES = (CARD, _OLD_INFOS, ".gitattributes")
 _VALIDATION = ("validation", "valid", "dev", "val")
 _CONVERTED = "refs/convert/parquet"
 
@@ -47,19 +46,19 @@ def find_split(location: Location) -> DataSplit | None:
     """Returns the split that a location names, or None if it names no data set. It fetches no data file."""
     key = location.split if isinstance(location, DataLocation) else None
     if address := HubAddress.of(location):
-        hub = HubRepository(location, address)
+        hub = HubSnapshot(location, address)
         prefix = f"{address.path}/" if address.path else ""
         if prefix and not any(name.startswith(prefix) for name in hub.names):
             return None
-        return _Search(location, hub, prefix, key, address.choice).split()
+        return _SplitFinder(location, hub, prefix, key, address.choice).split()
     kind = location.kind()
     root, choice = (location, "") if kind else folder_and_choice(location)
     if (kind if root is location else root.kind()) != "directory":
         return None
     folder = Folder(root)
-    if not any(map(folder.has, (_STATE, _SPLITS, *_MARKS_OF_A_CLONE))):
+    if not any(map(folder.has, (_STATE, _SPLITS, *_MARKER_FILES))):
         return None
-    return _Search(location, folder, "", key, choice).split()
+    return _SplitFinder(location, folder, "", key, choice).split()
 
 
 def fetch_if_on_hub(location: Location) -> Location:
@@ -72,7 +71,7 @@ def fetch_if_on_hub(location: Location) -> Location:
         return location
     if address.choice:
         raise InputError(f"{location}: {address.path} is no folder, so it has no splits. Remove #{address.choice}.")
-    hub = HubRepository(location, address)
+    hub = HubSnapshot(location, address)
     found = matching(hub.names, address.path)
     prefixes = [name[:-4] for name in found if name.endswith((".bin", ".idx"))] if found else [address.path]
     pairs = {prefix + suffix for prefix in prefixes for suffix in (".bin", ".idx", ".meta.json")}
@@ -83,8 +82,8 @@ def fetch_if_on_hub(location: Location) -> Location:
 
 
 @dataclass(frozen=True)
-class _Search:
-    """The search for one split among the files whose names start with `prefix`."""
+class _SplitFinder:
+    """Finds one split among the files whose names start with `prefix`."""
 
     location: Location
     repository: Repository
@@ -109,7 +108,7 @@ class _Search:
             raise self._error(f"{prefix}{_STATE} does not exist. Copy the whole folder.")
         state = read_json(self.repository, prefix + _STATE, SavedState)
         if state.indices:
-            raise self._error("an early release of datasets saved its order apart. Load it and save it again.")
+            raise self._error("an old version of datasets saved its order apart. Load it and save it again.")
         if not state.shards:
             raise self._error("it has no rows.")
         descriptions, labels = [*descriptions, prefix + _STATE], {}
@@ -132,26 +131,26 @@ class _Search:
             patterns = listed(config.patterns()[name])
             raise self._error(f"{CARD} puts the split {name} in {patterns}, where there is no data file that is read.")
 
-        marks = [mark for mark in _MARKS_OF_A_CLONE if self.repository.has(mark)]
+        markers = [name for name in _MARKER_FILES if self.repository.has(name)]
         infos = {info.config_name or "default": info for info in card.dataset_info}
-        if not infos and _OLD_INFOS in marks:
+        if not infos and _OLD_INFOS in markers:
             infos = read_json(self.repository, _OLD_INFOS, dict[str, Info])
         info = infos.get(self.prefix.rstrip("/") or config.config_name)
         if info is None and len(infos) == 1 and len(configs) <= 1:
             (info,) = infos.values()
-        # An uploaded copy needs one mark, by which it is known for a data set.
-        descriptions = [mark for mark in marks if mark != ".gitattributes"] or marks
+        # An uploaded copy is recognised as a data set only if it has one of the marker files.
+        descriptions = [name for name in markers if name != ".gitattributes"] or markers
         labels, options = (info or Info()).class_labels(), config.model_extra or {}
         return DataSplit(self.repository, in_one_format(splits[name]), descriptions, labels, options)
 
     def _converted_configs(self) -> list[Config]:
         """Returns the configs of the hub's own Parquet copy, which has no card, and a folder config/split for each."""
-        if not (isinstance(self.repository, HubRepository) and self.repository.address.revision == _CONVERTED):
+        if not (isinstance(self.repository, HubSnapshot) and self.repository.address.revision == _CONVERTED):
             return []
         configs: dict[str, Config] = {}
         for folder in dict.fromkeys(map(posixpath.dirname, data_names(self.repository.names))):
             name, _, split = folder.rpartition("/")
-            files = SplitFiles(split=split, path=[f"{glob.escape(folder)}/*"])
+            files: dict[str, Any] = {"split": split, "path": f"{glob.escape(folder)}/*"}
             configs.setdefault(name, Config(config_name=name)).data_files.append(files)
         return list(configs.values())
 
@@ -175,11 +174,15 @@ class _Search:
         names = data_names(name.removeprefix(folder) for name in self.repository.names if name.startswith(folder))
         if not names:
             raise self._no_data()
-        splits = {
-            split: list(dict.fromkeys(name for each in patterns for name in matching(names, posixpath.normpath(each))))
-            for split, patterns in config.patterns().items()
-        }
-        splits = splits or splits_by_name(names) or {"": names}
+        try:
+            patterns = config.patterns()
+            splits = {} if patterns else splits_by_name(names) or {"": list(names)}
+        except ValueError as error:
+            problem = f"the datasets library cannot tell its splits ({first_line(error)}). Name the files."
+            raise self._error(problem) from None
+        for split, globs in patterns.items():
+            found = (name for each in globs for name in matching(names, posixpath.normpath(each)))
+            splits[split] = list(dict.fromkeys(found))
         return {split: [folder + name for name in files] for split, files in splits.items()}
 
     def _pick(self, splits: Collection[str], asked: str, config: str = "") -> str:

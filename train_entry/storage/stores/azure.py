@@ -1,21 +1,22 @@
 """Azure Blob Storage, through adlfs."""
 
-import itertools
 import re
 import secrets
 import time
-from collections.abc import Iterable
+from collections.abc import Iterator
 from typing import Any
 
 from train_entry.errors import InputError
 from train_entry.storage.failures import has_cause
-from train_entry.storage.stores.base import CONNECT_SECONDS, READ_SECONDS, Bytes, Store
-from train_entry.storage.stores.parts import part_size, parts_of
+from train_entry.storage.stores.base import CONNECT_SECONDS, READ_SECONDS
+from train_entry.storage.stores.multipart import MultipartStore
 
 _ACCOUNT_IN_URL = re.compile(r"\w+://(?:[^/@]+@)?([^/@.]+)\.(?:dfs|blob)\.core\.windows\.net(?:/|$)")
 
 
-class AzureStore(Store):
+class AzureStore(MultipartStore):
+    """The store for az:// and abfs:// URLs."""
+
     extra = "azure"
     credentials_advice = (
         "for Azure, AZURE_STORAGE_CONNECTION_STRING, or AZURE_STORAGE_ACCOUNT_NAME and AZURE_STORAGE_ACCOUNT_KEY; "
@@ -45,14 +46,10 @@ class AzureStore(Store):
         # The whole of `info` would also change when the blob is read, where the account tracks that.
         return f"{self.url}#{self.filesystem().info(self.url).get('etag')}"
 
-    def write(self, pieces: Iterable[Bytes]) -> None:
-        parts = parts_of(pieces)
-        first = next(parts)
-        if len(first) < part_size(0):
-            self._call("upload_blob", first, overwrite=True)
-            return
-        parts = itertools.chain(iter([first]), parts)
-        del first  # so that it is freed once it is sent
+    def write_whole(self, content: bytes) -> None:
+        self._call("upload_blob", content, overwrite=True)
+
+    def write_parts(self, parts: Iterator[bytes]) -> None:
         blocks = [self._stage(part) for part in parts]
         self.retry_part(lambda: self._call("commit_block_list", blocks))
 

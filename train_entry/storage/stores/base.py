@@ -35,7 +35,7 @@ class UploadLost(Exception):
 
 @dataclass(frozen=True)
 class Store:
-    """Each method makes one try. `Location` retries them."""
+    """The requests for one URL. Each method makes one try, and `Location` retries it."""
 
     url: str
     endpoint: str | None
@@ -57,7 +57,7 @@ class Store:
                 raise missing_extra(self.url, self.extra) from error
             raise InputError(f"Cannot open {self.url}: {first_line(error)}") from error
         if (loop := getattr(fs, "loop", None)) and loop.get_exception_handler() is None:
-            loop.set_exception_handler(_unless_disconnected)
+            loop.set_exception_handler(_log_unless_disconnected)
         return fs
 
     def options(self) -> dict[str, Any]:
@@ -99,8 +99,8 @@ class Store:
         except FileNotFoundError:
             raise UploadLost("the store dropped the unfinished upload") from None
 
-    def is_about_the_path(self, error: Exception) -> bool:
-        """Tells whether the error only says that the path is missing or taken, which is for the caller to judge."""
+    def is_missing_or_taken(self, error: Exception) -> bool:
+        """Returns whether the error only says that the path is missing or taken. The caller handles that itself."""
         from aiohttp import ClientConnectionError
 
         if not isinstance(error, ABSENT):
@@ -169,7 +169,7 @@ def _missing_files(variables: Iterable[str]) -> Iterator[tuple[str, str]]:
             yield variable, path
 
 
-def _unless_disconnected(loop: Any, context: dict[str, Any]) -> None:
-    """When a connection drops, aiohttp may leave a failed task to be logged. The request itself fails too."""
+def _log_unless_disconnected(loop: Any, context: dict[str, Any]) -> None:
+    """Logs an event loop's error, unless it is a dropped connection, for which the request itself fails too."""
     if not isinstance(context.get("exception"), OSError):
         loop.default_exception_handler(context)

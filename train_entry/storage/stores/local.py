@@ -18,6 +18,8 @@ _PASSING |= {errno.ECONNABORTED, errno.ECONNRESET, errno.EHOSTDOWN, errno.EHOSTU
 
 
 class LocalStore(Store):
+    """The store for paths. It writes under a temporary name, and renames the file when it is whole."""
+
     outage_advice = "Check the disk or volume."
 
     def filesystem(self) -> Any:
@@ -76,7 +78,7 @@ class LocalStore(Store):
             with contextlib.suppress(OSError):  # it must not hide the failure of the write
                 partial.unlink(missing_ok=True)
 
-    def is_about_the_path(self, error: Exception) -> bool:
+    def is_missing_or_taken(self, error: Exception) -> bool:
         return isinstance(error, (*ABSENT, FileExistsError))
 
     def lasting_failure(self, error: Exception) -> PodtrainError | None:

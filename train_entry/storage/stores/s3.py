@@ -4,16 +4,15 @@ import base64
 import contextlib
 import functools
 import hashlib
-import itertools
 import os
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterator
 from typing import Any
 
 from train_entry.errors import InputError, PodtrainError
 from train_entry.storage.failures import causes, has_cause, http_status
-from train_entry.storage.stores.base import CONNECT_SECONDS, READ_SECONDS, Bytes, Store, unusable_file
-from train_entry.storage.stores.parts import part_size, parts_of
+from train_entry.storage.stores.base import CONNECT_SECONDS, READ_SECONDS, unusable_file
+from train_entry.storage.stores.multipart import MultipartStore
 
 # AWS answers these with status 400. The answer to HEAD has no body, so its code is only the status.
 _BAD_SESSION_CODES = {"400", "ExpiredToken", "ExpiredTokenException", "InvalidToken", "TokenRefreshRequired"}
@@ -22,7 +21,9 @@ _PASSING_CODES = {"RequestTimeout", "IncompleteBody", "BadDigest", "XAmzContentS
 _PASSING_CODES |= {"Throttling", "ThrottlingException", "IDPCommunicationError", "KMS.ThrottlingException"}
 
 
-class S3Store(Store):
+class S3Store(MultipartStore):
+    """The store for s3:// URLs."""
+
     outage_advice = "Check the store and storage.endpoint_url."
     credentials_advice = "for S3, AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and any AWS_SESSION_TOKEN, which expires; "
     certificate_variable = "AWS_CA_BUNDLE"
@@ -45,14 +46,10 @@ class S3Store(Store):
         fs.retries = 1  # s3fs counts the first try. Its retries would hide an outage for minutes.
         return fs
 
-    def write(self, pieces: Iterable[Bytes]) -> None:
-        parts = parts_of(pieces)
-        first = next(parts)
-        if len(first) < part_size(0):
-            self._call("put_object", **_checked_body(first))
-            return
-        parts = itertools.chain(iter([first]), parts)
-        del first  # so that it is freed once it is sent
+    def write_whole(self, content: bytes) -> None:
+        self._call("put_object", **_checked_body(content))
+
+    def write_parts(self, parts: Iterator[bytes]) -> None:
         mark = {"podtrain-upload": secrets.token_hex(8)}
         upload = self._call("create_multipart_upload", Metadata=mark)["UploadId"]
         try:
@@ -124,7 +121,7 @@ class S3Store(Store):
 
 
 def _checked_body(content: bytes) -> dict[str, Any]:
-    """Without the MD5, SeaweedFS stores an empty file if the writer dies between a request's headers and its body."""
+    """Returns a request's body with its MD5. Without it, SeaweedFS stores an empty file if the writer dies early."""
     digest = hashlib.md5(content, usedforsecurity=False).digest()
     return {"Body": content, "ContentMD5": base64.b64encode(digest).decode()}
 

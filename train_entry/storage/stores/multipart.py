@@ -1,10 +1,32 @@
-"""Cuts a stream of unknown length into the parts of an upload."""
+"""Uploads a stream of unknown length in parts, as S3 and Azure need for a large file."""
 
+import itertools
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 
-from train_entry.storage.stores.base import CHUNK, Bytes
+from train_entry.storage.stores.base import CHUNK, Bytes, Store
 
 FIRST_PART_BYTES = 2 * CHUNK
+
+
+class MultipartStore(Store, ABC):
+    """A store that takes a small file in one request, and a large one part by part."""
+
+    def write(self, pieces: Iterable[Bytes]) -> None:
+        parts = parts_of(pieces)
+        first = next(parts)
+        if len(first) < part_size(0):
+            self.write_whole(first)
+            return
+        parts = itertools.chain(iter([first]), parts)
+        del first  # so that it is freed once it is sent
+        self.write_parts(parts)
+
+    @abstractmethod
+    def write_whole(self, content: bytes) -> None: ...
+
+    @abstractmethod
+    def write_parts(self, parts: Iterator[bytes]) -> None: ...
 
 
 def part_size(index: int) -> int:
