@@ -16,8 +16,7 @@ from train_entry.console import log
 from train_entry.errors import InputError
 from train_entry.models.config import TransformerModel
 from train_entry.models.language.sizes import CPU_PASS_TOKENS, MOST_TRAINED_SHARE_FOR_PASSES, ModelSizes, chunk_rows
-from train_entry.tasks.language.generative_spec import GenerativeSpec
-from train_entry.tasks.registry import spec_class
+from train_entry.tasks.language.keys import GenerativeModel
 
 _GIB = 1 << 30
 _LIBRARIES = {"cpu": 0.5 * _GIB, "cuda": 2.0 * _GIB}
@@ -149,7 +148,7 @@ def estimate_memory(experiment: Experiment, facts: Mapping[str, Any], gpu_memory
         raise InputError("--gpu-memory: expected an amount with a Kubernetes unit, as 24Gi or 80Gi.")
     model, is_sharded = experiment.model, experiment.train.shard != "none"
     is_large = isinstance(model, TransformerModel) and (model.lora or is_sharded)
-    if not (is_large or issubclass(spec_class(experiment.task), GenerativeSpec)):
+    if not (is_large or isinstance(model, GenerativeModel)):
         if gpu_memory:
             raise InputError(
                 "--gpu-memory: memory is estimated for causal_lm, seq2seq, and transformers with model.lora or "

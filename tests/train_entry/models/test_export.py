@@ -16,8 +16,8 @@ from tests.support.models.language_models import language_model
 from tests.support.models.lora import downloaded, logits_of, trained
 from tests.support.processes import podtrain, write_experiment
 from tests.support.training import history, train
-from train_entry.models.generation.config import exported_settings
 from train_entry.models.generation.keys import Generation
+from train_entry.models.generation.settings import exported_settings
 
 SAMPLING = {"do_sample": True, "temperature": 0.6, "top_p": 0.95}
 BEAMS = {"num_beams": 4, "length_penalty": 2.0}

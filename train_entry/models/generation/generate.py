@@ -11,9 +11,9 @@ import transformers
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from train_entry.models.generation.config import as_list, decoder_positions, generating_with
 from train_entry.models.generation.keys import SAMPLING_KEYS
 from train_entry.models.generation.sampling import SeededSampling
+from train_entry.models.generation.settings import as_list, decoder_positions, generating_with
 from train_entry.models.padding import sees_padding
 from train_entry.models.text.tokens import Tokens
 
@@ -92,6 +92,9 @@ class Generator:
         if ends := self.settings.get("eos_token_id"):
             search["pad_token_id"] = ends[0]  # so that a row that a stop string has ended is followed by an end token
         sampling = [SeededSampling(self.settings, seeds)] if self.settings["do_sample"] else []
+        # With this key of its config, a mixture of experts would compute its balancing loss, and fail on the cache.
+        has_routers = getattr(self.model.config.get_text_config(decoder=True), "output_router_logits", False)
+        options = {"output_router_logits": False} if has_routers else {}
         with generating_with(self.model, search):
             output = self.model.generate(
                 input_ids=ids,
@@ -100,6 +103,7 @@ class Generator:
                 logits_processor=transformers.LogitsProcessorList(sampling),
                 stopping_criteria=transformers.StoppingCriteriaList([_AfterEachStep(self.on_token)]),
                 tokenizer=self.tokenizer,
+                **options,
             )
         return [self._ended(row, most) for row in output[:, 1 if is_encoder_decoder else ids.shape[1] :].tolist()]
 

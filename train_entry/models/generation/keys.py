@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from train_entry.config.section import KeyProblem, Section
+from train_entry.errors import InputError
 
 DEFAULT_MAX_NEW_TOKENS = 256
 SAMPLING_KEYS = ("temperature", "top_h", "top_k", "top_p", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff")
@@ -133,10 +134,15 @@ class Generation(Section):
         unused = {*(() if self.do_sample else SAMPLING_KEYS), *(() if (self.num_beams or 1) > 1 else BEAM_KEYS)}
         return self.model_dump(exclude_none=True, exclude=unused)
 
-    def token_ids(self) -> dict[str, list[int]]:
-        """Returns, for each key that names tokens, all of their ids."""
-        names_tokens = ("_token_id", "_ids", "suppress_tokens", "sequence_bias")
-        return {key: _integers_in(value) for key, value in self if key.endswith(names_tokens)}
+
+def check_token_ids(keys: Generation, vocabulary_size: int) -> None:
+    """Refuses keys that name a token which the model lacks."""
+    for key, value in keys:
+        names_tokens = key.endswith(("_token_id", "_ids", "suppress_tokens", "sequence_bias"))
+        if names_tokens and (highest := max(_integers_in(value), default=0)) >= vocabulary_size:
+            raise InputError(
+                f"model.generation.{key}: the model has no token {highest}. Use ids below {vocabulary_size:,}."
+            )
 
 
 def _integers_in(value: Any) -> list[int]:

@@ -1,57 +1,75 @@
 """The causal-LM task's keys and data."""
 
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Any
+from typing import Any
 
-from pydantic import BeforeValidator, Field
-
-from train_entry.config.section import DataPath, InputPath, ModelPath, check_no_credentials
+from train_entry.config.loop import Mode
+from train_entry.config.section import DataPath
 from train_entry.data.language.chats import Chat
 from train_entry.data.language.examples import Completion, Document, Example, given_chat, read_examples
-from train_entry.data.language.shapes import LanguageData
-from train_entry.data.streams import Examples
+from train_entry.data.streams import Examples, Stream
 from train_entry.data.tables import Row
 from train_entry.errors import InputError, quoted
-from train_entry.models.config import MaxLength
+from train_entry.tasks.base import Splits, StreamingSpec
+from train_entry.tasks.chats.keys import ChatData, ChatModel
 from train_entry.tasks.given import given_row
-from train_entry.tasks.language.corpus_spec import CorpusSpec
-from train_entry.tasks.language.generative_spec import GenerativeModel, GenerativeSpec
-
-DEFAULT_MAX_LENGTH = 2048
-"""The most tokens in a sequence by default, however many more the model could take."""
-
-
-def _file_or_model(value: Any) -> Any:
-    if not isinstance(value, str) or not value.strip() or "\0" in value or value.endswith((".jinja", ".jinja2", ".j2")):
-        return value
-    if "{{" in value or "{%" in value:
-        raise ValueError("expected a file or a model. Save the template as a .jinja file, and name that.")
-    check_no_credentials(value)
-    return ModelPath(value)
+from train_entry.tasks.language.corpus_reading import describe_corpus, read_corpus
+from train_entry.tasks.language.keys import (
+    LANGUAGE_METRICS,
+    LOGGED_GENERATIONS,
+    GenerativeModel,
+    key_that_needs_references,
+)
+from train_entry.tasks.transformer.keys import TRANSFORMER_DEFAULTS, check_transformer_keys
 
 
-class CausalModel(GenerativeModel):
-    """A decoder, and the template that writes chats for it."""
-
-    chat_template: Annotated[InputPath, BeforeValidator(_file_or_model)] | None = None
-    """A .jinja file, or a model or tokenizer whose template is taken. The default is the model's own."""
-    chat_template_params: dict[str, Any] = Field(default_factory=dict)
-    """Further variables of the template, such as `enable_thinking`."""
+class CausalModel(ChatModel, GenerativeModel):
+    """A decoder, with its chat template and the keys of its generation."""
 
 
-class CausalData(LanguageData):
-    max_length: MaxLength | None = None
-    use_chat_template: bool | None = None
-    """Whether plain prompts and Alpaca's rows are written as chats. By default, Alpaca's are."""
-
-
-class CausalLMSpec(GenerativeSpec, CorpusSpec):
+class CausalLMSpec(StreamingSpec):
     """The keys, metrics and files of a decoder's training."""
 
     Model = CausalModel
-    Data = CausalData
+    Data = ChatData
+    defaults = TRANSFORMER_DEFAULTS
     model_keys: CausalModel
-    data_keys: CausalData
+    data_keys: ChatData
+
+    @property
+    def scores_generations(self) -> bool:
+        """Whether validation generates for every example, which takes far longer than the loss does."""
+        return self.model_keys.generation is not None or key_that_needs_references(self.experiment) is not None
+
+    def metrics(self) -> dict[str, Mode]:
+        return LANGUAGE_METRICS
+
+    def check(self) -> None:
+        check_transformer_keys(self.experiment)
+        super().check()
+
+    def check_data(self, splits: Splits) -> None:
+        """Refuses a metric of generations for a split that has no answers."""
+        key = key_that_needs_references(self.experiment)
+        on_train = key == "validation.metric" and self.experiment.validation.metric.startswith("train_")
+        name, examples = ("training", splits.train) if on_train else ("validation", splits.val)
+        if key and splits.val and not (isinstance(examples, Stream) and any(map(has_reference, examples))):
+            raise InputError(
+                f"{key}: the {name} data is raw text, and has no answers to compare generations with. "
+                "Remove the key, or use prompts with completions, or chats."
+            )
+
+    def logged_predictions(self, examples: Examples) -> int:
+        if self.experiment.validation.examples is None and has_reference(examples[0]):
+            return LOGGED_GENERATIONS
+        return super().logged_predictions(examples)
+
+    def read(self, path: DataPath, labelled: bool = True) -> Examples:
+        corpus = read_corpus(path)
+        return super().read(path, labelled) if corpus is None else corpus
+
+    def describe(self, examples: Examples) -> dict[str, Any]:
+        return describe_corpus(examples)
 
     def stream(self, path: DataPath, labelled: bool) -> Iterator[Example]:
         return read_examples(path, self.data_keys, labelled)
@@ -65,9 +83,6 @@ class CausalLMSpec(GenerativeSpec, CorpusSpec):
             messages = list(map(dict, value))
             return given_chat(Row("the list", number, {"messages": messages}, {}, is_labelled=False), messages)
         raise InputError(f"Item {number} of the list is {quoted(value)}, and must be a text or a list of messages.")
-
-    def has_references(self, examples: Examples) -> bool:
-        return isinstance(next(iter(examples)), Completion | Chat)
 
     def content(self, example: Example) -> Any:
         return self.sample(example)
@@ -90,4 +105,9 @@ class CausalLMSpec(GenerativeSpec, CorpusSpec):
 
     def shown(self, example: Any) -> dict[str, Any]:
         """Raw text has no fields to show. It is split, and each prediction has the opening that it continues."""
-        return example.row.cells if isinstance(example, Completion | Chat) else {}
+        return example.row.cells if has_reference(example) else {}
+
+
+def has_reference(example: Any) -> bool:
+    """Tells whether an example is a prompt or a chat, and neither raw text nor a sequence of a token file."""
+    return isinstance(example, Completion | Chat)

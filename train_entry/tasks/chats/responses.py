@@ -6,9 +6,11 @@ its targets scores perfectly, whatever markers its chat template puts around the
 
 import functools
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from train_entry.tasks.chats.tool_calls import CallSyntax, ToolCall, Tools, marker_pattern
 
@@ -79,6 +81,8 @@ class ResponseFormat:
     answer: tuple[Markers, ...] = ()
     """The markers around an answer, which may be others if it comes with calls."""
     calls: CallSyntax | None = None
+    expects_reasoning: bool = False
+    """Whether the template or the training data has reasoning, so that every prediction has a field for it."""
 
     def read(self, text: str, prompt: str = "", tools: Tools = (), is_cut: bool = False) -> Response:
         """Returns the parts of a text that follows `prompt`. A text that has no markers is the answer as it is."""
@@ -92,12 +96,7 @@ class ResponseFormat:
         return Response(text if rest == text else rest.strip(), reasoning or None, tuple(calls))
 
 
-def special_token_pattern(tokenizer: Any) -> re.Pattern[str]:
-    """Returns a pattern that finds the tokenizer's special tokens in a text."""
-    special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
-    return re.compile("|".join(map(re.escape, sorted(special))) or "(?!)")
-
-
+@dataclass(frozen=True)
 class ResponseParser:
     """Turns generated ids, and the texts that they are compared with, into a `Response` each.
 
@@ -105,21 +104,11 @@ class ResponseParser:
     that start, end or pad a sequence, the unknown token, and `hidden_ids`. Both sides lose those.
     """
 
-    def __init__(
-        self,
-        tokenizer: Any,
-        response_format: ResponseFormat,
-        stop_ids: Collection[int],
-        stop_strings: Sequence[str] = (),
-        hidden_ids: Collection[int] = (),
-    ) -> None:
-        self.format = response_format
-        self._tokenizer = tokenizer
-        self._stop_ids = set(stop_ids)
-        self._stop_strings = stop_strings
-        framing = (getattr(tokenizer, f"{name}_token_id") for name in ("bos", "eos", "pad", "unk"))
-        self._hidden_ids = {id_ for id_ in (*framing, *hidden_ids) if id_ is not None}
-        self._hidden_tokens: list[str] = tokenizer.convert_ids_to_tokens(sorted(self._hidden_ids))
+    tokenizer: Any
+    stop_ids: list[int]
+    format: ResponseFormat = ResponseFormat()
+    hidden_ids: Sequence[int] = ()
+    stop_strings: Sequence[str] = ()
 
     def parse(self, ids: Sequence[int], prompt_ids: Sequence[int] = (), tools: Tools = ()) -> Response:
         """Parses the ids that were generated after a prompt. Unless they hold a stop token, they count as cut off.
@@ -127,9 +116,9 @@ class ResponseParser:
         `tools` give the types of arguments, where the template writes a text and a number alike. Nothing that a model
         can write raises an error: a malformed call stays in the answer.
         """
-        length = next((index for index, id_ in enumerate(ids) if id_ in self._stop_ids), len(ids))
-        text = self._decode([id_ for id_ in ids[:length] if id_ not in self._hidden_ids])
-        stops = [text.index(stop) for stop in self._stop_strings if stop in text]
+        length = next((index for index, id_ in enumerate(ids) if id_ in self.stop_ids), len(ids))
+        text = self._decode([id_ for id_ in ids[:length] if id_ not in self._hidden_tokens])
+        stops = [text.index(stop) for stop in self.stop_strings if stop in text]
         return self._read(text[: min(stops, default=None)], prompt_ids, tools, length == len(ids) and not stops)
 
     def parse_reference(self, text: str, prompt_ids: Sequence[int] = (), tools: Tools = ()) -> Response:
@@ -143,18 +132,18 @@ class ResponseParser:
         generated, reference = self.parse(ids, prompt_ids), self.parse_reference(text, prompt_ids)
         return generated.scored_text().strip() == reference.scored_text().strip()
 
-    def is_plain(self, text: str, prompt_ids: Sequence[int] = ()) -> bool:
-        """Tells whether a reference is an answer alone, with no marker and no special token."""
-        return self.parse_reference(text, prompt_ids) == Response(text) and not self._special.search(text)
-
     @functools.cached_property
-    def _special(self) -> re.Pattern[str]:
-        return special_token_pattern(self._tokenizer)
+    def _hidden_tokens(self) -> dict[int, str]:
+        """The text of each token that both sides lose, by its id."""
+        framing = (getattr(self.tokenizer, f"{name}_token_id") for name in ("bos", "eos", "pad", "unk"))
+        ids = sorted({id_ for id_ in (*framing, *self.hidden_ids) if id_ is not None})
+        return dict(zip(ids, self.tokenizer.convert_ids_to_tokens(ids), strict=True))
 
     def _read(self, text: str, prompt_ids: Sequence[int], tools: Tools, is_cut: bool) -> Response:
-        for token in self._hidden_tokens:
+        for token in self._hidden_tokens.values():
             text = text.replace(token, "")
         return self.format.read(text, self._decode(prompt_ids[-_PROMPT_END_TOKENS:]), tools, is_cut)
 
     def _decode(self, ids: Sequence[int]) -> str:
-        return str(self._tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
+        # transformers checks each item of a list in Python, and takes an array whole.
+        return str(self.tokenizer.decode(np.array(ids, np.int64), clean_up_tokenization_spaces=False))

@@ -2,16 +2,17 @@
 
 import datetime
 import functools
+import json
 import re
 import string
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from train_entry.data.language.chats import Chat, Message
+from train_entry.data.reading import refuse_or_warn
 from train_entry.errors import InputError, first_line, listed
 from train_entry.tasks.chats import samples
-from train_entry.tasks.chats.dialect import Dialect, infer_dialect
 from train_entry.tasks.chats.responses import Markers
 from train_entry.tasks.chats.samples import ANSWER, QUESTION
 
@@ -46,6 +47,23 @@ class TurnEnds:
     """Whether the template writes the token after a chat's last turn. Some write it only to start the next one."""
 
 
+@dataclass(frozen=True)
+class _Dialect:
+    """How the messages that a template takes differ from those that transformers documents."""
+
+    content_in_parts: bool = False
+    arguments_as_text: bool = False
+
+    def spelled(self, message: Message) -> Message:
+        """Returns a message as the template takes it."""
+        message = dict(message)
+        if self.content_in_parts:
+            message["content"] = [{"type": "text", "text": message["content"]}]
+        if self.arguments_as_text and "tool_calls" in message:
+            message["tool_calls"] = list(map(_with_arguments_as_text, message["tool_calls"]))
+        return message
+
+
 def shared_length(text: str, start: int, other: str) -> int:
     """Returns how much of `other` the text has at `start`. A marker counts only if all of it is there."""
     if text.startswith(other, start):
@@ -59,8 +77,7 @@ class ChatTemplate:
     """Renders chats in transformers' sandbox. `params` are further variables of the template."""
 
     def __init__(self, tokenizer: Any, params: Mapping[str, Any], is_lenient: bool = False) -> None:
-        self.is_lenient = is_lenient
-        """Whether a row is taken without a repeated call, or a prompt's further columns, that cannot be written."""
+        self._is_lenient = is_lenient
         self._tokenizer = tokenizer
         self._params = dict(params)
         self._tokens = [token for token in tokenizer.get_added_vocab() if token.strip()]
@@ -75,17 +92,17 @@ class ChatTemplate:
                 "Mend the row, or set model.chat_template."
             ) from None
 
-    @functools.cached_property
-    def dialect(self) -> Dialect:
-        return infer_dialect(lambda messages: self._try_to_apply(messages, {}))
+    def refuse_unless_lenient(self, error: InputError) -> None:
+        """Refuses a row that the template can write only in part, unless `data.lenient` is set."""
+        if not self._is_lenient:
+            refuse_or_warn(str(error), is_lenient=False)
 
     @functools.cached_property
     def reasoning_markers(self) -> Markers | None:
         """What stands around a turn's reasoning, if the template writes reasoning and sets it apart from the answer."""
 
         def after_question(*turns: Message) -> str:
-            messages = list(map(self.dialect.spelled, [QUESTION, *turns]))
-            return self._try_to_apply(messages, samples.REASONING_ON).partition("QUESTION")[2]
+            return self._try_sample(turns, self._dialect, samples.REASONING_ON).partition("QUESTION")[2]
 
         prompt, plain = after_question(), after_question(ANSWER).partition("ANSWER")[0]
         before, found, after = after_question(samples.REASONED_ANSWER).partition("REASONING")
@@ -155,6 +172,21 @@ class ChatTemplate:
         return problems
 
     @functools.cached_property
+    def _dialect(self) -> _Dialect:
+        """The usual dialect, with each change without which the template fails or loses a part of a turn."""
+
+        def writes_answer(dialect: _Dialect) -> bool:
+            return "ANSWER" in self._try_sample([ANSWER], dialect, {})
+
+        def writes_arguments(dialect: _Dialect) -> bool:
+            text = self._try_sample([samples.ONE_CALL], dialect, {})
+            return "first_value" in text and "{'first_key': 'first_value'" not in text  # as Jinja prints a dict
+
+        usual = _Dialect()
+        dialect = next(filter(writes_answer, [usual, _Dialect(content_in_parts=True)]), usual)
+        return next(filter(writes_arguments, [dialect, replace(dialect, arguments_as_text=True)]), dialect)
+
+    @functools.cached_property
     def _between_answer_and_question(self) -> str:
         text = self._sample([QUESTION, ANSWER, QUESTION | {"content": "AGAIN"}, ANSWER | {"content": "DONE"}])
         return text.rpartition("ANSWER")[2].partition("AGAIN")[0]
@@ -187,30 +219,23 @@ class ChatTemplate:
             raise InputError("The chat template does not write a plain answer as it is. Set model.chat_template.")
         return text
 
+    def _try_sample(self, turns: Sequence[Message], dialect: _Dialect, params: Mapping[str, Any]) -> str:
+        """Returns the text of the sample question and these turns, its prompt if there are none, or "" on failure."""
+        tools = samples.TOOLS if turns and "tool_calls" in turns[-1] else None
+        try:
+            return self._render([QUESTION, *turns], not turns, tools, params, dialect)
+        except Exception:
+            return ""
+
     def _render(
         self,
         messages: Sequence[Message],
         as_prompt: bool = False,
         tools: list[dict[str, Any]] | None = None,
         params: Mapping[str, Any] | None = None,
+        dialect: _Dialect | None = None,
     ) -> str:
-        return self._apply(list(map(self.dialect.spelled, messages)), as_prompt, tools, params)
-
-    def _try_to_apply(self, messages: list[Message], params: Mapping[str, Any]) -> str:
-        """Returns the text of sample messages, as a prompt if they end with the question, or "" if that fails."""
-        tools = samples.TOOLS if "tool_calls" in messages[-1] else None
-        try:
-            return self._apply(messages, messages[-1]["role"] == "user", tools, params)
-        except Exception:
-            return ""
-
-    def _apply(
-        self,
-        messages: list[Message],
-        as_prompt: bool,
-        tools: list[dict[str, Any]] | None,
-        params: Mapping[str, Any] | None,
-    ) -> str:
+        messages = list(map((dialect or self._dialect).spelled, messages))
         source, variables = self._tokenizer.get_chat_template(tools=tools), {**self._params, **(params or {})}
         if "strftime_now" in source:
             source, variables["pinned_time"] = _CLOCK + source, _pinned_time_codes()
@@ -218,6 +243,11 @@ class ChatTemplate:
             messages, tools, chat_template=source, add_generation_prompt=as_prompt, tokenize=False, **variables
         )
         return text
+
+
+def _with_arguments_as_text(call: dict[str, Any]) -> dict[str, Any]:
+    function = call["function"]
+    return call | {"function": function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)}}
 
 
 @functools.cache

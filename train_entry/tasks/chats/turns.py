@@ -6,16 +6,19 @@ generation prompt would end, and ends with the template's end-of-turn token.
 """
 
 import bisect
+import functools
 import itertools
 import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from train_entry.data.language.chats import Chat, Message
-from train_entry.data.reading import refuse_or_warn
 from train_entry.errors import InputError
 from train_entry.tasks.chats.template import TAG, ChatTemplate, shared_length
+
+Span = tuple[int, int]
+"""The start and the end of a range of characters or tokens."""
 
 REASONING = "the reasoning of a turn"
 """How `Layout.omissions` names reasoning that is left out."""
@@ -25,15 +28,6 @@ _FIELDS = ("reasoning_content", "content")
 _LEAD = re.compile(rf"(?:\s|{TAG})*+")
 _REVERSED_TRAIL = re.compile(r"(?:\s|>[^<>\s]{1,60}<)*+")
 _PRIVATE_USE = 0xF0000
-
-
-@dataclass(frozen=True)
-class MarkedText:
-    """A text, with the ranges of its characters that are trained on, and what the user should know about it."""
-
-    text: str
-    spans: list[tuple[int, int]]
-    problems: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,16 +60,16 @@ class Layout:
             self._found[self._marks[number].turn].append(number)
         self._borders = sorted((self._outer_place(number), self._marks[number].turn) for number in self._places)
         self._openings: dict[tuple[str, str], tuple[str, int]] = {}
-        self._prompts: dict[int, tuple[str, dict[int, int]]] = {}
         self._drops_repeated_call = False
         last = chat.turns[-1]
         if last.role == "assistant" and not (as_prompt or self._ends.are_written):
             self.text += self._ends.call if "tool_calls" in last.message else self._ends.answer
         self._check_questions_are_written()
 
-    def prompt_before(self, index: int) -> str:
-        """Returns the prompt from which a turn is generated."""
-        return self._marked_prompt(index)[0]
+    @property
+    def prompt(self) -> str:
+        """The prompt from which the last trained turn is generated."""
+        return self._answers_prompt[0]
 
     def problems(self, more_omissions: Sequence[str] = ()) -> list[str]:
         """Returns what the user should know about the text."""
@@ -83,7 +77,7 @@ class Layout:
         notes = [f"the chat template leaves out {what}, so the model does not see that." for what in omissions]
         return [*self._template.problems, *notes]
 
-    def trained_spans(self) -> list[tuple[int, int]]:
+    def trained_spans(self) -> list[Span]:
         """Returns the range of characters of each turn that is trained."""
         turns, spans, end = self._chat.turns, [], 0
         for index, turn in enumerate(turns):
@@ -98,18 +92,19 @@ class Layout:
                 refusal = self._refusal(f"leaves out a tool call of turn {index + 1}")
                 if not all(name in self.text[start:end] for name in names):
                     raise refusal
-                if not self._template.is_lenient:
-                    refuse_or_warn(str(refusal), is_lenient=False)
+                self._template.refuse_unless_lenient(refusal)
                 self._drops_repeated_call = True
             if turn.is_trained:
                 spans.append((start, end))
         return spans
 
-    def _marked_prompt(self, index: int) -> tuple[str, dict[int, int]]:
-        if index not in self._prompts:
-            marked = self._template.render(self._chat, self._marked_messages[:index], True)
-            self._prompts = {index: self._without_marks(marked)}
-        return self._prompts[index]
+    @functools.cached_property
+    def _answers_prompt(self) -> tuple[str, dict[int, int]]:
+        return self._prompt_before(self._chat.answer_index)
+
+    def _prompt_before(self, index: int | None) -> tuple[str, dict[int, int]]:
+        """Returns the prompt from which a turn is generated, and the place in it of each mark."""
+        return self._without_marks(self._template.render(self._chat, self._marked_messages[:index], as_prompt=True))
 
     def _with_marks(self, index: int, message: Message) -> Message:
         marked = dict(message)
@@ -164,7 +159,7 @@ class Layout:
             opening, known_length = self._openings[key]
             if (length := length_of(opening)) in (known_length, len(opening)):
                 return place + length
-        prompt, places = self._marked_prompt(index)
+        prompt, places = self._answers_prompt if index == self._chat.answer_index else self._prompt_before(index)
         if anchor not in places:
             raise self._refusal(f"leaves turn {before + 1} out of the prompt for turn {index + 1}")
         opening = prompt[places[anchor] :]

@@ -1,93 +1,112 @@
-"""Writes completions and chats as text, through the chat template or end to end."""
+"""Writes a chat as text for training, so that its last trained turn follows the prompt that generation starts from.
 
-from dataclasses import dataclass
+Many templates write an answer in a way that does not go on from their generation prompt. DeepSeek-R1's prompt ends
+with `<think>`, and its answers have no such tag. Servers use the prompt, so the prompt stays and the answer is fitted.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from train_entry.data.language.chats import Chat
-from train_entry.data.language.examples import Completion
-from train_entry.data.reading import refuse_or_warn
+from train_entry.data.language.chats import Chat, Message, Turn
+from train_entry.data.tables.rows import Row
 from train_entry.errors import InputError
-from train_entry.models.text.tokens import special_tokens_around
-from train_entry.tasks.chats.answers import WrittenChat, written_chat
+from train_entry.tasks.chats import samples
+from train_entry.tasks.chats.responses import THINK
 from train_entry.tasks.chats.template import ChatTemplate
-from train_entry.tasks.chats.turns import MarkedText
+from train_entry.tasks.chats.turns import REASONING, Layout, Span
 
 _TOOLS_LEFT_OUT = "the row has tools, which only a chat template can show the model. Set data.use_chat_template: true."
-_SETTINGS_LEFT_OUT = "the chat template refuses the row's system, tools or chat_template_kwargs, which are left out."
 
 
 @dataclass(frozen=True)
-class Written:
-    """A completion or a chat as text, after the tokens `before`. Without an answer, that text is the prompt."""
+class WrittenChat:
+    """A chat as text, which starts with its prompt for generation. Without an answer, the text is that prompt."""
 
-    before: list[int]
     chat: Chat
-    text: WrittenChat
-    has_template: bool
+    text: str
+    spans: list[Span]
+    """The ranges of the characters that are trained on."""
+    prompt: str
+    reference: str | None
+    """The text of the last trained turn, from the end of the prompt to the token that ends the turn."""
+    problems: list[str] = field(default_factory=list)
+    """What the user should know about the text."""
+    has_template: bool = True
 
 
-class ExampleWriter:
-    """Writes examples. The two flags say whether those rows go through the template, as chats always do."""
+def write_with_template(template: ChatTemplate, chat: Chat) -> WrittenChat:
+    """Writes a chat through the template. Raises `InputError` if its turns cannot be told apart with certainty."""
+    index = chat.answer_index
+    if not chat.row.is_labelled:
+        prompt = template.render(chat, chat.messages[:index], as_prompt=True)
+        return WrittenChat(chat, prompt, [], prompt, None)
 
-    def __init__(self, tokenizer: Any, template: ChatTemplate, prompts_as_chats: bool, alpaca_as_chats: bool) -> None:
-        self.template = template
-        self._tokenizer = tokenizer
-        self._prompts_as_chats = prompts_as_chats
-        self._alpaca_as_chats = alpaca_as_chats
-        self._before = special_tokens_around(tokenizer)[0]
+    assert index is not None
+    whole = Layout(template, chat)
+    spans, prompt = whole.trained_spans(), whole.prompt
+    if whole.text.startswith(prompt):
+        reference = template.without_end(whole.text[len(prompt) : spans[-1][1]])
+        return WrittenChat(chat, whole.text, spans, prompt, reference, whole.problems())
+    if index < len(chat.turns) - 1:  # later turns are not trained, and may change how the answer is written
+        return write_with_template(template, replace(chat, turns=chat.turns[: index + 1]))
 
-    def write(self, example: Completion | Chat) -> Written:
-        try:
-            return self._written(example)
-        except InputError as error:
-            if not (isinstance(example, Completion) and (example.system or example.tools or example.template_params)):
-                raise
-            bare = self._written(Completion(example.row, example.prompt, example.completion))
-            if not self.template.is_lenient:
-                refuse_or_warn(str(error), is_lenient=False)
-            bare.text.marked.problems.append(_SETTINGS_LEFT_OUT)
-            return bare
+    history = Layout(template, replace(chat, turns=chat.turns[:index]), as_prompt=True)
+    answer, omissions = _fitted_answer(template, whole, spans[-1], chat.messages[index])
+    spans = [*history.trained_spans(), (len(prompt), len(prompt) + len(answer))]
+    return WrittenChat(chat, prompt + answer, spans, prompt, template.without_end(answer), history.problems(omissions))
 
-    def _written(self, example: Completion | Chat) -> Written:
-        chat = example.as_chat() if isinstance(example, Completion) else example
-        if isinstance(example, Completion) and not self._prompts_as_chats:
-            return self._joined(chat, "")
-        if chat.is_alpaca and not self._alpaca_as_chats:
-            return self._joined(chat, "\n")
-        if not self._tokenizer.chat_template:
-            raise chat.row.error(
-                "this chat needs a chat template, and the model has none. "
-                "Set model.chat_template to a .jinja file, or to a chat model whose template is to be used."
-            )
-        if chat.row.is_labelled:
-            return Written([], chat, written_chat(self.template, chat), True)
-        prompt = self.template.render(chat, chat.messages[: chat.answer_index], True)
-        return Written([], chat, WrittenChat(MarkedText(prompt, []), prompt, None), True)
 
-    def _joined(self, chat: Chat, separator: str) -> Written:
-        """Writes the turns one after another.
+def write_end_to_end(chat: Chat, separator: str, tokenizer: Any) -> WrittenChat:
+    """Writes the turns one after another, with no template.
 
-        The end-of-text token follows each answer, a line break the system prompt, and `separator` each question.
-        """
-        text, prompt, reference, spans, index = "", None, None, [], chat.answer_index
-        for number, turn in enumerate(chat.turns):
-            content = turn.message["content"]
-            if turn.role != "assistant":
-                text += content + ("\n" if turn.role == "system" else separator)
-                continue
-            content = content.removesuffix(self.end_of_text())
-            if number == index:
-                prompt, reference = text, content
-            answer = content + self.end_of_text()
-            spans.append((len(text), len(text) + len(answer)))
-            text += answer
-        prompt = text if prompt is None else prompt
-        problems = [_TOOLS_LEFT_OUT] if chat.tools else []
-        marked = MarkedText(text, spans, problems) if chat.row.is_labelled else MarkedText(prompt, [], problems)
-        has_own_start = self._before and text.startswith(self._tokenizer.decode(self._before))
-        return Written([] if has_own_start else self._before, chat, WrittenChat(marked, prompt, reference), False)
+    The end-of-text token follows each answer, a line break the system prompt, and `separator` each question.
+    """
+    text, prompt, reference, spans, index = "", None, None, [], chat.answer_index
+    for number, turn in enumerate(chat.turns):
+        content = turn.message["content"]
+        if turn.role != "assistant":
+            text += content + ("\n" if turn.role == "system" else separator)
+            continue
+        end = end_of_text(tokenizer)
+        content = content.removesuffix(end)
+        if number == index:
+            prompt, reference = text, content
+        spans.append((len(text), len(text) + len(content + end)))
+        text += content + end
+    prompt = text if prompt is None else prompt
+    if not chat.row.is_labelled:
+        text, spans = prompt, []
+    problems = [_TOOLS_LEFT_OUT] if chat.tools else []
+    return WrittenChat(chat, text, spans, prompt, reference, problems, has_template=False)
 
-    def end_of_text(self) -> str:
-        if self._tokenizer.eos_token is None:
-            raise InputError("model.tokenizer: it has no end-of-text token. Set model.tokenizer_params.eos_token.")
-        return str(self._tokenizer.eos_token)
+
+def write_sample(template: ChatTemplate, messages: Sequence[Message], params: Mapping[str, Any]) -> WrittenChat | None:
+    """Writes the sample question and these messages, or returns None if the template cannot."""
+    turns = [Turn(message, message["role"] == "assistant") for message in (samples.QUESTION, *messages)]
+    tools = samples.TOOLS if "tool_calls" in messages[0] else None
+    try:
+        return write_with_template(template, Chat(Row("a sample", 1, {}, {}), turns, tools, dict(params)))
+    except InputError:
+        return None
+
+
+def end_of_text(tokenizer: Any) -> str:
+    """Returns the tokenizer's end-of-text token, and refuses a tokenizer that has none."""
+    if (token := tokenizer.eos_token) is None:
+        raise InputError("model.tokenizer: it has no end-of-text token. Set model.tokenizer_params.eos_token.")
+    return str(token)
+
+
+def _fitted_answer(template: ChatTemplate, whole: Layout, span: Span, message: Message) -> tuple[str, list[str]]:
+    """Returns the last turn with its reasoning if the prompt opens that, and else without. Also what it leaves out."""
+    (start, end), prompt = span, whole.prompt
+    markers, answer = template.reasoning_markers or THINK, whole.text[start:end]
+    omissions, is_open = whole.omissions(of_last_turn=True), markers.are_open_after(prompt)
+    reasoning, rest = markers.split(answer, is_open or markers.are_open_after(whole.text[:start]))
+    if not is_open:
+        is_closed = prompt.rstrip().endswith(markers.closing.strip())
+        return (rest, [*omissions, *([REASONING] if reasoning else [])]) if is_closed else (answer, omissions)
+    reasoning = reasoning or message.get("reasoning_content") or THINK.split(message["content"], is_open=True)[0]
+    closing = f"\n{THINK.closing}\n\n" if markers is THINK and prompt.endswith("\n") else markers.closing
+    return (reasoning or "").strip() + closing + rest.lstrip("\n"), [each for each in omissions if each != REASONING]

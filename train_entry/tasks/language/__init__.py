@@ -1,1 +1,4 @@
-"""What language tasks share: target tokens, token files, generation and its metrics."""
+"""What language tasks share: target tokens, token files, generation and its metrics.
+
+An `ExampleTokenizer` turns examples into ids and targets, and a `TextGenerator` generates, parses and scores answers.
+"""

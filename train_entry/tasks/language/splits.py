@@ -1,17 +1,23 @@
-"""An encoded split of the causal-LM task, which batches are drawn from: shards, or token files."""
+"""The encoded splits from which a decoder's batches are drawn: tokenized examples, or token files."""
 
 import functools
 import json
+from typing import Any
 
 import numpy as np
 import torch
 
 from train_entry.cache.cached_map import CachedMap
+from train_entry.console import log
 from train_entry.data.encoded.columns import Table
+from train_entry.data.encoded.notes import Notes
 from train_entry.data.streams import Examples
+from train_entry.data.token_files import Corpus, sequence_lengths
+from train_entry.errors import InputError
 from train_entry.models.text.splitting import piece_sizes
 from train_entry.models.text.tokens import Sequences, Tokens, concat_ranges
-from train_entry.tasks.language.generative_task import Prompts
+from train_entry.tasks.language.corpus_checks import check_vocabulary
+from train_entry.tasks.language.generation import Prompts
 from train_entry.tasks.language.tokenizing import opening_length
 
 
@@ -77,13 +83,21 @@ class CorpusSplit:
 
     is_raw_text = True
 
-    def __init__(self, sequences: Examples, lengths: np.ndarray, max_length: int) -> None:
+    def __init__(self, corpus: Corpus, sequences: Examples, tokenizer: Any, max_length: int) -> None:
+        self.files = corpus.files
+        for file in self.files:
+            check_vocabulary(file, tokenizer)
+        lengths = sequence_lengths(corpus, sequences)
+        if lengths.max() < 2:
+            raise InputError(f"{self.files[0].data} has no sequence of two tokens or more, so there is no loss.")
+        if short := int((lengths < 2).sum()):
+            log.warning("%s sequences have fewer than two tokens, and are left out.", f"{short:,}")
         self._sequences = sequences
         self.example_count = len(sequences)
         self.lengths = lengths
         self._pieces: tuple[np.ndarray, np.ndarray] | None = None
         """The sequence of each piece and its start there, unless every sequence is one piece."""
-        if lengths.min() < 2 or lengths.max() > max_length:
+        if short or lengths.max() > max_length:
             usable = np.where(lengths < 2, 0, lengths)
             counts, self.lengths = piece_sizes(usable, max_length)
             starts = self.lengths.cumsum() - self.lengths - np.repeat(usable.cumsum(dtype=np.int64) - usable, counts)
@@ -111,3 +125,11 @@ class CorpusSplit:
             return np.asarray(self._sequences[index])
         sequence, start = (int(each[index]) for each in self._pieces)
         return np.asarray(self._sequences[sequence][start : start + self.lengths[index]])
+
+
+def report_notes(table: Table, examples: int) -> None:
+    """Logs the warnings that the shards of a split hold."""
+    notes = Notes()
+    notes.add_table(table)
+    for warning in notes.warnings(examples):
+        log.warning("%s", warning)

@@ -2,11 +2,12 @@
 
 import bisect
 import copy
-import dataclasses
+import functools
 import itertools
 import json
 import operator
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,14 +20,12 @@ from train_entry.data.language.examples import Completion, Document
 from train_entry.errors import InputError, first_line
 from train_entry.models.text.splitting import DocumentSplitter
 from train_entry.models.text.tokenizing import forget_last_call
-from train_entry.models.text.tokens import Sequences
-from train_entry.tasks.causal_lm.revisions import is_read_differently, is_scored_differently
-from train_entry.tasks.chats.answers import WrittenChat
-from train_entry.tasks.chats.responses import CHANGED_BY_TOKENIZER, ResponseParser, special_token_pattern
-from train_entry.tasks.chats.turns import MarkedText
-from train_entry.tasks.chats.writing import ExampleWriter, Written
-
-Span = tuple[int, int]
+from train_entry.models.text.tokens import Sequences, special_tokens_around
+from train_entry.tasks.chats.format import ChatFormat
+from train_entry.tasks.chats.responses import CHANGED_BY_TOKENIZER
+from train_entry.tasks.chats.tool_calls import Tools
+from train_entry.tasks.chats.turns import Span
+from train_entry.tasks.chats.writing import WrittenChat, end_of_text
 
 # Encodings with offsets are many times as large as their ids, so only so many are held at once.
 _TEXTS_AT_ONCE = 512
@@ -42,20 +41,19 @@ _UNREADABLE_CALL = (
 
 
 @dataclass(frozen=True)
-class _Sequence:
-    """One row of a shard."""
+class TokenizedExample:
+    """An example, or a piece of a document, within the length limit."""
 
-    ids: Sequence[int]
+    ids: list[int]
     spans: list[Span]
-    prompt: Sequence[int] = ()
+    """The ranges of the targets among `ids`."""
+    prompt: list[int]
+    """The ids to generate from, if they were asked for."""
     reference: str | None = None
+    tools: Tools | None = None
     is_cut: bool = False
-    tools: str = ""
-    """The descriptions of the tools, as JSON."""
-    is_revised: bool = False
-    """Whether version 2 of the rules decides its tokens or its targets."""
-    is_parsed: bool = False
-    """Whether its reference is anything but a plain answer."""
+    problems: Sequence[str] = ()
+    """What the user should know about the example."""
 
 
 def opening_length(length: int) -> int:
@@ -64,19 +62,41 @@ def opening_length(length: int) -> int:
 
 
 class ExampleTokenizer:
-    """Tokenizes examples into a shard. Each is tokenized whole, so its ids are those that the model meets later."""
+    """Tokenizes examples. Each is tokenized whole, so its ids are those that the model meets later."""
 
-    def __init__(self, tokenizer: Any, writer: ExampleWriter, parser: ResponseParser, max_length: int) -> None:
-        self._tokenizer = tokenizer
-        self._writer = writer
-        self._parser = parser
+    def __init__(self, chats: ChatFormat, max_length: int) -> None:
+        self._chats = chats
+        self._tokenizer = tokenizer = chats.tokenizer
         self._max_length = max_length
-        self._splitter = DocumentSplitter(tokenizer, max_length, tokenizer.eos_token_id)
-        forget_last_call(tokenizer)
-        self._backend = copy.deepcopy(getattr(tokenizer, "backend_tokenizer", None))
-        if self._backend:
-            self._backend.post_processor = None  # which would trim the spaces from the tokens' offsets
-        self._special = special_token_pattern(tokenizer)
+        self._start_ids = special_tokens_around(tokenizer)[0]
+        self._start_text = tokenizer.decode(self._start_ids)
+        special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
+        self._special_token = re.compile("|".join(map(re.escape, sorted(special))) or "(?!)")
+
+    def tokenize(self, examples: Sequence[Completion | Chat], with_prompts: bool = False) -> list[TokenizedExample]:
+        """Returns each example's ids and targets, and on request the prompt for its last trained answer."""
+        written = list(map(self._chats.write, examples))
+        try:
+            encoded = self._encode([each.text for each in written], [each.spans for each in written])
+            # Only by tokenizing a prompt alone can we tell that training has the ids that generation starts from.
+            prompts = self._ids([each.prompt for each in written])
+        except (TypeError, UnicodeError) as error:  # only a program can give such text, since the readers refuse it
+            raise InputError(f"A text has half of a character, such as \\ud83d ({first_line(error)}).") from None
+        results = []
+        for example, each, (ids, spans), prompt in zip(examples, written, encoded, prompts, strict=True):
+            problems = list(each.problems)
+            if spans and ids[: len(prompt)] != prompt:
+                if each.has_template:
+                    ids, spans = self._with_answer_apart(each, prompt, spans)
+                else:
+                    problems.append(_SPLIT_TOKEN)
+            if spans:
+                problems += self._scoring_problems(each, ids[spans[-1][0] : spans[-1][1]], prompt)
+            contents = (message["content"] for message in each.chat.messages)
+            if isinstance(example, Chat) and any(map(self._special_token.search, contents)):
+                problems.append("a turn's text spells a special token, and the model reads it as that token.")
+            results.append(self._within_limit(each, ids, spans, prompt if with_prompts else None, problems))
+        return results
 
     def shard(self, examples: list[Any], with_prompts: bool) -> Arrays:
         """Returns the columns `ids`, `target_spans` and `target_counts`, and on request those for generation.
@@ -84,126 +104,110 @@ class ExampleTokenizer:
         `target_spans` has a start and an end for each run of targets. A long document takes several rows.
         """
         notes, split = Notes(), 0
-        sequences: list[_Sequence] = []
+        rows: list[TokenizedExample] = []
         for are_documents, alike in itertools.groupby(examples, lambda example: isinstance(example, Document)):
             while group := list(itertools.islice(alike, _TEXTS_AT_ONCE)):
                 if are_documents:
-                    pieces, count = self._of_documents(group)
-                    sequences += pieces
+                    pieces, count = self._split_documents(group)
+                    rows += pieces
                     split += count
-                else:
-                    sequences += self._of_answers(group, with_prompts, notes)
-        counts = [sum(end - start for start, end in each.spans) for each in sequences]
-        shard = _ragged("ids", [each.ids for each in sequences]) | {"target_counts": np.array(counts, np.int32)}
-        shard |= _ragged("target_spans", [list(itertools.chain(*each.spans)) for each in sequences])
-        shard |= counted("cut", sum(each.is_cut for each in sequences)) | counted("split", split)
-        shard |= counted("revised", sum(each.is_revised for each in sequences))
+                    continue
+                for example, row in zip(group, self.tokenize(group, with_prompts), strict=True):
+                    rows.append(row)
+                    for problem in row.problems:
+                        notes.add(problem, example.row)
+        counts = [sum(end - start for start, end in row.spans) for row in rows]
+        shard = _ragged("ids", [row.ids for row in rows]) | {"target_counts": np.array(counts, np.int32)}
+        shard |= _ragged("target_spans", [list(itertools.chain(*row.spans)) for row in rows])
+        shard |= counted("cut", sum(row.is_cut for row in rows)) | counted("split", split)
         if with_prompts:
-            shard |= _ragged("prompt_ids", [each.prompt for each in sequences])
-            shard |= text_column("references", [each.reference or "" for each in sequences])
-            shard |= text_column("tools", [each.tools for each in sequences])
-            shard |= counted("parsed", sum(each.is_parsed for each in sequences))
-            shard["has_reference"] = np.array([each.reference is not None for each in sequences], np.uint8)
-        return shard | notes.column(len(sequences))
+            shard |= _ragged("prompt_ids", [row.prompt for row in rows])
+            shard |= text_column("references", [row.reference or "" for row in rows])
+            shard |= text_column("tools", [json.dumps(row.tools) if row.tools else "" for row in rows])
+            shard["has_reference"] = np.array([row.reference is not None for row in rows], np.uint8)
+        return shard | notes.column(len(rows))
 
-    def _of_documents(self, documents: list[Document]) -> tuple[list[_Sequence], int]:
-        self._writer.end_of_text()
+    @functools.cached_property
+    def _splitter(self) -> DocumentSplitter:
+        end_of_text(self._tokenizer)  # refuses a tokenizer that has none
+        return DocumentSplitter(self._tokenizer, self._max_length, self._tokenizer.eos_token_id)
+
+    @functools.cached_property
+    def _backend(self) -> Any:
+        """A copy of the tokenizer's Rust backend, or None for a tokenizer that is written in Python."""
+        forget_last_call(self._tokenizer)
+        backend = copy.deepcopy(getattr(self._tokenizer, "backend_tokenizer", None))
+        if backend:
+            backend.post_processor = None  # which would trim the spaces from the tokens' offsets
+        return backend
+
+    def _split_documents(self, documents: list[Document]) -> tuple[list[TokenizedExample], int]:
+        """Returns the pieces of the documents, and the number of documents that took more than one."""
         pieces, split = self._splitter.sequences([document.text for document in documents])
         each_ids = [ids.tolist() for ids in np.split(pieces.ids, pieces.lengths.cumsum()[:-1])]
-        return [_Sequence(ids, [(1, len(ids))], ids[: opening_length(len(ids))]) for ids in each_ids], split
-
-    def _of_answers(self, examples: list[Completion | Chat], with_prompts: bool, notes: Notes) -> Iterator[_Sequence]:
-        written = list(map(self._writer.write, examples))
-        try:
-            encoded = self._encoded([each.text.marked for each in written])
-            prompts = self._ids([each.text.prompt for each in written])
-        except (TypeError, UnicodeError) as error:  # only a program can give such text, since the readers refuse it
-            raise InputError(f"A text has half of a character, such as \\ud83d ({first_line(error)}).") from None
-        for example, each, (ids, spans), prompt in zip(examples, written, encoded, prompts, strict=True):
-            problems, is_fitted = list(each.text.marked.problems), each.text.is_fitted
-            if spans and ids[: len(prompt)] != prompt:
-                if each.has_template:
-                    (ids, spans), is_fitted = self._with_answer_apart(each.text, prompt, spans), True
-                else:
-                    problems.append(_SPLIT_TOKEN)
-            if spans:
-                problems += self._scoring_problems(each, ids[spans[-1][0] : spans[-1][1]], prompt)
-            if isinstance(example, Chat) and any(self._special.search(turn["content"]) for turn in example.messages):
-                problems.append("a turn's text spells a special token, and the model reads it as that token.")
-            sequence = self._within_limit(each, ids, spans, prompt, with_prompts, problems)
-            for problem in problems:
-                notes.add(problem, example.row)
-            yield dataclasses.replace(
-                sequence,
-                tools=json.dumps(each.chat.tools) if with_prompts and each.chat.tools else "",
-                is_revised=is_fitted or is_read_differently(example, each, self._writer.template),
-                is_parsed=with_prompts and is_scored_differently(each, prompt, self._parser),
-            )
+        return [TokenizedExample(ids, [(1, len(ids))], ids[: opening_length(len(ids))]) for ids in each_ids], split
 
     def _within_limit(
-        self,
-        written: Written,
-        ids: list[int],
-        spans: list[Span],
-        prompt: list[int],
-        with_prompt: bool,
-        problems: list[str],
-    ) -> _Sequence:
-        """Returns an example's sequence, cut to the limit, and adds to `problems` what that costs."""
-        limit, shift = f"{self._max_length:,} tokens (data.max_length)", len(written.before)
-        ids, prompt = written.before + ids or self._filler(), written.before + prompt or self._filler()
+        self, written: WrittenChat, ids: list[int], spans: list[Span], prompt: list[int] | None, problems: list[str]
+    ) -> TokenizedExample:
+        """Returns an example with its start tokens and cut to the limit, and adds to `problems` what that costs."""
+        has_own_start = written.has_template or written.text.startswith(self._start_text)
+        start_ids = [] if has_own_start else self._start_ids
+        limit, shift = f"{self._max_length:,} tokens (data.max_length)", len(start_ids)
+        ids = start_ids + ids or self._filler()
         spans = [(max(start + shift, 1), min(end + shift, self._max_length)) for start, end in spans]
         spans = [(start, end) for start, end in spans if start < end]
-        is_cut, is_labelled = len(ids) > self._max_length, written.chat.row.is_labelled
-        if is_labelled and not spans:
+        is_cut, chat = len(ids) > self._max_length, written.chat
+        if chat.row.is_labelled and not spans:
             cause = f"no token of the answer is within the first {limit}" if is_cut else "the row is empty"
             problems.append(f"{cause}, so the example counts for nothing in the loss.")
-        elif is_labelled and is_cut:
+        elif chat.row.is_labelled and is_cut:
             problems.append(f"the example is over {limit}, and its end is cut off.")
-        if with_prompt and len(prompt) >= self._max_length:
+        prompt = [] if prompt is None else start_ids + prompt or self._filler()
+        if len(prompt) >= self._max_length:
             problems.append(f"the prompt fills all {limit}, and its start is left out for generation.")
             prompt = self._end_of_prompt(prompt)
-        return _Sequence(ids[: self._max_length], spans, prompt if with_prompt else (), written.text.reference, is_cut)
+        return TokenizedExample(ids[: self._max_length], spans, prompt, written.reference, chat.tools, is_cut, problems)
 
     def _with_answer_apart(
-        self, text: WrittenChat, prompt: list[int], spans: list[Span]
+        self, written: WrittenChat, prompt: list[int], spans: list[Span]
     ) -> tuple[list[int], list[Span]]:
         """Tokenizes the answer by itself, where a token of the whole text would lie across the end of the prompt.
 
         Qwen's prompt ends with a line break, and an answer without reasoning starts with another.
         """
-        whole, border, end = text.marked.text, len(text.prompt), text.marked.spans[-1][1]
-        ((ids, [(_, length)]),) = self._encoded([MarkedText(whole[border:], [(0, end - border)])])
+        border, end = len(written.prompt), written.spans[-1][1]
+        ((ids, [(_, length)]),) = self._encode([written.text[border:]], [[(0, end - border)]])
         return prompt + ids, [*spans[:-1], (len(prompt), len(prompt) + length)]
 
-    def _scoring_problems(self, written: Written, answer_ids: list[int], prompt: list[int]) -> list[str]:
+    def _scoring_problems(self, written: WrittenChat, answer_ids: list[int], prompt: list[int]) -> list[str]:
         """Returns what keeps a model that writes an answer's tokens from being read as giving that answer."""
-        reference, chat, problems = written.text.reference or "", written.chat, []
-        if not self._parser.survives_tokenizer(reference, answer_ids, prompt):
+        reference, chat, parser, problems = written.reference or "", written.chat, self._chats.parser, []
+        if not parser.survives_tokenizer(reference, answer_ids, prompt):
             problems.append(CHANGED_BY_TOKENIZER)
         calls = chat.messages[chat.answer_index or 0].get("tool_calls")
-        if calls and len(self._parser.parse_reference(reference, prompt).tool_calls) < len(calls):
+        if calls and len(parser.parse_reference(reference, prompt).tool_calls) < len(calls):
             problems.append(_UNREADABLE_CALL)
         return problems
 
-    def _encoded(self, texts: list[MarkedText]) -> list[tuple[list[int], list[Span]]]:
+    def _encode(self, texts: list[str], each_spans: list[list[Span]]) -> list[tuple[list[int], list[Span]]]:
         """Returns each text's ids, and the ranges of the tokens that have a character in one of its spans."""
         if not self._backend:
-            return list(map(self._encoded_without_offsets, texts))
+            return list(map(self._encode_without_offsets, texts, each_spans))
         result = []
-        encodings = self._backend.encode_batch([each.text for each in texts], add_special_tokens=False)
-        for text, encoding in zip(texts, encodings, strict=True):
-            offsets, spans, last = encoding.offsets, [], 0
-            for start, end in text.spans:
+        encodings = self._backend.encode_batch(texts, add_special_tokens=False)
+        for spans, encoding in zip(each_spans, encodings, strict=True):
+            offsets, token_spans, last = encoding.offsets, [], 0
+            for start, end in spans:
                 first = bisect.bisect_right(offsets, start, lo=last, key=operator.itemgetter(1))
                 last = bisect.bisect_left(offsets, end, lo=first, key=operator.itemgetter(0))
-                spans.append((first, last))
-            result.append((encoding.ids, spans))
+                token_spans.append((first, last))
+            result.append((encoding.ids, token_spans))
         return result
 
-    def _encoded_without_offsets(self, text: MarkedText) -> tuple[list[int], list[Span]]:
-        """A tokenizer that is written in Python tells no offsets, so the text before each border is tokenized."""
-        ids, *prefixes = self._ids([text.text, *(text.text[:border] for span in text.spans for border in span)])
+    def _encode_without_offsets(self, text: str, spans: list[Span]) -> tuple[list[int], list[Span]]:
+        """Finds the ranges by tokenizing the text before each border, since a Python tokenizer tells no offsets."""
+        ids, *prefixes = self._ids([text, *(text[:border] for span in spans for border in span)])
         borders = [sum(itertools.takewhile(bool, map(operator.eq, ids, prefix))) for prefix in prefixes]
         return ids, list(zip(borders[::2], borders[1::2], strict=True))
 
@@ -218,7 +222,7 @@ class ExampleTokenizer:
         return start + prompt[len(start) - self._max_length * 3 // 4 :]
 
     def _filler(self) -> list[int]:
-        """Returns what stands for an empty text, since a model needs something."""
+        """Returns the ids that stand for an empty text, since a model needs a token."""
         known = (self._tokenizer.bos_token_id, self._tokenizer.eos_token_id)
         return [next((id_ for id_ in known if id_ is not None), 0)]
 

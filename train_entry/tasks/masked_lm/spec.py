@@ -11,8 +11,9 @@ from train_entry.data.files import data_files
 from train_entry.data.language.documents import CorpusData, read_documents, read_text_rows
 from train_entry.data.tables import text_of
 from train_entry.models.config import MaxLength, TransformerModel
+from train_entry.tasks.base import Examples, StreamingSpec
 from train_entry.tasks.given import given_row
-from train_entry.tasks.language.corpus_spec import CorpusSpec
+from train_entry.tasks.language.corpus_reading import describe_corpus, read_corpus
 from train_entry.tasks.transformer.keys import TRANSFORMER_DEFAULTS, check_transformer_keys
 
 
@@ -33,7 +34,7 @@ class TextInRow(str):
         return found
 
 
-class MaskedLMSpec(CorpusSpec):
+class MaskedLMSpec(StreamingSpec):
     """The keys, metrics and files of masked-LM pretraining."""
 
     Model = TransformerModel
@@ -51,6 +52,13 @@ class MaskedLMSpec(CorpusSpec):
             raise KeyProblem("validation.examples", "this task logs no predictions. `podtrain predict` fills masks.")
         check_transformer_keys(self.experiment)
         super().check()
+
+    def read(self, path: DataPath, labelled: bool = True) -> Examples:
+        corpus = read_corpus(path)
+        return super().read(path, labelled) if corpus is None else corpus
+
+    def describe(self, examples: Examples) -> dict[str, Any]:
+        return describe_corpus(examples)
 
     def stream(self, path: DataPath, labelled: bool) -> Iterator[str]:
         files, config = data_files(path), self.data_keys

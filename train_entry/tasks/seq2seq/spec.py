@@ -5,13 +5,16 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
+from train_entry.config.loop import Mode
 from train_entry.config.section import DataPath, Section
 from train_entry.data.tables import ColumnName, TableData, text_of
 from train_entry.models.config import MaxLength
 from train_entry.storage import Location
+from train_entry.tasks.base import Examples, StreamingSpec
 from train_entry.tasks.given import given_row
-from train_entry.tasks.language.generative_spec import GenerativeModel, GenerativeSpec
+from train_entry.tasks.language.keys import LANGUAGE_METRICS, LOGGED_GENERATIONS, GenerativeModel
 from train_entry.tasks.seq2seq.reading import Example, parallel_examples, single_examples
+from train_entry.tasks.transformer.keys import TRANSFORMER_DEFAULTS, check_transformer_keys
 
 
 class Seq2SeqModel(GenerativeModel):
@@ -44,17 +47,25 @@ class Seq2SeqData(TableData):
     """The most tokens in a target."""
 
 
-class Seq2SeqSpec(GenerativeSpec):
+class Seq2SeqSpec(StreamingSpec):
     """The keys, metrics and files of sequence-to-sequence training."""
 
     Model = Seq2SeqModel
     Data = Seq2SeqData
+    defaults = TRANSFORMER_DEFAULTS
     model_keys: Seq2SeqModel
     data_keys: Seq2SeqData
 
-    @property
-    def scores_generations(self) -> bool:
-        return True
+    def metrics(self) -> dict[str, Mode]:
+        return LANGUAGE_METRICS
+
+    def check(self) -> None:
+        check_transformer_keys(self.experiment)
+        super().check()
+
+    def logged_predictions(self, examples: Examples) -> int:
+        wanted = self.experiment.validation.examples
+        return LOGGED_GENERATIONS if wanted is None else wanted
 
     def paths_read(self, path: Any) -> dict[str, Location]:
         if isinstance(path, ParallelFiles):

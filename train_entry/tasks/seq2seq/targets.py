@@ -2,7 +2,10 @@
 
 from typing import Any
 
+import torch
+
 from train_entry.errors import InputError, quoted
+from train_entry.tasks.chats.responses import ResponseParser
 
 _SET_LANGUAGES = "Set model.tokenizer_params: {src_lang: ..., tgt_lang: ...} to codes from the model's card."
 
@@ -26,6 +29,16 @@ class TargetTokenizer:
         """The special tokens before each target."""
         self.after: list[int] = after or self._added
         """Those after it. The first one ends a generation."""
+        self.parser = ResponseParser(tokenizer, self.after[:1], hidden_ids=self.before + self.after)
+
+    def start_tokens(self, model: Any) -> dict[str, int]:
+        """Returns the keys of `GenerationConfig` that make a generation begin as the targets do."""
+        start = getattr(model.config, "decoder_start_token_id", None)
+        if hasattr(model, "prepare_decoder_input_ids_from_labels"):  # mBART starts with its target's last token
+            labels = torch.tensor([self.before + self.after])
+            start = int(model.prepare_decoder_input_ids_from_labels(labels)[0, 0])
+        tokens = {} if start is None else {"decoder_start_token_id": start}
+        return tokens | ({"forced_bos_token_id": self.before[0]} if self.languages and self.before else {})
 
     def encode(self, texts: list[str], limit: int) -> tuple[list[list[int]], int]:
         """Returns the ids of each text, cut to `limit`, and the number of texts that were cut."""

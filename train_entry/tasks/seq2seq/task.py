@@ -3,6 +3,7 @@
 import itertools
 from collections import Counter
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,44 +15,78 @@ from train_entry.data.encoded.columns import Arrays, Table, counted, ragged, tex
 from train_entry.data.encoded.notes import Notes
 from train_entry.errors import InputError, listed, quoted
 from train_entry.models.config import DEFAULT_MAX_LENGTH
-from train_entry.models.generation.config import decoder_positions
+from train_entry.models.generation.keys import check_token_ids
+from train_entry.models.generation.settings import decoder_positions, exported_settings, writing_settings
+from train_entry.models.language.balancing import asks_for_balancing, configured_balancing
 from train_entry.models.language.cross_entropy import Logprobs
 from train_entry.models.language.logprobs import token_logprobs
+from train_entry.models.language.training_kernels import use_training_kernels
+from train_entry.models.lora.adapter import Adapter
 from train_entry.models.sources import ModelSource
 from train_entry.models.text.tokenizing import tokenize
 from train_entry.models.text.tokens import Sequences, Tokens, take_tokens
-from train_entry.tasks.base import Draw, Examples
-from train_entry.tasks.chats.responses import CHANGED_BY_TOKENIZER, ResponseParser
+from train_entry.tasks.base import Draw, Examples, Splits, Statistics
+from train_entry.tasks.chats.responses import CHANGED_BY_TOKENIZER
 from train_entry.tasks.encoded import EncodedSplit
-from train_entry.tasks.language.generative_task import Batch, Prompts, report_notes
-from train_entry.tasks.language.language_model_task import LanguageModelTask
+from train_entry.tasks.language.generation import Prompts, TextGenerator
+from train_entry.tasks.language.metrics import language_scores, target_statistics
+from train_entry.tasks.language.model_kinds import check_kind_of_model
+from train_entry.tasks.language.splits import report_notes
+from train_entry.tasks.language.untrained_targets import untrained_targets
 from train_entry.tasks.seq2seq.reading import Example
 from train_entry.tasks.seq2seq.spec import Seq2SeqSpec
 from train_entry.tasks.seq2seq.targets import TargetTokenizer
+from train_entry.tasks.transformer.task import TransformerTask
 
 _MOST_UNKNOWN = 0.01
 _EXAMPLES_TO_SEARCH = 1000
 
 
 @dataclass(frozen=True)
-class Encoded(EncodedSplit):
-    """A tokenized split, with the columns `ids` of the sources, `target_ids`, `target_counts` and `references`."""
-
-
-@dataclass(frozen=True)
-class PairBatch(Batch):
+class Batch:
     """Sources with their targets, which are empty in data that was read without labels."""
 
     sources: Tokens
     targets: Tokens
+    prompts: Prompts | None
+    """None in training."""
+
+    @property
+    def target_ids(self) -> torch.Tensor:
+        return self.targets.ids
 
 
-class Seq2Seq(Seq2SeqSpec, LanguageModelTask):
+class Seq2Seq(Seq2SeqSpec, TransformerTask):
     """Trains an encoder-decoder to write each source's target."""
 
     auto_class = transformers.AutoModelForSeq2SeqLM
     target_tokenizer: TargetTokenizer
     max_target_length: int
+    _train_examples: Examples = ()
+
+    def setup(self, splits: Splits) -> None:
+        self._train_examples = splits.train
+
+    def after_tokenizer_loaded(self, is_trained: bool) -> None:
+        check_kind_of_model(self.model_keys, self.source, needs_encoder=True)
+
+    def after_model_loaded(self, model: Any) -> None:
+        check_token_ids(self.model_keys.generation_keys, self.vocabulary_size)
+        requested, positions = self.data_keys.max_target_length, decoder_positions(model.config)
+        if requested and positions and requested > positions:
+            raise InputError(
+                f"data.max_target_length: {requested} is more than the model's {positions} positions. Lower it."
+            )
+        self.max_target_length = requested or positions or DEFAULT_MAX_LENGTH
+        self.target_tokenizer = TargetTokenizer(self.tokenizer)
+        if languages := self.target_tokenizer.languages:
+            log.info("The sources are in %s, and the targets in %s (model.tokenizer_params).", *languages)
+
+    def build_model(self) -> Any:
+        model = super().build_model()
+        if asks_for_balancing(model) and self.context.build.adds_balancing_loss:
+            configured_balancing(model)  # refuses the formulas of the encoder-decoders
+        return model
 
     def add_parts(self, model: Any, source: ModelSource | None) -> None:
         # Loading makes Marian's fixed position tables trainable, and saving would drop what they had learnt.
@@ -65,25 +100,19 @@ class Seq2Seq(Seq2SeqSpec, LanguageModelTask):
             if start is None or start != hf_config.eos_token_id:
                 hf_config.decoder_start_token_id = hf_config.pad_token_id
 
-    def stop_ids(self) -> list[int]:
-        return self.target_tokenizer.after[:1]
+    def adapt_model(self, model: Any) -> Adapter | None:
+        adapter = super().adapt_model(model)
+        use_training_kernels(model)
+        return adapter
 
-    def hidden_ids(self) -> list[int]:
-        return self.target_tokenizer.before + self.target_tokenizer.after
-
-    def start_tokens(self, model: Any) -> dict[str, int]:
-        targets = self.target_tokenizer
-        start = getattr(model.config, "decoder_start_token_id", None)
-        if hasattr(model, "prepare_decoder_input_ids_from_labels"):  # mBART starts with its target's last token
-            labels = torch.tensor([targets.before + targets.after])
-            start = int(model.prepare_decoder_input_ids_from_labels(labels)[0, 0])
-        tokens = {} if start is None else {"decoder_start_token_id": start}
-        return tokens | ({"forced_bos_token_id": targets.before[0]} if targets.languages and targets.before else {})
+    def untrained_tokens(self, model: Any) -> list[int]:
+        return untrained_targets(self, model, self._train_examples, self.target_tokenizer.parser.stop_ids)
 
     def tokenizing_keys(self) -> list[Any]:
         return [*super().tokenizing_keys(), self.max_target_length, self.target_tokenizer.languages]
 
     def tokenized(self, examples: list[Example]) -> Arrays:
+        """Returns the columns `ids` of the sources, `target_ids`, `target_counts` and `references`."""
         prefix, unknown = self.data_keys.prefix, self.tokenizer.unk_token_id
         arrays = tokenize(self.tokenizer, [prefix + example.source for example in examples], None, self.max_length)
         texts = [example.target for example in examples if example.target is not None]
@@ -91,12 +120,13 @@ class Seq2Seq(Seq2SeqSpec, LanguageModelTask):
         remaining = iter(ids)
         each_ids = [[] if example.target is None else next(remaining) for example in examples]
         targets = Sequences.from_lists(each_ids)
-        arrays |= self._checked_targets(examples, each_ids)
+        arrays |= self._notes_on_targets(examples, each_ids)
         arrays |= ragged("target_ids", targets.ids, targets.lengths) | {"target_counts": targets.lengths}
         arrays |= text_column("references", [example.target or "" for example in examples])
+        # GPT-2's tokenizer, which knows every byte, has its end token for <unk>.
+        has_unknown = unknown not in (None, *self.target_tokenizer.parser.stop_ids)
         for side, side_ids in (("source", arrays["ids"]), ("target", targets.ids)):
-            # GPT-2's tokenizer, which knows every byte, has its end token for <unk>.
-            count = 0 if unknown in (None, *self.stop_ids()) else np.count_nonzero(side_ids == unknown)
+            count = np.count_nonzero(side_ids == unknown) if has_unknown else 0
             arrays |= counted(f"unknown_in_{side}", int(count))
         return arrays | counted("cut_targets", cut)
 
@@ -110,10 +140,10 @@ class Seq2Seq(Seq2SeqSpec, LanguageModelTask):
                 log.warning("%s of %s %s are over %d tokens (%s), and are cut.", f"{count:,}", total, what, limit, key)
         report_notes(table, len(table))
 
-    def encode(self, examples: Examples, training: bool) -> Encoded:
-        return Encoded(self.tokenizing(self.as_stream(examples)))
+    def encode(self, examples: Examples, training: bool) -> EncodedSplit:
+        return EncodedSplit(self.tokenizing(self.as_stream(examples)))
 
-    def precompute(self, data: Encoded, examples: Examples, training: bool) -> Encoded:
+    def precompute(self, data: EncodedSplit, examples: Examples, training: bool) -> EncodedSplit:
         table = data.encoding.run(self.context.ranks)
         for side, column in (("source", "ids"), ("target", "target_ids")):
             unknown, total = table.total(f"unknown_in_{side}"), int(table[column].lengths.sum())
@@ -121,57 +151,63 @@ class Seq2Seq(Seq2SeqSpec, LanguageModelTask):
                 self._warn_of_unknown_tokens(side, unknown / total, examples)
         return data
 
-    def lengths(self, data: Encoded) -> np.ndarray:
+    def lengths(self, data: EncodedSplit) -> np.ndarray:
         return data.table["ids"].lengths + data.table["target_ids"].lengths
 
-    def batch(self, data: Encoded, draw: Draw) -> PairBatch:
+    def batch(self, data: EncodedSplit, draw: Draw) -> Batch:
         table, indices = data.table, draw.indices
         sources, column = take_tokens(table, indices), table["target_ids"]
         targets = Tokens(torch.from_numpy(column.take(indices)), column.lengths[indices].astype(np.int64))
         prompts = None
         if draw.epoch is None:
             prompts = Prompts(sources, indices, [text or None for text in table["references"].texts(indices)])
-        return PairBatch(len(targets.ids), int(np.count_nonzero(targets.lengths)), prompts, sources, targets)
+        return Batch(sources, targets, prompts)
 
-    def target_ids(self, batch: PairBatch) -> torch.Tensor:
-        return batch.targets.ids
+    def counts(self, batch: Batch) -> dict[str, int]:
+        return {"loss": len(batch.targets.ids)}
 
-    def forward(self, model: Any, batch: PairBatch) -> Logprobs:
+    def forward(self, model: Any, batch: Batch) -> Logprobs:
         smoothing = self.model_keys.label_smoothing if model.training else 0.0
-        is_target = np.ones(batch.target_count, bool)
+        sources, targets, is_target = batch.sources, batch.targets, np.ones(len(batch.targets.ids), bool)
         return token_logprobs(
-            model,
-            batch.targets,
-            is_target,
-            self.adaptations,
-            sources=batch.sources,
-            weights=1.0,
-            label_smoothing=smoothing,
+            model, targets, is_target, self.adaptations, sources=sources, weights=1.0, label_smoothing=smoothing
         )
 
-    def _record_limits(self, model: Any, ignore_tokenizer_limit: bool) -> None:
-        super()._record_limits(model, ignore_tokenizer_limit)
-        requested, positions = self.data_keys.max_target_length, decoder_positions(model.config)
-        if requested and positions and requested > positions:
-            raise InputError(
-                f"data.max_target_length: {requested} is more than the model's {positions} positions. Lower it."
-            )
-        self.max_target_length = requested or positions or DEFAULT_MAX_LENGTH
-        self.target_tokenizer = TargetTokenizer(self.tokenizer)
-        if languages := self.target_tokenizer.languages:
-            log.info("The sources are in %s, and the targets in %s (model.tokenizer_params).", *languages)
+    def losses(self, output: Logprobs, batch: Batch) -> dict[str, torch.Tensor]:
+        return {"loss": -output.total}
 
-    def _checked_targets(self, examples: list[Example], each_ids: list[list[int]]) -> Arrays:
-        """Returns notes on the targets that their own tokens do not give back, and counts those with markers."""
-        parser = ResponseParser(self.tokenizer, self.response_format(), self.stop_ids(), hidden_ids=self.hidden_ids())
-        notes, parsed = Notes(), 0
+    def statistics(self, model: Any, output: Logprobs, batch: Batch) -> Statistics:
+        statistics = target_statistics(batch.targets.lengths, int(output.correct))
+        return statistics | self._generator(model).statistics(batch.prompts)
+
+    def scores(self, statistics: Statistics, losses: Any) -> dict[str, float]:
+        return language_scores(statistics, losses["loss"])
+
+    def predictions(self, model: Any, batch: Batch) -> list[dict[str, Any]]:
+        assert batch.prompts
+        return self._generator(model).predictions(batch.prompts)
+
+    def exported_max_length(self) -> int:
+        return max(self.max_length, self.tokenizer_limit)
+
+    def save(self, model: Any, folder: Path) -> None:
+        targets, keys = self.target_tokenizer, self.model_keys.generation_keys
+        settings = exported_settings(model, keys, targets.parser.stop_ids, targets.start_tokens(model))
+        with writing_settings(settings, model, folder):
+            super().save(model, folder)
+
+    def _generator(self, model: Any) -> TextGenerator:
+        return TextGenerator(self, model, self.target_tokenizer.parser, self.target_tokenizer.start_tokens(model))
+
+    def _notes_on_targets(self, examples: list[Example], each_ids: list[list[int]]) -> Arrays:
+        """Returns the column of notes on the targets that their own tokens do not give back."""
+        notes, parser = Notes(), self.target_tokenizer.parser
         for example, ids in zip(examples, each_ids, strict=True):
-            if example.target is None:
+            if example.target is None or len(ids) >= self.max_target_length:
                 continue
-            parsed += not parser.is_plain(example.target)
-            if len(ids) < self.max_target_length and not parser.survives_tokenizer(example.target, ids):
+            if not parser.survives_tokenizer(example.target, ids):
                 notes.add(CHANGED_BY_TOKENIZER, example.row)
-        return notes.column(len(examples)) | counted("parsed", parsed)
+        return notes.column(len(examples))
 
     def _warn_of_unknown_tokens(self, side: str, share: float, examples: Examples) -> None:
         texts = (getattr(example, side) or "" for example in itertools.islice(examples, _EXAMPLES_TO_SEARCH))

@@ -16,7 +16,7 @@ from train_entry.data.token_files import TokenNotes, TokenWriter
 from train_entry.models.language.untrained import UntrainedRows
 from train_entry.models.text.splitting import vocabulary_digest
 from train_entry.storage import Location
-from train_entry.tasks.language.language_model_task import LanguageModelTask
+from train_entry.tasks.language import untrained_targets
 
 RESERVED = ["<spare>", "<yes>", "<no>", "<stop>", "<other>"]
 COLUMNS = {"llama": ("prompt", "completion"), "t5": ("source", "target")}
@@ -81,8 +81,8 @@ def test_targets_that_the_base_knows_train_no_row(tmp_path):
 @pytest.fixture
 def walks(monkeypatch):
     """Has an item for each walk through the training data."""
-    walk, seen = LanguageModelTask._target_mask, []
-    monkeypatch.setattr(LanguageModelTask, "_target_mask", lambda *given: seen.append(1) or walk(*given))
+    walk, seen = untrained_targets._target_mask, []
+    monkeypatch.setattr(untrained_targets, "_target_mask", lambda *given: seen.append(1) or walk(*given))
     return seen
 
 

@@ -1,6 +1,7 @@
-"""Scores of generated texts, from statistics that add up exactly over batches."""
+"""The metrics of target tokens and of generated texts, from statistics that add up exactly over batches."""
 
 import functools
+import math
 import re
 import unicodedata
 from collections.abc import Sequence
@@ -9,11 +10,39 @@ from typing import Any
 
 import numpy as np
 
+from train_entry.console import log
 from train_entry.tasks.base import Statistics
 from train_entry.tasks.chats.responses import Response
 
 _ROUGE = ("rouge1", "rouge2", "rougeL")
 _KANA_AND_HAN = re.compile(r"[\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003134f]")
+
+
+def target_statistics(target_counts: np.ndarray, correct: int) -> Statistics:
+    """Returns what `language_scores` needs of a batch whose sequences have so many targets each, (sequences,)."""
+    rows = int(np.count_nonzero(target_counts))
+    return {"targets": int(target_counts.sum()), "target_rows": rows, "correct": correct}
+
+
+def language_scores(statistics: Statistics, loss: float) -> dict[str, float]:
+    """Returns the metrics of the target tokens, and those of the generations if there were any."""
+    scores = {
+        "perplexity": math.exp(min(loss, 700)),  # a higher loss would overflow a float
+        "token_accuracy": statistics["correct"] / max(1, statistics["targets"]),
+        "target_rows": statistics["target_rows"],
+    }
+    if "texts" not in statistics:
+        return scores
+    total = f"{statistics['texts']:,}"
+    if cut := statistics["cut"]:
+        log.info("%s of %s generations reached the length limit (model.generation.max_new_tokens).", f"{cut:,}", total)
+    if unmatched := statistics["references_without_answer"]:
+        log.warning(
+            "validation.answer_pattern matches nothing in %s of %s references, so each of those is the answer whole.",
+            f"{unmatched:,}",
+            total,
+        )
+    return scores | text_scores(statistics) | {"generation_rows": statistics["texts"]}
 
 
 def response_statistics(

@@ -9,11 +9,11 @@ import transformers
 
 from tests.support.models.language_models import DECODERS, ENCODER_DECODERS, byte_tokenizer, language_model
 from train_entry import InputError, load_experiment
-from train_entry.models.generation.config import as_list, generation_settings
 from train_entry.models.generation.generate import Generator
 from train_entry.models.generation.keys import Generation
+from train_entry.models.generation.settings import as_list, generation_settings
 from train_entry.models.text.tokens import Tokens
-from train_entry.tasks.chats.responses import ResponseFormat, ResponseParser
+from train_entry.tasks.chats.responses import ResponseParser
 
 VOCABULARY = 24
 END = 2
@@ -60,9 +60,7 @@ def generate(model, keys, prompts=PROMPTS, seeds=None, tokenizer=None, **options
     settings = generation_settings(model, Generation(**keys), [END], {})
     tokens = Tokens(torch.tensor([each for ids in prompts for each in ids]), np.array(list(map(len, prompts))))
     tokenizer = tokenizer or Numbers()
-    parser = ResponseParser(
-        tokenizer, ResponseFormat(), settings["eos_token_id"], as_list(settings.get("stop_strings"))
-    )
+    parser = ResponseParser(tokenizer, settings["eos_token_id"], stop_strings=as_list(settings.get("stop_strings")))
     found = Generator(model, tokenizer, settings, **options).generate(tokens, seeds or range(len(prompts)))
     return [Text(parser.parse(each.ids).answer, each.finish_reason) for each in found]
 

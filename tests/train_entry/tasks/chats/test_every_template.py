@@ -2,21 +2,17 @@
 
 import re
 
-import numpy as np
 import pytest
 
 from tests.support.models.chat_templates import HARDER_ROWS, OWN_TEMPLATES, ROWS, tokenizer_for, trl_templates
 from tests.support.models.language_models import tiny_language_model
 from train_entry import InputError, Trainer, load_experiment
 from train_entry.commands.checks.preview import preview
-from train_entry.data.encoded.columns import Table
 from train_entry.data.language.chats import Chat, read_turns
 from train_entry.data.tables import Row
-from train_entry.tasks.chats.response_format import infer_response_format, reasoning_switch
-from train_entry.tasks.chats.responses import ResponseParser
-from train_entry.tasks.chats.template import ChatTemplate
-from train_entry.tasks.chats.template_source import with_defaults
-from train_entry.tasks.chats.writing import ExampleWriter
+from train_entry.tasks.chats.format import ChatFormat
+from train_entry.tasks.chats.keys import ChatData, ChatModel
+from train_entry.tasks.chats.template_choice import choose_template
 from train_entry.tasks.language.tokenizing import ExampleTokenizer
 
 TRL = [pytest.param(file.read_text(), id=file.stem, marks=pytest.mark.long) for file in trl_templates()]
@@ -37,6 +33,11 @@ def writes_calls(template):
         except Exception:
             continue
     return False
+
+
+def chat_of(cells):
+    row = Row("rows", 1, cells, {})
+    return Chat(row, read_turns(row, "messages", cells["messages"]), cells.get("tools"))
 
 
 def expected_fields(row, keeps_reasoning=True):
@@ -76,24 +77,23 @@ def test_a_model_that_knows_its_rows_by_heart_scores_one(experiment, tmp_path, m
 @pytest.mark.parametrize("template", OWN + TRL)
 def test_every_kind_of_turn_follows_the_prompt_and_is_read_back(template):
     tokenizer = tokenizer_for(template)
-    tokenizer.chat_template = with_defaults(template, reasoning_switch(ChatTemplate(tokenizer, {})))
-    chat_template = ChatTemplate(tokenizer, {})
-    parser = ResponseParser(tokenizer, infer_response_format(chat_template), chat_template.stop_ids)
-    encoder = ExampleTokenizer(tokenizer, ExampleWriter(tokenizer, chat_template, True, True), parser, 8192)
+    model_keys, data_keys = ChatModel(), ChatData(train="rows")
+    choose_template(tokenizer, model_keys, data_keys, [chat_of(ROWS["reasoning"])], {})
+    chats = ChatFormat(tokenizer, model_keys, data_keys)
+    parser, encoder = chats.parser, ExampleTokenizer(chats, 8192)
     is_own = template in OWN_TEMPLATES.values()
     for name, cells in (ROWS | HARDER_ROWS).items():
-        row = Row("rows", 1, cells, {})
-        chat = Chat(row, read_turns(row, "messages", cells["messages"]), cells.get("tools"))
+        chat = chat_of(cells)
         try:
-            table = Table([encoder.shard([chat], with_prompts=True)])
+            (tokenized,) = encoder.tokenize([chat], with_prompts=True)
         except InputError as error:
             assert not is_own and name not in ("answer", "reasoning") and "the chat template" in str(error)
             continue
-        ids, (start, end) = table["ids"][0].tolist(), table["target_spans"][0][-2:]
-        prompt = chat_template.render(chat, chat.messages[:-1], as_prompt=True)
-        assert ids[:start] == table["prompt_ids"][0].tolist() == tokenizer.encode(prompt, add_special_tokens=False)
+        ids, (start, end) = tokenized.ids, tokenized.spans[-1]
+        prompt = chats.template.render(chat, chat.messages[:-1], as_prompt=True)
+        assert ids[:start] == tokenized.prompt == tokenizer.encode(prompt, add_special_tokens=False)
         response = parser.parse(ids[start:end], ids[:start], chat.tools or ())
-        (reference,), (notes,) = (table[column].texts(np.arange(1)) for column in ("references", "notes"))
+        reference, notes = tokenized.reference, " ".join(tokenized.problems)
         assert response == parser.parse_reference(reference, ids[:start], chat.tools or ()), name
         answer, reasoning, calls = expected_fields(cells, keeps_reasoning="leaves out the reasoning" not in notes)
         if "cannot be read back" in notes:  # LFM 2.5 does not escape a line break

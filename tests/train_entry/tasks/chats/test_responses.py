@@ -8,11 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.models.chat_templates import OWN_TEMPLATES, TOOLS, tokenizer_for
-from train_entry.tasks.chats.response_format import infer_response_format
+from train_entry.tasks.chats.format import infer_response_format
 from train_entry.tasks.chats.responses import Response, ResponseParser
 from train_entry.tasks.chats.template import ChatTemplate
 from train_entry.tasks.chats.tool_calls import ToolCall, infer_call_syntax
-from train_entry.tasks.language.text_metrics import is_exact_match
+from train_entry.tasks.language.metrics import is_exact_match
 
 TIDE = ToolCall("tide", {"port": "Ash", "days": 2})
 
@@ -21,7 +21,7 @@ TIDE = ToolCall("tide", {"port": "Ash", "days": 2})
 def tokenizer_and_parser(name):
     tokenizer = tokenizer_for(OWN_TEMPLATES[name])
     template = ChatTemplate(tokenizer, {})
-    return tokenizer, ResponseParser(tokenizer, infer_response_format(template), template.stop_ids)
+    return tokenizer, ResponseParser(tokenizer, template.stop_ids, infer_response_format(template))
 
 
 def parsed(name, text, prompt="", tools=()):

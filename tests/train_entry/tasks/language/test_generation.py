@@ -11,7 +11,7 @@ from tests.support.training import fit, history, outcome_of, stop_at
 from train_entry import InputError, Trainer, load_experiment
 from train_entry.commands.inference import Request, serve
 from train_entry.errors import Stopped
-from train_entry.tasks.language.generative_spec import GENERATION_METRICS
+from train_entry.tasks.language.keys import GENERATION_METRICS
 
 TURNS = [("the red cat", "a dog runs"), ("ada", "alan sings in paris"), ("a bird sleeps on", "not"), ("bad", "good")]
 CHATS = [[{"role": "user", "content": ask}, {"role": "assistant", "content": answer}] for ask, answer in TURNS]

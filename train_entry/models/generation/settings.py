@@ -8,7 +8,6 @@ from typing import Any
 import transformers
 from transformers.utils import GENERATION_CONFIG_NAME
 
-from train_entry.errors import InputError
 from train_entry.models.generation.keys import BEAM_KEYS, DEFAULT_MAX_NEW_TOKENS, SAMPLING_KEYS, Generation
 
 # These describe a model's vocabulary. Its other settings are advice on searching, for the model before it was tuned.
@@ -64,8 +63,14 @@ def exported_settings(
     return own | {name: value for name, value in of_run.items() if name in replaced or name == "eos_token_id"}
 
 
-def write_settings(settings: Mapping[str, Any], folder: Path) -> None:
-    """Writes `generation_config.json`. `save_pretrained` refuses what many models come with, such as a lone `top_p`."""
+@contextlib.contextmanager
+def writing_settings(settings: Mapping[str, Any], model: Any, folder: Path) -> Iterator[None]:
+    """Wraps the saving of a model, and writes these settings as its `generation_config.json`.
+
+    `save_pretrained` is shown none, because it refuses what many models come with, such as a lone `top_p`.
+    """
+    with generating_with(model, {}):
+        yield
     transformers.GenerationConfig(**settings).to_json_file(folder / GENERATION_CONFIG_NAME)
 
 
@@ -85,15 +90,6 @@ def decoder_positions(hf_config: Any) -> int | None:
     names = ("max_decoder_position_embeddings", "max_position_embeddings", "max_seq_len")
     limits = (getattr(decoder, name, None) for name in names)
     return next((limit for limit in limits if limit and limit > 0), None)
-
-
-def check_token_ids(keys: Generation, vocabulary_size: int) -> None:
-    """Refuses keys that name a token which the model lacks."""
-    for key, ids in keys.token_ids().items():
-        if (highest := max(ids, default=0)) >= vocabulary_size:
-            raise InputError(
-                f"model.generation.{key}: the model has no token {highest}. Use ids below {vocabulary_size:,}."
-            )
 
 
 def as_list(value: Any) -> list[Any]:

@@ -4,7 +4,7 @@ import sacrebleu
 from rouge_score.rouge_scorer import RougeScorer
 
 from train_entry.tasks.chats.responses import Response
-from train_entry.tasks.language.text_metrics import response_statistics, text_scores
+from train_entry.tasks.language.metrics import response_statistics, text_scores
 
 PREDICTIONS = ["The cat sat on the mat.", "", "a dog, a dog_and 2 birds", "it rains in Paris today", "no"]
 REFERENCES = ["the cat sat on a mat.", "nothing at all", "A dog and two birds", "it rains in Paris today", "yes !"]
