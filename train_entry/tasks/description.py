@@ -1,13 +1,14 @@
 """Describes an experiment's data without a model, for `validate --data`."""
 
 import itertools
+from collections import Counter
 from typing import Any
 
 from train_entry.console import log
 from train_entry.data.streams import Examples, Stream, rows_also_in
 from train_entry.tasks.base import StreamingSpec, TaskSpec
 from train_entry.tasks.capabilities import check_data
-from train_entry.tasks.labels.labelled import LabelledSpec
+from train_entry.tasks.labels.reading import label_set
 
 SAMPLES = 3
 """How many of each split's first examples are shown."""
@@ -28,6 +29,8 @@ def describe_splits(spec: TaskSpec) -> dict[str, dict[str, Any]]:
     splits, described = all_splits(spec), {}
     for name, examples in splits.items():
         facts = {"rows": len(examples)} | spec.describe(examples)
+        if isinstance(spec, StreamingSpec) and spec.label_columns():
+            facts["labels"] = dict(Counter(label_set(spec, examples).counts).most_common())
         train = splits["train"]
         if name != "train" and isinstance(examples, Stream) and isinstance(train, Stream):
             assert isinstance(spec, StreamingSpec)
@@ -47,8 +50,8 @@ def _sample(spec: TaskSpec, examples: Examples) -> list[dict[str, Any]]:
     if not isinstance(spec, StreamingSpec):
         return [spec.shown(examples[index]) for index in range(min(SAMPLES, len(examples)))]
     first = list(itertools.islice(examples, SAMPLES))
-    if not isinstance(spec, LabelledSpec):
+    if not spec.label_columns():
         return list(map(spec.sample, first))
-    names = spec.label_set(examples).names
+    names = label_set(spec, examples).names
     labels = ([names[label] for label in spec.gold(example) if label is not None] for example in first)
     return [spec.sample(each) | ({"labels": own} if own else {}) for each, own in zip(first, labels, strict=True)]

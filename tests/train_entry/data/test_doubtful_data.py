@@ -4,6 +4,7 @@ import pytest
 
 from tests.support.data_sets import datasets, write_repository
 from train_entry import InputError, load_experiment
+from train_entry.tasks.labels.reading import label_set
 from train_entry.tasks.registry import spec_of
 
 CLASSES = datasets.ClassLabel(names=["no", "yes"])
@@ -37,7 +38,7 @@ def test_rows_with_minus_one_in_a_class_label_are_left_out_and_counted(tmp_path,
         (rows.to_parquet if form == "parquet" else rows.save_to_disk)(path)
     spec, examples = read(path)
     assert [example.text for example in examples] == ["a", "c"]
-    assert spec.label_set(spec.splits().train).counts == {"no": 1, "yes": 1}
+    assert label_set(spec, spec.splits().train).counts == {"no": 1, "yes": 1}
     assert "2 rows have no label (-1 in a ClassLabel column), and are left out" in messages.text
     assert len(spec.read(spec.data_keys.train, labelled=False)) == 4
     assert texts(path, lenient=True) == ["a", "b", "c", "d"]

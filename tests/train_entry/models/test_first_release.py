@@ -1,4 +1,4 @@
-"""Runs and models of podtrain 0.1.0 keep their meaning, or say what changed.
+"""Runs and models of podtrain 0.1.0 keep their meaning.
 
 As a stand-in for that release, these runs are begun with a record in its format.
 """
@@ -36,7 +36,7 @@ def begun_by_the_first_release(values, overrides=None):
         stop_at(values, 4, overrides)
 
 
-def test_a_tagger_goes_on_reading_words_without_spaces_wherever_it_is_used(tmp_path, messages):
+def test_a_tagger_goes_on_reading_words_without_spaces_wherever_it_is_used(tmp_path):
     values = case("tagging", tmp_path, save_model(tmp_path / "model", "modernbert"))
     values["model"]["pooling"] = "first"
     begun_by_the_first_release(values)
@@ -47,12 +47,10 @@ def test_a_tagger_goes_on_reading_words_without_spaces_wherever_it_is_used(tmp_p
     expected = logits[[inputs.word_ids().index(word) for word in range(4)]].softmax(-1).amax(-1).tolist()
     (tmp_path / "new.txt").write_text("\n".join(WORDS))
     for run, model in [(values["output"], None), (folder, None), (write_experiment(tmp_path, values), folder)]:
-        messages.clear()
         (row,) = printed("predict", run, tmp_path / "new.txt", model)
         assert row["probability"] == pytest.approx(expected, abs=1e-5)
-        assert "without their leading space" in messages.text
-    Trainer(load_experiment(values, {"train.init_from": folder, "output": tmp_path / "next"})).close()
-    assert "words keep their leading space here" in messages.text
+    with Trainer(load_experiment(values, {"train.init_from": folder, "output": tmp_path / "next"})) as trainer:
+        assert trainer.task.adds_spaces
 
 
 def test_a_run_keeps_the_shapes_that_it_began_with(tmp_path):
@@ -73,24 +71,12 @@ def test_a_run_keeps_the_length_that_it_inherited(make, tmp_path):
     assert transformers.AutoTokenizer.from_pretrained(f"{values['output']}/model").model_max_length == 8
 
 
-def test_a_run_with_tags_that_were_misread_resumes_with_a_notice(make, messages):
-    values = make("tagging")
-    for path in map(Path, (values["data"]["train"], values["data"]["val"])):
-        path.write_text(path.read_text().replace("I-person", "M-person").replace("B-place", "Z-person"))
-    begun_by_the_first_release(values)
-    messages.clear()
-    fit(values)
-    assert "scored M-person as O" in messages.text and "take them for O: Z-person" in messages.text
-
-
-@pytest.mark.parametrize(("name", "files"), [("modernbert", 2), ("bert", 1)])
-def test_only_a_teacher_whose_words_changed_gets_a_new_place_in_the_cache(make, tmp_path, messages, name, files):
+def test_runs_that_space_words_differently_do_not_share_a_teachers_logits(make, tmp_path):
     tags = dict(enumerate(["O", "B-place", "B-person", "I-person"]))
-    teacher = save_model(tmp_path / "teacher", name, "ForTokenClassification", id2label=tags)
+    teacher = save_model(tmp_path / "teacher", "modernbert", "ForTokenClassification", id2label=tags)
     values, logits = make("tagging") | {"distill": {"teacher": str(teacher)}}, []
     for output, version in (("old", first_release()), ("new", contextlib.nullcontext())):
         overrides = {"output": tmp_path / output, "data.cache": tmp_path / "cache"}
         with version, Trainer(load_experiment(values, overrides)) as trainer:
             logits.append(teacher_logits(trainer))
-    assert messages.text.count("Computing the logits") == files
-    assert torch.equal(*logits) == (files == 1)
+    assert not torch.equal(*logits)

@@ -7,7 +7,7 @@ import torch
 from tests.support.training import checkpoint_tensors, encoded, fit, stop_at
 from train_entry import Trainer, load_experiment
 from train_entry.config.optimization import OPTIMIZERS
-from train_entry.tasks.labels.labelling import LabellingTask
+from train_entry.tasks.classification.task import Classification
 
 TABLE = "bert.embeddings.word_embeddings.weight"
 
@@ -19,7 +19,7 @@ def test_every_optimizer(make, tmp_path, monkeypatch, kind, decay, device):
     values = make() | {"optimizer": {"type": kind, "lr": 0.01, "weight_decay": decay}}
     values["train"] = {"epochs": 2, "batch_size": 8, "micro_batches": 2, "device": device}
     found = fit(values)
-    monkeypatch.setattr(LabellingTask, "used_rows", lambda *arguments: {})
+    monkeypatch.setattr(Classification, "used_rows", lambda *arguments: {})
     np.testing.assert_allclose(found[TABLE], fit(values, {"output": tmp_path / "whole"})[TABLE], atol=2e-5)
 
 
@@ -43,11 +43,11 @@ def test_a_checkpoint_resumes_when_the_trained_rows_have_changed(make, tmp_path,
     values = make()
     unbroken = fit(values, {"output": tmp_path / "unbroken"})
     ways = {
-        "used": LabellingTask.used_rows,
+        "used": Classification.used_rows,
         "more": lambda task, model, data: {model.get_input_embeddings(): np.arange(100)},
         "all": lambda *arguments: {},
     }
-    monkeypatch.setattr(LabellingTask, "used_rows", ways[before])
+    monkeypatch.setattr(Classification, "used_rows", ways[before])
     stop_at(values, 4)
-    monkeypatch.setattr(LabellingTask, "used_rows", ways[after])
+    monkeypatch.setattr(Classification, "used_rows", ways[after])
     np.testing.assert_allclose(fit(values)[TABLE], unbroken[TABLE], atol=2e-5)

@@ -18,6 +18,7 @@ from tests.support.training import fit, history
 from train_entry import InputError, Trainer, load_experiment
 from train_entry.data.labels.multi_label import labels_in_cell
 from train_entry.data.tables import Row
+from train_entry.tasks.labels.reading import label_set
 from train_entry.tasks.registry import spec_of
 
 EXPECTED = [["cat", "dog"], [], ["bird"], ["dog"]]
@@ -41,7 +42,7 @@ def labels_read(make, file, **keys):
     values["data"] = {"train": str(file), "multi_label": True} | keys
     spec = spec_of(load_experiment(values))
     train = spec.splits().train
-    names = spec.label_set(train).names
+    names = label_set(spec, train).names
     return [[names[label] for label in spec.gold(example)] for example in train]
 
 

@@ -7,12 +7,21 @@ from typing import Any
 from train_entry.config.loop import Mode
 from train_entry.config.section import DataPath
 from train_entry.data.labels import RowLabelKeys, without_unlabelled
+from train_entry.data.streams import Examples
 from train_entry.data.tables import ColumnName, Columns, Row, read_table
 from train_entry.data.tables.totals import checked_for_totals
 from train_entry.models.config import LabellingModel
+from train_entry.tasks.base import Splits, StreamingSpec
 from train_entry.tasks.given import given_row
-from train_entry.tasks.labels.row_labels import RowLabelsSpec
-from train_entry.tasks.transformer.text_rows import TextData, TextExample, TextRowsSpec
+from train_entry.tasks.labels.reading import (
+    check_has_labels,
+    check_label_keys,
+    check_labels,
+    label_metric_modes,
+    labels_in_row,
+)
+from train_entry.tasks.transformer.keys import TRANSFORMER_DEFAULTS, check_transformer_keys
+from train_entry.tasks.transformer.text_rows import TextData, TextExample
 
 
 class ClassificationData(RowLabelKeys, TextData):
@@ -26,19 +35,21 @@ class Example(TextExample):
     """A list with `data.multi_label`."""
 
 
-class ClassificationSpec(TextRowsSpec, RowLabelsSpec):
+class ClassificationSpec(StreamingSpec):
     """The keys, metrics and tables of text classification."""
 
     Model = LabellingModel
     Data = ClassificationData
+    defaults = TRANSFORMER_DEFAULTS
     can_distill = True
     data_keys: ClassificationData
 
     def metrics(self) -> dict[str, Mode]:
-        return self.label_metric_modes()
+        return label_metric_modes(self.data_keys.multi_label)
 
     def check(self) -> None:
-        self.check_label_keys("data.label")
+        check_label_keys(self, "data.label")
+        check_transformer_keys(self.experiment)
         super().check()
 
     def label_columns(self) -> list[str]:
@@ -50,6 +61,14 @@ class ClassificationSpec(TextRowsSpec, RowLabelsSpec):
         rows = read_table(path, config, config.text_columns, columns, labelled)
         return map(self._example, checked_for_totals(without_unlabelled(rows, columns, config), columns[0]))
 
+    def splits(self) -> Splits:
+        splits = super().splits()
+        check_labels(self, splits)
+        return splits
+
+    def check_can_be_scored(self, examples: Examples) -> None:
+        check_has_labels(self, examples)
+
     def example_of(self, value: Any, number: int) -> Example:
         if isinstance(value, Example):
             return value
@@ -58,5 +77,18 @@ class ClassificationSpec(TextRowsSpec, RowLabelsSpec):
     def gold(self, example: Example) -> list[str] | list[str | None]:
         return example.label if isinstance(example.label, list) else [example.label]
 
+    def content(self, example: Example) -> list[str | None]:
+        return [example.text, example.pair]
+
+    def size(self, example: Example) -> int:
+        return example.size
+
+    def shown(self, example: Example) -> dict[str, Any]:
+        return example.row.cells
+
+    def sample(self, example: Example) -> dict[str, Any]:
+        return example.as_dict()
+
     def _example(self, row: Row) -> Example:
-        return Example(row, *self.data_keys.texts_of(row), self.labels_of(row) if row.is_labelled else None)
+        label = labels_in_row(row, self.label_columns(), self.data_keys) if row.is_labelled else None
+        return Example(row, *self.data_keys.texts_of(row), label)

@@ -1,11 +1,49 @@
-"""The distillation losses. Each unit, which is a text or a word, has a temperature of its own."""
+"""Distillation from a fine-tuned teacher, whose logits for the training data are computed once and cached.
 
+Logits are (units, labels), where a unit is a text or a word. Each unit has a temperature of its own.
+"""
+
+import functools
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
 import torch
 from torch import Tensor
 
+from train_entry.cache.cached_map import MODEL_BLOCKS, CachedMap, MapSpec
 from train_entry.config.distill import Distill
+from train_entry.data.encoded.columns import Arrays, Table, counts_of, ragged
+from train_entry.data.plan import evaluation_batches
+from train_entry.data.streams import Examples
+from train_entry.models.text.tokenizing import report_cut_texts
+from train_entry.models.text.tokens import concat_ranges
+from train_entry.runs.starting.identity import model_identity
+from train_entry.tasks.labels.split import LabelledSplit
 
+TEACHER_KEY = "distill.teacher"
+_BATCH_TOKENS = 2048
 _LOWEST_TEMPERATURE = 1e-2
+
+
+def term_weights(config: Distill | None, done: float | None) -> dict[str, float]:
+    """Returns the weights of the loss terms. Validation, like a run without a teacher, has only `loss`."""
+    if config is None or done is None:
+        return {"loss": 1.0}
+    hard = done if isinstance(config.hard_weight, str) else config.hard_weight
+    return {"hard": hard, "distillation": 1 - hard}
+
+
+def term_counts(targets: int, units: int) -> dict[str, int]:
+    """Returns what the loss terms are divided by. A teacher also gives logits for the units that have no target."""
+    return {"loss": targets, "hard": targets, "distillation": units}
+
+
+def term_sums(config: Distill | None, hard: Tensor, student: Tensor, teacher: Tensor | None) -> dict[str, Tensor]:
+    """Returns the loss terms, from the summed loss on the true labels and the two models' logits."""
+    if config is None or teacher is None:
+        return {"loss": hard}
+    return {"loss": hard, "hard": hard, "distillation": distillation_sum(config, student, teacher)}
 
 
 def temperatures(config: Distill, student: Tensor, teacher: Tensor) -> Tensor:
@@ -32,3 +70,51 @@ def distillation_sum(config: Distill, student: Tensor, teacher: Tensor) -> Tenso
     if config.loss == "kd_mse":
         return ((student - teacher) / temperature).square().mean(1).sum()
     return -((teacher / temperature).softmax(1) * (student / temperature).log_softmax(1)).sum()
+
+
+class Teacher:
+    """The model of `distill.teacher`. It runs in a task of its own, since its tokenizer may not be the student's."""
+
+    def __init__(self, student: Any) -> None:
+        """`student` is a `TransformerTask` with the methods `inputs` and `logits`. The model loads on a cache miss."""
+        self._path = student.experiment.distill.teacher
+        self._context = student.context
+        # The student's model keys and length limit say nothing about the teacher, which has its own stored with it.
+        data_keys = student.data_keys.model_copy(update={"max_length": None})
+        changes = {"distill": None, "model": student.Model(), "data": data_keys}
+        self._task = type(student)().bound_to(student.experiment.model_copy(update=changes))
+        self._task.context = student.context
+
+    def with_logits(self, data: LabelledSplit, examples: Examples) -> LabelledSplit:
+        """Returns the split with the teacher's logits for its examples. This is a collective."""
+        context, task, stream = self._context, self._task, self._task.as_stream(examples)
+        identity = context.ranks.run_on_main(lambda: model_identity(self._path, context.revisions, TEACHER_KEY))
+        key = ["teacher", task.experiment.task, identity, stream.content_digest(task.content)]
+        work = MapSpec(
+            cache_keys=lambda: [[key, context.build.adds_word_spaces, context.exact_platform]],
+            encode=lambda chunk: [self._compute(chunk)],
+            activity=f"Computing the logits of {{}} examples with {self._path}",
+            blocks=MODEL_BLOCKS,
+            report=functools.partial(report_cut_texts, what="the teacher's limit"),
+        )
+        return replace(data, teacher=CachedMap(stream, work, context).run(context.ranks)["logits"])
+
+    @functools.cached_property
+    def _model(self) -> Any:
+        # Whether the model is loaded must not shift the random numbers that follow.
+        with torch.random.fork_rng(devices=[]):
+            return self._task.load_pretrained(self._path).eval().to(self._context.device)
+
+    def _compute(self, examples: list[Any]) -> Arrays:
+        model, task, context = self._model, self._task, self._context
+        table = Table([tokenized := task.tokenized(examples)])
+        batches = evaluation_batches(len(examples), table["ids"].lengths, None, _BATCH_TOKENS)
+        parts = []
+        for indices in batches:
+            context.check_not_stopped()
+            with torch.no_grad():
+                parts.append(task.logits(model, context.to_device(task.inputs(table, indices))).cpu().numpy())
+        unit_counts = np.array([len(task.gold(example)) for example in examples])
+        order = np.concatenate(batches)
+        unit_order = concat_ranges((unit_counts.cumsum() - unit_counts)[order], unit_counts[order])
+        return ragged("logits", np.concatenate(parts)[np.argsort(unit_order)], unit_counts) | counts_of(tokenized)

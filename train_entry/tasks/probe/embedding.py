@@ -18,18 +18,15 @@ from train_entry.data.streams import Stream
 from train_entry.errors import InputError, listed
 from train_entry.models.config import DEFAULT_MAX_LENGTH, TransformerModel
 from train_entry.models.forward import layer_states
-from train_entry.models.padding import sees_padding
 from train_entry.models.sources import ModelSource, loading, model_folder, source_of
 from train_entry.models.text.tokenizing import report_cut_texts, tokenize
 from train_entry.models.text.tokens import Tokens, take_tokens
-from train_entry.pod_contract import FIRST_RELEASE
 from train_entry.randomness import seed_for
 from train_entry.runs.starting.identity import model_identity
 from train_entry.tasks.probe.spec import ProbeModel, View
 
 _KEY = "model.language_model"
 _BATCH_TOKENS = 2048
-_WHOLE_TEXTS = "whole texts"
 # Models that downsample, such as CANINE, fail on a sequence of two or three tokens.
 _SAMPLE_TEXT = "a b c d e f"
 
@@ -59,7 +56,7 @@ class Embedder:
         if not self._has_embedded and self.config.pooling == "cls":
             self._warn_if_causal()
         self._has_embedded = True
-        context, identity, corrections = self.context, self._identity, self._corrections
+        context, identity, limit = self.context, self._identity, [self.max_length, self._ignores_tokenizer_limit]
         if self._random_seed is not None:
             identity = [identity, "random", self._random_seed]
         content = examples.content_digest(lambda example: example.input)
@@ -68,11 +65,7 @@ class Embedder:
         views = list(dict.fromkeys([requested, *others]))
 
         def key(view: View) -> list[Any]:
-            return ["embeddings", content, identity, self.max_length, view.layer, view.pooling, *corrections]
-
-        def stored_whole() -> Table | None:
-            vectors = context.cache.get(key(requested))
-            return None if vectors is None else Table([{"vectors": vectors.numpy()}])
+            return ["embeddings", content, identity, limit, view.layer, view.pooling]
 
         encoder = MapSpec(
             cache_keys=lambda: [[key(view), context.exact_platform] for view in views],
@@ -80,7 +73,6 @@ class Embedder:
             activity=f"Embedding {{}} texts with {self.path}",
             blocks=MODEL_BLOCKS,
             report=report_cut_texts,
-            stored_whole=stored_whole,
         )
         vectors = CachedMap(examples, encoder, context).run(context.ranks)["vectors"]
         context.cache.get_or_compute(self._width_key(requested), lambda: torch.tensor([vectors[0].shape[-1]]))
@@ -94,7 +86,7 @@ class Embedder:
 
         tokenizer = load_tokenizer(self._source, _KEY)
         model = build_without_weights(TransformerModel(), transformers.AutoModel, self._source, tokenizer)
-        return tokenizer, max_length(model, tokenizer, self.max_length, _WHOLE_TEXTS in self._corrections)
+        return tokenizer, max_length(model, tokenizer, self.max_length, self._ignores_tokenizer_limit)
 
     def width(self) -> int:
         """Returns the number of values in an embedding.
@@ -124,27 +116,14 @@ class Embedder:
         return source_of(self.path, self.context.revisions, _KEY)
 
     @functools.cached_property
-    def _corrections(self) -> list[str]:
-        """The corrections since the first release that change these embeddings, by name, for their cache key.
-
-        This must use no collective: a rank that loaded the model for `width` has the value already, and others do not.
-        """
-        as_first_release = self.context.first_version == FIRST_RELEASE
+    def _ignores_tokenizer_limit(self) -> bool:
+        """Whether the tokenizer's limit is only where an earlier run cut its texts, below what the model takes."""
+        if self.max_length or self.context.build.inherits_max_length or not self._source.card():
+            return False
         hf_config = self._source.read_json()
-        corrections = ["unpadded"] if sees_padding(hf_config) else []
-        if self.max_length is None and not self.context.build.inherits_max_length and self._source.card():
-            positions = hf_config.get("max_position_embeddings") or hf_config.get("n_positions") or 0
-            limit = self._source.read_json("tokenizer_config.json").get("model_max_length", 0)
-            if limit < (positions if positions > 0 else DEFAULT_MAX_LENGTH):
-                corrections.append(_WHOLE_TEXTS)
-        if corrections and as_first_release:
-            log.info(
-                "Notice: podtrain %s let padding change the embeddings of %s. It no longer does, so losses and "
-                "scores differ from the stored ones. Train again with --overwrite for a head that never saw padding.",
-                FIRST_RELEASE,
-                self.path,
-            )
-        return corrections
+        positions = hf_config.get("max_position_embeddings") or hf_config.get("n_positions") or 0
+        limit = self._source.read_json("tokenizer_config.json").get("model_max_length", 0)
+        return bool(limit < (positions if positions > 0 else DEFAULT_MAX_LENGTH))
 
     @functools.cached_property
     def _language_model(self) -> tuple[Any, Any, int]:
@@ -164,13 +143,13 @@ class Embedder:
             if self._random_seed is not None:
                 torch.default_generator.manual_seed(seed_for(self._random_seed, "random encoder"))
                 model = type(model)(model.config)
-        limit = max_length(model, tokenizer, self.max_length, _WHOLE_TEXTS in self._corrections)
+        limit = max_length(model, tokenizer, self.max_length, self._ignores_tokenizer_limit)
         encoder = model.get_encoder() if model.config.is_encoder_decoder else model
         if missing := unloaded_weights(model, encoder, loading_info):
-            problem = f"{_KEY}: {self.path} has no weights for {listed(missing, 2)}, which would be random."
-            if self.context.first_version != FIRST_RELEASE:
-                raise InputError(f"{problem} Choose a model whose architecture transformers itself supports.")
-            log.warning("%s", problem)
+            raise InputError(
+                f"{_KEY}: {self.path} has no weights for {listed(missing, 2)}, which would be random. "
+                "Choose a model whose architecture transformers itself supports."
+            )
         return encoder.eval().to(self.context.device), tokenizer, limit
 
     def _warn_if_causal(self) -> None:

@@ -10,6 +10,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 from train_entry.config.loop import Mode
 from train_entry.config.section import DataPath, ImportPath, KeyProblem, ModelPath, Section
 from train_entry.data.labels import RowLabelKeys, without_unlabelled
+from train_entry.data.streams import Examples
 from train_entry.data.tables import (
     ColumnName,
     Columns,
@@ -22,10 +23,16 @@ from train_entry.data.tables import (
 )
 from train_entry.data.tables.totals import Totals, checked_for_totals
 from train_entry.models.config import LabelLoss, MaxLength
-from train_entry.tasks.base import Splits
+from train_entry.tasks.base import Splits, StreamingSpec
 from train_entry.tasks.given import given_row
-from train_entry.tasks.labels.row_labels import RowLabelsSpec
-from train_entry.tasks.numbers.targets import check_targets_vary, number_metric_modes
+from train_entry.tasks.labels.reading import (
+    check_has_labels,
+    check_label_keys,
+    check_labels,
+    label_metric_modes,
+    labels_in_row,
+)
+from train_entry.tasks.numbers.reading import check_targets_vary, number_metric_modes
 
 Pooling = Literal["mean", "cls", "last"]
 
@@ -86,7 +93,7 @@ class Example:
     """A label, a list of labels, a list of numbers, or None."""
 
 
-class ProbeSpec(RowLabelsSpec):
+class ProbeSpec(StreamingSpec):
     """The keys, metrics and tables of a probe."""
 
     Model = ProbeModel
@@ -100,13 +107,14 @@ class ProbeSpec(RowLabelsSpec):
         """Whether the probe chooses labels. Otherwise it predicts numbers."""
         config = self.model_keys
         return (
-            self.is_multi_label
+            self.data_keys.multi_label
             or config.criterion == "cross_entropy"
             or (config.classifies and ":" in config.criterion)
         )
 
     def metrics(self) -> dict[str, Mode]:
-        return self.label_metric_modes() if self.classifies else number_metric_modes(self.data_keys.targets)
+        keys = self.data_keys
+        return label_metric_modes(keys.multi_label) if self.classifies else number_metric_modes(keys.targets)
 
     def sweep_overrides(self, space: Mapping[str, Sequence[Any]]) -> dict[str, Any]:
         config = self.model_keys
@@ -124,9 +132,9 @@ class ProbeSpec(RowLabelsSpec):
             raise KeyProblem("model.language_model", "has no use beside data.features. Remove one of them.")
         if self.data_keys.features and self.model_keys.control == "random_encoder":
             raise KeyProblem("model.control", "a probe on data.features has no encoder.")
-        if self.is_multi_label and self.model_keys.criterion == "l1":
+        if self.data_keys.multi_label and self.model_keys.criterion == "l1":
             raise KeyProblem("model.criterion", "labels are trained by cross-entropy. Remove the key.")
-        self.check_label_keys("data.targets")
+        check_label_keys(self, "data.targets")
         if self.data_keys.label_names is not None and not self.classifies:
             raise KeyProblem("data.label_names", "this probe predicts numbers. Set model.criterion: cross_entropy.")
         if self.experiment.train.max_tokens:
@@ -160,6 +168,14 @@ class ProbeSpec(RowLabelsSpec):
             yield example
         totals.end_file()
 
+    def splits(self) -> Splits:
+        splits = super().splits()
+        check_labels(self, splits)
+        return splits
+
+    def check_can_be_scored(self, examples: Examples) -> None:
+        check_has_labels(self, examples)
+
     def example_of(self, value: Any, number: int) -> Example:
         if isinstance(value, Example):
             return value
@@ -167,7 +183,7 @@ class ProbeSpec(RowLabelsSpec):
         return self._example(row, Numbers(self.data_keys.decimal, self._input_columns(), lambda: [row]))
 
     def gold(self, example: Example) -> list[str | None]:
-        if self.is_multi_label and example.target is not None:
+        if self.data_keys.multi_label and example.target is not None:
             return list(example.target)
         return [example.target if self.classifies else None]
 
@@ -201,4 +217,6 @@ class ProbeSpec(RowLabelsSpec):
             given = given, text_of(row, config.text_pair)
         if not row.is_labelled:
             return Example(row, given, None)
-        return Example(row, given, self.labels_of(row) if self.classifies else numbers.of(row, config.targets))
+        if self.classifies:
+            return Example(row, given, labels_in_row(row, config.targets, config))
+        return Example(row, given, numbers.of(row, config.targets))

@@ -1,7 +1,6 @@
 """The probe task's model and loss."""
 
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -15,19 +14,21 @@ from train_entry.cache.cached_map import CachedMap, MapSpec
 from train_entry.config.section import ModelPath
 from train_entry.data.encoded.columns import Arrays, Column
 from train_entry.data.labels import Labels, LabelSet
+from train_entry.data.streams import Stream
 from train_entry.errors import InputError, quoted
 from train_entry.models.text.tokenizing import tokenize
 from train_entry.storage import Location
 from train_entry.storage.records import Record
 from train_entry.tasks.base import Draw, Examples, Splits, Statistics, Task, load_weights
-from train_entry.tasks.encoded import EncodedSplit
-from train_entry.tasks.labels.choice import AnyLabels, OneLabel
-from train_entry.tasks.numbers import metrics as number_metrics
-from train_entry.tasks.numbers.targets import target_means
+from train_entry.tasks.controls import start_head
+from train_entry.tasks.criteria import check_takes_labels
+from train_entry.tasks.encoded import ColumnMaker
+from train_entry.tasks.labels.objectives import LabelObjective, label_objective, matching_or_unknown
+from train_entry.tasks.labels.reading import label_set
+from train_entry.tasks.numbers.objective import NumberObjective
+from train_entry.tasks.numbers.reading import target_means
 from train_entry.tasks.probe.embedding import Embedder
 from train_entry.tasks.probe.spec import Example, ProbeModel, ProbeSpec
-from train_entry.tasks.transformer.controls import shuffled_examples, start_head
-from train_entry.tasks.transformer.criteria import check_takes_labels, own_criterion
 
 Batch = tuple[Tensor, Tensor]
 """The input vectors, (examples, width), and their targets."""
@@ -47,14 +48,14 @@ class Shape(Record):
 
 
 @dataclass(frozen=True)
-class Encoded(EncodedSplit):
-    """A split as a table with the targets, and the input vectors, (examples, width)."""
+class Encoded:
+    """A split as the objective has encoded it and, once `precompute` has run, its input vectors."""
 
-    label_ids: np.ndarray
-    """For each code in the column `labels`, the label's id."""
-    donors: np.ndarray | None
-    """With shuffled labels, the example whose targets each one gets."""
+    targets: Any
     vectors: Column | None = None
+
+    def __len__(self) -> int:
+        return len(self.targets)
 
 
 class Head(nn.Module):
@@ -80,7 +81,7 @@ class Probe(ProbeSpec, Task):
 
     labels = Labels([])
     inputs: int
-    choice: OneLabel
+    objective: LabelObjective | NumberObjective
     _first_bias: list[float] | None = None
 
     @functools.cached_property
@@ -90,22 +91,11 @@ class Probe(ProbeSpec, Task):
         path = config.language_model
         return Embedder(path, config, self.data_keys.max_length, self.context, random_seed) if path else None
 
-    @functools.cached_property
-    def _own_criterion(self) -> Callable[[Tensor, Tensor], Tensor] | None:
-        config = self.model_keys
-        return own_criterion(config.criterion, config.criterion_params) if ":" in config.criterion else None
-
-    @property
-    def _as_written(self) -> bool:
-        return self.context.build.labels_as_written
-
     def setup(self, splits: Splits) -> None:
-        if self.classifies and ":" in self.model_keys.criterion and not self.is_multi_label:
+        if self.classifies and ":" in self.model_keys.criterion and not self.data_keys.multi_label:
             check_takes_labels(self.model_keys.criterion, "To predict numbers, remove model.classifies.")
-        if self.classifies:
-            self._use_labels(Labels.of_training_data(self.training_labels(splits, self._as_written)), splits)
-        elif self.model_keys.is_constant:
-            self._first_bias = target_means(self.as_stream(splits.train))
+        self._choose_objective(Labels.of_training_data(self._found(splits)) if self.classifies else Labels([]))
+        self._fit(splits.train)
         self.inputs = self.embedder.width() if self.embedder else len(self.data_keys.features or ())
         if self.data_keys.text_pair:
             self.inputs *= _PAIR_FEATURES
@@ -121,7 +111,7 @@ class Probe(ProbeSpec, Task):
 
     def build_model(self) -> Head:
         head = Head(self.model_keys, self.inputs, len(self.labels) or len(self.data_keys.targets))
-        if self._first_bias and (self.is_multi_label or self.model_keys.is_constant):
+        if self._first_bias:
             start_head(head.output, self._first_bias, self.model_keys.is_constant)
         return head
 
@@ -129,28 +119,11 @@ class Probe(ProbeSpec, Task):
         return model.output.in_features
 
     def encode(self, examples: Examples, training: bool) -> Encoded:
-        stream, config = self.as_stream(examples), self.data_keys
-        found = self.label_set(stream, self._as_written)
-        names = self._names_of(found)
-        self.labels.report_unseen(found, names, self.is_lenient)
-        label_column = self.label_coder(stream)
-
-        def columns(chunk: list[Example]) -> list[Arrays]:
-            targets = (example.target or [0.0] * len(config.targets) for example in chunk)
-            arrays = label_column(chunk) if self.classifies else {"targets": np.array(list(targets), np.float32)}
-            if config.features:
-                arrays["features"] = np.array([example.input for example in chunk], np.float32)
-            return [arrays]
-
-        encoder = MapSpec(lambda: [["probe", stream.key]], columns, "Encoding {} rows")
-        label_ids = self.labels.encode([*(names[label] for label in found.written), None])
-        shuffles = training and self.model_keys.control == "shuffled_labels"
-        donors = shuffled_examples(len(stream), self.experiment.seed) if shuffles else None
-        return Encoded(CachedMap(stream, encoder, self.context), np.array(label_ids), donors)
+        return Encoded(self.objective.encode(examples, training, self._encoding_rows))
 
     def precompute(self, data: Encoded, examples: Examples, training: bool) -> Encoded:
         """Adds the input vectors. The ranks divide the embedding of texts."""
-        table = data.encoding.run(self.context.ranks)
+        table = data.targets.encoding.run(self.context.ranks)
         vectors = self.embedder.embed(self.as_stream(examples)) if self.embedder else table["features"]
         return replace(data, vectors=vectors)
 
@@ -160,46 +133,31 @@ class Probe(ProbeSpec, Task):
         if self.data_keys.text_pair:
             first, second = vectors.unbind(1)
             vectors = torch.cat([first, second, (first - second).abs(), first * second], dim=1)
-        table, rows = data.table, draw.indices if data.donors is None else data.donors[draw.indices]
-        if not self.classifies:
-            return vectors, torch.from_numpy(table["targets"].take(rows))
-        ids = data.label_ids[table["labels"].take(rows)]
-        return vectors, self.choice.targets(ids, table["labels"].lengths[rows], data.label_ids[-1])
+        return vectors, self.objective.targets(data.targets, draw.indices)
 
     def counts(self, batch: Batch) -> dict[str, int]:
-        return {"loss": self.choice.count(batch[1]) if self.classifies else batch[1].numel()}
+        return {"loss": self.objective.count(batch[1])}
 
     def forward(self, model: Head, batch: Batch) -> Any:
         output = model(batch[0])
         return output.detach() if self.model_keys.is_constant else output
 
     def losses(self, output: Tensor, batch: Batch) -> dict[str, Tensor]:
-        if self.classifies:
-            return {"loss": self.choice.loss_sum(output, batch[1])}
-        if self._own_criterion:
-            return {"loss": self._own_criterion(output, batch[1])}
-        return {"loss": number_metrics.LOSSES[self.model_keys.criterion](output.float(), batch[1], reduction="sum")}
+        return {"loss": self.objective.loss_sum(output, batch[1])}
 
     def statistics(self, model: Head, output: Tensor, batch: Batch) -> Statistics:
-        if self.classifies:
-            return self.choice.statistics(output, batch[1])
-        return number_metrics.number_statistics(output, batch[1])
+        return self.objective.statistics(output, batch[1])
 
     def scores(self, statistics: Statistics, losses: Any) -> dict[str, float]:
-        if self.classifies:
-            return self.choice.scores(statistics)
-        return number_metrics.number_scores(statistics, self.data_keys.targets)
+        return self.objective.scores(statistics)
 
     def report(self, statistics: Statistics) -> dict[str, Any]:
-        if not self.classifies:
+        if isinstance(self.objective, NumberObjective):
             raise InputError("--report: this probe predicts numbers, so there are no labels to report on.")
-        return self.choice.report(statistics)
+        return self.objective.report(statistics)
 
     def predictions(self, model: Head, batch: Batch) -> list[dict[str, Any]]:
-        output = model(batch[0])
-        if self.classifies:
-            return self.choice.predictions(output)
-        return number_metrics.number_predictions(output, self.data_keys.targets)
+        return self.objective.predictions(model(batch[0]))
 
     def save(self, model: Head, folder: Path) -> None:
         super().save(model, folder)
@@ -211,8 +169,8 @@ class Probe(ProbeSpec, Task):
 
     def load(self, folder: Path) -> Head:
         shape = Shape.required(Location(str(folder / _SHAPE)))
-        self.inputs, self.labels = shape.inputs, Labels(shape.labels, shape.labels_are_declared)
-        self.choice = self._new_choice()
+        self.inputs = shape.inputs
+        self._choose_objective(Labels(shape.labels, shape.labels_are_declared))
         if self.embedder and (folder / _LANGUAGE_MODEL).is_dir():
             self.embedder.path = ModelPath(str(folder / _LANGUAGE_MODEL))
         return load_weights(self.build_model(), folder)
@@ -225,30 +183,42 @@ class Probe(ProbeSpec, Task):
         earlier = Labels(shape.labels, shape.labels_are_declared)
         if bool(earlier.names) != self.classifies:
             raise InputError("train.init_from: one of the two probes predicts labels, and the other numbers.")
-        self.labels = earlier
-        names = self._names_of(self.label_set(splits.train, self._as_written))
+        names = matching_or_unknown(earlier, self._found(splits))
         if new := sorted(name for name in names.values() if name not in earlier.ids):
             raise InputError(
                 f"train.init_from: that run does not know the label {quoted(new[0])} of data.train. "
                 "A probe is only its head, so remove train.init_from to train a new one."
             )
-        if self.classifies:
-            self._use_labels(earlier, splits)
+        self._choose_objective(earlier)
+        self._fit(splits.train)
         return load_weights(self.build_model(), folder)
 
-    def _use_labels(self, labels: Labels, splits: Splits) -> None:
+    def _found(self, splits: Splits) -> LabelSet:
+        """Returns the labels in the training data."""
+        return label_set(self, splits.train, self.context.build.labels_as_written)
+
+    def _choose_objective(self, labels: Labels) -> None:
         self.labels = labels
-        self.choice = self._new_choice()
-        counts = self.label_counts(splits.train, self._names_of(self.label_set(splits.train, self._as_written)))
-        self.choice.weigh(*counts)
-        self._first_bias = self.choice.first_bias(*counts)
+        if self.classifies:
+            self.objective = label_objective(self, labels, self.context.build.labels_as_written, "name or unknown")
+        else:
+            self.objective = NumberObjective(self)
 
-    def _new_choice(self) -> OneLabel:
-        return (AnyLabels if self.is_multi_label else OneLabel)(self.labels, self.model_keys, self._own_criterion)
+    def _fit(self, train: Examples) -> None:
+        """Works out the class weights and the head's first bias."""
+        if isinstance(self.objective, LabelObjective):
+            self.objective.fit(train)
+            self._first_bias = self.objective.first_bias
+        elif self.model_keys.is_constant:
+            self._first_bias = target_means(self.as_stream(train))
 
-    def _names_of(self, found: LabelSet) -> dict[str, str]:
-        """Maps a split's labels to the probe's. If none is known, all count as errors."""
-        try:
-            return self.labels.matching(found, by_index=False)
-        except InputError:
-            return dict(found.names)
+    def _encoding_rows(self, examples: Stream, targets: ColumnMaker) -> CachedMap:
+        """Returns the work of encoding a split's targets and, if it has them, its features."""
+
+        def columns(chunk: list[Example]) -> list[Arrays]:
+            if not self.data_keys.features:
+                return [targets(chunk)]
+            return [targets(chunk) | {"features": np.array([example.input for example in chunk], np.float32)}]
+
+        work = MapSpec(lambda: [["probe", examples.key]], columns, "Encoding {} rows")
+        return CachedMap(examples, work, self.context)

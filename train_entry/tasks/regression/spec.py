@@ -12,10 +12,11 @@ from train_entry.data.labels import without_unlabelled
 from train_entry.data.tables import Columns, Numbers, Row, check_are_distinct, read_table
 from train_entry.data.tables.totals import Totals
 from train_entry.models.config import Controls, TransformerModel
-from train_entry.tasks.base import Splits
+from train_entry.tasks.base import Splits, StreamingSpec
 from train_entry.tasks.given import given_row
-from train_entry.tasks.numbers.targets import check_targets_vary, number_metric_modes
-from train_entry.tasks.transformer.text_rows import TextData, TextExample, TextRowsSpec
+from train_entry.tasks.numbers.reading import check_targets_vary, number_metric_modes
+from train_entry.tasks.transformer.keys import TRANSFORMER_DEFAULTS, check_transformer_keys
+from train_entry.tasks.transformer.text_rows import TextData, TextExample
 
 
 class RegressionModel(Controls, TransformerModel):
@@ -37,11 +38,12 @@ class Example(TextExample):
     target: list[float] | None
 
 
-class RegressionSpec(TextRowsSpec):
+class RegressionSpec(StreamingSpec):
     """The keys, metrics and tables of a regression on texts."""
 
     Model = RegressionModel
     Data = RegressionData
+    defaults = TRANSFORMER_DEFAULTS
     model_keys: RegressionModel
     data_keys: RegressionData
 
@@ -50,6 +52,7 @@ class RegressionSpec(TextRowsSpec):
 
     def check(self) -> None:
         self.model_keys.check_control_fits(has_labels=False)
+        check_transformer_keys(self.experiment)
         super().check()
 
     def check_data(self, splits: Splits) -> None:
@@ -77,5 +80,14 @@ class RegressionSpec(TextRowsSpec):
         row = given_row(value, self.data_keys.text_columns, number)
         return Example(row, *self.data_keys.texts_of(row), None)
 
-    def sample(self, example: Any) -> dict[str, Any]:
-        return super().sample(example) | ({"targets": example.target} if example.target else {})
+    def content(self, example: Example) -> list[str | None]:
+        return [example.text, example.pair]
+
+    def size(self, example: Example) -> int:
+        return example.size
+
+    def shown(self, example: Example) -> dict[str, Any]:
+        return example.row.cells
+
+    def sample(self, example: Example) -> dict[str, Any]:
+        return example.as_dict() | ({"targets": example.target} if example.target else {})

@@ -1,4 +1,4 @@
-"""The regression task's model and loss."""
+"""The regression task's model, loss and scores."""
 
 import functools
 from dataclasses import dataclass
@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import transformers
 from torch import Tensor, nn
 
 from train_entry.config.section import ModelPath
@@ -13,42 +14,43 @@ from train_entry.data.encoded.columns import Arrays
 from train_entry.errors import InputError, listed
 from train_entry.models.forward import sequence_logits, used_embedding_rows
 from train_entry.models.heads import label_names, new_output_layer
+from train_entry.models.text.tokenizing import tokenize
 from train_entry.models.text.tokens import Tokens, take_tokens
 from train_entry.tasks.base import Draw, Examples, Splits, Statistics
-from train_entry.tasks.encoded import EncodedSplit
-from train_entry.tasks.numbers import metrics as number_metrics
-from train_entry.tasks.numbers.targets import target_means
-from train_entry.tasks.regression.scale import head_scales
+from train_entry.tasks.controls import start_head
+from train_entry.tasks.numbers.objective import NumberObjective, NumberSplit
+from train_entry.tasks.numbers.reading import target_means, target_spreads
 from train_entry.tasks.regression.spec import Example, RegressionSpec
-from train_entry.tasks.transformer.controls import shuffled_examples, start_head
-from train_entry.tasks.transformer.criteria import own_criterion
-from train_entry.tasks.transformer.sequence_head import SequenceHeadTask
+from train_entry.tasks.transformer.task import TransformerTask
 
-
-@dataclass(frozen=True)
-class Encoded(EncodedSplit):
-    """A tokenized split, with the column `targets`."""
-
-    donors: np.ndarray | None
-    """With shuffled labels, the example whose targets each one gets."""
+_USUAL_SPREADS = (0.1, 3.0)
+"""The least and the greatest standard deviation of targets that a head of the usual size learns well."""
 
 
 @dataclass(frozen=True)
 class Batch:
+    """Packed texts, and their targets, (examples, columns)."""
+
     tokens: Tokens
     targets: Tensor
-    """(examples, columns)."""
 
 
-class Regression(RegressionSpec, SequenceHeadTask):
+class Regression(RegressionSpec, TransformerTask):
     """Fine-tunes a transformer to predict one number for each target column."""
 
+    auto_class = transformers.AutoModelForSequenceClassification
     _means: list[float]
     _scales: list[float]
+    """What a new head's weights are multiplied by. Fine-tuning hardly moves them, so they must fit their targets."""
+
+    @functools.cached_property
+    def objective(self) -> NumberObjective:
+        return NumberObjective(self)
 
     def setup(self, splits: Splits) -> None:
-        examples = self.as_stream(splits.train)
-        self._means, self._scales = target_means(examples), head_scales(examples)
+        train, (least, most) = self.as_stream(splits.train), _USUAL_SPREADS
+        self._means = target_means(train)
+        self._scales = [spread if spread > most or 0 < spread < least else 1.0 for spread in target_spreads(train)]
 
     def head_config(self) -> dict[str, Any]:
         targets = self.data_keys.targets
@@ -70,53 +72,33 @@ class Regression(RegressionSpec, SequenceHeadTask):
             raise InputError(f"data.targets: {path} gives {listed(outputs)}. Name one column for each, in that order.")
         return model
 
-    def encode(self, examples: Examples, training: bool) -> Encoded:
-        unknown = [0.0] * len(self.data_keys.targets)
+    def tokenized(self, examples: list[Example]) -> Arrays:
+        return tokenize(self.tokenizer, *self.data_keys.text_lists(examples), self.max_length)
 
-        def targets(chunk: list[Example]) -> Arrays:
-            return {"targets": np.array([example.target or unknown for example in chunk], np.float32)}
+    def encode(self, examples: Examples, training: bool) -> NumberSplit:
+        return self.objective.encode(examples, training, self.tokenizing)
 
-        shuffles = training and self.model_keys.control == "shuffled_labels"
-        donors = shuffled_examples(len(examples), self.experiment.seed) if shuffles else None
-        return Encoded(self.tokenizing(self.as_stream(examples), targets), donors)
+    def batch(self, data: NumberSplit, draw: Draw) -> Batch:
+        return Batch(take_tokens(data.table, draw.indices), self.objective.targets(data, draw.indices))
 
-    def precompute(self, data: Encoded, examples: Examples, training: bool) -> Encoded:
-        data.encoding.run(self.context.ranks)
-        return data
-
-    def lengths(self, data: Encoded) -> np.ndarray:
-        return data.table["ids"].lengths
-
-    def batch(self, data: Encoded, draw: Draw) -> Batch:
-        table = data.table
-        targets = table["targets"].take(draw.indices if data.donors is None else data.donors[draw.indices])
-        return Batch(take_tokens(table, draw.indices), torch.from_numpy(targets))
-
-    def used_rows(self, model: Any, data: Encoded) -> dict[nn.Embedding, np.ndarray]:
+    def used_rows(self, model: Any, data: NumberSplit) -> dict[nn.Embedding, np.ndarray]:
         return used_embedding_rows(model, data.table["ids"], self.adaptations)
 
     def counts(self, batch: Batch) -> dict[str, int]:
-        return {"loss": batch.targets.numel()}
+        return {"loss": self.objective.count(batch.targets)}
 
     def forward(self, model: Any, batch: Batch) -> Tensor:
         output = sequence_logits(model, batch.tokens, self.adaptations).to(batch.targets.device).float()
         return output.detach() if self.model_keys.is_constant else output
 
     def losses(self, output: Tensor, batch: Batch) -> dict[str, Tensor]:
-        return {"loss": self._criterion(output, batch.targets)}
+        return {"loss": self.objective.loss_sum(output, batch.targets)}
 
     def statistics(self, model: Any, output: Tensor, batch: Batch) -> Statistics:
-        return number_metrics.number_statistics(output, batch.targets)
+        return self.objective.statistics(output, batch.targets)
 
     def scores(self, statistics: Statistics, losses: Any) -> dict[str, float]:
-        return number_metrics.number_scores(statistics, self.data_keys.targets)
+        return self.objective.scores(statistics)
 
     def predictions(self, model: Any, batch: Batch) -> list[dict[str, Any]]:
-        return number_metrics.number_predictions(self.forward(model, batch), self.data_keys.targets)
-
-    @functools.cached_property
-    def _criterion(self) -> Any:
-        config = self.model_keys
-        if config.criterion in number_metrics.LOSSES:
-            return functools.partial(number_metrics.LOSSES[config.criterion], reduction="sum")
-        return own_criterion(config.criterion, config.criterion_params)
+        return self.objective.predictions(self.forward(model, batch))

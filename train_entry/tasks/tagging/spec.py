@@ -12,9 +12,9 @@ from train_entry.data.tables import Row
 from train_entry.data.tagged import Sentence, TaggedData, read_sentences, sentence_of_text
 from train_entry.errors import InputError, quoted
 from train_entry.models.config import LabellingModel, MaxLength
-from train_entry.tasks.base import Examples, Splits
+from train_entry.tasks.base import Examples, Splits, StreamingSpec
 from train_entry.tasks.given import given_row
-from train_entry.tasks.labels.labelled import LabelledSpec
+from train_entry.tasks.labels.reading import check_label_keys, check_labels, label_set
 from train_entry.tasks.tagging.entities import marks_entities, unknown_prefixes
 from train_entry.tasks.transformer.keys import TRANSFORMER_DEFAULTS, check_transformer_keys
 
@@ -32,7 +32,7 @@ class TaggingData(LabelKeys, TaggedData):
     max_length: MaxLength | None = None
 
 
-class TaggingSpec(LabelledSpec):
+class TaggingSpec(StreamingSpec):
     """The keys, metrics and files of word tagging."""
 
     Model = TaggingModel
@@ -47,10 +47,8 @@ class TaggingSpec(LabelledSpec):
 
     def check(self) -> None:
         check_transformer_keys(self.experiment)
+        check_label_keys(self, "data.tags")
         super().check()
-
-    def label_column(self) -> str:
-        return self.data_keys.tags
 
     def label_columns(self) -> list[str]:
         return [self.data_keys.tags]
@@ -81,7 +79,8 @@ class TaggingSpec(LabelledSpec):
 
     def splits(self) -> Splits:
         splits = super().splits()
-        tags = self.label_set(splits.train).counts
+        check_labels(self, splits)
+        tags = label_set(self, splits.train).counts
         if not (self.experiment.distill and all(map(str.isdecimal, tags))):  # numbers get their names from the teacher
             self.check_metric_fits(tags)
         return splits
@@ -95,10 +94,10 @@ class TaggingSpec(LabelledSpec):
 
     def describe(self, examples: Examples) -> dict[str, Any]:
         stream = self.as_stream(examples)
-        tags = self.label_set(stream)
+        tags = label_set(self, stream)
         if marks_entities(tags.counts) and (unknown := unknown_prefixes(tags.counts)):
             raise unknown_prefix_error(examples, {tag for tag, name in tags.names.items() if name in unknown})
-        return {"words": sum(tags.written.values()) + stream.survey.unlabelled} | super().describe(stream)
+        return {"words": sum(tags.written.values()) + stream.survey.unlabelled}
 
     def shown(self, example: Sentence) -> dict[str, Any]:
         return example.row.cells

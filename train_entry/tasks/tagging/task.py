@@ -1,7 +1,8 @@
-"""The tagging task's model."""
+"""The tagging task's model, loss and scores."""
 
 import functools
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
@@ -16,12 +17,13 @@ from train_entry.data.encoded.columns import Arrays, Table
 from train_entry.data.streams import Stream
 from train_entry.data.tagged import Sentence
 from train_entry.errors import listed
-from train_entry.models.forward import token_logits
-from train_entry.models.sources import ModelSource, source_of
+from train_entry.models.forward import token_logits, used_embedding_rows
+from train_entry.models.sources import ModelSource
 from train_entry.models.text.tokens import array_to_device, concat_ranges
-from train_entry.pod_contract import FIRST_RELEASE
-from train_entry.tasks.base import Examples, Splits, Statistics
-from train_entry.tasks.labels.labelling import Batch, Encoded, LabellingTask
+from train_entry.tasks.base import Draw, Examples, Splits, Statistics
+from train_entry.tasks.labels import distillation, heads
+from train_entry.tasks.labels.objectives import LabelObjective
+from train_entry.tasks.labels.split import LabelledSplit
 from train_entry.tasks.tagging.entities import (
     entity_counts,
     entity_scores,
@@ -32,6 +34,7 @@ from train_entry.tasks.tagging.entities import (
 from train_entry.tasks.tagging.spans import with_spans
 from train_entry.tasks.tagging.spec import TaggingSpec, unknown_prefix_error
 from train_entry.tasks.tagging.windows import Words, WordTokenizer, drops_spaces, take_words
+from train_entry.tasks.transformer.task import TransformerTask
 
 T = TypeVar("T")
 
@@ -39,8 +42,21 @@ _MOST_TOKENS_AT_ONCE = 8192
 _marks_entities = functools.cache(marks_entities)
 
 
-class Tagging(TaggingSpec, LabellingTask):
-    """Fine-tunes a token classifier. Each word is one unit.
+@dataclass(frozen=True)
+class Batch:
+    """Packed sentences, with a tag and a label id for each word, and in a student's training the teacher's logits."""
+
+    inputs: Words
+    word_counts: np.ndarray
+    """The number of words in each sentence."""
+    tags: np.ndarray
+    """Each word's tag, or None."""
+    labels: Tensor
+    teacher: Tensor | None
+
+
+class Tagging(TaggingSpec, TransformerTask):
+    """Fine-tunes a token classifier, on the true tags and perhaps on a teacher's logits.
 
     The head is linear, so pooling the logits of a word's tokens is pooling their states, and the model stays a stock
     one.
@@ -48,8 +64,43 @@ class Tagging(TaggingSpec, LabellingTask):
 
     auto_class = transformers.AutoModelForTokenClassification
     tokenizer_defaults = {"add_prefix_space": True}
+    objective: LabelObjective
     adds_spaces = False
     """Whether the task puts a space before each word, because the tokenizer does not."""
+
+    def setup(self, splits: Splits) -> None:
+        self.objective = heads.objective_for_training(self, splits.train)
+        self.check_metric_fits(self.objective.labels.names)
+
+    def head_config(self) -> dict[str, Any]:
+        depth = {} if self.model_keys.layer is None else {"num_hidden_layers": self.model_keys.layer}
+        return heads.labels_config(self.objective.labels) | {"word_pooling": self.model_keys.pooling} | depth
+
+    def build_model(self) -> Any:
+        return heads.with_first_bias(super().build_model(), self.objective, self.model_keys.is_constant)
+
+    def add_parts(self, model: Any, source: ModelSource | None) -> None:
+        if getattr(model.config, "word_pooling", None) != "attention":
+            return
+        model.word_attention = nn.Linear(model.config.hidden_size, 1, bias=False)
+        weight = model.word_attention.weight.detach().zero_()  # so that it starts as the mean
+        for file in source.folder(weights=True).glob("model*.safetensors") if source else ():
+            with safe_open(file, "pt") as stored:
+                if "word_attention.weight" in list(stored.keys()):
+                    weight.copy_(stored.get_tensor("word_attention.weight"))
+
+    def load_pretrained(self, path: ModelPath) -> Any:
+        model = super().load_pretrained(path)
+        self.objective = heads.objective_of_trained(self, model.config, path)
+        return model
+
+    def after_tokenizer_loaded(self, is_trained: bool) -> None:
+        # A model that has learned from words without their spaces goes on reading them so.
+        settings = [self.context.build, *([self.source.build_settings()] if is_trained and self.source else [])]
+        self.adds_spaces = all(each.adds_word_spaces for each in settings) and drops_spaces(self.tokenizer)
+
+    def after_model_loaded(self, model: Any) -> None:
+        self._word_tokenizer = WordTokenizer(self.tokenizer, self.max_length, self.adds_spaces)
 
     def tokenized(self, examples: list[Sentence]) -> Arrays:
         return self._word_tokenizer.windows([sentence.words for sentence in examples])
@@ -63,55 +114,27 @@ class Tagging(TaggingSpec, LabellingTask):
         if long := table.total("split"):
             log.info("%d sentences are over %d tokens, and go through in windows.", long, self.max_length)
 
+    def encode(self, examples: Examples, training: bool) -> LabelledSplit:
+        stream = self.as_stream(examples)
+        data = self.objective.encode(stream, training, self.tokenizing)
+        if self._has_entities:
+            self._check_tags(stream, data.names)
+        return data
+
+    def precompute(self, data: LabelledSplit, examples: Examples, training: bool) -> LabelledSplit:
+        super().precompute(data, examples, training)
+        return distillation.Teacher(self).with_logits(data, examples) if training and self.experiment.distill else data
+
     def inputs(self, table: Table, indices: np.ndarray) -> Words:
         return take_words(table, indices)
 
-    def prepare_preview(self) -> None:
-        super().prepare_preview()
-        self._choose_spacing(learned_without=False)
+    def batch(self, data: LabelledSplit, draw: Draw) -> Batch:
+        codes, word_counts = data.codes(draw.indices)
+        labels, teacher = torch.from_numpy(data.ids[codes]), data.teacher_logits(draw.indices)
+        return Batch(self.inputs(data.table, draw.indices), word_counts, data.names[codes], labels, teacher)
 
-    def setup(self, splits: Splits) -> None:
-        super().setup(splits)
-        self.check_metric_fits(self.labels.names)
-
-    def build_model(self) -> Any:
-        model = super().build_model()
-        self._choose_spacing(learned_without=not self.context.build.adds_word_spaces)
-        path, revisions = self.model_keys.pretrained, self.context.revisions
-        source = self.origin or (path and source_of(path, revisions))
-        if self.adds_spaces and source and not source.build_settings().adds_word_spaces:
-            log.info(
-                "Notice: words keep their leading space here. If %s is a tagger, podtrain %s trained it without that.",
-                self.experiment.train.init_from or path,
-                FIRST_RELEASE,
-            )
-        return model
-
-    def load_pretrained(self, path: ModelPath) -> Any:
-        model = super().load_pretrained(path)
-        self._choose_spacing(self._learned_without_spaces(source_of(path, self.context.revisions)))
-        return model
-
-    def encode(self, examples: Examples, training: bool) -> Encoded:
-        examples = self.as_stream(examples)
-        data = super().encode(examples, training)
-        if marks_entities(self.labels.names):
-            self._check_tags(examples, data.gold, training)
-        return data
-
-    def head_config(self) -> dict[str, Any]:
-        depth = {} if self.model_keys.layer is None else {"num_hidden_layers": self.model_keys.layer}
-        return super().head_config() | {"word_pooling": self.model_keys.pooling} | depth
-
-    def add_parts(self, model: Any, source: ModelSource | None) -> None:
-        if getattr(model.config, "word_pooling", None) != "attention":
-            return
-        model.word_attention = nn.Linear(model.config.hidden_size, 1, bias=False)
-        weight = model.word_attention.weight.detach().zero_()  # so that it starts as the mean
-        for file in source.folder(weights=True).glob("model*.safetensors") if source else ():
-            with safe_open(file, "pt") as stored:
-                if "word_attention.weight" in list(stored.keys()):
-                    weight.copy_(stored.get_tensor("word_attention.weight"))
+    def used_rows(self, model: Any, data: LabelledSplit) -> dict[nn.Embedding, np.ndarray]:
+        return used_embedding_rows(model, data.table["ids"], self.adaptations)
 
     def logits(self, model: Any, inputs: Words) -> Tensor:
         pooling = getattr(model.config, "word_pooling", "first")
@@ -135,66 +158,63 @@ class Tagging(TaggingSpec, LabellingTask):
         pooled = torch.zeros(len(inputs.starts), logits.shape[1], device=logits.device)
         return pooled.index_add(0, word.to(logits.device), logits.float() * weights[:, None])
 
+    def forward(self, model: Any, batch: Batch) -> Tensor:
+        logits = self.logits(model, batch.inputs).to(batch.labels.device)
+        return logits.detach() if self.model_keys.is_constant else logits
+
+    def loss_weights(self, done: float | None) -> dict[str, float]:
+        return distillation.term_weights(self.experiment.distill, done)
+
+    def counts(self, batch: Batch) -> dict[str, int]:
+        return distillation.term_counts(self.objective.count(batch.labels), len(batch.labels))
+
+    def losses(self, output: Tensor, batch: Batch) -> dict[str, Tensor]:
+        hard = self.objective.loss_sum(output, batch.labels)
+        return distillation.term_sums(self.experiment.distill, hard, output, batch.teacher)
+
     def statistics(self, model: Any, output: Tensor, batch: Batch) -> Statistics:
-        predicted = [self.labels.names[index] for index in output.argmax(-1).tolist()]
-        gold = [tag or "" for tag in batch.gold]
+        predicted = [self.objective.labels.names[index] for index in output.argmax(-1).tolist()]
+        gold = [tag or "" for tag in batch.tags]
         correct = sum(tag == choice for tag, choice in zip(gold, predicted, strict=True))
         statistics: Statistics = {"words": len(gold), "correct": correct}
-        statistics |= self.choice.statistics(output, batch.labels)
-        if marks_entities(self.labels.names):
+        statistics |= self.objective.statistics(output, batch.labels)
+        if self._has_entities:
             statistics.update(entity_counts(_by_sentence(gold, batch), _by_sentence(predicted, batch)))
         return statistics
 
     def scores(self, statistics: Statistics, losses: Any) -> dict[str, float]:
         accuracy = {"accuracy": statistics["correct"] / statistics["words"]}
-        return accuracy | (entity_scores(statistics) if marks_entities(self.labels.names) else {})
+        return accuracy | (entity_scores(statistics) if self._has_entities else {})
+
+    def report(self, statistics: Statistics) -> dict[str, Any]:
+        return self.objective.report(statistics)
 
     def predictions(self, model: Any, batch: Batch) -> list[dict[str, Any]]:
         parts = (part for part in batch.inputs.parts(_MOST_TOKENS_AT_ONCE) if len(part.starts))
-        words = [word for part in parts for word in self.choice.predictions(self.logits(model, part))]
+        words = [word for part in parts for word in self.objective.predictions(self.logits(model, part))]
         keys = ("prediction", "probability")
         return [{key: [word[key] for word in sentence] for key in keys} for sentence in _by_sentence(words, batch)]
 
     def complete_prediction(self, example: Sentence, prediction: dict[str, Any]) -> dict[str, Any]:
-        return with_spans(example, prediction, _marks_entities(tuple(self.labels.names)))
+        return with_spans(example, prediction, self._has_entities)
 
-    def _learned_without_spaces(self, source: ModelSource) -> bool:
-        return not (self.context.build.adds_word_spaces and source.build_settings().adds_word_spaces)
+    @property
+    def _has_entities(self) -> bool:
+        return _marks_entities(tuple(self.objective.labels.names))
 
-    def _choose_spacing(self, learned_without: bool) -> None:
-        """Gives words their leading spaces, unless the model has learned from words without them."""
-        are_dropped = drops_spaces(self.tokenizer)
-        self.adds_spaces = are_dropped and not learned_without
-        self._word_tokenizer = WordTokenizer(self.tokenizer, self.max_length, self.adds_spaces)
-        if are_dropped and learned_without:
-            log.info(
-                "Notice: podtrain %s gave this tokenizer words without their leading space, and this run or model "
-                "keeps to that. A new run reads them as in running text.",
-                FIRST_RELEASE,
-            )
-
-    def _check_tags(self, examples: Stream, gold: np.ndarray, training: bool) -> None:
-        """Reports the tags that entity scores would take for O. `gold` has them as the model spells them."""
-        tags = set(gold) - {None}
-        unknown = unknown_prefixes(tags | set(self.labels.names)) & tags
-        if unknown and not self.as_first_release:
-            pairs = zip(examples.survey.labels, gold, strict=False)
+    def _check_tags(self, examples: Stream, names: np.ndarray) -> None:
+        """Reports the tags that entity scores would take for O. `names` has the split's as the model spells them."""
+        tags = set(names) - {None}
+        if unknown := unknown_prefixes(tags | set(self.objective.labels.names)) & tags:
+            pairs = zip(examples.survey.labels, names, strict=False)
             raise unknown_prefix_error(examples, {tag for tag, name in pairs if name in unknown})
         if unprefixed := sorted(tag for tag in tags - {"O"} if is_outside(tag)):
             log.warning(
                 "These tags have no prefix such as B-, so entity scores take them for O: %s.", listed(unprefixed)
             )
-        misread = {tag for tag in {*tags, *self.labels.names} if tag.startswith("M-")} | (unknown - set(unprefixed))
-        if misread and self.as_first_release and not training:
-            log.info(
-                "Notice: podtrain %s scored %s as O. Entity scores are now right, but the stored ones, and with "
-                "them the best model so far, are by the old count. Train again with --overwrite to choose it anew.",
-                FIRST_RELEASE,
-                listed(sorted(misread)),
-            )
 
 
 def _by_sentence(values: list[T], batch: Batch) -> Iterator[list[T]]:
     """Splits one value for each word of the batch into one list for each sentence."""
-    ends = batch.unit_counts.cumsum().tolist()
+    ends = batch.word_counts.cumsum().tolist()
     return (values[start:end] for start, end in zip([0, *ends], ends, strict=False))

@@ -44,11 +44,6 @@ class Padded:
 
 
 @dataclass(frozen=True)
-class Encoded(EncodedSplit):
-    """A split whose table has the columns that `Lexicon.encoded` makes."""
-
-
-@dataclass(frozen=True)
 class Reference:
     """An example's glosses as they were written, and its pose in the data's units."""
 
@@ -86,24 +81,24 @@ class TextToPose(TextToPoseSpec, Task):
     def hidden_size(self, model: Signer) -> int:
         return self.model_keys.hidden_size
 
-    def encode(self, examples: Examples, training: bool) -> Encoded:
+    def encode(self, examples: Examples, training: bool) -> EncodedSplit:
         stream = self.as_stream(examples)
         encoder = MapSpec(
             cache_keys=lambda: [["signs", stream.key, self.lexicon.model_dump()]],
             encode=lambda chunk: [self.lexicon.encoded(chunk)],
             activity="Encoding {} examples",
         )
-        return Encoded(CachedMap(stream, encoder, self.context))
+        return EncodedSplit(CachedMap(stream, encoder, self.context))
 
-    def precompute(self, data: Encoded, examples: Examples, training: bool) -> Encoded:
+    def precompute(self, data: EncodedSplit, examples: Examples, training: bool) -> EncodedSplit:
         data.encoding.run(self.context.ranks)
         return data
 
-    def lengths(self, data: Encoded) -> np.ndarray:
+    def lengths(self, data: EncodedSplit) -> np.ndarray:
         table = data.table
         return np.asarray(table["words"].lengths + table["glosses"].lengths + table["pose"].lengths)
 
-    def batch(self, data: Encoded, draw: Draw) -> Batch:
+    def batch(self, data: EncodedSplit, draw: Draw) -> Batch:
         table, indices = data.table, draw.indices.tolist()
         words, glosses, poses, texts = ([table[name][index] for index in indices] for name in COLUMNS)
         mean, std = torch.tensor(self.lexicon.pose_mean), torch.tensor(self.lexicon.pose_spread)

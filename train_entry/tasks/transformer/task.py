@@ -1,13 +1,14 @@
 """The part of a task that builds, saves and loads a transformers model with its tokenizer."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ClassVar
+
+import numpy as np
 
 from train_entry.cache.cached_map import CachedMap, MapSpec
 from train_entry.config.section import ModelPath
 from train_entry.data.encoded.columns import Arrays, Table
-from train_entry.data.streams import Stream
+from train_entry.data.streams import Examples, Stream
 from train_entry.errors import InputError
 from train_entry.models.building import (
     added_ids,
@@ -23,11 +24,11 @@ from train_entry.models.lora.adapter import Adapter, AdapterPlan, add_adapter, l
 from train_entry.models.lora.targets import head_modules, modules_with
 from train_entry.models.sharded_export import save_sharded
 from train_entry.models.sources import Base, ModelSource, as_base, base_of, model_folder, source_of
-from train_entry.models.text.tokenizing import forget_last_call, tokenizer_digest
-from train_entry.pod_contract import FIRST_RELEASE
+from train_entry.models.text.tokenizing import forget_last_call, report_cut_texts, tokenizer_digest
 from train_entry.runs.weights.model_card import experiment_behind
 from train_entry.storage import Location
 from train_entry.tasks.base import Splits, StreamingSpec, Task
+from train_entry.tasks.encoded import ColumnMaker
 
 _INIT_FROM = "train.init_from"
 
@@ -50,15 +51,12 @@ class TransformerTask(StreamingSpec, Task):
     """The `model_max_length` that the tokenizer came with."""
     origin_task: str | None = None
     """The task that `origin` was trained for."""
+    has_own_model = False
+    """Whether the loaded model is that of this experiment's run, and is neither a teacher nor from `--model`."""
     adapter_plan: AdapterPlan | None = None
     """What `build_model` leaves for `adapt_model`, in a LoRA run."""
     loaded_adapter: Adapter | None = None
     """The adapter in the model that `load_pretrained` last returned."""
-
-    @property
-    def as_first_release(self) -> bool:
-        """Tells whether the first release began this run, whose checkpoints and model must keep their meaning."""
-        return self.context.first_version == FIRST_RELEASE
 
     def after_tokenizer_loaded(self, is_trained: bool) -> None:
         """Runs once `tokenizer` and `source` are set, before the model is built.
@@ -90,12 +88,13 @@ class TransformerTask(StreamingSpec, Task):
 
     def report_lengths(self, table: Table) -> None:
         """Logs what `tokenized` did with the examples that were too long."""
+        report_cut_texts(table)
 
     def tokenizing_keys(self) -> list[Any]:
         """Returns all that `tokenized` depends on, besides the examples."""
         return [tokenizer_digest(self.tokenizer), self.max_length]
 
-    def tokenizing(self, examples: Stream, more_columns: Callable[[list[Any]], Arrays] = lambda _: {}) -> CachedMap:
+    def tokenizing(self, examples: Stream, more_columns: ColumnMaker = lambda _: {}) -> CachedMap:
         """Returns the work of tokenizing a split. `more_columns` must depend on the examples alone."""
         encoder = MapSpec(
             cache_keys=lambda: [["tokens", examples.key, *self.tokenizing_keys()]],
@@ -105,6 +104,14 @@ class TransformerTask(StreamingSpec, Task):
             reads_ahead=not self.experiment.has_own_task,
         )
         return CachedMap(examples, encoder, self.context)
+
+    def precompute(self, data: Any, examples: Examples, training: bool) -> Any:
+        """Tokenizes an `EncodedSplit`."""
+        data.encoding.run(self.context.ranks)
+        return data
+
+    def lengths(self, data: Any) -> np.ndarray:
+        return np.asarray(data.table["ids"].lengths)
 
     def build_model(self) -> Any:
         model_config, source, ignore_tokenizer_limit = self._load_tokenizer()
@@ -176,6 +183,7 @@ class TransformerTask(StreamingSpec, Task):
         self.tokenizer.save_pretrained(folder)
 
     def load(self, folder: Path) -> Any:
+        self.has_own_model = True
         return self.load_pretrained(ModelPath(str(folder)))
 
     def load_pretrained(self, path: ModelPath) -> Any:

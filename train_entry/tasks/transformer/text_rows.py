@@ -1,15 +1,15 @@
-"""What the tasks share whose input is a text, or a pair of texts, in a table's row. This module imports no torch."""
+"""The keys and examples of a task that reads a text, or a pair of texts, from each row. It imports no torch."""
 
 from dataclasses import dataclass
 from typing import Any
 
 from train_entry.data.tables import ColumnName, Row, TableData, text_of
 from train_entry.models.config import MaxLength
-from train_entry.tasks.base import StreamingSpec
-from train_entry.tasks.transformer.keys import TRANSFORMER_DEFAULTS, check_transformer_keys
 
 
 class TextData(TableData):
+    """The `data` keys that name a column of texts, and perhaps a second one."""
+
     text: ColumnName = "text"
     text_pair: ColumnName | None = None
     max_length: MaxLength | None = None
@@ -21,6 +21,11 @@ class TextData(TableData):
     def texts_of(self, row: Row) -> tuple[str, str | None]:
         return text_of(row, self.text), text_of(row, self.text_pair) if self.text_pair else None
 
+    def text_lists(self, examples: list[Any]) -> tuple[list[str], list[str] | None]:
+        """Returns the first and the second texts of some `TextExample`s, as `tokenize` takes them."""
+        pairs = [example.pair or "" for example in examples] if self.text_pair else None
+        return [example.text for example in examples], pairs
+
 
 @dataclass(slots=True)
 class TextExample:
@@ -30,24 +35,10 @@ class TextExample:
     text: str
     pair: str | None
 
+    @property
+    def size(self) -> int:
+        """The number of characters."""
+        return len(self.text) + len(self.pair or "")
 
-class TextRowsSpec(StreamingSpec):
-    """The spec of a task whose examples are `TextExample`s."""
-
-    defaults = TRANSFORMER_DEFAULTS
-
-    def check(self) -> None:
-        check_transformer_keys(self.experiment)
-        super().check()
-
-    def content(self, example: TextExample) -> list[str | None]:
-        return [example.text, example.pair]
-
-    def size(self, example: TextExample) -> int:
-        return len(example.text) + len(example.pair or "")
-
-    def sample(self, example: TextExample) -> dict[str, Any]:
-        return {"text": example.text} | ({} if example.pair is None else {"text_pair": example.pair})
-
-    def shown(self, example: TextExample) -> dict[str, Any]:
-        return example.row.cells
+    def as_dict(self) -> dict[str, Any]:
+        return {"text": self.text} | ({} if self.pair is None else {"text_pair": self.pair})

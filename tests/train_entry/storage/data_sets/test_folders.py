@@ -21,6 +21,7 @@ from train_entry.data.token_files import token_prefixes
 from train_entry.runs.starting.identity import data_identity, input_files
 from train_entry.runs.starting.inputs import input_stamps
 from train_entry.storage import Location
+from train_entry.tasks.labels.reading import label_set
 from train_entry.tasks.registry import spec_of
 
 FEATURES = datasets.Features(
@@ -80,7 +81,7 @@ def test_rows_get_the_names_of_their_labels(saved, tmp_path):
     clone = write_repository(tmp_path / "clone", ["train.csv"], card)
     for data, counts in ((saved, {"yes": 4}), (rows("t", 2), {"yes": 2}), (clone, {"zero": 1})):
         spec = spec_of(experiment_on(train=data))
-        assert spec.label_set(spec.read(spec.data_keys.train)).counts == counts
+        assert label_set(spec, spec.read(spec.data_keys.train)).counts == counts
 
 
 def test_the_state_gives_the_shards_and_their_order(saved):

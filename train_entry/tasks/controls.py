@@ -30,11 +30,11 @@ def shuffled_examples(count: int, seed: int) -> np.ndarray:
     return permutation(count, seed, "shuffled labels")
 
 
-def shuffled_labels(labels: Column, seed: int, keeps_rows_together: bool) -> Column:
-    """Returns a column in which each unit has the label of any unit of the split, or each row those of any row."""
-    order = shuffled_examples(len(labels), seed) if keeps_rows_together else np.arange(len(labels))
+def shuffled_labels(labels: Column, seed: int, by_row: bool) -> Column:
+    """Returns the column with its labels shuffled over all units. With `by_row`, a row's labels stay together."""
+    order = shuffled_examples(len(labels), seed) if by_row else np.arange(len(labels))
     parts = np.split(order, range(_ROWS_AT_ONCE, len(order), _ROWS_AT_ONCE))
     codes = np.concatenate([labels.take(part).astype(np.int32) for part in parts])
-    if not keeps_rows_together:
+    if not by_row:
         codes = codes[shuffled_examples(len(codes), seed)]
     return Column([ragged("labels", codes, labels.lengths[order])], "labels")

@@ -1,4 +1,4 @@
-"""What the specs of tasks that predict numbers share. This module imports no torch."""
+"""Checks and measures the numbers in the columns `data.targets`. This module imports no torch."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -12,6 +12,7 @@ _CORRELATIONS = ("pearson", "spearman")
 
 
 def number_metric_modes(columns: Sequence[str]) -> dict[str, Mode]:
+    """Returns the metrics of a task that predicts these columns."""
     maximized = ["r2", *_CORRELATIONS, *(f"{name}_{column}" for name in _CORRELATIONS for column in columns)]
     return {"mse": "min", "mae": "min", **dict.fromkeys(maximized, "max")}
 
@@ -38,6 +39,20 @@ def target_means(examples: Stream) -> list[float]:
         return [math.fsum(column) / len(examples) for column in zip(*sums, strict=True)]
 
     return list(examples.remembered("target-means", compute))
+
+
+def target_spreads(examples: Stream) -> list[float]:
+    """Returns the standard deviation of each target column."""
+
+    def compute() -> list[float]:
+        means = target_means(examples)
+        sums = [
+            [math.fsum((each.target[index] - mean) ** 2 for each in chunk) for index, mean in enumerate(means)]
+            for chunk in examples.chunks(32)
+        ]
+        return [math.sqrt(math.fsum(column) / len(examples)) for column in zip(*sums, strict=True)]
+
+    return list(examples.remembered("target-spreads", compute))
 
 
 def _is_constant(values: Iterator[float]) -> bool:

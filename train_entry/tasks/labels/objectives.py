@@ -1,0 +1,197 @@
+"""The objectives of a head that chooses labels. Each gives the targets, the loss, the scores and the predictions.
+
+Logits are (units, labels), where a unit is a text or a word.
+"""
+
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from train_entry.data.labels import Labels, LabelSet
+from train_entry.data.streams import Examples
+from train_entry.errors import InputError
+from train_entry.models.config import DEFAULT_THRESHOLD
+from train_entry.tasks.base import Statistics, StreamingSpec
+from train_entry.tasks.controls import shuffled_labels
+from train_entry.tasks.criteria import own_criterion
+from train_entry.tasks.encoded import InputEncoder
+from train_entry.tasks.labels import metrics as label_metrics
+from train_entry.tasks.labels.reading import is_multi_label, label_set
+from train_entry.tasks.labels.split import LabelledSplit, label_coder
+
+Matching = Literal["name", "name or index", "name or unknown"]
+"""How a split's labels are found among the model's. If no name fits, "name" refuses the split."""
+
+
+class LabelObjective:
+    """Chooses exactly one label for each unit, by cross-entropy. Its targets are label ids, (units,)."""
+
+    first_bias: list[float] | None = None
+    """The bias with which a new head should start, if that is not zero. `fit` sets it."""
+
+    def __init__(self, spec: StreamingSpec, labels: Labels, as_written: bool, matching: Matching) -> None:
+        self.labels = labels
+        self._spec = spec
+        self._keys = keys = spec.model_keys
+        self._as_written = as_written
+        self._matching = matching
+        is_own = ":" in (keys.criterion or "")
+        self._criterion = own_criterion(keys.criterion, keys.criterion_params) if is_own else None
+        self._weights: Tensor | None = None
+
+    def fit(self, train: Examples) -> None:
+        """Works out `model.class_weights` and `first_bias`, from how many training units have each label."""
+        found, multi_label = label_set(self._spec, train, self._as_written), is_multi_label(self._spec)
+        counts = LabelSet(found.written, self._names_of(found)).counts
+        units = len(train) if multi_label else sum(counts.values())
+        if (given := self._keys.class_weights) == "balanced":
+            self._weights = torch.tensor([self._balanced(name, counts, units) for name in self.labels.names])
+        elif isinstance(given, dict):
+            self._weights = torch.tensor([given.get(name, 1.0) for name in self.labels.names])
+        # Most labels are absent from most rows, and a head that starts at even odds spends epochs on learning that.
+        if multi_label or self._keys.is_constant:
+            self.first_bias = self._best_constant_logits(counts, units)
+
+    def encode(self, examples: Examples, training: bool, encode_inputs: InputEncoder) -> LabelledSplit:
+        """Returns a split with its inputs and its labels, and warns of the labels that the model lacks."""
+        spec, stream = self._spec, self._spec.as_stream(examples)
+        found = label_set(spec, stream, self._as_written)
+        names = self._names_of(found)
+        self.labels.report_unseen(found, names, spec.is_lenient)
+        by_code = [*(names[label] for label in found.written), None]
+        shuffle = None
+        if training and self._keys.control == "shuffled_labels":
+            shuffle = functools.partial(shuffled_labels, seed=spec.experiment.seed, by_row=is_multi_label(spec))
+        encoding = encode_inputs(stream, label_coder(stream, spec.gold))
+        return LabelledSplit(encoding, np.array(by_code, dtype=object), np.array(self.labels.encode(by_code)), shuffle)
+
+    def targets(self, data: LabelledSplit, indices: np.ndarray) -> Tensor:
+        return torch.from_numpy(data.ids[data.codes(indices)[0]])
+
+    def count(self, targets: Tensor) -> int:
+        return label_metrics.count_known(targets)
+
+    def loss_sum(self, logits: Tensor, targets: Tensor) -> Tensor:
+        if self._criterion:
+            return self._criterion(logits, targets)
+        return label_metrics.cross_entropy_sum(logits, targets, self._weights_for(logits))
+
+    def statistics(self, logits: Tensor, targets: Tensor) -> Statistics:
+        return label_metrics.class_statistics(logits, targets)
+
+    def scores(self, statistics: Statistics) -> dict[str, float]:
+        return label_metrics.class_scores(statistics)
+
+    def report(self, statistics: Statistics) -> dict[str, Any]:
+        return label_metrics.class_report(statistics, self.labels)
+
+    def predictions(self, logits: Tensor) -> list[dict[str, Any]]:
+        return label_metrics.class_predictions(logits, self.labels)
+
+    def _names_of(self, found: LabelSet) -> dict[str, str]:
+        """Maps each of a split's labels, as written, to the model's name for it."""
+        if self._matching == "name or unknown":
+            return matching_or_unknown(self.labels, found)
+        return self.labels.matching(found, by_index=self._matching == "name or index")
+
+    def _best_constant_logits(self, counts: Mapping[str, int], units: int) -> list[float]:
+        return [math.log(max(counts.get(name, 0), 0.5) / units) for name in self.labels.names]
+
+    def _balanced(self, name: str, counts: Mapping[str, int], units: int) -> float:
+        return units / (len(counts) * counts[name]) if name in counts else 1.0
+
+    def _weights_for(self, logits: Tensor) -> Tensor | None:
+        """Returns the class weights in training only, so that validation losses compare across settings."""
+        if self._weights is None or not logits.requires_grad:
+            return None
+        self._weights = self._weights.to(logits.device)
+        return self._weights
+
+
+class MultiLabelObjective(LabelObjective):
+    """Chooses each label by itself, by binary cross-entropy.
+
+    Its targets are 0 or 1, (examples, labels), followed by a column for each label that the model lacks.
+    """
+
+    def targets(self, data: LabelledSplit, indices: np.ndarray) -> Tensor:
+        codes, label_counts = data.codes(indices)
+        ids, known = data.ids[codes], len(self.labels)
+        targets = np.zeros((len(indices), known - data.ids[-1]), np.float32)
+        targets[np.repeat(np.arange(len(indices)), label_counts), np.where(ids >= 0, ids, known - 1 - ids)] = 1
+        return torch.from_numpy(targets[:, :-1].copy())  # the last column is that of None, the lowest id
+
+    def count(self, targets: Tensor) -> int:
+        return len(targets) * len(self.labels)
+
+    def loss_sum(self, logits: Tensor, targets: Tensor) -> Tensor:
+        targets = targets[:, : len(self.labels)]
+        if self._criterion:
+            return self._criterion(logits, targets)
+        weights = self._weights_for(logits)
+        return functional.binary_cross_entropy_with_logits(logits.float(), targets, reduction="sum", pos_weight=weights)
+
+    def statistics(self, logits: Tensor, targets: Tensor) -> Statistics:
+        chosen = functional.pad(self._chosen(logits).float(), (0, targets.shape[1] - len(self.labels)))
+        return {
+            "counts": torch.stack([targets, chosen, targets * chosen]).sum(1),
+            "examples": len(targets),
+            "all correct": int((chosen == targets).all(1).sum()),
+        }
+
+    def scores(self, statistics: Statistics) -> dict[str, float]:
+        counts = statistics["counts"]
+        f1 = [label_metrics.label_scores(*each)["f1"] for each in counts.T.tolist()]
+        return {
+            "micro_f1": label_metrics.label_scores(*counts.sum(1))["f1"],
+            "macro_f1": sum(f1) / len(f1),
+            "accuracy": statistics["all correct"] / statistics["examples"],
+        } | {f"f1/{name}": value for name, value in zip(self.labels.names, f1, strict=False)}
+
+    def report(self, statistics: Statistics) -> dict[str, Any]:
+        counts, known = statistics["counts"], len(self.labels)
+        rows = dict(zip(self.labels.names, counts.T.tolist(), strict=False))
+        if counts.shape[1] > known:
+            rows[label_metrics.UNSEEN] = counts[:, known:].sum(1).tolist()
+        return {"report": {name: label_metrics.label_scores(*each) for name, each in rows.items()}}
+
+    def predictions(self, logits: Tensor) -> list[dict[str, Any]]:
+        rows = zip(self._chosen(logits).tolist(), logits.float().sigmoid().tolist(), strict=True)
+        return [
+            {
+                "prediction": [self.labels.value(index) for index, is_chosen in enumerate(chosen) if is_chosen],
+                "probabilities": dict(zip(self.labels.names, probabilities, strict=True)),
+            }
+            for chosen, probabilities in rows
+        ]
+
+    def _best_constant_logits(self, counts: Mapping[str, int], units: int) -> list[float]:
+        positives = np.array([counts.get(name, 0) for name in self.labels.names]).clip(0.5, units - 0.5)
+        weights = 1 if self._weights is None or self._keys.control else self._weights.cpu().numpy()
+        return list(np.log(weights * positives / (units - positives)))
+
+    def _balanced(self, name: str, counts: Mapping[str, int], units: int) -> float:
+        count = counts.get(name, 0)
+        return (units - count) / count if 0 < count < units else 1.0
+
+    def _chosen(self, logits: Tensor) -> Tensor:
+        return logits.float().sigmoid() >= (self._keys.threshold or DEFAULT_THRESHOLD)
+
+
+def label_objective(spec: StreamingSpec, labels: Labels, as_written: bool, matching: Matching) -> LabelObjective:
+    """Returns the objective that `data.multi_label` asks for. `as_written` is as in `label_set`."""
+    return (MultiLabelObjective if is_multi_label(spec) else LabelObjective)(spec, labels, as_written, matching)
+
+
+def matching_or_unknown(labels: Labels, found: LabelSet) -> dict[str, str]:
+    """Maps a split's labels to the model's by name. If none fits, they keep their own names, and count as errors."""
+    try:
+        return labels.matching(found, by_index=False)
+    except InputError:
+        return dict(found.names)
