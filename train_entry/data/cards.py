@@ -1,4 +1,4 @@
-"""Refuses a data set whose card tells the `datasets` library to read its files in a way that podtrain does not."""
+"""Reads the label names in a data set's card, and refuses the card's loader options that podtrain does not apply."""
 
 from collections.abc import Collection
 from typing import Any
@@ -41,7 +41,7 @@ def class_labels(path: Location, column: str) -> list[str] | None:
 
 
 def check_loader_options(path: Location, keys: Collection[str], is_lenient: bool | None = None) -> None:
-    """Checks the card of the data set at `path`, if it is one. `keys` are the `data` keys that the experiment sets."""
+    """Refuses the options in a data set's card that would change its rows. `keys` are the experiment's `data` keys."""
     options = split.loader_options if (split := find_split(path)) else {}
     data_keys = _DATA_KEYS
     if not str(options.get("header")).isdecimal():  # the files have no header, if these options say anything

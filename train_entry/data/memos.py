@@ -1,4 +1,4 @@
-"""Small facts about a source of data, such as its counts, which are kept so that it need not be read for them again."""
+"""Caches small JSON values about data files, such as their counts, so that the files need not be read again."""
 
 import contextlib
 import json
@@ -26,7 +26,7 @@ def node_folder(key: str) -> Location:
 
 
 class Memos:
-    """The facts about one source. They go to this machine's cache at once, and to `data.cache` on `publish`.
+    """The cached values of one source. They go to this machine's cache at once, and to `data.cache` on `publish`.
 
     That way a check of the data writes nothing to a run folder that it has not claimed. With no key, nothing is stored.
     """
@@ -50,7 +50,7 @@ class Memos:
         return self._values[name]
 
     def publish(self, cache: Location) -> None:
-        """Stores the facts in `cache`, where other machines find them."""
+        """Stores the values in `cache`, where other machines find them."""
         if self._key:
             for name, value in self._values.items():
                 file, content = cache / self._key / f"{name}.json", _serialized(value)

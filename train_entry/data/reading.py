@@ -1,4 +1,4 @@
-"""One pass over data files: what the readers found worth saying, and which files they have open.
+"""Collects the readers' notes during one pass over data files, and checks that the files do not change meanwhile.
 
 A file is read several times, and by every process. So readers report through the functions here and not through the
 log, and their notes are shown once.
@@ -21,24 +21,24 @@ T = TypeVar("T")
 
 @dataclass
 class Reading:
-    """The record of one pass. `versions` has each file, by its URL, with its version from before it was hashed."""
+    """The state of one pass. `versions` maps each file's URL to the file, and to its version before it was hashed."""
 
     versions: Mapping[str, tuple[Location, str]] = field(default_factory=dict)
     is_lenient: bool = False
-    """Whether a `refuse_or_warn` is only a warning."""
+    """Whether `refuse_or_warn` only warns."""
     described_labels: list[str] | None = None
     """The names that a data set's description gives to its integer labels."""
     notes: list[tuple[int, str]] = field(default_factory=list)
     """Messages, each with its log level."""
     label_names: list[str] | None = None
-    """The names that the files' own metadata gives to them."""
+    """The names that the files' own metadata gives to their integer labels."""
     open_urls: list[str] | None = None
     """The files that are being read. It stays None for a reader that does not tell, such as a user's own."""
-    doubted: set[str] = field(default_factory=set)
-    """The topics of `refuse_or_warn_once` so far."""
+    warned_topics: set[str] = field(default_factory=set)
+    """The topics that `refuse_or_warn_once` has warned of."""
 
-    def of(self, items: Iterator[T]) -> Iterator[T]:
-        """Yields the items of a reader, whose reports come to this record."""
+    def run(self, items: Iterator[T]) -> Iterator[T]:
+        """Yields the items of a reader, and collects the notes that it makes meanwhile."""
         context = contextvars.copy_context()
         context.run(_current.set, self)
         try:
@@ -61,7 +61,7 @@ _current: contextvars.ContextVar[Reading | None] = contextvars.ContextVar("readi
 
 def without_notes(items: Iterable[T]) -> Iterator[T]:
     """Yields the items of a reader that only looks ahead, and drops its notes."""
-    return Reading(is_lenient=True).of(iter(items))
+    return Reading(is_lenient=True).run(iter(items))
 
 
 def refuse_or_warn(message: str, is_lenient: bool | None = None) -> None:
@@ -78,11 +78,11 @@ def refuse_or_warn(message: str, is_lenient: bool | None = None) -> None:
 
 
 def refuse_or_warn_once(topic: str, message: str) -> None:
-    """Is `refuse_or_warn` for what many rows may have. With `data.lenient`, only the first of them gets a warning."""
+    """Refuses a problem that many rows may have. With `data.lenient`, only the first such row gets a warning."""
     reading = _current.get() or Reading()
-    if topic not in reading.doubted:
+    if topic not in reading.warned_topics:
         refuse_or_warn(message)
-        reading.doubted.add(topic)
+        reading.warned_topics.add(topic)
 
 
 def reads_leniently() -> bool:
@@ -117,7 +117,7 @@ def declared_labels() -> list[str] | None:
 
 @contextlib.contextmanager
 def watch_for_changes(file: Location) -> Iterator[None]:
-    """Wraps the reading of a file, so that nothing is cached from one that changes meanwhile."""
+    """Raises `InputError` if the file changes while the block reads it, so that nothing is cached from it."""
     reading = _current.get() or Reading()
     reading.open_urls = urls = reading.open_urls or []
     urls.append(file.url)

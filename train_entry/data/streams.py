@@ -23,10 +23,12 @@ Examples = Sequence[Any]
 _BLOCK_ROWS = 256
 _BLOCK_SIZE = 128_000
 _WHOLE = "all"
+_SURVEY_FORMAT = 2
+"""The version of a cached survey. It is part of the file's name, since a cache may hold several."""
 
 
 class Measures(Protocol):
-    """What a survey asks of the task."""
+    """The methods of a task by which a survey gets an example's labels and its size."""
 
     def gold(self, example: Any) -> Sequence[str | None]: ...
 
@@ -35,7 +37,7 @@ class Measures(Protocol):
 
 @dataclass
 class Survey:
-    """What one pass over a split has found."""
+    """The counts of a split, from one pass over its examples."""
 
     blocks: list[int] = field(default_factory=list)
     """The number of examples in each block."""
@@ -47,7 +49,7 @@ class Survey:
 
 @dataclass(frozen=True)
 class Division:
-    """A rule that gives each example to a split. `settings` are JSON values that tell it from other rules."""
+    """A rule that assigns each example to a split. `settings` are JSON values that identify the rule in the cache."""
 
     settings: Any
     assign: Callable[[Iterator[Any]], Iterable[tuple[str | None, Any]]]
@@ -57,9 +59,10 @@ _UNDIVIDED = Division(None, lambda examples: zip(itertools.repeat(_WHOLE), examp
 
 
 class Source:
-    """Some files, with a way to read them. `settings` are JSON values that name all else that the examples depend on.
+    """Data files, with the function that reads their examples.
 
-    Without files, the examples are in memory, and nothing about them is cached.
+    `settings` are JSON values that name all else that the examples depend on. Without files, the examples are in
+    memory, and nothing about them is cached.
     """
 
     def __init__(
@@ -95,7 +98,7 @@ class Source:
     def start(self) -> tuple[Reading, Iterator[Any]]:
         """Starts a pass over the examples."""
         reading = Reading(self._versions, self._is_lenient, self._described_labels)
-        return reading, reading.of(iter(self._read()))
+        return reading, reading.run(iter(self._read()))
 
     def remembered(self, name: str, compute: Callable[[], Any]) -> Any:
         """Returns a JSON value that depends only on the examples and on `name`. It is computed once."""
@@ -108,8 +111,9 @@ class Source:
         return self.memos.get(name, of_unchanged_files)
 
     def surveys(self, division: Division) -> dict[str, Survey]:
-        """Returns the survey of each split, for which every row is checked. The readers' notes are logged once."""
-        found = self.remembered(f"survey-{cache_key(division.settings)[:12]}", lambda: self._survey(division))
+        """Returns the survey of each split, which checks every row. The first call logs the readers' notes."""
+        name = f"survey-{cache_key(_SURVEY_FORMAT, division.settings)[:12]}"
+        found = self.remembered(name, lambda: self._survey(division))
         if not self._is_surveyed:
             self._is_surveyed, self.label_names = True, found["label_names"] or self.label_names
             for level, text in found["notes"]:
@@ -118,14 +122,14 @@ class Source:
 
     def _survey(self, division: Division) -> dict[str, Any]:
         reading, examples = self.start()
-        tallies: dict[str | None, _Tally] = defaultdict(_Tally)
+        builders: dict[str | None, _SurveyBuilder] = defaultdict(_SurveyBuilder)
         progress, gold, size = ProgressLog(), self._measures.gold, self._measures.size
         for count, (split, example) in enumerate(division.assign(examples), start=1):
-            tallies[split].add(size(example), gold(example))
+            builders[split].add(size(example), gold(example))
             if count % _BLOCK_ROWS == 0 and self._files:
                 progress.update("Reading %s: %s rows so far.", self._files[0].name, f"{count:,}")
         return {
-            "splits": {split: asdict(tally.survey()) for split, tally in tallies.items() if split},
+            "splits": {split: asdict(builder.survey()) for split, builder in builders.items() if split},
             "notes": [[level, self._without_paths(text)] for level, text in reading.notes],
             "label_names": reading.label_names,
         }
@@ -230,8 +234,8 @@ def rows_also_in(train: Stream, held_out: Stream, content: Callable[[Any], Any])
     return int(is_found[np.searchsorted(sought, sought)].sum())
 
 
-class _Tally:
-    """Adds up the survey of one split."""
+class _SurveyBuilder:
+    """Counts the examples of one split into a `Survey`."""
 
     def __init__(self) -> None:
         self._blocks: list[int] = []

@@ -352,9 +352,9 @@ def test_an_alpaca_row_without_an_instruction_is_refused(tmp_path, line):
 def test_a_doubtful_field_is_refused_or_else_ignored_with_one_warning(tmp_path, row, message):
     config = LanguageData(train=DataPath(str(write(tmp_path, [row, row]))))
     with pytest.raises(InputError, match=f"rows.jsonl:1: .*{message}.*data.lenient"):
-        list(Reading().of(read_examples(config.train, config, True)))
+        list(Reading().run(read_examples(config.train, config, True)))
     reading = Reading(is_lenient=True)
-    for example in reading.of(read_examples(config.train, config, True)):
+    for example in reading.run(read_examples(config.train, config, True)):
         chat = example if isinstance(example, Chat) else example.as_chat()
         assert (chat.messages, chat.tools, chat.template_params) == ([USER, ASSISTANT], None, {})
         assert [turn.is_trained for turn in chat.turns] == [False, True]

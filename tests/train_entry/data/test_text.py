@@ -29,7 +29,7 @@ def read(content, encoding=None):
 def read_leniently(content):
     (file := Location("memory://text/f.txt")).write(content)
     reading = Reading(is_lenient=True)
-    return list(reading.of(read_lines(file))), [note for _, note in reading.notes]
+    return list(reading.run(read_lines(file))), [note for _, note in reading.notes]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])

@@ -16,11 +16,15 @@ from train_entry.errors import InputError, quoted
 
 
 class LabelKeys(FileData):
+    """The key that names the labels, for every task that has classes or tags."""
+
     label_names: Annotated[list[str | int], Field(min_length=2)] | DataPath | None = None
     """The labels in the order of their numbers, as a list, or as a file with one on each line or a JSON list."""
 
 
 class RowLabelKeys(LabelKeys):
+    """The further keys of a task whose labels belong to whole rows."""
+
     unlabelled: Annotated[list[str | int], ONE_OR_MORE] | None = None
     """The values that mark a row as having no label, such as -1. Training and scoring leave such rows out."""
     multi_label: bool = False

@@ -1,4 +1,4 @@
-"""A task's set of labels."""
+"""The labels that a split has, those that a model has, and the matching of the two."""
 
 import functools
 import re
@@ -38,6 +38,7 @@ class LabelSet:
 
     @classmethod
     def as_written(cls, written: Mapping[str, int]) -> "LabelSet":
+        """Takes each spelling for a label of its own."""
         return cls(written, {label: label for label in written})
 
     @classmethod
@@ -81,6 +82,7 @@ class LabelSet:
         return sorted(self.counts.keys() - set(self.declared or ()))
 
     def check_all_are_declared(self) -> None:
+        """Refuses a training label that `data.label_names` lacks."""
         if self.is_closed and self.declared and self.undeclared:
             raise InputError(
                 f"data.label_names has {len(self.declared)} names, and none for the label {quoted(self.undeclared[0])} "
@@ -125,7 +127,7 @@ class Labels:
         ]
 
     def matching(self, labels: LabelSet, by_index: bool) -> dict[str, str]:
-        """Maps each of a file's labels, as written, to the model's: by name, by a like name, or else by index.
+        """Maps each of a file's labels, as written, to the model's: by name, by a similar name, or else by index.
 
         Pass `by_index=False` for labels that podtrain found in training data, whose order means nothing to the user.
         """
@@ -142,9 +144,9 @@ class Labels:
                     "that has the ClassLabel names."
                 )
         for names in (labels.names, {label: label for label in labels.names}):
-            like = self._like(set(names.values()))
-            if not names or any(name in self.ids for name in like.values()):
-                return {label: like[name] for label, name in names.items()}
+            similar = self._similar_names(set(names.values()))
+            if not names or any(name in self.ids for name in similar.values()):
+                return {label: similar[name] for label, name in names.items()}
         by_index = by_index or self.are_declared
         if by_index and are_indices and not self._integers:
             return at_indices
@@ -174,7 +176,7 @@ class Labels:
         """Returns the label at `index` as a prediction shows it, which is an integer if all labels are."""
         return int(self.names[index]) if self._integers else self.names[index]
 
-    def _like(self, labels: Collection[str]) -> dict[str, str]:
+    def _similar_names(self, labels: Collection[str]) -> dict[str, str]:
         """Maps each label to the model's that differs from it at most in letter case, or in a number's spelling."""
         are_decimals = any("." in name for name in (*self.names, *labels))
 

@@ -13,11 +13,18 @@ from train_entry.data.language.documents import is_named_a_table
 from train_entry.data.language.feedback import FeedbackFinder, pairs_refusal
 from train_entry.data.language.shapes import USUAL_COLUMNS, LanguageData, Shape, shape_of
 from train_entry.data.reading import refuse_or_warn, refuse_or_warn_once, warn, without_notes
-from train_entry.data.tables import Request, Row, Tally, assign_split, layout_keys, normalized_name, read_rows
-from train_entry.data.tables.delimited import LOOK_AHEAD_LINES, possible_headers
+from train_entry.data.tables import (
+    Request,
+    Row,
+    Tally,
+    assign_split,
+    layout_keys,
+    normalized_name,
+    possible_headings,
+    read_rows,
+)
 from train_entry.data.tables.json_rows import first_item, read_message_lists
-from train_entry.data.tables.workbooks import possible_headings
-from train_entry.data.text import first_lines, read_lines, read_text
+from train_entry.data.text import read_lines, read_text
 from train_entry.errors import InputError, quoted
 from train_entry.storage import Location
 
@@ -91,12 +98,7 @@ def _request(
     if not is_surely_a_table and not (named and config.text is None):
         return None
     # These readers find the header, the sheet and the separator by the columns that are asked for.
-    if kind == "xlsx":
-        headings = possible_headings(file, request)
-    else:
-        opening = first_lines(file, config.encoding, LOOK_AHEAD_LINES)
-        headings = [header.names for header in possible_headers(opening, request)]
-    candidates = [set(map(normalized_name, names)) for names in headings]
+    candidates = [set(map(normalized_name, names)) for names in possible_headings(file, kind, request)]
     for sought in (named, USUAL_COLUMNS if is_surely_a_table else ()):
         matches = ([name for name in sought if normalized_name(name) in names] for names in candidates)
         if wanted := max(matches, key=len, default=None):

@@ -16,8 +16,6 @@ from train_entry.data.text import MAX_ROW_CHARACTERS, read_line_batches, row_too
 from train_entry.errors import InputError
 from train_entry.storage import Location
 
-LOOK_AHEAD_LINES = 1000
-
 _SEPARATORS = ",\t;|"
 _ONE_COLUMN = "\0"
 _RULE = re.compile(r"\s*(:?-{3,}:?)?\s*")
@@ -144,7 +142,7 @@ class _Table:
                         blank_lines -= 1
                     first = cells[0].strip()
                     is_ordinary = len(cells) == width and first and first != first_name and line != above + 1
-                    if is_ordinary or self._mend(line, cells):
+                    if is_ordinary or self._fit_to_header(line, cells):
                         yield Row(file, line, dict(zip(columns, cells)), names)  # noqa: B905 (a keyword slows zip)
                 line += 1
                 if line != above + reader.line_num + 1:
@@ -228,7 +226,7 @@ class _Table:
         """Returns whether a record ends a Markdown code fence, whose start was taken for a title."""
         return self.header.line > 1 and cells == ["```"]
 
-    def _mend(self, line: int, cells: list[str]) -> bool:
+    def _fit_to_header(self, line: int, cells: list[str]) -> bool:
         """Fits an unusual record to the header, in place, and returns whether it is a row."""
         header, width, every_row = self.header, len(self.columns), self.request.every_row
         if not "".join(cells).strip():

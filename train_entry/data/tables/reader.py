@@ -9,17 +9,16 @@ from train_entry.config.loop import FileData
 from train_entry.config.section import KeyProblem
 from train_entry.data.files import Format, data_files, detect_format
 from train_entry.data.reading import refuse_or_warn, warn
-from train_entry.data.tables.columnar import read_columnar
-from train_entry.data.tables.delimited import LOOK_AHEAD_LINES, read_delimited
+from train_entry.data.tables.columnar import column_names, read_columnar
+from train_entry.data.tables.delimited import possible_headers, read_delimited
 from train_entry.data.tables.json_rows import read_json_array, read_json_lines
 from train_entry.data.tables.label_lines import has_label_lines, read_label_lines
 from train_entry.data.tables.rows import Request, Row
-from train_entry.data.tables.workbooks import read_workbook
+from train_entry.data.tables.workbooks import read_workbook, sheet_headings
 from train_entry.data.text import first_lines, read_lines, read_text
 from train_entry.errors import InputError, listed, quoted
 from train_entry.storage import Location
 
-Separator = Annotated[str, Field(pattern=r'^[^"\r\n]$')]
 ColumnName = Annotated[
     str, BeforeValidator(lambda name: str(name) if type(name) is int else name, json_schema_input_type=str | int)
 ]
@@ -29,28 +28,37 @@ ONE_OR_MORE = BeforeValidator(
 )
 Columns = Annotated[list[ColumnName], Field(min_length=1), ONE_OR_MORE]
 
+_LOOK_AHEAD_LINES = 1000
 _SPLITS = {"train": "train", "val": "val", "dev": "val", "valid": "val", "validation": "val", "test": "test"}
 
 
-class TableData(FileData):
-    """The keys that settle what a table's own content leaves open."""
+class TableLayout(FileData):
+    """The keys that say how a table is laid out, where its content leaves that open."""
 
-    separator: Separator | None = None
+    separator: Annotated[str, Field(pattern=r'^[^"\r\n]$')] | None = None
+    """The character between the cells of a text table."""
     quoting: bool | None = None
     """Whether quotation marks enclose cells, or are plain text."""
-    decimal: Literal[".", ","] | None = None
     header: bool = True
     """Whether a text table or a sheet has a header. Without one, its columns are named "0", "1" and so on."""
     sheet: str | None = None
     """The sheet of an Excel workbook. The default is the one that has the wanted columns."""
 
 
-def layout_keys(config: FileData) -> dict[str, Any]:
+class TableData(TableLayout):
+    """The keys of a task that reads tables."""
+
+    decimal: Literal[".", ","] | None = None
+    """The decimal mark of the numbers in a text table."""
+
+
+def layout_keys(config: TableLayout) -> dict[str, Any]:
     """Returns the keys of a `data` section that say how a table is laid out, as arguments of a `Request`."""
     return {key: getattr(config, key) for key in ("encoding", "separator", "quoting", "header", "sheet")}
 
 
 def check_are_distinct(key: str, columns: Sequence[str]) -> None:
+    """Refuses a key that names one column twice."""
     if len(set(columns)) < len(columns):
         raise KeyProblem(key, "a column is named twice. Keep one.")
 
@@ -112,10 +120,20 @@ def read_rows(file: Location, kind: Format, request: Request) -> Iterator[Row]:
         return read_json_array(str(file), read_text(file, request.encoding), request.columns)
     if kind == "json lines":
         return read_json_lines(str(file), read_lines(file, request.encoding), request.columns)
-    opening = first_lines(file, request.encoding, LOOK_AHEAD_LINES)
+    opening = first_lines(file, request.encoding, _LOOK_AHEAD_LINES)
     if has_label_lines(opening, request):
         return read_label_lines(file, opening, request)
     return read_delimited(file, opening, request)
+
+
+def possible_headings(file: Location, kind: Format, request: Request) -> list[list[str]]:
+    """Returns each list of names that may be the header of a text table, a workbook, or a Parquet or Arrow file."""
+    if kind in ("parquet", "arrow"):
+        return [column_names(file, kind == "parquet")]
+    if kind == "xlsx":
+        return sheet_headings(file, request)
+    opening = first_lines(file, request.encoding, _LOOK_AHEAD_LINES)
+    return [header.names for header in possible_headers(opening, request)]
 
 
 def assign_split(row: Row, column: str, labels: Sequence[str]) -> Row:

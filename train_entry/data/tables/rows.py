@@ -1,4 +1,4 @@
-"""The row of a table, what is asked of its reader, and the search for a wanted column among a file's."""
+"""The `Row` that every reader of tables yields, the `Request` that it is given, and the matching of column names."""
 
 import datetime
 import unicodedata
@@ -34,7 +34,7 @@ class Row:
 
 @dataclass(frozen=True)
 class Request:
-    """What is wanted from a table, and the keys that say how its file is laid out."""
+    """The columns to read from a table, and the keys that say how its file is laid out."""
 
     inputs: Sequence[str]
     labels: Sequence[str] = ()
@@ -57,7 +57,7 @@ class Request:
 
 @dataclass(slots=True)
 class Tally:
-    """A count of the rows that have something in common, so that one note can speak for all."""
+    """A count of the rows with one problem, and the line of the first, so that one message reports them all."""
 
     count: int = 0
     first_line: int = 0

@@ -1,4 +1,4 @@
-"""Finds the row in which a spreadsheet sums up the others, which is no example."""
+"""Refuses a spreadsheet's row of totals, which is not an example."""
 
 import math
 import re
@@ -29,7 +29,7 @@ def checked_for_totals(rows: Iterable[Row], label: str) -> Iterator[Row]:
 
 
 class Totals:
-    """Watches the numbers of a table's rows go by, and refuses a row that is their sum or their mean."""
+    """Adds up the numbers of a table's rows, and refuses a row that is their sum or their mean."""
 
     _last: tuple[Row, Sequence[float]] | None
     _sums: list[float]
@@ -43,6 +43,7 @@ class Totals:
         self._start_file()
 
     def add(self, row: Row, numbers: Sequence[float]) -> None:
+        """Takes the next row, with the numbers in its target columns."""
         if self._last and self._last[0].file != row.file:
             self.end_file()
         if self._last:
@@ -78,7 +79,7 @@ class Totals:
         return max(map(abs, numbers)) > self._largest and self._matches(numbers, 1)
 
     def _has_summary_name(self, row: Row) -> bool:
-        """A word such as "Average" may be a text like any other, so the row's numbers must bear it out."""
+        """Returns whether the row's first cell or one of its texts is a word such as "Sum" or "Average"."""
         return _is_named_total(row, _SUMMARY) or any(_SUMMARY.fullmatch(str(row[text]).strip()) for text in self._texts)
 
 

@@ -69,7 +69,7 @@ def read_workbook(file: Location, request: Request) -> Iterator[Row]:
         warn(f"{file}:{unnamed.first_line}: {unnamed.count} rows have cells in columns without a name, left out here.")
 
 
-def possible_headings(file: Location, request: Request) -> list[list[str]]:
+def sheet_headings(file: Location, request: Request) -> list[list[str]]:
     """Returns each of the first rows of each sheet as a list of headings."""
     with _opened(file) as book:
         sheets = _sheets(file, book, request.sheet)
@@ -163,7 +163,7 @@ def _possible_headers(file: Location, sheet: Any, request: Request) -> list[_Hea
 
 
 def _find_header(file: Location, sheets: list[Any], request: Request) -> _Header:
-    """Returns the header of the one sheet that has the wanted columns, or else the nearest miss."""
+    """Returns the header of the one sheet that has the wanted columns, or else the header that has most of them."""
 
     def rank(header: _Header) -> tuple[int, bool, int]:
         return headers.header_rank(header.names, request.columns, header.line, 0 if header.has_title else header.line)

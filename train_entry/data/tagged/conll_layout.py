@@ -1,4 +1,4 @@
-"""Tells from the first lines of a file of plain columns how they are divided, and which hold the words and tags."""
+"""Detects, from a CoNLL file's first lines, how its columns are separated and which hold the words and the tags."""
 
 import itertools
 import re
@@ -35,10 +35,12 @@ class Layout:
         """Returns the layout that most of these lines have."""
         filled = list(filter(str.strip, opening))
         rows = [line for line in filled if not line.startswith(("#", DOCUMENT_START))]
-        voters = [line for line in filled if "\t" in line or not _COMMENT.match(line)]
+        uncommented = [line for line in filled if "\t" in line or not _COMMENT.match(line)]
         tabbed = 2 * sum("\t" in line for line in filled) > len(filled)
-        tabbed = tabbed or 2 * sum("\t" in line.strip() for line in voters) > len(voters)  # despite many comments
-        widths = Counter(map(len, map(cls(tabbed, 0).cells, rows or voters)))
+        tabbed = tabbed or 2 * sum("\t" in line.strip() for line in uncommented) > len(
+            uncommented
+        )  # despite many comments
+        widths = Counter(map(len, map(cls(tabbed, 0).cells, rows or uncommented)))
         if not rows and not tabbed:
             return cls(tabbed, min(widths, default=1))
         return cls(tabbed, max(widths, key=lambda width: (widths[width], width), default=1))
@@ -140,7 +142,7 @@ def choose_columns(
 def _check_last_column(
     place: str, blocks: list[Rows], columns: Sequence[Sequence[str]], other_spans: list[int], word_at: int
 ) -> None:
-    """Objects to reading the tags from the last column where an earlier one more likely has them."""
+    """Refuses to read the tags from the last column, if an earlier column is more likely to have them."""
     last = columns[-1]
     shown = listed(map(quoted, dict.fromkeys(last)), 4)
     has_spans = all(map(_SPAN_TAG.fullmatch, last))

@@ -62,7 +62,7 @@ def _read_file(file: Location, config: TaggedData, labelled: bool, split_column:
         return read_conllu(file, config, labelled)
     if not labelled and config.sentence is None and has_column_of_texts(file, kind, config):
         return read_column_of_texts(file, kind, config)
-    if columns := find_word_columns(file, kind, opening, config, labelled):
+    if columns := find_word_columns(file, kind, config, labelled):
         return read_word_table(file, kind, columns, config, split_column)
     if kind != "text":
         return _read_lists(file, kind, config, labelled, split_column)

@@ -6,10 +6,8 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from train_entry.config.loop import FileData
 from train_entry.config.section import check_regex
-from train_entry.data.tables import Request, Row
-from train_entry.data.tables.reader import ColumnName, Separator, layout_keys
+from train_entry.data.tables import ColumnName, Request, Row, TableLayout, layout_keys
 from train_entry.errors import InputError
 
 MAX_SENTENCE_WORDS = 1_000_000
@@ -19,7 +17,7 @@ TAG_HEADINGS = ("tags", "tag", "labels", "label", "ner_tags", "ner", "upos", "po
 """The usual headings of a column of tags. Where a table has several, the earliest here is read."""
 
 
-class TaggedData(FileData):
+class TaggedData(TableLayout):
     """The keys that say where a file has its words and tags."""
 
     token_column: int | None = None
@@ -37,14 +35,6 @@ class TaggedData(FileData):
     """The column of a table whose texts are to be tagged, and are not split into words."""
     word_pattern: Annotated[str, Field(min_length=1)] | None = None
     """A regex that finds the words of such a text. The default parts punctuation from words."""
-    separator: Separator | None = None
-    """The separator of a table with one word a row."""
-    quoting: bool | None = None
-    """Whether quotation marks enclose the cells of a table with one word a row, or are plain text."""
-    header: bool = True
-    """Whether a table with one word a row has a header. Without one, its columns are named "0", "1" and so on."""
-    sheet: str | None = None
-    """The sheet of an Excel workbook. The default is the one that has the wanted columns."""
 
     @model_validator(mode="after")
     def _has_valid_regexes(self) -> Self:

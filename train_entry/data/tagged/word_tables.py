@@ -6,8 +6,14 @@ from dataclasses import dataclass
 
 from train_entry.data.files import Format
 from train_entry.data.reading import inform, refuse_or_warn
-from train_entry.data.tables import Row, as_label, assign_split, columnar, normalized_name, read_rows, workbooks
-from train_entry.data.tables.delimited import possible_headers
+from train_entry.data.tables import (
+    Row,
+    as_label,
+    assign_split,
+    normalized_name,
+    possible_headings,
+    read_rows,
+)
 from train_entry.data.tagged.sentences import (
     MAX_SENTENCE_WORDS,
     TAG_HEADINGS,
@@ -37,22 +43,13 @@ class WordColumns:
     tag: str | None
 
 
-def find_word_columns(
-    file: Location, kind: Format, opening: list[str], config: TaggedData, labelled: bool
-) -> WordColumns | None:
+def find_word_columns(file: Location, kind: Format, config: TaggedData, labelled: bool) -> WordColumns | None:
     """Returns the columns of a table with one word a row, or None if the file is not one."""
-    if kind in ("parquet", "arrow"):
-        if config.sentence is None:
-            return None
-        candidates = [columnar.column_names(file, kind == "parquet")]
-    elif kind == "xlsx":
-        candidates = workbooks.possible_headings(file, table_request(config, []))
-    elif kind == "text":
-        candidates = [header.names for header in possible_headers(opening, table_request(config, []))]
-    else:
-        return (
-            WordColumns(config.sentence, config.tokens, config.tags if labelled else None) if config.sentence else None
-        )
+    if config.sentence is None and kind not in ("text", "xlsx"):
+        return None
+    if config.sentence is not None and kind in ("json array", "json lines"):
+        return WordColumns(config.sentence, config.tokens, config.tags if labelled else None)
+    candidates = possible_headings(file, kind, table_request(config, []))
     for names in candidates:
         if config.sentence is not None:
             sentence = _first_of(names, [config.sentence]) if len(names) > 1 else None

@@ -88,7 +88,7 @@ class _Cursor:
         return self.position - size
 
 
-def _mapped(cursor: _Cursor) -> TokenIndex:
+def _podtrain(cursor: _Cursor) -> TokenIndex:
     """Reads the kind that `podtrain preprocess` writes."""
     code, borders, count = cursor.numbers(HEADER.format)
     dtype = cursor.dtype(code, DTYPES)
@@ -116,7 +116,7 @@ def _with_offsets_in_ids(cursor: _Cursor, dtype: np.dtype, items: int, count: in
 
 
 def _fairseq_or_megatron(cursor: _Cursor) -> TokenIndex:
-    """Reads the kind that the two share. Megatron adds the borders of documents, so the size tells them apart."""
+    """Reads fairseq's or Megatron's index. Megatron adds the borders of documents, so the size tells them apart."""
     cursor.check_version()
     code, count = cursor.numbers("<BQ")
     if cursor.bytes_left == 12 * count:
@@ -135,7 +135,7 @@ def _fairseq_or_megatron(cursor: _Cursor) -> TokenIndex:
 
 
 _READERS = {
-    MAPPED_MAGIC: _mapped,
+    MAPPED_MAGIC: _podtrain,
     b"ID\0\0": _formerbox,
     b"ICD\0\0": _formerbox,
     b"MMIDIDX\0\0": _fairseq_or_megatron,

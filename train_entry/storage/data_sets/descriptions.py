@@ -37,7 +37,11 @@ class Config(BaseModel):
         """Returns the patterns that `data_files` gives for each split."""
         from datasets.data_files import sanitize_patterns
 
-        return dict(sanitize_patterns(self.data_files)) if self.data_files else {}
+        patterns: dict[str, list[str]] = {}
+        for entry in self.data_files:  # one at a time, since the library refuses a split that is listed twice
+            for split, paths in sanitize_patterns([entry]).items():
+                patterns.setdefault(split, []).extend(paths)
+        return patterns
 
 
 class Info(BaseModel):

@@ -6,7 +6,7 @@ process, report each load to another host, and follow any URL in a card.
 
 import functools
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
 # Of formats that are equally common in a split, the earlier one is read.
@@ -14,6 +14,7 @@ _FORMATS = ("parquet", "arrow", "json", "csv", "tsv", "xlsx", "conllu", "conll",
 _SYNONYMS = {"pq": "parquet", "feather": "arrow", "jsonl": "json", "ndjson": "json"}
 _EXTENSION = re.compile(r"\.(\w+?)(\.(gz|zst|zstd|bz2|xz))?$")
 _NOT_DATA = re.compile(r"(^|/)(\.|__[^/]*/|(config|state|dataset_(info|infos|dict))\.json$)")
+_SHARD = re.compile(r"data/([^/]+)-\d{5}-of-\d{5}[^/]*")
 _STARS_IN_A_NAME = re.compile(r"(?<=[^/])\*\*+|\*\*+(?=[^/])")
 
 
@@ -41,6 +42,11 @@ def in_one_format(names: Sequence[str]) -> list[str]:
 @functools.lru_cache(maxsize=4)
 def splits_by_name(names: tuple[str, ...]) -> dict[str, list[str]]:
     """Returns the sorted files of each split that their names show. It is empty if they show none."""
+    shards = defaultdict(list)
+    for shard in filter(None, map(_SHARD.fullmatch, names)):  # the library would refuse a split such as test-ood
+        shards[shard[1]].append(shard[0])
+    if shards:
+        return dict(shards)
     # The public `get_data_patterns` takes only a file system, which it lists anew for each of some 80 patterns.
     from datasets.data_files import DEFAULT_PATTERNS_ALL, _get_data_files_patterns
 

@@ -176,13 +176,13 @@ class _SplitFinder:
             raise self._no_data()
         try:
             patterns = config.patterns()
-            splits = {} if patterns else splits_by_name(names) or {"": list(names)}
         except ValueError as error:
-            problem = f"the datasets library cannot tell its splits ({first_line(error)}). Name the files."
-            raise self._error(problem) from None
-        for split, globs in patterns.items():
-            found = (name for each in globs for name in matching(names, posixpath.normpath(each)))
-            splits[split] = list(dict.fromkeys(found))
+            raise self._error(f"the data_files in {CARD} cannot be read. {first_line(error)}") from None
+        splits = {
+            split: list(dict.fromkeys(name for each in globs for name in matching(names, posixpath.normpath(each))))
+            for split, globs in patterns.items()
+        }
+        splits = splits or splits_by_name(names) or {"": list(names)}
         return {split: [folder + name for name in files] for split, files in splits.items()}
 
     def _pick(self, splits: Collection[str], asked: str, config: str = "") -> str:

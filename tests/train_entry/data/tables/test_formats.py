@@ -45,7 +45,7 @@ def read(content, text="text", label="label", **keys):
 
 def warnings_of(rows):
     reading = Reading()
-    return list(reading.of(rows)), [note for level, note in reading.notes if level == logging.WARNING]
+    return list(reading.run(rows)), [note for level, note in reading.notes if level == logging.WARNING]
 
 
 def parquet(table):
@@ -146,9 +146,9 @@ def test_class_labels_in_the_metadata_are_declared(write, tags):
     table = pyarrow.table({"text": ["a jug"], "label": [1], "tokens": [["a", "jug"]], "tags": [[0, 1]]})
     content = write(table.replace_schema_metadata({"huggingface": json.dumps({"info": {"features": features}})}))
     reading = Reading()
-    assert [row["label"] for row in reading.of(rows_of(content))] == [1] and reading.label_names == ["bad", "good"]
+    assert [row["label"] for row in reading.run(rows_of(content))] == [1] and reading.label_names == ["bad", "good"]
     reading = Reading()
-    [sentence] = reading.of(read_sentences(saved(content), TaggedData(train="x"), True))
+    [sentence] = reading.run(read_sentences(saved(content), TaggedData(train="x"), True))
     assert (sentence.words, sentence.tags, reading.label_names) == (["a", "jug"], ["0", "1"], ["O", "B-POT"])
 
 
@@ -178,7 +178,7 @@ def test_cells_that_spill_into_unnamed_columns():
     assert [row["text"] for row in rows] == ["plain", "clay, sand"] and "t:3: 1 rows" in warning
     with pytest.raises(InputError, match="t:3: 1 rows have cells in columns without a name"):
         read("text,label,\nplain,a,\nclay, sand,b\n")
-    [row] = Reading(is_lenient=True).of(rows_of("text,label,\nplain,a,check this\n"))
+    [row] = Reading(is_lenient=True).run(rows_of("text,label,\nplain,a,check this\n"))
     assert row.cells == {"text": "plain", "label": "a"}
 
 

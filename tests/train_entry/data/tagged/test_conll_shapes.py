@@ -51,7 +51,7 @@ def read_with_warnings(content, labelled=True, lenient=False, **keys):
     (file := Location("memory://shapes/f")).write(content)
     reading = Reading(is_lenient=lenient)
     found = [
-        (each.words, each.tags) for each in reading.of(read_sentences(file, TaggedData(train="x", **keys), labelled))
+        (each.words, each.tags) for each in reading.run(read_sentences(file, TaggedData(train="x", **keys), labelled))
     ]
     return found, " ".join(note for level, note in reading.notes if level == logging.WARNING)
 

@@ -152,6 +152,24 @@ def test_file_names_give_the_splits_that_the_datasets_library_finds(tmp_path, fi
         assert names(tmp_path, f"#{split}") == sorted(Path(each).relative_to(tmp_path).as_posix() for each in paths)
 
 
+def test_splits_that_the_datasets_library_would_refuse_are_read(tmp_path):
+    write_repository(tmp_path / "dash", ["data/train-00000-of-00001.csv", "data/test-ood-00000-of-00001.csv"])
+    assert names(tmp_path / "dash", "#test-ood") == ["data/test-ood-00000-of-00001.csv"]
+    twice = [{"split": "train", "path": "b.csv"}, {"split": "train", "path": "**a.csv"}]
+    write_repository(tmp_path / "twice", ["a.csv", "b.csv"], {"configs": [{"config_name": "x", "data_files": twice}]})
+    assert names(tmp_path / "twice") == ["b.csv", "a.csv"]
+
+
+def test_only_a_published_data_set_imports_datasets_and_none_imports_torch(saved, tmp_path):
+    script = (
+        "import sys, launcher.cli; from train_entry.data.files import data_files, Location\n"
+        "for path in sys.argv[1:]: data_files(Location(path)); print(sorted({'datasets', 'torch'} & set(sys.modules)))"
+    )
+    clone = write_repository(tmp_path / "clone", ["train.csv"])
+    output = subprocess.check_output([sys.executable, "-c", script, clone / "train.csv", saved / "train", clone])
+    assert output.decode().splitlines() == ["[]", "[]", "['datasets']"]
+
+
 def test_rows_that_are_published_in_two_formats_are_read_once(tmp_path):
     write_repository(tmp_path, ["train.csv", "train.jsonl.gz", "train.py"])
     assert names(tmp_path) == ["train.jsonl.gz"]
