@@ -1,1 +1,1 @@
-"""This layer does each verb's work, between the command line above and the cluster's API below."""
+"""The work of each verb, between the command line above and the cluster's API below."""

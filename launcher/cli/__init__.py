@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from launcher.cli import cluster, compare, jobs, local, models, results, store, sweep
+from launcher.cli import cluster, jobs, local, models, results, store, sweep
 from train_entry.console import discard_stdout, log, log_to_stderr
 from train_entry.errors import PodtrainError, exit_on_sigterm
 from train_entry.gc_settings import collect_garbage_rarely
@@ -15,17 +15,8 @@ from train_entry.pod_contract import VERSION
 app = typer.Typer(
     name="podtrain", no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-for verbs in (
-    local.verbs,
-    cluster.verbs,
-    jobs.verbs,
-    results.verbs,
-    compare.verbs,
-    models.verbs,
-    store.verbs,
-    sweep.verbs,
-):
-    app.add_typer(verbs)
+for module in (local, cluster, jobs, results, models, store, sweep):
+    app.add_typer(module.verbs)
 
 
 def _print_version(asked: bool) -> None:

@@ -15,6 +15,7 @@ from launcher.cli.options import (
     KubeContext,
     Namespace,
     Overwrite,
+    Wait,
     overrides,
 )
 from train_entry.console import log
@@ -25,8 +26,6 @@ if TYPE_CHECKING:
     from train_entry.runs.status import Status
 
 verbs = typer.Typer()
-
-Wait = Annotated[bool, typer.Option("--wait", help="Wait for the job, and exit with the run's code.")]
 
 
 @verbs.command()
@@ -77,8 +76,8 @@ def submit(
     wait_if_asked(submitted, wait, follow)
 
 
-def wait_if_asked(submitted: "Submission", wait: bool, follow: bool) -> None:
-    """Prints the job, if one was made, and with `wait` or `follow` exits with the run's code."""
+def wait_if_asked(submitted: "Submission", wait: bool, follow: bool = False, result: str | None = None) -> None:
+    """Prints the job, if one was made, and with `wait` or `follow` exits with its code or says where the result is."""
     if submitted.uid is None:
         return
     print(submitted.job, flush=True)
@@ -87,7 +86,7 @@ def wait_if_asked(submitted: "Submission", wait: bool, follow: bool) -> None:
     with detach_on_interrupt():
         status = submitted.wait(follow=follow)
     exit_with(status)
-    log.info("The run is in %s.", submitted.output)
+    log.info("%s", result or f"The run is in {submitted.output}.")
 
 
 @contextlib.contextmanager

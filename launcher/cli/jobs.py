@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from launcher.cli.cluster import Wait, detach_on_interrupt, exit_with
+from launcher.cli.cluster import detach_on_interrupt, exit_with
 from launcher.cli.options import (
     Assignments,
     Force,
@@ -15,6 +15,7 @@ from launcher.cli.options import (
     KubeContext,
     Namespace,
     RunArgument,
+    Wait,
     age_in_words,
     locator,
     overrides,

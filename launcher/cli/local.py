@@ -7,7 +7,17 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
 
-from launcher.cli.options import Assignments, ExperimentFile, Force, FromStep, Json, Overwrite, exec_module, overrides
+from launcher.cli.options import (
+    Assignments,
+    ExperimentFile,
+    Force,
+    FromStep,
+    Json,
+    Overwrite,
+    Procs,
+    exec_module,
+    overrides,
+)
 from train_entry.console import log, print_columns, treat_stdout_as_log
 from train_entry.errors import InputError, exit_on_sigterm, listed, quoted, suggestion
 from train_entry.tasks.registry import BUILT_IN
@@ -53,7 +63,7 @@ def schema(as_json: Json = False) -> None:
 @verbs.command()
 def run(
     file: ExperimentFile,
-    procs: Annotated[int, typer.Option(min=1, max=1024, help="Processes to train with.")] = 1,
+    procs: Procs = 1,
     assignments: Assignments = None,
     overwrite: Overwrite = False,
     from_step: FromStep = None,
@@ -101,9 +111,8 @@ def validate(
     as_json: Json = False,
 ) -> None:
     """Check an experiment file."""
-    from launcher.actions.checking.memory import estimate_memory
-    from launcher.actions.checking.previewing import describe_data
-    from launcher.actions.runs.local import check_local_inputs, speed_by_size
+    from launcher.actions.checking.estimates import estimate_memory, speed_by_size
+    from launcher.actions.checking.previewing import check_local_inputs, describe_data
     from train_entry.loading import load_experiment
     from train_entry.runs.starting.admission import check_process_count
 
@@ -164,9 +173,9 @@ def _speeds_in_words(speeds: dict[int, float]) -> list[tuple[str, str]]:
     return rows
 
 
-def _print_sample(sample: Any, is_a_users: bool) -> None:
+def _print_sample(sample: Any, is_own_task: bool) -> None:
     examples = [each for each in sample if each and isinstance(each, dict)] if isinstance(sample, list) else []
-    rendered = examples[0].pop("rendered", []) if examples and not is_a_users else []
+    rendered = examples[0].pop("rendered", []) if examples and not is_own_task else []
     for number, example in enumerate(examples, start=1):
         print(f"\nTraining example {number}")
         print_columns([(f"  {name}", _shortened(value)) for name, value in example.items()])
@@ -181,15 +190,15 @@ def _both_ends(text: str) -> str:
     return " ... ".join(json.dumps(part, ensure_ascii=False) for part in parts)
 
 
-def _in_words(facts: dict[str, Any], are_a_users: bool) -> str:
+def _in_words(facts: dict[str, Any], is_own_task: bool) -> str:
     def phrase(name: str, value: Any) -> str:
         if isinstance(value, dict):
             return f"{len(value):,} {name}: {listed((f'{key} ({count:,})' for key, count in value.items()), 20)}"
-        if name == "target_tokens" and not are_a_users:
+        if name == "target_tokens" and not is_own_task:
             name = "target tokens"
         return f"{value:,} {name}" if isinstance(value, int) else f"{name} {value}"
 
-    has_lengths = "median" in facts and not are_a_users
+    has_lengths = "median" in facts and not is_own_task
     left_out = {"also_in_train", *(_LENGTHS if has_lengths else ())}
     if isinstance(facts["sample"], list):
         left_out.add("sample")

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from launcher.cli.cluster import Wait, detach_on_interrupt, exit_with, wait_if_asked
+from launcher.cli.cluster import wait_if_asked
 from launcher.cli.local import train_here
 from launcher.cli.options import (
     Assignments,
@@ -14,12 +14,14 @@ from launcher.cli.options import (
     Json,
     KubeContext,
     Namespace,
+    Procs,
     RunArgument,
+    Wait,
     exec_module,
     locator,
     overrides,
 )
-from train_entry.console import log, print_columns
+from train_entry.console import print_columns
 from train_entry.errors import InputError, exit_on_sigterm, quoted
 
 if TYPE_CHECKING:
@@ -42,7 +44,6 @@ Step = Annotated[
     str | None,
     typer.Option("--step", metavar="N", help="A kept checkpoint's step, or `last`, in place of the best model."),
 ]
-Procs = Annotated[int, typer.Option(min=1, max=1024, help="Processes on this machine.")]
 
 
 @verbs.command()
@@ -81,7 +82,7 @@ def predict(
     ] = None,
     procs: Procs = 1,
     on_cluster: Annotated[bool, typer.Option("--cluster", help="Predict in a job.")] = False,
-    wait: Annotated[bool, typer.Option("--wait", help="Wait for the job.")] = False,
+    wait: Wait = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the output.")] = False,
     force: Force = False,
     assignments: Assignments = None,
@@ -120,11 +121,7 @@ def predict(
         from launcher.actions.submitting.predicting import submit_prediction
 
         submitted = submit_prediction(found, file, plan, work, run_locator, force)
-    print(submitted.job, flush=True)
-    if wait:
-        with detach_on_interrupt():
-            exit_with(submitted.wait())
-        log.info("The predictions are in %s.", file)
+    wait_if_asked(submitted, wait, result=f"The predictions are in {file}.")
 
 
 @verbs.command()
@@ -181,7 +178,7 @@ def fork(
         from launcher.actions.submitting.submission import submit_source
 
         submitted = submit_source(experiment, context=context, namespace=namespace)
-    wait_if_asked(submitted, wait, follow=False)
+    wait_if_asked(submitted, wait)
 
 
 def _check_flags_of_cluster(on_cluster: bool, procs: int, wait: bool) -> None:

@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
-from launcher.cli.compare import TableFormat, print_table
 from launcher.cli.options import Assignments, ExperimentFile, Force, Json, KubeContext, Namespace, overrides
+from launcher.cli.results import TableFormat, print_table
 from train_entry.console import log, print_columns
 from train_entry.errors import InputError, TrainingError, exit_on_sigterm
 
@@ -34,7 +34,6 @@ def sweep(
     from launcher.actions.sweeping.runners import ClusterRunner, LocalRunner
     from launcher.actions.sweeping.sweep import Sweeper
     from launcher.cluster.client import Kubernetes
-    from launcher.cluster.site import read_site
     from launcher.manifests.site import Site
     from train_entry.config.experiment import Experiment
     from train_entry.config.reading import read_document, with_overrides
@@ -50,7 +49,7 @@ def sweep(
     site, guard = Site(), Locator({}).guard(force)
     if on_cluster:
         cluster = Kubernetes.connect(context, namespace or namespace_of(given))
-        site, guard = read_site(cluster), Guard.on_cluster(cluster, force)
+        site, guard = cluster.site(), Guard.on_cluster(cluster, force)
 
     def load(more: Mapping[str, Any]) -> Experiment:
         document = with_overrides(given, more)

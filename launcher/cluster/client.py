@@ -1,6 +1,7 @@
 """A client of the Kubernetes API that takes and returns plain dicts, and reports each failure in one line."""
 
 import contextlib
+import functools
 import json
 import re
 import time
@@ -13,7 +14,8 @@ import kubernetes
 import urllib3
 
 from launcher.cluster.credentials import load_credentials, plugin_failures
-from launcher.manifests.resources import TRAINJOB, Manifest, Resource
+from launcher.manifests.resources import CONFIG_MAP, TRAINJOB, Manifest, Resource
+from launcher.manifests.site import SITE_CONFIG_MAP, Site, document_in
 from train_entry.console import log
 from train_entry.errors import InputError, PodtrainError, first_line
 
@@ -145,6 +147,12 @@ class Kubernetes:
             return None
         name: str | None = answer["status"]["userInfo"].get("username")
         return name
+
+    def site(self) -> Site:
+        """Reads the site defaults in the namespace's ConfigMap, which are empty if there is none."""
+        if (found := self.get(CONFIG_MAP, SITE_CONFIG_MAP)) is None:
+            return Site()
+        return Site(document_in(found, f"The ConfigMap {self.namespace}/{SITE_CONFIG_MAP}"), functools.cache(self.user))
 
     def patch(self, resource: Resource, name: str, changes: Manifest) -> None:
         self.request("PATCH", self.path(resource, name), changes, {"fieldManager": "podtrain"})

@@ -82,7 +82,7 @@ class ClusterJob:
             )
 
     def check_can_create(self, manifests: list[Manifest]) -> None:
-        """Has the API server judge the manifests, and refuses names that somebody else's objects have."""
+        """Sends the manifests as a dry run, and refuses names that somebody else's objects have."""
         for manifest in manifests:
             existing = self.cluster.get(Resource.of(manifest), self.reference.name)
             if existing and not _is_ours(existing):

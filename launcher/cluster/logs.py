@@ -25,7 +25,7 @@ class LogReader:
             return []
         since = self._read_up_to.get(pod.uid, "")
         try:
-            lines = _read_log(self._cluster, pod, {"sinceTime": since} if since else {})
+            lines = read_log(self._cluster, pod, {"sinceTime": since} if since else {})
         except Unreachable:
             self.unanswered.add(pod.name)
             return []
@@ -42,12 +42,8 @@ class LogReader:
         return [line for _, line in lines]
 
 
-def log_tail(cluster: Kubernetes, pod: PodState, count: int) -> list[tuple[str, str]]:
-    """Returns the last `count` lines of a pod's log, each as its timestamp and its text."""
-    return _read_log(cluster, pod, {"tailLines": str(count)})
-
-
-def _read_log(cluster: Kubernetes, pod: PodState, options: dict[str, str]) -> list[tuple[str, str]]:
+def read_log(cluster: Kubernetes, pod: PodState, options: dict[str, str]) -> list[tuple[str, str]]:
+    """Returns the lines of a pod's log that the API's `options` select, each as its timestamp and its text."""
     query = {"container": pod.container, "timestamps": "true", **options}
     content = cluster.send("GET", f"{cluster.path(POD, pod.name)}/log", query=query)
     return _TIMESTAMPED_LINE.findall(content.decode(errors="replace"))

@@ -5,7 +5,7 @@ from pathlib import PurePosixPath
 
 from launcher.manifests.pod import pod_template, training_container
 from train_entry.config.experiment import Experiment
-from train_entry.config.section import ModelPath, NamedPath
+from train_entry.config.section import NamedPath, is_on_hub
 from train_entry.pod_contract import SCRATCH
 from train_entry.storage import Location
 from train_entry.storage.data_sets import folder_and_choice
@@ -24,7 +24,7 @@ class Mount:
 
 
 class Mounts:
-    """The volumes that an experiment's pods mount, by which its paths are judged."""
+    """The volumes that an experiment's pods mount, which decide whether they can reach a local path."""
 
     def __init__(self, experiment: Experiment) -> None:
         self._experiment = experiment
@@ -49,7 +49,7 @@ class Mounts:
         return [
             named
             for named in self._experiment.inputs()
-            if named.path.is_local and not _is_on_hub(named.path) and not self.contains(named.path)
+            if named.path.is_local and not is_on_hub(named.path) and not self.contains(named.path)
         ]
 
     def local_only_code(self) -> Location | None:
@@ -84,7 +84,3 @@ class Mounts:
     def _mount_of(self, path: Location) -> Mount | None:
         above = [mount for mount in self._mounts if PurePosixPath(path.url).is_relative_to(mount.path)]
         return max(above, key=lambda mount: len(mount.path.parts), default=None)
-
-
-def _is_on_hub(path: Location) -> bool:
-    return isinstance(path, ModelPath) and path.on_hub

@@ -13,22 +13,12 @@ _REPLACED_WHOLE = ("env", "volumes")
 _EXTENDED = ("envFrom", "tolerations")
 
 
-def apply_overlay(template: Manifest, pod: Manifest) -> Manifest:
-    """Returns the pod template with `cluster.pod` merged in.
+def merge_overlay(under: Any, over: Any, key: Key = ("cluster", "pod"), keep_nulls: bool = False) -> Any:
+    """Returns a pod template, or its part at `key`, with an overlay merged in.
 
-    Maps merge, null removes a key, lists of named things merge by name, and all else is replaced.
+    Maps merge, null removes a key, lists of named things merge by name, and all else is replaced. `keep_nulls` is for
+    merging two overlays, whose nulls must still remove keys from the template beneath both.
     """
-    result: Manifest = _merged(template, pod, ("cluster", "pod"))
-    return result
-
-
-def merge_overlays(lower: Manifest, upper: Manifest) -> Manifest:
-    """Returns two overlays as one. Their nulls stay, to remove keys from the template beneath both."""
-    result: Manifest = _merged(lower, upper, ("cluster", "pod"), keep_nulls=True)
-    return result
-
-
-def _merged(under: Any, over: Any, key: Key, keep_nulls: bool = False) -> Any:
     if isinstance(under, dict | list) and not isinstance(over, type(under)):
         raise InputError(f"{dotted(key)}: expected {'a map' if isinstance(under, dict) else 'a list'}.")
     if isinstance(over, dict):
@@ -39,7 +29,7 @@ def _merged(under: Any, over: Any, key: Key, keep_nulls: bool = False) -> Any:
             elif value is None:
                 result.pop(name, None)
             else:
-                result[name] = _merged(result.get(name), value, (*key, name), keep_nulls)
+                result[name] = merge_overlay(result.get(name), value, (*key, name), keep_nulls)
         return result
     if isinstance(under, list) and key[-1] in _IDENTIFIED_BY:
         return _merged_items(under, over, key, keep_nulls)
@@ -55,5 +45,5 @@ def _merged_items(under: list[Manifest], over: list[Any], key: Key, keep_nulls: 
         if not isinstance(item, dict) or not isinstance(item.get(field), str):
             raise InputError(f"{dotted((*key, index))}: expected a map with a {field}.")
         base = {} if key[-1] in _REPLACED_WHOLE else items.get(item[field], {})
-        items[item[field]] = _merged(base, item, (*key, index), keep_nulls)
+        items[item[field]] = merge_overlay(base, item, (*key, index), keep_nulls)
     return list(items.values())

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from launcher.manifests.names import CONTAINER, ISOLATED_LABEL, OWNER_ANNOTATION, RUN_ANNOTATION, job_labels, job_name
-from launcher.manifests.overlay import apply_overlay
+from launcher.manifests.overlay import merge_overlay
 from launcher.manifests.pod_limits import limits_of
 from launcher.manifests.queues import VOLCANO_ANNOTATION, kueue_queue, volcano_queue
 from launcher.manifests.resources import Manifest
@@ -95,7 +95,7 @@ def pod_template(experiment: Experiment, owner: str | None = None, env: Sequence
     if queue := volcano_queue(cluster):
         spec["schedulerName"] = "volcano"
         metadata["annotations"][VOLCANO_ANNOTATION] = queue
-    template = apply_overlay({"metadata": metadata, "spec": _without_blanks(spec)}, cluster.pod)
+    template: Manifest = merge_overlay({"metadata": metadata, "spec": _without_blanks(spec)}, cluster.pod)
     _check_containers(template)
     _fit_to_overlay(template, container["livenessProbe"])
     return template

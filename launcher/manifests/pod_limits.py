@@ -1,4 +1,4 @@
-"""Reads the limits in a pod template that the kubelet enforces, for the supervisor to keep first."""
+"""Reads the limits in a pod template that the kubelet enforces, so that the supervisor can stop short of them."""
 
 from typing import Any
 

@@ -10,15 +10,15 @@ from typing import Annotated, Any
 
 from pydantic import Field, PositiveFloat
 
-from launcher.manifests.overlay import merge_overlays
+from launcher.manifests.overlay import merge_overlay
 from train_entry.config.cluster import QUANTITY, Cluster
-from train_entry.config.document import MAX_BYTES, Document, merged, parse_document
+from train_entry.config.document import MAX_BYTES, Document, merged, parse_document, text_at, value_at
 from train_entry.config.loop import Storage
 from train_entry.config.problems import checked
 from train_entry.config.section import PathKey, Section
 from train_entry.errors import InputError, quoted
 
-CONFIG_MAP = "podtrain-site"
+SITE_CONFIG_MAP = "podtrain-site"
 KEY = "site.yaml"
 FORMAT = 1
 USER = "{user}"
@@ -43,24 +43,16 @@ class _SiteConfig(Section):
 class Site:
     """A namespace's checked defaults. Without a document, it has none."""
 
-    def __init__(self, document: Document | None = None) -> None:
+    def __init__(self, document: Document | None = None, ask_user: Callable[[], str | None] = lambda: None) -> None:
+        """`ask_user` returns who the user is, which only a cluster can tell."""
         self.values = document.values if document else {}
-        self.ask_user: Callable[[], str | None] = lambda: None
-        """Returns who the user is. Only a cluster can tell."""
+        self._ask_user = ask_user
         if document is None:
             return
         if (found := self.values.get("format")) != FORMAT:
             advice = "Upgrade podtrain." if isinstance(found, int) and found > FORMAT else f"Write `format: {FORMAT}`."
             raise document.error(("format",), f"expected {FORMAT}, found {quoted(found)}. {advice}")
         checked(_SiteConfig, self.values, document)
-
-    @classmethod
-    def of_config_map(cls, config_map: dict[str, Any], source: str) -> "Site":
-        data = config_map.get("data")
-        text = data.get(KEY) if isinstance(data, dict) else None
-        if not isinstance(text, str):
-            raise InputError(f"{source} has no key {KEY}.")
-        return cls(parse_document(text.encode(), f"{source}, {KEY}"))
 
     @classmethod
     def of_file(cls, file: str) -> "Site":
@@ -70,7 +62,7 @@ class Site:
                 document = parse_document(stream.read(MAX_BYTES + 1), file)
         except OSError as error:
             raise InputError(f"--site: cannot read {file}: {error.strerror}.") from None
-        return cls.of_config_map(document.values, file) if document.values.get("kind") == "ConfigMap" else cls(document)
+        return cls(document_in(document.values, file) if document.values.get("kind") == "ConfigMap" else document)
 
     @property
     def is_guarded(self) -> bool:
@@ -85,14 +77,14 @@ class Site:
     @property
     def own_root(self) -> str | None:
         """The folder that holds this user's runs and nobody else's, if the site gives each user one."""
-        return self.output_root if USER in self._root_template and self.ask_user() else None
+        return self.output_root if USER in self._root_template and self._ask_user() else None
 
     @property
     def output_root(self) -> str | None:
         """The folder of this user's runs."""
         if USER not in (root := self._root_template):
             return root or None
-        if (user := self.ask_user()) is None:
+        if (user := self._ask_user()) is None:
             raise InputError(f"The site's output_root has {USER}, and no cluster says who you are. Set `output`.")
         return root.replace(USER, user_folder(user))
 
@@ -102,7 +94,7 @@ class Site:
 
     @property
     def endpoint(self) -> str | None:
-        return (self.values.get("storage") or {}).get("endpoint_url")
+        return text_at(self.values, "storage", "endpoint_url")
 
     def apply_defaults(self, document: Document) -> None:
         """Fills in, in place, what an experiment's document leaves out."""
@@ -116,11 +108,11 @@ class Site:
                 continue
             own[section] = merged(defaults, values)
             if isinstance(defaults.get("pod"), dict) and isinstance(values.get("pod"), dict):
-                own[section]["pod"] = merge_overlays(defaults["pod"], values["pod"])
-        gpus = own["cluster"].get("gpus") if isinstance(own.get("cluster"), dict) else None
-        for key, amount in (self.values.get("per_gpu") or {}).items() if type(gpus) is int and gpus > 0 else ():
-            if amount and key not in given and ("cluster", key) not in document.overridden:
-                own["cluster"][key] = _times(amount, gpus)
+                own[section]["pod"] = merge_overlay(defaults["pod"], values["pod"], keep_nulls=True)
+        if type(gpus := value_at(own, "cluster", "gpus")) is int and gpus > 0:
+            for key, amount in (self.values.get("per_gpu") or {}).items():
+                if amount and key not in given and ("cluster", key) not in document.overridden:
+                    own["cluster"][key] = _times(amount, gpus)
 
     def changes_to(self, own: dict[str, Any]) -> dict[str, Any]:
         """Returns the overrides that give a `cluster` section the site's image, account, Secrets and variables."""
@@ -137,15 +129,18 @@ class Site:
         """Returns the site's sections, less each key that an override such as `cluster.queue=null` removed."""
         sections = {name: copy.deepcopy(self.values[name]) for name in ("storage", "cluster") if self.values.get(name)}
         for *parents, last in document.overridden:
-            defaults: Any = sections
-            given: Any = document.values
-            for step in parents:
-                defaults = defaults.get(step) if isinstance(defaults, dict) else None
-                given = given.get(step) if isinstance(given, dict) else None
+            defaults, given = value_at(sections, *parents), value_at(document.values, *parents)
             is_removed = not isinstance(given, dict) or last not in given
             if is_removed and isinstance(defaults, dict):
                 defaults.pop(last, None)
         return sections
+
+
+def document_in(config_map: dict[str, Any], source: str) -> Document:
+    """Parses the site defaults in a ConfigMap. `source` names it in errors."""
+    if (text := text_at(config_map, "data", KEY)) is None:
+        raise InputError(f"{source} has no key {KEY}.")
+    return parse_document(text.encode(), f"{source}, {KEY}")
 
 
 def user_folder(user: str) -> str:
@@ -161,8 +156,8 @@ def user_folder(user: str) -> str:
     return f"{folder[: _LONGEST_FOLDER_NAME - 34]}__{hashlib.sha256(content).hexdigest()[:32]}"
 
 
-def _times(amount: float | str, count: Any) -> float | str:
+def _times(amount: float | str, count: int) -> float | str:
     """Multiplies a number of CPUs, or an amount with a Kubernetes unit."""
     if isinstance(amount, str):
         return re.sub(r"[\d.]+", lambda number: f"{Decimal(number[0]) * count:f}", amount)
-    return round(amount * int(count), 3)
+    return round(amount * count, 3)

@@ -71,7 +71,7 @@ class Cluster(Section):
     grace_seconds: Annotated[int, Field(ge=10)] = 120
     """How long an evicted pod has to store its checkpoint."""
     max_failures: PositiveInt = 3
-    """How many crashes in a row may leave the run no further."""
+    """How many crashes in a row, with no progress between them, fail the run."""
     stall_seconds: Annotated[int, Field(ge=5)] = 1800
     """A process that makes no progress for this long counts as crashed."""
     pod: dict[str, Any] = Field(default_factory=dict)

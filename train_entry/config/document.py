@@ -111,6 +111,19 @@ def merged(under: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
     return result
 
 
+def value_at(values: Any, *key: str | int) -> Any:
+    """Returns the value at a key of values that are not checked yet, or None if no maps lead there."""
+    for step in key:
+        values = values.get(step) if isinstance(values, dict) else None
+    return values
+
+
+def text_at(values: Any, *key: str) -> str | None:
+    """Returns what `value_at` does if that is text, and otherwise None."""
+    value = value_at(values, *key)
+    return value if isinstance(value, str) else None
+
+
 def flattened(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Yields each value that is not a map, with its dotted key."""
     for key, value in values.items():

@@ -75,10 +75,10 @@ class Experiment(Section):
         if self.schedule.type != "noam" and self.schedule.min_lr > self.optimizer.lr:
             raise KeyProblem("schedule.min_lr", f"is above optimizer.lr ({self.optimizer.lr:g}). Lower it.")
         if self.train.shard != "none":
-            self._check_optimizer_takes_pieces()
+            self._check_optimizer_can_shard()
         return self
 
-    def _check_optimizer_takes_pieces(self) -> None:
+    def _check_optimizer_can_shard(self) -> None:
         name = self.optimizer.type
         if name not in OPTIMIZERS:
             raise KeyProblem(

@@ -112,6 +112,11 @@ class ModelPath(InputPath):
         return type(self)(self.url, endpoint) if could_be_on_hub and not exists() else folder
 
 
+def is_on_hub(path: Location) -> bool:
+    """Returns whether a path is the name of a model on the Hugging Face hub."""
+    return isinstance(path, ModelPath) and path.on_hub
+
+
 def check_regex(key: str, pattern: str) -> None:
     """Raises `KeyProblem` for `key` if `pattern` is not a regular expression."""
     try:

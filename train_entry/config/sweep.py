@@ -74,7 +74,8 @@ class Sweep(Section):
         if self.seeds and any("seed" in keys for keys in (self.space, *variants)):
             raise KeyProblem("seeds", "the space or a variant sets seed too. Remove it there.")
         takes_space = (
-            not any(sets(keys, key) for key in self.space) and keys.get("model.control") not in CONSTANT_CONTROLS
+            not any(variant_sets(keys, key) for key in self.space)
+            and keys.get("model.control") not in CONSTANT_CONTROLS
             for keys in variants
         )
         if self.space and variants and not any(takes_space):
@@ -124,11 +125,13 @@ class Sweep(Section):
         return math.prod(sizes)
 
 
-def sets(variant: Mapping[str, Any], key: str) -> bool:
-    """Tells whether a variant decides a dotted key: by its name, within a map, or by replacing that map."""
+def variant_sets(variant: Mapping[str, Any], key: str) -> bool:
+    """Returns whether a variant sets a dotted key: by its name, within a map, or by replacing that map."""
     for name, value in variant.items():
         is_above = key.startswith(f"{name}.")
-        if name == key or (is_above and (not isinstance(value, dict) or sets(value, key.removeprefix(f"{name}.")))):
+        if name == key or (
+            is_above and (not isinstance(value, dict) or variant_sets(value, key.removeprefix(f"{name}.")))
+        ):
             return True
     return False
 

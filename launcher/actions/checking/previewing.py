@@ -1,4 +1,4 @@
-"""`validate --data` shows the data as the model will get it."""
+"""`validate` checks that the inputs exist, and with `--data` shows the data as the model will get it."""
 
 import json
 import subprocess
@@ -7,7 +7,7 @@ from typing import Any
 
 from train_entry.config.document import dotted
 from train_entry.config.experiment import Experiment
-from train_entry.config.section import ModelPath
+from train_entry.config.section import ModelPath, is_on_hub
 from train_entry.console import log
 from train_entry.errors import InputError, PodtrainError
 from train_entry.runs.folder import RunFolder
@@ -19,6 +19,20 @@ from train_entry.tasks.description import describe_splits
 from train_entry.tasks.registry import spec_of
 
 _NOT_SHOWN = "Pieces and lengths are not shown, and the model is not checked: %s"
+
+
+def check_local_inputs(experiment: Experiment) -> None:
+    """Checks that the local inputs exist. With a `cluster.pod`, a missing one may lie on a volume."""
+    if (origin := experiment.train.init_from) and origin.on_hub:
+        raise InputError(f"train.init_from: there is no run at {origin}. For a hub model, use model.pretrained.")
+    for named in experiment.inputs():
+        if named.path.is_local and not is_on_hub(named.path):
+            try:
+                input_files(named.path, dotted(named.key))
+            except InputError as error:
+                if not experiment.cluster_config.pod:
+                    raise
+                log.warning("%s Pods must find it on a volume.", error)
 
 
 def describe_data(experiment: Experiment) -> dict[str, dict[str, Any]]:
@@ -77,7 +91,7 @@ def _check_fits_a_batch(experiment: Experiment, longest: int) -> None:
 
 
 def _tokenized(experiment: Experiment) -> dict[str, dict[str, Any]]:
-    """Returns what only the tokenizer can tell, and nothing if that is out of reach."""
+    """Returns each split's pieces and lengths from a process that loads the tokenizer, or nothing if it cannot."""
     command = [sys.executable, "-P", "-m", "train_entry.commands.checks.preview", json.dumps(experiment.to_dict())]
     done = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False)
     if done.returncode:

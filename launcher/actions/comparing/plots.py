@@ -28,7 +28,7 @@ def plot_curves(settings: Sequence[Setting], metrics: Sequence[str], file: Locat
                 points = [(step, statistics.fmean(each), _spread(each)) for step, each in sorted(by_step.items())]
                 if points:
                     lines[str(setting.name if are_named else setting.label)] = _draw(axes, points)
-            _finish(axes, "step", f"val {metric}", lines)
+            _label_axes(axes, "step", f"val {metric}", lines)
 
 
 def check_key_differs(settings: Sequence[Setting], key: str) -> None:
@@ -39,7 +39,7 @@ def check_key_differs(settings: Sequence[Setting], key: str) -> None:
 def plot_against(
     settings: Sequence[Setting], rows: Sequence[dict[str, Any]], key: str, file: Location, is_sweep: bool
 ) -> None:
-    """Draws a line for each variant and each value of the other swept keys. One without the key is level."""
+    """Draws a line for each variant and each value of the other swept keys. One without the key is horizontal."""
     metrics, values = list(rows[0]["scores"]), [each.keys[key] for each in settings if key in each.keys]
     are_numbers = all(type(value) in (int, float) for value in values)
     ticks = list(dict.fromkeys(map(str, values)))
@@ -56,10 +56,10 @@ def plot_against(
             for label, scored in series.items():
                 points = [(at, each[metric]["mean"], each[metric]["std"] or 0) for at, each in scored]
                 if points := [point for point in points if point[1] is not None]:
-                    is_level = points[0][0] is None
+                    is_horizontal = points[0][0] is None
                     lines[label] = (
                         axes.axhline(points[0][1], color="grey", linestyle="--")
-                        if is_level
+                        if is_horizontal
                         else _draw(axes, sorted(points))
                     )
             if not are_numbers:
@@ -68,7 +68,9 @@ def plot_against(
                 axes.set_xscale("log")
             elif all(type(value) is int for value in values):
                 axes.locator_params("x", integer=True)
-            _finish(axes, key, f"{rows[0]['split']} {metric}", {label: line for label, line in lines.items() if label})
+            _label_axes(
+                axes, key, f"{rows[0]['split']} {metric}", {label: line for label, line in lines.items() if label}
+            )
 
 
 def _spread(values: list[float]) -> float:
@@ -83,9 +85,9 @@ def _draw(axes: Any, points: Sequence[tuple[Any, float, float]]) -> Any:
     return line
 
 
-def _finish(axes: Any, across: str, up: str, lines: dict[str, Any]) -> None:
-    axes.set_xlabel(printable(across), parse_math=False)
-    axes.set_ylabel(printable(up), parse_math=False)
+def _label_axes(axes: Any, x_label: str, y_label: str, lines: dict[str, Any]) -> None:
+    axes.set_xlabel(printable(x_label), parse_math=False)
+    axes.set_ylabel(printable(y_label), parse_math=False)
     axes.grid(alpha=0.3)
     legend = axes.legend(lines.values(), list(map(printable, lines)), fontsize="small").get_texts() if lines else []
     for text in [*legend, *(axes.get_xticklabels() if axes.get_xscale() == "linear" else ())]:

@@ -9,7 +9,7 @@ from train_entry.runs.folder import RunFolder
 from train_entry.runs.status import Status
 
 
-def compare(runs: Mapping[str, RunFolder]) -> list[dict[str, Any]]:
+def compare_runs(runs: Mapping[str, RunFolder]) -> list[dict[str, Any]]:
     """Returns a row for each run, with its state, its best score and its values of the keys that differ."""
     configs = {name: dict(flattened(folder.experiment_values())) for name, folder in runs.items()}
     identities = {name: record.identity if (record := folder.record()) else {} for name, folder in runs.items()}
@@ -28,7 +28,7 @@ def compare(runs: Mapping[str, RunFolder]) -> list[dict[str, Any]]:
 
 
 def as_table(rows: list[dict[str, Any]]) -> list[list[object]]:
-    """Returns the rows of `compare` as cells under a header."""
+    """Returns the rows of `compare_runs` as cells under a header."""
     keys = list(rows[0]["keys"])
     table: list[list[object]] = [["run", "state", "best", *keys]]
     for row in rows:

@@ -1,4 +1,4 @@
-"""Works out each setting's mean and spread, and its paired bootstrap interval against a baseline."""
+"""Computes each setting's mean and spread, and its paired bootstrap interval against a baseline."""
 
 import json
 import math
@@ -95,7 +95,7 @@ def _mean(values: list[Any]) -> float | None:
 
 
 def _resampled_means(metric: str, runs: Sequence[Scored]) -> np.ndarray:
-    """Each resample of the examples also draws the seeds anew, alike for settings with as many runs."""
+    """Returns the mean of each bootstrap resample. It draws the seeds too, alike for settings with as many runs."""
     samples = np.array([run["samples"][metric] for run in runs], np.float64)
     count, resamples = samples.shape
     seeds = (uniform(np.arange(samples.size), 1) * count).astype(np.int64).reshape(count, resamples)

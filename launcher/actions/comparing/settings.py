@@ -4,14 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from launcher.actions.comparing.runs import compare, table_cell
+from launcher.actions.comparing.runs import compare_runs, table_cell
 from launcher.actions.sweeping import SWEEP_FILE
-from launcher.actions.sweeping.inputs import SharedInputs
-from launcher.actions.sweeping.record import SweepRecord, trial_output
+from launcher.actions.sweeping.comparability import SharedInputs, check_same_rules
+from launcher.actions.sweeping.record import SweepRecord, trial_output, with_state_of
 from launcher.actions.sweeping.repeats import RepeatedSearch
-from launcher.actions.sweeping.rules import check_same_rules
-from launcher.actions.sweeping.search import Trial
-from launcher.actions.sweeping.trial_states import with_state_of
 from train_entry.console import log
 from train_entry.errors import InputError, listed, quoted, suggestion
 from train_entry.runs.folder import RunFolder
@@ -44,27 +41,22 @@ def settings_of_sweep(output: Location) -> list[Setting]:
     search, settings = RepeatedSearch(record.config, "min", 0), []
     inputs = SharedInputs(record.base)
     for group in search.groups(record.trials):
-        folders = [RunFolder(trial_output(output, trial)) for trial in group]
-        runs = [run for trial, run in zip(group, folders, strict=True) if _has_succeeded(trial, run)]
+        trials = ((trial, RunFolder(trial_output(output, trial))) for trial in group)
+        runs = [run for trial, run in trials if with_state_of(trial, run.status()).state == "succeeded"]
         overrides, planned = search.values(group[0]), len(record.config.seeds or group)
         for run in runs:
             inputs.add_run(overrides, run)
         settings.append(Setting(search.variant(group[0]), search.setting(group[0]), runs, planned, overrides))
     if not any(setting.runs for setting in settings):
         raise InputError(f"No trial of the sweep in {output} has succeeded yet.")
-    if not record.base.is_from_this_version:
-        check_same_rules([run for setting in settings for run in setting.runs], record.base.identity["task"])
+    check_same_rules(record.base, [run for setting in settings for run in setting.runs])
     if short := [setting.label for setting in settings if len(setting.runs) < setting.planned]:
         log.warning("Trials that failed, were pruned or removed, or still run are left out, for: %s.", listed(short, 4))
     return settings
 
 
-def _has_succeeded(trial: Trial, run: RunFolder) -> bool:
-    return with_state_of(trial, run.status()).state == "succeeded"
-
-
 def settings_of_runs(runs: Mapping[str, RunFolder]) -> list[Setting]:
-    rows = compare(runs)
+    rows = compare_runs(runs)
     if unfinished := [row["run"] for row in rows if row["state"] != "succeeded"]:
         log.warning("These runs have not finished, so their best model may still change: %s.", listed(unfinished))
     return [Setting(row["run"], row["keys"], [runs[row["run"]]] if row["best"] else [], 1) for row in rows]

@@ -45,7 +45,7 @@ def as_text(rows: Sequence[Row], heading: str) -> list[list[str]]:
 
 
 def as_csv(rows: Sequence[Row], heading: str) -> str:
-    """Each figure has a column of its own, with all its digits."""
+    """Returns the table as CSV, in which each figure has a column of its own and all its digits."""
     header, *lines = _names(rows, heading)
     header += ["runs"]
     lines = [[*line, len(row["runs"])] for line, row in zip(lines, rows, strict=True)]
@@ -72,7 +72,7 @@ def as_markdown(rows: Sequence[Row], heading: str) -> str:
 
 
 def as_latex(rows: Sequence[Row], heading: str) -> str:
-    """The table needs the package booktabs."""
+    """Returns the table as a LaTeX tabular, which needs the package booktabs."""
     names, figures = as_cells(rows, heading)
     lines = [[*map(_latex, own), *map(_latex_figure, more)] for own, more in zip(names, figures, strict=True)]
     header, *body = (" & ".join(line) + r" \\" for line in [[*map(_latex, names[0] + figures[0])], *lines[1:]])
@@ -94,7 +94,7 @@ def _one_line(value: Any) -> str:
 
 
 def _printable_cell(value: Any) -> Any:
-    """The table goes to stdout, which may be a terminal."""
+    """Returns a CSV cell without control characters, since stdout may be a terminal."""
     if isinstance(value, list | dict):
         value = json.dumps(value, ensure_ascii=False)
     return printable(value) if isinstance(value, str) else value

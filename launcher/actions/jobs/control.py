@@ -1,4 +1,4 @@
-"""`suspend`, `resume` and `delete` steer a job that was submitted."""
+"""`suspend`, `resume` and `delete` stop, continue and remove a job that was submitted."""
 
 from typing import Any
 
@@ -7,9 +7,8 @@ from launcher.actions.runs.locating import LocatedRun, Locator, namespace_of
 from launcher.actions.submitting.job_plan import Submission
 from launcher.actions.submitting.planning import plan_submission
 from launcher.actions.submitting.submission import execute
-from launcher.actions.sweeping.suspension import hold_place, release_place
+from launcher.actions.sweeping.suspension import mark_suspended, unmark_suspended
 from launcher.cluster.jobs import ClusterJob
-from launcher.cluster.site import read_site
 from launcher.manifests.pod import experiment_in, variable_in
 from launcher.manifests.prediction import is_prediction_job
 from launcher.manifests.queues import kueue_queue_of
@@ -38,7 +37,7 @@ def suspend(locator: Locator, run: str, force: bool = False) -> None:
         raise InputError(f"The job {job.reference} has ended or was deleted, so there is nothing to suspend.")
     Guard.on_cluster(job.cluster, force).check(f"The job {job.reference}", owner_of(manifest))
     log.info("Suspending the job %s. Its pods store a checkpoint first.", job.reference)
-    hold_place(located.output)
+    mark_suspended(located.output)
     if queue := kueue_queue_of(manifest):
         # Kueue owns `suspend`, and would start the job again.
         objects = job.objects()
@@ -58,12 +57,12 @@ def delete(locator: Locator, run: str, force: bool = False) -> None:
     located = locator.locate(run)
     job = _require_job(locator, located)
     if not (objects := job.objects()):
-        release_place(located.output)
+        unmark_suspended(located.output)
         _cancel_restart_of(job, located.output)
         log.info("The job %s is gone already.", job.reference)
         return
     Guard.on_cluster(job.cluster, force).check(f"The job {job.reference}", owner_of(objects[0]))
-    release_place(located.output)
+    unmark_suspended(located.output)
     job.remove(objects)
     _cancel_restart_of(job, located.output)
     log.info("Deleted the job %s. The run stays in %s.", job.reference, located.output)
@@ -95,7 +94,7 @@ def resume(
         changes.setdefault("cluster.min_nodes", nodes)
     document, _ = read_document(values, changes | {"output": located.output.url})
     cluster = job.cluster if job else locator.cluster(namespace_of(document))
-    site, guard = read_site(cluster), Guard.on_cluster(cluster, force)
+    site, guard = cluster.site(), Guard.on_cluster(cluster, force)
     if job and (manifest := job.get()):
         guard.check(f"The job {job.reference}", owner_of(manifest))
         if _HELM_RELEASE in manifest["metadata"].get("annotations", {}):
@@ -113,7 +112,7 @@ def resume(
     overwrite, from_step = _pending_flags(RunFolder(located.output))
     experiment = build_experiment(document, None, imports=False)
     submitted = execute(plan_submission(experiment, cluster, guard, overwrite, from_step, keeps_owner=True))
-    release_place(located.output)
+    unmark_suspended(located.output)
     return submitted
 
 

@@ -10,7 +10,7 @@ from launcher.actions.jobs.run_state import JobPhase, ObservedJob, needs_obstacl
 from launcher.cluster.client import Kubernetes, Rejected, Unreachable
 from launcher.cluster.jobs import ClusterJob
 from launcher.cluster.kueue import find_workloads, workload_messages
-from launcher.cluster.logs import log_tail
+from launcher.cluster.logs import read_log
 from launcher.cluster.pods import PodState, epoch_seconds
 from launcher.manifests.kinds.trainjob import child_job_name
 from launcher.manifests.names import MIN_NODES_ANNOTATION
@@ -83,7 +83,7 @@ def store_outage(cluster: Kubernetes, pods: Iterable[PodState], since: float) ->
     running = [pod for pod in pods if pod.phase == "Running"]
     for pod in running[:_MAX_LOGS_READ]:
         try:
-            lines = log_tail(cluster, pod, _TAIL_LINES)
+            lines = read_log(cluster, pod, {"tailLines": str(_TAIL_LINES)})
         except (Rejected, Unreachable):  # the status is still useful without the log
             return None
         for timestamp, line in reversed(lines):
@@ -146,7 +146,7 @@ def _why_pods_are_missing(job: ClusterJob, manifest: Manifest, pods: list[Manife
 
 
 def _why_gang_is_pending(job: ClusterJob) -> str | None:
-    """The PyTorchJob operator makes no pod until Volcano has taken the job's PodGroup into its queue."""
+    """Returns why Volcano has not admitted the job's PodGroup. Until it has, the operator makes no pod."""
     try:
         group = job.cluster.get(POD_GROUP, job.reference.name) if job.kind.operator else None
     except Rejected:

@@ -9,13 +9,12 @@ from launcher.actions.runs.locating import namespace_of, output_of
 from launcher.cluster.client import Kubernetes, Rejected
 from launcher.cluster.jobs import ClusterJob
 from launcher.cluster.kueue import kueue_resource
-from launcher.cluster.site import read_site
 from launcher.manifests import resources
 from launcher.manifests.kinds.registry import KINDS
 from launcher.manifests.names import CONTAINER
 from launcher.manifests.queues import kueue_queue
 from launcher.manifests.resources import Resource
-from launcher.manifests.site import CONFIG_MAP, Site
+from launcher.manifests.site import SITE_CONFIG_MAP, Site
 from train_entry.config.cluster import Cluster
 from train_entry.config.problems import checked
 from train_entry.config.reading import read_document
@@ -51,8 +50,8 @@ def run_checks(
     user = cluster.user() or "a user whom it does not name"
     yield Finding("context", "ok", f"Kubernetes {version} at {cluster.host}, namespace {cluster.namespace}, as {user}")
     try:
-        site = read_site(cluster)
-        yield Finding("site", "ok", f"the ConfigMap {CONFIG_MAP}" if site.values else "no site defaults")
+        site = cluster.site()
+        yield Finding("site", "ok", f"the ConfigMap {SITE_CONFIG_MAP}" if site.values else "no site defaults")
     except PodtrainError as error:
         site = Site()
         yield Finding("site", "failed", str(error))

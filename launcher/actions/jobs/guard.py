@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING, Self
 
+from launcher.actions.sweeping import SWEEP_FILE
 from launcher.manifests.names import OWNER_ANNOTATION
 from launcher.manifests.resources import Manifest
 from train_entry.errors import Refused
@@ -20,7 +21,7 @@ def owner_of(job: Manifest | None) -> str | None:
 
 
 class Guard:
-    """Knows who the user is. It asks the cluster only once something has an owner."""
+    """The check that a job or a run is the user's own. It asks the cluster only once something has an owner."""
 
     def __init__(self, ask_user: Callable[[], str | None], ask_site: Callable[[], bool], force: bool) -> None:
         self._ask_user = ask_user
@@ -29,9 +30,7 @@ class Guard:
 
     @classmethod
     def on_cluster(cls, cluster: "Kubernetes", force: bool = False) -> Self:
-        from launcher.cluster.site import read_site
-
-        return cls(cluster.user, lambda: read_site(cluster).is_guarded, force)
+        return cls(cluster.user, lambda: cluster.site().is_guarded, force)
 
     @cached_property
     def user(self) -> str | None:
@@ -40,17 +39,15 @@ class Guard:
 
     @cached_property
     def is_on(self) -> bool:
+        """Whether the site has the guard turned on."""
         return self._ask_site()
 
     def is_somebody_else(self, owner: str | None) -> bool:
         return owner is not None and owner != self.user
 
-    def forbids(self, owner: str | None, was_guarded: bool = False) -> bool:
-        """`was_guarded` says that the guard was on when the owner submitted the thing."""
-        return owner is not None and not self.force and (was_guarded or self.is_on) and owner != self.user
-
     def check(self, what: str, owner: str | None, was_guarded: bool = False, advice: str = "Ask them") -> None:
-        if self.forbids(owner, was_guarded):
+        """Refuses what is somebody else's. `was_guarded` says that the guard was on when its owner submitted it."""
+        if owner is not None and not self.force and (was_guarded or self.is_on) and owner != self.user:
             you = f"you are {self.user}" if self.user else "no cluster says who you are"
             raise Refused(f"{what} belongs to {owner}, and {you}. {advice}, or add --force.")
 
@@ -64,7 +61,7 @@ class Guard:
 def _guarded_sweeper(folder: RunFolder) -> str | None:
     """Returns who began a sweep in this folder under a site's guard, if anybody did."""
     try:
-        owner: str | None = json.loads((folder.root / "sweep.json").read_if_present() or "{}").get("guarded_for")
+        owner: str | None = json.loads((folder.root / SWEEP_FILE).read_if_present() or "{}").get("guarded_for")
     except (ValueError, AttributeError):  # `sweep` reports a damaged file
         return None
     return owner

@@ -20,7 +20,7 @@ FATAL_EXIT_CODES = (TrainingError.exit_code, InputError.exit_code)
 
 @dataclass(frozen=True)
 class ObservedJob:
-    """What the cluster said of a job and its pods at one moment."""
+    """The state of a job and its pods at one moment, as the cluster reported it."""
 
     reference: JobReference
     phase: JobPhase
@@ -88,7 +88,7 @@ def _or_pending(stored: Status | None, job: ObservedJob) -> Status:
 
 def _settled_state(status: Status, job: ObservedJob, awaited: bool) -> Status | None:
     """Returns the run's status, or None if that depends on how the pods of an active job are doing."""
-    if _folder_decides(status, job, awaited):
+    if _stored_status_stands(status, job, awaited):
         return status
     if _is_gone(job, awaited):
         doubt = "" if awaited else ", or is on another cluster"
@@ -111,7 +111,7 @@ def _is_gone(job: ObservedJob, awaited: bool) -> bool:
     return job.phase == "absent" or (job.is_deleting and not awaited)
 
 
-def _folder_decides(status: Status, job: ObservedJob, awaited: bool) -> bool:
+def _stored_status_stands(status: Status, job: ObservedJob, awaited: bool) -> bool:
     """Returns whether the stored status stands, whatever the cluster says.
 
     The run knows how it ended better than the cluster does, unless the pods never got to store that.
@@ -136,7 +136,7 @@ def _ended(status: Status, job: ObservedJob, exit_code: int, reason: str | None)
 
 
 def _failed(status: Status, job: ObservedJob) -> Status:
-    """Blames the first pod with a fatal exit code, or else the last that exited with any error."""
+    """Returns the status of a failed job. It blames the first pod with a fatal exit code, or else the last with any."""
     exited = [pod for pod in job.pods if pod.exit_code]
     fatal = [pod for pod in exited if pod.exit_code in FATAL_EXIT_CODES]
     if fatal:

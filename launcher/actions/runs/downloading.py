@@ -55,7 +55,7 @@ def download_model(
             base.store(base.find([run.root, target]), target)  # under its own digest, so beside any earlier base
             base_copy = base.copy_in(target)
         had_model = (target / CARD).exists()
-        with _beside(target, staging, names) as ready:
+        with _staged_on_store_of(target, staging, names) as ready:
             _replace_files(target, ready, names)
     if had_model:
         RunFolder(target).remove_base_models(but=base_copy)
@@ -78,7 +78,7 @@ def _staging_for(target: Location) -> Iterator[Location]:
 
 
 @contextlib.contextmanager
-def _beside(target: Location, staging: Location, names: list[str]) -> Iterator[Location]:
+def _staged_on_store_of(target: Location, staging: Location, names: list[str]) -> Iterator[Location]:
     """Yields a folder with the staged files on the target's own store, so that the slow upload comes first."""
     if target.is_local:
         yield staging

@@ -90,7 +90,7 @@ def fork(parent: RunFolder, name: str, step: Step, changes: dict[str, Any], weig
         manifest = manifest.replace(
             state=manifest.state | {"progress": manifest.state["progress"] | {"ended_early": None}}
         )
-    _make_room(child, number)
+    _reset_as_fork(child, number)
     _copy_state(parent, manifest, experiment)
     # Last, so that a fork which was cut off cannot be trained.
     record = record.begun_as(stored).replace(processes=stored.processes)
@@ -117,7 +117,7 @@ def _is_untrained_fork(run: RunFolder) -> bool:
     return run.record() is None or (mark.isdigit() and run.checkpoints.newest_step() <= int(mark))
 
 
-def _make_room(child: RunFolder, step: int) -> None:
+def _reset_as_fork(child: RunFolder, step: int) -> None:
     """Marks the folder as a fork that begins at `step`, and removes an earlier fork that trained nothing there."""
     child.overwrite(Owner.this_process())
     if child.fork_mark.exists():
@@ -135,12 +135,12 @@ def _remove_folder(folder: Location) -> None:
 
 
 def _moved_sources(parent: RunFolder, experiment: Experiment, changes: dict[str, Any]) -> dict[str, Any]:
-    """Returns the typed keys that name the parent's own model in another place. Any other model is refused."""
-    typed = {key: value for key, value in flattened(changes) if key in _SOURCE_KEYS}
-    if typed:
+    """Returns the keys of --set that name the parent's own model in another place. Any other model is refused."""
+    given = {key: value for key, value in flattened(changes) if key in _SOURCE_KEYS}
+    if given:
         stored = RunRecord.required(parent.root / "run.json")
         _check_keeps_sources(changed_keys(stored, identify(experiment, stored.revisions)))
-    return typed
+    return given
 
 
 def _check_keeps_sources(changed: list[str]) -> None:
@@ -154,7 +154,7 @@ def _check_keeps_sources(changed: list[str]) -> None:
 def _check_has_steps_left(
     parent: RunFolder, stored: RunRecord, experiment: Experiment, changed: list[str], step: int
 ) -> None:
-    """A step is also a place in the data, so with other batches a count of epochs no longer says where the run ends."""
+    """Refuses a fork that would end by `step`. With other batches, a count of epochs does not say where it ends."""
     train, status, epochs = experiment.train, parent.status(), stored.identity.get("train.epochs")
     if train.max_steps:
         total = train.max_steps
@@ -185,7 +185,7 @@ def _copy_weights(parent: RunFolder, step: int, child: RunFolder, overrides: dic
     target = child.root / f"inputs/step-{step:08d}"
     with scratch_folder() as scratch:
         export_model(parent, scratch, overrides, step, merge=False)
-        _make_room(child, 0)
+        _reset_as_fork(child, 0)
         for name in (source := Location(str(scratch))).walk():
             (target / name).copy_from(source / name)
     copy_base_along(parent.root, target)

@@ -1,20 +1,16 @@
-"""`run` and `validate` train and check an experiment on this machine."""
+"""`run` trains an experiment on this machine."""
 
 import importlib.util
-import math
 from dataclasses import replace
 
 from launcher.actions.runs.locating import Locator
-from train_entry.config.document import dotted
 from train_entry.config.experiment import Experiment
-from train_entry.config.section import ModelPath
 from train_entry.console import log
-from train_entry.errors import InputError, missing_extra
+from train_entry.errors import missing_extra
 from train_entry.runs.attempts import Owner
 from train_entry.runs.folder import RunFolder
 from train_entry.runs.outcome import Outcome
 from train_entry.runs.starting.admission import admit, check_process_count, stored_micro_batches
-from train_entry.runs.starting.identity import input_files
 from train_entry.runs.starting.pinning import with_stored_settings
 from train_entry.runs.starting.restarts import cancel_restart, check_restart_flags, restarting
 from train_entry.supervision.reporting.exporter import Exporter
@@ -54,34 +50,6 @@ def run_here(
         supervisor = Supervisor(experiment, topology, owner, Exporter(experiment.name, port) if port else None)
         with restarting(folder, owner, overwrite, from_step):
             return supervisor.run(replace(admission, finished=False), torchrun)
-
-
-def check_local_inputs(experiment: Experiment) -> None:
-    """Checks that the local inputs exist. With a `cluster.pod`, a missing one may lie on a volume."""
-    if (origin := experiment.train.init_from) and origin.on_hub:
-        raise InputError(f"train.init_from: there is no run at {origin}. For a hub model, use model.pretrained.")
-    for named in experiment.inputs():
-        if named.path.is_local and not (isinstance(named.path, ModelPath) and named.path.on_hub):
-            try:
-                input_files(named.path, dotted(named.key))
-            except InputError as error:
-                if not experiment.cluster_config.pod:
-                    raise
-                log.warning("%s Pods must find it on a volume.", error)
-
-
-def speed_by_size(experiment: Experiment) -> dict[int, float]:
-    """Returns an elastic job's share of its full speed at each number of nodes, from its busiest process's load."""
-    from train_entry.data.plan import default_micro_batches  # which imports numpy
-
-    cluster = experiment.cluster_config
-    if not cluster.is_elastic:
-        return {}
-    count = experiment.train.micro_batches or default_micro_batches(experiment, cluster.world_size)
-    loads = {
-        nodes: math.ceil(count / (nodes * cluster.procs)) for nodes in range(cluster.fewest_nodes, cluster.nodes + 1)
-    }
-    return {nodes: loads[cluster.nodes] / load for nodes, load in loads.items()}
 
 
 def _read_quietly(experiment: Experiment) -> None:

@@ -10,7 +10,7 @@ from launcher.actions.jobs.guard import Guard, owner_of
 from launcher.cluster.credentials import is_configured
 from launcher.manifests.names import ENDPOINT_ANNOTATION, JOB_LABEL, KIND_LABEL, OUTPUT_ANNOTATION, job_name
 from train_entry.config.cluster import KindName
-from train_entry.config.document import Document
+from train_entry.config.document import Document, text_at
 from train_entry.config.reading import read_document
 from train_entry.console import log
 from train_entry.errors import InputError, PodtrainError
@@ -94,13 +94,13 @@ class Locator:
 
     def root(self, root: str | None) -> Location:
         """Resolves the ROOT argument of the verbs that work on many runs."""
-        if root is None and (site := self.if_possible(self._site)):
+        if root is None and (site := self._site_if_possible()):
             root = site.shared_root
         return self.with_endpoint(root or "runs")
 
     def own_root(self, root: str | None) -> Location | None:
         """Returns the folder in which a run with no owner counts as the user's. All users share the site's root."""
-        if root is None and (site := self.if_possible(self._site)) and site.shared_root:
+        if root is None and (site := self._site_if_possible()) and site.shared_root:
             own = self.if_possible(lambda: site.own_root)
             return self.with_endpoint(own) if own else None
         return self.with_endpoint(root or "runs")
@@ -109,7 +109,7 @@ class Locator:
         """Returns the guard of the namespace, which asks the cluster only if it must and may."""
         return Guard(
             lambda: self.if_possible(lambda: self.cluster().user()),
-            lambda: bool(self.if_possible(lambda: self._site().is_guarded)),
+            lambda: bool(self.if_possible(lambda: self.cluster().site().is_guarded)),
             force,
         )
 
@@ -174,15 +174,13 @@ class Locator:
         location = Location.parse(text, endpoint)
         is_s3 = location.url.startswith("s3://")
         if is_s3 and not (endpoint or os.environ.get("AWS_ENDPOINT_URL") or os.environ.get("AWS_ENDPOINT_URL_S3")):
-            site = self.if_possible(self._site)
+            site = self._site_if_possible()
             if site and site.shared_root and f"{location.url}/".startswith(f"{site.shared_root}/"):
                 return Location(location.url, site.endpoint)
         return location
 
-    def _site(self, namespace: str | None = None) -> "Site":
-        from launcher.cluster.site import read_site
-
-        return read_site(self.cluster(namespace))
+    def _site_if_possible(self, namespace: str | None = None) -> "Site | None":
+        return self.if_possible(lambda: self.cluster(namespace).site())
 
     def _locate_file(self, run: str, file: Location) -> LocatedRun:
         document, base = read_document(run if file.is_local else file, self.overrides)
@@ -192,7 +190,7 @@ class Locator:
         is_here = own.is_local and RunFolder(own).exists()
         if not self._may_ask or (has_output and (own.is_local or own.endpoint)):
             return LocatedRun(own, None, name, namespace)
-        site = self.if_possible(lambda: self._site(namespace)) if has_output or is_here else self._site(namespace)
+        site = self._site_if_possible(namespace) if has_output or is_here else self.cluster(namespace).site()
         if site:
             site.apply_defaults(document)
         with_site = LocatedRun(output_of(document, base), None, name, namespace)
@@ -212,7 +210,7 @@ class Locator:
         # A bare name means the user's own run, even when somebody else's job has taken the name since.
         if named and (kind or named.owner is None or named.owner == self.cluster(namespace).user()):
             return named
-        site, endpoint = self._site(namespace), self.overrides.get("storage.endpoint_url")
+        site, endpoint = self.cluster(namespace).site(), self.overrides.get("storage.endpoint_url")
         if site.output_root:
             output = Location.parse(f"{site.output_root}/{name}", endpoint or site.endpoint)
             if not (named and named.output == output) and RunFolder(output).exists():
@@ -240,7 +238,7 @@ class Locator:
 
 def output_of(document: Document, base: Location | None) -> Location:
     """Returns the output that an experiment's document names or implies, without loading the experiment."""
-    endpoint = _text_at(document, "storage", "endpoint_url")
+    endpoint = text_at(document.values, "storage", "endpoint_url")
     if "output" in document.values:
         in_file = ("output",) in document.lines and not document.is_overridden(("output",))
         return Location.parse(str(document.values["output"]), endpoint, base if in_file else None)
@@ -251,10 +249,4 @@ def output_of(document: Document, base: Location | None) -> Location:
 
 def namespace_of(document: Document) -> str | None:
     """Returns the `cluster.namespace` of an experiment's document."""
-    return _text_at(document, "cluster", "namespace")
-
-
-def _text_at(document: Document, section: str, key: str) -> str | None:
-    values = document.values.get(section)
-    value = values.get(key) if isinstance(values, dict) else None
-    return value if isinstance(value, str) else None
+    return text_at(document.values, "cluster", "namespace")

@@ -26,13 +26,13 @@ _THREADS = 16
 
 @dataclass(frozen=True)
 class Selection:
-    """Which runs may be pruned."""
+    """The conditions under which a run may be pruned."""
 
     unfinished: bool
     """Whether stopped and failed runs count too."""
     older_than_seconds: float
     has_active_job: Callable[[RunFolder, Status], bool]
-    """Tells whether a stopped run may start again by itself, as one does whose pod was evicted."""
+    """Returns whether a stopped run may start again by itself, as one does whose pod was evicted."""
 
     def takes(self, run: RunFolder, status: Status) -> bool:
         if time.time() - status.updated < self.older_than_seconds:
@@ -44,7 +44,7 @@ class Selection:
 
 @dataclass(frozen=True)
 class Plan:
-    """What would go from one run."""
+    """The files that pruning would remove from one run."""
 
     run: RunFolder
     status: Status
@@ -54,7 +54,7 @@ class Plan:
     steps: list[int]
     cache_files: int
     files: list[Location]
-    """All that goes, in an order in which a checkpoint's manifest comes before its other files."""
+    """The files to remove. Among them, a checkpoint's manifest comes before its other files."""
     bytes: int
 
 
@@ -119,7 +119,7 @@ def _plan(run: RunFolder, selection: Selection, users: dict[str, set[str]]) -> P
     older = {step: run.checkpoints.files(step) for step in run.checkpoints.steps() if step < (kept_step or 0)}
     going = {step: files for step, files in older.items() if files and all(map(is_free, files))}
     staying = [manifest for step, manifest in committed.items() if manifest and step not in going]
-    blobs = _blobs_named_by_none(run, staying) if going else []
+    blobs = _unreferenced_blobs(run, staying) if going else []
     cache = list(filter(is_free, _cache_files(run.root / "cache")))
     files = [*(file for step in going for file in going[step]), *filter(is_free, blobs), *cache]
     if not files:
@@ -136,7 +136,7 @@ def _cache_files(cache: Location) -> Iterator[Location]:
             yield from (cache / name / each for each in filter(_SHARD_OR_MEMO.fullmatch, (cache / name).names()))
 
 
-def _blobs_named_by_none(run: RunFolder, staying: Iterable[Manifest]) -> list[Location]:
+def _unreferenced_blobs(run: RunFolder, staying: Iterable[Manifest]) -> list[Location]:
     """Returns the files of earlier best models, which only the checkpoints that go would have restored."""
     models = [run.models.current(), *(manifest.model for manifest in staying)]
     named = {file.name for model in models for file in model.files.values()}

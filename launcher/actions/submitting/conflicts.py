@@ -29,7 +29,7 @@ def check_name_is_free(job: ClusterJob, output: Location, guard: Guard) -> None:
 
 
 def warn_of_a_replaced_run(job: ClusterJob, output: Location) -> None:
-    """Says so if the job that is about to be replaced was suspended in another run, which this one does not go on."""
+    """Warns if the suspended job that is about to be replaced belongs to another run."""
     manifest = job.get_if_active()
     if manifest and (theirs := output_of_job(manifest)) not in (None, output.url):
         log.warning("The suspended job of this name has another output, %s. That run stays as it is.", theirs)

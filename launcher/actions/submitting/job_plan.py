@@ -73,7 +73,7 @@ class JobPlan:
 
 
 def plan_job(job: ClusterJob, experiment: Experiment, uploads: list[Upload], owner: str | None) -> JobPlan:
-    """Packs the code, builds the manifests and has the API server judge them. It writes nothing."""
+    """Packs the code, builds the manifests and sends them as a dry run. It writes nothing."""
     for_pods, archive = with_packed_code(with_uploads(experiment, uploads))
     manifests = build_manifests(for_pods, job.cluster.namespace, owner)
     _drop_unknown_success_policy(job, manifests)

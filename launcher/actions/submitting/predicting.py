@@ -8,7 +8,6 @@ from launcher.actions.submitting.conflicts import check_name_is_free
 from launcher.actions.submitting.job_plan import Submission, plan_job
 from launcher.actions.submitting.uploads import Upload, plan_upload
 from launcher.cluster.jobs import ClusterJob, job_reference
-from launcher.cluster.site import read_site
 from launcher.manifests.mounts import Mounts
 from launcher.manifests.prediction import as_prediction_job
 from launcher.manifests.rendering import document_from, warn_of_likely_mistakes
@@ -45,7 +44,7 @@ def submit_prediction(
         "sweep": None,
     }
     cluster = locator.cluster(namespace_of(document))
-    read_site(cluster).apply_defaults(document)
+    cluster.site().apply_defaults(document)
     experiment = build_experiment(with_overrides(document, changes), None)
     mounts, guard = Mounts(experiment), Guard.on_cluster(cluster, force)
     if output.is_local or mounts.output_problem():

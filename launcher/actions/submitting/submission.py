@@ -13,10 +13,9 @@ from launcher.actions.submitting.conflicts import (
 from launcher.actions.submitting.job_plan import Submission
 from launcher.actions.submitting.planning import SubmissionPlan, plan_submission
 from launcher.cluster.client import Kubernetes, Rejected
-from launcher.cluster.site import read_site
 from launcher.manifests.mounts import Mounts
 from launcher.manifests.rendering import document_from
-from train_entry.config.document import Document
+from train_entry.config.document import Document, text_at, value_at
 from train_entry.config.experiment import Experiment
 from train_entry.config.reading import ExperimentSource
 from train_entry.console import advising_in_python, log
@@ -43,7 +42,7 @@ def submit_source(
     check_restart_flags(overwrite, from_step)
     document, base = document_from(source, overrides)
     cluster = Kubernetes.connect(context, namespace or namespace_of(document))
-    read_site(cluster).apply_defaults(document)
+    cluster.site().apply_defaults(document)
     plan = plan_submission(_load(document, base), cluster, Guard.on_cluster(cluster, force), overwrite, from_step)
     return _report_dry_run(plan) if dry_run else execute(plan)
 
@@ -105,16 +104,15 @@ def _report_dry_run(plan: SubmissionPlan) -> Submission:
 
 def _load(document: Document, base: Location | None) -> Experiment:
     """Imports the user's code to check the experiment, unless that code or its packages are only in the pods."""
-    cluster = document.values.get("cluster")
-    code = cluster.get("code") if isinstance(cluster, dict) else None
-    if isinstance(code, str) and code.startswith("/") and not Path(code).exists():
+    code = text_at(document.values, "cluster", "code")
+    if code and code.startswith("/") and not Path(code).exists():
         experiment = build_experiment(document, base, imports=False)
         if not Mounts(experiment).local_only_code():
             return experiment
     try:
         return build_experiment(document.copy(), base)
     except InputError as error:
-        if not (isinstance(cluster, dict) and cluster.get("pip") and "No module named" in str(error)):
+        if not (value_at(document.values, "cluster", "pip") and "No module named" in str(error)):
             raise
         log.warning("Only the pods will check your own code, with cluster.pip. Here, %s", error)
         return build_experiment(document, base, imports=False)

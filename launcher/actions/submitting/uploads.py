@@ -99,7 +99,7 @@ def with_uploads(experiment: Experiment, uploads: Iterable[Upload]) -> Experimen
 
 
 def _common_folder(path: Location, files: list[Location]) -> Location:
-    """Returns the deepest folder of `path` that is no pattern."""
+    """Returns the deepest folder of `path` that has no wildcard."""
     return Location(posixpath.commonpath([location.parent.url for location in (path, *files)]))
 
 

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from launcher.actions.sweeping.search import Search, Trial
-from train_entry.config.sweep import CONSTANT_CONTROLS, sets
+from train_entry.config.sweep import CONSTANT_CONTROLS, variant_sets
 
 _VARIANT, _SEED = "sweep.variants", "sweep.seeds"
-"""The draws that hold a trial's variant, by its place, and its seed. No key of a space can have these names."""
+"""The draws that hold a trial's variant, by its index, and its seed. No key of a space can have these names."""
 
 
 class RepeatedSearch(Search):
@@ -30,11 +30,11 @@ class RepeatedSearch(Search):
         return {
             key: value
             for key, value in drawn.items()
-            if not sets(own, key) and (key.startswith("data.") or not is_constant)
+            if not variant_sets(own, key) and (key.startswith("data.") or not is_constant)
         }
 
     def values(self, trial: Trial) -> dict[str, Any]:
-        """A map comes before the keys inside it, which it would otherwise replace."""
+        """Returns a trial's overrides. A map comes before the keys inside it, which it would otherwise replace."""
         seed = self.seed_of(trial)
         values = self.setting(trial) | self._keys_of_variant(trial) | ({} if seed is None else {"seed": seed})
         maps = {key: value for key, value in values.items() if any(other.startswith(f"{key}.") for other in values)}
@@ -104,7 +104,7 @@ class RepeatedSearch(Search):
 
     def _missing(self, settings: Sequence[Trial], trials: Sequence[Trial]) -> Iterator[Trial]:
         tried = {self._identity(trial) for trial in trials}
-        variants = [{_VARIANT: place} for place in range(len(self.config.variants or ()))] or [{}]
+        variants = [{_VARIANT: index} for index in range(len(self.config.variants or ()))] or [{}]
         seeds = [{_SEED: seed} for seed in self.config.seeds or ()] or [{}]
         for setting, variant, seed in itertools.product(settings, variants, seeds):
             trial = Trial(number=len(trials), draws=setting.draws | variant | seed)

@@ -13,7 +13,7 @@ from typing import Protocol
 from launcher.actions.jobs.guard import Guard
 from launcher.actions.submitting.planning import plan_submission
 from launcher.actions.submitting.submission import execute
-from launcher.actions.sweeping.suspension import holds_its_place, release_place
+from launcher.actions.sweeping.suspension import is_marked_suspended, unmark_suspended
 from launcher.cluster.client import Kubernetes, OutageTimer, Unreachable
 from launcher.cluster.jobs import ClusterJob, job_reference
 from train_entry.config.experiment import Experiment
@@ -111,16 +111,16 @@ class ClusterRunner:
 
     def start(self, experiment: Experiment) -> None:
         self._jobs.pop(experiment.name, None)
-        with self._riding_out_outages():
+        with self._tolerating_outages():
             self._submit(experiment)
 
     def poll(self, experiment: Experiment) -> str | None:
-        with self._riding_out_outages():
+        with self._tolerating_outages():
             self._delete_stopped()
             job = self._jobs.get(experiment.name) or self._submit(experiment)
             if job.get_if_active():
                 self._suspended.discard(experiment.name)
-            elif holds_its_place(experiment.output):
+            elif is_marked_suspended(experiment.output):
                 self._report_suspension(job, experiment)
             elif not job.get_if_active():  # `resume` may have created it just now
                 return f"its job {job.reference} ended or was deleted"
@@ -129,7 +129,7 @@ class ClusterRunner:
     def stop(self, experiment: Experiment) -> None:
         # A submission that got no answer may still have made the job.
         self._to_delete.append(ClusterJob(self._cluster, job_reference(experiment, self._cluster), experiment.output))
-        with self._riding_out_outages():
+        with self._tolerating_outages():
             self._delete_stopped()
 
     def close(self) -> None:
@@ -147,7 +147,7 @@ class ClusterRunner:
             writer = RunFolder(experiment.output).attempts.newest()
             if not (job.get_if_unpaused() or (writer and writer.is_live)):
                 raise
-        release_place(experiment.output)
+        unmark_suspended(experiment.output)
         self._jobs[experiment.name] = job
         return job
 
@@ -164,7 +164,7 @@ class ClusterRunner:
             self._to_delete.remove(job)
 
     @contextlib.contextmanager
-    def _riding_out_outages(self) -> Iterator[None]:
+    def _tolerating_outages(self) -> Iterator[None]:
         try:
             yield
         except Unreachable as error:

@@ -74,7 +74,7 @@ class Search:
         return json.dumps(self.values(trial), sort_keys=True)
 
     def _combination(self, index: int) -> dict[str, int | float]:
-        """Returns the draws at a place of the grid, in which the last key changes fastest."""
+        """Returns the draws at an index of the grid, in which the last key changes fastest."""
         draws: dict[str, int | float] = {}
         for key, choices in reversed(self.config.space.items()):
             if isinstance(choices, Range):
@@ -107,7 +107,7 @@ class Search:
 
 
 def _distribution(choices: Range | list[Any]) -> optuna.distributions.BaseDistribution:
-    if isinstance(choices, list):  # by place, since Optuna takes no lists or maps as choices
+    if isinstance(choices, list):  # by index, since Optuna takes no lists or maps as choices
         return optuna.distributions.CategoricalDistribution(range(len(choices)))
     if isinstance(choices.min, int) and isinstance(choices.max, int):
         return optuna.distributions.IntDistribution(choices.min, choices.max, choices.log)

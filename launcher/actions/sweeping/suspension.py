@@ -12,7 +12,7 @@ from train_entry.errors import PodtrainError
 from train_entry.storage import Location
 
 
-def hold_place(output: Location) -> None:
+def mark_suspended(output: Location) -> None:
     """Marks the run as suspended, if it is a trial. Call it before the job is touched."""
     try:
         if _is_a_trial(output):
@@ -21,14 +21,14 @@ def hold_place(output: Location) -> None:
         log.warning("The trial's sweep may take it for failed, until the sweep is run again. %s", error)
 
 
-def release_place(output: Location) -> None:
+def unmark_suspended(output: Location) -> None:
     """Removes the mark, once the trial has its next job or is given up."""
     with contextlib.suppress(PodtrainError):  # a machine that may steer a job need not reach its output
         if _is_a_trial(output):
             _mark(output).remove()
 
 
-def holds_its_place(output: Location) -> bool:
+def is_marked_suspended(output: Location) -> bool:
     return _mark(output).exists()
 
 

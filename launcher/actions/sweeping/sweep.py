@@ -5,14 +5,20 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from launcher.actions.sweeping import SWEEP_FILE, TRIALS
-from launcher.actions.sweeping.inputs import SharedInputs
-from launcher.actions.sweeping.record import SweepRecord, identity_of, trial_output
+from launcher.actions.sweeping.comparability import SharedInputs, check_same_rules
+from launcher.actions.sweeping.record import (
+    NEVER_FINITE,
+    SweepRecord,
+    has_diverged,
+    identity_of,
+    scores_in,
+    trial_output,
+    with_state_of,
+)
 from launcher.actions.sweeping.repeats import RepeatedSearch
-from launcher.actions.sweeping.rules import check_same_rules
 from launcher.actions.sweeping.runners import Runner
 from launcher.actions.sweeping.search import Trial
-from launcher.actions.sweeping.trial_states import NEVER_FINITE, has_diverged, scores_in, with_state_of
-from train_entry.config.experiment import Experiment
+from train_entry.config.experiment import Experiment, cache_of
 from train_entry.config.sweep import Range
 from train_entry.console import log
 from train_entry.errors import InputError, Refused, listed
@@ -46,19 +52,14 @@ class Sweeper:
         self.base = self.load({})
         if self.base.sweep is None:
             raise InputError("The experiment has no `sweep` section. Add one, with a `space`, `seeds` or `variants`.")
+        self._cache = cache_of(self.base)
         self.config, spec = self.base.sweep, spec_of(self.base)
         self.search = RepeatedSearch(self.config, mode_of(spec), self.base.seed)
         for key, choices in self.config.space.items():
             for value in (choices.min, choices.max) if isinstance(choices, Range) else choices:
-                try:
-                    load({key: value})
-                except InputError as error:
-                    raise InputError(f"sweep.space: {str(error).removeprefix('--set: ')}") from None
+                self._check_loads({key: value}, "sweep.space")
         for name, keys in (self.config.variants or {}).items():
-            try:
-                load(keys)
-            except InputError as error:
-                raise InputError(f"sweep.variants.{name}: {str(error).removeprefix('--set: ')}") from None
+            self._check_loads(keys, f"sweep.variants.{name}")
         countable = {key: values for key, choices in self.config.space.items() if (values := _countable(choices))}
         self._shared_overrides = spec.sweep_overrides(countable) if isinstance(spec, SharesSweepCache) else {}
         check_data(spec, spec.splits())
@@ -119,9 +120,11 @@ class Sweeper:
             for trial in ranked
         ]
 
-    @property
-    def _cache(self) -> Location:
-        return self.base.data.cache or self.base.output / "cache"
+    def _check_loads(self, overrides: Mapping[str, Any], blamed_key: str) -> None:
+        try:
+            self._load(overrides)
+        except InputError as error:
+            raise InputError(f"{blamed_key}: {str(error).removeprefix('--set: ')}") from None
 
     def _output(self, trial: Trial) -> Location:
         return trial_output(self.base.output, trial)
@@ -183,15 +186,14 @@ class Sweeper:
             self._inputs.add_experiment(keys, self.load(keys | {"sweep": None}))
 
     def _check_same_rules(self) -> None:
-        if not self._record.base.is_from_this_version:
-            finished = [RunFolder(self._output(trial)) for trial in self.trials if trial.state == "succeeded"]
-            check_same_rules(finished, self.base.task)
+        finished = [RunFolder(self._output(trial)) for trial in self.trials if trial.state == "succeeded"]
+        check_same_rules(self._record.base, finished)
 
     def _is_unfinished(self) -> bool:
         return any(trial.state == "running" for trial in self.trials) or self.search.wants_more(self.trials)
 
     def _has_work(self) -> bool:
-        """Before it answers no, it looks for failed trials that somebody has resumed meanwhile."""
+        """Returns whether a trial runs or is still to come, counting failed ones that somebody has resumed."""
         if not self._is_unfinished():
             self.trials = [self._as_stored(trial) if trial.state == "failed" else trial for trial in self.trials]
         return self._is_unfinished()
@@ -224,10 +226,10 @@ class Sweeper:
 
     def _experiment_of(self, trial: Trial) -> Experiment:
         own = {"name": f"{self.base.name}-{trial.number:03d}", "output": self._output(trial), "sweep": None}
-        own |= self._place_in_wandb(trial)
+        own |= self._wandb_overrides(trial)
         return self.load({"data.cache": self._cache} | self._shared_overrides | self.search.values(trial) | own)
 
-    def _place_in_wandb(self, trial: Trial) -> dict[str, Any]:
+    def _wandb_overrides(self, trial: Trial) -> dict[str, Any]:
         """Returns the keys that make the sweep one group there, and tag a trial with its variant."""
         if (wandb := self.base.logging.wandb) is None:
             return {}
@@ -241,7 +243,7 @@ class Sweeper:
         return bool(self._shared_overrides) and not any(trial.scores for trial in self.trials)
 
     def _update_trial(self, runner: Runner, trial: Trial, experiment: Experiment, failure: str | None) -> None:
-        """`failure` is what the runner's `poll` gave. It comes first, so that what is read here is no older."""
+        """Ends, prunes or restarts a trial by its run folder. `failure` is the result of the `poll` just before."""
         folder = RunFolder(experiment.output)
         status = folder.status()
         if status == self._earlier_failures.get(trial.number):  # this start has stored none of its own yet

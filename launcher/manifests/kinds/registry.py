@@ -10,7 +10,7 @@ from train_entry.config.experiment import Experiment
 
 @dataclass(frozen=True)
 class JobKind:
-    """All that differs between one kind of job and another."""
+    """The resource types and the functions that differ between one kind of job and another."""
 
     resource: Resource
     build: Callable[[Experiment, Manifest], list[Manifest]]

@@ -14,7 +14,7 @@ from deploy.dashboard import dashboard_json
 from deploy.manifests import FOLDER, manifest_files
 from launcher import render
 from launcher.manifests.resources import Resource
-from launcher.manifests.site import Site
+from launcher.manifests.site import Site, document_in
 from tests.cluster.harness.bench import Bench
 from tests.cluster.harness.helm import Release
 from tests.cluster.harness.polling import eventually
@@ -158,7 +158,7 @@ def test_the_chart_refuses_the_variables_that_an_experiment_may_not_set():
 
 @pytest.mark.parametrize(("site", "is_on"), [({}, True), ({"guard": False}, False)])
 def test_the_guard_is_on_unless_it_is_turned_off(site, is_on):
-    assert Site.of_config_map(rendered({"site": site})["ConfigMap/podtrain-site"], "the chart").is_guarded == is_on
+    assert Site(document_in(rendered({"site": site})["ConfigMap/podtrain-site"], "the chart")).is_guarded == is_on
 
 
 def test_a_job_for_another_namespace_is_refused():

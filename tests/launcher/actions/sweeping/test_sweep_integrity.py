@@ -11,7 +11,7 @@ from unittest import mock
 import pytest
 
 from launcher.actions.sweeping.sweep import Sweeper
-from launcher.cli.compare import HeldOut, TableFormat, compare
+from launcher.cli.results import HeldOut, TableFormat, compare
 from launcher.cli.sweep import sweep
 from tests.launcher.actions.comparing.test_comparing import scoring_here
 from tests.support.processes import write_experiment

@@ -1,4 +1,4 @@
-"""Holds a sweep's trials to the same data and models, except where their own keys name others."""
+"""Keeps a sweep's scores comparable: its trials have the same inputs, and are scored by the same rules."""
 
 import contextlib
 import json
@@ -9,8 +9,9 @@ from typing import Any
 from train_entry.config.document import Key, dotted, flattened
 from train_entry.config.experiment import Experiment
 from train_entry.config.section import DataPath, ModelPath, PathKey, with_paths
-from train_entry.errors import InputError, Refused
+from train_entry.errors import InputError, Refused, listed
 from train_entry.runs.folder import RunFolder, RunRecord
+from train_entry.runs.old_records import has_outdated_scores
 from train_entry.runs.starting.identity import NewRecord, has_content, identify, input_files
 from train_entry.storage import Location
 from train_entry.storage.data_sets import HubAddress
@@ -20,7 +21,7 @@ Overrides = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
-class _Seen:
+class _Content:
     """An input's digest or commit, with the trial that has run on it or else the files that have it now."""
 
     identity: dict[str, str]
@@ -29,15 +30,15 @@ class _Seen:
 
 
 class SharedInputs:
-    """The content that each input had when the sweep first met it. It needs no record but the trials' own."""
+    """The content that each input first had in a sweep, which every trial must have unless its keys name another."""
 
     def __init__(self, base: RunRecord) -> None:
-        self._seen = {_origin(key, {}): [_Seen(identity)] for key, identity in _inputs_of(base).items()}
+        self._seen = {_input_id(key, {}): [_Content(identity)] for key, identity in _inputs_of(base).items()}
 
     def add_run(self, overrides: Overrides, run: RunFolder) -> None:
         """Raises `Refused` if a trial has trained on other content than the others."""
         for key, identity in _inputs_of(run.record() or RunRecord()).items():
-            if first := self._conflict(key, overrides, _Seen(identity, trial=run)):
+            if first := self._conflict(key, overrides, _Content(identity, trial=run)):
                 other = first.trial.root if first.trial else "its sweep"
                 raise Refused(
                     f"The trial {run.root} had another {key} than {other}, so their scores cannot be compared. "
@@ -51,7 +52,7 @@ class SharedInputs:
         except InputError:  # the trial itself reports a missing input, unless its pods find it on a volume
             record = NewRecord()
         for key, identity in _inputs_of(record).items():
-            if first := self._conflict(key, overrides, _Seen(identity, files=record.files.get(key, ()))):
+            if first := self._conflict(key, overrides, _Content(identity, files=record.files.get(key, ()))):
                 since = f"the trial {first.trial.root} ran" if first.trial else "the sweep began"
                 raise Refused(
                     f"The content of {key} has changed since {since}, so later scores could not be compared with "
@@ -59,11 +60,11 @@ class SharedInputs:
                 )
         return self._pinned(overrides, experiment)
 
-    def _conflict(self, key: str, overrides: Overrides, seen: _Seen) -> _Seen | None:
+    def _conflict(self, key: str, overrides: Overrides, seen: _Content) -> _Content | None:
         """Returns the first content of this input, if `seen` is another."""
-        known = self._seen.setdefault(_origin(key, overrides), [seen])
+        known = self._seen.setdefault(_input_id(key, overrides), [seen])
         if all(each.identity != seen.identity for each in known):
-            # Before 0.3.0, a very large file had another digest. Only the file can show that the two are one.
+            # A stored digest may be of samples of a very large file. Only the file can show that the two are one.
             files = list(seen.files or _files_of(seen.trial, key))
             if not all(has_content(files, each.identity.get("content")) for each in (known[0], seen)):
                 return known[0]
@@ -71,10 +72,10 @@ class SharedInputs:
         return None
 
     def _pinned(self, overrides: Overrides, experiment: Experiment) -> Experiment:
-        """Names the commits in the experiment itself, since its run resolves a branch only when it starts."""
+        """Returns the experiment with the sweep's commits on the hub, since a run resolves a branch at its start."""
         data_commits, model = {}, experiment.model
         for named in experiment.inputs():
-            known = self._seen.get(_origin(key := dotted(named.key), overrides))
+            known = self._seen.get(_input_id(key := dotted(named.key), overrides))
             if known is None or not (commit := known[0].identity.get("commit")):
                 continue
             if address := HubAddress.of(named.path):
@@ -93,8 +94,22 @@ class SharedInputs:
         return with_paths(experiment.model_copy(update={"model": model}), pin)
 
 
+def check_same_rules(base: RunRecord, finished: list[RunFolder]) -> None:
+    """Raises `Refused` if another version of podtrain began the sweep, and only some trials have outdated scores."""
+    if base.is_from_this_version:
+        return
+    manifests = {str(run.root): manifest for run in finished if (manifest := run.checkpoints.newest())}
+    task = base.identity["task"]
+    outdated = [name for name, manifest in manifests.items() if has_outdated_scores(manifest.state["progress"], task)]
+    if outdated and len(outdated) < len(manifests):
+        raise Refused(
+            "This release may write or score this sweep's examples differently from the one that trained "
+            f"{listed(outdated)}, so the scores cannot be compared. Move those away, and the sweep runs them again."
+        )
+
+
 def _inputs_of(record: RunRecord) -> dict[str, dict[str, str]]:
-    """In an identity, only an input's value is a map."""
+    """Returns each input's digest or commit, by key. These are the only maps in a run's identity."""
     return {key: value for key, value in record.identity.items() if isinstance(value, dict)}
 
 
@@ -107,7 +122,7 @@ def _files_of(trial: RunFolder | None, key: str) -> list[Location]:
     return []
 
 
-def _origin(key: str, overrides: Overrides) -> str:
+def _input_id(key: str, overrides: Overrides) -> str:
     """Returns a text that is the same for two trials if the input `key` names the same files in both."""
 
     def decides(name: str) -> bool:

@@ -1,4 +1,4 @@
-"""`validate` estimates the memory that a training process needs, and says what to change if a pod has too little."""
+"""`validate` estimates an elastic job's speed and a process's memory, and says what to change if that is too much."""
 
 import json
 import math
@@ -28,7 +28,7 @@ _ACTIVATION_OVERHEAD = 1.25
 
 @dataclass(frozen=True)
 class Setup:
-    """All that the estimate depends on."""
+    """The model's sizes and the training settings from which memory is estimated."""
 
     sizes: ModelSizes
     device: str
@@ -139,6 +139,16 @@ class Estimate:
         ]
 
 
+def speed_by_size(experiment: Experiment) -> dict[int, float]:
+    """Returns an elastic job's share of its full speed at each number of nodes, from its busiest process's load."""
+    cluster = experiment.cluster_config
+    if not cluster.is_elastic:
+        return {}
+    count, sizes = _micro_batches(experiment), range(cluster.fewest_nodes, cluster.nodes + 1)
+    loads = {nodes: math.ceil(count / (nodes * cluster.procs)) for nodes in sizes}
+    return {nodes: loads[cluster.nodes] / load for nodes, load in loads.items()}
+
+
 def estimate_memory(experiment: Experiment, facts: Mapping[str, Any], gpu_memory: str | None) -> Estimate | None:
     """Returns the estimate for a language model, or for a transformer that has LoRA or is sharded.
 
@@ -155,7 +165,7 @@ def estimate_memory(experiment: Experiment, facts: Mapping[str, Any], gpu_memory
                 "train.shard."
             )
         return None
-    if (sizes := _measured(experiment)) is None:
+    if (sizes := _measure_model(experiment)) is None:
         return None
     cluster, setup = experiment.cluster_config, setup_of(experiment, sizes, facts, has_gpu=bool(gpu_memory))
     advice = []
@@ -167,8 +177,6 @@ def estimate_memory(experiment: Experiment, facts: Mapping[str, Any], gpu_memory
 
 
 def setup_of(experiment: Experiment, sizes: ModelSizes, facts: Mapping[str, Any], has_gpu: bool = False) -> Setup:
-    from train_entry.data.plan import default_micro_batches  # which imports numpy
-
     train, cluster, keys = experiment.train, experiment.cluster_config, dict(experiment.model)
     mean_length, longest = float(sizes.longest_example), sizes.longest_example
     if facts.get("tokens"):
@@ -190,7 +198,7 @@ def setup_of(experiment: Experiment, sizes: ModelSizes, facts: Mapping[str, Any]
         recomputes=train.gradient_checkpointing,
         batch_size=train.batch_size,
         max_tokens=train.max_tokens,
-        micro_batches=train.micro_batches or default_micro_batches(experiment, cluster.world_size),
+        micro_batches=_micro_batches(experiment),
         mean_length=mean_length,
         longest=longest,
         shards=shards[train.shard],
@@ -240,13 +248,19 @@ def _remedies(setup: Setup) -> Iterator[tuple[dict[str, object], Setup]]:
                 yield changes | recompute | {"train.micro_batches": count}, split
 
 
+def _micro_batches(experiment: Experiment) -> int:
+    from train_entry.data.plan import default_micro_batches  # which imports numpy
+
+    return experiment.train.micro_batches or default_micro_batches(experiment, experiment.cluster_config.world_size)
+
+
 def _optimizer_states(keys: Mapping[str, Any]) -> int:
     """Returns how many numbers the optimizer keeps for each weight. One of the user's own is taken to be like Adam."""
     always = {"sgd": 0, "adagrad": 1, "rmsprop": 1}.get(keys["type"], 2)
     return always + sum(bool(keys.get(name)) for name in ("momentum", "amsgrad", "centered"))
 
 
-def _measured(experiment: Experiment) -> ModelSizes | None:
+def _measure_model(experiment: Experiment) -> ModelSizes | None:
     """Returns the model's sizes. A model that cannot be reached from here may still be within the pods' reach."""
     command = [sys.executable, "-P", "-m", "train_entry.commands.checks.measuring", json.dumps(experiment.to_dict())]
     done = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False)

@@ -8,7 +8,7 @@ import pytest
 import torch
 import yaml
 
-from launcher.actions.checking.memory import advice_for, setup_of
+from launcher.actions.checking.estimates import advice_for, setup_of
 from tests.support.models.language_models import byte_tokenizer, tiny_language_model
 from tests.support.processes import podtrain, write_experiment
 from tests.support.training import encoded
