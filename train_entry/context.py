@@ -11,7 +11,7 @@ import torch
 from train_entry.cache.tensor_cache import TensorCache
 from train_entry.distributed.devices import seed_generators, to_device
 from train_entry.distributed.ranks import Ranks
-from train_entry.distributed.sharding.weights import ShardedWeights
+from train_entry.distributed.sharding.weights import ShardedModel
 from train_entry.errors import Stopped
 from train_entry.pod_contract import VERSION
 from train_entry.runs.build_settings import BuildSettings
@@ -75,7 +75,7 @@ class Context:
         return moved
 
     def map_distributed(
-        self, batches: Sequence[np.ndarray], compute: Callable[[np.ndarray], T], sharding: ShardedWeights | None
+        self, batches: Sequence[np.ndarray], compute: Callable[[np.ndarray], T], sharding: ShardedModel | None
     ) -> Iterator[T]:
         """Computes each batch on one rank, and gives every rank all the results, in order.
 

@@ -18,7 +18,7 @@ from benchmarks.gpu_check.experiments import TINY
 from benchmarks.gpu_check.two_processes import TOLERANCES, compare_with_one_process, experiment_in
 from train_entry import Trainer
 from train_entry.distributed.ranks import Ranks
-from train_entry.distributed.sharding.weights import held_part
+from train_entry.distributed.sharding.weights import local_piece
 
 
 def main(folder: Path) -> None:
@@ -39,7 +39,7 @@ def _train_sharded(file: Path) -> None:
             assert stopped.step().step == TINY.steps // 2
         trainer = Trainer(experiment)
         trainer.fit()
-        pieces = [held_part(weight) for weight in trainer.model.parameters()]
+        pieces = [local_piece(weight) for weight in trainer.model.parameters()]
         assert {piece.device.type for piece in pieces} == {experiment.train.device}
         assert sum(piece.numel() for piece in pieces) < 0.6 * trainer.model.num_parameters()
 

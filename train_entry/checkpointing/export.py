@@ -39,7 +39,7 @@ class ModelExporter:
             sharding = (
                 None if is_built_in and isinstance(self._task, StreamsWeights) else self._task.adaptations.sharding
             )
-            with sharding.whole_on_host() if sharding else contextlib.nullcontext():
+            with sharding.gathered_on_cpu() if sharding else contextlib.nullcontext():
                 self._task.save(model, folder)
             (folder / CARD).write_text(self._card.model_dump_json(indent=1), encoding="utf-8")
             give_usual_mode(folder, like=folder / CARD)

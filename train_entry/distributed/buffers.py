@@ -1,4 +1,4 @@
-"""The stored state of a model that its forward pass may change, such as batch normalisation's running statistics."""
+"""Keeps a model's persistent buffers, such as batch normalisation's running statistics, equal on all ranks."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -11,7 +11,7 @@ from train_entry.errors import PeerLost
 
 
 class ModelBuffers:
-    """The model's stored buffers. They are looked up at each use, since a forward pass may put new tensors there."""
+    """The model's persistent buffers. They are looked up at each use, since a forward pass may replace them."""
 
     def __init__(self, model: nn.Module) -> None:
         stored = model.state_dict(keep_vars=True).keys()

@@ -1,4 +1,4 @@
-"""Tensors that have a shape and a recipe, and no memory, so that no process needs room for a whole model.
+"""Deferred initialization: tensors that record how to compute their values, so that no process holds a whole model.
 
 transformers builds and loads a model in its own way, on tensors that only record what is done to them. A rank then
 replays the recipes of the weights that it needs, and gets the very values of an ordinary build.
@@ -26,7 +26,7 @@ _NO_THREADS = "HF_DEACTIVATE_ASYNC_LOAD"
 
 @dataclass
 class Recipe:
-    """How to make a tensor's values. A tensor shares it with its views, as it would its memory."""
+    """A function that computes a tensor's values. A tensor shares it with its views, as it would its storage."""
 
     make: Callable[[], Tensor]
     stored: Tensor | None = None
@@ -35,7 +35,7 @@ class Recipe:
     """What to raise if the tensor is changed."""
 
 
-def _whole(values: Tensor) -> Tensor:
+def _identity(values: Tensor) -> Tensor:
     return values
 
 
@@ -49,7 +49,7 @@ class Deferred(Tensor):
     """Takes this view from what the recipe makes."""
 
     @staticmethod
-    def __new__(cls, meta: Tensor, device: torch.device, recipe: Recipe, take_view: Any = _whole) -> "Deferred":
+    def __new__(cls, meta: Tensor, device: torch.device, recipe: Recipe, take_view: Any = _identity) -> "Deferred":
         tensor: Deferred = Tensor._make_wrapper_subclass(
             cls, meta.shape, meta.stride(), meta.storage_offset(), dtype=meta.dtype, device=device
         )
@@ -72,7 +72,7 @@ class Deferred(Tensor):
 
     @data.setter
     def data(self, values: Tensor) -> None:
-        """torch's own setter would take the new shape, and leave the old recipe."""
+        """Replaces the recipe too. torch's own setter would take only the new shape."""
         if self.recipe.refusal:
             raise self.recipe.refusal
         if not isinstance(values, Deferred):
@@ -95,13 +95,13 @@ class Deferred(Tensor):
 
 
 def values_of(tensor: Tensor) -> Tensor:
-    """Returns an ordinary tensor with the values of any."""
+    """Computes a deferred tensor's values. Any other tensor is returned as it is."""
     return tensor.take_view(tensor.recipe.make()) if isinstance(tensor, Deferred) else tensor
 
 
 def flat_range(tensor: Tensor, start: int, end: int) -> Tensor:
     """Returns the values from `start` up to `end` of the flattened tensor. Of a stored one, only those are read."""
-    if isinstance(tensor, Deferred) and tensor.take_view is _whole and tensor.recipe.stored is not None:
+    if isinstance(tensor, Deferred) and tensor.take_view is _identity and tensor.recipe.stored is not None:
         return tensor.recipe.stored.reshape(-1)[start:end].to(tensor.dtype)
     return values_of(tensor).detach().reshape(-1)[start:end]
 
@@ -151,7 +151,7 @@ def _view(func: Any, base: Deferred, arguments: Any, keywords: Any) -> Any:
 def _copy(func: Any, arguments: Any, keywords: Any) -> Deferred:
     source = _tensors_in(arguments[0])[0]
     meta = func(*map_tensors(arguments, _meta_of), **{key: item for key, item in keywords.items() if key != "device"})
-    frozen = map_tensors(arguments, _as_it_is_now)
+    frozen = map_tensors(arguments, _snapshot)
     stored = source if func.overloadpacket is aten._to_copy and _is_mapped_matrix(source) else None
     return Deferred(meta, source.device, Recipe(lambda: func(*map_tensors(frozen, values_of), **keywords), stored))
 
@@ -161,8 +161,8 @@ def _change(func: Any, tensor: Deferred, arguments: Any, keywords: Any) -> Defer
     recipe, take_view, meta = tensor.recipe, tensor.take_view, tensor.meta
     if recipe.refusal:
         raise recipe.refusal
-    frozen, before = map_tensors(arguments, _as_it_is_now), recipe.make
-    if take_view is _whole and func.overloadpacket in _OVERWRITES:
+    frozen, before = map_tensors(arguments, _snapshot), recipe.make
+    if take_view is _identity and func.overloadpacket in _OVERWRITES:
         before = functools.partial(torch.empty_like, meta, device="cpu")
     state = None
     if torch.Tag.nondeterministic_seeded in func.tags:
@@ -179,8 +179,8 @@ def _change(func: Any, tensor: Deferred, arguments: Any, keywords: Any) -> Defer
     return tensor
 
 
-def _as_it_is_now(tensor: Tensor) -> Tensor:
-    """Returns a tensor that later changes to this one do not reach."""
+def _snapshot(tensor: Tensor) -> Tensor:
+    """Returns a copy that later changes to the tensor do not affect."""
     if isinstance(tensor, Deferred):
         return Deferred(tensor.meta, tensor.device, Recipe(tensor.recipe.make), tensor.take_view)
     return tensor if _is_mapped_matrix(tensor) else tensor.detach().clone()

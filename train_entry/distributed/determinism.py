@@ -63,7 +63,7 @@ def reject_max_norm_embeddings(model: nn.Module, key: str = "train.exact") -> No
 
 
 def align_weights(model: nn.Module) -> None:
-    """Copies the weights that lie where a mapped file has them, since a product's bits depend on their alignment."""
+    """Copies memory-mapped weights that are not aligned, since a matrix product's bits depend on the alignment."""
     for weight in model.parameters():
         if weight.data_ptr() % _ALIGNMENT:
             weight.data = weight.data.clone()

@@ -1,4 +1,4 @@
-"""Where the model and its batches live."""
+"""Chooses, checks, times and seeds a process's device, and moves batches to it."""
 
 import copy
 import dataclasses
@@ -69,7 +69,7 @@ def is_device_fault(error: BaseException) -> bool:
 
 
 class DeviceTimer:
-    """Times the work that is given to a device. A GPU does it later than the host's clock would say."""
+    """Times the work on a device. A GPU works asynchronously, so it is timed with CUDA events."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -79,7 +79,7 @@ class DeviceTimer:
         self._end = self._now()
 
     def seconds(self) -> float:
-        """Waits until the device has done the work from before `stop`."""
+        """Returns the time up to `stop`, after waiting for the device to get there."""
         if self._device.type != "cuda":
             return float(self._end - self._start)
         self._end.synchronize()

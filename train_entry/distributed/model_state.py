@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from train_entry.distributed.sharding.layout import ShardRange
-from train_entry.distributed.sharding.weights import held_part, sharded_weight
+from train_entry.distributed.sharding.weights import local_piece, sharded_weight
 from train_entry.distributed.tensor_header import check_can_be_stored
 from train_entry.errors import InputError
 
@@ -20,7 +20,7 @@ class ModelState:
 
     def tensors(self) -> dict[str, Tensor]:
         """Returns the model's own tensors, or this rank's pieces of those that are sharded."""
-        return {name: held_part(tensor) for name, tensor in self._whole_tensors().items()}
+        return {name: local_piece(tensor) for name, tensor in self._whole_tensors().items()}
 
     def shard_ranges(self) -> dict[str, ShardRange]:
         """Returns where each piece among `tensors` lies in its weight."""

@@ -212,7 +212,7 @@ class Ranks:
 
     @contextlib.contextmanager
     def _waiting(self) -> Iterator[None]:
-        """Wraps a call that may wait for peers. After `abort`, not even one that returns is trusted."""
+        """Wraps a call that may wait for peers. After `abort` it raises `PeerLost`, even if the call returns."""
         self._world.is_waiting = True
         try:
             with _detecting_lost_peers():
@@ -233,7 +233,7 @@ class Ranks:
 
 
 def abortable_nccl() -> Any:
-    """NCCL connects at its first collective. Only a communicator that does not block can be aborted meanwhile."""
+    """Returns the options of a non-blocking NCCL communicator, which alone can be aborted while it connects."""
     options = dist.ProcessGroupNCCL.Options()
     options.config.blocking = 0
     return options

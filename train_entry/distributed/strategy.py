@@ -1,4 +1,4 @@
-"""How a model and its gradients are laid out over the ranks."""
+"""The interface for training on several ranks, and its plain form: data parallelism with a replicated model."""
 
 import contextlib
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -11,13 +11,13 @@ from train_entry.distributed.buffers import ModelBuffers
 from train_entry.distributed.determinism import align_weights, reject_max_norm_embeddings
 from train_entry.distributed.gradients.buffer import GradientBuffer
 from train_entry.distributed.gradients.exact_sum import ExactSum
-from train_entry.distributed.gradients.reduction import AllReduce, Reduction
+from train_entry.distributed.gradients.reduction import AllReduce
 from train_entry.distributed.model_state import ModelState
 from train_entry.distributed.ranks import Ranks
 
 
 class ParallelStrategy(Protocol):
-    """All that depends on which rank holds which weights. Every rank makes the same calls, in the same order."""
+    """Lays a model out over the ranks and reduces its gradients. Every rank makes the same calls in the same order."""
 
     state: ModelState
     """The model, which the strategy has prepared for training in place."""
@@ -29,13 +29,13 @@ class ParallelStrategy(Protocol):
     """Whether one node holds a whole copy."""
 
     def join(self, ranks: Ranks) -> None:
-        """Lays the model out over a group of ranks. Nothing that the last group's collectives may write is kept."""
+        """Lays the model out over a group of ranks, and drops the buffers that the last group may still write to."""
 
-    def share_first_weights(self) -> None:
+    def broadcast_initial_weights(self) -> None:
         """Gives every rank the same weights, at a first start."""
 
     def track_gradients(self, parameters: Iterable[nn.Parameter], loss_terms: int, micro_batches: int) -> Sequence[int]:
-        """Names the parameters that train, and the loss terms whose sums are reduced with them.
+        """Allocates the gradients of the parameters that train, and the loss terms' sums that are reduced with them.
 
         Returns which of a step's `micro_batches` this rank computes.
         """
@@ -59,7 +59,7 @@ class ParallelStrategy(Protocol):
         """Lets any of `shards` read the model's whole weights, for an export. All of them must enter it."""
 
     def close(self) -> None:
-        """Removes what it added to the model."""
+        """Removes the strategy's gradient hooks from the model."""
 
 
 class Replicated:
@@ -78,7 +78,7 @@ class Replicated:
         self.state = state
         self.shards = self.replicas = Ranks()
         self._buffers = ModelBuffers(state.model)
-        self._reduction: Reduction | None = None
+        self._reduction: AllReduce | ExactSum | None = None
         self._exact = exact
 
     def join(self, ranks: Ranks) -> None:
@@ -89,7 +89,7 @@ class Replicated:
             del self._gradients, self._loss_sums
         self.replicas = ranks
 
-    def share_first_weights(self) -> None:
+    def broadcast_initial_weights(self) -> None:
         if self.replicas.world_size > 1:
             for tensor in self.state.tensors().values():
                 # It travels as bytes, since gloo and NCCL know only the common types.
@@ -120,10 +120,7 @@ class Replicated:
         return self._loss_sums.tolist(), self._gradients.norm(self._exact)
 
     def finalise_gradients(self, factor: float, clip_value: float | None) -> None:
-        self._gradients.scale(factor)
-        if clip_value:
-            self._gradients.clamp(clip_value)
-        self._gradients.before_optimizer_step()
+        self._gradients.finalise(factor, clip_value)
 
     def readable_weights(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()

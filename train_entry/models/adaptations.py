@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from train_entry.distributed.sharding.weights import ShardedWeights
+    from train_entry.distributed.sharding.weights import ShardedModel
     from train_entry.models.lora.adapter import Adapter
 
 
@@ -21,7 +21,7 @@ class Adaptations:
     adapter: Adapter | None = None
     has_device_map: bool = False
     is_compiled: bool = False
-    sharding: ShardedWeights | None = None
+    sharding: ShardedModel | None = None
 
     def weights_in_use(self) -> contextlib.AbstractContextManager[None]:
         """Wraps passes through the model outside a training step. For a sharded model, this is a collective."""

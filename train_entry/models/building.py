@@ -95,7 +95,7 @@ def build_without_weights(config: TransformerModel, auto_class: Any, source: Mod
     """Returns the model on the meta device, which shows its shapes and limits and costs no memory."""
     cls = _named_class(config.model_class, "model.class") or auto_class
     with loading("model.pretrained" if source else "model.config", source.name if source else "the model"):
-        hf_config = build_config(config, cls, source and stored_config(cls, source), tokenizer, {}, False)
+        hf_config = build_config(config, cls, source and stored_config(cls, source), tokenizer, {}, BuildSettings())
         with torch.device("meta"):
             return _from_config(class_with_all_parts(cls, hf_config), hf_config)
 

@@ -26,10 +26,9 @@ def fit_head(model: Any, stored_config: Any, unloaded: set[str], origin: str) ->
     `stored_config` is the config that the weights came with, and `unloaded` names the weights that were not loaded.
     """
     labels, stored_labels = label_names(model.config), label_names(stored_config)
-    layers = [(name, module) for name, module in model.named_modules() if _gives_logits(module, len(labels))]
-    if not layers:
+    name, layer = _output_layer(model)
+    if layer is None:
         return
-    name, layer = layers[-1]
     is_named = not all(label.startswith("LABEL_") for label in stored_labels)
     if f"{name}.weight" in unloaded:
         if is_named or _head_kinds(stored_config.architectures):
@@ -54,19 +53,21 @@ def fit_head(model: Any, stored_config: Any, unloaded: set[str], origin: str) ->
 
 def new_output_layer(model: Any, or_trained: bool = False) -> nn.Linear | None:
     """Returns the layer that gives the logits, if it is new. A new layer is known by its bias of zero."""
-    layers = [module for module in model.modules() if _gives_logits(module, model.config.num_labels)]
-    if not layers or not (or_trained or (layers[-1].bias is not None and not layers[-1].bias.any())):
-        return None
-    layer: nn.Linear = layers[-1]
-    return layer
+    _, layer = _output_layer(model)
+    is_new = layer is not None and layer.bias is not None and not layer.bias.any()
+    return layer if is_new or or_trained else None
 
 
 def _head_kinds(classes: object) -> set[str]:
     return set(re.findall(r"For(Sequence|Token)Classification", str(classes)))
 
 
-def _gives_logits(module: nn.Module, label_count: int) -> bool:
-    return isinstance(module, nn.Linear) and module.out_features == label_count
+def _output_layer(model: Any) -> tuple[str, nn.Linear | None]:
+    """Returns the last linear layer that has one output for each label, with its name."""
+    for name, module in reversed(list(model.named_modules())):
+        if isinstance(module, nn.Linear) and module.out_features == model.config.num_labels:
+            return name, module
+    return "", None
 
 
 def _stored_rows(labels: list[str], stored_labels: list[str]) -> list[int] | None:

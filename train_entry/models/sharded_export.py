@@ -1,4 +1,4 @@
-"""Saves a sharded transformers model as `save_pretrained` would, with one tensor after the other in memory."""
+"""Saves a sharded transformers model as `save_pretrained` would, with only one tensor at a time in memory."""
 
 import json
 from collections.abc import Mapping
@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import split_state_dict_into_shards_factory
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
@@ -22,39 +23,27 @@ def save_sharded(model: Any, folder: Path) -> None:
     (folder / SAFE_WEIGHTS_NAME).unlink(missing_ok=True)
     # The weights are deferred, so this only records how to give them the names and the shapes of the hub's files.
     tensors = revert_weight_conversion(model, _tensors_to_save(model))
-    parts = _divide(tensors)
-    names = [f"model-{number:05d}-of-{len(parts):05d}.safetensors" for number in range(1, len(parts) + 1)]
-    files = dict(zip(names if len(parts) > 1 else [SAFE_WEIGHTS_NAME], parts, strict=True))
-    for name, part in files.items():
-        _write(part, folder / name)
-    if len(files) > 1:
-        sizes = {
-            "total_parameters": model.num_parameters(),
-            "total_size": sum(each.nbytes for each in tensors.values()),
-        }
-        index = {"metadata": sizes, "weight_map": {key: name for name, part in files.items() for key in part}}
+    split = split_state_dict_into_shards_factory(
+        tensors,
+        get_storage_size=lambda tensor: tensor.nbytes,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=MOST_BYTES_IN_A_FILE,
+    )
+    for file, names in split.filename_to_tensors.items():
+        _write({name: tensors[name] for name in names}, folder / file)
+    if split.is_sharded:
+        sizes = split.metadata | {"total_parameters": model.num_parameters()}
+        index = {"metadata": sizes, "weight_map": split.tensor_to_filename}
         (folder / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
 
 
 def _tensors_to_save(model: Any) -> dict[str, Tensor]:
-    """Leaves out the further names of tied weights, which transformers restores when it loads them."""
+    """Returns the state dict with each tied weight under one name. transformers restores the others on loading."""
     tensors = model.state_dict(keep_vars=True)
     ties = model.all_tied_weights_keys.items()
     left_out = {target for target, source in ties if tensors.get(target) is tensors.get(source)}
     left_out.update(model._keys_to_ignore_on_save or ())
     return {name: tensor.detach() for name, tensor in tensors.items() if name not in left_out}
-
-
-def _divide(tensors: Mapping[str, Tensor]) -> list[dict[str, Tensor]]:
-    parts: list[dict[str, Tensor]] = []
-    room = 0
-    for name, tensor in tensors.items():
-        if tensor.nbytes > room or not parts:
-            parts.append({})
-            room = MOST_BYTES_IN_A_FILE
-        parts[-1][name] = tensor
-        room -= tensor.nbytes
-    return parts
 
 
 def _write(tensors: Mapping[str, Tensor], path: Path) -> None:

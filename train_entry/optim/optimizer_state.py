@@ -1,4 +1,4 @@
-"""Keeps a stored optimizer state true to its weights, whatever their order and whichever rows are trained.
+"""Stores an optimizer's state by the names of its weights, and by the ids of the embedding rows that train.
 
 Torch stores that state by position, which a new version of a model's code or of its tokenizer may shift.
 """
@@ -9,13 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from train_entry.console import log
-from train_entry.distributed.sharding.weights import held_part, sharded_weight
-from train_entry.errors import InputError, listed
+from train_entry.distributed.sharding.weights import local_piece, sharded_weight
+from train_entry.errors import InputError
 from train_entry.optim.trainable_rows import TrainableRows
-
-LR_RATIO = "podtrain_lr_ratio"
-"""The key of a parameter group that holds its own learning rate over `optimizer.lr`, where the two differ."""
 
 
 def store_by_name(
@@ -26,7 +22,7 @@ def store_by_name(
     With `keeps_settings`, values such as the weight decay stay those of the experiment, which a fork may change.
     """
     weights = dict(model.named_parameters())
-    name_of = {id(held_part(weight)): name for name, weight in weights.items()}
+    name_of = {id(local_piece(weight)): name for name, weight in weights.items()}
     name_of |= {id(table.weight): name_of[id(table.embedding.weight)] for table in tables}
     in_order = [weight for group in optimizer.param_groups for weight in group["params"]]
     names = [name_of.get(id(weight), str(position)) for position, weight in enumerate(in_order)]
@@ -56,22 +52,11 @@ def store_by_name(
                 key = positions[name]
             states[key] = state
         if not keeps_settings:
-            _report_other_rates(stored["param_groups"], groups)
             groups = [old | {"params": new["params"]} for old, new in zip(stored["param_groups"], groups, strict=True)]
         return stored | {"state": states, "param_groups": groups}
 
     optimizer.register_state_dict_post_hook(on_store)
     optimizer.register_load_state_dict_pre_hook(on_load)
-
-
-def _report_other_rates(stored: Sequence[dict[str, Any]], built: Sequence[dict[str, Any]]) -> None:
-    kept, asked = ([f"{group.get(LR_RATIO, 1.0):g}" for group in groups] for groups in (stored, built))
-    if kept != asked:
-        log.info(
-            "Notice: the optimizer's groups go on at %s times optimizer.lr, as in the checkpoint. A new run gets %s.",
-            listed(kept),
-            listed(asked),
-        )
 
 
 def _own_piece(value: Any, table: Tensor) -> Any:

@@ -8,12 +8,14 @@ from torch import nn
 
 from train_entry.config.optimization import FUSED_OPTIMIZERS, Optimizer
 from train_entry.config.plugins import section_arguments
-from train_entry.distributed.sharding.weights import held_part
+from train_entry.distributed.sharding.weights import local_piece
 from train_entry.errors import InputError
 from train_entry.importing import import_object
-from train_entry.optim.optimizer_state import LR_RATIO, store_by_name
+from train_entry.optim.optimizer_state import store_by_name
 from train_entry.optim.trainable_rows import TrainableRows
 
+_LR_RATIO = "podtrain_lr_ratio"
+"""The key of a parameter group that holds its own learning rate over `optimizer.lr`, where the two differ."""
 _CLASSES: dict[str, type[torch.optim.Optimizer]] = {
     "sgd": torch.optim.SGD,
     "adam": torch.optim.Adam,
@@ -47,7 +49,7 @@ def build_optimizer(config: Optimizer, model: nn.Module, tables: Sequence[Traina
         optimizer = import_object(config.type)(groups, lr=config.lr, **section_arguments(config))
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise InputError(f"optimizer.type: {config.type} is not a subclass of torch.optim.Optimizer.")
-    _note_own_rates(optimizer, config.lr)
+    _record_lr_ratios(optimizer, config.lr)
     store_by_name(optimizer, model, tables, keeps_settings=config.type in _CLASSES)
     return optimizer
 
@@ -55,7 +57,7 @@ def build_optimizer(config: Optimizer, model: nn.Module, tables: Sequence[Traina
 def set_learning_rate(optimizer: torch.optim.Optimizer, lr: float) -> None:
     """Gives the optimizer the schedule's rate. A group with a rate of its own keeps its ratio to `optimizer.lr`."""
     for group in optimizer.param_groups:
-        group["lr"] = lr * group.get(LR_RATIO, 1.0)
+        group["lr"] = lr * group.get(_LR_RATIO, 1.0)
 
 
 def trained_weights(model: nn.Module, tables: Sequence[TrainableRows]) -> list[nn.Parameter]:
@@ -64,7 +66,7 @@ def trained_weights(model: nn.Module, tables: Sequence[TrainableRows]) -> list[n
     Of a sharded weight, that is this rank's piece.
     """
     replacements = {id(table.embedding.weight): table.weight for table in tables}
-    return [replacements.get(id(weight), held_part(weight)) for weight in model.parameters() if weight.requires_grad]
+    return [replacements.get(id(weight), local_piece(weight)) for weight in model.parameters() if weight.requires_grad]
 
 
 def only_decays_unused_rows(config: Optimizer) -> bool:
@@ -72,16 +74,16 @@ def only_decays_unused_rows(config: Optimizer) -> bool:
     return config.type == "adamw" or (config.type in _CLASSES and not config.weight_decay)
 
 
-def _note_own_rates(optimizer: torch.optim.Optimizer, lr: float) -> None:
-    """Keeps each ratio in its group, and so in the checkpoints, which hold only the scheduled rates otherwise."""
+def _record_lr_ratios(optimizer: torch.optim.Optimizer, lr: float) -> None:
+    """Writes each group's ratio to `optimizer.lr` into the group, so that checkpoints store it."""
     for group in optimizer.param_groups:
         if (own := group.get("lr")) is not None and float(own) != lr:
-            group[LR_RATIO] = float(own) / lr
+            group[_LR_RATIO] = float(own) / lr
 
 
 def _biases_and_norm_weights(model: nn.Module) -> set[int]:
     return {
-        id(held_part(parameter))
+        id(local_piece(parameter))
         for module in model.modules()
         for name, parameter in module.named_parameters(recurse=False)
         if "bias" in name or "norm" in type(module).__name__.lower()

@@ -73,7 +73,7 @@ def test_the_schedule_scales_each_groups_own_rate_also_after_a_resume(tmp_path):
     torch.testing.assert_close(trainer.model.state_dict(), model.state_dict())
 
 
-def test_a_checkpoint_with_one_rate_for_all_groups_goes_on_with_it_and_says_so(tmp_path, monkeypatch, messages):
+def test_a_checkpoint_with_one_rate_for_all_groups_goes_on_with_it(tmp_path, monkeypatch):
     """Its groups are those that release 0.2.0 stored."""
     values = keys(tmp_path, f"{__name__}:SlowBias", max_steps=2)
     with monkeypatch.context() as patch:
@@ -82,7 +82,6 @@ def test_a_checkpoint_with_one_rate_for_all_groups_goes_on_with_it_and_says_so(t
         stop(values, Line(), 1)
     (trainer := Trainer(values, Line())).fit()
     assert trainer.model.bias.item() == trainer.model.weight.item() == pytest.approx(0.2 + 0.12)
-    assert "go on at 1, 1 times optimizer.lr, as in the checkpoint. A new run gets 1, 0.01." in messages.text
 
 
 @pytest.mark.parametrize(("weight", "micro_batches"), [(0.4, 1), (0.4, 2), (torch.tensor(0.7), 4)])

@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 from train_entry.commands.requests import serve_request
 from train_entry.console import log
 from train_entry.context import Context
-from train_entry.distributed.sharding.layout import assign_fsdp_units, weights_of
+from train_entry.distributed.sharding.layout import assign_fsdp_units, collect_weights
 from train_entry.errors import PodtrainError
 from train_entry.loading import load_experiment
 from train_entry.models.config import Lora
@@ -43,7 +43,7 @@ def measure(values: dict[str, Any]) -> ModelSizes:
     if any(isinstance(module, nn.Dropout) and module.p for module in model.modules()) or lora.dropout:
         activations *= _DROPOUT_FACTOR
     adapted = [model.get_submodule(name) for name in adapted_layers(model, lora.targets, [])]
-    blocks, rest = assign_fsdp_units(model, list(weights_of(model, torch.device("meta")).values()))
+    blocks, rest = assign_fsdp_units(model, list(collect_weights(model, torch.device("meta")).values()))
     return ModelSizes(
         weights=model.num_parameters(),
         adapter_weights=lora.rank * sum(sum(layer.weight.shape) for layer in adapted),

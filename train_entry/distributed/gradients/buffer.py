@@ -23,7 +23,7 @@ _ALIGNMENT = 16
 
 @dataclass(frozen=True)
 class Gradient:
-    """Where one parameter's gradient is summed."""
+    """A parameter with its part of the buffer."""
 
     parameter: nn.Parameter
     grad: Tensor
@@ -88,32 +88,25 @@ class GradientBuffer:
             if gradient.parameter.grad is not gradient.grad:
                 gradient.parameter.grad = gradient.grad
 
-    def before_optimizer_step(self) -> None:
-        """Gives the 16-bit weights their sums, rounded once."""
-        for gradient in self.gradients:
-            if gradient.grad is not gradient.total:
-                gradient.grad.copy_(gradient.total)
-
     def norm(self, exact: bool = False) -> float:
         """Returns the L2 norm of all the gradients together. With `exact`, it has the bits of a sharded run's."""
         return exact_norm(self._values, Ranks()) if exact else math.sqrt(sum_of_squares(self._values))
 
-    def scale(self, factor: float) -> None:
-        if factor != 1:
-            for values in self._values:
-                values.mul_(factor)
-
-    def clamp(self, limit: float) -> None:
+    def finalise(self, factor: float, clip_value: float | None) -> None:
+        """Scales and clips the sums, and gives the 16-bit weights theirs, rounded once."""
         for values in self._values:
-            values.clamp_(-limit, limit)
+            scale_and_clip(values, factor, clip_value)
+        for gradient in self.gradients:
+            if gradient.grad is not gradient.total:
+                gradient.grad.copy_(gradient.total)
 
     def _add_buffer(
         self, group: list[nn.Parameter], device: torch.device, dtype: torch.dtype, scalars: int, world_size: int
     ) -> None:
         """Lays out the scalars and then the gradients. Only the padding at the end depends on the number of ranks."""
-        sizes = [_round_up(size, _ALIGNMENT) for size in (scalars, *(parameter.numel() for parameter in group))]
+        sizes = [round_up(size, _ALIGNMENT) for size in (scalars, *(parameter.numel() for parameter in group))]
         starts = list(itertools.accumulate(sizes))
-        buffer = torch.zeros(_round_up(starts[-1], world_size), device=device, dtype=dtype)
+        buffer = torch.zeros(round_up(starts[-1], world_size), device=device, dtype=dtype)
         self._buffers.append(buffer)
         self._values.append(buffer[starts[0] : starts[-1]])
 
@@ -123,12 +116,19 @@ class GradientBuffer:
             grad = total if parameter.dtype == dtype else torch.zeros_like(parameter)
             self.gradients.append(Gradient(parameter, grad, total))
 
-        bucket_size = _round_up(BUCKET_BYTES // dtype.itemsize, world_size)
+        bucket_size = round_up(BUCKET_BYTES // dtype.itemsize, world_size)
         for start in range(0, len(buffer), bucket_size):
             lowest = max(0, bisect.bisect_right(starts, start) - 1)
             beyond = min(len(group), bisect.bisect_left(starts, start + bucket_size))
             self.buckets.append(Bucket(buffer[start : start + bucket_size], range(first + lowest, first + beyond)))
 
 
-def _round_up(count: int, multiple: int) -> int:
+def scale_and_clip(values: Tensor, factor: float, clip_value: float | None) -> None:
+    if factor != 1:
+        values.mul_(factor)
+    if clip_value:
+        values.clamp_(-clip_value, clip_value)
+
+
+def round_up(count: int, multiple: int) -> int:
     return -(-count // multiple) * multiple

@@ -11,6 +11,7 @@ results to the owners, and they add them in that order. At the end, an all-gathe
 A rank that takes whole groups sends a quarter as often. With one group for each rank, it sends what an all-reduce does.
 """
 
+import math
 from collections.abc import Callable, Collection, Sequence
 
 import torch
@@ -32,8 +33,8 @@ def plan_rounds(micro_batches: int, world_size: int) -> list[list[range]]:
     """
     rounds, start, size = [], 0, GROUP_SIZE
     while left := micro_batches - start:
-        longest_with_groups = min(size, left) + _most_for_one(max(0, left - size * world_size), world_size)
-        if longest_with_groups > _most_for_one(left, world_size):
+        longest_with_groups = min(size, left) + math.ceil(max(0, left - size * world_size) / world_size)
+        if longest_with_groups > math.ceil(left / world_size):
             size = 1
         end = min(micro_batches, start + size * world_size)
         rounds.append([range(first, min(first + size, end)) for first in range(start, end, size)])
@@ -41,12 +42,8 @@ def plan_rounds(micro_batches: int, world_size: int) -> list[list[range]]:
     return rounds
 
 
-def _most_for_one(micro_batches: int, world_size: int) -> int:
-    return -(-micro_batches // world_size)
-
-
 class ExactSum:
-    """The `Reduction` whose result has the same bits at any number of ranks."""
+    """Does the work of `AllReduce`, with a result that has the same bits at any number of ranks."""
 
     def __init__(self, buffer: GradientBuffer, ranks: Ranks, micro_batches: int) -> None:
         self._buffer = buffer
@@ -100,11 +97,15 @@ class ExactSum:
     def _check_single_gradients(self) -> None:
         """Refuses a weight that got two gradients, since adding them one by one to a group's sum gives other bits."""
         if any(gradient.has_repeated for gradient in self._buffer.gradients):
-            raise InputError(
-                "train.exact: a weight gets more than one gradient in a micro-batch, as a shared one does under "
-                "re-entrant checkpointing. Call torch.utils.checkpoint with use_reentrant=False."
-            )
+            raise repeated_gradient_error("train.exact")
         self._buffer.attach()
+
+
+def repeated_gradient_error(key: str) -> InputError:
+    return InputError(
+        f"{key}: a weight gets more than one gradient in a micro-batch, as a shared one does under "
+        "re-entrant checkpointing. Call torch.utils.checkpoint with use_reentrant=False."
+    )
 
 
 class OrderedSum:

@@ -1,7 +1,6 @@
 """Sums the gradients of a step's micro-batches over the ranks."""
 
 from collections.abc import Callable, Collection, Sequence
-from typing import Protocol
 
 import torch
 
@@ -10,26 +9,10 @@ from train_entry.distributed.gradients.overlap import BucketOverlap
 from train_entry.distributed.ranks import Ranks
 
 
-class Reduction(Protocol):
-    """A way to deal out a step's micro-batches, and to sum their gradients in a `GradientBuffer`."""
-
-    own_micro_batches: Sequence[int]
-    """The numbers of this rank's micro-batches, in rising order."""
-
-    def accumulate(self, numbers: Collection[int], forward_backward: Callable[[int], None]) -> None:
-        """Calls `forward_backward` for each of `numbers`, which are this rank's micro-batches that are not empty."""
-
-    def finish(self) -> None:
-        """Leaves the sums over all ranks in the buffer."""
-
-    def close(self) -> None:
-        """Removes its hooks from the parameters."""
-
-
 class AllReduce:
     """Each rank sums its own micro-batches, and an all-reduce adds those sums. The order depends on the rank count.
 
-    The buffer's last scalar is its own: it counts the ranks on which a gradient came too late for its bucket.
+    It uses the buffer's last scalar to count the ranks on which a gradient came too late for its bucket.
     """
 
     def __init__(self, buffer: GradientBuffer, ranks: Ranks, micro_batches: int) -> None:
@@ -41,6 +24,7 @@ class AllReduce:
             self._overlap = BucketOverlap(buffer, lambda index: ranks.start_all_reduce(buffer.buckets[index].values))
 
     def accumulate(self, numbers: Collection[int], forward_backward: Callable[[int], None]) -> None:
+        """Calls `forward_backward` for each of `numbers`, which are this rank's micro-batches that are not empty."""
         self._buffer.clear()
         for count, number in enumerate(numbers, start=1):
             if self._overlap and count == len(numbers):
@@ -52,6 +36,7 @@ class AllReduce:
                     gradient.add_to_total()
 
     def finish(self) -> None:
+        """Leaves the sums over all ranks in the buffer."""
         if self._overlap is None:
             for bucket in self._buffer.buckets:
                 self._ranks.all_reduce(bucket.values)

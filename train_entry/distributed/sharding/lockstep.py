@@ -1,4 +1,4 @@
-"""Lets ranks whose passes differ share weights without a deadlock.
+"""Orders the all-gathers of a sharded model, so that ranks whose passes differ do not deadlock.
 
 FSDP2 expects all ranks to gather the same units in the same order. But one rank may have no batch, another may need
 more passes for its own, and generations end at different tokens. So before each gather the ranks agree on which unit
@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from train_entry.distributed.ranks import Ranks
 
-_NOTHING = 2**62
+_NO_UNIT = 2**62
 
 
 class Lockstep:
@@ -21,10 +21,10 @@ class Lockstep:
         self._serve = serve
 
     def wait_for_turn(self, unit: int) -> None:
-        """Serves the others until all are ready to gather this unit. The lowest goes first, so laggards catch up."""
+        """Takes part in the other ranks' gathers until it is this unit's turn. The lowest unit goes first."""
         while (chosen := self._shards.minimum(unit)) != unit:
             self._serve(chosen)
 
     def serve_others(self) -> None:
-        """Serves the others until each of them has called this too."""
-        self.wait_for_turn(_NOTHING)
+        """Takes part in the other ranks' gathers until each of them has called this too."""
+        self.wait_for_turn(_NO_UNIT)

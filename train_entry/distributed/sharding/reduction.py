@@ -14,12 +14,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from train_entry.distributed.gradients.exact_sum import OrderedSum
+from train_entry.distributed.gradients.exact_sum import OrderedSum, repeated_gradient_error
 from train_entry.distributed.ranks import Ranks
 from train_entry.distributed.sharding.layout import FlatWeights
-from train_entry.distributed.sharding.unit import Unit
-from train_entry.distributed.sharding.weights import ShardedWeights
-from train_entry.errors import InputError
+from train_entry.distributed.sharding.unit import FsdpUnit
+from train_entry.distributed.sharding.weights import ShardedModel
 
 
 class FlatGradient:
@@ -43,7 +42,7 @@ class FlatGradient:
         self._ordered = OrderedSum(self._own_part, exact_micro_batches) if exact_micro_batches else None
 
     def send(self, shares: Sequence[range], is_first: bool) -> Callable[[], None]:
-        """Takes the whole weights' gradients and starts their exchange. The result waits for it, and adds."""
+        """Starts the exchange of the whole weights' gradients. Returns a function that waits for it and adds them."""
         sent = self.total.new_zeros(self.flat.size)
         for weight, place in zip(self.flat.weights, self.flat.wholes_in(sent), strict=True):
             gradient, weight.whole.grad = weight.whole.grad, None
@@ -76,9 +75,9 @@ class FlatGradient:
 
 
 class ShardedSum:
-    """The `Reduction` of a sharded model."""
+    """Runs a step's micro-batches on a sharded model, and reduces each block's gradient as soon as it is complete."""
 
-    def __init__(self, weights: ShardedWeights, ranks: Ranks, shards: Ranks, replicas: Ranks, count: int) -> None:
+    def __init__(self, weights: ShardedModel, ranks: Ranks, shards: Ranks, replicas: Ranks, count: int) -> None:
         """`count` is the number of micro-batches in a step."""
         self.own_micro_batches: Sequence[int] = ranks.own_indices(count)
         self._weights = weights
@@ -99,9 +98,9 @@ class ShardedSum:
             for trained in self._trained.values()
             for whole in trained
         ]
-        self._unsent: deque[Unit] = deque()
+        self._unsent: deque[FsdpUnit] = deque()
         self._shares: list[range] = []
-        self._begun: set[Unit] = set()
+        self._begun: set[FsdpUnit] = set()
         self._additions: list[Callable[[], None]] = []
 
     def accumulate(self, numbers: Collection[int], forward_backward: Callable[[int], None]) -> None:
@@ -117,9 +116,9 @@ class ShardedSum:
                     weights.run_pass(functools.partial(forward_backward, number))
                 while self._unsent:
                     self._send(self._unsent.popleft())
-                self._check_nothing_came_late()
-                # The rest is whole throughout the step, so its gradient can add up here if the order is free.
-                for unit in weights.rest if weights.is_exact or end == self._count else ():
+                self._check_single_gradients()
+                # The outer unit stays gathered, so its gradient is sent only once unless the order of sums is fixed.
+                for unit in weights.outer if weights.is_exact or end == self._count else ():
                     self._send(unit)
 
     def finish(self) -> None:
@@ -137,12 +136,12 @@ class ShardedSum:
         while self._unsent and self._is_complete(self._unsent[0]):
             self._send(self._unsent.popleft())
 
-    def _is_complete(self, unit: Unit) -> bool:
-        """A weight that gets no gradient holds back its block, and the earlier ones, until the pass ends."""
+    def _is_complete(self, unit: FsdpUnit) -> bool:
+        """Tells whether all the unit's gradients are there. An unused weight holds it back until the pass ends."""
         return not unit.has_run or all(whole.grad is not None for whole in self._trained[unit])
 
-    def _send(self, unit: Unit) -> None:
-        self._weights.serve_others()
+    def _send(self, unit: FsdpUnit) -> None:
+        self._weights.lockstep.serve_others()
         self._add_received()
         self._additions = [gradient.send(self._shares, unit not in self._begun) for gradient in self._of_unit[unit]]
         self._begun.add(unit)
@@ -151,9 +150,6 @@ class ShardedSum:
         while self._additions:
             self._additions.pop(0)()
 
-    def _check_nothing_came_late(self) -> None:
+    def _check_single_gradients(self) -> None:
         if any(whole.grad is not None for trained in self._trained.values() for whole in trained):
-            raise InputError(
-                "train.shard: a weight gets more than one gradient in a micro-batch, as a shared one does under "
-                "re-entrant checkpointing. Call torch.utils.checkpoint with use_reentrant=False."
-            )
+            raise repeated_gradient_error("train.shard")

@@ -11,12 +11,13 @@ from torch import Tensor, nn
 from train_entry.distributed.buffers import ModelBuffers
 from train_entry.distributed.deferred import values_of
 from train_entry.distributed.determinism import reject_max_norm_embeddings
+from train_entry.distributed.gradients.buffer import scale_and_clip
 from train_entry.distributed.gradients.exact_sum import OrderedSum
 from train_entry.distributed.gradients.norm import exact_norm, sum_of_squares
 from train_entry.distributed.model_state import ModelState
 from train_entry.distributed.ranks import Ranks
 from train_entry.distributed.sharding.reduction import ShardedSum
-from train_entry.distributed.sharding.weights import ShardedWeights, move_buffers
+from train_entry.distributed.sharding.weights import ShardedModel, move_buffers
 from train_entry.errors import InputError
 
 
@@ -24,7 +25,7 @@ class Sharded:
     """Data parallelism in which each rank keeps only a piece of the weights, the gradient and the optimizer's state.
 
     With a `node`, which is this process's place in its pod, each pod holds a copy. Otherwise all ranks share one, and
-    it is cut anew for each group. `rebuild` returns the model with its first weights once more.
+    it is sharded anew for each group. `rebuild` builds the model with its initial weights once more.
     """
 
     def __init__(
@@ -43,43 +44,43 @@ class Sharded:
         self._node = node
         self._exact = exact
         self._rebuild = rebuild
-        self._first = _tensors_of(state.model)
-        """The first weights and buffers, whole or deferred, for as long as they may be needed soon."""
+        self._initial = _tensors_of(state.model)
+        """The initial weights and buffers, whole or deferred. They are dropped when training begins."""
         self._place: tuple[int, int] | None = None
         self._reduction: ShardedSum | None = None
         self._buffers_after_step: list[Tensor] = []
 
         move_buffers(state.model, device)
-        self.sharding = ShardedWeights(state.model, device, autocast_dtype, exact)
+        self.sharding = ShardedModel(state.model, device, autocast_dtype, exact)
         self._buffers = ModelBuffers(state.model)
         if node:  # a newcomer reads a frozen base while the others still train
-            self._cut(node)
+            self._allocate_pieces(node)
 
     def join(self, ranks: Ranks) -> None:
-        """The last step's gradient is kept, since a sibling may have applied it. See `TrainModule.catch_up`."""
+        """Keeps the last step's gradient, since another rank may have applied it. See `TrainModule.catch_up`."""
         size = self._node.world_size if self._node else ranks.world_size
         if ranks.world_size % size or (self._node and ranks.rank % size != self._node.rank):
             raise InputError("train.shard: node needs the same number of processes on every node.")
         copies = [range(first, first + size) for first in range(0, ranks.world_size, size)]
         self._ranks, self.shards = ranks, ranks.split(copies)
         self.replicas = ranks.split(list(zip(*copies, strict=True)))
-        self._cut(self.shards)
+        self._allocate_pieces(self.shards)
         self.sharding.join(self.shards)
         gc.collect()  # FSDP2's objects for the last group refer to each other, and to its pieces
 
-    def share_first_weights(self) -> None:
-        first = self._first_tensors()
+    def broadcast_initial_weights(self) -> None:
+        initial = self._initial_tensors()
         for name, parameter in self.state.model.named_parameters():
             if not self.state.is_base_weight(parameter):
-                self.sharding.by_name[name].fill_from(first[name])
+                self.sharding.by_name[name].fill_from(initial[name])
         for name, buffer in self.state.model.named_buffers():
-            buffer.copy_(values_of(first[name]))
+            buffer.copy_(values_of(initial[name]))
         self.replicas.broadcast(piece for piece in self.state.tensors().values() if piece.numel())
         self._buffers.broadcast(self._ranks)
 
     def track_gradients(self, parameters: Iterable[nn.Parameter], loss_terms: int, micro_batches: int) -> Sequence[int]:
-        self._first = {}
-        self._drop_gradients()
+        self._initial = {}
+        self.close()
         self._reduction = ShardedSum(self.sharding, self._ranks, self.shards, self.replicas, micro_batches)
         self._losses = self._reduction.gradients[0].total.new_zeros(micro_batches, loss_terms)
         return self._reduction.own_micro_batches
@@ -87,19 +88,19 @@ class Sharded:
     def accumulate(self, numbers: Collection[int], forward_backward: Callable[[int], None]) -> None:
         assert self._reduction
 
-        def noting_number(number: int) -> None:
+        def numbered_pass(number: int) -> None:
             self._number = number
             forward_backward(number)
 
         self._losses.zero_()
-        with self._buffers.during_step(noting_number, self._exact) as compute:
+        with self._buffers.during_step(numbered_pass, self._exact) as compute:
             self._reduction.accumulate(numbers, compute)
 
     def add_loss(self, term: int, value: Tensor) -> None:
         self._losses[self._number, term].add_(value.detach().to(self._losses))
 
     def finish_backward(self) -> tuple[list[float], float]:
-        """Its last collective spans all ranks. So once it has returned on any, each has its whole gradient."""
+        """Ends with a collective of all ranks, so that every rank has its gradient once this has returned on any."""
         assert self._reduction
         with self._buffers.undoing_step_if_peer_is_lost():
             self._reduction.finish()
@@ -121,10 +122,7 @@ class Sharded:
         self._buffers.restore(self._buffers_after_step)
         for gradient in self._reduction.gradients:
             flat, total = gradient.flat, gradient.total
-            if factor != 1:
-                total.mul_(factor)
-            if clip_value:
-                total.clamp_(-clip_value, clip_value)
+            scale_and_clip(total, factor, clip_value)
             for weight, piece in zip(flat.weights, flat.pieces_in(total.to(flat.local.dtype)), strict=True):
                 weight.piece.grad = piece
 
@@ -132,30 +130,27 @@ class Sharded:
         return self.sharding.readable()
 
     def close(self) -> None:
-        self._drop_gradients()
-
-    def _cut(self, shards: Ranks) -> None:
-        """Allocates the pieces for this place, unless it has them, and loads those that no checkpoint or peer gives."""
-        if self._place == (shards.rank, shards.world_size):
-            return
-        self._drop_gradients()
-        for flat in self.sharding.flats:
-            flat.cut(shards)
-        for name, parameter in self.state.model.named_parameters():
-            if self.state.is_base_weight(parameter):
-                self.sharding.by_name[name].fill_from(self._first_tensors()[name])
-        self._place = shards.rank, shards.world_size
-
-    def _first_tensors(self) -> dict[str, Tensor]:
-        self._first = self._first or _tensors_of(self._rebuild())
-        return self._first
-
-    def _drop_gradients(self) -> None:
         if self._reduction:
             self._reduction.close()
             self._reduction = None
         for weight in self.sharding.by_name.values():
             weight.piece.grad = None
+
+    def _allocate_pieces(self, shards: Ranks) -> None:
+        """Allocates this rank's pieces, unless it has the right ones, and loads those of a frozen base."""
+        if self._place == (shards.rank, shards.world_size):
+            return
+        self.close()
+        for flat in self.sharding.flats:
+            flat.allocate(shards)
+        for name, parameter in self.state.model.named_parameters():
+            if self.state.is_base_weight(parameter):
+                self.sharding.by_name[name].fill_from(self._initial_tensors()[name])
+        self._place = shards.rank, shards.world_size
+
+    def _initial_tensors(self) -> dict[str, Tensor]:
+        self._initial = self._initial or _tensors_of(self._rebuild())
+        return self._initial
 
 
 def _tensors_of(model: nn.Module) -> dict[str, Tensor]:

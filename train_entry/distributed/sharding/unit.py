@@ -1,4 +1,4 @@
-"""The weights that FSDP2 gathers and frees together.
+"""An FSDP unit: the weights that FSDP2 gathers and frees together.
 
 `fully_shard` is applied to a separate module with the unit's flat weights, and never to the model's own. That keeps the
 model's classes and hooks as they are, and lets it be sharded anew for another group of ranks.
@@ -13,11 +13,11 @@ from torch import Tensor, nn
 
 from train_entry.distributed.devices import map_tensors
 from train_entry.distributed.ranks import Ranks
-from train_entry.distributed.sharding.layout import FlatWeights, Weight, flatten
+from train_entry.distributed.sharding.layout import FlatWeights, ShardedWeight, group_into_flats
 
 
-class Holder(nn.Module):
-    """The module that FSDP2 manages. Its forward pass is whatever function it is given."""
+class FsdpProxy(nn.Module):
+    """The module that FSDP2 manages in place of a block. Its forward pass calls the function that it is given."""
 
     def __init__(self, shards: Ranks, device: torch.device, flats: Sequence[FlatWeights] = ()) -> None:
         super().__init__()
@@ -26,7 +26,7 @@ class Holder(nn.Module):
         self._seen: set[str] = set()
 
     def forward(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
-        return map_tensors(function(*arguments, **keywords), _own_memory)
+        return map_tensors(function(*arguments, **keywords), _copy_if_view)
 
     def shard(self, dtype: torch.dtype | None = None) -> None:
         """Hands this rank's parts to FSDP2, without a copy. They are gathered in `dtype`, or else in their own."""
@@ -45,7 +45,7 @@ class Holder(nn.Module):
             self.load_state_dict(parts, assign=True)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """Passes on to the model that FSDP2 has gathered a parameter, or has freed it and set a `DTensor`."""
+        """Updates the model when FSDP2 sets a gathered parameter here, or frees it and sets a `DTensor`."""
         super().__setattr__(name, value)
         if isinstance(value, Tensor) and (flat := self._flats.get(name)):
             is_whole = type(value) is nn.Parameter
@@ -57,15 +57,15 @@ class Holder(nn.Module):
                 weight.put_in_model(weight.whole if is_whole else weight.placeholder)
 
 
-class Unit:
+class FsdpUnit:
     """A block's matrices, or all the weights that belong to no block."""
 
-    holder: Any
+    proxy: Any
 
-    def __init__(self, weights: Sequence[Weight], dtype: torch.dtype | None = None) -> None:
+    def __init__(self, weights: Sequence[ShardedWeight], dtype: torch.dtype | None = None) -> None:
         """The weights are gathered in `dtype`, or else in their own."""
         self.weights = weights
-        self.flats = flatten(weights)
+        self.flats = group_into_flats(weights)
         self.has_run = False
         """Whether it has been part of a forward pass since this was last reset."""
         self._dtype = dtype
@@ -73,26 +73,26 @@ class Unit:
 
     def shard(self, shards: Ranks, wait_for_turn: Callable[[], None]) -> None:
         """Has FSDP2 gather the weights from these ranks. `wait_for_turn` is called before each gather."""
-        self._shards, self.holder = shards, Holder(shards, self.flats[0].local.device, self.flats)
-        self.holder.shard(self._dtype)
-        self.holder.set_custom_all_gather(_AllGather(shards, wait_for_turn))
+        self._shards, self.proxy = shards, FsdpProxy(shards, self.flats[0].local.device, self.flats)
+        self.proxy.shard(self._dtype)
+        self.proxy.set_custom_all_gather(_AllGather(shards, wait_for_turn))
 
     def call(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
         """Calls `function` with the whole weights in the model. They are gathered again for its backward pass."""
         self.has_run = True
         if torch.is_grad_enabled():
-            return self.holder(function, *arguments, **keywords)
+            return self.proxy(function, *arguments, **keywords)
         with self.gathered():  # FSDP2 would remember each call until the next backward pass
             return function(*arguments, **keywords)
 
     @contextlib.contextmanager
     def gathered(self) -> Iterator[None]:
-        """Puts the whole weights in the model for the block's duration."""
-        self.holder.unshard()
+        """Puts the whole weights in the model until the `with` block ends."""
+        self.proxy.unshard()
         try:
             yield
         finally:
-            self.holder.reshard()
+            self.proxy.reshard()
 
     def serve(self) -> None:
         """Takes part in a gather that only other ranks need."""
@@ -115,6 +115,6 @@ class _AllGather:
         self._shards.start_all_gather(output_tensor.view(torch.uint8), input_tensor.view(torch.uint8)).wait()
 
 
-def _own_memory(output: Tensor) -> Tensor:
-    """A view that is later changed in place loses the hook that gathers the weights for the backward pass."""
+def _copy_if_view(output: Tensor) -> Tensor:
+    """Copies a view, since changing it in place would drop the hook that gathers the weights for the backward pass."""
     return output.clone() if output.requires_grad and output._base is not None else output

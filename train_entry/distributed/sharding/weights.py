@@ -1,8 +1,8 @@
-"""A model whose weights lie in pieces on several ranks, and are whole only while they are in use."""
+"""Shards a model's weights over several ranks, and gathers them while they are in use."""
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -14,14 +14,13 @@ from train_entry.distributed.forward_wrapping import wrap_forward
 from train_entry.distributed.ranks import Ranks
 from train_entry.distributed.sharding.layout import (
     FlatWeights,
-    Weight,
+    ShardedWeight,
     are_rounded_by_autocast,
     assign_fsdp_units,
-    weights_of,
+    collect_weights,
 )
 from train_entry.distributed.sharding.lockstep import Lockstep
-from train_entry.distributed.sharding.reader import WeightReader
-from train_entry.distributed.sharding.unit import Holder, Unit
+from train_entry.distributed.sharding.unit import FsdpProxy, FsdpUnit
 from train_entry.errors import InputError, PeerLost
 
 T = TypeVar("T")
@@ -31,34 +30,35 @@ T = TypeVar("T")
 class _GatherRecipe(Recipe):
     """The recipe of a placeholder, whose values are gathered from the pieces of `weight`."""
 
-    weight: Weight
+    weight: ShardedWeight
 
 
-class ShardedWeights:
-    """Takes the weights out of a model. What it leaves there has their shapes and types, and refuses to be used."""
+class ShardedModel:
+    """Replaces a model's weights by placeholders, which have their shapes and dtypes and raise an error when used."""
 
-    _lockstep: Lockstep
-    _root: Holder
+    lockstep: Lockstep
+    _root: FsdpProxy
 
     def __init__(self, model: nn.Module, device: torch.device, dtype: torch.dtype | None, exact: bool) -> None:
         """`dtype` is that of autocast, if there is one. Blocks of plain matrix products are gathered in it."""
         self.is_exact = exact
         self._device = device
-        self._reader: WeightReader | None = None
+        self._reader: _WeightReader | None = None
         self._shards = Ranks()
-        self.by_name = weights_of(model, device)
+        self.by_name = collect_weights(model, device)
         for name, parameter in model.named_parameters():
             if parameter.requires_grad:
                 parameter.register_hook(functools.partial(_refuse_stale_weight, name))
             self.by_name[name].placeholder = self._placeholder(name, self.by_name[name])
         self._put_placeholders()
 
-        of_blocks, rest = assign_fsdp_units(model, list(self.by_name.values()))
+        of_blocks, outer = assign_fsdp_units(model, list(self.by_name.values()))
         self.blocks = [
-            Unit(weights, dtype if are_rounded_by_autocast(weights) else None) for weights in of_blocks.values()
+            FsdpUnit(weights, dtype if are_rounded_by_autocast(weights) else None) for weights in of_blocks.values()
         ]
-        self.rest = [Unit(rest)] if rest else []
-        self.units = [*self.rest, *self.blocks]
+        self.outer = [FsdpUnit(outer)] if outer else []
+        """The unit of the weights that belong to no block, if there are any."""
+        self.units = [*self.outer, *self.blocks]
         self._unit_of = dict(zip(of_blocks, self.blocks, strict=True))
         for block, unit in self._unit_of.items():
             wrap_forward(block, unit.call)
@@ -68,24 +68,24 @@ class ShardedWeights:
         return [flat for unit in self.units for flat in unit.flats]
 
     def join(self, shards: Ranks) -> None:
-        """Has FSDP2 gather the pieces, which must be cut already, from these ranks."""
+        """Has FSDP2 gather the pieces, which must be allocated already, from these ranks."""
         self._shards = shards
-        self._lockstep = Lockstep(shards, lambda number: self.units[number].serve())
+        self.lockstep = Lockstep(shards, lambda number: self.units[number].serve())
         for number, unit in enumerate(self.units):
-            unit.shard(shards, functools.partial(self._lockstep.wait_for_turn, number))
-        # Under one root the blocks share their streams, and each prefetches the next. The rest stays apart, since
+            unit.shard(shards, functools.partial(self.lockstep.wait_for_turn, number))
+        # Under one root the blocks share their streams, and each prefetches the next. The outer unit stays apart, since
         # FSDP2 would free it at the end of any backward pass, even one inside the loss.
-        self._root = Holder(shards, self._device)
-        self._root.blocks = nn.ModuleList(unit.holder for unit in self.blocks)
+        self._root = FsdpProxy(shards, self._device)
+        self._root.blocks = nn.ModuleList(unit.proxy for unit in self.blocks)
         self._root.shard()
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
         """Wraps passes through the model, of which each rank may make any number. This is a collective."""
         try:
-            with self.rest[0].gathered() if self.rest else contextlib.nullcontext():
+            with self.outer[0].gathered() if self.outer else contextlib.nullcontext():
                 yield
-                self.serve_others()
+                self.lockstep.serve_others()
         except BaseException:
             self._put_placeholders()  # a pass that fails leaves its block gathered
             raise
@@ -99,27 +99,24 @@ class ShardedWeights:
         unit = self._unit_of.get(block)
         return unit.call(function, *arguments) if unit else function(*arguments)
 
-    def serve_others(self) -> None:
-        self._lockstep.serve_others()
-
     @contextlib.contextmanager
     def readable(self) -> Iterator[None]:
-        """Lets any rank read any weight, in its own type. This is a collective."""
-        self._reader = WeightReader(self.flats, self._shards)
+        """Lets any rank read any placeholder, which then gathers its weight. This is a collective."""
+        self._reader = _WeightReader(self.flats, self._shards)
         try:
             try:
                 yield
             except Exception as error:
                 if not isinstance(error, PeerLost):  # the others wait for this rank, and may yet store a checkpoint
-                    self._reader.serve_others()
+                    self._reader.lockstep.serve_others()
                 raise
-            self._reader.serve_others()
+            self._reader.lockstep.serve_others()
         finally:
             self._reader = None
 
     @contextlib.contextmanager
-    def whole_on_host(self) -> Iterator[None]:
-        """Gives this rank's model all its weights as ordinary tensors, inside `readable`."""
+    def gathered_on_cpu(self) -> Iterator[None]:
+        """Puts all the weights in this rank's model as ordinary CPU tensors. It must be called inside `readable`."""
         assert self._reader
         for weight in (weight for flat in self.flats for weight in flat.weights):
             values = self._reader.read(weight).to("cpu", copy=True)
@@ -133,7 +130,7 @@ class ShardedWeights:
         for weight in self.by_name.values():
             weight.put_in_model(weight.placeholder)
 
-    def _placeholder(self, name: str, weight: Weight) -> Tensor:
+    def _placeholder(self, name: str, weight: ShardedWeight) -> Tensor:
         refusal = InputError(
             f"train.shard: the weight {name} is used while it is sharded. A matrix in a ModuleList or Sequential is "
             "whole only in the forward pass of that list's member, and the other weights only in a pass of the model."
@@ -149,6 +146,31 @@ class ShardedWeights:
         return nn.Parameter(Deferred(meta, self._device, recipe), weight.piece.requires_grad)
 
 
+class _WeightReader:
+    """Gathers weights for an export in their own dtype, as FSDP2 does not under autocast. It keeps one flat's."""
+
+    def __init__(self, flats: Sequence[FlatWeights], shards: Ranks) -> None:
+        self.lockstep = Lockstep(shards, self._gather)
+        self._flats = flats
+        self._shards = shards
+        self._numbers = {weight: number for number, flat in enumerate(flats) for weight in flat.weights}
+        self._gathered: dict[ShardedWeight, Tensor] = {}
+
+    def read(self, weight: ShardedWeight) -> Tensor:
+        if weight not in self._gathered:
+            number, self._gathered = self._numbers[weight], {}
+            self.lockstep.wait_for_turn(number)
+            flat = self._flats[number]
+            self._gathered = dict(zip(flat.weights, flat.wholes_in(self._gather(number)), strict=True))
+        return self._gathered[weight]
+
+    def _gather(self, number: int) -> Tensor:
+        flat = self._flats[number]
+        whole = flat.local.new_empty(flat.size)
+        self._shards.start_all_gather(whole, flat.local).wait()
+        return whole
+
+
 def _refuse_stale_weight(name: str, gradient: Tensor) -> None:
     raise InputError(
         f"train.shard: the weight {name} is used through a reference from before it was sharded, and so would not "
@@ -156,14 +178,14 @@ def _refuse_stale_weight(name: str, gradient: Tensor) -> None:
     )
 
 
-def sharded_weight(tensor: object) -> Weight | None:
+def sharded_weight(tensor: object) -> ShardedWeight | None:
     """Returns the weight for which a model's tensor is the placeholder, or None for an ordinary tensor."""
     recipe = tensor.recipe if isinstance(tensor, Deferred) else None
     return recipe.weight if isinstance(recipe, _GatherRecipe) else None
 
 
-def held_part(tensor: T) -> T:
-    """Returns what this rank holds of one of a model's tensors: its piece if it is sharded, or else itself."""
+def local_piece(tensor: T) -> T | nn.Parameter:
+    """Returns this rank's piece of a sharded weight. Any other tensor is returned as it is."""
     weight = sharded_weight(tensor)
     return weight.piece if weight else tensor
 
@@ -175,7 +197,7 @@ def differentiable(parameter: nn.Parameter) -> nn.Parameter:
 
 
 def move_buffers(model: nn.Module, device: torch.device) -> None:
-    """Gives the model's buffers, which every rank holds whole, their values on the device."""
+    """Moves the model's buffers to the device, and computes those that are deferred. They are not sharded."""
     moved = {buffer: values_of(buffer).to(device) for buffer in model.buffers()}
     for module in model.modules():
         for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):

@@ -1,6 +1,6 @@
-"""The pipeline's stage "adapt", and the saving, loading and merging of the adapter that it adds.
+"""Adds a LoRA adapter to a model, and saves, loads and merges it.
 
-peft puts its layers into the transformers model, which stays the object that trains. Its `PeftModel` is kept aside.
+peft puts its layers into the transformers model, which stays the object that trains. `Adapter` holds the `PeftModel`.
 """
 
 import copy
@@ -13,7 +13,7 @@ from typing import Any, Self
 
 import torch
 from safetensors import safe_open
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch import Tensor
 
 from train_entry.distributed.deferred import values_of
@@ -49,12 +49,12 @@ class AdapterPlan:
     model: Any
     base: Base
     auto_class: Any
-    whole_modules: Sequence[str]
+    whole_modules: Sequence[str] = ()
     """The modules that train whole, such as a new head."""
-    added_tokens: Sequence[int]
-    origin: Path | None
+    added_tokens: Sequence[int] = ()
+    origin: Path | None = None
     """The folder of the adapter that this one continues."""
-    keeps_tables_apart: bool
+    keeps_tables_apart: bool = True
     """Whether a falsely tied head has rows of its own for the tokens that train."""
     unused_modules: Sequence[str] = ()
     """The modules that the task's data does not pass through, which get no adapter."""
@@ -83,7 +83,7 @@ def add_adapter(plan: AdapterPlan, keys: Lora, untrained_tokens: Collection[int]
     model, whole, unused = plan.model, list(plan.whole_modules), list(plan.unused_modules)
     tokens = {*plan.added_tokens, *untrained_tokens}
     if stored := plan.origin and _StoredAdapter.read(plan.origin, "train.init_from"):
-        _check_continues(stored.config, keys)
+        _check_same_rank_and_alpha(stored.config, keys)
         whole = stored.config.modules_to_save or []
         unused = [name for name in unused if not any(f".{name}." in weight for weight in stored.weights)]
         tokens.update(stored.rows.ids)
@@ -99,7 +99,7 @@ def add_adapter(plan: AdapterPlan, keys: Lora, untrained_tokens: Collection[int]
         modules_to_save=whole or None,
         trainable_token_indices={name: sorted(tokens) for name in tables} or None,
     )
-    adapter = Adapter(model, plan.base, plan.auto_class, *_inject(model, config, "model.lora", plan.keeps_tables_apart))
+    adapter = _inject(plan, config, "model.lora")
     if stored:
         advice = "Give model.lora.targets the value that it was trained with."
         _load_weights(adapter, stored, "train.init_from", advice)
@@ -109,7 +109,7 @@ def add_adapter(plan: AdapterPlan, keys: Lora, untrained_tokens: Collection[int]
 def load_adapter(model: Any, base: Base, auto_class: Any, folder: Path, key: str) -> Adapter:
     """Adds the adapter that was saved in `folder` to its base model."""
     stored = _StoredAdapter.read(folder, key)
-    adapter = Adapter(model, base, auto_class, *_inject(model, stored.config, key, keeps_tables_apart=True))
+    adapter = _inject(AdapterPlan(model, base, auto_class), stored.config, key)
     _load_weights(adapter, stored, key, "Its files are damaged, or come from different runs.")
     model.eval()
     return adapter
@@ -146,16 +146,7 @@ def save_adapter(adapter: Adapter, folder: Path) -> None:
 
 
 def save_merged(adapter: Adapter, folder: Path) -> None:
-    """Writes the config and the weights of the `merged` model. Its generation settings are the adapter's file."""
-    plain = merged(adapter)
-    if plain.can_generate():  # `save_pretrained` refuses settings that many models come with
-        plain.generation_config = type(plain.generation_config)()
-    plain.save_pretrained(folder, max_shard_size="1000GB")
-    give_usual_mode(folder, like=folder / "config.json")
-
-
-def merged(adapter: Adapter) -> Any:
-    """Returns the plain model in fp32, with the adapter added into its weights. `model` itself is changed.
+    """Adds the adapter into its model's weights, and writes the result as a plain model in fp32.
 
     A small update would be rounded away in bf16. Each sum is made in float64, and so is rounded only once.
     """
@@ -173,7 +164,10 @@ def merged(adapter: Adapter) -> Any:
     # peft clears the key for a head that has its own weights, but BART's also ties its encoder and its decoder.
     if is_tied and model.config.is_encoder_decoder:
         model.config.tie_word_embeddings = True
-    return plain
+    if plain.can_generate():  # `save_pretrained` refuses many models' settings, so the caller copies the adapter's
+        plain.generation_config = type(plain.generation_config)()
+    plain.save_pretrained(folder, max_shard_size="1000GB")
+    give_usual_mode(folder, like=folder / "config.json")
 
 
 @dataclass(frozen=True)
@@ -192,25 +186,25 @@ class _StoredAdapter:
             config = peft.LoraConfig.from_pretrained(str(folder))
         config.inference_mode = False  # so that `requires_grad` marks what was trained
         with loading(key, ADAPTER_WEIGHTS), safe_open(folder / ADAPTER_WEIGHTS, "pt") as file:
-            weights = load_file(folder / ADAPTER_WEIGHTS)
+            weights = {name: file.get_tensor(name) for name in list(file.keys())}
             return cls(config, take_stored_rows(config, weights, file.metadata() or {}), weights)
 
 
-def _inject(model: Any, config: Any, key: str, keeps_tables_apart: bool) -> tuple[Any, str | None]:
-    """Has peft put its layers into the model. Returns the `PeftModel`, and the name of a falsely tied head."""
+def _inject(plan: AdapterPlan, config: Any, key: str) -> Adapter:
+    """Has peft put the layers of its `config` into the plan's model."""
     import peft
 
-    head = falsely_tied_head(model)
-    if head and keeps_tables_apart:
+    model, head = plan.model, falsely_tied_head(plan.model)
+    if head and plan.keeps_tables_apart:
         declare_untied(model, head)
     config.base_model_name_or_path = None  # peft replaces it with the local folder, and warns if that differs
     with loading(key, "the adapter"):
         wrapper = peft.get_peft_model(model, config)
     keep_trained_weights_in_fp32(model)
-    return wrapper, head
+    return Adapter(model, plan.base, plan.auto_class, wrapper, head)
 
 
-def _check_continues(stored: Any, keys: Lora) -> None:
+def _check_same_rank_and_alpha(stored: Any, keys: Lora) -> None:
     for name, before, now in (("rank", stored.r, keys.rank), ("alpha", stored.lora_alpha, keys.effective_alpha)):
         if before != now:
             raise InputError(

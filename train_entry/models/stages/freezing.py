@@ -19,7 +19,7 @@ def freeze(model: Any, config: Freeze) -> None:
     if config.embeddings:
         (getattr(encoder, "embeddings", None) or model.get_input_embeddings()).requires_grad_(False)
     for index in config.layers:
-        layers = encoder_layers(encoder)
+        layers = _encoder_layers(encoder)
         if index >= len(layers):
             raise InputError(f"model.freeze.layers: the model has {len(layers)} layers, from 0, and no layer {index}.")
         layers[index].requires_grad_(False)
@@ -28,7 +28,7 @@ def freeze(model: Any, config: Freeze) -> None:
             parameter.requires_grad_(False)
 
 
-def encoder_layers(encoder: Any) -> nn.ModuleList:
+def _encoder_layers(encoder: Any) -> nn.ModuleList:
     """Returns the encoder's list of layers, which is found by its length."""
     text_model = getattr(encoder, "language_model", encoder)  # a model that also takes images has two such lists
     for module in text_model.modules():

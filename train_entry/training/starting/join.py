@@ -104,7 +104,7 @@ def _resume(replica: Replica, ranks: Ranks, session: Session) -> LoopState:
         state = LoopState.from_stored(stored)
         log.info("Resuming from step %d.", state.progress.step)
     else:
-        module.strategy.share_first_weights()
+        module.strategy.broadcast_initial_weights()
         first_count = ranks.run_on_main(lambda: RunFolder(experiment.output).first_process_count(ranks.world_size))
         warmup = warmup_steps(experiment.schedule, replica.total_steps)
         progress = Progress(default_micro_batches(experiment, first_count), warmup)
