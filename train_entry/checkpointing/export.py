@@ -14,7 +14,7 @@ from train_entry.errors import StorageError, first_line
 from train_entry.runs.weights.model_card import CARD, ModelCard
 from train_entry.storage.scratch import give_usual_mode
 from train_entry.tasks.base import Task
-from train_entry.tasks.capabilities import HasAttachments, StreamsWeights
+from train_entry.tasks.capabilities import StreamsWeights
 
 _NOT_ON_THE_CARD = ("output", "cluster", "storage", "logging", "checkpoint", "sweep")
 
@@ -29,7 +29,7 @@ class ModelExporter:
 
     def attachments(self) -> Mapping[str, Path]:
         """Returns the files that belong to every export, and already exist, by their names in `model/`."""
-        return self._task.attachments() if isinstance(self._task, HasAttachments) else {}
+        return self._task.attachments()
 
     def export(self, model: nn.Module, folder: Path) -> None:
         """Writes the model to an empty folder."""

@@ -16,7 +16,7 @@ from train_entry.gc_settings import collect_garbage_rarely
 from train_entry.runs.history import json_line
 from train_entry.storage import Location
 from train_entry.storage.scratch import scratch_folder
-from train_entry.tasks.base import Task, encode_for_prediction, encode_split
+from train_entry.tasks.base import Task, encode_split
 from train_entry.tasks.capabilities import Animates, Reports
 from train_entry.tasks.registry import task_class
 
@@ -48,7 +48,7 @@ def serve(request: Request, scratch: Path) -> None:
         report = task.report(totals[-1]) if request.report and isinstance(task, Reports) else {}
         _print_scores(evaluator.scores(totals), report, request.as_json)
         return
-    predictions = evaluator.predictions(encode_for_prediction(task, examples))
+    predictions = evaluator.predictions(task.encode_for_prediction(examples))
     if request.gif:
         predictions = _with_gifs(task, examples, predictions, Location.parse(request.gif, request.endpoint))
     maker = RowMaker(task, examples)

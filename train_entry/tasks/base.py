@@ -16,7 +16,6 @@ from train_entry.importing import source_digest
 from train_entry.models.adaptations import UNADAPTED, Adaptations
 from train_entry.models.config import TransformerModel
 from train_entry.storage import Location
-from train_entry.tasks.capabilities import ChecksLabels, EncodesForPrediction
 from train_entry.tasks.streaming import open_stream
 
 if TYPE_CHECKING:
@@ -112,6 +111,16 @@ class TaskSpec:
             problem = f"this task has no metric {quoted(validation.metric)}. {suggestion(validation.metric, known)}"
             raise KeyProblem("validation.metric", problem)
 
+    def check_data(self, splits: Splits) -> None:
+        """Raises `InputError` for data that can be read, but on which training cannot succeed."""
+
+    def check_can_be_scored(self, examples: Examples) -> None:
+        """Raises `InputError` for examples whose labels seem to be withheld."""
+
+    def sweep_overrides(self, space: Mapping[str, Sequence[Any]]) -> dict[str, Any]:
+        """Returns keys that let the first trial of a sweep fill `data.cache` for all the others."""
+        return {}
+
 
 class StreamingSpec(TaskSpec):
     """The spec of a task whose examples are streamed from files. Their counts are cached after the first start."""
@@ -140,6 +149,10 @@ class StreamingSpec(TaskSpec):
     def content(self, example: Any) -> Any:
         """Returns what the model sees of an example, as JSON values."""
         return example
+
+    def shown(self, example: Any) -> dict[str, Any]:
+        """Returns the cells of the example's `row`, if it was read from one."""
+        return getattr(getattr(example, "row", None), "cells", {})
 
     def sample(self, example: Any) -> dict[str, Any]:
         """Returns an example's input as `validate --data` shows it."""
@@ -223,6 +236,10 @@ class Task(TaskSpec):
         """
         return data
 
+    def encode_for_prediction(self, examples: Examples) -> Any:
+        """Returns the examples as `batch` draws from them for `predictions`. This is a collective."""
+        return encode_split(self, examples, training=False)
+
     def lengths(self, data: Any) -> np.ndarray | None:
         """Returns each example's token count, for `train.max_tokens`, balanced micro-batches and throughput."""
         return None
@@ -288,6 +305,10 @@ class Task(TaskSpec):
 
         save_model(model, str(folder / "model.safetensors"))
 
+    def attachments(self) -> Mapping[str, Path]:
+        """Returns local files that never change and belong beside what `save` writes, by their names there."""
+        return {}
+
     def load(self, folder: Path) -> nn.Module:
         """Returns the saved model. It is called instead of `setup`, which by default it runs on the training data."""
         if type(self).setup is not Task.setup:
@@ -298,15 +319,6 @@ class Task(TaskSpec):
 def encode_split(task: Task, examples: Examples, training: bool) -> Any:
     """Returns the examples as `Task.batch` draws from them. This is a collective."""
     return task.precompute(task.encode(examples, training=training), examples, training)
-
-
-def encode_for_prediction(task: Task, examples: Examples) -> Any:
-    """Returns the examples as `Task.batch` draws from them for `predictions`. This is a collective."""
-    return (
-        task.encode_for_prediction(examples)
-        if isinstance(task, EncodesForPrediction)
-        else encode_split(task, examples, False)
-    )
 
 
 def examples_of(spec: TaskSpec, data: DataPath | None, split: str, labelled: bool) -> Examples:
@@ -320,7 +332,7 @@ def examples_of(spec: TaskSpec, data: DataPath | None, split: str, labelled: boo
             raise InputError(f"{path} has no examples.{advice}")
     elif not (examples := getattr(spec.splits(), split)):
         raise InputError(f"The experiment has no {split} data. Name a file with --data, or another --split.")
-    if labelled and isinstance(spec, ChecksLabels):
+    if labelled:
         spec.check_can_be_scored(examples)
     if labelled and split == "test" and not path:
         rows = (getattr(example, "row", None) for example in examples)

@@ -1,34 +1,9 @@
-"""What only some tasks can do. A task has a capability by defining its methods, and callers ask with `isinstance`."""
+"""Protocols for the methods that only some tasks have, and that have no default. Callers ask with `isinstance`."""
 
-from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
 from train_entry.config.section import ModelPath
-
-
-@runtime_checkable
-class ChecksData(Protocol):
-    def check_data(self, splits: Any) -> None:
-        """Raises `InputError` for `Splits` that can be read, but on which training cannot succeed."""
-
-
-@runtime_checkable
-class ChecksLabels(Protocol):
-    def check_can_be_scored(self, examples: Any) -> None:
-        """Raises `InputError` for examples whose labels seem to be withheld."""
-
-
-@runtime_checkable
-class SharesSweepCache(Protocol):
-    def sweep_overrides(self, space: Mapping[str, Sequence[Any]]) -> dict[str, Any]:
-        """Returns keys that let the first trial of a sweep fill `data.cache` for all the others."""
-
-
-@runtime_checkable
-class HasAttachments(Protocol):
-    def attachments(self) -> Mapping[str, Path]:
-        """Returns local files that never change and belong beside what `save` writes, by their names there."""
 
 
 @runtime_checkable
@@ -41,12 +16,6 @@ class StreamsWeights(Protocol):
 class Reports(Protocol):
     def report(self, statistics: Any) -> dict[str, Any]:
         """Returns each label's scores as `report`, and perhaps a matrix as `confusion`, for `evaluate --report`."""
-
-
-@runtime_checkable
-class EncodesForPrediction(Protocol):
-    def encode_for_prediction(self, examples: Any) -> Any:
-        """Returns examples that are to be predicted as `batch` draws from them, where training takes another form."""
 
 
 @runtime_checkable
@@ -77,9 +46,3 @@ class Tokenizes(Protocol):
 class CountsTargets(Protocol):
     def count_targets(self, sequences: Any) -> int:
         """Returns the number of target tokens in the sequences of token files, for `validate --data`."""
-
-
-def check_data(task: object, splits: Any) -> None:
-    """Lets the task refuse the splits, if it has such a check."""
-    if isinstance(task, ChecksData):
-        task.check_data(splits)

@@ -1,4 +1,4 @@
-"""Applies `model.control`, which shows what a score is worth by taking away what it should depend on."""
+"""Applies `model.control`, which makes a run a baseline: a constant guess, or training on shuffled labels."""
 
 from collections.abc import Sequence
 
@@ -14,7 +14,7 @@ _ROWS_AT_ONCE = 65_536
 
 
 def start_head(layer: nn.Linear | None, bias: Sequence[float], is_constant: bool) -> None:
-    """Starts a new head at the best guess that needs no input. With `is_constant`, it gives nothing else."""
+    """Sets the bias of a new head. With `is_constant` it also zeroes the weights, so the head gives only that."""
     if layer is None or layer.bias is None:
         if is_constant:
             raise InputError("model.control: this model's head has no bias to hold a constant. Use task: probe.")
@@ -26,7 +26,7 @@ def start_head(layer: nn.Linear | None, bias: Sequence[float], is_constant: bool
 
 
 def shuffled_examples(count: int, seed: int) -> np.ndarray:
-    """Returns, for each training example, the one whose targets it gets."""
+    """Returns, for each training example, the index of the one whose targets it gets."""
     return permutation(count, seed, "shuffled labels")
 
 

@@ -7,7 +7,6 @@ from typing import Any
 from train_entry.console import log
 from train_entry.data.streams import Examples, Stream, rows_also_in
 from train_entry.tasks.base import StreamingSpec, TaskSpec
-from train_entry.tasks.capabilities import check_data
 from train_entry.tasks.labels.reading import label_set
 
 SAMPLES = 3
@@ -17,7 +16,7 @@ SAMPLES = 3
 def all_splits(spec: TaskSpec) -> dict[str, Examples]:
     """Reads and checks the data, and returns the splits that have examples. `data.test` is read without labels."""
     read = spec.splits()
-    check_data(spec, read)
+    spec.check_data(read)
     splits = dict(vars(read))
     if spec.experiment.data.test:
         splits["test"] = spec.read(spec.experiment.data.test, labelled=False)

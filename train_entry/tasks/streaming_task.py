@@ -1,4 +1,4 @@
-"""The way for a task of your own to be streamed, encoded once and memory-mapped, as the built-in ones are."""
+"""The base class for a task of your own whose data is streamed, encoded once and memory-mapped."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

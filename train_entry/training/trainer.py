@@ -20,7 +20,7 @@ from train_entry.runs.starting.admission import check_process_count
 from train_entry.runs.starting.inputs import input_stamps
 from train_entry.runs.starting.pinning import with_stored_settings
 from train_entry.storage import retry_policy
-from train_entry.tasks.base import Task, encode_for_prediction, encode_split, training_splits
+from train_entry.tasks.base import Task, encode_split, training_splits
 from train_entry.tasks.registry import task_of
 from train_entry.training.callbacks import Callback, Result
 from train_entry.training.ending import reporting_divergence, store_results
@@ -89,7 +89,7 @@ class Trainer:
     def predict(self, data: Data) -> list[dict[str, Any]]:
         """Returns the current weights' predictions for what `evaluate` takes, or for a list of texts."""
         with self._serving_call(), self._computing(), given_examples(self.task, data, labelled=False) as examples:
-            predictions = self._evaluator.predict(encode_for_prediction(self.task, examples)) if len(examples) else []
+            predictions = self._evaluator.predict(self.task.encode_for_prediction(examples)) if len(examples) else []
             if type(self.task).complete_prediction is Task.complete_prediction:  # its examples may only be indexed
                 return predictions
             return list(map(self.task.complete_prediction, examples, predictions))

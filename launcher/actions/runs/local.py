@@ -18,7 +18,6 @@ from train_entry.supervision.supervisor import Supervisor
 from train_entry.supervision.topology import Topology
 from train_entry.supervision.torchrun import Torchrun
 from train_entry.tasks.base import training_splits
-from train_entry.tasks.capabilities import check_data
 from train_entry.tasks.registry import spec_of
 
 
@@ -57,6 +56,6 @@ def _read_quietly(experiment: Experiment) -> None:
     log.disabled = True
     try:
         spec = spec_of(experiment)
-        check_data(spec, training_splits(spec))
+        spec.check_data(training_splits(spec))
     finally:
         log.disabled = False

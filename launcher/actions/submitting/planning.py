@@ -29,7 +29,6 @@ from train_entry.runs.starting.admission import admit, check_process_count, stor
 from train_entry.runs.starting.identity import input_files
 from train_entry.runs.starting.inputs import check_inputs_are_apart
 from train_entry.runs.starting.pinning import with_lenient_reading
-from train_entry.tasks.capabilities import check_data
 from train_entry.tasks.registry import spec_of
 
 
@@ -129,7 +128,7 @@ def _check_experiment(experiment: Experiment, mounts: Mounts, overwrite: bool) -
 def _mistake_in_data(experiment: Experiment) -> InputError | None:
     try:
         spec = spec_of(experiment)
-        check_data(spec, spec.splits())
+        spec.check_data(spec.splits())
     except InputError as error:
         return error
     return None

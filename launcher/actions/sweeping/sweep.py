@@ -30,7 +30,6 @@ from train_entry.runs.starting.pinning import with_lenient_reading
 from train_entry.runs.status import Status
 from train_entry.storage import Location
 from train_entry.tasks.base import mode_of
-from train_entry.tasks.capabilities import SharesSweepCache, check_data
 from train_entry.tasks.registry import spec_of
 
 Load = Callable[[Mapping[str, Any]], Experiment]
@@ -61,8 +60,8 @@ class Sweeper:
         for name, keys in (self.config.variants or {}).items():
             self._check_loads(keys, f"sweep.variants.{name}")
         countable = {key: values for key, choices in self.config.space.items() if (values := _countable(choices))}
-        self._shared_overrides = spec.sweep_overrides(countable) if isinstance(spec, SharesSweepCache) else {}
-        check_data(spec, spec.splits())
+        self._shared_overrides = spec.sweep_overrides(countable)
+        spec.check_data(spec.splits())
 
         self._record = self._admit()
         self._inputs = SharedInputs(self._record.base)

@@ -13,7 +13,7 @@ from tests.support.shared import shared_path
 from train_entry import InputError, Trainer, load_experiment
 from train_entry.data.tables import Row
 from train_entry.data.tagged import TaggedData, sentence_of_text
-from train_entry.tasks.tagging.spans import with_spans
+from train_entry.tasks.tagging.entities import with_spans
 
 
 def sentence(text, **keys):

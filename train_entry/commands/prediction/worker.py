@@ -15,7 +15,6 @@ from train_entry.console import log
 from train_entry.gc_settings import collect_garbage_rarely
 from train_entry.runs.history import json_line
 from train_entry.storage import Location, retry_policy
-from train_entry.tasks.base import encode_for_prediction
 
 
 def _serve(request: dict[str, Any]) -> None:
@@ -37,7 +36,7 @@ def _serve(request: dict[str, Any]) -> None:
     )
     # Only now, so that it covers the model that was loaded.
     planned.check_are_those_of(work.inputs, plan.rows, parts.folder)
-    data, maker = encode_for_prediction(loaded.task, planned.examples), RowMaker(loaded.task, planned.examples)
+    data, maker = loaded.task.encode_for_prediction(planned.examples), RowMaker(loaded.task, planned.examples)
     numbers = [number for number in parts.missing(plan) if number % processes == rank]
     for number, examples in zip(numbers, planned.in_ranges(map(plan.rows_of, numbers)), strict=True):
         predictions = loaded.evaluator.predictions(data, plan.rows_of(number))

@@ -83,9 +83,6 @@ class ClassificationSpec(StreamingSpec):
     def size(self, example: Example) -> int:
         return example.size
 
-    def shown(self, example: Example) -> dict[str, Any]:
-        return example.row.cells
-
     def sample(self, example: Example) -> dict[str, Any]:
         return example.as_dict()
 

@@ -1,1 +1,1 @@
-"""What the tasks share that predict labels."""
+"""The checks, the objectives and the distillation of the tasks that choose labels."""

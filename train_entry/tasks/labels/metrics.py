@@ -1,14 +1,12 @@
-"""Loss, scores and predictions for tasks that choose one of several labels.
+"""Scores of chosen labels, from their counts. This module imports no torch.
 
-Logits are (units, labels) and label ids (units,). A negative id stands for a label that the model does not have.
+`statistics["confusion"]` counts each pair of a gold id and a predicted one. A negative id is a label that the model
+does not have.
 """
 
 import math
 from collections import Counter
 from typing import Any
-
-from torch import Tensor
-from torch.nn import functional
 
 from train_entry.data.labels import Labels
 from train_entry.tasks.base import Statistics
@@ -17,23 +15,10 @@ UNSEEN = "(not in training)"
 """What a report calls the labels that the model does not have."""
 
 
-def count_known(labels: Tensor) -> int:
-    return int((labels >= 0).sum())
-
-
-def cross_entropy_sum(logits: Tensor, labels: Tensor, weights: Tensor | None = None) -> Tensor:
-    return functional.cross_entropy(logits.float(), labels.clamp(min=-1), weights, ignore_index=-1, reduction="sum")
-
-
-def class_statistics(logits: Tensor, labels: Tensor) -> Statistics:
-    """Counts each pair of a gold label and a predicted one."""
-    return {"confusion": Counter(zip(labels.tolist(), logits.argmax(-1).tolist(), strict=True))}
-
-
 def class_scores(statistics: Statistics) -> dict[str, float]:
     """Returns accuracy, Matthews correlation, and macro F1 over the labels that are in the data or are predicted."""
     gold, predicted, correct = _margins(statistics["confusion"])
-    f1 = [2 * correct[label] / (gold[label] + predicted[label]) for label in sorted(gold | predicted)]
+    f1 = [label_scores(gold[each], predicted[each], correct[each])["f1"] for each in sorted(gold | predicted)]
     total = gold.total()
 
     def covariance(first: Counter[int], second: Counter[int], agreeing: int) -> int:
@@ -58,16 +43,9 @@ def class_report(statistics: Statistics, labels: Labels) -> dict[str, Any]:
 
 
 def label_scores(gold: float, predicted: float, correct: float) -> dict[str, float]:
-    """Returns precision, recall, F1 and support. A ratio of nothing is 0."""
+    """Returns precision, recall, F1 and support. A ratio whose denominator is 0 is 0."""
     ratios = {"precision": (correct, predicted), "recall": (correct, gold), "f1": (2 * correct, gold + predicted)}
     return {name: part / whole if whole else 0.0 for name, (part, whole) in ratios.items()} | {"support": int(gold)}
-
-
-def class_predictions(logits: Tensor, labels: Labels) -> list[dict[str, Any]]:
-    """Returns each unit's most likely label and its probability."""
-    probabilities, choices = logits.float().softmax(-1).max(-1)
-    pairs = zip(choices.tolist(), probabilities.tolist(), strict=True)
-    return [{"prediction": labels.value(choice), "probability": probability} for choice, probability in pairs]
 
 
 def _margins(confusion: Counter[tuple[int, int]]) -> tuple[Counter[int], Counter[int], Counter[int]]:

@@ -5,7 +5,8 @@ Logits are (units, labels), where a unit is a text or a word.
 
 import functools
 import math
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -21,7 +22,7 @@ from train_entry.tasks.base import Statistics, StreamingSpec
 from train_entry.tasks.controls import shuffled_labels
 from train_entry.tasks.criteria import own_criterion
 from train_entry.tasks.encoded import InputEncoder
-from train_entry.tasks.labels import metrics as label_metrics
+from train_entry.tasks.labels.metrics import UNSEEN, class_report, class_scores, label_scores
 from train_entry.tasks.labels.reading import is_multi_label, label_set
 from train_entry.tasks.labels.split import LabelledSplit, label_coder
 
@@ -30,10 +31,13 @@ Matching = Literal["name", "name or index", "name or unknown"]
 
 
 class LabelObjective:
-    """Chooses exactly one label for each unit, by cross-entropy. Its targets are label ids, (units,)."""
+    """Chooses exactly one label for each unit, by cross-entropy.
 
-    first_bias: list[float] | None = None
-    """The bias with which a new head should start, if that is not zero. `fit` sets it."""
+    Its targets are label ids, (units,). A negative id is a label that the model lacks, and adds no loss.
+    """
+
+    first_bias: Sequence[float] = ()
+    """The bias with which a new head should start. `fit` leaves it empty where zero will do."""
 
     def __init__(self, spec: StreamingSpec, labels: Labels, as_written: bool, matching: Matching) -> None:
         self.labels = labels
@@ -75,24 +79,28 @@ class LabelObjective:
         return torch.from_numpy(data.ids[data.codes(indices)[0]])
 
     def count(self, targets: Tensor) -> int:
-        return label_metrics.count_known(targets)
+        return int((targets >= 0).sum())
 
     def loss_sum(self, logits: Tensor, targets: Tensor) -> Tensor:
         if self._criterion:
             return self._criterion(logits, targets)
-        return label_metrics.cross_entropy_sum(logits, targets, self._weights_for(logits))
+        known, weights = targets.clamp(min=-1), self._weights_for(logits)
+        return functional.cross_entropy(logits.float(), known, weights, ignore_index=-1, reduction="sum")
 
     def statistics(self, logits: Tensor, targets: Tensor) -> Statistics:
-        return label_metrics.class_statistics(logits, targets)
+        return {"confusion": Counter(zip(targets.tolist(), logits.argmax(-1).tolist(), strict=True))}
 
     def scores(self, statistics: Statistics) -> dict[str, float]:
-        return label_metrics.class_scores(statistics)
+        return class_scores(statistics)
 
     def report(self, statistics: Statistics) -> dict[str, Any]:
-        return label_metrics.class_report(statistics, self.labels)
+        return class_report(statistics, self.labels)
 
     def predictions(self, logits: Tensor) -> list[dict[str, Any]]:
-        return label_metrics.class_predictions(logits, self.labels)
+        """Returns each unit's most likely label and its probability."""
+        probabilities, choices = logits.float().softmax(-1).max(-1)
+        pairs = zip(choices.tolist(), probabilities.tolist(), strict=True)
+        return [{"prediction": self.labels.value(choice), "probability": probability} for choice, probability in pairs]
 
     def _names_of(self, found: LabelSet) -> dict[str, str]:
         """Maps each of a split's labels, as written, to the model's name for it."""
@@ -147,9 +155,9 @@ class MultiLabelObjective(LabelObjective):
 
     def scores(self, statistics: Statistics) -> dict[str, float]:
         counts = statistics["counts"]
-        f1 = [label_metrics.label_scores(*each)["f1"] for each in counts.T.tolist()]
+        f1 = [label_scores(*each)["f1"] for each in counts.T.tolist()]
         return {
-            "micro_f1": label_metrics.label_scores(*counts.sum(1))["f1"],
+            "micro_f1": label_scores(*counts.sum(1))["f1"],
             "macro_f1": sum(f1) / len(f1),
             "accuracy": statistics["all correct"] / statistics["examples"],
         } | {f"f1/{name}": value for name, value in zip(self.labels.names, f1, strict=False)}
@@ -158,8 +166,8 @@ class MultiLabelObjective(LabelObjective):
         counts, known = statistics["counts"], len(self.labels)
         rows = dict(zip(self.labels.names, counts.T.tolist(), strict=False))
         if counts.shape[1] > known:
-            rows[label_metrics.UNSEEN] = counts[:, known:].sum(1).tolist()
-        return {"report": {name: label_metrics.label_scores(*each) for name, each in rows.items()}}
+            rows[UNSEEN] = counts[:, known:].sum(1).tolist()
+        return {"report": {name: label_scores(*each) for name, each in rows.items()}}
 
     def predictions(self, logits: Tensor) -> list[dict[str, Any]]:
         rows = zip(self._chosen(logits).tolist(), logits.float().sigmoid().tolist(), strict=True)

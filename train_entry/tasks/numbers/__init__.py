@@ -1,1 +1,1 @@
-"""What the tasks share that predict numbers."""
+"""The checks and the objective of the tasks that predict numbers."""

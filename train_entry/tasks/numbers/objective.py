@@ -1,7 +1,7 @@
 """The objective of a head that predicts numbers. Predictions and targets are (examples, columns)."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,7 @@ from train_entry.tasks.base import Statistics, StreamingSpec
 from train_entry.tasks.controls import shuffled_examples
 from train_entry.tasks.criteria import own_criterion
 from train_entry.tasks.encoded import EncodedSplit, InputEncoder
+from train_entry.tasks.numbers.reading import target_means
 
 _LOSSES = {"mse": functional.mse_loss, "l1": functional.l1_loss}
 
@@ -34,9 +35,15 @@ class NumberObjective:
     An example has its numbers in `target`, which is None if it has none.
     """
 
+    first_bias: Sequence[float] = ()
+    """The bias with which a new head should start. `fit` sets it to the targets' means."""
+
     def __init__(self, spec: StreamingSpec) -> None:
         self._spec = spec
         self._columns: list[str] = spec.data_keys.targets
+
+    def fit(self, train: Examples) -> None:
+        self.first_bias = target_means(self._spec.as_stream(train))
 
     def encode(self, examples: Examples, training: bool, encode_inputs: InputEncoder) -> NumberSplit:
         """Returns a split with its inputs and its targets."""

@@ -67,14 +67,14 @@ class Embedder:
         def key(view: View) -> list[Any]:
             return ["embeddings", content, identity, limit, view.layer, view.pooling]
 
-        encoder = MapSpec(
+        work = MapSpec(
             cache_keys=lambda: [[key(view), context.exact_platform] for view in views],
             encode=lambda chunk: self._compute([example.input for example in chunk], views),
             activity=f"Embedding {{}} texts with {self.path}",
             blocks=MODEL_BLOCKS,
             report=report_cut_texts,
         )
-        vectors = CachedMap(examples, encoder, context).run(context.ranks)["vectors"]
+        vectors = CachedMap(examples, work, context).run(context.ranks)["vectors"]
         context.cache.get_or_compute(self._width_key(requested), lambda: torch.tensor([vectors[0].shape[-1]]))
         return vectors
 

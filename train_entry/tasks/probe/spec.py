@@ -203,9 +203,6 @@ class ProbeSpec(StreamingSpec):
         if not self.classifies:
             check_targets_vary(self.experiment.validation.metric, self.data_keys.targets, splits)
 
-    def shown(self, example: Example) -> dict[str, Any]:
-        return example.row.cells
-
     def _input_columns(self) -> list[str]:
         config = self.data_keys
         return config.features or [column for column in (config.text, config.text_pair) if column]

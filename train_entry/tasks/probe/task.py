@@ -1,4 +1,4 @@
-"""The probe task's model and loss."""
+"""The probe task's model, loss and scores."""
 
 import functools
 from dataclasses import dataclass, replace
@@ -26,7 +26,6 @@ from train_entry.tasks.encoded import ColumnMaker
 from train_entry.tasks.labels.objectives import LabelObjective, label_objective, matching_or_unknown
 from train_entry.tasks.labels.reading import label_set
 from train_entry.tasks.numbers.objective import NumberObjective
-from train_entry.tasks.numbers.reading import target_means
 from train_entry.tasks.probe.embedding import Embedder
 from train_entry.tasks.probe.spec import Example, ProbeModel, ProbeSpec
 
@@ -79,10 +78,10 @@ class Head(nn.Module):
 class Probe(ProbeSpec, Task):
     """Trains a head on fixed vectors: embeddings of texts, or numeric columns."""
 
-    labels = Labels([])
+    labels: Labels
+    """The head's labels, of which a probe for numbers has none."""
     inputs: int
     objective: LabelObjective | NumberObjective
-    _first_bias: list[float] | None = None
 
     @functools.cached_property
     def embedder(self) -> Embedder | None:
@@ -94,8 +93,10 @@ class Probe(ProbeSpec, Task):
     def setup(self, splits: Splits) -> None:
         if self.classifies and ":" in self.model_keys.criterion and not self.data_keys.multi_label:
             check_takes_labels(self.model_keys.criterion, "To predict numbers, remove model.classifies.")
-        self._choose_objective(Labels.of_training_data(self._found(splits)) if self.classifies else Labels([]))
-        self._fit(splits.train)
+        labels = Labels.of_training_data(self._training_labels(splits)) if self.classifies else Labels([])
+        self._choose_objective(labels)
+        if self.classifies or self.model_keys.is_constant:
+            self.objective.fit(splits.train)
         self.inputs = self.embedder.width() if self.embedder else len(self.data_keys.features or ())
         if self.data_keys.text_pair:
             self.inputs *= _PAIR_FEATURES
@@ -105,14 +106,14 @@ class Probe(ProbeSpec, Task):
         self.tokenizer, self.max_length = self.embedder.tokenizer_alone()
 
     def tokenized(self, examples: list[Example]) -> Arrays:
-        """A pair's texts are embedded apart, so the longer one stands for its row."""
+        """Tokenizes for `validate --data`. A pair's texts are embedded apart, so the longer one stands for both."""
         texts = [max(each.input, key=len) if isinstance(each.input, tuple) else str(each.input) for each in examples]
         return tokenize(self.tokenizer, texts, None, self.max_length)
 
     def build_model(self) -> Head:
         head = Head(self.model_keys, self.inputs, len(self.labels) or len(self.data_keys.targets))
-        if self._first_bias:
-            start_head(head.output, self._first_bias, self.model_keys.is_constant)
+        if self.objective.first_bias:
+            start_head(head.output, self.objective.first_bias, self.model_keys.is_constant)
         return head
 
     def hidden_size(self, model: Head) -> int:
@@ -183,18 +184,18 @@ class Probe(ProbeSpec, Task):
         earlier = Labels(shape.labels, shape.labels_are_declared)
         if bool(earlier.names) != self.classifies:
             raise InputError("train.init_from: one of the two probes predicts labels, and the other numbers.")
-        names = matching_or_unknown(earlier, self._found(splits))
+        names = matching_or_unknown(earlier, self._training_labels(splits))
         if new := sorted(name for name in names.values() if name not in earlier.ids):
             raise InputError(
                 f"train.init_from: that run does not know the label {quoted(new[0])} of data.train. "
                 "A probe is only its head, so remove train.init_from to train a new one."
             )
-        self._choose_objective(earlier)
-        self._fit(splits.train)
+        if self.classifies:
+            self._choose_objective(earlier)
+            self.objective.fit(splits.train)
         return load_weights(self.build_model(), folder)
 
-    def _found(self, splits: Splits) -> LabelSet:
-        """Returns the labels in the training data."""
+    def _training_labels(self, splits: Splits) -> LabelSet:
         return label_set(self, splits.train, self.context.build.labels_as_written)
 
     def _choose_objective(self, labels: Labels) -> None:
@@ -203,14 +204,6 @@ class Probe(ProbeSpec, Task):
             self.objective = label_objective(self, labels, self.context.build.labels_as_written, "name or unknown")
         else:
             self.objective = NumberObjective(self)
-
-    def _fit(self, train: Examples) -> None:
-        """Works out the class weights and the head's first bias."""
-        if isinstance(self.objective, LabelObjective):
-            self.objective.fit(train)
-            self._first_bias = self.objective.first_bias
-        elif self.model_keys.is_constant:
-            self._first_bias = target_means(self.as_stream(train))
 
     def _encoding_rows(self, examples: Stream, targets: ColumnMaker) -> CachedMap:
         """Returns the work of encoding a split's targets and, if it has them, its features."""

@@ -86,8 +86,5 @@ class RegressionSpec(StreamingSpec):
     def size(self, example: Example) -> int:
         return example.size
 
-    def shown(self, example: Example) -> dict[str, Any]:
-        return example.row.cells
-
     def sample(self, example: Example) -> dict[str, Any]:
         return example.as_dict() | ({"targets": example.target} if example.target else {})

@@ -19,7 +19,7 @@ from train_entry.models.text.tokens import Tokens, take_tokens
 from train_entry.tasks.base import Draw, Examples, Splits, Statistics
 from train_entry.tasks.controls import start_head
 from train_entry.tasks.numbers.objective import NumberObjective, NumberSplit
-from train_entry.tasks.numbers.reading import target_means, target_spreads
+from train_entry.tasks.numbers.reading import target_spreads
 from train_entry.tasks.regression.spec import Example, RegressionSpec
 from train_entry.tasks.transformer.task import TransformerTask
 
@@ -39,7 +39,6 @@ class Regression(RegressionSpec, TransformerTask):
     """Fine-tunes a transformer to predict one number for each target column."""
 
     auto_class = transformers.AutoModelForSequenceClassification
-    _means: list[float]
     _scales: list[float]
     """What a new head's weights are multiplied by. Fine-tuning hardly moves them, so they must fit their targets."""
 
@@ -49,7 +48,7 @@ class Regression(RegressionSpec, TransformerTask):
 
     def setup(self, splits: Splits) -> None:
         train, (least, most) = self.as_stream(splits.train), _USUAL_SPREADS
-        self._means = target_means(train)
+        self.objective.fit(train)
         self._scales = [spread if spread > most or 0 < spread < least else 1.0 for spread in target_spreads(train)]
 
     def head_config(self) -> dict[str, Any]:
@@ -60,7 +59,7 @@ class Regression(RegressionSpec, TransformerTask):
     def build_model(self) -> Any:
         model, is_constant = super().build_model(), self.model_keys.is_constant
         layer = new_output_layer(model, or_trained=is_constant)
-        start_head(layer, self._means, is_constant)
+        start_head(layer, self.objective.first_bias, is_constant)
         if layer is not None:
             layer.weight.detach().mul_(torch.tensor(self._scales)[:, None])
         return model

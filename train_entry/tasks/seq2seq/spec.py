@@ -93,6 +93,3 @@ class Seq2SeqSpec(StreamingSpec):
     def sample(self, example: Example) -> dict[str, Any]:
         target = {} if example.target is None else {"target": example.target}
         return {"source": self.data_keys.prefix + example.source} | target
-
-    def shown(self, example: Example) -> dict[str, Any]:
-        return example.row.cells

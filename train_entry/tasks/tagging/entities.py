@@ -1,10 +1,16 @@
-"""Entities in BIO, BIOES, BILOU or BMES tags, counted as conlleval counts them."""
+"""Entities in BIO, BIOES, BILOU or BMES tags, counted as conlleval counts them, and their places in the text."""
 
+import itertools
 import re
+import statistics
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from train_entry.data.tagged import Sentence
+from train_entry.tasks.labels.metrics import label_scores
+
+ENTITY_METRICS = ("precision", "recall", "f1")
 _PREFIXES = frozenset("BIMESLU")
 _TYPED = re.compile(r"([BIMESLU])-(.+)")
 _UNTYPED = ""
@@ -52,11 +58,7 @@ def entities(tags: Sequence[str]) -> set[tuple[str, int, int]]:
 
 def entity_counts(gold: Iterable[Sequence[str]], predicted: Iterable[Sequence[str]]) -> dict[str, Counter[str]]:
     """Counts the gold, predicted and correct entities of each type, from each sentence's tags."""
-    counts: dict[str, Counter[str]] = {
-        "gold entities": Counter(),
-        "predicted entities": Counter(),
-        "correct entities": Counter(),
-    }
+    counts = {f"{name} entities": Counter[str]() for name in ("gold", "predicted", "correct")}
     for gold_entities, found in zip(map(entities, gold), map(entities, predicted), strict=True):
         counts["gold entities"].update(entity_type for entity_type, _, _ in gold_entities)
         counts["predicted entities"].update(entity_type for entity_type, _, _ in found)
@@ -71,6 +73,28 @@ def entity_scores(counts: dict[str, Any]) -> dict[str, float]:
     for entity_type in sorted((gold | predicted).keys() - {_UNTYPED}):
         scores |= _scores(f"/{entity_type}", gold[entity_type], predicted[entity_type], correct[entity_type])
     return scores
+
+
+def with_spans(sentence: Sentence, prediction: dict[str, Any], has_entities: bool) -> dict[str, Any]:
+    """Adds the entities and, for a plain text, its words. Offsets count characters, and an end is exclusive.
+
+    A sentence that came as words has the text that they make with single spaces between them.
+    """
+    text, offsets = sentence.text or " ".join(sentence.words), sentence.offsets
+    if offsets is None:
+        starts = itertools.accumulate((len(word) + 1 for word in sentence.words), initial=0)
+        offsets = [(start, start + len(word)) for start, word in zip(starts, sentence.words, strict=False)]
+    words = {} if sentence.text is None else {"tokens": sentence.words, "offsets": list(map(list, offsets))}
+    if not has_entities:
+        return words | prediction
+
+    def span(entity_type: str, first: int, after: int) -> dict[str, Any]:
+        start, end = offsets[first][0], offsets[after - 1][1]
+        probability = statistics.fmean(prediction["probability"][first:after])
+        return {"type": entity_type, "text": text[start:end], "start": start, "end": end, "probability": probability}
+
+    found = sorted(entities(list(map(str, prediction["prediction"]))), key=lambda entity: entity[1])
+    return words | prediction | {"entities": [span(*entity) for entity in found]}
 
 
 def _is_untyped_scheme(tags: set[str]) -> bool:
@@ -91,5 +115,5 @@ def _parse(tag: str) -> tuple[str, str | None]:
 
 
 def _scores(suffix: str, gold: int, predicted: int, correct: int) -> dict[str, float]:
-    ratios = {"precision": (correct, predicted), "recall": (correct, gold), "f1": (2 * correct, gold + predicted)}
-    return {name + suffix: part / whole if whole else 0.0 for name, (part, whole) in ratios.items()}
+    scores = label_scores(gold, predicted, correct)
+    return {name + suffix: scores[name] for name in ENTITY_METRICS}

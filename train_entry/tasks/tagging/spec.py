@@ -15,10 +15,8 @@ from train_entry.models.config import LabellingModel, MaxLength
 from train_entry.tasks.base import Examples, Splits, StreamingSpec
 from train_entry.tasks.given import given_row
 from train_entry.tasks.labels.reading import check_label_keys, check_labels, label_set
-from train_entry.tasks.tagging.entities import marks_entities, unknown_prefixes
+from train_entry.tasks.tagging.entities import ENTITY_METRICS, marks_entities, unknown_prefixes
 from train_entry.tasks.transformer.keys import TRANSFORMER_DEFAULTS, check_transformer_keys
-
-_ENTITY_METRICS = ("precision", "recall", "f1")
 
 
 class TaggingModel(LabellingModel):
@@ -43,7 +41,7 @@ class TaggingSpec(StreamingSpec):
     data_keys: TaggingData
 
     def metrics(self) -> dict[str, Mode]:
-        return dict.fromkeys(("accuracy", *_ENTITY_METRICS), "max")
+        return dict.fromkeys(("accuracy", *ENTITY_METRICS), "max")
 
     def check(self) -> None:
         check_transformer_keys(self.experiment)
@@ -88,7 +86,7 @@ class TaggingSpec(StreamingSpec):
     def check_metric_fits(self, tags: Collection[str]) -> None:
         """Refuses a `validation.metric` that counts entities, if these tags mark none."""
         metric, are_numbers = self.experiment.validation.metric, all(map(str.isdecimal, tags))
-        if metric.removeprefix("train_") in _ENTITY_METRICS and not marks_entities(tags):
+        if metric.removeprefix("train_") in ENTITY_METRICS and not marks_entities(tags):
             advice = "Name them in data.label_names, or use accuracy." if are_numbers else "Use accuracy."
             raise InputError(f"validation.metric: {metric} counts entities, and the tags are not BIO. {advice}")
 
@@ -98,9 +96,6 @@ class TaggingSpec(StreamingSpec):
         if marks_entities(tags.counts) and (unknown := unknown_prefixes(tags.counts)):
             raise unknown_prefix_error(examples, {tag for tag, name in tags.names.items() if name in unknown})
         return {"words": sum(tags.written.values()) + stream.survey.unlabelled}
-
-    def shown(self, example: Sentence) -> dict[str, Any]:
-        return example.row.cells
 
 
 def unknown_prefix_error(sentences: Examples, unknown: set[str]) -> InputError:

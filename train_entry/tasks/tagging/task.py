@@ -24,14 +24,7 @@ from train_entry.tasks.base import Draw, Examples, Splits, Statistics
 from train_entry.tasks.labels import distillation, heads
 from train_entry.tasks.labels.objectives import LabelObjective
 from train_entry.tasks.labels.split import LabelledSplit
-from train_entry.tasks.tagging.entities import (
-    entity_counts,
-    entity_scores,
-    is_outside,
-    marks_entities,
-    unknown_prefixes,
-)
-from train_entry.tasks.tagging.spans import with_spans
+from train_entry.tasks.tagging import entities
 from train_entry.tasks.tagging.spec import TaggingSpec, unknown_prefix_error
 from train_entry.tasks.tagging.windows import Words, WordTokenizer, drops_spaces, take_words
 from train_entry.tasks.transformer.task import TransformerTask
@@ -39,7 +32,7 @@ from train_entry.tasks.transformer.task import TransformerTask
 T = TypeVar("T")
 
 _MOST_TOKENS_AT_ONCE = 8192
-_marks_entities = functools.cache(marks_entities)
+_marks_entities = functools.cache(entities.marks_entities)
 
 
 @dataclass(frozen=True)
@@ -173,18 +166,16 @@ class Tagging(TaggingSpec, TransformerTask):
         return distillation.term_sums(self.experiment.distill, hard, output, batch.teacher)
 
     def statistics(self, model: Any, output: Tensor, batch: Batch) -> Statistics:
-        predicted = [self.objective.labels.names[index] for index in output.argmax(-1).tolist()]
-        gold = [tag or "" for tag in batch.tags]
-        correct = sum(tag == choice for tag, choice in zip(gold, predicted, strict=True))
-        statistics: Statistics = {"words": len(gold), "correct": correct}
-        statistics |= self.objective.statistics(output, batch.labels)
+        statistics = self.objective.statistics(output, batch.labels)
         if self._has_entities:
-            statistics.update(entity_counts(_by_sentence(gold, batch), _by_sentence(predicted, batch)))
+            gold = [tag or "" for tag in batch.tags]
+            predicted = [self.objective.labels.names[index] for index in output.argmax(-1).tolist()]
+            statistics |= entities.entity_counts(_by_sentence(gold, batch), _by_sentence(predicted, batch))
         return statistics
 
     def scores(self, statistics: Statistics, losses: Any) -> dict[str, float]:
-        accuracy = {"accuracy": statistics["correct"] / statistics["words"]}
-        return accuracy | (entity_scores(statistics) if self._has_entities else {})
+        accuracy = {"accuracy": self.objective.scores(statistics)["accuracy"]}
+        return accuracy | (entities.entity_scores(statistics) if self._has_entities else {})
 
     def report(self, statistics: Statistics) -> dict[str, Any]:
         return self.objective.report(statistics)
@@ -196,7 +187,7 @@ class Tagging(TaggingSpec, TransformerTask):
         return [{key: [word[key] for word in sentence] for key in keys} for sentence in _by_sentence(words, batch)]
 
     def complete_prediction(self, example: Sentence, prediction: dict[str, Any]) -> dict[str, Any]:
-        return with_spans(example, prediction, self._has_entities)
+        return entities.with_spans(example, prediction, self._has_entities)
 
     @property
     def _has_entities(self) -> bool:
@@ -205,10 +196,10 @@ class Tagging(TaggingSpec, TransformerTask):
     def _check_tags(self, examples: Stream, names: np.ndarray) -> None:
         """Reports the tags that entity scores would take for O. `names` has the split's as the model spells them."""
         tags = set(names) - {None}
-        if unknown := unknown_prefixes(tags | set(self.objective.labels.names)) & tags:
+        if unknown := entities.unknown_prefixes(tags | set(self.objective.labels.names)) & tags:
             pairs = zip(examples.survey.labels, names, strict=False)
             raise unknown_prefix_error(examples, {tag for tag, name in pairs if name in unknown})
-        if unprefixed := sorted(tag for tag in tags - {"O"} if is_outside(tag)):
+        if unprefixed := sorted(tag for tag in tags - {"O"} if entities.is_outside(tag)):
             log.warning(
                 "These tags have no prefix such as B-, so entity scores take them for O: %s.", listed(unprefixed)
             )

@@ -5,14 +5,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from train_entry.data.encoded.columns import Arrays, ragged
+from train_entry.data.encoded.columns import Arrays, ragged, text_column
 from train_entry.models.text.tokens import Sequences
 from train_entry.storage.records import Record
 from train_entry.tasks.text_to_pose.model import END, SPECIAL_TOKENS, UNKNOWN
 from train_entry.tasks.text_to_pose.reading import Example, check_pose_dim
-
-COLUMNS = ("words", "glosses", "pose", "written_glosses")
-"""Word ids; gloss ids that end in `END`; frames, (frames, dim); and the glosses as UTF-8. An absent part is empty."""
 
 
 class Lexicon(Record):
@@ -54,7 +51,10 @@ class Lexicon(Record):
         )
 
     def encoded(self, examples: Sequence[Example]) -> Arrays:
-        """Returns the examples as a shard with the `COLUMNS`."""
+        """Returns the examples as a shard of word ids, gloss ids that end in `END`, frames, and the glosses as text.
+
+        A part that an example lacks is empty.
+        """
         check_pose_dim(examples, len(self.pose_mean))
         word_ids, gloss_ids = self._ids
         lists = {
@@ -63,11 +63,11 @@ class Lexicon(Record):
                 [] if each.glosses is None else [*(gloss_ids.get(gloss, UNKNOWN) for gloss in each.glosses), END]
                 for each in examples
             ],
-            "written_glosses": [list(" ".join(each.glosses or ()).encode()) for each in examples],
         }
         no_pose = np.zeros((0, len(self.pose_mean)), np.float32)
         poses = [no_pose if each.pose is None else each.pose for each in examples]
         arrays = ragged("pose", np.concatenate(poses), np.array(list(map(len, poses))))
+        arrays |= text_column("written_glosses", [" ".join(each.glosses or ()) for each in examples])
         for name, rows in lists.items():
             sequences = Sequences.from_lists(rows)
             arrays |= ragged(name, sequences.ids, sequences.lengths)

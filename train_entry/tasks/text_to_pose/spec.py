@@ -154,6 +154,3 @@ class TextToPoseSpec(StreamingSpec):
             parts = {"words": example.words, "glosses": example.glosses, "frames": example.pose}
             totals.update({name: len(part) for name, part in parts.items() if part is not None})
         return dict(+totals)
-
-    def shown(self, example: Any) -> dict[str, Any]:
-        return dict(example.row.cells)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
 from train_entry.cache.cached_map import CachedMap, MapSpec
@@ -15,12 +16,10 @@ from train_entry.errors import InputError
 from train_entry.storage import Location
 from train_entry.tasks.base import Draw, Examples, Splits, Statistics, Task, load_weights
 from train_entry.tasks.encoded import EncodedSplit
-from train_entry.tasks.labels import metrics as label_metrics
 from train_entry.tasks.text_to_pose.drawing import animation
-from train_entry.tasks.text_to_pose.lexicon import COLUMNS, Lexicon
-from train_entry.tasks.text_to_pose.losses import pose_sums
+from train_entry.tasks.text_to_pose.lexicon import Lexicon
 from train_entry.tasks.text_to_pose.metrics import dtw, gloss_scores
-from train_entry.tasks.text_to_pose.model import SPECIAL_TOKENS, Signer
+from train_entry.tasks.text_to_pose.model import PADDING, SPECIAL_TOKENS, Signer
 from train_entry.tasks.text_to_pose.reading import Example
 from train_entry.tasks.text_to_pose.spec import TextToPoseSpec
 from train_entry.tasks.text_to_pose.transformer import length_mask
@@ -100,9 +99,9 @@ class TextToPose(TextToPoseSpec, Task):
 
     def batch(self, data: EncodedSplit, draw: Draw) -> Batch:
         table, indices = data.table, draw.indices.tolist()
-        words, glosses, poses, texts = ([table[name][index] for index in indices] for name in COLUMNS)
+        words, glosses, poses = ([table[name][index] for index in indices] for name in ("words", "glosses", "pose"))
         mean, std = torch.tensor(self.lexicon.pose_mean), torch.tensor(self.lexicon.pose_spread)
-        written = [text.astype(np.uint8).tobytes().decode().split() for text in texts]
+        written = [text.split() for text in table["written_glosses"].texts(draw.indices)]
         references = np.array(list(map(Reference, written, poses)), dtype=object)
         padded_words = Padded.from_sequences(list(map(torch.from_numpy, words)))
         assert padded_words
@@ -138,8 +137,8 @@ class TextToPose(TextToPoseSpec, Task):
         logits, poses = output
         sums = {}
         if batch.glosses:
-            labels = batch.glosses.values.where(length_mask(batch.glosses.lengths, logits.shape[1]), -1)
-            sums["translation"] = label_metrics.cross_entropy_sum(logits.flatten(0, 1), labels.flatten())
+            logits, labels = logits.flatten(0, 1).float(), batch.glosses.values.flatten()
+            sums["translation"] = functional.cross_entropy(logits, labels, ignore_index=PADDING, reduction="sum")
         if batch.pose:
             frames, stop_logits = poses
             rotation_dims = self.model_keys.pose_penalties.rotation_dims
@@ -190,3 +189,24 @@ class TextToPose(TextToPoseSpec, Task):
             [[lexicon.glosses[token - SPECIAL_TOKENS] for token in row] for row in ids],
             [pose.cpu().numpy() * lexicon.pose_spread + lexicon.pose_mean for pose in poses],
         )
+
+
+def pose_sums(
+    frames: Tensor, stop_logits: Tensor, targets: Tensor, lengths: Tensor, rotation_dims: Sequence[int]
+) -> dict[str, Tensor]:
+    """Returns each term as a sum, over the frames that are not padding, of a mean over the frame's values.
+
+    `frames` and `targets` are (batch, frames, dim), `stop_logits` is (batch, frames), and `lengths` is (batch,).
+    """
+    mask = length_mask(lengths, targets.shape[1])
+    is_last = mask & ~length_mask(lengths - 1, targets.shape[1])
+    frame_weights = (mask / lengths[:, None])[..., None]
+    variance = (frame_weights * (frames - (frame_weights * frames).sum(1, keepdim=True)).square()).sum(1)
+    return {
+        "generation": (frames - targets)[mask].square().mean(1).sum(),
+        "stop": functional.binary_cross_entropy_with_logits(stop_logits[mask], is_last[mask].float(), reduction="sum"),
+        "continuity": frames.diff(dim=1)[mask[:, 1:]].abs().mean(1).sum(),
+        # The root's slope is infinite at 0, which is just where frozen output lies.
+        "variance": -(torch.sqrt(variance + 1e-8).mean(1) * lengths).sum(),
+        "rotation": frames[mask][:, list(rotation_dims)].abs().mean(1).sum(),
+    }

@@ -1,1 +1,1 @@
-"""What the tasks share whose model is a transformers one."""
+"""The base class, the key checks and the text rows of the tasks with a transformers model."""

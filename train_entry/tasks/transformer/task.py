@@ -1,4 +1,4 @@
-"""The part of a task that builds, saves and loads a transformers model with its tokenizer."""
+"""The base class of the tasks whose model is a transformers one."""
 
 from pathlib import Path
 from typing import Any, ClassVar
@@ -34,9 +34,13 @@ _INIT_FROM = "train.init_from"
 
 
 class TransformerTask(StreamingSpec, Task):
-    """A task whose model is a transformers one, which is saved and loaded together with its tokenizer."""
+    """Builds, saves and loads a transformers model with its tokenizer, and tokenizes splits into the cache.
+
+    A subclass sets `auto_class`, and defines `tokenized`, `encode`, `batch` and its loss.
+    """
 
     auto_class: ClassVar[Any]
+    """transformers' Auto class for the task, such as `AutoModelForSequenceClassification`."""
     tokenizer_defaults: ClassVar[dict[str, Any]] = {}
     default_max_length: ClassVar[int | None] = None
     """The most tokens in a sequence without `data.max_length`, however many more the model could take."""
@@ -96,14 +100,14 @@ class TransformerTask(StreamingSpec, Task):
 
     def tokenizing(self, examples: Stream, more_columns: ColumnMaker = lambda _: {}) -> CachedMap:
         """Returns the work of tokenizing a split. `more_columns` must depend on the examples alone."""
-        encoder = MapSpec(
+        work = MapSpec(
             cache_keys=lambda: [["tokens", examples.key, *self.tokenizing_keys()]],
             encode=lambda chunk: [self.tokenized(chunk) | more_columns(chunk)],
             activity="Tokenizing {} examples",
             report=self.report_lengths,
             reads_ahead=not self.experiment.has_own_task,
         )
-        return CachedMap(examples, encoder, self.context)
+        return CachedMap(examples, work, self.context)
 
     def precompute(self, data: Any, examples: Examples, training: bool) -> Any:
         """Tokenizes an `EncodedSplit`."""

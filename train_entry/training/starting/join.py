@@ -11,7 +11,6 @@ from train_entry.optim.schedules import LearningRate, warmup_steps
 from train_entry.runs.folder import RunFolder
 from train_entry.runs.starting.admission import check_process_count
 from train_entry.tasks.base import mode_of
-from train_entry.tasks.capabilities import check_data
 from train_entry.training.coordinator import Coordinator
 from train_entry.training.evaluation.selection import ModelSelection, SelectionRules
 from train_entry.training.evaluation.upgrading import upgrade_state
@@ -49,7 +48,7 @@ def join(replica: Replica, ranks: Ranks, session: Session) -> TrainingLoop:
         warn_of_other_platforms(progress.platform, platforms)
     learning_rate = _learning_rate(loaded, progress.warmup_steps, replica.total_steps)
     if progress.step == 0:
-        check_data(loaded.task, loaded.splits)
+        loaded.task.check_data(loaded.splits)
         learning_rate.check_warmup_fits()
 
     if output.uploader.writer is None:

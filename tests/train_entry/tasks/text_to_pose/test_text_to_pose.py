@@ -22,9 +22,9 @@ from tests.support.training import encoded, fit, folder_of, history, weights_of
 from train_entry import InputError, Trainer, load_experiment
 from train_entry.tasks.base import Draw
 from train_entry.tasks.registry import spec_of
-from train_entry.tasks.text_to_pose.losses import pose_sums
 from train_entry.tasks.text_to_pose.metrics import dtw, gloss_scores
 from train_entry.tasks.text_to_pose.model import END
+from train_entry.tasks.text_to_pose.task import pose_sums
 from train_entry.training.evaluation.scoring import Evaluator
 
 
