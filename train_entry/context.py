@@ -13,7 +13,6 @@ from train_entry.distributed.devices import seed_generators, to_device
 from train_entry.distributed.ranks import Ranks
 from train_entry.distributed.sharding.weights import ShardedModel
 from train_entry.errors import Stopped
-from train_entry.pod_contract import VERSION
 from train_entry.runs.build_settings import BuildSettings
 from train_entry.storage import Location
 
@@ -33,8 +32,6 @@ class Context:
     """The commit of each hub model."""
     should_stop: Callable[[], bool] = lambda: False
     """Returns whether this process was asked to stop. A call also tells the supervisor that it is making progress."""
-    first_version: str = VERSION
-    """The version of podtrain that began the run, or the run that the loaded model came from."""
     exact_platform: str | None = None
     """With `train.exact`, the hardware, torch and thread count that this process computes with."""
     planned_place: tuple[int, int] = (0, 1)

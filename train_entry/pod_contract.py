@@ -27,5 +27,3 @@ LIVENESS_PATH = "/favicon.ico"
 TERMINATION_LOG = "/dev/termination-log"
 
 VERSION = "0.3.0"
-FIRST_RELEASE = "0.1.0"
-"""The version that is assumed for a stored record that names none."""

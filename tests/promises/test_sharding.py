@@ -194,7 +194,7 @@ def test_a_checkpoint_of_the_first_release_resumes_sharded(tmp_path, name):
     on_ranks(2, train, root / f"{name}.yaml", ALL)
     expected = json.loads((root / "losses.json").read_text())[name]
     assert [row["loss"] for row in history(root / name)] == pytest.approx(expected, rel=1e-3)
-    assert folder_of(root / name).checkpoints.newest().format == 2
+    assert folder_of(root / name).checkpoints.newest().pieces
 
 
 @pytest.mark.parametrize(

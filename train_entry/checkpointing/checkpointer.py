@@ -18,7 +18,7 @@ from train_entry.distributed.strategy import ParallelStrategy
 from train_entry.errors import TrainingError
 from train_entry.runs.folder import RunFolder
 from train_entry.runs.groups import position_of
-from train_entry.runs.weights.checkpoints import Manifest, ShardedManifest
+from train_entry.runs.weights.checkpoints import Manifest
 
 
 class Checkpointer:
@@ -91,7 +91,7 @@ class Checkpointer:
                 if writer:
                     _store_and_commit(writer, step, content, state, pieces)
                 else:
-                    self._checkpoints.store_piece(queue.attempt_id, step, shard, content)
+                    self._checkpoints.store_tensors(queue.attempt_id, step, shard, content)
 
             if writer:
                 writer.metrics.queue_rows()
@@ -118,15 +118,14 @@ def _store_and_commit(
     attempt, checkpoints, started = writer.attempt_id, writer.folder.checkpoints, time.monotonic()
     writer.inputs.check_unchanged()
     writer.check_output_exists()
+    file = checkpoints.store_tensors(attempt, step, 0 if pieces else None, content)
+    manifest = Manifest(step=step, attempt=attempt, tensors=file, state=state, model=writer.stored_model)
     if pieces:
-        first = checkpoints.store_piece(attempt, step, 0, content)
         if (others := pieces.wait_for_others(writer.folder, attempt, step)) is None:
             log.warning("The checkpoint of step %d is dropped, since a process was lost with its piece.", step)
             return
-        files: dict[str, Any] = {"tensors": first, "pieces": others, "shapes": pieces.shapes}
-        checkpoints.commit(ShardedManifest(step=step, attempt=attempt, state=state, model=writer.stored_model, **files))
-    else:
-        checkpoints.store(attempt, step, content, state, writer.stored_model)
+        manifest = manifest.replace(pieces=others, shapes=pieces.shapes)
+    checkpoints.commit(manifest)
     stats = writer.queue.stats
     stats.checkpoint_step, stats.checkpoint_time = step, time.time()
     stats.saved_position = position_of(step, state["progress"]["validation_due"])

@@ -21,7 +21,7 @@ from train_entry.distributed.ranks import Ranks
 from train_entry.distributed.sharding.layout import ShardRange
 from train_entry.distributed.strategy import ParallelStrategy
 from train_entry.errors import InputError
-from train_entry.runs.weights.checkpoints import Checkpoints, Manifest, manifest_from, written_by_later_release
+from train_entry.runs.weights.checkpoints import Checkpoints, Manifest, written_by_later_release
 
 
 def restore_newest(
@@ -58,11 +58,11 @@ def restore_newest(
         while candidate := shards.broadcast_json(None):
             if isinstance(candidate, str):
                 raise InputError(candidate)
-            _read(checkpoints, manifest_from(candidate), state, shards)
+            _read(checkpoints, Manifest.model_validate(candidate), state, shards)
 
     if (found := ranks.broadcast_json(found)) is None:
         return None
-    manifest = manifest_from(found["manifest"])
+    manifest = Manifest.model_validate(found["manifest"])
     if replicas.is_main:
         shards.broadcast(state.tensors[name] for name in sorted(state.tensors.keys() - state.ranges.keys()))
     else:
@@ -163,7 +163,7 @@ def _read(checkpoints: Checkpoints, manifest: Manifest, state: _LocalState, shar
 
 def _whole_specs(headers: list[dict[str, TensorSpec]], manifest: Manifest) -> dict[str, TensorSpec] | None:
     """Returns each tensor's type and whole shape, or None unless the pieces make up exactly the manifest's tensors."""
-    shapes, specs = manifest.sharded_shapes, {}
+    shapes, specs = manifest.shapes, {}
     ranges: dict[str, list[tuple[int, int]]] = {name: [] for name in shapes}
     for stored_name, spec in (entry for header in headers for entry in header.items()):
         name, start = split_name(stored_name) if shapes else (stored_name, None)

@@ -18,7 +18,7 @@ from train_entry.errors import InputError, PodtrainError
 from train_entry.loading import build_experiment, load_experiment
 from train_entry.models.config import TransformerModel
 from train_entry.runs.folder import RunFolder
-from train_entry.runs.starting.identity import is_same_data, model_identity
+from train_entry.runs.starting.identity import data_identity, is_same_value, model_identity
 from train_entry.runs.starting.pinning import pinned_path, with_pinned_data, with_stored_settings
 from train_entry.runs.weights.model_card import CARD, ModelCard
 from train_entry.storage import Location
@@ -155,5 +155,6 @@ def _check_split_is_the_same(run: RunFolder, train: object) -> None:
     record = run.record()
     if record is None or not isinstance(train, DataPath):
         return
-    if not is_same_data(record.identity.get("data.train"), train, "data.train"):
+    key = "data.train"
+    if not is_same_value(record.identity.get(key), data_identity(train, key), train, key):
         raise InputError(f"{train} has changed since training, so its held-out share is lost. Name a file with --data.")

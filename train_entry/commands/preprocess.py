@@ -1,17 +1,14 @@
 """Runs `podtrain preprocess`, in a process of its own, since the launcher imports no torch."""
 
-import contextlib
 import json
 import os
-import sys
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from train_entry.commands.requests import serve_request
 from train_entry.config.section import DataPath, ModelPath
-from train_entry.console import log, print_columns
+from train_entry.console import ProgressLog, log, print_columns
 from train_entry.data.cards import check_loader_options
 from train_entry.data.files import data_files
 from train_entry.data.language.documents import CorpusData, read_documents
@@ -83,12 +80,11 @@ def _write_token_files(
 ) -> TokenNotes:
     from train_entry.models.text.splitting import tokenize_documents, vocabulary_digest
 
-    writer, count = TokenWriter(scratch, len(tokenizer)), 0
-    with _progress() as show:
-        for chunk_size, sequences in tokenize_documents(tokenizer, documents, request.max_length):
-            writer.add(sequences.ids, sequences.lengths)
-            count += chunk_size
-            show(f"{count:,} documents, {writer.tokens:,} tokens")
+    writer, count, progress = TokenWriter(scratch, len(tokenizer)), 0, ProgressLog()
+    for chunk_size, sequences in tokenize_documents(tokenizer, documents, request.max_length):
+        writer.add(sequences.ids, sequences.lengths)
+        count += chunk_size
+        progress.update("%s documents, %s tokens", f"{count:,}", f"{writer.tokens:,}")
     if not writer.sequences:
         raise InputError(f"There is no text in {', '.join(request.inputs)}.")
     if request.tokenizer is None:
@@ -126,33 +122,6 @@ def _train_tokenizer(documents: Iterator[str], request: Request) -> Any:
     mask = tokenizers.AddedToken("<mask>", lstrip=True, special=True)
     merges = [tuple(pair) for pair in model["merges"]]
     return transformers.RobertaTokenizer(model["vocab"], merges, mask_token=mask, model_max_length=request.max_length)
-
-
-@contextlib.contextmanager
-def _progress() -> Iterator[Callable[[str], None]]:
-    """Yields a function that shows progress: as a bar on a terminal, and elsewhere as a line now and then."""
-    from rich.console import Console
-    from rich.progress import BarColumn, Progress, TimeElapsedColumn
-
-    console, logged = Console(stderr=True), time.monotonic()
-    with Progress(
-        BarColumn(),
-        "{task.description}",
-        TimeElapsedColumn(),
-        console=console,
-        transient=True,
-        disable=not sys.stderr.isatty(),
-    ) as bar:
-        task = bar.add_task("", total=None)
-
-        def show(text: str) -> None:
-            nonlocal logged
-            bar.update(task, description=text)
-            if bar.disable and time.monotonic() - logged > 30:
-                log.info("%s", text)
-                logged = time.monotonic()
-
-        yield show
 
 
 def _serve(values: dict[str, Any]) -> None:

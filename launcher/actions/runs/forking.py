@@ -25,7 +25,7 @@ from train_entry.runs.starting.identity import changed_keys, identify
 from train_entry.runs.starting.inputs import canonical_url
 from train_entry.runs.weights.base_model import copy_base_along
 from train_entry.runs.weights.best_model import NO_MODEL
-from train_entry.runs.weights.checkpoints import Manifest, ShardedManifest
+from train_entry.runs.weights.checkpoints import Manifest
 from train_entry.storage import Location
 from train_entry.storage.records import StoredFile
 from train_entry.storage.scratch import scratch_folder
@@ -216,7 +216,6 @@ def _copy_state(parent: RunFolder, manifest: Manifest, experiment: Experiment) -
             return file.replace(name=name)
 
         first, *others = map(copied, manifest.files)
-        manifest = manifest.replace(attempt=attempt, tensors=first, model=model)
-        child.checkpoints.commit(manifest.replace(pieces=others) if isinstance(manifest, ShardedManifest) else manifest)
+        child.checkpoints.commit(manifest.replace(attempt=attempt, tensors=first, pieces=others, model=model))
     finally:
         claim.release(Outcome.of_error(Stopped(f"forked from step {step} of {parent.root}")))

@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -22,11 +22,11 @@ Overrides = Mapping[str, Any]
 
 @dataclass(frozen=True)
 class _Content:
-    """An input's digest or commit, with the trial that has run on it or else the files that have it now."""
+    """An input's digest or commit, with the trial that has run on it or else the path that has it now."""
 
     identity: dict[str, str]
     trial: RunFolder | None = None
-    files: Sequence[Location] = ()
+    path: Location | None = None
 
 
 class SharedInputs:
@@ -52,7 +52,7 @@ class SharedInputs:
         except InputError:  # the trial itself reports a missing input, unless its pods find it on a volume
             record = NewRecord()
         for key, identity in _inputs_of(record).items():
-            if first := self._conflict(key, overrides, _Content(identity, files=record.files.get(key, ()))):
+            if first := self._conflict(key, overrides, _Content(identity, path=record.paths[key])):
                 since = f"the trial {first.trial.root} ran" if first.trial else "the sweep began"
                 raise Refused(
                     f"The content of {key} has changed since {since}, so later scores could not be compared with "
@@ -65,7 +65,7 @@ class SharedInputs:
         known = self._seen.setdefault(_input_id(key, overrides), [seen])
         if all(each.identity != seen.identity for each in known):
             # A stored digest may be of samples of a very large file. Only the file can show that the two are one.
-            files = list(seen.files or _files_of(seen.trial, key))
+            files = _files_of(seen, key)
             if not all(has_content(files, each.identity.get("content")) for each in (known[0], seen)):
                 return known[0]
             known.append(seen)
@@ -113,10 +113,12 @@ def _inputs_of(record: RunRecord) -> dict[str, dict[str, str]]:
     return {key: value for key, value in record.identity.items() if isinstance(value, dict)}
 
 
-def _files_of(trial: RunFolder | None, key: str) -> list[Location]:
-    """Returns the files that a trial's experiment names for a key, as far as they are still there."""
+def _files_of(content: _Content, key: str) -> list[Location]:
+    """Returns the files at the content's path, or at that of its trial's experiment, as far as they are still there."""
     with contextlib.suppress(InputError):
-        if trial and (text := dict(flattened(trial.experiment_values())).get(key)):
+        if content.path and "content" in content.identity:
+            return input_files(content.path, key)
+        if (trial := content.trial) and (text := dict(flattened(trial.experiment_values())).get(key)):
             kind = DataPath if key.startswith("data.") else ModelPath
             return input_files(kind(text).resolved(None, trial.root.endpoint), key)
     return []

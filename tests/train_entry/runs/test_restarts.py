@@ -118,7 +118,7 @@ def test_pieces_that_other_ranks_have_stored_already_outlive_the_removal(values)
     folder = folder_of(values["output"])
     request_restart(folder, JOB, False, 2)
     (claim := Claim(load_experiment(values), JOB)).abandon()
-    folder.checkpoints.store_piece(attempt := claim.attempt.id, 4, 1, b"piece")
+    folder.checkpoints.store_tensors(attempt := claim.attempt.id, 4, 1, b"piece")
     carry_out_restart(folder, attempt)
     assert list(folder.checkpoints.committed()) == [2]
     assert folder.checkpoints.at(4).names() == [f"{attempt}.piece-00001.json", f"{attempt}.piece-00001.safetensors"]

@@ -39,8 +39,8 @@ class NewRecord(RunRecord):
     """It is stored as a `RunRecord`."""
     defaulted: set[str] = Field(default_factory=set, exclude=True)
     """The keys of `identity` that have their default. A run that began before such a key existed is still the same."""
-    files: dict[str, Any] = Field(default_factory=dict, exclude=True)
-    """The `Location`s that were hashed for each key."""
+    paths: dict[str, Any] = Field(default_factory=dict, exclude=True)
+    """The `Location` that each input key names."""
 
 
 def input_files(path: Location, key: str) -> list[Location]:
@@ -53,7 +53,7 @@ def input_files(path: Location, key: str) -> list[Location]:
         if not files:
             raise InputError(f"{key}: {path} is not a folder with a model in it.")
         return files
-    with _blaming(key):
+    with _naming_key(key):
         if split := find_split(path):
             return split.repository.files([*split.data, *split.descriptions])
         path = fetch_if_on_hub(path)
@@ -73,14 +73,30 @@ def input_files(path: Location, key: str) -> list[Location]:
     return files
 
 
-def data_identity(path: Location, key: str) -> dict[str, str]:
+def data_identity(path: Location, key: str, cache: Location | None = None) -> dict[str, str]:
     """Returns the digest of an input's content or, for a data set on the hub, its commit and which files are read."""
-    return _identify_data(path, key)[0]
+    if (split := _hub_split(path, key)) and isinstance(split.repository, HubSnapshot):
+        return {"commit": split.repository.commit, "files": digest("\n".join(split.data).encode())}
+    return {"content": content_digest(input_files(path, key), cache)}
 
 
-def is_same_data(stored: Any, path: Location, key: str) -> bool:
-    """Returns whether `stored`, a `data_identity` from this release or an earlier one, is that of the input."""
-    return _is_same(stored, *_identify_data(path, key))
+def model_identity(
+    path: ModelPath, revisions: Mapping[str, str], key: str, cache: Location | None = None
+) -> dict[str, str]:
+    """Returns a hub model's commit or a folder's digest. Raises `InputError` for a folder with no model."""
+    if path.on_hub:
+        return {"commit": revisions[path.url]}
+    if (run := RunFolder(path)).exists():
+        return {"content": _run_digest(run, key)}
+    return {"content": content_digest(input_files(path, key), cache)}
+
+
+def is_same_value(stored: Any, value: Any, path: Location | None, key: str) -> bool:
+    """Returns whether a key's stored value is its present one. For an input, `value` is the identity of `path`."""
+    if stored == value:
+        return True
+    are_digests = all(isinstance(each, dict) and "content" in each for each in (stored, value))
+    return path is not None and are_digests and stored["content"] == sampled_digest(input_files(path, key))
 
 
 def content_digest(files: list[Location], cache: Location | None = None) -> str:
@@ -93,7 +109,7 @@ def content_digest(files: list[Location], cache: Location | None = None) -> str:
 
 def has_content(files: list[Location], stored: str | None) -> bool:
     """Returns whether `stored` is the files' `content_digest`, as this release or an earlier one computed it."""
-    return bool(files) and _is_same({"content": stored}, {"content": content_digest(files)}, files)
+    return bool(files and stored) and (stored == content_digest(files) or stored == sampled_digest(files))
 
 
 def identify(experiment: Experiment, pinned: Mapping[str, str]) -> NewRecord:
@@ -104,7 +120,7 @@ def identify(experiment: Experiment, pinned: Mapping[str, str]) -> NewRecord:
     """
     experiment = with_pinned_data(experiment, pinned)
     identity = {key: value for key, value in flattened(experiment.to_dict()) if not is_free(key, experiment)}
-    revisions, files, cache = data_commits(experiment), {}, cache_of(experiment)
+    revisions, cache = data_commits(experiment), cache_of(experiment)
     for named in experiment.inputs():
         key, path = dotted(named.key), named.path
         if is_free(key, experiment):
@@ -117,12 +133,12 @@ def identify(experiment: Experiment, pinned: Mapping[str, str]) -> NewRecord:
                 asked = getattr(experiment.model, "revision", None) if key in _KEYS_WITH_REVISION else None
                 kept = None if asked else pinned.get(path.url)
                 revisions[path.url] = kept or hub_commit(path.url, asked, key)
-            identity[key], files[key] = _identify_model(path, revisions, key, cache)
+            identity[key] = model_identity(path, revisions, key, cache)
         else:
-            identity[key], files[key] = _identify_data(path, key, cache)
+            identity[key] = data_identity(path, key, cache)
     chosen = dict(flattened(experiment.model_dump(mode="json", exclude_defaults=True)))
-    defaulted = identity.keys() - chosen.keys()
-    return NewRecord(identity=identity, revisions=revisions, defaulted=defaulted, files=files)
+    paths = {dotted(named.key): named.path for named in experiment.inputs()}
+    return NewRecord(identity=identity, revisions=revisions, defaulted=identity.keys() - chosen.keys(), paths=paths)
 
 
 def share_digests(experiment: Experiment) -> None:
@@ -135,17 +151,13 @@ def share_digests(experiment: Experiment) -> None:
                 share_digest(file, cache_of(experiment))
 
 
-def model_identity(path: ModelPath, revisions: Mapping[str, str], key: str) -> dict[str, str]:
-    """Returns a hub model's commit or a folder's digest. Raises `InputError` for a folder with no model."""
-    return _identify_model(path, revisions, key)[0]
-
-
 def changed_keys(old: RunRecord, new: NewRecord) -> list[str]:
     """Returns the keys that differ. One that did not exist when `old` was stored may have its default."""
     keys = old.identity.keys() | (new.identity.keys() - new.defaulted)
     if old.build.always_lenient:
         keys.discard("data.lenient")
-    return sorted(key for key in keys if not _is_same(old.identity.get(key), new.identity.get(key), new.files.get(key)))
+    before, after = old.identity, new.identity
+    return sorted(key for key in keys if not is_same_value(before.get(key), after.get(key), new.paths.get(key), key))
 
 
 def check_same_run(output: Location, old: RunRecord, new: NewRecord) -> bool:
@@ -174,41 +186,14 @@ def check_same_run(output: Location, old: RunRecord, new: NewRecord) -> bool:
     return longer
 
 
-def _identify_data(path: Location, key: str, cache: Location | None = None) -> tuple[dict[str, str], list[Location]]:
-    """Returns the `data_identity`, and the files that were hashed for it."""
-    if (split := _hub_split(path, key)) and isinstance(split.repository, HubSnapshot):
-        return {"commit": split.repository.commit, "files": digest("\n".join(split.data).encode())}, []
-    files = input_files(path, key)
-    return {"content": content_digest(files, cache)}, files
-
-
-def _identify_model(
-    path: ModelPath, revisions: Mapping[str, str], key: str, cache: Location | None = None
-) -> tuple[dict[str, str], list[Location]]:
-    """Returns the `model_identity`, and the files that were hashed for it."""
-    if path.on_hub:
-        return {"commit": revisions[path.url]}, []
-    if (run := RunFolder(path)).exists():
-        return {"content": _run_digest(run, key)}, []
-    files = input_files(path, key)
-    return {"content": content_digest(files, cache)}, files
-
-
-def _is_same(stored: Any, value: Any, files: list[Location] | None) -> bool:
-    """Returns whether a key's stored value is its present one. `files` were hashed for that, if it is a digest."""
-    if stored == value:
-        return True
-    sampled = sampled_digest(files) if files else None
-    return sampled is not None and stored == {"content": sampled}
-
-
 def _hub_split(path: Location, key: str) -> DataSplit | None:
-    with _blaming(key):
+    with _naming_key(key):
         return find_split(path) if is_hub_data(path) else None
 
 
 @contextlib.contextmanager
-def _blaming(key: str) -> Iterator[None]:
+def _naming_key(key: str) -> Iterator[None]:
+    """Puts the experiment key before the message of an `InputError`."""
     try:
         yield
     except InputError as error:

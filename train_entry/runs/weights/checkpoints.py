@@ -1,10 +1,10 @@
-"""Stores checkpoints, each whole or not there: the manifest comes last, with the size and hash of the rest."""
+"""Stores checkpoints atomically: the manifest is written last, with the size and hash of the other files."""
 
 import contextlib
 import json
 import re
 from collections.abc import Callable, Collection
-from typing import Any, Self
+from typing import Any
 
 from pydantic import ValidationError
 
@@ -26,10 +26,15 @@ _OWN_FILE = re.compile(rf"({ATTEMPT_ID}\.({_OF_ATTEMPT})|manifest\.json)(\.\w+\.
 class Manifest(Record):
     """The record that commits a checkpoint, and names its files."""
 
-    format: int = 1
+    format: int = 2
     step: int
     attempt: str
     tensors: StoredFile
+    """The file of rank 0."""
+    pieces: list[StoredFile] = []
+    """The files of the other ranks, if the model is sharded."""
+    shapes: dict[str, list[int]] = {}
+    """The whole shape of each tensor that is stored in pieces."""
     state: dict[str, Any]
     """The state that is not tensors: the loop's progress, and the optimizer's layout."""
     model: StoredModel
@@ -39,12 +44,7 @@ class Manifest(Record):
     @property
     def files(self) -> list[StoredFile]:
         """The files with the tensors."""
-        return [self.tensors]
-
-    @property
-    def sharded_shapes(self) -> dict[str, list[int]]:
-        """The whole shape of each tensor that is stored in pieces."""
-        return {}
+        return [self.tensors, *self.pieces]
 
     @property
     def best(self) -> Best | None:
@@ -56,38 +56,12 @@ class Manifest(Record):
     def position(self) -> int:
         return position_of(self.step, self.state["progress"]["validation_due"])
 
-    def with_checksum(self) -> Self:
-        """Returns a copy whose `checksum` covers all its other fields."""
-        return self.replace(checksum=_checksum(json.loads(self.model_dump_json())))
-
-
-class ShardedManifest(Manifest):
-    """The manifest of a checkpoint that several ranks wrote. `tensors` is the first rank's file."""
-
-    format: int = 2
-    pieces: list[StoredFile]
-    """The files of the other ranks."""
-    shapes: dict[str, list[int]]
-
-    @property
-    def files(self) -> list[StoredFile]:
-        return [self.tensors, *self.pieces]
-
-    @property
-    def sharded_shapes(self) -> dict[str, list[int]]:
-        return self.shapes
-
 
 class Receipt(Record):
     """The record that a rank has stored its piece of a checkpoint."""
 
     format: int = 1
     file: StoredFile
-
-
-def manifest_from(values: dict[str, Any]) -> Manifest:
-    """Returns the manifest of either format."""
-    return (Manifest if values.get("format") == 1 else ShardedManifest).model_validate(values)
 
 
 def _checksum(values: dict[str, Any]) -> str:
@@ -170,16 +144,17 @@ class Checkpoints:
             )
         return None
 
-    def store(self, attempt_id: str, step: int, tensors: Bytes, state: dict[str, Any], model: StoredModel) -> None:
-        """Writes a checkpoint's tensor file, then its manifest. Raises `Superseded` if the run was taken over."""
-        file = self._store_tensors(attempt_id, step, "state", tensors)
-        self.commit(Manifest(step=step, attempt=attempt_id, tensors=file, state=state, model=model))
+    def store_tensors(self, attempt_id: str, step: int, shard: int | None, tensors: Bytes) -> StoredFile:
+        """Writes one rank's tensor file. `shard` is None unless the model is sharded.
 
-    def store_piece(self, attempt_id: str, step: int, index: int, tensors: Bytes) -> StoredFile:
-        """Writes one rank's file of a sharded checkpoint, and then a receipt for rank 0, which needs none itself."""
-        file = self._store_tensors(attempt_id, step, f"piece-{index:05d}", tensors)
-        if index:
-            Receipt(file=file).write(self.at(step) / f"{attempt_id}.piece-{index:05d}.json")
+        Each shard but the first then writes a receipt, from which rank 0 learns the file's size and hash.
+        """
+        stem = f"{attempt_id}.state" if shard is None else f"{attempt_id}.piece-{shard:05d}"
+        file = StoredFile(name=f"{stem}.safetensors", size=len(tensors), sha256=digest(tensors))
+        self.attempts.check_current(attempt_id)
+        (self.at(step) / file.name).write(tensors)
+        if shard:
+            Receipt(file=file).write(self.at(step) / f"{stem}.json")
         return file
 
     def receipts(self, attempt_id: str, step: int, known: Collection[int]) -> dict[int, StoredFile]:
@@ -192,7 +167,7 @@ class Checkpoints:
 
     def commit(self, manifest: Manifest) -> None:
         """Writes the manifest, once all its files are stored. Raises `Superseded` if the run was taken over."""
-        manifest = manifest.with_checksum()
+        manifest = manifest.replace(checksum=_checksum(json.loads(manifest.model_dump_json())))
         manifest.write(self.at(manifest.step) / f"{manifest.attempt}.manifest.json")
         self.attempts.check_current(manifest.attempt)
         manifest.write(self.at(manifest.step) / "manifest.json")
@@ -221,17 +196,11 @@ class Checkpoints:
                 (self.at(step) / name).remove()
         self.at(step).remove_if_empty()
 
-    def _store_tensors(self, attempt_id: str, step: int, kind: str, tensors: Bytes) -> StoredFile:
-        file = StoredFile(name=f"{attempt_id}.{kind}.safetensors", size=len(tensors), sha256=digest(tensors))
-        self.attempts.check_current(attempt_id)
-        (self.at(step) / file.name).write(tensors)
-        return file
-
     def _manifest(self, step: int, names: list[str]) -> Manifest | None:
         manifest = _read_manifest(self.at(step) / "manifest.json")
         if manifest is None:
             return None
-        # An old pod may have put its own manifest over a newer attempt's, whose twin then still stands.
+        # An old pod may have put its own manifest over a newer attempt's, but not over the copy with that attempt's id.
         for name in reversed([name for name in names if re.fullmatch(rf"{ATTEMPT_ID}\.manifest\.json", name)]):
             if attempt_number(name) > attempt_number(manifest.attempt) and (
                 newer := _read_manifest(self.at(step) / name)
@@ -252,7 +221,7 @@ def _read_manifest(file: Location) -> Manifest | None:
     if not isinstance(values, dict) or values.get("checksum") != _checksum(values):
         return None
     with contextlib.suppress(ValidationError):
-        if (manifest := manifest_from(values)).format <= ShardedManifest.current_format():
+        if (manifest := Manifest.model_validate(values)).format <= Manifest.current_format():
             return manifest
     raise written_by_later_release(file.parent)
 
