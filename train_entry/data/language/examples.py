@@ -131,7 +131,7 @@ def _of_rows(
     rows: Iterator[Row], config: LanguageData, labelled: bool, split_column: str | None, fills_nulls: bool
 ) -> Iterator[Example]:
     empty, file = Tally(), ""
-    doubts = _Doubts(config)
+    checks = _MeaningChecks(config)
     groups = itertools.groupby(rows, lambda row: list(row.cells))
     for columns, alike in groups:
         first = next(alike)
@@ -152,23 +152,22 @@ def _of_rows(
             answer = _answer(example)
             if row.split == "test":
                 row.is_labelled = answer is not None
-            doubts.check(example, shape)
+            checks.check(example, shape)
             if row.is_labelled and answer == "":
                 empty.add(row.line)
             yield example
-    doubts.end_file()
+    checks.end_file()
     if empty:
         warn(f"{file}:{empty.first_line}: {empty.count} rows have an empty answer, and teach the model to say nothing.")
 
 
-class _Doubts:
-    """Refuses the rows of a file that can be read, and most likely do not mean what they are read as."""
+class _MeaningChecks:
+    """Refuses a file whose rows would teach the wrong thing: preferences, or Alpaca's rows that lack an instruction."""
 
     def __init__(self, config: LanguageData) -> None:
         self._has_named_columns = bool(config.named_columns)
         self._feedback = FeedbackFinder()
         self._first_rows: dict[str, Row] = {}
-        self._reported: set[str] = set()
 
     def check(self, example: Example, shape: Shape) -> None:
         row = example.row
@@ -194,9 +193,8 @@ class _Doubts:
             refuse_or_warn(refusal)
 
     def _report(self, row: Row, problem: str | None) -> None:
-        if problem and problem not in self._reported:
-            self._reported.add(problem)
-            refuse_or_warn(f"{row.file}:{row.line}: {problem}")
+        if problem:
+            refuse_or_warn_once(f"{row.file}: {problem}", f"{row.file}:{row.line}: {problem}")
 
 
 def _answer(example: Example) -> Any:

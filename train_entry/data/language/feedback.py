@@ -32,7 +32,7 @@ class _Labelled:
 
     first: Row
     answer: Any
-    """That of the first row."""
+    """The answer of the first row."""
     has_one_answer: bool = True
     prompts: "array[int]" = field(default_factory=lambda: array("q"))
     """The hash of each row's prompt."""

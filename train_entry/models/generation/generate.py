@@ -42,7 +42,7 @@ class Generator:
     tokenizer: Any
     settings: Mapping[str, Any]
     on_token: Callable[[], None] = lambda: None
-    """Is called after each step of a search, which it may end by raising."""
+    """A function that is called after each step of a search, which it may end by raising."""
 
     def generate(self, prompts: Tokens, seeds: Sequence[int]) -> list[Generated]:
         """Returns a generation for each prompt. `seeds` has one for each, which decides its samples."""
@@ -101,7 +101,7 @@ class Generator:
                 attention_mask=mask,
                 generation_config=self.model.generation_config,
                 logits_processor=transformers.LogitsProcessorList(sampling),
-                stopping_criteria=transformers.StoppingCriteriaList([_AfterEachStep(self.on_token)]),
+                stopping_criteria=transformers.StoppingCriteriaList([self._after_each_step]),
                 tokenizer=self.tokenizer,
                 **options,
             )
@@ -118,15 +118,9 @@ class Generator:
         is_cut = length >= most - ("forced_eos_token_id" in self.settings)
         return Generated(ids[:length], "length") if is_cut else Generated(ids[: length + 1], "stop")
 
-
-class _AfterEachStep(transformers.StoppingCriteria):
-    """A stopping criterion that ends no row, and only makes a call."""
-
-    def __init__(self, call: Callable[[], None]) -> None:
-        self._call = call
-
-    def __call__(self, input_ids: Tensor, scores: Any, **keywords: Any) -> Tensor:
-        self._call()
+    def _after_each_step(self, input_ids: Tensor, scores: Any, **keywords: Any) -> Tensor:
+        """Calls `on_token`. As a stopping criterion, it ends no row."""
+        self.on_token()
         return input_ids.new_zeros(len(input_ids), dtype=torch.bool)
 
 

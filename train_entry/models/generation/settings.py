@@ -2,11 +2,9 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import transformers
-from transformers.utils import GENERATION_CONFIG_NAME
 
 from train_entry.models.generation.keys import BEAM_KEYS, DEFAULT_MAX_NEW_TOKENS, SAMPLING_KEYS, Generation
 
@@ -61,17 +59,6 @@ def exported_settings(
         replaced.update(("num_beams", *BEAM_KEYS))
     own = {name: value for name, value in model.generation_config.to_diff_dict().items() if name not in replaced}
     return own | {name: value for name, value in of_run.items() if name in replaced or name == "eos_token_id"}
-
-
-@contextlib.contextmanager
-def writing_settings(settings: Mapping[str, Any], model: Any, folder: Path) -> Iterator[None]:
-    """Wraps the saving of a model, and writes these settings as its `generation_config.json`.
-
-    `save_pretrained` is shown none, because it refuses what many models come with, such as a lone `top_p`.
-    """
-    with generating_with(model, {}):
-        yield
-    transformers.GenerationConfig(**settings).to_json_file(folder / GENERATION_CONFIG_NAME)
 
 
 @contextlib.contextmanager

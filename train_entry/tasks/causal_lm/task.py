@@ -15,25 +15,19 @@ from train_entry.data.language.examples import Example
 from train_entry.data.token_files import corpus_of
 from train_entry.errors import InputError
 from train_entry.models.generation.keys import check_token_ids
-from train_entry.models.generation.settings import as_list, exported_settings, writing_settings
 from train_entry.models.language.balancing import Balancing, asks_for_balancing, configured_balancing
 from train_entry.models.language.cross_entropy import Logprobs
 from train_entry.models.language.logprobs import token_logprobs
-from train_entry.models.language.other_parts import other_parts, processor_files
 from train_entry.models.language.training_kernels import use_training_kernels
 from train_entry.models.lora.adapter import Adapter
 from train_entry.models.text.tokens import Tokens
 from train_entry.tasks.base import Draw, Examples, Splits, Statistics
 from train_entry.tasks.causal_lm.spec import CausalLMSpec, has_reference
-from train_entry.tasks.chats.format import ChatFormat
-from train_entry.tasks.chats.template_choice import choose_template, restore_template
 from train_entry.tasks.language.corpus_checks import check_ids
-from train_entry.tasks.language.generation import Prompts, TextGenerator
+from train_entry.tasks.language.decoder import Decoder
+from train_entry.tasks.language.generation import Prompts
 from train_entry.tasks.language.metrics import language_scores, target_statistics
-from train_entry.tasks.language.model_kinds import check_kind_of_model
 from train_entry.tasks.language.splits import CorpusSplit, ShardSplit, report_notes
-from train_entry.tasks.language.tokenizing import ExampleTokenizer
-from train_entry.tasks.language.untrained_targets import untrained_targets
 from train_entry.tasks.step import Step
 from train_entry.tasks.transformer.task import TransformerTask
 
@@ -64,8 +58,7 @@ class CausalLM(CausalLMSpec, TransformerTask):
 
     auto_class = transformers.AutoModelForCausalLM
     default_max_length = 2048
-    chats: ChatFormat
-    _example_tokenizer: ExampleTokenizer
+    decoder: Decoder
     _train_examples: Examples = ()
     _balancing: Balancing | None = None
 
@@ -77,26 +70,15 @@ class CausalLM(CausalLMSpec, TransformerTask):
         super().prepare_preview()
 
     def after_tokenizer_loaded(self, is_trained: bool) -> None:
-        check_kind_of_model(self.model_keys, self.source, needs_encoder=False)
-        revisions = self.context.revisions
-        if is_trained:
-            restore_template(self.tokenizer, self.model_keys, revisions)
-        else:
-            choose_template(self.tokenizer, self.model_keys, self.data_keys, self._train_examples, revisions)
-        self.chats = ChatFormat(self.tokenizer, self.model_keys, self.data_keys)
+        self.decoder = Decoder(self, None if is_trained else self._train_examples)
 
     def after_model_loaded(self, model: Any) -> None:
         check_token_ids(self.model_keys.generation_keys, self.vocabulary_size)
-        self._example_tokenizer = ExampleTokenizer(self.chats, self.max_length)
 
     def build_model(self) -> Any:
-        model, settings = super().build_model(), self.context.build
-        unused = other_parts(model) if settings.keeps_other_parts else []
-        for name in unused:  # weight decay would shrink them
-            model.get_submodule(name).requires_grad_(False)
-        if self.adapter_plan:
-            self.adapter_plan.unused_modules = unused
-        if asks_for_balancing(model) and settings.adds_balancing_loss:
+        model = super().build_model()
+        self.decoder.freeze_other_parts(model)
+        if asks_for_balancing(model) and self.context.build.adds_balancing_loss:
             self._balancing = configured_balancing(model)
         elif asks_for_balancing(model):
             log.warning("This run began without the loss that balances its experts, and goes on so. A new run adds it.")
@@ -108,16 +90,13 @@ class CausalLM(CausalLMSpec, TransformerTask):
         return adapter
 
     def untrained_tokens(self, model: Any) -> list[int]:
-        of_targets = untrained_targets(self, model, self._train_examples, self.chats.parser.stop_ids)
-        known_ends = [] if self.model_keys.chat_template else as_list(model.generation_config.eos_token_id)
-        new_ends = [id_ for id_ in self.chats.turn_end_ids if id_ not in known_ends]
-        return list(dict.fromkeys(of_targets + new_ends))
+        return self.decoder.untrained_tokens(model, self._train_examples)
 
     def tokenizing_keys(self) -> list[Any]:
-        return [*super().tokenizing_keys(), *self.chats.cache_keys]
+        return [*super().tokenizing_keys(), *self.decoder.chats.cache_keys]
 
     def tokenized(self, examples: list[Example], with_prompts: bool = False) -> Arrays:
-        return self._example_tokenizer.shard(examples, with_prompts)
+        return self.decoder.example_tokenizer.shard(examples, with_prompts)
 
     def encode(self, examples: Examples, training: bool) -> Split:
         if (corpus := corpus_of(examples)) is not None:
@@ -190,7 +169,7 @@ class CausalLM(CausalLMSpec, TransformerTask):
     def statistics(self, model: Any, output: Logprobs, batch: Batch) -> Statistics:
         statistics = target_statistics(np.add.reduceat(batch.is_target, batch.tokens.starts), int(output.correct))
         if self.scores_generations:
-            statistics |= TextGenerator(self, model, self.chats.parser).statistics(batch.prompts)
+            statistics |= self.decoder.generator(model).statistics(batch.prompts)
         return statistics
 
     def scores(self, statistics: Statistics, losses: Any) -> dict[str, float]:
@@ -203,7 +182,7 @@ class CausalLM(CausalLMSpec, TransformerTask):
                 "This split is raw text whose documents are split or left out, so its rows cannot have one "
                 "prediction each. Give the prompts as a file of text, with --data."
             )
-        predictions = TextGenerator(self, model, self.chats.parser).predictions(batch.prompts)
+        predictions = self.decoder.generator(model).predictions(batch.prompts)
         if not batch.is_raw_text:
             return predictions
         openings = map(self.tokenizer.decode, batch.prompts.ids())
@@ -213,9 +192,5 @@ class CausalLM(CausalLMSpec, TransformerTask):
         return max(self.max_length, self.tokenizer_limit)
 
     def save(self, model: Any, folder: Path) -> None:
-        settings = exported_settings(model, self.model_keys.generation_keys, self.chats.parser.stop_ids, {})
-        with writing_settings(settings, model, folder):
+        with self.decoder.exporting(model, folder):
             super().save(model, folder)
-        if self.source and other_parts(model):
-            for name, content in processor_files(self.source.folder()).items():
-                (folder / name).write_bytes(content)

@@ -1,4 +1,4 @@
 """Writes chats through a template, finds their targets, and parses what a model answers.
 
-A task calls `choose_template` when its run starts, and then holds a `ChatFormat`.
+`choose_template` sets a tokenizer up when a run starts, and a `ChatFormat` then does the rest.
 """

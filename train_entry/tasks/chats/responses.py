@@ -50,7 +50,7 @@ class Markers:
     def split(self, text: str, is_open: bool = False, is_cut: bool = False) -> tuple[str | None, str]:
         """Returns the part that starts the text, or None if there is none, and the rest.
 
-        A part that is never closed is one only if the text `is_cut`. A model that stops there has given its answer.
+        A part with no closing marker counts only if the text `is_cut`. If the model stopped there, it is the answer.
         """
         opening = re.match(rf"\s*{marker_pattern(self.opening)}", text)
         if not (opening or is_open):

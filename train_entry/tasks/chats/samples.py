@@ -1,4 +1,4 @@
-"""Short turns, whose texts are easy to find again in what a chat template makes of them."""
+"""Sample turns that show how a chat template writes. Their texts are easy to find in its output."""
 
 from typing import Any
 

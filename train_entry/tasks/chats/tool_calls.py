@@ -1,7 +1,7 @@
 """Reads tool calls from generated text, in a syntax that is inferred from two calls that a chat template has written.
 
-Templates differ in how they spell one call, of which there are few ways, and in the markers around calls, of which
-there are many. So each way has a reader here, and the markers are whatever else the template wrote.
+Templates spell a call in a few ways, and put many different markers around it. So each spelling has a reader here,
+and the markers are taken to be whatever else the template wrote.
 """
 
 import ast
@@ -178,7 +178,7 @@ def _read_json(text: str, start: int, parameters: Mapping[str, Any]) -> tuple[An
 def _read_up_to(
     bracket: str, parse: Callable[[str], Any], text: str, start: int, parameters: Mapping[str, Any]
 ) -> tuple[Any, int]:
-    """Reads the shortest text that ends with the bracket and can be parsed, since transformers tells no ends."""
+    """Reads the shortest text that ends with the bracket and parses. transformers' parsers take only whole texts."""
     end = start
     while True:
         end = text.index(bracket, end) + 1
@@ -217,7 +217,7 @@ class _TaggedArguments:
 
     @functools.cached_property
     def _argument(self) -> re.Pattern[str]:
-        """Only the line breaks that the template itself puts around a value are no part of it."""
+        """The pattern of one argument. A value loses only the line breaks that the template puts around it."""
         text, number = marker_pattern(self.before_text), marker_pattern(self.before_number)
         lead, trail = r"\n?" * self.before_text.endswith("\n"), r"\n?" * self.after_value.startswith("\n")
         return re.compile(

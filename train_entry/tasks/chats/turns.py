@@ -49,6 +49,7 @@ class Layout:
         self.text = template.render(chat, chat.messages, as_prompt)
         self._ends = template.ends
         self._sign = next(sign for sign in map(chr, itertools.count(_PRIVATE_USE)) if sign not in self.text)
+        """The character on both sides of a mark's number."""
         self._marks: list[_Mark] = []
         self._marked_messages = [self._with_marks(index, message) for index, message in enumerate(chat.messages)]
         text, self._places = self._without_marks(template.render(chat, self._marked_messages, as_prompt))
@@ -60,6 +61,7 @@ class Layout:
             self._found[self._marks[number].turn].append(number)
         self._borders = sorted((self._outer_place(number), self._marks[number].turn) for number in self._places)
         self._openings: dict[tuple[str, str], tuple[str, int]] = {}
+        """The text that opens an answer and how much of it the chat has, by the role and the end of the turn before."""
         self._drops_repeated_call = False
         last = chat.turns[-1]
         if last.role == "assistant" and not (as_prompt or self._ends.are_written):
@@ -107,6 +109,7 @@ class Layout:
         return self._without_marks(self._template.render(self._chat, self._marked_messages[:index], as_prompt=True))
 
     def _with_marks(self, index: int, message: Message) -> Message:
+        """Returns the message with two new marks in each of its texts."""
         marked = dict(message)
         for name in _FIELDS:
             text = message.get(name)
@@ -189,7 +192,7 @@ class Layout:
         raise self._refusal(f"does not show where turn {index + 1} ends")
 
     def omissions(self, of_last_turn: bool = False) -> list[str]:
-        """Returns what the template leaves out of the chat. Questions and results are never among that."""
+        """Returns what the template leaves out of the chat. A chat that loses a question or a result is refused."""
         left_out: dict[str, None] = {}
         for number, mark in enumerate(self._marks):
             if number not in self._places and not (of_last_turn and mark.turn < len(self._chat.turns) - 1):

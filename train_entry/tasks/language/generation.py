@@ -1,14 +1,18 @@
 """Generates a model's answers to a batch of prompts, parses them, and compares them with their references."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import transformers
 
 from train_entry.models.generation.generate import Generated, Generator
 from train_entry.models.generation.keys import DEFAULT_MAX_NEW_TOKENS
-from train_entry.models.generation.settings import as_list, generation_settings
+from train_entry.models.generation.settings import as_list, exported_settings, generating_with, generation_settings
 from train_entry.models.text.tokens import Tokens
 from train_entry.randomness import seed_for
 from train_entry.tasks.base import Statistics
@@ -53,11 +57,12 @@ class TextGenerator:
     def __init__(
         self, task: TransformerTask, model: Any, parser: ResponseParser, start_tokens: Mapping[str, int] | None = None
     ) -> None:
-        keys = task.model_keys.generation_keys
+        keys, start_tokens = task.model_keys.generation_keys, start_tokens or {}
+        self._exported_settings = functools.partial(exported_settings, model, keys, parser.stop_ids, start_tokens)
         if parser.format.expects_reasoning and not (keys.max_new_tokens or keys.max_length):
             # The answer comes only after the reasoning.
             keys = keys.model_copy(update={"max_new_tokens": max(DEFAULT_MAX_NEW_TOKENS, task.max_length)})
-        settings = generation_settings(model, keys, parser.stop_ids, start_tokens or {})
+        settings = generation_settings(model, keys, parser.stop_ids, start_tokens)
         stop_ids, stop_strings = as_list(settings.get("eos_token_id")), as_list(settings.get("stop_strings"))
         self._generator = Generator(model, task.tokenizer, settings, task.context.check_not_stopped)
         self._parser = replace(parser, stop_ids=stop_ids, stop_strings=stop_strings)
@@ -86,6 +91,14 @@ class TextGenerator:
     def predictions(self, prompts: Prompts) -> list[dict[str, Any]]:
         """Returns the fields that `podtrain predict` prints for each prompt."""
         return list(map(self._fields, self.answers(prompts)))
+
+    @contextlib.contextmanager
+    def exporting(self, folder: Path) -> Iterator[None]:
+        """Wraps the saving of the model, and writes its `generation_config.json`."""
+        # `save_pretrained` would refuse settings that many models come with, such as a lone `top_p`.
+        with generating_with(self._generator.model, {}):
+            yield
+        transformers.GenerationConfig(**self._exported_settings()).to_json_file(folder / "generation_config.json")
 
     def _fields(self, answer: Answer) -> dict[str, Any]:
         response, response_format = answer.response, self._parser.format

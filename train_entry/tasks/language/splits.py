@@ -2,12 +2,12 @@
 
 import functools
 import json
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
-from train_entry.cache.cached_map import CachedMap
 from train_entry.console import log
 from train_entry.data.encoded.columns import Table
 from train_entry.data.encoded.notes import Notes
@@ -16,23 +16,19 @@ from train_entry.data.token_files import Corpus, sequence_lengths
 from train_entry.errors import InputError
 from train_entry.models.text.splitting import piece_sizes
 from train_entry.models.text.tokens import Sequences, Tokens, concat_ranges
+from train_entry.tasks.encoded import EncodedSplit
 from train_entry.tasks.language.corpus_checks import check_vocabulary
 from train_entry.tasks.language.generation import Prompts
 from train_entry.tasks.language.tokenizing import opening_length
 
 
-class ShardSplit:
+@dataclass(frozen=True)
+class ShardSplit(EncodedSplit):
     """Tokenized examples. Training leaves out those that have no target, so that no step is without one."""
 
-    def __init__(self, encoding: CachedMap, example_count: int, is_raw_text: bool, training: bool) -> None:
-        self.encoding = encoding
-        self.example_count = example_count
-        self.is_raw_text = is_raw_text
-        self._training = training
-
-    @property
-    def table(self) -> Table:
-        return self.encoding.table
+    example_count: int
+    is_raw_text: bool
+    training: bool
 
     @functools.cached_property
     def has_targets(self) -> np.ndarray:
@@ -67,7 +63,8 @@ class ShardSplit:
 
     @functools.cached_property
     def _kept(self) -> np.ndarray | None:
-        return np.flatnonzero(self.has_targets) if self._training and not self.has_targets.all() else None
+        """The rows of the table that the split has, or None if it has all."""
+        return np.flatnonzero(self.has_targets) if self.training and not self.has_targets.all() else None
 
     def _rows(self, indices: np.ndarray) -> np.ndarray:
         return indices if self._kept is None else self._kept[indices]
@@ -108,19 +105,19 @@ class CorpusSplit:
 
     def take(self, indices: np.ndarray) -> tuple[Tokens, np.ndarray]:
         """Returns the sequences at `indices`, and whether each of their tokens is a target, (tokens,)."""
-        ids = np.concatenate(list(map(self.ids, indices.tolist())), dtype=np.int64)
+        ids = np.concatenate(list(map(self._ids, indices.tolist())), dtype=np.int64)
         tokens = Tokens(torch.from_numpy(ids), self.lengths[indices].astype(np.int64), host_ids=ids)
         is_target = np.ones(len(ids), bool)
         is_target[tokens.starts] = False
         return tokens, is_target
 
     def prompts(self, indices: np.ndarray) -> Prompts:
-        each_ids = map(self.ids, indices.tolist())
+        each_ids = map(self._ids, indices.tolist())
         openings = Sequences.from_lists([ids[: opening_length(len(ids))].tolist() for ids in each_ids])
         tokens = Tokens(torch.from_numpy(openings.ids.astype(np.int64)), openings.lengths.astype(np.int64))
         return Prompts(tokens, indices, [None] * len(indices))
 
-    def ids(self, index: int) -> np.ndarray:
+    def _ids(self, index: int) -> np.ndarray:
         if self._pieces is None:
             return np.asarray(self._sequences[index])
         sequence, start = (int(each[index]) for each in self._pieces)

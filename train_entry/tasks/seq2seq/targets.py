@@ -56,7 +56,7 @@ class TargetTokenizer:
 
 
 def _languages(tokenizer: Any) -> tuple[str, str] | None:
-    """Refuses missing and unknown codes. The tokenizer would silently take English for one, and <unk> for the other."""
+    """Returns the codes of the languages. It refuses a missing or unknown one, which would become English or <unk>."""
     if not hasattr(tokenizer, "tgt_lang") or not hasattr(tokenizer, "set_tgt_lang_special_tokens"):
         return None
     for key in ("src_lang", "tgt_lang"):

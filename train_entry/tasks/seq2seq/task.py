@@ -16,7 +16,7 @@ from train_entry.data.encoded.notes import Notes
 from train_entry.errors import InputError, listed, quoted
 from train_entry.models.config import DEFAULT_MAX_LENGTH
 from train_entry.models.generation.keys import check_token_ids
-from train_entry.models.generation.settings import decoder_positions, exported_settings, writing_settings
+from train_entry.models.generation.settings import decoder_positions
 from train_entry.models.language.balancing import asks_for_balancing, configured_balancing
 from train_entry.models.language.cross_entropy import Logprobs
 from train_entry.models.language.logprobs import token_logprobs
@@ -191,9 +191,7 @@ class Seq2Seq(Seq2SeqSpec, TransformerTask):
         return max(self.max_length, self.tokenizer_limit)
 
     def save(self, model: Any, folder: Path) -> None:
-        targets, keys = self.target_tokenizer, self.model_keys.generation_keys
-        settings = exported_settings(model, keys, targets.parser.stop_ids, targets.start_tokens(model))
-        with writing_settings(settings, model, folder):
+        with self._generator(model).exporting(folder):
             super().save(model, folder)
 
     def _generator(self, model: Any) -> TextGenerator:

@@ -42,7 +42,7 @@ def test_training_and_prediction_have_the_templates_ids_with_one_start_token(exp
     assert sequences(batch.tokens) == [apply(messages)["input_ids"]]
     assert sequences(batch.prompts.tokens) == [apply(messages[:3], add_generation_prompt=True)["input_ids"]]
     assert task.tokenizer("a")["input_ids"][0] == 1 and batch.tokens.ids.tolist().count(1) == 1
-    assert batch.prompts.references == ["sleeps"] and task.chats.parser.stop_ids == [4, 2]
+    assert batch.prompts.references == ["sleeps"] and task.decoder.chats.parser.stop_ids == [4, 2]
 
 
 @pytest.mark.parametrize("make_tokenizer", [byte_tokenizer, sentencepiece_tokenizer])
