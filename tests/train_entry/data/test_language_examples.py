@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from train_entry import InputError
 from train_entry.config.section import DataPath
 from train_entry.data.language.chats import Chat
-from train_entry.data.language.examples import Completion, read_examples
+from train_entry.data.language.examples import read_examples
 from train_entry.data.language.shapes import LanguageData
 from train_entry.data.reading import Reading
 
@@ -49,9 +49,10 @@ def read(path, labelled=True, **keys):
 
 
 def plain(example):
-    if isinstance(example, Chat):
-        return example.messages
-    return (example.prompt, example.completion) if isinstance(example, Completion) else example.text
+    if not isinstance(example, Chat):
+        return example.text
+    texts = {message["role"]: message["content"] for message in example.messages}
+    return (texts["user"], texts.get("assistant")) if example.kind == "prompt" else example.messages
 
 
 def calling(**arguments):
@@ -179,7 +180,8 @@ def test_rows_for_prediction_need_no_answer_and_keep_their_places(tmp_path):
     one_chat = [USER, ASSISTANT | {"name": "ada"}, USER]
     assert list(map(plain, read(write(tmp_path, one_chat, "json"), labelled=False))) == [one_chat]
     (tmp_path / "lines.txt").write_text("a, b\n\nc\n")
-    assert [each.prompt for each in read(tmp_path / "lines.txt", labelled=False, messages="talk")] == ["a, b", "", "c"]
+    prompts = read(tmp_path / "lines.txt", labelled=False, messages="talk")
+    assert list(map(plain, prompts)) == [("a, b", None), ("", None), ("c", None)]
     assert list(map(plain, read(tmp_path / "lines.txt"))) == ["a, b", "c"]
 
 
@@ -354,8 +356,7 @@ def test_a_doubtful_field_is_refused_or_else_ignored_with_one_warning(tmp_path, 
     with pytest.raises(InputError, match=f"rows.jsonl:1: .*{message}.*data.lenient"):
         list(Reading().run(read_examples(config.train, config, True)))
     reading = Reading(is_lenient=True)
-    for example in reading.run(read_examples(config.train, config, True)):
-        chat = example if isinstance(example, Chat) else example.as_chat()
+    for chat in reading.run(read_examples(config.train, config, True)):
         assert (chat.messages, chat.tools, chat.template_params) == ([USER, ASSISTANT], None, {})
         assert [turn.is_trained for turn in chat.turns] == [False, True]
     ((_, warning),) = reading.notes

@@ -5,13 +5,14 @@ import json
 import math
 import warnings
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from train_entry.data.reading import refuse_or_warn_once
 from train_entry.data.tables import Row
 from train_entry.errors import InputError, quoted, suggestion
 
 Message = dict[str, Any]
+ChatKind = Literal["messages", "prompt", "alpaca"]
 
 _ROLES = {
     "system": "system",
@@ -55,13 +56,18 @@ class Turn:
 
 @dataclass(slots=True)
 class Chat:
-    """A conversation, with the row that it was read from."""
+    """A conversation, with the row that it was read from. A prompt with its completion is one of two turns."""
 
     row: Row
     turns: list[Turn]
     tools: list[dict[str, Any]] | None = None
     template_params: dict[str, Any] = field(default_factory=dict)
-    is_alpaca: bool = False
+    kind: ChatKind = "messages"
+    """What the row holds. Only messages always go through the chat template."""
+
+    @classmethod
+    def of_prompt(cls, row: Row, prompt: str) -> "Chat":
+        return cls(row, [Turn.of("user", prompt)], kind="prompt")
 
     @property
     def messages(self) -> list[Message]:

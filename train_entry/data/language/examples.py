@@ -4,11 +4,20 @@ import dataclasses
 import itertools
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from train_entry.data.files import Format, data_files, detect_format
-from train_entry.data.language.chats import Chat, Turn, is_absent, parsed, read_tools, read_turns, without_nulls
+from train_entry.data.language.chats import (
+    Chat,
+    ChatKind,
+    Turn,
+    is_absent,
+    parsed,
+    read_tools,
+    read_turns,
+    without_nulls,
+)
 from train_entry.data.language.documents import is_named_a_table
 from train_entry.data.language.feedback import FeedbackFinder, pairs_refusal
 from train_entry.data.language.shapes import USUAL_COLUMNS, LanguageData, Shape, shape_of
@@ -41,25 +50,7 @@ class Document:
     text: str
 
 
-@dataclass(slots=True)
-class Completion:
-    """A prompt, and the text that should follow it if that is known. Neither is stripped."""
-
-    row: Row
-    prompt: str
-    completion: str | None
-    system: str | None = None
-    tools: list[dict[str, Any]] | None = None
-    template_params: dict[str, Any] = field(default_factory=dict)
-
-    def as_chat(self) -> Chat:
-        """Returns the example as a user's turn and its answer."""
-        texts = {"system": self.system, "user": self.prompt, "assistant": self.completion}
-        turns = [Turn.of(role, text) for role, text in texts.items() if text is not None]
-        return Chat(self.row, turns, self.tools, self.template_params)
-
-
-Example = Document | Completion | Chat
+Example = Document | Chat
 
 
 def read_examples(path: Location, config: LanguageData, labelled: bool) -> Iterator[Example]:
@@ -123,7 +114,7 @@ def _of_lines(file: Location, config: LanguageData, labelled: bool) -> Iterator[
             yield Document(Row(name, number, {"text": text}, names), text)
         else:
             for at, prompt in enumerate([*[""] * blank, text], start=number - blank):
-                yield Completion(Row(name, at, {"text": prompt}, names, is_labelled=False), prompt, None)
+                yield Chat.of_prompt(Row(name, at, {"text": prompt}, names, is_labelled=False), prompt)
             blank = 0
 
 
@@ -181,12 +172,11 @@ class _MeaningChecks:
             )
         if not row.is_labelled:
             return
-        lacks_answer = isinstance(example, Document) or (isinstance(example, Chat) and example.turns[-1].role == "user")
+        lacks_answer = isinstance(example, Document) or example.turns[-1].role == "user"
         if lacks_answer and not self._has_named_columns:
             self._report(row, pairs_refusal(list(row.cells)))
-        if not isinstance(example, Document):
-            prompt = example.messages[: example.answer_index] if isinstance(example, Chat) else example.prompt
-            self._feedback.add(row, prompt, _answer(example))
+        if isinstance(example, Chat):
+            self._feedback.add(row, example.messages[: example.answer_index], _answer(example))
 
     def end_file(self) -> None:
         if refusal := self._feedback.refusal():
@@ -199,8 +189,8 @@ class _MeaningChecks:
 
 def _answer(example: Example) -> Any:
     """Returns what the example's last answer holds, or None if it has no answer."""
-    if not isinstance(example, Chat):
-        return example.text if isinstance(example, Document) else example.completion
+    if isinstance(example, Document):
+        return example.text
     if (index := example.answer_index) is None:
         return None
     message = example.turns[index].message
@@ -214,7 +204,7 @@ def _example(row: Row, cells: dict[str, Any], shape: Shape) -> Example | None:
         text = "" if is_absent(value) else _text(row, shape.column, value).strip()
         if row.is_labelled or row.split:
             return Document(row, text) if text else None
-        return Completion(row, text, None)
+        return Chat.of_prompt(row, text)
 
     optional = {name: cells[own] for name, own in shape.optional.items() if not is_absent(cells.get(own))}
     if optional.get("image") or optional.get("images") not in (None, [], "[]"):
@@ -223,20 +213,18 @@ def _example(row: Row, cells: dict[str, Any], shape: Shape) -> Example | None:
     has_answer = row.is_labelled or not is_absent(answer)
     is_plain = shape.kind == "pair" and not (_holds_messages(value) or isinstance(answer, list))
     system, tools, params = _settings(row, optional, is_plain)
+    kind: ChatKind = "prompt" if is_plain else "alpaca" if shape.kind == "alpaca" else "messages"
     if shape.kind == "messages":
         turns = read_turns(row, shape.column, value)
         if row.is_labelled and not any(turn.is_trained for turn in turns) and (refusal := pairs_refusal(list(cells))):
             raise row.error(refusal)
-    elif shape.kind == "alpaca":
-        turns = _alpaca_turns(row, shape, value, optional)
-        turns += [Turn.of("assistant", _text(row, str(shape.answer), answer))] if has_answer else []
-    elif not is_plain:
+    elif kind == "messages":  # a prompt and a completion, of which one at least is a list
         turns = [Turn(turn.message) for turn in _turns_or_text(row, shape.column, value, "user")]
         turns += _turns_or_text(row, str(shape.answer), answer, "assistant") if has_answer else []
     else:
-        completion = _text(row, str(shape.answer), answer) if has_answer else None
-        return Completion(row, _text(row, shape.column, value), completion, system, tools, params)
-    return _checked(Chat(row, _with_system(row, turns, system), tools, params, shape.kind == "alpaca"))
+        turns = _questions(row, shape.column, value, {} if is_plain else optional)
+        turns += [Turn.of("assistant", _text(row, str(shape.answer), answer))] if has_answer else []
+    return _checked(Chat(row, _with_system(row, turns, system), tools, params, kind))
 
 
 def _settings(
@@ -284,8 +272,8 @@ def _turns_or_text(row: Row, column: str, value: Any, role: str) -> list[Turn]:
     return read_turns(row, column, value) if _holds_messages(value) else [Turn.of(role, _text(row, column, value))]
 
 
-def _alpaca_turns(row: Row, shape: Shape, instruction: Any, optional: dict[str, Any]) -> list[Turn]:
-    """Returns the turns before the answer."""
+def _questions(row: Row, column: str, prompt: Any, optional: dict[str, Any]) -> list[Turn]:
+    """Returns the turns before the answer: Alpaca's `history`, and the prompt with Alpaca's `input`."""
     history = parsed(row, "history", optional.get("history", []))
     if not (isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history)):
         raise row.error(f"history must be a list of [question, answer] pairs, not {quoted(history)}.")
@@ -294,7 +282,7 @@ def _alpaca_turns(row: Row, shape: Shape, instruction: Any, optional: dict[str, 
         for pair in history
         for role, text in zip(("user", "assistant"), pair, strict=True)
     ]
-    parts = [_text(row, shape.column, instruction), _text(row, "input", optional.get("input", ""))]
+    parts = [_text(row, column, prompt), _text(row, "input", optional.get("input", ""))]
     return [*turns, Turn.of("user", "\n".join(filter(None, parts)))]
 
 

@@ -6,16 +6,17 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import numpy as np
 import torch
 import transformers
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from train_entry.models.generation.keys import SAMPLING_KEYS
-from train_entry.models.generation.sampling import SeededSampling
 from train_entry.models.generation.settings import as_list, decoder_positions, generating_with
 from train_entry.models.padding import sees_padding
 from train_entry.models.text.tokens import Tokens
+from train_entry.randomness import uniform
 
 _LENGTH_KEYS = ("max_length", "max_new_tokens", "min_length", "min_new_tokens")
 # With these, a batch's rows affect each other: by their padding, or under beam search by their order.
@@ -91,7 +92,7 @@ class Generator:
         search |= {"do_sample": False, "min_new_tokens": fewest, "max_new_tokens": most}
         if ends := self.settings.get("eos_token_id"):
             search["pad_token_id"] = ends[0]  # so that a row that a stop string has ended is followed by an end token
-        sampling = [SeededSampling(self.settings, seeds)] if self.settings["do_sample"] else []
+        sampling = [_SeededSampling(self.settings, seeds)] if self.settings["do_sample"] else []
         # With this key of its config, a mixture of experts would compute its balancing loss, and fail on the cache.
         has_routers = getattr(self.model.config.get_text_config(decoder=True), "output_router_logits", False)
         options = {"output_router_logits": False} if has_routers else {}
@@ -122,6 +123,47 @@ class Generator:
         """Calls `on_token`. As a stopping criterion, it ends no row."""
         self.on_token()
         return input_ids.new_zeros(len(input_ids), dtype=torch.bool)
+
+
+class _SeededSampling(transformers.LogitsProcessor):
+    """Turns greedy search into sampling, by adding Gumbel noise to the scores that the sampling keys leave.
+
+    The noise is a hash of the row's seed, the number of tokens generated so far, and the token. transformers' own
+    sampling draws for the whole batch from one generator, so that a row's text depends on its neighbours.
+    """
+
+    def __init__(self, settings: Mapping[str, Any], seeds: Sequence[int]) -> None:
+        self._warpers = _warpers(settings)
+        self._seeds = np.array(seeds, np.uint64)
+        self._generated = 0
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        scores = self._warpers(input_ids, scores)
+        places = scores.isfinite().nonzero(as_tuple=True)
+        rows, tokens = (each.cpu().numpy() for each in places)
+        counters = self._seeds[rows] + (self._generated * scores.shape[1] + tokens).astype(np.uint64)
+        self._generated += 1
+        noise = -np.log(-np.log(uniform(counters, 0).clip(min=2.0**-53)))
+        return scores.index_put(places, scores[places] + torch.from_numpy(noise).to(scores))
+
+
+def _warpers(settings: Mapping[str, Any]) -> Any:
+    """Returns transformers' warpers, in the order in which `generate` applies them."""
+    classes_and_neutral_values = {
+        "temperature": (transformers.TemperatureLogitsWarper, 1),
+        "top_h": (transformers.TopHLogitsWarper, None),
+        "top_k": (transformers.TopKLogitsWarper, 0),
+        "top_p": (transformers.TopPLogitsWarper, 1),
+        "min_p": (transformers.MinPLogitsWarper, 0),
+        "typical_p": (transformers.TypicalLogitsWarper, 1),
+        "epsilon_cutoff": (transformers.EpsilonLogitsWarper, 0),
+        "eta_cutoff": (transformers.EtaLogitsWarper, 0),
+    }
+    return transformers.LogitsProcessorList(
+        warper(settings[key])
+        for key, (warper, neutral) in classes_and_neutral_values.items()
+        if settings.get(key, neutral) != neutral
+    )
 
 
 def _takes_left_padding(model: Any) -> bool:

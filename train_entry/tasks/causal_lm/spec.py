@@ -6,7 +6,7 @@ from typing import Any
 from train_entry.config.loop import Mode
 from train_entry.config.section import DataPath
 from train_entry.data.language.chats import Chat
-from train_entry.data.language.examples import Completion, Document, Example, given_chat, read_examples
+from train_entry.data.language.examples import Document, Example, given_chat, read_examples
 from train_entry.data.streams import Examples, Stream
 from train_entry.data.tables import Row
 from train_entry.errors import InputError, quoted
@@ -21,6 +21,8 @@ from train_entry.tasks.language.keys import (
     key_that_needs_references,
 )
 from train_entry.tasks.transformer.keys import TRANSFORMER_DEFAULTS, check_transformer_keys
+
+_COLUMN_OF_ROLE = {"system": "system", "user": "prompt", "assistant": "completion"}
 
 
 class CausalModel(ChatModel, GenerativeModel):
@@ -53,14 +55,14 @@ class CausalLMSpec(StreamingSpec):
         key = key_that_needs_references(self.experiment)
         on_train = key == "validation.metric" and self.experiment.validation.metric.startswith("train_")
         name, examples = ("training", splits.train) if on_train else ("validation", splits.val)
-        if key and splits.val and not (isinstance(examples, Stream) and any(map(has_reference, examples))):
+        if key and splits.val and not (isinstance(examples, Stream) and Chat in map(type, examples)):
             raise InputError(
                 f"{key}: the {name} data is raw text, and has no answers to compare generations with. "
                 "Remove the key, or use prompts with completions, or chats."
             )
 
     def logged_predictions(self, examples: Examples) -> int:
-        if self.experiment.validation.examples is None and has_reference(examples[0]):
+        if self.experiment.validation.examples is None and isinstance(examples[0], Chat):
             return LOGGED_GENERATIONS
         return super().logged_predictions(examples)
 
@@ -78,7 +80,7 @@ class CausalLMSpec(StreamingSpec):
         if isinstance(value, Example):
             return value
         if isinstance(value, str):
-            return Completion(given_row(value, ["text"], number), value, None)
+            return Chat.of_prompt(given_row(value, ["text"], number), value)
         if isinstance(value, list | tuple) and all(isinstance(message, Mapping) for message in value):
             messages = list(map(dict, value))
             return given_chat(Row("the list", number, {"messages": messages}, {}, is_labelled=False), messages)
@@ -90,24 +92,15 @@ class CausalLMSpec(StreamingSpec):
     def size(self, example: Example) -> int:
         if isinstance(example, Chat):
             return len(repr(example.messages)) + len(repr(example.tools))
-        if isinstance(example, Document):
-            return len(example.text)
-        return len(example.prompt) + len(example.completion or "")
+        return len(example.text)
 
     def sample(self, example: Any) -> dict[str, Any]:
-        if isinstance(example, Chat):
-            return {"messages": example.messages} | ({"tools": example.tools} if example.tools else {})
-        if isinstance(example, Completion):
-            answer = {} if example.completion is None else {"completion": example.completion}
-            system = {} if example.system is None else {"system": example.system}
-            return system | {"prompt": example.prompt} | answer
-        return {"text": example.text} if isinstance(example, Document) else {}
+        if not isinstance(example, Chat):
+            return {"text": example.text} if isinstance(example, Document) else {}
+        if example.kind == "prompt":
+            return {_COLUMN_OF_ROLE[message["role"]]: message["content"] for message in example.messages}
+        return {"messages": example.messages} | ({"tools": example.tools} if example.tools else {})
 
     def shown(self, example: Any) -> dict[str, Any]:
-        """Raw text has no fields to show. It is split, and each prediction has the opening that it continues."""
-        return example.row.cells if has_reference(example) else {}
-
-
-def has_reference(example: Any) -> bool:
-    """Tells whether an example is a prompt or a chat, and neither raw text nor a sequence of a token file."""
-    return isinstance(example, Completion | Chat)
+        """Returns the cells of a chat's row. Raw text shows none, and its predictions have the opening instead."""
+        return example.row.cells if isinstance(example, Chat) else {}

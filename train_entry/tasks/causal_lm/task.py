@@ -11,7 +11,7 @@ from torch import Tensor
 from train_entry.cache.cached_map import CachedMap, MapSpec
 from train_entry.console import log
 from train_entry.data.encoded.columns import Arrays
-from train_entry.data.language.examples import Example
+from train_entry.data.language.examples import Document, Example
 from train_entry.data.token_files import corpus_of
 from train_entry.errors import InputError
 from train_entry.models.generation.keys import check_token_ids
@@ -22,7 +22,7 @@ from train_entry.models.language.training_kernels import use_training_kernels
 from train_entry.models.lora.adapter import Adapter
 from train_entry.models.text.tokens import Tokens
 from train_entry.tasks.base import Draw, Examples, Splits, Statistics
-from train_entry.tasks.causal_lm.spec import CausalLMSpec, has_reference
+from train_entry.tasks.causal_lm.spec import CausalLMSpec
 from train_entry.tasks.language.corpus_checks import check_ids
 from train_entry.tasks.language.decoder import Decoder
 from train_entry.tasks.language.generation import Prompts
@@ -108,7 +108,7 @@ class CausalLM(CausalLMSpec, TransformerTask):
             activity="Tokenizing {} examples",
             report=lambda table: report_notes(table, len(stream)),
         )
-        is_raw_text = not has_reference(next(iter(stream)))
+        is_raw_text = isinstance(next(iter(stream)), Document)
         return ShardSplit(CachedMap(stream, spec, self.context), len(stream), is_raw_text, training)
 
     def precompute(self, data: Split, examples: Examples, training: bool) -> Split:

@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any
 
 from train_entry.data.language.chats import Chat, Message
-from train_entry.data.language.examples import Completion
 from train_entry.errors import InputError
 from train_entry.tasks.chats import samples
 from train_entry.tasks.chats.keys import ChatData, ChatModel
@@ -26,10 +25,10 @@ class ChatFormat:
         self.template = ChatTemplate(tokenizer, model_keys.chat_template_params, bool(data_keys.lenient))
         self._is_chat_model = is_trained_on_chats(tokenizer)
         wish = data_keys.use_chat_template
-        self._prompts_as_chats = self._is_chat_model if wish is None else wish
-        self._alpaca_as_chats = wish is not False
+        prompts_as_chats = self._is_chat_model if wish is None else wish
+        self._uses_template = {"messages": True, "prompt": prompts_as_chats, "alpaca": wish is not False}
         params = model_keys.model_dump(mode="json")["chat_template_params"]
-        self.cache_keys = [self._prompts_as_chats, self._is_chat_model, params]
+        self.cache_keys = [prompts_as_chats, self._is_chat_model, params]
         """What the written texts depend on, besides the examples and the tokenizer."""
 
     @property
@@ -41,30 +40,28 @@ class ChatFormat:
     def parser(self) -> ResponseParser:
         """The parser of the model's answers, which end with a turn's end or with the end-of-text token."""
         tokenizer = self.tokenizer
-        has_turns = tokenizer.chat_template and (self._is_chat_model or self._prompts_as_chats)
+        has_turns = tokenizer.chat_template and (self._is_chat_model or self._uses_template["prompt"])
         found = infer_response_format(self.template) if has_turns else ResponseFormat()
         knows_tags = self._is_chat_model and THINK.opening in str(tokenizer.chat_template)
         expects_reasoning = bool(found.reasoning) or knows_tags or is_trained_on_reasoning(tokenizer)
         stop_ids = [id_ for id_ in dict.fromkeys([*self.turn_end_ids, tokenizer.eos_token_id]) if id_ is not None]
         return ResponseParser(tokenizer, stop_ids, replace(found, expects_reasoning=expects_reasoning))
 
-    def write(self, example: Completion | Chat) -> WrittenChat:
-        """Returns an example as text. Raises `InputError` if the template cannot write it."""
+    def write(self, chat: Chat) -> WrittenChat:
+        """Returns a chat as text. Raises `InputError` if the template cannot write it."""
         try:
-            return self._write(example)
+            return self._write(chat)
         except InputError as error:
-            if not (isinstance(example, Completion) and (example.system or example.tools or example.template_params)):
+            turns = [turn for turn in chat.turns if turn.role != "system"]
+            if chat.kind != "prompt" or not (turns != chat.turns or chat.tools or chat.template_params):
                 raise
-            bare = self._write(Completion(example.row, example.prompt, example.completion))
+            bare = self._write(Chat(chat.row, turns, kind="prompt"))
             self.template.refuse_unless_lenient(error)
             return replace(bare, problems=[*bare.problems, _SETTINGS_LEFT_OUT])
 
-    def _write(self, example: Completion | Chat) -> WrittenChat:
-        chat = example.as_chat() if isinstance(example, Completion) else example
-        if isinstance(example, Completion) and not self._prompts_as_chats:
-            return write_end_to_end(chat, "", self.tokenizer)
-        if chat.is_alpaca and not self._alpaca_as_chats:
-            return write_end_to_end(chat, "\n", self.tokenizer)
+    def _write(self, chat: Chat) -> WrittenChat:
+        if not self._uses_template[chat.kind]:
+            return write_end_to_end(chat, self.tokenizer)
         if not self.tokenizer.chat_template:
             raise chat.row.error(
                 "this chat needs a chat template, and the model has none. "

@@ -119,17 +119,22 @@ class ResponseParser:
         length = next((index for index, id_ in enumerate(ids) if id_ in self.stop_ids), len(ids))
         text = self._decode([id_ for id_ in ids[:length] if id_ not in self._hidden_tokens])
         stops = [text.index(stop) for stop in self.stop_strings if stop in text]
-        return self._read(text[: min(stops, default=None)], prompt_ids, tools, length == len(ids) and not stops)
+        is_cut = length == len(ids) and not stops
+        return self.parse_text(text[: min(stops, default=None)], prompt_ids, tools, is_cut)
 
-    def parse_reference(self, text: str, prompt_ids: Sequence[int] = (), tools: Tools = ()) -> Response:
-        """Parses the text that the model is trained to write after a prompt, without its stop token."""
-        return self._read(text, prompt_ids, tools, is_cut=False)
+    def parse_text(
+        self, text: str, prompt_ids: Sequence[int] = (), tools: Tools = (), is_cut: bool = False
+    ) -> Response:
+        """Parses a text that follows a prompt and lacks its stop token, such as a reference."""
+        for token in self._hidden_tokens.values():
+            text = text.replace(token, "")
+        return self.format.read(text, self._decode(prompt_ids[-_PROMPT_END_TOKENS:]), tools, is_cut)
 
     def survives_tokenizer(self, text: str, ids: Sequence[int], prompt_ids: Sequence[int] = ()) -> bool:
         """Tells whether a model that generates the ids of a reference would be scored as having written it."""
         if self._decode(ids[:-1]) == text:
             return True
-        generated, reference = self.parse(ids, prompt_ids), self.parse_reference(text, prompt_ids)
+        generated, reference = self.parse(ids, prompt_ids), self.parse_text(text, prompt_ids)
         return generated.scored_text().strip() == reference.scored_text().strip()
 
     @functools.cached_property
@@ -138,11 +143,6 @@ class ResponseParser:
         framing = (getattr(self.tokenizer, f"{name}_token_id") for name in ("bos", "eos", "pad", "unk"))
         ids = sorted({id_ for id_ in (*framing, *self.hidden_ids) if id_ is not None})
         return dict(zip(ids, self.tokenizer.convert_ids_to_tokens(ids), strict=True))
-
-    def _read(self, text: str, prompt_ids: Sequence[int], tools: Tools, is_cut: bool) -> Response:
-        for token in self._hidden_tokens.values():
-            text = text.replace(token, "")
-        return self.format.read(text, self._decode(prompt_ids[-_PROMPT_END_TOKENS:]), tools, is_cut)
 
     def _decode(self, ids: Sequence[int]) -> str:
         # transformers checks each item of a list in Python, and takes an array whole.

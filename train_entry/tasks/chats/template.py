@@ -31,6 +31,7 @@ _CLOCK = (
     "{{ clock.text }}{% endmacro %}\n"
 )
 _TIME_CODES = [f"%{flag}{letter}" for flag in ("", "-") for letter in string.ascii_letters if letter != "s"]
+_PINNED_VALUES = [(code, PINNED_TIME.strftime(code)) for code in _TIME_CODES]
 
 
 @dataclass(frozen=True)
@@ -238,7 +239,7 @@ class ChatTemplate:
         messages = list(map((dialect or self._dialect).spelled, messages))
         source, variables = self._tokenizer.get_chat_template(tools=tools), {**self._params, **(params or {})}
         if "strftime_now" in source:
-            source, variables["pinned_time"] = _CLOCK + source, _pinned_time_codes()
+            source, variables["pinned_time"] = _CLOCK + source, _PINNED_VALUES
         text: str = self._tokenizer.apply_chat_template(
             messages, tools, chat_template=source, add_generation_prompt=as_prompt, tokenize=False, **variables
         )
@@ -248,8 +249,3 @@ class ChatTemplate:
 def _with_arguments_as_text(call: dict[str, Any]) -> dict[str, Any]:
     function = call["function"]
     return call | {"function": function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)}}
-
-
-@functools.cache
-def _pinned_time_codes() -> list[tuple[str, str]]:
-    return [(code, PINNED_TIME.strftime(code)) for code in _TIME_CODES]

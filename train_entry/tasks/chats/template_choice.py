@@ -7,7 +7,6 @@ from typing import Any
 from train_entry.config.section import InputPath, ModelPath
 from train_entry.console import log
 from train_entry.data.language.chats import Chat
-from train_entry.data.language.examples import Completion
 from train_entry.data.streams import Examples
 from train_entry.errors import InputError
 from train_entry.models.building import load_tokenizer
@@ -41,21 +40,19 @@ def choose_template(
 ) -> None:
     """Gives the tokenizer the template with which a run trains on `examples`. The first one stands for their shape."""
     first, named, wish = next(iter(examples), None), model_keys.chat_template, data_keys.use_chat_template
-    is_alpaca = isinstance(first, Chat) and first.is_alpaca
+    kind = first.kind if isinstance(first, Chat) else None
     if named:
         tokenizer.chat_template = _read_template(named, revisions)
-    elif is_alpaca and wish is not False and not tokenizer.chat_template:
+    elif kind == "alpaca" and wish is not False and not tokenizer.chat_template:
         log.info('The model has no chat template, so "### Instruction:" and "### Response:" head the turns.')
         adds_bos = tokenizer.bos_token_id in special_tokens_around(tokenizer)[0]
         tokenizer.chat_template = "{{ bos_token }}" + _ALPACA_TEMPLATE if adds_bos else _ALPACA_TEMPLATE
 
-    if isinstance(first, Chat):
-        on_chats = not is_alpaca or wish is not False
-    else:
-        on_chats = isinstance(first, Completion) and (bool(named) if wish is None else wish)
+    by_default = kind == "alpaca" or bool(named)
+    on_chats = kind == "messages" or (kind is not None and (by_default if wish is None else wish))
     tokenizer.init_kwargs[_TRAINED_ON] = "chats" if on_chats else "text"
     searched = itertools.islice(examples, _EXAMPLES_TO_SEARCH)
-    has_reasoning = isinstance(first, Chat | Completion) and any(map(_has_reasoning, searched))
+    has_reasoning = kind is not None and any(map(_has_reasoning, searched))
     if has_reasoning:
         tokenizer.init_kwargs[_REASONS] = True
 
@@ -98,10 +95,8 @@ def _read_template(path: InputPath, revisions: Mapping[str, str]) -> str | dict[
 
 
 def _has_reasoning(example: Any) -> bool:
-    if isinstance(example, Chat):
-        answers = (turn.message for turn in example.turns if turn.is_trained)
-        return any("reasoning_content" in each or THINK.closing in each["content"] for each in answers)
-    return isinstance(example, Completion) and THINK.closing in (example.completion or "")
+    answers = [turn.message for turn in example.turns if turn.is_trained] if isinstance(example, Chat) else []
+    return any("reasoning_content" in each or THINK.closing in each["content"] for each in answers)
 
 
 def _reasoning_switch(template: ChatTemplate) -> dict[str, Any]:

@@ -57,16 +57,16 @@ def write_with_template(template: ChatTemplate, chat: Chat) -> WrittenChat:
     return WrittenChat(chat, prompt + answer, spans, prompt, template.without_end(answer), history.problems(omissions))
 
 
-def write_end_to_end(chat: Chat, separator: str, tokenizer: Any) -> WrittenChat:
+def write_end_to_end(chat: Chat, tokenizer: Any) -> WrittenChat:
     """Writes the turns one after another, with no template.
 
-    The end-of-text token follows each answer, a line break the system prompt, and `separator` each question.
+    The end-of-text token follows each answer, and a line break the system prompt and each of Alpaca's instructions.
     """
     text, prompt, reference, spans, index = "", None, None, [], chat.answer_index
     for number, turn in enumerate(chat.turns):
         content = turn.message["content"]
         if turn.role != "assistant":
-            text += content + ("\n" if turn.role == "system" else separator)
+            text += content + ("\n" if turn.role == "system" or chat.kind == "alpaca" else "")
             continue
         end = end_of_text(tokenizer)
         content = content.removesuffix(end)

@@ -75,7 +75,7 @@ class TextGenerator:
         generations = self._generator.generate(prompts.tokens, seeds)
         answers, each_tools = [], prompts.tools or [()] * len(seeds)
         for generated, text, ids, tools in zip(generations, prompts.references, prompts.ids(), each_tools, strict=True):
-            reference = None if text is None else self._parser.parse_reference(text, ids, tools)
+            reference = None if text is None else self._parser.parse_text(text, ids, tools)
             answers.append(Answer(generated, self._parser.parse(generated.ids, ids, tools), reference))
         return answers
 

@@ -16,7 +16,7 @@ import numpy as np
 from train_entry.data.encoded.columns import Arrays, counted, ragged, text_column
 from train_entry.data.encoded.notes import Notes
 from train_entry.data.language.chats import Chat
-from train_entry.data.language.examples import Completion, Document
+from train_entry.data.language.examples import Document
 from train_entry.errors import InputError, first_line
 from train_entry.models.text.splitting import DocumentSplitter
 from train_entry.models.text.tokenizing import forget_last_call
@@ -64,18 +64,18 @@ def opening_length(length: int) -> int:
 class ExampleTokenizer:
     """Tokenizes examples. Each is tokenized whole, so its ids are those that the model meets later."""
 
-    def __init__(self, chats: ChatFormat, max_length: int) -> None:
-        self._chats = chats
-        self._tokenizer = tokenizer = chats.tokenizer
+    def __init__(self, chat_format: ChatFormat, max_length: int) -> None:
+        self._format = chat_format
+        self._tokenizer = tokenizer = chat_format.tokenizer
         self._max_length = max_length
         self._start_ids = special_tokens_around(tokenizer)[0]
         self._start_text = tokenizer.decode(self._start_ids)
         special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
         self._special_token = re.compile("|".join(map(re.escape, sorted(special))) or "(?!)")
 
-    def tokenize(self, examples: Sequence[Completion | Chat], with_prompts: bool = False) -> list[TokenizedExample]:
-        """Returns each example's ids and targets, and on request the prompt for its last trained answer."""
-        written = list(map(self._chats.write, examples))
+    def tokenize(self, chats: Sequence[Chat], with_prompts: bool = False) -> list[TokenizedExample]:
+        """Returns each chat's ids and targets, and on request the prompt for its last trained answer."""
+        written = list(map(self._format.write, chats))
         try:
             encoded = self._encode([each.text for each in written], [each.spans for each in written])
             # Only by tokenizing a prompt alone can we tell that training has the ids that generation starts from.
@@ -83,7 +83,7 @@ class ExampleTokenizer:
         except (TypeError, UnicodeError) as error:  # only a program can give such text, since the readers refuse it
             raise InputError(f"A text has half of a character, such as \\ud83d ({first_line(error)}).") from None
         results = []
-        for example, each, (ids, spans), prompt in zip(examples, written, encoded, prompts, strict=True):
+        for chat, each, (ids, spans), prompt in zip(chats, written, encoded, prompts, strict=True):
             problems = list(each.problems)
             if spans and ids[: len(prompt)] != prompt:
                 if each.has_template:
@@ -92,8 +92,8 @@ class ExampleTokenizer:
                     problems.append(_SPLIT_TOKEN)
             if spans:
                 problems += self._scoring_problems(each, ids[spans[-1][0] : spans[-1][1]], prompt)
-            contents = (message["content"] for message in each.chat.messages)
-            if isinstance(example, Chat) and any(map(self._special_token.search, contents)):
+            contents = (message["content"] for message in chat.messages)
+            if chat.kind != "prompt" and any(map(self._special_token.search, contents)):
                 problems.append("a turn's text spells a special token, and the model reads it as that token.")
             results.append(self._within_limit(each, ids, spans, prompt if with_prompts else None, problems))
         return results
@@ -182,11 +182,11 @@ class ExampleTokenizer:
 
     def _scoring_problems(self, written: WrittenChat, answer_ids: list[int], prompt: list[int]) -> list[str]:
         """Returns what keeps a model that writes an answer's tokens from being read as giving that answer."""
-        reference, chat, parser, problems = written.reference or "", written.chat, self._chats.parser, []
+        reference, chat, parser, problems = written.reference or "", written.chat, self._format.parser, []
         if not parser.survives_tokenizer(reference, answer_ids, prompt):
             problems.append(CHANGED_BY_TOKENIZER)
         calls = chat.messages[chat.answer_index or 0].get("tool_calls")
-        if calls and len(parser.parse_reference(reference, prompt).tool_calls) < len(calls):
+        if calls and len(parser.parse_text(reference, prompt).tool_calls) < len(calls):
             problems.append(_UNREADABLE_CALL)
         return problems
 

@@ -94,7 +94,7 @@ def test_every_kind_of_turn_follows_the_prompt_and_is_read_back(template):
         assert ids[:start] == tokenized.prompt == tokenizer.encode(prompt, add_special_tokens=False)
         response = parser.parse(ids[start:end], ids[:start], chat.tools or ())
         reference, notes = tokenized.reference, " ".join(tokenized.problems)
-        assert response == parser.parse_reference(reference, ids[:start], chat.tools or ()), name
+        assert response == parser.parse_text(reference, ids[:start], chat.tools or ()), name
         answer, reasoning, calls = expected_fields(cells, keeps_reasoning="leaves out the reasoning" not in notes)
         if "cannot be read back" in notes:  # LFM 2.5 does not escape a line break
             assert name == "typed arguments" and not is_own and not response.tool_calls
