@@ -10,6 +10,7 @@ import pytest
 from tests.support.jobs.local_job import LocalJob
 from tests.support.processes import eventually, podtrain
 from tests.support.training import outcome_of
+from train_entry.pod_contract import VERSION
 
 long = pytest.mark.long
 
@@ -59,6 +60,8 @@ def test_the_leader_is_killed_in_a_validation_and_the_job_ends_without_it(tmp_pa
 
         status = json.loads(podtrain("status", job.run.root, "--json").stdout)
         assert status["nodes"] == 0 and 0 < status["goodput"] < 1 and status["lost_seconds"]["absent_nodes"] > 0
+        other = job.start(leader, PODTRAIN_VERSION="0.0.1", PODTRAIN_EXPERIMENT="in another form")
+        assert other.exit_code() == 2 and re.search(rf"podtrain {VERSION}.*podtrain 0\.0\.1.*cluster\.image", other.log)
         late = job.start(leader)
         assert late.exit_code() == 0 and late.log == "The run had finished already.\n"
 

@@ -53,7 +53,7 @@ def fit_twice_without_unpickling(values):
 
 def test_torch_unpickles_nothing_for_a_sharded_run_that_validates_and_resumes(tmp_path):
     values = drill_experiment(steps=4) | {"name": "drill", "output": str(tmp_path / "run")}
-    values["train"]["shard"], values["cluster"] = "all", {"code": str(ROOT / "tests/support")}
+    values["train"]["shard"], values["cluster"] = "all", {"code": str(ROOT / "tests/support/tasks")}
     on_ranks(2, fit_twice_without_unpickling, values)
     assert folder_of(values["output"]).status().step == 4
 
@@ -101,7 +101,7 @@ def watched(request, tmp_path_factory):
 def test_a_local_run_listens_on_loopback_alone_but_for_its_metrics(watched):
     outer = {(host, port) for host, port in watched.sockets if not ipaddress.ip_address(host).is_loopback}
     assert [port for _, port in outer] == [watched.metrics_port]
-    assert len(watched.sockets - outer) >= 3, "the store and each rank's gloo should have been seen"
+    assert len(watched.sockets - outer) == 3, "torchrun's store and each rank's gloo, and nothing else"
 
 
 def test_a_workers_end_names_its_real_signal(watched):

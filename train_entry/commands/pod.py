@@ -20,7 +20,6 @@ from train_entry.runs.status import JobReference
 from train_entry.storage import retry_policy
 from train_entry.supervision.limits import LimitWatcher, PodLimits, pod_start
 from train_entry.supervision.packages import install_packages
-from train_entry.supervision.pod_supervisor import PodSupervisor
 from train_entry.supervision.reporting.exporter import Exporter
 from train_entry.supervision.supervisor import Supervisor
 from train_entry.supervision.topology import Topology
@@ -44,10 +43,21 @@ def main() -> int:
     return code
 
 
+def check_version() -> None:
+    """Raises `InputError` if another version of podtrain rendered the pod. Its exit code fails the job for good."""
+    launcher = os.environ.get(contract.VERSION_VARIABLE, contract.VERSION)
+    if launcher != contract.VERSION:
+        raise InputError(
+            f"This pod's image has podtrain {contract.VERSION}, but podtrain {launcher} rendered its job. "
+            "Set cluster.image to an image of the launcher's version, or install the image's, and submit again."
+        )
+
+
 def _supervise() -> tuple[int, str | None]:
     """Runs the supervisor to its end, and returns the exit code and the reason."""
     if contract.EXPERIMENT_VARIABLE not in os.environ:
         raise InputError(f"{contract.EXPERIMENT_VARIABLE} is not set. To train on this machine, use `podtrain run`.")
+    check_version()
     if problem := os.environ.get(contract.OUTPUT_PROBLEM_VARIABLE):
         raise InputError(problem)
     born, limits = pod_start(), PodLimits.from_environment()
@@ -64,8 +74,7 @@ def _supervise() -> tuple[int, str | None]:
         _install_packages(outline, job, exporter)
     experiment = _read_experiment(imports=True)
     topology = Topology.from_environment(os.environ)
-    kind = PodSupervisor if topology.nodes > 1 else Supervisor
-    supervisor = kind(experiment, topology, Owner.this_process(job), exporter)
+    supervisor = Supervisor(experiment, topology, Owner.this_process(job), exporter)
     if limits != PodLimits() or experiment.cluster_config.deadline_seconds:
         watcher = LimitWatcher(experiment, topology.job_uid, limits, born, supervisor.signals)
         supervisor.signals.install()
@@ -75,7 +84,7 @@ def _supervise() -> tuple[int, str | None]:
 
 
 def _install_packages(experiment: Experiment, job: JobReference, exporter: Exporter) -> None:
-    """A failure is told to Prometheus, and to the run folder if that still waits for the job's first attempt."""
+    """Installs `cluster.pip`. It reports a failure to Prometheus, and to the run folder if that has no attempt."""
     folder = RunFolder(experiment.output)
     try:
         install_packages(experiment.cluster_config.pip, folder.packages)
@@ -89,15 +98,9 @@ def _install_packages(experiment: Experiment, job: JobReference, exporter: Expor
 
 
 def _read_experiment(imports: bool) -> Experiment:
-    """Without `imports`, none of the user's code is run, so its packages need not be there yet."""
+    """Returns the pod's experiment. Without `imports`, no code of the user's runs, so it needs no packages yet."""
     try:
         values = json.loads(os.environ[contract.EXPERIMENT_VARIABLE])
         return build_experiment(*read_document(values), imports=imports)
     except (InputError, ValueError) as error:
-        version = os.environ.get(contract.VERSION_VARIABLE, "of an unknown version")
-        if version == contract.VERSION:
-            raise InputError(f"This pod cannot read the experiment that the launcher rendered. {error}") from None
-        raise InputError(
-            f"This image's podtrain {contract.VERSION} cannot read the experiment that podtrain {version} rendered. "
-            f"Use an image and a launcher of the same version. {error}"
-        ) from None
+        raise InputError(f"This pod cannot read the experiment that the launcher rendered. {error}") from None

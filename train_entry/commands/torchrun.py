@@ -57,7 +57,6 @@ def _exit_with_supervisor(supervisor_pid: int) -> None:
 def _import_for_workers(task: str) -> None:
     """Leaves out the user's own code, which may read its rank or start threads when it is imported."""
     importlib.import_module("train_entry.training.starting.member")
-    importlib.import_module("train_entry.training.trainer")
     importlib.import_module("torch._dynamo")  # every optimizer of torch's imports it
     if task in BUILT_IN and not inherited_folders():  # which may hold the user's own copy of a library
         task_class(task)

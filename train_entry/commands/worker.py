@@ -23,12 +23,11 @@ _LESS_MEMORY = "Raise train.micro_batches or, if it was validating, lower valida
 
 
 def main(folder: Path) -> None:
-    """Trains until the attempt ends. `folder` is the one through which the supervisor talks to its workers."""
+    """Trains until the member ends. `folder` is the one through which the supervisor talks to its workers."""
     collect_garbage_rarely()
     channel = WorkerChannel(folder, int(os.environ["LOCAL_RANK"]))
     rank = channel.stats.rank
-    if channel.config.is_member:  # its torchrun knows only this node
-        os.environ.update(RANK=str(rank), WORLD_SIZE=str(channel.config.processes))
+    os.environ.update(RANK=str(rank), WORLD_SIZE=str(channel.config.topology.world_size))  # torchrun knows one node
     signals: list[int] = []
     torchrun_pid = os.getppid()
 
@@ -68,23 +67,17 @@ def _train(channel: WorkerChannel) -> Outcome:
     import numpy as np
 
     from train_entry.distributed.devices import check_gpu_works, is_device_fault, is_out_of_memory
-    from train_entry.distributed.ranks import Ranks
     from train_entry.loading import load_experiment
     from train_entry.training.starting.member import train_as_member
     from train_entry.training.starting.member_session import MemberSession
-    from train_entry.training.starting.session import SupervisedSession
-    from train_entry.training.trainer import Trainer
 
     np.random.seed()  # or forked workers would all draw the same numbers
+    in_pod = channel.config.topology.in_pod
     try:
         experiment = load_experiment(channel.config.experiment)
-        if channel.config.needs_gpu and experiment.train.device != "cpu":
-            check_gpu_works(int(os.environ["LOCAL_RANK"]))
-        timeout_seconds = 2 * experiment.cluster_config.stall_seconds
-        if channel.config.is_member:
-            return train_as_member(experiment, MemberSession(channel, timeout_seconds))
-        session = SupervisedSession(Ranks.from_environment(timeout_seconds), channel)
-        Trainer(experiment, _session=session).fit()
+        if in_pod and experiment.cluster_config.asks_for_gpus and experiment.train.device != "cpu":
+            check_gpu_works(channel.local_rank)
+        return train_as_member(experiment, MemberSession(channel, 2 * experiment.cluster_config.stall_seconds))
     except Exception as error:
         rank = channel.stats.rank
         if is_out_of_memory(error):  # the same step would need as much again
@@ -93,11 +86,9 @@ def _train(channel: WorkerChannel) -> Outcome:
             return outcome
         log.error("Rank %d crashed:\n%s", rank, traceback.format_exc().rstrip())
         reason = f"rank {rank} crashed: {outcome.reason}"
-        if channel.config.in_pod and is_device_fault(error):  # a new pod may get another GPU
+        if in_pod and is_device_fault(error):  # a new pod may get another GPU
             return Outcome.failure_of_pod(reason)
         return outcome.replace(reason=reason)
-    assert session.outcome
-    return session.outcome
 
 
 def _is_alive(parent_pid: int) -> bool:

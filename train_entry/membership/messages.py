@@ -113,3 +113,19 @@ class FolderView:
     checkpoint: int | None = None
     """The position of the newest checkpoint, if it was asked for."""
     nodes: tuple[Member, ...] = ()
+
+
+@dataclass(frozen=True)
+class AgreementState:
+    """What the agreement knows at one moment."""
+
+    group: Group | None
+    is_foreign: bool
+    """Whether the job has a group whose settings differ from this member's."""
+    last_group_broken: int
+    last_group_paused: int
+    may_exit: bool
+    is_replaced: bool
+    verdict: Outcome | None
+    heard: list[Beat]
+    """Each other node's last heartbeat. Only a coordinator hears from all."""

@@ -6,35 +6,17 @@ import select
 import socket
 import threading
 import time
-from dataclasses import dataclass
 
 from train_entry.errors import InputError
 from train_entry.membership.agreement import Agreement, Request
 from train_entry.membership.folder_access import FolderAccess
 from train_entry.membership.keys import KeyRing
-from train_entry.membership.messages import Beat, FolderView, MemberState, ProposeGroup, ReadFolder, Send
+from train_entry.membership.messages import AgreementState, FolderView, MemberState, ProposeGroup, ReadFolder, Send
 from train_entry.membership.signing import BeatSigner
-from train_entry.runs.groups import Group, leader_and_members
-from train_entry.runs.outcome import Outcome
+from train_entry.runs.groups import leader_and_members
 
 _TICK_SECONDS = 0.1
 _BEATS_IN_A_TICK = 4096
-
-
-@dataclass(frozen=True)
-class AgreementState:
-    """What the agreement knows at one moment."""
-
-    group: Group | None
-    is_foreign: bool
-    """Whether the job has a group whose settings differ from this member's."""
-    last_group_broken: int
-    last_group_paused: int
-    may_exit: bool
-    is_replaced: bool
-    verdict: Outcome | None
-    heard: list[Beat]
-    """Each other node's last heartbeat. Only a coordinator hears from all."""
 
 
 def open_socket(host: str) -> socket.socket:
@@ -100,8 +82,8 @@ class AgreementService:
         self._is_closed = True
         self._wake()
         self._thread.join()
-        for each in (self._endpoint, self._waker, self._alarm):
-            each.close()
+        self._waker.close()
+        self._alarm.close()
 
     def _wake(self) -> None:
         with contextlib.suppress(OSError):  # a store's answer may come after `close`

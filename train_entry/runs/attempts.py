@@ -222,7 +222,7 @@ class Attempts:
             raise Superseded(f"The output {self.folder.parent} was removed during the run, so the run stops.")
 
     def record_start(self, attempt_id: str, node: int, start: Start, serial: int = 0) -> None:
-        """Stores a node's start. In a job of several pods a node may start again, each time with a new `serial`."""
+        """Stores a node's start. Among several pods a node may start again in one attempt, with a new `serial`."""
         start.write(self._start_file(attempt_id, node, serial))
 
     def read_start(self, attempt_id: str, node: int, serial: int = 0) -> Start:
@@ -235,18 +235,8 @@ class Attempts:
     def record_outcome(self, attempt_id: str, node: int, outcome: Outcome) -> None:
         outcome.write(self.folder / attempt_id / f"{node}.end.json")
 
-    def nodes(self, attempt_id: str) -> tuple[set[int], set[int]]:
-        """Returns the nodes that recorded a start, and those that recorded an outcome."""
-        matches = [re.fullmatch(r"(\d+)\.(start|end)\.json", name) for name in (self.folder / attempt_id).names()]
-        started = {int(match[1]) for match in matches if match and match[2] == "start"}
-        ended = {int(match[1]) for match in matches if match and match[2] == "end"}
-        return started, ended
-
-    def outcome(self, attempt_id: str, node: int) -> Outcome:
-        """Returns the outcome that a node recorded. One that cannot be read counts as a crash."""
-        outcome = Outcome.read(self.folder / attempt_id / f"{node}.end.json")
-        return outcome or Outcome(ending="crashed", reason="its record is damaged")
-
     def outcomes(self, attempt_id: str) -> dict[int, Outcome]:
-        """Returns the outcome of each node that recorded one."""
-        return {node: self.outcome(attempt_id, node) for node in sorted(self.nodes(attempt_id)[1])}
+        """Returns the outcome of each node that recorded one. One that cannot be read counts as a crash."""
+        folder, damaged = self.folder / attempt_id, Outcome(ending="crashed", reason="its record is damaged")
+        nodes = sorted(int(match[1]) for name in folder.names() if (match := re.fullmatch(r"(\d+)\.end\.json", name)))
+        return {node: Outcome.read(folder / f"{node}.end.json") or damaged for node in nodes}

@@ -3,13 +3,10 @@
 import contextlib
 import json
 import os
-import sys
 import zlib
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
-from train_entry.config.experiment import Experiment
-from train_entry.runs.build_settings import BuildSettings
 from train_entry.runs.folder import RunRecord
 from train_entry.runs.outcome import Outcome
 from train_entry.storage.records import Value
@@ -21,47 +18,12 @@ class WorkerConfig(Value):
     """What a supervisor tells its workers before they start."""
 
     experiment: dict[str, Any]
-    attempt_id: str
-    revisions: dict[str, str]
-    build: BuildSettings
-    supervisor_pid: int
-    show_steps: bool
+    record: RunRecord
     input_stamps: dict[str, list[str]]
     """The inputs' stamps from before their digests were taken."""
-    in_pod: bool
-    needs_gpu: bool
-    """Whether this is a pod that was given GPUs, and must not train without them."""
-    processes: int
-    """The processes of the whole job, at its full size."""
-    first_rank: int
-    """The rank of the first worker in a group of all nodes. The workers bear these ranks until they join a group."""
-    is_member: bool
-    """Whether the job has several pods, so that the workers get their groups through an `Assignment`."""
-
-    @classmethod
-    def of(
-        cls,
-        experiment: Experiment,
-        attempt_id: str,
-        record: RunRecord,
-        input_stamps: dict[str, list[str]],
-        topology: Topology,
-        in_pod: bool,
-    ) -> Self:
-        return cls(
-            experiment=experiment.to_dict(),
-            attempt_id=attempt_id,
-            revisions=record.revisions,
-            build=record.build,
-            supervisor_pid=os.getpid(),
-            show_steps=not sys.stderr.isatty(),
-            input_stamps=input_stamps,
-            in_pod=in_pod,
-            needs_gpu=in_pod and experiment.cluster_config.asks_for_gpus,
-            processes=topology.world_size,
-            first_rank=topology.node * topology.procs,
-            is_member=topology.nodes > 1,
-        )
+    topology: Topology
+    supervisor_pid: int
+    show_steps: bool
 
 
 class Place(Value):
@@ -69,11 +31,11 @@ class Place(Value):
 
     group: int
     attempt_id: str
-    first_rank: int
     world_size: int
-    store_port: int
-    """The loopback port that leads to the leader's TCPStore."""
-    trains: bool
+    first_rank: int = 0
+    store_port: int = 0
+    """The loopback port that leads to the leader's TCPStore. A run's only node needs none."""
+    trains: bool = True
 
 
 class Assignment(Value):
@@ -91,9 +53,9 @@ class Assignment(Value):
 class Control:
     """The supervisor's end of the folder. It writes the assignment, and reads the workers' numbers and outcomes."""
 
-    def __init__(self, folder: Path, config: WorkerConfig, workers: int) -> None:
+    def __init__(self, folder: Path, config: WorkerConfig) -> None:
         self.folder = folder
-        self.workers = workers
+        self.workers = config.topology.procs
         self._stats: dict[int, WorkerStats] = {}
         (folder / "config.json").write_text(config.model_dump_json(), encoding="utf-8")
         self.log = folder / "log"
@@ -140,7 +102,9 @@ class WorkerChannel:
         self.folder = folder
         self.config = WorkerConfig.model_validate_json((folder / "config.json").read_bytes())
         self.local_rank = worker
-        self.stats = WorkerStats(rank=self.config.first_rank + worker, local_rank=worker, pid=os.getpid())
+        # Until it joins a group, a worker bears its rank in a group of all nodes.
+        rank = self.config.topology.node * self.config.topology.procs + worker
+        self.stats = WorkerStats(rank=rank, local_rank=worker, pid=os.getpid())
         self._assignment = b"", Assignment()
         self._stop = str(folder / "stop")
         self._outcome = folder / f"outcome-{worker}"

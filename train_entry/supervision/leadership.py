@@ -13,7 +13,7 @@ from train_entry.runs.folder import RunRecord
 from train_entry.runs.groups import Group, Member
 from train_entry.runs.outcome import Outcome
 from train_entry.runs.status import Status
-from train_entry.supervision.member_decisions import explain_absences, ready_nodes, reason_to_give_up
+from train_entry.supervision.decisions import explain_absences, ready_nodes, reason_to_give_up
 from train_entry.supervision.reporting.stats import StatusUpdater, WorkerStats
 
 _TAKEOVER_SECONDS = 10

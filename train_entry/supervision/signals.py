@@ -8,11 +8,16 @@ from types import FrameType
 
 from train_entry.runs.outcome import Outcome
 from train_entry.storage import retry_policy
-from train_entry.supervision.decisions import is_urgent
+from train_entry.supervision.decisions import eviction
+from train_entry.supervision.topology import Topology
 
-PARTING_RETRY_SECONDS = 20
-"""How long a supervisor that is about to exit retries the store."""
+_PARTING_RETRY_SECONDS = 20
 _DEADLINE_GRACE_SECONDS = 3600
+
+
+def shorten_retries(seconds: float = _PARTING_RETRY_SECONDS) -> None:
+    """Keeps an outage of the store from holding up the supervisor's exit. The workers go on retrying."""
+    retry_policy.seconds = min(retry_policy.seconds, seconds)
 
 
 class WaitInterrupted(BaseException):
@@ -20,13 +25,14 @@ class WaitInterrupted(BaseException):
 
 
 class Signals:
-    """Notes each signal. Only within `interruptible` does one raise, so that no write is left half done."""
+    """Records each signal. Only within `interruptible` does one raise, so that no write is left half done."""
 
-    def __init__(self) -> None:
+    def __init__(self, topology: Topology) -> None:
         self.received: list[int] = []
         self.on_signal: Callable[[], None] = lambda: None
         self.cause: Outcome | None = None
         """Why the supervisor has signalled itself, if it has."""
+        self._topology = topology
         self._is_interruptible = False
 
     def stop_for(self, cause: Outcome) -> None:
@@ -35,17 +41,21 @@ class Signals:
             self.cause = cause
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
 
-    def explain(self, outcome: Outcome) -> Outcome:
-        """Returns the true cause in place of an eviction that `stop_for` began."""
-        return self.cause if self.cause and outcome.ending == "evicted" else outcome
+    def outcome(self) -> Outcome | None:
+        """Returns the outcome with which the node is to stop, or None if no signal has come."""
+        return (self.cause or eviction(self._topology, self.received[0])) if self.received else None
 
     def grace_seconds(self, of_an_eviction: float) -> float:
         """Returns how long the workers have to store a checkpoint. At the job's deadline no kubelet counts it."""
         return max(of_an_eviction, _DEADLINE_GRACE_SECONDS if self.cause and self.cause.ending == "fatal" else 0)
 
-    def is_hurried(self) -> bool:
-        """Returns whether anybody else has asked the node to stop."""
+    def is_from_outside(self) -> bool:
+        """Returns whether a signal has come from anybody but `stop_for`."""
         return len(self.received) > bool(self.cause)
+
+    def is_urgent(self) -> bool:
+        """Returns whether the user has pressed Ctrl-C twice, and so does not want to wait for a checkpoint."""
+        return self.received.count(signal.SIGINT) > 1
 
     def install(self) -> None:
         """Handles SIGTERM, SIGINT and, unless nohup has it ignored, SIGHUP."""
@@ -56,10 +66,9 @@ class Signals:
 
     def handle(self, number: int, frame: FrameType | None = None) -> None:
         self.received.append(number)
-        # An outage must not hold up the exit. The workers, which have the checkpoint to store, go on retrying.
-        retry_policy.seconds = 0 if is_urgent(self.received) else min(retry_policy.seconds, PARTING_RETRY_SECONDS)
+        shorten_retries(0 if self.is_urgent() else _PARTING_RETRY_SECONDS)
         self.on_signal()
-        if self._is_interruptible and self.is_hurried():
+        if self._is_interruptible and self.is_from_outside():
             self._is_interruptible = False
             raise WaitInterrupted
 
@@ -67,11 +76,11 @@ class Signals:
     def interruptible(self) -> Iterator[None]:
         """Raises `WaitInterrupted` if a signal has come already, or comes within the block.
 
-        That of `stop_for` does not count, so that the start goes on until there is an attempt to record its cause in.
+        The signal of `stop_for` does not raise, so that the start goes on until there is an attempt to record it in.
         """
         self._is_interruptible = True
         try:
-            if self.is_hurried():
+            if self.is_from_outside():
                 raise WaitInterrupted
             yield
         finally:

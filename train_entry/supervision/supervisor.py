@@ -1,103 +1,99 @@
-"""Runs a single node's attempts until the run is over, and gives the outcome that this process exits with.
+"""Starts a node's workers again and again until the run is over, and decides what the node exits with.
 
 torchrun exits 1 whatever happened, kills its workers 30 s after SIGTERM, and reuses a stale store when it restarts.
-So each attempt gets a fresh torchrun, and the workers are told to stop by a flag.
+So each start of the workers, called a member, gets a fresh torchrun, and the workers are told to stop by a flag.
 """
 
 from train_entry.config.experiment import Experiment
-from train_entry.console import log
-from train_entry.errors import PodtrainError, Superseded
+from train_entry.errors import PodtrainError, Refused, Superseded
 from train_entry.runs.attempts import Owner
-from train_entry.runs.folder import RunRecord
+from train_entry.runs.folder import RunFolder
 from train_entry.runs.outcome import Outcome
 from train_entry.runs.starting.admission import Admission
 from train_entry.runs.status import Status
 from train_entry.storage import retry_policy
-from train_entry.supervision import decisions
-from train_entry.supervision.attempt_runner import AttemptRunner
-from train_entry.supervision.control import Control, WorkerConfig
+from train_entry.supervision.decisions import outcome_of_own_error
+from train_entry.supervision.job_membership import JobMembership
+from train_entry.supervision.membership import GroupOfOne
+from train_entry.supervision.reporting.attempt_log import AttemptLog
 from train_entry.supervision.reporting.exporter import Exporter
 from train_entry.supervision.reporting.stats import WorkerStats
-from train_entry.supervision.signals import PARTING_RETRY_SECONDS, Signals, WaitInterrupted
-from train_entry.supervision.single_node import SingleNode
+from train_entry.supervision.runner import Runner
+from train_entry.supervision.signals import Signals, WaitInterrupted, shorten_retries
 from train_entry.supervision.topology import Topology
 from train_entry.supervision.torchrun import Torchrun
 
 
 class Supervisor:
-    """The process behind `podtrain run`, and the first process of a job's only pod."""
+    """The process behind `podtrain run`, and the first process of every pod that trains."""
 
     def __init__(self, experiment: Experiment, topology: Topology, owner: Owner, exporter: Exporter | None) -> None:
-        self.signals = Signals()
+        self.signals = Signals(topology)
+        kind = GroupOfOne if topology.nodes == 1 else JobMembership
+        self._membership = kind(experiment, topology, owner, self.signals, self._worker_stats)
         self._experiment = experiment
         self._topology = topology
-        self._owner = owner
-        self._node = decisions.Node(0, owner.job is not None, experiment.cluster_config.grace_seconds)
-        self._control: Control | None = None
-        self._attempts: SingleNode | None = None
-        self._has_run_workers = False
+        self._torchrun: Torchrun | None = None
+        self._has_run_a_member = False
         self._exporter = exporter
         if exporter:
-            exporter.watch(self._worker_stats, self._status)
+            exporter.watch(self._exported_stats, self._status, self._membership.node_counts)
 
     def run(self, admission: Admission | None = None, torchrun: Torchrun | None = None) -> Outcome:
-        """Returns how this node exits. The launcher gives its check of the output, and the first attempt's torchrun."""
+        """Returns how this node exits. The launcher gives its check of the output, and the first member's torchrun."""
         self.signals.install()
-        self._attempts = attempts = SingleNode(
-            self._experiment, self._topology.procs, self._owner, self.signals, admission, self._worker_stats
-        )
         try:
-            outcome = self._run_attempts(attempts, torchrun)
+            outcome = self._run_member(admission, torchrun)
+            while outcome is None:  # a file can change between members, so each later one makes its own check
+                outcome = self._run_member()
         except WaitInterrupted:
-            outcome = decisions.eviction(self._node, self.signals.received)
+            outcome = self.signals.outcome()
+            assert outcome
+            self._membership.record_exit(outcome, may_claim=False)
         except PodtrainError as error:
-            outcome = decisions.outcome_of_own_error(self._node, self.signals.received, error)
-            if isinstance(error, Superseded):  # the run is another writer's, so nothing may be recorded
-                return outcome
-        outcome = self.signals.explain(outcome)
-        self._leave(attempts, outcome)
+            is_follower = self._has_run_a_member and self._status() is None
+            is_dispensable = is_follower and self._experiment.cluster_config.is_elastic
+            outcome = outcome_of_own_error(error, self._topology.in_pod, self.signals.outcome(), is_dispensable)
+            if not isinstance(error, Superseded):  # then the run is another writer's, and nothing may be recorded
+                shorten_retries()
+                self._membership.record_exit(outcome, self._topology.in_pod and not isinstance(error, Refused))
+        if self._exporter and self._topology.in_pod and outcome.ending in ("fatal", "succeeded"):
+            self._await_last_scrape(self._exporter, outcome)
         return outcome
 
-    def _run_attempts(self, attempts: SingleNode, first_torchrun: Torchrun | None) -> Outcome:
-        while True:
-            with first_torchrun or Torchrun(self._topology, self._experiment) as torchrun:
-                attempt_id, first_torchrun = attempts.next_attempt(), None
-                if isinstance(attempt_id, Outcome):
-                    return attempt_id
-                with self.signals.interruptible():
-                    record = attempts.folder.record_of_latest_start() or RunRecord()
-                outcome = self._run_workers(attempts, attempt_id, record, torchrun)
-            if decisions.should_exit(outcome):
-                return outcome
-            attempts.end_attempt(outcome)
-            self._control = None  # its numbers are not the next attempt's
+    def _run_member(self, admission: Admission | None = None, torchrun: Torchrun | None = None) -> Outcome | None:
+        """Runs the workers once. Returns how the node exits, or None if they are to start again."""
+        experiment, topology, membership = self._experiment, self._topology, self._membership
+        with torchrun or Torchrun(topology, experiment) as self._torchrun:
+            with self.signals.interruptible():
+                admission = admission or membership.admit()
+            if admission.finished:
+                return Outcome.success("the run had finished already")
+            logs = RunFolder(experiment.output).logs
+            with membership.member(admission) as serial, AttemptLog(logs, topology.node, serial).kept() as log:
+                self._has_run_a_member = True
+                if not self.signals.received:
+                    retry_policy.ride_out_outages()
+                outcome = Runner(experiment, topology, membership, self._torchrun, self.signals, log).run(admission)
+                if outcome.ending in ("fatal", "evicted") or outcome.needs_new_pod:
+                    shorten_retries()
+                log.keep(f"{outcome.ending}: {outcome.reason}" if outcome.reason else outcome.ending)
+                log.store()  # so that it is whole once the status says that the run has ended
+                return membership.end_member(outcome)
 
-    def _run_workers(self, attempts: SingleNode, attempt_id: str, record: RunRecord, torchrun: Torchrun) -> Outcome:
-        experiment, topology, self._has_run_workers = self._experiment, self._topology, True
-        config = WorkerConfig.of(experiment, attempt_id, record, attempts.input_stamps, topology, self._node.in_pod)
-        self._control = control = torchrun.start(config)
-        # The runner asks too, but it may be blocked in writing to a terminal or pipe that nobody reads.
-        self.signals.on_signal = control.request_stop
-        outcome = AttemptRunner(self._node, attempts.folder, attempt_id, torchrun, self.signals).run()
-        control.stats()  # the last numbers, before their files go
-        return outcome
-
-    def _leave(self, attempts: SingleNode, outcome: Outcome) -> None:
-        if outcome.ending != "succeeded":
-            retry_policy.seconds = min(retry_policy.seconds, PARTING_RETRY_SECONDS)
-        try:
-            attempts.leave(outcome)
-        except Superseded:
-            pass
-        except PodtrainError as error:
-            log.warning("The status was not stored. %s", error)
-        if self._exporter and self._node.in_pod:
-            self._exporter.has_failed = outcome.ending == "fatal" and attempts.claim is not None
-            if (self._has_run_workers or self._exporter.has_failed) and not outcome.needs_new_pod:
-                self._exporter.await_last_scrape(self.signals.is_hurried)
+    def _await_last_scrape(self, exporter: Exporter, outcome: Outcome) -> None:
+        if self._has_run_a_member or self._status():
+            exporter.has_failed = outcome.ending == "fatal"
+            # The first pod that exits may end the job. Two scrapes of any other span one of the leader's last numbers.
+            for _ in range(1 if self._status() else 2):
+                exporter.await_last_scrape(self.signals.is_from_outside)
 
     def _worker_stats(self) -> list[WorkerStats]:
-        return self._control.stats() if self._control else []
+        return self._torchrun.stats() if self._torchrun else []
+
+    def _exported_stats(self) -> list[WorkerStats]:
+        """Returns the workers' numbers while their ranks are theirs, and so in no other pod's metrics."""
+        return self._worker_stats() if self._membership.has_ranks else []
 
     def _status(self) -> Status | None:
-        return self._attempts.claim.status if self._attempts and self._attempts.claim else None
+        return self._membership.claim.status if self._membership.claim else None

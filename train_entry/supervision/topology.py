@@ -18,9 +18,11 @@ class Topology:
     host: str = "127.0.0.1"
     """The address at which the other nodes reach this one."""
     job_uid: str = ""
+    in_pod: bool = False
 
     @classmethod
     def from_environment(cls, environment: Mapping[str, str]) -> "Topology":
+        """Returns a pod's topology, from the variables in its manifest."""
         try:
             return cls(
                 procs=int(environment.get("PET_NPROC_PER_NODE", 1)),
@@ -28,6 +30,7 @@ class Topology:
                 node=int(environment.get("PET_NODE_RANK", 0)),
                 host=environment.get(POD_IP_VARIABLE) or socket.gethostname(),
                 job_uid=environment.get(JOB_UID_VARIABLE, ""),
+                in_pod=True,
             )
         except ValueError as error:
             raise InputError(f"The PET_* variables must be whole numbers, and not 'auto': {error}.") from None

@@ -1,4 +1,4 @@
-"""One torchrun, from its start to a verdict on how it ended."""
+"""Starts a node's torchrun, watches its workers, and finds out how they ended."""
 
 import contextlib
 import os
@@ -6,13 +6,14 @@ import re
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Self
 
 import psutil
 
 from train_entry.config.experiment import Experiment
 from train_entry.runs.outcome import Outcome, most_telling
+from train_entry.runs.starting.admission import Admission
 from train_entry.storage.scratch import scratch_folder
 from train_entry.supervision.activity import ActivityMonitor
 from train_entry.supervision.control import Control, WorkerConfig
@@ -41,13 +42,15 @@ class Torchrun:
     """Runs torchrun with this node's workers, and tells how they are doing.
 
     Its imports take seconds, so they begin at once, and go on while the caller checks the run. The workers wait for
-    `start`. Use it in a `with` block, which kills what still runs.
+    `start`. Use it in a `with` block, and call `kill` within that once they have started.
     """
 
     control: Control
+    _is_started = False
 
     def __init__(self, topology: Topology, experiment: Experiment) -> None:
-        self._workers = topology.procs
+        self._topology = topology
+        self._experiment = experiment
         self._stall_seconds = experiment.cluster_config.stall_seconds
         self._activity = ActivityMonitor()
         self._stopped_since: dict[int, float] = {}
@@ -80,19 +83,28 @@ class Torchrun:
         self.close()
 
     def close(self) -> None:
-        """Kills what still runs, and removes its folder. It is safe to call again."""
+        """Kills torchrun, and removes its folder. It is safe to call again."""
         self._resources.close()
 
-    def start(self, config: WorkerConfig) -> Control:
-        """Lets torchrun start the workers, and returns the way to talk to them."""
-        self.control = Control(self._folder, config, self._workers)
+    def start(self, admission: Admission) -> None:
+        """Lets torchrun start the workers. From then on, `control` is the way to talk to them."""
+        config = WorkerConfig(
+            experiment=self._experiment.to_dict(),
+            record=admission.record,
+            input_stamps=admission.stamps,
+            topology=self._topology,
+            supervisor_pid=os.getpid(),
+            show_steps=not sys.stderr.isatty(),
+        )
+        self.control, self._is_started = Control(self._folder, config), True
         self._log = self._resources.enter_context(self.control.log.open("rb"))
-        self._resources.callback(self.kill)
         self._started = self._last_busy = time.monotonic()
         assert self._process.stdin
         with contextlib.suppress(BrokenPipeError), self._process.stdin as go_ahead:  # `outcome` tells why it died
-            go_ahead.write(str(self._workers).encode())
-        return self.control
+            go_ahead.write(str(self._topology.procs).encode())
+
+    def stats(self) -> list[WorkerStats]:
+        return self.control.stats() if self._is_started else []
 
     def new_output(self) -> str:
         """Returns the whole lines that the workers wrote since the last call."""
@@ -102,13 +114,15 @@ class Torchrun:
     def is_over(self) -> bool:
         return self._process.poll() is not None or len(self.control.outcomes()) == self.control.workers
 
-    def first_worker_has_ended(self) -> bool:
-        """Returns whether the worker that writes, if this node leads, is done or dead."""
-        workers = self.control.stats()
-        return not workers or 0 in self.control.outcomes() or _state(workers[0].pid) == psutil.STATUS_ZOMBIE
-
     def has_work_to_save(self) -> bool:
-        return any(worker.training for worker in self.control.stats())
+        """Returns whether training has begun and the first worker, which writes if this node leads, still runs."""
+        workers = self.control.stats()
+        has_trained = any(worker.training for worker in workers)
+        return has_trained and 0 not in self.control.outcomes() and _state(workers[0].pid) != psutil.STATUS_ZOMBIE
+
+    def success(self) -> Outcome | None:
+        """Returns the first worker's outcome if it has finished the run. No other worker reports that."""
+        return next((outcome for outcome in self.control.outcomes().values() if outcome.ending == "succeeded"), None)
 
     def failure(self) -> Outcome | None:
         """Returns the outcome of a worker that failed, died, froze or hangs, if there is one."""
@@ -196,11 +210,6 @@ class Torchrun:
         if failed := re.search(r"failed \(exitcode: (-?\d+)\)", said):
             return f"a process {how_it_ended(int(failed[1]))}"
         return f"torchrun {how_it_ended(self._process.wait())}"
-
-    def end(self, relay: Callable[[str], None]) -> None:
-        """Kills what still runs, and relays the last output."""
-        self.kill()
-        relay(self.new_output())
 
 
 def threads_for_each(processes: int) -> int:

@@ -29,7 +29,7 @@ from train_entry.training.evaluation.scoring import Evaluator
 from train_entry.training.starting.join import join
 from train_entry.training.starting.load import context_for, load
 from train_entry.training.starting.replica import prepare
-from train_entry.training.starting.session import Session, StandaloneSession, keeping_first_error
+from train_entry.training.starting.session import StandaloneSession, keeping_first_error
 
 _ARGUMENTS = {"--overwrite": "overwrite=True", "--from-step": "`podtrain run --from-step`"}
 
@@ -49,12 +49,11 @@ class Trainer:
         callbacks: Sequence[Callback] = (),
         *,
         overwrite: bool = False,
-        _session: Session | None = None,
     ) -> None:
-        self._is_standalone = _session is None
         self._closed = False
+        self._callbacks = list(callbacks)
         with self._serving_call():
-            self._start(experiment, task, callbacks, overwrite, _session)
+            self._start(experiment, task, overwrite)
 
     @property
     def finished(self) -> bool:
@@ -116,7 +115,7 @@ class Trainer:
 
         `fit` or `step` then stores a checkpoint, closes the trainer, and raises a `PodtrainError` with exit code 143.
         """
-        self._session.request_stop()
+        self._session.stop_requested = True
 
     def close(self) -> None:
         """Stores a checkpoint and gives up the output, so that the run can be resumed elsewhere."""
@@ -132,31 +131,19 @@ class Trainer:
         with keeping_first_error() if any(exception) else contextlib.nullcontext():
             self.close()
 
-    def _start(
-        self,
-        experiment: Experiment | ExperimentSource,
-        task: Task | None,
-        callbacks: Sequence[Callback],
-        overwrite: bool,
-        session: Session | None,
-    ) -> None:
+    def _start(self, experiment: Experiment | ExperimentSource, task: Task | None, overwrite: bool) -> None:
         if task and isinstance(experiment, Experiment):  # its keys were checked for another task
             experiment = experiment.to_dict()
         if not isinstance(experiment, Experiment):
             experiment = build_experiment(*read_document(experiment), task)
-        if session:
-            experiment = with_stored_settings(experiment, session.revisions, session.build)
-        else:
-            record = RunRecord() if overwrite else RunFolder(experiment.output).record_to_continue()
-            experiment = with_stored_settings(experiment, record.revisions, record.build)
-        self.experiment = experiment
+        record = RunRecord() if overwrite else RunFolder(experiment.output).record_to_continue()
+        self.experiment = experiment = with_stored_settings(experiment, record.revisions, record.build)
         self.task = task.bound_to(experiment) if task else task_of(experiment)
-        self._callbacks = list(callbacks)
-        stamps = {} if session else input_stamps(experiment)
+        stamps = input_stamps(experiment)
         splits = training_splits(self.task)  # before the run is claimed, so that bad data writes nothing
-        ranks = session.ranks if session else Ranks.from_environment(2 * experiment.cluster_config.stall_seconds)
+        ranks = Ranks.from_environment(2 * experiment.cluster_config.stall_seconds)
         check_process_count(experiment, ranks.world_size)
-        self._session = session or StandaloneSession(ranks, experiment, stamps, overwrite)
+        self._session = StandaloneSession(ranks, experiment, stamps, overwrite)
         try:
             self._context = context = context_for(experiment, self._session)
             with self._computing():
@@ -176,8 +163,7 @@ class Trainer:
     @contextlib.contextmanager
     def _serving_call(self) -> Iterator[None]:
         """Waits for a store as long as a job does, and gives a program its advice in Python's terms."""
-        advising = advising_in_python(_ARGUMENTS) if self._is_standalone else contextlib.nullcontext()
-        with retry_policy.unattended(), advising:
+        with retry_policy.unattended(), advising_in_python(_ARGUMENTS):
             yield
 
     def _computing(self) -> contextlib.AbstractContextManager[None]:
@@ -220,7 +206,7 @@ class Trainer:
             raise
 
     def _close(self, error: BaseException | None) -> None:
-        """Stores what is still queued, frees the loop's threads, and tells the session how the attempt ended."""
+        """Stores what is still queued, frees the loop's threads, and stores how the attempt ended."""
         if self._closed:
             return
         self._closed, loop = True, self._loop
@@ -237,12 +223,8 @@ class Trainer:
             # A stop whose checkpoint was not stored is a failure. Any other error stays the run's reason.
             is_first_error = error is None or isinstance(error, Stopped | PeerLost)
             with keeping_first_error():
-                self._end_session(Outcome.of_error(failure) if is_first_error else outcome)
+                self._session.close(Outcome.of_error(failure) if is_first_error else outcome)
             raise
-        self._end_session(outcome)
+        self._session.close(outcome)
         if error is None:
             loop.logger.log_end()
-
-    def _end_session(self, outcome: Outcome) -> None:
-        self._session.heartbeat.publish()
-        self._session.close(outcome)

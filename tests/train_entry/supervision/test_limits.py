@@ -16,21 +16,24 @@ from train_entry.runs.groups import Member, NodeRecord
 from train_entry.runs.outcome import Outcome
 from train_entry.runs.status import JobReference, Status
 from train_entry.storage import retry_policy
-from train_entry.supervision.decisions import count_failures
+from train_entry.supervision.decisions import count_failures, next_node_record, reason_to_keep_out
 from train_entry.supervision.limits import LimitWatcher, PodLimits
-from train_entry.supervision.member_decisions import next_node_record, reason_to_keep_out
 from train_entry.supervision.reporting.nccl_log import NcclLog
 from train_entry.supervision.signals import Signals
 from train_entry.supervision.supervisor import Supervisor
 from train_entry.supervision.topology import Topology
 
+POD = Topology(1, in_pod=True)
+
 
 def watcher(make, limits=None, uid="a", **cluster):
-    return LimitWatcher(load_experiment(make("probe") | {"cluster": cluster}), uid, limits or PodLimits(), 0, Signals())
+    experiment = load_experiment(make("probe") | {"cluster": cluster})
+    return LimitWatcher(experiment, uid, limits or PodLimits(), 0, Signals(POD))
 
 
 def test_the_deadlines_clock_outlasts_a_pod_and_starts_again_with_each_submission(make, monkeypatch):
     start = time.time()
+    monkeypatch.setattr(time, "time", lambda: start)
     first = watcher(make, deadline_seconds=100)
     monkeypatch.setattr(time, "time", lambda: start + 90)
     replacement = watcher(make, deadline_seconds=100)
@@ -47,7 +50,7 @@ def test_the_deadlines_clock_outlasts_a_pod_and_starts_again_with_each_submissio
 def test_a_deadline_that_passes_before_the_first_attempt_is_recorded(make):
     experiment = load_experiment(make("probe"))
     job = JobReference(kind="job", namespace="a", name="a")
-    supervisor = Supervisor(experiment, Topology(1), Owner.this_process(job), None)
+    supervisor = Supervisor(experiment, POD, Owner.this_process(job), None)
     supervisor.signals.cause = Outcome(ending="fatal", reason="the deadline")
     supervisor.signals.received.append(signal.SIGTERM)
     with mock.patch("signal.signal"), mock.patch.object(retry_policy, "seconds", 5):
@@ -93,13 +96,11 @@ def test_the_log_names_nccls_network_once_from_a_stand_in_for_its_file(tmp_path)
 @pytest.mark.parametrize(("is_at_limit", "failures"), [(True, 2), (False, 0)])
 def test_a_new_checkpoint_forgives_a_broken_gpu_and_not_a_limit(is_at_limit, failures):
     last = Attempt(id="00001-aaaaaa", owner=Owner.this_process(), status=Status(state="stopped"), failures=1)
-    assert count_failures(last, [Outcome.failure_of_pod("a", is_at_limit)], newest_checkpoint=5).failures == failures
+    assert count_failures(last, Outcome.failure_of_pod("a", is_at_limit), newest_checkpoint=5) == failures
 
 
 def test_of_several_nodes_one_that_keeps_passing_a_limit_is_kept_out_though_it_trains():
     member = Member(0, 1, "", 0)
-    record = next_node_record(
-        NodeRecord(instance="a", member=member, passed_probation=True, limits_passed=3), "a", member
-    )
+    record = next_node_record(NodeRecord(instance="a", member=member, passed_probation=True, limits_passed=3), member)
     assert reason_to_keep_out(record, Cluster(max_failures=4)) is None
     assert reason_to_keep_out(record, Cluster(max_failures=3)) == "Its pods passed a limit 3 times."

@@ -5,6 +5,7 @@ import os
 from typing import Any
 
 from train_entry import pod_contract as contract
+from train_entry.commands.pod import check_version
 from train_entry.commands.prediction.node import predict_share
 from train_entry.commands.prediction.parts import Parts
 from train_entry.commands.prediction.work import Work
@@ -20,6 +21,7 @@ from train_entry.supervision.topology import Topology
 
 
 def _serve(_: dict[str, Any]) -> None:
+    check_version()
     retry_policy.ride_out_outages()
     values = json.loads(os.environ[contract.EXPERIMENT_VARIABLE])
     work = Work.model_validate_json(os.environ[contract.PREDICTION_VARIABLE])

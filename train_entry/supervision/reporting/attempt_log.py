@@ -20,10 +20,10 @@ _STORE_SECONDS = 5
 class AttemptLog(logging.Handler):
     """Collects the workers' output and, as a logging handler, the supervisor's own messages."""
 
-    def __init__(self, folder: Location, attempt_id: str | None, node: int, serial: int = 0) -> None:
+    def __init__(self, folder: Location, node: int, serial: int) -> None:
         super().__init__()
-        self.attempt_id = attempt_id
-        """The attempt under which the log is stored. A member has none until it has found its job's group."""
+        self.attempt_id: str | None = None
+        """The attempt under which the log is stored. A member has none until it has found its group."""
         self._folder = folder
         self._node = node
         self._index = serial * LOG_PIECES_OF_A_MEMBER
@@ -38,8 +38,7 @@ class AttemptLog(logging.Handler):
 
         def store_often() -> None:
             while not has_ended.wait(_STORE_SECONDS):
-                with contextlib.suppress(PodtrainError):
-                    self.store()
+                self.store()
 
         threading.Thread(target=store_often, name="podtrain-log", daemon=True).start()
         log.addHandler(self)
@@ -48,8 +47,7 @@ class AttemptLog(logging.Handler):
         finally:
             log.removeHandler(self)
             has_ended.set()
-            with contextlib.suppress(PodtrainError):  # the outcome says more than a failure to store the log
-                self.store()
+            self.store()
 
     def emit(self, record: logging.LogRecord) -> None:
         self.keep(record.getMessage())
@@ -68,7 +66,7 @@ class AttemptLog(logging.Handler):
 
     def store(self) -> None:
         """Writes the new lines. Object stores cannot append, so the last piece is written again until it is full."""
-        with self._storing:
+        with self._storing, contextlib.suppress(PodtrainError):  # the lines stay for the next call
             if self.attempt_id and (count := len(self._unstored)):
                 piece = self._piece + "".join(self._unstored[:count])
                 (self._folder / f"{self.attempt_id}-node-{self._node}-{self._index:04d}.log").write(piece)

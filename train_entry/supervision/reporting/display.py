@@ -2,16 +2,16 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from train_entry.supervision.reporting.stats import WorkerStats
 
 
 @contextlib.contextmanager
-def progress_bar() -> Iterator[Callable[[WorkerStats | None], None]]:
-    """Yields the function that redraws the bar from rank 0's numbers. It does nothing without a terminal."""
+def progress_bar() -> Iterator[Callable[[Sequence[WorkerStats]], None]]:
+    """Yields the function that redraws the bar from the first worker's numbers. It does nothing without a terminal."""
     if not sys.stderr.isatty():
-        yield lambda stats: None
+        yield lambda workers: None
         return
 
     from rich.console import Console
@@ -22,8 +22,8 @@ def progress_bar() -> Iterator[Callable[[WorkerStats | None], None]]:
     with Progress(*columns, console=console, transient=True, auto_refresh=False, redirect_stdout=False) as bar:
         task = bar.add_task("starting", total=None, detail="")
 
-        def show(stats: WorkerStats | None) -> None:
-            if stats and stats.training:
+        def show(workers: Sequence[WorkerStats]) -> None:
+            if workers and (stats := workers[0]).training:
                 bar.update(task, completed=stats.step, total=stats.total_steps)
                 bar.update(task, description=f"epoch {stats.epoch:.2f}", detail=_detail(stats))
             bar.refresh()

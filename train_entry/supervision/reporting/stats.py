@@ -57,13 +57,14 @@ class WorkerStats:
     last_group_entered: int = 0
     """The last group that this worker has entered."""
     last_group_left: int | None = None
-    """In a job of several pods, the last group that it has left. It is 0 once it has loaded, and None until then."""
+    """The last group that it has left. It is 0 once it has loaded, and None until then."""
     last_group_broken: int = 0
+    """The last group in which one of its collectives failed."""
     position: int = NO_POSITION
     saved_position: int = NO_POSITION
-    """The position of the last checkpoint that it has stored."""
+    """The position of the last checkpoint that it has stored or loaded."""
     store_port: int = 0
-    """The loopback port of the TCPStore that a pod's first worker holds."""
+    """The loopback port of its torchrun's TCPStore."""
 
     def add_work(self, seconds: float, steps: int = 0) -> None:
         self.work_seconds, self.work_until = self.work_seconds + seconds, time.time()

@@ -101,6 +101,7 @@ def _resume(replica: Replica, ranks: Ranks, session: Session) -> LoopState:
         module.optimizer.state.clear()
     if stored := replica.output.resume(LoopState.can_read):
         state = LoopState.from_stored(stored)
+        session.heartbeat.stats.saved_position = state.progress.position
         log.info("Resuming from step %d.", state.progress.step)
     else:
         module.strategy.broadcast_initial_weights()

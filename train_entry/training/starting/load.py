@@ -1,4 +1,4 @@
-"""The first half of a start: what is slow, and the same in any world. It has no collective in it."""
+"""The first half of a start, which builds the model and encodes the data without a process group."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -60,9 +60,9 @@ def context_for(experiment: Experiment, session: Session) -> Context:
         precision=train.precision,
         exact_platform=f"{describe_platform(device)}, {train.thread_count} threads" if train.exact else None,
         cache_folder=cache_of(experiment),
-        revisions=session.revisions,
+        revisions=session.record.revisions,
         should_stop=session.should_stop,
-        build=session.build,
+        build=session.record.build,
         planned_place=(session.heartbeat.stats.rank, session.planned_processes),
         is_sharded={"none": 1, "node": session.node.world_size, "all": session.planned_processes}[train.shard] > 1,
     )

@@ -1,4 +1,4 @@
-"""A worker's life in a job of several pods. It loads once, and then trains in one group after another."""
+"""A supervised worker's life. It loads once, and then trains in each group that its supervisor assigns it to."""
 
 import contextlib
 
@@ -22,8 +22,8 @@ from train_entry.training.starting.session import keeping_first_error
 
 
 def train_as_member(experiment: Experiment, session: MemberSession) -> Outcome:
-    """Returns a success if this worker, as rank 0, has finished the run, and otherwise when it is told to exit."""
-    experiment = with_stored_settings(experiment, session.revisions, session.build)
+    """Trains until this worker is to exit. Only rank 0 returns a success, once it has finished the run."""
+    experiment = with_stored_settings(experiment, session.record.revisions, session.record.build)
     task, context = task_of(experiment), context_for(experiment, session)
     with compute_settings(experiment.train, context.device), reporting_divergence(session):
         member = _Member(load(experiment, task, training_splits(task), context), session)
@@ -45,25 +45,21 @@ class _Member:
         self._replica = prepare(loaded, Ranks(), session) if self._is_newcomer else None
 
     def run(self) -> Outcome:
-        session = self._session
+        session, outcome = self._session, Outcome.of_error(Stopped())
         while place := session.next_place(self._position(), self._check_writer):
             try:
-                if outcome := self._take_part(place):
-                    return outcome
+                if success := self._train_in_group(place):
+                    return success
             except Stopped:
                 pass
-            except PeerLost as error:
+            except (PeerLost, Superseded) as error:
+                outcome = Outcome.of_error(error)
                 session.break_group(error)
-                self._count_failed_join(error)
-            except Superseded as error:
-                session.break_group(PeerLost(str(error)))
-        replica = self._replica
-        if replica and replica.state and self._position() != NO_POSITION and replica.output.uploader.queue:
-            self.close()
-            if replica.position > session.heartbeat.stats.saved_position and not replica.output.best_model.lacks_files:
-                replica.output.checkpointer.save(replica.state.progress.step, replica.state.to_stored())
+                if isinstance(error, PeerLost):
+                    self._count_failed_join(error)
         self.close()
-        return Outcome.of_error(Stopped())
+        self._save_last_state()
+        return outcome
 
     def close(self) -> None:
         """Stores what is still queued, unless another process leads by now."""
@@ -71,15 +67,24 @@ class _Member:
             with contextlib.closing(self._replica.trackers), contextlib.suppress(Superseded):
                 self._replica.output.uploader.flush()
 
+    def _save_last_state(self) -> None:
+        """Stores a checkpoint before the exit, if this rank writes and its state is whole and not stored yet."""
+        replica, is_new = self._replica, self._position() > self._session.heartbeat.stats.saved_position
+        if not (is_new and replica and replica.state and replica.output.uploader.queue):
+            return
+        if not replica.output.best_model.lacks_files:
+            replica.output.checkpointer.save(replica.state.progress.step, replica.state.to_stored())
+            self.close()
+
     def _count_failed_join(self, error: PeerLost) -> None:
-        """Ends a newcomer whose groups all break, as they do if its network is at fault, before the job gives up."""
+        """Raises if each group that this newcomer joins breaks, as with a faulty network, before the job gives up."""
         cluster, session = self._loaded.experiment.cluster_config, self._session
         if cluster.is_elastic and self._is_newcomer and not session.heartbeat.stats.steps_made:
             self._failed_joins += 1
             if self._failed_joins >= max(1, cluster.max_failures - 1):
                 raise ConnectionError(f"{self._failed_joins} groups in a row broke as this node joined them: {error}")
 
-    def _take_part(self, place: Place) -> Outcome | None:
+    def _train_in_group(self, place: Place) -> Outcome | None:
         """Trains until the group ends. Returns the run's outcome if this process has finished it."""
         ranks = self._session.connect(place, self._loaded.context.device)
         loop = join(self._prepared(ranks), ranks, self._session)
@@ -97,12 +102,12 @@ class _Member:
         return None
 
     def _position(self) -> int:
-        """Returns how far the state is that this pod could go on from. A piece of the only copy is none."""
+        """Returns the position that this node could go on from alone. That is NO_POSITION under `shard: all`."""
         replica = self._replica
         return replica.position if replica and replica.module.strategy.survives_loss_of_peer else NO_POSITION
 
     def _prepared(self, ranks: Ranks) -> Replica:
-        """The ranks share out the work on the data only if all are new, since a task may remember part of it."""
+        """Returns the replica. Its work on the data is shared out only if no rank has begun that work before."""
         can_share = not any(ranks.all_gather_values(self._has_tried_to_prepare or self._replica is not None))
         if self._replica is None:
             self._has_tried_to_prepare = True
@@ -121,7 +126,7 @@ class _Member:
 
 
 def _store_if_only_copy(loop: TrainingLoop, ranks: Ranks) -> None:
-    """Keeps all ranks in the group until a checkpoint is whole, if the next group can start from nothing else."""
+    """Stores a checkpoint with all ranks if they share one copy of the model, which ends with the group."""
     if not loop.module.strategy.survives_loss_of_peer:
         loop.checkpoint()
         loop.uploader.flush()

@@ -90,7 +90,8 @@ def _strategy_for(loaded: Loaded, session: Session) -> ParallelStrategy:
     state = ModelState(loaded.model, has_frozen_base=task.adaptations.adapter is not None)
     state.check_types()
     if context.is_sharded:
-        node = session.node if train.shard == "node" else None
+        has_copy_on_each_node = train.shard == "node" and session.node.world_size < session.planned_processes
+        node = session.node if has_copy_on_each_node else None
         strategy = Sharded(state, context.device, context.autocast_dtype, node, train.exact, loaded.rebuild)
         task.adaptations = replace(task.adaptations, sharding=strategy.sharding)
         return strategy

@@ -1,9 +1,8 @@
-"""A training process's tie to its attempt, whether a supervisor or a Python program started it."""
+"""What a training process knows of its attempt. A supervised worker's session is in `member_session.py`."""
 
 import contextlib
 import os
-import threading
-import time
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -12,7 +11,6 @@ from train_entry.console import log
 from train_entry.distributed.ranks import Ranks
 from train_entry.errors import PodtrainError, Superseded, whole_text
 from train_entry.runs.attempts import Owner
-from train_entry.runs.build_settings import BuildSettings
 from train_entry.runs.claim import Claim
 from train_entry.runs.folder import RunFolder, RunRecord
 from train_entry.runs.outcome import Outcome
@@ -20,11 +18,8 @@ from train_entry.runs.starting.admission import admit, check_can_resume
 from train_entry.runs.starting.restarts import restarting
 from train_entry.runs.status import Status
 from train_entry.storage.scratch import scratch_folder
-from train_entry.supervision.control import WorkerChannel
 from train_entry.supervision.reporting.exporter import Exporter
 from train_entry.supervision.reporting.stats import Heartbeat, StatusUpdater, WorkerStats
-
-_ASSIGNMENT_SECONDS = 0.1
 
 
 @contextlib.contextmanager
@@ -36,13 +31,11 @@ def keeping_first_error() -> Iterator[None]:
         log.warning("Cleaning up failed too: %s", whole_text(failure))
 
 
-class Session:
+class Session(ABC):
     """What a process knows of its attempt, and how it learns that it should stop."""
 
     attempt_id: str
-    revisions: Mapping[str, str]
-    """The commit of each hub model."""
-    build: BuildSettings
+    record: RunRecord
     scratch: Path
     """A local folder that is removed when the attempt ends."""
     input_stamps: Mapping[str, list[str]]
@@ -52,66 +45,23 @@ class Session:
     outlives_group = False
     """Whether this process goes on in another group when its own has ended."""
 
-    def __init__(self, ranks: Ranks, heartbeat: Heartbeat) -> None:
+    def __init__(self, ranks: Ranks, heartbeat: Heartbeat, planned_processes: int) -> None:
         self.ranks = ranks
         self.heartbeat = heartbeat
-        self.planned_processes = ranks.world_size
-        self._stop_requested = False
+        self.planned_processes = planned_processes
 
     @property
     def node(self) -> Ranks:
-        """This process's place among those of its node. It serves for no collective."""
+        """This process's place among those of its node. It cannot be used for a collective."""
         return Ranks(self.ranks.local_rank, int(os.environ.get("LOCAL_WORLD_SIZE", self.planned_processes)))
 
-    def request_stop(self) -> None:
-        self._stop_requested = True
-
+    @abstractmethod
     def should_stop(self) -> bool:
-        """Returns whether this process was asked to stop. A call also counts as a sign of progress."""
-        self.heartbeat.publish()
-        return self._stop_requested
+        """Returns whether this process was asked to stop. A supervisor takes each call as a sign of progress."""
 
     def should_pause(self) -> bool:
         """Returns whether the group should end before its next step, to take in a newcomer."""
         return False
-
-    def close(self, outcome: Outcome) -> None:
-        """Ends this process's part in the attempt."""
-
-
-class SupervisedSession(Session):
-    """The session of a worker. Its supervisor holds the claim, and reads its numbers through the channel."""
-
-    def __init__(self, ranks: Ranks, channel: WorkerChannel) -> None:
-        super().__init__(ranks, Heartbeat(channel.stats, channel.write_stats))
-        config = channel.config
-        self.attempt_id, self.revisions = config.attempt_id, config.revisions
-        self.build, self.scratch, self.input_stamps = config.build, channel.folder, config.input_stamps
-        self.outcome: Outcome | None = None
-        self.planned_processes, self._is_idle = config.processes, False
-        self._channel = channel
-        threading.Thread(target=self._watch_assignment, name="podtrain-assignment", daemon=True).start()
-
-    def should_stop(self) -> bool:
-        return super().should_stop() or self._channel.stop_requested()
-
-    def close(self, outcome: Outcome) -> None:
-        self.outcome = outcome
-
-    def _is_called_off(self) -> bool:
-        return self._channel.assignment().last_group_aborted >= self.group
-
-    def _abort_if_ordered(self) -> None:
-        if self._is_called_off():
-            self.ranks.abort()
-
-    def _watch_assignment(self) -> None:
-        """Frees the loop from a collective with a lost peer, and keeps a wait for peers from counting as a hang."""
-        while True:
-            time.sleep(_ASSIGNMENT_SECONDS)
-            self._abort_if_ordered()
-            if self.ranks.is_waiting or self._is_idle:
-                self.heartbeat.publish()
 
 
 class StandaloneSession(Session):
@@ -120,14 +70,14 @@ class StandaloneSession(Session):
     def __init__(
         self, ranks: Ranks, experiment: Experiment, input_stamps: Mapping[str, list[str]], overwrite: bool = False
     ) -> None:
-        super().__init__(ranks, Heartbeat(WorkerStats(rank=ranks.rank, pid=os.getpid())))
+        super().__init__(ranks, Heartbeat(WorkerStats(rank=ranks.rank, pid=os.getpid())), ranks.world_size)
         self.input_stamps = input_stamps
+        self.stop_requested = False
         self._claim: Claim | None = None
         self._resources = contextlib.ExitStack()
         try:
-            self.attempt_id, stored = ranks.run_on_main(lambda: self._open(experiment, overwrite))
-            record = RunRecord.model_validate_json(stored)
-            self.revisions, self.build = record.revisions, record.build
+            self.attempt_id, record = ranks.run_on_main(lambda: self._open(experiment, overwrite))
+            self.record = RunRecord.model_validate_json(record)
             self.scratch = self._resources.enter_context(scratch_folder())
         except BaseException as error:
             with keeping_first_error():
@@ -137,9 +87,10 @@ class StandaloneSession(Session):
     def should_stop(self) -> bool:
         if self._claim and self._claim.lost:
             raise self._claim.lost
-        return super().should_stop()
+        return self.stop_requested
 
     def close(self, outcome: Outcome) -> None:
+        """Stores the run's final status, and gives up the claim."""
         with self._resources:
             try:
                 if self._claim:

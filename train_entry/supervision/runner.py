@@ -1,0 +1,101 @@
+"""Runs one member: a torchrun whose workers go from group to group, for as long as they live."""
+
+import math
+import time
+from dataclasses import dataclass
+
+from train_entry.config.experiment import Experiment
+from train_entry.runs.outcome import Outcome
+from train_entry.runs.starting.admission import Admission
+from train_entry.supervision import decisions
+from train_entry.supervision.control import Assignment
+from train_entry.supervision.membership import Membership
+from train_entry.supervision.reporting.attempt_log import AttemptLog
+from train_entry.supervision.reporting.display import progress_bar
+from train_entry.supervision.signals import Signals
+from train_entry.supervision.topology import Topology
+from train_entry.supervision.torchrun import Torchrun
+
+_EVERY_GROUP = 2**62
+
+
+@dataclass
+class Runner:
+    """Starts the workers, passes the membership's assignments to them, and stops them when the member ends."""
+
+    experiment: Experiment
+    topology: Topology
+    membership: Membership
+    torchrun: Torchrun
+    signals: Signals
+    log: AttemptLog
+    _grace_began: float = math.inf
+    """When the pod got its first signal. On a user's own machine, nothing limits the time that a stop may take."""
+
+    def run(self, admission: Admission) -> Outcome:
+        """Returns why the member has ended, once its workers are gone."""
+        if self.membership.kept_out:
+            self.torchrun.close()
+            while not (outcome := self._poll_membership()):
+                time.sleep(self.membership.poll_seconds)
+            return outcome
+        self.torchrun.start(admission)
+        self.signals.on_signal = self.torchrun.control.request_stop
+        try:
+            outcome = self._watch_workers()
+            self._stop_workers(outcome)
+        finally:
+            self.torchrun.kill()
+            self.log.relay(self.torchrun.new_output())
+        return outcome
+
+    def _watch_workers(self) -> Outcome:
+        with progress_bar() as redraw:
+            while not (outcome := self._poll_membership() or self._poll_workers()):
+                self.torchrun.control.assign(self.membership.assignment)
+                self.log.relay(self.torchrun.new_output())
+                redraw(self.torchrun.stats())
+                time.sleep(self.membership.poll_seconds)
+        return decisions.outcome_of_member(outcome, self.signals.outcome())
+
+    def _poll_membership(self) -> Outcome | None:
+        """Returns an outcome if the run has ended, or if a node that got a signal is to wait no longer."""
+        now, eviction = time.monotonic(), self.signals.outcome()
+        verdict = self.membership.poll(self.torchrun.stats(), is_leaving=eviction is not None)
+        self.log.attempt_id = self.membership.attempt_id
+        if verdict or eviction is None:
+            return verdict
+        if self.topology.in_pod:
+            self._grace_began = min(self._grace_began, now)
+        has_other_copies = self.topology.nodes > 1 and self.experiment.train.shard != "all"
+        is_late = now - self._grace_began > decisions.seconds_to_leave(self._grace_seconds(), has_other_copies)
+        return eviction if self.membership.may_exit or is_late or self.signals.is_urgent() else None
+
+    def _poll_workers(self) -> Outcome | None:
+        """Returns an outcome if the workers have finished the run, have failed or are gone."""
+        torchrun = self.torchrun
+        is_over = torchrun.is_over()  # first, so that the outcome of a worker that ends just now is not missed
+        if outcome := torchrun.success() or torchrun.failure():
+            return outcome
+        # A worker that got a signal of its own asks all to stop. Among several nodes they would wait for a new group.
+        if self.topology.nodes > 1 and (is_over or torchrun.control.stop_requested()) and not self.signals.received:
+            reason = torchrun.outcome().reason if is_over else "a process got SIGTERM or SIGINT"
+            return Outcome(ending="crashed", reason=f"node {self.topology.node}: {reason}")
+        return torchrun.outcome() if is_over else None
+
+    def _stop_workers(self, outcome: Outcome) -> None:
+        """Tells the workers to exit, and waits while the first one stores its state, if it is the run's writer."""
+        torchrun = self.torchrun
+        self.membership.leave_group(outcome)
+        torchrun.control.assign(Assignment(last_group_aborted=_EVERY_GROUP, must_exit=True))
+        torchrun.control.request_stop()
+        torchrun.kill_frozen()
+        deadline = min(time.monotonic(), self._grace_began) + self._grace_seconds() - decisions.RESERVED_SECONDS
+        while torchrun.has_work_to_save() and self.membership.is_writer():
+            if time.monotonic() > deadline or self.signals.is_urgent():
+                return
+            self.log.relay(torchrun.new_output())
+            time.sleep(self.membership.poll_seconds)
+
+    def _grace_seconds(self) -> float:
+        return self.signals.grace_seconds(self.experiment.cluster_config.grace_seconds)
