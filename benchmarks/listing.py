@@ -53,7 +53,7 @@ def main(bench: Bench) -> None:
     print(f"requests of runs: {short:,}, and {requests_of_runs(root):,} once a run has 3,000 more files")
 
     for number in range(JOBS):
-        job, _ = build_manifests(load_experiment(file, {"name": f"job-{number}"}), bench.namespace, "ada")
+        [job] = build_manifests(load_experiment(file, {"name": f"job-{number}"}), bench.namespace, "ada")
         bench.cluster.create(merged(job, KINDS["job"].suspension()))
     time.sleep(30)  # for the Job controller to have seen them all
     report(bench, JOBS, "list")

@@ -204,7 +204,7 @@ def test_with_a_policy_for_each_job_only_its_own_pods_reach_it():
     """This too only compares the objects, by the rules that a network plugin would apply."""
     objects = rendered({"networkPolicy": {"perJob": True}})
     assert site_of(objects["ConfigMap/podtrain-site"])["cluster"]["network_policy"] is True
-    job, _, own = yaml.safe_load_all(job_text(network_policy=True))
+    job, own = yaml.safe_load_all(job_text(network_policy=True))
     ours = job["spec"]["template"]["metadata"]["labels"]
     older = next(yaml.safe_load_all(job_text()))["spec"]["template"]["metadata"]["labels"] | {"podtrain/job": "older"}
     policies = [each["spec"] for each in (own, *objects.values()) if each["kind"] == "NetworkPolicy"]
