@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from train_entry.cache.shard_files import ShardFiles
 from train_entry.console import ProgressLog, log
-from train_entry.data.encoded.columns import Arrays, Table
+from train_entry.data.encoded import Arrays, Table
 from train_entry.data.memos import cache_key
 from train_entry.data.streams import Stream
 from train_entry.distributed.ranks import Ranks

@@ -10,7 +10,7 @@ import safetensors.numpy
 from filelock import FileLock
 
 from train_entry.console import log
-from train_entry.data.encoded.columns import Arrays
+from train_entry.data.encoded import Arrays
 from train_entry.data.memos import CACHE_FORMAT, node_folder
 from train_entry.errors import InputError
 from train_entry.storage import Location

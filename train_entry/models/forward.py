@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from train_entry.data.encoded.columns import Column
+from train_entry.data.encoded import Column
 from train_entry.models.adaptations import UNADAPTED, Adaptations
 from train_entry.models.grouping import PaddedLayout, group_by_length, make_layout
 from train_entry.models.packed_bert.encoder import can_pack, is_stock_bert, last_states, packed_head, packed_states

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from train_entry.data.encoded.columns import Column, ragged
+from train_entry.data.encoded import Column, ragged
 from train_entry.errors import InputError
 from train_entry.randomness import permutation
 

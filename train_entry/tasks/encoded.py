@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from train_entry.cache.cached_map import CachedMap
-from train_entry.data.encoded.columns import Arrays, Table
+from train_entry.data.encoded import Arrays, Table
 from train_entry.data.streams import Stream
 
 ColumnMaker = Callable[[list[Any]], Arrays]

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from train_entry.cache.cached_map import MODEL_BLOCKS, CachedMap, MapSpec
-from train_entry.data.encoded.columns import Arrays, ragged
+from train_entry.data.encoded import Arrays, ragged
 from train_entry.errors import InputError
 from train_entry.tasks.base import Examples, StreamingSpec, Task
 

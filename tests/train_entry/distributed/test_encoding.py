@@ -13,7 +13,7 @@ from tests.support.cases import write_table
 from tests.support.processes import on_ranks
 from tests.support.training import encoded, fit
 from train_entry import Draw, InputError, StreamingTask, Trainer, load_experiment
-from train_entry.data.encoded.columns import Table, ragged
+from train_entry.data.encoded import Table, ragged
 from train_entry.importing import import_object, source_digest
 from train_entry.storage import Location
 

@@ -13,8 +13,7 @@ from train_entry.commands.checks.model_checks import check_model_keys
 from train_entry.commands.requests import serve_request
 from train_entry.console import ProgressLog, log, progress_log
 from train_entry.context import Context
-from train_entry.data.encoded.columns import Table
-from train_entry.data.encoded.notes import Notes
+from train_entry.data.encoded import Notes, Table
 from train_entry.data.streams import Examples, Stream
 from train_entry.errors import InputError, PodtrainError
 from train_entry.loading import load_experiment

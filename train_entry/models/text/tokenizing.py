@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from train_entry.console import log
-from train_entry.data.encoded.columns import Arrays, Table, counted, ragged
+from train_entry.data.encoded import Arrays, Table, counted, ragged
 from train_entry.importing import source_digest
 from train_entry.models.text.tokens import Sequences
 from train_entry.storage import Location

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from train_entry.data.encoded.columns import Table
+from train_entry.data.encoded import Table
 
 
 @dataclass(frozen=True)

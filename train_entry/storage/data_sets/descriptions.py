@@ -14,6 +14,7 @@ T = TypeVar("T")
 
 CARD = "README.md"
 
+_MAX_BYTES = 16 << 20
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\r?\n(.*?)^---[ \t]*\r?$", re.DOTALL | re.MULTILINE)
 _WRAPPERS = ("feature", "dtype", "sequence", "list", "large_list", "class_label")
 _AS_LIST = BeforeValidator(lambda value: value if isinstance(value, list) else [value] if value else [])
@@ -87,7 +88,7 @@ class SavedSplits(BaseModel):
 def read_json(repository: Repository, name: str, kind: type[T]) -> T:
     """Returns a JSON file's content as a `kind`."""
     try:
-        return TypeAdapter(kind).validate_json(repository.description(name).removeprefix(b"\xef\xbb\xbf"))
+        return TypeAdapter(kind).validate_json(_content(repository, name).removeprefix(b"\xef\xbb\xbf"))
     except ValidationError as error:
         raise InputError(
             f"{repository.root / name} is not as the datasets library writes it ({_problem(error)}). Save it again."
@@ -96,7 +97,7 @@ def read_json(repository: Repository, name: str, kind: type[T]) -> T:
 
 def read_card(repository: Repository) -> Card:
     """Returns the repository's card, which is empty if there is no `README.md` or it has no header."""
-    text = repository.description(CARD).decode("utf-8-sig", "replace") if repository.has(CARD) else ""
+    text = _content(repository, CARD).decode("utf-8-sig", "replace") if repository.has(CARD) else ""
     header = _FRONT_MATTER.match(text)
     try:
         return _parsed_card(header[1]) if header else Card()
@@ -105,6 +106,13 @@ def read_card(repository: Repository) -> Card:
         raise InputError(
             f"{repository.root / CARD}: its YAML header cannot be read ({problem}). Mend it, or name the files."
         ) from None
+
+
+def _content(repository: Repository, name: str) -> bytes:
+    (file,) = repository.files([name])
+    if file.size() > _MAX_BYTES:
+        raise InputError(f"{repository.root / name} is over the limit of {_MAX_BYTES >> 20} MiB.")
+    return file.read()
 
 
 @functools.lru_cache(maxsize=4)

@@ -1,6 +1,5 @@
 """The files of a data set, by their relative names, whether they lie in a folder or on the hub."""
 
-from abc import ABC, abstractmethod
 from functools import cached_property
 
 from train_entry.errors import InputError
@@ -8,50 +7,25 @@ from train_entry.storage import Location
 from train_entry.storage.data_sets.address import DataLocation, HubAddress
 from train_entry.storage.hub import HubRepo
 
-_MAX_DESCRIPTION_BYTES = 16 << 20
 _POINTER = b"version https://git-lfs.github.com/spec/"
 
 
-class Repository(ABC):
-    """A tree of files. `root` names it in messages."""
-
-    root: Location
-
-    @property
-    @abstractmethod
-    def names(self) -> list[str]:
-        """The sorted relative paths of the files."""
-
-    @abstractmethod
-    def has(self, name: str) -> bool:
-        """Returns whether there is a file of that name."""
-
-    @abstractmethod
-    def files(self, names: list[str]) -> list[Location]:
-        """Returns where the files can be read."""
-
-    def description(self, name: str) -> bytes:
-        """Returns the content of a file that describes the data."""
-        (file,) = self.files([name])
-        if file.size() > _MAX_DESCRIPTION_BYTES:
-            raise InputError(f"{self.root / name} is over the limit of {_MAX_DESCRIPTION_BYTES >> 20} MiB.")
-        return file.read()
-
-
-class Folder(Repository):
-    """A folder on a disk or in a store."""
+class Folder:
+    """A data set's folder on a disk or in a store."""
 
     def __init__(self, root: Location) -> None:
         self.root = root.as_literal()
 
     @cached_property
     def names(self) -> list[str]:
+        """The sorted relative paths of the files."""
         return sorted(self.root.walk())
 
     def has(self, name: str) -> bool:
         return (self.root / name).kind() == "file"
 
     def files(self, names: list[str]) -> list[Location]:
+        """Returns where the files can be read."""
         files = [(self.root / name).as_literal() for name in names]
         for file in files:
             if not file.exists():
@@ -60,7 +34,7 @@ class Folder(Repository):
         return files
 
 
-class HubSnapshot(Repository):
+class HubSnapshot:
     """One commit of a repository on the hub: the pinned one, or else the one that the address names now."""
 
     def __init__(self, location: Location, address: HubAddress) -> None:
@@ -84,6 +58,10 @@ class HubSnapshot(Repository):
         """Returns the commit's folder in the hub's cache, once it holds these files."""
         folder = self._repo.once_a_node(self.commit, lambda: self._repo.download(self.commit, names))
         return Location(str(folder.absolute())).as_literal()
+
+
+Repository = Folder | HubSnapshot
+"""The files of a data set. Both kinds have `names`, `has` and `files`, and a `root` that names them in messages."""
 
 
 def check_is_no_pointer(file: Location) -> None:

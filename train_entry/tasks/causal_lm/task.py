@@ -10,7 +10,7 @@ from torch import Tensor
 
 from train_entry.cache.cached_map import CachedMap, MapSpec
 from train_entry.console import log
-from train_entry.data.encoded.columns import Arrays
+from train_entry.data.encoded import Arrays
 from train_entry.data.language.examples import Document, Example
 from train_entry.data.token_files import corpus_of
 from train_entry.errors import InputError

@@ -8,7 +8,7 @@ import transformers
 from torch import Tensor, nn
 
 from train_entry.config.section import ModelPath
-from train_entry.data.encoded.columns import Arrays, Table
+from train_entry.data.encoded import Arrays, Table
 from train_entry.models.forward import sequence_logits, used_embedding_rows
 from train_entry.models.text.tokenizing import tokenize
 from train_entry.models.text.tokens import Tokens, take_tokens

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from train_entry.cache.cached_map import MODEL_BLOCKS, CachedMap, MapSpec
 from train_entry.config.distill import Distill
-from train_entry.data.encoded.columns import Arrays, Table, counts_of, ragged
+from train_entry.data.encoded import Arrays, Table, counts_of, ragged
 from train_entry.data.plan import evaluation_batches
 from train_entry.data.streams import Examples
 from train_entry.models.text.tokenizing import report_cut_texts

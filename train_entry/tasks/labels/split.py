@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from train_entry.data.encoded.columns import Arrays, Column, ragged
+from train_entry.data.encoded import Arrays, Column, ragged
 from train_entry.data.streams import Stream
 from train_entry.tasks.encoded import ColumnMaker, EncodedSplit
 

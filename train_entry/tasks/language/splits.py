@@ -9,8 +9,7 @@ import numpy as np
 import torch
 
 from train_entry.console import log
-from train_entry.data.encoded.columns import Table
-from train_entry.data.encoded.notes import Notes
+from train_entry.data.encoded import Notes, Table
 from train_entry.data.streams import Examples
 from train_entry.data.token_files import Corpus, sequence_lengths
 from train_entry.errors import InputError

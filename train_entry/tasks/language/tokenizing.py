@@ -13,8 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from train_entry.data.encoded.columns import Arrays, counted, ragged, text_column
-from train_entry.data.encoded.notes import Notes
+from train_entry.data.encoded import Arrays, Notes, counted, ragged, text_column
 from train_entry.data.language.chats import Chat
 from train_entry.data.language.examples import Document
 from train_entry.errors import InputError, first_line

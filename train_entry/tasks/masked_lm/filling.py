@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from train_entry.data.encoded.columns import Arrays, Table, counted, ragged
+from train_entry.data.encoded import Arrays, Table, counted, ragged
 from train_entry.models.text.tokens import Tokens, special_tokens_around
 
 CANDIDATES = 5

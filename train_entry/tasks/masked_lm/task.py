@@ -13,7 +13,7 @@ from torch import Tensor
 
 from train_entry.cache.cached_map import CachedMap, MapSpec
 from train_entry.console import log
-from train_entry.data.encoded.columns import Arrays, counted, ragged
+from train_entry.data.encoded import Arrays, counted, ragged
 from train_entry.data.splits import Subset
 from train_entry.data.token_files import Corpus, TokenFile, corpus_of, sequence_lengths
 from train_entry.errors import InputError

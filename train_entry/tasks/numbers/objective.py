@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from train_entry.data.encoded.columns import Arrays
+from train_entry.data.encoded import Arrays
 from train_entry.data.streams import Examples
 from train_entry.tasks.base import Statistics, StreamingSpec
 from train_entry.tasks.controls import shuffled_examples

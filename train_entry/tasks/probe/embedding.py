@@ -12,7 +12,7 @@ from train_entry.cache.cached_map import MODEL_BLOCKS, CachedMap, MapSpec
 from train_entry.config.section import ModelPath
 from train_entry.console import log
 from train_entry.context import Context
-from train_entry.data.encoded.columns import Arrays, Column, Table, counts_of
+from train_entry.data.encoded import Arrays, Column, Table, counts_of
 from train_entry.data.plan import evaluation_batches
 from train_entry.data.streams import Stream
 from train_entry.errors import InputError, listed

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from train_entry.cache.cached_map import CachedMap, MapSpec
 from train_entry.config.section import ModelPath
-from train_entry.data.encoded.columns import Arrays, Column
+from train_entry.data.encoded import Arrays, Column
 from train_entry.data.labels import Labels, LabelSet
 from train_entry.data.streams import Stream
 from train_entry.errors import InputError, quoted

@@ -10,7 +10,7 @@ import transformers
 from torch import Tensor, nn
 
 from train_entry.config.section import ModelPath
-from train_entry.data.encoded.columns import Arrays
+from train_entry.data.encoded import Arrays
 from train_entry.errors import InputError, listed
 from train_entry.models.forward import sequence_logits, used_embedding_rows
 from train_entry.models.heads import label_names, new_output_layer

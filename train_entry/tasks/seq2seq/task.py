@@ -11,8 +11,7 @@ import torch
 import transformers
 
 from train_entry.console import log
-from train_entry.data.encoded.columns import Arrays, Table, counted, ragged, text_column
-from train_entry.data.encoded.notes import Notes
+from train_entry.data.encoded import Arrays, Notes, Table, counted, ragged, text_column
 from train_entry.errors import InputError, listed, quoted
 from train_entry.models.config import DEFAULT_MAX_LENGTH
 from train_entry.models.generation.keys import check_token_ids

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from train_entry.config.section import ModelPath
 from train_entry.console import log
-from train_entry.data.encoded.columns import Arrays, Table
+from train_entry.data.encoded import Arrays, Table
 from train_entry.data.streams import Stream
 from train_entry.data.tagged import Sentence
 from train_entry.errors import listed

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from train_entry.data.encoded.columns import Arrays, Table, counted, ragged
+from train_entry.data.encoded import Arrays, Table, counted, ragged
 from train_entry.models.text.tokens import Sequences, Tokens, concat_ranges, special_tokens_around
 
 _MOST_KNOWN_WORDS = 100_000

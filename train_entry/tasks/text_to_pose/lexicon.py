@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from train_entry.data.encoded.columns import Arrays, ragged, text_column
+from train_entry.data.encoded import Arrays, ragged, text_column
 from train_entry.models.text.tokens import Sequences
 from train_entry.storage.records import Record
 from train_entry.tasks.text_to_pose.model import END, SPECIAL_TOKENS, UNKNOWN

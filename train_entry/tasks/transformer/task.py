@@ -7,7 +7,7 @@ import numpy as np
 
 from train_entry.cache.cached_map import CachedMap, MapSpec
 from train_entry.config.section import ModelPath
-from train_entry.data.encoded.columns import Arrays, Table
+from train_entry.data.encoded import Arrays, Table
 from train_entry.data.streams import Examples, Stream
 from train_entry.errors import InputError
 from train_entry.models.building import (

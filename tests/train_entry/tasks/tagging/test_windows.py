@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.models.tiny import tiny_tokenizer
-from train_entry.data.encoded.columns import Table
+from train_entry.data.encoded import Table
 from train_entry.tasks.tagging.windows import WordTokenizer, take_words
 
 tokenizer = functools.cache(lambda: tiny_tokenizer("bert"))

@@ -1,10 +1,14 @@
 """Encoded examples as columns of arrays, which lie in shards and may be memory-mapped."""
 
 import functools
+import json
+import posixpath
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+
+from train_entry.data.tables import Row
 
 Arrays = dict[str, np.ndarray]
 """One shard. A column has a row for each example, unless `<column>.offsets` says which rows each example has.
@@ -115,3 +119,39 @@ class Table:
     def total(self, name: str) -> int:
         """Returns the sum over the shards of what `counted` stored."""
         return sum(int(shard[f"count.{name}"][0]) for shard in self._shards if f"count.{name}" in shard)
+
+
+class Notes:
+    """Counted warnings about encoded examples. They lie in the shards, so a start from the cache gives them too.
+
+    For each problem, it keeps the place of the first example that has it, and the number of such examples.
+    """
+
+    def __init__(self) -> None:
+        self._found: dict[str, tuple[str, int]] = {}
+
+    def add(self, problem: str, row: Row) -> None:
+        """Counts one example. Its file's folder is left out, since a cached shard outlives a move of the data."""
+        self._count(problem, f"{posixpath.basename(row.file)}:{row.line}", 1)
+
+    def add_table(self, table: Table) -> None:
+        """Counts what the table's shards have noted."""
+        if column := table.columns.get("notes"):
+            for text in column.texts(np.flatnonzero(column.lengths)):
+                for problem, (place, count) in json.loads(text).items():
+                    self._count(problem, place, count)
+
+    def column(self, rows: int) -> Arrays:
+        """Returns the column `notes` for a shard of so many rows, of which the first holds them all."""
+        return text_column("notes", [json.dumps(self._found), *[""] * (rows - 1)])
+
+    def warnings(self, examples: int) -> list[str]:
+        """Returns a message for each problem, in a split of so many examples."""
+        return [
+            f"{place}: {problem} This concerns {count:,} of {examples:,} examples."
+            for problem, (place, count) in self._found.items()
+        ]
+
+    def _count(self, problem: str, place: str, count: int) -> None:
+        first_place, earlier = self._found.get(problem, (place, 0))
+        self._found[problem] = first_place, earlier + count

@@ -1,1 +1,0 @@
-"""Encoded examples, as columns of arrays."""
