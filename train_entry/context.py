@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from train_entry.cache.tensor_cache import TensorCache
+from train_entry.cache.cached_map import DataCache
 from train_entry.distributed.devices import seed_generators, to_device
 from train_entry.distributed.ranks import Ranks
 from train_entry.distributed.sharding.weights import ShardedModel
@@ -42,8 +42,8 @@ class Context:
     """The settings that the run's first start fixed, or those of the run that the loaded model came from."""
 
     @property
-    def cache(self) -> TensorCache:
-        return TensorCache(self.cache_folder, self.ranks, self.exact_platform)
+    def cache(self) -> DataCache:
+        return DataCache(self.cache_folder, self.planned_place, self.should_stop)
 
     @property
     def autocast_dtype(self) -> torch.dtype | None:

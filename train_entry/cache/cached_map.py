@@ -1,4 +1,4 @@
-"""Encodes a split once. The processes divide its shards, and share them through `data.cache`."""
+"""Maps a function over a split once. The processes divide its shards, and share them through `data.cache`."""
 
 import collections
 import itertools
@@ -6,19 +6,18 @@ import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from train_entry.cache.shard_files import ShardFiles
 from train_entry.console import ProgressLog, log
 from train_entry.data.encoded import Arrays, Table
-from train_entry.data.memos import cache_key
+from train_entry.data.memos import Memos, cache_key
 from train_entry.data.streams import Stream
 from train_entry.distributed.ranks import Ranks
 from train_entry.distributed.threads import background_pool
 from train_entry.errors import InputError, Stopped, StorageError
+from train_entry.storage import Location
 
-if TYPE_CHECKING:
-    from train_entry.context import Context
 TOKEN_BLOCKS = 32
 """The blocks of examples in a shard that a tokenizer makes."""
 MODEL_BLOCKS = 4
@@ -30,8 +29,26 @@ _Chunk = tuple[int, list[Any] | None]
 
 
 @dataclass(frozen=True)
+class DataCache:
+    """The folder of `data.cache`, as one process uses it. With no folder, nothing is kept."""
+
+    folder: Location | None
+    place: tuple[int, int]
+    """This process's number among those that fill the cache at the same time, and their count."""
+    should_stop: Callable[[], bool]
+
+    def get_or_compute(self, key: Sequence[Any], compute: Callable[[], Any]) -> Any:
+        """Returns a small JSON value from the cache, or computes and stores it. `key` names all that it depends on."""
+        memos = Memos(cache_key(key), self.folder, is_kept_on_node=False)
+        value = memos.get("value", compute)
+        if self.folder is not None:
+            memos.publish(self.folder)
+        return value
+
+
+@dataclass(frozen=True)
 class MapSpec:
-    """A way to turn examples into arrays. One pass may make a shard for several keys, of which the first is wanted."""
+    """A function from examples to arrays, with its cache keys. Of several results, `CachedMap` returns the first."""
 
     cache_keys: Callable[[], Sequence[Any]]
     """Returns, for each result, JSON values that name all that it depends on, the examples included."""
@@ -42,20 +59,18 @@ class MapSpec:
     blocks: int = TOKEN_BLOCKS
     report: Callable[[Table], None] = lambda table: None
     """Logs what the user should know of the result."""
-    stored_whole: Callable[[], Table | None] = lambda: None
-    """Returns the result if the cache has it as the first release stored it. This may be a collective."""
     reads_ahead: bool = False
     """Whether a thread reads the next chunk meanwhile. That pays if `encode` leaves Python, as a tokenizer does."""
 
 
 class CachedMap:
-    """A split on its way to becoming a `Table`. Examples that come from no file are encoded in memory."""
+    """Applies a `MapSpec` to a split, which gives a `Table`. Examples that come from no file are encoded in memory."""
 
-    def __init__(self, examples: Stream, encoder: MapSpec, context: "Context") -> None:
+    def __init__(self, examples: Stream, spec: MapSpec, cache: DataCache) -> None:
         self._examples = examples
-        self._encoder = encoder
-        self._context = context
-        self._blocks = max(encoder.blocks, math.ceil(len(examples.survey.blocks) / _MOST_SHARDS))
+        self._spec = spec
+        self._cache = cache
+        self._blocks = max(spec.blocks, math.ceil(len(examples.survey.blocks) / _MOST_SHARDS))
         self._sizes = examples.chunk_sizes(self._blocks)
         self._table: Table | None = None
         self._progress: ProgressLog | None = None
@@ -70,15 +85,15 @@ class CachedMap:
 
         Raises `Stopped` on all ranks if any was asked to stop. The finished shards stay.
         """
-        cache = self._context.cache_folder
+        cache = self._cache.folder
         if cache is None or self._examples.key is None:
-            table = Table([self._encoder.encode(chunk)[0] or {} for chunk in self._examples.chunks(self._blocks)])
+            table = Table([self._spec.encode(chunk)[0] or {} for chunk in self._examples.chunks(self._blocks)])
         else:
-            files = [ShardFiles(cache, cache_key(key, self._sizes)) for key in self._encoder.cache_keys()]
+            files = [ShardFiles(cache, cache_key(key, self._sizes)) for key in self._spec.cache_keys()]
             if ranks.is_main:
                 self._examples.source.memos.publish(cache)
             table = self._from_cache(files, ranks)
-        self._encoder.report(table)
+        self._spec.report(table)
         self._table = table
         return table
 
@@ -89,13 +104,11 @@ class CachedMap:
         lacking = sorted({number for each in ranks.all_gather_values(missing) for number in each})
         if not lacking:
             return Table([shards[number] for number in range(count)])
-        if (whole := self._encoder.stored_whole()) is not None:
-            return whole
 
         if ranks.world_size > 1:
             own = lacking[ranks.rank :: ranks.world_size]
         else:  # peers outside a group may have seen other shards missing, so the share must not depend on that
-            rank, processes = self._context.planned_place
+            rank, processes = self._cache.place
             own = [number for number in missing if number % processes == rank]
         # In the second round, a peer's shards are still missing if it was lost, or if its cache is a disk of its own.
         for is_first_round in (True, False):
@@ -109,29 +122,30 @@ class CachedMap:
             shards |= {number: arrays for number in missing if (arrays := self._read(wanted, number))}
             missing = [number for number in missing if number not in shards]
         if missing:
-            raise StorageError(f"{self._context.cache_folder} did not keep what was written to it. Check data.cache.")
+            raise StorageError(f"{self._cache.folder} did not keep what was written to it. Check data.cache.")
         return Table([shards[number] for number in range(count)])
 
     def _read(self, files: ShardFiles, number: int) -> Arrays | None:
-        self._context.should_stop()  # a sign of progress
+        self._cache.should_stop()  # which tells the supervisor that this process is making progress
         return files.read(number)
 
     def _encode_shards(self, files: list[ShardFiles], numbers: Collection[int]) -> None:
         """Encodes and stores those of the shards that no other process stores first."""
         if not numbers:
             return
-        activity = self._encoder.activity.replace("{}", f"{len(self._examples):,}", 1)
+        activity = self._spec.activity.replace("{}", f"{len(self._examples):,}", 1)
         if self._progress is None:
             log.info("%s.", activity)
             self._progress = ProgressLog()
         chunks = self._chunks(files[0], numbers)
         with background_pool(1, "podtrain-reader") as pool:
-            for number, chunk in _read_ahead(chunks, pool) if self._encoder.reads_ahead else chunks:
-                self._context.check_not_stopped()
+            for number, chunk in _read_ahead(chunks, pool) if self._spec.reads_ahead else chunks:
+                if self._cache.should_stop():
+                    raise Stopped("stopped on request")
                 if chunk is None:
                     continue
-                # The wanted shard is stored last, so that it stands for the others too.
-                for each, arrays in reversed(list(zip(files, self._encoder.encode(chunk), strict=True))):
+                # The wanted shard is stored last, so that its presence shows that the others are there too.
+                for each, arrays in reversed(list(zip(files, self._spec.encode(chunk), strict=True))):
                     if arrays:
                         each.write(number, arrays)
                 self._progress.update("%s: shard %d of %d.", activity, number + 1, len(self._sizes))

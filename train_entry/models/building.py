@@ -74,7 +74,7 @@ def build_transformer(
         # Not while weights are deferred: transformers would put the new table into one that is mapped from a file.
         grow_vocabulary(model, adapters_size, settings.keeps_tables_apart)
         known = vocabulary_size(model)
-        if set(range(known, len(tokenizer))) - set(added_ids(config, tokenizer)):
+        if set(range(known, len(tokenizer))) - set(tokenizer.convert_tokens_to_ids(config.added_tokens or [])):
             raise InputError(f"model.tokenizer: it has {len(tokenizer):,} tokens, and the model knows only {known:,}.")
         grow_vocabulary(model, len(tokenizer), settings.keeps_tables_apart)
     padding = getattr(hf_config, "pad_token_id", None)
@@ -84,11 +84,6 @@ def build_transformer(
         if config.dropout is not None and isinstance(module, torch.nn.Dropout):
             module.p = config.dropout
     return model.train(), unloaded
-
-
-def added_ids(config: TransformerModel, tokenizer: Any) -> list[int]:
-    """Returns the ids of `model.added_tokens`, which the tokenizer has been given."""
-    return [tokenizer.convert_tokens_to_ids(token) for token in config.added_tokens or ()]
 
 
 def build_without_weights(config: TransformerModel, auto_class: Any, source: ModelSource | None, tokenizer: Any) -> Any:

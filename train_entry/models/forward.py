@@ -12,24 +12,39 @@ from train_entry.data.encoded import Column
 from train_entry.models.adaptations import UNADAPTED, Adaptations
 from train_entry.models.grouping import PaddedLayout, group_by_length, make_layout
 from train_entry.models.packed_bert.encoder import can_pack, is_stock_bert, last_states, packed_head, packed_states
-from train_entry.models.padding import head_reads_padding, sees_padding
 from train_entry.models.text.tokens import Tokens, array_to_device
 
 # The padded positions that a group may have. More than in attention, since each group costs a pass through the model.
 _MAX_PADDING = {"cpu": 256, "cuda": 4096}
+# These mix neighbouring positions by convolution, pooling or blocks, which the attention mask does not reach.
+_SEE_PADDING = {
+    "big_bird",
+    "bigbird_pegasus",
+    "canine",
+    "convbert",
+    "fnet",
+    "funnel",
+    "mobilebert",
+    "mra",
+    "nystromformer",
+    "reformer",
+    "yoso",
+}
 
 
 def sequence_logits(model: Any, tokens: Tokens, adaptations: Adaptations) -> Tensor:
     """Returns the logits of a model with a classification head, as (sequences, classes)."""
     if can_pack(model, adaptations):
         return token_logits(model, tokens, array_to_device(tokens.starts, tokens.ids.device), adaptations)[0]
-    hf_config = _padding_config(model)
-    # XLNet's head reads the last position, and its positions are relative, so it is padded on the left.
-    pad_left = hf_config["model_type"] == "xlnet" and hf_config["summary_type"] == "last"
-    if getattr(model.config, "pad_token_id", 0) is None:  # a decoder then refuses a batch of several sequences
+    config = model.config
+    # These heads read the last position, or all of them, without the attention mask.
+    head_reads_padding = config.model_type in ("xlnet", "xlm", "flaubert") and config.summary_type != "first"
+    # XLNet's positions are relative, so it can be padded on the left.
+    pad_left = config.model_type == "xlnet" and config.summary_type == "last"
+    if getattr(config, "pad_token_id", 0) is None:  # a decoder then refuses a batch of several sequences
         layout = make_layout(list(np.arange(len(tokens.lengths))[:, None]), tokens.lengths, tokens.ids.device)
     else:
-        layout = padded_layout(model, tokens, adaptations, may_pad=pad_left or not head_reads_padding(hf_config))
+        layout = padded_layout(model, tokens, adaptations, may_pad=pad_left or not head_reads_padding)
     logits = []
     for inputs in padded_inputs(model, tokens, layout):
         logits.append(model(**(_pad_left(inputs) if pad_left else inputs)).logits)
@@ -88,15 +103,15 @@ def used_embedding_rows(model: Any, ids: Column, adaptations: Adaptations) -> di
     return {model.get_input_embeddings(): np.append(ids.distinct(), padding_id(model))}
 
 
-def _padding_config(model: Any) -> dict[str, Any]:
-    """Returns the config values that decide how to pad. Copying the whole config for each batch would be slow."""
-    return {name: getattr(model.config, name, None) for name in ("model_type", "summary_type")}
+def sees_padding(model: Any) -> bool:
+    """Tells whether padding changes the states of the real tokens, in spite of the attention mask."""
+    return model.config.model_type in _SEE_PADDING
 
 
 def padded_layout(model: Any, tokens: Tokens, adaptations: Adaptations, may_pad: bool = True) -> PaddedLayout:
     """Groups the sequences by length. A model that would see padding gets groups of one length each."""
     device = tokens.ids.device
-    if not may_pad or sees_padding(_padding_config(model)):
+    if not may_pad or sees_padding(model):
         return group_by_length(tokens.lengths, 0, device)
     # A sharded model would be gathered again for each group, and would hold its whole gradient until the last.
     if adaptations.sharding and not adaptations.sharding.is_exact:

@@ -54,7 +54,7 @@ class StreamingTask(StreamingSpec, Task):
             activity="Encoding {} examples",
             blocks=MODEL_BLOCKS,
         )
-        return EncodedExamples(CachedMap(stream, encoder, self.context))
+        return EncodedExamples(CachedMap(stream, encoder, self.context.cache))
 
     def precompute(self, data: EncodedExamples, examples: Examples, training: bool) -> EncodedExamples:
         data.encoding.run(self.context.ranks)

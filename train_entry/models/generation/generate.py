@@ -12,9 +12,9 @@ import transformers
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from train_entry.models.forward import sees_padding
 from train_entry.models.generation.keys import SAMPLING_KEYS
 from train_entry.models.generation.settings import as_list, decoder_positions, generating_with
-from train_entry.models.padding import sees_padding
 from train_entry.models.text.tokens import Tokens
 from train_entry.randomness import uniform
 
@@ -66,7 +66,7 @@ class Generator:
 
     def _may_pad(self) -> bool:
         if self.model.config.is_encoder_decoder:
-            return not sees_padding(self.model.config.to_dict())
+            return not sees_padding(self.model)
         return _takes_left_padding(self.model) and not any(key in self.settings for key in _KEYS_THAT_SEE_LEFT_PADDING)
 
     def _limits(self, prompt_length: int) -> tuple[int, int]:

@@ -13,23 +13,20 @@ from train_entry.models.config import ALL_LINEAR
 _KEY = "model.lora.targets"
 
 
-def head_modules(model: Any) -> list[str]:
-    """Names the modules that a classifier or a tagger adds to its encoder."""
-    heads = (name for name, child in model.named_children() if child is not model.base_model)
-    return [name for name in heads if any(True for _ in model.get_submodule(name).parameters())]
-
-
-def modules_with(model: Any, weights: Collection[str]) -> list[str]:
-    """Names the innermost modules that hold any of `weights`.
+def whole_modules(model: Any, new_weights: Collection[str], has_label_head: bool) -> list[str]:
+    """Names the modules that train whole: a classifier's or tagger's head, and the others that hold `new_weights`.
 
     A head that is tied to the embeddings is left out. All that it can lack is its bias, which then stays zero.
     """
+    children = model.named_children() if has_label_head else ()
+    heads = [name for name, child in children if child is not model.base_model and list(child.parameters())]
     table = model.get_input_embeddings().weight
-    owners = {name.rpartition(".")[0] for name, _ in model.named_parameters(remove_duplicate=False) if name in weights}
-    return [
+    weights = dict(model.named_parameters(remove_duplicate=False))
+    owners = {name.rpartition(".")[0] for name in new_weights if name in weights and name.split(".")[0] not in heads}
+    return heads + [
         name
         for name, module in model.named_modules()
-        if name in owners and not any(True for _ in module.children()) and getattr(module, "weight", None) is not table
+        if name in owners and not list(module.children()) and getattr(module, "weight", None) is not table
     ]
 
 

@@ -109,7 +109,7 @@ class CausalLM(CausalLMSpec, TransformerTask):
             report=lambda table: report_notes(table, len(stream)),
         )
         is_raw_text = isinstance(next(iter(stream)), Document)
-        return ShardSplit(CachedMap(stream, spec, self.context), len(stream), is_raw_text, training)
+        return ShardSplit(CachedMap(stream, spec, self.context.cache), len(stream), is_raw_text, training)
 
     def precompute(self, data: Split, examples: Examples, training: bool) -> Split:
         """Tokenizes the examples, or checks the ids in token files, which one rank reads for all."""

@@ -97,7 +97,7 @@ class Teacher:
             blocks=MODEL_BLOCKS,
             report=functools.partial(report_cut_texts, what="the teacher's limit"),
         )
-        return replace(data, teacher=CachedMap(stream, work, context).run(context.ranks)["logits"])
+        return replace(data, teacher=CachedMap(stream, work, context.cache).run(context.ranks)["logits"])
 
     @functools.cached_property
     def _model(self) -> Any:

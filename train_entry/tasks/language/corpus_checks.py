@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import torch
-
 from train_entry.context import Context
 from train_entry.data.token_files import TokenFile
 from train_entry.errors import InputError
@@ -18,9 +16,9 @@ def check_vocabulary(file: TokenFile, tokenizer: Any) -> None:
 
 def check_ids(file: TokenFile, vocabulary_size: int, context: Context) -> None:
     """Refuses ids beyond the vocabulary. This is a collective, which reads the file only at the run's first start."""
-    ranks = context.ranks
-    key = ["id range", file.data.url, ranks.run_on_main(file.data.version)]
-    lowest, highest = context.cache.get_or_compute(key, lambda: torch.tensor(ranks.run_on_main(file.id_range))).tolist()
+    lowest, highest = context.ranks.run_on_main(
+        lambda: context.cache.get_or_compute(["id range", file.data.url, file.data.version()], file.id_range)
+    )
     if lowest < 0 or highest >= vocabulary_size:
         raise InputError(
             f"{file.data} holds the token id {lowest if lowest < 0 else highest}, beyond the vocabulary of "

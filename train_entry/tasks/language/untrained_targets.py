@@ -6,8 +6,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from train_entry.console import ProgressLog, log
 from train_entry.data.splits import Subset
@@ -49,10 +47,8 @@ def _distinct_targets(task: TransformerTask, examples: Examples) -> set[int]:
     """Returns the ids in the targets of all the examples. They are kept in `data.cache`."""
     if key := _examples_key(examples, task.context.ranks):
         cache_key = ["target ids", key, *task.tokenizing_keys()]
-        is_target = task.context.cache.get_or_compute(cache_key, lambda: _target_mask(task, examples))
-    else:
-        is_target = _target_mask(task, examples)
-    return set(is_target.nonzero().flatten().tolist())
+        return set(task.context.cache.get_or_compute(cache_key, lambda: _target_ids(task, examples)))
+    return set(_target_ids(task, examples))
 
 
 def _examples_key(examples: Examples, ranks: Ranks) -> Any:
@@ -64,8 +60,8 @@ def _examples_key(examples: Examples, ranks: Ranks) -> Any:
     return [files, digest(corpus.lengths.tobytes()), chosen]
 
 
-def _target_mask(task: TransformerTask, examples: Examples) -> Tensor:
-    """Reads all the examples, and returns whether each id is among their targets, (vocabulary,)."""
+def _target_ids(task: TransformerTask, examples: Examples) -> list[int]:
+    """Reads all the examples, and returns the ids that are among their targets."""
     with _without_warnings():  # which the run gives when it encodes the data for training
         data = encode_split(task, examples, training=True)
     # A model may have more rows than its tokenizer has tokens.
@@ -75,7 +71,7 @@ def _target_mask(task: TransformerTask, examples: Examples) -> Tensor:
         batch = task.batch(data, Draw(np.arange(start, min(start + _EXAMPLES_AT_ONCE, len(data))), 0))
         is_target[batch.target_ids.numpy()] = True
         progress.update("Looking for tokens that the base has not learnt: %d%%.", 100 * start // len(data))
-    return torch.from_numpy(is_target)
+    return np.flatnonzero(is_target).tolist()
 
 
 @contextlib.contextmanager

@@ -153,7 +153,7 @@ class MaskedLM(MaskedLMSpec, TransformerTask):
         encoder = MapSpec(
             lambda: [["masks", stream.key, *key]], lambda chunk: [self._filler.windows(chunk)], "Tokenizing {} texts"
         )
-        table = CachedMap(stream, encoder, self.context).run(self.context.ranks)
+        table = CachedMap(stream, encoder, self.context.cache).run(self.context.ranks)
         if (unmasked := table.total("without masks")) == len(table):
             raise InputError(f"No text has a mask to fill. Write {self.tokenizer.mask_token} in place of a word.")
         if unmasked:

@@ -74,9 +74,7 @@ class Embedder:
             blocks=MODEL_BLOCKS,
             report=report_cut_texts,
         )
-        vectors = CachedMap(examples, work, context).run(context.ranks)["vectors"]
-        context.cache.get_or_compute(self._width_key(requested), lambda: torch.tensor([vectors[0].shape[-1]]))
-        return vectors
+        return CachedMap(examples, work, context.cache).run(context.ranks)["vectors"]
 
     def tokenizer_alone(self) -> tuple[Any, int]:
         """Returns the tokenizer and the most tokens in a text, and loads no weights."""
@@ -94,12 +92,14 @@ class Embedder:
         It is for `Task.setup`, where the group is this process alone. With the width in the cache, it loads no model.
         """
         view = View(layer=self.config.layer)
-        if (cached := self.context.cache.get(self._width_key(view))) is not None:
-            return int(cached)
-        encoder, tokenizer, _ = self._language_model
-        tokens = self._batch_of(tokenizer, [_SAMPLE_TEXT], DEFAULT_MAX_LENGTH)
-        with torch.no_grad():
-            return int(layer_states(encoder, tokens, self._layers([view]))[0].shape[1])
+
+        def measure() -> int:
+            encoder, tokenizer, _ = self._language_model
+            tokens = self._batch_of(tokenizer, [_SAMPLE_TEXT], DEFAULT_MAX_LENGTH)
+            with torch.no_grad():
+                return layer_states(encoder, tokens, self._layers([view]))[0].shape[1]
+
+        return int(self.context.cache.get_or_compute(self._width_key(view), measure))
 
     def files(self) -> list[Path]:
         """Returns the language model's files, which are saved with the probe unless the hub has them."""
@@ -155,16 +155,16 @@ class Embedder:
     def _warn_if_causal(self) -> None:
         """Warns if the first token's state ignores the rest of the text. No config value says so for all models."""
 
-        def is_causal() -> Tensor:
+        def is_causal() -> bool:
             encoder, tokenizer, limit = self._language_model
             tokens = self._batch_of(tokenizer, ["a b", "a c"], limit)
             with torch.no_grad():
                 (states,) = layer_states(encoder, tokens, [encoder.config.num_hidden_layers])
             first, second = tokens.ids.split(tokens.lengths.tolist())
             are_equal = torch.allclose(states[0], states[len(first)], atol=1e-6)
-            return torch.tensor([are_equal and not first.equal(second)])
+            return are_equal and not first.equal(second)
 
-        if self.context.cache.get_or_compute(["is causal", self._identity], is_causal).item():
+        if self.context.cache.get_or_compute(["is causal", self._identity], is_causal):
             log.warning(
                 "model.pooling: cls reads the first token, and in %s that token sees none of the text after it. "
                 "Set model.pooling to last or mean.",
@@ -204,7 +204,7 @@ class Embedder:
                 for states, view in zip(layer_states(encoder, tokens, layers), possible, strict=True):
                     parts[view].append(_pool(states, tokens, view.pooling).cpu().numpy())
         for view in set(possible[1:]) - self._views_with_width:
-            self.context.cache.put(self._width_key(view), torch.tensor([parts[view][0].shape[1]]))
+            self.context.cache.get_or_compute(self._width_key(view), functools.partial(len, parts[view][0][0]))
             self._views_with_width.add(view)
         order, counts = np.argsort(np.concatenate(batches)), counts_of(tokenized)
         order = order.reshape(-1, 2) if are_pairs else order

@@ -214,4 +214,4 @@ class Probe(ProbeSpec, Task):
             return [targets(chunk) | {"features": np.array([example.input for example in chunk], np.float32)}]
 
         work = MapSpec(lambda: [["probe", examples.key]], columns, "Encoding {} rows")
-        return CachedMap(examples, work, self.context)
+        return CachedMap(examples, work, self.context.cache)

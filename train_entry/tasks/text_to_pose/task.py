@@ -87,7 +87,7 @@ class TextToPose(TextToPoseSpec, Task):
             encode=lambda chunk: [self.lexicon.encoded(chunk)],
             activity="Encoding {} examples",
         )
-        return EncodedSplit(CachedMap(stream, encoder, self.context))
+        return EncodedSplit(CachedMap(stream, encoder, self.context.cache))
 
     def precompute(self, data: EncodedSplit, examples: Examples, training: bool) -> EncodedSplit:
         data.encoding.run(self.context.ranks)

@@ -11,7 +11,6 @@ from train_entry.data.encoded import Arrays, Table
 from train_entry.data.streams import Examples, Stream
 from train_entry.errors import InputError
 from train_entry.models.building import (
-    added_ids,
     build_transformer,
     build_without_weights,
     load_fine_tuned,
@@ -21,7 +20,7 @@ from train_entry.models.building import (
 )
 from train_entry.models.config import TransformerModel
 from train_entry.models.lora.adapter import Adapter, AdapterPlan, add_adapter, load_adapter, save_adapter
-from train_entry.models.lora.targets import head_modules, modules_with
+from train_entry.models.lora.targets import whole_modules
 from train_entry.models.sharded_export import save_sharded
 from train_entry.models.sources import Base, ModelSource, as_base, base_of, model_folder, source_of
 from train_entry.models.text.tokenizing import forget_last_call, report_cut_texts, tokenizer_digest
@@ -107,7 +106,7 @@ class TransformerTask(StreamingSpec, Task):
             report=self.report_lengths,
             reads_ahead=not self.experiment.has_own_task,
         )
-        return CachedMap(examples, work, self.context)
+        return CachedMap(examples, work, self.context.cache)
 
     def precompute(self, data: Any, examples: Examples, training: bool) -> Any:
         """Tokenizes an `EncodedSplit`."""
@@ -132,12 +131,11 @@ class TransformerTask(StreamingSpec, Task):
         )
         self.add_parts(model, source)
         if source and base:
-            heads = head_modules(model) if "id2label" in head_config else []
-            new = [name for name in modules_with(model, unloaded) if name.partition(".")[0] not in heads]
-            added = added_ids(model_config, self.tokenizer)
+            whole = whole_modules(model, unloaded, has_label_head="id2label" in head_config)
+            added = self.tokenizer.convert_tokens_to_ids(model_config.added_tokens or [])
             origin = source.folder() if source.is_adapter else None
             apart = self.context.build.keeps_tables_apart
-            self.adapter_plan = AdapterPlan(model, base, self.auto_class, [*heads, *new], added, origin, apart)
+            self.adapter_plan = AdapterPlan(model, base, self.auto_class, whole, added, origin, apart)
         self._record_limits(model, ignore_tokenizer_limit)
         return model
 

@@ -81,8 +81,8 @@ def test_targets_that_the_base_knows_train_no_row(tmp_path):
 @pytest.fixture
 def walks(monkeypatch):
     """Has an item for each walk through the training data."""
-    walk, seen = untrained_targets._target_mask, []
-    monkeypatch.setattr(untrained_targets, "_target_mask", lambda *given: seen.append(1) or walk(*given))
+    walk, seen = untrained_targets._target_ids, []
+    monkeypatch.setattr(untrained_targets, "_target_ids", lambda *given: seen.append(1) or walk(*given))
     return seen
 
 
