@@ -10,6 +10,7 @@ from train_entry.config.experiment import Experiment, cache_of
 from train_entry.context import Context
 from train_entry.distributed.determinism import describe_platform
 from train_entry.distributed.devices import choose_device, seed_generators
+from train_entry.distributed.ranks import Ranks
 from train_entry.models.adaptations import Adaptations
 from train_entry.models.sources import model_folder
 from train_entry.models.stages.pipeline import adapt_model
@@ -45,10 +46,18 @@ def load(experiment: Experiment, task: Task, splits: Splits, context: Context) -
             model = task.build_model()
         return model, adapt_model(model, task, experiment, context)
 
+    def rebuild() -> nn.Module:
+        # Only some of a group's ranks may build again, so the task must not reach the others.
+        ranks, context.ranks = context.ranks, Ranks()
+        try:
+            return build()[0]
+        finally:
+            context.ranks = ranks
+
     model, task.adaptations = build()
     train_data = task.encode(splits.train, training=True)
     val_data = None if splits.val is None else task.encode(splits.val, training=False)
-    return Loaded(experiment, task, context, splits, model, train_data, val_data, rebuild=lambda: build()[0])
+    return Loaded(experiment, task, context, splits, model, train_data, val_data, rebuild)
 
 
 def context_for(experiment: Experiment, session: Session) -> Context:
