@@ -37,7 +37,7 @@ class Context:
     planned_place: tuple[int, int] = (0, 1)
     """This process's rank and the process count at the job's full size, which divide work done outside a group."""
     is_sharded: bool = False
-    """Whether the model is to lie in pieces on several processes, so that none should load all of it."""
+    """Whether the model is to be sharded over several processes, so that none should load all of it."""
     build: BuildSettings = field(default_factory=BuildSettings)
     """The settings that the run's first start fixed, or those of the run that the loaded model came from."""
 

@@ -103,9 +103,10 @@ def predict(
 
     from train_entry.commands.models import ModelRequest, find_model
     from train_entry.commands.prediction.joining import format_of
-    from train_entry.commands.prediction.node import predict_here
+    from train_entry.commands.prediction.node import predict_share
     from train_entry.commands.prediction.work import plan_prediction
     from train_entry.storage.scratch import scratch_folder
+    from train_entry.supervision.topology import Topology
 
     exit_on_sigterm()
     file = run_locator.with_endpoint(output)
@@ -113,14 +114,15 @@ def predict(
     with scratch_folder() as scratch:
         found = find_model(ModelRequest.model_validate(request), scratch / "model", labelled=False)
         file = replace(file, endpoint=file.endpoint or found.experiment.storage.endpoint_url)
-        plan, work = plan_prediction(found, file, overwrite, run_locator.overrides.get("train.device"))
+        work = plan_prediction(found, file, overwrite, run_locator.overrides.get("train.device"))
         if not on_cluster:
-            predict_here(work, found.experiment.to_dict(), file, plan, procs)
+            work.parts.begin(work.plan)
+            predict_share(work, found.experiment.to_dict(), Topology(procs), is_pod=False)
             print_columns([(file,)])
             return
         from launcher.actions.submitting.predicting import submit_prediction
 
-        submitted = submit_prediction(found, file, plan, work, run_locator, force)
+        submitted = submit_prediction(found, work, run_locator, force)
     wait_if_asked(submitted, wait, result=f"The predictions are in {file}.")
 
 

@@ -23,7 +23,7 @@ _LONGEST_HEADER = 100_000_000
 
 
 class Snapshot:
-    """A copy of the state, laid out as the file. The loop stands still only to fill it, and it is uploaded as it is."""
+    """A copy of the tensors in one buffer, laid out as the file. Training pauses only to fill it, not to upload it."""
 
     def __init__(self) -> None:
         self._buffer = torch.empty(0, dtype=torch.uint8)

@@ -1,4 +1,4 @@
-"""The clock of `cluster.deadline_seconds`. It lies in the run folder, so that it outlasts any pod."""
+"""Stores when a job began, for `cluster.deadline_seconds`. The time lies in the run folder, and outlasts any pod."""
 
 import json
 import time

@@ -45,7 +45,7 @@ _PARTIAL_WRITE = re.compile(r".+\.[0-9a-f]{8}\.tmp")
 
 
 class RunRecord(Record):
-    """The record in `run.json`, by which a later start is known to be the same run."""
+    """The record in `run.json`, with which a later start is compared to tell whether it is the same run."""
 
     format: int = 2
     identity: dict[str, Any] = {}
@@ -74,8 +74,8 @@ class RunRecord(Record):
                 f"{output} was begun by podtrain {self.first_version}, and this is {VERSION}. Upgrade it."
             )
 
-    def begun_as(self, first: "RunRecord") -> Self:
-        """Returns this record with what the start that made the run's first results has fixed."""
+    def continuing(self, first: "RunRecord") -> Self:
+        """Returns this record with the version and the settings of `first`, the run that it continues."""
         return self.replace(first_version=first.first_version, build=first.build)
 
 
@@ -136,7 +136,7 @@ class RunFolder:
         return stored or RunRecord()
 
     def record_of_latest_start(self) -> RunRecord | None:
-        """Returns the record that the run's writer goes by, which under a pending restart is not yet `record`."""
+        """Returns the record of the latest start. Under a pending restart it is staged, and not yet in `run.json`."""
         return RunRecord.read(self._records_folder() / "run.json")
 
     def write_record(self, record: RunRecord, experiment_yaml: str) -> RunRecord:
@@ -146,7 +146,7 @@ class RunFolder:
         if stored and (stored.identity == record.identity or self.has_results()):
             record = record.replace(processes=stored.processes, id=stored.id)
         if stored and self.has_results():
-            record = record.begun_as(stored)
+            record = record.continuing(stored)
         record = record.replace(id=record.id or secrets.token_hex(8))
         record.write(folder / "run.json")
         (folder / "experiment.yaml").write(experiment_yaml)
@@ -169,7 +169,7 @@ class RunFolder:
         return record.processes or current
 
     def confirm_fork(self) -> None:
-        """Makes a fork a run of its own. Any other run is left as it is."""
+        """Removes the `fork_mark`, if there is one, so that `fork` can no longer replace this run."""
         if self.fork_mark.exists():
             self.fork_mark.remove()
 
@@ -212,14 +212,14 @@ class RunFolder:
         return next((outcome for outcome in outcomes if outcome.ending == "fatal"), None)
 
     def write_status(self, attempt: Attempt) -> None:
-        """Refreshes the claim. Raises `Superseded` if it is lost."""
+        """Stores the attempt's status, which renews its claim. Raises `Superseded` if another attempt has the run."""
         self.attempts.check_current(attempt.id)
         attempt = attempt.replace(status=attempt.status.replace(updated=time.time()))
         self.attempts.write(attempt)
         attempt.status.write(self.root / "status.json")
 
     def mark(self, status: Status, **changes: Any) -> None:
-        """Sets the status between attempts, fences the earlier ones and forgives their failures.
+        """Sets the status between attempts. The earlier ones may no longer write, and their failures no longer count.
 
         `changes` are further fields of the `Reset` record.
         """
@@ -247,7 +247,7 @@ class RunFolder:
         return sum((self.root / name).total_size() for name in self.root.names() if name in _MEASURED_FOLDERS)
 
     def record_size(self) -> None:
-        """Measures a run that nothing writes to, and stores its size without making it look any younger."""
+        """Measures a run that nothing writes to, and stores its size. The time of its last update stays."""
         size = self.measure()
         if (attempt := self.attempts.newest()) and not attempt.is_open:
             self.attempts.write(attempt.replace(status=attempt.status.replace(stored_bytes=size)))
@@ -271,7 +271,7 @@ class RunFolder:
         return chosen
 
     def overwrite(self, owner: Owner) -> None:
-        """Removes the run's own files at once. Attempt numbers go on, so that old pods stay fenced."""
+        """Removes the run's own files at once. Attempt numbers go on, so that old pods still cannot write."""
         if not self.exists():
             return
         self.attempts.check_free_for(owner)
@@ -282,7 +282,7 @@ class RunFolder:
             (self.root / name).remove()
 
     def remove_overwritten(self, attempt_id: str | None = None, base_model: Location | None = None) -> None:
-        """Removes the files of the attempts up to the floor, and no others. It is safe to repeat.
+        """Removes the files of the attempts that `--overwrite` has replaced. It is safe to repeat.
 
         The files of the writer `attempt_id` stay, and so does the copy of a base model in the folder `base_model`.
         """
@@ -293,7 +293,7 @@ class RunFolder:
         committed = self.checkpoints.committed()
         for step in self.checkpoints.steps():
             if not committed.get(step):
-                self.checkpoints.discard(step, attempt_number(attempt_id) if attempt_id else floor, attempt_id)
+                self.checkpoints.discard(step, attempt_id, floor)
         if not self.has_results():  # or else these files are the new run's
             self.models.remove_copy(earlier)
             self.remove_base_models(but=base_model)

@@ -44,10 +44,10 @@ class Backlog:
     after: int = 0
     rows: list[MetricRow] = field(default_factory=list)
     confirmed: list[int] = field(default_factory=list)
-    """The attempt and the step of the last news that rows were stored."""
+    """The attempt and the step of the last `confirm`."""
 
     def confirm(self, attempt: int, step: int) -> None:
-        """Takes the news that rows up to `step` are stored. They stay until the next news, as trackers lag behind."""
+        """Notes that the rows up to `step` are stored. They are dropped at the next call, since trackers lag behind."""
         if [attempt, step] != self.confirmed:
             if self.confirmed:
                 self.parent, self.after = self.confirmed
@@ -56,7 +56,7 @@ class Backlog:
 
 
 class Lineage(Record):
-    """The record that an attempt goes on from another than the one just before it, whose rows then do not count."""
+    """The record of an attempt's parent, if that is not the attempt just before it, whose rows then do not count."""
 
     format: int = 1
     parent: int
@@ -89,7 +89,7 @@ class HistoryWriter:
         self.store(rows)
 
     def store(self, rows: Iterable[MetricRow]) -> None:
-        """Adds the rows. Even none leave a piece, whose name says after which step this attempt goes on."""
+        """Stores more rows. It writes a file even for none, since its name says where this attempt resumed."""
         for row in rows:
             if len(self._lines) == ROWS_PER_PIECE:
                 self._write_piece()

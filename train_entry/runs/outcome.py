@@ -8,7 +8,7 @@ from train_entry.runs.status import State
 from train_entry.storage.records import Message, Record
 
 Ending = Literal["fatal", "evicted", "crashed", "interrupted", "succeeded"]
-"""The ways in which an attempt ends on a node, from the most telling to the least.
+"""The ways in which an attempt ends on a node, ordered by how well each explains the run's end.
 
 - fatal: another attempt would fail in the same way.
 - evicted: this node got a signal to stop.

@@ -1,4 +1,4 @@
-"""What a program learns of a run, and how it takes part."""
+"""The callbacks that a program gives to the `Trainer`, and the result that they get."""
 
 from __future__ import annotations
 

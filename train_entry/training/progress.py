@@ -1,4 +1,4 @@
-"""All that the loop remembers besides tensors. A checkpoint stores the fields of its three parts in one JSON object."""
+"""The loop's state, apart from its tensors. A checkpoint stores the fields of its three parts in one JSON object."""
 
 import math
 from collections.abc import Mapping
@@ -65,7 +65,7 @@ class LoopState:
 
     @property
     def position_and_end(self) -> tuple[int, str | None]:
-        """What must have changed for a new checkpoint to be worth saving."""
+        """The position and the reason for an early end. A new checkpoint is saved only if one has changed."""
         return self.progress.position, self.selection.ended_early
 
     def to_stored(self) -> dict[str, Any]:

@@ -93,7 +93,7 @@ def fork(parent: RunFolder, name: str, step: Step, changes: dict[str, Any], weig
     _reset_as_fork(child, number)
     _copy_state(parent, manifest, experiment)
     # Last, so that a fork which was cut off cannot be trained.
-    record = record.begun_as(stored).replace(processes=stored.processes)
+    record = record.continuing(stored).replace(processes=stored.processes)
     child.write_record(record, experiment.to_yaml())
     log.info("%s goes on from step %d of %s.", child.root, number, parent.root)
     return experiment

@@ -13,7 +13,6 @@ from launcher.manifests.prediction import as_prediction_job
 from launcher.manifests.rendering import document_from, warn_of_likely_mistakes
 from train_entry.commands.models import FoundModel
 from train_entry.commands.prediction.inputs import SPLITS, paths_to_predict
-from train_entry.commands.prediction.parts import Parts, Plan
 from train_entry.commands.prediction.work import Work
 from train_entry.config.experiment import Experiment
 from train_entry.config.reading import with_overrides
@@ -28,11 +27,9 @@ from train_entry.storage.records import digest
 _NAME_ROOM = 150
 
 
-def submit_prediction(
-    found: FoundModel, output: Location, plan: Plan, work: Work, locator: Locator, force: bool
-) -> Submission:
+def submit_prediction(found: FoundModel, work: Work, locator: Locator, force: bool) -> Submission:
     """Checks and creates the job that predicts. It keeps the parts that an earlier job has finished."""
-    parts = Parts(output)
+    parts, plan, output = work.parts, work.plan, work.parts.output
     document, _ = document_from(found.experiment, None)
     name = f"{found.experiment.name[:_NAME_ROOM]}-predict-{digest(output.url.encode())[:6]}"
     changes = {

@@ -20,7 +20,7 @@ def free_names(clashing: Iterable[str], taken: Collection[str]) -> dict[str, str
 
 
 class RowMaker:
-    """Makes the rows of the output for some examples."""
+    """Joins each example's input and its prediction into a row of the output."""
 
     def __init__(self, task: Task, examples: Examples) -> None:
         self._task = task
@@ -36,5 +36,5 @@ class RowMaker:
 
     @functools.cached_property
     def _input_columns(self) -> set[str]:
-        """The rows of JSON Lines may differ in their fields, and a column must have one name in all of them."""
+        """The fields of all the input's rows, which may differ, so that a renamed column has one name in every row."""
         return {name for example in self._examples for name in self._task.shown(example)}

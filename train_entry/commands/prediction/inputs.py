@@ -1,4 +1,4 @@
-"""Ties a prediction to the bytes of its model and data, from the plan to the last part."""
+"""Checks that a prediction's model and data keep the same content, from its plan to its last part."""
 
 import itertools
 import re
@@ -20,7 +20,7 @@ from train_entry.storage.data_sets import is_hub_data
 SPLITS = ("train", "val", "test")
 # An adapter's own files hold the digest of its base. People keep predictions and logs in a downloaded folder, and a
 # peer in the same pod may still be fetching a file.
-_NOT_THE_MODELS = re.compile(rf"{BASE_MODELS}/.*|.*\.parts/.*|.*\.(jsonl|ndjson|csv|tsv|parquet|log|out|err|tmp)")
+_NOT_MODEL_FILES = re.compile(rf"{BASE_MODELS}/.*|.*\.parts/.*|.*\.(jsonl|ndjson|csv|tsv|parquet|log|out|err|tmp)")
 
 
 def paths_to_predict(found: FoundModel) -> list[DataPath]:
@@ -35,7 +35,7 @@ def files_to_predict(found: FoundModel) -> list[Location]:
 
 
 def input_identities(found: FoundModel) -> dict[str, Any]:
-    """Returns the digests of the model and the data, by what a message calls each. No path plays a part."""
+    """Returns the digests of the model and the data, under the names that an error message uses."""
     identities = {
         "The model": _model_identity(found),
         "The data": [data_identity(path, "--data") for path in paths_to_predict(found)],
@@ -47,7 +47,7 @@ def input_identities(found: FoundModel) -> dict[str, Any]:
 
 
 class PlannedExamples:
-    """The examples to predict, in a process that must give no row from other bytes than the plan was made for."""
+    """The examples that a worker predicts, with the checks that their files have not changed since the plan."""
 
     def __init__(self, found: FoundModel) -> None:
         self._found = found
@@ -59,7 +59,7 @@ class PlannedExamples:
         self.examples = found.examples(labelled=False)
         self._count = len(self.examples)
 
-    def check_are_those_of(self, planned: dict[str, Any], rows: int, parts_folder: Location) -> None:
+    def check_matches_plan(self, planned: dict[str, Any], rows: int, parts_folder: Location) -> None:
         """Raises `InputError` unless the inputs have the `planned` identities, and give so many rows."""
         advice = f"Put it back to go on, or remove {parts_folder} to start again."
         for name, identity in input_identities(self._found).items():
@@ -90,5 +90,5 @@ def _model_identity(found: FoundModel) -> dict[str, str]:
     if isinstance(found.source, ModelPath):
         return model_identity(found.source, found.card.revisions, "--model")
     folder = Location(str(found.source))
-    names = sorted(name for name in folder.walk() if not _NOT_THE_MODELS.fullmatch(name))
+    names = sorted(name for name in folder.walk() if not _NOT_MODEL_FILES.fullmatch(name))
     return {"content": content_digest([folder / name for name in names])}

@@ -61,7 +61,7 @@ def _as_csv(contents: Contents, separator: str) -> Iterator[bytes]:
 
 
 def _flat(row: dict[str, Any]) -> dict[tuple[str, ...], Any]:
-    """Gives each target of a regression, and each label's probability, a column of its own."""
+    """Returns a row's cells, with one for each target of a regression and for each label's probability."""
     cells: dict[tuple[str, ...], Any] = {}
     for name, value in row.items():
         is_spread = name in ("prediction", "probabilities") and isinstance(value, dict)
@@ -70,7 +70,7 @@ def _flat(row: dict[str, Any]) -> dict[tuple[str, ...], Any]:
 
 
 def _write_parquet(contents: Contents, file: io.BufferedWriter) -> None:
-    """A column whose values have no type in common is written as text."""
+    """Writes the parts as Parquet. A column whose values have no type in common is written as text."""
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -102,7 +102,7 @@ def _write_parquet(contents: Contents, file: io.BufferedWriter) -> None:
 
 
 def _rows_for_parquet(content: bytes) -> list[dict[str, Any]]:
-    """A tool call's arguments become JSON text, since a struct would give each call the arguments of all tools."""
+    """Returns a part's rows, with each tool call's arguments as JSON text. A struct would mix those of all tools."""
     rows = _rows_in(content)
     for row in rows:
         calls = row.get("tool_calls")

@@ -13,7 +13,6 @@ from train_entry.commands.prediction.parts import Parts, Plan
 from train_entry.commands.prediction.work import Work
 from train_entry.console import ProgressLog, log
 from train_entry.errors import InputError, PodtrainError
-from train_entry.storage import Location
 from train_entry.storage.scratch import scratch_folder
 from train_entry.supervision.exit_status import how_it_ended
 from train_entry.supervision.topology import Topology
@@ -23,10 +22,9 @@ _POLL_SECONDS = 0.05
 _LISTING_SECONDS = 2
 
 
-def predict_share(
-    work: Work, values: dict[str, Any], parts: Parts, plan: Plan, topology: Topology, is_pod: bool
-) -> None:
+def predict_share(work: Work, values: dict[str, Any], topology: Topology, is_pod: bool) -> None:
     """Predicts the parts that fall to this node and are missing. `values` are the experiment's."""
+    parts, plan = work.parts, work.plan
     missing = parts.missing(plan)
     if done := plan.count - len(missing):
         log.info("%s of the %s parts are finished already.", f"{done:,}", f"{plan.count:,}")
@@ -49,12 +47,6 @@ def predict_share(
         log.info("Wrote %s rows to %s.", f"{plan.rows:,}", parts.output)
 
 
-def predict_here(work: Work, values: dict[str, Any], output: Location, plan: Plan, processes: int) -> None:
-    parts = Parts(output)
-    parts.begin(plan)
-    predict_share(work, values, parts, plan, Topology(processes), is_pod=False)
-
-
 def _start(request: dict[str, Any], processes: int) -> "subprocess.Popen[bytes]":
     threads = os.environ.get("OMP_NUM_THREADS") or str(threads_for_each(processes))
     environment = ALLOCATOR | {"OMP_NUM_THREADS": threads, "RAYON_NUM_THREADS": threads} | os.environ
@@ -63,7 +55,8 @@ def _start(request: dict[str, Any], processes: int) -> "subprocess.Popen[bytes]"
 
 
 def _wait(workers: "list[subprocess.Popen[bytes]]", parts: Parts, plan: Plan, topology: Topology) -> None:
-    for_all_parts = topology.node == 0
+    """Waits for this node's processes and, on the first node, for the parts of all others."""
+    is_first_node = topology.node == 0
     progress, listed_at = ProgressLog(), time.monotonic()
     while True:
         codes = [worker.poll() for worker in workers]
@@ -74,15 +67,14 @@ def _wait(workers: "list[subprocess.Popen[bytes]]", parts: Parts, plan: Plan, to
         is_busy = None in codes
         if not is_busy or time.monotonic() - listed_at > _LISTING_SECONDS:
             if parts.plan() != plan:
-                if for_all_parts:
+                if is_first_node:
                     raise PodtrainError(f"{parts.folder} was removed, or taken for another prediction.")
                 return
             missing, listed_at = parts.missing(plan), time.monotonic()
-            if not is_busy and any(
-                number % topology.world_size // topology.procs == topology.node for number in missing
-            ):
+            lagging_nodes = {number % topology.world_size // topology.procs for number in missing}
+            if not is_busy and topology.node in lagging_nodes:
                 raise PodtrainError(f"A process ended before it had written its parts to {parts.folder}.")
-            if not is_busy and not (for_all_parts and missing):
+            if not is_busy and not (is_first_node and missing):
                 return
             progress.update("%s of %s parts are finished.", f"{plan.count - len(missing):,}", f"{plan.count:,}")
         time.sleep(_POLL_SECONDS if is_busy else _LISTING_SECONDS)

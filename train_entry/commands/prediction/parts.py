@@ -30,7 +30,7 @@ class Plan(Record):
 
     @classmethod
     def of(cls, identity: Any, rows: int) -> "Plan":
-        """The parts' borders depend on the rows alone, so that any number of processes can go on with them."""
+        """Returns the plan for `rows` rows. It depends on no process count, so any number can go on with it."""
         fewest, most = _ROWS_IN_A_PART
         size = max(fewest, min(most, rows // _PARTS_AT_LEAST), math.ceil(rows / _MOST_PARTS))
         return cls(
@@ -39,7 +39,7 @@ class Plan(Record):
 
     @classmethod
     def from_stored(cls, values: dict[str, Any]) -> Self:
-        """Format 1 has the same fields. Its parts have no checksum, so they count as damaged."""
+        """Converts format 1, which has the same fields. Its parts have no checksum, so they count as damaged."""
         return cls.model_validate(values | {"format": cls.current_format()})
 
     @property
@@ -52,7 +52,7 @@ class Plan(Record):
 
 @dataclass(frozen=True)
 class Parts:
-    """The unfinished work of one output. Each part is written whole or not at all, and ends with its checksum.
+    """The finished parts of one output. Each is written whole or not at all, and ends with its checksum.
 
     The parts of a prediction that `--overwrite` replaces stay until the output is written, as the earlier output does.
     """
@@ -117,8 +117,8 @@ class Parts:
             yield lines
 
     def remove(self) -> None:
-        """Removes the plan first, so that a process which starts meanwhile knows that nothing is left to do."""
-        (self.folder / "plan.json").remove()
+        """Removes podtrain's files from the folder, and the folder if that empties it."""
+        (self.folder / "plan.json").remove()  # first, so that a process which starts meanwhile finds nothing to do
         names = sorted(filter(_OWN_FILE.fullmatch, self.folder.walk()))
         for name in names:
             (self.folder / name).remove()
@@ -144,5 +144,5 @@ def _checked_lines(part: Location) -> bytes | None:
 
 
 def _checksum_line(part: Location, lines: bytes) -> bytes:
-    """The name counts too, since it says which rows of which prediction these are."""
+    """Returns a part's last line. It hashes the name too, which says which rows of which prediction these are."""
     return json.dumps({"sha256": digest(part.name.encode() + lines)}).encode() + b"\n"

@@ -7,14 +7,13 @@ from typing import Any
 from train_entry import pod_contract as contract
 from train_entry.commands.pod import check_version
 from train_entry.commands.prediction.node import predict_share
-from train_entry.commands.prediction.parts import Parts
 from train_entry.commands.prediction.work import Work
 from train_entry.commands.requests import serve_request
 from train_entry.config.reading import read_document
 from train_entry.console import log
 from train_entry.errors import InputError
 from train_entry.loading import build_experiment
-from train_entry.storage import Location, retry_policy
+from train_entry.storage import retry_policy
 from train_entry.supervision.packages import install_packages
 from train_entry.supervision.reporting.exporter import Exporter
 from train_entry.supervision.topology import Topology
@@ -29,18 +28,17 @@ def _serve(_: dict[str, Any]) -> None:
     # It has no series to give, but the pod's port must answer Prometheus.
     Exporter(outline.name, outline.logging.prometheus_port or contract.METRICS_PORT)
     work = work.replace(endpoint=outline.storage.endpoint_url)
-    parts = Parts(Location(work.output, work.endpoint))
-    plan = parts.plan()
+    parts, plan = work.parts, work.parts.plan()
     if plan is None and parts.output.exists():
         if topology.node == 0:
             parts.remove()
         log.info("The prediction had finished already.")
         return
-    if plan is None or plan.work != work.work:
+    if plan != work.plan:
         raise InputError(f"{parts.folder} was removed, or taken for another prediction. Run `podtrain predict` again.")
     if outline.cluster_config.pip:
         install_packages(outline.cluster_config.pip, parts.folder / "pip")
-    predict_share(work, values, parts, plan, topology, is_pod=True)
+    predict_share(work, values, topology, is_pod=True)
 
 
 if __name__ == "__main__":

@@ -23,14 +23,13 @@ from train_entry.tasks.registry import spec_class
 
 
 class Work(Value):
-    """A `FoundModel` without its experiment, and the output, as values that reach another process."""
+    """A prediction's model, data, output and plan, as values that reach another process."""
 
     output: str
     endpoint: str | None
     """The address of the output's store. Pods have their own, in the experiment."""
     overwrite: bool
-    work: str
-    """The digest in the plan."""
+    plan: Plan
     inputs: dict[str, Any]
     """The identities of the model and the data that the plan was made for."""
     card: ModelCard
@@ -42,6 +41,10 @@ class Work(Value):
     data_commits: dict[str, str] = {}
     """The commit of each data set on the hub that the plan was made from."""
 
+    @property
+    def parts(self) -> Parts:
+        return Parts(Location(self.output, self.endpoint))
+
     def found(self, values: dict[str, Any]) -> FoundModel:
         """Returns the model and its data again. `values` are the experiment's."""
         experiment = with_pinned_data(load_experiment(values), self.data_commits)
@@ -51,8 +54,8 @@ class Work(Value):
         return FoundModel(experiment, self.card, source, data, self.split)
 
 
-def plan_prediction(found: FoundModel, output: Location, overwrite: bool, device: Any) -> tuple[Plan, Work]:
-    """Checks every row and the output, and returns the plan and the work for its processes. It writes nothing."""
+def plan_prediction(found: FoundModel, output: Location, overwrite: bool, device: Any) -> Work:
+    """Checks every row and the output, and returns the work for the prediction's processes. It writes nothing."""
     format_of(output)
     experiment = found.experiment
     files = [*files_to_predict(found), *(named.path for named in experiment.inputs() if named.path == output)]
@@ -70,11 +73,11 @@ def plan_prediction(found: FoundModel, output: Location, overwrite: bool, device
     commits = data_commits(experiment)
     if found.data:
         pinned_path(found.data, commits)
-    return plan, Work(
+    return Work(
         output=output.url,
         endpoint=output.endpoint,
         overwrite=overwrite,
-        work=plan.work,
+        plan=plan,
         inputs=inputs,
         card=found.card.replace(experiment={}),
         model=str(found.source),

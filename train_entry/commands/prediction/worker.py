@@ -8,7 +8,6 @@ from typing import Any
 from train_entry.commands.loaded_model import LoadedModel
 from train_entry.commands.prediction.columns import RowMaker
 from train_entry.commands.prediction.inputs import PlannedExamples
-from train_entry.commands.prediction.parts import Parts
 from train_entry.commands.prediction.work import Work
 from train_entry.commands.requests import serve_request
 from train_entry.console import log
@@ -23,19 +22,18 @@ def _serve(request: dict[str, Any]) -> None:
     given, rank, processes = json.loads(Path(request["file"]).read_text()), request["rank"], request["processes"]
     work = Work.model_validate(given["work"])
     found = work.found(given["experiment"])
-    endpoint = work.endpoint
-    parts = Parts(Location(work.output, endpoint))
-    if (plan := parts.plan()) is None or plan.work != work.work:
+    parts, plan = work.parts, work.plan
+    if parts.plan() != plan:
         return
     log.setLevel(logging.ERROR)  # the launcher has read the data, and has given its warnings
     planned = PlannedExamples(found)
     log.setLevel(logging.ERROR if rank else logging.INFO)
 
     loaded = LoadedModel(
-        found, Location(request["cache"], endpoint), work.device, request["local_rank"], (rank, processes)
+        found, Location(request["cache"], work.endpoint), work.device, request["local_rank"], (rank, processes)
     )
     # Only now, so that it covers the model that was loaded.
-    planned.check_are_those_of(work.inputs, plan.rows, parts.folder)
+    planned.check_matches_plan(work.inputs, plan.rows, parts.folder)
     data, maker = loaded.task.encode_for_prediction(planned.examples), RowMaker(loaded.task, planned.examples)
     numbers = [number for number in parts.missing(plan) if number % processes == rank]
     for number, examples in zip(numbers, planned.in_ranges(map(plan.rows_of, numbers)), strict=True):

@@ -40,7 +40,7 @@ def admit(experiment: Experiment, owner: Owner, overwrite: bool = False, keeps_r
         return Admission(identify(experiment, pinned), finished=False, stamps=stamps)
     if stored is None:
         raise Refused(f"{folder.root}/run.json is missing or damaged. Restore it, or start again with --overwrite.")
-    record = identify(experiment, stored.revisions).begun_as(stored)
+    record = identify(experiment, stored.revisions).continuing(stored)
     longer = check_same_run(folder.root, stored, record)
     status = _status_of_results(folder)
     finished = not longer and status is not None and status.state == "succeeded"
@@ -98,5 +98,6 @@ def stored_micro_batches(experiment: Experiment) -> int | None:
 
 
 def _status_of_results(folder: RunFolder) -> Status | None:
+    """Returns the status that the stored results go with, which a pending restart has set aside."""
     restart = folder.attempts.pending_restart()
     return restart.earlier if restart else folder.status()

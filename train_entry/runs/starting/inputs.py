@@ -31,7 +31,7 @@ def check_inputs_are_apart(experiment: Experiment) -> None:
     store = root.partition("://")[0] if "://" in root else None
     # A folder of the run may be a link to another disk, and the run writes through it.
     aliases = {root: "", **{canonical_url(experiment.output / name): name for name in OWN_FOLDERS}}
-    for named in _stored_inputs(experiment):
+    for named in _writable_inputs(experiment):
         if store != (None if named.path.is_local else canonical_url(named.path).partition("://")[0]):
             continue
         for url in map(canonical_url, [named.path, *_files_if_any(named)]):
@@ -46,7 +46,7 @@ def check_inputs_are_apart(experiment: Experiment) -> None:
 def input_stamps(experiment: Experiment) -> dict[str, list[str]]:
     """Returns, for each input key, values that change whenever its files are written. No content is read."""
     stamps = {}
-    for named in _stored_inputs(experiment):
+    for named in _writable_inputs(experiment):
         if not is_free(key := dotted(named.key), experiment):
             if isinstance(named.path, ModelPath) and (run := RunFolder(named.path)).exists():
                 stamps[key] = [file.sha256 for file in run.models.current().files.values()]
@@ -80,7 +80,7 @@ class InputsInUse:
                 )
 
     def _is_mapped_and_replaced(self, file: Location) -> bool:
-        """A mapping keeps the old content of a file that was removed, or that another took the name of."""
+        """Returns whether a memory-mapped file was removed or renamed over. Its mapping keeps the old content."""
         return file in self._inodes and (not file.path.exists() or file.path.stat().st_ino != self._inodes[file])
 
 
@@ -95,8 +95,8 @@ def file_stamp(file: Location) -> str | None:
     return None
 
 
-def _stored_inputs(experiment: Experiment) -> list[NamedPath]:
-    """Returns the inputs that can be written to. A commit on the hub cannot."""
+def _writable_inputs(experiment: Experiment) -> list[NamedPath]:
+    """Returns the inputs that are not on the hub, where a commit cannot change."""
     return [
         named
         for named in experiment.inputs()
@@ -105,7 +105,7 @@ def _stored_inputs(experiment: Experiment) -> list[NamedPath]:
 
 
 def _files_if_any(named: NamedPath) -> list[Location]:
-    """A missing input is reported by whatever reads it, and may lie on a volume that only pods have."""
+    """Returns an input's files, or none if it is missing: it may lie on a volume, and its reader reports it."""
     try:
         return input_files(named.path, dotted(named.key))
     except InputError:

@@ -25,7 +25,7 @@ def check_restart_flags(overwrite: bool, from_step: int | None) -> None:
 
 
 def request_restart(folder: RunFolder, owner: Owner, overwrite: bool, from_step: int | None) -> Restart | None:
-    """Stores what `owner`'s next start is to replace, in place of any earlier request. With no flag, nothing is."""
+    """Cancels any pending restart, and stores a new one for `owner`'s next start if either flag is given."""
     if not folder.exists():
         return None
     attempts = folder.attempts
@@ -115,6 +115,7 @@ def finish_restart(folder: RunFolder, attempt_id: str | None = None, base_model:
 
 
 def _finish_rewind(folder: RunFolder, attempt_id: str | None) -> None:
+    """Takes the best model, the checkpoints and the history back to the step of a decided `--from-step`."""
     attempts, checkpoints = folder.attempts, folder.checkpoints
     reset = attempts.read_reset()
     if (step := reset.rewinding_to) is None:
@@ -125,7 +126,7 @@ def _finish_rewind(folder: RunFolder, attempt_id: str | None) -> None:
     folder.models.restore(max([target.attempt, *attempts.ids()]), target.model)
     for at, manifest in committed.items():
         if at > step or (manifest and attempt_number(manifest.attempt) > attempt_number(target.attempt)):
-            checkpoints.discard(at, attempt_number(attempt_id) if attempt_id else last, attempt_id)
+            checkpoints.discard(at, attempt_id, last)
     cut_history(folder.metrics, step)
     attempts.write_reset(reset.replace(rewinding_to=None))
 

@@ -68,7 +68,7 @@ class BaseRecord(Record):
     def _places_near(self, root: Location) -> Iterator[Location]:
         for folder in (root, root.parent) if root.name == "model" else (root,):
             yield from (self.copy_in(folder), self._upload_in(folder))
-            yield from (folder / BASE_MODELS).folders()  # a later release may have named the copy by another digest
+            yield from (folder / BASE_MODELS).folders()  # a copy may be named after a digest of samples
         yield root
 
     def _upload_in(self, root: Location) -> Location:
@@ -78,7 +78,8 @@ class BaseRecord(Record):
 def base_in_folder(path: Location, local_copy: Location) -> BaseRecord:
     """Returns the record of a base that is not on the hub. `path` is a folder or a run, as the experiment names it."""
     folder = path / "model" if RunFolder(path).exists() else path
-    return BaseRecord(name=folder.url, content=_digest_if_any(local_copy))
+    files = _model_files(local_copy)
+    return BaseRecord(name=folder.url, content=content_digest(files) if files else None)
 
 
 def copy_base_along(origin: Location, target: Location) -> None:
@@ -93,11 +94,6 @@ def _model_files(folder: Location) -> list[Location]:
         return input_files(ModelPath(folder.url, folder.endpoint), "model")
     except InputError:
         return []
-
-
-def _digest_if_any(folder: Location) -> str | None:
-    files = _model_files(folder)
-    return content_digest(files) if files else None
 
 
 def _size_if_any(file: Location) -> int | None:

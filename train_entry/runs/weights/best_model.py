@@ -40,7 +40,7 @@ NO_MODEL = StoredModel(step=0, metrics={}, files={})
 
 
 class BestModelStore:
-    """The files of a run's best model. Each one's twin is its other copy, from which it can be mended."""
+    """The files of a run's best model. Each lies in `best/` and in `model/`, and either copy can repair the other."""
 
     def __init__(self, root: Location, attempts: Attempts) -> None:
         self.root = root
@@ -99,21 +99,21 @@ class BestModelStore:
         (self.root / "best_metrics.csv").remove()
 
     def repair(self, model: StoredModel) -> None:
-        """Mends each file in `best/` and `model/` from its twin."""
+        """Replaces each damaged file in `best/` or `model/` with its other copy."""
         for name in weights_last(model.files):
             file = model.files[name]
-            twins = [self.blobs / file.name, self.copy / name]
-            damaged = [twin for twin in twins if not file.matches(twin)]
+            copies = [self.blobs / file.name, self.copy / name]
+            damaged = [copy for copy in copies if not file.matches(copy)]
             if len(damaged) == 2:
                 raise self._damaged(name)
-            for twin in damaged:
-                twin.copy_from(twins[1 - twins.index(twin)])
+            for copy in damaged:
+                copy.copy_from(copies[1 - copies.index(copy)])
         self._write_scores(model)
 
     def restore_missing(self, model: StoredModel) -> None:
-        """Mends the model if any of its files was removed. Unlike `repair`, it reads nothing when all are there."""
-        twins = [twin for name, file in model.files.items() for twin in (self.blobs / file.name, self.copy / name)]
-        if not all(map(Location.exists, twins)):
+        """Repairs the model if any of its files was removed. Unlike `repair`, it reads nothing when all are there."""
+        copies = [copy for name, file in model.files.items() for copy in (self.blobs / file.name, self.copy / name)]
+        if not all(map(Location.exists, copies)):
             self.repair(model)
 
     def is_whole(self, model: StoredModel) -> bool:

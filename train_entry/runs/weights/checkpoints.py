@@ -176,27 +176,25 @@ class Checkpoints:
         """Returns the files of the checkpoint of `step`, with the manifest first."""
         return [self.at(step) / name for name in reversed(self.at(step).names()) if _OWN_FILE.fullmatch(name)]
 
-    def remove(self, step: int, up_to: int, sparing: str | None = None) -> None:
-        """Removes the checkpoint of `step`, except that of the attempt whose id is `sparing`.
+    def remove(self, step: int, up_to: int, sparing: tuple[str, ...]) -> None:
+        """Removes the files of the checkpoint of `step`, except those whose names start with one of `sparing`.
 
         Nothing is removed if an attempt with a number above `up_to` has written there.
         """
-        self._remove_files(step, up_to, (sparing, "manifest.json") if sparing else ())
-
-    def discard(self, step: int, up_to: int, writer: str | None) -> None:
-        """Does what `remove` does, but leaves the pieces that the attempt `writer` has yet to commit."""
-        self._remove_files(step, up_to, (writer,) if writer else ())
-
-    def _remove_files(self, step: int, up_to: int, spared_prefixes: tuple[str, ...]) -> None:
         names = [name for name in self.at(step).names() if _OWN_FILE.fullmatch(name)]
         if any(name[0].isdigit() and attempt_number(name) > up_to for name in names):
             return
         for name in reversed(names):  # the manifest first, so that what is left is no checkpoint
-            if not name.startswith(spared_prefixes):
+            if not name.startswith(sparing):
                 (self.at(step) / name).remove()
         self.at(step).remove_if_empty()
 
+    def discard(self, step: int, writer: str | None, last_attempt: int) -> None:
+        """Removes a checkpoint that a restart replaces. The pieces that the attempt `writer` is storing there stay."""
+        self.remove(step, attempt_number(writer) if writer else last_attempt, (writer,) if writer else ())
+
     def _manifest(self, step: int, names: list[str]) -> Manifest | None:
+        """Returns the manifest of the newest attempt that committed `step`. `names` are the files in its folder."""
         manifest = _read_manifest(self.at(step) / "manifest.json")
         if manifest is None:
             return None

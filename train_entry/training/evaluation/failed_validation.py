@@ -1,4 +1,4 @@
-"""Keeps the steps before a validation when that validation fails, on one rank or on all."""
+"""Saves a checkpoint when a validation fails on any rank, so that the steps before it are not lost."""
 
 import contextlib
 from collections.abc import Iterator

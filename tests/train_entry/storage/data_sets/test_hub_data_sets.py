@@ -113,7 +113,7 @@ def planned_prediction(folder, address, is_flag):
     model = Path(__file__).parents[3] / "stored/format-1/bert"
     request = ModelRequest(run=str(file), model=str(model), data=address if is_flag else None, split="train")
     found = find_model(request, folder / "model", labelled=False)
-    _, work = plan_prediction(found, Location(str(folder / "out.csv")), overwrite=False, device=None)
+    work = plan_prediction(found, Location(str(folder / "out.csv")), overwrite=False, device=None)
     return work.model_dump(mode="json"), found.experiment.to_dict()
 
 
