@@ -7,11 +7,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from train_entry.checkpointing.export import ModelExporter
+from train_entry.checkpointing.export import write_model
 from train_entry.checkpointing.writer import RunWriter, Uploader
 from train_entry.distributed.strategy import ParallelStrategy
 from train_entry.errors import PeerLost
 from train_entry.runs.weights.best_model import NO_MODEL, StoredModel
+from train_entry.tasks.base import Task
 
 
 @dataclass(frozen=True)
@@ -30,8 +31,7 @@ class BestModel:
     Where another node may take over, the first rank of each node keeps the files too.
     """
 
-    def __init__(self, exporter: ModelExporter, strategy: ParallelStrategy, uploader: Uploader, scratch: Path) -> None:
-        self.exporter = exporter
+    def __init__(self, task: Task, strategy: ParallelStrategy, uploader: Uploader, scratch: Path) -> None:
         self.loaded = NO_MODEL
         """The best model as of the checkpoint that was loaded."""
         self.export: Export | None = None
@@ -40,6 +40,7 @@ class BestModel:
         """The local folder with the files of `export`, on a rank that keeps them."""
         self.is_from_peers = False
         """Whether the state was handed over, so that an earlier leader may still be alive."""
+        self._task = task
         self._strategy = strategy
         self._uploader = uploader
         self._scratch = scratch
@@ -76,7 +77,9 @@ class BestModel:
         """Queues the upload of the export on rank 0, unless this attempt has done so."""
         writer, export = self._uploader.writer, self.export
         if writer and export and self.folder and (writer, export) != self._last_upload:
-            self._last_upload, files = (writer, export), self.exporter.files_in(self.folder)
+            self._last_upload = writer, export
+            paths = sorted(filter(Path.is_file, self.folder.rglob("*")))
+            files = {path.relative_to(self.folder).as_posix(): path for path in paths} | dict(self._task.attachments())
             writer.before_result()
             writer.queue.submit("model", lambda: _store(writer, export, files))
 
@@ -101,7 +104,7 @@ class BestModel:
         try:
             with self._strategy.readable_weights():
                 if folder:
-                    self.exporter.export(self._strategy.state.model, folder)
+                    write_model(self._task, self._strategy.state.model, folder)
         except PeerLost:
             if folder:
                 shutil.rmtree(folder)

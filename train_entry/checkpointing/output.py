@@ -9,19 +9,16 @@ import torch
 from train_entry.checkpointing.background import BackgroundQueue
 from train_entry.checkpointing.best_model import BestModel
 from train_entry.checkpointing.checkpointer import Checkpointer
-from train_entry.checkpointing.export import ModelExporter
 from train_entry.checkpointing.writer import RunWriter, Uploader
-from train_entry.config.experiment import Experiment
 from train_entry.distributed.ranks import Ranks
 from train_entry.distributed.strategy import ParallelStrategy
 from train_entry.errors import InputError
-from train_entry.models.sources import Base
 from train_entry.runs.attempts import attempt_number
 from train_entry.runs.folder import RunFolder
 from train_entry.runs.history import Backlog, MetricRow
-from train_entry.runs.starting.inputs import InputsInUse
 from train_entry.runs.weights.best_model import NO_MODEL
 from train_entry.supervision.reporting.stats import Heartbeat
+from train_entry.tasks.base import Task
 
 
 class RunOutput:
@@ -33,20 +30,17 @@ class RunOutput:
 
     def __init__(
         self,
-        experiment: Experiment,
-        base: Base | None,
+        task: Task,
         optimizer: torch.optim.Optimizer,
-        exporter: ModelExporter,
         strategy: ParallelStrategy,
         scratch: Path,
         outlives_group: bool,
     ) -> None:
         self.uploader = Uploader(hands_over=outlives_group and strategy.survives_loss_of_peer)
-        self.checkpointer = Checkpointer(experiment, optimizer, strategy, self.uploader)
-        self.best_model = BestModel(exporter, strategy, self.uploader, scratch)
+        self.checkpointer = Checkpointer(task.experiment, optimizer, strategy, self.uploader)
+        self.best_model = BestModel(task, strategy, self.uploader, scratch)
         self.backlog = Backlog()
-        self._experiment = experiment
-        self._base = base
+        self._task = task
         self._strategy = strategy
         self._outlives_group = outlives_group
 
@@ -59,8 +53,10 @@ class RunOutput:
             uploader.close(wait=False)
             uploader.queue = uploader.writer = None
         self.checkpointer.join()
-        if self._base:  # its weights are not sent, so nothing else would show a difference
-            record = self._base.record
+        if (
+            adapter := self._task.adaptations.adapter
+        ):  # the base's weights are not sent, so nothing else would show a difference
+            record = adapter.base.record
             if len(set(ranks.all_gather_values(record.commit or record.content))) > 1:
                 raise InputError(
                     f"The processes have loaded different versions of the base model, {record.name}. "
@@ -82,9 +78,10 @@ class RunOutput:
 
         Until this call, nothing in the folder is changed.
         """
-        uploader, best, experiment = self.uploader, self.best_model, self._experiment
+        uploader, best = self.uploader, self.best_model
         if uploader.queue is None and self._strategy.replicas.is_main:
-            uploader.queue = BackgroundQueue(RunFolder(experiment.output), attempt_id, heartbeat, self._outlives_group)
+            folder = RunFolder(self._task.experiment.output)
+            uploader.queue = BackgroundQueue(folder, attempt_id, heartbeat, self._outlives_group)
         if not (uploader.queue and uploader.ranks.is_main):
             return []
         if writer := uploader.writer:
@@ -92,9 +89,8 @@ class RunOutput:
             for row in new_rows:
                 writer.add_row(row)
         else:
-            new_rows, inputs = list(self.backlog.rows), InputsInUse(experiment, best.exporter.attachments().values())
-            keep = experiment.checkpoint.keep
-            uploader.writer = RunWriter(uploader.queue, uploader.group, self.backlog, keep, inputs, self._base)
+            new_rows = list(self.backlog.rows)
+            uploader.writer = RunWriter(uploader.queue, self._task, uploader.group, self.backlog)
             uploader.writer.begin(self.backlog, None if best.export else best.loaded)
             if not best.is_from_peers:  # a store that refuses us must not cost a step
                 uploader.flush()

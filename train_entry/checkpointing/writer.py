@@ -14,6 +14,7 @@ from train_entry.runs.starting.restarts import carry_out_restart
 from train_entry.runs.weights.best_model import NO_MODEL, StoredModel
 from train_entry.runs.weights.retention import Retention
 from train_entry.storage import Location
+from train_entry.tasks.base import Task
 
 
 class RunWriter:
@@ -22,18 +23,17 @@ class RunWriter:
     All go through one queue, so that a manifest is stored after the metrics and the best model that it refers to.
     """
 
-    def __init__(
-        self, queue: BackgroundQueue, group: int, backlog: Backlog, keep: int, inputs: InputsInUse, base: Base | None
-    ) -> None:
-        """`base` is the frozen model under an adapter, of which the folder keeps one copy unless it is on the hub."""
+    def __init__(self, queue: BackgroundQueue, task: Task, group: int, backlog: Backlog) -> None:
         self.queue, self.folder, self.attempt_id = queue, queue.folder, queue.attempt_id
         self.first_group = group
-        self.inputs = inputs
+        self.inputs = InputsInUse(task.experiment, task.attachments().values())
         self.metrics = MetricsWriter(queue, backlog)
-        self.retention = Retention(self.folder, self.attempt_id, keep)
+        self.retention = Retention(self.folder, self.attempt_id, task.experiment.checkpoint.keep)
         self.stored_model = NO_MODEL
         """The best model that the folder has once the jobs so far are done."""
-        self._base = base if base and base.record.content else None
+        adapter = task.adaptations.adapter
+        self._base = adapter.base if adapter and adapter.base.record.content else None
+        """The frozen model under a LoRA adapter, unless it is on the hub. The folder keeps one copy of it."""
         self._has_result = False
         self._restart: Callable[[], None] | None = None
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from safetensors import SafetensorError
 
-from train_entry.checkpointing.export import ModelExporter
+from train_entry.checkpointing.export import write_model
 from train_entry.checkpointing.restore import restore_weights
 from train_entry.commands.models import stored_experiment
 from train_entry.commands.requests import serve_request
@@ -39,9 +39,8 @@ def write_step(run: RunFolder, experiment: Experiment, step: int, folder: Path) 
     on_one_cpu = experiment.train.model_copy(update={"device": "cpu", "compile": False})
     model = load(experiment.model_copy(update={"train": on_one_cpu}), task, task.splits(), context).model
     restore_weights(run.checkpoints, step, ModelState(model, has_frozen_base=task.adaptations.adapter is not None))
-    exporter = ModelExporter(task, experiment, context)
-    exporter.export(model, folder)
-    for name, file in exporter.attachments().items():
+    write_model(task, model, folder)
+    for name, file in task.attachments().items():
         Location(str(folder / name)).copy_from(Location(str(file)))
 
 

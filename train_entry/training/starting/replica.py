@@ -3,7 +3,6 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from train_entry.checkpointing.export import ModelExporter
 from train_entry.checkpointing.output import RunOutput
 from train_entry.console import log
 from train_entry.data.plan import BatchPlan, total_steps
@@ -61,7 +60,7 @@ def prepare(loaded: Loaded, ranks: Ranks, session: Session) -> Replica:
     if session.ranks.is_main:
         share_digests(experiment)
 
-    model, adapter = loaded.model, task.adaptations.adapter
+    model = loaded.model
     strategy = _strategy_for(loaded, session)
     used_rows = {} if context.is_sharded else task.used_rows(model, train_data)
     module = TrainModule(task, model, used_rows, experiment, context, strategy)
@@ -70,16 +69,7 @@ def prepare(loaded: Loaded, ranks: Ranks, session: Session) -> Replica:
     if splits.val is not None:
         evaluator = Evaluator(task, model, experiment, context)
         validator = Validator(experiment.validation, evaluator, train_data, val_data, shown, experiment.train.precision)
-    exporter = ModelExporter(task, experiment, context)
-    output = RunOutput(
-        experiment,
-        adapter.base if adapter else None,
-        module.optimizer,
-        exporter,
-        strategy,
-        session.scratch,
-        session.outlives_group,
-    )
+    output = RunOutput(task, module.optimizer, strategy, session.scratch, session.outlives_group)
     steps = total_steps(experiment.train, plan.steps_per_epoch)
     return Replica(loaded, train_data, module, plan, steps, validator, output, Trackers(experiment))
 
