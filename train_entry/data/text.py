@@ -36,7 +36,7 @@ _NAME_THE_ENCODING = (
 # A decoding error has no line number. So bad bytes become a lone surrogate, which no text holds, and are found later.
 _UNDECODABLE = "\udfff"
 _MARK_ERRORS = "podtrain.mark"
-codecs.register_error(_MARK_ERRORS, lambda error: (_UNDECODABLE, error.end))  # type: ignore[attr-defined]
+codecs.register_error(_MARK_ERRORS, lambda error: (_UNDECODABLE, error.end))
 
 
 def extension(file: Location) -> str:
