@@ -6,12 +6,9 @@ from typing import Any
 
 from train_entry.cache.cached_map import CachedMap
 from train_entry.data.encoded import Arrays, Table
-from train_entry.data.streams import Stream
 
 ColumnMaker = Callable[[list[Any]], Arrays]
 """A function from a chunk of examples to some columns of their shard."""
-InputEncoder = Callable[[Stream, ColumnMaker], CachedMap]
-"""A function that returns the work of encoding a split's inputs, to which it adds the columns of the targets."""
 
 
 @dataclass(frozen=True)

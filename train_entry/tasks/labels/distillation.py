@@ -26,26 +26,6 @@ _BATCH_TOKENS = 2048
 _LOWEST_TEMPERATURE = 1e-2
 
 
-def term_weights(config: Distill | None, done: float | None) -> dict[str, float]:
-    """Returns the weights of the loss terms. Validation, like a run without a teacher, has only `loss`."""
-    if config is None or done is None:
-        return {"loss": 1.0}
-    hard = done if isinstance(config.hard_weight, str) else config.hard_weight
-    return {"hard": hard, "distillation": 1 - hard}
-
-
-def term_counts(targets: int, units: int) -> dict[str, int]:
-    """Returns what the loss terms are divided by. A teacher also gives logits for the units that have no target."""
-    return {"loss": targets, "hard": targets, "distillation": units}
-
-
-def term_sums(config: Distill | None, hard: Tensor, student: Tensor, teacher: Tensor | None) -> dict[str, Tensor]:
-    """Returns the loss terms, from the summed loss on the true labels and the two models' logits."""
-    if config is None or teacher is None:
-        return {"loss": hard}
-    return {"loss": hard, "hard": hard, "distillation": distillation_sum(config, student, teacher)}
-
-
 def temperatures(config: Distill, student: Tensor, teacher: Tensor) -> Tensor:
     """Returns each unit's temperature, (units,), from the two models' logits, (units, labels).
 

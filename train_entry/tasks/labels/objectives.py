@@ -21,17 +21,18 @@ from train_entry.models.config import DEFAULT_THRESHOLD
 from train_entry.tasks.base import Statistics, StreamingSpec
 from train_entry.tasks.controls import shuffled_labels
 from train_entry.tasks.criteria import own_criterion
-from train_entry.tasks.encoded import InputEncoder
+from train_entry.tasks.labels.distillation import distillation_sum
 from train_entry.tasks.labels.metrics import UNSEEN, class_report, class_scores, label_scores
 from train_entry.tasks.labels.reading import is_multi_label, label_set
 from train_entry.tasks.labels.split import LabelledSplit, label_coder
+from train_entry.tasks.objective import Batch, InputEncoder
 
 Matching = Literal["name", "name or index", "name or unknown"]
 """How a split's labels are found among the model's. If no name fits, "name" refuses the split."""
 
 
 class LabelObjective:
-    """Chooses exactly one label for each unit, by cross-entropy.
+    """Chooses exactly one label for each unit, by cross-entropy and, with `distill`, from a teacher's logits.
 
     Its targets are label ids, (units,). A negative id is a label that the model lacks, and adds no loss.
     """
@@ -43,6 +44,7 @@ class LabelObjective:
         self.labels = labels
         self._spec = spec
         self._keys = keys = spec.model_keys
+        self._distill = spec.experiment.distill
         self._as_written = as_written
         self._matching = matching
         is_own = ":" in (keys.criterion or "")
@@ -75,20 +77,33 @@ class LabelObjective:
         encoding = encode_inputs(stream, label_coder(stream, spec.gold))
         return LabelledSplit(encoding, np.array(by_code, dtype=object), np.array(self.labels.encode(by_code)), shuffle)
 
-    def targets(self, data: LabelledSplit, indices: np.ndarray) -> Tensor:
-        return torch.from_numpy(data.ids[data.codes(indices)[0]])
+    def batch(self, data: LabelledSplit, indices: np.ndarray, inputs: Any) -> Batch:
+        codes, _ = data.codes(indices)
+        return Batch(inputs, torch.from_numpy(data.ids[codes]), data.teacher_logits(indices))
 
-    def count(self, targets: Tensor) -> int:
-        return int((targets >= 0).sum())
+    def loss_weights(self, done: float | None) -> dict[str, float]:
+        """Returns the weights of the loss terms. Validation, like a run without a teacher, has only `loss`."""
+        if self._distill is None or done is None:
+            return {"loss": 1.0}
+        hard = done if isinstance(self._distill.hard_weight, str) else self._distill.hard_weight
+        return {"hard": hard, "distillation": 1 - hard}
 
-    def loss_sum(self, logits: Tensor, targets: Tensor) -> Tensor:
+    def counts(self, batch: Batch) -> dict[str, int]:
+        known = int((batch.labels >= 0).sum())
+        return {"loss": known, "hard": known, "distillation": len(batch.labels)}
+
+    def losses(self, logits: Tensor, batch: Batch) -> dict[str, Tensor]:
         if self._criterion:
-            return self._criterion(logits, targets)
-        known, weights = targets.clamp(min=-1), self._weights_for(logits)
-        return functional.cross_entropy(logits.float(), known, weights, ignore_index=-1, reduction="sum")
+            hard = self._criterion(logits, batch.labels)
+        else:
+            labels, weights = batch.labels.clamp(min=-1), self._weights_for(logits)
+            hard = functional.cross_entropy(logits.float(), labels, weights, ignore_index=-1, reduction="sum")
+        if self._distill is None or batch.teacher is None:
+            return {"loss": hard}
+        return {"loss": hard, "hard": hard, "distillation": distillation_sum(self._distill, logits, batch.teacher)}
 
-    def statistics(self, logits: Tensor, targets: Tensor) -> Statistics:
-        return {"confusion": Counter(zip(targets.tolist(), logits.argmax(-1).tolist(), strict=True))}
+    def statistics(self, logits: Tensor, batch: Batch) -> Statistics:
+        return {"confusion": Counter(zip(batch.labels.tolist(), logits.argmax(-1).tolist(), strict=True))}
 
     def scores(self, statistics: Statistics) -> dict[str, float]:
         return class_scores(statistics)
@@ -128,24 +143,26 @@ class MultiLabelObjective(LabelObjective):
     Its targets are 0 or 1, (examples, labels), followed by a column for each label that the model lacks.
     """
 
-    def targets(self, data: LabelledSplit, indices: np.ndarray) -> Tensor:
+    def batch(self, data: LabelledSplit, indices: np.ndarray, inputs: Any) -> Batch:
         codes, label_counts = data.codes(indices)
         ids, known = data.ids[codes], len(self.labels)
         targets = np.zeros((len(indices), known - data.ids[-1]), np.float32)
         targets[np.repeat(np.arange(len(indices)), label_counts), np.where(ids >= 0, ids, known - 1 - ids)] = 1
-        return torch.from_numpy(targets[:, :-1].copy())  # the last column is that of None, the lowest id
+        return Batch(inputs, torch.from_numpy(targets[:, :-1].copy()), None)  # the last column is that of None
 
-    def count(self, targets: Tensor) -> int:
-        return len(targets) * len(self.labels)
+    def counts(self, batch: Batch) -> dict[str, int]:
+        return {"loss": len(batch.labels) * len(self.labels)}
 
-    def loss_sum(self, logits: Tensor, targets: Tensor) -> Tensor:
-        targets = targets[:, : len(self.labels)]
+    def losses(self, logits: Tensor, batch: Batch) -> dict[str, Tensor]:
+        targets = batch.labels[:, : len(self.labels)]
         if self._criterion:
-            return self._criterion(logits, targets)
+            return {"loss": self._criterion(logits, targets)}
         weights = self._weights_for(logits)
-        return functional.binary_cross_entropy_with_logits(logits.float(), targets, reduction="sum", pos_weight=weights)
+        loss = functional.binary_cross_entropy_with_logits(logits.float(), targets, reduction="sum", pos_weight=weights)
+        return {"loss": loss}
 
-    def statistics(self, logits: Tensor, targets: Tensor) -> Statistics:
+    def statistics(self, logits: Tensor, batch: Batch) -> Statistics:
+        targets = batch.labels
         chosen = functional.pad(self._chosen(logits).float(), (0, targets.shape[1] - len(self.labels)))
         return {
             "counts": torch.stack([targets, chosen, targets * chosen]).sum(1),

@@ -15,8 +15,9 @@ from train_entry.data.streams import Examples
 from train_entry.tasks.base import Statistics, StreamingSpec
 from train_entry.tasks.controls import shuffled_examples
 from train_entry.tasks.criteria import own_criterion
-from train_entry.tasks.encoded import EncodedSplit, InputEncoder
+from train_entry.tasks.encoded import EncodedSplit
 from train_entry.tasks.numbers.reading import target_means
+from train_entry.tasks.objective import Batch, InputEncoder
 
 _LOSSES = {"mse": functional.mse_loss, "l1": functional.l1_loss}
 
@@ -56,19 +57,19 @@ class NumberObjective:
         order = shuffled_examples(len(examples), spec.experiment.seed) if shuffles else None
         return NumberSplit(encode_inputs(spec.as_stream(examples), column), order)
 
-    def targets(self, data: NumberSplit, indices: np.ndarray) -> Tensor:
+    def batch(self, data: NumberSplit, indices: np.ndarray, inputs: Any) -> Batch:
         rows = indices if data.shuffled_order is None else data.shuffled_order[indices]
-        return torch.from_numpy(data.table["targets"].take(rows))
+        return Batch(inputs, torch.from_numpy(data.table["targets"].take(rows)), None)
 
-    def count(self, targets: Tensor) -> int:
-        return targets.numel()
+    def counts(self, batch: Batch) -> dict[str, int]:
+        return {"loss": batch.labels.numel()}
 
-    def loss_sum(self, predicted: Tensor, targets: Tensor) -> Tensor:
-        return self._criterion(predicted.float(), targets)
+    def losses(self, predicted: Tensor, batch: Batch) -> dict[str, Tensor]:
+        return {"loss": self._criterion(predicted.float(), batch.labels)}
 
-    def statistics(self, predicted: Tensor, targets: Tensor) -> Statistics:
+    def statistics(self, predicted: Tensor, batch: Batch) -> Statistics:
         """Returns the sums of 1, x, y, xx, yy, xy, (x - y)² and |x - y|, and the values themselves for their ranks."""
-        x, y = predicted.double(), targets.double()
+        x, y = predicted.double(), batch.labels.double()
         terms = [torch.ones_like(x), x, y, x * x, y * y, x * y, (x - y) ** 2, (x - y).abs()]
         return {"moments": torch.stack(terms).sum(1), "values": [torch.stack([x, y])]}
 

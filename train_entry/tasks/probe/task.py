@@ -26,11 +26,9 @@ from train_entry.tasks.encoded import ColumnMaker
 from train_entry.tasks.labels.objectives import LabelObjective, label_objective, matching_or_unknown
 from train_entry.tasks.labels.reading import label_set
 from train_entry.tasks.numbers.objective import NumberObjective
+from train_entry.tasks.objective import Batch
 from train_entry.tasks.probe.embedding import Embedder
 from train_entry.tasks.probe.spec import Example, ProbeModel, ProbeSpec
-
-Batch = tuple[Tensor, Tensor]
-"""The input vectors, (examples, width), and their targets."""
 
 _LANGUAGE_MODEL = "language_model"
 _SHAPE = "probe.json"
@@ -134,20 +132,20 @@ class Probe(ProbeSpec, Task):
         if self.data_keys.text_pair:
             first, second = vectors.unbind(1)
             vectors = torch.cat([first, second, (first - second).abs(), first * second], dim=1)
-        return vectors, self.objective.targets(data.targets, draw.indices)
+        return self.objective.batch(data.targets, draw.indices, vectors)
 
     def counts(self, batch: Batch) -> dict[str, int]:
-        return {"loss": self.objective.count(batch[1])}
+        return self.objective.counts(batch)
 
     def forward(self, model: Head, batch: Batch) -> Any:
-        output = model(batch[0])
+        output = model(batch.inputs)
         return output.detach() if self.model_keys.is_constant else output
 
     def losses(self, output: Tensor, batch: Batch) -> dict[str, Tensor]:
-        return {"loss": self.objective.loss_sum(output, batch[1])}
+        return self.objective.losses(output, batch)
 
     def statistics(self, model: Head, output: Tensor, batch: Batch) -> Statistics:
-        return self.objective.statistics(output, batch[1])
+        return self.objective.statistics(output, batch)
 
     def scores(self, statistics: Statistics, losses: Any) -> dict[str, float]:
         return self.objective.scores(statistics)
@@ -158,7 +156,7 @@ class Probe(ProbeSpec, Task):
         return self.objective.report(statistics)
 
     def predictions(self, model: Head, batch: Batch) -> list[dict[str, Any]]:
-        return self.objective.predictions(model(batch[0]))
+        return self.objective.predictions(model(batch.inputs))
 
     def save(self, model: Head, folder: Path) -> None:
         super().save(model, folder)

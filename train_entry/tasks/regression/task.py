@@ -1,7 +1,5 @@
-"""The regression task's model, loss and scores."""
+"""The regression task's model. Its loss and its scores are those of a `NumberObjective`."""
 
-import functools
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,8 +13,8 @@ from train_entry.errors import InputError, listed
 from train_entry.models.forward import sequence_logits, used_embedding_rows
 from train_entry.models.heads import label_names, new_output_layer
 from train_entry.models.text.tokenizing import tokenize
-from train_entry.models.text.tokens import Tokens, take_tokens
-from train_entry.tasks.base import Draw, Examples, Splits, Statistics
+from train_entry.models.text.tokens import Tokens
+from train_entry.tasks.base import Splits
 from train_entry.tasks.controls import start_head
 from train_entry.tasks.numbers.objective import NumberObjective, NumberSplit
 from train_entry.tasks.numbers.reading import target_spreads
@@ -27,27 +25,17 @@ _USUAL_SPREADS = (0.1, 3.0)
 """The least and the greatest standard deviation of targets that a head of the usual size learns well."""
 
 
-@dataclass(frozen=True)
-class Batch:
-    """Packed texts, and their targets, (examples, columns)."""
-
-    tokens: Tokens
-    targets: Tensor
-
-
 class Regression(RegressionSpec, TransformerTask):
     """Fine-tunes a transformer to predict one number for each target column."""
 
     auto_class = transformers.AutoModelForSequenceClassification
+    objective: NumberObjective
     _scales: list[float]
     """What a new head's weights are multiplied by. Fine-tuning hardly moves them, so they must fit their targets."""
 
-    @functools.cached_property
-    def objective(self) -> NumberObjective:
-        return NumberObjective(self)
-
     def setup(self, splits: Splits) -> None:
         train, (least, most) = self.as_stream(splits.train), _USUAL_SPREADS
+        self.objective = NumberObjective(self)
         self.objective.fit(train)
         self._scales = [spread if spread > most or 0 < spread < least else 1.0 for spread in target_spreads(train)]
 
@@ -66,6 +54,7 @@ class Regression(RegressionSpec, TransformerTask):
 
     def load_pretrained(self, path: ModelPath) -> Any:
         model = super().load_pretrained(path)
+        self.objective = NumberObjective(self)
         outputs, targets = label_names(model.config), self.data_keys.targets
         if len(outputs) != len(targets) or (set(outputs) == set(targets) and outputs != targets):
             raise InputError(f"data.targets: {path} gives {listed(outputs)}. Name one column for each, in that order.")
@@ -74,30 +63,8 @@ class Regression(RegressionSpec, TransformerTask):
     def tokenized(self, examples: list[Example]) -> Arrays:
         return tokenize(self.tokenizer, *self.data_keys.text_lists(examples), self.max_length)
 
-    def encode(self, examples: Examples, training: bool) -> NumberSplit:
-        return self.objective.encode(examples, training, self.tokenizing)
-
-    def batch(self, data: NumberSplit, draw: Draw) -> Batch:
-        return Batch(take_tokens(data.table, draw.indices), self.objective.targets(data, draw.indices))
-
     def used_rows(self, model: Any, data: NumberSplit) -> dict[nn.Embedding, np.ndarray]:
         return used_embedding_rows(model, data.table["ids"], self.adaptations)
 
-    def counts(self, batch: Batch) -> dict[str, int]:
-        return {"loss": self.objective.count(batch.targets)}
-
-    def forward(self, model: Any, batch: Batch) -> Tensor:
-        output = sequence_logits(model, batch.tokens, self.adaptations).to(batch.targets.device).float()
-        return output.detach() if self.model_keys.is_constant else output
-
-    def losses(self, output: Tensor, batch: Batch) -> dict[str, Tensor]:
-        return {"loss": self.objective.loss_sum(output, batch.targets)}
-
-    def statistics(self, model: Any, output: Tensor, batch: Batch) -> Statistics:
-        return self.objective.statistics(output, batch.targets)
-
-    def scores(self, statistics: Statistics, losses: Any) -> dict[str, float]:
-        return self.objective.scores(statistics)
-
-    def predictions(self, model: Any, batch: Batch) -> list[dict[str, Any]]:
-        return self.objective.predictions(self.forward(model, batch))
+    def logits(self, model: Any, inputs: Tokens) -> Tensor:
+        return sequence_logits(model, inputs, self.adaptations)

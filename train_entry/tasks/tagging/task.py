@@ -24,6 +24,7 @@ from train_entry.tasks.base import Draw, Examples, Splits, Statistics
 from train_entry.tasks.labels import distillation, heads
 from train_entry.tasks.labels.objectives import LabelObjective
 from train_entry.tasks.labels.split import LabelledSplit
+from train_entry.tasks.objective import Batch
 from train_entry.tasks.tagging import entities
 from train_entry.tasks.tagging.spec import TaggingSpec, unknown_prefix_error
 from train_entry.tasks.tagging.windows import Words, WordTokenizer, drops_spaces, take_words
@@ -36,16 +37,13 @@ _marks_entities = functools.cache(entities.marks_entities)
 
 
 @dataclass(frozen=True)
-class Batch:
-    """Packed sentences, with a tag and a label id for each word, and in a student's training the teacher's logits."""
+class TaggedBatch(Batch):
+    """A batch whose inputs are `Words`, with a label for each word."""
 
-    inputs: Words
     word_counts: np.ndarray
     """The number of words in each sentence."""
     tags: np.ndarray
     """Each word's tag, or None."""
-    labels: Tensor
-    teacher: Tensor | None
 
 
 class Tagging(TaggingSpec, TransformerTask):
@@ -121,10 +119,10 @@ class Tagging(TaggingSpec, TransformerTask):
     def inputs(self, table: Table, indices: np.ndarray) -> Words:
         return take_words(table, indices)
 
-    def batch(self, data: LabelledSplit, draw: Draw) -> Batch:
+    def batch(self, data: LabelledSplit, draw: Draw) -> TaggedBatch:
         codes, word_counts = data.codes(draw.indices)
         labels, teacher = torch.from_numpy(data.ids[codes]), data.teacher_logits(draw.indices)
-        return Batch(self.inputs(data.table, draw.indices), word_counts, data.names[codes], labels, teacher)
+        return TaggedBatch(self.inputs(data.table, draw.indices), labels, teacher, word_counts, data.names[codes])
 
     def used_rows(self, model: Any, data: LabelledSplit) -> dict[nn.Embedding, np.ndarray]:
         return used_embedding_rows(model, data.table["ids"], self.adaptations)
@@ -151,22 +149,11 @@ class Tagging(TaggingSpec, TransformerTask):
         pooled = torch.zeros(len(inputs.starts), logits.shape[1], device=logits.device)
         return pooled.index_add(0, word.to(logits.device), logits.float() * weights[:, None])
 
-    def forward(self, model: Any, batch: Batch) -> Tensor:
-        logits = self.logits(model, batch.inputs).to(batch.labels.device)
-        return logits.detach() if self.model_keys.is_constant else logits
-
     def loss_weights(self, done: float | None) -> dict[str, float]:
-        return distillation.term_weights(self.experiment.distill, done)
+        return self.objective.loss_weights(done)
 
-    def counts(self, batch: Batch) -> dict[str, int]:
-        return distillation.term_counts(self.objective.count(batch.labels), len(batch.labels))
-
-    def losses(self, output: Tensor, batch: Batch) -> dict[str, Tensor]:
-        hard = self.objective.loss_sum(output, batch.labels)
-        return distillation.term_sums(self.experiment.distill, hard, output, batch.teacher)
-
-    def statistics(self, model: Any, output: Tensor, batch: Batch) -> Statistics:
-        statistics = self.objective.statistics(output, batch.labels)
+    def statistics(self, model: Any, output: Tensor, batch: TaggedBatch) -> Statistics:
+        statistics = self.objective.statistics(output, batch)
         if self._has_entities:
             gold = [tag or "" for tag in batch.tags]
             predicted = [self.objective.labels.names[index] for index in output.argmax(-1).tolist()]
@@ -180,7 +167,7 @@ class Tagging(TaggingSpec, TransformerTask):
     def report(self, statistics: Statistics) -> dict[str, Any]:
         return self.objective.report(statistics)
 
-    def predictions(self, model: Any, batch: Batch) -> list[dict[str, Any]]:
+    def predictions(self, model: Any, batch: TaggedBatch) -> list[dict[str, Any]]:
         parts = (part for part in batch.inputs.parts(_MOST_TOKENS_AT_ONCE) if len(part.starts))
         words = [word for part in parts for word in self.objective.predictions(self.logits(model, part))]
         keys = ("prediction", "probability")
@@ -205,7 +192,7 @@ class Tagging(TaggingSpec, TransformerTask):
             )
 
 
-def _by_sentence(values: list[T], batch: Batch) -> Iterator[list[T]]:
+def _by_sentence(values: list[T], batch: TaggedBatch) -> Iterator[list[T]]:
     """Splits one value for each word of the batch into one list for each sentence."""
     ends = batch.word_counts.cumsum().tolist()
     return (values[start:end] for start, end in zip([0, *ends], ends, strict=False))

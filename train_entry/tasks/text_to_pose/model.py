@@ -13,10 +13,6 @@ PADDING, UNKNOWN, START, END = range(4)
 SPECIAL_TOKENS = 4
 
 
-def _stack(config: PoseModel, is_decoder: bool) -> Stack:
-    return Stack(config.hidden_size, config.layers, config.heads, config.dropout, is_decoder)
-
-
 class ScaledEmbedding(nn.Embedding):
     """An embedding with small weights and a scaled-up output, which learns at the pace of the other layers."""
 
@@ -33,7 +29,7 @@ class GlossDecoder(nn.Module):
     def __init__(self, config: PoseModel, vocabulary_size: int) -> None:
         super().__init__()
         self.embedding = ScaledEmbedding(vocabulary_size, config.hidden_size)
-        self.stack = _stack(config, is_decoder=True)
+        self.stack = Stack(config, is_decoder=True)
         self.output = nn.Linear(config.hidden_size, vocabulary_size)
 
     def forward(self, targets: Tensor, memory: Memory) -> Tensor:
@@ -76,7 +72,7 @@ class PoseDecoder(nn.Module):
         super().__init__()
         self.noise = config.pose_noise
         self.input = nn.Linear(dim, config.hidden_size)
-        self.stack = _stack(config, is_decoder=True)
+        self.stack = Stack(config, is_decoder=True)
         self.output = nn.Linear(config.hidden_size, dim + 1)
 
     def forward(self, targets: Tensor, memory: Memory) -> tuple[Tensor, Tensor]:
@@ -112,7 +108,7 @@ class Signer(nn.Module):
     def __init__(self, config: PoseModel, words: int, glosses: int | None, pose_dim: int | None) -> None:
         super().__init__()
         self.embedding = ScaledEmbedding(words, config.hidden_size)
-        self.encoder = _stack(config, is_decoder=False)
+        self.encoder = Stack(config, is_decoder=False)
         self.gloss = GlossDecoder(config, glosses) if glosses else None
         self.pose = PoseDecoder(config, pose_dim) if pose_dim else None
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from train_entry.models.dropout import add_dropped, dropout
+from train_entry.tasks.text_to_pose.spec import PoseModel
 
 
 def length_mask(lengths: Tensor, width: int) -> Tensor:
@@ -80,8 +81,9 @@ class MultiHeadAttention(nn.Module):
 class Layer(nn.Module):
     """Self-attention, cross-attention in a decoder, and an MLP. Checkpoints name the first two `own` and `cross`."""
 
-    def __init__(self, hidden_size: int, heads: int, dropout: float, cross_attends: bool) -> None:
+    def __init__(self, config: PoseModel, cross_attends: bool) -> None:
         super().__init__()
+        hidden_size, heads = config.hidden_size, config.heads
         self.own = MultiHeadAttention(hidden_size, heads)
         self.cross = MultiHeadAttention(hidden_size, heads) if cross_attends else None
         self.feed_forward = nn.Sequential(
@@ -90,7 +92,7 @@ class Layer(nn.Module):
             nn.ReLU(),
             nn.Linear(4 * hidden_size, hidden_size),
         )
-        self.dropout = nn.Dropout(dropout)
+        self.dropout = nn.Dropout(config.dropout)
 
     def forward(self, states: Tensor, mask: Tensor | None, memory: Memory | None, cache: KVCache | None) -> Tensor:
         states = add_dropped(states, self.own.self_attend(states, mask, cache), self.dropout)
@@ -102,11 +104,11 @@ class Layer(nn.Module):
 class Stack(nn.Module):
     """An encoder or a decoder: sinusoidal positions, the layers, and a last norm."""
 
-    def __init__(self, hidden_size: int, layers: int, heads: int, dropout: float, is_decoder: bool) -> None:
+    def __init__(self, config: PoseModel, is_decoder: bool) -> None:
         super().__init__()
-        self.layers = nn.ModuleList(Layer(hidden_size, heads, dropout, is_decoder) for _ in range(layers))
-        self.dropout = nn.Dropout(dropout)
-        self.norm = nn.LayerNorm(hidden_size)
+        self.layers = nn.ModuleList(Layer(config, is_decoder) for _ in range(config.layers))
+        self.dropout = nn.Dropout(config.dropout)
+        self.norm = nn.LayerNorm(config.hidden_size)
 
     def forward(
         self, vectors: Tensor, mask: Tensor | None = None, memory: Memory | None = None, cache: KVCache | None = None

@@ -1,9 +1,11 @@
 """The base class of the tasks whose model is a transformers one."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
+from torch import Tensor
 
 from train_entry.cache.cached_map import CachedMap, MapSpec
 from train_entry.config.section import ModelPath
@@ -24,10 +26,12 @@ from train_entry.models.lora.targets import whole_modules
 from train_entry.models.sharded_export import save_sharded
 from train_entry.models.sources import Base, ModelSource, as_base, base_of, model_folder, source_of
 from train_entry.models.text.tokenizing import forget_last_call, report_cut_texts, tokenizer_digest
+from train_entry.models.text.tokens import take_tokens
 from train_entry.runs.weights.model_card import experiment_behind
 from train_entry.storage import Location
-from train_entry.tasks.base import Splits, StreamingSpec, Task
+from train_entry.tasks.base import Draw, Splits, Statistics, StreamingSpec, Task
 from train_entry.tasks.encoded import ColumnMaker
+from train_entry.tasks.objective import Objective
 
 _INIT_FROM = "train.init_from"
 
@@ -35,7 +39,8 @@ _INIT_FROM = "train.init_from"
 class TransformerTask(StreamingSpec, Task):
     """Builds, saves and loads a transformers model with its tokenizer, and tokenizes splits into the cache.
 
-    A subclass sets `auto_class`, and defines `tokenized`, `encode`, `batch` and its loss.
+    A subclass sets `auto_class`, and defines `tokenized`. One with a head for labels or numbers sets `objective` and
+    defines `logits`. Any other replaces the hooks from `encode` to `predictions`.
     """
 
     auto_class: ClassVar[Any]
@@ -43,6 +48,7 @@ class TransformerTask(StreamingSpec, Task):
     tokenizer_defaults: ClassVar[dict[str, Any]] = {}
     default_max_length: ClassVar[int | None] = None
     """The most tokens in a sequence without `data.max_length`, however many more the model could take."""
+    objective: Objective
     tokenizer: Any
     max_length: int
     vocabulary_size: int
@@ -108,6 +114,17 @@ class TransformerTask(StreamingSpec, Task):
         )
         return CachedMap(examples, work, self.context.cache)
 
+    def inputs(self, table: Table, indices: np.ndarray) -> Any:
+        """Returns the tokenized examples at `indices`, as `logits` takes them."""
+        return take_tokens(table, indices)
+
+    def logits(self, model: Any, inputs: Any) -> Tensor:
+        """Returns the output of the model's head, for the `objective`."""
+        raise NotImplementedError
+
+    def encode(self, examples: Examples, training: bool) -> Any:
+        return self.objective.encode(examples, training, self.tokenizing)
+
     def precompute(self, data: Any, examples: Examples, training: bool) -> Any:
         """Tokenizes an `EncodedSplit`."""
         data.encoding.run(self.context.ranks)
@@ -115,6 +132,28 @@ class TransformerTask(StreamingSpec, Task):
 
     def lengths(self, data: Any) -> np.ndarray:
         return np.asarray(data.table["ids"].lengths)
+
+    def batch(self, data: Any, draw: Draw) -> Any:
+        return self.objective.batch(data, draw.indices, self.inputs(data.table, draw.indices))
+
+    def counts(self, batch: Any) -> Mapping[str, float]:
+        return self.objective.counts(batch)
+
+    def forward(self, model: Any, batch: Any) -> Any:
+        logits = self.logits(model, batch.inputs).to(batch.labels.device)
+        return logits.detach() if self.model_keys.is_constant else logits
+
+    def losses(self, output: Any, batch: Any) -> Mapping[str, Tensor]:
+        return self.objective.losses(output, batch)
+
+    def statistics(self, model: Any, output: Any, batch: Any) -> Statistics:
+        return self.objective.statistics(output, batch)
+
+    def scores(self, statistics: Statistics, losses: Any) -> Mapping[str, float]:
+        return self.objective.scores(statistics)
+
+    def predictions(self, model: Any, batch: Any) -> list[dict[str, Any]]:
+        return self.objective.predictions(self.forward(model, batch))
 
     def build_model(self) -> Any:
         model_config, source, ignore_tokenizer_limit = self._load_tokenizer()
