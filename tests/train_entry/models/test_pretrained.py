@@ -144,7 +144,7 @@ def test_an_earlier_runs_max_length_is_not_inherited(make, tiny, short_run, key)
 def test_a_probe_of_an_earlier_run_embeds_whole_texts(make, short_run):
     with Trainer(load_experiment(make("probe"), {"model.language_model": short_run})) as trainer:
         task = trainer.task
-        found = task.batch(encode_split(task, [task.example_of(TEXT * 3, 1)], False), Draw(np.arange(1)))[0][0]
+        found = task.batch(encode_split(task, [task.example_of(TEXT * 3, 1)], False), Draw(np.arange(1))).inputs[0]
     inputs = transformers.AutoTokenizer.from_pretrained(short_run / "model")(TEXT * 3, return_tensors="pt")
     expected = transformers.AutoModel.from_pretrained(short_run / "model")(**inputs).last_hidden_state[0].mean(0)
     torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-4)

@@ -76,7 +76,7 @@ def test_the_shared_pairs_train(make, task):
 def test_a_probe_sees_both_vectors_of_a_pair_their_distance_and_their_product(make, tmp_path):
     def vectors(name, **keys):
         with Trainer(load_experiment(make("probe"), {"output": tmp_path / name} | keys)) as trainer:
-            return trainer.task.batch(encoded(trainer, "val"), Draw(np.arange(7)))[0]
+            return trainer.task.batch(encoded(trainer, "val"), Draw(np.arange(7))).inputs
 
     first, second = vectors("first"), vectors("second", **{"data.text": "label"})
     expected = torch.cat([first, second, (first - second).abs(), first * second], 1)
@@ -144,12 +144,7 @@ def test_shuffling_moves_the_training_labels_and_keeps_their_counts_and_those_of
         with Trainer(load_experiment(make(task), changes)) as trainer:
             splits = [encoded(trainer, split) for split in ("train", "val")]
             batches = [trainer.task.batch(data, Draw(np.arange(len(data)))) for data in splits]
-        return [
-            (
-                each[1] if "probe" in task else getattr(each, "labels", None) if task != "regression" else each.targets
-            ).tolist()
-            for each in batches
-        ]
+        return [each.labels.tolist() for each in batches]
 
     (train, val), (true_train, true_val) = targets("shuffled_labels"), targets(None)
     assert val == true_val and train != true_train and sorted(train) == sorted(true_train)
@@ -163,7 +158,7 @@ def test_a_random_encoder_follows_the_seed_and_is_the_same_when_the_model_is_loa
         trainer.fit()
         if task == "tagging":
             return trainer.model.bert.encoder.layer[0].output.dense.weight
-        return trainer.task.batch(encoded(trainer, "val"), Draw(np.arange(7)))[0]
+        return trainer.task.batch(encoded(trainer, "val"), Draw(np.arange(7))).inputs
 
     control = {"model.control": "random_encoder"}
     pretrained, first, second = features("pretrained"), features("1", **control), features("2", seed=4, **control)

@@ -18,8 +18,6 @@ from train_entry.models.generation.keys import check_token_ids
 from train_entry.models.language.balancing import Balancing, asks_for_balancing, configured_balancing
 from train_entry.models.language.cross_entropy import Logprobs
 from train_entry.models.language.logprobs import token_logprobs
-from train_entry.models.language.training_kernels import use_training_kernels
-from train_entry.models.lora.adapter import Adapter
 from train_entry.models.text.tokens import Tokens
 from train_entry.tasks.base import Draw, Examples, Splits, Statistics
 from train_entry.tasks.causal_lm.spec import CausalLMSpec
@@ -57,6 +55,7 @@ class CausalLM(CausalLMSpec, TransformerTask):
     """Trains a decoder to predict the next token: of all raw text, of completions, and of the assistant's turns."""
 
     auto_class = transformers.AutoModelForCausalLM
+    writes_text = True
     default_max_length = 2048
     decoder: Decoder
     _train_examples: Examples = ()
@@ -83,11 +82,6 @@ class CausalLM(CausalLMSpec, TransformerTask):
         elif asks_for_balancing(model):
             log.warning("This run began without the loss that balances its experts, and goes on so. A new run adds it.")
         return model
-
-    def adapt_model(self, model: Any) -> Adapter | None:
-        adapter = super().adapt_model(model)
-        use_training_kernels(model)
-        return adapter
 
     def untrained_tokens(self, model: Any) -> list[int]:
         return self.decoder.untrained_tokens(model, self._train_examples)
@@ -187,9 +181,6 @@ class CausalLM(CausalLMSpec, TransformerTask):
             return predictions
         openings = map(self.tokenizer.decode, batch.prompts.ids())
         return [{"prompt": opening} | each for opening, each in zip(openings, predictions, strict=True)]
-
-    def exported_max_length(self) -> int:
-        return max(self.max_length, self.tokenizer_limit)
 
     def save(self, model: Any, folder: Path) -> None:
         with self.decoder.exporting(model, folder):

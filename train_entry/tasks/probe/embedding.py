@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from train_entry.cache.cached_map import MODEL_BLOCKS, CachedMap, MapSpec
-from train_entry.config.section import ModelPath
 from train_entry.console import log
 from train_entry.context import Context
 from train_entry.data.encoded import Arrays, Column, Table, counts_of
@@ -23,7 +22,7 @@ from train_entry.models.text.tokenizing import report_cut_texts, tokenize
 from train_entry.models.text.tokens import Tokens, take_tokens
 from train_entry.randomness import seed_for
 from train_entry.runs.starting.identity import model_identity
-from train_entry.tasks.probe.spec import ProbeModel, View
+from train_entry.tasks.probe.spec import ProbeSpec, View
 
 _KEY = "model.language_model"
 _BATCH_TOKENS = 2048
@@ -34,20 +33,13 @@ _SAMPLE_TEXT = "a b c d e f"
 class Embedder:
     """The frozen language model of a probe. It is loaded only when the cache lacks something."""
 
-    def __init__(
-        self,
-        path: ModelPath,
-        config: ProbeModel,
-        max_length: int | None,
-        context: Context,
-        random_seed: int | None = None,
-    ) -> None:
-        """With `random_seed`, the model has the architecture at `path` and weights that are drawn from that seed."""
-        self._random_seed = random_seed
-        self.path = path
-        self.config = config
-        self.max_length = max_length
-        self.context = context
+    def __init__(self, spec: ProbeSpec, context: Context) -> None:
+        self.config, self.context = spec.model_keys, context
+        self.max_length = spec.data_keys.max_length
+        assert self.config.language_model
+        self.path = self.config.language_model
+        self._random_seed = spec.experiment.seed if self.config.control == "random_encoder" else None
+        """The seed from which the weights are drawn, in place of the stored ones."""
         self._has_embedded = False
         self._views_with_width: set[View] = set()
 

@@ -83,10 +83,7 @@ class Probe(ProbeSpec, Task):
 
     @functools.cached_property
     def embedder(self) -> Embedder | None:
-        config = self.model_keys
-        random_seed = self.experiment.seed if config.control == "random_encoder" else None
-        path = config.language_model
-        return Embedder(path, config, self.data_keys.max_length, self.context, random_seed) if path else None
+        return Embedder(self, self.context) if self.model_keys.language_model else None
 
     def setup(self, splits: Splits) -> None:
         if self.classifies and ":" in self.model_keys.criterion and not self.data_keys.multi_label:

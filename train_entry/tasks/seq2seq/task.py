@@ -19,8 +19,6 @@ from train_entry.models.generation.settings import decoder_positions
 from train_entry.models.language.balancing import asks_for_balancing, configured_balancing
 from train_entry.models.language.cross_entropy import Logprobs
 from train_entry.models.language.logprobs import token_logprobs
-from train_entry.models.language.training_kernels import use_training_kernels
-from train_entry.models.lora.adapter import Adapter
 from train_entry.models.sources import ModelSource
 from train_entry.models.text.tokenizing import tokenize
 from train_entry.models.text.tokens import Sequences, Tokens, take_tokens
@@ -59,6 +57,7 @@ class Seq2Seq(Seq2SeqSpec, TransformerTask):
     """Trains an encoder-decoder to write each source's target."""
 
     auto_class = transformers.AutoModelForSeq2SeqLM
+    writes_text = True
     target_tokenizer: TargetTokenizer
     max_target_length: int
     _train_examples: Examples = ()
@@ -98,11 +97,6 @@ class Seq2Seq(Seq2SeqSpec, TransformerTask):
             start = getattr(hf_config, "decoder_start_token_id", None)
             if start is None or start != hf_config.eos_token_id:
                 hf_config.decoder_start_token_id = hf_config.pad_token_id
-
-    def adapt_model(self, model: Any) -> Adapter | None:
-        adapter = super().adapt_model(model)
-        use_training_kernels(model)
-        return adapter
 
     def untrained_tokens(self, model: Any) -> list[int]:
         return untrained_targets(self, model, self._train_examples, self.target_tokenizer.parser.stop_ids)
@@ -185,9 +179,6 @@ class Seq2Seq(Seq2SeqSpec, TransformerTask):
     def predictions(self, model: Any, batch: Batch) -> list[dict[str, Any]]:
         assert batch.prompts
         return self._generator(model).predictions(batch.prompts)
-
-    def exported_max_length(self) -> int:
-        return max(self.max_length, self.tokenizer_limit)
 
     def save(self, model: Any, folder: Path) -> None:
         with self._generator(model).exporting(folder):

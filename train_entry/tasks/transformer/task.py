@@ -21,6 +21,7 @@ from train_entry.models.building import (
     max_length,
 )
 from train_entry.models.config import TransformerModel
+from train_entry.models.language.training_kernels import use_training_kernels
 from train_entry.models.lora.adapter import Adapter, AdapterPlan, add_adapter, load_adapter, save_adapter
 from train_entry.models.lora.targets import whole_modules
 from train_entry.models.sharded_export import save_sharded
@@ -48,6 +49,8 @@ class TransformerTask(StreamingSpec, Task):
     tokenizer_defaults: ClassVar[dict[str, Any]] = {}
     default_max_length: ClassVar[int | None] = None
     """The most tokens in a sequence without `data.max_length`, however many more the model could take."""
+    writes_text: ClassVar[bool] = False
+    """Whether the model generates text, and so trains with the kernels for language models."""
     objective: Objective
     tokenizer: Any
     max_length: int
@@ -86,10 +89,6 @@ class TransformerTask(StreamingSpec, Task):
     def untrained_tokens(self, model: Any) -> list[int]:
         """Returns the ids that the targets hold and that the pretrained model has not learnt, which LoRA must train."""
         return []
-
-    def exported_max_length(self) -> int:
-        """Returns the limit of the exported tokenizer. By default a pipeline cuts texts where training did."""
-        return self.max_length
 
     def tokenized(self, examples: list[Any]) -> Arrays:
         """Returns the examples as a shard, which has the column `ids`."""
@@ -180,11 +179,13 @@ class TransformerTask(StreamingSpec, Task):
 
     def adapt_model(self, model: Any) -> Adapter | None:
         plan, self.adapter_plan = self.adapter_plan, None
-        if not self.model_keys.lora:
-            return None
-        if plan is None or plan.model is not model:
+        lora = self.model_keys.lora
+        if lora and (plan is None or plan.model is not model):
             raise InputError("model.lora: the task's build_model() must return the model that its parent class builds.")
-        return add_adapter(plan, self.model_keys.lora, self.untrained_tokens(model))
+        adapter = add_adapter(plan, lora, self.untrained_tokens(model)) if lora and plan else None
+        if self.writes_text:
+            use_training_kernels(model)
+        return adapter
 
     def prepare_preview(self) -> None:
         """Loads all that `tokenized` needs, and no weights."""
@@ -219,7 +220,8 @@ class TransformerTask(StreamingSpec, Task):
 
     def save(self, model: Any, folder: Path) -> None:
         self.save_weights(model, folder)
-        self.tokenizer.model_max_length = self.exported_max_length()
+        # A pipeline cuts an encoder's texts where training did. A model that generates may be given longer ones.
+        self.tokenizer.model_max_length = max(self.max_length, self.tokenizer_limit if self.writes_text else 0)
         forget_last_call(self.tokenizer)
         self.tokenizer.save_pretrained(folder)
 
