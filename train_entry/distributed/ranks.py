@@ -160,19 +160,13 @@ class Ranks:
         for tensor in tensors:
             self._start(functools.partial(dist.broadcast, group_src=source), tensor.detach()).wait()
 
-    def broadcast_bytes(self, content: bytes, source: int = 0) -> bytes:
-        """Returns the source's `content`."""
-        if self.world_size == 1:
-            return content
-        length = int(self.all_reduce_numbers([len(content) if self.rank == source else 0])[0])
-        buffer = bytearray(content) if self.rank == source else bytearray(length)
-        if length:
-            self.broadcast([torch.frombuffer(buffer, dtype=torch.uint8)], source)
-        return bytes(buffer)
-
     def broadcast_json(self, value: Any, source: int = 0) -> Any:
         """Returns the source's `value`, as JSON values."""
-        return json.loads(self.broadcast_bytes(json.dumps(value).encode() if self.rank == source else b"", source))
+        content = json.dumps(value).encode() if self.rank == source else b""
+        (length,) = self.all_reduce_numbers([len(content)])
+        buffer = bytearray(content.ljust(int(length)))
+        self.broadcast([torch.frombuffer(buffer, dtype=torch.uint8)], source)
+        return json.loads(buffer)
 
     def run_on_main(self, action: Callable[[], Any]) -> Any:
         """Runs `action` on rank 0 alone, and returns its result, as JSON values, on every rank."""

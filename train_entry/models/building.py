@@ -58,7 +58,8 @@ def build_transformer(
             cls = class_with_all_parts(cls, hf_config)
         dtype = torch.bfloat16 if config.dtype == "bf16" else torch.float32
         unloaded: set[str] = set()
-        adapters_size = hf_config.get_text_config().vocab_size if base and source and source.is_adapter else 0
+        # An adapter's config counts the tokens that its run added, which its base lacks.
+        adapters_size = hf_config.get_text_config().vocab_size if source and source.is_adapter else 0
         with deferring_weights() if defers else contextlib.nullcontext():
             if source is None:
                 model = _from_config(cls, hf_config)
@@ -164,8 +165,12 @@ def _load_pretrained(cls: Any, source: ModelSource, hf_config: Any, dtype: torch
             f"model.pretrained: {source.name} has no weights of the right shape for {listed(missing, 2)}. "
             "Check model.config and model.class."
         )
-    _zero_new_head_biases(model, _unloaded_names(loading_info))
-    return model, _unloaded_names(loading_info)
+    unloaded = _unloaded_names(loading_info)
+    # transformers leaves a new head's own bias as uninitialised memory where the model, as Longformer, has no rule.
+    for name, module in model.named_modules():
+        if f"{name}.bias" in unloaded and list(module.children()):
+            torch.nn.init.zeros_(module.bias)
+    return model, unloaded
 
 
 def _load_base(cls: Any, base: Base, adapter: ModelSource, hf_config: Any, dtype: torch.dtype) -> Any:
@@ -189,13 +194,6 @@ def _named_class(path: str | None, key: str) -> Any:
         raise InputError(f"{key}: {error}") from None
 
 
-def _zero_new_head_biases(model: Any, unloaded: set[str]) -> None:
-    """transformers leaves a new head's own bias as uninitialised memory where the model, as Longformer, has no rule."""
-    for name, module in model.named_modules():
-        if f"{name}.bias" in unloaded and any(True for _ in module.children()):
-            torch.nn.init.zeros_(module.bias)
-
-
 def _unloaded_names(loading_info: Mapping[str, Any]) -> set[str]:
-    mismatched = (entry if isinstance(entry, str) else entry[0] for entry in loading_info["mismatched_keys"])
-    return {*loading_info["missing_keys"], *mismatched}
+    """Names the weights that the files lack, or hold in another shape."""
+    return {*loading_info["missing_keys"], *(name for name, *_ in loading_info["mismatched_keys"])}

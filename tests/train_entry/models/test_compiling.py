@@ -4,7 +4,7 @@ import torch
 
 from tests.support.training import fit, history
 from train_entry import InputError
-from train_entry.models.stages.pipeline import compile_blocks
+from train_entry.models.pipeline import compile_blocks
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -15,7 +15,7 @@ from train_entry import InputError, Trainer, load_experiment
 from train_entry.config.section import ModelPath
 from train_entry.data.labels import Labels, LabelSet
 from train_entry.models.packed_bert.encoder import can_pack
-from train_entry.models.stages.device_map import apply_device_map
+from train_entry.models.pipeline import apply_device_map
 
 ENCODER = r"(bert|roberta|distilbert)\."
 FROZEN = [

@@ -1,7 +1,7 @@
 """Finds, for `validate --data`, the mistakes in an experiment's keys that only its model shows. No weights load."""
 
 from train_entry.models.lora.targets import adapted_layers
-from train_entry.models.stages.freezing import freeze
+from train_entry.models.pipeline import freeze
 from train_entry.tasks.transformer.task import TransformerTask
 
 

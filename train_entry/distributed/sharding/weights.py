@@ -19,11 +19,35 @@ from train_entry.distributed.sharding.layout import (
     assign_fsdp_units,
     collect_weights,
 )
-from train_entry.distributed.sharding.lockstep import Lockstep
 from train_entry.distributed.sharding.unit import FsdpProxy, FsdpUnit
 from train_entry.errors import InputError, PeerLost
 
 T = TypeVar("T")
+
+_NO_UNIT = 2**62
+
+
+class Lockstep:
+    """Orders the all-gathers among the ranks that hold one copy of the model, so that they do not deadlock.
+
+    FSDP2 expects all ranks to gather the same units in the same order. But one rank may have no batch, another may need
+    more passes for its own, and generations end at different tokens. So before each gather the ranks agree on which
+    unit comes next, and those that do not need it send their part all the same.
+    """
+
+    def __init__(self, shards: Ranks, serve: Callable[[int], object]) -> None:
+        """`serve` takes part in the gather of the unit with that number, and drops the result."""
+        self._shards = shards
+        self._serve = serve
+
+    def wait_for_turn(self, unit: int) -> None:
+        """Takes part in the other ranks' gathers until it is this unit's turn. The lowest unit goes first."""
+        while (chosen := self._shards.minimum(unit)) != unit:
+            self._serve(chosen)
+
+    def serve_others(self) -> None:
+        """Takes part in the other ranks' gathers until each of them has called this too."""
+        self.wait_for_turn(_NO_UNIT)
 
 
 @dataclass(kw_only=True)

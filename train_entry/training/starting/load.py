@@ -12,8 +12,8 @@ from train_entry.distributed.determinism import describe_platform
 from train_entry.distributed.devices import choose_device, seed_generators
 from train_entry.distributed.ranks import Ranks
 from train_entry.models.adaptations import Adaptations
+from train_entry.models.pipeline import adapt_model
 from train_entry.models.sources import model_folder
-from train_entry.models.stages.pipeline import adapt_model
 from train_entry.tasks.base import Splits, Task
 from train_entry.training.starting.session import Session
 

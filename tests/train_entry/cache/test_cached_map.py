@@ -268,7 +268,8 @@ def test_batches_from_several_shards_hold_what_the_tokenizer_gives(make, tiny, t
     assert batch.inputs.ids.tolist() == [id_ for index in indices for id_ in expected["input_ids"][index]]
     if architecture == "bert":
         assert batch.inputs.types.tolist() == [id_ for index in indices for id_ in expected["token_type_ids"][index]]
-    assert batch.labels.tolist() == [examples[index].label for index in indices]
+    names = trainer.task.objective.labels.names
+    assert [names[id_] for id_ in batch.labels.tolist()] == [examples[index].label for index in indices]
     cut = sum(len(ids) > 16 for ids in tokenizer(texts, pairs)["input_ids"])
     assert f"{cut:,} of 9,000 texts are over 16 tokens" in messages.text
 
