@@ -30,9 +30,10 @@ def main() -> int:
     log_to_stderr()
     treat_stdout_as_log()
     try:
-        code, reason = _supervise()
+        outcome = _supervise()
     except PodtrainError as error:
-        code, reason = error.exit_code, str(error)
+        outcome = Outcome.of_error(error)
+    code, reason = outcome.exit_code, outcome.reason
     if code in (1, 2):
         log.error("%s", reason)
     elif reason:
@@ -53,8 +54,8 @@ def check_version() -> None:
         )
 
 
-def _supervise() -> tuple[int, str | None]:
-    """Runs the supervisor to its end, and returns the exit code and the reason."""
+def _supervise() -> Outcome:
+    """Runs the supervisor to its end, and returns how the pod exits."""
     if contract.EXPERIMENT_VARIABLE not in os.environ:
         raise InputError(f"{contract.EXPERIMENT_VARIABLE} is not set. To train on this machine, use `podtrain run`.")
     check_version()
@@ -79,8 +80,7 @@ def _supervise() -> tuple[int, str | None]:
         watcher = LimitWatcher(experiment, topology.job_uid, limits, born, supervisor.signals)
         supervisor.signals.install()
         watcher.start()
-    outcome = supervisor.run()
-    return outcome.exit_code, outcome.reason
+    return supervisor.run()
 
 
 def _install_packages(experiment: Experiment, job: JobReference, exporter: Exporter) -> None:

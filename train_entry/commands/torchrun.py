@@ -8,8 +8,6 @@ import gc
 import importlib
 import os
 import sys
-import threading
-import time
 from pathlib import Path
 
 from train_entry.commands import worker
@@ -24,7 +22,7 @@ def main(folder: Path, task: str) -> None:
     """Runs until the workers have ended. `folder` is the one through which the supervisor talks to them."""
     record_returncodes(folder)
     collect_garbage_rarely()
-    threading.Thread(target=_exit_with_supervisor, args=[os.getppid()], daemon=True).start()
+    worker.exit_with(os.getppid())  # torchrun does not notice that forked workers have ended well, and would stay
     log_to_stderr()  # first, since libraries keep the stream that they find when they are imported
     treat_stdout_as_log()
     import torch.distributed.run
@@ -45,13 +43,6 @@ def main(folder: Path, task: str) -> None:
         store = host_store()
         options += ["--rdzv-backend=static", f"--master-addr={store.host}", f"--master-port={store.port}"]
         torch.distributed.run.main([*options, *program, str(folder)])
-
-
-def _exit_with_supervisor(supervisor_pid: int) -> None:
-    """torchrun does not notice that forked workers have ended well, and would stay if no supervisor killed it."""
-    while os.getppid() == supervisor_pid:
-        time.sleep(1)
-    os._exit(1)
 
 
 def _import_for_workers(task: str) -> None:

@@ -42,9 +42,8 @@ def main(folder: Path) -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])  # which torchrun's process blocks
     channel.send_output_to_supervisor()
     faulthandler.enable(2, all_threads=False)  # so that the log shows where a crash in native code happened
-    channel.stats.beat = time.monotonic()
-    channel.write_stats(channel.stats)
-    threading.Thread(target=_exit_with_supervisor, args=[channel.config.supervisor_pid], daemon=True).start()
+    channel.heartbeat.publish()
+    exit_with(channel.config.supervisor_pid)
     log_to_stderr(logging.INFO if rank == 0 else logging.ERROR)
     treat_stdout_as_log()
     steps_log.disabled = not channel.config.show_steps
@@ -56,7 +55,7 @@ def main(folder: Path) -> None:
         outcome = Outcome.eviction(signals[0], f"stopped by a {signal.Signals(signals[0]).name} to rank {rank}")
     sys.stdout.flush()
     sys.stderr.flush()
-    channel.write_stats(channel.stats)
+    channel.heartbeat.publish()
     channel.write_outcome(outcome)
     os._exit(0)  # tearing down a process group can hang when a peer is gone
 
@@ -69,7 +68,7 @@ def _train(channel: WorkerChannel) -> Outcome:
     from train_entry.distributed.devices import check_gpu_works, is_device_fault, is_out_of_memory
     from train_entry.loading import load_experiment
     from train_entry.training.starting.member import train_as_member
-    from train_entry.training.starting.member_session import MemberSession
+    from train_entry.training.starting.session import MemberSession
 
     np.random.seed()  # or forked workers would all draw the same numbers
     in_pod = channel.config.topology.in_pod
@@ -99,14 +98,18 @@ def _is_alive(parent_pid: int) -> bool:
         return False
 
 
-def _exit_with_supervisor(supervisor_pid: int) -> None:
-    """Ends this process when its supervisor is killed, so that it does not train on, unseen, beside the next run."""
-    try:
-        process = psutil.Process(supervisor_pid)
-        while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
-            time.sleep(0.2)
-    finally:
-        os._exit(1)
+def exit_with(supervisor_pid: int) -> None:
+    """Has a thread end this process when its supervisor is killed, so that it does not go on beside the next run."""
+
+    def watch() -> None:
+        try:
+            process = psutil.Process(supervisor_pid)
+            while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                time.sleep(0.2)
+        finally:
+            os._exit(1)
+
+    threading.Thread(target=watch, name="podtrain-supervisor-watch", daemon=True).start()
 
 
 if __name__ == "__main__":

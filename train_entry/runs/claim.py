@@ -38,7 +38,7 @@ class Claim:
         refresh_status: Callable[[Status], Status] = lambda status: status,
         attempt_id: str = "",
     ) -> None:
-        """`attempt_id` is the one that a job's pods have agreed on. By default the attempt gets the next number."""
+        """Opens an attempt with the next number, or with the `attempt_id` that a job's pods have agreed on."""
         self.folder = RunFolder(experiment.output)
         self.folder.attempts.check_free_for(owner)
         finish_restart(self.folder)
@@ -84,7 +84,7 @@ class Claim:
 
     def release(self, outcome: Outcome) -> None:
         """Stops refreshing, and stores the final status that follows from `outcome`."""
-        if outcome.ending == "succeeded":  # any other end may be short of time, or of a store
+        if outcome.ending == "succeeded":  # after any other end there may be no time, or no store
             self._measure()
         self._ended.set()
         self._write(state=outcome.state, reason=outcome.reason, exit_code=outcome.exit_code, seconds_left=None, nodes=0)

@@ -1,1 +1,1 @@
-"""The first process of a pod, which starts torchrun and decides what its end means. Imports no torch."""
+"""A node's first process, which starts torchrun, watches the workers and starts them again. It imports no torch."""

@@ -1,4 +1,4 @@
-"""The folder through which a supervisor and its workers talk. Signals would go through torchrun, which kills."""
+"""The folder through which a supervisor and its workers talk. Signals would go to torchrun, which kills them."""
 
 import contextlib
 import json
@@ -10,7 +10,7 @@ from typing import Any
 from train_entry.runs.folder import RunRecord
 from train_entry.runs.outcome import Outcome
 from train_entry.storage.records import Value
-from train_entry.supervision.reporting.stats import WorkerStats
+from train_entry.supervision.reporting.stats import Heartbeat, WorkerStats
 from train_entry.supervision.topology import Topology
 
 
@@ -39,7 +39,7 @@ class Place(Value):
 
 
 class Assignment(Value):
-    """What a supervisor tells its workers while they run."""
+    """What a supervisor tells its workers while they run: which group to join, and which to leave."""
 
     place: Place | None = None
     last_group_aborted: int = -1
@@ -105,6 +105,7 @@ class WorkerChannel:
         # Until it joins a group, a worker bears its rank in a group of all nodes.
         rank = self.config.topology.node * self.config.topology.procs + worker
         self.stats = WorkerStats(rank=rank, local_rank=worker, pid=os.getpid())
+        self.heartbeat = Heartbeat(self.stats, self._write_stats)
         self._assignment = b"", Assignment()
         self._stop = str(folder / "stop")
         self._outcome = folder / f"outcome-{worker}"
@@ -130,7 +131,7 @@ class WorkerChannel:
             self._assignment = content, assignment
         return assignment
 
-    def write_stats(self, stats: WorkerStats) -> None:
+    def _write_stats(self, stats: WorkerStats) -> None:
         body = json.dumps(vars(stats)).encode()
         os.pwrite(self._stats, b"%d %s\n" % (zlib.crc32(body), body), 0)
 

@@ -1,4 +1,4 @@
-"""How a process ended, when it could not say so itself."""
+"""Records and describes the return codes of processes that ended without reporting why."""
 
 import contextlib
 import os

@@ -43,10 +43,10 @@ def pod_start() -> float:
 
 
 class LimitWatcher(threading.Thread):
-    """Acts before the kubelet would, so that passing a limit counts as a failure and has its cause."""
+    """Stops the node before the kubelet would, so that passing a limit counts as a failure and has its cause."""
 
     def __init__(self, experiment: Experiment, job_uid: str, limits: PodLimits, born: float, signals: Signals) -> None:
-        """The job's clock starts here, unless an earlier pod has started it."""
+        """Starts the job's clock, unless an earlier pod has. `born` is when this pod started."""
         super().__init__(name="podtrain-limits", daemon=True)
         self._limits = limits
         self._born = born
@@ -81,7 +81,7 @@ def _at_limit(reason: str) -> Outcome:
 
 
 def _bytes_in(folders: Iterable[str]) -> int:
-    """Counts blocks on the disk, as the kubelet does. Another volume that is mounted within a folder is left out."""
+    """Returns the folders' size in disk blocks, as the kubelet counts it. It leaves out volumes mounted in them."""
     total = 0
     for folder in folders:
         for parent, children, files in os.walk(folder):

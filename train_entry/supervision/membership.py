@@ -67,14 +67,6 @@ class Membership(ABC):
         """Updates the attributes. Returns the run's outcome if it has ended, and raises `Superseded` if it is lost."""
 
     @abstractmethod
-    def leave_group(self, outcome: Outcome) -> None:
-        """Tells the other nodes that the member is ending."""
-
-    @abstractmethod
-    def is_writer(self) -> bool:
-        """Returns whether the member's first worker may still write the run."""
-
-    @abstractmethod
     def end_member(self, outcome: Outcome) -> Outcome | None:
         """Records how the member has ended. Returns how the node exits, or None if another member is to follow."""
 
@@ -82,7 +74,15 @@ class Membership(ABC):
     def record_exit(self, outcome: Outcome, may_claim: bool) -> None:
         """Records why the node exits. With `may_claim`, it opens an attempt for a failure that has none to go in."""
 
+    def leave_group(self, outcome: Outcome) -> None:  # noqa: B027
+        """Tells the other nodes, if there are any, that the member is ending."""
+
+    def is_writer(self) -> bool:
+        """Returns whether the member's first worker may still write the run."""
+        return self.claim is not None and self.claim.lost is None
+
     def node_counts(self) -> NodeCounts | None:
+        """Returns the counts for Prometheus, while this node leads a job of several."""
         return None
 
     def _admit(self, keeps_revisions: bool = False) -> Admission:
@@ -135,12 +135,6 @@ class GroupOfOne(Membership):
             log.info("Stopping at the next step, with a checkpoint.")
             with warning_if_not_stored():  # now, so that it counts as no crash even if the pod is killed
                 self._folder.attempts.record_outcome(self.claim.attempt.id, 0, eviction)
-
-    def leave_group(self, outcome: Outcome) -> None:
-        pass
-
-    def is_writer(self) -> bool:
-        return self.claim is not None and self.claim.lost is None
 
     def end_member(self, outcome: Outcome) -> Outcome | None:
         assert self.claim

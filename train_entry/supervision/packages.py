@@ -64,7 +64,7 @@ def _installed_versions() -> list[str]:
 
 @contextlib.contextmanager
 def _turn_to_resolve(record: Location) -> Iterator[None]:
-    """Waits while another pod resolves. That only spares the index, since `_store_first` settles any race."""
+    """Waits while another pod resolves, to spare the package index. It is no lock: `_store_first` settles a race."""
     marker, waited_since = record.suffixed(".resolving"), time.monotonic()
     while not record.exists() and marker.exists() and time.monotonic() - waited_since < _RESOLVING_SECONDS:
         time.sleep(_POLL_SECONDS)

@@ -151,7 +151,7 @@ class Torchrun:
         return None
 
     def _cause_of_death(self, dead: Sequence[WorkerStats]) -> str:
-        """Returns how the first of the workers that said nothing has ended. Its return code comes a moment later."""
+        """Returns how the first of the dead workers ended. It waits a moment for its return code."""
         deadline = time.monotonic() + _RETURNCODE_SECONDS
         while self._first_death is None:
             codes = ((worker.rank, recorded_returncode(self._folder, worker.pid)) for worker in dead)
@@ -193,7 +193,7 @@ class Torchrun:
                     pass
 
     def outcome(self) -> Outcome:
-        """Returns what the workers said of their end or, where one said nothing, what torchrun did."""
+        """Returns the workers' most telling outcome, once `is_over`. A worker that wrote none has crashed."""
         outcomes = list(self.control.outcomes().values())
         if len(outcomes) < self.control.workers:
             # torchrun sends SIGTERM to the siblings of a worker that died, which is no eviction.

@@ -1,4 +1,4 @@
-"""The `Trainer`: the public face of the loop, which starts a run and sees that it ends cleanly."""
+"""The `Trainer`: trains in the caller's own process, with no supervisor, and ends the run cleanly."""
 
 import contextlib
 import math

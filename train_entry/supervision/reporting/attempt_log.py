@@ -1,4 +1,4 @@
-"""An attempt's log on one node, which is shown as it comes and kept in the run folder for when the pod is gone."""
+"""A node's log, which is printed as it comes, and stored in the run folder so that it outlasts the pod."""
 
 import contextlib
 import logging

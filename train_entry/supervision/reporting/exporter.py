@@ -51,7 +51,7 @@ class Exporter:
     """Serves the workers' numbers at /metrics."""
 
     def __init__(self, run: str, port: int, owner: str | None = None) -> None:
-        """It listens at once, so that a pod's liveness probe gets its answer while the pod still loads."""
+        """Starts listening at once, so that a pod's liveness probe gets its answer while the pod still loads."""
         self.has_failed = False
         """Whether this node ends the run as failed."""
         self._labels = {"run": run} | ({"owner": owner} if owner else {})
@@ -71,7 +71,7 @@ class Exporter:
         status: Callable[[], Status | None],
         node_counts: Callable[[], NodeCounts | None] = lambda: None,
     ) -> None:
-        """Names the sources of the numbers. `status` and `node_counts` give theirs only while this node leads."""
+        """Sets the sources of the numbers. `status` and `node_counts` give theirs only while this node leads."""
         self._stats, self._status, self._node_counts = stats, status, node_counts
 
     def collect(self) -> Iterator[Metric]:

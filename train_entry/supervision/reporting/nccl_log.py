@@ -1,4 +1,4 @@
-"""Finds the network that NCCL took. It falls back from InfiniBand to plain sockets without a warning."""
+"""Reports which network NCCL uses, since NCCL falls back from InfiniBand to plain sockets without a warning."""
 
 import re
 from collections.abc import Mapping

@@ -54,6 +54,7 @@ class WorkerStats:
     group: int = 0
     """The group in which it last began to train."""
     first_step: int = 0
+    """The step at which it began to train in that group."""
     last_group_entered: int = 0
     """The last group that this worker has entered."""
     last_group_left: int | None = None
@@ -75,7 +76,7 @@ class WorkerStats:
 
 
 class StatusUpdater:
-    """Brings the status of one attempt up to date from the first worker of the node that leads."""
+    """Updates an attempt's status from the numbers of rank 0."""
 
     def __init__(self, asked_nodes: int, stats: Callable[[], list[WorkerStats]]) -> None:
         self.nodes = asked_nodes
@@ -98,7 +99,7 @@ class StatusUpdater:
 
 @dataclass(frozen=True)
 class Heartbeat:
-    """A process's numbers, and the way in which they reach whoever watches it."""
+    """A process's numbers, with the function that sends them to its supervisor."""
 
     stats: WorkerStats
     send: Callable[[WorkerStats], None] = lambda stats: None

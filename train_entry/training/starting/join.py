@@ -1,4 +1,4 @@
-"""The second half of a start: what depends on the ranks and on the attempt, up to a loop that is ready to train."""
+"""The second half of a start, which joins a group of ranks, restores the state and builds the training loop."""
 
 from train_entry.config.experiment import Experiment
 from train_entry.config.optimization import Plateau

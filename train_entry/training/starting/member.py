@@ -16,9 +16,8 @@ from train_entry.training.ending import reporting_divergence, store_results
 from train_entry.training.loop import TrainingLoop
 from train_entry.training.starting.join import join
 from train_entry.training.starting.load import Loaded, context_for, load
-from train_entry.training.starting.member_session import MemberSession
 from train_entry.training.starting.replica import Replica, prepare
-from train_entry.training.starting.session import keeping_first_error
+from train_entry.training.starting.session import MemberSession, keeping_first_error
 
 
 def train_as_member(experiment: Experiment, session: MemberSession) -> Outcome:

@@ -52,4 +52,5 @@ def _make_copies_whole(replica: Replica, ranks: Ranks, oldest_group: int) -> Non
 
 
 def _holding(replica: Replica) -> tuple[int, int]:
+    """Returns the state's position, and the group in which it last changed."""
     return replica.position, replica.state.group if replica.state else 0

@@ -1,4 +1,4 @@
-"""All that a process builds once, and keeps from one group of ranks to the next."""
+"""Builds the optimizer, the batch plan and the rest of what a process keeps from one group to the next."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -47,7 +47,7 @@ class Replica:
 
 
 def prepare(loaded: Loaded, ranks: Ranks, session: Session) -> Replica:
-    """Does the work on the data that `ranks` share out, and builds what depends on its result."""
+    """Runs the task's `precompute`, which `ranks` share out, and builds the replica from its result."""
     experiment, task, context, splits = loaded.experiment, loaded.task, loaded.context, loaded.splits
     context.ranks = ranks
     train_data = task.precompute(loaded.train_data, splits.train, training=True)
