@@ -122,7 +122,8 @@ def test_a_sweep_does_not_rank_scores_of_two_rules_together(tmp_path, monkeypatc
     assert [row["state"] for row in sweep()] == ["succeeded"] * 2
 
 
-def test_a_stored_state_that_names_its_version_opens():
-    stored = json.loads((STORED / "format-3/loop-state.json").read_text())
-    state = LoopState.from_stored(stored)
+def test_a_stored_manifest_that_names_its_version_and_has_no_pieces_opens():
+    manifest = folder_of(STORED / "format-3/unsharded").checkpoints.newest()
+    assert (manifest.format, manifest.files, manifest.shapes) == (2, [manifest.tensors], {})
+    state = LoopState.from_stored(stored := manifest.state["progress"])
     assert LoopState.can_read(stored) and state.progress.version == "0.3.0" and state.selection.best["step"] == 2

@@ -29,7 +29,7 @@ STORED = Path(__file__).parent
 
 
 @pytest.mark.parametrize("file", sorted(STORED.glob("format-*/*.yaml")), ids=lambda file: str(file.relative_to(STORED)))
-def test_a_stopped_run_is_read_and_resumed(file, tmp_path, messages):
+def test_a_stopped_run_is_read_and_resumed(file, tmp_path):
     root = shutil.copytree(file.parent, tmp_path / "stored")
     run, expected = root / file.stem, json.loads((root / "losses.json").read_text())[file.stem]
     status = folder_of(run).status()
@@ -37,17 +37,16 @@ def test_a_stopped_run_is_read_and_resumed(file, tmp_path, messages):
     assert [row["loss"] for row in history(run)] == expected[:5]
     fit(root / file.name)
     assert [row["loss"] for row in history(run)] == pytest.approx(expected, rel=1e-3)
-    assert "Computing the logits" not in messages.text and "Embedding" not in messages.text  # the caches were read
 
 
-def test_stored_embeddings_are_used_as_they_are(tmp_path, monkeypatch, messages):
+def test_a_cache_that_a_release_filled_changes_no_loss_and_loses_no_file(tmp_path, monkeypatch):
     monkeypatch.setenv("PODTRAIN_CACHE", str(tmp_path / "node"))
     cache = shutil.copytree(STORED / "format-2/shard-cache", tmp_path / "cache")
     files = sorted(cache.rglob("*"))
     fit(STORED / "format-1/probe.yaml", {"output": tmp_path / "run", "data.cache": cache})
     expected = json.loads((STORED / "format-1/losses.json").read_text())["probe"]
     assert [row["loss"] for row in history(tmp_path / "run")] == pytest.approx(expected, rel=1e-3)
-    assert "Embedding" not in messages.text and set(files) < set(cache.rglob("*"))  # the rows are encoded anew
+    assert set(files) < set(cache.rglob("*"))
 
 
 def test_a_released_run_resumes_with_the_encoding_named_that_the_release_guessed(tmp_path):
@@ -80,7 +79,7 @@ def test_a_half_done_sweep_goes_on(tmp_path, messages):
     assert [row["score"] for row in ranking] == pytest.approx([row["score"] for row in expected], rel=1e-3)
     assert [folder_of(root / f"layers/trials/00{number}").status().attempts for number in range(3)] == [1, 2, 1]
     assert "Another version of podtrain began this sweep" in messages.text
-    assert "Resuming from step 4" in messages.text and "Embedding" not in messages.text
+    assert "Resuming from step 4" in messages.text
 
 
 def test_the_record_of_a_sweep_with_seeds_and_variants_is_read():

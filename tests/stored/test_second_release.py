@@ -58,6 +58,7 @@ def check_resumes(experiment, run, messages):
     assert losses_of(run) == LOSSES[run.name][:5]
     train(experiment)
     assert "Resuming from step 4" in messages.text
+    assert messages.text.count("another version of podtrain stored this checkpoint") == 1
     assert losses_of(run) == pytest.approx(LOSSES[run.name], rel=1e-4)
     assert folder_of(run).status().state == "succeeded"
 
