@@ -55,7 +55,9 @@ class CausalLMSpec(StreamingSpec):
         key = key_that_needs_references(self.experiment)
         on_train = key == "validation.metric" and self.experiment.validation.metric.startswith("train_")
         name, examples = ("training", splits.train) if on_train else ("validation", splits.val)
-        if key and splits.val and not (isinstance(examples, Stream) and Chat in map(type, examples)):
+        if not (key and splits.val):
+            return
+        if not (isinstance(examples, Stream) and any(isinstance(example, Chat) for example in examples)):
             raise InputError(
                 f"{key}: the {name} data is raw text, and has no answers to compare generations with. "
                 "Remove the key, or use prompts with completions, or chats."

@@ -10,8 +10,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from train_entry.tasks.chats.tool_calls import CallSyntax, ToolCall, Tools, marker_pattern
 
 # A marker at a prompt's end lies within so many tokens, even of single bytes.
@@ -145,5 +143,4 @@ class ResponseParser:
         return dict(zip(ids, self.tokenizer.convert_ids_to_tokens(ids), strict=True))
 
     def _decode(self, ids: Sequence[int]) -> str:
-        # transformers checks each item of a list in Python, and takes an array whole.
-        return str(self.tokenizer.decode(np.array(ids, np.int64), clean_up_tokenization_spaces=False))
+        return str(self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
