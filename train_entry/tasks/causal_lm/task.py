@@ -136,8 +136,13 @@ class CausalLM(CausalLMSpec, TransformerTask):
         """Counts the routers' choices over the whole batch, which the balancing loss of each micro-batch needs."""
         if not (balancing := self._balancing) or step.number is None:
             return step.micro_batches
-        choices = step.map(lambda batch: balancing.choices(self.forward(model, batch).router_logits))
-        shares = balancing.shares(step.gather(choices).values())
+
+        def choices(batch: Batch) -> Tensor:
+            router_logits = self.forward(model, batch).router_logits
+            assert router_logits is not None
+            return balancing.choices(router_logits)
+
+        shares = balancing.shares(step.gather(step.map(choices)).values())
         return {number: replace(batch, expert_shares=shares) for number, batch in step.micro_batches.items()}
 
     def loss_weights(self, done: float | None) -> dict[str, float]:
@@ -156,7 +161,7 @@ class CausalLM(CausalLMSpec, TransformerTask):
 
     def losses(self, output: Logprobs, batch: Batch) -> dict[str, Tensor]:
         losses = {"loss": -output.total}
-        if self._balancing and output.router_logits is not None:
+        if self._balancing and output.router_logits is not None and batch.expert_shares is not None:
             losses["balancing"] = self._balancing.loss_sum(output.router_logits, batch.expert_shares)
         return losses
 
