@@ -1,11 +1,11 @@
-"""The log-probabilities of target tokens under a vocabulary head, computed a chunk of logits at a time."""
+"""The log-probabilities of target tokens: from logits, or from a head that computes a chunk of logits at a time."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from train_entry.models.language.early_gradients import EarlyGradients
@@ -38,10 +38,10 @@ class Logprobs:
 def logprobs_of_logits(
     logits: Tensor, labels: Tensor, weights: Tensor | None = None, label_smoothing: float = 0.0
 ) -> Logprobs:
-    """Returns the log-probabilities of `labels`, (targets,), from whole logits, (targets, vocabulary_size)."""
+    """Returns the log-probabilities of `labels`, (targets,). It overwrites the logits, (targets, vocabulary_size)."""
     labels = labels.to(logits.device)
-    values = -functional.cross_entropy(logits.float(), labels, reduction="none", label_smoothing=label_smoothing)
     correct = 0 if torch.is_grad_enabled() else (logits.argmax(-1) == labels).sum()
+    values = _LabelLogprobs.apply(logits, labels, label_smoothing)
     if weights is None:
         return Logprobs(values, values.sum(), correct)
     return Logprobs(values.detach(), (values * weights.to(values.device)).sum(), correct)
@@ -56,25 +56,30 @@ def chunked_logprobs(
     row's gradient by its own features, which the backward pass scales. But the gradient of the head's parameters is
     a sum over the rows, and needs their `weights` now. Without them, the backward pass computes the logits again.
     """
-    factors = features.new_ones(len(labels), dtype=torch.float32) if weights is None else weights.to(features.device)
     count = max(1, -(-len(labels) // chunk_rows(head.vocabulary_size, features.device.type)))
-    chunks = zip(features.tensor_split(count), labels.tensor_split(count), factors.tensor_split(count), strict=True)
+    chunks, chunk_labels = features.tensor_split(count), labels.tensor_split(count)
+    chunk_weights = [None] * count if weights is None else weights.tensor_split(count)
 
-    def of_chunk(features: Tensor, labels: Tensor, factors: Tensor) -> Logprobs:
-        return logprobs_of_logits(head.logits(features), labels, None if weights is None else factors, label_smoothing)
+    def of_chunk(chunk: Tensor, number: int) -> Logprobs:
+        return logprobs_of_logits(head.logits(chunk), chunk_labels[number], chunk_weights[number], label_smoothing)
 
     if not torch.is_grad_enabled():
-        return concatenated([of_chunk(*chunk) for chunk in chunks])
+        return concatenated([of_chunk(chunk, number) for number, chunk in enumerate(chunks)])
     if head.trained_parameters and weights is None:
-        return concatenated([checkpoint(of_chunk, *chunk, use_reentrant=False) for chunk in chunks])
+        parts = [checkpoint(of_chunk, chunk, number, use_reentrant=False) for number, chunk in enumerate(chunks)]
+        return concatenated(parts)
 
-    early = EarlyGradients(head.trained_parameters)
-    parts = [_logprobs_and_gradient(head, *chunk, label_smoothing, early) for chunk in chunks]
-    values, gradient = (torch.cat(column) for column in zip(*parts, strict=True))
+    early, parts, gradients = EarlyGradients(head.trained_parameters), [], []
+    for number, chunk in enumerate(chunks):
+        chunk = chunk.detach().requires_grad_().view_as(chunk)  # the hooks of torch's profilers fail on a leaf
+        part = of_chunk(chunk, number)
+        gradients.extend(early.add(part.total, [chunk]))
+        parts.append(Logprobs(part.values.detach(), part.total.detach()))
+    whole = concatenated(parts)
     if weights is None:
-        values = early.attach(values, [features], [gradient])
+        values = early.attach(whole.values, [features], [torch.cat(gradients)])
         return Logprobs(values, values.sum())
-    return Logprobs(values, early.attach((values * factors).sum(), [features], [gradient]))
+    return Logprobs(whole.values, early.attach(whole.total, [features], [torch.cat(gradients)]))
 
 
 def concatenated(parts: Sequence[Logprobs]) -> Logprobs:
@@ -88,29 +93,28 @@ def concatenated(parts: Sequence[Logprobs]) -> Logprobs:
     )
 
 
-def _logprobs_and_gradient(
-    head: Head, features: Tensor, labels: Tensor, weights: Tensor, smoothing: float, early: EarlyGradients
-) -> tuple[Tensor, Tensor]:
-    """Returns each label's log-probability, and the gradient of their weighted sum by the features.
+class _LabelLogprobs(torch.autograd.Function):
+    """Minus each row's cross entropy. It works in the logits' memory, where torch's makes three more of that size."""
 
-    The gradients of the head's parameters are added to `early`. Only one tensor has the logits' size in 32 bits.
-    """
-    features = features.detach().requires_grad_().view_as(features)  # the hooks of torch's profilers fail on a leaf
-    logits = head.logits(features)
-    labels, weights = labels.to(logits.device), weights.to(logits.device)
-    at_labels = (torch.arange(len(labels), device=labels.device), labels)
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, labels: Tensor, smoothing: float) -> Tensor:
+        shifted = logits.detach().float()
+        shifted -= shifted.amax(1, keepdim=True)
+        expected = shifted.gather(1, labels[:, None])[:, 0]
+        if smoothing:
+            expected = (1 - smoothing) * expected + smoothing * shifted.mean(1)
+        exponentials = shifted.exp_()
+        sums = exponentials.sum(1)
+        ctx.save_for_backward(exponentials, sums, labels)
+        ctx.smoothing = smoothing
+        return expected - sums.log()
 
-    shifted = logits.detach().float()
-    shifted -= shifted.amax(1, keepdim=True)
-    expected = (1 - smoothing) * shifted[at_labels] + smoothing * shifted.mean(1) if smoothing else shifted[at_labels]
-    exponentials = shifted.exp_()
-    sums = exponentials.sum(1)
-    values = expected - sums.log()
-
-    # The gradient by the logits is the smoothed one-hot label minus the probabilities.
-    grad_logits = exponentials.mul_((-weights / sums)[:, None])
-    if smoothing:
-        grad_logits += weights[:, None] * (smoothing / logits.shape[1])
-    grad_logits[at_labels] += weights * (1 - smoothing)
-    (gradient,) = early.add(logits, grad_logits.to(logits.dtype), [features])
-    return values.to(features.device), gradient
+    @staticmethod
+    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor, None, None]:
+        """The gradient by the logits is the smoothed one-hot label minus the probabilities."""
+        (grad,), (exponentials, sums, labels) = grad_outputs, ctx.saved_tensors
+        grad_logits = exponentials.mul_((-grad / sums)[:, None])
+        if ctx.smoothing:
+            grad_logits += grad[:, None] * (ctx.smoothing / grad_logits.shape[1])
+        grad_logits[torch.arange(len(labels), device=labels.device), labels] += grad * (1 - ctx.smoothing)
+        return grad_logits, None, None

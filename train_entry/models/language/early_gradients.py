@@ -17,10 +17,10 @@ class EarlyGradients:
         self._parameters = parameters
         self._sums: list[Tensor | None] = [None] * len(parameters)
 
-    def add(self, output: Tensor, grad_output: Tensor | None = None, inputs: Sequence[Tensor] = ()) -> Sequence[Tensor]:
+    def add(self, loss: Tensor, inputs: Sequence[Tensor] = ()) -> Sequence[Tensor]:
         """Runs one part's backward pass. Returns the gradients of `inputs`, which belong to this part alone."""
-        with torch.autocast(output.device.type, enabled=False):
-            gradients = torch.autograd.grad(output, [*inputs, *self._parameters], grad_output, allow_unused=True)
+        with torch.autocast(loss.device.type, enabled=False):
+            gradients = torch.autograd.grad(loss, [*inputs, *self._parameters], allow_unused=True)
         for index, gradient in enumerate(gradients[len(inputs) :]):
             if gradient is not None:
                 total = self._sums[index]

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from train_entry.console import log
 from train_entry.models.language.cross_entropy import Head
+from train_entry.models.language.training_kernels import project
 
 _IS_SEPARABLE: dict[tuple[type, str], bool] = {}
 """The results of `_head_matches_model`, by the model's class and config."""
@@ -18,7 +19,7 @@ def separate_head(model: Any) -> Head:
     projection = model.get_output_embeddings()
     trained = [weight for weight in projection.parameters() if weight.requires_grad]
     size = model.config.get_text_config(decoder=True).vocab_size
-    return Head(lambda features: _after_projection(model, projection(features)), trained, size)
+    return Head(lambda features: _after_projection(model, project(projection, features)), trained, size)
 
 
 def head_inputs(model: Any, **inputs: Any) -> Tensor:

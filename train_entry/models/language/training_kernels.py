@@ -1,4 +1,4 @@
-"""Faster forward passes for a language model's dropout, RMS norms and LoRA layers, for training in fp32 on CPU.
+"""Faster forward passes for a language model's dropout, RMS norms, LoRA layers and head, in fp32 on CPU.
 
 Each makes fewer passes over the activations than the module's own, which still serves in every other case.
 """
@@ -15,6 +15,7 @@ from train_entry.models.dropout import dropout
 
 _RMS_NORMS = {f"{family}RMSNorm" for family in ("Llama", "Mistral", "Mixtral", "Qwen2", "Qwen3", "Phi3", "SmolLM3")}
 _RMS_NORMS |= {"T5LayerNorm", "MT5LayerNorm"}
+_VOCABULARY_BLOCK = 1024
 
 
 def use_training_kernels(model: nn.Module) -> None:
@@ -22,6 +23,19 @@ def use_training_kernels(model: nn.Module) -> None:
     for module in model.modules():
         if (kernel := _kernel_for(module)) and "forward" not in vars(module):
             wrap_forward(module, functools.partial(_forward, kernel, module))
+
+
+def project(projection: nn.Module, features: Tensor, adds_to_grad: bool = False) -> Tensor:
+    """Returns `projection(features)` for a projection to the vocabulary, and features of (rows, hidden_size).
+
+    With `adds_to_grad`, the backward pass may add straight to the weight's `grad`, with no temporary of that size.
+    """
+    is_plain = type(projection) is nn.Linear and projection.weight.is_cpu and not torch.is_autocast_enabled("cpu")
+    if is_plain and features.is_cpu and features.dtype == torch.float32:
+        logits: Tensor = _BlockedLinear.apply(features, projection.weight, projection.bias, adds_to_grad)
+    else:
+        logits = projection(features)
+    return logits
 
 
 def _kernel_for(module: Any) -> Callable[[Any, Tensor], Tensor] | None:
@@ -68,6 +82,34 @@ def _lora(module: Any, values: Tensor) -> Tensor:
         inputs, None if adapter_inputs is inputs else adapter_inputs, *weights, module.scaling[name]
     )
     return output.unflatten(0, values.shape[:-1])
+
+
+class _BlockedLinear(torch.autograd.Function):
+    """x W' + bias for a W of very many rows, in blocks that fit the processor's cache."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, adds_to_grad: bool) -> Tensor:
+        ctx.save_for_backward(inputs, weight)
+        ctx.adds_to_grad = adds_to_grad
+        output = inputs.new_empty(len(inputs), len(weight))
+        for start in range(0, len(weight), _VOCABULARY_BLOCK):
+            rows = slice(start, start + _VOCABULARY_BLOCK)
+            torch.mm(inputs, weight[rows].T, out=output[:, rows])
+            if bias is not None:
+                output[:, rows] += bias[rows]
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
+        (grad,), (inputs, weight) = grad_outputs, ctx.saved_tensors
+        _, weight_trains, bias_trains, _ = ctx.needs_input_grad
+        grad_weight = None
+        if weight_trains and ctx.adds_to_grad and weight.grad is not None:
+            weight.grad.addmm_(grad.T, inputs)
+        elif weight_trains:
+            grad_weight = grad.T @ inputs
+        grad_bias = grad.new_ones(len(grad)) @ grad if bias_trains else None  # faster than `sum`
+        return grad @ weight, grad_weight, grad_bias, None
 
 
 class _RMSNorm(torch.autograd.Function):

@@ -18,7 +18,8 @@ from train_entry.data.splits import Subset
 from train_entry.data.token_files import Corpus, TokenFile, corpus_of, sequence_lengths
 from train_entry.errors import InputError
 from train_entry.models.forward import token_logits
-from train_entry.models.language.cross_entropy import Head, Logprobs, chunked_logprobs, logprobs_of_logits
+from train_entry.models.language.cross_entropy import Logprobs, logprobs_of_logits
+from train_entry.models.language.training_kernels import project
 from train_entry.models.packed_bert.encoder import can_pack, last_states, vocabulary_head
 from train_entry.models.text.splitting import DocumentSplitter
 from train_entry.models.text.tokens import Tokens
@@ -125,15 +126,14 @@ class MaskedLM(MaskedLMSpec, TransformerTask):
         return {"loss": len(batch.labels)}
 
     def forward(self, model: Any, batch: Batch) -> Logprobs:
-        # In 16 bits, the chunks' gradients would be rounded once more than those of torch's own loss.
-        if self.context.precision != "fp32" or not can_pack(model, self.adaptations):
+        if can_pack(model, self.adaptations):
+            states = last_states(model, batch.tokens, batch.positions, self.adaptations)
+            features, projection = vocabulary_head(model, states)
+            # A gradient that is added in several parts has bits that depend on what the sum held before.
+            logits = project(projection, features, adds_to_grad=not self.experiment.train.exact)
+        else:
             logits, _ = token_logits(model, batch.tokens, batch.positions, self.adaptations)
-            return logprobs_of_logits(logits, batch.labels)
-        states = last_states(model, batch.tokens, batch.positions, self.adaptations)
-        features, projection = vocabulary_head(model, states)
-        trained = [weight for weight in projection.parameters() if weight.requires_grad]
-        head = Head(projection, trained, projection.out_features)
-        return chunked_logprobs(head, features, batch.labels, weights=features.new_ones(len(features)))
+        return logprobs_of_logits(logits, batch.labels)
 
     def losses(self, output: Logprobs, batch: Batch) -> dict[str, Tensor]:
         return {"loss": -output.total}

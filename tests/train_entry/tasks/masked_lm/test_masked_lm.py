@@ -10,7 +10,7 @@ from tests.support.processes import on_ranks
 from tests.support.training import encoded, fit, history, weights_of
 from tests.train_entry.data.test_token_files import write_pair
 from train_entry import InputError, Trainer, load_experiment
-from train_entry.models.language import cross_entropy
+from train_entry.models.language import training_kernels
 from train_entry.tasks.base import Draw
 from train_entry.tasks.masked_lm.masking import Masker
 
@@ -42,7 +42,7 @@ def test_the_loss_equals_the_stock_models_with_the_head_on_masked_positions_only
 @pytest.mark.parametrize("frozen", [False, True])
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_the_training_loss_and_its_gradients_equal_the_stock_models(make, monkeypatch, architecture, frozen):
-    monkeypatch.setattr(cross_entropy, "chunk_rows", lambda vocabulary, device: 7)
+    monkeypatch.setattr(training_kernels, "_VOCABULARY_BLOCK", 24)
     keys = {"model.dropout": 0.0, "model.freeze.embeddings": frozen, "train.device": "cpu", "data.max_length": 60}
     with Trainer(load_experiment(make("masked_lm", architecture), keys)) as trainer:
         task, model = trainer.task, trainer.model
@@ -50,9 +50,9 @@ def test_the_training_loss_and_its_gradients_equal_the_stock_models(make, monkey
     output = task.forward(model, batch)
     results = []
     for total in (task.losses(output, batch)["loss"], stock_output(model, task, batch)[0].loss * len(batch.labels)):
-        model.zero_grad()
+        model.zero_grad(set_to_none=False)  # the projection adds to a gradient that exists
         (total / 7).backward()
-        results.append({name: p.grad.to_dense() for name, p in model.named_parameters() if p.requires_grad})
+        results.append({name: p.grad.to_dense().clone() for name, p in model.named_parameters() if p.requires_grad})
         results[-1]["loss"] = total
     torch.testing.assert_close(*results, atol=2e-5, rtol=1e-4)
 
