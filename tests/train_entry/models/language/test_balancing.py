@@ -10,7 +10,7 @@ from tests.support.models.bases import with_transformers
 from tests.support.models.language_models import byte_tokenizer, tiny_language_model
 from tests.support.processes import on_ranks
 from tests.support.training import first_gradients, history, last_checkpoint, train
-from train_entry import InputError
+from train_entry import InputError, Trainer, load_experiment
 
 long = pytest.mark.long
 # The prompts begin alike, so a packed model computes those tokens once.
@@ -102,6 +102,20 @@ def test_a_config_that_does_not_ask_for_it_trains_on_the_cross_entropy_alone(tmp
     (step,) = history(tmp_path / "run")
     assert step["loss"] == pytest.approx((output.loss - 0.5 * output.aux_loss).item(), rel=1e-5)
     assert "balancing_loss" not in step
+
+
+def test_such_a_model_generates_what_the_stock_model_does(tmp_path):
+    values = experiment(tmp_path)
+    with Trainer(load_experiment(values, {"model.generation.max_new_tokens": 4})) as trainer:
+        predictions = trainer.predict("train")
+    stock, tokenizer = (
+        with_transformers(tmp_path / "base"),
+        transformers.AutoTokenizer.from_pretrained(tmp_path / "base"),
+    )
+    for (prompt, _), found in zip(PAIRS, predictions, strict=True):
+        ids = tokenizer(prompt, return_tensors="pt").input_ids
+        expected = stock.generate(ids, max_new_tokens=4, do_sample=False, output_router_logits=False)[0, ids.shape[1] :]
+        assert found["prediction"] == tokenizer.decode(expected, skip_special_tokens=True).strip()
 
 
 def test_a_balancing_loss_of_another_kind_is_refused(tmp_path):

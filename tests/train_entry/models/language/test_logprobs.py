@@ -1,4 +1,4 @@
-"""A batch's loss and gradients, against those of the stock model run on one example at a time."""
+"""A batch's log-probabilities, loss and gradients, against those of the stock model run on one example at a time."""
 
 import copy
 
@@ -8,9 +8,10 @@ import pytest
 import torch
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
 
 from tests.support.models.language_models import DECODERS, ENCODER_DECODERS, language_model
-from train_entry.models.language import cross_entropy, logprobs
+from train_entry.models.language import cross_entropy, logprobs, training_kernels
 from train_entry.models.language.attention import same_attention_when_recomputing
 from train_entry.models.language.decoder import PACKED_DECODERS, can_pack_decoder
 from train_entry.models.language.encoder_decoder import PACKED_ENCODER_DECODERS, can_pack_encoder_decoder
@@ -33,6 +34,7 @@ def long_unless(names, in_ci):
 def several_groups_and_chunks(monkeypatch):
     monkeypatch.setitem(attention.MAX_PADDING, "cpu", 6)
     monkeypatch.setattr(cross_entropy, "chunk_rows", lambda vocabulary, device: 7)
+    monkeypatch.setattr(training_kernels, "_VOCABULARY_BLOCK", 40)
 
 
 def model_of(architecture, lora=None, dropout=False, **config):
@@ -117,6 +119,96 @@ def check_equals_stock(model, common=0, recompute=False, tolerance=1e-5):
     torch.testing.assert_close(validation, expected, atol=tolerance, rtol=0)
 
 
+def answers_to_prompts(model):
+    """Returns the arguments of `token_logprobs` for three answers to one prompt, two to another, and one to a third."""
+    groups, prompts = np.array([1, 0, 1, 2, 0, 1]), random_tokens(np.array([6, 9, 4]), common=2)
+    answers = random_tokens(np.array([3, 5, 1, 4, 7, 2]))
+    if model.config.is_encoder_decoder:
+        return {"tokens": answers, "is_target": np.arange(22) % 5 > 0, "sources": prompts, "groups": groups}
+    pairs = [(split(prompts)[group][0], answer[0]) for group, answer in zip(groups, split(answers), strict=True)]
+    tokens = Tokens(torch.cat([part for pair in pairs for part in pair]), prompts.lengths[groups] + answers.lengths)
+    return {"tokens": tokens, "is_target": targets_of(tokens), "groups": groups}
+
+
+def stock_logprobs(model, tokens, is_target, groups, sources=None):
+    """Returns each sequence's log-probabilities, from the stock model's logits for it alone."""
+    found = []
+    for ids, mask, group in zip(split(tokens), split(tokens, torch.from_numpy(is_target)), groups, strict=True):
+        if sources:
+            logits = model(input_ids=split(sources)[group], labels=ids).logits
+        else:
+            logits = model(input_ids=ids, use_cache=False).logits.roll(1, 1)
+        found.append((logits.float().log_softmax(-1).gather(2, ids[..., None])[..., 0] * mask)[0])
+    return found
+
+
+def check_each_token_equals_stock(model, weights_are_given):
+    """Holds the values, their sums, and the gradient under a random weight for each token."""
+    stock, arguments = copy.deepcopy(model), answers_to_prompts(model)
+    weights = torch.randn(len(arguments["is_target"]), generator=torch.Generator().manual_seed(0))
+    by_sequence = stock_logprobs(stock, **arguments)
+    expected = torch.cat(by_sequence)
+    found = token_logprobs(model, **arguments, weights=weights if weights_are_given else None)
+    total = found.total if weights_are_given else found.values @ weights
+
+    torch.testing.assert_close(found.values, expected)
+    sums = sum_per_sequence(found.values, arguments["tokens"])
+    torch.testing.assert_close(sums, torch.stack([each.sum() for each in by_sequence]))
+    torch.testing.assert_close(total, expected @ weights, atol=1e-4, rtol=0)
+    expected_gradients = gradients(stock, expected @ weights / 20)
+    torch.testing.assert_close(gradients(model, total / 20), expected_gradients, atol=1e-5, rtol=1e-5)
+    assert max(each.abs().max() for each in expected_gradients.values()) > 1e-3
+    assert found.values.requires_grad != weights_are_given
+
+
+def model_with_head(architecture, head):
+    lora = {"target_modules": "all-linear"} if head == "frozen" else None
+    return model_of(architecture, lora, tie_word_embeddings=head == "tied")
+
+
+HEADS_IN_CI = [("llama", "tied"), ("gemma2", "frozen"), ("t5", "tied"), ("opt", "untied"), ("marian", "frozen")]
+
+
+@pytest.mark.parametrize("weights_are_given", [False, True])
+@pytest.mark.parametrize(
+    ("architecture", "head"),
+    [
+        pytest.param(name, head, marks=() if (name, head) in HEADS_IN_CI else pytest.mark.long)
+        for name in [*PACKED_DECODERS, *PACKED_ENCODER_DECODERS, "opt", "lfm2", *PADDED_ENCODER_DECODERS]
+        for head in ("tied", "untied", "frozen")
+    ],
+)
+def test_each_tokens_logprob_and_its_gradient_are_the_stock_models(architecture, head, weights_are_given, monkeypatch):
+    monkeypatch.setattr(logprobs, "CPU_PASS_TOKENS", 33)
+    monkeypatch.setattr(logprobs, "MOST_TRAINED_SHARE_FOR_PASSES", 0.9)
+    check_each_token_equals_stock(model_with_head(architecture, head), weights_are_given)
+
+
+@pytest.mark.parametrize(("architecture", "rows"), [("llama", 2 + 4 + 7 + 2 + 22), ("bart", 6 + 9 + 4)])
+def test_a_prompt_is_computed_once_for_all_its_answers(architecture, rows):
+    """A decoder's rows are the opening of all, the rest of each prompt, and the answers."""
+    model, seen = model_of(architecture), []
+    first_layer = (model.get_encoder() if architecture == "bart" else model.get_decoder()).layers[0]
+    first_layer.register_forward_pre_hook(lambda layer, arguments: seen.append(arguments[0].shape[1]))
+    token_logprobs(model, **answers_to_prompts(model))
+    assert seen == [rows]
+
+
+@pytest.mark.parametrize(
+    ("head", "weights", "products"), [("frozen", None, 2), ("frozen", 1.0, 2), ("tied", 1.0, 3), ("tied", None, 4)]
+)
+def test_the_logits_are_computed_twice_only_for_a_trained_head_without_weights(head, weights, products):
+    def operations(is_target):
+        with FlopCounterMode(display=False) as counter:
+            token_logprobs(model, tokens, is_target, weights=weights).total.backward()
+        return counter.get_total_flops()
+
+    model, tokens = model_with_head("llama", head), random_tokens(LENGTHS)
+    is_target = targets_of(tokens)
+    of_one_product = 2 * is_target.sum() * model.config.hidden_size * VOCABULARY
+    assert operations(is_target) - operations(np.zeros_like(is_target)) == products * of_one_product
+
+
 @pytest.mark.parametrize("common", [0, 4], ids=["apart", "with a shared opening"])
 @pytest.mark.parametrize("architecture", long_unless(PACKED_DECODERS, [*DECODERS, "cohere", "granite"]))
 def test_packed_examples_give_the_loss_and_gradients_of_each_alone(architecture, common):
@@ -151,12 +243,14 @@ def test_a_head_of_an_unknown_kind_runs_inside_the_model(messages):
 
     check_equals_stock(Sharpened(stock.config))
     assert "computes all its logits" in messages.text
+    check_each_token_equals_stock(Sharpened(stock.config), weights_are_given=False)
 
 
 def test_positions_that_follow_the_longest_sequence_do_not_depend_on_the_batch():
     rope = {"rope_type": "longrope", "original_max_position_embeddings": 10, "rope_theta": 100.0, "factor": 2.0}
     rope |= {"short_factor": [1.0] * 4, "long_factor": [3.0] * 4}
     check_equals_stock(model_of("llama", rope_parameters=rope))
+    check_each_token_equals_stock(model_of("llama", rope_parameters=rope), weights_are_given=False)
 
 
 @pytest.mark.parametrize("recompute", [False, True])
@@ -205,8 +299,8 @@ def test_label_smoothing_and_accuracy_are_torchs():
         assert token_logprobs(model, Tokens(ids, np.array([7])), np.arange(7) > 0).correct == 5
 
 
-@pytest.mark.parametrize("architecture", ["gemma2", "mamba", "t5"])
-def test_only_a_chunk_of_logits_exists_at_a_time(architecture):
+@pytest.mark.parametrize(("architecture", "weights"), [("gemma2", 1.0), ("mamba", 1.0), ("t5", 1.0), ("llama", None)])
+def test_only_a_chunk_of_logits_exists_at_a_time(architecture, weights):
     class Widest(TorchDispatchMode):
         rows = 0
 
@@ -220,7 +314,7 @@ def test_only_a_chunk_of_logits_exists_at_a_time(architecture):
     model = model_of(architecture)
     with Widest() as widest:
         targets = random_tokens(TARGET_LENGTHS) if architecture == "t5" else None
-        our_loss(model, random_tokens(LENGTHS), targets).backward()
+        our_logprobs(model, random_tokens(LENGTHS), targets, weights=weights).total.backward()
     assert 0 < widest.rows <= 7
 
 
