@@ -15,7 +15,7 @@ from train_entry.models.language import cross_entropy, logprobs, training_kernel
 from train_entry.models.language.attention import same_attention_when_recomputing
 from train_entry.models.language.decoder import PACKED_DECODERS, can_pack_decoder
 from train_entry.models.language.encoder_decoder import PACKED_ENCODER_DECODERS, can_pack_encoder_decoder
-from train_entry.models.language.logprobs import token_logprobs
+from train_entry.models.language.logprobs import sum_per_sequence, token_logprobs
 from train_entry.models.language.training_kernels import use_training_kernels
 from train_entry.models.packed_bert import attention
 from train_entry.models.text.tokens import Tokens
