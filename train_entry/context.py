@@ -1,17 +1,15 @@
 """What a task may use of the run around it."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 
 from train_entry.cache.cached_map import DataCache
 from train_entry.distributed.devices import seed_generators, to_device
 from train_entry.distributed.ranks import Ranks
-from train_entry.distributed.sharding.weights import ShardedModel
 from train_entry.errors import Stopped
 from train_entry.runs.build_settings import BuildSettings
 from train_entry.storage import Location
@@ -55,7 +53,7 @@ class Context:
             raise Stopped("stopped on request")
 
     def seed(self, *purpose: int | str) -> None:
-        """Seeds the random numbers from what they are for."""
+        """Seeds the random generators from a purpose, such as (seed, "dropout", step, micro-batch)."""
         seed_generators(self.device, *purpose, exact=self.exact_platform is not None)
 
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
@@ -70,30 +68,3 @@ class Context:
         """Returns the batch with all its tensors on this process's device."""
         moved: T = batch if self.device.type == "cpu" else to_device(batch, self.device)
         return moved
-
-    def map_distributed(
-        self, batches: Sequence[np.ndarray], compute: Callable[[np.ndarray], T], sharding: ShardedModel | None
-    ) -> Iterator[T]:
-        """Computes each batch on one rank, and gives every rank all the results, in order.
-
-        `sharding` is that of the model which `compute` runs. Raises `Stopped` on all ranks if any was asked
-        to stop.
-        """
-        if self.ranks.world_size == 1 and not sharding:
-            return self._map_alone(batches, compute)
-        own: list[T] = []
-        with sharding.in_use() if sharding else contextlib.nullcontext():
-            for index in self.ranks.own_indices(len(batches)):
-                if self.should_stop():
-                    break
-                own.append(compute(batches[index]))
-        by_rank = self.ranks.all_gather_values(own)
-        if sum(map(len, by_rank)) < len(batches):
-            raise Stopped("stopped on request")
-        return (by_rank[index % len(by_rank)][index // len(by_rank)] for index in range(len(batches)))
-
-    def _map_alone(self, batches: Sequence[np.ndarray], compute: Callable[[np.ndarray], T]) -> Iterator[T]:
-        """Yields each result as it is computed, so that they never pile up."""
-        for batch in batches:
-            self.check_not_stopped()
-            yield compute(batch)

@@ -83,7 +83,7 @@ class ShardFiles:
         return None
 
     def _checksum(self, number: int, arrays: Arrays) -> str:
-        """Covers the shard's place too, so that a file under a wrong name is not used."""
+        """Returns a checksum of the arrays, the key and the number, so that a file under a wrong name is not used."""
         layout = [(name, arrays[name].dtype.str, arrays[name].shape) for name in sorted(arrays)]
         checksum = zlib.crc32(json.dumps([self._key, number, layout]).encode())
         for name in sorted(arrays):

@@ -77,7 +77,7 @@ def _fields_of(kind: Any) -> list[str] | None:
 
 
 def _loaded_class(module: str, qualified_name: str) -> Any:
-    """Looks in namespaces and not through `getattr`, with which a lazy module would import what the sender names."""
+    """Finds a class that is already imported. With `getattr`, a lazy module would import what the sender names."""
     found: Any = sys.modules.get(module)
     for name in qualified_name.split("."):
         found = getattr(found, "__dict__", {}).get(name)

@@ -37,7 +37,7 @@ class ModelSource:
 
     @property
     def place(self) -> Location:
-        """Where the user knows a model that is not on the hub to be."""
+        """The path by which the user named a model that is not on the hub."""
         return self.path or Location(self.name)
 
     @property
@@ -48,10 +48,10 @@ class ModelSource:
             (folder / ADAPTER_CONFIG).exists() and not (folder / "config.json").exists()
         )
 
-    def check_is_no_adapter(self) -> None:
+    def reject_adapter(self) -> None:
         """Refuses an adapter where a whole model is needed."""
         if self.is_adapter:
-            self.base_record()
+            self.base_record()  # which has its own message for an adapter that podtrain did not save
             raise InputError(
                 f"{self.key}: {self.place} is a LoRA adapter. For a whole model, run `podtrain download --merge` on "
                 "its run. To go on training it, name it in train.init_from, with the same task and model.lora."
@@ -77,7 +77,7 @@ class ModelSource:
 
     def load_model(self, cls: Any, **options: Any) -> Any:
         """Loads the model with its weights, through `cls.from_pretrained`."""
-        self.check_is_no_adapter()
+        self.reject_adapter()
         # On a GPU, transformers would swap layers for unpinned code from the hub, and fail where that is out of reach.
         options = {"use_kernels": False, **without_remote_code(cls), **options}
         return cls.from_pretrained(str(self.folder(weights=True)), **options)
@@ -124,7 +124,7 @@ def as_base(source: ModelSource) -> Base:
 
 
 def base_of(adapter: ModelSource, near: Sequence[Location]) -> Base:
-    """Returns the very model that an adapter was trained on. `near` has further folders in which it may lie."""
+    """Returns exactly the model that an adapter was trained on. `near` has further folders in which it may lie."""
     record = adapter.base_record()
     if record.commit:
         return Base(ModelSource(record.name, record.commit, adapter.key), record)

@@ -91,7 +91,7 @@ def _default_config(model_class: Any, model_type: Any) -> Any:
 
 
 def _without_derived(config_class: Any, values: dict[str, Any]) -> dict[str, Any]:
-    """Leaves out each value that the class arrives at by itself from the others."""
+    """Returns the values without those that the config class derives from the others."""
 
     def constructed(given: dict[str, Any]) -> Any:
         return config_class.from_dict(copy.deepcopy(given)).to_dict()
@@ -106,7 +106,7 @@ def _without_derived(config_class: Any, values: dict[str, Any]) -> dict[str, Any
 
 
 def _padding_id(tokenizer: Any) -> int | None:
-    """Returns the id to pad with. The tokenizers of most decoders have no padding token, and lend another."""
+    """Returns the id to pad with. The tokenizers of most decoders have no padding token, so another one serves."""
     candidates = (tokenizer.pad_token_id, tokenizer.eos_token_id, tokenizer.unk_token_id)
     return next((token for token in candidates if token is not None), None)
 

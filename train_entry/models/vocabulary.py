@@ -15,7 +15,7 @@ def grow_vocabulary(model: Any, size: int, keeps_tables_apart: bool = True) -> N
     """Gives the model rows for `size` tokens, if it has fewer. New rows lie near the mean of the others.
 
     transformers' resizing ties weights that were apart: Flan-T5's head, the embeddings of an untied BART's encoder and
-    decoder, and an untied BERT's biases. They get their own values back, or without `keeps_tables_apart` the head does.
+    decoder, and an untied BERT's biases. This unties them again, or only the head if not `keeps_tables_apart`.
     """
     old_size, table, head = vocabulary_size(model), model.get_input_embeddings().weight, model.get_output_embeddings()
     if size <= old_size:

@@ -62,7 +62,7 @@ def adapted_layers(model: Any, targets: str | Sequence[str], whole: Sequence[str
 
 
 def token_tables(model: Any, whole: Sequence[str], adapted: Sequence[str], has_new_rows: bool) -> list[str]:
-    """Names the modules in which a token's row trains. peft itself extends that to those that are tied to them."""
+    """Names the embeddings and heads in which a token's row trains. peft adds the modules that are tied to them."""
     table, head = model.get_input_embeddings(), model.get_output_embeddings()
     names, others = [], tuple(f"{name}." for name in (*whole, *adapted))
     for name, module in model.named_modules():

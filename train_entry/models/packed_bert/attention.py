@@ -33,7 +33,7 @@ class PackedAttention:
         """Returns the attention in which only the tokens at `rows` have queries, in that order. All have keys."""
 
         def layout() -> PaddedLayout:
-            """Has the same sequences in each group as that of the keys."""
+            """Returns the layout of the queries, whose groups have the same sequences as those of the keys."""
             sequence_of_query = np.searchsorted(self.lengths.cumsum(), rows.cpu().numpy(), side="right")
             counts = np.bincount(sequence_of_query, minlength=len(self.lengths))
             order = np.argsort(sequence_of_query, kind="stable")

@@ -90,7 +90,7 @@ def vocabulary_head(model: Any, states: Tensor) -> tuple[Tensor, nn.Linear]:
 
 
 def _has_plain_projection(model: Any) -> bool:
-    """The callers of `vocabulary_head` compute with the projection's weights, so it must be a bare layer in fp32."""
+    """Tells whether a masked LM's projection is a bare layer in fp32. One with trained rows or in bf16 runs padded."""
     projection = model.get_output_embeddings()
     return projection is None or (type(projection) is nn.Linear and projection.weight.dtype != torch.bfloat16)
 

@@ -257,7 +257,7 @@ class TransformerTask(StreamingSpec, Task):
             model_config.pretrained and source_of(model_config.pretrained, revisions, "model.pretrained")
         )
         if source and not (self.origin and model_config.lora):
-            source.check_is_no_adapter()
+            source.reject_adapter()
         key = "model.tokenizer" if model_config.tokenizer else "model.pretrained"
         tokenizer_source = source_of(model_config.tokenizer, revisions, key) if model_config.tokenizer else source
         params = self.tokenizer_defaults | model_config.tokenizer_params
@@ -274,7 +274,7 @@ class TransformerTask(StreamingSpec, Task):
         if not (source and self.model_keys.lora):
             return None
         if source.is_adapter and self.origin_task != self.experiment.task:
-            source.check_is_no_adapter()
+            source.reject_adapter()
         return self._base_of(source) if source.is_adapter else as_base(source)
 
     def _base_of(self, adapter: ModelSource) -> Base:

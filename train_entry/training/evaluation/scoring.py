@@ -109,6 +109,8 @@ class Evaluator:
 
         def result_or_failure(indices: np.ndarray) -> T | str | None:
             """Returns None for a stop, and the text of an error for that and for each batch after it."""
+            if self._context.should_stop():
+                return None
             try:
                 if not errors:
                     return compute(indices)
@@ -123,7 +125,15 @@ class Evaluator:
                     buffers.restore(before)
             return f"rank {self._context.ranks.rank} failed in an evaluation ({first_line(errors[0])})"
 
-        for result in self._context.map_distributed(batches, result_or_failure, self._task.adaptations.sharding):
+        ranks, adaptations = self._context.ranks, self._task.adaptations
+        # One process yields each result as it is computed, so that they never pile up.
+        results: Iterator[T | str | None] = (result_or_failure(batches[i]) for i in ranks.own_indices(len(batches)))
+        if ranks.world_size > 1 or adaptations.sharding:
+            with adaptations.weights_in_use():
+                own = list(results)
+            by_rank = ranks.all_gather_values(own)
+            results = (by_rank[i % len(by_rank)][i // len(by_rank)] for i in range(len(batches)))
+        for result in results:
             if result is None:
                 raise Stopped("stopped on request")
             if isinstance(result, str):
