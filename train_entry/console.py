@@ -51,6 +51,17 @@ def advising_in_python(arguments: Mapping[str, str]) -> Iterator[None]:
         log.removeFilter(reword_line)
 
 
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """Turns the log off, except for progress, and sends what a task prints to stderr, so that stdout holds results."""
+    was_disabled, log.disabled = log.disabled, True
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        log.disabled = was_disabled
+
+
 class ProgressLog:
     """Logs a line now and then, so that short work says nothing."""
 

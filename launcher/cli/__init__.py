@@ -1,14 +1,12 @@
 """Defines the `podtrain` command. Verbs import what they need when they run, so that it starts quickly."""
 
 import os
-import sys
 from typing import Annotated
 
 import typer
 
 from launcher.cli import cluster, jobs, local, models, results, store, sweep
-from train_entry.console import discard_stdout, log, log_to_stderr
-from train_entry.errors import PodtrainError, exit_on_sigterm
+from train_entry.commands.requests import run_main
 from train_entry.gc_settings import collect_garbage_rarely
 from train_entry.pod_contract import VERSION
 
@@ -38,12 +36,4 @@ def _options(
 def main() -> None:
     collect_garbage_rarely()
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "true")  # the search for them reads every installed package
-    log_to_stderr()
-    exit_on_sigterm()
-    try:
-        app(prog_name="podtrain")
-    except PodtrainError as error:
-        log.error("%s", error)
-        sys.exit(error.exit_code)
-    except BrokenPipeError:
-        discard_stdout()
+    run_main(lambda: app(prog_name="podtrain"))

@@ -7,17 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
 
-from launcher.cli.options import (
-    Assignments,
-    ExperimentFile,
-    Force,
-    FromStep,
-    Json,
-    Overwrite,
-    Procs,
-    exec_module,
-    overrides,
-)
+from launcher.cli.options import Assignments, ExperimentFile, Force, FromStep, Json, Overwrite, Procs, overrides
 from train_entry.console import log, print_columns, treat_stdout_as_log
 from train_entry.errors import InputError, exit_on_sigterm, listed, quoted, suggestion
 from train_entry.tasks.registry import BUILT_IN
@@ -152,17 +142,25 @@ def preprocess(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace existing token files.")] = False,
 ) -> None:
     """Turn text into token files for masked_lm or causal_lm. Each line is a document."""
+    from train_entry.commands import preprocess as preprocessing
+    from train_entry.storage import Location
+
     if (tokenizer is None) == (vocabulary_size is None):
         raise InputError("Give either --tokenizer NAME or --train-tokenizer SIZE.")
-    request = {"inputs": inputs, "output": output, "tokenizer": tokenizer, "vocabulary_size": vocabulary_size}
-    options = {
-        "max_length": max_length,
-        "field": field,
-        "encoding": encoding,
-        "workers": workers,
-        "overwrite": overwrite,
-    }
-    exec_module("train_entry.commands.preprocess", {**request, **options})
+    request = preprocessing.Request(
+        inputs=inputs,
+        output=output,
+        tokenizer=tokenizer,
+        vocabulary_size=vocabulary_size,
+        max_length=max_length,
+        field=field,
+        encoding=encoding,
+        workers=workers,
+        overwrite=overwrite,
+    )
+    notes, prefix = preprocessing.preprocess(request), Location.parse(output)
+    counts = [(name, f"{getattr(notes, name):,}") for name in ("documents", "sequences", "tokens")]
+    print_columns([*counts, ("data.train", prefix), ("model.tokenizer", tokenizer or f"{prefix}-tokenizer")])
 
 
 def _speeds_in_words(speeds: dict[int, float]) -> list[tuple[str, str]]:

@@ -8,24 +8,13 @@ import typer
 
 from launcher.cli.cluster import wait_if_asked
 from launcher.cli.local import train_here
-from launcher.cli.options import (
-    Assignments,
-    Force,
-    Json,
-    KubeContext,
-    Namespace,
-    Procs,
-    RunArgument,
-    Wait,
-    exec_module,
-    locator,
-    overrides,
-)
+from launcher.cli.options import Force, Json, Procs, RunArgument, Wait, with_locator
 from train_entry.console import print_columns
 from train_entry.errors import InputError, exit_on_sigterm, quoted
 
 if TYPE_CHECKING:
     from launcher.actions.runs.locating import Locator
+    from train_entry.commands.models import ModelRequest
 
 verbs = typer.Typer()
 
@@ -47,7 +36,9 @@ Step = Annotated[
 
 
 @verbs.command()
+@with_locator
 def evaluate(
+    locator: "Locator",
     run: RunArgument,
     data: DataFile = None,
     model: Model = None,
@@ -56,18 +47,18 @@ def evaluate(
     report: Annotated[
         bool, typer.Option("--report", help="Add each label's scores, and the confusion matrix.")
     ] = False,
-    assignments: Assignments = None,
-    context: KubeContext = None,
-    namespace: Namespace = None,
     as_json: Json = False,
 ) -> None:
     """Score the best model."""
-    request = _request(run, locator(assignments, context, namespace), data, model, split, step)
-    exec_module("train_entry.commands.inference", request | {"verb": "evaluate", "as_json": as_json, "report": report})
+    from train_entry.commands.inference import print_scores
+
+    print_scores(_request(run, locator, data, model, split, step), report, as_json)
 
 
 @verbs.command()
+@with_locator
 def predict(
+    locator: "Locator",
     run: RunArgument,
     data: DataFile = None,
     model: Model = None,
@@ -85,9 +76,6 @@ def predict(
     wait: Wait = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the output.")] = False,
     force: Force = False,
-    assignments: Assignments = None,
-    context: KubeContext = None,
-    namespace: Namespace = None,
     as_json: Json = False,
 ) -> None:
     """Print each input beside the best model's prediction, as JSON Lines, or write them to a file."""
@@ -96,12 +84,14 @@ def predict(
         raise InputError("--procs, --cluster and --overwrite are for a file. Name one with --output.")
     if output and gif:
         raise InputError("--gif draws what is printed. Leave out --output.")
-    run_locator = locator(assignments, context, namespace, needs_cluster=on_cluster)
-    request = _request(run, run_locator, data, model, split, step)
+    locator = replace(locator, needs_cluster=on_cluster)
+    request = _request(run, locator, data, model, split, step)
     if output is None:
-        exec_module("train_entry.commands.inference", request | {"verb": "predict", "as_json": True, "gif": gif})
+        from train_entry.commands.inference import print_predictions
 
-    from train_entry.commands.models import ModelRequest, find_model
+        return print_predictions(request, gif)
+
+    from train_entry.commands.models import find_model
     from train_entry.commands.prediction.joining import format_of
     from train_entry.commands.prediction.node import predict_share
     from train_entry.commands.prediction.work import plan_prediction
@@ -109,12 +99,12 @@ def predict(
     from train_entry.supervision.topology import Topology
 
     exit_on_sigterm()
-    file = run_locator.with_endpoint(output)
+    file = locator.with_endpoint(output)
     format_of(file)
     with scratch_folder() as scratch:
-        found = find_model(ModelRequest.model_validate(request), scratch / "model", labelled=False)
+        found = find_model(request, scratch / "model", labelled=False)
         file = replace(file, endpoint=file.endpoint or found.experiment.storage.endpoint_url)
-        work = plan_prediction(found, file, overwrite, run_locator.overrides.get("train.device"))
+        work = plan_prediction(found, file, overwrite, locator.overrides.get("train.device"))
         if not on_cluster:
             work.parts.begin(work.plan)
             predict_share(work, found.experiment.to_dict(), Topology(procs), is_pod=False)
@@ -122,35 +112,35 @@ def predict(
             return
         from launcher.actions.submitting.predicting import submit_prediction
 
-        submitted = submit_prediction(found, work, run_locator, force)
+        submitted = submit_prediction(found, work, locator, force)
     wait_if_asked(submitted, wait, result=f"The predictions are in {file}.")
 
 
 @verbs.command()
+@with_locator
 def download(
+    locator: "Locator",
     run: RunArgument,
     target: Annotated[str, typer.Argument(metavar="DIR", help="A folder that is new, empty, or an earlier download.")],
     merge: Annotated[
         bool, typer.Option("--merge", help="Add a LoRA adapter into its base, for a plain model.")
     ] = False,
     step: Step = None,
-    assignments: Assignments = None,
-    context: KubeContext = None,
-    namespace: Namespace = None,
 ) -> None:
     """Fetch the best model, checked against its hashes."""
     from launcher.actions.runs.downloading import download_model
     from train_entry.storage import Location
 
-    run_locator = locator(assignments, context, namespace)
-    source = run_locator.run_folder(run)
+    source = locator.run_folder(run)
     folder = Location.parse(target, source.root.endpoint)
-    download_model(source, folder, merge, run_locator.overrides, _step(step))
+    download_model(source, folder, merge, locator.overrides, _step(step))
     print_columns([(folder,)])
 
 
 @verbs.command()
+@with_locator
 def fork(
+    locator: "Locator",
     run: RunArgument,
     name: Annotated[str, typer.Argument(metavar="NAME", help="The new run's name. Its output lies beside RUN's.")],
     step: Annotated[str, typer.Option(metavar="N", help="A kept checkpoint's step, or `last`.")] = "last",
@@ -160,26 +150,22 @@ def fork(
     procs: Procs = 1,
     on_cluster: Annotated[bool, typer.Option("--cluster", help="Submit the new run as a job.")] = False,
     wait: Wait = False,
-    assignments: Assignments = None,
-    context: KubeContext = None,
-    namespace: Namespace = None,
 ) -> None:
     """Train a new run on from a checkpoint, with the keys of --set changed."""
     from launcher.actions.runs import forking
-    from launcher.actions.runs.locating import Locator
 
     _check_flags_of_cluster(on_cluster, procs, wait)
-    changes = overrides(assignments)
+    changes = dict(locator.overrides)
     # The other keys are the new run's, and must not change which run RUN is.
     for_parent = {key: value for key, value in changes.items() if key == "storage.endpoint_url"}
-    parent = Locator(for_parent, context, namespace, on_cluster).run_folder(run)
+    parent = replace(locator, overrides=for_parent, needs_cluster=on_cluster).run_folder(run)
     with forking.starting_fork(parent, name, _step(step), changes, weights_only) as experiment:
         if not on_cluster:
             train_here(experiment, procs)
 
         from launcher.actions.submitting.submission import submit_source
 
-        submitted = submit_source(experiment, context=context, namespace=namespace)
+        submitted = submit_source(experiment, context=locator.context, namespace=locator.namespace)
     wait_if_asked(submitted, wait)
 
 
@@ -199,18 +185,18 @@ def _step(text: str | None) -> Any:
 
 
 def _request(
-    run: str, run_locator: "Locator", data: str | None, model: str | None, split: Split, step: str | None
-) -> dict[str, Any]:
-    """Returns the values of a `ModelRequest`."""
+    run: str, locator: "Locator", data: str | None, model: str | None, split: Split, step: str | None
+) -> "ModelRequest":
+    from train_entry.commands.models import ModelRequest
     from train_entry.storage import Location
 
-    root = Location(run) if model else run_locator.model(run)
-    return {
-        "run": root.url,
-        "endpoint": root.endpoint,
-        "overrides": run_locator.overrides,
-        "data": data and Location.parse(data).escaped(),
-        "model": model,
-        "split": str(split),
-        "step": _step(step),
-    }
+    root = Location(run) if model else locator.model(run)
+    return ModelRequest(
+        run=root.url,
+        endpoint=root.endpoint,
+        overrides=dict(locator.overrides),
+        data=data and Location.parse(data).escaped(),
+        model=model,
+        split=str(split),
+        step=_step(step),
+    )

@@ -1,14 +1,11 @@
 """Defines the arguments and options that several verbs share."""
 
-import json
-import os
-import sys
-from typing import TYPE_CHECKING, Annotated, Any, NoReturn
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any
 
 import typer
-
-if TYPE_CHECKING:
-    from launcher.actions.runs.locating import Locator
 
 ExperimentFile = Annotated[str, typer.Argument(metavar="EXP", help="An experiment file: a path or URL.")]
 RunArgument = Annotated[
@@ -36,12 +33,25 @@ def overrides(assignments: list[str] | None) -> dict[str, Any]:
     return dict(map(parse_assignment, assignments or []))
 
 
-def locator(
-    assignments: list[str] | None, context: str | None, namespace: str | None, needs_cluster: bool = False
-) -> "Locator":
-    from launcher.actions.runs.locating import Locator
+def with_locator(verb: Callable[..., None]) -> Callable[..., None]:
+    """Gives a verb the options --set, --context and --namespace. They reach it as its first argument, a `Locator`."""
 
-    return Locator(overrides(assignments), context, namespace, needs_cluster)
+    def command(
+        *arguments: Any,
+        assignments: Assignments = None,
+        context: KubeContext = None,
+        namespace: Namespace = None,
+        **options: Any,
+    ) -> None:
+        from launcher.actions.runs.locating import Locator
+
+        verb(Locator(overrides(assignments), context, namespace), *arguments, **options)
+
+    # Typer makes the command line from the signature.
+    _, *own = inspect.signature(verb).parameters.values()
+    _, *shared, _ = inspect.signature(command).parameters.values()
+    command.__signature__ = inspect.Signature([*own, *shared])  # type: ignore[attr-defined]
+    return functools.update_wrapper(command, verb, assigned=("__name__", "__doc__"), updated=())
 
 
 def age_in_words(seconds: float) -> str:
@@ -49,8 +59,3 @@ def age_in_words(seconds: float) -> str:
         if seconds >= 2 * size:
             return f"{int(seconds // size)}{unit}"
     return f"{max(0, int(seconds))}s"
-
-
-def exec_module(module: str, request: dict[str, Any]) -> NoReturn:
-    """Replaces this process with the module that serves a verb which needs torch."""
-    os.execv(sys.executable, [sys.executable, "-P", "-m", module, json.dumps(request)])

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from launcher.actions.sweeping import SWEEP_FILE
-from launcher.cli.options import Assignments, Json, KubeContext, Namespace, RunArgument, locator
+from launcher.cli.options import Json, RunArgument, with_locator
 from train_entry.console import print_columns
 from train_entry.errors import InputError
 
@@ -35,17 +35,12 @@ class TableFormat(StrEnum):
 
 
 @verbs.command()
-def status(
-    run: RunArgument,
-    assignments: Assignments = None,
-    context: KubeContext = None,
-    namespace: Namespace = None,
-    as_json: Json = False,
-) -> None:
+@with_locator
+def status(locator: "Locator", run: RunArgument, as_json: Json = False) -> None:
     """Show a run's state, step and best score, and why it waits or failed."""
     from launcher.actions.jobs.following import status_of
 
-    current, pods = status_of(locator(assignments, context, namespace), run)
+    current, pods = status_of(locator, run)
     if as_json:
         print(json.dumps(current.public_fields() | {"pods": pods}))
         return
@@ -72,20 +67,14 @@ def _goodput_in_words(goodput: float, lost_seconds: dict[str, float]) -> str:
 
 
 @verbs.command()
-def metrics(
-    run: RunArgument,
-    plot: Plot = None,
-    assignments: Assignments = None,
-    context: KubeContext = None,
-    namespace: Namespace = None,
-    as_json: Json = False,
-) -> None:
+@with_locator
+def metrics(locator: "Locator", run: RunArgument, plot: Plot = None, as_json: Json = False) -> None:
     """Print every step and validation, as JSON Lines."""
     from launcher.actions.runs import plotting
     from train_entry.runs.history import json_line
     from train_entry.storage import Location
 
-    rows = locator(assignments, context, namespace).run_folder(run).iter_history()
+    rows = locator.run_folder(run).iter_history()
     if plot:
         plotting.plot(rows, Location.parse(plot))
     else:
@@ -93,7 +82,9 @@ def metrics(
 
 
 @verbs.command()
+@with_locator
 def compare(
+    locator: "Locator",
     runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="Runs, or one sweep.")],
     split: Annotated[HeldOut | None, typer.Option(help="The data to score each best model on; by default val.")] = None,
     metrics: Annotated[
@@ -107,9 +98,6 @@ def compare(
     table_format: Annotated[TableFormat | None, typer.Option("--format", help="By default text.")] = None,
     plot: Plot = None,
     by: Annotated[str | None, typer.Option(metavar="KEY", help="Draw the scores against this key instead.")] = None,
-    assignments: Assignments = None,
-    context: KubeContext = None,
-    namespace: Namespace = None,
     as_json: Json = False,
 ) -> None:
     """Table the scores of runs, or a sweep's means over its seeds, beside the keys that differ."""
@@ -119,10 +107,9 @@ def compare(
         raise InputError("--by is for the picture. Add --plot FILE.")
     if as_json and table_format:
         raise InputError("--json and --format each choose the output. Give only one of them.")
-    run_locator = locator(assignments, context, namespace)
     is_plain = not (split or metrics or baseline or table_format or plot)
-    sweep = _sweep_among(runs, run_locator, is_plain)
-    folders = {} if sweep else {run: run_locator.run_folder(run) for run in runs}
+    sweep = _sweep_among(runs, locator, is_plain)
+    folders = {} if sweep else {run: locator.run_folder(run) for run in runs}
     if is_plain and not sweep:
         rows = compare_runs(folders)
         if as_json:
@@ -143,7 +130,7 @@ def compare(
     if by:
         plots.check_key_differs(settings, by)
     names = chosen_metrics(settings, metrics or [])
-    rows = score_settings(settings, names, str(split or HeldOut.val), baseline, run_locator.overrides)
+    rows = score_settings(settings, names, str(split or HeldOut.val), baseline, locator.overrides)
     if as_json:
         print(json.dumps(rows))
     else:
@@ -164,11 +151,11 @@ def print_table(rows: list[dict[str, Any]], heading: str, table_format: TableFor
         print_columns(tables.as_text(rows, heading))
 
 
-def _sweep_among(runs: list[str], run_locator: "Locator", prefers_run: bool) -> "Location | None":
+def _sweep_among(runs: list[str], locator: "Locator", prefers_run: bool) -> "Location | None":
     """Returns the output of the sweep that is meant, if one is. An output may hold both a sweep and a run."""
     from train_entry.runs.folder import RunFolder
 
-    outputs = [run_locator.locate(run).output for run in runs]
+    outputs = [locator.locate(run).output for run in runs]
     sweeps = [each for each in outputs if each.kind() == "directory" and (each / SWEEP_FILE).exists()]
     if prefers_run or len(runs) > 1:
         sweeps = [each for each in sweeps if not RunFolder(each).exists()]

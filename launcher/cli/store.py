@@ -2,12 +2,15 @@
 
 import json
 import time
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from launcher.cli.options import Assignments, Json, KubeContext, Namespace, age_in_words, locator
+from launcher.cli.options import Json, age_in_words, with_locator
 from train_entry.console import log, print_columns
+
+if TYPE_CHECKING:
+    from launcher.actions.runs.locating import Locator
 
 verbs = typer.Typer()
 
@@ -17,17 +20,12 @@ Root = Annotated[
 
 
 @verbs.command()
-def runs(
-    root: Root = None,
-    assignments: Assignments = None,
-    context: KubeContext = None,
-    namespace: Namespace = None,
-    as_json: Json = False,
-) -> None:
+@with_locator
+def runs(locator: "Locator", root: Root = None, as_json: Json = False) -> None:
     """List the runs that are stored below a folder."""
     from launcher.actions.runs.listing import list_runs
 
-    location = locator(assignments, context, namespace).root(root)
+    location = locator.root(root)
     found = list_runs(location)
     if as_json:
         print(json.dumps([vars(run) | {"best": run.best and run.best.model_dump()} for run in found]))
@@ -48,24 +46,22 @@ def runs(
 
 
 @verbs.command()
+@with_locator
 def prune(
+    locator: "Locator",
     root: Root = None,
     yes: Annotated[bool, typer.Option("--yes", help="Remove it. Without this, nothing is changed.")] = False,
     unfinished: Annotated[bool, typer.Option("--unfinished", help="Take stopped and failed runs too.")] = False,
     older_than: Annotated[float, typer.Option(min=0, metavar="DAYS", help="Only runs that are idle for so long.")] = 0,
     force: Annotated[bool, typer.Option("--force", help="Take other people's runs too.")] = False,
-    assignments: Assignments = None,
-    context: KubeContext = None,
-    namespace: Namespace = None,
     as_json: Json = False,
 ) -> None:
     """Show the older checkpoints and the caches of your runs that succeeded, and with --yes remove them."""
     from launcher.actions.runs.pruning import Selection, carry_out, plan_pruning
 
-    run_locator = locator(assignments, context, namespace)
-    location = run_locator.root(root)
-    selection = Selection(unfinished, older_than * 86400, run_locator.may_have_active_job)
-    plans = plan_pruning(location, selection, run_locator.guard(force), run_locator.own_root(root))
+    location = locator.root(root)
+    selection = Selection(unfinished, older_than * 86400, locator.may_have_active_job)
+    plans = plan_pruning(location, selection, locator.guard(force), locator.own_root(root))
     if plans and not as_json:
         rows = [
             (

@@ -2,27 +2,30 @@
 
 import json
 from collections.abc import Mapping
-from typing import Annotated, Any
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from launcher.cli.options import Assignments, ExperimentFile, Force, Json, KubeContext, Namespace, overrides
+from launcher.cli.options import ExperimentFile, Force, Json, with_locator
 from launcher.cli.results import TableFormat, print_table
 from train_entry.console import log, print_columns
 from train_entry.errors import InputError, TrainingError, exit_on_sigterm
+
+if TYPE_CHECKING:
+    from launcher.actions.runs.locating import Locator
 
 verbs = typer.Typer()
 
 
 @verbs.command()
+@with_locator
 def sweep(
+    locator: "Locator",
     file: ExperimentFile,
     on_cluster: Annotated[bool, typer.Option("--cluster", help="Submit each trial as a job.")] = False,
     procs: Annotated[int, typer.Option(min=1, max=1024, help="Processes for each local trial.")] = 1,
     force: Force = False,
-    assignments: Assignments = None,
-    context: KubeContext = None,
-    namespace: Namespace = None,
     as_json: Json = False,
 ) -> None:
     """Run the trials of the `sweep` section, and rank them. Continues if the output holds this sweep."""
@@ -30,10 +33,9 @@ def sweep(
     from launcher.actions.comparing.scores import score_settings
     from launcher.actions.comparing.settings import settings_of_sweep
     from launcher.actions.jobs.guard import Guard
-    from launcher.actions.runs.locating import Locator, namespace_of
+    from launcher.actions.runs.locating import namespace_of
     from launcher.actions.sweeping.runners import ClusterRunner, LocalRunner
     from launcher.actions.sweeping.sweep import Sweeper
-    from launcher.cluster.client import Kubernetes
     from launcher.manifests.site import Site
     from train_entry.config.experiment import Experiment
     from train_entry.config.reading import read_document, with_overrides
@@ -42,13 +44,13 @@ def sweep(
 
     if on_cluster and procs > 1:
         raise InputError("--procs is for trials on this machine. With --cluster, set cluster.procs_per_node.")
-    if not on_cluster and (context or namespace):
+    if not on_cluster and (locator.context or locator.namespace):
         raise InputError("--context and --namespace are for trials on a cluster. Add --cluster.")
     # Read once, so that editing the file does not change the trials still to come.
-    given, base = read_document(file, overrides(assignments))
-    site, guard = Site(), Locator({}).guard(force)
+    given, base = read_document(file, locator.overrides)
+    site, guard = Site(), locator.guard(force)
     if on_cluster:
-        cluster = Kubernetes.connect(context, namespace or namespace_of(given))
+        cluster = replace(locator, needs_cluster=True).cluster(namespace_of(given))
         site, guard = cluster.site(), Guard.on_cluster(cluster, force)
 
     def load(more: Mapping[str, Any]) -> Experiment:

@@ -55,27 +55,13 @@ def _with_environment(environment, function, arguments):
     function(*arguments)
 
 
-class _Exec(BaseException):
-    """Stands in for `os.execv` of another module, which would lose the server's imports."""
-
-
-def _raise_exec(program, command):
-    raise _Exec(command[command.index("-m") + 1 :])
-
-
 def _as_main(module, arguments, cwd, stdout, stderr):
     os.chdir(cwd)
     for descriptor, file in ((1, stdout), (2, stderr)):
         os.dup2(os.open(file, os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
-    os.execv = _raise_exec
     atexit._clear()
+    sys.argv = [module, *arguments]
     try:
-        while True:
-            sys.argv = [module, *arguments]
-            try:
-                runpy.run_module(module, run_name="__main__", alter_sys=True)
-                break
-            except _Exec as replacement:
-                module, *arguments = replacement.args[0]
+        runpy.run_module(module, run_name="__main__", alter_sys=True)
     finally:
         atexit._run_exitfuncs()  # which multiprocessing would skip

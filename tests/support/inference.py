@@ -4,28 +4,22 @@ import contextlib
 import io
 import json
 import subprocess
-import tempfile
-from pathlib import Path
 from unittest import mock
 
 from train_entry.commands import exporting
-from train_entry.commands.inference import Request, serve
+from train_entry.commands.inference import print_predictions, print_scores
+from train_entry.commands.models import ModelRequest
 
 
-def printed(verb, run, data=None, model=None, **more):
+def printed(verb, run, data=None, model=None, report=False, gif=None, **more):
     """Returns the JSON rows that the verb prints."""
-    request = Request(
-        verb=verb,
-        run=str(run),
-        model=model and str(model),
-        endpoint=None,
-        overrides={"train.device": "cpu"},
-        data=data and str(data),
-        split="val",
-        as_json=True,
-    ).replace(**more)
-    with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(io.StringIO()) as output:
-        serve(request, Path(scratch))
+    keys = {"run": str(run), "model": model and str(model), "data": data and str(data)}
+    request = ModelRequest(**keys, overrides={"train.device": "cpu"}).replace(**more)
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        if verb == "evaluate":
+            print_scores(request, report, as_json=True)
+        else:
+            print_predictions(request, gif)
     return [json.loads(line) for line in output.getvalue().splitlines()]
 
 

@@ -1,4 +1,7 @@
-"""Writes a checkpoint's model, or merges an adapter into its base, in a process of its own, since it needs torch."""
+"""Writes a checkpoint's model, or merges an adapter into its base.
+
+It runs as a process of its own, so that its memory is free again before `fork` trains or `evaluate` loads the model.
+"""
 
 import shutil
 from pathlib import Path

@@ -36,7 +36,7 @@ _KEYS_FOR_ANY_MODEL = ("generation", "chat_template", "chat_template_params", "t
 
 
 class ModelRequest(Value):
-    """The arguments that choose a model and its data, as the launcher passes them."""
+    """The arguments that choose a model and its data."""
 
     run: str
     """A run folder, or a model folder that was downloaded from one. With `model`, it is an experiment file."""

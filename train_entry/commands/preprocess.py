@@ -1,4 +1,4 @@
-"""Runs `podtrain preprocess`, in a process of its own, since the launcher imports no torch."""
+"""Runs `podtrain preprocess`, which turns text into token files."""
 
 import json
 import os
@@ -6,9 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from train_entry.commands.requests import serve_request
 from train_entry.config.section import DataPath, ModelPath
-from train_entry.console import ProgressLog, log, print_columns
+from train_entry.console import ProgressLog, log
 from train_entry.data.cards import check_loader_options
 from train_entry.data.files import data_files
 from train_entry.data.language.documents import CorpusData, read_documents
@@ -23,7 +22,7 @@ from train_entry.storage.scratch import scratch_folder
 
 
 class Request(Value):
-    """The arguments of `preprocess`, as the launcher passes them."""
+    """The arguments of `preprocess`."""
 
     inputs: list[str]
     output: str
@@ -122,14 +121,3 @@ def _train_tokenizer(documents: Iterator[str], request: Request) -> Any:
     mask = tokenizers.AddedToken("<mask>", lstrip=True, special=True)
     merges = [tuple(pair) for pair in model["merges"]]
     return transformers.RobertaTokenizer(model["vocab"], merges, mask_token=mask, model_max_length=request.max_length)
-
-
-def _serve(values: dict[str, Any]) -> None:
-    request = Request.model_validate(values)
-    notes, prefix = preprocess(request), Location.parse(request.output)
-    counts = [(name, f"{getattr(notes, name):,}") for name in ("documents", "sequences", "tokens")]
-    print_columns([*counts, ("data.train", prefix), ("model.tokenizer", request.tokenizer or f"{prefix}-tokenizer")])
-
-
-if __name__ == "__main__":
-    serve_request(_serve)

@@ -1,4 +1,4 @@
-"""The main function of the verbs that need torch, which the launcher starts as processes of their own."""
+"""The main function of the `podtrain` command, and of the processes that it starts with a request."""
 
 import json
 import sys
@@ -11,11 +11,16 @@ from train_entry.errors import PodtrainError, exit_on_sigterm
 
 
 def serve_request(serve: Callable[[dict[str, Any]], None]) -> NoReturn:
-    """Calls `serve` with the JSON request in the first argument, and exits with the code of any error."""
+    """Calls `serve` with the JSON request in the first argument, as `run_main` does."""
+    run_main(lambda: serve(json.loads(sys.argv[1])))
+
+
+def run_main(main: Callable[[], object]) -> NoReturn:
+    """Calls a program's main function, and exits with the message and the code of any error."""
     log_to_stderr()
     exit_on_sigterm()
     try:
-        serve(json.loads(sys.argv[1]))
+        main()
         sys.stdout.flush()
     except PodtrainError as error:
         log.error("%s", error)

@@ -1,8 +1,7 @@
-"""Scores several runs for `compare`, in a process of its own, since the launcher imports no torch."""
+"""Scores several runs for `compare`."""
 
 import hashlib
 import json
-import logging
 import shutil
 from pathlib import Path
 from typing import Any
@@ -10,17 +9,29 @@ from typing import Any
 from train_entry.commands.loaded_model import LoadedModel
 from train_entry.commands.models import ModelRequest, find_model
 from train_entry.commands.prediction.inputs import paths_to_predict
-from train_entry.commands.requests import serve_request
-from train_entry.console import ProgressLog, log, progress_log
+from train_entry.console import ProgressLog, quietly
 from train_entry.data.streams import Examples
 from train_entry.errors import InputError
-from train_entry.gc_settings import collect_garbage_rarely
 from train_entry.runs.starting.identity import data_identity
 from train_entry.storage import Location
+from train_entry.storage.scratch import scratch_folder
 from train_entry.tasks.base import StreamingSpec, Task, encode_split
 
 
-def score(request: ModelRequest, resampled_metrics: list[str], scratch: Path) -> dict[str, Any]:
+def score_runs(requests: list[ModelRequest], resampled_metrics: list[str]) -> list[dict[str, Any]]:
+    """Scores each run's model in turn."""
+    progress, results = ProgressLog(), []
+    with scratch_folder() as scratch, quietly():  # each run would repeat what its training has said
+        for number, request in enumerate(requests, start=1):
+            progress.update("Scoring run %d of %d.", number, len(requests))
+            try:
+                results.append(_score(request, resampled_metrics, scratch))
+            except InputError as error:
+                raise InputError(f"{request.run}: {error}") from None
+    return results
+
+
+def _score(request: ModelRequest, resampled_metrics: list[str], scratch: Path) -> dict[str, Any]:
     """Returns a run's scores, those of `resampled_metrics` on each resample, and digests of what was scored."""
     shutil.rmtree(scratch / "model", ignore_errors=True)
     found = find_model(request, scratch / "model", labelled=True)
@@ -44,23 +55,3 @@ def _digest(task: Task, examples: Examples) -> str:
     for example in examples if isinstance(task, StreamingSpec) else ():
         hasher.update(json.dumps(task.sample(example), default=str).encode())  # type: ignore[attr-defined]
     return hasher.hexdigest()
-
-
-def _serve(values: dict[str, Any]) -> None:
-    """The folder has the requests, and takes the results."""
-    collect_garbage_rarely()
-    log.setLevel(logging.ERROR)  # each run would repeat what its training has said
-    progress_log.setLevel(logging.INFO)
-    folder, progress, results = Path(values["folder"]), ProgressLog(), []
-    requests = json.loads((folder / "requests.json").read_text())
-    for number, request in enumerate(map(ModelRequest.model_validate, requests), start=1):
-        progress.update("Scoring run %d of %d.", number, len(requests))
-        try:
-            results.append(score(request, values["resampled_metrics"], folder))
-        except InputError as error:
-            raise InputError(f"{request.run}: {error}") from None
-    (folder / "results.json").write_text(json.dumps(results))
-
-
-if __name__ == "__main__":
-    serve_request(_serve)

@@ -1,9 +1,6 @@
 """`validate` estimates an elastic job's speed and a process's memory, and says what to change if that is too much."""
 
-import json
 import math
-import subprocess
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,8 +9,8 @@ from launcher.manifests.pod_limits import quantity_bytes
 from train_entry.config.cluster import QUANTITY
 from train_entry.config.experiment import Experiment
 from train_entry.config.optimization import OPTIMIZERS
-from train_entry.console import log
-from train_entry.errors import InputError
+from train_entry.console import log, quietly
+from train_entry.errors import InputError, PodtrainError, first_line
 from train_entry.models.config import TransformerModel
 from train_entry.models.language.sizes import CPU_PASS_TOKENS, MOST_TRAINED_SHARE_FOR_PASSES, ModelSizes, chunk_rows
 from train_entry.tasks.language.keys import GenerativeModel
@@ -262,13 +259,14 @@ def _optimizer_states(keys: Mapping[str, Any]) -> int:
 
 def _measure_model(experiment: Experiment) -> ModelSizes | None:
     """Returns the model's sizes. A model that cannot be reached from here may still be within the pods' reach."""
-    command = [sys.executable, "-P", "-m", "train_entry.commands.checks.measuring", json.dumps(experiment.to_dict())]
-    done = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False)
-    result = {"error": "building the model failed."} if done.returncode else json.loads(done.stdout.splitlines()[-1])
-    if "error" in result:
-        log.warning("Memory is not estimated: %s", result["error"])
+    from train_entry.commands.checks.measuring import measure  # which imports torch
+
+    try:
+        with quietly():
+            return measure(experiment)
+    except Exception as error:  # an experiment is valid without its estimate
+        log.warning("Memory is not estimated: %s", error if isinstance(error, PodtrainError) else first_line(error))
         return None
-    return ModelSizes.model_validate(result["sizes"])
 
 
 def _in_gib(size: float) -> str:

@@ -1,19 +1,15 @@
 """`validate` checks that the inputs exist, and with `--data` shows the data as the model will get it."""
 
-import json
-import subprocess
-import sys
 from typing import Any
 
 from train_entry.config.document import dotted
 from train_entry.config.experiment import Experiment
 from train_entry.config.section import ModelPath, is_on_hub
-from train_entry.console import log
+from train_entry.console import log, quietly
 from train_entry.errors import InputError, PodtrainError
 from train_entry.runs.folder import RunFolder
 from train_entry.runs.starting.identity import input_files, model_identity
 from train_entry.storage.hub import hub_commit, hub_folder
-from train_entry.supervision.exit_status import how_it_ended
 from train_entry.tasks.base import StreamingSpec
 from train_entry.tasks.description import describe_splits
 from train_entry.tasks.registry import spec_of
@@ -91,15 +87,15 @@ def _check_fits_a_batch(experiment: Experiment, longest: int) -> None:
 
 
 def _tokenized(experiment: Experiment) -> dict[str, dict[str, Any]]:
-    """Returns each split's pieces and lengths from a process that loads the tokenizer, or nothing if it cannot."""
-    command = [sys.executable, "-P", "-m", "train_entry.commands.checks.preview", json.dumps(experiment.to_dict())]
-    done = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False)
-    if done.returncode:
-        raise PodtrainError(f"The process that tokenizes the data {how_it_ended(done.returncode)}.")
-    result = json.loads(done.stdout.splitlines()[-1])
-    # A user's task may build another model than the stock one that was refused.
-    if mistake := result.get("bad_data") or (not experiment.has_own_task and result.get("bad_model")):
-        raise InputError(mistake)
-    if problem := result.get("error") or result.get("bad_model"):
-        log.warning(_NOT_SHOWN, problem)
-    return dict(result.get("splits", {}))
+    """Returns each split's pieces and lengths, or nothing if the tokenizer is out of reach."""
+    from train_entry.commands.checks.preview import BadData, preview  # which imports torch
+
+    try:
+        with quietly():  # the data has been read once, and has given its warnings
+            return preview(experiment)
+    except PodtrainError as error:
+        # A user's task may build another model than the stock one that was refused.
+        if isinstance(error, BadData if experiment.has_own_task else InputError):
+            raise
+        log.warning(_NOT_SHOWN, error)
+        return {}

@@ -3,8 +3,6 @@
 import json
 import math
 import statistics
-import subprocess
-import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,11 +10,9 @@ import numpy as np
 
 from launcher.actions.comparing.settings import Setting, baselines_of
 from train_entry.commands.models import ModelRequest
-from train_entry.errors import InputError, PodtrainError, listed, quoted, suggestion
+from train_entry.errors import InputError, quoted, suggestion
 from train_entry.randomness import uniform
 from train_entry.runs.folder import RunFolder
-from train_entry.storage.scratch import scratch_folder
-from train_entry.supervision.exit_status import how_it_ended
 
 CONFIDENCE = 0.95
 
@@ -43,7 +39,7 @@ def score_settings(
     baselines = baselines_of(settings, baseline) if baseline else [None] * len(settings)
     runs = [run for setting in settings for run in setting.runs]
     if split == "val" and not baseline:
-        results: list[Scored] = [{"scores": run.models.current().metrics} for run in runs]
+        results: Sequence[Scored] = [{"scores": run.models.current().metrics} for run in runs]
     else:
         results = _evaluated(runs, split, metrics if baseline else [], overrides)
     _check_are_known(metrics, [result["scores"] for result in results])
@@ -128,16 +124,9 @@ def _check_are_known(metrics: Sequence[str], scores: Sequence[Mapping[str, Any]]
 
 def _evaluated(
     runs: Sequence[RunFolder], split: str, resampled: list[str], overrides: Mapping[str, Any]
-) -> list[Scored]:
+) -> Sequence[Scored]:
+    from train_entry.commands.scoring import score_runs  # which imports torch
+
     keys = {key: value for key, value in overrides.items() if key not in ("name", "output")}
     requests = [ModelRequest(run=run.root.url, endpoint=run.root.endpoint, overrides=keys, split=split) for run in runs]
-    with scratch_folder() as scratch:
-        (scratch / "requests.json").write_text(json.dumps([request.model_dump() for request in requests]))
-        request = json.dumps({"folder": str(scratch), "resampled_metrics": resampled})
-        command = [sys.executable, "-P", "-m", "train_entry.commands.scoring", request]
-        if code := subprocess.run(command, stdout=sys.stderr, check=False).returncode:
-            if code in (PodtrainError.exit_code, InputError.exit_code):  # it has said why
-                sys.exit(code)
-            raise PodtrainError(f"Scoring {listed((run.root.url for run in runs), 2)} {how_it_ended(code)}.")
-        results: list[Scored] = json.loads((scratch / "results.json").read_text())
-    return results
+    return score_runs(requests, resampled)

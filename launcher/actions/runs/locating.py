@@ -59,24 +59,18 @@ class LocatedRun:
         raise InputError(f"There is no run at {self.output}. {_WHAT_RUN_IS}")
 
 
+@dataclass
 class Locator:
-    """A resolver of RUN arguments, which asks the cluster only what they leave open.
+    """A resolver of RUN arguments, which asks the cluster only what they leave open."""
 
-    Unless `needs_cluster`, it can do without a cluster.
-    """
+    overrides: Mapping[str, Any]
+    context: str | None = None
+    namespace: str | None = None
+    needs_cluster: bool = False
+    """Whether a cluster that is missing or does not answer is an error."""
 
-    def __init__(
-        self,
-        overrides: Mapping[str, Any],
-        context: str | None = None,
-        namespace: str | None = None,
-        needs_cluster: bool = False,
-    ) -> None:
-        self.overrides = overrides
-        self._context = context
-        self._namespace = namespace
-        self._needs_cluster = needs_cluster
-        self._may_ask = needs_cluster or context is not None or is_configured()
+    def __post_init__(self) -> None:
+        self._may_ask = self.needs_cluster or self.context is not None or is_configured()
         self._connected: Kubernetes | None = None
 
     def locate(self, run: str) -> LocatedRun:
@@ -152,8 +146,8 @@ class Locator:
         from launcher.cluster.client import Kubernetes
 
         if self._connected is None:
-            self._connected = Kubernetes.connect(self._context, self._namespace, retry=self._needs_cluster)
-        return self._connected.in_namespace(namespace) if namespace and not self._namespace else self._connected
+            self._connected = Kubernetes.connect(self.context, self.namespace, retry=self.needs_cluster)
+        return self._connected.in_namespace(namespace) if namespace and not self.namespace else self._connected
 
     def if_possible(self, ask: Callable[[], T]) -> T | None:
         """Returns what `ask` does, or None if there is no cluster or it fails and is not needed."""
@@ -162,7 +156,7 @@ class Locator:
         try:
             return ask()
         except PodtrainError as error:
-            if self._needs_cluster:
+            if self.needs_cluster:
                 raise
             self._may_ask = False
             log.warning("Going on without the cluster. %s", error)
@@ -194,7 +188,7 @@ class Locator:
         if site:
             site.apply_defaults(document)
         with_site = LocatedRun(output_of(document, base), None, name, namespace)
-        if not is_here or self._needs_cluster or with_site.output.url == own.url:
+        if not is_here or self.needs_cluster or with_site.output.url == own.url:
             return with_site
         # With no `output`, the file stands for one run on this machine and another on the cluster.
         if (on_cluster := self.if_possible(with_site.stored_status)) is None:

@@ -1,15 +1,15 @@
-"""Packs `cluster.code`. Equal content gives an equal archive, so its hash names the code."""
+"""Packs `cluster.code`, without credentials. Equal content gives an equal archive, so its hash names the code."""
 
 import gzip
 import io
 import os
+import re
 import tarfile
 from collections.abc import Iterator
 from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
-from launcher.actions.submitting.secret_files import holds_secrets
 from launcher.manifests.mounts import Mounts
 from train_entry.config.experiment import Experiment
 from train_entry.config.section import CodePath
@@ -20,6 +20,25 @@ from train_entry.storage.code_archive import MAX_BYTES, SUFFIX, archive_name
 MAX_FILES = 10_000
 
 _NEVER_PACKED = GitIgnoreSpec.from_lines([".git", "__pycache__/"])
+_SEARCHED_BYTES = 1 << 20
+_SECRET_NAMES = GitIgnoreSpec.from_lines(
+    [
+        *(".env", ".env.*", "*.env", ".envrc", ".*_history"),
+        *(".netrc", "_netrc", ".git-credentials", ".pypirc", ".npmrc", ".pgpass", ".my.cnf", ".htpasswd"),
+        *(".aws/", ".azure/", "**/.config/gcloud/", ".boto", ".s3cfg", "rclone.conf", "*.tfstate", "*.tfstate.backup"),
+        *(".kube/", "kubeconfig", "*.kubeconfig", "**/.docker/config.json", ".dockercfg", ".vault-token"),
+        *("**/*huggingface/token", "stored_tokens", "kaggle.json", "**/.config/gh/", "client_secret*.json"),
+        *(f"{stem}.{suffix}" for stem in ("secrets", "credentials") for suffix in ("json", "toml", "yaml", "yml")),
+        *(".ssh/", ".gnupg/", "id_rsa", "id_dsa", "id_ecdsa", "id_ed25519", "*.ppk", "*.p12", "*.pfx", "*.jks"),
+    ]
+)
+_SECRET_CONTENT = re.compile(
+    # A private key, as in a PEM file or in the JSON of a service account. Code that only names the header is none.
+    rb"-----BEGIN [A-Z ]{0,20}PRIVATE KEY( BLOCK)?-----[^\"']{0,200}?[A-Za-z0-9+/]{40}"
+    rb"|client-key-data\W{1,5}[A-Za-z0-9+/]{40}"
+    rb"|aws_secret_access_key *= *[A-Za-z0-9+/]{40}"
+)
+
 Rules = list[tuple[Path, GitIgnoreSpec]]
 
 
@@ -87,7 +106,7 @@ def _files(root: Path, folder: Path, rules: Rules, secrets: list[str]) -> Iterat
         target = entry.resolve()
         is_inside = target.is_relative_to(root)
         is_code = is_inside and target.is_file() and not _NEVER_PACKED.match_file(target.relative_to(root))
-        if holds_secrets(entry, root) or (entry.is_symlink() and is_inside and holds_secrets(target, root)):
+        if _holds_secrets(entry, root) or (entry.is_symlink() and is_inside and _holds_secrets(target, root)):
             secrets.append(entry.relative_to(root).as_posix())
         elif entry.is_symlink() and not is_code:
             raise InputError(f"cluster.code: {entry} is a link, and not to a file of the code. Copy or ignore it.")
@@ -104,3 +123,13 @@ def _is_ignored(entry: Path, rules: Rules) -> bool:
         return True
     verdicts = (spec.check_file(entry.relative_to(base).as_posix() + slash).include for base, spec in reversed(rules))
     return next((verdict for verdict in verdicts if verdict is not None), False)
+
+
+def _holds_secrets(path: Path, root: Path) -> bool:
+    """Returns whether the file or folder at `path`, which lies in `root`, is one in which credentials are kept."""
+    if _SECRET_NAMES.match_file(path.relative_to(root).as_posix().lower() + ("/" if path.is_dir() else "")):
+        return True
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return _SECRET_CONTENT.search(file.read(_SEARCHED_BYTES)) is not None

@@ -7,9 +7,7 @@ from typing import Any
 
 from launcher.actions.jobs.guard import Guard
 from launcher.actions.runs.locating import namespace_of
-from launcher.actions.submitting.conflicts import (
-    check_name_is_free,
-)
+from launcher.actions.submitting.conflicts import check_name_is_free
 from launcher.actions.submitting.job_plan import Submission
 from launcher.actions.submitting.planning import SubmissionPlan, plan_submission
 from launcher.cluster.client import Kubernetes, Rejected

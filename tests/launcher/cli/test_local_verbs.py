@@ -110,13 +110,14 @@ def test_a_missing_run(tmp_path, verb):
     assert "There is no run at" in podtrain(verb, tmp_path / "nothing", code=2).stderr
 
 
-def test_validate_counts_rows_and_labels_without_torch(make, tmp_path):
-    command = [sys.executable, "-X", "importtime", "-m", "launcher", "validate", "--data", "--json"]
-    done = subprocess.run([*command, write_experiment(tmp_path, make())], capture_output=True, text=True, check=True)
-    train = json.loads(done.stdout)["data"]["train"]
+def test_validate_counts_rows_and_labels_and_needs_torch_only_for_that(make, tmp_path):
+    file = write_experiment(tmp_path, make())
+    train = json.loads(podtrain("validate", file, "--data", "--json").stdout)["data"]["train"]
     assert (train["rows"], train["labels"]) == (22, {"cat": 8, "dog": 7, "bird": 7})
     pieces = ["[CLS]", "dog", "sings", "sleeps", "[SEP]"]
     assert train["sample"][1] == {"text": "dog sings sleeps", "labels": ["dog"], "pieces": pieces}
+    command = [sys.executable, "-X", "importtime", "-m", "launcher", "validate", file]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
     assert "pydantic" in imported and "torch" not in imported
 

@@ -1,19 +1,12 @@
-"""Measures a model for `validate`, in a process of its own, since the launcher imports no torch. No weights load."""
-
-import json
-import logging
-from typing import Any
+"""Measures a model for `validate`, without loading its weights."""
 
 import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from train_entry.commands.requests import serve_request
-from train_entry.console import log
+from train_entry.config.experiment import Experiment
 from train_entry.context import Context
 from train_entry.distributed.sharding.layout import assign_fsdp_units, collect_weights
-from train_entry.errors import PodtrainError
-from train_entry.loading import load_experiment
 from train_entry.models.config import Lora
 from train_entry.models.language.sizes import ModelSizes
 from train_entry.models.lora.targets import adapted_layers
@@ -25,9 +18,8 @@ from train_entry.tasks.transformer.task import TransformerTask
 _DROPOUT_FACTOR = 1.4
 
 
-def measure(values: dict[str, Any]) -> ModelSizes:
+def measure(experiment: Experiment) -> ModelSizes:
     """Returns the sizes of the experiment's model."""
-    experiment = load_experiment(values)
     task = task_of(experiment)
     assert isinstance(task, TransformerTask)
     task.context = Context(revisions=hub_commits(experiment))
@@ -57,16 +49,3 @@ def measure(values: dict[str, Any]) -> ModelSizes:
         longest_example=task.max_length + getattr(task, "max_target_length", 0),
         is_encoder_decoder=model.config.is_encoder_decoder,
     )
-
-
-def _serve(values: dict[str, Any]) -> None:
-    log.setLevel(logging.CRITICAL)
-    try:
-        result: dict[str, Any] = {"sizes": measure(values).model_dump()}
-    except PodtrainError as error:
-        result = {"error": str(error)}
-    print(json.dumps(result))
-
-
-if __name__ == "__main__":
-    serve_request(_serve)

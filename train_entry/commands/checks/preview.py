@@ -1,44 +1,51 @@
-"""Tokenizes the data for `validate --data`, in a process of its own, since the launcher imports no torch."""
+"""Tokenizes the data for `validate --data`, and checks the keys that name parts of the model."""
 
 import itertools
-import json
-import logging
 from collections import Counter
 from typing import Any
 
 import numpy as np
 
 from train_entry.cache.cached_map import TOKEN_BLOCKS
-from train_entry.commands.checks.model_checks import check_model_keys
-from train_entry.commands.requests import serve_request
-from train_entry.console import ProgressLog, log, progress_log
+from train_entry.config.experiment import Experiment
+from train_entry.console import ProgressLog
 from train_entry.context import Context
 from train_entry.data.encoded import Notes, Table
 from train_entry.data.streams import Examples, Stream
-from train_entry.errors import InputError, PodtrainError
-from train_entry.loading import load_experiment
+from train_entry.errors import InputError
+from train_entry.models.lora.targets import adapted_layers
+from train_entry.models.pipeline import freeze
 from train_entry.models.sources import hub_commits
 from train_entry.tasks.capabilities import CountsTargets, Tokenizes
 from train_entry.tasks.description import SAMPLES, all_splits
 from train_entry.tasks.registry import task_of
+from train_entry.tasks.transformer.task import TransformerTask
 
 
-class _BadData(InputError):
+class BadData(InputError):
     """The tokenizer was loaded, and the data cannot be trained on with it."""
 
 
-def preview(values: dict[str, Any]) -> dict[str, dict[str, Any]]:
+def preview(experiment: Experiment) -> dict[str, dict[str, Any]]:
     """Returns, for each split, the pieces of its first examples and the lengths of all. It loads no weights."""
-    experiment = load_experiment(values)
     task = task_of(experiment)
     assert isinstance(task, Tokenizes)
     task.context = Context(revisions=hub_commits(experiment))
     task.prepare_preview()
-    check_model_keys(task)
+    _check_model_keys(task)
     try:
         return {name: _facts(task, name, examples) for name, examples in all_splits(task).items()}
     except InputError as error:
-        raise _BadData(str(error)) from None
+        raise BadData(str(error)) from None
+
+
+def _check_model_keys(task: object) -> None:
+    """Raises `InputError` if `model.lora` or `model.freeze` names a part that the model lacks."""
+    if isinstance(task, TransformerTask):
+        model, keys = task.model_without_weights(), task.model_keys
+        if keys.lora:
+            adapted_layers(model, keys.lora.targets, [])
+        freeze(model, keys.freeze)
 
 
 def _facts(task: Any, name: str, examples: Examples) -> dict[str, Any]:
@@ -100,7 +107,7 @@ def _rendered(task: Any, table: Table) -> list[dict[str, Any]]:
 
 
 def _pieces(task: Any, ids: np.ndarray) -> list[str]:
-    """An id that the tokenizer lacks, which a token file may hold, is shown as its number."""
+    """Returns the token of each id. One that the tokenizer lacks, which a token file may hold, stays a number."""
     known = range(len(task.tokenizer))
     return [task.tokenizer.convert_ids_to_tokens(id_) if id_ in known else str(id_) for id_ in ids.tolist()]
 
@@ -109,22 +116,3 @@ def _median(lengths: Counter[int]) -> int:
     ordered = sorted(lengths)
     totals = itertools.accumulate(lengths[length] for length in ordered)
     return next((length for length, total in zip(ordered, totals, strict=True) if 2 * total >= lengths.total()), 0)
-
-
-def _serve(values: dict[str, Any]) -> None:
-    # The launcher has read the data, and has given its warnings.
-    log.setLevel(logging.CRITICAL)
-    progress_log.setLevel(logging.INFO)
-    try:
-        result: dict[str, Any] = {"splits": preview(values)}
-    except _BadData as error:
-        result = {"bad_data": str(error)}
-    except InputError as error:
-        result = {"bad_model": str(error)}
-    except PodtrainError as error:
-        result = {"error": str(error)}
-    print(json.dumps(result))
-
-
-if __name__ == "__main__":
-    serve_request(_serve)

@@ -39,7 +39,7 @@ def large(tmp_path, make):
 
 
 def test_the_sizes_are_the_published_ones(large):
-    sizes = measure(large | {"model": large["model"] | {"lora": {"rank": 16}}})
+    sizes = measure(load_experiment(large | {"model": large["model"] | {"lora": {"rank": 16}}}))
     assert (sizes.weights, sizes.adapter_weights) == (8_030_261_248, 41_943_040)
     assert sizes.weights == 32 * sizes.block_weights + sizes.weights_outside_blocks
     assert sizes.weights_outside_blocks == (2 * 128_256 + 2 * 32 + 1) * 4096
@@ -48,7 +48,7 @@ def test_the_sizes_are_the_published_ones(large):
 @pytest.mark.parametrize(("shard", "shards"), [("node", 8), ("all", 16)])
 def test_a_sharded_state_is_divided_among_the_fewest_processes_that_may_hold_a_copy(large, shard, shards):
     experiment = load_experiment(large, {"train.shard": shard, "cluster": {"gpus": 8, "nodes": 4, "min_nodes": 2}})
-    parts = setup_of(experiment, measure(large), {}).on_device()
+    parts = setup_of(experiment, measure(load_experiment(large)), {}).on_device()
     assert 2 * parts["gradients"] == parts["optimizer"] == 8 * 8_030_261_248 / shards
     assert parts["gathered"] > 8 * 2 * 128_256 * 4096  # the table and the head, and their gradients
 
@@ -72,12 +72,12 @@ def test_the_parts_are_near_the_bytes_that_training_holds(make, tmp_path, task):
 
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
         output = trainer.task.forward(trainer.model.train(), trainer.task.batch(data, Draw(np.arange(22), 0)))
-    assert output.loss.requires_grad
+    assert output.total.requires_grad
     for weight in weights:
         kept.pop(weight.untyped_storage().data_ptr(), None)
 
     facts = {"rows": 22, "tokens": int(lengths.sum()), "longest": int(lengths.max())}
-    parts = setup_of(trainer.experiment, measure(values), facts).on_device()
+    parts = setup_of(trainer.experiment, measure(load_experiment(values)), facts).on_device()
     assert parts["weights"] == pytest.approx(sum(weight.nbytes for weight in weights), rel=0.01)
     trained = sum(weight.nbytes for weight in weights if weight.requires_grad)
     assert parts["optimizer"] / 2 == parts["gradients"] == pytest.approx(trained, rel=0.01)
@@ -102,7 +102,7 @@ def test_the_advice_names_the_mildest_keys_and_following_it_fits(large, limit, g
         setup = setup_of(load_experiment(large, overrides), sizes, {}, has_gpu=True)
         return advice_for(setup, lambda each: sum(each.process().values()), limit, "--gpu-memory")
 
-    sizes = measure(large)
+    sizes = measure(load_experiment(large))
     if keys is None:
         assert advice({}) == []
         return

@@ -1,8 +1,4 @@
-import contextlib
-import io
 import json
-import subprocess
-from unittest import mock
 
 import pytest
 import transformers
@@ -11,8 +7,7 @@ from launcher.cli import app
 from tests.support.processes import podtrain, write_experiment
 from tests.support.training import fit
 from train_entry import InputError, load_experiment
-from train_entry.commands.checks.preview import _serve, preview
-from train_entry.console import log
+from train_entry.commands.checks.preview import preview
 
 
 def test_validate_shows_the_rows_as_the_model_gets_them(make, tmp_path):
@@ -38,19 +33,6 @@ def test_the_counts_do_not_need_a_model_that_only_the_pods_can_reach(make, tmp_p
     assert json.loads(done.stdout)["data"]["train"]["rows"] == 22 and "Pieces and lengths are not shown" in done.stderr
 
 
-def previewing_here():
-    """Has the process that tokenizes run in this one, which has imported transformers already."""
-
-    def run(command, **options):
-        level = log.level
-        with contextlib.redirect_stdout(io.StringIO()) as output:
-            _serve(json.loads(command[-1]))
-        log.setLevel(level)
-        return subprocess.CompletedProcess(command, 0, output.getvalue())
-
-    return mock.patch("launcher.actions.checking.previewing.subprocess", mock.Mock(run=run))
-
-
 @pytest.mark.parametrize(
     ("task", "keys", "cause"),
     [
@@ -68,7 +50,7 @@ def test_validate_refuses_what_run_refuses(make, tiny, tmp_path, task, keys, cau
     with pytest.raises(InputError, match=cause):
         fit(file, keys)
     assignments = [f"--set={key}={json.dumps(value)}" for key, value in keys.items()]
-    with previewing_here(), pytest.raises(InputError, match=cause):
+    with pytest.raises(InputError, match=cause):
         app(["validate", str(file), "--data", *assignments], standalone_mode=False)
 
 
@@ -85,5 +67,5 @@ def test_each_task_counts_what_it_cuts_or_splits(make, tmp_path, monkeypatch, ta
     keys = {"data.train": tmp_path / "data", "data.val": tmp_path / "data", "data.max_length": 6}
     values = load_experiment(make(task), keys).to_dict()
     monkeypatch.setattr(transformers.PreTrainedModel, "from_pretrained", lambda *_, **__: pytest.fail("it was loaded"))
-    facts = preview(values)["train"]
+    facts = preview(load_experiment(values))["train"]
     assert facts | expected == facts and facts["pieces"][0] == ["[CLS]", "ada", "cat", "##s", "[SEP]"]

@@ -2,9 +2,7 @@
 
 import csv
 import io
-import json
 import statistics
-import subprocess
 from unittest import mock
 
 import numpy as np
@@ -24,7 +22,6 @@ from tests.support.processes import podtrain
 from tests.support.sweeps import InProcess
 from tests.support.training import encoded, folder_of
 from train_entry import InputError, Trainer, load_experiment
-from train_entry.commands import scoring
 from train_entry.config.sweep import Sweep
 from train_entry.storage import Location
 from train_entry.training.evaluation.bootstrap import example_groups, resampled
@@ -55,12 +52,6 @@ def study(tmp_path_factory, tiny):
     return values, swept(values, STUDY)
 
 
-def scoring_here(command, **options):
-    with mock.patch.object(scoring, "log"), mock.patch.object(scoring, "collect_garbage_rarely"):
-        scoring._serve(json.loads(command[-1]))
-    return subprocess.CompletedProcess(command, 0)
-
-
 def test_each_variant_runs_at_each_setting_with_each_seed_and_no_control_is_the_best(study):
     values, ranking = study
     expected = [(name, layer, seed) for name in ("probe", "shuffled") for layer in (0, 2) for seed in (1, 2)]
@@ -80,8 +71,7 @@ def test_the_table_has_the_mean_and_spread_of_what_evaluate_gives(study):
     values, ranking = study
     settings = settings_of_sweep(Location(values["output"]))
     assert [setting.label for setting in settings[1::3]] == ["probe, model.layer=2", "mean"]
-    with mock.patch("subprocess.run", scoring_here):
-        rows = score_settings(settings, ["mae"], "test", "shuffled", {})
+    rows = score_settings(settings, ["mae"], "test", "shuffled", {})
     by_seed = [[printed("evaluate", run, split="test")[0]["mae"] for run in rows[at]["runs"]] for at in (1, 3)]
     ours = rows[1]["scores"]["mae"]
     assert [ours["mean"], ours["std"]] == pytest.approx([np.mean(by_seed[0]), np.std(by_seed[0], ddof=1)], abs=1e-6)

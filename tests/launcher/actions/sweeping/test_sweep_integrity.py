@@ -13,7 +13,6 @@ import pytest
 from launcher.actions.sweeping.sweep import Sweeper
 from launcher.cli.results import HeldOut, TableFormat, compare
 from launcher.cli.sweep import sweep
-from tests.launcher.actions.comparing.test_comparing import scoring_here
 from tests.support.processes import write_experiment
 from tests.support.sweeps import InProcess
 from tests.support.training import fit, folder_of
@@ -155,10 +154,9 @@ def test_test_scores_on_two_versions_of_a_file_are_not_averaged(study):
     write_line(study.folder / "small.csv", slope=0)
     stored = study.trial(1) / "experiment.yaml"
     stored.write_text(stored.read_text().replace("test.csv", "small.csv"))
-    with mock.patch("subprocess.run", scoring_here):
-        with pytest.raises(InputError, match="have different test data"):
-            study.compare(split=HeldOut.test)
-        assert "test loss mean" in study.compare(split=HeldOut.test, assignments=[f"data.test={study.folder}/test.csv"])
+    with pytest.raises(InputError, match="have different test data"):
+        study.compare(split=HeldOut.test)
+    assert "test loss mean" in study.compare(split=HeldOut.test, assignments=[f"data.test={study.folder}/test.csv"])
 
 
 @pytest.mark.parametrize("by_hand", [False, True])

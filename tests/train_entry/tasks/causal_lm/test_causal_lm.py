@@ -77,7 +77,7 @@ def test_a_resume_on_another_day_has_the_same_tokens(experiment, tmp_path, monke
     shutil.rmtree(tmp_path / "run/cache")
     resumed = fit(values)
     assert all((resumed[name] == weight).all() for name, weight in unbroken.items())
-    assert preview(values)["train"]["rendered"][0]["text"].startswith("1 January 2025<s>")
+    assert preview(load_experiment(values))["train"]["rendered"][0]["text"].startswith("1 January 2025<s>")
 
 
 def test_examples_whose_answers_are_cut_off_are_counted_and_leave_the_loss_finite(experiment, decoder, messages):
@@ -99,7 +99,7 @@ def test_a_run_without_any_target_fails(experiment):
     with pytest.raises(InputError, match=r"rows.jsonl:1: neither this example nor any other .* data.max_length"):
         fit(values)
     with pytest.raises(InputError, match="No train example has a target"):
-        preview(values)
+        preview(load_experiment(values))
 
 
 def test_end_tokens_are_untrained_unless_the_model_stops_on_them(experiment, decoder, base_model):
@@ -136,14 +136,14 @@ def test_a_template_file_is_uploaded_and_is_part_of_the_runs_identity(experiment
 
 def test_the_preview_counts_the_targets(experiment, decoder):
     tokenizer = transformers.AutoTokenizer.from_pretrained(decoder)
-    facts = preview(experiment(ROWS))["val"]
+    facts = preview(load_experiment(experiment(ROWS)))["val"]
     assert facts["tokens"] == sum(map(len, tokenizer.apply_chat_template(CHATS)["input_ids"]))
     assert facts["target_tokens"] == sum(len(tokenizer.tokenize(answer)) + 1 for answer in ANSWERS.values())
 
 
 def test_the_preview_shows_the_target_of_an_encoder_decoder(experiment, tmp_path):
     values = experiment([{"source": "a cat", "target": "a dog"}], tiny_language_model(tmp_path / "t5", "t5"))
-    facts = preview(values | {"task": "seq2seq"})["train"]
+    facts = preview(load_experiment(values | {"task": "seq2seq"}))["train"]
     assert facts["target_pieces"] == [["a", "Ġdog", "</s>"]] and facts["target_tokens"] == 3
     assert facts["rendered"] == [{"text": "a cat</s>", "trained": False}, {"text": "a dog</s>", "trained": True}]
 

@@ -58,7 +58,7 @@ def test_a_model_that_knows_its_rows_by_heart_scores_one(experiment, tmp_path, m
     rows = dict(ROWS)
     if not writes_calls(template):
         with pytest.raises(InputError, match=r"rows.jsonl:1: the chat template (leaves out a tool call|refuses this)"):
-            preview(experiment([rows.pop("call")], model))
+            preview(load_experiment(experiment([rows.pop("call")], model)))
     keys = {"train.max_steps": 1000, "train.batch_size": len(rows), "schedule.type": "constant"}
     keys |= {"validation.every_steps": 5, "model.generation.max_new_tokens": 150}
     with Trainer(load_experiment(experiment(rows.values(), model, val=None), keys)) as trainer:

@@ -9,7 +9,8 @@ from tests.support.models.language_models import tiny_language_model
 from tests.support.processes import on_ranks, write_experiment
 from tests.support.training import fit, history, outcome_of, stop_at
 from train_entry import InputError, Trainer, load_experiment
-from train_entry.commands.inference import Request, serve
+from train_entry.commands.inference import print_predictions
+from train_entry.commands.models import ModelRequest
 from train_entry.errors import Stopped
 from train_entry.tasks.language.keys import GENERATION_METRICS
 
@@ -45,12 +46,10 @@ def raw_text(tmp_path):
     return dict.fromkeys(("data.train", "data.val"), str(tmp_path / "raw.txt"))
 
 
-def predicted(capsys, scratch, run, overrides, model=None):
+def predicted(capsys, run, overrides, model=None):
     """Returns the texts that `podtrain predict` prints for the validation data."""
-    keys = {"verb": "predict", "endpoint": None, "data": None, "split": "val", "as_json": True}
     capsys.readouterr()
-    scratch.mkdir()
-    serve(Request(run=str(run), model=model, overrides=overrides | {"train.device": "cpu"}, **keys), scratch)
+    print_predictions(ModelRequest(run=str(run), model=model, overrides=overrides | {"train.device": "cpu"}))
     return [json.loads(line)["prediction"] for line in capsys.readouterr().out.splitlines()]
 
 
@@ -83,9 +82,9 @@ def test_the_export_has_the_experiments_settings_and_predict_takes_others(values
     beams = {"model.generation.do_sample": False, "model.generation.num_beams": 4}
     expected = plain_generate(folder, do_sample=False, num_beams=4)
     assert expected != plain_generate(folder, do_sample=False)
-    assert predicted(capsys, tmp_path / "a", values["output"], beams) == expected
+    assert predicted(capsys, values["output"], beams) == expected
     file = write_experiment(tmp_path, values | {"model": {"pretrained": "other/model", "generation": SAMPLING}})
-    assert predicted(capsys, tmp_path / "b", file, beams, model=folder) == expected
+    assert predicted(capsys, file, beams, model=folder) == expected
 
 
 def test_samples_follow_the_seed_and_the_row_and_not_the_step(values, tmp_path):
