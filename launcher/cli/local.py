@@ -9,7 +9,7 @@ import typer
 
 from launcher.cli.options import Assignments, ExperimentFile, Force, FromStep, Json, Overwrite, Procs, overrides
 from train_entry.console import log, print_columns, treat_stdout_as_log
-from train_entry.errors import InputError, exit_on_sigterm, listed, quoted, suggestion
+from train_entry.errors import InputError, listed, quoted, suggestion
 from train_entry.tasks.registry import BUILT_IN
 
 if TYPE_CHECKING:
@@ -74,7 +74,6 @@ def train_here(
     from train_entry.runs.folder import RunFolder
 
     treat_stdout_as_log()
-    exit_on_sigterm()  # during the checks. The supervisor then takes over
     outcome = run_here(experiment, procs, overwrite, from_step, force)
     if outcome.ending == "fatal":
         log.error("%s", outcome.reason)

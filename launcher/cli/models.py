@@ -10,7 +10,7 @@ from launcher.cli.cluster import wait_if_asked
 from launcher.cli.local import train_here
 from launcher.cli.options import Force, Json, Procs, RunArgument, Wait, with_locator
 from train_entry.console import print_columns
-from train_entry.errors import InputError, exit_on_sigterm, quoted
+from train_entry.errors import InputError, quoted
 
 if TYPE_CHECKING:
     from launcher.actions.runs.locating import Locator
@@ -98,7 +98,6 @@ def predict(
     from train_entry.storage.scratch import scratch_folder
     from train_entry.supervision.topology import Topology
 
-    exit_on_sigterm()
     file = locator.with_endpoint(output)
     format_of(file)
     with scratch_folder() as scratch:

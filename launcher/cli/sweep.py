@@ -10,7 +10,7 @@ import typer
 from launcher.cli.options import ExperimentFile, Force, Json, with_locator
 from launcher.cli.results import TableFormat, print_table
 from train_entry.console import log, print_columns
-from train_entry.errors import InputError, TrainingError, exit_on_sigterm
+from train_entry.errors import InputError, TrainingError
 
 if TYPE_CHECKING:
     from launcher.actions.runs.locating import Locator
@@ -60,7 +60,6 @@ def sweep(
 
     guard.check_run(RunFolder(load({}).output))
     sweeper = Sweeper(load, guard.user if on_cluster and site.is_guarded else None)
-    exit_on_sigterm()
     sweeper.run(ClusterRunner(cluster, force) if on_cluster else LocalRunner(procs, sweeper.config.parallel, force))
     ranking = sweeper.ranking()
     if as_json:

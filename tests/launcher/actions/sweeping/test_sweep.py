@@ -57,7 +57,6 @@ def test_editing_the_file_changes_no_later_trial(make, tmp_path, monkeypatch):
         return InProcess()
 
     monkeypatch.setattr("launcher.actions.sweeping.runners.LocalRunner", edit_then_run)
-    monkeypatch.setattr("signal.signal", lambda *_: None)
     sweep_verb(str(file))
     assert (
         load_experiment(tmp_path / "run/best.yaml").seed

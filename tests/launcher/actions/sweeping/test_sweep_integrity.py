@@ -70,7 +70,6 @@ class Study:
 @pytest.fixture
 def study(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("launcher.actions.sweeping.sweep.POLL_SECONDS", 0)
-    monkeypatch.setattr("signal.signal", lambda *_: None)
     return Study(tmp_path, capsys)
 
 
