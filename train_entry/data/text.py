@@ -86,8 +86,8 @@ def read_line_batches(file: Location, encoding: str | None, quiet: bool = False)
 def read_text(file: Location, encoding: str | None, quiet: bool = False) -> Iterator[str]:
     """Streams the text in pieces, with LF for every line end. A pass that only looks ahead is `quiet`.
 
-    The encoding is that of the byte order mark, or else `encoding`, or else UTF-8. It is never guessed from the text,
-    because detectors confuse the Latin code pages with each other, and now and then with UTF-8.
+    The encoding is that of the byte order mark, or else `encoding`, or else UTF-8. Only `data.lenient` allows a
+    guess, because detectors confuse the Latin code pages with each other, and now and then with UTF-8.
     """
     chunks = read_chunks(file)
     start = next(chunks, b"")

@@ -160,7 +160,8 @@ class _Table:
     def detect_quoting(self) -> bool:
         """Returns whether quotation marks enclose cells. It reads up to the first line that only one answer fits.
 
-        Spreadsheets quote the cells of a TSV file, while most research data leaves quotation marks as they are.
+        Spreadsheets quote the cells of a TSV file, while most research data leaves quotation marks as they are. If
+        both readings fit every line, a stray mark, which no spreadsheet writes, shows that the marks are plain text.
         """
         separator = self.header.separator
         opening_mark = f'{separator}"'
@@ -174,6 +175,7 @@ class _Table:
         for number, line in lines:
             if '"' not in line:
                 continue
+            # These two quick tests spare most lines the parser.
             if line[0] != '"' and opening_mark not in line and not self.header.padded:
                 has_stray_mark = True
                 continue
@@ -182,7 +184,7 @@ class _Table:
                 continue
             cells, record = self._quoted_record(line, lines)
             if cells is None or not self._fits(cells):
-                return not self._fits(line.split(separator))
+                return not self._fits(line.split(separator))  # if neither reading fits, the quoted one reports it
             if not all(self._fits(each.split(separator)) for each in record):
                 return True
             has_stray_mark = has_stray_mark or bool(stray_mark.search(line))
@@ -190,8 +192,10 @@ class _Table:
                 unclear_line = unclear_line or number + 1
         if not unclear_line:
             return not has_stray_mark
-        if self.request.single_line or (separator == _ONE_COLUMN and has_enclosed_cell):
-            return not self.request.single_line
+        if self.request.single_line:
+            return False
+        if separator == _ONE_COLUMN and has_enclosed_cell:
+            return True
         raise InputError(
             f"{self.file}:{unclear_line}: this line is a row of its own, or part of a quoted cell that starts above. "
             "Set data.quoting: false if quotation marks are plain text here, or true if they enclose cells."
