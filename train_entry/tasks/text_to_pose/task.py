@@ -137,7 +137,8 @@ class TextToPose(TextToPoseSpec, Task):
         logits, poses = output
         sums = {}
         if batch.glosses:
-            logits, labels = logits.flatten(0, 1).float(), batch.glosses.values.flatten()
+            mask = length_mask(batch.glosses.lengths, logits.shape[1])
+            logits, labels = logits.flatten(0, 1).float(), batch.glosses.values.where(mask, PADDING).flatten()
             sums["translation"] = functional.cross_entropy(logits, labels, ignore_index=PADDING, reduction="sum")
         if batch.pose:
             frames, stop_logits = poses
