@@ -86,10 +86,8 @@ class Embedder:
         view = View(layer=self.config.layer)
 
         def measure() -> int:
-            encoder, tokenizer, _ = self._language_model
-            tokens = self._batch_of(tokenizer, [_SAMPLE_TEXT], DEFAULT_MAX_LENGTH)
-            with torch.no_grad():
-                return layer_states(encoder, tokens, self._layers([view]))[0].shape[1]
+            _, states = self._sample_states([_SAMPLE_TEXT], view)
+            return states.shape[1]
 
         return int(self.context.cache.get_or_compute(self._width_key(view), measure))
 
@@ -148,10 +146,7 @@ class Embedder:
         """Warns if the first token's state ignores the rest of the text. No config value says so for all models."""
 
         def is_causal() -> bool:
-            encoder, tokenizer, limit = self._language_model
-            tokens = self._batch_of(tokenizer, ["a b", "a c"], limit)
-            with torch.no_grad():
-                (states,) = layer_states(encoder, tokens, [encoder.config.num_hidden_layers])
+            tokens, states = self._sample_states(["a b", "a c"], View())
             first, second = tokens.ids.split(tokens.lengths.tolist())
             are_equal = torch.allclose(states[0], states[len(first)], atol=1e-6)
             return are_equal and not first.equal(second)
@@ -166,9 +161,13 @@ class Embedder:
     def _width_key(self, view: View) -> list[Any]:
         return ["width", self._source.read_json(), view.layer]
 
-    def _batch_of(self, tokenizer: Any, texts: list[str], limit: int) -> Tokens:
-        table = Table([tokenize(tokenizer, texts, None, limit)])
-        return self.context.to_device(take_tokens(table, np.arange(len(texts))))
+    def _sample_states(self, texts: list[str], view: View) -> tuple[Tokens, Tensor]:
+        """Returns the tokens of a few short texts, and their states in the view's layer, (tokens, width)."""
+        encoder, tokenizer, _ = self._language_model
+        table = Table([tokenize(tokenizer, texts, None, DEFAULT_MAX_LENGTH)])
+        tokens = self.context.to_device(take_tokens(table, np.arange(len(texts))))
+        with torch.no_grad():
+            return tokens, layer_states(encoder, tokens, self._layers([view]))[0]
 
     def _layers(self, views: list[View]) -> list[int]:
         """Returns the number of each view's layer, and refuses one that the language model lacks."""
