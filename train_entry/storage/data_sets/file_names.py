@@ -48,15 +48,13 @@ def splits_by_name(names: tuple[str, ...]) -> dict[str, list[str]]:
     if shards:
         return dict(shards)
     # The public `get_data_patterns` takes only a file system, which it lists anew for each of some 80 patterns.
-    from datasets.data_files import DEFAULT_PATTERNS_ALL, _get_data_files_patterns
+    from datasets.data_files import DEFAULT_PATTERNS_SPLIT_IN_DIR_NAME, DEFAULT_PATTERNS_SPLIT_IN_FILENAME
 
-    splits = _get_data_files_patterns(functools.partial(matching, names))
-    if splits == DEFAULT_PATTERNS_ALL:
-        return {}
-    return {
-        str(split): sorted({name for pattern in patterns for name in matching(names, pattern)})
-        for split, patterns in splits.items()
-    }
+    for rule in (DEFAULT_PATTERNS_SPLIT_IN_DIR_NAME, DEFAULT_PATTERNS_SPLIT_IN_FILENAME):
+        found = {split: {name for each in globs for name in matching(names, each)} for split, globs in rule.items()}
+        if any(found.values()):
+            return {str(split): sorted(files) for split, files in found.items() if files}
+    return {}
 
 
 def _format(name: str) -> str | None:
