@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import transformers
+from torch import nn
 
 from train_entry.console import log
 from train_entry.distributed.deferred import deferring_weights
@@ -16,7 +17,6 @@ from train_entry.models.heads import fit_head, is_for_another_task
 from train_entry.models.language.other_parts import class_with_all_parts
 from train_entry.models.sources import Base, ModelSource, loading, without_remote_code
 from train_entry.models.transformers_config import build_config, stored_config
-from train_entry.models.vocabulary import grow_vocabulary, vocabulary_size
 from train_entry.runs.build_settings import BuildSettings
 
 
@@ -73,16 +73,16 @@ def build_transformer(
                 if "id2label" in head_config:
                     fit_head(model, stored_hf_config, unloaded, str(config.pretrained))
         # Not while weights are deferred: transformers would put the new table into one that is mapped from a file.
-        grow_vocabulary(model, adapters_size, settings.keeps_tables_apart)
-        known = vocabulary_size(model)
+        _grow_vocabulary(model, adapters_size, settings.keeps_tables_apart)
+        known = len(model.get_input_embeddings().weight)
         if set(range(known, len(tokenizer))) - set(tokenizer.convert_tokens_to_ids(config.added_tokens or [])):
             raise InputError(f"model.tokenizer: it has {len(tokenizer):,} tokens, and the model knows only {known:,}.")
-        grow_vocabulary(model, len(tokenizer), settings.keeps_tables_apart)
+        _grow_vocabulary(model, len(tokenizer), settings.keeps_tables_apart)
     padding = getattr(hf_config, "pad_token_id", None)
     if tokenizer.pad_token_id is None and padding in tokenizer.all_special_ids:
         tokenizer.pad_token = tokenizer.convert_ids_to_tokens(padding)  # so that a pipeline can batch
     for module in model.modules():
-        if config.dropout is not None and isinstance(module, torch.nn.Dropout):
+        if config.dropout is not None and isinstance(module, nn.Dropout):
             module.p = config.dropout
     return model.train(), unloaded
 
@@ -114,7 +114,7 @@ def load_under_adapter(config: TransformerModel, auto_class: Any, adapter: Model
         trained_as = list(hf_config.architectures or ())
         cls, size = class_with_all_parts(cls, hf_config), hf_config.get_text_config().vocab_size
         model = _load_base(cls, base, adapter, hf_config, hf_config.dtype or torch.float32)
-        grow_vocabulary(model, size)
+        _grow_vocabulary(model, size)
     if type(model).__name__ not in trained_as:
         raise InputError(f"{adapter.place} has no trained head for {task}. Name a model that was fine-tuned for it.")
     return model
@@ -169,7 +169,7 @@ def _load_pretrained(cls: Any, source: ModelSource, hf_config: Any, dtype: torch
     # transformers leaves a new head's own bias as uninitialised memory where the model, as Longformer, has no rule.
     for name, module in model.named_modules():
         if f"{name}.bias" in unloaded and list(module.children()):
-            torch.nn.init.zeros_(module.bias)
+            nn.init.zeros_(module.bias)
     return model, unloaded
 
 
@@ -180,6 +180,38 @@ def _load_base(cls: Any, base: Base, adapter: ModelSource, hf_config: Any, dtype
     if model.can_generate() and adapter.read_json("generation_config.json"):
         model.generation_config = adapter.load(transformers.GenerationConfig)
     return model
+
+
+def _grow_vocabulary(model: Any, size: int, keeps_tables_apart: bool = True) -> None:
+    """Gives the model rows for `size` tokens, if it has fewer. New rows lie near the mean of the others.
+
+    transformers' resizing ties weights that were apart: Flan-T5's head, the embeddings of an untied BART's encoder and
+    decoder, and an untied BERT's biases. This unties them again, or only the head if not `keeps_tables_apart`.
+    """
+    table, head = model.get_input_embeddings().weight, model.get_output_embeddings()
+    old_size = len(table)
+    if size <= old_size:
+        return
+    modules = dict(model.named_modules(remove_duplicate=False))
+    before = {
+        name: each for name, each in model.named_parameters(remove_duplicate=False) if each.shape[:1] == (old_size,)
+    }
+    model.resize_token_embeddings(size)
+
+    after = dict(model.named_parameters(remove_duplicate=False))
+    grown: dict[nn.Parameter, nn.Parameter] = {}
+    for name, weight in before.items():
+        is_newly_tied = any(after[other] is after[name] and before[other] is not weight for other in before)
+        if weight is table or not is_newly_tied or not (keeps_tables_apart or weight is head.weight):
+            continue
+        owner, _, attribute = name.rpartition(".")
+        if isinstance(modules[owner], nn.Embedding):  # whose place the model's one table has taken
+            modules[owner].num_embeddings = size
+            model.set_submodule(owner, modules[owner])
+        rows = weight.detach()
+        new_rows = rows.mean(0).expand(size - old_size, *rows.shape[1:])
+        grown.setdefault(weight, nn.Parameter(torch.cat([rows, new_rows])))
+        setattr(model.get_submodule(owner), attribute, grown[weight])
 
 
 def _from_config(cls: Any, hf_config: Any) -> Any:

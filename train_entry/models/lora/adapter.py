@@ -14,12 +14,11 @@ from typing import Any, Self
 import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
-from torch import Tensor
+from torch import Tensor, nn
 
 from train_entry.distributed.deferred import values_of
 from train_entry.errors import InputError, listed
 from train_entry.models.config import Lora
-from train_entry.models.lora.mixed_dtypes import keep_trained_weights_in_fp32
 from train_entry.models.lora.token_rows import (
     TokenRows,
     declare_untied,
@@ -200,8 +199,32 @@ def _inject(plan: AdapterPlan, config: Any, key: str) -> Adapter:
     config.base_model_name_or_path = None  # peft replaces it with the local folder, and warns if that differs
     with loading(key, "the adapter"):
         wrapper = peft.get_peft_model(model, config)
-    keep_trained_weights_in_fp32(model)
+    _keep_trained_weights_in_fp32(model)
     return Adapter(model, plan.base, plan.auto_class, wrapper, head)
+
+
+def _keep_trained_weights_in_fp32(model: nn.Module) -> None:
+    """Casts the weights that train beside a bf16 base to fp32, and has each layer cast its input to its own dtype."""
+    if all(weight.dtype == torch.float32 for weight in model.parameters()):
+        return
+    from peft.tuners.trainable_tokens import TrainableTokensLayer
+
+    for weight in model.parameters():
+        if weight.requires_grad:
+            weight.data = weight.data.float()
+    for module in model.modules():
+        # A norm of the model's own does its own casts, and its output meets one of these layers.
+        if isinstance(module, nn.Linear | nn.LayerNorm | TrainableTokensLayer):
+            module.register_forward_pre_hook(_cast_input)
+
+
+def _cast_input(module: Any, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    first = inputs[0] if inputs else None
+    if module.weight is None or not (isinstance(first, Tensor) and first.is_floating_point()):
+        return None
+    if isinstance(module, nn.Linear) and torch.is_autocast_enabled(first.device.type):
+        return None
+    return first.to(module.weight.dtype), *inputs[1:]
 
 
 def _check_same_rank_and_alpha(stored: Any, keys: Lora) -> None:
