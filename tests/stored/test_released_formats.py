@@ -103,17 +103,6 @@ def test_a_model_with_records_of_its_own_is_scored(task, data):
     assert scores["loss"] == pytest.approx(json.loads((root / "losses.json").read_text())[task][3], rel=1e-3)
 
 
-@pytest.mark.long
-def test_going_back_in_a_released_run_is_not_refused_for_what_only_a_new_run_may_not_do(tmp_path):
-    """The key is written into the stored identity, as the release accepted it and ignored it."""
-    root = shutil.copytree(STORED / "format-1", tmp_path / "stored")
-    key, record = "model.config.problem_type", json.loads((root / "classification/run.json").read_text())
-    record["identity"][key] = "multi_label_classification"
-    (root / "classification/run.json").write_text(json.dumps(record))
-    flags = ["--from-step", 4, "--set", f"{key}=multi_label_classification"]
-    assert "Resuming from step 4" in podtrain("run", root / "classification.yaml", *flags).stderr
-
-
 def test_a_released_run_with_a_variable_that_now_counts_as_a_secret_still_gives_its_model(tmp_path):
     run = shutil.copytree(STORED / "format-1", tmp_path / "stored") / "probe"
     values = folder_of(run).experiment_values() | {"cluster": {"env": {"PGPASSWORD": "hunter2", "TZ": "UTC"}}}

@@ -53,9 +53,8 @@ class RunOutput:
             uploader.close(wait=False)
             uploader.queue = uploader.writer = None
         self.checkpointer.join()
-        if (
-            adapter := self._task.adaptations.adapter
-        ):  # the base's weights are not sent, so nothing else would show a difference
+        # The weights of a LoRA base are not sent, so nothing else would show a difference.
+        if adapter := self._task.adaptations.adapter:
             record = adapter.base.record
             if len(set(ranks.all_gather_values(record.commit or record.content))) > 1:
                 raise InputError(
@@ -69,7 +68,8 @@ class RunOutput:
             raise ConnectionError("the pods that had the whole state were lost while they handed it over")
         manifest = self.checkpointer.load(can_read)
         self.best_model.replace(None, None)
-        self.best_model.loaded, self.best_model.is_from_peers = manifest.model if manifest else NO_MODEL, False
+        self.best_model.loaded = manifest.model if manifest else NO_MODEL
+        self.best_model.is_from_peers = False
         self.backlog = Backlog(attempt_number(manifest.attempt), manifest.step) if manifest else Backlog()
         return dict(manifest.state["progress"]) if manifest else None
 

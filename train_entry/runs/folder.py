@@ -60,7 +60,7 @@ class RunRecord(Record):
     """The version of podtrain that began the run."""
     build: BuildSettings = BuildSettings()
 
-    # A validator, and not `from_stored`, so that the record inside a sweep's is converted too.
+    # Unlike `from_stored`, a validator also converts the record that lies inside a sweep's.
     _convert = model_validator(mode="before")(with_build_settings)
 
     @property
