@@ -15,7 +15,7 @@ import numpy as np
 import psutil
 
 from train_entry.config.loop import Train
-from train_entry.data.token_files import TokenFile, TokenNotes, TokenWriter
+from train_entry.data.token_files.pairs import TokenFile, TokenNotes, TokenWriter
 from train_entry.storage import Location
 
 TOKENIZER = "google/bert_uncased_L-2_H-128_A-2"

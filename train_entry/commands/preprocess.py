@@ -11,7 +11,7 @@ from train_entry.console import ProgressLog, log
 from train_entry.data.cards import check_loader_options
 from train_entry.data.files import data_files
 from train_entry.data.language.documents import CorpusData, read_documents
-from train_entry.data.token_files import TokenNotes, TokenWriter
+from train_entry.data.token_files.pairs import TokenNotes, TokenWriter
 from train_entry.errors import InputError, StorageError
 from train_entry.runs.starting.identity import model_identity
 from train_entry.runs.starting.inputs import canonical_url

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import Any
 
 from train_entry.data.reading import refuse_or_warn
-from train_entry.data.tables import normalized_name
+from train_entry.data.tables.rows import normalized_name
 from train_entry.errors import listed
 from train_entry.storage import Location
 from train_entry.storage.data_sets import find_split

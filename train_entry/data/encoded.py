@@ -3,12 +3,12 @@
 import functools
 import json
 import posixpath
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from train_entry.data.tables import Row
+from train_entry.data.tables.rows import Row
 
 Arrays = dict[str, np.ndarray]
 """One shard. A column has a row for each example, unless `<column>.offsets` says which rows each example has.
@@ -63,9 +63,6 @@ class Column(Sequence[np.ndarray]):
     def __getitem__(self, index: Any) -> Any:
         rows = self.take(np.array([range(len(self))[index]]))
         return rows if self._offsets else rows[0]
-
-    def __iter__(self) -> Iterator[np.ndarray]:
-        return (self[index] for index in range(len(self)))
 
     @functools.cached_property
     def lengths(self) -> np.ndarray:

@@ -50,9 +50,6 @@ def detect_format(file: Location, encoding: str | None) -> Format:
             break
     if re.match(r'\[\s*\{\s*"', opening) or (opening.startswith("[") and extension(file) in _JSON_EXTENSIONS):
         return "json array"
-    return "json lines" if _is_json_lines(file, opening) else "text"
-
-
-def _is_json_lines(file: Location, opening: str) -> bool:
-    """Returns whether a file is JSON Lines, by its name or by `opening`, its first line with text."""
-    return extension(file) in _JSON_EXTENSIONS or bool(re.match(r'\s*\{("| +"[^"\n]*" *:)', opening))
+    if extension(file) in _JSON_EXTENSIONS or re.match(r'\{("| +"[^"\n]*" *:)', opening):
+        return "json lines"
+    return "text"

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from train_entry.data.tables import Row
+from train_entry.data.tables.rows import Row
 from train_entry.errors import InputError, listed, quoted
 
 _SURROGATE = re.compile("[\ud800-\udfff]")

@@ -4,8 +4,10 @@ import json
 
 import pytest
 
-from train_entry.data.tables import TableData, read_table
-from train_entry.data.tagged import TaggedData, read_sentences
+from train_entry.data.tables.reader import read_table
+from train_entry.data.tables.rows import TableData
+from train_entry.data.tagged.reader import read_sentences
+from train_entry.data.tagged.sentences import TaggedData
 
 
 def table_rows(path, config, labelled):

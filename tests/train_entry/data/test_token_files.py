@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from tests.support.shared import shared_path
 from train_entry import InputError
-from train_entry.data.token_files import Corpus, TokenFile, token_prefixes
+from train_entry.data.token_files.pairs import Corpus, TokenFile, token_prefixes
 from train_entry.storage import Location
 
 SEQUENCES = [[2, 9, 3], [2, 100, 17, 3], [7]]

@@ -13,7 +13,7 @@ from tests.support.processes import on_ranks
 from tests.support.training import checkpoint_tensors, fit, weights_of
 from train_entry import InputError, Trainer, load_experiment
 from train_entry.config.section import ModelPath
-from train_entry.data.labels import Labels, LabelSet
+from train_entry.data.labels.label_set import Labels, LabelSet
 from train_entry.models.packed_bert.encoder import can_pack
 from train_entry.models.pipeline import apply_device_map
 

@@ -10,7 +10,7 @@ import pytest
 from tests.support.inference import printed
 from tests.support.training import fit
 from train_entry import InputError, Trainer, load_experiment
-from train_entry.data.labels import Labels, LabelSet
+from train_entry.data.labels.label_set import Labels, LabelSet
 from train_entry.tasks.description import describe_splits
 from train_entry.tasks.registry import spec_of
 

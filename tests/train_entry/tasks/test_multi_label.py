@@ -17,7 +17,7 @@ from tests.support.shared import shared_path
 from tests.support.training import fit, history
 from train_entry import InputError, Trainer, load_experiment
 from train_entry.data.labels.multi_label import labels_in_cell
-from train_entry.data.tables import Row
+from train_entry.data.tables.rows import Row
 from train_entry.tasks.labels.reading import label_set
 from train_entry.tasks.registry import spec_of
 

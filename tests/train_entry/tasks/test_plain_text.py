@@ -11,8 +11,9 @@ from tests.support.cases import case
 from tests.support.inference import printed
 from tests.support.shared import shared_path
 from train_entry import InputError, Trainer, load_experiment
-from train_entry.data.tables import Row
-from train_entry.data.tagged import TaggedData, sentence_of_text
+from train_entry.data.tables.rows import Row
+from train_entry.data.tagged.plain_texts import sentence_of_text
+from train_entry.data.tagged.sentences import TaggedData
 from train_entry.tasks.tagging.entities import with_spans
 
 

@@ -18,7 +18,7 @@ from tests.support.processes import on_ranks
 from tests.support.shared import shared_path
 from tests.support.training import encoded, fit, history
 from train_entry import Draw, InputError, Trainer, load_experiment
-from train_entry.data.labels import Labels
+from train_entry.data.labels.label_set import Labels
 from train_entry.tasks.labels import metrics as label_metrics
 
 

@@ -10,7 +10,8 @@ from train_entry.config.loop import FileData
 from train_entry.config.section import DataPath, KeyProblem
 from train_entry.data.files import data_files
 from train_entry.data.reading import declared_labels, inform, reads_leniently, without_notes
-from train_entry.data.tables import ONE_OR_MORE, Row, as_label
+from train_entry.data.tables.cells import as_label
+from train_entry.data.tables.rows import ONE_OR_MORE, Row, Tally
 from train_entry.data.text import read_lines
 from train_entry.errors import InputError, quoted
 
@@ -59,7 +60,7 @@ def without_unlabelled(rows: Iterable[Row], columns: Sequence[str], config: File
     A split column's test rows stay, without their labels.
     """
     marks = set(map(as_label, getattr(config, "unlabelled", None) or ()))
-    count, first = 0, ""
+    left_out = Tally()
     for row in rows:
         cells = [row[column] for column in columns] if row.is_labelled else []
         if not ((marks and not marks.isdisjoint(map(as_label, cells))) or (cells and lacks_class_label(cells[0]))):
@@ -67,10 +68,11 @@ def without_unlabelled(rows: Iterable[Row], columns: Sequence[str], config: File
         elif row.split == "test":
             yield Row(row.file, row.line, row.cells, row.names, is_labelled=False, split=row.split)
         else:
-            count, first = count + 1, first or f"{row.file}:{row.line}"
-    if count:
+            left_out.add(row.file, row.line)
+    if left_out.count:
         why = "data.unlabelled" if marks else "-1 in a ClassLabel column"
-        inform(f"{count:,} rows have no label ({why}), and are left out; the first is {first}.")
+        first = f"{left_out.file}:{left_out.line}"
+        inform(f"{left_out.count:,} rows have no label ({why}), and are left out; the first is {first}.")
 
 
 def lacks_class_label(cell: Any) -> bool:

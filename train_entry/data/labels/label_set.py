@@ -14,13 +14,8 @@ from train_entry.errors import InputError, listed, quoted
 NO_LABEL_MARKS = ("-1", "-", "-100")
 """What data sets write in place of a label that is withheld or unknown."""
 
-_NUMBER = re.compile(r"[-+]?\d{1,30}(\.\d{1,30})?", re.ASCII)
+NUMBER = re.compile(r"[-+]?\d{1,30}(\.\d{1,30})?", re.ASCII)
 _INDEX = re.compile(r"\d{1,9}", re.ASCII)
-
-
-def number_of(label: str) -> Decimal | None:
-    """Returns the value of a label that is written as a decimal number."""
-    return Decimal(label) if _NUMBER.fullmatch(label) else None
 
 
 @dataclass(frozen=True)
@@ -44,7 +39,7 @@ class LabelSet:
     @classmethod
     def with_equal_numbers_merged(cls, written: Mapping[str, int]) -> "LabelSet":
         """Takes 2.6 and 2.60 for one label, under its shortest spelling. Codes such as 01 and 001 stay apart."""
-        if not all(map(_NUMBER.fullmatch, written)) or not any("." in label for label in written):
+        if not all(map(NUMBER.fullmatch, written)) or not any("." in label for label in written):
             return cls.as_written(written)
         shortest = {Decimal(label): label for label in sorted(written, key=lambda each: (-len(each), each))}
         return cls(written, {label: shortest[Decimal(label)] for label in written})
@@ -181,7 +176,7 @@ class Labels:
         are_decimals = any("." in name for name in (*self.names, *labels))
 
         def folded(name: str) -> object:
-            return Decimal(name) if are_decimals and _NUMBER.fullmatch(name) else name.casefold()
+            return Decimal(name) if are_decimals and NUMBER.fullmatch(name) else name.casefold()
 
         by_folded = {folded(name): name for name in self.names}
         if len(by_folded) < len(self.names):

@@ -4,8 +4,8 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
-from train_entry.data.labels.label_set import NO_LABEL_MARKS, LabelSet, number_of
-from train_entry.data.tables import normalized_name
+from train_entry.data.labels.label_set import NO_LABEL_MARKS, NUMBER, LabelSet
+from train_entry.data.tables.rows import normalized_name
 from train_entry.errors import listed, quoted
 
 _FEWEST_ROWS_TO_JUDGE = 10
@@ -39,7 +39,7 @@ def label_mistakes(labels: LabelSet, rows: int, are_of_rows: bool) -> Iterator[s
             )
     if labels.declared or not are_of_rows or not names:
         return
-    if None not in map(number_of, names) and any("." in name for name in labels.names):
+    if all(map(NUMBER.fullmatch, names)) and any("." in name for name in labels.names):
         yield (
             f"The labels are numbers such as {listed(names, 3)}. "
             f"If they are scores, use task: regression, with data.targets. {_IF_CLASSES}"

@@ -5,7 +5,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from train_entry.data.tables import Row, as_label
+from train_entry.data.tables.cells import as_label
+from train_entry.data.tables.rows import Row
 from train_entry.errors import quoted
 
 _SEPARATORS = ",;|"

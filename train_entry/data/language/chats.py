@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from train_entry.data.reading import refuse_or_warn_once
-from train_entry.data.tables import Row
+from train_entry.data.tables.rows import Row
 from train_entry.errors import InputError, quoted, suggestion
 
 Message = dict[str, Any]

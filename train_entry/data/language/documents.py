@@ -1,10 +1,11 @@
 """Reads documents for language modelling: each line of a text file, or a column of a table."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 from train_entry.data.files import detect_format
-from train_entry.data.tables import ColumnName, Request, Row, TableData, layout_keys, read_rows, text_of
+from train_entry.data.tables.cells import text_of
+from train_entry.data.tables.reader import read_rows
+from train_entry.data.tables.rows import ColumnName, Request, Row, TableData
 from train_entry.data.text import extension, read_lines
 from train_entry.storage import Location
 
@@ -22,11 +23,10 @@ def read_documents(file: Location, config: CorpusData) -> Iterator[str]:
     if kind == "text" and not is_named_a_table(file, config):
         yield from filter(None, map(str.strip, read_lines(file, config.encoding)))
         return
-    for row in read_rows(file, kind, _request(config)):
-        text = row[config.text]
-        if text is None and kind in ("parquet", "arrow"):  # this is how they hold an empty cell
+    for row in read_rows(file, kind, Request(config, [config.text])):
+        if kind in ("parquet", "arrow") and row[config.text] is None:  # this is how they hold an empty cell
             continue
-        if document := text.strip() if type(text) is str else text_of(row, config.text):
+        if document := text_of(row, config.text):
             yield document
 
 
@@ -37,13 +37,9 @@ def read_text_rows(file: Location, config: CorpusData) -> Iterator[tuple[Row, st
         lines = enumerate(read_lines(file, config.encoding), start=1)
         yield from ((Row(str(file), number, {"text": line}, {}), line.strip()) for number, line in lines)
         return
-    for row in read_rows(file, kind, replace(_request(config), every_row=True)):
+    for row in read_rows(file, kind, Request(config, [config.text], every_row=True)):
         row.is_labelled = False
         yield row, text_of(row, config.text)
-
-
-def _request(config: CorpusData) -> Request:
-    return Request([config.text], **layout_keys(config))
 
 
 def is_named_a_table(file: Location, config: TableData) -> bool:

@@ -21,18 +21,10 @@ from train_entry.data.language.chats import (
 from train_entry.data.language.documents import is_named_a_table
 from train_entry.data.language.feedback import FeedbackFinder, pairs_refusal
 from train_entry.data.language.shapes import USUAL_COLUMNS, LanguageData, Shape, shape_of
-from train_entry.data.reading import refuse_or_warn, refuse_or_warn_once, warn, without_notes
-from train_entry.data.tables import (
-    Request,
-    Row,
-    Tally,
-    assign_split,
-    layout_keys,
-    normalized_name,
-    possible_headings,
-    read_rows,
-)
+from train_entry.data.reading import refuse_or_warn, refuse_or_warn_once, without_notes
 from train_entry.data.tables.json_rows import first_item, read_message_lists
+from train_entry.data.tables.reader import assign_split, possible_headings, read_rows
+from train_entry.data.tables.rows import Request, Row, Tally, normalized_name
 from train_entry.data.text import read_lines, read_text
 from train_entry.errors import InputError, quoted
 from train_entry.storage import Location
@@ -81,7 +73,7 @@ def _request(
     file: Location, kind: Format, config: LanguageData, labelled: bool, split_column: str | None
 ) -> Request | None:
     """Returns what to ask of a table's reader, or None if the file is plain lines."""
-    request = Request([], others=[split_column] if split_column else [], every_row=not labelled, **layout_keys(config))
+    request = Request(config, [], others=[split_column] if split_column else [], every_row=not labelled)
     if kind not in ("text", "xlsx"):
         return request
     named = config.named_columns
@@ -89,7 +81,7 @@ def _request(
     if not is_surely_a_table and not (named and config.text is None):
         return None
     # These readers find the header, the sheet and the separator by the columns that are asked for.
-    candidates = [set(map(normalized_name, names)) for names in possible_headings(file, kind, request)]
+    candidates = [set(map(normalized_name, names)) for names in possible_headings(file, kind, config)]
     for sought in (named, USUAL_COLUMNS if is_surely_a_table else ()):
         matches = ([name for name in sought if normalized_name(name) in names] for names in candidates)
         if wanted := max(matches, key=len, default=None):
@@ -121,7 +113,7 @@ def _of_lines(file: Location, config: LanguageData, labelled: bool) -> Iterator[
 def _of_rows(
     rows: Iterator[Row], config: LanguageData, labelled: bool, split_column: str | None, fills_nulls: bool
 ) -> Iterator[Example]:
-    empty, file = Tally(), ""
+    empty = Tally()
     checks = _MeaningChecks(config)
     groups = itertools.groupby(rows, lambda row: list(row.cells))
     for columns, alike in groups:
@@ -131,7 +123,7 @@ def _of_rows(
             messages = [without_nulls(row.cells) for row in all_rows]
             yield given_chat(Row(first.file, first.line, {"messages": messages}, {}, is_labelled=False), messages)
             return
-        shape, file = shape_of(columns, config, labelled, f"{first.file}:{first.line}"), first.file
+        shape = shape_of(columns, config, labelled, f"{first.file}:{first.line}")
         for row in itertools.chain([first], alike):
             if split_column:
                 assign_split(row, split_column, ())
@@ -145,11 +137,10 @@ def _of_rows(
                 row.is_labelled = answer is not None
             checks.check(example, shape)
             if row.is_labelled and answer == "":
-                empty.add(row.line)
+                empty.add(row.file, row.line)
             yield example
     checks.end_file()
-    if empty:
-        warn(f"{file}:{empty.first_line}: {empty.count} rows have an empty answer, and teach the model to say nothing.")
+    empty.warn("have an empty answer, and teach the model to say nothing.")
 
 
 class _MeaningChecks:

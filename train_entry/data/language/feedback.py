@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from train_entry.data.tables import Row, as_label, normalized_name
+from train_entry.data.tables.cells import as_label
+from train_entry.data.tables.rows import Row, normalized_name
 
 _PAIRS = (("chosen", "rejected"), ("preferred output", "non preferred output"))
 _VERDICTS = ("label", "kto_tag")

@@ -7,7 +7,7 @@ from typing import Literal, Self
 from pydantic import model_validator
 
 from train_entry.data.language.feedback import pairs_refusal
-from train_entry.data.tables import ColumnName, TableData, find_columns, normalized_name
+from train_entry.data.tables.rows import ColumnName, TableData, find_columns, normalized_name
 from train_entry.errors import InputError, listed
 
 Kind = Literal["text", "messages", "pair", "alpaca"]

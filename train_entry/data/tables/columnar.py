@@ -7,6 +7,11 @@ import struct
 from collections.abc import Iterator
 from typing import IO, Any
 
+import pyarrow.compute
+import pyarrow.ipc
+import pyarrow.parquet
+from pyarrow import types
+
 from train_entry.data.compression import check_unpacked_size
 from train_entry.data.reading import declare_labels, watch_for_changes
 from train_entry.data.tables.rows import Request, Row, as_json_value, find_columns
@@ -56,8 +61,6 @@ def column_names(file: Location, is_parquet: bool) -> list[str]:
 @contextlib.contextmanager
 def _opened(file: Location, is_parquet: bool) -> Iterator[tuple[Any, Iterator[Any], int]]:
     """Yields the file's schema, its record batches and its size. An error in reading them becomes an `InputError`."""
-    import pyarrow
-
     with watch_for_changes(file), file.open() as raw:
         size = raw.seek(0, os.SEEK_END)
         raw.seek(0)
@@ -73,8 +76,6 @@ def _opened(file: Location, is_parquet: bool) -> Iterator[tuple[Any, Iterator[An
 
 
 def _open_parquet(file: Location, raw: IO[bytes], size: int) -> tuple[Any, Iterator[Any]]:
-    import pyarrow.parquet
-
     parquet = pyarrow.parquet.ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False)
     unpacked, largest_dictionary = 0, 1
     for group in map(parquet.metadata.row_group, range(parquet.num_row_groups)):
@@ -102,8 +103,6 @@ def _rows_within(size: int, row_size: int) -> int:
 
 
 def _open_arrow(file: Location, raw: IO[bytes], size: int) -> tuple[Any, Iterator[Any]]:
-    import pyarrow.ipc
-
     has_footer = raw.read(len(_ARROW_FILE)) == _ARROW_FILE
     raw.seek(len(_ARROW_FILE) if has_footer else 0)
     check_unpacked_size(file, _declared_size(raw), size)
@@ -157,11 +156,9 @@ def _declared_size(raw: IO[bytes]) -> int:
 
 def _unpacked_size(batch: Any) -> int:
     """Returns the bytes of a batch, counting a text of a dictionary as often as it is used."""
-    import pyarrow.compute
-
     size = batch.num_rows
     for column in batch.columns:
-        if pyarrow.types.is_dictionary(column.type) and _is_string(column.type.value_type):
+        if types.is_dictionary(column.type) and _is_string(column.type.value_type):
             lengths = pyarrow.compute.binary_length(column.dictionary).take(column.indices)
             size += pyarrow.compute.sum(lengths).as_py() or 0
         else:
@@ -182,14 +179,10 @@ def _check_row_sizes(file: Location, batch: Any, rows_before: int) -> None:
 
 
 def _is_string(kind: Any) -> bool:
-    from pyarrow import types
-
     return bool(types.is_string(kind) or types.is_large_string(kind))
 
 
 def _is_json_type(kind: Any) -> bool:
-    from pyarrow import types
-
     if types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind) or types.is_dictionary(kind):
         return _is_json_type(kind.value_type)
     return bool(_is_string(kind) or types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind))

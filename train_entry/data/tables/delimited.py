@@ -6,12 +6,12 @@ import itertools
 import operator
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from train_entry.data.reading import inform, refuse_or_warn, warn
-from train_entry.data.tables import headers
-from train_entry.data.tables.rows import Request, Row, Tally
+from train_entry.data.reading import inform, refuse_or_warn
+from train_entry.data.tables.headers import HEADER_WITHIN, Header, header_names, numbered, warn_of_repeats
+from train_entry.data.tables.rows import Request, Row, TableLayout, Tally
 from train_entry.data.text import MAX_ROW_CHARACTERS, read_line_batches, row_too_long
 from train_entry.errors import InputError
 from train_entry.storage import Location
@@ -24,13 +24,10 @@ csv.field_size_limit(max(MAX_ROW_CHARACTERS, csv.field_size_limit()))
 
 
 @dataclass(frozen=True)
-class Header:
-    """The headings of a text table, and how its lines are divided."""
+class _TextHeader(Header):
+    """The header of a text table, and how its lines are divided."""
 
-    line: int
-    """The header's line, or 0 if the file has none."""
     separator: str
-    names: list[str]
     padded: bool = False
     """Whether a space follows each separator."""
     unnamed: int = 0
@@ -39,70 +36,62 @@ class Header:
 
 def read_delimited(file: Location, opening: list[str], request: Request) -> Iterator[Row]:
     """Streams the rows under the header. `opening` holds the file's first lines."""
-    header = _find_header(file, opening, request)
-    names = headers.wanted_columns(request, header.names, f"{file}:{header.line or 1}")
-    if header.line and any(map(str.strip, opening[: header.line - 1])):
-        headers.warn_of_title(file, header.line)
-    table = _Table(file, request, header, names)
-    if request.quoting is None and header.separator in ("\t", _ONE_COLUMN):
-        return table.rows(table.detect_quoting())
-    return table.rows(request.quoting is not False)
 
-
-def possible_headers(opening: list[str], request: Request) -> Iterator[Header]:
-    """Yields each of the first lines with text as a header, once for each separator that it may have."""
-    if not request.header:
-        if any(map(str.strip, opening)):
-            yield _numbered_header(opening, request)
-        return
-    filled = [(number, line) for number, line in enumerate(opening, start=1) if line.strip()]
-    for number, line in filled[: headers.HEADER_WITHIN]:
-        for mark in request.separator or _SEPARATORS:
-            cells = next(csv.reader([line], delimiter=mark, skipinitialspace=True))
-            names = headers.header_names(cells)
-            padded = len(names) > 1 and line.count(f"{mark} ") >= len(names) - 1
-            separator = mark if len(cells) > 1 else request.separator or _ONE_COLUMN
-            yield Header(number, separator, names, padded, len(cells) - len(names))
-
-
-def _find_header(file: Location, opening: list[str], request: Request) -> Header:
-    candidates = list(possible_headers(opening, request))
-    if not candidates:
-        raise InputError(f"{file} is empty.")
-
-    def rank(header: Header) -> tuple[int, ...]:
-        key = headers.header_rank(header.names, request.columns, header.line, candidates[0].line)
+    def rank(header: _TextHeader) -> tuple[int, ...]:
+        key = header.rank(request.columns)
         # Where no name is found the line is probably a row, in which commas are more often text than tabs are.
         return *key, key[0] == 0 and header.separator == "\t", len(header.names)
 
-    return max(candidates, key=rank)
+    header = max(possible_headers(opening, request.layout), key=rank, default=None)
+    if header is None:
+        raise InputError(f"{file} is empty.")
+    table = _Table(file, request, header)
+    if request.layout.quoting is None and header.separator in ("\t", _ONE_COLUMN):
+        return table.rows(table.detect_quoting())
+    return table.rows(request.layout.quoting is not False)
 
 
-def _numbered_header(opening: list[str], request: Request) -> Header:
+def possible_headers(opening: list[str], layout: TableLayout) -> Iterator[_TextHeader]:
+    """Yields each of the first lines with text as a header, once for each separator that it may have."""
+    filled = [(number, line) for number, line in enumerate(opening, start=1) if line.strip()]
+    if filled and not layout.header:
+        yield _numbered_header([line + "\n" for _, line in filled], layout)
+        return
+    for number, line in filled[:HEADER_WITHIN]:
+        has_title = number != filled[0][0]
+        for mark in layout.separator or _SEPARATORS:
+            cells = next(csv.reader([line], delimiter=mark, skipinitialspace=True))
+            names = header_names(cells)
+            padded = len(names) > 1 and line.count(f"{mark} ") >= len(names) - 1
+            separator = mark if len(cells) > 1 else layout.separator or _ONE_COLUMN
+            yield _TextHeader(number, names, has_title, separator, padded, len(cells) - len(names))
+
+
+def _numbered_header(lines: list[str], layout: TableLayout) -> _TextHeader:
     """Returns numbers for names, with the separator that divides the most lines into one count of cells."""
-    lines = [line + "\n" for line in opening if line.strip()]
-    best, best_share = Header(0, request.separator or _ONE_COLUMN, ["0"]), 0.0 if request.separator else 0.5
-    for mark in request.separator or "\t;|,":  # a tie goes to the mark that is rarer in text
+    separator, best_width = layout.separator or _ONE_COLUMN, 1
+    best_share = 0.0 if layout.separator else 0.5
+    for mark in layout.separator or "\t;|,":  # a tie goes to the mark that is rarer in text
         for quoting in (csv.QUOTE_MINIMAL, csv.QUOTE_NONE):
-            if quoting == csv.QUOTE_NONE and mark != "\t" and request.quoting is not False:
+            if quoting == csv.QUOTE_NONE and mark != "\t" and layout.quoting is not False:
                 continue
             widths: Counter[int] = Counter()
             with contextlib.suppress(csv.Error):
                 widths.update(map(len, csv.reader(lines, delimiter=mark, quoting=quoting)))
             for width, count in widths.most_common(1):
                 if width > 1 and count / widths.total() > best_share:
-                    best, best_share = Header(0, mark, headers.numbered(width)), count / widths.total()
-    return best
+                    separator, best_width, best_share = mark, width, count / widths.total()
+    return _TextHeader(0, numbered(best_width), has_title=False, separator=separator)
 
 
 class _Table:
     """A text table whose header is known."""
 
-    def __init__(self, file: Location, request: Request, header: Header, names: dict[str, str]) -> None:
-        self.file, self.request, self.header, self.names = file, request, header, names
-        self.columns = headers.distinct(header.names)
-        self.ends_with_text = any(names[column] == self.columns[-1] for column in request.inputs)
-        self.fewest_cells = 1 + max((self.columns.index(name) for name in names.values()), default=0)
+    def __init__(self, file: Location, request: Request, header: _TextHeader) -> None:
+        self.file, self.request, self.header = file, request, header
+        self.columns, self.names = header.distinct_names(), header.wanted_columns(str(file), request)
+        self.ends_with_text = any(self.names[column] == self.columns[-1] for column in request.inputs)
+        self.fewest_cells = 1 + max((self.columns.index(name) for name in self.names.values()), default=0)
         self.short, self.spilled, self.repeats, self.spanning = Tally(), Tally(), Tally(), Tally()
 
     def rows(self, quotes: bool) -> Iterator[Row]:
@@ -114,7 +103,7 @@ class _Table:
         def batches() -> Iterator[list[str]]:
             # The csv module limits a cell, but not a record of many cells that span lines.
             record_line, size = 0, 0
-            for batch in read_line_batches(self.file, self.request.encoding):
+            for batch in read_line_batches(self.file, self.request.layout.encoding):
                 record_line = line
                 yield batch
                 size = size + sum(map(len, batch)) + len(batch) if line == record_line else 0
@@ -142,11 +131,11 @@ class _Table:
                         blank_lines -= 1
                     first = cells[0].strip()
                     is_ordinary = len(cells) == width and first and first != first_name and line != above + 1
-                    if is_ordinary or self._fit_to_header(line, cells):
+                    if is_ordinary or self._fit_to_header(file, line, cells):
                         yield Row(file, line, dict(zip(columns, cells)), names)  # noqa: B905 (a keyword slows zip)
                 line += 1
                 if line != above + reader.line_num + 1:
-                    self.spanning.add(line - 1)
+                    self.spanning.add(file, line - 1)
                     line = above + reader.line_num + 1
         except csv.Error as error:
             if "field limit" in str(error):
@@ -169,7 +158,7 @@ class _Table:
         cell = f'(?:"{inside}(?:""{inside})*+"|{inside})'
         simply_quoted_line = re.compile(f"{cell}(?:{separator}{cell})*+")
         stray_mark = re.compile(f'(?:^|{separator})\\s*+[^"{separator}]++"')
-        batches = read_line_batches(self.file, self.request.encoding, quiet=True)
+        batches = read_line_batches(self.file, self.request.layout.encoding, quiet=True)
         lines = itertools.islice(enumerate(itertools.chain.from_iterable(batches), start=1), self.header.line, None)
         has_enclosed_cell, has_stray_mark, unclear_line = False, False, 0
         for number, line in lines:
@@ -230,7 +219,7 @@ class _Table:
         """Returns whether a record ends a Markdown code fence, whose start was taken for a title."""
         return self.header.line > 1 and cells == ["```"]
 
-    def _fit_to_header(self, line: int, cells: list[str]) -> bool:
+    def _fit_to_header(self, file: str, line: int, cells: list[str]) -> bool:
         """Fits an unusual record to the header, in place, and returns whether it is a row."""
         header, width, every_row = self.header, len(self.columns), self.request.every_row
         if not "".join(cells).strip():
@@ -238,56 +227,47 @@ class _Table:
             cells[:] = [""] * width
             return is_row
         if not self._fits(cells):
-            raise self._wrong_width(line, cells)
+            mark = "a tab" if header.separator == "\t" else repr(header.separator)
+            others = f"the header on line {header.line} has" if header.line else "most have"
+            raise InputError(
+                f"{file}:{line}: the row has {len(cells)} cells, and {others} {width}. "
+                f"Put quotation marks around a cell that holds {mark}, or set data.separator."
+            )
         if len(cells) < width:
             if self._is_end_of_fence(cells):
                 return False
             cells += [""] * (width - len(cells))  # some writers leave out empty cells at the end
-            self.short.add(line)
+            self.short.add(file, line)
         elif len(cells) > width and "".join(cells[width:]).strip():
-            self.spilled.add(line)
+            self.spilled.add(file, line)
             if self.ends_with_text:
                 while not cells[-1].strip():
                     cells.pop()
                 cells[width - 1 :] = [header.separator.join(cells[width - 1 :])]
         if not header.line:
             return True
-        if width > 1 and cells[0].strip() == header.names[0] and headers.header_names(cells) == header.names:
-            self.repeats.add(line)
+        if width > 1 and cells[0].strip() == header.names[0] and header_names(cells) == header.names:
+            self.repeats.add(file, line)
             return every_row
         is_rule = line == header.line + 1 and all(map(_RULE.fullmatch, cells))
         # Only a Markdown table surely has a rule under its header.
         return not is_rule or (every_row and header.separator != "|")
 
-    def _wrong_width(self, line: int, cells: Sequence[str]) -> InputError:
-        mark = "a tab" if self.header.separator == "\t" else repr(self.header.separator)
-        others = f"the header on line {self.header.line} has" if self.header.line else "most have"
-        return InputError(
-            f"{self.file}:{line}: the row has {len(cells)} cells, and {others} {len(self.columns)}. "
-            f"Put quotation marks around a cell that holds {mark}, or set data.separator."
-        )
-
     def _report(self) -> None:
-        headers.warn_of_repeats(self.file, self.repeats, self.request.every_row)
-        if self.short:
-            warn(
-                f"{self.file}:{self.short.first_line}: {self.short.count} rows lack the last cells. "
-                "Check that no separator in a text hides that in others."
+        warn_of_repeats(self.repeats, self.request.every_row)
+        self.short.warn("lack the last cells. Check that no separator in a text hides that in others.")
+        if self.ends_with_text:
+            self.spilled.warn(
+                f"have cells in columns without a name, which are joined to {self.columns[-1]}. "
+                "If they are no part of it, give them a heading."
             )
-        if self.spilled:
-            found = (
-                f"{self.file}:{self.spilled.first_line}: {self.spilled.count} rows have cells in columns without a name"
+        elif self.spilled.count:  # a text may have pushed a piece of itself into the column of the labels
+            refuse_or_warn(
+                f"{self.file}:{self.spilled.line}: {self.spilled.count} rows have cells in columns without a name. "
+                "If a text holds the separator, put quotation marks around it; else give them a heading."
             )
-            if self.ends_with_text:
-                warn(
-                    f"{found}, which are joined to {self.columns[-1]}. If they are no part of it, give them a heading."
-                )
-            else:  # a text may have pushed a piece of itself into the column of the labels
-                refuse_or_warn(
-                    f"{found}. If a text holds the separator, put quotation marks around it; else give them a heading."
-                )
-        if self.spanning:
+        if self.spanning.count:
             inform(
                 f"{self.file}: {self.spanning.count} rows have a quoted cell that spans lines; "
-                f"the first is line {self.spanning.first_line}."
+                f"the first is line {self.spanning.line}."
             )

@@ -14,8 +14,8 @@ _TREC_LINE = re.compile(r"\s*([^\W\d][\w-]*:[\w-]+)(?:[ \t]+(.*)|$)")
 
 def has_label_lines(opening: list[str], request: Request) -> bool:
     """Returns whether a file with these first lines is in fastText's or TREC's format."""
-    filled = list(filter(str.strip, opening))
-    if not filled or request.separator or (not request.header and all(map(str.isdecimal, request.columns))):
+    filled, layout = list(filter(str.strip, opening)), request.layout
+    if not filled or layout.separator or (not layout.header and all(map(str.isdecimal, request.columns))):
         return False
     if _FASTTEXT_LABEL.search(filled[0]):
         return True
@@ -29,7 +29,7 @@ def read_label_lines(file: Location, opening: list[str], request: Request) -> It
     names = dict.fromkeys(request.inputs[:1], "text") | dict.fromkeys(request.labels[:1], "label")
     names |= find_columns([column for column in request.columns if column not in names], ["text", "label"], str(file))
     name = str(file)
-    for number, line in enumerate(read_lines(file, request.encoding), start=1):
+    for number, line in enumerate(read_lines(file, request.layout.encoding), start=1):
         if not line.strip():
             continue
         if is_fasttext:

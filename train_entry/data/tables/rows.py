@@ -1,13 +1,53 @@
-"""The `Row` that every reader of tables yields, the `Request` that it is given, and the matching of column names."""
+"""What the readers of tables share: their `data` keys, the `Request` that they get, and the `Row` that they yield."""
 
 import datetime
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import Decimal
-from typing import Any
+from typing import Annotated, Any, Literal
 
+from pydantic import BeforeValidator, Field
+
+from train_entry.config.loop import FileData
+from train_entry.config.section import KeyProblem
+from train_entry.data.reading import warn
 from train_entry.errors import InputError, listed, quoted, suggestion
+
+ColumnName = Annotated[
+    str, BeforeValidator(lambda name: str(name) if type(name) is int else name, json_schema_input_type=str | int)
+]
+"""A column's heading or, in a table without a header, its number."""
+ONE_OR_MORE = BeforeValidator(
+    lambda value: [value] if isinstance(value, str | int) else value, json_schema_input_type=list[str | int] | str | int
+)
+Columns = Annotated[list[ColumnName], Field(min_length=1), ONE_OR_MORE]
+
+
+class TableLayout(FileData):
+    """The keys that say how a table is laid out, where its content leaves that open."""
+
+    separator: Annotated[str, Field(pattern=r'^[^"\r\n]$')] | None = None
+    """The character between the cells of a text table."""
+    quoting: bool | None = None
+    """Whether quotation marks enclose cells, or are plain text."""
+    header: bool = True
+    """Whether a text table or a sheet has a header. Without one, its columns are named "0", "1" and so on."""
+    sheet: str | None = None
+    """The sheet of an Excel workbook. The default is the one that has the wanted columns."""
+
+
+class TableData(TableLayout):
+    """The keys of a task that reads tables."""
+
+    decimal: Literal[".", ","] | None = None
+    """The decimal mark of the numbers in a text table."""
+
+
+def check_are_distinct(key: str, columns: Sequence[str]) -> None:
+    """Refuses a key that names one column twice."""
+    if len(set(columns)) < len(columns):
+        raise KeyProblem(key, "a column is named twice. Keep one.")
 
 
 @dataclass(slots=True)
@@ -36,6 +76,7 @@ class Row:
 class Request:
     """The columns to read from a table, and the keys that say how its file is laid out."""
 
+    layout: TableLayout
     inputs: Sequence[str]
     labels: Sequence[str] = ()
     others: Sequence[str] = ()
@@ -43,11 +84,6 @@ class Request:
     """Whether rows are kept that are empty or look like a heading."""
     single_line: bool = False
     """Whether a cell cannot span lines, as that of a single word cannot."""
-    encoding: str | None = None
-    separator: str | None = None
-    quoting: bool | None = None
-    header: bool = True
-    sheet: str | None = None
 
     @property
     def columns(self) -> list[str]:
@@ -57,18 +93,22 @@ class Request:
 
 @dataclass(slots=True)
 class Tally:
-    """A count of the rows with one problem, and the line of the first, so that one message reports them all."""
+    """A count of the rows with one problem, and the place of the first, so that one message reports them all."""
 
     count: int = 0
-    first_line: int = 0
+    file: str = ""
+    line: int = 0
 
-    def add(self, line: int) -> None:
-        """Counts the row on this line."""
+    def add(self, file: str, line: int) -> None:
+        """Counts the row at this place."""
+        if not self.count:
+            self.file, self.line = file, line
         self.count += 1
-        self.first_line = self.first_line or line
 
-    def __bool__(self) -> bool:
-        return self.count > 0
+    def warn(self, problem: str) -> None:
+        """Warns of the rows, if there are any. `problem` ends a sentence such as "3 rows ..."."""
+        if self.count:
+            warn(f"{self.file}:{self.line}: {self.count} rows {problem}")
 
 
 def as_json_value(value: Any) -> Any:

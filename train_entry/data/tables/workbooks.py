@@ -1,6 +1,7 @@
 """Reads a sheet of an Excel workbook (.xlsx) as a table."""
 
 import contextlib
+import functools
 import itertools
 import os
 import warnings
@@ -10,9 +11,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from train_entry.data.compression import check_unpacked_size
-from train_entry.data.reading import inform, refuse_or_warn, warn, watch_for_changes
-from train_entry.data.tables import headers
-from train_entry.data.tables.rows import Request, Row, Tally, as_json_value
+from train_entry.data.reading import inform, refuse_or_warn, watch_for_changes
+from train_entry.data.tables.headers import HEADER_WITHIN, Header, header_names, numbered, warn_of_repeats
+from train_entry.data.tables.rows import Request, Row, TableLayout, Tally, as_json_value
 from train_entry.data.text import MAX_ROW_CHARACTERS, row_too_long
 from train_entry.errors import InputError, PodtrainError, first_line, listed, quoted, suggestion
 from train_entry.storage import Location
@@ -23,24 +24,19 @@ _ERROR_VALUES = ("#NULL!", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!", "#N
 
 
 @dataclass(frozen=True)
-class _Header:
+class _SheetHeader(Header):
     sheet: Any
-    line: int
-    names: list[str]
-    has_title: bool = False
 
 
 def read_workbook(file: Location, request: Request) -> Iterator[Row]:
     """Streams the rows of the sheet that has the wanted columns. Numbers stay numbers, and an empty cell is ""."""
+    name = str(file)
     with _opened(file) as book:
-        sheets = _sheets(file, book, request.sheet)
+        sheets = _sheets(file, book, request.layout.sheet)
         header = _find_header(file, sheets, request)
-        names = headers.wanted_columns(request, header.names, f"{file}:{header.line or 1}")
+        columns, names = header.distinct_names(), header.wanted_columns(name, request)
         if len(sheets) > 1:
             inform(f"{file}: the sheet {quoted(header.sheet.title)} is read. To read another, set data.sheet.")
-        if header.has_title:
-            headers.warn_of_title(file, header.line)
-        name, columns = str(file), headers.distinct(header.names)
         repeats, unnamed, empty_inputs, previous = Tally(), Tally(), Tally(), header.line
         for line, cells in _filled_rows(file, header.sheet):
             if line <= header.line:
@@ -49,42 +45,40 @@ def read_workbook(file: Location, request: Request) -> Iterator[Row]:
                 for empty in range(previous + 1, line):
                     yield Row(name, empty, dict.fromkeys(columns, ""), names)
             previous = line
-            if header.line and len(columns) > 1 and headers.header_names(cells) == header.names:
-                repeats.add(line)
+            if header.line and len(columns) > 1 and header_names(cells) == header.names:
+                repeats.add(name, line)
                 if not request.every_row:
                     continue
             if len(cells) > len(columns):
-                unnamed.add(line)
+                unnamed.add(name, line)
             row = Row(name, line, dict(zip(columns, cells + [""] * len(columns), strict=False)), names)
             if failed := next((column for column in request.columns if row[column] in _ERROR_VALUES), None):
                 raise row.error(f"{failed} holds the error {row[failed]}. Mend the formula, or remove the row.")
             if not request.every_row and any(row[column] == "" for column in request.inputs):
-                empty_inputs.add(line)
+                empty_inputs.add(name, line)
             yield row
-    if empty_inputs:
-        _check_formulas(file, header.sheet.title, header.line, [columns.index(names[each]) for each in request.inputs])
-        warn(f"{file}:{empty_inputs.first_line}: {empty_inputs.count} rows have an empty input.")
-    headers.warn_of_repeats(file, repeats, request.every_row)
-    if unnamed:
-        warn(f"{file}:{unnamed.first_line}: {unnamed.count} rows have cells in columns without a name, left out here.")
+    if empty_inputs.count:
+        _check_formulas(file, header, [columns.index(names[each]) for each in request.inputs])
+    empty_inputs.warn("have an empty input.")
+    warn_of_repeats(repeats, request.every_row)
+    unnamed.warn("have cells in columns without a name, left out here.")
 
 
-def sheet_headings(file: Location, request: Request) -> list[list[str]]:
+def sheet_headings(file: Location, layout: TableLayout) -> list[list[str]]:
     """Returns each of the first rows of each sheet as a list of headings."""
     with _opened(file) as book:
-        sheets = _sheets(file, book, request.sheet)
-        return [header.names for sheet in sheets for header in _possible_headers(file, sheet, request)]
+        sheets = _sheets(file, book, layout.sheet)
+        return [header.names for sheet in sheets for header in _possible_headers(file, sheet, layout)]
 
 
-def _check_formulas(file: Location, title: str, header_line: int, positions: list[int]) -> None:
+def _check_formulas(file: Location, header: _SheetHeader, positions: list[int]) -> None:
     """Refuses a formula with no saved value in these columns. Only a second reading tells it from an empty cell."""
     with _opened(file) as saved, _opened(file, keeps_formulas=True) as written:
-        for book in (saved, written):
-            book[title].reset_dimensions()
-        sheets = (
-            book[title].iter_rows(min_row=header_line + 1, max_col=max(positions) + 1) for book in (saved, written)
-        )
-        for line, (values, formulas) in enumerate(zip(*sheets, strict=True), start=header_line + 1):
+        sheets = saved[header.sheet.title], written[header.sheet.title]
+        for sheet in sheets:
+            sheet.reset_dimensions()
+        rows = [sheet.iter_rows(min_row=header.line + 1, max_col=max(positions) + 1) for sheet in sheets]
+        for line, (values, formulas) in enumerate(zip(*rows, strict=True), start=header.line + 1):
             # A saved empty text has the type "str".
             if any(
                 formulas[at].data_type == "f" and values[at].value is None and values[at].data_type == "n"
@@ -155,20 +149,17 @@ def _filled_rows(file: Location, sheet: Any) -> Iterator[tuple[int, list[Any]]]:
             yield line, cells
 
 
-def _possible_headers(file: Location, sheet: Any, request: Request) -> list[_Header]:
-    rows = list(itertools.islice(_filled_rows(file, sheet), headers.HEADER_WITHIN))
-    if rows and not request.header:
-        return [_Header(sheet, 0, headers.numbered(max(len(cells) for _, cells in rows)))]
-    return [_Header(sheet, line, headers.header_names(cells), line != rows[0][0]) for line, cells in rows]
+def _possible_headers(file: Location, sheet: Any, layout: TableLayout) -> list[_SheetHeader]:
+    rows = list(itertools.islice(_filled_rows(file, sheet), HEADER_WITHIN))
+    if rows and not layout.header:
+        return [_SheetHeader(0, numbered(max(len(cells) for _, cells in rows)), has_title=False, sheet=sheet)]
+    return [_SheetHeader(line, header_names(cells), line != rows[0][0], sheet) for line, cells in rows]
 
 
-def _find_header(file: Location, sheets: list[Any], request: Request) -> _Header:
+def _find_header(file: Location, sheets: list[Any], request: Request) -> _SheetHeader:
     """Returns the header of the one sheet that has the wanted columns, or else the header that has most of them."""
-
-    def rank(header: _Header) -> tuple[int, bool, int]:
-        return headers.header_rank(header.names, request.columns, header.line, 0 if header.has_title else header.line)
-
-    by_sheet = [max(found, key=rank) for sheet in sheets if (found := _possible_headers(file, sheet, request))]
+    rank = functools.partial(Header.rank, wanted=request.columns)
+    by_sheet = [max(found, key=rank) for sheet in sheets if (found := _possible_headers(file, sheet, request.layout))]
     if not by_sheet:
         raise InputError(f"{file} is empty.")
     complete = [header.sheet.title for header in by_sheet if rank(header)[0] == len(set(request.columns))]

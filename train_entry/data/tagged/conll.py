@@ -48,10 +48,9 @@ class _Layout:
         filled = list(filter(str.strip, opening))
         rows = [line for line in filled if not line.startswith(("#", _DOCUMENT_START))]
         uncommented = [line for line in filled if "\t" in line or not _COMMENT.match(line)]
-        tabbed = 2 * sum("\t" in line for line in filled) > len(filled)
-        tabbed = tabbed or 2 * sum("\t" in line.strip() for line in uncommented) > len(
-            uncommented
-        )  # despite many comments
+        mostly_has_tabs = 2 * sum("\t" in line for line in filled) > len(filled)
+        has_tabs_among_comments = 2 * sum("\t" in line.strip() for line in uncommented) > len(uncommented)
+        tabbed = mostly_has_tabs or has_tabs_among_comments
         widths = Counter(map(len, map(cls(tabbed, 0).cells, rows or uncommented)))
         if not rows and not tabbed:
             return cls(tabbed, min(widths, default=1))
@@ -73,23 +72,18 @@ class _Layout:
 
 
 def read_columns(file: Location, opening: list[str], config: TaggedData, labelled: bool) -> Iterator[Sentence]:
-    """Returns the stream of a text file's sentences. `opening` holds its first lines."""
-    layout = _Layout.of(opening)
-    if not labelled and _is_prose(str(file), opening, layout, config):
-        return read_lines_as_texts(file, config)
-    word_at, tag_at = _choose_columns(str(file), opening, layout, config, labelled)
-    return _columns(file, config.encoding, layout, word_at, tag_at, labelled)
-
-
-def _columns(
-    file: Location, encoding: str | None, layout: _Layout, word_at: int, tag_at: int, labelled: bool
-) -> Iterator[Sentence]:
-    name, width = str(file), layout.width
+    """Streams a text file's sentences. `opening` holds its first lines."""
+    name, layout = str(file), _Layout.of(opening)
+    if not labelled and _is_prose(name, opening, layout, config):
+        yield from read_lines_as_texts(file, config)
+        return
+    word_at, tag_at = _choose_columns(name, opening, layout, config, labelled)
+    width = layout.width
     separator, other_separator = "\t " if layout.tabbed else " \t"
     words: list[str] = []
     tags: list[str] = []
     number = start = headers = 0
-    for batch in read_line_batches(file, encoding):
+    for batch in read_line_batches(file, config.encoding):
         for line in batch:
             number += 1
             cells = line.split(separator)
@@ -152,9 +146,7 @@ def _is_prose(file: str, opening: list[str], layout: _Layout, config: TaggedData
         ends_with_tag = sum(bool(_ANY_TAG.fullmatch(row[-1])) for row in regular) >= 0.6 * len(regular)
         if ends_with_tag or any(_has_spans(column) for column in zip(*regular, strict=True)):
             return False
-    if len(regular) < 0.9 * len(rows):
-        return True
-    if len(blocks) == len(rows):
+    if len(regular) < 0.9 * len(rows) or len(blocks) == len(rows):
         return True
     if config.token_column is not None or (len(blocks) > 1 and (layout.width == 2 or len(rows) >= 10)):
         return False

@@ -7,7 +7,9 @@ from typing import Any
 
 from train_entry.data.files import Format
 from train_entry.data.reading import inform, without_notes
-from train_entry.data.tables import Request, Row, layout_keys, read_rows, text_of
+from train_entry.data.tables.cells import text_of
+from train_entry.data.tables.reader import read_rows
+from train_entry.data.tables.rows import Request, Row
 from train_entry.data.tagged.sentences import MAX_SENTENCE_WORDS, Sentence, TaggedData
 from train_entry.data.text import extension, read_lines
 from train_entry.errors import InputError
@@ -51,10 +53,9 @@ def has_column_of_texts(file: Location, kind: Format, config: TaggedData) -> boo
 
     def has(column: str) -> bool:
         try:
-            row = next(without_notes(read_rows(file, kind, _request(config, column))), None)
+            return any(without_notes(read_rows(file, kind, Request(config, [column], every_row=True))))
         except InputError:
             return False
-        return row is not None
 
     is_table = kind != "text" or extension(file) in ("csv", "tsv") or config.separator is not None
     return is_table and has(config.text) and not has(config.tokens)
@@ -62,13 +63,9 @@ def has_column_of_texts(file: Location, kind: Format, config: TaggedData) -> boo
 
 def read_column_of_texts(file: Location, kind: Format, config: TaggedData) -> Iterator[Sentence]:
     """Streams a text for each row, empty ones too. A text keeps its spaces, so that offsets fit the cell."""
-    for row in read_rows(file, kind, _request(config, config.text)):
+    for row in read_rows(file, kind, Request(config, [config.text], every_row=True)):
         row.is_labelled, cell = False, row[config.text]
         yield sentence_of_text(row, cell if isinstance(cell, str) else text_of(row, config.text), config)
-
-
-def _request(config: TaggedData, column: str) -> Request:
-    return Request([column], every_row=True, **layout_keys(config))
 
 
 @functools.cache

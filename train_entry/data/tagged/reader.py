@@ -6,13 +6,15 @@ from collections.abc import Iterator
 from typing import Any
 
 from train_entry.data.files import Format, data_files, detect_format
-from train_entry.data.labels import lacks_class_label
+from train_entry.data.labels.keys import lacks_class_label
 from train_entry.data.reading import inform, refuse_or_warn, warn
-from train_entry.data.tables import Row, Tally, as_label, assign_split, read_rows
+from train_entry.data.tables.cells import as_label
+from train_entry.data.tables.reader import assign_split, read_rows
+from train_entry.data.tables.rows import Request, Row, Tally
 from train_entry.data.tagged.conll import read_columns
 from train_entry.data.tagged.conllu import is_conllu, read_conllu
 from train_entry.data.tagged.plain_texts import has_column_of_texts, read_column_of_texts
-from train_entry.data.tagged.sentences import Sentence, TaggedData, table_request
+from train_entry.data.tagged.sentences import Sentence, TaggedData
 from train_entry.data.tagged.word_tables import find_word_columns, read_word_table
 from train_entry.data.text import first_lines
 from train_entry.errors import InputError, quoted
@@ -36,7 +38,7 @@ def read_sentences(path: Location, config: TaggedData, labelled: bool) -> Iterat
         for sentence in _read_file(file, config, labelled, split_column):
             if sentence.tags and lacks_class_label(sentence.tags):
                 if sentence.row.split != "test":
-                    untagged.add(sentence.row.line)
+                    untagged.add(sentence.row.file, sentence.row.line)
                     continue
                 sentence.tags, sentence.row.is_labelled = None, False
             if prefix and sentence.text is None:
@@ -45,10 +47,10 @@ def read_sentences(path: Location, config: TaggedData, labelled: bool) -> Iterat
                 sample += sentence.words[:_SAMPLE_WORDS]
             count += 1
             yield sentence
-        if untagged:
+        if untagged.count:
             inform(
                 f"{untagged.count:,} sentences lack tags (-1 in a ClassLabel column), and are left out; "
-                f"the first is {file}:{untagged.first_line}."
+                f"the first is {file}:{untagged.line}."
             )
         _report_odd_words(file, sample, count, config)
     if sentence is None:
@@ -76,7 +78,7 @@ def _read_lists(
 ) -> Iterator[Sentence]:
     """Streams the sentences of a table whose every row has a list of words and a list of tags."""
     tag_columns = [config.tags] if labelled else []
-    request = table_request(config, [config.tokens], tag_columns, [split_column] if split_column else [])
+    request = Request(config, [config.tokens], tag_columns, [split_column] if split_column else [])
     known: dict[Any, str] = {}
     for row in read_rows(file, kind, request):
         if split_column:

@@ -7,7 +7,7 @@ from typing import Annotated, Self
 from pydantic import Field, model_validator
 
 from train_entry.config.section import check_regex
-from train_entry.data.tables import ColumnName, Request, Row, TableLayout, layout_keys
+from train_entry.data.tables.rows import ColumnName, Row, TableLayout
 from train_entry.errors import InputError
 
 MAX_SENTENCE_WORDS = 1_000_000
@@ -54,13 +54,6 @@ class Sentence:
     """The plain text that the words were found in, if the file has no words of its own."""
     offsets: list[tuple[int, int]] | None = None
     """Where each word starts and ends in `text`."""
-
-
-def table_request(
-    config: TaggedData, words: Sequence[str], tags: Sequence[str] = (), others: Sequence[str] = ()
-) -> Request:
-    """Returns the request for these columns of a table of words or sentences."""
-    return Request(words, tags, others, single_line=True, **layout_keys(config))
 
 
 def sentence_at(file: str, line: int, words: list[str], tags: list[str] | None) -> Sentence:

@@ -6,14 +6,9 @@ from dataclasses import dataclass
 
 from train_entry.data.files import Format
 from train_entry.data.reading import inform, refuse_or_warn
-from train_entry.data.tables import (
-    Row,
-    as_label,
-    assign_split,
-    normalized_name,
-    possible_headings,
-    read_rows,
-)
+from train_entry.data.tables.cells import as_label
+from train_entry.data.tables.reader import assign_split, possible_headings, read_rows
+from train_entry.data.tables.rows import Request, Row, normalized_name
 from train_entry.data.tagged.sentences import (
     MAX_SENTENCE_WORDS,
     TAG_HEADINGS,
@@ -24,7 +19,6 @@ from train_entry.data.tagged.sentences import (
     check_length,
     missing_tag,
     sentence_at,
-    table_request,
 )
 from train_entry.errors import InputError, listed, quoted
 from train_entry.storage import Location
@@ -49,7 +43,7 @@ def find_word_columns(file: Location, kind: Format, config: TaggedData, labelled
         return None
     if config.sentence is not None and kind in ("json array", "json lines"):
         return WordColumns(config.sentence, config.tokens, config.tags if labelled else None)
-    candidates = possible_headings(file, kind, table_request(config, []))
+    candidates = possible_headings(file, kind, config)
     for names in candidates:
         if config.sentence is not None:
             sentence = _first_of(names, [config.sentence]) if len(names) > 1 else None
@@ -121,7 +115,7 @@ def read_word_table(
     others = [columns.sentence, split_column] if split_column else [columns.sentence]
     sentence: Sentence | None = None
     current = ""
-    for row in read_rows(file, kind, table_request(config, [columns.word], tag_columns, others)):
+    for row in read_rows(file, kind, Request(config, [columns.word], tag_columns, others, single_line=True)):
         key = row[columns.sentence]
         key = "" if key is None or key != key else str(key).strip()  # pandas writes NaN for an empty cell
         if sentence is None or (key and key != current):

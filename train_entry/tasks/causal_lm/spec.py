@@ -8,7 +8,7 @@ from train_entry.config.section import DataPath
 from train_entry.data.language.chats import Chat
 from train_entry.data.language.examples import Document, Example, given_chat, read_examples
 from train_entry.data.streams import Examples, Stream
-from train_entry.data.tables import Row
+from train_entry.data.tables.rows import Row
 from train_entry.errors import InputError, quoted
 from train_entry.tasks.base import Splits, StreamingSpec
 from train_entry.tasks.chats.keys import ChatData, ChatModel

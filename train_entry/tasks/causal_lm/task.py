@@ -12,7 +12,7 @@ from train_entry.cache.cached_map import CachedMap, MapSpec
 from train_entry.console import log
 from train_entry.data.encoded import Arrays
 from train_entry.data.language.examples import Document, Example
-from train_entry.data.token_files import corpus_of
+from train_entry.data.token_files.pairs import corpus_of
 from train_entry.errors import InputError
 from train_entry.models.generation.keys import check_token_ids
 from train_entry.models.language.balancing import Balancing, asks_for_balancing, configured_balancing

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from train_entry.data.language.chats import Chat, Message, Turn
-from train_entry.data.tables import Row
+from train_entry.data.tables.rows import Row
 from train_entry.errors import InputError
 from train_entry.tasks.chats import samples
 from train_entry.tasks.chats.responses import THINK

@@ -6,9 +6,10 @@ from typing import Any
 
 from train_entry.config.loop import Mode
 from train_entry.config.section import DataPath
-from train_entry.data.labels import RowLabelKeys, without_unlabelled
+from train_entry.data.labels.keys import RowLabelKeys, without_unlabelled
 from train_entry.data.streams import Examples
-from train_entry.data.tables import ColumnName, Columns, Row, read_table
+from train_entry.data.tables.reader import read_table
+from train_entry.data.tables.rows import ColumnName, Columns, Row
 from train_entry.data.tables.totals import checked_for_totals
 from train_entry.models.config import LabellingModel
 from train_entry.tasks.base import Splits, StreamingSpec

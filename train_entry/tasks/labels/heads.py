@@ -4,7 +4,7 @@ from typing import Any
 
 from train_entry.config.section import ModelPath
 from train_entry.console import log
-from train_entry.data.labels import Labels
+from train_entry.data.labels.label_set import Labels
 from train_entry.data.reading import refuse_or_warn
 from train_entry.data.streams import Examples
 from train_entry.errors import InputError, listed, quoted

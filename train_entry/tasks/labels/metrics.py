@@ -8,7 +8,7 @@ import math
 from collections import Counter
 from typing import Any
 
-from train_entry.data.labels import Labels
+from train_entry.data.labels.label_set import Labels
 from train_entry.tasks.base import Statistics
 
 UNSEEN = "(not in training)"

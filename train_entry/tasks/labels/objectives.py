@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from train_entry.data.labels import Labels, LabelSet
+from train_entry.data.labels.label_set import Labels, LabelSet
 from train_entry.data.streams import Examples
 from train_entry.errors import InputError
 from train_entry.models.config import DEFAULT_THRESHOLD

@@ -5,12 +5,14 @@ from collections.abc import Iterator
 from train_entry.config.loop import Mode
 from train_entry.config.section import KeyProblem
 from train_entry.console import log
-from train_entry.data.labels import LabelSet, RowLabelKeys, read_label_names
+from train_entry.data.labels.keys import RowLabelKeys, read_label_names
+from train_entry.data.labels.label_set import LabelSet
 from train_entry.data.labels.mistakes import label_mistakes, merged_labels, multi_label_mistakes, spelling_mistakes
 from train_entry.data.labels.multi_label import is_list, labels_in_cell, labels_in_columns
 from train_entry.data.reading import refuse_or_warn
 from train_entry.data.streams import Examples
-from train_entry.data.tables import Row, check_are_distinct, label_of
+from train_entry.data.tables.cells import label_of
+from train_entry.data.tables.rows import Row, check_are_distinct
 from train_entry.errors import InputError, quoted, suggestion
 from train_entry.tasks.base import Splits, StreamingSpec
 

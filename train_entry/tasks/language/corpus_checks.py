@@ -3,7 +3,7 @@
 from typing import Any
 
 from train_entry.context import Context
-from train_entry.data.token_files import TokenFile
+from train_entry.data.token_files.pairs import TokenFile
 from train_entry.errors import InputError
 from train_entry.models.text.splitting import vocabulary_digest
 

@@ -8,7 +8,7 @@ from train_entry.data.streams import Examples
 
 def read_corpus(path: DataPath) -> Examples | None:
     """Returns the sequences of the token files that the path names, or None if it names other data."""
-    from train_entry.data.token_files import Corpus, TokenFile, token_prefixes
+    from train_entry.data.token_files.pairs import Corpus, TokenFile, token_prefixes
 
     prefixes = token_prefixes(path)
     return Corpus([TokenFile(prefix) for prefix in prefixes]) if prefixes else None
@@ -16,7 +16,7 @@ def read_corpus(path: DataPath) -> Examples | None:
 
 def describe_corpus(examples: Examples) -> dict[str, Any]:
     """Returns what `validate --data` says of the sequences of token files, and nothing for other examples."""
-    from train_entry.data.token_files import corpus_of, sequence_lengths
+    from train_entry.data.token_files.pairs import corpus_of, sequence_lengths
 
     if (corpus := corpus_of(examples)) is None:
         return {}

@@ -11,7 +11,7 @@ import torch
 from train_entry.console import log
 from train_entry.data.encoded import Notes, Table
 from train_entry.data.streams import Examples
-from train_entry.data.token_files import Corpus, sequence_lengths
+from train_entry.data.token_files.pairs import Corpus, sequence_lengths
 from train_entry.errors import InputError
 from train_entry.models.text.splitting import piece_sizes
 from train_entry.models.text.tokens import Sequences, Tokens, concat_ranges

@@ -10,7 +10,7 @@ import numpy as np
 from train_entry.console import ProgressLog, log
 from train_entry.data.splits import Subset
 from train_entry.data.streams import Examples, Stream
-from train_entry.data.token_files import corpus_of
+from train_entry.data.token_files.pairs import corpus_of
 from train_entry.distributed.ranks import Ranks
 from train_entry.errors import listed, quoted
 from train_entry.models.generation.settings import as_list

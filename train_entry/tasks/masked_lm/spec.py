@@ -9,7 +9,7 @@ from train_entry.config.loop import Mode
 from train_entry.config.section import DataPath, KeyProblem
 from train_entry.data.files import data_files
 from train_entry.data.language.documents import CorpusData, read_documents, read_text_rows
-from train_entry.data.tables import text_of
+from train_entry.data.tables.cells import text_of
 from train_entry.models.config import MaxLength, TransformerModel
 from train_entry.tasks.base import Examples, StreamingSpec
 from train_entry.tasks.given import given_row

@@ -15,7 +15,7 @@ from train_entry.cache.cached_map import CachedMap, MapSpec
 from train_entry.console import log
 from train_entry.data.encoded import Arrays, counted, ragged
 from train_entry.data.splits import Subset
-from train_entry.data.token_files import Corpus, TokenFile, corpus_of, sequence_lengths
+from train_entry.data.token_files.pairs import Corpus, TokenFile, corpus_of, sequence_lengths
 from train_entry.errors import InputError
 from train_entry.models.forward import token_logits
 from train_entry.models.language.cross_entropy import Logprobs, logprobs_of_logits

@@ -9,18 +9,11 @@ from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from train_entry.config.loop import Mode
 from train_entry.config.section import DataPath, ImportPath, KeyProblem, ModelPath, Section
-from train_entry.data.labels import RowLabelKeys, without_unlabelled
+from train_entry.data.labels.keys import RowLabelKeys, without_unlabelled
 from train_entry.data.streams import Examples
-from train_entry.data.tables import (
-    ColumnName,
-    Columns,
-    Numbers,
-    Row,
-    TableData,
-    check_are_distinct,
-    read_table,
-    text_of,
-)
+from train_entry.data.tables.cells import Numbers, text_of
+from train_entry.data.tables.reader import read_table
+from train_entry.data.tables.rows import ColumnName, Columns, Row, TableData, check_are_distinct
 from train_entry.data.tables.totals import Totals, checked_for_totals
 from train_entry.models.config import LabelLoss, MaxLength
 from train_entry.tasks.base import Splits, StreamingSpec

@@ -13,7 +13,7 @@ from torch.nn import functional
 from train_entry.cache.cached_map import CachedMap, MapSpec
 from train_entry.config.section import ModelPath
 from train_entry.data.encoded import Arrays, Column
-from train_entry.data.labels import Labels, LabelSet
+from train_entry.data.labels.label_set import Labels, LabelSet
 from train_entry.data.streams import Stream
 from train_entry.errors import InputError, quoted
 from train_entry.models.text.tokenizing import tokenize

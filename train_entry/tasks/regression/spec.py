@@ -8,8 +8,10 @@ from pydantic import Field, model_validator
 
 from train_entry.config.loop import Mode
 from train_entry.config.section import DataPath, ImportPath
-from train_entry.data.labels import without_unlabelled
-from train_entry.data.tables import Columns, Numbers, Row, check_are_distinct, read_table
+from train_entry.data.labels.keys import without_unlabelled
+from train_entry.data.tables.cells import Numbers
+from train_entry.data.tables.reader import read_table
+from train_entry.data.tables.rows import Columns, Row, check_are_distinct
 from train_entry.data.tables.totals import Totals
 from train_entry.models.config import Controls, TransformerModel
 from train_entry.tasks.base import Splits, StreamingSpec

@@ -7,7 +7,9 @@ from dataclasses import dataclass, replace
 
 from train_entry.data.files import data_files, detect_format
 from train_entry.data.reading import warn, without_notes
-from train_entry.data.tables import Request, Row, TableData, normalized_name, read_rows, read_table, text_of
+from train_entry.data.tables.cells import text_of
+from train_entry.data.tables.reader import read_rows, read_table
+from train_entry.data.tables.rows import Request, Row, TableData, normalized_name
 from train_entry.data.text import extension, first_lines, read_lines
 from train_entry.errors import InputError, listed, quoted
 from train_entry.storage import Location
@@ -118,7 +120,7 @@ def _holds_translations(file: Location, config: TableData, source: str) -> bool:
     kind = detect_format(file, config.encoding)
     if kind == "xlsx":
         return False
-    row = next(without_notes(read_rows(file, kind, Request([], every_row=True, encoding=config.encoding))), None)
+    row = next(without_notes(read_rows(file, kind, Request(config, [], every_row=True))), None)
     cells = {normalized_name(name): cell for name, cell in row.cells.items()} if row else {}
     return isinstance(cells.get(_TRANSLATION), dict) and normalized_name(source) not in cells
 

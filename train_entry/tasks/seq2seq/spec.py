@@ -7,7 +7,8 @@ from pydantic import Field
 
 from train_entry.config.loop import Mode
 from train_entry.config.section import DataPath, Section
-from train_entry.data.tables import ColumnName, TableData, text_of
+from train_entry.data.tables.cells import text_of
+from train_entry.data.tables.rows import ColumnName, TableData
 from train_entry.models.config import MaxLength
 from train_entry.storage import Location
 from train_entry.tasks.base import Examples, StreamingSpec

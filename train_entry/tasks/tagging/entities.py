@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from train_entry.data.tagged import Sentence
+from train_entry.data.tagged.sentences import Sentence
 from train_entry.tasks.labels.metrics import label_scores
 
 ENTITY_METRICS = ("precision", "recall", "f1")

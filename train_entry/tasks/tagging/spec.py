@@ -7,9 +7,11 @@ from pydantic import NonNegativeInt
 
 from train_entry.config.loop import Mode
 from train_entry.config.section import DataPath
-from train_entry.data.labels import LabelKeys
-from train_entry.data.tables import Row
-from train_entry.data.tagged import Sentence, TaggedData, read_sentences, sentence_of_text
+from train_entry.data.labels.keys import LabelKeys
+from train_entry.data.tables.rows import Row
+from train_entry.data.tagged.plain_texts import sentence_of_text
+from train_entry.data.tagged.reader import read_sentences
+from train_entry.data.tagged.sentences import Sentence, TaggedData
 from train_entry.errors import InputError, quoted
 from train_entry.models.config import LabellingModel, MaxLength
 from train_entry.tasks.base import Examples, Splits, StreamingSpec

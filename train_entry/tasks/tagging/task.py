@@ -15,7 +15,7 @@ from train_entry.config.section import ModelPath
 from train_entry.console import log
 from train_entry.data.encoded import Arrays, Table
 from train_entry.data.streams import Stream
-from train_entry.data.tagged import Sentence
+from train_entry.data.tagged.sentences import Sentence
 from train_entry.errors import listed
 from train_entry.models.forward import token_logits, used_embedding_rows
 from train_entry.models.sources import ModelSource

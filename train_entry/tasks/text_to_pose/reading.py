@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from train_entry.data.files import Format, data_files, detect_format
-from train_entry.data.tables import Request, Row, assign_split, normalized_name, read_rows
+from train_entry.data.tables.reader import assign_split, read_rows
+from train_entry.data.tables.rows import Request, Row, TableLayout, normalized_name
 from train_entry.data.text import extension, read_lines
 from train_entry.errors import InputError, quoted
 from train_entry.storage import Location
@@ -103,11 +104,11 @@ class Reader:
 
     def _rows(self, file: Location, kind: Format) -> Iterator[Row]:
         request = Request(
+            TableLayout.model_construct(train=self.config.train, encoding=self.config.encoding),
             ["text"],
             self.wanted if self.labelled else [],
             [self.split_column] if self.split_column else [],
             every_row=not self.labelled,
-            encoding=self.config.encoding,
         )
         return read_rows(file, kind, request)
 

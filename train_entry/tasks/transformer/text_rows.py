@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from train_entry.data.tables import ColumnName, Row, TableData, text_of
+from train_entry.data.tables.cells import text_of
+from train_entry.data.tables.rows import ColumnName, Row, TableData
 from train_entry.models.config import MaxLength
 
 

@@ -9,7 +9,7 @@ from train_entry.config.section import DataPath
 from train_entry.data.splits import Subset
 from train_entry.data.streams import Examples, Stream
 from train_entry.data.tables.frames import is_frame, write_frame
-from train_entry.data.token_files import Corpus
+from train_entry.data.token_files.pairs import Corpus
 from train_entry.errors import InputError
 from train_entry.runs.starting.pinning import pinned_path
 from train_entry.storage.scratch import scratch_folder

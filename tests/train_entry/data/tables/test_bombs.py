@@ -17,7 +17,8 @@ import zstandard
 READ_EACH = """
 import resource, sys
 import openpyxl, psutil, pyarrow.compute, pyarrow.parquet
-from train_entry.data.tables import TableData, read_table
+from train_entry.data.tables.rows import TableData
+from train_entry.data.tables.reader import read_table
 from train_entry.errors import InputError
 from train_entry.storage import Location
 

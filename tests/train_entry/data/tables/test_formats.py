@@ -20,9 +20,11 @@ from hypothesis import strategies as st
 from train_entry import InputError
 from train_entry.data.language.documents import CorpusData, read_documents
 from train_entry.data.reading import Reading
-from train_entry.data.tables import TableData, read_table
 from train_entry.data.tables.json_rows import read_json_array, read_json_lines
-from train_entry.data.tagged import TaggedData, read_sentences
+from train_entry.data.tables.reader import read_table
+from train_entry.data.tables.rows import TableData
+from train_entry.data.tagged.reader import read_sentences
+from train_entry.data.tagged.sentences import TaggedData
 from train_entry.storage import Location
 
 ROWS = [("the kiln is hot, at last", 1), ("no glaze left", 0), ("a fine blue bowl", 1)]

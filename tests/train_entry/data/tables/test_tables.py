@@ -11,7 +11,9 @@ from hypothesis import strategies as st
 
 from tests.support.shared import shared_path
 from train_entry import InputError
-from train_entry.data.tables import Numbers, TableData, label_of, read_table, text_of
+from train_entry.data.tables.cells import Numbers, label_of, text_of
+from train_entry.data.tables.reader import read_table
+from train_entry.data.tables.rows import TableData
 from train_entry.data.text import MAX_ROW_CHARACTERS
 from train_entry.storage import Location
 

@@ -5,7 +5,8 @@ import pytest
 
 from tests.support.shared import shared_path
 from train_entry import InputError
-from train_entry.data.tagged import TaggedData, read_sentences
+from train_entry.data.tagged.reader import read_sentences
+from train_entry.data.tagged.sentences import TaggedData
 from train_entry.storage import Location
 
 SENTENCES = [(["#tag", "None", "café"], ["B-x-y", "O", "O"]), (["#", "_", '"'], ["O", "O", "I-z"])]

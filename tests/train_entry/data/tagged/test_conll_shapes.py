@@ -14,7 +14,8 @@ from hypothesis import strategies as st
 
 from train_entry import InputError
 from train_entry.data.reading import Reading
-from train_entry.data.tagged import TaggedData, read_sentences
+from train_entry.data.tagged.reader import read_sentences
+from train_entry.data.tagged.sentences import TaggedData
 from train_entry.storage import Location
 
 SENTENCES = [

@@ -12,7 +12,7 @@ from tests.support.models.bases import edit_weights, with_peft
 from tests.support.models.language_models import byte_tokenizer, tiny_language_model
 from tests.support.models.lora import logits_of, trained
 from train_entry import Trainer, load_experiment
-from train_entry.data.token_files import TokenNotes, TokenWriter
+from train_entry.data.token_files.pairs import TokenNotes, TokenWriter
 from train_entry.models.language.untrained import UntrainedRows
 from train_entry.models.text.splitting import vocabulary_digest
 from train_entry.storage import Location

@@ -17,7 +17,7 @@ from train_entry import InputError, load_experiment
 from train_entry.config.section import DataPath
 from train_entry.data.cards import class_labels
 from train_entry.data.files import data_files
-from train_entry.data.token_files import token_prefixes
+from train_entry.data.token_files.pairs import token_prefixes
 from train_entry.runs.starting.identity import data_identity, input_files
 from train_entry.runs.starting.inputs import input_stamps
 from train_entry.storage import Location

@@ -19,7 +19,7 @@ from train_entry.commands.models import ModelRequest, find_model
 from train_entry.commands.prediction.work import Work, plan_prediction
 from train_entry.data.cards import class_labels
 from train_entry.data.files import data_files
-from train_entry.data.token_files import TokenFile, token_prefixes
+from train_entry.data.token_files.pairs import TokenFile, token_prefixes
 from train_entry.errors import StorageError
 from train_entry.runs.attempts import Owner
 from train_entry.runs.folder import RunFolder

@@ -9,7 +9,7 @@ from tests.support.models.language_models import tiny_language_model
 from train_entry import InputError, Trainer, load_experiment
 from train_entry.commands.checks.preview import preview
 from train_entry.data.language.chats import Chat, read_turns
-from train_entry.data.tables import Row
+from train_entry.data.tables.rows import Row
 from train_entry.tasks.chats.format import ChatFormat
 from train_entry.tasks.chats.keys import ChatData, ChatModel
 from train_entry.tasks.chats.template_choice import choose_template

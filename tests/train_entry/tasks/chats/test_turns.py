@@ -12,7 +12,7 @@ from tests.support.models.language_models import CHAT_TEMPLATE, byte_tokenizer
 from tests.support.tasks.decoders import chat, sequences, trained_texts, whole_batch
 from train_entry import InputError
 from train_entry.data.language.chats import Chat, Turn
-from train_entry.data.tables import Row
+from train_entry.data.tables.rows import Row
 from train_entry.tasks.chats.template import ChatTemplate
 from train_entry.tasks.chats.writing import write_with_template
 

@@ -10,7 +10,7 @@ import transformers
 from tests.support.models.language_models import byte_tokenizer, tiny_language_model
 from tests.support.models.tiny import WORDS
 from tests.support.tasks.decoders import chat, sequences, trained_texts, whole_batch
-from train_entry.data.token_files import TokenNotes, TokenWriter
+from train_entry.data.token_files.pairs import TokenNotes, TokenWriter
 from train_entry.models.text.splitting import vocabulary_digest
 from train_entry.storage import Location
 

@@ -10,7 +10,8 @@ from tests.support.processes import podtrain, write_experiment
 from tests.support.shared import shared_path
 from tests.support.training import fit, folder_of
 from train_entry import InputError, Trainer, load_experiment
-from train_entry.data.tagged import Sentence, TaggedData, read_sentences
+from train_entry.data.tagged.reader import read_sentences
+from train_entry.data.tagged.sentences import Sentence, TaggedData
 from train_entry.storage import Location
 from train_entry.tasks.base import Draw
 from train_entry.tasks.tagging.entities import entities, entity_counts, entity_scores
