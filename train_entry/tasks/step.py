@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
@@ -16,18 +17,17 @@ from train_entry.tasks.base import Task
 T = TypeVar("T")
 
 
+@dataclass
 class Step:
     """The batch that `Task.prepare_step` gets. This class serves validation, where one process has all of it."""
 
+    _task: Task
+    _model: nn.Module
+    _context: Context
+    micro_batches: dict[int, Any]
+    """This process's micro-batches that are not empty, by their numbers within the batch. It may have none."""
     number: int | None = None
     """The number of steps that are done, or None in validation."""
-
-    def __init__(self, task: Task, model: nn.Module, context: Context, micro_batches: dict[int, Any]) -> None:
-        self.micro_batches = micro_batches
-        """This process's micro-batches that are not empty, by their numbers within the batch. It may have none."""
-        self._task = task
-        self._model = model
-        self._context = context
 
     def map(self, function: Callable[[Any], T]) -> dict[int, T]:
         """Calls `function` on each of `micro_batches`, and returns its results by their numbers.
@@ -63,13 +63,7 @@ class TrainingStep(Step):
     """A batch that is spread over the processes. All of them must call `map` and `gather`, in the same order."""
 
     number: int
-
-    def __init__(
-        self, task: Task, model: nn.Module, context: Context, micro_batches: dict[int, Any], number: int
-    ) -> None:
-        super().__init__(task, model, context, micro_batches)
-        self.number = number
-        self._seedings = 0
+    _seedings = 0
 
     def map(self, function: Callable[[Any], T]) -> dict[int, T]:
         """Also leaves the model's buffers as they were. Raises `Stopped` on all processes if any was asked to stop."""

@@ -1,4 +1,4 @@
-"""What the ranks must agree on for all of them to take the same path through the loop."""
+"""The collectives that make all ranks take the same path through the loop."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ class BatchTotals:
 
 
 class Coordinator:
-    """Turns what each rank knows into one decision for all."""
+    """Sums each step's counts over the ranks, and has them agree on when to stop and when to store a checkpoint."""
 
     def __init__(self, ranks: Ranks, loss_terms: Sequence[str], session: Session, output: RunOutput) -> None:
         self.group = session.group

@@ -1,4 +1,4 @@
-"""From the sums and counts of a task's loss terms to the losses that are reported."""
+"""Checks the sums and counts of a task's loss terms, and turns them into the losses that are reported."""
 
 import math
 from collections.abc import Collection, Mapping
@@ -45,18 +45,14 @@ def mean_losses(
     return {"loss": sum(weights[term] * mean for term, mean in means.items())} | terms
 
 
-def check_terms(terms: Collection[str], **given: Collection[str]) -> None:
-    """Refuses a hook that gives none of `terms`. They would count as zero, and the run would learn nothing."""
-    for method, names in given.items():
+def check_terms(terms: Collection[str], sums: Mapping[str, Any], counts: Collection[str]) -> None:
+    """Refuses losses and counts from which nothing would be learnt: without any of `terms`, or a loss with no count."""
+    for method, names in (("losses", sums), ("counts", counts)):
         if not any(term in names for term in terms):
             raise InputError(
                 f"The task's {method}() gives the terms {list(names)}, and its loss_weights() {list(terms)}. "
                 "Use the same names in counts(), losses() and loss_weights()."
             )
-
-
-def check_terms_are_counted(terms: Collection[str], sums: Mapping[str, Any], counts: Collection[str]) -> None:
-    """Refuses a term that has a loss and no count, since nothing would be learnt from it."""
     for term in terms:
         if term in sums and term not in counts and sums[term] != 0:
             raise InputError(f"The task's losses() gives the term {term!r}, and its counts() does not. Add it there.")

@@ -20,7 +20,7 @@ from train_entry.optim.trainable_rows import TrainableRows, collecting_gradients
 from train_entry.tasks.base import Task
 from train_entry.tasks.step import TrainingStep, seed_dropout
 from train_entry.training.loader import RankBatch
-from train_entry.training.losses import NotFinite, check_terms, check_terms_are_counted, mean_losses, real_counts
+from train_entry.training.losses import NotFinite, check_terms, mean_losses, real_counts
 
 
 @dataclass(frozen=True)
@@ -144,7 +144,7 @@ class TrainModule:
     def _apply(self, update: Update) -> None:
         if update.factor is not None:
             self.strategy.finalise_gradients(update.factor, self._config.clip_value)
-            if self._config.exact:  # each rank's generators are where its own last micro-batch left them
+            if self._config.exact:  # otherwise a rank's random state would follow from its own last micro-batch
                 self._context.seed(self._seed, "update", update.step)
             self._step_optimizer(update.lr)
         self.record_last_update(update)
@@ -174,8 +174,7 @@ class TrainModule:
     def _forward_backward(self, micro_batch: Any, batch: RankBatch, factors: Mapping[str, float]) -> None:
         with self._context.autocast():
             sums = self._task.losses(self._task.forward(self.model, micro_batch), micro_batch)
-        check_terms(self.loss_terms, losses=sums, counts=batch.counts)
-        check_terms_are_counted(self.loss_terms, sums, batch.counts)
+        check_terms(self.loss_terms, sums, batch.counts)
         for index, term in enumerate(self.loss_terms):
             if term in sums:
                 self.strategy.add_loss(index, sums[term])

@@ -13,6 +13,9 @@ from tests.support.shared import CHECKOUT
 from train_entry.models.language.logprobs import sum_per_sequence, token_logprobs
 from train_entry.tasks.causal_lm.task import CausalLM
 
+# A pod's only worker bears the rank of its node until it joins a group.
+_NODE = os.environ.get("RANK")
+
 
 def _documented_task():
     page = (CHECKOUT / "docs/own-tasks.md").read_text()
@@ -61,7 +64,7 @@ class Troubled(Retrieval):
 def _follow(orders):
     if (orders / "trap-prepare").exists():
         (orders / "trap-prepare").unlink()
-        (orders / "sprung").write_text(os.environ["PET_NODE_RANK"])
+        (orders / "sprung").write_text(_NODE)
         time.sleep(3600)
     if not (orders / "hurry").exists():
         time.sleep(0.1)

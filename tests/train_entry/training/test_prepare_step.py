@@ -121,7 +121,7 @@ def test_a_process_that_is_lost_in_it_fails_the_others_and_leaves_no_trace(tmp_p
 
 @long
 def test_a_job_trains_on_without_a_pod_that_is_killed_in_it(tmp_path):
-    values = {"task": f"{TASKS}:Troubled", "train": {"max_steps": 300, "micro_batches": 3}}
+    values = {"task": f"{TASKS}:Troubled", "train": {"max_steps": 400, "micro_batches": 3}}
     with LocalJob(tmp_path, 3, values, min_nodes=2) as job:
         job.start()
         job.training()
@@ -159,9 +159,14 @@ def test_its_passes_leave_the_buffers_as_they_were(tmp_path):
 
 @long
 def test_in_fp16_the_cached_gradient_is_scaled_with_the_loss(tmp_path):
-    train(experiment(tmp_path / "fp32"))
-    train(experiment(tmp_path / "fp16"), {"train.precision": "fp16"})
-    assert_close_histories(tmp_path / "fp16", tmp_path / "fp32", 0.02)
+    """The first steps overflow and are skipped. Every step has all the pairs, so the next is like fp32's first."""
+    keys = {"train.batch_size": 256, "train.max_steps": 10, "model.dropout": 0.0}
+    train(experiment(tmp_path / "fp32", "Varied"), keys)
+    train(experiment(tmp_path / "fp16", "Varied"), keys | {"train.precision": "fp16"})
+    expected = history(tmp_path / "fp32")[0]
+    found = next(row for row in history(tmp_path / "fp16", "train") if row["gradient_norm"])
+    for name in ("loss", "gradient_norm"):
+        assert found[name] == pytest.approx(expected[name], rel=0.01)
 
 
 @long

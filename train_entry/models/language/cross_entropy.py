@@ -69,7 +69,8 @@ def chunked_logprobs(
         parts = [checkpoint(of_chunk, chunk, number, use_reentrant=False) for number, chunk in enumerate(chunks)]
         return concatenated(parts)
 
-    early, parts, gradients = EarlyGradients(head.trained_parameters), [], []
+    early, parts = EarlyGradients(head.trained_parameters), []
+    gradients: list[Tensor] = []
     for number, chunk in enumerate(chunks):
         chunk = chunk.detach().requires_grad_().view_as(chunk)  # the hooks of torch's profilers fail on a leaf
         part = of_chunk(chunk, number)

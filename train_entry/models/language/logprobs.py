@@ -1,6 +1,7 @@
 """`token_logprobs`, which gives each target token's log-probability. A language model's losses are functions of it."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -40,18 +41,45 @@ def token_logprobs(
     and use the result's `total`. A head that trains then computes its logits once and not twice, and an adapter on
     CPU needs less memory. Keep them near 1, since 16-bit gradients are computed before the loss is scaled.
     """
-    if isinstance(weights, int | float):
-        weights = torch.full(tokens.ids.shape, float(weights), device=tokens.ids.device)
+    ids, device = tokens.ids, tokens.ids.device
     groups = np.arange(len(tokens.lengths)) if groups is None else groups
-    batch = _Batch(tokens, is_target, adaptations, sources, groups, weights, label_smoothing, router_logits)
+    weights = torch.full(ids.shape, float(weights), device=device) if isinstance(weights, int | float) else weights
 
-    if sources is None and has_length_dependent_positions(model.config):
-        return _in_passes(model, batch, list(np.arange(len(tokens.lengths))[:, None]))
-    if sources is None and weights is not None and torch.is_grad_enabled() and tokens.ids.is_cpu and not router_logits:
+    def of_sequences(sequences: np.ndarray) -> Logprobs:
+        indices = concat_ranges(tokens.starts[sequences], tokens.lengths[sequences])
+        on_device = array_to_device(indices, device)
+        return token_logprobs(
+            model,
+            Tokens(ids[on_device], tokens.lengths[sequences]),
+            is_target[indices],
+            adaptations,
+            groups=groups[sequences],
+            weights=None if weights is None else weights[on_device],
+            label_smoothing=label_smoothing,
+            router_logits=router_logits,
+        )
+
+    if sources is None and len(groups) > 1 and has_length_dependent_positions(model.config):
+        return _in_passes(of_sequences, tokens, list(np.arange(len(groups))[:, None]))
+    if sources is None and weights is not None and torch.is_grad_enabled() and ids.is_cpu and not router_logits:
         passes = _plan_passes(tokens.lengths, groups)
         if len(passes) > 1 and (trained := _few_trained_parameters(model)):
-            return _in_passes(model, batch, passes, EarlyGradients(trained))
-    return _in_one_pass(model, batch)
+            return _in_passes(of_sequences, tokens, passes, EarlyGradients(trained))
+
+    targets, routers = array_to_device(np.flatnonzero(is_target), device), None
+    if sources is None:
+        with recording_routers(model) as recorded:
+            features, rows, head = decoder_features(model, tokens, groups, router_logits, adaptations)
+        routers = torch.cat(recorded, 1).index_select(1, rows) if recorded else None
+        predicting_rows = rows[targets - 1]
+    else:
+        features, rows, head = encoder_decoder_features(model, sources, tokens, groups, adaptations)
+        predicting_rows = rows[targets]
+    features = features.index_select(0, predicting_rows.to(features.device))
+    arguments = features, ids[targets], None if weights is None else weights[targets], label_smoothing
+    of_targets = chunked_logprobs(head, *arguments) if head else logprobs_of_logits(*arguments)
+    values = torch.zeros(len(ids), device=device).index_copy(0, targets, of_targets.values.to(device))
+    return replace(of_targets, values=values, router_logits=routers)
 
 
 def sum_per_sequence(values: Tensor, tokens: Tokens) -> Tensor:
@@ -59,66 +87,22 @@ def sum_per_sequence(values: Tensor, tokens: Tokens) -> Tensor:
     return torch.stack([sequence.sum() for sequence in values.split(tokens.lengths.tolist())])
 
 
-@dataclass(frozen=True)
-class _Batch:
-    """The arguments of `token_logprobs`."""
-
-    tokens: Tokens
-    is_target: np.ndarray
-    adaptations: Adaptations
-    sources: Tokens | None
-    groups: np.ndarray
-    weights: Tensor | None
-    label_smoothing: float
-    router_logits: bool
-
-    def token_indices(self, sequences: np.ndarray) -> np.ndarray:
-        return concat_ranges(self.tokens.starts[sequences], self.tokens.lengths[sequences])
-
-    def subset(self, sequences: np.ndarray) -> "_Batch":
-        indices = self.token_indices(sequences)
-        on_device = array_to_device(indices, self.tokens.ids.device)
-        return replace(
-            self,
-            tokens=Tokens(self.tokens.ids[on_device], self.tokens.lengths[sequences]),
-            is_target=self.is_target[indices],
-            groups=self.groups[sequences],
-            weights=None if self.weights is None else self.weights[on_device],
-        )
-
-
-def _in_one_pass(model: Any, batch: _Batch) -> Logprobs:
-    tokens, groups, adaptations = batch.tokens, batch.groups, batch.adaptations
-    ids, router_logits = tokens.ids, None
-    targets = array_to_device(np.flatnonzero(batch.is_target), ids.device)
-    if batch.sources is None:
-        with recording_routers(model) as recorded:
-            features, rows, head = decoder_features(model, tokens, groups, batch.router_logits, adaptations)
-        if recorded:
-            router_logits = torch.cat(recorded, 1).index_select(1, rows)
-        predicting_rows = rows[targets - 1]
-    else:
-        features, rows, head = encoder_decoder_features(model, batch.sources, tokens, groups, adaptations)
-        predicting_rows = rows[targets]
-    features = features.index_select(0, predicting_rows.to(features.device))
-    weights = None if batch.weights is None else batch.weights[targets]
-    arguments = features, ids[targets], weights, batch.label_smoothing
-    of_targets = chunked_logprobs(head, *arguments) if head else logprobs_of_logits(*arguments)
-    values = torch.zeros(len(ids), device=ids.device).index_copy(0, targets, of_targets.values.to(ids.device))
-    return replace(of_targets, values=values, router_logits=router_logits)
-
-
-def _in_passes(model: Any, batch: _Batch, passes: list[np.ndarray], early: EarlyGradients | None = None) -> Logprobs:
-    """Runs the model on each pass's sequences in turn. With `early`, each is differentiated before the next begins."""
+def _in_passes(
+    of_sequences: Callable[[np.ndarray], Logprobs],
+    tokens: Tokens,
+    passes: list[np.ndarray],
+    early: EarlyGradients | None = None,
+) -> Logprobs:
+    """Computes each pass's sequences in turn. With `early`, each pass is differentiated before the next begins."""
     parts = []
     for sequences in passes:
-        part = _in_one_pass(model, batch.subset(sequences))
+        part = of_sequences(sequences)
         if early:
             early.add(part.total)
             part = replace(part, total=part.total.detach())
         parts.append(part)
-    whole = concatenated(parts)
-    order = array_to_device(batch.token_indices(np.concatenate(passes)).argsort(), batch.tokens.ids.device)
+    whole, dealt = concatenated(parts), np.concatenate(passes)
+    order = array_to_device(concat_ranges(tokens.starts[dealt], tokens.lengths[dealt]).argsort(), tokens.ids.device)
     return Logprobs(
         values=whole.values[order],
         total=early.attach(whole.total) if early else whole.total,

@@ -38,24 +38,8 @@ _MOST_TOKENS_AT_ONCE = 4096
 class Encoded:
     """A split as token sequences, which come from documents or from token files."""
 
-    documents: CachedMap | None = None
-    corpus: tuple[Examples, np.ndarray] | None = None
-    """The sequences of token files, and their lengths."""
-
-    @property
-    def sequences(self) -> Examples:
-        return self._sequences_and_lengths[0]
-
-    @property
-    def lengths(self) -> np.ndarray:
-        return self._sequences_and_lengths[1]
-
-    @property
-    def _sequences_and_lengths(self) -> tuple[Examples, np.ndarray]:
-        if self.corpus:
-            return self.corpus
-        assert self.documents
-        return self.documents.table["ids"], self.documents.table["ids"].lengths
+    sequences: Examples
+    lengths: np.ndarray
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -88,15 +72,16 @@ class MaskedLM(MaskedLMSpec, TransformerTask):
         sequences, split = self._splitter.sequences(examples)
         return ragged("ids", sequences.ids, sequences.lengths) | counted("split", split)
 
-    def encode(self, examples: Examples, training: bool) -> Encoded:
+    def encode(self, examples: Examples, training: bool) -> CachedMap | Encoded:
         if (corpus := corpus_of(examples)) is None:
-            return Encoded(documents=self.tokenizing(self.as_stream(examples)))
+            return self.tokenizing(self.as_stream(examples))
         return self._encode_corpus(corpus, examples)
 
-    def precompute(self, data: Encoded, examples: Examples, training: bool) -> Encoded:
+    def precompute(self, data: CachedMap | Encoded, examples: Examples, training: bool) -> Encoded:
         """Tokenizes documents, or checks the ids in token files, which one rank reads for all."""
-        if data.documents:
-            data.documents.run(self.context.ranks)
+        if isinstance(data, CachedMap):
+            ids = data.run(self.context.ranks)["ids"]
+            data = Encoded(ids, ids.lengths)
         if not len(data):
             raise InputError("The data has no tokens.")
         if (corpus := corpus_of(examples)) is not None:
@@ -188,9 +173,9 @@ class MaskedLM(MaskedLMSpec, TransformerTask):
             self._check_fits_model(file)
         lengths = sequence_lengths(corpus, examples)
         if lengths.all():
-            return Encoded(corpus=(examples, lengths))
+            return Encoded(examples, lengths)
         log.warning("%d sequences have no tokens, and are left out.", len(lengths) - np.count_nonzero(lengths))
-        return Encoded(corpus=(Subset(examples, np.flatnonzero(lengths)), lengths[lengths > 0]))
+        return Encoded(Subset(examples, np.flatnonzero(lengths)), lengths[lengths > 0])
 
     def _check_fits_model(self, file: TokenFile) -> None:
         if file.lengths.max(initial=0) > self.max_length:
