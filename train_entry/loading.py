@@ -19,7 +19,7 @@ from train_entry.config.section import IMPORT_PATH, DataPath, KeyProblem, ModelP
 from train_entry.data.tables.frames import is_frame, write_frame
 from train_entry.errors import InputError, quoted, suggestion
 from train_entry.models.config import Controls
-from train_entry.runs.starting.inheritance import inherited_keys
+from train_entry.runs.weights.model_card import inherited_keys
 from train_entry.storage import Location
 from train_entry.storage.cache import cache_root
 from train_entry.storage.code_archive import inherited_folders, make_importable

@@ -27,21 +27,7 @@ class BackgroundQueue:
 
     def submit(self, kind: str, job: Callable[[], None]) -> None:
         """Queues a job. It is skipped if an earlier one failed, since it may count on what that one stores."""
-
-        def run() -> None:
-            if not self._has_failed:
-                self._has_failed = True
-                try:
-                    with retry_policy.unattended(), watching_failures(self._count_failed_request):
-                        self._run_job(job)
-                except Superseded as error:
-                    if not self._defers_takeover:
-                        raise
-                    self._takeover = error
-                else:
-                    self._has_failed = False
-
-        self._last_of_kind[kind] = self._thread.submit(run)
+        self._last_of_kind[kind] = self._thread.submit(self._run, job)
         self._pending.append(self._last_of_kind[kind])
 
     def is_idle(self) -> bool:
@@ -65,13 +51,23 @@ class BackgroundQueue:
         """Ends the thread. Without `wait`, the jobs that have not begun are dropped."""
         self._thread.shutdown(wait=wait, cancel_futures=not wait)
 
-    def _run_job(self, job: Callable[[], None]) -> None:
-        """Runs a job. If it fails because a newer attempt has pruned its files, the error is `Superseded`."""
+    def _run(self, job: Callable[[], None]) -> None:
+        if self._has_failed:
+            return
+        self._has_failed = True  # until the job has returned
         try:
-            job()
-        except InputError:
-            self.folder.attempts.check_current(self.attempt_id)
-            raise
+            with retry_policy.unattended(), watching_failures(self._count_failed_request):
+                try:
+                    job()
+                except InputError:  # a newer attempt may have pruned the job's files, and then this raises `Superseded`
+                    self.folder.attempts.check_current(self.attempt_id)
+                    raise
+        except Superseded as error:
+            if not self._defers_takeover:
+                raise
+            self._takeover = error
+        else:
+            self._has_failed = False
 
     def _wait(self, job: Future[None]) -> None:
         if not job.done():

@@ -1,5 +1,7 @@
 """Exports the best model so far to the local disk, and uploads it from there."""
 
+import contextlib
+import errno
 import math
 import shutil
 import tempfile
@@ -7,12 +9,19 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from train_entry.checkpointing.export import write_model
+import safetensors
+from torch import nn
+
 from train_entry.checkpointing.writer import RunWriter, Uploader
 from train_entry.distributed.strategy import ParallelStrategy
-from train_entry.errors import PeerLost
+from train_entry.errors import PeerLost, StorageError, first_line
 from train_entry.runs.weights.best_model import NO_MODEL, StoredModel
+from train_entry.runs.weights.model_card import CARD, ModelCard
+from train_entry.storage.scratch import give_usual_mode
 from train_entry.tasks.base import Task
+from train_entry.tasks.capabilities import StreamsWeights
+
+_NOT_ON_THE_CARD = ("output", "cluster", "storage", "logging", "checkpoint", "sweep")
 
 
 @dataclass(frozen=True)
@@ -110,6 +119,24 @@ class BestModel:
                 shutil.rmtree(folder)
             raise
         return folder
+
+
+def write_model(task: Task, model: nn.Module, folder: Path) -> None:
+    """Saves the model to an empty folder through its task, with the card that makes it usable away from its run."""
+    sections = {key: value for key, value in task.experiment.to_dict().items() if key not in _NOT_ON_THE_CARD}
+    card = ModelCard(experiment=sections, revisions=dict(task.context.revisions), build=task.context.build)
+    # Any other task's `save` may need all the weights at once, as ordinary tensors.
+    streams_weights = isinstance(task, StreamsWeights) and task.save.__module__.startswith("train_entry.")
+    sharding = None if streams_weights else task.adaptations.sharding
+    try:
+        with sharding.gathered_on_cpu() if sharding else contextlib.nullcontext():
+            task.save(model, folder)
+        (folder / CARD).write_text(card.model_dump_json(indent=1), encoding="utf-8")
+        give_usual_mode(folder, like=folder / CARD)
+    except (OSError, safetensors.SafetensorError) as error:
+        if getattr(error, "errno", None) != errno.ENOSPC and "No space" not in str(error):
+            raise
+        raise StorageError(f"Cannot write the model to {folder}: the disk is full ({first_line(error)}).") from error
 
 
 def _store(writer: RunWriter, export: Export, files: Mapping[str, Path]) -> None:

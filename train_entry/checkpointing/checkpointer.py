@@ -3,22 +3,38 @@
 import math
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from train_entry.checkpointing.pieces import Pieces, pieces_to_store
 from train_entry.checkpointing.restore import restore_newest
-from train_entry.checkpointing.state import flatten_state, shard_ranges
+from train_entry.checkpointing.state import flatten_state, pieces_to_store, shard_ranges
 from train_entry.checkpointing.tensor_file import Snapshot
 from train_entry.checkpointing.writer import RunWriter, Uploader
 from train_entry.config.experiment import Experiment
 from train_entry.console import log
 from train_entry.distributed.strategy import ParallelStrategy
-from train_entry.errors import TrainingError
+from train_entry.errors import StorageError, TrainingError
 from train_entry.runs.folder import RunFolder
-from train_entry.runs.groups import position_of
 from train_entry.runs.weights.checkpoints import Manifest
+from train_entry.storage.records import StoredFile
+
+_SECONDS_AFTER_LOSS = 10
+"""How long the ranks that are left get to finish their uploads, once one is known to be lost."""
+
+
+@dataclass(frozen=True)
+class _Checkpoint:
+    """One rank's copy of a checkpoint, as it waits for its upload."""
+
+    group: int
+    step: int
+    content: memoryview
+    state: dict[str, Any]
+    shapes: dict[str, list[int]]
+    """The whole shape of each sharded tensor. It is empty unless the model is sharded."""
+    shards: int
 
 
 class Checkpointer:
@@ -41,7 +57,7 @@ class Checkpointer:
         self._last_checkpoint = (0, 0)
         """The group and the step of the last checkpoint that this rank saved."""
         self._incomplete_checkpoint = (0, 0)
-        """Those of a checkpoint that some shard has not saved, since its group broke first."""
+        """The group and the step of a checkpoint that some shard has not saved, since its group broke first."""
 
     def join(self) -> None:
         """Finds out whether the last group left a sharded checkpoint incomplete. This is a collective."""
@@ -82,14 +98,16 @@ class Checkpointer:
             started = time.monotonic()
             queue.wait_for("checkpoint")  # whose snapshot is reused
             content = snapshot.take(pieces_to_store(tensors, ranges, is_first=writer is not None))
-            shard, state = self.strategy.shards.rank, {"progress": progress, "optimizer": layout}
-            pieces = self._pieces({name: each.shape for name, each in ranges.items()}) if ranges else None
+            shard, shards = self.strategy.shards.rank, self.strategy.shards.world_size
+            state = {"progress": progress, "optimizer": layout}
+            shapes = {name: each.shape for name, each in ranges.items()}
+            checkpoint = _Checkpoint(self._uploader.group, step, content, state, shapes, shards)
 
             def store() -> None:
                 if not snapshot.is_finite():
                     raise TrainingError(f"The weights are not finite after step {step}. Lower optimizer.lr.")
                 if writer:
-                    _store_and_commit(writer, step, content, state, pieces)
+                    self._store_and_commit(writer, checkpoint)
                 else:
                     self._checkpoints.store_tensors(queue.attempt_id, step, shard, content)
 
@@ -99,35 +117,47 @@ class Checkpointer:
             queue.stats.checkpoint_stall_seconds = time.monotonic() - started
         self.saved_step, self.saved_at = step, time.monotonic()
 
-    def _pieces(self, shapes: dict[str, list[int]]) -> Pieces:
-        """Returns what rank 0 needs to wait for the other shards of the checkpoint that is being saved."""
-        uploader, checkpoint = self._uploader, self._last_checkpoint
-
-        def is_piece_lost() -> bool:
-            # Where each node has a whole copy, a broken group need not have lost a process of the node that writes.
-            return checkpoint == self._incomplete_checkpoint or (uploader.ranks.is_aborted and not uploader.hands_over)
-
-        timeout = 2 * self._experiment.cluster_config.stall_seconds
-        return Pieces(self.strategy.shards.world_size, shapes, timeout, is_piece_lost)
-
-
-def _store_and_commit(
-    writer: RunWriter, step: int, content: memoryview, state: dict[str, Any], pieces: Pieces | None
-) -> None:
-    """Stores rank 0's file and then the manifest. With `pieces`, it first waits for the other ranks' files."""
-    attempt, checkpoints, started = writer.attempt_id, writer.folder.checkpoints, time.monotonic()
-    writer.inputs.check_unchanged()
-    writer.check_output_exists()
-    file = checkpoints.store_tensors(attempt, step, 0 if pieces else None, content)
-    manifest = Manifest(step=step, attempt=attempt, tensors=file, state=state, model=writer.stored_model)
-    if pieces:
-        if (others := pieces.wait_for_others(writer.folder, attempt, step)) is None:
+    def _store_and_commit(self, writer: RunWriter, checkpoint: _Checkpoint) -> None:
+        """Stores rank 0's file, waits for those of any other shards, and then stores the manifest."""
+        attempt, step, started = writer.attempt_id, checkpoint.step, time.monotonic()
+        writer.inputs.check_unchanged()
+        writer.check_output_exists()
+        file = self._checkpoints.store_tensors(attempt, step, 0 if checkpoint.shapes else None, checkpoint.content)
+        pieces = self._wait_for_pieces(attempt, checkpoint) if checkpoint.shapes else []
+        if pieces is None:
             log.warning("The checkpoint of step %d is dropped, since a process was lost with its piece.", step)
             return
-        manifest = manifest.replace(pieces=others, shapes=pieces.shapes)
-    checkpoints.commit(manifest)
-    stats = writer.queue.stats
-    stats.checkpoint_step, stats.checkpoint_time = step, time.time()
-    stats.saved_position = position_of(step, state["progress"]["validation_due"])
-    stats.checkpoint_seconds = time.monotonic() - started
-    writer.retention.after_checkpoint(step, writer.stored_model)
+        manifest = Manifest(step=step, attempt=attempt, tensors=file, state=checkpoint.state, model=writer.stored_model)
+        self._checkpoints.commit(manifest.replace(pieces=pieces, shapes=checkpoint.shapes))
+        stats = writer.queue.stats
+        stats.checkpoint_step, stats.checkpoint_time = step, time.time()
+        stats.saved_position = manifest.position
+        stats.checkpoint_seconds = time.monotonic() - started
+        writer.retention.after_checkpoint(step, writer.stored_model)
+
+    def _wait_for_pieces(self, attempt_id: str, checkpoint: _Checkpoint) -> list[StoredFile] | None:
+        """Returns the other shards' files once all are stored, or None if a rank was lost with its own."""
+        found: dict[int, StoredFile] = {}
+        started = last_healthy = time.monotonic()
+        while True:
+            found |= self._checkpoints.receipts(attempt_id, checkpoint.step, found.keys())
+            if len(found) >= checkpoint.shards - 1:
+                return [found[index] for index in sorted(found)]
+            now = time.monotonic()
+            if not self._is_piece_lost(checkpoint):
+                last_healthy = now
+            if now - last_healthy > _SECONDS_AFTER_LOSS:
+                return None
+            if now - started > 2 * self._experiment.cluster_config.stall_seconds:
+                raise StorageError(
+                    f"Only {len(found) + 1} of the {checkpoint.shards} pieces of "
+                    f"{self._checkpoints.at(checkpoint.step)} have appeared. "
+                    "With train.shard, every process must write to one and the same output."
+                )
+            self._checkpoints.attempts.check_current(attempt_id)
+            time.sleep(min(1.0, 0.02 + (now - started) / 10))
+
+    def _is_piece_lost(self, checkpoint: _Checkpoint) -> bool:
+        # Where each node has a whole copy, a broken group need not have lost a process of the node that writes.
+        is_copy_lost = self._uploader.ranks.is_aborted and not self._uploader.hands_over
+        return is_copy_lost or (checkpoint.group, checkpoint.step) == self._incomplete_checkpoint

@@ -13,8 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from train_entry.checkpointing.pieces import split_name
-from train_entry.checkpointing.state import MODEL_PREFIX, named_ranges, named_weights, owner_of_state, unflatten_state
+from train_entry.checkpointing.state import (
+    MODEL_PREFIX,
+    named_ranges,
+    named_weights,
+    owner_of_state,
+    split_name,
+    unflatten_state,
+)
 from train_entry.checkpointing.tensor_file import DamagedFile, TensorReader, TensorSpec, read_specs
 from train_entry.distributed.model_state import ModelState
 from train_entry.distributed.ranks import Ranks
@@ -127,11 +133,11 @@ class _LocalState:
 
 def _read(checkpoints: Checkpoints, manifest: Manifest, state: _LocalState, shards: Ranks) -> bool:
     """Fills the state, and returns on all `shards` whether every file was whole. Each reads those that it needs."""
-    files = [(checkpoints.at(manifest.step) / file.name, file) for file in manifest.files]
+    files, paths = manifest.files, checkpoints.tensor_files(manifest)
 
     def specs_of(index: int) -> dict[str, TensorSpec] | None:
         try:
-            return read_specs(files[index][0], files[index][1].size)
+            return read_specs(paths[index], files[index].size)
         except (DamagedFile, FileNotFoundError):
             return None
 
@@ -147,11 +153,11 @@ def _read(checkpoints: Checkpoints, manifest: Manifest, state: _LocalState, shar
         if not targets and index * shards.world_size // len(files) != shards.rank:  # so that each is checked by one
             return True
         try:
-            reader = TensorReader(files[index][0], files[index][1].size)
+            reader = TensorReader(paths[index], files[index].size)
             if reader.specs != headers[index]:
                 return False
             reader.read_ranges(targets)
-            return reader.sha256() == files[index][1].sha256
+            return reader.sha256() == files[index].sha256
         except (DamagedFile, FileNotFoundError):
             return False
 

@@ -1,4 +1,7 @@
-"""The state of a model and its optimizer as named tensors, with a JSON layout for all that is no tensor."""
+"""The state of a model and its optimizer as named tensors, with a JSON layout for all that is no tensor.
+
+A piece of a sharded tensor is stored flat, under the tensor's name and the position of its first value: `name@start`.
+"""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -46,6 +49,22 @@ def shard_ranges(model: ModelState, tensors: Mapping[str, Tensor], layout: Any) 
     weights = dict(layout["dict"])["names"]
     owners = {name: owner_of_state(name, weights) for name in tensors}
     return ranges | {name: ranges[MODEL_PREFIX + weight] for name, weight in owners.items() if weight}
+
+
+def pieces_to_store(
+    tensors: Mapping[str, Tensor], ranges: Mapping[str, ShardRange], is_first: bool
+) -> dict[str, Tensor]:
+    """Returns what a rank writes, by its names in the file. The first rank also writes the tensors that are whole."""
+    whole = {name: tensor for name, tensor in tensors.items() if is_first and name not in ranges}
+    # A tensor without any values must still have its type in some file.
+    own = {name: each for name, each in ranges.items() if tensors[name].numel() or (is_first and 0 in each.shape)}
+    return whole | {f"{name}@{each.start}": tensors[name] for name, each in own.items()}
+
+
+def split_name(stored_name: str) -> tuple[str, int | None]:
+    """Returns a stored tensor's own name, and the start of the piece, which is None for a whole tensor."""
+    name, _, start = stored_name.rpartition("@")
+    return (name, int(start)) if name and start.isdecimal() else (stored_name, None)
 
 
 def unflatten_state(layout: Any, tensors: Mapping[str, Tensor]) -> Any:

@@ -1,20 +1,65 @@
-"""Which ranks write to a run's folder, and what rank 0 does there before the first result."""
+"""The state of a rank's uploads to the run's folder, which the checkpoints, best model and metrics share."""
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from train_entry.checkpointing.background import BackgroundQueue
-from train_entry.checkpointing.metrics import MetricsWriter
 from train_entry.distributed.ranks import Ranks
 from train_entry.errors import StorageError
 from train_entry.models.sources import Base
-from train_entry.runs.history import Backlog, MetricRow
+from train_entry.runs.history import Backlog, HistoryWriter, MetricRow
 from train_entry.runs.starting.inputs import InputsInUse
 from train_entry.runs.starting.restarts import carry_out_restart
 from train_entry.runs.weights.best_model import NO_MODEL, StoredModel
-from train_entry.runs.weights.retention import Retention
+from train_entry.runs.weights.checkpoints import Retention
 from train_entry.storage import Location
 from train_entry.tasks.base import Task
+
+METRICS_EVERY_SECONDS = 5
+
+
+class MetricsWriter:
+    """Collects one attempt's rows on rank 0, and queues them every few seconds."""
+
+    def __init__(self, queue: BackgroundQueue, backlog: Backlog) -> None:
+        self.history = HistoryWriter(queue.folder.metrics, queue.attempt_id, backlog.after)
+        self.stored_step = 0
+        """The last step whose row is stored."""
+        self._queue = queue
+        self._last_row = _order_of(backlog.rows[-1]) if backlog.rows else (backlog.after, "train")
+        self._waiting: list[MetricRow] = []
+        self._queued_at = time.monotonic()
+
+    @property
+    def has_rows(self) -> bool:
+        """Whether the run has made a step. A group may be ended, to take in a newcomer, before its first."""
+        return self._last_row > (0, "train")
+
+    def is_new(self, row: MetricRow) -> bool:
+        """Returns whether `row` comes after all that were added."""
+        return _order_of(row) > self._last_row
+
+    def add(self, row: MetricRow) -> None:
+        self._waiting.append(row)
+        self._last_row = _order_of(row)
+        if self._queue.is_idle() and time.monotonic() - self._queued_at > METRICS_EVERY_SECONDS:
+            self.queue_rows()
+
+    def queue_rows(self) -> None:
+        """Queues the upload of the rows that are waiting."""
+        rows, self._waiting, self._queued_at = self._waiting, [], time.monotonic()
+
+        def store() -> None:
+            self.history.store(rows)
+            self.stored_step = rows[-1]["step"]
+
+        if rows:
+            self._queue.submit("rows", store)
+
+
+def _order_of(row: MetricRow) -> tuple[int, str]:
+    return row["step"], row["split"]
 
 
 class RunWriter:
@@ -28,7 +73,7 @@ class RunWriter:
         self.first_group = group
         self.inputs = InputsInUse(task.experiment, task.attachments().values())
         self.metrics = MetricsWriter(queue, backlog)
-        self.retention = Retention(self.folder, self.attempt_id, task.experiment.checkpoint.keep)
+        self.retention = Retention(self.folder.checkpoints, self.attempt_id, task.experiment.checkpoint.keep)
         self.stored_model = NO_MODEL
         """The best model that the folder has once the jobs so far are done."""
         adapter = task.adaptations.adapter

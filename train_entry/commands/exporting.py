@@ -9,7 +9,7 @@ from typing import Any
 
 from safetensors import SafetensorError
 
-from train_entry.checkpointing.export import write_model
+from train_entry.checkpointing.best_model import write_model
 from train_entry.checkpointing.restore import restore_weights
 from train_entry.commands.models import stored_experiment
 from train_entry.commands.requests import serve_request

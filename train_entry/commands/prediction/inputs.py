@@ -8,7 +8,6 @@ from typing import Any
 from train_entry.commands.models import FoundModel
 from train_entry.config.document import dotted
 from train_entry.config.section import DataPath, ModelPath, paths_in
-from train_entry.data.files import data_files
 from train_entry.data.reading import Reading
 from train_entry.data.streams import Stream
 from train_entry.errors import InputError
@@ -28,10 +27,6 @@ def paths_to_predict(found: FoundModel) -> list[DataPath]:
     config = found.experiment.data
     value = found.data or getattr(config, found.split) or config.train
     return [named.path for named in paths_in(value) if isinstance(named.path, DataPath)]
-
-
-def files_to_predict(found: FoundModel) -> list[Location]:
-    return [file for path in paths_to_predict(found) for file in data_files(path)]
 
 
 def input_identities(found: FoundModel) -> dict[str, Any]:

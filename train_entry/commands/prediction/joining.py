@@ -18,6 +18,7 @@ Contents = Callable[[], Iterable[bytes]]
 """Yields the parts' lines, each time that it is called."""
 
 _FORMATS = ("jsonl", "ndjson", "csv", "tsv", "parquet")
+_SEPARATORS = {"csv": ",", "tsv": "\t"}
 _BYTES_IN_A_ROW_GROUP = 16 << 20
 
 
@@ -35,8 +36,10 @@ def join_parts(contents: Contents, output: Location, overwrite: bool) -> None:
         with joined.path.open("wb") as file:
             if kind == "parquet":
                 _write_parquet(contents, file)
+            elif kind in _SEPARATORS:
+                file.writelines(_as_csv(contents, _SEPARATORS[kind]))
             else:
-                file.writelines(_as_csv(contents, "," if kind == "csv" else "\t") if "sv" in kind else contents())
+                file.writelines(contents())
         if overwrite or not output.exists():
             output.copy_from(joined)
         elif file_digest(output) != file_digest(joined):  # a pod may have been evicted just after it wrote the file

@@ -5,11 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from train_entry.commands.models import FoundModel
-from train_entry.commands.prediction.inputs import files_to_predict, input_identities
+from train_entry.commands.prediction.inputs import input_identities, paths_to_predict
 from train_entry.commands.prediction.joining import format_of
 from train_entry.commands.prediction.parts import Parts, Plan
 from train_entry.config.document import dotted, flattened
 from train_entry.config.section import DataPath, ModelPath
+from train_entry.data.files import data_files
 from train_entry.errors import InputError
 from train_entry.importing import source_digest
 from train_entry.loading import load_experiment
@@ -58,7 +59,8 @@ def plan_prediction(found: FoundModel, output: Location, overwrite: bool, device
     """Checks every row and the output, and returns the work for the prediction's processes. It writes nothing."""
     format_of(output)
     experiment = found.experiment
-    files = [*files_to_predict(found), *(named.path for named in experiment.inputs() if named.path == output)]
+    files = [file for path in paths_to_predict(found) for file in data_files(path)]
+    files += [named.path for named in experiment.inputs() if named.path == output]
     if canonical_url(output) in map(canonical_url, files):
         raise InputError(f"--output: {output} is an input, which it would replace. Choose another name.")
     values, inputs = experiment.to_dict(), input_identities(found)

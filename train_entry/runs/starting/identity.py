@@ -15,7 +15,7 @@ from train_entry.runs.folder import RunFolder, RunRecord
 from train_entry.runs.old_records import sampled_digest
 from train_entry.runs.starting.pinning import data_commits, with_pinned_data
 from train_entry.storage import Location
-from train_entry.storage.cache import remembered_digest, share_digest
+from train_entry.storage.cache import remembered_digest
 from train_entry.storage.data_sets import DataSplit, HubSnapshot, fetch_if_on_hub, find_split, is_hub_data
 from train_entry.storage.hub import hub_commit
 from train_entry.storage.records import digest
@@ -139,16 +139,6 @@ def identify(experiment: Experiment, pinned: Mapping[str, str]) -> NewRecord:
     chosen = dict(flattened(experiment.model_dump(mode="json", exclude_defaults=True)))
     paths = {dotted(named.key): named.path for named in experiment.inputs()}
     return NewRecord(identity=identity, revisions=revisions, defaulted=identity.keys() - chosen.keys(), paths=paths)
-
-
-def share_digests(experiment: Experiment) -> None:
-    """Leaves the digests of very large inputs in the run's cache, so that no later start or pod hashes them again."""
-    for named in experiment.inputs():
-        key, path = dotted(named.key), named.path
-        is_hashed = not (path.on_hub or RunFolder(path).exists() if isinstance(path, ModelPath) else is_hub_data(path))
-        if is_hashed and not is_free(key, experiment):
-            for file in input_files(path, key):
-                share_digest(file, cache_of(experiment))
 
 
 def changed_keys(old: RunRecord, new: NewRecord) -> list[str]:

@@ -7,12 +7,13 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from train_entry.config.document import dotted
-from train_entry.config.experiment import Experiment
+from train_entry.config.experiment import Experiment, cache_of
 from train_entry.config.section import DataPath, ModelPath, NamedPath
 from train_entry.errors import InputError, Refused
 from train_entry.runs.folder import OWN_FOLDERS, RunFolder
 from train_entry.runs.starting.identity import input_files, is_free
 from train_entry.storage import Location
+from train_entry.storage.cache import share_digest
 from train_entry.storage.data_sets import is_hub_data
 
 _SCHEME_ALIASES = {"s3a": "s3", "gcs": "gs", "abfs": "az", "abfss": "az"}
@@ -53,6 +54,15 @@ def input_stamps(experiment: Experiment) -> dict[str, list[str]]:
             else:
                 stamps[key] = [f"{file.name} {file_stamp(file)}" for file in _files_if_any(named)]
     return stamps
+
+
+def share_digests(experiment: Experiment) -> None:
+    """Leaves the digests of very large inputs in the run's cache, so that no later start or pod hashes them again."""
+    for named in _writable_inputs(experiment):
+        is_run = isinstance(named.path, ModelPath) and RunFolder(named.path).exists()  # which stores its own digests
+        if not is_run and not is_free(key := dotted(named.key), experiment):
+            for file in input_files(named.path, key):
+                share_digest(file, cache_of(experiment))
 
 
 def check_inputs_unchanged(experiment: Experiment, before: Mapping[str, list[str]]) -> None:

@@ -1,6 +1,7 @@
 """Stores checkpoints atomically: the manifest is written last, with the size and hash of the other files."""
 
 import contextlib
+import functools
 import json
 import re
 from collections.abc import Callable, Collection
@@ -111,7 +112,7 @@ class Checkpoints:
 
     def newest(self) -> Manifest | None:
         """Returns the manifest of the newest committed checkpoint. No tensors are checked."""
-        return next(iter(newest_first(self.committed())), None)
+        return next(iter(_newest_first(self.committed())), None)
 
     def newest_step(self) -> int:
         """Returns the step of the newest committed checkpoint, or 0 if there is none."""
@@ -128,7 +129,7 @@ class Checkpoints:
         """
         committed = {at: manifest for at, manifest in self.committed().items() if step in (None, at)}
         damaged = [at for at, manifest in committed.items() if manifest is None]
-        for manifest in newest_first(committed):
+        for manifest in _newest_first(committed):
             has_tensors = (
                 read(manifest) if read else all(map(StoredFile.matches, manifest.files, self.tensor_files(manifest)))
             )
@@ -181,12 +182,12 @@ class Checkpoints:
 
         Nothing is removed if an attempt with a number above `up_to` has written there.
         """
-        names = [name for name in self.at(step).names() if _OWN_FILE.fullmatch(name)]
-        if any(name[0].isdigit() and attempt_number(name) > up_to for name in names):
+        files = self.files(step)
+        if any(file.name[0].isdigit() and attempt_number(file.name) > up_to for file in files):
             return
-        for name in reversed(names):  # the manifest first, so that what is left is no checkpoint
-            if not name.startswith(sparing):
-                (self.at(step) / name).remove()
+        for file in files:  # the manifest first, so that what is left is no checkpoint
+            if not file.name.startswith(sparing):
+                file.remove()
         self.at(step).remove_if_empty()
 
     def discard(self, step: int, writer: str | None, last_attempt: int) -> None:
@@ -205,6 +206,45 @@ class Checkpoints:
             ):
                 return newer
         return manifest
+
+
+class Retention:
+    """Removes the checkpoints and best models that `checkpoint.keep` does not keep, for one attempt.
+
+    It reads the manifests once, since no other attempt commits any. So its requests do not grow with those that stay.
+    """
+
+    def __init__(self, checkpoints: Checkpoints, attempt_id: str, keep: int) -> None:
+        self._checkpoints = checkpoints
+        self._attempt_id = attempt_id
+        self._keep = keep
+        self._cleaned_steps: set[int] = set()
+        """The kept steps whose folders hold nothing of any other attempt."""
+
+    def after_checkpoint(self, step: int, model: StoredModel) -> None:
+        """Removes all checkpoints but that of `step`, whose best model is `model`, and those just before it."""
+        checkpoints, attempt = self._checkpoints, self._attempt_id
+        steps, earlier = set(checkpoints.steps()), self._kept
+        # After the listing, so that a pod that froze and woke up cannot act on what a newer attempt wrote.
+        checkpoints.attempts.check_current(attempt)
+        before = [each for each in earlier.items() if each[0] < step and each[0] in steps]
+        self._kept = dict([(step, (attempt, model)), *before][: self._keep])
+        for at in sorted(steps - ((self._cleaned_steps & self._kept.keys()) - {step})):
+            # Other ranks may be storing their pieces of a later step already.
+            up_to = attempt_number(attempt) - (at > step)
+            checkpoints.remove(at, up_to, sparing=(self._kept[at][0], "manifest.json") if at in self._kept else ())
+        self._cleaned_steps = set(self._kept)
+        self.after_best_model(model)
+
+    def after_best_model(self, model: StoredModel) -> None:
+        """Removes the files in `best/` that neither `model` nor a kept checkpoint refers to."""
+        self._checkpoints.models.prune(self._attempt_id, [model, *(named for _, named in self._kept.values())])
+
+    @functools.cached_property
+    def _kept(self) -> dict[int, tuple[str, StoredModel]]:
+        """The attempt and the best model of each kept checkpoint by its step, with the newest first."""
+        manifests = _newest_first(self._checkpoints.committed())
+        return {manifest.step: (manifest.attempt, manifest.model) for manifest in manifests}
 
 
 def _read_manifest(file: Location) -> Manifest | None:
@@ -229,7 +269,7 @@ def written_by_later_release(checkpoint: Location) -> NewerFormat:
     return NewerFormat(f"The checkpoint {checkpoint} was written by a later podtrain than {VERSION}. Upgrade this one.")
 
 
-def newest_first(committed: dict[int, Manifest | None]) -> list[Manifest]:
+def _newest_first(committed: dict[int, Manifest | None]) -> list[Manifest]:
     """Returns the manifests that are not damaged, by their attempts and then by their steps."""
     manifests = [manifest for manifest in committed.values() if manifest]
     return sorted(manifests, key=lambda manifest: (attempt_number(manifest.attempt), manifest.step), reverse=True)

@@ -1,9 +1,10 @@
-"""The model card, `podtrain.json`, which makes a model's folder usable away from its run."""
+"""The model card, `podtrain.json`, which makes a model's folder usable away from its run, and tells how it was made."""
 
 from typing import Any
 
 from pydantic import model_validator
 
+from train_entry.config.section import ModelPath
 from train_entry.runs.build_settings import BuildSettings
 from train_entry.runs.folder import RunFolder
 from train_entry.runs.old_records import with_build_settings
@@ -33,3 +34,23 @@ def experiment_behind(path: Location) -> dict[str, Any] | None:
         return run.experiment_values()
     card = ModelCard.read(path / CARD)
     return card.experiment if card else None
+
+
+def inherited_keys(teacher: ModelPath, student: dict[str, Any]) -> dict[str, Any]:
+    """Returns the sections of the teacher's experiment that serve as defaults for the `student` experiment.
+
+    There are none if the teacher was not trained by podtrain, or was trained for another task.
+    """
+    values = None if teacher.on_hub else experiment_behind(teacher)
+    if not values or values.get("task") != student.get("task"):
+        return {}
+    keys = {name: dict(values[name]) for name in ("data", "train", "optimizer", "schedule") if name in values}
+    for section in ("optimizer", "schedule"):
+        # Each type has keys of its own, so only the shared ones suit another.
+        chosen = student.get(section, {}).get("type") if isinstance(student.get(section), dict) else None
+        if section in keys and chosen not in (None, keys[section].get("type")):
+            shared = ("lr", "weight_decay", "warmup_steps", "warmup_fraction", "min_lr")
+            keys[section] = {key: value for key, value in keys[section].items() if key in shared}
+    for key in ("init_from", "device", "shard"):  # these are about the teacher's own model
+        keys.get("train", {}).pop(key, None)
+    return keys

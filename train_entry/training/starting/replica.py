@@ -11,8 +11,7 @@ from train_entry.distributed.ranks import Ranks
 from train_entry.distributed.sharding.strategy import Sharded
 from train_entry.distributed.strategy import ParallelStrategy, Replicated
 from train_entry.runs.groups import NO_POSITION
-from train_entry.runs.starting.identity import share_digests
-from train_entry.runs.starting.inputs import check_inputs_unchanged
+from train_entry.runs.starting.inputs import check_inputs_unchanged, share_digests
 from train_entry.tracking.choice import Trackers
 from train_entry.training.evaluation.scoring import Evaluator
 from train_entry.training.evaluation.validation import Validator
