@@ -14,11 +14,13 @@ from tests.support.models.language_models import tiny_language_model
 from tests.support.sweeps import InProcess
 from tests.support.training import fit, folder_of, stop_at
 from train_entry import InputError, load_experiment
+from train_entry.commands.scoring import score_runs
 from train_entry.pod_contract import VERSION
 from train_entry.runs.attempts import Owner
 from train_entry.runs.old_records import has_outdated_scores
 from train_entry.runs.starting.restarts import request_restart
 from train_entry.storage import Location
+from train_entry.training.evaluation.scoring import Evaluator
 from train_entry.training.progress import LoopState
 
 STORED = Path(__file__).parent
@@ -97,29 +99,50 @@ def test_going_back_keeps_the_best_model_of_that_step(tmp_path, monkeypatch):
     assert then.files["model.safetensors"].matches(run.root / "model-of-step-2/model.safetensors")
 
 
-def test_a_sweep_does_not_rank_scores_of_two_rules_together(tmp_path, monkeypatch):
+def sweep(values):
+    sweeper = Sweeper(lambda overrides: load_experiment(values, overrides))
+    sweeper.run(InProcess())
+    return [row["state"] for row in sweeper.ranking()]
+
+
+def half_done_sweep(tmp_path, monkeypatch, metric, factor):
+    """Stores one of two trials, under a stand-in for release 0.2.0 whose scores are `factor` times today's."""
     monkeypatch.setattr("launcher.actions.sweeping.sweep.POLL_SECONDS", 0)
-    values = values_for(tmp_path, "blocks", "exact_match") | {"sweep": {"seeds": [1, 2]}}
-
-    def sweep():
-        sweeper = Sweeper(lambda overrides: load_experiment(values, overrides))
-        sweeper.run(InProcess())
-        return sweeper.ranking()
-
-    with storing_no_version(monkeypatch):
-        sweep()
+    values = values_for(tmp_path, "blocks", metric) | {"sweep": {"seeds": [1]}}
+    values["train"]["max_steps"] = 1
+    values["validation"]["on_train"] = metric.startswith("train_")
+    evaluate = Evaluator.evaluate
+    with storing_no_version(monkeypatch), monkeypatch.context() as patch:
+        patch.setattr(Evaluator, "evaluate", lambda *given: {key: factor * x for key, x in evaluate(*given).items()})
+        sweep(values)
     for file in tmp_path.glob("run/**/*.json"):
         if file.name in ("run.json", "sweep.json"):
             file.write_text(file.read_text().replace(f'"{VERSION}"', '"0.2.0"'))
-    assert len(sweep()) == 2
-    shutil.rmtree(tmp_path / "run/trials/001")
+    return values | {"sweep": {"seeds": [1, 2]}}
+
+
+@pytest.mark.parametrize("metric", ["loss", pytest.param("train_loss", marks=pytest.mark.long)])
+def test_a_sweep_goes_on_if_an_earlier_trial_still_gets_its_score(tmp_path, monkeypatch, metric):
+    values = half_done_sweep(tmp_path, monkeypatch, metric, 1)
+    scored = []
+    monkeypatch.setattr(
+        "train_entry.commands.scoring.score_runs", lambda *given: scored.append(given[0][0].root) or score_runs(*given)
+    )
+    assert sweep(values) == ["succeeded"] * 2
+    assert [len(setting.runs) for setting in settings_of_sweep(Location(values["output"]))] == [2]
+    assert scored == [Location(values["output"]) / "trials/000"]
+
+
+@pytest.mark.long
+def test_a_sweep_does_not_rank_scores_of_two_rules_together(tmp_path, monkeypatch):
+    values = half_done_sweep(tmp_path, monkeypatch, "loss", 1.001)
     for _ in range(2):  # when the trial ends, and when the sweep is given again
         with pytest.raises(InputError, match=r"trained \S*trials/000, so the scores cannot be compared"):
-            sweep()
+            sweep(values)
     with pytest.raises(InputError, match="cannot be compared"):
         settings_of_sweep(Location(values["output"]))
     shutil.rmtree(tmp_path / "run/trials/000")
-    assert [row["state"] for row in sweep()] == ["succeeded"] * 2
+    assert sweep(values) == ["succeeded"] * 2
 
 
 def test_a_stored_manifest_that_names_its_version_and_has_no_pieces_opens():

@@ -1,8 +1,9 @@
-"""Scores several runs for `compare`."""
+"""Scores the best models of runs again, for `compare` and `sweep`."""
 
 import hashlib
 import json
 import shutil
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,18 +13,23 @@ from train_entry.commands.prediction.inputs import paths_to_predict
 from train_entry.console import ProgressLog, quietly
 from train_entry.data.streams import Examples
 from train_entry.errors import InputError
+from train_entry.runs.folder import RunFolder
 from train_entry.runs.starting.identity import data_identity
 from train_entry.storage import Location
 from train_entry.storage.scratch import scratch_folder
 from train_entry.tasks.base import StreamingSpec, Task, encode_split
 
 
-def score_runs(requests: list[ModelRequest], resampled_metrics: list[str]) -> list[dict[str, Any]]:
+def score_runs(
+    runs: Sequence[RunFolder], split: str, resampled_metrics: list[str], overrides: Mapping[str, Any]
+) -> list[dict[str, Any]]:
     """Scores each run's model in turn."""
+    keys = {key: value for key, value in overrides.items() if key not in ("name", "output")}
     progress, results = ProgressLog(), []
     with scratch_folder() as scratch, quietly():  # each run would repeat what its training has said
-        for number, request in enumerate(requests, start=1):
-            progress.update("Scoring run %d of %d.", number, len(requests))
+        for number, run in enumerate(runs, start=1):
+            progress.update("Scoring run %d of %d.", number, len(runs))
+            request = ModelRequest(run=run.root.url, endpoint=run.root.endpoint, overrides=keys, split=split)
             try:
                 results.append(_score(request, resampled_metrics, scratch))
             except InputError as error:

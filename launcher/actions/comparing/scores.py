@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from launcher.actions.comparing.settings import Setting, baselines_of
-from train_entry.commands.models import ModelRequest
 from train_entry.errors import InputError, quoted, suggestion
 from train_entry.randomness import uniform
 from train_entry.runs.folder import RunFolder
@@ -41,7 +40,9 @@ def score_settings(
     if split == "val" and not baseline:
         results: Sequence[Scored] = [{"scores": run.models.current().metrics} for run in runs]
     else:
-        results = _evaluated(runs, split, metrics if baseline else [], overrides)
+        from train_entry.commands.scoring import score_runs  # which imports torch
+
+        results = score_runs(runs, split, metrics if baseline else [], overrides)
     _check_are_known(metrics, [result["scores"] for result in results])
     by_run = {run.root.url: result for run, result in zip(runs, results, strict=True)}
     _check_share_their_data(settings, by_run, split)
@@ -120,13 +121,3 @@ def _check_are_known(metrics: Sequence[str], scores: Sequence[Mapping[str, Any]]
     known = dict.fromkeys(name for each in scores for name in each)
     if unknown := [metric for metric in metrics if metric not in known]:
         raise InputError(f"--metric: the runs have no {quoted(unknown[0])}. {suggestion(unknown[0], known)}")
-
-
-def _evaluated(
-    runs: Sequence[RunFolder], split: str, resampled: list[str], overrides: Mapping[str, Any]
-) -> Sequence[Scored]:
-    from train_entry.commands.scoring import score_runs  # which imports torch
-
-    keys = {key: value for key, value in overrides.items() if key not in ("name", "output")}
-    requests = [ModelRequest(run=run.root.url, endpoint=run.root.endpoint, overrides=keys, split=split) for run in runs]
-    return score_runs(requests, resampled)

@@ -1,7 +1,9 @@
 """Keeps a sweep's scores comparable: its trials have the same inputs, and are scored by the same rules."""
 
 import contextlib
+import functools
 import json
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,6 +11,7 @@ from typing import Any
 from train_entry.config.document import Key, dotted, flattened
 from train_entry.config.experiment import Experiment
 from train_entry.config.section import DataPath, ModelPath, PathKey, with_paths
+from train_entry.console import log
 from train_entry.errors import InputError, Refused, listed
 from train_entry.runs.folder import RunFolder, RunRecord
 from train_entry.runs.old_records import has_outdated_scores
@@ -95,17 +98,36 @@ class SharedInputs:
 
 
 def check_same_rules(base: RunRecord, finished: list[RunFolder]) -> None:
-    """Raises `Refused` if another version of podtrain began the sweep, and only some trials have outdated scores."""
+    """Raises `Refused` if only some trials have scores by earlier rules, and today's rules give another score."""
     if base.is_from_this_version:
         return
-    manifests = {str(run.root): manifest for run in finished if (manifest := run.checkpoints.newest())}
+    progress = {run.root: manifest.state["progress"] for run in finished if (manifest := run.checkpoints.newest())}
     task = base.identity["task"]
-    outdated = [name for name, manifest in manifests.items() if has_outdated_scores(manifest.state["progress"], task)]
-    if outdated and len(outdated) < len(manifests):
+    outdated = {root: each["best"] for root, each in progress.items() if has_outdated_scores(each, task)}
+    if not outdated or len(outdated) == len(progress):
+        return
+    # The highest score tells the most, since a model that gets nothing right does so by any rules.
+    root, best = max(outdated.items(), key=lambda item: item[1]["value"])
+    if not _scores_the_same(root, best["metric"], best["value"]):
         raise Refused(
             "This release may write or score this sweep's examples differently from the one that trained "
-            f"{listed(outdated)}, so the scores cannot be compared. Move those away, and the sweep runs them again."
+            f"{listed(map(str, outdated))}, so the scores cannot be compared. Move those away, and the sweep runs them "
+            "again."
         )
+
+
+@functools.cache
+def _scores_the_same(root: Location, metric: str, stored: float) -> bool:
+    """Scores a run's best model again, and returns whether it gets its stored score."""
+    from train_entry.commands.scoring import score_runs  # which imports torch
+
+    split = "train" if metric.startswith("train_") else "val"
+    try:
+        [result] = score_runs([RunFolder(root)], split, [], {})
+    except InputError as error:
+        log.warning("An earlier trial cannot be scored again. %s", error)
+        return False
+    return math.isclose(result["scores"].get(metric.removeprefix("train_"), math.nan), stored, rel_tol=1e-4)
 
 
 def _inputs_of(record: RunRecord) -> dict[str, dict[str, str]]:
