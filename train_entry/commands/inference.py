@@ -14,9 +14,9 @@ from train_entry.errors import InputError
 from train_entry.runs.history import json_line
 from train_entry.storage import Location
 from train_entry.storage.scratch import scratch_folder
-from train_entry.tasks.base import Task, encode_split
-from train_entry.tasks.capabilities import Animates, Reports
-from train_entry.tasks.registry import task_class
+from train_entry.tasks.base import HeadTask, StreamingSpec, Task, encode_split
+from train_entry.tasks.capabilities import Animates
+from train_entry.tasks.registry import spec_of
 
 if TYPE_CHECKING:
     from train_entry.commands.loaded_model import LoadedModel
@@ -27,11 +27,12 @@ def print_scores(request: ModelRequest, report: bool, as_json: bool) -> None:
     with scratch_folder() as scratch:
         found = find_model(request, scratch / "model", labelled=True)
         examples = found.examples(labelled=True)
-        if report and not issubclass(task_class(found.experiment.task), Reports):
+        spec = spec_of(found.experiment)
+        if report and not (isinstance(spec, StreamingSpec) and spec.label_columns()):
             raise InputError("--report: this task chooses no labels to report on.")
         loaded = _load(found, request, scratch)
         totals = loaded.evaluator.totals(encode_split(loaded.task, examples, training=False))
-        by_label = loaded.task.report(totals[-1]) if report and isinstance(loaded.task, Reports) else {}
+        by_label = loaded.task.objective.report(totals[-1]) if report and isinstance(loaded.task, HeadTask) else {}
         scores = loaded.evaluator.scores(totals)
     if as_json:
         sys.stdout.write(json_line(scores | by_label))

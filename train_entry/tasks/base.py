@@ -16,13 +16,18 @@ from train_entry.importing import source_digest
 from train_entry.models.adaptations import UNADAPTED, Adaptations
 from train_entry.models.config import TransformerModel
 from train_entry.storage import Location
+from train_entry.tasks.row_examples import RowExample
 from train_entry.tasks.streaming import open_stream
 
 if TYPE_CHECKING:
     import numpy as np
     from torch import Tensor, nn
 
+    from train_entry.cache.cached_map import CachedMap
     from train_entry.context import Context
+    from train_entry.data.encoded import Table
+    from train_entry.tasks.encoded import ColumnMaker, EncodedSplit
+    from train_entry.tasks.objective import Batch, Objective
     from train_entry.tasks.step import Step
 
 M = TypeVar("M", bound="nn.Module")
@@ -144,11 +149,11 @@ class StreamingSpec(TaskSpec):
 
     def gold(self, example: Any) -> Sequence[str | None]:
         """Returns an example's labels as its file spells them: one for a text, or one for each word."""
-        return ()
+        return example.labels if isinstance(example, RowExample) else ()
 
     def content(self, example: Any) -> Any:
         """Returns what the model sees of an example, as JSON values."""
-        return example
+        return (example.features or example.texts) if isinstance(example, RowExample) else example
 
     def shown(self, example: Any) -> dict[str, Any]:
         """Returns the cells of the example's `row`, if it was read from one."""
@@ -156,11 +161,11 @@ class StreamingSpec(TaskSpec):
 
     def sample(self, example: Any) -> dict[str, Any]:
         """Returns an example's input as `validate --data` shows it."""
-        return self.shown(example)
+        return example.as_dict() if isinstance(example, RowExample) else self.shown(example)
 
     def size(self, example: Any) -> int:
         """Returns roughly how many characters or numbers an example holds, which keeps shards small."""
-        return 0
+        return example.size if isinstance(example, RowExample) else 0
 
     def reading_keys(self) -> Any:
         """Returns the values outside the `data` section that `stream` depends on."""
@@ -314,6 +319,58 @@ class Task(TaskSpec):
         if type(self).setup is not Task.setup:
             self.setup(self.splits())
         return load_weights(self.build_model(), folder)
+
+
+class HeadTask(StreamingSpec, Task):
+    """A task whose model has a head for labels or numbers. It leaves all that concerns them to its `objective`."""
+
+    objective: Objective
+
+    def encoding(self, examples: Stream, more_columns: ColumnMaker) -> CachedMap:
+        """Returns the work of encoding a split's inputs, together with the objective's `more_columns`."""
+        raise NotImplementedError
+
+    def inputs(self, table: Table, indices: np.ndarray) -> Any:
+        """Returns the encoded examples at `indices`, as `logits` takes them."""
+        raise NotImplementedError
+
+    def logits(self, model: Any, inputs: Any) -> Tensor:
+        """Returns the output of the model's head."""
+        raise NotImplementedError
+
+    def encode(self, examples: Examples, training: bool) -> Any:
+        return self.objective.encode(self.as_stream(examples))
+
+    def precompute(self, data: EncodedSplit, examples: Examples, training: bool) -> EncodedSplit:
+        table = data.encoding.run(self.context.ranks)
+        if training and self.model_keys.control == "shuffled_labels":
+            self.objective.shuffle_targets(table)
+        return data
+
+    def batch(self, data: Any, draw: Draw) -> Batch:
+        return self.objective.batch(data, draw.indices, self.inputs(data.table, draw.indices))
+
+    def loss_weights(self, done: float | None) -> dict[str, float]:
+        return self.objective.loss_weights(done)
+
+    def counts(self, batch: Batch) -> Mapping[str, float]:
+        return self.objective.counts(batch)
+
+    def forward(self, model: Any, batch: Batch) -> Tensor:
+        logits = self.logits(model, batch.inputs).to(batch.labels.device)
+        return logits.detach() if self.model_keys.is_constant else logits
+
+    def losses(self, output: Tensor, batch: Batch) -> Mapping[str, Tensor]:
+        return self.objective.losses(output, batch)
+
+    def statistics(self, model: Any, output: Tensor, batch: Any) -> Statistics:
+        return self.objective.statistics(output, batch)
+
+    def scores(self, statistics: Statistics, losses: Mapping[str, float]) -> Mapping[str, float]:
+        return self.objective.scores(statistics)
+
+    def predictions(self, model: Any, batch: Any) -> list[dict[str, Any]]:
+        return self.objective.predictions(self.forward(model, batch))
 
 
 def encode_split(task: Task, examples: Examples, training: bool) -> Any:

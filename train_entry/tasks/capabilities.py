@@ -13,12 +13,6 @@ class StreamsWeights(Protocol):
 
 
 @runtime_checkable
-class Reports(Protocol):
-    def report(self, statistics: Any) -> dict[str, Any]:
-        """Returns each label's scores as `report`, and perhaps a matrix as `confusion`, for `evaluate --report`."""
-
-
-@runtime_checkable
 class Animates(Protocol):
     def animate(self, example: Any, prediction: dict[str, Any]) -> bytes:
         """Returns a GIF of a prediction, for `podtrain predict --gif`."""

@@ -1,19 +1,19 @@
-"""The interface of an objective: the object in which a task with a head keeps its targets, its loss and its scores."""
+"""The base of the objectives: the objects in which a `HeadTask` keeps its targets, its loss and its scores."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
-from train_entry.cache.cached_map import CachedMap
-from train_entry.data.streams import Examples, Stream
-from train_entry.tasks.base import Statistics
-from train_entry.tasks.encoded import ColumnMaker
-
-InputEncoder = Callable[[Stream, ColumnMaker], CachedMap]
-"""A function that returns the work of encoding a split's inputs, to which it adds the columns of the targets."""
+from train_entry.data.encoded import Table
+from train_entry.data.streams import Stream
+from train_entry.errors import InputError
+from train_entry.randomness import permutation
+from train_entry.tasks.base import HeadTask, Statistics
+from train_entry.tasks.encoded import EncodedSplit
 
 
 @dataclass(frozen=True)
@@ -26,9 +26,16 @@ class Batch:
 
 
 class Objective(Protocol):
-    """All that a task does with its targets. Each method serves the hook of `Task` that has the same name."""
+    """All that a task does with its targets. A method without a docstring serves the `Task` hook of the same name."""
 
-    def encode(self, examples: Examples, training: bool, encode_inputs: InputEncoder) -> Any: ...
+    task: HeadTask
+    first_bias: Sequence[float] = ()
+    """The bias with which a new head should start. It is empty where zero will do."""
+
+    def encode(self, examples: Stream) -> EncodedSplit: ...
+
+    def shuffle_targets(self, table: Table) -> None:
+        """Replaces the table's targets by shuffled ones, for `model.control: shuffled_labels`."""
 
     def batch(self, data: Any, indices: np.ndarray, inputs: Any) -> Batch: ...
 
@@ -41,3 +48,25 @@ class Objective(Protocol):
     def scores(self, statistics: Statistics) -> Mapping[str, float]: ...
 
     def predictions(self, output: Tensor, /) -> list[dict[str, Any]]: ...
+
+    def loss_weights(self, done: float | None) -> dict[str, float]:
+        return {"loss": 1.0}
+
+    def report(self, statistics: Statistics) -> dict[str, Any]:
+        """Returns each label's scores as `report`, and perhaps a matrix as `confusion`, for `evaluate --report`."""
+        return {}
+
+    def start_head(self, layer: nn.Linear | None) -> None:
+        """Gives a new head the `first_bias`. A constant control gets zero weights too, so it gives only that."""
+        is_constant = self.task.model_keys.is_constant
+        if layer is None or layer.bias is None:
+            if is_constant:
+                raise InputError("model.control: this model's head has no bias to hold a constant. Use task: probe.")
+            return
+        with torch.no_grad():
+            layer.bias.copy_(torch.tensor(self.first_bias))
+            if is_constant:
+                layer.weight.zero_()
+
+    def _shuffled_order(self, count: int) -> np.ndarray:
+        return permutation(count, self.task.experiment.seed, "shuffled labels")

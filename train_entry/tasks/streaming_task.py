@@ -9,23 +9,18 @@ from train_entry.cache.cached_map import MODEL_BLOCKS, CachedMap, MapSpec
 from train_entry.data.encoded import Arrays, ragged
 from train_entry.errors import InputError
 from train_entry.tasks.base import Examples, StreamingSpec, Task
+from train_entry.tasks.encoded import EncodedSplit
 
 
-class EncodedExamples(Sequence[dict[str, Any]]):
+class EncodedExamples(EncodedSplit, Sequence[dict[str, Any]]):
     """A split whose items are the dicts that `encode_chunk` made, with NumPy values."""
 
-    def __init__(self, encoding: CachedMap) -> None:
-        self.encoding = encoding
-
-    def __len__(self) -> int:
-        return len(self.encoding.table)
-
     def __getitem__(self, index: Any) -> Any:
-        return {name: column[index] for name, column in self.encoding.table.columns.items()}
+        return {name: column[index] for name, column in self.table.columns.items()}
 
     def lengths(self, field: str) -> np.ndarray:
         """Returns the length of a field in each example, without reading its values."""
-        return self.encoding.table[field].lengths
+        return self.table[field].lengths
 
 
 class StreamingTask(StreamingSpec, Task):

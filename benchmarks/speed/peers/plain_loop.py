@@ -21,7 +21,7 @@ from train_entry.data.plan import BatchPlan, total_steps
 from train_entry.distributed.devices import choose_device
 from train_entry.models.sources import model_folder
 from train_entry.optim.schedules import warmup_steps
-from train_entry.tasks.labels.distillation import distillation_sum
+from train_entry.tasks.distillation import distillation_sum
 from train_entry.tasks.registry import task_of
 
 

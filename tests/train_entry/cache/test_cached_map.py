@@ -269,7 +269,7 @@ def test_batches_from_several_shards_hold_what_the_tokenizer_gives(make, tiny, t
     if architecture == "bert":
         assert batch.inputs.types.tolist() == [id_ for index in indices for id_ in expected["token_type_ids"][index]]
     names = trainer.task.objective.labels.names
-    assert [names[id_] for id_ in batch.labels.tolist()] == [examples[index].label for index in indices]
+    assert [[names[id_]] for id_ in batch.labels.tolist()] == [examples[index].labels for index in indices]
     cut = sum(len(ids) > 16 for ids in tokenizer(texts, pairs)["input_ids"])
     assert f"{cut:,} of 9,000 texts are over 16 tokens" in messages.text
 

@@ -5,7 +5,7 @@ import transformers
 from tests.support.training import fit, history, teacher_logits
 from train_entry import InputError, Trainer, load_experiment
 from train_entry.config.distill import Distill
-from train_entry.tasks.labels.distillation import distillation_sum, temperatures
+from train_entry.tasks.distillation import distillation_sum, temperatures
 
 STUDENT = torch.tensor([[2, 0, -1], [0, 1, 0]], dtype=torch.float64)
 TEACHER = torch.tensor([[1, 0, -1], [1, -1, 0]], dtype=torch.float64)

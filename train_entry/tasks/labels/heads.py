@@ -8,24 +8,22 @@ from train_entry.data.labels.label_set import Labels
 from train_entry.data.reading import refuse_or_warn
 from train_entry.data.streams import Examples
 from train_entry.errors import InputError, listed, quoted
-from train_entry.models.heads import label_names, new_output_layer
+from train_entry.models.heads import label_names
 from train_entry.models.sources import ModelSource, source_of
-from train_entry.tasks.controls import start_head
 from train_entry.tasks.criteria import check_takes_labels
-from train_entry.tasks.labels.distillation import TEACHER_KEY
-from train_entry.tasks.labels.objectives import LabelObjective, label_objective, matching_or_unknown
-from train_entry.tasks.labels.reading import is_multi_label, label_set
-from train_entry.tasks.transformer.task import TransformerTask
+from train_entry.tasks.distillation import TEACHER_KEY
+from train_entry.tasks.labels.objectives import LabelObjective, label_objective, labels_in, matching_or_unknown
+from train_entry.tasks.labels.reading import is_multi_label
+from train_entry.tasks.transformer.task import TransformerHeadTask
 
 _DECLARED = "labels_are_declared"
 _FOR_NUMBERS = "To predict numbers, use task: regression with data.targets."
 
 
-def objective_for_training(task: TransformerTask, train: Examples) -> LabelObjective:
+def objective_for_training(task: TransformerHeadTask, train: Examples) -> LabelObjective:
     """Returns the objective of a run, with the labels of its teacher, of `train.init_from`, or else of its data."""
     _check_keys(task)
-    distill, as_written = task.experiment.distill, task.context.build.labels_as_written
-    found = label_set(task, train, as_written)
+    distill, found = task.experiment.distill, labels_in(task, train)
     if distill:
         labels = _stored_labels(source_of(distill.teacher, task.context.revisions, TEACHER_KEY), TEACHER_KEY)
         _check_knows(labels, labels.matching(found, by_index=True), TEACHER_KEY, "Choose a teacher for these labels.")
@@ -40,12 +38,12 @@ def objective_for_training(task: TransformerTask, train: Examples) -> LabelObjec
             f"model.config.num_labels: it is {quoted(count)}, and the task has {len(labels)} labels. "
             f"Remove the key. {_FOR_NUMBERS}"
         )
-    objective = label_objective(task, labels, as_written, "name or index" if distill else "name")
+    objective = label_objective(task, labels, "name or index" if distill else "name")
     objective.fit(train)
     return objective
 
 
-def objective_of_trained(task: TransformerTask, hf_config: Any, path: ModelPath) -> LabelObjective:
+def objective_of_trained(task: TransformerHeadTask, hf_config: Any, path: ModelPath) -> LabelObjective:
     """Returns the objective of the trained model at `path`, and refuses one whose head is of another kind."""
     labels, trained_for = Labels(label_names(hf_config), getattr(hf_config, _DECLARED, False)), hf_config.problem_type
     if len(labels) < 2:
@@ -58,7 +56,7 @@ def objective_of_trained(task: TransformerTask, hf_config: Any, path: ModelPath)
         )
     # podtrain sorts the labels that it finds in the data, so their numbers mean nothing to the user.
     by_index = task.experiment.distill or not task.has_own_model
-    return label_objective(task, labels, task.context.build.labels_as_written, "name or index" if by_index else "name")
+    return label_objective(task, labels, "name or index" if by_index else "name")
 
 
 def labels_config(labels: Labels) -> dict[str, Any]:
@@ -67,19 +65,12 @@ def labels_config(labels: Labels) -> dict[str, Any]:
     return {"id2label": dict(enumerate(labels.names)), "label2id": labels.ids} | order
 
 
-def with_first_bias(model: Any, objective: LabelObjective, is_constant: bool) -> Any:
-    """Starts the model's head at the objective's `first_bias`, if it has one, and returns the model."""
-    if objective.first_bias:
-        start_head(new_output_layer(model, or_trained=is_constant), objective.first_bias, is_constant)
-    return model
-
-
-def problem_type(task: TransformerTask) -> str:
+def problem_type(task: TransformerHeadTask) -> str:
     """Returns transformers' name for the task's kind of head."""
     return "multi_label_classification" if is_multi_label(task) else "single_label_classification"
 
 
-def _check_keys(task: TransformerTask) -> None:
+def _check_keys(task: TransformerHeadTask) -> None:
     """Refuses the keys that ask for another kind of head."""
     keys = task.model_keys
     if keys.criterion and not is_multi_label(task):

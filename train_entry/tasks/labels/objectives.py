@@ -3,10 +3,11 @@
 Logits are (units, labels), where a unit is a text or a word.
 """
 
-import functools
+import itertools
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
@@ -14,38 +15,51 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from train_entry.data.encoded import Arrays, Column, Table, ragged
 from train_entry.data.labels.label_set import Labels, LabelSet
-from train_entry.data.streams import Examples
+from train_entry.data.streams import Examples, Stream
 from train_entry.errors import InputError
 from train_entry.models.config import DEFAULT_THRESHOLD
-from train_entry.tasks.base import Statistics, StreamingSpec
-from train_entry.tasks.controls import shuffled_labels
+from train_entry.tasks.base import HeadTask, Statistics
 from train_entry.tasks.criteria import own_criterion
-from train_entry.tasks.labels.distillation import distillation_sum
+from train_entry.tasks.distillation import distillation_sum
+from train_entry.tasks.encoded import EncodedSplit
 from train_entry.tasks.labels.metrics import UNSEEN, class_report, class_scores, label_scores
 from train_entry.tasks.labels.reading import is_multi_label, label_set
-from train_entry.tasks.labels.split import LabelledSplit, label_coder
-from train_entry.tasks.objective import Batch, InputEncoder
+from train_entry.tasks.objective import Batch, Objective
 
 Matching = Literal["name", "name or index", "name or unknown"]
 """How a split's labels are found among the model's. If no name fits, "name" refuses the split."""
 
+_ROWS_AT_ONCE = 65_536
 
-class LabelObjective:
+
+@dataclass(frozen=True)
+class LabelledSplit(EncodedSplit):
+    """A split whose column `labels` has a code for each label. Codes are cached, as they do not depend on the model."""
+
+    names: np.ndarray
+    """For each code, the label's name, or None."""
+    ids: np.ndarray
+    """For each code, the label's id. It is negative where the model has no such label."""
+
+    def teacher_logits(self, indices: np.ndarray) -> Tensor | None:
+        """Returns the teacher's logits for the examples at `indices`, which only a student's training data has."""
+        column = self.table.columns.get("teacher")
+        return None if column is None else torch.from_numpy(column.take(indices))
+
+
+class LabelObjective(Objective):
     """Chooses exactly one label for each unit, by cross-entropy and, with `distill`, from a teacher's logits.
 
     Its targets are label ids, (units,). A negative id is a label that the model lacks, and adds no loss.
     """
 
-    first_bias: Sequence[float] = ()
-    """The bias with which a new head should start. `fit` leaves it empty where zero will do."""
-
-    def __init__(self, spec: StreamingSpec, labels: Labels, as_written: bool, matching: Matching) -> None:
+    def __init__(self, task: HeadTask, labels: Labels, matching: Matching) -> None:
+        self.task = task
         self.labels = labels
-        self._spec = spec
-        self._keys = keys = spec.model_keys
-        self._distill = spec.experiment.distill
-        self._as_written = as_written
+        self._keys = keys = task.model_keys
+        self._distill = task.experiment.distill
         self._matching = matching
         is_own = ":" in (keys.criterion or "")
         self._criterion = own_criterion(keys.criterion, keys.criterion_params) if is_own else None
@@ -53,7 +67,7 @@ class LabelObjective:
 
     def fit(self, train: Examples) -> None:
         """Works out `model.class_weights` and `first_bias`, from how many training units have each label."""
-        found, multi_label = label_set(self._spec, train, self._as_written), is_multi_label(self._spec)
+        found, multi_label = labels_in(self.task, train), is_multi_label(self.task)
         counts = LabelSet(found.written, self._names_of(found)).counts
         units = len(train) if multi_label else sum(counts.values())
         if (given := self._keys.class_weights) == "balanced":
@@ -64,21 +78,35 @@ class LabelObjective:
         if multi_label or self._keys.is_constant:
             self.first_bias = self._best_constant_logits(counts, units)
 
-    def encode(self, examples: Examples, training: bool, encode_inputs: InputEncoder) -> LabelledSplit:
+    def encode(self, examples: Stream) -> LabelledSplit:
         """Returns a split with its inputs and its labels, and warns of the labels that the model lacks."""
-        spec, stream = self._spec, self._spec.as_stream(examples)
-        found = label_set(spec, stream, self._as_written)
+        found = labels_in(self.task, examples)
         names = self._names_of(found)
-        self.labels.report_unseen(found, names, spec.is_lenient)
+        self.labels.report_unseen(found, names, self.task.is_lenient)
+        # A code is a label's place in the split's survey, and None is last.
+        codes = {label: code for code, label in enumerate([*examples.survey.labels, None])}
         by_code = [*(names[label] for label in found.written), None]
-        shuffle = None
-        if training and self._keys.control == "shuffled_labels":
-            shuffle = functools.partial(shuffled_labels, seed=spec.experiment.seed, by_row=is_multi_label(spec))
-        encoding = encode_inputs(stream, label_coder(stream, spec.gold))
-        return LabelledSplit(encoding, np.array(by_code, dtype=object), np.array(self.labels.encode(by_code)), shuffle)
+
+        def column(chunk: list[Any]) -> Arrays:
+            labels = list(map(self.task.gold, chunk))
+            values = np.fromiter(map(codes.__getitem__, itertools.chain.from_iterable(labels)), np.int64)
+            return ragged("labels", values, np.array(list(map(len, labels))))
+
+        encoding = self.task.encoding(examples, column)
+        return LabelledSplit(encoding, np.array(by_code, dtype=object), np.array(self.labels.encode(by_code)))
+
+    def shuffle_targets(self, table: Table) -> None:
+        """Shuffles the labels over all units. With `data.multi_label`, a row's labels stay together."""
+        labels, by_row = table["labels"], is_multi_label(self.task)
+        order = self._shuffled_order(len(labels)) if by_row else np.arange(len(labels))
+        parts = np.split(order, range(_ROWS_AT_ONCE, len(order), _ROWS_AT_ONCE))
+        codes = np.concatenate([labels.take(part).astype(np.int32) for part in parts])
+        if not by_row:
+            codes = codes[self._shuffled_order(len(codes))]
+        table.columns["labels"] = Column([ragged("labels", codes, labels.lengths[order])], "labels")
 
     def batch(self, data: LabelledSplit, indices: np.ndarray, inputs: Any) -> Batch:
-        codes, _ = data.codes(indices)
+        codes = data.table["labels"].take(indices)
         return Batch(inputs, torch.from_numpy(data.ids[codes]), data.teacher_logits(indices))
 
     def loss_weights(self, done: float | None) -> dict[str, float]:
@@ -144,8 +172,8 @@ class MultiLabelObjective(LabelObjective):
     """
 
     def batch(self, data: LabelledSplit, indices: np.ndarray, inputs: Any) -> Batch:
-        codes, label_counts = data.codes(indices)
-        ids, known = data.ids[codes], len(self.labels)
+        codes, known = data.table["labels"], len(self.labels)
+        ids, label_counts = data.ids[codes.take(indices)], codes.lengths[indices]
         targets = np.zeros((len(indices), known - data.ids[-1]), np.float32)
         targets[np.repeat(np.arange(len(indices)), label_counts), np.where(ids >= 0, ids, known - 1 - ids)] = 1
         return Batch(inputs, torch.from_numpy(targets[:, :-1].copy()), None)  # the last column is that of None
@@ -209,9 +237,14 @@ class MultiLabelObjective(LabelObjective):
         return logits.float().sigmoid() >= (self._keys.threshold or DEFAULT_THRESHOLD)
 
 
-def label_objective(spec: StreamingSpec, labels: Labels, as_written: bool, matching: Matching) -> LabelObjective:
-    """Returns the objective that `data.multi_label` asks for. `as_written` is as in `label_set`."""
-    return (MultiLabelObjective if is_multi_label(spec) else LabelObjective)(spec, labels, as_written, matching)
+def label_objective(task: HeadTask, labels: Labels, matching: Matching) -> LabelObjective:
+    """Returns the objective that `data.multi_label` asks for."""
+    return (MultiLabelObjective if is_multi_label(task) else LabelObjective)(task, labels, matching)
+
+
+def labels_in(task: HeadTask, examples: Examples) -> LabelSet:
+    """Returns the labels of a split, as the task's run reads them."""
+    return label_set(task, examples, task.context.build.labels_as_written)
 
 
 def matching_or_unknown(labels: Labels, found: LabelSet) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""Reads the labels in a spec's `label_columns`, and refuses those that look wrong. This module imports no torch."""
+"""Names the labels in a spec's `label_columns`, and refuses those that look wrong. This module imports no torch."""
 
 from collections.abc import Iterator
 
@@ -8,11 +8,10 @@ from train_entry.console import log
 from train_entry.data.labels.keys import RowLabelKeys, read_label_names
 from train_entry.data.labels.label_set import LabelSet
 from train_entry.data.labels.mistakes import label_mistakes, merged_labels, multi_label_mistakes, spelling_mistakes
-from train_entry.data.labels.multi_label import is_list, labels_in_cell, labels_in_columns
+from train_entry.data.labels.multi_label import is_list
 from train_entry.data.reading import refuse_or_warn
 from train_entry.data.streams import Examples
-from train_entry.data.tables.cells import label_of
-from train_entry.data.tables.rows import Row, check_are_distinct
+from train_entry.data.tables.rows import check_are_distinct
 from train_entry.errors import InputError, quoted, suggestion
 from train_entry.tasks.base import Splits, StreamingSpec
 
@@ -25,15 +24,6 @@ def is_multi_label(spec: StreamingSpec) -> bool:
 def label_metric_modes(multi_label: bool) -> dict[str, Mode]:
     """Returns the metrics of a task that labels whole rows."""
     return dict.fromkeys(("micro_f1", "macro_f1", "accuracy") if multi_label else ("accuracy", "f1", "mcc"), "max")
-
-
-def labels_in_row(row: Row, columns: list[str], keys: RowLabelKeys) -> str | list[str]:
-    """Returns a row's label or, with `data.multi_label`, a list of them."""
-    if not keys.multi_label:
-        return label_of(row, columns[0])
-    if len(columns) > 1:
-        return labels_in_columns(row, columns)
-    return labels_in_cell(row, columns[0], keys.label_separator)
 
 
 def label_set(spec: StreamingSpec, examples: Examples, as_written: bool = False) -> LabelSet:

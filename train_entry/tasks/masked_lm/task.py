@@ -74,7 +74,7 @@ class MaskedLM(MaskedLMSpec, TransformerTask):
 
     def encode(self, examples: Examples, training: bool) -> CachedMap | Encoded:
         if (corpus := corpus_of(examples)) is None:
-            return self.tokenizing(self.as_stream(examples))
+            return self.encoding(self.as_stream(examples))
         return self._encode_corpus(corpus, examples)
 
     def precompute(self, data: CachedMap | Encoded, examples: Examples, training: bool) -> Encoded:

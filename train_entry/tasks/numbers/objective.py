@@ -1,65 +1,61 @@
 """The objective of a head that predicts numbers. Predictions and targets are (examples, columns)."""
 
 import functools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
-from train_entry.data.encoded import Arrays
-from train_entry.data.streams import Examples
-from train_entry.tasks.base import Statistics, StreamingSpec
-from train_entry.tasks.controls import shuffled_examples
+from train_entry.data.encoded import Arrays, Column, Table
+from train_entry.data.streams import Examples, Stream
+from train_entry.tasks.base import HeadTask, Statistics
 from train_entry.tasks.criteria import own_criterion
 from train_entry.tasks.encoded import EncodedSplit
-from train_entry.tasks.numbers.reading import target_means
-from train_entry.tasks.objective import Batch, InputEncoder
+from train_entry.tasks.numbers.reading import means_and_spreads
+from train_entry.tasks.objective import Batch, Objective
+from train_entry.tasks.row_examples import RowExample
 
 _LOSSES = {"mse": functional.mse_loss, "l1": functional.l1_loss}
+_USUAL_SPREADS = (0.1, 3.0)
+"""The least and the greatest standard deviation of targets that a head of the usual size learns well."""
 
 
-@dataclass(frozen=True)
-class NumberSplit(EncodedSplit):
-    """A split with the column `targets`."""
+class NumberObjective(Objective):
+    """Gives the targets, the loss, the scores and the predictions for the columns `data.targets`."""
 
-    shuffled_order: np.ndarray | None
-    """For each example, the one whose targets it gets, in the training data of `model.control: shuffled_labels`."""
-
-
-class NumberObjective:
-    """Gives the targets, the loss, the scores and the predictions for the columns `data.targets`.
-
-    An example has its numbers in `target`, which is None if it has none.
-    """
-
-    first_bias: Sequence[float] = ()
-    """The bias with which a new head should start. `fit` sets it to the targets' means."""
-
-    def __init__(self, spec: StreamingSpec) -> None:
-        self._spec = spec
-        self._columns: list[str] = spec.data_keys.targets
+    def __init__(self, task: HeadTask) -> None:
+        self.task = task
+        self._columns: list[str] = task.data_keys.targets
 
     def fit(self, train: Examples) -> None:
-        self.first_bias = target_means(self._spec.as_stream(train))
+        """Measures the training targets, so that a new head can start at their means and on their scale."""
+        self.first_bias, self._spreads = means_and_spreads(self.task.as_stream(train))
 
-    def encode(self, examples: Examples, training: bool, encode_inputs: InputEncoder) -> NumberSplit:
-        """Returns a split with its inputs and its targets."""
-        spec, unknown = self._spec, [0.0] * len(self._columns)
+    def start_head(self, layer: nn.Linear | None) -> None:
+        """Also scales the weights to targets of an unusual spread, since fine-tuning hardly moves them."""
+        super().start_head(layer)
+        if layer is not None:
+            least, most = _USUAL_SPREADS
+            scales = [spread if spread > most or 0 < spread < least else 1.0 for spread in self._spreads]
+            layer.weight.detach().mul_(torch.tensor(scales)[:, None])
 
-        def column(chunk: list[Any]) -> Arrays:
-            return {"targets": np.array([example.target or unknown for example in chunk], np.float32)}
+    def encode(self, examples: Stream) -> EncodedSplit:
+        unknown = [0.0] * len(self._columns)
 
-        shuffles = training and spec.model_keys.control == "shuffled_labels"
-        order = shuffled_examples(len(examples), spec.experiment.seed) if shuffles else None
-        return NumberSplit(encode_inputs(spec.as_stream(examples), column), order)
+        def column(chunk: list[RowExample]) -> Arrays:
+            return {"targets": np.array([example.targets or unknown for example in chunk], np.float32)}
 
-    def batch(self, data: NumberSplit, indices: np.ndarray, inputs: Any) -> Batch:
-        rows = indices if data.shuffled_order is None else data.shuffled_order[indices]
-        return Batch(inputs, torch.from_numpy(data.table["targets"].take(rows)), None)
+        return EncodedSplit(self.task.encoding(examples, column))
+
+    def shuffle_targets(self, table: Table) -> None:
+        shuffled = table["targets"].take(self._shuffled_order(len(table)))
+        table.columns["targets"] = Column([{"targets": shuffled}], "targets")
+
+    def batch(self, data: EncodedSplit, indices: np.ndarray, inputs: Any) -> Batch:
+        return Batch(inputs, torch.from_numpy(data.table["targets"].take(indices)), None)
 
     def counts(self, batch: Batch) -> dict[str, int]:
         return {"loss": batch.labels.numel()}
@@ -68,20 +64,16 @@ class NumberObjective:
         return {"loss": self._criterion(predicted.float(), batch.labels)}
 
     def statistics(self, predicted: Tensor, batch: Batch) -> Statistics:
-        """Returns the sums of 1, x, y, xx, yy, xy, (x - y)² and |x - y|, and the values themselves for their ranks."""
-        x, y = predicted.double(), batch.labels.double()
-        terms = [torch.ones_like(x), x, y, x * x, y * y, x * y, (x - y) ** 2, (x - y).abs()]
-        return {"moments": torch.stack(terms).sum(1), "values": [torch.stack([x, y])]}
+        return {"values": [torch.stack([predicted.double(), batch.labels.double()])]}
 
     def scores(self, statistics: Statistics) -> dict[str, float]:
         """Returns MSE, MAE, R², Pearson's r and Spearman's rho as means over the columns, and each one's r and rho."""
-        _, x, y, xx, yy, xy, squared_error, absolute_error = statistics["moments"] / statistics["moments"][0]
-        variance_x, variance_y = _variance(x, xx), _variance(y, yy)
-        pearson = (xy - x * y) / np.sqrt(variance_x * variance_y)
         predicted, targets = np.concatenate(statistics["values"], axis=1)
-        spearman = np.array(list(map(_rank_correlation, predicted.T, targets.T)))
-        r2 = 1 - squared_error / variance_y
-        scores = {"mse": squared_error.mean(), "mae": absolute_error.mean(), "r2": r2.mean()}
+        squared_error = np.square(predicted - targets).mean(0)
+        r2 = 1 - squared_error / _variance(targets)
+        scores = {"mse": squared_error.mean(), "mae": np.abs(predicted - targets).mean(), "r2": r2.mean()}
+        pearson = _correlation(predicted, targets)
+        spearman = _correlation(np.apply_along_axis(_ranks, 0, predicted), np.apply_along_axis(_ranks, 0, targets))
         for name, values in (("pearson", pearson), ("spearman", spearman)):
             scores[name] = values.mean()
             scores |= {f"{name}_{column}": value for column, value in zip(self._columns, values, strict=True)}
@@ -92,26 +84,25 @@ class NumberObjective:
 
     @functools.cached_property
     def _criterion(self) -> Callable[[Tensor, Tensor], Tensor]:
-        keys = self._spec.model_keys
+        keys = self.task.model_keys
         if keys.criterion in _LOSSES:
             return functools.partial(_LOSSES[keys.criterion], reduction="sum")
         return own_criterion(keys.criterion, keys.criterion_params)
 
 
-def _variance(mean: np.ndarray, mean_square: np.ndarray) -> np.ndarray:
-    """Returns NaN for a constant column, whose tiny variance from rounding would pass for a correlation."""
-    variance = mean_square - mean * mean
-    return np.where(variance > 1e-13 * mean_square, variance, np.nan)
+def _variance(columns: np.ndarray) -> np.ndarray:
+    """Returns each column's variance. It is NaN for a constant one, whose rounding errors would seem to correlate."""
+    variance = columns.var(0)
+    return np.where(variance > 1e-13 * np.square(columns).mean(0), variance, np.nan)
 
 
-def _rank_correlation(first: np.ndarray, second: np.ndarray) -> float:
-    x, y = _centred_ranks(first), _centred_ranks(second)
-    spread = np.sqrt((x * x).sum() * (y * y).sum())
-    return float((x * y).sum() / spread) if spread else np.nan
+def _correlation(first: np.ndarray, second: np.ndarray) -> Any:
+    """Returns Pearson's r between each column of `first` and the same one of `second`."""
+    covariance = ((first - first.mean(0)) * (second - second.mean(0))).mean(0)
+    return covariance / np.sqrt(_variance(first) * _variance(second))
 
 
-def _centred_ranks(values: np.ndarray) -> np.ndarray:
-    """Returns the ranks less their mean. Equal values share the mean of their ranks."""
+def _ranks(values: np.ndarray) -> Any:
+    """Returns each value's rank. Equal values share the mean of their ranks."""
     _, places, counts = np.unique(values, return_inverse=True, return_counts=True)
-    ranks: np.ndarray = (np.cumsum(counts) - (counts + len(values)) / 2)[places]
-    return ranks
+    return (np.cumsum(counts) - (counts - 1) / 2)[places]

@@ -1,7 +1,7 @@
 """Checks and measures the numbers in the columns `data.targets`. This module imports no torch."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from train_entry.config.loop import Mode
 from train_entry.data.streams import Stream
@@ -22,37 +22,31 @@ def check_targets_vary(metric: str, columns: Sequence[str], splits: Splits) -> N
     split, examples = ("training", splits.train) if metric.startswith("train_") else ("validation", splits.val)
     for index, column in enumerate(columns):
         needs_variance = number_metric_modes([column]).get(metric.removeprefix("train_")) == "max"
-        if examples and needs_variance and _is_constant(example.target[index] for example in examples):
+        if examples and needs_variance and _is_constant(example.targets[index] for example in examples):
             raise InputError(
                 f"validation.metric: {metric} is undefined, because the column {quoted(column)} has the same "
                 f"value in every {split} row. Choose another metric, such as mse, or remove the column."
             )
 
 
-def target_means(examples: Stream) -> list[float]:
-    """Returns the mean of each target column, from examples that have a list in `target`."""
+def means_and_spreads(examples: Stream) -> list[list[float]]:
+    """Returns the mean of each target column, and the standard deviation of each."""
 
-    def compute() -> list[float]:
-        sums = [
-            list(map(math.fsum, zip(*(each.target for each in chunk), strict=True))) for chunk in examples.chunks(32)
-        ]
-        return [math.fsum(column) / len(examples) for column in zip(*sums, strict=True)]
+    def compute() -> list[list[float]]:
+        means = _column_means(examples, lambda target, index: target)
+        variances = _column_means(examples, lambda target, index: (target - means[index]) ** 2)
+        return [means, list(map(math.sqrt, variances))]
 
-    return list(examples.remembered("target-means", compute))
+    return list(examples.remembered("target-means-and-spreads", compute))
 
 
-def target_spreads(examples: Stream) -> list[float]:
-    """Returns the standard deviation of each target column."""
-
-    def compute() -> list[float]:
-        means = target_means(examples)
-        sums = [
-            [math.fsum((each.target[index] - mean) ** 2 for each in chunk) for index, mean in enumerate(means)]
-            for chunk in examples.chunks(32)
-        ]
-        return [math.sqrt(math.fsum(column) / len(examples)) for column in zip(*sums, strict=True)]
-
-    return list(examples.remembered("target-spreads", compute))
+def _column_means(examples: Stream, term: Callable[[float, int], float]) -> list[float]:
+    """Returns each target column's mean of `term`, which takes a number and the index of its column."""
+    sums = []
+    for chunk in examples.chunks(32):
+        columns = enumerate(zip(*(example.targets for example in chunk), strict=True))
+        sums.append([math.fsum(term(target, index) for target in column) for index, column in columns])
+    return [math.fsum(column) / len(examples) for column in zip(*sums, strict=True)]
 
 
 def _is_constant(values: Iterator[float]) -> bool:

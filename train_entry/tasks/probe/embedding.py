@@ -23,6 +23,7 @@ from train_entry.models.text.tokens import Tokens, take_tokens
 from train_entry.randomness import seed_for
 from train_entry.runs.starting.identity import model_identity
 from train_entry.tasks.probe.spec import ProbeSpec, View
+from train_entry.tasks.row_examples import RowExample
 
 _KEY = "model.language_model"
 _BATCH_TOKENS = 2048
@@ -51,7 +52,7 @@ class Embedder:
         context, identity, limit = self.context, self._identity, [self.max_length, self._ignores_tokenizer_limit]
         if self._random_seed is not None:
             identity = [identity, "random", self._random_seed]
-        content = examples.content_digest(lambda example: example.input)
+        content = examples.content_digest(lambda example: example.texts)
         requested = View(layer=self.config.layer, pooling=self.config.pooling)
         others = self.config.also_cache if context.cache_folder and examples.key else []
         views = list(dict.fromkeys([requested, *others]))
@@ -61,7 +62,7 @@ class Embedder:
 
         work = MapSpec(
             cache_keys=lambda: [[key(view), context.exact_platform] for view in views],
-            encode=lambda chunk: self._compute([example.input for example in chunk], views),
+            encode=lambda chunk: self._compute(chunk, views),
             activity=f"Embedding {{}} texts with {self.path}",
             blocks=MODEL_BLOCKS,
             report=report_cut_texts,
@@ -177,10 +178,9 @@ class Embedder:
             raise InputError(f"model.layer: {self.path} has layers 0 to {depth}, and no layer {max(layers)}.")
         return layers
 
-    def _compute(self, inputs: list[Any], views: list[View]) -> list[Arrays | None]:
+    def _compute(self, examples: list[RowExample], views: list[View]) -> list[Arrays | None]:
         """Returns a shard for each view, from one pass over the texts. Only the first view's layer must exist."""
-        are_pairs = isinstance(inputs[0], tuple)
-        texts = [text for pair in inputs for text in pair] if are_pairs else inputs
+        texts = [text for example in examples for text in example.texts]
         encoder, tokenizer, limit = self._language_model
         depth = encoder.config.num_hidden_layers
         possible = [view for view in views if view is views[0] or (view.layer or 0) <= depth]
@@ -198,7 +198,7 @@ class Embedder:
             self.context.cache.get_or_compute(self._width_key(view), functools.partial(len, parts[view][0][0]))
             self._views_with_width.add(view)
         order, counts = np.argsort(np.concatenate(batches)), counts_of(tokenized)
-        order = order.reshape(-1, 2) if are_pairs else order
+        order = order if examples[0].pair is None else order.reshape(-1, 2)
         return [{"vectors": np.concatenate(parts[view])[order]} | counts if view in parts else None for view in views]
 
 

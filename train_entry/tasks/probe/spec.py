@@ -1,31 +1,21 @@
 """The probe task's keys and data."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from train_entry.config.loop import Mode
 from train_entry.config.section import DataPath, ImportPath, KeyProblem, ModelPath, Section
-from train_entry.data.labels.keys import RowLabelKeys, without_unlabelled
+from train_entry.data.labels.keys import RowLabelKeys
 from train_entry.data.streams import Examples
-from train_entry.data.tables.cells import Numbers, text_of
-from train_entry.data.tables.reader import read_table
-from train_entry.data.tables.rows import ColumnName, Columns, Row, TableData, check_are_distinct
-from train_entry.data.tables.totals import Totals, checked_for_totals
+from train_entry.data.tables.rows import ColumnName, Columns, TableData, check_are_distinct
 from train_entry.models.config import LabelLoss, MaxLength
 from train_entry.tasks.base import Splits, StreamingSpec
-from train_entry.tasks.given import given_row
-from train_entry.tasks.labels.reading import (
-    check_has_labels,
-    check_label_keys,
-    check_labels,
-    label_metric_modes,
-    labels_in_row,
-)
+from train_entry.tasks.labels.reading import check_has_labels, check_label_keys, check_labels, label_metric_modes
 from train_entry.tasks.numbers.reading import check_targets_vary, number_metric_modes
+from train_entry.tasks.row_examples import RowExample, given_example, read_examples
 
 Pooling = Literal["mean", "cls", "last"]
 
@@ -74,16 +64,6 @@ class ProbeData(RowLabelKeys, TableData):
         self.at_most_one("features", "text_pair")
         check_are_distinct("targets", self.targets)
         return self
-
-
-@dataclass(slots=True)
-class Example:
-    """A text, a pair of texts or features, with a label or target numbers, and the row that they were read from."""
-
-    row: Row
-    input: str | tuple[str, str] | list[float]
-    target: Any
-    """A label, a list of labels, a list of numbers, or None."""
 
 
 class ProbeSpec(StreamingSpec):
@@ -144,22 +124,11 @@ class ProbeSpec(StreamingSpec):
     def reading_keys(self) -> Any:
         return self.classifies
 
-    def stream(self, path: DataPath, labelled: bool) -> Iterator[Example]:
-        config = self.data_keys
+    def stream(self, path: DataPath, labelled: bool) -> Iterator[RowExample]:
+        return read_examples(path, self.data_keys, self.data_keys.targets, labelled, are_labels=self.classifies)
 
-        def rows() -> Iterable[Row]:
-            table = read_table(path, config, self._input_columns(), config.targets, labelled)
-            return without_unlabelled(table, self.label_columns() or config.targets[:1], config)
-
-        numeric_targets = config.targets if labelled and not self.classifies else []
-        numbers = Numbers(config.decimal, [*(config.features or ()), *numeric_targets], rows)
-        totals = Totals([] if config.features else self._input_columns())
-        for row in rows() if numeric_targets else checked_for_totals(rows(), config.targets[0]):
-            example = self._example(row, numbers)
-            if numeric_targets and row.is_labelled:
-                totals.add(row, example.target)
-            yield example
-        totals.end_file()
+    def example_of(self, value: Any, number: int) -> RowExample:
+        return given_example(value, number, self.data_keys)
 
     def splits(self) -> Splits:
         splits = super().splits()
@@ -169,44 +138,6 @@ class ProbeSpec(StreamingSpec):
     def check_can_be_scored(self, examples: Examples) -> None:
         check_has_labels(self, examples)
 
-    def example_of(self, value: Any, number: int) -> Example:
-        if isinstance(value, Example):
-            return value
-        row = given_row(value, self._input_columns(), number)
-        return self._example(row, Numbers(self.data_keys.decimal, self._input_columns(), lambda: [row]))
-
-    def gold(self, example: Example) -> list[str | None]:
-        if self.data_keys.multi_label and example.target is not None:
-            return list(example.target)
-        return [example.target if self.classifies else None]
-
-    def content(self, example: Example) -> Any:
-        return example.input
-
-    def size(self, example: Example) -> int:
-        return sum(map(len, example.input)) if isinstance(example.input, tuple) else len(example.input)
-
-    def sample(self, example: Example) -> dict[str, Any]:
-        targets = {"targets": example.target} if example.target and not self.classifies else {}
-        if isinstance(example.input, tuple):
-            return dict(zip(("text", "text_pair"), example.input, strict=True)) | targets
-        return {"features" if self.data_keys.features else "text": example.input} | targets
-
     def check_data(self, splits: Splits) -> None:
         if not self.classifies:
             check_targets_vary(self.experiment.validation.metric, self.data_keys.targets, splits)
-
-    def _input_columns(self) -> list[str]:
-        config = self.data_keys
-        return config.features or [column for column in (config.text, config.text_pair) if column]
-
-    def _example(self, row: Row, numbers: Numbers) -> Example:
-        config = self.data_keys
-        given: Any = numbers.of(row, config.features) if config.features else text_of(row, str(config.text))
-        if config.text_pair:
-            given = given, text_of(row, config.text_pair)
-        if not row.is_labelled:
-            return Example(row, given, None)
-        if self.classifies:
-            return Example(row, given, labels_in_row(row, config.targets, config))
-        return Example(row, given, numbers.of(row, config.targets))

@@ -134,7 +134,7 @@ class Seq2Seq(Seq2SeqSpec, TransformerTask):
         report_notes(table, len(table))
 
     def encode(self, examples: Examples, training: bool) -> EncodedSplit:
-        return EncodedSplit(self.tokenizing(self.as_stream(examples)))
+        return EncodedSplit(self.encoding(self.as_stream(examples)))
 
     def precompute(self, data: EncodedSplit, examples: Examples, training: bool) -> EncodedSplit:
         table = data.encoding.run(self.context.ranks)

@@ -17,18 +17,17 @@ from train_entry.data.encoded import Arrays, Table
 from train_entry.data.streams import Stream
 from train_entry.data.tagged.sentences import Sentence
 from train_entry.errors import listed
-from train_entry.models.forward import token_logits, used_embedding_rows
+from train_entry.models.forward import token_logits
 from train_entry.models.sources import ModelSource
 from train_entry.models.text.tokens import array_to_device, concat_ranges
 from train_entry.tasks.base import Draw, Examples, Splits, Statistics
-from train_entry.tasks.labels import distillation, heads
-from train_entry.tasks.labels.objectives import LabelObjective
-from train_entry.tasks.labels.split import LabelledSplit
+from train_entry.tasks.labels import heads
+from train_entry.tasks.labels.objectives import LabelledSplit, LabelObjective
 from train_entry.tasks.objective import Batch
 from train_entry.tasks.tagging import entities
 from train_entry.tasks.tagging.spec import TaggingSpec, unknown_prefix_error
 from train_entry.tasks.tagging.windows import Words, WordTokenizer, drops_spaces, take_words
-from train_entry.tasks.transformer.task import TransformerTask
+from train_entry.tasks.transformer.task import TransformerHeadTask
 
 T = TypeVar("T")
 
@@ -46,7 +45,7 @@ class TaggedBatch(Batch):
     """Each word's tag, or None."""
 
 
-class Tagging(TaggingSpec, TransformerTask):
+class Tagging(TaggingSpec, TransformerHeadTask):
     """Fine-tunes a token classifier, on the true tags and perhaps on a teacher's logits.
 
     The head is linear, so pooling the logits of a word's tokens is pooling their states, and the model stays a stock
@@ -66,9 +65,6 @@ class Tagging(TaggingSpec, TransformerTask):
     def head_config(self) -> dict[str, Any]:
         depth = {} if self.model_keys.layer is None else {"num_hidden_layers": self.model_keys.layer}
         return heads.labels_config(self.objective.labels) | {"word_pooling": self.model_keys.pooling} | depth
-
-    def build_model(self) -> Any:
-        return heads.with_first_bias(super().build_model(), self.objective, self.model_keys.is_constant)
 
     def add_parts(self, model: Any, source: ModelSource | None) -> None:
         if getattr(model.config, "word_pooling", None) != "attention":
@@ -107,25 +103,19 @@ class Tagging(TaggingSpec, TransformerTask):
 
     def encode(self, examples: Examples, training: bool) -> LabelledSplit:
         stream = self.as_stream(examples)
-        data = self.objective.encode(stream, training, self.tokenizing)
+        data = self.objective.encode(stream)
         if self._has_entities:
             self._check_tags(stream, data.names)
         return data
-
-    def precompute(self, data: LabelledSplit, examples: Examples, training: bool) -> LabelledSplit:
-        super().precompute(data, examples, training)
-        return distillation.Teacher(self).with_logits(data, examples) if training and self.experiment.distill else data
 
     def inputs(self, table: Table, indices: np.ndarray) -> Words:
         return take_words(table, indices)
 
     def batch(self, data: LabelledSplit, draw: Draw) -> TaggedBatch:
-        codes, word_counts = data.codes(draw.indices)
+        column = data.table["labels"]
+        codes, word_counts = column.take(draw.indices), column.lengths[draw.indices]
         labels, teacher = torch.from_numpy(data.ids[codes]), data.teacher_logits(draw.indices)
         return TaggedBatch(self.inputs(data.table, draw.indices), labels, teacher, word_counts, data.names[codes])
-
-    def used_rows(self, model: Any, data: LabelledSplit) -> dict[nn.Embedding, np.ndarray]:
-        return used_embedding_rows(model, data.table["ids"], self.adaptations)
 
     def logits(self, model: Any, inputs: Words) -> Tensor:
         pooling = getattr(model.config, "word_pooling", "first")
@@ -149,9 +139,6 @@ class Tagging(TaggingSpec, TransformerTask):
         pooled = torch.zeros(len(inputs.starts), logits.shape[1], device=logits.device)
         return pooled.index_add(0, word.to(logits.device), logits.float() * weights[:, None])
 
-    def loss_weights(self, done: float | None) -> dict[str, float]:
-        return self.objective.loss_weights(done)
-
     def statistics(self, model: Any, output: Tensor, batch: TaggedBatch) -> Statistics:
         statistics = self.objective.statistics(output, batch)
         if self._has_entities:
@@ -163,9 +150,6 @@ class Tagging(TaggingSpec, TransformerTask):
     def scores(self, statistics: Statistics, losses: Any) -> dict[str, float]:
         accuracy = {"accuracy": self.objective.scores(statistics)["accuracy"]}
         return accuracy | (entities.entity_scores(statistics) if self._has_entities else {})
-
-    def report(self, statistics: Statistics) -> dict[str, Any]:
-        return self.objective.report(statistics)
 
     def predictions(self, model: Any, batch: TaggedBatch) -> list[dict[str, Any]]:
         parts = (part for part in batch.inputs.parts(_MOST_TOKENS_AT_ONCE) if len(part.starts))

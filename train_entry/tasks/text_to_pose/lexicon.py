@@ -2,11 +2,10 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from train_entry.data.encoded import Arrays, ragged, text_column
-from train_entry.models.text.tokens import Sequences
 from train_entry.storage.records import Record
 from train_entry.tasks.text_to_pose.model import END, SPECIAL_TOKENS, UNKNOWN
 from train_entry.tasks.text_to_pose.reading import Example, check_pose_dim
@@ -50,28 +49,17 @@ class Lexicon(Record):
             most_frames=3 * longest // 2,
         )
 
-    def encoded(self, examples: Sequence[Example]) -> Arrays:
-        """Returns the examples as a shard of word ids, gloss ids that end in `END`, frames, and the glosses as text.
-
-        A part that an example lacks is empty.
-        """
-        check_pose_dim(examples, len(self.pose_mean))
+    def encoded(self, example: Example) -> dict[str, Any]:
+        """Returns word ids, gloss ids that end in `END`, frames, and the glosses as UTF-8. An absent part is empty."""
+        check_pose_dim(example, len(self.pose_mean))
         word_ids, gloss_ids = self._ids
-        lists = {
-            "words": [[word_ids.get(word, UNKNOWN) for word in each.words] or [UNKNOWN] for each in examples],
-            "glosses": [
-                [] if each.glosses is None else [*(gloss_ids.get(gloss, UNKNOWN) for gloss in each.glosses), END]
-                for each in examples
-            ],
+        glosses = [gloss_ids.get(gloss, UNKNOWN) for gloss in example.glosses or ()]
+        return {
+            "words": [word_ids.get(word, UNKNOWN) for word in example.words] or [UNKNOWN],
+            "glosses": [] if example.glosses is None else [*glosses, END],
+            "pose": [] if example.pose is None else example.pose,
+            "written_glosses": list(" ".join(example.glosses or ()).encode()),
         }
-        no_pose = np.zeros((0, len(self.pose_mean)), np.float32)
-        poses = [no_pose if each.pose is None else each.pose for each in examples]
-        arrays = ragged("pose", np.concatenate(poses), np.array(list(map(len, poses))))
-        arrays |= text_column("written_glosses", [" ".join(each.glosses or ()) for each in examples])
-        for name, rows in lists.items():
-            sequences = Sequences.from_lists(rows)
-            arrays |= ragged(name, sequences.ids, sequences.lengths)
-        return arrays
 
     @functools.cached_property
     def _ids(self) -> list[dict[str, int]]:

@@ -46,13 +46,10 @@ class Example:
     """The file and line of the pose, for error messages."""
 
 
-def check_pose_dim(examples: Iterable[Example], dim: int) -> None:
-    """Refuses the first pose whose frames do not have `dim` values."""
-    for example in examples:
-        if example.pose is not None and example.pose.shape[1] != dim:
-            raise InputError(
-                f"{example.pose_location}: the frames have {example.pose.shape[1]} values, and should have {dim}."
-            )
+def check_pose_dim(example: Example, dim: int) -> None:
+    """Refuses a pose whose frames do not have `dim` values."""
+    if example.pose is not None and (found := example.pose.shape[1]) != dim:
+        raise InputError(f"{example.pose_location}: the frames have {found} values, and should have {dim}.")
 
 
 @dataclass(frozen=True)
@@ -66,18 +63,20 @@ class Reader:
     """Whether every example must have the wanted fields. If not, they are read where they are present."""
     split_column: str | None
 
-    def single(self, path: Location) -> Iterator[Example]:
-        """Yields the examples of JSON, Parquet or Arrow files, or plain lines of text when no labels are needed."""
-        return self._checked(self._single(path), path)
-
-    def parallel(self, paths: Mapping[str, Location | None]) -> Iterator[Example]:
-        """Yields the examples of one path for each field, in which line n, or `.pose` file n, belongs to example n.
-
-        Beside `.pose` files, `text` may also be a table whose rows name them.
-        """
-        return self._checked(self._parallel(paths), paths["text"])
+    def read(self, path: Location | Mapping[str, Location | None]) -> Iterator[Example]:
+        """Yields the examples at one path, or at one path for each field, and checks that all poses are alike."""
+        dim, is_empty = self.config.pose_dim, True
+        for example in self._parallel(path) if isinstance(path, Mapping) else self._single(path):
+            if example.pose is not None:
+                dim = dim or example.pose.shape[1]
+                check_pose_dim(example, dim)
+            is_empty = False
+            yield example
+        if is_empty:
+            raise InputError(f"{path['text'] if isinstance(path, Mapping) else path} has no examples.")
 
     def _single(self, path: Location) -> Iterator[Example]:
+        """Yields the examples of JSON, Parquet or Arrow files, or plain lines of text when no labels are needed."""
         for file in data_files(path):
             if (kind := detect_format(file, self.config.encoding)) != "text":
                 yield from (self._from_row(row, parse_frames) for row in self._rows(file, kind))
@@ -86,9 +85,13 @@ class Reader:
                     f"{file} is not JSON Lines. Name parallel files as {{text: ..., gloss: ..., pose: ...}}."
                 )
             else:
-                yield from self.parallel({"text": file})
+                yield from self.read({"text": file})
 
     def _parallel(self, paths: Mapping[str, Location | None]) -> Iterator[Example]:
+        """Yields the examples of one path for each field, in which line n, or `.pose` file n, belongs to example n.
+
+        Beside `.pose` files, `text` may also be a table whose rows name them.
+        """
         text, pose = paths["text"], paths.get("pose")
         assert text
         # The name is enough to tell, so a model without a pose decoder needs none of these files.
@@ -184,17 +187,6 @@ class Reader:
     def _glosses(self, value: Any, location: str) -> list[str]:
         ignore = self.config.gloss_ignore
         return [token for token in _tokens(value, "gloss", location) if not (ignore and re.search(ignore, token))]
-
-    def _checked(self, examples: Iterator[Example], path: object) -> Iterator[Example]:
-        dim, is_empty = self.config.pose_dim, True
-        for example in examples:
-            if example.pose is not None:
-                dim = dim or example.pose.shape[1]
-                check_pose_dim([example], dim)
-            is_empty = False
-            yield example
-        if is_empty:
-            raise InputError(f"{path} has no examples.")
 
 
 def _tokens(value: Any, field: str, location: str) -> list[str]:

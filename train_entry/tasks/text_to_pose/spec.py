@@ -114,9 +114,8 @@ class TextToPoseSpec(StreamingSpec):
         from train_entry.tasks.text_to_pose.reading import Reader
 
         wanted = [field for field, on in (("gloss", self.translates), ("pose", self.generates)) if on]
-        data_config = self.data_keys
-        reader = Reader(data_config, wanted, labelled, data_config.split_column_for(path, labelled))
-        return reader.parallel(dict(path)) if isinstance(path, ParallelFiles) else reader.single(path)
+        reader = Reader(self.data_keys, wanted, labelled, self.data_keys.split_column_for(path, labelled))
+        return reader.read(dict(path) if isinstance(path, ParallelFiles) else path)
 
     def example_of(self, value: Any, number: int) -> Any:
         from train_entry.tasks.text_to_pose.reading import MAX_LENGTH, Example
@@ -145,7 +144,7 @@ class TextToPoseSpec(StreamingSpec):
 
         splits = super().splits()
         if self.generates and splits.val:  # the reader has checked that all poses of one split are alike
-            check_pose_dim([splits.val[0]], splits.train[0].pose.shape[1])
+            check_pose_dim(splits.val[0], splits.train[0].pose.shape[1])
         return splits
 
     def describe(self, examples: Examples) -> dict[str, Any]:

@@ -11,11 +11,10 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
-from train_entry.cache.cached_map import CachedMap, MapSpec
 from train_entry.errors import InputError
 from train_entry.storage import Location
-from train_entry.tasks.base import Draw, Examples, Splits, Statistics, Task, load_weights
-from train_entry.tasks.encoded import EncodedSplit
+from train_entry.tasks.base import Draw, Splits, Statistics, load_weights
+from train_entry.tasks.streaming_task import EncodedExamples, StreamingTask
 from train_entry.tasks.text_to_pose.drawing import animation
 from train_entry.tasks.text_to_pose.lexicon import Lexicon
 from train_entry.tasks.text_to_pose.metrics import dtw, gloss_scores
@@ -35,19 +34,12 @@ class Padded:
     lengths: Tensor
 
     @classmethod
-    def from_sequences(cls, sequences: Sequence[Any]) -> "Padded | None":
+    def from_sequences(cls, sequences: Sequence[np.ndarray]) -> "Padded | None":
         """Pads the sequences. It returns None if any of them is empty, which stands for absent."""
         if not all(map(len, sequences)):
             return None
-        return cls(pad_sequence(list(sequences), batch_first=True), torch.tensor([len(each) for each in sequences]))
-
-
-@dataclass(frozen=True)
-class Reference:
-    """An example's glosses as they were written, and its pose in the data's units."""
-
-    glosses: list[str]
-    pose: np.ndarray
+        values = pad_sequence(list(map(torch.from_numpy, sequences)), batch_first=True)
+        return cls(values, torch.tensor([len(each) for each in sequences]))
 
 
 @dataclass(frozen=True)
@@ -57,10 +49,12 @@ class Batch:
     words: Padded
     glosses: Padded | None
     pose: Padded | None
-    references: np.ndarray
+    written_glosses: list[str]
+    written_poses: list[np.ndarray]
+    """The poses in the data's units. Those in `pose` are standardised."""
 
 
-class TextToPose(TextToPoseSpec, Task):
+class TextToPose(TextToPoseSpec, StreamingTask):
     """Trains a Transformer from scratch to translate text to glosses, to generate poses, or both."""
 
     lexicon: Lexicon
@@ -80,37 +74,24 @@ class TextToPose(TextToPoseSpec, Task):
     def hidden_size(self, model: Signer) -> int:
         return self.model_keys.hidden_size
 
-    def encode(self, examples: Examples, training: bool) -> EncodedSplit:
-        stream = self.as_stream(examples)
-        encoder = MapSpec(
-            cache_keys=lambda: [["signs", stream.key, self.lexicon.model_dump()]],
-            encode=lambda chunk: [self.lexicon.encoded(chunk)],
-            activity="Encoding {} examples",
-        )
-        return EncodedSplit(CachedMap(stream, encoder, self.context.cache))
+    def encoding_key(self) -> Any:
+        return self.lexicon.model_dump()
 
-    def precompute(self, data: EncodedSplit, examples: Examples, training: bool) -> EncodedSplit:
-        data.encoding.run(self.context.ranks)
-        return data
+    def encode_chunk(self, examples: list[Example]) -> list[dict[str, Any]]:
+        return list(map(self.lexicon.encoded, examples))
 
-    def lengths(self, data: EncodedSplit) -> np.ndarray:
-        table = data.table
-        return np.asarray(table["words"].lengths + table["glosses"].lengths + table["pose"].lengths)
+    def lengths(self, data: EncodedExamples) -> np.ndarray:
+        return np.asarray(data.lengths("words") + data.lengths("glosses") + data.lengths("pose"))
 
-    def batch(self, data: EncodedSplit, draw: Draw) -> Batch:
+    def batch(self, data: EncodedExamples, draw: Draw) -> Batch:
         table, indices = data.table, draw.indices.tolist()
         words, glosses, poses = ([table[name][index] for index in indices] for name in ("words", "glosses", "pose"))
-        mean, std = torch.tensor(self.lexicon.pose_mean), torch.tensor(self.lexicon.pose_spread)
-        written = [text.split() for text in table["written_glosses"].texts(draw.indices)]
-        references = np.array(list(map(Reference, written, poses)), dtype=object)
-        padded_words = Padded.from_sequences(list(map(torch.from_numpy, words)))
+        mean, std = np.array([self.lexicon.pose_mean, self.lexicon.pose_spread], np.float32)
+        padded_words = Padded.from_sequences(words)
         assert padded_words
-        return Batch(
-            padded_words,
-            Padded.from_sequences(list(map(torch.from_numpy, glosses))),
-            Padded.from_sequences([(torch.from_numpy(pose) - mean) / std for pose in poses]),
-            references,
-        )
+        padded_poses = Padded.from_sequences([(pose - mean) / std if len(pose) else pose for pose in poses])
+        written_glosses = table["written_glosses"].texts(draw.indices)
+        return Batch(padded_words, Padded.from_sequences(glosses), padded_poses, written_glosses, poses)
 
     def loss_weights(self, done: float | None) -> dict[str, float]:
         weights = self.model_keys.loss_weights.model_dump()
@@ -124,7 +105,7 @@ class TextToPose(TextToPoseSpec, Task):
         if batch.pose:
             frames = int(batch.pose.lengths.sum())
             counts |= dict.fromkeys(("generation", "stop", "variance", "rotation"), frames)
-            counts["continuity"] = frames - len(batch.references)
+            counts["continuity"] = frames - len(batch.pose.lengths)
         return counts
 
     def forward(self, model: Signer, batch: Batch) -> tuple[Any, Any]:
@@ -148,8 +129,8 @@ class TextToPose(TextToPoseSpec, Task):
 
     def statistics(self, model: Signer, output: Any, batch: Batch) -> Statistics:
         glosses, poses = self._decode(model, batch.words)
-        statistics = {"hypotheses": glosses, "references": [each.glosses for each in batch.references]}
-        return statistics | {"dtw": [dtw(pose, each.pose) for pose, each in zip(poses, batch.references, strict=False)]}
+        references = [text.split() for text in batch.written_glosses]
+        return {"hypotheses": glosses, "references": references, "dtw": list(map(dtw, poses, batch.written_poses))}
 
     def scores(self, statistics: Statistics, losses: Any) -> dict[str, float]:
         scores = gloss_scores(statistics["hypotheses"], statistics["references"]) if self.translates else {}
@@ -158,9 +139,8 @@ class TextToPose(TextToPoseSpec, Task):
     def predictions(self, model: Signer, batch: Batch) -> list[dict[str, Any]]:
         glosses, poses = self._decode(model, batch.words)
         columns = {"gloss": [" ".join(each) for each in glosses], "pose": [pose.tolist() for pose in poses]}
-        return [
-            {name: column[row] for name, column in columns.items() if column} for row in range(len(batch.references))
-        ]
+        rows = range(len(batch.words.lengths))
+        return [{name: column[row] for name, column in columns.items() if column} for row in rows]
 
     def animate(self, example: Example, prediction: dict[str, Any]) -> bytes:
         if not self.generates:

@@ -1,1 +1,1 @@
-"""The base class, the key checks and the text rows of the tasks with a transformers model."""
+"""The base classes and the key checks of the tasks with a transformers model."""

@@ -1,11 +1,10 @@
-"""The base class of the tasks whose model is a transformers one."""
+"""The base classes of the tasks whose model is a transformers one."""
 
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 
 from train_entry.cache.cached_map import CachedMap, MapSpec
 from train_entry.config.section import ModelPath
@@ -21,18 +20,20 @@ from train_entry.models.building import (
     max_length,
 )
 from train_entry.models.config import TransformerModel
+from train_entry.models.forward import sequence_logits, used_embedding_rows
+from train_entry.models.heads import new_output_layer
 from train_entry.models.language.training_kernels import use_training_kernels
 from train_entry.models.lora.adapter import Adapter, AdapterPlan, add_adapter, load_adapter, save_adapter
 from train_entry.models.lora.targets import whole_modules
 from train_entry.models.sharded_export import save_sharded
 from train_entry.models.sources import Base, ModelSource, as_base, base_of, model_folder, source_of
-from train_entry.models.text.tokenizing import forget_last_call, report_cut_texts, tokenizer_digest
+from train_entry.models.text.tokenizing import forget_last_call, report_cut_texts, tokenize, tokenizer_digest
 from train_entry.models.text.tokens import take_tokens
 from train_entry.runs.weights.model_card import experiment_behind
 from train_entry.storage import Location
-from train_entry.tasks.base import Draw, Splits, Statistics, StreamingSpec, Task
-from train_entry.tasks.encoded import ColumnMaker
-from train_entry.tasks.objective import Objective
+from train_entry.tasks.base import HeadTask, Splits, StreamingSpec, Task
+from train_entry.tasks.distillation import Teacher
+from train_entry.tasks.encoded import ColumnMaker, EncodedSplit
 
 _INIT_FROM = "train.init_from"
 
@@ -40,8 +41,7 @@ _INIT_FROM = "train.init_from"
 class TransformerTask(StreamingSpec, Task):
     """Builds, saves and loads a transformers model with its tokenizer, and tokenizes splits into the cache.
 
-    A subclass sets `auto_class`, and defines `tokenized`. One with a head for labels or numbers sets `objective` and
-    defines `logits`. Any other replaces the hooks from `encode` to `predictions`.
+    A subclass sets `auto_class`, and defines `tokenized` and the hooks from `encode` to `predictions`.
     """
 
     auto_class: ClassVar[Any]
@@ -51,7 +51,6 @@ class TransformerTask(StreamingSpec, Task):
     """The most tokens in a sequence without `data.max_length`, however many more the model could take."""
     writes_text: ClassVar[bool] = False
     """Whether the model generates text, and so trains with the kernels for language models."""
-    objective: Objective
     tokenizer: Any
     max_length: int
     vocabulary_size: int
@@ -102,7 +101,7 @@ class TransformerTask(StreamingSpec, Task):
         """Returns all that `tokenized` depends on, besides the examples."""
         return [tokenizer_digest(self.tokenizer), self.max_length]
 
-    def tokenizing(self, examples: Stream, more_columns: ColumnMaker = lambda _: {}) -> CachedMap:
+    def encoding(self, examples: Stream, more_columns: ColumnMaker = lambda _: {}) -> CachedMap:
         """Returns the work of tokenizing a split. `more_columns` must depend on the examples alone."""
         work = MapSpec(
             cache_keys=lambda: [["tokens", examples.key, *self.tokenizing_keys()]],
@@ -112,47 +111,6 @@ class TransformerTask(StreamingSpec, Task):
             reads_ahead=not self.experiment.has_own_task,
         )
         return CachedMap(examples, work, self.context.cache)
-
-    def inputs(self, table: Table, indices: np.ndarray) -> Any:
-        """Returns the tokenized examples at `indices`, as `logits` takes them."""
-        return take_tokens(table, indices)
-
-    def logits(self, model: Any, inputs: Any) -> Tensor:
-        """Returns the output of the model's head, for the `objective`."""
-        raise NotImplementedError
-
-    def encode(self, examples: Examples, training: bool) -> Any:
-        return self.objective.encode(examples, training, self.tokenizing)
-
-    def precompute(self, data: Any, examples: Examples, training: bool) -> Any:
-        """Tokenizes an `EncodedSplit`."""
-        data.encoding.run(self.context.ranks)
-        return data
-
-    def lengths(self, data: Any) -> np.ndarray:
-        return np.asarray(data.table["ids"].lengths)
-
-    def batch(self, data: Any, draw: Draw) -> Any:
-        return self.objective.batch(data, draw.indices, self.inputs(data.table, draw.indices))
-
-    def counts(self, batch: Any) -> Mapping[str, float]:
-        return self.objective.counts(batch)
-
-    def forward(self, model: Any, batch: Any) -> Any:
-        logits = self.logits(model, batch.inputs).to(batch.labels.device)
-        return logits.detach() if self.model_keys.is_constant else logits
-
-    def losses(self, output: Any, batch: Any) -> Mapping[str, Tensor]:
-        return self.objective.losses(output, batch)
-
-    def statistics(self, model: Any, output: Any, batch: Any) -> Statistics:
-        return self.objective.statistics(output, batch)
-
-    def scores(self, statistics: Statistics, losses: Any) -> Mapping[str, float]:
-        return self.objective.scores(statistics)
-
-    def predictions(self, model: Any, batch: Any) -> list[dict[str, Any]]:
-        return self.objective.predictions(self.forward(model, batch))
 
     def build_model(self) -> Any:
         model_config, source, ignore_tokenizer_limit = self._load_tokenizer()
@@ -288,3 +246,36 @@ class TransformerTask(StreamingSpec, Task):
         self.max_length = max_length(model, self.tokenizer, self.data_keys.max_length, ignore_tokenizer_limit)
         self.vocabulary_size = len(model.get_input_embeddings().weight)
         self.after_model_loaded(model)
+
+
+class TransformerHeadTask(TransformerTask, HeadTask):
+    """A transformer with a head for labels or numbers, by default on the text or the pair of a `RowExample`."""
+
+    def build_model(self) -> Any:
+        model = super().build_model()
+        if self.objective.first_bias:
+            self.objective.start_head(new_output_layer(model, or_trained=self.model_keys.is_constant))
+        return model
+
+    def tokenized(self, examples: list[Any]) -> Arrays:
+        pairs = [example.pair for example in examples] if self.data_keys.text_pair else None
+        return tokenize(self.tokenizer, [example.text for example in examples], pairs, self.max_length)
+
+    def precompute(self, data: EncodedSplit, examples: Examples, training: bool) -> EncodedSplit:
+        """Tokenizes the split, and adds the teacher's logits to the training data of a student."""
+        super().precompute(data, examples, training)
+        if training and self.experiment.distill:
+            data.table.columns["teacher"] = Teacher(self).logits(examples)
+        return data
+
+    def lengths(self, data: EncodedSplit) -> np.ndarray:
+        return data.table["ids"].lengths
+
+    def used_rows(self, model: Any, data: EncodedSplit) -> dict[nn.Embedding, np.ndarray]:
+        return used_embedding_rows(model, data.table["ids"], self.adaptations)
+
+    def inputs(self, table: Table, indices: np.ndarray) -> Any:
+        return take_tokens(table, indices)
+
+    def logits(self, model: Any, inputs: Any) -> Tensor:
+        return sequence_logits(model, inputs, self.adaptations)

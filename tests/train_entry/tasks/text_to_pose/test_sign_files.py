@@ -31,7 +31,7 @@ def reader(wanted=("gloss", "pose"), labelled=True, **keys):
 
 
 def parallel(folder, wanted=("pose",), **names):
-    return list(reader(wanted).parallel({field: Location(f"{folder}/{name}") for field, name in names.items()}))
+    return list(reader(wanted).read({field: Location(f"{folder}/{name}") for field, name in names.items()}))
 
 
 def contents(examples):
@@ -64,21 +64,21 @@ def test_files_as_people_save_them(tmp_path, encoding, end):
     lines = {"text": ["a b ", "é"], "gloss": ["A", "É\t"], "pose": ["1 2 0\t3 4 0.5 ", "5.0 6e0 0"]}
     for name, each in (lines | {"all": map(json.dumps, ROWS)}).items():
         (tmp_path / name).write_bytes(end.join([*each, " ", "", ""]).encode(encoding))
-    assert contents(reader(pose_dim=2).parallel({name: Location(f"{tmp_path}/{name}") for name in lines})) == EXPECTED
-    assert contents(reader().single(Location(f"{tmp_path}/all"))) == EXPECTED
+    assert contents(reader(pose_dim=2).read({name: Location(f"{tmp_path}/{name}") for name in lines})) == EXPECTED
+    assert contents(reader().read(Location(f"{tmp_path}/all"))) == EXPECTED
 
 
 def test_parquet_and_json_arrays(tmp_path):
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS), tmp_path / "a.parquet")
     (tmp_path / "b.json").write_text(json.dumps(ROWS, indent=2), "utf-8-sig")
-    assert contents(reader().single(Location(f"{tmp_path}/*"))) == 2 * EXPECTED
+    assert contents(reader().read(Location(f"{tmp_path}/*"))) == 2 * EXPECTED
 
 
 def test_blank_lines_keep_their_places_only_for_predictions(tmp_path):
     (tmp_path / "text").write_text("a\n\n\nb\n\n")
     paths = dict.fromkeys(("text", "gloss"), Location(f"{tmp_path}/text"))
-    assert [each.row.line for each in reader(["gloss"]).parallel(paths)] == [1, 4]
-    assert [each.words for each in reader(labelled=False).single(paths["text"])] == [["a"], [], [], ["b"]]
+    assert [each.row.line for each in reader(["gloss"]).read(paths)] == [1, 4]
+    assert [each.words for each in reader(labelled=False).read(paths["text"])] == [["a"], [], [], ["b"]]
 
 
 def test_memory_does_not_grow_with_the_file(tmp_path):
@@ -86,7 +86,7 @@ def test_memory_does_not_grow_with_the_file(tmp_path):
         (tmp_path / "a.jsonl").write_text(rows * (json.dumps(ROWS[0] | {"note": 20_000 * "x"}) + "\n"))
         tracemalloc.start()
         try:
-            assert sum(1 for _ in reader().single(Location(f"{tmp_path}/a.jsonl"))) == rows
+            assert sum(1 for _ in reader().read(Location(f"{tmp_path}/a.jsonl"))) == rows
             return tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()
@@ -151,7 +151,7 @@ def test_a_table_names_its_pose_files(tmp_path):
         with pytest.raises(InputError, match=message):
             parallel(tmp_path, text="t.jsonl", pose="*/*.pose")
     with pytest.raises(InputError, match=r"Name those files too"):
-        list(reader(["pose"]).single(Location(f"{tmp_path}/t.jsonl")))
+        list(reader(["pose"]).read(Location(f"{tmp_path}/t.jsonl")))
 
 
 def test_missing_points_are_interpolated(tmp_path, messages):

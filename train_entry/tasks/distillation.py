@@ -4,7 +4,6 @@ Logits are (units, labels), where a unit is a text or a word. Each unit has a te
 """
 
 import functools
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,13 +12,12 @@ from torch import Tensor
 
 from train_entry.cache.cached_map import MODEL_BLOCKS, CachedMap, MapSpec
 from train_entry.config.distill import Distill
-from train_entry.data.encoded import Arrays, Table, counts_of, ragged
+from train_entry.data.encoded import Arrays, Column, Table, counts_of, ragged
 from train_entry.data.plan import evaluation_batches
 from train_entry.data.streams import Examples
 from train_entry.models.text.tokenizing import report_cut_texts
 from train_entry.models.text.tokens import concat_ranges
 from train_entry.runs.starting.identity import model_identity
-from train_entry.tasks.labels.split import LabelledSplit
 
 TEACHER_KEY = "distill.teacher"
 _BATCH_TOKENS = 2048
@@ -56,7 +54,7 @@ class Teacher:
     """The model of `distill.teacher`. It runs in a task of its own, since its tokenizer may not be the student's."""
 
     def __init__(self, student: Any) -> None:
-        """`student` is a `TransformerTask` with the methods `inputs` and `logits`. The model loads on a cache miss."""
+        """`student` is a `TransformerHeadTask`. The teacher's model is loaded only if the cache lacks some logits."""
         self._path = student.experiment.distill.teacher
         self._context = student.context
         # The student's model keys and length limit say nothing about the teacher, which has its own stored with it.
@@ -65,8 +63,8 @@ class Teacher:
         self._task = type(student)().bound_to(student.experiment.model_copy(update=changes))
         self._task.context = student.context
 
-    def with_logits(self, data: LabelledSplit, examples: Examples) -> LabelledSplit:
-        """Returns the split with the teacher's logits for its examples. This is a collective."""
+    def logits(self, examples: Examples) -> Column:
+        """Returns the teacher's logits, with one row for each unit of an example. This is a collective."""
         context, task, stream = self._context, self._task, self._task.as_stream(examples)
         identity = context.ranks.run_on_main(lambda: model_identity(self._path, context.revisions, TEACHER_KEY))
         key = ["teacher", task.experiment.task, identity, stream.content_digest(task.content)]
@@ -77,7 +75,7 @@ class Teacher:
             blocks=MODEL_BLOCKS,
             report=functools.partial(report_cut_texts, what="the teacher's limit"),
         )
-        return replace(data, teacher=CachedMap(stream, work, context.cache).run(context.ranks)["logits"])
+        return CachedMap(stream, work, context.cache).run(context.ranks)["logits"]
 
     @functools.cached_property
     def _model(self) -> Any:
