@@ -18,8 +18,8 @@ _LONGEST_LITERAL = 100_000
 def labels_in_cell(row: Row, column: str, separator: str | None) -> list[str]:
     """Returns the distinct labels of a list, or of a text that separates them. An empty cell has none."""
     value = row[column]
-    items = _split(row, column, separator) if isinstance(value, str) else value if isinstance(value, list) else [value]
-    labels = list(map(as_label, items))
+    items = _split(row, column, separator) if isinstance(value, str) else value
+    labels = list(map(as_label, items if isinstance(items, list) else [items]))
     if None in labels:
         raise row.error(f"{column} must hold labels that are strings or integers, not {quoted(value)}.")
     names = [str(label) for label in labels if label]

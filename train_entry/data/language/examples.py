@@ -56,12 +56,12 @@ def read_examples(path: Location, config: LanguageData, labelled: bool) -> Itera
         request = _request(file, kind, config, labelled, split_column)
         if request is None:
             yield from _of_lines(file, config, labelled)
-        elif kind == "json array" and _has_bare_messages(file, config):
+            continue
+        if kind == "json array" and _has_bare_messages(file, config):
             rows = read_message_lists(str(file), read_text(file, config.encoding), request.columns)
-            yield from _of_rows(rows, config, labelled, split_column, fills_nulls=False)
         else:
             rows = read_rows(file, kind, request)
-            yield from _of_rows(rows, config, labelled, split_column, fills_nulls=kind in ("parquet", "arrow"))
+        yield from _of_rows(rows, config, labelled, split_column, has_filler_nulls=kind in ("parquet", "arrow"))
 
 
 def given_chat(row: Row, messages: Any) -> Chat:
@@ -111,7 +111,7 @@ def _of_lines(file: Location, config: LanguageData, labelled: bool) -> Iterator[
 
 
 def _of_rows(
-    rows: Iterator[Row], config: LanguageData, labelled: bool, split_column: str | None, fills_nulls: bool
+    rows: Iterator[Row], config: LanguageData, labelled: bool, split_column: str | None, has_filler_nulls: bool
 ) -> Iterator[Example]:
     empty = Tally()
     checks = _MeaningChecks(config)
@@ -129,7 +129,7 @@ def _of_rows(
                 assign_split(row, split_column, ())
             # Shared tasks often withhold the answers of their test rows.
             row.is_labelled = labelled and row.split != "test"
-            example = _example(row, without_nulls(row.cells) if fills_nulls else row.cells, shape)
+            example = _example(row, without_nulls(row.cells) if has_filler_nulls else row.cells, shape)
             if example is None:
                 continue
             answer = _answer(example)

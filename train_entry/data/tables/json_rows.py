@@ -20,7 +20,9 @@ def read_json_lines(file: str, lines: Iterable[str], wanted: Sequence[str]) -> I
 
 def read_json_array(file: str, pieces: Iterator[str], wanted: Sequence[str]) -> Iterator[Row]:
     """Yields a row for each object of an array whose text comes in pieces. Its line is where the object starts."""
-    return _rows(file, _array_objects(file, pieces), wanted)
+    scanner = _Scanner(file, pieces)
+    while scanner.peek():  # files that were joined end to end hold several arrays
+        yield from _rows(file, _items(scanner), wanted)
 
 
 def read_message_lists(file: str, pieces: Iterator[str], wanted: Sequence[str]) -> Iterator[Row]:
@@ -131,12 +133,6 @@ class _Scanner:
         if piece := next(self.pieces, ""):
             self.text, self.position = self.text[self.position :] + piece, 0
         return bool(piece)
-
-
-def _array_objects(file: str, pieces: Iterator[str]) -> Iterator[tuple[int, Any]]:
-    scanner = _Scanner(file, pieces)
-    while scanner.peek():  # files that were joined end to end hold several arrays
-        yield from _items(scanner)
 
 
 def _items(scanner: _Scanner) -> Iterator[tuple[int, Any]]:

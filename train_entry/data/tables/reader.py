@@ -26,8 +26,8 @@ def read_table(
     kept, so that predictions line up with the file.
     """
     split_column = config.split_column_for(path, labelled)
-    others = [split_column] if split_column else []
-    request = Request(config, inputs, labels if labelled else (), others, every_row=not labelled)
+    split_columns = [split_column] if split_column else []
+    request = Request(config, inputs, labels if labelled else (), split_columns, every_row=not labelled)
     has_rows, empty = False, Tally()
     for file in data_files(path):
         row, unfilled = None, list(inputs)

@@ -103,8 +103,9 @@ def _tags(row: Row, column: str, known: dict[Any, str]) -> list[str]:
     values = row[column]
     # True equals 1 as a key, so only lists of strings and integers are looked up.
     is_plain = isinstance(values, list) and {str, int}.issuperset(map(type, values))
-    if is_plain and all(map(known.__contains__, values)):
-        return list(map(known.__getitem__, values))
+    tags: list[Any] = list(map(known.get, values)) if is_plain else []
+    if tags and all(tags):
+        return tags
     tags = [as_label(value) or "" for value in values] if isinstance(values, list) else [""]
     if not all(tags):
         raise row.error(f"{column} must be a list of strings or integers, not {quoted(values)}.")

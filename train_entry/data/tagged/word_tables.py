@@ -25,7 +25,7 @@ from train_entry.storage import Location
 
 _SENTENCE_HEADING = re.compile(r"sent(ence)? ?(#|id|idx|index|no\.?|nr|num|number)?")
 # Parts of speech often stand beside the tags that a corpus was made for.
-_HEADINGS_OF_A_TASK = [heading for heading in TAG_HEADINGS if heading not in ("upos", "pos")]
+_HEADINGS_OF_A_TASK = set(map(normalized_name, TAG_HEADINGS)) - {"upos", "pos"}
 
 
 @dataclass(frozen=True)
@@ -65,10 +65,9 @@ def find_word_columns(file: Location, kind: Format, config: TaggedData, labelled
 
 
 def _first_of(names: Sequence[str], choices: Sequence[str]) -> str | None:
-    by_folded = {normalized_name(name): name for name in names}
-    return next(
-        (by_folded[normalized_name(choice)] for choice in choices if normalized_name(choice) in by_folded), None
-    )
+    """Returns the table's name for the first of the `choices` that it has."""
+    own_names = {normalized_name(name): name for name in names}
+    return next((own_names[choice] for choice in map(normalized_name, choices) if choice in own_names), None)
 
 
 def _columns(file: Location, names: list[str], sentence: str, config: TaggedData, labelled: bool) -> WordColumns:
@@ -85,14 +84,9 @@ def _columns(file: Location, names: list[str], sentence: str, config: TaggedData
 
     word = choose("token_column", "tokens", WORD_HEADINGS, 0)
     tag = choose("tag_column", "tags", TAG_HEADINGS, -1) if labelled else None
-    rivals = [name for name in names if normalized_name(name) in map(normalized_name, _HEADINGS_OF_A_TASK)]
-    if (
-        tag
-        and len(rivals) > 1
-        and config.tag_column is None
-        and config.tags == "tags"
-        and normalized_name(tag) != "tags"
-    ):
+    rivals = [name for name in names if normalized_name(name) in _HEADINGS_OF_A_TASK]
+    is_chosen_by_key = config.tag_column is not None or config.tags != "tags"
+    if tag and len(rivals) > 1 and not is_chosen_by_key and normalized_name(tag) != "tags":
         refuse_or_warn(
             f"{file}: the columns {listed(map(quoted, rivals))} may each hold the tags. Choose one in data.tags."
         )

@@ -85,9 +85,8 @@ class TokenFile:
             sizes, offsets = index.sizes[start : start + CHUNK // 8], index.offsets[start : start + CHUNK // 8]
             if min(sizes.min(), offsets.min()) < 0 or sizes.max() >= 2**31 or offsets.max() >= 2**56:
                 raise InputError(f"{self.index} is damaged: it has an impossible size or offset.")
-            needed = max(
-                needed, int((offsets * index.offset_bytes + sizes.astype(np.int64) * self.dtype.itemsize).max())
-            )
+            ends = offsets * index.offset_bytes + sizes.astype(np.int64) * self.dtype.itemsize
+            needed = max(needed, int(ends.max()))
         if len(self._ids) < needed:
             raise cut_short(self.data, len(self._ids), needed)
         if len(self._ids) > needed:
