@@ -50,6 +50,6 @@ class LanguageWorkload(Workload):
     def _example(self, index: int) -> dict[str, Any]:
         batch = self.task.batch(self._train, Draw(np.array([index]), 0))
         if self.task.experiment.task == "seq2seq":
-            return {"input_ids": batch.sources.ids.tolist(), "labels": batch.targets.ids.tolist()}
+            return {"input_ids": batch.sources.ids.tolist(), "labels": batch.tokens.ids.tolist()}
         ids = batch.tokens.ids.numpy()
         return {"input_ids": ids.tolist(), "labels": np.where(batch.is_target, ids, -100).tolist()}

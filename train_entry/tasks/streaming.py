@@ -15,7 +15,7 @@ from train_entry.storage.cache import remembered_digest
 if TYPE_CHECKING:
     from train_entry.tasks.base import StreamingSpec
 
-READER_VERSION = 2
+READER_VERSION = 3
 """Part of every cache key. Raise it with any change to the examples that a file gives, or to how they are encoded."""
 
 _SPLIT_KEYS = {"train", "val", "test", "split_column", "val_fraction", "split_seed"}

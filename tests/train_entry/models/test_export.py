@@ -17,7 +17,7 @@ from tests.support.models.lora import downloaded, logits_of, trained
 from tests.support.processes import podtrain, write_experiment
 from tests.support.training import history, train
 from train_entry.models.generation.keys import Generation
-from train_entry.models.generation.settings import exported_settings
+from train_entry.models.generation.settings import exported_settings, generation_settings
 
 SAMPLING = {"do_sample": True, "temperature": 0.6, "top_p": 0.95}
 BEAMS = {"num_beams": 4, "length_penalty": 2.0}
@@ -79,7 +79,8 @@ def test_every_export_has_the_bases_settings_and_length_and_the_usual_file_modes
 def test_the_experiments_keys_replace_the_bases_and_those_that_contradict_them(own, keys, expected):
     model = language_model("llama")
     model.generation_config = transformers.GenerationConfig(**own, eos_token_id=END_OF_TEXT, pad_token_id=0)
-    found = exported_settings(model, Generation(**keys), [END_OF_TURN], {})
+    keys = Generation(**keys)
+    found = exported_settings(model, keys, generation_settings(model, keys, [END_OF_TURN]))
     assert found == expected | {"eos_token_id": [END_OF_TURN, END_OF_TEXT], "pad_token_id": 0}
 
 

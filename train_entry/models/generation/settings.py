@@ -21,15 +21,10 @@ _INHERITED = (
 _LENGTH_KEYS = (("max_length", "max_new_tokens"), ("min_length", "min_new_tokens"))
 
 
-def generation_settings(
-    model: Any, keys: Generation, stop_ids: Sequence[int], start_tokens: Mapping[str, int]
-) -> dict[str, Any]:
-    """Returns the values of the `GenerationConfig` that a run generates with.
-
-    `stop_ids` end the task's targets, and `start_tokens` are the keys that make a generation begin as they do.
-    """
+def generation_settings(model: Any, keys: Generation, stop_ids: Sequence[int]) -> dict[str, Any]:
+    """Returns the values of the `GenerationConfig` that a run generates with. `stop_ids` end the task's targets."""
     own, given = model.generation_config, keys.in_effect()
-    settings: dict[str, Any] = {name: getattr(own, name, None) for name in _INHERITED} | dict(start_tokens)
+    settings: dict[str, Any] = {name: getattr(own, name, None) for name in _INHERITED}
     settings |= {"do_sample": False} | ({"temperature": 1.0, "top_k": 50} if keys.do_sample else {}) | given
     if keys.max_length is None:
         settings["max_new_tokens"] = keys.max_new_tokens or DEFAULT_MAX_NEW_TOKENS
@@ -42,14 +37,12 @@ def generation_settings(
     return {name: value for name, value in settings.items() if value is not None and value != []}
 
 
-def exported_settings(
-    model: Any, keys: Generation, stop_ids: Sequence[int], start_tokens: Mapping[str, int]
-) -> dict[str, Any]:
-    """Returns the model's own settings, with the tokens of `generation_settings` and the keys that the experiment set.
+def exported_settings(model: Any, keys: Generation, of_run: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the model's own settings, with the tokens of the run's settings and the keys that the experiment set.
 
     The defaults with which a run validates are left out. A server would take their limit for that of every request.
     """
-    given, of_run = keys.in_effect(), generation_settings(model, keys, stop_ids, start_tokens)
+    given = keys.in_effect()
     replaced = {"_from_model_config", "transformers_version", *_INHERITED, *given}
     replaced.update(name for pair in _LENGTH_KEYS if given.keys() & pair for name in pair)
     # The experiment's kind of search replaces the model's, with the keys that belong to it.

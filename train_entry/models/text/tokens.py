@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from train_entry.data.encoded import Table
+from train_entry.data.encoded import Arrays, Table, ragged
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,12 @@ class Sequences:
     def from_lists(cls, ids: Sequence[Sequence[int]]) -> "Sequences":
         lengths = np.fromiter(map(len, ids), np.int32, len(ids))
         return cls(np.fromiter(itertools.chain.from_iterable(ids), np.int32, lengths.sum()), lengths)
+
+
+def id_column(name: str, rows: Sequence[Sequence[int]]) -> Arrays:
+    """Returns a shard's column that has a list of integers for each example."""
+    sequences = Sequences.from_lists(rows)
+    return ragged(name, sequences.ids, sequences.lengths)
 
 
 def array_to_device(array: np.ndarray, device: torch.device) -> Tensor:

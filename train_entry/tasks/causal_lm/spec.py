@@ -14,12 +14,7 @@ from train_entry.tasks.base import Splits, StreamingSpec
 from train_entry.tasks.chats.keys import ChatData, ChatModel
 from train_entry.tasks.given import given_row
 from train_entry.tasks.language.corpus_reading import describe_corpus, read_corpus
-from train_entry.tasks.language.keys import (
-    LANGUAGE_METRICS,
-    LOGGED_GENERATIONS,
-    GenerativeModel,
-    key_that_needs_references,
-)
+from train_entry.tasks.language.keys import GENERATION_METRICS, LANGUAGE_METRICS, LOGGED_GENERATIONS, GenerativeModel
 from train_entry.tasks.transformer.keys import TRANSFORMER_DEFAULTS, check_transformer_keys
 
 _COLUMN_OF_ROLE = {"system": "system", "user": "prompt", "assistant": "completion"}
@@ -41,7 +36,7 @@ class CausalLMSpec(StreamingSpec):
     @property
     def scores_generations(self) -> bool:
         """Whether validation generates for every example, which takes far longer than the loss does."""
-        return self.model_keys.generation is not None or key_that_needs_references(self.experiment) is not None
+        return self.model_keys.generation is not None or self._key_that_needs_references() is not None
 
     def metrics(self) -> dict[str, Mode]:
         return LANGUAGE_METRICS
@@ -52,7 +47,7 @@ class CausalLMSpec(StreamingSpec):
 
     def check_data(self, splits: Splits) -> None:
         """Refuses a metric of generations for a split that has no answers."""
-        key = key_that_needs_references(self.experiment)
+        key = self._key_that_needs_references()
         on_train = key == "validation.metric" and self.experiment.validation.metric.startswith("train_")
         name, examples = ("training", splits.train) if on_train else ("validation", splits.val)
         if not (key and splits.val):
@@ -106,3 +101,10 @@ class CausalLMSpec(StreamingSpec):
     def shown(self, example: Any) -> dict[str, Any]:
         """Returns the cells of a chat's row. Raw text shows none, and its predictions have the opening instead."""
         return example.row.cells if isinstance(example, Chat) else {}
+
+    def _key_that_needs_references(self) -> str | None:
+        """Returns the key, if there is one, that asks for generations to be compared with the data's answers."""
+        validation = self.experiment.validation
+        if validation.metric.removeprefix("train_") in GENERATION_METRICS:
+            return "validation.metric"
+        return None if validation.answer_pattern is None else "validation.answer_pattern"

@@ -1,6 +1,6 @@
 """The causal-LM task's model and batches."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,37 +18,16 @@ from train_entry.models.generation.keys import check_token_ids
 from train_entry.models.language.balancing import Balancing, asks_for_balancing, configured_balancing
 from train_entry.models.language.cross_entropy import Logprobs
 from train_entry.models.language.logprobs import token_logprobs
-from train_entry.models.text.tokens import Tokens
 from train_entry.tasks.base import Draw, Examples, Splits, Statistics
 from train_entry.tasks.causal_lm.spec import CausalLMSpec
 from train_entry.tasks.language.corpus_checks import check_ids
 from train_entry.tasks.language.decoder import Decoder
-from train_entry.tasks.language.generation import Prompts
 from train_entry.tasks.language.metrics import language_scores, target_statistics
-from train_entry.tasks.language.splits import CorpusSplit, ShardSplit, report_notes
+from train_entry.tasks.language.splits import CorpusSplit, ShardSplit, TextBatch, report_notes
 from train_entry.tasks.step import Step
 from train_entry.tasks.transformer.task import TransformerTask
 
 Split = ShardSplit | CorpusSplit
-
-
-@dataclass(frozen=True)
-class Batch:
-    """Packed sequences, and whether each of their tokens is a target, (tokens,)."""
-
-    tokens: Tokens
-    is_target: np.ndarray
-    prompts: Prompts | None
-    """None in training."""
-    is_raw_text: bool
-    ends_uneven_split: bool
-    """Whether this has the last sequence of a split that has more or fewer sequences than examples."""
-    expert_shares: Tensor | None = None
-    """The share of the whole step's tokens that goes to each expert, (experts,), for the balancing loss."""
-
-    @property
-    def target_ids(self) -> Tensor:
-        return self.tokens.ids[self.is_target]
 
 
 class CausalLM(CausalLMSpec, TransformerTask):
@@ -84,7 +63,7 @@ class CausalLM(CausalLMSpec, TransformerTask):
         return model
 
     def untrained_tokens(self, model: Any) -> list[int]:
-        return self.decoder.untrained_tokens(model, self._train_examples)
+        return self.decoder.untrained_tokens(model)
 
     def tokenizing_keys(self) -> list[Any]:
         return [*super().tokenizing_keys(), *self.decoder.chats.cache_keys]
@@ -103,12 +82,12 @@ class CausalLM(CausalLMSpec, TransformerTask):
             report=lambda table: report_notes(table, len(stream)),
         )
         is_raw_text = isinstance(next(iter(stream)), Document)
-        return ShardSplit(CachedMap(stream, spec, self.context.cache), len(stream), is_raw_text, training)
+        return ShardSplit(CachedMap(stream, spec, self.context.cache), is_raw_text, training)
 
     def precompute(self, data: Split, examples: Examples, training: bool) -> Split:
         """Tokenizes the examples, or checks the ids in token files, which one rank reads for all."""
         if isinstance(data, CorpusSplit):
-            for file in data.files:
+            for file in data.corpus.files:
                 check_ids(file, self.vocabulary_size, self.context)
             return data
         data.encoding.run(self.context.ranks)
@@ -119,6 +98,15 @@ class CausalLM(CausalLMSpec, TransformerTask):
             )
         return data
 
+    def encode_for_prediction(self, examples: Examples) -> Split:
+        data: Split = super().encode_for_prediction(examples)
+        if len(data) != len(examples):
+            raise InputError(
+                "This split is raw text whose documents are split or left out, so its rows cannot have one "
+                "prediction each. Give the prompts as a file of text, with --data."
+            )
+        return data
+
     def count_targets(self, sequences: Examples) -> int:
         data = self.encode(sequences, training=True)
         return int(data.lengths.sum()) - len(data)
@@ -126,18 +114,16 @@ class CausalLM(CausalLMSpec, TransformerTask):
     def lengths(self, data: Split) -> np.ndarray:
         return data.lengths
 
-    def batch(self, data: Split, draw: Draw) -> Batch:
+    def batch(self, data: Split, draw: Draw) -> TextBatch:
         tokens, is_target = data.take(draw.indices)
-        prompts = data.prompts(draw.indices) if draw.epoch is None else None
-        ends_uneven_split = len(data) != data.example_count and len(data) - 1 in draw.indices
-        return Batch(tokens, is_target, prompts, data.is_raw_text, ends_uneven_split)
+        return TextBatch(tokens, is_target, data.prompts(draw.indices) if draw.epoch is None else None)
 
     def prepare_step(self, model: Any, step: Step) -> dict[int, Any]:
         """Counts the routers' choices over the whole batch, which the balancing loss of each micro-batch needs."""
         if not (balancing := self._balancing) or step.number is None:
             return step.micro_batches
 
-        def choices(batch: Batch) -> Tensor:
+        def choices(batch: TextBatch) -> Tensor:
             router_logits = self.forward(model, batch).router_logits
             assert router_logits is not None
             return balancing.choices(router_logits)
@@ -149,23 +135,23 @@ class CausalLM(CausalLMSpec, TransformerTask):
         weights = super().loss_weights(done)
         return weights | {"balancing": self._balancing.weight} if self._balancing and done is not None else weights
 
-    def counts(self, batch: Batch) -> dict[str, int]:
+    def counts(self, batch: TextBatch) -> dict[str, int]:
         counts = {"loss": int(batch.is_target.sum())}
         return counts | {"balancing": len(batch.tokens.ids)} if self._balancing else counts
 
-    def forward(self, model: Any, batch: Batch) -> Logprobs:
+    def forward(self, model: Any, batch: TextBatch) -> Logprobs:
         is_balanced = self._balancing is not None and model.training
         return token_logprobs(
             model, batch.tokens, batch.is_target, self.adaptations, weights=1.0, router_logits=is_balanced
         )
 
-    def losses(self, output: Logprobs, batch: Batch) -> dict[str, Tensor]:
+    def losses(self, output: Logprobs, batch: TextBatch) -> dict[str, Tensor]:
         losses = {"loss": -output.total}
         if self._balancing and output.router_logits is not None and batch.expert_shares is not None:
             losses["balancing"] = self._balancing.loss_sum(output.router_logits, batch.expert_shares)
         return losses
 
-    def statistics(self, model: Any, output: Logprobs, batch: Batch) -> Statistics:
+    def statistics(self, model: Any, output: Logprobs, batch: TextBatch) -> Statistics:
         statistics = target_statistics(np.add.reduceat(batch.is_target, batch.tokens.starts), int(output.correct))
         if self.scores_generations:
             statistics |= self.decoder.generator(model).statistics(batch.prompts)
@@ -174,18 +160,9 @@ class CausalLM(CausalLMSpec, TransformerTask):
     def scores(self, statistics: Statistics, losses: Any) -> dict[str, float]:
         return language_scores(statistics, losses["loss"])
 
-    def predictions(self, model: Any, batch: Batch) -> list[dict[str, Any]]:
+    def predictions(self, model: Any, batch: TextBatch) -> list[dict[str, Any]]:
         assert batch.prompts
-        if batch.is_raw_text and batch.ends_uneven_split:
-            raise InputError(
-                "This split is raw text whose documents are split or left out, so its rows cannot have one "
-                "prediction each. Give the prompts as a file of text, with --data."
-            )
-        predictions = self.decoder.generator(model).predictions(batch.prompts)
-        if not batch.is_raw_text:
-            return predictions
-        openings = map(self.tokenizer.decode, batch.prompts.ids())
-        return [{"prompt": opening} | each for opening, each in zip(openings, predictions, strict=True)]
+        return self.decoder.generator(model).predictions(batch.prompts)
 
     def save(self, model: Any, folder: Path) -> None:
         with self.decoder.exporting(model, folder):

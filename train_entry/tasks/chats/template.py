@@ -122,7 +122,8 @@ class ChatTemplate:
     def ends(self) -> TurnEnds:
         """The ends of turns, as a few short chats show them."""
         last = self._sample([QUESTION, ANSWER]).rpartition("ANSWER")[2]
-        between = self._between_answer_and_question
+        longer = self._sample([QUESTION, ANSWER, QUESTION | {"content": "AGAIN"}, ANSWER | {"content": "DONE"}])
+        between = longer.rpartition("ANSWER")[2].partition("AGAIN")[0]
         # What follows only the last turn, as Phi's end of text does, is no part of the turn.
         closing = last[: shared_length(between, 0, last)]
         if tokens := self._tokens_in(closing):
@@ -186,11 +187,6 @@ class ChatTemplate:
         usual = _Dialect()
         dialect = next(filter(writes_answer, [usual, _Dialect(content_in_parts=True)]), usual)
         return next(filter(writes_arguments, [dialect, replace(dialect, arguments_as_text=True)]), dialect)
-
-    @functools.cached_property
-    def _between_answer_and_question(self) -> str:
-        text = self._sample([QUESTION, ANSWER, QUESTION | {"content": "AGAIN"}, ANSWER | {"content": "DONE"}])
-        return text.rpartition("ANSWER")[2].partition("AGAIN")[0]
 
     def _call_end(self, after_last_turn: str, is_written: bool) -> str | None:
         """Returns the token after a tool call, or None if the template writes no tool calls."""

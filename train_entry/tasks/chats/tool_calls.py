@@ -98,13 +98,13 @@ class CallSyntax:
         return calls, _after(self.after, text, position)
 
 
-def infer_call_syntax(one_call: str, two_calls: str | None) -> CallSyntax | None:
+def infer_call_syntax(one_call: str, two_calls: str) -> CallSyntax | None:
     """Returns the syntax of a text with the first of `SAMPLE_CALLS` and one with both, or None if no reader fits."""
     for read_call in _candidate_readers(one_call):
         if (first := _find(SAMPLE_CALLS[0], read_call, one_call)) is None:
             continue
-        spans = [_find(call, read_call, two_calls or "") for call in SAMPLE_CALLS]
-        between = two_calls[spans[0][1] : spans[1][0]] if two_calls and spans[0] and spans[1] else None
+        spans = [_find(call, read_call, two_calls) for call in SAMPLE_CALLS]
+        between = two_calls[spans[0][1] : spans[1][0]] if spans[0] and spans[1] else None
         return CallSyntax(read_call, one_call[: first[0]], between, one_call[first[1] :])
     return None
 

@@ -3,15 +3,16 @@
 from typing import Any
 
 from train_entry.context import Context
-from train_entry.data.token_files.pairs import TokenFile
+from train_entry.data.token_files.pairs import Corpus, TokenFile
 from train_entry.errors import InputError
 from train_entry.models.text.splitting import vocabulary_digest
 
 
-def check_vocabulary(file: TokenFile, tokenizer: Any) -> None:
+def check_vocabulary(corpus: Corpus, tokenizer: Any) -> None:
     """Refuses a file whose notes say that another tokenizer made it."""
-    if file.notes and file.notes.vocabulary != vocabulary_digest(tokenizer):
-        raise InputError(f"{file.data} was made with another tokenizer than this model's. Set model.tokenizer.")
+    for file in corpus.files:
+        if file.notes and file.notes.vocabulary != vocabulary_digest(tokenizer):
+            raise InputError(f"{file.data} was made with another tokenizer than this model's. Set model.tokenizer.")
 
 
 def check_ids(file: TokenFile, vocabulary_size: int, context: Context) -> None:

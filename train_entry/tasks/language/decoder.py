@@ -26,6 +26,7 @@ class Decoder:
 
     def __init__(self, task: TransformerTask, train_examples: Examples | None) -> None:
         self._task = task
+        self._train_examples = train_examples or ()
         check_kind_of_model(task.model_keys, task.source, needs_encoder=False)
         if train_examples is None:
             restore_template(task.tokenizer, task.model_keys, task.context.revisions)
@@ -48,9 +49,9 @@ class Decoder:
         if plan := self._task.adapter_plan:
             plan.unused_modules = unused
 
-    def untrained_tokens(self, model: Any, train_examples: Examples) -> list[int]:
+    def untrained_tokens(self, model: Any) -> list[int]:
         """Returns the targets that the base has not learnt to write, and the ends of turns that are new to it."""
-        of_targets = untrained_targets(self._task, model, train_examples, self.chats.parser.stop_ids)
+        of_targets = untrained_targets(self._task, model, self._train_examples, self.chats.parser.stop_ids)
         known_ends = [] if self._task.model_keys.chat_template else as_list(model.generation_config.eos_token_id)
         new_ends = [id_ for id_ in self.chats.turn_end_ids if id_ not in known_ends]
         return list(dict.fromkeys(of_targets + new_ends))

@@ -1,6 +1,5 @@
 """The keys and the names of the metrics of the tasks that generate text. This module imports no torch."""
 
-from train_entry.config.experiment import Experiment
 from train_entry.config.loop import Mode
 from train_entry.models.config import TransformerModel
 from train_entry.models.generation.keys import Generation
@@ -21,10 +20,3 @@ class GenerativeModel(TransformerModel):
     @property
     def generation_keys(self) -> Generation:
         return self.generation or Generation()
-
-
-def key_that_needs_references(experiment: Experiment) -> str | None:
-    """Returns the key, if there is one, that asks for generations to be compared with the data's answers."""
-    if experiment.validation.metric.removeprefix("train_") in GENERATION_METRICS:
-        return "validation.metric"
-    return None if experiment.validation.answer_pattern is None else "validation.answer_pattern"

@@ -1,4 +1,4 @@
-"""The encoded splits from which a decoder's batches are drawn: tokenized examples, or token files."""
+"""A language task's batches, and the splits from which a decoder's are drawn: tokenized examples, or token files."""
 
 import functools
 import json
@@ -22,10 +22,23 @@ from train_entry.tasks.language.tokenizing import opening_length
 
 
 @dataclass(frozen=True)
+class TextBatch:
+    """Packed sequences, and whether each of their tokens is a target, (tokens,)."""
+
+    tokens: Tokens
+    is_target: np.ndarray
+    prompts: Prompts | None
+    """None in training."""
+    sources: Tokens | None = None
+    """What an encoder-decoder reads. Its `tokens` are the targets alone, and are empty in data without labels."""
+    expert_shares: torch.Tensor | None = None
+    """The share of the whole step's tokens that goes to each expert, (experts,), for the balancing loss."""
+
+
+@dataclass(frozen=True)
 class ShardSplit(EncodedSplit):
     """Tokenized examples. Training leaves out those that have no target, so that no step is without one."""
 
-    example_count: int
     is_raw_text: bool
     training: bool
 
@@ -55,10 +68,8 @@ class ShardSplit(EncodedSplit):
         if "prompt_ids" not in self.table.columns:
             return None
         rows = self._rows(indices)
-        texts, are_known = self.table["references"].texts(rows), self.table["has_reference"].take(rows)
-        references = [text if is_known else None for text, is_known in zip(texts, are_known, strict=True)]
-        tools = [json.loads(text or "[]") for text in self.table["tools"].texts(rows)]
-        return Prompts(self._tokens("prompt_ids", rows), rows, references, tools)
+        references, tools = zip(*map(json.loads, self.table["references_and_tools"].texts(rows)), strict=True)
+        return Prompts(self._tokens("prompt_ids", rows), rows, list(references), tools, self.is_raw_text)
 
     @functools.cached_property
     def _kept(self) -> np.ndarray | None:
@@ -77,19 +88,15 @@ class ShardSplit(EncodedSplit):
 class CorpusSplit:
     """The sequences of token files. A long one is split, and one of under two tokens, which has no target, left out."""
 
-    is_raw_text = True
-
     def __init__(self, corpus: Corpus, sequences: Examples, tokenizer: Any, max_length: int) -> None:
-        self.files = corpus.files
-        for file in self.files:
-            check_vocabulary(file, tokenizer)
+        self.corpus = corpus
+        check_vocabulary(corpus, tokenizer)
         lengths = sequence_lengths(corpus, sequences)
         if lengths.max() < 2:
-            raise InputError(f"{self.files[0].data} has no sequence of two tokens or more, so there is no loss.")
+            raise InputError(f"{corpus.files[0].data} has no sequence of two tokens or more, so there is no loss.")
         if short := int((lengths < 2).sum()):
             log.warning("%s sequences have fewer than two tokens, and are left out.", f"{short:,}")
         self._sequences = sequences
-        self.example_count = len(sequences)
         self.lengths = lengths
         self._pieces: tuple[np.ndarray, np.ndarray] | None = None
         """The sequence of each piece and its start there, unless every sequence is one piece."""
@@ -114,7 +121,7 @@ class CorpusSplit:
         each_ids = map(self._ids, indices.tolist())
         openings = Sequences.from_lists([ids[: opening_length(len(ids))].tolist() for ids in each_ids])
         tokens = Tokens(torch.from_numpy(openings.ids.astype(np.int64)), openings.lengths.astype(np.int64))
-        return Prompts(tokens, indices, [None] * len(indices))
+        return Prompts(tokens, indices, [None] * len(indices), is_raw_text=True)
 
     def _ids(self, index: int) -> np.ndarray:
         if self._pieces is None:

@@ -13,13 +13,13 @@ from typing import Any
 
 import numpy as np
 
-from train_entry.data.encoded import Arrays, Notes, counted, ragged, text_column
+from train_entry.data.encoded import Arrays, Notes, counted, text_column
 from train_entry.data.language.chats import Chat
 from train_entry.data.language.examples import Document
 from train_entry.errors import InputError, first_line
 from train_entry.models.text.splitting import DocumentSplitter
 from train_entry.models.text.tokenizing import forget_last_call
-from train_entry.models.text.tokens import Sequences, special_tokens_around
+from train_entry.models.text.tokens import id_column, special_tokens_around
 from train_entry.tasks.chats.format import ChatFormat
 from train_entry.tasks.chats.responses import CHANGED_BY_TOKENIZER
 from train_entry.tasks.chats.tool_calls import Tools
@@ -49,7 +49,7 @@ class TokenizedExample:
     prompt: list[int]
     """The ids to generate from, if they were asked for."""
     reference: str | None = None
-    tools: Tools | None = None
+    tools: Tools = ()
     is_cut: bool = False
     problems: Sequence[str] = ()
     """What the user should know about the example."""
@@ -116,14 +116,13 @@ class ExampleTokenizer:
                     for problem in row.problems:
                         notes.add(problem, example.row)
         counts = [sum(end - start for start, end in row.spans) for row in rows]
-        shard = _ragged("ids", [row.ids for row in rows]) | {"target_counts": np.array(counts, np.int32)}
-        shard |= _ragged("target_spans", [list(itertools.chain(*row.spans)) for row in rows])
+        shard = id_column("ids", [row.ids for row in rows]) | {"target_counts": np.array(counts, np.int32)}
+        shard |= id_column("target_spans", [list(itertools.chain(*row.spans)) for row in rows])
         shard |= counted("cut", sum(row.is_cut for row in rows)) | counted("split", split)
         if with_prompts:
-            shard |= _ragged("prompt_ids", [row.prompt for row in rows])
-            shard |= text_column("references", [row.reference or "" for row in rows])
-            shard |= text_column("tools", [json.dumps(row.tools) if row.tools else "" for row in rows])
-            shard["has_reference"] = np.array([row.reference is not None for row in rows], np.uint8)
+            shard |= id_column("prompt_ids", [row.prompt for row in rows])
+            texts = [json.dumps([row.reference, row.tools], ensure_ascii=False) for row in rows]
+            shard |= text_column("references_and_tools", texts)
         return shard | notes.column(len(rows))
 
     @functools.cached_property
@@ -166,7 +165,8 @@ class ExampleTokenizer:
         if len(prompt) >= self._max_length:
             problems.append(f"the prompt fills all {limit}, and its start is left out for generation.")
             prompt = self._end_of_prompt(prompt)
-        return TokenizedExample(ids[: self._max_length], spans, prompt, written.reference, chat.tools, is_cut, problems)
+        ids, tools = ids[: self._max_length], chat.tools or ()
+        return TokenizedExample(ids, spans, prompt, written.reference, tools, is_cut, problems)
 
     def _with_answer_apart(
         self, written: WrittenChat, prompt: list[int], spans: list[Span]
@@ -224,8 +224,3 @@ class ExampleTokenizer:
         """Returns the ids that stand for an empty text, since a model needs a token."""
         known = (self._tokenizer.bos_token_id, self._tokenizer.eos_token_id)
         return [next((id_ for id_ in known if id_ is not None), 0)]
-
-
-def _ragged(name: str, rows: Sequence[Sequence[int]]) -> Arrays:
-    sequences = Sequences.from_lists(rows)
-    return ragged(name, sequences.ids, sequences.lengths)

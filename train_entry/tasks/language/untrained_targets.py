@@ -11,7 +11,6 @@ from train_entry.console import ProgressLog, log
 from train_entry.data.splits import Subset
 from train_entry.data.streams import Examples, Stream
 from train_entry.data.token_files.pairs import corpus_of
-from train_entry.distributed.ranks import Ranks
 from train_entry.errors import listed, quoted
 from train_entry.models.generation.settings import as_list
 from train_entry.models.language.untrained import UntrainedRows
@@ -25,7 +24,7 @@ _EXAMPLES_AT_ONCE = 1024
 def untrained_targets(task: TransformerTask, model: Any, examples: Examples, stop_ids: Sequence[int]) -> list[int]:
     """Returns the targets of the examples whose rows are untrained, or which end a text and the model does not stop on.
 
-    Each of the task's batches must have `target_ids`, (targets,).
+    The task's `batch` must return a `TextBatch`.
     """
     if not (task.context.build.trains_untrained_targets and examples):
         return []
@@ -45,17 +44,17 @@ def untrained_targets(task: TransformerTask, model: Any, examples: Examples, sto
 
 def _distinct_targets(task: TransformerTask, examples: Examples) -> set[int]:
     """Returns the ids in the targets of all the examples. They are kept in `data.cache`."""
-    if key := _examples_key(examples, task.context.ranks):
+    if key := _examples_key(examples):
         cache_key = ["target ids", key, *task.tokenizing_keys()]
         return set(task.context.cache.get_or_compute(cache_key, lambda: _target_ids(task, examples)))
     return set(_target_ids(task, examples))
 
 
-def _examples_key(examples: Examples, ranks: Ranks) -> Any:
+def _examples_key(examples: Examples) -> Any:
     """Returns JSON values that tell these examples from others, or None if they come from no file."""
     if (corpus := corpus_of(examples)) is None:
         return examples.key if isinstance(examples, Stream) else None
-    files = [[file.data.url, ranks.run_on_main(file.data.version)] for file in corpus.files]
+    files = [[file.data.url, file.data.version()] for file in corpus.files]
     chosen = digest(examples.indices.tobytes()) if isinstance(examples, Subset) else None
     return [files, digest(corpus.lengths.tobytes()), chosen]
 
@@ -69,7 +68,7 @@ def _target_ids(task: TransformerTask, examples: Examples) -> list[int]:
     for start in range(0, len(data), _EXAMPLES_AT_ONCE):
         task.context.check_not_stopped()
         batch = task.batch(data, Draw(np.arange(start, min(start + _EXAMPLES_AT_ONCE, len(data))), 0))
-        is_target[batch.target_ids.numpy()] = True
+        is_target[batch.tokens.ids.numpy()[batch.is_target]] = True
         progress.update("Looking for tokens that the base has not learnt: %d%%.", 100 * start // len(data))
     return np.flatnonzero(is_target).tolist()
 

@@ -171,6 +171,7 @@ class MaskedLM(MaskedLMSpec, TransformerTask):
         """Checks the token files against the model, and leaves out their empty sequences."""
         for file in corpus.files:
             self._check_fits_model(file)
+        check_vocabulary(corpus, self.tokenizer)
         lengths = sequence_lengths(corpus, examples)
         if lengths.all():
             return Encoded(examples, lengths)
@@ -184,4 +185,3 @@ class MaskedLM(MaskedLMSpec, TransformerTask):
                 f"model's positions or data.max_length allow {self.max_length}. "
                 "Raise those, or preprocess with a lower --max-length."
             )
-        check_vocabulary(file, self.tokenizer)

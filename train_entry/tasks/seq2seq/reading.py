@@ -84,10 +84,8 @@ def _checked(examples: Iterator[Example], path: Location) -> Iterator[Example]:
 def _paired_lines(source: Location, target: Location, encoding: str | None, labelled: bool) -> Iterator[Example]:
     """Yields the lines of two files in pairs. Only blank lines may follow the end of the shorter file."""
     paired = 0
-    for number, texts in enumerate(
-        itertools.zip_longest(read_lines(source, encoding), read_lines(target, encoding)), 1
-    ):
-        source_text, target_text = texts
+    lines = itertools.zip_longest(read_lines(source, encoding), read_lines(target, encoding))
+    for number, (source_text, target_text) in enumerate(lines, 1):
         if source_text is not None and target_text is not None:
             paired = number
             row = Row(str(source), number, {"source": source_text, "target": target_text}, {}, labelled)

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from train_entry.errors import InputError, quoted
+from train_entry.models.text.tokens import special_tokens_around
 from train_entry.tasks.chats.responses import ResponseParser
 
 _SET_LANGUAGES = "Set model.tokenizer_params: {src_lang: ..., tgt_lang: ...} to codes from the model's card."
@@ -17,28 +18,28 @@ class TargetTokenizer:
         self._tokenizer = tokenizer
         self.languages = _languages(tokenizer)
         """The codes of the source and the target, for a multilingual model such as mBART."""
-        bare, whole = (self._ids(["a"], add_special_tokens=special)[0] for special in (False, True))
-        start = next(index for index in range(len(whole) + 1) if whole[index : index + len(bare)] == bare)
-        after = whole[start + len(bare) :]
+        before, after = special_tokens_around(lambda text, **options: tokenizer(text_target=text, **options))
         if not after and tokenizer.eos_token_id is None:
             raise InputError(
                 "model.tokenizer: it has no token to end a target with. Name one in model.tokenizer_params.eos_token."
             )
         self._added = [] if after else [tokenizer.eos_token_id]
-        self.before: list[int] = whole[:start]
+        self.before: list[int] = before
         """The special tokens before each target."""
         self.after: list[int] = after or self._added
         """Those after it. The first one ends a generation."""
         self.parser = ResponseParser(tokenizer, self.after[:1], hidden_ids=self.before + self.after)
 
-    def start_tokens(self, model: Any) -> dict[str, int]:
-        """Returns the keys of `GenerationConfig` that make a generation begin as the targets do."""
+    def set_start_tokens(self, model: Any) -> None:
+        """Changes the model's own settings for generation, so that a generation begins as the targets do."""
         start = getattr(model.config, "decoder_start_token_id", None)
         if hasattr(model, "prepare_decoder_input_ids_from_labels"):  # mBART starts with its target's last token
             labels = torch.tensor([self.before + self.after])
             start = int(model.prepare_decoder_input_ids_from_labels(labels)[0, 0])
-        tokens = {} if start is None else {"decoder_start_token_id": start}
-        return tokens | ({"forced_bos_token_id": self.before[0]} if self.languages and self.before else {})
+        if start is not None:
+            model.generation_config.decoder_start_token_id = start
+        if self.languages and self.before:
+            model.generation_config.forced_bos_token_id = self.before[0]
 
     def encode(self, texts: list[str], limit: int) -> tuple[list[list[int]], int]:
         """Returns the ids of each text, cut to `limit`, and the number of texts that were cut."""

@@ -2,7 +2,6 @@
 
 import itertools
 from collections import Counter
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,7 @@ import torch
 import transformers
 
 from train_entry.console import log
-from train_entry.data.encoded import Arrays, Notes, Table, counted, ragged, text_column
+from train_entry.data.encoded import Arrays, Notes, Table, counted, text_column
 from train_entry.errors import InputError, listed, quoted
 from train_entry.models.config import DEFAULT_MAX_LENGTH
 from train_entry.models.generation.keys import check_token_ids
@@ -21,36 +20,23 @@ from train_entry.models.language.cross_entropy import Logprobs
 from train_entry.models.language.logprobs import token_logprobs
 from train_entry.models.sources import ModelSource
 from train_entry.models.text.tokenizing import tokenize
-from train_entry.models.text.tokens import Sequences, Tokens, take_tokens
+from train_entry.models.text.tokens import Tokens, id_column, take_tokens
 from train_entry.tasks.base import Draw, Examples, Splits, Statistics
 from train_entry.tasks.chats.responses import CHANGED_BY_TOKENIZER
 from train_entry.tasks.encoded import EncodedSplit
 from train_entry.tasks.language.generation import Prompts, TextGenerator
 from train_entry.tasks.language.metrics import language_scores, target_statistics
 from train_entry.tasks.language.model_kinds import check_kind_of_model
-from train_entry.tasks.language.splits import report_notes
+from train_entry.tasks.language.splits import TextBatch, report_notes
 from train_entry.tasks.language.untrained_targets import untrained_targets
 from train_entry.tasks.seq2seq.reading import Example
 from train_entry.tasks.seq2seq.spec import Seq2SeqSpec
 from train_entry.tasks.seq2seq.targets import TargetTokenizer
 from train_entry.tasks.transformer.task import TransformerTask
 
+_COLUMN_OF_SIDE = {"source": "ids", "target": "target_ids"}
 _MOST_UNKNOWN = 0.01
 _EXAMPLES_TO_SEARCH = 1000
-
-
-@dataclass(frozen=True)
-class Batch:
-    """Sources with their targets, which are empty in data that was read without labels."""
-
-    sources: Tokens
-    targets: Tokens
-    prompts: Prompts | None
-    """None in training."""
-
-    @property
-    def target_ids(self) -> torch.Tensor:
-        return self.targets.ids
 
 
 class Seq2Seq(Seq2SeqSpec, TransformerTask):
@@ -77,6 +63,7 @@ class Seq2Seq(Seq2SeqSpec, TransformerTask):
             )
         self.max_target_length = requested or positions or DEFAULT_MAX_LENGTH
         self.target_tokenizer = TargetTokenizer(self.tokenizer)
+        self.target_tokenizer.set_start_tokens(model)
         if languages := self.target_tokenizer.languages:
             log.info("The sources are in %s, and the targets in %s (model.tokenizer_params).", *languages)
 
@@ -112,14 +99,13 @@ class Seq2Seq(Seq2SeqSpec, TransformerTask):
         ids, cut = self.target_tokenizer.encode(texts, self.max_target_length)
         remaining = iter(ids)
         each_ids = [[] if example.target is None else next(remaining) for example in examples]
-        targets = Sequences.from_lists(each_ids)
         arrays |= self._notes_on_targets(examples, each_ids)
-        arrays |= ragged("target_ids", targets.ids, targets.lengths) | {"target_counts": targets.lengths}
+        arrays |= id_column("target_ids", each_ids) | {"target_counts": np.array(list(map(len, each_ids)), np.int32)}
         arrays |= text_column("references", [example.target or "" for example in examples])
         # GPT-2's tokenizer, which knows every byte, has its end token for <unk>.
         has_unknown = unknown not in (None, *self.target_tokenizer.parser.stop_ids)
-        for side, side_ids in (("source", arrays["ids"]), ("target", targets.ids)):
-            count = np.count_nonzero(side_ids == unknown) if has_unknown else 0
+        for side, column in _COLUMN_OF_SIDE.items():
+            count = np.count_nonzero(arrays[column] == unknown) if has_unknown else 0
             arrays |= counted(f"unknown_in_{side}", int(count))
         return arrays | counted("cut_targets", cut)
 
@@ -138,7 +124,7 @@ class Seq2Seq(Seq2SeqSpec, TransformerTask):
 
     def precompute(self, data: EncodedSplit, examples: Examples, training: bool) -> EncodedSplit:
         table = data.encoding.run(self.context.ranks)
-        for side, column in (("source", "ids"), ("target", "target_ids")):
+        for side, column in _COLUMN_OF_SIDE.items():
             unknown, total = table.total(f"unknown_in_{side}"), int(table[column].lengths.sum())
             if unknown > _MOST_UNKNOWN * total:
                 self._warn_of_unknown_tokens(side, unknown / total, examples)
@@ -147,36 +133,36 @@ class Seq2Seq(Seq2SeqSpec, TransformerTask):
     def lengths(self, data: EncodedSplit) -> np.ndarray:
         return data.table["ids"].lengths + data.table["target_ids"].lengths
 
-    def batch(self, data: EncodedSplit, draw: Draw) -> Batch:
+    def batch(self, data: EncodedSplit, draw: Draw) -> TextBatch:
         table, indices = data.table, draw.indices
         sources, column = take_tokens(table, indices), table["target_ids"]
         targets = Tokens(torch.from_numpy(column.take(indices)), column.lengths[indices].astype(np.int64))
         prompts = None
         if draw.epoch is None:
             prompts = Prompts(sources, indices, [text or None for text in table["references"].texts(indices)])
-        return Batch(sources, targets, prompts)
+        return TextBatch(targets, np.ones(len(targets.ids), bool), prompts, sources)
 
-    def counts(self, batch: Batch) -> dict[str, int]:
-        return {"loss": len(batch.targets.ids)}
+    def counts(self, batch: TextBatch) -> dict[str, int]:
+        return {"loss": len(batch.tokens.ids)}
 
-    def forward(self, model: Any, batch: Batch) -> Logprobs:
+    def forward(self, model: Any, batch: TextBatch) -> Logprobs:
         smoothing = self.model_keys.label_smoothing if model.training else 0.0
-        sources, targets, is_target = batch.sources, batch.targets, np.ones(len(batch.targets.ids), bool)
+        sources, targets, is_target = batch.sources, batch.tokens, batch.is_target
         return token_logprobs(
             model, targets, is_target, self.adaptations, sources=sources, weights=1.0, label_smoothing=smoothing
         )
 
-    def losses(self, output: Logprobs, batch: Batch) -> dict[str, torch.Tensor]:
+    def losses(self, output: Logprobs, batch: TextBatch) -> dict[str, torch.Tensor]:
         return {"loss": -output.total}
 
-    def statistics(self, model: Any, output: Logprobs, batch: Batch) -> Statistics:
-        statistics = target_statistics(batch.targets.lengths, int(output.correct))
+    def statistics(self, model: Any, output: Logprobs, batch: TextBatch) -> Statistics:
+        statistics = target_statistics(batch.tokens.lengths, int(output.correct))
         return statistics | self._generator(model).statistics(batch.prompts)
 
     def scores(self, statistics: Statistics, losses: Any) -> dict[str, float]:
         return language_scores(statistics, losses["loss"])
 
-    def predictions(self, model: Any, batch: Batch) -> list[dict[str, Any]]:
+    def predictions(self, model: Any, batch: TextBatch) -> list[dict[str, Any]]:
         assert batch.prompts
         return self._generator(model).predictions(batch.prompts)
 
@@ -185,7 +171,7 @@ class Seq2Seq(Seq2SeqSpec, TransformerTask):
             super().save(model, folder)
 
     def _generator(self, model: Any) -> TextGenerator:
-        return TextGenerator(self, model, self.target_tokenizer.parser, self.target_tokenizer.start_tokens(model))
+        return TextGenerator(self, model, self.target_tokenizer.parser)
 
     def _notes_on_targets(self, examples: list[Example], each_ids: list[list[int]]) -> Arrays:
         """Returns the column of notes on the targets that their own tokens do not give back."""

@@ -57,7 +57,7 @@ def model_of(architecture):
 
 
 def generate(model, keys, prompts=PROMPTS, seeds=None, tokenizer=None, **options):
-    settings = generation_settings(model, Generation(**keys), [END], {})
+    settings = generation_settings(model, Generation(**keys), [END])
     tokens = Tokens(torch.tensor([each for ids in prompts for each in ids]), np.array(list(map(len, prompts))))
     tokenizer = tokenizer or Numbers()
     parser = ResponseParser(tokenizer, settings["eos_token_id"], stop_strings=as_list(settings.get("stop_strings")))

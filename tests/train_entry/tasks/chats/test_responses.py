@@ -67,7 +67,7 @@ def test_a_call_without_markers_must_end_the_text():
     sample = (
         '{"name": "sample_tool", "args": {"first_key": "first_value", "second_key": "second_value", "third_key": 7}}'
     )
-    syntax, call = infer_call_syntax(sample, None), json.dumps({"name": "tide", "args": TIDE.arguments})
+    syntax, call = infer_call_syntax(sample, ""), json.dumps({"name": "tide", "args": TIDE.arguments})
     assert syntax.extract(f"Wait. {call}", ()) == ("Wait. ", [TIDE])
     assert syntax.extract(f"{call} is JSON.", ()) == (f"{call} is JSON.", [])
 
