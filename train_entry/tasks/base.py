@@ -128,7 +128,10 @@ class TaskSpec:
 
 
 class StreamingSpec(TaskSpec):
-    """The spec of a task whose examples are streamed from files. Their counts are cached after the first start."""
+    """The spec of a task whose examples are streamed from files. Their counts are cached after the first start.
+
+    The defaults of `gold`, `content`, `sample` and `size` know a `RowExample`, and see nothing inside any other.
+    """
 
     survey_cache: Location | None = None
     """`data.cache`, in a process that trains. A mere check of the data must not need the run's store."""

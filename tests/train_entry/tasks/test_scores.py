@@ -34,6 +34,14 @@ def test_matthews_correlation_the_report_and_the_matrix(pairs):
         assert list(scores.values()) == pytest.approx(list(theirs[label].values()))
 
 
+@pytest.mark.parametrize("task", ["probe", "regression"])
+def test_a_report_is_refused_for_a_run_that_predicts_numbers(make, task):
+    values = make(task)
+    Trainer(load_experiment(values, {"train.epochs": 1})).fit()
+    with pytest.raises(InputError, match="--report: this task chooses no labels"):
+        printed("evaluate", values["output"], report=True)
+
+
 def last_scores(values):
     return Trainer(values).fit().metrics
 

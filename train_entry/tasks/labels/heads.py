@@ -10,10 +10,10 @@ from train_entry.data.streams import Examples
 from train_entry.errors import InputError, listed, quoted
 from train_entry.models.heads import label_names
 from train_entry.models.sources import ModelSource, source_of
-from train_entry.tasks.criteria import check_takes_labels
 from train_entry.tasks.distillation import TEACHER_KEY
 from train_entry.tasks.labels.objectives import LabelObjective, label_objective, labels_in, matching_or_unknown
 from train_entry.tasks.labels.reading import is_multi_label
+from train_entry.tasks.objective import check_takes_labels
 from train_entry.tasks.transformer.task import TransformerHeadTask
 
 _DECLARED = "labels_are_declared"

@@ -21,12 +21,11 @@ from train_entry.data.streams import Examples, Stream
 from train_entry.errors import InputError
 from train_entry.models.config import DEFAULT_THRESHOLD
 from train_entry.tasks.base import HeadTask, Statistics
-from train_entry.tasks.criteria import own_criterion
 from train_entry.tasks.distillation import distillation_sum
 from train_entry.tasks.encoded import EncodedSplit
 from train_entry.tasks.labels.metrics import UNSEEN, class_report, class_scores, label_scores
 from train_entry.tasks.labels.reading import is_multi_label, label_set
-from train_entry.tasks.objective import Batch, Objective
+from train_entry.tasks.objective import Batch, Objective, own_criterion
 
 Matching = Literal["name", "name or index", "name or unknown"]
 """How a split's labels are found among the model's. If no name fits, "name" refuses the split."""

@@ -12,10 +12,9 @@ from torch.nn import functional
 from train_entry.data.encoded import Arrays, Column, Table
 from train_entry.data.streams import Examples, Stream
 from train_entry.tasks.base import HeadTask, Statistics
-from train_entry.tasks.criteria import own_criterion
 from train_entry.tasks.encoded import EncodedSplit
 from train_entry.tasks.numbers.reading import means_and_spreads
-from train_entry.tasks.objective import Batch, Objective
+from train_entry.tasks.objective import Batch, Objective, own_criterion
 from train_entry.tasks.row_examples import RowExample
 
 _LOSSES = {"mse": functional.mse_loss, "l1": functional.l1_loss}

@@ -19,10 +19,10 @@ from train_entry.models.text.tokenizing import tokenize
 from train_entry.storage import Location
 from train_entry.storage.records import Record
 from train_entry.tasks.base import Examples, HeadTask, Splits, load_weights
-from train_entry.tasks.criteria import check_takes_labels
 from train_entry.tasks.encoded import ColumnMaker, EncodedSplit
 from train_entry.tasks.labels.objectives import LabelObjective, label_objective, labels_in, matching_or_unknown
 from train_entry.tasks.numbers.objective import NumberObjective
+from train_entry.tasks.objective import check_takes_labels
 from train_entry.tasks.probe.embedding import Embedder
 from train_entry.tasks.probe.spec import ProbeModel, ProbeSpec
 from train_entry.tasks.row_examples import RowExample

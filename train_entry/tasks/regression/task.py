@@ -5,9 +5,11 @@ from typing import Any
 import transformers
 
 from train_entry.config.section import ModelPath
+from train_entry.data.labels.label_set import Labels
 from train_entry.errors import InputError, listed
 from train_entry.models.heads import label_names
 from train_entry.tasks.base import Splits
+from train_entry.tasks.labels.heads import labels_config
 from train_entry.tasks.numbers.objective import NumberObjective
 from train_entry.tasks.regression.spec import RegressionSpec
 from train_entry.tasks.transformer.task import TransformerHeadTask
@@ -24,9 +26,7 @@ class Regression(RegressionSpec, TransformerHeadTask):
         self.objective.fit(splits.train)
 
     def head_config(self) -> dict[str, Any]:
-        targets = self.data_keys.targets
-        ids = {name: index for index, name in enumerate(targets)}
-        return {"id2label": dict(enumerate(targets)), "label2id": ids, "problem_type": "regression"}
+        return labels_config(Labels(self.data_keys.targets)) | {"problem_type": "regression"}
 
     def load_pretrained(self, path: ModelPath) -> Any:
         model = super().load_pretrained(path)

@@ -32,7 +32,6 @@ from train_entry.tasks.transformer.task import TransformerHeadTask
 T = TypeVar("T")
 
 _MOST_TOKENS_AT_ONCE = 8192
-_marks_entities = functools.cache(entities.marks_entities)
 
 
 @dataclass(frozen=True)
@@ -160,9 +159,9 @@ class Tagging(TaggingSpec, TransformerHeadTask):
     def complete_prediction(self, example: Sentence, prediction: dict[str, Any]) -> dict[str, Any]:
         return entities.with_spans(example, prediction, self._has_entities)
 
-    @property
+    @functools.cached_property
     def _has_entities(self) -> bool:
-        return _marks_entities(tuple(self.objective.labels.names))
+        return entities.marks_entities(self.objective.labels.names)
 
     def _check_tags(self, examples: Stream, names: np.ndarray) -> None:
         """Reports the tags that entity scores would take for O. `names` has the split's as the model spells them."""

@@ -15,10 +15,7 @@ from train_entry.data.text import extension, read_lines
 from train_entry.errors import InputError, quoted
 from train_entry.storage import Location
 from train_entry.tasks.text_to_pose.frames import MAX_LENGTH, parse_frames, parse_skeletons
-from train_entry.tasks.text_to_pose.pairing import FilesByName, in_line_order
-from train_entry.tasks.text_to_pose.pose_files import PoseFileReader, is_pose_file
-
-_PoseOfCell = Callable[[Any, str], np.ndarray]
+from train_entry.tasks.text_to_pose.pose_files import FilesByName, PoseFileReader, in_line_order, is_pose_file
 
 
 class _Line(NamedTuple):
@@ -171,10 +168,11 @@ class Reader:
         row = Row(text.file, text.number, {field: line.text for field, line in lines.items() if field != "pose"}, {})
         return Example(row, self._words(text.text, text.location), glosses, frames, pose.location if pose else "")
 
-    def _from_row(self, row: Row, pose_of: _PoseOfCell) -> Example:
+    def _from_row(self, row: Row, pose_of: Callable[[Any, str], np.ndarray]) -> Example:
         row = assign_split(row, self.split_column, self.wanted) if self.split_column else row
         location, cells = f"{row.file}:{row.line}", {normalized_name(name): value for name, value in row.cells.items()}
-        present = [f for f in self.wanted if (self.labelled and row.is_labelled) or cells.get(f) not in (None, "", [])]
+        needs_all = self.labelled and row.is_labelled
+        present = [field for field in self.wanted if needs_all or cells.get(field) not in (None, "", [])]
         glosses = self._glosses(cells["gloss"], location) if "gloss" in present else None
         pose = pose_of(cells["pose"], location) if "pose" in present else None
         shown = {name: value for name, value in row.cells.items() if normalized_name(name) != "pose"}
