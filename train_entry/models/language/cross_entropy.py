@@ -114,7 +114,7 @@ class _LabelLogprobs(torch.autograd.Function):
     def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor, None, None]:
         """The gradient by the logits is the smoothed one-hot label minus the probabilities."""
         (grad,), (exponentials, sums, labels) = grad_outputs, ctx.saved_tensors
-        grad_logits = exponentials.mul_((-grad / sums)[:, None])
+        grad_logits = exponentials.div_((-sums / grad)[:, None])
         if ctx.smoothing:
             grad_logits += grad[:, None] * (ctx.smoothing / grad_logits.shape[1])
         grad_logits[torch.arange(len(labels), device=labels.device), labels] += grad * (1 - ctx.smoothing)

@@ -146,6 +146,7 @@ def check_each_token_equals_stock(model, weights_are_given):
     """Holds the values, their sums, and the gradient under a random weight for each token."""
     stock, arguments = copy.deepcopy(model), answers_to_prompts(model)
     weights = torch.randn(len(arguments["is_target"]), generator=torch.Generator().manual_seed(0))
+    weights[::4] = 0
     by_sequence = stock_logprobs(stock, **arguments)
     expected = torch.cat(by_sequence)
     found = token_logprobs(model, **arguments, weights=weights if weights_are_given else None)
