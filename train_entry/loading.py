@@ -7,10 +7,9 @@ from dataclasses import replace
 from typing import Any, TypeVar, cast
 
 from train_entry.config.cluster import Cluster
-from train_entry.config.distill import Distill
 from train_entry.config.document import Document, Key, dotted, flattened
 from train_entry.config.experiment import Experiment, Unchecked, UncheckedData
-from train_entry.config.loop import Storage
+from train_entry.config.loop import Distill, Storage
 from train_entry.config.optimization import OPTIMIZERS, SCHEDULES, OwnOptimizer, OwnSchedule
 from train_entry.config.plugins import check_own_classes
 from train_entry.config.problems import checked

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import time
 from collections.abc import Callable
 from typing import Annotated, Any
 
@@ -54,7 +55,9 @@ def with_locator(verb: Callable[..., None]) -> Callable[..., None]:
     return functools.update_wrapper(command, verb, assigned=("__name__", "__doc__"), updated=())
 
 
-def age_in_words(seconds: float) -> str:
+def age_in_words(moment: float) -> str:
+    """Returns how long ago a Unix time was, as 5m or 3d."""
+    seconds = time.time() - moment
     for size, unit in ((86400, "d"), (3600, "h"), (60, "m")):
         if seconds >= 2 * size:
             return f"{int(seconds // size)}{unit}"

@@ -4,7 +4,7 @@ import json
 import sys
 from collections import Counter
 from enum import StrEnum
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -118,7 +118,7 @@ def compare(
             print_columns(as_table(rows))
         return
 
-    from launcher.actions.comparing import plots
+    from launcher.actions.comparing import plots, tables
     from launcher.actions.comparing.scores import chosen_metrics, score_settings
     from launcher.actions.comparing.settings import settings_of_runs, settings_of_sweep
     from launcher.actions.runs.plotting import check_can_plot
@@ -134,21 +134,11 @@ def compare(
     if as_json:
         print(json.dumps(rows))
     else:
-        print_table(rows, "variant" if sweep else "run", table_format or TableFormat.text)
+        tables.print_table(rows, "variant" if sweep else "run", table_format or TableFormat.text)
     if plot and by:
         plots.plot_against(settings, rows, by, Location.parse(plot), is_sweep=sweep is not None)
     elif plot:
         plots.plot_curves(settings, names, Location.parse(plot))
-
-
-def print_table(rows: list[dict[str, Any]], heading: str, table_format: TableFormat) -> None:
-    from launcher.actions.comparing import tables
-
-    writers = {"csv": tables.as_csv, "markdown": tables.as_markdown, "latex": tables.as_latex}
-    if table_format in writers:
-        sys.stdout.write(writers[table_format](rows, heading))
-    else:
-        print_columns(tables.as_text(rows, heading))
 
 
 def _sweep_among(runs: list[str], locator: "Locator", prefers_run: bool) -> "Location | None":

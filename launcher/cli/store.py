@@ -1,10 +1,10 @@
 """Defines the verbs that work on all the runs in a store."""
 
 import json
-import time
 from typing import TYPE_CHECKING, Annotated
 
 import typer
+from rich import filesize
 
 from launcher.cli.options import Json, age_in_words, with_locator
 from train_entry.console import log, print_columns
@@ -30,19 +30,14 @@ def runs(locator: "Locator", root: Root = None, as_json: Json = False) -> None:
     if as_json:
         print(json.dumps([vars(run) | {"best": run.best and run.best.model_dump()} for run in found]))
         return
-    rows = [
-        (
-            run.run.removeprefix(f"{location.url}/"),
-            run.owner or "-",
-            run.state,
-            f"{run.best.metric} {run.best.value:.4g}" if run.best else "-",
-            age_in_words(time.time() - run.updated) if run.updated else "-",
-            _size_in_words(run.bytes),
-        )
-        for run in found
-    ]
-    print_columns([("run", "owner", "state", "best", "age", "size"), *rows])
-    log.info("Runs in %s: %s, with %s.", location, f"{len(found):,}", _size_in_words(sum(run.bytes for run in found)))
+    rows = [("run", "owner", "state", "best", "age", "size")]
+    for run in found:
+        name = run.run.removeprefix(f"{location.url}/")
+        best = f"{run.best.metric} {run.best.value:.4g}" if run.best else "-"
+        age = age_in_words(run.updated) if run.updated else "-"
+        rows.append((name, run.owner or "-", run.state, best, age, filesize.decimal(run.bytes)))
+    print_columns(rows)
+    log.info("Runs in %s: %s, with %s.", location, f"{len(found):,}", filesize.decimal(sum(run.bytes for run in found)))
 
 
 @verbs.command()
@@ -63,41 +58,18 @@ def prune(
     selection = Selection(unfinished, older_than * 86400, locator.may_have_active_job)
     plans = plan_pruning(location, selection, locator.guard(force), locator.own_root(root))
     if plans and not as_json:
-        rows = [
-            (
-                plan.run.root.url.removeprefix(f"{location.url}/"),
-                plan.owner or "-",
-                ", ".join(map(str, plan.steps)) or "-",
-                plan.cache_files,
-                _size_in_words(plan.bytes),
-            )
-            for plan in plans
-        ]
-        print_columns([("run", "owner", "checkpoints", "cache files", "size"), *rows])
-    done = [yes and carry_out(plan) for plan in plans]
+        rows = [("run", "owner", "checkpoints", "cache files", "size")]
+        for plan in plans:
+            name = plan.run.root.url.removeprefix(f"{location.url}/")
+            steps = ", ".join(map(str, plan.steps)) or "-"
+            rows.append((name, plan.owner or "-", steps, str(plan.cache_files), filesize.decimal(plan.bytes)))
+        print_columns(rows)
+    removed = {plan for plan in plans if yes and carry_out(plan)}
     if as_json:
-        fields = [
-            {
-                "run": plan.run.root.url,
-                "owner": plan.owner,
-                "checkpoints": plan.steps,
-                "cache_files": plan.cache_files,
-                "bytes": plan.bytes,
-            }
-            for plan in plans
-        ]
-        print(json.dumps([row | {"removed": removed} for row, removed in zip(fields, done, strict=True)]))
+        print(json.dumps([plan.public_fields() | {"removed": plan in removed} for plan in plans]))
     if not plans:
         log.info("There is nothing to free in %s.", location)
     elif yes:
-        log.info(
-            "Freed %s.", _size_in_words(sum(plan.bytes for plan, removed in zip(plans, done, strict=True) if removed))
-        )
+        log.info("Freed %s.", filesize.decimal(sum(plan.bytes for plan in removed)))
     else:
-        log.info("This would free %s. Add --yes to remove it.", _size_in_words(sum(plan.bytes for plan in plans)))
-
-
-def _size_in_words(count: int) -> str:
-    from rich.filesize import decimal
-
-    return decimal(count)
+        log.info("This would free %s. Add --yes to remove it.", filesize.decimal(sum(plan.bytes for plan in plans)))

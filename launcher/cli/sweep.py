@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from launcher.cli.options import ExperimentFile, Force, Json, with_locator
-from launcher.cli.results import TableFormat, print_table
 from train_entry.console import log, print_columns
 from train_entry.errors import InputError, TrainingError
 
@@ -32,6 +31,7 @@ def sweep(
     from launcher.actions.comparing.runs import table_cell
     from launcher.actions.comparing.scores import score_settings
     from launcher.actions.comparing.settings import settings_of_sweep
+    from launcher.actions.comparing.tables import print_table
     from launcher.actions.jobs.guard import Guard
     from launcher.actions.runs.locating import namespace_of
     from launcher.actions.sweeping.runners import ClusterRunner, LocalRunner
@@ -61,21 +61,17 @@ def sweep(
     guard.check_run(RunFolder(load({}).output))
     sweeper = Sweeper(load, guard.user if on_cluster and site.is_guarded else None)
     sweeper.run(ClusterRunner(cluster, force) if on_cluster else LocalRunner(procs, sweeper.config.parallel, force))
-    ranking = sweeper.ranking()
+    ranking, output, metric = sweeper.ranking(), sweeper.base.output, sweeper.base.validation.metric
     if as_json:
         print(json.dumps(ranking))
     elif sweeper.config.repeats and ranking[0]["state"] == "succeeded":
-        rows = score_settings(settings_of_sweep(sweeper.base.output), [sweeper.base.validation.metric], "val", None, {})
-        print_table(rows, "variant", TableFormat.text)
+        rows = score_settings(settings_of_sweep(output), [metric], "val", None, {})
+        print_table(rows, "variant", "text")
     elif not sweeper.config.repeats:
         lines = [[row["trial"], row["state"], row["score"], *row["keys"].values()] for row in ranking]
         cells = [[table_cell(value, digits=6) for value in line] for line in lines]
-        print_columns([["trial", "state", sweeper.base.validation.metric, *sweeper.config.space], *cells])
+        print_columns([["trial", "state", metric, *sweeper.config.space], *cells])
     if ranking[0]["state"] != "succeeded":
         others = " but the controls" if any(row["state"] == "succeeded" for row in ranking) else ""
         raise TrainingError(f"No trial{others} succeeded. Trial {ranking[0]['trial']}: {ranking[0]['reason']}")
-    log.info(
-        "The best model is in %s/model, and its experiment in %s.",
-        ranking[0]["output"],
-        sweeper.base.output / "best.yaml",
-    )
+    log.info("The best model is in %s/model, and its experiment in %s.", ranking[0]["output"], output / "best.yaml")

@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping
 
 from launcher.cluster.client import Kubernetes, Rejected
 from launcher.cluster.pods import PodState
-from launcher.cluster.trainer_webhooks import create_when_accepted, may_lack_runtime, wait_until_runtime_is_forgotten
 from launcher.manifests.kinds.registry import KINDS
 from launcher.manifests.kinds.trainjob import child_job_name
 from launcher.manifests.names import APP, APP_LABEL, JOB_LABEL, OUTPUT_ANNOTATION, job_labels, job_name
@@ -22,6 +21,9 @@ from train_entry.runs.status import JobReference
 from train_entry.storage import Location
 
 _SLACK_SECONDS = 60
+CACHE_LAG_SECONDS = 15
+"""The webhooks of Trainer and Kueue look for a TrainJob's runtime in a cache, which may lag by this long."""
+_POLL_SECONDS = 0.3
 
 
 class ClusterJob:
@@ -95,7 +97,7 @@ class ClusterJob:
             except Rejected as error:
                 # A name is seen to be taken only once all else has passed. And a dry run leaves no runtime for
                 # the webhooks to find.
-                if error.status != 409 and not may_lack_runtime(manifest, error):
+                if error.status != 409 and not _may_lack_runtime(manifest, error):
                     raise
 
     def remove_predecessor(self) -> None:
@@ -128,9 +130,9 @@ class ClusterJob:
         created: list[Manifest] = []
         try:
             if runtime:
-                wait_until_runtime_is_forgotten(self.cluster, job)
+                _wait_until_runtime_is_forgotten(self.cluster, job)
                 created.append(self.cluster.create(runtime))
-            job = create_when_accepted(self.cluster, job)
+            job = _create_when_accepted(self.cluster, job)
             created.append(job)
             if runtime:
                 self.cluster.patch(TRAINING_RUNTIME, self.reference.name, _owned_by(job))
@@ -217,6 +219,43 @@ def find_jobs(cluster: Kubernetes, labels: Mapping[str, str] | None = None) -> l
 def output_of_job(manifest: Manifest) -> str | None:
     output: str | None = manifest["metadata"].get("annotations", {}).get(OUTPUT_ANNOTATION)
     return output
+
+
+def _may_lack_runtime(manifest: Manifest, error: Rejected) -> bool:
+    """Returns whether a refusal may be only for want of a TrainJob's runtime.
+
+    Each webhook has its own wording, so any refusal counts that comes from a webhook named for TrainJobs. A site's own
+    policy webhook counts only if it speaks of the runtime.
+    """
+    if manifest["kind"] != TRAINJOB.kind or error.webhook is None:
+        return False
+    return "trainjob" in error.webhook or "runtime" in str(error).lower()
+
+
+def _wait_until_runtime_is_forgotten(cluster: Kubernetes, trainjob: Manifest) -> None:
+    """Waits until the webhooks no longer find a deleted runtime of the same name.
+
+    Trainer builds the pods from its cache, so it could otherwise give the new job the experiment of the old one.
+    """
+    deadline = time.monotonic() + CACHE_LAG_SECONDS
+    while time.monotonic() < deadline:
+        try:
+            cluster.create(trainjob, dry_run=True)
+        except Rejected:
+            return
+        time.sleep(_POLL_SECONDS)
+
+
+def _create_when_accepted(cluster: Kubernetes, manifest: Manifest) -> Manifest:
+    """Creates an object. A TrainJob is tried again until the webhooks have seen its runtime."""
+    deadline = time.monotonic() + CACHE_LAG_SECONDS
+    while True:
+        try:
+            return cluster.create(manifest)
+        except Rejected as error:
+            if not _may_lack_runtime(manifest, error) or time.monotonic() > deadline:
+                raise
+        time.sleep(_POLL_SECONDS)
 
 
 def _owned_by(job: Manifest) -> Manifest:

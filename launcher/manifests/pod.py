@@ -6,7 +6,6 @@ from typing import Any
 
 from launcher.manifests.names import CONTAINER, ISOLATED_LABEL, OWNER_ANNOTATION, RUN_ANNOTATION, job_labels, job_name
 from launcher.manifests.overlay import merge_overlay
-from launcher.manifests.pod_limits import limits_of
 from launcher.manifests.queues import VOLCANO_ANNOTATION, kueue_queue, volcano_queue
 from launcher.manifests.resources import Manifest
 from train_entry import pod_contract as contract
@@ -110,13 +109,43 @@ def run_annotations(experiment: Experiment, owner: str | None) -> dict[str, str]
 def _fit_to_overlay(template: Manifest, own_probe: Manifest) -> None:
     """Tells the supervisor the pod's limits. A command or probe of the user's own replaces podtrain's probe."""
     container = training_container(template)
-    if limits := limits_of(template["spec"], container):
+    if limits := _limits_of(template["spec"], container):
         container.setdefault("env", []).append(variable(contract.LIMITS_VARIABLE, json.dumps(limits)))
     probe = container.get("livenessProbe", {})
     if probe == own_probe and container.get("command") != _COMMAND:
         del container["livenessProbe"]
     elif probe.keys() & {"exec", "tcpSocket", "grpc"}:
         probe.pop("httpGet", None)
+
+
+def _limits_of(spec: Manifest, container: Manifest) -> dict[str, Any]:
+    """Returns the kubelet's limits as fields of `PodLimits`, so that the supervisor can stop short of them."""
+    on_disk = {
+        volume["name"]: volume["emptyDir"].get("sizeLimit")
+        for volume in spec.get("volumes", [])
+        if isinstance(volume.get("emptyDir"), dict) and not volume["emptyDir"].get("medium")
+    }
+    mounts = {
+        mount["mountPath"]: on_disk[mount["name"]]
+        for mount in container.get("volumeMounts", [])
+        if mount["name"] in on_disk
+    }
+    disk = [([path], quantity_bytes(limit)) for path, limit in mounts.items() if limit]
+    if limit := container.get("resources", {}).get("limits", {}).get("ephemeral-storage"):
+        disk.append((list(mounts), quantity_bytes(limit)))
+    seconds = spec.get("activeDeadlineSeconds")
+    if not isinstance(seconds, int | None):
+        raise InputError(f"cluster.pod.spec.activeDeadlineSeconds: expected a whole number, not {quoted(seconds)}.")
+    return {name: value for name, value in {"seconds": seconds, "disk": disk}.items() if value}
+
+
+def quantity_bytes(quantity: object) -> int:
+    from kubernetes.utils import parse_quantity  # which is slow to import
+
+    try:
+        return int(parse_quantity(quantity))
+    except (ValueError, TypeError):
+        raise InputError(f"cluster.pod: {quoted(quantity)} is not an amount, such as 512Mi or 16Gi.") from None
 
 
 def training_container(template: Manifest) -> Manifest:

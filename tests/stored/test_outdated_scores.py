@@ -14,7 +14,7 @@ from tests.support.models.language_models import tiny_language_model
 from tests.support.sweeps import InProcess
 from tests.support.training import fit, folder_of, stop_at
 from train_entry import InputError, load_experiment
-from train_entry.commands.scoring import score_runs
+from train_entry.commands.inference import score_runs
 from train_entry.pod_contract import VERSION
 from train_entry.runs.attempts import Owner
 from train_entry.runs.old_records import has_outdated_scores
@@ -126,7 +126,8 @@ def test_a_sweep_goes_on_if_an_earlier_trial_still_gets_its_score(tmp_path, monk
     values = half_done_sweep(tmp_path, monkeypatch, metric, 1)
     scored = []
     monkeypatch.setattr(
-        "train_entry.commands.scoring.score_runs", lambda *given: scored.append(given[0][0].root) or score_runs(*given)
+        "launcher.actions.sweeping.comparability.score_runs",
+        lambda *given: scored.append(given[0][0].root) or score_runs(*given),
     )
     assert sweep(values) == ["succeeded"] * 2
     assert [len(setting.runs) for setting in settings_of_sweep(Location(values["output"]))] == [2]

@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 from launcher.actions.sweeping.record import SweepRecord
-from launcher.actions.sweeping.repeats import RepeatedSearch
+from launcher.actions.sweeping.search import Search
 from launcher.actions.sweeping.sweep import Sweeper
 from tests.support.processes import podtrain
 from tests.support.sweeps import InProcess
@@ -84,7 +84,7 @@ def test_a_half_done_sweep_goes_on(tmp_path, messages):
 
 def test_the_record_of_a_sweep_with_seeds_and_variants_is_read():
     record = SweepRecord.required(Location(str(STORED / "format-2/study/sweep.json")))
-    search = RepeatedSearch(record.config, "min", 0)
+    search = Search(record.config, "min", 0)
     assert [[search.values(trial) for trial in group] for group in search.groups(record.trials)] == [
         [keys | {"seed": seed} for seed in (1, 2)]
         for keys in ({"optimizer.lr": 0.1}, {"optimizer.lr": 0.2}, {"model.control": "mean"})

@@ -1,17 +1,24 @@
-"""Runs `evaluate` and `predict`, and prints their results."""
+"""Runs trained models in this process, for `evaluate`, `predict` and `compare`."""
 
+import contextlib
+import hashlib
 import itertools
+import json
+import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from train_entry.commands.models import FoundModel, ModelRequest, find_model
 from train_entry.commands.prediction.columns import RowMaker
-from train_entry.console import discard_stdout, print_columns
+from train_entry.commands.prediction.inputs import paths_to_predict
+from train_entry.console import ProgressLog, discard_stdout, print_columns, quietly
 from train_entry.data.streams import Examples
 from train_entry.errors import InputError
+from train_entry.runs.folder import RunFolder
 from train_entry.runs.history import json_line
+from train_entry.runs.starting.identity import data_identity
 from train_entry.storage import Location
 from train_entry.storage.scratch import scratch_folder
 from train_entry.tasks.base import HeadTask, StreamingSpec, Task, encode_split
@@ -34,10 +41,11 @@ def print_scores(request: ModelRequest, report: bool, as_json: bool) -> None:
         totals = loaded.evaluator.totals(encode_split(loaded.task, examples, training=False))
         by_label = loaded.task.objective.report(totals[-1]) if report and isinstance(loaded.task, HeadTask) else {}
         scores = loaded.evaluator.scores(totals)
-    if as_json:
-        sys.stdout.write(json_line(scores | by_label))
-    else:
-        _print_tables(scores, by_label)
+    with _until_pipe_closes():
+        if as_json:
+            sys.stdout.write(json_line(scores | by_label))
+        else:
+            _print_tables(scores, by_label)
 
 
 def print_predictions(request: ModelRequest, gif: str | None = None) -> None:
@@ -50,11 +58,51 @@ def print_predictions(request: ModelRequest, gif: str | None = None) -> None:
         if gif:
             predictions = _with_gifs(loaded.task, examples, predictions, Location.parse(gif, request.endpoint))
         maker = RowMaker(loaded.task, examples)
-        try:
+        with _until_pipe_closes():
             sys.stdout.writelines(json_line(maker.row(*pair)) for pair in zip(examples, predictions, strict=True))
-            sys.stdout.flush()
-        except BrokenPipeError:
-            discard_stdout()
+
+
+def score_runs(
+    runs: Sequence[RunFolder], split: str, resampled_metrics: list[str], overrides: Mapping[str, Any]
+) -> list[dict[str, Any]]:
+    """Scores each run's best model in turn."""
+    keys = {key: value for key, value in overrides.items() if key not in ("name", "output")}
+    progress, results = ProgressLog(), []
+    with scratch_folder() as scratch, quietly():  # each run would repeat what its training has said
+        for number, run in enumerate(runs, start=1):
+            progress.update("Scoring run %d of %d.", number, len(runs))
+            request = ModelRequest(run=run.root.url, endpoint=run.root.endpoint, overrides=keys, split=split)
+            try:
+                results.append(_score(request, resampled_metrics, scratch))
+            except InputError as error:
+                raise InputError(f"{request.run}: {error}") from None
+    return results
+
+
+def _score(request: ModelRequest, resampled_metrics: list[str], scratch: Path) -> dict[str, Any]:
+    """Returns a run's scores, those of `resampled_metrics` on each resample, and digests of what was scored."""
+    shutil.rmtree(scratch / "model", ignore_errors=True)
+    found = find_model(request, scratch / "model", labelled=True)
+    examples = found.examples(labelled=True)
+    loaded = _load(found, request, scratch)
+    data = encode_split(loaded.task, examples, training=False)
+    identities = [data_identity(path, f"data.{request.split}") for path in paths_to_predict(found)]
+    if not resampled_metrics:
+        return {"scores": loaded.evaluator.evaluate(data), "data": identities}
+    scores, samples = loaded.evaluator.bootstrap(data)
+    return {
+        "data": identities,
+        "scores": scores,
+        "samples": {name: [each.get(name) for each in samples] for name in resampled_metrics},
+        "examples": [len(data), _digest(loaded.task, examples)],
+    }
+
+
+def _digest(task: Task, examples: Examples) -> str:
+    hasher = hashlib.sha256()
+    for example in examples if isinstance(task, StreamingSpec) else ():
+        hasher.update(json.dumps(task.sample(example), default=str).encode())  # type: ignore[attr-defined]
+    return hasher.hexdigest()
 
 
 def _load(found: FoundModel, request: ModelRequest, scratch: Path) -> "LoadedModel":
@@ -62,6 +110,16 @@ def _load(found: FoundModel, request: ModelRequest, scratch: Path) -> "LoadedMod
     from train_entry.commands.loaded_model import LoadedModel
 
     return LoadedModel(found, Location(str(scratch / "cache")), request.overrides.get("train.device"))
+
+
+@contextlib.contextmanager
+def _until_pipe_closes() -> Iterator[None]:
+    """Ends the block without an error once the reader of stdout, such as `head`, has had enough."""
+    try:
+        yield
+        sys.stdout.flush()
+    except BrokenPipeError:
+        discard_stdout()
 
 
 def _print_tables(scores: dict[str, float], report: dict[str, Any]) -> None:

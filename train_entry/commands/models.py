@@ -73,13 +73,9 @@ def find_model(request: ModelRequest, scratch: Path, labelled: bool) -> FoundMod
 
 def export_model(run: RunFolder, folder: Path, overrides: dict[str, Any], step: Step | None, merge: bool) -> None:
     """Has another process write a checkpoint's model, or a merged one, to an empty folder."""
-    request: dict[str, Any] = {
-        "run": run.root.url,
-        "endpoint": run.root.endpoint,
-        "folder": str(folder),
-        "overrides": overrides,
-    }
-    request |= {"step": None if step is None else run.kept_step(step, "--step"), "merge": merge}
+    kept_step = None if step is None else run.kept_step(step, "--step")
+    model = ModelRequest(run=run.root.url, endpoint=run.root.endpoint, overrides=overrides, step=kept_step)
+    request = model.model_dump() | {"folder": str(folder), "merge": merge}
     command = [sys.executable, "-P", "-m", "train_entry.commands.exporting", json.dumps(request)]
     # The process is killed if this one is stopped, so its temporary files lie in a folder that this one removes.
     with scratch_folder() as temporary:

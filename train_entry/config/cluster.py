@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, ValidationInfo, field_validator, model_validator
 
+from train_entry.config.document import nested_values
 from train_entry.config.section import CodePath, KeyProblem, Section, check_no_credentials
 from train_entry.console import log
 from train_entry.errors import listed, quoted
@@ -142,14 +143,19 @@ class Cluster(Section):
     @field_validator("env", mode="before")
     @classmethod
     def _is_environment(cls, env: Any) -> Any:
-        if not isinstance(env, dict):
-            return env
-        texts = _as_texts(env)
-        for name, value in texts.items():
+        """Runs before the check of types, whose message would quote a secret."""
+        for name, value in env.items() if isinstance(env, dict) else ():
             if not re.fullmatch(r"[A-Za-z_][\w.-]*", str(name), re.ASCII):
                 raise ValueError(f"{name!r} is not the name of an environment variable.")
             _check_not_secret(name, value)
-        return texts
+        return env
+
+    @field_validator("env", "labels", "annotations", mode="before")
+    @classmethod
+    def _takes_numbers_as_text(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        return {key: str(value).lower() if isinstance(value, int | float) else value for key, value in values.items()}
 
     @field_validator("gpu_resource")
     @classmethod
@@ -157,11 +163,6 @@ class Cluster(Section):
         if "/" not in name or not _QUALIFIED_NAME.fullmatch(name):
             raise ValueError("expected the name that the device plugin gives, as amd.com/gpu.")
         return name
-
-    @field_validator("labels", "annotations", mode="before")
-    @classmethod
-    def _takes_numbers_as_text(cls, values: Any) -> Any:
-        return _as_texts(values) if isinstance(values, dict) else values
 
     @field_validator("labels", "annotations")
     @classmethod
@@ -200,14 +201,9 @@ class Cluster(Section):
     def _is_pod_template(cls, pod: dict[str, Any]) -> dict[str, Any]:
         if stray := sorted(set(pod) - {"metadata", "spec"}):
             raise ValueError(f"a pod template has only metadata and spec. Put {stray[0]!r} under one of them.")
-        _check_no_secret_values(pod)
+        for variable in filter(_is_variable, nested_values(pod)):
+            _check_not_secret(str(variable["name"]), variable["value"])
         return pod
-
-
-def _as_texts(values: dict[str, Any]) -> dict[str, Any]:
-    return {
-        key: str(value).lower() if isinstance(value, bool | int | float) else value for key, value in values.items()
-    }
 
 
 def without_secret_variables(values: dict[str, Any]) -> dict[str, Any]:
@@ -215,7 +211,7 @@ def without_secret_variables(values: dict[str, Any]) -> dict[str, Any]:
     dropped: list[str] = []
 
     def is_kept(name: object, value: object) -> bool:
-        if _is_refused(str(name), value):
+        if is_secret_variable(str(name), str(value)) or holds_credentials(str(value)):
             dropped.append(str(name))
             return False
         return True
@@ -238,10 +234,6 @@ def without_secret_variables(values: dict[str, Any]) -> dict[str, Any]:
     return values | {"cluster": cluster}
 
 
-def _is_refused(name: str, value: object) -> bool:
-    return is_secret_variable(name, str(value)) or holds_credentials(str(value))
-
-
 def _is_variable(value: Any) -> bool:
     return isinstance(value, dict) and "name" in value and "value" in value
 
@@ -256,12 +248,3 @@ def _check_holds_no_credentials(name: str, value: object) -> None:
     check_no_credentials(str(value))
     if holds_credentials(str(value)):
         raise ValueError(f"{name} holds credentials. Put it in a Kubernetes Secret, and name that in cluster.secrets.")
-
-
-def _check_no_secret_values(value: Any) -> None:
-    """Refuses each `{name, value}` pair in a pod template that looks like a secret."""
-    if _is_variable(value):
-        _check_not_secret(str(value["name"]), value["value"])
-    if isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            _check_no_secret_values(item)

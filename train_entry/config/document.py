@@ -20,6 +20,7 @@ Key = tuple[str | int, ...]
 _INTEGER = re.compile(r"[-+]?(0|[1-9][0-9_]{0,30})")
 _FLOAT = re.compile(r"[-+]?((0|[1-9][0-9_]{0,30})(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
 _WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
+_PLAIN_TAGS = [f"tag:yaml.org,2002:{name}" for name in ("str", "seq", "map")]
 
 
 @dataclass
@@ -30,10 +31,6 @@ class Document:
     values: dict[str, Any]
     lines: dict[Key, int] = field(default_factory=dict)
     overridden: set[Key] = field(default_factory=set)
-
-    def copy(self) -> "Document":
-        """Returns a copy that can be changed freely. Only maps and lists are copied, and not a table in memory."""
-        return Document(self.source, _copied(self.values), dict(self.lines), set(self.overridden))
 
     def is_overridden(self, key: Key) -> bool:
         """Returns whether `key`, or a section that holds it, was overridden."""
@@ -133,10 +130,12 @@ def flattened(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, A
             yield f"{prefix}{key}", value
 
 
-def _copied(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _copied(item) for key, item in value.items()}
-    return [_copied(item) for item in value] if isinstance(value, list) else value
+def nested_values(value: Any) -> Iterator[Any]:
+    """Yields a value, and all that its maps and lists hold at any depth."""
+    yield value
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from nested_values(item)
 
 
 def _decode(content: bytes, source: str) -> str:
@@ -164,21 +163,6 @@ class _Dumper(yaml.SafeDumper):
 _Dumper.add_representer(str, _Dumper.represent_text)
 
 
-class _Composer(yaml.BaseLoader):
-    """The YAML parser that stops at `MAX_DEPTH` levels, long before Python's recursion limit."""
-
-    depth = 0
-
-    def compose_node(self, parent: Any, index: Any) -> Any:
-        self.depth += 1
-        if self.depth > MAX_DEPTH:
-            problem = f"nesting is over the limit of {MAX_DEPTH} levels"
-            raise yaml.MarkedYAMLError(problem=problem, problem_mark=self.peek_event().start_mark)
-        node = super().compose_node(parent, index)
-        self.depth -= 1
-        return node
-
-
 class _Builder:
     """Turns YAML nodes into plain values, and records the line of each key.
 
@@ -192,7 +176,9 @@ class _Builder:
 
     def parse(self, text: str) -> Any:
         try:
-            node = yaml.compose(text, _Composer)
+            node = yaml.compose(text, yaml.BaseLoader)
+        except RecursionError:
+            raise InputError(f"{self.source}: the nesting is over the limit of {MAX_DEPTH} levels.") from None
         except yaml.MarkedYAMLError as error:
             line = error.problem_mark.line + 1 if error.problem_mark else 1
             hint = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
@@ -210,11 +196,7 @@ class _Builder:
         if self.count > MAX_VALUES or depth > MAX_DEPTH:
             limits = f"{MAX_VALUES:,} values and {MAX_DEPTH} levels"
             raise self._fail(node, f"with its aliases expanded, the file is over the limit of {limits}.")
-        if node.tag not in (
-            _Composer.DEFAULT_SCALAR_TAG,
-            _Composer.DEFAULT_SEQUENCE_TAG,
-            _Composer.DEFAULT_MAPPING_TAG,
-        ):
+        if node.tag not in _PLAIN_TAGS:
             raise self._fail(node, f"YAML tags such as {quoted(node.tag)} are not read. Write a plain value.")
         if isinstance(node, yaml.MappingNode):
             return self._mapping(node, key, depth)

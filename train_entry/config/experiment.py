@@ -7,9 +7,8 @@ from typing import Annotated, Any, Self
 from pydantic import ConfigDict, Field, SerializeAsAny, field_validator, model_validator
 
 from train_entry.config.cluster import Cluster
-from train_entry.config.distill import Distill
 from train_entry.config.document import dump_yaml
-from train_entry.config.loop import Checkpoint, DataSection, Logging, Storage, Train, Validation
+from train_entry.config.loop import Checkpoint, DataSection, Distill, Logging, Storage, Train, Validation
 from train_entry.config.optimization import FUSED_OPTIMIZERS, OPTIMIZERS, Optimizer, Plateau, Schedule
 from train_entry.config.section import InputPath, KeyProblem, NamedPath, PathKey, Section, paths_in
 from train_entry.config.sweep import Sweep

@@ -1,9 +1,17 @@
-"""The sections that every task has: `data`, `storage`, `train`, `validation`, `checkpoint` and `logging`."""
+"""The sections that tasks share: `data`, `storage`, `train`, `validation`, `distill`, `checkpoint` and `logging`."""
 
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from train_entry.config.section import (
     DataPath,
@@ -175,6 +183,22 @@ class Validation(Section):
     def _has_a_valid_regex(self) -> Self:
         check_regex("answer_pattern", self.answer_pattern or "")
         return self
+
+
+class Distill(Section):
+    """The teacher that the model learns from, and the loss between the two."""
+
+    teacher: ModelPath
+    """The teacher's run, or a fine-tuned model."""
+    loss: Literal["kd_ce", "kd_mse"] = "kd_ce"
+    temperature_schedule: Literal["constant", "flsw", "cwsm"] = "flsw"
+    temperature: PositiveFloat = 8
+    beta: NonNegativeFloat = 1
+    gamma: PositiveFloat = 1
+    hard_weight: Literal["anneal"] | Fraction = "anneal"
+    """The weight of the true labels. With anneal, it is the fraction of the steps that are done."""
+    inherit: bool = True
+    """Whether unset keys are taken from the teacher's run. A resolved file has them, and says false."""
 
 
 class Checkpoint(Section):

@@ -1,6 +1,5 @@
 """Turns pydantic's validation errors into one message with a place and a fix."""
 
-import types
 import typing
 from collections.abc import Iterator
 from typing import Any, TypeVar
@@ -82,9 +81,7 @@ def _keys_at(section: type[BaseModel], place: Key) -> list[str]:
 
 
 def _sections_in(annotation: Any) -> Iterator[type[BaseModel]]:
-    if isinstance(annotation, type) and not isinstance(annotation, types.GenericAlias):
-        if issubclass(annotation, BaseModel):
-            yield annotation
-    else:
-        for argument in typing.get_args(annotation):
-            yield from _sections_in(argument)
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        yield annotation
+    for argument in typing.get_args(annotation):
+        yield from _sections_in(argument)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from train_entry.config.document import MAX_BYTES, Document, merged, parse_document
@@ -27,7 +28,7 @@ def read_document(
 ) -> tuple[Document, Location | None]:
     """Returns the document with its overrides, and the folder that its paths are relative to (None for a dict)."""
     if isinstance(source, Mapping):
-        document, base = Document("experiment", _plain(source)), None
+        document, base = Document("experiment", dict(source)), None
     else:
         file = source if isinstance(source, Location) else Location.parse(source)
         document, base = parse_document(_read_file(file, str(source)), str(source)), file.parent
@@ -36,7 +37,7 @@ def read_document(
 
 def with_overrides(document: Document, overrides: Mapping[str, Any]) -> Document:
     """Returns a copy of `document` in which each dotted key of `overrides` is set, or removed if its value is None."""
-    document = document.copy()
+    document = replace(document, values=_plain(document.values), overridden=set(document.overridden))
     for name, value in overrides.items():
         document.override(name, _plain(value))
     for section, group in _EXCLUSIVE_KEYS:
@@ -76,7 +77,7 @@ def _read_file(file: Location, as_written: str) -> bytes:
 
 
 def _plain(value: Any) -> Any:
-    """Returns a copy of a caller's value, in the types that YAML has."""
+    """Returns a copy of a caller's value, in the types that YAML has. A table in memory is not copied."""
     if isinstance(value, Mapping):
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

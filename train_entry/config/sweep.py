@@ -90,7 +90,8 @@ class Sweep(Section):
         for key, choices in self.space.items():
             if self.sampler == "grid" and isinstance(choices, Range):
                 raise KeyProblem("space", f"a grid needs a list for {key}, not a range.")
-        if self.count * len(self.seeds or [0]) * len(self.variants or [0]) > MAX_TRIALS:
+        settings = min(self.combinations or MAX_TRIALS, self.trial_limit)
+        if settings * len(self.seeds or [0]) * len(self.variants or [0]) > MAX_TRIALS:
             raise KeyProblem("space", f"the grid is over the limit of {MAX_TRIALS:,} trials. Use another sampler.")
         return self
 
@@ -98,11 +99,6 @@ class Sweep(Section):
     def repeats(self) -> bool:
         """Whether each setting of the space is run for several seeds or variants."""
         return bool(self.seeds or self.variants)
-
-    @property
-    def count(self) -> int:
-        """The number of settings that will be drawn: `trial_limit`, unless the space has fewer settings."""
-        return min(self.combinations or MAX_TRIALS, self.trial_limit)
 
     @property
     def trial_limit(self) -> int:

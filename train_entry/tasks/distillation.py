@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from train_entry.cache.cached_map import MODEL_BLOCKS, CachedMap, MapSpec
-from train_entry.config.distill import Distill
+from train_entry.config.loop import Distill
 from train_entry.data.encoded import Arrays, Column, Table, counts_of, ragged
 from train_entry.data.plan import evaluation_batches
 from train_entry.data.streams import Examples

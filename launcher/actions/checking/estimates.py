@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from launcher.manifests.pod_limits import quantity_bytes
+from launcher.manifests.pod import quantity_bytes
 from train_entry.config.cluster import QUANTITY
 from train_entry.config.experiment import Experiment
 from train_entry.config.optimization import OPTIMIZERS
@@ -53,8 +53,8 @@ class Setup:
         others = math.ceil(self.batch_size / self.micro_batches) - 1
         return self.longest + round(others * min(1.2 * self.mean_length, self.longest))
 
-    def on_device(self) -> dict[str, float]:
-        """Returns the bytes of each part that lies where the model does."""
+    def process(self) -> dict[str, float]:
+        """Returns the bytes of each part of a process's memory on its GPU, or on the host without one."""
         sizes, tokens, trained = self.sizes, self.tokens, self._trained
         is_small_adapter = trained < MOST_TRAINED_SHARE_FOR_PASSES * sizes.weights
         if self.device == "cpu" and is_small_adapter and not sizes.is_encoder_decoder:
@@ -67,18 +67,15 @@ class Setup:
         # Autocast keeps a 16-bit copy of each 32-bit weight for the backward pass.
         cast = sizes.weights if self.shards == 1 else sizes.weights_outside_blocks
         casts = 2 * (cast if self.activation_bytes < self.frozen_bytes else 0)
+        frozen = self.frozen_bytes * sizes.weights if self.has_lora else 0
         return {
-            "weights": (4 * trained + (self.frozen_bytes * sizes.weights if self.has_lora else 0)) / self.shards
-            + casts,
+            "weights": (4 * trained + frozen) / self.shards + casts,
             "gradients": 4 * trained * (2 if self.is_exact and self.shards == 1 else 1) / self.shards,
             "optimizer": 4 * trained * self.optimizer_states / self.shards,
             "activations": tokens * per_token + logits + head_gradients,
-        } | ({"gathered": self._gathered} if self.shards > 1 else {})
-
-    def process(self) -> dict[str, float]:
-        """Returns the bytes of each part of a process's memory on its GPU, or on the host without one."""
-        libraries = _CUDA_CONTEXT if self.device == "cuda" else _LIBRARIES["cpu"]
-        return self.on_device() | {"libraries": libraries}
+            **({"gathered": self._gathered} if self.shards > 1 else {}),
+            "libraries": _CUDA_CONTEXT if self.device == "cuda" else _LIBRARIES["cpu"],
+        }
 
     def pod(self, processes: int) -> float:
         """Returns the bytes of a pod's host memory, with the copy of a checkpoint or of the pod's pieces of one."""
@@ -259,7 +256,7 @@ def _optimizer_states(keys: Mapping[str, Any]) -> int:
 
 def _measure_model(experiment: Experiment) -> ModelSizes | None:
     """Returns the model's sizes. A model that cannot be reached from here may still be within the pods' reach."""
-    from train_entry.commands.checks.measuring import measure  # which imports torch
+    from train_entry.commands.checks import measure  # which imports torch
 
     try:
         with quietly():

@@ -88,7 +88,7 @@ def _check_fits_a_batch(experiment: Experiment, longest: int) -> None:
 
 def _tokenized(experiment: Experiment) -> dict[str, dict[str, Any]]:
     """Returns each split's pieces and lengths, or nothing if the tokenizer is out of reach."""
-    from train_entry.commands.checks.preview import BadData, preview  # which imports torch
+    from train_entry.commands.checks import BadData, preview  # which imports torch
 
     try:
         with quietly():  # the data has been read once, and has given its warnings

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from launcher.actions.comparing.settings import Setting, baselines_of
+from train_entry.commands.inference import score_runs
 from train_entry.errors import InputError, quoted, suggestion
 from train_entry.randomness import uniform
 from train_entry.runs.folder import RunFolder
@@ -40,8 +41,6 @@ def score_settings(
     if split == "val" and not baseline:
         results: Sequence[Scored] = [{"scores": run.models.current().metrics} for run in runs]
     else:
-        from train_entry.commands.scoring import score_runs  # which imports torch
-
         results = score_runs(runs, split, metrics if baseline else [], overrides)
     _check_are_known(metrics, [result["scores"] for result in results])
     by_run = {run.root.url: result for run, result in zip(runs, results, strict=True)}

@@ -8,7 +8,7 @@ from launcher.actions.comparing.runs import compare_runs, table_cell
 from launcher.actions.sweeping import SWEEP_FILE
 from launcher.actions.sweeping.comparability import SharedInputs, check_same_rules
 from launcher.actions.sweeping.record import SweepRecord, trial_output, with_state_of
-from launcher.actions.sweeping.repeats import RepeatedSearch
+from launcher.actions.sweeping.search import Search
 from train_entry.console import log
 from train_entry.errors import InputError, listed, quoted, suggestion
 from train_entry.runs.folder import RunFolder
@@ -38,7 +38,7 @@ class Setting:
 def settings_of_sweep(output: Location) -> list[Setting]:
     """Returns the settings in the order of the experiment file. Only trials that have succeeded count."""
     record = SweepRecord.required(output / SWEEP_FILE)
-    search, settings = RepeatedSearch(record.config, "min", 0), []
+    search, settings = Search(record.config, "min", 0), []
     inputs = SharedInputs(record.base)
     for group in search.groups(record.trials):
         trials = ((trial, RunFolder(trial_output(output, trial))) for trial in group)

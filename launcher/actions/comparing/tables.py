@@ -3,15 +3,18 @@
 import json
 import math
 import re
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from launcher.actions.comparing.runs import table_cell
 from launcher.actions.comparing.scores import CONFIDENCE
-from train_entry.console import printable
+from train_entry.console import print_columns, printable
 from train_entry.storage.spreadsheets import csv_text
 
 Row = dict[str, Any]
+Column = list[Any]
+"""A heading, followed by a cell for each row."""
 
 _LATEX = {each: f"\\{each}" for each in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
@@ -26,64 +29,64 @@ _LATEX = {each: f"\\{each}" for each in "&%$#_{}"} | {
 }
 
 
-def as_cells(rows: Sequence[Row], heading: str) -> tuple[list[list[str]], list[list[str]]]:
-    """Returns a table under its header, in two halves: what names each row, and its figures."""
-    names = [[_one_line(cell) for cell in line] for line in _names(rows, heading)]
-    figures = [["runs"], *([_count(row)] for row in rows)]
-    for metric in rows[0]["scores"]:
-        scores = [row["scores"][metric] for row in rows]
-        decimals = _decimals(scores)
-        columns = [[_one_line(f"{rows[0]['split']} {metric}"), *(_mean(each, decimals) for each in scores)]]
-        if any("difference" in each for each in scores):
-            columns.append([f"difference [{CONFIDENCE:.0%}]", *(_difference(each, decimals) for each in scores)])
-        figures = [[*line, *cells] for line, *cells in zip(figures, *columns, strict=True)]
-    return names, figures
-
-
-def as_text(rows: Sequence[Row], heading: str) -> list[list[str]]:
-    return [names + figures for names, figures in zip(*as_cells(rows, heading), strict=True)]
+def print_table(rows: Sequence[Row], heading: str, table_format: str) -> None:
+    """Prints the table on stdout. `heading` is that of the column of names."""
+    if table_format == "text":
+        print_columns(list(zip(*_names(rows, heading, _one_line), *_figures(rows), strict=True)))
+    else:
+        writers = {"csv": as_csv, "markdown": as_markdown, "latex": as_latex}
+        sys.stdout.write(writers[table_format](rows, heading))
 
 
 def as_csv(rows: Sequence[Row], heading: str) -> str:
     """Returns the table as CSV, in which each figure has a column of its own and all its digits."""
-    header, *lines = _names(rows, heading)
-    header += ["runs"]
-    lines = [[*line, len(row["runs"])] for line, row in zip(lines, rows, strict=True)]
+    columns: list[Column] = [["runs", *(len(row["runs"]) for row in rows)]]
     for metric in rows[0]["scores"]:
         scores = [row["scores"][metric] for row in rows]
-        columns = [
-            "mean",
-            "std",
-            *(["difference", "low", "high"] if any("difference" in each for each in scores) else []),
-        ]
-        header += [f"{rows[0]['split']} {metric} {column}" for column in columns]
-        for line, each in zip(lines, scores, strict=True):
-            low, high = each.get("interval") or (None, None)
-            line += [(each | {"low": low, "high": high}).get(column) for column in columns]
-    return csv_text([map(_printable_cell, line) for line in (header, *lines)])
+        title = printable(f"{rows[0]['split']} {metric}")
+        columns += [[f"{title} {name}", *(each[name] for each in scores)] for name in ("mean", "std")]
+        if any("difference" in each for each in scores):
+            lows, highs = zip(*(each.get("interval") or (None, None) for each in scores), strict=True)
+            columns.append([f"{title} difference", *(each.get("difference") for each in scores)])
+            columns += [[f"{title} low", *lows], [f"{title} high", *highs]]
+    return csv_text(zip(*_names(rows, heading, _printable_cell), *columns, strict=True))
 
 
 def as_markdown(rows: Sequence[Row], heading: str) -> str:
-    names, figures = as_cells(rows, heading)
-    lines = [[*map(_markdown, own), *more] for own, more in zip(names, figures, strict=True)]
-    lines[0] = [*map(_markdown, names[0] + figures[0])]
-    lines.insert(1, [":--"] * len(names[0]) + ["--:"] * len(figures[0]))
-    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+    names = [[":--", *column] for column in _names(rows, heading, _markdown)]
+    figures = [["--:", _markdown(title), *cells] for title, *cells in _figures(rows)]
+    rule, header, *body = zip(*names, *figures, strict=True)
+    return "".join(f"| {' | '.join(line)} |\n" for line in (header, rule, *body))
 
 
 def as_latex(rows: Sequence[Row], heading: str) -> str:
     """Returns the table as a LaTeX tabular, which needs the package booktabs."""
-    names, figures = as_cells(rows, heading)
-    lines = [[*map(_latex, own), *map(_latex_figure, more)] for own, more in zip(names, figures, strict=True)]
-    header, *body = (" & ".join(line) + r" \\" for line in [[*map(_latex, names[0] + figures[0])], *lines[1:]])
-    begin = rf"\begin{{tabular}}{{{'l' * len(names[0])}{'r' * len(figures[0])}}}"
+    names = _names(rows, heading, _latex)
+    figures = [[_latex(title), *map(_latex_figure, cells)] for title, *cells in _figures(rows)]
+    header, *body = (" & ".join(line) + r" \\" for line in zip(*names, *figures, strict=True))
+    begin = rf"\begin{{tabular}}{{{'l' * len(names)}{'r' * len(figures)}}}"
     return "\n".join([begin, r"\toprule", header, r"\midrule", *body, r"\bottomrule", r"\end{tabular}", ""])
 
 
-def _names(rows: Sequence[Row], heading: str) -> list[list[Any]]:
-    keys = list(dict.fromkeys(key for row in rows for key in row["keys"]))
-    table = [[heading, *keys], *([row["name"], *(row["keys"].get(key) for key in keys)] for row in rows)]
-    return table if rows[0]["name"] is not None or not keys else [line[1:] for line in table]
+def _names(rows: Sequence[Row], heading: str, written: Callable[[Any], Any]) -> list[Column]:
+    """Returns the columns that tell the rows apart, with each cell `written` for one format."""
+    keys = dict.fromkeys(key for row in rows for key in row["keys"])
+    columns = [[key, *(row["keys"].get(key) for row in rows)] for key in keys]
+    if rows[0]["name"] is not None or not keys:
+        columns.insert(0, [heading, *(row["name"] for row in rows)])
+    return [list(map(written, column)) for column in columns]
+
+
+def _figures(rows: Sequence[Row]) -> list[Column]:
+    """Returns the columns of run counts and rounded scores."""
+    columns = [["runs", *map(_count, rows)]]
+    for metric in rows[0]["scores"]:
+        scores = [row["scores"][metric] for row in rows]
+        decimals = _decimals(scores)
+        columns.append([_one_line(f"{rows[0]['split']} {metric}"), *(_mean(each, decimals) for each in scores)])
+        if any("difference" in each for each in scores):
+            columns.append([f"difference [{CONFIDENCE:.0%}]", *(_difference(each, decimals) for each in scores)])
+    return columns
 
 
 def _one_line(value: Any) -> str:
@@ -124,12 +127,12 @@ def _difference(score: Row, decimals: int) -> str:
     return f"{score['difference']:+.{decimals}f}" + (f" [{bounds}]" if bounds else "")
 
 
-def _markdown(text: str) -> str:
-    return re.sub(r"[\\`*_\[\]<>|~$&]", r"\\\g<0>", text)
+def _markdown(value: Any) -> str:
+    return re.sub(r"[\\`*_\[\]<>|~$&]", r"\\\g<0>", _one_line(value))
 
 
-def _latex(text: str) -> str:
-    return re.sub("-(?=-)", "-{}", "".join(_LATEX.get(character, character) for character in text))
+def _latex(value: Any) -> str:
+    return re.sub("-(?=-)", "-{}", "".join(_LATEX.get(character, character) for character in _one_line(value)))
 
 
 def _latex_figure(text: str) -> str:

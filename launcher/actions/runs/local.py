@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from launcher.actions.runs.locating import Locator
 from train_entry.config.experiment import Experiment
-from train_entry.console import log
+from train_entry.console import log, quietly
 from train_entry.errors import missing_extra
 from train_entry.runs.attempts import Owner
 from train_entry.runs.folder import RunFolder
@@ -44,18 +44,10 @@ def run_here(
         if from_step is not None:
             folder.kept_step(from_step)
         record = admission.record
-        _read_quietly(with_stored_settings(experiment, record.revisions, record.build))
+        with quietly():  # the workers find the data's counts in the cache, and give its warnings then
+            spec = spec_of(with_stored_settings(experiment, record.revisions, record.build))
+            spec.check_data(training_splits(spec))
         port = experiment.logging.prometheus_port
         supervisor = Supervisor(experiment, topology, owner, Exporter(experiment.name, port) if port else None)
         with restarting(folder, owner, overwrite, from_step):
             return supervisor.run(replace(admission, finished=False), torchrun)
-
-
-def _read_quietly(experiment: Experiment) -> None:
-    """Checks the data with the log off. The workers find its counts in the cache, and give its warnings then."""
-    log.disabled = True
-    try:
-        spec = spec_of(experiment)
-        spec.check_data(training_splits(spec))
-    finally:
-        log.disabled = False

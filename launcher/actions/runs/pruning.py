@@ -9,6 +9,7 @@ from typing import Any
 
 from launcher.actions.jobs.guard import Guard
 from launcher.actions.runs.listing import find_runs
+from train_entry.config.document import nested_values
 from train_entry.console import log
 from train_entry.errors import InputError
 from train_entry.runs.folder import RunFolder
@@ -42,7 +43,7 @@ class Selection:
         return self.unfinished and status.state in ("stopped", "failed") and not self.has_active_job(run, status)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Plan:
     """The files that pruning would remove from one run."""
 
@@ -56,6 +57,11 @@ class Plan:
     files: list[Location]
     """The files to remove. Among them, a checkpoint's manifest comes before its other files."""
     bytes: int
+
+    def public_fields(self) -> dict[str, Any]:
+        """Returns what `prune --json` says of the plan."""
+        amounts = {"checkpoints": self.steps, "cache_files": self.cache_files, "bytes": self.bytes}
+        return {"run": self.run.root.url, "owner": self.owner, **amounts}
 
 
 def plan_pruning(root: Location, selection: Selection, guard: Guard, own_root: Location | None) -> list[Plan]:
@@ -91,7 +97,8 @@ def carry_out(plan: Plan) -> bool:
         except InputError:
             log.warning("%s is left as it is: its newest checkpoint is damaged, so it needs the others.", run.root)
             return False
-    if not _is_unchanged(plan):
+    status = run.status()
+    if status is None or (status.state, status.updated) != (plan.status.state, plan.status.updated):
         log.warning("%s is left as it is: it was started again meanwhile.", run.root)
         return False
     for file in plan.files:
@@ -99,11 +106,6 @@ def carry_out(plan: Plan) -> bool:
         file.parent.remove_if_empty()
     run.record_size()
     return True
-
-
-def _is_unchanged(plan: Plan) -> bool:
-    status = plan.run.status()
-    return status is not None and (status.state, status.updated) == (plan.status.state, plan.status.updated)
 
 
 def _plan(run: RunFolder, selection: Selection, users: dict[str, set[str]]) -> Plan | None:
@@ -161,17 +163,9 @@ def _paths_used_by(run: RunFolder) -> set[str]:
     if (run.root / "experiment.yaml").exists():
         experiments.append(run.experiment_values())
     paths = set()
-    for text in _texts_in([{**values, "output": None} for values in experiments]):
-        if text.startswith("/") or "://" in text:
+    for text in nested_values([{**values, "output": None} for values in experiments]):
+        if isinstance(text, str) and (text.startswith("/") or "://" in text):
             paths.add(canonical_url(Location(text)))
             if (fixed := re.split(r"[*?[]", text)[0]) != text:
                 paths.add(f"{canonical_url(Location(fixed.rpartition('/')[0]))}/*")
     return paths
-
-
-def _texts_in(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _texts_in(item)

@@ -108,7 +108,7 @@ def _load(document: Document, base: Location | None) -> Experiment:
         if not Mounts(experiment).local_only_code():
             return experiment
     try:
-        return build_experiment(document.copy(), base)
+        return build_experiment(document, base)
     except InputError as error:
         if not (value_at(document.values, "cluster", "pip") and "No module named" in str(error)):
             raise

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from train_entry.commands.inference import score_runs
 from train_entry.config.document import Key, dotted, flattened
 from train_entry.config.experiment import Experiment
 from train_entry.config.section import DataPath, ModelPath, PathKey, with_paths
@@ -119,8 +120,6 @@ def check_same_rules(base: RunRecord, finished: list[RunFolder]) -> None:
 @functools.cache
 def _scores_the_same(root: Location, metric: str, stored: float) -> bool:
     """Scores a run's best model again, and returns whether it gets its stored score."""
-    from train_entry.commands.scoring import score_runs  # which imports torch
-
     split = "train" if metric.startswith("train_") else "val"
     try:
         [result] = score_runs([RunFolder(root)], split, [], {})

@@ -15,9 +15,8 @@ from launcher.actions.sweeping.record import (
     trial_output,
     with_state_of,
 )
-from launcher.actions.sweeping.repeats import RepeatedSearch
 from launcher.actions.sweeping.runners import Runner
-from launcher.actions.sweeping.search import Trial
+from launcher.actions.sweeping.search import Search, Trial
 from train_entry.config.experiment import Experiment, cache_of
 from train_entry.config.sweep import Range
 from train_entry.console import log
@@ -44,7 +43,6 @@ class Sweeper:
 
     def __init__(self, load: Load, guarded_for: str | None = None) -> None:
         self._load = load
-        self._guarded_for = guarded_for
         self._file = load({}).output / SWEEP_FILE
         stored = SweepRecord.read(self._file)
         self._build = stored.base.build if stored else BuildSettings()
@@ -53,7 +51,7 @@ class Sweeper:
             raise InputError("The experiment has no `sweep` section. Add one, with a `space`, `seeds` or `variants`.")
         self._cache = cache_of(self.base)
         self.config, spec = self.base.sweep, spec_of(self.base)
-        self.search = RepeatedSearch(self.config, mode_of(spec), self.base.seed)
+        self.search = Search(self.config, mode_of(spec), self.base.seed)
         for key, choices in self.config.space.items():
             for value in (choices.min, choices.max) if isinstance(choices, Range) else choices:
                 self._check_loads({key: value}, "sweep.space")
@@ -63,7 +61,7 @@ class Sweeper:
         self._shared_overrides = spec.sweep_overrides(countable)
         spec.check_data(spec.splits())
 
-        self._record = self._admit()
+        self._record = self._admit(guarded_for)
         self._inputs = SharedInputs(self._record.base)
         self._running: dict[int, Experiment] = {}
         self._starts: dict[int, int] = {}
@@ -128,7 +126,7 @@ class Sweeper:
     def _output(self, trial: Trial) -> Location:
         return trial_output(self.base.output, trial)
 
-    def _admit(self) -> SweepRecord:
+    def _admit(self, guarded_for: str | None) -> SweepRecord:
         """Returns the stored record or a new one, and refuses an output that is not this sweep's."""
         stored = SweepRecord.read(self._file)
         if stored is None and (self._file.exists() or (self.base.output / TRIALS).names()):
@@ -138,7 +136,7 @@ class Sweeper:
         base = identify(self.base, stored.base.revisions if stored else {})
         base.identity.update(identity_of(self.config))
         if stored is None:
-            return SweepRecord(base=base, trials=[], owner=None, updated=0, guarded_for=self._guarded_for)
+            return SweepRecord(base=base, trials=[], owner=None, updated=0, guarded_for=guarded_for)
         if stored.owner and time.time() - stored.updated < CLAIM_SECONDS and not stored.owner.is_dead():
             raise Refused(f"{self.base.output} is being swept by {stored.owner}. Stop that first.")
         stored = stored.extended_to(base)

@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from launcher.manifests.pod_limits import quantity_bytes
+from launcher.manifests.pod import quantity_bytes
 from tests.cluster.harness.drill import Drill
 from tests.cluster.harness.polling import eventually
 from tests.cluster.training.test_recovery import lose, sigkill

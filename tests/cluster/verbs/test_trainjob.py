@@ -56,7 +56,7 @@ def test_submit_outlasts_a_lagging_cache_whichever_webhook_answers_first(bench, 
 
 
 def test_a_runtime_that_is_never_seen_leaves_nothing_on_the_cluster(bench, webhooks, monkeypatch):
-    monkeypatch.setattr("launcher.cluster.trainer_webhooks.CACHE_LAG_SECONDS", 1)
+    monkeypatch.setattr("launcher.cluster.jobs.CACHE_LAG_SECONDS", 1)
     webhooks.cache.lag = 1000
     job = job_of(bench, "unseen", kind="trainjob")
     with pytest.raises(InputError, match=r"denied the request.*not found"):

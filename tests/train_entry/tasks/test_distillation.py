@@ -4,7 +4,7 @@ import transformers
 
 from tests.support.training import fit, history, teacher_logits
 from train_entry import InputError, Trainer, load_experiment
-from train_entry.config.distill import Distill
+from train_entry.config.loop import Distill
 from train_entry.tasks.distillation import distillation_sum, temperatures
 
 STUDENT = torch.tensor([[2, 0, -1], [0, 1, 0]], dtype=torch.float64)

@@ -13,7 +13,7 @@ from tests.support.models.language_models import byte_tokenizer, tiny_language_m
 from tests.support.processes import podtrain, write_experiment
 from tests.support.training import encoded
 from train_entry import Draw, Trainer, load_experiment
-from train_entry.commands.checks.measuring import measure
+from train_entry.commands.checks import measure
 
 GIB = 1 << 30
 LLAMA_3_8B = {
@@ -48,7 +48,7 @@ def test_the_sizes_are_the_published_ones(large):
 @pytest.mark.parametrize(("shard", "shards"), [("node", 8), ("all", 16)])
 def test_a_sharded_state_is_divided_among_the_fewest_processes_that_may_hold_a_copy(large, shard, shards):
     experiment = load_experiment(large, {"train.shard": shard, "cluster": {"gpus": 8, "nodes": 4, "min_nodes": 2}})
-    parts = setup_of(experiment, measure(load_experiment(large)), {}).on_device()
+    parts = setup_of(experiment, measure(load_experiment(large)), {}).process()
     assert 2 * parts["gradients"] == parts["optimizer"] == 8 * 8_030_261_248 / shards
     assert parts["gathered"] > 8 * 2 * 128_256 * 4096  # the table and the head, and their gradients
 
@@ -77,7 +77,7 @@ def test_the_parts_are_near_the_bytes_that_training_holds(make, tmp_path, task):
         kept.pop(weight.untyped_storage().data_ptr(), None)
 
     facts = {"rows": 22, "tokens": int(lengths.sum()), "longest": int(lengths.max())}
-    parts = setup_of(trainer.experiment, measure(load_experiment(values)), facts).on_device()
+    parts = setup_of(trainer.experiment, measure(load_experiment(values)), facts).process()
     assert parts["weights"] == pytest.approx(sum(weight.nbytes for weight in weights), rel=0.01)
     trained = sum(weight.nbytes for weight in weights if weight.requires_grad)
     assert parts["optimizer"] / 2 == parts["gradients"] == pytest.approx(trained, rel=0.01)

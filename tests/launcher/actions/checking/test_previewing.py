@@ -7,7 +7,7 @@ from launcher.cli import app
 from tests.support.processes import podtrain, write_experiment
 from tests.support.training import fit
 from train_entry import InputError, load_experiment
-from train_entry.commands.checks.preview import preview
+from train_entry.commands.checks import preview
 
 
 def test_validate_shows_the_rows_as_the_model_gets_them(make, tmp_path):

@@ -13,7 +13,7 @@ from scipy import stats
 from launcher.actions.comparing import tables
 from launcher.actions.comparing.scores import score_settings, summary
 from launcher.actions.comparing.settings import settings_of_sweep
-from launcher.actions.sweeping.repeats import RepeatedSearch
+from launcher.actions.sweeping.search import Search
 from launcher.actions.sweeping.sweep import Sweeper
 from tests.promises.test_every_task import for_tasks
 from tests.support.cases import case, write_table
@@ -111,7 +111,7 @@ def test_seeds_and_variants_can_be_added_and_not_changed(make):
 
 def test_the_sampler_draws_settings_and_each_gets_all_its_seeds():
     config = Sweep(space={"x": {"min": 0, "max": 1.0}}, seeds=[5, 6], trials=12)
-    search, trials = RepeatedSearch(config, "min", 0), []
+    search, trials = Search(config, "min", 0), []
     while search.wants_more(trials):
         trial = search.next_trial(trials)
         trials.append(trial.replace(state="succeeded", scores=[abs(trial.draws["x"] - 0.2)]))
@@ -121,7 +121,7 @@ def test_the_sampler_draws_settings_and_each_gets_all_its_seeds():
 def test_a_swept_key_inside_a_variants_map_holds_unless_the_variant_decides_it(make):
     variants = {"a": {"model.lora": {"alpha": 3}}, "b": {"model.lora": {"rank": 9}}, "full": {"model.lora": None}}
     search, trials = (
-        RepeatedSearch(Sweep(space={"model.lora.rank": [2, 4]}, sampler="grid", variants=variants), "min", 0),
+        Search(Sweep(space={"model.lora.rank": [2, 4]}, sampler="grid", variants=variants), "min", 0),
         [],
     )
     while search.wants_more(trials):

@@ -89,7 +89,7 @@ def test_a_poor_trial_is_pruned_and_a_sweep_can_be_extended_but_not_changed(swee
 
 def test_no_combination_is_tried_twice_and_a_layer_too_deep_fails_only_its_trial(make):
     search, trials = Search(Sweep(space={"x": [1, 2, 3]}), "min", 0), []
-    for _ in range(search.config.count):
+    while search.wants_more(trials):
         trials.append(search.next_trial(trials))
     assert sorted(search.values(trial)["x"] for trial in trials) == [1, 2, 3]
     assert Trainer(load_experiment(make("probe"), {"model.also_cache": [{"layer": 99}]})).fit().step == 9

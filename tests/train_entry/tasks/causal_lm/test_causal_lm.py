@@ -12,7 +12,7 @@ from tests.support.models.language_models import CHAT_TEMPLATE, tiny_language_mo
 from tests.support.processes import podtrain, write_experiment
 from tests.support.training import fit, history, stop_at
 from train_entry import InputError, Trainer, load_experiment
-from train_entry.commands.checks.preview import preview
+from train_entry.commands.checks import preview
 from train_entry.context import Context
 from train_entry.runs.starting.identity import changed_keys, identify
 from train_entry.tasks.registry import task_of

@@ -7,7 +7,7 @@ import pytest
 from tests.support.models.chat_templates import HARDER_ROWS, OWN_TEMPLATES, ROWS, tokenizer_for, trl_templates
 from tests.support.models.language_models import tiny_language_model
 from train_entry import InputError, Trainer, load_experiment
-from train_entry.commands.checks.preview import preview
+from train_entry.commands.checks import preview
 from train_entry.data.language.chats import Chat, read_turns
 from train_entry.data.tables.rows import Row
 from train_entry.tasks.chats.format import ChatFormat
