@@ -1,8 +1,7 @@
 """Defines the verbs that use a run's model or one of its checkpoints."""
 
 from dataclasses import replace
-from enum import StrEnum
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
@@ -18,13 +17,7 @@ if TYPE_CHECKING:
 
 verbs = typer.Typer()
 
-
-class Split(StrEnum):
-    train = "train"
-    val = "val"
-    test = "test"
-
-
+Split = Literal["train", "val", "test"]
 DataFile = Annotated[str | None, typer.Option("--data", metavar="FILE", help="A data file, in place of a split.")]
 Model = Annotated[
     str | None, typer.Option("--model", help="A fine-tuned model's hub name or folder. RUN is then an experiment file.")
@@ -42,7 +35,7 @@ def evaluate(
     run: RunArgument,
     data: DataFile = None,
     model: Model = None,
-    split: Annotated[Split, typer.Option(help="Which of the experiment's data to score.")] = Split.val,
+    split: Annotated[Split, typer.Option(help="Which of the experiment's data to score.")] = "val",
     step: Step = None,
     report: Annotated[
         bool, typer.Option("--report", help="Add each label's scores, and the confusion matrix.")
@@ -62,7 +55,7 @@ def predict(
     run: RunArgument,
     data: DataFile = None,
     model: Model = None,
-    split: Annotated[Split, typer.Option(help="Which of the experiment's data to use without --data.")] = Split.test,
+    split: Annotated[Split, typer.Option(help="Which of the experiment's data to use without --data.")] = "test",
     step: Step = None,
     gif: Annotated[
         str | None, typer.Option(metavar="DIR", help="Draw each predicted pose, beside its reference.")
@@ -196,6 +189,6 @@ def _request(
         overrides=dict(locator.overrides),
         data=data and Location.parse(data).escaped(),
         model=model,
-        split=str(split),
+        split=split,
         step=_step(step),
     )

@@ -3,8 +3,7 @@
 import json
 import sys
 from collections import Counter
-from enum import StrEnum
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -20,18 +19,8 @@ if TYPE_CHECKING:
 verbs = typer.Typer()
 
 Plot = Annotated[str | None, typer.Option(metavar="FILE", help="Draw the curves, as .png, .svg or .pdf.")]
-
-
-class HeldOut(StrEnum):
-    val = "val"
-    test = "test"
-
-
-class TableFormat(StrEnum):
-    text = "text"
-    csv = "csv"
-    markdown = "markdown"
-    latex = "latex"
+HeldOut = Literal["val", "test"]
+TableFormat = Literal["text", "csv", "markdown", "latex"]
 
 
 @verbs.command()
@@ -130,11 +119,11 @@ def compare(
     if by:
         plots.check_key_differs(settings, by)
     names = chosen_metrics(settings, metrics or [])
-    rows = score_settings(settings, names, str(split or HeldOut.val), baseline, locator.overrides)
+    rows = score_settings(settings, names, split or "val", baseline, locator.overrides)
     if as_json:
         print(json.dumps(rows))
     else:
-        tables.print_table(rows, "variant" if sweep else "run", table_format or TableFormat.text)
+        tables.print_table(rows, "variant" if sweep else "run", table_format or "text")
     if plot and by:
         plots.plot_against(settings, rows, by, Location.parse(plot), is_sweep=sweep is not None)
     elif plot:

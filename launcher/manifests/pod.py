@@ -18,6 +18,7 @@ DEFAULT_IMAGE = f"podtrain:{contract.VERSION}"
 
 # No shell: it would be the first process, and would not pass SIGTERM on.
 _COMMAND = ["python", "-m", "train_entry"]
+_PREDICTION_COMMAND = ["python", "-m", "train_entry.commands.prediction.pod", "{}"]
 # A pod that is frozen whole is killed after about a minute, and replaced.
 _LIVENESS = {
     "initialDelaySeconds": 60,
@@ -176,6 +177,23 @@ def experiment_in(template: Manifest) -> dict[str, Any] | None:
     """Returns the values of the experiment that a pod template carries, or None if it carries none."""
     text = variable_in(template, contract.EXPERIMENT_VARIABLE)
     return json.loads(text) if text else None
+
+
+def as_prediction_job(experiment: Experiment, work: str) -> Experiment:
+    """Returns the experiment with an overlay that makes its pods do the `work`, which is JSON."""
+    container = {
+        "name": CONTAINER,
+        "command": _PREDICTION_COMMAND,
+        "env": [variable(contract.PREDICTION_VARIABLE, work)],
+    }
+    pod = merge_overlay(experiment.cluster_config.pod, {"spec": {"containers": [container]}}, keep_nulls=True)
+    return experiment.model_copy(update={"cluster": experiment.cluster_config.model_copy(update={"pod": pod})})
+
+
+def is_prediction_job(values: dict[str, Any]) -> bool:
+    """Returns whether the experiment that a job carries came from `as_prediction_job`."""
+    containers = values.get("cluster", {}).get("pod", {}).get("spec", {}).get("containers", [])
+    return any(container.get("command") == _PREDICTION_COMMAND for container in containers)
 
 
 def _environment(experiment: Experiment) -> list[Manifest]:

@@ -46,6 +46,9 @@ class Site:
     def __init__(self, document: Document | None = None, ask_user: Callable[[], str | None] = lambda: None) -> None:
         """`ask_user` returns who the user is, which only a cluster can tell."""
         self.values = document.values if document else {}
+        self.is_guarded = bool(self.values.get("guard", True))
+        self.endpoint = text_at(self.values, "storage", "endpoint_url")
+        self._root_template = str(self.values.get("output_root") or "").rstrip("/")
         self._ask_user = ask_user
         if document is None:
             return
@@ -63,10 +66,6 @@ class Site:
         except OSError as error:
             raise InputError(f"--site: cannot read {file}: {error.strerror}.") from None
         return cls(document_in(document.values, file) if document.values.get("kind") == "ConfigMap" else document)
-
-    @property
-    def is_guarded(self) -> bool:
-        return bool(self.values.get("guard", True))
 
     @property
     def shared_root(self) -> str | None:
@@ -87,14 +86,6 @@ class Site:
         if (user := self._ask_user()) is None:
             raise InputError(f"The site's output_root has {USER}, and no cluster says who you are. Set `output`.")
         return root.replace(USER, user_folder(user))
-
-    @property
-    def _root_template(self) -> str:
-        return str(self.values.get("output_root") or "").rstrip("/")
-
-    @property
-    def endpoint(self) -> str | None:
-        return text_at(self.values, "storage", "endpoint_url")
 
     def apply_defaults(self, document: Document) -> None:
         """Fills in, in place, what an experiment's document leaves out."""

@@ -9,8 +9,7 @@ from launcher.actions.submitting.planning import plan_submission
 from launcher.actions.submitting.submission import execute
 from launcher.actions.sweeping.suspension import mark_suspended, unmark_suspended
 from launcher.cluster.jobs import ClusterJob
-from launcher.manifests.pod import experiment_in, variable_in
-from launcher.manifests.prediction import is_prediction_job
+from launcher.manifests.pod import experiment_in, is_prediction_job, variable_in
 from launcher.manifests.queues import kueue_queue_of
 from launcher.manifests.resources import Manifest
 from launcher.manifests.site import Site

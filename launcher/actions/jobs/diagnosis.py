@@ -1,21 +1,22 @@
-"""Observes a job for `run_state`, and finds what holds it up in events, Kueue's Workloads and the pods' logs."""
+"""Observes jobs for `list` and `status`, and finds what holds one up in events, Kueue's Workloads and pods' logs."""
 
 import re
 import time
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from launcher.actions.jobs.guard import owner_of
-from launcher.actions.jobs.run_state import JobPhase, ObservedJob, needs_obstacle
+from launcher.actions.jobs.run_state import JobPhase, ObservedJob, listed_state, needs_obstacle
 from launcher.cluster.client import Kubernetes, Rejected, Unreachable
-from launcher.cluster.jobs import ClusterJob
+from launcher.cluster.jobs import ClusterJob, find_jobs, output_of_job
 from launcher.cluster.kueue import find_workloads, workload_messages
 from launcher.cluster.logs import read_log
 from launcher.cluster.pods import PodState, epoch_seconds
 from launcher.manifests.kinds.trainjob import child_job_name
-from launcher.manifests.names import MIN_NODES_ANNOTATION
+from launcher.manifests.names import APP, APP_LABEL, JOB_LABEL, KIND_LABEL, MIN_NODES_ANNOTATION
 from launcher.manifests.queues import kueue_queue_of
-from launcher.manifests.resources import EVENT, POD_GROUP, Manifest
+from launcher.manifests.resources import EVENT, POD, POD_GROUP, Manifest
 from train_entry.runs.status import Status
 
 _NO_PODS_SECONDS = 30
@@ -48,6 +49,49 @@ def observe(job: ClusterJob, manifest: Manifest | None, pods: Iterable[Manifest]
         owner=owner_of(manifest),
         resume_command=job.command("resume"),
     )
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One job's row in `list`. The fields are the keys of `list --json`."""
+
+    name: str
+    kind: str
+    namespace: str
+    state: str
+    running: int
+    nodes: int
+    created: str
+    output: str | None
+    owner: str | None = None
+
+
+def list_jobs(cluster: Kubernetes) -> list[Entry]:
+    """Returns a row for each of podtrain's jobs in the namespace, oldest first. It reads no run folder."""
+    jobs = find_jobs(cluster)
+    if not jobs:
+        return []
+    running_pods = defaultdict(list)
+    for pod in cluster.find(POD, {APP_LABEL: APP}, {"status.phase": "Running"}):
+        labels = pod["metadata"]["labels"]
+        running_pods[labels.get(JOB_LABEL), labels.get(KIND_LABEL)].append(pod)
+    entries = []
+    for job, manifest in jobs:
+        observed = observe(job, manifest, running_pods[job.reference.name, job.reference.kind])
+        entries.append(
+            Entry(
+                name=job.reference.name,
+                kind=job.reference.kind,
+                namespace=cluster.namespace,
+                state=listed_state(observed),
+                running=len(observed.pods),
+                nodes=observed.nodes,
+                created=manifest["metadata"]["creationTimestamp"],
+                output=output_of_job(manifest),
+                owner=owner_of(manifest),
+            )
+        )
+    return entries
 
 
 def diagnose(stored: Status | None, job: ClusterJob, manifest: Manifest | None, pods: list[Manifest]) -> ObservedJob:

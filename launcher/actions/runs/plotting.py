@@ -43,8 +43,7 @@ def check_can_plot(file: Location) -> None:
 
 @contextlib.contextmanager
 def figure_for(file: Location, inches: tuple[float, float]) -> Iterator[Any]:
-    """Yields a matplotlib figure, and then writes it in the format of the file's name."""
-    check_can_plot(file)
+    """Yields a matplotlib figure, and then writes it in the format of the file's name. Call `check_can_plot` first."""
     from matplotlib.figure import Figure
 
     figure, picture = Figure(figsize=inches, layout="constrained"), io.BytesIO()

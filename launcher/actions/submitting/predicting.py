@@ -4,12 +4,12 @@ from pathlib import Path
 
 from launcher.actions.jobs.guard import Guard
 from launcher.actions.runs.locating import Locator, namespace_of
-from launcher.actions.submitting.conflicts import check_name_is_free
 from launcher.actions.submitting.job_plan import Submission, plan_job
+from launcher.actions.submitting.planning import check_name_is_free
 from launcher.actions.submitting.uploads import Upload, plan_upload
 from launcher.cluster.jobs import ClusterJob, job_reference
 from launcher.manifests.mounts import Mounts
-from launcher.manifests.prediction import as_prediction_job
+from launcher.manifests.pod import as_prediction_job
 from launcher.manifests.rendering import document_from, warn_of_likely_mistakes
 from train_entry.commands.models import FoundModel
 from train_entry.commands.prediction.inputs import SPLITS, paths_to_predict

@@ -7,9 +7,8 @@ from typing import Any
 
 from launcher.actions.jobs.guard import Guard
 from launcher.actions.runs.locating import namespace_of
-from launcher.actions.submitting.conflicts import check_name_is_free
 from launcher.actions.submitting.job_plan import Submission
-from launcher.actions.submitting.planning import SubmissionPlan, plan_submission
+from launcher.actions.submitting.planning import SubmissionPlan, check_name_is_free, plan_submission
 from launcher.cluster.client import Kubernetes, Rejected
 from launcher.manifests.mounts import Mounts
 from launcher.manifests.rendering import document_from

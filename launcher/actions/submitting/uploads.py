@@ -39,18 +39,15 @@ class Upload:
         # A write is whole or absent, so a file of the right size is the right file.
         missing = [name for name, size in self.sizes.items() if _size(self.folder / name) != size]
         if missing:
-            self._copy(missing)
+            megabytes = sum(self.sizes[name] for name in missing) / 1e6
+            log.info("Uploading %s (%.1f MB) to %s", dotted(self.key), megabytes, self.target)
+            if isinstance(self.origin, StoredModel):
+                RunFolder(self.source).models.fetch(self.folder, self.origin)
+            else:
+                for name in missing:
+                    (self.folder / name).copy_from(self.origin / name)
         if BASE_RECORD in self.sizes:
             copy_base_along(self.source, self.folder)
-
-    def _copy(self, missing: list[str]) -> None:
-        megabytes = sum(self.sizes[name] for name in missing) / 1e6
-        log.info("Uploading %s (%.1f MB) to %s", dotted(self.key), megabytes, self.target)
-        if isinstance(self.origin, StoredModel):
-            RunFolder(self.source).models.fetch(self.folder, self.origin)
-        else:
-            for name in missing:
-                (self.folder / name).copy_from(self.origin / name)
 
 
 def plan_upload(named: NamedPath, output: Location) -> Upload:
