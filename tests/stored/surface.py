@@ -16,6 +16,7 @@ import threading
 import urllib.request
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
+from typing import Literal, get_args, get_origin
 from unittest import mock
 from urllib.parse import urlsplit
 
@@ -99,7 +100,8 @@ def commands():
         yield from (f"{name} takes argument {position}" for position in range(len(arguments)))
         for option in (each for each in command.params if each not in arguments):
             yield from (f"{name} takes {flag}{'' if option.is_flag else ' VALUE'}" for flag in option.opts)
-            choices = getattr(option.type_descriptor.annotation, "__members__", ())
+            kind = option.type_descriptor.annotation
+            choices = get_args(kind) if get_origin(kind) is Literal else getattr(kind, "__members__", ())
             yield from (f"{name} takes {option.opts[0]} {choice}" for choice in choices)
 
 
