@@ -13,8 +13,7 @@ from train_entry.runs.starting.admission import Admission
 from train_entry.runs.status import Status
 from train_entry.storage import retry_policy
 from train_entry.supervision.decisions import outcome_of_own_error
-from train_entry.supervision.job_membership import JobMembership
-from train_entry.supervision.membership import GroupOfOne
+from train_entry.supervision.membership import GroupOfOne, Membership
 from train_entry.supervision.reporting.attempt_log import AttemptLog
 from train_entry.supervision.reporting.exporter import Exporter
 from train_entry.supervision.reporting.stats import WorkerStats
@@ -29,7 +28,11 @@ class Supervisor:
 
     def __init__(self, experiment: Experiment, topology: Topology, owner: Owner, exporter: Exporter | None) -> None:
         self.signals = Signals(topology)
-        kind = GroupOfOne if topology.nodes == 1 else JobMembership
+        kind: type[Membership] = GroupOfOne
+        if topology.nodes > 1:
+            from train_entry.supervision.job_membership import JobMembership  # its cryptography is slow to import
+
+            kind = JobMembership
         self._membership = kind(experiment, topology, owner, self.signals, self._worker_stats)
         self._experiment = experiment
         self._topology = topology
