@@ -13,6 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.gpu_check.device import announce_device
+from train_entry.models.adaptations import UNADAPTED
 from train_entry.models.language.logprobs import token_logprobs
 from train_entry.models.packed_bert.attention import has_flash_kernel
 from train_entry.models.text.tokens import Tokens, concat_ranges
@@ -73,7 +74,7 @@ def main() -> None:
     inputs = {"attention_mask": padded(torch.ones_like(labels), 0), "labels": padded(labels, -100), "use_cache": False}
 
     def ours() -> Tensor:
-        return -token_logprobs(model, tokens, is_target, weights=1.0).total / is_target.sum()
+        return -token_logprobs(model, tokens, is_target, UNADAPTED, weights=1.0).total / is_target.sum()
 
     loss, gradient, peak = measured("podtrain", model, ours, len(labels))
     stock_loss, stock_gradient, stock_peak = measured(

@@ -111,7 +111,7 @@ class BestModel:
         keeps_files = ranks.local_rank == 0 if hands_over else ranks.is_main
         folder = self.new_folder() if keeps_files else None
         try:
-            with self._strategy.readable_weights():
+            with self._task.adaptations.readable_weights():
                 if folder:
                     write_model(self._task, self._strategy.state.model, folder)
         except PeerLost:

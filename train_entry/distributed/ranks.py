@@ -193,8 +193,9 @@ class Ranks:
     def _start(self, collective: Callable[..., Any], *tensors: Any) -> Pending:
         if self.world_size == 1:
             return Pending()
+        group = self._cpu_group if tensors[-1].is_cpu else self._group
         with self._waiting():
-            work = collective(*tensors, group=self._group_for(tensors[-1]), async_op=True)
+            work = collective(*tensors, group=group, async_op=True)
 
         def wait() -> None:
             with self._waiting():
@@ -210,20 +211,18 @@ class Ranks:
         self._world.is_waiting = True
         try:
             with _detecting_lost_peers():
-                if not self.is_aborted:
-                    yield
-                    if not self.is_aborted:
-                        return
-                raise PeerLost("the group was called off")
-        except RuntimeError as error:
-            if self.is_aborted:
-                raise PeerLost("the group was called off") from error
+                self._raise_if_aborted()
+                yield
+                self._raise_if_aborted()
+        except RuntimeError:
+            self._raise_if_aborted()
             raise
         finally:
             self._world.is_waiting = False
 
-    def _group_for(self, tensor: torch.Tensor) -> Any:
-        return self._cpu_group if tensor.is_cpu else self._group
+    def _raise_if_aborted(self) -> None:
+        if self.is_aborted:
+            raise PeerLost("the group was called off")
 
 
 def abortable_nccl() -> Any:

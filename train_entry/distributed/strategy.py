@@ -1,6 +1,5 @@
 """The interface for training on several ranks, and its plain form: data parallelism with a replicated model."""
 
-import contextlib
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Protocol
 
@@ -54,9 +53,6 @@ class ParallelStrategy(Protocol):
 
     def finalise_gradients(self, factor: float, clip_value: float | None) -> None:
         """Scales and then clips the reduced gradient, and leaves it in each parameter's `grad`."""
-
-    def readable_weights(self) -> contextlib.AbstractContextManager[None]:
-        """Lets any of `shards` read the model's whole weights, for an export. All of them must enter it."""
 
     def close(self) -> None:
         """Removes the strategy's gradient hooks from the model."""
@@ -121,9 +117,6 @@ class Replicated:
 
     def finalise_gradients(self, factor: float, clip_value: float | None) -> None:
         self._gradients.finalise(factor, clip_value)
-
-    def readable_weights(self) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext()
 
     def close(self) -> None:
         if self._reduction:

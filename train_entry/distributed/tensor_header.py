@@ -52,9 +52,10 @@ def header_for(tensors: Mapping[str, Tensor], **metadata: str) -> tuple[bytes, d
     places, end = {}, 0
     for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].element_size()):  # keeps all aligned
         check_can_be_stored(name, tensor)
-        offsets = [end, end := end + tensor.nbytes]
+        offsets = [end, end + tensor.nbytes]
         entries[name] = {"dtype": DTYPE_NAMES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": offsets}
         places[name] = slice(*offsets)
+        end += tensor.nbytes
     header = json.dumps(entries).encode()
     header += b" " * (-len(header) % 8)
     return len(header).to_bytes(8, "little") + header, places

@@ -27,6 +27,10 @@ class Adaptations:
         """Wraps passes through the model outside a training step. For a sharded model, this is a collective."""
         return self.sharding.in_use() if self.sharding else contextlib.nullcontext()
 
+    def readable_weights(self) -> contextlib.AbstractContextManager[None]:
+        """Lets a rank read the whole weights, for an export. All ranks that share a sharded copy must enter it."""
+        return self.sharding.readable() if self.sharding else contextlib.nullcontext()
+
 
 UNADAPTED = Adaptations()
 """The value for a model that is as it was loaded."""

@@ -49,7 +49,10 @@ def build_optimizer(config: Optimizer, model: nn.Module, tables: Sequence[Traina
         optimizer = import_object(config.type)(groups, lr=config.lr, **section_arguments(config))
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise InputError(f"optimizer.type: {config.type} is not a subclass of torch.optim.Optimizer.")
-    _record_lr_ratios(optimizer, config.lr)
+    # A group's ratio is written into the group, so that checkpoints store it.
+    for group in optimizer.param_groups:
+        if (own := group.get("lr")) is not None and float(own) != config.lr:
+            group[_LR_RATIO] = float(own) / config.lr
     store_by_name(optimizer, model, tables, keeps_settings=config.type in _CLASSES)
     return optimizer
 
@@ -72,13 +75,6 @@ def trained_weights(model: nn.Module, tables: Sequence[TrainableRows]) -> list[n
 def only_decays_unused_rows(config: Optimizer) -> bool:
     """Tells whether a weight that never has a gradient is just multiplied by 1 - lr * weight_decay at each step."""
     return config.type == "adamw" or (config.type in _CLASSES and not config.weight_decay)
-
-
-def _record_lr_ratios(optimizer: torch.optim.Optimizer, lr: float) -> None:
-    """Writes each group's ratio to `optimizer.lr` into the group, so that checkpoints store it."""
-    for group in optimizer.param_groups:
-        if (own := group.get("lr")) is not None and float(own) != lr:
-            group[_LR_RATIO] = float(own) / lr
 
 
 def _biases_and_norm_weights(model: nn.Module) -> set[int]:

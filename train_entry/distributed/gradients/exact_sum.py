@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.utils.hooks import unserializable_hook
 
 from train_entry.distributed.gradients.buffer import GradientBuffer
-from train_entry.distributed.gradients.overlap import BucketOverlap
+from train_entry.distributed.gradients.reduction import BucketOverlap
 from train_entry.distributed.ranks import Pending, Ranks
 from train_entry.errors import InputError
 

@@ -114,11 +114,8 @@ def assign_fsdp_units(
     The others are small, or are used outside the forward pass of one block, as a tied table or T5's position bias is.
     """
     blocks_with: dict[nn.Module, set[nn.Module]] = defaultdict(set)
-    for block in _blocks(model):
-        for module in block.modules():
-            blocks_with[module].add(block)
-    for module in _outside_blocks(model):
-        blocks_with[module].add(model)
+    for module, block in _modules_with_blocks(model, model):
+        blocks_with[module].add(block)
     adapters = {module for name, module in model.named_modules() if "lora_" in name}
 
     of_blocks: dict[nn.Module, list[ShardedWeight]] = defaultdict(list)
@@ -144,18 +141,11 @@ def _uses_matrices_only_in_forward(module: nn.Module) -> bool:
     return not (isinstance(module, nn.Embedding | nn.EmbeddingBag | nn.RNNBase) or "Norm" in type(module).__name__)
 
 
-def _is_block(parent: nn.Module, child: nn.Module) -> bool:
-    return isinstance(parent, nn.ModuleList | nn.Sequential) and type(child).forward is not nn.Module.forward
-
-
-def _blocks(module: nn.Module) -> Iterator[nn.Module]:
-    """Yields the members of the outermost lists of modules."""
+def _modules_with_blocks(module: nn.Module, model: nn.Module) -> Iterator[tuple[nn.Module, nn.Module]]:
+    """Yields each module with its block, which is a member of an outermost list of modules, or else with `model`."""
+    yield module, model
     for child in module.children():
-        yield from [child] if _is_block(module, child) else _blocks(child)
-
-
-def _outside_blocks(module: nn.Module) -> Iterator[nn.Module]:
-    yield module
-    for child in module.children():
-        if not _is_block(module, child):
-            yield from _outside_blocks(child)
+        if isinstance(module, nn.ModuleList | nn.Sequential) and type(child).forward is not nn.Module.forward:
+            yield from ((each, child) for each in child.modules())
+        else:
+            yield from _modules_with_blocks(child, model)

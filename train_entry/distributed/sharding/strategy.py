@@ -1,6 +1,5 @@
 """The `ParallelStrategy` of `train.shard`."""
 
-import contextlib
 import gc
 import math
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -17,7 +16,7 @@ from train_entry.distributed.gradients.norm import exact_norm, sum_of_squares
 from train_entry.distributed.model_state import ModelState
 from train_entry.distributed.ranks import Ranks
 from train_entry.distributed.sharding.reduction import ShardedSum
-from train_entry.distributed.sharding.weights import ShardedModel, move_buffers
+from train_entry.distributed.sharding.weights import ShardedModel
 from train_entry.errors import InputError
 
 
@@ -50,7 +49,6 @@ class Sharded:
         self._reduction: ShardedSum | None = None
         self._buffers_after_step: list[Tensor] = []
 
-        move_buffers(state.model, device)
         self.sharding = ShardedModel(state.model, device, autocast_dtype, exact)
         self._buffers = ModelBuffers(state.model)
         if node:  # a newcomer reads a frozen base while the others still train
@@ -125,9 +123,6 @@ class Sharded:
             scale_and_clip(total, factor, clip_value)
             for weight, piece in zip(flat.weights, flat.pieces_in(total.to(flat.local.dtype)), strict=True):
                 weight.piece.grad = piece
-
-    def readable_weights(self) -> contextlib.AbstractContextManager[None]:
-        return self.sharding.readable()
 
     def close(self) -> None:
         if self._reduction:

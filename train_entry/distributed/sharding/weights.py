@@ -76,6 +76,12 @@ class ShardedModel:
             self.by_name[name].placeholder = self._placeholder(name, self.by_name[name])
         self._put_placeholders()
 
+        # Buffers are not sharded, so those that are deferred are computed now.
+        moved = {buffer: values_of(buffer).to(device) for buffer in model.buffers()}
+        for module in model.modules():
+            for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
+                setattr(module, name, moved[buffer])
+
         of_blocks, outer = assign_fsdp_units(model, list(self.by_name.values()))
         self.blocks = [
             FsdpUnit(weights, dtype if are_rounded_by_autocast(weights) else None) for weights in of_blocks.values()
@@ -218,11 +224,3 @@ def differentiable(parameter: nn.Parameter) -> nn.Parameter:
     """Returns the tensor that stands for a parameter in the graph of a forward pass."""
     weight = sharded_weight(parameter)
     return weight.whole if weight else parameter
-
-
-def move_buffers(model: nn.Module, device: torch.device) -> None:
-    """Moves the model's buffers to the device, and computes those that are deferred. They are not sharded."""
-    moved = {buffer: values_of(buffer).to(device) for buffer in model.buffers()}
-    for module in model.modules():
-        for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
-            setattr(module, name, moved[buffer])

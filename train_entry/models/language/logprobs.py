@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from train_entry.distributed.sharding.weights import differentiable
-from train_entry.models.adaptations import UNADAPTED, Adaptations
+from train_entry.models.adaptations import Adaptations
 from train_entry.models.language.cross_entropy import Logprobs, chunked_logprobs, concatenated, logprobs_of_logits
 from train_entry.models.language.decoder import decoder_features, has_length_dependent_positions, recording_routers
 from train_entry.models.language.early_gradients import EarlyGradients
@@ -22,7 +22,7 @@ def token_logprobs(
     model: Any,
     tokens: Tokens,
     is_target: np.ndarray,
-    adaptations: Adaptations = UNADAPTED,
+    adaptations: Adaptations,
     *,
     sources: Tokens | None = None,
     groups: np.ndarray | None = None,

@@ -72,15 +72,9 @@ class HeadLayout:
         return buffer.index_select(0, self.unpad_index).view(-1, heads, buffer.shape[1])
 
 
-def attention_with_dropout(
-    query: Tensor, key: Tensor, value: Tensor, query_layout: HeadLayout, key_layout: HeadLayout, dropout_p: float
-) -> Tensor:
-    """Returns the attention output, in the shape of `query`. Each input is (tokens, heads, head_dim)."""
-    output: Tensor = _AttentionWithDropout.apply(query, key, value, query_layout, key_layout, dropout_p)
-    return output
+class AttentionWithDropout(torch.autograd.Function):
+    """Computes the attention output, in the shape of `query`. Each input is (tokens, heads, head_dim)."""
 
-
-class _AttentionWithDropout(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
@@ -94,7 +88,7 @@ class _AttentionWithDropout(torch.autograd.Function):
         scale = query.shape[2] ** -0.5
         shapes = zip(query_layout.shapes, key_layout.shapes, strict=True)
         score_counts = [matrices * queries * keys for (matrices, queries), (_, keys) in shapes]
-        dropout_masks = dropout_mask(sum(score_counts), dropout_p, query.dtype).split(score_counts)
+        dropout_masks = dropout_mask((sum(score_counts),), dropout_p, query.dtype).split(score_counts)
         output = query_layout.new_buffer(query)
         groups = zip(
             query_layout.pad(query),

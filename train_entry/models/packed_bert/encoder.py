@@ -5,7 +5,8 @@ and little of it. The last layer computes only the tokens that the head reads.
 """
 
 import collections
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -15,9 +16,8 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from train_entry.models.adaptations import Adaptations
-from train_entry.models.dropout import dropout
+from train_entry.models.dropout import add_dropped, dropout
 from train_entry.models.packed_bert.attention import PackedAttention
-from train_entry.models.packed_bert.layer import packed_layers
 from train_entry.models.text.tokens import Tokens, array_to_device, concat_ranges
 
 _FAMILIES = ("Bert", "Roberta", "XLMRoberta", "DistilBert")
@@ -47,11 +47,12 @@ def packed_states(encoder: Any, tokens: Tokens, rows: Tensor | None, adaptations
     if rows is not None and rows.is_cpu and len(rows):
         last_attention = attention.with_queries_at(rows)
     states = _embed(encoder.embeddings, tokens)
-    layers = packed_layers(encoder, adaptations)
+    blocks = encoder.transformer.layer if hasattr(encoder, "transformer") else encoder.encoder.layer
+    layers = [PackedLayer(block, encoder.config.num_attention_heads, adaptations) for block in blocks]
     yield states if layers or rows is None else states[rows]
     for layer in layers:
         arguments = (states, last_attention, rows) if layer is layers[-1] else (states, attention, None)
-        if layer.gradient_checkpointing:
+        if layer.block.gradient_checkpointing and layer.block.training:
             states = checkpoint(layer, *arguments, use_reentrant=False)
         else:
             states = layer(*arguments)
@@ -115,3 +116,69 @@ def _embed(embeddings: Any, tokens: Tokens) -> Tensor:
     if type_embeddings := getattr(embeddings, "token_type_embeddings", None):
         states = states + (type_embeddings.weight[0] if tokens.types is None else type_embeddings(tokens.types))
     return dropout(embeddings.LayerNorm(states + embeddings.position_embeddings(positions)), embeddings.dropout)
+
+
+class PackedLayer:
+    """The modules of a BERT or DistilBERT layer under common names, and the forward pass through them."""
+
+    def __init__(self, block: Any, heads: int, adaptations: Adaptations) -> None:
+        self.block = block
+        self.heads = heads
+        self.adaptations = adaptations
+        if hasattr(block, "ffn"):  # DistilBERT
+            self.q_proj = block.attention.q_lin
+            self.k_proj = block.attention.k_lin
+            self.v_proj = block.attention.v_lin
+            self.attention_dropout = block.attention.dropout
+            self.out_proj = block.attention.out_lin
+            self.out_dropout = None
+            self.attention_norm = block.sa_layer_norm
+            self.up_proj = block.ffn.lin1
+            self.activation = block.ffn.activation
+            self.down_proj = block.ffn.lin2
+            self.mlp_dropout = block.ffn.dropout
+            self.mlp_norm = block.output_layer_norm
+        else:
+            self.q_proj = block.attention.self.query
+            self.k_proj = block.attention.self.key
+            self.v_proj = block.attention.self.value
+            self.attention_dropout = block.attention.self.dropout
+            self.out_proj = block.attention.output.dense
+            self.out_dropout = block.attention.output.dropout
+            self.attention_norm = block.attention.output.LayerNorm
+            self.up_proj = block.intermediate.dense
+            self.activation = block.intermediate.intermediate_act_fn
+            self.down_proj = block.output.dense
+            self.mlp_dropout = block.output.dropout
+            self.mlp_norm = block.output.LayerNorm
+
+    def __call__(self, hidden_states: Tensor, attention: PackedAttention, rows: Tensor | None) -> Tensor:
+        """Maps (tokens, hidden_size) to the same shape, or with `rows` to (rows, hidden_size) for those tokens."""
+        if sharding := self.adaptations.sharding:
+            return sharding.call_in_block(self.block, self._forward, hidden_states, attention, rows)
+        return self._forward(hidden_states, attention, rows)
+
+    def _forward(self, hidden_states: Tensor, attention: PackedAttention, rows: Tensor | None) -> Tensor:
+        residual = hidden_states if rows is None else hidden_states.index_select(0, rows)
+        all_tokens_query = attention.query_rows is None
+        by_head = (self.heads, -1)
+        query = self.q_proj(hidden_states if all_tokens_query else residual).unflatten(1, by_head)
+        key = self.k_proj(hidden_states).unflatten(1, by_head)
+        value = self.v_proj(hidden_states).unflatten(1, by_head)
+        attention_output = attention(query, key, value, self.attention_dropout).flatten(1)
+        if rows is not None and all_tokens_query:
+            attention_output = attention_output.index_select(0, rows)
+        after_attention = _compiled_after_attention() if self.adaptations.is_compiled else _after_attention
+        return after_attention(self, residual, attention_output)
+
+
+def _after_attention(layer: PackedLayer, residual: Tensor, attention_output: Tensor) -> Tensor:
+    """Runs the output projection and the MLP. They treat each token alone, so one compiled graph serves all batches."""
+    hidden_states = layer.attention_norm(add_dropped(residual, layer.out_proj(attention_output), layer.out_dropout))
+    mlp_output = layer.down_proj(layer.activation(layer.up_proj(hidden_states)))
+    return layer.mlp_norm(add_dropped(hidden_states, mlp_output, layer.mlp_dropout))
+
+
+@functools.cache
+def _compiled_after_attention() -> Callable[[PackedLayer, Tensor, Tensor], Tensor]:
+    return torch.compile(_after_attention, dynamic=True)

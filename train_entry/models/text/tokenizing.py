@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from train_entry.console import log
-from train_entry.data.encoded import Arrays, Table, counted, ragged
+from train_entry.data.encoded import Arrays, Table, counted
 from train_entry.importing import source_digest
-from train_entry.models.text.tokens import Sequences
+from train_entry.models.text.tokens import id_column
 from train_entry.storage import Location
 from train_entry.storage.records import digest, file_digest
 from train_entry.storage.scratch import scratch_folder
@@ -50,11 +50,10 @@ def tokenize(tokenizer: Any, texts: list[str], pairs: list[str] | None, max_leng
     cut = sum(len(each) > max_length for each in _encode(tokenizer, full_texts, full_pairs, max_length + 1)[0])
     # A tokenizer without special tokens makes nothing of an empty text, and a model needs something.
     filler = [next((id_ for id_ in (tokenizer.eos_token_id, tokenizer.unk_token_id) if id_ is not None), 0)]
-    sequences = Sequences.from_lists([each or filler for each in ids])
-    arrays = ragged("ids", sequences.ids, sequences.lengths) | counted("cut", cut) | counted("max_length", max_length)
+    arrays = id_column("ids", [each or filler for each in ids])
     if types:
-        arrays |= ragged("types", Sequences.from_lists([each or [0] for each in types]).ids, sequences.lengths)
-    return arrays
+        arrays |= id_column("types", [each or [0] for each in types])
+    return arrays | counted("cut", cut) | counted("max_length", max_length)
 
 
 def report_cut_texts(table: Table, what: str = "data.max_length") -> None:

@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from tests.support.models.language_models import DECODERS, ENCODER_DECODERS, language_model
+from train_entry.models.adaptations import UNADAPTED
 from train_entry.models.language import cross_entropy, logprobs, training_kernels
 from train_entry.models.language.attention import same_attention_when_recomputing
 from train_entry.models.language.decoder import PACKED_DECODERS, can_pack_decoder
@@ -85,8 +86,8 @@ def stock_loss(model, tokens, targets=None):
 
 def our_logprobs(model, tokens, targets=None, **options):
     if targets is not None:
-        return token_logprobs(model, targets, np.ones(len(targets.ids), bool), sources=tokens, **options)
-    return token_logprobs(model, tokens, targets_of(tokens), **options)
+        return token_logprobs(model, targets, np.ones(len(targets.ids), bool), UNADAPTED, sources=tokens, **options)
+    return token_logprobs(model, tokens, targets_of(tokens), UNADAPTED, **options)
 
 
 def our_loss(model, tokens, targets=None, **options):
@@ -149,7 +150,7 @@ def check_each_token_equals_stock(model, weights_are_given):
     weights[::4] = 0
     by_sequence = stock_logprobs(stock, **arguments)
     expected = torch.cat(by_sequence)
-    found = token_logprobs(model, **arguments, weights=weights if weights_are_given else None)
+    found = token_logprobs(model, adaptations=UNADAPTED, **arguments, weights=weights if weights_are_given else None)
     total = found.total if weights_are_given else found.values @ weights
 
     torch.testing.assert_close(found.values, expected)
@@ -191,7 +192,7 @@ def test_a_prompt_is_computed_once_for_all_its_answers(architecture, rows):
     model, seen = model_of(architecture), []
     first_layer = (model.get_encoder() if architecture == "bart" else model.get_decoder()).layers[0]
     first_layer.register_forward_pre_hook(lambda layer, arguments: seen.append(arguments[0].shape[1]))
-    token_logprobs(model, **answers_to_prompts(model))
+    token_logprobs(model, adaptations=UNADAPTED, **answers_to_prompts(model))
     assert seen == [rows]
 
 
@@ -201,7 +202,7 @@ def test_a_prompt_is_computed_once_for_all_its_answers(architecture, rows):
 def test_the_logits_are_computed_twice_only_for_a_trained_head_without_weights(head, weights, products):
     def operations(is_target):
         with FlopCounterMode(display=False) as counter:
-            token_logprobs(model, tokens, is_target, weights=weights).total.backward()
+            token_logprobs(model, tokens, is_target, UNADAPTED, weights=weights).total.backward()
         return counter.get_total_flops()
 
     model, tokens = model_with_head("llama", head), random_tokens(LENGTHS)
@@ -297,7 +298,7 @@ def test_label_smoothing_and_accuracy_are_torchs():
     with torch.no_grad():
         ids = model.generate(ids, do_sample=False, max_new_tokens=6, eos_token_id=None)[0]
         ids[-1] = (ids[-1] + 1) % VOCABULARY
-        assert token_logprobs(model, Tokens(ids, np.array([7])), np.arange(7) > 0).correct == 5
+        assert token_logprobs(model, Tokens(ids, np.array([7])), np.arange(7) > 0, UNADAPTED).correct == 5
 
 
 @pytest.mark.parametrize(("architecture", "weights"), [("gemma2", 1.0), ("mamba", 1.0), ("t5", 1.0), ("llama", None)])
