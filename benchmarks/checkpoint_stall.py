@@ -57,7 +57,7 @@ def main(url: str, folder: Path) -> None:
         started = time.perf_counter()
         loop.checkpoint()
         stalls.append(time.perf_counter() - started)
-        loop.uploader.flush()
+        loop.output.uploader.flush()
     watching = False
     for _ in range(ROUNDS):
         started = time.perf_counter()

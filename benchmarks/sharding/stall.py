@@ -33,7 +33,7 @@ def main(file: str, url: str) -> None:
             started = time.perf_counter()
             loop.checkpoint()
             seconds = time.perf_counter() - started
-            loop.uploader.flush()
+            loop.output.uploader.flush()
             report_stall("podtrain", seconds)
 
 

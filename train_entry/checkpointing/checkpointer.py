@@ -47,10 +47,10 @@ class Checkpointer:
     def __init__(
         self, experiment: Experiment, optimizer: torch.optim.Optimizer, strategy: ParallelStrategy, uploader: Uploader
     ) -> None:
-        self.optimizer = optimizer
-        self.strategy = strategy
         self.saved_step, self.saved_at = 0, time.monotonic()
         self._experiment = experiment
+        self._optimizer = optimizer
+        self._strategy = strategy
         self._checkpoints = RunFolder(experiment.output).checkpoints
         self._uploader = uploader
         self._snapshot = Snapshot()
@@ -63,7 +63,7 @@ class Checkpointer:
         """Finds out whether the last group left a sharded checkpoint incomplete. This is a collective."""
         if self._uploader.queue is None:  # an upload of the last attempt may still read the old snapshot
             self._snapshot = Snapshot()
-        if len(set(self.strategy.shards.all_gather_values(self._last_checkpoint))) > 1:
+        if len(set(self._strategy.shards.all_gather_values(self._last_checkpoint))) > 1:
             self._incomplete_checkpoint = self._last_checkpoint
 
     def is_overdue(self) -> bool:
@@ -84,21 +84,21 @@ class Checkpointer:
     def load(self, can_read: Callable[[Mapping[str, Any]], bool]) -> Manifest | None:
         """Loads the newest whole checkpoint, if there is one. One whose progress fails `can_read` is refused."""
         checkpoints, ranks = self._checkpoints.to_resume(), self._uploader.ranks
-        manifest = restore_newest(checkpoints, self.optimizer, ranks, self.strategy, can_read)
+        manifest = restore_newest(checkpoints, self._optimizer, ranks, self._strategy, can_read)
         self.saved_step, self.saved_at = manifest.step if manifest else 0, time.monotonic()
         return manifest
 
     def save(self, step: int, progress: dict[str, Any]) -> None:
         """Copies the tensors, and queues their upload. `progress` is the loop's own state, as JSON values."""
         queue, writer, snapshot = self._uploader.queue, self._uploader.writer, self._snapshot
-        tensors, layout = flatten_state(self.strategy.state, self.optimizer)
-        ranges = shard_ranges(self.strategy.state, tensors, layout)
+        tensors, layout = flatten_state(self._strategy.state, self._optimizer)
+        ranges = shard_ranges(self._strategy.state, tensors, layout)
         self._last_checkpoint = self._uploader.group, step
         if queue and not (writer and writer.is_restart_pending):
             started = time.monotonic()
             queue.wait_for("checkpoint")  # whose snapshot is reused
             content = snapshot.take(pieces_to_store(tensors, ranges, is_first=writer is not None))
-            shard, shards = self.strategy.shards.rank, self.strategy.shards.world_size
+            shard, shards = self._strategy.shards.rank, self._strategy.shards.world_size
             state = {"progress": progress, "optimizer": layout}
             shapes = {name: each.shape for name, each in ranges.items()}
             checkpoint = _Checkpoint(self._uploader.group, step, content, state, shapes, shards)

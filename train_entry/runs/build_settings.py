@@ -30,7 +30,7 @@ class BuildSettings(Value):
     always_lenient: bool = False
     """Whether the run reads its data with `data.lenient`, whatever its experiment says."""
     guesses: list[tuple[str, str | None, str | bool | int]] = []
-    """What the run may have guessed about its files, each as a key, its stored value and the value that says so.
+    """The changes of reading keys that a later start may make, each as (key, stored value, new value).
 
-    Today's readers refuse such files until the key has the second value, so a later start may make that change.
+    The run's reader guessed the new value, whereas today's readers refuse such files until the key is set to it.
     """

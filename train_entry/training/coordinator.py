@@ -27,7 +27,6 @@ class Coordinator:
     """Sums each step's counts over the ranks, and has them agree on when to stop and when to store a checkpoint."""
 
     def __init__(self, ranks: Ranks, loss_terms: Sequence[str], session: Session, output: RunOutput) -> None:
-        self.group = session.group
         self._ranks = ranks
         self._loss_terms = loss_terms
         self._session = session

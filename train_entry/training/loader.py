@@ -6,8 +6,6 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
-from train_entry.config.experiment import Experiment
-from train_entry.context import Context
 from train_entry.data.plan import BatchPlan
 from train_entry.distributed.devices import map_tensors
 from train_entry.distributed.threads import background_pool
@@ -29,30 +27,20 @@ class RankBatch:
 class Loader:
     """Collates the examples that the plan gives to this rank."""
 
-    def __init__(
-        self,
-        task: Task,
-        data: Any,
-        plan: BatchPlan,
-        micro_batches: int,
-        own: Sequence[int],
-        experiment: Experiment,
-        context: Context,
-    ) -> None:
+    def __init__(self, task: Task, data: Any, plan: BatchPlan, micro_batches: int, own: Sequence[int]) -> None:
         """`own` has the numbers of this rank's micro-batches."""
-        workers = experiment.data.workers
+        workers = task.experiment.data.workers
         self.wait_seconds = 0.0
         """How long the last call of `load` took."""
         self._task = task
-        self._context = context
         self._data = data
         self._plan = plan
         self._micro_batches = micro_batches
         self._own = own
         self._workers = workers
-        self._pin_memory = context.device.type == "cuda"
+        self._pin_memory = task.context.device.type == "cuda"
         # Background threads share the generators with the forward pass, so they must not seed them.
-        self._seeds_batches = experiment.train.exact and not workers
+        self._seeds_batches = task.experiment.train.exact and not workers
         self._pool = background_pool(workers, "podtrain-loader") if workers else None
         self._ahead: dict[int, Future[RankBatch]] = {}
 
@@ -77,7 +65,7 @@ class Loader:
         for number, indices in zip(self._own, plan.micro_batches(step, self._micro_batches, self._own), strict=True):
             if len(indices):
                 if self._seeds_batches:
-                    self._context.seed(plan.seed, "batch", step, number)
+                    self._task.context.seed(plan.seed, "batch", step, number)
                 batch = self._task.batch(self._data, Draw(indices, plan.epoch_of(step)))
                 batches[number] = map_tensors(batch, lambda tensor: tensor.pin_memory()) if self._pin_memory else batch
                 examples += len(indices)

@@ -4,12 +4,10 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any
 
-import numpy as np
-from torch import autograd, nn
+from torch import autograd
 
-from train_entry.config.experiment import Experiment
 from train_entry.context import Context
 from train_entry.distributed.devices import DeviceTimer
 from train_entry.distributed.strategy import ParallelStrategy
@@ -40,29 +38,18 @@ class Update:
 
     group: int
     step: int
+    """It is -1 for the weights that the group has loaded or begun with."""
     factor: float | None
     """What the gradient is multiplied by. It is None if the gradient overflowed, and so is not applied."""
     lr: float
-
-    @classmethod
-    def start_of(cls, group: int) -> Self:
-        """Returns a placeholder update for the weights that a group has loaded or begun with."""
-        return cls(group, -1, None, 0.0)
 
 
 class TrainModule:
     """Runs forward and backward over this rank's micro-batches, reduces once, and steps the optimizer."""
 
-    def __init__(
-        self,
-        task: Task,
-        model: nn.Module,
-        used_rows: Mapping[nn.Embedding, np.ndarray],
-        experiment: Experiment,
-        context: Context,
-        strategy: ParallelStrategy,
-    ) -> None:
-        """`model` is that of `strategy`, and `used_rows` is what the task's hook of that name gave."""
+    def __init__(self, task: Task, train_data: Any, context: Context, strategy: ParallelStrategy) -> None:
+        experiment, model = task.experiment, strategy.state.model
+        used_rows = {} if context.is_sharded else task.used_rows(model, train_data)
         if not any(parameter.requires_grad for parameter in model.parameters()):
             raise InputError("The model has no weights to train.")
         self.model = model.train()

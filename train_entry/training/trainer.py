@@ -23,7 +23,6 @@ from train_entry.storage import retry_policy
 from train_entry.tasks.base import Task, encode_split, training_splits
 from train_entry.tasks.registry import task_of
 from train_entry.training.callbacks import Callback, Result
-from train_entry.training.ending import reporting_divergence, store_results
 from train_entry.training.evaluation.given_data import Data, given_examples
 from train_entry.training.evaluation.scoring import Evaluator
 from train_entry.training.starting.join import join
@@ -108,7 +107,7 @@ class Trainer:
         if not self._closed:
             with self._serving_call(), self._closing_on_error():
                 self._loop.checkpoint()
-                self._loop.uploader.flush()
+                self._loop.output.uploader.flush()
 
     def request_stop(self) -> None:
         """Asks all processes to stop before the next step or validation batch. It is safe in a signal handler.
@@ -180,18 +179,16 @@ class Trainer:
     def _result(self) -> Result:
         progress = self._loop.state.progress
         metrics = {name: math.nan if value is None else value for name, value in progress.last_metrics.items()}
-        epoch = progress.step / self._loop.steps_per_epoch
-        return Result(progress.step, epoch, progress.last_train_loss, metrics.get("loss"), metrics)
+        return Result(progress.step, self._loop.logger.epoch, progress.last_train_loss, metrics.get("loss"), metrics)
 
     def _finish(self) -> None:
-        store_results(self._loop)
+        self._loop.store_results()
         self._close(None)
 
     @contextlib.contextmanager
     def _closing_on_error(self) -> Iterator[None]:
         try:
-            with reporting_divergence(self._session):
-                yield
+            yield
         except (Stopped, PeerLost) as error:
             with self._closing_on_error():
                 if isinstance(error, PeerLost) and self._context.is_sharded:
@@ -213,12 +210,12 @@ class Trainer:
         outcome = Outcome.of_error(error) if error else Outcome.success(loop.state.selection.ended_early)
         try:
             with (
-                contextlib.closing(loop.logger),
-                contextlib.closing(loop.uploader),
+                contextlib.closing(loop.trackers),
+                contextlib.closing(loop.output.uploader),
                 contextlib.closing(loop.loader),
                 contextlib.closing(loop.module.strategy),
             ):
-                loop.uploader.flush()
+                loop.output.uploader.flush()
         except BaseException as failure:
             # A stop whose checkpoint was not stored is a failure. Any other error stays the run's reason.
             is_first_error = error is None or isinstance(error, Stopped | PeerLost)

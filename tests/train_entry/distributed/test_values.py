@@ -15,10 +15,10 @@ import pytest
 import torch
 
 from tests.support.processes import on_ranks
-from train_entry.checkpointing.handover import broadcast_folder
 from train_entry.distributed.ranks import Ranks
 from train_entry.distributed.values import decode, encode
 from train_entry.errors import InputError, PeerLost
+from train_entry.training.starting.peers import broadcast_folder
 
 
 @dataclass(frozen=True, slots=True)

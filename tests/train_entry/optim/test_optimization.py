@@ -10,7 +10,7 @@ from train_entry import InputError, Trainer, load_experiment
 from train_entry.config.optimization import OPTIMIZERS, SCHEDULES
 from train_entry.optim.optimizers import build_optimizer
 from train_entry.optim.schedules import LearningRate
-from train_entry.training.evaluation.selection import ModelSelection, SelectionRules
+from train_entry.training.evaluation.selection import ModelSelection
 
 
 def rates(kind, warmup=5, **options):
@@ -68,11 +68,12 @@ def test_the_other_schedules():
 )
 def test_plateau(make, options, scores, reductions, ending):
     experiment = load_experiment(make() | {"schedule": {"type": "plateau", "factor": 0.5, "patience": 2} | options})
-    rules = SelectionRules("loss", "min", None, experiment.schedule, experiment.optimizer.lr, warmup_steps=0)
+    config = experiment.validation.model_copy(update={"mode": "min"})
+    rate = LearningRate(experiment.schedule, experiment.optimizer.lr, warmup=0, total=len(scores))
     selection = ModelSelection()
     for step, (score, expected) in enumerate(zip(scores, reductions, strict=True)):
         assert selection.ended_early is None
-        selection.observe(rules, step, score)
+        selection.observe(config, rate, step, score)
         assert selection.reductions == expected
     assert ending in selection.ended_early
 

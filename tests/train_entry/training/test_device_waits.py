@@ -86,8 +86,7 @@ def test_a_step_of_four_micro_batches_reads_only_its_losses_and_its_norm(make, o
     trainer.model.zero_grad()
     model = trainer.model.to(META)
     strategy = Replicated(ModelState(model))
-    used_rows, context = trainer.task.used_rows(model, data), Context(device=META)
-    module = TrainModule(trainer.task, model, used_rows, trainer.experiment, context, strategy)
+    module = TrainModule(trainer.task, data, Context(device=META), strategy)
     module.track_gradients(4)
     for step in (0, 1):
         with Waits() as waits:

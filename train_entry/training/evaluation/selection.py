@@ -4,20 +4,9 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from train_entry.config.loop import Mode
+from train_entry.config.loop import Validation
 from train_entry.config.optimization import Plateau
-
-
-@dataclass(frozen=True)
-class SelectionRules:
-    """The experiment's settings that `ModelSelection` follows."""
-
-    metric: str
-    mode: Mode
-    patience: int | None
-    plateau: Plateau | None
-    peak_lr: float
-    warmup_steps: int
+from train_entry.optim.schedules import LearningRate
 
 
 @dataclass
@@ -40,19 +29,18 @@ class ModelSelection:
         self.since_best = self.since_best_or_reduction = 0
         self.reduced_without_gain = False
 
-    def observe(self, rules: SelectionRules, step: int, value: float) -> bool:
-        """Takes a validation's score, and returns whether it is a new best."""
-        sign = 1 if rules.mode == "max" else -1
+    def observe(self, config: Validation, rate: LearningRate, step: int, value: float) -> bool:
+        """Takes a validation's score, and returns whether it is a new best. `config.mode` must be set."""
+        sign = 1 if config.mode == "max" else -1
         if math.isfinite(value) and (self.best is None or sign * value > sign * self.best["value"]):
-            self.best = {"step": step, "metric": rules.metric, "value": value}
-            self.since_best = self.since_best_or_reduction = 0
-            self.reduced_without_gain = False
+            self.forget_best()
+            self.best = {"step": step, "metric": config.metric, "value": value}
             return True
         self.since_best += 1
-        if rules.patience and self.since_best >= rules.patience:
-            self.ended_early = f"no new best {rules.metric} in {self.since_best} validations"
-        elif rules.plateau and step >= rules.warmup_steps:
-            self._on_plateau(rules.plateau, rules.peak_lr)
+        if config.patience and self.since_best >= config.patience:
+            self.ended_early = f"no new best {config.metric} in {self.since_best} validations"
+        elif isinstance(rate.config, Plateau) and step >= rate.warmup:
+            self._on_plateau(rate.config, rate.peak)
         return False
 
     def _on_plateau(self, plateau: Plateau, peak_lr: float) -> None:

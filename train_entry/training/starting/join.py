@@ -1,22 +1,19 @@
 """The second half of a start, which joins a group of ranks, restores the state and builds the training loop."""
 
 from train_entry.config.experiment import Experiment
-from train_entry.config.optimization import Plateau
 from train_entry.console import log
 from train_entry.data.plan import default_micro_batches
 from train_entry.distributed.determinism import describe_platform, warn_of_other_platforms
 from train_entry.distributed.ranks import Ranks
 from train_entry.errors import InputError
 from train_entry.optim.schedules import LearningRate, warmup_steps
+from train_entry.pod_contract import VERSION
 from train_entry.runs.folder import RunFolder
+from train_entry.runs.old_records import has_outdated_scores
 from train_entry.runs.starting.admission import check_process_count
-from train_entry.tasks.base import mode_of
-from train_entry.training.coordinator import Coordinator
-from train_entry.training.evaluation.selection import ModelSelection, SelectionRules
-from train_entry.training.evaluation.upgrading import upgrade_state
-from train_entry.training.loader import Loader
+from train_entry.runs.weights.best_model import StoredModel
+from train_entry.training.evaluation.selection import ModelSelection
 from train_entry.training.loop import TrainingLoop
-from train_entry.training.metrics_logger import MetricsLogger
 from train_entry.training.progress import LoopState, Progress
 from train_entry.training.starting.load import Loaded
 from train_entry.training.starting.peers import take_from_peers
@@ -27,7 +24,7 @@ from train_entry.training.train_module import Update
 
 def join(replica: Replica, ranks: Ranks, session: Session) -> TrainingLoop:
     """Lays the model out over the ranks, gives all of them the furthest state, and returns the loop."""
-    loaded, module, output, plan = replica.loaded, replica.module, replica.output, replica.plan
+    loaded, module, output = replica.loaded, replica.module, replica.output
     experiment, context = loaded.experiment, loaded.context
     context.ranks = ranks
     module.group = session.group
@@ -56,39 +53,9 @@ def join(replica: Replica, ranks: Ranks, session: Session) -> TrainingLoop:
         replica.trackers.restart(session.attempt_id if ranks.is_main else None, output.backlog.after)
     for row in output.begin_writing(session.attempt_id, session.heartbeat):
         replica.trackers.add_row(row)
-    logger = MetricsLogger(
-        state=state,
-        total_steps=replica.total_steps,
-        steps_per_epoch=plan.steps_per_epoch,
-        print_every=experiment.logging.every_steps,
-        device=context.device,
-        processes=ranks.world_size,
-        heartbeat=session.heartbeat,
-        save_row=output.save_metrics,
-        trackers=replica.trackers,
-    )
-    logger.log_start(session.group)
-
-    own = module.track_gradients(progress.micro_batches)
-    loop = TrainingLoop(
-        state=state,
-        total_steps=replica.total_steps,
-        steps_per_epoch=plan.steps_per_epoch,
-        validate_every=experiment.validation.every_steps or plan.steps_per_epoch,
-        checkpoint_every=experiment.checkpoint.every_steps,
-        loader=Loader(loaded.task, replica.train_data, plan, progress.micro_batches, own, experiment, context),
-        coordinator=Coordinator(ranks, module.loss_terms, session, output),
-        learning_rate=learning_rate,
-        module=module,
-        validator=replica.validator,
-        rules=_selection_rules(loaded, progress.warmup_steps),
-        checkpointer=output.checkpointer,
-        best_model=output.best_model,
-        uploader=output.uploader,
-        logger=logger,
-    )
+    loop = TrainingLoop(replica, state, learning_rate, session)
     if not loop.finished:
-        upgrade_state(state, output.best_model.loaded, experiment, ranks)
+        _upgrade_state(state, output.best_model.loaded, experiment, ranks)
     return loop
 
 
@@ -113,8 +80,35 @@ def _resume(replica: Replica, ranks: Ranks, session: Session) -> LoopState:
     if experiment.train.exact and not experiment.train.micro_batches:
         count = state.progress.micro_batches
         log.info("train.exact: to get these bits in another run, set train.micro_batches: %d.", count)
-    module.record_last_update(Update.start_of(session.group))
+    module.record_last_update(Update(session.group, step=-1, factor=None, lr=0.0))
     return replica.adopt(state, session.group)
+
+
+def _upgrade_state(state: LoopState, best_model: StoredModel, experiment: Experiment, ranks: Ranks) -> None:
+    """Marks the state as this version's, with a notice if it was not. This is a collective.
+
+    If the best score cannot be compared with later ones, the best model is copied aside and chosen anew.
+    """
+    if state.progress.version == VERSION:
+        return
+    log.info(
+        "Notice: another version of podtrain stored this checkpoint, and this is %s. If CHANGELOG.md names a change to "
+        "this task's data, training or metrics, the rest of the run follows it.",
+        VERSION,
+    )
+    if (best := state.selection.best) and has_outdated_scores(state.to_stored(), experiment.task):
+        folder = RunFolder(experiment.output)
+        copy = folder.root / f"model-of-step-{best['step']}"
+        ranks.run_on_main(lambda: folder.models.fetch(copy, best_model))
+        log.warning(
+            "The best %s so far, %.4g, cannot be compared with later ones, so the next validation chooses the best "
+            "model anew. The best model so far is kept in %s.",
+            best["metric"],
+            best["value"],
+            copy,
+        )
+        state.selection.forget_best()
+    state.progress.version = VERSION
 
 
 def _fit_micro_batches(progress: Progress, experiment: Experiment, ranks: Ranks) -> None:
@@ -137,18 +131,6 @@ def _learning_rate(loaded: Loaded, warmup: int, steps: int) -> LearningRate:
     if schedule.type == "noam" and (hidden_size := loaded.task.hidden_size(loaded.model)) is None:
         raise InputError("schedule.type: noam scales by the model's width. Define hidden_size(model) in the task.")
     return LearningRate(schedule, loaded.experiment.optimizer.lr, warmup, steps, hidden_size)
-
-
-def _selection_rules(loaded: Loaded, warmup: int) -> SelectionRules:
-    experiment = loaded.experiment
-    return SelectionRules(
-        metric=experiment.validation.metric,
-        mode=mode_of(loaded.task),
-        patience=experiment.validation.patience,
-        plateau=experiment.schedule if isinstance(experiment.schedule, Plateau) else None,
-        peak_lr=experiment.optimizer.lr,
-        warmup_steps=warmup,
-    )
 
 
 def _log_summary(replica: Replica, progress: Progress) -> None:

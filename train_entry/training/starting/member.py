@@ -12,7 +12,6 @@ from train_entry.runs.starting.pinning import with_stored_settings
 from train_entry.supervision.control import Place
 from train_entry.tasks.base import training_splits
 from train_entry.tasks.registry import task_of
-from train_entry.training.ending import reporting_divergence, store_results
 from train_entry.training.loop import TrainingLoop
 from train_entry.training.starting.join import join
 from train_entry.training.starting.load import Loaded, context_for, load
@@ -24,7 +23,7 @@ def train_as_member(experiment: Experiment, session: MemberSession) -> Outcome:
     """Trains until this worker is to exit. Only rank 0 returns a success, once it has finished the run."""
     experiment = with_stored_settings(experiment, session.record.revisions, session.record.build)
     task, context = task_of(experiment), context_for(experiment, session)
-    with compute_settings(experiment.train, context.device), reporting_divergence(session):
+    with compute_settings(experiment.train, context.device):
         member = _Member(load(experiment, task, training_splits(task), context), session)
         try:
             return member.run()
@@ -114,8 +113,8 @@ class _Member:
         return self._replica
 
     def _finish(self, loop: TrainingLoop) -> Outcome:
-        store_results(loop)
-        loop.logger.close()
+        loop.store_results()
+        loop.trackers.close()
         loop.logger.log_end()
         return Outcome.success(loop.state.selection.ended_early)
 
@@ -128,5 +127,5 @@ def _store_if_only_copy(loop: TrainingLoop, ranks: Ranks) -> None:
     """Stores a checkpoint with all ranks if they share one copy of the model, which ends with the group."""
     if not loop.module.strategy.survives_loss_of_peer:
         loop.checkpoint()
-        loop.uploader.flush()
+        loop.output.uploader.flush()
         ranks.barrier()

@@ -12,6 +12,7 @@ from train_entry.distributed.sharding.strategy import Sharded
 from train_entry.distributed.strategy import ParallelStrategy, Replicated
 from train_entry.runs.groups import NO_POSITION
 from train_entry.runs.starting.inputs import check_inputs_unchanged, share_digests
+from train_entry.tasks.base import mode_of
 from train_entry.tracking.choice import Trackers
 from train_entry.training.evaluation.scoring import Evaluator
 from train_entry.training.evaluation.validation import Validator
@@ -59,15 +60,14 @@ def prepare(loaded: Loaded, ranks: Ranks, session: Session) -> Replica:
     if session.ranks.is_main:
         share_digests(experiment)
 
-    model = loaded.model
     strategy = _strategy_for(loaded, session)
-    used_rows = {} if context.is_sharded else task.used_rows(model, train_data)
-    module = TrainModule(task, model, used_rows, experiment, context, strategy)
+    module = TrainModule(task, train_data, context, strategy)
     plan = BatchPlan(experiment.train, experiment.seed, len(train_data), task.lengths(train_data))
     validator = None
     if splits.val is not None:
-        evaluator = Evaluator(task, model, experiment, context)
-        validator = Validator(experiment.validation, evaluator, train_data, val_data, shown, experiment.train.precision)
+        evaluator = Evaluator(task, loaded.model, experiment, context)
+        config = experiment.validation.model_copy(update={"mode": mode_of(task)})
+        validator = Validator(config, evaluator, train_data, val_data, shown, experiment.train.precision)
     output = RunOutput(task, module.optimizer, strategy, session.scratch, session.outlives_group)
     steps = total_steps(experiment.train, plan.steps_per_epoch)
     return Replica(loaded, train_data, module, plan, steps, validator, output, Trackers(experiment))
