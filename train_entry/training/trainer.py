@@ -2,12 +2,18 @@
 
 import contextlib
 import math
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 from train_entry.config.experiment import Experiment
 from train_entry.config.reading import ExperimentSource, read_document
+from train_entry.config.section import DataPath
 from train_entry.console import advising_in_python
+from train_entry.data.splits import Subset
+from train_entry.data.streams import Examples, Stream
+from train_entry.data.tables.frames import is_frame, write_frame
+from train_entry.data.token_files.pairs import Corpus
 from train_entry.distributed.determinism import compute_settings
 from train_entry.distributed.ranks import Ranks
 from train_entry.errors import InputError, PeerLost, Stopped
@@ -18,12 +24,12 @@ from train_entry.runs.folder import RunFolder, RunRecord
 from train_entry.runs.outcome import Outcome
 from train_entry.runs.starting.admission import check_process_count
 from train_entry.runs.starting.inputs import input_stamps
-from train_entry.runs.starting.pinning import with_stored_settings
+from train_entry.runs.starting.pinning import pinned_path, with_stored_settings
 from train_entry.storage import retry_policy
-from train_entry.tasks.base import Task, encode_split, training_splits
+from train_entry.storage.scratch import scratch_folder
+from train_entry.tasks.base import StreamingSpec, Task, encode_split, examples_of, training_splits
 from train_entry.tasks.registry import task_of
 from train_entry.training.callbacks import Callback, Result
-from train_entry.training.evaluation.given_data import Data, given_examples
 from train_entry.training.evaluation.scoring import Evaluator
 from train_entry.training.starting.join import join
 from train_entry.training.starting.load import context_for, load
@@ -31,6 +37,9 @@ from train_entry.training.starting.replica import prepare
 from train_entry.training.starting.session import StandaloneSession, keeping_first_error
 
 _ARGUMENTS = {"--overwrite": "overwrite=True", "--from-step": "`podtrain run --from-step`"}
+
+Data = str | os.PathLike[str] | Examples | Any
+"""The name of a split, a path, a list, a pandas DataFrame or a `datasets.Dataset`."""
 
 
 class Trainer:
@@ -81,12 +90,12 @@ class Trainer:
 
     def evaluate(self, data: Data = "val") -> dict[str, float]:
         """Scores the current weights on "train", "val" or "test", a file, a table, or the task's own examples."""
-        with self._serving_call(), self._computing(), given_examples(self.task, data, labelled=True) as examples:
+        with self._serving_call(), self._computing(), _given_examples(self.task, data, labelled=True) as examples:
             return self._evaluator.evaluate(encode_split(self.task, examples, training=False))
 
     def predict(self, data: Data) -> list[dict[str, Any]]:
         """Returns the current weights' predictions for what `evaluate` takes, or for a list of texts."""
-        with self._serving_call(), self._computing(), given_examples(self.task, data, labelled=False) as examples:
+        with self._serving_call(), self._computing(), _given_examples(self.task, data, labelled=False) as examples:
             predictions = self._evaluator.predict(self.task.encode_for_prediction(examples)) if len(examples) else []
             if type(self.task).complete_prediction is Task.complete_prediction:  # its examples may only be indexed
                 return predictions
@@ -225,3 +234,36 @@ class Trainer:
         self._session.close(outcome)
         if error is None:
             loop.logger.log_end()
+
+
+@contextlib.contextmanager
+def _given_examples(task: Task, data: Data, labelled: bool) -> Iterator[Examples]:
+    """Yields the examples in `data`. Whatever is given to a task of the user's own is taken for its examples."""
+    if isinstance(data, str) and data in ("train", "val", "test"):
+        yield examples_of(task, None, data, labelled)
+    elif isinstance(data, str | os.PathLike):
+        path = DataPath(os.fspath(data)).resolved(None, task.experiment.storage.endpoint_url)
+        yield examples_of(task, pinned_path(path, dict(task.context.revisions)), "", labelled)
+    elif (
+        task.experiment.has_own_task
+        or not isinstance(task, StreamingSpec)
+        or isinstance(data, Stream | Subset | Corpus)
+    ):
+        yield data
+    elif isinstance(data, Mapping):
+        raise InputError("A dict is not a list of examples. Give one dict for each row, or make it a DataFrame.")
+    else:
+        rows = data if is_frame(data) else list(data)
+        if is_frame(rows) or (rows and isinstance(rows[0], Mapping)):
+            with scratch_folder() as folder:
+                yield examples_of(task, DataPath(write_frame(rows, folder).url), "", labelled)
+        else:
+            yield _of_values(task, rows, labelled)
+
+
+def _of_values(task: StreamingSpec, values: Any, labelled: bool) -> Examples:
+    examples = [task.example_of(value, number) for number, value in enumerate(values, start=1)]
+    are_plain = any(example is not value for example, value in zip(examples, values, strict=True))
+    if labelled and (are_plain or not examples):
+        raise InputError("Scores need examples with labels. Give a table, or one dict for each row, or call predict.")
+    return examples

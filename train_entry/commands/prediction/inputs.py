@@ -48,9 +48,10 @@ class PlannedExamples:
         self._found = found
         paths = [path for path in paths_to_predict(found) if not is_hub_data(path)]
         # The versions come before the reading and the digests, so a file that is changed and put back shows too.
-        self._reading = Reading(
+        self.reading = Reading(
             {file.url: (file, file.version()) for path in paths for file in input_files(path, "--data")}
         )
+        """The versions of the files from which examples were read so far."""
         self.examples = found.examples(labelled=False)
         self._count = len(self.examples)
 
@@ -60,7 +61,7 @@ class PlannedExamples:
         for name, identity in input_identities(self._found).items():
             if identity != planned.get(name):
                 raise InputError(f"{name} is not what it was when this prediction began. {advice}")
-        self._reading.check_unchanged()
+        self.reading.check_unchanged()
         if self._count != rows:
             raise InputError(f"The data now has {self._count:,} rows, and had {rows:,}. {advice}")
 
@@ -68,17 +69,13 @@ class PlannedExamples:
         """Yields the examples of each range, in one pass. The ranges must rise."""
         # A stream knows which of its files are open, and has checked each of the others as it closed it.
         if isinstance(self.examples, Stream) and self.examples.key:
-            self._reading, unread = self.examples.start()
+            self.reading, unread = self.examples.start()
         else:
             unread = iter(self.examples)
         passed = 0
         for rows in ranges:
             yield list(itertools.islice(unread, rows.start - passed, rows.stop - passed))
             passed = rows.stop
-
-    def check_unchanged(self) -> None:
-        """Raises `InputError` if an example that was read so far may have come from a file that was written since."""
-        self._reading.check_unchanged()
 
 
 def _model_identity(found: FoundModel) -> dict[str, str]:

@@ -39,7 +39,7 @@ def _serve(request: dict[str, Any]) -> None:
     for number, examples in zip(numbers, planned.in_ranges(map(plan.rows_of, numbers)), strict=True):
         predictions = loaded.evaluator.predictions(data, plan.rows_of(number))
         lines = "".join(json_line(maker.row(*pair)) for pair in zip(examples, predictions, strict=True))
-        planned.check_unchanged()
+        planned.reading.check_unchanged()
         parts.write(plan, number, lines)
 
 

@@ -1,7 +1,9 @@
 """Scores and predictions. Every example counts once, in batches that do not depend on the process count."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,9 +16,9 @@ from train_entry.data.plan import evaluation_batches
 from train_entry.distributed.buffers import ModelBuffers
 from train_entry.distributed.devices import map_tensors
 from train_entry.errors import PeerLost, Stopped, first_line
+from train_entry.randomness import permutation, uniform
 from train_entry.tasks.base import Draw, Statistics, Task
 from train_entry.tasks.step import Step
-from train_entry.training.evaluation.bootstrap import example_groups, resampled
 from train_entry.training.losses import mean_losses, real_counts
 
 T = TypeVar("T")
@@ -28,6 +30,9 @@ _MOST_EXAMPLES = 64
 _MOST_TOKENS = 16_384
 # Predictions are batched by length within so many examples.
 _WINDOW = 4096
+# The bootstrap draws from so many groups of examples, so many times.
+GROUPS = 256
+RESAMPLES = 1000
 
 
 class FailedElsewhere(PeerLost):
@@ -58,8 +63,7 @@ class Evaluator:
         totals: Totals = ({}, {}, {})
         with self._inference_mode():
             for parts in self._map_batches(self._batches(data, indices), lambda each: self._measure(data, each)):
-                for total, part in zip(totals, parts, strict=True):
-                    _merge(total, part)
+                _merge(totals, parts)
         return totals
 
     def scores(self, totals: Totals) -> dict[str, float]:
@@ -68,12 +72,15 @@ class Evaluator:
         return losses | {name: float(value) for name, value in self._task.scores(statistics, losses).items()}
 
     def bootstrap(self, data: Any) -> tuple[dict[str, float], list[dict[str, float]]]:
-        """Returns the scores on all the examples, and on each resample of them."""
+        """Returns the scores on all the examples, and on resamples that are the same for every model.
+
+        The examples are dealt into groups at random, and the groups are resampled. A task's statistics add up, so that
+        serves every metric, and each example goes through the model once.
+        """
         by_group = [self.totals(data, indices) for indices in example_groups(len(data))]
         samples = list(map(self.scores, zip(*map(resampled, zip(*by_group, strict=True)), strict=True)))
         for totals in by_group[1:]:
-            for total, part in zip(by_group[0], totals, strict=True):
-                _merge(total, part)
+            _merge(by_group[0], totals)
         return self.scores(by_group[0]), samples
 
     def predict(self, data: Any, first: int | None = None) -> list[dict[str, Any]]:
@@ -176,11 +183,50 @@ def _to_numpy(tensor: torch.Tensor) -> Any:
     return tensor.to("cpu", torch.float64).numpy()
 
 
-def _merge(total: Statistics, part: Statistics) -> None:
-    for name, value in part.items():
-        if name not in total:
-            total[name] = value
-        elif isinstance(value, np.ndarray):
-            total[name] = total[name] + value
-        else:
-            total[name] += value
+def _merge(totals: Totals, parts: Totals) -> None:
+    """Adds `parts` to `totals`, in place."""
+    for total, part in zip(totals, parts, strict=True):
+        for name, value in part.items():
+            if name not in total:
+                total[name] = value
+            elif isinstance(value, np.ndarray):
+                total[name] = total[name] + value
+            else:
+                total[name] += value
+
+
+def example_groups(count: int) -> list[np.ndarray]:
+    """Returns the indices in each group. A split of up to `GROUPS` examples has one in each."""
+    return np.array_split(permutation(count, "bootstrap groups").astype(np.int64), min(count, GROUPS))
+
+
+def resampled(groups: Sequence[Statistics]) -> Iterator[Statistics]:
+    """Yields the total of each resample of the groups' statistics."""
+    draws = (uniform(np.arange(RESAMPLES * len(groups)), 0) * len(groups)).astype(np.int64).reshape(RESAMPLES, -1)
+    repeats = np.stack([np.bincount(row, minlength=len(groups)) for row in draws])
+    names = list(dict.fromkeys(name for group in groups for name in group))
+    totals = [_totals([group.get(name) for group in groups], repeats) for name in names]
+    for _ in range(RESAMPLES):
+        yield {name: next(each) for name, each in zip(names, totals, strict=True)}
+
+
+def _totals(values: list[Any], repeats: np.ndarray) -> Iterator[Any]:
+    """Yields the sum of the values for each row of `repeats`, which says how often each counts."""
+    repeats = repeats[:, [value is not None for value in values]]
+    values = [value for value in values if value is not None]
+    if isinstance(values[0], Counter):
+        places = {key: place for place, key in enumerate(dict.fromkeys(itertools.chain.from_iterable(values)))}
+        keys, counts = list(places), np.zeros((len(values), len(places)))
+        for row, counter in zip(counts, values, strict=True):
+            row[[places[key] for key in counter]] = list(counter.values())
+        for total in repeats @ counts:
+            yield Counter({keys[place]: total[place].item() for place in np.flatnonzero(total).tolist()})
+    elif isinstance(values[0], list):
+        for row in repeats.tolist():
+            yield list(itertools.chain.from_iterable(value * times for value, times in zip(values, row, strict=True)))
+    else:
+        stacked = np.array(values)
+        stacked = stacked.astype(np.float64) if stacked.dtype == object else stacked
+        for row in repeats:
+            total = np.tensordot(row, stacked, 1)
+            yield total if total.ndim else total.item()

@@ -24,7 +24,7 @@ from tests.support.training import encoded, folder_of
 from train_entry import InputError, Trainer, load_experiment
 from train_entry.config.sweep import Sweep
 from train_entry.storage import Location
-from train_entry.training.evaluation.bootstrap import example_groups, resampled
+from train_entry.training.evaluation.scoring import example_groups, resampled
 
 STUDY = {
     "space": {"model.layer": [0, 2]},
@@ -182,7 +182,7 @@ def test_the_interval_is_that_of_scipys_paired_bootstrap():
 
 @for_tasks("tagging", "regression")
 def test_every_tasks_statistics_can_be_resampled(make, monkeypatch, task):
-    monkeypatch.setattr("train_entry.training.evaluation.bootstrap.RESAMPLES", 50)
+    monkeypatch.setattr("train_entry.training.evaluation.scoring.RESAMPLES", 50)
     trainer = Trainer(make(task, val=12))
     trainer.fit()
     scores, samples = trainer._evaluator.bootstrap(encoded(trainer, "val"))
