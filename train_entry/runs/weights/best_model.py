@@ -127,13 +127,13 @@ class BestModelStore:
         try:
             if target.is_local:
                 target.path.mkdir(parents=True, exist_ok=True)
-            with scratch_folder(target.path if target.is_local else None) as staging:
-                for name in weights_last(self._stage(Location(str(staging)), model).files):
+            with scratch_folder(target.path if target.is_local else None) as scratch:
+                staging = Location(str(scratch))
+                for name in weights_last(self._stage(staging, model).files):
                     if target.is_local:
-                        (target / name).parent.path.mkdir(parents=True, exist_ok=True)
-                        (staging / name).replace((target / name).path)
+                        (staging / name).move_to(target / name)
                     else:
-                        (target / name).copy_from(Location(str(staging / name)))
+                        (target / name).copy_from(staging / name)
         except OSError as error:
             raise InputError(f"Cannot write the model to {target}: {error.strerror or error}.") from error
 

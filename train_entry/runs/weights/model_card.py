@@ -44,7 +44,8 @@ def inherited_keys(teacher: ModelPath, student: dict[str, Any]) -> dict[str, Any
     values = None if teacher.on_hub else experiment_behind(teacher)
     if not values or values.get("task") != student.get("task"):
         return {}
-    keys = {name: dict(values[name]) for name in ("data", "train", "optimizer", "schedule") if name in values}
+    sections = ("data", "train", "optimizer", "schedule")
+    keys: dict[str, Any] = {name: dict(values[name]) for name in sections if name in values}
     for section in ("optimizer", "schedule"):
         # Each type has keys of its own, so only the shared ones suit another.
         chosen = student.get(section, {}).get("type") if isinstance(student.get(section), dict) else None
