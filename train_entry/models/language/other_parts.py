@@ -1,11 +1,8 @@
 """The parts of a decoder that take images or sound. Training on text keeps them as they are."""
 
-from pathlib import Path
 from typing import Any
 
 import transformers
-
-_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 
 
 def class_with_all_parts(cls: Any, hf_config: Any) -> Any:
@@ -29,8 +26,3 @@ def other_parts(model: Any) -> list[str]:
         if weights and weights.isdisjoint(for_text) and not name.startswith(tuple(f"{part}." for part in parts)):
             parts.append(name)
     return parts
-
-
-def processor_files(folder: Path) -> dict[str, bytes]:
-    """Returns the files that say how a model's images or sound are prepared, by their names."""
-    return {name: (folder / name).read_bytes() for name in _PROCESSOR_FILES if (folder / name).exists()}

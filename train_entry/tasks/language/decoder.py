@@ -8,7 +8,7 @@ from typing import Any
 
 from train_entry.data.streams import Examples
 from train_entry.models.generation.settings import as_list
-from train_entry.models.language.other_parts import other_parts, processor_files
+from train_entry.models.language.other_parts import other_parts
 from train_entry.tasks.chats.format import ChatFormat
 from train_entry.tasks.chats.template_choice import choose_template, restore_template
 from train_entry.tasks.language.generation import TextGenerator
@@ -16,6 +16,9 @@ from train_entry.tasks.language.model_kinds import check_kind_of_model
 from train_entry.tasks.language.tokenizing import ExampleTokenizer
 from train_entry.tasks.language.untrained_targets import untrained_targets
 from train_entry.tasks.transformer.task import TransformerTask
+
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
+"""The files that say how a model's images or sound are prepared."""
 
 
 class Decoder:
@@ -62,5 +65,6 @@ class Decoder:
         with self.generator(model).exporting(folder):
             yield
         if (source := self._task.source) and other_parts(model):
-            for name, content in processor_files(source.folder()).items():
-                (folder / name).write_bytes(content)
+            for name in _PROCESSOR_FILES:
+                if (file := source.folder() / name).exists():
+                    (folder / name).write_bytes(file.read_bytes())

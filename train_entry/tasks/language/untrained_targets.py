@@ -1,23 +1,34 @@
-"""Finds the tokens in a task's targets that the base has not learnt to write, whose rows train beside an adapter."""
+"""Finds the tokens in a task's targets that the base has not learnt to write, whose rows train beside an adapter.
+
+Pretraining gives all the tokens that never occur the same gradient, so their rows in the head end up nearly equal. The
+model cannot tell them apart, and no adapter below the head can teach it to.
+"""
 
 import contextlib
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from train_entry.console import ProgressLog, log
 from train_entry.data.splits import Subset
 from train_entry.data.streams import Examples, Stream
 from train_entry.data.token_files.pairs import corpus_of
+from train_entry.distributed.deferred import values_of
 from train_entry.errors import listed, quoted
 from train_entry.models.generation.settings import as_list
-from train_entry.models.language.untrained import UntrainedRows
 from train_entry.storage.records import digest
 from train_entry.tasks.base import Draw, encode_split
 from train_entry.tasks.transformer.task import TransformerTask
 
+# As a share of a usual row's distance from the mean. In SmolLM2, Pythia, T5 and Flan-T5, a reserved token lies within
+# 0.04 of another if it is untrained, and otherwise at least 0.17 from all.
+_SAME_ROW = 0.1
+_SAMPLED_ROWS = 4096
+_ROWS_AT_ONCE = 1024
 _EXAMPLES_AT_ONCE = 1024
 
 
@@ -40,6 +51,42 @@ def untrained_targets(task: TransformerTask, model: Any, examples: Examples, sto
         tokens = listed(map(quoted, task.tokenizer.convert_ids_to_tokens(ids)))
         log.info("The base has not learnt to write %s, so those rows train beside the adapter.", tokens)
     return ids
+
+
+class UntrainedRows:
+    """The rows of a model's head that are nearly that of an untrained token, the mean row, or zero.
+
+    Untrained tokens are known among the reserved ones: the tokenizer's added tokens, and the rows beyond its last.
+    """
+
+    def __init__(self, head: Tensor, tokenizer: Any) -> None:
+        self._head = values_of(head).detach()
+        sample = self._head[:: max(1, len(head) // _SAMPLED_ROWS)].float()
+        self._mean = sample.mean(0)
+        self._radius = _SAME_ROW * float((sample - self._mean).norm(dim=1).median())
+        reserved = {*tokenizer.added_tokens_decoder, *range(len(tokenizer), len(head))}
+        reserved_ids = torch.tensor(sorted(id_ for id_ in reserved if id_ < len(head)), dtype=torch.long)
+        self._untrained = self._near(reserved_ids, reserved_ids)
+
+    def exist(self) -> bool:
+        """Tells whether the head has any. All rows are compared only with the mean and zero, so this is quick."""
+        return bool(len(self._untrained) or self.among(range(len(self._head))))
+
+    def among(self, ids: Collection[int]) -> list[int]:
+        """Returns those of `ids` that have such a row."""
+        found: list[int] = self._near(torch.tensor(sorted(ids), dtype=torch.long), self._untrained).tolist()
+        return found
+
+    def _near(self, candidates: Tensor, others: Tensor) -> Tensor:
+        head, mean = self._head, self._mean
+        # The mean is taken off, because `cdist` loses digits on long vectors.
+        rows = torch.cat([head[others].float(), mean[None], torch.zeros_like(mean)[None]]) - mean
+        found = []
+        for part in candidates.split(_ROWS_AT_ONCE):
+            is_near = torch.cdist(head[part].float() - mean, rows) < self._radius
+            is_near[:, : len(others)] &= part[:, None] != others
+            found.append(part[is_near.any(1)])
+        return torch.cat(found)
 
 
 def _distinct_targets(task: TransformerTask, examples: Examples) -> set[int]:

@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from train_entry.data.encoded import Arrays, Table, counted, ragged
-from train_entry.models.text.tokens import Tokens, special_tokens_around
+from train_entry.data.encoded import Arrays, counted
+from train_entry.models.text.tokens import Tokens, id_column, special_tokens_around
+from train_entry.tasks.encoded import EncodedSplit
 
 CANDIDATES = 5
 
@@ -25,13 +26,8 @@ class MaskedTexts:
 
 
 @dataclass(frozen=True)
-class TextsToFill:
+class TextsToFill(EncodedSplit):
     """The shards that `MaskFiller.windows` has made."""
-
-    table: Table
-
-    def __len__(self) -> int:
-        return len(self.table)
 
     @property
     def lengths(self) -> np.ndarray:
@@ -61,8 +57,7 @@ class MaskFiller:
         rows = list(map(self._windows_of, tokenizer(spelled, add_special_tokens=False, verbose=False)["input_ids"]))
         shard = counted("without masks", sum(not positions for _, _, positions in rows))
         for name, column in zip(("ids", "window_lengths", "positions"), zip(*rows, strict=True), strict=True):
-            values = np.array([value for row in column for value in row], np.int64)
-            shard |= ragged(name, values, np.array(list(map(len, column))))
+            shard |= id_column(name, column)
         return shard
 
     def candidates(self, logits: Tensor) -> list[list[dict[str, Any]]]:
@@ -82,7 +77,10 @@ class MaskFiller:
         return self._mask.sub(lambda mask: next(tokens, mask[0]), text)
 
     def _windows_of(self, ids: list[int]) -> tuple[list[int], list[int], list[int]]:
-        """A text that is too long gives a window around each of its masks, which near ones share."""
+        """Returns the ids of a text's windows, their lengths, and the positions of the masks among those ids.
+
+        A text that is too long gives a window around each of its masks, which near ones share.
+        """
         masks = [index for index, id_ in enumerate(ids) if id_ == self._tokenizer.mask_token_id]
         tokens: list[int] = []
         lengths, positions, reach, shift = [], [], 0, 0

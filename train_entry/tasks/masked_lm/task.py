@@ -15,7 +15,7 @@ from train_entry.cache.cached_map import CachedMap, MapSpec
 from train_entry.console import log
 from train_entry.data.encoded import Arrays, counted, ragged
 from train_entry.data.splits import Subset
-from train_entry.data.token_files.pairs import Corpus, TokenFile, corpus_of, sequence_lengths
+from train_entry.data.token_files.pairs import Corpus, corpus_of, sequence_lengths
 from train_entry.errors import InputError
 from train_entry.models.forward import token_logits
 from train_entry.models.language.cross_entropy import Logprobs, logprobs_of_logits
@@ -138,12 +138,13 @@ class MaskedLM(MaskedLMSpec, TransformerTask):
         encoder = MapSpec(
             lambda: [["masks", stream.key, *key]], lambda chunk: [self._filler.windows(chunk)], "Tokenizing {} texts"
         )
-        table = CachedMap(stream, encoder, self.context.cache).run(self.context.ranks)
+        texts = TextsToFill(CachedMap(stream, encoder, self.context.cache))
+        table = texts.encoding.run(self.context.ranks)
         if (unmasked := table.total("without masks")) == len(table):
             raise InputError(f"No text has a mask to fill. Write {self.tokenizer.mask_token} in place of a word.")
         if unmasked:
             log.warning("%s of %s texts have no mask, and stay as they are.", f"{unmasked:,}", f"{len(table):,}")
-        return TextsToFill(table)
+        return texts
 
     def predictions(self, model: Any, batch: MaskedTexts) -> list[dict[str, Any]]:
         masks = []
@@ -170,18 +171,15 @@ class MaskedLM(MaskedLMSpec, TransformerTask):
     def _encode_corpus(self, corpus: Corpus, examples: Examples) -> Encoded:
         """Checks the token files against the model, and leaves out their empty sequences."""
         for file in corpus.files:
-            self._check_fits_model(file)
+            if file.lengths.max(initial=0) > self.max_length:
+                raise InputError(
+                    f"{file.index}: sequence {file.lengths.argmax()} has {file.lengths.max()} tokens, and the "
+                    f"model's positions or data.max_length allow {self.max_length}. "
+                    "Raise those, or preprocess with a lower --max-length."
+                )
         check_vocabulary(corpus, self.tokenizer)
         lengths = sequence_lengths(corpus, examples)
         if lengths.all():
             return Encoded(examples, lengths)
         log.warning("%d sequences have no tokens, and are left out.", len(lengths) - np.count_nonzero(lengths))
         return Encoded(Subset(examples, np.flatnonzero(lengths)), lengths[lengths > 0])
-
-    def _check_fits_model(self, file: TokenFile) -> None:
-        if file.lengths.max(initial=0) > self.max_length:
-            raise InputError(
-                f"{file.index}: sequence {file.lengths.argmax()} has {file.lengths.max()} tokens, and the "
-                f"model's positions or data.max_length allow {self.max_length}. "
-                "Raise those, or preprocess with a lower --max-length."
-            )

@@ -13,10 +13,10 @@ from tests.support.models.language_models import byte_tokenizer, tiny_language_m
 from tests.support.models.lora import logits_of, trained
 from train_entry import Trainer, load_experiment
 from train_entry.data.token_files.pairs import TokenNotes, TokenWriter
-from train_entry.models.language.untrained import UntrainedRows
 from train_entry.models.text.splitting import vocabulary_digest
 from train_entry.storage import Location
 from train_entry.tasks.language import untrained_targets
+from train_entry.tasks.language.untrained_targets import UntrainedRows
 
 RESERVED = ["<spare>", "<yes>", "<no>", "<stop>", "<other>"]
 COLUMNS = {"llama": ("prompt", "completion"), "t5": ("source", "target")}
