@@ -196,6 +196,47 @@ class StreamingSpec(TaskSpec):
         return examples if isinstance(examples, Stream) else Stream(Source(lambda: examples, self))
 
 
+class TransformerSpec(StreamingSpec):
+    """The spec of a task whose `Model` is a `TransformerModel`."""
+
+    defaults: ClassVar[Mapping[str, Any]] = {"optimizer": {"lr": 5e-5}}
+
+    def check(self) -> None:
+        """Refuses keys that do not name a model and a tokenizer that fit the `train` section."""
+        model, train = self.model_keys, self.experiment.train
+        if model.pretrained is None and train.init_from is None:
+            if model.lora:
+                raise KeyProblem("model.lora", "it adapts a pretrained model. Name one in model.pretrained.")
+            if "model_type" not in model.config:
+                raise KeyProblem("model.pretrained", "name a model, or give model.config.model_type for a new one.")
+            if model.tokenizer is None:
+                raise KeyProblem("model.tokenizer", "a model from scratch needs a tokenizer. Name one.")
+        if getattr(model, "control", None) == "random_encoder" and train.init_from:
+            raise KeyProblem("model.control", "random weights would replace those of train.init_from. Remove one key.")
+        if model.dtype == "bf16" and train.precision == "fp16":
+            raise KeyProblem("model.dtype", "bf16 weights cannot be used with train.precision: fp16. Use bf16 there.")
+        super().check()
+
+
+class CorpusSpec(TransformerSpec):
+    """The spec of a task whose data is token files, or else what its `stream` reads."""
+
+    def read(self, path: DataPath, labelled: bool = True) -> Examples:
+        from train_entry.data.token_files.pairs import Corpus, TokenFile, token_prefixes  # which imports numpy
+
+        if prefixes := token_prefixes(path):
+            return Corpus([TokenFile(prefix) for prefix in prefixes])
+        return super().read(path, labelled)
+
+    def describe(self, examples: Examples) -> dict[str, Any]:
+        from train_entry.data.token_files.pairs import corpus_of, sequence_lengths
+
+        if (corpus := corpus_of(examples)) is None:
+            return {}
+        lengths = sequence_lengths(corpus, examples)
+        return {"tokens": int(lengths.sum()), "longest": int(lengths.max())}
+
+
 def training_splits(spec: TaskSpec) -> Splits:
     """Returns the splits for a start of the run, which may find their counts in `data.cache`."""
     if isinstance(spec, StreamingSpec):

@@ -10,12 +10,10 @@ from train_entry.data.language.examples import Document, Example, given_chat, re
 from train_entry.data.streams import Examples, Stream
 from train_entry.data.tables.rows import Row
 from train_entry.errors import InputError, quoted
-from train_entry.tasks.base import Splits, StreamingSpec
+from train_entry.tasks.base import CorpusSpec, Splits
 from train_entry.tasks.chats.keys import ChatData, ChatModel
 from train_entry.tasks.given import given_row
-from train_entry.tasks.language.corpus_reading import describe_corpus, read_corpus
 from train_entry.tasks.language.keys import GENERATION_METRICS, LANGUAGE_METRICS, LOGGED_GENERATIONS, GenerativeModel
-from train_entry.tasks.transformer.keys import TRANSFORMER_DEFAULTS, check_transformer_keys
 
 _COLUMN_OF_ROLE = {"system": "system", "user": "prompt", "assistant": "completion"}
 
@@ -24,12 +22,11 @@ class CausalModel(ChatModel, GenerativeModel):
     """A decoder, with its chat template and the keys of its generation."""
 
 
-class CausalLMSpec(StreamingSpec):
+class CausalLMSpec(CorpusSpec):
     """The keys, metrics and files of a decoder's training."""
 
     Model = CausalModel
     Data = ChatData
-    defaults = TRANSFORMER_DEFAULTS
     model_keys: CausalModel
     data_keys: ChatData
 
@@ -40,10 +37,6 @@ class CausalLMSpec(StreamingSpec):
 
     def metrics(self) -> dict[str, Mode]:
         return LANGUAGE_METRICS
-
-    def check(self) -> None:
-        check_transformer_keys(self.experiment)
-        super().check()
 
     def check_data(self, splits: Splits) -> None:
         """Refuses a metric of generations for a split that has no answers."""
@@ -62,13 +55,6 @@ class CausalLMSpec(StreamingSpec):
         if self.experiment.validation.examples is None and isinstance(examples[0], Chat):
             return LOGGED_GENERATIONS
         return super().logged_predictions(examples)
-
-    def read(self, path: DataPath, labelled: bool = True) -> Examples:
-        corpus = read_corpus(path)
-        return super().read(path, labelled) if corpus is None else corpus
-
-    def describe(self, examples: Examples) -> dict[str, Any]:
-        return describe_corpus(examples)
 
     def stream(self, path: DataPath, labelled: bool) -> Iterator[Example]:
         return read_examples(path, self.data_keys, labelled)

@@ -9,10 +9,9 @@ from train_entry.data.labels.keys import RowLabelKeys
 from train_entry.data.streams import Examples
 from train_entry.data.tables.rows import ColumnName, Columns
 from train_entry.models.config import LabellingModel
-from train_entry.tasks.base import Splits, StreamingSpec
+from train_entry.tasks.base import Splits, TransformerSpec
 from train_entry.tasks.labels.reading import check_has_labels, check_label_keys, check_labels, label_metric_modes
 from train_entry.tasks.row_examples import RowExample, TextData, given_example, read_examples
-from train_entry.tasks.transformer.keys import TRANSFORMER_DEFAULTS, check_transformer_keys
 
 
 class ClassificationData(RowLabelKeys, TextData):
@@ -20,12 +19,11 @@ class ClassificationData(RowLabelKeys, TextData):
     """The column of the labels or, with `multi_label`, a list of columns that each hold 0 or 1 for one label."""
 
 
-class ClassificationSpec(StreamingSpec):
+class ClassificationSpec(TransformerSpec):
     """The keys, metrics and tables of text classification."""
 
     Model = LabellingModel
     Data = ClassificationData
-    defaults = TRANSFORMER_DEFAULTS
     can_distill = True
     data_keys: ClassificationData
 
@@ -34,7 +32,6 @@ class ClassificationSpec(StreamingSpec):
 
     def check(self) -> None:
         check_label_keys(self, "data.label")
-        check_transformer_keys(self.experiment)
         super().check()
 
     def label_columns(self) -> list[str]:

@@ -65,6 +65,7 @@ class Decoder:
         with self.generator(model).exporting(folder):
             yield
         if (source := self._task.source) and other_parts(model):
+            base_folder = source.folder()
             for name in _PROCESSOR_FILES:
-                if (file := source.folder() / name).exists():
+                if (file := base_folder / name).exists():
                     (folder / name).write_bytes(file.read_bytes())

@@ -11,10 +11,8 @@ from train_entry.data.files import data_files
 from train_entry.data.language.documents import CorpusData, read_documents, read_text_rows
 from train_entry.data.tables.cells import text_of
 from train_entry.models.config import MaxLength, TransformerModel
-from train_entry.tasks.base import Examples, StreamingSpec
+from train_entry.tasks.base import CorpusSpec
 from train_entry.tasks.given import given_row
-from train_entry.tasks.language.corpus_reading import describe_corpus, read_corpus
-from train_entry.tasks.transformer.keys import TRANSFORMER_DEFAULTS, check_transformer_keys
 
 
 class MaskedData(CorpusData):
@@ -34,12 +32,12 @@ class TextInRow(str):
         return found
 
 
-class MaskedLMSpec(StreamingSpec):
+class MaskedLMSpec(CorpusSpec):
     """The keys, metrics and files of masked-LM pretraining."""
 
     Model = TransformerModel
     Data = MaskedData
-    defaults = {**TRANSFORMER_DEFAULTS, "data": {"workers": 1}}
+    defaults = {**CorpusSpec.defaults, "data": {"workers": 1}}
     data_keys: MaskedData
 
     def metrics(self) -> dict[str, Mode]:
@@ -50,15 +48,7 @@ class MaskedLMSpec(StreamingSpec):
             raise KeyProblem("data.split_column", "this task's data has no columns. Use data.val or data.val_fraction.")
         if self.experiment.validation.examples:
             raise KeyProblem("validation.examples", "this task logs no predictions. `podtrain predict` fills masks.")
-        check_transformer_keys(self.experiment)
         super().check()
-
-    def read(self, path: DataPath, labelled: bool = True) -> Examples:
-        corpus = read_corpus(path)
-        return super().read(path, labelled) if corpus is None else corpus
-
-    def describe(self, examples: Examples) -> dict[str, Any]:
-        return describe_corpus(examples)
 
     def stream(self, path: DataPath, labelled: bool) -> Iterator[str]:
         files, config = data_files(path), self.data_keys

@@ -9,10 +9,9 @@ from train_entry.config.loop import Mode
 from train_entry.config.section import DataPath, ImportPath
 from train_entry.data.tables.rows import Columns, check_are_distinct
 from train_entry.models.config import Controls, TransformerModel
-from train_entry.tasks.base import Splits, StreamingSpec
+from train_entry.tasks.base import Splits, TransformerSpec
 from train_entry.tasks.numbers.reading import check_targets_vary, number_metric_modes
 from train_entry.tasks.row_examples import RowExample, TextData, given_example, read_examples
-from train_entry.tasks.transformer.keys import TRANSFORMER_DEFAULTS, check_transformer_keys
 
 
 class RegressionModel(Controls, TransformerModel):
@@ -29,12 +28,11 @@ class RegressionData(TextData):
         return self
 
 
-class RegressionSpec(StreamingSpec):
+class RegressionSpec(TransformerSpec):
     """The keys, metrics and tables of a regression on texts."""
 
     Model = RegressionModel
     Data = RegressionData
-    defaults = TRANSFORMER_DEFAULTS
     model_keys: RegressionModel
     data_keys: RegressionData
 
@@ -43,7 +41,6 @@ class RegressionSpec(StreamingSpec):
 
     def check(self) -> None:
         self.model_keys.check_control_fits(has_labels=False)
-        check_transformer_keys(self.experiment)
         super().check()
 
     def check_data(self, splits: Splits) -> None:

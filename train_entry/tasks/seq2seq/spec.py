@@ -11,11 +11,10 @@ from train_entry.data.tables.cells import text_of
 from train_entry.data.tables.rows import ColumnName, TableData
 from train_entry.models.config import MaxLength
 from train_entry.storage import Location
-from train_entry.tasks.base import Examples, StreamingSpec
+from train_entry.tasks.base import Examples, TransformerSpec
 from train_entry.tasks.given import given_row
 from train_entry.tasks.language.keys import LANGUAGE_METRICS, LOGGED_GENERATIONS, GenerativeModel
 from train_entry.tasks.seq2seq.reading import Example, parallel_examples, single_examples
-from train_entry.tasks.transformer.keys import TRANSFORMER_DEFAULTS, check_transformer_keys
 
 
 class Seq2SeqModel(GenerativeModel):
@@ -48,21 +47,16 @@ class Seq2SeqData(TableData):
     """The most tokens in a target."""
 
 
-class Seq2SeqSpec(StreamingSpec):
+class Seq2SeqSpec(TransformerSpec):
     """The keys, metrics and files of sequence-to-sequence training."""
 
     Model = Seq2SeqModel
     Data = Seq2SeqData
-    defaults = TRANSFORMER_DEFAULTS
     model_keys: Seq2SeqModel
     data_keys: Seq2SeqData
 
     def metrics(self) -> dict[str, Mode]:
         return LANGUAGE_METRICS
-
-    def check(self) -> None:
-        check_transformer_keys(self.experiment)
-        super().check()
 
     def logged_predictions(self, examples: Examples) -> int:
         wanted = self.experiment.validation.examples

@@ -14,11 +14,10 @@ from train_entry.data.tagged.reader import read_sentences
 from train_entry.data.tagged.sentences import Sentence, TaggedData
 from train_entry.errors import InputError, quoted
 from train_entry.models.config import LabellingModel, MaxLength
-from train_entry.tasks.base import Examples, Splits, StreamingSpec
+from train_entry.tasks.base import Examples, Splits, TransformerSpec
 from train_entry.tasks.given import given_row
 from train_entry.tasks.labels.reading import check_label_keys, check_labels, label_set
 from train_entry.tasks.tagging.entities import ENTITY_METRICS, marks_entities, unknown_prefixes
-from train_entry.tasks.transformer.keys import TRANSFORMER_DEFAULTS, check_transformer_keys
 
 
 class TaggingModel(LabellingModel):
@@ -32,12 +31,11 @@ class TaggingData(LabelKeys, TaggedData):
     max_length: MaxLength | None = None
 
 
-class TaggingSpec(StreamingSpec):
+class TaggingSpec(TransformerSpec):
     """The keys, metrics and files of word tagging."""
 
     Model = TaggingModel
     Data = TaggingData
-    defaults = TRANSFORMER_DEFAULTS
     can_distill = True
     model_keys: TaggingModel
     data_keys: TaggingData
@@ -46,7 +44,6 @@ class TaggingSpec(StreamingSpec):
         return dict.fromkeys(("accuracy", *ENTITY_METRICS), "max")
 
     def check(self) -> None:
-        check_transformer_keys(self.experiment)
         check_label_keys(self, "data.tags")
         super().check()
 

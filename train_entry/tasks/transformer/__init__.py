@@ -1,1 +1,1 @@
-"""The base classes and the key checks of the tasks with a transformers model."""
+"""The base classes of the tasks with a transformers model."""
