@@ -22,7 +22,7 @@ from tests.support.processes import podtrain
 from tests.support.sweeps import InProcess
 from tests.support.training import folder_of, history, train
 from train_entry import load_experiment
-from train_entry.runs.clock import submission_start
+from train_entry.supervision.limits import submission_start
 
 RELEASE = Path(__file__).parent / "format-2/release"
 FIRST_PLACE = "/srv/example"

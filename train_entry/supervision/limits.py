@@ -10,10 +10,10 @@ from pathlib import Path
 
 from train_entry import pod_contract as contract
 from train_entry.config.experiment import Experiment
-from train_entry.runs.clock import submission_start
+from train_entry.runs.attempts import CLAIM_SECONDS
 from train_entry.runs.folder import RunFolder
 from train_entry.runs.outcome import Outcome
-from train_entry.storage.records import Value
+from train_entry.storage.records import Record, Value, digest
 from train_entry.supervision.signals import Signals
 
 _POLL_SECONDS = 2
@@ -31,6 +31,29 @@ class PodLimits(Value):
     @classmethod
     def from_environment(cls) -> "PodLimits":
         return cls(**json.loads(os.environ.get(contract.LIMITS_VARIABLE, "{}")))
+
+
+class Clock(Record):
+    """The record of when the first pod of a submission started. It lies in the run folder, and outlasts any pod."""
+
+    format: int = 1
+    submission: str
+    """A digest of the job's uid and the launcher's last mark."""
+    started: float
+
+
+def submission_start(folder: RunFolder, job_uid: str) -> float:
+    """Returns the Unix time at which the job's first pod started. That pod stores it."""
+    folder.check_is_ours()
+    reset, file = folder.attempts.read_reset(), folder.root / "clock.json"
+    submission = digest(json.dumps([job_uid, reset.after, reset.status and reset.status.updated]).encode())[:16]
+    clock, status = Clock.read(file), folder.status()
+    # A job with no uid that kubectl has made again differs from its namesake only in that the run had failed.
+    has_failed = status and status.state == "failed" and time.time() - status.updated > CLAIM_SECONDS / 2
+    if clock is None or clock.submission != submission or (has_failed and status and status.updated > clock.started):
+        clock = Clock(submission=submission, started=time.time())
+        clock.write(file)
+    return clock.started
 
 
 def pod_start() -> float:

@@ -2,12 +2,21 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from train_entry.runs.goodput import GoodputMeter, Work
 from train_entry.runs.groups import NO_POSITION
 from train_entry.runs.status import Best, Status
+
+CAUSES = ("absent_nodes", "waiting", "recovery", "redone", "other")
+"""Where time is lost.
+
+- absent_nodes: the share of the nodes that was away while the others worked.
+- waiting: fewer than `cluster.min_nodes` were ready.
+- recovery: from the last work of one group of processes to the first of the next.
+- redone: steps that were lost, at the mean cost of a step.
+- other: between the steps of one group, such as waiting for a checkpoint.
+"""
 
 
 @dataclass
@@ -51,6 +60,7 @@ class WorkerStats:
     work_seconds: float = 0.0
     """The time that it has spent in steps and validations."""
     work_until: float = 0.0
+    """When the last of them ended, by its machine's clock."""
     group: int = 0
     """The group in which it last began to train."""
     first_step: int = 0
@@ -71,8 +81,45 @@ class WorkerStats:
         self.work_seconds, self.work_until = self.work_seconds + seconds, time.time()
         self.steps_made += steps
 
-    def work(self) -> Work:
-        return Work(self.work_seconds, self.work_until, self.group, self.first_step)
+
+class GoodputMeter:
+    """Accounts for one attempt's time in the status: how much went into work that was kept, and where the rest went."""
+
+    def __init__(self, asked_nodes: int, counted_seconds: float = 0.0) -> None:
+        """`counted_seconds` is the process's work before this attempt, which an earlier leader has counted."""
+        self._asked_nodes = asked_nodes
+        self._counted_seconds = counted_seconds
+        self._group: int | None = None
+        self._share = 1.0
+        self._earlier_step: int | None = None
+
+    def update(self, status: Status, worker: WorkerStats | None, nodes: int, is_waiting: bool) -> Status:
+        """Returns the status with the time up to now, or up to the last work of `worker`, which is rank 0."""
+        if self._earlier_step is None:
+            self._earlier_step = status.step
+        useful, until = status.useful_seconds, status.counted_until
+        lost = dict.fromkeys(CAUSES, 0.0) | status.lost_seconds
+        self._share = nodes / self._asked_nodes or self._share
+        if worker and worker.work_seconds > self._counted_seconds:
+            busy, self._counted_seconds = worker.work_seconds - self._counted_seconds, worker.work_seconds
+            between = max(0.0, worker.work_until - until - busy) if until else 0.0
+            if self._group is None and self._earlier_step:
+                # The attempt begins after the last leader's last refresh, or before it if steps were lost.
+                gained = min(between, useful * (worker.first_step / self._earlier_step - 1))
+                useful, between = useful + gained, between - max(0.0, gained)
+                lost["redone"] -= min(0.0, gained)
+            useful += busy * self._share
+            lost["absent_nodes"] += busy * (1 - self._share)
+            lost["other" if worker.group == self._group else "recovery"] += between
+            until, self._group = worker.work_until, worker.group
+        if is_waiting and until and (now := time.time()) > until:
+            lost["waiting"] += now - until
+            until = now
+        if not (total := useful + sum(lost.values())):
+            return status.replace(nodes=nodes)
+        return status.replace(
+            nodes=nodes, goodput=useful / total, useful_seconds=useful, lost_seconds=lost, counted_until=until
+        )
 
 
 class StatusUpdater:
@@ -87,10 +134,9 @@ class StatusUpdater:
         self._meter = GoodputMeter(asked_nodes, next((worker.work_seconds for worker in stats()), 0.0))
 
     def __call__(self, status: Status) -> Status:
-        worker = next((worker for worker in self._stats()[:1] if worker.training and worker.rank == 0), None)
-        status = self._meter.update(
-            status, worker.work() if worker else None, self.nodes if worker else 0, self.is_waiting
-        )
+        # A copy, since a `Trainer` changes its numbers in another thread.
+        worker = next((replace(worker) for worker in self._stats()[:1] if worker.training and worker.rank == 0), None)
+        status = self._meter.update(status, worker, self.nodes if worker else 0, self.is_waiting)
         if worker is None:
             return status
         best, left = worker.best and Best(**worker.best), None if self.is_waiting else worker.seconds_left
