@@ -28,7 +28,6 @@ class KeyRing:
         self.public_key = self._private_key.public_key().public_bytes_raw().hex()
         self._list_stored = list_stored
         self._trusted = {self.public_key}
-        self._secrets: dict[str, bytes] = {}
         self._wants_listing, self._closed = threading.Event(), threading.Event()
         threading.Thread(target=self._list_when_wanted, name="podtrain-keys", daemon=True).start()
 
@@ -45,10 +44,8 @@ class KeyRing:
 
     def secret_with(self, public_key: str) -> bytes:
         """Returns the secret that only this member and the key's owner know. Raises `ValueError` if it is no key."""
-        if public_key not in self._secrets:
-            shared = self._private_key.exchange(X25519PublicKey.from_public_bytes(bytes.fromhex(public_key)))
-            self._secrets[public_key] = derive_key(shared, "".join(sorted((self.public_key, public_key))).encode())
-        return self._secrets[public_key]
+        shared = self._private_key.exchange(X25519PublicKey.from_public_bytes(bytes.fromhex(public_key)))
+        return derive_key(shared, "".join(sorted((self.public_key, public_key))).encode())
 
     def close(self) -> None:
         self._closed.set()

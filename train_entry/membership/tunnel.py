@@ -81,31 +81,25 @@ class RendezvousTunnel:
         self.leader_gate: tuple[Member, int] | None = None
         """The leader and the port of its gate, which the entrance leads to."""
         self._keys = keys
-        ports: Future[list[int]] = Future()
-        self._thread = threading.Thread(
-            target=asyncio.run, args=[self._serve(host, ports)], name="podtrain-tunnel", daemon=True
-        )
+        entrance = socket.create_server((_LOOPBACK, 0))
+        gate = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        self.entrance_port, self.gate_port = entrance.getsockname()[1], gate.getsockname()[1]
+        self._closed: Future[None] = Future()
+        serving = self._serve(entrance, gate)
+        self._thread = threading.Thread(target=asyncio.run, args=[serving], name="podtrain-tunnel", daemon=True)
         self._thread.start()
-        self.entrance_port, self.gate_port = ports.result()
 
     def close(self) -> None:
-        self._loop.call_soon_threadsafe(self._closed.set)
+        self._closed.set_result(None)
         self._thread.join()
 
-    async def _serve(self, host: str, ports: Future[list[int]]) -> None:
-        self._loop, self._closed = asyncio.get_running_loop(), asyncio.Event()
-        with contextlib.ExitStack() as listening:
-            try:
-                servers = []
-                for address, handle in ((_LOOPBACK, self._at_entrance), (host, self._at_gate)):
-                    on_connection = functools.partial(_serve_connection, handle)
-                    servers.append(await asyncio.start_server(on_connection, address, 0, backlog=socket.SOMAXCONN))
-                    listening.callback(servers[-1].close)
-            except OSError as error:
-                ports.set_exception(error)
-                return
-            ports.set_result([server.sockets[0].getsockname()[1] for server in servers])
-            await self._closed.wait()
+    async def _serve(self, entrance: socket.socket, gate: socket.socket) -> None:
+        with contextlib.ExitStack() as servers:
+            for listener, handle in ((entrance, self._at_entrance), (gate, self._at_gate)):
+                on_connection = functools.partial(_serve_connection, handle)
+                server = await asyncio.start_server(on_connection, sock=listener, backlog=socket.SOMAXCONN)
+                servers.callback(server.close)
+            await asyncio.wrap_future(self._closed)
 
     async def _at_entrance(self, rank: _Connection) -> None:
         if self.leader_gate is None:

@@ -106,7 +106,6 @@ class WorkerChannel:
         rank = self.config.topology.node * self.config.topology.procs + worker
         self.stats = WorkerStats(rank=rank, local_rank=worker, pid=os.getpid())
         self.heartbeat = Heartbeat(self.stats, self._write_stats)
-        self._assignment = b"", Assignment()
         self._stop = str(folder / "stop")
         self._outcome = folder / f"outcome-{worker}"
         self._stats = os.open(folder / f"stats-{worker}", os.O_WRONLY | os.O_CREAT)
@@ -125,11 +124,7 @@ class WorkerChannel:
         return os.access(self._stop, os.F_OK)
 
     def assignment(self) -> Assignment:
-        content, (known, assignment) = (self.folder / "assignment.json").read_bytes(), self._assignment
-        if content != known:
-            assignment = Assignment.model_validate_json(content)
-            self._assignment = content, assignment
-        return assignment
+        return Assignment.model_validate_json((self.folder / "assignment.json").read_bytes())
 
     def _write_stats(self, stats: WorkerStats) -> None:
         body = json.dumps(vars(stats)).encode()

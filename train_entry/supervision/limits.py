@@ -88,19 +88,15 @@ class LimitWatcher(threading.Thread):
             reason = f"The job reached its deadline of {self._deadline_seconds} s (cluster.deadline_seconds)."
             return Outcome(ending="fatal", reason=f"{reason} `podtrain resume` continues it for as long again.")
         if (seconds := self._limits.seconds) and now - self._born >= seconds - _HEAD_START_SECONDS:
-            return _at_limit(f"a pod reached its activeDeadlineSeconds of {seconds}. Use cluster.deadline_seconds")
+            reason = f"a pod reached its activeDeadlineSeconds of {seconds}. Use cluster.deadline_seconds"
+            return Outcome.failure_of_pod(reason, is_at_limit=True)
         for folders, most in self._limits.disk:
             if (used := _bytes_in(folders)) > most:
                 where = " and ".join(folders)
-                return _at_limit(
-                    f"a pod has {used / 2**20:,.0f} MiB in {where}, and its limit is {most / 2**20:,.0f} MiB. "
-                    "Raise cluster.disk, or the limit in cluster.pod"
-                )
+                excess = f"a pod has {used / 2**20:,.0f} MiB in {where}, and its limit is {most / 2**20:,.0f} MiB"
+                reason = f"{excess}. Raise cluster.disk, or the limit in cluster.pod"
+                return Outcome.failure_of_pod(reason, is_at_limit=True)
         return None
-
-
-def _at_limit(reason: str) -> Outcome:
-    return Outcome.failure_of_pod(reason, is_at_limit=True)
 
 
 def _bytes_in(folders: Iterable[str]) -> int:

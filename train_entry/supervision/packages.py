@@ -3,7 +3,6 @@
 The first pod resolves them and keeps their wheels in the run folder. Every pod installs those wheels, with no index.
 """
 
-import contextlib
 import importlib
 import importlib.metadata
 import json
@@ -13,7 +12,7 @@ import subprocess
 import sys
 import sysconfig
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -43,9 +42,14 @@ def install_packages(requirements: Sequence[str], folder: Location) -> None:
     constraints = _installed_versions()
     key = digest(json.dumps([requirements, constraints, sys.version_info[:2], sysconfig.get_platform()]).encode())[:16]
     record = folder / f"{key}.json"
-    with _turn_to_resolve(record):
-        if not record.exists():
+    marker = record.suffixed(".resolving")
+    _wait_for_other_pod(record, marker)
+    if not record.exists():
+        marker.write("")
+        try:
             _store_first(record, _resolve(requirements, constraints, folder))
+        finally:
+            marker.remove()
     wheels, target = WheelSet.required(record).wheels, cache_root() / "pip" / key
     if wheels:
         with scratch_folder() as scratch:
@@ -62,20 +66,11 @@ def _installed_versions() -> list[str]:
     return sorted(f"{name}=={importlib.metadata.version(name)}" for name in names)
 
 
-@contextlib.contextmanager
-def _turn_to_resolve(record: Location) -> Iterator[None]:
+def _wait_for_other_pod(record: Location, marker: Location) -> None:
     """Waits while another pod resolves, to spare the package index. It is no lock: `_store_first` settles a race."""
-    marker, waited_since = record.suffixed(".resolving"), time.monotonic()
+    waited_since = time.monotonic()
     while not record.exists() and marker.exists() and time.monotonic() - waited_since < _RESOLVING_SECONDS:
         time.sleep(_POLL_SECONDS)
-    if record.exists():
-        yield
-        return
-    marker.write("")
-    try:
-        yield
-    finally:
-        marker.remove()
 
 
 def _resolve(requirements: Sequence[str], constraints: Sequence[str], folder: Location) -> WheelSet:

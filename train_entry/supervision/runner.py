@@ -9,7 +9,7 @@ from train_entry.runs.outcome import Outcome
 from train_entry.runs.starting.admission import Admission
 from train_entry.supervision import decisions
 from train_entry.supervision.control import Assignment
-from train_entry.supervision.membership import Membership
+from train_entry.supervision.node import Node
 from train_entry.supervision.reporting.attempt_log import AttemptLog
 from train_entry.supervision.reporting.display import progress_bar
 from train_entry.supervision.signals import Signals
@@ -21,11 +21,11 @@ _EVERY_GROUP = 2**62
 
 @dataclass
 class Runner:
-    """Starts the workers, passes the membership's assignments to them, and stops them when the member ends."""
+    """Starts the workers, passes the node's assignments to them, and stops them when the member ends."""
 
     experiment: Experiment
     topology: Topology
-    membership: Membership
+    node: Node
     torchrun: Torchrun
     signals: Signals
     log: AttemptLog
@@ -34,10 +34,11 @@ class Runner:
 
     def run(self, admission: Admission) -> Outcome:
         """Returns why the member has ended, once its workers are gone."""
-        if self.membership.kept_out:
+        if self.node.kept_out:
             self.torchrun.close()
-            while not (outcome := self._poll_membership()):
-                time.sleep(self.membership.poll_seconds)
+            while not (outcome := self._poll_node()):
+                time.sleep(self.node.poll_seconds)
+            self.node.leave_group(outcome)
             return outcome
         self.torchrun.start(admission)
         self.signals.on_signal = self.torchrun.control.request_stop
@@ -47,29 +48,35 @@ class Runner:
         finally:
             self.torchrun.kill()
             self.log.relay(self.torchrun.new_output())
-        return outcome
+        if self.topology.nodes > 1:  # the others have heard this outcome, and go on by it
+            return outcome
+        # While the workers stopped, one may have failed for good, or a signal may have come.
+        of_workers = self.torchrun.outcome()
+        if of_workers.ending == "fatal":
+            return of_workers
+        return decisions.outcome_of_member(outcome, self.signals.outcome())
 
     def _watch_workers(self) -> Outcome:
         with progress_bar() as redraw:
-            while not (outcome := self._poll_membership() or self._poll_workers()):
-                self.torchrun.control.assign(self.membership.assignment)
+            while not (outcome := self._poll_node() or self._poll_workers()):
+                self.torchrun.control.assign(self.node.assignment)
                 self.log.relay(self.torchrun.new_output())
                 redraw(self.torchrun.stats())
-                time.sleep(self.membership.poll_seconds)
+                time.sleep(self.node.poll_seconds)
         return decisions.outcome_of_member(outcome, self.signals.outcome())
 
-    def _poll_membership(self) -> Outcome | None:
+    def _poll_node(self) -> Outcome | None:
         """Returns an outcome if the run has ended, or if a node that got a signal is to wait no longer."""
         now, eviction = time.monotonic(), self.signals.outcome()
-        verdict = self.membership.poll(self.torchrun.stats(), is_leaving=eviction is not None)
-        self.log.attempt_id = self.membership.attempt_id
+        verdict = self.node.poll(self.torchrun.stats(), is_leaving=eviction is not None)
+        self.log.attempt_id = self.node.attempt_id
         if verdict or eviction is None:
             return verdict
         if self.topology.in_pod:
             self._grace_began = min(self._grace_began, now)
         has_other_copies = self.topology.nodes > 1 and self.experiment.train.shard != "all"
         is_late = now - self._grace_began > decisions.seconds_to_leave(self._grace_seconds(), has_other_copies)
-        return eviction if self.membership.may_exit or is_late or self.signals.is_urgent() else None
+        return eviction if self.node.may_exit or is_late or self.signals.is_urgent() else None
 
     def _poll_workers(self) -> Outcome | None:
         """Returns an outcome if the workers have finished the run, have failed or are gone."""
@@ -86,16 +93,16 @@ class Runner:
     def _stop_workers(self, outcome: Outcome) -> None:
         """Tells the workers to exit, and waits while the first one stores its state, if it is the run's writer."""
         torchrun = self.torchrun
-        self.membership.leave_group(outcome)
+        self.node.leave_group(outcome)
         torchrun.control.assign(Assignment(last_group_aborted=_EVERY_GROUP, must_exit=True))
         torchrun.control.request_stop()
         torchrun.kill_frozen()
         deadline = min(time.monotonic(), self._grace_began) + self._grace_seconds() - decisions.RESERVED_SECONDS
-        while torchrun.has_work_to_save() and self.membership.is_writer():
+        while torchrun.has_work_to_save() and self.node.is_writer():
             if time.monotonic() > deadline or self.signals.is_urgent():
                 return
             self.log.relay(torchrun.new_output())
-            time.sleep(self.membership.poll_seconds)
+            time.sleep(self.node.poll_seconds)
 
     def _grace_seconds(self) -> float:
         return self.signals.grace_seconds(self.experiment.cluster_config.grace_seconds)

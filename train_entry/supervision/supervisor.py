@@ -4,6 +4,8 @@ torchrun exits 1 whatever happened, kills its workers 30 s after SIGTERM, and re
 So each start of the workers, called a member, gets a fresh torchrun, and the workers are told to stop by a flag.
 """
 
+import contextlib
+
 from train_entry.config.experiment import Experiment
 from train_entry.errors import PodtrainError, Refused, Superseded
 from train_entry.runs.attempts import Owner
@@ -13,7 +15,7 @@ from train_entry.runs.starting.admission import Admission
 from train_entry.runs.status import Status
 from train_entry.storage import retry_policy
 from train_entry.supervision.decisions import outcome_of_own_error
-from train_entry.supervision.membership import GroupOfOne, Membership
+from train_entry.supervision.node import Node, SingleNode
 from train_entry.supervision.reporting.attempt_log import AttemptLog
 from train_entry.supervision.reporting.exporter import Exporter
 from train_entry.supervision.reporting.stats import WorkerStats
@@ -28,19 +30,19 @@ class Supervisor:
 
     def __init__(self, experiment: Experiment, topology: Topology, owner: Owner, exporter: Exporter | None) -> None:
         self.signals = Signals(topology)
-        kind: type[Membership] = GroupOfOne
+        kind: type[Node] = SingleNode
         if topology.nodes > 1:
-            from train_entry.supervision.job_membership import JobMembership  # its cryptography is slow to import
+            from train_entry.supervision.job_node import JobNode  # its cryptography is slow to import
 
-            kind = JobMembership
-        self._membership = kind(experiment, topology, owner, self.signals, self._worker_stats)
+            kind = JobNode
+        self._node = kind(experiment, topology, owner, self.signals, self._worker_stats)
         self._experiment = experiment
         self._topology = topology
         self._torchrun: Torchrun | None = None
         self._has_run_a_member = False
         self._exporter = exporter
         if exporter:
-            exporter.watch(self._exported_stats, self._status, self._membership.node_counts)
+            exporter.watch(self._exported_stats, self._status, self._node.node_counts)
 
     def run(self, admission: Admission | None = None, torchrun: Torchrun | None = None) -> Outcome:
         """Returns how this node exits. The launcher gives its check of the output, and the first member's torchrun."""
@@ -52,37 +54,38 @@ class Supervisor:
         except WaitInterrupted:
             outcome = self.signals.outcome()
             assert outcome
-            self._membership.record_exit(outcome, may_claim=False)
+            self._node.record_exit(outcome, may_claim=False)
         except PodtrainError as error:
             is_follower = self._has_run_a_member and self._status() is None
             is_dispensable = is_follower and self._experiment.cluster_config.is_elastic
             outcome = outcome_of_own_error(error, self._topology.in_pod, self.signals.outcome(), is_dispensable)
             if not isinstance(error, Superseded):  # then the run is another writer's, and nothing may be recorded
                 shorten_retries()
-                self._membership.record_exit(outcome, self._topology.in_pod and not isinstance(error, Refused))
+                self._node.record_exit(outcome, self._topology.in_pod and not isinstance(error, Refused))
         if self._exporter and self._topology.in_pod and outcome.ending in ("fatal", "succeeded"):
             self._await_last_scrape(self._exporter, outcome)
         return outcome
 
     def _run_member(self, admission: Admission | None = None, torchrun: Torchrun | None = None) -> Outcome | None:
         """Runs the workers once. Returns how the node exits, or None if they are to start again."""
-        experiment, topology, membership = self._experiment, self._topology, self._membership
-        with torchrun or Torchrun(topology, experiment) as self._torchrun:
+        experiment, topology, node = self._experiment, self._topology, self._node
+        self._torchrun = torchrun or Torchrun(topology, experiment)
+        with contextlib.closing(self._torchrun):
             with self.signals.interruptible():
-                admission = admission or membership.admit()
+                admission = admission or node.admit()
             if admission.finished:
                 return Outcome.success("the run had finished already")
             logs = RunFolder(experiment.output).logs
-            with membership.member(admission) as serial, AttemptLog(logs, topology.node, serial).kept() as log:
+            with node.member(admission) as serial, AttemptLog(logs, topology.node, serial).kept() as log:
                 self._has_run_a_member = True
                 if not self.signals.received:
                     retry_policy.ride_out_outages()
-                outcome = Runner(experiment, topology, membership, self._torchrun, self.signals, log).run(admission)
+                outcome = Runner(experiment, topology, node, self._torchrun, self.signals, log).run(admission)
                 if outcome.ending in ("fatal", "evicted") or outcome.needs_new_pod:
                     shorten_retries()
                 log.keep(f"{outcome.ending}: {outcome.reason}" if outcome.reason else outcome.ending)
                 log.store()  # so that it is whole once the status says that the run has ended
-                return membership.end_member(outcome)
+                return node.end_member(outcome)
 
     def _await_last_scrape(self, exporter: Exporter, outcome: Outcome) -> None:
         if self._has_run_a_member or self._status():
@@ -96,7 +99,7 @@ class Supervisor:
 
     def _exported_stats(self) -> list[WorkerStats]:
         """Returns the workers' numbers while their ranks are theirs, and so in no other pod's metrics."""
-        return self._worker_stats() if self._membership.has_ranks else []
+        return self._worker_stats() if self._node.has_ranks else []
 
     def _status(self) -> Status | None:
-        return self._membership.claim.status if self._membership.claim else None
+        return self._node.claim.status if self._node.claim else None

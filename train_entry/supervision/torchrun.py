@@ -7,7 +7,6 @@ import subprocess
 import sys
 import time
 from collections.abc import Sequence
-from typing import Self
 
 import psutil
 
@@ -42,7 +41,7 @@ class Torchrun:
     """Runs torchrun with this node's workers, and tells how they are doing.
 
     Its imports take seconds, so they begin at once, and go on while the caller checks the run. The workers wait for
-    `start`. Use it in a `with` block, and call `kill` within that once they have started.
+    `start`. Once they have started, call `kill` before `close`.
     """
 
     control: Control
@@ -51,10 +50,8 @@ class Torchrun:
     def __init__(self, topology: Topology, experiment: Experiment) -> None:
         self._topology = topology
         self._experiment = experiment
-        self._stall_seconds = experiment.cluster_config.stall_seconds
         self._activity = ActivityMonitor()
         self._stopped_since: dict[int, float] = {}
-        self._first_death: str | None = None
         self._unfinished_line = b""
         with contextlib.ExitStack() as resources:
             self._folder = folder = resources.enter_context(scratch_folder())
@@ -75,12 +72,6 @@ class Torchrun:
             self._process = resources.enter_context(process)
             resources.callback(self._process.kill)
             self._resources = resources.pop_all()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def close(self) -> None:
         """Kills torchrun, and removes its folder. It is safe to call again."""
@@ -144,24 +135,21 @@ class Torchrun:
         # Loading, compiling and storing have no steps, and the other ranks may be waiting for the one that does them.
         if not workers or any(worker.step_seconds is None or worker.storing for worker in working):
             self._last_busy = self._activity.last_active([worker.pid for worker in working] or [self._process.pid])
-        if now - max(last_progress, self._last_busy) > self._stall_seconds:
-            return Outcome(
-                ending="crashed", reason=f"no progress for {self._stall_seconds:g} s (cluster.stall_seconds)"
-            )
+        limit = self._experiment.cluster_config.stall_seconds
+        if now - max(last_progress, self._last_busy) > limit:
+            return Outcome(ending="crashed", reason=f"no progress for {limit:g} s (cluster.stall_seconds)")
         return None
 
     def _cause_of_death(self, dead: Sequence[WorkerStats]) -> str:
         """Returns how the first of the dead workers ended. It waits a moment for its return code."""
         deadline = time.monotonic() + _RETURNCODE_SECONDS
-        while self._first_death is None:
-            codes = ((worker.rank, recorded_returncode(self._folder, worker.pid)) for worker in dead)
-            if known := [f"rank {rank} {how_it_ended(code)}" for rank, code in codes if code is not None]:
-                self._first_death = known[0]
-            elif self._process.poll() is not None or time.monotonic() > deadline:
-                self._first_death = f"rank {dead[0].rank} ended without saying why"
-            else:
-                time.sleep(0.01)
-        return self._first_death
+        while True:
+            for worker in dead:
+                if (code := recorded_returncode(self._folder, worker.pid)) is not None:
+                    return f"rank {worker.rank} {how_it_ended(code)}"
+            if self._process.poll() is not None or time.monotonic() > deadline:
+                return f"rank {dead[0].rank} ended without saying why"
+            time.sleep(0.01)
 
     def kill_frozen(self) -> None:
         """Kills the frozen workers. That frees the others from their collective, so that they can still save."""
@@ -193,7 +181,7 @@ class Torchrun:
                     pass
 
     def outcome(self) -> Outcome:
-        """Returns the workers' most telling outcome, once `is_over`. A worker that wrote none has crashed."""
+        """Returns the workers' most telling outcome, once they have ended. A worker that wrote none has crashed."""
         outcomes = list(self.control.outcomes().values())
         if len(outcomes) < self.control.workers:
             # torchrun sends SIGTERM to the siblings of a worker that died, which is no eviction.

@@ -1,5 +1,6 @@
 """`run` trains an experiment on this machine."""
 
+import contextlib
 import importlib.util
 from dataclasses import replace
 
@@ -31,7 +32,7 @@ def run_here(
         raise missing_extra("logging.wandb", "wandb")
     owner, guard, topology = Owner.this_process(), Locator({}).guard(force), Topology(procs)
     folder = RunFolder(experiment.output)
-    with Torchrun(topology, experiment) as torchrun:
+    with contextlib.closing(Torchrun(topology, experiment)) as torchrun:
         guard.check_run(folder)
         admission = admit(experiment, owner, overwrite)
         if not (overwrite or admission.finished):

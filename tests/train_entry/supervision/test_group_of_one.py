@@ -50,9 +50,9 @@ class Node:
 
     def _torchrun(self, *_):
         self.outcome, torchrun = None, mock.MagicMock()
-        torchrun.__enter__.return_value, torchrun.__exit__.return_value = torchrun, False
         torchrun.stats = lambda: [WorkerStats(training=self.is_training)]
         torchrun.success = lambda: self.outcome if self.outcome == Outcome.success() else None
+        torchrun.outcome = lambda: self.outcome or CRASH
         torchrun.failure = lambda: self.outcome
         torchrun.has_work_to_save = lambda: self.is_training and self.outcome != Outcome.success()
         torchrun.is_over, torchrun.new_output = bool, str
@@ -108,6 +108,18 @@ def test_a_pod_has_its_grace_period_to_store_a_checkpoint_and_a_local_run_any_ti
     assert (node.run().exit_code, node.now) == (code, killed_at)
 
 
+@pytest.mark.parametrize(
+    ("meanwhile", "ending", "code"),
+    [(Outcome(ending="fatal", reason="the disk is full"), "fatal", 1), (SIGTERM, "evicted", 143)],
+)
+def test_what_happens_while_the_workers_stop_after_a_crash_decides_the_outcome(
+    experiment, folder, meanwhile, ending, code
+):
+    assert Node(experiment, {1: CRASH, 5: meanwhile}).run().exit_code == code
+    newest = folder.attempts.newest()
+    assert (newest.number, folder.attempts.outcomes(newest.id)[0].ending) == (1, ending)
+
+
 def test_crashes_and_killed_pods_count_together_and_evictions_do_not(experiment, folder):
     for events in ({1: SIGTERM, 3: kill}, {1: kill}):
         with pytest.raises(Killed):
@@ -160,7 +172,7 @@ def test_a_pod_that_wakes_up_does_not_take_the_run_back(experiment, folder, has_
 def test_the_workers_are_killed_at_once_when_another_writer_has_the_run(experiment, folder, in_pod, code):
     def take_over():
         folder.mark(folder.status().replace(state="pending"))
-        held = node.supervisor._membership.claim
+        held = node.supervisor._node.claim
         held.refresh_soon()
         eventually(lambda: held.lost)
 
@@ -181,7 +193,7 @@ def test_a_local_run_asks_its_store_only_to_refresh_its_claim_and_opens_no_socke
         counts.append(requests.total())
 
     def refresh():
-        folder.write_status(node.supervisor._membership.claim.attempt)
+        folder.write_status(node.supervisor._node.claim.attempt)
 
     node = Node(experiment, {1: count, 60: count, 61: refresh, 62: count, 63: Outcome.success()}, in_pod=False)
     assert node.run().exit_code == 0

@@ -55,8 +55,9 @@ class _Member:
                 session.break_group(error)
                 if isinstance(error, PeerLost):
                     self._count_failed_join(error)
+        with contextlib.suppress(Superseded):
+            self._save_last_state()  # first, since a tracker may take much of the grace period to close
         self.close()
-        self._save_last_state()
         return outcome
 
     def close(self) -> None:
@@ -67,12 +68,14 @@ class _Member:
 
     def _save_last_state(self) -> None:
         """Stores a checkpoint before the exit, if this rank writes and its state is whole and not stored yet."""
-        replica, is_new = self._replica, self._position() > self._session.heartbeat.stats.saved_position
-        if not (is_new and replica and replica.state and replica.output.uploader.queue):
+        replica = self._replica
+        if not (replica and replica.state and replica.output.uploader.queue):
             return
-        if not replica.output.best_model.lacks_files:
+        replica.output.uploader.flush()  # what is queued may be this very checkpoint
+        is_new = self._position() > self._session.heartbeat.stats.saved_position
+        if is_new and not replica.output.best_model.lacks_files:
+            replica.trackers.send()
             replica.output.checkpointer.save(replica.state.progress.step, replica.state.to_stored())
-            self.close()
 
     def _count_failed_join(self, error: PeerLost) -> None:
         """Raises if each group that this newcomer joins breaks, as with a faulty network, before the job gives up."""

@@ -1,4 +1,4 @@
-"""The membership of one pod among several, which agree on their groups through heartbeats and the run folder."""
+"""One node among the several of a job, which agree on their groups through heartbeats and the run folder."""
 
 import contextlib
 import json
@@ -25,7 +25,7 @@ from train_entry.runs.starting.admission import Admission
 from train_entry.storage.records import digest
 from train_entry.supervision import decisions
 from train_entry.supervision.leadership import Leadership
-from train_entry.supervision.membership import Membership, warning_if_not_stored
+from train_entry.supervision.node import Node, warning_if_not_stored
 from train_entry.supervision.reporting.exporter import NodeCounts
 from train_entry.supervision.reporting.stats import WorkerStats
 
@@ -35,7 +35,7 @@ _NO_EXCLUSIVE_CREATE = (
 )
 
 
-class JobMembership(Membership):
+class JobNode(Node):
     """Passes the workers' state to the agreement, and its groups to the workers. Node records count the failures."""
 
     poll_seconds = 0.05

@@ -1,4 +1,4 @@
-"""How a node gets its place in a group and its right to write the run, and the simplest case: a group of one."""
+"""A node's part in a run, and the simplest case of it: the only node, which is a group of one."""
 
 import contextlib
 import time
@@ -21,7 +21,7 @@ from train_entry.supervision.signals import Signals
 from train_entry.supervision.topology import Topology
 
 
-class Membership(ABC):
+class Node(ABC):
     """Decides in which group a node's workers train, holds the claim while the node leads, and counts its failures."""
 
     poll_seconds: float
@@ -93,8 +93,8 @@ class Membership(ABC):
         return admission
 
 
-class GroupOfOne(Membership):
-    """The membership of a run's only node. It has nobody to agree with, so it needs no socket, key or group record.
+class SingleNode(Node):
+    """A run's only node. It has nobody to agree with, so it needs no socket, key or group record.
 
     Each of its members is an attempt, and the attempts' records count the failures.
     """
