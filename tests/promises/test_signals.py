@@ -245,3 +245,37 @@ def test_workers_that_are_forked_and_workers_that_are_started_train_alike(make, 
         assert [worker.cmdline() == worker.parent().cmdline() for worker in run.workers()] == [is_forked] * 2
         assert run.end() == 0, run.said
     assert outcome_of(tmp_path / "1") == outcome_of(tmp_path / "0")
+
+
+STAND_IN_WANDB = """
+from pathlib import Path
+from unittest import mock
+
+from tests.support.training import folder_of
+
+
+def finish():
+    Path({seen!r}).write_text(str(folder_of({output!r}).checkpoints.to_resume().newest_step()))
+
+
+def init(**settings):
+    return mock.MagicMock(finish=finish)
+
+
+Settings = mock.MagicMock()
+"""
+
+
+@pytest.mark.long
+def test_a_stop_stores_its_checkpoint_before_it_waits_for_a_tracker(make, tmp_path, start, monkeypatch):
+    values = make("probe") | {"train": {"max_steps": 10**6, "batch_size": 8}, "validation": {"every_steps": 10**6}}
+    values["logging"] = {"every_steps": 25, "wandb": {}}
+    seen, modules = tmp_path / "step at finish", tmp_path / "modules"
+    modules.mkdir()
+    (modules / "wandb.py").write_text(STAND_IN_WANDB.format(seen=str(seen), output=str(values["output"])))
+    monkeypatch.setenv("PYTHONPATH", f"{modules}{os.pathsep}{Path(__file__).parents[2]}")
+    run = start(write_experiment(tmp_path, values), 1)
+    step = run.until_training()
+    run.process.send_signal(signal.SIGTERM)
+    assert run.end() == 143
+    assert int(seen.read_text()) == folder_of(values["output"]).checkpoints.to_resume().newest_step() >= step
