@@ -211,3 +211,16 @@ def test_an_own_criterion_is_a_global_mean_too(make, tmp_path, task, criterion):
 def test_mistakes_around_own_classes(own, tmp_path, overrides, message):
     with pytest.raises(InputError, match=message):
         load_experiment(write_experiment(tmp_path, own), overrides)
+
+
+class WithDefaultPaths(train_entry.Task):
+    class Model(train_entry.Section):
+        pretrained: train_entry.ModelPath = "owner/model"
+        words: train_entry.DataPath | None = "words.txt"
+
+
+def test_a_paths_default_is_read_as_a_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    experiment = load_experiment(write_experiment(tmp_path, {"name": "a", "task": f"{__name__}:WithDefaultPaths"}))
+    assert experiment.model.pretrained.on_hub
+    assert experiment.to_dict()["model"] == {"pretrained": "owner/model", "words": str(tmp_path / "words.txt")}

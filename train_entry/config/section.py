@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Annotated, Any, Self, TypeVar
+from typing import Annotated, Any, Self, TypeVar, get_args
 
 from pydantic import BaseModel, ConfigDict, Field
 from pydantic_core import core_schema
@@ -30,6 +30,14 @@ class Section(BaseModel):
         serialize_by_alias=True,
         protected_namespaces=(),
     )
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
+        """Has the default of a path key read as a path. Pydantic would leave it a plain text."""
+        for field in cls.model_fields.values():
+            kinds = [kind for kind in (field.annotation, *get_args(field.annotation)) if isinstance(kind, type)]
+            if isinstance(field.default, str) and any(issubclass(kind, PathKey) for kind in kinds):
+                field.validate_default = True
 
     def at_most_one(self, *keys: str) -> None:
         """Raises `KeyProblem` if more than one of `keys` is set."""

@@ -57,8 +57,9 @@ def _to_json(value: Any) -> Any:
     if (fields := _fields_of(kind)) is not None and _loaded_class(kind.__module__, kind.__qualname__) is kind:
         return {"record": _to_json([kind.__module__, kind.__qualname__, [getattr(value, name) for name in fields]])}
     raise InputError(
-        f"The processes cannot send each other a value of the class {kind.__qualname__}. A task's statistics and "
-        "predictions may hold numbers, text, arrays, tensors, Python's collections, and a module's dataclasses."
+        f"The processes cannot send each other a value of the class {kind.__qualname__}. A task's statistics, "
+        "predictions and gathered values may hold numbers, "
+        "text, arrays, tensors, Python's collections, and a module's dataclasses."
     )
 
 

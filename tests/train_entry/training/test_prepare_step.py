@@ -183,6 +183,38 @@ def test_a_result_without_the_steps_keys_is_refused(tmp_path, monkeypatch, resul
         train(experiment(tmp_path, "Varied"))
 
 
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda model, step: step.gather({"all": 1}), r"step.gather\(\) takes a dict with the keys"),
+        (lambda model, step: step.gather([1]), r"step.gather\(\) takes a dict with the keys"),
+        (lambda model, step: model["query"](torch.zeros(8)), r"the weight query.0.weight outside step.map"),
+        (lambda model, step: [step.map(len), model["query"][0].bias.exp()], r"the weight query.0.bias outside"),
+    ],
+)
+def test_a_mistake_that_would_change_the_result_in_silence_is_refused(tmp_path, monkeypatch, mistake, message):
+    def prepare_step(self, model, step):
+        assert next(model.parameters()).device.type == "cpu"
+        mistake(model, step)
+
+    monkeypatch.setattr(Varied, "prepare_step", prepare_step)
+    with pytest.raises(InputError, match=message):
+        train(experiment(tmp_path, "Varied"))
+
+
+def train_with_an_early_return(values, keys):
+    def prepare_step(self, model, step):
+        return Retrieval.prepare_step(self, model, step) if step.micro_batches else {}
+
+    Varied.prepare_step = prepare_step
+    with pytest.raises(InputError, match="Every process must make the same calls"):
+        train(values, keys)
+
+
+def test_an_idle_process_that_skips_the_calls_stops_all_with_a_message(tmp_path):
+    on_ranks(2, train_with_an_early_return, experiment(tmp_path, "Varied"), {"train.batch_size": 1})
+
+
 @long
 @pytest.mark.parametrize("task", ["causal_lm", "causal_lm_with_lora"])
 def test_a_loss_on_sequences_logprobs_is_the_same_for_a_sharded_model(make, tmp_path, task):

@@ -26,7 +26,7 @@ class Logprobs:
     """The log-probabilities of a batch's tokens."""
 
     values: Tensor
-    """Each token's, in 32 bits. They have a gradient only if no weights were given."""
+    """Each token's, in 32 bits. They can be differentiated only if no weights were given."""
     total: Tensor
     """Their sum, weighted if weights were given."""
     correct: Tensor | int = 0

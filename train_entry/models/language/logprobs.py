@@ -32,17 +32,22 @@ def token_logprobs(
 ) -> Logprobs:
     """Returns the log-probability of each of `tokens` where `is_target`, (tokens,), is true, and 0 for the others.
 
-    An encoder-decoder also takes `sources`. For a decoder, the first token of a sequence is never a target.
+    An encoder-decoder also takes `sources`. For a decoder, the first token of a sequence cannot be a target.
 
     `groups`, (sequences,), gives the same number to the sequences that answer the same prompt, which is then computed
     once. With `sources`, it is the index of each sequence's source. A prefix that all the sequences share needs none.
 
     A loss that is a weighted sum of the log-probabilities should give its `weights`, one for all tokens or (tokens,),
     and use the result's `total`. A head that trains then computes its logits once and not twice, and an adapter on
-    CPU needs less memory. Keep them near 1, since 16-bit gradients are computed before the loss is scaled.
+    CPU needs less memory. They are constants. Keep them near 1, since 16-bit gradients are computed before the loss
+    is scaled.
     """
     ids, device = tokens.ids, tokens.ids.device
     groups = np.arange(len(tokens.lengths)) if groups is None else groups
+    if len(is_target) != len(ids) or len(groups) != len(tokens.lengths):
+        raise ValueError("`is_target` needs one value for each token, and `groups` one for each sequence.")
+    if sources is None and is_target[tokens.starts].any():
+        raise ValueError("The first token of a sequence cannot be a target, since no token predicts it.")
     weights = torch.full(ids.shape, float(weights), device=device) if isinstance(weights, int | float) else weights
 
     def of_sequences(sequences: np.ndarray) -> Logprobs:
@@ -79,12 +84,18 @@ def token_logprobs(
     arguments = features, ids[targets], None if weights is None else weights[targets], label_smoothing
     of_targets = chunked_logprobs(head, *arguments) if head else logprobs_of_logits(*arguments)
     values = torch.zeros(len(ids), device=device).index_copy(0, targets, of_targets.values.to(device))
+    if weights is not None and torch.is_grad_enabled():
+        values.requires_grad_().register_hook(_refuse_gradient)  # or a loss would lose that term in silence
     return replace(of_targets, values=values, router_logits=routers)
 
 
 def sum_per_sequence(values: Tensor, tokens: Tokens) -> Tensor:
     """Returns the sum of `values`, (tokens,), over each sequence, as (sequences,)."""
     return torch.stack([sequence.sum() for sequence in values.split(tokens.lengths.tolist())])
+
+
+def _refuse_gradient(gradient: Tensor) -> None:
+    raise RuntimeError("With `weights`, only `total` has a gradient. To differentiate `values`, give no weights.")
 
 
 def _in_passes(

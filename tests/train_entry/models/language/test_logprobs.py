@@ -160,7 +160,30 @@ def check_each_token_equals_stock(model, weights_are_given):
     expected_gradients = gradients(stock, expected @ weights / 20)
     torch.testing.assert_close(gradients(model, total / 20), expected_gradients, atol=1e-5, rtol=1e-5)
     assert max(each.abs().max() for each in expected_gradients.values()) > 1e-3
-    assert found.values.requires_grad != weights_are_given
+
+
+@pytest.mark.parametrize("lora", [None, {"target_modules": ["q_proj"]}])
+def test_a_loss_cannot_drop_its_term_of_the_values_by_giving_weights(lora, monkeypatch):
+    monkeypatch.setattr(logprobs, "CPU_PASS_TOKENS", 6)
+    tokens = random_tokens(np.array([5, 6]))
+    is_target = ~np.isin(np.arange(11), tokens.starts)
+    found = token_logprobs(model_of("llama", lora), tokens, is_target, UNADAPTED, weights=1.0)
+    with pytest.raises(RuntimeError, match="only `total` has a gradient"):
+        (found.total + found.values.square().sum()).backward()
+
+
+@pytest.mark.parametrize(
+    ("is_target", "groups", "message"),
+    [
+        ([0, 1, 1, 1], None, "first token of a sequence"),
+        ([0, 1, 0], None, "one value for each token"),
+        ([0, 1, 0, 1], np.array([0]), "one for each sequence"),
+    ],
+)
+def test_targets_that_do_not_fit_the_tokens_are_refused(is_target, groups, message):
+    tokens = random_tokens(np.array([2, 2]))
+    with pytest.raises(ValueError, match=message):
+        token_logprobs(model_of("llama"), tokens, np.array(is_target, bool), UNADAPTED, groups=groups)
 
 
 def model_with_head(architecture, head):
