@@ -22,7 +22,7 @@ from train_entry.runs.weights.model_card import inherited_keys
 from train_entry.storage import Location
 from train_entry.storage.cache import cache_root
 from train_entry.storage.code_archive import inherited_folders, make_importable
-from train_entry.storage.data_sets import HubAddress
+from train_entry.storage.data_sets.address import HubAddress
 from train_entry.tasks.base import TaskSpec
 from train_entry.tasks.registry import BUILT_IN, spec_class
 

@@ -8,7 +8,7 @@ from train_entry.config.experiment import Experiment
 from train_entry.config.section import NamedPath, is_on_hub
 from train_entry.pod_contract import SCRATCH
 from train_entry.storage import Location
-from train_entry.storage.data_sets import folder_and_choice
+from train_entry.storage.data_sets.address import folder_and_choice
 
 _EPHEMERAL_VOLUMES = {"emptyDir", "ephemeral", "configMap", "secret", "downwardAPI", "projected", "image"}
 _UNUSABLE_SCHEMES = ("memory://", "local://", "http://", "https://")

@@ -201,7 +201,7 @@ def test_an_own_criterion_is_a_global_mean_too(make, tmp_path, task, criterion):
     ("overrides", "message"),
     [
         ({"model.chanels": 2}, r"model\.chanels: unknown key. Did you mean 'channels'"),
-        ({"task": "mine:Sawtooth"}, r"not a subclass of train_entry\.Task"),
+        ({"task": "mine:Sawtooth"}, r"not a subclass of podtrain\.Task"),
         ({"task": "nowhere:Task"}, r"task: cannot import 'nowhere:Task'.*cluster\.code"),
         ({"optimizer.type": "torch.optim:NAdam", "optimizer.epsilon": 1}, r"optimizer\.epsilon: unknown key"),
         ({"schedule": {"type": "mine:Sawtooth"}}, r"schedule\.teeth: mine:Sawtooth requires this key"),

@@ -10,7 +10,7 @@ from pydantic_core import core_schema
 
 from train_entry.config.document import Key
 from train_entry.storage import Location
-from train_entry.storage.data_sets import DataLocation
+from train_entry.storage.data_sets.address import DataLocation
 
 S = TypeVar("S", bound=BaseModel)
 

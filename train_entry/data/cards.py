@@ -7,7 +7,7 @@ from train_entry.data.reading import refuse_or_warn
 from train_entry.data.tables.rows import normalized_name
 from train_entry.errors import listed
 from train_entry.storage import Location
-from train_entry.storage.data_sets import find_split
+from train_entry.storage.data_sets.splits import find_split
 
 # The options of the CSV, JSON, Parquet and text loaders that change the rows, with the values at which they do not.
 _USUAL_VALUES = {

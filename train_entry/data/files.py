@@ -7,7 +7,8 @@ from train_entry.data.reading import watch_for_changes
 from train_entry.data.text import extension, read_text
 from train_entry.errors import InputError
 from train_entry.storage import Location
-from train_entry.storage.data_sets import check_is_no_pointer, fetch_if_on_hub, find_split
+from train_entry.storage.data_sets.repository import check_is_no_pointer
+from train_entry.storage.data_sets.splits import fetch_if_on_hub, find_split
 
 Format = Literal["parquet", "arrow", "xlsx", "json array", "json lines", "text"]
 

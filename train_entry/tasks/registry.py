@@ -69,5 +69,5 @@ def _user_class(name: str) -> type[Task]:
 
     found = import_object(name)
     if not (isinstance(found, type) and issubclass(found, Task)):
-        raise InputError(f"{name} is not a subclass of train_entry.Task.")
+        raise InputError(f"{name} is not a subclass of podtrain.Task.")
     return found

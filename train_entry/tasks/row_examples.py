@@ -1,5 +1,6 @@
-"""Reads one example from each row of a table, for classification, regression and the probe. It imports no torch."""
+"""Makes an example of each row of a table, or of each item of a program's list. It imports no torch."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,8 +12,10 @@ from train_entry.data.tables.cells import Numbers, label_of, text_of
 from train_entry.data.tables.reader import read_table
 from train_entry.data.tables.rows import ColumnName, Row, TableData
 from train_entry.data.tables.totals import Totals, checked_for_totals
+from train_entry.errors import InputError, listed, quoted
 from train_entry.models.config import MaxLength
-from train_entry.tasks.given import given_row
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class TextData(TableData):
@@ -100,3 +103,15 @@ def _labels_in(row: Row, keys: Any, columns: list[str]) -> list[str]:
     if len(columns) > 1:
         return labels_in_columns(row, columns)
     return labels_in_cell(row, columns[0], keys.label_separator)
+
+
+def given_row(value: Any, columns: Sequence[str], number: int) -> Row:
+    """Returns an unlabelled row for item `number` of a list: one cell, or a tuple or list with one for each column."""
+    cells = value.tolist() if hasattr(value, "tolist") else value
+    cells = cells if isinstance(cells, list | tuple) else [cells]
+    if len(cells) != len(columns):
+        raise InputError(f"Item {number} of the list is {quoted(value)}, and must have a value for {listed(columns)}.")
+    if any(isinstance(cell, str) and _SURROGATE.search(cell) for cell in cells):
+        raise InputError(f"Item {number} of the list has half of a character, such as \\ud83d. Mend or remove it.")
+    names = {column: column for column in columns}
+    return Row("the list", number, dict(zip(columns, cells, strict=True)), names, is_labelled=False)

@@ -15,7 +15,7 @@ from train_entry.runs.starting.identity import input_files
 from train_entry.runs.weights.base_model import BASE_RECORD, copy_base_along
 from train_entry.runs.weights.best_model import StoredModel
 from train_entry.storage import Location
-from train_entry.storage.data_sets import find_split
+from train_entry.storage.data_sets.splits import find_split
 from train_entry.storage.records import digest, file_digest
 
 

@@ -18,7 +18,7 @@ from train_entry.runs.folder import RunFolder, RunRecord
 from train_entry.runs.old_records import has_outdated_scores
 from train_entry.runs.starting.identity import NewRecord, has_content, identify, input_files
 from train_entry.storage import Location
-from train_entry.storage.data_sets import HubAddress
+from train_entry.storage.data_sets.address import HubAddress
 
 Overrides = Mapping[str, Any]
 """The keys that a trial changes, which are those of its variant and its point of the space."""

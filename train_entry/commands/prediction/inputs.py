@@ -14,7 +14,7 @@ from train_entry.errors import InputError
 from train_entry.runs.folder import BASE_MODELS
 from train_entry.runs.starting.identity import content_digest, data_identity, input_files, model_identity
 from train_entry.storage import Location
-from train_entry.storage.data_sets import is_hub_data
+from train_entry.storage.data_sets.address import is_hub_data
 
 SPLITS = ("train", "val", "test")
 # An adapter's own files hold the digest of its base. People keep predictions and logs in a downloaded folder, and a

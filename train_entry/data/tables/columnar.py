@@ -18,7 +18,7 @@ from train_entry.data.tables.rows import Request, Row, as_json_value, find_colum
 from train_entry.data.text import MAX_ROW_CHARACTERS, row_too_long
 from train_entry.errors import InputError, first_line
 from train_entry.storage import Location
-from train_entry.storage.data_sets import class_label_names
+from train_entry.storage.data_sets.descriptions import class_label_names
 
 _BATCH_ROWS = 1024
 _BATCH_BYTES = 64_000_000

@@ -14,7 +14,7 @@ from train_entry.data.token_files.index import DTYPES, HEADER, MAPPED_MAGIC, cut
 from train_entry.errors import InputError
 from train_entry.storage import CHUNK, Location
 from train_entry.storage.cache import local_file
-from train_entry.storage.data_sets import fetch_if_on_hub, find_split
+from train_entry.storage.data_sets.splits import fetch_if_on_hub, find_split
 from train_entry.storage.records import Record
 
 

@@ -16,7 +16,9 @@ from train_entry.runs.old_records import sampled_digest
 from train_entry.runs.starting.pinning import data_commits, with_pinned_data
 from train_entry.storage import Location
 from train_entry.storage.cache import remembered_digest
-from train_entry.storage.data_sets import DataSplit, HubSnapshot, fetch_if_on_hub, find_split, is_hub_data
+from train_entry.storage.data_sets.address import is_hub_data
+from train_entry.storage.data_sets.repository import HubSnapshot
+from train_entry.storage.data_sets.splits import DataSplit, fetch_if_on_hub, find_split
 from train_entry.storage.hub import hub_commit
 from train_entry.storage.records import digest
 

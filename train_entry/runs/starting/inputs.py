@@ -14,7 +14,7 @@ from train_entry.runs.folder import OWN_FOLDERS, RunFolder
 from train_entry.runs.starting.identity import input_files, is_free
 from train_entry.storage import Location
 from train_entry.storage.cache import share_digest
-from train_entry.storage.data_sets import is_hub_data
+from train_entry.storage.data_sets.address import is_hub_data
 
 _SCHEME_ALIASES = {"s3a": "s3", "gcs": "gs", "abfs": "az", "abfss": "az"}
 

@@ -8,7 +8,7 @@ from train_entry.config.experiment import Experiment
 from train_entry.config.loop import FileData
 from train_entry.config.section import DataPath, PathKey, with_paths
 from train_entry.runs.build_settings import BuildSettings
-from train_entry.storage.data_sets import HubAddress, is_hub_data
+from train_entry.storage.data_sets.address import HubAddress, is_hub_data
 from train_entry.storage.hub import HubRepo
 
 

@@ -12,8 +12,8 @@ from train_entry.data.tables.rows import Row
 from train_entry.errors import InputError, quoted
 from train_entry.tasks.base import CorpusSpec, Splits
 from train_entry.tasks.chats.keys import ChatData, ChatModel
-from train_entry.tasks.given import given_row
 from train_entry.tasks.language.keys import GENERATION_METRICS, LANGUAGE_METRICS, LOGGED_GENERATIONS, GenerativeModel
+from train_entry.tasks.row_examples import given_row
 
 _COLUMN_OF_ROLE = {"system": "system", "user": "prompt", "assistant": "completion"}
 

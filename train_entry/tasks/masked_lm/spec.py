@@ -12,7 +12,7 @@ from train_entry.data.language.documents import CorpusData, read_documents, read
 from train_entry.data.tables.cells import text_of
 from train_entry.models.config import MaxLength, TransformerModel
 from train_entry.tasks.base import CorpusSpec
-from train_entry.tasks.given import given_row
+from train_entry.tasks.row_examples import given_row
 
 
 class MaskedData(CorpusData):

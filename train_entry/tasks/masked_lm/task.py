@@ -1,8 +1,9 @@
-"""The masked-LM task's model and loss."""
+"""The masked-LM task's masking, model and loss."""
 
 import functools
 import itertools
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,16 +23,45 @@ from train_entry.models.language.cross_entropy import Logprobs, logprobs_of_logi
 from train_entry.models.language.training_kernels import project
 from train_entry.models.packed_bert.encoder import can_pack, last_states, vocabulary_head
 from train_entry.models.text.splitting import DocumentSplitter
-from train_entry.models.text.tokens import Tokens
-from train_entry.randomness import seed_for
+from train_entry.models.text.tokens import Tokens, concat_ranges
+from train_entry.randomness import seed_for, uniform
 from train_entry.tasks.base import Draw, Examples, Statistics
 from train_entry.tasks.language.corpus_checks import check_ids, check_vocabulary
 from train_entry.tasks.masked_lm.filling import MaskedTexts, MaskFiller, TextsToFill
-from train_entry.tasks.masked_lm.masking import Masker
 from train_entry.tasks.masked_lm.spec import MaskedLMSpec
 from train_entry.tasks.transformer.task import TransformerTask
 
 _MOST_TOKENS_AT_ONCE = 4096
+
+
+class Masker:
+    """BERT's masking: of the chosen tokens, 80% become the mask token, 10% a random token, and 10% stay.
+
+    The choice is a pure function of the seed, the epoch, the example and the position.
+    """
+
+    def __init__(self, probability: float, mask_id: int, special_ids: Collection[int], vocabulary_size: int) -> None:
+        self.probability = probability
+        self.mask_id = mask_id
+        self._special = np.array(sorted(special_ids))
+        self._ordinary = np.setdiff1d(np.arange(vocabulary_size), self._special)
+
+    def mask(
+        self, ids: np.ndarray, lengths: np.ndarray, examples: np.ndarray, seed: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the ids that the model sees, (tokens,), and the chosen positions among them.
+
+        `ids` holds packed sequences of the given `lengths`, and `examples` has each one's index in its split.
+        """
+        counters = concat_ranges(examples.astype(np.int64) << 24, lengths)
+        positions = np.flatnonzero((uniform(counters, seed) < self.probability) & ~np.isin(ids, self._special))
+        treatment, replacement = (uniform(counters[positions], seed + offset) for offset in (1, 2))
+        masked_ids = ids.copy()
+        random_ids = self._ordinary[(replacement * len(self._ordinary)).astype(np.int64)]
+        masked_ids[positions] = np.select(
+            [treatment < 0.8, treatment < 0.9], [self.mask_id, random_ids], ids[positions]
+        )
+        return masked_ids, positions
 
 
 @dataclass(frozen=True)

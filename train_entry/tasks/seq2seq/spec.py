@@ -12,8 +12,8 @@ from train_entry.data.tables.rows import ColumnName, TableData
 from train_entry.models.config import MaxLength
 from train_entry.storage import Location
 from train_entry.tasks.base import Examples, TransformerSpec
-from train_entry.tasks.given import given_row
 from train_entry.tasks.language.keys import LANGUAGE_METRICS, LOGGED_GENERATIONS, GenerativeModel
+from train_entry.tasks.row_examples import given_row
 from train_entry.tasks.seq2seq.reading import Example, parallel_examples, single_examples
 
 

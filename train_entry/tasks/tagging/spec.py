@@ -15,8 +15,8 @@ from train_entry.data.tagged.sentences import Sentence, TaggedData
 from train_entry.errors import InputError, quoted
 from train_entry.models.config import LabellingModel, MaxLength
 from train_entry.tasks.base import Examples, Splits, TransformerSpec
-from train_entry.tasks.given import given_row
 from train_entry.tasks.labels.reading import check_label_keys, check_labels, label_set
+from train_entry.tasks.row_examples import given_row
 from train_entry.tasks.tagging.entities import ENTITY_METRICS, marks_entities, unknown_prefixes
 
 

@@ -11,7 +11,7 @@ from train_entry.config.section import DataPath, KeyProblem, Section, check_rege
 from train_entry.data.tables.cells import text_of
 from train_entry.storage import Location
 from train_entry.tasks.base import Examples, Splits, StreamingSpec
-from train_entry.tasks.given import given_row
+from train_entry.tasks.row_examples import given_row
 
 
 class LossWeights(Section):

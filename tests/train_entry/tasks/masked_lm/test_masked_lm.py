@@ -12,7 +12,7 @@ from tests.train_entry.data.test_token_files import write_pair
 from train_entry import InputError, Trainer, load_experiment
 from train_entry.models.language import training_kernels
 from train_entry.tasks.base import Draw
-from train_entry.tasks.masked_lm.masking import Masker
+from train_entry.tasks.masked_lm.task import Masker
 
 
 def stock_output(model, task, batch):
