@@ -222,6 +222,7 @@ class CorpusSpec(TransformerSpec):
     """The spec of a task whose data is token files, or else what its `stream` reads."""
 
     def read(self, path: DataPath, labelled: bool = True) -> Examples:
+        """Returns a `Corpus` if the path names token files, and otherwise a stream."""
         from train_entry.data.token_files.pairs import Corpus, TokenFile, token_prefixes  # which imports numpy
 
         if prefixes := token_prefixes(path):

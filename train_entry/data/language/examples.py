@@ -204,7 +204,9 @@ def _example(row: Row, cells: dict[str, Any], shape: Shape) -> Example | None:
     has_answer = row.is_labelled or not is_absent(answer)
     is_plain = shape.kind == "pair" and not (_holds_messages(value) or isinstance(answer, list))
     system, tools, params = _settings(row, optional, is_plain)
-    kind: ChatKind = "prompt" if is_plain else "alpaca" if shape.kind == "alpaca" else "messages"
+    kind: ChatKind = "alpaca" if shape.kind == "alpaca" else "messages"
+    if is_plain:
+        kind = "prompt"
     if shape.kind == "messages":
         turns = read_turns(row, shape.column, value)
         if row.is_labelled and not any(turn.is_trained for turn in turns) and (refusal := pairs_refusal(list(cells))):

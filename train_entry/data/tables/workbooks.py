@@ -159,7 +159,8 @@ def _possible_headers(file: Location, sheet: Any, layout: TableLayout) -> list[_
 def _find_header(file: Location, sheets: list[Any], request: Request) -> _SheetHeader:
     """Returns the header of the one sheet that has the wanted columns, or else the header that has most of them."""
     rank = functools.partial(Header.rank, wanted=request.columns)
-    by_sheet = [max(found, key=rank) for sheet in sheets if (found := _possible_headers(file, sheet, request.layout))]
+    possible = (_possible_headers(file, sheet, request.layout) for sheet in sheets)
+    by_sheet = [max(headers, key=rank) for headers in possible if headers]
     if not by_sheet:
         raise InputError(f"{file} is empty.")
     complete = [header.sheet.title for header in by_sheet if rank(header)[0] == len(set(request.columns))]

@@ -38,10 +38,10 @@ def project(projection: nn.Module, features: Tensor, adds_to_grad: bool = False)
     return logits
 
 
-def _kernel_for(module: Any) -> Callable[[Any, Tensor], Tensor] | None:
+def _kernel_for(module: Any) -> Callable[[Tensor, Any], Tensor] | None:
     kind = type(module)
     if kind is nn.Dropout:
-        return _dropout
+        return dropout
     if kind.__name__ in _RMS_NORMS and kind.__module__.startswith("transformers."):
         return _rms_norm if module.weight.dtype == torch.float32 else None
     if (kind.__module__, kind.__name__) == ("peft.tuners.lora.layer", "Linear"):
@@ -53,24 +53,20 @@ def _kernel_for(module: Any) -> Callable[[Any, Tensor], Tensor] | None:
 
 
 def _forward(
-    kernel: Callable[[Any, Tensor], Tensor], module: nn.Module, stock: Callable[[Tensor], Any], values: Tensor
+    kernel: Callable[[Tensor, Any], Tensor], module: nn.Module, stock: Callable[[Tensor], Any], values: Tensor
 ) -> Any:
     is_plain = not (torch.is_autocast_enabled("cpu") or torch.compiler.is_compiling())
     if module.training and values.is_cpu and values.dtype == torch.float32 and is_plain:
-        return kernel(module, values)
+        return kernel(values, module)
     return stock(values)
 
 
-def _dropout(module: nn.Dropout, values: Tensor) -> Tensor:
-    return dropout(values, module)
-
-
-def _rms_norm(module: Any, values: Tensor) -> Tensor:
+def _rms_norm(values: Tensor, module: Any) -> Tensor:
     output: Tensor = _RMSNorm.apply(values, module.weight, module.variance_epsilon)
     return output
 
 
-def _lora(module: Any, values: Tensor) -> Tensor:
+def _lora(values: Tensor, module: Any) -> Tensor:
     if module.disable_adapters or module.merged:
         stock: Tensor = type(module).forward(module, values)
         return stock

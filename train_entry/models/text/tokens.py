@@ -69,11 +69,11 @@ def concat_ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     return np.arange(lengths.sum()) + np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
 
 
-def take_tokens(table: Table, indices: np.ndarray) -> Tokens:
-    """Returns the sequences at `indices` as a batch, from the columns `ids` and, if there is one, `types`."""
-    ids = table["ids"]
-    types = torch.from_numpy(table["types"].take(indices)) if "types" in table.columns else None
-    return Tokens(torch.from_numpy(ids.take(indices)), ids.lengths[indices].astype(np.int64), types)
+def take_tokens(table: Table, indices: np.ndarray, name: str = "ids") -> Tokens:
+    """Returns the sequences at `indices` of the column `name` as a batch. Those of `ids` may have `types`."""
+    ids = table[name].take(indices)
+    types = torch.from_numpy(table["types"].take(indices)) if name == "ids" and "types" in table.columns else None
+    return Tokens(torch.from_numpy(ids), table[name].lengths[indices].astype(np.int64), types, host_ids=ids)
 
 
 def special_tokens_around(tokenizer: Any) -> tuple[list[int], list[int]]:

@@ -192,7 +192,10 @@ class Checkpoints:
 
     def discard(self, step: int, writer: str | None, last_attempt: int) -> None:
         """Removes a checkpoint that a restart replaces. The pieces that the attempt `writer` is storing there stay."""
-        self.remove(step, attempt_number(writer) if writer else last_attempt, (writer,) if writer else ())
+        if writer:
+            self.remove(step, attempt_number(writer), sparing=(writer,))
+        else:
+            self.remove(step, last_attempt, sparing=())
 
     def _manifest(self, step: int, names: list[str]) -> Manifest | None:
         """Returns the manifest of the newest attempt that committed `step`. `names` are the files in its folder."""

@@ -17,7 +17,8 @@ def check_kind_of_model(model_keys: TransformerModel, source: ModelSource | None
     """Refuses all but an encoder-decoder, or else all but a decoder. BART as a decoder would lose its encoder."""
     key = source.key if source else "model.config.model_type"
     hf_config = (source.read_json() if source else {}) | model_keys.config
-    if model_keys.model_class or (model_type := str(hf_config.get("model_type"))) not in CONFIG_MAPPING:
+    model_type = str(hf_config.get("model_type"))
+    if model_keys.model_class or model_type not in CONFIG_MAPPING:
         return
     has_encoder = hf_config.get("is_encoder_decoder", model_type in MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES)
     if has_encoder and not needs_encoder:

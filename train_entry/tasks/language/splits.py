@@ -14,7 +14,7 @@ from train_entry.data.streams import Examples
 from train_entry.data.token_files.pairs import Corpus, sequence_lengths
 from train_entry.errors import InputError
 from train_entry.models.text.splitting import piece_sizes
-from train_entry.models.text.tokens import Sequences, Tokens, concat_ranges
+from train_entry.models.text.tokens import Sequences, Tokens, concat_ranges, take_tokens
 from train_entry.tasks.encoded import EncodedSplit
 from train_entry.tasks.language.corpus_checks import check_vocabulary
 from train_entry.tasks.language.generation import Prompts
@@ -58,7 +58,7 @@ class ShardSplit(EncodedSplit):
     def take(self, indices: np.ndarray) -> tuple[Tokens, np.ndarray]:
         """Returns the sequences at `indices`, and whether each of their tokens is a target, (tokens,)."""
         rows, spans = self._rows(indices), self.table["target_spans"]
-        tokens = self._tokens("ids", rows)
+        tokens = take_tokens(self.table, rows)
         starts, ends = (spans.take(rows) + np.repeat(tokens.starts, spans.lengths[rows])).reshape(-1, 2).T
         is_target = np.zeros(len(tokens.ids), bool)
         is_target[concat_ranges(starts, ends - starts)] = True
@@ -69,7 +69,7 @@ class ShardSplit(EncodedSplit):
             return None
         rows = self._rows(indices)
         references, tools = zip(*map(json.loads, self.table["references_and_tools"].texts(rows)), strict=True)
-        return Prompts(self._tokens("prompt_ids", rows), rows, list(references), tools, self.is_raw_text)
+        return Prompts(take_tokens(self.table, rows, "prompt_ids"), rows, list(references), tools, self.is_raw_text)
 
     @functools.cached_property
     def _kept(self) -> np.ndarray | None:
@@ -78,11 +78,6 @@ class ShardSplit(EncodedSplit):
 
     def _rows(self, indices: np.ndarray) -> np.ndarray:
         return indices if self._kept is None else self._kept[indices]
-
-    def _tokens(self, name: str, rows: np.ndarray) -> Tokens:
-        column = self.table[name]
-        ids = column.take(rows)
-        return Tokens(torch.from_numpy(ids), column.lengths[rows].astype(np.int64), host_ids=ids)
 
 
 class CorpusSplit:

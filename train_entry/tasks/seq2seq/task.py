@@ -20,7 +20,7 @@ from train_entry.models.language.cross_entropy import Logprobs
 from train_entry.models.language.logprobs import token_logprobs
 from train_entry.models.sources import ModelSource
 from train_entry.models.text.tokenizing import tokenize
-from train_entry.models.text.tokens import Tokens, id_column, take_tokens
+from train_entry.models.text.tokens import id_column, take_tokens
 from train_entry.tasks.base import Draw, Examples, Splits, Statistics
 from train_entry.tasks.chats.responses import CHANGED_BY_TOKENIZER
 from train_entry.tasks.encoded import EncodedSplit
@@ -135,8 +135,7 @@ class Seq2Seq(Seq2SeqSpec, TransformerTask):
 
     def batch(self, data: EncodedSplit, draw: Draw) -> TextBatch:
         table, indices = data.table, draw.indices
-        sources, column = take_tokens(table, indices), table["target_ids"]
-        targets = Tokens(torch.from_numpy(column.take(indices)), column.lengths[indices].astype(np.int64))
+        sources, targets = take_tokens(table, indices), take_tokens(table, indices, "target_ids")
         prompts = None
         if draw.epoch is None:
             prompts = Prompts(sources, indices, [text or None for text in table["references"].texts(indices)])
