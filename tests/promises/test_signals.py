@@ -154,13 +154,9 @@ def test_a_run_that_dies_every_time_gives_up_and_says_why(long_run, tmp_path, st
     assert re.match("Gave up after 2 attempts.*killed, possibly out of memory", status.reason)
 
 
-def test_a_hang_is_noticed(long_run, tmp_path, start):
-    fifo = tmp_path / "run/cache"
-    fit(long_run, {"train.max_steps": 3, "output": tmp_path / "first", "data.cache": fifo})
-    for file in list(fifo.glob("*.safetensors")):  # reading these now blocks for ever
-        file.unlink()
-        os.mkfifo(file)
-    run = start(write_experiment(tmp_path, long_run | {"cluster": {"max_failures": 1, "stall_seconds": 15}}), 1)
+def test_a_hang_is_noticed(tmp_path, start):
+    values = line_experiment(tmp_path, "hang while loading", cluster={"max_failures": 1, "stall_seconds": 15})
+    run = start(write_experiment(tmp_path, values), 1)
     assert run.end() == 1
     assert "no progress for 15 s" in run.said
 

@@ -62,7 +62,7 @@ def test_the_exports_are_deliberate():
     assert launcher.__all__ == ["Submission", "render", "submit"]
     assert " ".join(getattr(train_entry, name).__name__ for name in train_entry.__all__) == (
         "Callback DataPath DataSection Draw Experiment InputError KeyProblem ModelPath PodtrainError Result Section "
-        "Splits StreamingTask Task Trainer TrainingError load_experiment"
+        "Splits Step StreamingTask Task Trainer TrainingError load_experiment"
     )
 
 

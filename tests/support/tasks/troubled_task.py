@@ -31,6 +31,8 @@ class Line(Task):
         return [torch.tensor([float(line)]) for line in path.read().split()]
 
     def build_model(self):
+        if self.model_keys.trouble == "hang while loading":
+            time.sleep(3600)
         deadline = time.monotonic() + self.model_keys.seconds
         while self.model_keys.trouble == "load slowly" and time.monotonic() < deadline:
             sum(range(1000))

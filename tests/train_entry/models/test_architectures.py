@@ -19,7 +19,7 @@ from tests.support.shared import CHECKOUT
 from tests.support.training import fit, teacher_logits, weights_of
 from train_entry import InputError, Trainer, load_experiment
 from train_entry.config.section import DataPath
-from train_entry.tasks.base import Draw
+from train_entry.tasks.base import Draw, encode_split
 
 MASKED_LMS = [name for name in ARCHITECTURES if name not in ("gpt2", "llama", "qwen2", "xlnet")]
 SHORT = {"train.epochs": None, "train.max_steps": 2, "schedule.warmup_steps": 0, "data.val": None}
@@ -53,7 +53,7 @@ def trained(values, head, overrides=None):
 
 def one_batch(task, path):
     examples = task.read(DataPath(str(path)), labelled=False)
-    data = task.encode(examples, training=False)
+    data = encode_split(task, examples, training=False)
     return task.batch(data, Draw(np.arange(len(data))))
 
 
