@@ -45,9 +45,11 @@ MEMBERS = {
     "ExperimentTrainable": "setup step save_checkpoint load_checkpoint cleanup",
     "KeyProblem": "__init__",
     "ModelPath": "open read glob name",
+    "Step": "number map gather",
     "Submission": "wait",
     "Task": """Model Data defaults read splits build_model counts forward losses metrics statistics scores loss_weights
-        setup encode batch lengths used_rows predictions shown save load continue_from hidden_size check describe""",
+        setup encode batch lengths used_rows predictions shown save load continue_from hidden_size check describe
+        prepare_step""",
     "Trainer": "__init__ __enter__ __exit__ step fit finished evaluate predict checkpoint close",
 }
 # The student comes first, since its teacher is the model of the classification run.

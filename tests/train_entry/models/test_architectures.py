@@ -118,7 +118,9 @@ def test_masked_lm(tmp_path, pretrained, name):
     batch = one_batch(task, tmp_path / "new.txt")
     with torch.no_grad():
         alone = [stock(input_ids=ids[None]).logits[0] for ids in batch.tokens.ids.split(batch.tokens.lengths.tolist())]
-        torch.testing.assert_close(task.forward(model, batch), torch.cat(alone)[batch.positions], atol=1e-4, rtol=1e-4)
+        expected = torch.cat(alone)[batch.positions].log_softmax(1).gather(1, batch.labels[:, None])[:, 0]
+        assert len(expected) > 1
+        torch.testing.assert_close(task.forward(model, batch).values, expected, atol=1e-4, rtol=1e-4)
 
 
 def test_the_docs_list_these_architectures():

@@ -6,12 +6,13 @@ import errno
 import io
 import json
 import shutil
+from typing import get_args
 from unittest import mock
 
 import pytest
 
 from launcher.actions.sweeping.sweep import Sweeper
-from launcher.cli.results import HeldOut, TableFormat, compare
+from launcher.cli.results import TableFormat, compare
 from launcher.cli.sweep import sweep
 from tests.support.processes import write_experiment
 from tests.support.sweeps import InProcess
@@ -57,7 +58,7 @@ class Study:
         return json.loads(self._capsys.readouterr().out)
 
     def compare(self, **flags):
-        compare([str(self.output)], table_format=TableFormat.csv, **flags)
+        compare([str(self.output)], table_format="csv", **flags)
         return self._capsys.readouterr().out
 
     def trial(self, number):
@@ -154,8 +155,8 @@ def test_test_scores_on_two_versions_of_a_file_are_not_averaged(study):
     stored = study.trial(1) / "experiment.yaml"
     stored.write_text(stored.read_text().replace("test.csv", "small.csv"))
     with pytest.raises(InputError, match="have different test data"):
-        study.compare(split=HeldOut.test)
-    assert "test loss mean" in study.compare(split=HeldOut.test, assignments=[f"data.test={study.folder}/test.csv"])
+        study.compare(split="test")
+    assert "test loss mean" in study.compare(split="test", assignments=[f"data.test={study.folder}/test.csv"])
 
 
 @pytest.mark.parametrize("by_hand", [False, True])
@@ -206,7 +207,7 @@ def test_a_trial_whose_folder_was_removed_is_left_out_and_then_runs_again(study)
 
 def test_no_control_character_of_a_name_reaches_the_terminal(study, capsys):
     study.sweep({"variants": {"a\x1b[2J\x9b\rb": {}}})
-    for table_format in TableFormat:
+    for table_format in get_args(TableFormat):
         compare([str(study.output)], table_format=table_format)
         printed = capsys.readouterr().out.replace("\r\n", "\n")
         assert "2J" in printed and not set("\x1b\x9b\r") & set(printed)
