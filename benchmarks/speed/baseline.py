@@ -1,6 +1,5 @@
 """Compares this podtrain with another checkout of it, in the same turns."""
 
-import hashlib
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -120,5 +119,5 @@ class BaselineBench:
 
 def _weights(contender: Contender) -> str:
     """Returns the start of the best model's hash, which is equal where the two versions give the same bits."""
-    (weights,) = (contender.output / "model").glob("*model.safetensors")  # which under LoRA is the adapter's
-    return "weights " + hashlib.sha256(weights.read_bytes()).hexdigest()[:8]
+    files = contender.folder().models.current().files
+    return "weights " + (files.get("adapter_model.safetensors") or files["model.safetensors"]).sha256[:8]
