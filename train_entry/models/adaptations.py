@@ -3,12 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from train_entry.distributed.sharding.weights import ShardedModel
     from train_entry.models.lora.adapter import Adapter
+
+
+@dataclass
+class FastPath:
+    """The switch between podtrain's own forward passes and the stock model's. A run's check of them sets it."""
+
+    is_on: bool = True
 
 
 @dataclass(frozen=True)
@@ -22,6 +29,12 @@ class Adaptations:
     has_device_map: bool = False
     is_compiled: bool = False
     sharding: ShardedModel | None = None
+    fast_path: FastPath = field(default_factory=FastPath)
+
+    @property
+    def may_pack(self) -> bool:
+        """Whether a packed forward pass may replace the model's own. It would skip the hooks of a device map."""
+        return self.fast_path.is_on and not self.has_device_map
 
     def weights_in_use(self) -> contextlib.AbstractContextManager[None]:
         """Wraps passes through the model outside a training step. For a sharded model, this is a collective."""

@@ -17,21 +17,21 @@ from train_entry.context import Context
 from train_entry.distributed.devices import to_device
 from train_entry.distributed.forward_wrapping import wrap_forward
 from train_entry.errors import InputError, listed
-from train_entry.models.adaptations import Adaptations
+from train_entry.models.adaptations import Adaptations, FastPath
 from train_entry.models.config import Freeze, TransformerModel
 from train_entry.models.lora.adapter import Adapter
 
 
 @runtime_checkable
 class AdaptsModel(Protocol):
-    def adapt_model(self, model: Any) -> Adapter | None:
+    def adapt_model(self, model: Any, fast_path: FastPath) -> Adapter | None:
         """Puts the task's own layers into the model that it has just built. Returns the LoRA adapter, if any."""
 
 
 def adapt_model(model: nn.Module, task: object, experiment: Experiment, context: Context) -> Adaptations:
     """Applies the stages that the experiment asks for to the model, in place. Returns what they have done."""
-    train, device = experiment.train, context.device
-    adapter = task.adapt_model(model) if isinstance(task, AdaptsModel) else None
+    train, device, fast_path = experiment.train, context.device, FastPath()
+    adapter = task.adapt_model(model, fast_path) if isinstance(task, AdaptsModel) else None
     if isinstance(experiment.model, TransformerModel):
         freeze(model, experiment.model.freeze)
     if train.gradient_checkpointing:
@@ -42,7 +42,9 @@ def adapt_model(model: nn.Module, task: object, experiment: Experiment, context:
         apply_device_map(model, train.device, device)
     if train.compile:
         compile_blocks(model, device)
-    return Adaptations(adapter, has_device_map=isinstance(train.device, dict), is_compiled=train.compile)
+    return Adaptations(
+        adapter, has_device_map=isinstance(train.device, dict), is_compiled=train.compile, fast_path=fast_path
+    )
 
 
 def freeze(model: Any, config: Freeze) -> None:

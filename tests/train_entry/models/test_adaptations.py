@@ -10,6 +10,7 @@ from tests.support.models.lora import trained, with_lora
 from train_entry import InputError, load_experiment
 from train_entry.context import Context
 from train_entry.distributed.ranks import Ranks
+from train_entry.models.adaptations import FastPath
 from train_entry.tasks.registry import task_of
 from train_entry.training.starting.load import load
 
@@ -53,4 +54,4 @@ def test_a_rebuild_does_not_reach_the_other_ranks(make):
 def test_lora_refuses_a_model_other_than_the_one_that_was_built_for_it(make):
     task = loaded_run(with_lora(make("classification"))).task
     with pytest.raises(InputError, match="must return the model that its parent class builds"):
-        task.adapt_model(copy.deepcopy(task.build_model()))
+        task.adapt_model(copy.deepcopy(task.build_model()), FastPath())

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from train_entry.models.language.early_gradients import EarlyGradients
@@ -36,12 +37,23 @@ class Logprobs:
 
 
 def logprobs_of_logits(
-    logits: Tensor, labels: Tensor, weights: Tensor | None = None, label_smoothing: float = 0.0
+    logits: Tensor,
+    labels: Tensor,
+    weights: Tensor | None = None,
+    label_smoothing: float = 0.0,
+    *,
+    in_place: bool = True,
 ) -> Logprobs:
-    """Returns the log-probabilities of `labels`, (targets,). It overwrites the logits, (targets, vocabulary_size)."""
+    """Returns the log-probabilities of `labels`, (targets,), from the logits, (targets, vocabulary_size).
+
+    With `in_place` it overwrites the logits, and otherwise it calls torch's cross entropy.
+    """
     labels = labels.to(logits.device)
     correct = 0 if torch.is_grad_enabled() else (logits.argmax(-1) == labels).sum()
-    values = _LabelLogprobs.apply(logits, labels, label_smoothing)
+    if in_place:
+        values = _LabelLogprobs.apply(logits, labels, label_smoothing)
+    else:
+        values = -functional.cross_entropy(logits.float(), labels, reduction="none", label_smoothing=label_smoothing)
     if weights is None:
         return Logprobs(values, values.sum(), correct)
     return Logprobs(values.detach(), (values * weights.to(values.device)).sum(), correct)

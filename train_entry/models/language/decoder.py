@@ -48,9 +48,10 @@ def decoder_features(
     options = {"use_cache": False}
     if getattr(model.config.get_text_config(decoder=True), "output_router_logits", False):
         options["output_router_logits"] = router_logits
-    if adaptations.has_device_map or not can_pack_decoder(model):
+    if not (adaptations.may_pack and can_pack_decoder(model)):
         layout = padded_layout(model, tokens, adaptations)
-        features, head = padded_features(model, (inputs | options for inputs in padded_inputs(model, tokens, layout)))
+        padded = (inputs | options for inputs in padded_inputs(model, tokens, layout))
+        features, head = padded_features(model, padded, adaptations)
         return features, layout.unpad_index, head
 
     ids, device = tokens.ids, tokens.ids.device

@@ -28,7 +28,7 @@ def encoder_decoder_features(
     decoder_inputs = Tokens(_shifted(model, targets), targets.lengths)
     lengths = sources.lengths[source_of_target]
     repeated = array_to_device(concat_ranges(sources.starts[source_of_target], lengths), sources.ids.device)
-    if can_pack_encoder_decoder(model) and not adaptations.has_device_map:
+    if can_pack_encoder_decoder(model) and adaptations.may_pack:
         features = _packed_features(model, sources, decoder_inputs, repeated, lengths)
         return features, torch.arange(len(features), device=features.device), separate_head(model)
 
@@ -40,7 +40,7 @@ def encoder_decoder_features(
         source | {f"decoder_{name}": value for name, value in target.items()} | {"use_cache": False}
         for source, target in pairs
     ]
-    features, head = padded_features(model, groups)
+    features, head = padded_features(model, groups, adaptations)
     return features, target_layout.unpad_index, head
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from train_entry.console import log
+from train_entry.models.adaptations import Adaptations
 from train_entry.models.language.cross_entropy import Head
 from train_entry.models.language.training_kernels import project
 
@@ -35,12 +36,14 @@ def head_inputs(model: Any, **inputs: Any) -> Tensor:
     return found[0]
 
 
-def padded_features(model: Any, groups: Iterable[dict[str, Any]]) -> tuple[Tensor, Head | None]:
+def padded_features(
+    model: Any, groups: Iterable[dict[str, Any]], adaptations: Adaptations
+) -> tuple[Tensor, Head | None]:
     """Runs the model on each group of padded inputs. Returns the features of all positions, and the head for them.
 
-    If the head cannot run apart, it is None, and the features are the logits.
+    If the head does not run apart, it is None, and the features are the logits.
     """
-    if _has_separable_head(model):
+    if adaptations.fast_path.is_on and _has_separable_head(model):
         return torch.cat([head_inputs(model, **inputs) for inputs in groups]), separate_head(model)
     return torch.cat([model(**inputs).logits.flatten(0, 1) for inputs in groups]), None
 

@@ -82,7 +82,10 @@ def token_logprobs(
         predicting_rows = rows[targets]
     features = features.index_select(0, predicting_rows.to(features.device))
     arguments = features, ids[targets], None if weights is None else weights[targets], label_smoothing
-    of_targets = chunked_logprobs(head, *arguments) if head else logprobs_of_logits(*arguments)
+    if head:
+        of_targets = chunked_logprobs(head, *arguments)
+    else:
+        of_targets = logprobs_of_logits(*arguments, in_place=adaptations.fast_path.is_on)
     values = torch.zeros(len(ids), device=device).index_copy(0, targets, of_targets.values.to(device))
     if weights is not None and torch.is_grad_enabled():
         values.requires_grad_().register_hook(_refuse_gradient)  # or a loss would lose that term in silence

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from train_entry.distributed.forward_wrapping import wrap_forward
+from train_entry.models.adaptations import FastPath
 from train_entry.models.dropout import dropout
 
 _RMS_NORMS = {f"{family}RMSNorm" for family in ("Llama", "Mistral", "Mixtral", "Qwen2", "Qwen3", "Phi3", "SmolLM3")}
@@ -18,11 +19,11 @@ _RMS_NORMS |= {"T5LayerNorm", "MT5LayerNorm"}
 _VOCABULARY_BLOCK = 1024
 
 
-def use_training_kernels(model: nn.Module) -> None:
+def use_training_kernels(model: nn.Module, fast_path: FastPath) -> None:
     """Gives the model's modules the faster passes. A module whose `forward` a task has replaced keeps that."""
     for module in model.modules():
         if (kernel := _kernel_for(module)) and "forward" not in vars(module):
-            wrap_forward(module, functools.partial(_forward, kernel, module))
+            wrap_forward(module, functools.partial(_forward, kernel, module, fast_path))
 
 
 def project(projection: nn.Module, features: Tensor, adds_to_grad: bool = False) -> Tensor:
@@ -53,10 +54,16 @@ def _kernel_for(module: Any) -> Callable[[Tensor, Any], Tensor] | None:
 
 
 def _forward(
-    kernel: Callable[[Tensor, Any], Tensor], module: nn.Module, stock: Callable[[Tensor], Any], values: Tensor
+    kernel: Callable[[Tensor, Any], Tensor],
+    module: nn.Module,
+    fast_path: FastPath,
+    stock: Callable[[Tensor], Any],
+    values: Tensor,
 ) -> Any:
     is_plain = not (torch.is_autocast_enabled("cpu") or torch.compiler.is_compiling())
-    if module.training and values.is_cpu and values.dtype == torch.float32 and is_plain:
+    # The check of the fast path takes gradients in eval mode, which has no dropout.
+    is_wanted = fast_path.is_on and (module.training or torch.is_grad_enabled())
+    if is_wanted and values.is_cpu and values.dtype == torch.float32 and is_plain:
         return kernel(values, module)
     return stock(values)
 

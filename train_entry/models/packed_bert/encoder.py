@@ -33,8 +33,8 @@ def is_stock_bert(model: Any) -> bool:
 
 
 def can_pack(model: Any, adaptations: Adaptations) -> bool:
-    """Tells whether the packed forward pass may replace the model's own. It would skip the hooks of a device map."""
-    return is_stock_bert(model) and not adaptations.has_device_map and _has_plain_projection(model)
+    """Tells whether the packed forward pass may replace the model's own."""
+    return is_stock_bert(model) and adaptations.may_pack and _has_plain_projection(model)
 
 
 def packed_states(encoder: Any, tokens: Tokens, rows: Tensor | None, adaptations: Adaptations) -> Iterator[Tensor]:

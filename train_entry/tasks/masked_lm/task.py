@@ -148,7 +148,7 @@ class MaskedLM(MaskedLMSpec, TransformerTask):
             logits = project(projection, features, adds_to_grad=not self.experiment.train.exact)
         else:
             logits, _ = token_logits(model, batch.tokens, batch.positions, self.adaptations)
-        return logprobs_of_logits(logits, batch.labels)
+        return logprobs_of_logits(logits, batch.labels, in_place=self.adaptations.fast_path.is_on)
 
     def losses(self, output: Logprobs, batch: Batch) -> dict[str, Tensor]:
         return {"loss": -output.total}

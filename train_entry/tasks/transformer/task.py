@@ -11,6 +11,7 @@ from train_entry.config.section import ModelPath
 from train_entry.data.encoded import Arrays, Table
 from train_entry.data.streams import Examples, Stream
 from train_entry.errors import InputError
+from train_entry.models.adaptations import FastPath
 from train_entry.models.building import (
     build_transformer,
     build_without_weights,
@@ -135,14 +136,14 @@ class TransformerTask(StreamingSpec, Task):
         self._record_limits(model, ignore_tokenizer_limit)
         return model
 
-    def adapt_model(self, model: Any) -> Adapter | None:
+    def adapt_model(self, model: Any, fast_path: FastPath) -> Adapter | None:
         plan, self.adapter_plan = self.adapter_plan, None
         lora = self.model_keys.lora
         if lora and (plan is None or plan.model is not model):
             raise InputError("model.lora: the task's build_model() must return the model that its parent class builds.")
         adapter = add_adapter(plan, lora, self.untrained_tokens(model)) if lora and plan else None
         if self.writes_text:
-            use_training_kernels(model)
+            use_training_kernels(model, fast_path)
         return adapter
 
     def prepare_preview(self) -> None:

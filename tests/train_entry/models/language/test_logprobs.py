@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from tests.support.models.language_models import DECODERS, ENCODER_DECODERS, language_model
-from train_entry.models.adaptations import UNADAPTED
+from train_entry.models.adaptations import UNADAPTED, FastPath
 from train_entry.models.language import cross_entropy, logprobs, training_kernels
 from train_entry.models.language.attention import same_attention_when_recomputing
 from train_entry.models.language.decoder import PACKED_DECODERS, can_pack_decoder
@@ -103,7 +103,7 @@ def gradients(model, loss):
 
 def check_equals_stock(model, common=0, recompute=False, tolerance=1e-5):
     stock, device = copy.deepcopy(model), model.device
-    use_training_kernels(model)
+    use_training_kernels(model, FastPath())
     tokens = random_tokens(LENGTHS, common, device)
     targets = random_tokens(TARGET_LENGTHS, device=device) if model.config.is_encoder_decoder else None
     count = len(targets.ids) if targets else targets_of(tokens).sum()
