@@ -9,6 +9,7 @@ import torch
 
 from train_entry.cache.cached_map import DataCache
 from train_entry.distributed.devices import seed_generators, to_device
+from train_entry.distributed.experts import autocast
 from train_entry.distributed.ranks import Ranks
 from train_entry.errors import Stopped
 from train_entry.runs.build_settings import BuildSettings
@@ -58,7 +59,7 @@ class Context:
 
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
         dtype = self.autocast_dtype
-        return torch.autocast(self.device.type, dtype) if dtype else contextlib.nullcontext()
+        return autocast(self.device, dtype) if dtype else contextlib.nullcontext()
 
     def collate(self, examples: list[Any]) -> Any:
         """Applies torch's `default_collate`. It serves `Task.batch`, whose module must not import torch."""

@@ -100,7 +100,7 @@ def load_fine_tuned(config: TransformerModel, auto_class: Any, source: ModelSour
     """Returns a model that was trained for `task`, and refuses one that lacks that task's head."""
     with loading("model", source.name):
         cls = _named_class(config.model_class, "model.class") or auto_class
-        model, loading_info = source.load_model(cls, dtype=torch.float32, output_loading_info=True)
+        model, loading_info = source.load_model(cls, dtype=torch.float32)
     if loading_info["missing_keys"] or is_for_another_task(model, model.config):
         raise InputError(f"{source.name} has no trained head for {task}. Name a model that was fine-tuned for it.")
     return model
@@ -157,9 +157,7 @@ def max_length(model: Any, tokenizer: Any, requested: int | None, ignore_tokeniz
 
 def _load_pretrained(cls: Any, source: ModelSource, hf_config: Any, dtype: torch.dtype) -> tuple[Any, set[str]]:
     """Returns the model, and the names of the weights that are new. Those of the encoder must all be stored."""
-    model, loading_info = source.load_model(
-        cls, config=hf_config, dtype=dtype, ignore_mismatched_sizes=True, output_loading_info=True
-    )
+    model, loading_info = source.load_model(cls, config=hf_config, dtype=dtype, ignore_mismatched_sizes=True)
     if missing := unloaded_weights(model, model.base_model, loading_info):
         raise InputError(
             f"model.pretrained: {source.name} has no weights of the right shape for {listed(missing, 2)}. "

@@ -75,12 +75,16 @@ class ModelSource:
         folder = self.folder(subfolder=options.get("subfolder", ""))
         return cls.from_pretrained(str(folder), **without_remote_code(cls) | options)
 
-    def load_model(self, cls: Any, **options: Any) -> Any:
-        """Loads the model with its weights, through `cls.from_pretrained`."""
+    def load_model(self, cls: Any, **options: Any) -> tuple[Any, dict[str, Any]]:
+        """Returns the model with its weights, and the report of `cls.from_pretrained` on those that did not fit."""
+        from train_entry.distributed.experts import autocast_experts
+
         self.reject_adapter()
         # On a GPU, transformers would swap layers for unpinned code from the hub, and fail where that is out of reach.
-        options = {"use_kernels": False, **without_remote_code(cls), **options}
-        return cls.from_pretrained(str(self.folder(weights=True)), **options)
+        options = {"use_kernels": False, "output_loading_info": True, **without_remote_code(cls), **options}
+        model, loading_info = cls.from_pretrained(str(self.folder(weights=True)), **options)
+        autocast_experts(model)
+        return model, loading_info
 
     def read_json(self, file: str = "config.json") -> dict[str, Any]:
         """Returns one of the model's JSON files, read without transformers.

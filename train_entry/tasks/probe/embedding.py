@@ -128,9 +128,7 @@ class Embedder:
         tokenizer = load_tokenizer(source, _KEY)
         # Whether the model is loaded must not shift the random numbers that follow.
         with loading(_KEY, self.path), torch.random.fork_rng(devices=[]):
-            model, loading_info = source.load_model(
-                transformers.AutoModel, dtype=torch.float32, output_loading_info=True
-            )
+            model, loading_info = source.load_model(transformers.AutoModel, dtype=torch.float32)
             if self._random_seed is not None:
                 torch.default_generator.manual_seed(seed_for(self._random_seed, "random encoder"))
                 model = type(model)(model.config)

@@ -1,0 +1,85 @@
+"""Extends autocast to the stacked weights of a mixture of experts.
+
+transformers multiplies them with torch's grouped matrix product, which autocast does not cover, and in the weights' own
+type. In fp32 that is a loop over the experts, and only in bf16 is it one kernel on the GPUs that have it.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from train_entry.distributed.forward_wrapping import wrap_forward
+
+_ROW_MULTIPLE = 8
+"""The grouped product takes only rows that are a multiple of 16 bytes long."""
+_casts: ContextVar[dict[Tensor, Tensor] | None] = ContextVar("casts", default=None)
+
+
+def is_expert_stack(module: nn.Module, shape: torch.Size) -> bool:
+    """Tells whether a weight of the module holds one matrix for each expert. Biases and routers do not."""
+    # transformers gives this method to every class whose experts it can run in groups.
+    return len(shape) == 3 and hasattr(module, "_apply_gate")
+
+
+def autocast_experts(model: nn.Module) -> None:
+    """Makes the model's experts compute in autocast's type. Their weights and gradients keep their own."""
+    for module in model.modules():
+        stacks = {
+            name: each for name, each in module.named_parameters(recurse=False) if is_expert_stack(module, each.shape)
+        }
+        if not stacks or "forward" in vars(module):
+            continue
+        wrap_forward(module, functools.partial(_forward, module, list(stacks)))
+        if any(size % _ROW_MULTIPLE for stack in stacks.values() for size in stack.shape[1:]):
+            module.config._experts_implementation = "eager"  # type: ignore[union-attr]
+
+
+@contextlib.contextmanager
+def autocast(device: torch.device, dtype: torch.dtype) -> Iterator[None]:
+    """Enters `torch.autocast`, and casts the experts that train only once in the block, as torch does a linear layer.
+
+    So generation does not cast them for each token. The gradients of several passes are also summed in 16 bits, as they
+    are in a sharded model, whose weights are gathered in that type.
+    """
+    outer = _casts.get()
+    token = _casts.set({} if outer is None else outer)
+    try:
+        with torch.autocast(device.type, dtype):
+            yield
+    finally:
+        _casts.reset(token)
+
+
+def _forward(
+    module: nn.Module,
+    names: list[str],
+    stock: Callable[..., Any],
+    hidden_states: Tensor,
+    *arguments: Any,
+    **keywords: Any,
+) -> Any:
+    device_type = hidden_states.device.type
+    if not torch.is_autocast_enabled(device_type):
+        return stock(hidden_states, *arguments, **keywords)
+    weights: dict[str, Any] = module._parameters
+    own = {name: weights[name] for name in names}
+    weights.update({name: _cast(weight, torch.get_autocast_dtype(device_type)) for name, weight in own.items()})
+    try:
+        return stock(hidden_states, *arguments, **keywords)
+    finally:
+        weights.update(own)
+
+
+def _cast(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    casts = None if torch.compiler.is_compiling() else _casts.get()
+    if casts is None or weight.dtype == dtype or not weight.requires_grad:
+        return weight.to(dtype)
+    if weight not in casts:
+        with torch.enable_grad():  # a pass with gradients may follow one without
+            casts[weight] = weight.to(dtype)
+    return casts[weight]
