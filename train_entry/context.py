@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 
 from train_entry.cache.cached_map import DataCache
+from train_entry.config.loop import Precision
 from train_entry.distributed.devices import seed_generators, to_device
 from train_entry.distributed.experts import autocast
 from train_entry.distributed.ranks import Ranks
@@ -25,7 +26,8 @@ class Context:
     ranks: Ranks = field(default_factory=Ranks)
     """A group of this process alone until the run joins its peers, so that loading has no collective in it."""
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
-    precision: str = "fp32"
+    precision: Precision = "fp32"
+    """What this process computes in. It is never `auto`."""
     cache_folder: Location | None = None
     revisions: Mapping[str, str] = field(default_factory=dict)
     """The commit of each hub model."""

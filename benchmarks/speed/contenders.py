@@ -16,6 +16,7 @@ from benchmarks.speed.turns import Runner
 from train_entry import Draw, Experiment, Trainer, load_experiment
 from train_entry.config.document import dump_yaml
 from train_entry.data.plan import BatchPlan, total_steps
+from train_entry.distributed.devices import has_bf16
 from train_entry.optim.schedules import warmup_steps
 from train_entry.runs.folder import RunFolder
 from train_entry.storage import Location
@@ -98,7 +99,7 @@ class Workload:
         return Contender(Runner(command, {**ALLOCATOR, **(environment or {})}), output, is_podtrain=False)
 
     def yardstick(self) -> Contender:
-        precision = {"fp32": "float32", "bf16": "bfloat16"}[self.task.experiment.train.precision]
+        precision = {"fp32": "float32", "bf16": "bfloat16"}[self._precision]
         command = [sys.executable, "-m", "benchmarks.speed.peers.matmul", precision, self._steps]
         return Contender(Runner(command), self.start, is_podtrain=False)
 
@@ -138,6 +139,11 @@ class Workload:
         labels[batch.inputs.starts] = batch.labels
         return {"input_ids": batch.inputs.tokens.ids.tolist(), "labels": labels.tolist()}
 
+    @property
+    def _precision(self) -> str:
+        context = self.task.context
+        return context.build.precision_for(self.task.experiment.train.precision, has_bf16(context.device))
+
     def _arguments(self) -> dict[str, Any]:
         keys = self.task.experiment
         return {
@@ -151,7 +157,7 @@ class Workload:
             "max_grad_norm": keys.train.clip_norm or 0,
             "lr_scheduler_type": keys.schedule.type,
             "warmup_steps": warmup_steps(keys.schedule, self._steps),
-            "bf16": keys.train.precision == "bf16",
+            "bf16": self._precision == "bf16",
             "use_cpu": self.task.context.device.type == "cpu",
             "seed": keys.seed,
         }

@@ -22,6 +22,8 @@ STORED = Path(__file__).parent
 RELEASE = STORED / "format-2/release"
 
 CHANGED_AFTER_0_2_0 = {
+    "precision": "fp32",
+    "base_follows_precision": False,
     "keeps_tables_apart": False,
     "trains_untrained_targets": False,
     "keeps_other_parts": False,
@@ -44,7 +46,7 @@ CHANGED_AFTER_0_1_0 = CHANGED_AFTER_0_2_0 | {
         (ModelCard, "format-1/probe/model/podtrain.json", CHANGED_AFTER_0_1_0),
         (RunRecord, "format-2/release/lora-t5/run.json", CHANGED_AFTER_0_2_0),
         (ModelCard, "format-2/release/lora-t5/model/podtrain.json", CHANGED_AFTER_0_2_0),
-        (RunRecord, "format-3/run-with-build-settings.json", {}),
+        (RunRecord, "format-3/run-with-build-settings.json", {"precision": "bf16"}),
         (ModelCard, "format-3/card-with-build-settings.json", CHANGED_AFTER_0_1_0),
     ],
 )

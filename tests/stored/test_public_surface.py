@@ -6,7 +6,7 @@ from tests.stored.surface import surface
 
 STORED = Path(__file__).parent
 # Each of these has an upgrade step in CHANGELOG.md.
-REMOVED = {"chart oldLaunchers"}
+REMOVED = {"chart oldLaunchers", 'key train.precision defaults to "fp32"'}
 
 
 def test_every_released_surface_is_a_subset_of_todays(tmp_path):

@@ -6,7 +6,7 @@ from typing import Any
 from train_entry.commands.models import FoundModel
 from train_entry.config.section import ModelPath
 from train_entry.context import Context
-from train_entry.distributed.devices import choose_device
+from train_entry.distributed.devices import choose_device, has_bf16
 from train_entry.storage import Location
 from train_entry.tasks.capabilities import LoadsPretrained
 from train_entry.tasks.registry import task_of
@@ -25,7 +25,9 @@ class LoadedModel:
         self.task = task = task_of(experiment)
         task.context = Context(
             device=chosen,
-            precision=experiment.train.precision if chosen.type == "cuda" else "fp32",
+            precision=found.card.build.precision_for(experiment.train.precision, has_bf16(chosen))
+            if chosen.type == "cuda"
+            else "fp32",
             cache_folder=cache,
             revisions=found.card.revisions,
             build=found.card.build,

@@ -24,6 +24,7 @@ from train_entry.config.section import (
 )
 
 Mode = Literal["min", "max"]
+Precision = Literal["fp32", "bf16", "fp16"]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 
 _DEVICE = re.compile(r"cpu|cuda(:\d+)?")
@@ -117,7 +118,8 @@ class Train(Section):
     shard: Literal["none", "node", "all"] = "none"
     """Whether each process holds the whole model, or those of a node share one copy, or all do."""
     shuffle: bool = True
-    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    precision: Literal["auto", Precision] = "auto"
+    """What the model computes in. With auto, the first start takes bf16 on GPUs that have it, and otherwise fp32."""
     clip_norm: PositiveFloat | None = None
     clip_value: PositiveFloat | None = None
     device: str | dict[str, str] = "auto"

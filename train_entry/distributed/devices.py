@@ -43,6 +43,11 @@ def choose_device(name: str | Mapping[str, str], local_rank: int, processes: int
     return torch.device("cuda", index)
 
 
+def has_bf16(device: torch.device) -> bool:
+    """Whether the device is a GPU that computes bf16 in hardware. Those before Ampere only emulate it."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
 def check_gpu_works(local_rank: int) -> None:
     """Raises `InputError`, with torch's reason, unless a kernel runs on this process's GPU."""
     try:

@@ -56,7 +56,7 @@ def build_transformer(
         hf_config = build_config(config, cls, stored_hf_config, tokenizer, head_config, settings)
         if settings.keeps_other_parts:
             cls = class_with_all_parts(cls, hf_config)
-        dtype = torch.bfloat16 if config.dtype == "bf16" else torch.float32
+        dtype = torch.bfloat16 if config.lora and settings.base_dtype(config.dtype) == "bf16" else torch.float32
         unloaded: set[str] = set()
         # An adapter's config counts the tokens that its run added, which its base lacks.
         adapters_size = hf_config.get_text_config().vocab_size if source and source.is_adapter else 0

@@ -83,7 +83,7 @@ class TransformerModel(Section):
     freeze: Freeze = Field(default_factory=Freeze)
     lora: Lora | None = None
     dtype: Literal["fp32", "bf16"] | None = None
-    """The type of the weights that LoRA leaves frozen. The default is fp32, which what trains always has."""
+    """The type of the weights that LoRA leaves frozen. The default is bf16 in a bf16 run, and otherwise fp32."""
     added_tokens: list[_Name] | None = None
     """Tokens to add to the tokenizer and to the model."""
 

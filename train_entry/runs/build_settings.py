@@ -1,14 +1,23 @@
 """The settings that a run's first start fixes, because its checkpoints and its model fit no others."""
 
+from typing import Literal, Self
+
+from train_entry.config.loop import Precision
 from train_entry.storage.records import Value
+
+Dtype = Literal["fp32", "bf16"]
 
 
 class BuildSettings(Value):
     """How a run builds its model and reads its data. `run.json` and the model card store them.
 
-    A new run has the defaults. Other values come only from the records that `old_records.py` converts.
+    A new run has the defaults and a `precision`. Other values come only from the records of `old_records.py`.
     """
 
+    precision: Precision | None = None
+    """What the run computes in. It is None until the processes of the first start have seen their devices."""
+    base_follows_precision: bool = True
+    """Whether a run in bf16 holds a frozen model in bf16 too."""
     keeps_tables_apart: bool = True
     """Whether embeddings and a head that came with weights of their own each have their own rows for new tokens."""
     trains_untrained_targets: bool = True
@@ -34,3 +43,15 @@ class BuildSettings(Value):
 
     The run's reader guessed the new value, whereas today's readers refuse such files until the key is set to it.
     """
+
+    def precision_for(self, asked: Literal["auto", Precision], has_bf16: bool) -> Precision:
+        """Returns what `train.precision` stands for in this run, on devices that have bf16 or do not."""
+        return asked if asked != "auto" else self.precision or ("bf16" if has_bf16 else "fp32")
+
+    def with_precision(self, asked: Literal["auto", Precision], has_bf16: bool = False) -> Self:
+        """Returns these settings with the precision that `precision_for` gives."""
+        return self.replace(precision=self.precision_for(asked, has_bf16))
+
+    def base_dtype(self, asked: Dtype | None = None) -> Dtype:
+        """Returns the type of a frozen model's weights. `asked` is the value of `model.dtype`."""
+        return asked or ("bf16" if self.precision == "bf16" and self.base_follows_precision else "fp32")

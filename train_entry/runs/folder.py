@@ -10,6 +10,7 @@ from typing import Any, Literal, Self
 from pydantic import model_validator
 
 from train_entry.config.document import parse_document
+from train_entry.config.loop import Precision
 from train_entry.errors import InputError, Refused, listed
 from train_entry.pod_contract import VERSION
 from train_entry.runs.attempts import ATTEMPT_ID, Attempt, Attempts, Owner, attempt_number
@@ -167,6 +168,14 @@ class RunFolder:
         if record.processes is None:
             record.replace(processes=current).write(file)
         return record.processes or current
+
+    def first_precision(self, current: Precision) -> Precision:
+        """Returns the precision that the run's first start chose. At that start, it stores `current`."""
+        file = self._records_folder() / "run.json"
+        record = RunRecord.read(file) or RunRecord()
+        if record.build.precision is None:
+            record.replace(build=record.build.replace(precision=current)).write(file)
+        return record.build.precision or current
 
     def confirm_fork(self) -> None:
         """Removes the `fork_mark`, if there is one, so that `fork` can no longer replace this run."""

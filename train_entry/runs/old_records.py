@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Mapping
 from typing import Any
 
+from train_entry.config.document import flattened
 from train_entry.runs.build_settings import BuildSettings
 from train_entry.storage import Location
 from train_entry.storage.cache import remembered_digest
@@ -13,6 +14,7 @@ SAMPLED_ABOVE = 4 << 30
 """The size in bytes above which both releases hashed only samples of a file."""
 
 _SETTINGS_OF_0_2_0 = BuildSettings(
+    base_follows_precision=False,
     keeps_tables_apart=False,
     trains_untrained_targets=False,
     keeps_other_parts=False,
@@ -44,6 +46,8 @@ def with_build_settings(values: Any) -> Any:
         return values
     release = values.get("first_version", "0.1.0")  # which stored no version
     settings = _SETTINGS_OF_0_1_0 if release == "0.1.0" else _SETTINGS_OF_0_2_0
+    keys = values.get("identity") or dict(flattened(values.get("experiment") or {}))
+    settings = settings.replace(precision=keys.get("train.precision", "fp32"))
     return values | {"format": 2, "first_version": release, "build": settings}
 
 

@@ -55,7 +55,7 @@ class TrainModule:
         self.model = model.train()
         self.strategy = strategy
         self.loss_terms = list(task.loss_weights(0.0))
-        self.scaler = LossScaler.for_precision(experiment.train.precision)
+        self.scaler = LossScaler.for_precision(context.precision)
         self.group = 0
         self.last_update: Update | None = None
         """The update that gave these weights. Two ranks compare it to know whether their weights belong together."""
@@ -102,10 +102,10 @@ class TrainModule:
         unscale = 1 / scale
         norm = scaled_norm * unscale
         if not math.isfinite(losses["loss"]):
-            raise NotFinite("loss", step + 1, self._config.precision)
-        is_fp16, overflowed = self._config.precision == "fp16", not math.isfinite(norm)
+            raise NotFinite("loss", step + 1, self._context.precision)
+        is_fp16, overflowed = self._context.precision == "fp16", not math.isfinite(norm)
         if overflowed and not (is_fp16 and self.scaler.can_shrink):
-            raise NotFinite("gradient", step + 1, self._config.precision)
+            raise NotFinite("gradient", step + 1, self._context.precision)
         if is_fp16:
             self.scaler.update(overflowed)
 

@@ -13,6 +13,7 @@ from train_entry.console import log, quietly
 from train_entry.errors import InputError, PodtrainError, first_line
 from train_entry.models.config import TransformerModel
 from train_entry.models.language.sizes import CPU_PASS_TOKENS, MOST_TRAINED_SHARE_FOR_PASSES, ModelSizes, chunk_rows
+from train_entry.runs.build_settings import BuildSettings
 from train_entry.tasks.language.keys import GenerativeModel
 
 _GIB = 1 << 30
@@ -178,15 +179,17 @@ def setup_of(experiment: Experiment, sizes: ModelSizes, facts: Mapping[str, Any]
         with_targets = 1 + facts.get("target_tokens", 0) / facts["tokens"] if sizes.is_encoder_decoder else 1
         longest = min(longest, round(facts["longest"] * with_targets))
         mean_length = min(longest, facts["tokens"] / facts["rows"] * with_targets)
-    is_bf16 = keys.get("dtype") == "bf16"
+    device = "cuda" if has_gpu or cluster.asks_for_gpus or "cuda" in str(train.device) else "cpu"
+    build = BuildSettings().with_precision(train.precision, has_bf16=device == "cuda")
+    is_bf16 = bool(keys.get("lora")) and build.base_dtype(keys.get("dtype")) == "bf16"
     shards = {"none": 1, "node": cluster.procs, "all": cluster.procs * cluster.fewest_nodes}
     can_shard = experiment.optimizer.type in OPTIMIZERS
     return Setup(
         sizes=sizes,
-        device="cuda" if has_gpu or cluster.asks_for_gpus or "cuda" in str(train.device) else "cpu",
+        device=device,
         has_lora=bool(keys.get("lora")),
         frozen_bytes=2 if is_bf16 else 4,
-        activation_bytes=4 if train.precision == "fp32" else 3,  # norms and residuals stay in 32 bits
+        activation_bytes=4 if build.precision == "fp32" else 3,  # norms and residuals stay in 32 bits
         optimizer_states=_optimizer_states(dict(experiment.optimizer)),
         is_exact=train.exact,
         recomputes=train.gradient_checkpointing,

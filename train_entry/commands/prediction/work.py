@@ -67,7 +67,12 @@ def plan_prediction(found: FoundModel, output: Location, overwrite: bool, device
     sections = {name: values.get(name) for name in ("seed", "model", "data", "validation")}
     paths = {dotted(named.key) for named in experiment.inputs()} | {"data.cache"}
     keys = {key: value for key, value in flattened(sections) if key not in paths}
-    identity = [inputs, not found.data and found.split, keys, experiment.train.precision]
+    identity = [
+        inputs,
+        not found.data and found.split,
+        keys,
+        found.card.build.precision_for(experiment.train.precision, False),
+    ]
     if experiment.has_own_task:
         identity.append(source_digest(spec_class(experiment.task)))
     plan = Plan.of(json.loads(json.dumps(identity)), len(found.examples(labelled=False)))

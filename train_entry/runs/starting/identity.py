@@ -11,6 +11,7 @@ from train_entry.config.experiment import Experiment, cache_of
 from train_entry.config.section import ModelPath
 from train_entry.console import log
 from train_entry.errors import InputError, Refused, quoted
+from train_entry.runs.build_settings import BuildSettings
 from train_entry.runs.folder import RunFolder, RunRecord
 from train_entry.runs.old_records import sampled_digest
 from train_entry.runs.starting.pinning import data_commits, with_pinned_data
@@ -148,7 +149,7 @@ def changed_keys(old: RunRecord, new: NewRecord) -> list[str]:
     keys = old.identity.keys() | (new.identity.keys() - new.defaulted)
     if old.build.always_lenient:
         keys.discard("data.lenient")
-    before, after = old.identity, new.identity
+    before, after = _as_chosen(old.identity, old.build), _as_chosen(new.identity, old.build)
     return sorted(key for key in keys if not is_same_value(before.get(key), after.get(key), new.paths.get(key), key))
 
 
@@ -156,7 +157,7 @@ def check_same_run(output: Location, old: RunRecord, new: NewRecord) -> bool:
     """Refuses changes that would make a different run. Returns whether it was lengthened."""
     refused, notices, longer = [], [], False
     for key in changed_keys(old, new):
-        before, after = old.identity.get(key), new.identity.get(key)
+        before, after = (_as_chosen(each.identity, old.build).get(key) for each in (old, new))
         change = _describe_change(key, before, after)
         if key in _LENGTH_KEYS and before and after and after > before:
             longer = True
@@ -176,6 +177,16 @@ def check_same_run(output: Location, old: RunRecord, new: NewRecord) -> bool:
     for notice in notices:
         log.info("Notice: %s. The result may differ from that of a run with this setting from the start.", notice)
     return longer
+
+
+def _as_chosen(identity: dict[str, Any], build: BuildSettings) -> dict[str, Any]:
+    """Returns the keys with what a run's first start chose, in place of the values that leave the choice to it."""
+    chosen = dict(identity)
+    if build.precision and identity.get("train.precision") == "auto":
+        chosen["train.precision"] = build.precision
+    if build.precision and "model.lora.rank" in identity:
+        chosen["model.dtype"] = build.base_dtype(identity.get("model.dtype"))
+    return chosen
 
 
 def _hub_split(path: Location, key: str) -> DataSplit | None:

@@ -4,12 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import nn
 
 from train_entry.config.experiment import Experiment, cache_of
+from train_entry.config.loop import Precision
 from train_entry.context import Context
 from train_entry.distributed.determinism import describe_platform
-from train_entry.distributed.devices import choose_device, seed_generators
+from train_entry.distributed.devices import choose_device, has_bf16, seed_generators
 from train_entry.distributed.ranks import Ranks
 from train_entry.models.adaptations import Adaptations
 from train_entry.models.pipeline import adapt_model
@@ -60,18 +62,20 @@ def load(experiment: Experiment, task: Task, splits: Splits, context: Context) -
     return Loaded(experiment, task, context, splits, model, train_data, val_data, rebuild)
 
 
-def context_for(experiment: Experiment, session: Session) -> Context:
-    """Returns the context that a process loads with."""
+def context_for(experiment: Experiment, session: Session, precision: Precision | None = None) -> Context:
+    """Returns the context that a process loads with. Without `precision`, it has the run's, or else its device's."""
     train = experiment.train
     device = choose_device(train.device, session.ranks.local_rank, session.planned_processes)
+    devices = map(torch.device, train.device.values()) if isinstance(train.device, dict) else [device]
+    precision = precision or session.record.build.precision_for(train.precision, all(map(has_bf16, devices)))
     return Context(
         device=device,
-        precision=train.precision,
+        precision=precision,
         exact_platform=f"{describe_platform(device)}, {train.thread_count} threads" if train.exact else None,
         cache_folder=cache_of(experiment),
         revisions=session.record.revisions,
         should_stop=session.should_stop,
-        build=session.record.build,
+        build=session.record.build.replace(precision=precision),
         planned_place=(session.heartbeat.stats.rank, session.planned_processes),
         is_sharded={"none": 1, "node": session.node.world_size, "all": session.planned_processes}[train.shard] > 1,
     )

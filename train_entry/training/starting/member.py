@@ -1,8 +1,11 @@
 """A supervised worker's life. It loads once, and then trains in each group that its supervisor assigns it to."""
 
 import contextlib
+import gc
 
 from train_entry.config.experiment import Experiment
+from train_entry.console import log
+from train_entry.context import Context
 from train_entry.distributed.determinism import compute_settings
 from train_entry.distributed.ranks import Ranks
 from train_entry.errors import PeerLost, Stopped, Superseded
@@ -15,6 +18,7 @@ from train_entry.tasks.registry import task_of
 from train_entry.training.loop import TrainingLoop
 from train_entry.training.starting.join import join
 from train_entry.training.starting.load import Loaded, context_for, load
+from train_entry.training.starting.precision import agree_on_precision, warn_if_bf16_is_slow
 from train_entry.training.starting.replica import Replica, prepare
 from train_entry.training.starting.session import MemberSession, keeping_first_error
 
@@ -22,9 +26,9 @@ from train_entry.training.starting.session import MemberSession, keeping_first_e
 def train_as_member(experiment: Experiment, session: MemberSession) -> Outcome:
     """Trains until this worker is to exit. Only rank 0 returns a success, once it has finished the run."""
     experiment = with_stored_settings(experiment, session.record.revisions, session.record.build)
-    task, context = task_of(experiment), context_for(experiment, session)
+    context = context_for(experiment, session)
     with compute_settings(experiment.train, context.device):
-        member = _Member(load(experiment, task, training_splits(task), context), session)
+        member = _Member(_load(experiment, context), session)
         try:
             return member.run()
         except BaseException:
@@ -33,11 +37,17 @@ def train_as_member(experiment: Experiment, session: MemberSession) -> Outcome:
             raise
 
 
+def _load(experiment: Experiment, context: Context) -> Loaded:
+    warn_if_bf16_is_slow(experiment, context.precision, context.device)
+    task = task_of(experiment)
+    return load(experiment, task, training_splits(task), context)
+
+
 class _Member:
     def __init__(self, loaded: Loaded, session: MemberSession) -> None:
         self._loaded = loaded
         self._session = session
-        self._has_tried_to_prepare = False
+        self._has_agreed = self._has_tried_to_prepare = False
         self._is_newcomer, self._failed_joins = session.job_has_trained, 0
         # Once the job has trained, its cache holds what the first group computed together.
         self._replica = prepare(loaded, Ranks(), session) if self._is_newcomer else None
@@ -88,6 +98,7 @@ class _Member:
     def _train_in_group(self, place: Place) -> Outcome | None:
         """Trains until the group ends. Returns the run's outcome if this process has finished it."""
         ranks = self._session.connect(place, self._loaded.context.device)
+        self._take_precision_of(ranks)
         loop = join(self._prepared(ranks), ranks, self._session)
         with contextlib.closing(loop.loader):
             try:
@@ -106,6 +117,19 @@ class _Member:
         """Returns the position that this node could go on from alone. That is NO_POSITION under `shard: all`."""
         replica = self._replica
         return replica.position if replica and replica.module.strategy.survives_loss_of_peer else NO_POSITION
+
+    def _take_precision_of(self, ranks: Ranks) -> None:
+        """Agrees on the precision with the group. A process that has loaded for another loads again."""
+        experiment, own = self._loaded.experiment, self._loaded.context.precision
+        precision = agree_on_precision(experiment, ranks, own, self._has_agreed)
+        self._has_agreed = True
+        if precision != own:
+            log.info("The run's precision is %s, so the model is loaded again.", precision)
+            self.close()
+            self._replica = None
+            del self._loaded
+            gc.collect()  # two models may not fit on the device
+            self._loaded = _load(experiment, context_for(experiment, self._session, precision))
 
     def _prepared(self, ranks: Ranks) -> Replica:
         """Returns the replica. Its work on the data is shared out only if no rank has begun that work before."""

@@ -67,7 +67,7 @@ def prepare(loaded: Loaded, ranks: Ranks, session: Session) -> Replica:
     if splits.val is not None:
         evaluator = Evaluator(task, loaded.model, experiment, context)
         config = experiment.validation.model_copy(update={"mode": mode_of(task)})
-        validator = Validator(config, evaluator, train_data, val_data, shown, experiment.train.precision)
+        validator = Validator(config, evaluator, train_data, val_data, shown, context.precision)
     output = RunOutput(task, module.optimizer, strategy, session.scratch, session.outlives_group)
     steps = total_steps(experiment.train, plan.steps_per_epoch)
     return Replica(loaded, train_data, module, plan, steps, validator, output, Trackers(experiment))
