@@ -51,7 +51,7 @@ def _check_collectives(folder: Path, device: str) -> None:
     received, gathered = torch.zeros_like(values), torch.zeros_like(values)
     with mock.patch.object(ranks, "world_size", 2):  # alone, it would copy and make no call
         ranks.start_all_to_all(received, values).wait()
-        ranks._start(dist.all_gather, [gathered.view(torch.uint8)], values.view(torch.uint8)).wait()
+        ranks._start(dist.all_gather_into_tensor, gathered.view(torch.uint8), values.view(torch.uint8)).wait()
     assert torch.equal(received, values) and torch.equal(gathered, values)
     print(f"The all-to-all and the all-gather pass through {backend} in a group of one.")
     dist.destroy_process_group()

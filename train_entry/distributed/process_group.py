@@ -15,7 +15,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from train_entry.distributed.ranks import Ranks, abortable_nccl
+from train_entry.distributed.backends import nonblocking_nccl
+from train_entry.distributed.ranks import Ranks
 from train_entry.errors import PeerLost, whole_text
 
 _LOOPBACK = "127.0.0.1"
@@ -86,7 +87,7 @@ def _make_default(store: Any, gloo: Any, place: Ranks, device: torch.device, tim
         dist.Backend.register_backend(_GLOO, lambda *_: _connected.pop(), devices=["cpu"])
     backend, options = _GLOO, None
     if device.type == "cuda":
-        backend, options = f"cpu:{_GLOO},cuda:nccl", abortable_nccl()
+        backend, options = f"cpu:{_GLOO},cuda:nccl", nonblocking_nccl(timeout)
     _connected.append(gloo)
     excepthook = sys.excepthook  # torch wraps it once more for each group
     dist.init_process_group(

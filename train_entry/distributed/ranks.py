@@ -4,7 +4,6 @@ import contextlib
 import functools
 import json
 import os
-import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -13,20 +12,35 @@ import torch
 import torch.distributed as dist
 
 from train_entry.distributed import values
-from train_entry.errors import PeerLost, whole_text
+from train_entry.distributed.backends import abort_nccl, close_gloo, detecting_lost_peers, nonblocking_nccl
+from train_entry.errors import PeerLost
 
 T = TypeVar("T")
 
-_ABORT_TAG = 0x7AB0
 _CONNECTING = timedelta(seconds=60)
 _SHORT_BYTES = 248
+_ALL_GATHER = "all_gather_single" if torch.__version__ >= "2.13" else "all_gather_into_tensor"
 
 
 class Pending:
-    """A collective that has been started. Its tensors must be left alone until `wait` returns."""
+    """A collective that has been started. Its tensors must be left alone until one of its waits has returned.
 
-    def __init__(self, wait: Callable[[], None] = lambda: None) -> None:
-        self.wait = wait
+    It keeps the collective's output alive for as long as it is itself kept.
+    """
+
+    def __init__(self, wait: Callable[[bool], None] = lambda blocks_host: None) -> None:
+        self._wait = wait
+
+    def wait(self) -> None:
+        """Blocks the host until the collective has ended."""
+        self._wait(True)
+
+    def wait_on_stream(self) -> None:
+        """Makes the GPU's current stream wait for the collective, and returns at once. On CPU it is `wait`.
+
+        A GPU's result may be wrong until `Ranks.synchronize` has returned, so nothing may be kept before that.
+        """
+        self._wait(False)
 
 
 class Ranks:
@@ -56,6 +70,9 @@ class Ranks:
         self._world = self
         """The ranks that these are a subgroup of, or else themselves."""
         self._subgroups: list[Ranks] = []
+        self._has_connected_gpus = False
+        self._unsynchronized: torch.device | None = None
+        """The GPU on which this group has started a collective since the last `synchronize`."""
 
     @classmethod
     def from_environment(cls, timeout_seconds: float) -> "Ranks":
@@ -64,7 +81,7 @@ class Ranks:
         if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) == 1:
             return cls()
         timeout = timedelta(seconds=timeout_seconds)
-        with _detecting_lost_peers():
+        with detecting_lost_peers():
             if not dist.is_initialized():
                 dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo", timeout=timeout)
             cpu_group = None if "gloo" in dist.get_backend() else dist.new_group(backend="gloo", timeout=timeout)
@@ -90,9 +107,7 @@ class Ranks:
         subgroup = Ranks(own.index(self.rank), len(own), self.local_rank, None, self._timeout.total_seconds())
         subgroup._world = self
         if len(own) > 1:
-            backend, options = (
-                ("cpu:gloo,cuda:nccl", abortable_nccl()) if "nccl" in dist.get_backend() else ("gloo", None)
-            )
+            backend, options = ("cpu:gloo,cuda:nccl", nonblocking_nccl(_CONNECTING)) if _has_nccl() else ("gloo", None)
             self.barrier()  # connecting cannot be called off, so it begins only once all are there
             with self._waiting():
                 subgroup._group, _ = dist.new_subgroups_by_enumeration(groups, _CONNECTING, backend, options)
@@ -103,16 +118,31 @@ class Ranks:
 
     def abort(self) -> None:
         """Makes every collective of this process raise `PeerLost`, those that wait included. Any thread may call it."""
-        was_aborted, self._is_aborted, group = self._is_aborted, True, self.process_group
-        if was_aborted or group is None:
+        was_aborted, self._is_aborted = self._is_aborted, True
+        # NCCL makes a communicator in its first collective, which may have begun just before the last abort.
+        if (was_aborted and not self._world.is_waiting) or self.process_group is None:
             return
-        group.abort()
-        # That frees NCCL, and not gloo. But gloo closes all its connections when a receive times out.
-        for peer in set(range(self.world_size)) - {self.rank}:
-            with contextlib.suppress(RuntimeError):
-                (self._cpu_group or group).recv([torch.empty(1)], peer, _ABORT_TAG).wait(timedelta(milliseconds=1))
-        for subgroup in self._subgroups:
-            subgroup.abort()
+        family = [self, *self._subgroups]
+        for ranks in family:
+            close_gloo(ranks._cpu_group or ranks.process_group)
+        abort_nccl([ranks.process_group for ranks in family])
+
+    def synchronize(self) -> None:
+        """Blocks the host until the GPU has ended the collectives of these ranks and of their subgroups.
+
+        This is a collective. It raises `PeerLost` if any since the last call has failed or was aborted, on any rank.
+        """
+        if self.world_size == 1:
+            return
+        # A communicator ends its collectives in order, and keeps its error. So one more stands for all of them.
+        family = [*reversed(self._subgroups), self]
+        lasts = [each.start_all_reduce(torch.zeros(1, device=gpu)) for each in family if (gpu := each._unsynchronized)]
+        for pending in lasts:
+            pending.wait()
+        for ranks in family:
+            ranks._unsynchronized = None
+        if _has_nccl():  # an aborted kernel stops waiting for its data, and may pass wrong values to a healthy peer
+            self.barrier()
 
     def own_indices(self, count: int) -> range:
         """Returns this rank's share of `count` items: rank r of W takes r, r + W, and so on."""
@@ -129,13 +159,16 @@ class Ranks:
         """Cuts `sent` into a part for each rank, and fills `received` with the part that each has for this one."""
         if self.world_size == 1 and received is not sent:
             received.copy_(sent)
-        return self._start(dist.all_to_all_single, received, sent)
+        # Without sizes, torch calls `ncclAlltoAll`, and takes a non-blocking communicator's "in progress" for an error.
+        sizes = [len(sent) // self.world_size] * self.world_size
+        all_to_all = functools.partial(dist.all_to_all_single, output_split_sizes=sizes, input_split_sizes=sizes)
+        return self._start(all_to_all, received, sent)
 
     def start_all_gather(self, whole: torch.Tensor, part: torch.Tensor) -> Pending:
         """Fills `whole` with every rank's `part`, in the order of the ranks."""
         if self.world_size == 1:
             whole.copy_(part)
-        return self._start(dist.all_gather, list(whole.view(self.world_size, -1)), part)
+        return self._start(getattr(dist, _ALL_GATHER), whole.view(-1), part.view(-1))
 
     def all_reduce_numbers(self, numbers: Sequence[float]) -> list[float]:
         """Returns the sum of each number over the ranks."""
@@ -157,8 +190,12 @@ class Ranks:
 
     def broadcast(self, tensors: Iterable[torch.Tensor], source: int = 0) -> None:
         """Overwrites each tensor with the source's."""
+        is_on_gpu = False
         for tensor in tensors:
-            self._start(functools.partial(dist.broadcast, group_src=source), tensor.detach()).wait()
+            self._start(functools.partial(dist.broadcast, group_src=source), tensor.detach()).wait_on_stream()
+            is_on_gpu |= not tensor.is_cpu
+        if is_on_gpu:
+            self.synchronize()
 
     def broadcast_json(self, value: Any, source: int = 0) -> Any:
         """Returns the source's `value`, as JSON values."""
@@ -190,18 +227,22 @@ class Ranks:
         self.start_all_gather(whole, part).wait()
         return [row.tobytes() for row in whole.numpy()]
 
-    def _start(self, collective: Callable[..., Any], *tensors: Any) -> Pending:
+    def _start(self, collective: Callable[..., Any], *tensors: torch.Tensor) -> Pending:
         if self.world_size == 1:
             return Pending()
-        group = self._cpu_group if tensors[-1].is_cpu else self._group
+        if is_on_gpu := not tensors[0].is_cpu:
+            if not self._has_connected_gpus:  # NCCL connects now, which cannot be called off, so all must be there
+                self.barrier()
+            self._has_connected_gpus, self._unsynchronized = True, tensors[0].device
         with self._waiting():
-            work = collective(*tensors, group=group, async_op=True)
+            work = collective(*tensors, group=self._group if is_on_gpu else self._cpu_group, async_op=True)
 
-        def wait() -> None:
+        def wait(blocks_host: bool) -> None:
             with self._waiting():
-                # Without a time limit, NCCL would only make the stream wait, and never raise. The weights would then
-                # be updated from a gradient that a dead peer has left half reduced.
-                work.wait(self._timeout)
+                if blocks_host or not is_on_gpu:
+                    work.wait(self._timeout)
+                else:
+                    work.wait()  # without a time limit, NCCL only orders the stream, and learns of no failure
 
         return Pending(wait)
 
@@ -210,7 +251,7 @@ class Ranks:
         """Wraps a call that may wait for peers. After `abort` it raises `PeerLost`, even if the call returns."""
         self._world.is_waiting = True
         try:
-            with _detecting_lost_peers():
+            with detecting_lost_peers():
                 self._raise_if_aborted()
                 yield
                 self._raise_if_aborted()
@@ -225,28 +266,5 @@ class Ranks:
             raise PeerLost("the group was called off")
 
 
-def abortable_nccl() -> Any:
-    """Returns the options of a non-blocking NCCL communicator, which alone can be aborted while it connects."""
-    options = dist.ProcessGroupNCCL.Options()
-    options.config.blocking = 0
-    return options
-
-
-@contextlib.contextmanager
-def _detecting_lost_peers() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        if not _is_lost_contact(error):
-            raise
-        raise PeerLost(f"lost contact with another process ({whole_text(error)})") from error
-
-
-def _is_lost_contact(error: RuntimeError) -> bool:
-    """Whether a collective failed because of another process, and not of this one's memory, device or arguments."""
-    if isinstance(error, dist.DistNetworkError | dist.DistStoreError):
-        return True
-    # The text of any NCCL error may mention sockets. gloo raises plain RuntimeErrors.
-    is_nccl = re.search("NCCL|CUDA", str(error))
-    signs = "ncclRemoteError|before timing out" if is_nccl else "transport|connect|socket|timed? ?out|pipe"
-    return bool(re.search(signs, str(error), re.IGNORECASE))
+def _has_nccl() -> bool:
+    return "nccl" in dist.get_backend()

@@ -74,5 +74,7 @@ def _remap_rows(value: Any, old_rows: Tensor | None, new_rows: Tensor | None, ta
     """
     if not isinstance(value, Tensor) or value.ndim != 2:
         return value
-    whole = value if old_rows is None else value.new_zeros(table_rows, value.shape[1]).index_copy_(0, old_rows, value)
-    return whole if new_rows is None else whole[new_rows.cpu()]
+    whole = value
+    if old_rows is not None:
+        whole = value.new_zeros(table_rows, value.shape[1]).index_copy_(0, old_rows.to(value.device), value)
+    return whole if new_rows is None else whole[new_rows.to(value.device)]

@@ -93,7 +93,7 @@ def test_a_step_of_four_micro_batches_reads_only_its_losses_and_its_norm(make, o
             batch = module.prepare(batch, step)
             module.train_step(batch, batch.counts, step, 0.5, 0.01)
     assert len(batch.micro_batches) == 4
-    assert waits.counts == {"copy to the host": 1, "item": 1}
+    assert waits.counts == {"copy to the host": 2}
 
 
 @pytest.mark.gpu

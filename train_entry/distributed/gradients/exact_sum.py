@@ -76,7 +76,8 @@ class ExactSum:
         self._add_round(self._rounds[-1])
         pairs = zip(self._buffer.buckets, self._sums, strict=True)
         for pending in [self._ranks.start_all_gather(bucket.values, owned.total) for bucket, owned in pairs]:
-            pending.wait()
+            pending.wait_on_stream()
+        self._ranks.synchronize()
 
     def close(self) -> None:
         self._overlap.close()
@@ -91,7 +92,7 @@ class ExactSum:
 
     def _add_round(self, shares: list[range]) -> None:
         for exchange, owned, received in zip(self._exchanges, self._sums, self._received, strict=True):
-            exchange.wait()
+            exchange.wait_on_stream()
             owned.add(shares, received.view(self._ranks.world_size, -1))
 
     def _check_single_gradients(self) -> None:

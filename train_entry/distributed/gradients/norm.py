@@ -18,9 +18,9 @@ _CHUNK = {"cpu": 2**16, "cuda": 2**22}
 def sum_of_squares(tensors: Sequence[Tensor]) -> float:
     """Returns the sum of the squares in flat tensors. Its last bits depend on where they are cut."""
     chunks = [chunk for values in tensors for chunk in values.split(_MOST_VALUES_IN_A_DOT)]
-    squares = sum(float(chunk.dot(chunk)) for chunk in chunks)
+    squares = sum(_read([chunk.dot(chunk) for chunk in chunks]))
     if math.isinf(squares):  # large finite gradients overflow when squared in 32 bits
-        lengths = [float(torch.linalg.vector_norm(chunk, dtype=torch.float64)) for chunk in chunks]
+        lengths = _read([torch.linalg.vector_norm(chunk, dtype=torch.float64) for chunk in chunks])
         return sum(length * length for length in lengths)
     return squares
 
@@ -31,16 +31,19 @@ def exact_norm(tensors: Sequence[Tensor], ranks: Ranks) -> float:
     Each square is rounded to 40 bits of the largest, and integers add up alike in any order.
     """
     tensors = [values for values in tensors if values.numel()]
-    bounds = [abs(float(bound)) for values in tensors for bound in values.aminmax()]
+    bounds = [abs(bound) for bound in _read([bound for values in tensors for bound in values.aminmax()])]
     largest = _largest(ranks.all_gather_values(_largest(bounds)))
     if not (largest and math.isfinite(largest)):
         return largest
     scale = 2.0 ** min(_HALF_BITS - math.frexp(largest)[1], 126)
-    total = 0
-    for values in tensors:
-        sums = [(chunk * scale).square_().round_().long().sum() for chunk in values.split(_CHUNK[values.device.type])]
-        total += sum(torch.stack(sums).tolist())
+    chunks = [chunk for values in tensors for chunk in values.split(_CHUNK[values.device.type])]
+    total = sum(_read([(chunk * scale).square_().round_().long().sum() for chunk in chunks]))
     return math.sqrt(sum(ranks.all_gather_values(total))) / scale
+
+
+def _read(scalars: Sequence[Tensor]) -> list[float]:
+    """Returns the values of tensors of one number each, with a single wait for the device."""
+    return torch.stack([each.to(scalars[0].device) for each in scalars]).tolist() if scalars else []
 
 
 def _largest(numbers: Sequence[float]) -> float:

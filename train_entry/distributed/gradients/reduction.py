@@ -40,12 +40,14 @@ class AllReduce:
         """Leaves the sums over all ranks in the buffer."""
         if self._overlap is None:
             for bucket in self._buffer.buckets:
-                self._ranks.all_reduce(bucket.values)
+                self._ranks.start_all_reduce(bucket.values).wait_on_stream()
+            self._ranks.synchronize()
             return
         is_late = [gradient.has_repeated for gradient in self._buffer.gradients]
-        self._buffer.scalars[-1] = any(is_late)
+        self._buffer.scalars[-1].fill_(any(is_late))
         for pending in self._overlap.start_remaining():
-            pending.wait()
+            pending.wait_on_stream()
+        self._ranks.synchronize()
         if self._buffer.scalars[-1]:
             self._add_late_gradients(is_late)
         self._buffer.attach()
@@ -61,8 +63,9 @@ class AllReduce:
                 late = torch.zeros_like(gradient.total)
                 if here and gradient.parameter.grad is not None:
                     late.add_(gradient.parameter.grad)
-                self._ranks.all_reduce(late)
+                self._ranks.start_all_reduce(late).wait_on_stream()
                 gradient.total.add_(late)
+        self._ranks.synchronize()
 
 
 class BucketOverlap:
