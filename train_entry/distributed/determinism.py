@@ -20,8 +20,11 @@ _NO_DETERMINISTIC_KERNEL = re.compile(r"(.+) does not have a deterministic imple
 
 @contextlib.contextmanager
 def compute_settings(train: Train, device: torch.device) -> Iterator[None]:
-    """Applies `train.threads` and `train.exact` to this process, and puts torch's settings back afterwards."""
+    """Applies `train.threads` and `train.exact`, chooses the attention kernels, and restores all that afterwards."""
     with contextlib.ExitStack() as restore:
+        # On an H100, torch prefers cuDNN's attention, which plans anew for each shape, and few batches share one.
+        restore.callback(torch.backends.cuda.enable_cudnn_sdp, torch.backends.cuda.cudnn_sdp_enabled())
+        torch.backends.cuda.enable_cudnn_sdp(False)
         if threads := train.thread_count:
             restore.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(threads)

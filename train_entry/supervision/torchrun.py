@@ -62,7 +62,7 @@ class Torchrun:
                 # In a session of its own, so that Ctrl-C reaches only the supervisor.
                 process = subprocess.Popen(
                     [sys.executable, "-uP", "-m", "train_entry.commands.torchrun", folder, experiment.task],
-                    env=_environment(topology, experiment) | nccl_variables,
+                    env=worker_environment(topology, experiment) | nccl_variables,
                     stdin=subprocess.PIPE,
                     stdout=output,
                     stderr=output,
@@ -213,7 +213,8 @@ def _state(pid: int) -> str:
         return psutil.STATUS_ZOMBIE
 
 
-def _environment(topology: Topology, experiment: Experiment) -> dict[str, str]:
+def worker_environment(topology: Topology, experiment: Experiment) -> dict[str, str]:
+    """Returns the variables that the workers start with."""
     train = experiment.train
     allocator, threads = ALLOCATOR if train.shard == "none" else SHARDED_ALLOCATOR, train.thread_count
     environment = allocator | {name: value for name, value in os.environ.items() if not name.startswith("PET_")}
