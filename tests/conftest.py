@@ -51,6 +51,15 @@ def make(tmp_path, tiny):
 
 
 @pytest.fixture
+def gpu():
+    """Two simulated H100s, for this process and those that it starts."""
+    from tests.support.gpu import simulated_gpu
+
+    with simulated_gpu() as simulated:
+        yield simulated
+
+
+@pytest.fixture
 def messages(caplog):
     caplog.set_level(logging.INFO, "podtrain")
     return caplog

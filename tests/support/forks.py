@@ -14,6 +14,11 @@ from unittest import mock
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(["tests.support.preload"])
 
+GPU_VARIABLE = "PODTRAIN_TEST_GPU"
+"""Describes the simulated GPU that a new process is to have."""
+GPU_STARTUP = str(Path(__file__).parent / "gpu/startup")
+"""The folder that gives it to a new interpreter, from PYTHONPATH."""
+
 _SERVERS_ENVIRONMENT = dict(os.environ)
 _READ_AT_START = ("CUDA_", "HF_", "LANG", "LC_", "OMP_", "PYTHON", "TMPDIR", "TRANSFORMERS_")
 
@@ -31,7 +36,9 @@ def can_fork_commands():
     """Returns False if a test has changed a variable that the server has already read, or forks are turned off."""
 
     def read_at_start(environment):
-        return {name: value for name, value in environment.items() if name.startswith(_READ_AT_START)}
+        paths = [path for path in environment.get("PYTHONPATH", "").split(os.pathsep) if path not in ("", GPU_STARTUP)]
+        variables = {name: value for name, value in environment.items() if name.startswith(_READ_AT_START)}
+        return variables | {"PYTHONPATH": paths}
 
     is_current = read_at_start(os.environ) == read_at_start(_SERVERS_ENVIRONMENT)
     return is_current and os.environ.get("PODTRAIN_TEST_FORK") != "0"
@@ -52,6 +59,10 @@ def run_module(module, arguments, cwd=None):
 def _with_environment(environment, function, arguments):
     os.environ.clear()
     os.environ.update(environment)
+    if GPU_VARIABLE in environment:
+        from tests.support.gpu import simulate_for_good
+
+        simulate_for_good()
     function(*arguments)
 
 
