@@ -15,7 +15,7 @@ from train_entry.importing import import_object
 from train_entry.models.config import DEFAULT_MAX_LENGTH, TransformerModel
 from train_entry.models.heads import fit_head, is_for_another_task
 from train_entry.models.language.other_parts import class_with_all_parts
-from train_entry.models.sources import Base, ModelSource, loading, without_remote_code
+from train_entry.models.sources import Base, ModelSource, loading, model_from_config
 from train_entry.models.transformers_config import build_config, stored_config
 from train_entry.runs.build_settings import BuildSettings
 
@@ -62,10 +62,10 @@ def build_transformer(
         adapters_size = hf_config.get_text_config().vocab_size if source and source.is_adapter else 0
         with deferring_weights() if defers else contextlib.nullcontext():
             if source is None:
-                model = _from_config(cls, hf_config)
+                model = model_from_config(cls, hf_config)
             elif getattr(config, "control", None) == "random_encoder":
                 hf_config.dtype = dtype  # a stored config names the type of its own weights
-                model = _from_config(cls, hf_config)
+                model = model_from_config(cls, hf_config)
             elif base and source.is_adapter:
                 model = _load_base(cls, base, source, hf_config, dtype)
             else:
@@ -93,7 +93,7 @@ def build_without_weights(config: TransformerModel, auto_class: Any, source: Mod
     with loading("model.pretrained" if source else "model.config", source.name if source else "the model"):
         hf_config = build_config(config, cls, source and stored_config(cls, source), tokenizer, {}, BuildSettings())
         with torch.device("meta"):
-            return _from_config(class_with_all_parts(cls, hf_config), hf_config)
+            return model_from_config(class_with_all_parts(cls, hf_config), hf_config)
 
 
 def load_fine_tuned(config: TransformerModel, auto_class: Any, source: ModelSource, task: str) -> Any:
@@ -210,10 +210,6 @@ def _grow_vocabulary(model: Any, size: int, keeps_tables_apart: bool = True) -> 
         new_rows = rows.mean(0).expand(size - old_size, *rows.shape[1:])
         grown.setdefault(weight, nn.Parameter(torch.cat([rows, new_rows])))
         setattr(model.get_submodule(owner), attribute, grown[weight])
-
-
-def _from_config(cls: Any, hf_config: Any) -> Any:
-    return cls.from_config(hf_config, **without_remote_code(cls)) if hasattr(cls, "from_config") else cls(hf_config)
 
 
 def _named_class(path: str | None, key: str) -> Any:

@@ -11,6 +11,7 @@ from typing import Any
 from train_entry.config.experiment import Experiment
 from train_entry.config.section import ModelPath
 from train_entry.errors import InputError, PodtrainError, first_line
+from train_entry.models.quantized.methods import quantization_of, without_quantization
 from train_entry.runs.build_settings import BuildSettings
 from train_entry.runs.folder import RunFolder
 from train_entry.runs.weights.base_model import ADAPTER_CONFIG, BASE_RECORD, MODEL_CONFIG, BaseRecord, base_in_folder
@@ -76,15 +77,25 @@ class ModelSource:
         return cls.from_pretrained(str(folder), **without_remote_code(cls) | options)
 
     def load_model(self, cls: Any, **options: Any) -> tuple[Any, dict[str, Any]]:
-        """Returns the model with its weights, and the report of `cls.from_pretrained` on those that did not fit."""
+        """Returns the model with its weights, and the report of `cls.from_pretrained` on those that did not fit.
+
+        Quantised weights are expanded to the option `dtype`.
+        """
         from train_entry.distributed.experts import autocast_experts
 
         self.reject_adapter()
         # On a GPU, transformers would swap layers for unpinned code from the hub, and fail where that is out of reach.
         options = {"use_kernels": False, "output_loading_info": True, **without_remote_code(cls), **options}
-        model, loading_info = cls.from_pretrained(str(self.folder(weights=True)), **options)
+        if quantization := self.quantization():
+            model, loading_info = self._load_expanded(cls, quantization, options)
+        else:
+            model, loading_info = cls.from_pretrained(str(self.folder(weights=True)), **options)
         autocast_experts(model)
         return model, loading_info
+
+    def quantization(self) -> Mapping[str, Any] | None:
+        """Returns how the weights are quantised, if they are. Refuses a method that podtrain cannot expand."""
+        return quantization_of(self.read_json(), self.key, self.place)
 
     def read_json(self, file: str = "config.json") -> dict[str, Any]:
         """Returns one of the model's JSON files, read without transformers.
@@ -106,6 +117,22 @@ class ModelSource:
         """Returns the settings of the run that trained this model, or the defaults if podtrain did not."""
         card = self.card()
         return card.build if card else BuildSettings()
+
+    def _load_expanded(self, cls: Any, quantization: Mapping[str, Any], options: dict[str, Any]) -> Any:
+        """Hands transformers the weights in place of their folder, and so also all else that it would read there."""
+        import torch
+        import transformers
+
+        from train_entry.models.quantized.expanding import expanded_weights
+
+        config = without_quantization(options.get("config") or self.load(config_class_of(cls)))
+        with torch.device("meta"):  # an Auto class needs a folder, so this finds the class that it stands for
+            empty = model_from_config(cls, config)
+        options |= {"config": empty.config}
+        options["state_dict"] = expanded_weights(self.folder(weights=True), quantization, options["dtype"])
+        if self.read_json("generation_config.json"):
+            options["generation_config"] = self.load(transformers.GenerationConfig)
+        return type(empty).from_pretrained(None, **options)
 
     @functools.cached_property
     def _config_folder(self) -> Path:
@@ -153,6 +180,18 @@ def hub_commits(experiment: Experiment) -> dict[str, str]:
 def without_remote_code(cls: Any) -> dict[str, bool]:
     """Returns the option that keeps an Auto class from asking on the terminal whether to run a model's own code."""
     return {"trust_remote_code": False} if cls.__name__.startswith("Auto") else {}
+
+
+def config_class_of(model_class: Any) -> Any:
+    """Returns the class that reads the config of a model class, which may be an Auto class."""
+    import transformers
+
+    return getattr(model_class, "config_class", None) or transformers.AutoConfig
+
+
+def model_from_config(cls: Any, hf_config: Any) -> Any:
+    """Returns a model with new weights."""
+    return cls.from_config(hf_config, **without_remote_code(cls)) if hasattr(cls, "from_config") else cls(hf_config)
 
 
 def model_folder(path: Location) -> Path:

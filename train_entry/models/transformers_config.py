@@ -9,7 +9,8 @@ import transformers
 
 from train_entry.errors import InputError, quoted, suggestion
 from train_entry.models.config import TransformerModel
-from train_entry.models.sources import ModelSource, without_remote_code
+from train_entry.models.quantized.methods import without_quantization
+from train_entry.models.sources import ModelSource, config_class_of, without_remote_code
 from train_entry.runs.build_settings import BuildSettings
 from train_entry.runs.weights.base_model import MODEL_CONFIG
 
@@ -19,12 +20,13 @@ _NEED_A_LAYER = ("deberta-v2", "longformer", "modernbert")
 
 
 def stored_config(model_class: Any, source: ModelSource) -> Any:
-    """Returns the transformers config that a pretrained model comes with."""
-    config_class = getattr(model_class, "config_class", None) or transformers.AutoConfig
+    """Returns the transformers config that a pretrained model comes with, as it is once the weights are loaded."""
+    config_class = config_class_of(model_class)
     if source.is_adapter:
         source.base_record()  # refuses an adapter that podtrain did not save
         return config_class.from_pretrained(str(source.folder() / MODEL_CONFIG), **without_remote_code(config_class))
-    return source.load(config_class)
+    source.quantization()  # refuses a model whose weights cannot be expanded, before they are fetched
+    return without_quantization(source.load(config_class))
 
 
 def build_config(

@@ -1,0 +1,1 @@
+"""Checkpoints with quantised weights, which podtrain expands on loading or else refuses."""

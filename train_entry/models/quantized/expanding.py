@@ -1,0 +1,105 @@
+"""Loads an FP8 or MXFP4 checkpoint as an ordinary model, with the same weights on every device.
+
+transformers would keep such weights as they are on a GPU, and fetch kernels for them from the hub. Its option
+`dequantize` computes every weight at once, so each process of a sharded run would hold the whole model. It also guesses
+the size of an FP8 block, wrongly where a matrix ends in a partial one.
+"""
+
+import functools
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
+
+from train_entry.distributed.deferred import Deferred, Recipe
+
+_FP8_BLOCK = (128, 128)
+_FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+
+
+@dataclass(frozen=True)
+class _Expanded:
+    """A weight that is computed when transformers reads it, which it does by indexing, as with a file's tensor."""
+
+    shape: Sequence[int]
+    dtype: torch.dtype
+    compute: Callable[[], Tensor]
+
+    def __getitem__(self, index: Any) -> Tensor:
+        meta = torch.empty(self.shape, dtype=self.dtype, device="meta")
+        # While weights are deferred, this only records the copy.
+        values = torch.empty(self.shape, dtype=self.dtype, device="cpu")
+        return values.copy_(Deferred(meta, values.device, Recipe(self.compute)))[index]
+
+
+def expanded_weights(folder: Path, quantization: Mapping[str, Any], dtype: torch.dtype) -> dict[str, Any]:
+    """Returns the state dict that the checkpoint would have without quantisation. It reads no tensor yet."""
+    weights = _stored_tensors(folder)
+    for name, stored in list(weights.items()):
+        if name.endswith("_blocks") and (plain := name.removesuffix("_blocks")) + "_scales" in weights:
+            experts, rows, blocks, block_bytes = stored.get_shape()
+            compute = functools.partial(_from_mxfp4, weights.pop(name)[...], weights.pop(f"{plain}_scales")[...], dtype)
+            weights[plain] = _Expanded((experts, 2 * blocks * block_bytes, rows), dtype, compute)
+        elif scale := next((each for each in _scale_names(name, stored) if each in weights), None):
+            if stored.get_dtype() in ("I8", "U8"):
+                raise ValueError(f"{name} has a scale, and is stored as {stored.get_dtype()} and not as FP8.")
+            block = quantization.get("weight_block_size", _FP8_BLOCK)
+            compute = functools.partial(_from_fp8, stored[...], weights.pop(scale)[...], block)
+            weights[name] = _Expanded(stored.get_shape(), dtype, compute)
+    for name, stored in weights.items():
+        if not isinstance(stored, _Expanded) and stored.get_dtype().startswith("F8"):
+            raise ValueError(f"{name} is stored as FP8, and has no scale.")
+    return weights
+
+
+def _stored_tensors(folder: Path) -> dict[str, Any]:
+    """Returns safetensors' handle of each tensor. Their values are mapped from the files, and so take no memory."""
+    index, names = folder / SAFE_WEIGHTS_INDEX_NAME, [SAFE_WEIGHTS_NAME]
+    if not (folder / SAFE_WEIGHTS_NAME).exists() and index.exists():
+        names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+    files = [safe_open(folder / name, "pt") for name in names]
+    return {name: file.get_slice(name) for file in files for name in list(file.keys())}
+
+
+def _scale_names(name: str, stored: Any) -> list[str]:
+    """Returns the names that publishers give a weight's scale. Beside a wider weight, `scale` is the model's own."""
+    module, _, last = name.rpartition(".")
+    has_8_bits = last == "weight" and stored.get_dtype().startswith(("F8", "I8", "U8"))
+    return [f"{name}_scale_inv", *([f"{module}.scale", f"{module}.qscale_weight"] if has_8_bits else [])]
+
+
+def _from_fp8(codes: Tensor, scales: Tensor, block: Sequence[int] | None) -> Tensor:
+    """Multiplies each block of a matrix, or of a stack of matrices, by its scale. The last blocks may be partial."""
+    scales = _powers_of_two(scales) if scales.dtype == torch.uint8 else scales.float()
+    if scales.ndim < 2:  # one for each matrix
+        scales = scales[..., None, None]
+    for axis, stated in zip((-2, -1), block or (None, None), strict=True):
+        size, count = codes.shape[axis], scales.shape[axis]
+        # A checkpoint may scale some of its matrices by rows or as a whole, whatever block its config states.
+        length = stated if stated and count == -(-size // stated) else size // count
+        scales = scales.repeat_interleave(length, axis).narrow(axis, 0, size)
+    return codes.float().mul_(scales)
+
+
+def _from_mxfp4(blocks: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    """Returns the experts' matrices, (experts, inputs, outputs), from `blocks` of (experts, outputs, blocks, 16).
+
+    A byte holds two numbers, the first in its low four bits. Each block of 32 has a power of two for its scale.
+    """
+    numbers = torch.tensor([*_FP4_MAGNITUDES, *(-each for each in _FP4_MAGNITUDES)])
+    pairs = torch.cartesian_prod(numbers, numbers).flip(1)
+    matrices = (
+        (pairs[codes.int()].flatten(-2) * _powers_of_two(exponents)[..., None]).flatten(-2).T.to(dtype)
+        for codes, exponents in zip(blocks, scales, strict=True)
+    )
+    return torch.stack(list(matrices))
+
+
+def _powers_of_two(exponents: Tensor) -> Tensor:
+    return exponents.view(torch.float8_e8m0fnu).float()
