@@ -18,6 +18,9 @@ from train_entry.storage import Location
 
 T = TypeVar("T")
 
+DEFAULT_TOKEN_BUDGET = 16_384
+"""The `token_budget` of a model whose memory is not known."""
+
 
 @dataclass
 class Context:
@@ -41,6 +44,8 @@ class Context:
     """Whether the model is to be sharded over several processes, so that none should load all of it."""
     build: BuildSettings = field(default_factory=BuildSettings)
     """The settings that the run's first start fixed, or those of the run that the loaded model came from."""
+    token_budget: int = DEFAULT_TOKEN_BUDGET
+    """The most tokens in a pass without gradients, with their padding and those that it generates."""
 
     @property
     def cache(self) -> DataCache:

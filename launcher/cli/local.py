@@ -100,7 +100,7 @@ def validate(
     as_json: Json = False,
 ) -> None:
     """Check an experiment file."""
-    from launcher.actions.checking.estimates import estimate_memory, speed_by_size
+    from launcher.actions.checking.plan import check_plan
     from launcher.actions.checking.previewing import check_local_inputs, describe_data
     from train_entry.loading import load_experiment
     from train_entry.runs.starting.admission import check_process_count
@@ -109,20 +109,19 @@ def validate(
     if experiment.train.exact or experiment.cluster_config.is_elastic:  # any other file may be for a smaller run
         check_process_count(experiment, experiment.cluster_config.world_size)
     check_local_inputs(experiment)
-    splits = describe_data(experiment) if data else {}
-    speeds, memory = speed_by_size(experiment), estimate_memory(experiment, splits.get("train", {}), gpu_memory)
+    splits, lengths = describe_data(experiment) if data else ({}, None)
+    plan = check_plan(experiment, splits, lengths, gpu_memory)
     if as_json:
         result = {"valid": True, "name": experiment.name, "task": experiment.task, "data": splits}
-        result |= ({"speed": speeds} if speeds else {}) | ({"memory": memory.as_json()} if memory else {})
-        print(json.dumps(result, default=str))
+        print(json.dumps(result | plan.as_json(), default=str))
     else:
         print_columns([(f"{file} is valid.",)])
         print_columns([(split, _in_words(facts, experiment.has_own_task)) for split, facts in splits.items()])
         _print_sample(splits.get("train", {}).get("sample"), experiment.has_own_task)
-        print_columns(_speeds_in_words(speeds))
-        print_columns(memory.in_words() if memory else [])
-    for advice in memory.advice if memory else ():
-        log.warning("%s", advice)
+        print_columns(_speeds_in_words(plan.speeds))
+        print_columns(plan.estimate.in_words() if plan.estimate else [])
+    for warning in plan.warnings:
+        log.warning("%s", warning)
 
 
 @verbs.command()

@@ -124,7 +124,10 @@ class BestModel:
 def write_model(task: Task, model: nn.Module, folder: Path) -> None:
     """Saves the model to an empty folder through its task, with the card that makes it usable away from its run."""
     sections = {key: value for key, value in task.experiment.to_dict().items() if key not in _NOT_ON_THE_CARD}
-    card = ModelCard(experiment=sections, revisions=dict(task.context.revisions), build=task.context.build)
+    context = task.context
+    card = ModelCard(
+        experiment=sections, revisions=dict(context.revisions), build=context.build, token_budget=context.token_budget
+    )
     # Any other task's `save` may need all the weights at once, as ordinary tensors.
     streams_weights = isinstance(task, StreamsWeights) and task.save.__module__.startswith("train_entry.")
     sharding = None if streams_weights else task.adaptations.sharding

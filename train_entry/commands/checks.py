@@ -2,12 +2,11 @@
 
 import itertools
 from collections import Counter
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
-from transformers.pytorch_utils import Conv1D
 
 from train_entry.cache.cached_map import TOKEN_BLOCKS
 from train_entry.config.experiment import Experiment
@@ -15,11 +14,13 @@ from train_entry.console import ProgressLog
 from train_entry.context import Context
 from train_entry.data.encoded import Notes, Table
 from train_entry.data.streams import Examples, Stream
-from train_entry.distributed.sharding.layout import assign_fsdp_units, collect_weights
+from train_entry.data.token_files.pairs import corpus_of
+from train_entry.distributed.devices import has_bf16
 from train_entry.errors import InputError
-from train_entry.models.config import Lora
-from train_entry.models.language.sizes import ModelSizes
 from train_entry.models.lora.targets import adapted_layers
+from train_entry.models.memory.capacity import total_memory
+from train_entry.models.memory.footprint import ModelSizes
+from train_entry.models.memory.measuring import measure_model
 from train_entry.models.pipeline import freeze
 from train_entry.models.sources import hub_commits
 from train_entry.tasks.capabilities import CountsTargets, Tokenizes
@@ -27,8 +28,25 @@ from train_entry.tasks.description import SAMPLES, all_splits
 from train_entry.tasks.registry import task_of
 from train_entry.tasks.transformer.task import TransformerTask
 
-# With dropout, a layer also keeps its masks, and its values both before and after them.
-_DROPOUT_FACTOR = 1.4
+
+@dataclass(frozen=True)
+class MeasuredModel:
+    """What a model's config and tokenizer say about its size."""
+
+    sizes: ModelSizes
+    longest_example: int
+    """The most tokens that an example can have, with those of a separate target."""
+    stored_bytes: int
+    """The size of the pretrained weights' files."""
+
+
+@dataclass(frozen=True)
+class Machine:
+    """The devices of one node. `memory` is that of a GPU, or of the host if there is none, and may be unknown."""
+
+    gpus: int
+    memory: int | None
+    has_bf16: bool
 
 
 class BadData(InputError):
@@ -48,37 +66,30 @@ def preview(experiment: Experiment) -> dict[str, dict[str, Any]]:
         raise BadData(str(error)) from None
 
 
-def measure(experiment: Experiment) -> ModelSizes:
+def measure(experiment: Experiment, device_type: str) -> MeasuredModel:
     """Returns the sizes of the experiment's model."""
     task = task_of(experiment)
     assert isinstance(task, TransformerTask)
     task.context = Context(revisions=hub_commits(experiment))
-    model, lora = task.model_without_weights(), task.model_keys.lora or Lora()
-    config, head = model.config.get_text_config(decoder=True), model.get_output_embeddings()
-    vocabulary, hidden_size = model.get_input_embeddings().weight.shape
+    model, lora = task.model_without_weights(), task.model_keys.lora
+    freeze(model, task.model_keys.freeze)
+    sizes = measure_model(model, experiment, device_type)
+    if lora:
+        adapted = [model.get_submodule(name) for name in adapted_layers(model, lora.targets, [])]
+        sizes = replace(sizes, trained_weights=lora.rank * sum(sum(layer.weight.shape) for layer in adapted))
+    stored = task.source.read_json() if task.source else {}
+    is_16_bit = (stored.get("dtype") or stored.get("torch_dtype")) in ("bfloat16", "float16")
+    longest = task.max_length + getattr(task, "max_target_length", 0)
+    return MeasuredModel(sizes, longest, stored_bytes=(2 if is_16_bit else 4) * sizes.weights)
 
-    # A linear layer's input is kept for its gradient, and its output by the operation that follows.
-    layers = [each for each in model.modules() if isinstance(each, nn.Linear | Conv1D) and each is not head]
-    activations = sum(sum(layer.weight.shape) for layer in layers)
-    of_experts = sum(sum(weight.shape[1:]) for weight in model.parameters() if weight.ndim == 3)
-    activations += of_experts * (getattr(config, "num_experts_per_tok", None) or 0)
-    if any(isinstance(module, nn.Dropout) and module.p for module in model.modules()) or lora.dropout:
-        activations *= _DROPOUT_FACTOR
-    adapted = [model.get_submodule(name) for name in adapted_layers(model, lora.targets, [])]
-    blocks, rest = assign_fsdp_units(model, list(collect_weights(model, torch.device("meta")).values()))
-    return ModelSizes(
-        weights=model.num_parameters(),
-        adapter_weights=lora.rank * sum(sum(layer.weight.shape) for layer in adapted),
-        block_weights=max((sum(each.shape.numel() for each in block) for block in blocks.values()), default=0),
-        weights_outside_blocks=sum(each.shape.numel() for each in rest),
-        vocabulary=vocabulary,
-        hidden_size=hidden_size,
-        layers=getattr(config, "num_hidden_layers", None) or 1,
-        # A token passes through the encoder or the decoder, and not both.
-        activations=int(activations / 2 if model.config.is_encoder_decoder else activations),
-        longest_example=task.max_length + getattr(task, "max_target_length", 0),
-        is_encoder_decoder=model.config.is_encoder_decoder,
-    )
+
+def this_machine(experiment: Experiment) -> Machine:
+    """Returns what `podtrain run` would train the experiment on."""
+    name = experiment.train.device
+    if name == "cpu" or not isinstance(name, str) or not torch.cuda.is_available():
+        return Machine(0, total_memory(torch.device("cpu")), has_bf16=False)
+    gpus = [torch.device(name)] if ":" in name else [torch.device("cuda", n) for n in range(torch.cuda.device_count())]
+    return Machine(len(gpus), min(map(total_memory, gpus)), all(map(has_bf16, gpus)))
 
 
 def _check_model_keys(task: object) -> None:
@@ -93,16 +104,22 @@ def _check_model_keys(task: object) -> None:
 def _facts(task: Any, name: str, examples: Examples) -> dict[str, Any]:
     if not isinstance(examples, Stream):  # token files
         first = [examples[index] for index in range(min(SAMPLES, len(examples)))]
-        counts = {"target_tokens": task.count_targets(examples)} if isinstance(task, CountsTargets) else {}
+        counts: dict[str, Any] = (
+            {"target_tokens": task.count_targets(examples)} if isinstance(task, CountsTargets) else {}
+        )
+        if name == "train" and corpus_of(examples) is not None:
+            counts["lengths"] = task.lengths(task.encode(examples, training=True))
         return counts | {"pieces": [_pieces(task, ids) for ids in first]}
     lengths: Counter[int] = Counter()
     targets: Counter[str] = Counter()
     cut = split = rows = 0
+    in_order = []
     progress, notes = ProgressLog(), Notes()
     for chunk in examples.chunks(TOKEN_BLOCKS):
         shard = task.tokenized(chunk)
         table = Table([shard])
         lengths.update(table["ids"].lengths.tolist())
+        in_order.append(_trained_lengths(table))
         if "target_counts" in shard:
             targets["target_tokens"] += int(shard["target_counts"].sum())
         notes.add_table(table)
@@ -127,7 +144,8 @@ def _facts(task: Any, name: str, examples: Examples) -> dict[str, Any]:
         "rendered": _rendered(task, tables[0]),
         "warnings": notes.warnings(len(examples)),
     }
-    return {key: value for key, value in facts.items() if value != []}
+    of_training = {"lengths": np.concatenate(in_order)} if name == "train" else {}
+    return {key: value for key, value in facts.items() if value != []} | of_training
 
 
 def _rendered(task: Any, table: Table) -> list[dict[str, Any]]:
@@ -152,6 +170,14 @@ def _pieces(task: Any, ids: np.ndarray) -> list[str]:
     """Returns the token of each id. One that the tokenizer lacks, which a token file may hold, stays a number."""
     known = range(len(task.tokenizer))
     return [task.tokenizer.convert_ids_to_tokens(id_) if id_ in known else str(id_) for id_ in ids.tolist()]
+
+
+def _trained_lengths(table: Table) -> np.ndarray:
+    """Returns the lengths as the batch plan gets them: with a separate target's, and none of a row without targets."""
+    lengths = table["ids"].lengths
+    if "target_ids" in table.columns:
+        return lengths + table["target_ids"].lengths
+    return lengths[table["target_spans"].lengths > 0] if "target_spans" in table.columns else lengths
 
 
 def _median(lengths: Counter[int]) -> int:

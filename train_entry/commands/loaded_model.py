@@ -5,7 +5,7 @@ from typing import Any
 
 from train_entry.commands.models import FoundModel
 from train_entry.config.section import ModelPath
-from train_entry.context import Context
+from train_entry.context import DEFAULT_TOKEN_BUDGET, Context
 from train_entry.distributed.devices import choose_device, has_bf16
 from train_entry.storage import Location
 from train_entry.tasks.capabilities import LoadsPretrained
@@ -32,6 +32,7 @@ class LoadedModel:
             revisions=found.card.revisions,
             build=found.card.build,
             planned_place=place,
+            token_budget=found.card.token_budget or DEFAULT_TOKEN_BUDGET,
         )
         if isinstance(source, ModelPath):
             assert isinstance(task, LoadsPretrained)

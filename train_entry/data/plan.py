@@ -36,7 +36,7 @@ class BatchPlan:
                 "Raise train.max_tokens, or lower data.max_length."
             )
         else:
-            self.bounds = _token_bounds(np.sort(lengths)[::-1], train.max_tokens)
+            self.bounds = _token_bounds(np.sort(lengths)[::-1], train.max_tokens, count)
         self.steps_per_epoch = len(self.bounds) - 1
         self._planned: tuple[int, np.ndarray, np.ndarray] | None = None
 
@@ -47,10 +47,7 @@ class BatchPlan:
     def batch(self, step: int) -> np.ndarray:
         """Returns the indices of the examples in the step's global batch."""
         epoch, position = divmod(step, self.steps_per_epoch)
-        planned = self._planned
-        if planned is None or planned[0] != epoch:
-            planned = self._planned = (epoch, *self._plan_epoch(epoch))
-        _, examples, batches = planned
+        examples, batches = self.order(epoch)
         batch = batches[position]
         return examples[self.bounds[batch] : self.bounds[batch + 1]]
 
@@ -59,14 +56,17 @@ class BatchPlan:
         batch = self.batch(step)
         if self.lengths is None:
             return [batch[index::count] for index in wanted]
-        # Longest first, dealt back and forth, which loads the micro-batches evenly.
-        batch = batch[_longest_first(self.lengths[batch])]
-        turn = np.arange(len(batch)) % (2 * count)
-        dealt_to = np.minimum(turn, 2 * count - 1 - turn)
+        batch, dealt_to = batch[_longest_first(self.lengths[batch])], deal(len(batch), count)
         return [batch[dealt_to == index] for index in wanted]
 
-    def _plan_epoch(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
+    def order(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
         """Returns the epoch's order of examples, which `bounds` cuts into batches, and the order of those."""
+        planned = self._planned
+        if planned is None or planned[0] != epoch:
+            planned = self._planned = (epoch, *self._plan_epoch(epoch))
+        return planned[1:]
+
+    def _plan_epoch(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
         examples = permutation(self.count, self.seed, "examples", epoch) if self.shuffle else np.arange(self.count)
         batches = np.arange(self.steps_per_epoch)
         if self.by_tokens and self.lengths is not None:
@@ -76,15 +76,22 @@ class BatchPlan:
         return examples, batches
 
 
+def deal(examples: int, count: int) -> np.ndarray:
+    """Returns the micro-batch of each example, longest first. Dealing back and forth loads them evenly."""
+    turn = np.arange(examples) % (2 * count)
+    return np.minimum(turn, 2 * count - 1 - turn)
+
+
 def evaluation_batches(
     count: int, lengths: np.ndarray | None, batch_size: int | None, max_tokens: int | None
 ) -> list[np.ndarray]:
-    """Returns batches of indices that hold every example once, with similar lengths together."""
+    """Returns batches of indices that hold every example once, with similar lengths together, within both limits."""
     order = np.arange(count) if lengths is None else _longest_first(lengths)
-    if batch_size is None and max_tokens is not None and lengths is not None:
-        return np.split(order, _token_bounds(lengths[order], max_tokens)[1:-1])
-    size = batch_size or 32
-    return np.split(order, range(size, count, size)) if count else []
+    if max_tokens is not None and lengths is not None:
+        bounds = _token_bounds(lengths[order], max_tokens, batch_size or count)[1:-1].tolist()
+    else:
+        bounds = list(range(batch_size or 32, count, batch_size or 32))
+    return np.split(order, bounds) if count else []
 
 
 def default_micro_batches(experiment: Experiment, processes: int) -> int:
@@ -110,9 +117,9 @@ def _longest_first(lengths: np.ndarray) -> np.ndarray:
     return np.argsort((longest - lengths).astype(np.uint16 if longest < 2**16 else np.int64), kind="stable")
 
 
-def _token_bounds(descending: np.ndarray, max_tokens: int) -> np.ndarray:
-    """Returns where to cut sorted lengths so that no batch passes `max_tokens`, even when it is padded."""
+def _token_bounds(descending: np.ndarray, max_tokens: int, max_examples: int) -> np.ndarray:
+    """Returns where to cut sorted lengths so that no batch passes either limit, even when it is padded."""
     bounds = [0]
     while bounds[-1] < len(descending):
-        bounds.append(bounds[-1] + max(1, max_tokens // max(1, int(descending[bounds[-1]]))))
+        bounds.append(bounds[-1] + min(max_examples, max(1, max_tokens // max(1, int(descending[bounds[-1]])))))
     return np.minimum(bounds, len(descending))

@@ -15,7 +15,7 @@ from train_entry.models.packed_bert.encoder import can_pack, is_stock_bert, last
 from train_entry.models.text.tokens import Tokens, array_to_device
 
 # The padded positions that a group may have. More than in attention, since each group costs a pass through the model.
-_MAX_PADDING = {"cpu": 256, "cuda": 4096}
+MAX_GROUP_PADDING = {"cpu": 256, "cuda": 4096}
 # These mix neighbouring positions by convolution, pooling or blocks, which the attention mask does not reach.
 _SEE_PADDING = {
     "big_bird",
@@ -116,7 +116,7 @@ def padded_layout(model: Any, tokens: Tokens, adaptations: Adaptations, may_pad:
     # A sharded model would be gathered again for each group, and would hold its whole gradient until the last.
     if adaptations.sharding and not adaptations.sharding.is_exact:
         return make_layout([np.arange(len(tokens.lengths))], tokens.lengths, device)
-    return group_by_length(tokens.lengths, _MAX_PADDING[device.type], device)
+    return group_by_length(tokens.lengths, MAX_GROUP_PADDING[device.type], device)
 
 
 def _pad_left(inputs: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -18,6 +18,8 @@ class Progress:
 
     micro_batches: int
     warmup_steps: int
+    token_budget: int | None = None
+    """The most tokens in a pass without gradients. It is None until a start has chosen it."""
     planner_version: int = PLANNER_VERSION
     step: int = 0
     """The steps that are done, which is also the position in the data."""

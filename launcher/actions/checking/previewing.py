@@ -2,10 +2,13 @@
 
 from typing import Any
 
+import numpy as np
+
 from train_entry.config.document import dotted
 from train_entry.config.experiment import Experiment
 from train_entry.config.section import ModelPath, is_on_hub
 from train_entry.console import log, quietly
+from train_entry.data.plan import BatchPlan
 from train_entry.errors import InputError, PodtrainError
 from train_entry.runs.folder import RunFolder
 from train_entry.runs.starting.identity import input_files, model_identity
@@ -31,16 +34,16 @@ def check_local_inputs(experiment: Experiment) -> None:
                 log.warning("%s Pods must find it on a volume.", error)
 
 
-def describe_data(experiment: Experiment) -> dict[str, dict[str, Any]]:
-    """Reads the data, and returns the counts, the lengths and the first examples of each split.
+def describe_data(experiment: Experiment) -> tuple[dict[str, dict[str, Any]], np.ndarray | None]:
+    """Reads the data, and returns the counts and first examples of each split, and each training example's length.
 
     It refuses what `run` would, as far as that shows without the model's weights.
     """
     spec = spec_of(experiment)
-    splits = describe_splits(spec)
+    splits, lengths = describe_splits(spec), None
     if _can_reach_models(experiment) and isinstance(spec, StreamingSpec) and spec.has_tokenizer:
         for name, facts in _tokenized(experiment).items():
-            sample = splits[name].pop("sample")
+            sample, lengths = splits[name].pop("sample"), facts.pop("lengths", lengths)
             for key in ("pieces", "target_pieces"):
                 for example, pieces in zip(sample, facts.pop(key, ()), strict=False):
                     example[key] = pieces
@@ -51,7 +54,7 @@ def describe_data(experiment: Experiment) -> dict[str, dict[str, Any]]:
             splits[name] |= facts | {"sample": sample}
         if longest := splits["train"].get("longest"):
             _check_fits_a_batch(experiment, min(longest, splits["train"]["max_length"]))
-    return splits
+    return splits, lengths
 
 
 def _can_reach_models(experiment: Experiment) -> bool:
@@ -79,10 +82,6 @@ def _can_reach_models(experiment: Experiment) -> bool:
 
 
 def _check_fits_a_batch(experiment: Experiment, longest: int) -> None:
-    import numpy as np  # which is slow to import
-
-    from train_entry.data.plan import BatchPlan
-
     BatchPlan(experiment.train, experiment.seed, 1, np.array([longest]))
 
 

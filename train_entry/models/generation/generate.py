@@ -12,6 +12,8 @@ import transformers
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from train_entry.context import DEFAULT_TOKEN_BUDGET
+from train_entry.data.plan import evaluation_batches
 from train_entry.models.forward import sees_padding
 from train_entry.models.generation.keys import SAMPLING_KEYS
 from train_entry.models.generation.settings import as_list, decoder_positions, generating_with
@@ -44,6 +46,8 @@ class Generator:
     settings: Mapping[str, Any]
     on_token: Callable[[], None] = lambda: None
     """A function that is called after each step of a search, which it may end by raising."""
+    token_budget: int = DEFAULT_TOKEN_BUDGET
+    """The most tokens in the KV cache, unless one prompt alone needs more."""
 
     def generate(self, prompts: Tokens, seeds: Sequence[int]) -> list[Generated]:
         """Returns a generation for each prompt. `seeds` has one for each, which decides its samples."""
@@ -55,14 +59,21 @@ class Generator:
         return [found[index] for index in range(len(sequences))]
 
     def _groups(self, lengths: list[int]) -> list[list[int]]:
-        """Divides the prompts into batches that have the same limits, and no padding where it would matter."""
+        """Divides the prompts into batches that fit the budget, with equal limits and no padding where it matters."""
         if any(key in self.settings for key in _KEYS_THAT_READ_THE_PROMPT):
             return [[index] for index in range(len(lengths))]
         may_pad = self._may_pad()
         groups: dict[Any, list[int]] = defaultdict(list)
         for index, length in enumerate(lengths):
             groups[self._limits(length), None if may_pad else length].append(index)
-        return list(groups.values())
+        return [part for group in groups.values() for part in self._within_budget(group, lengths)]
+
+    def _within_budget(self, group: list[int], lengths: list[int]) -> list[list[int]]:
+        """Splits a group of prompts, so that the KV cache of each part stays within the budget."""
+        _, most = self._limits(lengths[group[0]])
+        cached = np.array([lengths[index] + most for index in group]) * self.settings.get("num_beams", 1)
+        parts = evaluation_batches(len(group), cached, None, self.token_budget)
+        return [[group[place] for place in sorted(part)] for part in parts]
 
     def _may_pad(self) -> bool:
         if self.model.config.is_encoder_decoder:

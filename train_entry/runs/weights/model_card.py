@@ -23,6 +23,8 @@ class ModelCard(Record):
     revisions: dict[str, str]
     """The commit of each model and data set on the hub."""
     build: BuildSettings = BuildSettings()
+    token_budget: int | None = None
+    """The most tokens in one of the run's validation batches."""
 
     _convert = model_validator(mode="before")(with_build_settings)
 

@@ -12,7 +12,7 @@ from train_entry.data.tables.rows import Row
 from train_entry.errors import InputError, quoted
 from train_entry.tasks.base import CorpusSpec, Splits
 from train_entry.tasks.chats.keys import ChatData, ChatModel
-from train_entry.tasks.language.keys import GENERATION_METRICS, LANGUAGE_METRICS, LOGGED_GENERATIONS, GenerativeModel
+from train_entry.tasks.language.keys import GENERATION_METRICS, LANGUAGE_METRICS, GenerativeModel, logged_generations
 from train_entry.tasks.row_examples import given_row
 
 _COLUMN_OF_ROLE = {"system": "system", "user": "prompt", "assistant": "completion"}
@@ -52,8 +52,8 @@ class CausalLMSpec(CorpusSpec):
             )
 
     def logged_predictions(self, examples: Examples) -> int:
-        if self.experiment.validation.examples is None and isinstance(examples[0], Chat):
-            return LOGGED_GENERATIONS
+        if isinstance(examples[0], Chat):
+            return logged_generations(self.experiment)
         return super().logged_predictions(examples)
 
     def stream(self, path: DataPath, labelled: bool) -> Iterator[Example]:

@@ -51,7 +51,9 @@ class TextGenerator:
             keys = keys.model_copy(update={"max_new_tokens": max(DEFAULT_MAX_NEW_TOKENS, task.max_length)})
         settings = generation_settings(model, keys, parser.stop_ids)
         stop_ids, stop_strings = as_list(settings.get("eos_token_id")), as_list(settings.get("stop_strings"))
-        self._generator = Generator(model, task.tokenizer, settings, task.context.check_not_stopped)
+        self._generator = Generator(
+            model, task.tokenizer, settings, task.context.check_not_stopped, task.context.token_budget
+        )
         self._parser = replace(parser, stop_ids=stop_ids, stop_strings=stop_strings)
         self._seed = task.experiment.seed
         self._answer_pattern = task.experiment.validation.answer_pattern

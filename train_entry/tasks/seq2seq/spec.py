@@ -12,7 +12,7 @@ from train_entry.data.tables.rows import ColumnName, TableData
 from train_entry.models.config import MaxLength
 from train_entry.storage import Location
 from train_entry.tasks.base import Examples, TransformerSpec
-from train_entry.tasks.language.keys import LANGUAGE_METRICS, LOGGED_GENERATIONS, GenerativeModel
+from train_entry.tasks.language.keys import LANGUAGE_METRICS, GenerativeModel, logged_generations
 from train_entry.tasks.row_examples import given_row
 from train_entry.tasks.seq2seq.reading import Example, parallel_examples, single_examples
 
@@ -59,8 +59,7 @@ class Seq2SeqSpec(TransformerSpec):
         return LANGUAGE_METRICS
 
     def logged_predictions(self, examples: Examples) -> int:
-        wanted = self.experiment.validation.examples
-        return LOGGED_GENERATIONS if wanted is None else wanted
+        return logged_generations(self.experiment)
 
     def paths_read(self, path: Any) -> dict[str, Location]:
         if isinstance(path, ParallelFiles):

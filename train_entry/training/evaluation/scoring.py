@@ -52,7 +52,9 @@ class Evaluator:
         self._batch_size = experiment.validation.batch_size or (
             train.batch_size and min(train.batch_size, _MOST_EXAMPLES)
         )
-        self._max_tokens = train.max_tokens and min(train.max_tokens, _MOST_TOKENS)
+        self._max_tokens = None if self._batch_size else train.max_tokens and min(train.max_tokens, _MOST_TOKENS)
+        # Smaller batches would give such a task's own loss other examples to compare.
+        self._keeps_batches = task.needs_micro_batches or not task.prepare_step.__module__.startswith("train_entry.")
 
     def evaluate(self, data: Any) -> dict[str, float]:
         """Returns the losses and the task's metrics."""
@@ -86,7 +88,7 @@ class Evaluator:
     def predict(self, data: Any, first: int | None = None) -> list[dict[str, Any]]:
         """Returns a prediction for each example, or for the `first` few, in the data's order."""
         if first is not None:
-            return self._predict(data, [np.arange(min(first, len(data)))])
+            return self._predict(data, self._batches(data, np.arange(min(first, len(data)))))
         return list(self.predictions(data))
 
     def predictions(self, data: Any, rows: range | None = None) -> Iterator[dict[str, Any]]:
@@ -164,11 +166,13 @@ class Evaluator:
         return self._task.batch(data, Draw(indices))
 
     def _batches(self, data: Any, indices: np.ndarray | None) -> list[np.ndarray]:
-        lengths = self._task.lengths(data)
+        lengths, tokens = self._task.lengths(data), self._max_tokens
+        if not self._keeps_batches:
+            tokens = min(tokens or self._context.token_budget, self._context.token_budget)
         if indices is None:
-            return evaluation_batches(len(data), lengths, self._batch_size, self._max_tokens)
+            return evaluation_batches(len(data), lengths, self._batch_size, tokens)
         within = None if lengths is None else lengths[indices]
-        return [indices[each] for each in evaluation_batches(len(indices), within, self._batch_size, self._max_tokens)]
+        return [indices[each] for each in evaluation_batches(len(indices), within, self._batch_size, tokens)]
 
     @contextlib.contextmanager
     def _inference_mode(self) -> Iterator[None]:

@@ -10,12 +10,12 @@ from train_entry.optim.schedules import LearningRate, warmup_steps
 from train_entry.pod_contract import VERSION
 from train_entry.runs.folder import RunFolder
 from train_entry.runs.old_records import has_outdated_scores
-from train_entry.runs.starting.admission import check_process_count
 from train_entry.runs.weights.best_model import StoredModel
 from train_entry.training.evaluation.selection import ModelSelection
 from train_entry.training.loop import TrainingLoop
 from train_entry.training.progress import LoopState, Progress
 from train_entry.training.starting.load import Loaded
+from train_entry.training.starting.micro_batches import settle_micro_batches
 from train_entry.training.starting.peers import take_from_peers
 from train_entry.training.starting.replica import Replica
 from train_entry.training.starting.session import Session
@@ -39,7 +39,7 @@ def join(replica: Replica, ranks: Ranks, session: Session) -> TrainingLoop:
             f"This fork would end at step {replica.total_steps}, and begins at {progress.step}. "
             "Make it longer, or lower --step."
         )
-    _fit_micro_batches(progress, experiment, ranks)
+    settle_micro_batches(progress, replica, ranks, session)
     progress.platform = (progress.platform or platforms[0]) if platforms else None
     if progress.platform:
         warn_of_other_platforms(progress.platform, platforms)
@@ -77,9 +77,6 @@ def _resume(replica: Replica, ranks: Ranks, session: Session) -> LoopState:
         progress = Progress(default_micro_batches(experiment, first_count), warmup)
         state = LoopState(progress, ModelSelection(), module.scaler)
     state.saved_position = state.position_and_end
-    if experiment.train.exact and not experiment.train.micro_batches:
-        count = state.progress.micro_batches
-        log.info("train.exact: to get these bits in another run, set train.micro_batches: %d.", count)
     module.record_last_update(Update(session.group, step=-1, factor=None, lr=0.0))
     return replica.adopt(state, session.group)
 
@@ -109,21 +106,6 @@ def _upgrade_state(state: LoopState, best_model: StoredModel, experiment: Experi
         )
         state.selection.forget_best()
     state.progress.version = VERSION
-
-
-def _fit_micro_batches(progress: Progress, experiment: Experiment, ranks: Ranks) -> None:
-    if experiment.train.micro_batches:
-        progress.micro_batches = experiment.train.micro_batches
-    elif experiment.train.exact:
-        check_process_count(experiment, ranks.world_size, progress.micro_batches)
-    elif ranks.world_size > progress.micro_batches:
-        log.info(
-            "Notice: train.micro_batches rises from %d to %d, one for each process. "
-            "The batches stay the same, but whatever is per micro-batch, such as dropout, falls differently.",
-            progress.micro_batches,
-            ranks.world_size,
-        )
-        progress.micro_batches = ranks.world_size
 
 
 def _learning_rate(loaded: Loaded, warmup: int, steps: int) -> LearningRate:

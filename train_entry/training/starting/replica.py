@@ -10,6 +10,8 @@ from train_entry.distributed.model_state import ModelState
 from train_entry.distributed.ranks import Ranks
 from train_entry.distributed.sharding.strategy import Sharded
 from train_entry.distributed.strategy import ParallelStrategy, Replicated
+from train_entry.models.config import TransformerModel
+from train_entry.models.memory.footprint import ModelSizes
 from train_entry.runs.groups import NO_POSITION
 from train_entry.runs.starting.inputs import check_inputs_unchanged, share_digests
 from train_entry.tasks.base import mode_of
@@ -30,6 +32,8 @@ class Replica:
     train_data: Any
     module: TrainModule
     plan: BatchPlan
+    sizes: ModelSizes | None
+    """What decides the model's memory, if that is known."""
     total_steps: int
     validator: Validator | None
     output: RunOutput
@@ -60,9 +64,11 @@ def prepare(loaded: Loaded, ranks: Ranks, session: Session) -> Replica:
     if session.ranks.is_main:
         share_digests(experiment)
 
+    lengths = task.lengths(train_data)
+    sizes = None if lengths is None else _sizes_of(loaded)  # before sharding changes the weights
     strategy = _strategy_for(loaded, session)
     module = TrainModule(task, train_data, context, strategy)
-    plan = BatchPlan(experiment.train, experiment.seed, len(train_data), task.lengths(train_data))
+    plan = BatchPlan(experiment.train, experiment.seed, len(train_data), lengths)
     validator = None
     if splits.val is not None:
         evaluator = Evaluator(task, loaded.model, experiment, context)
@@ -70,7 +76,19 @@ def prepare(loaded: Loaded, ranks: Ranks, session: Session) -> Replica:
         validator = Validator(config, evaluator, train_data, val_data, shown, context.precision)
     output = RunOutput(task, module.optimizer, strategy, session.scratch, session.outlives_group)
     steps = total_steps(experiment.train, plan.steps_per_epoch)
-    return Replica(loaded, train_data, module, plan, steps, validator, output, Trackers(experiment))
+    return Replica(loaded, train_data, module, plan, sizes, steps, validator, output, Trackers(experiment))
+
+
+def _sizes_of(loaded: Loaded) -> ModelSizes | None:
+    """Measures a transformers model that lies on one device."""
+    if not isinstance(loaded.experiment.model, TransformerModel) or loaded.task.adaptations.has_device_map:
+        return None
+    import transformers  # which the other tasks never wait for
+
+    from train_entry.models.memory.measuring import measure_model
+
+    is_known = isinstance(loaded.model, transformers.PreTrainedModel)
+    return measure_model(loaded.model, loaded.experiment, loaded.context.device.type) if is_known else None
 
 
 def _strategy_for(loaded: Loaded, session: Session) -> ParallelStrategy:

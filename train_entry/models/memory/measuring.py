@@ -1,0 +1,99 @@
+"""Reads the sizes that decide a model's memory from its modules and its config. It needs no weights."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from train_entry.config.experiment import Experiment
+from train_entry.distributed.sharding.layout import assign_fsdp_units, collect_weights
+from train_entry.models.adaptations import UNADAPTED
+from train_entry.models.forward import MAX_GROUP_PADDING
+from train_entry.models.language.decoder import can_pack_decoder
+from train_entry.models.language.encoder_decoder import can_pack_encoder_decoder
+from train_entry.models.memory.footprint import ModelSizes
+from train_entry.models.packed_bert.encoder import can_pack
+
+# With dropout, a layer also keeps its masks, and its values both before and after them.
+_DROPOUT_FACTOR = 1.4
+# A micro-batch may have more masked tokens than their probability says.
+_MASK_MARGIN = 1.2
+_ATTENTION_DROPOUT = ("attention_dropout", "attention_probs_dropout_prob", "attn_pdrop")
+
+
+def measure_model(model: Any, experiment: Experiment, device_type: str) -> ModelSizes:
+    """Returns the sizes of a transformers model, which may have its adapter and must not be sharded yet."""
+    config, generates = model.config.get_text_config(decoder=True), model.can_generate()
+    vocabulary, hidden_size = model.get_input_embeddings().weight.shape
+    hidden_size = getattr(config, "hidden_size", None) or hidden_size
+    layers = getattr(config, "num_hidden_layers", None) or 1
+    heads = getattr(config, "num_attention_heads", None) or 1
+    head_size = getattr(config, "head_dim", None) or hidden_size // heads
+    is_encoder_decoder = model.config.is_encoder_decoder
+    if generates:
+        is_packed = can_pack_encoder_decoder(model) if is_encoder_decoder else can_pack_decoder(model)
+    else:
+        is_packed = can_pack(model, UNADAPTED)
+    blocks, rest = assign_fsdp_units(model, list(collect_weights(model, torch.device("meta")).values()))
+    adapter = sum(weight.numel() for name, weight in model.named_parameters() if "lora_" in name)
+    return ModelSizes(
+        device=device_type,
+        weights=sum(weight.numel() for weight in model.parameters()) - adapter,
+        trained_weights=sum(weight.numel() for weight in model.parameters() if weight.requires_grad),
+        linear_widths=_linear_widths(model, model),
+        block_weights=max((sum(each.shape.numel() for each in block) for block in blocks.values()), default=0),
+        weights_outside_blocks=sum(each.shape.numel() for each in rest) - adapter,
+        vocabulary=vocabulary,
+        hidden_size=hidden_size,
+        layers=layers,
+        activations=_activations(model, experiment),
+        scores=heads if _keeps_scores(model, experiment, device_type) else 0,
+        cached=2 * layers * (getattr(config, "num_key_value_heads", None) or heads) * head_size if generates else 0,
+        logit_share=1 if generates else min(1, _MASK_MARGIN * getattr(experiment.data, "mask_probability", 0)),
+        group_padding=MAX_GROUP_PADDING[device_type],
+        is_packed=is_packed,
+        is_encoder_decoder=is_encoder_decoder,
+        generates=generates,
+    )
+
+
+def _activations(model: Any, experiment: Experiment) -> int:
+    """Counts the numbers that one token leaves for the backward pass.
+
+    A linear layer's input is kept for its gradient, and its output by the operation that follows.
+    """
+    config, keys = model.config.get_text_config(decoder=True), dict(experiment.model)
+    count: float = _linear_widths(model, model)
+    if model.config.is_encoder_decoder and model.can_generate():  # a token passes through one of the two stacks
+        count = max(in_encoder := _linear_widths(model.get_encoder(), model), count - in_encoder)
+    if groups := getattr(config, "num_hidden_groups", None):  # ALBERT runs the same layers again
+        count *= config.num_hidden_layers / groups
+    of_experts = sum(sum(weight.shape[1:]) for weight in model.parameters() if weight.ndim == 3)
+    count += of_experts * (getattr(config, "num_experts_per_tok", None) or 0)
+    rates = [module.p for module in model.modules() if isinstance(module, nn.Dropout)]
+    has_dropout = any(rates) or getattr(config, "dropout", 0) or (keys["lora"] and keys["lora"].dropout)
+    return int(count * (_DROPOUT_FACTOR if has_dropout else 1))
+
+
+def _linear_widths(part: nn.Module, model: Any) -> int:
+    """Adds up the inputs and outputs of the linear layers in a part of the model, without its head and adapter."""
+    head = model.get_output_embeddings()
+    of_head = set(head.modules()) if head else set()
+    return sum(
+        sum(module.weight.shape)
+        for name, module in part.named_modules()
+        if isinstance(module, nn.Linear | Conv1D) and module not in of_head and "lora_" not in name
+    )
+
+
+def _keeps_scores(model: Any, experiment: Experiment, device_type: str) -> bool:
+    """Tells whether attention holds its scores: with a cap or T5's bias, without SDPA, or with dropout on CPU."""
+    config = model.config.get_text_config(decoder=True)
+    has_dropout = dict(experiment.model)["dropout"] or any(getattr(config, key, 0) for key in _ATTENTION_DROPOUT)
+    return bool(
+        getattr(config, "attn_logit_softcapping", None)
+        or hasattr(config, "relative_attention_num_buckets")
+        or config._attn_implementation == "eager"
+        or (device_type == "cpu" and has_dropout)
+    )
