@@ -73,7 +73,7 @@ def restore_newest(
         shards.broadcast(state.tensors[name] for name in sorted(state.tensors.keys() - state.ranges.keys()))
     else:
         state.allocate({name: TensorSpec(**spec) for name, spec in found["specs"].items()}, manifest)
-    replicas.broadcast(state.tensors[name] for name in sorted(state.tensors) if state.tensors[name].numel())
+    replicas.broadcast(state.tensors[name] for name in sorted(state.tensors))
     state.update_strided_weights()
     optimizer.load_state_dict(unflatten_state(manifest.state["optimizer"], state.tensors))
     return manifest

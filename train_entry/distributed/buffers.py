@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor, nn
 
-from train_entry.distributed.ranks import Ranks
+from train_entry.distributed.ranks import Ranks, as_bytes
 from train_entry.errors import PeerLost
 
 
@@ -62,7 +62,7 @@ class ModelBuffers:
         """Gives every rank the values of rank 0, in one collective."""
         if ranks.world_size == 1 or not (tensors := [tensor.detach() for tensor in self.tensors()]):
             return
-        packed = torch.cat([tensor.to(tensors[0].device).reshape(-1).view(torch.uint8) for tensor in tensors])
+        packed = torch.cat([as_bytes(tensor).to(tensors[0].device) for tensor in tensors])
         ranks.broadcast([packed])
         for tensor, values in zip(tensors, packed.split([tensor.nbytes for tensor in tensors]), strict=True):
             tensor.copy_(values.clone().view(tensor.dtype).view(tensor.shape))

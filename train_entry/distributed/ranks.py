@@ -19,7 +19,9 @@ T = TypeVar("T")
 
 _CONNECTING = timedelta(seconds=60)
 _SHORT_BYTES = 248
-_ALL_GATHER = "all_gather_single" if torch.__version__ >= "2.13" else "all_gather_into_tensor"
+_HAS_NEW_NAMES = torch.__version__ >= "2.13"
+_all_gather = dist.all_gather_single if _HAS_NEW_NAMES else dist.all_gather_into_tensor
+_reduce_scatter = dist.reduce_scatter_single if _HAS_NEW_NAMES else dist.reduce_scatter_tensor
 
 
 class Pending:
@@ -168,7 +170,13 @@ class Ranks:
         """Fills `whole` with every rank's `part`, in the order of the ranks."""
         if self.world_size == 1:
             whole.copy_(part)
-        return self._start(getattr(dist, _ALL_GATHER), whole.view(-1), part.view(-1))
+        return self._start(_all_gather, whole.view(-1), part.view(-1))
+
+    def start_reduce_scatter(self, part: torch.Tensor, whole: torch.Tensor) -> Pending:
+        """Fills `part` with this rank's part of the sum of every rank's `whole`."""
+        if self.world_size == 1:
+            part.copy_(whole)
+        return self._start(_reduce_scatter, part.view(-1), whole.view(-1))
 
     def all_reduce_numbers(self, numbers: Sequence[float]) -> list[float]:
         """Returns the sum of each number over the ranks."""
@@ -190,9 +198,14 @@ class Ranks:
 
     def broadcast(self, tensors: Iterable[torch.Tensor], source: int = 0) -> None:
         """Overwrites each tensor with the source's."""
+        if self.world_size == 1:
+            return
         is_on_gpu = False
-        for tensor in tensors:
-            self._start(functools.partial(dist.broadcast, group_src=source), tensor.detach()).wait_on_stream()
+        for tensor in filter(torch.numel, tensors):
+            content = as_bytes(tensor)
+            self._start(functools.partial(dist.broadcast, group_src=source), content).wait_on_stream()
+            if content.data_ptr() != tensor.data_ptr():
+                tensor.detach().copy_(content.view(tensor.dtype).view(tensor.shape))
             is_on_gpu |= not tensor.is_cpu
         if is_on_gpu:
             self.synchronize()
@@ -204,6 +217,14 @@ class Ranks:
         buffer = bytearray(content.ljust(int(length)))
         self.broadcast([torch.frombuffer(buffer, dtype=torch.uint8)], source)
         return json.loads(buffer)
+
+    def send(self, tensor: torch.Tensor, receiver: int) -> None:
+        """Sends a tensor to one rank, which calls `receive`. The other ranks take no part."""
+        self._transfer(functools.partial(dist.isend, group_dst=receiver), tensor)
+
+    def receive(self, tensor: torch.Tensor, sender: int) -> None:
+        """Fills a contiguous tensor. A GPU's values may be wrong until a later `barrier` has returned."""
+        self._transfer(functools.partial(dist.irecv, group_src=sender), tensor)
 
     def run_on_main(self, action: Callable[[], Any]) -> Any:
         """Runs `action` on rank 0 alone, and returns its result, as JSON values, on every rank."""
@@ -227,15 +248,23 @@ class Ranks:
         self.start_all_gather(whole, part).wait()
         return [row.tobytes() for row in whole.numpy()]
 
+    def _transfer(self, send_or_receive: Callable[..., Any], tensor: torch.Tensor) -> None:
+        if tensor.numel():
+            self._launch(send_or_receive, as_bytes(tensor)).wait()
+
     def _start(self, collective: Callable[..., Any], *tensors: torch.Tensor) -> Pending:
         if self.world_size == 1:
             return Pending()
-        if is_on_gpu := not tensors[0].is_cpu:
+        if not tensors[0].is_cpu:
             if not self._has_connected_gpus:  # NCCL connects now, which cannot be called off, so all must be there
                 self.barrier()
             self._has_connected_gpus, self._unsynchronized = True, tensors[0].device
+        return self._launch(functools.partial(collective, async_op=True), *tensors)
+
+    def _launch(self, operation: Callable[..., Any], *tensors: torch.Tensor) -> Pending:
+        is_on_gpu = not tensors[0].is_cpu
         with self._waiting():
-            work = collective(*tensors, group=self._group if is_on_gpu else self._cpu_group, async_op=True)
+            work = operation(*tensors, group=self._group if is_on_gpu else self._cpu_group)
 
         def wait(blocks_host: bool) -> None:
             with self._waiting():
@@ -264,6 +293,11 @@ class Ranks:
     def _raise_if_aborted(self) -> None:
         if self.is_aborted:
             raise PeerLost("the group was called off")
+
+
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns the tensor's bytes, without a copy if it is contiguous. gloo and NCCL know only the common types."""
+    return tensor.detach().resolve_conj().contiguous().view(-1).view(torch.uint8)
 
 
 def _has_nccl() -> bool:

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Protocol
 
-import torch
 from torch import Tensor, nn
 
 from train_entry.distributed.buffers import ModelBuffers
@@ -86,12 +85,7 @@ class Replicated:
         self.replicas = ranks
 
     def broadcast_initial_weights(self) -> None:
-        if self.replicas.world_size > 1:
-            for tensor in self.state.tensors().values():
-                # It travels as bytes, since gloo and NCCL know only the common types.
-                values = tensor.detach().resolve_conj().contiguous()
-                self.replicas.broadcast([values.view(-1).view(torch.uint8)] if values.numel() else [])
-                tensor.detach().copy_(values)
+        self.replicas.broadcast(self.state.tensors().values())
 
     def track_gradients(self, parameters: Iterable[nn.Parameter], loss_terms: int, micro_batches: int) -> Sequence[int]:
         self._gradients = GradientBuffer(parameters, loss_terms + 1, self.replicas.world_size)
