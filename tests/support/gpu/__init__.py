@@ -12,7 +12,7 @@ import threading
 from unittest import mock
 
 from tests.support.forks import GPU_STARTUP, GPU_VARIABLE
-from tests.support.gpu import autocast, runtime, tensors
+from tests.support.gpu import autocast, nccl, runtime, tensors
 from tests.support.gpu.device import SimulatedGpu, current_gpu, device_of, is_on_gpu, running
 from tests.support.gpu.operators import OperatorMode
 
@@ -40,6 +40,7 @@ def simulated_gpu(**hardware):
         for owner, attributes in (tensors.REPLACEMENTS | runtime.replacements(gpu)).items():
             stack.enter_context(mock.patch.multiple(owner, create=True, **attributes))
         stack.enter_context(autocast.cuda_autocast())
+        stack.enter_context(nccl.simulated_nccl())
         stack.enter_context(_in_new_threads())
         stack.enter_context(_in_this_thread())
         _forget_hardware()

@@ -1,0 +1,134 @@
+"""`Ranks` on the simulated GPU, over the stand-in for NCCL. Its groups are formed as a job's pods form them."""
+
+import os
+import threading
+import weakref
+from datetime import timedelta
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from tests.support.gpu import current_gpu, nccl
+from tests.support.processes import on_ranks
+from train_entry.distributed import process_group
+from train_entry.distributed.ranks import Ranks
+from train_entry.errors import PeerLost
+
+pytestmark = pytest.mark.usefixtures("gpu")
+
+
+def in_a_job(count, function, *arguments):
+    """Calls `function` with its `Ranks` in each of `count` processes, of which each pod has two."""
+    store = process_group.host_store()
+    return on_ranks(count, connected, store.port, function, arguments, per_node=2)
+
+
+def connected(port, function, arguments):
+    place = Ranks(*(int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK")))
+    torch.cuda.set_device(place.local_rank)
+    return function(process_group.connect(port, 1, place, torch.device("cuda"), 120, lambda: False), *arguments)
+
+
+def on_gpu(*values, dtype=torch.float32):
+    return torch.tensor(values, dtype=dtype, device="cuda")
+
+
+def every_call(ranks):
+    rank, gpu = ranks.rank, current_gpu()
+    total, exchanged, gathered, part = on_gpu(1 + rank), on_gpu(0, 0), on_gpu(0, 0), on_gpu(0)
+    strided, sent = on_gpu([rank, 2], [3, 4], dtype=torch.int16).T, on_gpu(7 * rank)
+    started = [
+        ranks.start_all_reduce(total),
+        ranks.start_all_to_all(exchanged, on_gpu(rank, 10 + rank)),
+        ranks.start_all_gather(gathered, on_gpu(5 + rank)),
+        ranks.start_reduce_scatter(part, on_gpu(1, 2 + rank)),
+        ranks.start_all_reduce(dropped := on_gpu(0)),
+    ]
+    gpu.waits.clear()
+    while started:
+        started.pop(0).wait_on_stream()
+    memory, dropped = weakref.ref(dropped.untyped_storage()), None
+    assert gpu.waits == [] and memory() is None
+    ranks.synchronize()
+    assert gpu.waits == ["collective"]
+
+    ranks.broadcast([strided], source=1)
+    ranks.send(sent, 0) if rank else ranks.receive(sent, 1)
+    return [each.tolist() for each in (total, exchanged, gathered, part, strided, sent)]
+
+
+def test_every_call_passes_a_non_blocking_communicator_and_the_host_waits_once():
+    assert in_a_job(2, every_call) == [
+        [[3], [0, 1], [5, 6], [2], [[1, 3], [2, 4]], [7]],
+        [[3], [10, 11], [5, 6], [5], [[1, 3], [2, 4]], [7]],
+    ]
+
+
+def misuse(ranks):
+    other_gpu = torch.ones(1, device=f"cuda:{1 - ranks.rank}")
+    dist.all_reduce(on_gpu(1))
+    for refusal, message, call in [
+        (RuntimeError, "NCCL Error 7", lambda: dist.all_to_all_single(on_gpu(0, 0), on_gpu(1, 2))),
+        (ValueError, "must be CUDA", lambda: dist.all_gather_single(torch.zeros(2), on_gpu(1))),
+        (ValueError, "dense", lambda: dist.all_reduce(on_gpu(1).to_sparse())),
+        (ValueError, "contiguous", lambda: dist.all_reduce(on_gpu(1, 2, 3)[::2])),
+        (TypeError, "int16", lambda: dist.broadcast(on_gpu(1, dtype=torch.int16), 0)),
+        (ValueError, "world_size times", lambda: dist.all_gather_single(on_gpu(0), on_gpu(1))),
+        (nccl.NcclWouldHang, "another communicator", lambda: dist.all_reduce(other_gpu)),
+        (nccl.NcclWouldHang, "different calls", lambda: dist.all_reduce(on_gpu(*[1] * (1 + ranks.rank)))),
+        (RuntimeError, "Duplicate GPU", lambda: dist.all_reduce(torch.ones(1, device="cuda:0"), group=new_group())),
+    ]:
+        with pytest.raises(refusal, match=message):
+            call()
+
+
+def new_group():
+    return dist.new_group(backend="cpu:gloo,cuda:nccl", timeout=timedelta(seconds=60))
+
+
+def test_the_stand_in_refuses_what_nccl_refuses():
+    in_a_job(2, misuse)
+
+
+def reduce_beside_a_failing_peer(ranks, fault):
+    ranks.all_reduce(on_gpu(1))
+    ranks.barrier()
+    if ranks.rank == 1 and fault == "the peer aborts":
+        ranks.abort()
+    if ranks.rank == 1:
+        return None
+    if fault == "this rank aborts":
+        threading.Timer(0.2, ranks.abort).start()
+    with pytest.raises(PeerLost):
+        ranks.start_all_reduce(on_gpu(1)).wait_on_stream()
+        ranks.synchronize()
+
+
+@pytest.mark.parametrize("fault", ["the peer aborts", "this rank aborts"])
+def test_the_wait_before_an_update_raises_if_a_collective_on_the_stream_was_cut_off(fault):
+    in_a_job(2, reduce_beside_a_failing_peer, fault)
+
+
+def abort_beside_silent_peers(ranks, one_by_one):
+    shards = ranks.split([[0, 1], [2, 3]])
+    for each in (ranks, shards):
+        each.all_reduce(on_gpu(1))
+    ranks.barrier()
+    if ranks.rank:  # their connections stay open, as a frozen pod's do
+        return
+    stuck = [each.start_all_reduce(on_gpu(1)) for each in (ranks, shards)]
+    if one_by_one:
+        with mock.patch.object(nccl, "ABORT_SECONDS", 0.5), pytest.raises(nccl.NcclWouldHang, match="nobody aborts"):
+            ranks.process_group.abort()
+        return
+    process_group.disconnect(ranks)
+    for pending in stuck:
+        with pytest.raises(PeerLost):
+            pending.wait()
+
+
+@pytest.mark.parametrize("one_by_one", [False, pytest.param(True, marks=pytest.mark.long)])
+def test_communicators_with_stuck_kernels_can_only_be_aborted_at_the_same_time(one_by_one):
+    in_a_job(4, abort_beside_silent_peers, one_by_one)
