@@ -42,6 +42,8 @@ class Context:
     """This process's rank and the process count at the job's full size, which divide work done outside a group."""
     is_sharded: bool = False
     """Whether the model is to be sharded over several processes, so that none should load all of it."""
+    is_for_inference: bool = False
+    """Whether the loaded model is only run under `autocast`, and is neither trained, saved nor handed to a user."""
     build: BuildSettings = field(default_factory=BuildSettings)
     """The settings that the run's first start fixed, or those of the run that the loaded model came from."""
     token_budget: int = DEFAULT_TOKEN_BUDGET

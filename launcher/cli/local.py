@@ -53,7 +53,7 @@ def schema(as_json: Json = False) -> None:
 @verbs.command()
 def run(
     file: ExperimentFile,
-    procs: Procs = 1,
+    procs: Procs = None,
     assignments: Assignments = None,
     overwrite: Overwrite = False,
     from_step: FromStep = None,
@@ -67,7 +67,11 @@ def run(
 
 
 def train_here(
-    experiment: "Experiment", procs: int, overwrite: bool = False, from_step: int | None = None, force: bool = False
+    experiment: "Experiment",
+    procs: int | None,
+    overwrite: bool = False,
+    from_step: int | None = None,
+    force: bool = False,
 ) -> NoReturn:
     """Trains, prints how that ended, and exits with the run's code."""
     from launcher.actions.runs.local import run_here

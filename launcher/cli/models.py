@@ -64,7 +64,7 @@ def predict(
         str | None,
         typer.Option("--output", "-o", metavar="URL", help="A .jsonl, .csv, .tsv or .parquet file to write."),
     ] = None,
-    procs: Procs = 1,
+    procs: Procs = None,
     on_cluster: Annotated[bool, typer.Option("--cluster", help="Predict in a job.")] = False,
     wait: Wait = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the output.")] = False,
@@ -73,7 +73,7 @@ def predict(
 ) -> None:
     """Print each input beside the best model's prediction, as JSON Lines, or write them to a file."""
     _check_flags_of_cluster(on_cluster, procs, wait)
-    if output is None and (on_cluster or overwrite or procs > 1):
+    if output is None and (on_cluster or overwrite or (procs or 1) > 1):
         raise InputError("--procs, --cluster and --overwrite are for a file. Name one with --output.")
     if output and gif:
         raise InputError("--gif draws what is printed. Leave out --output.")
@@ -84,6 +84,7 @@ def predict(
 
         return print_predictions(request, gif)
 
+    from launcher.actions.runs.gpus import processes_for
     from train_entry.commands.models import find_model
     from train_entry.commands.prediction.joining import format_of
     from train_entry.commands.prediction.node import predict_share
@@ -99,7 +100,7 @@ def predict(
         work = plan_prediction(found, file, overwrite, locator.overrides.get("train.device"))
         if not on_cluster:
             work.parts.begin(work.plan)
-            predict_share(work, found.experiment.to_dict(), Topology(procs), is_pod=False)
+            predict_share(work, found.experiment.to_dict(), Topology(procs or processes_for(work.device)), is_pod=False)
             print_columns([(file,)])
             return
         from launcher.actions.submitting.predicting import submit_prediction
@@ -139,7 +140,7 @@ def fork(
     weights_only: Annotated[
         bool, typer.Option("--weights-only", help="Start at step 0 with a new optimizer, so that any key may change.")
     ] = False,
-    procs: Procs = 1,
+    procs: Procs = None,
     on_cluster: Annotated[bool, typer.Option("--cluster", help="Submit the new run as a job.")] = False,
     wait: Wait = False,
 ) -> None:
@@ -161,8 +162,8 @@ def fork(
     wait_if_asked(submitted, wait)
 
 
-def _check_flags_of_cluster(on_cluster: bool, procs: int, wait: bool) -> None:
-    if on_cluster and procs > 1:
+def _check_flags_of_cluster(on_cluster: bool, procs: int | None, wait: bool) -> None:
+    if on_cluster and (procs or 1) > 1:
         raise InputError("--procs is for this machine. With --cluster, set cluster.nodes and cluster.procs_per_node.")
     if wait and not on_cluster:
         raise InputError("--wait is for a job. Add --cluster.")

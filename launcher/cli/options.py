@@ -22,7 +22,9 @@ Namespace = Annotated[
 ]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Start again, removing the run's own files.")]
 Wait = Annotated[bool, typer.Option("--wait", help="Wait for the job, and exit with the run's code.")]
-Procs = Annotated[int, typer.Option(min=1, max=1024, help="Processes on this machine.")]
+Procs = Annotated[
+    int | None, typer.Option(min=1, max=1024, help="Processes on this machine; by default one for each GPU, or one.")
+]
 Force = Annotated[bool, typer.Option("--force", help="Touch somebody else's job or run, despite the site's guard.")]
 FromStep = Annotated[int | None, typer.Option("--from-step", min=0, help="Go back to a kept checkpoint.")]
 

@@ -29,9 +29,10 @@ def status(locator: "Locator", run: RunArgument, as_json: Json = False) -> None:
     """Show a run's state, step and best score, and why it waits or failed."""
     from launcher.actions.jobs.following import status_of
 
-    current, pods = status_of(locator, run)
+    current, pods, chosen = status_of(locator, run)
+    precision, base_dtype = chosen.get("train.precision"), chosen.get("model.dtype")
     if as_json:
-        print(json.dumps(current.public_fields() | {"pods": pods}))
+        print(json.dumps(current.public_fields() | {"precision": precision, "base_dtype": base_dtype, "pods": pods}))
         return
     best = current.best
     rows = {
@@ -40,6 +41,7 @@ def status(locator: "Locator", run: RunArgument, as_json: Json = False) -> None:
         "time left": current.seconds_left and f"{current.seconds_left / 60:.1f} min",
         "nodes": current.nodes and f"{current.nodes} training",
         "goodput": current.goodput and _goodput_in_words(current.goodput, current.lost_seconds),
+        "precision": f"{precision}, with the frozen model in {base_dtype}" if base_dtype else precision,
         "attempts": str(current.attempts),
         "best": best and f"{best.metric} {best.value:.6g} at step {best.step}",
         "owner": current.owner,

@@ -23,7 +23,10 @@ def sweep(
     locator: "Locator",
     file: ExperimentFile,
     on_cluster: Annotated[bool, typer.Option("--cluster", help="Submit each trial as a job.")] = False,
-    procs: Annotated[int, typer.Option(min=1, max=1024, help="Processes for each local trial.")] = 1,
+    procs: Annotated[
+        int | None,
+        typer.Option(min=1, max=1024, help="Processes for each local trial; by default its share of the GPUs, or one."),
+    ] = None,
     force: Force = False,
     as_json: Json = False,
 ) -> None:
@@ -42,7 +45,7 @@ def sweep(
     from train_entry.loading import build_experiment
     from train_entry.runs.folder import RunFolder
 
-    if on_cluster and procs > 1:
+    if on_cluster and (procs or 1) > 1:
         raise InputError("--procs is for trials on this machine. With --cluster, set cluster.procs_per_node.")
     if not on_cluster and (locator.context or locator.namespace):
         raise InputError("--context and --namespace are for trials on a cluster. Add --cluster.")

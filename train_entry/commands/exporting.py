@@ -62,7 +62,8 @@ def write_merged(experiment: Experiment, adapter_folder: Path, folder: Path) -> 
 
 def _serve(values: dict[str, Any]) -> None:
     run, folder = RunFolder(Location(values["run"], values["endpoint"])), Path(values["folder"])
-    experiment = stored_experiment(run.experiment_values(), run.root, values["overrides"])
+    overrides = {"checkpoint.model_dtype": "fp32"} | values["overrides"]  # a fork needs the weights unrounded
+    experiment = stored_experiment(run.experiment_values(), run.root, overrides)
     with scratch_folder() as scratch:
         merges = values["merge"] and getattr(experiment.model, "lora", None)
         if values["step"] is None:

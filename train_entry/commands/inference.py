@@ -38,7 +38,8 @@ def print_scores(request: ModelRequest, report: bool, as_json: bool) -> None:
         if report and not (isinstance(spec, StreamingSpec) and spec.label_columns()):
             raise InputError("--report: this task chooses no labels to report on.")
         loaded = _load(found, request, scratch)
-        totals = loaded.evaluator.totals(encode_split(loaded.task, examples, training=False))
+        with loaded.computing():
+            totals = loaded.evaluator.totals(encode_split(loaded.task, examples, training=False))
         by_label = loaded.task.objective.report(totals[-1]) if report and isinstance(loaded.task, HeadTask) else {}
         scores = loaded.evaluator.scores(totals)
     with _until_pipe_closes():
@@ -54,11 +55,11 @@ def print_predictions(request: ModelRequest, gif: str | None = None) -> None:
         found = find_model(request, scratch / "model", labelled=False)
         examples = found.examples(labelled=False)
         loaded = _load(found, request, scratch)
-        predictions = loaded.evaluator.predictions(loaded.task.encode_for_prediction(examples))
-        if gif:
-            predictions = _with_gifs(loaded.task, examples, predictions, Location.parse(gif, request.endpoint))
-        maker = RowMaker(loaded.task, examples)
-        with _until_pipe_closes():
+        with loaded.computing(), _until_pipe_closes():
+            predictions = loaded.evaluator.predictions(loaded.task.encode_for_prediction(examples))
+            if gif:
+                predictions = _with_gifs(loaded.task, examples, predictions, Location.parse(gif, request.endpoint))
+            maker = RowMaker(loaded.task, examples)
             sys.stdout.writelines(json_line(maker.row(*pair)) for pair in zip(examples, predictions, strict=True))
 
 
@@ -85,11 +86,12 @@ def _score(request: ModelRequest, resampled_metrics: list[str], scratch: Path) -
     found = find_model(request, scratch / "model", labelled=True)
     examples = found.examples(labelled=True)
     loaded = _load(found, request, scratch)
-    data = encode_split(loaded.task, examples, training=False)
-    identities = [data_identity(path, f"data.{request.split}") for path in paths_to_predict(found)]
-    if not resampled_metrics:
-        return {"scores": loaded.evaluator.evaluate(data), "data": identities}
-    scores, samples = loaded.evaluator.bootstrap(data)
+    with loaded.computing():
+        data = encode_split(loaded.task, examples, training=False)
+        identities = [data_identity(path, f"data.{request.split}") for path in paths_to_predict(found)]
+        if not resampled_metrics:
+            return {"scores": loaded.evaluator.evaluate(data), "data": identities}
+        scores, samples = loaded.evaluator.bootstrap(data)
     return {
         "data": identities,
         "scores": scores,

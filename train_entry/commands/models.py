@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 from train_entry.config.cluster import without_secret_variables
 from train_entry.config.experiment import Experiment
+from train_entry.config.loop import Precision
 from train_entry.config.reading import read_document
 from train_entry.config.section import DataPath, ModelPath
 from train_entry.data.streams import Examples
@@ -59,6 +60,8 @@ class FoundModel:
     data: DataPath | None
     """The file of `--data`."""
     split: str
+    precision: Precision | None = None
+    """The precision that `--set` asks for, which holds on any device."""
 
     def examples(self, labelled: bool) -> Examples:
         return examples_of(spec_of(self.experiment), self.data, self.split, labelled)
@@ -68,7 +71,9 @@ def find_model(request: ModelRequest, scratch: Path, labelled: bool) -> FoundMod
     """Returns the model. That of a run is copied to the folder `scratch`, since the run may replace it."""
     experiment, card, source = _pretrained(request) if request.model else _trained(request, scratch, labelled)
     data = DataPath(request.data).resolved(None, experiment.storage.endpoint_url) if request.data else None
-    return FoundModel(experiment, card, source, data and pinned_path(data, dict(card.revisions)), request.split)
+    data, precision = data and pinned_path(data, dict(card.revisions)), experiment.train.precision
+    asked = precision if "train.precision" in request.overrides and precision != "auto" else None
+    return FoundModel(experiment, card, source, data, request.split, asked)
 
 
 def export_model(run: RunFolder, folder: Path, overrides: dict[str, Any], step: Step | None, merge: bool) -> None:

@@ -25,6 +25,7 @@ from train_entry.config.section import (
 
 Mode = Literal["min", "max"]
 Precision = Literal["fp32", "bf16", "fp16"]
+Dtype = Literal["fp32", "bf16"]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 
 _DEVICE = re.compile(r"cpu|cuda(:\d+)?")
@@ -209,6 +210,8 @@ class Checkpoint(Section):
     every_steps: PositiveInt | None = None
     every_seconds: PositiveFloat = 600
     keep: PositiveInt = 3
+    model_dtype: Literal["auto", Dtype] = "auto"
+    """The type of a transformer's matrices in the stored best model. With auto, a large one of a bf16 run has bf16."""
 
 
 class Wandb(Section):

@@ -8,6 +8,7 @@ import torch
 import transformers
 from torch import nn
 
+from train_entry.config.loop import Precision
 from train_entry.console import log
 from train_entry.distributed.deferred import deferring_weights
 from train_entry.errors import InputError, listed
@@ -15,9 +16,12 @@ from train_entry.importing import import_object
 from train_entry.models.config import DEFAULT_MAX_LENGTH, TransformerModel
 from train_entry.models.heads import fit_head, is_for_another_task
 from train_entry.models.language.other_parts import class_with_all_parts
+from train_entry.models.rounding import load_for_inference
 from train_entry.models.sources import Base, ModelSource, loading, model_from_config
 from train_entry.models.transformers_config import build_config, stored_config
 from train_entry.runs.build_settings import BuildSettings
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 
 def load_tokenizer(source: ModelSource, key: str, class_path: str | None = None, **params: Any) -> Any:
@@ -56,7 +60,7 @@ def build_transformer(
         hf_config = build_config(config, cls, stored_hf_config, tokenizer, head_config, settings)
         if settings.keeps_other_parts:
             cls = class_with_all_parts(cls, hf_config)
-        dtype = torch.bfloat16 if config.lora and settings.base_dtype(config.dtype) == "bf16" else torch.float32
+        dtype = _DTYPES[settings.base_dtype(config.dtype) if config.lora else "fp32"]
         unloaded: set[str] = set()
         # An adapter's config counts the tokens that its run added, which its base lacks.
         adapters_size = hf_config.get_text_config().vocab_size if source and source.is_adapter else 0
@@ -96,24 +100,37 @@ def build_without_weights(config: TransformerModel, auto_class: Any, source: Mod
             return model_from_config(class_with_all_parts(cls, hf_config), hf_config)
 
 
-def load_fine_tuned(config: TransformerModel, auto_class: Any, source: ModelSource, task: str) -> Any:
-    """Returns a model that was trained for `task`, and refuses one that lacks that task's head."""
+def load_fine_tuned(
+    config: TransformerModel, auto_class: Any, source: ModelSource, task: str, rounded_on: torch.device | None
+) -> Any:
+    """Returns a model that was trained for `task`, and refuses one that lacks that task's head.
+
+    With `rounded_on`, the model lies on that device with its matrices in bf16.
+    """
     with loading("model", source.name):
         cls = _named_class(config.model_class, "model.class") or auto_class
-        model, loading_info = source.load_model(cls, dtype=torch.float32)
+        model, loading_info = load_for_inference(source, cls, rounded_on)
     if loading_info["missing_keys"] or is_for_another_task(model, model.config):
         raise InputError(f"{source.name} has no trained head for {task}. Name a model that was fine-tuned for it.")
     return model
 
 
-def load_under_adapter(config: TransformerModel, auto_class: Any, adapter: ModelSource, base: Base, task: str) -> Any:
-    """Returns an adapter's base as it was in training, and refuses an adapter that was not trained for `task`."""
+def load_under_adapter(
+    config: TransformerModel, auto_class: Any, adapter: ModelSource, base: Base, task: str, precision: Precision | None
+) -> Any:
+    """Returns an adapter's base, and refuses an adapter that was not trained for `task`.
+
+    The base has the type that it had in training. If that followed the run's precision, it follows `precision`.
+    """
+    card = adapter.card()
+    asked = config.dtype or (card.experiment["model"].get("dtype") if card else None)
+    dtype = _DTYPES[adapter.build_settings().replace(precision=precision).base_dtype(asked)]
     with loading("model", base.source.name):
         cls = _named_class(config.model_class, "model.class") or auto_class
         hf_config = stored_config(cls, adapter)
         trained_as = list(hf_config.architectures or ())
         cls, size = class_with_all_parts(cls, hf_config), hf_config.get_text_config().vocab_size
-        model = _load_base(cls, base, adapter, hf_config, hf_config.dtype or torch.float32)
+        model = _load_base(cls, base, adapter, hf_config, dtype)
         _grow_vocabulary(model, size)
     if type(model).__name__ not in trained_as:
         raise InputError(f"{adapter.place} has no trained head for {task}. Name a model that was fine-tuned for it.")

@@ -13,6 +13,7 @@ from pydantic import (
     model_validator,
 )
 
+from train_entry.config.loop import Dtype
 from train_entry.config.section import ImportPath, KeyProblem, ModelPath, Section, check_regex
 from train_entry.config.sweep import CONSTANT_CONTROLS
 from train_entry.errors import quoted, suggestion
@@ -82,7 +83,7 @@ class TransformerModel(Section):
     dropout: Annotated[float, Field(ge=0, lt=1)] | None = None
     freeze: Freeze = Field(default_factory=Freeze)
     lora: Lora | None = None
-    dtype: Literal["fp32", "bf16"] | None = None
+    dtype: Dtype | None = None
     """The type of the weights that LoRA leaves frozen. The default is bf16 in a bf16 run, and otherwise fp32."""
     added_tokens: list[_Name] | None = None
     """Tokens to add to the tokenizer and to the model."""

@@ -13,16 +13,21 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from train_entry.distributed.deferred import values_of
 from train_entry.distributed.tensor_header import header_for
+from train_entry.models.rounding import with_rounded_matrices
 
 MOST_BYTES_IN_A_FILE = 5 * 10**9
 
 
-def save_sharded(model: Any, folder: Path) -> None:
-    """Writes the config, the generation settings and the weights, in several files with an index if they are large."""
+def save_sharded(model: Any, folder: Path, rounds: bool = False) -> None:
+    """Writes the config, the generation settings and the weights, in several files with an index if they are large.
+
+    With `rounds`, the matrices are written in bf16.
+    """
     model.save_pretrained(folder, state_dict={})
     (folder / SAFE_WEIGHTS_NAME).unlink(missing_ok=True)
+    tensors = _tensors_to_save(model)
     # The weights are deferred, so this only records how to give them the names and the shapes of the hub's files.
-    tensors = revert_weight_conversion(model, _tensors_to_save(model))
+    tensors = revert_weight_conversion(model, with_rounded_matrices(model, tensors) if rounds else tensors)
     split = split_state_dict_into_shards_factory(
         tensors,
         get_storage_size=lambda tensor: tensor.nbytes,

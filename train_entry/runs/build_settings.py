@@ -1,23 +1,28 @@
 """The settings that a run's first start fixes, because its checkpoints and its model fit no others."""
 
-from typing import Literal, Self
+from collections.abc import Mapping
+from typing import Any, Literal, Self
 
-from train_entry.config.loop import Precision
+from train_entry.config.loop import Dtype, Precision
 from train_entry.storage.records import Value
 
-Dtype = Literal["fp32", "bf16"]
+LARGE_MODEL = 10**9
+"""The number of weights above which writing a model in fp32 holds training up for long."""
+_KEYS_OF_FROZEN_MODELS = {"model.lora.rank", "model.language_model", "distill.teacher"}
 
 
 class BuildSettings(Value):
     """How a run builds its model and reads its data. `run.json` and the model card store them.
 
-    A new run has the defaults and a `precision`. Other values come only from the records of `old_records.py`.
+    A new run has the defaults, but for the first two. Other values come only from the records of `old_records.py`.
     """
 
     precision: Precision | None = None
     """What the run computes in. It is None until the processes of the first start have seen their devices."""
+    trains_on_cpu: bool = False
+    """Whether it does so on a CPU. Only then is a 16-bit precision kept when the model is used on one."""
     base_follows_precision: bool = True
-    """Whether a run in bf16 holds a frozen model in bf16 too."""
+    """Whether a run in bf16 holds a frozen model, and stores a large one, in bf16 too."""
     keeps_tables_apart: bool = True
     """Whether embeddings and a head that came with weights of their own each have their own rows for new tokens."""
     trains_untrained_targets: bool = True
@@ -55,3 +60,21 @@ class BuildSettings(Value):
     def base_dtype(self, asked: Dtype | None = None) -> Dtype:
         """Returns the type of a frozen model's weights. `asked` is the value of `model.dtype`."""
         return asked or ("bf16" if self.precision == "bf16" and self.base_follows_precision else "fp32")
+
+    def model_dtype(self, asked: Literal["auto", Dtype], weights: int) -> Dtype:
+        """Returns the type of a stored whole model's matrices. `asked` is the value of `checkpoint.model_dtype`."""
+        if asked != "auto":
+            return asked
+        return self.base_dtype() if weights > LARGE_MODEL else "fp32"
+
+    def chosen_keys(self, keys: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns `train.precision` and, with a frozen model, `model.dtype`, as they are in a run with these keys.
+
+        It is empty until the first start has chosen.
+        """
+        if self.precision is None:
+            return {}
+        chosen: dict[str, Any] = {"train.precision": self.precision_for(keys.get("train.precision", "auto"), False)}
+        if _KEYS_OF_FROZEN_MODELS & keys.keys():
+            chosen["model.dtype"] = self.base_dtype(keys.get("model.dtype"))
+        return chosen

@@ -68,6 +68,11 @@ class RunRecord(Record):
     def is_from_this_version(self) -> bool:
         return self.first_version == VERSION
 
+    @property
+    def chosen_keys(self) -> dict[str, Any]:
+        """The values of `train.precision` and `model.dtype` with which the run trains, once they are chosen."""
+        return self.build.chosen_keys(self.identity)
+
     def check_is_not_newer(self, output: Location) -> None:
         """Raises `NewerFormat` if a later version of podtrain began the run in `output`."""
         if _version_numbers(self.first_version) > _version_numbers(VERSION):
@@ -169,12 +174,12 @@ class RunFolder:
             record.replace(processes=current).write(file)
         return record.processes or current
 
-    def first_precision(self, current: Precision) -> Precision:
+    def first_precision(self, current: Precision, is_on_cpu: bool) -> Precision:
         """Returns the precision that the run's first start chose. At that start, it stores `current`."""
         file = self._records_folder() / "run.json"
         record = RunRecord.read(file) or RunRecord()
         if record.build.precision is None:
-            record.replace(build=record.build.replace(precision=current)).write(file)
+            record.replace(build=record.build.replace(precision=current, trains_on_cpu=is_on_cpu)).write(file)
         return record.build.precision or current
 
     def confirm_fork(self) -> None:

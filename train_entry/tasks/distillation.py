@@ -3,6 +3,7 @@
 Logits are (units, labels), where a unit is a text or a word. Each unit has a temperature of its own.
 """
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -61,7 +62,10 @@ class Teacher:
         data_keys = student.data_keys.model_copy(update={"max_length": None})
         changes = {"distill": None, "model": student.Model(), "data": data_keys}
         self._task = type(student)().bound_to(student.experiment.model_copy(update=changes))
-        self._task.context = student.context
+        build = student.context.build
+        precision = "fp32" if student.model_keys.dtype == "fp32" else build.base_dtype()
+        changes = {"precision": precision, "build": build.replace(precision=precision), "is_for_inference": True}
+        self._task.context = dataclasses.replace(student.context, **changes)
 
     def logits(self, examples: Examples) -> Column:
         """Returns the teacher's logits, with one row for each unit of an example. This is a collective."""
@@ -69,7 +73,7 @@ class Teacher:
         identity = context.ranks.run_on_main(lambda: model_identity(self._path, context.revisions, TEACHER_KEY))
         key = ["teacher", task.experiment.task, identity, stream.content_digest(task.content)]
         work = MapSpec(
-            cache_keys=lambda: [[key, context.build.adds_word_spaces, context.exact_platform]],
+            cache_keys=lambda: [[key, context.build.adds_word_spaces, context.exact_platform, task.context.precision]],
             encode=lambda chunk: [self._compute(chunk)],
             activity=f"Computing the logits of {{}} examples with {self._path}",
             blocks=MODEL_BLOCKS,
@@ -90,8 +94,8 @@ class Teacher:
         parts = []
         for indices in batches:
             context.check_not_stopped()
-            with torch.no_grad():
-                parts.append(task.logits(model, context.to_device(task.inputs(table, indices))).cpu().numpy())
+            with torch.no_grad(), task.context.autocast():
+                parts.append(task.logits(model, context.to_device(task.inputs(table, indices))).float().cpu().numpy())
         unit_counts = np.array([len(task.gold(example)) for example in examples])
         order = np.concatenate(batches)
         unit_order = concat_ranges((unit_counts.cumsum() - unit_counts)[order], unit_counts[order])

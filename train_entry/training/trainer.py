@@ -150,13 +150,13 @@ class Trainer:
         self.task = task.bound_to(experiment) if task else task_of(experiment)
         stamps = input_stamps(experiment)
         splits = training_splits(self.task)  # before the run is claimed, so that bad data writes nothing
-        ranks = Ranks.from_environment(2 * experiment.cluster_config.stall_seconds)
+        ranks = self._join_ranks(experiment)
         check_process_count(experiment, ranks.world_size)
         self._session = StandaloneSession(ranks, experiment, stamps, overwrite)
         try:
-            precision = agree_on_precision(experiment, ranks, context_for(experiment, self._session).precision)
+            precision = agree_on_precision(experiment, ranks, context_for(experiment, self._session))
             self._context = context = context_for(experiment, self._session, precision)
-            warn_if_bf16_is_slow(experiment, precision, context.device)
+            warn_if_bf16_is_slow(experiment, context)
             with self._computing():
                 replica = prepare(load(experiment, self.task, splits, context), ranks, self._session)
                 self._loop = join(replica, ranks, self._session)
@@ -170,6 +170,10 @@ class Trainer:
         if self.finished:  # nothing may call `step`, and the run must not stay claimed
             with self._closing_on_error():
                 self._finish()
+
+    def _join_ranks(self, experiment: Experiment) -> Ranks:
+        """Returns the processes that train together. `podtrain selftest` brings its own."""
+        return Ranks.from_environment(2 * experiment.cluster_config.stall_seconds)
 
     @contextlib.contextmanager
     def _serving_call(self) -> Iterator[None]:

@@ -5,14 +5,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from train_entry.config.document import flattened
-from train_entry.runs.folder import RunFolder
+from train_entry.runs.folder import RunFolder, RunRecord
 from train_entry.runs.status import Status
 
 
 def compare_runs(runs: Mapping[str, RunFolder]) -> list[dict[str, Any]]:
     """Returns a row for each run, with its state, its best score and its values of the keys that differ."""
-    configs = {name: dict(flattened(folder.experiment_values())) for name, folder in runs.items()}
-    identities = {name: record.identity if (record := folder.record()) else {} for name, folder in runs.items()}
+    records = {name: folder.record() or RunRecord() for name, folder in runs.items()}
+    configs = {name: dict(flattened(runs[name].experiment_values())) | records[name].chosen_keys for name in runs}
+    identities = {name: record.identity | record.chosen_keys for name, record in records.items()}
 
     def differs(key: str) -> bool:
         # Inputs are compared by content, as `submit` gives each run a path of its own.

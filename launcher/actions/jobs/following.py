@@ -26,10 +26,15 @@ ShowLine = Callable[[int, str], None]
 _POLL_SECONDS = 2.0
 
 
-def status_of(locator: Locator, run: str) -> tuple[Status, list[dict[str, Any]]]:
-    """Returns a run's status, and a row for each pod of its job. It does without a cluster that does not answer."""
+def status_of(locator: Locator, run: str) -> tuple[Status, list[dict[str, Any]], dict[str, Any]]:
+    """Returns a run's status, a row for each pod of its job, and the keys that its first start chose.
+
+    It does without a cluster that does not answer.
+    """
     located = locator.locate(run)
     stored = located.stored_status()
+    record = stored and located.existing_folder().record_of_latest_start()
+    chosen = record.chosen_keys if record else {}
 
     def ask_cluster() -> tuple[Status, list[dict[str, Any]]] | None:
         if (job := locator.job_of(located, stored)) is None:
@@ -42,10 +47,10 @@ def status_of(locator: Locator, run: str) -> tuple[Status, list[dict[str, Any]]]
 
     has_succeeded = stored is not None and stored.state == "succeeded"
     if not has_succeeded and (result := locator.if_possible(ask_cluster)):
-        return result
+        return *result, chosen
     if stored is None:
         raise InputError(f"{located.existing_folder().root} has no record of an attempt.")
-    return stored, []
+    return stored, [], chosen
 
 
 def wait_for(locator: Locator, run: str, timeout: float | None) -> Status:

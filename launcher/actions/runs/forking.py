@@ -23,6 +23,7 @@ from train_entry.runs.history import HistoryWriter
 from train_entry.runs.outcome import Outcome
 from train_entry.runs.starting.identity import changed_keys, identify
 from train_entry.runs.starting.inputs import canonical_url
+from train_entry.runs.starting.pinning import with_precision_of
 from train_entry.runs.weights.base_model import copy_base_along
 from train_entry.runs.weights.best_model import NO_MODEL
 from train_entry.runs.weights.checkpoints import Manifest
@@ -70,11 +71,11 @@ def fork(parent: RunFolder, name: str, step: Step, changes: dict[str, Any], weig
             f"`podtrain run {child.root}/experiment.yaml`."
         )
     child.check_is_ours()
+    stored = RunRecord.required(parent.root / "run.json")
     if weights_only:
         weights = _copy_weights(parent, number, child, _moved_sources(parent, experiment, changes))
-        return _experiment_of(parent, name, changes | {"train.init_from": weights.url})
+        return with_precision_of(_experiment_of(parent, name, changes | {"train.init_from": weights.url}), stored.build)
 
-    stored = RunRecord.required(parent.root / "run.json")
     record = identify(experiment, stored.revisions)
     changed = changed_keys(stored, record)
     if fixed := [key for key in changed if not _may_change(key, experiment)]:

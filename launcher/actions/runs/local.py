@@ -4,6 +4,7 @@ import contextlib
 import importlib.util
 from dataclasses import replace
 
+from launcher.actions.runs.gpus import training_processes
 from launcher.actions.runs.locating import Locator
 from train_entry.config.experiment import Experiment
 from train_entry.console import log, quietly
@@ -23,10 +24,18 @@ from train_entry.tasks.registry import spec_of
 
 
 def run_here(
-    experiment: Experiment, procs: int, overwrite: bool = False, from_step: int | None = None, force: bool = False
+    experiment: Experiment,
+    procs: int | None,
+    overwrite: bool = False,
+    from_step: int | None = None,
+    force: bool = False,
 ) -> Outcome:
-    """Trains with `procs` processes. `overwrite` and `from_step` remove nothing until the first step is done."""
+    """Trains with `procs` processes, by default one for each GPU.
+
+    `overwrite` and `from_step` remove nothing until the first step is done.
+    """
     check_restart_flags(overwrite, from_step)
+    procs = procs or training_processes(experiment, overwrite)
     check_process_count(experiment, procs)
     if experiment.logging.wandb and not importlib.util.find_spec("wandb"):
         raise missing_extra("logging.wandb", "wandb")

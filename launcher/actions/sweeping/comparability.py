@@ -1,4 +1,4 @@
-"""Keeps a sweep's scores comparable: its trials have the same inputs, and are scored by the same rules."""
+"""Keeps a sweep's scores comparable: its trials have the same inputs, precision and rules of scoring."""
 
 import contextlib
 import functools
@@ -14,6 +14,7 @@ from train_entry.config.experiment import Experiment
 from train_entry.config.section import DataPath, ModelPath, PathKey, with_paths
 from train_entry.console import log
 from train_entry.errors import InputError, Refused, listed
+from train_entry.runs.build_settings import BuildSettings
 from train_entry.runs.folder import RunFolder, RunRecord
 from train_entry.runs.old_records import has_outdated_scores
 from train_entry.runs.starting.identity import NewRecord, has_content, identify, input_files
@@ -96,6 +97,22 @@ class SharedInputs:
             return replace(path, url=root + folder + choice)
 
         return with_paths(experiment.model_copy(update={"model": model}), pin)
+
+
+def with_choice_of(build: BuildSettings, trial: RunFolder) -> BuildSettings:
+    """Returns a sweep's settings with the precision that a trial chose. Raises `Refused` if another chose otherwise.
+
+    Only the trials that start before any has a score choose for themselves, and they may get different GPUs.
+    """
+    record = trial.record()
+    if record is None or record.identity.get("train.precision") != "auto":
+        return build
+    if build.precision not in (None, record.build.precision):
+        raise Refused(
+            f"The trial {trial.root} computed in {record.build.precision} and the others in {build.precision}, so "
+            "their scores cannot be compared. Remove its folder, and the sweep runs it again."
+        )
+    return build.replace(precision=record.build.precision)
 
 
 def check_same_rules(base: RunRecord, finished: list[RunFolder]) -> None:

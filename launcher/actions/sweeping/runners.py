@@ -10,7 +10,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Protocol
 
+import psutil
+
 from launcher.actions.jobs.guard import Guard
+from launcher.actions.runs.gpus import VISIBLE_VARIABLE, gpu_shares, takes_all_gpus
 from launcher.actions.submitting.planning import plan_submission
 from launcher.actions.submitting.submission import execute
 from launcher.actions.sweeping.suspension import is_marked_suspended, unmark_suspended
@@ -20,6 +23,7 @@ from train_entry.config.experiment import Experiment
 from train_entry.console import log
 from train_entry.errors import Refused
 from train_entry.runs.folder import RunFolder
+from train_entry.storage import Location
 from train_entry.storage.scratch import scratch_folder
 from train_entry.supervision.torchrun import threads_for_each
 
@@ -44,29 +48,33 @@ class Runner(Protocol):
 
 
 class LocalRunner:
-    """A runner that starts each trial as a `podtrain run` process."""
+    """A runner that starts each trial as a `podtrain run` process. Trials that run side by side divide the GPUs."""
 
-    def __init__(self, procs: int, parallel: int, force: bool = False) -> None:
-        self._flags = [f"--procs={procs}", *(["--force"] if force else [])]
-        self._threads = threads_for_each(procs * parallel)
+    def __init__(self, procs: int | None, parallel: int, force: bool = False) -> None:
+        self._flags = [*([f"--procs={procs}"] if procs else []), *(["--force"] if force else [])]
+        self._procs, self._parallel = procs, parallel
+        self._shares = gpu_shares(parallel, procs)
+        self._pids: dict[Location, int] = {}
         self._resources = contextlib.ExitStack()
         self._scratch = self._resources.enter_context(scratch_folder())
         self._processes: dict[str, subprocess.Popen[bytes]] = {}
 
     def start(self, experiment: Experiment) -> None:
-        if _orphan_pid(experiment):
+        if pid := _orphan_pid(experiment):
+            self._pids[experiment.output] = pid
             return
         file = Path(self._scratch, f"{experiment.output.name}.yaml")
         file.write_text(experiment.to_yaml(), encoding="utf-8")
         with file.with_suffix(".log").open("wb") as stderr:
-            self._processes[experiment.name] = subprocess.Popen(
+            self._processes[experiment.name] = process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "launcher", "run", str(file), *self._flags],
-                env={"OMP_NUM_THREADS": str(self._threads), **os.environ},
+                env=self._environment(experiment),
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=stderr,
                 start_new_session=True,
             )
+        self._pids[experiment.output] = process.pid
 
     def poll(self, experiment: Experiment) -> str | None:
         process = self._processes.get(experiment.name)
@@ -92,6 +100,16 @@ class LocalRunner:
         for process in self._processes.values():
             process.wait()
         self._resources.close()
+
+    def _environment(self, experiment: Experiment) -> dict[str, str]:
+        """Returns a new trial's variables, which give it its part of the cores and the least used share of the GPUs."""
+        gpus, procs = {}, self._procs or 1
+        if self._shares and takes_all_gpus(experiment.train.device):
+            in_use = {output: _gpus_held(output, pid) for output, pid in self._pids.items()}
+            self._pids = {output: pid for output, pid in self._pids.items() if in_use[output]}
+            share = min(self._shares, key=lambda share: list(in_use.values()).count(",".join(share)))
+            gpus, procs = {VISIBLE_VARIABLE: ",".join(share)}, len(share)
+        return {"OMP_NUM_THREADS": str(threads_for_each(procs * self._parallel)), **os.environ, **gpus}
 
 
 class ClusterRunner:
@@ -171,6 +189,16 @@ class ClusterRunner:
             self._outage.record_failure(error)
         else:
             self._outage.record_success()
+
+
+def _gpus_held(output: Location, pid: int) -> str | None:
+    """Returns the GPUs of a trial's process, unless that has ended or has given up its run and is about to."""
+    attempt = RunFolder(output).attempts.newest()
+    if attempt and attempt.owner.pid == pid and not attempt.is_open:
+        return None
+    with contextlib.suppress(psutil.Error):
+        return psutil.Process(pid).environ().get(VISIBLE_VARIABLE)
+    return None
 
 
 def _orphan_pid(experiment: Experiment) -> int | None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from launcher.actions.sweeping import SWEEP_FILE, TRIALS
-from launcher.actions.sweeping.comparability import SharedInputs, check_same_rules
+from launcher.actions.sweeping.comparability import SharedInputs, check_same_rules, with_choice_of
 from launcher.actions.sweeping.record import (
     NEVER_FINITE,
     SweepRecord,
@@ -25,7 +25,7 @@ from train_entry.runs.attempts import CLAIM_SECONDS, Owner
 from train_entry.runs.build_settings import BuildSettings
 from train_entry.runs.folder import RunFolder, RunRecord
 from train_entry.runs.starting.identity import changed_keys, check_same_run, identify
-from train_entry.runs.starting.pinning import with_lenient_reading
+from train_entry.runs.starting.pinning import with_lenient_reading, with_precision_of
 from train_entry.runs.status import Status
 from train_entry.storage import Location
 from train_entry.tasks.base import mode_of
@@ -76,8 +76,8 @@ class Sweeper:
             )
 
     def load(self, overrides: Mapping[str, Any]) -> Experiment:
-        """Returns the sweep's experiment with more overrides. It reads its data as the first trials did."""
-        return with_lenient_reading(self._load(overrides), self._build)
+        """Returns the sweep's experiment with more overrides. It reads and computes as the first trials did."""
+        return with_precision_of(with_lenient_reading(self._load(overrides), self._build), self._build)
 
     def run(self, runner: Runner) -> None:
         """Starts and polls trials until none runs and the search wants no more. Earlier failures get another start."""
@@ -152,12 +152,18 @@ class Sweeper:
         if trial.state == "succeeded" and status is None:
             log.info("Trial %d is no longer in %s, and runs again.", trial.number, folder.root)
         if status and (status.best or folder.has_results()):
-            self._inputs.add_run(self.search.values(trial), folder)
+            self._add_run(trial, folder)
             if found.state != trial.state or (status.best and status.best.value not in trial.scores):
                 found = found.replace(scores=scores_in(folder, self.base.validation.metric))
                 if found.state == "succeeded":
                     self._check_is_the_trial(trial, folder)
         return found
+
+    def _add_run(self, trial: Trial, folder: RunFolder) -> None:
+        """Refuses a trial with other inputs or another precision. The first precision that one chose is the sweep's."""
+        self._inputs.add_run(self.search.values(trial), folder)
+        self._build = with_choice_of(self._build, folder)
+        self._record = self._record.replace(base=self._record.base.replace(build=self._build))
 
     def _check_is_the_trial(self, trial: Trial, folder: RunFolder) -> None:
         """Refuses a run that was finished by hand with other keys than the trial's."""
@@ -249,7 +255,7 @@ class Sweeper:
         if ended or self.config.prune or not trial.scores:
             scores = scores_in(folder, experiment.validation.metric)
             if scores and (ended or not trial.scores):
-                self._inputs.add_run(self.search.values(trial), folder)
+                self._add_run(trial, folder)
             trial = self.trials[trial.number] = trial.replace(scores=scores)
         if status and ended:
             succeeded = status.state == "succeeded" and trial.scores

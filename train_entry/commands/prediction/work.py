@@ -9,6 +9,7 @@ from train_entry.commands.prediction.inputs import input_identities, paths_to_pr
 from train_entry.commands.prediction.joining import format_of
 from train_entry.commands.prediction.parts import Parts, Plan
 from train_entry.config.document import dotted, flattened
+from train_entry.config.loop import Precision
 from train_entry.config.section import DataPath, ModelPath
 from train_entry.data.files import data_files
 from train_entry.errors import InputError
@@ -39,6 +40,7 @@ class Work(Value):
     data: str | None
     split: str
     device: Any = None
+    precision: Precision | None = None
     data_commits: dict[str, str] = {}
     """The commit of each data set on the hub that the plan was made from."""
 
@@ -52,7 +54,7 @@ class Work(Value):
         endpoint = experiment.storage.endpoint_url
         source = ModelPath(self.model, endpoint) if self.is_pretrained else _local_model(Location(self.model, endpoint))
         data = pinned_path(DataPath(self.data).resolved(None, endpoint), dict(self.data_commits)) if self.data else None
-        return FoundModel(experiment, self.card, source, data, self.split)
+        return FoundModel(experiment, self.card, source, data, self.split, self.precision)
 
 
 def plan_prediction(found: FoundModel, output: Location, overwrite: bool, device: Any) -> Work:
@@ -67,12 +69,8 @@ def plan_prediction(found: FoundModel, output: Location, overwrite: bool, device
     sections = {name: values.get(name) for name in ("seed", "model", "data", "validation")}
     paths = {dotted(named.key) for named in experiment.inputs()} | {"data.cache"}
     keys = {key: value for key, value in flattened(sections) if key not in paths}
-    identity = [
-        inputs,
-        not found.data and found.split,
-        keys,
-        found.card.build.precision_for(experiment.train.precision, False),
-    ]
+    precision = found.card.build.precision_for(experiment.train.precision, has_bf16=False)
+    identity = [inputs, not found.data and found.split, keys, precision]
     if experiment.has_own_task:
         identity.append(source_digest(spec_class(experiment.task)))
     plan = Plan.of(json.loads(json.dumps(identity)), len(found.examples(labelled=False)))
@@ -92,6 +90,7 @@ def plan_prediction(found: FoundModel, output: Location, overwrite: bool, device
         data=found.data and found.data.escaped(),
         split=found.split,
         device=device,
+        precision=found.precision,
         data_commits=commits,
     )
 

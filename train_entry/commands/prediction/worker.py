@@ -34,13 +34,14 @@ def _serve(request: dict[str, Any]) -> None:
     )
     # Only now, so that it covers the model that was loaded.
     planned.check_matches_plan(work.inputs, plan.rows, parts.folder)
-    data, maker = loaded.task.encode_for_prediction(planned.examples), RowMaker(loaded.task, planned.examples)
-    numbers = [number for number in parts.missing(plan) if number % processes == rank]
-    for number, examples in zip(numbers, planned.in_ranges(map(plan.rows_of, numbers)), strict=True):
-        predictions = loaded.evaluator.predictions(data, plan.rows_of(number))
-        lines = "".join(json_line(maker.row(*pair)) for pair in zip(examples, predictions, strict=True))
-        planned.reading.check_unchanged()
-        parts.write(plan, number, lines)
+    with loaded.computing():
+        data, maker = loaded.task.encode_for_prediction(planned.examples), RowMaker(loaded.task, planned.examples)
+        numbers = [number for number in parts.missing(plan) if number % processes == rank]
+        for number, examples in zip(numbers, planned.in_ranges(map(plan.rows_of, numbers)), strict=True):
+            predictions = loaded.evaluator.predictions(data, plan.rows_of(number))
+            lines = "".join(json_line(maker.row(*pair)) for pair in zip(examples, predictions, strict=True))
+            planned.reading.check_unchanged()
+            parts.write(plan, number, lines)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,6 @@ from train_entry.config.experiment import Experiment, cache_of
 from train_entry.config.section import ModelPath
 from train_entry.console import log
 from train_entry.errors import InputError, Refused, quoted
-from train_entry.runs.build_settings import BuildSettings
 from train_entry.runs.folder import RunFolder, RunRecord
 from train_entry.runs.old_records import sampled_digest
 from train_entry.runs.starting.pinning import data_commits, with_pinned_data
@@ -149,7 +148,7 @@ def changed_keys(old: RunRecord, new: NewRecord) -> list[str]:
     keys = old.identity.keys() | (new.identity.keys() - new.defaulted)
     if old.build.always_lenient:
         keys.discard("data.lenient")
-    before, after = _as_chosen(old.identity, old.build), _as_chosen(new.identity, old.build)
+    before, after = _values_to_compare(old, new)
     return sorted(key for key in keys if not is_same_value(before.get(key), after.get(key), new.paths.get(key), key))
 
 
@@ -157,7 +156,7 @@ def check_same_run(output: Location, old: RunRecord, new: NewRecord) -> bool:
     """Refuses changes that would make a different run. Returns whether it was lengthened."""
     refused, notices, longer = [], [], False
     for key in changed_keys(old, new):
-        before, after = (_as_chosen(each.identity, old.build).get(key) for each in (old, new))
+        before, after = (values.get(key) for values in _values_to_compare(old, new))
         change = _describe_change(key, before, after)
         if key in _LENGTH_KEYS and before and after and after > before:
             longer = True
@@ -179,14 +178,9 @@ def check_same_run(output: Location, old: RunRecord, new: NewRecord) -> bool:
     return longer
 
 
-def _as_chosen(identity: dict[str, Any], build: BuildSettings) -> dict[str, Any]:
-    """Returns the keys with what a run's first start chose, in place of the values that leave the choice to it."""
-    chosen = dict(identity)
-    if build.precision and identity.get("train.precision") == "auto":
-        chosen["train.precision"] = build.precision
-    if build.precision and "model.lora.rank" in identity:
-        chosen["model.dtype"] = build.base_dtype(identity.get("model.dtype"))
-    return chosen
+def _values_to_compare(old: RunRecord, new: RunRecord) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Returns the keys of both records, with the stored run's choice wherever one leaves it to the first start."""
+    return old.identity | old.chosen_keys, new.identity | old.build.chosen_keys(new.identity)
 
 
 def _hub_split(path: Location, key: str) -> DataSplit | None:

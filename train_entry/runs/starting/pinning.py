@@ -1,4 +1,4 @@
-"""Holds an experiment to what its run's first start fixed: the commits of hub data sets, and lenient reading."""
+"""Holds an experiment to what its run's first start fixed: the commits of hub data, its reading, its precision."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -22,6 +22,17 @@ def with_lenient_reading(experiment: Experiment, build: BuildSettings) -> Experi
     if not (build.always_lenient and isinstance(experiment.data, FileData)):
         return experiment
     return experiment.model_copy(update={"data": experiment.data.model_copy(update={"lenient": True})})
+
+
+def with_precision_of(experiment: Experiment, build: BuildSettings) -> Experiment:
+    """Returns the experiment for a new run that computes as the one with `build` did, unless its own keys differ."""
+    if build.precision is None:
+        return experiment
+    precision, model = build.precision_for(experiment.train.precision, has_bf16=False), experiment.model
+    train = experiment.train.model_copy(update={"precision": precision})
+    if precision == "bf16" and not build.base_follows_precision and getattr(model, "dtype", "") is None:
+        model = model.model_copy(update={"dtype": "fp32"})
+    return experiment.model_copy(update={"train": train, "model": model})
 
 
 def with_pinned_data(experiment: Experiment, revisions: Mapping[str, str]) -> Experiment:

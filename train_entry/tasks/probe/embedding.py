@@ -1,5 +1,6 @@
 """Embeds texts with a frozen language model. The ranks divide the work, and `data.cache` keeps the result."""
 
+import contextlib
 import functools
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from train_entry.context import Context
 from train_entry.data.encoded import Arrays, Column, Table, counts_of
 from train_entry.data.plan import evaluation_batches
 from train_entry.data.streams import Stream
+from train_entry.distributed.experts import autocast
 from train_entry.errors import InputError, listed
 from train_entry.models.config import DEFAULT_MAX_LENGTH, TransformerModel
 from train_entry.models.forward import layer_states
@@ -41,6 +43,7 @@ class Embedder:
         self.path = self.config.language_model
         self._random_seed = spec.experiment.seed if self.config.control == "random_encoder" else None
         """The seed from which the weights are drawn, in place of the stored ones."""
+        self._is_bf16 = context.build.base_dtype(self.config.dtype) == "bf16"
         self._has_embedded = False
         self._views_with_width: set[View] = set()
 
@@ -52,6 +55,8 @@ class Embedder:
         context, identity, limit = self.context, self._identity, [self.max_length, self._ignores_tokenizer_limit]
         if self._random_seed is not None:
             identity = [identity, "random", self._random_seed]
+        if self._is_bf16:
+            identity = [identity, "bf16"]
         content = examples.content_digest(lambda example: example.texts)
         requested = View(layer=self.config.layer, pooling=self.config.pooling)
         others = self.config.also_cache if context.cache_folder and examples.key else []
@@ -123,12 +128,13 @@ class Embedder:
         import transformers
 
         from train_entry.models.building import load_tokenizer, max_length, unloaded_weights
+        from train_entry.models.rounding import load_for_inference
 
-        source = self._source
+        source, rounded_on = self._source, self.context.device if self._is_bf16 else None
         tokenizer = load_tokenizer(source, _KEY)
         # Whether the model is loaded must not shift the random numbers that follow.
         with loading(_KEY, self.path), torch.random.fork_rng(devices=[]):
-            model, loading_info = source.load_model(transformers.AutoModel, dtype=torch.float32)
+            model, loading_info = load_for_inference(source, transformers.AutoModel, rounded_on)
             if self._random_seed is not None:
                 torch.default_generator.manual_seed(seed_for(self._random_seed, "random encoder"))
                 model = type(model)(model.config)
@@ -162,11 +168,16 @@ class Embedder:
 
     def _sample_states(self, texts: list[str], view: View) -> tuple[Tokens, Tensor]:
         """Returns the tokens of a few short texts, and their states in the view's layer, (tokens, width)."""
-        encoder, tokenizer, _ = self._language_model
+        _, tokenizer, _ = self._language_model
         table = Table([tokenize(tokenizer, texts, None, DEFAULT_MAX_LENGTH)])
         tokens = self.context.to_device(take_tokens(table, np.arange(len(texts))))
-        with torch.no_grad():
-            return tokens, layer_states(encoder, tokens, self._layers([view]))[0]
+        return tokens, self._states(tokens, self._layers([view]))[0]
+
+    def _states(self, tokens: Tokens, layers: list[int]) -> list[Tensor]:
+        """Returns the tokens' states in each of the layers, (tokens, width), in fp32."""
+        precision = autocast(self.context.device, torch.bfloat16) if self._is_bf16 else contextlib.nullcontext()
+        with torch.no_grad(), precision:
+            return [states.float() for states in layer_states(self._language_model[0], tokens, layers)]
 
     def _layers(self, views: list[View]) -> list[int]:
         """Returns the number of each view's layer, and refuses one that the language model lacks."""
@@ -189,9 +200,8 @@ class Embedder:
         for indices in batches:
             self.context.check_not_stopped()
             tokens = self.context.to_device(take_tokens(table, indices))
-            with torch.no_grad():
-                for states, view in zip(layer_states(encoder, tokens, layers), possible, strict=True):
-                    parts[view].append(_pool(states, tokens, view.pooling).cpu().numpy())
+            for states, view in zip(self._states(tokens, layers), possible, strict=True):
+                parts[view].append(_pool(states, tokens, view.pooling).cpu().numpy())
         for view in set(possible[1:]) - self._views_with_width:
             self.context.cache.get_or_compute(self._width_key(view), functools.partial(len, parts[view][0][0]))
             self._views_with_width.add(view)

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
-from train_entry.config.loop import Mode
+from train_entry.config.loop import Dtype, Mode
 from train_entry.config.section import DataPath, ImportPath, KeyProblem, ModelPath, Section
 from train_entry.data.labels.keys import RowLabelKeys
 from train_entry.data.streams import Examples
@@ -36,6 +36,8 @@ class ProbeModel(LabelLoss):
     """The rate of dropout before each linear layer."""
     language_model: ModelPath | None = None
     revision: str | None = None
+    dtype: Dtype | None = None
+    """What the language model computes in. The default is bf16 in a bf16 run, and otherwise fp32."""
     layer: NonNegativeInt | None = None
     """The layer that gives the embeddings, by default the last. Layer 0 is the input embeddings."""
     pooling: Pooling = "mean"

@@ -26,6 +26,7 @@ from train_entry.models.heads import new_output_layer
 from train_entry.models.language.training_kernels import use_training_kernels
 from train_entry.models.lora.adapter import Adapter, AdapterPlan, add_adapter, load_adapter, save_adapter
 from train_entry.models.lora.targets import whole_modules
+from train_entry.models.rounding import with_rounded_matrices
 from train_entry.models.sharded_export import save_sharded
 from train_entry.models.sources import Base, ModelSource, as_base, base_of, model_folder, source_of
 from train_entry.models.text.tokenizing import forget_last_call, report_cut_texts, tokenize, tokenizer_digest
@@ -173,9 +174,10 @@ class TransformerTask(StreamingSpec, Task):
         if adapter := next((each for each in adapters if each and each.model is model), None):
             save_adapter(adapter, folder)
         elif self.adaptations.sharding:
-            save_sharded(model, folder)
+            save_sharded(model, folder, self._stores_bf16(model))
         else:
-            model.save_pretrained(folder, max_shard_size="1000GB")
+            tensors = with_rounded_matrices(model, model.state_dict()) if self._stores_bf16(model) else None
+            model.save_pretrained(folder, state_dict=tensors, max_shard_size="1000GB")
 
     def save(self, model: Any, folder: Path) -> None:
         self.save_weights(model, folder)
@@ -190,20 +192,26 @@ class TransformerTask(StreamingSpec, Task):
 
     def load_pretrained(self, path: ModelPath) -> Any:
         """Returns a model that was fine-tuned for this task, by podtrain or not, and loads its tokenizer."""
-        source, model_config = source_of(path, self.context.revisions), self.model_keys
+        context, model_config, task = self.context, self.model_keys, self.experiment.task
+        source = source_of(path, context.revisions)
         self.tokenizer = load_tokenizer(source, "model", model_config.tokenizer_class, **self.tokenizer_defaults)
         self.source, self.tokenizer_limit = source, self.tokenizer.model_max_length
         self.after_tokenizer_loaded(is_trained=True)
         if source.is_adapter:
             base = self._base_of(source)
-            model = load_under_adapter(model_config, self.auto_class, source, base, self.experiment.task)
+            model = load_under_adapter(model_config, self.auto_class, source, base, task, context.build.precision)
             self.add_parts(model, source)
             self.loaded_adapter = load_adapter(model, base, self.auto_class, source.folder(), "model")
         else:
-            model = load_fine_tuned(model_config, self.auto_class, source, self.experiment.task)
+            # A user's subclass may use the weights outside autocast.
+            rounds = context.is_for_inference and context.precision == "bf16" and not self.experiment.has_own_task
+            model = load_fine_tuned(model_config, self.auto_class, source, task, context.device if rounds else None)
             self.add_parts(model, source)
         self._record_limits(model, ignore_tokenizer_limit=False)
         return model
+
+    def _stores_bf16(self, model: Any) -> bool:
+        return self.context.build.model_dtype(self.experiment.checkpoint.model_dtype, model.num_parameters()) == "bf16"
 
     def _load_tokenizer(self) -> tuple[TransformerModel, ModelSource | None, bool]:
         """Returns the model's keys and source, and whether the tokenizer's limit is only where an earlier run cut."""

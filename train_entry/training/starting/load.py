@@ -75,7 +75,7 @@ def context_for(experiment: Experiment, session: Session, precision: Precision |
         cache_folder=cache_of(experiment),
         revisions=session.record.revisions,
         should_stop=session.should_stop,
-        build=session.record.build.replace(precision=precision),
+        build=session.record.build.replace(precision=precision, trains_on_cpu=device.type == "cpu"),
         planned_place=(session.heartbeat.stats.rank, session.planned_processes),
         is_sharded={"none": 1, "node": session.node.world_size, "all": session.planned_processes}[train.shard] > 1,
     )

@@ -38,7 +38,7 @@ def train_as_member(experiment: Experiment, session: MemberSession) -> Outcome:
 
 
 def _load(experiment: Experiment, context: Context) -> Loaded:
-    warn_if_bf16_is_slow(experiment, context.precision, context.device)
+    warn_if_bf16_is_slow(experiment, context)
     task = task_of(experiment)
     return load(experiment, task, training_splits(task), context)
 
@@ -121,7 +121,7 @@ class _Member:
     def _take_precision_of(self, ranks: Ranks) -> None:
         """Agrees on the precision with the group. A process that has loaded for another loads again."""
         experiment, own = self._loaded.experiment, self._loaded.context.precision
-        precision = agree_on_precision(experiment, ranks, own, self._has_agreed)
+        precision = agree_on_precision(experiment, ranks, self._loaded.context, self._has_agreed)
         self._has_agreed = True
         if precision != own:
             log.info("The run's precision is %s, so the model is loaded again.", precision)

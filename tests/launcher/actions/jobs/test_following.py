@@ -100,7 +100,7 @@ def test_list_counts_each_jobs_running_pods(api):
 
 def test_status_explains_an_oom_kill(api, run):
     api.pods = [pod("a", {"terminated": {"exitCode": 137, "reason": "OOMKilled"}}, "Failed")]
-    status, [row] = status_of(Locator({}), run)
+    status, [row], _ = status_of(Locator({}), run)
     assert "ran out of memory. Raise cluster.memory" in status.reason and row["exit_code"] == 137
 
 
@@ -152,7 +152,7 @@ def test_a_suggested_command_keeps_the_context(api, run):
 def test_status_does_without_a_cluster_that_is_down(api, run, messages):
     api.shutdown()
     api.server_close()
-    status, pods = status_of(Locator({}), run)
+    status, pods, _ = status_of(Locator({}), run)
     assert (status.state, status.job, pods) == ("pending", JOB, [])
     [warning] = messages.messages
     assert "Cannot reach the cluster" in warning
