@@ -5,7 +5,7 @@ import errno
 import math
 import shutil
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -132,7 +132,7 @@ def write_model(task: Task, model: nn.Module, folder: Path) -> None:
     streams_weights = isinstance(task, StreamsWeights) and task.save.__module__.startswith("train_entry.")
     sharding = None if streams_weights else task.adaptations.sharding
     try:
-        with sharding.gathered_on_cpu() if sharding else contextlib.nullcontext():
+        with sharding.gathered_on_cpu() if sharding else contextlib.nullcontext(), _saving_on_any_rank(model):
             task.save(model, folder)
         (folder / CARD).write_text(card.model_dump_json(indent=1), encoding="utf-8")
         give_usual_mode(folder, like=folder / CARD)
@@ -140,6 +140,19 @@ def write_model(task: Task, model: nn.Module, folder: Path) -> None:
         if getattr(error, "errno", None) != errno.ENOSPC and "No space" not in str(error):
             raise
         raise StorageError(f"Cannot write the model to {folder}: the disk is full ({first_line(error)}).") from error
+
+
+@contextlib.contextmanager
+def _saving_on_any_rank(model: nn.Module) -> Iterator[None]:
+    """Has `save_pretrained` write here. It skips the weights on all ranks but 0, though each node keeps a copy."""
+    models = [each for each in model.modules() if hasattr(each, "should_save_on_this_rank")]
+    for each in models:
+        vars(each)["should_save_on_this_rank"] = lambda is_main_process: is_main_process
+    try:
+        yield
+    finally:
+        for each in models:
+            del vars(each)["should_save_on_this_rank"]
 
 
 def _store(writer: RunWriter, export: Export, files: Mapping[str, Path]) -> None:
