@@ -14,8 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.gpu_check.device import announce_device
 from train_entry.models.adaptations import UNADAPTED
+from train_entry.models.flash_attention import has_flash_kernel
 from train_entry.models.language.logprobs import token_logprobs
-from train_entry.models.packed_bert.attention import has_flash_kernel
 from train_entry.models.text.tokens import Tokens, concat_ranges
 
 _SIZES = {
@@ -90,7 +90,7 @@ def main() -> None:
         ours()
     calls = operations.counts["_flash_attention_forward"]
     print(f"The variable-length kernel ran {calls} times.")
-    has_kernel = has_flash_kernel(torch.empty(1, 1, 64, device=device, dtype=torch.bfloat16))
+    has_kernel = has_flash_kernel(*torch.empty(3, 2, 1, 64, device=device, dtype=torch.bfloat16))
     assert calls == (sizes["num_hidden_layers"] if has_kernel else 0)
 
 

@@ -45,6 +45,42 @@ _SIZES |= {
     "falcon_h1": _DECODER_SIZES
     | {"mamba_d_ssm": 16, "mamba_n_heads": 2, "mamba_d_state": 4, "mamba_chunk_size": 8, "lm_head_multiplier": 0.5},
 }
+_ALTERNATING = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
+_YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 32.0, "original_max_position_embeddings": 8}
+_EXPERTS = {"num_experts": 3, "moe_intermediate_size": 8}
+_SIZES |= {
+    "gpt_oss": _DECODER_SIZES | _ALTERNATING | {"num_local_experts": 3, "num_experts_per_tok": 2},
+    "olmo3": _DECODER_SIZES | _ALTERNATING,
+    # Its queries are scaled up at each multiple of the original length.
+    "ministral3": _DECODER_SIZES | {"rope_parameters": _YARN | {"llama_4_scaling_beta": 0.5}},
+    # The last two layers take the keys and values of the first two. Full attention has wider heads, whose keys are
+    # their values, and each layer has embeddings of its own and experts beside its MLP. So many
+    # narrow norms would magnify the rounding errors with the usual epsilon.
+    "gemma4_text": _DECODER_SIZES
+    | {"num_hidden_layers": 4, "sliding_window": 5, "layer_types": _ALTERNATING["layer_types"] * 2}
+    | {"num_kv_shared_layers": 2, "global_head_dim": 16, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
+    | {"hidden_size_per_layer_input": 4, "vocab_size_per_layer_input": 512, "final_logit_softcapping": 3.0}
+    | {"use_bidirectional_attention": "vision", "enable_moe_block": True, "top_k_experts": 2, "rms_norm_eps": 0.01}
+    | _EXPERTS,
+    "qwen3_5_text": _DECODER_SIZES
+    | {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+    | {"linear_key_head_dim": 4, "linear_value_head_dim": 4}
+    | {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.5}},
+}
+_SIZES["qwen3_5_moe_text"] = (
+    _SIZES["qwen3_5_text"] | _EXPERTS | {"num_experts_per_tok": 2, "shared_expert_intermediate_size": 8}
+)
+
+_TOWER = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 2}
+_QWEN_TOWER = _TOWER | {"out_hidden_size": 16, "num_position_embeddings": 4}
+_MULTIMODAL = {
+    "gemma3": ("gemma3_text", _TOWER | {"image_size": 32}),
+    "gemma4": ("gemma4_text", _TOWER | {"num_key_value_heads": 2, "head_dim": 4, "position_embedding_size": 4}),
+    "mistral3": ("ministral3", _TOWER | {"image_size": 4, "head_dim": 4}),
+    "qwen3_5": ("qwen3_5_text", _QWEN_TOWER),
+    "qwen3_5_moe": ("qwen3_5_moe_text", _QWEN_TOWER),
+}
+"""The decoder and the vision tower of each model that also takes images."""
 
 
 def byte_tokenizer(around="<s> $A", chat_template=CHAT_TEMPLATE):
@@ -65,17 +101,34 @@ def byte_tokenizer(around="<s> $A", chat_template=CHAT_TEMPLATE):
     )
 
 
+def long_rope(original_length):
+    """Returns the keys of a decoder's config that give it other rotary frequencies beyond that length."""
+    original = {"original_max_position_embeddings": original_length}
+    factors = {"factor": 2.0, "short_factor": [1.0] * 4, "long_factor": [3.0] * 4}
+    rope = {"rope_type": "longrope", "rope_theta": 100.0} | original | factors
+    return original | {"rope_parameters": rope, "num_attention_heads": 2}
+
+
 def language_model(architecture, vocabulary_size=400, **config):
-    """Returns a model of two layers with random weights. `config` overrides its sizes."""
+    """Returns a model of a few layers with random weights. `config` overrides its sizes, or those of its decoder."""
     import torch
     import transformers
 
     special = {"vocab_size": vocabulary_size, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
-    values = special | _SIZES.get(architecture, _DECODER_SIZES) | config
-    hf_config = transformers.AutoConfig.for_model(architecture, **values)
+    decoder, tower = _MULTIMODAL.get(architecture, (architecture, None))
+    hf_config = transformers.AutoConfig.for_model(decoder, **special | _SIZES.get(decoder, _DECODER_SIZES) | config)
     auto = transformers.AutoModelForSeq2SeqLM if hf_config.is_encoder_decoder else transformers.AutoModelForCausalLM
+    if tower:
+        parts = {"text_config": hf_config, "vision_config": dict(tower)}
+        shared = {name: getattr(hf_config, name) for name in ("tie_word_embeddings", "initializer_range")}
+        hf_config = transformers.AutoConfig.for_model(architecture, **parts, **shared)
+        auto = transformers.AutoModelForImageTextToText
     torch.manual_seed(0)
-    return auto.from_config(hf_config)
+    model = auto.from_config(hf_config)
+    if decoder == "gemma4_text":  # it has no other scale on its scores
+        for attention in (layer.self_attn for layer in model.get_decoder().layers):
+            attention.q_norm.weight.detach().fill_(attention.head_dim**-0.5)
+    return model
 
 
 def tiny_language_model(folder, architecture="llama", tokenizer=None, **config):

@@ -18,6 +18,7 @@ from train_entry import Trainer, load_experiment
 from train_entry.context import Context
 from train_entry.distributed.model_state import ModelState
 from train_entry.distributed.strategy import Replicated
+from train_entry.models.language import attention as language_attention
 from train_entry.models.language import sizes
 from train_entry.models.packed_bert import attention
 from train_entry.training.train_module import TrainModule
@@ -70,7 +71,8 @@ def on_meta(request, monkeypatch):
     """Gives the meta device the sizes of a GPU, with and without FlashAttention."""
     monkeypatch.setitem(attention.MAX_PADDING, "meta", attention.MAX_PADDING["cuda"])
     monkeypatch.setitem(sizes._CHUNK_LOGITS, "meta", sizes._CHUNK_LOGITS["cuda"])
-    monkeypatch.setattr(attention, "has_flash_kernel", lambda query: request.param and query.is_meta)
+    for module in (attention, language_attention):
+        monkeypatch.setattr(module, "has_flash_kernel", lambda query, *others: request.param and query.is_meta)
     monkeypatch.setattr(torch, "autocast", lambda *arguments, **options: contextlib.nullcontext())  # it has none
 
 

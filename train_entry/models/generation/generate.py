@@ -17,6 +17,8 @@ from train_entry.data.plan import evaluation_batches
 from train_entry.models.forward import sees_padding
 from train_entry.models.generation.keys import SAMPLING_KEYS
 from train_entry.models.generation.settings import as_list, decoder_positions, generating_with
+from train_entry.models.language.linear_attention import LINEAR_ATTENTION_DECODERS
+from train_entry.models.language.positions import frequency_classes
 from train_entry.models.text.tokens import Tokens
 from train_entry.randomness import uniform
 
@@ -62,10 +64,12 @@ class Generator:
         """Divides the prompts into batches that fit the budget, with equal limits and no padding where it matters."""
         if any(key in self.settings for key in _KEYS_THAT_READ_THE_PROMPT):
             return [[index] for index in range(len(lengths))]
-        may_pad = self._may_pad()
+        may_pad, limits = self._may_pad(), [self._limits(length) for length in lengths]
+        # A batch changes its rotary frequencies when its longest row does, which must be when each row would alone.
+        spans = np.array([(length, length + most) for length, (_, most) in zip(lengths, limits, strict=True)])
         groups: dict[Any, list[int]] = defaultdict(list)
-        for index, length in enumerate(lengths):
-            groups[self._limits(length), None if may_pad else length].append(index)
+        for index, (first, last) in enumerate(frequency_classes(self.model.config, spans)):
+            groups[limits[index], first, None if may_pad and first == last else lengths[index]].append(index)
         return [part for group in groups.values() for part in self._within_budget(group, lengths)]
 
     def _within_budget(self, group: list[int], lengths: list[int]) -> list[list[int]]:
@@ -180,13 +184,11 @@ def _warpers(settings: Mapping[str, Any]) -> Any:
 def _takes_left_padding(model: Any) -> bool:
     """Tells whether a decoder surely ignores padding before its prompt.
 
-    It must take positions and a mask, and have no recurrent or convolutional layer. LongRoPE chooses its frequencies
-    by the longest row of the batch.
+    It must take positions and a mask, and have no recurrent or convolutional layer. Qwen3.5's are an exception: they
+    set the padding's states to zero, and have no bias, so that they begin the prompt as they would alone.
     """
     hf_config = model.config.get_text_config()
-    return (
-        {"position_ids", "attention_mask"} <= inspect.signature(model.forward).parameters.keys()
-        and not getattr(model, "_is_stateful", False)
-        and set(getattr(hf_config, "layer_types", None) or ()) <= _MASKED_LAYERS
-        and "longrope" not in str(getattr(hf_config, "rope_parameters", None))
-    )
+    layer_types = set(getattr(hf_config, "layer_types", None) or ())
+    has_only_attention = layer_types <= _MASKED_LAYERS and not getattr(model, "_is_stateful", False)
+    takes_mask = {"position_ids", "attention_mask"} <= inspect.signature(model.forward).parameters.keys()
+    return takes_mask and (has_only_attention or hf_config.model_type in LINEAR_ATTENTION_DECODERS)

@@ -13,12 +13,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from train_entry.models import dropout as fast_dropout
+from train_entry.models.flash_attention import Borders, flash_attention, has_flash_kernel
 from train_entry.models.grouping import PaddedLayout, group_by_length, make_layout
-from train_entry.models.packed_bert import attention as kernels
-from train_entry.models.text.tokens import array_to_device
+from train_entry.models.packed_bert.attention import MAX_PADDING
 
 PACKED = "podtrain_packed"
 _MOST_PADDED_SCORES = 4096
+_HEAD_DIM_STEP = 8
+"""The fused kernels of a GPU take the head sizes that are multiples of this."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,7 @@ class _Options:
     scaling: float | None
     window: int | None
     softcap: float | None
+    sinks: Tensor | None
 
 
 class SequenceAttention:
@@ -57,11 +60,18 @@ class SequenceAttention:
         self._shared = shared
         self._bias = bias and bias(int(key_lengths.max()))
 
+    @property
+    def query_layout(self) -> PaddedLayout:
+        """The mapping between the packed rows and groups of whole sequences, which are padded on the right."""
+        return self._layouts[0]
+
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: _Options) -> Tensor:
         """Returns the output, (rows, heads, head_dim). Keys and values may have fewer heads than the queries."""
         # Under autocast, the rotary embedding leaves queries and keys in 32 bits.
         query, key = query.to(value.dtype), key.to(value.dtype)
-        if self._bias is None and options.softcap is None and kernels.has_flash_kernel(query):
+        # The operator has no argument for a bias or a cap, and takes single queries for a step of decoding.
+        fits_kernel = self._bias is None and options.softcap is None and len(query) > len(self._query_lengths)
+        if fits_kernel and has_flash_kernel(query, key, value, options.dropout):
             return self._flash(query, key, value, options)
         query_layout, key_layout = self._layouts
         groups = zip(query_layout.pad(query), key_layout.pad(key), key_layout.pad(value), key_layout.masks, strict=True)
@@ -70,17 +80,28 @@ class SequenceAttention:
     def _flash(self, query: Tensor, key: Tensor, value: Tensor, options: _Options) -> Tensor:
         if shared := self._shared:
             query, key, value = (each.index_select(0, shared.row_of_token) for each in (query, key, value))
-        window = {"window_size_left": options.window - 1, "window_size_right": 0} if options.window else {}
-        longest = int(self._query_lengths.max()), int(self._key_lengths.max())
-        settings = options.dropout, options.is_causal, False
-        # torch's public `varlen_attn` calls this too, but offers no dropout.
-        output: Tensor = torch.ops.aten._flash_attention_forward(
-            query, key, value, *self._cu_seqlens, *longest, *settings, scale=options.scaling, **window
-        )[0]
+        output = flash_attention(
+            query,
+            key,
+            value,
+            *self._borders,
+            options.dropout,
+            is_causal=options.is_causal,
+            scale=options.scaling,
+            window=options.window,
+            sinks=options.sinks,
+        )
         return output.index_select(0, shared.token_of_row) if shared else output
 
     def _padded(self, query: Tensor, key: Tensor, value: Tensor, is_real: Tensor, options: _Options) -> Tensor:
         """Attends within one group. The inputs and the output are (sequences, longest, heads, head_dim)."""
+        if options.sinks is None:
+            return self._within_group(query, key, value, is_real, options)
+        size = query.shape[3]
+        options = replace(options, scaling=options.scaling or size**-0.5)
+        return self._within_group(*_with_sink_token(query, key, value, options), is_real, options)[:, 1:, :, :size]
+
+    def _within_group(self, query: Tensor, key: Tensor, value: Tensor, is_real: Tensor, options: _Options) -> Tensor:
         query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
         length = key.shape[2]
         is_windowed = options.window is not None and options.window < length
@@ -95,6 +116,8 @@ class SequenceAttention:
 
         if options.is_causal:  # the padding lies behind every real token
             allowed = is_real.new_ones(length, length).tril().triu(1 - (options.window or length))
+            if options.sinks is not None:
+                allowed[:, 0].fill_(True)
         else:
             allowed = is_real[:, None, None]
         bias = query.new_zeros(()) if self._bias is None else self._bias[..., :length, :length].to(query.dtype)
@@ -112,14 +135,14 @@ class SequenceAttention:
         return (fast_dropout.dropped(weights, options.dropout) @ value).transpose(1, 2)
 
     @functools.cached_property
-    def _cu_seqlens(self) -> list[Tensor]:
-        ends = (np.append(0, lengths.cumsum()) for lengths in (self._query_lengths, self._key_lengths))
-        return [array_to_device(each.astype(np.int32), self._device) for each in ends]
+    def _borders(self) -> tuple[Borders, Borders]:
+        queries, keys = (Borders.from_lengths(each, self._device) for each in (self._query_lengths, self._key_lengths))
+        return queries, keys
 
     @functools.cached_property
     def _layouts(self) -> tuple[PaddedLayout, PaddedLayout]:
         """The padded layouts of the queries and of the keys, which have the same examples in each group."""
-        max_padding = kernels.MAX_PADDING[self._device.type]
+        max_padding = MAX_PADDING[self._device.type]
         if self._device.type == "cpu":  # a padded position costs more in a longer sequence, and a group does not
             max_padding = min(max_padding, _MOST_PADDED_SCORES // int(self._key_lengths.mean()))
         layout = group_by_length(self._query_lengths, max_padding, self._device)
@@ -157,6 +180,19 @@ def same_attention_when_recomputing(model: nn.Module) -> Callable[[], tuple[Any,
     return contexts
 
 
+def _with_sink_token(query: Tensor, key: Tensor, value: Tensor, options: _Options) -> tuple[Tensor, Tensor, Tensor]:
+    """Puts a token before each causal sequence, whose value is zero and whose score is each head's sink.
+
+    A further dimension of the heads gives that score, so the fused kernels serve, and no scores are kept.
+    """
+    assert options.sinks is not None and options.scaling
+    size = query.shape[3]
+    query, key, value = (functional.pad(each, (0, _HEAD_DIM_STEP, 0, 0, 1, 0)) for each in (query, key, value))
+    query[..., size] = (options.sinks / options.scaling).expand(query.shape[:3])
+    key[:, 0, :, size].fill_(1)
+    return query, key, value
+
+
 def _with_all_heads(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
     repeats = query.shape[1] // key.shape[1]
     return (key, value) if repeats == 1 else (key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1))
@@ -176,12 +212,13 @@ def _packed_attention(
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
+    s_aux: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
     """Takes (1, heads, rows, head_dim). The two kinds of attention are keywords that the caller gave the model."""
     attention = causal_attention if module.is_causal else full_attention
     assert attention, f"{type(module).__name__} did not pass the packed layout on"
-    options = _Options(module.is_causal, dropout, scaling, sliding_window, softcap)
+    options = _Options(module.is_causal, dropout, scaling, sliding_window, softcap, sinks=s_aux)
     query, key, value = (each.squeeze(0).transpose(0, 1) for each in (query, key, value))
     return attention.attend(query, key, value, options)[None], None
 

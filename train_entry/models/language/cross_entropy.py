@@ -53,7 +53,7 @@ def logprobs_of_logits(
     if in_place:
         values = _LabelLogprobs.apply(logits, labels, label_smoothing)
     else:
-        values = -functional.cross_entropy(logits.float(), labels, reduction="none", label_smoothing=label_smoothing)
+        values = _torch_logprobs(logits, labels, label_smoothing)
     if weights is None:
         return Logprobs(values, values.sum(), correct)
     return Logprobs(values.detach(), (values * weights.to(values.device)).sum(), correct)
@@ -97,13 +97,22 @@ def chunked_logprobs(
 
 def concatenated(parts: Sequence[Logprobs]) -> Logprobs:
     """Returns the log-probabilities of the tokens of all the parts, in turn."""
-    routers = [part.router_logits for part in parts if part.router_logits is not None]
     return Logprobs(
         values=torch.cat([part.values for part in parts]),
         total=torch.stack([part.total for part in parts]).sum(),
         correct=sum(part.correct for part in parts),
-        router_logits=torch.cat(routers, 1) if routers else None,
     )
+
+
+def _torch_logprobs(logits: Tensor, labels: Tensor, smoothing: float) -> Tensor:
+    """Returns minus torch's cross entropy of each row. Its copies in 32 bits exist for one chunk at a time."""
+
+    def of_chunk(logits: Tensor, labels: Tensor) -> Tensor:
+        return -functional.cross_entropy(logits.float(), labels, reduction="none", label_smoothing=smoothing)
+
+    rows = chunk_rows(logits.shape[1], logits.device.type)
+    chunks = zip(logits.split(rows), labels.split(rows), strict=True)
+    return torch.cat([checkpoint(of_chunk, *chunk, use_reentrant=False) for chunk in chunks])
 
 
 class _LabelLogprobs(torch.autograd.Function):

@@ -13,6 +13,8 @@ from train_entry.models.forward import padded_inputs, padded_layout
 from train_entry.models.language.attention import PACKED, SequenceAttention, SharedRows, attention_implementation
 from train_entry.models.language.cross_entropy import Head
 from train_entry.models.language.head import head_inputs, padded_features, separate_head
+from train_entry.models.language.linear_attention import LINEAR_ATTENTION_DECODERS, keep_examples_apart
+from train_entry.models.language.positions import frequency_classes
 from train_entry.models.text.tokens import Tokens, array_to_device, concat_ranges
 
 PACKED_DECODERS = (
@@ -20,13 +22,17 @@ PACKED_DECODERS = (
     "gemma",
     "gemma2",
     "gemma3_text",
+    "gemma4_text",
     "gpt2",
     "gpt_neox",
+    "gpt_oss",
     "granite",
     "llama",
+    "ministral3",
     "mistral",
     "mixtral",
     "olmo2",
+    "olmo3",
     "phi",
     "phi3",
     "qwen2",
@@ -34,8 +40,11 @@ PACKED_DECODERS = (
     "qwen3_moe",
     "smollm3",
     "starcoder2",
+    *LINEAR_ATTENTION_DECODERS,
 )
 """The model types whose tokens meet in attention alone, and which tell the attention function all about their mask."""
+PACKED_MULTIMODAL = ("gemma3", "gemma4", "mistral3", "qwen3_5", "qwen3_5_moe")
+"""The model types that also take images, and hand a packed text on to their decoder as it is."""
 
 
 def decoder_features(
@@ -48,6 +57,26 @@ def decoder_features(
     options = {"use_cache": False}
     if getattr(model.config.get_text_config(decoder=True), "output_router_logits", False):
         options["output_router_logits"] = router_logits
+    classes = frequency_classes(model.config, tokens.lengths)
+    if (classes == classes[:1]).all():
+        return _features(model, tokens, groups, options, adaptations)
+
+    # The shortest go first, since dynamic scaling keeps the frequencies of a longer call.
+    calls = [np.flatnonzero(classes == number) for number in np.unique(classes)]
+    features: list[Tensor] = []
+    rows = []
+    for sequences in calls:
+        own, own_rows, head = _features(model, tokens.select(sequences), groups[sequences], options, adaptations)
+        rows.append(own_rows + sum(map(len, features)))
+        features.append(own)
+    order = array_to_device(tokens.indices_of(np.concatenate(calls)).argsort(), tokens.ids.device)
+    return torch.cat(features), torch.cat(rows)[order], head
+
+
+def _features(
+    model: Any, tokens: Tokens, groups: np.ndarray, options: dict[str, bool], adaptations: Adaptations
+) -> tuple[Tensor, Tensor, Head | None]:
+    """Does the work of `decoder_features` for sequences that may share a call of the model."""
     if not (adaptations.may_pack and can_pack_decoder(model)):
         layout = padded_layout(model, tokens, adaptations)
         padded = (inputs | options for inputs in padded_inputs(model, tokens, layout))
@@ -60,7 +89,10 @@ def decoder_features(
     if shared := _shared_rows(tokens, groups):
         ids, positions, rows = ids[shared.token_of_row], positions[shared.token_of_row], shared.row_of_token
     attention = SequenceAttention(tokens.lengths, tokens.lengths, device, shared)
-    with attention_implementation([model.config], PACKED):
+    decoder = model.get_decoder()
+    if decoder.config.model_type in LINEAR_ATTENTION_DECODERS:
+        keep_examples_apart(decoder)
+    with attention_implementation([decoder.config], PACKED):
         features = head_inputs(
             model, input_ids=ids[None], position_ids=positions[None], causal_attention=attention, **options
         )
@@ -69,17 +101,13 @@ def decoder_features(
 
 def can_pack_decoder(model: Any) -> bool:
     """Tells whether packed sequences give this model's own results."""
-    config = model.config
-    is_causal = getattr(config, "is_causal", True) and not getattr(config, "use_bidirectional_attention", False)
-    is_stock = type(model).__module__.startswith("transformers.") and config.model_type in PACKED_DECODERS
-    return is_stock and is_causal
-
-
-def has_length_dependent_positions(config: Any) -> bool:
-    """Tells whether the rotary frequencies follow a batch's longest sequence, so that each must run alone."""
-    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
-    kinds = [each.get("rope_type", "") for each in (rope, *rope.values()) if isinstance(each, dict)]
-    return any("dynamic" in kind or kind == "longrope" for kind in kinds)
+    config = model.config.get_text_config(decoder=True)
+    # With "vision", only an image's tokens see those behind them.
+    is_bidirectional = getattr(config, "use_bidirectional_attention", None) not in (None, False, "vision")
+    is_multimodal = model.config.model_type in PACKED_MULTIMODAL
+    is_known = config.model_type in PACKED_DECODERS and (config is model.config or is_multimodal)
+    is_stock = type(model).__module__.startswith("transformers.")
+    return is_stock and is_known and getattr(config, "is_causal", True) and not is_bidirectional
 
 
 @contextlib.contextmanager

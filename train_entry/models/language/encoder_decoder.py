@@ -27,7 +27,7 @@ def encoder_decoder_features(
     """
     decoder_inputs = Tokens(_shifted(model, targets), targets.lengths)
     lengths = sources.lengths[source_of_target]
-    repeated = array_to_device(concat_ranges(sources.starts[source_of_target], lengths), sources.ids.device)
+    repeated = array_to_device(sources.indices_of(source_of_target), sources.ids.device)
     if can_pack_encoder_decoder(model) and adaptations.may_pack:
         features = _packed_features(model, sources, decoder_inputs, repeated, lengths)
         return features, torch.arange(len(features), device=features.device), separate_head(model)

@@ -68,7 +68,8 @@ def _after_projection(model: Any, logits: Tensor) -> Tensor:
         logits = logits * scale
     if divisor := setting("logits_scaling"):
         logits = logits / divisor
-    if cap := setting("final_logit_softcapping"):
+    # Gemma 3 with its vision tower ignores the cap in the config of its text model.
+    if (cap := setting("final_logit_softcapping")) and model.config.model_type != "gemma3":
         logits = (logits / cap).tanh() * cap
     bias = getattr(model, "final_logits_bias", None)
     return logits if bias is None else logits + bias

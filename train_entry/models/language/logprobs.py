@@ -11,11 +11,11 @@ from torch import Tensor
 from train_entry.distributed.sharding.weights import differentiable
 from train_entry.models.adaptations import Adaptations
 from train_entry.models.language.cross_entropy import Logprobs, chunked_logprobs, concatenated, logprobs_of_logits
-from train_entry.models.language.decoder import decoder_features, has_length_dependent_positions, recording_routers
+from train_entry.models.language.decoder import decoder_features, recording_routers
 from train_entry.models.language.early_gradients import EarlyGradients
 from train_entry.models.language.encoder_decoder import encoder_decoder_features
 from train_entry.models.language.sizes import CPU_PASS_TOKENS, MOST_TRAINED_SHARE_FOR_PASSES
-from train_entry.models.text.tokens import Tokens, array_to_device, concat_ranges
+from train_entry.models.text.tokens import Tokens, array_to_device
 
 
 def token_logprobs(
@@ -51,21 +51,17 @@ def token_logprobs(
     weights = torch.full(ids.shape, float(weights), device=device) if isinstance(weights, int | float) else weights
 
     def of_sequences(sequences: np.ndarray) -> Logprobs:
-        indices = concat_ranges(tokens.starts[sequences], tokens.lengths[sequences])
-        on_device = array_to_device(indices, device)
+        indices = tokens.indices_of(sequences)
         return token_logprobs(
             model,
-            Tokens(ids[on_device], tokens.lengths[sequences]),
+            tokens.select(sequences),
             is_target[indices],
             adaptations,
             groups=groups[sequences],
-            weights=None if weights is None else weights[on_device],
+            weights=None if weights is None else weights[array_to_device(indices, device)],
             label_smoothing=label_smoothing,
-            router_logits=router_logits,
         )
 
-    if sources is None and len(groups) > 1 and has_length_dependent_positions(model.config):
-        return _in_passes(of_sequences, tokens, list(np.arange(len(groups))[:, None]))
     if sources is None and weights is not None and torch.is_grad_enabled() and ids.is_cpu and not router_logits:
         passes = _plan_passes(tokens.lengths, groups)
         if len(passes) > 1 and (trained := _few_trained_parameters(model)):
@@ -105,24 +101,17 @@ def _in_passes(
     of_sequences: Callable[[np.ndarray], Logprobs],
     tokens: Tokens,
     passes: list[np.ndarray],
-    early: EarlyGradients | None = None,
+    early: EarlyGradients,
 ) -> Logprobs:
-    """Computes each pass's sequences in turn. With `early`, each pass is differentiated before the next begins."""
+    """Computes each pass's sequences in turn, and differentiates it before the next begins."""
     parts = []
     for sequences in passes:
         part = of_sequences(sequences)
-        if early:
-            early.add(part.total)
-            part = replace(part, total=part.total.detach())
-        parts.append(part)
-    whole, dealt = concatenated(parts), np.concatenate(passes)
-    order = array_to_device(concat_ranges(tokens.starts[dealt], tokens.lengths[dealt]).argsort(), tokens.ids.device)
-    return Logprobs(
-        values=whole.values[order],
-        total=early.attach(whole.total) if early else whole.total,
-        correct=whole.correct,
-        router_logits=None if whole.router_logits is None else whole.router_logits[:, order],
-    )
+        early.add(part.total)
+        parts.append(replace(part, total=part.total.detach()))
+    whole = concatenated(parts)
+    order = array_to_device(tokens.indices_of(np.concatenate(passes)).argsort(), tokens.ids.device)
+    return Logprobs(whole.values[order], early.attach(whole.total))
 
 
 def _plan_passes(lengths: np.ndarray, groups: np.ndarray) -> list[np.ndarray]:

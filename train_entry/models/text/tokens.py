@@ -30,6 +30,18 @@ class Tokens:
         """The index of each sequence's first token, (sequences,)."""
         return np.cumsum(self.lengths) - self.lengths
 
+    def indices_of(self, sequences: np.ndarray) -> np.ndarray:
+        """Returns the indices of these sequences' tokens."""
+        return concat_ranges(self.starts[sequences], self.lengths[sequences])
+
+    def select(self, sequences: np.ndarray) -> "Tokens":
+        """Returns the batch of these sequences, in that order."""
+        indices = self.indices_of(sequences)
+        on_device = array_to_device(indices, self.ids.device)
+        types = None if self.types is None else self.types[on_device]
+        host_ids = None if self.host_ids is None else self.host_ids[indices]
+        return Tokens(self.ids[on_device], self.lengths[sequences], types, host_ids)
+
     def parts(self, most_tokens: int) -> Iterator[tuple["Tokens", int]]:
         """Yields runs of whole sequences with about so many tokens, each with the index of its first token."""
         starts = self.starts

@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from tests.support.models.language_models import DECODERS, ENCODER_DECODERS, byte_tokenizer, language_model
+from tests.support.models.language_models import DECODERS, ENCODER_DECODERS, byte_tokenizer, language_model, long_rope
 from train_entry import InputError, load_experiment
 from train_entry.models.generation.generate import Generator
 from train_entry.models.generation.keys import Generation
@@ -33,7 +33,10 @@ OTHER_DECODERS = {
     "bloom": {"n_layer": 2, "n_head": 2},
     "mamba": {"state_size": 4},
     "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "qwen3_5": {},
+    "phi3": long_rope(10),
 }
+IN_LONG_TESTS = ["qwen3_5_text", "qwen3_5_moe", "gemma3", "gemma4", "gpt_oss", "mistral3", "olmo3"]
 
 
 class Numbers:
@@ -79,6 +82,9 @@ def cases():
             is_quick = search == "greedy" or architecture in ("llama", "t5")
             is_quick |= search == "beams" and architecture not in OTHER_DECODERS
             yield pytest.param(architecture, search, marks=[] if is_quick else [pytest.mark.long])
+    for architecture in IN_LONG_TESTS:
+        for search in ("greedy", "beams"):
+            yield pytest.param(architecture, search, marks=pytest.mark.long)
 
 
 @pytest.mark.parametrize(("architecture", "search"), list(cases()))
@@ -88,10 +94,12 @@ def test_a_batch_of_mixed_lengths_gives_what_each_prompt_gives_alone(architectur
     assert found == [stock(model, keys, prompt) for prompt in PROMPTS]
 
 
-def test_prompts_of_mixed_lengths_share_their_forward_passes():
+@pytest.mark.parametrize(("architecture", "batches"), [("llama", 1), ("qwen3_5", 1), ("phi3", 3)])
+def test_prompts_of_mixed_lengths_share_their_forward_passes(architecture, batches):
+    """With LongRoPE, one prompt is beyond the original length, one grows past it, and four stay within it."""
     steps = []
-    generate(model_of("llama"), {"min_new_tokens": 5, "max_new_tokens": 5}, on_token=lambda: steps.append(1))
-    assert len(steps) == 5
+    generate(model_of(architecture), {"min_new_tokens": 5, "max_new_tokens": 5}, on_token=lambda: steps.append(1))
+    assert len(steps) == 5 * batches
 
 
 @pytest.mark.parametrize("beams", [1, 2])

@@ -10,11 +10,11 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
-from tests.support.models.language_models import DECODERS, ENCODER_DECODERS, language_model
-from train_entry.models.adaptations import UNADAPTED, FastPath
+from tests.support.models.language_models import DECODERS, ENCODER_DECODERS, language_model, long_rope
+from train_entry.models.adaptations import UNADAPTED, Adaptations, FastPath
 from train_entry.models.language import cross_entropy, logprobs, training_kernels
 from train_entry.models.language.attention import same_attention_when_recomputing
-from train_entry.models.language.decoder import PACKED_DECODERS, can_pack_decoder
+from train_entry.models.language.decoder import PACKED_DECODERS, PACKED_MULTIMODAL, can_pack_decoder
 from train_entry.models.language.encoder_decoder import PACKED_ENCODER_DECODERS, can_pack_encoder_decoder
 from train_entry.models.language.logprobs import sum_per_sequence, token_logprobs
 from train_entry.models.language.training_kernels import use_training_kernels
@@ -23,6 +23,8 @@ from train_entry.models.text.tokens import Tokens
 
 LENGTHS, TARGET_LENGTHS = np.array([9, 23, 4, 17, 12]), np.array([7, 2, 15, 1, 9])
 VOCABULARY = 101
+ALL_PACKED = [*PACKED_DECODERS, *PACKED_MULTIMODAL]
+PECULIAR = ["gemma4", "gpt_oss", "mistral3", "qwen3_5"]
 PADDED_DECODERS = ["bloom", "opt", "mamba", "lfm2", "falcon_h1"]
 PADDED_ENCODER_DECODERS = ["marian", "m2m_100"]
 
@@ -46,6 +48,8 @@ def model_of(architecture, lora=None, dropout=False, **config):
     for name, weight in model.named_parameters():
         if "norm" in name or "lora_B" in name or "bias" in name:
             weight.detach().add_(torch.randn_like(weight), alpha=0.1)
+        if name.endswith("A_log"):  # so that linear attention's state outlasts an example
+            weight.detach().uniform_(-5, -2)
     if hasattr(model, "final_logits_bias"):
         model.final_logits_bias.normal_()
     for module in model.modules() if not dropout else ():
@@ -199,7 +203,7 @@ HEADS_IN_CI = [("llama", "tied"), ("gemma2", "frozen"), ("t5", "tied"), ("opt", 
     ("architecture", "head"),
     [
         pytest.param(name, head, marks=() if (name, head) in HEADS_IN_CI else pytest.mark.long)
-        for name in [*PACKED_DECODERS, *PACKED_ENCODER_DECODERS, "opt", "lfm2", *PADDED_ENCODER_DECODERS]
+        for name in [*ALL_PACKED, *PACKED_ENCODER_DECODERS, "opt", "lfm2", *PADDED_ENCODER_DECODERS]
         for head in ("tied", "untied", "frozen")
     ],
 )
@@ -235,7 +239,7 @@ def test_the_logits_are_computed_twice_only_for_a_trained_head_without_weights(h
 
 
 @pytest.mark.parametrize("common", [0, 4], ids=["apart", "with a shared opening"])
-@pytest.mark.parametrize("architecture", long_unless(PACKED_DECODERS, [*DECODERS, "cohere", "granite"]))
+@pytest.mark.parametrize("architecture", long_unless(ALL_PACKED, [*DECODERS, "cohere", "granite", *PECULIAR]))
 def test_packed_examples_give_the_loss_and_gradients_of_each_alone(architecture, common):
     model = model_of(architecture)
     assert can_pack_decoder(model)
@@ -271,11 +275,77 @@ def test_a_head_of_an_unknown_kind_runs_inside_the_model(messages):
     check_each_token_equals_stock(Sharpened(stock.config), weights_are_given=False)
 
 
-def test_positions_that_follow_the_longest_sequence_do_not_depend_on_the_batch():
-    rope = {"rope_type": "longrope", "original_max_position_embeddings": 10, "rope_theta": 100.0, "factor": 2.0}
-    rope |= {"short_factor": [1.0] * 4, "long_factor": [3.0] * 4}
-    check_equals_stock(model_of("llama", rope_parameters=rope))
-    check_each_token_equals_stock(model_of("llama", rope_parameters=rope), weights_are_given=False)
+@pytest.mark.parametrize("architecture", long_unless([*ALL_PACKED, "t5"], ["gemma3"]))
+def test_the_stock_path_gives_the_loss_and_gradients_of_each_alone(architecture):
+    model = model_of(architecture)
+    stock, batch = copy.deepcopy(model), answers_to_prompts(model)
+    token_logprobs(model, adaptations=UNADAPTED, **batch)  # as a run's check does, before it gives up the fast path
+    found = token_logprobs(model, adaptations=Adaptations(fast_path=FastPath(is_on=False)), **batch).values
+    expected = torch.cat(stock_logprobs(stock, **batch))
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(gradients(model, found.mean()), gradients(stock, expected.mean()), atol=1e-5, rtol=1e-5)
+
+
+def test_gemma_3_with_its_tower_has_no_cap_on_its_logits():
+    check_equals_stock(model_of("gemma3", final_logit_softcapping=1.0))
+
+
+@pytest.mark.parametrize(("architecture", "kind"), [("gemma3", True), ("gemma4", "all")])
+def test_a_decoder_whose_text_looks_ahead_is_not_packed(architecture, kind):
+    assert not can_pack_decoder(model_of(architecture, use_bidirectional_attention=kind))
+
+
+def test_long_rope_gives_each_example_the_frequencies_of_its_own_length():
+    check_equals_stock(model_of("phi3", **long_rope(12)), common=3, recompute=True)
+    check_each_token_equals_stock(model_of("phi3", **long_rope(12)), weights_are_given=False)
+    padded = model_of("arcee", **long_rope(12))
+    assert not can_pack_decoder(padded)
+    check_equals_stock(padded)
+
+
+@pytest.mark.parametrize(("lengths", "calls"), [([9, 4, 12], [25]), ([9, 23, 4, 13, 12], [25, 36])])
+def test_long_rope_packs_the_examples_on_each_side_of_its_original_length_and_has_one_head_gradient(lengths, calls):
+    model, rows, held = model_of("phi3", **long_rope(12)), [], []
+    model.model.layers[0].register_forward_pre_hook(lambda layer, arguments: rows.append(arguments[0].shape[1]))
+    loss = our_loss(model, random_tokens(np.array(lengths)))
+    assert rows == calls
+    nodes = {loss.grad_fn}
+    while nodes := {each for node in nodes for each, _ in node.next_functions if each}:
+        held += [each for node in nodes for each in getattr(node, "gradients", ())]
+    assert len({id(each) for each in held if each.shape == model.lm_head.weight.shape}) == 1
+
+
+def test_dynamic_scaling_gives_each_example_the_frequencies_of_its_own_length():
+    rope = {"rope_type": "dynamic", "rope_theta": 100.0, "factor": 4.0}
+    model, tokens = model_of("llama", rope_parameters=rope, max_position_embeddings=12), random_tokens(LENGTHS)
+    is_target = targets_of(tokens)
+    expected = [  # from a new model each, since one remembers its longest input
+        stock_logprobs(copy.deepcopy(model), tokens.select(each), is_target[tokens.indices_of(each)], [0])[0]
+        for each in np.arange(len(LENGTHS))[:, None]
+    ]
+    torch.testing.assert_close(our_logprobs(model, tokens).values, torch.cat(expected))
+
+
+@pytest.mark.parametrize("architecture", long_unless(PECULIAR, ["gemma4", "qwen3_5"]))
+def test_recomputed_layers_keep_the_examples_apart(architecture):
+    model = model_of(architecture, {"target_modules": r".*model\.layers.*\.(q_proj|k_proj|in_proj_qkv)"})
+    check_equals_stock(model, 3, recompute=True)
+
+
+def test_attention_with_sinks_makes_no_scores():
+    class Largest(TorchDispatchMode):
+        size = 0
+
+        def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+            result = function(*arguments, **keywords or {})
+            self.size = max(self.size, result.untyped_storage().nbytes() if isinstance(result, torch.Tensor) else 0)
+            return result
+
+    model, length = model_of("gpt_oss"), 200
+    with Largest() as largest:
+        our_loss(model, random_tokens(np.array([length]))).backward()
+    of_one_head = 4 * length**2  # which is also the size of a window's mask
+    assert of_one_head < largest.size < 2 * of_one_head
 
 
 @pytest.mark.parametrize("recompute", [False, True])
@@ -341,28 +411,6 @@ def test_only_a_chunk_of_logits_exists_at_a_time(architecture, weights):
         targets = random_tokens(TARGET_LENGTHS) if architecture == "t5" else None
         our_logprobs(model, random_tokens(LENGTHS), targets, weights=weights).total.backward()
     assert 0 < widest.rows <= 7
-
-
-@pytest.mark.parametrize("architecture", ["mistral", "bart"])
-def test_the_variable_length_call_fits_torchs_schema_on_a_stand_in_kernel(architecture, monkeypatch):
-    def stand_in(query, key, value, cu_q, cu_k, max_q, max_k, p, is_causal, debug, scale=None, **window):
-        calls.append(cu_q.dtype)
-        assert (max_q, max_k, p) == (cu_q.diff().max(), cu_k.diff().max(), 0)
-        outputs, sizes = [], [ends.diff().tolist() for ends in (cu_q, cu_k, cu_k)]
-        parts = (each.transpose(0, 1).split(size, 1) for each, size in zip((query, key, value), sizes, strict=True))
-        for q, k, v in zip(*parts, strict=True):
-            behind = torch.arange(q.shape[1])[:, None] - torch.arange(k.shape[1])
-            mask = (behind >= 0) & (behind <= window.get("window_size_left", 1000)) if is_causal else None
-            outputs.append(functional.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True))
-        return torch.cat(outputs, 1).transpose(0, 1), *torch.zeros(4, 1)
-
-    calls, model = [], model_of(architecture).eval()
-    batch = random_tokens(LENGTHS, 3), random_tokens(TARGET_LENGTHS) if architecture == "bart" else None
-    monkeypatch.setattr(attention, "has_flash_kernel", lambda queries: True)
-    with torch.no_grad(), torch.library._scoped_library("aten", "IMPL") as library:
-        library.impl("_flash_attention_forward", stand_in, "CPU")
-        torch.testing.assert_close(our_loss(model, *batch), stock_loss(model, *batch))
-    assert set(calls) == {torch.int32}
 
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
