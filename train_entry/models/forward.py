@@ -11,7 +11,16 @@ from torch import Tensor, nn
 from train_entry.data.encoded import Column
 from train_entry.models.adaptations import UNADAPTED, Adaptations
 from train_entry.models.grouping import PaddedLayout, group_by_length, make_layout
-from train_entry.models.packed_bert.encoder import can_pack, is_stock_bert, last_states, packed_head, packed_states
+from train_entry.models.language.cross_entropy import Logprobs, logprobs_of_logits
+from train_entry.models.language.training_kernels import project
+from train_entry.models.packed_bert.encoder import (
+    can_pack,
+    is_stock_bert,
+    last_states,
+    packed_head,
+    packed_states,
+    vocabulary_head,
+)
 from train_entry.models.text.tokens import Tokens, array_to_device
 
 # The padded positions that a group may have. More than in attention, since each group costs a pass through the model.
@@ -76,6 +85,18 @@ def token_logits(model: Any, tokens: Tokens, rows: Tensor, adaptations: Adaptati
         with model.base_model.register_forward_hook(keep_rows):
             logits.append(model(**inputs).logits[0])
     return torch.cat(logits)[order.argsort()], torch.cat(kept_states)[order.argsort()]
+
+
+def masked_logprobs(
+    model: Any, tokens: Tokens, rows: Tensor, labels: Tensor, adaptations: Adaptations, adds_to_grad: bool = False
+) -> Logprobs:
+    """Returns a masked LM's log-probabilities of `labels` at `rows`, both (masked,). `project` explains the flag."""
+    if can_pack(model, adaptations):
+        features, projection = vocabulary_head(model, last_states(model, tokens, rows, adaptations))
+        logits = project(projection, features, adds_to_grad)
+    else:
+        logits, _ = token_logits(model, tokens, rows, adaptations)
+    return logprobs_of_logits(logits, labels, in_place=adaptations.fast_path.is_on)
 
 
 def layer_states(encoder: Any, tokens: Tokens, layers: Sequence[int]) -> list[Tensor]:

@@ -1,5 +1,6 @@
 """Protocols for the methods that only some tasks have, and that have no default. Callers ask with `isinstance`."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
@@ -10,6 +11,12 @@ from train_entry.config.section import ModelPath
 class StreamsWeights(Protocol):
     def save_weights(self, model: Any, folder: Path) -> None:
         """Writes a model that may be sharded, for `save`, without ever holding all its weights."""
+
+
+@runtime_checkable
+class HasFastPath(Protocol):
+    def trial_loss(self, model: Any) -> Callable[[], Any] | None:
+        """Returns a function that gives a loss on a short input, by which a run checks the model's fast path."""
 
 
 @runtime_checkable

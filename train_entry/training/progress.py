@@ -34,6 +34,10 @@ class Progress:
     last_metrics: dict[str, float | None] = field(default_factory=dict)
     platform: str | None = None
     """The hardware and the torch of an exact run."""
+    fast_path: bool = True
+    """Whether the run takes podtrain's fast path. It is false for good once that has failed its check."""
+    fast_path_checked_on: list[str] = field(default_factory=list)
+    """The platforms on which the fast path has been compared with the stock model."""
     version: str | None = VERSION
     """The version of podtrain that last trained the run, if the checkpoint names one."""
 

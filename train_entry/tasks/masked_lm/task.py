@@ -18,10 +18,8 @@ from train_entry.data.encoded import Arrays, counted, ragged
 from train_entry.data.splits import Subset
 from train_entry.data.token_files.pairs import Corpus, corpus_of, sequence_lengths
 from train_entry.errors import InputError
-from train_entry.models.forward import token_logits
-from train_entry.models.language.cross_entropy import Logprobs, logprobs_of_logits
-from train_entry.models.language.training_kernels import project
-from train_entry.models.packed_bert.encoder import can_pack, last_states, vocabulary_head
+from train_entry.models.forward import masked_logprobs, token_logits
+from train_entry.models.language.cross_entropy import Logprobs
 from train_entry.models.text.splitting import DocumentSplitter
 from train_entry.models.text.tokens import Tokens, concat_ranges
 from train_entry.randomness import seed_for, uniform
@@ -141,14 +139,9 @@ class MaskedLM(MaskedLMSpec, TransformerTask):
         return {"loss": len(batch.labels)}
 
     def forward(self, model: Any, batch: Batch) -> Logprobs:
-        if can_pack(model, self.adaptations):
-            states = last_states(model, batch.tokens, batch.positions, self.adaptations)
-            features, projection = vocabulary_head(model, states)
-            # A gradient that is added in several parts has bits that depend on what the sum held before.
-            logits = project(projection, features, adds_to_grad=not self.experiment.train.exact)
-        else:
-            logits, _ = token_logits(model, batch.tokens, batch.positions, self.adaptations)
-        return logprobs_of_logits(logits, batch.labels, in_place=self.adaptations.fast_path.is_on)
+        # A gradient that is added in several parts has bits that depend on what the sum held before.
+        adds_to_grad = not self.experiment.train.exact
+        return masked_logprobs(model, batch.tokens, batch.positions, batch.labels, self.adaptations, adds_to_grad)
 
     def losses(self, output: Logprobs, batch: Batch) -> dict[str, Tensor]:
         return {"loss": -output.total}

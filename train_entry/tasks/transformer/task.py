@@ -1,9 +1,11 @@
 """The base classes of the tasks whose model is a transformers one."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
+import transformers
 from torch import Tensor, nn
 
 from train_entry.cache.cached_map import CachedMap, MapSpec
@@ -31,6 +33,7 @@ from train_entry.models.sharded_export import save_sharded
 from train_entry.models.sources import Base, ModelSource, as_base, base_of, model_folder, source_of
 from train_entry.models.text.tokenizing import forget_last_call, report_cut_texts, tokenize, tokenizer_digest
 from train_entry.models.text.tokens import take_tokens
+from train_entry.models.trial import trial_loss, trial_tokens
 from train_entry.runs.weights.model_card import experiment_behind
 from train_entry.storage import Location
 from train_entry.tasks.base import HeadTask, Splits, StreamingSpec, Task
@@ -146,6 +149,12 @@ class TransformerTask(StreamingSpec, Task):
         if self.writes_text:
             use_training_kernels(model, fast_path)
         return adapter
+
+    def trial_loss(self, model: Any) -> Callable[[], Tensor] | None:
+        if not isinstance(model, transformers.PreTrainedModel):  # a subclass may build any model
+            return None
+        tokens = trial_tokens(self.tokenizer, self.max_length, self.context.device)
+        return trial_loss(model, tokens, self.adaptations, self.writes_text)
 
     def prepare_preview(self) -> None:
         """Loads all that `tokenized` needs, and no weights."""

@@ -14,6 +14,7 @@ from train_entry.runs.weights.best_model import StoredModel
 from train_entry.training.evaluation.selection import ModelSelection
 from train_entry.training.loop import TrainingLoop
 from train_entry.training.progress import LoopState, Progress
+from train_entry.training.starting.fast_path_check import check_fast_path
 from train_entry.training.starting.load import Loaded
 from train_entry.training.starting.micro_batches import settle_micro_batches
 from train_entry.training.starting.peers import take_from_peers
@@ -39,6 +40,7 @@ def join(replica: Replica, ranks: Ranks, session: Session) -> TrainingLoop:
             f"This fork would end at step {replica.total_steps}, and begins at {progress.step}. "
             "Make it longer, or lower --step."
         )
+    check_fast_path(loaded.task, module.strategy, progress, context)
     settle_micro_batches(progress, replica, ranks, session)
     progress.platform = (progress.platform or platforms[0]) if platforms else None
     if progress.platform:

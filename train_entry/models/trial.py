@@ -1,0 +1,61 @@
+"""A loss on a short, fixed input that goes through a model's fast path, for comparing that with the stock model."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from train_entry.models.adaptations import Adaptations
+from train_entry.models.forward import masked_logprobs, sequence_logits, token_logits
+from train_entry.models.language.logprobs import token_logprobs
+from train_entry.models.packed_bert.encoder import can_pack
+from train_entry.models.text.tokens import Tokens, array_to_device, concat_ranges
+from train_entry.randomness import seed_for
+
+_LENGTHS = (9, 24, 5)
+_SHARED_PREFIX = 3
+
+
+def trial_tokens(tokenizer: Any, max_length: int, device: torch.device) -> Tokens:
+    """Returns a few sequences of ordinary tokens. Their lengths differ, and they begin alike, as chats do."""
+    lengths = np.minimum(_LENGTHS, max_length)
+    ordinary = np.setdiff1d(np.arange(len(tokenizer)), tokenizer.all_special_ids)
+    ids = np.random.default_rng(seed_for("trial tokens")).choice(ordinary, lengths.sum())
+    if (first := tokenizer.cls_token_id or tokenizer.bos_token_id) is not None:
+        ids[0] = first
+    positions = concat_ranges(np.zeros_like(lengths), lengths)
+    ids = np.where(positions < _SHARED_PREFIX, ids[positions], ids)
+    return Tokens(array_to_device(ids, device), lengths, host_ids=ids)
+
+
+def trial_loss(model: Any, tokens: Tokens, adaptations: Adaptations, writes_text: bool) -> Callable[[], Tensor] | None:
+    """Returns a function that computes a loss as training does, or None if the model has no fast path."""
+    if writes_text:
+        return lambda: _language_loss(model, tokens, adaptations)
+    if can_pack(model, adaptations) and model is not model.base_model:
+        return lambda: _encoder_loss(model, tokens, adaptations)
+    return None
+
+
+def _language_loss(model: Any, tokens: Tokens, adaptations: Adaptations) -> Tensor:
+    is_target, sources = np.ones(len(tokens.ids), bool), None
+    if model.config.is_encoder_decoder:
+        sources = Tokens(tokens.ids.flip(0), tokens.lengths[::-1].copy())
+    else:
+        is_target[tokens.starts] = False
+    return -token_logprobs(model, tokens, is_target, adaptations, sources=sources, weights=1.0).total
+
+
+def _encoder_loss(model: Any, tokens: Tokens, adaptations: Adaptations) -> Tensor:
+    rows = torch.arange(0, len(tokens.ids), 2, device=tokens.ids.device)
+    if model.get_output_embeddings() is not None:
+        return -masked_logprobs(model, tokens, rows, tokens.ids.flip(0)[rows], adaptations).total
+    if type(model).__name__.endswith("ForSequenceClassification"):
+        logits = sequence_logits(model, tokens, adaptations)
+    else:
+        logits, _ = token_logits(model, tokens, rows, adaptations)
+    # Unlike a cross entropy, this has a gradient with a single output too, and however well the model is trained.
+    return functional.softplus(logits.float()).sum() + logits.float().square().sum()
