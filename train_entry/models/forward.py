@@ -50,7 +50,7 @@ def sequence_logits(model: Any, tokens: Tokens, adaptations: Adaptations) -> Ten
     head_reads_padding = config.model_type in ("xlnet", "xlm", "flaubert") and config.summary_type != "first"
     # XLNet's positions are relative, so it can be padded on the left.
     pad_left = config.model_type == "xlnet" and config.summary_type == "last"
-    if getattr(config, "pad_token_id", 0) is None:  # a decoder then refuses a batch of several sequences
+    if _stated_padding_id(model) is None:  # a decoder then refuses a batch of several sequences
         layout = make_layout(list(np.arange(len(tokens.lengths))[:, None]), tokens.lengths, tokens.ids.device)
     else:
         layout = padded_layout(model, tokens, adaptations, may_pad=pad_left or not head_reads_padding)
@@ -113,7 +113,12 @@ def layer_states(encoder: Any, tokens: Tokens, layers: Sequence[int]) -> list[Te
 
 def padding_id(model: Any) -> int:
     """Returns the token id that this module pads the model's inputs with."""
-    return getattr(model.config, "pad_token_id", 0) or 0
+    return _stated_padding_id(model) or 0
+
+
+def _stated_padding_id(model: Any) -> int | None:
+    """Returns the config's padding id, by which a decoder's head finds a text's last token."""
+    return getattr(getattr(model.config, "text_config", model.config), "pad_token_id", 0)
 
 
 def used_embedding_rows(model: Any, ids: Column, adaptations: Adaptations) -> dict[nn.Embedding, np.ndarray]:
