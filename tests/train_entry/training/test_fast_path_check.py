@@ -1,0 +1,163 @@
+"""A run's check of its own fast path, against faults that are planted in it."""
+
+import contextlib
+import logging
+import os
+from unittest import mock
+
+import numpy as np
+import pytest
+
+from tests.promises.test_sharding import without_dropout
+from tests.support.gpu import simulated_gpu
+from tests.support.processes import on_ranks
+from tests.support.training import folder_of, history, stop_at, train
+from train_entry.models.language import attention, cross_entropy, training_kernels
+from train_entry.models.packed_bert import encoder
+from train_entry.training.starting import fast_path_check
+
+long = pytest.mark.long
+SHORT = {"train.epochs": 1}
+
+
+def wrapped(owner, name, wrapper):
+    original = getattr(owner, name)
+    return mock.patch.object(owner, name, lambda *arguments, **keywords: wrapper(original, *arguments, **keywords))
+
+
+def as_one_sequence(lengths):
+    return np.array([lengths.sum()])
+
+
+def encoder_leaks():
+    return wrapped(encoder, "PackedAttention", lambda cls, lengths, *rest: cls(as_one_sequence(lengths), *rest))
+
+
+def decoder_sees_ahead():
+    def attend(original, self, query, key, value, options):
+        return original(self, query, key.flip(0), value.flip(0), options)
+
+    return wrapped(attention.SequenceAttention, "attend", attend)
+
+
+def doubled_gradient(function, index):
+    """The loss stays right."""
+
+    def backward(original, *arguments):
+        return tuple(2 * each if number == index else each for number, each in enumerate(original(*arguments)))
+
+    return wrapped(function, "backward", backward)
+
+
+def kernel_refuses():
+    return mock.patch.object(attention.SequenceAttention, "attend", side_effect=RuntimeError("no kernel image"))
+
+
+FAULTS = {
+    "encoder_leaks": encoder_leaks,
+    "decoder_sees_ahead": decoder_sees_ahead,
+    "wrong_loss_gradient": lambda: doubled_gradient(cross_entropy._LabelLogprobs, 0),
+    "wrong_adapter_gradient": lambda: doubled_gradient(training_kernels._LoRA, 4),  # of A, which is 0 while B is
+    "kernel_refuses": kernel_refuses,
+    None: contextlib.nullcontext,
+}
+
+
+def stop_with(fault, values, step, overrides):
+    with FAULTS[fault]():
+        stop_at(values, step, overrides)
+
+
+def progress_of(output):
+    return folder_of(output).checkpoints.newest_whole().state["progress"]
+
+
+def losses(output):
+    return [row["loss"] for row in history(output)]
+
+
+def warnings_in(messages):
+    return [record.getMessage() for record in messages.records if record.levelno >= logging.WARNING]
+
+
+@pytest.mark.parametrize(
+    ("task", "fault", "said"),
+    [
+        ("classification", "encoder_leaks", "differs by"),
+        ("causal_lm_with_lora", "wrong_adapter_gradient", "lora_A.default.weight differs by"),
+        pytest.param("tagging", "encoder_leaks", "differs by", marks=long),
+        pytest.param("masked_lm", "wrong_loss_gradient", "the gradient of", marks=long),
+        pytest.param("causal_lm", "decoder_sees_ahead", "differs by", marks=long),
+        pytest.param("causal_lm", "wrong_loss_gradient", "the gradient of", marks=long),
+        pytest.param("seq2seq", "kernel_refuses", "failed with no kernel image", marks=long),
+    ],
+)
+def test_a_broken_fast_path_is_caught_and_the_run_stays_on_the_stock_path(make, tmp_path, messages, task, fault, said):
+    values = without_dropout(make(task))
+    values["optimizer"]["lr"] = 0.001
+    train(values, SHORT)
+    assert progress_of(values["output"])["fast_path"]
+    assert not any("fast path" in each for each in warnings_in(messages))
+
+    broken = SHORT | {"output": str(tmp_path / "broken")}
+    with FAULTS[fault]():
+        stop_at(values, 1, broken)
+        train(values, broken)
+    (warning,) = [each for each in warnings_in(messages) if "fast path" in each]
+    assert said in warning
+    assert not progress_of(broken["output"])["fast_path"]
+    assert losses(broken["output"]) == pytest.approx(losses(values["output"]), rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("task", "fault"),
+    [
+        ("causal_lm", "decoder_sees_ahead"),
+        pytest.param("classification", "encoder_leaks", marks=long),
+        pytest.param("causal_lm_with_lora", "wrong_adapter_gradient", marks=long),
+        pytest.param("seq2seq", "wrong_loss_gradient", marks=long),
+    ],
+)
+def test_a_fault_is_told_from_the_rounding_of_bf16_on_a_gpu(make, tmp_path, task, fault):
+    values = make(task)
+    with simulated_gpu(count=1):
+        for name in (None, fault):
+            stop_with(name, values, 1, {"output": str(tmp_path / str(name))})
+            progress = progress_of(tmp_path / str(name))
+            assert progress["fast_path"] == (name is None)
+            assert "GPU" in progress["fast_path_checked_on"][0]
+
+
+def stop_with_fault_on_last_rank(fault, *arguments):
+    stop_with(fault if os.environ["RANK"] == "1" else None, *arguments)
+
+
+@long
+@pytest.mark.parametrize("shard", ["none", "all"])
+@pytest.mark.parametrize("fault", ["decoder_sees_ahead", "kernel_refuses"])
+def test_a_fault_on_one_rank_sends_all_to_the_stock_path(make, tmp_path, shard, fault):
+    values = without_dropout(make("causal_lm"))
+    values["optimizer"]["lr"] = 0.001
+    stop_at(values, 2)
+    broken = {"output": str(tmp_path / "broken"), "train.shard": shard}
+    on_ranks(2, stop_with_fault_on_last_rank, fault, values, 2, broken)
+    assert not progress_of(broken["output"])["fast_path"]
+    assert losses(broken["output"]) == pytest.approx(losses(values["output"]), rel=1e-4)
+
+
+def test_a_resumed_run_is_checked_again_only_on_another_platform(make):
+    values = make()
+    stop_at(values, 1)
+    stop_with("encoder_leaks", values, 2, {})
+    assert progress_of(values["output"])["fast_path"]
+    with mock.patch.object(fast_path_check, "describe_platform", return_value="another processor"):
+        stop_with("encoder_leaks", values, 3, {})
+    assert not progress_of(values["output"])["fast_path"]
+
+
+def test_the_check_changes_no_bit_of_a_run(make, tmp_path):
+    values = make("causal_lm_with_lora")
+    train(values, SHORT)
+    with mock.patch.object(fast_path_check._Trial, "find_fault", return_value=None):
+        train(values, SHORT | {"output": str(tmp_path / "unchecked")})
+    assert history(tmp_path / "unchecked") == history(values["output"])
