@@ -126,7 +126,11 @@ def write_model(task: Task, model: nn.Module, folder: Path) -> None:
     sections = {key: value for key, value in task.experiment.to_dict().items() if key not in _NOT_ON_THE_CARD}
     context = task.context
     card = ModelCard(
-        experiment=sections, revisions=dict(context.revisions), build=context.build, token_budget=context.token_budget
+        experiment=sections,
+        revisions=dict(context.revisions),
+        build=context.build,
+        token_budget=context.token_budget,
+        fast_path=task.adaptations.fast_path.is_on,
     )
     # Any other task's `save` may need all the weights at once, as ordinary tensors.
     streams_weights = isinstance(task, StreamsWeights) and task.save.__module__.startswith("train_entry.")

@@ -79,12 +79,14 @@ def restore_newest(
     return manifest
 
 
-def restore_weights(checkpoints: Checkpoints, step: int, model: ModelState) -> None:
-    """Loads the weights of a kept step into a whole model, in this process alone."""
+def restore_weights(checkpoints: Checkpoints, step: int, model: ModelState) -> Manifest:
+    """Loads the weights of a kept step into a whole model, in this process alone. Returns that step's manifest."""
     state = _LocalState(model, Ranks(), has_optimizer=False)
-    if checkpoints.newest_whole(step, lambda manifest: _read(checkpoints, manifest, state, Ranks())) is None:
+    found = checkpoints.newest_whole(step, lambda manifest: _read(checkpoints, manifest, state, Ranks()))
+    if found is None:
         raise InputError(f"{checkpoints.at(step)} was removed while it was being read. Choose a later step.")
     state.update_strided_weights()
+    return found
 
 
 class _LocalState:

@@ -27,6 +27,7 @@ from train_entry.storage import Location
 from train_entry.storage.scratch import scratch_folder
 from train_entry.tasks.registry import task_of
 from train_entry.tasks.transformer.task import TransformerTask
+from train_entry.training.progress import LoopState
 from train_entry.training.starting.load import load
 
 
@@ -41,7 +42,10 @@ def write_step(run: RunFolder, experiment: Experiment, step: int, folder: Path) 
     context = Context(revisions=record.revisions, build=record.build)
     on_one_cpu = experiment.train.model_copy(update={"device": "cpu", "compile": False})
     model = load(experiment.model_copy(update={"train": on_one_cpu}), task, task.splits(), context).model
-    restore_weights(run.checkpoints, step, ModelState(model, has_frozen_base=task.adaptations.adapter is not None))
+    weights = ModelState(model, has_frozen_base=task.adaptations.adapter is not None)
+    progress = LoopState.from_stored(restore_weights(run.checkpoints, step, weights).state["progress"]).progress
+    task.adaptations.fast_path.is_on = progress.fast_path
+    context.token_budget = progress.token_budget or context.token_budget
     write_model(task, model, folder)
     for name, file in task.attachments().items():
         Location(str(folder / name)).copy_from(Location(str(file)))

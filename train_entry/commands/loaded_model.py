@@ -13,6 +13,7 @@ from train_entry.console import log
 from train_entry.context import DEFAULT_TOKEN_BUDGET, Context
 from train_entry.distributed.determinism import compute_settings
 from train_entry.distributed.devices import choose_device, has_bf16
+from train_entry.models.adaptations import STOCK, UNADAPTED
 from train_entry.models.sources import source_of
 from train_entry.storage import Location
 from train_entry.tasks.capabilities import LoadsPretrained
@@ -41,6 +42,7 @@ class LoadedModel:
             token_budget=found.card.token_budget or DEFAULT_TOKEN_BUDGET,
             is_for_inference=True,
         )
+        task.adaptations = UNADAPTED if found.card.fast_path else STOCK
         if isinstance(source, ModelPath):
             assert isinstance(task, LoadsPretrained)
             model = task.load_pretrained(source)

@@ -6,6 +6,8 @@ import contextlib
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from train_entry.console import log
+
 if TYPE_CHECKING:
     from train_entry.distributed.sharding.weights import ShardedModel
     from train_entry.models.lora.adapter import Adapter
@@ -47,3 +49,13 @@ class Adaptations:
 
 UNADAPTED = Adaptations()
 """The value for a model that is as it was loaded."""
+STOCK = Adaptations(fast_path=FastPath(is_on=False))
+"""The same, for one whose fast path has failed its check."""
+
+
+def warn_of_stock_path(fault: str) -> None:
+    log.warning(
+        "podtrain's fast path does not match the stock model here: %s. So the model takes the stock path, which is "
+        "slower and needs more memory. Please report this, with the file that `podtrain selftest` writes.",
+        fault,
+    )

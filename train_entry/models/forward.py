@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from train_entry.data.encoded import Column
-from train_entry.models.adaptations import UNADAPTED, Adaptations
+from train_entry.models.adaptations import Adaptations
 from train_entry.models.grouping import PaddedLayout, group_by_length, make_layout
 from train_entry.models.language.cross_entropy import Logprobs, logprobs_of_logits
 from train_entry.models.language.training_kernels import project
@@ -99,12 +99,12 @@ def masked_logprobs(
     return logprobs_of_logits(logits, labels, in_place=adaptations.fast_path.is_on)
 
 
-def layer_states(encoder: Any, tokens: Tokens, layers: Sequence[int]) -> list[Tensor]:
+def layer_states(encoder: Any, tokens: Tokens, layers: Sequence[int], adaptations: Adaptations) -> list[Tensor]:
     """Returns the outputs of a plain encoder's `layers`, each (tokens, hidden_size). Layer 0 is the embeddings."""
-    if can_pack(encoder, UNADAPTED):
-        states = list(itertools.islice(packed_states(encoder, tokens, None, UNADAPTED), max(layers) + 1))
+    if can_pack(encoder, adaptations):
+        states = list(itertools.islice(packed_states(encoder, tokens, None, adaptations), max(layers) + 1))
         return [states[layer] for layer in layers]
-    layout = padded_layout(encoder, tokens, UNADAPTED)
+    layout = padded_layout(encoder, tokens, adaptations)
     outputs = [
         encoder(**inputs, output_hidden_states=True).hidden_states for inputs in padded_inputs(encoder, tokens, layout)
     ]

@@ -1,4 +1,4 @@
-"""A loss on a short, fixed input that goes through a model's fast path, for comparing that with the stock model."""
+"""Runs a model on a short, fixed input, on which its fast path is compared with the stock model."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from train_entry.models.adaptations import Adaptations
-from train_entry.models.forward import masked_logprobs, sequence_logits, token_logits
+from train_entry.models.adaptations import STOCK, UNADAPTED, Adaptations, warn_of_stock_path
+from train_entry.models.forward import layer_states, masked_logprobs, sequence_logits, token_logits
 from train_entry.models.language.logprobs import token_logprobs
 from train_entry.models.packed_bert.encoder import can_pack
 from train_entry.models.text.tokens import Tokens, array_to_device, concat_ranges
@@ -17,6 +17,7 @@ from train_entry.randomness import seed_for
 
 _LENGTHS = (9, 24, 5)
 _SHARED_PREFIX = 3
+_STATES_TOLERANCE_32, _STATES_TOLERANCE_16 = 1e-3, 0.1
 
 
 def trial_tokens(tokenizer: Any, max_length: int, device: torch.device) -> Tokens:
@@ -38,6 +39,21 @@ def trial_loss(model: Any, tokens: Tokens, adaptations: Adaptations, writes_text
     if can_pack(model, adaptations) and model is not model.base_model:
         return lambda: _encoder_loss(model, tokens, adaptations)
     return None
+
+
+def check_frozen_encoder(model: Any, tokenizer: Any, max_length: int) -> Adaptations:
+    """Returns how to run a probe's encoder or a teacher: packed, unless that changes its last states."""
+    if not can_pack(model, UNADAPTED):
+        return UNADAPTED
+    encoder, tokens = model.base_model, trial_tokens(tokenizer, max_length, model.device)
+    last = [encoder.config.num_hidden_layers]
+    with torch.no_grad():
+        fast, stock = (layer_states(encoder, tokens, last, each)[0].float() for each in (UNADAPTED, STOCK))
+    difference = float((fast - stock).norm() / stock.norm())
+    if difference <= (_STATES_TOLERANCE_16 if torch.is_autocast_enabled(model.device.type) else _STATES_TOLERANCE_32):
+        return UNADAPTED
+    warn_of_stock_path(f"the frozen encoder's states differ by {difference:.2%}")
+    return STOCK
 
 
 def _language_loss(model: Any, tokens: Tokens, adaptations: Adaptations) -> Tensor:

@@ -18,6 +18,7 @@ from train_entry.data.plan import evaluation_batches
 from train_entry.data.streams import Examples
 from train_entry.models.text.tokenizing import report_cut_texts
 from train_entry.models.text.tokens import concat_ranges
+from train_entry.models.trial import check_frozen_encoder
 from train_entry.runs.starting.identity import model_identity
 
 TEACHER_KEY = "distill.teacher"
@@ -83,9 +84,13 @@ class Teacher:
 
     @functools.cached_property
     def _model(self) -> Any:
+        task = self._task
         # Whether the model is loaded must not shift the random numbers that follow.
         with torch.random.fork_rng(devices=[]):
-            return self._task.load_pretrained(self._path).eval().to(self._context.device)
+            model = task.load_pretrained(self._path).eval().to(self._context.device)
+        with task.context.autocast():
+            task.adaptations = check_frozen_encoder(model, task.tokenizer, task.max_length)
+        return model
 
     def _compute(self, examples: list[Any]) -> Arrays:
         model, task, context = self._model, self._task, self._context

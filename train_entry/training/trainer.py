@@ -18,7 +18,7 @@ from train_entry.distributed.determinism import compute_settings
 from train_entry.distributed.ranks import Ranks
 from train_entry.errors import InputError, PeerLost, Stopped
 from train_entry.loading import build_experiment
-from train_entry.models.adaptations import UNADAPTED
+from train_entry.models.adaptations import Adaptations
 from train_entry.models.sources import model_folder
 from train_entry.runs.folder import RunFolder, RunRecord
 from train_entry.runs.outcome import Outcome
@@ -109,7 +109,7 @@ class Trainer:
         self._context.ranks.barrier()  # after which the first rank has stored it
         with self._serving_call():
             self.model = self.task.load(model_folder(self.experiment.output)).to(self._context.device)
-        self.task.adaptations = UNADAPTED
+        self.task.adaptations = Adaptations(fast_path=self.task.adaptations.fast_path)
         self._evaluator = Evaluator(self.task, self.model, self.experiment, self._context)
 
     def checkpoint(self) -> None:

@@ -75,7 +75,9 @@ def test_each_layers_states(tiny, architecture):
     expected = [
         states[inputs["attention_mask"].bool()] for states in model(**inputs, output_hidden_states=True).hidden_states
     ]
-    torch.testing.assert_close(forward.layer_states(model, tokens, [0, 1, 2]), expected, atol=2e-5, rtol=1e-4)
+    torch.testing.assert_close(
+        forward.layer_states(model, tokens, [0, 1, 2], UNADAPTED), expected, atol=2e-5, rtol=1e-4
+    )
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)

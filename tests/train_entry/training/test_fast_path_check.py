@@ -10,6 +10,7 @@ import pytest
 
 from tests.promises.test_sharding import without_dropout
 from tests.support.gpu import simulated_gpu
+from tests.support.inference import exporting_here, printed
 from tests.support.processes import on_ranks
 from tests.support.training import folder_of, history, stop_at, train
 from train_entry.models.language import attention, cross_entropy, training_kernels
@@ -103,6 +104,9 @@ def test_a_broken_fast_path_is_caught_and_the_run_stays_on_the_stock_path(make, 
     with FAULTS[fault]():
         stop_at(values, 1, broken)
         train(values, broken)
+        with exporting_here():
+            scores = [printed("evaluate", broken["output"], step=step)[0]["loss"] for step in (None, 3)]
+    assert scores == pytest.approx([losses(values["output"])[-1]] * 2, rel=1e-4)
     (warning,) = [each for each in warnings_in(messages) if "fast path" in each]
     assert said in warning
     assert not progress_of(broken["output"])["fast_path"]
@@ -161,3 +165,14 @@ def test_the_check_changes_no_bit_of_a_run(make, tmp_path):
     with mock.patch.object(fast_path_check._Trial, "find_fault", return_value=None):
         train(values, SHORT | {"output": str(tmp_path / "unchecked")})
     assert history(tmp_path / "unchecked") == history(values["output"])
+
+
+@pytest.mark.parametrize("task", ["probe", pytest.param("distillation", marks=long)])
+def test_a_frozen_encoder_is_checked_too(make, tmp_path, messages, task):
+    values = without_dropout(make(task))
+    train(values, SHORT | {"data.cache": str(tmp_path / "cache")})
+    broken = SHORT | {"output": str(tmp_path / "broken"), "data.cache": str(tmp_path / "other-cache")}
+    with encoder_leaks():
+        train(values, broken)
+    assert any("frozen encoder's states differ" in each for each in warnings_in(messages))
+    assert losses(broken["output"]) == pytest.approx(losses(values["output"]), rel=1e-3)

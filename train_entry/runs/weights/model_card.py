@@ -25,6 +25,8 @@ class ModelCard(Record):
     build: BuildSettings = BuildSettings()
     token_budget: int | None = None
     """The most tokens in one of the run's validation batches."""
+    fast_path: bool = True
+    """Whether the run took podtrain's fast path."""
 
     _convert = model_validator(mode="before")(with_build_settings)
 

@@ -17,6 +17,7 @@ from train_entry.data.plan import evaluation_batches
 from train_entry.data.streams import Stream
 from train_entry.distributed.experts import autocast
 from train_entry.errors import InputError, listed
+from train_entry.models.adaptations import Adaptations
 from train_entry.models.config import DEFAULT_MAX_LENGTH, TransformerModel
 from train_entry.models.forward import layer_states
 from train_entry.models.sources import ModelSource, loading, model_folder, source_of
@@ -175,9 +176,20 @@ class Embedder:
 
     def _states(self, tokens: Tokens, layers: list[int]) -> list[Tensor]:
         """Returns the tokens' states in each of the layers, (tokens, width), in fp32."""
-        precision = autocast(self.context.device, torch.bfloat16) if self._is_bf16 else contextlib.nullcontext()
-        with torch.no_grad(), precision:
-            return [states.float() for states in layer_states(self._language_model[0], tokens, layers)]
+        encoder, adaptations = self._language_model[0], self._adaptations
+        with torch.no_grad(), self._autocast():
+            return [states.float() for states in layer_states(encoder, tokens, layers, adaptations)]
+
+    @functools.cached_property
+    def _adaptations(self) -> Adaptations:
+        from train_entry.models.trial import check_frozen_encoder  # which imports transformers
+
+        language_model = self._language_model
+        with self._autocast():
+            return check_frozen_encoder(*language_model)
+
+    def _autocast(self) -> contextlib.AbstractContextManager[Any]:
+        return autocast(self.context.device, torch.bfloat16) if self._is_bf16 else contextlib.nullcontext()
 
     def _layers(self, views: list[View]) -> list[int]:
         """Returns the number of each view's layer, and refuses one that the language model lacks."""

@@ -21,6 +21,7 @@ from train_entry.distributed.devices import is_device_fault, is_out_of_memory
 from train_entry.distributed.sharding.weights import local_piece
 from train_entry.distributed.strategy import ParallelStrategy
 from train_entry.errors import PodtrainError, first_line
+from train_entry.models.adaptations import warn_of_stock_path
 from train_entry.pod_contract import VERSION
 from train_entry.tasks.base import Task
 from train_entry.tasks.capabilities import HasFastPath
@@ -53,12 +54,7 @@ def check_fast_path(task: Task, strategy: ParallelStrategy, progress: Progress, 
             fault = trial.find_fault()
         switch.is_on, checked = fault is None, checked | platforms
         if fault:
-            log.warning(
-                "podtrain's fast path does not match the stock model here: %s. So this run takes the stock path, "
-                "which is slower and needs more memory. Please report this, with the file that `podtrain selftest` "
-                "writes.",
-                fault,
-            )
+            warn_of_stock_path(fault)
     progress.fast_path, progress.fast_path_checked_on = switch.is_on, sorted(checked)
 
 
