@@ -61,7 +61,7 @@ def _pass(place):
 
 
 def _set_traps():
-    write_chunks, broadcast, finish_backward = Location.write_chunks, Ranks.broadcast, Sharded.finish_backward
+    write_chunks, send, finish_backward = Location.write_chunks, Ranks.send, Sharded.finish_backward
     has_cut_off = []
 
     def trapped_write(self, chunks):
@@ -71,10 +71,9 @@ def _set_traps():
             _pass("checkpoint")
         write_chunks(self, chunks)
 
-    def trapped_broadcast(self, tensors, source=0):
-        tensors = list(tensors)
-        broadcast(self, tensors, source)
-        if self.rank == source and len(tensors) == 1 and tensors[0].numel() == 4 * _BALLAST_SIGN:
+    def trapped_send(self, tensor, receiver):
+        send(self, tensor, receiver)
+        if tensor.shape == (_BALLAST_SIGN,) and tensor.is_floating_point():
             _pass("source")  # between two tensors of the state
 
     def trapped_finish(self):
@@ -85,7 +84,7 @@ def _set_traps():
             raise PeerLost("the last collective of a step failed on this process alone")
         return reduced
 
-    Location.write_chunks, Ranks.broadcast, Sharded.finish_backward = trapped_write, trapped_broadcast, trapped_finish
+    Location.write_chunks, Ranks.send, Sharded.finish_backward = trapped_write, trapped_send, trapped_finish
 
 
 def _fail_to_connect(*_):

@@ -17,8 +17,7 @@ import torch
 from tests.support.processes import on_ranks
 from train_entry.distributed.ranks import Ranks
 from train_entry.distributed.values import decode, encode
-from train_entry.errors import InputError, PeerLost
-from train_entry.training.starting.peers import broadcast_folder
+from train_entry.errors import InputError
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,10 +76,3 @@ def gather_without_pickle():
 def test_ranks_gather_short_and_long_values_without_unpickling():
     expected = [[(0, ""), (1, "x" * length)] for length in range(225, 255)]
     assert on_ranks(2, gather_without_pickle) == [expected, expected]
-
-
-def test_a_peer_cannot_have_a_file_written_outside_the_models_folder(tmp_path):
-    stand_in_for_ranks = mock.Mock(broadcast_json=lambda *_: {"../outside": 0})
-    with pytest.raises(PeerLost, match="outside the model's folder"):
-        broadcast_folder(None, tmp_path / "model", stand_in_for_ranks, source=1)
-    assert not list(tmp_path.iterdir())

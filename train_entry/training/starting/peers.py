@@ -1,5 +1,6 @@
 """Hands the state of the rank that is furthest to those that lack it, when a job's processes form a new group."""
 
+import contextlib
 import shutil
 import time
 from dataclasses import asdict
@@ -7,22 +8,19 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from train_entry.checkpointing.best_model import BestModel, Export
+from train_entry.checkpointing.output import RunOutput
 from train_entry.checkpointing.state import flatten_state, named_weights, unflatten_state
-from train_entry.checkpointing.tensor_file import TensorSpec
 from train_entry.distributed.ranks import Ranks
-from train_entry.errors import PeerLost, quoted
 from train_entry.membership.choice import choose_source
 from train_entry.runs.groups import NO_POSITION
 from train_entry.runs.history import Backlog
 from train_entry.runs.weights.best_model import StoredModel
 from train_entry.training.progress import LoopState
 from train_entry.training.starting.replica import Replica
-from train_entry.training.train_module import TrainModule, Update
-
-_FILE_CHUNK = 64 << 20
+from train_entry.training.starting.transfers import FlatState, Transfers, plan_transfers
+from train_entry.training.train_module import Update
 
 
 def take_from_peers(replica: Replica, ranks: Ranks) -> LoopState | None:
@@ -40,6 +38,8 @@ def take_from_peers(replica: Replica, ranks: Ranks) -> LoopState | None:
         return None
     if ranks.run_on_main(lambda: writer is None and output.checkpointer.has_checkpoint_beyond(position)):
         return None
+    if lacking:
+        _drop_checkpointed_export(output, ranks)
     _hand_over(replica, ranks, source, lacking)
     assert replica.state
     replica.state.saved_position = None  # a checkpoint of it may have been lost with the last leader
@@ -50,20 +50,22 @@ def take_from_peers(replica: Replica, ranks: Ranks) -> LoopState | None:
 def _hand_over(replica: Replica, ranks: Ranks, source: int, lacking: list[int]) -> None:
     """Gives the `lacking` ranks the state of the `source` rank, and each node its best model.
 
-    Nothing is applied until all has arrived, so a rank is left as it was if a peer is lost meanwhile.
+    Nothing is applied until all has arrived, so no rank is left with a mixed state if a peer is lost meanwhile.
     """
-    module, best, is_lacking = replica.module, replica.output.best_model, ranks.rank in lacking
+    module, best, device = replica.module, replica.output.best_model, replica.loaded.context.device
     records = ranks.broadcast_json(_records_of(replica), source)
     export = records["export"] and Export(**records["export"])
     best.is_from_peers = True
-    folder = _share_export(best, export, ranks) if export else None
-    tensors, layout = _broadcast_state(module, source, is_lacking) if lacking else ({}, None)
-    ranks.barrier()  # no rank may count on a node that has yet to receive the best model
+    with contextlib.ExitStack() as undo:
+        folder = _share_export(best, export, ranks, device, undo) if export else None
+        state = _share_state(replica, ranks, lacking)
+        ranks.barrier()  # no rank may count on a node that has yet to receive the best model
+        undo.pop_all()
 
-    if is_lacking:
+    if state and ranks.rank in lacking:
         for name, weight in named_weights(module.strategy.state).items():
-            weight.detach().copy_(tensors[name])
-        module.optimizer.load_state_dict(unflatten_state(layout, tensors))
+            weight.detach().copy_(state.tensors[name].detach())
+        module.optimizer.load_state_dict(unflatten_state(state.layout, state.tensors))
         module.record_last_update(records["update"] and Update(**records["update"]))
         _adopt_records(replica, records)
     best.replace(export, folder)
@@ -77,8 +79,7 @@ def _align_shards(replica: Replica, ranks: Ranks, oldest_group: int) -> None:
     if records and ranks.rank in lacking and module.catch_up(records["update"] and Update(**records["update"])):
         _adopt_records(replica, records)
     if len(set(module.strategy.shards.all_gather_values(_holding(replica)))) > 1:  # a handover reached only some
-        replica.state = None
-        module.record_last_update(None)
+        _forget_state(replica)
 
 
 def _holding(replica: Replica) -> tuple[int, int]:
@@ -114,58 +115,67 @@ def _adopt_records(replica: Replica, records: dict[str, Any]) -> None:
     replica.adopt(LoopState.from_stored(records["state"]), records["group"])
 
 
-def _broadcast_state(module: TrainModule, source: int, is_wanted: bool) -> tuple[dict[str, Tensor], Any]:
-    """Returns `flatten_state` of the source's copy of the model, on the host. Tensors are kept only if `is_wanted`."""
-    strategy = module.strategy
-    replicas, sender = strategy.replicas, source // strategy.shards.world_size
-    own, layout = flatten_state(strategy.state, module.optimizer) if replicas.rank == sender else ({}, None)
-    specs = {name: asdict(TensorSpec.of(tensor)) for name, tensor in own.items()}
-    specs, layout = replicas.broadcast_json([specs, layout], sender)
-    received = {}
-    for name, spec in specs.items():
-        tensor = own[name].detach().cpu().contiguous() if own else TensorSpec(**spec).empty("cpu")
-        if tensor.numel():
-            replicas.broadcast([tensor.view(-1).view(torch.uint8)], sender)
-        if is_wanted:
-            received[name] = tensor
-    return received, layout
+def _share_state(replica: Replica, ranks: Ranks, lacking: list[int]) -> FlatState | None:
+    """Sends the state to the `lacking` ranks, and returns it on those and on their senders."""
+    module, strategy = replica.module, replica.module.strategy
+    replicas, shards = strategy.replicas, strategy.shards.world_size
+    receivers = sorted({rank // shards for rank in lacking})
+    holders = [copy for copy in range(replicas.world_size) if copy not in receivers]
+    transfers, state = Transfers(replicas, replica.loaded.context.device), None
+    for sender, receiver in plan_transfers(holders, receivers):
+        if replicas.rank == sender:
+            state = state or FlatState.of(*flatten_state(strategy.state, module.optimizer))
+            transfers.send_state(state, receiver)
+        elif replicas.rank == receiver:
+            # An older state is the furthest if the senders are lost now. So each node keeps one copy of it, and that
+            # copy's ranks hold the new state on the host, since a GPU has no room for both.
+            if ranks.local_rank >= shards or replica.state is None:
+                _forget_state(replica)
+                module.optimizer.state.clear()
+            state = transfers.receive_state(named_weights(strategy.state), sender, replica.state is not None)
+    return state
 
 
-def _share_export(best: BestModel, export: Export, ranks: Ranks) -> Path | None:
-    """Returns a folder with the files of `export` on each node's first rank, if any node has them."""
-    own = best.folder if best.export == export else None
-    lacks = ranks.local_rank == 0 and own is None
-    states = ranks.all_gather_values((own is not None, lacks))
+def _forget_state(replica: Replica) -> None:
+    replica.state = None
+    replica.module.record_last_update(None)
+
+
+def _drop_checkpointed_export(output: RunOutput, ranks: Ranks) -> None:
+    """Drops the best model's local files once a checkpoint has it, so that no newcomer needs to receive them.
+
+    The ranks then refer to the stored files, as after a resume from that checkpoint.
+    """
+    best, writer = output.best_model, output.uploader.writer
+
+    def find() -> list[dict[str, Any]] | None:
+        if not (writer and best.export and (manifest := writer.folder.checkpoints.newest())):
+            return None
+        has_export = manifest.attempt == writer.attempt_id and manifest.model.step == best.export.step
+        return [asdict(best.export), manifest.model.model_dump()] if has_export and manifest.model.files else None
+
+    if (found := ranks.run_on_main(find)) and best.export == Export(**found[0]):
+        best.loaded = StoredModel(**found[1])
+        best.replace(None, None)
+
+
+def _share_export(
+    best: BestModel, export: Export, ranks: Ranks, device: torch.device, undo: contextlib.ExitStack
+) -> Path | None:
+    """Returns a folder with the files of `export` on each node's first rank, if any node has them.
+
+    `undo` removes a folder that was received.
+    """
+    folder = best.folder if best.export == export else None
+    states = ranks.all_gather_values((folder is not None, ranks.local_rank == 0 and folder is None))
     holders = [rank for rank, (has, _) in enumerate(states) if has]
-    if not holders or not any(lacks for _, lacks in states):
-        return own
-    target = best.new_folder() if lacks else None
-    try:
-        broadcast_folder(own if ranks.rank == holders[0] else None, target, ranks, holders[0])
-    except BaseException:
-        if target:
-            shutil.rmtree(target)
-        raise
-    return target or own
-
-
-def broadcast_folder(source_folder: Path | None, target: Path | None, ranks: Ranks, source: int) -> None:
-    """Copies the files in the source's folder into `target`, on the ranks that give one."""
-    files = sorted(path for path in source_folder.rglob("*") if path.is_file()) if source_folder else []
-    sizes = {file.relative_to(source_folder or "").as_posix(): file.stat().st_size for file in files}
-    for name, size in ranks.broadcast_json(sizes, source).items():
-        if Path(name).is_absolute() or ".." in Path(name).parts:
-            raise PeerLost(f"rank {source} sent the file {quoted(name)}, which lies outside the model's folder")
-        if target:
-            (target / name).parent.mkdir(parents=True, exist_ok=True)
-            (target / name).touch()
-        for start in range(0, size, _FILE_CHUNK):
-            chunk = torch.empty(min(_FILE_CHUNK, size - start), dtype=torch.uint8)
-            if source_folder:
-                with (source_folder / name).open("rb") as file:
-                    file.seek(start)
-                    file.readinto(chunk.numpy().data)
-            ranks.broadcast([chunk], source)
-            if target:
-                with (target / name).open("ab") as file:
-                    file.write(chunk.numpy().data)
+    lacking = [rank for rank, (_, lacks) in enumerate(states) if lacks and holders]
+    transfers = Transfers(ranks, device)
+    for sender, receiver in plan_transfers(holders, lacking):
+        if ranks.rank == receiver:
+            folder = best.new_folder()
+            undo.callback(shutil.rmtree, folder)
+            transfers.receive_folder(folder, sender)
+        elif folder and ranks.rank == sender:
+            transfers.send_folder(folder, receiver)
+    return folder
