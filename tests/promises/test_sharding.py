@@ -2,8 +2,10 @@
 
 import json
 import shutil
+from collections import defaultdict
 
 import pytest
+import torch
 
 from tests.promises.test_every_task import for_tasks, numbers
 from tests.promises.test_exact import exact
@@ -11,7 +13,8 @@ from tests.support.models.language_models import tiny_language_model
 from tests.support.processes import on_ranks
 from tests.support.shared import CHECKOUT
 from tests.support.training import folder_of, history, outcome_of, stop_at, train
-from train_entry import InputError, PodtrainError, load_experiment
+from train_entry import InputError, PodtrainError, Trainer, load_experiment
+from train_entry.distributed.sharding.weights import differentiable
 from train_entry.runs.weights.checkpoints import Receipt
 
 ALL, NODE = {"train.shard": "all"}, {"train.shard": "node"}
@@ -109,6 +112,27 @@ def test_an_exact_language_model_has_the_same_bits_however_it_is_sharded(make, t
     on_ranks(2, stop_at, values, 5, moved | ALL)
     on_ranks(4, train, values, moved | NODE, per_node=2)
     assert outcome_of(tmp_path / "moved") == outcome_of(values["output"])
+
+
+@long
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
+def test_experts_that_are_gathered_in_bf16_give_an_unsharded_runs_bits(make, tmp_path, family):
+    values = exact(make("causal_lm"))
+    model = tiny_language_model(tmp_path / family, family, num_local_experts=3, num_experts_per_tok=2)
+    changes = {"model.pretrained": str(model), "train.precision": "bf16"}
+    train(values, changes)
+    by_dtype = on_ranks(2, names_by_gathered_dtype, values, changes | ALL | {"output": str(tmp_path / "sharded")})[0]
+    assert outcome_of(tmp_path / "sharded") == outcome_of(values["output"])
+    assert {"gate_up_proj", "down_proj"} <= by_dtype[torch.bfloat16] - by_dtype[torch.float32]
+
+
+def names_by_gathered_dtype(values, changes):
+    """Trains, and returns the last parts of the weights' names."""
+    trainer, names = Trainer(load_experiment(values, changes)), defaultdict(set)
+    trainer.fit()
+    for name, weight in trainer.model.named_parameters():
+        names[differentiable(weight).dtype].add(name.rpartition(".")[2])
+    return names
 
 
 def resume_sharded(values, whole):

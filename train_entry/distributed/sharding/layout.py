@@ -1,4 +1,4 @@
-"""Assigns a model's weights to FSDP units, and gives each rank its range of every unit's flattened weights."""
+"""Assigns a model's weights to units, and gives each rank its range of every unit's flattened weights."""
 
 import itertools
 from collections import defaultdict
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from train_entry.distributed.deferred import flat_range
+from train_entry.distributed.experts import is_expert_stack
 from train_entry.distributed.gradients.buffer import round_up
 from train_entry.distributed.ranks import Ranks
 
@@ -54,14 +55,15 @@ class ShardedWeight:
 class FlatWeights:
     """Weights that are flattened into one tensor, of which each rank holds an equal part, as in FSDP's flat parameter.
 
-    They have one dtype, and either all train or all are frozen.
+    They have one dtype, are gathered in one, and either all train or all are frozen.
     """
 
     local: Tensor
     """This rank's part."""
 
-    def __init__(self, weights: Sequence[ShardedWeight]) -> None:
+    def __init__(self, weights: Sequence[ShardedWeight], gathered_dtype: torch.dtype) -> None:
         self.weights = weights
+        self.gathered_dtype = gathered_dtype
         self.is_trained = weights[0].piece.requires_grad
         sizes = [round_up(weight.shape.numel(), ALIGNMENT) for weight in weights]
         *self._offsets, self._used = itertools.accumulate(sizes, initial=0)
@@ -98,15 +100,16 @@ def collect_weights(model: nn.Module, device: torch.device) -> dict[str, Sharded
     return {name: ShardedWeight(each, places[each], device) for name, each in model.named_parameters()}
 
 
-def group_into_flats(weights: Sequence[ShardedWeight]) -> list[FlatWeights]:
-    """Returns a `FlatWeights` for each dtype among the trained weights, and for each among the frozen ones."""
-    kinds: dict[tuple[torch.dtype, bool], list[ShardedWeight]] = defaultdict(list)
+def group_into_flats(weights: Sequence[ShardedWeight], autocast_dtype: torch.dtype | None) -> list[FlatWeights]:
+    """Returns a `FlatWeights` for each kind of weight. Those that autocast would round are gathered in its dtype."""
+    kinds: dict[tuple[torch.dtype, torch.dtype, bool], list[ShardedWeight]] = defaultdict(list)
     for weight in weights:
-        kinds[weight.piece.dtype, weight.piece.requires_grad].append(weight)
-    return [FlatWeights(each) for each in kinds.values()]
+        gathered_dtype = autocast_dtype if autocast_dtype and _is_rounded_by_autocast(weight) else weight.piece.dtype
+        kinds[gathered_dtype, weight.piece.dtype, weight.piece.requires_grad].append(weight)
+    return [FlatWeights(each, gathered_dtype) for (gathered_dtype, *_), each in kinds.items()]
 
 
-def assign_fsdp_units(
+def assign_units(
     model: nn.Module, weights: Sequence[ShardedWeight]
 ) -> tuple[dict[nn.Module, list[ShardedWeight]], list[ShardedWeight]]:
     """Returns the matrices of each block, and all the other weights.
@@ -130,10 +133,14 @@ def assign_fsdp_units(
     return dict(of_blocks), outer
 
 
-def are_rounded_by_autocast(weights: Sequence[ShardedWeight]) -> bool:
-    """Tells whether autocast would use all these weights in 16 bits. Mamba's decay, for one, is used in 32."""
-    modules = (module for weight in weights for module, _ in weight.places)
-    return all(isinstance(each, _AUTOCAST_MODULES) or type(each).__name__ == "Conv1D" for each in modules)
+def _is_rounded_by_autocast(weight: ShardedWeight) -> bool:
+    """Tells whether autocast would use the weight in 16 bits. Mamba's decay and some routers are used in 32."""
+    return weight.piece.dtype != torch.float64 and all(
+        isinstance(module, _AUTOCAST_MODULES)
+        or type(module).__name__ == "Conv1D"
+        or is_expert_stack(module, weight.shape)
+        for module, _ in weight.places
+    )
 
 
 def _uses_matrices_only_in_forward(module: nn.Module) -> bool:

@@ -1,30 +1,28 @@
 """Sums a sharded model's gradients, so that each rank ends with the sum for its own pieces.
 
-The step runs in rounds of one micro-batch for each rank. As soon as the backward pass has left a block, an all-to-all
-hands each range of its gradient to the owner, and the whole gradient is freed. Every rank sends the blocks in one fixed
-order, with zeros for what it has not computed. FSDP2's own reduction would need the same weights to get a gradient on
-all ranks, and could not add in the order of `train.exact`.
+The step runs in rounds of one micro-batch for each rank. As soon as the backward pass has left a block, a collective
+hands each range of its gradient to the owner, and the whole gradient is freed. Every rank sends the blocks from the
+last to the first, with zeros for what it has not computed.
 """
 
-import functools
-from collections import deque
+import itertools
 from collections.abc import Callable, Collection, Sequence
 
 import torch
-from torch import Tensor
 from torch.nn import functional
 
+from train_entry.console import log
 from train_entry.distributed.gradients.exact_sum import OrderedSum, repeated_gradient_error
-from train_entry.distributed.ranks import Ranks
+from train_entry.distributed.ranks import Pending, Ranks
 from train_entry.distributed.sharding.layout import FlatWeights
-from train_entry.distributed.sharding.unit import FsdpUnit
+from train_entry.distributed.sharding.unit import Unit
 from train_entry.distributed.sharding.weights import ShardedModel
 
 
 class FlatGradient:
     """The gradient of one `FlatWeights`, summed in 32 bits or more.
 
-    The ranks of one copy exchange their ranges, and the copies' sums are added at the end. In an exact run all ranks
+    The ranks of one copy exchange their ranges, and the copies' sums are then added. In an exact run all ranks
     exchange, and each adds up a part of its range for all copies, since only so can the order be kept.
     """
 
@@ -37,12 +35,16 @@ class FlatGradient:
         dtype = torch.promote_types(flat.local.dtype, torch.float32)
         self._padded = flat.local.new_zeros(self._part_size * self._parts, dtype=dtype)
         self.total = self._padded[: len(flat.local)]
-        """The sum for this rank's pieces, once `finish` has returned."""
+        """The sum for this rank's pieces, once `wait_for_copies` has returned."""
         self._own_part = self._padded if self._parts == 1 else self._padded.new_zeros(self._part_size)
         self._ordered = OrderedSum(self._own_part, exact_micro_batches) if exact_micro_batches else None
+        self._sum_over_copies = Pending()
 
-    def send(self, shares: Sequence[range], is_first: bool) -> Callable[[], None]:
-        """Starts the exchange of the whole weights' gradients. Returns a function that waits for it and adds them."""
+    def send(self, shares: Sequence[range], is_first: bool, is_last: bool) -> Callable[[], None]:
+        """Starts the exchange of the whole weights' gradients. Returns a function that waits for it and adds them.
+
+        After the step's last exchange, that function also starts the sum over the copies.
+        """
         sent = self.total.new_zeros(self.flat.size)
         for weight, place in zip(self.flat.weights, self.flat.wholes_in(sent), strict=True):
             gradient, weight.whole.grad = weight.whole.grad, None
@@ -51,31 +53,45 @@ class FlatGradient:
         if self._parts > 1:
             by_shard = functional.pad(sent.view(-1, len(self.total)), (0, len(self._padded) - len(self.total)))
             sent = by_shard.view(len(by_shard), self._parts, -1).transpose(0, 1).flatten()
-        received = torch.empty_like(sent)
-        pending = self._senders.start_all_to_all(received, sent)
+        # NCCL's reduce-scatter adds on the way, in an order of its own. gloo's is an all-reduce, which sends more.
+        if self._ordered or sent.is_cpu:
+            received = torch.empty_like(sent)
+            pending = self._senders.start_all_to_all(received, sent)
+        else:
+            received = torch.empty_like(self.total)
+            pending = self._senders.start_reduce_scatter(received, sent)
 
         def add() -> None:
-            pending.wait()
-            by_rank = received.view(self._senders.world_size, -1)
+            pending.wait_on_stream()
+            summands = received.view(-1, self._part_size)
             if self._ordered:
-                self._ordered.add(shares, by_rank)
-                return
-            if is_first:
-                self.total.zero_()
-            for values in by_rank:
-                self.total.add_(values)
+                self._ordered.add(shares, summands)
+            else:
+                if is_first:
+                    self.total.zero_()
+                for values in summands:
+                    self.total.add_(values)
+            if is_last:
+                self._sum_over_copies = self._start_sum_over_copies()
 
         return add
 
-    def finish(self) -> None:
+    def wait_for_copies(self) -> None:
+        self._sum_over_copies.wait_on_stream()
+
+    def _start_sum_over_copies(self) -> Pending:
         if self._parts > 1:
-            self._replicas.start_all_gather(self._padded, self._own_part).wait()
-        else:
-            self._replicas.all_reduce(self.total)
+            return self._replicas.start_all_gather(self._padded, self._own_part)
+        return self._replicas.start_all_reduce(self.total)
 
 
 class ShardedSum:
-    """Runs a step's micro-batches on a sharded model, and reduces each block's gradient as soon as it is complete."""
+    """Runs a step's micro-batches on a sharded model, and reduces each block's gradient as soon as it is complete.
+
+    The ranks agree on a backward pass before it begins, so each offers the gradients that the forward calls lead it to
+    expect. That is wrong if the pass turns back, as it does to recompute several blocks at once. The step is then
+    repeated, and from then on a rank offers only the gradients that it has.
+    """
 
     def __init__(self, weights: ShardedModel, ranks: Ranks, shards: Ranks, replicas: Ranks, count: int) -> None:
         """`count` is the number of micro-batches in a step."""
@@ -89,67 +105,91 @@ class ShardedSum:
             for unit in weights.units
         }
         self.gradients = [gradient for each in self._of_unit.values() for gradient in each]
-        self._blocks = [unit for unit in reversed(weights.blocks) if self._of_unit[unit]]
         self._trained = {
-            unit: [each.whole for each in unit.weights if each.whole.requires_grad] for unit in self._blocks
+            block: [each.whole for each in unit.weights if each.whole.requires_grad]
+            for block, unit in enumerate(weights.blocks)
+            if self._of_unit[unit]
         }
-        self._hooks = [
-            whole.register_post_accumulate_grad_hook(self._on_gradient)
-            for trained in self._trained.values()
-            for whole in trained
-        ]
-        self._unsent: deque[FsdpUnit] = deque()
+        self._offers_in_advance = True
+        self._has_loss = False
+        self._unsent: list[int] = []
         self._shares: list[range] = []
-        self._begun: set[FsdpUnit] = set()
+        self._begun: set[Unit] = set()
         self._additions: list[Callable[[], None]] = []
 
-    def accumulate(self, numbers: Collection[int], forward_backward: Callable[[int], None]) -> None:
-        weights, world_size = self._weights, self._ranks.world_size
+    def accumulate(self, numbers: Collection[int], forward_backward: Callable[[int], None]) -> bool:
+        """Returns False, on all ranks, if the step must be computed again."""
+        weights, world_size, was_late = self._weights, self._ranks.world_size, False
         self._begun.clear()
-        with weights.in_use():
+        with weights.gathering(self):
             for first in range(0, self._count, world_size):
-                end = min(first + world_size, self._count)
-                self._shares, self._unsent = [range(each, each + 1) for each in range(first, end)], deque(self._blocks)
-                for unit in self._blocks:
-                    unit.has_run = False
+                if first and weights.is_exact:  # otherwise the outer unit's gradient adds up here, and is sent once
+                    weights.schedule.serve_others()
+                    self._send(weights.outer)
+                self._begin_round(range(first, min(first + world_size, self._count)))
                 if (number := first + self._ranks.rank) in numbers:
-                    weights.run_pass(functools.partial(forward_backward, number))
+                    forward_backward(number)
+                weights.schedule.finish_pass()
                 while self._unsent:
-                    self._send(self._unsent.popleft())
-                self._check_single_gradients()
-                # The outer unit stays gathered, so its gradient is sent only once unless the order of sums is fixed.
-                for unit in weights.outer if weights.is_exact or end == self._count else ():
-                    self._send(unit)
+                    weights.schedule.serve_pass(self._unsent)
+                was_late |= self._drop_late_gradients()
+        self._send(weights.outer)
+        if self._trained and self._offers_in_advance and self._ranks.all_reduce_numbers([was_late])[0]:
+            log.info("train.shard: the backward pass takes the blocks out of order, so its reductions overlap less.")
+            self._offers_in_advance = False
+            self.finish()
+            return False
+        return True
+
+    def expect_last_backward(self) -> None:
+        """Notes that the micro-batch's loss is known. A backward pass before that, inside the loss, sends nothing."""
+        self._has_loss = True
+
+    def offer(self, first: int) -> list[int]:
+        if not self._has_loss:
+            return []
+        if self._offers_in_advance:
+            incomplete = list(self._weights.calls.awaiting_backward)
+            while incomplete and incomplete[-1] <= first:  # the pass goes on until a call turns back
+                first = incomplete.pop()
+        else:
+            used = self._weights.calls.used & self._trained.keys()
+            incomplete = [block for block in used if any(whole.grad is None for whole in self._trained[block])]
+        return list(itertools.takewhile(lambda block: block not in incomplete, self._unsent))
+
+    def send(self, block: int) -> None:
+        self._unsent.remove(block)
+        self._send(self._weights.blocks[block])
 
     def finish(self) -> None:
         self._add_received()
         for gradient in self.gradients:
-            gradient.finish()
+            gradient.wait_for_copies()
 
     def close(self) -> None:
-        for hook in self._hooks:
-            hook.remove()
         for weight in self._weights.by_name.values():
             weight.whole.grad = None
 
-    def _on_gradient(self, _: Tensor) -> None:
-        while self._unsent and self._is_complete(self._unsent[0]):
-            self._send(self._unsent.popleft())
+    def _begin_round(self, numbers: range) -> None:
+        self._shares = [range(number, number + 1) for number in numbers]
+        self._unsent, self._has_loss = sorted(self._trained, reverse=True), False
+        self._weights.calls.clear()
 
-    def _is_complete(self, unit: FsdpUnit) -> bool:
-        """Tells whether all the unit's gradients are there. An unused weight holds it back until the pass ends."""
-        return not unit.has_run or all(whole.grad is not None for whole in self._trained[unit])
-
-    def _send(self, unit: FsdpUnit) -> None:
-        self._weights.lockstep.serve_others()
+    def _send(self, unit: Unit) -> None:
         self._add_received()
-        self._additions = [gradient.send(self._shares, unit not in self._begun) for gradient in self._of_unit[unit]]
+        is_first, is_last = unit not in self._begun, self._shares[-1].stop == self._count
+        self._additions = [gradient.send(self._shares, is_first, is_last) for gradient in self._of_unit[unit]]
         self._begun.add(unit)
 
     def _add_received(self) -> None:
         while self._additions:
             self._additions.pop(0)()
 
-    def _check_single_gradients(self) -> None:
-        if any(whole.grad is not None for trained in self._trained.values() for whole in trained):
+    def _drop_late_gradients(self) -> bool:
+        """Frees the gradients that came after their block was sent, and returns whether there were any."""
+        late = [whole for trained in self._trained.values() for whole in trained if whole.grad is not None]
+        if late and not self._offers_in_advance:
             raise repeated_gradient_error("train.shard")
+        for whole in late:
+            whole.grad = None
+        return bool(late)

@@ -1,6 +1,5 @@
 """The `ParallelStrategy` of `train.shard`."""
 
-import gc
 import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 
@@ -64,7 +63,6 @@ class Sharded:
         self.replicas = ranks.split(list(zip(*copies, strict=True)))
         self._allocate_pieces(self.shards)
         self.sharding.join(self.shards)
-        gc.collect()  # FSDP2's objects for the last group refer to each other, and to its pieces
 
     def broadcast_initial_weights(self) -> None:
         initial = self._initial_tensors()
@@ -73,7 +71,7 @@ class Sharded:
                 self.sharding.by_name[name].fill_from(initial[name])
         for name, buffer in self.state.model.named_buffers():
             buffer.copy_(values_of(initial[name]))
-        self.replicas.broadcast(piece for piece in self.state.tensors().values() if piece.numel())
+        self.replicas.broadcast(self.state.tensors().values())
         self._buffers.broadcast(self._ranks)
 
     def track_gradients(self, parameters: Iterable[nn.Parameter], loss_terms: int, micro_batches: int) -> Sequence[int]:
@@ -90,11 +88,17 @@ class Sharded:
             self._number = number
             forward_backward(number)
 
-        self._losses.zero_()
-        with self._buffers.during_step(numbered_pass, self._exact) as compute:
-            self._reduction.accumulate(numbers, compute)
+        before = self._buffers.snapshot()
+        while True:
+            self._losses.zero_()
+            with self._buffers.during_step(numbered_pass, self._exact) as compute:
+                if self._reduction.accumulate(numbers, compute):
+                    return
+            self._buffers.restore(before)
 
     def add_loss(self, term: int, value: Tensor) -> None:
+        assert self._reduction
+        self._reduction.expect_last_backward()
         self._losses[self._number, term].add_(value.detach().to(self._losses))
 
     def finish_backward(self) -> tuple[list[float], float]:
@@ -102,7 +106,8 @@ class Sharded:
         assert self._reduction
         with self._buffers.undoing_step_if_peer_is_lost():
             self._reduction.finish()
-            self._ranks.all_reduce(self._losses)  # each row is zero on all ranks but one
+            self._ranks.start_all_reduce(self._losses).wait_on_stream()  # each row is zero on all ranks but one
+            self._ranks.synchronize()
             self._buffers.broadcast(self._ranks)
             self._buffers_after_step = self._buffers.snapshot()
             totals = [gradient.total for gradient in self._reduction.gradients] if self.replicas.is_main else []

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -12,42 +12,14 @@ from torch import Tensor, nn
 from train_entry.distributed.deferred import Deferred, Recipe, values_of
 from train_entry.distributed.forward_wrapping import wrap_forward
 from train_entry.distributed.ranks import Ranks
-from train_entry.distributed.sharding.layout import (
-    FlatWeights,
-    ShardedWeight,
-    are_rounded_by_autocast,
-    assign_fsdp_units,
-    collect_weights,
-)
-from train_entry.distributed.sharding.unit import FsdpProxy, FsdpUnit
+from train_entry.distributed.sharding.block_calls import BlockCalls
+from train_entry.distributed.sharding.layout import FlatWeights, ShardedWeight, assign_units, collect_weights
+from train_entry.distributed.sharding.reading import WeightReader
+from train_entry.distributed.sharding.schedule import Reductions, Schedule
+from train_entry.distributed.sharding.unit import Unit
 from train_entry.errors import InputError, PeerLost
 
 T = TypeVar("T")
-
-_NO_UNIT = 2**62
-
-
-class Lockstep:
-    """Orders the all-gathers among the ranks that hold one copy of the model, so that they do not deadlock.
-
-    FSDP2 expects all ranks to gather the same units in the same order. But one rank may have no batch, another may need
-    more passes for its own, and generations end at different tokens. So before each gather the ranks agree on which
-    unit comes next, and those that do not need it send their part all the same.
-    """
-
-    def __init__(self, shards: Ranks, serve: Callable[[int], object]) -> None:
-        """`serve` takes part in the gather of the unit with that number, and drops the result."""
-        self._shards = shards
-        self._serve = serve
-
-    def wait_for_turn(self, unit: int) -> None:
-        """Takes part in the other ranks' gathers until it is this unit's turn. The lowest unit goes first."""
-        while (chosen := self._shards.minimum(unit)) != unit:
-            self._serve(chosen)
-
-    def serve_others(self) -> None:
-        """Takes part in the other ranks' gathers until each of them has called this too."""
-        self.wait_for_turn(_NO_UNIT)
 
 
 @dataclass(kw_only=True)
@@ -60,21 +32,21 @@ class _GatherRecipe(Recipe):
 class ShardedModel:
     """Replaces a model's weights by placeholders, which have their shapes and dtypes and raise an error when used."""
 
-    lockstep: Lockstep
-    _root: FsdpProxy
+    schedule: Schedule
+    calls: BlockCalls
 
     def __init__(self, model: nn.Module, device: torch.device, dtype: torch.dtype | None, exact: bool) -> None:
-        """`dtype` is that of autocast, if there is one. Blocks of plain matrix products are gathered in it."""
+        """`dtype` is that of autocast, if there is one. The blocks' weights that it would round are gathered in it."""
         self.is_exact = exact
         self._device = device
-        self._reader: _WeightReader | None = None
+        self._is_in_use = False
+        self._reader: WeightReader | None = None
         self._shards = Ranks()
         self.by_name = collect_weights(model, device)
         for name, parameter in model.named_parameters():
             if parameter.requires_grad:
                 parameter.register_hook(functools.partial(_refuse_stale_weight, name))
             self.by_name[name].placeholder = self._placeholder(name, self.by_name[name])
-        self._put_placeholders()
 
         # Buffers are not sharded, so those that are deferred are computed now.
         moved = {buffer: values_of(buffer).to(device) for buffer in model.buffers()}
@@ -82,65 +54,75 @@ class ShardedModel:
             for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
                 setattr(module, name, moved[buffer])
 
-        of_blocks, outer = assign_fsdp_units(model, list(self.by_name.values()))
-        self.blocks = [
-            FsdpUnit(weights, dtype if are_rounded_by_autocast(weights) else None) for weights in of_blocks.values()
-        ]
-        self.outer = [FsdpUnit(outer)] if outer else []
-        """The unit of the weights that belong to no block, if there are any."""
-        self.units = [*self.outer, *self.blocks]
-        self._unit_of = dict(zip(of_blocks, self.blocks, strict=True))
-        for block, unit in self._unit_of.items():
-            wrap_forward(block, unit.call)
+        of_blocks, outer = assign_units(model, list(self.by_name.values()))
+        self.blocks = [Unit(weights, dtype) for weights in of_blocks.values()]
+        self.outer = Unit(outer)
+        """The unit of the weights that belong to no block."""
+        self.units = [self.outer, *self.blocks]
+        self._put_placeholders()
+        self._positions = {block: position for position, block in enumerate(of_blocks)}
+        for block in of_blocks:
+            wrap_forward(block, functools.partial(self.call_in_block, block))
 
     @property
     def flats(self) -> list[FlatWeights]:
         return [flat for unit in self.units for flat in unit.flats]
 
     def join(self, shards: Ranks) -> None:
-        """Has FSDP2 gather the pieces, which must be allocated already, from these ranks."""
+        """Gathers the pieces, which must be allocated already, from these ranks from now on."""
         self._shards = shards
-        self.lockstep = Lockstep(shards, lambda number: self.units[number].serve())
-        for number, unit in enumerate(self.units):
-            unit.shard(shards, functools.partial(self.lockstep.wait_for_turn, number))
-        # Under one root the blocks share their streams, and each prefetches the next. The outer unit stays apart, since
-        # FSDP2 would free it at the end of any backward pass, even one inside the loss.
-        self._root = FsdpProxy(shards, self._device)
-        self._root.blocks = nn.ModuleList(unit.proxy for unit in self.blocks)
-        self._root.shard()
+        self.schedule = Schedule(self.blocks, shards)
+        self.calls = BlockCalls(self.schedule)
+        for unit in self.units:
+            unit.join(shards)
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
-        """Wraps passes through the model, of which each rank may make any number. This is a collective."""
+        """Wraps passes through the model outside a training step. This is a collective."""
+        with self.gathering():
+            yield
+        self._shards.synchronize()
+
+    @contextlib.contextmanager
+    def gathering(self, reductions: Reductions | None = None) -> Iterator[None]:
+        """Wraps passes through the model, of which each rank may make any number. This is a collective.
+
+        On a GPU, what they compute can be trusted only after `Ranks.synchronize`.
+        """
+        self.schedule.finish_pass()  # one that an error has interrupted
+        self.outer.start_gather()
+        self.outer.wait_for_gather()
+        self.outer.put_whole_weights()
+        self._is_in_use, self.schedule.reductions = True, reductions
         try:
-            with self.outer[0].gathered() if self.outer else contextlib.nullcontext():
-                yield
-                self.lockstep.serve_others()
-        except BaseException:
-            self._put_placeholders()  # a pass that fails leaves its block gathered
-            raise
+            yield
+            self.schedule.serve_others()
+        finally:
+            self._is_in_use, self.schedule.reductions = False, None
+            self.calls.clear()
+            self._put_placeholders()
+        for unit in self.units:
+            unit.stays_gathered = False
+            unit.free()
 
-    def run_pass(self, forward_backward: Callable[[], None]) -> None:
-        """Runs one micro-batch, inside `in_use`."""
-        self._root(forward_backward)
-
-    def call_in_block(self, block: nn.Module, function: Callable[..., T], *arguments: Any) -> T:
-        """Calls a function that uses a block's weights in place of the block's own forward pass."""
-        unit = self._unit_of.get(block)
-        return unit.call(function, *arguments) if unit else function(*arguments)
+    def call_in_block(self, block: nn.Module, function: Callable[..., T], /, *arguments: Any, **keywords: Any) -> T:
+        """Calls a function with a block's whole weights in the model. They are gathered again for its backward pass."""
+        if not self._is_in_use or block not in self._positions:
+            return function(*arguments, **keywords)
+        return self.calls.run(self._positions[block], functools.partial(function, *arguments, **keywords))
 
     @contextlib.contextmanager
     def readable(self) -> Iterator[None]:
         """Lets any rank read any placeholder, which then gathers its weight. This is a collective."""
-        self._reader = _WeightReader(self.flats, self._shards)
+        self._reader = WeightReader(self.flats, self._shards)
         try:
             try:
                 yield
             except Exception as error:
                 if not isinstance(error, PeerLost):  # the others wait for this rank, and may yet store a checkpoint
-                    self._reader.lockstep.serve_others()
+                    self._reader.serve_others()
                 raise
-            self._reader.lockstep.serve_others()
+            self._reader.serve_others()
         finally:
             self._reader = None
 
@@ -157,8 +139,8 @@ class ShardedModel:
             self._put_placeholders()
 
     def _put_placeholders(self) -> None:
-        for weight in self.by_name.values():
-            weight.put_in_model(weight.placeholder)
+        for unit in self.units:
+            unit.put_placeholders()
 
     def _placeholder(self, name: str, weight: ShardedWeight) -> Tensor:
         refusal = InputError(
@@ -174,31 +156,6 @@ class ShardedModel:
         meta = torch.empty(weight.shape, dtype=weight.piece.dtype, device="meta")
         recipe = _GatherRecipe(read, refusal=refusal, weight=weight)
         return nn.Parameter(Deferred(meta, self._device, recipe), weight.piece.requires_grad)
-
-
-class _WeightReader:
-    """Gathers weights for an export in their own dtype, as FSDP2 does not under autocast. It keeps one flat's."""
-
-    def __init__(self, flats: Sequence[FlatWeights], shards: Ranks) -> None:
-        self.lockstep = Lockstep(shards, self._gather)
-        self._flats = flats
-        self._shards = shards
-        self._numbers = {weight: number for number, flat in enumerate(flats) for weight in flat.weights}
-        self._gathered: dict[ShardedWeight, Tensor] = {}
-
-    def read(self, weight: ShardedWeight) -> Tensor:
-        if weight not in self._gathered:
-            number, self._gathered = self._numbers[weight], {}
-            self.lockstep.wait_for_turn(number)
-            flat = self._flats[number]
-            self._gathered = dict(zip(flat.weights, flat.wholes_in(self._gather(number)), strict=True))
-        return self._gathered[weight]
-
-    def _gather(self, number: int) -> Tensor:
-        flat = self._flats[number]
-        whole = flat.local.new_empty(flat.size)
-        self._shards.start_all_gather(whole, flat.local).wait()
-        return whole
 
 
 def _refuse_stale_weight(name: str, gradient: Tensor) -> None:

@@ -7,7 +7,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from train_entry.config.experiment import Experiment
-from train_entry.distributed.sharding.layout import assign_fsdp_units, collect_weights
+from train_entry.distributed.sharding.layout import assign_units, collect_weights
 from train_entry.models.adaptations import UNADAPTED
 from train_entry.models.forward import MAX_GROUP_PADDING
 from train_entry.models.language.decoder import can_pack_decoder
@@ -35,7 +35,7 @@ def measure_model(model: Any, experiment: Experiment, device_type: str) -> Model
         is_packed = can_pack_encoder_decoder(model) if is_encoder_decoder else can_pack_decoder(model)
     else:
         is_packed = can_pack(model, UNADAPTED)
-    blocks, rest = assign_fsdp_units(model, list(collect_weights(model, torch.device("meta")).values()))
+    blocks, rest = assign_units(model, list(collect_weights(model, torch.device("meta")).values()))
     adapter = sum(weight.numel() for name, weight in model.named_parameters() if "lora_" in name)
     return ModelSizes(
         device=device_type,

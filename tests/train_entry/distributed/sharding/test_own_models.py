@@ -3,7 +3,7 @@
 import pytest
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
 from tests.support.processes import on_ranks
 from tests.support.training import history
@@ -48,6 +48,68 @@ class Scaled(nn.Linear):
         return super().forward(hidden).float() * self.inner.scale
 
 
+class Block(nn.Module):
+    """Its output is a view. It may call a block that is no submodule of it."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(40, 40), nn.Linear(40, 40)
+
+    def forward(self, hidden, inner=torch.tanh):
+        return self.second(inner(self.first(hidden)).tanh()).view(-1, 40)
+
+
+class Irregular(nn.Module):
+    """Calls its blocks in an order that its habit gives. A condition on the points holds on some ranks only."""
+
+    def __init__(self, habit):
+        super().__init__()
+        self.habit = habit
+        self.first = nn.Linear(2, 40)
+        self.blocks = nn.ModuleList(Block() for _ in range(6))
+        self.blocks[4].unused = nn.Parameter(torch.ones(2, 2))
+
+    def forward(self, points):
+        return IRREGULAR[self.habit](self.blocks, self.first(points), points[0, 0] < 0.5).mean(1)
+
+
+def through(blocks, hidden, order):
+    for number in order:
+        hidden = blocks[number](hidden)
+    return hidden
+
+
+def scaled_by_a_gradient(blocks, hidden, sometimes):
+    scale = torch.autograd.grad(through(blocks, hidden, range(6)).sum(), hidden)[0].abs().sum() if sometimes else 1
+    return through(blocks, hidden, range(6)) * (1 + scale)
+
+
+def in_segments(use_reentrant):
+    def run(blocks, hidden, sometimes):
+        segments = 2 if sometimes and torch.is_grad_enabled() else 1
+        return checkpoint_sequential(list(blocks), segments, hidden, use_reentrant=use_reentrant)
+
+    return run
+
+
+IRREGULAR = {
+    "alternates": lambda blocks, hidden, _: through(blocks, hidden, [0, 3, 1, 4, 2, 5]),
+    "turns round": lambda blocks, hidden, sometimes: through(blocks, hidden, range(6)[:: -1 if sometimes else 1]),
+    "runs twice": lambda blocks, hidden, sometimes: through(blocks, hidden, [*range(6)] * (2 if sometimes else 1)),
+    "drops an output": lambda blocks, hidden, _: [through(blocks, hidden, range(4)), blocks[5](hidden)][0],
+    "changes a view": lambda blocks, hidden, _: blocks[1](blocks[0](hidden).relu_()),
+    "nests": lambda blocks, hidden, _: blocks[1](blocks[4](blocks[0](hidden), blocks[2]), blocks[3]),
+    "recomputes inside a block": lambda blocks, hidden, _: blocks[1](
+        blocks[0](hidden, lambda inner: checkpoint(blocks[0].first, inner, use_reentrant=False))
+    ),
+    "differentiates": lambda blocks, hidden, sometimes: scaled_by_a_gradient(
+        blocks, hidden, sometimes and torch.is_grad_enabled()
+    ),
+    "recomputes segments": in_segments(use_reentrant=False),
+    "recomputes re-entrantly": in_segments(use_reentrant=True),
+}
+
+
 class Product(Task):
     def __init__(self, habit):
         self.habit = habit
@@ -59,7 +121,7 @@ class Product(Task):
     def build_model(self):
         if self.habit == "scales":
             return nn.Sequential(nn.Linear(2, 40), Scaled(), nn.Linear(40, 1), nn.Flatten(0))
-        return Model(self.habit)
+        return Irregular(self.habit) if self.habit in IRREGULAR else Model(self.habit)
 
     def counts(self, batch):
         return {"loss": len(batch)}
@@ -92,6 +154,37 @@ def test_blocks_that_are_shared_frozen_unused_repeated_or_skipped_on_one_rank_tr
         assert scores == pytest.approx(fit(habit, tmp_path / habit, "none"), abs=1e-5)
         found, expected = ([row["loss"] for row in history(tmp_path / name)] for name in (f"{habit}-sharded", habit))
         assert found == pytest.approx(expected, abs=1e-5)
+
+
+def fit_irregular(habits, folder, shard, exact):
+    """Returns each habit's losses and gradient norms."""
+    for habit in habits:
+        train = {"max_steps": 3, "batch_size": 8, "micro_batches": 5, "shard": shard, "exact": exact}
+        values = {"name": "own", "output": str(folder / habit), "train": train, "logging": {"every_steps": 1}}
+        Trainer(values | {"optimizer": {"type": "sgd", "lr": 0.1}}, Product(habit)).fit()
+    return {
+        habit: [row[key] for row in history(folder / habit) for key in ("loss", "gradient_norm") if key in row]
+        for habit in habits
+    }
+
+
+@pytest.mark.parametrize(
+    ("processes", "shard", "exact"),
+    [
+        (2, "all", True),
+        *(
+            pytest.param(*case, marks=pytest.mark.long)
+            for case in [(3, "all", False), (4, "node", True), (4, "node", False)]
+        ),
+    ],
+)
+def test_blocks_that_run_in_any_order_on_each_rank_train_as_unsharded(tmp_path, processes, shard, exact):
+    per_node = 2 if shard == "node" else processes
+    found = on_ranks(processes, fit_irregular, list(IRREGULAR), tmp_path / "sharded", shard, exact, per_node=per_node)[
+        0
+    ]
+    for habit, expected in fit_irregular(IRREGULAR, tmp_path / "whole", "none", exact).items():
+        assert len(expected) >= 6 and found[habit] == (expected if exact else pytest.approx(expected, rel=1e-4)), habit
 
 
 def fit_exactly_in_bf16(output, shard):
