@@ -121,14 +121,14 @@ class _Trial:
             try:
                 with self._context.autocast():
                     loss = self._loss()
+                self._strategy.add_loss(0, loss)
                 if loss.requires_grad:
                     loss.backward()
             except Exception as error:
                 if isinstance(error, PodtrainError) or is_out_of_memory(error) or is_device_fault(error):
                     raise
                 errors.append(f"failed with {first_line(error)}")
-                loss = torch.tensor(math.nan)
-            self._strategy.add_loss(0, loss)
+                self._strategy.add_loss(0, torch.tensor(math.nan))
 
         self._adaptations.fast_path.is_on = is_fast
         # A graph that is compiled without dropout would not serve for training.
