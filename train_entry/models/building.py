@@ -109,6 +109,7 @@ def load_fine_tuned(
     """
     with loading("model", source.name):
         cls = _named_class(config.model_class, "model.class") or auto_class
+        cls = class_with_all_parts(cls, stored_config(cls, source))
         model, loading_info = load_for_inference(source, cls, rounded_on)
     if loading_info["missing_keys"] or is_for_another_task(model, model.config):
         raise InputError(f"{source.name} has no trained head for {task}. Name a model that was fine-tuned for it.")

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +21,8 @@ from train_entry.storage import Location
 from train_entry.storage.cache import cache_root, local_folder
 from train_entry.storage.hub import hub_commit, hub_folder
 from train_entry.storage.records import digest
+
+_NO_SUCH_HEAD = re.compile(r"Unrecognized configuration class <class '.*\.(\w+)Config'> for this kind of \w+: (\w+)")
 
 
 @dataclass(frozen=True)
@@ -229,6 +232,11 @@ def loading(key: str, what: object) -> Iterator[None]:
                 f"{key}: {what} needs code that comes with the model, and podtrain does not run such code. Choose a "
                 "version of the model that transformers itself supports. To fine-tune this one, copy its code into "
                 "a module of your own, and name the classes in model.class and model.tokenizer_class."
+            ) from error
+        if found := _NO_SUCH_HEAD.match(str(error)):
+            raise InputError(
+                f"{key}: {what} is a {found[1]} model, for which transformers has no {found[2]}, as this task needs. "
+                "Choose another model, or name a class in model.class."
             ) from error
         raise InputError(
             f"{key}: cannot load {what}: {' '.join(str(error).split())[:300] or first_line(error)}"

@@ -13,6 +13,7 @@ from train_entry.errors import InputError
 from train_entry.importing import import_object
 from train_entry.optim.optimizer_state import store_by_name
 from train_entry.optim.trainable_rows import TrainableRows
+from train_entry.optim.unused_weights import warn_of_unused_weights
 
 _LR_RATIO = "podtrain_lr_ratio"
 """The key of a parameter group that holds its own learning rate over `optimizer.lr`, where the two differ."""
@@ -53,6 +54,7 @@ def build_optimizer(config: Optimizer, model: nn.Module, tables: Sequence[Traina
     for group in optimizer.param_groups:
         if (own := group.get("lr")) is not None and float(own) != config.lr:
             group[_LR_RATIO] = float(own) / config.lr
+    warn_of_unused_weights(optimizer, model)
     store_by_name(optimizer, model, tables, keeps_settings=config.type in _CLASSES)
     return optimizer
 

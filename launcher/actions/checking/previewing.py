@@ -1,5 +1,7 @@
 """`validate` checks that the inputs exist, and with `--data` shows the data as the model will get it."""
 
+import contextlib
+import json
 from typing import Any
 
 import numpy as np
@@ -10,8 +12,10 @@ from train_entry.config.section import ModelPath, is_on_hub
 from train_entry.console import log, quietly
 from train_entry.data.plan import BatchPlan
 from train_entry.errors import InputError, PodtrainError
+from train_entry.models.quantized.methods import quantization_of
 from train_entry.runs.folder import RunFolder
 from train_entry.runs.starting.identity import input_files, model_identity
+from train_entry.storage import Location
 from train_entry.storage.hub import hub_commit, hub_folder
 from train_entry.tasks.base import StreamingSpec
 from train_entry.tasks.description import describe_splits
@@ -32,6 +36,8 @@ def check_local_inputs(experiment: Experiment) -> None:
                 if not experiment.cluster_config.pod:
                     raise
                 log.warning("%s Pods must find it on a volume.", error)
+            if isinstance(named.path, ModelPath):
+                _check_quantization(named.path, dotted(named.key), named.path)
 
 
 def describe_data(experiment: Experiment) -> tuple[dict[str, dict[str, Any]], np.ndarray | None]:
@@ -62,12 +68,12 @@ def _can_reach_models(experiment: Experiment) -> bool:
     cluster = experiment.cluster_config
     for named in experiment.inputs():
         if isinstance(path := named.path, ModelPath):
-            key = dotted(named.key)
+            key, folder = dotted(named.key), Location(path.url, path.endpoint)
             try:
                 if path.on_hub:
                     is_own_model = key in ("model.pretrained", "model.language_model")
                     revision = getattr(experiment.model, "revision", None) if is_own_model else None
-                    hub_folder(path.url, hub_commit(path.url, revision, key), key, False, "")
+                    folder = Location(str(hub_folder(path.url, hub_commit(path.url, revision, key), key, False, "")))
                 elif RunFolder(path).exists():
                     model_identity(path, {}, key)
                 else:
@@ -78,7 +84,16 @@ def _can_reach_models(experiment: Experiment) -> bool:
                     raise
                 log.warning(_NOT_SHOWN, error)
                 return False
+            _check_quantization(folder, key, path)
     return True
+
+
+def _check_quantization(folder: Location, key: str, name: Location) -> None:
+    """Refuses a model whose weights podtrain cannot expand. Its tokenizer or its chat template may still be used."""
+    if key.endswith(("tokenizer", "chat_template")) or not (file := folder / "config.json").exists():
+        return
+    with contextlib.suppress(ValueError, TypeError):  # transformers reports a damaged file
+        quantization_of(dict(json.loads(file.read())), key, name)
 
 
 def _check_fits_a_batch(experiment: Experiment, longest: int) -> None:

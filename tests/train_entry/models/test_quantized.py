@@ -9,12 +9,14 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from launcher.actions.checking.previewing import check_local_inputs
 from tests.support.inference import printed
 from tests.support.models.bases import with_transformers
 from tests.support.models.language_models import tiny_language_model
 from tests.support.models.lora import downloaded, logits_of, trained
 from tests.support.tasks.decoders import decoder, experiment  # noqa: F401
 from tests.support.training import history
+from train_entry import load_experiment
 from train_entry.distributed.deferred import Deferred, deferring_weights, values_of
 from train_entry.errors import InputError
 from train_entry.models.sources import ModelSource, loading
@@ -163,7 +165,9 @@ def test_an_fp8_weight_whose_scale_is_missing_is_refused(tmp_path):
 @pytest.mark.parametrize(
     "method", ["gptq", *(pytest.param(each, marks=long) for each in ("awq", "bitsandbytes", None))]
 )
-def test_any_other_method_is_refused(tmp_path, experiment, method):  # noqa: F811
+def test_any_other_method_is_refused_by_validate_too(tmp_path, experiment, decoder, method):  # noqa: F811
     values = experiment(ROWS, declare(tiny_language_model(tmp_path / "model"), {"quant_method": method, "bits": 4}))
-    with pytest.raises(InputError, match=f"^model.pretrained: .*model is quantised with {method or 'a method'}"):
-        trained(values)
+    for refusing in (trained, lambda values: check_local_inputs(load_experiment(values))):
+        with pytest.raises(InputError, match=f"^model.pretrained: .*model is quantised with {method or 'a method'}"):
+            refusing(values)
+    check_local_inputs(load_experiment(values, {"model.pretrained": decoder, "model.tokenizer": tmp_path / "model"}))

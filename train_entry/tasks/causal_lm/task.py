@@ -55,7 +55,6 @@ class CausalLM(CausalLMSpec, TransformerTask):
 
     def build_model(self) -> Any:
         model = super().build_model()
-        self.decoder.freeze_other_parts(model)
         if asks_for_balancing(model) and self.context.build.adds_balancing_loss:
             self._balancing = configured_balancing(model)
         elif asks_for_balancing(model):
@@ -165,5 +164,5 @@ class CausalLM(CausalLMSpec, TransformerTask):
         return self.decoder.generator(model).predictions(batch.prompts)
 
     def save(self, model: Any, folder: Path) -> None:
-        with self.decoder.exporting(model, folder):
+        with self.decoder.generator(model).exporting(folder):
             super().save(model, folder)

@@ -1,14 +1,10 @@
 """What every task that trains a decoder does with it, whatever its loss is."""
 
-import contextlib
 import functools
-from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from train_entry.data.streams import Examples
 from train_entry.models.generation.settings import as_list
-from train_entry.models.language.other_parts import other_parts
 from train_entry.tasks.chats.format import ChatFormat
 from train_entry.tasks.chats.template_choice import choose_template, restore_template
 from train_entry.tasks.language.generation import TextGenerator
@@ -16,9 +12,6 @@ from train_entry.tasks.language.model_kinds import check_kind_of_model
 from train_entry.tasks.language.tokenizing import ExampleTokenizer
 from train_entry.tasks.language.untrained_targets import untrained_targets
 from train_entry.tasks.transformer.task import TransformerTask
-
-_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
-"""The files that say how a model's images or sound are prepared."""
 
 
 class Decoder:
@@ -44,28 +37,9 @@ class Decoder:
     def generator(self, model: Any) -> TextGenerator:
         return TextGenerator(self._task, model, self.chats.parser)
 
-    def freeze_other_parts(self, model: Any) -> None:
-        """Freezes the parts that take images or sound, which weight decay would shrink."""
-        unused = other_parts(model) if self._task.context.build.keeps_other_parts else []
-        for name in unused:
-            model.get_submodule(name).requires_grad_(False)
-        if plan := self._task.adapter_plan:
-            plan.unused_modules = unused
-
     def untrained_tokens(self, model: Any) -> list[int]:
         """Returns the targets that the base has not learnt to write, and the ends of turns that are new to it."""
         of_targets = untrained_targets(self._task, model, self._train_examples, self.chats.parser.stop_ids)
         known_ends = [] if self._task.model_keys.chat_template else as_list(model.generation_config.eos_token_id)
         new_ends = [id_ for id_ in self.chats.turn_end_ids if id_ not in known_ends]
         return list(dict.fromkeys(of_targets + new_ends))
-
-    @contextlib.contextmanager
-    def exporting(self, model: Any, folder: Path) -> Iterator[None]:
-        """Wraps the saving of the model, and adds its settings for generation and the files of its processor."""
-        with self.generator(model).exporting(folder):
-            yield
-        if (source := self._task.source) and other_parts(model):
-            base_folder = source.folder()
-            for name in _PROCESSOR_FILES:
-                if (file := base_folder / name).exists():
-                    (folder / name).write_bytes(file.read_bytes())

@@ -25,6 +25,7 @@ from train_entry.models.building import (
 from train_entry.models.config import TransformerModel
 from train_entry.models.forward import sequence_logits, used_embedding_rows
 from train_entry.models.heads import new_output_layer
+from train_entry.models.language.other_parts import copy_processor_files, freeze_other_parts, other_parts
 from train_entry.models.language.training_kernels import use_training_kernels
 from train_entry.models.lora.adapter import Adapter, AdapterPlan, add_adapter, load_adapter, save_adapter
 from train_entry.models.lora.targets import whole_modules
@@ -130,13 +131,14 @@ class TransformerTask(StreamingSpec, Task):
             self.context.is_sharded,
             self.context.build,
         )
+        unused = freeze_other_parts(model) if self.context.build.keeps_other_parts else []
         self.add_parts(model, source)
         if source and base:
             whole = whole_modules(model, unloaded, has_label_head="id2label" in head_config)
             added = self.tokenizer.convert_tokens_to_ids(model_config.added_tokens or [])
             origin = source.folder() if source.is_adapter else None
             apart = self.context.build.keeps_tables_apart
-            self.adapter_plan = AdapterPlan(model, base, self.auto_class, whole, added, origin, apart)
+            self.adapter_plan = AdapterPlan(model, base, self.auto_class, whole, added, origin, apart, unused)
         self._record_limits(model, ignore_tokenizer_limit)
         return model
 
@@ -194,6 +196,8 @@ class TransformerTask(StreamingSpec, Task):
         self.tokenizer.model_max_length = max(self.max_length, self.tokenizer_limit if self.writes_text else 0)
         forget_last_call(self.tokenizer)
         self.tokenizer.save_pretrained(folder)
+        if self.source and other_parts(model):
+            copy_processor_files(self.source.folder(), folder)
 
     def load(self, folder: Path) -> Any:
         self.has_own_model = True
