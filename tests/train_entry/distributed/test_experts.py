@@ -1,5 +1,7 @@
 """Under autocast, the experts of a mixture compute in 16 bits, and keep their weights and gradients in 32."""
 
+# ruff: noqa: F811
+
 import copy
 
 import pytest
@@ -75,7 +77,7 @@ def test_experts_of_a_size_that_the_grouped_product_refuses_train_too():
 
 
 @pytest.mark.parametrize("recomputes", [True, pytest.param(False, marks=long)])
-def test_a_run_trains_validates_and_generates_with_experts_in_bf16(tmp_path, experiment, recomputes):  # noqa: F811
+def test_a_run_trains_validates_and_generates_with_experts_in_bf16(tmp_path, experiment, recomputes):
     values = experiment(
         [{"prompt": "the cat", "completion": "runs"}] * 2, tiny_language_model(tmp_path / "m", "mixtral")
     )

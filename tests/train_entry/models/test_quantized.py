@@ -1,5 +1,7 @@
 """Quantised checkpoints: FP8 and MXFP4 load as ordinary models, and any other method is refused."""
 
+# ruff: noqa: F811
+
 import itertools
 import json
 import math
@@ -10,12 +12,13 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from launcher.actions.checking.previewing import check_local_inputs
+from tests.support.gpu import simulated_gpu
 from tests.support.inference import printed
 from tests.support.models.bases import with_transformers
 from tests.support.models.language_models import tiny_language_model
 from tests.support.models.lora import downloaded, logits_of, trained
 from tests.support.tasks.decoders import decoder, experiment  # noqa: F401
-from tests.support.training import history
+from tests.support.training import history, train
 from train_entry import load_experiment
 from train_entry.distributed.deferred import Deferred, deferring_weights, values_of
 from train_entry.errors import InputError
@@ -115,6 +118,18 @@ def test_the_weights_are_those_that_the_format_defines_also_when_they_are_deferr
     )
 
 
+@pytest.mark.parametrize("kind", ["mxfp4", pytest.param("fp8 experts", marks=long)])
+def test_on_an_h100_an_adapter_gets_the_gradients_that_it_does_on_the_plain_model(tmp_path, experiment, kind):
+    models = quantized(tmp_path, kind)
+    keys = {"model.lora": {}, "train.device": "cuda", "validation.examples": 1, "model.generation.max_new_tokens": 2}
+    with simulated_gpu(count=1, capability=(9, 0)) as gpu:
+        for model in models:
+            train(experiment(ROWS, model), keys | {"output": model.with_suffix(".run"), "train.max_steps": 2})
+        assert gpu.operators["_grouped_mm"]
+    found, expected = (history(model.with_suffix(".run")) for model in models)
+    assert found == [pytest.approx(row, rel=1e-3) for row in expected]
+
+
 def test_transformers_reads_the_mxfp4_of_these_tests_as_they_do(tmp_path):
     folder, plain = quantized(tmp_path, "mxfp4")
     theirs = AUTO.from_pretrained(folder, quantization_config=transformers.Mxfp4Config(dequantize=True))
@@ -128,7 +143,7 @@ def test_transformers_reads_the_mxfp4_of_these_tests_as_they_do(tmp_path):
         *(pytest.param(*case, marks=long) for case in [("fp8", True), ("fp8 experts", False), ("mxfp4", False)]),
     ],
 )
-def test_a_run_equals_one_on_the_plain_model_and_exports_a_plain_model(tmp_path, experiment, kind, lora):  # noqa: F811
+def test_a_run_equals_one_on_the_plain_model_and_exports_a_plain_model(tmp_path, experiment, kind, lora):
     folder, plain = quantized(tmp_path, kind)
     keys = {"train.exact": True} | ({"model.lora": {"targets": ["v_proj"]}} if lora else {})
     model = trained(experiment(ROWS, folder), keys).model
@@ -146,7 +161,7 @@ def test_a_run_equals_one_on_the_plain_model_and_exports_a_plain_model(tmp_path,
 
 
 @long
-def test_evaluate_scores_a_quantized_model_as_it_does_the_plain_one(tmp_path, experiment):  # noqa: F811
+def test_evaluate_scores_a_quantized_model_as_it_does_the_plain_one(tmp_path, experiment):
     models = quantized(tmp_path, "fp8")
     (file := tmp_path / "experiment.yaml").write_text(json.dumps(experiment(ROWS, models[1])))
     found, expected = (printed("evaluate", file, tmp_path / "rows.jsonl", model)[0] for model in models)
@@ -165,7 +180,7 @@ def test_an_fp8_weight_whose_scale_is_missing_is_refused(tmp_path):
 @pytest.mark.parametrize(
     "method", ["gptq", *(pytest.param(each, marks=long) for each in ("awq", "bitsandbytes", None))]
 )
-def test_any_other_method_is_refused_by_validate_too(tmp_path, experiment, decoder, method):  # noqa: F811
+def test_any_other_method_is_refused_by_validate_too(tmp_path, experiment, decoder, method):
     values = experiment(ROWS, declare(tiny_language_model(tmp_path / "model"), {"quant_method": method, "bits": 4}))
     for refusing in (trained, lambda values: check_local_inputs(load_experiment(values))):
         with pytest.raises(InputError, match=f"^model.pretrained: .*model is quantised with {method or 'a method'}"):

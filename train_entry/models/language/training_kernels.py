@@ -1,6 +1,7 @@
-"""Faster forward passes for a language model's dropout, RMS norms, LoRA layers and head, in fp32 on CPU.
+"""Faster forward passes for a language model's dropout, RMS norms, LoRA layers and head.
 
-Each makes fewer passes over the activations than the module's own, which still serves in every other case.
+Each makes fewer passes over the activations than the module's own, which still serves in the cases that it declines.
+The norms and the LoRA layers serve every device and precision. The others gain only on CPU, in fp32.
 """
 
 import functools
@@ -17,6 +18,8 @@ from train_entry.models.dropout import dropout
 _RMS_NORMS = {f"{family}RMSNorm" for family in ("Llama", "Mistral", "Mixtral", "Qwen2", "Qwen3", "Phi3", "SmolLM3")}
 _RMS_NORMS |= {"T5LayerNorm", "MT5LayerNorm"}
 _VOCABULARY_BLOCK = 1024
+_Kernel = Callable[[Tensor, Any], Tensor | None]
+"""Computes a module's output from its input, or returns None to leave that to the module."""
 
 
 def use_training_kernels(model: nn.Module, fast_path: FastPath) -> None:
@@ -39,46 +42,55 @@ def project(projection: nn.Module, features: Tensor, adds_to_grad: bool = False)
     return logits
 
 
-def _kernel_for(module: Any) -> Callable[[Tensor, Any], Tensor] | None:
+def _kernel_for(module: Any) -> _Kernel | None:
     kind = type(module)
     if kind is nn.Dropout:
-        return dropout
+        return _dropout
     if kind.__name__ in _RMS_NORMS and kind.__module__.startswith("transformers."):
-        return _rms_norm if module.weight.dtype == torch.float32 else None
+        return _rms_norm
     if (kind.__module__, kind.__name__) == ("peft.tuners.lora.layer", "Linear"):
         base = module.base_layer
         is_frozen = type(base) is nn.Linear and not any(weight.requires_grad for weight in base.parameters())
         is_plain = len(module.lora_A) == 1 and not module.lora_variant and not any(module.lora_bias.values())
-        return _lora if is_frozen and is_plain and base.weight.dtype == torch.float32 else None
+        return _lora if is_frozen and is_plain else None
     return None
 
 
 def _forward(
-    kernel: Callable[[Tensor, Any], Tensor],
-    module: nn.Module,
-    fast_path: FastPath,
-    stock: Callable[[Tensor], Any],
-    values: Tensor,
+    kernel: _Kernel, module: nn.Module, fast_path: FastPath, stock: Callable[[Tensor], Any], values: Tensor
 ) -> Any:
-    is_plain = not (torch.is_autocast_enabled("cpu") or torch.compiler.is_compiling())
     # The check of the fast path takes gradients in eval mode, which has no dropout.
     is_wanted = fast_path.is_on and (module.training or torch.is_grad_enabled())
-    if is_wanted and values.is_cpu and values.dtype == torch.float32 and is_plain:
-        return kernel(values, module)
-    return stock(values)
+    output = kernel(values, module) if is_wanted and not torch.compiler.is_compiling() else None
+    return stock(values) if output is None else output
 
 
-def _rms_norm(values: Tensor, module: Any) -> Tensor:
-    output: Tensor = _RMSNorm.apply(values, module.weight, module.variance_epsilon)
-    return output
+def _dropout(values: Tensor, module: Any) -> Tensor | None:
+    # In 16 bits, the mask would round the factor that makes up for the dropped values.
+    return dropout(values, module) if values.dtype == torch.float32 else None
 
 
-def _lora(values: Tensor, module: Any) -> Tensor:
+def _rms_norm(values: Tensor, module: Any) -> Tensor | None:
+    weight, epsilon = module.weight, module.variance_epsilon
+    if values.dtype != weight.dtype:
+        return None
+    # CUDA's autocast would turn a 16-bit model's activations into 32-bit ones. The kernel adds in 32 bits anyway.
+    with torch.autocast(values.device.type, enabled=False):
+        if values.is_cpu and values.dtype == torch.float32:  # where torch has no fused kernel
+            output: Tensor = _RMSNorm.apply(values, weight, epsilon)
+            return output
+        return nn.functional.rms_norm(values, weight.shape, weight, epsilon)
+
+
+def _lora(values: Tensor, module: Any) -> Tensor | None:
+    (name,), base, device_type = module.lora_A, module.base_layer, values.device.type
+    if torch.is_autocast_enabled(device_type):
+        values = values.to(torch.get_autocast_dtype(device_type))
+    elif not values.dtype == base.weight.dtype == torch.float32:  # the adapter has more bits than its base
+        return None
     if module.disable_adapters or module.merged:
-        stock: Tensor = type(module).forward(module, values)
-        return stock
-    (name,) = module.lora_A
-    base, inputs = module.base_layer, values.flatten(0, -2)
+        return None
+    inputs = values.flatten(0, -2)
     weights = base.weight, base.bias, module.lora_A[name].weight, module.lora_B[name].weight
     adapter_inputs = module.lora_dropout[name](inputs)
     output: Tensor = _LoRA.apply(
@@ -136,7 +148,10 @@ class _RMSNorm(torch.autograd.Function):
 
 
 class _LoRA(torch.autograd.Function):
-    """x W' + bias + scaling (x A') B', with the adapter's term added in place. `dropped` is its x after dropout."""
+    """x W' + bias + scaling (x A') B', with the adapter's term added in place. `dropped` is its x after dropout.
+
+    It computes in the type of x. Autograd gives the gradients of A and B their own.
+    """
 
     @staticmethod
     def forward(
@@ -151,7 +166,9 @@ class _LoRA(torch.autograd.Function):
     ) -> Tensor:
         ctx.has_dropout, ctx.scaling = dropped is not None, scaling
         adapter_inputs = inputs if dropped is None else dropped
+        a, b = a.to(inputs.dtype), b.to(inputs.dtype)
         low_rank = (adapter_inputs @ a.T).mul_(scaling)
+        # Autocast rounds a 32-bit W for the product. To keep that copy would take half of the base's memory again.
         ctx.save_for_backward(adapter_inputs, low_rank, weight, a, b)
         return nn.functional.linear(inputs, weight, bias).addmm_(low_rank, b.T)
 
@@ -162,7 +179,7 @@ class _LoRA(torch.autograd.Function):
         grad_low_rank = (grad @ b).mul_(ctx.scaling)
         grad_inputs = grad_dropped = None
         if ctx.needs_input_grad[0]:
-            grad_inputs = grad @ weight
+            grad_inputs = grad @ weight.to(grad.dtype)
             if ctx.has_dropout:
                 grad_dropped = grad_low_rank @ a
             else:

@@ -5,6 +5,7 @@ peft puts its layers into the transformers model, which stays the object that tr
 
 import copy
 import json
+import math
 import warnings
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from train_entry.console import log
 from train_entry.distributed.deferred import values_of
 from train_entry.errors import InputError, listed
 from train_entry.models.config import Lora
@@ -39,6 +41,7 @@ _TASK_TYPES = {
     "CausalLM": "CAUSAL_LM",
     "Seq2SeqLM": "SEQ_2_SEQ_LM",
 }
+_MOST_ROUNDED_SHARE = 0.1
 
 
 @dataclass
@@ -149,14 +152,18 @@ def save_merged(adapter: Adapter, folder: Path) -> None:
 
     A small update would be rounded away in bf16. Each sum is made in float64, and so is rounded only once.
     """
-    from peft.tuners.lora import LoraLayer
-
     model = adapter.model.float()
     is_tied = getattr(model.config, "tie_word_embeddings", False)
-    for layer in model.modules():
-        if isinstance(layer, LoraLayer):
-            layer.double().merge()
-            layer.float()
+    share = _merge_layers(model)
+    if share > _MOST_ROUNDED_SHARE:
+        log.warning(
+            "The merged model is in fp32. In bf16, as most GPU servers and runs load it, the rounding error would be "
+            "%.0f%% of the adapter's update. Keep it in fp32, or use the adapter with its base.",
+            100 * share,
+        )
+    for module in model.modules():  # transformers loads each part of a model in the type that its own config states
+        if hasattr(getattr(module, "config", None), "dtype"):
+            module.config.dtype = torch.float32
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that those layers are merged already
         plain = adapter.wrapper.merge_and_unload()
@@ -167,6 +174,23 @@ def save_merged(adapter: Adapter, folder: Path) -> None:
         plain.generation_config = type(plain.generation_config)()
     plain.save_pretrained(folder, max_shard_size="1000GB")
     give_usual_mode(folder, like=folder / "config.json")
+
+
+@torch.no_grad()
+def _merge_layers(model: nn.Module) -> float:
+    """Adds each layer's update to its weight. Returns the norm of the error that bf16 would make, over the updates'."""
+    from peft.tuners.lora import LoraLayer
+
+    errors = updates = 0.0
+    for layer in model.modules():
+        if isinstance(layer, LoraLayer):
+            before = layer.weight.detach().clone()
+            layer.double().merge()
+            after = layer.float().weight
+            update = after - before
+            errors += float((after.bfloat16().float() - before.bfloat16().float() - update).square().sum())
+            updates += float(update.square().sum())
+    return math.sqrt(errors / updates) if updates else 0.0
 
 
 @dataclass(frozen=True)
@@ -192,6 +216,7 @@ class _StoredAdapter:
 def _inject(plan: AdapterPlan, config: Any, key: str) -> Adapter:
     """Has peft put the layers of its `config` into the plan's model."""
     import peft
+    from peft.tuners.lora import LoraLayer
 
     model, head = plan.model, falsely_tied_head(plan.model)
     if head and plan.keeps_tables_apart:
@@ -199,6 +224,10 @@ def _inject(plan: AdapterPlan, config: Any, key: str) -> Adapter:
     config.base_model_name_or_path = None  # peft replaces it with the local folder, and warns if that differs
     with loading(key, "the adapter"):
         wrapper = peft.get_peft_model(model, config)
+    for layer in model.modules():
+        if isinstance(layer, LoraLayer):
+            # peft casts each input to fp32, only for autocast to cast it back. Without autocast, `_cast_input` does it.
+            layer.cast_input_dtype_enabled = False
     _keep_trained_weights_in_fp32(model)
     return Adapter(model, plan.base, plan.auto_class, wrapper, head)
 

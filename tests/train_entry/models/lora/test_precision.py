@@ -1,0 +1,50 @@
+"""LoRA on a bf16 base: nothing that trains is rounded in silence, and recomputation and sharding change no bit."""
+
+# ruff: noqa: F811
+
+import pytest
+import torch
+
+from tests.support.models.bases import vision_model, with_transformers
+from tests.support.models.language_models import tiny_language_model
+from tests.support.models.lora import downloaded, trained
+from tests.support.processes import on_ranks
+from tests.support.tasks.decoders import decoder, experiment  # noqa: F401
+from tests.support.training import last_checkpoint, train
+
+ROWS = [{"prompt": "the cat", "completion": " runs"}, {"prompt": "a dog", "completion": " sleeps in paris"}]
+KEYS = {"model.lora": {"rank": 2, "dropout": 0.1}, "train.precision": "bf16", "train.max_steps": 2, "data.val": None}
+
+
+@pytest.mark.parametrize("lr", [1e-5, pytest.param(0.1, marks=pytest.mark.long)])
+def test_a_merged_model_loads_in_fp32_and_the_merge_says_if_bf16_would_lose_the_update(
+    tmp_path, experiment, caplog, lr
+):
+    values = experiment(ROWS, vision_model(tmp_path / "base"))
+    model = trained(values, KEYS | {"optimizer.lr": lr, "model.added_tokens": ["zebra"]}).model
+    kinds = {(weight.requires_grad, weight.dtype) for weight in model.parameters()}
+    assert kinds == {(True, torch.float32), (False, torch.bfloat16)}
+    plain = with_transformers(downloaded(tmp_path / "run", tmp_path / "plain", merge=True))
+    assert {weight.dtype for weight in plain.parameters()} == {torch.float32}
+    assert "bfloat16" not in (tmp_path / "plain/config.json").read_text()
+    assert ("the rounding error would be" in caplog.text) == (lr == 1e-5)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("architecture", "keys"),
+    [("llama", {}), ("llama", {"model.dtype": "fp32"}), ("mixtral", {}), ("mixtral", {"model.lora": None})],
+)
+def test_an_exact_bf16_run_has_the_same_bits_when_it_is_recomputed_and_sharded(
+    tmp_path, experiment, architecture, keys
+):
+    values = experiment(ROWS, tiny_language_model(tmp_path / "base", architecture))
+    keys = KEYS | {"train.exact": True, "train.micro_batches": 2} | keys
+    train(values, keys)
+    on_ranks(
+        2,
+        train,
+        values,
+        keys | {"output": tmp_path / "other", "train.shard": "all", "train.gradient_checkpointing": True},
+    )
+    assert last_checkpoint(tmp_path / "other") == last_checkpoint(tmp_path / "run")
