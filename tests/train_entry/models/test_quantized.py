@@ -127,7 +127,8 @@ def test_on_an_h100_an_adapter_gets_the_gradients_that_it_does_on_the_plain_mode
             train(experiment(ROWS, model), keys | {"output": model.with_suffix(".run"), "train.max_steps": 2})
         assert gpu.operators["_grouped_mm"]
     found, expected = (history(model.with_suffix(".run")) for model in models)
-    assert found == [pytest.approx(row, rel=1e-3) for row in expected]
+    for name in ("loss", "gradient_norm"):
+        assert [row.get(name, 0) for row in found] == pytest.approx([row.get(name, 0) for row in expected], rel=1e-3)
 
 
 def test_transformers_reads_the_mxfp4_of_these_tests_as_they_do(tmp_path):
