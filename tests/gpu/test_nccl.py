@@ -12,9 +12,17 @@ import torch.distributed as dist
 
 from tests.support.gpu import current_gpu, nccl
 from tests.support.processes import on_ranks
+from tests.support.training import outcome_of, stop_at, train
+from train_entry import load_experiment
 from train_entry.distributed import process_group
+from train_entry.distributed.determinism import compute_settings, describe_platform
+from train_entry.distributed.gradients import buffer
+from train_entry.distributed.model_state import ModelState
 from train_entry.distributed.ranks import Ranks
+from train_entry.distributed.strategy import Replicated
 from train_entry.errors import PeerLost
+from train_entry.supervision.topology import Topology
+from train_entry.supervision.torchrun import worker_environment
 
 pytestmark = pytest.mark.usefixtures("gpu")
 
@@ -132,3 +140,57 @@ def abort_beside_silent_peers(ranks, one_by_one):
 @pytest.mark.parametrize("one_by_one", [False, pytest.param(True, marks=pytest.mark.long)])
 def test_communicators_with_stuck_kernels_can_only_be_aborted_at_the_same_time(one_by_one):
     in_a_job(4, abort_beside_silent_peers, one_by_one)
+
+
+def waits_of_a_step(ranks, layers, exact):
+    """Returns the host's waits in the passes of a step, and those after them. Each weight has a bucket of its own."""
+    model = torch.nn.Sequential(*(torch.nn.Linear(4, 4, bias=False) for _ in range(layers))).cuda()
+    strategy, inputs, waits = Replicated(ModelState(model), exact), on_gpu(1, 2, 3, 4), current_gpu().waits
+    strategy.join(ranks)
+    with mock.patch.object(buffer, "BUCKET_BYTES", 64):
+        numbers = strategy.track_gradients(model.parameters(), loss_terms=1, micro_batches=4)
+    waits.clear()
+    strategy.accumulate(numbers, lambda number: model(inputs).sum().backward())
+    in_passes = len(waits)
+    strategy.finish_backward()
+    return in_passes, waits[in_passes:]
+
+
+def waits_by_size(ranks):
+    return [[waits_of_a_step(ranks, layers, exact) for layers in (2, 6)] for exact in (False, True)]
+
+
+def test_the_host_waits_in_no_pass_and_no_more_often_for_a_larger_model():
+    for (in_small, after_small), large in in_a_job(2, waits_by_size)[0]:
+        assert (in_small, after_small) == large and in_small == 0 and after_small.count("collective") == 1
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("optimizer", ["adamw", "adagrad", "rmsprop", "radam"])
+def test_two_gpus_resume_the_state_of_the_embedding_rows_that_train(make, tmp_path, optimizer):
+    values = make("classification") | {"optimizer": {"type": optimizer, "lr": 0.003}}
+    values["train"] = {"max_steps": 3, "batch_size": 6, "micro_batches": 2, "exact": True, "precision": "fp16"}
+    train(values, {"output": tmp_path / "whole"})
+    stop_at(values, 1)
+    assert on_ranks(2, stop_at, values, 2) == [2, 2]
+    train(values)
+    assert outcome_of(values["output"]) == outcome_of(tmp_path / "whole")
+
+
+def test_an_exact_run_sets_cuda_up_and_leaves_the_process_as_it_was(make, monkeypatch):
+    def settings():
+        return torch.utils.deterministic.fill_uninitialized_memory, os.environ.get("CUBLAS_WORKSPACE_CONFIG")
+
+    monkeypatch.delenv("CUBLAS_WORKSPACE_CONFIG", raising=False)
+    with compute_settings(load_experiment(make("probe"), {"train.exact": True}).train, torch.device("cuda", 0)):
+        assert torch.are_deterministic_algorithms_enabled() and settings() == (False, ":4096:8")
+    assert not torch.are_deterministic_algorithms_enabled() and settings() == (True, None)
+    assert describe_platform(torch.device("cuda", 0)).endswith("CUDA 13.0 and cuDNN 92000")
+
+
+@pytest.mark.parametrize("own", [None, "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"])
+def test_workers_get_expandable_segments_unless_the_user_has_set_the_allocator(make, monkeypatch, own):
+    monkeypatch.setattr(os, "environ", {own: "max_split_size_mb:64"} if own else {})
+    variables = worker_environment(Topology(), load_experiment(make("probe")))
+    found = [value for name, value in variables.items() if name.endswith("ALLOC_CONF")]
+    assert found == ["max_split_size_mb:64" if own else "expandable_segments:True"]

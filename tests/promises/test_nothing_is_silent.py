@@ -52,6 +52,8 @@ def test_the_reason_has_every_line_of_an_error(tmp_path):
     [
         (RuntimeError("[gloo/transport/tcp/pair.cc:547] Connection closed by peer\nsecond line"), True),
         (dist.DistBackendError("NCCL error\nncclRemoteError: a remote process exited\nsecond line"), True),
+        (dist.DistBackendError("NCCL timeout in: NCCLUtils.cpp:224\nsecond line"), True),
+        (dist.DistBackendError("[1] is setting up NCCL communicator and retrieving ncclUniqueId\nsecond line"), True),
         (dist.DistBackendError("NCCL error\nncclSystemError: System call (e.g. socket) failed\nsecond line"), False),
         (RuntimeError("CUDA error: an illegal memory access was encountered\nsecond line"), False),
         (RuntimeError("Invalid scalar type\nsecond line"), False),

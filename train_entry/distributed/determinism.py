@@ -15,6 +15,7 @@ from train_entry.console import log
 from train_entry.errors import InputError, listed
 
 _ALIGNMENT = 64
+_CUBLAS_WORKSPACE = "CUBLAS_WORKSPACE_CONFIG"
 _NO_DETERMINISTIC_KERNEL = re.compile(r"(.+) does not have a deterministic implementation")
 
 
@@ -36,11 +37,13 @@ def compute_settings(train: Train, device: torch.device) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _deterministic_kernels() -> Iterator[None]:
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     mode, benchmark = torch.get_deterministic_debug_mode(), torch.backends.cudnn.benchmark
+    fills, has_workspace = torch.utils.deterministic.fill_uninitialized_memory, _CUBLAS_WORKSPACE in os.environ
+    os.environ.setdefault(_CUBLAS_WORKSPACE, ":4096:8")  # torch reads it at the first matrix product on a GPU
     # This is `use_deterministic_algorithms`, less its slow import of the compiler.
     torch.set_deterministic_debug_mode("error")
     torch.backends.cudnn.benchmark = False
+    torch.utils.deterministic.fill_uninitialized_memory = False  # or else each `empty` would cost a kernel
     try:
         yield
     except RuntimeError as error:
@@ -53,6 +56,9 @@ def _deterministic_kernels() -> Iterator[None]:
     finally:
         torch.set_deterministic_debug_mode(mode)
         torch.backends.cudnn.benchmark = benchmark
+        torch.utils.deterministic.fill_uninitialized_memory = fills
+        if not has_workspace:
+            os.environ.pop(_CUBLAS_WORKSPACE, None)
 
 
 def reject_max_norm_embeddings(model: nn.Module, key: str = "train.exact") -> None:
@@ -73,9 +79,10 @@ def align_weights(model: nn.Module) -> None:
 
 
 def describe_platform(device: torch.device) -> str:
-    """Returns the kind of processor and the build of torch, which both choose the kernels and so the bits."""
+    """Returns the kind of processor and the versions of its libraries, which choose the kernels and so the bits."""
     if device.type == "cuda":
-        return f"{torch.cuda.get_device_name(device)} with torch {torch.__version__}"
+        versions = f"torch {torch.__version__}, CUDA {torch.version.cuda} and cuDNN {torch.backends.cudnn.version()}"
+        return f"{torch.cuda.get_device_name(device)} with {versions}"
     cpuinfo = Path("/proc/cpuinfo")
     model = cpuinfo.exists() and re.search(r"^(?:model name|CPU part)\s*: (.+)", cpuinfo.read_text(), re.MULTILINE)
     name = model[1] if model else platform.machine()

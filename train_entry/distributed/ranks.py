@@ -219,7 +219,10 @@ class Ranks:
         return json.loads(buffer)
 
     def send(self, tensor: torch.Tensor, receiver: int) -> None:
-        """Sends a tensor to one rank, which calls `receive`. The other ranks take no part."""
+        """Sends a tensor to one rank, which calls `receive`. The other ranks take no part.
+
+        NCCL connects the two at their first GPU tensor, and cannot be called off then. So send one on the host first.
+        """
         self._transfer(functools.partial(dist.isend, group_dst=receiver), tensor)
 
     def receive(self, tensor: torch.Tensor, sender: int) -> None:
@@ -301,4 +304,4 @@ def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _has_nccl() -> bool:
-    return "nccl" in dist.get_backend()
+    return "nccl" in dist.get_backend_config()

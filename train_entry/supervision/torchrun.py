@@ -35,6 +35,14 @@ SHARDED_ALLOCATOR = ALLOCATOR | {
     "GLIBC_TUNABLES": ALLOCATOR["GLIBC_TUNABLES"] + ":glibc.malloc.hugetlb=1",
 }
 """Gathered blocks would leave large holes in the heap. So they go back to the kernel, and come in huge pages."""
+_NCCL_WATCHDOG = {
+    # It would end a process whose peer has died. The collective raises instead, and podtrain aborts it.
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+    "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
+    # After an error, its threads would sleep for one minute and for eight, and the next group would wait for them.
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "0",
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+}
 
 
 class Torchrun:
@@ -217,14 +225,14 @@ def worker_environment(topology: Topology, experiment: Experiment) -> dict[str, 
     """Returns the variables that the workers start with."""
     train = experiment.train
     allocator, threads = ALLOCATOR if train.shard == "none" else SHARDED_ALLOCATOR, train.thread_count
-    environment = allocator | {name: value for name, value in os.environ.items() if not name.startswith("PET_")}
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("PET_")}
+    environment = allocator | _NCCL_WATCHDOG | inherited
     cores = environment.setdefault("OMP_NUM_THREADS", str(threads_for_each(topology.procs)))
     environment.setdefault("RAYON_NUM_THREADS", cores)
     if threads:  # NumPy's libraries read these too
         environment |= dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(threads))
-    # NCCL's watchdog would end a process whose peer has died. Its collective raises instead, and podtrain aborts it.
-    environment.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0")
-    environment.setdefault("TORCH_NCCL_RETHROW_CUDA_ERRORS", "0")
+    if "PYTORCH_ALLOC_CONF" not in environment:  # each packed batch has another size, which fragments fixed segments
+        environment.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     if experiment.cluster_config.asks_for_gpus:  # if they do not work, a forked worker would blame the fork
         environment["PODTRAIN_FORK"] = "0"
     if topology.nodes == 1:  # also where a site has named an interface for its larger jobs

@@ -129,9 +129,8 @@ def _share_state(replica: Replica, ranks: Ranks, lacking: list[int]) -> FlatStat
         elif replicas.rank == receiver:
             # An older state is the furthest if the senders are lost now. So each node keeps one copy of it, and that
             # copy's ranks hold the new state on the host, since a GPU has no room for both.
-            if ranks.local_rank >= shards or replica.state is None:
+            if replica.state and ranks.local_rank >= shards:
                 _forget_state(replica)
-                module.optimizer.state.clear()
             state = transfers.receive_state(named_weights(strategy.state), sender, replica.state is not None)
     return state
 
@@ -139,6 +138,7 @@ def _share_state(replica: Replica, ranks: Ranks, lacking: list[int]) -> FlatStat
 def _forget_state(replica: Replica) -> None:
     replica.state = None
     replica.module.record_last_update(None)
+    replica.module.optimizer.state.clear()
 
 
 def _drop_checkpointed_export(output: RunOutput, ranks: Ranks) -> None:

@@ -1,7 +1,6 @@
 """Sends a model's state, or a folder, from one rank to another. On GPUs the bytes go over NCCL.
 
-Each transfer begins with a header on the host. So both ranks are there before NCCL connects them, which cannot be
-called off.
+Each transfer begins with a header on the host, so that both ranks are there before NCCL connects them.
 """
 
 import json
