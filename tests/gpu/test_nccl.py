@@ -119,6 +119,27 @@ def test_the_wait_before_an_update_raises_if_a_collective_on_the_stream_was_cut_
     in_a_job(2, reduce_beside_a_failing_peer, fault)
 
 
+def transfer_with_a_silent_peer(ranks, call, device):
+    values = torch.ones(1, device=device)
+    ranks.send(values, 0) if ranks.rank else ranks.receive(values, 1)
+    ranks.barrier()
+    if ranks.rank == 0:
+        threading.Timer(0.2, ranks.abort).start()
+        with pytest.raises(PeerLost, match="called off|caused pair closure"):
+            getattr(ranks, call)(values, 1)
+
+
+@pytest.mark.parametrize(
+    ("call", "device"),
+    [
+        ("receive", "cpu"),
+        *(pytest.param(*case, marks=pytest.mark.long) for case in [("send", "cpu"), ("send", "cuda")]),
+    ],
+)
+def test_an_abort_frees_a_transfer(call, device):
+    in_a_job(2, transfer_with_a_silent_peer, call, device)
+
+
 def abort_beside_silent_peers(ranks, one_by_one):
     shards = ranks.split([[0, 1], [2, 3]])
     for each in (ranks, shards):
@@ -191,6 +212,6 @@ def test_an_exact_run_sets_cuda_up_and_leaves_the_process_as_it_was(make, monkey
 @pytest.mark.parametrize("own", [None, "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"])
 def test_workers_get_expandable_segments_unless_the_user_has_set_the_allocator(make, monkeypatch, own):
     monkeypatch.setattr(os, "environ", {own: "max_split_size_mb:64"} if own else {})
-    variables = worker_environment(Topology(), load_experiment(make("probe")))
+    variables = worker_environment(Topology(procs=1), load_experiment(make("probe")))
     found = [value for name, value in variables.items() if name.endswith("ALLOC_CONF")]
     assert found == ["max_split_size_mb:64" if own else "expandable_segments:True"]

@@ -1,4 +1,4 @@
-"""The state goes from the ranks that have it to those that lack it. Each rank is a pod with one simulated GPU."""
+"""The state goes from the ranks that have it to those that lack it, on simulated GPUs."""
 
 import contextlib
 import math
@@ -39,14 +39,14 @@ def test_a_peer_cannot_have_a_file_written_outside_the_models_folder(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-class Pod:
+class Worker:
     """One rank of a job whose groups all have the same processes. A new replica stands for a newcomer."""
 
     def __init__(self, output):
         train = {"max_steps": 9, "batch_size": 24, "micro_batches": 3, "precision": "fp32"}
-        values = {"name": "a", "output": output, "model": {"ballast_mb": 1}}
+        values = {"name": "a", "task": "tests.support.tasks.drill_task:Drilled", "output": output}
         values |= {"train": train, "validation": {"every_steps": 1, "metric": "constant", "mode": "max"}}
-        values |= {"task": "tests.support.tasks.drill_task:Drilled", "optimizer": {"type": "adamw", "lr": 0.01}}
+        values |= {"model": {"ballast_mb": 1}, "optimizer": {"type": "adamw", "lr": 0.01}}
         self.experiment, self.ranks = load_experiment(values), Ranks.from_environment(60)
         self.session = StandaloneSession(self.ranks, self.experiment, {})
         self.session.outlives_group = True
@@ -83,13 +83,13 @@ def files_of(replica):
 
 
 def take_in_newcomers(output):
-    pod = Pod(output)
-    rank, replica = pod.ranks.rank, pod.new_replica()
-    pod.join(replica)[0].train_to_next_validation()
+    worker = Worker(output)
+    rank, replica = worker.ranks.rank, worker.new_replica()
+    worker.join(replica)[0].train_to_next_validation()
 
-    older, replica = replica, pod.new_replica() if rank == 2 else replica
-    loop, transfers = pod.join(replica)
-    pod.assert_all_have_one_state(replica)
+    older, replica = replica, worker.new_replica() if rank == 2 else replica
+    loop, transfers = worker.join(replica)
+    worker.assert_all_have_one_state(replica)
     assert bool(transfers) == (rank != 1) and replica.state.progress.step == 1
     assert files_of(replica) and files_of(replica) == files_of(older)
     loop.train_to_next_validation()
@@ -97,19 +97,39 @@ def take_in_newcomers(output):
     replica.output.uploader.flush()
 
     # The checkpoint has the best model now. Rank 1 is new, and rank 2 comes back with the state of step 1.
-    replica = [replica, pod.new_replica(), older][rank]
+    replica = [replica, worker.new_replica(), older][rank]
     before, position = state_of(replica), replica.position
-    with pod.cut_off_after_the_last_tensor():
-        pod.join(replica)
+    with worker.cut_off_after_the_last_tensor():
+        worker.join(replica)
     torch.testing.assert_close(state_of(replica), before, rtol=0, atol=0)
     assert replica.position == position
 
-    pod.join(replica)
+    worker.join(replica)
     copies_to_host = current_gpu().waits.count("copy to host")
-    pod.assert_all_have_one_state(replica)
+    worker.assert_all_have_one_state(replica)
     assert bool(copies_to_host) == (rank == 2) and replica.state.progress.step == 2
     assert files_of(replica) is None and replica.output.best_model.loaded.step == 1
 
 
 def test_only_senders_and_newcomers_take_part_and_a_cut_leaves_each_state_whole(gpu, tmp_path):
     on_ranks(3, take_in_newcomers, tmp_path / "run", per_node=1)
+
+
+def come_back_as_a_nodes_second_rank(output):
+    worker = Worker(output)
+    older = replica = worker.new_replica()
+    worker.join(replica)[0].train_to_next_validation()
+    replica = worker.new_replica() if worker.ranks.rank else replica
+    worker.join(replica)[0].train_to_next_validation()
+
+    with worker.cut_off_after_the_last_tensor():
+        worker.join(older)
+    assert (older.state is None) == (worker.ranks.rank == 1)
+    assert "copy to host" not in current_gpu().waits
+    worker.join(older)
+    worker.assert_all_have_one_state(older)
+
+
+@pytest.mark.long
+def test_only_a_nodes_first_rank_keeps_an_older_state_while_it_receives(gpu, tmp_path):
+    on_ranks(2, come_back_as_a_nodes_second_rank, tmp_path / "run")
