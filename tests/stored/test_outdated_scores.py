@@ -148,6 +148,7 @@ def test_a_sweep_does_not_rank_scores_of_two_rules_together(tmp_path, monkeypatc
 
 def test_a_stored_manifest_that_names_its_version_and_has_no_pieces_opens():
     manifest = folder_of(STORED / "format-3/unsharded").checkpoints.newest()
-    assert (manifest.format, manifest.files, manifest.shapes) == (2, [manifest.tensors], {})
+    assert (manifest.format, manifest.files, manifest.shapes) == (3, [manifest.tensors], {})
     state = LoopState.from_stored(stored := manifest.state["progress"])
     assert LoopState.can_read(stored) and state.progress.version == "0.3.0" and state.selection.best["step"] == 2
+    assert state.progress.token_budget == 20480

@@ -17,12 +17,14 @@ from train_entry.data.streams import Examples, Stream
 from train_entry.data.token_files.pairs import corpus_of
 from train_entry.distributed.devices import has_bf16
 from train_entry.errors import InputError
+from train_entry.models.language.other_parts import other_parts
 from train_entry.models.lora.targets import adapted_layers
 from train_entry.models.memory.capacity import total_memory
 from train_entry.models.memory.footprint import ModelSizes
 from train_entry.models.memory.measuring import measure_model
 from train_entry.models.pipeline import freeze
 from train_entry.models.sources import hub_commits
+from train_entry.runs.build_settings import BuildSettings
 from train_entry.tasks.capabilities import CountsTargets, Tokenizes
 from train_entry.tasks.description import SAMPLES, all_splits
 from train_entry.tasks.registry import task_of
@@ -48,6 +50,10 @@ class Machine:
     memory: int | None
     has_bf16: bool
 
+    def build_for(self, experiment: Experiment) -> BuildSettings:
+        """Returns the settings that a first start would choose here."""
+        return BuildSettings().with_precision(experiment.train.precision, self.has_bf16)
+
 
 class BadData(InputError):
     """The tokenizer was loaded, and the data cannot be trained on with it."""
@@ -66,16 +72,20 @@ def preview(experiment: Experiment) -> dict[str, dict[str, Any]]:
         raise BadData(str(error)) from None
 
 
-def measure(experiment: Experiment, device_type: str) -> MeasuredModel:
+def measure(experiment: Experiment, machine: Machine) -> MeasuredModel:
     """Returns the sizes of the experiment's model."""
     task = task_of(experiment)
     assert isinstance(task, TransformerTask)
     task.context = Context(revisions=hub_commits(experiment))
     model, lora = task.model_without_weights(), task.model_keys.lora
     freeze(model, task.model_keys.freeze)
-    sizes = measure_model(model, experiment, device_type)
+    for name in (towers := other_parts(model)):
+        model.get_submodule(name).requires_grad_(False)
+    if lora and machine.build_for(experiment).base_dtype(task.model_keys.dtype) == "bf16":
+        model.to(torch.bfloat16)  # with which some models run padded
+    sizes = measure_model(model, experiment, "cuda" if machine.gpus else "cpu")
     if lora:
-        adapted = [model.get_submodule(name) for name in adapted_layers(model, lora.targets, [])]
+        adapted = [model.get_submodule(name) for name in adapted_layers(model, lora.targets, towers)]
         sizes = replace(sizes, trained_weights=lora.rank * sum(sum(layer.weight.shape) for layer in adapted))
     stored = task.source.read_json() if task.source else {}
     is_16_bit = (stored.get("dtype") or stored.get("torch_dtype")) in ("bfloat16", "float16")

@@ -3,46 +3,56 @@
 import functools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
-from train_entry.data.plan import BatchPlan, deal
+from train_entry.data.plan import BatchPlan
 
 # The search for the heaviest batches reads the first epoch, and further ones up to these limits.
 _MOST_SEARCHED_EPOCHS = 32
 _MOST_SEARCHED_EXAMPLES = 1 << 22
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Load:
-    """The sizes of a micro-batch that decide its memory."""
+    """The lengths of a micro-batch's examples, longest first, which decide its memory."""
 
-    examples: int
-    longest: int
-    tokens: int
-    pairs: int
-    """The pairs of tokens that attention compares, which is the sum of the squared lengths."""
-    is_padded: bool = False
-    """Whether `tokens` and `pairs` count the padding already."""
+    lengths: np.ndarray
 
-    @classmethod
-    def of_equal(cls, examples: int, length: int) -> "Load":
-        return cls(examples, length, examples * length, examples * length**2)
+    @property
+    def longest(self) -> int:
+        return int(self.lengths.max(initial=0))
+
+    @property
+    def tokens(self) -> int:
+        return int(self.lengths.sum())
+
+    @property
+    def pairs(self) -> int:
+        """The pairs of tokens that attention compares."""
+        return int((self.lengths**2).sum())
 
     def at_most(self, tokens: int) -> "Load":
-        """Returns the heaviest part of this load that has no more than `tokens`."""
-        return replace(self, tokens=min(self.tokens, tokens), pairs=min(self.pairs, tokens * self.longest))
+        """Returns the longest examples, and a part of the next, so that there are no more than `tokens`."""
+        lengths = np.diff(np.minimum(self.lengths.cumsum(), tokens), prepend=0)
+        return Load(lengths[: max(1, np.count_nonzero(lengths))])
 
-    def padded(self, group_padding: float) -> "Load":
-        """Returns a bound on the load when it is padded in groups by length, with so much padding in each at most."""
-        if self.is_padded:
-            return self
-        whole = Load.of_equal(self.examples, self.longest)
-        # A group's padding is also below its size times its range of lengths. Cauchy-Schwarz gives the sum.
-        padding = math.ceil(min(whole.tokens - self.tokens, math.sqrt(min(group_padding, whole.tokens) * whole.tokens)))
-        pairs = min(whole.pairs, self.pairs + 2 * padding * self.longest)
-        return Load(self.examples, self.longest, self.tokens + padding, pairs, is_padded=True)
+    def padded(self, max_padding: float) -> "Load":
+        """Returns the load when each of the `group_starts` pads its group to its own length."""
+        starts = group_starts(self.lengths, max_padding)
+        return Load(np.repeat(self.lengths[starts], np.diff([*starts, len(self.lengths)])))
+
+
+def group_starts(descending: np.ndarray, max_padding: float) -> list[int]:
+    """Returns where the groups of sorted lengths begin, so that none has more than `max_padding` padded positions."""
+    lengths, starts, padding = descending.tolist(), [0], 0
+    for index, length in enumerate(lengths):
+        padding += lengths[starts[-1]] - length
+        if padding > max_padding:
+            starts.append(index)
+            padding = 0
+    return starts
 
 
 class PlanLoads:
@@ -56,25 +66,22 @@ class PlanLoads:
         self._longest = int(plan.lengths.max())
 
     def usual(self, count: int) -> Load:
-        """Returns a load that some micro-batch reaches: the mean one, or else the longest example alone."""
-        parts = self._plan.steps_per_epoch * count
-        examples = math.ceil(self._plan.count / parts)
-        tokens = max(self._longest, int(self._lengths.sum(dtype=np.int64)) // parts)
-        return Load(examples, self._longest, tokens, max(self._longest**2, tokens**2 // examples), is_padded=True)
+        """Returns a micro-batch of the mean size, with the longest example and others of the mean length."""
+        total = int(self._lengths.sum(dtype=np.int64))
+        mean = math.ceil(total / self._plan.count)
+        others = max(0, total // (self._plan.steps_per_epoch * count) - self._longest) // max(1, mean)
+        return Load(np.array([self._longest, *[mean] * others]))
 
     def bound(self, count: int) -> Load:
         """Returns a quick bound on `heaviest`, in which every example is as long as the longest."""
-        return Load.of_equal(math.ceil(self.largest_batch / count), self._longest)
+        return Load(np.full(math.ceil(self.largest_batch / count), self._longest))
 
     def heaviest(self, count: int) -> Load:
-        """Returns a close bound on every micro-batch of the first epochs."""
-        if self._plan.by_tokens:
-            sizes, longest = -(-np.diff(self._plan.bounds) // count), self._longest_of_batches
-            examples, tokens, pairs = (int((sizes * longest**power).max()) for power in range(3))
-            return Load(examples, self._longest, tokens, pairs, is_padded=True)
-        dealt_to = deal(self.largest_batch, count)
-        examples, tokens, pairs = (int(np.bincount(dealt_to, self._heaviest_batch**power).max()) for power in range(3))
-        return Load(examples, self._longest, tokens, pairs)
+        """Returns a load that outweighs every micro-batch of the first epochs, and by little."""
+        if not self._plan.by_tokens:
+            return Load(self._heaviest_batch[::count])  # each round of the deal gives a micro-batch one example
+        examples = -(-np.diff(self._plan.bounds) // count)
+        return self.bound(count).at_most(int((examples * self._longest_of_batches).max()))
 
     @functools.cached_property
     def _longest_of_batches(self) -> np.ndarray:

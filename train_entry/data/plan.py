@@ -56,7 +56,10 @@ class BatchPlan:
         batch = self.batch(step)
         if self.lengths is None:
             return [batch[index::count] for index in wanted]
-        batch, dealt_to = batch[_longest_first(self.lengths[batch])], deal(len(batch), count)
+        # Longest first, dealt back and forth, which loads the micro-batches evenly.
+        batch = batch[_longest_first(self.lengths[batch])]
+        turn = np.arange(len(batch)) % (2 * count)
+        dealt_to = np.minimum(turn, 2 * count - 1 - turn)
         return [batch[dealt_to == index] for index in wanted]
 
     def order(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
@@ -74,12 +77,6 @@ class BatchPlan:
             if self.shuffle:
                 batches = permutation(self.steps_per_epoch, self.seed, "batches", epoch)
         return examples, batches
-
-
-def deal(examples: int, count: int) -> np.ndarray:
-    """Returns the micro-batch of each example, longest first. Dealing back and forth loads them evenly."""
-    turn = np.arange(examples) % (2 * count)
-    return np.minimum(turn, 2 * count - 1 - turn)
 
 
 def evaluation_batches(

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from train_entry.data.loads import group_starts
 from train_entry.models.text.tokens import array_to_device
 
 
@@ -36,14 +37,7 @@ class PaddedLayout:
 def group_by_length(lengths: np.ndarray, max_padding: int, device: torch.device) -> PaddedLayout:
     """Groups the sequences, longest first, so that no group has more than `max_padding` padded positions."""
     order = np.argsort(-lengths, kind="stable")
-    descending = lengths[order].tolist()
-    group_starts, padding = [0], 0
-    for index, length in enumerate(descending):
-        padding += descending[group_starts[-1]] - length
-        if padding > max_padding:
-            group_starts.append(index)
-            padding = 0
-    return make_layout(np.split(order, group_starts[1:]), lengths, device)
+    return make_layout(np.split(order, group_starts(lengths[order], max_padding)[1:]), lengths, device)
 
 
 def make_layout(

@@ -18,7 +18,7 @@ from train_entry.errors import InputError, PodtrainError, first_line
 from train_entry.models.config import TransformerModel
 from train_entry.models.memory.cutting import fitting_micro_batches
 from train_entry.models.memory.footprint import GIB, Footprint, in_gib
-from train_entry.runs.build_settings import BuildSettings
+from train_entry.models.quantized.methods import UnsupportedQuantization
 from train_entry.tasks.language.keys import GenerativeModel
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ class Estimate:
     def footprint(self) -> Footprint:
         experiment, processes = self.experiment, self.processes
         shards = {"none": 1, "node": processes, "all": processes * experiment.cluster_config.fewest_nodes}
-        build = BuildSettings().with_precision(experiment.train.precision, self.machine.has_bf16)
+        build = self.machine.build_for(experiment)
         return Footprint.of(experiment, self.model.sizes, build, shards[experiment.train.shard], processes)
 
     @cached_property
@@ -82,7 +82,7 @@ class Estimate:
         if not self.experiment.train.micro_batches:
             memory = self.machine.memory
             count += (
-                f", to fit in {in_gib(memory)}" if memory else ", or more on a GPU that is too small (--gpu-memory)"
+                f", chosen for {in_gib(memory)}" if memory else ", or more on a GPU that is too small (--gpu-memory)"
             )
         basis = "" if self.knows_lengths else ", if every example is at the length limit (--data measures them)"
         return [
@@ -113,7 +113,9 @@ def estimate_memory(experiment: Experiment, lengths: np.ndarray | None, gpu_memo
     machine = _machine_for(experiment, gpu_memory)
     try:
         with quietly():
-            model = measure(experiment, "cuda" if machine.gpus else "cpu")
+            model = measure(experiment, machine)
+    except UnsupportedQuantization:
+        raise
     except Exception as error:  # a model that cannot be reached from here may still be within the pods' reach
         log.warning("Memory is not estimated: %s", error if isinstance(error, PodtrainError) else first_line(error))
         return None

@@ -49,16 +49,24 @@ def _files(estimate: Estimate, tokens: int) -> list[tuple[str, str, int]]:
 
     A checkpoint is not among them, since it is uploaded from memory and read in ranges.
     """
-    experiment, sizes = estimate.experiment, estimate.model.sizes
+    experiment = estimate.experiment
     origin = experiment.train.init_from or dict(experiment.model)["pretrained"]
     is_fetched = origin and (origin.on_hub or not origin.is_local or RunFolder(origin).exists())
-    exported = sizes.trained_weights if estimate.footprint.has_lora else sizes.weights
-    is_data_fetched = not all(path.is_local for path in (cache_of(experiment), experiment.data.train) if path)
+    data = [named.path for named in experiment.inputs() if named.key[0] == "data"]
+    is_data_fetched = not all(path.is_local for path in (cache_of(experiment), *data))
     return [
         (SCRATCH["cache"], "the pretrained model", estimate.model.stored_bytes if is_fetched else 0),
         (SCRATCH["cache"], "the tokens", _BYTES_PER_TOKEN * tokens if is_data_fetched else 0),
-        (SCRATCH["tmp"], "the best model's export", 4 * exported),
+        (SCRATCH["tmp"], "the best model's export", _export_bytes(estimate)),
     ]
+
+
+def _export_bytes(estimate: Estimate) -> int:
+    experiment, sizes = estimate.experiment, estimate.model.sizes
+    if estimate.footprint.has_lora:
+        return 4 * sizes.trained_weights
+    dtype = estimate.machine.build_for(experiment).model_dtype(experiment.checkpoint.model_dtype, sizes.weights)
+    return 4 * sizes.weights if dtype == "fp32" else 2 * (sizes.weights + sizes.weights_outside_blocks)
 
 
 def _disk_limits(experiment: Experiment) -> list[tuple[list[str], int]]:

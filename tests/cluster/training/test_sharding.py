@@ -55,7 +55,7 @@ def test_two_pods_of_two_processes_train_on_through_a_sigkill_and_take_the_pod_b
     assert loss.after.leader in again.members and again.position > loss.after.position
     drill.hurry()
     assert drill.job.ending()["type"] == "Complete"
-    assert drill.run.checkpoints.newest().format == 2
+    assert drill.run.checkpoints.newest().format == 3
     assert {row["processes"] for row in drill.run.history() if row["split"] == "train"} == {2, 4}
     train(drill.values | {"name": "whole", "output": bench.folder / "undisturbed"})
     assert outcome_of(drill.run.root) == outcome_of(bench.folder / "undisturbed")

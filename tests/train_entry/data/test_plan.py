@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 from train_entry import InputError
 from train_entry.config.loop import Train
+from train_entry.data.loads import Load, PlanLoads
 from train_entry.data.plan import BatchPlan, evaluation_batches
 
 LENGTHS = st.lists(st.integers(1, 40), min_size=1, max_size=60).map(np.array)
@@ -54,6 +55,25 @@ def test_an_example_over_max_tokens_is_refused_not_dropped():
         BatchPlan(Train(max_tokens=8), 0, 2, np.array([3, 9]))
 
 
-@given(LENGTHS, st.sampled_from([(7, None), (None, 30)]))
-def test_evaluation_takes_every_example_once(lengths, limits):
-    assert sorted(np.concatenate(evaluation_batches(len(lengths), lengths, *limits))) == list(range(len(lengths)))
+@given(LENGTHS, st.sampled_from([(7, None), (None, 30), (3, 30)]))
+def test_evaluation_takes_every_example_once_within_both_limits(lengths, limits):
+    batches, (examples, tokens) = evaluation_batches(len(lengths), lengths, *limits), limits
+    assert sorted(np.concatenate(batches)) == list(range(len(lengths)))
+    for batch in batches:
+        assert len(batch) <= (examples or np.inf)
+        assert len(batch) == 1 or len(batch) * lengths[batch].max() <= (tokens or np.inf)
+
+
+@given(LENGTHS, BATCHING, st.integers(1, 9))
+def test_no_micro_batch_outweighs_the_heaviest_load(lengths, train, count):
+    plan = BatchPlan(train, 0, len(lengths), lengths)
+    heaviest, bound = PlanLoads(plan).heaviest(count), PlanLoads(plan).bound(count)
+    for step in range(3 * plan.steps_per_epoch):
+        for indices in plan.micro_batches(step, count, range(count)):
+            load = Load(lengths[indices])
+            assert load.tokens <= heaviest.tokens <= bound.tokens and load.pairs <= heaviest.pairs <= bound.pairs
+
+
+def test_a_rare_long_example_does_not_make_every_example_count_as_long():
+    lengths = np.where(np.arange(10_000) == 17, 4000, 100)
+    assert PlanLoads(BatchPlan(Train(batch_size=32), 0, len(lengths), lengths)).heaviest(2).tokens == 4000 + 15 * 100

@@ -18,7 +18,7 @@ def fitting_micro_batches(footprint: Footprint, loads: PlanLoads, memory: float,
 
     That is `least`, a greater multiple of `processes`, or one micro-batch for each example.
     """
-    without_tokens = footprint.on_device(Load(0, 0, 0, 0))
+    without_tokens = footprint.on_device(loads.bound(least).at_most(0))
     allowed = max(_USABLE_SHARE * memory, without_tokens + _NEGLIGIBLE_SHARE * memory)
     # The bound spares most runs the look at their batches.
     if least >= loads.largest_batch or footprint.on_device(loads.bound(least)) <= allowed:

@@ -16,6 +16,8 @@ _CUDA_CONTEXT = 1.0 * GIB
 _SUPERVISOR = 0.3 * GIB
 # Freed blocks that the allocator keeps, and the gradients that are on their way through a layer.
 _ACTIVATION_OVERHEAD = 1.25
+# A model's own padded pass also keeps masks, and more copies of its queries and keys.
+_PADDED_OVERHEAD = 1.2
 # A score is kept after the softmax, and again after dropout, with dropout's mask.
 _BYTES_PER_SCORE = 12
 
@@ -41,6 +43,8 @@ class ModelSizes:
     """The numbers that all the layers keep of one token for the backward pass."""
     scores: int
     """The numbers that one layer's attention keeps for each pair of tokens. A fused kernel keeps none."""
+    stock_scores: int
+    """The same in the model's own padded pass."""
     cached: int
     """The numbers in the KV cache for one token."""
     logit_share: float
@@ -133,7 +137,7 @@ class Footprint:
         is_one_group = self.shards > 1 and not self.is_exact and not self._is_packed
         padded = load.padded(math.inf if is_one_group else sizes.group_padding)
         tokens = load.tokens if self._is_packed else padded.tokens
-        layer = tokens * self._token_in_layer + padded.pairs * sizes.scores * _BYTES_PER_SCORE
+        layer = tokens * self._token_in_layer + padded.pairs * self._pair_in_layer
         # The layer that is being differentiated holds gradients as large as what it kept.
         kept = tokens * 4 * sizes.hidden_size * sizes.layers + layer if self.recomputes else sizes.layers * layer
         return kept + layer / 2 + self._logits(tokens)
@@ -141,7 +145,7 @@ class Footprint:
     def inference_bytes(self, longest: int) -> float:
         """Returns the bytes for each token of a pass without gradients, which holds one layer and the KV cache."""
         logits = self._logits(1) if self._has_whole_logits else 0
-        return self._token_in_layer + longest * self.sizes.scores * _BYTES_PER_SCORE + 4 * self.sizes.cached + logits
+        return self._token_in_layer + longest * self._pair_in_layer + 4 * self.sizes.cached + logits
 
     @property
     def _is_packed(self) -> bool:
@@ -156,7 +160,12 @@ class Footprint:
     @property
     def _token_in_layer(self) -> float:
         number_bytes = 3 if self.is_16_bit else 4  # norms and residuals stay in 32 bits
-        return self.sizes.activations / self.sizes.layers * number_bytes * _ACTIVATION_OVERHEAD
+        overhead = _ACTIVATION_OVERHEAD * (1 if self._is_packed else _PADDED_OVERHEAD)
+        return self.sizes.activations / self.sizes.layers * number_bytes * overhead
+
+    @property
+    def _pair_in_layer(self) -> int:
+        return _BYTES_PER_SCORE * (self.sizes.scores if self._is_packed else self.sizes.stock_scores)
 
     def _logits(self, tokens: float) -> float:
         sizes = self.sizes
@@ -175,10 +184,13 @@ class Footprint:
     def _gathered(self) -> float:
         """The bytes of the weights that a sharded model has whole at one time, and of their gradients."""
         block, rest = self.sizes.block_weights, self.sizes.weights_outside_blocks
-        # One block is in use, and the next is on its way through a buffer.
-        weights = 3 * block * (2 if self.is_16_bit else self.frozen_bytes) + rest * self.frozen_bytes
-        # A gradient is copied to be sent, and as much is received.
-        return weights + 4 * (3 * self.sizes.trained_weights if self.has_lora else 3 * block + rest)
+        gathered_bytes = 2 if self.is_16_bit else self.frozen_bytes
+        weights = 2 * block * gathered_bytes + rest * self.frozen_bytes  # one block is in use, and the next on its way
+        if self.has_lora:
+            return weights + 3 * 4 * self.sizes.trained_weights
+        # A block's gradient is copied in 32 bits to be sent. An all-to-all receives as much, a reduce-scatter a piece.
+        received = 1 / self.shards if self.sizes.device == "cuda" and not self.is_exact else 1
+        return weights + block * (gathered_bytes + 4 + 4 * received) + 4 * rest
 
 
 def in_gib(size: float) -> str:

@@ -12,11 +12,16 @@ from train_entry.models.adaptations import UNADAPTED
 from train_entry.models.forward import MAX_GROUP_PADDING
 from train_entry.models.language.decoder import can_pack_decoder
 from train_entry.models.language.encoder_decoder import can_pack_encoder_decoder
+from train_entry.models.language.other_parts import other_parts
 from train_entry.models.memory.footprint import ModelSizes
 from train_entry.models.packed_bert.encoder import can_pack
 
 # With dropout, a layer also keeps its masks, and its values both before and after them.
 _DROPOUT_FACTOR = 1.4
+# A token is copied for each of its experts, sorted, weighted and sorted back.
+_EXPERT_FACTOR = 1.5
+# What transformers' own chunked delta rule, as in Qwen3.5, keeps for each number of a token's values.
+_DELTA_RULE_FACTOR = 20
 # A micro-batch may have more masked tokens than their probability says.
 _MASK_MARGIN = 1.2
 _ATTENTION_DROPOUT = ("attention_dropout", "attention_probs_dropout_prob", "attn_pdrop")
@@ -35,6 +40,7 @@ def measure_model(model: Any, experiment: Experiment, device_type: str) -> Model
         is_packed = can_pack_encoder_decoder(model) if is_encoder_decoder else can_pack_decoder(model)
     else:
         is_packed = can_pack(model, UNADAPTED)
+    keeps_scores = _keeps_scores(model, experiment, device_type)
     blocks, rest = assign_units(model, list(collect_weights(model, torch.device("meta")).values()))
     adapter = sum(weight.numel() for name, weight in model.named_parameters() if "lora_" in name)
     return ModelSizes(
@@ -47,8 +53,9 @@ def measure_model(model: Any, experiment: Experiment, device_type: str) -> Model
         vocabulary=vocabulary,
         hidden_size=hidden_size,
         layers=layers,
-        activations=_activations(model, experiment),
-        scores=heads if _keeps_scores(model, experiment, device_type) else 0,
+        activations=_activations(model, experiment, layers, hidden_size),
+        scores=heads if keeps_scores else 0,
+        stock_scores=heads if keeps_scores or config._attn_implementation == "eager" else 0,
         cached=2 * layers * (getattr(config, "num_key_value_heads", None) or heads) * head_size if generates else 0,
         logit_share=1 if generates else min(1, _MASK_MARGIN * getattr(experiment.data, "mask_probability", 0)),
         group_padding=MAX_GROUP_PADDING[device_type],
@@ -58,7 +65,7 @@ def measure_model(model: Any, experiment: Experiment, device_type: str) -> Model
     )
 
 
-def _activations(model: Any, experiment: Experiment) -> int:
+def _activations(model: Any, experiment: Experiment, layers: int, hidden_size: int) -> int:
     """Counts the numbers that one token leaves for the backward pass.
 
     A linear layer's input is kept for its gradient, and its output by the operation that follows.
@@ -68,32 +75,41 @@ def _activations(model: Any, experiment: Experiment) -> int:
     if model.config.is_encoder_decoder and model.can_generate():  # a token passes through one of the two stacks
         count = max(in_encoder := _linear_widths(model.get_encoder(), model), count - in_encoder)
     if groups := getattr(config, "num_hidden_groups", None):  # ALBERT runs the same layers again
-        count *= config.num_hidden_layers / groups
+        count *= layers / groups
+    norms = sum("Norm" in type(module).__name__ for module in model.modules())
+    if not model.config.is_encoder_decoder:  # Gemma has more than the two in each layer that this count allows for
+        count += max(0, norms - 2 * layers) * hidden_size
     of_experts = sum(sum(weight.shape[1:]) for weight in model.parameters() if weight.ndim == 3)
-    count += of_experts * (getattr(config, "num_experts_per_tok", None) or 0)
+    count += _EXPERT_FACTOR * of_experts * (getattr(config, "num_experts_per_tok", None) or 0)
+    if linear_layers := list(getattr(config, "layer_types", None) or ()).count("linear_attention"):
+        values = getattr(config, "linear_num_value_heads", 0) * getattr(config, "linear_value_head_dim", 0)
+        count += _DELTA_RULE_FACTOR * linear_layers * values
     rates = [module.p for module in model.modules() if isinstance(module, nn.Dropout)]
     has_dropout = any(rates) or getattr(config, "dropout", 0) or (keys["lora"] and keys["lora"].dropout)
-    return int(count * (_DROPOUT_FACTOR if has_dropout else 1))
+    # The packed encoder's own backward passes keep little of dropout.
+    return int(count * (_DROPOUT_FACTOR if has_dropout and not can_pack(model, UNADAPTED) else 1))
 
 
 def _linear_widths(part: nn.Module, model: Any) -> int:
-    """Adds up the inputs and outputs of the linear layers in a part of the model, without its head and adapter."""
-    head = model.get_output_embeddings()
-    of_head = set(head.modules()) if head else set()
+    """Adds up the inputs and outputs of the linear layers in a part of the model, apart from its head and adapter.
+
+    The towers for images and sound are left out too.
+    """
+    others = [model.get_output_embeddings(), *map(model.get_submodule, other_parts(model))]
+    left_out = {module for other in others if other is not None for module in other.modules()}
     return sum(
         sum(module.weight.shape)
         for name, module in part.named_modules()
-        if isinstance(module, nn.Linear | Conv1D) and module not in of_head and "lora_" not in name
+        if isinstance(module, nn.Linear | Conv1D) and module not in left_out and "lora_" not in name
     )
 
 
 def _keeps_scores(model: Any, experiment: Experiment, device_type: str) -> bool:
-    """Tells whether attention holds its scores: with a cap or T5's bias, without SDPA, or with dropout on CPU."""
+    """Tells whether attention holds its scores: with a cap, with T5's bias, or with dropout on CPU."""
     config = model.config.get_text_config(decoder=True)
     has_dropout = dict(experiment.model)["dropout"] or any(getattr(config, key, 0) for key in _ATTENTION_DROPOUT)
     return bool(
         getattr(config, "attn_logit_softcapping", None)
         or hasattr(config, "relative_attention_num_buckets")
-        or config._attn_implementation == "eager"
         or (device_type == "cpu" and has_dropout)
     )

@@ -27,7 +27,7 @@ _OWN_FILE = re.compile(rf"({ATTEMPT_ID}\.({_OF_ATTEMPT})|manifest\.json)(\.\w+\.
 class Manifest(Record):
     """The record that commits a checkpoint, and names its files."""
 
-    format: int = 2
+    format: int = 3
     step: int
     attempt: str
     tensors: StoredFile
