@@ -19,11 +19,12 @@ from train_entry.models.packed_bert.encoder import can_pack
 # With dropout, a layer also keeps its masks, and its values both before and after them.
 _DROPOUT_FACTOR = 1.4
 # A token is copied for each of its experts, sorted, weighted and sorted back.
-_EXPERT_FACTOR = 1.5
+_EXPERT_FACTOR = 1.7
 # What transformers' own chunked delta rule, as in Qwen3.5, keeps for each number of a token's values.
-_DELTA_RULE_FACTOR = 20
+_DELTA_RULE_FACTOR = 24
 # A micro-batch may have more masked tokens than their probability says.
 _MASK_MARGIN = 1.2
+_EXPERTS_PER_TOKEN = ("num_experts_per_tok", "top_k_experts")
 _ATTENTION_DROPOUT = ("attention_dropout", "attention_probs_dropout_prob", "attn_pdrop")
 
 
@@ -33,8 +34,9 @@ def measure_model(model: Any, experiment: Experiment, device_type: str) -> Model
     vocabulary, hidden_size = model.get_input_embeddings().weight.shape
     hidden_size = getattr(config, "hidden_size", None) or hidden_size
     layers = getattr(config, "num_hidden_layers", None) or 1
-    heads = getattr(config, "num_attention_heads", None) or 1
-    head_size = getattr(config, "head_dim", None) or hidden_size // heads
+    of_layers = list(config.per_layer_config) if config.is_heterogeneous else [config] * layers
+    heads = max(getattr(each, "num_attention_heads", None) or 1 for each in of_layers)
+    cached = sum(2 * _key_width(each, heads, hidden_size) for each in of_layers)
     is_encoder_decoder = model.config.is_encoder_decoder
     if generates:
         is_packed = can_pack_encoder_decoder(model) if is_encoder_decoder else can_pack_decoder(model)
@@ -56,13 +58,19 @@ def measure_model(model: Any, experiment: Experiment, device_type: str) -> Model
         activations=_activations(model, experiment, layers, hidden_size),
         scores=heads if keeps_scores else 0,
         stock_scores=heads if keeps_scores or config._attn_implementation == "eager" else 0,
-        cached=2 * layers * (getattr(config, "num_key_value_heads", None) or heads) * head_size if generates else 0,
+        cached=cached if generates else 0,
         logit_share=1 if generates else min(1, _MASK_MARGIN * getattr(experiment.data, "mask_probability", 0)),
         group_padding=MAX_GROUP_PADDING[device_type],
         is_packed=is_packed,
         is_encoder_decoder=is_encoder_decoder,
         generates=generates,
     )
+
+
+def _key_width(config: Any, heads: int, hidden_size: int) -> int:
+    """Returns the numbers in one layer's key for one token."""
+    head_size = getattr(config, "head_dim", None) or hidden_size // heads
+    return (getattr(config, "num_key_value_heads", None) or heads) * head_size
 
 
 def _activations(model: Any, experiment: Experiment, layers: int, hidden_size: int) -> int:
@@ -80,7 +88,7 @@ def _activations(model: Any, experiment: Experiment, layers: int, hidden_size: i
     if not model.config.is_encoder_decoder:  # Gemma has more than the two in each layer that this count allows for
         count += max(0, norms - 2 * layers) * hidden_size
     of_experts = sum(sum(weight.shape[1:]) for weight in model.parameters() if weight.ndim == 3)
-    count += _EXPERT_FACTOR * of_experts * (getattr(config, "num_experts_per_tok", None) or 0)
+    count += _EXPERT_FACTOR * of_experts * max(getattr(config, key, None) or 0 for key in _EXPERTS_PER_TOKEN)
     if linear_layers := list(getattr(config, "layer_types", None) or ()).count("linear_attention"):
         values = getattr(config, "linear_num_value_heads", 0) * getattr(config, "linear_value_head_dim", 0)
         count += _DELTA_RULE_FACTOR * linear_layers * values

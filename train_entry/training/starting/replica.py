@@ -10,6 +10,7 @@ from train_entry.distributed.model_state import ModelState
 from train_entry.distributed.ranks import Ranks
 from train_entry.distributed.sharding.strategy import Sharded
 from train_entry.distributed.strategy import ParallelStrategy, Replicated
+from train_entry.errors import first_line
 from train_entry.models.config import TransformerModel
 from train_entry.models.memory.footprint import ModelSizes
 from train_entry.runs.groups import NO_POSITION
@@ -87,8 +88,13 @@ def _sizes_of(loaded: Loaded) -> ModelSizes | None:
 
     from train_entry.models.memory.measuring import measure_model
 
-    is_known = isinstance(loaded.model, transformers.PreTrainedModel)
-    return measure_model(loaded.model, loaded.experiment, loaded.context.device.type) if is_known else None
+    if not isinstance(loaded.model, transformers.PreTrainedModel):
+        return None
+    try:
+        return measure_model(loaded.model, loaded.experiment, loaded.context.device.type)
+    except Exception as error:  # an architecture whose config is not understood can still train
+        log.warning("Memory is not estimated, so steps are not cut to fit: %s", first_line(error))
+        return None
 
 
 def _strategy_for(loaded: Loaded, session: Session) -> ParallelStrategy:
