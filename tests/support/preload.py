@@ -9,6 +9,7 @@ from train_entry.tasks.registry import BUILT_IN, task_class
 _MODELS = ("bert", "distilbert", "gpt2", "llama", "roberta", "t5", "xlm_roberta")
 _MODULES = [
     *("launcher.cli", "train_entry.training.trainer", "tests.support.training", "pytest"),
+    *("tests.support.gpu", "tests.support.jobs.scripted_pods"),
     *("peft", "pose_format", "rouge_score.rouge_scorer", "sacrebleu", "sklearn.datasets", "sklearn.metrics"),
     *("torch._dynamo", "torch.distributed.fsdp", "transformers.models.auto.tokenization_auto"),
     *(f"transformers.models.{model}.modeling_{model}" for model in _MODELS),

@@ -85,9 +85,12 @@ def _rank(rank, count, per_node, port, results, function, arguments):
     os.environ.update(LOCAL_RANK=str(rank % per_node), LOCAL_WORLD_SIZE=str(per_node))
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo")
     try:
-        results.put((rank, function(*arguments), None))
+        result = rank, function(*arguments), None
     except BaseException:
-        results.put((rank, None, traceback.format_exc()))
+        result = rank, None, traceback.format_exc()
+    if measured := "coverage" in sys.modules and sys.modules["coverage"].Coverage.current():
+        measured.save()  # now, since this process will be killed
+    results.put(result)
     time.sleep(300)  # a rank that left would break its peers' last collective
 
 

@@ -1,0 +1,75 @@
+"""Runs the tests of the simulated GPU under coverage, and reports the lines that only CUDA reaches.
+
+Usage: python -m tests.support.gpu.cuda_coverage [ARGUMENTS OF PYTEST]. It fails if such a line is neither run nor
+listed in docs/testing.md, or if a line is listed there without need.
+"""
+
+import ast
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import coverage
+
+from tests.support.gpu.cuda_lines import cuda_lines
+from tests.support.shared import CHECKOUT
+
+_PACKAGES = ("train_entry", "launcher", "podtrain")
+_LISTED = re.compile(r"^\| `(\S+\.py)` \| `(.+?)` \| \S.* \|$", re.MULTILINE)
+_SETTINGS = """
+[run]
+data_file = {folder}/coverage
+source_dirs = {packages}
+patch = subprocess, fork, _exit
+disable_warnings = no-data-collected
+"""
+
+
+def main(arguments):
+    with tempfile.TemporaryDirectory() as folder:
+        settings, packages = Path(folder, "settings"), ", ".join(str(CHECKOUT / name) for name in _PACKAGES)
+        settings.write_text(_SETTINGS.format(folder=folder, packages=packages))
+        command = [sys.executable, "-m", "coverage", "run", f"--rcfile={settings}", "-m", "pytest", "-q"]
+        tests = subprocess.run([*command, "-m", "not long", *arguments, *_simulated_tests()], cwd=CHECKOUT, check=False)
+        measured = coverage.Coverage(config_file=str(settings))
+        measured.combine()
+        not_run = _report(measured)
+    listed = set(_LISTED.findall((CHECKOUT / "docs/testing.md").read_text()))
+    for (file, text), number in not_run.items():
+        print(f"{'Listed' if (file, text) in listed else 'NOT RUN'}: {file}:{number}: {text}")
+    for file, text in sorted(listed - not_run.keys()):
+        print(f"LISTED WITHOUT NEED: {file}: {text}")
+    return tests.returncode or int(listed != not_run.keys())
+
+
+def _simulated_tests():
+    """Yields the files in tests/gpu/, and the tests elsewhere that take the `gpu` fixture or call `simulated_gpu`."""
+    yield "tests/gpu"
+    for file in sorted((CHECKOUT / "tests").rglob("test_*.py")):
+        for test in ast.parse(file.read_text()).body if file.parent != CHECKOUT / "tests/gpu" else []:
+            is_test = isinstance(test, ast.FunctionDef) and test.name.startswith("test_")
+            if is_test and ("gpu" in [each.arg for each in test.args.args] or "simulated_gpu" in ast.unparse(test)):
+                yield f"{file.relative_to(CHECKOUT)}::{test.name}"
+
+
+def _report(measured):
+    """Prints each file's count. Returns the number of each line that did not run, by its file and its text."""
+    files = sorted(file for name in _PACKAGES for file in (CHECKOUT / name).rglob("*.py"))
+    sources = {str(file.relative_to(CHECKOUT)): file.read_text() for file in files}
+    not_run, total, total_run = {}, 0, 0
+    for file, lines in cuda_lines(sources).items():
+        if not re.search(r"^\s*(import|from) torch\b", sources[file], re.MULTILINE):
+            continue  # it only speaks of GPUs, as a manifest does
+        _, statements, _, missing, _ = measured.analysis2(str(CHECKOUT / file))
+        counted, missed = set(lines) & set(statements), sorted(set(lines) & set(missing))
+        not_run |= {(file, sources[file].splitlines()[number - 1].strip()): number for number in missed}
+        print(f"{len(counted) - len(missed):4} of {len(counted):3}  {file}")
+        total, total_run = total + len(counted), total_run + len(counted) - len(missed)
+    print(f"{total_run} of the {total} lines that only CUDA reaches ran on the simulated GPU.")
+    return not_run
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
