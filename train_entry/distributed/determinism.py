@@ -6,6 +6,7 @@ import platform
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -38,12 +39,13 @@ def compute_settings(train: Train, device: torch.device) -> Iterator[None]:
 @contextlib.contextmanager
 def _deterministic_kernels() -> Iterator[None]:
     mode, benchmark = torch.get_deterministic_debug_mode(), torch.backends.cudnn.benchmark
-    fills, has_workspace = torch.utils.deterministic.fill_uninitialized_memory, _CUBLAS_WORKSPACE in os.environ
+    strict_mode: Any = torch.utils.deterministic  # mypy does not see this module's properties
+    fills, has_workspace = strict_mode.fill_uninitialized_memory, _CUBLAS_WORKSPACE in os.environ
     os.environ.setdefault(_CUBLAS_WORKSPACE, ":4096:8")  # torch reads it at the first matrix product on a GPU
     # This is `use_deterministic_algorithms`, less its slow import of the compiler.
     torch.set_deterministic_debug_mode("error")
     torch.backends.cudnn.benchmark = False
-    torch.utils.deterministic.fill_uninitialized_memory = False  # or else each `empty` would cost a kernel
+    strict_mode.fill_uninitialized_memory = False  # or else each `empty` would cost a kernel
     try:
         yield
     except RuntimeError as error:
@@ -56,7 +58,7 @@ def _deterministic_kernels() -> Iterator[None]:
     finally:
         torch.set_deterministic_debug_mode(mode)
         torch.backends.cudnn.benchmark = benchmark
-        torch.utils.deterministic.fill_uninitialized_memory = fills
+        strict_mode.fill_uninitialized_memory = fills
         if not has_workspace:
             os.environ.pop(_CUBLAS_WORKSPACE, None)
 

@@ -117,7 +117,7 @@ def test_the_norm_of_more_weights_than_cuda_takes_in_one_product():
                 return function(*arguments, **keywords or {})
             if len(arguments[0]) >= 2**31:
                 raise RuntimeError("dot only supports n, incx, incy with the bound [val] <= 2147483647")
-            return len(arguments[0])
+            return torch.tensor(float(len(arguments[0])))
 
     gradients = GradientBuffer([torch.nn.Parameter(torch.empty(2**32, device="meta"))], 1)
     with CudaDot():
