@@ -3,7 +3,7 @@ ARG BASE_IMAGE=python:3.11-slim
 
 # The lists are made in a stage of their own, so that an edit which leaves them as they were reinstalls nothing.
 FROM ${BASE_IMAGE} AS requirements
-# Extras of pyproject.toml, as in "gcs,wandb".
+# Extras of pyproject.toml, as in "gcs,wandb". "fla" gives Qwen3.5 its GPU kernels, which Triton compiles at first use.
 ARG EXTRAS=""
 WORKDIR /lists
 COPY pyproject.toml constraints.txt deploy/requirements.py ./

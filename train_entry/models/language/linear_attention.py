@@ -4,12 +4,14 @@ transformers' own way needs both `fla` and `causal-conv1d`, and a GPU. Here the 
 its kernels run as in the stock model, whichever they are. The padding lies behind every real token, and needs no mask.
 """
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from train_entry.console import log
 from train_entry.distributed.forward_wrapping import wrap_forward
 from train_entry.models.language.attention import SequenceAttention
 
@@ -18,11 +20,18 @@ LINEAR_ATTENTION_DECODERS = ("qwen3_5_moe_text", "qwen3_5_text")
 
 def keep_examples_apart(decoder: Any) -> None:
     """Lets the decoder's linear attention take packed rows. That lasts, since a backward pass may recompute it."""
+    if hasattr(decoder, "takes_packed_rows"):
+        return
+    decoder.takes_packed_rows = True
     for layer in decoder.layers:
-        module = getattr(layer, "linear_attn", None)
-        if module is not None and not hasattr(module, "takes_packed_rows"):
-            wrap_forward(module, _in_padded_groups)
-            module.takes_packed_rows = True
+        if hasattr(layer, "linear_attn"):
+            wrap_forward(layer.linear_attn, _in_padded_groups)
+    # transformers takes `fla` wherever it can import it, and has no switch for that.
+    if sys.modules.get("fla") and torch.are_deterministic_algorithms_enabled():
+        log.warning(
+            "train.exact: on a GPU, fla chooses its kernels by timing them, so the bits may differ between processes. "
+            "For the same bits, use an environment without fla."
+        )
 
 
 @torch.compiler.disable
