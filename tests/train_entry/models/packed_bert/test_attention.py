@@ -1,4 +1,4 @@
-"""Attention on packed sequences: the written-out backward pass, and the call to the GPU's variable-length kernel."""
+"""Attention on packed sequences: the written-out backward pass, and a real GPU's variable-length kernel."""
 
 import numpy as np
 import pytest
