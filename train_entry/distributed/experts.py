@@ -55,6 +55,13 @@ def autocast(device: torch.device, dtype: torch.dtype) -> Iterator[None]:
         _casts.reset(token)
 
 
+def autocast_type(values: Tensor) -> torch.dtype | None:
+    """Returns the type in which autocast now multiplies on the tensor's device, or None if it is off there."""
+    device_type = values.device.type
+    is_on = torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
+    return torch.get_autocast_dtype(device_type) if is_on else None
+
+
 def _forward(
     module: nn.Module,
     names: list[str],
@@ -63,12 +70,11 @@ def _forward(
     *arguments: Any,
     **keywords: Any,
 ) -> Any:
-    device_type = hidden_states.device.type
-    if not torch.is_autocast_enabled(device_type):
+    if not (dtype := autocast_type(hidden_states)):
         return stock(hidden_states, *arguments, **keywords)
     weights: dict[str, Any] = module._parameters
     own = {name: weights[name] for name in names}
-    weights.update({name: _cast(weight, torch.get_autocast_dtype(device_type)) for name, weight in own.items()})
+    weights.update({name: _cast(weight, dtype) for name, weight in own.items()})
     try:
         return stock(hidden_states, *arguments, **keywords)
     finally:

@@ -13,6 +13,7 @@ from tests.support.tasks.decoders import decoder, experiment  # noqa: F401
 from tests.support.training import train
 from train_entry.context import Context
 from train_entry.distributed.experts import autocast_experts
+from train_entry.models.pipeline import compile_blocks
 
 long = pytest.mark.long
 MIXTURES = {"mixtral": {}, "qwen3_moe": {}, "gpt_oss": {"num_local_experts": 3, "num_experts_per_tok": 2}}
@@ -85,3 +86,15 @@ def test_a_run_trains_validates_and_generates_with_experts_in_bf16(tmp_path, exp
     with Operations() as seen:
         train(values, keys | {"validation.examples": 1, "model.generation.max_new_tokens": 3})
     assert seen.grouped_types == {torch.bfloat16}
+
+
+@long
+def test_compiled_blocks_give_the_same_gradients_and_keep_their_weights():
+    model, uncompiled = (language_model("mixtral", num_local_experts=2) for _ in range(2))
+    for each in (model, uncompiled):
+        autocast_experts(each)
+    compile_blocks(model, torch.device("cpu"))
+    found, expected = gradients(model, "bf16"), gradients(uncompiled, "bf16")
+    assert all(weight.dtype == torch.float32 and weight.is_leaf for weight in model.parameters())
+    for name in expected:
+        assert (found[name] - expected[name]).norm() < 0.1 * expected[name].norm()

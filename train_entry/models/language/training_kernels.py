@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from train_entry.distributed.experts import autocast_type
 from train_entry.distributed.forward_wrapping import wrap_forward
 from train_entry.models.adaptations import FastPath
 from train_entry.models.dropout import dropout
@@ -74,18 +75,18 @@ def _rms_norm(values: Tensor, module: Any) -> Tensor | None:
     weight, epsilon = module.weight, module.variance_epsilon
     if values.dtype != weight.dtype:
         return None
+    if values.is_cpu and values.dtype == torch.float32:  # where torch has no fused kernel
+        output: Tensor = _RMSNorm.apply(values, weight, epsilon)
+        return output
     # CUDA's autocast would turn a 16-bit model's activations into 32-bit ones. The kernel adds in 32 bits anyway.
-    with torch.autocast(values.device.type, enabled=False):
-        if values.is_cpu and values.dtype == torch.float32:  # where torch has no fused kernel
-            output: Tensor = _RMSNorm.apply(values, weight, epsilon)
-            return output
+    with torch.autocast("cuda", enabled=False):
         return nn.functional.rms_norm(values, weight.shape, weight, epsilon)
 
 
 def _lora(values: Tensor, module: Any) -> Tensor | None:
-    (name,), base, device_type = module.lora_A, module.base_layer, values.device.type
-    if torch.is_autocast_enabled(device_type):
-        values = values.to(torch.get_autocast_dtype(device_type))
+    (name,), base = module.lora_A, module.base_layer
+    if dtype := autocast_type(values):
+        values = values.to(dtype)
     elif not values.dtype == base.weight.dtype == torch.float32:  # the adapter has more bits than its base
         return None
     if module.disable_adapters or module.merged:
