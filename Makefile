@@ -8,7 +8,7 @@ IMAGE ?= podtrain:$(shell sed -n 's/^VERSION = "\(.*\)"/\1/p' train_entry/pod_co
 export AWS_EC2_METADATA_DISABLED := true
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: install cluster-tools demo test test-cluster test-long bench gpu-check lint pins manifests image test-image
+.PHONY: install cluster-tools demo test test-cluster test-long bench gpu-check gpu-coverage lint pins manifests image test-image
 
 install: $(INSTALLED)
 
@@ -47,6 +47,10 @@ bench: install
 # Installs nothing, so that it works offline. It takes PYTHON if that is given or there is no .venv.
 gpu-check:
 	$(or $(if $(filter file,$(origin PYTHON)),$(wildcard $(BIN)/python)),$(PYTHON)) -m benchmarks.gpu_check $(CHECK)
+
+# Fails if a line that only CUDA reaches neither runs on the simulated GPU nor is listed in docs/testing.md.
+gpu-coverage: install
+	$(BIN)/python -m tests.support.gpu.cuda_coverage
 
 # The dashboard and manifests/. Needs helm, on PATH or from tests/cluster/install.
 manifests: install

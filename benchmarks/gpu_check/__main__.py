@@ -1,4 +1,4 @@
-"""Exercises the GPU path on one GPU, or at a tiny size on CPU where there is none, and writes one report."""
+"""Runs `podtrain selftest`, the tests that are marked `gpu`, and podtrain's speed beside its peers'."""
 
 import argparse
 import os
@@ -14,25 +14,12 @@ TOTAL_SECONDS = 560
 """Leaves time within ten minutes to install the extra packages, and to stop a step that hangs."""
 
 
-def _step(name: str, seconds: float) -> Step:
-    return Step(name, [sys.executable, "-m", f"{__package__}.{name}"], seconds)
-
-
-# A step is a module of this package. It prints what it found, and exits with an error if that is wrong.
-STEPS = [
-    _step("machine", 90),
-    _step("collectives", 120),
-    _step("regrouping", 60),
-    _step("two_processes", 120),
-    _step("sharding", 120),
-    _step("marked_tests", 210),
-    _step("language_model", 90),
-    _step("speed", 300),
-]
+SECONDS = {"libraries": 30, "selftest": 240, "marked_tests": 210, "speed": 300}
+"""The steps in their order, with their time limits. Each prints what it found, and fails if that is wrong."""
 
 
 def main() -> None:
-    names = [step.name for step in STEPS]
+    names = list(SECONDS)
     parser = argparse.ArgumentParser("python -m benchmarks.gpu_check", description=__doc__)
     parser.add_argument("steps", nargs="*", help=f"By default all: {', '.join(names)}.")
     parser.add_argument("--report", type=Path, default=CHECKOUT / "runs/gpu-check.md", help="The file to write.")
@@ -43,12 +30,21 @@ def main() -> None:
     if arguments.packages and not arguments.packages.is_dir():
         parser.error(f"--packages: {arguments.packages} is not a folder")
 
-    chosen = [step for step in STEPS if step.name in (arguments.steps or names)]
+    chosen = [_step(name, arguments.report) for name in names if name in (arguments.steps or names)]
     with tempfile.TemporaryDirectory(prefix="gpu-check-", ignore_cleanup_errors=True) as scratch:
         folders = [CHECKOUT, *(_package_folders(arguments.packages, Path(scratch)) if arguments.packages else [])]
         environment = _environment(folders, scratch)
         passed = run_steps(chosen, arguments.report, TOTAL_SECONDS, environment)
     sys.exit(0 if passed else 1)
+
+
+def _step(name: str, report: Path) -> Step:
+    if name == "selftest":
+        own_report = report.absolute().with_stem(f"{report.stem}-selftest")
+        return Step(name, [sys.executable, "-m", "launcher", "selftest", f"--report={own_report}"], SECONDS[name])
+    # Hugging Face Trainer and `podtrain run` would use every GPU that they see.
+    one_gpu = f"CUDA_VISIBLE_DEVICES={os.environ.get('CUDA_VISIBLE_DEVICES', '0').split(',')[0]}"
+    return Step(name, ["env", one_gpu, sys.executable, "-m", f"{__package__}.{name}"], SECONDS[name])
 
 
 def _package_folders(given: Path, scratch: Path) -> list[Path]:
@@ -68,8 +64,6 @@ def _environment(import_folders: list[Path], scratch: str) -> dict[str, str]:
         "TMPDIR": scratch,
         # A GPU needs no more, and threads that wait for each other make a tiny model crawl on a busy CPU.
         "OMP_NUM_THREADS": "1",
-        # Hugging Face Trainer would use every GPU that it sees.
-        "CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0],
         # A machine with no network may have no other interface, and a host name that does not resolve.
         "GLOO_SOCKET_IFNAME": "lo",
         "NCCL_SOCKET_IFNAME": "lo",

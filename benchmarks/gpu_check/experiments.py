@@ -1,16 +1,12 @@
-"""Experiments that need no download: a BERT built from a config, and generated texts to classify."""
+"""The speed step's experiment: a BERT built from a config, and generated texts to classify."""
 
 import csv
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import transformers
-
-from train_entry.runs.folder import RunFolder
-from train_entry.storage import Location
 
 _SPECIAL_TOKENS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
 _LABELS = 4
@@ -31,7 +27,7 @@ class Size:
 BERT_BASE = Size(
     layers=12, width=768, vocabulary=30_522, max_length=256, examples=6400, batch_size=64, steps=600, lr=5e-5
 )
-TINY = Size(layers=2, width=64, vocabulary=200, max_length=32, examples=160, batch_size=8, steps=12, lr=1e-3)
+TINY = Size(layers=2, width=64, vocabulary=200, max_length=32, examples=160, batch_size=8, steps=150, lr=1e-3)
 
 
 def write_experiment(folder: Path, size: Size, device: str) -> Path:
@@ -62,19 +58,6 @@ def write_experiment(folder: Path, size: Size, device: str) -> Path:
     file = folder / "experiment.yaml"
     file.write_text(json.dumps(values), encoding="utf-8")
     return file
-
-
-def compare_runs(found: Path, expected: Path, tolerance: float) -> None:
-    """Prints how far two runs' losses and gradient norms lie apart, and fails if that is above `tolerance`."""
-    histories = [_history(output) for output in (found, expected)]
-    for key in ("loss", "gradient_norm"):
-        ours, theirs = (np.array([row[key] for row in rows if key in row], dtype=float) for rows in histories)
-        print(f"  {key}: {len(ours)} values, largest relative difference {np.abs(ours / theirs - 1).max():.1e}.")
-        np.testing.assert_allclose(ours, theirs, rtol=tolerance, equal_nan=False, err_msg=key)
-
-
-def _history(output: Path) -> list[dict[str, Any]]:
-    return list(RunFolder(Location(str(output))).history())
 
 
 def _write_texts(file: Path, words: list[str], count: int, max_length: int, seed: int) -> None:

@@ -1,6 +1,5 @@
 """Measures a BERT-base shape in bf16 beside Hugging Face Trainer. A low speed is no failure; not learning is."""
 
-import dataclasses
 import statistics
 import tempfile
 from pathlib import Path
@@ -14,7 +13,7 @@ LEAST_ACCURACY = 0.9
 
 def main(folder: Path) -> None:
     device = announce_device()
-    size = BERT_BASE if device == "cuda" else dataclasses.replace(TINY, steps=150)
+    size = BERT_BASE if device == "cuda" else TINY
     print(f"{size}, in bf16.")
     work = Workload(write_experiment(folder, size, device), folder, {"train.precision": "bf16"})
 

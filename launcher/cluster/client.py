@@ -14,7 +14,7 @@ import kubernetes
 import urllib3
 
 from launcher.cluster.credentials import load_credentials, plugin_failures
-from launcher.manifests.resources import CONFIG_MAP, TRAINJOB, Manifest, Resource
+from launcher.manifests.resources import CONFIG_MAP, POD, TRAINJOB, Manifest, Resource
 from launcher.manifests.site import SITE_CONFIG_MAP, Site, document_in
 from train_entry.console import log
 from train_entry.errors import InputError, PodtrainError, first_line
@@ -172,6 +172,13 @@ class Kubernetes:
         except Rejected as error:
             if error.status != 404:
                 raise
+
+    def evict(self, pod: Manifest, grace_seconds: int) -> None:
+        """Deletes a pod as `kubectl drain` does, so a disruption budget may refuse. It spares a successor."""
+        name, uid = pod["metadata"]["name"], pod["metadata"]["uid"]
+        options = {"gracePeriodSeconds": grace_seconds, "preconditions": {"uid": uid}}
+        eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}, "deleteOptions": options}
+        self.request("POST", f"{self.path(POD, name)}/eviction", eviction)
 
     def request(
         self, method: str, path: str, body: Manifest | None = None, query: Mapping[str, str] | None = None

@@ -74,6 +74,12 @@ rules:
 - apiGroups:
   - ''
   resources:
+  - pods/eviction
+  verbs:
+  - create
+- apiGroups:
+  - ''
+  resources:
   - resourcequotas
   verbs:
   - list

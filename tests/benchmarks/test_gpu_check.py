@@ -90,9 +90,9 @@ def test_extra_packages_override_those_installed_and_a_failure_sets_the_exit_cod
             wheel.writestr("stand_in-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: stand_in\nVersion: 1\n")
             wheel.writestr("stand_in-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
             wheel.writestr("stand_in-1.dist-info/RECORD", "")
-    assert check("machine", "collectives", "--packages", tmp_path, "--report", report).returncode == 1
+    assert check("marked_tests", "speed", "--packages", tmp_path, "--report", report).returncode == 1
     assert report.read_text().count("the stand-in for torch was imported") == 2
-    assert "speed" not in report.read_text()
+    assert "selftest" not in report.read_text()
 
 
 @pytest.mark.parametrize(

@@ -30,6 +30,10 @@ rules:
   - apiGroups: [""]
     resources: [pods/log]
     verbs: [get]
+  {{- /* For `podtrain selftest --cluster`. Unlike a deletion, an eviction heeds PodDisruptionBudgets. */}}
+  - apiGroups: [""]
+    resources: [pods/eviction]
+    verbs: [create]
   - apiGroups: [""]
     resources: [resourcequotas]
     verbs: [list]

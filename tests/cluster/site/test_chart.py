@@ -271,6 +271,7 @@ def test_the_role_allows_submitting_and_no_more(empty):
     assert not may("create", "networkpolicies", "networking.k8s.io")
     assert may("watch", "pods") and may("watch", "events") and may("list", "resourcequotas")
     assert may("get", "pods", subresource="log")
+    assert may("create", "pods", subresource="eviction") and not may("delete", "pods")
     for resource in ("workloads", "localqueues"):
         assert may("list", resource, "kueue.x-k8s.io") and not may("patch", resource, "kueue.x-k8s.io")
     assert may("create", "jobs", "batch", user=f"system:serviceaccount:{empty.namespace}:ci")
