@@ -1,6 +1,7 @@
 """A run chooses its precision once, by its first devices, and everything that comes of it computes in that."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 from unittest import mock
@@ -14,9 +15,11 @@ from launcher.actions.comparing.runs import compare_runs
 from launcher.actions.runs.forking import fork
 from launcher.actions.sweeping.sweep import Sweeper
 from launcher.cli.results import status
-from tests.support.cases import CASES
+from tests.support.cases import CASES, case
 from tests.support.gpu import simulated_gpu
 from tests.support.inference import exporting_here, printed
+from tests.support.jobs.local_job import LocalJob
+from tests.support.models.architectures import ARCHITECTURES, save_model
 from tests.support.processes import on_ranks
 from tests.support.sweeps import InProcess
 from tests.support.training import encoded, folder_of, history, teacher_logits, train, train_until, weights_file
@@ -112,6 +115,43 @@ def test_ranks_whose_devices_differ_take_what_suits_all(make):
     assert found == [("fp32", {FP32})] * 2
 
 
+def simulating(**hardware):
+    """Returns the variables that give a pod one simulated GPU."""
+    with simulated_gpu(count=1, **hardware):
+        return dict(os.environ)
+
+
+@long
+def test_the_pods_of_a_job_keep_one_precision_whatever_their_gpus(tmp_path):
+    values = {"train": {"max_steps": 400}}
+    with LocalJob(tmp_path / "late", 2, values, min_nodes=1) as job:
+        job.start(0, **simulating())
+        job.training(0)
+        job.start(1, **simulating(**T4))
+        job.training()
+        job.pods[0].kill()
+        job.training(1)
+        assert job.finish() == [0] and job.run.record().build.precision == "bf16"
+        assert "(cuda, bf16)" in job.pods[1].log and "very slow on the Tesla T4" in job.pods[0].log
+
+    with LocalJob(tmp_path / "together", 2, values) as job:
+        job.start(0, **simulating())
+        job.start(1, **simulating(**T4))
+        job.training()
+        assert job.finish() == [0, 0] and job.run.record().build.precision == "fp32"
+        assert "processes: 2 (cuda, fp32)" in job.pods[0].log + job.pods[1].log
+
+
+def check_evaluate_repeats_validation(values):
+    run = values["output"]
+    with simulated_gpu():
+        train(values, BRIEF | {"checkpoint.model_dtype": "bf16"})
+        [scores] = printed("evaluate", run, overrides={})
+        assert values["task"] == "masked_lm" or printed("predict", run, overrides={}, split="val")
+    expected = scores_at_best(run)
+    assert scores == pytest.approx({key: expected[key] for key in scores}, rel=1e-6)
+
+
 def scores_at_best(run):
     best = folder_of(run).status().best.step
     [row] = (row for row in history(run, "val") if row["step"] == best)
@@ -120,13 +160,14 @@ def scores_at_best(run):
 
 @pytest.mark.parametrize("name", [name if name == "causal_lm" else pytest.param(name, marks=long) for name in CASES])
 def test_evaluate_gives_the_validations_scores_from_a_model_stored_in_bf16(make, tmp_path, name):
-    values = make(name)
-    with simulated_gpu():
-        train(values, BRIEF | {"checkpoint.model_dtype": "bf16"})
-        [scores] = printed("evaluate", tmp_path / "run", overrides={})
-        assert name.startswith("masked_lm") or printed("predict", tmp_path / "run", overrides={}, split="val")
-    expected = scores_at_best(tmp_path / "run")
-    assert scores == pytest.approx({key: expected[key] for key in scores}, rel=1e-6)
+    check_evaluate_repeats_validation(make(name))
+
+
+@long
+@pytest.mark.parametrize("name", ["classification", "classification_with_lora", "probe"])
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_each_architecture_trains_with_the_defaults_of_a_gpu(tmp_path, name, architecture):
+    check_evaluate_repeats_validation(case(name, tmp_path, save_model(tmp_path / "model", architecture)))
 
 
 def loaded(run, scratch, overrides=None, model=None):

@@ -33,7 +33,7 @@ from train_entry.training.callbacks import Callback, Result
 from train_entry.training.evaluation.scoring import Evaluator
 from train_entry.training.starting.join import join
 from train_entry.training.starting.load import context_for, load
-from train_entry.training.starting.precision import agree_on_precision, warn_if_bf16_is_slow
+from train_entry.training.starting.precision import agree_on_precision
 from train_entry.training.starting.replica import prepare
 from train_entry.training.starting.session import StandaloneSession, keeping_first_error
 
@@ -156,7 +156,6 @@ class Trainer:
         try:
             precision = agree_on_precision(experiment, ranks, context_for(experiment, self._session))
             self._context = context = context_for(experiment, self._session, precision)
-            warn_if_bf16_is_slow(experiment, context)
             with self._computing():
                 replica = prepare(load(experiment, self.task, splits, context), ranks, self._session)
                 self._loop = join(replica, ranks, self._session)

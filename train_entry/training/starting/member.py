@@ -18,7 +18,7 @@ from train_entry.tasks.registry import task_of
 from train_entry.training.loop import TrainingLoop
 from train_entry.training.starting.join import join
 from train_entry.training.starting.load import Loaded, context_for, load
-from train_entry.training.starting.precision import agree_on_precision, warn_if_bf16_is_slow
+from train_entry.training.starting.precision import agree_on_precision
 from train_entry.training.starting.replica import Replica, prepare
 from train_entry.training.starting.session import MemberSession, keeping_first_error
 
@@ -38,7 +38,6 @@ def train_as_member(experiment: Experiment, session: MemberSession) -> Outcome:
 
 
 def _load(experiment: Experiment, context: Context) -> Loaded:
-    warn_if_bf16_is_slow(experiment, context)
     task = task_of(experiment)
     return load(experiment, task, training_splits(task), context)
 
