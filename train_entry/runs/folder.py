@@ -177,7 +177,8 @@ class RunFolder:
     def first_precision(self, current: Precision, is_on_cpu: bool) -> Precision:
         """Returns the precision that the run's first start chose. At that start, it stores `current`."""
         file = self._records_folder() / "run.json"
-        record = RunRecord.read(file) or RunRecord()
+        if (record := RunRecord.read(file)) is None:
+            return current
         if record.build.precision is None:
             record.replace(build=record.build.replace(precision=current, trains_on_cpu=is_on_cpu)).write(file)
         return record.build.precision or current

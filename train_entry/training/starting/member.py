@@ -44,7 +44,8 @@ def _load(experiment: Experiment, context: Context) -> Loaded:
 
 class _Member:
     def __init__(self, loaded: Loaded, session: MemberSession) -> None:
-        self._loaded = loaded
+        self._experiment, self._context = loaded.experiment, loaded.context
+        self._loaded: Loaded | None = loaded
         self._session = session
         self._has_agreed = self._has_tried_to_prepare = False
         self._is_newcomer, self._failed_joins = session.job_has_trained, 0
@@ -88,7 +89,7 @@ class _Member:
 
     def _count_failed_join(self, error: PeerLost) -> None:
         """Raises if each group that this newcomer joins breaks, as with a faulty network, before the job gives up."""
-        cluster, session = self._loaded.experiment.cluster_config, self._session
+        cluster, session = self._experiment.cluster_config, self._session
         if cluster.is_elastic and self._is_newcomer and not session.heartbeat.stats.steps_made:
             self._failed_joins += 1
             if self._failed_joins >= max(1, cluster.max_failures - 1):
@@ -96,7 +97,7 @@ class _Member:
 
     def _train_in_group(self, place: Place) -> Outcome | None:
         """Trains until the group ends. Returns the run's outcome if this process has finished it."""
-        ranks = self._session.connect(place, self._loaded.context.device)
+        ranks = self._session.connect(place, self._context.device)
         self._take_precision_of(ranks)
         loop = join(self._prepared(ranks), ranks, self._session)
         with contextlib.closing(loop.loader):
@@ -118,20 +119,19 @@ class _Member:
         return replica.position if replica and replica.module.strategy.survives_loss_of_peer else NO_POSITION
 
     def _take_precision_of(self, ranks: Ranks) -> None:
-        """Agrees on the precision with the group. A process that has loaded for another loads again."""
-        experiment, own = self._loaded.experiment, self._loaded.context.precision
-        precision = agree_on_precision(experiment, ranks, self._loaded.context, self._has_agreed)
+        """Agrees on the precision with the group. A process that has loaded for another drops its model."""
+        precision = agree_on_precision(self._experiment, ranks, self._context, self._has_agreed)
         self._has_agreed = True
-        if precision != own:
+        if precision != self._context.precision:
             log.info("The run's precision is %s, so the model is loaded again.", precision)
             self.close()
-            self._replica = None
-            del self._loaded
+            self._context = context_for(self._experiment, self._session, precision)
+            self._loaded = self._replica = None
             gc.collect()  # two models may not fit on the device
-            self._loaded = _load(experiment, context_for(experiment, self._session, precision))
 
     def _prepared(self, ranks: Ranks) -> Replica:
         """Returns the replica. Its work on the data is shared out only if no rank has begun that work before."""
+        self._loaded = self._loaded or _load(self._experiment, self._context)
         can_share = not any(ranks.all_gather_values(self._has_tried_to_prepare or self._replica is not None))
         if self._replica is None:
             self._has_tried_to_prepare = True
