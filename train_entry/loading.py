@@ -18,12 +18,13 @@ from train_entry.config.section import IMPORT_PATH, DataPath, KeyProblem, ModelP
 from train_entry.data.tables.frames import is_frame, write_frame
 from train_entry.errors import InputError, quoted, suggestion
 from train_entry.models.config import Controls
+from train_entry.runs.build_settings import BuildSettings
 from train_entry.runs.weights.model_card import inherited_keys
 from train_entry.storage import Location
 from train_entry.storage.cache import cache_root
 from train_entry.storage.code_archive import inherited_folders, make_importable
 from train_entry.storage.data_sets.address import HubAddress
-from train_entry.tasks.base import TaskSpec
+from train_entry.tasks.base import TaskSpec, TransformerSpec
 from train_entry.tasks.registry import BUILT_IN, spec_class
 
 S = TypeVar("S", bound=Section)
@@ -81,7 +82,8 @@ def build_experiment(
         teacher = cast(ModelPath, absolute(("distill", "teacher"), distill.teacher))
         values = with_defaults(values, inherited_keys(teacher, values) if distill.inherit else {})
         values["distill"] = distill.model_copy(update={"inherit": False})
-    values = with_defaults(values, spec.defaults)
+    lora_lr = _default_lora_lr(values, spec)
+    values = with_defaults(with_defaults(values, {"optimizer": {"lr": lora_lr}} if lora_lr else {}), spec.defaults)
     values["model"] = checked(spec.Model, values.get("model", {}), document, ("model",))
     if isinstance(values["model"], Controls) and values["model"].is_constant:
         values = _as_one_step(values)
@@ -90,6 +92,8 @@ def build_experiment(
     values["schedule"] = _checked_by_type(SCHEDULES, "schedule", "constant", values, document)
     values.setdefault("output", f"runs/{values.get('name')}")
     experiment = with_paths(checked(Experiment, values, document), absolute)
+    if lora_lr:
+        experiment = experiment.with_lora_lr(lora_lr, is_default=True)
     try:
         (task or _instance_for_check(spec)).bound_to(experiment).check()
         if spec.needs_micro_batches and experiment.train.micro_batches is None:
@@ -109,6 +113,15 @@ class _UncheckedSpec(TaskSpec):
 
     def check(self) -> None:
         pass
+
+
+def _default_lora_lr(values: dict[str, Any], spec: type[TaskSpec]) -> float | None:
+    """Returns the learning rate of a LoRA run for which neither its keys nor a user's task name one."""
+    model, optimizer = values.get("model"), values.get("optimizer", {})
+    has_lora = isinstance(model, dict) and model.get("lora") is not None
+    is_unset = isinstance(optimizer, dict) and "lr" not in optimizer
+    inherits_default = spec.defaults.get("optimizer") is TransformerSpec.defaults["optimizer"]
+    return BuildSettings().lora_lr if has_lora and is_unset and inherits_default else None
 
 
 def _as_one_step(values: dict[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """A run goes on with the settings by which it built its model, and an earlier adapter can start a new run."""
 
 import contextlib
+import json
 import shutil
 from pathlib import Path
 
@@ -11,10 +12,11 @@ from safetensors.torch import load_file
 from launcher.actions.sweeping.record import SweepRecord
 from tests.support.models.bases import with_peft
 from tests.support.models.lora import logits_of
+from tests.support.training import folder_of, history, train
 from train_entry import InputError, Trainer, load_experiment
 from train_entry.runs.build_settings import BuildSettings
 from train_entry.runs.folder import RunRecord
-from train_entry.runs.starting.identity import check_same_run, identify
+from train_entry.runs.starting.identity import changed_keys, check_same_run, identify
 from train_entry.runs.weights.model_card import ModelCard
 from train_entry.storage import Location
 
@@ -24,6 +26,7 @@ RELEASE = STORED / "format-2/release"
 CHANGED_AFTER_0_2_0 = {
     "precision": "fp32",
     "base_follows_precision": False,
+    "lora_lr": 5e-5,
     "keeps_tables_apart": False,
     "trains_untrained_targets": False,
     "keeps_other_parts": False,
@@ -71,6 +74,27 @@ def test_a_stored_run_may_name_only_what_its_release_guessed(keys, is_allowed):
     stored = RunRecord.required(experiment.output / "run.json")
     with contextlib.nullcontext() if is_allowed else pytest.raises(InputError, match="was unset"):
         check_same_run(experiment.output, stored, identify(experiment, {}))
+
+
+def test_a_stored_lora_run_keeps_the_default_learning_rate_that_it_began_with(tmp_path):
+    """The sample names its rate, so this gives its copy the one that its release stored for a run that named none."""
+    for name in ("data", "bases", "lora-tied"):
+        shutil.copytree(RELEASE / name, tmp_path / name)
+    file, record = shutil.copy(RELEASE / "lora-tied.yaml", tmp_path), tmp_path / "lora-tied/run.json"
+    values = json.loads(record.read_text())
+    values["identity"]["optimizer.lr"] = 5e-5
+    record.write_text(json.dumps(values))
+    unset = {"optimizer.lr": None}
+    with pytest.raises(InputError, match=r"optimizer\.lr was 5e-05 and is 0\.0002"):
+        train(file, {"optimizer.lr": 2e-4})
+    for output, lr in (("lora-tied", 5e-5), ("new", 2e-4)):
+        submitted = load_experiment(file, unset | {"output": tmp_path / output}).to_dict()
+        assert identify(load_experiment(submitted), {}).identity.get("optimizer.lr") is None
+        train(submitted)
+        assert history(tmp_path / output, "train")[-1]["lr"] == pytest.approx(lr / 7)
+        assert not changed_keys(folder_of(tmp_path / output).record(), identify(load_experiment(submitted), {}))
+        with pytest.raises(InputError, match=r"optimizer\.lr was .* and is 0\.001"):
+            train(submitted, {"optimizer.lr": 1e-3})
 
 
 def test_a_new_run_goes_on_from_an_adapter_whose_head_shared_the_embeddings_rows(tmp_path):

@@ -50,6 +50,7 @@ class Experiment(Section):
     distill: Distill | None = None
     sweep: Sweep | None = None
     cluster: Cluster | None = None
+    _has_default_lora_lr: bool = False
 
     @field_validator("name")
     @classmethod
@@ -102,6 +103,17 @@ class Experiment(Section):
         """The `cluster` section, or its defaults."""
         return self.cluster or Cluster()
 
+    @property
+    def has_default_lora_lr(self) -> bool:
+        """Whether `optimizer.lr` is LoRA's default, in place of which a stored run takes the one that it began with."""
+        return self._has_default_lora_lr
+
+    def with_lora_lr(self, lr: float, is_default: bool = False) -> Self:
+        """Returns the experiment with this `optimizer.lr`. `to_dict` leaves a default out, so that it stays one."""
+        changed = self.model_copy(update={"optimizer": self.optimizer.model_copy(update={"lr": lr})})
+        changed._has_default_lora_lr = is_default
+        return changed
+
     def inputs(self) -> list[NamedPath]:
         """Returns the paths of the data and models that training reads, each with its key."""
         return [named for named in paths_in(self) if isinstance(named.path, InputPath)]
@@ -110,6 +122,8 @@ class Experiment(Section):
         """Returns plain values that load as this experiment from any working directory."""
         # An unimported task may have defaults of its own, which the general ones must not hide.
         values = self.model_dump(mode="json", exclude_none=True, exclude_unset=isinstance(self.model, Unchecked))
+        if self.has_default_lora_lr:
+            del values["optimizer"]["lr"]
         # A null that the user wrote is kept, since without it the task's default would come back.
         for name in ("model", "data", "train", "optimizer", "schedule", "validation", "checkpoint", "logging"):
             section = getattr(self, name)

@@ -23,12 +23,14 @@ class BuildSettings(Value):
     """Whether it does so on a CPU. Only then is a 16-bit precision kept when the model is used on one."""
     base_follows_precision: bool = True
     """Whether a run in bf16 holds a frozen model, and stores a large one, in bf16 too."""
+    lora_lr: float = 2e-4
+    """The learning rate of a LoRA run that names none."""
     keeps_tables_apart: bool = True
     """Whether embeddings and a head that came with weights of their own each have their own rows for new tokens."""
     trains_untrained_targets: bool = True
     """Whether LoRA trains the row of every target token that the base never learnt."""
     keeps_other_parts: bool = True
-    """Whether a decoder keeps its parts for images or sound, frozen, and with them its own class and names."""
+    """Whether a model keeps its parts for images or sound, frozen, and with them its own class and names."""
     adds_balancing_loss: bool = True
     """Whether a mixture of experts trains with the balancing loss that its config asks for."""
     labels_as_written: bool = False
@@ -68,7 +70,7 @@ class BuildSettings(Value):
         return self.base_dtype() if weights > LARGE_MODEL else "fp32"
 
     def chosen_keys(self, keys: Mapping[str, Any]) -> dict[str, Any]:
-        """Returns `train.precision` and, with a frozen model, `model.dtype`, as they are in a run with these keys.
+        """Returns the keys that can be left to the first start, as they are in a run with these keys.
 
         It is empty until the first start has chosen.
         """
@@ -77,4 +79,6 @@ class BuildSettings(Value):
         chosen: dict[str, Any] = {"train.precision": self.precision_for(keys.get("train.precision", "auto"), False)}
         if _KEYS_OF_FROZEN_MODELS & keys.keys():
             chosen["model.dtype"] = self.base_dtype(keys.get("model.dtype"))
+        if "model.lora.rank" in keys and "optimizer.type" in keys:  # an unimported task's keys lack their defaults
+            chosen["optimizer.lr"] = keys.get("optimizer.lr", self.lora_lr)
         return chosen

@@ -70,7 +70,7 @@ class RunRecord(Record):
 
     @property
     def chosen_keys(self) -> dict[str, Any]:
-        """The values of `train.precision` and `model.dtype` with which the run trains, once they are chosen."""
+        """The values of `train.precision`, `model.dtype` and LoRA's `optimizer.lr`, once they are chosen."""
         return self.build.chosen_keys(self.identity)
 
     def check_is_not_newer(self, output: Location) -> None:

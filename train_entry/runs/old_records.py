@@ -15,6 +15,7 @@ SAMPLED_ABOVE = 4 << 30
 
 _SETTINGS_OF_0_2_0 = BuildSettings(
     base_follows_precision=False,
+    lora_lr=5e-5,
     keeps_tables_apart=False,
     trains_untrained_targets=False,
     keeps_other_parts=False,

@@ -25,7 +25,7 @@ from train_entry.runs.attempts import CLAIM_SECONDS, Owner
 from train_entry.runs.build_settings import BuildSettings
 from train_entry.runs.folder import RunFolder, RunRecord
 from train_entry.runs.starting.identity import changed_keys, check_same_run, identify
-from train_entry.runs.starting.pinning import with_lenient_reading, with_precision_of
+from train_entry.runs.starting.pinning import with_lenient_reading, with_lora_lr_of, with_precision_of
 from train_entry.runs.status import Status
 from train_entry.storage import Location
 from train_entry.tasks.base import mode_of
@@ -77,7 +77,8 @@ class Sweeper:
 
     def load(self, overrides: Mapping[str, Any]) -> Experiment:
         """Returns the sweep's experiment with more overrides. It reads and computes as the first trials did."""
-        return with_precision_of(with_lenient_reading(self._load(overrides), self._build), self._build)
+        experiment = with_lora_lr_of(with_lenient_reading(self._load(overrides), self._build), self._build)
+        return with_precision_of(experiment, self._build)
 
     def run(self, runner: Runner) -> None:
         """Starts and polls trials until none runs and the search wants no more. Earlier failures get another start."""

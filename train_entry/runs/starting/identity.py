@@ -145,10 +145,10 @@ def identify(experiment: Experiment, pinned: Mapping[str, str]) -> NewRecord:
 
 def changed_keys(old: RunRecord, new: NewRecord) -> list[str]:
     """Returns the keys that differ. One that did not exist when `old` was stored may have its default."""
-    keys = old.identity.keys() | (new.identity.keys() - new.defaulted)
+    before, after = _values_to_compare(old, new)
+    keys = before.keys() | (new.identity.keys() - new.defaulted)
     if old.build.always_lenient:
         keys.discard("data.lenient")
-    before, after = _values_to_compare(old, new)
     return sorted(key for key in keys if not is_same_value(before.get(key), after.get(key), new.paths.get(key), key))
 
 

@@ -14,7 +14,12 @@ from train_entry.storage.hub import HubRepo
 
 def with_stored_settings(experiment: Experiment, revisions: Mapping[str, str], build: BuildSettings) -> Experiment:
     """Returns the experiment that reads the same examples as the run or model with these `revisions` and `build`."""
-    return with_pinned_data(with_lenient_reading(experiment, build), revisions)
+    return with_pinned_data(with_lora_lr_of(with_lenient_reading(experiment, build), build), revisions)
+
+
+def with_lora_lr_of(experiment: Experiment, build: BuildSettings) -> Experiment:
+    """Returns the experiment with the default learning rate that its run began with, if it leaves LoRA's open."""
+    return experiment.with_lora_lr(build.lora_lr) if experiment.has_default_lora_lr else experiment
 
 
 def with_lenient_reading(experiment: Experiment, build: BuildSettings) -> Experiment:
