@@ -8,7 +8,7 @@ import contextlib
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -114,7 +114,7 @@ class _Trial:
         worst = max(excess, key=excess.__getitem__, default=None)
         return worst and f"{worst} differs by {excess[worst]:.2%}"
 
-    def _run(self, own: list[int], is_fast: bool) -> _Result:
+    def _run(self, own: Sequence[int], is_fast: bool) -> _Result:
         errors = []
 
         def forward_backward(number: int) -> None:
@@ -136,7 +136,8 @@ class _Trial:
             self._strategy.accumulate(own, forward_backward)
         (loss,), norm = self._strategy.finish_backward()
         self._strategy.finalise_gradients(1.0, None)
-        folded = [_folded(weight.grad).to(self._context.device) for weight in self._trained.values()]
+        gradients = [weight.grad for weight in self._trained.values() if weight.grad is not None]
+        folded = [_folded(gradient).to(self._context.device) for gradient in gradients]
         return _Result(loss if math.isfinite(norm) else math.nan, torch.stack(folded).cpu(), next(iter(errors), None))
 
     def _differences(self, result: _Result, stock: _Result) -> dict[str, float]:
