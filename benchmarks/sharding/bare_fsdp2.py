@@ -18,7 +18,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.fsdp import fully_shard
 
 from benchmarks.sharding.stall import ROUNDS, report_stall
-from benchmarks.sharding.workload import LEARNING_RATE, LENGTH, VOCABULARY
+from benchmarks.sharding.workload import LEARNING_RATE, LENGTH
 
 
 def main(folder: Path, steps: int, url: str | None) -> None:
@@ -28,7 +28,7 @@ def main(folder: Path, steps: int, url: str | None) -> None:
         fully_shard(block)
     optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, fused=True)
     for step in range(1, steps + 1):
-        ids = torch.randint(VOCABULARY, (1, LENGTH))
+        ids = torch.randint(model.config.vocab_size, (1, LENGTH))
         model(input_ids=ids, labels=ids, use_cache=False).loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()

@@ -8,18 +8,21 @@ import tokenizers
 import torch
 import transformers
 
-VOCABULARY, LENGTH, LEARNING_RATE = 32_000, 256, 1e-5
-SIZES = {"hidden_size": 1024, "intermediate_size": 2816, "num_hidden_layers": 24, "num_attention_heads": 16}
+LENGTH, LEARNING_RATE = 256, 1e-5
+LARGE = {"vocab_size": 32_000, "hidden_size": 1024, "intermediate_size": 2816, "num_hidden_layers": 24}
+SMALL = {"vocab_size": 2000, "hidden_size": 256, "intermediate_size": 704, "num_hidden_layers": 12}
+_HEAD_SIZE = 64
 
 
-def write_workload(folder: Path) -> Path:
+def write_workload(folder: Path, sizes: dict[str, int]) -> Path:
     """Returns the experiment's file. Each example has `LENGTH` tokens, so that neither loop pads."""
-    words = ["<unk>", "<s>", "</s>", *(f"w{number}" for number in range(VOCABULARY - 3))]
+    words = ["<unk>", "<s>", "</s>", *(f"w{number}" for number in range(sizes["vocab_size"] - 3))]
     backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: n for n, word in enumerate(words)}, "<unk>"))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>")
     tokenizer.save_pretrained(folder / "model")
-    config = transformers.LlamaConfig(vocab_size=VOCABULARY, tie_word_embeddings=True, **SIZES)
+    heads = sizes["hidden_size"] // _HEAD_SIZE
+    config = transformers.LlamaConfig(num_attention_heads=heads, tie_word_embeddings=True, **sizes)
     model = transformers.AutoModelForCausalLM.from_config(config).to(torch.bfloat16)
     model.save_pretrained(folder / "model")
     print(f"weights: {model.num_parameters():,}")
