@@ -14,6 +14,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from tests.support.gpu import simulated_gpu
+from tests.support.gpu.cuda_lines import cuda_lines
 
 MIXED = "on the same device"
 
@@ -200,3 +201,27 @@ def test_the_kernel_drops_the_same_weights_in_both_passes(gpu):
 def test_the_kernel_refuses_what_flash_attention_refuses(capability, call, message):
     with simulated_gpu(capability=capability), pytest.raises(RuntimeError, match=message):
         call()
+
+
+def test_the_lines_that_only_cuda_reaches_are_found():
+    source = """
+def step(x, device):
+    if x.is_cuda and x.ndim:
+        helper(x)  # found
+    elif device.type == "cpu" or x.ndim:
+        shared(x)
+    else:
+        shared(x)  # found
+    if x.is_cpu and x.ndim:
+        return 0
+    torch.cuda.synchronize()  # found
+    if device.type != "cuda":
+        return 1
+    return 2  # found
+def helper(x):
+    return x  # found
+def shared(x):
+    return x
+"""
+    expected = [number for number, line in enumerate(source.splitlines(), start=1) if line.endswith("found")]
+    assert cuda_lines({"a.py": source, "b.py": "x = 1"}) == {"a.py": expected}

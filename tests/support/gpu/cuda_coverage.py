@@ -16,12 +16,13 @@ import coverage
 from tests.support.gpu.cuda_lines import cuda_lines
 from tests.support.shared import CHECKOUT
 
-_PACKAGES = ("train_entry", "launcher", "podtrain")
+_PACKAGE = CHECKOUT / "train_entry"
+"""The launcher imports no torch."""
 _LISTED = re.compile(r"^\| `(\S+\.py)` \| `(.+?)` \| \S.* \|$", re.MULTILINE)
 _SETTINGS = """
 [run]
 data_file = {folder}/coverage
-source_dirs = {packages}
+source_dirs = {package}
 patch = subprocess, fork, _exit
 disable_warnings = no-data-collected
 """
@@ -29,8 +30,8 @@ disable_warnings = no-data-collected
 
 def main(arguments):
     with tempfile.TemporaryDirectory() as folder:
-        settings, packages = Path(folder, "settings"), ", ".join(str(CHECKOUT / name) for name in _PACKAGES)
-        settings.write_text(_SETTINGS.format(folder=folder, packages=packages))
+        settings = Path(folder, "settings")
+        settings.write_text(_SETTINGS.format(folder=folder, package=_PACKAGE))
         command = [sys.executable, "-m", "coverage", "run", f"--rcfile={settings}", "-m", "pytest", "-q"]
         tests = subprocess.run([*command, "-m", "not long", *arguments, *_simulated_tests()], cwd=CHECKOUT, check=False)
         measured = coverage.Coverage(config_file=str(settings))
@@ -56,12 +57,9 @@ def _simulated_tests():
 
 def _report(measured):
     """Prints each file's count. Returns the number of each line that did not run, by its file and its text."""
-    files = sorted(file for name in _PACKAGES for file in (CHECKOUT / name).rglob("*.py"))
-    sources = {str(file.relative_to(CHECKOUT)): file.read_text() for file in files}
+    sources = {str(file.relative_to(CHECKOUT)): file.read_text() for file in sorted(_PACKAGE.rglob("*.py"))}
     not_run, total, total_run = {}, 0, 0
     for file, lines in cuda_lines(sources).items():
-        if not re.search(r"^\s*(import|from) torch\b", sources[file], re.MULTILINE):
-            continue  # it only speaks of GPUs, as a manifest does
         _, statements, _, missing, _ = measured.analysis2(str(CHECKOUT / file))
         counted, missed = set(lines) & set(statements), sorted(set(lines) & set(missing))
         not_run |= {(file, sources[file].splitlines()[number - 1].strip()): number for number in missed}

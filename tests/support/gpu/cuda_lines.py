@@ -1,14 +1,14 @@
 """Finds, by reading the source, the statements that only CUDA reaches. It errs on the side of too many.
 
 A statement counts if it calls into CUDA, NCCL or FlashAttention by name, if it runs only when a condition says that the
-device is a GPU, or if it lies in a function that only such statements use.
+device is a GPU, or if it lies in a function that is named after one of these or that only such statements use.
 """
 
 import ast
 import re
 from collections import defaultdict
 
-_CUDA_NAME = re.compile(r"cuda|cudnn|nccl|flash|pin_memory|(^|_)gpus?($|_)", re.IGNORECASE)
+_CUDA_NAME = re.compile(r"cuda|cudnn|nccl|flash|pin_memory|on_gpu", re.IGNORECASE)
 _LIBRARY_NAME = re.compile(r"cuda|cudnn|nccl|ProcessGroupNCCL|_flash_attention_\w+|pin_memory")
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _EXITS = (ast.Return, ast.Raise, ast.Continue, ast.Break)
@@ -27,7 +27,11 @@ def cuda_lines(sources):
                 users[name].add(statement)
                 if isinstance(node, ast.Attribute) and _LIBRARY_NAME.fullmatch(name):
                     found.add(statement)
-    while names := [name for name in definitions if users[name] and users[name] <= found]:
+
+    def is_only_for_cuda(name):
+        return _CUDA_NAME.search(name) or (users[name] and users[name] <= found)
+
+    while names := list(filter(is_only_for_cuda, definitions)):
         for name in names:
             found.update(each for definition in definitions.pop(name) for each in _statements(definition.body))
     lines = {file: [each.lineno for each in _statements(tree.body) if each in found] for file, tree in trees.items()}
