@@ -125,7 +125,7 @@ def transfer_with_a_silent_peer(ranks, call, device):
     ranks.barrier()
     if ranks.rank == 0:
         threading.Timer(0.2, ranks.abort).start()
-        with pytest.raises(PeerLost, match="called off|caused pair closure"):
+        with pytest.raises(PeerLost, match=r"called off|caused pair closure"):
             getattr(ranks, call)(values, 1)
 
 
