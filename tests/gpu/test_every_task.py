@@ -22,6 +22,7 @@ MODES = {
 """Only with a copy on each node can a sharded newcomer get its state from a peer. That takes four processes."""
 IN_CI = [("classification", "plain"), ("tagging", "exact"), ("causal_lm_with_lora", "sharded")]
 WITHOUT_FLASH_ATTENTION = ("own_task", "text_to", "probe", "multi_label_probe", "seq2seq")
+"""These have attention of their own or none, a frozen encoder, or T5's bias for positions."""
 ON_GPU = {"train.device": "cuda"}
 ROUNDING = 2**-6
 """Four of bf16's smallest steps. The last bit of a sum can decide a rounding, and Adam then makes much of little."""
@@ -80,6 +81,7 @@ def test_a_run_moves_between_one_gpu_two_and_a_job_with_a_newcomer_and_then_pred
             assert [seen["devices"] for seen in workers] == [{f"cuda:{index}"} for index in range(len(workers))]
             assert all(seen["kernels"] for seen in workers) or task.startswith(WITHOUT_FLASH_ATTENTION)
         assert folder_of(output).record().build.precision == "bf16"
+        assert folder_of(output).checkpoints.newest_whole().state["progress"]["fast_path"]  # it passed its check
         (rows, found), (same_rows, expected) = losses(output), losses(whole)
         assert rows == same_rows and len(rows) == 8
         assert found == pytest.approx(expected, rel=ROUNDING)
