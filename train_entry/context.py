@@ -9,8 +9,8 @@ import torch
 
 from train_entry.cache.cached_map import DataCache
 from train_entry.config.loop import Precision
+from train_entry.distributed.autocasting import autocast
 from train_entry.distributed.devices import seed_generators, to_device
-from train_entry.distributed.experts import autocast
 from train_entry.distributed.ranks import Ranks
 from train_entry.errors import Stopped
 from train_entry.runs.build_settings import BuildSettings

@@ -14,8 +14,8 @@ from torch import nn
 
 from train_entry.config.experiment import Experiment
 from train_entry.context import Context
+from train_entry.distributed.autocasting import prepare_for_autocast
 from train_entry.distributed.devices import to_device
-from train_entry.distributed.experts import autocast_experts
 from train_entry.distributed.forward_wrapping import wrap_forward
 from train_entry.errors import InputError, listed
 from train_entry.models.adaptations import Adaptations, FastPath
@@ -33,7 +33,7 @@ def adapt_model(model: nn.Module, task: object, experiment: Experiment, context:
     """Applies the stages that the experiment asks for to the model, in place. Returns what they have done."""
     train, device, fast_path = experiment.train, context.device, FastPath()
     adapter = task.adapt_model(model, fast_path) if isinstance(task, AdaptsModel) else None
-    autocast_experts(model)
+    prepare_for_autocast(model)
     if isinstance(experiment.model, TransformerModel):
         freeze(model, experiment.model.freeze)
     if train.gradient_checkpointing:

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from train_entry.distributed.autocasting import is_expert_stack
 from train_entry.distributed.deferred import Deferred, deferring_weights, values_of
-from train_entry.distributed.experts import is_expert_stack
 from train_entry.models.sources import ModelSource
 
 

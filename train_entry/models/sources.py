@@ -84,7 +84,7 @@ class ModelSource:
 
         Quantised weights are expanded to the option `dtype`.
         """
-        from train_entry.distributed.experts import autocast_experts
+        from train_entry.distributed.autocasting import prepare_for_autocast
 
         self.reject_adapter()
         # On a GPU, transformers would swap layers for unpinned code from the hub, and fail where that is out of reach.
@@ -93,7 +93,7 @@ class ModelSource:
             model, loading_info = self._load_expanded(cls, quantization, options)
         else:
             model, loading_info = cls.from_pretrained(str(self.folder(weights=True)), **options)
-        autocast_experts(model)
+        prepare_for_autocast(model)
         return model, loading_info
 
     def quantization(self) -> Mapping[str, Any] | None:

@@ -17,8 +17,9 @@ from tests.support.inference import printed
 from tests.support.models.bases import with_transformers
 from tests.support.models.language_models import tiny_language_model
 from tests.support.models.lora import downloaded, logits_of, trained
+from tests.support.processes import on_ranks
 from tests.support.tasks.decoders import decoder, experiment  # noqa: F401
-from tests.support.training import history, train
+from tests.support.training import history, last_checkpoint, train
 from train_entry import load_experiment
 from train_entry.distributed.deferred import Deferred, deferring_weights, values_of
 from train_entry.errors import InputError
@@ -72,6 +73,7 @@ FORMATS = {
     "fp8": ("llama", {}, in_fp8_blocks, {"quant_method": "fp8", "weight_block_size": [12, 10]}),
     "fp8 experts": ("mixtral", {}, in_fp8_blocks, {"quant_method": "fp8", "weight_block_size": [12, 10]}),
     "fp8 whole": ("llama", {}, in_fp8_whole, {"quant_method": "fp8", "weight_block_size": None}),
+    "fp8 with a tower": ("mistral3", {}, in_fp8_whole, {"quant_method": "fp8", "weight_block_size": None}),
     "mxfp8": ("llama", {}, in_mxfp8, {"quant_method": "mxfp8", "weight_block_size": [1, 8]}),
     "mxfp4": ("gpt_oss", GPT_OSS, in_mxfp4, {"quant_method": "mxfp4"}),
 }
@@ -105,13 +107,14 @@ def quantized(tmp_path, kind):
 @pytest.mark.parametrize("kind", FORMATS)
 def test_the_weights_are_those_that_the_format_defines_also_when_they_are_deferred(tmp_path, kind):
     folder, plain = quantized(tmp_path, kind)
+    auto = transformers.AutoModelForImageTextToText if kind == "fp8 with a tower" else AUTO
     for dtype in (torch.float32, torch.bfloat16):
-        expected = AUTO.from_pretrained(plain, dtype=dtype).state_dict()
-        model, _ = ModelSource(str(folder)).load_model(AUTO, dtype=dtype)
+        expected = auto.from_pretrained(plain, dtype=dtype).state_dict()
+        model, _ = ModelSource(str(folder)).load_model(auto, dtype=dtype)
         torch.testing.assert_close(model.state_dict(), expected, atol=0, rtol=0)
         assert model.generation_config.eos_token_id == [2, 4] and "quantization_config" not in model.config.to_dict()
     with deferring_weights():
-        model, _ = ModelSource(str(folder)).load_model(AUTO, dtype=dtype)
+        model, _ = ModelSource(str(folder)).load_model(auto, dtype=dtype)
     assert all(isinstance(weight, Deferred) for weight in model.parameters() if weight.ndim > 1)
     torch.testing.assert_close(
         {name: values_of(each) for name, each in model.state_dict().items()}, expected, atol=0, rtol=0
@@ -159,6 +162,26 @@ def test_a_run_equals_one_on_the_plain_model_and_exports_a_plain_model(tmp_path,
     torch.testing.assert_close(
         logits_of(with_transformers(exported), [1, 7, 9]), logits_of(model, [1, 7, 9]), atol=1e-4, rtol=1e-4
     )
+
+
+@long
+@pytest.mark.parametrize("kind", ["mxfp4", "fp8 experts"])
+def test_a_sharded_run_has_the_bits_of_one_on_the_plain_model(tmp_path, experiment, kind):
+    folder, plain = quantized(tmp_path, kind)
+    keys = {"train.exact": True, "train.micro_batches": 2, "train.precision": "bf16", "train.max_steps": 2}
+    train(experiment(ROWS, plain), keys)
+    on_ranks(2, train, experiment(ROWS, folder), keys | {"train.shard": "all", "output": tmp_path / "sharded"})
+    assert last_checkpoint(tmp_path / "sharded") == last_checkpoint(tmp_path / "run")
+    assert "quantization_config" not in with_transformers(tmp_path / "sharded/model").config.to_dict()
+
+
+@long
+def test_a_probe_gets_the_embeddings_of_the_plain_model(tmp_path, make):
+    values, models = make("probe"), quantized(tmp_path, "fp8 with a tower")
+    for model in models:
+        train(values, {"model.language_model": model, "model.layer": None, "output": model.with_suffix(".run")})
+    found, expected = ([row["loss"] for row in history(model.with_suffix(".run"))] for model in models)
+    assert found == pytest.approx(expected, rel=1e-5)
 
 
 @long

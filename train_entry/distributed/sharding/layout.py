@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from train_entry.distributed.autocasting import is_expert_stack
 from train_entry.distributed.deferred import flat_range
-from train_entry.distributed.experts import is_expert_stack
 from train_entry.distributed.gradients.buffer import round_up
 from train_entry.distributed.ranks import Ranks
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from train_entry.distributed.experts import autocast_type
+from train_entry.distributed.autocasting import autocast_type
 from train_entry.distributed.forward_wrapping import wrap_forward
 from train_entry.models.adaptations import FastPath
 from train_entry.models.dropout import dropout

@@ -15,7 +15,7 @@ from train_entry.context import Context
 from train_entry.data.encoded import Arrays, Column, Table, counts_of
 from train_entry.data.plan import evaluation_batches
 from train_entry.data.streams import Stream
-from train_entry.distributed.experts import autocast
+from train_entry.distributed.autocasting import autocast
 from train_entry.errors import InputError, listed
 from train_entry.models.adaptations import Adaptations
 from train_entry.models.config import DEFAULT_MAX_LENGTH, TransformerModel

@@ -5,12 +5,14 @@
 import pytest
 import torch
 
+from tests.support.gpu import simulated_gpu
+from tests.support.models.architectures import ARCHITECTURES, save_model
 from tests.support.models.bases import vision_model, with_transformers
 from tests.support.models.language_models import tiny_language_model
-from tests.support.models.lora import downloaded, trained
+from tests.support.models.lora import downloaded, trained, with_lora
 from tests.support.processes import on_ranks
 from tests.support.tasks.decoders import decoder, experiment  # noqa: F401
-from tests.support.training import last_checkpoint, train
+from tests.support.training import history, last_checkpoint, train
 
 ROWS = [{"prompt": "the cat", "completion": " runs"}, {"prompt": "a dog", "completion": " sleeps in paris"}]
 KEYS = {"model.lora": {"rank": 2, "dropout": 0.1}, "train.precision": "bf16", "train.max_steps": 2, "data.val": None}
@@ -48,3 +50,16 @@ def test_an_exact_bf16_run_has_the_same_bits_when_it_is_recomputed_and_sharded(
         keys | {"output": tmp_path / "other", "train.shard": "all", "train.gradient_checkpointing": True},
     )
     assert last_checkpoint(tmp_path / "other") == last_checkpoint(tmp_path / "run")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_each_encoder_follows_fp32_with_the_defaults_of_a_gpu(make, tmp_path, architecture):
+    values = with_lora(make(), pretrained=str(save_model(tmp_path / "base", architecture)), dropout=0.0)
+    keys = {"train.epochs": None, "train.max_steps": 2, "schedule": None, "optimizer.lr": 1e-4}
+    trained(values, keys | {"output": tmp_path / "fp32", "train.device": "cpu"})
+    with simulated_gpu(count=1):
+        trainer = trained(values, keys | {"train.device": "cuda"})
+    assert trainer.task.context.precision == "bf16"
+    found, expected = ([row["loss"] for row in history(tmp_path / name)] for name in ("run", "fp32"))
+    assert found == pytest.approx(expected, rel=0.05)

@@ -1,7 +1,7 @@
-"""Extends autocast to the stacked weights of a mixture of experts.
+"""Enters autocast, and extends it to the layers that it does not cover, above all the experts of a mixture.
 
-transformers multiplies them with torch's grouped matrix product, which autocast does not cover, and in the weights' own
-type. In fp32 that is a loop over the experts, and only in bf16 is it one kernel on the GPUs that have it.
+transformers runs those through torch's grouped matrix product, in the type that their weights are stored in.
+In fp32 that is a loop over the experts, and only in bf16 is it one kernel on the GPUs that have it.
 """
 
 import contextlib
@@ -26,9 +26,14 @@ def is_expert_stack(module: nn.Module, shape: torch.Size) -> bool:
     return len(shape) == 3 and hasattr(module, "_apply_gate")
 
 
-def autocast_experts(model: nn.Module) -> None:
-    """Makes the model's experts compute in autocast's type. Their weights and gradients keep their own."""
+def prepare_for_autocast(model: nn.Module) -> None:
+    """Makes the model's experts compute in autocast's type. Their weights and gradients keep their own.
+
+    FNet's Fourier transforms get their inputs in fp32, since torch has none in bf16.
+    """
     for module in model.modules():
+        if type(module).__name__ == "FNetBasicFourierTransform" and not module._forward_pre_hooks:
+            module.register_forward_pre_hook(lambda _, inputs: inputs[0].float())
         stacks = {
             name: each for name, each in module.named_parameters(recurse=False) if is_expert_stack(module, each.shape)
         }

@@ -12,7 +12,7 @@ from tests.support.models.language_models import language_model, tiny_language_m
 from tests.support.tasks.decoders import decoder, experiment  # noqa: F401
 from tests.support.training import train
 from train_entry.context import Context
-from train_entry.distributed.experts import autocast_experts
+from train_entry.distributed.autocasting import prepare_for_autocast
 from train_entry.models.pipeline import compile_blocks
 
 long = pytest.mark.long
@@ -54,7 +54,7 @@ def test_the_gradients_are_those_of_experts_that_are_stored_in_16_bits(architect
     for weight in stock.parameters():
         if weight.ndim == 3:
             weight.data = weight.data.to(dtype)
-    autocast_experts(model)
+    prepare_for_autocast(model)
     with Operations() as seen:
         found = gradients(model, precision, IDS[:, None])
     assert seen.grouped_types == {dtype}
@@ -65,13 +65,13 @@ def test_the_gradients_are_those_of_experts_that_are_stored_in_16_bits(architect
 
 def test_without_autocast_the_model_is_the_stock_one():
     model, stock = language_model("mixtral"), language_model("mixtral")
-    autocast_experts(model)
+    prepare_for_autocast(model)
     torch.testing.assert_close(gradients(model, "fp32"), gradients(stock, "fp32"), atol=0, rtol=0)
 
 
 def test_experts_of_a_size_that_the_grouped_product_refuses_train_too():
     model, stock = (language_model("mixtral", intermediate_size=12, num_local_experts=2) for _ in range(2))
-    autocast_experts(model)
+    prepare_for_autocast(model)
     found, expected = gradients(model, "bf16"), gradients(stock, "fp32")
     for name in expected:
         assert (found[name] - expected[name]).norm() < 0.1 * expected[name].norm()
@@ -92,7 +92,7 @@ def test_a_run_trains_validates_and_generates_with_experts_in_bf16(tmp_path, exp
 def test_compiled_blocks_give_the_same_gradients_and_keep_their_weights():
     model, uncompiled = (language_model("mixtral", num_local_experts=2) for _ in range(2))
     for each in (model, uncompiled):
-        autocast_experts(each)
+        prepare_for_autocast(each)
     compile_blocks(model, torch.device("cpu"))
     found, expected = gradients(model, "bf16"), gradients(uncompiled, "bf16")
     assert all(weight.dtype == torch.float32 and weight.is_leaf for weight in model.parameters())
