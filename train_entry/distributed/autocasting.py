@@ -27,21 +27,23 @@ def is_expert_stack(module: nn.Module, shape: torch.Size) -> bool:
 
 
 def prepare_for_autocast(model: nn.Module) -> None:
-    """Makes the model's experts compute in autocast's type. Their weights and gradients keep their own.
+    """Makes the model's experts compute in autocast's type, and mends the layers that would fail under autocast.
 
-    FNet's Fourier transforms get their inputs in fp32, since torch has none in bf16.
+    Weights and gradients keep their own type.
     """
     for module in model.modules():
-        if type(module).__name__ == "FNetBasicFourierTransform" and not module._forward_pre_hooks:
-            module.register_forward_pre_hook(lambda _, inputs: inputs[0].float())
-        stacks = {
-            name: each for name, each in module.named_parameters(recurse=False) if is_expert_stack(module, each.shape)
-        }
-        if not stacks or "forward" in vars(module):
+        if "forward" in vars(module):  # it has been prepared, or a task has replaced it
             continue
-        wrap_forward(module, functools.partial(_forward, module, list(stacks)))
-        if any(size % _ROW_MULTIPLE for stack in stacks.values() for size in stack.shape[1:]):
-            module.config._experts_implementation = "eager"  # type: ignore[union-attr]
+        kind, weights = type(module).__name__, dict(module.named_parameters(recurse=False))
+        if stacks := [name for name, weight in weights.items() if is_expert_stack(module, weight.shape)]:
+            wrap_forward(module, functools.partial(_with_cast_weights, module, stacks))
+            if any(size % _ROW_MULTIPLE for name in stacks for size in weights[name].shape[1:]):
+                module.config._experts_implementation = "eager"  # type: ignore[union-attr]
+        elif kind == "DisentangledSelfAttention" and "q_bias" in weights:
+            # DeBERTa masks its scores with the lowest number of its queries' type, which this bias would make fp32.
+            wrap_forward(module, functools.partial(_with_cast_weights, module, ["q_bias"]))
+        elif kind == "FNetBasicFourierTransform":  # torch has no such transform in bf16
+            wrap_forward(module, lambda stock, values: stock(values.float()))
 
 
 @contextlib.contextmanager
@@ -67,7 +69,7 @@ def autocast_type(values: Tensor) -> torch.dtype | None:
     return torch.get_autocast_dtype(device_type) if is_on else None
 
 
-def _forward(
+def _with_cast_weights(
     module: nn.Module,
     names: list[str],
     stock: Callable[..., Any],
