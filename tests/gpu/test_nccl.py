@@ -1,5 +1,6 @@
 """`Ranks` on the simulated GPU, over the stand-in for NCCL. Its groups are formed as a job's pods form them."""
 
+import gc
 import os
 import threading
 import weakref
@@ -119,6 +120,20 @@ def test_the_wait_before_an_update_raises_if_a_collective_on_the_stream_was_cut_
     in_a_job(2, reduce_beside_a_failing_peer, fault)
 
 
+def leave_with_a_broken_steps_tensor(ranks):
+    gc.disable()
+    cycle = [on_gpu(1)]
+    cycle.append(cycle)
+    memory, cycle, was_free = weakref.ref(cycle[0].untyped_storage()), None, []
+    with mock.patch("torch.cuda.empty_cache", lambda: was_free.append(memory() is None)):
+        process_group.disconnect(ranks)
+    return was_free
+
+
+def test_leaving_a_group_gives_the_driver_back_the_memory_that_nccl_needs_for_the_next():
+    assert in_a_job(1, leave_with_a_broken_steps_tensor) == [[True]]
+
+
 def transfer_with_a_silent_peer(ranks, call, device):
     values = torch.ones(1, device=device)
     ranks.send(values, 0) if ranks.rank else ranks.receive(values, 1)
@@ -206,7 +221,11 @@ def test_an_exact_run_sets_cuda_up_and_leaves_the_process_as_it_was(make, monkey
     with compute_settings(load_experiment(make("probe"), {"train.exact": True}).train, torch.device("cuda", 0)):
         assert torch.are_deterministic_algorithms_enabled() and settings() == (False, ":4096:8")
     assert not torch.are_deterministic_algorithms_enabled() and settings() == (True, None)
-    assert describe_platform(torch.device("cuda", 0)).endswith("CUDA 13.0 and cuDNN 92000")
+
+
+def test_the_platform_is_described_even_if_torch_refuses_the_hosts_cudnn():
+    with mock.patch("torch.backends.cudnn.version", side_effect=RuntimeError("cuDNN version incompatibility")):
+        assert describe_platform(torch.device("cuda", 0)).endswith("CUDA 13.0 and cuDNN 92000")
 
 
 @pytest.mark.parametrize("own", [None, "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"])

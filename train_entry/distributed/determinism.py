@@ -83,7 +83,9 @@ def align_weights(model: nn.Module) -> None:
 def describe_platform(device: torch.device) -> str:
     """Returns the kind of processor and the versions of its libraries, which choose the kernels and so the bits."""
     if device.type == "cuda":
-        versions = f"torch {torch.__version__}, CUDA {torch.version.cuda} and cuDNN {torch.backends.cudnn.version()}"
+        # The public `version()` raises if the host has put an older cuDNN first, even for a model that never uses it.
+        cudnn = torch._C._cudnn.getVersionInt()
+        versions = f"torch {torch.__version__}, CUDA {torch.version.cuda} and cuDNN {cudnn}"
         return f"{torch.cuda.get_device_name(device)} with {versions}"
     cpuinfo = Path("/proc/cpuinfo")
     model = cpuinfo.exists() and re.search(r"^(?:model name|CPU part)\s*: (.+)", cpuinfo.read_text(), re.MULTILINE)

@@ -3,6 +3,7 @@
 Each becomes torch's default group, so that a task's own calls of `torch.distributed` work in all of them.
 """
 
+import gc
 import os
 import socket
 import sys
@@ -77,9 +78,13 @@ def connect(
 
 
 def disconnect(ranks: Ranks) -> None:
-    """Frees the last group's connections, threads and unfinished collectives."""
+    """Frees the last group's connections, threads and unfinished collectives, and the GPU memory that is not in use."""
     ranks.abort()
     dist.destroy_process_group()
+    # NCCL needs new memory for the next group and for each hand-over, and cannot take it from torch's cache.
+    if torch.cuda.is_initialized():
+        gc.collect()  # the error that broke the group may still hold its step's tensors
+        torch.cuda.empty_cache()
 
 
 def _make_default(store: Any, gloo: Any, place: Ranks, device: torch.device, timeout: timedelta) -> None:

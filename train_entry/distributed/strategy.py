@@ -54,7 +54,7 @@ class ParallelStrategy(Protocol):
         """Scales and then clips the reduced gradient, and leaves it in each parameter's `grad`."""
 
     def close(self) -> None:
-        """Removes the strategy's gradient hooks from the model."""
+        """Removes the strategy's gradient hooks from the model, and lets go of its sums."""
 
 
 class Replicated:
@@ -78,10 +78,9 @@ class Replicated:
 
     def join(self, ranks: Ranks) -> None:
         if self._reduction:  # the old buffer is freed before the new one is made
-            self.close()
             for gradient in self._gradients.gradients:
                 gradient.parameter.grad = None
-            del self._gradients, self._loss_sums
+            self.close()
         self.replicas = ranks
 
     def broadcast_initial_weights(self) -> None:
@@ -116,3 +115,4 @@ class Replicated:
         if self._reduction:
             self._reduction.close()
             self._reduction = None
+            del self._gradients, self._loss_sums

@@ -150,7 +150,11 @@ def replacements(gpu):
     }
     return {
         torch: {"Generator": Generator},
-        torch._C: {"_cuda_getDevice": gpu.current_index, "_cuda_setDevice": exchange_device},
+        torch._C: {
+            "_cuda_getDevice": gpu.current_index,
+            "_cuda_setDevice": exchange_device,
+            "_cudnn": types.SimpleNamespace(getVersionInt=lambda: 92000),
+        },
         torch.cuda: shared | cuda,
         torch.cuda.random: {"device_count": gpu.visible_count},
         torch.accelerator: shared | accelerator,
@@ -160,6 +164,5 @@ def replacements(gpu):
             "is_flash_attention_available": lambda: True,
             "can_use_flash_attention": flash_attention.can_use,
         },
-        torch.backends.cudnn: {"version": lambda: 92000},
         torch.version: {"cuda": "13.0"},
     }

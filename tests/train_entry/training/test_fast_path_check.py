@@ -1,8 +1,10 @@
 """A run's check of its own fast path, against faults that are planted in it."""
 
 import contextlib
+import gc
 import logging
 import os
+import weakref
 from unittest import mock
 
 import numpy as np
@@ -13,6 +15,7 @@ from tests.support.gpu import simulated_gpu
 from tests.support.inference import exporting_here, printed
 from tests.support.processes import on_ranks
 from tests.support.training import folder_of, history, stop_at, train
+from train_entry.distributed import strategy
 from train_entry.models.language import attention, cross_entropy, training_kernels
 from train_entry.models.packed_bert import encoder
 from train_entry.training.starting import fast_path_check
@@ -176,3 +179,22 @@ def test_a_frozen_encoder_is_checked_too(make, tmp_path, messages, task):
         train(values, broken)
     assert any("frozen encoder's states differ" in each for each in warnings_in(messages))
     assert losses(broken["output"]) == pytest.approx(losses(values["output"]), rel=1e-3)
+
+
+@pytest.mark.parametrize("exact", [False, True])
+def test_the_checks_gradients_are_freed_before_the_run_allocates_its_own(make, exact):
+    storages, alive = [], []
+
+    def allocate(cls, *arguments):
+        alive.append(sum(each() is not None for each in storages))
+        buffer = cls(*arguments)
+        storages.append(weakref.ref(buffer.scalars.untyped_storage()))
+        return buffer
+
+    gc.disable()  # a worker collects rarely
+    try:
+        with wrapped(strategy, "GradientBuffer", allocate):
+            stop_at(make(), 1, {"train.exact": exact})
+    finally:
+        gc.enable()
+    assert alive == [0, 0]

@@ -51,12 +51,14 @@ class ExactSum:
         self._rounds = plan_rounds(micro_batches, ranks.world_size)
         self.own_micro_batches: Sequence[int] = [number for shares in self._rounds for number in self._own(shares)]
         alone = ranks.world_size == 1
-        self._received = [each.values if alone else torch.empty_like(each.values) for each in buffer.buckets]
+        sent = [bucket.values for bucket in buffer.buckets]
+        self._received = received = sent if alone else [torch.empty_like(each) for each in sent]
         """For each bucket, what the ranks computed for this one's range in the last round, one after the other."""
         self._sums = [
             OrderedSum(each.new_empty(len(each) // ranks.world_size), micro_batches, alone) for each in self._received
         ]
-        self._overlap = BucketOverlap(buffer, self._start_exchange)
+        # A method would make a cycle, which would keep all these buffers until the next garbage collection.
+        self._overlap = BucketOverlap(buffer, lambda index: ranks.start_all_to_all(received[index], sent[index]))
         self._hooks = [gradient.parameter.register_hook(_coalesced) for gradient in buffer.gradients]
         self._exchanges: list[Pending] = []
 
@@ -86,9 +88,6 @@ class ExactSum:
 
     def _own(self, shares: list[range]) -> range:
         return shares[self._ranks.rank] if self._ranks.rank < len(shares) else range(0)
-
-    def _start_exchange(self, index: int) -> Pending:
-        return self._ranks.start_all_to_all(self._received[index], self._buffer.buckets[index].values)
 
     def _add_round(self, shares: list[range]) -> None:
         for exchange, owned, received in zip(self._exchanges, self._sums, self._received, strict=True):
