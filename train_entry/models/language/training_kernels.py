@@ -36,7 +36,7 @@ def project(projection: nn.Module, features: Tensor, adds_to_grad: bool = False)
     With `adds_to_grad`, the backward pass may add straight to the weight's `grad`, with no temporary of that size.
     """
     is_plain = type(projection) is nn.Linear and projection.weight.is_cpu and not torch.is_autocast_enabled("cpu")
-    if is_plain and features.is_cpu and features.dtype == torch.float32:
+    if is_plain and features.is_cpu and features.dtype == projection.weight.dtype == torch.float32:
         logits: Tensor = _BlockedLinear.apply(features, projection.weight, projection.bias, adds_to_grad)
     else:
         logits = projection(features)

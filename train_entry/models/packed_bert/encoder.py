@@ -91,9 +91,9 @@ def vocabulary_head(model: Any, states: Tensor) -> tuple[Tensor, nn.Linear]:
 
 
 def _has_plain_projection(model: Any) -> bool:
-    """Tells whether a masked LM's projection is a bare layer in fp32. One with trained rows or in bf16 runs padded."""
+    """Tells whether a masked LM's projection is a bare layer. One with trained rows runs padded."""
     projection = model.get_output_embeddings()
-    return projection is None or (type(projection) is nn.Linear and projection.weight.dtype != torch.bfloat16)
+    return projection is None or type(projection) is nn.Linear
 
 
 def _embed(embeddings: Any, tokens: Tokens) -> Tensor:
