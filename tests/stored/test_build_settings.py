@@ -84,7 +84,7 @@ def test_a_stored_lora_run_keeps_the_default_learning_rate_that_it_began_with(tm
     values = json.loads(record.read_text())
     values["identity"]["optimizer.lr"] = 5e-5
     record.write_text(json.dumps(values))
-    unset = {"optimizer.lr": None}
+    unset = {"optimizer.lr": None, "validation.examples": 0}
     with pytest.raises(InputError, match=r"optimizer\.lr was 5e-05 and is 0\.0002"):
         train(file, {"optimizer.lr": 2e-4})
     for output, lr in (("lora-tied", 5e-5), ("new", 2e-4)):

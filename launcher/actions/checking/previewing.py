@@ -92,7 +92,7 @@ def _check_quantization(folder: Location, key: str, name: Location) -> None:
     """Refuses a model whose weights podtrain cannot expand. Its tokenizer or its chat template may still be used."""
     if key.endswith(("tokenizer", "chat_template")) or not (file := folder / "config.json").exists():
         return
-    with contextlib.suppress(ValueError, TypeError):  # transformers reports a damaged file
+    with contextlib.suppress(ValueError, TypeError, AttributeError):  # transformers reports a damaged file
         quantization_of(dict(json.loads(file.read())), key, name)
 
 
