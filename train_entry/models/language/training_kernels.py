@@ -61,7 +61,9 @@ def _forward(
     kernel: _Kernel, module: nn.Module, fast_path: FastPath, stock: Callable[[Tensor], Any], values: Tensor
 ) -> Any:
     # The check of the fast path takes gradients in eval mode, which has no dropout.
-    is_wanted = fast_path.is_on and (module.training or torch.is_grad_enabled())
+    has_gradients = module.training or torch.is_grad_enabled()
+    # In 16 bits, an adapter must be scored with the rounding that it was trained with.
+    is_wanted = fast_path.is_on and (has_gradients or (kernel is _lora and autocast_type(values)))
     output = kernel(values, module) if is_wanted and not torch.compiler.is_compiling() else None
     return stock(values) if output is None else output
 
@@ -171,7 +173,11 @@ class _LoRA(torch.autograd.Function):
         low_rank = (adapter_inputs @ a.T).mul_(scaling)
         # Autocast rounds a 32-bit W for the product. To keep that copy would take half of the base's memory again.
         ctx.save_for_backward(adapter_inputs, low_rank, weight, a, b)
-        return nn.functional.linear(inputs, weight, bias).addmm_(low_rank, b.T)
+        if inputs.dtype == torch.float32:
+            return nn.functional.linear(inputs, weight, bias).addmm_(low_rank, b.T)
+        # A small term would vanish if it were added to the rounded x W'. This way their sum is rounded once.
+        output = (low_rank @ b.T).addmm_(inputs, weight.to(inputs.dtype).T)
+        return output if bias is None else output.add_(bias)
 
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:

@@ -215,6 +215,8 @@ class TransformerTask(StreamingSpec, Task):
             model = load_under_adapter(model_config, self.auto_class, source, base, task, context.build.precision)
             self.add_parts(model, source)
             self.loaded_adapter = load_adapter(model, base, self.auto_class, source.folder(), "model")
+            if self.writes_text and context.autocast_dtype:
+                use_training_kernels(model, self.adaptations.fast_path)
         else:
             # A user's subclass may use the weights outside autocast.
             rounds = context.is_for_inference and context.precision == "bf16" and not self.experiment.has_own_task

@@ -89,6 +89,22 @@ def test_a_lora_layer_has_the_output_and_the_gradients_of_pefts(device, base, au
     check_close(found, expected, torch.finfo(autocast).eps)
 
 
+@pytest.mark.parametrize("trains", [True, False])
+def test_an_adapters_term_below_the_rounding_of_bf16_still_counts_on_average(device, trains):
+    layer, inputs = adapted_layer(BF16), torch.randn(4096, 16).to(device, BF16)
+    layer.base_layer.bias, b = None, layer.lora_B["default"].weight.requires_grad_(False)
+    term = 1e-4 * 1.5 * inputs.float() @ (b @ layer.lora_A["default"].weight).detach().T.to(device)
+    b *= 1e-4
+    base = inputs.float() @ layer.weight.float().T.to(device)
+
+    def share_kept(module):
+        with torch.set_grad_enabled(trains), torch.autocast(device, BF16):
+            output = module.to(device).train(trains)(inputs)
+        return float(((output.detach().float() - base.to(BF16).float()) * term).sum() / term.square().sum())
+
+    assert share_kept(with_kernels(layer)) == pytest.approx(1, abs=0.1) and share_kept(layer) < 0.5
+
+
 class FixedDropout(nn.Dropout):
     """A stand-in for dropout, with one mask in every call."""
 
