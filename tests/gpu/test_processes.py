@@ -59,6 +59,12 @@ def test_an_exact_run_is_held_to_its_stored_micro_batches_until_it_is_overwritte
     assert (gpus.training_processes(experiment), gpus.training_processes(experiment, overwrite=True)) == (1, 8)
 
 
+@pytest.mark.parametrize(("exact", "expected"), [(True, 2), (False, 8)])
+def test_a_new_exact_run_is_held_to_the_micro_batches_of_its_job(line, eight_gpus, exact, expected):
+    experiment = load_experiment(line | {"train": {"exact": exact}, "cluster": {"nodes": 2}})
+    assert gpus.training_processes(experiment) == expected
+
+
 @pytest.mark.parametrize(
     ("parallel", "processes", "expected"),
     [(1, None, ["01234567"]), (3, None, ["01", "23", "45"]), (3, 3, ["012", "345"]), (9, None, list("01234567"))],

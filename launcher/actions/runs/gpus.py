@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from train_entry.config.experiment import Experiment
+from train_entry.data.plan import default_micro_batches
 from train_entry.runs.starting.admission import stored_micro_batches
 
 _DRIVER_FILES = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")
@@ -41,6 +42,8 @@ def training_processes(experiment: Experiment, overwrite: bool = False) -> int:
     if processes == 1:
         return 1
     micro_batches = train.micro_batches or (None if overwrite else stored_micro_batches(experiment))
+    if train.exact:  # its number cannot rise to match the processes
+        micro_batches = micro_batches or default_micro_batches(experiment, processes)
     examples = train.batch_size if train.shard == "none" else None  # a process without examples still holds its piece
     return min(filter(None, (processes, micro_batches, examples)))
 

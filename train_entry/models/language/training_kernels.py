@@ -23,10 +23,10 @@ _Kernel = Callable[[Tensor, Any], Tensor | None]
 """Computes a module's output from its input, or returns None to leave that to the module."""
 
 
-def use_training_kernels(model: nn.Module, fast_path: FastPath) -> None:
+def use_training_kernels(model: nn.Module, fast_path: FastPath, only_lora: bool = False) -> None:
     """Gives the model's modules the faster passes. A module whose `forward` a task has replaced keeps that."""
     for module in model.modules():
-        if (kernel := _kernel_for(module)) and "forward" not in vars(module):
+        if (kernel := _kernel_for(module)) and (kernel is _lora or not only_lora) and "forward" not in vars(module):
             wrap_forward(module, functools.partial(_forward, kernel, module, fast_path))
 
 

@@ -193,7 +193,7 @@ class Embedder:
 
     def _layers(self, views: list[View]) -> list[int]:
         """Returns the number of each view's layer, and refuses one that the language model lacks."""
-        depth = self._language_model[0].config.num_hidden_layers
+        depth = _depth(self._language_model[0])
         layers = [depth if view.layer is None else view.layer for view in views]
         if max(layers) > depth:
             raise InputError(f"model.layer: {self.path} has layers 0 to {depth}, and no layer {max(layers)}.")
@@ -203,7 +203,7 @@ class Embedder:
         """Returns a shard for each view, from one pass over the texts. Only the first view's layer must exist."""
         texts = [text for example in examples for text in example.texts]
         encoder, tokenizer, limit = self._language_model
-        depth = encoder.config.num_hidden_layers
+        depth = _depth(encoder)
         possible = [view for view in views if view is views[0] or (view.layer or 0) <= depth]
         layers = self._layers(possible)
         table = Table([tokenized := tokenize(tokenizer, texts, None, limit)])
@@ -220,6 +220,11 @@ class Embedder:
         order, counts = np.argsort(np.concatenate(batches)), counts_of(tokenized)
         order = order if examples[0].pair is None else order.reshape(-1, 2)
         return [{"vectors": np.concatenate(parts[view])[order]} | counts if view in parts else None for view in views]
+
+
+def _depth(encoder: Any) -> int:
+    """Returns the number of layers that text passes through, also in a model that has a vision tower."""
+    return int(getattr(encoder.config, "text_config", encoder.config).num_hidden_layers)
 
 
 def _pool(states: Tensor, tokens: Tokens, pooling: str) -> Tensor:

@@ -148,8 +148,8 @@ class TransformerTask(StreamingSpec, Task):
         if lora and (plan is None or plan.model is not model):
             raise InputError("model.lora: the task's build_model() must return the model that its parent class builds.")
         adapter = add_adapter(plan, lora, self.untrained_tokens(model)) if lora and plan else None
-        if self.writes_text:
-            use_training_kernels(model, fast_path)
+        if self.writes_text or (adapter and self.context.autocast_dtype):
+            use_training_kernels(model, fast_path, only_lora=not self.writes_text)
         return adapter
 
     def trial_loss(self, model: Any) -> Callable[[], Tensor] | None:
@@ -215,8 +215,8 @@ class TransformerTask(StreamingSpec, Task):
             model = load_under_adapter(model_config, self.auto_class, source, base, task, context.build.precision)
             self.add_parts(model, source)
             self.loaded_adapter = load_adapter(model, base, self.auto_class, source.folder(), "model")
-            if self.writes_text and context.autocast_dtype:
-                use_training_kernels(model, self.adaptations.fast_path)
+            if context.autocast_dtype:
+                use_training_kernels(model, self.adaptations.fast_path, only_lora=True)
         else:
             # A user's subclass may use the weights outside autocast.
             rounds = context.is_for_inference and context.precision == "bf16" and not self.experiment.has_own_task
