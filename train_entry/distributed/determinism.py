@@ -15,6 +15,7 @@ from train_entry.config.loop import Train
 from train_entry.console import log
 from train_entry.errors import InputError, listed
 
+EPSILON_32 = torch.finfo(torch.float32).eps
 _ALIGNMENT = 64
 _CUBLAS_WORKSPACE = "CUBLAS_WORKSPACE_CONFIG"
 _NO_DETERMINISTIC_KERNEL = re.compile(r"(.+) does not have a deterministic implementation")
@@ -91,6 +92,17 @@ def describe_platform(device: torch.device) -> str:
     model = cpuinfo.exists() and re.search(r"^(?:model name|CPU part)\s*: (.+)", cpuinfo.read_text(), re.MULTILINE)
     name = model[1] if model else platform.machine()
     return f"{name} ({torch.backends.cpu.get_cpu_capability()}) with torch {torch.__version__}"
+
+
+def rounding_step(model: nn.Module, device: torch.device) -> float:
+    """Returns the epsilon of the coarsest type in which the model now computes: its own, autocast's or TF32."""
+    dtypes = {torch.float32, *(weight.dtype for weight in model.parameters() if weight.is_floating_point())}
+    if torch.is_autocast_enabled(device.type):
+        dtypes.add(torch.get_autocast_dtype(device.type))
+    # A user's program or image may turn TF32 on, which has as many digits as fp16.
+    if device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32":
+        dtypes.add(torch.float16)
+    return max(torch.finfo(dtype).eps for dtype in dtypes)
 
 
 def warn_of_other_platforms(first: str, of_ranks: Sequence[str]) -> None:

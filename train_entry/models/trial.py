@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from train_entry.distributed.determinism import EPSILON_32, rounding_step
 from train_entry.models.adaptations import STOCK, UNADAPTED, Adaptations, warn_of_stock_path
 from train_entry.models.forward import layer_states, masked_logprobs, sequence_logits, token_logits
 from train_entry.models.language.logprobs import token_logprobs
@@ -50,7 +51,8 @@ def check_frozen_encoder(model: Any, tokenizer: Any, max_length: int) -> Adaptat
     with torch.no_grad():
         fast, stock = (layer_states(encoder, tokens, last, each)[0].float() for each in (UNADAPTED, STOCK))
     difference = float((fast - stock).norm() / stock.norm())
-    if difference <= (_STATES_TOLERANCE_16 if torch.is_autocast_enabled(model.device.type) else _STATES_TOLERANCE_32):
+    is_32_bit = rounding_step(model, model.device) == EPSILON_32
+    if difference <= (_STATES_TOLERANCE_32 if is_32_bit else _STATES_TOLERANCE_16):
         return UNADAPTED
     warn_of_stock_path(f"the frozen encoder's states differ by {difference:.2%}")
     return STOCK

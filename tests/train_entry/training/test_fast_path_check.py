@@ -9,13 +9,16 @@ from unittest import mock
 
 import numpy as np
 import pytest
+import torch
 
 from tests.promises.test_sharding import without_dropout
 from tests.support.gpu import simulated_gpu
 from tests.support.inference import exporting_here, printed
+from tests.support.models.language_models import tiny_language_model
 from tests.support.processes import on_ranks
 from tests.support.training import folder_of, history, stop_at, train
 from train_entry.distributed import strategy
+from train_entry.distributed.determinism import rounding_step
 from train_entry.models.language import attention, cross_entropy, training_kernels
 from train_entry.models.packed_bert import encoder
 from train_entry.training.starting import fast_path_check
@@ -133,6 +136,36 @@ def test_a_fault_is_told_from_the_rounding_of_bf16_on_a_gpu(make, tmp_path, task
             progress = progress_of(tmp_path / str(name))
             assert progress["fast_path"] == (name is None)
             assert "GPU" in progress["fast_path_checked_on"][0]
+
+
+def rounds_otherwise():
+    """A GPU's two paths take different kernels. On CPU they mostly round alike."""
+
+    def attend(original, *arguments):
+        output = original(*arguments)
+        return output * (1 + 2**-8 * torch.randn(output.shape)).to(output.dtype)
+
+    return wrapped(attention.SequenceAttention, "attend", attend)
+
+
+@pytest.mark.parametrize(
+    "keys", [{"model.lora.rank": 2, "model.added_tokens": ["<new>"]}, pytest.param({}, marks=long)]
+)
+def test_a_model_that_magnifies_rounding_keeps_the_fast_path_with_a_warning(make, tmp_path, messages, keys):
+    pretrained = tiny_language_model(tmp_path / "sensitive", initializer_range=1.0, num_hidden_layers=6)
+    values = make("causal_lm")
+    with rounds_otherwise():
+        stop_at(values, 1, keys | {"model.pretrained": str(pretrained), "train.precision": "bf16"})
+    (warning,) = [each for each in warnings_in(messages) if "fast path" in each]
+    assert "Rounding alone changes this model's gradient" in warning
+    assert progress_of(values["output"])["fast_path"]
+
+
+def test_tf32_counts_as_16_bits_on_a_gpu_alone():
+    model, devices = torch.nn.Linear(1, 1), [torch.device("cpu"), torch.device("cuda")]
+    assert [rounding_step(model, each) for each in devices] == [2**-23, 2**-23]
+    with torch.backends.flags(fp32_precision="tf32"):
+        assert [rounding_step(model, each) for each in devices] == [2**-23, 2**-10]
 
 
 def stop_with_fault_on_last_rank(fault, *arguments):

@@ -7,6 +7,7 @@ at once, so that no second copy of it is needed.
 import contextlib
 import math
 import re
+import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from torch import Tensor, nn
 
 from train_entry.console import log
 from train_entry.context import Context
-from train_entry.distributed.determinism import describe_platform
+from train_entry.distributed.determinism import EPSILON_32, describe_platform, rounding_step
 from train_entry.distributed.devices import is_device_fault, is_out_of_memory
 from train_entry.distributed.sharding.weights import local_piece
 from train_entry.distributed.strategy import ParallelStrategy
@@ -36,8 +37,8 @@ _TOLERANCES_32 = 1e-4, 1e-2
 _TOLERANCES_16 = 1e-2, 0.15
 """The relative differences in the loss and in a gradient that rounding explains, in so many bits."""
 _NOISE_FACTOR = 3
-_MOST_ROUNDING = 0.6
-"""No model is so sensitive to rounding that a larger difference is put down to it."""
+_NOISE_DRAWS = 4
+"""A single draw may leave a single number, such as the loss, almost as it was."""
 
 
 def check_fast_path(task: Task, strategy: ParallelStrategy, progress: Progress, context: Context) -> None:
@@ -98,21 +99,33 @@ class _Trial:
         fast = run(True)
         if not math.isfinite(fast.loss):
             return f"it {fast.error or 'gave no finite loss and gradient'}"
-        dtypes = [self._context.autocast_dtype or torch.float32, *(each.dtype for each in self._model.parameters())]
-        epsilon = max(torch.finfo(dtype).eps for dtype in dtypes if dtype.is_floating_point)
-        for_loss, for_gradient = _TOLERANCES_32 if epsilon < 1e-6 else _TOLERANCES_16
+        with self._context.autocast():
+            epsilon = rounding_step(self._model, self._context.device)
+        for_loss, for_gradient = _TOLERANCES_32 if epsilon == EPSILON_32 else _TOLERANCES_16
         differences = self._differences(fast, stock)
         excess = {
             name: size for name, size in differences.items() if size > (for_loss if name == _LOSS else for_gradient)
         }
         if excess:  # some models magnify rounding, such as a mixture whose router is undecided
-            with _with_rounding_noise(self._model, epsilon):
-                noise = self._differences(run(False), stock)
-            excess = {
-                name: size for name, size in excess.items() if size > min(_NOISE_FACTOR * noise[name], _MOST_ROUNDING)
-            }
+            noise = self._rounding_noise(run, stock, epsilon)
+            excess = {name: size for name, size in excess.items() if size > _NOISE_FACTOR * noise[name]}
         worst = max(excess, key=excess.__getitem__, default=None)
         return worst and f"{worst} differs by {excess[worst]:.2%}"
+
+    def _rounding_noise(self, run: Callable[[bool], _Result], stock: _Result, epsilon: float) -> dict[str, float]:
+        """Returns the largest differences that rounding makes in the stock model. Warns if they would hide a fault."""
+        draws = []
+        for seed in range(_NOISE_DRAWS):
+            with _with_rounding_noise(self._model, epsilon, seed):
+                draws.append(self._differences(run(False), stock))
+        noise = {name: max(draw[name] for draw in draws) for name in draws[0]}
+        if _NOISE_FACTOR * (usual := statistics.median(noise.values())) > 1:
+            log.warning(
+                "Rounding alone changes this model's gradient by about %.0f%% on a trial input, so the fast path "
+                "cannot be checked closely. If it trains badly in 16 bits, start again with train.precision: fp32.",
+                100 * usual,
+            )
+        return noise
 
     def _run(self, own: Sequence[int], is_fast: bool) -> _Result:
         errors = []
@@ -190,19 +203,20 @@ def _with_nonzero_adapter(task: Task, model: nn.Module) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _with_rounding_noise(model: nn.Module, epsilon: float) -> Iterator[None]:
+def _with_rounding_noise(model: nn.Module, epsilon: float, seed: int) -> Iterator[None]:
     """Changes the embeddings' outputs by about as much as rounding does, which shows how the model magnifies that."""
 
     def disturb(module: nn.Module, arguments: object, output: Tensor) -> Tensor:
-        return (output * (1 + epsilon * _pattern(output))).to(output.dtype)
+        return (output * (1 + epsilon * _pattern(output, seed))).to(output.dtype)
 
     with contextlib.ExitStack() as hooks:
         for module in model.modules():
-            if isinstance(module, nn.Embedding):
+            # peft's wrapper for a table in which some rows train never calls that table.
+            if isinstance(getattr(module, "original_module", module), nn.Embedding):
                 hooks.enter_context(module.register_forward_hook(disturb))
         yield
 
 
-def _pattern(like: Tensor) -> Tensor:
+def _pattern(like: Tensor, seed: int = 0) -> Tensor:
     """Returns normal random numbers in that tensor's shape, and leaves the global generators alone."""
-    return torch.randn(like.shape, generator=torch.Generator().manual_seed(0)).to(like.device)
+    return torch.randn(like.shape, generator=torch.Generator().manual_seed(seed)).to(like.device)
