@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from launcher.actions.runs.gpus import occupied_processes
 from launcher.manifests.pod import quantity_bytes
 from train_entry.config.cluster import QUANTITY
 from train_entry.config.experiment import Experiment
@@ -39,7 +40,7 @@ class Estimate:
     def processes(self) -> int:
         """The processes of a pod or, for an experiment without a `cluster`, of a local run."""
         cluster = self.experiment.cluster
-        return cluster.procs if cluster else max(1, self.machine.gpus)
+        return cluster.procs if cluster else occupied_processes(self.experiment.train, max(1, self.machine.gpus))
 
     @cached_property
     def footprint(self) -> Footprint:

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from train_entry.config.experiment import Experiment
+from train_entry.config.loop import Train
 from train_entry.data.plan import default_micro_batches
 from train_entry.runs.starting.admission import stored_micro_batches
 
@@ -44,8 +45,13 @@ def training_processes(experiment: Experiment, overwrite: bool = False) -> int:
     micro_batches = train.micro_batches or (None if overwrite else stored_micro_batches(experiment))
     if train.exact:  # its number cannot rise to match the processes
         micro_batches = micro_batches or default_micro_batches(experiment, processes)
+    return occupied_processes(train, min(processes, micro_batches or processes))
+
+
+def occupied_processes(train: Train, processes: int) -> int:
+    """Returns how many of `processes` a step can give work to."""
     examples = train.batch_size if train.shard == "none" else None  # a process without examples still holds its piece
-    return min(filter(None, (processes, micro_batches, examples)))
+    return min(filter(None, (processes, train.micro_batches, examples)))
 
 
 def gpu_shares(count: int, processes: int | None) -> list[list[str]]:

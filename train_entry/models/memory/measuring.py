@@ -93,7 +93,7 @@ def _activations(model: Any, experiment: Experiment, layers: int, hidden_size: i
         values = getattr(config, "linear_num_value_heads", 0) * getattr(config, "linear_value_head_dim", 0)
         count += _DELTA_RULE_FACTOR * linear_layers * values
     rates = [module.p for module in model.modules() if isinstance(module, nn.Dropout)]
-    has_dropout = any(rates) or getattr(config, "dropout", 0) or (keys["lora"] and keys["lora"].dropout)
+    has_dropout = any(rates) or getattr(config, "dropout", None) or (keys["lora"] and keys["lora"].dropout)
     # The packed encoder's own backward passes keep little of dropout.
     return int(count * (_DROPOUT_FACTOR if has_dropout and not can_pack(model, UNADAPTED) else 1))
 

@@ -93,9 +93,6 @@ def _token_budget(replica: Replica, footprint: Footprint | None, count: int) -> 
     if replica.plan.lengths is None:
         return DEFAULT_TOKEN_BUDGET
     loads = PlanLoads(replica.plan)
-    # Of another model it is only known that a micro-batch fits.
-    return (
-        token_budget(footprint, loads.usual(count))
-        if footprint
-        else max(DEFAULT_TOKEN_BUDGET, loads.heaviest(count).tokens)
-    )
+    if footprint:
+        return token_budget(footprint, loads.usual(count))
+    return max(DEFAULT_TOKEN_BUDGET, loads.bound(count).tokens)  # of another model, only training shows what fits
