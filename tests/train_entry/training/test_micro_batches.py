@@ -1,5 +1,6 @@
 """The first start cuts a step and its validation to fit the device, and the run keeps that cut."""
 
+import gc
 import os
 from unittest import mock
 
@@ -13,9 +14,10 @@ from tests.support.gpu import simulated_gpu
 from tests.support.models.sized import sized_experiment
 from tests.support.processes import on_ranks
 from tests.support.training import encoded, fit, folder_of, history, train, train_until
-from train_entry import Trainer, load_experiment
+from train_entry import Callback, Trainer, load_experiment
 from train_entry.commands.loaded_model import LoadedModel
 from train_entry.commands.models import ModelRequest, find_model
+from train_entry.distributed.gradients import norm
 from train_entry.models.memory import cutting
 from train_entry.storage import Location
 from train_entry.tasks.causal_lm.task import CausalLM
@@ -84,6 +86,33 @@ def test_the_smallest_rank_decides_and_the_count_is_a_multiple_of_the_processes(
     values["train"]["shard"] = shard
     on_ranks(2, train_with_a_small_last_rank, values)
     assert stored(values)["micro_batches"] > 2 and stored(values)["micro_batches"] % 2 == 0
+
+
+class Peak(Callback):
+    def on_step(self, trainer, step, losses):
+        self.bytes = torch.cuda.max_memory_allocated()
+
+
+def peak_up_to_the_last_step(values):
+    gc.disable()  # a buffer that waits for a collection takes its memory too
+    with mock.patch.dict(norm._CHUNK, cuda=1 << 16):  # whose scratch space is small only beside a real model
+        Trainer(values, callbacks=[peak := Peak()]).fit()
+    return peak.bytes
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("keys", [{}, {"shard": "all"}, {"shard": "all", "exact": True}, {"exact": True}], ids=str)
+def test_the_whole_estimate_is_above_the_tensors_on_each_of_two_gpus(tmp_path, keys):
+    values = sized_experiment(tmp_path, "llama", rows=4)
+    config = {"model_type": "llama", "hidden_size": 256, "intermediate_size": 896, "num_hidden_layers": 4}
+    config |= {"num_attention_heads": 4, "vocab_size": 2048}
+    values["model"] = {"tokenizer": values["model"]["pretrained"], "config": config}
+    values["train"] |= {"epochs": 2, "gradient_checkpointing": True} | keys
+    experiment = load_experiment(values)
+    with simulated_gpu(count=2):
+        parts = check_plan(experiment, *describe_data(experiment), None).estimate.as_json()["parts"]
+        peak = max(on_ranks(2, peak_up_to_the_last_step, values))
+    assert 0.5 < peak / (sum(parts.values()) - parts["libraries"]) < 1
 
 
 def test_validation_and_generation_stay_within_the_stored_budget_and_score_the_same(make, tmp_path, monkeypatch):

@@ -111,6 +111,7 @@ class BucketOverlap:
     def close(self) -> None:
         for hook in self._hooks:
             hook.remove()
+        del self._start  # whose owner holds this, so that the buffers would live until a garbage collection
 
     def _on_gradient(self, position: int, parameter: object) -> None:
         if position not in self._incomplete:

@@ -99,7 +99,7 @@ class Footprint:
         frozen = self.frozen_bytes * (sizes.weights if self.has_lora else sizes.weights - trained)
         return {
             "weights": (4 * trained + frozen) / self.shards + casts,
-            "gradients": 4 * trained * (2 if self.is_exact and self.shards == 1 else 1) / self.shards,
+            "gradients": 4 * trained * self._gradient_copies / self.shards,
             "optimizer": 4 * trained * self.optimizer_states / self.shards,
             "activations": self.activations(load) + self._passing_gradients,
             **({"gathered": self._gathered} if self.shards > 1 else {}),
@@ -173,6 +173,13 @@ class Footprint:
         if self._has_whole_logits:
             return 3 * 4 * sizes.vocabulary * rows
         return 2 * 4 * sizes.vocabulary * min(rows, chunk_rows(sizes.vocabulary, self.sizes.device))
+
+    @property
+    def _gradient_copies(self) -> float:
+        """An exact run also holds a group's sum of its own range and, unsharded, what it receives and that range."""
+        if not self.is_exact:
+            return 1
+        return 2 if self.shards > 1 else 2 + min(1, 2 / self.processes)
 
     @property
     def _passing_gradients(self) -> float:
