@@ -40,7 +40,7 @@ def compare_with_one_process(workspace: Workspace, name: str, training: str, pro
                 return Result(result="failed", detail=detail)
             largest = max(largest, float(difference))
     if tolerance:
-        detail = f"within {largest:.0e} of one process (limit {tolerance:.0e})"
+        detail = f"within {largest:.1g} of one process (limit {tolerance:g})"
         return Result(detail=detail, figures={"difference": largest})
     weights, expected_weights = _weights(run), _weights(reference)
     if others := sorted(key for key in weights | expected_weights if weights.get(key) != expected_weights.get(key)):

@@ -37,6 +37,8 @@ _TIMEOUT_SECONDS = 3600
 def _serve(request: dict[str, Any]) -> None:
     collect_garbage_rarely()
     exit_with(os.getppid())
+    # `train.exact` sets this too, but torch reads it only once, and here plain runs come first.
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     root = Location(request["root"], request["endpoint"])
     workspace = Workspace(root, request["check_seconds"], request["precision"])
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0

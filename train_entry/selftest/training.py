@@ -1,6 +1,7 @@
 """Trains a self-test's experiments: alone, together through a stop and a resume, and for their speed."""
 
 import contextlib
+import gc
 from collections.abc import Mapping
 from typing import Any
 
@@ -101,6 +102,7 @@ def measure_speed(workspace: Workspace, ranks: Ranks, device: torch.device) -> R
         values["train"] |= {"max_steps": steps + 1, "micro_batches": None}
         with contextlib.suppress(_Measured):
             _TrainerOf(ranks, values, _EndAfter(steps)).fit()
+        gc.collect()  # which frees the device for the next model
         if ranks.is_main:
             rows = workspace.run(f"speed, {training}").history()[_WARM_UP_STEPS:]
             speeds[training] = sum(row["tokens"] for row in rows) / sum(row["seconds"] for row in rows)

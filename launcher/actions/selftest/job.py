@@ -34,7 +34,7 @@ _MOST_LOGS = 16
 
 
 class SelftestJob:
-    """The job of a self-test, which the cluster has accepted in a dry run."""
+    """The job of a self-test. It exists from `check` until `remove`."""
 
     poll_seconds = 0.5
     _watcher: JobWatcher

@@ -53,6 +53,7 @@ class Report:
         gaps = {
             "a GPU, since torch sees none": gpus == 0,
             "NCCL, which needs two GPUs": gpus in (0, 1),
+            "collectives and sharding, since the job has one process": facts.get("processes") == 1,
             "a job, a deleted pod and the network between nodes (--cluster)": not is_job,
             "the network between nodes, since the job has one pod": facts.get("pods") == 1,
             "a store other than this machine's temporary folder (--store)": "store" not in facts,

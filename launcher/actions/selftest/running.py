@@ -3,6 +3,7 @@
 import contextlib
 import secrets
 import signal
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -52,12 +53,14 @@ def _run(workspace: Workspace, report: Report, check: Callable[[], None], remove
     try:
         report.add("store", store_result([measure_store(workspace.root / "probe")]))
         check()
-    except BaseException as error:
-        is_interrupt = not isinstance(error, Exception)
-        report.add(report.pending[0], Result.of_error("interrupted" if is_interrupt else whole_text(error)))
+    except Exception as error:
         if not isinstance(error, PodtrainError):
-            log.info("Cleaning up. The report is %s.", report.file)
-            raise
+            report.log_lines += traceback.format_exc().splitlines()
+        report.add(report.pending[0], Result.of_error(whole_text(error)))
+    except (KeyboardInterrupt, SystemExit):
+        report.add(report.pending[0], Result.of_error("interrupted"))
+        log.info("Cleaning up. The report is %s.", report.file)
+        raise
     finally:
         with _ignoring_signals():
             try:

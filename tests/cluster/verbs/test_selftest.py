@@ -13,11 +13,13 @@ from tests.cluster.harness.researcher import acting_as, install_chart
 
 pytestmark = [pytest.mark.cluster, pytest.mark.timeout(1500)]
 
+THEIRS = "somebody else's"
+
 
 @pytest.fixture(scope="module")
 def selftest(bench):
     kubeconfig = install_chart(bench, kind="job")
-    (bench.store / "theirs.txt").write("somebody else's")
+    (bench.store / "theirs.txt").write(THEIRS)
 
     def start(*flags):
         with acting_as(kubeconfig):
@@ -28,7 +30,8 @@ def selftest(bench):
 
 def assert_nothing_is_left(bench):
     assert not find_jobs(bench.cluster) and not bench.cluster.find(POD)
-    assert bench.store.names() == ["theirs.txt"]
+    # It counts files, since the test cluster's store goes on listing an emptied folder for a while.
+    assert list(bench.store.walk()) == ["theirs.txt"] and bench.store.total_size() == len(THEIRS)
 
 
 @pytest.mark.parametrize(
