@@ -45,7 +45,7 @@ def load_for_inference(source: ModelSource, cls: Any, rounded_on: torch.device |
 
 def _place_rounded(model: nn.Module, device: torch.device) -> None:
     names = rounded_names(model)
-    placed: dict[Tensor, Tensor] = {}
+    placed: dict[Tensor, Any] = {}
     for name, weight in model.named_parameters():
         values = values_of(weight).detach().to(torch.bfloat16 if name in names else weight.dtype)
         placed[weight] = nn.Parameter(values.to(device), weight.requires_grad)
