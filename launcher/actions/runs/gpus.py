@@ -8,7 +8,6 @@ from pathlib import Path
 
 from train_entry.config.experiment import Experiment
 from train_entry.config.loop import Train
-from train_entry.data.plan import default_micro_batches
 from train_entry.runs.starting.admission import stored_micro_batches
 
 _DRIVER_FILES = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")
@@ -44,6 +43,8 @@ def training_processes(experiment: Experiment, overwrite: bool = False) -> int:
         return 1
     micro_batches = train.micro_batches or (None if overwrite else stored_micro_batches(experiment))
     if train.exact:  # its number cannot rise to match the processes
+        from train_entry.data.plan import default_micro_batches  # which imports NumPy
+
         micro_batches = micro_batches or default_micro_batches(experiment, processes)
     return occupied_processes(train, min(processes, micro_batches or processes))
 
