@@ -64,6 +64,12 @@ def test_the_precision_follows_the_device_and_the_base_follows_the_precision(mak
         assert types_in(started(values, keys)) == expected
 
 
+def test_a_model_that_cannot_train_in_bf16_is_refused_with_the_key_to_set(make, tiny):
+    values = make() | {"model": {"config": {"model_type": "yoso"}, "tokenizer": str(tiny("bert"))}}
+    with simulated_gpu(), pytest.raises(InputError, match=r"YOSO.* Set train.precision: fp32"):
+        started(values)
+
+
 def test_a_run_keeps_what_its_first_start_chose_until_it_is_overwritten(make, tmp_path, messages, capsys):
     values, run = make("classification_with_lora"), folder_of(tmp_path / "run")
     with simulated_gpu():

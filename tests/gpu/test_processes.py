@@ -1,6 +1,7 @@
 """Without `--procs`, a command takes the GPUs that it can keep busy."""
 
 import json
+from pathlib import Path
 from unittest import mock
 
 import psutil
@@ -54,9 +55,17 @@ def test_a_run_takes_the_gpus_that_a_step_can_occupy(line, eight_gpus, keys, exp
     assert gpus.training_processes(load_experiment(line | {"train": keys})) == expected
 
 
-def test_an_exact_run_is_held_to_its_stored_micro_batches_until_it_is_overwritten(line, eight_gpus):
-    experiment = train_until(line | {"train": {"exact": True}}, 1).experiment
+@pytest.mark.parametrize("exact", [True, False])
+def test_a_run_is_held_to_its_stored_micro_batches_until_it_is_overwritten(line, eight_gpus, exact, messages):
+    experiment = train_until(line | {"train": {"exact": exact}}, 1).experiment
     assert (gpus.training_processes(experiment), gpus.training_processes(experiment, overwrite=True)) == (1, 8)
+    assert messages.text.count("occupy 1 of 8 GPUs. With --procs") == (not exact)
+
+
+@pytest.mark.parametrize("run", ["format-1/probe", "format-2/release/chats"])
+def test_a_run_of_an_earlier_release_goes_on_with_the_processes_that_it_had(line, eight_gpus, run):
+    output = Path(__file__).parents[1] / "stored" / run
+    assert gpus.training_processes(load_experiment(line, {"output": output})) == folder_of(output).record().processes
 
 
 @pytest.mark.parametrize(("exact", "expected"), [(True, 2), (False, 8)])

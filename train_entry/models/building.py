@@ -58,6 +58,8 @@ def build_transformer(
     with loading("model.pretrained" if source else "model.config", source.name if source else "the model"):
         stored_hf_config = source and stored_config(cls, source)
         hf_config = build_config(config, cls, stored_hf_config, tokenizer, head_config, settings)
+        if hf_config.model_type == "yoso" and settings.precision in ("bf16", "fp16"):
+            raise InputError("train.precision: YOSO's attention has no gradient in 16 bits. Set train.precision: fp32.")
         if settings.keeps_other_parts:
             cls = class_with_all_parts(cls, hf_config)
         dtype = _DTYPES[settings.base_dtype(config.dtype) if config.lora else "fp32"]

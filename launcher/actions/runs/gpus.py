@@ -8,7 +8,8 @@ from pathlib import Path
 
 from train_entry.config.experiment import Experiment
 from train_entry.config.loop import Train
-from train_entry.runs.starting.admission import stored_micro_batches
+from train_entry.console import log
+from train_entry.runs.starting.admission import checkpoint_micro_batches
 
 _DRIVER_FILES = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")
 """The device files of NVIDIA's driver, of a GPU under WSL, and of AMD's driver."""
@@ -41,7 +42,10 @@ def training_processes(experiment: Experiment, overwrite: bool = False) -> int:
     processes = processes_for(train.device)
     if processes == 1:
         return 1
-    micro_batches = train.micro_batches or (None if overwrite else stored_micro_batches(experiment))
+    stored = None if overwrite or train.micro_batches else checkpoint_micro_batches(experiment)
+    if stored and stored < occupied_processes(train, processes) and not train.exact:
+        log.info("This run's micro-batches occupy %d of %d GPUs. With --procs, it takes more.", stored, processes)
+    micro_batches = train.micro_batches or stored
     if train.exact:  # its number cannot rise to match the processes
         from train_entry.data.plan import default_micro_batches  # which imports NumPy
 

@@ -93,7 +93,12 @@ def check_process_count(experiment: Experiment, processes: int, fixed_count: int
 
 def stored_micro_batches(experiment: Experiment) -> int | None:
     """Returns the number of micro-batches in the newest checkpoint of an exact run, if there is one."""
-    manifest = RunFolder(experiment.output).checkpoints.to_resume().newest() if experiment.train.exact else None
+    return checkpoint_micro_batches(experiment) if experiment.train.exact else None
+
+
+def checkpoint_micro_batches(experiment: Experiment) -> int | None:
+    """Returns the number of micro-batches in the run's newest checkpoint, if there is one."""
+    manifest = RunFolder(experiment.output).checkpoints.to_resume().newest()
     return manifest.state["progress"]["micro_batches"] if manifest else None
 
 
