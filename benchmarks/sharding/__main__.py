@@ -2,6 +2,7 @@
 
 import argparse
 import shutil
+import signal
 import statistics
 import subprocess
 import sys
@@ -17,6 +18,7 @@ from benchmarks.speed.turns import Runner, run_in_turn
 from train_entry.supervision.torchrun import SHARDED_ALLOCATOR
 
 STEPS, DELAYED_STEPS = 6, 12
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _STEP = r"step \d+/"
 _AS_IN_A_WORKER = SHARDED_ALLOCATOR | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 _IDLE = "import train_entry.tasks.causal_lm.task, train_entry.training.trainer; print(open('/proc/self/status').read())"
@@ -84,6 +86,13 @@ def _under_torchrun(module: str, *arguments: object) -> Runner:
     return Runner([*torchrun, "-m", f"{__package__}.{module}", *arguments], _AS_IN_A_WORKER)
 
 
+def _interrupt_once(*_: object) -> None:
+    """Ignores further signals, which would cut short the removal of the paused ranks and their namespaces."""
+    for number in _STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    raise KeyboardInterrupt
+
+
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.sharding", description=__doc__)
     parser.add_argument("--memory", action="store_true", help="Each process's peak, sharded and not.")
@@ -95,6 +104,8 @@ def main() -> None:
         parser.error("choose at least one measure")
     if arguments.delay and (arguments.memory or arguments.speed or arguments.stall):
         parser.error("--delay takes a smaller model, so run it alone")
+    for number in _STOP_SIGNALS:
+        signal.signal(number, _interrupt_once)
     with tempfile.TemporaryDirectory() as scratch:
         file = write_workload(Path(scratch), SMALL if arguments.delay else LARGE)
         for milliseconds in arguments.delay or ():
