@@ -112,6 +112,7 @@ def test_the_hosts_collectives_and_waits_do_not_grow_with_the_layers(make, tmp_p
     shallow, deep = (second_step(make, tmp_path, layers, task, changes) for layers in (8, 32))
     assert deep.calls.count("host") == shallow.calls.count("host") > 0
     assert deep.waits == shallow.waits and "collective" in deep.waits
+    assert deep.waits[0] == "collective"  # so none was inside a pass
     assert (deep.most_whole, deep.most_gradients) == (2, 0 if "lora" in task else 1)
 
     # Each block is gathered twice, but for the last, and each gather is started before the reduction beside it.

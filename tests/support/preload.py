@@ -11,7 +11,7 @@ _MODULES = [
     *("launcher.cli", "train_entry.training.trainer", "tests.support.training", "pytest"),
     *("tests.support.gpu", "tests.support.jobs.scripted_pods"),
     *("peft", "pose_format", "rouge_score.rouge_scorer", "sacrebleu", "sklearn.datasets", "sklearn.metrics"),
-    *("torch._dynamo", "torch.distributed.fsdp", "transformers.models.auto.tokenization_auto"),
+    *("torch._dynamo", "transformers.models.auto.tokenization_auto"),
     *(f"transformers.models.{model}.modeling_{model}" for model in _MODELS),
 ]
 

@@ -57,15 +57,6 @@ class Waits(TorchDispatchMode):
         return operation(*args, **kwargs)
 
 
-def values_of(make, task):
-    """The adapter trains no token's row, since peft copies the ids of those to the device in each pass."""
-    values = make(task)
-    if task == "causal_lm_with_lora":
-        del values["model"]["added_tokens"]
-        values["data"] = make("masked_lm")["data"]
-    return values
-
-
 @pytest.fixture(params=[False, True], ids=["grouped", "variable length"])
 def on_meta(request, monkeypatch):
     """Gives the meta device the sizes of a GPU, with and without FlashAttention."""
@@ -80,7 +71,7 @@ def on_meta(request, monkeypatch):
     "task", [pytest.param(task, marks=() if task in IN_CI else pytest.mark.long) for task in TASKS]
 )
 def test_a_step_of_four_micro_batches_reads_only_its_losses_and_its_norm(make, on_meta, task):
-    values = values_of(make, task)
+    values = make(task)
     values["optimizer"] = {"type": "rmsprop", "lr": 0.01}  # the fused ones refuse the meta device
     with Trainer(load_experiment(values, {"train.micro_batches": 4})) as trainer:
         trainer._loop.train_step()  # what is done once in a run does not count
@@ -101,7 +92,7 @@ def test_a_step_of_four_micro_batches_reads_only_its_losses_and_its_norm(make, o
 @pytest.mark.gpu
 @pytest.mark.parametrize("task", TASKS)
 def test_a_real_gpu_is_waited_for_no_more_often_with_more_micro_batches(make, tmp_path, task):
-    values, counts = values_of(make, task), []
+    values, counts = make(task), []
     for count in (1, 4):
         keys = {"train.micro_batches": count, "train.device": "cuda", "output": tmp_path / str(count)}
         with Trainer(load_experiment(values, keys)) as trainer, warnings.catch_warnings(record=True) as seen:

@@ -25,6 +25,7 @@ from train_entry.models.lora.token_rows import (
     TokenRows,
     declare_untied,
     falsely_tied_head,
+    merge_rows_without_waiting,
     rows_in,
     store_tables_whole,
     take_stored_rows,
@@ -228,6 +229,7 @@ def _inject(plan: AdapterPlan, config: Any, key: str) -> Adapter:
         if isinstance(layer, LoraLayer):
             # peft casts each input to fp32, only for autocast to cast it back. Without autocast, `_cast_input` does it.
             layer.cast_input_dtype_enabled = False
+    merge_rows_without_waiting(model)
     _keep_trained_weights_in_fp32(model)
     return Adapter(model, plan.base, plan.auto_class, wrapper, head)
 

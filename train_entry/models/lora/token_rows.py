@@ -6,6 +6,7 @@ embeddings. So the adapter of such a model holds the whole head, which peft load
 The same goes for an encoder and a decoder whose embeddings are apart.
 """
 
+import functools
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -51,6 +52,23 @@ def rows_in(model: Any, config: Any) -> TokenRows:
     tables = config.trainable_token_indices or {}
     by_table = {name: model.get_submodule(f"{name}.{_ROWS}")["default"] for name in tables}
     return TokenRows(next(iter(tables.values()), []), by_table)
+
+
+def merge_rows_without_waiting(model: Any) -> None:
+    """Replaces peft's method that puts the rows into a table, whose copy of their ids makes the host wait for a GPU."""
+    from peft.tuners.trainable_tokens import TrainableTokensLayer
+
+    for layer in model.modules():
+        if isinstance(layer, TrainableTokensLayer):
+            layer.get_merged_weights = functools.partial(_table_with_rows, layer)  # type: ignore[method-assign]
+
+
+def _table_with_rows(layer: Any, active_adapters: list[str]) -> Tensor:
+    table: Tensor = layer.base_layer.weight
+    for name in active_adapters:
+        ids = torch.tensor(layer.token_indices[name]).to(table.device, non_blocking=True)
+        table = table.index_copy(0, ids, layer.trainable_tokens_delta[name].to(table))
+    return table
 
 
 def without_rows(weights: dict[str, Tensor]) -> dict[str, Tensor]:
