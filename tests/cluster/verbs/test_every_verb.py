@@ -74,6 +74,7 @@ THE_REST = [
     ("compare line here", "succeeded"),
     ("metrics line --plot curves.png", ""),
     ("preprocess text.txt --tokenizer tokenizer --output tokens", "tokens"),
+    ("selftest --cluster", "Passed"),
 ]
 SCRIPT = """
 import os, pathlib, subprocess, sys
