@@ -9,7 +9,7 @@ metadata:
     podtrain/kind: job
   annotations:
     podtrain/output: s3://my-bucket/runs/intents
-    podtrain/experiment-digest: cb74a6acc56bff6a
+    podtrain/experiment-digest: d13ef140be7a3e3a
     podtrain/run: intents
 spec:
   completionMode: Indexed
@@ -118,7 +118,7 @@ spec:
         - name: PODTRAIN_VERSION
           value: "0.3.0"
         - name: PODTRAIN_EXPERIMENT
-          value: '{"name":"intents","task":"classification","seed":0,"output":"s3://my-bucket/runs/intents","model":{"pretrained":"google/bert_uncased_L-2_H-128_A-2","config":{},"tokenizer_params":{},"freeze":{"encoder":false,"embeddings":false,"layers":[],"bitfit":false},"criterion_params":{}},"data":{"train":"s3://my-bucket/intents.csv","val_fraction":0.1,"split_seed":42,"workers":0,"header":true,"text":"text","multi_label":false,"label":"label"},"storage":{},"train":{"epochs":3,"batch_size":32,"exact":false,"shard":"none","shuffle":true,"precision":"fp32","device":"auto","gradient_checkpointing":false,"compile":false},"optimizer":{"type":"adamw","lr":0.001,"weight_decay":0.0,"betas":[0.9,0.999],"eps":1e-08,"amsgrad":false},"schedule":{"type":"constant","min_lr":0.0},"validation":{"metric":"accuracy","on_train":false},"checkpoint":{"every_seconds":600.0,"keep":3},"logging":{"every_steps":50,"tensorboard":false},"cluster":{"kind":"job","image":"registry.example.org/podtrain:0.3.0","nodes":2,"cpu":2.0,"memory":"4Gi","gpus":0,"gpu_resource":"nvidia.com/gpu","env":{},"secrets":["store"],"service_account":"podtrain","queue_system":"kueue","labels":{},"annotations":{},"network_policy":false,"pip":[],"grace_seconds":120,"max_failures":3,"stall_seconds":1800,"pod":{}}}'
+          value: '{"name":"intents","task":"classification","seed":0,"output":"s3://my-bucket/runs/intents","model":{"pretrained":"google/bert_uncased_L-2_H-128_A-2","config":{},"tokenizer_params":{},"freeze":{"encoder":false,"embeddings":false,"layers":[],"bitfit":false},"criterion_params":{}},"data":{"train":"s3://my-bucket/intents.csv","val_fraction":0.1,"split_seed":42,"workers":0,"header":true,"text":"text","multi_label":false,"label":"label"},"storage":{},"train":{"epochs":3,"batch_size":32,"exact":false,"shard":"none","shuffle":true,"precision":"auto","device":"auto","gradient_checkpointing":false,"compile":false},"optimizer":{"type":"adamw","lr":0.001,"weight_decay":0.0,"betas":[0.9,0.999],"eps":1e-08,"amsgrad":false},"schedule":{"type":"constant","min_lr":0.0},"validation":{"metric":"accuracy","on_train":false},"checkpoint":{"every_seconds":600.0,"keep":3,"model_dtype":"auto"},"logging":{"every_steps":50,"tensorboard":false},"cluster":{"kind":"job","image":"registry.example.org/podtrain:0.3.0","nodes":2,"cpu":2.0,"memory":"4Gi","gpus":0,"gpu_resource":"nvidia.com/gpu","env":{},"secrets":["store"],"service_account":"podtrain","queue_system":"kueue","labels":{},"annotations":{},"network_policy":false,"pip":[],"grace_seconds":120,"max_failures":3,"stall_seconds":1800,"pod":{}}}'
         envFrom:
         - secretRef:
             name: store
