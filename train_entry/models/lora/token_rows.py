@@ -60,7 +60,7 @@ def merge_rows_without_waiting(model: Any) -> None:
 
     for layer in model.modules():
         if isinstance(layer, TrainableTokensLayer):
-            layer.get_merged_weights = functools.partial(_table_with_rows, layer)  # type: ignore[method-assign]
+            layer.get_merged_weights = functools.partial(_table_with_rows, layer)
 
 
 def _table_with_rows(layer: Any, active_adapters: list[str]) -> Tensor:
