@@ -44,6 +44,11 @@ def on_gpu(*values, dtype=torch.float32):
     return torch.tensor(values, dtype=dtype, device="cuda")
 
 
+def test_a_reduce_scatter_of_one_rank_is_a_copy():
+    Ranks().start_reduce_scatter(part := on_gpu(0, 0), on_gpu(1, 2)).wait()
+    assert part.tolist() == [1, 2]
+
+
 def every_call(ranks):
     rank, gpu = ranks.rank, current_gpu()
     total, exchanged, gathered, part = on_gpu(1 + rank), on_gpu(0, 0), on_gpu(0, 0), on_gpu(0)

@@ -86,7 +86,7 @@ def test_it_passes_without_the_libraries_of_other_work_and_says_what_it_did_not_
 
 @pytest.mark.long
 @pytest.mark.timeout(1800)
-@pytest.mark.parametrize("gpus", [2, 1, 4])
+@pytest.mark.parametrize("gpus", [pytest.param(2, marks=pytest.mark.gpu_coverage), 1, 4])
 def test_it_passes_on_simulated_gpus(selftest, gpus):
     simulate = f"""
         import runpy

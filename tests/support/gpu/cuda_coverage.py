@@ -33,7 +33,9 @@ def main(arguments):
         settings = Path(folder, "settings")
         settings.write_text(_SETTINGS.format(folder=folder, package=_PACKAGE))
         command = [sys.executable, "-m", "coverage", "run", f"--rcfile={settings}", "-m", "pytest", "-q"]
-        tests = subprocess.run([*command, "-m", "not long", *arguments, *_simulated_tests()], cwd=CHECKOUT, check=False)
+        tests = subprocess.run(
+            [*command, "-m", "gpu_coverage or not long", *arguments, *_simulated_tests()], cwd=CHECKOUT, check=False
+        )
         measured = coverage.Coverage(config_file=str(settings))
         measured.combine()
         not_run = _report(measured)
@@ -46,12 +48,15 @@ def main(arguments):
 
 
 def _simulated_tests():
-    """Yields the files in tests/gpu/, and the tests elsewhere that take the `gpu` fixture or call `simulated_gpu`."""
+    """Yields the files in tests/gpu/, and the tests elsewhere that use the simulated GPU or are marked for this."""
     yield "tests/gpu"
     for file in sorted((CHECKOUT / "tests").rglob("test_*.py")):
         for test in ast.parse(file.read_text()).body if file.parent != CHECKOUT / "tests/gpu" else []:
             is_test = isinstance(test, ast.FunctionDef) and test.name.startswith("test_")
-            if is_test and ("gpu" in [each.arg for each in test.args.args] or "simulated_gpu" in ast.unparse(test)):
+            if is_test and (
+                "gpu" in [each.arg for each in test.args.args]
+                or re.search("simulated_gpu|gpu_coverage", ast.unparse(test))
+            ):
                 yield f"{file.relative_to(CHECKOUT)}::{test.name}"
 
 

@@ -85,6 +85,7 @@ def test_only_a_fault_of_the_gpu_asks_for_another(message, is_fault):
     assert is_device_fault(RuntimeError(message)) == is_fault
 
 
+@pytest.mark.gpu_coverage
 def test_the_log_names_nccls_network_once_from_a_stand_in_for_its_file(tmp_path):
     log = NcclLog(tmp_path)
     assert log.variables({"NCCL_DEBUG": "WARN"}) == {} and log.new_line() == ""

@@ -161,6 +161,7 @@ def test_a_model_that_magnifies_rounding_keeps_the_fast_path_with_a_warning(make
     assert progress_of(values["output"])["fast_path"]
 
 
+@pytest.mark.gpu_coverage
 def test_tf32_counts_as_16_bits_on_a_gpu_alone():
     model, devices = torch.nn.Linear(1, 1), [torch.device("cpu"), torch.device("cuda")]
     assert [rounding_step(model, each) for each in devices] == [2**-23, 2**-23]

@@ -67,6 +67,13 @@ def test_the_sizes_are_the_published_ones_and_auto_is_bf16_on_the_gpus_of_a_job(
     assert parts["weights"] == 2 * WEIGHTS_OF_8B + 4 * 41_943_040
 
 
+@pytest.mark.gpu_coverage
+def test_a_pods_host_memory_holds_the_base_that_each_of_its_processes_loads(large):
+    estimate = plan_of(large, {"model.lora.rank": 16, "cluster.gpus": 8}, None).estimate
+    bases = 8 * 2 * WEIGHTS_OF_8B
+    assert bases < estimate.footprint.on_host(estimate.load) < 1.2 * bases
+
+
 @pytest.mark.parametrize(("shard", "shards"), [("node", 8), ("all", 16)])
 def test_a_sharded_state_is_divided_among_the_fewest_processes_that_may_hold_a_copy(large, shard, shards):
     plan = plan_of(large, {"train.shard": shard, "cluster": {"gpus": 8, "nodes": 4, "min_nodes": 2}})
