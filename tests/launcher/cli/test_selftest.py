@@ -1,5 +1,6 @@
 """`podtrain selftest` on this machine. Faults are planted in its processes through a `sitecustomize`."""
 
+import functools
 import json
 import os
 import signal
@@ -39,7 +40,10 @@ class Selftest:
         environment = os.environ | PLANTED | {name: str(value) for name, value in own.items()}
         del environment["PODTRAIN_CACHE"]
         command = [*PODTRAIN, "selftest", "--json", f"--store={self.store}", f"--report={self.report}", *flags]
-        return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+        # A shell's background job, as the tests may be, ignores SIGINT and passes that on.
+        heed_interrupts = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        return subprocess.Popen(command, env=environment, preexec_fn=heed_interrupts, **pipes)
 
     def finish(self, process, code):
         """Checks the exit code and that nothing is left, and returns what the command printed."""

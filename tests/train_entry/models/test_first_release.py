@@ -26,7 +26,9 @@ WORDS = ["ada", "runs", "in", "paris"]
 
 def first_release():
     def identify_as_format_1(*arguments):
-        return RunRecord.model_validate(identify(*arguments).model_dump(exclude={"first_version"}) | {"format": 1})
+        record = identify(*arguments).model_dump(exclude={"first_version"})
+        record["identity"]["train.precision"] = "fp32"
+        return RunRecord.model_validate(record | {"format": 1})
 
     return mock.patch("train_entry.runs.starting.admission.identify", identify_as_format_1)
 

@@ -31,6 +31,7 @@ def begin_as_the_release(values):
     run = Path(values["output"])
     record = json.loads((run / "run.json").read_text())
     del record["identity"]["data.lenient"]
+    record["identity"]["train.precision"] = "fp32"
     (run / "run.json").write_text(json.dumps(record | {"format": 1, "first_version": "0.2.0"}))
     (run / "experiment.yaml").write_text(load_experiment(values).to_yaml())
 
