@@ -56,6 +56,11 @@ def run_module(module, arguments, cwd=None):
         return subprocess.CompletedProcess(arguments, process.exitcode, stdout.read_text(), stderr.read_text())
 
 
+def running_coverage():
+    """Returns what measures this process's coverage, or None."""
+    return sys.modules["coverage"].Coverage.current() if "coverage" in sys.modules else None
+
+
 def _with_environment(environment, function, arguments):
     os.environ.clear()
     os.environ.update(environment)

@@ -13,7 +13,7 @@ import urllib.request
 
 import psutil
 
-from tests.support.forks import FORKS, can_fork_commands, run_module, start_fork
+from tests.support.forks import FORKS, can_fork_commands, run_module, running_coverage, start_fork
 from train_entry.config.document import dump_yaml
 
 PODTRAIN = [sys.executable, "-m", "launcher"]
@@ -88,7 +88,7 @@ def _rank(rank, count, per_node, port, results, function, arguments):
         result = rank, function(*arguments), None
     except BaseException:
         result = rank, None, traceback.format_exc()
-    if measured := "coverage" in sys.modules and sys.modules["coverage"].Coverage.current():
+    if measured := running_coverage():
         measured.save()  # now, since this process will be killed
     results.put(result)
     time.sleep(300)  # a rank that left would break its peers' last collective

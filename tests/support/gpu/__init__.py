@@ -9,9 +9,10 @@ import json
 import os
 import sys
 import threading
+import time
 from unittest import mock
 
-from tests.support.forks import GPU_STARTUP, GPU_VARIABLE
+from tests.support.forks import GPU_STARTUP, GPU_VARIABLE, running_coverage
 from tests.support.gpu import autocast, nccl, runtime, tensors
 from tests.support.gpu.device import SimulatedGpu, current_gpu, device_of, is_on_gpu, running
 from tests.support.gpu.operators import OperatorMode
@@ -51,6 +52,15 @@ def simulated_gpu(**hardware):
 def simulate_for_good():
     """Gives this process the GPUs of the test that started it."""
     _until_exit.enter_context(simulated_gpu(**json.loads(os.environ[GPU_VARIABLE])))
+    if measured := running_coverage():
+        threading.Thread(target=_keep_saving, args=[measured], daemon=True).start()
+
+
+def _keep_saving(measured):
+    """Saves what coverage has measured each second, since podtrain ends some of its processes with SIGKILL."""
+    while True:
+        time.sleep(1)
+        measured.save()
 
 
 def _set_variable(name, value):

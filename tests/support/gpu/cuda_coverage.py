@@ -40,11 +40,12 @@ def main(arguments):
         measured.combine()
         not_run = _report(measured)
     listed = set(_LISTED.findall((CHECKOUT / "docs/testing.md").read_text()))
-    for (file, text), number in not_run.items():
+    for file, number, text in not_run:
         print(f"{'Listed' if (file, text) in listed else 'NOT RUN'}: {file}:{number}: {text}")
-    for file, text in sorted(listed - not_run.keys()):
+    to_list = {(file, text) for file, _, text in not_run}
+    for file, text in sorted(listed - to_list):
         print(f"LISTED WITHOUT NEED: {file}: {text}")
-    return tests.returncode or int(listed != not_run.keys())
+    return tests.returncode or int(listed != to_list)
 
 
 def _simulated_tests():
@@ -61,13 +62,13 @@ def _simulated_tests():
 
 
 def _report(measured):
-    """Prints each file's count. Returns the number of each line that did not run, by its file and its text."""
+    """Prints each file's count. Returns the file, the number and the text of each line that did not run."""
     sources = {str(file.relative_to(CHECKOUT)): file.read_text() for file in sorted(_PACKAGE.rglob("*.py"))}
-    not_run, total, total_run = {}, 0, 0
+    not_run, total, total_run = [], 0, 0
     for file, lines in cuda_lines(sources).items():
         _, statements, _, missing, _ = measured.analysis2(str(CHECKOUT / file))
         counted, missed = set(lines) & set(statements), sorted(set(lines) & set(missing))
-        not_run |= {(file, sources[file].splitlines()[number - 1].strip()): number for number in missed}
+        not_run += [(file, number, sources[file].splitlines()[number - 1].strip()) for number in missed]
         print(f"{len(counted) - len(missed):4} of {len(counted):3}  {file}")
         total, total_run = total + len(counted), total_run + len(counted) - len(missed)
     print(f"{total_run} of the {total} lines that only CUDA reaches ran on the simulated GPU.")
