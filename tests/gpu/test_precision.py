@@ -195,7 +195,7 @@ def test_a_bf16_model_is_used_in_fp32_where_bf16_is_slow(make, tmp_path, name, m
     with simulated_gpu(**T4):
         assert loaded(run, scratch) == ("fp32", {FP32})
     assert loaded(run, scratch) == ("fp32", {FP32})
-    assert messages.text.count("computes in fp32, in place of bf16") == 2
+    assert messages.text.count("very slow in bf16, so it computes in fp32") == 2
     assert loaded(run, scratch, {"train.precision": "bf16"}) == ("bf16", {BF16})
 
 

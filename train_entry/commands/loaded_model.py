@@ -65,8 +65,8 @@ def _precision_on(device: torch.device, found: FoundModel) -> Precision:
     if precision == "fp32" or is_suited:
         return precision
     log.info(
-        "Notice: this device computes in fp32, in place of %s, which it may run very slowly. Scores may differ a "
-        "little from the run's. To keep them, add --set train.precision=%s.",
+        "Notice: this device may be very slow in %s, so it computes in fp32. Scores may differ a little "
+        "from the run's. To keep them, add --set train.precision=%s.",
         precision,
         precision,
     )
