@@ -1,5 +1,6 @@
 """Runs a model on a short, fixed input, on which its fast path is compared with the stock model."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -16,21 +17,38 @@ from train_entry.models.packed_bert.encoder import can_pack
 from train_entry.models.text.tokens import Tokens, array_to_device, concat_ranges
 from train_entry.randomness import seed_for
 
+_TEXT = (
+    "In the morning the children walked to school along the river, and they talked about the books that they had read "
+    "during the long summer holiday with their friends. Then it began to rain."
+)
+"""On random tokens, a pretrained model magnifies rounding far more."""
 _LENGTHS = (9, 24, 5)
+_SKIPS = (23, 0, 11)
+"""The tokens of the text that each sequence leaves out after the shared prefix."""
 _SHARED_PREFIX = 3
 _STATES_TOLERANCE_32, _STATES_TOLERANCE_16 = 1e-3, 0.1
 
 
 def trial_tokens(tokenizer: Any, max_length: int, device: torch.device) -> Tokens:
-    """Returns a few sequences of ordinary tokens. Their lengths differ, and they begin alike, as chats do."""
+    """Returns a few parts of one text. Their lengths differ, and they begin alike, as chats do."""
     lengths = np.minimum(_LENGTHS, max_length)
+    positions = concat_ranges(np.zeros_like(lengths), lengths)
+    skips = np.where(positions < _SHARED_PREFIX, 0, np.repeat(_SKIPS, lengths))
+    ids = _text_ids(tokenizer, max(np.add(_LENGTHS, _SKIPS)))[positions + skips]
+    return Tokens(array_to_device(ids, device), lengths, host_ids=ids)
+
+
+def _text_ids(tokenizer: Any, count: int) -> np.ndarray:
+    """Returns so many ids of `_TEXT`, with random ones for the words that the tokenizer does not know."""
     ordinary = np.setdiff1d(np.arange(len(tokenizer)), tokenizer.all_special_ids)
-    ids = np.random.default_rng(seed_for("trial tokens")).choice(ordinary, lengths.sum())
+    ids: np.ndarray = np.random.default_rng(seed_for("trial tokens")).choice(ordinary, count)
+    with contextlib.suppress(Exception):  # which a tokenizer without an unknown token raises
+        of_text = np.array(tokenizer(_TEXT, add_special_tokens=False, verbose=False)["input_ids"][:count], np.int64)
+        known = np.flatnonzero(np.isin(of_text, ordinary))
+        ids[known] = of_text[known]
     if (first := tokenizer.cls_token_id or tokenizer.bos_token_id) is not None:
         ids[0] = first
-    positions = concat_ranges(np.zeros_like(lengths), lengths)
-    ids = np.where(positions < _SHARED_PREFIX, ids[positions], ids)
-    return Tokens(array_to_device(ids, device), lengths, host_ids=ids)
+    return ids
 
 
 def trial_loss(model: Any, tokens: Tokens, adaptations: Adaptations, writes_text: bool) -> Callable[[], Tensor] | None:
