@@ -4,7 +4,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -32,13 +32,22 @@ class SharedRows:
 
 
 @dataclass(frozen=True)
-class _Options:
+class AttentionOptions:
+    """What a layer asks of its attention."""
+
+    layer: Any
     is_causal: bool
     dropout: float
     scaling: float | None
     window: int | None
     softcap: float | None
     sinks: Tensor | None
+
+
+class PackedAttention(Protocol):
+    """What a packed model takes as `causal_attention` or `full_attention`: a `SequenceAttention`, or a KV cache's."""
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor: ...
 
 
 class SequenceAttention:
@@ -65,7 +74,7 @@ class SequenceAttention:
         """The mapping between the packed rows and groups of whole sequences, which are padded on the right."""
         return self._layouts[0]
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, options: _Options) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         """Returns the output, (rows, heads, head_dim). Keys and values may have fewer heads than the queries."""
         # Under autocast, the rotary embedding leaves queries and keys in 32 bits.
         query, key = query.to(value.dtype), key.to(value.dtype)
@@ -77,7 +86,7 @@ class SequenceAttention:
         groups = zip(query_layout.pad(query), key_layout.pad(key), key_layout.pad(value), key_layout.masks, strict=True)
         return query_layout.unpad([self._padded(*group, options) for group in groups])
 
-    def _flash(self, query: Tensor, key: Tensor, value: Tensor, options: _Options) -> Tensor:
+    def _flash(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         if shared := self._shared:
             query, key, value = (each.index_select(0, shared.row_of_token) for each in (query, key, value))
         output = flash_attention(
@@ -93,15 +102,17 @@ class SequenceAttention:
         )
         return output.index_select(0, shared.token_of_row) if shared else output
 
-    def _padded(self, query: Tensor, key: Tensor, value: Tensor, is_real: Tensor, options: _Options) -> Tensor:
+    def _padded(self, query: Tensor, key: Tensor, value: Tensor, is_real: Tensor, options: AttentionOptions) -> Tensor:
         """Attends within one group. The inputs and the output are (sequences, longest, heads, head_dim)."""
         if options.sinks is None:
             return self._within_group(query, key, value, is_real, options)
         size = query.shape[3]
         options = replace(options, scaling=options.scaling or size**-0.5)
-        return self._within_group(*_with_sink_token(query, key, value, options), is_real, options)[:, 1:, :, :size]
+        return self._within_group(*with_sink_token(query, key, value, options), is_real, options)[:, 1:, :, :size]
 
-    def _within_group(self, query: Tensor, key: Tensor, value: Tensor, is_real: Tensor, options: _Options) -> Tensor:
+    def _within_group(
+        self, query: Tensor, key: Tensor, value: Tensor, is_real: Tensor, options: AttentionOptions
+    ) -> Tensor:
         query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
         length = key.shape[2]
         is_windowed = options.window is not None and options.window < length
@@ -121,18 +132,7 @@ class SequenceAttention:
         else:
             allowed = is_real[:, None, None]
         bias = query.new_zeros(()) if self._bias is None else self._bias[..., :length, :length].to(query.dtype)
-        mask = bias.where(allowed, -torch.inf)
-        key, value = _with_all_heads(query, key, value)
-        if is_fused:
-            output = functional.scaled_dot_product_attention(
-                query, key, value, mask, options.dropout, scale=options.scaling
-            )
-            return output.transpose(1, 2)
-        scores = query @ key.mT * (options.scaling or query.shape[3] ** -0.5)
-        if options.softcap:
-            scores = (scores / options.softcap).tanh() * options.softcap
-        weights = (scores + mask).softmax(-1, dtype=torch.float32).to(value.dtype)
-        return (fast_dropout.dropped(weights, options.dropout) @ value).transpose(1, 2)
+        return masked_attention(query, key, value, bias.where(allowed, -torch.inf), options, is_fused).transpose(1, 2)
 
     @functools.cached_property
     def _borders(self) -> tuple[Borders, Borders]:
@@ -180,7 +180,23 @@ def same_attention_when_recomputing(model: nn.Module) -> Callable[[], tuple[Any,
     return contexts
 
 
-def _with_sink_token(query: Tensor, key: Tensor, value: Tensor, options: _Options) -> tuple[Tensor, Tensor, Tensor]:
+def masked_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, options: AttentionOptions, is_fused: bool
+) -> Tensor:
+    """Attends with `mask` added to the scores. The inputs and the output are (sequences, heads, length, head_dim)."""
+    key, value = _with_all_heads(query, key, value)
+    if is_fused:
+        return functional.scaled_dot_product_attention(query, key, value, mask, options.dropout, scale=options.scaling)
+    scores = query @ key.mT * (options.scaling or query.shape[3] ** -0.5)
+    if options.softcap:
+        scores = (scores / options.softcap).tanh() * options.softcap
+    weights = (scores + mask).softmax(-1, dtype=torch.float32).to(value.dtype)
+    return fast_dropout.dropped(weights, options.dropout) @ value
+
+
+def with_sink_token(
+    query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
+) -> tuple[Tensor, Tensor, Tensor]:
     """Puts a token before each causal sequence, whose value is zero and whose score is each head's sink.
 
     A further dimension of the heads gives that score, so the fused kernels serve, and no scores are kept.
@@ -206,8 +222,8 @@ def _packed_attention(
     value: Tensor,
     attention_mask: None,
     *,
-    causal_attention: SequenceAttention | None = None,
-    full_attention: SequenceAttention | None = None,
+    causal_attention: PackedAttention | None = None,
+    full_attention: PackedAttention | None = None,
     dropout: float = 0.0,
     scaling: float | None = None,
     sliding_window: int | None = None,
@@ -218,7 +234,7 @@ def _packed_attention(
     """Takes (1, heads, rows, head_dim). The two kinds of attention are keywords that the caller gave the model."""
     attention = causal_attention if module.is_causal else full_attention
     assert attention, f"{type(module).__name__} did not pass the packed layout on"
-    options = _Options(module.is_causal, dropout, scaling, sliding_window, softcap, sinks=s_aux)
+    options = AttentionOptions(module, module.is_causal, dropout, scaling, sliding_window, softcap, sinks=s_aux)
     query, key, value = (each.squeeze(0).transpose(0, 1) for each in (query, key, value))
     return attention.attend(query, key, value, options)[None], None
 

@@ -1,5 +1,6 @@
 """Runs an encoder-decoder up to its head: packed for T5 and BART, and otherwise padded."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from train_entry.models.adaptations import Adaptations
 from train_entry.models.dropout import dropped
 from train_entry.models.forward import padded_inputs, padded_layout
 from train_entry.models.grouping import make_layout
-from train_entry.models.language.attention import PACKED, SequenceAttention, attention_implementation
+from train_entry.models.language.attention import PACKED, PackedAttention, SequenceAttention, attention_implementation
 from train_entry.models.language.cross_entropy import Head
 from train_entry.models.language.head import padded_features, separate_head
 from train_entry.models.text.tokens import Tokens, array_to_device, concat_ranges
@@ -67,43 +68,80 @@ def _packed_features(
 
     `memory_rows` has the indices of each target's source tokens, and `memory_lengths` how many each target has.
     """
-    encoder, decoder = model.get_encoder(), model.get_decoder()
-    is_t5 = hasattr(encoder, "block")
-    run = _t5_stack if is_t5 else _bart_stack
-    with attention_implementation([encoder.config, decoder.config], PACKED):
-        memory = run(encoder, sources, None, None).index_select(1, memory_rows)
-        to_sources = SequenceAttention(decoder_inputs.lengths, memory_lengths, memory.device)
-        states = run(decoder, decoder_inputs, memory, to_sources).squeeze(0)
+    ids, lengths = decoder_inputs.ids, decoder_inputs.lengths
+    memory = encoder_states(model, sources).index_select(1, memory_rows)
+    own = SequenceAttention(lengths, lengths, ids.device, bias=position_bias(model.get_decoder()))
+    to_sources = SequenceAttention(lengths, memory_lengths, ids.device)
+    return decoder_states(model, ids, _positions(lengths), memory, own, to_sources)
+
+
+def encoder_states(model: Any, sources: Tokens) -> Tensor:
+    """Runs the encoder on packed sources. Returns (1, tokens, hidden_size)."""
+    encoder, lengths = model.get_encoder(), sources.lengths
+    own = SequenceAttention(lengths, lengths, sources.ids.device, bias=position_bias(encoder))
+    return _run_stack(encoder, sources.ids, _positions(lengths), None, full_attention=own)
+
+
+def decoder_states(
+    model: Any, ids: Tensor, positions: np.ndarray, memory: Tensor, own: PackedAttention, to_sources: PackedAttention
+) -> Tensor:
+    """Runs the decoder on packed tokens, with the encoder's states as `memory`. Returns the head's inputs."""
+    decoder = model.get_decoder()
+    states = _run_stack(decoder, ids, positions, memory, causal_attention=own, full_attention=to_sources).squeeze(0)
     # mT5 lacks the key, and never scales.
     return states * model.model_dim**-0.5 if getattr(model.config, "scale_decoder_outputs", False) else states
 
 
-def _t5_stack(stack: Any, tokens: Tokens, memory: Tensor | None, to_sources: SequenceAttention | None) -> Tensor:
+def position_bias(stack: Any) -> Callable[[int], Tensor] | None:
+    """Returns the function that gives T5's relative position bias for a length, or None for BART."""
+    if not _is_t5(stack):
+        return None
+    return lambda length: stack.block[0].layer[0].SelfAttention.compute_bias(length, length)
+
+
+def last_position_bias(stack: Any, length: int) -> Tensor | None:
+    """Returns the last token's row of `position_bias`, (heads, length), without computing the others."""
+    if not _is_t5(stack):
+        return None
+    bias: Tensor = stack.block[0].layer[0].SelfAttention.compute_bias(1, length, past_seen_tokens=length - 1)
+    return bias[0, :, 0]
+
+
+def _is_t5(stack: Any) -> bool:
+    return hasattr(stack, "block")
+
+
+def _positions(lengths: np.ndarray) -> np.ndarray:
+    return concat_ranges(np.zeros_like(lengths), lengths)
+
+
+def _run_stack(
+    stack: Any, ids: Tensor, positions: np.ndarray, memory: Tensor | None, **attentions: PackedAttention
+) -> Tensor:
     """Runs the encoder or, given its output as `memory`, the decoder. Returns (1, tokens, hidden_size)."""
-    first = stack.block[0].layer[0].SelfAttention
-    own = SequenceAttention(tokens.lengths, tokens.lengths, tokens.ids.device, bias=lambda n: first.compute_bias(n, n))
-    states = stack.dropout(stack.embed_tokens(tokens.ids[None]))
+    with attention_implementation([stack.config], PACKED):
+        if _is_t5(stack):
+            return _t5_stack(stack, ids, memory, attentions)
+        return _bart_stack(stack, ids, array_to_device(positions, ids.device), memory, attentions)
+
+
+def _t5_stack(stack: Any, ids: Tensor, memory: Tensor | None, attentions: dict[str, PackedAttention]) -> Tensor:
+    states = stack.dropout(stack.embed_tokens(ids[None]))
     # Without one, a block would make a bias for all pairs of tokens in the batch.
     unused_bias = states.new_zeros(())
     for block in stack.block:
-        states = block(states, None, unused_bias, memory, None, unused_bias, **_attentions(own, to_sources))[0]
+        states = block(states, None, unused_bias, memory, None, unused_bias, **attentions)[0]
     output: Tensor = stack.dropout(stack.final_layer_norm(states))
     return output
 
 
-def _bart_stack(stack: Any, tokens: Tokens, memory: Tensor | None, to_sources: SequenceAttention | None) -> Tensor:
-    """Does for BART what `_t5_stack` does."""
-    ids, lengths = tokens.ids, tokens.lengths
-    own = SequenceAttention(lengths, lengths, ids.device)
-    positions = array_to_device(concat_ranges(np.zeros_like(lengths), lengths), ids.device)
+def _bart_stack(
+    stack: Any, ids: Tensor, positions: Tensor, memory: Tensor | None, attentions: dict[str, PackedAttention]
+) -> Tensor:
     states = stack.embed_tokens(ids[None]) + stack.embed_positions(ids, position_ids=positions)
     states = dropped(stack.layernorm_embedding(states), stack.dropout if stack.training else 0.0)
     for layer in stack.layers:
         if not (stack.training and stack.layerdrop and torch.rand([]) < stack.layerdrop):
-            states = layer(states, None, *(() if memory is None else (memory,)), **_attentions(own, to_sources))
+            states = layer(states, None, *(() if memory is None else (memory,)), **attentions)
     output: Tensor = stack.layer_norm(states) if hasattr(stack, "layer_norm") else states  # mBART has one
     return output
-
-
-def _attentions(own: SequenceAttention, to_sources: SequenceAttention | None) -> dict[str, SequenceAttention]:
-    return {"causal_attention": own, "full_attention": to_sources} if to_sources else {"full_attention": own}
