@@ -6,6 +6,7 @@ from pathlib import Path
 
 from benchmarks.speed.contenders import STEP, Contender, Workload, fresh_output, podtrain
 from benchmarks.speed.first_step import TINY_BERT, tiny_experiment
+from benchmarks.speed.prediction import time_predictions
 from benchmarks.speed.report import Measured
 from benchmarks.speed.turns import Runner, run_in_turn
 from benchmarks.speed.workloads import Bench
@@ -70,6 +71,15 @@ class BaselineBench:
                 for name, first in rounds[0].items()
             }
             self.bench.report.add(workload, results, (_OURS, _BASELINE))
+
+    def predict(self) -> None:
+        """The other checkout must be able to read this one's runs."""
+        work = self.bench.prediction_workload()
+        rounds = [
+            {name: work.podtrain(environment=environment) for name, environment in self._environments().items()}
+            for _ in range(self.bench.rounds)
+        ]
+        self.bench.report.add("predict", time_predictions(rounds), (_OURS, _BASELINE))
 
     def start_up(self) -> None:
         example = Path(__file__).parents[2] / "deploy/example.yaml"

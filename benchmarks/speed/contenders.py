@@ -9,9 +9,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
-from torch.utils.flop_counter import FlopCounterMode
 
+from benchmarks.speed.flops import counting_flops
 from benchmarks.speed.turns import Runner
 from train_entry import Draw, Experiment, Trainer, load_experiment
 from train_entry.config.document import dump_yaml
@@ -26,10 +25,6 @@ from train_entry.training.evaluation.scoring import Evaluator
 
 STEP = "step "
 _START = "start$|Plan: |Computing the logits"
-# Torch's counter knows only the products that make a new tensor.
-_IN_PLACE = dict.fromkeys(
-    (torch.ops.aten.addmm_, torch.ops.aten.baddbmm_), lambda _, left, right, **others: 2 * left.numel() * right[-1]
-)
 
 
 @dataclass(frozen=True)
@@ -99,9 +94,8 @@ class Workload:
         return Contender(Runner(command, {**ALLOCATOR, **(environment or {})}), output, is_podtrain=False)
 
     def yardstick(self) -> Contender:
-        precision = {"fp32": "float32", "bf16": "bfloat16"}[self._precision]
-        command = [sys.executable, "-m", "benchmarks.speed.peers.matmul", precision, self._steps]
-        return Contender(Runner(command), self.start, is_podtrain=False)
+        command = [sys.executable, "-m", "benchmarks.speed.peers.matmul", self._torch_dtype, self._steps]
+        return Contender(Runner(command, ALLOCATOR), self.start, is_podtrain=False)
 
     def quality(self, contender: Contender) -> str:
         """Returns the validation score of the contender's final weights."""
@@ -111,15 +105,17 @@ class Workload:
         return f"{self.metric} {scores[self.metric]:.3f}"
 
     def flops_per_token(self, steps: int = 10) -> float:
-        """Of the matrix products in podtrain's forward and backward pass, so padding is no credit to a peer."""
+        """Counts the matrix products of podtrain's forward and backward pass, so padding is a credit to nobody."""
         tokens = 0
-        with FlopCounterMode(display=False, custom_mapping=_IN_PLACE) as counter:
+        with counting_flops() as flops:
             for step in range(min(steps, self._steps)):
                 indices = self._plan.batch(step)
                 batch = self.task.context.to_device(self.task.batch(self._train, Draw(indices, 0)))
-                self.task.losses(self.task.forward(self._model.train(), batch), batch)["loss"].backward()
+                with self.task.context.autocast():
+                    loss = self.task.losses(self.task.forward(self._model.train(), batch), batch)["loss"]
+                loss.backward()
                 tokens += int(self.task.lengths(self._train)[indices].sum())
-        return counter.get_total_flops() / tokens
+        return flops() / tokens
 
     def _experiment(self, overrides: Mapping[str, Any]) -> Experiment:
         return load_experiment(self.file, self.overrides | {"output": fresh_output(self.scratch), **overrides})
@@ -143,6 +139,10 @@ class Workload:
     def _precision(self) -> str:
         context = self.task.context
         return context.build.precision_for(self.task.experiment.train.precision, has_bf16(context.device))
+
+    @property
+    def _torch_dtype(self) -> str:
+        return {"fp32": "float32", "bf16": "bfloat16"}[self._precision]
 
     def _arguments(self) -> dict[str, Any]:
         keys = self.task.experiment

@@ -14,6 +14,7 @@ from train_entry.supervision.torchrun import ALLOCATOR
 from train_entry.training.evaluation.scoring import Evaluator
 
 GROUPED = {"train_sampling_strategy": "group_by_length"}
+IN_ORDER = {"train_sampling_strategy": "sequential"}
 
 
 class LanguageWorkload(Workload):
@@ -45,7 +46,7 @@ class LanguageWorkload(Workload):
         # Only the examples of podtrain's steps, so that a peer's order of batches cannot give it other tokens.
         examples = [self._example(index) for step in range(self._steps) for index in self._plan.batch(step)]
         given = {"task": self.task.experiment.task, "arguments": self._arguments(), "examples": examples}
-        return given | {"model": str(folder), "lora": lora}
+        return given | {"model": str(folder), "lora": lora, "base_dtype": self._torch_dtype}
 
     def _example(self, index: int) -> dict[str, Any]:
         batch = self.task.batch(self._train, Draw(np.array([index]), 0))

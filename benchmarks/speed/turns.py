@@ -10,9 +10,10 @@ import selectors
 import subprocess
 import time
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 import psutil
+
+from benchmarks.speed.memory import joint_peak, peak_of
 
 TURN_SECONDS = 1.0
 
@@ -26,6 +27,9 @@ class Runner:
         """What it printed, and when by its own clock."""
         self.peaks: dict[int, int] = {}
         """Each of its processes' highest resident memory, in bytes."""
+        self.joint_peak = 0
+        """The highest resident memory of all its processes together, with each page counted once."""
+        self._measured_at = 0
         self._process: subprocess.Popen[bytes] | None = None
         self._unfinished = b""
 
@@ -43,11 +47,11 @@ class Runner:
         )
         goes_on = self._listen(started, seconds)
         for process in self._family():
-            with contextlib.suppress(psutil.NoSuchProcess, FileNotFoundError, ProcessLookupError):
+            with contextlib.suppress(psutil.NoSuchProcess):
                 process.suspend()
-                if peak := re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{process.pid}/status").read_text()):
-                    self.peaks[process.pid] = int(peak[1]) * 1024
         self.seconds += time.perf_counter() - started
+        with contextlib.suppress(psutil.NoSuchProcess, FileNotFoundError, ProcessLookupError):
+            self._measure_memory()
         if not goes_on and self._process.returncode:
             raise RuntimeError("\n".join([f"{self.command} failed:", *(line for _, line in self.lines[-30:])]))
         return goes_on
@@ -81,6 +85,13 @@ class Runner:
                 now = self.seconds + time.perf_counter() - started
                 self.lines += [(now, line.decode(errors="replace")) for line in lines]
         return True
+
+    def _measure_memory(self) -> None:
+        peaks = {process: peak for process in self._family() if (peak := peak_of(process))}
+        self.peaks |= {process.pid: peak for process, peak in peaks.items()}
+        if sum(peaks.values()) > 1.005 * self._measured_at:  # reading every mapping is slow
+            self.joint_peak = max(self.joint_peak, joint_peak(list(peaks)))
+            self._measured_at = sum(peaks.values())
 
     def _family(self) -> list[psutil.Process]:
         if self._process is None or self._process.returncode is not None:

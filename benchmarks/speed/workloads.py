@@ -8,18 +8,20 @@ import sys
 import threading
 import urllib.request
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from benchmarks.speed.contenders import STEP, Contender, Workload, fresh_output, podtrain
 from benchmarks.speed.first_step import TINY_BERT, script_for, tiny_experiment
-from benchmarks.speed.language_models import GROUPED, LanguageWorkload
+from benchmarks.speed.language_models import GROUPED, IN_ORDER, LanguageWorkload
+from benchmarks.speed.prediction import PredictionWorkload, time_predictions
 from benchmarks.speed.report import Measured, Report
 from benchmarks.speed.turns import Runner, run_in_turn
 from train_entry import Trainer, load_experiment
 from train_entry.supervision.torchrun import ALLOCATOR
 
+BF16 = "-bf16"
 _OURS, _TUNED = "podtrain", "Trainer, tuned"
 
 
@@ -29,15 +31,23 @@ class Bench:
     scratch: Path
     overrides: dict[str, Any]
     rounds: int
+    rows: int
+    """How many rows `predict` classifies."""
+    scores: bool
+    """Whether the trained models' quality is measured."""
     report: Report = field(default_factory=Report)
-    matmul_rates: list[float] = field(default_factory=list)
+
+    def in_bf16(self) -> "Bench":
+        """Returns a bench that trains in bf16, and adds to the same report."""
+        overrides = self.overrides | {"train.precision": "bf16"}
+        return replace(self, overrides=overrides, report=replace(self.report, suffix=BF16))
 
     def wnut_ner(self) -> None:
         work, port = self.workload("wnut-ner"), _free_port()
         ours = work.podtrain({"checkpoint.every_steps": 100, "logging.prometheus_port": port})
         bare = work.peer("plain_loop", "bare")
         with _scraping(port):
-            results = self._train(work, {_OURS: ours, _TUNED: _tuned_trainer(work), "bare loop": bare})
+            results = self._train("wnut-ner", work, {_OURS: ours, _TUNED: _tuned_trainer(work), "bare loop": bare})
         self.report.add("wnut-ner", results, (_OURS, _TUNED), (_OURS, "bare loop"))
 
     def wikitext_mlm(self) -> None:
@@ -48,18 +58,19 @@ class Bench:
 
     def gsm8k_lora(self) -> None:
         work = self.language_workload("gsm8k-lora")
-        peers = {
-            "TRL, grouped": work.trainer_in_parts(4, **GROUPED),
-            "TRL, one by one": work.trainer_in_parts(1, train_sampling_strategy="sequential"),
-        }
-        results = self._train(work, {_OURS: (ours := work.podtrain()), **peers}, counted_steps=2)
+        peers = {"TRL, one by one": work.trainer_in_parts(1, **IN_ORDER)}
+        if work.task.context.autocast_dtype and work.task.context.device.type == "cpu":  # groups are far slower there
+            peers["TRL, one by one, no autocast"] = work.trainer_in_parts(1, bf16=False, **IN_ORDER)
+        else:
+            peers["TRL, grouped"] = work.trainer_in_parts(4, **GROUPED)
+        results = self._train("gsm8k-lora", work, {_OURS: (ours := work.podtrain()), **peers}, counted_steps=1)
         self.report.add("gsm8k-lora", results, *((_OURS, name) for name in peers))
         stored = sum(file.stat().st_size for file in ours.output.rglob("*") if file.is_file())
         print(f"The run folder of gsm8k-lora has {stored / 1e6:.0f} MB.")
 
     def phoenix_t5(self) -> None:
         work = self.language_workload("phoenix-t5")
-        results = self._train(work, {_OURS: work.podtrain(), _TUNED: work.trainer(**GROUPED)})
+        results = self._train("phoenix-t5", work, {_OURS: work.podtrain(), _TUNED: work.trainer(**GROUPED)})
         self.report.add("phoenix-t5", results, (_OURS, _TUNED))
 
     def bert_base(self) -> None:
@@ -111,6 +122,11 @@ class Bench:
             }
             self.report.add(name, results, (_OURS, "by hand"))
 
+    def predict(self) -> None:
+        work = self.prediction_workload()
+        rounds = [{_OURS: work.podtrain(), "`pipeline`": work.pipeline()} for _ in range(self.rounds)]
+        self.report.add("predict", time_predictions(rounds), (_OURS, "`pipeline`"))
+
     def start_up(self) -> None:
         command = Path(sys.executable).with_name("podtrain")
         commands = {
@@ -140,23 +156,28 @@ class Bench:
         file = self.experiments.with_name("experiments-next") / f"{name}.yaml"
         return LanguageWorkload(file, self.scratch, {"validation.examples": 0} | self.overrides)
 
+    def prediction_workload(self) -> PredictionWorkload:
+        return PredictionWorkload(self.experiments.with_name("data") / "banking77", self.scratch, self.rows)
+
     def _against_trainer(self, name: str, work: Workload) -> None:
-        results = self._train(work, {_OURS: work.podtrain(), _TUNED: _tuned_trainer(work)})
+        results = self._train(name, work, {_OURS: work.podtrain(), _TUNED: _tuned_trainer(work)})
         self.report.add(name, results, (_OURS, _TUNED))
 
-    def _train(self, work: Workload, contenders: dict[str, Contender], counted_steps: int = 10) -> dict[str, Measured]:
+    def _train(
+        self, workload: str, work: Workload, contenders: dict[str, Contender], counted_steps: int = 5
+    ) -> dict[str, Measured]:
         """The yardstick takes its turns among the contenders, so that it meets the same machine."""
         yardstick, flops = work.yardstick(), work.flops_per_token(counted_steps)
         run_in_turn([each.runner for each in (*contenders.values(), yardstick)], STEP)
         for name, each in contenders.items():
             seconds, tokens = each.steps()
             print(f"{name}: {tokens.sum():,} tokens in {seconds.sum():.1f} s.", file=sys.stderr, flush=True)
-        self.matmul_rates.append(statistics.median(yardstick.rates()))
-        cost = flops / self.matmul_rates[-1]
+        product = next(line for _, line in yardstick.runner.lines if line.startswith("fastest "))
+        self.report.add_matrix_rate(workload, yardstick.rates(), product.removeprefix("fastest "))
+        cost = flops / statistics.median(yardstick.rates())
+        quality = work.quality if self.scores else lambda _: ""
         return {
-            name: Measured(
-                each.rates(), "tokens/s", each.runner, work.quality(each), statistics.median(each.rates()) * cost
-            )
+            name: Measured(each.rates(), "tokens/s", each.runner, quality(each), statistics.median(each.rates()) * cost)
             for name, each in contenders.items()
         }
 

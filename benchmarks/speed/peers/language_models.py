@@ -36,7 +36,7 @@ def sft_trainer(given: dict[str, Any], output: Path, settings: dict[str, Any]) -
 
     # By default TRL recomputes activations, which is slower.
     arguments = trl.SFTConfig(str(output), gradient_checkpointing=False, **given["arguments"] | settings, **SILENT)
-    model = transformers.AutoModelForCausalLM.from_pretrained(given["model"], dtype="float32")
+    model = transformers.AutoModelForCausalLM.from_pretrained(given["model"], dtype=given["base_dtype"])
     return trl.SFTTrainer(
         model,
         arguments,

@@ -27,8 +27,8 @@ from train_entry.tasks.registry import task_of
 
 def main(start: Path, output: Path, kind: str) -> None:
     experiment = load_experiment(start / "experiment.yaml")
-    task = task_of(experiment)
-    task.context = Context(device=choose_device("auto", 0, 1))
+    task, is_bf16 = task_of(experiment), experiment.train.precision == "bf16"
+    task.context = Context(device=choose_device("auto", 0, 1), precision="bf16" if is_bf16 else "fp32")
     model = task.load(start).to(task.context.device).train()
     data = task.encode(task.splits().train, training=False)
     plan = BatchPlan(experiment.train, experiment.seed, len(data), task.lengths(data))
@@ -36,7 +36,8 @@ def main(start: Path, output: Path, kind: str) -> None:
     batches = [task.context.to_device(task.batch(data, Draw(indices))) for indices in drawn]
 
     def bare(batch: Any, done: float) -> Tensor:
-        return torch.nn.functional.cross_entropy(task.forward(model, batch), batch.labels)
+        with task.context.autocast():
+            return torch.nn.functional.cross_entropy(task.forward(model, batch), batch.labels)
 
     tokens = [int(task.lengths(data)[indices].sum()) for indices in drawn]
     if kind == "bare":
