@@ -20,6 +20,15 @@ class HasFastPath(Protocol):
 
 
 @runtime_checkable
+class GeneratesText(Protocol):
+    """A task whose predictions come token by token, which is far faster for many examples at once."""
+
+    @property
+    def scores_generations(self) -> bool:
+        """Whether its validation generates too."""
+
+
+@runtime_checkable
 class Animates(Protocol):
     def animate(self, example: Any, prediction: dict[str, Any]) -> bytes:
         """Returns a GIF of a prediction, for `podtrain predict --gif`."""

@@ -9,6 +9,7 @@ from train_entry.errors import InputError
 
 DEFAULT_MAX_NEW_TOKENS = 256
 SAMPLING_KEYS = ("temperature", "top_h", "top_k", "top_p", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff")
+LENGTH_KEYS = ("max_length", "max_new_tokens", "min_length", "min_new_tokens")
 BEAM_KEYS = ("length_penalty", "early_stopping")
 
 _REFUSED = {
@@ -24,7 +25,7 @@ _REFUSED |= dict.fromkeys(
         *("cache_implementation", "cache_config", "max_cache_len", "prefill_chunk_size", "low_memory"),
         *("compile_config", "disable_compile", "continuous_batching_config"),
     ),
-    "podtrain generates with the model's usual cache, and without compiling. Remove the key.",
+    "podtrain chooses the KV cache itself, and generates without compiling. Remove the key.",
 )
 _REFUSED |= dict.fromkeys(
     (

@@ -64,6 +64,12 @@ def generating_with(model: Any, settings: Mapping[str, Any]) -> Iterator[None]:
         model.generation_config = own
 
 
+def without_router_logits(model: Any) -> dict[str, bool]:
+    """Returns the keywords that keep a mixture of experts from computing its balancing loss, as its config may ask."""
+    has_routers = getattr(model.config.get_text_config(decoder=True), "output_router_logits", False)
+    return {"output_router_logits": False} if has_routers else {}
+
+
 def decoder_positions(hf_config: Any) -> int | None:
     """Returns the most tokens that the decoder takes, or None if its config states no limit."""
     decoder = getattr(hf_config, "decoder", None) or getattr(hf_config, "text_config", None) or hf_config

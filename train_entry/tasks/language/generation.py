@@ -52,7 +52,7 @@ class TextGenerator:
         settings = generation_settings(model, keys, parser.stop_ids)
         stop_ids, stop_strings = as_list(settings.get("eos_token_id")), as_list(settings.get("stop_strings"))
         self._generator = Generator(
-            model, task.tokenizer, settings, task.context.check_not_stopped, task.context.token_budget
+            model, task.tokenizer, settings, task.context.check_not_stopped, task.context.token_budget, task.adaptations
         )
         self._parser = replace(parser, stop_ids=stop_ids, stop_strings=stop_strings)
         self._seed = task.experiment.seed

@@ -54,6 +54,7 @@ class Seq2SeqSpec(TransformerSpec):
     Data = Seq2SeqData
     model_keys: Seq2SeqModel
     data_keys: Seq2SeqData
+    scores_generations = True
 
     def metrics(self) -> dict[str, Mode]:
         return LANGUAGE_METRICS

@@ -18,6 +18,7 @@ from train_entry.distributed.devices import map_tensors
 from train_entry.errors import PeerLost, Stopped, first_line
 from train_entry.randomness import permutation, uniform
 from train_entry.tasks.base import Draw, Statistics, Task
+from train_entry.tasks.capabilities import GeneratesText
 from train_entry.tasks.step import Step
 from train_entry.training.losses import mean_losses, real_counts
 
@@ -28,6 +29,8 @@ Totals = tuple[Statistics, ...]
 # The global batch may be far more than one device holds, so evaluation takes it only up to these sizes.
 _MOST_EXAMPLES = 64
 _MOST_TOKENS = 16_384
+# A generator gets more prompts than it runs at once, so that it can refill its KV cache.
+_GENERATED_EXAMPLES = 256
 # Predictions are batched by length within so many examples.
 _WINDOW = 4096
 # The bootstrap draws from so many groups of examples, so many times.
@@ -55,6 +58,7 @@ class Evaluator:
         self._max_tokens = None if self._batch_size else train.max_tokens and min(train.max_tokens, _MOST_TOKENS)
         # Smaller batches would give such a task's own loss other examples to compare.
         self._keeps_batches = task.needs_micro_batches or not task.prepare_step.__module__.startswith("train_entry.")
+        self._has_default_size = experiment.validation.batch_size is None
 
     def evaluate(self, data: Any) -> dict[str, float]:
         """Returns the losses and the task's metrics."""
@@ -88,19 +92,20 @@ class Evaluator:
     def predict(self, data: Any, first: int | None = None) -> list[dict[str, Any]]:
         """Returns a prediction for each example, or for the `first` few, in the data's order."""
         if first is not None:
-            return self._predict(data, self._batches(data, np.arange(min(first, len(data)))))
+            return self._predict(data, np.arange(min(first, len(data))))
         return list(self.predictions(data))
 
     def predictions(self, data: Any, rows: range | None = None) -> Iterator[dict[str, Any]]:
         """Yields a prediction for each example, or each of `rows`, in order. It holds a window of them at a time."""
         rows = range(len(data)) if rows is None else rows
         for start in rows[::_WINDOW]:
-            yield from self._predict(data, self._batches(data, np.arange(start, min(start + _WINDOW, rows.stop))))
+            yield from self._predict(data, np.arange(start, min(start + _WINDOW, rows.stop)))
 
-    def _predict(self, data: Any, batches: list[np.ndarray]) -> list[dict[str, Any]]:
+    def _predict(self, data: Any, rows: np.ndarray) -> list[dict[str, Any]]:
         def compute(indices: np.ndarray) -> list[dict[str, Any]]:
             return self._task.predictions(self._model, self._context.to_device(self._collate(data, indices)))
 
+        batches = self._batches(data, rows, for_predictions=True)
         found: dict[int, dict[str, Any]] = {}
         with self._inference_mode():
             for indices, predictions in zip(batches, self._map_batches(batches, compute), strict=True):
@@ -165,14 +170,21 @@ class Evaluator:
         self._context.seed("evaluation", int(indices[0]))  # for a task that samples even here
         return self._task.batch(data, Draw(indices))
 
-    def _batches(self, data: Any, indices: np.ndarray | None) -> list[np.ndarray]:
-        lengths, tokens = self._task.lengths(data), self._max_tokens
+    def _batches(self, data: Any, indices: np.ndarray | None, for_predictions: bool = False) -> list[np.ndarray]:
+        task, size, tokens = self._task, self._batch_size, self._max_tokens
+        lengths = task.lengths(data)
         if not self._keeps_batches:
+            if (
+                self._has_default_size
+                and isinstance(task, GeneratesText)
+                and (for_predictions or task.scores_generations)
+            ):
+                size, tokens = _GENERATED_EXAMPLES, None
             tokens = min(tokens or self._context.token_budget, self._context.token_budget)
         if indices is None:
-            return evaluation_batches(len(data), lengths, self._batch_size, tokens)
+            return evaluation_batches(len(data), lengths, size, tokens)
         within = None if lengths is None else lengths[indices]
-        return [indices[each] for each in evaluation_batches(len(indices), within, self._batch_size, tokens)]
+        return [indices[each] for each in evaluation_batches(len(indices), within, size, tokens)]
 
     @contextlib.contextmanager
     def _inference_mode(self) -> Iterator[None]:

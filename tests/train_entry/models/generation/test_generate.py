@@ -11,7 +11,10 @@ from tests.support.models.language_models import DECODERS, ENCODER_DECODERS, byt
 from train_entry import InputError, load_experiment
 from train_entry.models.generation.generate import Generator
 from train_entry.models.generation.keys import Generation
+from train_entry.models.generation.sampling import Sampler
 from train_entry.models.generation.settings import as_list, generation_settings
+from train_entry.models.language.decoder import PACKED_DECODERS, PACKED_MULTIMODAL
+from train_entry.models.language.encoder_decoder import PACKED_ENCODER_DECODERS
 from train_entry.models.text.tokens import Tokens
 from train_entry.tasks.chats.responses import ResponseParser
 
@@ -28,6 +31,8 @@ SEARCHES = {
     "bigrams": {"max_new_tokens": 8, "no_repeat_ngram_size": 2, "num_beams": 2},
     "prompt": {"max_new_tokens": 6, "encoder_repetition_penalty": 3.0, "num_beams": 2},
     "bias": {"max_new_tokens": 6, "sequence_bias": [[[0, 7, 9], 50.0]], "forced_bos_token_id": 4},
+    "forced": {"max_new_tokens": 6, "forced_bos_token_id": 4, "begin_suppress_tokens": list(range(5, 20))},
+    "suppressed": {"max_new_tokens": 6, "suppress_tokens": [3, 9, 17], "begin_suppress_tokens": list(range(10, 24))},
 }
 OTHER_DECODERS = {
     "bloom": {"n_layer": 2, "n_head": 2},
@@ -36,7 +41,8 @@ OTHER_DECODERS = {
     "qwen3_5": {},
     "phi3": long_rope(10),
 }
-IN_LONG_TESTS = ["qwen3_5_text", "qwen3_5_moe", "gemma3", "gemma4", "gpt_oss", "mistral3", "olmo3"]
+PACKED = {*PACKED_DECODERS, *PACKED_MULTIMODAL, *PACKED_ENCODER_DECODERS}
+IN_LONG_TESTS = sorted(PACKED - {*DECODERS, *ENCODER_DECODERS, *OTHER_DECODERS})
 
 
 class Numbers:
@@ -137,6 +143,12 @@ def test_samples_follow_the_distribution_that_transformers_samples_from(keys):
     drawn = Counter(int(each.text or END) for each in generate(model, keys, [[7, 9]] * count))
     shares = np.array([drawn[token] for token in range(VOCABULARY)]) / count
     assert (np.abs(shares - expected) <= 4 * np.sqrt(expected * (1 - expected) / count)).all()
+
+
+def test_top_k_keeps_the_tokens_that_tie_with_its_last_as_in_transformers():
+    scores = torch.zeros(400, 500).index_fill_(1, torch.tensor([3, 250, 251, 499]), 1.0)
+    drawn = Sampler({"top_k": 2, "top_p": 0.999}).draw(scores, range(400), np.zeros(400, int))
+    assert set(drawn.tolist()) == {3, 250, 251, 499}
 
 
 def test_each_token_of_a_sample_has_a_draw_of_its_own():
