@@ -41,7 +41,7 @@ def test_a_sharded_run_that_recomputes_there_has_the_same_bits_and_gathers(make,
     if task == "causal_lm":  # whose experts are cast through a context variable
         values["model"]["pretrained"] = str(tiny_language_model(tmp_path / "mixture", "mixtral"))
     values["train"] = {"max_steps": 2, "batch_size": 6, "micro_batches": 3, "precision": "bf16", "shard": "all"}
-    keys = {"train.gradient_checkpointing": True, "schedule.warmup_steps": 0}
+    keys = {"train.gradient_checkpointing": "all", "schedule.warmup_steps": 0}
     for in_caller, in_thread in on_ranks(2, count_gathers_of_both, values, keys):
         assert in_caller == in_thread > 0
     assert history(f"{values['output']}-thread") == history(f"{values['output']}-caller")

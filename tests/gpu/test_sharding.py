@@ -102,7 +102,7 @@ def second_step(make, folder, layers, task="causal_lm", changes=None):
     ("task", "changes"),
     [
         ("causal_lm", {}),
-        pytest.param("causal_lm", {"train.gradient_checkpointing": True}, marks=long),
+        pytest.param("causal_lm", {"train.gradient_checkpointing": "all"}, marks=long),
         pytest.param("causal_lm", {"train.exact": True}, marks=long),
         pytest.param("causal_lm_with_lora", {}, marks=long),
     ],

@@ -78,8 +78,8 @@ def test_two_nodes_that_each_shard_a_copy_follow_an_unsharded_run(make, tmp_path
     ("task", "changes"),
     [
         ("causal_lm", {}),
-        ("causal_lm_with_lora", {"train.gradient_checkpointing": True}),
-        ("causal_lm", {"train.precision": "bf16", "train.gradient_checkpointing": True}),
+        ("causal_lm_with_lora", {"train.gradient_checkpointing": "all"}),
+        ("causal_lm", {"train.precision": "bf16", "train.gradient_checkpointing": "all"}),
         ("causal_lm", {"train.precision": "fp16"}),
         ("causal_lm", {"train.threads": 2}),
         ("causal_lm", {"model.freeze": {"layers": [0], "embeddings": True}}),

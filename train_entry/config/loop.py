@@ -125,7 +125,8 @@ class Train(Section):
     clip_value: PositiveFloat | None = None
     device: str | dict[str, str] = "auto"
     """One of auto, cpu, cuda or cuda:N; or, for one process, a map from a regex of module names to a device."""
-    gradient_checkpointing: bool = False
+    gradient_checkpointing: bool | Literal["all"] | NonNegativeInt = False
+    """The layers that are computed again in the backward pass: all, a number, or with true as many as memory needs."""
     compile: bool = False
     """Whether to train through torch.compile, which needs a C++ compiler."""
     init_from: ModelPath | None = None
@@ -141,6 +142,18 @@ class Train(Section):
     def thread_count(self) -> int | None:
         """The threads of each process, or None if they follow the machine's cores."""
         return self.threads or (1 if self.exact else None)
+
+    def recomputed_layers(self, layers: int) -> int:
+        """Returns the most layers that are recomputed in a stack of so many."""
+        asked = self.gradient_checkpointing
+        return layers if asked is True or asked == "all" else min(int(asked), layers)
+
+    @field_validator("gradient_checkpointing", mode="before")
+    @classmethod
+    def _names_layers(cls, asked: Any) -> Any:
+        if asked != "all" and not (isinstance(asked, int) and asked >= 0):
+            raise ValueError("expected true, false, all, or a number of layers.")
+        return asked
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

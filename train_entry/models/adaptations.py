@@ -11,6 +11,7 @@ from train_entry.console import log
 if TYPE_CHECKING:
     from train_entry.distributed.sharding.weights import ShardedModel
     from train_entry.models.lora.adapter import Adapter
+    from train_entry.models.memory.recomputing import Recomputation
 
 
 @dataclass
@@ -32,6 +33,8 @@ class Adaptations:
     is_compiled: bool = False
     sharding: ShardedModel | None = None
     fast_path: FastPath = field(default_factory=FastPath)
+    recomputation: Recomputation | None = None
+    """What chooses the layers to recompute, if the memory decides that."""
 
     @property
     def may_pack(self) -> bool:

@@ -36,8 +36,11 @@ def adapt_model(model: nn.Module, task: object, experiment: Experiment, context:
     prepare_for_autocast(model)
     if isinstance(experiment.model, TransformerModel):
         freeze(model, experiment.model.freeze)
+    recomputation = None
     if train.gradient_checkpointing:
-        _enable_gradient_checkpointing(model)
+        from train_entry.models.memory.recomputing import enable_recomputation  # which imports transformers
+
+        recomputation = enable_recomputation(model, train)
     if not context.is_sharded:  # the strategy moves only this rank's pieces of a sharded model
         model.to(device)
     if isinstance(train.device, dict):
@@ -45,7 +48,11 @@ def adapt_model(model: nn.Module, task: object, experiment: Experiment, context:
     if train.compile:
         compile_blocks(model, device)
     return Adaptations(
-        adapter, has_device_map=isinstance(train.device, dict), is_compiled=train.compile, fast_path=fast_path
+        adapter,
+        has_device_map=isinstance(train.device, dict),
+        is_compiled=train.compile,
+        fast_path=fast_path,
+        recomputation=recomputation,
     )
 
 
@@ -76,17 +83,6 @@ def _encoder_layers(encoder: Any) -> nn.ModuleList:
         if isinstance(module, nn.ModuleList) and len(module) == getattr(text_model.config, "num_hidden_layers", None):
             return module
     raise InputError(f"model.freeze.layers: a {encoder.config.model_type} model has no list of separate layers.")
-
-
-def _enable_gradient_checkpointing(model: Any) -> None:
-    if not getattr(model, "supports_gradient_checkpointing", False):
-        raise InputError(f"train.gradient_checkpointing: {type(model).__name__} does not support it.")
-    from train_entry.models.language.attention import same_attention_when_recomputing  # which imports transformers
-
-    # The re-entrant kind gives no gradients behind frozen embeddings.
-    model.activation_checkpointing_enable(
-        {"use_reentrant": False, "context_fn": same_attention_when_recomputing(model)}
-    )
 
 
 def apply_device_map(model: nn.Module, devices: Mapping[str, str], main_device: torch.device) -> None:

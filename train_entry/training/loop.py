@@ -1,5 +1,6 @@
 """The training loop: plan, prepare, count, forward, backward, step, report."""
 
+import functools
 import time
 from collections.abc import Callable, Mapping
 
@@ -11,6 +12,7 @@ from train_entry.training.loader import Loader
 from train_entry.training.losses import NotFinite
 from train_entry.training.metrics_logger import MetricsLogger
 from train_entry.training.progress import LoopState
+from train_entry.training.starting.activation_room import give_room
 from train_entry.training.starting.replica import Replica
 from train_entry.training.starting.session import Session
 
@@ -35,6 +37,7 @@ class TrainingLoop:
         self.logger.log_start(session.group)
         own = self.module.track_gradients(micro_batches)
         self.loader = Loader(loaded.task, replica.train_data, plan, micro_batches, own)
+        self.give_room = functools.partial(give_room, replica, micro_batches, session)
         self.on_step: Callable[[int, Mapping[str, float]], None] = lambda step, losses: None
         self.on_validation: Callable[[], bool] = lambda: False
         """Returns whether to end the run."""
@@ -69,6 +72,7 @@ class TrainingLoop:
         self.state.group = self.module.group
         progress.validation_due = progress.step % self.validate_every == 0 or progress.step == self.total_steps
         self.logger.log_step(result, totals, time.perf_counter() - started, self.loader.wait_seconds)
+        self.give_room()
         self.on_step(progress.step, result.losses)
         if not progress.validation_due:
             self._checkpoint_if_scheduled()

@@ -55,7 +55,7 @@ def _remedies(estimate: Estimate, fits: Callable[[Changes], bool]) -> Iterator[C
     models: list[Changes] = [{}] if footprint.has_lora else [{}, {"model.lora": Lora()}]
     if _changed(estimate, models[-1]).footprint.frozen_bytes > 2 and experiment.train.precision != "fp16":
         models.append(models[-1] | {"model.dtype": "bf16"})
-    recompute = {} if footprint.recomputes else {"train.gradient_checkpointing": True}
+    recompute = {} if footprint.recomputes_all else {"train.gradient_checkpointing": True}
     can_shard = experiment.optimizer.type in OPTIMIZERS
     shardings = [{"train.shard": name} for name in ("node", "all") if can_shard]
     wider = [each for each in shardings if _changed(estimate, each).footprint.shards > footprint.shards]

@@ -50,7 +50,7 @@ def test_frozen_weights_stay_and_the_others_move_on_two_processes(make, tmp_path
     variants = [
         {"model.freeze": keys, "train.gradient_checkpointing": recompute, "output": str(tmp_path / f"{n}{recompute}")}
         for n, (keys, _) in enumerate(FROZEN)
-        for recompute in (False, True)
+        for recompute in (False, "all")
     ]
     first, second = on_ranks(2, before_and_after, values, variants)
     np.testing.assert_equal(first, second)
@@ -70,7 +70,7 @@ def test_gradient_checkpointing_keeps_fewer_activations(make, tmp_path):
             fit(make(), {"train.gradient_checkpointing": recompute, "output": tmp_path / str(recompute)})
         return sum(sizes)
 
-    assert kept(True) < kept(False) / 2
+    assert kept("all") < kept(False) / 2
 
 
 @pytest.mark.parametrize("task", ["classification", "tagging", "probe"])

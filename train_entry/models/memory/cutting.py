@@ -11,6 +11,8 @@ _USABLE_SHARE = 0.9
 # A micro-batch that takes less of the memory is within the estimate's error, so a finer cut would gain nothing.
 _NEGLIGIBLE_SHARE = 0.02
 _LEAST_INFERENCE_BYTES = 2 * GIB
+# Kept activations cost more than their bytes, in the allocator's fragments and in tensors that are not counted.
+_KEPT_SHARE = 0.6
 
 
 def fitting_micro_batches(footprint: Footprint, loads: PlanLoads, memory: float, least: int, processes: int) -> int:
@@ -28,6 +30,18 @@ def fitting_micro_batches(footprint: Footprint, loads: PlanLoads, memory: float,
     counts = [least, *multiples, loads.largest_batch]
     first_fit = bisect.bisect_left(counts, True, key=lambda each: footprint.on_device(loads.heaviest(each)) <= allowed)
     return counts[first_fit]
+
+
+def room_for_activations(footprint: Footprint, heaviest: Load, total: float, free: float, freed: float) -> float:
+    """Returns the bytes in which each process may keep activations that it would otherwise recompute.
+
+    `free` is what the device has between two steps, and `freed` is what this process has given back since its peak.
+    """
+    is_host = footprint.sizes.device == "cpu"
+    processes = footprint.processes if is_host else 1
+    yet_to_take = processes * max(footprint.activations(heaviest), freed) + is_host * footprint.checkpoint
+    spare = min(total - footprint.on_device(heaviest), free - yet_to_take) - (1 - _USABLE_SHARE) * total
+    return max(0, _KEPT_SHARE * spare / processes)
 
 
 def token_budget(footprint: Footprint, usual: Load) -> int:

@@ -66,7 +66,8 @@ class Footprint:
     is_16_bit: bool
     optimizer_states: int
     is_exact: bool
-    recomputes: bool
+    recomputed_layers: int
+    """Where the memory decides, these are all: the run then needs no more, and uses what is spare."""
     shards: int
     """The processes that share one copy of the model, at the job's smallest size."""
     processes: int
@@ -85,7 +86,7 @@ class Footprint:
             is_16_bit=build.precision != "fp32",
             optimizer_states=_optimizer_states(dict(experiment.optimizer)),
             is_exact=train.exact,
-            recomputes=train.gradient_checkpointing,
+            recomputed_layers=train.recomputed_layers(sizes.layers),
             shards=shards,
             processes=processes,
         )
@@ -120,6 +121,10 @@ class Footprint:
         return self.processes * _LIBRARIES["cuda"] + max(loading, self.checkpoint) + _SUPERVISOR
 
     @property
+    def recomputes_all(self) -> bool:
+        return self.recomputed_layers == self.sizes.layers
+
+    @property
     def checkpoint(self) -> float:
         """The bytes of a checkpoint that one pod stores."""
         trained = self.sizes.trained_weights
@@ -138,9 +143,11 @@ class Footprint:
         padded = load.padded(math.inf if is_one_group else sizes.group_padding)
         tokens = load.tokens if self._is_packed else padded.tokens
         layer = tokens * self._token_in_layer + padded.pairs * self._pair_in_layer
-        # The layer that is being differentiated holds gradients as large as what it kept.
-        kept = tokens * 4 * sizes.hidden_size * sizes.layers + layer if self.recomputes else sizes.layers * layer
-        return kept + layer / 2 + self._logits(tokens)
+        # The kept layers are the last, and are freed before any is recomputed. The layer that is being differentiated
+        # holds gradients as large as what it kept.
+        whole_layers = max(1, sizes.layers - self.recomputed_layers)
+        inputs = tokens * 4 * sizes.hidden_size * self.recomputed_layers
+        return inputs + whole_layers * layer + layer / 2 + self._logits(tokens)
 
     def inference_bytes(self, longest: int) -> float:
         """Returns the bytes for each token of a pass without gradients, which holds one layer and the KV cache."""

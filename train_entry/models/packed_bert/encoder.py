@@ -13,7 +13,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.utils.checkpoint import checkpoint
 
 from train_entry.models.adaptations import Adaptations
 from train_entry.models.dropout import add_dropped, dropout
@@ -53,7 +52,7 @@ def packed_states(encoder: Any, tokens: Tokens, rows: Tensor | None, adaptations
     for layer in layers:
         arguments = (states, last_attention, rows) if layer is layers[-1] else (states, attention, None)
         if layer.block.gradient_checkpointing and layer.block.training:
-            states = checkpoint(layer, *arguments, use_reentrant=False)
+            states = layer.block._gradient_checkpointing_func(layer, *arguments)
         else:
             states = layer(*arguments)
         yield states

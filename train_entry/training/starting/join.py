@@ -14,6 +14,7 @@ from train_entry.runs.weights.best_model import StoredModel
 from train_entry.training.evaluation.selection import ModelSelection
 from train_entry.training.loop import TrainingLoop
 from train_entry.training.progress import LoopState, Progress
+from train_entry.training.starting.activation_room import take_room_after_crash
 from train_entry.training.starting.fast_path_check import check_fast_path
 from train_entry.training.starting.load import Loaded
 from train_entry.training.starting.micro_batches import settle_micro_batches
@@ -42,6 +43,7 @@ def join(replica: Replica, ranks: Ranks, session: Session) -> TrainingLoop:
         )
     check_fast_path(loaded.task, module.strategy, progress, context)
     settle_micro_batches(progress, replica, ranks, session)
+    take_room_after_crash(replica, session)
     progress.platform = (progress.platform or platforms[0]) if platforms else None
     if progress.platform:
         warn_of_other_platforms(progress.platform, platforms)

@@ -7,6 +7,7 @@ from train_entry.config.experiment import Experiment
 from train_entry.console import log
 from train_entry.context import Context
 from train_entry.distributed.determinism import compute_settings
+from train_entry.distributed.devices import is_out_of_memory
 from train_entry.distributed.ranks import Ranks
 from train_entry.errors import PeerLost, Stopped, Superseded
 from train_entry.runs.groups import NO_POSITION
@@ -31,9 +32,11 @@ def train_as_member(experiment: Experiment, session: MemberSession) -> Outcome:
         member = _Member(_load(experiment, context), session)
         try:
             return member.run()
-        except BaseException:
+        except BaseException as error:
             with keeping_first_error():
                 member.close()
+            if is_out_of_memory(error) and member.keeps_activations:  # as a crash, after which it keeps none
+                raise MemoryError("Kept activations did not fit. Set train.gradient_checkpointing: all.") from error
             raise
 
 
@@ -52,6 +55,12 @@ class _Member:
         self._last_shared: Storing | None = None
         # Once the job has trained, its cache holds what the first group computed together.
         self._replica = prepare(loaded, Ranks(), session) if self._is_newcomer else None
+
+    @property
+    def keeps_activations(self) -> bool:
+        """Whether layers that could be recomputed use spare memory instead."""
+        recomputation = self._loaded and self._loaded.task.adaptations.recomputation
+        return bool(recomputation and recomputation.room)
 
     def run(self) -> Outcome:
         session, outcome = self._session, Outcome.of_error(Stopped())

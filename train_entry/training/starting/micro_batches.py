@@ -18,7 +18,7 @@ from train_entry.training.starting.session import Session
 def settle_micro_batches(progress: Progress, replica: Replica, ranks: Ranks, session: Session) -> None:
     """Sets both in `progress`, and the budget in the context. This is a collective."""
     experiment, context = replica.loaded.experiment, replica.loaded.context
-    given, footprint = experiment.train.micro_batches, _footprint(replica, session)
+    given, footprint = experiment.train.micro_batches, footprint_of(replica, session)
     if footprint and not given and progress.step == 0:
         memory, least = min(ranks.all_gather_values(total_memory(context.device))), progress.micro_batches
         progress.micro_batches = ranks.run_on_main(lambda: _cut_to_fit(replica, footprint, memory, least, ranks))
@@ -44,7 +44,7 @@ def settle_micro_batches(progress: Progress, replica: Replica, ranks: Ranks, ses
         progress.micro_batches = ranks.world_size
 
 
-def _footprint(replica: Replica, session: Session) -> Footprint | None:
+def footprint_of(replica: Replica, session: Session) -> Footprint | None:
     """Returns the model of a process's memory at the job's smallest size, or None if nothing is known of it."""
     if replica.sizes is None:
         return None
@@ -75,7 +75,7 @@ def _cut_to_fit(replica: Replica, footprint: Footprint, memory: int, least: int,
     if (need := footprint.on_device(loads.heaviest(count) if count > least else loads.usual(count))) > memory:
         # The estimate errs upwards, so a refusal would stop some runs that fit.
         remedies = {
-            "set train.gradient_checkpointing": not footprint.recomputes,
+            "set train.gradient_checkpointing": not footprint.recomputes_all,
             "use fewer processes": footprint.sizes.device == "cpu" and footprint.processes > footprint.shards,
             "set train.shard over more GPUs": footprint.sizes.device == "cuda",
         }

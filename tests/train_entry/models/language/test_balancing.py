@@ -56,7 +56,7 @@ def stock_output(base):
     [
         ("mixtral", {"train.micro_batches": 2}),
         ("granitemoe", {"train.micro_batches": 2}),
-        pytest.param("mixtral", {"train.gradient_checkpointing": True}, marks=long),
+        pytest.param("mixtral", {"train.gradient_checkpointing": "all"}, marks=long),
         *(pytest.param(name, {"train.micro_batches": n}, marks=long) for name in FURTHER_KEYS for n in (1, 3)),
     ],
 )

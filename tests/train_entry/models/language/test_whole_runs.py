@@ -33,7 +33,7 @@ def experiment(make, folder, architecture):
 def test_a_sharded_run_that_recomputes_follows_a_plain_one(make, tmp_path, architecture):
     values = experiment(make, tmp_path, architecture)
     train(values)
-    keys = {"train.shard": "all", "train.gradient_checkpointing": True, "output": str(tmp_path / "sharded")}
+    keys = {"train.shard": "all", "train.gradient_checkpointing": "all", "output": str(tmp_path / "sharded")}
     on_ranks(2, train, values, keys)
     assert_follows(tmp_path / "sharded", values["output"])
 
@@ -62,7 +62,12 @@ def test_a_run_on_the_simulated_gpu_stays_packed_and_follows_one_on_cpu(make, tm
 
 def test_no_pass_may_take_cudnns_attention_and_the_process_keeps_its_choice(make):
     values, seen = make("causal_lm", val=1), set()
-    keys = {"train.epochs": 1, "train.batch_size": 12, "schedule.warmup_steps": 0, "train.gradient_checkpointing": True}
+    keys = {
+        "train.epochs": 1,
+        "train.batch_size": 12,
+        "schedule.warmup_steps": 0,
+        "train.gradient_checkpointing": "all",
+    }
 
     def record(module, inputs):
         if type(module).__name__ == "LlamaAttention":

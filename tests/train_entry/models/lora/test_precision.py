@@ -47,7 +47,7 @@ def test_an_exact_bf16_run_has_the_same_bits_when_it_is_recomputed_and_sharded(
         2,
         train,
         values,
-        keys | {"output": tmp_path / "other", "train.shard": "all", "train.gradient_checkpointing": True},
+        keys | {"output": tmp_path / "other", "train.shard": "all", "train.gradient_checkpointing": "all"},
     )
     assert last_checkpoint(tmp_path / "other") == last_checkpoint(tmp_path / "run")
 

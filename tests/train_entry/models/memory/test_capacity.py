@@ -7,6 +7,14 @@ import torch
 from train_entry.models.memory import capacity
 
 
+def lay_out(tmp_path, monkeypatch, membership, files):
+    for name, content in (files | {"self": membership}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{content}\n")
+    monkeypatch.setattr(capacity, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(capacity, "_MEMBERSHIP", tmp_path / "self")
+
+
 @pytest.mark.parametrize(
     ("membership", "files", "expected"),
     [
@@ -17,9 +25,20 @@ from train_entry.models.memory import capacity
     ],
 )
 def test_the_lowest_limit_above_the_process_counts(tmp_path, monkeypatch, membership, files, expected):
-    for name, content in (files | {"self": membership}).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(f"{content}\n")
-    monkeypatch.setattr(capacity, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(capacity, "_MEMBERSHIP", tmp_path / "self")
+    lay_out(tmp_path, monkeypatch, membership, files)
     assert capacity.total_memory(torch.device("cpu")) == (expected or psutil.virtual_memory().total)
+
+
+@pytest.mark.parametrize(
+    ("membership", "files"),
+    [
+        ("0::/a", {"a/memory.max": 9000, "memory.max": 9500, "memory.stat": "anon 5000\nfile 4000\nshmem 500"}),
+        (
+            "4:memory:/",
+            {"memory/memory.limit_in_bytes": 9500, "memory/memory.stat": "shmem 1\ntotal_rss 5000\ntotal_shmem 500"},
+        ),
+    ],
+)
+def test_what_a_cgroup_holds_is_not_free_but_for_its_cache_of_files(tmp_path, monkeypatch, membership, files):
+    lay_out(tmp_path, monkeypatch, membership, files)
+    assert capacity.free_memory(torch.device("cpu")) == 4000

@@ -19,6 +19,7 @@ SETTINGS = {
     "fp32": {},
     "bf16": {"train.precision": "bf16"},
     "recomputed": {"train.gradient_checkpointing": True},
+    "partly recomputed": {"train.gradient_checkpointing": 1},
     "lora": {"train.precision": "bf16", "model.lora": {"rank": 4, "dropout": 0.1}},
     "stock": {},
 }
@@ -69,7 +70,7 @@ def shares_of_estimates(experiment, is_stock):
     [
         pytest.param(name, setting, marks=() if (name, setting) in QUICK else pytest.mark.long)
         for name, setting in itertools.product(MODELS, SETTINGS)
-        if (name, setting) != ("albert", "recomputed")  # which it does not support
+        if name != "albert" or "recomputed" not in setting  # which it does not support
     ],
 )
 def test_real_passes_take_less_than_their_estimates_and_not_far_less(tmp_path, name, setting):
