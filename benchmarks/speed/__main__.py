@@ -16,6 +16,7 @@ from train_entry.distributed.devices import has_bf16
 TRAINING = ["wnut-ner", "wikitext-mlm", "banking77-classify", "gsm8k-lora", "phoenix-t5"]
 """The workloads that train in bf16 if their name ends in `-bf16`."""
 NAMES = [*TRAINING, "emobank-probe", "distillation", "scaling", "start-up", "first-step", "predict"]
+NAMES += ["generation", "samples"]
 FOR_BF16 = ["gsm8k-lora-bf16", "wnut-ner-bf16"]
 FOR_GPUS = ["bert-base"]
 
@@ -27,7 +28,8 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", help=f"By default all: {', '.join(usual)}. {more}")
     parser.add_argument("--steps", type=int, help="Shortens the runs: a multiple of 150, or 12 for gsm8k-lora.")
     parser.add_argument("--rounds", type=int, default=3, help="How often a whole command is timed.")
-    parser.add_argument("--rows", type=int, default=10_000, help="How many rows predict classifies.")
+    parser.add_argument("--rows", type=int, default=10_000, help="The most rows to classify or to generate for.")
+    parser.add_argument("--new-tokens", type=int, default=128, help="How many tokens each prompt generates.")
     parser.add_argument("--no-scores", action="store_true", help="Saves the time of scoring the trained models.")
     parser.add_argument("--baseline", type=Path, metavar="CHECKOUT", help="Another podtrain, in place of the peers.")
     arguments = parser.parse_args()
@@ -43,7 +45,8 @@ def main() -> None:
     has_gpu = torch.cuda.is_available()
     with tempfile.TemporaryDirectory() as scratch:
         overrides = {"train.max_steps": arguments.steps} if arguments.steps else {}
-        bench = Bench(experiments, Path(scratch), overrides, arguments.rounds, arguments.rows, not arguments.no_scores)
+        sizes = arguments.rounds, arguments.rows, arguments.new_tokens
+        bench = Bench(experiments, Path(scratch), overrides, *sizes, not arguments.no_scores)
         try:
             for name in names:
                 print(f"Measuring {name}.", file=sys.stderr, flush=True)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from benchmarks.speed.contenders import STEP, Contender, Workload, fresh_output, podtrain
 from benchmarks.speed.first_step import TINY_BERT, tiny_experiment
+from benchmarks.speed.generation import GenerationWorkload
 from benchmarks.speed.prediction import time_predictions
 from benchmarks.speed.report import Measured
 from benchmarks.speed.turns import Runner, run_in_turn
@@ -81,6 +82,12 @@ class BaselineBench:
         ]
         self.bench.report.add("predict", time_predictions(rounds), (_OURS, _BASELINE))
 
+    def generation(self) -> None:
+        self._compare_generation("generation", self.bench.generation_workload(32))
+
+    def samples(self) -> None:
+        self._compare_generation("samples", self.bench.generation_workload(16, samples=8))
+
     def start_up(self) -> None:
         example = Path(__file__).parents[2] / "deploy/example.yaml"
         for workload, words in {"`--help`": ["--help"], "`render`": ["render", example]}.items():
@@ -113,6 +120,11 @@ class BaselineBench:
             name: {"PYTHONPATH": str(checkout), "PODTRAIN_CACHE": str(self.bench.scratch / f"cache-of-{name}")}
             for name, checkout in checkouts.items()
         }
+
+    def _compare_generation(self, name: str, work: GenerationWorkload) -> None:
+        environments = self._environments().items()
+        rounds = [{version: work.podtrain(each) for version, each in environments} for _ in range(self.bench.rounds)]
+        self.bench.report.add(name, work.measure(rounds), (_OURS, _BASELINE))
 
     def _compare_training(self, name: str, work: Workload, procs: int = 1) -> None:
         contenders = {

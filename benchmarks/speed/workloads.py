@@ -14,6 +14,7 @@ from typing import Any
 
 from benchmarks.speed.contenders import STEP, Contender, Workload, fresh_output, podtrain
 from benchmarks.speed.first_step import TINY_BERT, script_for, tiny_experiment
+from benchmarks.speed.generation import GenerationWorkload
 from benchmarks.speed.language_models import GROUPED, IN_ORDER, LanguageWorkload
 from benchmarks.speed.prediction import PredictionWorkload, time_predictions
 from benchmarks.speed.report import Measured, Report
@@ -32,7 +33,8 @@ class Bench:
     overrides: dict[str, Any]
     rounds: int
     rows: int
-    """How many rows `predict` classifies."""
+    """How many rows `predict` classifies, and the most that generate."""
+    new_tokens: int
     scores: bool
     """Whether the trained models' quality is measured."""
     report: Report = field(default_factory=Report)
@@ -127,6 +129,12 @@ class Bench:
         rounds = [{_OURS: work.podtrain(), "`pipeline`": work.pipeline()} for _ in range(self.rounds)]
         self.report.add("predict", time_predictions(rounds), (_OURS, "`pipeline`"))
 
+    def generation(self) -> None:
+        self._against_generators("generation", self.generation_workload(32))
+
+    def samples(self) -> None:
+        self._against_generators("samples", self.generation_workload(16, samples=8))
+
     def start_up(self) -> None:
         command = Path(sys.executable).with_name("podtrain")
         commands = {
@@ -158,6 +166,15 @@ class Bench:
 
     def prediction_workload(self) -> PredictionWorkload:
         return PredictionWorkload(self.experiments.with_name("data") / "banking77", self.scratch, self.rows)
+
+    def generation_workload(self, prompts: int, samples: int = 0) -> GenerationWorkload:
+        prompts = min(prompts, -(-self.rows // (samples or 1)))
+        gsm8k = self.experiments.with_name("data") / "gsm8k"
+        return GenerationWorkload(gsm8k, self.scratch, prompts, self.new_tokens, samples)
+
+    def _against_generators(self, name: str, work: GenerationWorkload) -> None:
+        results = work.measure([{_OURS: work.podtrain()} | work.peers() for _ in range(self.rounds)])
+        self.report.add(name, results, *((_OURS, peer) for peer in results if peer != _OURS))
 
     def _against_trainer(self, name: str, work: Workload) -> None:
         results = self._train(name, work, {_OURS: work.podtrain(), _TUNED: _tuned_trainer(work)})

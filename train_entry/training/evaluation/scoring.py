@@ -57,7 +57,7 @@ class Evaluator:
         )
         self._max_tokens = None if self._batch_size else train.max_tokens and min(train.max_tokens, _MOST_TOKENS)
         # Smaller batches would give such a task's own loss other examples to compare.
-        self._keeps_batches = task.needs_micro_batches or not task.prepare_step.__module__.startswith("train_entry.")
+        self._keeps_batches = task.needs_micro_batches or not _is_built_in(task.prepare_step)
         self._has_default_size = experiment.validation.batch_size is None
 
     def evaluate(self, data: Any) -> dict[str, float]:
@@ -171,20 +171,23 @@ class Evaluator:
         return self._task.batch(data, Draw(indices))
 
     def _batches(self, data: Any, indices: np.ndarray | None, for_predictions: bool = False) -> list[np.ndarray]:
-        task, size, tokens = self._task, self._batch_size, self._max_tokens
-        lengths = task.lengths(data)
-        if not self._keeps_batches:
-            if (
-                self._has_default_size
-                and isinstance(task, GeneratesText)
-                and (for_predictions or task.scores_generations)
-            ):
-                size, tokens = _GENERATED_EXAMPLES, None
-            tokens = min(tokens or self._context.token_budget, self._context.token_budget)
+        lengths, (size, tokens) = self._task.lengths(data), self._batch_limits(for_predictions)
         if indices is None:
             return evaluation_batches(len(data), lengths, size, tokens)
         within = None if lengths is None else lengths[indices]
         return [indices[each] for each in evaluation_batches(len(indices), within, size, tokens)]
+
+    def _batch_limits(self, for_predictions: bool) -> tuple[int | None, int | None]:
+        """Returns the most examples and the most tokens in a batch."""
+        task, budget = self._task, self._context.token_budget
+        if self._keeps_batches:
+            return self._batch_size, self._max_tokens
+        if self._has_default_size and isinstance(task, GeneratesText):
+            if for_predictions and _is_built_in(task.predictions):  # whose generator keeps to the budget by itself
+                return _GENERATED_EXAMPLES, None
+            if task.scores_generations:
+                return _GENERATED_EXAMPLES, budget
+        return self._batch_size, min(self._max_tokens or budget, budget)
 
     @contextlib.contextmanager
     def _inference_mode(self) -> Iterator[None]:
@@ -193,6 +196,10 @@ class Evaluator:
         uncompiled = torch.compiler.set_stance("force_eager") if self._is_compiled else contextlib.nullcontext()
         with torch.no_grad(), self._context.autocast(), uncompiled:
             yield
+
+
+def _is_built_in(method: Callable[..., Any]) -> bool:
+    return method.__module__.startswith("train_entry.")
 
 
 def _to_numpy(tensor: torch.Tensor) -> Any:
