@@ -12,6 +12,7 @@ from torch.nn import functional
 from train_entry.distributed.determinism import EPSILON_32, rounding_step
 from train_entry.models.adaptations import STOCK, UNADAPTED, Adaptations, warn_of_stock_path
 from train_entry.models.forward import layer_states, masked_logprobs, sequence_logits, token_logits
+from train_entry.models.generation.checking import cached_logprobs
 from train_entry.models.language.logprobs import token_logprobs
 from train_entry.models.packed_bert.encoder import can_pack
 from train_entry.models.text.tokens import Tokens, array_to_device, concat_ranges
@@ -82,7 +83,13 @@ def _language_loss(model: Any, tokens: Tokens, adaptations: Adaptations) -> Tens
         sources = Tokens(tokens.ids.flip(0), tokens.lengths[::-1].copy())
     else:
         is_target[tokens.starts] = False
-    return -token_logprobs(model, tokens, is_target, adaptations, sources=sources, weights=1.0).total
+    cached = cached_logprobs(model, tokens, sources, adaptations)
+    logprobs = token_logprobs(model, tokens, is_target, adaptations, sources=sources, weights=1.0)
+    if cached is None:
+        return -logprobs.total
+    # Whatever generation gets wrong adds to the loss, which then differs from the stock model's.
+    indices, values = cached
+    return (logprobs.values.detach()[indices] - values).abs().sum() - logprobs.total
 
 
 def _encoder_loss(model: Any, tokens: Tokens, adaptations: Adaptations) -> Tensor:

@@ -19,6 +19,7 @@ from tests.support.processes import on_ranks
 from tests.support.training import folder_of, history, stop_at, train
 from train_entry.distributed import strategy
 from train_entry.distributed.determinism import rounding_step
+from train_entry.models.generation.cache import KVCache
 from train_entry.models.language import attention, cross_entropy, training_kernels
 from train_entry.models.packed_bert import encoder
 from train_entry.training.starting import fast_path_check
@@ -47,6 +48,12 @@ def decoder_sees_ahead():
     return wrapped(attention.SequenceAttention, "attend", attend)
 
 
+def cache_mixes_tokens():
+    return wrapped(
+        KVCache, "write", lambda original, cache, layer, slots, *new: original(cache, layer, slots.flip(0), *new)
+    )
+
+
 def doubled_gradient(function, index):
     """The loss stays right."""
 
@@ -63,6 +70,7 @@ def kernel_refuses():
 FAULTS = {
     "encoder_leaks": encoder_leaks,
     "decoder_sees_ahead": decoder_sees_ahead,
+    "cache_mixes_tokens": cache_mixes_tokens,
     "wrong_loss_gradient": lambda: doubled_gradient(cross_entropy._LabelLogprobs, 0),
     "wrong_adapter_gradient": lambda: doubled_gradient(training_kernels._LoRA, 4),  # of A, which is 0 while B is
     "kernel_refuses": kernel_refuses,
@@ -96,6 +104,8 @@ def warnings_in(messages):
         pytest.param("masked_lm", "wrong_loss_gradient", "the gradient of", marks=long),
         pytest.param("causal_lm", "decoder_sees_ahead", "differs by", marks=long),
         pytest.param("causal_lm", "wrong_loss_gradient", "the gradient of", marks=long),
+        pytest.param("causal_lm", "cache_mixes_tokens", "the loss differs by", marks=long),
+        pytest.param("seq2seq", "cache_mixes_tokens", "the loss differs by", marks=long),
         pytest.param("seq2seq", "kernel_refuses", "failed with no kernel image", marks=long),
     ],
 )
@@ -126,6 +136,7 @@ def test_a_broken_fast_path_is_caught_and_the_run_stays_on_the_stock_path(make, 
         pytest.param("classification", "encoder_leaks", marks=long),
         pytest.param("causal_lm_with_lora", "wrong_adapter_gradient", marks=long),
         pytest.param("seq2seq", "wrong_loss_gradient", marks=long),
+        pytest.param("causal_lm", "cache_mixes_tokens", marks=long),
     ],
 )
 def test_a_fault_is_told_from_the_rounding_of_bf16_on_a_gpu(make, tmp_path, task, fault):

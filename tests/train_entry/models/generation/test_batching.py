@@ -21,6 +21,7 @@ from train_entry.models.generation.settings import generation_settings
 from train_entry.models.language.decoder import PACKED_DECODERS, PACKED_MULTIMODAL
 from train_entry.models.language.encoder_decoder import PACKED_ENCODER_DECODERS
 from train_entry.models.text.tokens import Tokens
+from train_entry.models.trial import trial_loss
 
 VOCABULARY = 40
 FAMILIES = [name for name in (*PACKED_DECODERS, *PACKED_MULTIMODAL, *PACKED_ENCODER_DECODERS) if "qwen3_5" not in name]
@@ -202,3 +203,13 @@ def test_a_gpu_draws_the_samples_of_a_cpu_and_the_host_waits_once_for_each_token
         found, _ = generate(model, PROMPTS, keys, "cuda", on_token=lambda: waits.append(len(gpu.waits)))
     assert found == expected
     assert np.diff(waits).tolist() == [1, 1, 1]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("architecture", FAMILIES)
+def test_a_runs_check_finds_no_fault_in_a_sound_cache(architecture):
+    model, ids = model_of(architecture), torch.tensor([each for prompt in PROMPTS[:4] for each in prompt])
+    model.set_attn_implementation("eager")
+    tokens = Tokens(ids, np.array(list(map(len, PROMPTS[:4]))))
+    fast, stock = (trial_loss(model, tokens, each, writes_text=True)().item() for each in (UNADAPTED, STOCK))
+    assert fast == pytest.approx(stock, rel=1e-5)
