@@ -87,20 +87,22 @@ def predict(
     from launcher.actions.runs.gpus import processes_for
     from train_entry.commands.models import find_model
     from train_entry.commands.prediction.joining import format_of
-    from train_entry.commands.prediction.node import predict_share
+    from train_entry.commands.prediction.node import predict_share, waiting_workers
     from train_entry.commands.prediction.work import plan_prediction
     from train_entry.storage.scratch import scratch_folder
     from train_entry.supervision.topology import Topology
 
     file = locator.with_endpoint(output)
     format_of(file)
-    with scratch_folder() as scratch:
+    device = locator.overrides.get("train.device")
+    count = 0 if on_cluster else procs or processes_for(device)
+    with scratch_folder() as scratch, waiting_workers(count) as workers:
         found = find_model(request, scratch / "model", labelled=False)
         file = replace(file, endpoint=file.endpoint or found.experiment.storage.endpoint_url)
-        work = plan_prediction(found, file, overwrite, locator.overrides.get("train.device"))
+        work = plan_prediction(found, file, overwrite, device)
         if not on_cluster:
             work.parts.begin(work.plan)
-            predict_share(work, found.experiment.to_dict(), Topology(procs or processes_for(work.device)), is_pod=False)
+            predict_share(work, found.experiment.to_dict(), Topology(count), workers, is_pod=False)
             print_columns([(file,)])
             return
         from launcher.actions.submitting.predicting import submit_prediction

@@ -38,13 +38,10 @@ def run(tmp_path_factory):
 def workers_here(monkeypatch):
     """A stand-in for the start of a process: the worker's own code runs in this one, and raises its errors here."""
 
-    def start(request, processes):
-        worker._serve(request)
-        return mock.Mock(poll=lambda: 0)
-
-    monkeypatch.setattr(node, "_start", start)
+    monkeypatch.setattr(node, "_start", lambda processes: contextlib.nullcontext(mock.Mock(poll=lambda: 0)))
+    monkeypatch.setattr(node, "_assign", lambda process, request: worker.predict_parts(request))
     monkeypatch.setattr("signal.signal", lambda *_: None)
-    for name in ("log", "collect_garbage_rarely", "retry_policy"):
+    for name in ("log", "retry_policy"):
         monkeypatch.setattr(worker, name, mock.Mock())
 
 

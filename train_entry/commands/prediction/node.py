@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
 from typing import Any
 
 from train_entry.commands.prediction.joining import join_parts
@@ -13,16 +14,30 @@ from train_entry.commands.prediction.parts import Parts, Plan
 from train_entry.commands.prediction.work import Work
 from train_entry.console import ProgressLog, log
 from train_entry.errors import InputError, PodtrainError
+from train_entry.storage.code_archive import inherited_folders
 from train_entry.storage.scratch import scratch_folder
 from train_entry.supervision.exit_status import how_it_ended
 from train_entry.supervision.topology import Topology
 from train_entry.supervision.torchrun import ALLOCATOR, threads_for_each
 
-_POLL_SECONDS = 0.05
+_POLL_SECONDS = 0.02
 _LISTING_SECONDS = 2
 
+Process = subprocess.Popen[bytes]
 
-def predict_share(work: Work, values: dict[str, Any], topology: Topology, is_pod: bool) -> None:
+
+@contextlib.contextmanager
+def waiting_workers(count: int) -> Iterator[list[Process]]:
+    """Starts the node's processes, which make their slow imports and then wait for `predict_share`."""
+    with contextlib.ExitStack() as running:
+        workers = []
+        for _ in range(count):
+            workers.append(running.enter_context(_start(count)))
+            running.callback(workers[-1].kill)
+        yield workers
+
+
+def predict_share(work: Work, values: dict[str, Any], topology: Topology, workers: list[Process], is_pod: bool) -> None:
     """Predicts the parts that fall to this node and are missing. `values` are the experiment's."""
     parts, plan = work.parts, work.plan
     missing = parts.missing(plan)
@@ -33,28 +48,38 @@ def predict_share(work: Work, values: dict[str, Any], topology: Topology, is_pod
     with scratch_folder() as scratch, contextlib.ExitStack() as running:
         # Beside the parts, the encoded data outlives an interruption, and pods can share it.
         cache = parts.folder / "cache" / plan.work if is_pod or parts.folder.is_local else scratch / "cache"
-        (scratch / "work.json").write_text(json.dumps({"work": work.model_dump(), "experiment": values}))
-        workers = []
-        for rank in sorted(busy.intersection(range(first, first + topology.procs))):
-            place = {"rank": rank, "local_rank": rank - first, "processes": topology.world_size}
-            workers.append(_start(place | {"file": str(scratch / "work.json"), "cache": str(cache)}, topology.procs))
-            running.callback(workers[-1].wait)
-            running.callback(workers[-1].kill)
-        _wait(workers, parts, plan, topology)
+        request = {"work": work.model_dump(), "experiment": values, "cache": str(cache)}
+        request |= {"processes": topology.world_size, "code": [folder.url for folder in inherited_folders()]}
+        assigned = []
+        for local_rank, worker in enumerate(workers):
+            running.callback(worker.wait)  # before the scratch folder goes
+            running.callback(worker.kill)
+            if first + local_rank in busy:
+                _assign(worker, request | {"rank": first + local_rank, "local_rank": local_rank})
+                assigned.append(worker)
+            else:
+                worker.kill()
+        _wait(assigned, parts, plan, topology)
     if topology.node == 0:
         join_parts(lambda: parts.contents(plan), parts.output, work.overwrite)
         parts.remove()
         log.info("Wrote %s rows to %s.", f"{plan.rows:,}", parts.output)
 
 
-def _start(request: dict[str, Any], processes: int) -> "subprocess.Popen[bytes]":
+def _start(processes: int) -> Process:
     threads = os.environ.get("OMP_NUM_THREADS") or str(threads_for_each(processes))
     environment = ALLOCATOR | {"OMP_NUM_THREADS": threads, "RAYON_NUM_THREADS": threads} | os.environ
-    command = [sys.executable, "-P", "-m", "train_entry.commands.prediction.worker", json.dumps(request)]
-    return subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL)
+    command = [sys.executable, "-P", "-m", "train_entry.commands.prediction.process"]
+    return subprocess.Popen(command, env=environment, stdin=subprocess.PIPE)
 
 
-def _wait(workers: "list[subprocess.Popen[bytes]]", parts: Parts, plan: Plan, topology: Topology) -> None:
+def _assign(worker: Process, request: dict[str, Any]) -> None:
+    assert worker.stdin
+    with contextlib.suppress(BrokenPipeError), worker.stdin:  # `_wait` tells why it has died
+        worker.stdin.write(json.dumps(request).encode())
+
+
+def _wait(workers: list[Process], parts: Parts, plan: Plan, topology: Topology) -> None:
     """Waits for this node's processes and, on the first node, for the parts of all others."""
     is_first_node = topology.node == 0
     progress, listed_at = ProgressLog(), time.monotonic()

@@ -7,7 +7,7 @@ from typing import Any
 from train_entry import pod_contract as contract
 from train_entry.commands.arrival import Arrival, await_store
 from train_entry.commands.pod import check_version
-from train_entry.commands.prediction.node import predict_share
+from train_entry.commands.prediction.node import predict_share, waiting_workers
 from train_entry.commands.prediction.work import Work
 from train_entry.commands.requests import serve_request
 from train_entry.config.reading import read_document
@@ -42,7 +42,8 @@ def _serve(_: dict[str, Any]) -> None:
         raise InputError(f"{parts.folder} was removed, or taken for another prediction. Run `podtrain predict` again.")
     if outline.cluster_config.pip:
         install_packages(outline.cluster_config.pip, parts.folder / "pip")
-    predict_share(work, values, topology, is_pod=True)
+    with waiting_workers(topology.procs) as workers:
+        predict_share(work, values, topology, workers, is_pod=True)
 
 
 if __name__ == "__main__":

@@ -1,27 +1,25 @@
 """Predicts one process's parts. The processes of a prediction share files, and no collective."""
 
-import json
 import logging
-from pathlib import Path
 from typing import Any
 
 from train_entry.commands.loaded_model import LoadedModel
 from train_entry.commands.prediction.columns import RowMaker
 from train_entry.commands.prediction.inputs import PlannedExamples
 from train_entry.commands.prediction.work import Work
-from train_entry.commands.requests import serve_request
 from train_entry.console import log
-from train_entry.gc_settings import collect_garbage_rarely
 from train_entry.runs.history import json_line
 from train_entry.runs.starting.inputs import vouch_for_stores
 from train_entry.storage import Location, access_memory, retry_policy
+from train_entry.storage.code_archive import make_importable
 
 
-def _serve(request: dict[str, Any]) -> None:
-    collect_garbage_rarely()
+def predict_parts(request: dict[str, Any]) -> None:
+    """Predicts the missing parts that fall to the rank in `predict_share`'s request."""
     retry_policy.ride_out_outages()
-    given, rank, processes = json.loads(Path(request["file"]).read_text()), request["rank"], request["processes"]
-    work = Work.model_validate(given["work"])
+    for folder in request["code"]:  # which the launcher has found since it started this process
+        make_importable(Location(folder), first=False)
+    work, rank, processes = Work.model_validate(request["work"]), request["rank"], request["processes"]
     parts, plan = work.parts, work.plan
     access_memory.vouch_for(parts.folder.url)  # which the process that started this one has just read
     if parts.plan() != plan:
@@ -29,7 +27,7 @@ def _serve(request: dict[str, Any]) -> None:
     is_under_way = len(parts.missing(plan)) < plan.count  # then the job has had every permission that it needs
     for url in filter(None, (work.model, work.data) if is_under_way else ()):
         access_memory.vouch_for(url)
-    found = work.found(given["experiment"])
+    found = work.found(request["experiment"])
     if is_under_way:
         vouch_for_stores(found.experiment)
     log.setLevel(logging.ERROR)  # the launcher has read the data, and has given its warnings
@@ -49,7 +47,3 @@ def _serve(request: dict[str, Any]) -> None:
             lines = "".join(json_line(maker.row(*pair)) for pair in zip(examples, predictions, strict=True))
             planned.reading.check_unchanged()
             parts.write(plan, number, lines)
-
-
-if __name__ == "__main__":
-    serve_request(_serve)
