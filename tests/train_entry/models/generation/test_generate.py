@@ -32,6 +32,7 @@ SEARCHES = {
     "prompt": {"max_new_tokens": 6, "encoder_repetition_penalty": 3.0, "num_beams": 2},
     "bias": {"max_new_tokens": 6, "sequence_bias": [[[0, 7, 9], 50.0]], "forced_bos_token_id": 4},
     "forced": {"max_new_tokens": 6, "forced_bos_token_id": 4, "begin_suppress_tokens": list(range(5, 20))},
+    "forced end": {"max_new_tokens": 3, "min_new_tokens": 2, "forced_eos_token_id": 4},
     "suppressed": {"max_new_tokens": 6, "suppress_tokens": [3, 9, 17], "begin_suppress_tokens": list(range(10, 24))},
 }
 OTHER_DECODERS = {
@@ -177,6 +178,9 @@ def test_a_stop_string_ends_only_its_own_row_and_is_left_out():
     found = generate(model, keys | {"stop_strings": stop}, prompts, tokenizer=tokenizer)
     assert [each.text for each in found] == [text.partition(stop)[0] for text in whole]
     assert [each.finish_reason for each in found] == ["stop", "length", "length"]
+    steps = []
+    generate(model, keys | {"stop_strings": stop}, prompts[:1], tokenizer=tokenizer, on_token=lambda: steps.append(1))
+    assert len(steps) < 10
 
 
 def test_an_end_token_that_the_limit_forced_is_no_stop():
