@@ -81,14 +81,15 @@ def _with_cast_weights(
         return stock(hidden_states, *arguments, **keywords)
     weights: dict[str, Any] = module._parameters
     own = {name: weights[name] for name in names}
-    weights.update({name: _cast(weight, dtype) for name, weight in own.items()})
+    weights.update({name: cast_once(weight, dtype) for name, weight in own.items()})
     try:
         return stock(hidden_states, *arguments, **keywords)
     finally:
         weights.update(own)
 
 
-def _cast(weight: Tensor, dtype: torch.dtype) -> Tensor:
+def cast_once(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """Returns the weight in that type. One that trains is cast only once in a block of `autocast`."""
     casts = None if torch.compiler.is_compiling() else _casts.get()
     if casts is None or weight.dtype == dtype or not weight.requires_grad:
         return weight.to(dtype)

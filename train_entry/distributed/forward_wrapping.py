@@ -1,15 +1,38 @@
-"""The one place where a module's `forward` is replaced: for the CPU kernels, the compiler and sharding."""
+"""The one place where a module's `forward` is replaced: for the kernels, the compiler and sharding."""
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import nn
 
+Hook = TypeVar("Hook", bound=Callable[..., Any])
 
-def wrap_forward(module: nn.Module, wrapper: Callable[..., Any]) -> None:
+_SKIPPABLE_HOOKS: set[Callable[..., Any]] = set()
+
+
+class _SkippableForward(functools.partial[Any]):
+    """A `forward` that computes what the module's own does."""
+
+
+def wrap_forward(module: nn.Module, wrapper: Callable[..., Any], is_skippable: bool = False) -> None:
     """Makes the module call `wrapper(forward, *inputs)`, where `forward` is what it called before.
 
     The module keeps its class, its hooks and the names of its weights, as it would not inside a wrapping module.
     """
-    module.forward = functools.partial(wrapper, module.forward)
+    module.forward = (_SkippableForward if is_skippable else functools.partial)(wrapper, module.forward)
+
+
+def skippable(hook: Hook) -> Hook:
+    """Marks a forward pre-hook that a kernel need not call."""
+    _SKIPPABLE_HOOKS.add(hook)
+    return hook
+
+
+def is_watched(module: nn.Module) -> bool:
+    """Tells whether a kernel must call the module, since a device map or a user has hooked it or changed its pass."""
+    forward = vars(module).get("forward")
+    if module._forward_hooks or module._backward_hooks or module._backward_pre_hooks:
+        return True
+    is_replaced = forward is not None and type(forward) is not _SkippableForward
+    return is_replaced or not all(hook in _SKIPPABLE_HOOKS for hook in module._forward_pre_hooks.values())

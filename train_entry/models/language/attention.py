@@ -12,9 +12,9 @@ import transformers
 from torch import Tensor, nn
 from torch.nn import functional
 
-from train_entry.models import dropout as fast_dropout
 from train_entry.models.flash_attention import Borders, flash_attention, has_flash_kernel
 from train_entry.models.grouping import PaddedLayout, group_by_length, make_layout
+from train_entry.models.kernels import dropout as fast_dropout
 from train_entry.models.packed_bert.attention import MAX_PADDING
 
 PACKED = "podtrain_packed"

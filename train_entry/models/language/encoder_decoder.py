@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from train_entry.models.adaptations import Adaptations
-from train_entry.models.dropout import dropped
 from train_entry.models.forward import padded_inputs, padded_layout
 from train_entry.models.grouping import make_layout
+from train_entry.models.kernels.dropout import dropped
 from train_entry.models.language.attention import PACKED, PackedAttention, SequenceAttention, attention_implementation
 from train_entry.models.language.cross_entropy import Head
 from train_entry.models.language.head import padded_features, separate_head

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from train_entry.console import log
 from train_entry.models.adaptations import Adaptations
+from train_entry.models.kernels.vocabulary import project
 from train_entry.models.language.cross_entropy import Head
-from train_entry.models.language.training_kernels import project
 
 _IS_SEPARABLE: dict[tuple[type, str], bool] = {}
 """The results of `_head_matches_model`, by the model's class and config."""

@@ -19,6 +19,7 @@ from torch import Tensor, nn
 
 from train_entry.console import log
 from train_entry.distributed.deferred import values_of
+from train_entry.distributed.forward_wrapping import skippable
 from train_entry.errors import InputError, listed
 from train_entry.models.config import Lora
 from train_entry.models.lora.token_rows import (
@@ -249,6 +250,7 @@ def _keep_trained_weights_in_fp32(model: nn.Module) -> None:
             module.register_forward_pre_hook(_cast_input)
 
 
+@skippable
 def _cast_input(module: Any, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
     first = inputs[0] if inputs else None
     if module.weight is None or not (isinstance(first, Tensor) and first.is_floating_point()):

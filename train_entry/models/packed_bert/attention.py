@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from train_entry.models.dropout import dropout_rate
 from train_entry.models.flash_attention import Borders, flash_attention, has_flash_kernel
 from train_entry.models.grouping import PaddedLayout, group_by_length, make_layout
+from train_entry.models.kernels.dropout import dropout_rate
 from train_entry.models.packed_bert.cpu_attention import AttentionWithDropout, HeadLayout
 
 MAX_PADDING = {"cpu": 160, "cuda": 4096}

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from train_entry.models.dropout import dropout_mask
 from train_entry.models.grouping import PaddedLayout, invert_padding
+from train_entry.models.kernels.dropout import dropout_mask
 
 _SAVED_PER_GROUP = 5
 

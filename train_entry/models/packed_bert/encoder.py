@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from train_entry.models.adaptations import Adaptations
-from train_entry.models.dropout import add_dropped, dropout
+from train_entry.models.kernels.dropout import add_dropped, dropout
+from train_entry.models.kernels.projections import joined
 from train_entry.models.packed_bert.attention import PackedAttention
 from train_entry.models.text.tokens import Tokens, array_to_device, concat_ranges
 
@@ -160,10 +161,12 @@ class PackedLayer:
     def _forward(self, hidden_states: Tensor, attention: PackedAttention, rows: Tensor | None) -> Tensor:
         residual = hidden_states if rows is None else hidden_states.index_select(0, rows)
         all_tokens_query = attention.query_rows is None
-        by_head = (self.heads, -1)
-        query = self.q_proj(hidden_states if all_tokens_query else residual).unflatten(1, by_head)
-        key = self.k_proj(hidden_states).unflatten(1, by_head)
-        value = self.v_proj(hidden_states).unflatten(1, by_head)
+        if all_tokens_query:
+            states = joined((self.q_proj, self.k_proj, self.v_proj), hidden_states)
+            query, key, value = states.unflatten(1, (3, self.heads, -1)).unbind(1)
+        else:
+            query = self.q_proj(residual).unflatten(1, (self.heads, -1))
+            key, value = joined((self.k_proj, self.v_proj), hidden_states).unflatten(1, (2, self.heads, -1)).unbind(1)
         attention_output = attention(query, key, value, self.attention_dropout).flatten(1)
         if rows is not None and all_tokens_query:
             attention_output = attention_output.index_select(0, rows)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from train_entry.models.dropout import add_dropped, dropout
+from train_entry.models.kernels.dropout import add_dropped, dropout
 from train_entry.tasks.text_to_pose.spec import PoseModel
 
 

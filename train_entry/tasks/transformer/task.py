@@ -25,8 +25,8 @@ from train_entry.models.building import (
 from train_entry.models.config import TransformerModel
 from train_entry.models.forward import sequence_logits, used_embedding_rows
 from train_entry.models.heads import new_output_layer
+from train_entry.models.kernels.modules import use_kernels
 from train_entry.models.language.other_parts import copy_processor_files, freeze_other_parts, other_parts
-from train_entry.models.language.training_kernels import use_training_kernels
 from train_entry.models.lora.adapter import Adapter, AdapterPlan, add_adapter, load_adapter, save_adapter
 from train_entry.models.lora.targets import whole_modules
 from train_entry.models.rounding import with_rounded_matrices
@@ -56,7 +56,7 @@ class TransformerTask(StreamingSpec, Task):
     default_max_length: ClassVar[int | None] = None
     """The most tokens in a sequence without `data.max_length`, however many more the model could take."""
     writes_text: ClassVar[bool] = False
-    """Whether the model generates text, and so trains with the kernels for language models."""
+    """Whether the model generates text, and so has a language model's loss."""
     tokenizer: Any
     max_length: int
     vocabulary_size: int
@@ -148,8 +148,7 @@ class TransformerTask(StreamingSpec, Task):
         if lora and (plan is None or plan.model is not model):
             raise InputError("model.lora: the task's build_model() must return the model that its parent class builds.")
         adapter = add_adapter(plan, lora, self.untrained_tokens(model)) if lora and plan else None
-        if self.writes_text or (adapter and self.context.autocast_dtype):
-            use_training_kernels(model, fast_path, only_lora=not self.writes_text)
+        use_kernels(model, fast_path)
         return adapter
 
     def trial_loss(self, model: Any) -> Callable[[], Tensor] | None:
@@ -215,14 +214,15 @@ class TransformerTask(StreamingSpec, Task):
             model = load_under_adapter(model_config, self.auto_class, source, base, task, context.build.precision)
             self.add_parts(model, source)
             self.loaded_adapter = load_adapter(model, base, self.auto_class, source.folder(), "model")
-            if context.autocast_dtype:
-                use_training_kernels(model, self.adaptations.fast_path, only_lora=True)
         else:
             # A user's subclass may use the weights outside autocast.
             rounds = context.is_for_inference and context.precision == "bf16" and not self.experiment.has_own_task
             model = load_fine_tuned(model_config, self.auto_class, source, task, context.device if rounds else None)
             self.add_parts(model, source)
         self._record_limits(model, ignore_tokenizer_limit=False)
+        # In 16 bits, an adapter must be scored with the rounding that it was trained with.
+        if context.is_for_inference or (source.is_adapter and context.autocast_dtype):
+            use_kernels(model, self.adaptations.fast_path)
         return model
 
     def _stores_bf16(self, model: Any) -> bool:

@@ -1,0 +1,63 @@
+"""The RMS norm of the Llama family, Gemma and T5, in fewer passes over the activations than transformers makes."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+_FAMILIES = ("Granite", "Llama", "Ministral3", "Mistral", "Mixtral", "Olmo2", "Olmo3", "Phi3", "SmolLM3")
+RMS_NORMS = {f"{family}RMSNorm" for family in (*_FAMILIES, "Qwen2", "Qwen3", "Qwen3Moe")}
+RMS_NORMS |= {"T5LayerNorm", "MT5LayerNorm"}
+OFFSET_RMS_NORMS = {f"{family}RMSNorm" for family in ("Gemma", "Gemma2", "Gemma3", "Qwen3_5")}
+"""The classes that multiply by one plus their weight."""
+
+
+def rms_norm(module: Any, values: Tensor) -> Tensor | None:
+    """Returns the output of one of `RMS_NORMS`. With mixed types, each family rounds in a way of its own."""
+    weight = module.weight
+    return _normalized(values, weight, module.variance_epsilon) if values.dtype == weight.dtype else None
+
+
+def offset_rms_norm(module: Any, values: Tensor) -> Tensor:
+    """Returns the output of one of `OFFSET_RMS_NORMS`. In 16 bits, adding one would round the weight away."""
+    return _normalized(values.float(), module.weight.float() + 1, module.eps).to(values.dtype)
+
+
+def _normalized(values: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    if not values.is_cpu:
+        # CUDA's autocast would turn a 16-bit model's activations into 32-bit ones. The kernel adds in 32 bits anyway.
+        with torch.autocast("cuda", enabled=False):
+            return functional.rms_norm(values, weight.shape, weight, epsilon)
+    if not torch.is_grad_enabled():
+        return _forward(values, weight, epsilon)[0]
+    output: Tensor = _RMSNorm.apply(values, weight, epsilon)
+    return output
+
+
+def _forward(values: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+    """Returns the output, and the factor that normalized each row, (..., 1). It computes in 32 bits or more."""
+    wide = values.to(torch.promote_types(values.dtype, torch.float32))
+    scale = torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square_().div_(len(weight)).add_(epsilon).rsqrt_()
+    return (wide * scale).mul_(weight.to(wide.dtype)).to(values.dtype), scale
+
+
+class _RMSNorm(torch.autograd.Function):
+    """The norm on CPU, where torch has no fused kernel. Its backward pass needs only the input."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        output, scale = _forward(values, weight, epsilon)
+        ctx.save_for_backward(values, scale, weight)
+        return output
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        values, scale, weight = ctx.saved_tensors
+        grad, wide, weight = (each.to(scale.dtype) for each in (*grad_outputs, values, weight))
+        products = grad * wide
+        grad_weight = scale.flatten() @ products.reshape(-1, len(weight)) if ctx.needs_input_grad[1] else None
+        along_input = (products @ weight).unsqueeze(-1).mul_(scale.square())
+        grad_values = torch.mul(grad, weight, out=products).addcmul_(wide, along_input, value=-1 / len(weight))
+        return grad_values.mul_(scale), grad_weight, None

@@ -1,0 +1,190 @@
+"""Linear layers, with or without LoRA. Several that read the same input run as one."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from train_entry.distributed.autocasting import autocast_type, cast_once
+from train_entry.distributed.forward_wrapping import is_watched
+from train_entry.models.kernels import products
+from train_entry.models.kernels.dropout import dropout_rate
+
+
+class _LowRank(NamedTuple):
+    """A LoRA layer's term, which is scaling (dropout(x) A') B'."""
+
+    a: Tensor
+    b: Tensor
+    scaling: float
+    dropout: nn.Module | None
+
+
+class _Layer(NamedTuple):
+    weight: Tensor
+    """(out_features, in_features)."""
+    bias: Tensor | None
+    low_rank: _LowRank | None = None
+
+
+def is_linear(module: nn.Module) -> bool:
+    """Tells whether the module is torch's linear layer, GPT-2's, or peft's LoRA layer, and no subclass of one."""
+    return type(module) is nn.Linear or _is_conv1d(module) or _is_lora(module)
+
+
+def linear(module: nn.Module, values: Tensor) -> Tensor | None:
+    """Returns the output of a module that `is_linear`, or None if its own `forward` should compute that."""
+    if (layer := _layer_of(module)) is None or (dtype := _compute_type(values, [layer])) is None:
+        return None
+    is_faster = layer.low_rank or products.uses_onednn(values, dtype, layer.weight.shape[0])
+    return _project([layer], values, dtype) if is_faster or layer.weight.is_mkldnn else None
+
+
+def joined(modules: Sequence[nn.Module], values: Tensor) -> Tensor:
+    """Returns the outputs of the modules side by side, as (..., sum of their out_features)."""
+    layers = [layer for module in modules if not is_watched(module) and (layer := _layer_of(module))]
+    if len(layers) == len(modules) and _are_alike(layers) and (dtype := _compute_type(values, layers)):
+        return _project(layers, values, dtype)
+    return torch.cat([module(values) for module in modules], -1)
+
+
+def _layer_of(module: Any) -> _Layer | None:
+    if type(module) is nn.Linear:
+        return _Layer(module.weight, module.bias)
+    if _is_conv1d(module):
+        return _Layer(module.weight.T, module.bias)
+    if not _is_lora(module) or len(module.lora_A) != 1 or module.lora_variant or module.merged:
+        return None
+    (name,), base = module.lora_A, module.base_layer
+    if is_watched(base) or module.lora_bias[name] or (layer := _layer_of(base)) is None:
+        return None
+    if module.disable_adapters:
+        return layer
+    a, b, dropout = module.lora_A[name], module.lora_B[name], module.lora_dropout[name]
+    drops = isinstance(dropout, nn.Dropout) and dropout_rate(dropout)
+    return _Layer(*layer[:2], _LowRank(a.weight, b.weight, module.scaling[name], dropout if drops else None))
+
+
+def _is_conv1d(module: nn.Module) -> bool:
+    return (type(module).__name__, type(module).__module__) == ("Conv1D", "transformers.pytorch_utils")
+
+
+def _is_lora(module: nn.Module) -> bool:
+    return (type(module).__name__, type(module).__module__) == ("Linear", "peft.tuners.lora.layer")
+
+
+def _are_alike(layers: Sequence[_Layer]) -> bool:
+    """Tells whether one product can serve the layers. Each adapter that has dropout draws a mask of its own."""
+    kinds = {(layer.bias is None, layer.weight.dtype, layer.weight.is_mkldnn) for layer in layers}
+    return len(kinds) == 1 and not any(layer.low_rank and layer.low_rank.dropout for layer in layers)
+
+
+def _compute_type(values: Tensor, layers: Sequence[_Layer]) -> torch.dtype | None:
+    """Returns autocast's type, or else that of all the factors. An adapter may have more bits than its base."""
+    if values.dtype != torch.float64 and (dtype := autocast_type(values)):
+        return dtype
+    weights = [layer.weight for layer in layers] + [layer.low_rank.a for layer in layers if layer.low_rank]
+    return values.dtype if all(weight.dtype == values.dtype for weight in weights) else None
+
+
+def _project(layers: Sequence[_Layer], values: Tensor, dtype: torch.dtype) -> Tensor:
+    inputs = values.to(dtype)
+    # A frozen weight is cast for each product. To keep its copy would take half of the base's memory again.
+    weights = [cast_once(layer.weight, dtype) if layer.weight.requires_grad else layer.weight for layer in layers]
+    biases = [layer.bias for layer in layers if layer.bias is not None]
+    bias = _concatenated(biases) if biases else None
+    a = b = dropped = None
+    if adapters := [layer.low_rank for layer in layers if layer.low_rank]:
+        a, b = _concatenated([each.a for each in adapters]).to(dtype), _joined_b(layers).to(dtype)
+        dropped = adapters[0].dropout and adapters[0].dropout(inputs)
+    if torch.is_grad_enabled():
+        output: Tensor = _Linear.apply(inputs, dropped, a, b, bias, *weights)
+        return output
+    return _forward(inputs, dropped, a, b, bias, weights)[0]
+
+
+def _joined_b(layers: Sequence[_Layer]) -> Tensor:
+    """Returns the adapters' scaled B along a diagonal, as (sum of out_features, sum of ranks)."""
+    like = next(layer.low_rank.b for layer in layers if layer.low_rank)
+    blocks = [
+        layer.low_rank.b * layer.low_rank.scaling if layer.low_rank else like.new_zeros(layer.weight.shape[0], 0)
+        for layer in layers
+    ]
+    return blocks[0] if len(blocks) == 1 else torch.block_diag(*blocks)
+
+
+def _concatenated(tensors: list[Tensor]) -> Tensor:
+    return tensors[0] if len(tensors) == 1 else torch.cat(tensors)
+
+
+def _forward(
+    inputs: Tensor,
+    dropped: Tensor | None,
+    a: Tensor | None,
+    b: Tensor | None,
+    bias: Tensor | None,
+    weights: Sequence[Tensor],
+) -> tuple[Tensor, Tensor | None]:
+    """Returns x W' + bias + (x A') B', and x A'. The adapter's x is `dropped`, if that is given."""
+    out_features = sum(weight.shape[0] for weight in weights)
+    rows = _as_rows(inputs, out_features)
+    low_rank = term = None
+    if a is not None and b is not None:
+        low_rank = products.multiply(rows if dropped is None else _as_rows(dropped, out_features), [a])
+        term = products.multiply(low_rank, [b])
+    # In 16 bits, a small term would vanish if it were added to the rounded x W'.
+    return products.multiply(rows, weights, bias, term).resize_(*inputs.shape[:-1], out_features), low_rank
+
+
+def _as_rows(values: Tensor, out_features: int) -> Tensor:
+    """Returns the values as a matrix. If oneDNN will pad that for a product, it is padded once for all of them."""
+    rows = values.reshape(-1, values.shape[-1])
+    return products.with_padded_rows(rows) if products.uses_onednn(rows, rows.dtype, out_features) else rows
+
+
+class _Linear(torch.autograd.Function):
+    """`_forward`, with gradients. They have the type of x, and autograd gives those of the weights their own."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        inputs: Tensor,
+        dropped: Tensor | None,
+        a: Tensor | None,
+        b: Tensor | None,
+        bias: Tensor | None,
+        *weights: Tensor,
+    ) -> Tensor:
+        output, low_rank = _forward(inputs, dropped, a, b, bias, weights)
+        reads_inputs = any(ctx.needs_input_grad[5:]) or (a is not None and dropped is None)
+        ctx.save_for_backward(inputs if reads_inputs else None, dropped, a, b, low_rank, *weights)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, dropped, a, b, low_rank, *weights = ctx.saved_tensors
+        needs_inputs, _, _, _, needs_bias, *needs_weights = ctx.needs_input_grad
+        sizes, in_features = [weight.shape[0] for weight in weights], weights[0].shape[1]
+        shape = *grad_outputs[0].shape[:-1], in_features
+        grad = _as_rows(grad_outputs[0], in_features)
+        rows = None if inputs is None else _as_rows(inputs, sum(sizes))
+        grad_inputs = grad_dropped = grad_a = grad_b = None
+        if a is not None:
+            grad_low_rank = products.input_gradient(grad, [b])
+            grad_a = products.weight_gradient(grad_low_rank, rows if dropped is None else _as_rows(dropped, sum(sizes)))
+            grad_b = products.weight_gradient(low_rank, grad).T
+            grad_inputs = products.input_gradient(grad_low_rank, [a]) if needs_inputs else None
+            if dropped is not None:
+                grad_inputs, grad_dropped = None, grad_inputs
+        if needs_inputs:
+            grad_inputs = products.input_gradient(grad, weights, grad_inputs)
+        grad_weights = products.weight_gradient(grad, rows).split(sizes) if any(needs_weights) else [None] * len(sizes)
+        by_inputs = [each if each is None else _shaped(each, shape) for each in (grad_inputs, grad_dropped)]
+        return *by_inputs, grad_a, grad_b, grad.sum(0) if needs_bias else None, *grad_weights
+
+
+def _shaped(rows: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Undoes `_as_rows`."""
+    return rows[: math.prod(shape[:-1])].view(shape)
