@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from train_entry.data.encoded import Column
 from train_entry.models.adaptations import Adaptations
 from train_entry.models.grouping import PaddedLayout, group_by_length, make_layout
+from train_entry.models.kernels.products import with_filler_rows
 from train_entry.models.kernels.vocabulary import project
 from train_entry.models.language.cross_entropy import Logprobs, logprobs_of_logits
 from train_entry.models.packed_bert.encoder import (
@@ -93,7 +94,7 @@ def masked_logprobs(
     """Returns a masked LM's log-probabilities of `labels` at `rows`, both (masked,). `project` explains the flag."""
     if can_pack(model, adaptations):
         features, projection = vocabulary_head(model, last_states(model, tokens, rows, adaptations))
-        logits = project(projection, features, adds_to_grad)
+        logits = project(projection, with_filler_rows(features, projection.out_features), adds_to_grad)
     else:
         logits, _ = token_logits(model, tokens, rows, adaptations)
     return logprobs_of_logits(logits, labels, in_place=adaptations.fast_path.is_on)

@@ -71,3 +71,8 @@ def invert_padding(pad_index: np.ndarray, masks: list[np.ndarray]) -> np.ndarray
     unpad_index = np.empty_like(positions)
     unpad_index[pad_index[positions]] = positions
     return unpad_index
+
+
+def with_fillers(values: Tensor, count: int) -> Tensor:
+    """Returns the values, (rows,), followed by so many copies of the first."""
+    return torch.cat([values, values[:1].expand(count)]) if count else values

@@ -1,11 +1,14 @@
 """Dropout whose masks cost a fraction of torch's on CPU, where drawing them can rival a layer's matrix products."""
 
+import functools
 import math
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+
+_POOL = 2**16
+_RUN = 64
 
 
 def dropout_rate(module: nn.Dropout | None) -> float:
@@ -43,10 +46,20 @@ def _draws_own_mask(values: Tensor) -> bool:
 def dropout_mask(shape: tuple[int, ...], p: float, dtype: torch.dtype) -> Tensor:
     """Returns factors in that shape, each 0 with probability `p` and otherwise 1 / (1 - p).
 
-    Each takes 16 random bits. The seed comes from torch, so seeding and recomputation work as for its own dropout.
+    It copies short runs of them from random places in a shuffled pool, so one random number serves a whole run. The
+    numbers are torch's, so seeding and recomputation work as for its own dropout.
     """
     count = math.prod(shape)
-    threshold = min(round(p * 2**16), 2**16 - 1)
-    bits = np.random.SFC64(int(torch.randint(2**62, ()))).random_raw((count + 3) // 4)
-    kept = torch.from_numpy((bits.view(np.uint16)[:count] >= threshold).view(np.uint8))
-    return kept.to(dtype).mul_(2**16 / (2**16 - threshold)).view(shape)
+    return _runs(p, dtype).index_select(0, torch.randint(_POOL, (-(-count // _RUN),))).view(-1)[:count].view(shape)
+
+
+@functools.lru_cache(16)
+def _runs(p: float, dtype: torch.dtype) -> Tensor:
+    """Returns the run that begins at each place of the pool, as a view. The pool's end joins its start.
+
+    A type of 16 bits rounds the factor. The share that is kept follows it, so that the factors' mean is still 1.
+    """
+    factor = torch.tensor(1 / max(1 - p, 1 / _POOL), dtype=dtype)
+    places = torch.randperm(_POOL, generator=torch.Generator().manual_seed(0))
+    pool = (places < round(_POOL / float(factor))) * factor
+    return torch.cat([pool, pool[: _RUN - 1]]).unfold(0, _RUN, 1)

@@ -64,8 +64,7 @@ def _forward(
 
 
 def _dropout(module: Any, values: Tensor) -> Tensor | None:
-    # In 16 bits, the mask would round the factor that makes up for the dropped values.
-    return dropout(values, module) if values.dtype == torch.float32 and not module.inplace else None
+    return None if module.inplace or module.p == 1 else dropout(values, module)
 
 
 def _tanh_gelu(module: Any, values: Tensor) -> Tensor:

@@ -13,13 +13,15 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from train_entry.distributed.autocasting import autocast_type
+
 _SMALLEST_PRODUCT = 2**20
 """The multiplications below which oneDNN's call costs more than it saves."""
 _FEWEST_COUNTED_ROWS = 16
 """With fewer rows, a product takes as long as reading the weight does."""
 _MOST_JOINED_VALUES = 2**22
 """On a GPU, a copy of larger weights would cost more than the calls that it saves."""
-_ROW_COUNT_BITS = 5
+_ROW_COUNT_BITS = 4
 _PACKED_FOR_ROWS = 64
 
 
@@ -36,21 +38,27 @@ def onednn_types() -> frozenset[torch.dtype]:
 
 def uses_onednn(values: Tensor, dtype: torch.dtype, out_features: int) -> bool:
     """Tells whether oneDNN multiplies these values, (..., in_features), in that type."""
-    if not (values.is_cpu and dtype in onednn_types() and torch.backends.mkldnn.enabled and values.numel()):
-        return False
-    return max(values.numel(), _FEWEST_COUNTED_ROWS * values.shape[-1]) * out_features >= _SMALLEST_PRODUCT
+    in_features = values.shape[-1]
+    return _suits_onednn(values, dtype, values.numel() // max(1, in_features), in_features * out_features)
 
 
 def padded_row_count(rows: int) -> int:
-    """Rounds up to one of 16 counts between two powers of two. oneDNN plans a kernel of 0.5 MB for each shape."""
-    step = 1 << max(rows.bit_length() - _ROW_COUNT_BITS, min(4, max(0, rows.bit_length() - 3)))
+    """Rounds up to one of 8 counts between two powers of two. oneDNN plans a kernel of 0.5 MB for each shape."""
+    step = 1 << max(0, rows.bit_length() - _ROW_COUNT_BITS)
+    step = step if rows <= _FEWEST_COUNTED_ROWS // 2 else max(step, 4)
     return -(-rows // step) * step
 
 
-def with_padded_rows(values: Tensor) -> Tensor:
-    """Returns the matrix in one block of memory, with rows of zeros up to `padded_row_count`."""
-    missing = padded_row_count(len(values)) - len(values)
-    return torch.cat([values, values.new_zeros(missing, values.shape[1])]) if missing else values.contiguous()
+def filler_count(ids: Tensor, rows: int, hidden_size: int) -> int:
+    """Returns the rows to add to a batch of these token ids, so that none of its products needs a padded copy."""
+    is_padded = _suits_onednn(ids, autocast_type(ids) or torch.float32, rows, hidden_size**2)
+    return padded_row_count(rows) - rows if is_padded else 0
+
+
+def with_filler_rows(values: Tensor, out_features: int) -> Tensor:
+    """Returns the values as a matrix. If oneDNN would pad that for a product, it is padded now, once for all."""
+    rows = values.reshape(-1, values.shape[-1])
+    return _padded(rows) if uses_onednn(rows, autocast_type(rows) or rows.dtype, out_features) else rows
 
 
 def packed(weight: Tensor) -> Tensor:
@@ -69,8 +77,8 @@ def multiply(
     sizes = [weight.shape[0] for weight in weights]
     bias = bias if bias is None else bias.to(inputs.dtype)
     if _takes_onednn(inputs, sum(sizes)):
-        rows, inputs = len(inputs), with_padded_rows(inputs)
-        added = added if added is None else with_padded_rows(added)
+        rows, inputs = len(inputs), _padded(inputs)
+        added = added if added is None else _padded(added)
         if len(weights) == 1 or (rows >= inputs.shape[1] and not weights[0].is_mkldnn):
             return _cut(_onednn(inputs, _joined(weights, inputs.dtype), bias, added), rows)
         # The operator cannot write into a part of a matrix, and with so few rows the outputs are the smaller copy.
@@ -104,7 +112,7 @@ def weight_gradient(grad: Tensor, inputs: Tensor) -> Tensor:
     """Returns g' x, as (out_features, in_features)."""
     if not _takes_onednn(grad, inputs.shape[1]):
         return grad.T @ inputs
-    grad, inputs = with_padded_rows(grad), with_padded_rows(inputs)
+    grad, inputs = _padded(grad), _padded(inputs)
     if grad.dtype != torch.float32:  # torch hands these to oneDNN itself
         return grad.T @ inputs
     if grad.shape[1] <= inputs.shape[1]:
@@ -114,9 +122,20 @@ def weight_gradient(grad: Tensor, inputs: Tensor) -> Tensor:
     return torch.mkldnn_linear_backward_weights(grad.to_mkldnn(), inputs.to_mkldnn(), weight, False)[0]
 
 
+def _suits_onednn(like: Tensor, dtype: torch.dtype, rows: int, weight_size: int) -> bool:
+    is_large = rows > 0 and max(rows, _FEWEST_COUNTED_ROWS) * weight_size >= _SMALLEST_PRODUCT
+    return is_large and like.is_cpu and dtype in onednn_types() and bool(torch.backends.mkldnn.enabled)
+
+
 def _takes_onednn(values: Tensor, out_features: int) -> bool:
     # A backward pass that records gradients is itself to be differentiated, and oneDNN's operators cannot be.
     return uses_onednn(values, values.dtype, out_features) and not torch.is_grad_enabled()
+
+
+def _padded(values: Tensor) -> Tensor:
+    """Returns the matrix in one block of memory, with rows of zeros up to `padded_row_count`."""
+    missing = padded_row_count(len(values)) - len(values)
+    return torch.cat([values, values.new_zeros(missing, values.shape[1])]) if missing else values.contiguous()
 
 
 def _onednn(inputs: Tensor, weight: Tensor, bias: Tensor | None, added: Tensor | None) -> Tensor:

@@ -11,6 +11,7 @@ from train_entry.distributed.autocasting import autocast_type, cast_once
 from train_entry.distributed.forward_wrapping import is_watched
 from train_entry.models.kernels import products
 from train_entry.models.kernels.dropout import dropout_rate
+from train_entry.models.kernels.products import with_filler_rows
 
 
 class _LowRank(NamedTuple):
@@ -129,19 +130,13 @@ def _forward(
 ) -> tuple[Tensor, Tensor | None]:
     """Returns x W' + bias + (x A') B', and x A'. The adapter's x is `dropped`, if that is given."""
     out_features = sum(weight.shape[0] for weight in weights)
-    rows = _as_rows(inputs, out_features)
+    rows = with_filler_rows(inputs, out_features)
     low_rank = term = None
     if a is not None and b is not None:
-        low_rank = products.multiply(rows if dropped is None else _as_rows(dropped, out_features), [a])
+        low_rank = products.multiply(rows if dropped is None else with_filler_rows(dropped, out_features), [a])
         term = products.multiply(low_rank, [b])
     # In 16 bits, a small term would vanish if it were added to the rounded x W'.
     return products.multiply(rows, weights, bias, term).resize_(*inputs.shape[:-1], out_features), low_rank
-
-
-def _as_rows(values: Tensor, out_features: int) -> Tensor:
-    """Returns the values as a matrix. If oneDNN will pad that for a product, it is padded once for all of them."""
-    rows = values.reshape(-1, values.shape[-1])
-    return products.with_padded_rows(rows) if products.uses_onednn(rows, rows.dtype, out_features) else rows
 
 
 class _Linear(torch.autograd.Function):
@@ -168,12 +163,14 @@ class _Linear(torch.autograd.Function):
         needs_inputs, _, _, _, needs_bias, *needs_weights = ctx.needs_input_grad
         sizes, in_features = [weight.shape[0] for weight in weights], weights[0].shape[1]
         shape = *grad_outputs[0].shape[:-1], in_features
-        grad = _as_rows(grad_outputs[0], in_features)
-        rows = None if inputs is None else _as_rows(inputs, sum(sizes))
+        grad = with_filler_rows(grad_outputs[0], in_features)
+        rows = None if inputs is None else with_filler_rows(inputs, sum(sizes))
         grad_inputs = grad_dropped = grad_a = grad_b = None
         if a is not None:
             grad_low_rank = products.input_gradient(grad, [b])
-            grad_a = products.weight_gradient(grad_low_rank, rows if dropped is None else _as_rows(dropped, sum(sizes)))
+            grad_a = products.weight_gradient(
+                grad_low_rank, rows if dropped is None else with_filler_rows(dropped, sum(sizes))
+            )
             grad_b = products.weight_gradient(low_rank, grad).T
             grad_inputs = products.input_gradient(grad_low_rank, [a]) if needs_inputs else None
             if dropped is not None:
@@ -186,5 +183,5 @@ class _Linear(torch.autograd.Function):
 
 
 def _shaped(rows: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """Undoes `_as_rows`."""
+    """Undoes `with_filler_rows`."""
     return rows[: math.prod(shape[:-1])].view(shape)

@@ -13,8 +13,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from train_entry.models.flash_attention import Borders, flash_attention, has_flash_kernel
-from train_entry.models.grouping import PaddedLayout, group_by_length, make_layout
+from train_entry.models.grouping import PaddedLayout, group_by_length, make_layout, with_fillers
 from train_entry.models.kernels import dropout as fast_dropout
+from train_entry.models.kernels.causal_attention import BlockLayout, blocked_attention
 from train_entry.models.packed_bert.attention import MAX_PADDING
 
 PACKED = "podtrain_packed"
@@ -53,7 +54,8 @@ class PackedAttention(Protocol):
 class SequenceAttention:
     """The attention of packed queries to the packed keys of the same example. All layers share its layouts.
 
-    `bias` gives T5's relative position bias for a length, as (1, heads, length, length).
+    `bias` gives T5's relative position bias for a length, as (1, heads, length, length). `fillers` counts the rows
+    behind the last query that belong to no example. Nothing attends to them, and their outputs mean nothing.
     """
 
     def __init__(
@@ -63,10 +65,12 @@ class SequenceAttention:
         device: torch.device,
         shared: SharedRows | None = None,
         bias: Callable[[int], Tensor] | None = None,
+        fillers: int = 0,
     ) -> None:
         self._query_lengths, self._key_lengths = query_lengths, key_lengths
         self._device = device
         self._shared = shared
+        self._fillers = fillers
         self._bias = bias and bias(int(key_lengths.max()))
 
     @property
@@ -82,6 +86,10 @@ class SequenceAttention:
         fits_kernel = self._bias is None and options.softcap is None and len(query) > len(self._query_lengths)
         if fits_kernel and has_flash_kernel(query, key, value, options.dropout):
             return self._flash(query, key, value, options)
+        is_plain = self._bias is None and options.sinks is None and not (options.softcap or options.dropout)
+        is_whole = options.window is None or options.window >= self._key_lengths.max()
+        if options.is_causal and is_plain and is_whole and query.is_cpu and self._blocks:
+            return blocked_attention(query, key, value, self._blocks, options.scaling or query.shape[2] ** -0.5)
         query_layout, key_layout = self._layouts
         groups = zip(query_layout.pad(query), key_layout.pad(key), key_layout.pad(value), key_layout.masks, strict=True)
         return query_layout.unpad([self._padded(*group, options) for group in groups])
@@ -146,12 +154,26 @@ class SequenceAttention:
         if self._device.type == "cpu":  # a padded position costs more in a longer sequence, and a group does not
             max_padding = min(max_padding, _MOST_PADDED_SCORES // int(self._key_lengths.mean()))
         layout = group_by_length(self._query_lengths, max_padding, self._device)
-        if shared := self._shared:
-            pad_index, unpad_index = shared.row_of_token[layout.pad_index], layout.unpad_index[shared.token_of_row]
-            layout = replace(layout, pad_index=pad_index, unpad_index=unpad_index)
+        layout = replace(
+            layout, pad_index=self._rows_of(layout.pad_index), unpad_index=self._by_row(layout.unpad_index)
+        )
         if self._key_lengths is self._query_lengths:
             return layout, layout
         return layout, make_layout(layout.groups, self._key_lengths, self._device)
+
+    @functools.cached_property
+    def _blocks(self) -> BlockLayout | None:
+        if (layout := BlockLayout.from_lengths(self._query_lengths)) is None:
+            return None
+        queries, keys = self._rows_of(layout.query_index), self._rows_of(layout.key_index)
+        return replace(layout, query_index=queries, key_index=keys, unpad_index=self._by_row(layout.unpad_index))
+
+    def _rows_of(self, tokens: Tensor) -> Tensor:
+        return self._shared.row_of_token[tokens] if self._shared else tokens
+
+    def _by_row(self, by_token: Tensor) -> Tensor:
+        """Turns a value for each token into one for each row."""
+        return with_fillers(by_token[self._shared.token_of_row] if self._shared else by_token, self._fillers)
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """The log-probabilities of target tokens: from logits, or from a head that computes a chunk of logits at a time."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +10,8 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from train_entry.models.grouping import with_fillers
+from train_entry.models.kernels.products import with_filler_rows
 from train_entry.models.language.early_gradients import EarlyGradients
 from train_entry.models.language.sizes import chunk_rows
 
@@ -46,14 +49,13 @@ def logprobs_of_logits(
 ) -> Logprobs:
     """Returns the log-probabilities of `labels`, (targets,), from the logits, (targets, vocabulary_size).
 
-    With `in_place` it overwrites the logits, and otherwise it calls torch's cross entropy.
+    Further rows of logits are fillers. With `in_place` it overwrites the logits, and otherwise it calls torch's cross
+    entropy.
     """
-    labels = labels.to(logits.device)
-    correct = 0 if torch.is_grad_enabled() else (logits.argmax(-1) == labels).sum()
-    if in_place:
-        values = _LabelLogprobs.apply(logits, labels, label_smoothing)
-    else:
-        values = _torch_logprobs(logits, labels, label_smoothing)
+    count, labels = len(labels), labels.to(logits.device)
+    correct = 0 if torch.is_grad_enabled() else (logits[:count].argmax(-1) == labels).sum()
+    of_rows = _LabelLogprobs.apply if in_place else _torch_logprobs
+    values = of_rows(logits, with_fillers(labels, len(logits) - count), label_smoothing)[:count]
     if weights is None:
         return Logprobs(values, values.sum(), correct)
     return Logprobs(values.detach(), (values * weights.to(values.device)).sum(), correct)
@@ -73,7 +75,8 @@ def chunked_logprobs(
     chunk_weights = [None] * count if weights is None else weights.tensor_split(count)
 
     def of_chunk(chunk: Tensor, number: int) -> Logprobs:
-        return logprobs_of_logits(head.logits(chunk), chunk_labels[number], chunk_weights[number], label_smoothing)
+        logits = head.logits(with_filler_rows(chunk, head.vocabulary_size))
+        return logprobs_of_logits(logits, chunk_labels[number], chunk_weights[number], label_smoothing)
 
     if not torch.is_grad_enabled():
         return concatenated([of_chunk(chunk, number) for number, chunk in enumerate(chunks)])
@@ -125,7 +128,8 @@ class _LabelLogprobs(torch.autograd.Function):
         expected = shifted.gather(1, labels[:, None])[:, 0]
         if smoothing:
             expected = (1 - smoothing) * expected + smoothing * shifted.mean(1)
-        exponentials = shifted.exp_()
+        # On CPU, exp2 takes a quarter of the time of exp, which goes through MKL.
+        exponentials = shifted.mul_(math.log2(math.e)).exp2_() if shifted.is_cpu else shifted.exp_()
         sums = exponentials.sum(1)
         ctx.save_for_backward(exponentials, sums, labels)
         ctx.smoothing = smoothing

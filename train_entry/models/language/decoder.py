@@ -10,6 +10,8 @@ from torch import Tensor
 
 from train_entry.models.adaptations import Adaptations
 from train_entry.models.forward import padded_inputs, padded_layout
+from train_entry.models.grouping import with_fillers
+from train_entry.models.kernels.products import filler_count
 from train_entry.models.language.attention import PACKED, SequenceAttention, SharedRows, attention_implementation
 from train_entry.models.language.cross_entropy import Head
 from train_entry.models.language.head import head_inputs, padded_features, separate_head
@@ -88,8 +90,10 @@ def _features(
     rows = torch.arange(len(ids), device=device)
     if shared := _shared_rows(tokens, groups):
         ids, positions, rows = ids[shared.token_of_row], positions[shared.token_of_row], shared.row_of_token
-    attention = SequenceAttention(tokens.lengths, tokens.lengths, device, shared)
     decoder = model.get_decoder()
+    fillers = filler_count(ids, len(ids), decoder.config.hidden_size)
+    ids, positions = with_fillers(ids, fillers), with_fillers(positions, fillers)
+    attention = SequenceAttention(tokens.lengths, tokens.lengths, device, shared, fillers=fillers)
     if decoder.config.model_type in LINEAR_ATTENTION_DECODERS:
         keep_examples_apart(decoder)
     with attention_implementation([decoder.config], PACKED):

@@ -9,8 +9,10 @@ from torch import Tensor
 
 from train_entry.models.adaptations import Adaptations
 from train_entry.models.forward import padded_inputs, padded_layout
-from train_entry.models.grouping import make_layout
+from train_entry.models.grouping import make_layout, with_fillers
 from train_entry.models.kernels.dropout import dropped
+from train_entry.models.kernels.products import filler_count
+from train_entry.models.kernels.vocabulary import embedded
 from train_entry.models.language.attention import PACKED, PackedAttention, SequenceAttention, attention_implementation
 from train_entry.models.language.cross_entropy import Head
 from train_entry.models.language.head import padded_features, separate_head
@@ -69,17 +71,23 @@ def _packed_features(
     `memory_rows` has the indices of each target's source tokens, and `memory_lengths` how many each target has.
     """
     ids, lengths = decoder_inputs.ids, decoder_inputs.lengths
-    memory = encoder_states(model, sources).index_select(1, memory_rows)
-    own = SequenceAttention(lengths, lengths, ids.device, bias=position_bias(model.get_decoder()))
-    to_sources = SequenceAttention(lengths, memory_lengths, ids.device)
-    return decoder_states(model, ids, _positions(lengths), memory, own, to_sources)
+    fillers = _filler_count(model, ids)
+    memory = encoder_states(model, sources).index_select(
+        1, with_fillers(memory_rows, _filler_count(model, memory_rows))
+    )
+    own = SequenceAttention(lengths, lengths, ids.device, bias=position_bias(model.get_decoder()), fillers=fillers)
+    to_sources = SequenceAttention(lengths, memory_lengths, ids.device, fillers=fillers)
+    states = decoder_states(model, with_fillers(ids, fillers), _positions(lengths, fillers), memory, own, to_sources)
+    return states[: len(ids)]
 
 
 def encoder_states(model: Any, sources: Tokens) -> Tensor:
     """Runs the encoder on packed sources. Returns (1, tokens, hidden_size)."""
-    encoder, lengths = model.get_encoder(), sources.lengths
-    own = SequenceAttention(lengths, lengths, sources.ids.device, bias=position_bias(encoder))
-    return _run_stack(encoder, sources.ids, _positions(lengths), None, full_attention=own)
+    encoder, ids, lengths = model.get_encoder(), sources.ids, sources.lengths
+    fillers = _filler_count(model, ids)
+    own = SequenceAttention(lengths, lengths, ids.device, bias=position_bias(encoder), fillers=fillers)
+    states = _run_stack(encoder, with_fillers(ids, fillers), _positions(lengths, fillers), None, full_attention=own)
+    return states[:, : len(ids)]
 
 
 def decoder_states(
@@ -111,8 +119,12 @@ def _is_t5(stack: Any) -> bool:
     return hasattr(stack, "block")
 
 
-def _positions(lengths: np.ndarray) -> np.ndarray:
-    return concat_ranges(np.zeros_like(lengths), lengths)
+def _filler_count(model: Any, rows: Tensor) -> int:
+    return filler_count(rows, len(rows), model.config.d_model)
+
+
+def _positions(lengths: np.ndarray, fillers: int) -> np.ndarray:
+    return np.pad(concat_ranges(np.zeros_like(lengths), lengths), (0, fillers))
 
 
 def _run_stack(
@@ -126,7 +138,7 @@ def _run_stack(
 
 
 def _t5_stack(stack: Any, ids: Tensor, memory: Tensor | None, attentions: dict[str, PackedAttention]) -> Tensor:
-    states = stack.dropout(stack.embed_tokens(ids[None]))
+    states = stack.dropout(embedded(stack.embed_tokens, ids[None]))
     # Without one, a block would make a bias for all pairs of tokens in the batch.
     unused_bias = states.new_zeros(())
     for block in stack.block:

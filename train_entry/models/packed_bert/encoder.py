@@ -16,6 +16,7 @@ from torch.nn import functional
 
 from train_entry.models.adaptations import Adaptations
 from train_entry.models.kernels.dropout import add_dropped, dropout
+from train_entry.models.kernels.products import filler_count
 from train_entry.models.kernels.projections import joined
 from train_entry.models.packed_bert.attention import PackedAttention
 from train_entry.models.text.tokens import Tokens, array_to_device, concat_ranges
@@ -42,21 +43,28 @@ def packed_states(encoder: Any, tokens: Tokens, rows: Tensor | None, adaptations
 
     With `rows`, the last of these is (rows, hidden_size), for the tokens at those indices.
     """
-    attention = last_attention = PackedAttention(tokens.lengths, tokens.ids.device)
-    # On a GPU all tokens keep their queries: sorting the rows into sequences would make the host wait.
-    if rows is not None and rows.is_cpu and len(rows):
-        last_attention = attention.with_queries_at(rows)
     states = _embed(encoder.embeddings, tokens)
     blocks = encoder.transformer.layer if hasattr(encoder, "transformer") else encoder.encoder.layer
     layers = [PackedLayer(block, encoder.config.num_attention_heads, adaptations) for block in blocks]
     yield states if layers or rows is None else states[rows]
+
+    count, width = states.shape
+    last_count, fillers = count if rows is None else len(rows), filler_count(tokens.ids, count, width)
+    states = functional.pad(states, (0, 0, 0, fillers)) if fillers else states
+    attention = last_attention = PackedAttention(_with_filler_sequences(tokens.lengths, fillers), states.device)
+    # On a GPU all tokens keep their queries: sorting the rows into sequences would make the host wait.
+    if rows is not None and rows.is_cpu and len(rows):
+        # The fillers repeat rows from all over the batch, so that no sequence gets many more queries.
+        repeated = np.linspace(0, len(rows) - 1, filler_count(rows, len(rows), width), dtype=np.int64)
+        rows = torch.cat([rows, rows[repeated]])
+        last_attention = attention.with_queries_at(rows)
     for layer in layers:
         arguments = (states, last_attention, rows) if layer is layers[-1] else (states, attention, None)
         if layer.block.gradient_checkpointing and layer.block.training:
             states = layer.block._gradient_checkpointing_func(layer, *arguments)
         else:
             states = layer(*arguments)
-        yield states
+        yield states[: last_count if layer is layers[-1] else count]
 
 
 def last_states(model: Any, tokens: Tokens, rows: Tensor, adaptations: Adaptations) -> Tensor:
@@ -88,6 +96,11 @@ def vocabulary_head(model: Any, states: Tensor) -> tuple[Tensor, nn.Linear]:
     if hasattr(model, "lm_head"):  # RoBERTa and XLM-R
         return model.lm_head.layer_norm(functional.gelu(model.lm_head.dense(states))), model.lm_head.decoder
     return model.vocab_layer_norm(model.activation(model.vocab_transform(states))), model.vocab_projector
+
+
+def _with_filler_sequences(lengths: np.ndarray, fillers: int) -> np.ndarray:
+    """Adds the lengths of sequences that hold so many filler rows, and are no longer than the usual one."""
+    return np.append(lengths, np.bincount(np.arange(fillers) // max(1, int(lengths.mean()))))
 
 
 def _has_plain_projection(model: Any) -> bool:
