@@ -15,10 +15,10 @@ from torch import Tensor
 
 from train_entry.distributed.autocasting import autocast_type
 
-_SMALLEST_PRODUCT = 2**20
+_SMALLEST_PRODUCT = 2**24
 """The multiplications below which oneDNN's call costs more than it saves."""
-_FEWEST_COUNTED_ROWS = 16
-"""With fewer rows, a product takes as long as reading the weight does."""
+_LARGE_WEIGHT = 100_000
+"""oneDNN reads a weight of so many values faster, even for a single row."""
 _MOST_JOINED_VALUES = 2**22
 """On a GPU, a copy of larger weights would cost more than the calls that it saves."""
 _ROW_COUNT_BITS = 4
@@ -45,7 +45,7 @@ def uses_onednn(values: Tensor, dtype: torch.dtype, out_features: int) -> bool:
 def padded_row_count(rows: int) -> int:
     """Rounds up to one of 8 counts between two powers of two. oneDNN plans a kernel of 0.5 MB for each shape."""
     step = 1 << max(0, rows.bit_length() - _ROW_COUNT_BITS)
-    step = step if rows <= _FEWEST_COUNTED_ROWS // 2 else max(step, 4)
+    step = step if rows <= 8 else max(step, 4)
     return -(-rows // step) * step
 
 
@@ -123,7 +123,7 @@ def weight_gradient(grad: Tensor, inputs: Tensor) -> Tensor:
 
 
 def _suits_onednn(like: Tensor, dtype: torch.dtype, rows: int, weight_size: int) -> bool:
-    is_large = rows > 0 and max(rows, _FEWEST_COUNTED_ROWS) * weight_size >= _SMALLEST_PRODUCT
+    is_large = rows > 0 and (weight_size >= _LARGE_WEIGHT or rows * weight_size >= _SMALLEST_PRODUCT)
     return is_large and like.is_cpu and dtype in onednn_types() and bool(torch.backends.mkldnn.enabled)
 
 
