@@ -7,8 +7,9 @@ import transformers
 from torch.nn.utils.rnn import pad_sequence
 
 from tests.support.models.tiny import ARCHITECTURES
-from train_entry.models import dropout, forward
+from train_entry.models import forward
 from train_entry.models.adaptations import UNADAPTED
+from train_entry.models.kernels import dropout
 from train_entry.models.packed_bert.encoder import can_pack
 from train_entry.models.text.tokens import Tokens
 

@@ -11,18 +11,18 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from train_entry.distributed.autocasting import autocast_type
 
-_SMALLEST_PRODUCT = 2**24
+_SMALLEST_PRODUCT = 2**26
 """The multiplications below which oneDNN's call costs more than it saves."""
 _LARGE_WEIGHT = 100_000
 """oneDNN reads a weight of so many values faster, even for a single row."""
 _MOST_JOINED_VALUES = 2**22
 """On a GPU, a copy of larger weights would cost more than the calls that it saves."""
 _ROW_COUNT_BITS = 4
-_PACKED_FOR_ROWS = 64
+_PACKED_FOR_ROWS = _FEWEST_FILLED_ROWS = 64
 
 
 @functools.cache
@@ -49,10 +49,11 @@ def padded_row_count(rows: int) -> int:
     return -(-rows // step) * step
 
 
-def filler_count(ids: Tensor, rows: int, hidden_size: int) -> int:
+def filler_count(ids: Tensor) -> int:
     """Returns the rows to add to a batch of these token ids, so that none of its products needs a padded copy."""
-    is_padded = _suits_onednn(ids, autocast_type(ids) or torch.float32, rows, hidden_size**2)
-    return padded_row_count(rows) - rows if is_padded else 0
+    rows = len(ids)
+    is_padded = _suits_onednn(ids, autocast_type(ids) or torch.float32, rows, _LARGE_WEIGHT)
+    return padded_row_count(rows) - rows if is_padded and rows >= _FEWEST_FILLED_ROWS else 0
 
 
 def with_filler_rows(values: Tensor, out_features: int) -> Tensor:
@@ -61,10 +62,12 @@ def with_filler_rows(values: Tensor, out_features: int) -> Tensor:
     return _padded(rows) if uses_onednn(rows, autocast_type(rows) or rows.dtype, out_features) else rows
 
 
-def packed(weight: Tensor) -> Tensor:
-    """Returns a weight in oneDNN's own layout, which `multiply` reads faster. Almost no other operation takes it."""
-    result: Tensor = torch.ops.mkldnn._reorder_linear_weight(weight.detach().contiguous(), _PACKED_FOR_ROWS)
-    return result
+def packed(weight: nn.Parameter, dtype: torch.dtype) -> nn.Parameter:
+    """Returns the weight in oneDNN's own layout and that type, if all its products would go there, and else itself."""
+    if not _suits_onednn(weight, dtype, 1, weight.numel()):
+        return weight
+    values = torch.ops.mkldnn._reorder_linear_weight(weight.detach().to(dtype).contiguous(), _PACKED_FOR_ROWS)
+    return nn.Parameter(values, requires_grad=False)
 
 
 def multiply(
@@ -75,6 +78,8 @@ def multiply(
     In 16 bits, `added` joins the sum before that is rounded.
     """
     sizes = [weight.shape[0] for weight in weights]
+    if not inputs.shape[0]:
+        return inputs.new_empty(0, sum(sizes))
     bias = bias if bias is None else bias.to(inputs.dtype)
     if _takes_onednn(inputs, sum(sizes)):
         rows, inputs = len(inputs), _padded(inputs)

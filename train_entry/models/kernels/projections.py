@@ -168,9 +168,8 @@ class _Linear(torch.autograd.Function):
         grad_inputs = grad_dropped = grad_a = grad_b = None
         if a is not None:
             grad_low_rank = products.input_gradient(grad, [b])
-            grad_a = products.weight_gradient(
-                grad_low_rank, rows if dropped is None else with_filler_rows(dropped, sum(sizes))
-            )
+            adapters_rows = rows if dropped is None else with_filler_rows(dropped, sum(sizes))
+            grad_a = products.weight_gradient(grad_low_rank, adapters_rows)
             grad_b = products.weight_gradient(low_rank, grad).T
             grad_inputs = products.input_gradient(grad_low_rank, [a]) if needs_inputs else None
             if dropped is not None:

@@ -67,7 +67,7 @@ class _BlockedLinear(torch.autograd.Function):
 def _add_weight_gradient(total: Tensor, grad: Tensor, inputs: Tensor, beta: int) -> None:
     """Sets `total` to g' x + beta `total`."""
     if not products.uses_onednn(grad, grad.dtype, inputs.shape[1]):
-        total.addmm_(grad.T, inputs, beta=beta)
+        torch.addmm(total, grad.T, inputs, beta=beta, out=total)
         return
     for rows, columns in zip(total.split(2 * _VOCABULARY_BLOCK), grad.split(2 * _VOCABULARY_BLOCK, 1), strict=True):
         (rows.add_ if beta else rows.copy_)(products.weight_gradient(columns, inputs))

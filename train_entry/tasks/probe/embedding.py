@@ -182,11 +182,14 @@ class Embedder:
 
     @functools.cached_property
     def _adaptations(self) -> Adaptations:
-        from train_entry.models.trial import check_frozen_encoder  # which imports transformers
+        from train_entry.models.kernels.packing import prepare_for_inference  # both import transformers
+        from train_entry.models.trial import check_frozen_encoder
 
-        language_model = self._language_model
+        encoder, tokenizer, limit = self._language_model
         with self._autocast():
-            return check_frozen_encoder(*language_model)
+            adaptations = check_frozen_encoder(encoder, tokenizer, limit)
+        prepare_for_inference(encoder, adaptations, torch.bfloat16 if self._is_bf16 else None)
+        return adaptations
 
     def _autocast(self) -> contextlib.AbstractContextManager[Any]:
         return autocast(self.context.device, torch.bfloat16) if self._is_bf16 else contextlib.nullcontext()

@@ -26,6 +26,7 @@ from train_entry.models.config import TransformerModel
 from train_entry.models.forward import sequence_logits, used_embedding_rows
 from train_entry.models.heads import new_output_layer
 from train_entry.models.kernels.modules import use_kernels
+from train_entry.models.kernels.packing import prepare_for_inference
 from train_entry.models.language.other_parts import copy_processor_files, freeze_other_parts, other_parts
 from train_entry.models.lora.adapter import Adapter, AdapterPlan, add_adapter, load_adapter, save_adapter
 from train_entry.models.lora.targets import whole_modules
@@ -209,19 +210,22 @@ class TransformerTask(StreamingSpec, Task):
         self.tokenizer = load_tokenizer(source, "model", model_config.tokenizer_class, **self.tokenizer_defaults)
         self.source, self.tokenizer_limit = source, self.tokenizer.model_max_length
         self.after_tokenizer_loaded(is_trained=True)
+        # A user's subclass may read the weights, and use them outside autocast.
+        is_only_run = context.is_for_inference and not self.experiment.has_own_task
         if source.is_adapter:
             base = self._base_of(source)
             model = load_under_adapter(model_config, self.auto_class, source, base, task, context.build.precision)
             self.add_parts(model, source)
             self.loaded_adapter = load_adapter(model, base, self.auto_class, source.folder(), "model")
         else:
-            # A user's subclass may use the weights outside autocast.
-            rounds = context.is_for_inference and context.precision == "bf16" and not self.experiment.has_own_task
+            rounds = is_only_run and context.precision == "bf16"
             model = load_fine_tuned(model_config, self.auto_class, source, task, context.device if rounds else None)
             self.add_parts(model, source)
         self._record_limits(model, ignore_tokenizer_limit=False)
+        if is_only_run:
+            prepare_for_inference(model.to(context.device), self.adaptations, context.autocast_dtype)
         # In 16 bits, an adapter must be scored with the rounding that it was trained with.
-        if context.is_for_inference or (source.is_adapter and context.autocast_dtype):
+        elif context.is_for_inference or (source.is_adapter and context.autocast_dtype):
             use_kernels(model, self.adaptations.fast_path)
         return model
 

@@ -12,12 +12,13 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from tests.support.models.language_models import DECODERS, ENCODER_DECODERS, language_model, long_rope
 from train_entry.models.adaptations import UNADAPTED, Adaptations, FastPath
-from train_entry.models.language import cross_entropy, logprobs, training_kernels
+from train_entry.models.kernels import vocabulary
+from train_entry.models.kernels.modules import use_kernels
+from train_entry.models.language import cross_entropy, logprobs
 from train_entry.models.language.attention import same_attention_when_recomputing
 from train_entry.models.language.decoder import PACKED_DECODERS, PACKED_MULTIMODAL, can_pack_decoder
 from train_entry.models.language.encoder_decoder import PACKED_ENCODER_DECODERS, can_pack_encoder_decoder
 from train_entry.models.language.logprobs import sum_per_sequence, token_logprobs
-from train_entry.models.language.training_kernels import use_training_kernels
 from train_entry.models.packed_bert import attention
 from train_entry.models.text.tokens import Tokens
 
@@ -37,7 +38,7 @@ def long_unless(names, in_ci):
 def several_groups_and_chunks(monkeypatch):
     monkeypatch.setitem(attention.MAX_PADDING, "cpu", 6)
     monkeypatch.setattr(cross_entropy, "chunk_rows", lambda vocabulary, device: 7)
-    monkeypatch.setattr(training_kernels, "_VOCABULARY_BLOCK", 40)
+    monkeypatch.setattr(vocabulary, "_VOCABULARY_BLOCK", 40)
 
 
 def model_of(architecture, lora=None, dropout=False, **config):
@@ -107,7 +108,7 @@ def gradients(model, loss):
 
 def check_equals_stock(model, common=0, recompute=False, tolerance=1e-5):
     stock, device = copy.deepcopy(model), model.device
-    use_training_kernels(model, FastPath())
+    use_kernels(model, FastPath())
     tokens = random_tokens(LENGTHS, common, device)
     targets = random_tokens(TARGET_LENGTHS, device=device) if model.config.is_encoder_decoder else None
     count = len(targets.ids) if targets else targets_of(tokens).sum()

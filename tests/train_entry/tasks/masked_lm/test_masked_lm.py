@@ -10,7 +10,7 @@ from tests.support.processes import on_ranks
 from tests.support.training import encoded, fit, history, weights_of
 from tests.train_entry.data.test_token_files import write_pair
 from train_entry import InputError, Trainer, load_experiment
-from train_entry.models.language import training_kernels
+from train_entry.models.kernels import vocabulary
 from train_entry.tasks.base import Draw
 from train_entry.tasks.masked_lm.task import Masker
 
@@ -42,7 +42,7 @@ def test_the_loss_equals_the_stock_models_with_the_head_on_masked_positions_only
 @pytest.mark.parametrize("frozen", [False, True])
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_the_training_loss_and_its_gradients_equal_the_stock_models(make, monkeypatch, architecture, frozen):
-    monkeypatch.setattr(training_kernels, "_VOCABULARY_BLOCK", 24)
+    monkeypatch.setattr(vocabulary, "_VOCABULARY_BLOCK", 24)
     keys = {"model.dropout": 0.0, "model.freeze.embeddings": frozen, "train.device": "cpu", "data.max_length": 60}
     with Trainer(load_experiment(make("masked_lm", architecture), keys)) as trainer:
         task, model = trainer.task, trainer.model

@@ -13,7 +13,7 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 from tests.support.models.language_models import language_model
 from train_entry.models.adaptations import FastPath
 from train_entry.models.config import Lora
-from train_entry.models.language.training_kernels import use_training_kernels
+from train_entry.models.kernels.modules import use_kernels
 from train_entry.models.lora.adapter import AdapterPlan, add_adapter
 
 TOKENS = 37
@@ -51,7 +51,7 @@ def adapted_layer(dtype, dropout=0.0):
 
 
 def with_kernels(module, is_on=True):
-    use_training_kernels(module := copy.deepcopy(module), FastPath(is_on))
+    use_kernels(module := copy.deepcopy(module), FastPath(is_on))
     return module
 
 
