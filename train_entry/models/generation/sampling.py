@@ -1,6 +1,5 @@
 """Draws each row's next token on the device, with random numbers that depend only on its seed and its position."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -19,7 +18,7 @@ _ROOM_FOR_TIES = 32
 class Sampler:
     """Samples as the sampling keys say. transformers' own sampling lets a row's text depend on its neighbours.
 
-    It chooses a block of the vocabulary and then a token in it, each as the largest score plus Gumbel noise. So a row
+    It chooses a block of the vocabulary and then a token in it, each as the largest log-probability plus Gumbel noise. So a row
     needs only a few hundred random numbers, which the host makes without seeing a score. Unlike a draw from the
     cumulative sum, the choice hardly ever depends on the scores' last bits.
     """
@@ -31,13 +30,15 @@ class Sampler:
 
     def draw(self, scores: Tensor, seeds: Sequence[int], generated: np.ndarray) -> Tensor:
         """Returns a token for each row of `scores`. `generated` counts each row's tokens so far."""
-        scores = self._warped(scores)
-        size = math.isqrt(scores.shape[1])
-        blocks = functional.pad(scores, (0, -scores.shape[1] % size), value=-torch.inf).unflatten(1, (-1, size))
+        probabilities = self._warped(scores).softmax(1)
+        size = 2 ** (scores.shape[1].bit_length() // 2 - 1)  # most vocabularies are a multiple of this
+        if missing := -scores.shape[1] % size:
+            probabilities = functional.pad(probabilities, (0, missing))
+        blocks = probabilities.unflatten(1, (-1, size))
         noise = array_to_device(_gumbel(seeds, generated, blocks.shape[1] + size), scores.device)
-        block = (blocks.logsumexp(2) + noise[:, size:]).argmax(1)
+        block = (blocks.sum(2).log() + noise[:, size:]).argmax(1)
         within = blocks.take_along_dim(block[:, None, None], 1)[:, 0]
-        return block * size + (within + noise[:, :size]).argmax(1)
+        return block * size + (within.log() + noise[:, :size]).argmax(1)
 
     def _warped(self, scores: Tensor) -> Tensor:
         scores = self._before_top_k(None, scores)

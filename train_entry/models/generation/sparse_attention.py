@@ -64,7 +64,7 @@ class SparseAttention:
         size, common = query.shape[2], self._common
         query = query * (options.scaling or size**-0.5)
         scores = torch.sparse.sampled_addmm(self._pattern, query.reshape(-1, size), keys.view(-1, size).T, beta=0)
-        self._scores.view(-1).index_copy_(0, self._places, _capped(scores.values(), options))
+        self._scores.view(-1).scatter_(0, self._places, _capped(scores.values(), options))
         if common is not None:
             self._scores[..., : len(common)] = _capped(_product(query, keys[:, common].mT), options)
         if options.sinks is not None:
@@ -75,7 +75,7 @@ class SparseAttention:
             values.view(-1, size),
             self._offsets,
             mode="sum",
-            per_sample_weights=weights.take(self._places),
+            per_sample_weights=weights.reshape(-1).index_select(0, self._places),
             include_last_offset=True,
         ).view(query.shape)
         return output if common is None else output.add_(_product(weights[..., : len(common)], values[:, common]))

@@ -147,9 +147,9 @@ def test_samples_follow_the_distribution_that_transformers_samples_from(keys):
 
 
 def test_top_k_keeps_the_tokens_that_tie_with_its_last_as_in_transformers():
-    scores = torch.zeros(400, 500).index_fill_(1, torch.tensor([3, 250, 251, 499]), 1.0)
+    scores = torch.zeros(400, 501).index_fill_(1, torch.tensor([3, 250, 251, 500]), 1.0)
     drawn = Sampler({"top_k": 2, "top_p": 0.999}).draw(scores, range(400), np.zeros(400, int))
-    assert set(drawn.tolist()) == {3, 250, 251, 499}
+    assert set(drawn.tolist()) == {3, 250, 251, 500}
 
 
 def test_each_token_of_a_sample_has_a_draw_of_its_own():
