@@ -62,7 +62,8 @@ class Generator:
             search = Search(self.settings, self.tokenizer)
             generate_continuously(self.model, continuous, search, self.token_budget, self.on_token)
         if padded:
-            PaddedBatches(self.model, self.tokenizer, self.settings, self.on_token, self.token_budget).generate(padded)
+            batches = PaddedBatches(self.model, self.tokenizer, self.settings, self.on_token, self.token_budget)
+            batches.generate(padded, prompts.ids.device)
         return [self._ended(row.new, row.most) for row in rows]
 
     def _divide(self, rows: list[Row]) -> tuple[list[Row], list[Row]]:

@@ -37,10 +37,10 @@ class PaddedBatches:
     on_token: Callable[[], None]
     token_budget: int
 
-    def generate(self, rows: Sequence[Row]) -> None:
+    def generate(self, rows: Sequence[Row], device: torch.device) -> None:
         """Fills in each row's new tokens. A row that ends before its batch does is padded with an end token."""
         for group in self._groups(rows):
-            self._generate_group(group)
+            self._generate_group(group, device)
 
     def _groups(self, rows: Sequence[Row]) -> list[list[Row]]:
         """Divides the rows into batches that fit the budget, with equal limits and no padding where it matters."""
@@ -65,7 +65,7 @@ class PaddedBatches:
             return not sees_padding(self.model)
         return _takes_left_padding(self.model) and not any(key in self.settings for key in _KEYS_THAT_SEE_LEFT_PADDING)
 
-    def _generate_group(self, rows: list[Row]) -> None:
+    def _generate_group(self, rows: list[Row], device: torch.device) -> None:
         is_encoder_decoder = self.model.config.is_encoder_decoder
         side = "right" if is_encoder_decoder else "left"
         sequences = [torch.from_numpy(row.prompt) for row in rows]
@@ -79,8 +79,8 @@ class PaddedBatches:
         sampling = [_SeededSampling(self.settings, rows)] if self.settings["do_sample"] else []
         with generating_with(self.model, search):
             output = self.model.generate(
-                input_ids=ids.to(self.model.device),
-                attention_mask=mask.to(self.model.device),
+                input_ids=ids.to(device),
+                attention_mask=mask.to(device),
                 generation_config=self.model.generation_config,
                 logits_processor=transformers.LogitsProcessorList(sampling),
                 stopping_criteria=transformers.StoppingCriteriaList([self._after_each_step]),

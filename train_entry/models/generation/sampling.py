@@ -18,9 +18,9 @@ _ROOM_FOR_TIES = 32
 class Sampler:
     """Samples as the sampling keys say. transformers' own sampling lets a row's text depend on its neighbours.
 
-    It chooses a block of the vocabulary and then a token in it, each as the largest log-probability plus Gumbel noise. So a row
-    needs only a few hundred random numbers, which the host makes without seeing a score. Unlike a draw from the
-    cumulative sum, the choice hardly ever depends on the scores' last bits.
+    It chooses a block of the vocabulary and then a token in it, each as the largest log-probability plus Gumbel noise.
+    So a row needs only a few hundred random numbers, which the host makes without seeing a score. Unlike a draw from
+    the cumulative sum, the choice hardly ever depends on the scores' last bits.
     """
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
