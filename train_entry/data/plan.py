@@ -91,6 +91,15 @@ def evaluation_batches(
     return np.split(order, bounds) if count else []
 
 
+def split_by_tokens(batch: np.ndarray, lengths: np.ndarray, max_tokens: int) -> list[np.ndarray]:
+    """Cuts a batch of indices, in its order, into parts that are full of tokens. Padding does not count."""
+    ends, bounds = lengths[batch].cumsum(dtype=np.int64), [0]
+    while (start := bounds[-1]) < len(batch):
+        before = ends[start - 1] if start else 0
+        bounds.append(max(start + 1, int(np.searchsorted(ends, before + max_tokens, side="right"))))
+    return np.split(batch, bounds[1:-1])
+
+
 def default_micro_batches(experiment: Experiment, processes: int) -> int:
     """Returns the `train.micro_batches` of a run that sets none, and first starts on so many processes.
 

@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -6,7 +8,7 @@ from hypothesis import strategies as st
 from train_entry import InputError
 from train_entry.config.loop import Train
 from train_entry.data.loads import Load, PlanLoads
-from train_entry.data.plan import BatchPlan, evaluation_batches
+from train_entry.data.plan import BatchPlan, evaluation_batches, split_by_tokens
 
 LENGTHS = st.lists(st.integers(1, 40), min_size=1, max_size=60).map(np.array)
 BATCHING = st.builds(Train, batch_size=st.integers(1, 20)) | st.builds(Train, max_tokens=st.integers(40, 200))
@@ -62,6 +64,15 @@ def test_evaluation_takes_every_example_once_within_both_limits(lengths, limits)
     for batch in batches:
         assert len(batch) <= (examples or np.inf)
         assert len(batch) == 1 or len(batch) * lengths[batch].max() <= (tokens or np.inf)
+
+
+@given(LENGTHS, st.integers(1, 60))
+def test_a_split_by_tokens_keeps_the_order_and_fills_each_part(lengths, most):
+    batch = np.arange(len(lengths))[::-1]
+    parts = split_by_tokens(batch, lengths, most)
+    assert np.array_equal(np.concatenate(parts), batch)
+    assert all(len(part) == 1 or 0 < lengths[part].sum() <= most for part in parts)
+    assert all(lengths[part].sum() + lengths[after[0]] > most for part, after in itertools.pairwise(parts))
 
 
 @given(LENGTHS, BATCHING, st.integers(1, 9))

@@ -6,6 +6,7 @@ import pytest
 
 from train_entry import InputError, Trainer, load_experiment
 from train_entry.commands.preprocess import Request, preprocess
+from train_entry.training.evaluation import scoring
 
 
 def started(values, overrides=None):
@@ -25,6 +26,23 @@ def test_tables_and_texts(make, task):
     assert trainer.predict([]) == []
     with pytest.raises(InputError, match="need examples with labels"):
         trainer.evaluate(["a cat"])
+
+
+def test_an_encoder_predicts_in_batches_full_of_tokens_unless_their_size_is_given(make, monkeypatch):
+    monkeypatch.setattr(scoring, "_CPU_PREDICTED_TOKENS", 120)
+    values, texts = make(), ["a cat"] * 49 + ["a dog and a cat"] * 20
+
+    def predicted(overrides):
+        trainer, batches = started(values, overrides), []
+        predictions = trainer.task.predictions
+        trainer.task.predictions = lambda model, batch: (
+            batches.append(batch.inputs.lengths) or predictions(model, batch)
+        )
+        return [each["probability"] for each in trainer.predict(texts)], batches
+
+    (probabilities, batches), (expected, given) = predicted({}), predicted({"validation.batch_size": 23})
+    assert all(120 - batch.max() < batch.sum() <= 120 for batch in batches[:-1]) and len(batches) > 1
+    assert list(map(len, given)) == [23] * 3 and probabilities == pytest.approx(expected, abs=1e-6)
 
 
 def test_pairs_and_features(make):

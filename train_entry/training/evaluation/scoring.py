@@ -12,13 +12,13 @@ from torch import nn
 
 from train_entry.config.experiment import Experiment
 from train_entry.context import Context
-from train_entry.data.plan import evaluation_batches
+from train_entry.data.plan import evaluation_batches, split_by_tokens
 from train_entry.distributed.buffers import ModelBuffers
 from train_entry.distributed.devices import map_tensors
 from train_entry.errors import PeerLost, Stopped, first_line
 from train_entry.randomness import permutation, uniform
 from train_entry.tasks.base import Draw, Statistics, Task
-from train_entry.tasks.capabilities import GeneratesText
+from train_entry.tasks.capabilities import GeneratesText, HasFastPath
 from train_entry.tasks.step import Step
 from train_entry.training.losses import mean_losses, real_counts
 
@@ -31,6 +31,8 @@ _MOST_EXAMPLES = 64
 _MOST_TOKENS = 16_384
 # A generator gets more prompts than it runs at once, so that it can refill its KV cache.
 _GENERATED_EXAMPLES = 256
+# A larger batch is no faster on CPU, and only takes more memory.
+_CPU_PREDICTED_TOKENS = 2048
 # Predictions are batched by length within so many examples.
 _WINDOW = 4096
 # The bootstrap draws from so many groups of examples, so many times.
@@ -59,6 +61,9 @@ class Evaluator:
         # Smaller batches would give such a task's own loss other examples to compare.
         self._keeps_batches = task.needs_micro_batches or not _is_built_in(task.prepare_step)
         self._has_default_size = experiment.validation.batch_size is None
+        # These models pad little or not at all, so the tokens alone decide a batch's time and memory.
+        is_encoder = isinstance(task, HasFastPath) and not isinstance(task, GeneratesText)
+        self._predicts_by_tokens = is_encoder and self._has_default_size and _is_built_in(type(task))
 
     def evaluate(self, data: Any) -> dict[str, float]:
         """Returns the losses and the task's metrics."""
@@ -175,13 +180,18 @@ class Evaluator:
         if indices is None:
             return evaluation_batches(len(data), lengths, size, tokens)
         within = None if lengths is None else lengths[indices]
-        return [indices[each] for each in evaluation_batches(len(indices), within, size, tokens)]
+        batches = [indices[each] for each in evaluation_batches(len(indices), within, size, tokens)]
+        if for_predictions and self._predicts_by_tokens and lengths is not None and self._context.device.type == "cpu":
+            return [part for batch in batches for part in split_by_tokens(batch, lengths, _CPU_PREDICTED_TOKENS)]
+        return batches
 
     def _batch_limits(self, for_predictions: bool) -> tuple[int | None, int | None]:
         """Returns the most examples and the most tokens in a batch."""
         task, budget = self._task, self._context.token_budget
         if self._keeps_batches:
             return self._batch_size, self._max_tokens
+        if for_predictions and self._predicts_by_tokens:
+            return None, budget
         if self._has_default_size and isinstance(task, GeneratesText):
             if for_predictions and _is_built_in(task.predictions):  # whose generator keeps to the budget by itself
                 return _GENERATED_EXAMPLES, None
@@ -198,8 +208,8 @@ class Evaluator:
             yield
 
 
-def _is_built_in(method: Callable[..., Any]) -> bool:
-    return method.__module__.startswith("train_entry.")
+def _is_built_in(code: Callable[..., Any]) -> bool:
+    return code.__module__.startswith("train_entry.")
 
 
 def _to_numpy(tensor: torch.Tensor) -> Any:
