@@ -1,5 +1,6 @@
 """Generates text for many prompts at once, so that each gets what it would get alone."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -73,8 +74,7 @@ class Generator:
             return [], rows
         # A row that outgrows the usual rotary frequencies would change those of all the rows in its pass.
         classes = frequency_classes(self.model.config, np.array([len(row.prompt) + row.most for row in rows], int))
-        is_usual = (classes == 0) & np.array([len(row.prompt) > 0 for row in rows], bool)
-        return [rows[index] for index in np.flatnonzero(is_usual)], [rows[index] for index in np.flatnonzero(~is_usual)]
+        return list(itertools.compress(rows, classes == 0)), list(itertools.compress(rows, classes))
 
     def _limits(self, prompt_length: int) -> tuple[int, int]:
         """Returns the fewest and the most new tokens for a prompt. transformers would count its padding too."""
