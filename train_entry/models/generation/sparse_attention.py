@@ -44,8 +44,9 @@ class SparseAttention:
         is_real = np.repeat(ascending < capacity, heads, 1)
         columns = ascending + np.arange(heads)[:, None] // (heads // key_heads) * capacity
         places = order[:, None] + np.arange(0, self._scores.numel(), self._scores.shape[2]).reshape(-1, heads, 1)
-        self._columns, self._places = torch.from_numpy(columns[is_real]), torch.from_numpy(places[is_real])
-        self._offsets = torch.from_numpy(np.append(0, np.repeat(lengths - common, heads).cumsum()))
+        self._columns = torch.from_numpy(columns[is_real].astype(np.int32))
+        self._places = torch.from_numpy(places[is_real])
+        self._offsets = torch.from_numpy(np.append(0, np.repeat(lengths - common, heads).cumsum()).astype(np.int32))
         with warnings.catch_warnings(action="ignore"):  # torch calls its sparse tensors a beta
             self._pattern = torch.sparse_csr_tensor(
                 self._offsets,
@@ -62,11 +63,11 @@ class SparseAttention:
     def attend(self, query: Tensor, keys: Tensor, values: Tensor, options: AttentionOptions) -> Tensor:
         """Takes (rows, heads, head_dim), and the cache's tensors. Returns the output in the shape of `query`."""
         size, common = query.shape[2], self._common
-        query = query * (options.scaling or size**-0.5)
-        scores = torch.sparse.sampled_addmm(self._pattern, query.reshape(-1, size), keys.view(-1, size).T, beta=0)
-        self._scores.view(-1).scatter_(0, self._places, _capped(scores.values(), options))
+        scale, factors = options.scaling or size**-0.5, (query.reshape(-1, size), keys.view(-1, size).T)
+        torch.sparse.sampled_addmm(self._pattern, *factors, beta=0, alpha=scale, out=self._pattern)
+        self._scores.view(-1).scatter_(0, self._places, _capped(self._pattern.values(), options))
         if common is not None:
-            self._scores[..., : len(common)] = _capped(_product(query, keys[:, common].mT), options)
+            self._scores[..., : len(common)] = _capped(_product(query * scale, keys[:, common].mT), options)
         if options.sinks is not None:
             self._scores[..., -1] = options.sinks
         weights = (self._scores if self._bias is None else self._scores + self._bias).softmax(-1)

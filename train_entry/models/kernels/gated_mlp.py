@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from train_entry.distributed.forward_wrapping import is_watched
-from train_entry.models.kernels.projections import joined
+from train_entry.models.kernels.projections import joined, packed_product
 
 _FAMILIES = ("Cohere", "Gemma", "Gemma2", "Gemma3", "Granite", "Llama", "Ministral3", "Mistral", "Olmo2", "Olmo3")
 GATED_MLPS = {f"{family}MLP" for family in (*_FAMILIES, "Qwen2", "Qwen3", "Qwen3Moe", "Qwen3_5", "SmolLM3")}
@@ -19,12 +19,15 @@ class _Activation(NamedTuple):
     forward: Callable[[Tensor], Tensor]
     backward: Callable[..., Tensor]
     """Takes the output's gradient and the input, and writes to `grad_input`."""
+    in_onednn: tuple[str, str]
+    """Its name and its algorithm there."""
 
 
-_SILU = _Activation(functional.silu, torch.ops.aten.silu_backward.grad_input)
+_SILU = _Activation(functional.silu, torch.ops.aten.silu_backward.grad_input, ("swish", ""))
 _TANH_GELU = _Activation(
     functools.partial(functional.gelu, approximate="tanh"),
     functools.partial(torch.ops.aten.gelu_backward.grad_input, approximate="tanh"),
+    ("gelu", "tanh"),
 )
 _ACTIVATIONS = {"SiLU": _SILU, "SiLUActivation": _SILU, "GELUTanh": _TANH_GELU}
 
@@ -34,9 +37,11 @@ def gated_mlp(module: Any, values: Tensor) -> Tensor | None:
     activation = _ACTIVATIONS.get(type(module.act_fn).__name__)
     if activation is None or is_watched(module.act_fn):
         return None
-    gate_and_up = joined((module.gate_proj, module.up_proj), values)
-    gate = _Gate.apply if torch.is_grad_enabled() else _gated
-    output: Tensor = module.down_proj(gate(gate_and_up, activation))
+    projections = module.gate_proj, module.up_proj
+    gated = None if any(map(is_watched, projections)) else packed_product(projections, values, activation.in_onednn)
+    if gated is None:
+        gated = (_Gate.apply if torch.is_grad_enabled() else _gated)(joined(projections, values), activation)
+    output: Tensor = module.down_proj(gated)
     return output
 
 

@@ -38,7 +38,8 @@ def _normalized(values: Tensor, weight: Tensor, epsilon: float) -> Tensor:
 def _forward(values: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
     """Returns the output, and the factor that normalized each row, (..., 1). It computes in 32 bits or more."""
     wide = values.to(torch.promote_types(values.dtype, torch.float32))
-    scale = torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square_().div_(len(weight)).add_(epsilon).rsqrt_()
+    norm = torch.linalg.vector_norm(wide, dim=-1, keepdim=True)
+    scale = torch.full_like(norm, epsilon).addcmul_(norm, norm, value=1 / weight.shape[0]).rsqrt_()
     return (wide * scale).mul_(weight.to(wide.dtype)).to(values.dtype), scale
 
 

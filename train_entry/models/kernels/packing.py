@@ -1,6 +1,7 @@
 """Prepares a model that will only be run: it gets the kernels, and its weights are packed once for oneDNN."""
 
 import collections
+import ctypes
 from typing import Any
 
 import torch
@@ -30,3 +31,6 @@ def prepare_for_inference(model: Any, adaptations: Adaptations, autocast_dtype: 
         is_in_block = any(part.isdigit() for part in name.split(".")) and "lora_" not in name
         if type(module) is nn.Linear and (is_in_block or module is head) and uses[id(module.weight)] == 1:
             module.weight = products.packed(module.weight, autocast_dtype or module.weight.dtype)
+    # The loader's threads made the plain weights, so glibc would keep their memory for those threads alone.
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

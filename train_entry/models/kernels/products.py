@@ -7,6 +7,7 @@ Several weights stand for one matrix, in which they lie one below the other.
 """
 
 import functools
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -14,6 +15,9 @@ import torch
 from torch import Tensor, nn
 
 from train_entry.distributed.autocasting import autocast_type
+
+PackedLayer = tuple[Tensor, Tensor | None]
+"""A packed weight, and its bias."""
 
 _SMALLEST_PRODUCT = 2**26
 """The multiplications below which oneDNN's call costs more than it saves."""
@@ -100,6 +104,26 @@ def multiply(
     for weight, columns in zip(weights, output.split(sizes, 1), strict=True):
         columns.addmm_(inputs, _dense(weight).to(inputs.dtype).T, beta=int(added is not None))
     return output if bias is None else output.add_(bias)
+
+
+def multiply_packed(values: Tensor, layers: Sequence[PackedLayer], gate: tuple[str, str] | None = None) -> Tensor:
+    """Returns each layer's x W' + bias side by side, as (..., out_features). The layers have the type of x.
+
+    It skips the choices of `multiply`, which would take a tenth of a small model's step in generation. With `gate`,
+    oneDNN's name and algorithm of an activation, the result is activation(first output) * second output.
+    """
+    *leading, in_features = values.shape
+    is_padded = (rows := math.prod(leading)) != padded_row_count(rows)
+    inputs = _padded(values.reshape(rows, in_features)) if is_padded else values.contiguous()
+    output: Tensor
+    if gate:
+        operator = torch.ops.mkldnn._linear_pointwise
+        output = operator.binary(inputs, operator.default(inputs, *layers[0], gate[0], [], gate[1]), *layers[1], "mul")
+    elif len(layers) == 1:
+        output = _onednn(inputs, *layers[0], None)
+    else:
+        output = torch.cat([_onednn(inputs, *layer, None) for layer in layers], -1)
+    return output.resize_(*leading, output.shape[1]) if is_padded else output
 
 
 def input_gradient(grad: Tensor, weights: Sequence[Tensor], added: Tensor | None = None) -> Tensor:

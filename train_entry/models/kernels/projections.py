@@ -37,6 +37,8 @@ def is_linear(module: nn.Module) -> bool:
 
 def linear(module: nn.Module, values: Tensor) -> Tensor | None:
     """Returns the output of a module that `is_linear`, or None if its own `forward` should compute that."""
+    if (output := packed_product([module], values)) is not None:
+        return output
     if (layer := _layer_of(module)) is None or (dtype := _compute_type(values, [layer])) is None:
         return None
     is_faster = layer.low_rank or products.uses_onednn(values, dtype, layer.weight.shape[0])
@@ -45,10 +47,26 @@ def linear(module: nn.Module, values: Tensor) -> Tensor | None:
 
 def joined(modules: Sequence[nn.Module], values: Tensor) -> Tensor:
     """Returns the outputs of the modules side by side, as (..., sum of their out_features)."""
-    layers = [layer for module in modules if not is_watched(module) and (layer := _layer_of(module))]
-    if len(layers) == len(modules) and _are_alike(layers) and (dtype := _compute_type(values, layers)):
-        return _project(layers, values, dtype)
+    if not any(map(is_watched, modules)):
+        if (output := packed_product(modules, values)) is not None:
+            return output
+        layers = [layer for module in modules if (layer := _layer_of(module))]
+        if len(layers) == len(modules) and _are_alike(layers) and (dtype := _compute_type(values, layers)):
+            return _project(layers, values, dtype)
     return torch.cat([module(values) for module in modules], -1)
+
+
+def packed_product(modules: Sequence[Any], values: Tensor, gate: tuple[str, str] | None = None) -> Tensor | None:
+    """Returns `products.multiply_packed` for the modules, or None unless all are packed in the type to compute in."""
+    layers = []
+    for module in modules:
+        if type(module) is not nn.Linear or not (weight := module.weight).is_mkldnn:
+            return None
+        layers.append((weight, None if (bias := module.bias) is None else bias.to(weight.dtype)))
+    dtype = autocast_type(values) or values.dtype
+    if torch.is_grad_enabled() or not values.numel() or any(weight.dtype != dtype for weight, _ in layers):
+        return None
+    return products.multiply_packed(values.to(dtype), layers, gate)
 
 
 def _layer_of(module: Any) -> _Layer | None:
