@@ -48,7 +48,7 @@ def predict_share(work: Work, values: dict[str, Any], topology: Topology, worker
     with scratch_folder() as scratch, contextlib.ExitStack() as running:
         # Beside the parts, the encoded data outlives an interruption, and pods can share it.
         cache = parts.folder / "cache" / plan.work if is_pod or parts.folder.is_local else scratch / "cache"
-        request = {"work": work.model_dump(), "experiment": values, "cache": str(cache)}
+        request: dict[str, Any] = {"work": work.model_dump(), "experiment": values, "cache": str(cache)}
         request |= {"processes": topology.world_size, "code": [folder.url for folder in inherited_folders()]}
         assigned = []
         for local_rank, worker in enumerate(workers):

@@ -7,10 +7,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from train_entry.distributed.autocasting import autocast_type
 from train_entry.models.flash_attention import Borders, flash_attention, has_flash_kernel
 from train_entry.models.grouping import PaddedLayout, group_by_length, make_layout
 from train_entry.models.kernels.dropout import dropout_rate
-from train_entry.models.packed_bert.cpu_attention import AttentionWithDropout, HeadLayout
+from train_entry.models.packed_bert.cpu_attention import (
+    SHORT_SEQUENCE,
+    AttentionWithDropout,
+    HeadLayout,
+    attention_for_inference,
+)
 
 MAX_PADDING = {"cpu": 160, "cuda": 4096}
 """The padded positions that a group may have. On a GPU, the kernel launches of one more group cost more than these."""
@@ -42,6 +48,12 @@ class PackedAttention:
         if dropout_p and query.is_cpu:
             layouts = self._head_layout(query), keys._head_layout(query)
             return AttentionWithDropout.apply(query, key, value, *layouts, dropout_p)
+        # In 16 bits, only the fused kernel keeps the scores in 32.
+        is_plain_inference = query.is_cpu and not (
+            torch.is_grad_enabled() or autocast_type(query) or query.itemsize < 4
+        )
+        if is_plain_inference and self.lengths.mean() <= SHORT_SEQUENCE:
+            return attention_for_inference(query, key, value, self._head_layout(query), keys._head_layout(query))
         return self._padded(query, key, value, keys._layout, dropout_p)
 
     def _padded(self, query: Tensor, key: Tensor, value: Tensor, key_layout: PaddedLayout, dropout_p: float) -> Tensor:
@@ -62,7 +74,11 @@ class PackedAttention:
     def _layout(self) -> PaddedLayout:
         """The layout of the queries, whose groups have the same sequences as those of the keys."""
         if self._keys is None or self.query_rows is None:
-            return group_by_length(self.lengths, MAX_PADDING[self.device.type], self.device)
+            # With no backward pass, one more group costs fewer calls.
+            max_padding = MAX_PADDING[self.device.type] // (
+                1 if torch.is_grad_enabled() or self.device.type != "cpu" else 2
+            )
+            return group_by_length(self.lengths, max_padding, self.device)
         sequence_of_query = np.searchsorted(self.lengths.cumsum(), self.query_rows.cpu().numpy(), side="right")
         counts = np.bincount(sequence_of_query, minlength=len(self.lengths))
         order = np.argsort(sequence_of_query, kind="stable")

@@ -1,4 +1,4 @@
-"""Attention with dropout on CPU, which torch's fused kernel lacks.
+"""Attention on CPU where torch's fused kernel does not serve: with dropout, and for inference on short sequences.
 
 The backward pass is written out because on short sequences autograd's bookkeeping costs more than the arithmetic.
 """
@@ -9,10 +9,13 @@ from typing import Any, Self
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from train_entry.models.grouping import PaddedLayout, invert_padding
 from train_entry.models.kernels.dropout import dropout_mask
 
+SHORT_SEQUENCE = 64
+"""The length up to which batched products are faster than the fused kernel."""
 _SAVED_PER_GROUP = 5
 
 
@@ -70,6 +73,21 @@ class HeadLayout:
     def unpad(self, buffer: Tensor, heads: int) -> Tensor:
         """Turns a buffer back into (tokens, heads, head_dim)."""
         return buffer.index_select(0, self.unpad_index).view(-1, heads, buffer.shape[1])
+
+
+def attention_for_inference(
+    query: Tensor, key: Tensor, value: Tensor, query_layout: HeadLayout, key_layout: HeadLayout
+) -> Tensor:
+    """Returns the attention output, in the shape of `query`, with no gradient. Inputs are (tokens, heads, head_dim)."""
+    output = query_layout.new_buffer(query)
+    inputs = query_layout.pad(query), key_layout.pad(key), key_layout.pad(value), key_layout.additive_masks
+    for q, k, v, mask, group_output in zip(*inputs, query_layout.group_views(output), strict=True):
+        if k.shape[1] > SHORT_SEQUENCE:
+            group_output.copy_(functional.scaled_dot_product_attention(q[None], k[None], v[None], mask[None])[0])
+        else:  # the scores are transposed, since a softmax over a last dimension under 16 is not vectorized
+            probs = torch.baddbmm(mask.mT, k, q.mT, alpha=q.shape[2] ** -0.5).softmax(1)
+            torch.bmm(probs.mT, v, out=group_output)
+    return query_layout.unpad(output, query.shape[1])
 
 
 class AttentionWithDropout(torch.autograd.Function):

@@ -174,7 +174,10 @@ class PackedLayer:
     def _forward(self, hidden_states: Tensor, attention: PackedAttention, rows: Tensor | None) -> Tensor:
         residual = hidden_states if rows is None else hidden_states.index_select(0, rows)
         all_tokens_query = attention.query_rows is None
-        if all_tokens_query:
+        if self.k_proj.weight.is_mkldnn:  # packed weights cannot be joined, and their outputs need not be
+            query = self.q_proj(hidden_states if all_tokens_query else residual).unflatten(1, (self.heads, -1))
+            key, value = (each(hidden_states).unflatten(1, (self.heads, -1)) for each in (self.k_proj, self.v_proj))
+        elif all_tokens_query:
             states = joined((self.q_proj, self.k_proj, self.v_proj), hidden_states)
             query, key, value = states.unflatten(1, (3, self.heads, -1)).unbind(1)
         else:

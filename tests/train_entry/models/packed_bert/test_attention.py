@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from train_entry.models.packed_bert import attention
+from train_entry.models.packed_bert import attention, cpu_attention
 from train_entry.models.packed_bert.attention import PackedAttention
 
 LENGTHS = np.array([3, 7, 1, 6, 2])
@@ -41,6 +41,17 @@ def test_outputs_equal_the_formula(monkeypatch, rows, dropout_p):
     monkeypatch.setitem(attention.MAX_PADDING, "cpu", 2)
     query, key, value = inputs()
     found = attention_at(rows)(query[rows or slice(None)], key, value, torch.nn.Dropout(dropout_p))
+    torch.testing.assert_close(found, block_diagonal(query, key, value)[rows or slice(None)])
+
+
+@pytest.mark.parametrize("rows", [None, [18, 0, 4, 17, 3], [10]])
+def test_inference_equals_the_formula_in_short_and_long_groups(monkeypatch, rows):
+    monkeypatch.setitem(attention.MAX_PADDING, "cpu", 4)
+    monkeypatch.setattr(cpu_attention, "SHORT_SEQUENCE", 4)
+    monkeypatch.delattr(PackedAttention, "_padded")
+    query, key, value = inputs()
+    with torch.no_grad():
+        found = attention_at(rows)(query[rows or slice(None)], key, value, torch.nn.Dropout(0.1).eval())
     torch.testing.assert_close(found, block_diagonal(query, key, value)[rows or slice(None)])
 
 
