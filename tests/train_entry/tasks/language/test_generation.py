@@ -12,6 +12,7 @@ from train_entry import InputError, Trainer, load_experiment
 from train_entry.commands.inference import print_predictions
 from train_entry.commands.models import ModelRequest
 from train_entry.errors import Stopped
+from train_entry.models.generation.generate import Generator
 from train_entry.tasks.language.keys import GENERATION_METRICS
 
 TURNS = [("the red cat", "a dog runs"), ("ada", "alan sings in paris"), ("a bird sleeps on", "not"), ("bad", "good")]
@@ -180,3 +181,22 @@ def test_a_stop_ends_a_generation_at_its_next_token(values):
 
 def test_a_stop_within_the_last_generation_of_one_rank_stops_all(values):
     assert on_ranks(2, passes_until_stopped, values | {"validation": {"batch_size": 2}}, 1) == [20, 3]
+
+
+@pytest.mark.parametrize("task", ["causal_lm", pytest.param("seq2seq", marks=pytest.mark.long)])
+def test_the_generator_gets_more_prompts_than_a_training_batch_has_unless_a_size_is_set(make, monkeypatch, task):
+    def sizes(keys):
+        calls.clear()
+        with Trainer(load_experiment(values, {"train.batch_size": 2} | keys)) as trainer:
+            trainer.evaluate("val")
+            return len(trainer.predict("val")), calls
+
+    def recording(generator, prompts, seeds):
+        calls.append(len(seeds))
+        return generate(generator, prompts, seeds)
+
+    values, calls, generate = make(task), [], Generator.generate
+    monkeypatch.setattr(Generator, "generate", recording)
+    rows, found = sizes({})
+    assert rows > 3 and found == [rows, rows]
+    assert max(sizes({"validation.batch_size": 3})[1]) == 3
