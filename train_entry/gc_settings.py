@@ -1,7 +1,12 @@
 """The garbage collector's settings, for the processes that podtrain owns."""
 
 import atexit
+import contextlib
 import gc
+import sys
+from collections.abc import Iterator
+
+_THRESHOLD = 100_000
 
 
 def collect_garbage_rarely() -> None:
@@ -9,5 +14,22 @@ def collect_garbage_rarely() -> None:
 
     Imports make many lasting objects, which Python's defaults would search for cycles over and over.
     """
-    gc.set_threshold(100_000)
+    gc.set_threshold(_THRESHOLD)
     atexit.register(gc.freeze)
+
+
+@contextlib.contextmanager
+def importing_torch() -> Iterator[None]:
+    """Keeps the collector away from all that the block makes, which saves a seventh of the libraries' imports.
+
+    It does nothing in a user's process, or where torch is in use already, whose tensors may yet become garbage.
+    """
+    if gc.get_threshold()[0] != _THRESHOLD or "torch" in sys.modules:
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()

@@ -16,6 +16,7 @@ from train_entry.commands.prediction.inputs import paths_to_predict
 from train_entry.console import ProgressLog, discard_stdout, print_columns, quietly
 from train_entry.data.streams import Examples
 from train_entry.errors import InputError
+from train_entry.gc_settings import importing_torch
 from train_entry.runs.folder import RunFolder
 from train_entry.runs.history import json_line
 from train_entry.runs.starting.identity import data_identity
@@ -23,7 +24,7 @@ from train_entry.storage import Location
 from train_entry.storage.scratch import scratch_folder
 from train_entry.tasks.base import HeadTask, StreamingSpec, Task, encode_split
 from train_entry.tasks.capabilities import Animates
-from train_entry.tasks.registry import spec_of
+from train_entry.tasks.registry import spec_of, task_class
 
 if TYPE_CHECKING:
     from train_entry.commands.loaded_model import LoadedModel
@@ -109,8 +110,10 @@ def _digest(task: Task, examples: Examples) -> str:
 
 def _load(found: FoundModel, request: ModelRequest, scratch: Path) -> "LoadedModel":
     # Imported only now, so that a mistake in the arguments is reported without the wait for torch.
-    from train_entry.commands.loaded_model import LoadedModel
+    with importing_torch():
+        from train_entry.commands.loaded_model import LoadedModel
 
+        task_class(found.experiment.task)
     return LoadedModel(found, Location(str(scratch / "cache")), request.overrides.get("train.device"))
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from train_entry.commands import worker
 from train_entry.console import log_to_stderr, treat_stdout_as_log
-from train_entry.gc_settings import collect_garbage_rarely
+from train_entry.gc_settings import collect_garbage_rarely, importing_torch
 from train_entry.storage.code_archive import inherited_folders
 from train_entry.supervision.exit_status import record_returncodes
 from train_entry.tasks.registry import BUILT_IN, task_class
@@ -25,13 +25,16 @@ def main(folder: Path, task: str) -> None:
     worker.exit_with(os.getppid())  # torchrun does not notice that forked workers have ended well, and would stay
     log_to_stderr()  # first, since libraries keep the stream that they find when they are imported
     treat_stdout_as_log()
-    import torch.distributed.run
+    with importing_torch():
+        import torch.distributed.run
 
-    from train_entry.distributed.process_group import host_store
+        from train_entry.distributed.process_group import host_store
 
-    # torchrun itself wakes CUDA, which a forked process could then not use.
-    if sys.platform == "linux" and os.environ.get("PODTRAIN_FORK") != "0" and not torch.cuda.is_available():
-        _import_for_workers(task)
+        # torchrun itself wakes CUDA, which a forked process could then not use.
+        forks = sys.platform == "linux" and os.environ.get("PODTRAIN_FORK") != "0" and not torch.cuda.is_available()
+        if forks:
+            _import_for_workers(task)
+    if forks:
         gc.freeze()  # or each worker's collector would touch, and so copy, the pages that they share
         program = ["--start-method=fork", "--run-path", worker.__file__]
     else:

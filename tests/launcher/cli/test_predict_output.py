@@ -10,7 +10,7 @@ import pytest
 
 from tests.support.cases import case, sentences
 from tests.support.inference import printed
-from tests.support.processes import PODTRAIN, eventually, podtrain
+from tests.support.processes import PODTRAIN, eventually, podtrain, write_experiment
 from tests.support.training import fit
 from train_entry import InputError, PodtrainError
 from train_entry.commands.prediction.joining import join_parts
@@ -101,6 +101,14 @@ def test_a_prediction_that_was_stopped_goes_on_with_other_processes_and_keeps_th
     assert [row["probability"] for row in rows] == pytest.approx([row["probability"] for row in expected], abs=1e-5)
     assert [each.name for each in tmp_path.iterdir()] == ["out.jsonl"]
     assert "exists. Choose another name" in podtrain(*arguments, code=2).stderr
+
+
+@pytest.mark.long
+def test_the_processes_find_the_code_that_lies_beside_the_experiment(run, tmp_path, tiny):
+    (tmp_path / "beside.py").write_text("from torch.optim import SGD as Own")
+    file = write_experiment(tmp_path, case("classification", tmp_path, tiny()) | {"optimizer": {"type": "beside:Own"}})
+    podtrain("predict", file, "--model", f"{run[0]}/model", "--data", run[1], "--output", tmp_path / "out.jsonl")
+    assert len((tmp_path / "out.jsonl").read_text().splitlines()) == 6400
 
 
 @pytest.mark.parametrize(

@@ -7,15 +7,26 @@ import json
 import sys
 
 from train_entry.commands.requests import run_main
-from train_entry.gc_settings import collect_garbage_rarely
+from train_entry.gc_settings import collect_garbage_rarely, importing_torch
+from train_entry.storage import Location
+from train_entry.storage.code_archive import make_importable
+from train_entry.tasks.registry import BUILT_IN, task_class
 
 
 def _main() -> None:
-    collect_garbage_rarely()  # first, which shortens the import of torch
-    from train_entry.commands.prediction.worker import predict_parts
+    collect_garbage_rarely()
+    with importing_torch():
+        from train_entry.commands.prediction.worker import predict_parts
 
-    if request := sys.stdin.read():
-        predict_parts(json.loads(request))
+        if not (text := sys.stdin.read()):
+            return
+        request = json.loads(text)
+        for folder in request["code"]:  # which the launcher has found since it started this process
+            make_importable(Location(folder), first=False)
+        # The user's folders may hold an own copy of a library.
+        if (task := request["experiment"]["task"]) in BUILT_IN and not request["code"]:
+            task_class(task)
+    predict_parts(request)
 
 
 if __name__ == "__main__":

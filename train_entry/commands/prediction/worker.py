@@ -11,14 +11,11 @@ from train_entry.console import log
 from train_entry.runs.history import json_line
 from train_entry.runs.starting.inputs import vouch_for_stores
 from train_entry.storage import Location, access_memory, retry_policy
-from train_entry.storage.code_archive import make_importable
 
 
 def predict_parts(request: dict[str, Any]) -> None:
     """Predicts the missing parts that fall to the rank in `predict_share`'s request."""
     retry_policy.ride_out_outages()
-    for folder in request["code"]:  # which the launcher has found since it started this process
-        make_importable(Location(folder), first=False)
     work, rank, processes = Work.model_validate(request["work"]), request["rank"], request["processes"]
     parts, plan = work.parts, work.plan
     access_memory.vouch_for(parts.folder.url)  # which the process that started this one has just read
