@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from train_entry.data.encoded import Column
 from train_entry.models.adaptations import Adaptations
 from train_entry.models.grouping import PaddedLayout, group_by_length, make_layout
-from train_entry.models.kernels.products import with_filler_rows
+from train_entry.models.kernels.onednn import with_filler_rows
 from train_entry.models.kernels.vocabulary import project
 from train_entry.models.language.cross_entropy import Logprobs, logprobs_of_logits
 from train_entry.models.packed_bert.encoder import (

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from train_entry.models.grouping import invert_padding
-from train_entry.models.kernels.products import onednn_types
+from train_entry.models.kernels.onednn import multiplying, onednn_types
 
 _BLOCK = 32
 """The queries of a sequence in one product. Sequences of four blocks or more take twice as many."""
@@ -78,16 +78,19 @@ class _BlockedAttention(torch.autograd.Function):
     """
 
     @staticmethod
+    @torch.amp.custom_fwd(device_type="cpu")
     def forward(ctx: Any, queries: Tensor, keys: Tensor, values: Tensor, counts: list[int], scale: float) -> Tensor:
         ctx.save_for_backward(queries, keys, values)
         ctx.counts, ctx.scale = counts, scale
         dtype = _product_type(values)
         output, operands = queries.new_empty(*queries.shape[:2], values.shape[2], dtype=dtype), values.to(dtype)
-        for own, seen, probs in _probabilities(queries, keys, counts, scale):
-            torch.bmm(probs.to(dtype), operands[seen], out=output[own])
+        with multiplying(with_onednn=True):
+            for own, seen, probs in _probabilities(queries, keys, counts, scale):
+                torch.bmm(probs.to(dtype), operands[seen], out=output[own])
         return output.to(values.dtype)
 
     @staticmethod
+    @torch.amp.custom_bwd(device_type="cpu")
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
         blocks = _probabilities(*ctx.saved_tensors[:2], ctx.counts, ctx.scale)
@@ -95,12 +98,13 @@ class _BlockedAttention(torch.autograd.Function):
         grad, queries, keys, values = (each.to(dtype) for each in (*grad_outputs, *ctx.saved_tensors))
         grad_queries = torch.empty_like(queries)
         grad_keys, grad_values = (torch.zeros_like(each, dtype=_wide(dtype)) for each in (keys, values))
-        for own, seen, probs in blocks:
-            probs = probs.to(dtype)
-            grad_values[seen].add_(probs.mT @ grad[own])
-            grad_scores = torch._softmax_backward_data(grad[own] @ values[seen].mT, probs, -1, dtype)
-            torch.bmm(grad_scores, keys[seen], out=grad_queries[own])
-            grad_keys[seen].add_(grad_scores.mT @ queries[own], alpha=ctx.scale)
+        with multiplying(with_onednn=True):
+            for own, seen, probs in blocks:
+                probs = probs.to(dtype)
+                grad_values[seen].add_(probs.mT @ grad[own])
+                grad_scores = torch._softmax_backward_data(grad[own] @ values[seen].mT, probs, -1, dtype)
+                torch.bmm(grad_scores, keys[seen], out=grad_queries[own])
+                grad_keys[seen].add_(grad_scores.mT @ queries[own], alpha=ctx.scale)
         return grad_queries.mul_(ctx.scale), grad_keys, grad_values, None, None
 
 

@@ -11,7 +11,7 @@ from train_entry.distributed.autocasting import autocast_type, cast_once
 from train_entry.distributed.forward_wrapping import is_watched
 from train_entry.models.kernels import products
 from train_entry.models.kernels.dropout import dropout_rate
-from train_entry.models.kernels.products import with_filler_rows
+from train_entry.models.kernels.onednn import uses_onednn, with_filler_rows
 
 
 class _LowRank(NamedTuple):
@@ -41,7 +41,7 @@ def linear(module: nn.Module, values: Tensor) -> Tensor | None:
         return output
     if (layer := _layer_of(module)) is None or (dtype := _compute_type(values, [layer])) is None:
         return None
-    is_faster = layer.low_rank or products.uses_onednn(values, dtype, layer.weight.shape[0])
+    is_faster = layer.low_rank or uses_onednn(values, dtype, layer.weight.shape[0])
     return _project([layer], values, dtype) if is_faster or layer.weight.is_mkldnn else None
 
 
@@ -149,12 +149,15 @@ def _forward(
     """Returns x W' + bias + (x A') B', and x A'. The adapter's x is `dropped`, if that is given."""
     out_features = sum(weight.shape[0] for weight in weights)
     rows = with_filler_rows(inputs, out_features)
-    low_rank = term = None
-    if a is not None and b is not None:
+    if a is None or b is None:
+        low_rank, output = None, products.multiply(rows, weights, bias)
+    else:
         low_rank = products.multiply(rows if dropped is None else with_filler_rows(dropped, out_features), [a])
-        term = products.multiply(low_rank, [b])
-    # In 16 bits, a small term would vanish if it were added to the rounded x W'.
-    return products.multiply(rows, weights, bias, term).resize_(*inputs.shape[:-1], out_features), low_rank
+        if inputs.dtype.itemsize == 2:  # a small term would vanish if it were added to the rounded x W'
+            output = products.multiply(rows, weights, bias, added=products.multiply(low_rank, [b]))
+        else:
+            output = products.multiply(low_rank, [b], added=products.multiply(rows, weights, bias))
+    return output.resize_(*inputs.shape[:-1], out_features), low_rank
 
 
 class _Linear(torch.autograd.Function):
@@ -183,17 +186,17 @@ class _Linear(torch.autograd.Function):
         shape = *grad_outputs[0].shape[:-1], in_features
         grad = with_filler_rows(grad_outputs[0], in_features)
         rows = None if inputs is None else with_filler_rows(inputs, sum(sizes))
-        grad_inputs = grad_dropped = grad_a = grad_b = None
+        grad_inputs = products.input_gradient(grad, weights) if needs_inputs else None
+        grad_dropped = grad_a = grad_b = None
         if a is not None:
             grad_low_rank = products.input_gradient(grad, [b])
             adapters_rows = rows if dropped is None else with_filler_rows(dropped, sum(sizes))
             grad_a = products.weight_gradient(grad_low_rank, adapters_rows)
             grad_b = products.weight_gradient(low_rank, grad).T
-            grad_inputs = products.input_gradient(grad_low_rank, [a]) if needs_inputs else None
-            if dropped is not None:
-                grad_inputs, grad_dropped = None, grad_inputs
-        if needs_inputs:
-            grad_inputs = products.input_gradient(grad, weights, grad_inputs)
+            if needs_inputs and dropped is None:
+                grad_inputs = products.input_gradient(grad_low_rank, [a], added=grad_inputs)
+            elif needs_inputs:
+                grad_dropped = products.input_gradient(grad_low_rank, [a])
         grad_weights = products.weight_gradient(grad, rows).split(sizes) if any(needs_weights) else [None] * len(sizes)
         by_inputs = [each if each is None else _shaped(each, shape) for each in (grad_inputs, grad_dropped)]
         return *by_inputs, grad_a, grad_b, grad.sum(0) if needs_bias else None, *grad_weights

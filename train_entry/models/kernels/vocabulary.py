@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from train_entry.distributed.forward_wrapping import is_watched
 from train_entry.models.kernels import products
+from train_entry.models.kernels.onednn import uses_onednn
 
 _VOCABULARY_BLOCK = 1024
 
@@ -41,7 +42,7 @@ class _BlockedLinear(torch.autograd.Function):
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, adds_to_grad: bool) -> Tensor:
         ctx.save_for_backward(inputs, weight)
         ctx.adds_to_grad = adds_to_grad
-        if weight.is_mkldnn or products.uses_onednn(inputs, inputs.dtype, len(weight)):  # which makes its own blocks
+        if weight.is_mkldnn or uses_onednn(inputs, inputs.dtype, len(weight)):  # which makes its own blocks
             return products.multiply(inputs, [weight], bias)
         output = inputs.new_empty(len(inputs), len(weight))
         for start in range(0, len(weight), _VOCABULARY_BLOCK):
@@ -57,17 +58,8 @@ class _BlockedLinear(torch.autograd.Function):
         _, weight_trains, bias_trains, _ = ctx.needs_input_grad
         grad_weight = None
         if weight_trains and ctx.adds_to_grad and weight.grad is not None:
-            _add_weight_gradient(weight.grad, grad, inputs, beta=1)
+            products.weight_gradient(grad, inputs, added=weight.grad)
         elif weight_trains:
-            _add_weight_gradient(grad_weight := torch.empty_like(weight), grad, inputs, beta=0)
+            grad_weight = products.weight_gradient(grad, inputs)
         grad_bias = grad.new_ones(len(grad)) @ grad if bias_trains else None  # faster than `sum`
         return products.input_gradient(grad, [weight]), grad_weight, grad_bias, None
-
-
-def _add_weight_gradient(total: Tensor, grad: Tensor, inputs: Tensor, beta: int) -> None:
-    """Sets `total` to g' x + beta `total`."""
-    if not products.uses_onednn(grad, grad.dtype, inputs.shape[1]):
-        torch.addmm(total, grad.T, inputs, beta=beta, out=total)
-        return
-    for rows, columns in zip(total.split(2 * _VOCABULARY_BLOCK), grad.split(2 * _VOCABULARY_BLOCK, 1), strict=True):
-        (rows.add_ if beta else rows.copy_)(products.weight_gradient(columns, inputs))

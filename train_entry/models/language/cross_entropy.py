@@ -11,7 +11,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from train_entry.models.grouping import with_fillers
-from train_entry.models.kernels.products import with_filler_rows
+from train_entry.models.kernels.onednn import with_filler_rows
 from train_entry.models.language.early_gradients import EarlyGradients
 from train_entry.models.language.sizes import chunk_rows
 

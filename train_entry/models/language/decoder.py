@@ -11,7 +11,7 @@ from torch import Tensor
 from train_entry.models.adaptations import Adaptations
 from train_entry.models.forward import padded_inputs, padded_layout
 from train_entry.models.grouping import with_fillers
-from train_entry.models.kernels.products import filler_count
+from train_entry.models.kernels.onednn import filler_count
 from train_entry.models.language.attention import PACKED, SequenceAttention, SharedRows, attention_implementation
 from train_entry.models.language.cross_entropy import Head
 from train_entry.models.language.head import head_inputs, padded_features, separate_head

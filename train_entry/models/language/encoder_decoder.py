@@ -11,7 +11,7 @@ from train_entry.models.adaptations import Adaptations
 from train_entry.models.forward import padded_inputs, padded_layout
 from train_entry.models.grouping import make_layout, with_fillers
 from train_entry.models.kernels.dropout import dropped
-from train_entry.models.kernels.products import filler_count
+from train_entry.models.kernels.onednn import filler_count
 from train_entry.models.kernels.vocabulary import embedded
 from train_entry.models.language.attention import PACKED, PackedAttention, SequenceAttention, attention_implementation
 from train_entry.models.language.cross_entropy import Head

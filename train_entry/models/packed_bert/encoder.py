@@ -16,7 +16,7 @@ from torch.nn import functional
 
 from train_entry.models.adaptations import Adaptations
 from train_entry.models.kernels.dropout import add_dropped, dropout
-from train_entry.models.kernels.products import filler_count
+from train_entry.models.kernels.onednn import filler_count
 from train_entry.models.kernels.projections import joined
 from train_entry.models.packed_bert.attention import PackedAttention
 from train_entry.models.text.tokens import Tokens, array_to_device, concat_ranges
