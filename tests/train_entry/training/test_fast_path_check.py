@@ -20,7 +20,7 @@ from tests.support.training import folder_of, history, stop_at, train
 from train_entry.distributed import strategy
 from train_entry.distributed.determinism import rounding_step
 from train_entry.models.generation.cache import KVCache
-from train_entry.models.kernels import projections
+from train_entry.models.kernels import linear
 from train_entry.models.language import attention, cross_entropy
 from train_entry.models.packed_bert import encoder
 from train_entry.training.starting import fast_path_check
@@ -73,7 +73,7 @@ FAULTS = {
     "decoder_sees_ahead": decoder_sees_ahead,
     "cache_mixes_tokens": cache_mixes_tokens,
     "wrong_loss_gradient": lambda: doubled_gradient(cross_entropy._LabelLogprobs, 0),
-    "wrong_adapter_gradient": lambda: doubled_gradient(projections._Linear, 2),  # of A, which is 0 while B is
+    "wrong_adapter_gradient": lambda: doubled_gradient(linear._Linear, 3),  # of A, which is 0 while B is
     "kernel_refuses": kernel_refuses,
     None: contextlib.nullcontext,
 }

@@ -9,22 +9,40 @@ from torch import Tensor
 from torch.nn import functional
 
 from train_entry.distributed.forward_wrapping import is_watched
-from train_entry.models.kernels.projections import joined, packed_product
+from train_entry.models.kernels.projections import after_activation, joined, packed_product
 
 _FAMILIES = ("Cohere", "Gemma", "Gemma2", "Gemma3", "Granite", "Llama", "Ministral3", "Mistral", "Olmo2", "Olmo3")
 GATED_MLPS = {f"{family}MLP" for family in (*_FAMILIES, "Qwen2", "Qwen3", "Qwen3Moe", "Qwen3_5", "SmolLM3")}
 
 
-class _Activation(NamedTuple):
-    forward: Callable[[Tensor], Tensor]
-    backward: Callable[..., Tensor]
+class _Gate(NamedTuple):
+    """function(gate) * up, for the two side by side."""
+
+    function: Callable[[Tensor], Tensor]
+    derivative: Callable[..., Tensor]
     """Takes the output's gradient and the input, and writes to `grad_input`."""
     in_onednn: tuple[str, str]
-    """Its name and its algorithm there."""
+    """The function's name and algorithm there."""
+
+    def __call__(self, values: Tensor) -> Tensor:
+        gate, up = values.chunk(2, -1)
+        return self.function(gate).mul_(up)
+
+    def with_backward(self, values: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+        gate, up = values.chunk(2, -1)
+        activated = self.function(gate)
+
+        def backward(grad: Tensor) -> Tensor:
+            grad_gate, grad_up = (grad_values := values.new_empty(values.shape)).chunk(2, -1)
+            torch.mul(grad, activated, out=grad_up)
+            self.derivative(grad.mul_(up), gate, grad_input=grad_gate)
+            return grad_values
+
+        return activated * up, backward
 
 
-_SILU = _Activation(functional.silu, torch.ops.aten.silu_backward.grad_input, ("swish", ""))
-_TANH_GELU = _Activation(
+_SILU = _Gate(functional.silu, torch.ops.aten.silu_backward.grad_input, ("swish", ""))
+_TANH_GELU = _Gate(
     functools.partial(functional.gelu, approximate="tanh"),
     functools.partial(torch.ops.aten.gelu_backward.grad_input, approximate="tanh"),
     ("gelu", "tanh"),
@@ -32,40 +50,15 @@ _TANH_GELU = _Activation(
 _ACTIVATIONS = {"SiLU": _SILU, "SiLUActivation": _SILU, "GELUTanh": _TANH_GELU}
 
 
-def gated_mlp(module: Any, values: Tensor) -> Tensor | None:
+def gated_mlp(module: Any, values: Tensor) -> Any:
     """Returns the output of one of `GATED_MLPS`, or None if it has another activation."""
     activation = _ACTIVATIONS.get(type(module.act_fn).__name__)
     if activation is None or is_watched(module.act_fn):
         return None
     projections = module.gate_proj, module.up_proj
     gated = None if any(map(is_watched, projections)) else packed_product(projections, values, activation.in_onednn)
-    if gated is None:
-        gated = (_Gate.apply if torch.is_grad_enabled() else _gated)(joined(projections, values), activation)
-    output: Tensor = module.down_proj(gated)
-    return output
-
-
-def _gated(gate_and_up: Tensor, activation: _Activation) -> Tensor:
-    gate, up = gate_and_up.chunk(2, -1)
-    return activation.forward(gate).mul_(up)
-
-
-class _Gate(torch.autograd.Function):
-    """activation(gate) * up. It keeps only its input, and writes both gradients side by side."""
-
-    @staticmethod
-    def forward(ctx: Any, gate_and_up: Tensor, activation: _Activation) -> Tensor:
-        ctx.save_for_backward(gate_and_up)
-        ctx.activation = activation
-        return _gated(gate_and_up, activation)
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor, None]:
-        (grad,), (gate_and_up,) = grad_outputs, ctx.saved_tensors
-        grad_input = torch.empty_like(gate_and_up)
-        (gate, up), (grad_gate, grad_up) = gate_and_up.chunk(2, -1), grad_input.chunk(2, -1)
-        activated = ctx.activation.forward(gate)
-        torch.mul(grad, activated, out=grad_up)
-        ctx.activation.backward(torch.mul(grad, up, out=activated), gate, grad_input=grad_gate)
-        return grad_input, None
+    if gated is not None:
+        return module.down_proj(gated)
+    gate_and_up = joined(projections, values)
+    output = after_activation(module.down_proj, activation, gate_and_up)
+    return module.down_proj(activation(gate_and_up)) if output is None else output

@@ -31,6 +31,8 @@ def _normalized(values: Tensor, weight: Tensor, epsilon: float) -> Tensor:
             return functional.rms_norm(values, weight.shape, weight, epsilon)
     if not torch.is_grad_enabled():
         return _forward(values, weight, epsilon)[0]
+    if weight.detach().abs().min() < torch.finfo(weight.dtype).tiny ** 0.25:  # the output would have lost the input
+        return functional.rms_norm(values, weight.shape, weight, epsilon)
     output: Tensor = _RMSNorm.apply(values, weight, epsilon)
     return output
 
@@ -44,21 +46,25 @@ def _forward(values: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Te
 
 
 class _RMSNorm(torch.autograd.Function):
-    """The norm on CPU, where torch has no fused kernel. Its backward pass needs only the input."""
+    """The norm on CPU, where torch has no fused kernel.
+
+    It keeps its output, as the layer behind it does anyway, and not its input. The backward pass divides by the weight.
+    """
 
     @staticmethod
     def forward(ctx: Any, values: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         output, scale = _forward(values, weight, epsilon)
-        ctx.save_for_backward(values, scale, weight)
+        ctx.save_for_backward(output, scale, weight)
         return output
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor, Tensor | None, None]:
-        values, scale, weight = ctx.saved_tensors
-        grad, wide, weight = (each.to(scale.dtype) for each in (*grad_outputs, values, weight))
-        products = grad * wide
-        grad_weight = scale.flatten() @ products.reshape(-1, len(weight)) if ctx.needs_input_grad[1] else None
-        along_input = (products @ weight).unsqueeze(-1).mul_(scale.square())
-        grad_values = torch.mul(grad, weight, out=products).addcmul_(wide, along_input, value=-1 / len(weight))
-        return grad_values.mul_(scale), grad_weight, None
+        output, scale, weight = ctx.saved_tensors
+        grad, output, weight = (each.to(scale.dtype) for each in (*grad_outputs, output, weight))
+        products = grad * output
+        grad_weight = products.reshape(-1, len(weight)).sum(0).div_(weight) if ctx.needs_input_grad[1] else None
+        along_input = products.sum(-1, keepdim=True)
+        grad_values = torch.mul(grad, weight.square(), out=products)
+        grad_values.addcmul_(output, along_input, value=-1 / len(weight))
+        return grad_values.mul_(weight.reciprocal()).mul_(scale), grad_weight, None

@@ -1,6 +1,5 @@
 """Linear layers, with or without LoRA. Several that read the same input run as one."""
 
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,7 +10,8 @@ from train_entry.distributed.autocasting import autocast_type, cast_once
 from train_entry.distributed.forward_wrapping import is_watched
 from train_entry.models.kernels import products
 from train_entry.models.kernels.dropout import dropout_rate
-from train_entry.models.kernels.onednn import uses_onednn, with_filler_rows
+from train_entry.models.kernels.linear import Activation, Factors, linear_map
+from train_entry.models.kernels.onednn import uses_onednn
 
 
 class _LowRank(NamedTuple):
@@ -54,6 +54,14 @@ def joined(modules: Sequence[nn.Module], values: Tensor) -> Tensor:
         if len(layers) == len(modules) and _are_alike(layers) and (dtype := _compute_type(values, layers)):
             return _project(layers, values, dtype)
     return torch.cat([module(values) for module in modules], -1)
+
+
+def after_activation(module: nn.Module, activation: Activation, values: Tensor) -> Tensor | None:
+    """Returns `module(activation(values))` without keeping the activation's output, or None if it cannot."""
+    layer = None if is_watched(module) else _layer_of(module)
+    if layer and _are_alike([layer]) and _compute_type(values, [layer]) == values.dtype:
+        return _project([layer], values, values.dtype, activation)
+    return None
 
 
 def packed_product(modules: Sequence[Any], values: Tensor, gate: tuple[str, str] | None = None) -> Tensor | None:
@@ -108,7 +116,9 @@ def _compute_type(values: Tensor, layers: Sequence[_Layer]) -> torch.dtype | Non
     return values.dtype if all(weight.dtype == values.dtype for weight in weights) else None
 
 
-def _project(layers: Sequence[_Layer], values: Tensor, dtype: torch.dtype) -> Tensor:
+def _project(
+    layers: Sequence[_Layer], values: Tensor, dtype: torch.dtype, activation: Activation | None = None
+) -> Tensor:
     inputs = values.to(dtype)
     # A frozen weight is cast for each product. To keep its copy would take half of the base's memory again.
     weights = [cast_once(layer.weight, dtype) if layer.weight.requires_grad else layer.weight for layer in layers]
@@ -118,10 +128,7 @@ def _project(layers: Sequence[_Layer], values: Tensor, dtype: torch.dtype) -> Te
     if adapters := [layer.low_rank for layer in layers if layer.low_rank]:
         a, b = _concatenated([each.a for each in adapters]).to(dtype), _joined_b(layers).to(dtype)
         dropped = adapters[0].dropout and adapters[0].dropout(inputs)
-    if torch.is_grad_enabled():
-        output: Tensor = _Linear.apply(inputs, dropped, a, b, bias, *weights)
-        return output
-    return _forward(inputs, dropped, a, b, bias, weights)[0]
+    return linear_map(inputs, Factors(weights, bias, a, b, dropped), activation)
 
 
 def _joined_b(layers: Sequence[_Layer]) -> Tensor:
@@ -136,72 +143,3 @@ def _joined_b(layers: Sequence[_Layer]) -> Tensor:
 
 def _concatenated(tensors: list[Tensor]) -> Tensor:
     return tensors[0] if len(tensors) == 1 else torch.cat(tensors)
-
-
-def _forward(
-    inputs: Tensor,
-    dropped: Tensor | None,
-    a: Tensor | None,
-    b: Tensor | None,
-    bias: Tensor | None,
-    weights: Sequence[Tensor],
-) -> tuple[Tensor, Tensor | None]:
-    """Returns x W' + bias + (x A') B', and x A'. The adapter's x is `dropped`, if that is given."""
-    out_features = sum(weight.shape[0] for weight in weights)
-    rows = with_filler_rows(inputs, out_features)
-    if a is None or b is None:
-        low_rank, output = None, products.multiply(rows, weights, bias)
-    else:
-        low_rank = products.multiply(rows if dropped is None else with_filler_rows(dropped, out_features), [a])
-        if inputs.dtype.itemsize == 2:  # a small term would vanish if it were added to the rounded x W'
-            output = products.multiply(rows, weights, bias, added=products.multiply(low_rank, [b]))
-        else:
-            output = products.multiply(low_rank, [b], added=products.multiply(rows, weights, bias))
-    return output.resize_(*inputs.shape[:-1], out_features), low_rank
-
-
-class _Linear(torch.autograd.Function):
-    """`_forward`, with gradients. They have the type of x, and autograd gives those of the weights their own."""
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        inputs: Tensor,
-        dropped: Tensor | None,
-        a: Tensor | None,
-        b: Tensor | None,
-        bias: Tensor | None,
-        *weights: Tensor,
-    ) -> Tensor:
-        output, low_rank = _forward(inputs, dropped, a, b, bias, weights)
-        reads_inputs = any(ctx.needs_input_grad[5:]) or (a is not None and dropped is None)
-        ctx.save_for_backward(inputs if reads_inputs else None, dropped, a, b, low_rank, *weights)
-        return output
-
-    @staticmethod
-    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
-        inputs, dropped, a, b, low_rank, *weights = ctx.saved_tensors
-        needs_inputs, _, _, _, needs_bias, *needs_weights = ctx.needs_input_grad
-        sizes, in_features = [weight.shape[0] for weight in weights], weights[0].shape[1]
-        shape = *grad_outputs[0].shape[:-1], in_features
-        grad = with_filler_rows(grad_outputs[0], in_features)
-        rows = None if inputs is None else with_filler_rows(inputs, sum(sizes))
-        grad_inputs = products.input_gradient(grad, weights) if needs_inputs else None
-        grad_dropped = grad_a = grad_b = None
-        if a is not None:
-            grad_low_rank = products.input_gradient(grad, [b])
-            adapters_rows = rows if dropped is None else with_filler_rows(dropped, sum(sizes))
-            grad_a = products.weight_gradient(grad_low_rank, adapters_rows)
-            grad_b = products.weight_gradient(low_rank, grad).T
-            if needs_inputs and dropped is None:
-                grad_inputs = products.input_gradient(grad_low_rank, [a], added=grad_inputs)
-            elif needs_inputs:
-                grad_dropped = products.input_gradient(grad_low_rank, [a])
-        grad_weights = products.weight_gradient(grad, rows).split(sizes) if any(needs_weights) else [None] * len(sizes)
-        by_inputs = [each if each is None else _shaped(each, shape) for each in (grad_inputs, grad_dropped)]
-        return *by_inputs, grad_a, grad_b, grad.sum(0) if needs_bias else None, *grad_weights
-
-
-def _shaped(rows: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """Undoes `with_filler_rows`."""
-    return rows[: math.prod(shape[:-1])].view(shape)

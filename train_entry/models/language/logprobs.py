@@ -1,5 +1,7 @@
 """`token_logprobs`, which gives each target token's log-probability. A language model's losses are functions of it."""
 
+import itertools
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -115,17 +117,18 @@ def _in_passes(
 
 
 def _plan_passes(lengths: np.ndarray, groups: np.ndarray) -> list[np.ndarray]:
-    """Deals the groups, largest first, to the first pass that has room. One that fits in none goes alone."""
+    """Deals the groups to the fewest passes that have room, about equally. A group that fits in none goes alone."""
     members = [np.flatnonzero(groups == number) for number in np.unique(groups)]
-    passes: list[list[int]] = []
-    room = np.full(len(members), CPU_PASS_TOKENS)
-    for sequences in sorted(members, key=lambda each: -lengths[each].sum()):
-        size = lengths[sequences].sum()
-        number = int(np.argmax((room >= size) | (room == CPU_PASS_TOKENS)))
-        if number == len(passes):
-            passes.append([])
-        passes[number].extend(sequences)
-        room[number] -= size
+    members.sort(key=lambda each: -lengths[each].sum())
+    sizes = [min(CPU_PASS_TOKENS, lengths[sequences].sum()) for sequences in members]
+    for count in itertools.count(math.ceil(sum(sizes) / CPU_PASS_TOKENS)):
+        loads = np.zeros(count)
+        passes: list[list[int]] = [[] for _ in range(count)]
+        for sequences, size in zip(members, sizes, strict=True):
+            passes[emptiest := loads.argmin()].extend(sequences)
+            loads[emptiest] += size
+        if loads.max() <= CPU_PASS_TOKENS:
+            break
     return [np.array(each) for each in passes]
 
 

@@ -18,7 +18,6 @@ from train_entry.models.generation.keys import Generation
 from train_entry.models.generation.passes import can_use_cache, next_logits
 from train_entry.models.generation.rows import Row
 from train_entry.models.generation.settings import generation_settings
-from train_entry.models.kernels import products
 from train_entry.models.kernels.packing import prepare_for_inference
 from train_entry.models.language.decoder import PACKED_DECODERS, PACKED_MULTIMODAL
 from train_entry.models.language.encoder_decoder import PACKED_ENCODER_DECODERS
@@ -121,16 +120,13 @@ def test_in_16_bits_the_logits_are_as_near_as_the_stock_models(device, kind, arc
     assert 0 < (found - exact).norm() < 2 * (rounded - exact).norm()
 
 
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN here")
 @pytest.mark.parametrize(
     "architecture",
     [pytest.param(name, marks=() if name in ("qwen2", "gemma2") else pytest.mark.long) for name in FAMILIES],
 )
 @torch.no_grad()
-def test_packed_weights_give_the_logits_of_the_stock_model(architecture, monkeypatch):
+def test_packed_weights_give_the_logits_of_the_stock_model(architecture, all_through_onednn):
     """Some passes have 9 rows, which oneDNN gets padded."""
-    monkeypatch.setattr(products, "onednn_types", lambda: {torch.float32})
-    monkeypatch.setattr(products, "_LARGE_WEIGHT", 1)
     model = model_of(architecture)
     model.set_attn_implementation("eager")
     packed, rows = copy.deepcopy(model), rows_for(model)
