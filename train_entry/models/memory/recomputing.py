@@ -26,7 +26,7 @@ def enable_recomputation(model: Any, config: Train) -> "Recomputation | None":
     # The re-entrant kind gives no gradients behind frozen embeddings.
     options: dict[str, Any] = {"use_reentrant": False, "context_fn": same_attention_when_recomputing(model)}
     model.activation_checkpointing_enable(options)
-    # The compiler could not trace the choice, and compiles a recomputed layer to other bits than a kept one.
+    # The compiler could not trace the choice, and may give a recomputed layer other bits than a kept one.
     is_automatic = config.gradient_checkpointing is True and not config.compile
     recomputation = Recomputation(functools.partial(checkpoint, **options)) if is_automatic else None
     for stack in model.modules():
