@@ -16,11 +16,10 @@ from torch import Tensor
 
 from train_entry.distributed.autocasting import autocast_type
 
-_SMALLEST_PRODUCT = 2**22
+_SMALLEST_PRODUCT = 10_000_000
 """The multiplications below which oneDNN's call costs more than it saves."""
 _LARGE_WEIGHT = 100_000
 """oneDNN reads a weight of so many values faster, even for a single row."""
-_ROW_COUNT_BITS = 4
 _FEWEST_FILLED_ROWS = 64
 _CPUINFO = Path("/proc/cpuinfo")
 _AS_IT_IS = contextlib.nullcontext()
@@ -56,8 +55,8 @@ def multiplying(with_onednn: bool) -> contextlib.AbstractContextManager[None]:
 
 
 def padded_row_count(rows: int) -> int:
-    """Rounds up to one of 8 counts between two powers of two."""
-    step = 1 if rows <= 8 else max(4, 1 << max(0, rows.bit_length() - _ROW_COUNT_BITS))
+    """Rounds up to one of 8 counts between two powers of two, or from 512 on to one of 16."""
+    step = 1 if rows <= 8 else max(4, (1 << rows.bit_length()) // (16 if rows < 512 else 32))
     return -(-rows // step) * step
 
 
