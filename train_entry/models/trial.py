@@ -20,13 +20,17 @@ from train_entry.randomness import seed_for
 
 _TEXT = (
     "In the morning the children walked to school along the river, and they talked about the books that they had read "
-    "during the long summer holiday with their friends. Then it began to rain."
+    "during the long summer holiday with their friends. Then it began to rain, so they ran to the old bridge and "
+    "waited there until the clouds had gone. When they came to the classroom at last, the teacher was already writing "
+    "the first question of the day on the board."
 )
 """On random tokens, a pretrained model magnifies rounding far more."""
-_LENGTHS = (9, 24, 5)
-_SKIPS = (23, 0, 11)
+_LENGTHS = (31, 47, 23)
+"""They are long enough for filler rows, and for more than one block of causal attention."""
+_SKIPS = (44, 0, 20)
 """The tokens of the text that each sequence leaves out after the shared prefix."""
 _SHARED_PREFIX = 3
+_HEADS = ("ForSequenceClassification", "ForTokenClassification", "ForMaskedLM")
 _STATES_TOLERANCE_32, _STATES_TOLERANCE_16 = 1e-3, 0.1
 
 
@@ -53,10 +57,10 @@ def _text_ids(tokenizer: Any, count: int) -> np.ndarray:
 
 
 def trial_loss(model: Any, tokens: Tokens, adaptations: Adaptations, writes_text: bool) -> Callable[[], Tensor] | None:
-    """Returns a function that computes a loss as training does, or None if the model has no fast path."""
+    """Returns a function that computes a loss as training does, or None for a model with another kind of head."""
     if writes_text:
         return lambda: _language_loss(model, tokens, adaptations)
-    if can_pack(model, adaptations) and model is not model.base_model:
+    if type(model).__name__.endswith(_HEADS):
         return lambda: _encoder_loss(model, tokens, adaptations)
     return None
 
@@ -94,7 +98,7 @@ def _language_loss(model: Any, tokens: Tokens, adaptations: Adaptations) -> Tens
 
 def _encoder_loss(model: Any, tokens: Tokens, adaptations: Adaptations) -> Tensor:
     rows = torch.arange(0, len(tokens.ids), 2, device=tokens.ids.device)
-    if model.get_output_embeddings() is not None:
+    if type(model).__name__.endswith("ForMaskedLM"):
         return -masked_logprobs(model, tokens, rows, tokens.ids.flip(0)[rows], adaptations).total
     if type(model).__name__.endswith("ForSequenceClassification"):
         logits = sequence_logits(model, tokens, adaptations)

@@ -19,6 +19,7 @@ from train_entry.distributed.ranks import Ranks
 from train_entry.errors import InputError, PeerLost, Stopped
 from train_entry.loading import build_experiment
 from train_entry.models.adaptations import Adaptations
+from train_entry.models.kernels.modules import use_kernels
 from train_entry.models.sources import model_folder
 from train_entry.runs.folder import RunFolder, RunRecord
 from train_entry.runs.outcome import Outcome
@@ -28,6 +29,7 @@ from train_entry.runs.starting.pinning import pinned_path, with_stored_settings
 from train_entry.storage import retry_policy
 from train_entry.storage.scratch import scratch_folder
 from train_entry.tasks.base import StreamingSpec, Task, encode_split, examples_of, training_splits
+from train_entry.tasks.capabilities import HasFastPath
 from train_entry.tasks.registry import task_of
 from train_entry.training.callbacks import Callback, Result
 from train_entry.training.evaluation.scoring import Evaluator
@@ -110,6 +112,8 @@ class Trainer:
         with self._serving_call():
             self.model = self.task.load(model_folder(self.experiment.output)).to(self._context.device)
         self.task.adaptations = Adaptations(fast_path=self.task.adaptations.fast_path)
+        if isinstance(self.task, HasFastPath):
+            use_kernels(self.model, self.task.adaptations.fast_path)
         self._evaluator = Evaluator(self.task, self.model, self.experiment, self._context)
 
     def checkpoint(self) -> None:

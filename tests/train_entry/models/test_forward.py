@@ -1,5 +1,7 @@
 """The packed and the grouped forward pass give the stock model's outputs and gradients."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -8,8 +10,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from tests.support.models.tiny import ARCHITECTURES
 from train_entry.models import forward
-from train_entry.models.adaptations import UNADAPTED
-from train_entry.models.kernels import dropout
+from train_entry.models.adaptations import UNADAPTED, FastPath
+from train_entry.models.kernels.modules import use_kernels
 from train_entry.models.packed_bert.encoder import can_pack
 from train_entry.models.text.tokens import Tokens
 
@@ -69,6 +71,24 @@ def test_outputs_and_gradients(tiny, architecture, head, training, device):
     torch.testing.assert_close(gradients(model, found), gradients(model, expected), atol=2e-6, rtol=1e-4)
 
 
+@pytest.mark.parametrize("head", ["ForSequenceClassification", "ForMaskedLM"])
+@pytest.mark.parametrize("architecture", ["bert", "electra"])
+def test_filler_rows_and_onednn_change_no_output_or_gradient(tiny, architecture, head, all_through_onednn):
+    model = build(tiny, architecture, head, "cpu")
+    use_kernels(ours := copy.deepcopy(model), FastPath())
+    tokens, inputs = batch(model)
+    expected = model(**inputs).logits
+    if head == "ForMaskedLM":
+        rows = torch.randperm(len(tokens.ids))[:50]
+        logits = expected[inputs["attention_mask"].bool()][rows]
+        expected = -torch.nn.functional.cross_entropy(logits, tokens.ids[rows], reduction="none")
+        found = forward.masked_logprobs(ours, tokens, rows, tokens.ids[rows], UNADAPTED).values
+    else:
+        found = forward.sequence_logits(ours, tokens, UNADAPTED)
+    torch.testing.assert_close(found, expected, atol=2e-5, rtol=1e-4)
+    torch.testing.assert_close(gradients(ours, found), gradients(model, expected), atol=2e-6, rtol=1e-4)
+
+
 @pytest.mark.parametrize("architecture", [*ARCHITECTURES, "electra"])
 def test_each_layers_states(tiny, architecture):
     model = build(tiny, architecture, "", "cpu")
@@ -95,13 +115,3 @@ def test_every_dropout_of_the_stock_model_acts_as_strongly(tiny, architecture):
                 model(ids).logits,
             )
         assert found.std(0).mean().item() == pytest.approx(expected.std(0).mean().item(), rel=0.15), name
-
-
-def test_dropout_keeps_the_mean_and_follows_torchs_seed():
-    def drop(seed):
-        torch.manual_seed(seed)
-        return dropout.dropout(torch.ones(1001, 999), torch.nn.Dropout(0.1))
-
-    assert (drop(0) == 0).float().mean().item() == pytest.approx(0.1, abs=0.002)
-    assert drop(0).mean().item() == pytest.approx(1, abs=0.002)
-    assert drop(0).equal(drop(0)) and not drop(0).equal(drop(1))

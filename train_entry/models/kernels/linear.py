@@ -76,7 +76,7 @@ class _Linear(torch.autograd.Function):
         shape = *grad_outputs[0].shape[:-1], in_features
         inputs, through_activation = ctx.activation.with_backward(inputs) if ctx.activation else (inputs, None)
         grad = with_filler_rows(grad_outputs[0], in_features)
-        rows = inputs if inputs is None else with_filler_rows(inputs, sum(sizes))
+        rows: Any = inputs if inputs is None else with_filler_rows(inputs, sum(sizes))
 
         grad_rows = products.input_gradient(grad, weights) if needs_values else None
         grad_a = grad_b = grad_dropped = None

@@ -1,7 +1,7 @@
 """Gives a model's modules the kernels in place of their own `forward`."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -33,16 +33,28 @@ def _kernel_for(module: nn.Module) -> _Kernel | None:
         return linear
     if kind is nn.Dropout:
         return _dropout
-    return _OF_TRANSFORMERS.get(kind.__name__) if kind.__module__.startswith("transformers.") else None
+    of_transformers: list[tuple[Collection[str], _Kernel]] = [
+        (RMS_NORMS, rms_norm),
+        (OFFSET_RMS_NORMS, offset_rms_norm),
+        (GATED_MLPS, gated_mlp),
+        (ROTARY_ATTENTIONS, rotary_attention),
+        ({"NewGELUActivation"}, _tanh_gelu),
+    ]
+    is_stock = kind.__module__.startswith("transformers.")
+    return next((kernel for names, kernel in of_transformers if is_stock and kind.__name__ in names), None)
 
 
 def _forward(
     kernel: _Kernel, module: nn.Module, fast_path: FastPath, stock: Callable[..., Any], *inputs: Any, **keywords: Any
 ) -> Any:
     takes_inputs = kernel is rotary_attention or (len(inputs) == 1 and not keywords)
-    is_wanted = fast_path.is_on and takes_inputs and not (torch.compiler.is_compiling() or torch.jit.is_tracing())
-    output = kernel(module, *inputs, **keywords) if is_wanted else None
+    output = kernel(module, *inputs, **keywords) if fast_path.is_on and takes_inputs and not _is_traced() else None
     return stock(*inputs, **keywords) if output is None else output
+
+
+def _is_traced() -> bool:
+    """Tells whether the compiler, an export or `torch.func` follows the pass. They need the stock operations."""
+    return torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
 
 
 def _dropout(module: Any, values: Tensor) -> Tensor | None:
@@ -51,12 +63,3 @@ def _dropout(module: Any, values: Tensor) -> Tensor | None:
 
 def _tanh_gelu(module: Any, values: Tensor) -> Tensor:
     return functional.gelu(values, approximate="tanh")
-
-
-_OF_TRANSFORMERS: dict[str, _Kernel] = {
-    "NewGELUActivation": _tanh_gelu,
-    **dict.fromkeys(RMS_NORMS, rms_norm),
-    **dict.fromkeys(OFFSET_RMS_NORMS, offset_rms_norm),
-    **dict.fromkeys(GATED_MLPS, gated_mlp),
-    **dict.fromkeys(ROTARY_ATTENTIONS, rotary_attention),
-}

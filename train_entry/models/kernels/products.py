@@ -56,7 +56,7 @@ def weight_gradient(grad: Tensor, inputs: Tensor, added: Tensor | None = None) -
         return grad.T @ inputs if added is None else added.addmm_(grad.T, inputs)
 
 
-def packed(weight: nn.Parameter, dtype: torch.dtype) -> nn.Parameter:
+def packed(weight: Tensor, dtype: torch.dtype) -> Tensor:
     """Returns the weight in oneDNN's own layout and that type, if all its products would go there, and else itself."""
     if not suits_onednn(weight, dtype, 1, weight.numel()):
         return weight

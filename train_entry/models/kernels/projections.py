@@ -127,7 +127,7 @@ def _project(
     a = b = dropped = None
     if adapters := [layer.low_rank for layer in layers if layer.low_rank]:
         a, b = _concatenated([each.a for each in adapters]).to(dtype), _joined_b(layers).to(dtype)
-        dropped = adapters[0].dropout and adapters[0].dropout(inputs)
+        dropped = adapters[0].dropout(inputs) if adapters[0].dropout else None
     return linear_map(inputs, Factors(weights, bias, a, b, dropped), activation)
 
 

@@ -21,12 +21,11 @@ def rotary_attention(
     cache: Any = None,
     **keywords: Any,
 ) -> tuple[Tensor, Tensor | None] | None:
-    """Returns the result of one of `ROTARY_ATTENTIONS`, or None unless podtrain's own attention is to be called."""
-    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+    """Returns the result of one of `ROTARY_ATTENTIONS`, or None unless its input is a packed batch."""
+    from train_entry.models.language.attention import PACKED, packed_attention  # which imports transformers
 
-    attend = ALL_ATTENTION_FUNCTIONS.get(module.config._attn_implementation)
-    is_ours = getattr(attend, "__module__", "").startswith("train_entry.")
-    if unknown or hidden_states is None or position_embeddings is None or cache is not None or not is_ours:
+    is_packed = module.config._attn_implementation == PACKED and attention_mask is None and cache is None
+    if unknown or hidden_states is None or position_embeddings is None or not is_packed:
         return None
     states = joined((module.q_proj, module.k_proj, module.v_proj), hidden_states).unflatten(-1, (-1, module.head_dim))
     key_heads = module.config.num_key_value_heads
@@ -43,10 +42,10 @@ def rotary_attention(
         query, key, value = states.split(heads, 2)
 
     has_window = module.config if type(module).__name__ in _WINDOW_IN_CONFIG else module
-    output, weights = attend(
+    output, weights = packed_attention(
         module,
         *(each.transpose(1, 2) for each in (query, key, value)),
-        attention_mask,
+        None,
         dropout=module.attention_dropout if module.training else 0.0,
         scaling=module.scaling,
         sliding_window=getattr(has_window, "sliding_window", None),

@@ -237,7 +237,7 @@ def _with_all_heads(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, 
 
 
 @torch.compiler.disable
-def _packed_attention(
+def packed_attention(
     module: Any,
     query: Tensor,
     key: Tensor,
@@ -261,4 +261,4 @@ def _packed_attention(
     return attention.attend(query, key, value, options)[None], None
 
 
-transformers.AttentionInterface.register(PACKED, _packed_attention)
+transformers.AttentionInterface.register(PACKED, packed_attention)

@@ -49,10 +49,8 @@ class PackedAttention:
             layouts = self._head_layout(query), keys._head_layout(query)
             return AttentionWithDropout.apply(query, key, value, *layouts, dropout_p)
         # In 16 bits, only the fused kernel keeps the scores in 32.
-        is_plain_inference = query.is_cpu and not (
-            torch.is_grad_enabled() or autocast_type(query) or query.itemsize < 4
-        )
-        if is_plain_inference and self.lengths.mean() <= SHORT_SEQUENCE:
+        is_32_bit = query.itemsize >= 4 and not autocast_type(query)
+        if query.is_cpu and is_32_bit and not torch.is_grad_enabled() and self.lengths.mean() <= SHORT_SEQUENCE:
             return attention_for_inference(query, key, value, self._head_layout(query), keys._head_layout(query))
         return self._padded(query, key, value, keys._layout, dropout_p)
 
@@ -74,10 +72,9 @@ class PackedAttention:
     def _layout(self) -> PaddedLayout:
         """The layout of the queries, whose groups have the same sequences as those of the keys."""
         if self._keys is None or self.query_rows is None:
-            # With no backward pass, one more group costs fewer calls.
-            max_padding = MAX_PADDING[self.device.type] // (
-                1 if torch.is_grad_enabled() or self.device.type != "cpu" else 2
-            )
+            max_padding = MAX_PADDING[self.device.type]
+            if self.device.type == "cpu" and not torch.is_grad_enabled():  # one more group then costs fewer calls
+                max_padding //= 2
             return group_by_length(self.lengths, max_padding, self.device)
         sequence_of_query = np.searchsorted(self.lengths.cumsum(), self.query_rows.cpu().numpy(), side="right")
         counts = np.bincount(sequence_of_query, minlength=len(self.lengths))

@@ -84,10 +84,14 @@ def attention_for_inference(
     for q, k, v, mask, group_output in zip(*inputs, query_layout.group_views(output), strict=True):
         if k.shape[1] > SHORT_SEQUENCE:
             group_output.copy_(functional.scaled_dot_product_attention(q[None], k[None], v[None], mask[None])[0])
-        else:  # the scores are transposed, since a softmax over a last dimension under 16 is not vectorized
-            probs = torch.baddbmm(mask.mT, k, q.mT, alpha=q.shape[2] ** -0.5).softmax(1)
-            torch.bmm(probs.mT, v, out=group_output)
+        else:
+            torch.bmm(_probabilities(q, k, mask).mT, v, out=group_output)
     return query_layout.unpad(output, query.shape[1])
+
+
+def _probabilities(q: Tensor, k: Tensor, additive_mask: Tensor) -> Tensor:
+    """Returns (matrices, keys, queries), since a softmax over a last dimension under 16 is not vectorized."""
+    return torch.baddbmm(additive_mask.mT, k, q.mT, alpha=q.shape[2] ** -0.5).softmax(1)
 
 
 class AttentionWithDropout(torch.autograd.Function):
@@ -103,7 +107,6 @@ class AttentionWithDropout(torch.autograd.Function):
         key_layout: HeadLayout,
         dropout_p: float,
     ) -> Tensor:
-        scale = query.shape[2] ** -0.5
         shapes = zip(query_layout.shapes, key_layout.shapes, strict=True)
         score_counts = [matrices * queries * keys for (matrices, queries), (_, keys) in shapes]
         dropout_masks = dropout_mask((sum(score_counts),), dropout_p, query.dtype).split(score_counts)
@@ -119,9 +122,9 @@ class AttentionWithDropout(torch.autograd.Function):
         )
         saved = []
         for q, k, v, additive_mask, keep, group_output in groups:
-            probs = torch.baddbmm(additive_mask, q, k.mT, alpha=scale).softmax(-1)
+            probs = _probabilities(q, k, additive_mask)
             dropped_probs = keep.view_as(probs).mul_(probs)
-            torch.bmm(dropped_probs, v, out=group_output)
+            torch.bmm(dropped_probs.mT, v, out=group_output)
             saved += [q, k, v, probs, dropped_probs]
         ctx.save_for_backward(*saved)
         ctx.layouts = query_layout, key_layout
@@ -145,12 +148,12 @@ class AttentionWithDropout(torch.autograd.Function):
         )
         for group, (grad_out, grad_q, grad_k, grad_v) in enumerate(groups):
             q, k, v, probs, dropped_probs = saved[_SAVED_PER_GROUP * group : _SAVED_PER_GROUP * (group + 1)]
-            torch.bmm(dropped_probs.mT, grad_out, out=grad_v)
+            torch.bmm(dropped_probs, grad_out, out=grad_v)
             # Through dropout and softmax at once: with g = grad_dropped_probs * dropped_probs, g - probs * sum(g).
-            grad_scores = torch.bmm(grad_out, v.mT).mul_(dropped_probs)
-            grad_scores.addcmul_(probs, grad_scores.sum(-1, keepdim=True), value=-1)
-            grad_q.baddbmm_(grad_scores, k, beta=0, alpha=scale)
-            grad_k.baddbmm_(grad_scores.mT, q, beta=0, alpha=scale)
+            grad_scores = torch.bmm(v, grad_out.mT).mul_(dropped_probs)
+            grad_scores.addcmul_(probs, grad_scores.sum(1, keepdim=True), value=-1)
+            grad_q.baddbmm_(grad_scores.mT, k, beta=0, alpha=scale)
+            grad_k.baddbmm_(grad_scores, q, beta=0, alpha=scale)
         return (
             query_layout.unpad(grad_query, heads),
             key_layout.unpad(grad_key, heads),

@@ -12,6 +12,8 @@ from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
 from train_entry.errors import InputError
+from train_entry.models.adaptations import FastPath
+from train_entry.models.kernels.modules import use_kernels
 from train_entry.storage import Location
 from train_entry.tasks.base import Draw, Splits, Statistics, load_weights
 from train_entry.tasks.streaming_task import EncodedExamples, StreamingTask
@@ -70,6 +72,9 @@ class TextToPose(TextToPoseSpec, StreamingTask):
             raise InputError(f"model.pose_penalties.rotation_dims: a frame has {dim} values, counted from 0.")
         glosses = SPECIAL_TOKENS + len(lexicon.glosses) if self.translates else None
         return Signer(self.model_keys, SPECIAL_TOKENS + len(lexicon.words), glosses, dim)
+
+    def adapt_model(self, model: Signer, fast_path: FastPath) -> None:
+        use_kernels(model, fast_path)
 
     def hidden_size(self, model: Signer) -> int:
         return self.model_keys.hidden_size

@@ -135,3 +135,10 @@ def test_a_norm_has_the_stock_output_and_gradients_under_autocast(device, weight
     nn.init.normal_(stock.weight)
     found, expected = (results(norm, inputs, device) for norm in (with_kernels(stock), stock))
     check_close(found, expected, 1e-6 if inputs == FP32 else torch.finfo(BF16).eps)
+
+
+@pytest.mark.parametrize("smallest", [1e-6, 1e-30, 0.0])
+def test_a_norm_with_a_weight_near_zero_has_the_stock_gradients(smallest):
+    stock = LlamaRMSNorm(16)
+    stock.weight.detach().normal_()[3] = smallest
+    check_close(results(with_kernels(stock), FP32, "cpu"), results(stock, FP32, "cpu"), 1e-6)
