@@ -28,6 +28,8 @@ RELEASE = Path(__file__).parent / "format-2/release"
 FIRST_PLACE = "/srv/example"
 """The folder in which the samples were made, which their records name."""
 LOSSES = json.loads((RELEASE / "losses.json").read_text())
+WITHOUT_DROPOUT = json.loads((RELEASE.parent / "losses-without-dropout.json").read_text())
+"""The losses that the release gave when it resumed those runs in eval mode. Dropout's masks differ between releases."""
 ADAPTERS = ["lora-tied", "lora-untied", "lora-t5"]
 WHOLE_MODELS = ["chats", "exact", "experts", "sharded", "seq2seq", "regression", "multi-label"]
 
@@ -54,21 +56,23 @@ def rows_of(file):
     return [json.loads(line) for line in file.read_text().splitlines()]
 
 
-def check_resumes(experiment, run, messages):
+def check_resumes(experiment, run, messages, expected=LOSSES):
     assert losses_of(run) == LOSSES[run.name][:5]
     train(experiment)
     assert "Resuming from step 4" in messages.text
     assert messages.text.count("another version of podtrain stored this checkpoint") == 1
-    assert losses_of(run) == pytest.approx(LOSSES[run.name], rel=1e-4)
+    assert losses_of(run) == pytest.approx(expected[run.name], rel=1e-4)
     assert folder_of(run).status().state == "succeeded"
 
 
 @pytest.mark.parametrize("name", WHOLE_MODELS + ADAPTERS)
-def test_a_stopped_run_resumes_to_the_losses_of_the_release(name, copy_of, messages):
+def test_a_stopped_run_resumes_to_the_losses_of_the_release(name, copy_of, messages, monkeypatch):
+    set_mode = torch.nn.Module.train
+    monkeypatch.setattr(torch.nn.Module, "train", lambda module, mode=True: set_mode(module, False))
     root = copy_of(name, "bases")
     status = folder_of(root / name).status()
     assert (status.state, status.step, status.best.step) == ("stopped", 4, 3)
-    check_resumes(root / f"{name}.yaml", root / name, messages)
+    check_resumes(root / f"{name}.yaml", root / name, messages, WITHOUT_DROPOUT)
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 
 Hook = TypeVar("Hook", bound=Callable[..., Any])
@@ -36,3 +37,8 @@ def is_watched(module: nn.Module) -> bool:
         return True
     is_replaced = forward is not None and type(forward) is not _SkippableForward
     return is_replaced or not all(hook in _SKIPPABLE_HOOKS for hook in module._forward_pre_hooks.values())
+
+
+def is_traced() -> bool:
+    """Tells whether the compiler, an export or `torch.func` follows the pass. They need the stock operations."""
+    return torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()

@@ -4,11 +4,10 @@ import functools
 from collections.abc import Callable, Collection
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from train_entry.distributed.forward_wrapping import wrap_forward
+from train_entry.distributed.forward_wrapping import is_traced, wrap_forward
 from train_entry.models.adaptations import FastPath
 from train_entry.models.kernels.dropout import dropout
 from train_entry.models.kernels.gated_mlp import GATED_MLPS, gated_mlp
@@ -48,13 +47,8 @@ def _forward(
     kernel: _Kernel, module: nn.Module, fast_path: FastPath, stock: Callable[..., Any], *inputs: Any, **keywords: Any
 ) -> Any:
     takes_inputs = kernel is rotary_attention or (len(inputs) == 1 and not keywords)
-    output = kernel(module, *inputs, **keywords) if fast_path.is_on and takes_inputs and not _is_traced() else None
+    output = kernel(module, *inputs, **keywords) if fast_path.is_on and takes_inputs and not is_traced() else None
     return stock(*inputs, **keywords) if output is None else output
-
-
-def _is_traced() -> bool:
-    """Tells whether the compiler, an export or `torch.func` follows the pass. They need the stock operations."""
-    return torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
 
 
 def _dropout(module: Any, values: Tensor) -> Tensor | None:

@@ -8,6 +8,7 @@ oneDNN plans a kernel for each new shape, and keeps about 0.4 MB for it. So rows
 
 import contextlib
 import functools
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -22,6 +23,7 @@ _LARGE_WEIGHT = 100_000
 """oneDNN reads a weight of so many values faster, even for a single row."""
 _FEWEST_FILLED_ROWS = 64
 _CPUINFO = Path("/proc/cpuinfo")
+_SWITCH_LOCK = threading.RLock()
 _AS_IT_IS = contextlib.nullcontext()
 
 
@@ -82,15 +84,16 @@ def filler_count(ids: Tensor) -> int:
 @contextlib.contextmanager
 def _fp32_through_onednn() -> Iterator[None]:
     """Lets oneDNN round to bf16, which is torch's only switch for sending fp32 there. It rounds only with AMX."""
-    before = torch._C._get_fp32_precision_getter("mkldnn", "matmul")
-    torch._C._set_fp32_precision_setter("mkldnn", "matmul", "bf16")
-    try:
-        yield
-    finally:
-        # The getter also gives a value that is only inherited, which must not become this operation's own.
-        torch._C._set_fp32_precision_setter("mkldnn", "matmul", "none")
-        if torch._C._get_fp32_precision_getter("mkldnn", "matmul") != before:
-            torch._C._set_fp32_precision_setter("mkldnn", "matmul", before)
+    with _SWITCH_LOCK:  # the switch is the whole process's, and a second thread would restore the first one's value
+        before = torch._C._get_fp32_precision_getter("mkldnn", "matmul")
+        torch._C._set_fp32_precision_setter("mkldnn", "matmul", "bf16")
+        try:
+            yield
+        finally:
+            # The getter also gives a value that is only inherited, which must not become this operation's own.
+            torch._C._set_fp32_precision_setter("mkldnn", "matmul", "none")
+            if torch._C._get_fp32_precision_getter("mkldnn", "matmul") != before:
+                torch._C._set_fp32_precision_setter("mkldnn", "matmul", before)
 
 
 def _keeps_32_bits() -> bool:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from train_entry.distributed.autocasting import autocast_type, cast_once
-from train_entry.distributed.forward_wrapping import is_watched
+from train_entry.distributed.forward_wrapping import is_traced, is_watched
 from train_entry.models.kernels import products
 from train_entry.models.kernels.dropout import dropout_rate
 from train_entry.models.kernels.linear import Activation, Factors, linear_map
@@ -47,7 +47,7 @@ def linear(module: nn.Module, values: Tensor) -> Tensor | None:
 
 def joined(modules: Sequence[nn.Module], values: Tensor) -> Tensor:
     """Returns the outputs of the modules side by side, as (..., sum of their out_features)."""
-    if not any(map(is_watched, modules)):
+    if not (is_traced() or any(map(is_watched, modules))):
         if (output := packed_product(modules, values)) is not None:
             return output
         layers = [layer for module in modules if (layer := _layer_of(module))]
@@ -90,6 +90,8 @@ def _layer_of(module: Any) -> _Layer | None:
     if module.disable_adapters:
         return layer
     a, b, dropout = module.lora_A[name], module.lora_B[name], module.lora_dropout[name]
+    if is_watched(a) or is_watched(b):
+        return None
     drops = isinstance(dropout, nn.Dropout) and dropout_rate(dropout)
     return _Layer(*layer[:2], _LowRank(a.weight, b.weight, module.scaling[name], dropout if drops else None))
 

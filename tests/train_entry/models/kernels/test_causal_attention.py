@@ -24,7 +24,7 @@ def errors(lengths, key_heads, dtype, key_offset=0.0):
     direction = torch.randn_like(query).to(dtype)
     outputs = blocked_attention(*inputs, BlockLayout.from_lengths(lengths), 0.3), formula(*inputs, lengths)
     found, expected = ((each, *torch.autograd.grad(each, inputs, direction.to(each.dtype))) for each in outputs)
-    return [float((ours - exact).double().norm() / exact.norm()) for ours, exact in zip(found, expected, strict=True)]
+    return [((ours - exact).double().norm() / exact.norm()).item() for ours, exact in zip(found, expected, strict=True)]
 
 
 @pytest.mark.parametrize("key_heads", [1, 2, 4])

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import threading
 
 import pytest
 import torch
@@ -111,6 +112,23 @@ def test_torchs_switch_is_left_as_it_was_after_an_error_too(own, inherited):
         assert backends.mkldnn.matmul.fp32_precision == own
     finally:
         backends.mkldnn.matmul.fp32_precision = backends.fp32_precision = "none"
+
+
+def test_threads_that_multiply_at_once_leave_torchs_switch_as_it_was():
+    """The second thread wants to enter while the first is inside, and would leave after it."""
+    has_entered, may_leave = threading.Event(), threading.Event()
+
+    def second():
+        with onednn._fp32_through_onednn():
+            has_entered.set()
+            may_leave.wait()
+
+    with onednn._fp32_through_onednn():
+        (thread := threading.Thread(target=second)).start()
+        has_entered.wait(0.1)
+    may_leave.set()
+    thread.join()
+    assert torch.backends.mkldnn.matmul.fp32_precision == "none"
 
 
 def test_a_model_may_change_a_layers_output_in_place(all_through_onednn):

@@ -83,6 +83,13 @@ def test_a_layer_with_a_hook_or_another_forward_is_still_called():
         assert joined(layers, inputs).any(0).tolist() == [True] * 24 + [False] * 8 + [True] * 8
 
 
+def test_a_hook_on_an_adapters_matrix_is_still_called():
+    layers, seen = with_kernels(three_layers("all")), []
+    layers[1].lora_A["default"].register_forward_hook(lambda module, arguments, output: seen.append(output.shape))
+    joined(layers, torch.ones(4, 16))
+    assert seen == [(4, 5)]
+
+
 def test_each_adapter_with_dropout_draws_its_own_mask():
     layers = adapted(nn.Sequential(nn.Linear(16, 8), nn.Linear(16, 8)), target_modules=["0", "1"], lora_dropout=0.5)
     layers[1].load_state_dict(layers[0].state_dict())
