@@ -1,5 +1,6 @@
 """The attention of a forward pass's new tokens to the tokens in a KV cache."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -7,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from train_entry.data.loads import group_starts
 from train_entry.data.plan import evaluation_batches
 from train_entry.models.generation.cache import KVCache
 from train_entry.models.generation.sparse_attention import SparseAttention
@@ -14,6 +16,11 @@ from train_entry.models.grouping import group_by_length, make_layout
 from train_entry.models.language.attention import AttentionOptions, masked_attention, with_sink_token
 from train_entry.models.packed_bert.attention import MAX_PADDING
 from train_entry.models.text.tokens import array_to_device
+
+_MOST_PADDED_SLOTS = 16_384
+"""The padding that single queries' scores may have on a CPU. More would cost more than another group's calls."""
+_FEW_QUERIES = 64
+"""Up to so many queries in a span, to repeat its mask for each head is cheaper than to repeat its keys."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +35,8 @@ class Span:
 class CachedAttention:
     """Stores each layer's new keys and values at `new_slots`, and attends within each span. All layers share it.
 
-    The spans of a single query come first. `bias` is T5's, (heads, length), for a single query at the last position.
+    The spans of a single query come first, and are fastest with the longest in front. `bias` is T5's, (heads, length),
+    for a single query at the last position.
     """
 
     def __init__(
@@ -42,7 +50,7 @@ class CachedAttention:
         self._cache, self._spans, self._device, self._bias = cache, spans, device, bias
         self._new_slots = array_to_device(new_slots, device)
         self._singles = sum(span.queries == 1 for span in spans)
-        self._parts: dict[tuple[int | None, int, int], list[SparseAttention | _GatheredAttention]] = {}
+        self._parts: dict[tuple[int | None, int, int], list[_Part]] = {}
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         """Returns the output, (tokens, heads, head_dim). Keys and values may have fewer heads than the queries."""
@@ -51,25 +59,27 @@ class CachedAttention:
         if kind not in self._parts:
             self._parts[kind] = self._divide(*kind)
         parts, query = self._parts[kind], query.to(keys.dtype)
-        if len(parts) == 1:
-            return parts[0].attend(query, keys, values, options).to(value.dtype)
-        queries = query[: self._singles], query[self._singles :]
-        outputs = [part.attend(own, keys, values, options) for part, own in zip(parts, queries, strict=True)]
-        return torch.cat([output.to(value.dtype) for output in outputs])
+        outputs = [part.attend(query[rows], keys, values, options).to(value.dtype) for rows, part in parts]
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
-    def _divide(self, window: int | None, heads: int, key_heads: int) -> list["SparseAttention | _GatheredAttention"]:
-        """Returns the attention of the single queries, and that of the others."""
+    def _divide(self, window: int | None, heads: int, key_heads: int) -> list["_Part"]:
+        """Returns the attention of the single queries, on a CPU by groups of like length, and that of the others."""
         spans = [
             Span(each.slots[1 - window - each.queries :], each.queries) if window else each for each in self._spans
         ]
-        singles, others, capacity = spans[: self._singles], spans[self._singles :], self._cache.capacity
-        parts: list[SparseAttention | _GatheredAttention] = []
+        count, capacity = self._singles, self._cache.capacity
+        singles, others = spans[:count], spans[count:]
+        parts: list[_Part] = []
         if singles and self._device.type == "cpu":
-            parts.append(SparseAttention([span.slots for span in singles], heads, key_heads, capacity, self._bias))
+            slots = [span.slots for span in singles]
+            longest_to_come = np.maximum.accumulate([len(each) for each in reversed(slots)])[::-1]
+            for start, end in itertools.pairwise([*group_starts(longest_to_come, _MOST_PADDED_SLOTS), count]):
+                attention = SparseAttention(slots[start:end], heads, key_heads, capacity, self._bias)
+                parts.append((slice(start, end), attention))
         elif singles:
-            parts.append(_GatheredAttention(singles, window, capacity, self._device, self._bias))
+            parts.append((slice(count), _GatheredAttention(singles, window, capacity, self._device, self._bias)))
         if others:
-            parts.append(_GatheredAttention(others, window, capacity, self._device))
+            parts.append((slice(count, None), _GatheredAttention(others, window, capacity, self._device)))
         return parts
 
 
@@ -113,6 +123,10 @@ class _GatheredAttention:
         return self._layout.unpad(outputs)
 
 
+_Part = tuple[slice, SparseAttention | _GatheredAttention]
+"""Some of a pass's queries, and their attention."""
+
+
 def _within_group(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, options: AttentionOptions) -> Tensor:
     """Attends within one group. The inputs and the output are (spans, longest, heads, head_dim)."""
     spans, queries, heads, size = query.shape
@@ -121,7 +135,8 @@ def _within_group(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, optio
         query, key, value = with_sink_token(query, key, value, options)
         query, mask = query[:, 1:], torch.nn.functional.pad(mask, (1, 0))
     query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    if queries == 1:  # the heads that share their keys stand in for positions, so that no key is repeated
+    if queries <= _FEW_QUERIES:  # the heads that share their keys stand in for further positions
         query = query.reshape(spans, key.shape[1], -1, query.shape[3])
+        mask = mask if queries == 1 else mask.repeat(1, 1, heads // key.shape[1], 1)
     output = masked_attention(query, key, value, mask, options, is_fused=options.softcap is None)
     return output.reshape(spans, heads, queries, -1).transpose(1, 2)[..., :size]

@@ -46,7 +46,7 @@ def can_use_cache(model: Any, adaptations: Adaptations) -> bool:
 
 def next_logits(model: Any, cache: KVCache, chunks: Sequence[Chunk]) -> tuple[list[Row], Tensor | None]:
     """Runs the chunks. Returns the rows whose tokens are then all in the cache, and their logits for the next token."""
-    chunks = sorted(chunks, key=lambda chunk: chunk.size > 1)
+    chunks = sorted(chunks, key=lambda chunk: (chunk.size > 1, -chunk.end))  # as `CachedAttention` wants them
     run = _encoder_decoder_features if model.config.is_encoder_decoder else _decoder_features
     features, last_tokens = run(model, cache, chunks)
     for row, end in chunks:

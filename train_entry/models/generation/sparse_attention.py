@@ -1,7 +1,7 @@
 """The attention of single queries on a CPU, which reads the KV cache in place.
 
-The scores are a sampled matrix product, and the output is a weighted `embedding_bag`. Both skip the padding, and
-take half the time of `scaled_dot_product_attention` on keys that already lie side by side.
+The scores are a sampled matrix product, and the output is a weighted `embedding_bag`. Only the softmax between them
+sees padding. They take half the time of `scaled_dot_product_attention` on keys that already lie side by side.
 """
 
 import warnings

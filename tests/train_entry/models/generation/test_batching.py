@@ -11,7 +11,7 @@ import torch
 from tests.support.gpu import simulated_gpu
 from tests.support.models.language_models import language_model
 from train_entry.models.adaptations import STOCK, UNADAPTED, Adaptations
-from train_entry.models.generation import batching, sparse_attention
+from train_entry.models.generation import attention, batching, sparse_attention
 from train_entry.models.generation.batching import Scheduler
 from train_entry.models.generation.generate import Generator
 from train_entry.models.generation.keys import Generation
@@ -71,9 +71,11 @@ def rows_for(model):
 
 @pytest.fixture(autouse=True)
 def strict_sparse_attention(monkeypatch):
-    """Has a short common prefix read once too, fills unwritten slots with NaN, and checks each sparse pattern."""
+    """Has short prompts take the ways of long ones, fills unwritten slots with NaN, and checks each sparse pattern."""
     make, new_empty = torch.sparse_csr_tensor, torch.Tensor.new_empty
     monkeypatch.setattr(sparse_attention, "_LEAST_COMMON_SCORES", 8)
+    monkeypatch.setattr(attention, "_MOST_PADDED_SLOTS", 12)
+    monkeypatch.setattr(attention, "_FEW_QUERIES", 4)
     monkeypatch.setattr(torch, "sparse_csr_tensor", lambda *parts, **_: make(*parts, check_invariants=True))
 
     def with_nan(*arguments, **keywords):
@@ -173,6 +175,18 @@ def test_samples_compute_their_prompt_once_and_all_prompts_their_system_prompt()
     ids, passes = generate(model_of("llama"), prompts, keys, token_budget=40)
     assert passes == [len(SYSTEM) + 2 * 2 + 8, 8, 8]
     assert len(set(map(tuple, ids))) > 2
+
+
+def test_short_rows_are_not_padded_to_a_long_one(monkeypatch):
+    groups = []
+
+    def recording(slots, *others):
+        groups.append(list(map(len, slots)))
+        return sparse_attention.SparseAttention(slots, *others)
+
+    monkeypatch.setattr(attention, "SparseAttention", recording)
+    generate(model_of("llama"), [[3, 3], [4] * 30, [5] * 3], {"max_new_tokens": 2, "min_new_tokens": 2})
+    assert groups == [[31], [4, 3]]
 
 
 def test_the_next_prompt_takes_the_place_of_a_row_that_has_ended(monkeypatch):
