@@ -1,7 +1,8 @@
-"""The garbage collector's settings, for the processes that podtrain owns."""
+"""The garbage collector's settings, for the processes that podtrain owns, and the return of freed memory."""
 
 import atexit
 import contextlib
+import ctypes
 import gc
 import sys
 from collections.abc import Iterator
@@ -33,3 +34,9 @@ def importing_torch() -> Iterator[None]:
     finally:
         gc.freeze()
         gc.enable()
+
+
+def release_freed_memory() -> None:
+    """Has glibc give back the pages that it keeps for later allocations. Other C libraries have no such call."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Mapping
 
 from train_entry.errors import TrainingError
+from train_entry.gc_settings import release_freed_memory
 from train_entry.optim.schedules import LearningRate
 from train_entry.training.coordinator import Coordinator
 from train_entry.training.evaluation.validation import RestorePoint
@@ -111,6 +112,8 @@ class TrainingLoop:
         """Saves a checkpoint, unless nothing has happened since the last."""
         if self.state.position_and_end != self.state.saved_position:
             self.trackers.send()
+            if self.finished:  # the snapshot takes the place of the steps' tensors
+                release_freed_memory()
             self.output.checkpointer.save(self.state.progress.step, self.state.to_stored())
             self.state.saved_position = self.state.position_and_end
 

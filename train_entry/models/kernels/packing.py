@@ -1,12 +1,12 @@
 """Prepares a model that will only be run: it gets the kernels, and its weights are packed once for oneDNN."""
 
 import collections
-import ctypes
 from typing import Any
 
 import torch
 from torch import nn
 
+from train_entry.gc_settings import release_freed_memory
 from train_entry.models.adaptations import Adaptations
 from train_entry.models.kernels import products
 from train_entry.models.kernels.modules import use_kernels
@@ -31,6 +31,9 @@ def prepare_for_inference(model: Any, adaptations: Adaptations, autocast_dtype: 
         is_in_block = any(part.isdigit() for part in name.split(".")) and "lora_" not in name
         if type(module) is nn.Linear and (is_in_block or module is head) and uses[id(module.weight)] == 1:
             module.weight = products.packed(module.weight, autocast_dtype or module.weight.dtype)
-    # The loader's threads made the plain weights, so glibc would keep their memory for those threads alone.
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
+    plain = [weight for weight in model.parameters() if not weight.is_mkldnn]
+    if len(plain) < len(uses):
+        for weight in plain:  # as long as one is a part of the mapped file, all of that stays in memory
+            if weight.untyped_storage().nbytes() > weight.nbytes or not weight.untyped_storage().resizable():
+                weight.data = weight.data.clone()
+        release_freed_memory()  # glibc would keep the plain weights' memory for the loader's threads alone
