@@ -1,7 +1,7 @@
 """The one place where a module's `forward` is replaced: for the kernels, the compiler and sharding."""
 
-import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
@@ -12,8 +12,21 @@ Hook = TypeVar("Hook", bound=Callable[..., Any])
 _SKIPPABLE_HOOKS: set[Callable[..., Any]] = set()
 
 
-class _SkippableForward(functools.partial[Any]):
-    """A `forward` that computes what the module's own does."""
+@dataclass(eq=False)
+class _Wrapping:
+    """A module's new `forward`, as the method `call`.
+
+    The compiler knows a method by its code, so layers that are alike share their graphs. It would know a `partial` by
+    its identity, and compile each layer anew. A closure would not be copied with the model.
+    """
+
+    wrapper: Callable[..., Any]
+    forward: Callable[..., Any]
+    is_skippable: bool
+    """Whether it computes what the module's own `forward` does."""
+
+    def call(self, /, *inputs: Any, **keywords: Any) -> Any:
+        return self.wrapper(self.forward, *inputs, **keywords)
 
 
 def wrap_forward(module: nn.Module, wrapper: Callable[..., Any], is_skippable: bool = False) -> None:
@@ -21,7 +34,7 @@ def wrap_forward(module: nn.Module, wrapper: Callable[..., Any], is_skippable: b
 
     The module keeps its class, its hooks and the names of its weights, as it would not inside a wrapping module.
     """
-    module.forward = (_SkippableForward if is_skippable else functools.partial)(wrapper, module.forward)
+    module.forward = _Wrapping(wrapper, module.forward, is_skippable).call
 
 
 def skippable(hook: Hook) -> Hook:
@@ -35,7 +48,8 @@ def is_watched(module: nn.Module) -> bool:
     forward = vars(module).get("forward")
     if module._forward_hooks or module._backward_hooks or module._backward_pre_hooks:
         return True
-    is_replaced = forward is not None and type(forward) is not _SkippableForward
+    wrapping = getattr(forward, "__self__", None)
+    is_replaced = forward is not None and not (type(wrapping) is _Wrapping and wrapping.is_skippable)
     return is_replaced or not all(hook in _SKIPPABLE_HOOKS for hook in module._forward_pre_hooks.values())
 
 

@@ -1,9 +1,14 @@
+import copy
+import functools
+
 import numpy as np
 import pytest
 import torch
 
 from tests.support.training import fit, history
 from train_entry import InputError
+from train_entry.models.adaptations import FastPath
+from train_entry.models.kernels.modules import use_kernels
 from train_entry.models.pipeline import compile_blocks
 
 
@@ -34,6 +39,23 @@ def test_the_repeated_blocks_are_compiled_and_not_the_model_around_them():
     model = torch.nn.ModuleDict({"blocks": blocks, "head": torch.nn.Linear(2, 1)})
     compile_blocks(model, torch.device("cpu"))
     assert [name for name, module in model.named_modules() if "forward" in vars(module)] == ["blocks.0", "blocks.1"]
+
+
+def test_blocks_with_kernels_share_one_graph_and_each_computes_with_its_own_weights(monkeypatch):
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=backend))
+    torch.compiler.reset()
+    stock = torch.nn.ModuleList(torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Tanh()) for _ in range(3))
+    blocks, values = copy.deepcopy(stock), torch.randn(5, 2)
+    use_kernels(blocks, FastPath())
+    compile_blocks(blocks, torch.device("cpu"))
+    torch.testing.assert_close([block(values) for block in blocks], [block(values) for block in stock])
+    assert len(graphs) == 1
 
 
 def test_a_missing_compiler_is_named_before_the_first_step(make, monkeypatch):
