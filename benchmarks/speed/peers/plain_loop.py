@@ -19,6 +19,7 @@ from train_entry import Draw, Experiment, load_experiment
 from train_entry.context import Context
 from train_entry.data.plan import BatchPlan, total_steps
 from train_entry.distributed.devices import choose_device
+from train_entry.models.kernels.modules import use_kernels
 from train_entry.models.sources import model_folder
 from train_entry.optim.schedules import warmup_steps
 from train_entry.tasks.distillation import distillation_sum
@@ -41,6 +42,7 @@ def main(start: Path, output: Path, kind: str) -> None:
 
     tokens = [int(task.lengths(data)[indices].sum()) for indices in drawn]
     if kind == "bare":
+        use_kernels(model, task.adaptations.fast_path)
         with _only_used_rows(model, [batch.inputs.tokens.ids for batch in batches]):
             _train(experiment, model, batches, tokens, bare)
     else:

@@ -34,6 +34,6 @@ def prepare_for_inference(model: Any, adaptations: Adaptations, autocast_dtype: 
     plain = [weight for weight in model.parameters() if not weight.is_mkldnn]
     if len(plain) < len(uses):
         for weight in plain:  # as long as one is a part of the mapped file, all of that stays in memory
-            if weight.untyped_storage().nbytes() > weight.nbytes or not weight.untyped_storage().resizable():
+            if not weight.untyped_storage().resizable():
                 weight.data = weight.data.clone()
         release_freed_memory()  # glibc would keep the plain weights' memory for the loader's threads alone
