@@ -10,7 +10,7 @@ import pytest
 from launcher.actions.runs import gpus
 from launcher.actions.sweeping.runners import LocalRunner
 from tests.support.gpu import simulated_gpu
-from tests.support.processes import podtrain, write_experiment
+from tests.support.processes import eventually, podtrain, write_experiment
 from tests.support.training import folder_of, train_until
 from train_entry import load_experiment
 
@@ -86,7 +86,8 @@ def test_a_trial_takes_the_gpus_that_an_ended_one_has_freed(line, tmp_path, monk
     def start(name, device="auto"):
         keys = {"name": name, "output": tmp_path / name, "train.device": device}
         runner.start(experiment := load_experiment(line, keys))
-        return experiment, psutil.Process(runner._processes[name].pid).environ()[gpus.VISIBLE_VARIABLE]
+        process = psutil.Process(runner._processes[name].pid)
+        return experiment, eventually(process.environ)[gpus.VISIBLE_VARIABLE]  # which is empty during an exec
 
     (stand_in := tmp_path / "python").write_text("#!/bin/sh\nwhile :; do sleep 0.1; done\n")
     stand_in.chmod(0o755)

@@ -85,6 +85,7 @@ class TrainingLoop:
         metrics: dict[str, float] = {}
         keep_model = progress.step >= self.total_steps  # without validation data, the last model is the best
         if self.validator:
+            release_freed_memory()  # its large tensors would not fit the holes that the steps have left
             with before.saved_on_error():
                 metrics = self.validator.scores(progress.step)
             with before.saved_on_error():

@@ -22,6 +22,7 @@ _SMALLEST_PRODUCT = 10_000_000
 _LARGE_WEIGHT = 100_000
 """oneDNN reads a weight of so many values faster, even for a single row."""
 _FEWEST_FILLED_ROWS = 64
+_NARROW = 256
 _CPUINFO = Path("/proc/cpuinfo")
 _SWITCH_LOCK = threading.RLock()
 _AS_IT_IS = contextlib.nullcontext()
@@ -74,11 +75,15 @@ def with_filler_rows(values: Tensor, out_features: int) -> Tensor:
     return padded_rows(rows) if uses_onednn(rows, autocast_type(rows) or rows.dtype, out_features) else rows
 
 
-def filler_count(ids: Tensor) -> int:
-    """Returns the rows to add to a batch of these token ids, so that none of its products needs a padded copy."""
+def filler_count(ids: Tensor, hidden_size: int) -> int:
+    """Returns the rows to add to a batch of these token ids, so that none of its products needs a padded copy.
+
+    A narrow model gets one of only 4 counts between two powers of two, or its plans would outweigh its weights.
+    """
     rows = len(ids)
-    is_padded = suits_onednn(ids, autocast_type(ids) or torch.float32, rows, _LARGE_WEIGHT)
-    return padded_row_count(rows) - rows if is_padded and rows >= _FEWEST_FILLED_ROWS else 0
+    if rows < _FEWEST_FILLED_ROWS or not suits_onednn(ids, autocast_type(ids) or torch.float32, rows, _LARGE_WEIGHT):
+        return 0
+    return -rows % max(4, (1 << rows.bit_length()) // 8) if hidden_size < _NARROW else padded_row_count(rows) - rows
 
 
 @contextlib.contextmanager

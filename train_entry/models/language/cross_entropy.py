@@ -70,7 +70,10 @@ def chunked_logprobs(
     row's gradient by its own features, which the backward pass scales. But the gradient of the head's parameters is
     a sum over the rows, and needs their `weights` now. Without them, the backward pass computes the logits again.
     """
-    count = max(1, -(-len(labels) // chunk_rows(head.vocabulary_size, features.device.type)))
+    rows = chunk_rows(head.vocabulary_size, features.device.type)
+    if features.is_cpu and not head.trained_parameters:  # smaller chunks fit the heap's holes, and add to no gradient
+        rows //= 2
+    count = max(1, -(-len(labels) // rows))
     chunks, chunk_labels = features.tensor_split(count), labels.tensor_split(count)
     chunk_weights = [None] * count if weights is None else weights.tensor_split(count)
 

@@ -91,7 +91,7 @@ def _features(
     if shared := _shared_rows(tokens, groups):
         ids, positions, rows = ids[shared.token_of_row], positions[shared.token_of_row], shared.row_of_token
     decoder = model.get_decoder()
-    fillers = filler_count(ids)
+    fillers = filler_count(ids, decoder.config.hidden_size)
     ids, positions = with_fillers(ids, fillers), with_fillers(positions, fillers)
     attention = SequenceAttention(tokens.lengths, tokens.lengths, device, shared, fillers=fillers)
     if decoder.config.model_type in LINEAR_ATTENTION_DECODERS:

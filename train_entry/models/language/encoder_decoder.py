@@ -71,8 +71,9 @@ def _packed_features(
     `memory_rows` has the indices of each target's source tokens, and `memory_lengths` how many each target has.
     """
     ids, lengths = decoder_inputs.ids, decoder_inputs.lengths
-    fillers = filler_count(ids)
-    memory = encoder_states(model, sources).index_select(1, with_fillers(memory_rows, filler_count(memory_rows)))
+    fillers = filler_count(ids, model.config.d_model)
+    memory_rows = with_fillers(memory_rows, filler_count(memory_rows, model.config.d_model))
+    memory = encoder_states(model, sources).index_select(1, memory_rows)
     own = SequenceAttention(lengths, lengths, ids.device, bias=position_bias(model.get_decoder()), fillers=fillers)
     to_sources = SequenceAttention(lengths, memory_lengths, ids.device, fillers=fillers)
     states = decoder_states(model, with_fillers(ids, fillers), _positions(lengths, fillers), memory, own, to_sources)
@@ -82,7 +83,7 @@ def _packed_features(
 def encoder_states(model: Any, sources: Tokens) -> Tensor:
     """Runs the encoder on packed sources. Returns (1, tokens, hidden_size)."""
     encoder, ids, lengths = model.get_encoder(), sources.ids, sources.lengths
-    fillers = filler_count(ids)
+    fillers = filler_count(ids, model.config.d_model)
     own = SequenceAttention(lengths, lengths, ids.device, bias=position_bias(encoder), fillers=fillers)
     states = _run_stack(encoder, with_fillers(ids, fillers), _positions(lengths, fillers), None, full_attention=own)
     return states[:, : len(ids)]

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from train_entry.distributed.autocasting import autocast_type
 from train_entry.distributed.sharding.weights import differentiable
 from train_entry.models.adaptations import Adaptations
 from train_entry.models.language.cross_entropy import Logprobs, chunked_logprobs, concatenated, logprobs_of_logits
@@ -65,7 +66,7 @@ def token_logprobs(
         )
 
     if sources is None and weights is not None and torch.is_grad_enabled() and ids.is_cpu and not router_logits:
-        passes = _plan_passes(tokens.lengths, groups)
+        passes = _plan_passes(tokens.lengths, groups, CPU_PASS_TOKENS[2 if autocast_type(ids) else 4])
         if len(passes) > 1 and (trained := _few_trained_parameters(model)):
             return _in_passes(of_sequences, tokens, passes, EarlyGradients(trained))
 
@@ -116,18 +117,18 @@ def _in_passes(
     return Logprobs(whole.values[order], early.attach(whole.total))
 
 
-def _plan_passes(lengths: np.ndarray, groups: np.ndarray) -> list[np.ndarray]:
+def _plan_passes(lengths: np.ndarray, groups: np.ndarray, room: int) -> list[np.ndarray]:
     """Deals the groups to the fewest passes that have room, about equally. A group that fits in none goes alone."""
     members = [np.flatnonzero(groups == number) for number in np.unique(groups)]
     members.sort(key=lambda each: -lengths[each].sum())
-    sizes = [min(CPU_PASS_TOKENS, lengths[sequences].sum()) for sequences in members]
-    for count in itertools.count(math.ceil(sum(sizes) / CPU_PASS_TOKENS)):
+    sizes = [min(room, lengths[sequences].sum()) for sequences in members]
+    for count in itertools.count(math.ceil(sum(sizes) / room)):
         loads = np.zeros(count)
         passes: list[list[int]] = [[] for _ in range(count)]
         for sequences, size in zip(members, sizes, strict=True):
             passes[emptiest := loads.argmin()].extend(sequences)
             loads[emptiest] += size
-        if loads.max() <= CPU_PASS_TOKENS:
+        if loads.max() <= room:
             break
     return [np.array(each) for each in passes]
 

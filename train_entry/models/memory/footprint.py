@@ -137,7 +137,7 @@ class Footprint:
         is_small_adapter = sizes.trained_weights < MOST_TRAINED_SHARE_FOR_PASSES * sizes.weights
         is_decoder = sizes.generates and not sizes.is_encoder_decoder
         if self.sizes.device == "cpu" and is_small_adapter and is_decoder and not self.is_stock:
-            load = load.at_most(max(CPU_PASS_TOKENS, load.longest))
+            load = load.at_most(max(CPU_PASS_TOKENS[2 if self.is_16_bit else 4], load.longest))
         # A sharded model pads a whole micro-batch as one group, unless it is exact.
         is_one_group = self.shards > 1 and not self.is_exact and not self._is_packed
         padded = load.padded(math.inf if is_one_group else sizes.group_padding)

@@ -48,14 +48,14 @@ def packed_states(encoder: Any, tokens: Tokens, rows: Tensor | None, adaptations
     layers = [PackedLayer(block, encoder.config.num_attention_heads, adaptations) for block in blocks]
     yield states if layers or rows is None else states[rows]
 
-    count, fillers = len(states), filler_count(tokens.ids)
-    last_count = count if rows is None else len(rows)
+    count, width = states.shape
+    last_count, fillers = count if rows is None else len(rows), filler_count(tokens.ids, width)
     states = functional.pad(states, (0, 0, 0, fillers)) if fillers else states
     attention = last_attention = PackedAttention(_with_filler_sequences(tokens.lengths, fillers), states.device)
     # On a GPU all tokens keep their queries: sorting the rows into sequences would make the host wait.
     if rows is not None and rows.is_cpu and len(rows):
         # The fillers repeat rows from all over the batch, so that no sequence gets many more queries.
-        repeated = np.linspace(0, len(rows) - 1, filler_count(rows), dtype=np.int64)
+        repeated = np.linspace(0, len(rows) - 1, filler_count(rows, width), dtype=np.int64)
         rows = torch.cat([rows, rows[repeated]])
         last_attention = attention.with_queries_at(rows)
     for layer in layers:

@@ -169,7 +169,7 @@ def check_each_token_equals_stock(model, weights_are_given):
 
 @pytest.mark.parametrize("lora", [None, {"target_modules": ["q_proj"]}])
 def test_a_loss_cannot_drop_its_term_of_the_values_by_giving_weights(lora, monkeypatch):
-    monkeypatch.setattr(logprobs, "CPU_PASS_TOKENS", 6)
+    monkeypatch.setattr(logprobs, "CPU_PASS_TOKENS", {4: 6, 2: 6})
     tokens = random_tokens(np.array([5, 6]))
     is_target = ~np.isin(np.arange(11), tokens.starts)
     found = token_logprobs(model_of("llama", lora), tokens, is_target, UNADAPTED, weights=1.0)
@@ -209,7 +209,7 @@ HEADS_IN_CI = [("llama", "tied"), ("gemma2", "frozen"), ("t5", "tied"), ("opt", 
     ],
 )
 def test_each_tokens_logprob_and_its_gradient_are_the_stock_models(architecture, head, weights_are_given, monkeypatch):
-    monkeypatch.setattr(logprobs, "CPU_PASS_TOKENS", 33)
+    monkeypatch.setattr(logprobs, "CPU_PASS_TOKENS", {4: 33, 2: 33})
     monkeypatch.setattr(logprobs, "MOST_TRAINED_SHARE_FOR_PASSES", 0.9)
     check_each_token_equals_stock(model_with_head(architecture, head), weights_are_given)
 
@@ -352,7 +352,7 @@ def test_attention_with_sinks_makes_no_scores():
 @pytest.mark.parametrize("recompute", [False, True])
 @pytest.mark.parametrize("architecture", ["qwen2", "gemma2", "t5", "bart"])
 def test_adapters_on_the_layers_and_the_head_get_the_stock_gradients(architecture, recompute, monkeypatch):
-    monkeypatch.setattr(logprobs, "CPU_PASS_TOKENS", 22)
+    monkeypatch.setattr(logprobs, "CPU_PASS_TOKENS", {4: 22, 2: 22})
     targets = ["q", "wo"] if architecture == "t5" else ["q_proj", "v_proj"]
     model = model_of(architecture, {"target_modules": [*targets, "lm_head"]}, tie_word_embeddings=False)
     check_equals_stock(model, 3, recompute)
