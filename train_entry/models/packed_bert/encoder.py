@@ -14,10 +14,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from train_entry.distributed.forward_wrapping import is_traced, is_watched
 from train_entry.models.adaptations import Adaptations
 from train_entry.models.kernels.dropout import add_dropped, dropout
 from train_entry.models.kernels.onednn import filler_count
-from train_entry.models.kernels.projections import joined
+from train_entry.models.kernels.projections import after_activation, joined
 from train_entry.models.packed_bert.attention import PackedAttention
 from train_entry.models.text.tokens import Tokens, array_to_device, concat_ranges
 
@@ -193,8 +194,29 @@ class PackedLayer:
 def _after_attention(layer: PackedLayer, residual: Tensor, attention_output: Tensor) -> Tensor:
     """Runs the output projection and the MLP. They treat each token alone, so one compiled graph serves all batches."""
     hidden_states = layer.attention_norm(add_dropped(residual, layer.out_proj(attention_output), layer.out_dropout))
-    mlp_output = layer.down_proj(layer.activation(layer.up_proj(hidden_states)))
+    mlp_output = _down_projection(layer, layer.up_proj(hidden_states))
     return layer.mlp_norm(add_dropped(hidden_states, mlp_output, layer.mlp_dropout))
+
+
+def _down_projection(layer: PackedLayer, values: Tensor) -> Tensor:
+    """Applies the activation and the MLP's second layer. On CPU, GELU's output is computed again instead of kept."""
+    is_wanted = values.is_cpu and values.requires_grad and not is_traced()
+    if is_wanted and getattr(layer.activation, "act", None) is functional.gelu and not is_watched(layer.activation):
+        output = after_activation(layer.down_proj, _Gelu(), values)
+        if output is not None:
+            return output
+    stock: Tensor = layer.down_proj(layer.activation(values))
+    return stock
+
+
+class _Gelu:
+    """GELU, as an `Activation`."""
+
+    def __call__(self, values: Tensor) -> Tensor:
+        return functional.gelu(values)
+
+    def with_backward(self, values: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+        return self(values), lambda grad: torch.ops.aten.gelu_backward(grad, values)
 
 
 @functools.cache
