@@ -34,8 +34,12 @@ def multiply(
     if is_onednn and all(weight.is_mkldnn and weight.dtype == inputs.dtype for weight in weights):
         output = _by_packed_weights(inputs, weights, bias, added)
     else:
-        with multiplying(is_onednn):
-            output = _by_plain_weights(inputs, [_plain(weight, inputs.dtype) for weight in weights], bias, added)
+        weights = _joined_if_small([_plain(weight, inputs.dtype) for weight in weights], inputs.shape[0])
+        if is_onednn and bias is not None and len(weights) == 1 and weights[0].is_contiguous():
+            output = _onednn(inputs, weights[0], bias, added)  # torch would write the bias first, in a pass of its own
+        else:
+            with multiplying(is_onednn):
+                output = _by_plain_weights(inputs, weights, bias, added)
     # A slice would be a view, which autograd lets no model change in place.
     return output if output.shape[0] == rows else output.resize_(rows, output.shape[1])
 
@@ -85,7 +89,6 @@ def multiply_packed(values: Tensor, layers: Sequence[PackedLayer], gate: tuple[s
 
 
 def _by_plain_weights(inputs: Tensor, weights: Sequence[Tensor], bias: Tensor | None, added: Tensor | None) -> Tensor:
-    weights = _joined_if_small(weights, inputs.shape[0])
     if added is None and len(weights) == 1:
         return inputs @ weights[0].T if bias is None else torch.addmm(bias, inputs, weights[0].T)
     output = inputs.new_empty(inputs.shape[0], sum(weight.shape[0] for weight in weights)) if added is None else added

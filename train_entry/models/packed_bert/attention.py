@@ -72,9 +72,8 @@ class PackedAttention:
     def _layout(self) -> PaddedLayout:
         """The layout of the queries, whose groups have the same sequences as those of the keys."""
         if self._keys is None or self.query_rows is None:
-            max_padding = MAX_PADDING[self.device.type]
-            if self.device.type == "cpu" and not torch.is_grad_enabled():  # one more group then costs fewer calls
-                max_padding //= 2
+            # The written-out passes make fewer calls for a group than autograd does.
+            max_padding = MAX_PADDING[self.device.type] // (2 if self.device.type == "cpu" else 1)
             return group_by_length(self.lengths, max_padding, self.device)
         sequence_of_query = np.searchsorted(self.lengths.cumsum(), self.query_rows.cpu().numpy(), side="right")
         counts = np.bincount(sequence_of_query, minlength=len(self.lengths))
