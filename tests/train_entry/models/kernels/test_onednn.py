@@ -19,14 +19,17 @@ on_amd = pytest.mark.skipif(FP32 not in onednn.onednn_types(), reason="this CPU 
 
 
 class Products(TorchDispatchMode):
-    """Records the shapes of each matrix product, and whether torch's switch sent it to oneDNN."""
+    """Records the shapes of each matrix product, and whether it went to oneDNN."""
 
     def __init__(self):
         super().__init__()
         self.shapes, self.switches = set(), set()
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if "mm" in func.overloadpacket.__name__:
+        if func.namespace == "mkldnn":
+            self.shapes.add(tuple(each.shape for each in args[:2]))
+            self.switches.add(True)
+        elif "mm" in func.overloadpacket.__name__:
             self.shapes.add(tuple(each.shape for each in args[-2:]))
             self.switches.add(torch.backends.mkldnn.matmul.fp32_precision == "bf16")
         return func(*args, **kwargs or {})
