@@ -105,6 +105,7 @@ def test_gloo_and_nccl_get_the_pods_address(monkeypatch, interfaces, host, has_h
     assert [variables.get(name) for name in names] == expected
 
 
+@pytest.mark.gpu_coverage
 def test_an_interface_in_nccls_own_file_stands(tmp_path):
     (tmp_path / "nccl.conf").write_text("# the fast one\nNCCL_SOCKET_IFNAME==ens1\n")
     topology = Topology(1, nodes=2, host="127.0.0.1")
