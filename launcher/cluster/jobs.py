@@ -186,10 +186,22 @@ class ClusterJob:
                 self.cluster.patch(TRAINING_RUNTIME, self.reference.name, _owned_by(job))
             self.add_dependents(job, manifests)
         except PodtrainError:
-            self._delete(created)  # a job whose pods cannot reach each other would wait for ever
+            self._roll_back(created)  # a job whose pods cannot reach each other would wait for ever
             raise
         uid: str = job["metadata"]["uid"]
         return uid
+
+    def _roll_back(self, created: list[Manifest]) -> None:
+        """Deletes what a failed `create` made, and waits for it to go. Another submission's objects stay."""
+        uids = {manifest["metadata"]["uid"] for manifest in created}
+
+        def remaining() -> list[Manifest]:
+            found = (self.cluster.get(Resource.of(manifest), manifest["metadata"]["name"]) for manifest in created)
+            return [manifest for manifest in found if manifest and manifest["metadata"]["uid"] in uids]
+
+        self._delete(created)
+        with contextlib.suppress(PodtrainError):  # the error to report is that of the creation
+            self._wait_until_gone(remaining)
 
     def add_dependents(self, job: Manifest, manifests: list[Manifest]) -> None:
         """Creates the objects that the job owns and still lacks, such as its NetworkPolicy."""

@@ -3,6 +3,7 @@
 import contextlib
 import re
 import shlex
+import threading
 
 import pytest
 import yaml
@@ -11,6 +12,7 @@ from deploy.chart import rendered
 from launcher import render, submit
 from launcher.actions.jobs import control
 from launcher.actions.jobs.listing import list_jobs
+from launcher.cluster.client import Kubernetes
 from launcher.manifests.resources import JOB, QUOTA, TRAINING_RUNTIME
 from tests.cluster.harness.bench import Bench
 from tests.cluster.harness.helm import Release
@@ -30,6 +32,26 @@ def assert_nothing_is_left(job):
     assert job.on_cluster.objects() == job.on_cluster.pods() == []
     assert cluster.get(JOB, f"{job.name}-node-0") is None
     eventually(lambda: cluster.get(SERVICE, job.name) is None, "the Service to go")
+
+
+@contextlib.contextmanager
+def slow_deletion(monkeypatch):
+    """Holds each deleted object for a second with a finalizer, as a busy garbage collector would hold it."""
+    delete = Kubernetes.delete
+
+    def delete_slowly(cluster, resource, manifest):
+        def set_finalizers(finalizers):
+            cluster.patch(resource, manifest["metadata"]["name"], {"metadata": {"finalizers": finalizers}})
+
+        set_finalizers(["example.test/slow"])
+        delete(cluster, resource, manifest)
+        timer = threading.Timer(1, set_finalizers, [None])
+        timer.start()
+        timers.callback(timer.join)
+
+    with contextlib.ExitStack() as timers, monkeypatch.context() as patches:
+        patches.setattr(Kubernetes, "delete", delete_slowly)
+        yield
 
 
 def test_the_upstream_crds_accept_a_large_trainjob_and_its_runtime(bench):
@@ -61,9 +83,10 @@ def test_a_runtime_that_is_never_seen_leaves_nothing_on_the_cluster(bench, webho
     monkeypatch.setattr("launcher.cluster.jobs.CACHE_LAG_SECONDS", 1)
     webhooks.cache.lag = 1000
     job = job_of(bench, "unseen", kind="trainjob")
-    with pytest.raises(InputError, match=r"denied the request.*not found"):
-        submit(job.file)
-    assert_nothing_is_left(job)
+    with slow_deletion(monkeypatch):
+        with pytest.raises(InputError, match=r"denied the request.*not found"):
+            submit(job.file)
+        assert_nothing_is_left(job)
     assert "its job was not created" in job.run.status().reason
 
 
