@@ -10,12 +10,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from train_entry.distributed.determinism import EPSILON_32, rounding_step
-from train_entry.models.adaptations import STOCK, UNADAPTED, Adaptations, warn_of_stock_path
-from train_entry.models.forward import layer_states, masked_logprobs, sequence_logits, token_logits
+from train_entry.models.adaptations import Adaptations, FastPath, warn_of_stock_path
+from train_entry.models.forward import masked_logprobs, sequence_logits, token_logits
 from train_entry.models.generation.checking import cached_logprobs
 from train_entry.models.language.logprobs import token_logprobs
-from train_entry.models.packed_bert.encoder import can_pack
-from train_entry.models.text.tokens import Tokens, array_to_device, concat_ranges
+from train_entry.models.text.tokens import Tokens, array_to_device, positions_in
 from train_entry.randomness import seed_for
 
 _TEXT = (
@@ -31,13 +30,13 @@ _SKIPS = (44, 0, 20)
 """The tokens of the text that each sequence leaves out after the shared prefix."""
 _SHARED_PREFIX = 3
 _HEADS = ("ForSequenceClassification", "ForTokenClassification", "ForMaskedLM")
-_STATES_TOLERANCE_32, _STATES_TOLERANCE_16 = 1e-3, 0.1
+_OUTPUT_TOLERANCE_32, _OUTPUT_TOLERANCE_16 = 1e-3, 0.1
 
 
 def trial_tokens(tokenizer: Any, max_length: int, device: torch.device) -> Tokens:
     """Returns a few parts of one text. Their lengths differ, and they begin alike, as chats do."""
     lengths = np.minimum(_LENGTHS, max_length)
-    positions = concat_ranges(np.zeros_like(lengths), lengths)
+    positions = positions_in(lengths)
     skips = np.where(positions < _SHARED_PREFIX, 0, np.repeat(_SKIPS, lengths))
     ids = _text_ids(tokenizer, max(np.add(_LENGTHS, _SKIPS)))[positions + skips]
     return Tokens(array_to_device(ids, device), lengths, host_ids=ids)
@@ -65,20 +64,20 @@ def trial_loss(model: Any, tokens: Tokens, adaptations: Adaptations, writes_text
     return None
 
 
-def check_frozen_encoder(model: Any, tokenizer: Any, max_length: int) -> Adaptations:
-    """Returns how to run a probe's encoder or a teacher: packed, unless that changes its last states."""
-    if not can_pack(model, UNADAPTED):
-        return UNADAPTED
-    encoder, tokens = model.base_model, trial_tokens(tokenizer, max_length, model.device)
-    last = [encoder.config.num_hidden_layers]
+def check_frozen_model(model: Any, fast_path: FastPath, outputs: Callable[[], Tensor], name: str) -> None:
+    """Turns on the fast path of a probe's encoder or a teacher, unless that changes its `outputs`, which have a `name`.
+
+    The model must have its kernels, and no packed weights yet, since the stock path cannot read those.
+    """
     with torch.no_grad():
-        fast, stock = (layer_states(encoder, tokens, last, each)[0].float() for each in (UNADAPTED, STOCK))
-    difference = float((fast - stock).norm() / stock.norm())
+        fast_path.is_on = False
+        stock = outputs().float()
+        fast_path.is_on = True
+        difference = float((outputs().float() - stock).norm() / stock.norm().clamp(min=1e-30))
     is_32_bit = rounding_step(model, model.device) == EPSILON_32
-    if difference <= (_STATES_TOLERANCE_32 if is_32_bit else _STATES_TOLERANCE_16):
-        return UNADAPTED
-    warn_of_stock_path(f"the frozen encoder's states differ by {difference:.2%}")
-    return STOCK
+    fast_path.is_on = difference <= (_OUTPUT_TOLERANCE_32 if is_32_bit else _OUTPUT_TOLERANCE_16)
+    if not fast_path.is_on:
+        warn_of_stock_path(f"{name} differ by {difference:.2%}")
 
 
 def _language_loss(model: Any, tokens: Tokens, adaptations: Adaptations) -> Tensor:

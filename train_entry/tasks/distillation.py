@@ -15,14 +15,17 @@ from train_entry.cache.cached_map import MODEL_BLOCKS, CachedMap, MapSpec
 from train_entry.config.loop import Distill
 from train_entry.data.encoded import Arrays, Column, Table, counts_of, ragged
 from train_entry.data.plan import evaluation_batches
-from train_entry.data.streams import Examples
+from train_entry.data.streams import Examples, Stream
+from train_entry.models.adaptations import Adaptations, FastPath
+from train_entry.models.kernels.packing import prepare_for_inference
 from train_entry.models.text.tokenizing import report_cut_texts
 from train_entry.models.text.tokens import concat_ranges
-from train_entry.models.trial import check_frozen_encoder
+from train_entry.models.trial import check_frozen_model
 from train_entry.runs.starting.identity import model_identity
 
 TEACHER_KEY = "distill.teacher"
 _BATCH_TOKENS = 2048
+_CHECKED_EXAMPLES = 8
 _LOWEST_TEMPERATURE = 1e-2
 
 
@@ -59,6 +62,7 @@ class Teacher:
         """`student` is a `TransformerHeadTask`. The teacher's model is loaded only if the cache lacks some logits."""
         self._path = student.experiment.distill.teacher
         self._context = student.context
+        self._model: Any = None
         # The student's model keys and length limit say nothing about the teacher, which has its own stored with it.
         data_keys = student.data_keys.model_copy(update={"max_length": None})
         changes = {"distill": None, "model": student.Model(), "data": data_keys}
@@ -75,28 +79,35 @@ class Teacher:
         key = ["teacher", task.experiment.task, identity, stream.content_digest(task.content)]
         work = MapSpec(
             cache_keys=lambda: [[key, context.build.adds_word_spaces, context.exact_platform, task.context.precision]],
-            encode=lambda chunk: [self._compute(chunk)],
+            encode=lambda chunk: [self._compute(stream, chunk)],
             activity=f"Computing the logits of {{}} examples with {self._path}",
             blocks=MODEL_BLOCKS,
             report=functools.partial(report_cut_texts, what="the teacher's limit"),
         )
         return CachedMap(stream, work, context.cache).run(context.ranks)["logits"]
 
-    @functools.cached_property
-    def _model(self) -> Any:
-        task = self._task
+    def _load(self, stream: Stream) -> Any:
+        """Loads the model, and checks its fast path on the stream's first examples, which are the same on all ranks."""
+        task, context = self._task, self._task.context
+        task.adaptations = Adaptations(fast_path=FastPath(is_on=False))  # so that no weight is packed before the check
         # Whether the model is loaded must not shift the random numbers that follow.
         with torch.random.fork_rng(devices=[]):
-            model = task.load_pretrained(self._path).eval().to(self._context.device)
-        with task.context.autocast():
-            task.adaptations = check_frozen_encoder(model, task.tokenizer, task.max_length)
+            model = task.load_pretrained(self._path).eval().to(context.device)
+        table = Table([task.tokenized(stream[:_CHECKED_EXAMPLES])])
+        inputs = context.to_device(task.inputs(table, _batches(table)[0]))
+        with context.autocast():
+            outputs = functools.partial(task.logits, model, inputs)
+            check_frozen_model(model, task.adaptations.fast_path, outputs, "the teacher's logits")
+        if not task.experiment.has_own_task:  # a user's subclass may read the weights
+            prepare_for_inference(model, task.adaptations, context.autocast_dtype)
         return model
 
-    def _compute(self, examples: list[Any]) -> Arrays:
+    def _compute(self, stream: Stream, examples: list[Any]) -> Arrays:
+        if self._model is None:
+            self._model = self._load(stream)
         model, task, context = self._model, self._task, self._context
         table = Table([tokenized := task.tokenized(examples)])
-        batches = evaluation_batches(len(examples), table["ids"].lengths, None, _BATCH_TOKENS)
-        parts = []
+        batches, parts = _batches(table), []
         for indices in batches:
             context.check_not_stopped()
             with torch.no_grad(), task.context.autocast():
@@ -105,3 +116,8 @@ class Teacher:
         order = np.concatenate(batches)
         unit_order = concat_ranges((unit_counts.cumsum() - unit_counts)[order], unit_counts[order])
         return ragged("logits", np.concatenate(parts)[np.argsort(unit_order)], unit_counts) | counts_of(tokenized)
+
+
+def _batches(table: Table) -> list[np.ndarray]:
+    lengths = table["ids"].lengths
+    return evaluation_batches(len(lengths), lengths, None, _BATCH_TOKENS)

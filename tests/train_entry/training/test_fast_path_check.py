@@ -14,13 +14,14 @@ import torch
 from tests.promises.test_sharding import without_dropout
 from tests.support.gpu import simulated_gpu
 from tests.support.inference import exporting_here, printed
+from tests.support.models.architectures import save_model
 from tests.support.models.language_models import tiny_language_model
 from tests.support.processes import on_ranks
 from tests.support.training import folder_of, history, stop_at, train
 from train_entry.distributed import strategy
 from train_entry.distributed.determinism import rounding_step
 from train_entry.models.generation.cache import KVCache
-from train_entry.models.kernels import linear
+from train_entry.models.kernels import linear, modules
 from train_entry.models.language import attention, cross_entropy
 from train_entry.models.packed_bert import encoder
 from train_entry.training.starting import fast_path_check
@@ -62,6 +63,10 @@ def doubled_gradient(function, index):
         return tuple(2 * each if number == index else each for number, each in enumerate(original(*arguments)))
 
     return wrapped(function, "backward", backward)
+
+
+def wrong_norm():
+    return wrapped(modules, "rms_norm", lambda original, *arguments: original(*arguments).roll(1, -1))
 
 
 def kernel_refuses():
@@ -216,14 +221,40 @@ def test_the_check_changes_no_bit_of_a_run(make, tmp_path):
     assert history(tmp_path / "unchecked") == history(values["output"])
 
 
-@pytest.mark.parametrize("task", ["probe", pytest.param("distillation", marks=long)])
-def test_a_frozen_encoder_is_checked_too(make, tmp_path, messages, task):
+def test_the_kernels_of_a_classifier_that_runs_padded_are_checked(make, tmp_path):
+    values = make("classification")
+    values["model"] = {"pretrained": str(save_model(tmp_path / "llama", "llama"))}
+    stop_at(values, 2)
+    assert progress_of(values["output"])["fast_path"]
+    with wrong_norm():
+        stop_at(values, 2, {"output": str(tmp_path / "broken")})
+    assert not progress_of(tmp_path / "broken")["fast_path"]
+    assert losses(tmp_path / "broken") == pytest.approx(losses(values["output"]), rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("task", "architecture", "fault", "said"),
+    [
+        ("probe", "bert", encoder_leaks, "the frozen encoder's states differ"),
+        ("distillation", "llama", wrong_norm, "the teacher's logits differ"),
+        pytest.param("probe", "llama", wrong_norm, "the frozen encoder's states differ", marks=long),
+        pytest.param("distillation", "bert", encoder_leaks, "the teacher's logits differ", marks=long),
+    ],
+)
+def test_a_frozen_model_is_checked_too(make, tmp_path, messages, task, architecture, fault, said):
     values = without_dropout(make(task))
+    if task == "probe":
+        values["model"]["language_model"] = str(save_model(tmp_path / "frozen", architecture))
+    else:
+        labels = dict(enumerate(["dog", "cat", "bird"]))
+        teacher = save_model(tmp_path / "frozen", architecture, "ForSequenceClassification", id2label=labels)
+        values["distill"]["teacher"] = str(teacher)
     train(values, SHORT | {"data.cache": str(tmp_path / "cache")})
+    assert not any("fast path" in each for each in warnings_in(messages))
     broken = SHORT | {"output": str(tmp_path / "broken"), "data.cache": str(tmp_path / "other-cache")}
-    with encoder_leaks():
+    with fault():
         train(values, broken)
-    assert any("frozen encoder's states differ" in each for each in warnings_in(messages))
+    assert any(said in each for each in warnings_in(messages))
     assert losses(broken["output"]) == pytest.approx(losses(values["output"]), rel=1e-3)
 
 

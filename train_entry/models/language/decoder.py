@@ -17,7 +17,7 @@ from train_entry.models.language.cross_entropy import Head
 from train_entry.models.language.head import head_inputs, padded_features, separate_head
 from train_entry.models.language.linear_attention import LINEAR_ATTENTION_DECODERS, keep_examples_apart
 from train_entry.models.language.positions import frequency_classes
-from train_entry.models.text.tokens import Tokens, array_to_device, concat_ranges
+from train_entry.models.text.tokens import Tokens, array_to_device, positions_in
 
 PACKED_DECODERS = (
     "cohere",
@@ -86,7 +86,7 @@ def _features(
         return features, layout.unpad_index, head
 
     ids, device = tokens.ids, tokens.ids.device
-    positions = array_to_device(concat_ranges(np.zeros_like(tokens.lengths), tokens.lengths), device)
+    positions = array_to_device(positions_in(tokens.lengths), device)
     rows = torch.arange(len(ids), device=device)
     if shared := _shared_rows(tokens, groups):
         ids, positions, rows = ids[shared.token_of_row], positions[shared.token_of_row], shared.row_of_token

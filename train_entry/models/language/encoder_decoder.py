@@ -16,7 +16,7 @@ from train_entry.models.kernels.vocabulary import embedded
 from train_entry.models.language.attention import PACKED, PackedAttention, SequenceAttention, attention_implementation
 from train_entry.models.language.cross_entropy import Head
 from train_entry.models.language.head import padded_features, separate_head
-from train_entry.models.text.tokens import Tokens, array_to_device, concat_ranges
+from train_entry.models.text.tokens import Tokens, array_to_device, positions_in
 
 PACKED_ENCODER_DECODERS = ("t5", "mt5", "bart", "mbart")
 
@@ -119,7 +119,7 @@ def _is_t5(stack: Any) -> bool:
 
 
 def _positions(lengths: np.ndarray, fillers: int) -> np.ndarray:
-    return np.pad(concat_ranges(np.zeros_like(lengths), lengths), (0, fillers))
+    return np.pad(positions_in(lengths), (0, fillers))
 
 
 def _run_stack(

@@ -20,7 +20,7 @@ from train_entry.models.kernels.dropout import add_dropped, dropout
 from train_entry.models.kernels.onednn import filler_count
 from train_entry.models.kernels.projections import after_activation, joined
 from train_entry.models.packed_bert.attention import PackedAttention
-from train_entry.models.text.tokens import Tokens, array_to_device, concat_ranges
+from train_entry.models.text.tokens import Tokens, array_to_device, positions_in
 
 _FAMILIES = ("Bert", "Roberta", "XLMRoberta", "DistilBert")
 _HEADS = ("Model", "ForSequenceClassification", "ForTokenClassification", "ForMaskedLM")
@@ -114,7 +114,7 @@ def _embed(embeddings: Any, tokens: Tokens) -> Tensor:
     """Returns the output of the embedding block, as (tokens, hidden_size)."""
     ids, padding_idx = tokens.ids, embeddings.position_embeddings.padding_idx
     if padding_idx is None:
-        positions = array_to_device(concat_ranges(np.zeros_like(tokens.lengths), tokens.lengths), ids.device)
+        positions = array_to_device(positions_in(tokens.lengths), ids.device)
     else:  # RoBERTa's positions start after its padding id, and a token with that id is not counted
         counted = ids != padding_idx
         running_count = counted.cumsum(0)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from train_entry.models.text.tokenizing import forget_last_call
-from train_entry.models.text.tokens import Sequences, concat_ranges, special_tokens_around
+from train_entry.models.text.tokens import Sequences, concat_ranges, positions_in, special_tokens_around
 from train_entry.storage.records import digest
 
 _CHUNK_CHARACTERS = 1_000_000
@@ -74,7 +74,7 @@ def piece_sizes(lengths: np.ndarray, max_tokens: int) -> tuple[np.ndarray, np.nd
     """
     counts = (lengths.astype(np.int64) + max_tokens - 1) // max_tokens
     document_lengths, piece_counts = np.repeat(lengths, counts), np.repeat(counts, counts)
-    piece_numbers = concat_ranges(np.zeros_like(counts), counts)
+    piece_numbers = positions_in(counts)
     # A document's first pieces take one token each of the remainder.
     return counts, document_lengths // piece_counts + (piece_numbers < document_lengths % piece_counts)
 

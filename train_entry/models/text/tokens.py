@@ -81,6 +81,11 @@ def concat_ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     return np.arange(lengths.sum()) + np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
 
 
+def positions_in(lengths: np.ndarray) -> np.ndarray:
+    """Returns each item's position in its own sequence, for sequences of these lengths that lie end to end."""
+    return concat_ranges(np.zeros_like(lengths), lengths)
+
+
 def take_tokens(table: Table, indices: np.ndarray, name: str = "ids") -> Tokens:
     """Returns the sequences at `indices` of the column `name` as a batch. Those of `ids` may have `types`."""
     ids = table[name].take(indices)

@@ -182,12 +182,20 @@ class Embedder:
 
     @functools.cached_property
     def _adaptations(self) -> Adaptations:
-        from train_entry.models.kernels.packing import prepare_for_inference  # both import transformers
-        from train_entry.models.trial import check_frozen_encoder
+        from train_entry.models.kernels.modules import use_kernels  # these import transformers
+        from train_entry.models.kernels.packing import prepare_for_inference
+        from train_entry.models.trial import check_frozen_model, trial_tokens
 
-        encoder, tokenizer, limit = self._language_model
+        (encoder, tokenizer, limit), adaptations = self._language_model, Adaptations()
+        tokens, depth = trial_tokens(tokenizer, limit, self.context.device), _depth(encoder)
+        wanted = [depth if view.layer is None else view.layer for view in (self.config, *self.config.also_cache)]
+
+        def deepest_states() -> Tensor:
+            return layer_states(encoder, tokens, [min(max(wanted), depth)], adaptations)[0]
+
+        use_kernels(encoder, adaptations.fast_path)
         with self._autocast():
-            adaptations = check_frozen_encoder(encoder, tokenizer, limit)
+            check_frozen_model(encoder, adaptations.fast_path, deepest_states, "the frozen encoder's states")
         prepare_for_inference(encoder, adaptations, torch.bfloat16 if self._is_bf16 else None)
         return adaptations
 

@@ -19,7 +19,7 @@ from train_entry.data.tagged.sentences import Sentence
 from train_entry.errors import listed
 from train_entry.models.forward import token_logits
 from train_entry.models.sources import ModelSource
-from train_entry.models.text.tokens import array_to_device, concat_ranges
+from train_entry.models.text.tokens import array_to_device, concat_ranges, positions_in
 from train_entry.tasks.base import Draw, Examples, Splits, Statistics
 from train_entry.tasks.labels import heads
 from train_entry.tasks.labels.objectives import LabelledSplit, LabelObjective
@@ -125,7 +125,7 @@ class Tagging(TaggingSpec, TransformerHeadTask):
 
         # For each token of a word: the index of that word, and the token's offset within it.
         word = array_to_device(np.repeat(np.arange(len(lengths)), lengths), device)
-        offset = array_to_device(concat_ranges(np.zeros_like(lengths), lengths), device)
+        offset = array_to_device(positions_in(lengths), device)
         logits, states = token_logits(
             model, inputs.tokens, array_to_device(concat_ranges(starts, lengths), device), self.adaptations
         )
