@@ -99,6 +99,9 @@ def _encoder_loss(model: Any, tokens: Tokens, adaptations: Adaptations) -> Tenso
     rows = torch.arange(0, len(tokens.ids), 2, device=tokens.ids.device)
     if type(model).__name__.endswith("ForMaskedLM"):
         return -masked_logprobs(model, tokens, rows, tokens.ids.flip(0)[rows], adaptations).total
+    if model.config.is_encoder_decoder:  # whose head reads the state at the end token
+        ends = array_to_device(tokens.starts + tokens.lengths - 1, tokens.ids.device)
+        tokens = Tokens(tokens.ids.index_fill(0, ends, model.config.eos_token_id), tokens.lengths)
     if type(model).__name__.endswith("ForSequenceClassification"):
         logits = sequence_logits(model, tokens, adaptations)
     else:

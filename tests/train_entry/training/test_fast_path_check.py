@@ -221,9 +221,10 @@ def test_the_check_changes_no_bit_of_a_run(make, tmp_path):
     assert history(tmp_path / "unchecked") == history(values["output"])
 
 
-def test_the_kernels_of_a_classifier_that_runs_padded_are_checked(make, tmp_path):
+@pytest.mark.parametrize("architecture", ["t5", pytest.param("llama", marks=long)])
+def test_the_kernels_of_a_classifier_that_runs_padded_are_checked(make, tmp_path, architecture):
     values = make("classification")
-    values["model"] = {"pretrained": str(save_model(tmp_path / "llama", "llama"))}
+    values["model"] = {"pretrained": str(tiny_language_model(tmp_path / "padded", architecture)), "dropout": 0}
     stop_at(values, 2)
     assert progress_of(values["output"])["fast_path"]
     with wrong_norm():
