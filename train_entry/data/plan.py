@@ -92,12 +92,14 @@ def evaluation_batches(
 
 
 def split_by_tokens(batch: np.ndarray, lengths: np.ndarray, max_tokens: int) -> list[np.ndarray]:
-    """Cuts a batch of indices, in its order, into parts that are full of tokens. Padding does not count."""
-    ends, bounds = lengths[batch].cumsum(dtype=np.int64), [0]
-    while (start := bounds[-1]) < len(batch):
-        before = ends[start - 1] if start else 0
-        bounds.append(max(start + 1, int(np.searchsorted(ends, before + max_tokens, side="right"))))
-    return np.split(batch, bounds[1:-1])
+    """Cuts a batch of indices, in its order, into even parts of up to `max_tokens` and one more example.
+
+    Padding does not count. Full parts would leave remainders of every size, and oneDNN keeps a plan for each size.
+    """
+    ends = lengths[batch].cumsum(dtype=np.int64)
+    count = -(-ends[-1] // max_tokens)
+    bounds = np.searchsorted(ends, ends[-1] * np.arange(1, count) / count, side="right")
+    return [part for part in np.split(batch, bounds) if len(part)]
 
 
 def default_micro_batches(experiment: Experiment, processes: int) -> int:

@@ -1,4 +1,4 @@
-import itertools
+import math
 
 import numpy as np
 import pytest
@@ -67,12 +67,13 @@ def test_evaluation_takes_every_example_once_within_both_limits(lengths, limits)
 
 
 @given(LENGTHS, st.integers(1, 60))
-def test_a_split_by_tokens_keeps_the_order_and_fills_each_part(lengths, most):
+def test_a_split_by_tokens_keeps_the_order_and_makes_few_even_parts(lengths, most):
     batch = np.arange(len(lengths))[::-1]
     parts = split_by_tokens(batch, lengths, most)
     assert np.array_equal(np.concatenate(parts), batch)
-    assert all(len(part) == 1 or 0 < lengths[part].sum() <= most for part in parts)
-    assert all(lengths[part].sum() + lengths[after[0]] > most for part, after in itertools.pairwise(parts))
+    fewest = math.ceil(lengths.sum() / most)
+    assert len(parts) <= fewest
+    assert all(len(part) and lengths[part[1:]].sum() <= lengths.sum() / fewest <= most for part in parts)
 
 
 @given(LENGTHS, BATCHING, st.integers(1, 9))

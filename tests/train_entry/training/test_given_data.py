@@ -1,6 +1,9 @@
 """`Trainer.evaluate` and `Trainer.predict` give the same results for a file and for what a program holds."""
 
+import math
+
 import datasets
+import numpy as np
 import pandas
 import pytest
 
@@ -28,7 +31,7 @@ def test_tables_and_texts(make, task):
         trainer.evaluate(["a cat"])
 
 
-def test_an_encoder_predicts_in_batches_full_of_tokens_unless_their_size_is_given(make, monkeypatch):
+def test_an_encoder_predicts_in_batches_of_even_tokens_unless_their_size_is_given(make, monkeypatch):
     monkeypatch.setattr(scoring, "_CPU_PREDICTED_TOKENS", 120)
     values, texts = make(), ["a cat"] * 49 + ["a dog and a cat"] * 20
 
@@ -41,7 +44,9 @@ def test_an_encoder_predicts_in_batches_full_of_tokens_unless_their_size_is_give
         return [each["probability"] for each in trainer.predict(texts)], batches
 
     (probabilities, batches), (expected, given) = predicted({}), predicted({"validation.batch_size": 23})
-    assert all(120 - batch.max() < batch.sum() <= 120 for batch in batches[:-1]) and len(batches) > 1
+    tokens = np.array([batch.sum() for batch in batches])
+    assert len(batches) == math.ceil(tokens.sum() / 120) > 1
+    assert abs(tokens - tokens.mean()).max() < np.concatenate(batches).max()
     assert list(map(len, given)) == [23] * 3 and probabilities == pytest.approx(expected, abs=1e-6)
 
 
