@@ -32,7 +32,8 @@ def multiply(
     if is_onednn := _takes_onednn(inputs, sum(sizes)):
         inputs, added = padded_rows(inputs), added if added is None else padded_rows(added)
     if is_onednn and all(weight.is_mkldnn and weight.dtype == inputs.dtype for weight in weights):
-        output = _by_packed_weights(inputs, weights, bias, added)
+        biases = [None] * len(weights) if bias is None else _columns(bias, weights)
+        output = _by_packed_weights(inputs, list(zip(weights, biases, strict=True)), added)
     else:
         weights = _joined_if_small([_plain(weight, inputs.dtype) for weight in weights], inputs.shape[0])
         if is_onednn and bias is not None and len(weights) == 1 and weights[0].is_contiguous():
@@ -81,10 +82,8 @@ def multiply_packed(values: Tensor, layers: Sequence[PackedLayer], gate: tuple[s
     if gate:
         operator = torch.ops.mkldnn._linear_pointwise
         output = operator.binary(inputs, operator.default(inputs, *layers[0], gate[0], [], gate[1]), *layers[1], "mul")
-    elif len(layers) == 1:
-        output = _onednn(inputs, *layers[0], None)
     else:
-        output = torch.cat([_onednn(inputs, *layer, None) for layer in layers], -1)
+        output = _by_packed_weights(inputs, layers, None)
     return output.resize_(*leading, output.shape[1]) if is_padded else output
 
 
@@ -97,10 +96,11 @@ def _by_plain_weights(inputs: Tensor, weights: Sequence[Tensor], bias: Tensor | 
     return output if bias is None else output.add_(bias)
 
 
-def _by_packed_weights(inputs: Tensor, weights: Sequence[Tensor], bias: Tensor | None, added: Tensor | None) -> Tensor:
-    biases, terms = ([None] * len(weights) if each is None else _columns(each, weights) for each in (bias, added))
-    outputs = [_onednn(inputs, *parts) for parts in zip(weights, biases, terms, strict=True)]
-    return outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)
+def _by_packed_weights(inputs: Tensor, layers: Sequence[PackedLayer], added: Tensor | None) -> Tensor:
+    if len(layers) == 1:
+        return _onednn(inputs, *layers[0], added)
+    terms = [None] * len(layers) if added is None else _columns(added, [weight for weight, _ in layers])
+    return torch.cat([_onednn(inputs, *layer, term) for layer, term in zip(layers, terms, strict=True)], -1)
 
 
 def _onednn(inputs: Tensor, weight: Tensor, bias: Tensor | None, added: Tensor | None) -> Tensor:

@@ -188,10 +188,11 @@ class Embedder:
 
         (encoder, tokenizer, limit), adaptations = self._language_model, Adaptations()
         tokens, depth = trial_tokens(tokenizer, limit, self.context.device), _depth(encoder)
-        wanted = [depth if view.layer is None else view.layer for view in (self.config, *self.config.also_cache)]
+        layers = [self.config.layer, *(view.layer for view in self.config.also_cache)]
+        deepest = depth if None in layers else min(max(layers), depth)
 
         def deepest_states() -> Tensor:
-            return layer_states(encoder, tokens, [min(max(wanted), depth)], adaptations)[0]
+            return layer_states(encoder, tokens, [deepest], adaptations)[0]
 
         use_kernels(encoder, adaptations.fast_path)
         with self._autocast():

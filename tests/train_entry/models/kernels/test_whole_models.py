@@ -6,10 +6,10 @@ import random
 import pytest
 
 from tests.support.models.language_models import tiny_language_model
+from tests.support.models.stock_losses import ALL_PACKED, check_equals_stock, long_unless, model_of
 from tests.support.models.tiny import WORDS
 from tests.support.processes import on_ranks
 from tests.support.training import outcome_of, stop_at, train
-from tests.train_entry.models.language.test_logprobs import ALL_PACKED, check_equals_stock, long_unless, model_of
 from train_entry.models.language.encoder_decoder import PACKED_ENCODER_DECODERS
 
 FAMILIES = [*ALL_PACKED, *PACKED_ENCODER_DECODERS, "opt", "marian"]
