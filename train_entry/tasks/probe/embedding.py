@@ -189,7 +189,7 @@ class Embedder:
         (encoder, tokenizer, limit), adaptations = self._language_model, Adaptations()
         tokens, depth = trial_tokens(tokenizer, limit, self.context.device), _depth(encoder)
         layers = [self.config.layer, *(view.layer for view in self.config.also_cache)]
-        deepest = depth if None in layers else min(max(layers), depth)
+        deepest = max(depth if layer is None else min(layer, depth) for layer in layers)
 
         def deepest_states() -> Tensor:
             return layer_states(encoder, tokens, [deepest], adaptations)[0]
