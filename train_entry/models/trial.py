@@ -24,9 +24,9 @@ _TEXT = (
     "the first question of the day on the board."
 )
 """On random tokens, a pretrained model magnifies rounding far more."""
-_LENGTHS = (31, 47, 23)
-"""They are long enough for filler rows, and for more than one block of causal attention."""
-_SKIPS = (44, 0, 20)
+_LENGTHS = (31, 47, 5, 18)
+"""They are enough for filler rows and for two blocks of causal attention. A leak changes the short one most."""
+_SKIPS = (44, 0, 11, 20)
 """The tokens of the text that each sequence leaves out after the shared prefix."""
 _SHARED_PREFIX = 3
 _HEADS = ("ForSequenceClassification", "ForTokenClassification", "ForMaskedLM")

@@ -107,7 +107,7 @@ def test_the_whole_estimate_is_above_the_tensors_on_each_of_two_gpus(tmp_path, k
     config = {"model_type": "llama", "hidden_size": 256, "intermediate_size": 896, "num_hidden_layers": 4}
     config |= {"num_attention_heads": 4, "vocab_size": 2048}
     values["model"] = {"tokenizer": values["model"]["pretrained"], "config": config}
-    values["train"] |= {"epochs": 2, "gradient_checkpointing": True} | keys
+    values["train"] |= {"epochs": 2, "gradient_checkpointing": "all"} | keys
     experiment = load_experiment(values)
     with simulated_gpu(count=2):
         parts = check_plan(experiment, *describe_data(experiment), None).estimate.as_json()["parts"]
