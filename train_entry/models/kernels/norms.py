@@ -15,23 +15,24 @@ OFFSET_RMS_NORMS = {f"{family}RMSNorm" for family in ("Gemma", "Gemma2", "Gemma3
 
 def rms_norm(module: Any, values: Tensor) -> Tensor | None:
     """Returns the output of one of `RMS_NORMS`. With mixed types, each family rounds in a way of its own."""
-    weight = module.weight
-    return _normalized(values, weight, module.variance_epsilon) if values.dtype == weight.dtype else None
+    is_plain = values.dtype == module.weight.dtype
+    return _normalized(module, values, module.weight, module.variance_epsilon) if is_plain else None
 
 
 def offset_rms_norm(module: Any, values: Tensor) -> Tensor:
     """Returns the output of one of `OFFSET_RMS_NORMS`. In 16 bits, adding one would round the weight away."""
-    return _normalized(values.float(), module.weight.float() + 1, module.eps).to(values.dtype)
+    return _normalized(module, values.float(), module.weight.float() + 1, module.eps).to(values.dtype)
 
 
-def _normalized(values: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+def _normalized(module: Any, values: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     if not values.is_cpu:
         # CUDA's autocast would turn a 16-bit model's activations into 32-bit ones. The kernel adds in 32 bits anyway.
         with torch.autocast("cuda", enabled=False):
             return functional.rms_norm(values, weight.shape, weight, epsilon)
     if not torch.is_grad_enabled():
         return _forward(values, weight, epsilon)[0]
-    if weight.detach().abs().min() < torch.finfo(weight.dtype).tiny ** 0.25:  # the output would have lost the input
+    # The output would not give the input back if a hook changed it in place, or with a weight near zero.
+    if module._forward_hooks or weight.detach().abs().min() < torch.finfo(weight.dtype).tiny ** 0.25:
         return functional.rms_norm(values, weight.shape, weight, epsilon)
     output: Tensor = _RMSNorm.apply(values, weight, epsilon)
     return output

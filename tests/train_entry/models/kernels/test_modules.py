@@ -142,3 +142,26 @@ def test_a_norm_with_a_weight_near_zero_has_the_stock_gradients(smallest):
     stock = LlamaRMSNorm(16)
     stock.weight.detach().normal_()[3] = smallest
     check_close(results(with_kernels(stock), FP32, "cpu"), results(stock, FP32, "cpu"), 1e-6)
+
+
+def halve_in_place(module, inputs, output):
+    return output.mul_(0.5)
+
+
+@pytest.mark.parametrize("recomputes", [False, True])
+@pytest.mark.parametrize("changer", ["task", "hook", "router"])
+def test_a_norms_output_may_be_changed_in_place(changer, recomputes):
+    config = {"router_jitter_noise": 0.3} if changer == "router" else {}
+    stock = language_model("mixtral" if config else "llama", **config).model.train()
+    if changer == "hook":
+        stock.layers[0].input_layernorm.register_forward_hook(halve_in_place)
+
+    def gradients(model):
+        if recomputes:
+            model.activation_checkpointing_enable({"use_reentrant": False})
+        torch.manual_seed(0)
+        states = model(torch.arange(3, 12)[None], use_cache=False).last_hidden_state
+        states = states.mul_(0.5) if changer == "task" else states
+        return torch.autograd.grad(states, list(model.parameters()), torch.randn_like(states))
+
+    check_close(gradients(with_kernels(stock)), gradients(stock), 1e-4)
