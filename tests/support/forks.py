@@ -24,10 +24,11 @@ _READ_AT_START = ("CUDA_", "HF_", "LANG", "LC_", "OMP_", "PYTHON", "TMPDIR", "TR
 
 
 def start_fork(function, *arguments):
-    """Calls `function` in a new process, which has this one's variables. Returns the process."""
+    """Calls `function` in a new process, which has this one's variables and umask. Returns the process."""
     with mock.patch.dict(os.environ, _SERVERS_ENVIRONMENT, clear=True):
         multiprocessing.forkserver.ensure_running()
-    process = FORKS.Process(target=_with_environment, args=(dict(os.environ), function, arguments))
+    os.umask(umask := os.umask(0o022))  # the only way to read it
+    process = FORKS.Process(target=_with_environment, args=(dict(os.environ), umask, function, arguments))
     process.start()
     return process
 
@@ -61,7 +62,8 @@ def running_coverage():
     return sys.modules["coverage"].Coverage.current() if "coverage" in sys.modules else None
 
 
-def _with_environment(environment, function, arguments):
+def _with_environment(environment, umask, function, arguments):
+    os.umask(umask)
     os.environ.clear()
     os.environ.update(environment)
     if GPU_VARIABLE in environment:

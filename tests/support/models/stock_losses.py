@@ -101,8 +101,10 @@ def check_equals_stock(model, common=0, recompute=False, tolerance=1e-5):
     found, expected = our_loss(model, tokens, targets) / count, stock_loss(stock, tokens, targets) / count
     torch.testing.assert_close(found, expected, atol=tolerance, rtol=0)
     found_gradients, expected_gradients = gradients(model, found), gradients(stock, expected)
-    torch.testing.assert_close(found_gradients, expected_gradients, atol=tolerance, rtol=0)
-    assert max(each.abs().max() for each in expected_gradients.values()) > 100 * min(tolerance, 1e-4)
+    largest = max(float(each.abs().max()) for each in expected_gradients.values())
+    assert largest > 100 * min(tolerance, 1e-4)
+    # Rounding grows with the values. With gradients of 2 to 7, the stock model is itself 2e-5 from its result in fp64.
+    torch.testing.assert_close(found_gradients, expected_gradients, atol=tolerance * max(1, largest), rtol=0)
     with torch.no_grad():  # a model makes a cache outside training, unless it is told not to
         validation = our_loss(model.eval(), tokens, targets) / count
     torch.testing.assert_close(validation, expected, atol=tolerance, rtol=0)
