@@ -127,4 +127,5 @@ def test_evaluation_is_exact_and_without_dropout(make, tmp_path, task):
     fit(values, {"validation.batch_size": 100})
     on_ranks(3, fit, values, {"validation.batch_size": 2, "output": str(tmp_path / "shared")})
     shared, alone = (numbers(history(output, "val")[0]) for output in (tmp_path / "shared", values["output"]))
-    assert shared == pytest.approx(alone, rel=1e-4, abs=1e-5)
+    # A batch's shape decides the order of its sums, and so which way a value is rounded to 16 bits.
+    assert shared == pytest.approx(alone, rel=1e-3 if "bf16" in task else 1e-4, abs=1e-5)

@@ -1,6 +1,8 @@
 """The one place where a module's `forward` is replaced: for the kernels, the compiler and sharding."""
 
-from collections.abc import Callable
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -10,6 +12,7 @@ from torch import nn
 Hook = TypeVar("Hook", bound=Callable[..., Any])
 
 _SKIPPABLE_HOOKS: set[Callable[..., Any]] = set()
+_THREAD = threading.local()
 
 
 @dataclass(eq=False)
@@ -45,6 +48,28 @@ def skippable(hook: Hook) -> Hook:
 
 def is_watched(module: nn.Module) -> bool:
     """Tells whether a kernel must call the module, since a device map or a user has hooked it or changed its pass."""
+    watched: set[nn.Module] | None = getattr(_THREAD, "watched", None)
+    if watched is None:
+        return _is_hooked_or_replaced(module)
+    if _is_hooked_or_replaced(module):
+        watched.add(module)
+    return module in watched
+
+
+@contextlib.contextmanager
+def staying_watched(watched: set[nn.Module]) -> Iterator[None]:
+    """Adds to the set each module that `is_watched`, and counts all those in it as watched.
+
+    A layer's pass and its recomputation share a set, so that both take the same kernels even if a hook goes in between.
+    """
+    outer, _THREAD.watched = getattr(_THREAD, "watched", None), watched
+    try:
+        yield
+    finally:
+        _THREAD.watched = outer
+
+
+def _is_hooked_or_replaced(module: nn.Module) -> bool:
     forward = vars(module).get("forward")
     if module._forward_hooks or module._backward_hooks or module._backward_pre_hooks:
         return True

@@ -56,7 +56,9 @@ def _text_ids(tokenizer: Any, count: int) -> np.ndarray:
 
 
 def trial_loss(model: Any, tokens: Tokens, adaptations: Adaptations, writes_text: bool) -> Callable[[], Tensor] | None:
-    """Returns a function that computes a loss as training does, or None for a model with another kind of head."""
+    """Returns a function that computes a loss as training does, or None for a model that cannot be tried."""
+    if _is_changed_by_short_input(model):
+        return None
     if writes_text:
         return lambda: _language_loss(model, tokens, adaptations)
     if type(model).__name__.endswith(_HEADS):
@@ -69,6 +71,9 @@ def check_frozen_model(model: Any, fast_path: FastPath, outputs: Callable[[], Te
 
     The model must have its kernels, and no packed weights yet, since the stock path cannot read those.
     """
+    if _is_changed_by_short_input(model):
+        fast_path.is_on = True
+        return
     with torch.no_grad():
         fast_path.is_on = False
         stock = outputs().float()
@@ -78,6 +83,11 @@ def check_frozen_model(model: Any, fast_path: FastPath, outputs: Callable[[], Te
     fast_path.is_on = difference <= (_OUTPUT_TOLERANCE_32 if is_32_bit else _OUTPUT_TOLERANCE_16)
     if not fast_path.is_on:
         warn_of_stock_path(f"{name} differ by {difference:.2%}")
+
+
+def _is_changed_by_short_input(model: Any) -> bool:
+    """Tells whether the model is a sparse BigBird, which would keep the full attention that a short input gets."""
+    return getattr(model.config, "attention_type", None) == "block_sparse"
 
 
 def _language_loss(model: Any, tokens: Tokens, adaptations: Adaptations) -> Tensor:

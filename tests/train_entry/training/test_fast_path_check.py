@@ -10,14 +10,17 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+import transformers
 
 from tests.promises.test_sharding import without_dropout
 from tests.support.gpu import simulated_gpu
 from tests.support.inference import exporting_here, printed
-from tests.support.models.architectures import save_model
+from tests.support.models.architectures import SIZES, save_model
 from tests.support.models.language_models import tiny_language_model
+from tests.support.models.tiny import tiny_tokenizer
 from tests.support.processes import on_ranks
 from tests.support.training import folder_of, history, stop_at, train
+from train_entry import Trainer, load_experiment
 from train_entry.distributed import strategy
 from train_entry.distributed.determinism import rounding_step
 from train_entry.models.generation.cache import KVCache
@@ -211,6 +214,18 @@ def test_a_resumed_run_is_checked_again_only_on_another_platform(make):
     with mock.patch.object(fast_path_check, "describe_platform", return_value="another processor"):
         stop_with("encoder_leaks", values, 3, {})
     assert not progress_of(values["output"])["fast_path"]
+
+
+def test_the_check_leaves_big_bird_its_sparse_attention(make, tmp_path):
+    values, tokenizer = make("classification"), tiny_tokenizer("bert")
+    sizes = SIZES | {"vocab_size": len(tokenizer), "intermediate_size": 32, "block_size": 8, "num_random_blocks": 1}
+    transformers.BigBirdModel(transformers.BigBirdConfig(**sizes)).save_pretrained(tmp_path / "sparse")
+    tokenizer.save_pretrained(tmp_path / "sparse")
+    (tmp_path / "long.csv").write_text(f"text,label\n{'cat ' * 70},cat\n{'dog ' * 70},dog\n")
+    values |= {"model": {"pretrained": str(tmp_path / "sparse")}, "data": {"train": str(tmp_path / "long.csv")}}
+    trainer = Trainer(load_experiment(values | {"schedule": {}}, SHORT))
+    trainer.fit()
+    assert trainer.model.bert.attention_type == "block_sparse"
 
 
 def test_the_check_changes_no_bit_of_a_run(make, tmp_path):

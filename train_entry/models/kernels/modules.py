@@ -17,25 +17,20 @@ from train_entry.models.kernels.rotary_attention import ROTARY_ATTENTIONS, rotar
 
 _Kernel = Callable[..., Any]
 """Takes a module and its inputs. Returns its output, or None to leave that to the module."""
+_LAST_NORMS = ("norm", "final_layer_norm")
 
 
 def use_kernels(model: nn.Module, fast_path: FastPath) -> None:
     """Gives the model's modules their kernels. A module whose `forward` a task has replaced keeps that."""
+    # A norm's kernel keeps its output, so nothing may change that in place. Mixtral does, to add noise for its
+    # routers, and a task may do so with the last states.
+    adds_noise = any(getattr(module, "jitter_noise", 0) for module in model.modules())
     for name, module in model.named_modules():
         kernel = _kernel_for(module)
-        if kernel in (rms_norm, offset_rms_norm) and _may_change_output(model, name):
+        if kernel in (rms_norm, offset_rms_norm) and (adds_noise or name.rpartition(".")[2] in _LAST_NORMS):
             continue
         if kernel and "forward" not in vars(module):
             wrap_forward(module, functools.partial(_forward, kernel, module, fast_path), is_skippable=True)
-
-
-def _may_change_output(model: nn.Module, norm_name: str) -> bool:
-    """Tells whether a norm's output, which its kernel keeps for the backward pass, may be changed in place.
-
-    A task may do so with the last states. Mixtral does it to add noise for its routers.
-    """
-    is_last = norm_name.rpartition(".")[2] in ("norm", "final_layer_norm")
-    return is_last or bool(getattr(getattr(model, "config", None), "router_jitter_noise", 0))
 
 
 def _kernel_for(module: nn.Module) -> _Kernel | None:

@@ -6,6 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from train_entry.distributed.forward_wrapping import is_watched
+from train_entry.errors import InputError
+
 _FAMILIES = ("Granite", "Llama", "Ministral3", "Mistral", "Mixtral", "Olmo2", "Olmo3", "Phi3", "SmolLM3")
 RMS_NORMS = {f"{family}RMSNorm" for family in (*_FAMILIES, "Qwen2", "Qwen3", "Qwen3Moe")}
 RMS_NORMS |= {"T5LayerNorm", "MT5LayerNorm"}
@@ -32,7 +35,7 @@ def _normalized(module: Any, values: Tensor, weight: Tensor, epsilon: float) -> 
     if not torch.is_grad_enabled():
         return _forward(values, weight, epsilon)[0]
     # The output would not give the input back if a hook changed it in place, or with a weight near zero.
-    if module._forward_hooks or weight.detach().abs().min() < torch.finfo(weight.dtype).tiny ** 0.25:
+    if is_watched(module) or weight.detach().abs().min() < torch.finfo(weight.dtype).tiny ** 0.25:
         return functional.rms_norm(values, weight.shape, weight, epsilon)
     output: Tensor = _RMSNorm.apply(values, weight, epsilon)
     return output
@@ -56,12 +59,15 @@ class _RMSNorm(torch.autograd.Function):
     def forward(ctx: Any, values: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         output, scale = _forward(values, weight, epsilon)
         ctx.save_for_backward(output, scale, weight)
+        ctx.output_version = output._version
         return output
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor, Tensor | None, None]:
         output, scale, weight = ctx.saved_tensors
+        if output._version > ctx.output_version:  # which autograd does not check in a recomputed layer
+            raise InputError("A hook or the model changes the output of an RMS norm in place. Change a copy of it.")
         grad, output, weight = (each.to(scale.dtype) for each in (*grad_outputs, output, weight))
         products = grad * output
         grad_weight = products.reshape(-1, len(weight)).sum(0).div_(weight) if ctx.needs_input_grad[1] else None

@@ -111,7 +111,10 @@ def can_pack_decoder(model: Any) -> bool:
     is_multimodal = model.config.model_type in PACKED_MULTIMODAL
     is_known = config.model_type in PACKED_DECODERS and (config is model.config or is_multimodal)
     is_stock = type(model).__module__.startswith("transformers.")
-    return is_stock and is_known and getattr(config, "is_causal", True) and not is_bidirectional
+    # Such a SmolLM3 masks by a window, and tells the attention function that it has none.
+    hides_window = config.model_type == "smollm3" and not config.use_sliding_window
+    hides_window = hides_window and "sliding_attention" in config.layer_types
+    return is_stock and is_known and getattr(config, "is_causal", True) and not (is_bidirectional or hides_window)
 
 
 @contextlib.contextmanager

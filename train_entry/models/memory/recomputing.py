@@ -4,9 +4,10 @@ The graph is the same either way, and only the source of its saved tensors diffe
 collective, and each process makes its own, for each call of a layer.
 """
 
+import contextlib
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from train_entry.config.loop import Train
+from train_entry.distributed.forward_wrapping import staying_watched
 from train_entry.errors import InputError
 from train_entry.models.language.attention import same_attention_when_recomputing
 
@@ -24,7 +26,7 @@ def enable_recomputation(model: Any, config: Train) -> "Recomputation | None":
     if not getattr(model, "supports_gradient_checkpointing", False):
         raise InputError(f"train.gradient_checkpointing: {type(model).__name__} does not support it.")
     # The re-entrant kind gives no gradients behind frozen embeddings.
-    options: dict[str, Any] = {"use_reentrant": False, "context_fn": same_attention_when_recomputing(model)}
+    options: dict[str, Any] = {"use_reentrant": False, "context_fn": _same_pass_when_recomputing(model)}
     model.activation_checkpointing_enable(options)
     # The compiler could not trace the choice, and may give a recomputed layer other bits than a kept one.
     is_automatic = config.gradient_checkpointing is True and not config.compile
@@ -37,6 +39,23 @@ def enable_recomputation(model: Any, config: Train) -> "Recomputation | None":
             for layer in layers:
                 layer._gradient_checkpointing_func = functools.partial(recomputation.call, layer)
     return recomputation
+
+
+def _same_pass_when_recomputing(model: nn.Module) -> Callable[[], tuple[Any, Any]]:
+    """Returns a `context_fn` under which a recomputation has the attention and the kernels of the first pass."""
+    attention_contexts = same_attention_when_recomputing(model)
+
+    @contextlib.contextmanager
+    def around_pass(attention: Any, watched: set[nn.Module]) -> Iterator[None]:
+        with attention, staying_watched(watched):
+            yield
+
+    def contexts() -> tuple[Any, Any]:
+        watched: set[nn.Module] = set()
+        first, again = attention_contexts()
+        return around_pass(first, watched), around_pass(again, watched)
+
+    return contexts
 
 
 class Recomputation:

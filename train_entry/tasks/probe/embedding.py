@@ -187,9 +187,9 @@ class Embedder:
         from train_entry.models.trial import check_frozen_model, trial_tokens
 
         (encoder, tokenizer, limit), adaptations = self._language_model, Adaptations()
-        tokens, depth = trial_tokens(tokenizer, limit, self.context.device), _depth(encoder)
-        layers = [self.config.layer, *(view.layer for view in self.config.also_cache)]
-        deepest = max(depth if layer is None else min(layer, depth) for layer in layers)
+        tokens = trial_tokens(tokenizer, limit, self.context.device)
+        others = [view for view in self.config.also_cache if (view.layer or 0) <= _depth(encoder)]
+        deepest = max(self._layers([View(layer=self.config.layer), *others]))
 
         def deepest_states() -> Tensor:
             return layer_states(encoder, tokens, [deepest], adaptations)[0]

@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from tests.support.models.language_models import language_model
+from train_entry.errors import InputError
 from train_entry.models.adaptations import FastPath
 from train_entry.models.config import Lora
 from train_entry.models.kernels.modules import use_kernels
@@ -153,6 +154,7 @@ def halve_in_place(module, inputs, output):
 def test_a_norms_output_may_be_changed_in_place(changer, recomputes):
     config = {"router_jitter_noise": 0.3} if changer == "router" else {}
     stock = language_model("mixtral" if config else "llama", **config).model.train()
+    stock.config.router_jitter_noise = 0.0  # as in a model around it, whose config is another
     if changer == "hook":
         stock.layers[0].input_layernorm.register_forward_hook(halve_in_place)
 
@@ -165,3 +167,12 @@ def test_a_norms_output_may_be_changed_in_place(changer, recomputes):
         return torch.autograd.grad(states, list(model.parameters()), torch.randn_like(states))
 
     check_close(gradients(with_kernels(stock)), gradients(stock), 1e-4)
+
+
+def test_any_other_change_of_a_norms_output_is_refused_in_a_recomputed_layer():
+    model = with_kernels(language_model("llama").model.train())
+    model.layers[0].mlp.register_forward_pre_hook(lambda module, inputs: inputs[0].mul_(0.5))
+    model.activation_checkpointing_enable({"use_reentrant": False})
+    states = model(torch.arange(3, 12)[None], use_cache=False).last_hidden_state
+    with pytest.raises(InputError, match="RMS norm in place"):
+        states.sum().backward()

@@ -183,6 +183,10 @@ def test_an_architecture_that_cannot_be_packed_is_padded(architecture):
     check_equals_stock(model)
 
 
+def test_a_window_that_attention_is_not_told_of_still_counts():
+    check_equals_stock(model_of("smollm3", sliding_window=5, layer_types=["sliding_attention", "full_attention"]))
+
+
 def test_a_head_of_an_unknown_kind_runs_inside_the_model(messages):
     stock = model_of("llama")
 

@@ -12,12 +12,16 @@ from launcher.actions.checking.plan import check_plan
 from launcher.actions.checking.previewing import describe_data
 from tests.support.gpu import simulated_gpu
 from tests.support.models.sized import MODELS, sized_experiment
+from tests.support.models.stock_losses import LENGTHS, gradients, model_of, our_loss, random_tokens, stock_loss
 from tests.support.processes import on_ranks, podtrain, write_experiment
 from tests.support.training import folder_of, last_checkpoint, train
 from train_entry import Callback, Trainer, load_experiment
 from train_entry.commands.checks import Machine, measure
+from train_entry.config.loop import Train
 from train_entry.data.loads import Load
 from train_entry.errors import InputError
+from train_entry.models.adaptations import FastPath
+from train_entry.models.kernels.modules import use_kernels
 from train_entry.models.memory import recomputing
 from train_entry.models.memory.cutting import room_for_activations
 from train_entry.models.memory.footprint import GIB, Footprint
@@ -147,6 +151,18 @@ def test_a_kept_activation_that_is_changed_in_place_is_refused():
     output = layer_that_keeps(room=GIB)[1](torch.ones(8, 256))
     with pytest.raises(InputError, match="activations in place"):
         output.add_(1).sum().backward()
+
+
+@pytest.mark.parametrize("name", ["input_layernorm", "self_attn.k_proj", "mlp.act_fn", "mlp.down_proj"])
+def test_a_hook_may_be_removed_before_its_layer_is_recomputed(name):
+    model, tokens, seen = model_of("llama"), random_tokens(LENGTHS), []
+    expected = gradients(model, stock_loss(model, tokens))
+    use_kernels(model, FastPath())
+    recomputing.enable_recomputation(model, Train(gradient_checkpointing="all"))
+    with model.model.layers[0].get_submodule(name).register_forward_hook(lambda *arguments: seen.append(name)):
+        loss = our_loss(model, tokens)
+    torch.testing.assert_close(gradients(model, loss), expected, atol=1e-3, rtol=1e-4)
+    assert seen
 
 
 @pytest.mark.parametrize("asked", [-1, "some", 0.5])
