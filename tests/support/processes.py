@@ -1,6 +1,7 @@
 """Real processes: the `podtrain` command, and groups of ranks."""
 
 import contextlib
+import itertools
 import json
 import os
 import socket
@@ -17,6 +18,9 @@ from tests.support.forks import FORKS, can_fork_commands, run_module, running_co
 from train_entry.config.document import dump_yaml
 
 PODTRAIN = [sys.executable, "-m", "launcher"]
+_PORTS_FOR_A_WORKER = 1000
+_FIRST_PORT = 12_000 + _PORTS_FOR_A_WORKER * (int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 16)
+_PORTS = (_FIRST_PORT + number % _PORTS_FOR_A_WORKER for number in itertools.count(os.getpid()))
 
 
 def podtrain(*arguments, code=0, cwd=None, env=None):
@@ -37,9 +41,12 @@ def write_experiment(folder, values):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """Returns a port that stays free, since the kernel hands out only higher ones and each worker has its own."""
+    for port in itertools.islice(_PORTS, _PORTS_FOR_A_WORKER):
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise OSError("All the ports of this worker are in use.")
 
 
 def eventually(condition, seconds=180):
