@@ -1,7 +1,6 @@
 """Parts of the mock API servers in conftest.py."""
 
 import json
-import socket
 from http.server import BaseHTTPRequestHandler
 from urllib.parse import parse_qsl, urlsplit
 
@@ -57,8 +56,3 @@ class JobHandler(BaseHTTPRequestHandler):
 
     def log_message(self, *arguments):
         pass
-
-
-def closed_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]

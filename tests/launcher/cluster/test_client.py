@@ -8,7 +8,8 @@ import pytest
 
 from launcher.cluster.client import Kubernetes, Unreachable
 from launcher.manifests.resources import POD
-from tests.launcher.mock_api import TOKEN, closed_port, pod
+from tests.launcher.mock_api import TOKEN, pod
+from tests.support.processes import free_port
 from train_entry.errors import InputError
 
 PLUGIN_VERSION = "client.authentication.k8s.io/v1"
@@ -22,7 +23,7 @@ def test_a_list_has_each_item_once_even_if_its_pages_expire(api, faults):
 
 
 def test_context_and_namespace_work_as_in_kubectl(kubeconfig):
-    kubeconfig(closed_port())
+    kubeconfig(free_port())
     assert Kubernetes.connect().namespace == "default"
     assert Kubernetes.connect("team").namespace == "nlp"
     assert Kubernetes.connect("team", "other").namespace == "other"
@@ -32,7 +33,7 @@ def test_context_and_namespace_work_as_in_kubectl(kubeconfig):
 
 def test_a_credential_plugin_that_fails_is_named(kubeconfig):
     plugin = {"apiVersion": PLUGIN_VERSION, "command": "no-such-login"}
-    kubeconfig(closed_port(), user={"exec": plugin})
+    kubeconfig(free_port(), user={"exec": plugin})
     with pytest.raises(InputError, match=r"credential plugin.*no-such-login"):
         Kubernetes.connect()
 
@@ -74,7 +75,7 @@ def test_a_proxy_that_cannot_be_used_is_one_line(kubeconfig, monkeypatch, scheme
     monkeypatch.setitem(sys.modules, "socks", None)  # as if PySocks were not installed
     for name in ("no_proxy", "NO_PROXY"):
         monkeypatch.delenv(name, raising=False)
-    kubeconfig(closed_port(), proxy=f"{scheme}me:{TOKEN}@127.0.0.1:{closed_port()}")
+    kubeconfig(free_port(), proxy=f"{scheme}me:{TOKEN}@127.0.0.1:{free_port()}")
     with pytest.raises(InputError, match=message) as raised:
         Kubernetes.connect()
     assert "proxy-url" in str(raised.value) and TOKEN not in str(raised.value)

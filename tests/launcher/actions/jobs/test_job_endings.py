@@ -23,7 +23,8 @@ from launcher.manifests.names import (
     job_labels,
 )
 from launcher.queues.kueue.api import QUEUE_LABEL
-from tests.launcher.mock_api import STAMP, closed_port, pod
+from tests.launcher.mock_api import STAMP, pod
+from tests.support.processes import free_port
 from train_entry.runs.attempts import Attempt, Owner
 from train_entry.runs.folder import RunFolder
 from train_entry.runs.status import JobReference, Status
@@ -160,14 +161,14 @@ def test_the_guard_keeps_list_from_somebody_elses_job_and_names_a_command_that_w
 def on_s3(api, monkeypatch, port, is_the_users):
     endpoint = f"http://127.0.0.1:{port}"
     api.job["metadata"]["annotations"] = {OUTPUT_ANNOTATION: "s3://bucket/run", ENDPOINT_ANNOTATION: endpoint}
-    monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint if is_the_users else f"http://127.0.0.1:{closed_port()}")
+    monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint if is_the_users else f"http://127.0.0.1:{free_port()}")
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", "key")
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "secret")
 
 
 def test_list_does_without_a_store_that_refuses_it(api, run, monkeypatch, messages):
     monkeypatch.setattr(listing, "STORE_SECONDS", 120)
-    on_s3(api, monkeypatch, closed_port(), is_the_users=True)
+    on_s3(api, monkeypatch, free_port(), is_the_users=True)
     assert listed() == "running" and not messages.messages
 
 

@@ -6,7 +6,8 @@ import sys
 import pytest
 
 from launcher import submit
-from tests.launcher.mock_api import TOKEN, closed_port
+from tests.launcher.mock_api import TOKEN
+from tests.support.processes import free_port
 from train_entry.config.document import dump_yaml
 from train_entry.errors import InputError, PodtrainError
 
@@ -17,7 +18,7 @@ def experiment(tmp_path):
     data = {"train": "train.csv", "features": ["x"], "targets": "y"}
     values = {"name": "line", "task": "probe", "output": "s3://bucket/run", "data": data}
     # Nothing here gets as far as the store. If it did, it must not find a real one.
-    values["storage"] = {"endpoint_url": f"http://127.0.0.1:{closed_port()}"}
+    values["storage"] = {"endpoint_url": f"http://127.0.0.1:{free_port()}"}
     (tmp_path / "line.yaml").write_text(dump_yaml(values))
     return tmp_path / "line.yaml"
 
@@ -69,7 +70,7 @@ def test_the_clusters_refusal_is_one_line(experiment, api_server, answer, messag
 
 
 def test_an_unreachable_cluster_is_one_line(experiment, kubeconfig):
-    kubeconfig(port := closed_port())
+    kubeconfig(port := free_port())
     done = subprocess.run([sys.executable, "-m", "launcher", "submit", experiment], capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (1, "")
     [line] = done.stderr.splitlines()
