@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import socket
 import urllib.parse
 import urllib.request
 from collections.abc import Iterator
@@ -13,6 +12,7 @@ import yaml
 from deploy.chart import rendered
 from tests.cluster.harness.commands import Command
 from tests.cluster.harness.polling import eventually
+from tests.support.processes import free_port
 from train_entry.config.document import dump_yaml
 
 _POD = "__meta_kubernetes_pod"
@@ -67,8 +67,7 @@ def prometheus_of_the_chart(
 @contextlib.contextmanager
 def prometheus_with(config: dict, folder: Path) -> Iterator[Prometheus]:
     (folder / "prometheus.yml").write_text(dump_yaml(config))
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    address = f"127.0.0.1:{free_port()}"
     server = Command("prometheus", f"--web.listen-address={address}", folder=folder)
     try:
         prometheus = Prometheus(f"http://{address}")

@@ -188,8 +188,7 @@ class Embedder:
 
         (encoder, tokenizer, limit), adaptations = self._language_model, Adaptations()
         tokens = trial_tokens(tokenizer, limit, self.context.device)
-        others = [view for view in self.config.also_cache if (view.layer or 0) <= _depth(encoder)]
-        deepest = max(self._layers([View(layer=self.config.layer), *others]))
+        deepest = max(self._layers(self._possible([View(layer=self.config.layer), *self.config.also_cache])))
 
         def deepest_states() -> Tensor:
             return layer_states(encoder, tokens, [deepest], adaptations)[0]
@@ -203,6 +202,11 @@ class Embedder:
     def _autocast(self) -> contextlib.AbstractContextManager[Any]:
         return autocast(self.context.device, torch.bfloat16) if self._is_bf16 else contextlib.nullcontext()
 
+    def _possible(self, views: list[View]) -> list[View]:
+        """Returns the first view, and those of the others whose layer the language model has."""
+        depth = _depth(self._language_model[0])
+        return [views[0], *(view for view in views[1:] if (view.layer or 0) <= depth)]
+
     def _layers(self, views: list[View]) -> list[int]:
         """Returns the number of each view's layer, and refuses one that the language model lacks."""
         depth = _depth(self._language_model[0])
@@ -214,9 +218,8 @@ class Embedder:
     def _compute(self, examples: list[RowExample], views: list[View]) -> list[Arrays | None]:
         """Returns a shard for each view, from one pass over the texts. Only the first view's layer must exist."""
         texts = [text for example in examples for text in example.texts]
-        encoder, tokenizer, limit = self._language_model
-        depth = _depth(encoder)
-        possible = [view for view in views if view is views[0] or (view.layer or 0) <= depth]
+        _, tokenizer, limit = self._language_model
+        possible = self._possible(views)
         layers = self._layers(possible)
         table = Table([tokenized := tokenize(tokenizer, texts, None, limit)])
         batches = evaluation_batches(len(texts), table["ids"].lengths, None, _BATCH_TOKENS)
