@@ -17,7 +17,7 @@ from train_entry.config.experiment import Experiment
 from train_entry.context import Context
 from train_entry.distributed.model_state import ModelState
 from train_entry.errors import InputError, StorageError, first_line, listed
-from train_entry.models.lora.adapter import save_merged
+from train_entry.models.export.merging import save_merged
 from train_entry.runs.folder import RunFolder, RunRecord
 from train_entry.runs.starting.identity import changed_keys, identify
 from train_entry.runs.starting.pinning import with_stored_settings

@@ -1,12 +1,10 @@
-"""Adds a LoRA adapter to a model, and saves, loads and merges it.
+"""Adds a LoRA adapter to a model, and saves and loads it.
 
 peft puts its layers into the transformers model, which stays the object that trains. `Adapter` holds the `PeftModel`.
 """
 
 import copy
 import json
-import math
-import warnings
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +15,6 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from train_entry.console import log
 from train_entry.distributed.deferred import values_of
 from train_entry.distributed.forward_wrapping import skippable
 from train_entry.errors import InputError, listed
@@ -35,7 +32,6 @@ from train_entry.models.lora.token_rows import (
 from train_entry.models.sources import Base, loading
 from train_entry.runs.weights.base_model import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_RECORD, MODEL_CONFIG
 from train_entry.storage import Location
-from train_entry.storage.scratch import give_usual_mode
 
 _TASK_TYPES = {
     "SequenceClassification": "SEQ_CLS",
@@ -43,7 +39,6 @@ _TASK_TYPES = {
     "CausalLM": "CAUSAL_LM",
     "Seq2SeqLM": "SEQ_2_SEQ_LM",
 }
-_MOST_ROUNDED_SHARE = 0.1
 
 
 @dataclass
@@ -147,52 +142,6 @@ def save_adapter(adapter: Adapter, folder: Path) -> None:
         values["auto_mapping"] = {"base_model_class": model_class.__name__, "parent_library": model_class.__module__}
     # peft writes its sets in an order that differs between processes.
     (folder / ADAPTER_CONFIG).write_text(json.dumps(values, default=sorted, indent=2, sort_keys=True) + "\n")
-
-
-def save_merged(adapter: Adapter, folder: Path) -> None:
-    """Adds the adapter into its model's weights, and writes the result as a plain model in fp32.
-
-    A small update would be rounded away in bf16. Each sum is made in float64, and so is rounded only once.
-    """
-    model = adapter.model.float()
-    is_tied = getattr(model.config, "tie_word_embeddings", False)
-    share = _merge_layers(model)
-    if share > _MOST_ROUNDED_SHARE:
-        log.warning(
-            "The merged model is in fp32. In bf16, as most GPU servers and runs load it, the rounding error would be "
-            "%.0f%% of the adapter's update. Keep it in fp32, or use the adapter with its base.",
-            100 * share,
-        )
-    for module in model.modules():  # transformers loads each part of a model in the type that its own config states
-        if hasattr(getattr(module, "config", None), "dtype"):
-            module.config.dtype = torch.float32
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # that those layers are merged already
-        plain = adapter.wrapper.merge_and_unload()
-    # peft clears the key for a head that has its own weights, but BART's also ties its encoder and its decoder.
-    if is_tied and model.config.is_encoder_decoder:
-        model.config.tie_word_embeddings = True
-    if plain.can_generate():  # `save_pretrained` refuses many models' settings, so the caller copies the adapter's
-        plain.generation_config = type(plain.generation_config)()
-    plain.save_pretrained(folder, max_shard_size="1000GB")
-    give_usual_mode(folder, like=folder / "config.json")
-
-
-@torch.no_grad()
-def _merge_layers(model: nn.Module) -> float:
-    """Adds each layer's update to its weight. Returns the norm of the error that bf16 would make, over the updates'."""
-    from peft.tuners.lora import LoraLayer
-
-    errors = updates = 0.0
-    for layer in model.modules():
-        if isinstance(layer, LoraLayer):
-            before = layer.weight.detach().clone()
-            layer.double().merge()
-            after = layer.float().weight
-            update = after - before
-            errors += float((after.bfloat16().float() - before.bfloat16().float() - update).square().sum())
-            updates += float(update.square().sum())
-    return math.sqrt(errors / updates) if updates else 0.0
 
 
 @dataclass(frozen=True)
