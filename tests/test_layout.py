@@ -10,12 +10,13 @@ from tests.support.shared import CHECKOUT
 from train_entry.tasks.registry import BUILT_IN, task_class
 
 SOURCE_FOLDERS = ("podtrain", "launcher", "train_entry", "tests", "benchmarks", "examples", "deploy")
+INTERFACE = {Path("train_entry/tasks/base.py"), Path("train_entry/tasks/specs.py")}
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
-def test_the_classes_of_a_built_in_task_come_from_at_most_four_files(name):
+def test_the_classes_of_a_built_in_task_come_from_at_most_three_files_besides_the_interface(name):
     files = {Path(inspect.getfile(cls)).relative_to(CHECKOUT) for cls in task_class(name).__mro__[:-1]}
-    assert len(files) <= 4, sorted(files)
+    assert len(files - INTERFACE) <= 3, sorted(files)
 
 
 def test_no_folder_has_more_than_fifteen_modules():

@@ -9,7 +9,8 @@ if TYPE_CHECKING:
     from train_entry.config.section import DataPath, KeyProblem, ModelPath, Section
     from train_entry.errors import InputError, PodtrainError, TrainingError
     from train_entry.loading import load_experiment
-    from train_entry.tasks.base import Draw, Splits, Task
+    from train_entry.tasks.base import Draw, Task
+    from train_entry.tasks.specs import Splits
     from train_entry.tasks.step import Step
     from train_entry.tasks.streaming_task import StreamingTask
     from train_entry.training.callbacks import Callback, Result
@@ -42,7 +43,8 @@ _MODULES = {
     "config.section": ["DataPath", "KeyProblem", "ModelPath", "Section"],
     "config.loop": ["DataSection"],
     "errors": ["InputError", "PodtrainError", "TrainingError"],
-    "tasks.base": ["Draw", "Splits", "Task"],
+    "tasks.base": ["Draw", "Task"],
+    "tasks.specs": ["Splits"],
     "tasks.step": ["Step"],
     "tasks.streaming_task": ["StreamingTask"],
     "training.callbacks": ["Callback", "Result"],

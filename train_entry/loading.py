@@ -24,8 +24,8 @@ from train_entry.storage import Location
 from train_entry.storage.cache import cache_root
 from train_entry.storage.code_archive import inherited_folders, make_importable
 from train_entry.storage.data_sets.address import HubAddress
-from train_entry.tasks.base import TaskSpec, TransformerSpec
 from train_entry.tasks.registry import BUILT_IN, spec_class
+from train_entry.tasks.specs import TaskSpec, TransformerSpec
 
 S = TypeVar("S", bound=Section)
 

@@ -22,9 +22,10 @@ from train_entry.runs.history import json_line
 from train_entry.runs.starting.identity import data_identity
 from train_entry.storage import Location
 from train_entry.storage.scratch import scratch_folder
-from train_entry.tasks.base import HeadTask, StreamingSpec, Task, encode_split
+from train_entry.tasks.base import HeadTask, Task, encode_split
 from train_entry.tasks.capabilities import Animates
 from train_entry.tasks.registry import spec_of, task_class
+from train_entry.tasks.specs import StreamingSpec
 
 if TYPE_CHECKING:
     from train_entry.commands.loaded_model import LoadedModel

@@ -3,11 +3,11 @@
 import threading
 from typing import Any
 
+from train_entry.data.streams import Examples
 from train_entry.selftest.checks import Checker
 from train_entry.selftest.results import Result
 from train_entry.selftest.store import measure_store, store_result
 from train_entry.selftest.workspace import STEPS, STOP_STEP, Workspace
-from train_entry.tasks.base import Examples
 from train_entry.tasks.causal_lm.spec import CausalModel
 from train_entry.tasks.causal_lm.task import CausalLM
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from train_entry.console import log
 from train_entry.data.streams import Examples, Stream, rows_also_in
-from train_entry.tasks.base import StreamingSpec, TaskSpec
 from train_entry.tasks.labels.reading import label_set
+from train_entry.tasks.specs import StreamingSpec, TaskSpec
 
 SAMPLES = 3
 """How many of each split's first examples are shown."""

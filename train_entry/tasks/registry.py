@@ -11,7 +11,8 @@ from train_entry.importing import import_object
 
 if TYPE_CHECKING:
     from train_entry.config.experiment import Experiment
-    from train_entry.tasks.base import Task, TaskSpec
+    from train_entry.tasks.base import Task
+    from train_entry.tasks.specs import TaskSpec
 
 T = TypeVar("T")
 

@@ -13,7 +13,7 @@ from train_entry.data.streams import Source, Stream
 from train_entry.storage.cache import remembered_digest
 
 if TYPE_CHECKING:
-    from train_entry.tasks.base import StreamingSpec
+    from train_entry.tasks.specs import StreamingSpec
 
 READER_VERSION = 3
 """Part of every cache key. Raise it with any change to the examples that a file gives, or to how they are encoded."""

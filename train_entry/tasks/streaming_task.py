@@ -7,9 +7,11 @@ import numpy as np
 
 from train_entry.cache.cached_map import MODEL_BLOCKS, CachedMap, MapSpec
 from train_entry.data.encoded import Arrays, ragged
+from train_entry.data.streams import Examples
 from train_entry.errors import InputError
-from train_entry.tasks.base import Examples, StreamingSpec, Task
+from train_entry.tasks.base import Task
 from train_entry.tasks.encoded import EncodedSplit
+from train_entry.tasks.specs import StreamingSpec
 
 
 class EncodedExamples(EncodedSplit, Sequence[dict[str, Any]]):

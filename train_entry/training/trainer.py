@@ -28,9 +28,10 @@ from train_entry.runs.starting.inputs import input_stamps
 from train_entry.runs.starting.pinning import pinned_path, with_stored_settings
 from train_entry.storage import retry_policy
 from train_entry.storage.scratch import scratch_folder
-from train_entry.tasks.base import StreamingSpec, Task, encode_split, examples_of, training_splits
+from train_entry.tasks.base import Task, encode_split
 from train_entry.tasks.capabilities import HasFastPath
 from train_entry.tasks.registry import task_of
+from train_entry.tasks.specs import StreamingSpec, examples_of, training_splits
 from train_entry.training.callbacks import Callback, Result
 from train_entry.training.evaluation.scoring import Evaluator
 from train_entry.training.starting.join import join

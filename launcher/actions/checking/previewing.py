@@ -17,9 +17,9 @@ from train_entry.runs.folder import RunFolder
 from train_entry.runs.starting.identity import input_files, model_identity
 from train_entry.storage import Location
 from train_entry.storage.hub import hub_commit, hub_folder
-from train_entry.tasks.base import StreamingSpec
 from train_entry.tasks.description import describe_splits
 from train_entry.tasks.registry import spec_of
+from train_entry.tasks.specs import StreamingSpec
 
 _NOT_SHOWN = "Pieces and lengths are not shown, and the model is not checked: %s"
 

@@ -28,8 +28,8 @@ from train_entry.runs.starting.identity import changed_keys, check_same_run, ide
 from train_entry.runs.starting.pinning import with_lenient_reading, with_lora_lr_of, with_precision_of
 from train_entry.runs.status import Status
 from train_entry.storage import Location
-from train_entry.tasks.base import mode_of
 from train_entry.tasks.registry import spec_of
+from train_entry.tasks.specs import mode_of
 
 Load = Callable[[Mapping[str, Any]], Experiment]
 """A function that returns the sweep's experiment with more overrides."""

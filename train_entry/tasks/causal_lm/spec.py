@@ -10,10 +10,10 @@ from train_entry.data.language.examples import Document, Example, given_chat, re
 from train_entry.data.streams import Examples, Stream
 from train_entry.data.tables.rows import Row
 from train_entry.errors import InputError, quoted
-from train_entry.tasks.base import CorpusSpec, Splits
 from train_entry.tasks.chats.keys import ChatData, ChatModel
 from train_entry.tasks.language.keys import GENERATION_METRICS, LANGUAGE_METRICS, GenerativeModel, logged_generations
 from train_entry.tasks.row_examples import given_row
+from train_entry.tasks.specs import CorpusSpec, Splits
 
 _COLUMN_OF_ROLE = {"system": "system", "user": "prompt", "assistant": "completion"}
 

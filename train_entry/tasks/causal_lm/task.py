@@ -12,18 +12,20 @@ from train_entry.cache.cached_map import CachedMap, MapSpec
 from train_entry.console import log
 from train_entry.data.encoded import Arrays
 from train_entry.data.language.examples import Document, Example
+from train_entry.data.streams import Examples
 from train_entry.data.token_files.pairs import corpus_of
 from train_entry.errors import InputError
 from train_entry.models.generation.keys import check_token_ids
 from train_entry.models.language.balancing import Balancing, asks_for_balancing, configured_balancing
 from train_entry.models.language.cross_entropy import Logprobs
 from train_entry.models.language.logprobs import token_logprobs
-from train_entry.tasks.base import Draw, Examples, Splits, Statistics
+from train_entry.tasks.base import Draw, Statistics
 from train_entry.tasks.causal_lm.spec import CausalLMSpec
 from train_entry.tasks.language.corpus_checks import check_ids
 from train_entry.tasks.language.decoder import Decoder
 from train_entry.tasks.language.metrics import language_scores, target_statistics
 from train_entry.tasks.language.splits import CorpusSplit, ShardSplit, TextBatch, report_notes
+from train_entry.tasks.specs import Splits
 from train_entry.tasks.step import Step
 from train_entry.tasks.transformer.task import TransformerTask
 

@@ -9,9 +9,9 @@ from train_entry.data.labels.keys import RowLabelKeys
 from train_entry.data.streams import Examples
 from train_entry.data.tables.rows import ColumnName, Columns
 from train_entry.models.config import LabellingModel
-from train_entry.tasks.base import Splits, TransformerSpec
 from train_entry.tasks.labels.reading import check_has_labels, check_label_keys, check_labels, label_metric_modes
 from train_entry.tasks.row_examples import RowExample, TextData, given_example, read_examples
+from train_entry.tasks.specs import Splits, TransformerSpec
 
 
 class ClassificationData(RowLabelKeys, TextData):

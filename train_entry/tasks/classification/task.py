@@ -5,10 +5,10 @@ from typing import Any
 import transformers
 
 from train_entry.config.section import ModelPath
-from train_entry.tasks.base import Splits
 from train_entry.tasks.classification.spec import ClassificationSpec
 from train_entry.tasks.labels import heads
 from train_entry.tasks.labels.objectives import LabelObjective
+from train_entry.tasks.specs import Splits
 from train_entry.tasks.transformer.task import TransformerHeadTask
 
 

@@ -13,7 +13,7 @@ from train_entry.data.reading import refuse_or_warn
 from train_entry.data.streams import Examples
 from train_entry.data.tables.rows import check_are_distinct
 from train_entry.errors import InputError, quoted, suggestion
-from train_entry.tasks.base import Splits, StreamingSpec
+from train_entry.tasks.specs import Splits, StreamingSpec
 
 
 def is_multi_label(spec: StreamingSpec) -> bool:

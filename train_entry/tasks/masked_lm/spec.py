@@ -11,8 +11,8 @@ from train_entry.data.files import data_files
 from train_entry.data.language.documents import CorpusData, read_documents, read_text_rows
 from train_entry.data.tables.cells import text_of
 from train_entry.models.config import MaxLength, TransformerModel
-from train_entry.tasks.base import CorpusSpec
 from train_entry.tasks.row_examples import given_row
+from train_entry.tasks.specs import CorpusSpec
 
 
 class MaskedData(CorpusData):

@@ -16,6 +16,7 @@ from train_entry.cache.cached_map import CachedMap, MapSpec
 from train_entry.console import log
 from train_entry.data.encoded import Arrays, counted, ragged
 from train_entry.data.splits import Subset
+from train_entry.data.streams import Examples
 from train_entry.data.token_files.pairs import Corpus, corpus_of, sequence_lengths
 from train_entry.errors import InputError
 from train_entry.models.forward import masked_logprobs, token_logits
@@ -23,7 +24,7 @@ from train_entry.models.language.cross_entropy import Logprobs
 from train_entry.models.text.splitting import DocumentSplitter
 from train_entry.models.text.tokens import Tokens, concat_ranges
 from train_entry.randomness import seed_for, uniform
-from train_entry.tasks.base import Draw, Examples, Statistics
+from train_entry.tasks.base import Draw, Statistics
 from train_entry.tasks.language.corpus_checks import check_ids, check_vocabulary
 from train_entry.tasks.masked_lm.filling import MaskedTexts, MaskFiller, TextsToFill
 from train_entry.tasks.masked_lm.spec import MaskedLMSpec

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from train_entry.config.loop import Mode
 from train_entry.data.streams import Stream
 from train_entry.errors import InputError, quoted
-from train_entry.tasks.base import Splits
+from train_entry.tasks.specs import Splits
 
 _CORRELATIONS = ("pearson", "spearman")
 

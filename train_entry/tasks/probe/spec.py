@@ -12,10 +12,10 @@ from train_entry.data.labels.keys import RowLabelKeys
 from train_entry.data.streams import Examples
 from train_entry.data.tables.rows import ColumnName, Columns, TableData, check_are_distinct
 from train_entry.models.config import LabelLoss, MaxLength
-from train_entry.tasks.base import Splits, StreamingSpec
 from train_entry.tasks.labels.reading import check_has_labels, check_label_keys, check_labels, label_metric_modes
 from train_entry.tasks.numbers.reading import check_targets_vary, number_metric_modes
 from train_entry.tasks.row_examples import RowExample, given_example, read_examples
+from train_entry.tasks.specs import Splits, StreamingSpec
 
 Pooling = Literal["mean", "cls", "last"]
 

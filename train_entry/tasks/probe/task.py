@@ -13,12 +13,12 @@ from train_entry.cache.cached_map import CachedMap, MapSpec
 from train_entry.config.section import ModelPath
 from train_entry.data.encoded import Arrays, Table
 from train_entry.data.labels.label_set import Labels
-from train_entry.data.streams import Stream
+from train_entry.data.streams import Examples, Stream
 from train_entry.errors import InputError, quoted
 from train_entry.models.text.tokenizing import tokenize
 from train_entry.storage import Location
 from train_entry.storage.records import Record
-from train_entry.tasks.base import Examples, HeadTask, Splits, load_weights
+from train_entry.tasks.base import HeadTask, load_weights
 from train_entry.tasks.encoded import ColumnMaker, EncodedSplit
 from train_entry.tasks.labels.objectives import LabelObjective, label_objective, labels_in, matching_or_unknown
 from train_entry.tasks.numbers.objective import NumberObjective
@@ -26,6 +26,7 @@ from train_entry.tasks.objective import check_takes_labels
 from train_entry.tasks.probe.embedding import Embedder
 from train_entry.tasks.probe.spec import ProbeModel, ProbeSpec
 from train_entry.tasks.row_examples import RowExample
+from train_entry.tasks.specs import Splits
 
 _LANGUAGE_MODEL = "language_model"
 _SHAPE = "probe.json"

@@ -9,9 +9,9 @@ from train_entry.config.loop import Mode
 from train_entry.config.section import DataPath, ImportPath
 from train_entry.data.tables.rows import Columns, check_are_distinct
 from train_entry.models.config import Controls, TransformerModel
-from train_entry.tasks.base import Splits, TransformerSpec
 from train_entry.tasks.numbers.reading import check_targets_vary, number_metric_modes
 from train_entry.tasks.row_examples import RowExample, TextData, given_example, read_examples
+from train_entry.tasks.specs import Splits, TransformerSpec
 
 
 class RegressionModel(Controls, TransformerModel):

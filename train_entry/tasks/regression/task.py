@@ -8,10 +8,10 @@ from train_entry.config.section import ModelPath
 from train_entry.data.labels.label_set import Labels
 from train_entry.errors import InputError, listed
 from train_entry.models.heads import label_names
-from train_entry.tasks.base import Splits
 from train_entry.tasks.labels.heads import labels_config
 from train_entry.tasks.numbers.objective import NumberObjective
 from train_entry.tasks.regression.spec import RegressionSpec
+from train_entry.tasks.specs import Splits
 from train_entry.tasks.transformer.task import TransformerHeadTask
 
 

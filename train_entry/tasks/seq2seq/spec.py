@@ -7,14 +7,15 @@ from pydantic import Field
 
 from train_entry.config.loop import Mode
 from train_entry.config.section import DataPath, Section
+from train_entry.data.streams import Examples
 from train_entry.data.tables.cells import text_of
 from train_entry.data.tables.rows import ColumnName, TableData
 from train_entry.models.config import MaxLength
 from train_entry.storage import Location
-from train_entry.tasks.base import Examples, TransformerSpec
 from train_entry.tasks.language.keys import LANGUAGE_METRICS, GenerativeModel, logged_generations
 from train_entry.tasks.row_examples import given_row
 from train_entry.tasks.seq2seq.reading import Example, parallel_examples, single_examples
+from train_entry.tasks.specs import TransformerSpec
 
 
 class Seq2SeqModel(GenerativeModel):

@@ -11,6 +11,7 @@ import transformers
 
 from train_entry.console import log
 from train_entry.data.encoded import Arrays, Notes, Table, counted, text_column
+from train_entry.data.streams import Examples
 from train_entry.errors import InputError, listed, quoted
 from train_entry.models.config import DEFAULT_MAX_LENGTH
 from train_entry.models.generation.keys import check_token_ids
@@ -21,7 +22,7 @@ from train_entry.models.language.logprobs import token_logprobs
 from train_entry.models.sources import ModelSource
 from train_entry.models.text.tokenizing import tokenize
 from train_entry.models.text.tokens import id_column, take_tokens
-from train_entry.tasks.base import Draw, Examples, Splits, Statistics
+from train_entry.tasks.base import Draw, Statistics
 from train_entry.tasks.chats.responses import CHANGED_BY_TOKENIZER
 from train_entry.tasks.encoded import EncodedSplit
 from train_entry.tasks.language.generation import Prompts, TextGenerator
@@ -32,6 +33,7 @@ from train_entry.tasks.language.untrained_targets import untrained_targets
 from train_entry.tasks.seq2seq.reading import Example
 from train_entry.tasks.seq2seq.spec import Seq2SeqSpec
 from train_entry.tasks.seq2seq.targets import TargetTokenizer
+from train_entry.tasks.specs import Splits
 from train_entry.tasks.transformer.task import TransformerTask
 
 _COLUMN_OF_SIDE = {"source": "ids", "target": "target_ids"}

@@ -8,15 +8,16 @@ from pydantic import NonNegativeInt
 from train_entry.config.loop import Mode
 from train_entry.config.section import DataPath
 from train_entry.data.labels.keys import LabelKeys
+from train_entry.data.streams import Examples
 from train_entry.data.tables.rows import Row
 from train_entry.data.tagged.plain_texts import sentence_of_text
 from train_entry.data.tagged.reader import read_sentences
 from train_entry.data.tagged.sentences import Sentence, TaggedData
 from train_entry.errors import InputError, quoted
 from train_entry.models.config import LabellingModel, MaxLength
-from train_entry.tasks.base import Examples, Splits, TransformerSpec
 from train_entry.tasks.labels.reading import check_label_keys, check_labels, label_set
 from train_entry.tasks.row_examples import given_row
+from train_entry.tasks.specs import Splits, TransformerSpec
 from train_entry.tasks.tagging.entities import ENTITY_METRICS, marks_entities, unknown_prefixes
 
 

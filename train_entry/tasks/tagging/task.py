@@ -14,16 +14,17 @@ from torch import Tensor, nn
 from train_entry.config.section import ModelPath
 from train_entry.console import log
 from train_entry.data.encoded import Arrays, Table
-from train_entry.data.streams import Stream
+from train_entry.data.streams import Examples, Stream
 from train_entry.data.tagged.sentences import Sentence
 from train_entry.errors import listed
 from train_entry.models.forward import token_logits
 from train_entry.models.sources import ModelSource
 from train_entry.models.text.tokens import array_to_device, concat_ranges, positions_in
-from train_entry.tasks.base import Draw, Examples, Splits, Statistics
+from train_entry.tasks.base import Draw, Statistics
 from train_entry.tasks.labels import heads
 from train_entry.tasks.labels.objectives import LabelledSplit, LabelObjective
 from train_entry.tasks.objective import Batch
+from train_entry.tasks.specs import Splits
 from train_entry.tasks.tagging import entities
 from train_entry.tasks.tagging.spec import TaggingSpec, unknown_prefix_error
 from train_entry.tasks.tagging.windows import Words, WordTokenizer, drops_spaces, take_words

@@ -8,10 +8,11 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model
 
 from train_entry.config.loop import FileData, Mode
 from train_entry.config.section import DataPath, KeyProblem, Section, check_regex
+from train_entry.data.streams import Examples
 from train_entry.data.tables.cells import text_of
 from train_entry.storage import Location
-from train_entry.tasks.base import Examples, Splits, StreamingSpec
 from train_entry.tasks.row_examples import given_row
+from train_entry.tasks.specs import Splits, StreamingSpec
 
 
 class LossWeights(Section):

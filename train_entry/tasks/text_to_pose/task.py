@@ -15,7 +15,8 @@ from train_entry.errors import InputError
 from train_entry.models.adaptations import FastPath
 from train_entry.models.kernels.modules import use_kernels
 from train_entry.storage import Location
-from train_entry.tasks.base import Draw, Splits, Statistics, load_weights
+from train_entry.tasks.base import Draw, Statistics, load_weights
+from train_entry.tasks.specs import Splits
 from train_entry.tasks.streaming_task import EncodedExamples, StreamingTask
 from train_entry.tasks.text_to_pose.drawing import animation
 from train_entry.tasks.text_to_pose.lexicon import Lexicon

@@ -38,9 +38,10 @@ from train_entry.models.text.tokens import take_tokens
 from train_entry.models.trial import trial_loss, trial_tokens
 from train_entry.runs.weights.model_card import experiment_behind
 from train_entry.storage import Location
-from train_entry.tasks.base import HeadTask, Splits, StreamingSpec, Task
+from train_entry.tasks.base import HeadTask, Task
 from train_entry.tasks.distillation import Teacher
 from train_entry.tasks.encoded import ColumnMaker, EncodedSplit
+from train_entry.tasks.specs import Splits, StreamingSpec
 
 _INIT_FROM = "train.init_from"
 

@@ -16,7 +16,8 @@ from train_entry.distributed.ranks import Ranks
 from train_entry.models.adaptations import Adaptations
 from train_entry.models.pipeline import adapt_model
 from train_entry.models.sources import model_folder
-from train_entry.tasks.base import Splits, Task
+from train_entry.tasks.base import Task
+from train_entry.tasks.specs import Splits
 from train_entry.training.starting.session import Session
 
 

@@ -15,7 +15,7 @@ from train_entry.models.config import TransformerModel
 from train_entry.models.memory.footprint import ModelSizes
 from train_entry.runs.groups import NO_POSITION
 from train_entry.runs.starting.inputs import check_inputs_unchanged, share_digests
-from train_entry.tasks.base import mode_of
+from train_entry.tasks.specs import mode_of
 from train_entry.tracking.choice import Trackers
 from train_entry.training.evaluation.scoring import Evaluator
 from train_entry.training.evaluation.validation import Validator

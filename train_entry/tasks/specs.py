@@ -1,0 +1,247 @@
+"""The specs: the half of a task that has its keys and its data. They import no torch, so the launcher can use them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+from train_entry.config.experiment import Experiment, cache_of
+from train_entry.config.loop import DataSection, FileData, Mode
+from train_entry.config.section import DataPath, KeyProblem, Section
+from train_entry.data.streams import Examples, Source, Stream
+from train_entry.errors import InputError, quoted, suggestion
+from train_entry.importing import source_digest
+from train_entry.models.config import TransformerModel
+from train_entry.storage import Location
+from train_entry.tasks.row_examples import RowExample
+from train_entry.tasks.streaming import open_stream
+
+
+@dataclass(frozen=True)
+class Splits:
+    """The examples for training, validation and testing."""
+
+    train: Examples
+    val: Examples | None = None
+    test: Examples | None = None
+
+
+class TaskSpec:
+    """The half of a task that needs no torch: its keys, its metrics and its data files."""
+
+    Model: ClassVar[type[Section]] = Section
+    Data: ClassVar[type[DataSection]] = DataSection
+    defaults: ClassVar[Mapping[str, Any]] = {}
+    """The task's default values for keys of any section, which the experiment's own values override."""
+    can_distill: ClassVar[bool] = False
+    needs_micro_batches: ClassVar[bool] = False
+    """Whether the loss compares the examples of a micro-batch, so that `train.micro_batches` must be set."""
+
+    experiment: Experiment
+    model_keys: Any
+    """The experiment's `model` section, as a `Model`."""
+    data_keys: Any
+    """The experiment's `data` section, as a `Data`."""
+
+    def bound_to(self, experiment: Experiment) -> Self:
+        """Gives the task its experiment. It is called first, which leaves the constructor free for a task's own use."""
+        self.experiment, self.model_keys, self.data_keys = experiment, experiment.model, experiment.data
+        return self
+
+    def metrics(self) -> dict[str, Mode]:
+        """Returns the names of the metrics besides `loss`, and whether each is better at its min or its max."""
+        return {}
+
+    def read(self, path: Any, labelled: bool = True) -> Examples:
+        """Returns the examples at a `DataPath`: `data.train` (None if unset), `val`, `test` or `--data`.
+
+        Labels are not needed when `labelled` is false.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define read() or splits().")
+
+    def splits(self) -> Splits:
+        """Returns the training and validation examples, and any test rows that the same files hold."""
+        from train_entry.data.splits import split  # which imports numpy, too slow for `--help`
+
+        return Splits(*split(self.data_keys, self.read))
+
+    def describe(self, examples: Examples) -> dict[str, Any]:
+        """Returns facts about a split, beyond its size, for `podtrain validate --data`."""
+        return {}
+
+    def shown(self, example: Any) -> dict[str, Any]:
+        """Returns the fields of an example that are printed beside its prediction."""
+        return {}
+
+    def logged_predictions(self, examples: Examples) -> int:
+        """Returns for how many of these validation examples a prediction is logged."""
+        return self.experiment.validation.examples or 0
+
+    def check(self) -> None:
+        """Raises `KeyProblem` for keys that do not fit together."""
+        if self.experiment.distill and not self.can_distill:
+            raise KeyProblem("distill", "this task cannot learn from a teacher. A classifier or a tagger can.")
+        validation = self.experiment.validation
+        known = ["loss", *self.metrics()]
+        if validation.answer_pattern and "exact_match" not in known:
+            raise KeyProblem("validation.answer_pattern", "this task has no metric exact_match. Remove the key.")
+        if validation.on_train:
+            known += [f"train_{name}" for name in known]
+        if validation.metric not in known and not (validation.mode and self.experiment.has_own_task):
+            problem = f"this task has no metric {quoted(validation.metric)}. {suggestion(validation.metric, known)}"
+            raise KeyProblem("validation.metric", problem)
+
+    def check_data(self, splits: Splits) -> None:
+        """Raises `InputError` for data that can be read, but on which training cannot succeed."""
+
+    def check_can_be_scored(self, examples: Examples) -> None:
+        """Raises `InputError` for examples whose labels seem to be withheld."""
+
+    def sweep_overrides(self, space: Mapping[str, Sequence[Any]]) -> dict[str, Any]:
+        """Returns keys that let the first trial of a sweep fill `data.cache` for all the others."""
+        return {}
+
+
+class StreamingSpec(TaskSpec):
+    """The spec of a task whose examples are streamed from files. Their counts are cached after the first start.
+
+    The defaults of `gold`, `content`, `sample` and `size` know a `RowExample`, and see nothing inside any other.
+    """
+
+    survey_cache: Location | None = None
+    """`data.cache`, in a process that trains. A mere check of the data must not need the run's store."""
+
+    @property
+    def has_tokenizer(self) -> bool:
+        """Whether the task `Tokenizes`, so that `validate --data` can show pieces and lengths."""
+        return isinstance(self.model_keys, TransformerModel)
+
+    @property
+    def is_lenient(self) -> bool:
+        """Whether doubtful data is read with a warning, and not refused."""
+        return isinstance(self.data_keys, FileData) and bool(self.data_keys.lenient)
+
+    def stream(self, path: Any, labelled: bool) -> Iterable[Any]:
+        """Yields the examples at a `DataPath`, the same ones at every call."""
+        raise NotImplementedError(f"{type(self).__name__} must define stream().")
+
+    def gold(self, example: Any) -> Sequence[str | None]:
+        """Returns an example's labels as its file spells them: one for a text, or one for each word."""
+        return example.labels if isinstance(example, RowExample) else ()
+
+    def content(self, example: Any) -> Any:
+        """Returns what the model sees of an example, as JSON values."""
+        return (example.features or example.texts) if isinstance(example, RowExample) else example
+
+    def shown(self, example: Any) -> dict[str, Any]:
+        """Returns the cells of the example's `row`, if it was read from one."""
+        return getattr(getattr(example, "row", None), "cells", {})
+
+    def sample(self, example: Any) -> dict[str, Any]:
+        """Returns an example's input as `validate --data` shows it."""
+        return example.as_dict() if isinstance(example, RowExample) else self.shown(example)
+
+    def size(self, example: Any) -> int:
+        """Returns roughly how many characters or numbers an example holds, which keeps shards small."""
+        return example.size if isinstance(example, RowExample) else 0
+
+    def reading_keys(self) -> Any:
+        """Returns the values outside the `data` section that `stream` depends on."""
+        if not self.experiment.has_own_task:
+            return None
+        return [source_digest(type(self)), self.model_keys.model_dump(mode="json"), self.experiment.seed]
+
+    def paths_read(self, path: Any) -> dict[str, Location]:
+        """Returns, by name, the paths that `stream` reads for the value of a data key."""
+        return {"": path}
+
+    def label_columns(self) -> list[str]:
+        """Returns the columns that hold labels. There are none in an experiment that predicts no labels."""
+        return []
+
+    def example_of(self, value: Any, number: int) -> Any:
+        """Returns the example for item `number` of a list that a program has given, such as a plain text."""
+        return value
+
+    def read(self, path: Any, labelled: bool = True) -> Examples:
+        return open_stream(self, path, labelled)
+
+    def as_stream(self, examples: Examples) -> Stream:
+        """Returns the examples as a stream. Those of a list are not cached."""
+        return examples if isinstance(examples, Stream) else Stream(Source(lambda: examples, self))
+
+
+class TransformerSpec(StreamingSpec):
+    """The spec of a task whose `Model` is a `TransformerModel`."""
+
+    defaults: ClassVar[Mapping[str, Any]] = {"optimizer": {"lr": 5e-5}}
+
+    def check(self) -> None:
+        """Refuses keys that do not name a model and a tokenizer that fit the `train` section."""
+        model, train = self.model_keys, self.experiment.train
+        if model.pretrained is None and train.init_from is None:
+            if model.lora:
+                raise KeyProblem("model.lora", "it adapts a pretrained model. Name one in model.pretrained.")
+            if "model_type" not in model.config:
+                raise KeyProblem("model.pretrained", "name a model, or give model.config.model_type for a new one.")
+            if model.tokenizer is None:
+                raise KeyProblem("model.tokenizer", "a model from scratch needs a tokenizer. Name one.")
+        if getattr(model, "control", None) == "random_encoder" and train.init_from:
+            raise KeyProblem("model.control", "random weights would replace those of train.init_from. Remove one key.")
+        if model.dtype == "bf16" and train.precision == "fp16":
+            raise KeyProblem("model.dtype", "bf16 weights cannot be used with train.precision: fp16. Use bf16 there.")
+        super().check()
+
+
+class CorpusSpec(TransformerSpec):
+    """The spec of a task whose data is token files, or else what its `stream` reads."""
+
+    def read(self, path: DataPath, labelled: bool = True) -> Examples:
+        """Returns a `Corpus` if the path names token files, and otherwise a stream."""
+        from train_entry.data.token_files.pairs import Corpus, TokenFile, token_prefixes  # which imports numpy
+
+        if prefixes := token_prefixes(path):
+            return Corpus([TokenFile(prefix) for prefix in prefixes])
+        return super().read(path, labelled)
+
+    def describe(self, examples: Examples) -> dict[str, Any]:
+        from train_entry.data.token_files.pairs import corpus_of, sequence_lengths
+
+        if (corpus := corpus_of(examples)) is None:
+            return {}
+        lengths = sequence_lengths(corpus, examples)
+        return {"tokens": int(lengths.sum()), "longest": int(lengths.max())}
+
+
+def training_splits(spec: TaskSpec) -> Splits:
+    """Returns the splits for a start of the run, which may find their counts in `data.cache`."""
+    if isinstance(spec, StreamingSpec):
+        spec.survey_cache = cache_of(spec.experiment)
+    return spec.splits()
+
+
+def mode_of(spec: TaskSpec) -> Mode:
+    """Returns whether `validation.metric` is better at its min or its max."""
+    validation, modes = spec.experiment.validation, spec.metrics()
+    return validation.mode or modes.get(validation.metric) or modes.get(validation.metric.removeprefix("train_"), "min")
+
+
+def examples_of(spec: TaskSpec, data: DataPath | None, split: str, labelled: bool) -> Examples:
+    """Returns the examples at the path `data`, or else those of the experiment's split of that name."""
+    data_config = spec.experiment.data
+    split_paths = {"val": data_config.val, "test": data_config.test}
+    if path := data or split_paths.get(split):
+        examples = spec.read(path, labelled)
+        if not len(examples):  # for which a stream checks every row, before any is used
+            advice = " If its rows are all marked as having no label, use predict." if labelled else ""
+            raise InputError(f"{path} has no examples.{advice}")
+    elif not (examples := getattr(spec.splits(), split)):
+        raise InputError(f"The experiment has no {split} data. Name a file with --data, or another --split.")
+    if labelled:
+        spec.check_can_be_scored(examples)
+    if labelled and split == "test" and not path:
+        rows = (getattr(example, "row", None) for example in examples)
+        if unlabelled := next((row for row in rows if row and not row.is_labelled), None):
+            raise unlabelled.error("this row has no label, so it cannot be scored. Use `podtrain predict`.")
+    return examples
