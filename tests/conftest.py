@@ -1,6 +1,7 @@
 import gc
 import logging
 import os
+import sys
 from pathlib import Path
 
 # Before torch or boto is imported. One thread makes results comparable bit for bit between processes.
@@ -14,6 +15,7 @@ import pytest
 from tests.support.cases import case
 from tests.support.models.tiny import tiny_model
 from train_entry.gc_settings import collect_garbage_rarely
+from train_entry.models.quantized.library import import_before_peft
 from train_entry.storage import access_memory
 
 _NEED_A_CLUSTER = [Path(__file__).parent / name for name in ("cluster", "image")]
@@ -73,6 +75,8 @@ def messages(caplog):
 
 
 def pytest_collection_finish():
+    if "torch" in sys.modules:  # tests call peft themselves, as a reference
+        import_before_peft()
     gc.freeze()  # so that no collection searches the libraries again
 
 

@@ -4,6 +4,7 @@ import gc
 import importlib
 
 from train_entry.gc_settings import collect_garbage_rarely
+from train_entry.models.quantized.library import import_before_peft
 from train_entry.tasks.registry import BUILT_IN, task_class
 
 _MODELS = ("bert", "distilbert", "gpt2", "llama", "roberta", "t5", "xlm_roberta")
@@ -16,6 +17,7 @@ _MODULES = [
 ]
 
 collect_garbage_rarely()
+import_before_peft()
 for module in _MODULES:
     importlib.import_module(module)
 for name in BUILT_IN:

@@ -14,6 +14,7 @@ from train_entry.context import DEFAULT_TOKEN_BUDGET, Context
 from train_entry.distributed.determinism import compute_settings
 from train_entry.distributed.devices import choose_device, has_bf16
 from train_entry.models.adaptations import STOCK, UNADAPTED
+from train_entry.models.quantized.qlora import move_model
 from train_entry.models.sources import source_of
 from train_entry.storage import Location
 from train_entry.tasks.capabilities import LoadsPretrained
@@ -48,7 +49,7 @@ class LoadedModel:
             model = task.load_pretrained(source)
         else:
             model = task.load(Path(source))
-        self.evaluator = Evaluator(task, model.to(chosen), experiment, task.context)
+        self.evaluator = Evaluator(task, move_model(model, chosen), experiment, task.context)
 
     def computing(self) -> contextlib.AbstractContextManager[None]:
         """Chooses kernels as training does, but without the slower ones and the few threads of an exact run."""

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from train_entry.distributed.devices import map_tensors
@@ -64,7 +64,12 @@ class Deferred(Tensor):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         values = values_of(self).clone()
-        return torch.nn.Parameter(values, self.requires_grad) if isinstance(self, torch.nn.Parameter) else values
+        return nn.Parameter(values, self.requires_grad) if isinstance(self, nn.Parameter) else values
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether this is what its recipe makes, and no view of that."""
+        return self.take_view is _identity
 
     @property
     def data(self) -> Tensor:
@@ -101,9 +106,25 @@ def values_of(tensor: Tensor) -> Tensor:
 
 def flat_range(tensor: Tensor, start: int, end: int) -> Tensor:
     """Returns the values from `start` up to `end` of the flattened tensor. Of a stored one, only those are read."""
-    if isinstance(tensor, Deferred) and tensor.take_view is _identity and tensor.recipe.stored is not None:
+    if isinstance(tensor, Deferred) and tensor.is_whole and tensor.recipe.stored is not None:
         return tensor.recipe.stored.reshape(-1)[start:end].to(tensor.dtype)
     return values_of(tensor).detach().reshape(-1)[start:end]
+
+
+def replace_tensors(model: nn.Module, replacement: Callable[[Tensor], Tensor]) -> None:
+    """Puts what `replacement` returns in the place of each weight and buffer. Tied ones stay tied."""
+    new: dict[Tensor, Any] = {buffer: replacement(buffer) for buffer in model.buffers()}
+    for weight in model.parameters():
+        values = replacement(weight)
+        new[weight] = weight if values is weight else nn.Parameter(values, weight.requires_grad)
+    for module in model.modules():
+        for own in (module._parameters, module._buffers):
+            own.update({name: new[tensor] for name, tensor in own.items() if tensor is not None})
+
+
+def is_deferring() -> bool:
+    """Tells whether the caller is in a block of `deferring_weights`."""
+    return isinstance(torch.empty(1, 1, device="cpu"), Deferred)
 
 
 @contextlib.contextmanager

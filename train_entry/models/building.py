@@ -16,6 +16,8 @@ from train_entry.importing import import_object
 from train_entry.models.config import DEFAULT_MAX_LENGTH, TransformerModel
 from train_entry.models.heads import fit_head, is_for_another_task
 from train_entry.models.language.other_parts import class_with_all_parts
+from train_entry.models.quantized.methods import is_four_bits
+from train_entry.models.quantized.qlora import quantize_base
 from train_entry.models.rounding import load_for_inference
 from train_entry.models.sources import Base, ModelSource, loading, model_from_config
 from train_entry.models.transformers_config import build_config, stored_config
@@ -66,7 +68,13 @@ def build_transformer(
         unloaded: set[str] = set()
         # An adapter's config counts the tokens that its run added, which its base lacks.
         adapters_size = hf_config.get_text_config().vocab_size if source and source.is_adapter else 0
-        with deferring_weights() if defers else contextlib.nullcontext():
+        if source and source.is_adapter and config.dtype is None and _trained_dtype(source) == "nf4":
+            raise InputError(
+                "model.dtype: the adapter of train.init_from was trained on a base in nf4. Set nf4 to go on with that "
+                "base, or name the type of the unquantised one."
+            )
+        has_four_bits = bool(config.lora and base and _has_four_bits(config.dtype, base))
+        with deferring_weights() if defers or has_four_bits else contextlib.nullcontext():
             if source is None:
                 model = model_from_config(cls, hf_config)
             elif getattr(config, "control", None) == "random_encoder":
@@ -78,6 +86,8 @@ def build_transformer(
                 model, unloaded = _load_pretrained(cls, source, hf_config, dtype)
                 if "id2label" in head_config:
                     fit_head(model, stored_hf_config, unloaded, str(config.pretrained))
+        if config.dtype == "nf4":
+            quantize_base(model)
         # Not while weights are deferred: transformers would put the new table into one that is mapped from a file.
         _grow_vocabulary(model, adapters_size, settings.keeps_tables_apart)
         known = len(model.get_input_embeddings().weight)
@@ -125,15 +135,17 @@ def load_under_adapter(
 
     The base has the type that it had in training. If that followed the run's precision, it follows `precision`.
     """
-    card = adapter.card()
-    asked = config.dtype or (card.experiment["model"].get("dtype") if card else None)
+    asked = config.dtype or _trained_dtype(adapter)
     dtype = _DTYPES[adapter.build_settings().replace(precision=precision).base_dtype(asked)]
     with loading("model", base.source.name):
         cls = _named_class(config.model_class, "model.class") or auto_class
         hf_config = stored_config(cls, adapter)
         trained_as = list(hf_config.architectures or ())
         cls, size = class_with_all_parts(cls, hf_config), hf_config.get_text_config().vocab_size
-        model = _load_base(cls, base, adapter, hf_config, dtype)
+        with deferring_weights() if _has_four_bits(asked, base) else contextlib.nullcontext():
+            model = _load_base(cls, base, adapter, hf_config, dtype)
+        if asked == "nf4":
+            quantize_base(model)
         _grow_vocabulary(model, size)
     if type(model).__name__ not in trained_as:
         raise InputError(f"{adapter.place} has no trained head for {task}. Name a model that was fine-tuned for it.")
@@ -173,6 +185,17 @@ def max_length(model: Any, tokenizer: Any, requested: int | None, ignore_tokeniz
     # A tokenizer without a limit states a huge one.
     limits = [limit for limit in (positions, tokenizer_limit) if 0 < limit < 10**9]
     return requested or min(limits, default=DEFAULT_MAX_LENGTH)
+
+
+def _trained_dtype(adapter: ModelSource) -> Any:
+    """Returns the `model.dtype` of the run that trained the adapter, if podtrain did."""
+    card = adapter.card()
+    return card and card.experiment["model"].get("dtype")
+
+
+def _has_four_bits(asked: str | None, base: Base) -> bool:
+    """Tells whether a base is held in 4 bits. Its weights are then deferred, so that it is never whole in memory."""
+    return asked == "nf4" or (asked is None and is_four_bits(base.source.quantization()))
 
 
 def _load_pretrained(cls: Any, source: ModelSource, hf_config: Any, dtype: torch.dtype) -> tuple[Any, set[str]]:

@@ -83,8 +83,8 @@ class TransformerModel(Section):
     dropout: Annotated[float, Field(ge=0, lt=1)] | None = None
     freeze: Freeze = Field(default_factory=Freeze)
     lora: Lora | None = None
-    dtype: Dtype | None = None
-    """The type of the weights that LoRA leaves frozen. The default is bf16 in a bf16 run, and otherwise fp32."""
+    dtype: Literal[Dtype, "nf4"] | None = None
+    """The type of the weights that LoRA leaves frozen: by default bf16 in a bf16 run, or else fp32. nf4 is QLoRA."""
     added_tokens: list[_Name] | None = None
     """Tokens to add to the tokenizer and to the model."""
 
@@ -102,6 +102,8 @@ class TransformerModel(Section):
     def _fits_lora(self) -> Self:
         if self.lora and self.freeze != Freeze():
             raise KeyProblem("freeze", "LoRA freezes all pretrained weights. Remove it, and narrow model.lora.targets.")
+        if self.dtype == "nf4" and not self.lora:
+            raise KeyProblem("dtype", "weights in 4 bits cannot train. For QLoRA, add model.lora, as `lora: {}`.")
         if self.dtype == "bf16" and not self.lora:
             raise KeyProblem(
                 "dtype",

@@ -21,6 +21,7 @@ from train_entry.errors import InputError, listed
 from train_entry.models.adaptations import Adaptations, FastPath
 from train_entry.models.config import Freeze, TransformerModel
 from train_entry.models.lora.adapter import Adapter
+from train_entry.models.quantized.qlora import move_model
 
 
 @runtime_checkable
@@ -42,7 +43,7 @@ def adapt_model(model: nn.Module, task: object, experiment: Experiment, context:
 
         recomputation = enable_recomputation(model, train)
     if not context.is_sharded:  # the strategy moves only this rank's pieces of a sharded model
-        model.to(device)
+        move_model(model, device)
     if isinstance(train.device, dict):
         apply_device_map(model, train.device, device)
     if train.compile:
@@ -114,7 +115,7 @@ def _has_matching_descendant(name: str, module: nn.Module, patterns: list[str]) 
 
 
 def _place(module: nn.Module, device: torch.device, main_device: torch.device) -> None:
-    module.to(device)
+    move_model(module, device)
     module.register_forward_pre_hook(lambda _, *inputs: to_device(inputs, device), with_kwargs=True)
     module.register_forward_hook(lambda _, inputs, output: to_device(output, main_device))
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from train_entry.distributed.autocasting import is_expert_stack
-from train_entry.distributed.deferred import Deferred, deferring_weights, values_of
+from train_entry.distributed.deferred import Deferred, deferring_weights, replace_tensors, values_of
 from train_entry.models.sources import ModelSource
 
 
@@ -44,15 +44,12 @@ def load_for_inference(source: ModelSource, cls: Any, rounded_on: torch.device |
 
 
 def _place_rounded(model: nn.Module, device: torch.device) -> None:
-    names = rounded_names(model)
-    placed: dict[Tensor, Any] = {}
-    for name, weight in model.named_parameters():
-        values = values_of(weight).detach().to(torch.bfloat16 if name in names else weight.dtype)
-        placed[weight] = nn.Parameter(values.to(device), weight.requires_grad)
-    placed |= {buffer: values_of(buffer).to(device) for buffer in model.buffers()}
-    for module in model.modules():
-        for own in (module._parameters, module._buffers):
-            own.update({name: placed[tensor] for name, tensor in own.items() if tensor is not None})
+    rounded = set(map(model.get_parameter, rounded_names(model)))
+
+    def placed(tensor: Tensor) -> Tensor:
+        return values_of(tensor).detach().to(torch.bfloat16 if tensor in rounded else tensor.dtype).to(device)
+
+    replace_tensors(model, placed)
 
 
 def _is_multiplied(module: nn.Module, weight: Tensor) -> bool:

@@ -132,7 +132,8 @@ class ModelSource:
         with torch.device("meta"):  # an Auto class needs a folder, so this finds the class that it stands for
             empty = model_from_config(cls, config)
         options |= {"config": empty.config}
-        options["state_dict"] = expanded_weights(self.folder(weights=True), quantization, options["dtype"])
+        transposed = [name for name, module in empty.named_modules() if isinstance(module, transformers.Conv1D)]
+        options["state_dict"] = expanded_weights(self.folder(weights=True), quantization, options["dtype"], transposed)
         if self.read_json("generation_config.json"):
             options["generation_config"] = self.load(transformers.GenerationConfig)
         return type(empty).from_pretrained(None, **options)

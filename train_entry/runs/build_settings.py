@@ -59,9 +59,11 @@ class BuildSettings(Value):
         """Returns these settings with the precision that `precision_for` gives."""
         return self.replace(precision=self.precision_for(asked, has_bf16))
 
-    def base_dtype(self, asked: Dtype | None = None) -> Dtype:
-        """Returns the type of a frozen model's weights. `asked` is the value of `model.dtype`."""
-        return asked or ("bf16" if self.precision == "bf16" and self.base_follows_precision else "fp32")
+    def base_dtype(self, asked: Literal[Dtype, "nf4"] | None = None) -> Dtype:
+        """Returns the type of a frozen model's weights, or that to which they expand. `asked` is `model.dtype`."""
+        if asked and asked != "nf4":
+            return asked
+        return "bf16" if self.precision == "bf16" and self.base_follows_precision else "fp32"
 
     def model_dtype(self, asked: Literal["auto", Dtype], weights: int) -> Dtype:
         """Returns the type of a stored whole model's matrices. `asked` is the value of `checkpoint.model_dtype`."""
@@ -78,7 +80,7 @@ class BuildSettings(Value):
             return {}
         chosen: dict[str, Any] = {"train.precision": self.precision_for(keys.get("train.precision", "auto"), False)}
         if _KEYS_OF_FROZEN_MODELS & keys.keys():
-            chosen["model.dtype"] = self.base_dtype(keys.get("model.dtype"))
+            chosen["model.dtype"] = keys.get("model.dtype") or self.base_dtype()
         if "model.lora.rank" in keys and "optimizer.type" in keys:  # an unimported task's keys lack their defaults
             chosen["optimizer.lr"] = keys.get("optimizer.lr", self.lora_lr)
         return chosen

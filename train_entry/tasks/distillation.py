@@ -18,6 +18,7 @@ from train_entry.data.plan import evaluation_batches
 from train_entry.data.streams import Examples, Stream
 from train_entry.models.adaptations import Adaptations, FastPath
 from train_entry.models.kernels.packing import prepare_for_inference
+from train_entry.models.quantized.qlora import move_model
 from train_entry.models.text.tokenizing import report_cut_texts
 from train_entry.models.text.tokens import concat_ranges
 from train_entry.models.trial import check_frozen_model
@@ -92,7 +93,7 @@ class Teacher:
         task.adaptations = Adaptations(fast_path=FastPath(is_on=False))  # so that no weight is packed before the check
         # Whether the model is loaded must not shift the random numbers that follow.
         with torch.random.fork_rng(devices=[]):
-            model = task.load_pretrained(self._path).eval().to(context.device)
+            model = move_model(task.load_pretrained(self._path).eval(), context.device)
         table = Table([task.tokenized(stream[:_CHECKED_EXAMPLES])])
         inputs = context.to_device(task.inputs(table, _batches(table)[0]))
         with context.autocast():

@@ -191,6 +191,11 @@ class TransformerSpec(StreamingSpec):
             raise KeyProblem("model.control", "random weights would replace those of train.init_from. Remove one key.")
         if model.dtype == "bf16" and train.precision == "fp16":
             raise KeyProblem("model.dtype", "bf16 weights cannot be used with train.precision: fp16. Use bf16 there.")
+        if model.dtype == "nf4" and train.shard != "none":
+            raise KeyProblem(
+                "train.shard",
+                "a base in nf4 cannot be sharded. Remove this key, or shard a base in 16 bits without model.dtype.",
+            )
         super().check()
 
 

@@ -20,6 +20,7 @@ from train_entry.errors import InputError, PeerLost, Stopped
 from train_entry.loading import build_experiment
 from train_entry.models.adaptations import Adaptations
 from train_entry.models.kernels.modules import use_kernels
+from train_entry.models.quantized.qlora import move_model
 from train_entry.models.sources import model_folder
 from train_entry.runs.folder import RunFolder, RunRecord
 from train_entry.runs.outcome import Outcome
@@ -111,7 +112,7 @@ class Trainer:
             raise InputError("load_best() would replace the weights that still train. Call fit() or close() first.")
         self._context.ranks.barrier()  # after which the first rank has stored it
         with self._serving_call():
-            self.model = self.task.load(model_folder(self.experiment.output)).to(self._context.device)
+            self.model = move_model(self.task.load(model_folder(self.experiment.output)), self._context.device)
         self.task.adaptations = Adaptations(fast_path=self.task.adaptations.fast_path)
         if isinstance(self.task, HasFastPath):
             use_kernels(self.model, self.task.adaptations.fast_path)

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from train_entry.distributed.deferred import Deferred, values_of
 from train_entry.models.kernels.onednn import multiplying, padded_row_count, padded_rows, suits_onednn, uses_onednn
 
 _MOST_JOINED_VALUES = 2**20
@@ -63,7 +64,7 @@ def weight_gradient(grad: Tensor, inputs: Tensor, added: Tensor | None = None) -
 
 def packed(weight: Tensor, dtype: torch.dtype) -> Tensor:
     """Returns the weight in oneDNN's own layout and that type, if all its products would go there, and else itself."""
-    if not suits_onednn(weight, dtype, 1, weight.numel()):
+    if isinstance(weight, Deferred) or not suits_onednn(weight, dtype, 1, weight.numel()):
         return weight
     values = torch.ops.mkldnn._reorder_linear_weight(weight.detach().to(dtype).contiguous(), _PACKED_FOR_ROWS)
     return nn.Parameter(values, requires_grad=False)
@@ -129,5 +130,5 @@ def _columns(values: Tensor, weights: Sequence[Tensor]) -> Sequence[Tensor]:
 
 
 def _plain(weight: Tensor, dtype: torch.dtype) -> Tensor:
-    weight = weight.to_dense() if weight.is_mkldnn else weight
+    weight = weight.to_dense() if weight.is_mkldnn else values_of(weight)
     return weight if weight.dtype == dtype else weight.to(dtype)

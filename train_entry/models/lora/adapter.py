@@ -29,6 +29,7 @@ from train_entry.models.lora.token_rows import (
     take_stored_rows,
     without_rows,
 )
+from train_entry.models.quantized.library import import_before_peft
 from train_entry.models.sources import Base, loading
 from train_entry.runs.weights.base_model import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_RECORD, MODEL_CONFIG
 from train_entry.storage import Location
@@ -173,6 +174,7 @@ def _inject(plan: AdapterPlan, config: Any, key: str) -> Adapter:
     if head and plan.keeps_tables_apart:
         declare_untied(model, head)
     config.base_model_name_or_path = None  # peft replaces it with the local folder, and warns if that differs
+    import_before_peft()
     with loading(key, "the adapter"):
         wrapper = peft.get_peft_model(model, config)
     for layer in model.modules():

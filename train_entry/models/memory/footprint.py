@@ -20,6 +20,8 @@ _ACTIVATION_OVERHEAD = 1.25
 _PADDED_OVERHEAD = 1.2
 # A score is kept after the softmax, and again after dropout, with dropout's mask.
 _BYTES_PER_SCORE = 12
+# 64 weights in 4 bits share a scale in 32.
+_BYTES_IN_FOUR_BITS = 4.5 / 8
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,10 @@ class ModelSizes:
     is_packed: bool
     is_encoder_decoder: bool
     generates: bool
+    quantizable_weights: int = 0
+    """Those that `model.dtype: nf4` would hold in 4 bits."""
+    four_bit_weights: int = 0
+    """Those that are in 4 bits already, as in a base that was published so."""
 
 
 @dataclass(frozen=True)
@@ -74,11 +80,14 @@ class Footprint:
     """The processes that share a host's memory."""
     is_stock: bool = False
     """Whether the fast paths are off, so that the model runs padded and computes all its logits."""
+    four_bit_weights: int = 0
+    """The frozen weights that are held in 4 bits. `frozen_bytes` is then the size to which they expand."""
 
     @classmethod
     def of(cls, experiment: Experiment, sizes: ModelSizes, build: BuildSettings, shards: int, processes: int) -> Self:
         """`build` has the run's precision."""
         train, keys = experiment.train, dict(experiment.model)
+        four_bits = {None: sizes.four_bit_weights, "nf4": sizes.four_bit_weights or sizes.quantizable_weights}
         return cls(
             sizes=sizes,
             has_lora=bool(keys["lora"]),
@@ -89,17 +98,18 @@ class Footprint:
             recomputed_layers=train.recomputed_layers(sizes.layers),
             shards=shards,
             processes=processes,
+            four_bit_weights=four_bits.get(keys["dtype"], 0) if keys["lora"] and shards == 1 else 0,
         )
 
     def parts(self, load: Load) -> dict[str, float]:
         """Returns the bytes of each part of a process's memory on its GPU, or on the host without one."""
         sizes, trained = self.sizes, self.sizes.trained_weights
         # Autocast keeps a 16-bit copy of each 32-bit weight for the backward pass.
-        cast = sizes.weights if self.shards == 1 else sizes.weights_outside_blocks
+        cast = self._plain_weights if self.shards == 1 else sizes.weights_outside_blocks
         casts = 2 * cast if self.is_16_bit and self.frozen_bytes == 4 else 0
-        frozen = self.frozen_bytes * (sizes.weights if self.has_lora else sizes.weights - trained)
+        frozen = self.frozen_bytes * (self._plain_weights if self.has_lora else sizes.weights - trained)
         return {
-            "weights": (4 * trained + frozen) / self.shards + casts,
+            "weights": (4 * trained + frozen) / self.shards + casts + self._in_four_bits,
             "gradients": 4 * trained * self._gradient_copies / self.shards,
             "optimizer": 4 * trained * self.optimizer_states / self.shards,
             "activations": self.activations(load) + self._passing_gradients,
@@ -116,7 +126,7 @@ class Footprint:
         if self.sizes.device == "cpu":
             return self.processes * sum(self.parts(load).values()) + self.checkpoint + _SUPERVISOR
         # Each process loads the weights on the host before it moves them, all at once unless they are sharded.
-        at_once = self.sizes.weights if self.shards == 1 else self.sizes.weights_outside_blocks
+        at_once = self._plain_weights if self.shards == 1 else self.sizes.weights_outside_blocks
         loading = self.processes * at_once * self.frozen_bytes
         return self.processes * _LIBRARIES["cuda"] + max(loading, self.checkpoint) + _SUPERVISOR
 
@@ -153,6 +163,16 @@ class Footprint:
         """Returns the bytes for each token of a pass without gradients, which holds one layer and the KV cache."""
         logits = self._logits(1) if self._has_whole_logits else 0
         return self._token_in_layer + longest * self._pair_in_layer + 4 * self.sizes.cached + logits
+
+    @property
+    def _plain_weights(self) -> int:
+        return self.sizes.weights - self.four_bit_weights
+
+    @property
+    def _in_four_bits(self) -> float:
+        """The bytes of the weights in 4 bits, and of the one block's worth that is expanded at a time."""
+        expanded = min(self.four_bit_weights, self.sizes.block_weights)
+        return _BYTES_IN_FOUR_BITS * self.four_bit_weights + self.frozen_bytes * expanded
 
     @property
     def _is_packed(self) -> bool:

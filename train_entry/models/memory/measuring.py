@@ -15,6 +15,8 @@ from train_entry.models.language.encoder_decoder import can_pack_encoder_decoder
 from train_entry.models.language.other_parts import other_parts
 from train_entry.models.memory.footprint import ModelSizes
 from train_entry.models.packed_bert.encoder import can_pack
+from train_entry.models.quantized.four_bits import expansion_of
+from train_entry.models.quantized.qlora import quantizable
 
 # With dropout, a layer also keeps its masks, and its values both before and after them.
 _DROPOUT_FACTOR = 1.4
@@ -64,6 +66,8 @@ def measure_model(model: Any, experiment: Experiment, device_type: str) -> Model
         is_packed=is_packed,
         is_encoder_decoder=is_encoder_decoder,
         generates=generates,
+        quantizable_weights=sum(weight.numel() for weight in quantizable(model).values()),
+        four_bit_weights=sum(weight.numel() for weight in model.parameters() if expansion_of(weight)),
     )
 
 

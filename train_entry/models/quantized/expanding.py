@@ -1,4 +1,4 @@
-"""Loads an FP8 or MXFP4 checkpoint as an ordinary model, with the same weights on every device.
+"""Loads an FP8, MXFP4 or bitsandbytes checkpoint as an ordinary model, with the same weights on every device.
 
 transformers would keep such weights as they are on a GPU, and fetch kernels for them from the hub. Its option
 `dequantize` computes every weight at once, so each process of a sharded run would hold the whole model. It also guesses
@@ -7,7 +7,8 @@ the size of an FP8 block, wrongly where a matrix ends in a partial one.
 
 import functools
 import json
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,8 +18,11 @@ from safetensors import safe_open
 from torch import Tensor
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
-from train_entry.distributed.deferred import Deferred, Recipe
+from train_entry.distributed.deferred import Deferred, Recipe, is_deferring, values_of
+from train_entry.models.quantized.four_bits import Expansion, FourBits
 
+_DESCRIPTION = ".quant_state.bitsandbytes__"
+_FOUR_BIT_PARTS = ("absmax", "quant_map", "nested_absmax", "nested_quant_map")
 _FP8_BLOCK = (128, 128)
 _FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
@@ -38,9 +42,26 @@ class _Expanded:
         return values.copy_(Deferred(meta, values.device, Recipe(self.compute)))[index]
 
 
-def expanded_weights(folder: Path, quantization: Mapping[str, Any], dtype: torch.dtype) -> dict[str, Any]:
-    """Returns the state dict that the checkpoint would have without quantisation. It reads no tensor yet."""
+@dataclass(frozen=True)
+class _InFourBits:
+    """A weight that stays in 4 bits if transformers reads it while weights are deferred."""
+
+    expansion: Expansion
+
+    def __getitem__(self, index: Any) -> Tensor:
+        weight = self.expansion.as_tensor()
+        return (weight if is_deferring() else values_of(weight).contiguous())[index]
+
+
+def expanded_weights(
+    folder: Path, quantization: Mapping[str, Any], dtype: torch.dtype, transposed: Collection[str]
+) -> dict[str, Any]:
+    """Returns the state dict that the checkpoint would have without quantisation. It reads no matrix yet.
+
+    `transposed` names the model's Conv1D layers, whose weights bitsandbytes stores as those of linear layers.
+    """
     weights = _stored_tensors(folder)
+    in_four_bits = _take_four_bits(weights, dtype, transposed)
     for name, stored in list(weights.items()):
         if name.endswith("_blocks") and (plain := name.removesuffix("_blocks")) + "_scales" in weights:
             experts, rows, blocks, block_bytes = stored.get_shape()
@@ -55,7 +76,34 @@ def expanded_weights(folder: Path, quantization: Mapping[str, Any], dtype: torch
     for name, stored in weights.items():
         if not isinstance(stored, _Expanded) and stored.get_dtype().startswith("F8"):
             raise ValueError(f"{name} is stored as FP8, and has no scale.")
-    return weights
+    return weights | in_four_bits
+
+
+def _take_four_bits(weights: dict[str, Any], dtype: torch.dtype, transposed: Collection[str]) -> dict[str, _InFourBits]:
+    """Takes bitsandbytes' matrices out of `weights`, with their scales and descriptions."""
+    taken = {}
+    for key in [key for key in weights if _DESCRIPTION in key]:
+        name = key.partition(_DESCRIPTION)[0]
+        keys = [key, *(f"{name}.{part}" for part in _FOUR_BIT_PARTS if f"{name}.{part}" in weights)]
+        parts = {each: weights.pop(each)[...] for each in keys}
+        codes, description = weights.pop(name)[...], json.loads(bytes(parts[key].tolist()))
+        _check_sizes(name, codes, parts, description)
+        read, shape = functools.partial(FourBits.stored, codes, parts), tuple(description["shape"])
+        is_transposed = any(f"{layer}.weight".endswith(name) for layer in transposed)
+        taken[name] = _InFourBits(Expansion(read, shape, dtype, is_transposed))
+    return taken
+
+
+def _check_sizes(name: str, codes: Tensor, parts: Mapping[str, Tensor], description: Mapping[str, Any]) -> None:
+    """Refuses a matrix whose codes or scales do not fit its shape, since the kernels would read past their ends."""
+    block = description["blocksize"]
+    blocks = math.ceil(math.prod(description["shape"]) / block)
+    expected = {"absmax": blocks}
+    if nested_block := description.get("nested_blocksize"):
+        expected |= {"nested_absmax": math.ceil(blocks / nested_block), "nested_quant_map": 256}
+    found = {part: len(parts.get(f"{name}.{part}", ())) for part in expected}
+    if found != expected or math.ceil(2 * codes.nbytes / block) != blocks:
+        raise ValueError(f"{name} is stored in 4 bits, and its codes or scales do not fit its shape.")
 
 
 def _stored_tensors(folder: Path) -> dict[str, Any]:

@@ -19,12 +19,18 @@ def quantization_of(config: Mapping[str, Any], key: str, name: object) -> Mappin
     if not quantization:
         return None
     method = quantization.get("quant_method") if isinstance(quantization, dict) else None
-    if method not in _METHODS:
+    if method not in _METHODS and not is_four_bits(quantization):
+        method = "bitsandbytes' 8 bits" if method == "bitsandbytes" else method
         raise UnsupportedQuantization(
             f"{key}: {name} is quantised with {method or 'a method that its config does not name'}, and podtrain reads "
-            "only fine-grained FP8 and MXFP4. Name the model that it was made from."
+            "only fine-grained FP8, MXFP4 and bitsandbytes' 4 bits. Name the model that it was made from."
         )
     return quantization
+
+
+def is_four_bits(quantization: object) -> bool:
+    """Tells whether a `quantization_config` is that of bitsandbytes' 4 bits, which are NF4 or FP4."""
+    return isinstance(quantization, dict) and quantization.get("load_in_4bit") is True
 
 
 def without_quantization(hf_config: Any) -> Any:

@@ -30,6 +30,7 @@ from train_entry.models.kernels.packing import prepare_for_inference
 from train_entry.models.language.other_parts import copy_processor_files, freeze_other_parts, other_parts
 from train_entry.models.lora.adapter import Adapter, AdapterPlan, add_adapter, load_adapter, save_adapter
 from train_entry.models.lora.targets import whole_modules
+from train_entry.models.quantized.qlora import move_model
 from train_entry.models.rounding import with_rounded_matrices
 from train_entry.models.sharded_export import save_sharded
 from train_entry.models.sources import Base, ModelSource, as_base, base_of, model_folder, source_of
@@ -224,7 +225,7 @@ class TransformerTask(StreamingSpec, Task):
             self.add_parts(model, source)
         self._record_limits(model, ignore_tokenizer_limit=False)
         if is_only_run:
-            prepare_for_inference(model.to(context.device), self.adaptations, context.autocast_dtype)
+            prepare_for_inference(move_model(model, context.device), self.adaptations, context.autocast_dtype)
         # In 16 bits, an adapter must be scored with the rounding that it was trained with.
         elif context.is_for_inference or (source.is_adapter and context.autocast_dtype):
             use_kernels(model, self.adaptations.fast_path)
