@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 import typer
 
 from launcher.cli.options import Assignments, ExperimentFile, Force, FromStep, Json, Overwrite, Procs, overrides
+from launcher.cli.row_output import print_row
 from train_entry.console import log, print_columns, treat_stdout_as_log
 from train_entry.errors import InputError, listed, quoted, suggestion
 from train_entry.tasks.registry import BUILT_IN
@@ -97,6 +98,10 @@ def validate(
     data: Annotated[
         bool, typer.Option("--data", help="Read the data too: show its counts, lengths and first rows.")
     ] = False,
+    row: Annotated[
+        str | None,
+        typer.Option(metavar="N", help="Show only the row on line N of data.train. Also val:N, test:N or FILE:N."),
+    ] = None,
     gpu_memory: Annotated[
         str | None, typer.Option(metavar="SIZE", help="One GPU's memory, as 80Gi, to check the estimate against.")
     ] = None,
@@ -105,7 +110,7 @@ def validate(
 ) -> None:
     """Check an experiment file."""
     from launcher.actions.checking.plan import check_plan
-    from launcher.actions.checking.previewing import check_local_inputs, describe_data
+    from launcher.actions.checking.previewing import check_local_inputs, describe_data, describe_row
     from train_entry.loading import load_experiment
     from train_entry.runs.starting.admission import check_process_count
 
@@ -113,6 +118,9 @@ def validate(
     if experiment.train.exact or experiment.cluster_config.is_elastic:  # any other file may be for a smaller run
         check_process_count(experiment, experiment.cluster_config.world_size)
     check_local_inputs(experiment)
+    if row is not None:
+        found = describe_row(experiment, row)
+        return print(json.dumps(found, default=str)) if as_json else print_row(found)
     splits, lengths = describe_data(experiment) if data else ({}, None)
     plan = check_plan(experiment, splits, lengths, gpu_memory)
     if as_json:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from train_entry.cache.cached_map import TOKEN_BLOCKS
+from train_entry.commands.row_preview.rendering import as_model_gets_it, pieces, rendered
 from train_entry.config.experiment import Experiment
 from train_entry.console import ProgressLog
 from train_entry.context import Context
@@ -61,13 +62,18 @@ class BadData(InputError):
 
 def preview(experiment: Experiment) -> dict[str, dict[str, Any]]:
     """Returns, for each split, the pieces of its first examples and the lengths of all. It loads no weights."""
-    task = task_of(experiment)
-    assert isinstance(task, Tokenizes)
-    task.context = Context(revisions=hub_commits(experiment))
-    task.prepare_preview()
-    _check_model_keys(task)
+    task = _with_tokenizer(experiment)
     try:
         return {name: _facts(task, name, examples) for name, examples in all_splits(task).items()}
+    except InputError as error:
+        raise BadData(str(error)) from None
+
+
+def preview_row(experiment: Experiment, example: Any) -> dict[str, Any]:
+    """Returns the sequences that the model gets for one example. It loads no weights."""
+    task = _with_tokenizer(experiment)
+    try:
+        return as_model_gets_it(task, example)
     except InputError as error:
         raise BadData(str(error)) from None
 
@@ -102,6 +108,16 @@ def this_machine(experiment: Experiment) -> Machine:
     return Machine(len(gpus), min(map(total_memory, gpus)), all(map(has_bf16, gpus)))
 
 
+def _with_tokenizer(experiment: Experiment) -> Any:
+    """Returns the experiment's task, ready to tokenize."""
+    task = task_of(experiment)
+    assert isinstance(task, Tokenizes)
+    task.context = Context(revisions=hub_commits(experiment))
+    task.prepare_preview()
+    _check_model_keys(task)
+    return task
+
+
 def _check_model_keys(task: object) -> None:
     """Raises `InputError` if `model.lora` or `model.freeze` names a part that the model lacks."""
     if isinstance(task, TransformerTask):
@@ -119,7 +135,7 @@ def _facts(task: Any, name: str, examples: Examples) -> dict[str, Any]:
         )
         if name == "train" and corpus_of(examples) is not None:
             counts["lengths"] = task.lengths(task.encode(examples, training=True))
-        return counts | {"pieces": [_pieces(task, ids) for ids in first]}
+        return counts | {"pieces": [pieces(task, ids) for ids in first]}
     lengths: Counter[int] = Counter()
     targets: Counter[str] = Counter()
     cut = split = rows = 0
@@ -149,37 +165,13 @@ def _facts(task: Any, name: str, examples: Examples) -> dict[str, Any]:
         "max_length": task.max_length,
         "cut": cut,
         "split": split,
-        "pieces": [_pieces(task, table["ids"][0]) if len(table) else [] for table in tables],
-        "target_pieces": [_pieces(task, table["target_ids"][0]) for table in tables if "target_ids" in table.columns],
-        "rendered": _rendered(task, tables[0]),
+        "pieces": [pieces(task, table["ids"][0]) if len(table) else [] for table in tables],
+        "target_pieces": [pieces(task, table["target_ids"][0]) for table in tables if "target_ids" in table.columns],
+        "rendered": rendered(task, tables[0]),
         "warnings": notes.warnings(len(examples)),
     }
     of_training = {"lengths": np.concatenate(in_order)} if name == "train" else {}
     return {key: value for key, value in facts.items() if value != []} | of_training
-
-
-def _rendered(task: Any, table: Table) -> list[dict[str, Any]]:
-    """Returns the first sequence as text, in runs of tokens that are all trained or all not."""
-
-    def decoded(ids: np.ndarray) -> str:
-        return str(task.tokenizer.decode(ids.tolist(), clean_up_tokenization_spaces=False))
-
-    if "target_ids" in table.columns:
-        texts = [decoded(table["ids"][0]), decoded(table["target_ids"][0])]
-    elif "target_spans" in table.columns:
-        ids = table["ids"][0]
-        # A run that is decoded alone may lose its first space, so each is what it adds to the text before it.
-        prefixes = [decoded(ids[:end]) for end in (0, *table["target_spans"][0].tolist(), len(ids))]
-        texts = [longer[len(shorter) :] for shorter, longer in itertools.pairwise(prefixes)]
-    else:
-        return []
-    return [{"text": text, "trained": number % 2 == 1} for number, text in enumerate(texts) if text]
-
-
-def _pieces(task: Any, ids: np.ndarray) -> list[str]:
-    """Returns the token of each id. One that the tokenizer lacks, which a token file may hold, stays a number."""
-    known = range(len(task.tokenizer))
-    return [task.tokenizer.convert_ids_to_tokens(id_) if id_ in known else str(id_) for id_ in ids.tolist()]
 
 
 def _trained_lengths(table: Table) -> np.ndarray:

@@ -142,6 +142,10 @@ class Notes:
         """Returns the column `notes` for a shard of so many rows, of which the first holds them all."""
         return text_column("notes", [json.dumps(self._found), *[""] * (rows - 1)])
 
+    @property
+    def problems(self) -> list[str]:
+        return list(self._found)
+
     def warnings(self, examples: int) -> list[str]:
         """Returns a message for each problem, in a split of so many examples."""
         return [

@@ -36,6 +36,10 @@ class Reading:
     """The files that are being read. It stays None for a reader that does not tell, such as a user's own."""
     warned_topics: set[str] = field(default_factory=set)
     """The topics that `refuse_or_warn_once` has warned of."""
+    sought: tuple[str, int] | None = None
+    """The file and line of a row that the caller looks for."""
+    why_left_out: str | None = None
+    """Why that row gives no example, once a reader has said so."""
 
     def run(self, items: Iterator[T]) -> Iterator[T]:
         """Yields the items of a reader, and collects the notes that it makes meanwhile."""
@@ -99,6 +103,12 @@ def warn(message: str) -> None:
 def inform(message: str) -> None:
     """Reports how something in the data was understood."""
     _note(logging.INFO, message)
+
+
+def leave_out(file: str, line: int, reason: str) -> None:
+    """Reports why a row gives no example, for `validate --data --row`."""
+    if (reading := _current.get()) and reading.sought == (file, line):
+        reading.why_left_out = reason
 
 
 def declare_labels(file: Location, names: Sequence[str]) -> None:

@@ -1,10 +1,11 @@
 """Protocols for the methods that only some tasks have, and that have no default. Callers ask with `isinstance`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
 from train_entry.config.section import ModelPath
+from train_entry.data.tables.rows import Row
 
 
 @runtime_checkable
@@ -50,6 +51,12 @@ class Tokenizes(Protocol):
 
         `validate --data` also reads `target_counts`, `target_ids`, `target_spans` and `notes`, if the shard has them.
         """
+
+
+@runtime_checkable
+class StreamsRows(Protocol):
+    def stream_rows(self, path: Any, labelled: bool) -> Iterator[tuple[Row, Any]]:
+        """Yields the examples of `stream`, each after its row, in a task whose examples do not hold that."""
 
 
 @runtime_checkable

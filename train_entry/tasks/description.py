@@ -41,11 +41,12 @@ def describe_splits(spec: TaskSpec) -> dict[str, dict[str, Any]]:
                     f"{len(examples):,}",
                     name,
                 )
-        described[name] = facts | {"sample": facts.get("sample", _sample(spec, examples))}
+        described[name] = facts | {"sample": facts.get("sample", sample_of(spec, examples))}
     return described
 
 
-def _sample(spec: TaskSpec, examples: Examples) -> list[dict[str, Any]]:
+def sample_of(spec: TaskSpec, examples: Examples) -> list[dict[str, Any]]:
+    """Returns the input and the labels of the first few examples."""
     if not isinstance(spec, StreamingSpec):
         return [spec.shown(examples[index]) for index in range(min(SAMPLES, len(examples)))]
     first = list(itertools.islice(examples, SAMPLES))

@@ -2,16 +2,19 @@
 
 import contextlib
 import json
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from train_entry.commands.row_preview.finding import find_row
 from train_entry.config.document import dotted
 from train_entry.config.experiment import Experiment
 from train_entry.config.section import ModelPath, is_on_hub
 from train_entry.console import log, quietly
 from train_entry.data.plan import BatchPlan
 from train_entry.errors import InputError, PodtrainError
+from train_entry.gc_settings import importing_torch
 from train_entry.models.quantized.methods import quantization_of
 from train_entry.runs.folder import RunFolder
 from train_entry.runs.starting.identity import input_files, model_identity
@@ -48,7 +51,7 @@ def describe_data(experiment: Experiment) -> tuple[dict[str, dict[str, Any]], np
     spec = spec_of(experiment)
     splits, lengths = describe_splits(spec), None
     if _can_reach_models(experiment) and isinstance(spec, StreamingSpec) and spec.has_tokenizer:
-        for name, facts in _tokenized(experiment).items():
+        for name, facts in _tokenized(experiment, lambda checks: checks.preview(experiment)).items():
             sample, lengths = splits[name].pop("sample"), facts.pop("lengths", lengths)
             for key in ("pieces", "target_pieces"):
                 for example, pieces in zip(sample, facts.pop(key, ()), strict=False):
@@ -61,6 +64,17 @@ def describe_data(experiment: Experiment) -> tuple[dict[str, dict[str, Any]], np
         if longest := splits["train"].get("longest"):
             _check_fits_a_batch(experiment, min(longest, splits["train"]["max_length"]))
     return splits, lengths
+
+
+def describe_row(experiment: Experiment, place: str) -> dict[str, Any]:
+    """Returns the row that `--row` names, as it is read and as the model gets it."""
+    spec = spec_of(experiment)
+    row = find_row(spec, place)
+    facts = {name: getattr(row, name) for name in ("file", "line", "split", "left_out", "fields")} | {"sequences": []}
+    has_tokenizer = isinstance(spec, StreamingSpec) and spec.has_tokenizer
+    if not row.left_out and has_tokenizer and _can_reach_models(experiment):
+        facts |= _tokenized(experiment, lambda checks: checks.preview_row(experiment, row.example))
+    return facts | {"notes": row.notes + facts.get("notes", [])}
 
 
 def _can_reach_models(experiment: Experiment) -> bool:
@@ -100,16 +114,17 @@ def _check_fits_a_batch(experiment: Experiment, longest: int) -> None:
     BatchPlan(experiment.train, experiment.seed, 1, np.array([longest]))
 
 
-def _tokenized(experiment: Experiment) -> dict[str, dict[str, Any]]:
-    """Returns each split's pieces and lengths, or nothing if the tokenizer is out of reach."""
-    from train_entry.commands.checks import BadData, preview  # which imports torch
+def _tokenized(experiment: Experiment, preview: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
+    """Returns what `preview` does with the module that tokenizes, or nothing if the tokenizer is out of reach."""
+    with importing_torch():
+        from train_entry.commands import checks
 
     try:
         with quietly():  # the data has been read once, and has given its warnings
-            return preview(experiment)
+            return preview(checks)
     except PodtrainError as error:
         # A user's task may build another model than the stock one that was refused.
-        if isinstance(error, BadData if experiment.has_own_task else InputError):
+        if isinstance(error, checks.BadData if experiment.has_own_task else InputError):
             raise
         log.warning(_NOT_SHOWN, error)
         return {}

@@ -9,7 +9,7 @@ from pydantic import Field, model_validator
 from train_entry.config.loop import FileData
 from train_entry.config.section import DataPath, KeyProblem
 from train_entry.data.files import data_files
-from train_entry.data.reading import declared_labels, inform, reads_leniently, without_notes
+from train_entry.data.reading import declared_labels, inform, leave_out, reads_leniently, without_notes
 from train_entry.data.tables.cells import as_label
 from train_entry.data.tables.rows import ONE_OR_MORE, Row, Tally
 from train_entry.data.text import read_lines
@@ -60,7 +60,7 @@ def without_unlabelled(rows: Iterable[Row], columns: Sequence[str], config: File
     A split column's test rows stay, without their labels.
     """
     marks = set(map(as_label, getattr(config, "unlabelled", None) or ()))
-    left_out = Tally()
+    left_out, why = Tally(), "data.unlabelled" if marks else "-1 in a ClassLabel column"
     for row in rows:
         cells = [row[column] for column in columns] if row.is_labelled else []
         if not ((marks and not marks.isdisjoint(map(as_label, cells))) or (cells and lacks_class_label(cells[0]))):
@@ -69,8 +69,8 @@ def without_unlabelled(rows: Iterable[Row], columns: Sequence[str], config: File
             yield Row(row.file, row.line, row.cells, row.names, is_labelled=False, split=row.split)
         else:
             left_out.add(row.file, row.line)
+            leave_out(row.file, row.line, f"It has no label ({why}).")
     if left_out.count:
-        why = "data.unlabelled" if marks else "-1 in a ClassLabel column"
         first = f"{left_out.file}:{left_out.line}"
         inform(f"{left_out.count:,} rows have no label ({why}), and are left out; the first is {first}.")
 

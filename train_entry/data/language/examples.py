@@ -18,10 +18,10 @@ from train_entry.data.language.chats import (
     read_turns,
     without_nulls,
 )
-from train_entry.data.language.documents import is_named_a_table
+from train_entry.data.language.documents import BLANK_DOCUMENT, is_named_a_table
 from train_entry.data.language.feedback import FeedbackFinder, pairs_refusal
 from train_entry.data.language.shapes import USUAL_COLUMNS, LanguageData, Shape, shape_of
-from train_entry.data.reading import refuse_or_warn, refuse_or_warn_once, without_notes
+from train_entry.data.reading import leave_out, refuse_or_warn, refuse_or_warn_once, without_notes
 from train_entry.data.tables.json_rows import first_item, read_message_lists
 from train_entry.data.tables.reader import assign_split, possible_headings, read_rows
 from train_entry.data.tables.rows import Request, Row, Tally, normalized_name
@@ -131,6 +131,7 @@ def _of_rows(
             row.is_labelled = labelled and row.split != "test"
             example = _example(row, without_nulls(row.cells) if has_filler_nulls else row.cells, shape)
             if example is None:
+                leave_out(row.file, row.line, BLANK_DOCUMENT)
                 continue
             answer = _answer(example)
             if row.split == "test":

@@ -9,8 +9,15 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from train_entry.data.reading import inform, refuse_or_warn
-from train_entry.data.tables.headers import HEADER_WITHIN, Header, header_names, numbered, warn_of_repeats
+from train_entry.data.reading import inform, leave_out, refuse_or_warn
+from train_entry.data.tables.headers import (
+    HEADER_WITHIN,
+    REPEATS_HEADER,
+    Header,
+    header_names,
+    numbered,
+    warn_of_repeats,
+)
 from train_entry.data.tables.rows import Request, Row, TableLayout, Tally
 from train_entry.data.text import MAX_ROW_CHARACTERS, read_line_batches, row_too_long
 from train_entry.errors import InputError
@@ -225,6 +232,7 @@ class _Table:
         if not "".join(cells).strip():
             is_row = every_row and (width == 1 or len(cells) > 1)
             cells[:] = [""] * width
+            leave_out(file, line, "Its cells are all empty.")
             return is_row
         if not self._fits(cells):
             mark = "a tab" if header.separator == "\t" else repr(header.separator)
@@ -248,6 +256,7 @@ class _Table:
             return True
         if width > 1 and cells[0].strip() == header.names[0] and header_names(cells) == header.names:
             self.repeats.add(file, line)
+            leave_out(file, line, REPEATS_HEADER)
             return every_row
         is_rule = line == header.line + 1 and all(map(_RULE.fullmatch, cells))
         # Only a Markdown table surely has a rule under its header.

@@ -9,6 +9,7 @@ from train_entry.errors import InputError, quoted
 
 HEADER_WITHIN = 50
 """How many lines with text are searched for the header."""
+REPEATS_HEADER = "It repeats the header."
 
 
 @dataclass(frozen=True)

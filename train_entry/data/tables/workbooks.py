@@ -11,8 +11,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from train_entry.data.compression import check_unpacked_size
-from train_entry.data.reading import inform, refuse_or_warn, watch_for_changes
-from train_entry.data.tables.headers import HEADER_WITHIN, Header, header_names, numbered, warn_of_repeats
+from train_entry.data.reading import inform, leave_out, refuse_or_warn, watch_for_changes
+from train_entry.data.tables.headers import (
+    HEADER_WITHIN,
+    REPEATS_HEADER,
+    Header,
+    header_names,
+    numbered,
+    warn_of_repeats,
+)
 from train_entry.data.tables.rows import Request, Row, TableLayout, Tally, as_json_value
 from train_entry.data.text import MAX_ROW_CHARACTERS, row_too_long
 from train_entry.errors import InputError, PodtrainError, first_line, listed, quoted, suggestion
@@ -48,6 +55,7 @@ def read_workbook(file: Location, request: Request) -> Iterator[Row]:
             if header.line and len(columns) > 1 and header_names(cells) == header.names:
                 repeats.add(name, line)
                 if not request.every_row:
+                    leave_out(name, line, REPEATS_HEADER)
                     continue
             if len(cells) > len(columns):
                 unnamed.add(name, line)

@@ -7,7 +7,7 @@ from typing import Any
 
 from train_entry.data.files import Format, data_files, detect_format
 from train_entry.data.labels.keys import lacks_class_label
-from train_entry.data.reading import inform, refuse_or_warn, warn
+from train_entry.data.reading import inform, leave_out, refuse_or_warn, warn
 from train_entry.data.tables.cells import as_label
 from train_entry.data.tables.reader import assign_split, read_rows
 from train_entry.data.tables.rows import Request, Row, Tally
@@ -39,6 +39,7 @@ def read_sentences(path: Location, config: TaggedData, labelled: bool) -> Iterat
             if sentence.tags and lacks_class_label(sentence.tags):
                 if sentence.row.split != "test":
                     untagged.add(sentence.row.file, sentence.row.line)
+                    leave_out(sentence.row.file, sentence.row.line, "It lacks tags (-1 in a ClassLabel column).")
                     continue
                 sentence.tags, sentence.row.is_labelled = None, False
             if prefix and sentence.text is None:

@@ -12,6 +12,7 @@ from train_entry.cache.cached_map import CachedMap, MapSpec
 from train_entry.console import log
 from train_entry.data.encoded import Arrays
 from train_entry.data.language.examples import Document, Example
+from train_entry.data.splits import unchecked_split
 from train_entry.data.streams import Examples
 from train_entry.data.token_files.pairs import corpus_of
 from train_entry.errors import InputError
@@ -46,7 +47,9 @@ class CausalLM(CausalLMSpec, TransformerTask):
         self._train_examples = splits.train
 
     def prepare_preview(self) -> None:
-        self.setup(self.splits())
+        # The template depends on the first examples alone, so `--row` need not wait for a count of all.
+        is_own = self.experiment.has_own_task
+        self.setup(self.splits() if is_own else Splits(*unchecked_split(self.data_keys, self.read)))
         super().prepare_preview()
 
     def after_tokenizer_loaded(self, is_trained: bool) -> None:

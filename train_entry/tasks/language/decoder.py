@@ -22,7 +22,7 @@ class Decoder:
 
     def __init__(self, task: TransformerTask, train_examples: Examples | None) -> None:
         self._task = task
-        self._train_examples = train_examples or ()
+        self._train_examples = () if train_examples is None else train_examples
         check_kind_of_model(task.model_keys, task.source, needs_encoder=False)
         if train_examples is None:
             restore_template(task.tokenizer, task.model_keys, task.context.revisions)

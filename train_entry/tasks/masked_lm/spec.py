@@ -8,8 +8,9 @@ from pydantic import Field
 from train_entry.config.loop import Mode
 from train_entry.config.section import DataPath, KeyProblem
 from train_entry.data.files import data_files
-from train_entry.data.language.documents import CorpusData, read_documents, read_text_rows
+from train_entry.data.language.documents import CorpusData, numbered_documents, read_documents, read_text_rows
 from train_entry.data.tables.cells import text_of
+from train_entry.data.tables.rows import Row
 from train_entry.models.config import MaxLength, TransformerModel
 from train_entry.tasks.row_examples import given_row
 from train_entry.tasks.specs import CorpusSpec
@@ -55,6 +56,14 @@ class MaskedLMSpec(CorpusSpec):
         if labelled:
             return (document for file in files for document in read_documents(file, config))
         return (TextInRow.of(text, row.cells) for file in files for row, text in read_text_rows(file, config))
+
+    def stream_rows(self, path: DataPath, labelled: bool) -> Iterator[tuple[Row, str]]:
+        for file in data_files(path):
+            if labelled:
+                documents = numbered_documents(file, self.data_keys)
+                yield from ((Row(str(file), line, {}, {}), text) for line, text in documents)
+            else:
+                yield from read_text_rows(file, self.data_keys)
 
     def example_of(self, value: Any, number: int) -> str:
         text_of(given_row(value, ["text"], number), "text")  # refuses what is no text

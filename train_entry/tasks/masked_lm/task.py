@@ -197,7 +197,7 @@ class MaskedLM(MaskedLMSpec, TransformerTask):
         for file in corpus.files:
             if file.lengths.max(initial=0) > self.max_length:
                 raise InputError(
-                    f"{file.index}: sequence {file.lengths.argmax()} has {file.lengths.max()} tokens, and the "
+                    f"{file.index}: sequence {file.lengths.argmax() + 1} has {file.lengths.max()} tokens, and the "
                     f"model's positions or data.max_length allow {self.max_length}. "
                     "Raise those, or preprocess with a lower --max-length."
                 )

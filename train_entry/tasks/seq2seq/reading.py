@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from train_entry.data.files import data_files, detect_format
-from train_entry.data.reading import warn, without_notes
+from train_entry.data.reading import leave_out, warn, without_notes
 from train_entry.data.tables.cells import text_of
 from train_entry.data.tables.reader import read_rows, read_table
 from train_entry.data.tables.rows import Request, Row, TableData, normalized_name
@@ -73,7 +73,9 @@ def _checked(examples: Iterator[Example], path: Location) -> Iterator[Example]:
         if example.target is None or (example.source and example.target):
             kept += 1
             yield example
-        elif example.source or example.target:
+            continue
+        leave_out(example.row.file, example.row.line, f"Its {'target' if example.source else 'source'} is empty.")
+        if example.source or example.target:
             dropped, first_dropped = dropped + 1, first_dropped or f"{example.row.file}:{example.row.line}"
     if not kept:
         raise InputError(f"{path} has no examples." + (" Each pair has an empty side." if dropped else ""))

@@ -121,7 +121,7 @@ def test_token_files_train_with_a_held_out_share_and_without_their_empty_items(m
     [
         ([2, 5000, 3], r"t\.bin holds the token id 5000, beyond the vocabulary"),
         ([2, -1, 3], r"t\.bin holds the token id -1"),
-        ([5] * 129, r"t\.idx: sequence 1 has 129 tokens"),
+        ([5] * 129, r"t\.idx: sequence 2 has 129 tokens"),
     ],
 )
 def test_token_files_that_do_not_fit_the_model_are_refused_before_a_step(make, tmp_path, sequence, message):

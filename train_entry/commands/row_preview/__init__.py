@@ -1,0 +1,1 @@
+"""The work of `validate --data --row`, which shows one row of the data as the model gets it."""
