@@ -13,11 +13,11 @@ from benchmarks.speed.baseline import BaselineBench
 from benchmarks.speed.workloads import BF16, Bench
 from train_entry.distributed.devices import has_bf16
 
-TRAINING = ["wnut-ner", "wikitext-mlm", "banking77-classify", "gsm8k-lora", "phoenix-t5"]
+TRAINING = ["wnut-ner", "wikitext-mlm", "banking77-classify", "gsm8k-lora", "gsm8k-qlora", "phoenix-t5"]
 """The workloads that train in bf16 if their name ends in `-bf16`."""
 NAMES = [*TRAINING, "emobank-probe", "distillation", "scaling", "start-up", "first-step", "predict"]
 NAMES += ["generation", "samples"]
-FOR_BF16 = ["gsm8k-lora-bf16", "wnut-ner-bf16"]
+FOR_BF16 = ["gsm8k-lora-bf16", "gsm8k-qlora-bf16", "wnut-ner-bf16"]
 FOR_GPUS = ["bert-base"]
 
 
@@ -26,7 +26,7 @@ def main() -> None:
     usual = NAMES + FOR_BF16 * _has_bf16() + FOR_GPUS * torch.cuda.is_available()
     more = f"Any of the first {len(TRAINING)} trains in bf16 with {BF16} after its name."
     parser.add_argument("workloads", nargs="*", help=f"By default all: {', '.join(usual)}. {more}")
-    parser.add_argument("--steps", type=int, help="Shortens the runs: a multiple of 150, or 12 for gsm8k-lora.")
+    parser.add_argument("--steps", type=int, help="Shortens the runs: a multiple of 150, or 12 for GSM8K.")
     parser.add_argument("--rounds", type=int, default=3, help="How often a whole command is timed.")
     parser.add_argument("--rows", type=int, default=10_000, help="The most rows to classify or to generate for.")
     parser.add_argument("--new-tokens", type=int, default=128, help="How many tokens each prompt generates.")

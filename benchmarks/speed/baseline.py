@@ -35,6 +35,9 @@ class BaselineBench:
     def gsm8k_lora(self) -> None:
         self._compare_training("gsm8k-lora", self.bench.language_workload("gsm8k-lora"))
 
+    def gsm8k_qlora(self) -> None:
+        self._compare_training("gsm8k-qlora", self.bench.language_workload("gsm8k-lora", {"model.dtype": "nf4"}))
+
     def phoenix_t5(self) -> None:
         self._compare_training("phoenix-t5", self.bench.language_workload("phoenix-t5"))
 

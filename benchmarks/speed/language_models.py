@@ -5,8 +5,10 @@ import sys
 from typing import Any
 
 import numpy as np
+import peft
 
 from benchmarks.speed.contenders import Contender, Workload, fresh_output
+from benchmarks.speed.peers.language_models import load_base
 from benchmarks.speed.turns import Runner
 from train_entry import Draw
 from train_entry.models.sources import source_of
@@ -31,13 +33,20 @@ class LanguageWorkload(Workload):
         return self.trainer(per_device_train_batch_size=size, gradient_accumulation_steps=parts, **settings)
 
     def quality(self, contender: Contender) -> str:
-        """Returns the scores of the final weights. transformers loads an adapter together with its base."""
+        """Returns the scores of the final weights."""
         if contender.is_podtrain:
             scores = [row for row in contender.folder().history() if row["split"] == "val"][-1]
         else:
-            model = self.task.auto_class.from_pretrained(contender.output, dtype="float32").to(self.task.context.device)
+            model = self._trained_model(contender).to(self.task.context.device)
             scores = Evaluator(self.task, model, self.task.experiment, self.task.context).evaluate(self._val)
         return ", ".join(f"{name} {scores[name]:.3f}" for name in dict.fromkeys(("loss", self.metric)))
+
+    def _trained_model(self, peer: Contender) -> Any:
+        """Loads a peer's model in fp32. transformers loads an adapter together with its base, if that is plain."""
+        if self.task.model_keys.dtype != "nf4":
+            return self.task.auto_class.from_pretrained(peer.output, dtype="float32")
+        base = load_base(self._given() | {"base_dtype": "float32"}).dequantize()
+        return peft.PeftModel.from_pretrained(base, peer.output).merge_and_unload()
 
     def _given(self) -> dict[str, Any]:
         keys, context = self.task.model_keys, self.task.context
@@ -46,7 +55,7 @@ class LanguageWorkload(Workload):
         # Only the examples of podtrain's steps, so that a peer's order of batches cannot give it other tokens.
         examples = [self._example(index) for step in range(self._steps) for index in self._plan.batch(step)]
         given = {"task": self.task.experiment.task, "arguments": self._arguments(), "examples": examples}
-        return given | {"model": str(folder), "lora": lora, "base_dtype": self._torch_dtype}
+        return given | {"model": str(folder), "lora": lora, "base_dtype": self._torch_dtype, "nf4": keys.dtype == "nf4"}
 
     def _example(self, index: int) -> dict[str, Any]:
         batch = self.task.batch(self._train, Draw(np.array([index]), 0))

@@ -59,16 +59,10 @@ class Bench:
         self._against_trainer("banking77-classify", self.workload("banking77-classify"))
 
     def gsm8k_lora(self) -> None:
-        work = self.language_workload("gsm8k-lora")
-        peers = {"TRL, one by one": work.trainer_in_parts(1, **IN_ORDER)}
-        if work.task.context.autocast_dtype and work.task.context.device.type == "cpu":  # groups are far slower there
-            peers["TRL, one by one, no autocast"] = work.trainer_in_parts(1, bf16=False, **IN_ORDER)
-        else:
-            peers["TRL, grouped"] = work.trainer_in_parts(4, **GROUPED)
-        results = self._train("gsm8k-lora", work, {_OURS: (ours := work.podtrain()), **peers}, counted_steps=1)
-        self.report.add("gsm8k-lora", results, *((_OURS, name) for name in peers))
-        stored = sum(file.stat().st_size for file in ours.output.rglob("*") if file.is_file())
-        print(f"The run folder of gsm8k-lora has {stored / 1e6:.0f} MB.")
+        self._against_trl("gsm8k-lora", self.language_workload("gsm8k-lora"))
+
+    def gsm8k_qlora(self) -> None:
+        self._against_trl("gsm8k-qlora", self.language_workload("gsm8k-lora", {"model.dtype": "nf4"}))
 
     def phoenix_t5(self) -> None:
         work = self.language_workload("phoenix-t5")
@@ -160,9 +154,9 @@ class Bench:
     def workload(self, name: str, overrides: Mapping[str, Any] | None = None) -> Workload:
         return Workload(self.experiments / f"{name}.yaml", self.scratch, {**(overrides or {}), **self.overrides})
 
-    def language_workload(self, name: str) -> LanguageWorkload:
+    def language_workload(self, name: str, overrides: Mapping[str, Any] | None = None) -> LanguageWorkload:
         file = self.experiments.with_name("experiments-next") / f"{name}.yaml"
-        return LanguageWorkload(file, self.scratch, {"validation.examples": 0} | self.overrides)
+        return LanguageWorkload(file, self.scratch, {"validation.examples": 0, **(overrides or {}), **self.overrides})
 
     def prediction_workload(self) -> PredictionWorkload:
         return PredictionWorkload(self.experiments.with_name("data") / "banking77", self.scratch, self.rows)
@@ -175,6 +169,17 @@ class Bench:
     def _against_generators(self, name: str, work: GenerationWorkload) -> None:
         results = work.measure([{_OURS: work.podtrain()} | work.peers() for _ in range(self.rounds)])
         self.report.add(name, results, *((_OURS, peer) for peer in results if peer != _OURS))
+
+    def _against_trl(self, name: str, work: LanguageWorkload) -> None:
+        peers = {"TRL, one by one": work.trainer_in_parts(1, **IN_ORDER)}
+        if work.task.context.autocast_dtype and work.task.context.device.type == "cpu":  # groups are far slower there
+            peers["TRL, one by one, no autocast"] = work.trainer_in_parts(1, bf16=False, **IN_ORDER)
+        else:
+            peers["TRL, grouped"] = work.trainer_in_parts(4, **GROUPED)
+        results = self._train(name, work, {_OURS: (ours := work.podtrain()), **peers}, counted_steps=1)
+        self.report.add(name, results, *((_OURS, peer) for peer in peers))
+        stored = sum(file.stat().st_size for file in ours.output.rglob("*") if file.is_file())
+        print(f"The run folder of {name} has {stored / 1e6:.0f} MB.")
 
     def _against_trainer(self, name: str, work: Workload) -> None:
         results = self._train(name, work, {_OURS: work.podtrain(), _TUNED: _tuned_trainer(work)})

@@ -7,6 +7,8 @@ from typing import Any
 
 import transformers
 
+from train_entry.models.quantized.library import import_before_peft
+
 SILENT = {"save_strategy": "no", "logging_strategy": "no", "report_to": "none", "disable_tqdm": True}
 
 
@@ -29,6 +31,14 @@ class Printer(transformers.TrainerCallback):
         self.tokens = 0
 
 
+def load_base(given: dict[str, Any]) -> Any:
+    import_before_peft()  # so that it takes no kernel from the hub, which it would use only in eval mode
+    dtype = given["base_dtype"]
+    options = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": dtype}
+    quantization = {"quantization_config": transformers.BitsAndBytesConfig(**options)} if given["nf4"] else {}
+    return transformers.AutoModelForCausalLM.from_pretrained(given["model"], dtype=dtype, **quantization)
+
+
 def sft_trainer(given: dict[str, Any], output: Path, settings: dict[str, Any]) -> Any:
     import datasets
     import peft
@@ -36,9 +46,8 @@ def sft_trainer(given: dict[str, Any], output: Path, settings: dict[str, Any]) -
 
     # By default TRL recomputes activations, which is slower.
     arguments = trl.SFTConfig(str(output), gradient_checkpointing=False, **given["arguments"] | settings, **SILENT)
-    model = transformers.AutoModelForCausalLM.from_pretrained(given["model"], dtype=given["base_dtype"])
     return trl.SFTTrainer(
-        model,
+        load_base(given),
         arguments,
         train_dataset=datasets.Dataset.from_list(given["examples"]),
         processing_class=transformers.AutoTokenizer.from_pretrained(given["model"]),

@@ -53,10 +53,13 @@ def _remedies(estimate: Estimate, fits: Callable[[Changes], bool]) -> Iterator[C
     """Yields ever stronger changes. All that leave the trained model as it is, such as more nodes, come first."""
     experiment, footprint = estimate.experiment, estimate.footprint
     models: list[Changes] = [{}] if footprint.has_lora else [{}, {"model.lora": Lora()}]
-    if _changed(estimate, models[-1]).footprint.frozen_bytes > 2 and experiment.train.precision != "fp16":
+    is_32_bit = _changed(estimate, models[-1]).footprint.frozen_bytes > 2 and not footprint.four_bit_weights
+    if is_32_bit and experiment.train.precision != "fp16":
         models.append(models[-1] | {"model.dtype": "bf16"})
+    is_sharded = experiment.train.shard != "none"
+    in_four_bits = models[-1] | {"model.dtype": "nf4"} | ({"train.shard": "none"} if is_sharded else {})
     recompute = {} if footprint.recomputes_all else {"train.gradient_checkpointing": True}
-    can_shard = experiment.optimizer.type in OPTIMIZERS
+    can_shard = experiment.optimizer.type in OPTIMIZERS and not footprint.four_bit_weights
     shardings = [{"train.shard": name} for name in ("node", "all") if can_shard]
     wider = [each for each in shardings if _changed(estimate, each).footprint.shards > footprint.shards]
     for model in models:
@@ -65,6 +68,9 @@ def _remedies(estimate: Estimate, fits: Callable[[Changes], bool]) -> Iterator[C
             yield _with_count(estimate, model | sharding | recompute)
         if can_shard and experiment.cluster:
             yield _with_more_nodes(estimate, model | recompute, fits)
+    if not footprint.four_bit_weights:
+        yield _with_count(estimate, in_four_bits)
+        yield _with_count(estimate, in_four_bits | recompute)
 
 
 def _with_more_nodes(estimate: Estimate, changes: Changes, fits: Callable[[Changes], bool]) -> Changes:

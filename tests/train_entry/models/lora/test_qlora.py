@@ -99,7 +99,7 @@ def check_gradients(values, keys, reference, **lora):
     return trainer.model
 
 
-@pytest.mark.parametrize("architecture", long_unless(["llama", "gpt2", "qwen2", "gemma3_text", "lfm2"], ["llama"]))
+@pytest.mark.parametrize("architecture", long_unless(["llama", "gpt2", "qwen3", "gemma3_text", "lfm2"], ["llama"]))
 @pytest.mark.parametrize("recomputes", [False, pytest.param("all", marks=long)])
 def test_the_gradients_are_pefts_before_and_after_a_validation(tmp_path, experiment, architecture, recomputes):
     base = saved(tmp_path / "base", architecture, hidden_size=64, intermediate_size=64)
