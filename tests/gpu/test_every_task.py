@@ -57,6 +57,7 @@ def losses(output):
         pytest.param(task, mode, marks=() if (task, mode) in IN_CI else pytest.mark.long)
         for task in CASES
         for mode in MODES
+        if not ("shard" in MODES[mode] and task.endswith("qlora"))
     ],
 )
 def test_a_run_moves_between_one_gpu_two_and_a_job_with_a_newcomer_and_then_predicts(make, tmp_path, task, mode):

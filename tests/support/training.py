@@ -10,6 +10,7 @@ from safetensors.numpy import load
 
 from train_entry import Callback, Draw, Trainer, load_experiment
 from train_entry.data.plan import BatchPlan
+from train_entry.distributed.deferred import values_of
 from train_entry.errors import Stopped
 from train_entry.runs.folder import RunFolder
 from train_entry.storage import Location
@@ -22,7 +23,7 @@ def folder_of(output):
 
 def weights_of(model):
     weights = ((name, each.float() if each.element_size() == 2 else each) for name, each in model.named_parameters())
-    return {name: tensor.detach().cpu().numpy().copy() for name, tensor in weights}
+    return {name: values_of(tensor).detach().cpu().numpy().copy() for name, tensor in weights}
 
 
 def train(values, overrides=None):

@@ -24,6 +24,7 @@ from train_entry.models.memory.capacity import total_memory
 from train_entry.models.memory.footprint import ModelSizes
 from train_entry.models.memory.measuring import measure_model
 from train_entry.models.pipeline import freeze
+from train_entry.models.quantized.qlora import published_four_bits
 from train_entry.models.sources import hub_commits
 from train_entry.runs.build_settings import BuildSettings
 from train_entry.tasks.capabilities import CountsTargets, Tokenizes
@@ -94,6 +95,8 @@ def measure(experiment: Experiment, machine: Machine) -> MeasuredModel:
         adapted = [model.get_submodule(name) for name in adapted_layers(model, lora.targets, towers)]
         sizes = replace(sizes, trained_weights=lora.rank * sum(sum(layer.weight.shape) for layer in adapted))
     stored = task.source.read_json() if task.source else {}
+    if task.source:
+        sizes = replace(sizes, four_bit_weights=published_four_bits(model, task.source.quantization()))
     is_16_bit = (stored.get("dtype") or stored.get("torch_dtype")) in ("bfloat16", "float16")
     longest = task.max_length + getattr(task, "max_target_length", 0)
     return MeasuredModel(sizes, longest, stored_bytes=(2 if is_16_bit else 4) * sizes.weights)

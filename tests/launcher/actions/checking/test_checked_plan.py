@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -11,6 +12,7 @@ import yaml
 from launcher.actions.checking.plan import check_plan
 from launcher.actions.checking.storing import disk_warnings, grace_warnings
 from launcher.cli import app
+from tests.support.models.bases import edit_json
 from tests.support.models.language_models import byte_tokenizer
 from tests.support.processes import write_experiment
 from train_entry import load_experiment
@@ -79,6 +81,20 @@ def test_the_sizes_are_the_published_ones_and_auto_is_bf16_on_the_gpus_of_a_job(
     assert parts["weights"] == 2 * WEIGHTS_OF_8B + 4 * 41_943_040
 
 
+@pytest.mark.parametrize("skipped", [None, [], ["down_proj"]], ids=["nf4", "published", "published_in_part"])
+def test_a_base_in_four_bits_takes_four_and_a_half_bits_for_each_weight_of_its_blocks(large, tmp_path, skipped):
+    keys = {"model.lora.rank": 16, "cluster.gpus": 1, "model.dtype": "nf4"}
+    if skipped is not None:
+        folder = shutil.copytree(large["model"]["pretrained"], tmp_path / "published")
+        quantization = {"quant_method": "bitsandbytes", "load_in_4bit": True, "llm_int8_skip_modules": skipped}
+        edit_json(folder / "config.json", quantization_config=quantization)
+        keys |= {"model.pretrained": folder, "model.dtype": None}
+    block = 2 * 4096 * (4096 + 1024) + 3 * 4096 * 14336
+    small = 32 * (block - 4096 * 14336 * len(skipped or ()))
+    expected = 4.5 / 8 * small + 2 * (WEIGHTS_OF_8B - small) + 2 * block + 4 * 41_943_040
+    assert plan_of(large, keys, None).estimate.as_json()["parts"]["weights"] == expected
+
+
 @pytest.mark.gpu_coverage
 def test_a_pods_host_memory_holds_the_base_that_each_of_its_processes_loads(large):
     estimate = plan_of(large, {"model.lora.rank": 16, "cluster.gpus": 8}, None).estimate
@@ -101,6 +117,7 @@ def test_a_sharded_state_is_divided_among_the_fewest_processes_that_may_hold_a_c
         ("80Gi", {"cluster.gpus": 1}, ["cluster.nodes", "train.shard", "train.gradient_checkpointing"]),
         ("80Gi", {}, ["model.lora"]),
         ("24Gi", {"train.precision": "fp32"}, ["model.lora", "model.dtype", "train.gradient_checkpointing"]),
+        ("16Gi", {}, ["model.lora", "model.dtype", "train.gradient_checkpointing"]),
         ("8Gi", {}, []),
         (
             "80Gi",
