@@ -1,4 +1,4 @@
-"""Imports the classes that an experiment names by their import path."""
+"""Imports the classes and functions that an experiment names by their import path."""
 
 import hashlib
 import importlib
@@ -36,7 +36,16 @@ def source_digest(cls: type) -> str:
 
     For a class that has no file, as in a notebook, each call gives another, so that nothing stale is used.
     """
-    names = {each.__module__ for each in cls.__mro__}
+    return _modules_digest({each.__module__ for each in cls.__mro__}) or secrets.token_hex(32)
+
+
+def function_digest(path: str, function: object) -> str:
+    """Returns a function's import path, with the same digest of its files if it has any."""
+    modules = {path.partition(":")[0], getattr(function, "__module__", None) or "builtins"}
+    return f"{path} {_modules_digest(modules)}"
+
+
+def _modules_digest(names: set[str]) -> str | None:
     modules = [sys.modules.get(name) for name in sorted(names) if name.partition(".")[0] not in _NOT_HASHED]
     try:
         files = [Path(inspect.getfile(module)) for module in modules]  # type: ignore[arg-type]
@@ -49,7 +58,7 @@ def source_digest(cls: type) -> str:
             b"".join(sorted(hashlib.sha256(file.read_bytes()).digest() for file in files))
         ).hexdigest()
     except (OSError, TypeError):
-        return secrets.token_hex(32)
+        return None
 
 
 def _own_file(module: ModuleType | None) -> Path | None:

@@ -20,9 +20,10 @@ from train_entry.errors import InputError, quoted, suggestion
 from train_entry.models.config import Controls
 from train_entry.runs.build_settings import BuildSettings
 from train_entry.runs.weights.model_card import inherited_keys
+from train_entry.scorers.finding import check_scorers_import
 from train_entry.storage import Location
 from train_entry.storage.cache import cache_root
-from train_entry.storage.code_archive import inherited_folders, make_importable
+from train_entry.storage.code_archive import make_own_code_importable
 from train_entry.storage.data_sets.address import HubAddress
 from train_entry.tasks.registry import BUILT_IN, spec_class
 from train_entry.tasks.specs import TaskSpec, TransformerSpec
@@ -74,7 +75,7 @@ def build_experiment(
 
     if imports and _names_a_class(values):
         code = checked(Cluster, values.get("cluster", {}), document, ("cluster",)).code
-        _make_own_code_importable(code and absolute(("cluster", "code"), code), base)
+        make_own_code_importable(code and absolute(("cluster", "code"), code), base)
     spec = type(task) if task else _named_spec(document, imports)
 
     if "distill" in values:
@@ -92,6 +93,7 @@ def build_experiment(
     values["schedule"] = _checked_by_type(SCHEDULES, "schedule", "constant", values, document)
     values.setdefault("output", f"runs/{values.get('name')}")
     experiment = with_paths(checked(Experiment, values, document), absolute)
+    experiment = _with_scorers_folder(experiment, base)
     if lora_lr:
         experiment = experiment.with_lora_lr(lora_lr, is_default=True)
     try:
@@ -100,6 +102,7 @@ def build_experiment(
             raise KeyProblem("train.micro_batches", _SET_MICRO_BATCHES)
         if imports:
             check_own_classes(experiment)
+            check_scorers_import(experiment)
     except KeyProblem as problem:
         raise document.error(tuple(problem.key.split(".")), str(problem)) from None
     return experiment
@@ -170,13 +173,13 @@ def _names_a_class(values: dict[str, Any]) -> bool:
     return any(re.search("[:.]", str(value)) for key, value in flattened(values) if key in _CLASS_KEYS)
 
 
-def _make_own_code_importable(code: Location | None, base: Location | None) -> None:
-    """Puts `cluster.code` before the installed packages, and the file's folder and the working directory after them."""
-    if code:
-        make_importable(code, first=True)
-    for folder in [base, *inherited_folders(), Location.parse(".")]:
-        if folder and folder.is_local and folder.path.is_dir():
-            make_importable(folder, first=False)
+def _with_scorers_folder(experiment: Experiment, base: Location | None) -> Experiment:
+    """Notes where the scorers' modules lie, so that the stored experiment finds them from any working directory."""
+    validation = experiment.validation
+    if not validation.scorers or validation.scorers_folder or (base and not base.is_local):
+        return experiment
+    changed = validation.model_copy(update={"scorers_folder": PathKey(".").resolved(base, None)})
+    return experiment.model_copy(update={"validation": changed})
 
 
 def _named_spec(document: Document, imports: bool) -> type[TaskSpec]:

@@ -41,9 +41,11 @@ def print_scores(request: ModelRequest, report: bool, as_json: bool) -> None:
             raise InputError("--report: this task chooses no labels to report on.")
         loaded = _load(found, request, scratch)
         with loaded.computing():
-            totals = loaded.evaluator.totals(encode_split(loaded.task, examples, training=False))
+            data = encode_split(loaded.task, examples, training=False)
+            totals = loaded.evaluator.totals(data, rows=loaded.evaluator.scorer_rows(data, examples))
         by_label = loaded.task.objective.report(totals[-1]) if report and isinstance(loaded.task, HeadTask) else {}
         scores = loaded.evaluator.scores(totals)
+        loaded.evaluator.scorers.warn_of_undefined(scores)
     with _until_pipe_closes():
         if as_json:
             sys.stdout.write(json_line(scores | by_label))
@@ -90,10 +92,11 @@ def _score(request: ModelRequest, resampled_metrics: list[str], scratch: Path) -
     loaded = _load(found, request, scratch)
     with loaded.computing():
         data = encode_split(loaded.task, examples, training=False)
+        rows = loaded.evaluator.scorer_rows(data, examples)
         identities = [data_identity(path, f"data.{request.split}") for path in paths_to_predict(found)]
         if not resampled_metrics:
-            return {"scores": loaded.evaluator.evaluate(data), "data": identities}
-        scores, samples = loaded.evaluator.bootstrap(data)
+            return {"scores": loaded.evaluator.evaluate(data, rows), "data": identities}
+        scores, samples = loaded.evaluator.bootstrap(data, rows)
     return {
         "data": identities,
         "scores": scores,

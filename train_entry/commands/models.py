@@ -22,6 +22,7 @@ from train_entry.runs.folder import RunFolder
 from train_entry.runs.starting.identity import data_identity, is_same_value, model_identity
 from train_entry.runs.starting.pinning import pinned_path, with_pinned_data, with_stored_settings
 from train_entry.runs.weights.model_card import CARD, ModelCard
+from train_entry.scorers.finding import with_stored_scorers, without_scorers
 from train_entry.storage import Location
 from train_entry.storage.cache import local_folder
 from train_entry.storage.hub import hub_commit
@@ -95,11 +96,13 @@ def export_model(run: RunFolder, folder: Path, overrides: dict[str, Any], step: 
 
 
 def stored_experiment(values: dict[str, Any], root: Location, overrides: dict[str, Any]) -> Experiment:
-    """Loads the experiment that was stored in the folder `root`, which is a run or a model."""
+    """Loads the experiment that was stored in the folder `root`, which is a run or a model, without its scorers."""
     # A job stored its pods' address of the store, which need not be ours.
     endpoint = {"storage.endpoint_url": root.endpoint} if root.endpoint or "cluster" in values else {}
     # The folder may have moved, and an adapter's base is looked for in it.
-    return load_experiment(without_secret_variables(values), endpoint | overrides | {"output": root.url})
+    return load_experiment(
+        without_scorers(without_secret_variables(values)), endpoint | overrides | {"output": root.url}
+    )
 
 
 def _pretrained(request: ModelRequest) -> tuple[Experiment, ModelCard, ModelPath]:
@@ -143,6 +146,8 @@ def _trained(request: ModelRequest, scratch: Path, labelled: bool) -> tuple[Expe
     # The run's own file has the paths of its latest start, and the card those of the start that found the best.
     values = run.experiment_values() if run.exists() else card.experiment
     experiment = with_stored_settings(stored_experiment(values, root, request.overrides), card.revisions, card.build)
+    if labelled:
+        experiment = with_stored_scorers(experiment, values, request.overrides, run.exists())
     if experiment.data.val_fraction and labelled and not request.data:
         _check_split_is_the_same(run, experiment.data.train)
     return experiment, card, folder

@@ -14,6 +14,7 @@ from pydantic import (
 )
 
 from train_entry.config.section import (
+    IMPORT_PATH,
     DataPath,
     KeyProblem,
     ModelPath,
@@ -22,11 +23,14 @@ from train_entry.config.section import (
     check_no_credentials,
     check_regex,
 )
+from train_entry.errors import quoted
 
 Mode = Literal["min", "max"]
 Precision = Literal["fp32", "bf16", "fp16"]
 Dtype = Literal["fp32", "bf16"]
 Fraction = Annotated[float, Field(ge=0, le=1)]
+
+_SCORER_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_@-]{0,63}")
 
 _DEVICE = re.compile(r"cpu|cuda(:\d+)?")
 
@@ -194,6 +198,29 @@ class Validation(Section):
     """How many predictions to log at each validation."""
     answer_pattern: Annotated[str, Field(min_length=1)] | None = None
     """A regex that finds the answer in a generated text and in its reference, for `exact_match`."""
+    scorers: dict[str, str] | None = None
+    """Metrics of your own: for each name, a module:function with the signature of a TRL reward function."""
+    scorers_folder: PathKey | None = None
+    """Where their modules are looked for, after `cluster.code`. The default is the experiment file's folder."""
+
+    @property
+    def choosing_scorer(self) -> str | None:
+        """The scorer whose metric chooses the best model, if one does."""
+        name = self.metric.removeprefix("train_").partition("/")[0]
+        return name if name in (self.scorers or ()) else None
+
+    @model_validator(mode="after")
+    def _has_valid_scorers(self) -> Self:
+        for name, path in (self.scorers or {}).items():
+            if not _SCORER_NAME.fullmatch(name) or name.startswith("train_"):
+                raise KeyProblem(
+                    "scorers",
+                    f"{quoted(name)} cannot name a metric. Use up to 64 ASCII letters, digits and _ - @, "
+                    "starting with a letter, and not with train_.",
+                )
+            if not IMPORT_PATH.fullmatch(path):
+                raise KeyProblem(f"scorers.{name}", f"expected module:function, found {quoted(path)}.")
+        return self
 
     @model_validator(mode="after")
     def _has_a_valid_regex(self) -> Self:

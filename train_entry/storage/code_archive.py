@@ -38,6 +38,15 @@ def make_importable(code: Location, first: bool) -> None:
         os.environ[_CODE_PATH_VARIABLE] = os.pathsep.join(filter(None, [*inherited, folder]))
 
 
+def make_own_code_importable(code: Location | None, base: Location | None) -> None:
+    """Puts `cluster.code` before the installed packages, and `base` and the working directory after them."""
+    if code:
+        make_importable(code, first=True)
+    for folder in [base, *inherited_folders(), Location.parse(".")]:
+        if folder and folder.is_local and folder.path.is_dir():
+            make_importable(folder, first=False)
+
+
 def inherited_folders() -> list[Location]:
     """Returns the folders that `make_importable` recorded, in this process or in one that started it."""
     return [Location(folder) for folder in os.environ.get(_CODE_PATH_VARIABLE, "").split(os.pathsep) if folder]

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from train_entry.data.streams import Examples, Stream
 from train_entry.errors import InputError
 from train_entry.models.adaptations import UNADAPTED, Adaptations
+from train_entry.scorers.calling import ScorerRow
 from train_entry.tasks.specs import Splits, StreamingSpec, TaskSpec
 
 if TYPE_CHECKING:
@@ -121,6 +122,10 @@ class Task(TaskSpec):
         """Returns the metrics, from the merged statistics and the mean losses."""
         return {}
 
+    def scorer_rows(self, data: Any, examples: Examples) -> Mapping[int, ScorerRow]:
+        """Returns the rows that `validation.scorers` get, by their indices in `data`, which `examples` gave."""
+        raise NotImplementedError(f"{type(self).__name__} must define scorer_rows().")
+
     def predictions(self, model: Any, batch: Any) -> list[dict[str, Any]]:
         """Returns one JSON object for each example of the batch."""
         raise InputError(f"The task {self.experiment.task} makes no predictions.")
@@ -197,6 +202,12 @@ class HeadTask(StreamingSpec, Task):
 
     def scores(self, statistics: Statistics, losses: Mapping[str, float]) -> Mapping[str, float]:
         return self.objective.scores(statistics)
+
+    def scorer_rows(self, data: Any, examples: Examples) -> Mapping[int, ScorerRow]:
+        return {
+            index: ScorerRow(each.row, each.model_input, self.objective.reference(data, index))
+            for index, each in enumerate(examples)
+        }
 
     def predictions(self, model: Any, batch: Any) -> list[dict[str, Any]]:
         return self.objective.predictions(self.forward(model, batch))

@@ -54,6 +54,9 @@ class Objective(Protocol):
 
     def predictions(self, output: Tensor, /) -> list[dict[str, Any]]: ...
 
+    def reference(self, data: Any, index: int) -> Any:
+        """Returns the `prediction` that would be right for an example."""
+
     def loss_weights(self, done: float | None) -> dict[str, float]:
         return {"loss": 1.0}
 

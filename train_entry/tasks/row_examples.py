@@ -43,6 +43,11 @@ class RowExample:
         return [self.text] if self.pair is None else [self.text, self.pair]
 
     @property
+    def model_input(self) -> Any:
+        """The text, or else a list of both texts or of the features."""
+        return list(self.features) or (self.text if self.pair is None else self.texts)
+
+    @property
     def size(self) -> int:
         """The number of characters or features."""
         return len(self.text) + len(self.pair or self.features)

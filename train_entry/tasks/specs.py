@@ -13,6 +13,7 @@ from train_entry.data.streams import Examples, Source, Stream
 from train_entry.errors import InputError, quoted, suggestion
 from train_entry.importing import source_digest
 from train_entry.models.config import TransformerModel
+from train_entry.scorers.finding import check_scorer_names
 from train_entry.storage import Location
 from train_entry.tasks.row_examples import RowExample
 from train_entry.tasks.streaming import open_stream
@@ -35,6 +36,8 @@ class TaskSpec:
     defaults: ClassVar[Mapping[str, Any]] = {}
     """The task's default values for keys of any section, which the experiment's own values override."""
     can_distill: ClassVar[bool] = False
+    takes_scorers: ClassVar[bool] = False
+    """Whether its predictions can go to `validation.scorers`. The task then defines `scorer_rows`."""
     needs_micro_batches: ClassVar[bool] = False
     """Whether the loss compares the examples of a micro-batch, so that `train.micro_batches` must be set."""
 
@@ -86,6 +89,15 @@ class TaskSpec:
         known = ["loss", *self.metrics()]
         if validation.answer_pattern and "exact_match" not in known:
             raise KeyProblem("validation.answer_pattern", "this task has no metric exact_match. Remove the key.")
+        if validation.scorers and not self.takes_scorers:
+            advice = (
+                "Define metrics(), statistics() and scores() in it"
+                if self.experiment.has_own_task
+                else "Remove the key"
+            )
+            raise KeyProblem("validation.scorers", f"this task gives no answer for each row to score. {advice}.")
+        check_scorer_names(validation, known)
+        known += validation.scorers or ()
         if validation.on_train:
             known += [f"train_{name}" for name in known]
         if validation.metric not in known and not (validation.mode and self.experiment.has_own_task):
@@ -228,7 +240,8 @@ def training_splits(spec: TaskSpec) -> Splits:
 
 def mode_of(spec: TaskSpec) -> Mode:
     """Returns whether `validation.metric` is better at its min or its max."""
-    validation, modes = spec.experiment.validation, spec.metrics()
+    validation = spec.experiment.validation
+    modes = spec.metrics() | dict.fromkeys(validation.scorers or (), "max")
     return validation.mode or modes.get(validation.metric) or modes.get(validation.metric.removeprefix("train_"), "min")
 
 

@@ -91,7 +91,9 @@ class TrainingLoop:
             with before.saved_on_error():
                 examples = self.validator.examples()
             config = self.validator.config
-            is_best = selection.observe(config, self.learning_rate, progress.step, metrics[config.metric])
+            is_best = selection.observe(
+                config, self.learning_rate, progress.step, metrics[config.metric], metrics["loss"]
+            )
             self.logger.log_validation(metrics, is_best, examples, time.perf_counter() - started)
             keep_model = is_best or selection.best is None  # the metric may have been undefined so far
         progress.after_validation(metrics)

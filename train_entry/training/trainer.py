@@ -96,7 +96,8 @@ class Trainer:
     def evaluate(self, data: Data = "val") -> dict[str, float]:
         """Scores the current weights on "train", "val" or "test", a file, a table, or the task's own examples."""
         with self._serving_call(), self._computing(), _given_examples(self.task, data, labelled=True) as examples:
-            return self._evaluator.evaluate(encode_split(self.task, examples, training=False))
+            encoded = encode_split(self.task, examples, training=False)
+            return self._evaluator.evaluate(encoded, self._evaluator.scorer_rows(encoded, examples))
 
     def predict(self, data: Data) -> list[dict[str, Any]]:
         """Returns the current weights' predictions for what `evaluate` takes, or for a list of texts."""

@@ -73,7 +73,7 @@ def test_plateau(make, options, scores, reductions, ending):
     selection = ModelSelection()
     for step, (score, expected) in enumerate(zip(scores, reductions, strict=True)):
         assert selection.ended_early is None
-        selection.observe(config, rate, step, score)
+        selection.observe(config, rate, step, score, loss=1.0)
         assert selection.reductions == expected
     assert ending in selection.ended_early
 

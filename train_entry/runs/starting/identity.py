@@ -23,7 +23,7 @@ from train_entry.storage.hub import hub_commit
 from train_entry.storage.records import digest
 
 _FREE_KEYS = {"name", "output", "cluster", "storage", "logging", "checkpoint", "validation.examples", "train.device"}
-_FREE_KEYS |= {"data.workers", "data.cache", "data.test", "sweep", "train.shard"}
+_FREE_KEYS |= {"data.workers", "data.cache", "data.test", "sweep", "train.shard", "validation.scorers_folder"}
 _FREE_KEYS_OF_BUILT_IN_TASKS = {"model.revision", "model.also_cache"}
 _KEYS_CHANGED_WITH_NOTICE = {"train.micro_batches", "train.gradient_checkpointing", "train.compile"}
 _KEYS_CHANGED_WITH_NOTICE |= {"train.exact", "train.threads", "validation.batch_size"}
@@ -158,10 +158,11 @@ def check_same_run(output: Location, old: RunRecord, new: NewRecord) -> bool:
     for key in changed_keys(old, new):
         before, after = (values.get(key) for values in _values_to_compare(old, new))
         change = _describe_change(key, before, after)
+        is_scorer = key.startswith("validation.scorers")  # a start forgets the best score of a scorer that has changed
         if key in _LENGTH_KEYS and before and after and after > before:
             longer = True
             notices.append(f"{change}. Warm-up steps stay, and later steps follow the new length")
-        elif key in _KEYS_CHANGED_WITH_NOTICE or (key, before, after) in old.build.guesses:
+        elif key in _KEYS_CHANGED_WITH_NOTICE or is_scorer or (key, before, after) in old.build.guesses:
             notices.append(change)
         elif key.startswith(_KEYS_OF_VALIDATION) and not RunFolder(output).models.current().files:
             notices.append(change)  # no validation has succeeded, so there is no score that a later one must match

@@ -27,6 +27,7 @@ class CausalLMSpec(CorpusSpec):
 
     Model = CausalModel
     Data = ChatData
+    takes_scorers = True
     model_keys: CausalModel
     data_keys: ChatData
 
@@ -93,4 +94,6 @@ class CausalLMSpec(CorpusSpec):
         validation = self.experiment.validation
         if validation.metric.removeprefix("train_") in GENERATION_METRICS:
             return "validation.metric"
+        if validation.scorers:
+            return "validation.scorers"
         return None if validation.answer_pattern is None else "validation.answer_pattern"

@@ -20,6 +20,7 @@ from train_entry.models.generation.keys import check_token_ids
 from train_entry.models.language.balancing import Balancing, asks_for_balancing, configured_balancing
 from train_entry.models.language.cross_entropy import Logprobs
 from train_entry.models.language.logprobs import token_logprobs
+from train_entry.scorers.calling import ScorerRow
 from train_entry.tasks.base import Draw, Statistics
 from train_entry.tasks.causal_lm.spec import CausalLMSpec
 from train_entry.tasks.language.corpus_checks import check_ids
@@ -163,6 +164,9 @@ class CausalLM(CausalLMSpec, TransformerTask):
 
     def scores(self, statistics: Statistics, losses: Any) -> dict[str, float]:
         return language_scores(statistics, losses["loss"])
+
+    def scorer_rows(self, data: Split, examples: Examples) -> dict[int, ScorerRow]:
+        return data.scorer_rows(examples) if isinstance(data, ShardSplit) else {}
 
     def predictions(self, model: Any, batch: TextBatch) -> list[dict[str, Any]]:
         assert batch.prompts

@@ -114,11 +114,15 @@ class ResponseParser:
         `tools` give the types of arguments, where the template writes a text and a number alike. Nothing that a model
         can write raises an error: a malformed call stays in the answer.
         """
+        text, is_cut = self.written_text(ids)
+        return self.parse_text(text, prompt_ids, tools, is_cut)
+
+    def written_text(self, ids: Sequence[int]) -> tuple[str, bool]:
+        """Returns the text of generated ids up to its stop, with all its markers, and whether it is cut off."""
         length = next((index for index, id_ in enumerate(ids) if id_ in self.stop_ids), len(ids))
         text = self._decode([id_ for id_ in ids[:length] if id_ not in self._hidden_tokens])
         stops = [text.index(stop) for stop in self.stop_strings if stop in text]
-        is_cut = length == len(ids) and not stops
-        return self.parse_text(text[: min(stops, default=None)], prompt_ids, tools, is_cut)
+        return text[: min(stops, default=None)], length == len(ids) and not stops
 
     def parse_text(
         self, text: str, prompt_ids: Sequence[int] = (), tools: Tools = (), is_cut: bool = False

@@ -25,6 +25,7 @@ class ClassificationSpec(TransformerSpec):
     Model = LabellingModel
     Data = ClassificationData
     can_distill = True
+    takes_scorers = True
     data_keys: ClassificationData
 
     def metrics(self) -> dict[str, Mode]:

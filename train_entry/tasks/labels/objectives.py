@@ -144,6 +144,15 @@ class LabelObjective(Objective):
         pairs = zip(choices.tolist(), probabilities.tolist(), strict=True)
         return [{"prediction": self.labels.value(choice), "probability": probability} for choice, probability in pairs]
 
+    def reference(self, data: LabelledSplit, index: int) -> Any:
+        return self.labels_of(data, index)[0]
+
+    def labels_of(self, data: LabelledSplit, index: int) -> list[Any]:
+        """Returns an example's labels as predictions spell them. One that the model lacks stays as it is."""
+        codes = data.table["labels"][index]
+        pairs = zip(data.ids[codes].tolist(), data.names[codes], strict=True)
+        return [name if id_ < 0 else self.labels.value(id_) for id_, name in pairs]
+
     def _names_of(self, found: LabelSet) -> dict[str, str]:
         """Maps each of a split's labels, as written, to the model's name for it."""
         if self._matching == "name or unknown":
@@ -222,6 +231,11 @@ class MultiLabelObjective(LabelObjective):
             }
             for chosen, probabilities in rows
         ]
+
+    def reference(self, data: LabelledSplit, index: int) -> Any:
+        labels = set(self.labels_of(data, index)) - {None}
+        known = [label for label in map(self.labels.value, range(len(self.labels))) if label in labels]
+        return known + sorted(labels.difference(known))
 
     def _best_constant_logits(self, counts: Mapping[str, int], units: int) -> list[float]:
         positives = np.array([counts.get(name, 0) for name in self.labels.names]).clip(0.5, units - 0.5)

@@ -14,8 +14,10 @@ from train_entry.models.generation.keys import DEFAULT_MAX_NEW_TOKENS
 from train_entry.models.generation.settings import as_list, exported_settings, generating_with, generation_settings
 from train_entry.models.text.tokens import Tokens
 from train_entry.randomness import seed_for
+from train_entry.scorers.calling import Completion
+from train_entry.scorers.metrics import COMPLETIONS
 from train_entry.tasks.base import Statistics
-from train_entry.tasks.chats.responses import ResponseParser
+from train_entry.tasks.chats.responses import Response, ResponseParser
 from train_entry.tasks.chats.tool_calls import Tools
 from train_entry.tasks.language.metrics import answer_in, response_statistics
 from train_entry.tasks.transformer.task import TransformerTask
@@ -57,6 +59,7 @@ class TextGenerator:
         self._parser = replace(parser, stop_ids=stop_ids, stop_strings=stop_strings)
         self._seed = task.experiment.seed
         self._answer_pattern = task.experiment.validation.answer_pattern
+        self._has_scorers = bool(task.experiment.validation.scorers)
 
     def generate(self, prompts: Prompts) -> list[Generated]:
         """Returns the ids that the model generates after each prompt."""
@@ -67,14 +70,19 @@ class TextGenerator:
         """Returns what the metrics of generations need of a batch. Without references, it generates nothing."""
         if prompts is None or all(text is None for text in prompts.references):
             return {}
-        responses, references, cut = [], [], 0
-        generations = self.generate(prompts)
-        for generated, text, (ids, tools) in zip(generations, prompts.references, prompts.contexts(), strict=True):
+        responses, references, completions, cut = [], [], {}, 0
+        examples = zip(
+            prompts.rows.tolist(), self.generate(prompts), prompts.references, prompts.contexts(), strict=True
+        )
+        for row, generated, text, (ids, tools) in examples:
             if text is not None:
                 responses.append(self._parser.parse(generated.ids, ids, tools))
                 references.append(self._parser.parse_text(text, ids, tools))
                 cut += generated.finish_reason == "length"
-        return {"cut": cut} | response_statistics(responses, references, self._answer_pattern)
+                if self._has_scorers:
+                    completions[row] = self._completion(generated.ids, responses[-1], tools)
+        statistics = {"cut": cut} | response_statistics(responses, references, self._answer_pattern)
+        return statistics | {COMPLETIONS: completions} if completions else statistics
 
     def predictions(self, prompts: Prompts) -> list[dict[str, Any]]:
         """Returns the fields that `podtrain predict` prints for each prompt."""
@@ -101,3 +109,15 @@ class TextGenerator:
             yield
         settings = exported_settings(model, self._keys, self._generator.settings)
         transformers.GenerationConfig(**settings).to_json_file(folder / "generation_config.json")
+
+    def _completion(self, ids: list[int], response: Response, tools: Tools) -> Completion:
+        """Returns a generation as TRL gives it to a reward function, which parses it only where there are tools."""
+        text = self._parser.written_text(ids)[0] if response.reasoning or response.tool_calls else response.answer
+        message: dict[str, Any] = {"role": "assistant", "content": text}
+        if tools or response.tool_calls:
+            message["content"] = response.answer
+            if response.reasoning:
+                message["reasoning_content"] = response.reasoning
+            if response.tool_calls:
+                message["tool_calls"] = [call.as_json() for call in response.tool_calls]
+        return Completion(text, message, ids)

@@ -10,11 +10,13 @@ import torch
 
 from train_entry.console import log
 from train_entry.data.encoded import Notes, Table
+from train_entry.data.language.chats import Chat
 from train_entry.data.streams import Examples
 from train_entry.data.token_files.pairs import Corpus, sequence_lengths
 from train_entry.errors import InputError
 from train_entry.models.text.splitting import piece_sizes
 from train_entry.models.text.tokens import Sequences, Tokens, concat_ranges, take_tokens
+from train_entry.scorers.calling import ScorerRow
 from train_entry.tasks.encoded import EncodedSplit
 from train_entry.tasks.language.corpus_checks import check_vocabulary
 from train_entry.tasks.language.generation import Prompts
@@ -71,6 +73,13 @@ class ShardSplit(EncodedSplit):
         references, tools = zip(*map(json.loads, self.table["references_and_tools"].texts(rows)), strict=True)
         return Prompts(take_tokens(self.table, rows, "prompt_ids"), rows, list(references), tools, self.is_raw_text)
 
+    def scorer_rows(self, examples: Examples) -> dict[int, ScorerRow]:
+        """Returns the chats among the examples by their rows in the table, where a document takes any number."""
+        texts = self.table["references_and_tools"].texts(np.arange(len(self.table)))
+        rows = [row for row, text in enumerate(texts) if json.loads(text)[0] is not None]
+        chats = (each for each in examples if isinstance(each, Chat) and each.row.is_labelled)
+        return dict(zip(rows, map(_scorer_row, chats), strict=True))
+
     @functools.cached_property
     def _kept(self) -> np.ndarray | None:
         """The rows of the table that the split has, or None if it has all."""
@@ -123,6 +132,16 @@ class CorpusSplit:
             return np.asarray(self._sequences[index])
         sequence, start = (int(each[index]) for each in self._pieces)
         return np.asarray(self._sequences[sequence][start : start + self.lengths[index]])
+
+
+def _scorer_row(chat: Chat) -> ScorerRow:
+    """Returns a chat as TRL would hold it: as messages if the data has those, and otherwise as texts."""
+    index = chat.answer_index
+    assert index
+    before, answer = chat.messages[:index], chat.messages[index]
+    if chat.kind == "messages":
+        return ScorerRow(chat.row, before, [answer], is_chat=True)
+    return ScorerRow(chat.row, before[-1]["content"], answer["content"])
 
 
 def report_notes(table: Table, examples: int) -> None:

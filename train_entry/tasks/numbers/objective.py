@@ -81,6 +81,9 @@ class NumberObjective(Objective):
     def predictions(self, predicted: Tensor) -> list[dict[str, Any]]:
         return [{"prediction": dict(zip(self._columns, row, strict=True))} for row in predicted.tolist()]
 
+    def reference(self, data: EncodedSplit, index: int) -> dict[str, float]:
+        return dict(zip(self._columns, data.table["targets"].take(np.array([index]))[0].tolist(), strict=True))
+
     @functools.cached_property
     def _criterion(self) -> Callable[[Tensor, Tensor], Tensor]:
         keys = self.task.model_keys

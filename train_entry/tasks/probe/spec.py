@@ -73,6 +73,7 @@ class ProbeSpec(StreamingSpec):
 
     Model = ProbeModel
     Data = ProbeData
+    takes_scorers = True
     defaults = {"data": {"val_fraction": 0.2}}
     model_keys: ProbeModel
     data_keys: ProbeData

@@ -33,6 +33,7 @@ class RegressionSpec(TransformerSpec):
 
     Model = RegressionModel
     Data = RegressionData
+    takes_scorers = True
     model_keys: RegressionModel
     data_keys: RegressionData
 

@@ -53,6 +53,7 @@ class Seq2SeqSpec(TransformerSpec):
 
     Model = Seq2SeqModel
     Data = Seq2SeqData
+    takes_scorers = True
     model_keys: Seq2SeqModel
     data_keys: Seq2SeqData
     scores_generations = True

@@ -22,6 +22,7 @@ from train_entry.models.language.logprobs import token_logprobs
 from train_entry.models.sources import ModelSource
 from train_entry.models.text.tokenizing import tokenize
 from train_entry.models.text.tokens import id_column, take_tokens
+from train_entry.scorers.calling import ScorerRow
 from train_entry.tasks.base import Draw, Statistics
 from train_entry.tasks.chats.responses import CHANGED_BY_TOKENIZER
 from train_entry.tasks.encoded import EncodedSplit
@@ -162,6 +163,10 @@ class Seq2Seq(Seq2SeqSpec, TransformerTask):
 
     def scores(self, statistics: Statistics, losses: Any) -> dict[str, float]:
         return language_scores(statistics, losses["loss"])
+
+    def scorer_rows(self, data: EncodedSplit, examples: Examples) -> dict[int, ScorerRow]:
+        answered = ((index, each) for index, each in enumerate(examples) if each.target)
+        return {index: ScorerRow(each.row, each.source, each.target) for index, each in answered}
 
     def predictions(self, model: Any, batch: TextBatch) -> list[dict[str, Any]]:
         assert batch.prompts

@@ -38,6 +38,7 @@ class TaggingSpec(TransformerSpec):
     Model = TaggingModel
     Data = TaggingData
     can_distill = True
+    takes_scorers = True
     model_keys: TaggingModel
     data_keys: TaggingData
 

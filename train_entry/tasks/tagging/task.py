@@ -20,6 +20,7 @@ from train_entry.errors import listed
 from train_entry.models.forward import token_logits
 from train_entry.models.sources import ModelSource
 from train_entry.models.text.tokens import array_to_device, concat_ranges, positions_in
+from train_entry.scorers.calling import ScorerRow
 from train_entry.tasks.base import Draw, Statistics
 from train_entry.tasks.labels import heads
 from train_entry.tasks.labels.objectives import LabelledSplit, LabelObjective
@@ -150,6 +151,12 @@ class Tagging(TaggingSpec, TransformerHeadTask):
     def scores(self, statistics: Statistics, losses: Any) -> dict[str, float]:
         accuracy = {"accuracy": self.objective.scores(statistics)["accuracy"]}
         return accuracy | (entities.entity_scores(statistics) if self._has_entities else {})
+
+    def scorer_rows(self, data: Any, examples: Examples) -> dict[int, ScorerRow]:
+        return {
+            index: ScorerRow(each.row, each.words, self.objective.labels_of(data, index))
+            for index, each in enumerate(examples)
+        }
 
     def predictions(self, model: Any, batch: TaggedBatch) -> list[dict[str, Any]]:
         parts = (part for part in batch.inputs.parts(_MOST_TOKENS_AT_ONCE) if len(part.starts))

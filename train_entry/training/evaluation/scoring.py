@@ -13,10 +13,13 @@ from torch import nn
 from train_entry.config.experiment import Experiment
 from train_entry.context import Context
 from train_entry.data.plan import evaluation_batches, split_by_tokens
+from train_entry.data.streams import Examples
 from train_entry.distributed.buffers import ModelBuffers
 from train_entry.distributed.devices import map_tensors
-from train_entry.errors import PeerLost, Stopped, first_line
+from train_entry.errors import InputError, PeerLost, Stopped, first_line
 from train_entry.randomness import permutation, uniform
+from train_entry.scorers.calling import Completion
+from train_entry.scorers.metrics import COMPLETIONS, NO_ROWS, ScorerRows, Scorers
 from train_entry.tasks.base import Draw, Statistics, Task
 from train_entry.tasks.capabilities import GeneratesText, HasFastPath
 from train_entry.tasks.step import Step
@@ -51,6 +54,7 @@ class Evaluator:
         train = experiment.train
         self._task = task
         self._model = model
+        self.scorers = Scorers(experiment)
         self._context = context
         self._is_compiled = train.compile
         self._buffers = ModelBuffers(model) if train.exact else None
@@ -65,30 +69,40 @@ class Evaluator:
         is_encoder = isinstance(task, HasFastPath) and not isinstance(task, GeneratesText)
         self._predicts_by_tokens = is_encoder and self._has_default_size and _is_built_in(type(task))
 
-    def evaluate(self, data: Any) -> dict[str, float]:
-        """Returns the losses and the task's metrics."""
-        return self.scores(self.totals(data))
+    def scorer_rows(self, data: Any, examples: Examples) -> ScorerRows:
+        """Returns the `rows` that the methods below take with `data`. It reads `examples` only if there are scorers."""
+        return ScorerRows.of(self._task.scorer_rows(data, examples)) if self.scorers else NO_ROWS
 
-    def totals(self, data: Any, indices: np.ndarray | None = None) -> Totals:
+    def evaluate(self, data: Any, rows: ScorerRows = NO_ROWS) -> dict[str, float]:
+        """Returns the losses, the task's metrics and those of the scorers."""
+        scores = self.scores(self.totals(data, rows=rows))
+        self.scorers.warn_of_undefined(scores)
+        return scores
+
+    def totals(self, data: Any, indices: np.ndarray | None = None, rows: ScorerRows = NO_ROWS) -> Totals:
         """Measures all the examples, or those at `indices`."""
         totals: Totals = ({}, {}, {})
         with self._inference_mode():
-            for parts in self._map_batches(self._batches(data, indices), lambda each: self._measure(data, each)):
+            for parts in self._map_batches(self._batches(data, indices), lambda each: self._measure(data, each, rows)):
                 _merge(totals, parts)
         return totals
 
     def scores(self, totals: Totals) -> dict[str, float]:
         counts, sums, statistics = totals
         losses = mean_losses(self._task.loss_weights(None), sums, counts)
-        return losses | {name: float(value) for name, value in self._task.scores(statistics, losses).items()}
+        metrics = self._task.scores(self.scorers.others(statistics), losses)
+        scores, own = losses | {name: float(value) for name, value in metrics.items()}, self.scorers.scores(statistics)
+        if taken := own.keys() & scores.keys():  # some names come from the data, as a column's correlation does
+            raise InputError(f"validation.scorers.{min(taken)}: the task has a metric of that name. Choose another.")
+        return scores | own
 
-    def bootstrap(self, data: Any) -> tuple[dict[str, float], list[dict[str, float]]]:
+    def bootstrap(self, data: Any, rows: ScorerRows = NO_ROWS) -> tuple[dict[str, float], list[dict[str, float]]]:
         """Returns the scores on all the examples, and on resamples that are the same for every model.
 
         The examples are dealt into groups at random, and the groups are resampled. A task's statistics add up, so that
         serves every metric, and each example goes through the model once.
         """
-        by_group = [self.totals(data, indices) for indices in example_groups(len(data))]
+        by_group = [self.totals(data, indices, rows) for indices in example_groups(len(data))]
         samples = list(map(self.scores, zip(*map(resampled, zip(*by_group, strict=True)), strict=True)))
         for totals in by_group[1:]:
             _merge(by_group[0], totals)
@@ -159,7 +173,7 @@ class Evaluator:
                 raise errors.pop() if errors else FailedElsewhere(result)
             yield result
 
-    def _measure(self, data: Any, indices: np.ndarray) -> Totals:
+    def _measure(self, data: Any, indices: np.ndarray, rows: ScorerRows) -> Totals:
         """Returns one batch's counts, loss sums and statistics."""
         task, batch = self._task, self._collate(data, indices)
         # As in training, `prepare_step` itself has gradients and no autocast.
@@ -169,7 +183,19 @@ class Evaluator:
         batch = self._context.to_device(batch)
         output = task.forward(self._model, batch)
         sums = {term: float(value) for term, value in task.losses(output, batch).items()}
-        return counts, sums, map_tensors(task.statistics(self._model, output, batch), _to_numpy)
+        statistics = task.statistics(self._model, output, batch)
+        if self.scorers:
+            statistics = self._with_scorers(dict(statistics), batch, indices, rows)
+        return counts, sums, map_tensors(statistics, _to_numpy)
+
+    def _with_scorers(self, statistics: Statistics, batch: Any, indices: np.ndarray, rows: ScorerRows) -> Statistics:
+        """Adds the scorers' statistics of what the task has generated, or else of its predictions."""
+        completions = statistics.pop(COMPLETIONS, {})
+        if not isinstance(self._task, GeneratesText):
+            pairs = zip(indices.tolist(), self._task.predictions(self._model, batch), strict=True)
+            completions = {index: Completion(each["prediction"]) for index, each in pairs}
+        with torch.autocast(self._context.device.type, enabled=False):  # a scorer may run a model of its own
+            return statistics | self.scorers.statistics(rows, completions)
 
     def _collate(self, data: Any, indices: np.ndarray) -> Any:
         self._context.seed("evaluation", int(indices[0]))  # for a task that samples even here

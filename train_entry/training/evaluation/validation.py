@@ -10,6 +10,7 @@ from train_entry.checkpointing.output import RunOutput
 from train_entry.config.loop import Validation
 from train_entry.errors import InputError, PeerLost, Stopped, Superseded, suggestion
 from train_entry.runs.groups import position_of
+from train_entry.scorers.metrics import ScorerRows
 from train_entry.training.coordinator import Coordinator
 from train_entry.training.evaluation.scoring import Evaluator, FailedElsewhere
 from train_entry.training.losses import NotFinite
@@ -29,12 +30,16 @@ class Validator:
     shown: list[dict[str, Any]]
     """The inputs of the first validation examples, to print beside their predictions."""
     precision: str
+    val_rows: ScorerRows
+    train_rows: ScorerRows
+    """The rows that the scorers get. Those of the training data are held only for `validation.on_train`."""
 
     def scores(self, step: int) -> dict[str, float]:
         """Returns the metrics, which include a finite `loss` and the one that chooses the best model."""
-        metrics = self.evaluator.evaluate(self.val_data)
+        metrics = self.evaluator.evaluate(self.val_data, self.val_rows)
         if self.config.on_train:
-            metrics |= {f"train_{name}": value for name, value in self.evaluator.evaluate(self.train_data).items()}
+            on_train = self.evaluator.evaluate(self.train_data, self.train_rows)
+            metrics |= {f"train_{name}": value for name, value in on_train.items()}
         if not math.isfinite(metrics["loss"]):
             raise NotFinite("validation loss", step, self.precision)
         if (name := self.config.metric) not in metrics:

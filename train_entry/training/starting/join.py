@@ -1,6 +1,5 @@
 """The second half of a start, which joins a group of ranks, restores the state and builds the training loop."""
 
-from train_entry.config.experiment import Experiment
 from train_entry.console import log
 from train_entry.data.plan import default_micro_batches
 from train_entry.distributed.determinism import describe_platform, warn_of_other_platforms
@@ -10,7 +9,6 @@ from train_entry.optim.schedules import LearningRate, warmup_steps
 from train_entry.pod_contract import VERSION
 from train_entry.runs.folder import RunFolder
 from train_entry.runs.old_records import has_outdated_scores
-from train_entry.runs.weights.best_model import StoredModel
 from train_entry.training.evaluation.selection import ModelSelection
 from train_entry.training.loop import TrainingLoop
 from train_entry.training.progress import LoopState, Progress
@@ -51,6 +49,7 @@ def join(replica: Replica, ranks: Ranks, session: Session) -> TrainingLoop:
     if progress.step == 0:
         loaded.task.check_data(loaded.splits)
         learning_rate.check_warmup_fits()
+        _try_scorers(replica, ranks)
 
     if output.uploader.writer is None:
         _log_summary(replica, progress)
@@ -59,7 +58,8 @@ def join(replica: Replica, ranks: Ranks, session: Session) -> TrainingLoop:
         replica.trackers.add_row(row)
     loop = TrainingLoop(replica, state, learning_rate, session)
     if not loop.finished:
-        _upgrade_state(state, output.best_model.loaded, experiment, ranks)
+        _upgrade_state(state, replica, ranks)
+        _follow_scorer(state.selection, replica, ranks)
     return loop
 
 
@@ -72,6 +72,8 @@ def _resume(replica: Replica, ranks: Ranks, session: Session) -> LoopState:
         module.optimizer.state.clear()
     if stored := replica.output.resume(LoopState.can_read):
         state = LoopState.from_stored(stored)
+        if state.selection.best and state.selection.best_loss is None:  # then only the model's record has it
+            state.selection.best_loss = replica.output.best_model.loaded.metrics.get("loss")
         session.heartbeat.stats.saved_position = state.progress.position
         log.info("Resuming from step %d.", state.progress.step)
     else:
@@ -85,7 +87,7 @@ def _resume(replica: Replica, ranks: Ranks, session: Session) -> LoopState:
     return replica.adopt(state, session.group)
 
 
-def _upgrade_state(state: LoopState, best_model: StoredModel, experiment: Experiment, ranks: Ranks) -> None:
+def _upgrade_state(state: LoopState, replica: Replica, ranks: Ranks) -> None:
     """Marks the state as this version's, with a notice if it was not. This is a collective.
 
     If the best score cannot be compared with later ones, the best model is copied aside and chosen anew.
@@ -97,19 +99,54 @@ def _upgrade_state(state: LoopState, best_model: StoredModel, experiment: Experi
         "this task's data, training or metrics, the rest of the run follows it.",
         VERSION,
     )
-    if (best := state.selection.best) and has_outdated_scores(state.to_stored(), experiment.task):
-        folder = RunFolder(experiment.output)
-        copy = folder.root / f"model-of-step-{best['step']}"
-        ranks.run_on_main(lambda: folder.models.fetch(copy, best_model))
-        log.warning(
-            "The best %s so far, %.4g, cannot be compared with later ones, so the next validation chooses the best "
-            "model anew. The best model so far is kept in %s.",
-            best["metric"],
-            best["value"],
-            copy,
-        )
-        state.selection.forget_best()
+    if has_outdated_scores(state.to_stored(), replica.loaded.experiment.task):
+        _choose_best_anew(state.selection, replica, ranks)
     state.progress.version = VERSION
+
+
+def _try_scorers(replica: Replica, ranks: Ranks) -> None:
+    """Has one rank try the scorers, and raises its error on all. This is a collective."""
+    if not ((validator := replica.validator) and validator.evaluator.scorers):
+        return
+
+    def problem() -> str | None:
+        try:
+            tokenizer = getattr(replica.loaded.task, "tokenizer", None)
+            validator.evaluator.scorers.try_on_references(validator.val_rows, tokenizer)
+        except InputError as error:
+            return f"{error} This was a trial before training, with references in place of completions."
+        return None
+
+    if found := ranks.run_on_main(problem):
+        raise InputError(found)
+
+
+def _follow_scorer(selection: ModelSelection, replica: Replica, ranks: Ranks) -> None:
+    """Chooses the best model anew if the code of the scorer that chose it has changed. This is a collective."""
+    if not ((validator := replica.validator) and validator.config.choosing_scorer):
+        return
+    digest = ranks.run_on_main(lambda: validator.evaluator.scorers.digest)
+    if selection.best and digest != selection.scorer_digest:
+        log.info("Notice: the code of the scorer %s has changed.", validator.config.choosing_scorer)
+        _choose_best_anew(selection, replica, ranks)
+    selection.scorer_digest = digest
+
+
+def _choose_best_anew(selection: ModelSelection, replica: Replica, ranks: Ranks) -> None:
+    """Copies the best model aside, and forgets its score. This is a collective."""
+    best, best_model = selection.best, replica.output.best_model.loaded
+    assert best
+    folder = RunFolder(replica.loaded.experiment.output)
+    copy = folder.root / f"model-of-step-{best['step']}"
+    ranks.run_on_main(lambda: folder.models.fetch(copy, best_model if best_model.step == best["step"] else None))
+    log.warning(
+        "The best %s so far, %.4g, cannot be compared with later ones, so the next validation chooses the best "
+        "model anew. The best model so far is kept in %s.",
+        best["metric"],
+        best["value"],
+        copy,
+    )
+    selection.forget_best()
 
 
 def _learning_rate(loaded: Loaded, warmup: int, steps: int) -> LearningRate:

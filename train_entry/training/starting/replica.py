@@ -15,6 +15,7 @@ from train_entry.models.config import TransformerModel
 from train_entry.models.memory.footprint import ModelSizes
 from train_entry.runs.groups import NO_POSITION
 from train_entry.runs.starting.inputs import check_inputs_unchanged, share_digests
+from train_entry.scorers.metrics import NO_ROWS
 from train_entry.tasks.specs import mode_of
 from train_entry.tracking.choice import Trackers
 from train_entry.training.evaluation.scoring import Evaluator
@@ -74,7 +75,9 @@ def prepare(loaded: Loaded, ranks: Ranks, session: Session) -> Replica:
     if splits.val is not None:
         evaluator = Evaluator(task, loaded.model, experiment, context)
         config = experiment.validation.model_copy(update={"mode": mode_of(task)})
-        validator = Validator(config, evaluator, train_data, val_data, shown, context.precision)
+        val_rows = evaluator.scorer_rows(val_data, splits.val)
+        train_rows = evaluator.scorer_rows(train_data, splits.train) if config.on_train else NO_ROWS
+        validator = Validator(config, evaluator, train_data, val_data, shown, context.precision, val_rows, train_rows)
     output = RunOutput(task, module.optimizer, strategy, session.scratch, session.outlives_group)
     steps = total_steps(experiment.train, plan.steps_per_epoch)
     return Replica(loaded, train_data, module, plan, sizes, steps, validator, output, Trackers(experiment))
