@@ -75,6 +75,8 @@ def _run(gpu, func, inputs, args, kwargs):
         gpu.operators[name] += 1
         if _makes_host_wait(func, args, kwargs):
             gpu.waits.append("item" if func.overloadpacket is aten._local_scalar_dense else name)
+        if func.namespace == "bitsandbytes":  # its CPU kernels stand in, and make tensors on their inputs' device
+            args = [each.clone() if torch.is_tensor(each) else each for each in args]
         with _drawing_on(gpu, device) if _is_random(func) else contextlib.nullcontext():
             result = _KERNELS.get(func, func)(*args, **kwargs)
     if not func.is_view or func.overloadpacket in _FROM_PYTHON_DATA:

@@ -84,8 +84,7 @@ class Expansion:
         return values.T if self.is_transposed else values
 
     def held_on(self, device: torch.device) -> Self:
-        held = self.read(device)
-        return replace(self, read=lambda asked: held if asked is device else held.to(asked), device=device)
+        return replace(self, read=self.read(device).to, device=device)
 
     def as_tensor(self) -> Deferred:
         meta = torch.empty(self.shape, dtype=self.dtype, device="meta")
