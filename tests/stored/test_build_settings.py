@@ -31,6 +31,7 @@ CHANGED_AFTER_0_2_0 = {
     "trains_untrained_targets": False,
     "keeps_other_parts": False,
     "adds_balancing_loss": False,
+    "adapts_experts": False,
     "always_lenient": True,
 }
 CHANGED_AFTER_0_1_0 = CHANGED_AFTER_0_2_0 | {

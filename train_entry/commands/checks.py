@@ -19,7 +19,6 @@ from train_entry.data.token_files.pairs import corpus_of
 from train_entry.distributed.devices import has_bf16
 from train_entry.errors import InputError
 from train_entry.models.language.other_parts import other_parts
-from train_entry.models.lora.targets import adapted_layers
 from train_entry.models.memory.capacity import total_memory
 from train_entry.models.memory.footprint import ModelSizes
 from train_entry.models.memory.measuring import measure_model
@@ -86,14 +85,13 @@ def measure(experiment: Experiment, machine: Machine) -> MeasuredModel:
     task.context = Context(revisions=hub_commits(experiment))
     model, lora = task.model_without_weights(), task.model_keys.lora
     freeze(model, task.model_keys.freeze)
-    for name in (towers := other_parts(model)):
+    for name in other_parts(model):
         model.get_submodule(name).requires_grad_(False)
     if lora and machine.build_for(experiment).base_dtype(task.model_keys.dtype) == "bf16":
         model.to(torch.bfloat16)  # with which some models run padded
     sizes = measure_model(model, experiment, "cuda" if machine.gpus else "cpu")
     if lora:
-        adapted = [model.get_submodule(name) for name in adapted_layers(model, lora.targets, towers)]
-        sizes = replace(sizes, trained_weights=lora.rank * sum(sum(layer.weight.shape) for layer in adapted))
+        sizes = replace(sizes, trained_weights=task.count_adapter_weights(model))
     stored = task.source.read_json() if task.source else {}
     if task.source:
         sizes = replace(sizes, four_bit_weights=published_four_bits(model, task.source.quantization()))
@@ -126,7 +124,7 @@ def _check_model_keys(task: object) -> None:
     if isinstance(task, TransformerTask):
         model, keys = task.model_without_weights(), task.model_keys
         if keys.lora:
-            adapted_layers(model, keys.lora.targets, [])
+            task.count_adapter_weights(model)
         freeze(model, keys.freeze)
 
 

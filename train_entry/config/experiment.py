@@ -124,6 +124,9 @@ class Experiment(Section):
         values = self.model_dump(mode="json", exclude_none=True, exclude_unset=isinstance(self.model, Unchecked))
         if self.has_default_lora_lr:
             del values["optimizer"]["lr"]
+        if self.train.init_from and isinstance(lora := getattr(self.model, "lora", None), Section):
+            # The keys that are left open are those of the adapter that trains on.
+            values["model"]["lora"] = lora.model_dump(mode="json", exclude_none=True, exclude_unset=True)
         # A null that the user wrote is kept, since without it the task's default would come back.
         for name in ("model", "data", "train", "optimizer", "schedule", "validation", "checkpoint", "logging"):
             section = getattr(self, name)

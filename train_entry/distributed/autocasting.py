@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from train_entry.distributed.forward_wrapping import wrap_forward
 
-_ROW_MULTIPLE = 8
+ROW_MULTIPLE = 8
 """The grouped product takes only rows that are a multiple of 16 bytes long."""
 _casts: ContextVar[dict[Tensor, Tensor] | None] = ContextVar("casts", default=None)
 
@@ -37,7 +37,7 @@ def prepare_for_autocast(model: nn.Module) -> None:
         kind, weights = type(module).__name__, dict(module.named_parameters(recurse=False))
         if stacks := [name for name, weight in weights.items() if is_expert_stack(module, weight.shape)]:
             wrap_forward(module, functools.partial(_with_cast_weights, module, stacks))
-            if any(size % _ROW_MULTIPLE for name in stacks for size in weights[name].shape[1:]):
+            if any(size % ROW_MULTIPLE for name in stacks for size in weights[name].shape[1:]):
                 module.config._experts_implementation = "eager"  # type: ignore[union-attr]
         elif kind == "DisentangledSelfAttention" and "q_bias" in weights:
             # DeBERTa masks its scores with the lowest number of its queries' type, which this bias would make fp32.
@@ -80,7 +80,7 @@ def _with_cast_weights(
     if not (dtype := autocast_type(hidden_states)):
         return stock(hidden_states, *arguments, **keywords)
     weights: dict[str, Any] = module._parameters
-    own = {name: weights[name] for name in names}
+    own = {name: weights[name] for name in names if name in weights}  # peft takes out those that it adapts
     weights.update({name: cast_once(weight, dtype) for name, weight in own.items()})
     try:
         return stock(hidden_states, *arguments, **keywords)

@@ -89,11 +89,14 @@ def build_transformer(
         if config.dtype == "nf4":
             quantize_base(model)
         # Not while weights are deferred: transformers would put the new table into one that is mapped from a file.
-        _grow_vocabulary(model, adapters_size, settings.keeps_tables_apart)
+        if adapters_size:
+            _fit_vocabulary(model, adapters_size, settings.keeps_tables_apart)
         known = len(model.get_input_embeddings().weight)
-        if set(range(known, len(tokenizer))) - set(tokenizer.convert_tokens_to_ids(config.added_tokens or [])):
+        added = set(tokenizer.convert_tokens_to_ids(config.added_tokens or []))
+        # The Gemma 3 models without a tower have no row for their tokenizer's last token, which stands for an image.
+        if set(range(known, len(tokenizer))) - added - {getattr(tokenizer, "image_token_id", None)}:
             raise InputError(f"model.tokenizer: it has {len(tokenizer):,} tokens, and the model knows only {known:,}.")
-        _grow_vocabulary(model, len(tokenizer), settings.keeps_tables_apart)
+        _grow_vocabulary(model, max(added, default=0) + 1, settings.keeps_tables_apart)
     padding = getattr(hf_config, "pad_token_id", None)
     if tokenizer.pad_token_id is None and padding in tokenizer.all_special_ids:
         tokenizer.pad_token = tokenizer.convert_ids_to_tokens(padding)  # so that a pipeline can batch
@@ -146,7 +149,7 @@ def load_under_adapter(
             model = _load_base(cls, base, adapter, hf_config, dtype)
         if asked == "nf4":
             quantize_base(model)
-        _grow_vocabulary(model, size)
+        _fit_vocabulary(model, size)
     if type(model).__name__ not in trained_as:
         raise InputError(f"{adapter.place} has no trained head for {task}. Name a model that was fine-tuned for it.")
     return model
@@ -221,6 +224,13 @@ def _load_base(cls: Any, base: Base, adapter: ModelSource, hf_config: Any, dtype
     if model.can_generate() and adapter.read_json("generation_config.json"):
         model.generation_config = adapter.load(transformers.GenerationConfig)
     return model
+
+
+def _fit_vocabulary(model: Any, size: int, keeps_tables_apart: bool = True) -> None:
+    """Gives a base the `size` tokens of its adapter. Other trainers also cut a table's spare rows off."""
+    if size < model.config.get_text_config().vocab_size:
+        model.resize_token_embeddings(size)
+    _grow_vocabulary(model, size, keeps_tables_apart)
 
 
 def _grow_vocabulary(model: Any, size: int, keeps_tables_apart: bool = True) -> None:

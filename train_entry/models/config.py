@@ -54,7 +54,11 @@ class Lora(Section):
     """The update is scaled by alpha / rank. The default is twice the rank."""
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
     targets: _Name | Annotated[list[_Name], Field(min_length=1)] = ALL_LINEAR
-    """The linear layers to adapt: `all-linear`, a list of names, or one name or regular expression."""
+    """The linear layers and experts to adapt: `all-linear`, a list of names, or one name or regular expression."""
+    use_dora: bool = False
+    """Whether each output also has a magnitude that trains, as in DoRA."""
+    use_rslora: bool = False
+    """Whether the update is scaled by alpha / sqrt(rank), as in rank-stabilized LoRA."""
 
     @property
     def effective_alpha(self) -> float:

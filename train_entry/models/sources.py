@@ -15,11 +15,12 @@ from train_entry.errors import InputError, PodtrainError, first_line
 from train_entry.models.quantized.methods import quantization_of, without_quantization
 from train_entry.runs.build_settings import BuildSettings
 from train_entry.runs.folder import RunFolder
-from train_entry.runs.weights.base_model import ADAPTER_CONFIG, BASE_RECORD, MODEL_CONFIG, BaseRecord, base_in_folder
+from train_entry.runs.weights.base_model import BaseRecord, base_in_folder
 from train_entry.runs.weights.model_card import CARD, ModelCard
 from train_entry.storage import Location
 from train_entry.storage.cache import cache_root, local_folder
 from train_entry.storage.hub import hub_commit, hub_folder
+from train_entry.storage.model_files import ADAPTER_CONFIG, BASE_RECORD, MODEL_CONFIG, WEIGHTS, holds_adapter
 from train_entry.storage.records import digest
 
 _NO_SUCH_HEAD = re.compile(r"Unrecognized configuration class <class '.*\.(\w+)Config'> for this kind of \w+: (\w+)")
@@ -47,28 +48,26 @@ class ModelSource:
     @property
     def is_adapter(self) -> bool:
         """Whether the files are those of a LoRA adapter, and so no whole model."""
-        folder = self._config_folder
-        return (folder / BASE_RECORD).exists() or (
-            (folder / ADAPTER_CONFIG).exists() and not (folder / "config.json").exists()
-        )
+        names = (BASE_RECORD, ADAPTER_CONFIG, *WEIGHTS)
+        return holds_adapter([name for name in names if (self._config_folder / name).exists()])
+
+    @property
+    def is_foreign_adapter(self) -> bool:
+        """Whether they are those of an adapter that podtrain did not save. `lora.foreign.imported` takes one in."""
+        return self.is_adapter and not (self._config_folder / BASE_RECORD).exists()
 
     def reject_adapter(self) -> None:
         """Refuses an adapter where a whole model is needed."""
         if self.is_adapter:
-            self.base_record()  # which has its own message for an adapter that podtrain did not save
+            merging = "run `podtrain download --merge` on its run" if self.card() else "use peft's merge_and_unload"
             raise InputError(
-                f"{self.key}: {self.place} is a LoRA adapter. For a whole model, run `podtrain download --merge` on "
-                "its run. To go on training it, name it in train.init_from, with the same task and model.lora."
+                f"{self.key}: {self.place} is a LoRA adapter. For a whole model, {merging}. To go on training it, "
+                "name it in train.init_from, with the same task and `lora: {}` in model."
             )
 
     def base_record(self) -> BaseRecord:
-        """Returns the record of this adapter's base."""
-        if record := BaseRecord.read(Location(str(self._config_folder / BASE_RECORD))):
-            return record
-        raise InputError(
-            f"{self.key}: {self.place} is an adapter without the {BASE_RECORD} by which podtrain knows its base. "
-            "Merge it with peft's merge_and_unload, and name the merged model."
-        )
+        """Returns the record of the base of an adapter that is not foreign."""
+        return BaseRecord.required(Location(str(self._config_folder / BASE_RECORD)))
 
     def folder(self, weights: bool = False, subfolder: str = "") -> Path:
         """Returns the local folder, after fetching a hub model's files. Weights are fetched only on request."""
@@ -105,7 +104,7 @@ class ModelSource:
 
         It is empty if the file is absent or damaged, which transformers reports later.
         """
-        if file == "config.json" and self.is_adapter:
+        if file == "config.json" and (self._config_folder / BASE_RECORD).exists():
             file = MODEL_CONFIG
         try:
             return dict(json.loads((self._config_folder / file).read_bytes()))

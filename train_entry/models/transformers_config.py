@@ -12,7 +12,7 @@ from train_entry.models.config import TransformerModel
 from train_entry.models.quantized.methods import without_quantization
 from train_entry.models.sources import ModelSource, config_class_of, without_remote_code
 from train_entry.runs.build_settings import BuildSettings
-from train_entry.runs.weights.base_model import MODEL_CONFIG
+from train_entry.storage.model_files import MODEL_CONFIG
 
 _DEPTH = "num_hidden_layers"
 _PER_LAYER = re.compile(r"layer|attention_window")
@@ -23,7 +23,6 @@ def stored_config(model_class: Any, source: ModelSource) -> Any:
     """Returns the transformers config that a pretrained model comes with, as it is once the weights are loaded."""
     config_class = config_class_of(model_class)
     if source.is_adapter:
-        source.base_record()  # refuses an adapter that podtrain did not save
         return config_class.from_pretrained(str(source.folder() / MODEL_CONFIG), **without_remote_code(config_class))
     source.quantization()  # refuses a model whose weights cannot be expanded, before they are fetched
     return without_quantization(source.load(config_class))

@@ -33,6 +33,8 @@ class BuildSettings(Value):
     """Whether a model keeps its parts for images or sound, frozen, and with them its own class and names."""
     adds_balancing_loss: bool = True
     """Whether a mixture of experts trains with the balancing loss that its config asks for."""
+    adapts_experts: bool = True
+    """Whether LoRA's targets reach a mixture's experts, and `all-linear` leaves its routers out."""
     labels_as_written: bool = False
     """Whether each spelling is a label of its own, so that 1 and 1.0 differ and the data's label names are ignored."""
     adds_word_spaces: bool = True

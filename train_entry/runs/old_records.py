@@ -20,6 +20,7 @@ _SETTINGS_OF_0_2_0 = BuildSettings(
     trains_untrained_targets=False,
     keeps_other_parts=False,
     adds_balancing_loss=False,
+    adapts_experts=False,
     always_lenient=True,
     guesses=[
         ("data.encoding", None, "cp1252"),

@@ -14,17 +14,21 @@ from train_entry.console import log
 from train_entry.errors import InputError, PodtrainError, StorageError, first_line
 from train_entry.storage import Location, retry_policy
 from train_entry.storage.cache import cache_root
+from train_entry.storage.model_files import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    BASE_RECORD,
+    MODEL_CONFIG,
+    PICKLED_ADAPTER,
+    TOKENIZER_FILES,
+    WEIGHTS,
+    holds_adapter,
+)
 
 T = TypeVar("T")
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
-_CONFIG_AND_TOKENIZER = re.compile(
-    r"((generation_|(video_)?(pre)?processor_)?config(\.[\d.]+)?|podtrain|tekken|emoji|normalizer|byte_maps|word_\w+)\.json"
-    r"|[\w.-]*(token|vocab|merges|dict|chat_template)[\w.-]*\.(json|txt|jinja)"
-    r"|[\w.-]+\.(model|spm|codes|tokenizer|tiktoken|py)"
-)
-# In the order in which transformers looks for them.
-_WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+_CONFIGS = re.compile(r"((generation_|(video_)?(pre)?processor_)?config(\.[\d.]+)?|podtrain)\.json|[\w.-]+\.py")
 _LONGEST_DELAY_SECONDS = 60
 
 
@@ -48,7 +52,7 @@ def hub_folder(name: str, commit: str, key: str, weights: bool, subfolder: str) 
             files = repo.listing(commit)
         except Exception:
             # Another program filled the cache, and the hub is not there to say whether that is all.
-            has_weights = any((folder / file).exists() for file in _WEIGHTS)
+            has_weights = any((folder / file).exists() for file in (*WEIGHTS, ADAPTER_WEIGHTS, PICKLED_ADAPTER))
             if has_weights or (constants.is_offline_mode() and folder.is_dir()):
                 return folder
             raise
@@ -79,7 +83,8 @@ class HubRepo:
             return Path(hf_hub_download(self.name, file, repo_type=self.kind, revision=revision)).parent.name
 
         def resolve() -> str:
-            for file in ("config.json", "tokenizer_config.json") if self.key else ("README.md", ".gitattributes"):
+            of_a_model = ("config.json", "tokenizer_config.json", ADAPTER_CONFIG)
+            for file in of_a_model if self.key else ("README.md", ".gitattributes"):
                 with contextlib.suppress(errors.RemoteEntryNotFoundError):
                     return commit_of(file)
             return commit_of("tokenizer.json") if self.key else str(dataset_info(self.name, revision=revision).sha)
@@ -139,8 +144,13 @@ class HubRepo:
 
 def _needed_files(files: list[str], folder: Path, weights: bool, subfolder: str) -> Iterator[str]:
     """Yields the files to fetch. An index of shards is read from `folder` after it was yielded."""
-    yield from (file for file in files if _CONFIG_AND_TOKENIZER.fullmatch(file.removeprefix(f"{subfolder}/")))
-    if weights and (first := next((file for file in _WEIGHTS if file in files), None)):
+    for file in files:
+        if any(kind.fullmatch(file.removeprefix(f"{subfolder}/")) for kind in (_CONFIGS, TOKENIZER_FILES)):
+            yield file
+    if is_adapter := holds_adapter(files):
+        yield from (file for file in (ADAPTER_CONFIG, MODEL_CONFIG, BASE_RECORD) if file in files)
+    choices = (ADAPTER_WEIGHTS, PICKLED_ADAPTER) if is_adapter else WEIGHTS
+    if weights and (first := next((file for file in choices if file in files), None)):
         yield first
         if first.endswith(".json"):
             yield from sorted(set(json.loads((folder / first).read_text())["weight_map"].values()))

@@ -17,9 +17,11 @@ from train_entry.errors import InputError, PodtrainError
 from train_entry.gc_settings import importing_torch
 from train_entry.models.quantized.methods import quantization_of
 from train_entry.runs.folder import RunFolder
+from train_entry.runs.starting.adapter_bases import check_origin
 from train_entry.runs.starting.identity import input_files, model_identity
 from train_entry.storage import Location
 from train_entry.storage.hub import hub_commit, hub_folder
+from train_entry.storage.model_files import ADAPTER_CONFIG
 from train_entry.tasks.description import describe_splits
 from train_entry.tasks.registry import spec_of
 from train_entry.tasks.specs import StreamingSpec
@@ -29,8 +31,8 @@ _NOT_SHOWN = "Pieces and lengths are not shown, and the model is not checked: %s
 
 def check_local_inputs(experiment: Experiment) -> None:
     """Checks that the local inputs exist. With a `cluster.pod`, a missing one may lie on a volume."""
-    if (origin := experiment.train.init_from) and origin.on_hub:
-        raise InputError(f"train.init_from: there is no run at {origin}. For a hub model, use model.pretrained.")
+    if origin := experiment.train.init_from:
+        check_origin(origin, {})
     for named in experiment.inputs():
         if named.path.is_local and not is_on_hub(named.path):
             try:
@@ -105,6 +107,8 @@ def _can_reach_models(experiment: Experiment) -> bool:
 def _check_quantization(folder: Location, key: str, name: Location) -> None:
     """Refuses a model whose weights podtrain cannot expand. Its tokenizer or its chat template may still be used."""
     if key.endswith(("tokenizer", "chat_template")) or not (file := folder / "config.json").exists():
+        return
+    if (folder / ADAPTER_CONFIG).exists():  # the config beside an adapter says how its trainer held the base
         return
     with contextlib.suppress(ValueError, TypeError, AttributeError):  # transformers reports a damaged file
         quantization_of(dict(json.loads(file.read())), key, name)

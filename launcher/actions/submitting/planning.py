@@ -24,6 +24,7 @@ from train_entry.errors import InputError, Refused
 from train_entry.runs.attempts import Owner, Reset
 from train_entry.runs.build_settings import BuildSettings
 from train_entry.runs.folder import RunFolder
+from train_entry.runs.starting.adapter_bases import with_named_base
 from train_entry.runs.starting.admission import admit, check_process_count, stored_micro_batches
 from train_entry.runs.starting.identity import input_files
 from train_entry.runs.starting.inputs import check_inputs_are_apart
@@ -64,6 +65,10 @@ def plan_submission(
     keeps_owner: bool = False,
 ) -> SubmissionPlan:
     """Checks an experiment that has the site defaults already. The user becomes its owner, unless `keeps_owner`."""
+    if (origin := experiment.train.init_from) and origin.is_local and not origin.on_hub:
+        named = with_named_base(experiment, {})
+        if (base := getattr(named.model, "pretrained", None)) and not base.on_hub:
+            experiment = named  # so that a base which lies here is uploaded with its adapter
     mounts, restarts = Mounts(experiment), overwrite or from_step is not None
     _check_experiment(experiment, mounts, overwrite)
     job = ClusterJob(cluster, job_reference(experiment, cluster))

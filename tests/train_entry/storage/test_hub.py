@@ -22,6 +22,7 @@ from tests.support.hub import COMMIT, DROP, StandInHub
 from tests.support.training import weights_of
 from train_entry import Trainer, load_experiment
 from train_entry.errors import PodtrainError
+from train_entry.runs.starting.identity import identify
 from train_entry.storage import retry_policy
 from train_entry.storage.hub import hub_commit, hub_folder
 
@@ -207,3 +208,23 @@ def test_a_model_that_transformers_cached_loads_during_an_outage(hub, node, tmp_
 def test_a_pinned_commit_is_not_looked_up(hub, node):
     assert node(hub_commit, hub.name, COMMIT, "model.pretrained") == COMMIT
     assert hub.requests == []
+
+
+@pytest.mark.long
+def test_an_adapter_on_the_hub_trains_on_with_its_base_held_to_a_commit(hub, node, tmp_path, published):
+    import peft
+
+    model = transformers.AutoModelForMaskedLM.from_pretrained(hub.folder)
+    model.name_or_path = hub.name
+    peft.get_peft_model(model, peft.LoraConfig()).save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
+    hub.models[adapter := f"{hub.name}-lora"] = tmp_path / "adapter"
+    values = case("masked_lm", tmp_path, hub.name) | {"model": {"lora": {}}}
+    assert node(start, values | {"train": {"init_from": adapter}}) == published
+    assert "adapter_model.safetensors" in hub.downloads() and "README.md" not in hub.downloads()
+    revisions = node(pinned_by, values | {"train": {"init_from": adapter}})
+    assert revisions == {adapter: COMMIT, hub.name: COMMIT}
+    assert "For a whole model on the hub, use" in node(start, values | {"train": {"init_from": hub.name}})[1]
+
+
+def pinned_by(values):
+    return identify(load_experiment(values), {}).revisions

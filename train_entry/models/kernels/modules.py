@@ -14,6 +14,8 @@ from train_entry.models.kernels.gated_mlp import GATED_MLPS, gated_mlp
 from train_entry.models.kernels.norms import OFFSET_RMS_NORMS, RMS_NORMS, offset_rms_norm, rms_norm
 from train_entry.models.kernels.projections import is_linear, linear
 from train_entry.models.kernels.rotary_attention import ROTARY_ATTENTIONS, rotary_attention
+from train_entry.models.lora.dora import dora_linear, is_dora
+from train_entry.models.lora.experts import use_low_rank_experts
 
 _Kernel = Callable[..., Any]
 """Takes a module and its inputs. Returns its output, or None to leave that to the module."""
@@ -31,12 +33,13 @@ def use_kernels(model: nn.Module, fast_path: FastPath) -> None:
             continue
         if kernel and "forward" not in vars(module):
             wrap_forward(module, functools.partial(_forward, kernel, module, fast_path), is_skippable=True)
+    use_low_rank_experts(model, fast_path)
 
 
 def _kernel_for(module: nn.Module) -> _Kernel | None:
     kind = type(module)
     if is_linear(module):
-        return linear
+        return dora_linear if is_dora(module) else linear
     if kind is nn.Dropout:
         return _dropout
     of_transformers: list[tuple[Collection[str], _Kernel]] = [

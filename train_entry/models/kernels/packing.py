@@ -10,8 +10,10 @@ from train_entry.gc_settings import release_freed_memory
 from train_entry.models.adaptations import Adaptations
 from train_entry.models.kernels import products
 from train_entry.models.kernels.modules import use_kernels
+from train_entry.models.kernels.projections import is_linear
 from train_entry.models.language.decoder import can_pack_decoder
 from train_entry.models.language.encoder_decoder import can_pack_encoder_decoder
+from train_entry.models.lora.dora import is_dora
 from train_entry.models.packed_bert.encoder import is_stock_bert
 
 
@@ -27,9 +29,17 @@ def prepare_for_inference(model: Any, adaptations: Adaptations, autocast_dtype: 
         return
     head = model.get_output_embeddings()
     uses = collections.Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
+    # peft's layers other than plain LoRA's read their base's weight.
+    wrappers = [each for each in model.modules() if not is_linear(each) or is_dora(each)]
+    read = {each.base_layer for each in wrappers if hasattr(each, "base_layer")}
     for name, module in model.named_modules():
         is_in_block = any(part.isdigit() for part in name.split(".")) and "lora_" not in name
-        if type(module) is nn.Linear and (is_in_block or module is head) and uses[id(module.weight)] == 1:
+        if (
+            type(module) is nn.Linear
+            and module not in read
+            and (is_in_block or module is head)
+            and uses[id(module.weight)] == 1
+        ):
             module.weight = products.packed(module.weight, autocast_dtype or module.weight.dtype)
     plain = [weight for weight in model.parameters() if not weight.is_mkldnn]
     if len(plain) < len(uses):

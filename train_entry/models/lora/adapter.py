@@ -5,41 +5,37 @@ peft puts its layers into the transformers model, which stays the object that tr
 
 import copy
 import json
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import torch
-from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from train_entry.distributed.deferred import values_of
 from train_entry.distributed.forward_wrapping import skippable
-from train_entry.errors import InputError, listed
+from train_entry.errors import InputError
 from train_entry.models.config import Lora
+from train_entry.models.lora.foreign import TASK_TYPES
+from train_entry.models.lora.stored import StoredAdapter, adapter_weights, unwrapped
+from train_entry.models.lora.targets import Targets, choose_targets, token_tables
 from train_entry.models.lora.token_rows import (
-    TokenRows,
     declare_untied,
     falsely_tied_head,
     merge_rows_without_waiting,
+    row_ids,
     rows_in,
     store_tables_whole,
-    take_stored_rows,
-    without_rows,
+    table_names,
 )
 from train_entry.models.quantized.library import import_before_peft
 from train_entry.models.sources import Base, loading
-from train_entry.runs.weights.base_model import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_RECORD, MODEL_CONFIG
+from train_entry.runs.build_settings import BuildSettings
+from train_entry.runs.starting.adapter_bases import INIT_FROM
 from train_entry.storage import Location
-
-_TASK_TYPES = {
-    "SequenceClassification": "SEQ_CLS",
-    "TokenClassification": "TOKEN_CLS",
-    "CausalLM": "CAUSAL_LM",
-    "Seq2SeqLM": "SEQ_2_SEQ_LM",
-}
+from train_entry.storage.model_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_RECORD, MODEL_CONFIG
 
 
 @dataclass
@@ -54,8 +50,7 @@ class AdapterPlan:
     added_tokens: Sequence[int] = ()
     origin: Path | None = None
     """The folder of the adapter that this one continues."""
-    keeps_tables_apart: bool = True
-    """Whether a falsely tied head has rows of its own for the tokens that train."""
+    settings: BuildSettings = field(default_factory=BuildSettings)
     unused_modules: Sequence[str] = ()
     """The modules that the task's data does not pass through, which get no adapter."""
 
@@ -71,48 +66,57 @@ class Adapter:
     """peft's `PeftModel` around `model`."""
     falsely_tied_head: str | None
     """The name of a head that has weights of its own, although the config ties it to the embeddings."""
+    replaced_weights: Collection[str] = ()
+    """The frozen weights that came with the adapter in place of the base's, by their names in the plain model."""
 
 
-def add_adapter(plan: AdapterPlan, keys: Lora, untrained_tokens: Collection[int]) -> Adapter:
-    """Freezes the plan's model, and adds the LoRA layers and the other weights that train."""
+def add_adapter(plan: AdapterPlan, keys: Lora, untrained_tokens: Callable[[], Collection[int]] = tuple) -> Adapter:
+    """Freezes the plan's model, and adds the LoRA layers and the other weights that train.
+
+    `untrained_tokens` finds the tokens whose rows should train, besides those that the run adds.
+    """
+    if plan.origin:
+        return _continue_adapter(plan, keys, StoredAdapter.read(plan.origin, INIT_FROM), untrained_tokens)
     import peft
     from transformers.pytorch_utils import Conv1D
 
-    from train_entry.models.lora.targets import adapted_layers, token_tables
-
-    model, whole, unused = plan.model, list(plan.whole_modules), list(plan.unused_modules)
-    tokens = {*plan.added_tokens, *untrained_tokens}
-    if stored := plan.origin and _StoredAdapter.read(plan.origin, "train.init_from"):
-        _check_same_rank_and_alpha(stored.config, keys)
-        whole = stored.config.modules_to_save or []
-        unused = [name for name in unused if not any(f".{name}." in weight for weight in stored.weights)]
-        tokens.update(stored.rows.ids)
-    layers = adapted_layers(model, keys.targets, [*whole, *unused])
-    tables = token_tables(model, [*whole, *unused], layers, bool(plan.added_tokens)) if tokens else []
+    model, left_out = plan.model, [*plan.whole_modules, *plan.unused_modules]
+    targets = _targets(model, keys, left_out, plan.settings)
+    tokens = {*plan.added_tokens, *untrained_tokens()}
+    tables = token_tables(model, left_out, targets.layers, bool(plan.added_tokens)) if tokens else []
     config = peft.LoraConfig(
-        task_type=_TASK_TYPES.get(plan.auto_class.__name__.removeprefix("AutoModelFor")),
+        task_type=TASK_TYPES.get(plan.auto_class.__name__),
         r=keys.rank,
         lora_alpha=keys.effective_alpha,
-        lora_dropout=keys.dropout,
-        target_modules=layers,
-        fan_in_fan_out=any(isinstance(model.get_submodule(name), Conv1D) for name in layers),
-        modules_to_save=whole or None,
+        use_dora=keys.use_dora,
+        use_rslora=keys.use_rslora,
+        target_modules=targets.layers,
+        target_parameters=targets.parameters or None,
+        fan_in_fan_out=any(isinstance(model.get_submodule(name), Conv1D) for name in targets.layers),
+        modules_to_save=list(plan.whole_modules) or None,
         trainable_token_indices={name: sorted(tokens) for name in tables} or None,
     )
-    adapter = _inject(plan, config, "model.lora")
-    if stored:
-        advice = "Give model.lora.targets the value that it was trained with."
-        _load_weights(adapter, stored, "train.init_from", advice)
-    return adapter
+    return _with_dropout(_inject(plan, config, "model.lora"), keys.dropout)
 
 
 def load_adapter(model: Any, base: Base, auto_class: Any, folder: Path, key: str) -> Adapter:
     """Adds the adapter that was saved in `folder` to its base model."""
-    stored = _StoredAdapter.read(folder, key)
-    adapter = _inject(AdapterPlan(model, base, auto_class), stored.config, key)
-    _load_weights(adapter, stored, key, "Its files are damaged, or come from different runs.")
+    stored = StoredAdapter.read(folder, key)
+    replaced = stored.replace_tables(model)
+    adapter = _inject(AdapterPlan(model, base, auto_class), stored.config, key, replaced)
+    stored.load_into(adapter.wrapper, adapter.falsely_tied_head, replaced)
     model.eval()
     return adapter
+
+
+def count_weights(model: Any, keys: Lora, unused: Sequence[str], origin: Path | None, settings: BuildSettings) -> int:
+    """Returns the size of the adapter that a model on the meta device would get, after the checks of `add_adapter`."""
+    if origin is None:
+        return keys.rank * _targets(model, keys, unused, settings).widths(model)
+    stored = StoredAdapter.read(origin, INIT_FROM)
+    asked = stored.check_keys(model, keys, unused)
+    stored.check_targets(_peft_model(model, stored.config, INIT_FROM), keys, asked, unused)
+    return sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
 
 
 def save_adapter(adapter: Adapter, folder: Path) -> None:
@@ -121,8 +125,12 @@ def save_adapter(adapter: Adapter, folder: Path) -> None:
 
     model = adapter.model
     record, model_class, config = adapter.base.record, type(model), adapter.wrapper.active_peft_config
-    values, weights, metadata = config.to_dict(), _weights(adapter), {"format": "pt"}
-    tables = config.trainable_token_indices or {}
+    values, weights, metadata = config.to_dict(), adapter_weights(adapter.wrapper), {"format": "pt"}
+    if replaced := adapter.replaced_weights:
+        weights = {
+            key: each for key, each in adapter.wrapper.state_dict().items() if unwrapped(key) in replaced
+        } | weights
+    tables = row_ids(config)
     if len(tables) > 2 or (tables and adapter.falsely_tied_head):  # which peft would tie, on loading or on resizing
         metadata = store_tables_whole(model, rows_in(model, config), values, weights)
     weights = {name: values_of(weight).detach().to("cpu", copy=True).contiguous() for name, weight in weights.items()}
@@ -145,45 +153,95 @@ def save_adapter(adapter: Adapter, folder: Path) -> None:
     (folder / ADAPTER_CONFIG).write_text(json.dumps(values, default=sorted, indent=2, sort_keys=True) + "\n")
 
 
-@dataclass(frozen=True)
-class _StoredAdapter:
-    """A saved adapter: peft's config, the tokens' rows, and the other weights."""
-
-    config: Any
-    rows: TokenRows
-    weights: dict[str, Tensor]
-
-    @classmethod
-    def read(cls, folder: Path, key: str) -> Self:
-        import peft
-
-        with loading(key, ADAPTER_CONFIG):
-            config = peft.LoraConfig.from_pretrained(str(folder))
-        config.inference_mode = False  # so that `requires_grad` marks what was trained
-        with loading(key, ADAPTER_WEIGHTS), safe_open(folder / ADAPTER_WEIGHTS, "pt") as file:
-            weights = {name: file.get_tensor(name) for name in list(file.keys())}
-            return cls(config, take_stored_rows(config, weights, file.metadata() or {}), weights)
+def _targets(model: Any, keys: Lora, left_out: Sequence[str], settings: BuildSettings) -> Targets:
+    targets = choose_targets(model, keys.targets, left_out, settings.adapts_experts)
+    if keys.use_dora and targets.parameters:
+        raise InputError(
+            "model.lora.use_dora: peft has no DoRA for a mixture's experts and routers. Remove the key, or name other "
+            "layers in model.lora.targets, such as [q_proj, k_proj, v_proj, o_proj]."
+        )
+    return targets
 
 
-def _inject(plan: AdapterPlan, config: Any, key: str) -> Adapter:
+def _continue_adapter(
+    plan: AdapterPlan, keys: Lora, stored: StoredAdapter, untrained_tokens: Callable[[], Collection[int]]
+) -> Adapter:
+    """Does the work of `add_adapter` with the stored adapter's own config and weights."""
+    model, config = plan.model, stored.config
+    asked = stored.check_keys(model, keys, plan.unused_modules)
+    replaced = stored.replace_tables(model)
+    new_modules = [name for name in plan.whole_modules if not stored.trains_whole(name)]
+    config.modules_to_save = [*(config.modules_to_save or ()), *new_modules] or None
+    _add_token_rows(plan, stored, untrained_tokens)
+    adapter = _inject(plan, config, INIT_FROM, replaced)
+    stored.check_targets(adapter.wrapper, keys, asked, plan.unused_modules)
+    stored.load_into(adapter.wrapper, adapter.falsely_tied_head, replaced, new_modules)
+    for name in plan.unused_modules:  # text gives their adapters no gradient, so those would only decay
+        model.get_submodule(name).requires_grad_(False)
+    return _with_dropout(adapter, keys.dropout)
+
+
+def _add_token_rows(plan: AdapterPlan, stored: StoredAdapter, untrained_tokens: Callable[[], Collection[int]]) -> None:
+    """Has the stored config name the rows that this run trains, besides those that it has."""
+    model, config = plan.model, stored.config
+    changed = [name for name in table_names(model) if stored.changes(name)]
+    changes_embeddings = any(
+        model.get_submodule(name).weight is model.get_input_embeddings().weight for name in changed
+    )
+    if changes_embeddings or not hasattr(config, "trainable_token_indices"):  # peft can give such an adapter no rows
+        if any(token >= stored.vocabulary_size for token in plan.added_tokens):
+            raise InputError(
+                f"model.added_tokens: the adapter of {INIT_FROM} is of a kind that cannot learn further tokens. "
+                "Merge it, and name the merged model in model.pretrained."
+            )
+    elif tokens := {*stored.rows.ids, *plan.added_tokens, *untrained_tokens()}:
+        whole = [name for name, _ in model.named_modules() if stored.trains_whole(name)]
+        adapted = [name for name in changed if name not in whole]
+        tables = token_tables(model, [*whole, *plan.unused_modules], adapted, bool(plan.added_tokens))
+        config.trainable_token_indices = {name: sorted(tokens) for name in tables}
+
+
+def _with_dropout(adapter: Adapter, rate: float) -> Adapter:
+    """Gives the adapters of linear layers dropout. peft has none for experts, and refuses a config with both."""
+    config = adapter.wrapper.active_peft_config
+    if not hasattr(config, "lora_dropout"):
+        if rate:
+            raise InputError(f"model.lora.dropout: the adapter of {INIT_FROM} is no LoRA. Remove the key.")
+        return adapter
+    config.lora_dropout = 0.0 if config.target_parameters else rate
+    for layer in adapter.model.modules():
+        if "default" in getattr(layer, "lora_A", ()) and not hasattr(layer, "parameter_name"):
+            layer.lora_dropout["default"] = nn.Dropout(rate) if rate else nn.Identity()
+    return adapter
+
+
+def _inject(plan: AdapterPlan, config: Any, key: str, replaced_weights: Collection[str] = ()) -> Adapter:
     """Has peft put the layers of its `config` into the plan's model."""
-    import peft
-    from peft.tuners.lora import LoraLayer
-
     model, head = plan.model, falsely_tied_head(plan.model)
-    if head and plan.keeps_tables_apart:
+    if head and plan.settings.keeps_tables_apart:
         declare_untied(model, head)
-    config.base_model_name_or_path = None  # peft replaces it with the local folder, and warns if that differs
-    import_before_peft()
-    with loading(key, "the adapter"):
-        wrapper = peft.get_peft_model(model, config)
+    wrapper = _peft_model(model, config, key)
     for layer in model.modules():
-        if isinstance(layer, LoraLayer):
-            # peft casts each input to fp32, only for autocast to cast it back. Without autocast, `_cast_input` does it.
+        # peft casts each input to fp32, only for autocast to cast it back. Without autocast, `_cast_input` does it.
+        # DoRA would take its norms in the input's type.
+        if hasattr(layer, "lora_A") and not layer.lora_magnitude_vector:
             layer.cast_input_dtype_enabled = False
     merge_rows_without_waiting(model)
     _keep_trained_weights_in_fp32(model)
-    return Adapter(model, plan.base, plan.auto_class, wrapper, head)
+    return Adapter(model, plan.base, plan.auto_class, wrapper, head, replaced_weights)
+
+
+def _peft_model(model: Any, config: Any, key: str) -> Any:
+    import_before_peft()
+    import peft
+
+    config.base_model_name_or_path = None  # peft replaces it with the local folder, and warns if that differs
+    with loading(key, "the adapter"):
+        wrapper = peft.get_peft_model(model, config)
+    if hasattr(config, "target_parameters") and any(hasattr(module, "_apply_gate") for module in model.modules()):
+        # peft shortens the names, and on loading would take a short one, such as down_proj, for the experts' too.
+        config.target_modules = set(wrapper.base_model.targeted_module_names)
+    return wrapper
 
 
 def _keep_trained_weights_in_fp32(model: nn.Module) -> None:
@@ -209,50 +267,3 @@ def _cast_input(module: Any, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
     if isinstance(module, nn.Linear) and torch.is_autocast_enabled(first.device.type):
         return None
     return first.to(module.weight.dtype), *inputs[1:]
-
-
-def _check_same_rank_and_alpha(stored: Any, keys: Lora) -> None:
-    for name, before, now in (("rank", stored.r, keys.rank), ("alpha", stored.lora_alpha, keys.effective_alpha)):
-        if before != now:
-            raise InputError(
-                f"model.lora.{name}: it is {now:g}, and the adapter of train.init_from has {before:g}. "
-                f"Set it to {before:g}."
-            )
-
-
-def _weights(adapter: Adapter) -> dict[str, Tensor]:
-    import peft
-
-    # Left to decide about the embeddings, peft would ask the hub, and store whole tables.
-    return dict(peft.get_peft_model_state_dict(adapter.wrapper, save_embedding_layers=False))
-
-
-def _load_weights(adapter: Adapter, stored: _StoredAdapter, key: str, advice: str) -> None:
-    """Loads the stored weights, which must be exactly the adapter's. peft itself would pass over any that differ.
-
-    The adapter may have rows for further tokens, which stay as they are.
-    """
-    import peft
-
-    own_weights, own_rows = _weights(adapter), rows_in(adapter.model, adapter.wrapper.active_peft_config)
-    rows = dict(stored.rows.by_table)
-    if rows and (head := adapter.falsely_tied_head) and head in own_rows.by_table:
-        rows.setdefault(head, next(iter(rows.values())))  # a head that has none was trained with the embeddings' rows
-    expected = {name: weight.shape for name, weight in without_rows(own_weights).items()}
-    if stored.rows.ids:
-        expected |= {name: each[: len(stored.rows.ids)].shape for name, each in own_rows.by_table.items()}
-    found = {name: weight.shape for name, weight in (stored.weights | rows).items()}
-    problems = {
-        "lacks": expected.keys() - found.keys(),
-        "has the unexpected": found.keys() - expected.keys(),
-        "has another shape for": {name for name in expected.keys() & found.keys() if expected[name] != found[name]},
-    }
-    for problem, names in problems.items():
-        if names:
-            shown = listed(sorted(name.removeprefix("base_model.model.") for name in names), 2)
-            raise InputError(f"{key}: the adapter {problem} {shown}. {advice}")
-    places = torch.tensor([own_rows.ids.index(token) for token in stored.rows.ids])
-    with torch.no_grad():
-        peft.set_peft_model_state_dict(adapter.wrapper, own_weights | stored.weights)
-        for name, values in rows.items():
-            own_rows.by_table[name].index_copy_(0, places, values)

@@ -1,16 +1,36 @@
 """Chooses what trains under LoRA: the layers that get an adapter, the modules that train whole, and tokens' rows."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from train_entry.distributed.autocasting import is_expert_stack
 from train_entry.errors import InputError, listed, quoted
 from train_entry.models.config import ALL_LINEAR
 
 _KEY = "model.lora.targets"
+_UNFUSED_NAMES = {"gate_up_proj": ("gate_proj", "up_proj", "w1", "w3"), "down_proj": ("w2",)}
+
+
+@dataclass(frozen=True)
+class Targets:
+    """The full names of what gets an adapter."""
+
+    layers: list[str]
+    parameters: list[str]
+    """The matrices that are no layers: a mixture's stacks of experts, and its routers."""
+
+    def widths(self, model: Any) -> int:
+        """Adds up the inputs and outputs of all their matrices. An adapter has so many weights for each rank."""
+        weights = [
+            *(model.get_submodule(name).weight for name in self.layers),
+            *map(model.get_parameter, self.parameters),
+        ]
+        return sum(weight.shape[:-2].numel() * sum(weight.shape[-2:]) for weight in weights)
 
 
 def whole_modules(model: Any, new_weights: Collection[str], has_label_head: bool) -> list[str]:
@@ -30,35 +50,72 @@ def whole_modules(model: Any, new_weights: Collection[str], has_label_head: bool
     ]
 
 
-def adapted_layers(model: Any, targets: str | Sequence[str], whole: Sequence[str]) -> list[str]:
-    """Returns the full names of the linear layers that `targets` chooses, outside the modules that train `whole`."""
-    layers = {
-        name: module
-        for name, module in model.named_modules()
-        if isinstance(module, nn.Linear | Conv1D) and not f"{name}.".startswith(tuple(f"{each}." for each in whole))
-    }
-    head = model.get_output_embeddings()
+def choose_targets(model: Any, targets: str | Sequence[str], left_out: Sequence[str], adapts_experts: bool) -> Targets:
+    """Returns what `targets` chooses outside the modules that are `left_out`.
+
+    `all-linear` takes no router, since a changed one sends tokens to experts that were not trained for them. Without
+    `adapts_experts`, only linear layers are chosen, and a router that is one counts as any other.
+    """
+    prefixes = tuple(f"{name}." for name in left_out)
+    modules = {name: module for name, module in model.named_modules() if not f"{name}.".startswith(prefixes)}
+    layers = {name: module for name, module in modules.items() if isinstance(module, nn.Linear | Conv1D)}
+    stacks = _expert_stacks(modules) if adapts_experts else []
+    routers = _routers(modules, stacks)
     if targets == ALL_LINEAR:
-        return [name for name, module in layers.items() if module is not head]
+        head = model.get_output_embeddings()
+        return Targets([name for name, layer in layers.items() if layer is not head and name not in routers], stacks)
+
+    bare_routers = {f"{name}.weight": [name] for name in routers if name not in layers}
+    names_of = {name: [name] for name in layers} | {name: _names_of_stack(name) for name in stacks} | bare_routers
     chosen: set[str] = set()
     for target in [targets] if isinstance(targets, str) else targets:
-        found = [name for name in layers if f".{name}".endswith(f".{target}")]
-        if not found and isinstance(targets, str):
-            found = [name for name in layers if re.fullmatch(target, name)]
-        if not found:
-            names = listed(dict.fromkeys(name.rpartition(".")[2] for name in layers), 30)
-            raise InputError(
-                f"{_KEY}: {quoted(target)} matches no linear layer. Choose from: {names}. "
-                f"A regular expression must match a whole name, such as {next(iter(layers), '')}."
-            )
-        chosen.update(found)
-    for name in chosen:
+        chosen.update(_matching(names_of, target, may_be_regex=isinstance(targets, str)))
+    for name in chosen & layers.keys():
         if layers[name].weight is model.get_input_embeddings().weight:
             raise InputError(
                 f"{_KEY}: {name} shares its weights with the embeddings, so its adapter could not be merged. "
                 "Leave it out."
             )
-    return [name for name in layers if name in chosen]
+    return Targets(*([name for name in kind if name in chosen] for kind in (layers, [*stacks, *bare_routers])))
+
+
+def _expert_stacks(modules: Mapping[str, nn.Module]) -> list[str]:
+    return [
+        f"{owner}.{name}"
+        for owner, module in modules.items()
+        for name, weight in module.named_parameters(recurse=False)
+        if is_expert_stack(module, weight.shape)
+    ]
+
+
+def _routers(modules: Mapping[str, nn.Module], stacks: Sequence[str]) -> list[str]:
+    """Names the modules with the matrices that choose among these experts. Gemma 4's lies inside its router."""
+    blocks = {name.rsplit(".", 2)[0] for name in stacks}
+    prefixes = tuple(f"{block}.{router}." for block in blocks for router in ("gate", "router"))
+    return [
+        name
+        for name, module in modules.items()
+        if f"{name}.".startswith(prefixes) and getattr(getattr(module, "weight", None), "ndim", 0) == 2
+    ]
+
+
+def _names_of_stack(name: str) -> list[str]:
+    """Returns a stack's name, its module's, and those that its matrices have where each expert is a module."""
+    owner, _, own = name.rpartition(".")
+    return [name, owner, *(f"{owner}.{other}" for other in _UNFUSED_NAMES.get(own, ()))]
+
+
+def _matching(names_of: Mapping[str, list[str]], target: str, may_be_regex: bool) -> list[str]:
+    found = [key for key, names in names_of.items() if any(f".{name}".endswith(f".{target}") for name in names)]
+    if not found and may_be_regex:
+        found = [key for key, names in names_of.items() if any(re.fullmatch(target, name) for name in names)]
+    if not found:
+        ends = dict.fromkeys(name.rpartition(".")[2] for names in names_of.values() for name in names[:2])
+        raise InputError(
+            f"{_KEY}: {quoted(target)} matches no linear layer. Choose from: {listed(ends, 30)}. "
+            f"A regular expression must match a whole name, such as {next(iter(names_of), '')}."
+        )
+    return found
 
 
 def token_tables(model: Any, whole: Sequence[str], adapted: Sequence[str], has_new_rows: bool) -> list[str]:

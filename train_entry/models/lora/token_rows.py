@@ -17,7 +17,7 @@ from torch import Tensor
 
 from train_entry.distributed.deferred import values_of
 
-_PEFT_PREFIX = "base_model.model."
+PEFT_PREFIX = "base_model.model."
 _ROWS = "token_adapter.trainable_tokens_delta"
 _TABLES = "podtrain_token_tables"
 """The entry in the metadata of an adapter with whole tables that names each table's trained tokens."""
@@ -47,9 +47,20 @@ def declare_untied(model: Any, head: str) -> None:
     model._tied_weights_keys = {target: source for target, source in ties.items() if target != f"{head}.weight"}
 
 
+def table_names(model: Any) -> list[str]:
+    """Names the embeddings, and then the projection to the vocabulary if the model has one."""
+    tables = (model.get_input_embeddings(), model.get_output_embeddings())
+    return [_name_of(model, table) for table in tables if table is not None]
+
+
+def row_ids(config: Any) -> dict[str, list[int]]:
+    """Returns the tokens whose rows train in each table, by peft's config. Only LoRA's has such a key."""
+    return getattr(config, "trainable_token_indices", None) or {}
+
+
 def rows_in(model: Any, config: Any) -> TokenRows:
     """Returns the parameters that peft trains in place of the rows which its `config` names."""
-    tables = config.trainable_token_indices or {}
+    tables = row_ids(config)
     by_table = {name: model.get_submodule(f"{name}.{_ROWS}")["default"] for name in tables}
     return TokenRows(next(iter(tables.values()), []), by_table)
 
@@ -83,11 +94,11 @@ def take_stored_rows(config: Any, weights: dict[str, Tensor], metadata: Mapping[
         config.trainable_token_indices, config.modules_to_save = tables, sorted(whole - tables.keys()) or None
         of_lookups = [weights.pop(key) for key in list(weights) if key.endswith(_ROWS)]
         for name, ids in tables.items():
-            rows = weights.pop(f"{_PEFT_PREFIX}{name}.weight")[ids] if name in whole else of_lookups[0]
-            weights.pop(f"{_PEFT_PREFIX}{name}.bias", None)
-            weights[_rows_key(name)] = rows
-    tables = config.trainable_token_indices or {}
-    by_table = {name: weights.pop(_rows_key(name)) for name in tables if _rows_key(name) in weights}
+            rows = weights.pop(f"{PEFT_PREFIX}{name}.weight")[ids] if name in whole else of_lookups[0]
+            weights.pop(f"{PEFT_PREFIX}{name}.bias", None)
+            weights[rows_key(name)] = rows
+    tables = row_ids(config)
+    by_table = {name: weights.pop(rows_key(name)) for name in tables if rows_key(name) in weights}
     return TokenRows(next(iter(tables.values()), []), by_table)
 
 
@@ -107,20 +118,21 @@ def store_tables_whole(
     whole = [name for name in rows.by_table if not (lookups and name == embeddings)]
 
     for name in rows.by_table:
-        weights.pop(_rows_key(name), None)
-    weights |= {_rows_key(name): rows.by_table[embeddings] for name in lookups}
+        weights.pop(rows_key(name), None)
+    weights |= {rows_key(name): rows.by_table[embeddings] for name in lookups}
     for name in whole:
         for part, frozen in model.get_submodule(name).original_module.named_parameters():
-            weights[f"{_PEFT_PREFIX}{name}.{part}"] = values_of(frozen).detach().to("cpu", torch.float32, copy=True)
-        weights[f"{_PEFT_PREFIX}{name}.weight"][rows.ids] = values_of(rows.by_table[name]).detach().cpu()
+            weights[f"{PEFT_PREFIX}{name}.{part}"] = values_of(frozen).detach().to("cpu", torch.float32, copy=True)
+        weights[f"{PEFT_PREFIX}{name}.weight"][rows.ids] = values_of(rows.by_table[name]).detach().cpu()
     config["modules_to_save"] = [*(config["modules_to_save"] or ()), *whole]
     # Given the full names of several tied modules, peft would leave them to follow the embeddings.
     config["trainable_token_indices"] = {name.rpartition(".")[2]: rows.ids for name in lookups} or None
     return {_TABLES: json.dumps(dict.fromkeys(rows.by_table, rows.ids))}
 
 
-def _rows_key(table: str) -> str:
-    return f"{_PEFT_PREFIX}{table}.{_ROWS}"
+def rows_key(table: str) -> str:
+    """Returns the name of a table's trained rows in an adapter's file."""
+    return f"{PEFT_PREFIX}{table}.{_ROWS}"
 
 
 def _name_of(model: Any, module: Any) -> str:

@@ -7,6 +7,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from train_entry.config.experiment import Experiment
+from train_entry.distributed.autocasting import is_expert_stack
 from train_entry.distributed.sharding.layout import assign_units, collect_weights
 from train_entry.models.adaptations import UNADAPTED
 from train_entry.models.forward import MAX_GROUP_PADDING
@@ -47,11 +48,14 @@ def measure_model(model: Any, experiment: Experiment, device_type: str) -> Model
     keeps_scores = _keeps_scores(model, experiment, device_type)
     blocks, rest = assign_units(model, list(collect_weights(model, torch.device("meta")).values()))
     adapter = sum(weight.numel() for name, weight in model.named_parameters() if "lora_" in name)
+    stacks = [
+        each for module in model.modules() for each in module.parameters(False) if is_expert_stack(module, each.shape)
+    ]
     return ModelSizes(
         device=device_type,
         weights=sum(weight.numel() for weight in model.parameters()) - adapter,
         trained_weights=sum(weight.numel() for weight in model.parameters() if weight.requires_grad),
-        linear_widths=_linear_widths(model, model),
+        linear_widths=_linear_widths(model, model) + sum(len(each) * sum(each.shape[1:]) for each in stacks),
         block_weights=max((sum(each.shape.numel() for each in block) for block in blocks.values()), default=0),
         weights_outside_blocks=sum(each.shape.numel() for each in rest) - adapter,
         vocabulary=vocabulary,

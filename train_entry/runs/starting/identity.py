@@ -8,11 +8,12 @@ from pydantic import Field
 
 from train_entry.config.document import dotted, flattened
 from train_entry.config.experiment import Experiment, cache_of
-from train_entry.config.section import ModelPath
+from train_entry.config.section import ModelPath, Section
 from train_entry.console import log
 from train_entry.errors import InputError, Refused, quoted
 from train_entry.runs.folder import RunFolder, RunRecord
 from train_entry.runs.old_records import sampled_digest
+from train_entry.runs.starting.adapter_bases import INIT_FROM, base_commits, check_origin, with_named_base
 from train_entry.runs.starting.pinning import data_commits, with_pinned_data
 from train_entry.storage import Location
 from train_entry.storage.cache import remembered_digest
@@ -120,17 +121,21 @@ def identify(experiment: Experiment, pinned: Mapping[str, str]) -> NewRecord:
     A hub model keeps its `pinned` commit, unless the experiment asks for a revision. A data set keeps its commit for
     as long as the experiment names the same revision.
     """
-    experiment = with_pinned_data(experiment, pinned)
-    identity = {key: value for key, value in flattened(experiment.to_dict()) if not is_free(key, experiment)}
-    revisions, cache = data_commits(experiment), cache_of(experiment)
+    of_bases = base_commits(experiment, pinned)
+    experiment = with_named_base(with_pinned_data(experiment, pinned), pinned)
+    values = experiment.to_dict()
+    if experiment.train.init_from and isinstance(lora := getattr(experiment.model, "lora", None), Section):
+        values["model"]["lora"] = lora.model_dump(mode="json", exclude_none=True)  # with the keys that are left open
+    identity = {key: value for key, value in flattened(values) if not is_free(key, experiment)}
+    revisions, cache = data_commits(experiment) | of_bases, cache_of(experiment)
     for named in experiment.inputs():
         key, path = dotted(named.key), named.path
         if is_free(key, experiment):
             if not _hub_split(path, key):  # it is no part of the identity, but it must exist
                 input_files(path, key)
         elif isinstance(path, ModelPath):
-            if path.on_hub and key == "train.init_from":
-                raise InputError(f"{key}: there is no run at {path}. For a hub model, use model.pretrained.")
+            if key == INIT_FROM:
+                check_origin(path, pinned)
             if path.on_hub and path.url not in revisions:
                 asked = getattr(experiment.model, "revision", None) if key in _KEYS_WITH_REVISION else None
                 kept = None if asked else pinned.get(path.url)

@@ -9,13 +9,9 @@ from train_entry.errors import InputError
 from train_entry.runs.folder import BASE_MODELS, RunFolder
 from train_entry.runs.starting.identity import content_digest, has_content, input_files
 from train_entry.storage import Location
+from train_entry.storage.model_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_RECORD, MODEL_CONFIG
 from train_entry.storage.records import Record
 
-BASE_RECORD = "base_model.json"
-ADAPTER_CONFIG = "adapter_config.json"
-ADAPTER_WEIGHTS = "adapter_model.safetensors"
-MODEL_CONFIG = "model_config.json"
-"""The transformers config beside an adapter. With a `config.json`, transformers would look for whole weights."""
 ADAPTER_FILES = (ADAPTER_CONFIG, ADAPTER_WEIGHTS, MODEL_CONFIG, BASE_RECORD)
 """The files that an adapter's folder has and a plain model's has not."""
 

@@ -9,7 +9,7 @@ from train_entry.data.reading import refuse_or_warn
 from train_entry.data.streams import Examples
 from train_entry.errors import InputError, listed, quoted
 from train_entry.models.heads import label_names
-from train_entry.models.sources import ModelSource, source_of
+from train_entry.models.sources import ModelSource
 from train_entry.tasks.distillation import TEACHER_KEY
 from train_entry.tasks.labels.objectives import LabelObjective, label_objective, labels_in, matching_or_unknown
 from train_entry.tasks.labels.reading import is_multi_label
@@ -25,11 +25,13 @@ def objective_for_training(task: TransformerHeadTask, train: Examples) -> LabelO
     _check_keys(task)
     distill, found = task.experiment.distill, labels_in(task, train)
     if distill:
-        labels = _stored_labels(source_of(distill.teacher, task.context.revisions, TEACHER_KEY), TEACHER_KEY)
+        labels = _stored_labels(task.trained_source(distill.teacher, TEACHER_KEY), TEACHER_KEY)
         _check_knows(labels, labels.matching(found, by_index=True), TEACHER_KEY, "Choose a teacher for these labels.")
     elif task.origin and task.origin_task == task.experiment.task:
         labels = _stored_labels(task.origin, "train.init_from")
         advice = "For a new head on its encoder, remove train.init_from, and name that run in model.pretrained."
+        if not task.origin.card():  # peft stores no labels
+            advice = "Put a config.json with its id2label beside the adapter, or give the labels as numbers from 0."
         _check_knows(labels, matching_or_unknown(labels, found), "train.init_from", advice)
     else:
         labels = Labels.of_training_data(found)
@@ -87,8 +89,6 @@ def _check_keys(task: TransformerHeadTask) -> None:
 
 def _stored_labels(source: ModelSource, key: str) -> Labels:
     """Returns the labels in the config.json of a trained model, which the experiment names in `key`."""
-    if source.is_adapter:
-        source.base_record()  # refuses an adapter that podtrain did not save
     hf_config = source.read_json()
     if not hf_config:
         raise InputError(f"{key}: {source.name} has no config.json that can be read. Name a fine-tuned model.")

@@ -28,23 +28,23 @@ from train_entry.models.heads import new_output_layer
 from train_entry.models.kernels.modules import use_kernels
 from train_entry.models.kernels.packing import prepare_for_inference
 from train_entry.models.language.other_parts import copy_processor_files, freeze_other_parts, other_parts
-from train_entry.models.lora.adapter import Adapter, AdapterPlan, add_adapter, load_adapter, save_adapter
+from train_entry.models.lora.adapter import Adapter, AdapterPlan, add_adapter, count_weights, load_adapter, save_adapter
+from train_entry.models.lora.foreign import imported
 from train_entry.models.lora.targets import whole_modules
 from train_entry.models.quantized.qlora import move_model
 from train_entry.models.rounding import with_rounded_matrices
 from train_entry.models.sharded_export import save_sharded
-from train_entry.models.sources import Base, ModelSource, as_base, base_of, model_folder, source_of
+from train_entry.models.sources import Base, ModelSource, as_base, base_of, source_of
 from train_entry.models.text.tokenizing import forget_last_call, report_cut_texts, tokenize, tokenizer_digest
 from train_entry.models.text.tokens import take_tokens
 from train_entry.models.trial import trial_loss, trial_tokens
+from train_entry.runs.starting.adapter_bases import INIT_FROM
 from train_entry.runs.weights.model_card import experiment_behind
 from train_entry.storage import Location
 from train_entry.tasks.base import HeadTask, Task
 from train_entry.tasks.distillation import Teacher
 from train_entry.tasks.encoded import ColumnMaker, EncodedSplit
 from train_entry.tasks.specs import Splits, StreamingSpec
-
-_INIT_FROM = "train.init_from"
 
 
 class TransformerTask(StreamingSpec, Task):
@@ -140,8 +140,9 @@ class TransformerTask(StreamingSpec, Task):
             whole = whole_modules(model, unloaded, has_label_head="id2label" in head_config)
             added = self.tokenizer.convert_tokens_to_ids(model_config.added_tokens or [])
             origin = source.folder() if source.is_adapter else None
-            apart = self.context.build.keeps_tables_apart
-            self.adapter_plan = AdapterPlan(model, base, self.auto_class, whole, added, origin, apart, unused)
+            self.adapter_plan = AdapterPlan(
+                model, base, self.auto_class, whole, added, origin, self.context.build, unused
+            )
         self._record_limits(model, ignore_tokenizer_limit)
         return model
 
@@ -150,7 +151,7 @@ class TransformerTask(StreamingSpec, Task):
         lora = self.model_keys.lora
         if lora and (plan is None or plan.model is not model):
             raise InputError("model.lora: the task's build_model() must return the model that its parent class builds.")
-        adapter = add_adapter(plan, lora, self.untrained_tokens(model)) if lora and plan else None
+        adapter = add_adapter(plan, lora, lambda: self.untrained_tokens(model)) if lora and plan else None
         use_kernels(model, fast_path)
         return adapter
 
@@ -167,17 +168,29 @@ class TransformerTask(StreamingSpec, Task):
     def model_without_weights(self) -> Any:
         """Loads the tokenizer, and returns the model on the meta device."""
         if path := self.experiment.train.init_from:
-            self.origin = ModelSource(str(model_folder(path)), key=_INIT_FROM, path=path)
+            self._set_origin(source_of(path, self.context.revisions, INIT_FROM))
         model_config, source, ignore_tokenizer_limit = self._load_tokenizer()
         model = build_without_weights(model_config, self.auto_class, source, self.tokenizer)
         self._record_limits(model, ignore_tokenizer_limit)
         return model
 
     def continue_from(self, folder: Path, splits: Splits) -> Any:
-        self.origin = ModelSource(str(folder), key=_INIT_FROM, path=self.experiment.train.init_from)
-        self.origin_task = (experiment_behind(Location(str(folder))) or {}).get("task")
+        self._set_origin(ModelSource(str(folder), key=INIT_FROM, path=self.experiment.train.init_from))
         self.setup(splits)
         return self.build_model()
+
+    def count_adapter_weights(self, model: Any) -> int:
+        """Returns how many weights LoRA would train in the model of `model_without_weights`, which it may change.
+
+        Raises `InputError` if `model.lora` does not fit the model, or the adapter of `train.init_from`.
+        """
+        assert self.model_keys.lora
+        origin = self.origin.folder(weights=True) if self.origin and self.origin.is_adapter else None
+        return count_weights(model, self.model_keys.lora, other_parts(model), origin, self.context.build)
+
+    def trained_source(self, path: ModelPath, key: str = "model") -> ModelSource:
+        """Returns the files of a model that was fine-tuned for this task, which may be any adapter of peft's."""
+        return imported(source_of(path, self.context.revisions, key), self.auto_class, self.context.revisions)
 
     def hidden_size(self, model: Any) -> int | None:
         return super().hidden_size(model) or getattr(model.config.get_text_config(decoder=True), "hidden_size", None)
@@ -208,7 +221,7 @@ class TransformerTask(StreamingSpec, Task):
     def load_pretrained(self, path: ModelPath) -> Any:
         """Returns a model that was fine-tuned for this task, by podtrain or not, and loads its tokenizer."""
         context, model_config, task = self.context, self.model_keys, self.experiment.task
-        source = source_of(path, context.revisions)
+        source = self.trained_source(path)
         self.tokenizer = load_tokenizer(source, "model", model_config.tokenizer_class, **self.tokenizer_defaults)
         self.source, self.tokenizer_limit = source, self.tokenizer.model_max_length
         self.after_tokenizer_loaded(is_trained=True)
@@ -218,7 +231,7 @@ class TransformerTask(StreamingSpec, Task):
             base = self._base_of(source)
             model = load_under_adapter(model_config, self.auto_class, source, base, task, context.build.precision)
             self.add_parts(model, source)
-            self.loaded_adapter = load_adapter(model, base, self.auto_class, source.folder(), "model")
+            self.loaded_adapter = load_adapter(model, base, self.auto_class, source.folder(weights=True), "model")
         else:
             rounds = is_only_run and context.precision == "bf16"
             model = load_fine_tuned(model_config, self.auto_class, source, task, context.device if rounds else None)
@@ -230,6 +243,12 @@ class TransformerTask(StreamingSpec, Task):
         elif context.is_for_inference or (source.is_adapter and context.autocast_dtype):
             use_kernels(model, self.adaptations.fast_path)
         return model
+
+    def _set_origin(self, origin: ModelSource) -> None:
+        self.origin, self.origin_task = origin, (experiment_behind(Location(str(origin.folder()))) or {}).get("task")
+        if origin.is_foreign_adapter and self.model_keys.lora:
+            self.origin = imported(origin, self.auto_class, self.context.revisions, self.model_keys.pretrained)
+            self.origin_task = self.experiment.task
 
     def _stores_bf16(self, model: Any) -> bool:
         return self.context.build.model_dtype(self.experiment.checkpoint.model_dtype, model.num_parameters()) == "bf16"

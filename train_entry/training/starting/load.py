@@ -15,7 +15,8 @@ from train_entry.distributed.devices import choose_device, has_bf16, seed_genera
 from train_entry.distributed.ranks import Ranks
 from train_entry.models.adaptations import Adaptations
 from train_entry.models.pipeline import adapt_model
-from train_entry.models.sources import model_folder
+from train_entry.models.sources import source_of
+from train_entry.runs.starting.adapter_bases import INIT_FROM
 from train_entry.tasks.base import Task
 from train_entry.tasks.specs import Splits
 from train_entry.training.starting.session import Session
@@ -43,7 +44,8 @@ def load(experiment: Experiment, task: Task, splits: Splits, context: Context) -
     def build() -> tuple[nn.Module, Adaptations]:
         seed_generators(context.device, experiment.seed, "weights", exact=experiment.train.exact)
         if experiment.train.init_from:
-            model = task.continue_from(model_folder(experiment.train.init_from), splits)
+            origin = source_of(experiment.train.init_from, context.revisions, INIT_FROM)
+            model = task.continue_from(origin.folder(weights=True), splits)
         else:
             task.setup(splits)
             model = task.build_model()

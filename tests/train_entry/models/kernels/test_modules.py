@@ -123,7 +123,7 @@ def test_a_lora_layer_on_a_bf16_base_makes_no_pass_over_its_activations_but_the_
 
 def test_the_layers_that_peft_runs_cast_no_input_under_autocast_and_compute_in_fp32_outside_it():
     model = language_model("llama").to(BF16)
-    add_adapter(AdapterPlan(model, None, type(model)), Lora(rank=4), ())
+    add_adapter(AdapterPlan(model, None, type(model)), Lora(rank=4))
     layer, types = model.model.layers[0].self_attn.q_proj, []
     assert "_to_copy" not in passes_of(layer)
     layer.lora_B["default"].register_forward_hook(lambda module, inputs, output: types.append(output.dtype))

@@ -202,7 +202,7 @@ def test_init_from_goes_on_training_the_same_adapter(make, tmp_path):
 
     for overrides, message in [
         ({"model.lora.rank": 4}, "model.lora.rank: it is 4, and the adapter of train.init_from has 2"),
-        ({"model.lora.targets": "query"}, "train.init_from: the adapter has the unexpected bert.encoder"),
+        ({"model.lora.targets": "query"}, "model.lora.targets: the adapter of train.init_from also has bert.enc"),
         ({"model.lora": None}, "train.init_from: .*/run is a LoRA adapter.*download --merge"),
         ({"train.init_from": None, "model.pretrained": tmp_path / "run"}, "model.pretrained: .*/run is a LoRA adapter"),
     ]:
@@ -227,7 +227,7 @@ def test_an_adapter_teaches_and_predicts_as_its_merged_model_does(make, tmp_path
         printed("evaluate", write_experiment(tmp_path, make("tagging")), model=models[0])
 
 
-def test_an_adapter_with_a_missing_or_an_unexpected_key_or_from_elsewhere_is_refused(make, tmp_path):
+def test_an_adapter_with_a_missing_or_an_unexpected_key_is_refused(make, tmp_path):
     fit(with_lora(make()), {"train.epochs": 1})
     folder = downloaded(tmp_path / "run", tmp_path / "adapter")
     weights = load_file(tmp_path / "run/model/adapter_model.safetensors")
@@ -239,9 +239,6 @@ def test_an_adapter_with_a_missing_or_an_unexpected_key_or_from_elsewhere_is_ref
         save_file(changed, folder / "adapter_model.safetensors")
         with pytest.raises(InputError, match=message):
             printed("evaluate", folder)
-    (folder / "base_model.json").unlink()
-    with pytest.raises(InputError, match="Merge it with peft"):
-        fit(with_lora(make()), {"train.init_from": folder, "output": tmp_path / "refused"})
 
 
 def test_added_tokens_get_seeded_rows_that_train_in_full_fine_tuning(make, tmp_path, tiny):
