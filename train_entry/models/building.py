@@ -34,6 +34,8 @@ def load_tokenizer(source: ModelSource, key: str, class_path: str | None = None,
             # transformers corrects the tokenizers of a few models, which it knows by their names on the hub.
             params["config"] = source.load(transformers.AutoConfig)
             params["config"].name_or_path = source.name
+        if not cls:  # Mistral's own tokenizer, which transformers prefers if it is installed, has no chat template
+            params.setdefault("mistral_format", False)
         tokenizer = source.load(cls or transformers.AutoTokenizer, **params)
     # Given a config but no tokenizer files, transformers makes a tokenizer that knows only its special tokens.
     if len(tokenizer) <= len(tokenizer.all_special_ids):
@@ -219,7 +221,10 @@ def _load_pretrained(cls: Any, source: ModelSource, hf_config: Any, dtype: torch
 
 def _load_base(cls: Any, base: Base, adapter: ModelSource, hf_config: Any, dtype: torch.dtype) -> Any:
     """Loads the base under the adapter's config and generation settings, but with its own size of vocabulary."""
-    hf_config.get_text_config().vocab_size = stored_config(cls, base.source).get_text_config().vocab_size
+    of_base = stored_config(cls, base.source).get_text_config()
+    for key in ("vocab_size", "vocab_size_per_layer_input"):  # Gemma has a further table, for each layer's input
+        if hasattr(of_base, key):
+            setattr(hf_config.get_text_config(), key, getattr(of_base, key))
     model, _ = _load_pretrained(cls, base.source, hf_config, dtype)
     if model.can_generate() and adapter.read_json("generation_config.json"):
         model.generation_config = adapter.load(transformers.GenerationConfig)
