@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from train_entry.commands.chat.conversation import Conversation, Reply
     from train_entry.config.experiment import Experiment
     from train_entry.config.loop import DataSection
     from train_entry.config.section import DataPath, KeyProblem, ModelPath, Section
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Callback",
+    "Conversation",
     "DataPath",
     "DataSection",
     "Draw",
@@ -26,6 +28,7 @@ __all__ = [
     "KeyProblem",
     "ModelPath",
     "PodtrainError",
+    "Reply",
     "Result",
     "Section",
     "Splits",
@@ -38,6 +41,7 @@ __all__ = [
 ]
 
 _MODULES = {
+    "commands.chat.conversation": ["Conversation", "Reply"],
     "config.experiment": ["Experiment"],
     "loading": ["load_experiment"],
     "config.section": ["DataPath", "KeyProblem", "ModelPath", "Section"],

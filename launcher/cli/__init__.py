@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from launcher.cli import cluster, local, models, results, selftest, store, sweep
+from launcher.cli import chat, cluster, local, models, results, selftest, store, sweep
 from train_entry.commands.requests import run_main
 from train_entry.gc_settings import collect_garbage_rarely
 from train_entry.pod_contract import VERSION
@@ -13,7 +13,7 @@ from train_entry.pod_contract import VERSION
 app = typer.Typer(
     name="podtrain", no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-for module in (local, cluster, results, models, store, sweep, selftest):
+for module in (local, cluster, results, models, chat, store, sweep, selftest):
     app.add_typer(module.verbs)
 
 

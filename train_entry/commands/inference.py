@@ -39,7 +39,7 @@ def print_scores(request: ModelRequest, report: bool, as_json: bool) -> None:
         spec = spec_of(found.experiment)
         if report and not (isinstance(spec, StreamingSpec) and spec.label_columns()):
             raise InputError("--report: this task chooses no labels to report on.")
-        loaded = _load(found, request, scratch)
+        loaded = load_model(found, request, scratch)
         with loaded.computing():
             data = encode_split(loaded.task, examples, training=False)
             totals = loaded.evaluator.totals(data, rows=loaded.evaluator.scorer_rows(data, examples))
@@ -58,7 +58,7 @@ def print_predictions(request: ModelRequest, gif: str | None = None) -> None:
     with scratch_folder() as scratch:
         found = find_model(request, scratch / "model", labelled=False)
         examples = found.examples(labelled=False)
-        loaded = _load(found, request, scratch)
+        loaded = load_model(found, request, scratch)
         with loaded.computing(), _until_pipe_closes():
             predictions = loaded.evaluator.predictions(loaded.task.encode_for_prediction(examples))
             if gif:
@@ -89,7 +89,7 @@ def _score(request: ModelRequest, resampled_metrics: list[str], scratch: Path) -
     shutil.rmtree(scratch / "model", ignore_errors=True)
     found = find_model(request, scratch / "model", labelled=True)
     examples = found.examples(labelled=True)
-    loaded = _load(found, request, scratch)
+    loaded = load_model(found, request, scratch)
     with loaded.computing():
         data = encode_split(loaded.task, examples, training=False)
         rows = loaded.evaluator.scorer_rows(data, examples)
@@ -112,7 +112,8 @@ def _digest(task: Task, examples: Examples) -> str:
     return hasher.hexdigest()
 
 
-def _load(found: FoundModel, request: ModelRequest, scratch: Path) -> "LoadedModel":
+def load_model(found: FoundModel, request: ModelRequest, scratch: Path) -> "LoadedModel":
+    """Returns the task with its model on the device."""
     # Imported only now, so that a mistake in the arguments is reported without the wait for torch.
     with importing_torch():
         from train_entry.commands.loaded_model import LoadedModel

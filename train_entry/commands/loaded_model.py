@@ -49,7 +49,8 @@ class LoadedModel:
             model = task.load_pretrained(source)
         else:
             model = task.load(Path(source))
-        self.evaluator = Evaluator(task, move_model(model, chosen), experiment, task.context)
+        self.model = move_model(model, chosen)
+        self.evaluator = Evaluator(task, self.model, experiment, task.context)
 
     def computing(self) -> contextlib.AbstractContextManager[None]:
         """Chooses kernels as training does, but without the slower ones and the few threads of an exact run."""

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from launcher.cluster.client import Kubernetes
     from launcher.cluster.jobs import ClusterJob
     from launcher.manifests.site import Site
+    from train_entry.commands.models import ModelRequest, Step
 
 T = TypeVar("T")
 
@@ -125,6 +126,15 @@ class Locator:
         located = self.locate(run)
         is_model = located.output.kind() == "directory" and (located.output / CARD).exists()
         return located.output if is_model else located.existing_folder().root
+
+    def model_request(self, run: str, model: str | None, step: "Step | None") -> "ModelRequest":
+        """Returns the request for a run's model, or for `model` with the experiment file `run`."""
+        from train_entry.commands.models import ModelRequest
+
+        root = Location(run) if model else self.model(run)
+        return ModelRequest(
+            run=root.url, endpoint=root.endpoint, overrides=dict(self.overrides), model=model, step=step
+        )
 
     def job_of(self, located: LocatedRun, stored: Status | None) -> "ClusterJob | None":
         """Returns the job that writes the run, or that last did."""

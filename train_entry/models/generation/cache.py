@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 
 class KVCache:
@@ -29,6 +30,14 @@ class KVCache:
     def release(self, slots: np.ndarray) -> None:
         self._holders[slots] -= 1
         self.free += int(np.count_nonzero(self._holders[slots] == 0))
+
+    def reopen(self, capacity: int) -> None:
+        """Frees all slots, and leaves their keys and values in place. It grows to `capacity` if it has fewer."""
+        self.capacity = self.free = max(capacity, self.capacity)
+        self._holders = np.zeros(self.capacity, np.int32)
+        for name, (keys, values) in self._layers.items():
+            if missing := self.capacity - keys.shape[1]:
+                self._layers[name] = pad(keys, (0, 0, 0, missing)), pad(values, (0, 0, 0, missing))
 
     def write(self, layer: Any, slots: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """Stores (tokens, heads, head_dim) at `slots`. Returns all the keys and values, (heads, slots, head_dim)."""

@@ -1,5 +1,6 @@
 """Generates text for many prompts at once, so that each gets what it would get alone."""
 
+import contextlib
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,7 +11,8 @@ import torch
 
 from train_entry.context import DEFAULT_TOKEN_BUDGET
 from train_entry.models.adaptations import UNADAPTED, Adaptations
-from train_entry.models.generation.batching import generate_continuously
+from train_entry.models.generation.batching import KeptPrefix, generate_continuously
+from train_entry.models.generation.cache import KVCache
 from train_entry.models.generation.padded import PaddedBatches
 from train_entry.models.generation.passes import can_use_cache
 from train_entry.models.generation.rows import Row
@@ -53,19 +55,48 @@ class Generator:
         For several samples, repeat a prompt with other seeds. Continuous batching computes and stores it once.
         """
         ids = prompts.ids.cpu().numpy() if prompts.host_ids is None else prompts.host_ids
-        start_token = self.settings.get("decoder_start_token_id") if self.model.config.is_encoder_decoder else None
         rows = [
-            Row(ids[start : start + length].astype(np.int64), seed, *self._limits(length), start_token)
+            self._row(ids[start : start + length], seed)
             for start, length, seed in zip(prompts.starts, prompts.lengths.tolist(), seeds, strict=True)
         ]
+        self._fill(rows, prompts.ids.device, self.on_token)
+        return [self._ended(row.new, row.most) for row in rows]
+
+    @torch.no_grad()
+    def stream(
+        self, prompt: Sequence[int], seed: int, on_ids: Callable[[list[int]], None], kept: KeptPrefix
+    ) -> Generated:
+        """Generates for one prompt, and gives `on_ids` all the new ids after each step. Beam search has none to give.
+
+        With continuous batching, a decoder computes only the part of the prompt that `kept` lacks from earlier calls.
+        """
+        row = self._row(np.array(prompt), seed)
+
+        def on_token() -> None:
+            self.on_token()
+            on_ids(row.new)
+
+        can_keep = row.start_token is None and self._divide([row])[0]
+        with kept.lent_to(row) if can_keep else contextlib.nullcontext() as cache:
+            self._fill([row], self.model.device, on_token, cache)
+        return self._ended(row.new, row.most)
+
+    def _row(self, prompt: np.ndarray, seed: int) -> Row:
+        start_token = self.settings.get("decoder_start_token_id") if self.model.config.is_encoder_decoder else None
+        return Row(prompt.astype(np.int64), seed, *self._limits(len(prompt)), start_token)
+
+    def _fill(
+        self, rows: list[Row], device: torch.device, on_token: Callable[[], None], cache: KVCache | None = None
+    ) -> None:
+        """Fills in each row's new tokens."""
         continuous, padded = self._divide([row for row in rows if row.most])
         if continuous:
             search = Search(self.settings, self.tokenizer)
-            generate_continuously(self.model, continuous, search, self.token_budget, self.on_token)
+            generate_continuously(self.model, continuous, search, self.token_budget, on_token, cache)
         if padded:
-            batches = PaddedBatches(self.model, self.tokenizer, self.settings, self.on_token, self.token_budget)
-            batches.generate(padded, prompts.ids.device)
-        return [self._ended(row.new, row.most) for row in rows]
+            PaddedBatches(self.model, self.tokenizer, self.settings, on_token, self.token_budget).generate(
+                padded, device
+            )
 
     def _divide(self, rows: list[Row]) -> tuple[list[Row], list[Row]]:
         """Returns the rows for continuous batching, and those for `generate`."""

@@ -1,5 +1,6 @@
 """Generates through transformers' `generate`, in padded batches whose rows do not affect each other."""
 
+import functools
 import inspect
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -83,15 +84,17 @@ class PaddedBatches:
                 attention_mask=mask.to(device),
                 generation_config=self.model.generation_config,
                 logits_processor=transformers.LogitsProcessorList(sampling),
-                stopping_criteria=transformers.StoppingCriteriaList([self._after_each_step]),
+                stopping_criteria=transformers.StoppingCriteriaList([functools.partial(self._after_each_step, rows)]),
                 tokenizer=self.tokenizer,
                 **without_router_logits(self.model),
             )
         for row, new in zip(rows, output[:, 1 if is_encoder_decoder else ids.shape[1] :].tolist(), strict=True):
             row.new = new
 
-    def _after_each_step(self, input_ids: Tensor, scores: Any, **keywords: Any) -> Tensor:
-        """Calls `on_token`. As a stopping criterion, it ends no row."""
+    def _after_each_step(self, rows: list[Row], input_ids: Tensor, scores: Any, **keywords: Any) -> Tensor:
+        """Gives a lone row without beams its new token, and calls `on_token`. As a criterion, it ends no row."""
+        if len(input_ids) == 1:
+            rows[0].new.append(int(input_ids[0, -1]))
         self.on_token()
         return input_ids.new_zeros(len(input_ids), dtype=torch.bool)
 

@@ -32,6 +32,11 @@ class ChatFormat:
         """What the written texts depend on, besides the examples and the tokenizer."""
 
     @property
+    def has_turns(self) -> bool:
+        """Whether the model answers in the turns of a template. Otherwise it continues a text."""
+        return bool(self.tokenizer.chat_template) and (self._is_chat_model or self._uses_template["prompt"])
+
+    @property
     def turn_end_ids(self) -> list[int]:
         """The tokens that end the assistant's turns. A model that is not trained on chats has none."""
         return self.template.stop_ids if self._is_chat_model else []
@@ -40,8 +45,7 @@ class ChatFormat:
     def parser(self) -> ResponseParser:
         """The parser of the model's answers, which end with a turn's end or with the end-of-text token."""
         tokenizer = self.tokenizer
-        has_turns = tokenizer.chat_template and (self._is_chat_model or self._uses_template["prompt"])
-        found = infer_response_format(self.template) if has_turns else ResponseFormat()
+        found = infer_response_format(self.template) if self.has_turns else ResponseFormat()
         knows_tags = self._is_chat_model and THINK.opening in str(tokenizer.chat_template)
         expects_reasoning = bool(found.reasoning) or knows_tags or is_trained_on_reasoning(tokenizer)
         stop_ids = [id_ for id_ in dict.fromkeys([*self.turn_end_ids, tokenizer.eos_token_id]) if id_ is not None]

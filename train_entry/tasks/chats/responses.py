@@ -130,7 +130,11 @@ class ResponseParser:
         """Parses a text that follows a prompt and lacks its stop token, such as a reference."""
         for token in self._hidden_tokens.values():
             text = text.replace(token, "")
-        return self.format.read(text, self._decode(prompt_ids[-_PROMPT_END_TOKENS:]), tools, is_cut)
+        return self.format.read(text, self.end_of_prompt(prompt_ids), tools, is_cut)
+
+    def end_of_prompt(self, prompt_ids: Sequence[int]) -> str:
+        """Returns enough of a prompt's text to tell whether it opens the reasoning."""
+        return self._decode(prompt_ids[-_PROMPT_END_TOKENS:])
 
     def survives_tokenizer(self, text: str, ids: Sequence[int], prompt_ids: Sequence[int] = ()) -> bool:
         """Tells whether a model that generates the ids of a reference would be scored as having written it."""

@@ -70,6 +70,13 @@ class CallSyntax:
     """None if the template writes only one call in a turn."""
     after: str
 
+    @property
+    def opening_pattern(self) -> str:
+        """The pattern of the text with which calls begin. Without a marker, an answer may have it too."""
+        if self.before.strip():
+            return marker_pattern(self.before)
+        return r'\{\s*"' if self.read_call is _read_json_call else r"(?m:^)[\w.-]+\s*[(<{]"
+
     def extract(self, text: str, tools: Tools) -> tuple[str, list[ToolCall]]:
         """Returns the text without its calls, and the calls. Malformed ones stay in the text."""
         is_marked = bool(self.before.strip())

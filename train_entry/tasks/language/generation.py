@@ -1,7 +1,7 @@
 """Generates a model's answers to a batch of prompts, parses them, and compares them with their references."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import transformers
 
+from train_entry.models.generation.batching import KeptPrefix
 from train_entry.models.generation.generate import Generated, Generator
 from train_entry.models.generation.keys import DEFAULT_MAX_NEW_TOKENS
 from train_entry.models.generation.settings import as_list, exported_settings, generating_with, generation_settings
@@ -56,15 +57,18 @@ class TextGenerator:
         self._generator = Generator(
             model, task.tokenizer, settings, task.context.check_not_stopped, task.context.token_budget, task.adaptations
         )
-        self._parser = replace(parser, stop_ids=stop_ids, stop_strings=stop_strings)
+        self.parser = replace(parser, stop_ids=stop_ids, stop_strings=stop_strings)
         self._seed = task.experiment.seed
         self._answer_pattern = task.experiment.validation.answer_pattern
         self._has_scorers = bool(task.experiment.validation.scorers)
 
     def generate(self, prompts: Prompts) -> list[Generated]:
         """Returns the ids that the model generates after each prompt."""
-        seeds = [seed_for(self._seed, "samples", row) for row in prompts.rows.tolist()]
-        return self._generator.generate(prompts.tokens, seeds)
+        return self._generator.generate(prompts.tokens, list(map(self._seed_of, prompts.rows.tolist())))
+
+    def stream(self, prompt: list[int], row: int, on_ids: Callable[[list[int]], None], kept: KeptPrefix) -> Generated:
+        """Returns the same for one prompt, with the samples of row number `row`. See `Generator.stream`."""
+        return self._generator.stream(prompt, self._seed_of(row), on_ids, kept)
 
     def statistics(self, prompts: Prompts | None) -> Statistics:
         """Returns what the metrics of generations need of a batch. Without references, it generates nothing."""
@@ -76,8 +80,8 @@ class TextGenerator:
         )
         for row, generated, text, (ids, tools) in examples:
             if text is not None:
-                responses.append(self._parser.parse(generated.ids, ids, tools))
-                references.append(self._parser.parse_text(text, ids, tools))
+                responses.append(self.parser.parse(generated.ids, ids, tools))
+                references.append(self.parser.parse_text(text, ids, tools))
                 cut += generated.finish_reason == "length"
                 if self._has_scorers:
                     completions[row] = self._completion(generated.ids, responses[-1], tools)
@@ -86,7 +90,7 @@ class TextGenerator:
 
     def predictions(self, prompts: Prompts) -> list[dict[str, Any]]:
         """Returns the fields that `podtrain predict` prints for each prompt."""
-        parser, predictions = self._parser, []
+        parser, predictions = self.parser, []
         for generated, (ids, tools) in zip(self.generate(prompts), prompts.contexts(), strict=True):
             response = parser.parse(generated.ids, ids, tools)
             fields = {"prompt": parser.tokenizer.decode(ids)} if prompts.is_raw_text else {}
@@ -112,7 +116,7 @@ class TextGenerator:
 
     def _completion(self, ids: list[int], response: Response, tools: Tools) -> Completion:
         """Returns a generation as TRL gives it to a reward function, which parses it only where there are tools."""
-        text = self._parser.written_text(ids)[0] if response.reasoning or response.tool_calls else response.answer
+        text = self.parser.written_text(ids)[0] if response.reasoning or response.tool_calls else response.answer
         message: dict[str, Any] = {"role": "assistant", "content": text}
         if tools or response.tool_calls:
             message["content"] = response.answer
@@ -121,3 +125,6 @@ class TextGenerator:
             if response.tool_calls:
                 message["tool_calls"] = [call.as_json() for call in response.tool_calls]
         return Completion(text, message, ids)
+
+    def _seed_of(self, row: int) -> int:
+        return seed_for(self._seed, "samples", row)
