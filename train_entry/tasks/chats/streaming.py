@@ -42,7 +42,10 @@ class ResponseStream:
         # The decoder writes U+FFFD for the first bytes of a character.
         text = self._parser.written_text(ids)[0].rstrip("\ufffd")
         _, rest = self._reasoning.split(text, self._reasoning.are_open_after(self._prompt), is_cut=True)
-        if self._call_opening and (call := self._call_opening.search(rest)):
+        # An answer's marker may begin as that of a call does.
+        openings = (regex.match(rf"\s*{marker_pattern(each.opening)}", rest) for each in self._parser.format.answer)
+        start = max((each.end() for each in openings if each and each[0].strip()), default=0)
+        if self._call_opening and (call := self._call_opening.search(rest, start)):
             text = text[: len(text) - len(rest) + call.start()]
         while (end := self._start_of_marker(text)) < len(text):
             text = text[:end]

@@ -11,7 +11,7 @@ from tests.train_entry.tasks.chats.test_every_template import OWN, TRL, chat_of
 from train_entry import InputError
 from train_entry.tasks.chats.format import ChatFormat
 from train_entry.tasks.chats.keys import ChatData, ChatModel
-from train_entry.tasks.chats.responses import ResponseParser
+from train_entry.tasks.chats.responses import THINK, ResponseParser
 from train_entry.tasks.chats.streaming import ResponseStream
 from train_entry.tasks.chats.template_choice import choose_template
 
@@ -44,8 +44,11 @@ def test_every_kind_of_turn_streams_as_it_is_parsed(template):
         except InputError:
             continue
         response, (reasoning, answer), early = streamed(chats.parser, written.reference, written.prompt)
-        assert (reasoning, answer.strip()) == (response.reasoning or "", response.answer.strip()), name
-    assert early[0] == reasoning and early[1].strip().startswith("a < b, é 🌊 and so")
+        # If a prompt opens the reasoning and the model never closes it, only its end shows that it was the answer.
+        is_never_closed = THINK.are_open_after(written.prompt) and THINK.closing not in written.reference
+        expected = response.answer if is_never_closed else response.reasoning or ""
+        assert (reasoning, answer.strip()) == (expected, response.answer.strip()), name
+    assert early[0] == reasoning and early[not is_never_closed].strip().startswith("a < b, é 🌊 and so")
 
 
 @pytest.mark.parametrize(
