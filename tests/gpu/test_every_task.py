@@ -6,7 +6,7 @@ import pytest
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from tests.promises.test_sharding import without_dropout
-from tests.support.cases import CASES
+from tests.support.cases import CASES, SHARDABLE
 from tests.support.gpu import current_gpu, simulated_gpu
 from tests.support.inference import exporting_here, printed
 from tests.support.jobs.scripted_pods import train_with_a_newcomer
@@ -57,7 +57,7 @@ def losses(output):
         pytest.param(task, mode, marks=() if (task, mode) in IN_CI else pytest.mark.long)
         for task in CASES
         for mode in MODES
-        if not ("shard" in MODES[mode] and task.endswith("qlora"))
+        if task in SHARDABLE or "shard" not in MODES[mode]
     ],
 )
 def test_a_run_moves_between_one_gpu_two_and_a_job_with_a_newcomer_and_then_predicts(make, tmp_path, task, mode):

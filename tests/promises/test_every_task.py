@@ -9,9 +9,9 @@ from tests.support.training import drawn_batches, fit, folder_of, history, outco
 from train_entry import Callback, Trainer, load_experiment
 
 
-def for_tasks(*in_ci):
+def for_tasks(*in_ci, among=CASES):
     """Runs a test on every task in `make test-long`, and on these in CI."""
-    cases = [pytest.param(name, marks=() if name in in_ci else pytest.mark.long) for name in CASES]
+    cases = [pytest.param(name, marks=() if name in in_ci else pytest.mark.long) for name in among]
     return pytest.mark.parametrize("task", cases)
 
 

@@ -9,6 +9,7 @@ import torch
 
 from tests.promises.test_every_task import for_tasks, numbers
 from tests.promises.test_exact import exact
+from tests.support.cases import SHARDABLE
 from tests.support.models.language_models import tiny_language_model
 from tests.support.processes import on_ranks
 from tests.support.shared import CHECKOUT
@@ -43,7 +44,7 @@ def assert_follows(output, expected, tolerance=1e-4):
         assert numbers(row) == pytest.approx(numbers(same), rel=10 * tolerance, abs=tolerance)
 
 
-@for_tasks()  # in CI, the exact language model makes such a move
+@for_tasks(among=SHARDABLE)  # in CI, the exact language model makes such a move
 def test_a_run_that_moves_from_three_shards_to_two_and_to_none_follows_an_unsharded_one(make, tmp_path, task):
     values = without_dropout(make(task, val=2))  # fewer examples than processes
     values["train"] = {"max_steps": 50, "batch_size": 5, "micro_batches": 3, "clip_norm": 1.0}  # 22 = 4 * 5 + 2
@@ -142,7 +143,7 @@ def resume_sharded(values, whole):
     return stops
 
 
-@for_tasks("own_task")
+@for_tasks("own_task", among=SHARDABLE)
 def test_a_sharded_run_resumes_bit_for_bit(make, tmp_path, task):
     values = make(task)
     assert on_ranks(2, resume_sharded, values, str(tmp_path / "whole")) == [[1, 3, 5]] * 2

@@ -171,6 +171,13 @@ def with_lora(plain, **keys):
     return values
 
 
+def with_muon(plain):
+    def values(folder, model, val):
+        return plain(folder, model, val) | {"optimizer": {"type": "muon", "lr": 0.01, "weight_decay": 0.01}}
+
+    return values
+
+
 def own_task(folder, model, val):
     data = {"limit": TRAIN_EXAMPLES + val, "val_fraction": val / (TRAIN_EXAMPLES + val)}
     return {
@@ -206,7 +213,12 @@ CASES = {
     "regression_with_lora": with_lora(regression),
     "tagging_with_lora": with_lora(tagging),
     "masked_lm_with_lora": with_lora(masked_lm),
+    "classification_with_muon": with_muon(classification),
+    "causal_lm_with_lora_and_muon": with_muon(with_lora(causal_lm, added_tokens=["london"])),
 }
+
+
+SHARDABLE = [name for name in CASES if not name.endswith(("qlora", "muon"))]
 
 
 def case(name, folder, model, val=VAL_EXAMPLES):

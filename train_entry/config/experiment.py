@@ -80,11 +80,12 @@ class Experiment(Section):
 
     def _check_optimizer_can_shard(self) -> None:
         name = self.optimizer.type
-        if name not in OPTIMIZERS:
+        if not self.optimizer.can_shard:
+            needs = "needs their shapes" if name in OPTIMIZERS else "may need their shapes or norms"
             raise KeyProblem(
                 "train.shard",
-                f"an optimizer then sees flat pieces of the weights, and {name} may need their shapes or norms. "
-                "Choose a built-in optimizer, or remove the key.",
+                f"an optimizer then sees flat pieces of the weights, and {name} {needs}. "
+                "Choose another, such as adamw, or remove the key.",
             )
         if self.train.exact and self.train.thread_count != 1 and name not in FUSED_OPTIMIZERS:
             raise KeyProblem(

@@ -1,6 +1,6 @@
 """The `optimizer` and `schedule` sections. Each type has its own keys."""
 
-from typing import Annotated, Self
+from typing import Annotated, ClassVar, Self
 
 from pydantic import ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
@@ -13,6 +13,9 @@ Decay = Annotated[float, Field(gt=0, le=1)]
 
 class Optimizer(Section):
     """The keys that every optimizer has."""
+
+    can_shard: ClassVar[bool] = True
+    """Whether it updates each number by itself, and so can take flat pieces of the weights."""
 
     type: str = "adamw"
     lr: PositiveFloat = 1e-3
@@ -41,6 +44,19 @@ class Adam(Radam):
     amsgrad: bool = False
 
 
+class Muon(Radam):
+    """Muon for the hidden matrices. AdamW trains the other weights, with `betas` and `eps`."""
+
+    can_shard = False
+
+    muon_lr: PositiveFloat | None = None
+    """The peak rate of the hidden matrices, if not `lr`. Their updates are scaled to the size of AdamW's."""
+    momentum: BelowOne = 0.95
+    nesterov: bool = True
+    ns_steps: Annotated[int, Field(ge=1, lt=100)] = 5
+    """The Newton-Schulz iterations that orthogonalize an update."""
+
+
 class Adagrad(Optimizer):
     lr_decay: NonNegativeFloat = 0
     initial_accumulator_value: NonNegativeFloat = 0
@@ -64,6 +80,7 @@ class OwnOptimizer(Optimizer):
     """An optimizer of the user's own. `type` is module:Class, and the other keys are its arguments."""
 
     model_config = ConfigDict(extra="allow")
+    can_shard = False
 
 
 FUSED_OPTIMIZERS = ("sgd", "adam", "adamw")
@@ -71,6 +88,7 @@ OPTIMIZERS: dict[str, type[Optimizer]] = {
     "sgd": Sgd,
     "adam": Adam,
     "adamw": Adam,
+    "muon": Muon,
     "radam": Radam,
     "adagrad": Adagrad,
     "adadelta": Adadelta,

@@ -7,7 +7,6 @@ from typing import Any
 
 from launcher.actions.checking.memory import Estimate
 from launcher.manifests.pod import quantity_bytes
-from train_entry.config.optimization import OPTIMIZERS
 from train_entry.models.config import Lora
 from train_entry.models.memory.footprint import in_gib
 
@@ -59,7 +58,7 @@ def _remedies(estimate: Estimate, fits: Callable[[Changes], bool]) -> Iterator[C
     is_sharded = experiment.train.shard != "none"
     in_four_bits = models[-1] | {"model.dtype": "nf4"} | ({"train.shard": "none"} if is_sharded else {})
     recompute = {} if footprint.recomputes_all else {"train.gradient_checkpointing": True}
-    can_shard = experiment.optimizer.type in OPTIMIZERS and not footprint.four_bit_weights
+    can_shard = experiment.optimizer.can_shard and not footprint.four_bit_weights
     shardings = [{"train.shard": name} for name in ("node", "all") if can_shard]
     wider = [each for each in shardings if _changed(estimate, each).footprint.shards > footprint.shards]
     for model in models:

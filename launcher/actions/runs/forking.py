@@ -36,7 +36,7 @@ _SOURCE_KEYS = ("model.pretrained", "model.revision", "model.tokenizer", "train.
 _CHANGEABLE = {
     "train": "epochs max_steps batch_size max_tokens micro_batches shuffle clip_norm clip_value exact threads compile "
     "gradient_checkpointing",
-    "optimizer": "lr weight_decay betas eps",
+    "optimizer": "lr muon_lr weight_decay betas eps",
     "validation": "every_steps batch_size patience on_train scorers",
     "model": "dropout class_weights",
 }

@@ -9,7 +9,8 @@ from fractions import Fraction
 import pytest
 from safetensors.numpy import load_file
 
-from tests.support.models.chat_templates import trl_templates
+from tests.support.models.chat_templates import tokenizer_for, trl_templates
+from tests.support.models.language_models import tiny_language_model
 from tests.support.processes import on_ranks, podtrain, write_experiment
 from tests.support.tasks import own_scorers
 from tests.support.tasks.decoders import chat, decoder, experiment  # noqa: F401
@@ -89,13 +90,14 @@ def test_the_reward_functions_of_trl_work_unchanged(experiment, module, monkeypa
 
 
 @long
-def test_a_tool_call_comes_parsed(experiment, monkeypatch):  # noqa: F811
+def test_a_tool_call_comes_parsed(experiment, tmp_path, monkeypatch):  # noqa: F811
     calls = [{"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}]
     answer = {"role": "assistant", "content": "", "tool_calls": calls}
     tools = [{"type": "function", "function": {"name": "add", "parameters": {}}}]
     (template,) = (file.read_text() for file in trl_templates() if file.stem == "qwen3")
-    values = experiment([{"messages": [*chat("add"), answer], "tools": tools}], template=template)
-    with Trainer(load_experiment(values | scorers("recorded"), {"model.added_tokens": ["<|im_end|>"]})) as trainer:
+    model = tiny_language_model(tmp_path / "model", tokenizer=tokenizer_for(template), max_position_embeddings=2048)
+    values = experiment([{"messages": [*chat("add"), answer], "tools": tools}], model)
+    with Trainer(values | scorers("recorded")) as trainer:
 
         def perfect(_, prompts):
             return [Generated(trainer.task.tokenizer.encode(prompts.references[0], add_special_tokens=False), "stop")]

@@ -70,7 +70,7 @@ class Footprint:
     has_lora: bool
     frozen_bytes: int
     is_16_bit: bool
-    optimizer_states: int
+    optimizer_states: float
     is_exact: bool
     recomputed_layers: int
     """Where the memory decides, these are all: the run then needs no more, and uses what is spare."""
@@ -93,7 +93,7 @@ class Footprint:
             has_lora=bool(keys["lora"]),
             frozen_bytes=2 if keys["lora"] and build.base_dtype(keys["dtype"]) == "bf16" else 4,
             is_16_bit=build.precision != "fp32",
-            optimizer_states=_optimizer_states(dict(experiment.optimizer)),
+            optimizer_states=_optimizer_states(dict(experiment.optimizer), sizes, bool(keys["lora"])),
             is_exact=train.exact,
             recomputed_layers=train.recomputed_layers(sizes.layers),
             shards=shards,
@@ -231,7 +231,9 @@ def in_gib(size: float) -> str:
     return f"{size / GIB:,.1f} GiB"
 
 
-def _optimizer_states(keys: Mapping[str, Any]) -> int:
+def _optimizer_states(keys: Mapping[str, Any], sizes: ModelSizes, has_lora: bool) -> float:
     """Returns how many numbers the optimizer keeps for each weight. One of the user's own is taken to be like Adam."""
+    if keys["type"] == "muon":  # which keeps one for the blocks' matrices, and leaves the rest to AdamW
+        return 1 if has_lora else 1 + min(1, sizes.weights_outside_blocks / max(1, sizes.trained_weights))
     always = {"sgd": 0, "adagrad": 1, "rmsprop": 1}.get(keys["type"], 2)
     return always + sum(bool(keys.get(name)) for name in ("momentum", "amsgrad", "centered"))

@@ -45,6 +45,8 @@ def join(replica: Replica, ranks: Ranks, session: Session) -> TrainingLoop:
     progress.platform = (progress.platform or platforms[0]) if platforms else None
     if progress.platform:
         warn_of_other_platforms(progress.platform, platforms)
+    elif experiment.optimizer.type == "muon":
+        _warn_of_drifting_copies(ranks.all_gather_values(describe_platform(context.device)))
     learning_rate = _learning_rate(loaded, progress.warmup_steps, replica.total_steps)
     if progress.step == 0:
         loaded.task.check_data(loaded.splits)
@@ -147,6 +149,16 @@ def _choose_best_anew(selection: ModelSelection, replica: Replica, ranks: Ranks)
         copy,
     )
     selection.forget_best()
+
+
+def _warn_of_drifting_copies(platforms: list[str]) -> None:
+    """Each rank makes Muon's update by itself, in bf16, so only ranks of one kind keep the same weights."""
+    if len(kinds := sorted(set(platforms))) > 1:
+        log.warning(
+            "optimizer.type: muon rounds differently on %s, so the processes' copies of the model drift apart. "
+            "Keep the job on one kind of hardware, or use adamw.",
+            " and on ".join(kinds),
+        )
 
 
 def _learning_rate(loaded: Loaded, warmup: int, steps: int) -> LearningRate:
