@@ -1,4 +1,4 @@
-"""The launcher is the user's side of podtrain. Its `render`, `submit` and `suspend` serve notebooks and pipelines."""
+"""The launcher is the user's side of podtrain. Its functions, such as `submit`, serve notebooks and pipelines."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -6,13 +6,15 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from launcher.actions.jobs.stored_step import Suspension
     from launcher.actions.jobs.suspending import suspend
+    from launcher.actions.runs.downloading import download
     from launcher.actions.submitting.job_plan import Submission
     from launcher.actions.submitting.submission import submit
     from launcher.rendering import render
 
-__all__ = ["Submission", "Suspension", "render", "submit", "suspend"]
+__all__ = ["Submission", "Suspension", "download", "render", "submit", "suspend"]
 
 _MODULES = {
+    "download": "actions.runs.downloading",
     "render": "rendering",
     "submit": "actions.submitting.submission",
     "Submission": "actions.submitting.job_plan",

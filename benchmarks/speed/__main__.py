@@ -16,7 +16,7 @@ from train_entry.distributed.devices import has_bf16
 TRAINING = ["wnut-ner", "wikitext-mlm", "banking77-classify", "gsm8k-lora", "gsm8k-qlora", "phoenix-t5"]
 """The workloads that train in bf16 if their name ends in `-bf16`."""
 NAMES = [*TRAINING, "emobank-probe", "distillation", "scaling", "start-up", "first-step", "predict"]
-NAMES += ["generation", "samples"]
+NAMES += ["generation", "samples", "merge", "merge-wide"]
 FOR_BF16 = ["gsm8k-lora-bf16", "gsm8k-qlora-bf16", "wnut-ner-bf16"]
 FOR_GPUS = ["bert-base"]
 
@@ -36,6 +36,8 @@ def main() -> None:
     if unknown := set(arguments.workloads) - {*NAMES, *FOR_GPUS, *(name + BF16 for name in TRAINING)}:
         parser.error(f"there is no workload {min(unknown)}")
     names = arguments.workloads or usual
+    if arguments.baseline:  # these have no figure but against their peer
+        names = [name for name in names if not name.startswith("merge")]
     if arguments.baseline and not (arguments.baseline / "launcher").is_dir():
         parser.error(f"{arguments.baseline} is no checkout of podtrain")
     experiments = Path(os.environ.get("PODTRAIN_SHARED", "../shared"), "experiments").absolute()

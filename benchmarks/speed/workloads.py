@@ -16,6 +16,7 @@ from benchmarks.speed.contenders import STEP, Contender, Workload, fresh_output,
 from benchmarks.speed.first_step import TINY_BERT, script_for, tiny_experiment
 from benchmarks.speed.generation import GenerationWorkload
 from benchmarks.speed.language_models import GROUPED, IN_ORDER, LanguageWorkload
+from benchmarks.speed.merging import SMOL_LM, MergeWorkload, wide_model
 from benchmarks.speed.prediction import PredictionWorkload, time_predictions
 from benchmarks.speed.report import Measured, Report
 from benchmarks.speed.turns import Runner, run_in_turn
@@ -129,6 +130,12 @@ class Bench:
     def samples(self) -> None:
         self._against_generators("samples", self.generation_workload(16, samples=8))
 
+    def merge(self) -> None:
+        self._against_peft("merge", SMOL_LM)
+
+    def merge_wide(self) -> None:
+        self._against_peft("merge-wide", wide_model(self.scratch / "wide"))
+
     def start_up(self) -> None:
         command = Path(sys.executable).with_name("podtrain")
         commands = {
@@ -165,6 +172,9 @@ class Bench:
         prompts = min(prompts, -(-self.rows // (samples or 1)))
         gsm8k = self.experiments.with_name("data") / "gsm8k"
         return GenerationWorkload(gsm8k, self.scratch, prompts, self.new_tokens, samples)
+
+    def _against_peft(self, name: str, pretrained: str) -> None:
+        self.report.add(name, MergeWorkload(pretrained, self.scratch).measure(self.rounds), (_OURS, "peft"))
 
     def _against_generators(self, name: str, work: GenerationWorkload) -> None:
         results = work.measure([{_OURS: work.podtrain()} | work.peers() for _ in range(self.rounds)])

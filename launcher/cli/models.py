@@ -118,8 +118,12 @@ def download(
     run: RunArgument,
     target: Annotated[str, typer.Argument(metavar="DIR", help="A folder that is new, empty, or an earlier download.")],
     merge: Annotated[
-        bool, typer.Option("--merge", help="Add a LoRA adapter into its base, for a plain model.")
+        bool, typer.Option("--merge", help="Export a plain model to serve or publish, with any adapter in its base.")
     ] = False,
+    dtype: Annotated[
+        Literal["fp32", "bf16", "fp16"] | None,
+        typer.Option(help="The export's type, by default the base's if that keeps the update. It implies --merge."),
+    ] = None,
     step: Step = None,
 ) -> None:
     """Fetch the best model, checked against its hashes."""
@@ -128,7 +132,7 @@ def download(
 
     source = locator.run_folder(run)
     folder = Location.parse(target, source.root.endpoint)
-    download_model(source, folder, merge, locator.overrides, _step(step))
+    download_model(source, folder, merge, locator.overrides, _step(step), dtype)
     print_columns([(folder,)])
 
 

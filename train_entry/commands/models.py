@@ -22,6 +22,7 @@ from train_entry.runs.folder import RunFolder
 from train_entry.runs.starting.identity import data_identity, is_same_value, model_identity
 from train_entry.runs.starting.pinning import pinned_path, with_pinned_data, with_stored_settings
 from train_entry.runs.weights.model_card import CARD, ModelCard
+from train_entry.runs.weights.withheld_paths import check_has_paths, with_known_paths
 from train_entry.scorers.finding import with_stored_scorers, without_scorers
 from train_entry.storage import Location
 from train_entry.storage.cache import local_folder
@@ -77,11 +78,11 @@ def find_model(request: ModelRequest, scratch: Path, labelled: bool) -> FoundMod
     return FoundModel(experiment, card, source, data, request.split, asked)
 
 
-def export_model(run: RunFolder, folder: Path, overrides: dict[str, Any], step: Step | None, merge: bool) -> None:
-    """Has another process write a checkpoint's model, or a merged one, to an empty folder."""
-    kept_step = None if step is None else run.kept_step(step, "--step")
+def export_model(run: RunFolder, folder: Path, overrides: dict[str, Any], step: Step) -> None:
+    """Has another process write a checkpoint's model to an empty folder."""
+    kept_step = run.kept_step(step, "--step")
     model = ModelRequest(run=run.root.url, endpoint=run.root.endpoint, overrides=overrides, step=kept_step)
-    request = model.model_dump() | {"folder": str(folder), "merge": merge}
+    request = model.model_dump() | {"folder": str(folder)}
     command = [sys.executable, "-P", "-m", "train_entry.commands.exporting", json.dumps(request)]
     # The process is killed if this one is stopped, so its temporary files lie in a folder that this one removes.
     with scratch_folder() as temporary:
@@ -138,14 +139,16 @@ def _trained(request: ModelRequest, scratch: Path, labelled: bool) -> tuple[Expe
         if not run.exists():
             raise InputError(f"--step: {root} is a model, and has no checkpoints. Name its run.")
         scratch.mkdir(parents=True)
-        export_model(run, scratch, request.overrides, request.step, merge=False)
+        export_model(run, scratch, request.overrides, request.step)
     elif run.exists():
         run.models.fetch(Location(str(scratch)))
     folder = scratch if run.exists() else local_folder(root)
     card = ModelCard.required(Location(str(folder / CARD)))
     # The run's own file has the paths of its latest start, and the card those of the start that found the best.
-    values = run.experiment_values() if run.exists() else card.experiment
+    values = run.experiment_values() if run.exists() else with_known_paths(card.experiment)
     experiment = with_stored_settings(stored_experiment(values, root, request.overrides), card.revisions, card.build)
+    if not request.data and not run.exists():
+        check_has_paths(values, request.overrides, root)
     if labelled:
         experiment = with_stored_scorers(experiment, values, request.overrides, run.exists())
     if experiment.data.val_fraction and labelled and not request.data:

@@ -35,6 +35,20 @@ class Recipe:
     """What to raise if the tensor is changed."""
 
 
+@dataclass(frozen=True, eq=False)
+class Copy:
+    """The recipe of a cast, a clone, a stack or a concatenation. `meta` has the result's shape."""
+
+    func: Any
+    arguments: Any
+    keywords: Any
+    meta: Tensor
+
+    def __call__(self) -> Tensor:
+        values: Tensor = self.func(*map_tensors(self.arguments, values_of), **self.keywords)
+        return values
+
+
 def _identity(values: Tensor) -> Tensor:
     return values
 
@@ -174,7 +188,7 @@ def _copy(func: Any, arguments: Any, keywords: Any) -> Deferred:
     meta = func(*map_tensors(arguments, _meta_of), **{key: item for key, item in keywords.items() if key != "device"})
     frozen = map_tensors(arguments, _snapshot)
     stored = source if func.overloadpacket is aten._to_copy and _is_mapped_matrix(source) else None
-    return Deferred(meta, source.device, Recipe(lambda: func(*map_tensors(frozen, values_of), **keywords), stored))
+    return Deferred(meta, source.device, Recipe(Copy(func, frozen, keywords, meta), stored))
 
 
 def _change(func: Any, tensor: Deferred, arguments: Any, keywords: Any) -> Deferred:

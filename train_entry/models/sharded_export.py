@@ -11,8 +11,8 @@ from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
-from train_entry.distributed.deferred import values_of
 from train_entry.distributed.tensor_header import header_for
+from train_entry.models.export.row_blocks import blocks_of
 from train_entry.models.rounding import with_rounded_matrices
 
 MOST_BYTES_IN_A_FILE = 5 * 10**9
@@ -25,9 +25,14 @@ def save_sharded(model: Any, folder: Path, rounds: bool = False) -> None:
     """
     model.save_pretrained(folder, state_dict={})
     (folder / SAFE_WEIGHTS_NAME).unlink(missing_ok=True)
-    tensors = _tensors_to_save(model)
-    # The weights are deferred, so this only records how to give them the names and the shapes of the hub's files.
-    tensors = revert_weight_conversion(model, with_rounded_matrices(model, tensors) if rounds else tensors)
+    tensors = tensors_to_save(model)
+    write_weights(model, with_rounded_matrices(model, tensors) if rounds else tensors, folder)
+
+
+def write_weights(model: Any, tensors: dict[str, Tensor], folder: Path) -> None:
+    """Writes the model's tensors as the hub's files have them, in several files with an index if they are large."""
+    # The weights are deferred, so this only records how to give them the names and the shapes of those files.
+    tensors = revert_weight_conversion(model, tensors)
     split = split_state_dict_into_shards_factory(
         tensors,
         get_storage_size=lambda tensor: tensor.nbytes,
@@ -42,7 +47,7 @@ def save_sharded(model: Any, folder: Path, rounds: bool = False) -> None:
         (folder / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
 
 
-def _tensors_to_save(model: Any) -> dict[str, Tensor]:
+def tensors_to_save(model: Any) -> dict[str, Tensor]:
     """Returns the state dict with each tied weight under one name. transformers restores the others on loading."""
     tensors = model.state_dict(keep_vars=True)
     ties = model.all_tied_weights_keys.items()
@@ -58,4 +63,5 @@ def _write(tensors: Mapping[str, Tensor], path: Path) -> None:
         # Matrices come in the order of their blocks, and the vectors of all blocks are gathered together.
         for name in sorted(places, key=lambda name: tensors[name].ndim > 1):
             file.seek(len(header) + places[name].start)
-            file.write(values_of(tensors[name]).cpu().reshape(-1).view(torch.uint8).numpy().data)
+            for block in blocks_of(tensors[name]):
+                file.write(block.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)

@@ -39,6 +39,8 @@ class ModelSource:
     """The experiment key that an error names when the hub does not give the model."""
     path: Location | None = None
     """The folder, URL or run that a local folder's files came from."""
+    is_streamed: bool = False
+    """Whether the model's matrices are deferred, and read from their files for each use. So are its base's."""
 
     @property
     def place(self) -> Location:
@@ -84,14 +86,20 @@ class ModelSource:
         Quantised weights are expanded to the option `dtype`.
         """
         from train_entry.distributed.autocasting import prepare_for_autocast
+        from train_entry.distributed.deferred import deferring_weights
+        from train_entry.models.export.stored import mapped_tensors, stored_tensors, weight_files
 
         self.reject_adapter()
         # On a GPU, transformers would swap layers for unpinned code from the hub, and fail where that is out of reach.
         options = {"use_kernels": False, "output_loading_info": True, **without_remote_code(cls), **options}
-        if quantization := self.quantization():
-            model, loading_info = self._load_expanded(cls, quantization, options)
-        else:
-            model, loading_info = cls.from_pretrained(str(self.folder(weights=True)), **options)
+        quantization = self.quantization()  # which may refuse the model before its weights are fetched
+        folder = self.folder(weights=True)
+        with deferring_weights() if self.is_streamed else contextlib.nullcontext():
+            if quantization or (self.is_streamed and weight_files(folder)):
+                tensors = stored_tensors(folder) if self.is_streamed else mapped_tensors(folder)
+                model, loading_info = self._load_tensors(cls, tensors, options)
+            else:
+                model, loading_info = cls.from_pretrained(str(folder), **options)
         prepare_for_autocast(model)
         return model, loading_info
 
@@ -120,7 +128,7 @@ class ModelSource:
         card = self.card()
         return card.build if card else BuildSettings()
 
-    def _load_expanded(self, cls: Any, quantization: Mapping[str, Any], options: dict[str, Any]) -> Any:
+    def _load_tensors(self, cls: Any, tensors: dict[str, Any], options: dict[str, Any]) -> Any:
         """Hands transformers the weights in place of their folder, and so also all else that it would read there."""
         import torch
         import transformers
@@ -132,10 +140,11 @@ class ModelSource:
             empty = model_from_config(cls, config)
         options |= {"config": empty.config}
         transposed = [name for name, module in empty.named_modules() if isinstance(module, transformers.Conv1D)]
-        options["state_dict"] = expanded_weights(self.folder(weights=True), quantization, options["dtype"], transposed)
+        if quantization := self.quantization():
+            tensors = expanded_weights(tensors, quantization, options["dtype"], transposed)
         if self.read_json("generation_config.json"):
             options["generation_config"] = self.load(transformers.GenerationConfig)
-        return type(empty).from_pretrained(None, **options)
+        return type(empty).from_pretrained(None, state_dict=tensors, **options)
 
     @functools.cached_property
     def _config_folder(self) -> Path:
@@ -161,9 +170,9 @@ def base_of(adapter: ModelSource, near: Sequence[Location]) -> Base:
     """Returns exactly the model that an adapter was trained on. `near` has further folders in which it may lie."""
     record = adapter.base_record()
     if record.commit:
-        return Base(ModelSource(record.name, record.commit, adapter.key), record)
+        return Base(ModelSource(record.name, record.commit, adapter.key, is_streamed=adapter.is_streamed), record)
     found = record.find([adapter.place, *near])
-    return Base(ModelSource(str(local_folder(found)), key=adapter.key, path=found), record)
+    return Base(ModelSource(str(local_folder(found)), None, adapter.key, found, adapter.is_streamed), record)
 
 
 def source_of(path: ModelPath, revisions: Mapping[str, str], key: str = "model") -> ModelSource:

@@ -177,7 +177,7 @@ def _may_change(key: str, experiment: Experiment) -> bool:
 def _copy_weights(parent: RunFolder, step: int, child: RunFolder, overrides: dict[str, Any]) -> Location:
     target = child.root / f"inputs/step-{step:08d}"
     with scratch_folder() as scratch:
-        export_model(parent, scratch, overrides, step, merge=False)
+        export_model(parent, scratch, overrides, step)
         _reset_as_fork(child, 0)
         for name in (source := Location(str(scratch))).walk():
             (target / name).copy_from(source / name)

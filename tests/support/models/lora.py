@@ -28,8 +28,8 @@ def logits_of(model, ids):
         return model.eval()(**inputs).logits.float()
 
 
-def downloaded(run, target, merge=False, step=None):
+def downloaded(run, target, merge=False, step=None, dtype=None):
     """Runs `download`, with the export in this process, which has imported transformers already."""
     with exporting_here():
-        download_model(folder_of(run), Location(str(target)), merge, step=step)
+        download_model(folder_of(run), Location(str(target)), merge, step=step, dtype=dtype)
     return target

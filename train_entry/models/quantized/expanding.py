@@ -10,13 +10,10 @@ import json
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from train_entry.distributed.deferred import Deferred, Recipe, is_deferring, values_of
 from train_entry.models.quantized.four_bits import Expansion, FourBits
@@ -54,13 +51,14 @@ class _InFourBits:
 
 
 def expanded_weights(
-    folder: Path, quantization: Mapping[str, Any], dtype: torch.dtype, transposed: Collection[str]
+    stored_tensors: Mapping[str, Any], quantization: Mapping[str, Any], dtype: torch.dtype, transposed: Collection[str]
 ) -> dict[str, Any]:
     """Returns the state dict that the checkpoint would have without quantisation. It reads no matrix yet.
 
+    `stored_tensors` has safetensors' handle of each tensor, or one that gives it deferred.
     `transposed` names the model's Conv1D layers, whose weights bitsandbytes stores as those of linear layers.
     """
-    weights = _stored_tensors(folder)
+    weights = dict(stored_tensors)
     in_four_bits = _take_four_bits(weights, dtype, transposed)
     for name, stored in list(weights.items()):
         if name.endswith("_blocks") and (plain := name.removesuffix("_blocks")) + "_scales" in weights:
@@ -88,7 +86,7 @@ def _take_four_bits(weights: dict[str, Any], dtype: torch.dtype, transposed: Col
         parts = {each: weights.pop(each)[...] for each in keys}
         codes, description = weights.pop(name)[...], json.loads(bytes(parts[key].tolist()))
         _check_sizes(name, codes, parts, description)
-        read, shape = functools.partial(FourBits.stored, codes, parts), tuple(description["shape"])
+        read, shape = functools.partial(_from_four_bits, codes, parts), tuple(description["shape"])
         is_transposed = any(f"{layer}.weight".endswith(name) for layer in transposed)
         taken[name] = _InFourBits(Expansion(read, shape, dtype, is_transposed))
     return taken
@@ -106,15 +104,6 @@ def _check_sizes(name: str, codes: Tensor, parts: Mapping[str, Tensor], descript
         raise ValueError(f"{name} is stored in 4 bits, and its codes or scales do not fit its shape.")
 
 
-def _stored_tensors(folder: Path) -> dict[str, Any]:
-    """Returns safetensors' handle of each tensor. Their values are mapped from the files, and so take no memory."""
-    index, names = folder / SAFE_WEIGHTS_INDEX_NAME, [SAFE_WEIGHTS_NAME]
-    if not (folder / SAFE_WEIGHTS_NAME).exists() and index.exists():
-        names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-    files = [safe_open(folder / name, "pt") for name in names]
-    return {name: file.get_slice(name) for file in files for name in list(file.keys())}
-
-
 def _scale_names(name: str, stored: Any) -> list[str]:
     """Returns the names that publishers give a weight's scale. Beside a wider weight, `scale` is the model's own."""
     module, _, last = name.rpartition(".")
@@ -122,8 +111,13 @@ def _scale_names(name: str, stored: Any) -> list[str]:
     return [f"{name}_scale_inv", *([f"{module}.scale", f"{module}.qscale_weight"] if has_8_bits else [])]
 
 
+def _from_four_bits(codes: Tensor, parts: Mapping[str, Tensor], device: torch.device) -> FourBits:
+    return FourBits.stored(values_of(codes), parts, device)
+
+
 def _from_fp8(codes: Tensor, scales: Tensor, block: Sequence[int] | None) -> Tensor:
     """Multiplies each block of a matrix, or of a stack of matrices, by its scale. The last blocks may be partial."""
+    codes, scales = values_of(codes), values_of(scales)
     scales = _powers_of_two(scales) if scales.dtype == torch.uint8 else scales.float()
     if scales.ndim < 2:  # one for each matrix
         scales = scales[..., None, None]
@@ -144,7 +138,7 @@ def _from_mxfp4(blocks: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
     pairs = torch.cartesian_prod(numbers, numbers).flip(1)
     matrices = (
         (pairs[codes.int()].flatten(-2) * _powers_of_two(exponents)[..., None]).flatten(-2).T.to(dtype)
-        for codes, exponents in zip(blocks, scales, strict=True)
+        for codes, exponents in zip(values_of(blocks), values_of(scales), strict=True)
     )
     return torch.stack(list(matrices))
 

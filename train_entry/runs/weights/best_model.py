@@ -120,20 +120,22 @@ class BestModelStore:
             file.matches(self.blobs / file.name) or file.matches(self.copy / name) for name, file in model.files.items()
         )
 
-    def fetch(self, target: Location, model: StoredModel | None = None) -> None:
-        """Copies `model`, or else the current one, to a folder. Nothing there is replaced until all is verified."""
+    def fetch(self, target: Location, model: StoredModel | None = None) -> StoredModel:
+        """Copies `model`, or else the current one, to a folder, and returns it. All is verified first."""
         try:
             if target.is_local:
                 target.path.mkdir(parents=True, exist_ok=True)
             with scratch_folder(target.path if target.is_local else None) as scratch:
                 staging = Location(str(scratch))
-                for name in weights_last(self._stage(staging, model).files):
+                fetched = self._stage(staging, model)
+                for name in weights_last(fetched.files):
                     if target.is_local:
                         (staging / name).move_to(target / name)
                     else:
                         (target / name).copy_from(staging / name)
         except OSError as error:
             raise InputError(f"Cannot write the model to {target}: {error.strerror or error}.") from error
+        return fetched
 
     def _stage(self, staging: Location, wanted: StoredModel | None) -> StoredModel:
         """Copies `wanted`, or else the current model, to `staging`, and returns the one that it copied.

@@ -8,6 +8,7 @@ from train_entry.config.section import ModelPath
 from train_entry.runs.build_settings import BuildSettings
 from train_entry.runs.folder import RunFolder
 from train_entry.runs.old_records import with_build_settings
+from train_entry.runs.weights.withheld_paths import with_known_paths
 from train_entry.storage import Location
 from train_entry.storage.records import Record
 
@@ -37,7 +38,7 @@ def experiment_behind(path: Location) -> dict[str, Any] | None:
     if run.exists():
         return run.experiment_values()
     card = ModelCard.read(path / CARD)
-    return card.experiment if card else None
+    return with_known_paths(card.experiment) if card else None
 
 
 def inherited_keys(teacher: ModelPath, student: dict[str, Any]) -> dict[str, Any]:

@@ -220,28 +220,33 @@ class TransformerTask(StreamingSpec, Task):
 
     def load_pretrained(self, path: ModelPath) -> Any:
         """Returns a model that was fine-tuned for this task, by podtrain or not, and loads its tokenizer."""
-        context, model_config, task = self.context, self.model_keys, self.experiment.task
+        context, model_config = self.context, self.model_keys
         source = self.trained_source(path)
         self.tokenizer = load_tokenizer(source, "model", model_config.tokenizer_class, **self.tokenizer_defaults)
         self.source, self.tokenizer_limit = source, self.tokenizer.model_max_length
         self.after_tokenizer_loaded(is_trained=True)
         # A user's subclass may read the weights, and use them outside autocast.
         is_only_run = context.is_for_inference and not self.experiment.has_own_task
-        if source.is_adapter:
-            base = self._base_of(source)
-            model = load_under_adapter(model_config, self.auto_class, source, base, task, context.build.precision)
-            self.add_parts(model, source)
-            self.loaded_adapter = load_adapter(model, base, self.auto_class, source.folder(weights=True), "model")
-        else:
-            rounds = is_only_run and context.precision == "bf16"
-            model = load_fine_tuned(model_config, self.auto_class, source, task, context.device if rounds else None)
-            self.add_parts(model, source)
+        model = self.load_weights(source, rounds=is_only_run and context.precision == "bf16")
         self._record_limits(model, ignore_tokenizer_limit=False)
         if is_only_run:
             prepare_for_inference(move_model(model, context.device), self.adaptations, context.autocast_dtype)
         # In 16 bits, an adapter must be scored with the rounding that it was trained with.
         elif context.is_for_inference or (source.is_adapter and context.autocast_dtype):
             use_kernels(model, self.adaptations.fast_path)
+        return model
+
+    def load_weights(self, source: ModelSource, rounds: bool = False) -> Any:
+        """Returns a trained model, and loads no tokenizer. With `rounds`, a whole model's matrices are in bf16."""
+        context, model_config, task = self.context, self.model_keys, self.experiment.task
+        if source.is_adapter:
+            base = self._base_of(source)
+            model = load_under_adapter(model_config, self.auto_class, source, base, task, context.build.precision)
+            self.add_parts(model, source)
+            self.loaded_adapter = load_adapter(model, base, self.auto_class, source.folder(weights=True), "model")
+        else:
+            model = load_fine_tuned(model_config, self.auto_class, source, task, context.device if rounds else None)
+            self.add_parts(model, source)
         return model
 
     def _set_origin(self, origin: ModelSource) -> None:

@@ -88,11 +88,11 @@ def test_an_upload_that_fails_leaves_the_earlier_download_on_a_store(tmp_path, r
     assert contents(target) == contents(Location.parse(tmp_path / "later/model")) != earlier
 
 
-def test_sigterm_to_a_merge_leaves_no_process_and_no_folder(make, tmp_path, monkeypatch):
+def test_sigterm_to_the_export_of_a_step_leaves_no_process_and_no_folder(make, tmp_path, monkeypatch):
     Trainer(values := with_lora(make()) | ONE_STEP).fit()
     (temporary := tmp_path / "tmp").mkdir()
     monkeypatch.setenv("TMPDIR", str(temporary))
-    with subprocess.Popen([*PODTRAIN, "download", values["output"], tmp_path / "merged", "--merge"]) as process:
+    with subprocess.Popen([*PODTRAIN, "download", values["output"], tmp_path / "merged", "--step=1"]) as process:
         (export,) = eventually(psutil.Process(process.pid).children)
         eventually(lambda: "train_entry.commands.exporting" in export.cmdline())
         process.send_signal(signal.SIGTERM)

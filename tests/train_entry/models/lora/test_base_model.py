@@ -5,8 +5,10 @@ import os
 import shutil
 import subprocess
 from pathlib import Path
+from unittest import mock
 
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
 from launcher.actions.runs.downloading import download_model
@@ -155,10 +157,11 @@ def test_an_adapter_and_its_merged_model_replace_each_other_and_nothing_else(val
         downloaded(run, tmp_path / "base", merge=True)
 
     fit(make(), {"output": tmp_path / "full", "train.epochs": 1})
-    assert files_in(downloaded(tmp_path / "full", tmp_path / "plain", merge=True)) == files_in(tmp_path / "full/model")
+    plain = downloaded(tmp_path / "full", tmp_path / "plain", merge=True)
+    torch.testing.assert_close(*(load_file(each / "model.safetensors") for each in (plain, tmp_path / "full/model")))
 
 
-def test_a_merge_that_fails_leaves_the_earlier_download_as_it_was(values, tmp_path, monkeypatch):
+def test_an_export_that_fails_leaves_the_earlier_download_as_it_was(values, tmp_path, monkeypatch):
     fit(values)
     before = files_in(downloaded(tmp_path / "run", tmp_path / "download"))
 
@@ -168,7 +171,10 @@ def test_a_merge_that_fails_leaves_the_earlier_download_as_it_was(values, tmp_pa
 
     monkeypatch.setattr(subprocess, "run", killed_halfway)
     with pytest.raises(PodtrainError, match="The export was killed"):
-        download_model(folder_of(tmp_path / "run"), Location(str(tmp_path / "download")), merge=True)
+        download_model(folder_of(tmp_path / "run"), Location(str(tmp_path / "download")), step="last")
+    monkeypatch.setattr("train_entry.models.sharded_export.blocks_of", mock.Mock(side_effect=OSError("disk full")))
+    with pytest.raises(PodtrainError, match="Cannot write the merged model: disk full"):
+        downloaded(tmp_path / "run", tmp_path / "download", merge=True)
     assert files_in(tmp_path / "download") == before
 
 

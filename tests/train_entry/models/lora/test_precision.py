@@ -18,18 +18,14 @@ ROWS = [{"prompt": "the cat", "completion": " runs"}, {"prompt": "a dog", "compl
 KEYS = {"model.lora": {"rank": 2, "dropout": 0.1}, "train.precision": "bf16", "train.max_steps": 2, "data.val": None}
 
 
-@pytest.mark.parametrize("lr", [1e-5, pytest.param(0.1, marks=pytest.mark.long)])
-def test_a_merged_model_loads_in_fp32_and_the_merge_says_if_bf16_would_lose_the_update(
-    tmp_path, experiment, caplog, lr
-):
+def test_a_model_that_was_trained_in_bf16_is_merged_in_the_type_that_its_base_is_stored_in(tmp_path, experiment):
     values = experiment(ROWS, vision_model(tmp_path / "base"))
-    model = trained(values, KEYS | {"optimizer.lr": lr, "model.added_tokens": ["zebra"]}).model
+    model = trained(values, KEYS | {"model.added_tokens": ["zebra"]}).model
     kinds = {(weight.requires_grad, weight.dtype) for weight in model.parameters()}
     assert kinds == {(True, torch.float32), (False, torch.bfloat16)}
     plain = with_transformers(downloaded(tmp_path / "run", tmp_path / "plain", merge=True))
     assert {weight.dtype for weight in plain.parameters()} == {torch.float32}
     assert "bfloat16" not in (tmp_path / "plain/config.json").read_text()
-    assert ("the rounding error would be" in caplog.text) == (lr == 1e-5)
 
 
 @pytest.mark.long

@@ -1,0 +1,1 @@
+"""`download --merge` writes a folder to serve from or to publish."""
