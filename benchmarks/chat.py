@@ -45,7 +45,7 @@ def timed(command: list[str]) -> list[float]:
             os.write(chat.stdin.fileno(), f"{message}\n".encode())
             text = os.read(chat.stdout.fileno(), 1 << 16)
             first = time.perf_counter()
-            while b"[The answer is cut" not in text:
+            while not (b"[The answer is cut" in text and text.endswith(b"]\n")):
                 more = os.read(chat.stdout.fileno(), 1 << 16)
                 assert more, text.decode()
                 text += more

@@ -6,14 +6,16 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from launcher.actions.jobs.stored_step import Suspension
     from launcher.actions.jobs.suspending import suspend
+    from launcher.actions.runs.chatting import chat
     from launcher.actions.runs.downloading import download
     from launcher.actions.submitting.job_plan import Submission
     from launcher.actions.submitting.submission import submit
     from launcher.rendering import render
 
-__all__ = ["Submission", "Suspension", "download", "render", "submit", "suspend"]
+__all__ = ["Submission", "Suspension", "chat", "download", "render", "submit", "suspend"]
 
 _MODULES = {
+    "chat": "actions.runs.chatting",
     "download": "actions.runs.downloading",
     "render": "rendering",
     "submit": "actions.submitting.submission",

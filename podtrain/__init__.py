@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from train_entry import *  # noqa: F403
 else:
     # These are spelled out so that training never imports `launcher`, which a user's own launcher.py would hide.
-    _LAUNCHER_NAMES = ["Submission", "Suspension", "download", "render", "submit", "suspend"]
+    _LAUNCHER_NAMES = ["Submission", "Suspension", "chat", "download", "render", "submit", "suspend"]
     __all__ = [*train_entry.__all__, *_LAUNCHER_NAMES]
 
     def __getattr__(name: str) -> Any:

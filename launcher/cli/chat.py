@@ -4,8 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from launcher.cli.models import Model, Step
-from launcher.cli.models import _step as parsed_step
+from launcher.cli.models import Model, Step, parsed_step
 from launcher.cli.options import RunArgument, with_locator
 
 if TYPE_CHECKING:

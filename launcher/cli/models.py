@@ -132,7 +132,7 @@ def download(
 
     source = locator.run_folder(run)
     folder = Location.parse(target, source.root.endpoint)
-    download_model(source, folder, merge, locator.overrides, _step(step), dtype)
+    download_model(source, folder, merge, locator.overrides, parsed_step(step), dtype)
     print_columns([(folder,)])
 
 
@@ -158,7 +158,7 @@ def fork(
     # The other keys are the new run's, and must not change which run RUN is.
     for_parent = {key: value for key, value in changes.items() if key == "storage.endpoint_url"}
     parent = replace(locator, overrides=for_parent, needs_cluster=on_cluster).run_folder(run)
-    with forking.starting_fork(parent, name, _step(step), changes, weights_only) as experiment:
+    with forking.starting_fork(parent, name, parsed_step(step), changes, weights_only) as experiment:
         if not on_cluster:
             train_here(experiment, procs)
 
@@ -175,7 +175,8 @@ def _check_flags_of_cluster(on_cluster: bool, procs: int | None, wait: bool) -> 
         raise InputError("--wait is for a job. Add --cluster.")
 
 
-def _step(text: str | None) -> Any:
+def parsed_step(text: str | None) -> Any:
+    """Returns the value of `--step`: a number, "last" or None."""
     if text is None or text == "last":
         return text
     if not (text.isascii() and text.isdecimal() and len(text) < 20):
@@ -186,16 +187,7 @@ def _step(text: str | None) -> Any:
 def _request(
     run: str, locator: "Locator", data: str | None, model: str | None, split: Split, step: str | None
 ) -> "ModelRequest":
-    from train_entry.commands.models import ModelRequest
     from train_entry.storage import Location
 
-    root = Location(run) if model else locator.model(run)
-    return ModelRequest(
-        run=root.url,
-        endpoint=root.endpoint,
-        overrides=dict(locator.overrides),
-        data=data and Location.parse(data).escaped(),
-        model=model,
-        split=split,
-        step=_step(step),
-    )
+    request = locator.model_request(run, model, parsed_step(step))
+    return request.model_copy(update={"data": data and Location.parse(data).escaped(), "split": split})

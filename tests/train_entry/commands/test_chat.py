@@ -11,14 +11,13 @@ import sys
 
 import pytest
 
-from launcher.actions.runs.chatting import chat
 from launcher.cli import app
+from podtrain import InputError, chat
 from tests.support.cases import case
 from tests.support.models.chat_templates import HARDER_ROWS, OWN_TEMPLATES, ROWS, TOOLS, asked, tokenizer_for
 from tests.support.models.language_models import tiny_language_model
 from tests.support.processes import PODTRAIN
 from tests.support.training import fit
-from train_entry import InputError
 
 QUESTIONS = ["the red cat", "ada runs in paris", "not"]
 
