@@ -33,5 +33,6 @@ def chat(
     if step not in (None, "last") and type(step) is not int:
         raise InputError(f"step: expected a step's number or 'last', not {quoted(step)}.")
     with advising_in_python(_ARGUMENTS):
-        request = Locator(overrides or {}, context, namespace).model_request(str(run), model and str(model), step)
+        locator = Locator(overrides or {}, context, namespace)
+        request = locator.model_request(str(run), str(model) if model else None, step)
         return open_conversation(request, system, tools)

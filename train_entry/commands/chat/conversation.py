@@ -92,7 +92,8 @@ class Conversation:
 
     def _generate(self, prompt: list[int], on_text: OnText) -> tuple[Response, FinishReason]:
         parser = self._generator.parser
-        stream, so_far = ResponseStream(parser, prompt, on_text), []
+        stream = ResponseStream(parser, prompt, on_text)
+        so_far: list[int] = []
 
         def on_ids(ids: list[int]) -> None:
             so_far[:] = ids
