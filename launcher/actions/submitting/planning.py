@@ -8,7 +8,7 @@ from launcher.actions.jobs.drift import describe_drift
 from launcher.actions.jobs.endings import find_ending, get_if_in_progress
 from launcher.actions.jobs.guard import Guard, owner_of
 from launcher.actions.submitting.job_plan import JobPlan, plan_job, shared_folder
-from launcher.actions.submitting.uploads import plan_upload
+from launcher.actions.submitting.uploads import plan_upload, with_local_base
 from launcher.cluster.client import Kubernetes, Rejected
 from launcher.cluster.jobs import ClusterJob, find_jobs, job_reference, output_of_job
 from launcher.manifests.kinds.registry import KINDS
@@ -24,7 +24,6 @@ from train_entry.errors import InputError, Refused
 from train_entry.runs.attempts import Owner, Reset
 from train_entry.runs.build_settings import BuildSettings
 from train_entry.runs.folder import RunFolder
-from train_entry.runs.starting.adapter_bases import with_named_base
 from train_entry.runs.starting.admission import admit, check_process_count, stored_micro_batches
 from train_entry.runs.starting.identity import input_files
 from train_entry.runs.starting.inputs import check_inputs_are_apart
@@ -65,10 +64,7 @@ def plan_submission(
     keeps_owner: bool = False,
 ) -> SubmissionPlan:
     """Checks an experiment that has the site defaults already. The user becomes its owner, unless `keeps_owner`."""
-    if (origin := experiment.train.init_from) and origin.is_local and not origin.on_hub:
-        named = with_named_base(experiment, {})
-        if (base := getattr(named.model, "pretrained", None)) and not base.on_hub:
-            experiment = named  # so that a base which lies here is uploaded with its adapter
+    experiment = with_local_base(experiment)
     mounts, restarts = Mounts(experiment), overwrite or from_step is not None
     _check_experiment(experiment, mounts, overwrite)
     job = ClusterJob(cluster, job_reference(experiment, cluster))

@@ -11,6 +11,7 @@ from train_entry.config.section import ModelPath, NamedPath, PathKey, with_paths
 from train_entry.console import log
 from train_entry.errors import InputError
 from train_entry.runs.folder import RunFolder
+from train_entry.runs.starting.adapter_bases import with_named_base
 from train_entry.runs.starting.identity import input_files
 from train_entry.runs.weights.base_model import BASE_RECORD, copy_base_along
 from train_entry.runs.weights.best_model import StoredModel
@@ -80,6 +81,16 @@ def plan_upload(named: NamedPath, output: Location) -> Upload:
     else:
         target = folder.as_literal() / posixpath.relpath(path.url, origin.url)
     return Upload(named.key, path, folder, sizes, origin, target)
+
+
+def with_local_base(experiment: Experiment) -> Experiment:
+    """Returns the experiment with the folder that a local adapter of peft's names as its base among its inputs."""
+    origin = experiment.train.init_from
+    if not (origin and origin.is_local) or origin.on_hub:
+        return experiment
+    named = with_named_base(experiment, {})
+    base = getattr(named.model, "pretrained", None)
+    return named if isinstance(base, ModelPath) and not base.on_hub else experiment
 
 
 def with_uploads(experiment: Experiment, uploads: Iterable[Upload]) -> Experiment:

@@ -67,6 +67,10 @@ _SIZES |= {
     | {"linear_key_head_dim": 4, "linear_value_head_dim": 4}
     | {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.5}},
 }
+_OF_GEMMA4_ALONE = ("per_layer", "expert", "moe")
+_SIZES["gemma4_unified_text"] = {
+    key: value for key, value in _SIZES["gemma4_text"].items() if not any(part in key for part in _OF_GEMMA4_ALONE)
+}
 _SIZES["qwen3_5_moe_text"] = (
     _SIZES["qwen3_5_text"] | _EXPERTS | {"num_experts_per_tok": 2, "shared_expert_intermediate_size": 8}
 )
@@ -76,6 +80,10 @@ _QWEN_TOWER = _TOWER | {"out_hidden_size": 16, "num_position_embeddings": 4}
 _MULTIMODAL = {
     "gemma3": ("gemma3_text", _TOWER | {"image_size": 32}),
     "gemma4": ("gemma4_text", _TOWER | {"num_key_value_heads": 2, "head_dim": 4, "position_embedding_size": 4}),
+    "gemma4_unified": (
+        "gemma4_unified_text",
+        {"patch_size": 2, "mm_embed_dim": 8, "mm_posemb_size": 4, "output_proj_dims": 8},
+    ),
     "mistral3": ("ministral3", _TOWER | {"image_size": 4, "head_dim": 4}),
     "qwen3_5": ("qwen3_5_text", _QWEN_TOWER),
     "qwen3_5_moe": ("qwen3_5_moe_text", _QWEN_TOWER),
@@ -109,23 +117,27 @@ def long_rope(original_length):
     return original | {"rope_parameters": rope, "num_attention_heads": 2}
 
 
-def language_model(architecture, vocabulary_size=400, **config):
-    """Returns a model of a few layers with random weights. `config` overrides its sizes, or those of its decoder."""
+def language_model(architecture, vocabulary_size=400, outer=None, **config):
+    """Returns a model of a few layers with random weights. `config` overrides its sizes, or those of its decoder.
+
+    `outer` has further keys for the config around a decoder's, in a model that also takes images.
+    """
     import torch
     import transformers
 
     special = {"vocab_size": vocabulary_size, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
     decoder, tower = _MULTIMODAL.get(architecture, (architecture, None))
+    decoder = config.pop("model_type", decoder)
     hf_config = transformers.AutoConfig.for_model(decoder, **special | _SIZES.get(decoder, _DECODER_SIZES) | config)
     auto = transformers.AutoModelForSeq2SeqLM if hf_config.is_encoder_decoder else transformers.AutoModelForCausalLM
     if tower:
         parts = {"text_config": hf_config, "vision_config": dict(tower)}
         shared = {name: getattr(hf_config, name) for name in ("tie_word_embeddings", "initializer_range")}
-        hf_config = transformers.AutoConfig.for_model(architecture, **parts, **shared)
+        hf_config = transformers.AutoConfig.for_model(architecture, **parts, **shared | (outer or {}))
         auto = transformers.AutoModelForImageTextToText
     torch.manual_seed(0)
     model = auto.from_config(hf_config)
-    if decoder == "gemma4_text":  # it has no other scale on its scores
+    if decoder.startswith("gemma4"):  # it has no other scale on its scores
         for attention in (layer.self_attn for layer in model.get_decoder().layers):
             attention.q_norm.weight.detach().fill_(attention.head_dim**-0.5)
     return model

@@ -25,6 +25,7 @@ PACKED_DECODERS = (
     "gemma2",
     "gemma3_text",
     "gemma4_text",
+    "gemma4_unified_text",
     "gpt2",
     "gpt_neox",
     "gpt_oss",
@@ -45,7 +46,7 @@ PACKED_DECODERS = (
     *LINEAR_ATTENTION_DECODERS,
 )
 """The model types whose tokens meet in attention alone, and which tell the attention function all about their mask."""
-PACKED_MULTIMODAL = ("gemma3", "gemma4", "mistral3", "qwen3_5", "qwen3_5_moe")
+PACKED_MULTIMODAL = ("gemma3", "gemma4", "gemma4_unified", "mistral3", "qwen3_5", "qwen3_5_moe")
 """The model types that also take images, and hand a packed text on to their decoder as it is."""
 
 

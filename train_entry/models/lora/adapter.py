@@ -30,6 +30,7 @@ from train_entry.models.lora.token_rows import (
     store_tables_whole,
     table_names,
 )
+from train_entry.models.quantized.four_bits import expansion_of
 from train_entry.models.quantized.library import import_before_peft
 from train_entry.models.sources import Base, loading
 from train_entry.runs.build_settings import BuildSettings
@@ -112,7 +113,7 @@ def load_adapter(model: Any, base: Base, auto_class: Any, folder: Path, key: str
 def count_weights(model: Any, keys: Lora, unused: Sequence[str], origin: Path | None, settings: BuildSettings) -> int:
     """Returns the size of the adapter that a model on the meta device would get, after the checks of `add_adapter`."""
     if origin is None:
-        return keys.rank * _targets(model, keys, unused, settings).widths(model)
+        return _targets(model, keys, unused, settings).adapter_size(model, keys)
     stored = StoredAdapter.read(origin, INIT_FROM)
     asked = stored.check_keys(model, keys, unused)
     stored.check_targets(_peft_model(model, stored.config, INIT_FROM), keys, asked, unused)
@@ -218,6 +219,12 @@ def _with_dropout(adapter: Adapter, rate: float) -> Adapter:
 def _inject(plan: AdapterPlan, config: Any, key: str, replaced_weights: Collection[str] = ()) -> Adapter:
     """Has peft put the layers of its `config` into the plan's model."""
     model, head = plan.model, falsely_tied_head(plan.model)
+    start = str(getattr(config, "init_lora_weights", "")).lower()
+    if start in ("pissa", "olora") and any(map(expansion_of, model.parameters())):
+        raise InputError(
+            f"{key}: init_lora_weights: {start} changes the weights of its base, which cannot be in 4 bits then. "
+            "Remove model.dtype, and name an unquantised base."
+        )
     if head and plan.settings.keeps_tables_apart:
         declare_untied(model, head)
     wrapper = _peft_model(model, config, key)

@@ -84,6 +84,8 @@ class _AdaptedExperts:
             output = output.add_(getattr(self._experts, f"{name}_bias")[expert_of_row])
         if adapter := self._adapters.get(name):
             a, b = _factors(adapter, autocast_dtype)
+            if rows.is_cpu:  # in 16 bits, oneDNN would plan anew for each expert's number of rows
+                a, b = a.float(), b.float()
             output = output.add_(_grouped_mm(_grouped_mm(rows, a.mT, ends), b.mT, ends))
         return output
 

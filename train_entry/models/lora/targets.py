@@ -10,7 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 from train_entry.distributed.autocasting import is_expert_stack
 from train_entry.errors import InputError, listed, quoted
-from train_entry.models.config import ALL_LINEAR
+from train_entry.models.config import ALL_LINEAR, Lora
 
 _KEY = "model.lora.targets"
 _UNFUSED_NAMES = {"gate_up_proj": ("gate_proj", "up_proj", "w1", "w3"), "down_proj": ("w2",)}
@@ -24,13 +24,12 @@ class Targets:
     parameters: list[str]
     """The matrices that are no layers: a mixture's stacks of experts, and its routers."""
 
-    def widths(self, model: Any) -> int:
-        """Adds up the inputs and outputs of all their matrices. An adapter has so many weights for each rank."""
-        weights = [
-            *(model.get_submodule(name).weight for name in self.layers),
-            *map(model.get_parameter, self.parameters),
-        ]
-        return sum(weight.shape[:-2].numel() * sum(weight.shape[-2:]) for weight in weights)
+    def adapter_size(self, model: Any, keys: Lora) -> int:
+        """Returns the number of weights in an adapter for them."""
+        layers = [model.get_submodule(name) for name in self.layers]
+        weights = [*(layer.weight for layer in layers), *map(model.get_parameter, self.parameters)]
+        magnitudes = sum(layer.weight.shape[isinstance(layer, Conv1D)] for layer in layers) if keys.use_dora else 0
+        return keys.rank * sum(weight.shape[:-2].numel() * sum(weight.shape[-2:]) for weight in weights) + magnitudes
 
 
 def whole_modules(model: Any, new_weights: Collection[str], has_label_head: bool) -> list[str]:

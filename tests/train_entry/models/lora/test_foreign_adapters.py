@@ -1,5 +1,6 @@
 """Adapters that peft saved, with none of podtrain's files, train on and are used as podtrain's own are."""
 
+import copy
 import json
 import os
 import shutil
@@ -11,13 +12,17 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from launcher.actions.checking.previewing import describe_data
+from launcher.actions.submitting.uploads import plan_upload, with_local_base, with_uploads
 from tests.support.inference import printed
 from tests.support.models.bases import edit_json, edit_weights, vision_model
 from tests.support.models.language_models import byte_tokenizer, tiny_language_model
 from tests.support.models.lora import downloaded, logits_of
-from tests.support.processes import write_experiment
-from tests.support.training import fit, history, last_checkpoint, stop_at, train
+from tests.support.processes import on_ranks, write_experiment
+from tests.support.training import fit, history, last_checkpoint, stop_at, tensors_in, train, weights_file
+from tests.train_entry.models.lora.test_variants import train_each
 from train_entry import InputError, Trainer, load_experiment
+from train_entry.runs.starting.identity import identify
+from train_entry.storage import Location
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 long = pytest.mark.long
@@ -41,7 +46,7 @@ def loaded(base, rows=None, auto=transformers.AutoModelForCausalLM, **options):
 
 def saved_by_peft(model, config, folder):
     """Saves an adapter whose weights have all moved. Returns its `PeftModel`."""
-    wrapper = peft.get_peft_model(model, config)
+    wrapper = peft.get_peft_model(model, copy.deepcopy(config))
     for weight in wrapper.parameters():
         if weight.requires_grad:
             weight.detach().add_(torch.randn_like(weight), alpha=0.05)
@@ -220,6 +225,55 @@ def test_a_classifiers_adapter_predicts_teaches_and_trains_on(make, tmp_path, ti
         fit(make(), keys | {"distill.teacher": tmp_path / teacher, "output": tmp_path / f"of-{teacher}"})
     assert history(tmp_path / "of-adapter")[0]["loss"] == pytest.approx(
         history(tmp_path / "of-merged")[0]["loss"], rel=1e-4
+    )
+
+
+@long
+def test_a_pod_trains_on_from_what_submit_uploads_as_the_same_run(make, tmp_path):
+    expected = saved_by_peft(loaded(base := base_model(tmp_path)), lora(), tmp_path / "adapter")
+    here = load_experiment(continuing(make, tmp_path / "adapter"))
+    named, identity = with_local_base(here), identify(here, {}).identity
+    uploads = [plan_upload(each, Location(str(tmp_path / "store"))) for each in named.inputs()]
+    for upload in uploads:
+        upload.execute()
+    shutil.rmtree(base)
+    values = with_uploads(named, uploads).to_dict()
+    assert identify(load_experiment(values), {}).identity == identity
+    check_trains_on(values, expected)
+
+
+@long
+def test_sharded_runs_have_the_bits_of_plain_ones(make, tmp_path):
+    runs = []
+    for name in ("patterns, biases, DoRA, resized", "whole tied tables", "a smaller vocabulary", "PiSSA", "LoKr"):
+        (config, sizes, rows), folder = ADAPTERS[name], tmp_path / str(len(runs))
+        saved_by_peft(loaded(base_model(folder, **sizes), rows), config, folder / "adapter")
+        keys = {"train.exact": True, "train.micro_batches": 2, "output": folder / "one"}
+        train(values := continuing(make, folder / "adapter"), keys)
+        runs.append((values, keys | {"train.shard": "all", "output": folder / "two"}))
+    on_ranks(2, train_each, runs)
+    for _, keys in runs:
+        one, two = keys["output"].with_name("one"), keys["output"]
+        assert last_checkpoint(two) == last_checkpoint(one)
+        assert tensors_in(weights_file(two).read()) == tensors_in(weights_file(one).read())
+
+
+@long
+@pytest.mark.parametrize("name", ["patterns, biases, DoRA, resized", "a smaller vocabulary", "IA3", "PiSSA"])
+def test_an_adapter_trains_on_with_its_base_in_4_bits(make, tmp_path, name):
+    config, sizes, rows = ADAPTERS[name]
+    saved_by_peft(loaded(base_model(tmp_path, **sizes), rows), config, tmp_path / "adapter")
+    train(values := continuing(make, tmp_path / "adapter"), {"output": tmp_path / "plain"})
+    values["model"]["dtype"] = "nf4"
+    if name == "PiSSA":
+        with pytest.raises(InputError, match="changes the weights of its base, which cannot be in 4 bits"):
+            train(values)
+        return
+    train(values)
+    found, expected = (history(tmp_path / each)[0]["loss"] for each in ("run", "plain"))
+    assert found != expected and found == pytest.approx(expected, rel=0.05)
+    assert printed("evaluate", tmp_path / "run")[0]["loss"] == pytest.approx(
+        history(tmp_path / "run", "val")[-1]["loss"]
     )
 
 

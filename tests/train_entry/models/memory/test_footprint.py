@@ -22,6 +22,7 @@ SETTINGS = {
     "partly recomputed": {"train.gradient_checkpointing": 1},
     "lora": {"train.precision": "bf16", "model.lora": {"rank": 4, "dropout": 0.1}},
     "stock": {},
+    "dora": {"train.precision": "bf16", "model.lora": {"rank": 4, "dropout": 0.1, "use_dora": True}},
 }
 
 QUICK = [("llama", "bf16"), ("bert", "fp32"), ("t5", "recomputed"), ("mixtral", "lora")]
@@ -71,6 +72,7 @@ def shares_of_estimates(experiment, is_stock):
         pytest.param(name, setting, marks=() if (name, setting) in QUICK else pytest.mark.long)
         for name, setting in itertools.product(MODELS, SETTINGS)
         if name != "albert" or "recomputed" not in setting  # which it does not support
+        if setting != "dora" or name in ("llama", "bert", "t5")
     ],
 )
 def test_real_passes_take_less_than_their_estimates_and_not_far_less(tmp_path, name, setting):
