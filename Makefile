@@ -37,6 +37,7 @@ test-cluster: install cluster-tools
 
 # Every test, with those that are too slow for CI. Each command starts in a fresh interpreter.
 test-long: install cluster-tools gpu-check
+	tests/install-ollama
 	PODTRAIN_TEST_FORK=0 $(BIN)/pytest -m "not cluster" --ignore tests/cluster --numprocesses 2 --dist loadfile
 	tests/cluster/run -m cluster
 	PODTRAIN_TEST_IPV6=1 tests/cluster/run -m cluster tests/cluster/network/test_pod_networks.py

@@ -14,5 +14,9 @@ data:
 train: {max_steps: 36, batch_size: 8}
 optimizer: {type: adamw, lr: 2e-3}
 schedule: {type: linear, warmup_fraction: 0.1}
-validation: {every_steps: 12, metric: exact_match, examples: 1}
+validation:
+  every_steps: 12
+  scorers: {right_action: scorers:right_action}
+  metric: right_action
+  examples: 1
 cluster: {code: ., nodes: 2, cpu: 2, memory: 4Gi}
