@@ -87,7 +87,7 @@ def _spelt_for_ollama(message):
 
 
 def as_prediction(answer):
-    """Returns an answer of /api/chat with the fields that `podtrain predict` prints, and the text without its spacing."""
+    """Returns an answer of /api/chat with the fields of `podtrain predict`, and its texts stripped."""
     message = answer["message"]
     functions = [call["function"] for call in message.get("tool_calls", ())]
     calls = [{"type": "function", "function": {key: each[key] for key in ("name", "arguments")}} for each in functions]

@@ -57,6 +57,7 @@ def write_export(
         # These import torch, which must not add to the memory of the process that writes a checkpoint's model.
         from train_entry.commands.export.hub_card import Exported, write_hub_card
         from train_entry.commands.export.weights import write_plain_model
+        from train_entry.commands.ollama.modelfile import write_modelfile
 
         try:
             written = write_plain_model(run, experiment, saved, step if takes_best else None, dtype, folder)
@@ -66,6 +67,7 @@ def write_export(
     card = _make_public(folder, run, record.id or "")
     exported_step, scores = (best.step, best.metrics) if step is None else (step, _scores_at(run, step))
     write_hub_card(folder, Exported(card, exported_step, scores, written))
+    write_modelfile(folder, experiment)
 
 
 def _has_transformers_model(saved: Path) -> bool:

@@ -119,7 +119,7 @@ def _old_gemma4_keys(config: Mapping[str, Any]) -> dict[str, Any]:
     layer = next(iter(text["per_layer_config"].values()))
     keys = {"global_head_dim": layer.get("head_dim", text["head_dim"])}
     keys["num_global_key_value_heads"] = layer.get("num_key_value_heads")
-    return keys if text is config else {"text_config": text | keys}
+    return keys if text is config else {"text_config": {**text, **keys}}
 
 
 def _old_rope_keys(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Reads an export's tokenizer without its vocabulary, and tells Ollama how that tokenizer splits text."""
 
 import hashlib
+import importlib
 import itertools
 import json
 import re
@@ -88,8 +89,6 @@ class TokenizerFiles:
 
     def write_sentencepiece_model(self) -> None:
         """Writes the `tokenizer.model` that transformers no longer saves. Ollama and llama.cpp need it for Gemma."""
-        from sentencepiece import sentencepiece_model_pb2 as proto
-
         if (self._folder / "tokenizer.model").exists():
             return
         bpe = json.loads((self._folder / _FILE).read_bytes())["model"]
@@ -97,7 +96,7 @@ class TokenizerFiles:
         scores = {"".join(pair): -rank for rank, pair in reversed(list(enumerate(bpe["merges"])))}
         added = {token["content"]: token for token in self._head["added_tokens"]}
         ids = bpe["vocab"] | {text: token["id"] for text, token in added.items()}
-        model = proto.ModelProto(
+        model = importlib.import_module("sentencepiece.sentencepiece_model_pb2").ModelProto(
             trainer_spec={"model_type": "BPE", "byte_fallback": True},
             normalizer_spec={"name": "identity", "add_dummy_prefix": False, "remove_extra_whitespaces": False},
         )
