@@ -1,13 +1,14 @@
-"""The hub model that the tests train. Running this module downloads it."""
+"""The hub models that the tests train. Running this module downloads them."""
 
 import json
 from pathlib import Path
 
-from huggingface_hub import hf_hub_download
+from huggingface_hub import hf_hub_download, snapshot_download
 from safetensors.numpy import load_file, save_file
 from tokenizers import BertWordPieceTokenizer
 
 MODEL = "google/bert_uncased_L-2_H-128_A-2"
+CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 _EMBEDDINGS = "bert.embeddings.word_embeddings.weight"
 
@@ -15,6 +16,12 @@ _EMBEDDINGS = "bert.embeddings.word_embeddings.weight"
 def download() -> Path:
     files = [hf_hub_download(MODEL, name) for name in ("config.json", "model.safetensors", "vocab.txt")]
     return Path(files[0]).parent
+
+
+def download_chat_model() -> Path:
+    return Path(
+        snapshot_download(CHAT_MODEL, allow_patterns=["config.json", "*_config.json", "tokenizer.json", "model.*"])
+    )
 
 
 def pretrained_for(texts: list[str], folder: Path) -> Path:
@@ -34,3 +41,4 @@ def pretrained_for(texts: list[str], folder: Path) -> Path:
 
 if __name__ == "__main__":
     download()
+    download_chat_model()

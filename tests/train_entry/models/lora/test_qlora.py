@@ -70,7 +70,7 @@ class Gradients(Callback):
 
 def pefts_gradients(base, adapter, batch, **lora):
     """The model is new and stays in training mode, in which bitsandbytes' layers do not repack their weights."""
-    config = peft.LoraConfig(r=2, lora_alpha=4, target_modules="all-linear", **lora)
+    config = peft.LoraConfig(r=2, lora_alpha=4, **{"target_modules": "all-linear"} | lora)
     model = peft.get_peft_model(base, config).base_model.model.train()
     for module in model.modules():
         if isinstance(module, torch.nn.Dropout):
@@ -107,6 +107,35 @@ def test_the_gradients_are_pefts_before_and_after_a_validation(tmp_path, experim
     model = check_gradients(experiment(ROWS, base), keys, lambda: with_bitsandbytes(base))
     theirs = {name for name, weight in with_bitsandbytes(base).named_parameters() if weight.dtype == torch.uint8}
     assert in_four_bits(model) == theirs != set()
+
+
+@long
+@pytest.mark.parametrize("variant", ["use_dora", "use_rslora"])
+def test_the_gradients_of_a_variant_are_pefts(tmp_path, experiment, variant):
+    base = saved(tmp_path / "base", hidden_size=64, intermediate_size=64)
+    keys = QLORA | {f"model.lora.{variant}": True}
+    assert in_four_bits(
+        check_gradients(experiment(ROWS, base), keys, lambda: with_bitsandbytes(base), **{variant: True})
+    )
+
+
+@long
+def test_the_gradients_of_experts_are_pefts_on_the_rounded_stacks(tmp_path, experiment):
+    """transformers leaves stacks of experts unquantised."""
+    from bitsandbytes import functional
+
+    base = saved(tmp_path / "base", "mixtral", hidden_size=64, intermediate_size=64, router_aux_loss_coef=0.0)
+
+    def reference():
+        model = with_bitsandbytes(base)
+        for stack in (weight for weight in model.parameters() if weight.ndim == 3):
+            stack.data = functional.dequantize_4bit(*functional.quantize_4bit(stack.data, quant_type="nf4"))
+        return model
+
+    targets = {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
+    targets["target_modules"] = ["q_proj", "k_proj", "v_proj", "o_proj"]
+    model = check_gradients(experiment(ROWS, base), QLORA, reference, **targets)
+    assert sum("experts" in name for name in in_four_bits(model)) == 4
 
 
 PUBLISHED = {
