@@ -106,6 +106,8 @@ class Deferred(Tensor):
             return _view(func, first, args[1:], kwargs)
         if _is_copy_on_the_same_device(func, args, kwargs):
             return _copy(func, args, kwargs)
+        if func is aten.set_.source_Tensor and args[1] is first:  # as when peft parametrizes a weight
+            return first
         if torch.Tag.inplace_view in func.tags or isinstance(kwargs.get("out"), Deferred) or "_foreach" in name:
             raise NotImplementedError(f"{name} cannot be applied to a weight that is not in memory.")
         if name.endswith("_") and isinstance(first, Deferred):

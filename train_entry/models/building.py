@@ -1,6 +1,7 @@
 """Builds a tokenizer and a transformers model from the `model` section."""
 
 import contextlib
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -76,17 +77,17 @@ def build_transformer(
                 "model.dtype: the adapter of train.init_from was trained on a base in nf4. Set nf4 to go on with that "
                 "base, or name the type of the unquantised one."
             )
-        has_four_bits = bool(config.lora and base and _has_four_bits(config.dtype, base))
-        with deferring_weights() if defers or has_four_bits else contextlib.nullcontext():
+        with deferring_weights() if defers else contextlib.nullcontext():
             if source is None:
                 model = model_from_config(cls, hf_config)
             elif getattr(config, "control", None) == "random_encoder":
                 hf_config.dtype = dtype  # a stored config names the type of its own weights
                 model = model_from_config(cls, hf_config)
             elif base and source.is_adapter:
-                model = _load_base(cls, base, source, hf_config, dtype)
+                model = _load_base(cls, _frozen(base, config.dtype), source, hf_config, dtype)
             else:
-                model, unloaded = _load_pretrained(cls, source, hf_config, dtype)
+                stored = _frozen(base, config.dtype) if base else source
+                model, unloaded = _load_pretrained(cls, stored, hf_config, dtype)
                 if "id2label" in head_config:
                     fit_head(model, stored_hf_config, unloaded, str(config.pretrained))
         if config.dtype == "nf4":
@@ -148,8 +149,7 @@ def load_under_adapter(
         hf_config = stored_config(cls, adapter)
         trained_as = list(hf_config.architectures or ())
         cls, size = class_with_all_parts(cls, hf_config), hf_config.get_text_config().vocab_size
-        with deferring_weights() if _has_four_bits(asked, base) else contextlib.nullcontext():
-            model = _load_base(cls, base, adapter, hf_config, dtype)
+        model = _load_base(cls, _frozen(base, asked), adapter, hf_config, dtype)
         if asked == "nf4":
             quantize_base(model)
         (resize_by_rows if adapter.is_streamed else _fit_vocabulary)(model, size)
@@ -199,9 +199,10 @@ def _trained_dtype(adapter: ModelSource) -> Any:
     return card and card.experiment["model"].get("dtype")
 
 
-def _has_four_bits(asked: str | None, base: Base) -> bool:
-    """Tells whether a base is held in 4 bits. Its weights are then deferred, so that it is never whole in memory."""
-    return asked == "nf4" or (asked is None and is_four_bits(base.source.quantization()))
+def _frozen(base: Base, asked: str | None) -> ModelSource:
+    """Returns the base's files. One that will be held in 4 bits is streamed, so that it is never whole in memory."""
+    has_four_bits = asked == "nf4" or (asked is None and is_four_bits(base.source.quantization()))
+    return dataclasses.replace(base.source, is_streamed=True) if has_four_bits else base.source
 
 
 def _load_pretrained(cls: Any, source: ModelSource, hf_config: Any, dtype: torch.dtype) -> tuple[Any, set[str]]:
@@ -220,13 +221,13 @@ def _load_pretrained(cls: Any, source: ModelSource, hf_config: Any, dtype: torch
     return model, unloaded
 
 
-def _load_base(cls: Any, base: Base, adapter: ModelSource, hf_config: Any, dtype: torch.dtype) -> Any:
+def _load_base(cls: Any, base: ModelSource, adapter: ModelSource, hf_config: Any, dtype: torch.dtype) -> Any:
     """Loads the base under the adapter's config and generation settings, but with its own size of vocabulary."""
-    of_base = stored_config(cls, base.source).get_text_config()
+    of_base = stored_config(cls, base).get_text_config()
     for key in ("vocab_size", "vocab_size_per_layer_input"):  # Gemma has a further table, for each layer's input
         if hasattr(of_base, key):
             setattr(hf_config.get_text_config(), key, getattr(of_base, key))
-    model, _ = _load_pretrained(cls, base.source, hf_config, dtype)
+    model, _ = _load_pretrained(cls, base, hf_config, dtype)
     if model.can_generate() and adapter.read_json("generation_config.json"):
         model.generation_config = adapter.load(transformers.GenerationConfig)
     return model

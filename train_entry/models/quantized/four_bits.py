@@ -17,7 +17,7 @@ from train_entry.distributed.deferred import Deferred, Recipe
 from train_entry.models.quantized.library import import_bitsandbytes
 
 BLOCK = 64
-_VALUES_AT_ONCE = {"cpu": 2**18, "cuda": 2**26}
+_BLOCKS_AT_ONCE = {"cpu": 2**12, "cuda": 2**20}
 """Quantising takes several copies of its input. On a CPU, these then stay in the cache."""
 
 
@@ -38,12 +38,14 @@ class FourBits:
         They are rounded to bf16 first, so that a run's base is the same in whichever precision it is loaded.
         """
         quantize, flat = import_bitsandbytes().functional.quantize_4bit, values.detach().reshape(-1)
-        codes, scales = [], []
-        for part in flat.split(_VALUES_AT_ONCE.get(device.type, _VALUES_AT_ONCE["cpu"])):
-            packed, state = quantize(_padded(part.to(device, torch.bfloat16), BLOCK), blocksize=BLOCK, quant_type="nf4")
-            codes.append(packed.view(-1))
-            scales.append(state.absmax)
-        return cls(torch.cat(codes), torch.cat(scales), values.shape)
+        blocks, at_once = -(-len(flat) // BLOCK), _BLOCKS_AT_ONCE.get(device.type, _BLOCKS_AT_ONCE["cpu"])
+        codes = torch.empty(blocks * BLOCK // 2, dtype=torch.uint8, device=device)
+        scales = torch.empty(blocks, dtype=torch.float32, device=device)
+        parts = flat.split(at_once * BLOCK), codes.split(at_once * BLOCK // 2), scales.split(at_once)
+        for part, its_codes, its_scales in zip(*parts, strict=True):
+            rounded = _padded(part.to(device, torch.bfloat16), BLOCK)
+            quantize(rounded, absmax=its_scales, out=its_codes[:, None], blocksize=BLOCK, quant_type="nf4")
+        return cls(codes, scales, values.shape)
 
     @classmethod
     def stored(cls, codes: Tensor, parts: Mapping[str, Tensor], device: torch.device) -> Self:

@@ -75,11 +75,7 @@ def move_model(model: nn.Module, device: torch.device) -> Any:
 def _placed(tensor: Tensor, device: torch.device) -> Tensor:
     if expansion := expansion_of(tensor):
         return expansion.held_on(device).as_tensor()
-    if isinstance(tensor, Deferred):
-        return values_of(tensor).detach().to(device, copy=True)
-    if not tensor.untyped_storage().resizable():  # a part of the mapped file would keep all of that in memory
-        tensor.data = tensor.data.clone()
-    return tensor
+    return values_of(tensor).detach().to(device) if isinstance(tensor, Deferred) else tensor
 
 
 def _quantized(matrix: Tensor, device: torch.device) -> FourBits:

@@ -34,6 +34,7 @@ IDS = [1, 40, 41, 42, 43, 44, 45]
 
 def saved(folder, architecture="llama", dtype=torch.bfloat16, **config):
     tokenizer = byte_tokenizer()
+    tokenizer.add_special_tokens({"unk_token": "<|endoftext|>"})  # which transformers adds to Qwen's tokenizers
     language_model(architecture, len(tokenizer), **config).to(dtype).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
@@ -48,7 +49,7 @@ def with_bitsandbytes(folder, **options):
 def published(folder, architecture="llama", **options):
     """Saves a model as bitsandbytes' users publish one."""
     with_bitsandbytes(saved(folder / "plain", architecture), **options).save_pretrained(folder / "published")
-    byte_tokenizer().save_pretrained(folder / "published")
+    transformers.AutoTokenizer.from_pretrained(folder / "plain").save_pretrained(folder / "published")
     return folder / "published"
 
 
@@ -184,7 +185,7 @@ def test_a_published_base_with_a_short_tensor_is_refused(tmp_path, experiment, p
 def test_a_merge_gives_the_logits_that_were_trained(tmp_path, experiment, architecture):
     """Most layers have no adapter here, and must be merged with their rounding all the same."""
     base = saved(tmp_path / "base", architecture, torch.float32)
-    targets = {"gpt2": "c_fc", "phi3": "qkv_proj"}.get(architecture, "q_proj")
+    targets = {"gpt2": "c_fc", "phi3": "qkv_proj", "gpt_neox": "dense"}.get(architecture, "q_proj")
     model = trained(experiment(ROWS, base), QLORA | {"model.lora.targets": [targets]}).model
     plain = with_transformers(downloaded(tmp_path / "run", tmp_path / "merged", merge=True))
     torch.testing.assert_close(logits_of(plain, IDS), logits_of(model, IDS), rtol=1e-3, atol=1e-3)
@@ -197,10 +198,11 @@ def test_a_merge_gives_the_logits_that_were_trained(tmp_path, experiment, archit
 @pytest.mark.parametrize("precision", long_unless(["bf16", "fp32"], ["bf16"]))
 @pytest.mark.parametrize("architecture", long_unless(["llama", "gpt2", "mixtral"], ["llama"]))
 @pytest.mark.parametrize("is_fast", [True, False])
-def test_the_backward_pass_keeps_no_expanded_weight(tmp_path, experiment, architecture, precision, is_fast):
+def test_the_backward_pass_keeps_no_expanded_weight(tmp_path, experiment, caplog, architecture, precision, is_fast):
     base = saved(tmp_path / "base", architecture, hidden_size=128, intermediate_size=128, head_dim=64)
     with Trainer(load_experiment(experiment(ROWS, base), QLORA | {"train.precision": precision})) as trainer:
         model, task, sizes = trainer.model, trainer.task, []
+    assert "not checked" not in caplog.text and task.adaptations.fast_path.is_on
     task.adaptations.fast_path.is_on = is_fast
 
     def note(tensor):
