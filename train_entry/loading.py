@@ -1,15 +1,17 @@
 """Builds a checked `Experiment` from a document. This needs the task's own sections, and sometimes a teacher's run."""
 
 import inspect
+import itertools
 import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, TypeVar, cast
 
 from train_entry.config.cluster import Cluster
-from train_entry.config.document import Document, Key, dotted, flattened
+from train_entry.config.document import Document, Key, dotted, flattened, value_at
 from train_entry.config.experiment import Experiment, Unchecked, UncheckedData
 from train_entry.config.loop import Distill, Storage
+from train_entry.config.mixture import SPLITS, checked_data, split_of_key
 from train_entry.config.optimization import OPTIMIZERS, SCHEDULES, OwnOptimizer, OwnSchedule
 from train_entry.config.plugins import check_own_classes
 from train_entry.config.problems import checked
@@ -26,13 +28,12 @@ from train_entry.storage.cache import cache_root
 from train_entry.storage.code_archive import make_own_code_importable
 from train_entry.storage.data_sets.address import HubAddress
 from train_entry.tasks.registry import BUILT_IN, spec_class
-from train_entry.tasks.specs import TaskSpec, TransformerSpec
+from train_entry.tasks.specs import TaskSpec, TransformerSpec, check_sources
 
 S = TypeVar("S", bound=Section)
 
 # The keys whose value may be the import path of a user's class.
 _CLASS_KEYS = ("task", "optimizer.type", "schedule.type", "model.criterion", "model.class", "model.tokenizer_class")
-_SPLIT_KEYS = ("train", "val", "test")
 _SET_MICRO_BATCHES = (
     "this task's loss depends on which examples share a micro-batch, and the default follows the process count. "
     "Set it, to at least the most processes that you will use."
@@ -43,8 +44,8 @@ def load_experiment(source: ExperimentSource, overrides: Mapping[str, Any] | Non
     """Reads and checks an experiment: a YAML file's path or URL, or its content as a dict.
 
     `overrides` maps dotted keys to values; None removes a key. Paths in a file are relative to the file, and all
-    others to the working directory. `data.train`, `data.val` and `data.test` may also be a pandas DataFrame, a
-    `datasets.Dataset` or a pyarrow Table. Raises `InputError` for any mistake.
+    others to the working directory. `data.train`, `data.val` and `data.test`, and those of a source, may also be a
+    pandas DataFrame, a `datasets.Dataset` or a pyarrow Table. Raises `InputError` for any mistake.
     """
     return build_experiment(*read_document(source, overrides))
 
@@ -88,7 +89,7 @@ def build_experiment(
     values["model"] = checked(spec.Model, values.get("model", {}), document, ("model",))
     if isinstance(values["model"], Controls) and values["model"].is_constant:
         values = _as_one_step(values)
-    values["data"] = checked(spec.Data, values.get("data", {}), document, ("data",))
+    values["data"] = checked_data(spec.Data, values.get("data", {}), document)
     values["optimizer"] = _checked_by_type(OPTIMIZERS, "optimizer", "adamw", values, document)
     values["schedule"] = _checked_by_type(SCHEDULES, "schedule", "constant", values, document)
     values.setdefault("output", f"runs/{values.get('name')}")
@@ -97,7 +98,10 @@ def build_experiment(
     if lora_lr:
         experiment = experiment.with_lora_lr(lora_lr, is_default=True)
     try:
-        (task or _instance_for_check(spec)).bound_to(experiment).check()
+        bound = (task or _instance_for_check(spec)).bound_to(experiment)
+        if experiment.data.named_sources and spec is not _UncheckedSpec:
+            check_sources(bound)
+        bound.check()
         if spec.needs_micro_batches and experiment.train.micro_batches is None:
             raise KeyProblem("train.micro_batches", _SET_MICRO_BATCHES)
         if imports:
@@ -137,18 +141,18 @@ def _as_one_step(values: dict[str, Any]) -> dict[str, Any]:
 
 def _store_frames(document: Document) -> None:
     """Replaces each table in memory with the path of a file that holds it."""
-    data = document.values.get("data")
-    if not isinstance(data, dict):
-        return
-    for name in _SPLIT_KEYS:
-        value = data.get(name)
+    sources = value_at(document.values, "data", "sources")
+    names = sources if isinstance(sources, dict) else ()
+    for section, name in itertools.product([("data",), *(("data", "sources", each) for each in names)], SPLITS):
+        key = (*section, name)
+        value = value_at(document.values, *key)
         if isinstance(value, dict) and value and all(map(is_frame, value.values())):
-            raise document.error(("data", name), f"give one table, such as the item {quoted(next(iter(value)))}.")
+            raise document.error(key, f"give one table, such as the item {quoted(next(iter(value)))}.")
         if is_frame(value):
             try:
-                data[name] = write_frame(value, cache_root() / "tables").escaped()
+                value_at(document.values, *section)[name] = write_frame(value, cache_root() / "tables").escaped()
             except InputError as error:
-                raise document.error(("data", name), str(error)) from None
+                raise document.error(key, str(error)) from None
 
 
 def _with_split_of_key(path: DataPath, key: Key, document: Document) -> DataPath:
@@ -157,7 +161,7 @@ def _with_split_of_key(path: DataPath, key: Key, document: Document) -> DataPath
         HubAddress.of(path)
     except InputError as error:
         raise document.error(key, str(error)) from None
-    return replace(path, split=str(key[1])) if key[0] == "data" and key[1] in _SPLIT_KEYS else path
+    return replace(path, split=split) if (split := split_of_key(key)) else path
 
 
 def _comes_from_file(document: Document, key: Key) -> bool:

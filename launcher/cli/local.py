@@ -3,23 +3,21 @@
 import itertools
 import json
 import sys
-from typing import TYPE_CHECKING, Annotated, Any, NoReturn
+from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
+from launcher.cli.data_output import print_splits
 from launcher.cli.options import Assignments, ExperimentFile, Force, FromStep, Json, Overwrite, Procs, overrides
 from launcher.cli.row_output import print_row
 from train_entry.console import log, print_columns, treat_stdout_as_log
-from train_entry.errors import InputError, listed, quoted, suggestion
+from train_entry.errors import InputError, quoted, suggestion
 from train_entry.tasks.registry import BUILT_IN
 
 if TYPE_CHECKING:
     from train_entry.config.experiment import Experiment
 
 verbs = typer.Typer()
-
-_LENGTHS = ("median", "longest", "cut", "split", "max_length")
-_SHOWN_CHARACTERS = 300
 
 
 @verbs.command()
@@ -128,8 +126,7 @@ def validate(
         print(json.dumps(result | plan.as_json(), default=str))
     else:
         print_columns([(f"{file} is valid.",)])
-        print_columns([(split, _in_words(facts, experiment.has_own_task)) for split, facts in splits.items()])
-        _print_sample(splits.get("train", {}).get("sample"), experiment.has_own_task)
+        print_splits(splits, experiment)
         print_columns(_speeds_in_words(plan.speeds))
         print_columns(plan.estimate.in_words() if plan.estimate else [])
     for warning in plan.warnings:
@@ -179,45 +176,3 @@ def _speeds_in_words(speeds: dict[int, float]) -> list[tuple[str, str]]:
         fewest, *more = sizes
         rows.append((f"{fewest} to {more[-1]} nodes" if more else f"{fewest} nodes", f"{share:.0%} of full speed"))
     return rows
-
-
-def _print_sample(sample: Any, is_own_task: bool) -> None:
-    examples = [each for each in sample if each and isinstance(each, dict)] if isinstance(sample, list) else []
-    rendered = examples[0].pop("rendered", []) if examples and not is_own_task else []
-    for number, example in enumerate(examples, start=1):
-        print(f"\nTraining example {number}")
-        print_columns([(f"  {name}", _shortened(value)) for name, value in example.items()])
-    if rendered:
-        print("\nTraining example 1, as the model gets it")
-        print_columns([("  trained" if run["trained"] else "  context", _both_ends(run["text"])) for run in rendered])
-
-
-def _both_ends(text: str) -> str:
-    """Returns a text in quotation marks, which show its spaces. A long one loses its middle."""
-    parts = [text] if len(text) <= 3 * _SHOWN_CHARACTERS else [text[:_SHOWN_CHARACTERS], text[-_SHOWN_CHARACTERS:]]
-    return " ... ".join(json.dumps(part, ensure_ascii=False) for part in parts)
-
-
-def _in_words(facts: dict[str, Any], is_own_task: bool) -> str:
-    def phrase(name: str, value: Any) -> str:
-        if isinstance(value, dict):
-            return f"{len(value):,} {name}: {listed((f'{key} ({count:,})' for key, count in value.items()), 20)}"
-        if name == "target_tokens" and not is_own_task:
-            name = "target tokens"
-        return f"{value:,} {name}" if isinstance(value, int) else f"{name} {value}"
-
-    has_lengths = "median" in facts and not is_own_task
-    left_out = {"also_in_train", *(_LENGTHS if has_lengths else ())}
-    if isinstance(facts["sample"], list):
-        left_out.add("sample")
-    phrases = [phrase(name, value) for name, value in facts.items() if name not in left_out]
-    if has_lengths:
-        phrases.append(f"median length {facts['median']:,}, longest {facts['longest']:,}")
-        split = f", {facts['split']:,} split" if facts["split"] else ""
-        phrases.append(f"{facts['cut']:,} cut{split} at {facts['max_length']:,} tokens")
-    return "; ".join(phrases)
-
-
-def _shortened(value: Any) -> str:
-    text = " ".join(map(str, value)) if isinstance(value, list) else str(value)
-    return text if len(text) <= _SHOWN_CHARACTERS else f"{text[: _SHOWN_CHARACTERS - 3]}..."

@@ -19,6 +19,9 @@ verbs = typer.Typer()
 
 Split = Literal["train", "val", "test"]
 DataFile = Annotated[str | None, typer.Option("--data", metavar="FILE", help="A data file, in place of a split.")]
+Source = Annotated[
+    str | None, typer.Option(metavar="NAME", help="One of data.sources: its split alone, or its keys for --data.")
+]
 Model = Annotated[
     str | None, typer.Option("--model", help="A fine-tuned model's hub name or folder. RUN is then an experiment file.")
 ]
@@ -36,6 +39,7 @@ def evaluate(
     data: DataFile = None,
     model: Model = None,
     split: Annotated[Split, typer.Option(help="Which of the experiment's data to score.")] = "val",
+    source: Source = None,
     step: Step = None,
     report: Annotated[
         bool, typer.Option("--report", help="Add each label's scores, and the confusion matrix.")
@@ -45,7 +49,7 @@ def evaluate(
     """Score the best model."""
     from train_entry.commands.inference import print_scores
 
-    print_scores(_request(run, locator, data, model, split, step), report, as_json)
+    print_scores(_request(run, locator, data, model, split, step).replace(data_source=source), report, as_json)
 
 
 @verbs.command()
@@ -56,6 +60,7 @@ def predict(
     data: DataFile = None,
     model: Model = None,
     split: Annotated[Split, typer.Option(help="Which of the experiment's data to use without --data.")] = "test",
+    source: Source = None,
     step: Step = None,
     gif: Annotated[
         str | None, typer.Option(metavar="DIR", help="Draw each predicted pose, beside its reference.")
@@ -78,7 +83,7 @@ def predict(
     if output and gif:
         raise InputError("--gif draws what is printed. Leave out --output.")
     locator = replace(locator, needs_cluster=on_cluster)
-    request = _request(run, locator, data, model, split, step)
+    request = _request(run, locator, data, model, split, step).replace(data_source=source)
     if output is None:
         from train_entry.commands.inference import print_predictions
 

@@ -35,7 +35,8 @@ def test_stopped_at_any_step_a_run_ends_the_same(make, tmp_path, task):
     with drawn_batches() as batches:
         fit(values, {"output": tmp_path / "whole"})
     epochs = [[index for step in range(first, first + 3) for index in batches[step]] for first in (0, 3, 6)]
-    assert all(sorted(epoch) == list(range(TRAIN_EXAMPLES)) for epoch in epochs) and epochs[0] != epochs[1] != epochs[2]
+    assert all(sorted(epoch) == list(range(TRAIN_EXAMPLES)) for epoch in epochs) or "mixture" in task
+    assert {len(epoch) for epoch in epochs} == {TRAIN_EXAMPLES} and epochs[0] != epochs[1] != epochs[2]
 
     for step in range(STEPS + 1):  # at 3, 6 and 9 the stop comes during a validation
         assert stop_at(values, step) == step

@@ -178,6 +178,20 @@ def with_muon(plain):
     return values
 
 
+def mixture(plain, write, suffix):
+    """Two sources, of which the smaller has the higher weight, and so repeats within an epoch."""
+
+    def values(folder, model, val):
+        def source(name, count, val_count, seed):
+            files = {"train": (count, seed), "val": (val_count, seed + 1)}
+            return {key: write(folder / f"{name}-{key}.{suffix}", *sizes) for key, sizes in files.items()}
+
+        large, small = source("large", TRAIN_EXAMPLES - 5, val - val // 2, 1), source("small", 5, val // 2, 3)
+        return plain(folder, model, val) | {"data": {"sources": {"large": large, "small": small | {"weight": 2}}}}
+
+    return values
+
+
 def own_task(folder, model, val):
     data = {"limit": TRAIN_EXAMPLES + val, "val_fraction": val / (TRAIN_EXAMPLES + val)}
     return {
@@ -213,6 +227,8 @@ CASES = {
     "regression_with_lora": with_lora(regression),
     "tagging_with_lora": with_lora(tagging),
     "masked_lm_with_lora": with_lora(masked_lm),
+    "classification_mixture": mixture(classification, write_table, "csv"),
+    "causal_lm_mixture": mixture(causal_lm, write_chats, "jsonl"),
     "classification_with_muon": with_muon(classification),
     "causal_lm_with_lora_and_muon": with_muon(with_lora(causal_lm, added_tokens=["london"])),
 }

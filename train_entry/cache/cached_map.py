@@ -12,6 +12,7 @@ from train_entry.cache.shard_files import ShardFiles
 from train_entry.console import ProgressLog, log
 from train_entry.data.encoded import Arrays, Table
 from train_entry.data.memos import Memos, cache_key
+from train_entry.data.mixing.streams import Mixture
 from train_entry.data.streams import Stream
 from train_entry.distributed.ranks import Ranks
 from train_entry.distributed.threads import background_pool
@@ -80,6 +81,11 @@ class CachedMap:
         """The encoded examples. Unless `run` came first, this process does all the missing work."""
         return self.run(Ranks()) if self._table is None else self._table
 
+    def rows_by_source(self) -> dict[str, int]:
+        """Returns how many of the table's rows each source of a mixture has given. They lie in that order."""
+        assert isinstance(self._examples, Mixture)
+        return self._examples.totals_by_source(self.table.shard_sizes, self._blocks)
+
     def run(self, ranks: Ranks) -> Table:
         """Encodes the shards that the cache lacks, and maps them all. This is a collective.
 
@@ -91,7 +97,7 @@ class CachedMap:
         else:
             files = [ShardFiles(cache, cache_key(key, self._sizes)) for key in self._spec.cache_keys()]
             if ranks.is_main:
-                self._examples.source.memos.publish(cache)
+                self._examples.publish(cache)
             table = self._from_cache(files, ranks)
         self._spec.report(table)
         self._table = table

@@ -14,6 +14,7 @@ from train_entry.config.experiment import Experiment
 from train_entry.console import ProgressLog
 from train_entry.context import Context
 from train_entry.data.encoded import Notes, Table
+from train_entry.data.mixing.streams import map_sources
 from train_entry.data.streams import Examples, Stream
 from train_entry.data.token_files.pairs import corpus_of
 from train_entry.distributed.devices import has_bf16
@@ -61,10 +62,10 @@ class BadData(InputError):
 
 
 def preview(experiment: Experiment) -> dict[str, dict[str, Any]]:
-    """Returns, for each split, the pieces of its first examples and the lengths of all. It loads no weights."""
+    """Returns, by split and source, the pieces of the first examples and the lengths of all. It loads no weights."""
     task = _with_tokenizer(experiment)
     try:
-        return {name: _facts(task, name, examples) for name, examples in all_splits(task).items()}
+        return {name: _facts_by_source(task, name, examples) for name, examples in all_splits(task).items()}
     except InputError as error:
         raise BadData(str(error)) from None
 
@@ -126,6 +127,10 @@ def _check_model_keys(task: object) -> None:
         if keys.lora:
             task.count_adapter_weights(model)
         freeze(model, keys.freeze)
+
+
+def _facts_by_source(task: Any, name: str, examples: Examples) -> dict[str, dict[str, Any]]:
+    return map_sources(examples, lambda _, own: _facts(task, name, own))
 
 
 def _facts(task: Any, name: str, examples: Examples) -> dict[str, Any]:

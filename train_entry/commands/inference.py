@@ -22,7 +22,7 @@ from train_entry.runs.history import json_line
 from train_entry.runs.starting.identity import data_identity
 from train_entry.storage import Location
 from train_entry.storage.scratch import scratch_folder
-from train_entry.tasks.base import HeadTask, Task, encode_split
+from train_entry.tasks.base import HeadTask, Task
 from train_entry.tasks.capabilities import Animates
 from train_entry.tasks.registry import spec_of, task_class
 from train_entry.tasks.specs import StreamingSpec
@@ -41,11 +41,8 @@ def print_scores(request: ModelRequest, report: bool, as_json: bool) -> None:
             raise InputError("--report: this task chooses no labels to report on.")
         loaded = load_model(found, request, scratch)
         with loaded.computing():
-            data = encode_split(loaded.task, examples, training=False)
-            totals = loaded.evaluator.totals(data, rows=loaded.evaluator.scorer_rows(data, examples))
+            scores, totals = loaded.scored_split(examples).scores_and_totals()
         by_label = loaded.task.objective.report(totals[-1]) if report and isinstance(loaded.task, HeadTask) else {}
-        scores = loaded.evaluator.scores(totals)
-        loaded.evaluator.scorers.warn_of_undefined(scores)
     with _until_pipe_closes():
         if as_json:
             sys.stdout.write(json_line(scores | by_label))
@@ -91,17 +88,16 @@ def _score(request: ModelRequest, resampled_metrics: list[str], scratch: Path) -
     examples = found.examples(labelled=True)
     loaded = load_model(found, request, scratch)
     with loaded.computing():
-        data = encode_split(loaded.task, examples, training=False)
-        rows = loaded.evaluator.scorer_rows(data, examples)
+        split = loaded.scored_split(examples)
         identities = [data_identity(path, f"data.{request.split}") for path in paths_to_predict(found)]
         if not resampled_metrics:
-            return {"scores": loaded.evaluator.evaluate(data, rows), "data": identities}
-        scores, samples = loaded.evaluator.bootstrap(data, rows)
+            return {"scores": split.scores(), "data": identities}
+        scores, samples = split.bootstrap()
     return {
         "data": identities,
         "scores": scores,
         "samples": {name: [each.get(name) for each in samples] for name in resampled_metrics},
-        "examples": [len(data), _digest(loaded.task, examples)],
+        "examples": [len(split), _digest(loaded.task, examples)],
     }
 
 

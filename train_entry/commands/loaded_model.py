@@ -11,6 +11,7 @@ from train_entry.config.loop import Precision, Train
 from train_entry.config.section import ModelPath
 from train_entry.console import log
 from train_entry.context import DEFAULT_TOKEN_BUDGET, Context
+from train_entry.data.streams import Examples
 from train_entry.distributed.determinism import compute_settings
 from train_entry.distributed.devices import choose_device, has_bf16
 from train_entry.models.adaptations import STOCK, UNADAPTED
@@ -20,6 +21,7 @@ from train_entry.storage import Location
 from train_entry.tasks.capabilities import LoadsPretrained
 from train_entry.tasks.registry import task_of
 from train_entry.training.evaluation.scoring import Evaluator
+from train_entry.training.evaluation.sources import ScoredSplit
 
 
 class LoadedModel:
@@ -51,6 +53,10 @@ class LoadedModel:
             model = task.load(Path(source))
         self.model = move_model(model, chosen)
         self.evaluator = Evaluator(task, self.model, experiment, task.context)
+
+    def scored_split(self, examples: Examples) -> ScoredSplit:
+        """Encodes examples, so that they can be scored as a whole and by source."""
+        return ScoredSplit.encode(self.evaluator, self.task, examples)
 
     def computing(self) -> contextlib.AbstractContextManager[None]:
         """Chooses kernels as training does, but without the slower ones and the few threads of an exact run."""

@@ -11,11 +11,12 @@ from typing import Any, Literal
 
 from train_entry.config.cluster import without_secret_variables
 from train_entry.config.experiment import Experiment
-from train_entry.config.loop import Precision
+from train_entry.config.loop import DataSection, Precision
+from train_entry.config.mixture import NO_SOURCE
 from train_entry.config.reading import read_document
 from train_entry.config.section import DataPath, ModelPath
 from train_entry.data.streams import Examples
-from train_entry.errors import InputError, PodtrainError
+from train_entry.errors import InputError, PodtrainError, quoted, suggestion
 from train_entry.loading import build_experiment, load_experiment
 from train_entry.models.config import TransformerModel
 from train_entry.runs.folder import RunFolder
@@ -49,6 +50,8 @@ class ModelRequest(Value):
     overrides: dict[str, Any] = {}
     data: str | None = None
     split: str = "val"
+    data_source: str | None = None
+    """The one of `data.sources` whose split is meant, or whose keys read `data`."""
 
 
 @dataclass(frozen=True)
@@ -64,9 +67,21 @@ class FoundModel:
     split: str
     precision: Precision | None = None
     """The precision that `--set` asks for, which holds on any device."""
+    data_source: str | None = None
+    """The source of `--source`."""
 
     def examples(self, labelled: bool) -> Examples:
-        return examples_of(spec_of(self.experiment), self.data, self.split, labelled)
+        spec = spec_of(self.experiment)
+        reader = spec.of_source(self.data_source) if self.data_source else spec
+        return examples_of(reader, self.data, self.split, labelled)
+
+    def sections_read(self) -> dict[str, DataSection]:
+        """Returns the keys that name the split's files: those of each source that has the split, or of `data`."""
+        data = self.experiment.data
+        if not data.named_sources:
+            return {NO_SOURCE: data}
+        names = [self.data_source] if self.data_source else data.sources_with(self.split)
+        return {name: data.of_source(name) for name in names}
 
 
 def find_model(request: ModelRequest, scratch: Path, labelled: bool) -> FoundModel:
@@ -75,7 +90,15 @@ def find_model(request: ModelRequest, scratch: Path, labelled: bool) -> FoundMod
     data = DataPath(request.data).resolved(None, experiment.storage.endpoint_url) if request.data else None
     data, precision = data and pinned_path(data, dict(card.revisions)), experiment.train.precision
     asked = precision if "train.precision" in request.overrides and precision != "auto" else None
-    return FoundModel(experiment, card, source, data, request.split, asked)
+    found = FoundModel(experiment, card, source, data, request.split, asked, request.data_source)
+    if request.data_source is not None:
+        _check_has_source(experiment.data, request)
+    if labelled and not (request.data or request.model):
+        for name, keys in found.sections_read().items():
+            if keys.val_fraction:
+                key = "data.train" if name == NO_SOURCE else f"data.sources.{name}.train"
+                _check_split_is_the_same(RunFolder(Location(request.run, request.endpoint)), keys.train, key)
+    return found
 
 
 def export_model(run: RunFolder, folder: Path, overrides: dict[str, Any], step: Step) -> None:
@@ -151,19 +174,24 @@ def _trained(request: ModelRequest, scratch: Path, labelled: bool) -> tuple[Expe
         check_has_paths(values, request.overrides, root)
     if labelled:
         experiment = with_stored_scorers(experiment, values, request.overrides, run.exists())
-    if experiment.data.val_fraction and labelled and not request.data:
-        _check_split_is_the_same(run, experiment.data.train)
     return experiment, card, folder
 
 
-def _check_split_is_the_same(run: RunFolder, train: object) -> None:
-    """Raises `InputError` if `data.train` has changed since training.
+def _check_has_source(data: DataSection, request: ModelRequest) -> None:
+    name = str(request.data_source)
+    if name not in data.named_sources:
+        raise InputError(f"--source: data.sources has no {quoted(name)}. {suggestion(name, data.named_sources)}")
+    if not request.data and name not in data.sources_with(request.split):
+        raise InputError(f"--source: {name} has no {request.split} data. Name a file with --data, or another --split.")
+
+
+def _check_split_is_the_same(run: RunFolder, train: object, key: str) -> None:
+    """Raises `InputError` if the training file that `key` names has changed since training.
 
     Drawn again from other rows, the held-out fraction would hold some that were trained on.
     """
     record = run.record()
     if record is None or not isinstance(train, DataPath):
         return
-    key = "data.train"
     if not is_same_value(record.identity.get(key), data_identity(train, key), train, key):
         raise InputError(f"{train} has changed since training, so its held-out share is lost. Name a file with --data.")

@@ -9,6 +9,7 @@ from pydantic import ConfigDict, Field, SerializeAsAny, field_validator, model_v
 from train_entry.config.cluster import Cluster
 from train_entry.config.document import dump_yaml
 from train_entry.config.loop import Checkpoint, DataSection, Distill, Logging, Storage, Train, Validation
+from train_entry.config.mixture import NO_SOURCE
 from train_entry.config.optimization import FUSED_OPTIMIZERS, OPTIMIZERS, Optimizer, Plateau, Schedule
 from train_entry.config.section import InputPath, KeyProblem, NamedPath, PathKey, Section, paths_in
 from train_entry.config.sweep import Sweep
@@ -25,6 +26,8 @@ class UncheckedData(DataSection):
     """The `data` section of a user's task that was not imported. It takes any keys."""
 
     model_config = ConfigDict(extra="allow")
+
+    sources: Any = None
 
     @property
     def has_validation(self) -> bool:
@@ -98,6 +101,12 @@ class Experiment(Section):
     def has_own_task(self) -> bool:
         """Whether the task is a user's class, named as module:Class, and not a built-in one."""
         return ":" in self.task
+
+    @property
+    def metric_and_source(self) -> tuple[str, str]:
+        """`validation.metric` without the name of a source, and that name, or else `NO_SOURCE`."""
+        metric, _, source = self.validation.metric.rpartition("/")
+        return (metric, source) if source in self.data.named_sources else (self.validation.metric, NO_SOURCE)
 
     @property
     def cluster_config(self) -> Cluster:

@@ -1,7 +1,7 @@
 """The sections that tasks share: `data`, `storage`, `train`, `validation`, `distill`, `checkpoint` and `logging`."""
 
 import re
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     Field,
@@ -13,6 +13,7 @@ from pydantic import (
     model_validator,
 )
 
+from train_entry.config.mixture import NO_SOURCE, VALIDATION_KEYS, DataSource, keys_not_inherited
 from train_entry.config.section import (
     IMPORT_PATH,
     DataPath,
@@ -38,6 +39,11 @@ _DEVICE = re.compile(r"cpu|cuda(:\d+)?")
 class DataSection(Section):
     """The keys that every task's `data` section has."""
 
+    source_keys: ClassVar[tuple[str, ...]] = ()
+    """The keys of a user's section that only `stream` reads, so that each of `sources` may have its own value."""
+    shape_keys: ClassVar[tuple[str, ...]] = ()
+    """The keys whose number of columns decides the model's inputs or outputs, and so is the same in all sources."""
+
     train: DataPath | None = None
     val: DataPath | None = None
     test: DataPath | None = None
@@ -52,6 +58,8 @@ class DataSection(Section):
     """The threads per process that prepare batches ahead of the loop."""
     cache: PathKey | None = None
     """A folder or URL for tokens, embeddings and teacher logits, which runs may share."""
+    sources: dict[str, DataSource] | None = None
+    """In place of `train`: several data sets by name, each with a `weight` and keys of its own."""
 
     @field_validator("encoding")
     @classmethod
@@ -64,13 +72,36 @@ class DataSection(Section):
 
     @model_validator(mode="after")
     def _one_source_of_validation_data(self) -> Self:
-        self.at_most_one("val", "split_column", "val_fraction")
+        self.at_most_one(*VALIDATION_KEYS)
         return self
 
     @property
     def has_validation(self) -> bool:
         """Whether there may be validation data. A task that reads no `train` file can make its own."""
-        return self.train is None or any(key is not None for key in (self.val, self.split_column, self.val_fraction))
+        if self.named_sources:
+            return bool(self.sources_with("val"))
+        return self.train is None or any(getattr(self, key) is not None for key in VALIDATION_KEYS)
+
+    @property
+    def named_sources(self) -> dict[str, DataSource]:
+        """The sources of a mixture. There are none if a user's section gives the key `sources` another meaning."""
+        sources = self.sources if isinstance(self.sources, dict) else {}
+        return {name: source for name, source in sources.items() if isinstance(source, DataSource)}
+
+    def of_source(self, name: str) -> Self:
+        """Returns the section that reads one source of a mixture, or with `NO_SOURCE` the files that belong to none."""
+        if name == NO_SOURCE:
+            return self.model_copy(update={"sources": None}) if self.named_sources else self
+        own = self.named_sources[name].own_keys
+        return self.model_copy(update=dict.fromkeys(keys_not_inherited(own)) | own)
+
+    def sources_with(self, split: str) -> list[str]:
+        """Returns the sources that may have examples of a split, after `NO_SOURCE` if the section names its file."""
+        if split == "train":
+            return [name for name, source in self.named_sources.items() if source.weight != 0]
+        keys = VALIDATION_KEYS if split == "val" else ("test", "split_column")
+        named = [name for name in self.named_sources if any(getattr(self.of_source(name), key) for key in keys)]
+        return [NO_SOURCE, *named] if getattr(self, split) else named
 
     def split_column_for(self, path: object, labelled: bool) -> str | None:
         """Returns the split column to read from `path`, or None if its rows are not to be split.

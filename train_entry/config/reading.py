@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from train_entry.config.document import MAX_BYTES, Document, merged, parse_document
+from train_entry.config.document import MAX_BYTES, Document, Key, merged, parse_document, value_at
+from train_entry.config.mixture import VALIDATION_KEYS
 from train_entry.config.section import DataPath
 from train_entry.errors import InputError
 from train_entry.storage import Location
@@ -19,7 +20,8 @@ _EXCLUSIVE_KEYS = [
     ("train", ("batch_size", "max_tokens")),
     ("train", ("clip_norm", "clip_value")),
     ("schedule", ("warmup_steps", "warmup_fraction")),
-    ("data", ("val", "split_column", "val_fraction")),
+    ("data", ("train", "sources")),
+    ("data", VALIDATION_KEYS),
 ]
 
 
@@ -40,17 +42,26 @@ def with_overrides(document: Document, overrides: Mapping[str, Any]) -> Document
     document = replace(document, values=_plain(document.values), overridden=set(document.overridden))
     for name, value in overrides.items():
         document.override(name, _plain(value))
-    for section, group in _EXCLUSIVE_KEYS:
-        values = document.values.get(section)
+    for section, group in _exclusive_keys(document.values):
+        values = value_at(document.values, *section)
         if not isinstance(values, dict):
             continue
-        overridden = [key for key in group if (section, key) in document.overridden]
+        overridden = [key for key in group if (*section, key) in document.overridden]
         if any(key in values for key in overridden):
             for key in group:
                 if key not in overridden:
                     values.pop(key, None)
     document.values = {key: value for key, value in document.values.items() if value is not None}
     return document
+
+
+def _exclusive_keys(values: dict[str, Any]) -> list[tuple[Key, tuple[str, ...]]]:
+    """Returns each group of keys that exclude each other, with the section or the source that has them."""
+    sources = value_at(values, "data", "sources")
+    groups: list[tuple[Key, tuple[str, ...]]] = [((section,), group) for section, group in _EXCLUSIVE_KEYS]
+    if isinstance(sources, dict):
+        groups += [(("data", "sources", name), VALIDATION_KEYS) for name in sources]
+    return groups
 
 
 def with_defaults(values: dict[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:

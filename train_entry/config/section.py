@@ -71,7 +71,7 @@ class PathKey(Location):
         return core_schema.no_info_plain_validator_function(
             cls._checked,
             json_schema_input_schema=core_schema.str_schema(),
-            serialization=core_schema.plain_serializer_function_ser_schema(_serialized),
+            serialization=core_schema.plain_serializer_function_ser_schema(serialized),
         )
 
     def resolved(self, base: Location | None, endpoint: str | None) -> Self:
@@ -79,11 +79,15 @@ class PathKey(Location):
         return type(self)(Location.parse(self.url, base=base).url, endpoint)
 
 
-def _serialized(value: Any) -> Any:
-    # In a union, pydantic offers every member's values to this serializer.
-    if isinstance(value, DataPath):
-        return value.escaped()
-    return value.url if isinstance(value, Location) else value.model_dump(mode="json", exclude_none=True)
+def serialized(value: Any) -> Any:
+    """Returns a key's value as plain values. In a union with a path, pydantic offers every member's to this."""
+    if isinstance(value, Location):
+        return value.escaped() if isinstance(value, DataPath) else value.url
+    if isinstance(value, list):
+        return list(map(serialized, value))
+    if isinstance(value, dict):
+        return {key: serialized(item) for key, item in value.items()}
+    return value.model_dump(mode="json", exclude_none=True) if isinstance(value, BaseModel) else value
 
 
 class CodePath(PathKey):

@@ -54,6 +54,7 @@ class Column(Sequence[np.ndarray]):
         sizes = [len(offsets) - 1 for offsets in self._offsets] or [len(values) for values in self._values]
         self._ends = np.cumsum(sizes, dtype=np.int64)
         self._starts = self._ends - sizes
+        self.shard_sizes = sizes
         dtype = np.result_type(*{values.dtype for values in self._values if len(values)} or [self._values[0].dtype])
         self._dtype = np.dtype(np.int64) if dtype.kind in "iu" else dtype
 
@@ -109,6 +110,11 @@ class Table:
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values())))
+
+    @property
+    def shard_sizes(self) -> list[int]:
+        """The number of examples in each shard."""
+        return next(iter(self.columns.values())).shard_sizes
 
     def __getitem__(self, name: str) -> Column:
         return self.columns[name]

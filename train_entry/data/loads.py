@@ -60,49 +60,69 @@ class PlanLoads:
 
     def __init__(self, plan: BatchPlan) -> None:
         assert plan.lengths is not None
-        self.largest_batch = int(np.diff(plan.bounds).max())
         self._plan = plan
         self._lengths = plan.lengths
         self._longest = int(plan.lengths.max())
 
+    @functools.cached_property
+    def largest_batch(self) -> int:
+        """The most examples in a step of the first epochs."""
+        if self._plan.max_tokens and not self._plan.is_grouped_by_length:  # then each epoch is cut differently
+            return len(self._heaviest_batch)
+        return int(np.diff(self._plan.epoch(0).bounds).max())
+
     def usual(self, count: int) -> Load:
         """Returns a micro-batch of the mean size, with the longest example and others of the mean length."""
-        total = int(self._lengths.sum(dtype=np.int64))
-        mean = math.ceil(total / self._plan.count)
-        others = max(0, total // (self._plan.steps_per_epoch * count) - self._longest) // max(1, mean)
+        mean = math.ceil(self._tokens / self._plan.count)
+        others = max(0, self._tokens // (self._plan.steps_per_epoch * count) - self._longest) // max(1, mean)
         return Load(np.array([self._longest, *[mean] * others]))
 
     def bound(self, count: int) -> Load:
         """Returns a quick bound on `heaviest`, in which every example is as long as the longest."""
-        return Load(np.full(math.ceil(self.largest_batch / count), self._longest))
+        return self._within_limit(Load(np.full(math.ceil(self.largest_batch / count), self._longest)), count)
 
     def heaviest(self, count: int) -> Load:
         """Returns a load that outweighs every micro-batch of the first epochs, and by little."""
-        if not self._plan.by_tokens:
-            return Load(self._heaviest_batch[::count])  # each round of the deal gives a micro-batch one example
-        examples = -(-np.diff(self._plan.bounds) // count)
-        return self.bound(count).at_most(int((examples * self._longest_of_batches).max()))
+        if not self._plan.is_grouped_by_length:
+            # Each round of the deal gives a micro-batch one example.
+            return self._within_limit(Load(self._heaviest_batch[::count]), count)
+        epoch = self._plan.epoch(0)  # the first length in each batch is the same in every epoch
+        examples, longest = -(-np.diff(epoch.bounds) // count), self._lengths[epoch.examples[epoch.bounds[:-1]]]
+        return self.bound(count).at_most(int((examples * longest).max()))
+
+    def _within_limit(self, load: Load, count: int) -> Load:
+        """Holds a load to `train.max_tokens`, where that limits the sum of a batch's uneven lengths."""
+        limit = self._plan.max_tokens
+        if limit is None or self._plan.is_grouped_by_length:
+            return load
+        return load.at_most(min(limit, limit // count + self._longest))
 
     @functools.cached_property
-    def _longest_of_batches(self) -> np.ndarray:
-        """The first length in each batch of a plan by tokens, which is the same in every epoch."""
-        return self._lengths[self._plan.order(0)[0][self._plan.bounds[:-1]]].astype(np.int64)
+    def _tokens(self) -> int:
+        """The tokens in the first epoch, which in a mixture has some rows more often than others."""
+        return int(self._lengths[self._plan.epoch(0).examples].sum(dtype=np.int64))
 
     @functools.cached_property
     def _heaviest_batch(self) -> np.ndarray:
         """The lengths of a batch that outweighs all others: its n-th longest example is the longest that any has."""
-        heaviest = np.zeros(self.largest_batch, np.int64)
-        for batches in self._searched_batches():
-            heaviest = np.maximum(heaviest, np.sort(batches).max(0))
-        return heaviest[::-1]
+        each = [np.sort(batches).max(0)[::-1] for batches in self._searched_batches()]
+        heaviest = np.zeros(max(map(len, each)), np.int64)
+        for lengths in each:
+            heaviest[: len(lengths)] = np.maximum(heaviest[: len(lengths)], lengths)
+        return heaviest
 
     def _searched_batches(self) -> Iterator[np.ndarray]:
-        """Yields the lengths in the first epochs' batches, in blocks of (steps, examples)."""
-        plan, size = self._plan, self.largest_batch
-        epochs = min(_MOST_SEARCHED_EPOCHS, _MOST_SEARCHED_EXAMPLES // plan.count) if plan.shuffle else 1
-        block = size * math.ceil(_MOST_SEARCHED_EXAMPLES / size)
-        for epoch in reversed(range(max(1, epochs))):  # the plan keeps the last order, which the first step needs
-            examples, _ = plan.order(epoch)
-            for start in range(0, plan.count, block):
-                lengths = self._lengths[examples[start : start + block]]
-                yield np.pad(lengths, (0, -len(lengths) % size)).reshape(-1, size)
+        """Yields the lengths in the first epochs' batches, in blocks of (steps, examples), padded with zeros."""
+        plan = self._plan
+        epochs = min(_MOST_SEARCHED_EPOCHS, _MOST_SEARCHED_EXAMPLES // plan.count)
+        for number in reversed(range(max(1, epochs))):  # the plan keeps the last epoch, which the first step needs
+            epoch = plan.epoch(number)
+            width = int(np.diff(epoch.bounds).max())
+            block = math.ceil(_MOST_SEARCHED_EXAMPLES / width)
+            for first in range(0, plan.steps_per_epoch, block):
+                bounds = epoch.bounds[first : first + block + 1]
+                lengths = np.zeros((len(bounds) - 1, width), self._lengths.dtype)
+                lengths[np.arange(width) < np.diff(bounds)[:, None]] = self._lengths[
+                    epoch.examples[bounds[0] : bounds[-1]]
+                ]
+                yield lengths

@@ -33,9 +33,14 @@ class Memos:
 
     def __init__(self, key: str | None, cache: Location | None, is_kept_on_node: bool) -> None:
         self._key = key
+        self._place = cache, is_kept_on_node
         self._on_node = node_folder(key) if key and is_kept_on_node else None
         self._in_cache = cache / key if key and cache else None
         self._values: dict[str, Any] = {}
+
+    def beside(self, key: str | None) -> "Memos":
+        """Returns the values of another key, which are kept in the same caches as these."""
+        return Memos(key, *self._place)
 
     def get(self, name: str, compute: Callable[[], Any]) -> Any:
         """Returns the JSON value that is stored under `name`, or else computes and stores it."""

@@ -1,6 +1,7 @@
 """Plans which examples each step trains on, as a pure function of the experiment and never of the process count."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -11,6 +12,15 @@ from train_entry.randomness import permutation
 
 PLANNER_VERSION = 1
 """The version that checkpoints store. Any change to the plan needs a new one, with the old one kept."""
+
+
+@dataclass(frozen=True)
+class Epoch:
+    """An epoch's order of `examples`, the `bounds` that cut it into batches, and the order of those `batches`."""
+
+    examples: np.ndarray
+    bounds: np.ndarray
+    batches: np.ndarray
 
 
 class BatchPlan:
@@ -25,9 +35,11 @@ class BatchPlan:
         self.count = count
         self.lengths = lengths
         self.shuffle = train.shuffle
-        self.by_tokens = train.max_tokens is not None
+        self.max_tokens = train.max_tokens
+        self.is_grouped_by_length = train.max_tokens is not None
         if train.max_tokens is None:
-            self.bounds = np.append(np.arange(0, count, train.batch_size), count)
+            self._bounds = np.append(np.arange(0, count, train.batch_size), count)
+            self.steps_per_epoch = len(self._bounds) - 1
         elif lengths is None:
             raise InputError("train.max_tokens: this task's examples have no tokens. Use train.batch_size.")
         elif (longest := int(lengths.max())) > train.max_tokens:
@@ -36,9 +48,8 @@ class BatchPlan:
                 "Raise train.max_tokens, or lower data.max_length."
             )
         else:
-            self.bounds = _token_bounds(np.sort(lengths)[::-1], train.max_tokens, count)
-        self.steps_per_epoch = len(self.bounds) - 1
-        self._planned: tuple[int, np.ndarray, np.ndarray] | None = None
+            self.steps_per_epoch = self._steps_by_tokens(lengths, train.max_tokens)
+        self._planned: tuple[int, Epoch] | None = None
 
     def epoch_of(self, step: int) -> int:
         """Returns the epoch that `step` belongs to."""
@@ -46,10 +57,10 @@ class BatchPlan:
 
     def batch(self, step: int) -> np.ndarray:
         """Returns the indices of the examples in the step's global batch."""
-        epoch, position = divmod(step, self.steps_per_epoch)
-        examples, batches = self.order(epoch)
-        batch = batches[position]
-        return examples[self.bounds[batch] : self.bounds[batch + 1]]
+        number, position = divmod(step, self.steps_per_epoch)
+        epoch = self.epoch(number)
+        batch = epoch.batches[position]
+        return epoch.examples[epoch.bounds[batch] : epoch.bounds[batch + 1]]
 
     def micro_batches(self, step: int, count: int, wanted: Sequence[int]) -> list[np.ndarray]:
         """Cuts the step's batch into `count` micro-batches, and returns the `wanted` ones. Some may be empty."""
@@ -62,21 +73,26 @@ class BatchPlan:
         dealt_to = np.minimum(turn, 2 * count - 1 - turn)
         return [batch[dealt_to == index] for index in wanted]
 
-    def order(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the epoch's order of examples, which `bounds` cuts into batches, and the order of those."""
+    def epoch(self, number: int) -> Epoch:
+        """Returns an epoch's plan, and keeps it until another is asked for."""
         planned = self._planned
-        if planned is None or planned[0] != epoch:
-            planned = self._planned = (epoch, *self._plan_epoch(epoch))
-        return planned[1:]
+        if planned is None or planned[0] != number:
+            planned = self._planned = number, self._plan_epoch(number)
+        return planned[1]
 
-    def _plan_epoch(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
-        examples = permutation(self.count, self.seed, "examples", epoch) if self.shuffle else np.arange(self.count)
+    def _steps_by_tokens(self, lengths: np.ndarray, max_tokens: int) -> int:
+        """Cuts the sorted lengths into batches, and returns their number."""
+        self._bounds = _token_bounds(np.sort(lengths)[::-1], max_tokens, self.count)
+        return len(self._bounds) - 1
+
+    def _plan_epoch(self, number: int) -> Epoch:
+        examples = permutation(self.count, self.seed, "examples", number) if self.shuffle else np.arange(self.count)
         batches = np.arange(self.steps_per_epoch)
-        if self.by_tokens and self.lengths is not None:
+        if self.is_grouped_by_length and self.lengths is not None:
             examples = examples[_longest_first(self.lengths[examples])]
             if self.shuffle:
-                batches = permutation(self.steps_per_epoch, self.seed, "batches", epoch)
-        return examples, batches
+                batches = permutation(self.steps_per_epoch, self.seed, "batches", number)
+        return Epoch(examples, self._bounds, batches)
 
 
 def evaluation_batches(

@@ -6,11 +6,10 @@ from typing import Any
 import numpy as np
 
 from train_entry.config.loop import DataSection
+from train_entry.config.mixture import SPLITS
 from train_entry.data.streams import Division, Examples, Stream
 from train_entry.errors import InputError
 from train_entry.randomness import permutation
-
-SPLITS = ("train", "val", "test")
 
 
 class Subset(Sequence[Any]):

@@ -77,7 +77,7 @@ class Source:
         is_lenient: bool = False,
     ) -> None:
         self._read = read
-        self._measures = measures
+        self.measures = measures
         self._files = files
         self._is_lenient = is_lenient
         self._described_labels = label_names
@@ -105,10 +105,14 @@ class Source:
 
         def of_unchanged_files() -> Any:
             value = compute()
-            Reading(self._versions).check_unchanged()
+            self.check_unchanged()
             return value
 
         return self.memos.get(name, of_unchanged_files)
+
+    def check_unchanged(self) -> None:
+        """Raises `InputError` if a file has changed since it was hashed."""
+        Reading(self._versions).check_unchanged()
 
     def surveys(self, division: Division) -> dict[str, Survey]:
         """Returns the survey of each split, which checks every row. The first call logs the readers' notes."""
@@ -123,7 +127,7 @@ class Source:
     def _survey(self, division: Division) -> dict[str, Any]:
         reading, examples = self.start()
         builders: dict[str | None, _SurveyBuilder] = defaultdict(_SurveyBuilder)
-        progress, gold, size = ProgressLog(), self._measures.gold, self._measures.size
+        progress, gold, size = ProgressLog(), self.measures.gold, self.measures.size
         for count, (split, example) in enumerate(division.assign(examples), start=1):
             builders[split].add(size(example), gold(example))
             if count % _BLOCK_ROWS == 0 and self._files:
@@ -193,6 +197,10 @@ class Stream(Sequence[Any]):
         """Returns a JSON value that depends only on the examples and on `name`. It is computed once."""
         return self.source.remembered(f"{name}-{self._name}", compute)
 
+    def publish(self, cache: Location) -> None:
+        """Stores all that is remembered of the examples in `cache`, where other machines find it."""
+        self.source.memos.publish(cache)
+
     def content_digest(self, content: Callable[[Any], Any]) -> str:
         """Returns the SHA-256 of the JSON list that holds the `content` of each example."""
 
@@ -217,21 +225,21 @@ class Stream(Sequence[Any]):
         return (list(itertools.islice(examples, size)) for size in sizes)
 
 
-def rows_also_in(train: Stream, held_out: Stream, content: Callable[[Any], Any]) -> int:
-    """Counts the held-out examples whose content is also in training. It holds 9 bytes for each held-out one."""
+def rows_also_in(train: Stream, held_out: Stream, content: Callable[[Any], Any]) -> Any:
+    """Returns whether each held-out example's content is also in training. It holds a few numbers for each."""
     import numpy as np
 
     def hashes(examples: Any) -> np.ndarray:
         return np.fromiter((hash(repr(content(example))) for example in examples), np.int64)
 
-    sought = np.sort(hashes(held_out))
+    sought = np.sort(in_order := hashes(held_out))
     is_found = np.zeros(len(sought), bool)
     for chunk in train.chunks(32):
         found = hashes(chunk)
         places = np.searchsorted(sought, found).clip(max=len(sought) - 1)
         is_found[places[sought[places] == found]] = True
     # Only the first of equal hashes is marked.
-    return int(is_found[np.searchsorted(sought, sought)].sum())
+    return is_found[np.searchsorted(sought, in_order)]
 
 
 class _SurveyBuilder:

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from train_entry.cache.cached_map import CachedMap
     from train_entry.context import Context
     from train_entry.data.encoded import Table
+    from train_entry.data.mixing.streams import Mixture
     from train_entry.tasks.encoded import ColumnMaker, EncodedSplit
     from train_entry.tasks.objective import Batch, Objective
     from train_entry.tasks.step import Step
@@ -34,6 +35,8 @@ class Draw:
 
     indices: np.ndarray
     epoch: int | None = None
+    step: int | None = None
+    """The steps that are done. It tells a row's draws apart where an epoch of `data.sources` has it several times."""
 
 
 class Task(TaskSpec):
@@ -78,6 +81,15 @@ class Task(TaskSpec):
     def lengths(self, data: Any) -> np.ndarray | None:
         """Returns each example's token count, for `train.max_tokens`, balanced micro-batches and throughput."""
         return None
+
+    def source_sizes(self, data: Any, examples: Mixture) -> Mapping[str, int]:
+        """Returns how many of the examples in `data` come from each of `data.sources`, which lie there end to end."""
+        if len(data) != len(examples):
+            raise InputError(
+                f"data.sources: {type(self).__name__} encodes {len(examples):,} rows as {len(data):,} examples, so it "
+                "must define source_sizes()."
+            )
+        return {name: len(part) for name, part in examples.parts.items()}
 
     def batch(self, data: Any, draw: Draw) -> Any:
         """Returns the drawn examples as tensors, in any nesting of tuples, lists and dicts. `draw` is never empty."""

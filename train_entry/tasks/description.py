@@ -4,9 +4,12 @@ import itertools
 from collections import Counter
 from typing import Any
 
+from train_entry.config.mixture import NO_SOURCE
 from train_entry.console import log
+from train_entry.data.mixing.streams import Mixture, map_sources
 from train_entry.data.streams import Examples, Stream, rows_also_in
 from train_entry.tasks.labels.reading import label_set
+from train_entry.tasks.mixing import mixed_split
 from train_entry.tasks.specs import StreamingSpec, TaskSpec
 
 SAMPLES = 3
@@ -18,31 +21,53 @@ def all_splits(spec: TaskSpec) -> dict[str, Examples]:
     read = spec.splits()
     spec.check_data(read)
     splits = dict(vars(read))
-    if spec.experiment.data.test:
+    if spec.data_keys.named_sources:
+        splits["test"] = mixed_split(spec, "test", labelled=False)
+    elif spec.experiment.data.test:
         splits["test"] = spec.read(spec.experiment.data.test, labelled=False)
     return {name: examples for name, examples in splits.items() if examples}
 
 
 def describe_splits(spec: TaskSpec) -> dict[str, dict[str, Any]]:
-    """Returns the counts and the first examples of each split, and warns of held-out rows that are also in training."""
+    """Returns the counts and the first examples of each split, and warns of held-out rows that are also in training.
+
+    A mixture's split has its totals, and those facts for each of its `sources`.
+    """
     splits, described = all_splits(spec), {}
     for name, examples in splits.items():
-        facts = {"rows": len(examples)} | spec.describe(examples)
-        if isinstance(spec, StreamingSpec) and spec.label_columns():
-            facts["labels"] = dict(Counter(label_set(spec, examples).counts).most_common())
-        train = splits["train"]
+        facts, train = _counts(spec, examples), splits["train"]
+        is_mixed = isinstance(examples, Mixture)
+        of_sources = (
+            map_sources(examples, lambda _, own: _with_sample(spec, own, _counts(spec, own))) if is_mixed else {}
+        )
         if name != "train" and isinstance(examples, Stream) and isinstance(train, Stream):
             assert isinstance(spec, StreamingSpec)
-            facts["also_in_train"] = repeated = rows_also_in(train, examples, spec.content)
-            if repeated:
-                log.warning(
-                    "%s of the %s %s rows are also in the training data, so scores on them will look too good.",
-                    f"{repeated:,}",
-                    f"{len(examples):,}",
-                    name,
-                )
-        described[name] = facts | {"sample": facts.get("sample", sample_of(spec, examples))}
+            is_repeated = rows_also_in(train, examples, spec.content)
+            facts["also_in_train"], start = int(is_repeated.sum()), 0
+            for source, own in (of_sources or {NO_SOURCE: facts}).items():
+                own["also_in_train"] = repeated = int(is_repeated[start : start + own["rows"]].sum())
+                start += own["rows"]
+                if repeated:
+                    log.warning(
+                        "%s of the %s %s rows%s are also in the training data, so scores on them will look too good.",
+                        f"{repeated:,}",
+                        f"{own['rows']:,}",
+                        name,
+                        source and f" of {source}",
+                    )
+        described[name] = facts | {"sources": of_sources} if is_mixed else _with_sample(spec, examples, facts)
     return described
+
+
+def _counts(spec: TaskSpec, examples: Examples) -> dict[str, Any]:
+    facts = {"rows": len(examples)} | ({} if isinstance(examples, Mixture) else spec.describe(examples))
+    if isinstance(spec, StreamingSpec) and spec.label_columns():
+        facts["labels"] = dict(Counter(label_set(spec, examples).counts).most_common())
+    return facts
+
+
+def _with_sample(spec: TaskSpec, examples: Examples, facts: dict[str, Any]) -> dict[str, Any]:
+    return facts | {"sample": facts.get("sample", sample_of(spec, examples))}
 
 
 def sample_of(spec: TaskSpec, examples: Examples) -> list[dict[str, Any]]:

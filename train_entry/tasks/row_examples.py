@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from train_entry.config.section import DataPath
 from train_entry.data.labels.keys import without_unlabelled
@@ -20,6 +20,8 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 class TextData(TableData):
     """The `data` keys that name a column of texts, and perhaps a second one."""
+
+    shape_keys: ClassVar[tuple[str, ...]] = ("text_pair",)
 
     text: ColumnName = "text"
     text_pair: ColumnName | None = None

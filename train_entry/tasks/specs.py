@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Self, cast
 
 from train_entry.config.experiment import Experiment, cache_of
 from train_entry.config.loop import DataSection, FileData, Mode
+from train_entry.config.mixture import NO_SOURCE
 from train_entry.config.section import DataPath, KeyProblem, Section
+from train_entry.data.mixing.streams import Mixture, by_source
 from train_entry.data.streams import Examples, Source, Stream
 from train_entry.errors import InputError, quoted, suggestion
 from train_entry.importing import source_digest
@@ -51,6 +54,10 @@ class TaskSpec:
         """Gives the task its experiment. It is called first, which leaves the constructor free for a task's own use."""
         self.experiment, self.model_keys, self.data_keys = experiment, experiment.model, experiment.data
         return self
+
+    def of_source(self, name: str) -> Self:
+        """Returns a copy of the spec whose `data_keys` are those of one of `data.sources`."""
+        return copy.copy(self).bound_to(self.experiment.model_copy(update={"data": self.data_keys.of_source(name)}))
 
     def metrics(self) -> dict[str, Mode]:
         """Returns the names of the metrics besides `loss`, and whether each is better at its min or its max."""
@@ -98,8 +105,15 @@ class TaskSpec:
             raise KeyProblem("validation.scorers", f"this task gives no answer for each row to score. {advice}.")
         check_scorer_names(validation, known)
         known += validation.scorers or ()
-        if validation.on_train:
-            known += [f"train_{name}" for name in known]
+        data = self.experiment.data
+        names = [name for name in data.sources_with("val") if name != NO_SOURCE] if data.named_sources else []
+        of_training = [f"/{name}" for name in data.sources_with("train")]
+        on_train = [f"train_{name}{source}" for name in known for source in ("", *of_training)]
+        known += [f"{metric}/{name}" for metric in known for name in names] + (on_train if validation.on_train else [])
+        metric, source = self.experiment.metric_and_source
+        if source != NO_SOURCE and source not in names and not metric.startswith("train_"):
+            advice = "Give it `val`, `val_fraction` or `split_column`."
+            raise KeyProblem("validation.metric", f"the source {source} has no validation data. {advice}")
         if validation.metric not in known and not (validation.mode and self.experiment.has_own_task):
             problem = f"this task has no metric {quoted(validation.metric)}. {suggestion(validation.metric, known)}"
             raise KeyProblem("validation.metric", problem)
@@ -176,8 +190,19 @@ class StreamingSpec(TaskSpec):
         """Returns the example for item `number` of a list that a program has given, such as a plain text."""
         return value
 
+    def relabelled(self, example: Any, names: Mapping[str, str]) -> Any:
+        """Returns an example whose `gold` labels are replaced by their `names`."""
+        return replace(example, labels=[label and names[label] for label in example.labels])
+
     def read(self, path: Any, labelled: bool = True) -> Examples:
         return open_stream(self, path, labelled)
+
+    def splits(self) -> Splits:
+        if not self.data_keys.named_sources:
+            return super().splits()
+        from train_entry.tasks.mixing import mixed_splits  # which imports numpy
+
+        return Splits(*mixed_splits(self))
 
     def as_stream(self, examples: Examples) -> Stream:
         """Returns the examples as a stream. Those of a list are not cached."""
@@ -231,30 +256,62 @@ class CorpusSpec(TransformerSpec):
         return {"tokens": int(lengths.sum()), "longest": int(lengths.max())}
 
 
+def reader_of(stream: Stream) -> StreamingSpec:
+    """Returns the spec that reads a stream, which for a source of a mixture has that source's keys."""
+    return cast(StreamingSpec, stream.source.measures)
+
+
+def check_sources(spec: TaskSpec) -> None:
+    """Raises `KeyProblem` for a task that cannot mix sources, or for a source's keys that do not fit the task."""
+    if not isinstance(spec, StreamingSpec):
+        raise KeyProblem("data.sources", "this task does not stream its data. Make it a subclass of StreamingTask.")
+    for name in spec.data_keys.named_sources:
+        try:
+            spec.of_source(name).check()
+        except KeyProblem as problem:
+            if problem.key.startswith("data."):  # the other keys are checked with the whole mixture
+                raise KeyProblem(f"data.sources.{name}{problem.key.removeprefix('data')}", str(problem)) from None
+
+
+def choosing_examples(spec: TaskSpec, splits: Splits) -> tuple[str, Examples | None]:
+    """Returns what a message calls the data on which `validation.metric` is measured, and its examples."""
+    metric, source = spec.experiment.metric_and_source
+    name, examples = ("training", splits.train) if metric.startswith("train_") else ("validation", splits.val)
+    if source == NO_SOURCE or examples is None:
+        return name, examples
+    return f"{source} {name}", by_source(examples)[source]
+
+
 def training_splits(spec: TaskSpec) -> Splits:
     """Returns the splits for a start of the run, which may find their counts in `data.cache`."""
     if isinstance(spec, StreamingSpec):
         spec.survey_cache = cache_of(spec.experiment)
-    return spec.splits()
+    splits = spec.splits()
+    if spec.data_keys.named_sources and not isinstance(splits.train, Mixture):
+        raise InputError(f"data.sources: {type(spec).__name__}.splits() must return the splits of super().splits().")
+    return splits
 
 
 def mode_of(spec: TaskSpec) -> Mode:
     """Returns whether `validation.metric` is better at its min or its max."""
-    validation = spec.experiment.validation
-    modes = spec.metrics() | dict.fromkeys(validation.scorers or (), "max")
-    return validation.mode or modes.get(validation.metric) or modes.get(validation.metric.removeprefix("train_"), "min")
+    validation, metric = spec.experiment.validation, spec.experiment.metric_and_source[0]
+    modes: dict[str, Mode] = spec.metrics() | dict.fromkeys(validation.scorers or (), "max")
+    return validation.mode or modes.get(metric) or modes.get(metric.removeprefix("train_"), "min")
 
 
 def examples_of(spec: TaskSpec, data: DataPath | None, split: str, labelled: bool) -> Examples:
     """Returns the examples at the path `data`, or else those of the experiment's split of that name."""
+    from train_entry.tasks.mixing import mixed_split  # which imports numpy
+
     data_config = spec.experiment.data
     split_paths = {"val": data_config.val, "test": data_config.test}
-    if path := data or split_paths.get(split):
+    is_mixed = bool(data_config.named_sources) and not data
+    if path := None if is_mixed else data or split_paths.get(split):
         examples = spec.read(path, labelled)
         if not len(examples):  # for which a stream checks every row, before any is used
             advice = " If its rows are all marked as having no label, use predict." if labelled else ""
             raise InputError(f"{path} has no examples.{advice}")
-    elif not (examples := getattr(spec.splits(), split)):
+    elif not (examples := (mixed_split(spec, split, labelled) if is_mixed else getattr(spec.splits(), split)) or ()):
         raise InputError(f"The experiment has no {split} data. Name a file with --data, or another --split.")
     if labelled:
         spec.check_can_be_scored(examples)

@@ -49,6 +49,8 @@ def open_stream(spec: StreamingSpec, path: Any, labelled: bool) -> Stream:
 def _keys_that_affect_reading(spec: StreamingSpec) -> dict[str, Any]:
     """Returns the `data` keys that decide which examples a file gives. A path among them stands for its content."""
     ignored = _SPLIT_KEYS | _KEYS_AFTER_READING
+    if spec.data_keys.named_sources:
+        ignored |= {"sources"}
     if not spec.experiment.has_own_task:
         ignored |= _KEYS_AFTER_READING_OF_BUILT_IN_TASKS
     keys: dict[str, Any] = spec.data_keys.model_dump(mode="json", exclude=ignored, exclude_defaults=True)

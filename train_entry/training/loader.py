@@ -66,7 +66,7 @@ class Loader:
             if len(indices):
                 if self._seeds_batches:
                     self._task.context.seed(plan.seed, "batch", step, number)
-                batch = self._task.batch(self._data, Draw(indices, plan.epoch_of(step)))
+                batch = self._task.batch(self._data, Draw(indices, plan.epoch_of(step), step))
                 batches[number] = map_tensors(batch, lambda tensor: tensor.pin_memory()) if self._pin_memory else batch
                 examples += len(indices)
                 tokens += 0 if plan.lengths is None else int(plan.lengths[indices].sum())

@@ -1,9 +1,10 @@
 """Reports what the loop did to the run's history, the trackers, the console and the supervisor."""
 
+import itertools
 import json
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -25,6 +26,9 @@ class MetricsLogger:
         self._steps_per_epoch = replica.plan.steps_per_epoch
         self._total_steps = replica.total_steps
         self._print_every = replica.loaded.experiment.logging.every_steps
+        experiment = replica.loaded.experiment
+        printed = itertools.product(("loss", experiment.metric_and_source[0]), experiment.data.named_sources)
+        self._printed_by_source = {f"{metric}/{source}" for metric, source in printed}
         self._device = replica.loaded.context.device
         self._processes = replica.loaded.context.ranks.world_size
         self._output = replica.output
@@ -76,7 +80,8 @@ class MetricsLogger:
         self._heartbeat.stats.add_work(seconds)
         self._heartbeat.stats.validation = dict(metrics)
         self._publish()
-        log.info("validation at step %d: %s%s", step, _in_one_line(metrics), "  (best)" if is_best else "")
+        line = _in_one_line(metrics, self._printed_by_source)
+        log.info("validation at step %d: %s%s", step, line, "  (best)" if is_best else "")
         for example in examples:
             fields = (
                 f"{name}: {json.dumps(value, ensure_ascii=False, default=str)}" for name, value in example.items()
@@ -104,6 +109,6 @@ class MetricsLogger:
         self._heartbeat.publish()
 
 
-def _in_one_line(values: Mapping[str, float]) -> str:
-    # Scores for each entity type, named as f1/person, are too many for a line.
-    return "  ".join(f"{name} {value:.4g}" for name, value in values.items() if "/" not in name)
+def _in_one_line(values: Mapping[str, float], also: Collection[str] = ()) -> str:
+    # Scores for each entity type or source, named as f1/person, are too many for a line.
+    return "  ".join(f"{name} {value:.4g}" for name, value in values.items() if "/" not in name or name in also)

@@ -29,12 +29,13 @@ from train_entry.runs.starting.inputs import input_stamps
 from train_entry.runs.starting.pinning import pinned_path, with_stored_settings
 from train_entry.storage import retry_policy
 from train_entry.storage.scratch import scratch_folder
-from train_entry.tasks.base import Task, encode_split
+from train_entry.tasks.base import Task
 from train_entry.tasks.capabilities import HasFastPath
 from train_entry.tasks.registry import task_of
 from train_entry.tasks.specs import StreamingSpec, examples_of, training_splits
 from train_entry.training.callbacks import Callback, Result
 from train_entry.training.evaluation.scoring import Evaluator
+from train_entry.training.evaluation.sources import ScoredSplit
 from train_entry.training.starting.join import join
 from train_entry.training.starting.load import context_for, load
 from train_entry.training.starting.precision import agree_on_precision
@@ -96,8 +97,7 @@ class Trainer:
     def evaluate(self, data: Data = "val") -> dict[str, float]:
         """Scores the current weights on "train", "val" or "test", a file, a table, or the task's own examples."""
         with self._serving_call(), self._computing(), _given_examples(self.task, data, labelled=True) as examples:
-            encoded = encode_split(self.task, examples, training=False)
-            return self._evaluator.evaluate(encoded, self._evaluator.scorer_rows(encoded, examples))
+            return ScoredSplit.encode(self._evaluator, self.task, examples).scores()
 
     def predict(self, data: Data) -> list[dict[str, Any]]:
         """Returns the current weights' predictions for what `evaluate` takes, or for a list of texts."""

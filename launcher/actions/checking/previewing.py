@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from launcher.actions.checking.shares import describe_mixture
 from train_entry.commands.row_preview.finding import find_row
 from train_entry.config.document import dotted
 from train_entry.config.experiment import Experiment
+from train_entry.config.mixture import NO_SOURCE
 from train_entry.config.section import ModelPath, is_on_hub
 from train_entry.console import log, quietly
 from train_entry.data.plan import BatchPlan
@@ -51,28 +53,41 @@ def describe_data(experiment: Experiment) -> tuple[dict[str, dict[str, Any]], np
     It refuses what `run` would, as far as that shows without the model's weights.
     """
     spec = spec_of(experiment)
-    splits, lengths = describe_splits(spec), None
+    splits, lengths = describe_splits(spec), {}
     if _can_reach_models(experiment) and isinstance(spec, StreamingSpec) and spec.has_tokenizer:
-        for name, facts in _tokenized(experiment, lambda checks: checks.preview(experiment)).items():
-            sample, lengths = splits[name].pop("sample"), facts.pop("lengths", lengths)
-            for key in ("pieces", "target_pieces"):
-                for example, pieces in zip(sample, facts.pop(key, ()), strict=False):
-                    example[key] = pieces
-            if "rendered" in facts:
-                sample[0]["rendered"] = facts.pop("rendered")
-            for warning in facts.pop("warnings", ()):
-                log.warning("%s", warning)
-            splits[name] |= facts | {"sample": sample}
-        if longest := splits["train"].get("longest"):
-            _check_fits_a_batch(experiment, min(longest, splits["train"]["max_length"]))
-    return splits, lengths
+        for name, sources in _tokenized(experiment, lambda checks: checks.preview(experiment)).items():
+            for source, facts in sources.items():
+                if "lengths" in facts:
+                    lengths[source] = facts.pop("lengths")
+                _add_tokens(
+                    splits[name]["sources"][source] if experiment.data.named_sources else splits[name], facts, source
+                )
+                if name == "train" and (longest := facts.get("longest")):
+                    _check_fits_a_batch(experiment, min(longest, facts["max_length"]))
+    if experiment.data.named_sources:
+        return splits, describe_mixture(experiment, splits, lengths)
+    return splits, lengths.get(NO_SOURCE)
+
+
+def _add_tokens(described: dict[str, Any], facts: dict[str, Any], source: str) -> None:
+    """Adds the `facts` that the tokenizer has given to those of a split or a source, and logs their warnings."""
+    sample = described.pop("sample")
+    for key in ("pieces", "target_pieces"):
+        for example, pieces in zip(sample, facts.pop(key, ()), strict=False):
+            example[key] = pieces
+    if "rendered" in facts:
+        sample[0]["rendered"] = facts.pop("rendered")
+    for warning in facts.pop("warnings", ()):
+        log.warning("%s%s", source and f"data.sources.{source}: ", warning)
+    described |= facts | {"sample": sample}
 
 
 def describe_row(experiment: Experiment, place: str) -> dict[str, Any]:
     """Returns the row that `--row` names, as it is read and as the model gets it."""
     spec = spec_of(experiment)
     row = find_row(spec, place)
-    facts = {name: getattr(row, name) for name in ("file", "line", "split", "left_out", "fields")} | {"sequences": []}
+    facts = {name: getattr(row, name) for name in ("file", "line", "split", "source", "left_out", "fields")}
+    facts["sequences"] = []
     has_tokenizer = isinstance(spec, StreamingSpec) and spec.has_tokenizer
     if not row.left_out and has_tokenizer and _can_reach_models(experiment):
         facts |= _tokenized(experiment, lambda checks: checks.preview_row(experiment, row.example))

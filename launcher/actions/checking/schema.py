@@ -10,6 +10,8 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue, models_jso
 from pydantic_core import core_schema
 
 from train_entry.config.experiment import Experiment
+from train_entry.config.loop import DataSection
+from train_entry.config.mixture import run_keys
 from train_entry.config.optimization import OPTIMIZERS, SCHEDULES
 from train_entry.config.section import IMPORT_PATH, Section
 from train_entry.tasks.registry import BUILT_IN, spec_class
@@ -52,6 +54,8 @@ def experiment_schema() -> dict[str, Any]:
         ]
         return {"type": "object", "properties": {"type": _one_of_or_own(types)}, "allOf": cases}
 
+    for spec in specs.values():
+        _add_sources(shared["$defs"][reference(spec.Data)["$ref"].rpartition("/")[2]], spec.Data, shared["$defs"])
     root = shared["$defs"].pop("Experiment")
     root["required"] = ["name", "task"]
     root["properties"] |= {
@@ -69,6 +73,19 @@ def experiment_schema() -> dict[str, Any]:
         for name, spec in specs.items()
     ]
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **root, **shared}
+
+
+def _add_sources(schema: dict[str, Any], section: type[DataSection], definitions: dict[str, Any]) -> None:
+    """Gives the schema of a task's `data` the keys of a source. What it requires may then lie in the sources."""
+    keys, of_the_run = schema["properties"], run_keys(section)
+    own = {key: value for key, value in keys.items() if key not in of_the_run}
+    source = {
+        "type": "object",
+        "properties": own | definitions["DataSource"]["properties"],
+        "additionalProperties": False,
+    }
+    keys["sources"] = {"type": "object", "additionalProperties": source, "description": keys["sources"]["description"]}
+    schema["anyOf"] = [{"required": schema.pop("required", [])}, {"required": ["sources"]}]
 
 
 def _has(key: str, value: str, required: bool) -> dict[str, Any]:

@@ -13,9 +13,10 @@ from launcher.manifests.mounts import Mounts
 from launcher.manifests.pod import as_prediction_job
 from launcher.rendering import document_from, warn_of_likely_mistakes
 from train_entry.commands.models import FoundModel
-from train_entry.commands.prediction.inputs import SPLITS, paths_to_predict
+from train_entry.commands.prediction.inputs import paths_to_predict
 from train_entry.commands.prediction.work import Work
 from train_entry.config.experiment import Experiment
+from train_entry.config.mixture import split_of_key
 from train_entry.config.reading import with_overrides
 from train_entry.config.section import ModelPath, NamedPath
 from train_entry.console import log
@@ -78,12 +79,16 @@ def submit_prediction(found: FoundModel, work: Work, locator: Locator, force: bo
 def _local_inputs(found: FoundModel, experiment: Experiment, mounts: Mounts) -> list[NamedPath]:
     """Returns the inputs that pods need and cannot reach. A task of the user's own may read any when it loads."""
     wanted = [] if found.data else paths_to_predict(found)
-    splits_from_train = not found.data and (found.split == "train" or not getattr(found.experiment.data, found.split))
+    # Without sources, the splits of a training file are read together with the validation file.
+    data = found.experiment.data
+    splits_from_train = not (found.data or data.named_sources) and (
+        found.split == "train" or not getattr(data, found.split)
+    )
 
     def is_needed(named: NamedPath) -> bool:
         if isinstance(named.path, ModelPath) and not experiment.has_own_task:
             return isinstance(found.source, ModelPath) and named.key == ("model", "pretrained")
-        is_split = named.key[1] in SPLITS
+        is_split = split_of_key(named.key)
         return experiment.has_own_task or not is_split or splits_from_train or named.path in wanted
 
     inputs = list(filter(is_needed, mounts.local_only_inputs()))

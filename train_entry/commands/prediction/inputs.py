@@ -7,6 +7,7 @@ from typing import Any
 
 from train_entry.commands.models import FoundModel
 from train_entry.config.document import dotted
+from train_entry.config.mixture import split_of_key
 from train_entry.config.section import DataPath, ModelPath, paths_in
 from train_entry.data.reading import Reading
 from train_entry.data.streams import Stream
@@ -16,7 +17,6 @@ from train_entry.runs.starting.identity import content_digest, data_identity, in
 from train_entry.storage import Location
 from train_entry.storage.data_sets.address import is_hub_data
 
-SPLITS = ("train", "val", "test")
 # An adapter's own files hold the digest of its base. People keep predictions and logs in a downloaded folder, and a
 # peer in the same pod may still be fetching a file.
 _NOT_MODEL_FILES = re.compile(rf"{BASE_MODELS}/.*|.*\.parts/.*|.*\.(jsonl|ndjson|csv|tsv|parquet|log|out|err|tmp)")
@@ -24,8 +24,7 @@ _NOT_MODEL_FILES = re.compile(rf"{BASE_MODELS}/.*|.*\.parts/.*|.*\.(jsonl|ndjson
 
 def paths_to_predict(found: FoundModel) -> list[DataPath]:
     """Returns the paths that hold the rows. Parallel files have several, and a task of the user's own may have none."""
-    config = found.experiment.data
-    value = found.data or getattr(config, found.split) or config.train
+    value = found.data or [getattr(keys, found.split) or keys.train for keys in found.sections_read().values()]
     return [named.path for named in paths_in(value) if isinstance(named.path, DataPath)]
 
 
@@ -36,7 +35,7 @@ def input_identities(found: FoundModel) -> dict[str, Any]:
         "The data": [data_identity(path, "--data") for path in paths_to_predict(found)],
     }
     for named in found.experiment.inputs() if found.experiment.has_own_task else ():
-        if isinstance(named.path, DataPath) and named.key[1] not in SPLITS:
+        if isinstance(named.path, DataPath) and not split_of_key(named.key):
             identities[dotted(named.key)] = data_identity(named.path, dotted(named.key))
     return identities
 

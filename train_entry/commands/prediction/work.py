@@ -39,6 +39,7 @@ class Work(Value):
     is_pretrained: bool
     data: str | None
     split: str
+    data_source: str | None = None
     device: Any = None
     precision: Precision | None = None
     data_commits: dict[str, str] = {}
@@ -54,7 +55,7 @@ class Work(Value):
         endpoint = experiment.storage.endpoint_url
         source = ModelPath(self.model, endpoint) if self.is_pretrained else _local_model(Location(self.model, endpoint))
         data = pinned_path(DataPath(self.data).resolved(None, endpoint), dict(self.data_commits)) if self.data else None
-        return FoundModel(experiment, self.card, source, data, self.split, self.precision)
+        return FoundModel(experiment, self.card, source, data, self.split, self.precision, self.data_source)
 
 
 def plan_prediction(found: FoundModel, output: Location, overwrite: bool, device: Any) -> Work:
@@ -71,6 +72,8 @@ def plan_prediction(found: FoundModel, output: Location, overwrite: bool, device
     keys = {key: value for key, value in flattened(sections) if key not in paths}
     precision = found.card.build.precision_for(experiment.train.precision, has_bf16=False)
     identity = [inputs, not found.data and found.split, keys, precision]
+    if found.data_source:
+        identity.append(found.data_source)
     if experiment.has_own_task:
         identity.append(source_digest(spec_class(experiment.task)))
     plan = Plan.of(json.loads(json.dumps(identity)), len(found.examples(labelled=False)))
@@ -89,6 +92,7 @@ def plan_prediction(found: FoundModel, output: Location, overwrite: bool, device
         is_pretrained=isinstance(found.source, ModelPath),
         data=found.data and found.data.escaped(),
         split=found.split,
+        data_source=found.data_source,
         device=device,
         precision=found.precision,
         data_commits=commits,

@@ -6,14 +6,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from train_entry.config.mixture import NO_SOURCE, SPLITS
 from train_entry.data.files import data_files, detect_format
+from train_entry.data.mixing.streams import naming_source
 from train_entry.data.reading import Reading, without_notes
-from train_entry.data.splits import SPLITS, is_held_out
+from train_entry.data.splits import is_held_out
 from train_entry.data.streams import Source, Stream
 from train_entry.data.tables.rows import Row
 from train_entry.data.text import read_lines
 from train_entry.data.token_files.pairs import Corpus
-from train_entry.errors import InputError, listed, quoted
+from train_entry.errors import InputError, listed, quoted, suggestion
 from train_entry.storage import Location
 from train_entry.tasks.capabilities import StreamsRows
 from train_entry.tasks.description import sample_of
@@ -37,6 +39,8 @@ class FoundRow:
     left_out: str | None = None
     """Why the row gives no example."""
     notes: list[str] = field(default_factory=list)
+    source: str | None = None
+    """The one of `data.sources` that has the row."""
 
 
 def find_row(spec: TaskSpec, place: str) -> FoundRow:
@@ -44,9 +48,48 @@ def find_row(spec: TaskSpec, place: str) -> FoundRow:
     if not (given := _PLACE.fullmatch(place.strip())):
         raise InputError(f"--row: expected a line's number from 1, as 17, val:17 or FILE:17, not {quoted(place)}.")
     name, number = given["name"] or "train", int(given["number"])
+    if not spec.data_keys.named_sources:
+        return _find(spec, name, number)
+    source, within = _source_named(spec, name)
+    with naming_source(source):
+        found = _find(spec.of_source(source), within, number)
+    return replace(found, source=source or None)
+
+
+def _source_named(spec: TaskSpec, name: str) -> tuple[str, str]:
+    """Returns the source of a mixture that `name` means, and the split or the file within it.
+
+    `name` is a source, a split, whose first source it means, both as in `val/chats`, or a file.
+    """
+    data, (split, _, source) = spec.data_keys, name.partition("/")
+    if split in SPLITS and source in data.named_sources:
+        return source, split
+    if name in SPLITS:
+        return next(iter(data.sources_with(name)), NO_SOURCE), name
+    if name in data.named_sources:
+        return name, "train"
+    specs = {each: spec.of_source(each) for each in (NO_SOURCE, *data.named_sources)}
+    found = {
+        each: key
+        for (each, own), key in itertools.product(specs.items(), SPLITS)
+        if any(_is_named(files, name) for files in _files(own, getattr(own.data_keys, key)))
+    }
+    if not found:
+        raise InputError(
+            f"--row: the data has no source or file {quoted(name)}. {suggestion(name, data.named_sources)}"
+        )
+    if len(found) > 1:
+        choices = listed(f"{key}/{each}" if each else key for each, key in found.items())
+        raise InputError(f"--row: several sources have a file {quoted(name)}. Name one of {choices}.")
+    return next(iter(found)), name
+
+
+def _find(spec: TaskSpec, name: str, number: int) -> FoundRow:
+    """Returns the row with this `number` in the split or the file of that `name`."""
     key = name if name in SPLITS else _key_of_file(spec, name)
     path = getattr(spec.data_keys, key)
-    if not type(spec).splits.__module__.startswith("train_entry.") or spec.data_keys.train is None:
+    makes_its_data = spec.experiment.has_own_task and spec.data_keys.train is None and path is None
+    if makes_its_data or not type(spec).splits.__module__.startswith("train_entry."):
         return _by_number(spec, key, number)
     if path is None:
         raise InputError(

@@ -9,7 +9,9 @@ from pydantic import Field, model_validator
 from train_entry.config.loop import FileData
 from train_entry.config.section import DataPath, KeyProblem
 from train_entry.data.files import data_files
+from train_entry.data.labels.label_set import LabelSet
 from train_entry.data.reading import declared_labels, inform, leave_out, reads_leniently, without_notes
+from train_entry.data.streams import Stream
 from train_entry.data.tables.cells import as_label
 from train_entry.data.tables.rows import ONE_OR_MORE, Row, Tally
 from train_entry.data.text import read_lines
@@ -52,6 +54,23 @@ def read_label_names(config: LabelKeys) -> list[str]:
         repeated = next(name for index, name in enumerate(names) if name in names[:index])
         raise InputError(f"data.label_names: {quoted(repeated)} is there twice. Give each label its own name.")
     return names
+
+
+def labels_of_stream(stream: Stream, keys: LabelKeys, columns: list[str], as_written: bool = False) -> LabelSet:
+    """Returns the labels in the `columns` of one data key's files, under the names that they or the `keys` give."""
+    counts = stream.survey.labels
+    if len(columns) > 1:
+        names = columns if keys.label_names is None else read_label_names(keys)
+        if len(names) != len(columns):
+            raise InputError(f"data.label_names: give one name for each of the {len(columns)} columns of labels.")
+        return LabelSet.with_stored_names(counts, names)
+    if as_written or not counts:
+        return LabelSet.as_written(counts)
+    if keys.label_names is not None:
+        return LabelSet.with_given_names(counts, read_label_names(keys), stream.source.label_names)
+    if stream.source.label_names:
+        return LabelSet.with_stored_names(counts, stream.source.label_names)
+    return LabelSet.with_equal_numbers_merged(counts)
 
 
 def without_unlabelled(rows: Iterable[Row], columns: Sequence[str], config: FileData) -> Iterator[Row]:

@@ -63,6 +63,14 @@ class LabelSet:
             order = [] if any(map(_INDEX.fullmatch, declared)) else list(declared)
         return cls(written, {label: _at_index(label, order) for label in written}, declared, is_closed=True)
 
+    @classmethod
+    def union(cls, parts: Sequence["LabelSet"]) -> "LabelSet":
+        """Joins the labels of several sources by their names. An order is kept only if all declare the same one."""
+        counts = dict(sum((Counter(part.counts) for part in parts), Counter[str]()))
+        if parts and parts[0].declared and all(part.declared == parts[0].declared for part in parts):
+            return cls(counts, {name: name for name in counts}, parts[0].declared)
+        return cls.with_equal_numbers_merged(counts)
+
     @functools.cached_property
     def counts(self) -> dict[str, int]:
         """How often each name occurs."""

@@ -8,6 +8,7 @@ from pydantic import Field
 
 from train_entry.config.document import dotted, flattened
 from train_entry.config.experiment import Experiment, cache_of
+from train_entry.config.mixture import key_within_source
 from train_entry.config.section import ModelPath, Section
 from train_entry.console import log
 from train_entry.errors import InputError, Refused, quoted
@@ -220,6 +221,7 @@ def _describe_value(value: Any) -> str:
 def is_free(key: str, experiment: Experiment) -> bool:
     """Returns whether a key may change without making a different run."""
     keys = _FREE_KEYS if experiment.has_own_task else _FREE_KEYS | _FREE_KEYS_OF_BUILT_IN_TASKS
+    key = dotted(key_within_source(tuple(key.split(".")))) if experiment.data.named_sources else key
     return any(key == free or key.startswith(f"{free}.") for free in keys)
 
 

@@ -13,7 +13,7 @@ from train_entry.errors import InputError, quoted
 from train_entry.tasks.chats.keys import ChatData, ChatModel
 from train_entry.tasks.language.keys import GENERATION_METRICS, LANGUAGE_METRICS, GenerativeModel, logged_generations
 from train_entry.tasks.row_examples import given_row
-from train_entry.tasks.specs import CorpusSpec, Splits
+from train_entry.tasks.specs import CorpusSpec, Splits, choosing_examples
 
 _COLUMN_OF_ROLE = {"system": "system", "user": "prompt", "assistant": "completion"}
 
@@ -42,8 +42,8 @@ class CausalLMSpec(CorpusSpec):
     def check_data(self, splits: Splits) -> None:
         """Refuses a metric of generations for a split that has no answers."""
         key = self._key_that_needs_references()
-        on_train = key == "validation.metric" and self.experiment.validation.metric.startswith("train_")
-        name, examples = ("training", splits.train) if on_train else ("validation", splits.val)
+        chooses = key == "validation.metric" or self.experiment.validation.choosing_scorer
+        name, examples = choosing_examples(self, splits) if chooses else ("validation", splits.val)
         if not (key and splits.val):
             return
         if not (isinstance(examples, Stream) and any(isinstance(example, Chat) for example in examples)):
@@ -92,7 +92,7 @@ class CausalLMSpec(CorpusSpec):
     def _key_that_needs_references(self) -> str | None:
         """Returns the key, if there is one, that asks for generations to be compared with the data's answers."""
         validation = self.experiment.validation
-        if validation.metric.removeprefix("train_") in GENERATION_METRICS:
+        if self.experiment.metric_and_source[0].removeprefix("train_") in GENERATION_METRICS:
             return "validation.metric"
         if validation.scorers:
             return "validation.scorers"

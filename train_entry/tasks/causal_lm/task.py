@@ -12,6 +12,7 @@ from train_entry.cache.cached_map import CachedMap, MapSpec
 from train_entry.console import log
 from train_entry.data.encoded import Arrays
 from train_entry.data.language.examples import Document, Example
+from train_entry.data.mixing.streams import Mixture, by_source
 from train_entry.data.splits import unchecked_split
 from train_entry.data.streams import Examples
 from train_entry.data.token_files.pairs import corpus_of
@@ -49,8 +50,8 @@ class CausalLM(CausalLMSpec, TransformerTask):
 
     def prepare_preview(self) -> None:
         # The template depends on the first examples alone, so `--row` need not wait for a count of all.
-        is_own = self.experiment.has_own_task
-        self.setup(self.splits() if is_own else Splits(*unchecked_split(self.data_keys, self.read)))
+        is_counted = self.experiment.has_own_task or self.data_keys.named_sources
+        self.setup(self.splits() if is_counted else Splits(*unchecked_split(self.data_keys, self.read)))
         super().prepare_preview()
 
     def after_tokenizer_loaded(self, is_trained: bool) -> None:
@@ -86,7 +87,7 @@ class CausalLM(CausalLMSpec, TransformerTask):
             activity="Tokenizing {} examples",
             report=lambda table: report_notes(table, len(stream)),
         )
-        is_raw_text = isinstance(next(iter(stream)), Document)
+        is_raw_text = any(isinstance(next(iter(source)), Document) for source in by_source(stream).values())
         return ShardSplit(CachedMap(stream, spec, self.context.cache), is_raw_text, training)
 
     def precompute(self, data: Split, examples: Examples, training: bool) -> Split:
@@ -118,6 +119,9 @@ class CausalLM(CausalLMSpec, TransformerTask):
 
     def lengths(self, data: Split) -> np.ndarray:
         return data.lengths
+
+    def source_sizes(self, data: ShardSplit, examples: Mixture) -> dict[str, int]:
+        return data.source_sizes()
 
     def batch(self, data: Split, draw: Draw) -> TextBatch:
         tokens, is_target = data.take(draw.indices)

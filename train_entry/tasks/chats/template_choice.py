@@ -7,6 +7,7 @@ from typing import Any
 from train_entry.config.section import InputPath, ModelPath
 from train_entry.console import log
 from train_entry.data.language.chats import Chat
+from train_entry.data.mixing.streams import by_source
 from train_entry.data.streams import Examples
 from train_entry.errors import InputError
 from train_entry.models.building import load_tokenizer
@@ -38,9 +39,13 @@ _ALPACA_TEMPLATE = (
 def choose_template(
     tokenizer: Any, model_keys: ChatModel, data_keys: ChatData, examples: Examples, revisions: Mapping[str, str]
 ) -> None:
-    """Gives the tokenizer the template with which a run trains on `examples`. The first one stands for their shape."""
-    first, named, wish = next(iter(examples), None), model_keys.chat_template, data_keys.use_chat_template
-    kind = first.kind if isinstance(first, Chat) else None
+    """Gives the tokenizer the template with which a run trains on `examples`.
+
+    The first example of each source stands for its shape, and the shape that needs a template most decides.
+    """
+    named, wish, sources = model_keys.chat_template, data_keys.use_chat_template, by_source(examples).values()
+    kinds = {first.kind for source in sources if isinstance(first := next(iter(source), None), Chat)}
+    kind = next((each for each in ("messages", "alpaca", "prompt") if each in kinds), None)
     if named:
         tokenizer.chat_template = _read_template(named, revisions)
     elif kind == "alpaca" and wish is not False and not tokenizer.chat_template:
@@ -51,7 +56,7 @@ def choose_template(
     by_default = kind == "alpaca" or bool(named)
     on_chats = kind == "messages" or (kind is not None and (by_default if wish is None else wish))
     tokenizer.init_kwargs[_TRAINED_ON] = "chats" if on_chats else "text"
-    searched = itertools.islice(examples, _EXAMPLES_TO_SEARCH)
+    searched = (example for source in sources for example in itertools.islice(source, _EXAMPLES_TO_SEARCH))
     has_reasoning = kind is not None and any(map(_has_reasoning, searched))
     if has_reasoning:
         tokenizer.init_kwargs[_REASONS] = True

@@ -5,15 +5,16 @@ from collections.abc import Iterator
 from train_entry.config.loop import Mode
 from train_entry.config.section import KeyProblem
 from train_entry.console import log
-from train_entry.data.labels.keys import RowLabelKeys, read_label_names
+from train_entry.data.labels.keys import RowLabelKeys, labels_of_stream
 from train_entry.data.labels.label_set import LabelSet
 from train_entry.data.labels.mistakes import label_mistakes, merged_labels, multi_label_mistakes, spelling_mistakes
 from train_entry.data.labels.multi_label import is_list
+from train_entry.data.mixing.streams import Mixture, by_source, naming_source
 from train_entry.data.reading import refuse_or_warn
-from train_entry.data.streams import Examples
+from train_entry.data.streams import Examples, Stream
 from train_entry.data.tables.rows import check_are_distinct
 from train_entry.errors import InputError, quoted, suggestion
-from train_entry.tasks.specs import Splits, StreamingSpec
+from train_entry.tasks.specs import Splits, StreamingSpec, reader_of
 
 
 def is_multi_label(spec: StreamingSpec) -> bool:
@@ -28,20 +29,11 @@ def label_metric_modes(multi_label: bool) -> dict[str, Mode]:
 
 def label_set(spec: StreamingSpec, examples: Examples, as_written: bool = False) -> LabelSet:
     """Returns the labels of a split. With `as_written`, each spelling is a label, and declared names are ignored."""
-    stream, keys, columns = spec.as_stream(examples), spec.data_keys, spec.label_columns()
-    counts = stream.survey.labels
-    if len(columns) > 1:
-        names = columns if keys.label_names is None else read_label_names(keys)
-        if len(names) != len(columns):
-            raise InputError(f"data.label_names: give one name for each of the {len(columns)} columns of labels.")
-        return LabelSet.with_stored_names(counts, names)
-    if as_written or not counts:
-        return LabelSet.as_written(counts)
-    if keys.label_names is not None:
-        return LabelSet.with_given_names(counts, read_label_names(keys), stream.source.label_names)
-    if stream.source.label_names:
-        return LabelSet.with_stored_names(counts, stream.source.label_names)
-    return LabelSet.with_equal_numbers_merged(counts)
+    stream = spec.as_stream(examples)
+    if isinstance(stream, Mixture):
+        return stream.labels
+    reader = reader_of(stream)
+    return labels_of_stream(stream, reader.data_keys, reader.label_columns(), as_written)
 
 
 def check_label_keys(spec: StreamingSpec, key: str) -> None:
@@ -73,24 +65,29 @@ def check_labels(spec: StreamingSpec, splits: Splits) -> None:
 
 def check_has_labels(spec: StreamingSpec, examples: Examples) -> None:
     """Refuses multi-label data in which no row has a label, which is how a withheld column looks."""
-    if is_multi_label(spec) and not spec.as_stream(examples).survey.labels:
-        raise InputError(
-            f"No row has a label in {spec.label_columns()[0]}. Check that the key names the right column. "
-            "If the labels are withheld, use `podtrain predict`."
-        )
+    for name, part in by_source(examples).items() if is_multi_label(spec) else ():
+        with naming_source(name):
+            if not (stream := spec.as_stream(part)).survey.labels:
+                raise InputError(
+                    f"No row has a label in {reader_of(stream).label_columns()[0]}. Check that the key names the right "
+                    "column. If the labels are withheld, use `podtrain predict`."
+                )
 
 
 def _mistakes(spec: StreamingSpec, labels: LabelSet, train: Examples) -> Iterator[str]:
     if not is_multi_label(spec):
         yield from label_mistakes(labels, len(train), are_of_rows=isinstance(spec.data_keys, RowLabelKeys))
-    elif not spec.data_keys.label_separator:
-        yield from (each for each in multi_label_mistakes(labels) if not _has_lists(spec, train))
+    else:
+        for stream in map(spec.as_stream, by_source(train).values()):
+            if not reader_of(stream).data_keys.label_separator:
+                yield from (each for each in multi_label_mistakes(label_set(spec, stream)) if not _has_lists(stream))
     if not spec.experiment.distill:  # a teacher's labels are matched in any letter case
         yield from spelling_mistakes(labels)
 
 
-def _has_lists(spec: StreamingSpec, examples: Examples) -> bool:
+def _has_lists(stream: Stream) -> bool:
     """Tells whether every row that has labels gives them as a list, which leaves no doubt where one ends."""
-    stream, column = spec.as_stream(examples), spec.label_columns()[0]
+    spec = reader_of(stream)
+    column = spec.label_columns()[0]
     cells = (example.row[column] for example in stream if spec.gold(example))
     return bool(stream.remembered("lists", lambda: all(map(is_list, cells))))

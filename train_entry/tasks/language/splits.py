@@ -57,6 +57,13 @@ class ShardSplit(EncodedSplit):
     def __len__(self) -> int:
         return len(self.lengths)
 
+    def source_sizes(self) -> dict[str, int]:
+        """Returns how many of the split's examples each source of a mixture has given."""
+        rows = self.encoding.rows_by_source()
+        ends = np.cumsum(list(rows.values()))
+        sizes = np.diff(ends if self._kept is None else self._kept.searchsorted(ends), prepend=0)
+        return dict(zip(rows, sizes.tolist(), strict=True))
+
     def take(self, indices: np.ndarray) -> tuple[Tokens, np.ndarray]:
         """Returns the sequences at `indices`, and whether each of their tokens is a target, (tokens,)."""
         rows, spans = self._rows(indices), self.table["target_spans"]

@@ -15,6 +15,7 @@ from torch import Tensor
 from train_entry.cache.cached_map import CachedMap, MapSpec
 from train_entry.console import log
 from train_entry.data.encoded import Arrays, counted, ragged
+from train_entry.data.mixing.streams import Mixture
 from train_entry.data.splits import Subset
 from train_entry.data.streams import Examples
 from train_entry.data.token_files.pairs import Corpus, corpus_of, sequence_lengths
@@ -69,6 +70,8 @@ class Encoded:
 
     sequences: Examples
     lengths: np.ndarray
+    encoding: CachedMap | None = None
+    """What has tokenized the documents."""
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -110,7 +113,7 @@ class MaskedLM(MaskedLMSpec, TransformerTask):
         """Tokenizes documents, or checks the ids in token files, which one rank reads for all."""
         if isinstance(data, CachedMap):
             ids = data.run(self.context.ranks)["ids"]
-            data = Encoded(ids, ids.lengths)
+            data = Encoded(ids, ids.lengths, data)
         if not len(data):
             raise InputError("The data has no tokens.")
         if (corpus := corpus_of(examples)) is not None:
@@ -119,6 +122,10 @@ class MaskedLM(MaskedLMSpec, TransformerTask):
         if not training and not self._masks_any_token(data):
             raise InputError("The validation data is so small that no token is masked. Give it more text.")
         return data
+
+    def source_sizes(self, data: Encoded, examples: Mixture) -> dict[str, int]:
+        assert data.encoding
+        return data.encoding.rows_by_source()
 
     def lengths(self, data: Encoded | TextsToFill) -> np.ndarray:
         return data.lengths
@@ -130,6 +137,8 @@ class MaskedLM(MaskedLMSpec, TransformerTask):
         lengths = data.lengths[draw.indices].astype(np.int64)
         if draw.epoch is None:
             seed = seed_for("validation masks")  # without the run's seed, so that runs are compared on the same masks
+        elif self.data_keys.named_sources and draw.step is not None:  # an epoch may have a row several times
+            seed = seed_for(self.experiment.seed, "masks of a step", draw.step)
         else:
             seed = seed_for(self.experiment.seed, "masks", draw.epoch)
         masked_ids, positions = self.masker.mask(ids, lengths, draw.indices, seed)

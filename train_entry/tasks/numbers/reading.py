@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from train_entry.config.loop import Mode
 from train_entry.data.streams import Stream
 from train_entry.errors import InputError, quoted
-from train_entry.tasks.specs import Splits
+from train_entry.tasks.specs import Splits, TaskSpec, choosing_examples
 
 _CORRELATIONS = ("pearson", "spearman")
 
@@ -17,10 +17,10 @@ def number_metric_modes(columns: Sequence[str]) -> dict[str, Mode]:
     return {"mse": "min", "mae": "min", **dict.fromkeys(maximized, "max")}
 
 
-def check_targets_vary(metric: str, columns: Sequence[str], splits: Splits) -> None:
+def check_targets_vary(spec: TaskSpec, splits: Splits) -> None:
     """Refuses a metric that divides by the variance of a target column, where that column is constant."""
-    split, examples = ("training", splits.train) if metric.startswith("train_") else ("validation", splits.val)
-    for index, column in enumerate(columns):
+    metric, (split, examples) = spec.experiment.metric_and_source[0], choosing_examples(spec, splits)
+    for index, column in enumerate(spec.data_keys.targets):
         needs_variance = number_metric_modes([column]).get(metric.removeprefix("train_")) == "max"
         if examples and needs_variance and _is_constant(example.targets[index] for example in examples):
             raise InputError(

@@ -50,6 +50,8 @@ class ProbeModel(LabelLoss):
 
 
 class ProbeData(RowLabelKeys, TableData):
+    shape_keys = ("text", "text_pair", "features", "targets")
+
     text: ColumnName | None = None
     text_pair: ColumnName | None = None
     """A second text, which is embedded by itself."""
@@ -143,4 +145,4 @@ class ProbeSpec(StreamingSpec):
 
     def check_data(self, splits: Splits) -> None:
         if not self.classifies:
-            check_targets_vary(self.experiment.validation.metric, self.data_keys.targets, splits)
+            check_targets_vary(self, splits)

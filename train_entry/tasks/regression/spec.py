@@ -20,6 +20,8 @@ class RegressionModel(Controls, TransformerModel):
 
 
 class RegressionData(TextData):
+    shape_keys = ("text_pair", "targets")
+
     targets: Columns
 
     @model_validator(mode="after")
@@ -45,7 +47,7 @@ class RegressionSpec(TransformerSpec):
         super().check()
 
     def check_data(self, splits: Splits) -> None:
-        check_targets_vary(self.experiment.validation.metric, self.data_keys.targets, splits)
+        check_targets_vary(self, splits)
 
     def stream(self, path: DataPath, labelled: bool) -> Iterator[RowExample]:
         return read_examples(path, self.data_keys, self.data_keys.targets, labelled, are_labels=False)

@@ -24,6 +24,8 @@ class Example:
     row: Row
     source: str
     target: str | None
+    prefix: str | None = None
+    """The `prefix` of the keys that it was read with. Without one, it gets that of the run."""
 
 
 def parallel_examples(

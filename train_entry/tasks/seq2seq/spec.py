@@ -72,8 +72,14 @@ class Seq2SeqSpec(TransformerSpec):
     def stream(self, path: DataPath | ParallelFiles, labelled: bool) -> Iterator[Example]:
         config = self.data_keys
         if isinstance(path, ParallelFiles):
-            return parallel_examples(path.source, path.target, config.encoding, labelled)
-        return single_examples(path, config, config.source, config.target, labelled)
+            examples = parallel_examples(path.source, path.target, config.encoding, labelled)
+        else:
+            examples = single_examples(path, config, config.source, config.target, labelled)
+        return (Example(each.row, each.source, each.target, config.prefix) for each in examples)
+
+    def prefixed(self, example: Example) -> str:
+        """Returns an example's source as the model gets it."""
+        return (self.data_keys.prefix if example.prefix is None else example.prefix) + example.source
 
     def example_of(self, value: Any, number: int) -> Example:
         if isinstance(value, Example):
@@ -89,4 +95,4 @@ class Seq2SeqSpec(TransformerSpec):
 
     def sample(self, example: Example) -> dict[str, Any]:
         target = {} if example.target is None else {"target": example.target}
-        return {"source": self.data_keys.prefix + example.source} | target
+        return {"source": self.prefixed(example)} | target

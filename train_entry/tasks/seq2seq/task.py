@@ -96,8 +96,8 @@ class Seq2Seq(Seq2SeqSpec, TransformerTask):
 
     def tokenized(self, examples: list[Example]) -> Arrays:
         """Returns the columns `ids` of the sources, `target_ids`, `target_counts` and `references`."""
-        prefix, unknown = self.data_keys.prefix, self.tokenizer.unk_token_id
-        arrays = tokenize(self.tokenizer, [prefix + example.source for example in examples], None, self.max_length)
+        unknown = self.tokenizer.unk_token_id
+        arrays = tokenize(self.tokenizer, list(map(self.prefixed, examples)), None, self.max_length)
         texts = [example.target for example in examples if example.target is not None]
         ids, cut = self.target_tokenizer.encode(texts, self.max_target_length)
         remaining = iter(ids)

@@ -1,6 +1,7 @@
 """The tagging task's keys and data."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Literal
 
 from pydantic import NonNegativeInt
@@ -67,6 +68,9 @@ class TaggingSpec(TransformerSpec):
     def gold(self, example: Sentence) -> Sequence[str | None]:
         return example.tags or [None] * len(example.words)
 
+    def relabelled(self, example: Sentence, names: Mapping[str, str]) -> Sentence:
+        return replace(example, tags=example.tags and [names[tag] for tag in example.tags])
+
     def content(self, example: Sentence) -> list[str]:
         return example.words
 
@@ -82,11 +86,14 @@ class TaggingSpec(TransformerSpec):
         tags = label_set(self, splits.train).counts
         if not (self.experiment.distill and all(map(str.isdecimal, tags))):  # numbers get their names from the teacher
             self.check_metric_fits(tags)
+        if marks_entities(tags) and (taken := self.data_keys.named_sources.keys() & {tag[2:] for tag in tags}):
+            name = min(taken)
+            raise InputError(f"data.sources.{name}: f1/{name} is the score of that type of entity. Rename the source.")
         return splits
 
     def check_metric_fits(self, tags: Collection[str]) -> None:
         """Refuses a `validation.metric` that counts entities, if these tags mark none."""
-        metric, are_numbers = self.experiment.validation.metric, all(map(str.isdecimal, tags))
+        metric, are_numbers = self.experiment.metric_and_source[0], all(map(str.isdecimal, tags))
         if metric.removeprefix("train_") in ENTITY_METRICS and not marks_entities(tags):
             advice = "Name them in data.label_names, or use accuracy." if are_numbers else "Use accuracy."
             raise InputError(f"validation.metric: {metric} counts entities, and the tags are not BIO. {advice}")

@@ -1,6 +1,7 @@
 """Scores and predictions. Every example counts once, in batches that do not depend on the process count."""
 
 import contextlib
+import copy
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -73,18 +74,16 @@ class Evaluator:
         """Returns the `rows` that the methods below take with `data`. It reads `examples` only if there are scorers."""
         return ScorerRows.of(self._task.scorer_rows(data, examples)) if self.scorers else NO_ROWS
 
-    def evaluate(self, data: Any, rows: ScorerRows = NO_ROWS) -> dict[str, float]:
-        """Returns the losses, the task's metrics and those of the scorers."""
-        scores = self.scores(self.totals(data, rows=rows))
-        self.scorers.warn_of_undefined(scores)
-        return scores
+    def evaluate(self, data: Any) -> dict[str, float]:
+        """Returns the losses and the task's metrics, for an experiment without scorers or sources."""
+        return self.scores(self.totals(data))
 
     def totals(self, data: Any, indices: np.ndarray | None = None, rows: ScorerRows = NO_ROWS) -> Totals:
         """Measures all the examples, or those at `indices`."""
         totals: Totals = ({}, {}, {})
         with self._inference_mode():
             for parts in self._map_batches(self._batches(data, indices), lambda each: self._measure(data, each, rows)):
-                _merge(totals, parts)
+                merge_totals(totals, parts)
         return totals
 
     def scores(self, totals: Totals) -> dict[str, float]:
@@ -96,17 +95,17 @@ class Evaluator:
             raise InputError(f"validation.scorers.{min(taken)}: the task has a metric of that name. Choose another.")
         return scores | own
 
-    def bootstrap(self, data: Any, rows: ScorerRows = NO_ROWS) -> tuple[dict[str, float], list[dict[str, float]]]:
-        """Returns the scores on all the examples, and on resamples that are the same for every model.
+    def bootstrap(self, data: Any, rows: ScorerRows = NO_ROWS) -> tuple[Totals, Iterator[Totals]]:
+        """Returns the totals of all the examples, and of resamples that are the same for every model.
 
         The examples are dealt into groups at random, and the groups are resampled. A task's statistics add up, so that
         serves every metric, and each example goes through the model once.
         """
         by_group = [self.totals(data, indices, rows) for indices in example_groups(len(data))]
-        samples = list(map(self.scores, zip(*map(resampled, zip(*by_group, strict=True)), strict=True)))
-        for totals in by_group[1:]:
-            _merge(by_group[0], totals)
-        return self.scores(by_group[0]), samples
+        whole: Totals = ({}, {}, {})
+        for totals in by_group:
+            merge_totals(whole, totals)
+        return whole, zip(*map(resampled, zip(*by_group, strict=True)), strict=True)
 
     def predict(self, data: Any, first: int | None = None) -> list[dict[str, Any]]:
         """Returns a prediction for each example, or for the `first` few, in the data's order."""
@@ -242,12 +241,12 @@ def _to_numpy(tensor: torch.Tensor) -> Any:
     return tensor.to("cpu", torch.float64).numpy()
 
 
-def _merge(totals: Totals, parts: Totals) -> None:
-    """Adds `parts` to `totals`, in place."""
+def merge_totals(totals: Totals, parts: Totals) -> None:
+    """Adds `parts` to `totals`, in place. `parts` stay as they are."""
     for total, part in zip(totals, parts, strict=True):
         for name, value in part.items():
             if name not in total:
-                total[name] = value
+                total[name] = copy.copy(value)
             elif isinstance(value, np.ndarray):
                 total[name] = total[name] + value
             else:

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,9 +10,9 @@ from train_entry.checkpointing.output import RunOutput
 from train_entry.config.loop import Validation
 from train_entry.errors import InputError, PeerLost, Stopped, Superseded, suggestion
 from train_entry.runs.groups import position_of
-from train_entry.scorers.metrics import ScorerRows
 from train_entry.training.coordinator import Coordinator
 from train_entry.training.evaluation.scoring import Evaluator, FailedElsewhere
+from train_entry.training.evaluation.sources import ScoredSplit
 from train_entry.training.losses import NotFinite
 from train_entry.training.progress import LoopState
 from train_entry.training.starting.session import keeping_first_error
@@ -24,22 +24,22 @@ class Validator:
 
     config: Validation
     """That section, with the `mode` that the task gives its metric."""
-    evaluator: Evaluator
-    train_data: Any
-    val_data: Any
-    shown: list[dict[str, Any]]
-    """The inputs of the first validation examples, to print beside their predictions."""
+    val: ScoredSplit
+    train: ScoredSplit | None
+    """The training data, for `validation.on_train`."""
+    shown: Mapping[str, list[dict[str, Any]]]
+    """The inputs of each source's first validation examples, to print beside their predictions."""
     precision: str
-    val_rows: ScorerRows
-    train_rows: ScorerRows
-    """The rows that the scorers get. Those of the training data are held only for `validation.on_train`."""
+
+    @property
+    def evaluator(self) -> Evaluator:
+        return self.val.evaluator
 
     def scores(self, step: int) -> dict[str, float]:
         """Returns the metrics, which include a finite `loss` and the one that chooses the best model."""
-        metrics = self.evaluator.evaluate(self.val_data, self.val_rows)
-        if self.config.on_train:
-            on_train = self.evaluator.evaluate(self.train_data, self.train_rows)
-            metrics |= {f"train_{name}": value for name, value in on_train.items()}
+        metrics = self.val.scores()
+        if self.train is not None:
+            metrics |= {f"train_{name}": value for name, value in self.train.scores().items()}
         if not math.isfinite(metrics["loss"]):
             raise NotFinite("validation loss", step, self.precision)
         if (name := self.config.metric) not in metrics:
@@ -48,10 +48,11 @@ class Validator:
 
     def examples(self) -> list[dict[str, Any]]:
         """Returns the `shown` inputs, each with its prediction."""
-        if not self.shown:
-            return []
-        predictions = self.evaluator.predict(self.val_data, len(self.shown))
-        return [shown | prediction for shown, prediction in zip(self.shown, predictions, strict=False)]
+        examples = []
+        for name, inputs in self.shown.items():
+            predictions = self.evaluator.predict(self.val.parts[name].data, len(inputs)) if inputs else []
+            examples += [shown | prediction for shown, prediction in zip(inputs, predictions, strict=False)]
+        return examples
 
 
 class RestorePoint:

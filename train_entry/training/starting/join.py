@@ -1,10 +1,11 @@
 """The second half of a start, which joins a group of ranks, restores the state and builds the training loop."""
 
 from train_entry.console import log
+from train_entry.data.mixing.plan import MixedPlan
 from train_entry.data.plan import default_micro_batches
 from train_entry.distributed.determinism import describe_platform, warn_of_other_platforms
 from train_entry.distributed.ranks import Ranks
-from train_entry.errors import InputError
+from train_entry.errors import InputError, listed
 from train_entry.optim.schedules import LearningRate, warmup_steps
 from train_entry.pod_contract import VERSION
 from train_entry.runs.folder import RunFolder
@@ -114,7 +115,7 @@ def _try_scorers(replica: Replica, ranks: Ranks) -> None:
     def problem() -> str | None:
         try:
             tokenizer = getattr(replica.loaded.task, "tokenizer", None)
-            validator.evaluator.scorers.try_on_references(validator.val_rows, tokenizer)
+            validator.evaluator.scorers.try_on_references(validator.val.scorer_rows, tokenizer)
         except InputError as error:
             return f"{error} This was a trial before training, with references in place of completions."
         return None
@@ -174,6 +175,8 @@ def _log_summary(replica: Replica, progress: Progress) -> None:
     total = sum(parameter.numel() for parameter in parameters)
     trainable = sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
     log.info("Data: %s training and %s validation examples.", f"{plan.count:,}", f"{len(loaded.splits.val or ()):,}")
+    if isinstance(plan, MixedPlan):
+        log.info("Sources: %s.", listed((f"{name} {float(share):.1%}" for name, share in plan.shares.items()), 20))
     log.info("Model: %s trainable of %s parameters.", f"{trainable:,}", f"{total:,}")
     log.info(
         "Plan: %s steps, %s per epoch; micro-batches: %d; processes: %d (%s, %s).",

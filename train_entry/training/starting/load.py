@@ -1,6 +1,6 @@
 """The first half of a start, which builds the model and encodes the data without a process group."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch import nn
 from train_entry.config.experiment import Experiment, cache_of
 from train_entry.config.loop import Precision
 from train_entry.context import Context
+from train_entry.data.mixing.streams import map_sources
 from train_entry.distributed.determinism import describe_platform
 from train_entry.distributed.devices import choose_device, has_bf16, seed_generators
 from train_entry.distributed.ranks import Ranks
@@ -32,7 +33,8 @@ class Loaded:
     splits: Splits
     model: nn.Module
     train_data: Any
-    val_data: Any | None
+    val_data: Mapping[str, Any]
+    """The validation data of each source, which is encoded by itself."""
     rebuild: Callable[[], nn.Module]
     """Returns another model with the same first weights."""
 
@@ -61,7 +63,7 @@ def load(experiment: Experiment, task: Task, splits: Splits, context: Context) -
 
     model, task.adaptations = build()
     train_data = task.encode(splits.train, training=True)
-    val_data = None if splits.val is None else task.encode(splits.val, training=False)
+    val_data = {} if splits.val is None else map_sources(splits.val, lambda _, own: task.encode(own, training=False))
     return Loaded(experiment, task, context, splits, model, train_data, val_data, rebuild)
 
 

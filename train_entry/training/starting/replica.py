@@ -5,7 +5,10 @@ from typing import Any
 
 from train_entry.checkpointing.output import RunOutput
 from train_entry.console import log
+from train_entry.data.mixing.plan import batch_plan
+from train_entry.data.mixing.streams import Mixture, map_sources
 from train_entry.data.plan import BatchPlan, total_steps
+from train_entry.data.streams import Examples
 from train_entry.distributed.model_state import ModelState
 from train_entry.distributed.ranks import Ranks
 from train_entry.distributed.sharding.strategy import Sharded
@@ -15,10 +18,11 @@ from train_entry.models.config import TransformerModel
 from train_entry.models.memory.footprint import ModelSizes
 from train_entry.runs.groups import NO_POSITION
 from train_entry.runs.starting.inputs import check_inputs_unchanged, share_digests
-from train_entry.scorers.metrics import NO_ROWS
+from train_entry.tasks.base import Task
 from train_entry.tasks.specs import mode_of
 from train_entry.tracking.choice import Trackers
 from train_entry.training.evaluation.scoring import Evaluator
+from train_entry.training.evaluation.sources import ScoredSplit
 from train_entry.training.evaluation.validation import Validator
 from train_entry.training.progress import LoopState
 from train_entry.training.starting.load import Loaded
@@ -57,9 +61,13 @@ def prepare(loaded: Loaded, ranks: Ranks, session: Session) -> Replica:
     experiment, task, context, splits = loaded.experiment, loaded.task, loaded.context, loaded.splits
     context.ranks = ranks
     train_data = task.precompute(loaded.train_data, splits.train, training=True)
-    val_data = None if splits.val is None else task.precompute(loaded.val_data, splits.val, training=False)
-    val = splits.val
-    shown = [task.shown(val[index]) for index in range(min(task.logged_predictions(val), len(val)))] if val else []
+    source_sizes = task.source_sizes(train_data, splits.train) if isinstance(splits.train, Mixture) else {}
+    val_data, shown = {}, {}
+    if splits.val is not None:
+        val_data = map_sources(
+            splits.val, lambda name, own: task.precompute(loaded.val_data[name], own, training=False)
+        )
+        shown = map_sources(splits.val, lambda _, own: _shown_inputs(task, own))
     ranks.barrier()  # after which every rank has read all its inputs
     if session.ranks.local_rank == 0:
         check_inputs_unchanged(experiment, session.input_stamps)
@@ -70,17 +78,23 @@ def prepare(loaded: Loaded, ranks: Ranks, session: Session) -> Replica:
     sizes = None if lengths is None else _sizes_of(loaded)  # before sharding changes the weights
     strategy = _strategy_for(loaded, session)
     module = TrainModule(task, train_data, context, strategy)
-    plan = BatchPlan(experiment.train, experiment.seed, len(train_data), lengths)
+    plan = batch_plan(experiment, len(train_data), lengths, source_sizes)
     validator = None
     if splits.val is not None:
         evaluator = Evaluator(task, loaded.model, experiment, context)
         config = experiment.validation.model_copy(update={"mode": mode_of(task)})
-        val_rows = evaluator.scorer_rows(val_data, splits.val)
-        train_rows = evaluator.scorer_rows(train_data, splits.train) if config.on_train else NO_ROWS
-        validator = Validator(config, evaluator, train_data, val_data, shown, context.precision, val_rows, train_rows)
+        val = ScoredSplit.of_encoded(evaluator, val_data, splits.val)
+        train = ScoredSplit.of_training(evaluator, train_data, splits.train, source_sizes) if config.on_train else None
+        validator = Validator(config, val, train, shown, context.precision)
     output = RunOutput(task, module.optimizer, strategy, session.scratch, session.outlives_group)
     steps = total_steps(experiment.train, plan.steps_per_epoch)
     return Replica(loaded, train_data, module, plan, sizes, steps, validator, output, Trackers(experiment))
+
+
+def _shown_inputs(task: Task, examples: Examples) -> list[dict[str, Any]]:
+    """Returns the inputs of the validation examples whose predictions are logged."""
+    count = min(task.logged_predictions(examples), len(examples)) if len(examples) else 0
+    return [task.shown(examples[index]) for index in range(count)]
 
 
 def _sizes_of(loaded: Loaded) -> ModelSizes | None:

@@ -8,6 +8,7 @@ from tests.support.processes import podtrain, write_experiment
 from tests.support.training import fit
 from train_entry import InputError, load_experiment
 from train_entry.commands.checks import preview
+from train_entry.config.mixture import NO_SOURCE
 
 
 def test_validate_shows_the_rows_as_the_model_gets_them(make, tmp_path):
@@ -67,5 +68,5 @@ def test_each_task_counts_what_it_cuts_or_splits(make, tmp_path, monkeypatch, ta
     keys = {"data.train": tmp_path / "data", "data.val": tmp_path / "data", "data.max_length": 6}
     values = load_experiment(make(task), keys).to_dict()
     monkeypatch.setattr(transformers.PreTrainedModel, "from_pretrained", lambda *_, **__: pytest.fail("it was loaded"))
-    facts = preview(load_experiment(values))["train"]
+    facts = preview(load_experiment(values))["train"][NO_SOURCE]
     assert facts | expected == facts and facts["pieces"][0] == ["[CLS]", "ada", "cat", "##s", "[SEP]"]

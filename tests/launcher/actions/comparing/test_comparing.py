@@ -20,11 +20,12 @@ from tests.support.cases import case, write_table
 from tests.support.inference import printed
 from tests.support.processes import podtrain
 from tests.support.sweeps import InProcess
-from tests.support.training import encoded, folder_of
+from tests.support.training import folder_of
 from train_entry import InputError, Trainer, load_experiment
 from train_entry.config.sweep import Sweep
 from train_entry.storage import Location
 from train_entry.training.evaluation.scoring import example_groups, resampled
+from train_entry.training.evaluation.sources import ScoredSplit
 
 STUDY = {
     "space": {"model.layer": [0, 2]},
@@ -185,7 +186,7 @@ def test_every_tasks_statistics_can_be_resampled(make, monkeypatch, task):
     monkeypatch.setattr("train_entry.training.evaluation.scoring.RESAMPLES", 50)
     trainer = Trainer(make(task, val=12))
     trainer.fit()
-    scores, samples = trainer._evaluator.bootstrap(encoded(trainer, "val"))
+    scores, samples = ScoredSplit.encode(trainer._evaluator, trainer.task, trainer.task.splits().val).bootstrap()
     assert scores == pytest.approx(
         trainer.evaluate(), rel=1e-2 if task.endswith("bf16") else 1e-4, abs=1e-5, nan_ok=True
     )

@@ -13,6 +13,7 @@ from tests.support.processes import podtrain, write_experiment
 from tests.support.training import fit, history, stop_at
 from train_entry import InputError, Trainer, load_experiment
 from train_entry.commands.checks import preview
+from train_entry.config.mixture import NO_SOURCE
 from train_entry.context import Context
 from train_entry.runs.starting.identity import changed_keys, identify
 from train_entry.tasks.registry import task_of
@@ -77,7 +78,7 @@ def test_a_resume_on_another_day_has_the_same_tokens(experiment, tmp_path, monke
     shutil.rmtree(tmp_path / "run/cache")
     resumed = fit(values)
     assert all((resumed[name] == weight).all() for name, weight in unbroken.items())
-    assert preview(load_experiment(values))["train"]["rendered"][0]["text"].startswith("1 January 2025<s>")
+    assert preview(load_experiment(values))["train"][NO_SOURCE]["rendered"][0]["text"].startswith("1 January 2025<s>")
 
 
 def test_examples_whose_answers_are_cut_off_are_counted_and_leave_the_loss_finite(experiment, decoder, messages):
@@ -136,14 +137,14 @@ def test_a_template_file_is_uploaded_and_is_part_of_the_runs_identity(experiment
 
 def test_the_preview_counts_the_targets(experiment, decoder):
     tokenizer = transformers.AutoTokenizer.from_pretrained(decoder)
-    facts = preview(load_experiment(experiment(ROWS)))["val"]
+    facts = preview(load_experiment(experiment(ROWS)))["val"][NO_SOURCE]
     assert facts["tokens"] == sum(map(len, tokenizer.apply_chat_template(CHATS)["input_ids"]))
     assert facts["target_tokens"] == sum(len(tokenizer.tokenize(answer)) + 1 for answer in ANSWERS.values())
 
 
 def test_the_preview_shows_the_target_of_an_encoder_decoder(experiment, tmp_path):
     values = experiment([{"source": "a cat", "target": "a dog"}], tiny_language_model(tmp_path / "t5", "t5"))
-    facts = preview(load_experiment(values | {"task": "seq2seq"}))["train"]
+    facts = preview(load_experiment(values | {"task": "seq2seq"}))["train"][NO_SOURCE]
     assert facts["target_pieces"] == [["a", "Ġdog", "</s>"]] and facts["target_tokens"] == 3
     assert facts["rendered"] == [{"text": "a cat</s>", "trained": False}, {"text": "a dog</s>", "trained": True}]
 
