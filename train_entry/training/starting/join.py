@@ -141,7 +141,11 @@ def _choose_best_anew(selection: ModelSelection, replica: Replica, ranks: Ranks)
     assert best
     folder = RunFolder(replica.loaded.experiment.output)
     copy = folder.root / f"model-of-step-{best['step']}"
-    ranks.run_on_main(lambda: folder.models.fetch(copy, best_model if best_model.step == best["step"] else None))
+
+    def copy_aside() -> None:
+        folder.models.fetch(copy, best_model if best_model.step == best["step"] else None)
+
+    ranks.run_on_main(copy_aside)
     log.warning(
         "The best %s so far, %.4g, cannot be compared with later ones, so the next validation chooses the best "
         "model anew. The best model so far is kept in %s.",
