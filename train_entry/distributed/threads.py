@@ -1,6 +1,8 @@
-"""Threads that work beside the loop."""
+"""Threads that work beside the loop, and the cores that torch uses."""
 
+import contextlib
 import ctypes
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -13,6 +15,17 @@ def background_pool(threads: int, name: str) -> ThreadPoolExecutor:
     loop's team sleeps between operations, and waking it can cost a fifth of a step.
     """
     return ThreadPoolExecutor(threads, name, initializer=_use_one_core)
+
+
+@contextlib.contextmanager
+def on_one_core() -> Iterator[None]:
+    """Has each torch operation in the block use one core."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def _use_one_core() -> None:

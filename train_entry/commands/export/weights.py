@@ -12,8 +12,9 @@ import transformers
 from train_entry.checkpointing.restore import restore_weights
 from train_entry.config.experiment import Experiment
 from train_entry.context import Context
-from train_entry.distributed.deferred import replace_tensors, values_of
+from train_entry.distributed.deferred import deferring_weights, replace_tensors, values_of
 from train_entry.distributed.model_state import ModelState
+from train_entry.distributed.threads import on_one_core
 from train_entry.errors import PodtrainError
 from train_entry.models.export.dtypes import DTYPES, Choice, choose_dtype, in_dtype, own_dtype
 from train_entry.models.export.merging import Update, merge_adapter
@@ -38,6 +39,7 @@ class Written:
     is_merged: bool
 
 
+@on_one_core()  # the blocks are small, and on a busy machine more threads would mostly wait for each other
 def write_plain_model(
     run: RunFolder, experiment: Experiment, saved: Path, step: int | None, dtype: str | None, folder: Path
 ) -> Written:
@@ -47,9 +49,7 @@ def write_plain_model(
     task.context = Context(revisions=card.revisions, build=card.build)
     # New layers draw random values before they get the trained ones, and the generator may be a notebook's.
     with torch.random.fork_rng(devices=[]), reading_by_rows():
-        # A user's own `load` may add to the model.
-        is_ours = task.load.__module__.startswith("train_entry.")
-        model = task.load_weights(ModelSource(str(saved), is_streamed=True)) if is_ours else task.load(saved)
+        model = _load(task, saved)
         if adapter := task.loaded_adapter:
             if step is not None:
                 _restore_adapter(model, run, step)
@@ -64,6 +64,14 @@ def write_plain_model(
     model.config.save_pretrained(folder)
     write_weights(model, in_dtype(model, tensors_to_save(model), DTYPES[choice.dtype]), folder)
     return Written(choice, base, is_merged=adapter is not None)
+
+
+def _load(task: TransformerTask, saved: Path) -> Any:
+    """Returns the model with its matrices deferred, an adapter's too, unless a user's own `load` has to build it."""
+    if not task.load.__module__.startswith("train_entry."):
+        return task.load(saved)
+    with deferring_weights():
+        return task.load_weights(ModelSource(str(saved), is_streamed=True))
 
 
 def _restore_adapter(model: Any, run: RunFolder, step: int) -> None:

@@ -65,6 +65,7 @@ def _unwrap_children(parent: nn.Module) -> None:
 def _with_trained_rows(layer: Any) -> Tensor:
     """Returns the table of peft's layer for single tokens, with their trained rows in it."""
     ((name, trained),) = layer.trainable_tokens_delta.items()
+    trained = values_of(trained)
     table, ids = layer.get_base_layer().weight.detach(), torch.tensor(layer.token_indices[name])
 
     def make_rows(rows: slice) -> Tensor:
@@ -119,8 +120,8 @@ def _merged_rows(layer: Any, adapter: str, weight: Tensor, rows: slice) -> Tenso
 def _merged_experts(layer: Any, adapter: str, stack: Tensor, experts: slice) -> Tensor:
     """Returns some experts of a merged stack. peft's own merge takes a stack of one for a linear layer's weight."""
     left, right, scaling = layer.get_delta_factors(adapter)  # in the type of the merged stack, which is fp32
-    merged = rows_of(stack, experts).to(torch.float64, copy=True)
-    return merged.baddbmm_(left[experts].double(), right[experts].double(), alpha=scaling).float()
+    merged = _in_float64(rows_of(stack, experts))
+    return merged.baddbmm_(_in_float64(left[experts]), _in_float64(right[experts]), alpha=scaling).float()
 
 
 @torch.no_grad()
@@ -130,7 +131,11 @@ def _merged_by_peft(layer: Any, weight: Tensor, parts: dict[Any, Tensor]) -> dic
     The copy has this `weight` in its base, and these `parts` in place of some of its own parameters.
     """
     parts = parts | {getattr(layer.get_base_layer(), _weight_name(layer)): weight}
-    stand_ins = {id(whole): nn.Parameter(part.to(torch.float64, copy=True)) for whole, part in parts.items()}
+    stand_ins = {id(whole): nn.Parameter(_in_float64(part)) for whole, part in parts.items()}
     stand_in = copy.deepcopy(layer, stand_ins).double()
     stand_in.merge()
     return {name: merged.detach().float() for name, merged in stand_in.get_base_layer().named_parameters()}
+
+
+def _in_float64(tensor: Tensor) -> Tensor:
+    return values_of(tensor).detach().to(torch.float64, copy=True)

@@ -66,15 +66,19 @@ def weight_files(folder: Path) -> list[Path]:
 
 def stored_tensors(folder: Path) -> dict[str, StoredTensor]:
     """Returns the tensors of a model's folder by their names. It reads only the files' headers."""
-    tensors = {}
-    for path in weight_files(folder):
-        with safe_open(path, "pt"), path.open("rb") as file:  # safetensors refuses a damaged header
-            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-            header.pop("__metadata__", None)
-            for name, entry in header.items():
-                offset = file.tell() + entry["data_offsets"][0]
-                tensors[name] = StoredTensor(path, offset, entry["shape"], entry["dtype"])
-    return tensors
+    return {name: tensor for path in weight_files(folder) for name, tensor in tensors_in_file(path).items()}
+
+
+def tensors_in_file(path: Path) -> dict[str, StoredTensor]:
+    """Returns the tensors of one safetensors file by their names."""
+    with safe_open(path, "pt"), path.open("rb") as file:  # safetensors refuses a damaged header
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        start = file.tell()
+    header.pop("__metadata__", None)
+    return {
+        name: StoredTensor(path, start + entry["data_offsets"][0], entry["shape"], entry["dtype"])
+        for name, entry in header.items()
+    }
 
 
 def mapped_tensors(folder: Path) -> dict[str, Any]:

@@ -10,6 +10,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from train_entry.distributed.deferred import is_deferring
 from train_entry.errors import InputError, listed
 from train_entry.models.config import ALL_LINEAR, Lora
 from train_entry.models.lora.targets import Targets, choose_targets
@@ -50,11 +51,16 @@ class StoredAdapter:
         import_before_peft()
         import peft
 
+        from train_entry.models.export.stored import tensors_in_file
+
         with loading(key, ADAPTER_CONFIG):
             config = peft.PeftConfig.from_pretrained(str(folder))
         config.inference_mode = False  # so that `requires_grad` marks what was trained
         with loading(key, ADAPTER_WEIGHTS), safe_open(folder / ADAPTER_WEIGHTS, "pt") as file:
-            weights = {name: file.get_tensor(name) for name in list(file.keys())}
+            if is_deferring():
+                weights = {name: each[...] for name, each in tensors_in_file(folder / ADAPTER_WEIGHTS).items()}
+            else:
+                weights = {name: file.get_tensor(name) for name in list(file.keys())}
             rows = take_stored_rows(config, weights, file.metadata() or {})
         with loading(key, MODEL_CONFIG):
             sizes = json.loads((folder / MODEL_CONFIG).read_bytes())

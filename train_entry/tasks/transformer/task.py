@@ -1,5 +1,6 @@
 """The base classes of the tasks whose model is a transformers one."""
 
+import contextlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ClassVar
@@ -7,6 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 import transformers
 from torch import Tensor, nn
+from transformers.initialization import no_init_weights
 
 from train_entry.cache.cached_map import CachedMap, MapSpec
 from train_entry.config.section import ModelPath
@@ -243,7 +245,9 @@ class TransformerTask(StreamingSpec, Task):
             base = self._base_of(source)
             model = load_under_adapter(model_config, self.auto_class, source, base, task, context.build.precision)
             self.add_parts(model, source)
-            self.loaded_adapter = load_adapter(model, base, self.auto_class, source.folder(weights=True), "model")
+            # A deferred weight would still draw its first values, and leave a hole of its size in the heap.
+            with no_init_weights() if source.is_streamed else contextlib.nullcontext():
+                self.loaded_adapter = load_adapter(model, base, self.auto_class, source.folder(weights=True), "model")
         else:
             model = load_fine_tuned(model_config, self.auto_class, source, task, context.device if rounds else None)
             self.add_parts(model, source)
