@@ -130,6 +130,8 @@ def warn_of_likely_mistakes(experiment: Experiment) -> None:
             log.warning(
                 "cluster.pip: the image has no %s, unless its base does. Use git+https.", scheme[1] or scheme[2]
             )
+    if not cluster.code and (module := _local_only_scorer_module(experiment)):
+        log.warning("validation.scorers: pods will not see %s. Set cluster.code to its folder.", module)
     if _has_local_only_cache(experiment):
         log.warning("data.cache: pods will not see %s, so they run without it. Use a URL.", experiment.data.cache)
     endpoint = experiment.cluster_config.env.get("AWS_ENDPOINT_URL") or experiment.storage.endpoint_url
@@ -137,6 +139,15 @@ def warn_of_likely_mistakes(experiment: Experiment) -> None:
         log.warning(
             "In a pod, %s is the pod itself. Give pods the store's address in cluster.env.AWS_ENDPOINT_URL.", endpoint
         )
+
+
+def _local_only_scorer_module(experiment: Experiment) -> Location | None:
+    """Returns the file or package of a scorer that lies in `validation.scorers_folder`, if pods lack that folder."""
+    folder, scorers = experiment.validation.scorers_folder, experiment.validation.scorers or {}
+    if not (folder and folder.is_local) or Mounts(experiment).contains(folder):
+        return None
+    modules = (re.split("[.:]", path)[0] for path in scorers.values())
+    return next(filter(Location.exists, (folder / each for name in modules for each in (f"{name}.py", name))), None)
 
 
 def _has_local_only_cache(experiment: Experiment) -> bool:

@@ -50,7 +50,7 @@ class Muon(Radam):
     can_shard = False
 
     muon_lr: PositiveFloat | None = None
-    """The peak rate of the hidden matrices, if not `lr`. Their updates are scaled to the size of AdamW's."""
+    """The peak rate of the hidden matrices. The default is `lr`, or three times that for LoRA's factors."""
     momentum: BelowOne = 0.95
     nesterov: bool = True
     ns_steps: Annotated[int, Field(ge=1, lt=100)] = 5

@@ -13,6 +13,8 @@ from train_entry.config.optimization import Muon
 from train_entry.distributed.devices import has_bf16
 from train_entry.models.kernels.onednn import onednn_types
 
+_LORA_LR_RATIO = 3
+"""At AdamW's own rate, Muon trains LoRA's thin factors more slowly than AdamW does, and at this multiple as fast."""
 _MOMENTUM = "momentum_buffer"
 _PRODUCTS = ("matmul", "__matmul__", "mm", "addmm")
 
@@ -23,11 +25,11 @@ class MuonWithAdamW(torch.optim.Optimizer):
     A group with `use_muon` has matrices, or stacks of them, whose matrices are then orthogonalized one by one.
     """
 
-    def __init__(self, groups: list[dict[str, Any]], config: Muon) -> None:
+    def __init__(self, groups: list[dict[str, Any]], config: Muon, has_lora: bool) -> None:
         placeholder = [torch.zeros(1, 1)]
         self._muon = torch.optim.Muon(
             placeholder,
-            lr=config.muon_lr or config.lr,
+            lr=config.muon_lr or config.lr * (_LORA_LR_RATIO if has_lora else 1),
             momentum=config.momentum,
             nesterov=config.nesterov,
             ns_steps=config.ns_steps,
@@ -82,8 +84,8 @@ class _ProductsInFp32(TorchFunctionMode):
         self, function: Callable[..., Any], types: Any, arguments: Sequence[Any] = (), keywords: Any = None
     ) -> Any:
         if getattr(function, "__name__", "") in _PRODUCTS and arguments[0].dtype == torch.bfloat16:
-            return function(*(each.float() for each in arguments), **keywords or {}).bfloat16()
-        return function(*arguments, **keywords or {})
+            return function(*(each.float() for each in arguments), **(keywords or {})).bfloat16()
+        return function(*arguments, **(keywords or {}))
 
 
 def _matrices(tensor: Tensor) -> Sequence[Tensor]:

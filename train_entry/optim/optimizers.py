@@ -45,7 +45,8 @@ def build_optimizer(config: Optimizer, model: nn.Module, tables: Sequence[Traina
     groups = [group for group in groups if group["params"]]
     optimizer: torch.optim.Optimizer
     if isinstance(config, Muon):
-        optimizer = MuonWithAdamW(_split_for_muon(groups, model), config)
+        has_lora = any(".lora_A." in name for name, _ in model.named_parameters())
+        optimizer = MuonWithAdamW(_split_for_muon(groups, model), config, has_lora)
     elif config.type in _CLASSES:
         optimizer = _CLASSES[config.type](groups, **_torch_arguments(config))
     else:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -131,6 +131,17 @@ def check_same_rules(base: RunRecord, finished: list[RunFolder]) -> None:
             "This release may write or score this sweep's examples differently from the one that trained "
             f"{listed(map(str, outdated))}, so the scores cannot be compared. Move those away, and the sweep runs them "
             "again."
+        )
+
+
+def warn_of_changed_scorer(name: str, trials: Iterable[RunFolder]) -> None:
+    """Warns if the trials were not all scored by the same code of the scorer that ranks them."""
+    manifests = filter(None, (trial.checkpoints.newest() for trial in trials))
+    if len({manifest.state["progress"].get("scorer_digest") for manifest in manifests} - {None}) > 1:
+        log.warning(
+            "The code of the scorer %s changed between trials, so their scores may not compare. "
+            "Remove the folders of those that had the old code, and the sweep runs them again.",
+            name,
         )
 
 

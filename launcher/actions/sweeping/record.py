@@ -1,6 +1,7 @@
 """What is stored of a sweep: its record, `sweep.json`, and each trial's state and scores in its run folder."""
 
 import json
+import math
 import re
 from typing import Any
 
@@ -79,6 +80,12 @@ def with_state_of(trial: Trial, status: Status | None) -> Trial:
 def has_diverged(trial: Trial) -> bool:
     """Returns whether a failed trial's numbers ceased to be finite. Runs repeat exactly, so they would again."""
     return bool(_DIVERGED.search(trial.reason or ""))
+
+
+def best_loss_in(folder: RunFolder) -> float:
+    """Returns the validation loss of a run's best model, which is infinite if there is none."""
+    loss = folder.models.current().metrics.get("loss")
+    return math.inf if loss is None else loss
 
 
 def scores_in(folder: RunFolder, metric: str) -> list[float]:

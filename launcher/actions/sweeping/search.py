@@ -7,7 +7,7 @@ import itertools
 import json
 import math
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
 
 import optuna
@@ -88,14 +88,17 @@ class Search:
         scores = [score for trial in group if (score := self.best_score(trial)) is not None]
         return statistics.fmean(scores) if scores else None
 
-    def ranked(self, trials: Sequence[Trial]) -> list[Trial]:
-        """Returns the trials by their groups' means. Controls, and groups that did not all succeed, come last."""
+    def ranked(self, trials: Sequence[Trial], loss_of: Callable[[Trial], float]) -> list[Trial]:
+        """Returns the trials by their groups' means, and those that tie by their mean losses.
+
+        Controls, and groups that did not all succeed, come last.
+        """
 
         def rank(group: Sequence[Trial]) -> tuple[Any, ...]:
             score, sign = self.mean_score(group), -1 if self.mode == "max" else 1
             succeeded = [trial.state == "succeeded" for trial in group]
             order = self.is_control(group[0]), not any(succeeded), not all(succeeded), score is None
-            return *order, sign * (score or 0), group[0].number
+            return *order, sign * (score or 0), statistics.fmean(map(loss_of, group)), group[0].number
 
         groups = sorted(self.groups(trials), key=rank)
         return [trial for group in groups for trial in sorted(group, key=lambda each: each.state != "succeeded")]

@@ -5,10 +5,16 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from launcher.actions.sweeping import SWEEP_FILE, TRIALS
-from launcher.actions.sweeping.comparability import SharedInputs, check_same_rules, with_choice_of
+from launcher.actions.sweeping.comparability import (
+    SharedInputs,
+    check_same_rules,
+    warn_of_changed_scorer,
+    with_choice_of,
+)
 from launcher.actions.sweeping.record import (
     NEVER_FINITE,
     SweepRecord,
+    best_loss_in,
     has_diverged,
     identity_of,
     scores_in,
@@ -101,7 +107,10 @@ class Sweeper:
 
     def ranking(self) -> list[dict[str, Any]]:
         """Returns a row for each trial, finished ones first and by score, and writes the best to `best.yaml`."""
-        ranked = self.search.ranked(self.trials)
+        runs = {trial.number: RunFolder(self._output(trial)) for trial in self.trials}
+        ranked = self.search.ranked(self.trials, lambda trial: best_loss_in(runs[trial.number]))
+        if scorer := self.base.validation.choosing_scorer:
+            warn_of_changed_scorer(scorer, runs.values())
         if ranked[0].state == "succeeded":
             naming = {"sweep": None, "output": self.base.output / "best-run", "data.cache": self._cache}
             (self.base.output / "best.yaml").write(self.load(self.search.values(ranked[0]) | naming).to_yaml())

@@ -3,14 +3,24 @@
 import copy
 import re
 
+import numpy as np
 import pytest
 import torch
 import transformers
 from torch import nn
 
+from launcher.actions.runs.forking import fork
+from tests.promises.test_exact import warnings_when_the_last_rank_has_another_torch
+from tests.support.gpu import simulated_gpu
 from tests.support.models.language_models import tiny_language_model
+from tests.support.models.sized import sized_experiment
+from tests.support.processes import on_ranks
+from tests.support.training import checkpoint_tensors, fit, folder_of, history, stop_at, weights_of
 from train_entry import Callback, InputError, Trainer, load_experiment
+from train_entry.commands.checks import Machine, measure
 from train_entry.config.optimization import Muon
+from train_entry.data.loads import Load
+from train_entry.models.memory.footprint import Footprint
 from train_entry.optim import muon
 from train_entry.optim.hidden_matrices import hidden_matrices
 from train_entry.optim.optimizers import build_optimizer
@@ -48,12 +58,14 @@ class PlainLoop(Callback):
     ("name", "is_hidden"),
     [
         ("classification", r"layer\.\d.*(query|key|value|dense)\.weight"),
-        pytest.param("causal_lm_with_lora", "lora_[AB]", marks=long),
+        ("causal_lm_with_lora", "lora_[AB]"),
         pytest.param("causal_lm_with_lora_in_bf16", "lora_[AB]", marks=long),
     ],
 )
 def test_a_run_gives_the_weights_of_a_plain_loop(make, with_bf16_instructions, name, is_hidden):
     keys = {"type": "muon", "lr": 0.01, "muon_lr": 0.03, "weight_decay": 0.1, "momentum": 0.9, "betas": [0.8, 0.99]}
+    if "lora" in name:  # for which that rate is the default
+        del keys["muon_lr"]
     plain = PlainLoop()
     trainer = Trainer(make(name) | {"optimizer": keys, "schedule": {"type": "linear"}}, callbacks=[plain])
     plain.start(trainer.model, is_hidden, rates=(0.03, 0.01))
@@ -131,3 +143,51 @@ def test_a_model_without_hidden_matrices_gets_a_warning(messages):
 def test_sharding_is_refused(make):
     with pytest.raises(InputError, match=r"train\.shard: .* muon needs their shapes"):
         load_experiment(make("classification_with_muon"), {"train.shard": "all"})
+
+
+@long
+def test_ranks_on_different_hardware_get_a_warning(make):
+    values = make("probe") | {"optimizer": {"type": "muon"}}
+    (warning,) = on_ranks(2, warnings_when_the_last_rank_has_another_torch, values, 2)[0]
+    assert "2.99.0" in warning and "drift apart" in warning
+
+
+@pytest.mark.parametrize("capability", [(9, 0), pytest.param((7, 5), marks=long)])
+def test_a_gpu_follows_the_cpu_and_skips_a_step_that_overflows(make, tmp_path, capability):
+    values = make("probe") | {"optimizer": {"type": "muon", "lr": 0.002}}
+    values["model"]["dropout"], values["train"] = 0.0, {"precision": "fp16", "batch_size": 1}
+    on_cpu = fit(values, {"output": tmp_path / "cpu"})
+    with simulated_gpu(capability=capability):
+        trainer = Trainer(values)
+        trainer.fit()
+        assert all(weight.is_cuda for weight in trainer.model.parameters())
+        on_gpu = weights_of(trainer.model)
+    norms = [row["gradient_norm"] for row in history(values["output"], "train")]
+    assert norms[0] is None and norms[-1] > 0
+    for name, weight in on_cpu.items():
+        assert on_gpu[name] == pytest.approx(weight, abs=1e-3), name
+
+
+@long
+def test_a_fork_keeps_the_momentum_and_takes_new_rates(make, tmp_path):
+    values = make("classification_with_muon")
+    stop_at(values, 4)
+    same, faster = (
+        fit(fork(folder_of(values["output"]), name, "last", keys, weights_only=False).to_dict())
+        for name, keys in (("same", {"optimizer.muon_lr": 0.01}), ("faster", {"optimizer.muon_lr": 0.02}))
+    )
+    np.testing.assert_equal(same, fit(values))
+    assert any((faster[name] != same[name]).any() for name in same)
+
+
+@long
+@pytest.mark.parametrize("keys", [{}, {"model.lora": {"rank": 4}}])
+def test_the_estimate_has_the_size_of_the_state(tmp_path, keys):
+    experiment = load_experiment(sized_experiment(tmp_path, "llama"), keys | {"optimizer.type": "muon"})
+    trainer = Trainer(experiment)
+    trainer.fit()
+    stored = checkpoint_tensors(tmp_path / "run")
+    real = sum(tensor.nbytes for name, tensor in stored.items() if name.startswith("optimizer/state"))
+    sizes = measure(experiment, Machine(0, None, has_bf16=False)).sizes
+    estimate = Footprint.of(experiment, sizes, trainer.task.context.build, 1, 1).parts(Load(np.array([9])))
+    assert estimate["optimizer"] == pytest.approx(real, rel=0.01)

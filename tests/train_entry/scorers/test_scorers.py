@@ -1,7 +1,9 @@
 """`validation.scorers` in runs: what they get, the metric that they give, and where they are imported."""
 
+import functools
 import json
 import math
+import shutil
 import statistics
 import sys
 from fractions import Fraction
@@ -9,9 +11,12 @@ from fractions import Fraction
 import pytest
 from safetensors.numpy import load_file
 
+from launcher import render
+from launcher.actions.sweeping.sweep import Sweeper
 from tests.support.models.chat_templates import tokenizer_for, trl_templates
 from tests.support.models.language_models import tiny_language_model
 from tests.support.processes import on_ranks, podtrain, write_experiment
+from tests.support.sweeps import InProcess
 from tests.support.tasks import own_scorers
 from tests.support.tasks.decoders import chat, decoder, experiment  # noqa: F401
 from tests.support.training import folder_of, history, outcome_of, stop_at, train
@@ -228,6 +233,30 @@ def test_a_changed_scorer_chooses_the_best_model_anew_and_only_scoring_imports_i
         found = find_model(ModelRequest(run=str(tmp_path / folder)), tmp_path / str(number), labelled)
         assert not found.experiment.validation.scorers
     assert "The scores lack mine" in messages.text
+
+
+def test_a_sweep_ranks_a_tie_by_the_loss_and_warns_of_a_changed_scorer(make, module, tmp_path, messages, monkeypatch):
+    monkeypatch.setattr("launcher.actions.sweeping.sweep.POLL_SECONDS", 0)
+    keys = {"scorers": {"mine": "my_scorers:score"}, "metric": "mine"}
+    space = {"sampler": "grid", "space": {"optimizer.lr": [1e-6, 0.01]}}
+    file = write_experiment(tmp_path, make("probe") | {"validation": keys, "sweep": space})
+    for source in (CONSTANT.format(1), CONSTANT.format(1.0)):
+        assert "changed between trials" not in messages.text
+        module(source)
+        shutil.rmtree(tmp_path / "run/trials/000", ignore_errors=True)
+        sweeper = Sweeper(functools.partial(load_experiment, file))
+        sweeper.run(InProcess())
+        assert [(row["trial"], row["score"]) for row in sweeper.ranking()] == [(1, 1), (0, 1)]
+    assert "changed between trials" in messages.text
+
+
+def test_a_job_that_would_lack_the_module_gets_a_warning(make, module, tmp_path, messages):
+    module("raise SystemError('imported')")
+    file = write_experiment(tmp_path, make() | {"validation": {"scorers": {"mine": "my_scorers:score"}}})
+    render(file, {"cluster.code": str(tmp_path)})
+    assert "validation.scorers" not in messages.text
+    render(file)
+    assert f"validation.scorers: pods will not see {tmp_path}/my_scorers.py" in messages.text
 
 
 @long
