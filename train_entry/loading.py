@@ -13,6 +13,7 @@ from train_entry.config.experiment import Experiment, Unchecked, UncheckedData
 from train_entry.config.loop import Distill, Storage
 from train_entry.config.mixture import SPLITS, checked_data, split_of_key
 from train_entry.config.optimization import OPTIMIZERS, SCHEDULES, OwnOptimizer, OwnSchedule
+from train_entry.config.other_tools.advice import advice_for, refuse_file_of_other_tool
 from train_entry.config.plugins import check_own_classes
 from train_entry.config.problems import checked
 from train_entry.config.reading import ExperimentSource, read_document, with_defaults
@@ -58,9 +59,11 @@ def build_experiment(
     `base` is the folder of the experiment file. `task` is an instance to use in place of the task that the document
     names. With `imports` false no code of the user's is run, so the sections of a user's task stay unchecked.
     """
-    for key in document.values:
+    refuse_file_of_other_tool(document)
+    for key, value in document.values.items():
         if key not in Experiment.model_fields:
-            raise document.error((key,), f"unknown key. {suggestion(str(key), Experiment.model_fields)}")
+            advice = advice_for((key,), value) or suggestion(str(key), Experiment.model_fields)
+            raise document.error((key,), f"unknown key. {advice}")
     if task:
         document.values["task"] = f"{type(task).__module__}:{type(task).__qualname__}"
     if "task" not in document.values:
@@ -215,6 +218,8 @@ def _checked_by_type(
 ) -> S:
     """Returns the `optimizer` or `schedule` section, as the class that its `type` key selects."""
     section = values.get(key, {})
+    if isinstance(section, str):  # as Axolotl names its optimizer
+        raise document.error((key,), f"expected a map. Give the name in {key}.type. {suggestion(section, types)}")
     name = section.get("type", default) if isinstance(section, dict) else default
     if isinstance(name, str) and IMPORT_PATH.fullmatch(name):
         return cast(S, checked(OwnOptimizer if key == "optimizer" else OwnSchedule, section, document, (key,)))

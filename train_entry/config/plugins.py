@@ -8,6 +8,7 @@ from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
 from train_entry.config.experiment import Experiment
 from train_entry.config.optimization import Optimizer, Schedule
+from train_entry.config.other_tools.advice import advice_for
 from train_entry.config.section import KeyProblem
 from train_entry.errors import InputError, quoted, suggestion
 from train_entry.importing import import_object
@@ -70,7 +71,8 @@ def checked_arguments(
         if name in declared:
             arguments[name] = _converted(declared[name].annotation, value, f"{prefix}.{name}")
         elif inspect.Parameter.VAR_KEYWORD not in kinds:
-            raise KeyProblem(f"{prefix}.{name}", f"unknown key. {suggestion(name, declared)}")
+            advice = advice_for((prefix, name)) or suggestion(name, declared)
+            raise KeyProblem(f"{prefix}.{name}", f"unknown key. {advice}")
     return arguments
 
 

@@ -8,6 +8,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from train_entry.config.document import Document, Key
+from train_entry.config.other_tools.advice import advice_for
 from train_entry.config.section import KeyProblem
 from train_entry.errors import quoted, suggestion
 
@@ -33,7 +34,7 @@ def checked(section: type[S], values: Any, document: Document, key: Key = ()) ->
         place = _key_of(detail, values)
         cause = detail.get("ctx", {}).get("error")
         blamed = tuple(cause.key.split(".")) if isinstance(cause, KeyProblem) else ()
-        raise document.error((*key, *place, *blamed), _message(detail, section, place)) from None
+        raise document.error((*key, *place, *blamed), _message(detail, section, key, place)) from None
 
 
 def _most_helpful(details: list[ErrorDetails], values: Any) -> ErrorDetails:
@@ -56,10 +57,11 @@ def _key_of(detail: ErrorDetails, values: Any) -> Key:
     return (*place, detail["loc"][-1]) if detail["type"] == "missing" else place
 
 
-def _message(detail: ErrorDetails, section: type[BaseModel], place: Key) -> str:
+def _message(detail: ErrorDetails, section: type[BaseModel], key: Key, place: Key) -> str:
     kind, value = detail["type"], detail["input"]
     if kind == "extra_forbidden":
-        return f"unknown key. {suggestion(str(place[-1]), _keys_at(section, place[:-1]))}"
+        advice = advice_for((*key, *place), value, lambda ours: _can_take(section, key, tuple(ours.split("."))))
+        return f"unknown key. {advice or suggestion(str(place[-1]), _keys_at(section, place[:-1]))}"
     if kind == "missing":
         return "this key is required. Add it."
     if kind == "value_error":
@@ -69,6 +71,12 @@ def _message(detail: ErrorDetails, section: type[BaseModel], place: Key) -> str:
         hint = " Put it in quotes." if kind == "string_type" and isinstance(value, int | float) else ""
         return f"expected {_EXPECTED[kind]}, found {found}.{hint}"
     return f"{detail['msg'].removeprefix('Input ')}, found {found}."
+
+
+def _can_take(section: type[BaseModel], key: Key, other: Key) -> bool:
+    """Tells whether the key `other` is in the section at `key`, or else lies outside it."""
+    is_inside = 0 < len(key) < len(other) and other[: len(key)] == key
+    return not is_inside or other[-1] in _keys_at(section, other[len(key) : -1])
 
 
 def _keys_at(section: type[BaseModel], place: Key) -> list[str]:

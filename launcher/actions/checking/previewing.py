@@ -86,7 +86,9 @@ def describe_row(experiment: Experiment, place: str) -> dict[str, Any]:
     """Returns the row that `--row` names, as it is read and as the model gets it."""
     spec = spec_of(experiment)
     row = find_row(spec, place)
-    facts = {name: getattr(row, name) for name in ("file", "line", "split", "source", "left_out", "fields")}
+    facts: dict[str, Any] = {
+        name: getattr(row, name) for name in ("file", "line", "split", "source", "left_out", "fields")
+    }
     facts["sequences"] = []
     has_tokenizer = isinstance(spec, StreamingSpec) and spec.has_tokenizer
     if not row.left_out and has_tokenizer and _can_reach_models(experiment):

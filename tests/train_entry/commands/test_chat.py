@@ -185,3 +185,12 @@ def test_in_a_terminal_lines_are_edited_and_ctrl_c_stops_only_the_answer(run):
         process.wait()
         os.close(ours)
         os.close(theirs)
+
+
+@pytest.mark.long
+def test_a_gpu_gives_the_answers_of_predict_from_an_adapter_in_4_bits(make, command, tmp_path, gpu):
+    fit(make("causal_lm_with_lora"), {"model.dtype": "nf4", "train.max_steps": 2})
+    conversation = chat(tmp_path / "run")
+    answers = [conversation.send(question).answer for question in QUESTIONS]
+    rows = [{"messages": conversation.messages[:end]} for end in (1, 3, 5)]
+    assert answers == [row["prediction"] for row in predicted(command, tmp_path, tmp_path / "run", rows)]
