@@ -23,7 +23,7 @@ from train_entry.runs.folder import RunFolder
 from train_entry.runs.starting.identity import data_identity, is_same_value, model_identity
 from train_entry.runs.starting.pinning import pinned_path, with_pinned_data, with_stored_settings
 from train_entry.runs.weights.model_card import CARD, ModelCard
-from train_entry.runs.weights.withheld_paths import check_has_paths, with_known_paths
+from train_entry.runs.weights.withheld_paths import is_withheld, with_known_paths
 from train_entry.scorers.finding import with_stored_scorers, without_scorers
 from train_entry.storage import Location
 from train_entry.storage.cache import local_folder
@@ -71,6 +71,11 @@ class FoundModel:
     """The source of `--source`."""
 
     def examples(self, labelled: bool) -> Examples:
+        paths = (getattr(keys, self.split) or keys.train for keys in self.sections_read().values())
+        if not self.data and any(path and is_withheld(path) for path in paths):
+            raise InputError(
+                "This model is an export, which does not say where its data lies. Name a file with --data."
+            )
         spec = spec_of(self.experiment)
         reader = spec.of_source(self.data_source) if self.data_source else spec
         return examples_of(reader, self.data, self.split, labelled)
@@ -170,8 +175,6 @@ def _trained(request: ModelRequest, scratch: Path, labelled: bool) -> tuple[Expe
     # The run's own file has the paths of its latest start, and the card those of the start that found the best.
     values = run.experiment_values() if run.exists() else with_known_paths(card.experiment)
     experiment = with_stored_settings(stored_experiment(values, root, request.overrides), card.revisions, card.build)
-    if not request.data and not run.exists():
-        check_has_paths(values, request.overrides, root)
     if labelled:
         experiment = with_stored_scorers(experiment, values, request.overrides, run.exists())
     return experiment, card, folder

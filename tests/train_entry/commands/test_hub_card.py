@@ -18,6 +18,7 @@ from tests.support.training import fit, history
 from train_entry import InputError
 from train_entry.commands.export.hub_card import Exported, write_hub_card
 from train_entry.commands.export.weights import Written
+from train_entry.commands.models import ModelRequest, find_model
 from train_entry.models.export.dtypes import Choice
 from train_entry.models.sources import ModelSource
 from train_entry.runs.weights.model_card import ModelCard
@@ -65,6 +66,7 @@ def test_an_export_has_its_steps_scores_and_no_path_and_leaves_the_users_readme(
         assert printed("evaluate", folder, tmp_path / "rows.jsonl")[0]["loss"] == pytest.approx(loss, rel=1e-4)
         with pytest.raises(InputError, match="does not say where its data lies"):
             printed("evaluate", folder)
+        assert find_model(ModelRequest(run=str(folder)), tmp_path / "unused", labelled=False)  # as `chat` does
 
     ours = (folder / "README.md").read_text()
     (folder / "README.md").write_text(edited := ours + "Mine.")

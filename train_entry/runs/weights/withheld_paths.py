@@ -7,12 +7,11 @@ KEY, so that `evaluate` finds the data there as it does for any other download.
 import contextlib
 import json
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
 from train_entry.config.document import nested_values
-from train_entry.errors import InputError
 from train_entry.redaction import without_secrets
 from train_entry.storage import Location
 from train_entry.storage.cache import cache_root
@@ -21,7 +20,7 @@ from train_entry.storage.records import digest
 
 _WITHHELD = re.compile(r"withheld/(?P<key>[0-9a-f]{16})/(?P<name>.*)", re.DOTALL)
 # A task of one's own may keep a path as plain text. A token such as /think is none.
-_LOOKS_LIKE_A_PATH = re.compile(r"(~?/[^\s/]+/|[\w+:]+://)\S*")
+_LOOKS_LIKE_A_PATH = re.compile(r"~?/[^\s/]+/.*|[\w+:]+://\S*")
 
 
 def without_paths(experiment: dict[str, Any], paths: Collection[str], salt: str) -> dict[str, Any]:
@@ -51,11 +50,9 @@ def with_known_paths(experiment: dict[str, Any]) -> dict[str, Any]:
     return experiment
 
 
-def check_has_paths(experiment: dict[str, Any], overrides: Mapping[str, Any], folder: Location) -> None:
-    """Refuses to read an export's data if its paths are withheld, and `overrides` name no others."""
-    is_withheld = any(isinstance(text, str) and _WITHHELD.fullmatch(text) for text in nested_values(experiment["data"]))
-    if is_withheld and not any(key.partition(".")[0] == "data" for key in overrides):
-        raise InputError(f"{folder} is an export, which does not say where its data lies. Name a file with --data.")
+def is_withheld(path: Location) -> bool:
+    """Tells whether a loaded experiment's path stands for one that was withheld."""
+    return _WITHHELD.search(path.url) is not None
 
 
 def with_names_for_paths(experiment: dict[str, Any]) -> dict[str, Any]:
