@@ -44,8 +44,8 @@ def write_export(
     # Beside the export, since the temporary folder may be small, or in memory.
     with scratch_folder(folder.parent) as saved:
         # The best adapter's files serve for any step's weights, so the run's data and tokenizer need not be loaded.
-        takes_best = step is None or (BASE_RECORD in run.models.current().files and record.build.keeps_tables_apart)
-        if takes_best:
+        has_adapter = BASE_RECORD in run.models.current().files and record.build.keeps_tables_apart
+        if step is None or has_adapter:
             best = run.models.fetch(Location(str(saved)))
         else:
             export_model(run, saved, overrides, step)
@@ -60,7 +60,7 @@ def write_export(
         from train_entry.commands.ollama.modelfile import write_modelfile
 
         try:
-            written = write_plain_model(run, experiment, saved, step if takes_best else None, dtype, folder)
+            written = write_plain_model(run, experiment, saved, step if has_adapter else None, dtype, folder)
             shutil.copytree(saved, folder, ignore=_REPLACED_FILES, dirs_exist_ok=True)
         except (OSError, SafetensorError) as error:
             raise StorageError(f"Cannot write the merged model: {first_line(error)}.") from error

@@ -69,7 +69,9 @@ def _metadata(
     pipeline, data = _PIPELINES.get(settings["task"]), settings["data"]
     results = list(_results(pipeline or "other", data, scores))
     trained_on = (keys.get("train") for keys in _sources(data).values() if keys.get("weight") != 0)
-    of_base = {"base_model": base.name, "base_model_relation": "finetune", **_licence(base)} if _on_hub(base) else {}
+    of_base: dict[str, Any] = {}
+    if _on_hub(base):
+        of_base = {"base_model": base.name, "base_model_relation": "finetune", **_licence(base)}
     return huggingface_hub.ModelCardData(
         library_name="transformers",
         pipeline_tag=pipeline,

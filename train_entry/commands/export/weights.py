@@ -47,6 +47,7 @@ def write_plain_model(
     card, task = ModelCard.required(Location(str(saved / CARD))), task_of(experiment)
     assert isinstance(task, TransformerTask)
     task.context = Context(revisions=card.revisions, build=card.build)
+    base: ModelSource | None
     # New layers draw random values before they get the trained ones, and the generator may be a notebook's.
     with torch.random.fork_rng(devices=[]), reading_by_rows():
         model = _load(task, saved)
