@@ -11,7 +11,7 @@ import traceback
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
-from numbers import Real
+from fractions import Fraction
 from types import SimpleNamespace
 from typing import Any
 
@@ -101,7 +101,7 @@ class RewardFunction:
     def _number(self, value: Any, row: ScorerRow) -> float | None:
         if value is None:
             return None
-        if not (isinstance(value, Real) and abs(value) <= sys.float_info.max):  # which NaN is not
+        if not (isinstance(value, int | float | Fraction) and abs(value) <= sys.float_info.max):  # which NaN is not
             raise self._error(
                 f"returned {quoted(value)} for {row.row.file}:{row.row.line}. "
                 "Return a finite number, or None to leave a row out."

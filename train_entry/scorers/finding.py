@@ -66,7 +66,7 @@ def with_stored_scorers(
         if (key := f"validation.scorers.{name}") in overrides:
             continue
         if not is_run:
-            log.info("A model's own scorers are not run. To get %s, add --set %s=%s.", quoted(name), key, quoted(path))
+            log.info("A downloaded model's scorers are not run. If you trust it, add --set %r.", f"{key}={path}")
             continue
         scorers = (experiment.validation.scorers or {}) | {name: path}
         changes = {"scorers": scorers, "scorers_folder": folder and PathKey(folder).resolved(None, None)}

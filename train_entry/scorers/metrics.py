@@ -54,7 +54,8 @@ class Scorers:
 
     def statistics(self, rows: ScorerRows, completions: Mapping[int, Completion]) -> dict[str, Any]:
         """Calls each function on the completions of a batch, and returns what `scores` needs."""
-        own_rows, statistics = [rows.by_index[index] for index in completions], {}
+        own_rows = [rows.by_index[index] for index in completions]
+        statistics: dict[str, Any] = {}
         for name, function in self._functions.items() if completions else ():
             values = function(own_rows, list(completions.values()), rows.columns)
             # A sum of floats would depend on how the rows were batched.
