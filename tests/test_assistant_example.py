@@ -11,6 +11,7 @@ from tests.support.models.served import qwen2_tokenizer, served_model
 from tests.support.ollama import as_prediction, comparable, running_ollama
 from tests.support.processes import podtrain
 from tests.support.shared import CHECKOUT
+from tests.support.training import history
 from train_entry import Trainer, load_experiment
 
 
@@ -26,13 +27,13 @@ def rows_of(file):
     return [json.loads(line) for line in file.read_text().splitlines()]
 
 
-def test_it_trains_a_stand_in_and_exports_it_with_its_tools(example, tmp_path, messages):
+def test_it_trains_a_stand_in_and_exports_it_with_its_tools(example, tmp_path):
     template = example.with_name("template.jinja").read_text()
     model = served_model(tmp_path / "model", tokenizer=qwen2_tokenizer(template), num_hidden_layers=1)
     keys = {"model.pretrained": str(model), "output": str(tmp_path / "run"), "train.max_steps": 2}
     with Trainer(load_experiment(example, keys | {"model.generation.max_new_tokens": 2})) as trainer:
         trainer.fit()
-        assert {"right_action"} <= set(trainer.evaluate())
+    assert {"right_action", "right_action/tools", "loss/chats"} <= set(history(tmp_path / "run", "val")[-1])
     said = podtrain("download", tmp_path / "run", tmp_path / "export", "--merge").stderr
     modelfile = (tmp_path / "export/Modelfile").read_text()
     assert "\nFROM .\n" in modelfile and "{{- if .ToolCalls }}<tool_call>" in modelfile and "differ" not in said
@@ -54,7 +55,7 @@ def test_its_scorer_wants_the_right_call_or_none(example):
 def test_ollama_answers_as_podtrain_does(example, tmp_path):
     (tmp_path / "home").mkdir()
     with running_ollama(tmp_path / "home") as ollama:
-        podtrain("run", example, cwd=tmp_path)
+        podtrain("run", example, "--procs", 2, cwd=tmp_path)
         podtrain("download", "runs/assistant", "export", "--merge", cwd=tmp_path)
         ollama.create("assistant", tmp_path / "export/Modelfile")
 

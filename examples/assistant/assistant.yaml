@@ -8,9 +8,17 @@ model:
   lora: {rank: 8}
   generation: {max_new_tokens: 64}
 data:
-  train: ../../runs/data/assistant/tools-train.jsonl
-  val: ../../runs/data/assistant/tools-val.jsonl
-  test: ../../runs/data/assistant/tools-test.jsonl
+  sources:
+    tools:
+      weight: 3
+      train: ../../runs/data/assistant/tools-train.jsonl
+      val: ../../runs/data/assistant/tools-val.jsonl
+      test: ../../runs/data/assistant/tools-test.jsonl
+    chats:
+      weight: 1
+      train: ../../runs/data/assistant/chats-train.jsonl
+      val: ../../runs/data/assistant/chats-val.jsonl
+      test: ../../runs/data/assistant/chats-test.jsonl
 train: {max_steps: 36, batch_size: 8}
 optimizer: {type: adamw, lr: 2e-3}
 schedule: {type: linear, warmup_fraction: 0.1}
