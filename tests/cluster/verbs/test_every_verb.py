@@ -34,11 +34,22 @@ EXPERIMENT = {
     "checkpoint": {"every_steps": 2},
 }
 OWN_CODE = {"optimizer": {"type": "garnished:Garnished", "lr": 0.1}, "cluster": {"code": "code", "pip": ["garnish"]}}
+DECODER = {
+    "name": "words",
+    "task": "causal_lm",
+    "model": {
+        "config": {"model_type": "gpt2", "n_embd": 8, "n_layer": 1, "n_head": 1},
+        "tokenizer": "./tokenizer",
+        "tokenizer_params": {"eos_token": "[SEP]"},
+    },
+    "data": {"train": "text.txt"},
+}
 FILES = {
     "line.csv": "x,y\n" + "".join(f"{n / 50},{n / 25}\n" for n in range(50)),
     "line.yaml": dump_yaml(EXPERIMENT),
     "own.yaml": dump_yaml(EXPERIMENT | OWN_CODE | {"name": "own"}),
     "search.yaml": dump_yaml(EXPERIMENT | {"name": "search", "sweep": {"space": {"optimizer.lr": [0.1]}}}),
+    "words.yaml": dump_yaml(DECODER),
     "code/garnished.py": OPTIMIZER,
     "text.txt": "a b\n",
     "tokenizer/tokenizer_config.json": json.dumps({"tokenizer_class": "BertTokenizer"}),
@@ -74,6 +85,8 @@ THE_REST = [
     ("compare line here", "succeeded"),
     ("metrics line --plot curves.png", ""),
     ("preprocess text.txt --tokenizer tokenizer --output tokens", "tokens"),
+    ("run words.yaml --set output=talker", "model"),
+    ("chat talker", "not trained on chats"),
     ("selftest --cluster", "Passed"),
 ]
 SCRIPT = """
