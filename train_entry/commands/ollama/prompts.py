@@ -70,12 +70,9 @@ def _derived(chats: ChatFormat, prompts: Prompts, start: str) -> Prompting:
     start = start if plain.startswith(start) else ""
     layout = learn_layout(template, True, start)
     differences = _differences(layout, prompts, start)
-    # Ollama's general parser reads only JSON.
-    has_qwen_tags = _QWEN_CALL in with_call
-    is_readable = has_qwen_tags or not layout.argument_tags
-    marker = (
-        _call_marker(found.calls) if found.calls and is_readable and not {TOOL_LIST, CALLS} & {*differences} else None
-    )
+    is_written, has_qwen_tags = not {TOOL_LIST, CALLS} & set(differences), _QWEN_CALL in with_call
+    is_read = has_qwen_tags or not layout.argument_tags  # Ollama's general parser reads only JSON
+    marker = _call_marker(found.calls) if found.calls and is_written and is_read else None
     if marker is None:
         layout = learn_layout(template, False, start)
         differences = [part for part in _differences(layout, prompts, start) if part not in ABOUT_TOOLS]

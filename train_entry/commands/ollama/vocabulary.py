@@ -53,7 +53,7 @@ class TokenizerFiles:
         """Whether it has GPT-2's pattern and a token for each digit alone, as SmolLM2's has."""
         whole = self._head.get("pre_tokenizer") or {}
         steps = [step for step in whole.get("pretokenizers", [whole]) if step.get("type") != "Digits"]
-        if len(steps) != 1 or not steps[0].items() >= _GPT2_STEP.items():
+        if "model" in self._head or len(steps) != 1 or not steps[0].items() >= _GPT2_STEP.items():
             return False
         with (self._folder / _FILE).open(encoding="utf-8") as lines:
             return not any(map(_TOKEN_WITH_A_NUMBER.match, lines))
@@ -63,8 +63,8 @@ class TokenizerFiles:
         vocabulary = {token["content"]: token["id"] for token in self._head.get("added_tokens", ())}
         if not vocabulary or not set(needed_ids) <= set(vocabulary.values()):
             return transformers.AutoTokenizer.from_pretrained(self._folder)
-        unknown = "any other text"
-        model = {"type": "WordLevel", "vocab": vocabulary | {unknown: 2**31}, "unk_token": unknown}
+        vocabulary["any other text"] = max(vocabulary.values()) + 1
+        model = {"type": "WordLevel", "vocab": vocabulary, "unk_token": "any other text"}
         with scratch_folder() as small:
             for pattern in ("tokenizer_config.json", "chat_template.jinja", "additional_chat_templates/*.jinja"):
                 for file in self._folder.glob(pattern):
@@ -82,8 +82,7 @@ class TokenizerFiles:
         head = self._head | {"pre_tokenizer": self._head["pre_tokenizer"] | hint}
         file, new = self._folder / _FILE, self._folder / f"{_FILE}.new"
         with file.open(encoding="utf-8") as lines, new.open("w", encoding="utf-8") as out:
-            out.write(json.dumps(head, indent=2, ensure_ascii=False).removesuffix("\n}"))
-            out.write("\n}" if "model" in head else ",\n")
+            out.write(json.dumps(head, indent=2, ensure_ascii=False).removesuffix("\n}") + ",\n")
             out.writelines(itertools.dropwhile(lambda line: not line.startswith(_MODEL_LINE), lines))
         new.replace(file)
 
@@ -112,7 +111,10 @@ class TokenizerFiles:
 
 
 def _read_head(file: Path) -> dict[str, Any]:
-    """Returns all of a `tokenizer.json` but its `model`, which the tokenizers library writes last."""
+    """Returns all of a `tokenizer.json` but its `model`, which the tokenizers library writes last.
+
+    A file that another program has laid out is returned whole.
+    """
     with file.open(encoding="utf-8") as lines:
         text = "".join(itertools.takewhile(lambda line: not line.startswith(_MODEL_LINE), lines)).rstrip()
     return dict(json.loads(text.removesuffix(",") + "}" if text.endswith(",") else text))

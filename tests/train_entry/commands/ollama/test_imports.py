@@ -48,6 +48,7 @@ CASES = {
     "gemma3_text": ("gemma3_text", gemma3(6, PLAIN, PLAIN | {"rope_theta": 500.0})),
     "gemma3": ("gemma3", GEMMA3_4B),
     "gemma4": ("gemma4", WINDOW | {"global_head_dim": 64, "enable_moe_block": False, "num_key_value_heads": 2}),
+    "gemma4, experts": ("gemma4", WINDOW | {"global_head_dim": 64, "num_key_value_heads": 2}),
     "olmo3": ("olmo3", rope_by_layer(PLAIN | {"rope_theta": 5e5}, YARN | {"attention_factor": 1.2079441541679836})),
     "ministral3": ("ministral3", MINISTRAL),
     "mistral3": ("mistral3", MINISTRAL),
