@@ -36,7 +36,7 @@ def assert_same_bits_at(counts, values, tmp_path):
         assert outcome_of(tmp_path / f"on-{count}") == outcome_of(values["output"]), count
 
 
-@for_tasks(*IN_CI)
+@for_tasks(*IN_CI, "classification_mixture")
 def test_three_processes_give_the_bits_of_one(make, tmp_path, task):
     assert_same_bits_at([3], exact(make(task)), tmp_path)
 

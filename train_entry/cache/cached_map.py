@@ -12,7 +12,7 @@ from train_entry.cache.shard_files import ShardFiles
 from train_entry.console import ProgressLog, log
 from train_entry.data.encoded import Arrays, Table
 from train_entry.data.memos import Memos, cache_key
-from train_entry.data.mixing.streams import Mixture
+from train_entry.data.mixing.streams import naming_source, sources_of_chunks
 from train_entry.data.streams import Stream
 from train_entry.distributed.ranks import Ranks
 from train_entry.distributed.threads import background_pool
@@ -73,6 +73,7 @@ class CachedMap:
         self._cache = cache
         self._blocks = max(spec.blocks, math.ceil(len(examples.survey.blocks) / _MOST_SHARDS))
         self._sizes = examples.chunk_sizes(self._blocks)
+        self._sources = sources_of_chunks(examples, self._blocks)
         self._table: Table | None = None
         self._progress: ProgressLog | None = None
 
@@ -83,8 +84,10 @@ class CachedMap:
 
     def rows_by_source(self) -> dict[str, int]:
         """Returns how many of the table's rows each source of a mixture has given. They lie in that order."""
-        assert isinstance(self._examples, Mixture)
-        return self._examples.totals_by_source(self.table.shard_sizes, self._blocks)
+        rows = dict.fromkeys(self._sources, 0)
+        for source, size in zip(self._sources, self.table.shard_sizes, strict=True):
+            rows[source] += size
+        return rows
 
     def run(self, ranks: Ranks) -> Table:
         """Encodes the shards that the cache lacks, and maps them all. This is a collective.
@@ -93,7 +96,8 @@ class CachedMap:
         """
         cache = self._cache.folder
         if cache is None or self._examples.key is None:
-            table = Table([self._spec.encode(chunk)[0] or {} for chunk in self._examples.chunks(self._blocks)])
+            chunks = enumerate(self._examples.chunks(self._blocks))
+            table = Table([self._encode(number, chunk)[0] or {} for number, chunk in chunks])
         else:
             files = [ShardFiles(cache, cache_key(key, self._sizes)) for key in self._spec.cache_keys()]
             if ranks.is_main:
@@ -151,10 +155,14 @@ class CachedMap:
                 if chunk is None:
                     continue
                 # The wanted shard is stored last, so that its presence shows that the others are there too.
-                for each, arrays in reversed(list(zip(files, self._spec.encode(chunk), strict=True))):
+                for each, arrays in reversed(list(zip(files, self._encode(number, chunk), strict=True))):
                     if arrays:
                         each.write(number, arrays)
                 self._progress.update("%s: shard %d of %d.", activity, number + 1, len(self._sizes))
+
+    def _encode(self, number: int, chunk: list[Any]) -> Sequence[Arrays | None]:
+        with naming_source(self._sources[number]):
+            return self._spec.encode(chunk)
 
     def _chunks(self, files: ShardFiles, numbers: Collection[int]) -> Iterator[_Chunk]:
         """Yields each shard's number with its examples, or with None if it is not to be encoded here."""

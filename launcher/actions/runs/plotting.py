@@ -15,6 +15,7 @@ from train_entry.storage import Location
 
 _FORMATS = ("png", "svg", "pdf")
 _NOT_CURVES = ("step", "split", "examples", "tokens", "seconds")
+_STYLES = {"train": "C0-", "val": "C1o-"}
 _MOST_POINTS = 20_000
 
 
@@ -53,15 +54,20 @@ def figure_for(file: Location, inches: tuple[float, float]) -> Iterator[Any]:
 
 
 def plot(rows: Iterable[MetricRow], file: Location) -> None:
-    """Writes a picture with a panel for each metric, with training and validation together where both have it."""
+    """Writes a picture with a panel for each metric, with training and validation together where both have it.
+
+    A mixture's panels also have each source's validation.
+    """
     check_can_plot(file)
     panels: defaultdict[str, defaultdict[str, Curve]] = defaultdict(lambda: defaultdict(Curve))
     for row in rows:
-        for name, value in row.items():
-            if name not in _NOT_CURVES and "/" not in name:
+        for key, value in row.items():
+            # Only a source has a loss. Other names with a slash, such as f1/person, are too many to draw.
+            name, _, source = key.partition("/")
+            if name not in _NOT_CURVES and (not source or f"loss/{source}" in row):
                 curves = panels[name]
                 if value is not None:
-                    curves[row["split"]].add(row["step"], value)
+                    curves[f"{row['split']}/{source}" if source else row["split"]].add(row["step"], value)
     if not panels:
         raise InputError("The run has no metrics to plot yet.")
     height = math.ceil(len(panels) / 3)
@@ -69,7 +75,8 @@ def plot(rows: Iterable[MetricRow], file: Location) -> None:
         for position, (name, curves) in enumerate(panels.items(), start=1):
             axes = figure.add_subplot(height, 3, position, xlabel="step")
             axes.set_title(name, parse_math=False)
-            for split, style in (("train", "C0-"), ("val", "C1o-")):
-                if split in curves:
-                    axes.plot(*zip(*curves[split].points, strict=True), style, label=split, linewidth=1, markersize=4)
-                    axes.legend()
+            of_sources = (f"C{2 + number % 8}.--" for number in itertools.count())
+            for label, curve in curves.items():
+                style = _STYLES.get(label) or next(of_sources)
+                axes.plot(*zip(*curve.points, strict=True), style, label=label, linewidth=1, markersize=4)
+                axes.legend()

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
@@ -89,12 +88,6 @@ class Mixture(Stream):
     def chunk_sizes(self, blocks: int) -> list[int]:
         return [size for part in self.parts.values() for size in part.chunk_sizes(blocks)]
 
-    def totals_by_source(self, counts: Sequence[int], blocks: int) -> dict[str, int]:
-        """Returns each source's sum of `counts`, which has a number for each chunk of so many blocks."""
-        remaining = iter(counts)
-        chunks = {name: len(part.chunk_sizes(blocks)) for name, part in self.parts.items()}
-        return {name: sum(itertools.islice(remaining, count)) for name, count in chunks.items()}
-
 
 class _ReadingOfParts(Reading):
     """A pass over a mixture, whose open files are those of the source that it has reached."""
@@ -108,6 +101,12 @@ class _ReadingOfParts(Reading):
 def by_source(examples: Examples) -> Mapping[str, Examples]:
     """Returns the parts of a mixture by name, and any other examples as one part that belongs to no source."""
     return examples.parts if isinstance(examples, Mixture) else {NO_SOURCE: examples}
+
+
+def sources_of_chunks(examples: Stream, blocks: int) -> list[str]:
+    """Returns the source of each chunk of so many blocks."""
+    parts = examples.parts if isinstance(examples, Mixture) else {NO_SOURCE: examples}
+    return [name for name, part in parts.items() for _ in part.chunk_sizes(blocks)]
 
 
 def map_sources(examples: Examples, function: Callable[[str, Examples], T]) -> dict[str, T]:

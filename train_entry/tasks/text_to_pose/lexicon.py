@@ -33,6 +33,8 @@ class Lexicon(Record):
             words.update(example.words)
             glosses.update(example.glosses or ())
             if (pose := example.pose) is not None:
+                if frames:  # each source of a mixture is read by itself
+                    check_pose_dim(example, len(total))
                 total = total + pose.sum(0, dtype=np.float64)
                 frames, longest = frames + len(pose), max(longest, len(pose))
         mean, std = np.zeros(0), np.zeros(0)

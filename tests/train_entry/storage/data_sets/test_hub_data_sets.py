@@ -160,6 +160,16 @@ def test_a_trainer_resumes_on_its_first_commit(hub, node, make, tmp_path):
     assert node(train, values) == (2, {hub.address: hub.commit})
 
 
+def test_a_source_of_a_mixture_keeps_its_first_commit(hub, node, tmp_path):
+    data = {"sources": {"a": {"train": hub.address, "val": hub.address}}}
+    (tmp_path / "first" / FILES[0]).write_text("text,label\ngood,0\nbad,1\n")
+    record, read = node(start, tmp_path, data)
+    assert read == ["good", "bad"] and record.identity["data.sources.a.train"] != record.identity["data.sources.a.val"]
+    hub.publish(hub.name, write_repository(tmp_path / "second", ["other.csv"]))
+    again, read = node(start, tmp_path, data)
+    assert read == ["good", "bad"] and again.revisions == {hub.address: hub.commit}
+
+
 def test_only_the_keys_split_is_fetched_and_a_commit_then_costs_no_request(hub, node):
     pinned = f"{hub.address}@{hub.commit}"
     assert node(texts, pinned, "val") == [FILES[1]]

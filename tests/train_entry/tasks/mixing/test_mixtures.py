@@ -15,6 +15,8 @@ from tests.support.inference import printed
 from tests.support.training import drawn_batches, encoded, folder_of, history
 from train_entry import Draw, InputError, Trainer, load_experiment
 from train_entry.commands.inference import score_runs
+from train_entry.data.token_files.pairs import TokenNotes, TokenWriter
+from train_entry.storage import Location
 from train_entry.tasks.registry import spec_of
 
 long = pytest.mark.long
@@ -104,8 +106,7 @@ def test_chats_prompts_and_documents_mix_by_their_examples_with_scorers_by_sourc
     values = make("causal_lm") | {"data": {"sources": sources, "max_length": 64}, "schedule": {}}
     values["train"] = {"max_steps": 2, "batch_size": 8}
     values["validation"] = {
-        "scorers": {"maths": f"{Path(__file__).stem}:answered"},
-        "scorers_folder": Path(__file__).parent,
+        "scorers": {"maths": f"{__name__}:answered"},
         "metric": "maths/pairs",
     }
     with drawn_batches() as batches:
@@ -169,3 +170,32 @@ def test_a_source_cannot_be_named_like_a_type_of_entity(make):
     values["data"]["sources"]["place"] = values["data"]["sources"].pop("one")
     with pytest.raises(InputError, match=r"data.sources.place: f1/place is the score of that type"):
         spec_of(load_experiment(values)).splits()
+
+
+def test_token_files_are_refused(make, tmp_path):
+    writer = TokenWriter(tmp_path, 10)
+    writer.add(np.arange(4), np.array([4]))
+    writer.commit(Location(str(tmp_path / "tokens")), TokenNotes(vocabulary="", documents=1, sequences=1, tokens=4))
+    values = make("masked_lm") | {"data": {"sources": {"web": {"train": str(tmp_path / "tokens")}}}}
+    with pytest.raises(InputError, match=r"data.sources.web: token files cannot be mixed"):
+        spec_of(load_experiment(values)).splits()
+
+
+@long
+def test_a_row_that_cannot_be_tokenized_names_its_source(make):
+    values = mixed(make, "causal_lm")
+    values["model"]["chat_template"] = str(template := Path(values["output"]).with_name("refusing.jinja"))
+    template.write_text(
+        "{% for m in messages %}{% if m.content == 'not' %}{{ raise_exception('no') }}{% endif %}"
+        "{{ m.content }}</s>{% endfor %}"
+    )
+    with pytest.raises(InputError, match=r"^data.sources.one: .*train.jsonl:1: "):
+        Trainer(values)
+
+
+@long
+def test_a_row_that_repeats_within_an_epoch_gets_other_masks(make):
+    with Trainer(mixed(make, "masked_lm")) as trainer:
+        data, rows = trainer._loop.loader._data, np.arange(8)
+        first, second = (trainer.task.batch(data, Draw(rows, 0, step)).positions.tolist() for step in (0, 1))
+    assert first != second
