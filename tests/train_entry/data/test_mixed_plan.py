@@ -87,6 +87,13 @@ def test_every_epoch_has_as_many_examples_in_batches_within_the_limit(sources, t
     assert max(plan.lengths[part].sum() for part in parts) <= heaviest.tokens
 
 
+@settings(max_examples=15)
+@given(st.lists(st.integers(1, 90), min_size=1, max_size=6), BATCHING)
+def test_with_shares_that_follow_the_sizes_every_row_comes_once_an_epoch(sizes, train):
+    plan = plan_of([(size, size) for size in sizes], train)
+    assert sorted(drawn(plan, plan.count, 5 * plan.steps_per_epoch)) == list(range(plan.count))
+
+
 def test_steps_by_tokens_are_mostly_full():
     plan = plan_of([(3000, 3), (20_000, 1)], Train(max_tokens=800))
     assert min(plan.lengths[plan.batch(step)].sum() for step in range(plan.steps_per_epoch)) > 0.8 * 800
