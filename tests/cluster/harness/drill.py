@@ -129,7 +129,7 @@ class Drill:
         """By the log of the leader's pod."""
         pod = self.job.pods().get(group.leader.node)
         with contextlib.suppress(Rejected):
-            return _last_step(self.job.log(pod)) if pod else 0
+            return last_step(self.job.log(pod)) if pod else 0
         return 0
 
     @contextlib.contextmanager
@@ -184,5 +184,5 @@ def _nft(pid: int, script: str) -> None:
     subprocess.run(["nsenter", f"--target={pid}", "--net", "nft", "--file=-"], input=script, text=True, check=True)
 
 
-def _last_step(log: str) -> int:
+def last_step(log: str) -> int:
     return max(map(int, re.findall(r"^step (\d+)/", log, re.MULTILINE)), default=0)
