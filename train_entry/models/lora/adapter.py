@@ -128,9 +128,8 @@ def save_adapter(adapter: Adapter, folder: Path) -> None:
     record, model_class, config = adapter.base.record, type(model), adapter.wrapper.active_peft_config
     values, weights, metadata = config.to_dict(), adapter_weights(adapter.wrapper), {"format": "pt"}
     if replaced := adapter.replaced_weights:
-        weights = {
-            key: each for key, each in adapter.wrapper.state_dict().items() if unwrapped(key) in replaced
-        } | weights
+        of_model = adapter.wrapper.state_dict()
+        weights = {key: of_model[key] for key in of_model if unwrapped(key) in replaced} | weights
     tables = row_ids(config)
     if len(tables) > 2 or (tables and adapter.falsely_tied_head):  # which peft would tie, on loading or on resizing
         metadata = store_tables_whole(model, rows_in(model, config), values, weights)
@@ -186,9 +185,8 @@ def _add_token_rows(plan: AdapterPlan, stored: StoredAdapter, untrained_tokens: 
     """Has the stored config name the rows that this run trains, besides those that it has."""
     model, config = plan.model, stored.config
     changed = [name for name in table_names(model) if stored.changes(name)]
-    changes_embeddings = any(
-        model.get_submodule(name).weight is model.get_input_embeddings().weight for name in changed
-    )
+    embeddings = model.get_input_embeddings().weight
+    changes_embeddings = any(model.get_submodule(name).weight is embeddings for name in changed)
     if changes_embeddings or not hasattr(config, "trainable_token_indices"):  # peft can give such an adapter no rows
         if any(token >= stored.vocabulary_size for token in plan.added_tokens):
             raise InputError(

@@ -160,6 +160,27 @@ def test_an_adapter_of_a_model_with_a_tower_trains_its_text_part(make, tmp_path,
 
 
 @long
+def test_an_adapter_with_the_names_that_gemma_3_had_in_transformers_4_trains_on(make, tmp_path):
+    base, file = base_model(tmp_path, "gemma3"), tmp_path / "adapter/adapter_model.safetensors"
+    expected = saved_by_peft(loaded(base), lora(), file.parent)
+    renames = {"model.language_model": "language_model.model", "model.vision_tower": "vision_tower.vision_model"}
+    weights = {name: weight.clone() for name, weight in load_file(file).items()}
+    for new, old in renames.items():
+        weights = {name.replace(f".model.{new}.", f".model.{old}."): each for name, each in weights.items()}
+    assert not weights.keys() & load_file(file).keys()
+    save_file(weights, file)
+    check_trains_on(continuing(make, file.parent), expected, loaded(base))
+
+
+@long
+@pytest.mark.parametrize("architecture", ["t5", "bart"])
+def test_an_encoder_decoders_adapter_trains_on(make, tmp_path, architecture):
+    base, auto = tiny_language_model(tmp_path / "base", architecture), transformers.AutoModelForSeq2SeqLM
+    expected = saved_by_peft(loaded(base, 2, auto), peft.LoraConfig(task_type="SEQ_2_SEQ_LM"), tmp_path / "adapter")
+    check_trains_on(continuing(make, tmp_path / "adapter", "seq2seq"), expected, loaded(base, 2, auto))
+
+
+@long
 def test_axolotls_folder_with_a_config_a_tokenizer_and_pickled_weights_trains_on(make, tmp_path):
     base, folder = base_model(tmp_path), tmp_path / "adapter"
     expected = saved_by_peft(loaded(base, 1), lora(modules_to_save=TABLES), folder)
