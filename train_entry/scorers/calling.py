@@ -19,6 +19,7 @@ from train_entry.data.tables.rows import Row
 from train_entry.errors import InputError, first_line, listed, quoted
 from train_entry.importing import import_object
 
+_LARGEST = sys.float_info.max
 _NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 
 
@@ -101,7 +102,7 @@ class RewardFunction:
     def _number(self, value: Any, row: ScorerRow) -> float | None:
         if value is None:
             return None
-        if not (isinstance(value, int | float | Fraction) and abs(value) <= sys.float_info.max):  # which NaN is not
+        if not (isinstance(value, int | float | Fraction) and -_LARGEST <= value <= _LARGEST):  # which NaN is not
             raise self._error(
                 f"returned {quoted(value)} for {row.row.file}:{row.row.line}. "
                 "Return a finite number, or None to leave a row out."
