@@ -39,7 +39,7 @@ def with_named_base(experiment: Experiment, revisions: Mapping[str, str]) -> Exp
     origin = experiment.train.init_from
     if not origin or getattr(experiment.model, "pretrained", "") is not None:
         return experiment
-    base = _foreign_base(origin, revisions, INIT_FROM)
+    base = foreign_base(origin, revisions, INIT_FROM)
     model = experiment.model.model_copy(update={"pretrained": base[0]} if base else {})
     return experiment.model_copy(update={"model": model})
 
@@ -48,7 +48,7 @@ def base_commits(experiment: Experiment, revisions: Mapping[str, str]) -> dict[s
     """Returns the commits of the hub models that the experiment's foreign adapters name. `revisions` keep theirs."""
     origin = None if getattr(experiment.model, "pretrained", None) else experiment.train.init_from
     adapters = {INIT_FROM: origin, "distill.teacher": experiment.distill and experiment.distill.teacher}
-    bases = {key: _foreign_base(path, revisions, key) for key, path in adapters.items() if path}
+    bases = {key: foreign_base(path, revisions, key) for key, path in adapters.items() if path}
     return {
         base[0].url: hub_commit(base[0].url, revisions.get(base[0].url) or base[1], key)
         for key, base in bases.items()
@@ -56,7 +56,7 @@ def base_commits(experiment: Experiment, revisions: Mapping[str, str]) -> dict[s
     }
 
 
-def _foreign_base(path: ModelPath, revisions: Mapping[str, str], key: str) -> tuple[ModelPath, str | None] | None:
+def foreign_base(path: ModelPath, revisions: Mapping[str, str], key: str) -> tuple[ModelPath, str | None] | None:
     """Returns what `named_base` does, or None if the path is not that of an adapter which another program saved."""
     if key == INIT_FROM:
         check_origin(path, revisions)

@@ -14,7 +14,7 @@ from train_entry.console import log
 from train_entry.errors import InputError, Refused, quoted
 from train_entry.runs.folder import RunFolder, RunRecord
 from train_entry.runs.old_records import sampled_digest
-from train_entry.runs.starting.adapter_bases import INIT_FROM, base_commits, check_origin, with_named_base
+from train_entry.runs.starting.adapter_bases import INIT_FROM, base_commits, check_origin, foreign_base, with_named_base
 from train_entry.runs.starting.pinning import data_commits, with_pinned_data
 from train_entry.storage import Location
 from train_entry.storage.cache import remembered_digest
@@ -87,7 +87,19 @@ def data_identity(path: Location, key: str, cache: Location | None = None) -> di
 def model_identity(
     path: ModelPath, revisions: Mapping[str, str], key: str, cache: Location | None = None
 ) -> dict[str, str]:
-    """Returns a hub model's commit or a folder's digest. Raises `InputError` for a folder with no model."""
+    """Returns a hub model's commit or a folder's digest. Raises `InputError` for a folder with no model.
+
+    A teacher that is another program's adapter only names its base, so the base's commit or digest is added.
+    """
+    own = _identity_of_files(path, revisions, key, cache)
+    if key == "distill.teacher" and (base := foreign_base(path, revisions, key)):
+        return own | {"base": next(iter(_identity_of_files(base[0], revisions, key, cache).values()))}
+    return own
+
+
+def _identity_of_files(
+    path: ModelPath, revisions: Mapping[str, str], key: str, cache: Location | None
+) -> dict[str, str]:
     if path.on_hub:
         return {"commit": revisions[path.url]}
     if (run := RunFolder(path)).exists():
@@ -99,7 +111,7 @@ def is_same_value(stored: Any, value: Any, path: Location | None, key: str) -> b
     """Returns whether a key's stored value is its present one. For an input, `value` is the identity of `path`."""
     if stored == value:
         return True
-    are_digests = all(isinstance(each, dict) and "content" in each for each in (stored, value))
+    are_digests = all(isinstance(each, dict) and each.keys() == {"content"} for each in (stored, value))
     return path is not None and are_digests and stored["content"] == sampled_digest(input_files(path, key))
 
 

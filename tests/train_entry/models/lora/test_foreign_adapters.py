@@ -249,6 +249,17 @@ def test_a_classifiers_adapter_predicts_teaches_and_trains_on(make, tmp_path, ti
     )
 
 
+def test_a_teacher_is_another_one_once_its_base_has_changed(make, tmp_path, tiny):
+    base = shutil.copytree(tiny(), tmp_path / "base")
+    model = loaded(base, auto=transformers.AutoModelForSequenceClassification, num_labels=3)
+    saved_by_peft(model, peft.LoraConfig(task_type="SEQ_CLS"), tmp_path / "adapter")
+    experiment = load_experiment(make(), {"distill.teacher": tmp_path / "adapter"})
+    before = identify(experiment, {}).identity["distill.teacher"]
+    assert identify(experiment, {}).identity["distill.teacher"] == before
+    edit_weights(base, lambda weights: next(iter(weights.values())).add_(1))
+    assert identify(experiment, {}).identity["distill.teacher"] != before
+
+
 @long
 def test_a_pod_trains_on_from_what_submit_uploads_as_the_same_run(make, tmp_path):
     expected = saved_by_peft(loaded(base := base_model(tmp_path)), lora(), tmp_path / "adapter")
