@@ -20,7 +20,7 @@ _CHAT = [{"role": "user", "content": "Which tool is it?"}, {"role": "assistant",
 
 def wide_model(folder: Path) -> str:
     """Saves a Qwen3 of random weights in bf16 and in several files, with few layers and two large tables."""
-    sizes = {"vocab_size": 100_000, "hidden_size": 1024, "intermediate_size": 8192, "num_hidden_layers": 6}
+    sizes = {"vocab_size": 49_152, "hidden_size": 1024, "intermediate_size": 8192, "num_hidden_layers": 8}
     config = transformers.Qwen3Config(**sizes, num_attention_heads=8, num_key_value_heads=4, eos_token_id=2)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     model.save_pretrained(folder, max_shard_size="300MB")
