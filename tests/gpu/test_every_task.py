@@ -20,7 +20,7 @@ MODES = {
     "copy_on_each_node": {"shard": "node", "exact": True, "micro_batches": 4},
 }
 """Only with a copy on each node can a sharded newcomer get its state from a peer. That takes four processes."""
-IN_CI = [("classification", "plain"), ("tagging", "exact"), ("causal_lm_with_lora", "sharded")]
+IN_CI = [("classification_mixture", "plain"), ("tagging", "exact"), ("causal_lm_with_lora", "sharded")]
 WITHOUT_FLASH_ATTENTION = ("own_task", "text_to", "probe", "multi_label_probe", "seq2seq")
 """These have attention of their own or none, a frozen encoder, or T5's bias for positions."""
 ON_GPU = {"train.device": "cuda"}
