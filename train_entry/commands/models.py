@@ -32,7 +32,7 @@ from train_entry.storage.records import Value
 from train_entry.storage.scratch import scratch_folder
 from train_entry.supervision.exit_status import how_it_ended
 from train_entry.tasks.registry import spec_class, spec_of
-from train_entry.tasks.specs import examples_of
+from train_entry.tasks.splits import examples_of
 
 Step = int | Literal["last"]
 

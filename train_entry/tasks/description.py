@@ -11,6 +11,7 @@ from train_entry.data.streams import Examples, Stream, rows_also_in
 from train_entry.tasks.labels.reading import label_set
 from train_entry.tasks.mixing import mixed_split
 from train_entry.tasks.specs import StreamingSpec, TaskSpec
+from train_entry.tasks.splits import checked_splits
 
 SAMPLES = 3
 """How many of each split's first examples are shown."""
@@ -18,7 +19,7 @@ SAMPLES = 3
 
 def all_splits(spec: TaskSpec) -> dict[str, Examples]:
     """Reads and checks the data, and returns the splits that have examples. `data.test` is read without labels."""
-    read = spec.splits()
+    read = checked_splits(spec)
     spec.check_data(read)
     splits = dict(vars(read))
     if spec.data_keys.named_sources:

@@ -7,13 +7,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self, cast
 
-from train_entry.config.experiment import Experiment, cache_of
+from train_entry.config.experiment import Experiment
 from train_entry.config.loop import DataSection, FileData, Mode
 from train_entry.config.mixture import NO_SOURCE
 from train_entry.config.section import DataPath, KeyProblem, Section
-from train_entry.data.mixing.streams import Mixture, by_source
+from train_entry.data.mixing.streams import by_source
 from train_entry.data.streams import Examples, Source, Stream
-from train_entry.errors import InputError, quoted, suggestion
+from train_entry.errors import quoted, suggestion
 from train_entry.importing import source_digest
 from train_entry.models.config import TransformerModel
 from train_entry.scorers.finding import check_scorer_names
@@ -104,16 +104,23 @@ class TaskSpec:
             )
             raise KeyProblem("validation.scorers", f"this task gives no answer for each row to score. {advice}.")
         check_scorer_names(validation, known)
-        known += validation.scorers or ()
-        data = self.experiment.data
-        names = [name for name in data.sources_with("val") if name != NO_SOURCE] if data.named_sources else []
-        of_training = [f"/{name}" for name in data.sources_with("train")]
-        on_train = [f"train_{name}{source}" for name in known for source in ("", *of_training)]
-        known += [f"{metric}/{name}" for metric in known for name in names] + (on_train if validation.on_train else [])
+        self._check_choosing_metric([*known, *(validation.scorers or ())])
+
+    def _check_choosing_metric(self, metrics: list[str]) -> None:
+        """Refuses a `validation.metric` that is none of `metrics`, of the whole data or of a source."""
+        validation, data = self.experiment.validation, self.experiment.data
+        validated = [name for name in data.sources_with("val") if name != NO_SOURCE]
         metric, source = self.experiment.metric_and_source
-        if source != NO_SOURCE and source not in names and not metric.startswith("train_"):
+        if source not in (NO_SOURCE, *validated) and not metric.startswith("train_"):
             advice = "Give it `val`, `val_fraction` or `split_column`."
             raise KeyProblem("validation.metric", f"the source {source} has no validation data. {advice}")
+
+        def with_sources(sources: list[str]) -> list[str]:
+            return [*metrics, *(f"{name}/{each}" for name in metrics for each in sources)]
+
+        known = with_sources(validated)
+        if validation.on_train:
+            known += [f"train_{name}" for name in with_sources(data.sources_with("train"))]
         if validation.metric not in known and not (validation.mode and self.experiment.has_own_task):
             problem = f"this task has no metric {quoted(validation.metric)}. {suggestion(validation.metric, known)}"
             raise KeyProblem("validation.metric", problem)
@@ -282,41 +289,8 @@ def choosing_examples(spec: TaskSpec, splits: Splits) -> tuple[str, Examples | N
     return f"{source} {name}", by_source(examples)[source]
 
 
-def training_splits(spec: TaskSpec) -> Splits:
-    """Returns the splits for a start of the run, which may find their counts in `data.cache`."""
-    if isinstance(spec, StreamingSpec):
-        spec.survey_cache = cache_of(spec.experiment)
-    splits = spec.splits()
-    if spec.data_keys.named_sources and not isinstance(splits.train, Mixture):
-        raise InputError(f"data.sources: {type(spec).__name__}.splits() must return the splits of super().splits().")
-    return splits
-
-
 def mode_of(spec: TaskSpec) -> Mode:
     """Returns whether `validation.metric` is better at its min or its max."""
     validation, metric = spec.experiment.validation, spec.experiment.metric_and_source[0]
     modes: dict[str, Mode] = spec.metrics() | dict.fromkeys(validation.scorers or (), "max")
     return validation.mode or modes.get(metric) or modes.get(metric.removeprefix("train_"), "min")
-
-
-def examples_of(spec: TaskSpec, data: DataPath | None, split: str, labelled: bool) -> Examples:
-    """Returns the examples at the path `data`, or else those of the experiment's split of that name."""
-    from train_entry.tasks.mixing import mixed_split  # which imports numpy
-
-    data_config = spec.experiment.data
-    split_paths = {"val": data_config.val, "test": data_config.test}
-    is_mixed = bool(data_config.named_sources) and not data
-    if path := None if is_mixed else data or split_paths.get(split):
-        examples = spec.read(path, labelled)
-        if not len(examples):  # for which a stream checks every row, before any is used
-            advice = " If its rows are all marked as having no label, use predict." if labelled else ""
-            raise InputError(f"{path} has no examples.{advice}")
-    elif not (examples := (mixed_split(spec, split, labelled) if is_mixed else getattr(spec.splits(), split)) or ()):
-        raise InputError(f"The experiment has no {split} data. Name a file with --data, or another --split.")
-    if labelled:
-        spec.check_can_be_scored(examples)
-    if labelled and split == "test" and not path:
-        rows = (getattr(example, "row", None) for example in examples)
-        if unlabelled := next((row for row in rows if row and not row.is_labelled), None):
-            raise unlabelled.error("this row has no label, so it cannot be scored. Use `podtrain predict`.")
-    return examples

@@ -32,7 +32,8 @@ from train_entry.storage.scratch import scratch_folder
 from train_entry.tasks.base import Task
 from train_entry.tasks.capabilities import HasFastPath
 from train_entry.tasks.registry import task_of
-from train_entry.tasks.specs import StreamingSpec, examples_of, training_splits
+from train_entry.tasks.specs import StreamingSpec
+from train_entry.tasks.splits import examples_of, training_splits
 from train_entry.training.callbacks import Callback, Result
 from train_entry.training.evaluation.scoring import Evaluator
 from train_entry.training.evaluation.sources import ScoredSplit

@@ -20,7 +20,7 @@ from train_entry.supervision.supervisor import Supervisor
 from train_entry.supervision.topology import Topology
 from train_entry.supervision.torchrun import Torchrun
 from train_entry.tasks.registry import spec_of
-from train_entry.tasks.specs import training_splits
+from train_entry.tasks.splits import training_splits
 
 
 def run_here(

@@ -19,7 +19,8 @@ from train_entry.errors import InputError, listed, quoted, suggestion
 from train_entry.storage import Location
 from train_entry.tasks.capabilities import StreamsRows
 from train_entry.tasks.description import sample_of
-from train_entry.tasks.specs import StreamingSpec, TaskSpec, examples_of
+from train_entry.tasks.specs import StreamingSpec, TaskSpec
+from train_entry.tasks.splits import examples_of
 
 _PLACE = re.compile(r"(?:(?P<name>.+):)?(?P<number>0*[1-9][0-9]{0,17})")
 

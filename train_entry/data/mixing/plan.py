@@ -107,7 +107,7 @@ class _Passes:
             self._by_length = np.argsort(lengths, kind="stable")
             self._group_size = size = min(_MOST_IN_GROUP, max(2, math.isqrt(len(rows))))
             self._rank_at = permutation(len(rows), seed, "lengths")
-            last_of_group = np.minimum(self._rank_at // size * size + size, len(rows)).astype(np.int64) - 1
+            last_of_group: np.ndarray = np.minimum(self._rank_at // size * size + size, len(rows)) - 1
             self._longest_at = lengths[self._by_length[last_of_group]]
 
     def rows(self, earlier: int, count: int) -> np.ndarray:

@@ -15,7 +15,7 @@ from train_entry.runs.outcome import Outcome
 from train_entry.runs.starting.pinning import with_stored_settings
 from train_entry.supervision.control import Place, Storing
 from train_entry.tasks.registry import task_of
-from train_entry.tasks.specs import training_splits
+from train_entry.tasks.splits import training_splits
 from train_entry.training.loop import TrainingLoop
 from train_entry.training.starting.join import join
 from train_entry.training.starting.load import Loaded, context_for, load

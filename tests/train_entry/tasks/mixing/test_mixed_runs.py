@@ -13,7 +13,7 @@ from launcher.actions.sweeping.sweep import Sweeper
 from tests.support.processes import free_port
 from tests.support.sweeps import InProcess
 from tests.support.training import folder_of, history, train
-from train_entry import DataSection, InputError, StreamingTask, Trainer, load_experiment
+from train_entry import DataSection, InputError, Splits, StreamingTask, Trainer, load_experiment
 from train_entry.storage import Location
 
 long = pytest.mark.long
@@ -75,6 +75,15 @@ def test_a_task_of_your_own_learns_the_weighted_mean_and_prometheus_has_each_sou
             families = {each.name: each.samples for each in text_string_to_metric_families(response.read().decode())}
     assert metrics == pytest.approx({"loss": 20, "loss/high ü": 36, "loss/low": 4})
     assert {sample.labels["metric"]: sample.value for sample in families["podtrain_validation"]} == metrics
+
+
+def test_a_task_that_makes_its_own_splits_is_refused(values):
+    class Unmixed(Mean):
+        def splits(self):
+            return Splits([1.0, 2.0])
+
+    with pytest.raises(InputError, match=r"data.sources: Unmixed.splits\(\) must return"):
+        Trainer(values, Unmixed())
 
 
 def test_a_fork_goes_on_with_the_mixture_and_other_weights_are_another_run(values, tmp_path):

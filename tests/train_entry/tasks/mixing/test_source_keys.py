@@ -127,6 +127,12 @@ def test_pods_read_the_uploaded_copies(file, tmp_path):
     }
 
 
+def test_a_task_that_is_not_imported_keeps_its_sources(file):
+    document, base = read_document(file, {"task": "absent:Task", "data.sources.mails.own": [1]})
+    mails = build_experiment(document, base, imports=False).to_dict()["data"]["sources"]["mails"]
+    assert (mails["train"], mails["own"]) == (str(file.parent / "mails.csv"), [1])
+
+
 def test_a_source_may_be_a_table_in_memory(file):
     frame = pd.DataFrame({"subject": ["a", "b", "c"], "label": ["ham", "spam", "ham"]})
     splits = spec_of(load_experiment(file, {"data.sources.mails.train": frame})).splits()
