@@ -83,7 +83,7 @@ class MixedPlan(BatchPlan):
         return min(math.ceil(self.count / (max_tokens // max(1, *thresholds))), *map(bound, thresholds))
 
     def _plan_epoch(self, number: int) -> Epoch:
-        examples = np.empty(self.count, np.int32 if self.count < 2**31 else np.int64)
+        examples: np.ndarray = np.empty(self.count, np.int32 if self.count < 2**31 else np.int64)
         for draws in self._interleaving.draws(number * self.count, self.count):
             examples[draws.places] = self._passes[draws.source].rows(draws.earlier, len(draws.places))
         if self.max_tokens and self.lengths is not None:
@@ -107,7 +107,7 @@ class _Passes:
             self._by_length = np.argsort(lengths, kind="stable")
             self._group_size = size = min(_MOST_IN_GROUP, max(2, math.isqrt(len(rows))))
             self._rank_at = permutation(len(rows), seed, "lengths")
-            last_of_group: np.ndarray = np.minimum(self._rank_at // size * size + size, len(rows)) - 1
+            last_of_group = np.minimum(self._rank_at // size * size + size, len(rows)) - 1
             self._longest_at = lengths[self._by_length[last_of_group]]
 
     def rows(self, earlier: int, count: int) -> np.ndarray:
