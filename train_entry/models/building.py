@@ -15,7 +15,7 @@ from train_entry.distributed.deferred import deferring_weights
 from train_entry.errors import InputError, listed
 from train_entry.importing import import_object
 from train_entry.models.config import DEFAULT_MAX_LENGTH, TransformerModel
-from train_entry.models.export.vocabulary import resize_by_rows
+from train_entry.models.export.vocabulary import narrow_tables
 from train_entry.models.heads import fit_head, is_for_another_task
 from train_entry.models.language.other_parts import class_with_all_parts
 from train_entry.models.quantized.methods import is_four_bits
@@ -152,7 +152,8 @@ def load_under_adapter(
         model = _load_base(cls, _frozen(base, asked), adapter, hf_config, dtype)
         if asked == "nf4":
             quantize_base(model)
-        (resize_by_rows if adapter.is_streamed else _fit_vocabulary)(model, size)
+        with narrow_tables(model) if adapter.is_streamed else contextlib.nullcontext():
+            _fit_vocabulary(model, size)
     if type(model).__name__ not in trained_as:
         raise InputError(f"{adapter.place} has no trained head for {task}. Name a model that was fine-tuned for it.")
     return model

@@ -8,6 +8,7 @@ import shutil
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file
 
 import podtrain
@@ -35,6 +36,7 @@ CASES = {
     "split-experts": ("mixtral", {}),
     "fused-experts": ("gpt_oss", {}),
     "experts-and-tower": ("qwen3_5_moe", {}),
+    "tables-by-layer": ("gemma4_text", {}),
     "renamed": ("gemma3", {}),
 }
 
@@ -114,6 +116,19 @@ def test_fp16_keeps_in_fp32_what_transformers_does_and_refuses_an_overflow(tmp_p
     with pytest.raises(InputError, match=r"shared.weight holds 1e\+05, which is too large for fp16"):
         downloaded(tmp_path / "large", tmp_path / "overflow", dtype="fp16")
     assert not (tmp_path / "overflow").exists()
+
+
+def test_a_new_token_has_the_frozen_bias_that_it_was_trained_with(tmp_path, make):
+    """BERT's tied head gives it zero, and other heads the mean."""
+    values = make("masked_lm")
+    base = shutil.copytree(values["model"]["pretrained"], tmp_path / "base")
+    stock = transformers.AutoModelForMaskedLM.from_pretrained(values["model"]["pretrained"])
+    stock.cls.predictions.bias.detach().fill_(0.5)
+    stock.save_pretrained(base)
+    keys = {"model.pretrained": str(base), "model.added_tokens": ["zebra"], "train.epochs": None, "schedule": None}
+    model = trained(values, LORA | keys).model
+    plain = with_transformers(downloaded(tmp_path / "run", tmp_path / "plain", merge=True))
+    torch.testing.assert_close(logits_of(plain, IDS), logits_of(model, IDS), atol=1e-4, rtol=1e-4)
 
 
 def test_a_step_is_merged_without_the_data_and_leaves_the_random_generator_alone(tmp_path, experiment):
