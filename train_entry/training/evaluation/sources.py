@@ -11,6 +11,7 @@ from typing import Any, Self
 import numpy as np
 
 from train_entry.config.mixture import NO_SOURCE
+from train_entry.console import quietly
 from train_entry.data.mixing.streams import by_source, map_sources
 from train_entry.data.streams import Examples
 from train_entry.errors import InputError, quoted
@@ -86,12 +87,13 @@ class ScoredSplit:
 
     def _joined(self, totals: Mapping[str, Totals]) -> tuple[dict[str, float], Totals]:
         """Returns the scores of the whole and of each source, and the whole's totals."""
-        of_sources = {
-            f"{metric}/{name}": value
-            for name, own in totals.items()
-            if name != NO_SOURCE
-            for metric, value in self.evaluator.scores(own).items()
-        }
+        with quietly():  # what a task remarks on, it says again for the whole
+            of_sources = {
+                f"{metric}/{name}": value
+                for name, own in totals.items()
+                if name != NO_SOURCE
+                for metric, value in self.evaluator.scores(own).items()
+            }
         whole: Totals = ({}, {}, {})
         for own in totals.values():
             merge_totals(whole, own)
