@@ -5,7 +5,9 @@ Its views and casts are deferred too, so the backward pass keeps no expanded cop
 on a CPU with AVX-512 bf16 its first pass in eval mode repacks the weight, and every later gradient is wrong.
 """
 
-from collections.abc import Callable, Mapping
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -13,10 +15,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from train_entry.distributed.deferred import Deferred, Recipe
+from train_entry.distributed.deferred import Copy, Deferred, Recipe
+from train_entry.errors import InputError
 from train_entry.models.quantized.library import import_bitsandbytes
 
 BLOCK = 64
+_LARGEST_BLOCK = 4096
 _BLOCKS_AT_ONCE = {"cpu": 2**12, "cuda": 2**20}
 """Quantising takes several copies of its input. On a CPU, these then stay in the cache."""
 
@@ -98,6 +102,42 @@ def expansion_of(weight: Tensor) -> Expansion | None:
     if isinstance(weight, Deferred) and weight.is_whole and isinstance(weight.recipe.make, Expansion):
         return weight.recipe.make
     return None
+
+
+def joined_expansion(weight: Tensor) -> Expansion | None:
+    """Returns the recipe of a stack of experts that transformers has joined from a checkpoint's matrices in 4 bits."""
+    if weight.ndim != 3 or not (pieces := _pieces(weight)):
+        return None
+    return Expansion(functools.partial(_joined, pieces, weight.shape), weight.shape, weight.dtype)
+
+
+def _pieces(tensor: Tensor) -> list[Expansion]:
+    """Returns the weights in 4 bits whose blocks, end to end, are the tensor's values. Any other tensor has none."""
+    if whole := expansion_of(tensor):
+        return [] if whole.is_transposed or tensor.numel() % _LARGEST_BLOCK else [whole]
+    if not (isinstance(tensor, Deferred) and tensor.is_whole and isinstance(copy := tensor.recipe.make, Copy)):
+        return []
+    if copy.func.overloadpacket not in (torch.ops.aten.stack, torch.ops.aten.cat):
+        return []
+    sources, *rest = copy.arguments
+    turns = math.prod(tensor.shape[: rest[0] if rest else copy.keywords.get("dim", 0)])
+    of_sources = list(map(_pieces, sources))
+    if not all(pieces and len(pieces) % turns == 0 for pieces in of_sources):
+        return []
+    return [
+        piece
+        for turn in range(turns)
+        for pieces in of_sources
+        for piece in pieces[len(pieces) // turns * turn : len(pieces) // turns * (turn + 1)]
+    ]
+
+
+def _joined(pieces: Sequence[Expansion], shape: torch.Size, device: torch.device) -> FourBits:
+    parts = [piece.read(device) for piece in pieces]
+    if len({(part.block, part.kind) for part in parts}) > 1:
+        raise InputError("The base's experts are stored in several kinds of 4 bits. Set model.dtype: bf16.")
+    codes, scales = torch.cat([part.codes for part in parts]), torch.cat([part.scales for part in parts])
+    return replace(parts[0], codes=codes, scales=scales, shape=shape)
 
 
 def _padded(flat: Tensor, multiple: int) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from train_entry.distributed.autocasting import is_expert_stack
 from train_entry.distributed.deferred import Deferred, replace_tensors, values_of
 from train_entry.gc_settings import release_freed_memory
-from train_entry.models.quantized.four_bits import Expansion, FourBits, expansion_of
+from train_entry.models.quantized.four_bits import Expansion, FourBits, expansion_of, joined_expansion
 from train_entry.models.quantized.library import import_bitsandbytes
 from train_entry.models.quantized.methods import is_four_bits
 
@@ -50,13 +50,13 @@ def published_four_bits(model: Any, quantization: Mapping[str, Any] | None) -> i
 def quantize_base(model: Any) -> None:
     """Replaces the `quantizable` weights by their values in NF4, which take no memory until `move_model`.
 
-    A base that was published in 4 bits keeps its publisher's choice of linear layers.
+    A base that was published in 4 bits keeps its publisher's choice of linear layers, and the codes of any experts.
     """
     import_bitsandbytes()
-    is_published = any(map(expansion_of, model.parameters()))
+    is_published = any(map(_recipe_of, model.parameters()))
     replacements: dict[Tensor, Tensor] = {}
     for name, weight in quantizable(model).items():
-        if weight.ndim == 3 or not is_published:
+        if not is_published or (weight.ndim == 3 and not joined_expansion(weight)):
             is_transposed = _is_conv1d(model.get_submodule(name.rpartition(".")[0]))
             matrix = weight.detach().T if is_transposed else weight.detach()
             expansion = Expansion(functools.partial(_quantized, matrix), matrix.shape, weight.dtype, is_transposed)
@@ -66,16 +66,20 @@ def quantize_base(model: Any) -> None:
 
 def move_model(model: nn.Module, device: torch.device) -> Any:
     """Does `model.to(device)`, which would expand the weights that are in 4 bits. Deferred ones get their memory."""
-    if any(map(expansion_of, model.parameters())):
+    if any(map(_recipe_of, model.parameters())):
         replace_tensors(model, functools.partial(_placed, device=device))
         release_freed_memory()
     return model.to(device)
 
 
 def _placed(tensor: Tensor, device: torch.device) -> Tensor:
-    if expansion := expansion_of(tensor):
+    if expansion := _recipe_of(tensor):
         return expansion.held_on(device).as_tensor()
     return values_of(tensor).detach().to(device) if isinstance(tensor, Deferred) else tensor
+
+
+def _recipe_of(weight: Tensor) -> Expansion | None:
+    return expansion_of(weight) or joined_expansion(weight)
 
 
 def _quantized(matrix: Tensor, device: torch.device) -> FourBits:

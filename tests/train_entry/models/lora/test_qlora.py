@@ -2,6 +2,7 @@
 
 # ruff: noqa: F811
 
+import shutil
 import subprocess
 import sys
 
@@ -11,7 +12,7 @@ import torch
 import transformers
 
 from tests.support.inference import printed
-from tests.support.models.bases import edit_weights, with_transformers
+from tests.support.models.bases import edit_json, edit_weights, with_transformers
 from tests.support.models.language_models import byte_tokenizer, language_model
 from tests.support.models.lora import downloaded, logits_of, trained
 from tests.support.models.stock_losses import ALL_PACKED, long_unless
@@ -162,6 +163,32 @@ def test_a_base_that_is_published_in_four_bits_trains_as_it_is(tmp_path, experim
     plain = with_transformers(downloaded(tmp_path / "run", tmp_path / "merged", merge=True, step=3))
     assert "quantization_config" not in (tmp_path / "merged/config.json").read_text()
     torch.testing.assert_close(logits_of(plain, IDS), logits_of(model, IDS), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", long_unless([None, "nf4"], ["nf4"]))
+def test_experts_that_are_published_one_by_one_keep_their_codes(tmp_path, experiment, dtype):
+    """transformers 4 had a linear layer for each of an expert's matrices."""
+    from bitsandbytes import functional
+
+    plain, values = saved(tmp_path / "plain", "mixtral", hidden_size=64, intermediate_size=128), {}
+    base = shutil.copytree(plain, tmp_path / "published")
+
+    def quantize(weights):
+        for name in [name for name in weights if "_proj" in name or "experts" in name]:
+            weights[name], state = functional.quantize_4bit(weights[name].float(), compress_statistics=True)
+            values[name] = functional.dequantize_4bit(weights[name], state)
+            weights |= {f"{name}.{part}": tensor for part, tensor in state.as_dict(packed=True).items()}
+
+    edit_weights(base, quantize)
+    edit_weights(plain, lambda weights: weights.update(values))
+    edit_json(base / "config.json", quantization_config={"quant_method": "bitsandbytes", "load_in_4bit": True})
+    keys = {"model.dtype": dtype, "optimizer.lr": 1e-12, "train.max_steps": 1}
+    model = trained(experiment(ROWS, base), LORA | keys).model
+    assert sum("experts" in name for name in in_four_bits(model)) == 4
+    expected = logits_of(transformers.AutoModelForCausalLM.from_pretrained(plain, dtype=torch.float32), IDS)
+    merged = with_transformers(downloaded(tmp_path / "run", tmp_path / "merged", dtype="fp32"))
+    for each in (model, merged):
+        torch.testing.assert_close(logits_of(each, IDS), expected, rtol=1e-4, atol=1e-4)
 
 
 @long
