@@ -67,7 +67,12 @@ def write_export(
     card = _make_public(folder, run, record.id or "")
     exported_step, scores = (best.step, best.metrics) if step is None else (step, _scores_at(run, step))
     write_hub_card(folder, Exported(card, exported_step, scores, written))
-    write_modelfile(folder, experiment)
+    try:
+        write_modelfile(folder, experiment)
+    except OSError:
+        raise
+    except Exception as error:  # such as a tokenizer of the user's own class, which must not cost the export
+        log.warning("The export has no Modelfile, since its tokenizer cannot be read for Ollama: %s", first_line(error))
 
 
 def _has_transformers_model(saved: Path) -> bool:

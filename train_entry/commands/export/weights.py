@@ -16,7 +16,7 @@ from train_entry.distributed.deferred import deferring_weights, replace_tensors,
 from train_entry.distributed.model_state import ModelState
 from train_entry.distributed.threads import on_one_core
 from train_entry.errors import PodtrainError
-from train_entry.models.export.dtypes import DTYPES, Choice, choose_dtype, in_dtype, own_dtype
+from train_entry.models.export.dtypes import DTYPES, Choice, choose_dtype, dtype_for_numbers, in_dtype, own_dtype
 from train_entry.models.export.merging import Update, merge_adapter
 from train_entry.models.export.row_blocks import reading_by_rows
 from train_entry.models.sharded_export import tensors_to_save, write_weights
@@ -57,6 +57,8 @@ def write_plain_model(
             base, updates = adapter.base.source, merge_adapter(model)
         else:
             base, updates = _updates_from_pretrained(model, task, run)
+    if getattr(model.config, "problem_type", None) == "regression":
+        dtype = dtype_for_numbers(dtype)
     choice = choose_dtype(dtype, own_dtype(base or ModelSource(str(saved))), updates)
 
     model.config.architectures = [type(model).__name__]

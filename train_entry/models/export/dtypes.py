@@ -65,6 +65,17 @@ def choose_dtype(asked: str | None, own: str, updates: Sequence[Update]) -> Choi
     return Choice(dtype, share)
 
 
+def dtype_for_numbers(asked: str | None) -> str:
+    """Returns the type of a regression model, which is fp32 unless another was asked for.
+
+    Its head's bias and its outputs are as large as the targets, so bf16 would turn 2019 and 2021 into 2016 and 2024.
+    """
+    if asked in ("bf16", "fp16"):
+        digits = "two or three" if asked == "bf16" else "three or four"
+        log.warning("In %s, the model's predictions have only %s digits. --dtype fp32 keeps them all.", asked, digits)
+    return asked or "fp32"
+
+
 def lost_share(updates: Sequence[Update], dtype: torch.dtype) -> float:
     """Returns the share of the update that rounding takes away, measured along the update. It is infinite on overflow.
 
