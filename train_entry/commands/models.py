@@ -78,6 +78,13 @@ class FoundModel:
             )
         spec = spec_of(self.experiment)
         reader = spec.of_source(self.data_source) if self.data_source else spec
+        names = getattr(reader.data_keys, "label_names", None)
+        if labelled and isinstance(names, Location) and is_withheld(names):
+            key = f"data.sources.{self.data_source}" if self.data_source else "data"
+            raise InputError(
+                f"This model is an export, which does not say where {names.name} lies. "
+                f"Name it with --set {key}.label_names=FILE."
+            )
         return examples_of(reader, self.data, self.split, labelled)
 
     def sections_read(self) -> dict[str, DataSection]:

@@ -11,7 +11,7 @@ from pydantic import ConfigDict, Field, model_serializer
 from train_entry.config.document import Document, Key
 from train_entry.config.problems import checked
 from train_entry.config.section import Section, serialized
-from train_entry.errors import quoted
+from train_entry.errors import listed, quoted
 
 if TYPE_CHECKING:
     from train_entry.config.loop import DataSection
@@ -134,12 +134,16 @@ def _checked_source(
         advice = "A source that is only validated has `val` and `weight: 0` instead."
         raise document.error((*key, "train"), f"this key is required. {advice}")
     for each in section.shape_keys:
-        if (count := _column_count(getattr(keys, each))) != (wanted := _column_count(getattr(data, each))):
+        columns, others = getattr(keys, each), getattr(data, each)
+        if (count := _column_count(columns)) != (wanted := _column_count(others)):
             raise document.error(
                 (*key, each),
                 f"the number of its columns is {count} here and {wanted} in the other data. They share one model, so "
                 "give every source as many.",
             )
+        if count > 1 and columns != others and set(columns) == set(others):
+            problem = f"the other data has these columns in the order {listed(others)}. The model goes by their places"
+            raise document.error((*key, each), f"{problem}, so use that order here too.")
     typed = dict(keys)
     return DataSource(weight=weight, **{each: typed[each] for each in own if has_train or each != "train"})
 

@@ -1,4 +1,4 @@
-"""`download --merge` of a model that predicts numbers, and of one whose tokenizer is the user's own."""
+"""`download --merge` of a model that predicts numbers, has a file of label names, or has the user's own tokenizer."""
 
 # ruff: noqa: F811
 
@@ -13,6 +13,7 @@ from tests.support.models.bases import edit_weights
 from tests.support.models.language_models import tiny_language_model
 from tests.support.models.lora import downloaded, trained
 from tests.support.tasks.decoders import decoder, experiment  # noqa: F401
+from train_entry import InputError
 
 
 class OwnTokenizer(transformers.ByT5Tokenizer):
@@ -32,6 +33,17 @@ def test_a_regression_on_a_base_in_bf16_keeps_its_digits(tmp_path, make, message
     assert found == pytest.approx(expected, abs=0.01)
     downloaded(tmp_path / "run", tmp_path / "rounded", dtype="bf16")
     assert "In bf16, the model's predictions have only two or three digits" in messages.text
+
+
+def test_another_machine_is_asked_for_the_file_of_label_names(tmp_path, make, monkeypatch):
+    values, names = make(), tmp_path / "names.txt"
+    names.write_text("cat\ndog\nbird\n")
+    trained(values, {"data.label_names": str(names)})
+    export, rows = downloaded(tmp_path / "run", tmp_path / "plain", merge=True), values["data"]["val"]
+    monkeypatch.setenv("PODTRAIN_CACHE", str(tmp_path / "other-cache"))
+    with pytest.raises(InputError, match=r"where names\.txt lies\. Name it with --set data\.label_names=FILE"):
+        printed("evaluate", export, rows)
+    assert printed("evaluate", export, rows, overrides={"data.label_names": str(names)})[0]["loss"] > 0
 
 
 def test_a_tokenizer_that_cannot_be_read_for_ollama_costs_only_the_modelfile(tmp_path, experiment, messages):

@@ -96,6 +96,13 @@ def test_a_mistake_names_its_key(file, changes, message):
         load_experiment(file, changes)
 
 
+def test_the_same_targets_in_another_order_are_refused(file):
+    keys = {"task": "regression", "data.targets": ["price", "age"]}
+    load_experiment(file, keys | {"data.sources.mails.targets": ["cost", "years"]})
+    with pytest.raises(InputError, match=r"mails\.targets: the other data has these columns in the order price"):
+        load_experiment(file, keys | {"data.sources.mails.targets": ["age", "price"]})
+
+
 def test_a_mistake_in_a_sources_file_names_the_source_the_file_and_the_line(file):
     (file.parent / "mails.csv").write_text("subject,label\nhello,ham\nwin,\n")
     with pytest.raises(InputError, match=r"^data.sources.mails: .*mails.csv:3: "):
