@@ -59,10 +59,10 @@ def own(make, tmp_path, monkeypatch):
 
 
 def test_the_exports_are_deliberate():
-    assert launcher.__all__ == ["Submission", "Suspension", "render", "submit", "suspend"]
+    assert launcher.__all__ == ["Submission", "Suspension", "chat", "download", "render", "submit", "suspend"]
     assert " ".join(getattr(train_entry, name).__name__ for name in train_entry.__all__) == (
-        "Callback DataPath DataSection Draw Experiment InputError KeyProblem ModelPath PodtrainError Result Section "
-        "Splits Step StreamingTask Task Trainer TrainingError load_experiment"
+        "Callback Conversation DataPath DataSection Draw Experiment InputError KeyProblem ModelPath PodtrainError "
+        "Reply Result Section Splits Step StreamingTask Task Trainer TrainingError load_experiment"
     )
 
 

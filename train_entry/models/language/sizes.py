@@ -1,6 +1,6 @@
 """The sizes that decide how much memory a language model trains in. This module imports no torch."""
 
-CPU_PASS_TOKENS = {4: 896, 2: 1280}
+CPU_PASS_TOKENS = {4: 768, 2: 1280}
 """On CPU, a decoder's adapter trains on so many tokens at a time, by the bytes of a value. More gain little speed."""
 MOST_TRAINED_SHARE_FOR_PASSES = 0.1
 """The passes need a second copy of the gradients, so they are made only if few of the weights train."""

@@ -15,6 +15,7 @@ import torch
 from filelock import FileLock
 from safetensors.torch import load_file, save_file
 from torch import Tensor
+from transformers.modeling_utils import load_state_dict
 
 from train_entry.config.section import ModelPath
 from train_entry.errors import InputError, listed
@@ -162,7 +163,7 @@ def _read_weights(adapter: ModelSource) -> dict[str, Tensor]:
             weights = load_file(file)
     else:
         try:
-            weights = {key: each.clone() for key, each in torch.load(file, "cpu", weights_only=True).items()}
+            weights = {key: each.clone() for key, each in load_state_dict(str(file), weights_only=True).items()}
         except Exception:  # torch's message advises to run the file's code
             raise InputError(f"{adapter.key}: {file.name} is damaged, or holds something other than tensors.") from None
     # Beside saved embeddings, peft stores a module's trained copy a second time.
