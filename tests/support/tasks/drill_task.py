@@ -168,7 +168,7 @@ class Drilled(Task):
         return {"loss": (output - batch.prod(1)).square().sum()}
 
     def scores(self, statistics, losses):
-        return {"undefined": math.nan, "constant": 1.0}  # a correlation can be undefined
+        return {"undefined": math.nan}  # a correlation can be undefined
 
 
 def drill_experiment(steps=600):
