@@ -96,7 +96,7 @@ def pause_for_a_newcomer(folder: Path, repeats: int = 3) -> None:
     values = ENDLESS | {"model": {"ballast_mb": 100}, "checkpoint": {}, "validation": {"every_steps": 10**5}}
     for has_best_model in (False, True):
         values["validation"] = (
-            {"every_steps": 5, "metric": "constant", "mode": "max"} if has_best_model else values["validation"]
+            {"every_steps": 5, "metric": "age", "mode": "min"} if has_best_model else values["validation"]
         )
         with LocalJob(folder / str(has_best_model), 3, values, STEP_SECONDS, min_nodes=2, max_failures=1000) as job:
             job.start(0, 1)

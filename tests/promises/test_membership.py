@@ -110,7 +110,7 @@ def test_the_leader_is_killed_in_each_upload_and_a_source_while_it_sends(tmp_pat
 @long
 def test_a_best_model_that_is_never_beaten_survives_the_leader_that_was_storing_it(tmp_path):
     values = {
-        "validation": {"metric": "loss", "mode": "max"},  # the loss falls
+        "validation": {"metric": "age", "mode": "min"},
         "train": {"max_steps": 200},
         "checkpoint": {"every_steps": 1000},
     }

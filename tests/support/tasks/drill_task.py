@@ -167,8 +167,12 @@ class Drilled(Task):
     def losses(self, output, batch):
         return {"loss": (output - batch.prod(1)).square().sum()}
 
+    def statistics(self, model, output, batch):
+        return {"age": model.layers[1].num_batches_tracked * len(batch)}
+
     def scores(self, statistics, losses):
-        return {"undefined": math.nan}  # a correlation can be undefined
+        """A correlation can be undefined. The age only grows, so by its minimum the first model stays the best."""
+        return {"undefined": math.nan, "age": statistics["age"]}
 
 
 def drill_experiment(steps=600):

@@ -45,8 +45,7 @@ class Worker:
     def __init__(self, output):
         train = {"max_steps": 9, "batch_size": 24, "micro_batches": 3, "precision": "fp32"}
         values = {"name": "a", "task": "tests.support.tasks.drill_task:Drilled", "output": output}
-        # The loss falls, so the first model stays the best.
-        values |= {"train": train, "validation": {"every_steps": 1, "metric": "loss", "mode": "max"}}
+        values |= {"train": train, "validation": {"every_steps": 1, "metric": "age", "mode": "min"}}
         values |= {"model": {"ballast_mb": 1}, "optimizer": {"type": "adamw", "lr": 0.01}}
         self.experiment, self.ranks = load_experiment(values), Ranks.from_environment(60)
         self.session = StandaloneSession(self.ranks, self.experiment, {})
