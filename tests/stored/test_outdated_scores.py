@@ -111,9 +111,9 @@ def half_done_sweep(tmp_path, monkeypatch, metric, factor):
     values = values_for(tmp_path, "blocks", metric) | {"sweep": {"seeds": [1]}}
     values["train"]["max_steps"] = 1
     values["validation"]["on_train"] = metric.startswith("train_")
-    evaluate = Evaluator.evaluate
+    scores = Evaluator.scores
     with storing_no_version(monkeypatch), monkeypatch.context() as patch:
-        patch.setattr(Evaluator, "evaluate", lambda *given: {key: factor * x for key, x in evaluate(*given).items()})
+        patch.setattr(Evaluator, "scores", lambda *given: {key: factor * x for key, x in scores(*given).items()})
         sweep(values)
     for file in tmp_path.glob("run/**/*.json"):
         if file.name in ("run.json", "sweep.json"):

@@ -14,7 +14,7 @@ from train_entry.config.experiment import Experiment
 from train_entry.config.loop import DataSection, Precision
 from train_entry.config.mixture import NO_SOURCE
 from train_entry.config.reading import read_document
-from train_entry.config.section import DataPath, ModelPath
+from train_entry.config.section import DataPath, ModelPath, paths_in
 from train_entry.data.streams import Examples
 from train_entry.errors import InputError, PodtrainError, quoted, suggestion
 from train_entry.loading import build_experiment, load_experiment
@@ -71,8 +71,8 @@ class FoundModel:
     """The source of `--source`."""
 
     def examples(self, labelled: bool) -> Examples:
-        paths = (getattr(keys, self.split) or keys.train for keys in self.sections_read().values())
-        if not self.data and any(path and is_withheld(path) for path in paths):
+        values = [getattr(keys, self.split) or keys.train for keys in self.sections_read().values()]
+        if not self.data and any(is_withheld(named.path) for named in paths_in(values)):
             raise InputError(
                 "This model is an export, which does not say where its data lies. Name a file with --data."
             )

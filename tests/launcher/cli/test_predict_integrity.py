@@ -181,7 +181,6 @@ def test_a_row_that_a_crash_quotes_cannot_steer_the_terminal():
     assert done.returncode == 1 and done.stderr.endswith("ValueError: a\\x1b[2J\n")
 
 
-@pytest.mark.long
 def test_a_split_in_parallel_files_is_predicted(tmp_path, tiny):
     (source := tmp_path / "source.txt").write_text("cat\ndog\n")
     (target := tmp_path / "target.txt").write_text("red cat\nred dog\n")
