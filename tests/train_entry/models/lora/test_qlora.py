@@ -254,7 +254,9 @@ def test_a_base_is_quantised_once_and_is_the_same_in_every_precision(tmp_path, e
 
 
 @pytest.mark.parametrize("shape", [(5, 33), (3, 7, 11), (600, 1000)])
-def test_a_tensor_of_any_size_has_bitsandbytes_values(shape):
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_tensor_of_any_size_has_bitsandbytes_values(shape, device):
+    """A GPU must find the codes that a CPU does, since a merge quantises the base again there."""
     from bitsandbytes import functional
 
     values = torch.randn(shape, generator=torch.Generator().manual_seed(0)).bfloat16()
@@ -262,7 +264,7 @@ def test_a_tensor_of_any_size_has_bitsandbytes_values(shape):
     codes, state = functional.quantize_4bit(values, quant_type="nf4")
     numbers = state.code[torch.cat([codes >> 4, codes & 15], 1).long()].flatten()[: values.numel()]
     expected = numbers * state.absmax.repeat_interleave(64)[: values.numel()]
-    assert FourBits.quantized(values, values.device).expanded(torch.float32).equal(expected.view(shape))
+    assert FourBits.quantized(values, torch.device(device)).expanded(torch.float32).cpu().equal(expected.view(shape))
 
 
 @pytest.mark.parametrize(
