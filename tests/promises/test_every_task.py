@@ -117,6 +117,9 @@ def test_any_number_of_processes_gives_the_same_run(make, tmp_path, task):
             if task.endswith("bf16"):  # a sum's last bit can decide a rounding, so only bf16's own 8 bits agree
                 assert row["loss"] == pytest.approx(same["loss"], rel=2**-8), name
                 continue
+            if task.endswith("muon"):  # which rounds each gradient to bf16 too, but no activation
+                assert row["loss"] == pytest.approx(same["loss"], rel=2**-12), name
+                continue
             assert row["loss"] == pytest.approx(same["loss"], abs=1e-4), name
             assert numbers(row) == pytest.approx(numbers(same), rel=1e-3, abs=1e-4), name
 
