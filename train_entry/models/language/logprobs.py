@@ -17,7 +17,8 @@ from train_entry.models.language.cross_entropy import Logprobs, chunked_logprobs
 from train_entry.models.language.decoder import decoder_features, recording_routers
 from train_entry.models.language.early_gradients import EarlyGradients
 from train_entry.models.language.encoder_decoder import encoder_decoder_features
-from train_entry.models.language.sizes import CPU_PASS_TOKENS, MOST_TRAINED_SHARE_FOR_PASSES
+from train_entry.models.language.sizes import CPU_PASS_TOKENS, FOUR_BIT_PASS_TOKENS, MOST_TRAINED_SHARE_FOR_PASSES
+from train_entry.models.quantized.four_bits import expansion_of
 from train_entry.models.text.tokens import Tokens, array_to_device
 
 
@@ -66,7 +67,7 @@ def token_logprobs(
         )
 
     if sources is None and weights is not None and torch.is_grad_enabled() and ids.is_cpu and not router_logits:
-        passes = _plan_passes(tokens.lengths, groups, CPU_PASS_TOKENS[2 if autocast_type(ids) else 4])
+        passes = _plan_passes(tokens.lengths, groups, _pass_tokens(model, ids))
         if len(passes) > 1 and (trained := _few_trained_parameters(model)):
             return _in_passes(of_sequences, tokens, passes, EarlyGradients(trained))
 
@@ -115,6 +116,12 @@ def _in_passes(
     whole = concatenated(parts)
     order = array_to_device(tokens.indices_of(np.concatenate(passes)).argsort(), tokens.ids.device)
     return Logprobs(whole.values[order], early.attach(whole.total))
+
+
+def _pass_tokens(model: Any, ids: Tensor) -> int:
+    if autocast_type(ids):
+        return CPU_PASS_TOKENS[2]
+    return FOUR_BIT_PASS_TOKENS if any(map(expansion_of, model.parameters())) else CPU_PASS_TOKENS[4]
 
 
 def _plan_passes(lengths: np.ndarray, groups: np.ndarray, room: int) -> list[np.ndarray]:

@@ -28,6 +28,7 @@ from tests.support.models.stock_losses import (
 )
 from train_entry.models.adaptations import UNADAPTED, Adaptations, FastPath
 from train_entry.models.kernels import vocabulary
+from train_entry.models.kernels.onednn import onednn_types
 from train_entry.models.language import cross_entropy, logprobs
 from train_entry.models.language.decoder import can_pack_decoder
 from train_entry.models.language.encoder_decoder import PACKED_ENCODER_DECODERS, can_pack_encoder_decoder
@@ -150,6 +151,8 @@ def test_a_prompt_is_computed_once_for_all_its_answers(architecture, rows):
     ("head", "weights", "products"), [("frozen", None, 2), ("frozen", 1.0, 2), ("tied", 1.0, 3), ("tied", None, 4)]
 )
 def test_the_logits_are_computed_twice_only_for_a_trained_head_without_weights(head, weights, products):
+    onednn_types()  # whose first call multiplies, and must not be counted
+
     def operations(is_target):
         with FlopCounterMode(display=False) as counter:
             token_logprobs(model, tokens, is_target, UNADAPTED, weights=weights).total.backward()
