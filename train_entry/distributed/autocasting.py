@@ -26,6 +26,11 @@ def is_expert_stack(module: nn.Module, shape: torch.Size) -> bool:
     return len(shape) == 3 and hasattr(module, "_apply_gate")
 
 
+def is_conv1d(module: nn.Module) -> bool:
+    """Tells whether the module is GPT-2's transposed linear layer, without importing transformers."""
+    return type(module).__name__ == "Conv1D"
+
+
 def prepare_for_autocast(model: nn.Module) -> None:
     """Makes the model's experts compute in autocast's type, and mends the layers that would fail under autocast.
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from train_entry.distributed.autocasting import is_expert_stack
+from train_entry.distributed.autocasting import is_conv1d, is_expert_stack
 from train_entry.distributed.deferred import Deferred, deferring_weights, replace_tensors, values_of
 from train_entry.models.sources import ModelSource
 
@@ -53,5 +53,5 @@ def _place_rounded(model: nn.Module, device: torch.device) -> None:
 
 
 def _is_multiplied(module: nn.Module, weight: Tensor) -> bool:
-    is_linear = isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D"
+    is_linear = isinstance(module, nn.Linear) or is_conv1d(module)
     return (is_linear and weight.ndim == 2) or is_expert_stack(module, weight.shape)

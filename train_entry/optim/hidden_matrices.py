@@ -4,6 +4,8 @@ import re
 
 from torch import nn
 
+from train_entry.distributed.autocasting import is_conv1d
+
 _HEAD = re.compile(r"(^|_)(heads?|classifier)$")
 
 
@@ -28,7 +30,7 @@ def hidden_matrices(model: nn.Module) -> set[int]:
 
 
 def _is_linear(module: nn.Module) -> bool:
-    return isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D"  # GPT-2's transposed linear layer
+    return isinstance(module, nn.Linear) or is_conv1d(module)
 
 
 def _is_block(module: nn.Module | None) -> bool:

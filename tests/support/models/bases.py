@@ -7,7 +7,16 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from tests.support.models.language_models import byte_tokenizer
+from tests.support.models.language_models import byte_tokenizer, language_model
+
+
+def saved_base(folder, architecture="llama", dtype=torch.bfloat16, **config):
+    """Saves a tiny language model in that type, with a tokenizer that suits every architecture."""
+    tokenizer = byte_tokenizer()
+    tokenizer.add_special_tokens({"unk_token": "<|endoftext|>"})  # which transformers adds to Qwen's tokenizers
+    language_model(architecture, len(tokenizer), **config).to(dtype).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
 
 
 def edit_weights(folder, edit):

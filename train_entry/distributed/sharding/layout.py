@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from train_entry.distributed.autocasting import is_expert_stack
+from train_entry.distributed.autocasting import is_conv1d, is_expert_stack
 from train_entry.distributed.deferred import flat_range
 from train_entry.distributed.gradients.buffer import round_up
 from train_entry.distributed.ranks import Ranks
@@ -136,9 +136,7 @@ def assign_units(
 def _is_rounded_by_autocast(weight: ShardedWeight) -> bool:
     """Tells whether autocast would use the weight in 16 bits. Mamba's decay and some routers are used in 32."""
     return weight.piece.dtype != torch.float64 and all(
-        isinstance(module, _AUTOCAST_MODULES)
-        or type(module).__name__ == "Conv1D"
-        or is_expert_stack(module, weight.shape)
+        isinstance(module, _AUTOCAST_MODULES) or is_conv1d(module) or is_expert_stack(module, weight.shape)
         for module, _ in weight.places
     )
 

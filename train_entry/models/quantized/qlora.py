@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from train_entry.distributed.autocasting import is_expert_stack
+from train_entry.distributed.autocasting import is_conv1d, is_expert_stack
 from train_entry.distributed.deferred import Deferred, replace_tensors, values_of
 from train_entry.gc_settings import release_freed_memory
 from train_entry.models.quantized.four_bits import Expansion, FourBits, expansion_of, joined_expansion
@@ -29,7 +29,7 @@ def quantizable(model: Any) -> dict[str, nn.Parameter]:
         if module in in_body and any(map(str.isdigit, prefix.split("."))) and not f"{prefix}.".startswith(others)
         for name, weight in module.named_parameters(recurse=False)
         if is_expert_stack(module, weight.shape)
-        or (weight.ndim == 2 and (type(module) is nn.Linear or _is_conv1d(module)))
+        or (weight.ndim == 2 and (type(module) is nn.Linear or is_conv1d(module)))
     }
 
 
@@ -57,7 +57,7 @@ def quantize_base(model: Any) -> None:
     replacements: dict[Tensor, Tensor] = {}
     for name, weight in quantizable(model).items():
         if not is_published or (weight.ndim == 3 and not joined_expansion(weight)):
-            is_transposed = _is_conv1d(model.get_submodule(name.rpartition(".")[0]))
+            is_transposed = is_conv1d(model.get_submodule(name.rpartition(".")[0]))
             matrix = weight.detach().T if is_transposed else weight.detach()
             expansion = Expansion(functools.partial(_quantized, matrix), matrix.shape, weight.dtype, is_transposed)
             replacements[weight] = expansion.as_tensor()
@@ -84,7 +84,3 @@ def _recipe_of(weight: Tensor) -> Expansion | None:
 
 def _quantized(matrix: Tensor, device: torch.device) -> FourBits:
     return FourBits.quantized(values_of(matrix), device)
-
-
-def _is_conv1d(module: nn.Module) -> bool:
-    return type(module).__name__ == "Conv1D"

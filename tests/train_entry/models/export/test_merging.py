@@ -12,8 +12,7 @@ import transformers
 from safetensors.torch import load_file
 
 import podtrain
-from tests.support.models.bases import edit_weights, with_peft, with_transformers
-from tests.support.models.language_models import byte_tokenizer, language_model
+from tests.support.models.bases import edit_weights, saved_base, with_peft, with_transformers
 from tests.support.models.lora import downloaded, logits_of, trained
 from tests.support.models.stock_losses import long_unless
 from tests.support.tasks.decoders import decoder, experiment  # noqa: F401
@@ -41,14 +40,6 @@ CASES = {
 }
 
 
-def saved(folder, architecture="llama", dtype=torch.bfloat16, **config):
-    tokenizer = byte_tokenizer()
-    tokenizer.add_special_tokens({"unk_token": "<|endoftext|>"})  # which transformers adds to Qwen's tokenizer
-    language_model(architecture, len(tokenizer), **config).to(dtype).save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    return folder
-
-
 def weights_in(folder):
     return {name: tensor for file in folder.glob("model*.safetensors") for name, tensor in load_file(file).items()}
 
@@ -61,7 +52,7 @@ def dtypes_in(folder):
 @pytest.mark.parametrize("case", long_unless(CASES, ["dora", "split-experts"]))
 def test_a_merge_in_small_blocks_and_several_files_is_pefts(tmp_path, experiment, monkeypatch, case):
     architecture, keys = CASES[case]
-    base = saved(tmp_path / "base", architecture, torch.float32)
+    base = saved_base(tmp_path / "base", architecture, torch.float32)
     keys = LORA | {"model.lora": {"rank": 2} | keys, "model.added_tokens": ["zebra"]}
     model, counts, read = trained(experiment(ROWS, base), keys).model, [], StoredTensor._read
     monkeypatch.setattr(row_blocks, "VALUES_IN_A_BLOCK", 100)
@@ -79,7 +70,7 @@ def test_a_merge_in_small_blocks_and_several_files_is_pefts(tmp_path, experiment
 
 @pytest.mark.parametrize("lora", [{}, None])
 def test_the_type_is_the_bases_unless_that_rounds_the_update_away(tmp_path, experiment, messages, lora):
-    values, run = experiment(ROWS, base := saved(tmp_path / "base")), tmp_path / "run"
+    values, run = experiment(ROWS, base := saved_base(tmp_path / "base")), tmp_path / "run"
     trained(values, LORA | {"model.lora": lora, "output": tmp_path / "usual"})
     assert dtypes_in(downloaded(tmp_path / "usual", tmp_path / "own", merge=True)) == {"bfloat16"}
     assert "The weights are in bf16, which loses" in messages.text
@@ -162,7 +153,7 @@ class StopAtOnce(podtrain.Callback):
 
 @pytest.mark.long
 def test_a_run_without_lora_keeps_its_type_once_its_pretrained_model_is_gone(tmp_path, experiment, messages):
-    trained(experiment(ROWS, saved(tmp_path / "base")))
+    trained(experiment(ROWS, saved_base(tmp_path / "base")))
     shutil.rmtree(tmp_path / "base")
     assert dtypes_in(downloaded(tmp_path / "run", tmp_path / "plain", merge=True)) == {"float32"}
     assert dtypes_in(downloaded(tmp_path / "run", tmp_path / "plain", dtype="bf16")) == {"bfloat16"}
@@ -171,7 +162,7 @@ def test_a_run_without_lora_keeps_its_type_once_its_pretrained_model_is_gone(tmp
 
 @pytest.mark.long
 def test_a_base_in_pytorchs_own_format_is_merged(tmp_path, experiment):
-    base = saved(tmp_path / "base")
+    base = saved_base(tmp_path / "base")
     torch.save({name: tensor.clone() for name, tensor in weights_in(base).items()}, base / "pytorch_model.bin")
     (base / "model.safetensors").unlink()
     model = trained(experiment(ROWS, base), LORA | {"model.added_tokens": ["zebra"]}).model

@@ -12,8 +12,7 @@ import torch
 import transformers
 
 from tests.support.inference import printed
-from tests.support.models.bases import edit_json, edit_weights, with_transformers
-from tests.support.models.language_models import byte_tokenizer, language_model
+from tests.support.models.bases import edit_json, edit_weights, saved_base, with_transformers
 from tests.support.models.lora import downloaded, logits_of, trained
 from tests.support.models.stock_losses import ALL_PACKED, long_unless
 from tests.support.processes import on_ranks
@@ -33,14 +32,6 @@ QLORA = LORA | {"model.dtype": "nf4"}
 IDS = [1, 40, 41, 42, 43, 44, 45]
 
 
-def saved(folder, architecture="llama", dtype=torch.bfloat16, **config):
-    tokenizer = byte_tokenizer()
-    tokenizer.add_special_tokens({"unk_token": "<|endoftext|>"})  # which transformers adds to Qwen's tokenizers
-    language_model(architecture, len(tokenizer), **config).to(dtype).save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    return folder
-
-
 def with_bitsandbytes(folder, **options):
     options = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": torch.float32} | options
     config = transformers.BitsAndBytesConfig(load_in_4bit=True, **options)
@@ -49,7 +40,7 @@ def with_bitsandbytes(folder, **options):
 
 def published(folder, architecture="llama", **options):
     """Saves a model as bitsandbytes' users publish one."""
-    with_bitsandbytes(saved(folder / "plain", architecture), **options).save_pretrained(folder / "published")
+    with_bitsandbytes(saved_base(folder / "plain", architecture), **options).save_pretrained(folder / "published")
     transformers.AutoTokenizer.from_pretrained(folder / "plain").save_pretrained(folder / "published")
     return folder / "published"
 
@@ -104,7 +95,7 @@ def check_gradients(values, keys, reference, **lora):
 @pytest.mark.parametrize("architecture", long_unless(["llama", "gpt2", "qwen3", "gemma3_text", "lfm2"], ["llama"]))
 @pytest.mark.parametrize("recomputes", [False, pytest.param("all", marks=long)])
 def test_the_gradients_are_pefts_before_and_after_a_validation(tmp_path, experiment, architecture, recomputes):
-    base = saved(tmp_path / "base", architecture, hidden_size=64, intermediate_size=64)
+    base = saved_base(tmp_path / "base", architecture, hidden_size=64, intermediate_size=64)
     keys = QLORA | {"train.gradient_checkpointing": recomputes}
     model = check_gradients(experiment(ROWS, base), keys, lambda: with_bitsandbytes(base))
     theirs = {name for name, weight in with_bitsandbytes(base).named_parameters() if weight.dtype == torch.uint8}
@@ -114,7 +105,7 @@ def test_the_gradients_are_pefts_before_and_after_a_validation(tmp_path, experim
 @long
 @pytest.mark.parametrize("variant", ["use_dora", "use_rslora"])
 def test_the_gradients_of_a_variant_are_pefts(tmp_path, experiment, variant):
-    base = saved(tmp_path / "base", hidden_size=64, intermediate_size=64)
+    base = saved_base(tmp_path / "base", hidden_size=64, intermediate_size=64)
     keys = QLORA | {f"model.lora.{variant}": True}
     assert in_four_bits(
         check_gradients(experiment(ROWS, base), keys, lambda: with_bitsandbytes(base), **{variant: True})
@@ -126,7 +117,7 @@ def test_the_gradients_of_experts_are_pefts_on_the_rounded_stacks(tmp_path, expe
     """transformers leaves stacks of experts unquantised."""
     from bitsandbytes import functional
 
-    base = saved(tmp_path / "base", "mixtral", hidden_size=64, intermediate_size=64, router_aux_loss_coef=0.0)
+    base = saved_base(tmp_path / "base", "mixtral", hidden_size=64, intermediate_size=64, router_aux_loss_coef=0.0)
 
     def reference():
         model = with_bitsandbytes(base)
@@ -170,7 +161,7 @@ def test_experts_that_are_published_one_by_one_keep_their_codes(tmp_path, experi
     """transformers 4 had a linear layer for each of an expert's matrices."""
     from bitsandbytes import functional
 
-    plain, values = saved(tmp_path / "plain", "mixtral", hidden_size=64, intermediate_size=128), {}
+    plain, values = saved_base(tmp_path / "plain", "mixtral", hidden_size=64, intermediate_size=128), {}
     base = shutil.copytree(plain, tmp_path / "published")
 
     def quantize(weights):
@@ -211,7 +202,7 @@ def test_a_published_base_with_a_short_tensor_is_refused(tmp_path, experiment, p
 @pytest.mark.parametrize("architecture", long_unless([*ALL_PACKED, "opt", "falcon_h1"], ["qwen3_moe"]))
 def test_a_merge_gives_the_logits_that_were_trained(tmp_path, experiment, architecture):
     """Most layers have no adapter here, and must be merged with their rounding all the same."""
-    base = saved(tmp_path / "base", architecture, torch.float32)
+    base = saved_base(tmp_path / "base", architecture, torch.float32)
     targets = {"gpt2": "c_fc", "phi3": "qkv_proj", "gpt_neox": "dense"}.get(architecture, "q_proj")
     model = trained(experiment(ROWS, base), QLORA | {"model.lora.targets": [targets]}).model
     plain = with_transformers(downloaded(tmp_path / "run", tmp_path / "merged", merge=True))
@@ -226,7 +217,7 @@ def test_a_merge_gives_the_logits_that_were_trained(tmp_path, experiment, archit
 @pytest.mark.parametrize("architecture", long_unless(["llama", "gpt2", "mixtral"], ["llama"]))
 @pytest.mark.parametrize("is_fast", [True, False])
 def test_the_backward_pass_keeps_no_expanded_weight(tmp_path, experiment, caplog, architecture, precision, is_fast):
-    base = saved(tmp_path / "base", architecture, hidden_size=128, intermediate_size=128, head_dim=64)
+    base = saved_base(tmp_path / "base", architecture, hidden_size=128, intermediate_size=128, head_dim=64)
     with Trainer(load_experiment(experiment(ROWS, base), QLORA | {"train.precision": precision})) as trainer:
         model, task, sizes = trainer.model, trainer.task, []
     assert "not checked" not in caplog.text and task.adaptations.fast_path.is_on
